@@ -1,0 +1,39 @@
+"""The contract between compiled code and the runtime that launches it.
+
+The compiler's front and back ends import this package and nothing else of the runtime.
+"""
+
+from oxide.runtime.abi import cpu_entry, fault_record
+from oxide.runtime.abi.architectures import ARCHITECTURES, Architecture
+from oxide.runtime.abi.image import Dim3, FaultSite, KernelImage, LaunchContract
+from oxide.runtime.abi.parameters import (
+    VECTOR_BYTES,
+    Access,
+    ArrayParam,
+    ArraySpec,
+    Param,
+    ScalarParam,
+    Slot,
+    TensorMapParam,
+    parameter_slots,
+)
+
+__all__ = [
+    "ARCHITECTURES",
+    "VECTOR_BYTES",
+    "Access",
+    "Architecture",
+    "ArrayParam",
+    "ArraySpec",
+    "Dim3",
+    "FaultSite",
+    "KernelImage",
+    "LaunchContract",
+    "Param",
+    "ScalarParam",
+    "Slot",
+    "TensorMapParam",
+    "cpu_entry",
+    "fault_record",
+    "parameter_slots",
+]

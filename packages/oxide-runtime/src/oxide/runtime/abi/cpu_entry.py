@@ -1,0 +1,35 @@
+"""The entry point of a CPU image: `int32 symbol(void *parameters, LAUNCH *launch)`.
+
+The image holds its own thread scheduler and needs only the C library. One call runs `count`
+blocks from block number `first` (x varies fastest), `resident` at a time, and returns a `Status`.
+It stops at the first fault.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+
+LAUNCH = np.dtype(
+    [
+        ("grid", "u4", 3),
+        ("block", "u4", 3),
+        ("cluster", "u4", 3),
+        ("shared_bytes", "u4"),  # the contract's and the launch's together
+        ("first", "u8"),
+        ("count", "u8"),
+        ("resident", "u8"),  # the whole grid in a cooperative launch, else 1
+        ("waiting", "u8"),  # the address of one zeroed uint32 for each site
+    ],
+    align=True,
+)
+
+
+class Status(IntEnum):
+    """How a call of the entry point ended."""
+
+    DONE = 0
+    FAULT = 1
+    """The fault record says what happened."""
+    DEADLOCK = 2
+    """`waiting` counts the threads that are stuck at each site."""
+    OUT_OF_MEMORY = 3

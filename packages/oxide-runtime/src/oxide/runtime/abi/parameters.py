@@ -1,0 +1,94 @@
+"""A kernel's parameters, and where each one's bytes lie in the parameter buffer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+VECTOR_BYTES = 16
+"""The widest load or store, and so the alignment that kernels are specialised on."""
+
+TENSOR_MAP_BYTES = 128
+
+Access = Literal["read", "mut", "disjoint"]
+
+
+class ArraySpec(NamedTuple):
+    """What compiled code may assume about an array argument.
+
+    The address and every stride are always multiples of the element's alignment.
+    """
+
+    dtype: np.dtype[Any]
+    ndim: int
+    unit_axis: int | None = None
+    """An axis along which elements are adjacent."""
+    aligned: bool = False
+    """The address, and the stride of every axis but `unit_axis`, are multiples of 16 bytes."""
+
+
+@dataclass(frozen=True)
+class ArrayParam:
+    """An array, passed as its address, its lengths, then its strides in bytes.
+
+    Indices that are all zero must be safe to access even when the array is empty, because a
+    thread that cannot exit on a failed bounds check uses them instead. So an empty array is
+    passed with zero strides and the address of `VECTOR_BYTES` or more of spare memory.
+    """
+
+    name: str
+    spec: ArraySpec
+    access: Access
+    written: bool
+
+
+@dataclass(frozen=True)
+class ScalarParam:
+    """A number or a bool, passed by value."""
+
+    name: str
+    dtype: np.dtype[Any]
+
+
+Param = ArrayParam | ScalarParam
+
+
+@dataclass(frozen=True)
+class TensorMapParam:
+    """A TMA descriptor that the launch derives from one of the array arguments."""
+
+    source: int
+    """The array's position among the parameters."""
+    axes: tuple[int, ...]
+    """The array's axes, innermost first. The first has adjacent elements."""
+    box: tuple[int, ...]
+    """The elements that one copy moves along each of `axes`."""
+    swizzle: int
+    """The shared-memory swizzle in bytes: 0, 32, 64 or 128."""
+
+
+class Slot(NamedTuple):
+    """One machine-level parameter: a `.param` in PTX, a field of the buffer on the CPU."""
+
+    kind: Literal["tensor_map", "fault", "address", "length", "stride", "scalar"]
+    offset: int
+    size: int
+
+
+def parameter_slots(params: Sequence[Param], tensor_maps: int) -> list[Slot]:
+    """Lay out the tensor maps, the fault claim's address, then `params`, each aligned to its size."""
+    sizes: list[tuple[Any, int]] = [("tensor_map", TENSOR_MAP_BYTES)] * tensor_maps
+    sizes.append(("fault", 8))
+    for param in params:
+        if isinstance(param, ArrayParam):
+            ndim = param.spec.ndim
+            sizes += [("address", 8), *[("length", 8)] * ndim, *[("stride", 8)] * ndim]
+        else:
+            sizes.append(("scalar", param.dtype.itemsize))
+    slots, offset = [], 0
+    for kind, size in sizes:
+        offset += -offset % size
+        slots.append(Slot(kind, offset, size))
+        offset += size
+    return slots

@@ -1,0 +1,21 @@
+"""Oxide's own exception classes."""
+
+
+class OxideError(Exception):
+    """The base of every exception class that Oxide defines."""
+
+
+class LaunchError(OxideError):
+    """A launch was refused before anything ran."""
+
+
+class AliasError(LaunchError):
+    """A `Disjoint` argument overlaps another argument, or itself."""
+
+
+class DeadlockError(OxideError):
+    """Threads wait for ever, or a collective is missing a member."""
+
+
+class DeviceError(OxideError):
+    """There is no such device, or its driver failed."""
