@@ -1,0 +1,50 @@
+"""What every test folder shares: the hardware markers, a private disk cache, the device's name."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from typing import Any
+
+import hypothesis
+import pytest
+
+collect_ignore = ["tests/benchmarks"]
+
+# An example that compiles a kernel takes far longer than one that finds it compiled.
+hypothesis.settings.register_profile("oxide", deadline=None)
+hypothesis.settings.load_profile("oxide")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # xdist's workers inherit the variable, so a run shares one cache.
+    if not os.environ.get("OXIDE_CACHE_DIR"):
+        cache = tempfile.TemporaryDirectory(prefix="oxide-cache-", ignore_cleanup_errors=True)
+        os.environ["OXIDE_CACHE_DIR"] = cache.name
+        config.add_cleanup(cache.cleanup)
+
+
+def pytest_report_header() -> str:
+    try:
+        device = _default_device()
+    except Exception as error:  # Tests that need no device still run, and the others fail.
+        return f"oxide device: none ({type(error).__name__}: {error})"
+    return f"oxide device: {device.name} ({device.arch})"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    # A skip marker is reported at the test's own file, and pytest.skip() would be at this one.
+    if item.get_closest_marker("gpu") and not _default_device().is_gpu:
+        item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    for marker in item.iter_markers("needs"):
+        for feature in (*marker.args, *marker.kwargs.values()):
+            if not _default_device().has(feature):
+                item.add_marker(pytest.mark.skip(reason=f"needs a device with {feature}"))
+
+
+def _default_device() -> Any:
+    # Imported late, because oxide-ir's tests run without the runtime.
+    import oxide.runtime as rt
+
+    return rt.default_device()
