@@ -1,0 +1,62 @@
+"""CUB baselines: builds cub_baselines.cu with nvcc, and calls it on PyTorch's tensors."""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from timing import Call
+
+SOURCE = Path(__file__).with_name("cub_baselines.cu")
+
+
+def bind(function_name: str, x: torch.Tensor, out: torch.Tensor) -> Call:
+    """A call of one function of the C++ file on the current stream, its storage preallocated."""
+    if not (x.is_contiguous() and out.is_contiguous() and x.numel() < 2**31):
+        raise ValueError("the CUB baselines take contiguous tensors of under 2^31 elements")
+    library = _library()
+    function = library[function_name]
+    size = ctypes.c_size_t()
+    arguments = (
+        ctypes.byref(size),
+        ctypes.c_void_p(x.data_ptr()),
+        ctypes.c_void_p(out.data_ptr()),
+        ctypes.c_int(x.numel()),
+        ctypes.c_void_p(torch.cuda.current_stream().cuda_stream),
+    )
+
+    def run(storage_address: int | None) -> None:
+        if status := function(ctypes.c_void_p(storage_address), *arguments):
+            raise RuntimeError(f"CUB's {function_name}: {library.error_text(status).decode()}")
+
+    run(None)
+    storage = torch.empty(max(size.value, 1), dtype=torch.uint8, device=x.device)
+    return lambda: run(storage.data_ptr())
+
+
+def versions() -> dict[str, str]:
+    """The versions of nvcc and CUB, if this run has built the baselines."""
+    if not _library.cache_info().currsize:
+        return {}
+    library = _library()
+    major, rest = divmod(library.cub_version(), 100_000)
+    return {"nvcc": library.nvcc_version().decode(), "CUB": f"{major}.{rest // 100}.{rest % 100}"}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    nvcc = shutil.which("nvcc")
+    if nvcc is None:
+        raise FileNotFoundError("the CUB baselines need the CUDA toolkit's nvcc on PATH")
+    major, minor = torch.cuda.get_device_capability()
+    options = ["-O3", "-std=c++17", f"-arch=sm_{major}{minor}", "-shared", "-Xcompiler=-fPIC"]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "cub_baselines.so")
+        subprocess.run([nvcc, *options, "-o", path, SOURCE], check=True)
+        library = ctypes.CDLL(str(path))
+    library.error_text.restype = library.nvcc_version.restype = ctypes.c_char_p
+    return library

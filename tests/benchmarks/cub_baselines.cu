@@ -1,0 +1,33 @@
+// CUB's device-wide algorithms behind a C interface, for cub.py.
+//
+// Each follows CUB's convention: given null storage, it only reports the bytes that it needs.
+// The count is an int, so that CUB picks its kernels with 32-bit offsets.
+
+#include <cub/device/device_reduce.cuh>
+#include <cub/device/device_scan.cuh>
+#include <cub/version.cuh>
+
+extern "C" {
+
+int sum_f32(void* storage, size_t* bytes, const float* x, float* out, int count,
+            cudaStream_t stream) {
+  return cub::DeviceReduce::Sum(storage, *bytes, x, out, count, stream);
+}
+
+int inclusive_sum_f32(void* storage, size_t* bytes, const float* x, float* out, int count,
+                      cudaStream_t stream) {
+  return cub::DeviceScan::InclusiveSum(storage, *bytes, x, out, count, stream);
+}
+
+const char* error_text(int status) { return cudaGetErrorString(static_cast<cudaError_t>(status)); }
+
+#define TEXT(x) #x
+#define VERSION(major, minor, patch) TEXT(major) "." TEXT(minor) "." TEXT(patch)
+
+const char* nvcc_version() {
+  return VERSION(__CUDACC_VER_MAJOR__, __CUDACC_VER_MINOR__, __CUDACC_VER_BUILD__);
+}
+
+int cub_version() { return CUB_VERSION; }
+
+}
