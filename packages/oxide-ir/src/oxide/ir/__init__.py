@@ -1,0 +1,13 @@
+"""Oxide's intermediate representation: typed SSA with structured control flow."""
+
+from oxide.ir import analysis, dialects, passes
+from oxide.ir.builder import Builder
+from oxide.ir.errors import InvalidIRError
+from oxide.ir.location import Location
+from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
+from oxide.ir.parser import parse
+from oxide.ir.printer import to_text
+from oxide.ir.types import BF16, BOOL, F8E4M3, F8E5M2, F16, F32, F64, GENERIC, GLOBAL, I8, I16, I32, I64, LOCAL, SHARED, TYPES, U8, U16, U32, U64, Type
+from oxide.ir.verifier import verify
+
+__all__ = ['BF16', 'BOOL', 'F8E4M3', 'F8E5M2', 'F16', 'F32', 'F64', 'GENERIC', 'GLOBAL', 'I8', 'I16', 'I32', 'I64', 'LOCAL', 'SHARED', 'TYPES', 'U8', 'U16', 'U32', 'U64', 'Type', 'Builder', 'Constant', 'InvalidIRError', 'Kernel', 'Location', 'Op', 'Parameter', 'Region', 'Value', 'analysis', 'dialects', 'parse', 'passes', 'to_text', 'verify']

@@ -1,0 +1,18 @@
+"""Questions about a kernel. An analysis reads valid IR and changes nothing."""
+
+from oxide.ir.analysis.polling import polling_loops
+from oxide.ir.analysis.requirements import Requirements, requirements
+from oxide.ir.analysis.shared_layout import SharedLayout, shared_layout
+from oxide.ir.analysis.uniformity import Uniformity, grid_uniformity
+from oxide.ir.analysis.writes import written_parameters
+
+__all__ = [
+    "Requirements",
+    "SharedLayout",
+    "Uniformity",
+    "grid_uniformity",
+    "polling_loops",
+    "requirements",
+    "shared_layout",
+    "written_parameters",
+]

@@ -1,0 +1,105 @@
+"""The `core` dialect's structured control flow.
+
+Values leave a region only on a jump, so every merge point is a `scope` or a loop's head.
+"""
+
+from oxide.ir.dialects.definition import (
+    DEFINITIONS,
+    define,
+    require,
+    require_types,
+    signature,
+    types_of,
+)
+from oxide.ir.nodes import Op, Region, Value
+from oxide.ir.types import BOOL, I64
+
+RANGE_OPERANDS = 3
+"""A `for` takes start, stop and step before the values that it carries."""
+
+
+def falls_through(region: Region) -> bool:
+    """Whether control can reach the end of `region`."""
+    return not region.ops or _continues(region.ops[-1])
+
+
+def _continues(op: Op) -> bool:
+    if op.name == "if":
+        return any(map(falls_through, op.regions))
+    return op.name != "loop" and not DEFINITIONS[op.name].terminator
+
+
+def carried(loop: Op) -> list[Value]:
+    """The arguments of a loop's body that `continue` gives new values."""
+    return loop.body.arguments[loop.name == "for" :]
+
+
+def initial(loop: Op) -> list[Value]:
+    """What `carried(loop)` hold on the first pass."""
+    return loop.operands[RANGE_OPERANDS if loop.name == "for" else 0 :]
+
+
+def flows(op: Op) -> list[tuple[Value, Value]]:
+    """The pairs (from, to) of values that `op` hands on unchanged."""
+    if op.name in ("loop", "for"):
+        pairs = list(zip(initial(op), carried(op), strict=True))
+        return pairs + list(zip(carried(op), op.results, strict=False))
+    if op.target is not None:
+        receivers = op.target.results if op.name == "exit" else carried(op.target)
+        return list(zip(op.operands, receivers, strict=True))
+    return []
+
+
+def _closed_body(op: Op) -> None:
+    require(not falls_through(op.body), "the body must end with a jump")
+
+
+@define("if", regions=2)
+def _if(op: Op) -> None:
+    """Runs the first region if the operand is true, else the second."""
+    signature(op, [BOOL], [])
+    require(not any(region.arguments for region in op.regions), "its regions take no arguments")
+
+
+@define("scope", regions=1)
+def _scope(op: Op) -> None:
+    """Runs its body until an `exit` names it, and gives that jump's operands."""
+    require(not op.operands and not op.body.arguments, "takes no operands or arguments")
+    _closed_body(op)
+
+
+@define("loop", regions=1)
+def _loop(op: Op) -> None:
+    """Runs its body again on each `continue`, until a jump leaves it."""
+    signature(op, types_of(op.body.arguments), [])
+    _closed_body(op)
+
+
+@define("for", regions=1)
+def _for(op: Op) -> None:
+    """Runs its body for each value of Python's `range` (the step is never 0), and gives the
+    carried values when those run out."""
+    require_types(op.body.arguments[:1], [I64], "the counter")
+    types = types_of(carried(op))
+    signature(op, [I64] * RANGE_OPERANDS + types, types)
+    _closed_body(op)
+
+
+@define("exit", terminator=True, jumps_to=("scope",))
+def _exit(op: Op) -> None:
+    """Jumps to the end of an enclosing `scope`."""
+    assert op.target is not None
+    signature(op, types_of(op.target.results), [])
+
+
+@define("continue", terminator=True, jumps_to=("loop", "for"))
+def _continue(op: Op) -> None:
+    """Starts the next pass of an enclosing loop."""
+    assert op.target is not None
+    signature(op, types_of(carried(op.target)), [])
+
+
+@define("return", terminator=True)
+def _return(op: Op) -> None:
+    """Ends the thread."""
+    signature(op, [], [])

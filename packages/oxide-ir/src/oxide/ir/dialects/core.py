@@ -1,0 +1,159 @@
+"""The `core` dialect's arithmetic, memory and checks. Its control flow is in `control`."""
+
+from oxide.ir.dialects.definition import (
+    define,
+    leading_pointer,
+    leading_type,
+    one_of,
+    require,
+    require_types,
+    signature,
+)
+from oxide.ir.nodes import Op
+from oxide.ir.types import BOOL, F32, F64, I64, LOCAL, U64, Type
+
+PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
+
+_UNARY_MATH = """abs sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan
+    sinh cosh tanh asinh acosh atanh erf erfc lgamma tgamma floor ceil trunc rint"""
+MATH_ARITY = {
+    **dict.fromkeys(_UNARY_MATH.split(), 1),
+    **dict.fromkeys(("pow", "atan2", "hypot", "fmod", "remainder", "copysign", "nextafter"), 2),
+    "fma": 3,
+}
+
+
+def _uniform(op: Op, arity: int) -> Type:
+    type = leading_type(op.operands, "operands")
+    signature(op, [type] * arity, [type])
+    return type
+
+
+@define("add", "sub", "mul", pure=True)
+def _arithmetic(op: Op) -> None:
+    """Integers wrap; floats are IEEE."""
+    type = _uniform(op, 2)
+    require(type.is_integer or type in (F32, F64), f"there is no arithmetic on {type}")
+
+
+@define("div", pure=True)
+def _divide(op: Op) -> None:
+    """IEEE division."""
+    require(_uniform(op, 2) in (F32, F64), "needs f32 or f64")
+
+
+@define("neg", pure=True)
+def _negate(op: Op) -> None:
+    """Flips a float's sign bit."""
+    require(_uniform(op, 1) in (F32, F64), "needs f32 or f64")
+
+
+@define("floordiv", "mod", "shl", "shr", "min", "max", "mulhi", pure=True)
+def _integer(op: Op) -> None:
+    """Division floors, and its result is unspecified for a zero divisor. A shift count is
+    unsigned, and may exceed the width. `mulhi` is the upper half of the full product."""
+    require(_uniform(op, 2).is_integer, "needs integers")
+
+
+@define("popcount", "clz", pure=True)
+def _count_bits(op: Op) -> None:
+    """The number of set bits, or of leading zeros."""
+    require(_uniform(op, 1).is_integer, "needs an integer")
+
+
+@define("and", "or", "xor", pure=True)
+def _bitwise(op: Op) -> None:
+    """Bit by bit."""
+    type = _uniform(op, 2)
+    require(type.is_integer or type is BOOL, "needs integers or bools")
+
+
+@define("math", attributes=("function",), pure=True)
+def _math(op: Op) -> None:
+    """The C library's function of that name."""
+    one_of(op, "function", list(MATH_ARITY))
+    require(_uniform(op, MATH_ARITY[op.attributes["function"]]) in (F32, F64), "needs f32 or f64")
+
+
+@define("compare", attributes=("predicate",), pure=True)
+def _compare(op: Op) -> None:
+    """Only `ne` holds when an operand is NaN."""
+    one_of(op, "predicate", PREDICATES)
+    type = leading_type(op.operands, "operands")
+    signature(op, [type, type], [BOOL])
+    require(not type.is_pointer and not type.is_narrow_float, f"cannot compare {type}")
+
+
+@define("select", pure=True)
+def _select(op: Op) -> None:
+    """The second operand if the first is true, else the third."""
+    type = leading_type(op.results, "results")
+    signature(op, [BOOL, type, type], [type])
+
+
+@define("cast", pure=True)
+def _cast(op: Op) -> None:
+    """Integers wrap, floats round to nearest, and a float saturates to an integer (NaN to 0)."""
+    source, result = leading_type(op.operands, "operands"), leading_type(op.results, "results")
+    signature(op, [source], [result])
+    require(not source.is_pointer and not result.is_pointer, "cannot cast pointers")
+
+
+@define("bitcast", pure=True)
+def _bitcast(op: Op) -> None:
+    """The same bits as another type."""
+    _cast(op)
+    require(op.operands[0].type.bits == op.result.type.bits, "the widths must agree")
+
+
+@define("local", attributes=("bytes", "align"), removable=True)
+def _local(op: Op) -> None:
+    """Uninitialised memory of this thread's own: the same bytes each time the operation runs."""
+    signature(op, [], [LOCAL])
+
+
+@define("offset", pure=True)
+def _offset(op: Op) -> None:
+    """A pointer moved by a number of bytes."""
+    pointer = leading_pointer(op)
+    signature(op, [pointer, I64], [pointer])
+
+
+@define("address", pure=True)
+def _address(op: Op) -> None:
+    """A pointer's address within its memory space."""
+    signature(op, [leading_pointer(op)], [U64])
+
+
+@define("load", attributes=("align",), removable=True)
+def _load(op: Op) -> None:
+    """One or more adjacent values of one type."""
+    type = leading_type(op.results, "results")
+    signature(op, [leading_pointer(op)], [type] * len(op.results))
+
+
+@define("store", attributes=("align",), writes=lambda op: op.operands[:1])
+def _store(op: Op) -> None:
+    """Writes the operands after the first to adjacent places."""
+    type = leading_type(op.operands[1:], "values")
+    signature(op, [leading_pointer(op), *[type] * (len(op.operands) - 1)], [])
+
+
+@define("index", attributes=("axis", "wrap"), faults=True)
+def _index(op: Op) -> None:
+    """An index checked against a length; with `wrap`, a negative one counts from the end.
+    Out of range, it raises `IndexError`, and a thread that has to go on gets 0."""
+    signature(op, [I64, I64], [I64])
+
+
+@define("check", attributes=("exception", "message"), faults=True)
+def _check(op: Op) -> None:
+    """Raises unless the first operand is true. The others fill the fields of `message`."""
+    require_types(op.operands[:1], [BOOL], "the condition")
+    require_types(op.results, [], "results")
+
+
+@define("raise", attributes=("exception", "message"), faults=True, terminator=True)
+def _raise(op: Op) -> None:
+    """Raises, and ends the thread. The operands fill the fields of `message`."""
+    require_types(op.results, [], "results")

@@ -1,0 +1,94 @@
+"""The `gpu` dialect: threads, shared memory, barriers and atomics, on any back end."""
+
+from oxide.ir.dialects.definition import (
+    define,
+    leading_pointer,
+    leading_type,
+    one_of,
+    require,
+    signature,
+)
+from oxide.ir.nodes import Op
+from oxide.ir.types import BOOL, F32, F64, GENERIC, GLOBAL, I32, I64, SHARED, U32, U64
+
+POSITIONS = ("thread_idx", "block_idx", "block_dim", "grid_dim")
+ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
+SCOPES = ("block", "cluster", "device", "system")
+REQUIREMENTS = ("index_dims", "every_thread", "cooperative")
+
+ATOMIC_INPUTS = {
+    "load": 0,
+    "compare_exchange": 2,
+    **dict.fromkeys(("store", "exchange", "add", "min", "max", "and", "or", "xor"), 1),
+}
+ATOMIC_TYPES = (I32, U32, I64, U64, F32, F64)
+INTEGER_ATOMICS = ("min", "max", "and", "or", "xor")
+
+
+@define("gpu.position", attributes=("name", "axis"), removable=True)
+def _position(op: Op) -> None:
+    """One coordinate of this thread or block, or one length of the block or the grid."""
+    one_of(op, "name", POSITIONS)
+    one_of(op, "axis", (0, 1, 2))
+    signature(op, [], [I64])
+
+
+@define("gpu.shared", attributes=("bytes", "align"), removable=True)
+def _shared(op: Op) -> None:
+    """Uninitialised memory that the block shares: the same bytes each time the operation runs."""
+    signature(op, [], [SHARED])
+
+
+@define("gpu.dynamic_shared", removable=True)
+def _dynamic_shared(op: Op) -> None:
+    """The shared memory that the launch asked for, and its size in bytes."""
+    signature(op, [], [SHARED, I64])
+
+
+@define("gpu.barrier")
+def _barrier(op: Op) -> None:
+    """Waits for every thread of the block that has not ended. Given a bool, it counts the
+    threads for which that is true."""
+    signature(op, *(([BOOL], [I64]) if op.operands else ([], [])))
+
+
+def _ordering(op: Op) -> None:
+    one_of(op, "order", ORDERS)
+    one_of(op, "scope", SCOPES)
+
+
+@define(
+    "gpu.atomic",
+    attributes=("operation", "order", "scope"),
+    writes=lambda op: op.operands[: op.attributes["operation"] != "load"],
+)
+def _atomic(op: Op) -> None:
+    """An atomic access. All but `store` give the old value; `compare_exchange` compares bits."""
+    _ordering(op)
+    one_of(op, "operation", list(ATOMIC_INPUTS))
+    operation, pointer = op.attributes["operation"], leading_pointer(op)
+    type = leading_type(op.results or op.operands[1:], "values")
+    require(pointer in (GLOBAL, SHARED), f"there are no atomics through {pointer}")
+    require(type in ATOMIC_TYPES, f"there are no atomics on {type}")
+    require(type.is_integer or operation not in INTEGER_ATOMICS, "needs integers")
+    signature(op, [pointer, *[type] * ATOMIC_INPUTS[operation]], [type] * (operation != "store"))
+
+
+@define("gpu.fence", attributes=("order", "scope"))
+def _fence(op: Op) -> None:
+    """Orders this thread's accesses as the threads of `scope` see them."""
+    _ordering(op)
+    signature(op, [], [])
+
+
+@define("gpu.tensor_map", attributes=("axes", "box", "swizzle"))
+def _tensor_map(op: Op) -> None:
+    """A TMA descriptor, made by the launch, of the array that a parameter points to."""
+    signature(op, [GLOBAL], [GENERIC])
+
+
+@define("gpu.require", attributes=("what", "value"))
+def _require(op: Op) -> None:
+    """States something that the kernel as a whole needs; see `analysis.requirements`."""
+    one_of(op, "what", REQUIREMENTS)
+    signature(op, [], [])
