@@ -77,7 +77,7 @@ class Slot(NamedTuple):
 
 
 def parameter_slots(params: Sequence[Param], tensor_maps: int) -> list[Slot]:
-    """Lay out the tensor maps, the fault claim's address, then `params`, each aligned to its size."""
+    """Lay out the tensor maps, the claim's address, then `params`, each aligned to its size."""
     sizes: list[tuple[Any, int]] = [("tensor_map", TENSOR_MAP_BYTES)] * tensor_maps
     sizes.append(("fault", 8))
     for param in params:

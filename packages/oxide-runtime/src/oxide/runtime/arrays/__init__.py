@@ -1,0 +1,1 @@
+"""Describing, allocating and copying arrays."""

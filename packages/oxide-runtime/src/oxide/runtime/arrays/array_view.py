@@ -1,0 +1,146 @@
+"""The one description of an array that the rest of Oxide works with."""
+
+from typing import Any, Final
+
+import numpy as np
+
+from oxide.runtime.abi import VECTOR_BYTES, ArraySpec
+from oxide.runtime.arrays import overlap, reshaping
+from oxide.runtime.arrays.layout import Layout, Shape, ShapeLike, as_integers, as_shape
+from oxide.runtime.arrays.origin import Origin
+from oxide.runtime.hardware import Device
+
+
+class ArrayView:
+    """An immutable, zero-copy description of any library's array. `rt.view` makes one.
+
+    It keeps the array alive, and a launch treats it exactly as it would the array.
+
+    Attributes:
+        address: The address of the first element.
+        owner: The array that was viewed.
+    """
+
+    __slots__ = ("_layout", "_origin", "address", "owner")
+
+    def __init__(self, address: int, layout: Layout, origin: Origin, owner: Any) -> None:
+        self.address: Final = address
+        self.owner: Final = owner
+        self._layout: Final = layout
+        self._origin: Final = origin
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return self._layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        """The step along each axis, in bytes."""
+        return self._layout.strides
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The element type, always in native byte order."""
+        return self._layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._layout.size
+
+    @property
+    def spec(self) -> ArraySpec:
+        """What compiled code may assume about the array."""
+        return self._layout.specs[not self.address % VECTOR_BYTES]
+
+    @property
+    def device(self) -> Device | None:
+        """Where the array lives; `None` for a host array, which a launch borrows."""
+        return self._origin.device
+
+    @property
+    def readonly(self) -> bool:
+        """Whether a launch that writes the array is refused."""
+        return self._origin.readonly
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether this is a tensor that needs a gradient, and grad mode is on."""
+        return self._origin.requires_grad(self.owner)
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """Whether two elements share a byte, as in a broadcast array."""
+        return overlap.overlaps_itself(self._layout)
+
+    def overlaps(self, other: "ArrayView") -> bool:
+        """Say whether the views share a byte. Contrived strides, too hard to decide, count."""
+        return overlap.overlaps(self._layout, other._layout, other.address - self.address)
+
+    @property
+    def T(self) -> "ArrayView":
+        """The view with its axes reversed."""
+        return self.transpose()
+
+    def transpose(self, *axes: ShapeLike | None) -> "ArrayView":
+        """Return the view with its axes in the given order, or reversed.
+
+        Raises:
+            ValueError: `axes` does not name each axis once.
+        """
+        order = None if not axes or axes[0] is None else _spread(axes)
+        return self._with(reshaping.transposed(self._layout, order))
+
+    def reshape(self, *shape: ShapeLike) -> "ArrayView":
+        """Return a view of the same elements, in C order, with another shape.
+
+        Raises:
+            ValueError: The sizes differ, or the result would need a copy.
+        """
+        return self._with(reshaping.reshaped(self._layout, _spread(shape)))
+
+    def broadcast_to(self, shape: ShapeLike) -> "ArrayView":
+        """Return a view that repeats the elements to fill `shape`.
+
+        Raises:
+            ValueError: The shapes do not broadcast.
+        """
+        return self._with(reshaping.broadcast(self._layout, as_shape(shape)))
+
+    def __getitem__(self, key: Any) -> "ArrayView":
+        """Return the view chosen by integers, slices, `None` and `...`.
+
+        Raises:
+            IndexError: An integer is out of range, or there are too many.
+            TypeError: The index is of another kind.
+        """
+        offset, layout = reshaping.indexed(self._layout, key)
+        return ArrayView(self.address + offset, layout, self._origin, self.owner)
+
+    def __len__(self) -> int:
+        if not self._layout.shape:
+            raise TypeError("a 0-d array has no length")
+        return self._layout.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return (
+            f"<ArrayView of {type(self.owner).__name__}: shape={self.shape}, dtype={self.dtype}, "
+            f"strides={self.strides}, on {self.device or 'the host'}>"
+        )
+
+    def _with(self, layout: Layout) -> "ArrayView":
+        return ArrayView(self.address, layout, self._origin, self.owner)
+
+
+def _spread(arguments: tuple[Any, ...]) -> Shape:
+    """Accept both `f(2, 3)` and `f((2, 3))`."""
+    return as_integers(arguments[0] if len(arguments) == 1 else arguments)

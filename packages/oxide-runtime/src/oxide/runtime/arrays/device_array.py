@@ -1,0 +1,165 @@
+"""Oxide's own array type."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from oxide.runtime.arrays import transfer
+from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.arrays.layout import Shape, ShapeLike
+from oxide.runtime.hardware import Device
+from oxide.runtime.interop import array_interface, dlpack
+
+
+class DeviceArray:
+    """A strided array in a device's memory.
+
+    Make one with `rt.asarray`, `rt.empty`, `rt.zeros` or `rt.full`. It has no arithmetic:
+    kernels compute with it, and other libraries take it without a copy by DLPack.
+    """
+
+    __slots__ = ("__weakref__", "_device", "_view")
+
+    def __init__(self, view: ArrayView, device: Device) -> None:
+        self._view = view
+        self._device = device
+
+    @property
+    def shape(self) -> Shape:
+        """The length of each axis."""
+        return self._view.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The element type."""
+        return self._view.dtype
+
+    @property
+    def strides(self) -> Shape:
+        """The step along each axis, in bytes."""
+        return self._view.strides
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self._view.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._view.size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the elements take."""
+        return self._view._layout.nbytes
+
+    @property
+    def device(self) -> Device:
+        """Where the array lives."""
+        return self._device
+
+    @property
+    def T(self) -> "DeviceArray":
+        """A view with the axes reversed."""
+        return DeviceArray(self._view.T, self._device)
+
+    def transpose(self, *axes: ShapeLike | None) -> "DeviceArray":
+        """Return a view with the axes in the given order, or reversed.
+
+        Raises:
+            ValueError: `axes` does not name each axis once.
+        """
+        return DeviceArray(self._view.transpose(*axes), self._device)
+
+    def reshape(self, *shape: ShapeLike) -> "DeviceArray":
+        """Return a view of the same elements, in C order, with another shape.
+
+        Raises:
+            ValueError: The sizes differ, or the result would need a copy.
+        """
+        return DeviceArray(self._view.reshape(*shape), self._device)
+
+    def __getitem__(self, key: Any) -> "DeviceArray":
+        """Return the view chosen by integers, slices, `None` and `...`.
+
+        Raises:
+            IndexError: An integer is out of range, or there are too many.
+            TypeError: The index is of another kind.
+        """
+        return DeviceArray(self._view[key], self._device)
+
+    def to_numpy(self) -> NDArray[Any]:
+        """Wait for the work that writes the array, and return a copy on the host.
+
+        Raises the exception of a kernel that failed on the current stream, or on the stream
+        that last wrote the array.
+        """
+        return transfer.download(self._view, self._device)
+
+    def item(self) -> Any:
+        """Return the only element as a Python value, waiting as `to_numpy` does.
+
+        Raises:
+            ValueError: The array does not have exactly one element.
+        """
+        if self.size != 1:
+            raise ValueError(f"an array of shape {self.shape} is not a single value")
+        return self.to_numpy().item()
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __iter__(self) -> Any:
+        return (self[row] for row in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='{self._device}')"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.to_numpy(), self._device)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a DeviceArray cannot become a NumPy array without a copy")
+        return np.asarray(self.to_numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code(self._device)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        return dlpack.export(self._view, self._device, stream, max_version, dl_device, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return array_interface.export(self._view, self._device)
+
+
+def view_of_device_array(array: DeviceArray) -> ArrayView:
+    """Describe a `DeviceArray`. The stored view cannot name it as owner: that would be a cycle."""
+    view = array._view
+    return ArrayView(view.address, view._layout, view._origin, array)
+
+
+def _restore(host: NDArray[Any], device: Device) -> DeviceArray:
+    return DeviceArray(transfer.upload(host, device), device)

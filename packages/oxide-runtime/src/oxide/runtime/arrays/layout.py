@@ -1,0 +1,129 @@
+"""How an array's elements lie in memory, with all that a launch derives from that."""
+
+import math
+import operator
+import struct
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from oxide.runtime.abi import VECTOR_BYTES, ArraySpec
+
+Shape = tuple[int, ...]
+ShapeLike = SupportsIndex | Iterable[SupportsIndex]
+
+
+class Layout:
+    """A dtype, a shape and strides in bytes.
+
+    Layouts come from `layout_of`, which interns them: a launch finds its facts already worked
+    out, and caches can key on a layout's identity.
+
+    Attributes:
+        stored: The dtype as it lies in memory.
+        dtype: The same in native byte order, which is what a kernel sees.
+        low: The offset of the lowest byte from the first element.
+        high: The offset just past the highest byte.
+        words: The lengths, then the strides, as a kernel takes them.
+        specs: What a kernel may assume at an address that is not, and that is, vector-aligned.
+    """
+
+    __slots__ = (
+        "dtype",
+        "high",
+        "low",
+        "overlaps_itself",
+        "shape",
+        "size",
+        "specs",
+        "stored",
+        "strides",
+        "words",
+    )
+
+    def __init__(self, stored: np.dtype[Any], shape: Shape, strides: Shape) -> None:
+        if stored.hasobject or not stored.itemsize:
+            raise TypeError(f"an array of dtype {stored} cannot be used on a device")
+        self.stored = stored
+        self.dtype = stored if stored.isnative else stored.newbyteorder("=")
+        self.shape = shape
+        self.strides = strides
+        self.size = math.prod(shape)
+        self.overlaps_itself: bool | None = None  # filled in by `overlap`, when first asked
+
+        steps = [s if n > 1 and self.size else 0 for n, s in zip(shape, strides, strict=True)]
+        reaches = [(n - 1) * step for n, step in zip(shape, steps, strict=True)]
+        self.low = sum(reach for reach in reaches if reach < 0)
+        self.high = sum(reach for reach in reaches if reach > 0)
+        self.high += stored.itemsize if self.size else 0
+        if max((self.high - self.low, *shape)) >= 2**63:
+            raise MemoryError(f"an array of shape {shape} and dtype {stored} is too large")
+        self.words = struct.pack(f"{2 * len(shape)}q", *shape, *steps)
+
+        unit = _unit_axis(shape, strides, stored.itemsize)
+        aligned = all(s % VECTOR_BYTES == 0 for axis, s in enumerate(steps) if axis != unit)
+        self.specs = (
+            ArraySpec(self.dtype, len(shape), unit, False),
+            ArraySpec(self.dtype, len(shape), unit, aligned),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all the elements, without gaps."""
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill their span exactly, going upwards, in some order of axes."""
+        step = self.dtype.itemsize
+        for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
+            if length > 1 and stride != step:
+                return False
+            step *= length
+        return True
+
+    def is_clean_at(self, address: int) -> bool:
+        """Say whether a kernel can read the elements as they are: aligned, in native order."""
+        if not self.size:
+            return True
+        steps = (s for n, s in zip(self.shape, self.strides, strict=True) if n > 1)
+        return self.stored.isnative and math.gcd(address, *steps) % self.dtype.alignment == 0
+
+
+layout_of = lru_cache(maxsize=4096)(Layout)
+
+
+@lru_cache(maxsize=4096)
+def c_layout(dtype: np.dtype[Any], shape: Shape) -> Layout:
+    """Return the layout of a C-ordered array."""
+    strides, step = [], dtype.itemsize
+    for length in reversed(shape):
+        strides.append(step)
+        step *= max(length, 1)
+    return layout_of(dtype, shape, tuple(reversed(strides)))
+
+
+def as_integers(values: ShapeLike) -> Shape:
+    """Return an integer, or several, as a tuple of `int`."""
+    if isinstance(values, tuple | list):
+        return tuple(map(operator.index, values))
+    if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
+        return tuple(map(operator.index, values))
+    return (operator.index(values),)  # type: ignore[arg-type]
+
+
+def as_shape(shape: ShapeLike) -> Shape:
+    """Return a shape as a tuple, or raise `ValueError` if a length is negative."""
+    lengths = as_integers(shape)
+    if lengths and min(lengths) < 0:
+        raise ValueError(f"a shape cannot have negative lengths, got {lengths}")
+    return lengths
+
+
+def _unit_axis(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int | None:
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > 1 and strides[axis] == itemsize:
+            return axis
+    return len(shape) - 1 if shape and shape[-1] <= 1 else None

@@ -1,0 +1,145 @@
+"""What the CPU and CUDA devices each implement for the rest of the runtime."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oxide.runtime.abi import KernelImage
+    from oxide.runtime.hardware import Device
+    from oxide.runtime.launching.geometry import Geometry
+    from oxide.runtime.launching.packing import ParameterBuffer
+    from oxide.runtime.launching.tensor_maps import Tiling
+
+ALLOCATION_ALIGNMENT = 256
+
+SPARE_BYTES = 4096
+"""The size of the memory that stands in for every empty array."""
+
+
+class Marker(ABC):
+    """A point in a queue's work."""
+
+    @abstractmethod
+    def reached(self) -> bool:
+        """Say whether all the work before this point is done."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Block until all the work before this point is done."""
+
+    @abstractmethod
+    def seconds_until(self, later: Any) -> float:
+        """Return the time from this point to a later one. Both must have been reached."""
+
+
+class Queue(ABC):
+    """A device's stream: work runs in the order it was submitted."""
+
+    permanent: bool = True
+    """False for another library's stream, which may be destroyed once the call is over."""
+
+    @abstractmethod
+    def upload(self, address: int, host_address: int, nbytes: int) -> None:
+        """Copy to the device. The source must not change until the queue has drained."""
+
+    @abstractmethod
+    def download(self, host_address: int, address: int, nbytes: int) -> None:
+        """Copy to the host. The data is there once the queue has drained."""
+
+    @abstractmethod
+    def fill(self, address: int, element: bytes, count: int) -> None:
+        """Write `count` copies of `element`."""
+
+    @abstractmethod
+    def mark(self) -> Marker:
+        """Return the point after the work submitted so far."""
+
+    @abstractmethod
+    def follow(self, earlier: Any) -> None:
+        """Make later work wait for a marker, or for another queue's work so far."""
+
+    @abstractmethod
+    def hold(self, objects: object) -> None:
+        """Keep `objects` alive until the work submitted so far is done."""
+
+    @abstractmethod
+    def drain(self) -> None:
+        """Block until the work submitted so far is done."""
+
+    @abstractmethod
+    def raise_fault(self) -> None:
+        """Raise, once, the exception of a kernel that has failed on this queue."""
+
+    def synchronize(self) -> None:
+        """Drain the queue, then raise its fault if it has one."""
+        self.drain()
+        self.raise_fault()
+
+
+class Program(ABC):
+    """A kernel image loaded on a device."""
+
+    @abstractmethod
+    def configure(self, geometry: Geometry, shared_bytes: int) -> Any:
+        """Turn a geometry within the chip's limits into what `launch` takes.
+
+        Raises:
+            LaunchError: This code cannot run with that geometry.
+        """
+
+    @abstractmethod
+    def encode(self, tiling: Tiling) -> bytes:
+        """Return the bytes of a tensor map."""
+
+    @abstractmethod
+    def claim_address(self, queue: Any) -> int:
+        """Return what to pass in the fault slot of a launch on `queue`."""
+
+    @abstractmethod
+    def launch(self, config: Any, queue: Any, buffer: ParameterBuffer) -> None:
+        """Run the kernel. The buffer may be reused as soon as this returns."""
+
+
+class Backend(ABC):
+    """One memory space, with its queues."""
+
+    default_queue: Queue
+    spare_address: int
+
+    @abstractmethod
+    def load(self, image: KernelImage, device: Device) -> Program:
+        """Make an image ready to launch.
+
+        Raises:
+            DeviceError: The device cannot load it.
+        """
+
+    @abstractmethod
+    def allocate(self, nbytes: int, queue: Any) -> int:
+        """Return the address of memory that later work on `queue` may use.
+
+        Raises:
+            MemoryError: The device has no room.
+        """
+
+    @abstractmethod
+    def free(self, address: int, queue: Any, exported: bool) -> None:
+        """Release memory after the work on `queue`, or after all work if it was `exported`."""
+
+    @abstractmethod
+    def acquire_queue(self) -> Queue:
+        """Return an idle queue that nobody else holds."""
+
+    @abstractmethod
+    def release_queue(self, queue: Any) -> None:
+        """Take back a queue from `acquire_queue`. Safe to call from a finalizer."""
+
+    @abstractmethod
+    def queue_for(self, handle: int) -> Queue:
+        """Return the queue of a CUDA stream handle."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for every queue, then raise one fault if there is any."""

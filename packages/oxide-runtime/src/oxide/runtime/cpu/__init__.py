@@ -1,0 +1,1 @@
+"""The CPU device, which runs native images of the same kernels."""

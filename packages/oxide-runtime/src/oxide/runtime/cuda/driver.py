@@ -1,0 +1,145 @@
+"""Calling the CUDA driver: errors, the current context, and fork."""
+
+import importlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from oxide.runtime.errors import DeviceError
+
+cu: Any = importlib.import_module("cuda.bindings.driver")
+
+_FORK_ADVICE = (
+    "CUDA cannot be used in a process forked after the driver started; "
+    "use multiprocessing's 'spawn' start method"
+)
+
+_contexts: list["Context"] = []
+_started_by: int | None = None
+
+
+class DriverError(DeviceError):
+    """A driver call failed with the `CUresult` in `status`."""
+
+    status: Any = None
+
+
+def checked(function: Callable[..., Any], *args: Any) -> Any:
+    """Call the driver, and return its result if it has one. Raises `DriverError`."""
+    status, *results = function(*args)
+    if status:
+        raise failure(function.__name__, status)
+    return results[0] if results else None
+
+
+def failure(action: str, status: Any) -> DriverError:
+    """Build the error for a `CUresult`."""
+    text = (cu.cuGetErrorString(status)[1] or b"unknown error").decode()
+    error = DriverError(f"{action} failed with {status.name}: {text}")
+    error.status = status
+    return error
+
+
+def start() -> int:
+    """Initialise the driver, and return the number of GPUs. Raises `DeviceError`."""
+    global _started_by
+    (status,) = cu.cuInit(0)
+    if status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        return 0
+    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise DeviceError(f"the driver did not start. {_FORK_ADVICE}")
+    if status:
+        raise failure("cuInit", status)
+    _started_by = os.getpid()
+    major = checked(cu.cuDriverGetVersion) // 1000
+    if major < cu.CUDA_VERSION // 1000:
+        raise DeviceError(
+            f"the driver supports CUDA {version()}, but cuda-bindings is for CUDA "
+            f"{cu.CUDA_VERSION // 1000}; update the driver, or install 'cuda-bindings=={major}.*'"
+        )
+    return int(checked(cu.cuDeviceGetCount))
+
+
+def version() -> str:
+    """Return the newest CUDA version that the driver supports, such as `"13.0"`."""
+    number = checked(cu.cuDriverGetVersion)
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def device_name(ordinal: int) -> str:
+    """Return a GPU's marketing name."""
+    name: bytes = checked(cu.cuDeviceGetName, 256, checked(cu.cuDeviceGet, ordinal))
+    return name.partition(b"\0")[0].decode()
+
+
+def device_attribute(ordinal: int, name: str) -> int:
+    """Read `CU_DEVICE_ATTRIBUTE_<name>`."""
+    attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(checked(cu.cuDeviceGetAttribute, attribute, checked(cu.cuDeviceGet, ordinal)))
+
+
+def ordinal_of_pointer(address: int) -> int:
+    """Return the number of the GPU that holds an address. Raises `DeviceError`."""
+    _refuse_after_fork()
+    attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(checked(cu.cuPointerGetAttribute, attribute, address))
+
+
+class Context:
+    """A GPU's primary context, which Oxide shares with every other CUDA library.
+
+    Attributes:
+        may_skip_push: A launch may try the thread's current context first. With one GPU that is
+            this context or none, and the driver reports none.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        _refuse_after_fork()
+        self.ordinal = ordinal
+        self.usable = True
+        self.may_skip_push = checked(cu.cuDeviceGetCount) == 1
+        self._handle = checked(cu.cuDevicePrimaryCtxRetain, checked(cu.cuDeviceGet, ordinal))
+        _contexts.append(self)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call the driver in this context, leaving the thread's current GPU as it was."""
+        if not self.usable:
+            _refuse_after_fork()
+            raise DeviceError("CUDA cannot be used while the interpreter is shutting down")
+        checked(cu.cuCtxPushCurrent, self._handle)
+        try:
+            return checked(function, *args)
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def call_beside_capture(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Make a call that is no part of any graph, and so must not spoil a capture under way."""
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        previous = self.call(cu.cuThreadExchangeStreamCaptureMode, relaxed)
+        try:
+            return self.call(function, *args)
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(previous)
+
+    def adopt_thread(self) -> None:
+        """Make this context current in a thread that has none, if it is the only choice."""
+        if self.may_skip_push and not int(checked(cu.cuCtxGetCurrent)):
+            checked(cu.cuCtxSetCurrent, self._handle)
+
+    def close(self) -> None:
+        """Refuse all further calls."""
+        self.usable = self.may_skip_push = False
+
+
+def _refuse_after_fork() -> None:
+    if _started_by not in (None, os.getpid()):
+        raise DeviceError(_FORK_ADVICE)
+
+
+def _close_contexts() -> None:
+    for context in _contexts:
+        context.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_contexts)

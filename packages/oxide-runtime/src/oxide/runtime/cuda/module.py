@@ -1,0 +1,64 @@
+"""Loading PTX."""
+
+import re
+import threading
+
+from oxide.runtime.abi import KernelImage
+from oxide.runtime.cuda import driver
+from oxide.runtime.cuda.driver import Context, DriverError, cu
+from oxide.runtime.errors import DeviceError
+
+_LOG_BYTES = 16384
+_DEFAULT_SHARED_LIMIT = 48 * 1024
+
+
+class Function:
+    """The entry point of a loaded module.
+
+    Modules are never unloaded: a graph captured by another library may refer to one.
+
+    Attributes:
+        handle: The driver's `CUfunction`.
+        max_threads: The largest block that the function's registers allow.
+    """
+
+    def __init__(self, context: Context, image: KernelImage) -> None:
+        self._context = context
+        self._shared_limit = _DEFAULT_SHARED_LIMIT
+        self._lock = threading.Lock()
+        call = context.call_beside_capture
+        self.handle = call(cu.cuModuleGetFunction, _load(context, image), image.symbol.encode())
+        attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        self.max_threads = int(call(cu.cuFuncGetAttribute, attribute, self.handle))
+
+    def allow_shared(self, nbytes: int) -> None:
+        """Let launches use this much dynamic shared memory."""
+        attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self._lock:
+            if nbytes > self._shared_limit:
+                self._context.call(cu.cuFuncSetAttribute, self.handle, attribute, nbytes)
+                self._shared_limit = nbytes
+
+
+def _load(context: Context, image: KernelImage) -> object:
+    if image.format != "ptx":
+        raise DeviceError(f"kernel {image.name} is a CPU image, which a GPU cannot run")
+    log = bytearray(_LOG_BYTES)
+    options = [
+        cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
+        cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+    ]
+    try:
+        return context.call_beside_capture(
+            cu.cuModuleLoadDataEx, image.code + b"\0", len(options), options, [log, len(log)]
+        )
+    except DriverError as error:
+        lines = [f"cannot load kernel {image.name}: {error}"]
+        lines += log.partition(b"\0")[0].decode(errors="replace").splitlines()
+        declared = re.search(rb"\.version\s+([0-9.]+)", image.code)
+        if declared and error.status == cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+            lines.append(
+                f"The kernel is PTX {declared[1].decode()}, which is too new for this driver "
+                f"(CUDA {driver.version()}); update the NVIDIA driver."
+            )
+        raise DeviceError("\n".join(lines)) from None

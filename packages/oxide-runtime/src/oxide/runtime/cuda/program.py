@@ -1,0 +1,134 @@
+"""Launching a loaded function."""
+
+import ctypes
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from oxide.runtime.abi import KernelImage
+from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
+from oxide.runtime.backend import Program
+from oxide.runtime.cuda.driver import Context, DriverError, cu
+from oxide.runtime.cuda.module import Function
+from oxide.runtime.cuda.queue import CudaQueue
+from oxide.runtime.errors import DeviceError, LaunchError
+from oxide.runtime.hardware import Device
+from oxide.runtime.launching.geometry import SINGLE, Geometry, check_residency
+from oxide.runtime.launching.packing import ParameterBuffer
+from oxide.runtime.launching.tensor_maps import SWIZZLES, Tiling
+
+_Start = Callable[[Any, int, int], tuple[Any]]
+"""The driver's launch call, lacking only the stream, the parameters and the unused extras."""
+
+_REFUSALS = (
+    cu.CUresult.CUDA_ERROR_INVALID_VALUE,
+    cu.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+    cu.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
+    cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE,
+)
+
+
+class CudaProgram(Program):
+    """One image's use of a function."""
+
+    def __init__(
+        self, context: Context, function: Function, image: KernelImage, edition: int, device: Device
+    ) -> None:
+        self._context = context
+        self._function = function
+        self._edition = edition
+        self._device = device
+        self._name = image.name
+        self._cooperative = image.contract.cooperative
+
+    def configure(self, geometry: Geometry, shared_bytes: int) -> _Start:
+        function, threads = self._function, math.prod(geometry.block)
+        if threads > function.max_threads:
+            raise LaunchError(
+                f"block {geometry.block} has {threads} threads; the limit for kernel "
+                f"{self._name}, given the registers it uses, is {function.max_threads}"
+            )
+        function.allow_shared(shared_bytes)
+        if self._cooperative:
+            occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            each = self._context.call(occupancy, function.handle, threads, shared_bytes)
+            check_residency(geometry, each * self._device.sm_count, self._device, self._name)
+        if self._cooperative or geometry.cluster != SINGLE:
+            return _with_attributes(function.handle, geometry, shared_bytes, self._cooperative)
+        shape = (*geometry.grid, *geometry.block)
+        return partial(cu.cuLaunchKernel, function.handle, *shape, shared_bytes)
+
+    def encode(self, tiling: Tiling) -> bytes:
+        element = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tiling.itemsize}"
+        try:
+            tensor_map = self._context.call(
+                cu.cuTensorMapEncodeTiled,
+                getattr(cu.CUtensorMapDataType, element),
+                len(tiling.lengths),
+                tiling.address,
+                [cu.cuuint64_t(length) for length in tiling.lengths],
+                # The driver wants a list of strides even for one axis, which has none.
+                [cu.cuuint64_t(stride) for stride in tiling.strides or (0,)],
+                [cu.cuuint32_t(length) for length in tiling.box],
+                [cu.cuuint32_t(1)] * len(tiling.lengths),
+                cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                cu.CUtensorMapSwizzle(SWIZZLES.index(tiling.swizzle)),
+                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        except DriverError as error:
+            raise LaunchError(f"kernel {self._name} cannot use {tiling}: {error}") from None
+        return ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES)
+
+    def claim_address(self, queue: CudaQueue) -> int:
+        return queue.claims.get(self._edition) or queue.add_claim(self._edition)
+
+    def launch(self, config: _Start, queue: CudaQueue, buffer: ParameterBuffer) -> None:
+        if self._context.may_skip_push and not config(queue.stream, buffer.pointers, 0)[0]:
+            return
+
+        # Nothing ran. Either this thread has no context yet, or the error will happen again.
+        def launch() -> tuple[Any]:
+            return config(queue.stream, buffer.pointers, 0)
+
+        try:
+            self._context.adopt_thread()
+            self._context.call(launch)
+        except DriverError as error:
+            kind = LaunchError if error.status in _REFUSALS else DeviceError
+            raise kind(f"kernel {self._name}: {error}") from None
+
+
+def _with_attributes(
+    function: Any, geometry: Geometry, shared_bytes: int, cooperative: bool
+) -> _Start:
+    attributes = []
+    if cooperative:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = 1
+        attributes.append(attribute)
+    if geometry.cluster != SINGLE:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = geometry.cluster
+        attributes.append(attribute)
+
+    # The stream is a field of the configuration, so each queue has one of its own.
+    configs: dict[int, Any] = {}
+
+    def start(stream: Any, parameters: int, extra: int) -> tuple[Any]:
+        config = configs.get(int(stream))
+        if config is None:
+            config = cu.CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+            config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+            config.sharedMemBytes, config.hStream = shared_bytes, stream
+            config.attrs, config.numAttrs = attributes, len(attributes)
+            configs[int(stream)] = config
+        status: tuple[Any] = cu.cuLaunchKernelEx(config, function, parameters, extra)
+        return status
+
+    return start

@@ -1,0 +1,158 @@
+"""CUDA streams and events."""
+
+import ctypes
+import threading
+from collections import deque
+from typing import Any
+
+from oxide.runtime.backend import Marker, Queue
+from oxide.runtime.cuda.driver import Context, DriverError, cu
+from oxide.runtime.cuda.fault_table import FaultSlot, FaultTable
+
+_MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
+
+
+def _is_finished(context: Context, query: Any, handle: Any) -> bool:
+    try:
+        context.call_beside_capture(query, handle)
+    except DriverError as error:
+        if error.status != cu.CUresult.CUDA_ERROR_NOT_READY:
+            raise
+        return False
+    return True
+
+
+class CudaMarker(Marker):
+    """An event, recorded when it is made."""
+
+    handle: Any = None
+
+    def __init__(self, context: Context, stream: Any, *, timed: bool) -> None:
+        self._context = context
+        self._destroy = cu.cuEventDestroy  # the module's globals may be gone by `__del__`
+        flags = 0 if timed else int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self.handle = context.call(cu.cuEventCreate, flags)
+        context.call(cu.cuEventRecord, self.handle, stream)
+
+    def reached(self) -> bool:
+        return _is_finished(self._context, cu.cuEventQuery, self.handle)
+
+    def wait(self) -> None:
+        self._context.call(cu.cuEventSynchronize, self.handle)
+
+    def seconds_until(self, later: "CudaMarker") -> float:
+        return float(self._context.call(cu.cuEventElapsedTime, self.handle, later.handle)) / 1e3
+
+    def __del__(self) -> None:
+        if self.handle is not None and self._context.usable:
+            self._destroy(self.handle)
+
+
+class CudaQueue(Queue):
+    """A CUDA stream, with its fault slots and the objects that its pending work uses.
+
+    Attributes:
+        stream: The driver's handle.
+        claims: The claim's address for each edition; see `FaultTable`.
+    """
+
+    def __init__(self, context: Context, faults: FaultTable, handle: int, permanent: bool) -> None:
+        self.stream = cu.CUstream(handle)
+        self.permanent = permanent
+        self.claims: dict[int, int] = {}
+        self._is_legacy = handle == 0
+        self._context = context
+        self._faults = faults
+        self._slots: dict[int, FaultSlot] = {}
+        self._held: deque[tuple[Marker, object]] = deque()
+        self._held_by_graphs: list[object] = []
+        self._lock = threading.RLock()
+
+    def add_claim(self, edition: int) -> int:
+        """Give the queue a slot for an edition, and return its claim's address."""
+        with self._lock:
+            if edition not in self._slots:
+                self._slots[edition] = self._faults.new_slot()
+                self.claims[edition] = self._slots[edition].claim_address
+            return self.claims[edition]
+
+    def is_capturing(self) -> bool:
+        """Say whether work is being recorded into a graph instead of run."""
+        return not self._is_legacy and bool(self._context.call(cu.cuStreamIsCapturing, self.stream))
+
+    def is_reusable(self) -> bool:
+        """Say whether the queue has neither pending work nor an uncollected fault."""
+        return (
+            not self.is_capturing()
+            and _is_finished(self._context, cu.cuStreamQuery, self.stream)
+            and not any(slot.record["ready"] for slot in list(self._slots.values()))
+        )
+
+    def upload(self, address: int, host_address: int, nbytes: int) -> None:
+        self._context.call(cu.cuMemcpyHtoDAsync, address, host_address, nbytes, self.stream)
+
+    def download(self, host_address: int, address: int, nbytes: int) -> None:
+        self._context.call(cu.cuMemcpyDtoHAsync, host_address, address, nbytes, self.stream)
+
+    def fill(self, address: int, element: bytes, count: int) -> None:
+        total = len(element) * count
+        if not total:
+            return
+        for size, memset in _MEMSETS.items():
+            if element == element[:size] * (len(element) // size):
+                value = int.from_bytes(element[:size], "little")
+                self._context.call(memset, address, value, total // size, self.stream)
+                return
+        # No memset is this wide, so write one element and keep doubling it. The driver has read
+        # pageable memory by the time an upload returns.
+        seed = ctypes.create_string_buffer(element)
+        done = len(element)
+        self.upload(address, ctypes.addressof(seed), done)
+        while done < total:
+            nbytes = min(done, total - done)
+            self._context.call(cu.cuMemcpyDtoDAsync, address + done, address, nbytes, self.stream)
+            done += nbytes
+
+    def mark(self) -> Marker:
+        return CudaMarker(self._context, self.stream, timed=True)
+
+    def follow(self, earlier: "CudaQueue | CudaMarker") -> None:
+        if isinstance(earlier, CudaQueue):
+            # A graph cannot depend on work outside it, and the legacy stream cannot join one.
+            if self._is_legacy and earlier.is_capturing():
+                return
+            if self.is_capturing() and not earlier.is_capturing():
+                return
+            earlier = CudaMarker(self._context, earlier.stream, timed=False)
+        self._context.call(cu.cuStreamWaitEvent, self.stream, earlier.handle, 0)
+
+    def hold(self, objects: object) -> None:
+        if self.is_capturing():
+            # Nothing says when the graph has been replayed for the last time.
+            self._held_by_graphs.append(objects)
+            return
+        self.release_finished()
+        self._held.append((CudaMarker(self._context, self.stream, timed=False), objects))
+
+    def release_finished(self) -> None:
+        """Let go of the objects whose work is done."""
+        with self._lock:
+            while self._held and self._held[0][0].reached():
+                self._held.popleft()
+
+    def drain(self) -> None:
+        self._context.call(cu.cuStreamSynchronize, self.stream)
+        self.release_finished()
+
+    def take_fault(self, *, device_is_idle: bool) -> BaseException | None:
+        """Collect one fault. On an idle device this works even if the stream is gone."""
+        for edition, slot in list(self._slots.items()):
+            fault = self._faults.collect(slot, edition, None if device_is_idle else self.stream)
+            if fault is not None:
+                return fault
+        return None
+
+    def raise_fault(self) -> None:
+        fault = self.take_fault(device_is_idle=False)
+        if fault is not None:
+            raise fault

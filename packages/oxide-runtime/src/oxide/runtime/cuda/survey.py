@@ -1,0 +1,103 @@
+"""Which GPUs can be used, and why the others cannot."""
+
+import threading
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from oxide.runtime.abi import ARCHITECTURES
+from oxide.runtime.backend import Backend
+from oxide.runtime.errors import DeviceError
+from oxide.runtime.hardware import Device
+
+OPEN_BACKENDS: dict[int, Backend] = {}
+"""The GPUs that have been used, by CUDA device number."""
+
+_lock = threading.RLock()
+
+
+class Survey(NamedTuple):
+    """What the driver reported, by CUDA device number."""
+
+    gpus: dict[int, Device]
+    unusable: dict[int, str]
+    """Why a GPU that is present cannot be used."""
+    absence: str
+    """Why there is no GPU with any other number."""
+
+
+def survey() -> Survey:
+    """Start the driver, the first time, and list the GPUs. No context is created."""
+    with _lock:
+        return _survey()
+
+
+def best_architecture(capability: tuple[int, int]) -> str | None:
+    """Return the newest architecture whose code runs on a chip; `a` code needs its very chip."""
+    runnable = [
+        chip
+        for chip in ARCHITECTURES.values()
+        if chip.capability == capability
+        or (chip.capability < capability and not chip.name.endswith("a"))
+    ]
+    return max(runnable, key=lambda chip: chip.capability).name if runnable else None
+
+
+@cache
+def _survey() -> Survey:
+    try:
+        from oxide.runtime.cuda import driver
+    except ImportError as error:
+        return _without_driver(f"the cuda-bindings package cannot be imported ({error})")
+    try:
+        count = driver.start()
+    except DeviceError as error:
+        return Survey({}, {0: str(error)}, str(error))
+    except Exception as error:
+        # Each release of the bindings has its own exception for a missing driver library.
+        first_line = str(error).partition("\n")[0]
+        return _without_driver(f"the NVIDIA driver cannot be loaded ({first_line})")
+
+    found = Survey({}, {}, f"the driver sees {count} GPU{'s' * (count != 1)}")
+    for ordinal in range(count):
+        try:
+            found.gpus[ordinal] = _describe(ordinal)
+        except DeviceError as error:
+            found.unusable[ordinal] = str(error)
+    return found
+
+
+def _without_driver(reason: str) -> Survey:
+    present = any(Path("/dev").glob("nvidia[0-9]*"))
+    return Survey({}, {0: reason} if present else {}, reason)
+
+
+def _describe(ordinal: int) -> Device:
+    from oxide.runtime.cuda.driver import device_attribute, device_name
+
+    name, read = device_name(ordinal), partial(device_attribute, ordinal)
+    major, minor = read("COMPUTE_CAPABILITY_MAJOR"), read("COMPUTE_CAPABILITY_MINOR")
+    arch = best_architecture((major, minor))
+    if arch is None:
+        oldest = next(iter(ARCHITECTURES))
+        raise DeviceError(f"{name} is sm_{major}{minor}; Oxide needs {oldest} or newer")
+    if not read("MEMORY_POOLS_SUPPORTED"):
+        raise DeviceError(f"the driver offers no memory pools on {name}")
+    return Device(
+        f"cuda:{ordinal}",
+        name=name,
+        arch=arch,
+        ordinal=ordinal,
+        sm_count=read("MULTIPROCESSOR_COUNT"),
+        max_shared_bytes=read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        open_backend=partial(_open, ordinal),
+    )
+
+
+def _open(ordinal: int) -> Backend:
+    from oxide.runtime.cuda.backend import CudaBackend
+
+    with _lock:
+        if ordinal not in OPEN_BACKENDS:
+            OPEN_BACKENDS[ordinal] = CudaBackend(ordinal)
+        return OPEN_BACKENDS[ordinal]

@@ -1,0 +1,12 @@
+"""The interface for kernel providers, such as a JIT compiler.
+
+A provider subclasses `Launchable`. Its `describe` reads a call's arguments, using `try_view` for
+arrays, and its `select` returns an `oxide.runtime.abi.KernelImage` for the device that the runtime
+chose. The runtime then checks, lends, packs and launches.
+"""
+
+from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.interop.adapters import try_view
+from oxide.runtime.launching.launchable import Launchable
+
+__all__ = ["ArrayView", "Launchable", "try_view"]

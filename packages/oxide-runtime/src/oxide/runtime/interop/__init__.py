@@ -1,0 +1,1 @@
+"""Exchanging arrays with other libraries, none of which is ever imported here."""

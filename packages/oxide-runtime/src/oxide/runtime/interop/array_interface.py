@@ -1,0 +1,58 @@
+"""The CUDA array interface, version 3, in both directions."""
+
+from typing import Any
+
+import numpy as np
+
+from oxide.runtime import discovery
+from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.arrays.layout import as_shape, c_layout, layout_of
+from oxide.runtime.hardware import Device
+from oxide.runtime.interop.foreign import LEGACY_STREAM, ForeignOrigin, hand_over, require_clean
+
+_USER_DEFINED = 2  # `dtype.isbuiltin` of the ml_dtypes types
+
+
+def view_of(owner: object, interface: dict[str, Any]) -> ArrayView:
+    """Describe an array from its `__cuda_array_interface__`."""
+    if interface.get("mask") is not None:
+        raise TypeError("a kernel would ignore the mask of a masked array")
+    address, readonly = interface["data"]
+    dtype, shape = _dtype(interface), as_shape(interface["shape"])
+    strides = interface.get("strides")
+    layout = c_layout(dtype, shape) if strides is None else layout_of(dtype, shape, tuple(strides))
+    require_clean(address, layout)
+
+    device = discovery.gpu(0)
+    if layout.size:
+        from oxide.runtime.cuda.driver import ordinal_of_pointer
+
+        device = discovery.gpu(ordinal_of_pointer(address))
+    origin = ForeignOrigin(device, interface.get("stream"), bool(readonly))
+    return ArrayView(address or 0, layout, origin, owner)
+
+
+def export(view: ArrayView, device: Device) -> dict[str, Any]:
+    """Return the interface of an array. `AttributeError` tells a consumer that there is none."""
+    if not device.is_gpu:
+        raise AttributeError("an array on the CPU device has no CUDA array interface")
+    if view.dtype.isbuiltin == _USER_DEFINED:
+        raise AttributeError(f"the CUDA array interface cannot name {view.dtype}; use DLPack")
+    hand_over(view, device)
+    c_ordered = view.strides == c_layout(view.dtype, view.shape).strides
+    return {
+        "version": 3,
+        "data": (view.address if view.size else 0, view.readonly),
+        "shape": view.shape,
+        "strides": None if c_ordered else view.strides,
+        "typestr": view.dtype.str,
+        "descr": view.dtype.descr,
+        "stream": LEGACY_STREAM,
+    }
+
+
+def _dtype(interface: dict[str, Any]) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(interface["typestr"])
+    if dtype.kind == "V" and "descr" in interface:
+        return np.lib.format.descr_to_dtype(interface["descr"])
+    return dtype

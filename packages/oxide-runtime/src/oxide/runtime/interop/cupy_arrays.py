@@ -1,0 +1,45 @@
+"""CuPy arrays."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from oxide.runtime import discovery
+from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.arrays.layout import Shape, layout_of
+from oxide.runtime.arrays.origin import Origin
+from oxide.runtime.backend import Queue
+from oxide.runtime.interop.foreign import require_clean
+
+
+class _CupyOrigin(Origin):
+    picks_stream = True
+
+    def __init__(self, ordinal: int) -> None:
+        device = discovery.gpu(ordinal)
+        super().__init__(device)
+        self._cupy: Any = sys.modules["cupy"]
+        self._ordinal = ordinal
+        self._queue_for = device._backend.queue_for
+
+    def library_queue(self) -> Queue:
+        return self._queue_for(self._cupy.cuda.get_current_stream(self._ordinal).ptr)
+
+    def new_array(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
+        with self._cupy.cuda.Device(self._ordinal):
+            return (self._cupy.zeros if zeroed else self._cupy.empty)(shape, dtype)
+
+
+_origin = cache(_CupyOrigin)
+
+
+def view_of(array: Any) -> ArrayView:
+    """Describe a CuPy array."""
+    pointer = array.data
+    layout = layout_of(array.dtype, array.shape, array.strides)
+    require_clean(pointer.ptr, layout)
+    # An empty array's null pointer belongs to no device.
+    ordinal = pointer.device_id if pointer.ptr else sys.modules["cupy"].cuda.runtime.getDevice()
+    return ArrayView(pointer.ptr, layout, _origin(ordinal), array)

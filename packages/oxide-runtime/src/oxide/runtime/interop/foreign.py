@@ -1,0 +1,55 @@
+"""What DLPack and the CUDA array interface have in common."""
+
+from functools import lru_cache
+
+from oxide.runtime.abi import VECTOR_BYTES
+from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.arrays.layout import Layout
+from oxide.runtime.arrays.origin import Origin
+from oxide.runtime.backend import Queue
+from oxide.runtime.hardware import Device
+
+LEGACY_STREAM = 1
+"""How both protocols spell the legacy default stream."""
+
+
+class ForeignOrigin(Origin):
+    """Memory of a library whose allocator knows nothing of Oxide's launches."""
+
+    needs_holding = True
+
+    def __init__(
+        self, device: Device | None, stream: int | None, readonly: bool, keep: object = None
+    ) -> None:
+        super().__init__(device, readonly=readonly)
+        self._stream = stream
+        self._keep = keep
+
+    def library_queue(self) -> Queue | None:
+        if self.device is None or self._stream is None:
+            return None
+        return self.device._backend.queue_for(self._stream)
+
+
+def require_clean(address: int, layout: Layout) -> None:
+    """Raise `TypeError` for a GPU array that is misaligned or byte-swapped."""
+    if not _is_clean(address % VECTOR_BYTES, layout):
+        raise TypeError(
+            f"a GPU array must be aligned and in native byte order; this one has dtype "
+            f"{layout.stored}, address {address:#x} and strides {layout.strides}"
+        )
+
+
+@lru_cache(maxsize=1024)
+def _is_clean(offset: int, layout: Layout) -> bool:
+    return layout.is_clean_at(offset)
+
+
+def hand_over(view: ArrayView, device: Device) -> Queue:
+    """Order the array's pending work before the default queue, for another library to follow."""
+    queue = device._backend.default_queue
+    view._origin.export()
+    partner = view._origin.enter(queue, written=True)
+    if partner is not None and partner is not queue:
+        queue.follow(partner)
+    return queue

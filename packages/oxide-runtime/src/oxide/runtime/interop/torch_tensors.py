@@ -1,0 +1,101 @@
+"""PyTorch tensors, read directly: the protocols are slower and refuse tensors that need grad."""
+
+import sys
+from functools import cache, lru_cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from oxide.runtime import discovery
+from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.arrays.layout import Layout, Shape, layout_of
+from oxide.runtime.arrays.origin import Origin
+from oxide.runtime.backend import Queue
+from oxide.runtime.hardware import Device
+
+_NUMPY_NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+_ML_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
+class _TorchOrigin(Origin):
+    def __init__(self, device: Device | None) -> None:
+        super().__init__(device)
+        self._torch: Any = sys.modules["torch"]
+        self._torch_device = self._torch.device(str(device or "cpu"))
+        self._dtypes = {ours: theirs for theirs, ours in _numpy_dtypes().items()}
+
+    def new_array(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
+        element = self._dtypes.get(dtype)
+        if element is None:
+            raise TypeError(f"PyTorch has no dtype for {dtype}")
+        make = self._torch.zeros if zeroed else self._torch.empty
+        return make(shape, dtype=element, device=self._torch_device)
+
+    def requires_grad(self, owner: Any) -> bool:
+        return getattr(owner, "requires_grad", False) and self._torch.is_grad_enabled()
+
+
+class _TorchCudaOrigin(_TorchOrigin):
+    picks_stream = True
+
+    def __init__(self, ordinal: int) -> None:
+        device = discovery.gpu(ordinal)
+        super().__init__(device)
+        self._ordinal = ordinal
+        self._queue_for = device._backend.queue_for
+        # The public way builds a Stream object, which takes longer than the launch itself.
+        self._current_handle = getattr(
+            self._torch._C,
+            "_cuda_getCurrentRawStream",
+            lambda index: self._torch.cuda.current_stream(index).cuda_stream,
+        )
+
+    def library_queue(self) -> Queue:
+        return self._queue_for(self._current_handle(self._ordinal))
+
+
+_cuda_origin = cache(_TorchCudaOrigin)
+_host_origin = cache(lambda: _TorchOrigin(None))
+
+
+def view_of(tensor: Any) -> ArrayView:
+    """Describe a dense tensor on the CPU or on a CUDA device."""
+    try:
+        address = tensor.data_ptr()
+        layout, is_complex = _layout(tensor.dtype, tensor.shape, tensor.stride())
+    except RuntimeError as error:
+        raise TypeError(
+            "a sparse or nested tensor has no strided memory; pass a dense one (to_dense())"
+        ) from error
+    if tensor.is_neg() or (is_complex and tensor.is_conj()):
+        raise TypeError(
+            "the tensor's memory does not hold its values, because a negation or conjugation "
+            "is pending; pass tensor.resolve_conj().resolve_neg()"
+        )
+    if address or not layout.size:
+        if tensor.is_cuda:
+            return ArrayView(address, layout, _cuda_origin(tensor.get_device()), tensor)
+        if tensor.is_cpu:
+            return ArrayView(address, layout, _host_origin(), tensor)
+    raise TypeError(f"this {type(tensor).__name__} on {tensor.device} has no CPU or CUDA memory")
+
+
+@lru_cache(maxsize=4096)
+def _layout(torch_dtype: Any, shape: Shape, steps: Shape) -> tuple[Layout, bool]:
+    dtype = _numpy_dtypes().get(torch_dtype)
+    if dtype is None:
+        raise TypeError(f"a tensor of {torch_dtype} cannot be used in a kernel")
+    strides = tuple(step * dtype.itemsize for step in steps)
+    return layout_of(dtype, tuple(shape), strides), dtype.kind == "c"
+
+
+@cache
+def _numpy_dtypes() -> dict[Any, np.dtype[Any]]:
+    torch = sys.modules["torch"]
+    dtypes: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NUMPY_NAMES}
+    dtypes |= {name: np.dtype(getattr(ml_dtypes, name)) for name in _ML_NAMES}
+    return {getattr(torch, name): dtype for name, dtype in dtypes.items() if hasattr(torch, name)}

@@ -1,0 +1,154 @@
+"""The shape of a launch, and the limits on it."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, SupportsIndex
+
+from oxide.runtime.abi import Dim3, LaunchContract
+from oxide.runtime.arrays.layout import as_integers
+from oxide.runtime.errors import LaunchError
+from oxide.runtime.hardware import Device
+
+Extent = SupportsIndex | Sequence[SupportsIndex]
+
+WARP_SIZE = 32
+SINGLE: Dim3 = (1, 1, 1)
+
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_CLUSTER_BLOCKS = 8
+_USUAL_THREADS = 256
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Geometry:
+    """A launch shape that some GPU could take. Interned, so caches key on its identity."""
+
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    shared_bytes: int
+    is_empty: bool
+
+
+@lru_cache(maxsize=1024, typed=True)
+def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geometry:
+    """Check an explicit launch shape against the limits that all GPUs share."""
+    grid, block = _dim3("grid", grid, 0), _dim3("block", block, 1)
+    cluster = SINGLE if cluster is None else _dim3("cluster", cluster, 1)
+    shared_bytes = operator.index(shared_bytes)
+    is_empty = 0 in grid
+    if shared_bytes < 0:
+        raise LaunchError(f"shared_bytes cannot be negative, got {shared_bytes}")
+    if math.prod(block) > _MAX_THREADS:
+        raise LaunchError(
+            f"block {block} has {math.prod(block)} threads; the limit is {_MAX_THREADS}"
+        )
+    _check_axes("block", block, _MAX_BLOCK)
+    if math.prod(cluster) > _MAX_CLUSTER_BLOCKS:
+        raise LaunchError(
+            f"cluster {cluster} has {math.prod(cluster)} blocks; the limit is {_MAX_CLUSTER_BLOCKS}"
+        )
+    if not is_empty:
+        _check_axes("grid", grid, _MAX_GRID)
+        if any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
+            raise LaunchError(f"grid {grid} is not a whole number of clusters of {cluster}")
+    return Geometry(grid, block, cluster, shared_bytes, is_empty)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def geometry_over(shape: Any, block: Any, cluster: Any) -> Geometry:
+    """Choose a launch shape with a thread for every element of `shape`, in array order."""
+    lengths = _integers("shape", shape)
+    threads = _dim3("shape", lengths[::-1], 0)
+    block = _block_for(threads) if block is None else _dim3("block", block, 1)
+    group = SINGLE if cluster is None else _dim3("cluster", cluster, 1)
+    grid = tuple(
+        _divide_up(count, width * size) * size
+        for count, width, size in zip(threads, block, group, strict=True)
+    )
+    return geometry_of(grid, block, cluster, 0)
+
+
+def check_geometry(geometry: Geometry, contract: LaunchContract, device: Device, name: str) -> None:
+    """Raise `LaunchError` if the compiled code or the device cannot take the geometry."""
+    for what, declared, given in (
+        ("block", contract.block, geometry.block),
+        ("cluster", contract.cluster, geometry.cluster),
+    ):
+        if declared is not None and given != declared:
+            raise LaunchError(f"kernel {name} declares {what} {declared}, but was given {given}")
+    for axis in range(contract.index_dims, 3):
+        if geometry.grid[axis] > 1 or geometry.block[axis] > 1:
+            raise LaunchError(
+                f"kernel {name} takes its owned index from {contract.index_dims} of the 3 axes, "
+                f"so it would repeat along {'xyz'[axis]} in grid {geometry.grid} "
+                f"with block {geometry.block}"
+            )
+    if geometry.cluster != SINGLE and not device.has("cluster"):
+        raise LaunchError(f"{device} ({device.arch}) has no clusters; they need sm_90 or newer")
+    shared_bytes = contract.shared_bytes + geometry.shared_bytes
+    if shared_bytes > device.max_shared_bytes:
+        raise LaunchError(
+            f"kernel {name} needs {shared_bytes} bytes of shared memory; "
+            f"the limit on {device} is {device.max_shared_bytes}"
+        )
+
+
+def check_residency(geometry: Geometry, resident: int, device: Device, name: str) -> None:
+    """Raise `LaunchError` if a cooperative grid has more than the `resident` blocks that fit."""
+    blocks = math.prod(geometry.grid)
+    if blocks > resident:
+        raise LaunchError(
+            f"the blocks of kernel {name} wait for one another, so all {blocks} must be "
+            f"resident at once; the limit on {device} is {resident}"
+        )
+
+
+def _block_for(threads: Dim3) -> Dim3:
+    columns, rows, planes = (max(count, 1) for count in threads)
+    if rows == planes == 1:
+        return min(_divide_up(columns, WARP_SIZE) * WARP_SIZE, _USUAL_THREADS), 1, 1
+    # A warp along x makes accesses coalesce, but y and z must first fit the grid's short axes.
+    z = min(_power_of_two(_divide_up(planes, _MAX_GRID[2])), _MAX_BLOCK[2])
+    y = min(_power_of_two(_divide_up(rows, _MAX_GRID[1])), _MAX_THREADS // z)
+    x = min(_power_of_two(columns), WARP_SIZE, _MAX_THREADS // (y * z))
+    y = max(y, min(_power_of_two(rows), _USUAL_THREADS // (x * z)))
+    z = max(z, min(_power_of_two(planes), _USUAL_THREADS // (x * y), _MAX_BLOCK[2]))
+    x = max(x, min(_power_of_two(columns), _USUAL_THREADS // (y * z)), WARP_SIZE // (y * z))
+    return x, y, z
+
+
+def _integers(what: str, extent: Any) -> tuple[int, ...]:
+    try:
+        return as_integers(extent)
+    except TypeError:
+        raise TypeError(f"the {what} must be an integer or a tuple of them: {extent!r}") from None
+
+
+def _dim3(what: str, extent: Any, least: int) -> Dim3:
+    lengths = _integers(what, extent)
+    if not 1 <= len(lengths) <= 3:
+        raise LaunchError(f"the {what} must have 1 to 3 axes, not {len(lengths)}")
+    if min(lengths) < least:
+        raise LaunchError(f"the {what} has a length of {min(lengths)}; the least is {least}")
+    x, y, z = (*lengths, 1, 1)[:3]
+    return x, y, z
+
+
+def _check_axes(what: str, lengths: Dim3, limits: Dim3) -> None:
+    for axis, length, limit in zip("xyz", lengths, limits, strict=True):
+        if length > limit:
+            raise LaunchError(f"{what} {lengths} is {length} along {axis}; the limit is {limit}")
+
+
+def _divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

@@ -1,0 +1,141 @@
+"""Standing device memory in for host arrays during one launch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from oxide.runtime.abi import VECTOR_BYTES
+from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.arrays.layout import Layout, layout_of
+from oxide.runtime.arrays.memory import Memory
+from oxide.runtime.arrays.raw import aligned_bytes
+from oxide.runtime.arrays.transfer import host_array, read_elements
+from oxide.runtime.backend import Queue
+from oxide.runtime.errors import LaunchError
+from oxide.runtime.launching.plan import Plan
+
+# Gathering on the host pays once the gaps of an array outweigh its elements by this much.
+_SPARSE_RATIO = 8
+
+
+class Loan:
+    """The host arrays of a launch, made usable by the device.
+
+    Every stand-in satisfies its original's `ArraySpec`, and arrays that overlap still do.
+
+    Attributes:
+        leaves: The launch's values, with each host array replaced by its stand-in.
+    """
+
+    def __init__(
+        self, plan: Plan, leaves: Sequence[Any], lent: Sequence[int], queue: Queue
+    ) -> None:
+        self.leaves = list(leaves)
+        self._plan = plan
+        self._queue = queue
+        self._copies: list[tuple[ArrayView, ArrayView]] = []
+        self._mirrors: list[tuple[ArrayView, ArrayView]] = []
+
+        lent = [position for position in lent if leaves[position].size]
+        for position in lent:
+            view = self.leaves[position]
+            if not view._layout.is_clean_at(view.address):
+                self._replace_with_copy(self._twins(position, leaves))
+        if plan.device.is_gpu:
+            for group in list(_touching_groups(self.leaves, lent)):
+                if len(group) == 1 and _is_sparse(self.leaves[group[0]]):
+                    self._replace_with_copy(group)
+                self._mirror(group)
+
+    def settle(self) -> None:
+        """Wait for the launch, raise its fault, and bring back the elements of written arrays."""
+        queue = self._queue
+        queue.synchronize()
+        for host, mirror in self._mirrors:
+            if host._layout.is_dense:
+                queue.download(host.address, mirror.address, host._layout.nbytes)
+                queue.drain()
+            else:
+                host_array(host)[...] = read_elements(queue, mirror.address, host._layout)
+        for original, copy in reversed(self._copies):
+            host_array(original)[...] = host_array(copy)
+
+    def _twins(self, position: int, leaves: Sequence[Any]) -> list[int]:
+        """Return the arguments that can share one copy, having refused any other overlap."""
+        view, written = leaves[position], self._plan.written
+        twins, clash = [], position in written and view.overlaps_itself
+        for index in self._plan.arrays:
+            other = leaves[index]
+            if (other.address, other._layout, other.spec) == (
+                view.address,
+                view._layout,
+                view.spec,
+            ):
+                twins.append(index)
+            elif position in written or index in written:
+                clash = clash or view.overlaps(other)
+        if clash:
+            raise LaunchError(
+                f"{self._plan.subject(position)} is misaligned or byte-swapped, so the kernel gets "
+                "a copy, which cannot also overlap memory that is written; pass a native array"
+            )
+        return twins
+
+    def _replace_with_copy(self, positions: Sequence[int]) -> None:
+        original = self.leaves[positions[0]]
+        layout = _compact_layout(original)
+        storage = aligned_bytes(layout.high)
+        copy = ArrayView(storage.ctypes.data, layout, original._origin, storage)
+        host_array(copy)[...] = host_array(original)
+        for position in positions:
+            self.leaves[position] = copy
+        if any(position in self._plan.written for position in positions):
+            self._copies.append((original, copy))
+
+    def _mirror(self, group: Sequence[int]) -> None:
+        """Upload the bytes that a group spans, to the same address modulo the vector width."""
+        views = [self.leaves[position] for position in group]
+        low = min(view.address + view._layout.low for view in views)
+        high = max(view.address + view._layout.high for view in views)
+        memory = Memory(self._plan.device, high - low + VECTOR_BYTES, self._queue)
+        partner = memory.enter(self._queue, written=True)
+        if partner is not None and partner is not self._queue:
+            self._queue.follow(partner)
+        start = memory.address + low % VECTOR_BYTES
+        self._queue.upload(start, low, high - low)
+        for position, view in zip(group, views, strict=True):
+            mirror = ArrayView(start + view.address - low, view._layout, memory, view)
+            self.leaves[position] = mirror
+            if position in self._plan.written:
+                self._mirrors.append((view, mirror))
+
+
+def _touching_groups(leaves: Sequence[Any], positions: Sequence[int]) -> Iterator[list[int]]:
+    """Group the arrays whose spans intersect."""
+    group: list[int] = []
+    end = 0
+    for position in sorted(positions, key=lambda i: leaves[i].address + leaves[i]._layout.low):
+        view = leaves[position]
+        if group and view.address + view._layout.low >= end:
+            yield group
+            group = []
+        group.append(position)
+        end = max(end, view.address + view._layout.high)
+    if group:
+        yield group
+
+
+def _is_sparse(view: ArrayView) -> bool:
+    layout = view._layout
+    return layout.high - layout.low > _SPARSE_RATIO * layout.nbytes and not view.overlaps_itself
+
+
+def _compact_layout(view: ArrayView) -> Layout:
+    """Return the smallest native layout that satisfies the view's spec."""
+    spec = view.spec
+    strides, step = [0] * spec.ndim, spec.dtype.itemsize
+    for axis in sorted(range(spec.ndim), key=lambda axis: (axis != spec.unit_axis, -axis)):
+        if spec.aligned and axis != spec.unit_axis:
+            step += -step % VECTOR_BYTES
+        strides[axis] = step
+        step *= view.shape[axis]
+    return layout_of(spec.dtype, view.shape, tuple(strides))

@@ -1,0 +1,71 @@
+"""Laying a launch's values out as the bytes that the kernel takes."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from oxide.runtime.abi import ArrayParam, Param, Slot, parameter_slots
+from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
+
+_STRUCT_CODES = {np.dtype(code): code for code in "?bBhHiIqQfd"}
+
+
+class ParameterBuffer:
+    """Storage for one launch's parameters.
+
+    Attributes:
+        data: The bytes, laid out as `parameter_slots` says.
+        pointers: The address of an array that points to each slot, as the CUDA driver takes it.
+    """
+
+    __slots__ = ("_table", "data", "pointers")
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        size = slots[-1].offset + slots[-1].size
+        storage = bytearray(size + TENSOR_MAP_BYTES)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(storage))
+        start = -base % TENSOR_MAP_BYTES
+        self.data = memoryview(storage)[start : start + size]
+        self._table = (ctypes.c_void_p * len(slots))(*(base + start + s.offset for s in slots))
+        self.pointers = ctypes.addressof(self._table)
+
+
+class Packer:
+    """Writes the parameters of one kernel image with a single precompiled `struct` call."""
+
+    def __init__(self, params: Sequence[Param], tensor_maps: int, spare_address: int) -> None:
+        self.slots = parameter_slots(params, tensor_maps)
+        self._spare_address = spare_address
+        # True for an array, None for a scalar that `struct` converts, else the scalar's dtype.
+        self._kinds: list[Any] = []
+
+        codes = [f"{TENSOR_MAP_BYTES}s"] * tensor_maps + ["Q"]
+        position = tensor_maps + 1
+        for param in params:
+            previous, slot = self.slots[position - 1 : position + 1]
+            codes.append(f"{slot.offset - previous.offset - previous.size}x")
+            if isinstance(param, ArrayParam):
+                codes.append(f"Q{16 * param.spec.ndim}s")
+                self._kinds.append(True)
+                position += 1 + 2 * param.spec.ndim
+            else:
+                codes.append(_STRUCT_CODES.get(param.dtype, f"{slot.size}s"))
+                self._kinds.append(None if param.dtype in _STRUCT_CODES else param.dtype)
+                position += 1
+        self._pack_into = struct.Struct("".join(codes)).pack_into
+
+    def pack(self, buffer: ParameterBuffer, values: list[Any], leaves: Sequence[Any]) -> None:
+        """Fill the buffer. `values` holds the tensor maps and the claim, and is extended."""
+        for kind, leaf in zip(self._kinds, leaves):  # noqa: B905 (a keyword triples zip's cost)
+            if kind is True:
+                layout = leaf._layout
+                values.append(leaf.address if layout.size else self._spare_address)
+                values.append(layout.words)
+            elif kind is None:
+                values.append(leaf)
+            else:
+                values.append(np.asarray(leaf).astype(kind).tobytes())
+        self._pack_into(buffer.data, 0, *values)
