@@ -1,0 +1,302 @@
+"""A minimal kernel provider, and small kernels written in LLVM IR for either device."""
+
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+from functools import cache
+
+import numpy as np
+import pytest
+
+import oxide.runtime as rt
+from oxide.runtime import abi
+from oxide.runtime.host import Launchable, try_view
+
+KEY = 0x0123456789ABCDEF
+INDEX_SITE = abi.FaultSite(
+    "model.py", 12, "lookup", IndexError, "index {} is out of range for {}", (np.dtype("i8"),) * 2
+)
+
+
+class Provider(Launchable):
+    """Makes one image for each signature and device from `generate(params, device)`."""
+
+    name = "sample"
+
+    def __init__(self, generate, access, *, maps=(), sites=(), scalars=None, **contract):
+        self.generate, self.access, self.maps, self.sites = generate, access, maps, sites
+        self.scalars = scalars or {}
+        self.contract = abi.LaunchContract(**contract)
+        self.block, self.cluster = self.contract.block, self.contract.cluster
+        self.images = {}
+
+    def describe(self, args, kwargs):
+        leaves = [try_view(arg) or arg for arg in args]
+        return tuple(getattr(leaf, "spec", None) for leaf in leaves), leaves
+
+    def select(self, signature, leaves, device):
+        self.device = device
+        if (signature, device) not in self.images:
+            params = tuple(itertools.starmap(self._param, enumerate(signature)))
+            self.images[signature, device] = abi.KernelImage(
+                self.name,
+                "entry",
+                "ptx" if device.is_gpu else "object",
+                self.generate(params, device),
+                params,
+                self.maps,
+                self.contract,
+                self.sites,
+                KEY,
+            )
+        return self.images[signature, device]
+
+    def _param(self, position, spec):
+        if spec is None:
+            return abi.ScalarParam(f"arg{position}", np.dtype(self.scalars.get(position, "i8")))
+        access = self.access[position]
+        return abi.ArrayParam(f"arg{position}", spec, access, access != "read")
+
+
+@cache
+def compile_llvm(text, is_gpu):
+    llvm = pytest.importorskip("llvmlite.binding")
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    if is_gpu:
+        machine = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine("sm_75")
+    else:
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    return machine.emit_assembly(module).encode() if is_gpu else machine.emit_object(module)
+
+
+GPU_ENTRY = """
+define ptx_kernel void @entry({arguments}) {{
+  %tid = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+  %bid = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
+  %width = call i32 @llvm.nvvm.read.ptx.sreg.ntid.x()
+  call void @thread(i32 %bid, i32 %tid, i32 %width, {arguments})
+  ret void
+}}
+"""
+
+CPU_ENTRY = """
+define i32 @entry(ptr %parameters, ptr %launch) {{
+start:
+  {loads}
+  %width = load i32, ptr %launch.block
+  %first = load i32, ptr %launch.first
+  %count = load i32, ptr %launch.count
+  %threads = mul i32 %count, %width
+  br label %loop
+loop:
+  %n = phi i32 [0, %start], [%next, %loop]
+  %nth = udiv i32 %n, %width
+  %bid = add i32 %first, %nth
+  %tid = urem i32 %n, %width
+  call void @thread(i32 %bid, i32 %tid, i32 %width, {arguments})
+  %next = add i32 %n, 1
+  %more = icmp ult i32 %next, %threads
+  br i1 %more, label %loop, label %end
+end:
+  ret i32 0
+}}
+"""
+
+THREAD = """
+define internal void @thread(i32 %bid, i32 %tid, i32 %width, {arguments}) {{
+  %base = mul i32 %bid, %width
+  %index = add i32 %base, %tid
+  %i = zext i32 %index to i64
+  {body}
+  br label %done
+done:
+  ret void
+}}
+"""
+
+
+def launch_fields():
+    return "\n".join(
+        f"%launch.{name} = getelementptr i8, ptr %launch, i64 {offset}"
+        for name, (_, offset) in abi.cpu_entry.LAUNCH.fields.items()
+    )
+
+
+def per_thread(write_body):
+    """Run a body once for each thread along x. It sees `%i`, and each slot as `%s0`, `%s1`, ..."""
+
+    def generate(params, device):
+        slots = abi.parameter_slots(params, 0)
+        arguments = ", ".join(f"i{8 * slot.size} %s{n}" for n, slot in enumerate(slots))
+        loads = launch_fields() + "".join(
+            f"\n%at{n} = getelementptr i8, ptr %parameters, i64 {slot.offset}"
+            f"\n%s{n} = load i{8 * slot.size}, ptr %at{n}"
+            for n, slot in enumerate(slots)
+        )
+        text = (GPU_ENTRY if device.is_gpu else CPU_ENTRY) + THREAD
+        body = write_body(params, slots)
+        return compile_llvm(text.format(arguments=arguments, loads=loads, body=body), device.is_gpu)
+
+    return generate
+
+
+def element_pointer(name, slot, ndim):
+    """Point `%name` at element `%i`, in C order, of the array whose address is in `slot`."""
+    lines = [f"%{name}.rest{ndim} = add i64 %i, 0", f"%{name}.at{ndim} = add i64 %s{slot}, 0"]
+    for axis in reversed(range(ndim)):
+        length, stride = f"%s{slot + 1 + axis}", f"%s{slot + 1 + ndim + axis}"
+        lines += [
+            f"%{name}.k{axis} = urem i64 %{name}.rest{axis + 1}, {length}",
+            f"%{name}.rest{axis} = udiv i64 %{name}.rest{axis + 1}, {length}",
+            f"%{name}.step{axis} = mul i64 %{name}.k{axis}, {stride}",
+            f"%{name}.at{axis} = add i64 %{name}.at{axis + 1}, %{name}.step{axis}",
+        ]
+    return [*lines, f"%{name} = inttoptr i64 %{name}.at0 to ptr"]
+
+
+def increment_body(params, slots):
+    ndim, element = params[0].spec.ndim, f"i{8 * params[0].spec.dtype.itemsize}"
+    return "\n".join(
+        [
+            "%size0 = add i64 1, 0",
+            *(f"%size{n + 1} = mul i64 %size{n}, %s{2 + n}" for n in range(ndim)),
+            f"%inside = icmp ult i64 %i, %size{ndim}",
+            "br i1 %inside, label %work, label %done",
+            "work:",
+            *element_pointer("x", 1, ndim),
+            *element_pointer("out", 2 + 2 * ndim, ndim),
+            f"%value = load {element}, ptr %x",
+            f"%result = add {element} %value, 1",
+            f"store {element} %result, ptr %out",
+        ]
+    )
+
+
+def echo_body(params, slots):
+    lines = ["%out = inttoptr i64 %s1 to ptr"]
+    for word, n in enumerate(range(4, len(slots))):
+        lines.append(f"%to{n} = getelementptr i64, ptr %out, i64 {word}")
+        lines.append(f"store i{8 * slots[n].size} %s{n}, ptr %to{n}")
+    return "\n".join(lines)
+
+
+def fail_body(params, slots):
+    fields = {name: offset for name, (_, offset) in abi.fault_record.RECORD.fields.items()}
+    stores = [
+        ("i32 0", fields["site"]),
+        (f"i64 {KEY}", fields["key"]),
+        ("i32 %bid", fields["block"]),
+        ("i32 %tid", fields["thread"]),
+        ("i64 %i", fields["values"]),
+        ("i64 %s1", fields["values"] + 8),
+        ("i32 1", fields["ready"]),
+    ]
+    return "\n".join(
+        [
+            "%bad = icmp uge i64 %i, %s1",
+            "br i1 %bad, label %claim, label %done",
+            "claim:",
+            "%word = inttoptr i64 %s0 to ptr",
+            "%old = atomicrmw xchg ptr %word, i32 1 monotonic",
+            "%won = icmp eq i32 %old, 0",
+            "br i1 %won, label %report, label %done",
+            "report:",
+            "%link = getelementptr i8, ptr %word, i64 8",
+            "%record = load ptr, ptr %link",
+            *(
+                f"%field{n} = getelementptr i8, ptr %record, i64 {offset}\n"
+                f"store volatile {value}, ptr %field{n}"
+                for n, (value, offset) in enumerate(stores)
+            ),
+        ]
+    )
+
+
+SLOW_FILL_PTX = b"""
+.version 7.0
+.target sm_75
+.address_size 64
+.visible .entry entry(.param .u64 fault, .param .u64 out, .param .u64 length, .param .u64 stride,
+                      .param .u64 value) {
+  .reg .u64 %start, %now, %at, %length, %stride, %value;
+  .reg .pred %more;
+  mov.u64 %start, %globaltimer;
+WAIT:
+  mov.u64 %now, %globaltimer;
+  sub.u64 %now, %now, %start;
+  setp.lt.u64 %more, %now, 50000000;
+  @%more bra WAIT;
+  ld.param.u64 %at, [out];
+  ld.param.u64 %length, [length];
+  ld.param.u64 %stride, [stride];
+  ld.param.u64 %value, [value];
+FILL:
+  st.u32 [%at], %value;
+  add.u64 %at, %at, %stride;
+  sub.u64 %length, %length, 1;
+  setp.ne.u64 %more, %length, 0;
+  @%more bra FILL;
+  ret;
+}
+"""
+
+
+class Kernels:
+    """Factories of test kernels. Keywords go to `Provider`, and from there to the contract."""
+
+    provider = Provider
+
+    def increment(self, access="disjoint", **options):
+        """`(x, out)`: `out = x + 1`, on the bits of the elements, with any strides."""
+        return Provider(per_thread(increment_body), ["read", access], **options)
+
+    def echo(self, **options):
+        """`(out, *args)`: write each slot of `args` to a word of `out`."""
+        return Provider(per_thread(echo_body), ["mut", *["read"] * 8], **options)
+
+    def fail(self, site=INDEX_SITE):
+        """`(n, *arrays)`: the threads from `n` on raise, and the arrays count as written."""
+        return Provider(per_thread(fail_body), ["mut"] * 4, sites=(site,))
+
+    def slow_fill(self):
+        """`(out, value)`, for one thread of a GPU: wait 50 ms, then fill an `int32` vector."""
+        return Provider(lambda params, device: SLOW_FILL_PTX, ["mut"])
+
+    def native(self, body, declarations="", **options):
+        """For the CPU device: a whole entry point, which sees `%parameters` and `%launch.*`."""
+        text = f"define i32 @entry(ptr %parameters, ptr %launch) {{\n{launch_fields()}\n{body}\n}}"
+        return Provider(lambda *_: compile_llvm(declarations + text, False), ["mut"] * 4, **options)
+
+
+@pytest.fixture
+def kernels():
+    return Kernels()
+
+
+@pytest.fixture
+def device():
+    return rt.default_device()
+
+
+@pytest.fixture
+def run_python():
+    """Run a script in a new interpreter. `kernels` is defined there if the script names it."""
+
+    def run(script, **environment):
+        prelude = f"import runpy; kernels = runpy.run_path({__file__!r})['Kernels']()\n"
+        source = (prelude if "kernels." in script else "") + textwrap.dedent(script)
+        return subprocess.run(
+            [sys.executable, "-c", source],
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+
+    return run
