@@ -22,7 +22,7 @@ FORK = """
 def test_import_loads_no_driver_or_heavy_library(run_python):
     result = run_python("""
         import sys, oxide.runtime, oxide.runtime.host
-        print([m for m in ("cuda.bindings", "cuda.core", "llvmlite", "torch", "cupy")
+        print([m for m in ("cuda.bindings", "cuda.core", "llvmlite", "ml_dtypes", "torch", "cupy")
                if m in sys.modules])
     """)
     assert result.stdout == "[]\n"

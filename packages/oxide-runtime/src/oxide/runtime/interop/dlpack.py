@@ -12,6 +12,7 @@ from oxide.runtime.arrays.raw import array_at
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop import dlpack_abi as abi
 from oxide.runtime.interop import numpy_arrays
+from oxide.runtime.interop.dtype_names import dtype_named
 from oxide.runtime.interop.foreign import LEGACY_STREAM, ForeignOrigin, hand_over, require_clean
 
 _NO_ORDERING = -1
@@ -40,7 +41,7 @@ def view_of(owner: Any) -> ArrayView:
 
     tensor, readonly = abi.open_capsule(capsule)
     readonly |= type(owner).__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES
-    dtype = abi.DTYPE_OF_CODE.get((tensor.code, tensor.bits))
+    dtype = dtype_named(abi.NAME_OF_TYPE.get((tensor.code, tensor.bits), ""))
     if dtype is None or tensor.lanes != 1:
         raise TypeError(
             f"DLPack type {tensor.code} of {tensor.lanes} x {tensor.bits} bits "
@@ -68,7 +69,7 @@ def export(
     copy: bool | None,
 ) -> object:
     """Implement `__dlpack__`. Raises `BufferError` for what the protocol cannot express."""
-    if view.dtype not in abi.CODE_OF_DTYPE:
+    if view.dtype.name not in abi.CODE_OF_NAME:
         raise BufferError(f"DLPack has no type for {view.dtype}")
     place = device_code(device)
     if dl_device is not None and tuple(dl_device) != place:
@@ -97,5 +98,5 @@ def _capsule(view: ArrayView, place: tuple[int, int], version: tuple[int, int] |
     capsule = array.__dlpack__(max_version=version) if version else array.__dlpack__()
     tensor, _ = abi.open_capsule(capsule)
     tensor.device_type, tensor.device_id = place
-    tensor.code = abi.CODE_OF_DTYPE[view.dtype]
+    tensor.code = abi.CODE_OF_NAME[view.dtype.name]
     return capsule

@@ -1,27 +1,24 @@
 """DLPack's C structures and codes."""
 
 import ctypes
-from typing import Any
-
-import ml_dtypes
-import numpy as np
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 1)
 _READ_ONLY = 1
 
-_TYPE_CODES: dict[int, tuple[Any, ...]] = {
-    0: (np.int8, np.int16, np.int32, np.int64),
-    1: (np.uint8, np.uint16, np.uint32, np.uint64),
-    2: (np.float16, np.float32, np.float64),
-    4: (ml_dtypes.bfloat16,),
-    5: (np.complex64, np.complex128),
-    6: (np.bool_,),
-    10: (ml_dtypes.float8_e4m3fn,),
-    12: (ml_dtypes.float8_e5m2,),
+NAME_OF_TYPE = {
+    **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{(1, bits): f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{(2, bits): f"float{bits}" for bits in (16, 32, 64)},
+    (4, 16): "bfloat16",
+    **{(5, bits): f"complex{bits}" for bits in (64, 128)},
+    (6, 8): "bool",
+    (10, 8): "float8_e4m3fn",
+    (12, 8): "float8_e5m2",
 }
-CODE_OF_DTYPE = {np.dtype(kind): code for code, kinds in _TYPE_CODES.items() for kind in kinds}
-DTYPE_OF_CODE = {(code, 8 * dtype.itemsize): dtype for dtype, code in CODE_OF_DTYPE.items()}
+"""The dtype's name for each type code and width."""
+
+CODE_OF_NAME = {name: code for (code, _), name in NAME_OF_TYPE.items()}
 
 
 class Tensor(ctypes.Structure):

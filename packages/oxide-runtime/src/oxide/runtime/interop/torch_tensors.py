@@ -4,7 +4,6 @@ import sys
 from functools import cache, lru_cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from oxide.runtime import discovery
@@ -13,12 +12,7 @@ from oxide.runtime.arrays.layout import Layout, Shape, layout_of
 from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.backend import Queue
 from oxide.runtime.hardware import Device
-
-_NUMPY_NAMES = (
-    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "float32", "float64", "complex64", "complex128"),
-)
-_ML_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+from oxide.runtime.interop.dtype_names import dtype_named
 
 
 class _TorchOrigin(Origin):
@@ -26,14 +20,10 @@ class _TorchOrigin(Origin):
         super().__init__(device)
         self._torch: Any = sys.modules["torch"]
         self._torch_device = self._torch.device(str(device or "cpu"))
-        self._dtypes = {ours: theirs for theirs, ours in _numpy_dtypes().items()}
 
     def new_array(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
-        element = self._dtypes.get(dtype)
-        if element is None:
-            raise TypeError(f"PyTorch has no dtype for {dtype}")
         make = self._torch.zeros if zeroed else self._torch.empty
-        return make(shape, dtype=element, device=self._torch_device)
+        return make(shape, dtype=_torch_dtype(dtype), device=self._torch_device)
 
     def requires_grad(self, owner: Any) -> bool:
         return getattr(owner, "requires_grad", False) and self._torch.is_grad_enabled()
@@ -86,7 +76,7 @@ def view_of(tensor: Any) -> ArrayView:
 
 @lru_cache(maxsize=4096)
 def _layout(torch_dtype: Any, shape: Shape, steps: Shape) -> tuple[Layout, bool]:
-    dtype = _numpy_dtypes().get(torch_dtype)
+    dtype = dtype_named(str(torch_dtype).removeprefix("torch."))
     if dtype is None:
         raise TypeError(f"a tensor of {torch_dtype} cannot be used in a kernel")
     strides = tuple(step * dtype.itemsize for step in steps)
@@ -94,8 +84,7 @@ def _layout(torch_dtype: Any, shape: Shape, steps: Shape) -> tuple[Layout, bool]
 
 
 @cache
-def _numpy_dtypes() -> dict[Any, np.dtype[Any]]:
-    torch = sys.modules["torch"]
-    dtypes: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NUMPY_NAMES}
-    dtypes |= {name: np.dtype(getattr(ml_dtypes, name)) for name in _ML_NAMES}
-    return {getattr(torch, name): dtype for name, dtype in dtypes.items() if hasattr(torch, name)}
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    if dtype_named(dtype.name) is None:
+        raise TypeError(f"PyTorch has no dtype for {dtype}")
+    return getattr(sys.modules["torch"], dtype.name)

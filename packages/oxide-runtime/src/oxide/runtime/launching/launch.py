@@ -56,12 +56,10 @@ class Launch:
         if prepared is None:
             return
         plan, config, leaves = prepared
-        library = sole_library(plan, leaves)
-        if library is not None and self._stream is None and SCOPE.get() is None:
-            queue: Any = library.library_queue()
-            plan.program.launch(config, queue, plan.pack(leaves, queue))
-        else:
-            submit(plan, config, leaves, self._stream, find_lent(plan, leaves), plan.pack)
+        if self._stream is None and SCOPE.get() is None and plan.shortcut(leaves, config):
+            return
+        plan.check_access(leaves)
+        submit(plan, config, leaves, self._stream, find_lent(plan, leaves), plan.pack)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """Check and pack the arguments once, and return a function that launches with them.
@@ -90,7 +88,6 @@ class Launch:
         image = kernel.select(signature, leaves, device)
         plan = PLANS.get((id(image), device)) or make_plan(image, device)
         config = plan.configs.get(geometry) or plan.configure(geometry)
-        plan.check_access(leaves)
         return plan, config, leaves
 
     def __repr__(self) -> str:
@@ -98,6 +95,7 @@ class Launch:
 
 
 def _bind(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> Callable[[], None]:
+    plan.check_access(leaves)
     lent = find_lent(plan, leaves)
     library = sole_library(plan, leaves) if stream is None else None
     launch = plan.program.launch

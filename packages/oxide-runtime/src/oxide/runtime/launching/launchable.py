@@ -77,8 +77,11 @@ class Launchable(ABC):
                 f"write {self.name}[grid, block], optionally followed by a stream and shared bytes"
             )
         if len(key) == 2:
-            return self.configure(key[0], key[1])
-        grid, block, stream, shared_bytes = (*key, 0)[:4]
+            try:
+                return Launch(self, geometry_of(key[0], key[1], self.cluster, 0), None, None)
+            except TypeError:
+                pass  # `configure` takes lists too, and explains what it cannot take
+        grid, block, stream, shared_bytes = key + (None, 0)[len(key) - 2 :]
         return self.configure(grid, block, None, shared_bytes, stream)
 
     def configure(

@@ -13,6 +13,16 @@ from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
 _STRUCT_CODES = {np.dtype(code): code for code in "?bBhHiIqQfd"}
 
 
+def needs_encoding(dtype: np.dtype[Any]) -> bool:
+    """Say whether `struct` lacks a scalar type, which must then go through `scalar_bytes`."""
+    return dtype not in _STRUCT_CODES
+
+
+def scalar_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
+    """Convert a number to the bytes of `dtype`."""
+    return np.asarray(value).astype(dtype).tobytes()
+
+
 class ParameterBuffer:
     """Storage for one launch's parameters.
 
@@ -53,9 +63,9 @@ class Packer:
                 position += 1 + 2 * param.spec.ndim
             else:
                 codes.append(_STRUCT_CODES.get(param.dtype, f"{slot.size}s"))
-                self._kinds.append(None if param.dtype in _STRUCT_CODES else param.dtype)
+                self._kinds.append(param.dtype if needs_encoding(param.dtype) else None)
                 position += 1
-        self._pack_into = struct.Struct("".join(codes)).pack_into
+        self.pack_into = struct.Struct("".join(codes)).pack_into
 
     def pack(self, buffer: ParameterBuffer, values: list[Any], leaves: Sequence[Any]) -> None:
         """Fill the buffer. `values` holds the tensor maps and the claim, and is extended."""
@@ -67,5 +77,5 @@ class Packer:
             elif kind is None:
                 values.append(leaf)
             else:
-                values.append(np.asarray(leaf).astype(kind).tobytes())
-        self._pack_into(buffer.data, 0, *values)
+                values.append(scalar_bytes(leaf, kind))
+        self.pack_into(buffer.data, 0, *values)

@@ -11,7 +11,8 @@ from oxide.runtime.backend import Queue
 from oxide.runtime.errors import AliasError, LaunchError
 from oxide.runtime.hardware import Device
 from oxide.runtime.launching.geometry import Geometry, check_geometry
-from oxide.runtime.launching.packing import Packer, ParameterBuffer
+from oxide.runtime.launching.packing import Packer, ParameterBuffer, scalar_bytes
+from oxide.runtime.launching.shortcut import make_shortcut
 from oxide.runtime.launching.tensor_maps import tiling_of
 
 _CACHE_ENTRIES = 1024
@@ -35,6 +36,7 @@ class Plan:
         arrays: The positions of the array parameters.
         written: The positions of those that the kernel writes.
         configs: What `configure` returned for each geometry so far.
+        shortcut: Checks, packs and launches in one step, if the arrays allow.
     """
 
     def __init__(self, image: KernelImage, device: Device) -> None:
@@ -59,6 +61,17 @@ class Plan:
         self._packer = Packer(image.params, len(image.tensor_maps), device._backend.spare_address)
         # The driver reads the buffer without the GIL, so threads cannot share one.
         self._local = threading.local()
+        self.shortcut = make_shortcut(
+            image,
+            device=device,
+            encoded=self._encoded,
+            encode=self._encode,
+            claim_address=self.program.claim_address,
+            scalar_bytes=scalar_bytes,
+            thread_buffer=self._thread_buffer,
+            pack_into=self._packer.pack_into,
+            launch=self.program.launch,
+        )
 
     def subject(self, position: int) -> str:
         """Name a parameter, for a message."""
@@ -103,11 +116,7 @@ class Plan:
         self, leaves: Sequence[Any], queue: Queue, buffer: ParameterBuffer | None = None
     ) -> ParameterBuffer:
         """Pack the parameters of a launch on `queue`, by default into this thread's buffer."""
-        if buffer is None:
-            try:
-                buffer = self._local.buffer
-            except AttributeError:
-                buffer = self._local.buffer = self.new_buffer()
+        buffer = buffer or self._thread_buffer()
         values: list[Any] = []
         for index, source in self._map_sources:
             view = leaves[source]
@@ -120,6 +129,13 @@ class Plan:
     def new_buffer(self) -> ParameterBuffer:
         """Return a buffer of the right size that nothing else uses."""
         return ParameterBuffer(self._packer.slots)
+
+    def _thread_buffer(self) -> ParameterBuffer:
+        try:
+            buffer: ParameterBuffer = self._local.buffer
+        except AttributeError:
+            buffer = self._local.buffer = self.new_buffer()
+        return buffer
 
     def _encode(self, key: tuple[int, int, Layout]) -> bytes:
         index, address, layout = key
