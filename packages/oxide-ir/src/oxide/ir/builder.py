@@ -33,7 +33,9 @@ class Builder:
         self.region.ops.append(op)
         return op
 
-    def value(self, name: str, operands: Sequence[Value], type: Type, /, **attributes: Any) -> Value:
+    def value(
+        self, name: str, operands: Sequence[Value], type: Type, /, **attributes: Any
+    ) -> Value:
         """Append an operation with one result, and return that."""
         return self.emit(name, operands, (type,), **attributes).results[0]
 

@@ -33,7 +33,9 @@ class _Printer:
             self._declare([parameter]) + _attributes(parameter.attributes)
             for parameter in kernel.parameters
         )
-        self.lines.append(f"kernel {kernel.name!r}({parameters}){_attributes(kernel.attributes)} {{")
+        self.lines.append(
+            f"kernel {kernel.name!r}({parameters}){_attributes(kernel.attributes)} {{"
+        )
         self._region(kernel.body, "  ")
         return "\n".join([*self.lines, "}", *self.location_lines, ""])
 

@@ -8,7 +8,7 @@ from oxide.runtime.errors import AliasError, DeadlockError, DeviceError, LaunchE
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.launch import Launch
-from oxide.runtime.streams import Event, Stream, synchronize
+from oxide.runtime.streams import Event, Stream, current_device, synchronize
 
 __all__ = [
     "AliasError",
@@ -23,6 +23,7 @@ __all__ = [
     "OxideError",
     "Stream",
     "asarray",
+    "current_device",
     "default_device",
     "device",
     "devices",

@@ -43,7 +43,9 @@ def _live_values(kernel: Kernel) -> set[Value]:
 
 def _sweep(region: Region, live: set[Value]) -> None:
     def kept(values: Sequence[Value], receivers: Sequence[Value]) -> list[Value]:
-        return [value for value, receiver in zip(values, receivers, strict=False) if receiver in live]
+        return [
+            value for value, receiver in zip(values, receivers, strict=False) if receiver in live
+        ]
 
     region.ops = [op for op in region.ops if not _is_optional(op) or live.intersection(op.results)]
     for op in region.ops:

@@ -1,0 +1,1 @@
+"""The compiler. Kernel authors import `oxide.lang`; nothing here is public."""

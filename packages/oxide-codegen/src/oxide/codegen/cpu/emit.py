@@ -1,0 +1,42 @@
+"""Runs LLVM's back end for this machine."""
+
+import functools
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from oxide.codegen.cpu import atomics, threads
+from oxide.codegen.cpu.lowering import CpuLowering
+from oxide.codegen.llvm import pipeline
+from oxide.codegen.llvm.plan import Plan
+
+
+class _Lowering(CpuLowering):
+    rules = pipeline.SHARED_RULES | atomics.rules | threads.rules
+
+
+def identity(plan: Plan) -> str:
+    """All that the output depends on, besides the IR and the compiler's own code."""
+    return " ".join([plan.target.name, *_host()])
+
+
+def emit(plan: Plan) -> pipeline.Output:
+    """Compile a kernel, with its scheduler, to an object file."""
+    machine = _machine()
+    module = pipeline.parse(_Lowering(plan).module(), machine)
+    pipeline.optimize(module, machine, 2, vectorize=False)
+    return pipeline.Output(str(module), machine.emit_object(module))
+
+
+@functools.cache
+def _host() -> tuple[str, str, str]:
+    pipeline.initialize()
+    features = llvm.get_host_cpu_features().flatten()
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+@functools.cache
+def _machine() -> Any:
+    triple, cpu, features = _host()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")

@@ -1,0 +1,136 @@
+"""One thread of a kernel as a native function: a coroutine if it ever waits."""
+
+import functools
+from collections.abc import Sequence
+from importlib import resources
+from string import Template
+
+from oxide import ir
+from oxide.codegen.llvm.checks import field_offset
+from oxide.codegen.llvm.lowering import Lowering
+from oxide.codegen.llvm.plan import Plan
+from oxide.codegen.llvm.spelling import number, suffix
+from oxide.codegen.llvm.writer import Operand
+from oxide.ir.dialects import DEFINITIONS
+
+THREAD = Operand("ptr", "%thread")
+_PARAMETERS = Operand("ptr", "%parameters")
+_NO_TOKEN, _NULL, _FALSE = Operand("token", "none"), Operand("ptr", "null"), Operand("i1", "false")
+_STATE_ALIGN = 16
+
+
+@functools.cache
+def _scheduler() -> Template:
+    return Template(resources.files(__package__).joinpath("scheduler.ll").read_text())
+
+
+class CpuLowering(Lowering):
+    """What the rules for the CPU share. Calls to `oxide.*` go to `scheduler.ll`."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.waits = any(not DEFINITIONS[op.name].faults for op in plan.sites)
+        self._state: dict[str, int] = {}
+        self._state_bytes = 0
+        self._finished, self._suspended = self.out.merge("finished"), self.out.merge("suspended")
+        # Waiting here is no sign of life: these loops change nothing that another thread can see.
+        self._idle = {
+            op
+            for loop in plan.polling
+            if not any(op.name == "store" for op in loop.body.walk())
+            for op in (loop, *loop.body.walk())
+        }
+
+    def module(self) -> str:
+        """The text of the whole module."""
+        out = self.out
+        handle = self._begin_coroutine() if self.waits else _NULL
+        slots = [slot for slot in self.plan.slots if slot.kind not in ("tensor_map", "fault")]
+        for parameter, slot in zip(self.plan.kernel.parameters, slots, strict=True):
+            type, place = self.type(parameter.type), out.offset(_PARAMETERS, slot.offset)
+            self.values[parameter] = out.value(type, f"load {type}, {place}, align 1")
+        self.region(self.plan.kernel.body)
+        out.begin(self._finished)
+        if self.waits:
+            self.scheduler("void", "retire")
+        out.jump(self._suspended)
+        out.begin(self._suspended)
+        if self.waits:
+            out.call("void", "llvm.coro.end", handle, _FALSE, _NO_TOKEN)
+        out.end(f"ret {handle}")
+        kind = "presplitcoroutine" if self.waits else "alwaysinline"
+        thread = f"define internal ptr @oxide.thread({THREAD}, {_PARAMETERS}) nounwind {kind}"
+        scheduler = _scheduler().substitute(
+            symbol=self.plan.symbol,
+            state_bytes=self._state_bytes,
+            waits=number(ir.BOOL, self.waits),
+        )
+        return "\n".join([scheduler, *out.globals.values(), f"{thread} {{\n{out.body()}\n}}"])
+
+    def _begin_coroutine(self) -> Operand:
+        out = self.out
+        identity = out.call("token", "llvm.coro.id", Operand("i32", "16"), _NULL, _NULL, _NULL)
+        frame = self.scheduler("ptr", "frame", out.call("i64", "llvm.coro.size.i64"))
+        allocated = out.branch(out.binary("icmp eq", frame, _NULL))
+        out.end("ret ptr null")
+        out.begin(allocated)
+        return out.call("ptr", "llvm.coro.begin", identity, frame)
+
+    def scheduler(self, type: str, function: str, *arguments: Operand) -> Operand:
+        return self.out.invoke(type, f"@oxide.{function}", [THREAD, *arguments])
+
+    def suspend(self, op: ir.Op) -> None:
+        """Return to the scheduler. It has to stand in the coroutine itself, never in a callee."""
+        out = self.out
+        site = Operand("i32", str(self.plan.sites[op]))
+        self.scheduler(
+            "void", "suspend", site, Operand("i1", number(ir.BOOL, op not in self._idle))
+        )
+        outcome = out.call("i8", "llvm.coro.suspend", _NO_TOKEN, _FALSE)
+        resumed, destroyed = out.label("resumed"), out.label("destroyed")
+        cases = f"[i8 0, label %{resumed} i8 1, label %{destroyed}]"
+        out.end(f"switch {outcome}, label %{self._suspended.label} {cases}")
+        out.begin(destroyed)
+        out.begin(resumed)
+
+    def state(self, name: str, size: int) -> Operand:
+        if name not in self._state:
+            self._state[name] = self._state_bytes
+            self._state_bytes += size + -size % _STATE_ALIGN
+        return self.out.offset(self.scheduler("ptr", "state"), self._state[name])
+
+    def math(self, function: str, type: ir.Type, arguments: Sequence[Operand]) -> Operand:
+        spelled = self.type(type)
+        if function == "rsqrt":
+            root = self.out.call(spelled, f"llvm.sqrt.{suffix(type)}", *arguments)
+            return self.out.binary("fdiv", Operand(spelled, "1.0"), root)
+        return self.out.call(spelled, function + "f" * (type is ir.F32), *arguments)
+
+    def end_thread(self) -> None:
+        self.out.jump(self._finished)
+
+    def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
+        """The first fault ends the whole launch, so no thread has to go on."""
+        out = self.out
+        slot = next(slot for slot in self.plan.slots if slot.kind == "fault")
+        claim = out.value("ptr", f"load ptr, {out.offset(_PARAMETERS, slot.offset)}, align 1")
+        site, key = Operand("i32", str(self.plan.sites[op])), Operand("i64", str(self.plan.key))
+        record = self.scheduler("ptr", "fault", claim, site, key)
+        for position, value in enumerate(values):
+            out.do(f"store {value}, {out.offset(record, field_offset('values') + 8 * position)}")
+        self.end_thread()
+
+    def begin_polling(self, loop: ir.Op) -> None:
+        """The scheduler needs no warning."""
+
+    def poll(self, loop: ir.Op, before: Sequence[Operand], after: Sequence[Operand]) -> None:
+        for value, old, new in zip(loop.operands, before, after, strict=True):
+            self.note_change(value.type, old, new)
+        self.scheduler("void", "yield")
+        self.suspend(loop)
+
+    def note_change(self, type: ir.Type, old: Operand, new: Operand) -> None:
+        """Tell the scheduler that the launch is alive if the two differ."""
+        if type.is_float:
+            old, new = (self.out.convert("bitcast", value, f"i{type.bits}") for value in (old, new))
+        self.scheduler("void", "progress", self.out.binary("icmp ne", old, new))

@@ -1,0 +1,75 @@
+"""Lowers positions, shared memory and waiting for the CPU."""
+
+from oxide import ir
+from oxide.codegen.cpu.lowering import CpuLowering
+from oxide.codegen.llvm.lowering import Rules
+from oxide.codegen.llvm.writer import Operand
+
+rules = Rules()
+
+
+@rules("gpu.position")
+def _position(lowering: CpuLowering, op: ir.Op) -> Operand:
+    axis = Operand("i32", str(op.attributes["axis"]))
+    position = lowering.scheduler("i32", op.attributes["name"], axis)
+    return lowering.out.convert("zext", position, "i64")
+
+
+@rules("gpu.shared")
+def _shared(lowering: CpuLowering, op: ir.Op) -> Operand:
+    return lowering.out.offset(
+        lowering.scheduler("ptr", "shared"), lowering.plan.shared.offsets[op]
+    )
+
+
+@rules("gpu.dynamic_shared")
+def _dynamic_shared(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
+    out, start = lowering.out, lowering.plan.shared.size
+    size = out.binary("sub", lowering.scheduler("i64", "shared_bytes"), start)
+    return [out.offset(lowering.scheduler("ptr", "shared"), start), size]
+
+
+@rules("address")
+def _address(lowering: CpuLowering, op: ir.Op) -> Operand:
+    out = lowering.out
+    address = out.convert("ptrtoint", lowering.operand(op.operands[0]), "i64")
+    if op.operands[0].type is not ir.SHARED:
+        return address
+    base = out.convert("ptrtoint", lowering.scheduler("ptr", "shared"), "i64")
+    return out.binary("sub", address, base)
+
+
+@rules("target.shared_pointer")
+def _shared_pointer(lowering: CpuLowering, op: ir.Op) -> Operand:
+    return lowering.out.offset(lowering.scheduler("ptr", "shared"), *lowering.operands(op))
+
+
+@rules("target.state")
+def _state(lowering: CpuLowering, op: ir.Op) -> Operand:
+    return lowering.state(op.attributes["name"], op.attributes["bytes"])
+
+
+@rules("gpu.tensor_map")
+def _tensor_map(lowering: CpuLowering, op: ir.Op) -> Operand:
+    """The model of TMA reads the array itself."""
+    return Operand("ptr", "null")
+
+
+@rules("gpu.barrier")
+def _barrier(lowering: CpuLowering, op: ir.Op) -> Operand | None:
+    lowering.scheduler("void", "barrier", *(lowering.operands(op) or [Operand("i1", "false")]))
+    lowering.suspend(op)
+    return lowering.scheduler("i64", "barrier_count") if op.results else None
+
+
+@rules("target.wait")
+def _wait(lowering: CpuLowering, op: ir.Op) -> None:
+    lowering.scheduler("void", "wait", *lowering.operands(op))
+    lowering.suspend(op)
+
+
+@rules("target.rendezvous")
+def _rendezvous(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
+    lowering.scheduler("void", "rendezvous", *lowering.operands(op))
+    lowering.suspend(op)
+    return [lowering.scheduler("i32", "received"), lowering.scheduler("i32", "ballot")]

@@ -1,0 +1,110 @@
+"""Decides what a call does: inline it, hand it to a native handler, or make it on the host."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.data.objects import construct
+from oxide.codegen.frontend.faults import fail, literal
+from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.inlining import closure_of, inline
+from oxide.codegen.frontend.natives import Handler, handler_of
+from oxide.codegen.frontend.structure import describe
+from oxide.codegen.frontend.suggestions import suggest
+from oxide.codegen.frontend.values import Closure, Partial, Union, Value, is_constant
+
+_LRU_CACHE = type(functools.cache(len))
+_IMMUTABLE = (str, bytes, int, float, complex, tuple, frozenset, range, slice, np.generic, np.dtype)
+_PURE_MODULES = ("math", "cmath")
+_PURE = (
+    *(ascii, bin, chr, hex, oct, ord, bytes, frozenset, issubclass, hash),
+    *(np.dtype, np.iinfo, np.finfo, np.issubdtype, ml_dtypes.finfo, ml_dtypes.iinfo),
+)
+
+
+def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if isinstance(function, Closure):
+        return inline(cx, function, args, kwargs)
+    if isinstance(function, Partial):
+        return call(cx, function.function, (*function.args, *args), function.kwargs | kwargs)
+    if isinstance(function, Union):
+        return each(cx, function, lambda option: call(cx, option, args, kwargs))
+    if handler := handler_of(function):
+        return _call_native(cx, function, handler, args, kwargs)
+    if _is_pure(function):
+        return call_on_host(cx, function, args, kwargs)
+    if isinstance(function, FunctionType) and not _is_foreign(function):
+        return inline(cx, closure_of(cx, function), args, kwargs)
+    if isinstance(function, MethodType):
+        return call(cx, function.__func__, (cx.lift(function.__self__, "self"), *args), kwargs)
+    if isinstance(function, functools.partial):
+        keywords = {name: cx.lift(value, name) for name, value in function.keywords.items()}
+        fixed = Partial(function.func, cx.lift(function.args, "args"), keywords)
+        return call(cx, fixed, args, kwargs)
+    if isinstance(function, _LRU_CACHE):
+        return call(cx, function.__wrapped__, args, kwargs)
+    if isinstance(function, type) and not _is_foreign(function):
+        return construct(cx, function, args, kwargs)
+    if not _is_foreign(function) and (method := special_method(cx, function, "__call__")):
+        return call(cx, method, (function, *args), kwargs)
+    if isinstance(function, Value) or not callable(function):
+        raise cx.python_error(TypeError, f"{describe(function)} cannot be called")
+    name = getattr(function, "__name__", None) or type(function).__name__
+    raise cx.error(
+        f"`{name}` cannot be called in a kernel",
+        suggest(name, ()) or "call it before the launch, and pass the result as an argument",
+    )
+
+
+def _is_foreign(function: Any) -> bool:
+    """Host libraries whose Python source would only lead to an error deep inside them."""
+    module = getattr(function, "__module__", None)
+    is_exception = isinstance(function, type) and issubclass(function, BaseException)
+    libraries = ("numpy", "numba", "torch", "cupy", "random", "builtins")
+    return not is_exception and str(module).partition(".")[0] in libraries
+
+
+def _is_pure(function: Any) -> bool:
+    if isinstance(function, BuiltinFunctionType):
+        if function.__module__ in _PURE_MODULES or isinstance(function.__self__, _IMMUTABLE):
+            return True
+    elif isinstance(function, MethodDescriptorType):
+        return issubclass(function.__objclass__, _IMMUTABLE)
+    return isinstance(function, np.ufunc) or any(function is pure for pure in _PURE)
+
+
+def call_on_host(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = getattr(function, "__name__", "this")
+    if not all(map(is_constant, (*args, *kwargs.values()))):
+        raise cx.error(f"in a kernel, `{name}` works only on constants")
+    try:
+        with np.errstate(all="ignore"):
+            result = function(*args, **kwargs)
+    except (ArithmeticError, LookupError, ValueError) as error:
+        fail(cx, type(error), literal(str(error)))
+    except TypeError as error:
+        raise cx.python_error(TypeError, str(error)) from None
+    if isinstance(result, list):
+        return cx.new_mutable(list, tuple(result))
+    return result
+
+
+def _call_native(
+    cx: Context, function: Any, handler: Handler, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    try:
+        return handler(cx, *args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(handler).bind(cx, *args, **kwargs)
+        except TypeError as mistake:
+            name = getattr(function, "__name__", "this").lstrip("_")
+            raise cx.python_error(TypeError, f"{name}() in a kernel: {mistake}") from None
+        raise

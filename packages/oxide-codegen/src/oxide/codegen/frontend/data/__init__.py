@@ -1,0 +1,1 @@
+"""What Python's protocols mean for each kind of value: attributes, items, operators, iteration."""

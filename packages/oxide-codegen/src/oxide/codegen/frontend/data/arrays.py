@@ -1,0 +1,206 @@
+"""Indexes arrays: makes views, and loads and stores elements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from oxide import ir
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.indices import checked_index, slice_axis
+from oxide.codegen.frontend.data.ownership import open_disjoint, require_writable
+from oxide.codegen.frontend.data.sequences import collect
+from oxide.codegen.frontend.faults import check
+from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.numbers.arithmetic import multiply
+from oxide.codegen.frontend.numbers.comparison import compare
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of, type_of_dtype
+from oxide.codegen.frontend.structure import as_record, describe, python_type
+from oxide.codegen.frontend.values import Array, Scalar, Union
+
+
+def contiguous_strides(cx: Context, shape: Sequence[Any], itemsize: int) -> tuple[Any, ...]:
+    strides: list[Any] = [itemsize]
+    for length in reversed(shape[1:]):
+        strides.append(multiply(cx, strides[-1], length))
+    return tuple(reversed(strides[: len(shape)]))
+
+
+def moved(cx: Context, pointer: Scalar, offset: Any) -> Scalar:
+    """`pointer`, `offset` bytes further on."""
+    if not isinstance(offset, Scalar) and offset == 0:
+        return pointer
+    return Scalar(cx.value("offset", [pointer.value, to_ir(cx, offset, INT)], pointer.type))
+
+
+def view(cx: Context, array: Array, key: Any) -> tuple[Array, bool]:
+    """The part of `array` that `key` selects, and whether Python would take that for an element."""
+    if isinstance(key, str):
+        return _field(cx, array, key), not array.shape
+    keys = list(key) if python_type(key) is tuple else [key]
+    if array.provenance.access == "disjoint":
+        array = open_disjoint(cx, array, keys)
+    used = sum(key is not None and key is not ... for key in keys)
+    if used > len(array.shape):
+        problem = f"`{array.provenance.name}` is {describe(array)}, and has {used} indices here"
+        raise cx.python_error(IndexError, problem)
+    ellipses = [position for position, key in enumerate(keys) if key is ...]
+    if len(ellipses) > 1:
+        raise cx.python_error(IndexError, "an index can have only one `...`")
+    rest = ellipses[0] if ellipses else len(keys)
+    keys[rest : rest + 1] = [slice(None)] * (len(array.shape) - used)
+
+    axes = iter(enumerate(zip(array.shape, array.strides, strict=True)))
+    pointer, shape, strides = array.pointer, [], []
+    for part in keys:
+        if part is None:
+            shape.append(1)
+            strides.append(0)
+            continue
+        axis, (length, stride) = next(axes)
+        bounds = as_record(part)
+        if bounds is not None and bounds.cls is slice:
+            first, count, step = slice_axis(cx, bounds.fields, length)
+            shape.append(count)
+            strides.append(multiply(cx, stride, step))
+        else:
+            first = checked_index(cx, part, length, axis, wrap=cx.options.negative_indices)
+        pointer = moved(cx, pointer, multiply(cx, first, stride))
+    selected = replace(array, pointer=pointer, shape=tuple(shape), strides=tuple(strides))
+    return selected, not shape and not ellipses
+
+
+def _field(cx: Context, array: Array, name: str) -> Array:
+    fields = array.dtype.fields or {}
+    if name not in fields:
+        hint = f"its fields are {', '.join(fields)}" if fields else ""
+        raise cx.python_error(ValueError, f"{describe(array)} has no field {name!r}", hint)
+    dtype, offset = fields[name][:2]
+    return Array(
+        moved(cx, array.pointer, offset),
+        dtype.base,
+        array.shape + dtype.shape,
+        array.strides + contiguous_strides(cx, dtype.shape, dtype.base.itemsize),
+        array.provenance,
+        math.gcd(array.align, offset, dtype.base.alignment),
+    )
+
+
+def element_type(cx: Context, array: Array) -> ir.Type:
+    type = type_of_dtype(array.dtype)
+    if type is None:
+        raise cx.error(f"this needs an array of real numbers, not one of {array.dtype}")
+    return type
+
+
+def get_item(cx: Context, array: Array, key: Any) -> Any:
+    part, is_element = view(cx, array, key)
+    return load(cx, part) if is_element and not part.shape else part
+
+
+def load(cx: Context, element: Array) -> Any:
+    """The value of a 0-d view. As in NumPy, a structured element stays a view."""
+    if element.dtype.names is not None:
+        return element
+    type = element_type(cx, element)
+    return Scalar(cx.value("load", [element.pointer.value], type, align=element.align))
+
+
+def set_item(cx: Context, array: Array, key: Any, value: Any) -> None:
+    require_writable(cx, array)
+    assign(cx, view(cx, array, key)[0], value)
+
+
+def assign(cx: Context, target: Array, value: Any) -> None:
+    """Store `value` in every element of `target`, or each of its items in one."""
+    if isinstance(value, Union):
+        each(cx, value, lambda option: assign(cx, target, option))
+    elif not target.shape:
+        _store(cx, target, value)
+    elif kind_of(value) or (isinstance(value, Array) and len(value.shape) < len(target.shape)):
+        source = load(cx, value) if isinstance(value, Array) and not value.shape else value
+        for_each_row(cx, target, lambda row: assign(cx, row, source))
+    else:
+        _assign_items(cx, target, _read_all(cx, target, value))
+
+
+def _read_all(cx: Context, target: Array, value: Any) -> tuple[Any, ...]:
+    """The source is read whole before anything is written, since the two may overlap."""
+    if not isinstance(value, Array):
+        return collect(cx, value)
+    length = next((n for n in (value.shape[0], target.shape[0]) if not isinstance(n, Scalar)), None)
+    if length is None:
+        raise cx.error(
+            "cannot assign one array to another when neither length is a constant",
+            "copy the elements in a loop",
+        )
+    items = unpack(cx, value, length)
+    if len(value.shape) == 1:
+        return items
+    inner = replace(target, shape=target.shape[1:])
+    return tuple(_read_all(cx, inner, item) for item in items)
+
+
+def _assign_items(cx: Context, target: Array, items: tuple[Any, ...]) -> None:
+    if len(items) == 1:
+        for_each_row(cx, target, lambda row: assign(cx, row, items[0]))
+        return
+    _check_length(cx, target, len(items), f"cannot assign {len(items)} values to {{}} elements")
+    for position, item in enumerate(items):
+        assign(cx, view(cx, target, position)[0], item)
+
+
+def _store(cx: Context, element: Array, value: Any) -> None:
+    names = element.dtype.names
+    if names is not None:
+        if isinstance(value, Array) and value.dtype.names is not None:
+            value = tuple(get_item(cx, value, name) for name in value.dtype.names)
+        items = [value] * len(names) if kind_of(value) else collect(cx, value)
+        if len(items) != len(names):
+            raise cx.python_error(
+                ValueError, f"cannot assign {len(items)} values to {len(names)} fields"
+            )
+        for name, item in zip(names, items, strict=True):
+            assign(cx, _field(cx, element, name), item)
+        return
+    if isinstance(value, Array) and not value.shape:
+        value = load(cx, value)
+    operands = [element.pointer.value, stored(cx, element, value)]
+    cx.emit("store", operands, align=element.align)
+
+
+def stored(cx: Context, array: Array, value: Any) -> ir.Value:
+    """`value` converted to an element of `array`."""
+    if isinstance(value, Union):
+        kind = Kind(element_type(cx, array))
+        return to_ir(cx, each(cx, value, lambda option: Scalar(stored(cx, array, option))), kind)
+    if kind_of(value) is None:
+        problem = f"cannot store {describe(value)} in an element of `{array.provenance.name}`"
+        raise cx.python_error(TypeError, problem)
+    return to_ir(cx, value, Kind(element_type(cx, array)), "store")
+
+
+def _check_length(cx: Context, array: Array, expected: int, message: str) -> None:
+    length = array.shape[0]
+    values = [length] if isinstance(length, Scalar) else []
+    message = message if values else message.format(length)
+    check(cx, compare(cx, "eq", length, expected), ValueError, message, values)
+
+
+def unpack(cx: Context, array: Array, count: int) -> tuple[Any, ...]:
+    """The items of an array that has to have `count` of them."""
+    if not array.shape:
+        return collect(cx, array)
+    _check_length(cx, array, count, f"expected {count} values to unpack, got {{}}")
+    return tuple(get_item(cx, array, position) for position in range(count))
+
+
+def for_each_row(cx: Context, array: Array, consume: Any, *, unroll: bool = False) -> None:
+    """Pass a view of each item along the first axis to `consume`."""
+
+    def visit(position: Any) -> None:
+        pointer = moved(cx, array.pointer, multiply(cx, position, array.strides[0]))
+        consume(replace(array, pointer=pointer, shape=array.shape[1:], strides=array.strides[1:]))
+
+    cx.iterate(cx.call(range, array.shape[0]), visit, unroll=unroll)

@@ -1,0 +1,154 @@
+"""Reads and assigns attributes."""
+
+import functools
+from types import FunctionType, ModuleType
+from typing import Any
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.guards import MISSING, is_trusted
+from oxide.codegen.frontend.natives import METHODS, PROPERTIES
+from oxide.codegen.frontend.structure import describe, is_frozen_dataclass, python_type
+from oxide.codegen.frontend.suggestions import suggest
+from oxide.codegen.frontend.values import (
+    Fields,
+    Mutable,
+    Partial,
+    Record,
+    Union,
+    Value,
+    is_constant,
+)
+
+
+def _look_up(classes: tuple[type, ...], name: str) -> Any:
+    return next((vars(cls)[name] for cls in classes if name in vars(cls)), MISSING)
+
+
+def class_attribute(cx: Context, cls: type, name: str, after: type | None = None) -> Any:
+    """What `cls` or a base defines under `name`, or `MISSING`. `after` is as for `super`."""
+    classes = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+    if is_trusted(cls.__module__):
+        return _look_up(classes, name)
+    return cx.guards.read(cls, (name, after), functools.partial(_look_up, classes, name))
+
+
+def special_method(cx: Context, owner: Any, name: str) -> FunctionType | None:
+    """The method that the class of `owner` defines in Python under `name`, if it does."""
+    cls = python_type(owner)
+    if cls.__module__ in ("builtins", "numpy", "enum", "ml_dtypes"):
+        return None
+    found = class_attribute(cx, cls, name)
+    is_own = isinstance(found, FunctionType) and found.__module__ != "enum"
+    return found if is_own else None
+
+
+def fields_of(cx: Context, owner: Any) -> dict[str, Any]:
+    """The attributes that an object made by the kernel has of its own."""
+    if isinstance(owner, Record):
+        return owner.fields
+    if isinstance(owner, Mutable) and owner.cls not in (list, dict):
+        return cx.read(owner.contents, f"this {owner.cls.__name__}").items  # type: ignore[no-any-return]
+    return {}
+
+
+def get_attribute(cx: Context, owner: Any, name: str) -> Any:
+    if isinstance(owner, Union):
+        return each(cx, owner, lambda option: get_attribute(cx, option, name))
+    value = find_attribute(cx, owner, name)
+    if value is not MISSING:
+        return value
+    is_namespace = isinstance(owner, ModuleType | type)
+    what = f"`{owner.__name__}`" if is_namespace else describe(owner)
+    known = [*dir(python_type(owner) if isinstance(owner, Value) else owner), *fields_of(cx, owner)]
+    if name in known:
+        raise cx.error(f"`.{name}` of {what} is not available in a kernel")
+    raise cx.python_error(AttributeError, f"{what} has no attribute `{name}`", suggest(name, known))
+
+
+def find_attribute(cx: Context, owner: Any, name: str) -> Any:
+    """The attribute, or `MISSING`."""
+    cls = python_type(owner)
+    if cls is super:
+        after, owner = owner.fields["after"], owner.fields["self"]
+        cls = owner if isinstance(owner, type) else python_type(owner)
+        return _bound(cx, class_attribute(cx, cls, name, after), owner, cls, name)
+    if name == "__class__":
+        return cls
+    if isinstance(owner, ModuleType | type):
+        return _host_attribute(cx, owner, name)
+    found = class_attribute(cx, cls, name)
+    is_builtin = cls.__module__ in ("builtins", "numpy", "ml_dtypes")
+    if isinstance(found, property | functools.cached_property) and not is_builtin:
+        return _bound(cx, found, owner, cls, name)
+    if name in fields_of(cx, owner):
+        return fields_of(cx, owner)[name]
+    if not is_constant(owner) or isinstance(owner, list | dict) or name in ("view", "astype"):
+        for base in cls.__mro__:
+            if (base, name) in PROPERTIES:
+                return PROPERTIES[base, name](cx, owner)
+            if (base, name) in METHODS:
+                return Partial(METHODS[base, name], (owner,), {})
+    if not isinstance(owner, Value) and not (type(owner) is tuple and not is_constant(owner)):
+        return _host_attribute(cx, owner, name)
+    if found is not MISSING and not is_builtin:
+        return _bound(cx, found, owner, cls, name)
+    fallback = special_method(cx, owner, "__getattr__")
+    return cx.call(fallback, owner, name) if fallback else MISSING
+
+
+def _bound(cx: Context, found: Any, owner: Any, cls: type, name: str) -> Any:
+    """What an attribute of the class gives when it is reached through `owner`."""
+    if isinstance(found, property):
+        return cx.call(found.fget, owner)
+    if isinstance(found, functools.cached_property):
+        return cx.call(found.func, owner)
+    if isinstance(found, staticmethod):
+        return found.__func__
+    if isinstance(found, classmethod):
+        return Partial(found.__func__, (cls,), {})
+    if callable(found) and hasattr(type(found), "__get__"):
+        return Partial(found, (owner,), {})
+    if hasattr(type(found), "__get__"):
+        return MISSING
+    return found if found is MISSING else cx.lift(found, name)
+
+
+def _host_attribute(cx: Context, owner: Any, name: str) -> Any:
+    if isinstance(owner, ModuleType):
+        home = owner.__name__
+    else:
+        home = (owner if isinstance(owner, type | FunctionType) else type(owner)).__module__
+    value = getattr(owner, name, MISSING) if is_trusted(home) else cx.guards.attribute(owner, name)
+    return value if value is MISSING else cx.lift(value, name)
+
+
+def set_attribute(cx: Context, owner: Any, name: str, value: Any) -> None:
+    if isinstance(owner, Union):
+        each(cx, owner, lambda option: set_attribute(cx, option, name, value))
+        return
+    cls = python_type(owner)
+    found = class_attribute(cx, cls, name)
+    if isinstance(found, property) and found.fset is not None:
+        cx.call(found.fset, owner, value)
+    elif isinstance(found, property) or is_frozen_dataclass(cls):
+        hint = "make a changed copy with `dataclasses.replace`" * is_frozen_dataclass(cls)
+        raise cx.python_error(
+            AttributeError, f"`.{name}` of {cls.__name__} cannot be assigned", hint
+        )
+    elif method := special_method(cx, owner, "__setattr__"):
+        cx.call(method, owner, name, value)
+    else:
+        set_field(cx, owner, name, value)
+
+
+def set_field(cx: Context, owner: Any, name: str, value: Any) -> None:
+    """What `object.__setattr__` does."""
+    if not isinstance(owner, Value | tuple) and owner is not None:
+        raise cx.error(
+            f"a kernel cannot assign `.{name}` of an object that lives on the host",
+            "write results to an array argument",
+        )
+    if not isinstance(owner, Mutable) or owner.cls in (list, dict):
+        raise cx.python_error(AttributeError, f"`.{name}` of {describe(owner)} cannot be assigned")
+    cx.mutate(owner.contents, Fields(fields_of(cx, owner) | {name: value}))

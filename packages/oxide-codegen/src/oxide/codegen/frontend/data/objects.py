@@ -1,0 +1,105 @@
+"""Makes instances of the user's classes."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from enum import Enum
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.attributes import (
+    class_attribute,
+    fields_of,
+    set_field,
+    special_method,
+)
+from oxide.codegen.frontend.faults import fail, literal
+from oxide.codegen.frontend.flow.join import Join, divert, joined
+from oxide.codegen.frontend.numbers.comparison import compare
+from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.structure import is_frozen_dataclass, is_named_tuple
+from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar
+
+
+def is_generated(method: Any) -> bool:
+    """Whether `dataclasses` wrote this method, which then has no source."""
+    return isinstance(method, FunctionType) and method.__code__.co_filename == "<string>"
+
+
+def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if issubclass(cls, BaseException):
+        return Record(cls, {"args": tuple(args)})
+    if issubclass(cls, Enum):
+        return _member(cx, cls, *_bind(cx, cls, lambda value: None, args, kwargs).values())
+    if is_named_tuple(cls):
+        given = _bind(cx, cls, cls, args, kwargs)
+        defaults = cls._field_defaults  # type: ignore[attr-defined]
+        names = cls._fields  # type: ignore[attr-defined]
+        return Record(cls, {n: given[n] if n in given else cx.lift(defaults[n], n) for n in names})
+    if class_attribute(cx, cls, "__new__") is not object.__new__ or inspect.isabstract(cls):
+        raise cx.error(
+            f"a kernel cannot make a {cls.__name__}: it is abstract, or has its own `__new__`",
+            "make it before the launch, or use a dataclass",
+        )
+    instance = cx.new_mutable(cls, Fields({}))
+    initialize(cx, class_attribute(cx, cls, "__init__"), instance, args, kwargs)
+    if not is_frozen_dataclass(cls):
+        return instance
+    fields = fields_of(cx, instance)
+    order = [field.name for field in dataclasses.fields(cls) if field.name in fields]
+    return Record(cls, dict.fromkeys(order) | fields)
+
+
+def initialize(
+    cx: Context, init: Any, instance: Mutable, args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
+    """Run an `__init__`, even one that `dataclasses` wrote."""
+    if not is_generated(init):
+        cx.call(init, instance, *args, **kwargs)
+        return
+    cls = next(base for base in instance.cls.__mro__ if vars(base).get("__init__") is init)
+    given = _bind(cx, cls, partial(init, None), args, kwargs)
+    stored = dataclasses.fields(cls)
+    extra = []
+    for field in cls.__dataclass_fields__.values():  # type: ignore[attr-defined]
+        if field.name in given:
+            value = given[field.name]
+        elif field.default_factory is not dataclasses.MISSING:
+            value = cx.call(field.default_factory)
+        elif field.default is not dataclasses.MISSING:
+            value = cx.lift(field.default, field.name)
+        else:
+            continue
+        if field in stored:
+            set_field(cx, instance, field.name, value)
+        elif field.name in init.__code__.co_varnames:
+            extra.append(value)
+    if finish := special_method(cx, instance, "__post_init__"):
+        cx.call(finish, instance, *extra)
+
+
+def _bind(
+    cx: Context, cls: type, like: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    try:
+        return dict(inspect.signature(like).bind(*args, **kwargs).arguments)
+    except TypeError as error:
+        raise cx.python_error(TypeError, f"{cls.__name__}(): {error}") from None
+
+
+def _member(cx: Context, cls: type[Enum], value: Any) -> Any:
+    if not isinstance(value, Scalar):
+        try:
+            return cls(value)
+        except ValueError as error:
+            fail(cx, ValueError, literal(str(error)))
+
+    def search(found: Join) -> None:
+        for member in cls:
+            if kind_of(member.value):
+                divert(cx, compare(cx, "eq", value, member.value), partial(found.jump, member))
+        fail(cx, ValueError, f"{{}} is not a valid {literal(cls.__name__)}", [value])
+
+    return joined(cx, search)

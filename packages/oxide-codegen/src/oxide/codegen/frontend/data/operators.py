@@ -1,0 +1,180 @@
+"""Python's operators, for every kind of value. They go by the names that `operator` gives them."""
+
+import dataclasses
+import operator
+from typing import Any
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data import comparisons, sequences, text
+from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.data.indices import integer
+from oxide.codegen.frontend.data.objects import is_generated
+from oxide.codegen.frontend.data.subscripts import length
+from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.numbers import arithmetic
+from oxide.codegen.frontend.numbers.comparison import compare, negate
+from oxide.codegen.frontend.numbers.conversion import convert
+from oxide.codegen.frontend.numbers.kinds import BOOL, kind_of
+from oxide.codegen.frontend.structure import describe, python_type, same
+from oxide.codegen.frontend.values import Array, Mutable, Scalar, Text, Union, Value, is_constant
+
+_REFLECTED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_MAX_REPEAT = 100_000
+_ELEMENTWISE = "a kernel works on elements: index the array, or loop over it"
+
+
+def truth(cx: Context, value: Any) -> Any:
+    """`bool(value)`."""
+    if type(value) is bool:
+        return value
+    if kind_of(value):
+        return convert(cx, value, BOOL)
+    if isinstance(value, Union):
+        return each(cx, value, lambda option: truth(cx, option))
+    if isinstance(value, Array | Text):
+        raise cx.error(
+            f"the truth of {describe(value)} is ambiguous", "test `len(a)` or `a is None`"
+        )
+    if method := special_method(cx, value, "__bool__"):
+        return truth(cx, cx.call(method, value))
+    if issubclass(python_type(value), tuple | list | dict | range | set) or special_method(
+        cx, value, "__len__"
+    ):
+        return truth(cx, length(cx, value))
+    return isinstance(value, Value) or bool(value)
+
+
+def unary(cx: Context, name: str, value: Any) -> Any:
+    if isinstance(value, Union):
+        return each(cx, value, lambda option: unary(cx, name, option))
+    if method := special_method(cx, value, f"__{name}__"):
+        return cx.call(method, value)
+    if kind_of(value):
+        return arithmetic.unary(cx, name, value)
+    problem = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(value)}"
+    raise cx.python_error(TypeError, problem, _ELEMENTWISE * isinstance(value, Array))
+
+
+def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) -> Any:
+    """Any operator of two operands, comparisons too, apart from `is` and `in`."""
+    if isinstance(a, Union):
+        return each(cx, a, lambda option: binary(cx, name, option, b, in_place=in_place))
+    if isinstance(b, Union):
+        return each(cx, b, lambda option: binary(cx, name, a, option, in_place=in_place))
+    if kind_of(a) and kind_of(b):
+        return (compare if name in _REFLECTED else arithmetic.binary)(cx, name, a, b)
+    result = _by_method(cx, name, a, b, in_place)
+    if result is NotImplemented:
+        result = _by_builtin_class(cx, name, a, b, in_place)
+    if result is not NotImplemented:
+        return result
+    has_array = isinstance(a, Array) or isinstance(b, Array)
+    if name in ("eq", "ne") and (not has_array or a is None or b is None):
+        comparable = python_type(a) is python_type(b)
+        return (comparable and identical(cx, a, b)) == (name == "eq")
+    problem = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(a)} and {describe(b)}"
+    raise cx.python_error(TypeError, problem, _ELEMENTWISE * has_array)
+
+
+def _by_method(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> Any:
+    attempts = [(a, name, b), (b, _REFLECTED.get(name, f"r{name}"), a)]
+    left, right = python_type(a), python_type(b)
+    if left is not right and issubclass(right, left):
+        inherited = getattr(left, f"__{attempts[1][1]}__", None)
+        if name in _REFLECTED or getattr(right, f"__{attempts[1][1]}__", None) is not inherited:
+            attempts.reverse()
+    for owner, special, other in [(a, f"i{name}", b)] * in_place + attempts:
+        result = _try_method(cx, owner, special, other)
+        if result is NotImplemented and special == "ne":
+            equal = _try_method(cx, owner, "eq", other)
+            result = equal if equal is NotImplemented else negate(cx, truth(cx, equal))
+        if result is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+def _try_method(cx: Context, owner: Any, name: str, other: Any) -> Any:
+    method = special_method(cx, owner, f"__{name}__")
+    if method is None:
+        return NotImplemented
+    if not is_generated(method):
+        return cx.call(method, owner, other)
+    cls = python_type(owner)
+    if python_type(other) is not cls:
+        return NotImplemented
+    names = [field.name for field in dataclasses.fields(cls) if field.compare]
+    keys = (tuple(cx.attribute(side, field) for field in names) for side in (owner, other))
+    return binary(cx, name, *keys)
+
+
+def _by_builtin_class(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> Any:
+    family = next((cls for cls in (tuple, list) if issubclass(python_type(a), cls)), None)
+    if family is None and name == "mul" and issubclass(python_type(b), tuple | list):
+        return _by_builtin_class(cx, name, b, a, in_place=False)
+    if family is not None:
+        return _of_sequence(cx, name, family, a, b, in_place)
+    if name == "add" and python_type(a) is python_type(b) is str:
+        return text.concatenate([a, b])
+    if is_constant(a) and is_constant(b):
+        for operand in (a, b):
+            if isinstance(operand, dict | set):
+                cx.guards.contents(operand)
+        return cx.call_on_host(getattr(operator, f"__{name}__"), a, b)
+    return NotImplemented
+
+
+def _of_sequence(cx: Context, name: str, family: type, a: Any, b: Any, in_place: bool) -> Any:
+    items = sequences.collect(cx, a)
+    in_place = in_place and family is list
+    if name == "mul" and kind_of(b):
+        times = integer(cx, b, "a repeat count", allow_bool=True)
+        if isinstance(times, Scalar) or times * len(items) > _MAX_REPEAT:
+            raise cx.error(
+                f"the length of a {family.__name__} must be a constant of at most {_MAX_REPEAT}",
+                "annotate the parameter that it comes from as `ox.Const[int]`",
+            )
+        items *= times
+    elif name == "add" and (in_place or issubclass(python_type(b), family)):
+        items += sequences.collect(cx, b)
+    elif name in _REFLECTED and issubclass(python_type(b), family):
+        others, holds = sequences.collect(cx, b), getattr(operator, name)
+        return cx.call(comparisons.compare_sequences, holds, items, others)
+    else:
+        return NotImplemented
+    if in_place:
+        sequences.replace_contents(cx, a, items)
+        return a
+    return cx.new_mutable(list, items) if family is list else items
+
+
+def identical(cx: Context, a: Any, b: Any) -> Any:
+    """`a is b`."""
+    if isinstance(a, Union):
+        return each(cx, a, lambda option: identical(cx, option, b))
+    if isinstance(b, Union):
+        return identical(cx, b, a)
+    if not isinstance(a, Value) and not isinstance(b, Value):
+        return a is b
+    if python_type(a) is not python_type(b):
+        return False
+    if kind_of(a) == BOOL:
+        return compare(cx, "eq", a, b)
+    if isinstance(a, Mutable) or isinstance(b, Mutable):
+        return same(a, b)
+    if a is b:
+        return True
+    raise cx.error(f"whether one {describe(a)} `is` another is not known in a kernel", "use `==`")
+
+
+def contains(cx: Context, container: Any, item: Any) -> Any:
+    """`item in container`."""
+    if isinstance(container, Union):
+        return each(cx, container, lambda option: contains(cx, option, item))
+    if method := special_method(cx, container, "__contains__"):
+        return truth(cx, cx.call(method, container, item))
+    if isinstance(container, str | bytes):
+        return cx.call_on_host(operator.contains, container, item)
+    kind = kind_of(item)
+    if python_type(container) is range and kind is not None and not kind.type.is_float:
+        return cx.call(comparisons.in_range, container, item)
+    return cx.call(comparisons.is_among, container, item)

@@ -1,0 +1,126 @@
+"""Tuples, lists and dicts, whose length is always known at compile time."""
+
+from functools import partial
+from typing import Any
+
+from oxide.codegen.frontend.context import Context, UnrollError
+from oxide.codegen.frontend.data.indices import checked_index, integer
+from oxide.codegen.frontend.faults import fail
+from oxide.codegen.frontend.flow.join import Join, branch, divert, joined, switch
+from oxide.codegen.frontend.numbers.comparison import compare
+from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.structure import describe, is_named_tuple, python_type
+from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar, Value, is_constant
+
+
+def elements(cx: Context, value: Any) -> tuple[Any, ...] | None:
+    """The elements of a tuple, a list or a string; `None` for anything else."""
+    if isinstance(value, tuple):
+        return value if type(value) is tuple else cx.lift(tuple(value), "item")
+    if isinstance(value, Mutable) and value.cls is list:
+        return cx.read(value.contents, "this list")  # type: ignore[no-any-return]
+    if isinstance(value, Record) and is_named_tuple(value.cls):
+        return tuple(value.fields.values())
+    if isinstance(value, list):
+        return cx.lift(cx.guards.contents(value), "item")  # type: ignore[no-any-return]
+    return tuple(value) if isinstance(value, str | bytes) else None
+
+
+def entries(cx: Context, value: Any) -> dict[Any, Any] | None:
+    """The items of a dict; `None` for anything else."""
+    if isinstance(value, Mutable) and value.cls is dict:
+        return cx.read(value.contents, "this dict").items  # type: ignore[no-any-return]
+    if isinstance(value, dict):
+        return {key: cx.lift(item, str(key)) for key, item in cx.guards.contents(value)}
+    return None
+
+
+def collect(cx: Context, iterable: Any) -> tuple[Any, ...]:
+    """All that `iterable` gives. How many that is must be known at compile time."""
+    known = elements(cx, iterable)
+    if known is not None:
+        return known
+    bag = cx.new_mutable(list, ())
+
+    def append(item: Any) -> None:
+        cx.write(bag.contents, (*cx.read(bag.contents, "the number of items"), item))
+
+    cx.iterate(iterable, append, unroll=True)
+    return cx.read(bag.contents, "the number of items")  # type: ignore[no-any-return]
+
+
+def replace_contents(cx: Context, container: Any, contents: tuple[Any, ...] | Fields) -> None:
+    if not isinstance(container, Mutable):
+        if isinstance(container, list | dict):
+            problem = f"a kernel cannot change a {describe(container)} that lives on the host"
+            raise cx.error(problem, "copy it first, with `list(...)` or `dict(...)`")
+        raise cx.python_error(TypeError, f"{describe(container)} does not support item assignment")
+    cx.mutate(container.contents, contents)
+
+
+def constant_slice(cx: Context, key: Any) -> slice:
+    if not isinstance(key, slice):
+        problem = "the bounds of a slice of a tuple or a list must be constants"
+        raise UnrollError(problem, "loop with `ox.unroll`, or use an array", cx.location)
+    if key.step == 0:
+        fail(cx, ValueError, "slice step cannot be zero")
+    return key
+
+
+def _position(cx: Context, key: Any, length: int) -> Any:
+    index = integer(cx, key, "an index", allow_bool=True)
+    if length == 0 or not (isinstance(index, Scalar) or -length <= index < length):
+        values = [index] if isinstance(index, Scalar) else []
+        shown = "{}" if values else index
+        fail(cx, IndexError, f"index {shown} is out of range for length {length}", values)
+    return checked_index(cx, key if isinstance(key, Scalar) else index, length, None, wrap=True)
+
+
+def get_element(cx: Context, sequence: Any, items: tuple[Any, ...], key: Any) -> Any:
+    if python_type(key) is slice:
+        bounds = constant_slice(cx, key)
+        if python_type(sequence) is list:
+            return cx.new_mutable(list, items[bounds])
+        return (sequence if isinstance(sequence, str | bytes) else items)[bounds]
+    index = _position(cx, key, len(items))
+    if not isinstance(index, Scalar):
+        return items[index]
+    return switch(cx, index, {at: partial(items.__getitem__, at) for at in range(len(items))})
+
+
+def set_element(cx: Context, sequence: Any, items: tuple[Any, ...], key: Any, value: Any) -> None:
+    changed = list(items)
+    if python_type(key) is slice:
+        try:
+            changed[constant_slice(cx, key)] = collect(cx, value)
+        except ValueError as error:
+            raise cx.python_error(ValueError, str(error)) from None
+    elif isinstance(index := _position(cx, key, len(items)), Scalar):
+        for at, old in enumerate(items):
+            changed[at] = branch(
+                cx, compare(cx, "eq", index, at), lambda: value, lambda old=old: old
+            )  # type: ignore[misc]
+    else:
+        changed[index] = value
+    replace_contents(cx, sequence, tuple(changed))
+
+
+def constant_dict_key(cx: Context, key: Any) -> Any:
+    if not is_constant(key) or isinstance(key, list | dict | set):
+        raise UnrollError("the keys of a dict must be hashable constants", "", cx.location)
+    return key
+
+
+def look_up(cx: Context, items: dict[Any, Any], key: Any, otherwise: Any) -> Any:
+    """`items[key]`, or else what calling `otherwise` gives."""
+    if not isinstance(key, Value) or not kind_of(key):
+        key = constant_dict_key(cx, key)
+        return items[key] if key in items else otherwise()
+
+    def search(found: Join) -> Any:
+        for candidate, value in items.items():
+            if kind_of(candidate):
+                divert(cx, compare(cx, "eq", key, candidate), partial(found.jump, value))
+        return otherwise()
+
+    return joined(cx, search)

@@ -1,0 +1,82 @@
+"""`a[key]`, for each kind of `a`."""
+
+from typing import Any, NoReturn
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data import arrays, sequences
+from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.data.indices import checked_index, range_length
+from oxide.codegen.frontend.faults import fail, literal
+from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.numbers.arithmetic import add, multiply
+from oxide.codegen.frontend.structure import as_record, describe, python_type
+from oxide.codegen.frontend.values import Array, Fields, Scalar, Union, Value, is_constant
+
+
+def get_item(cx: Context, owner: Any, key: Any) -> Any:
+    if isinstance(owner, Union):
+        return each(cx, owner, lambda option: get_item(cx, option, key))
+    if isinstance(key, Union):
+        return each(cx, key, lambda option: get_item(cx, owner, option))
+    if isinstance(owner, Array):
+        return arrays.get_item(cx, owner, key)
+    if method := special_method(cx, owner, "__getitem__"):
+        return cx.call(method, owner, key)
+    if (items := sequences.elements(cx, owner)) is not None:
+        return sequences.get_element(cx, owner, items, key)
+    if (entries := sequences.entries(cx, owner)) is not None:
+        return sequences.look_up(cx, entries, key, lambda: _missing_key(cx, key))
+    if isinstance(owner, type | range) and is_constant(key) and python_type(key) is not int:
+        try:
+            return owner[key]  # type: ignore[index]
+        except KeyError:
+            _missing_key(cx, key)
+        except TypeError as error:
+            raise cx.python_error(TypeError, str(error)) from None
+    if python_type(owner) is range and (bounds := as_record(owner)) is not None:
+        start, stop, step = bounds.fields.values()
+        position = checked_index(cx, key, range_length(cx, start, stop, step), None, wrap=True)
+        return add(cx, start, multiply(cx, position, step))
+    raise cx.python_error(TypeError, f"{describe(owner)} cannot be indexed")
+
+
+def _missing_key(cx: Context, key: Any) -> NoReturn:
+    if isinstance(key, Scalar):
+        fail(cx, KeyError, "{}", [key])
+    fail(cx, KeyError, literal(repr(key)))
+
+
+def set_item(cx: Context, owner: Any, key: Any, value: Any) -> None:
+    if isinstance(owner, Union):
+        each(cx, owner, lambda option: set_item(cx, option, key, value))
+    elif isinstance(key, Union):
+        each(cx, key, lambda option: set_item(cx, owner, option, value))
+    elif isinstance(owner, Array):
+        arrays.set_item(cx, owner, key, value)
+    elif method := special_method(cx, owner, "__setitem__"):
+        cx.call(method, owner, key, value)
+    elif (entries := sequences.entries(cx, owner)) is not None:
+        changed = entries | {sequences.constant_dict_key(cx, key): value}
+        sequences.replace_contents(cx, owner, Fields(changed))
+    elif (items := sequences.elements(cx, owner)) is not None:
+        sequences.set_element(cx, owner, items, key, value)
+    else:
+        raise cx.python_error(TypeError, f"{describe(owner)} does not support item assignment")
+
+
+def length(cx: Context, value: Any) -> Any:
+    """`len(value)`."""
+    if isinstance(value, Union):
+        return each(cx, value, lambda option: length(cx, option))
+    if isinstance(value, Array) and (value.shape or value.dtype.names):
+        return value.shape[0] if value.shape else len(value.dtype.names or ())
+    if method := special_method(cx, value, "__len__"):
+        return cx.call(method, value)
+    for contents in (sequences.elements, sequences.entries):
+        if (known := contents(cx, value)) is not None:
+            return len(known)
+    if python_type(value) is range and (bounds := as_record(value)) is not None:
+        return range_length(cx, *bounds.fields.values())
+    if not isinstance(value, Value) and isinstance(value, set | frozenset):
+        return len(cx.guards.contents(value))
+    raise cx.python_error(TypeError, f"{describe(value)} has no len()")

@@ -1,0 +1,182 @@
+"""Ties the frontend's parts together, and translates one kernel."""
+
+import ast
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from oxide import ir
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend import calls, inlining, library  # noqa: F401
+from oxide.codegen.frontend.context import Context, Options, PathEnded
+from oxide.codegen.frontend.data import attributes, iteration, operators
+from oxide.codegen.frontend.guards import Guards
+from oxide.codegen.frontend.signature import Argument, Parameters
+from oxide.codegen.frontend.structure import describe
+from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
+from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
+from oxide.codegen.frontend.values import Array, Consumer
+from oxide.codegen.target import Target
+from oxide.runtime.abi import ArraySpec, Param
+
+ArraySpecOf = Callable[[Any], ArraySpec | None]
+"""Describes an object if it is an array."""
+
+_NEVER_ARRAYS = (FunctionType, ModuleType, type, int, float, str, np.generic, np.dtype, type(None))
+_RECURSION_LIMIT = 20_000
+_HANDLERS = EXPRESSIONS | STATEMENTS
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A kernel in IR, with what launches need to know of how it was made."""
+
+    kernel: ir.Kernel
+    params: tuple[Param, ...]
+    pointers: dict[ir.Value, int]
+    hidden: list[Any]
+    """The arrays reached by name, which are the last of `params`."""
+    guards: Guards
+    exceptions: dict[str, type[BaseException]]
+
+
+def translate(
+    function: FunctionType,
+    arguments: Sequence[Argument],
+    target: Target,
+    options: Options,
+    array_spec: ArraySpecOf,
+) -> Translation:
+    """Evaluate `function` for one signature. Raises `CompileError`."""
+    facts = ("block", "min_blocks", "fma", "fast_math")
+    kernel = ir.Kernel(
+        function.__name__, attributes={name: getattr(options, name) for name in facts}
+    )
+    cx = _Evaluator(kernel, target, options, array_spec)
+    code = function.__code__
+    cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)
+    with _deep_recursion():
+        try:
+            cx.run(function, arguments)
+        except CompileError as error:
+            # The evaluator's own frames would only bury the message.
+            raise CompileError(error.problem, error.hint, error.location) from None
+        except RecursionError:
+            raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
+        ir.passes.run_passes(kernel)
+    params, hidden = cx.parameters.finish(), [array for array, _ in cx.hidden.values()]
+    return Translation(kernel, params, cx.parameters.pointers, hidden, cx.guards, cx.exceptions)
+
+
+@contextlib.contextmanager
+def _deep_recursion() -> Iterator[None]:
+    """Each inlined call or nested statement takes about a dozen of Python's frames."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+class _Evaluator(Context):
+    def __init__(
+        self, kernel: ir.Kernel, target: Target, options: Options, array_spec: ArraySpecOf
+    ) -> None:
+        super().__init__(kernel, target, options)
+        self.array_spec = array_spec
+        self.parameters = Parameters(self)
+        self.hidden: dict[int, tuple[Any, Array]] = {}
+        self.deepest: ir.Location | None = None
+
+    def run(self, function: FunctionType, arguments: Sequence[Argument]) -> None:
+        args: list[Any] = []
+        kwargs: dict[str, Any] = {}
+        for name, kind, node, access in arguments:
+            value = self.parameters.value(node, name, access)
+            if kind is Parameter.VAR_KEYWORD:
+                kwargs |= value.contents.value.items
+            elif kind is Parameter.KEYWORD_ONLY:
+                kwargs[name] = value
+            else:
+                args += value if kind is Parameter.VAR_POSITIONAL else [value]
+        closure = inlining.closure_of(self, function)
+        if closure.definition.is_generator or isinstance(
+            closure.definition.node, ast.AsyncFunctionDef
+        ):
+            raise self.error(
+                "a kernel must be a plain function", "write results to an array argument"
+            )
+        self.frame = inlining.new_frame(
+            self, closure, inlining.bind(self, closure, args, kwargs), None
+        )
+        self.frame.caller = None
+        self.frame.jumps["return"] = self._return
+        with contextlib.suppress(PathEnded):
+            self.execute(closure.definition.body)
+            self._return(None)
+
+    def _return(self, value: Any) -> NoReturn:
+        if value is not None:
+            problem = f"a kernel cannot return {describe(value)}"
+            raise self.error(problem, "write results to an array argument")
+        self.emit("return")
+        raise PathEnded
+
+    def evaluate(self, node: ast.expr | ast.stmt) -> Any:
+        frame, outer = self.frame, self.builder.location
+        source = frame.function.definition
+        self.builder.location = self.deepest = ir.Location(
+            source.file, node.lineno, node.col_offset, source.name, frame.caller, source.internal
+        )
+        try:
+            self.step()
+            handler = _HANDLERS.get(type(node))
+            if handler is None:
+                what, hint = REFUSALS.get(type(node), (f"`{type(node).__name__}` syntax", ""))
+                raise self.error(f"a kernel cannot use {what}", hint)
+            return handler(self, node)
+        finally:
+            self.builder.location = outer
+
+    def execute(self, body: Sequence[ast.stmt]) -> None:
+        for statement in body:
+            self.evaluate(statement)
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.call(self, function, args, kwargs)
+
+    def call_on_host(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.call_on_host(self, function, args, kwargs)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        return attributes.get_attribute(self, owner, name)
+
+    def iterate(self, iterable: Any, consume: Consumer, *, unroll: bool = False) -> None:
+        iteration.iterate(self, iterable, consume, unroll)
+
+    def truth(self, value: Any) -> Any:
+        return operators.truth(self, value)
+
+    def lift(self, value: Any, name: str) -> Any:
+        if isinstance(value, _NEVER_ARRAYS):
+            return value
+        if type(value) is tuple:
+            return tuple(self.lift(item, f"{name}[{at}]") for at, item in enumerate(value))
+        if id(value) in self.hidden:
+            return self.hidden[id(value)][1]
+        try:
+            spec = self.array_spec(value)
+        except TypeError as error:
+            raise self.error(f"`{name}` cannot be used in a kernel: {error}") from None
+        if spec is None:
+            return value
+        self.guards.read(value, ArraySpec, lambda: self.array_spec(value))
+        self.hidden[id(value)] = value, self.parameters.array(spec, name, "read")
+        return self.hidden[id(value)][1]

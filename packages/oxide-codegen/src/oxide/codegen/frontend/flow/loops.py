@@ -1,0 +1,204 @@
+"""Loops: run at compile time if that needs no IR, else evaluated until their types settle.
+
+The first attempt at a run-time loop takes every variable to keep the value that it entered with.
+Whatever the body changed becomes a hole, and the loop is evaluated again from a checkpoint.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from oxide import ir
+from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
+from oxide.codegen.frontend.flow.merge import Hole, Keep, Merger, Template, fill, leaves
+from oxide.codegen.frontend.numbers.kinds import is_python_constant, kind_of
+from oxide.codegen.frontend.structure import describe, same
+from oxide.codegen.frontend.values import Conflict, Scalar, Slot
+from oxide.ir.dialects.control import flows
+
+MAX_FOLDED_PASSES = 4096
+_MAX_ATTEMPTS = 64
+
+
+def try_folding(cx: Context, run: Callable[[], object]) -> bool:
+    """Evaluate `run` if it needs no IR at all, and say whether it did. It calls `count_pass`."""
+    if cx.folding_budget is not None:
+        run()
+        return True
+    if cx.location in cx.unfoldable:
+        return False
+    start, visits = cx.checkpoint(), cx.visits
+    cx.folding_budget, cx.visits = MAX_FOLDED_PASSES, visits.copy()
+    try:
+        run()
+    except NotConstant:
+        if cx.folding_budget < 0:
+            cx.unfoldable.add(cx.location)
+        cx.restore(start)
+        cx.visits = visits
+        return False
+    finally:
+        cx.folding_budget = None
+    return True
+
+
+def count_pass(cx: Context) -> None:
+    assert cx.folding_budget is not None
+    cx.folding_budget -= 1
+    if cx.folding_budget < 0:
+        raise NotConstant
+
+
+def counted_loop(cx: Context, bounds: Sequence[ir.Value], body: Callable[[Scalar], object]) -> None:
+    """Emit a loop over the `range` with the given start, stop and step."""
+    _Loop(cx, bounds, body).settle()
+
+
+def endless_loop(cx: Context, body: Callable[[], object]) -> None:
+    """Emit a loop that only a jump in `body` can leave."""
+    _Loop(cx, (), body).settle()
+    raise PathEnded
+
+
+class _Loop:
+    def __init__(
+        self, cx: Context, bounds: Sequence[ir.Value], body: Callable[..., object]
+    ) -> None:
+        if cx.folding_budget is not None:
+            raise NotConstant
+        self.cx, self.bounds, self.body = cx, bounds, body
+        self.site = cx.site()
+        self.start = cx.checkpoint()
+        self.since = cx.now()
+        self.merger = Merger(cx, self.since)
+        self.templates: dict[Slot, Template] = {}
+        self.entry: dict[Slot, Any] = {}
+        self.head: dict[Slot, Any] = {}
+
+    def settle(self) -> None:
+        cx = self.cx
+        self._take_hints()
+        outer = cx.loop_site, cx.visits
+        try:
+            for _ in range(_MAX_ATTEMPTS):
+                cx.loop_site, cx.visits = self.site, Counter()
+                if self._attempt():
+                    self._leave_hints()
+                    return
+                cx.restore(self.start)
+        finally:
+            cx.loop_site, cx.visits = outer
+        raise UnrollError("the types of this loop's variables never settle", "", cx.location)
+
+    def _attempt(self) -> bool:
+        cx = self.cx
+        initial = self._leaves(self.entry)
+        types = [value.type for value in initial]
+        counter = cx.new_values([ir.I64] if self.bounds else [])
+        region = ir.Region([*counter, *cx.new_values(types)])
+        name, results = ("for", types) if self.bounds else ("loop", [])
+        op = cx.emit(name, [*self.bounds, *initial], results, regions=[region])
+        self.head = self._assign(region.arguments[len(counter) :])
+        writes = len(cx.trail)
+        with cx.builder.inside(region):
+            try:
+                self.body(*(Scalar(value, weak=True) for value in counter))
+            except PathEnded:
+                pass
+            else:
+                if self._widen(cx.written_since(writes)):
+                    return False
+                cx.emit("continue", self._leaves({s: s.value for s in self.templates}), target=op)
+                self._refuse_narrow_totals(op)
+        cx.undo(self.start.writes)
+        if self.bounds:
+            self._assign(op.results)
+        return True
+
+    def _leaves(self, values: dict[Slot, Any]) -> list[ir.Value]:
+        pairs = self.templates.items()
+        return [
+            leaf for slot, template in pairs for leaf in leaves(self.cx, template, values[slot])
+        ]
+
+    def _assign(self, values: Sequence[ir.Value]) -> dict[Slot, Any]:
+        remaining = iter(values)
+        filled = {slot: fill(template, remaining) for slot, template in self.templates.items()}
+        for slot, value in filled.items():
+            self.cx.write(slot, value)
+        return filled
+
+    def _widen(self, written: dict[Slot, Any]) -> bool:
+        """Make the templates cover what the body left in the slots, and say if any changed."""
+        before = dict(reversed(self.cx.trail[self.start.writes :]))
+        changed = False
+        for slot, value in written.items():
+            if slot.born >= self.since or same(value, self.head.get(slot, before[slot])):
+                continue
+            entry = self.entry[slot] = before[slot]
+            template = self.merger.template({0: self.head.get(slot, entry), 1: entry, 2: value})
+            if slot.key and not slot.key[1] and _is_conflict(template) and _resized(entry, value):
+                raise UnrollError(
+                    "a list changes length in a loop whose passes are not known at compile time",
+                    "loop over a constant range, or fill `np.zeros(n, dtype)` with a constant `n`",
+                    self.cx.location,
+                )
+            changed |= template != self.templates.get(slot)
+            self.templates[slot] = template
+        return changed
+
+    def _take_hints(self) -> None:
+        """Start from where the last attempt at an enclosing loop got to, or else the work would
+        double with each level of nesting."""
+        for (site, name), (entry, head) in self.cx.loop_hints.get(self.site, {}).items():
+            slot = (site.value or {}).get(name)
+            if slot is None or not (
+                is_python_constant(entry) or describe(entry) == describe(slot.value)
+            ):
+                continue
+            # Nothing of the abandoned attempt may be kept, so all of it counts as new.
+            template = Merger(self.cx, since=0).template({0: head, 1: slot.value})
+            if not _is_conflict(template):
+                self.entry[slot], self.templates[slot] = slot.value, template
+
+    def _leave_hints(self) -> None:
+        hints = {slot.key: (self.entry[slot], head) for slot, head in self.head.items() if slot.key}
+        self.cx.loop_hints[self.site] = hints
+
+    def _refuse_narrow_totals(self, loop: ir.Op) -> None:
+        for slot, template in self.templates.items():
+            entry = kind_of(self.entry[slot])
+            if not isinstance(template, Hole) or entry is None or not entry.weak:
+                continue
+            type = template.kind.type
+            if 1 < type.bits < 32 and _accumulates(loop, self.head[slot].value):
+                wide = "ox.f32" if type.is_float else "ox.i64"
+                raise self.cx.error(
+                    f"`{slot.key[1] if slot.key else 'a total'}` starts as a Python number, and NumPy"
+                    f" would accumulate it in {type}, which soon overflows or stops growing",
+                    f"start it as `{wide}(0)`, or as `ox.{type}(0)` if that is what you mean",
+                )
+
+
+def _is_conflict(template: Template) -> bool:
+    return isinstance(template, Keep) and isinstance(template.value, Conflict)
+
+
+def _resized(before: Any, after: Any) -> bool:
+    return isinstance(after, Conflict) or (type(before) is tuple and len(before) != len(after))
+
+
+def _accumulates(loop: ir.Op, carried: ir.Value) -> bool:
+    """Whether the next value of `carried` is computed from its present one by arithmetic."""
+    uses: dict[ir.Value, list[tuple[ir.Value, bool]]] = defaultdict(list)
+    for op in loop.body.walk():
+        computed = [(a, b) for a in op.operands for b in op.results if op.name != "compare"]
+        for source, receiver in flows(op) or computed:
+            uses[source].append((receiver, op.name in ("add", "sub", "mul")))
+    pending, seen = [(carried, False)], set()
+    while pending:
+        value, grown = pending.pop()
+        fresh = {(receiver, grown or grows) for receiver, grows in uses[value]} - seen
+        seen |= fresh
+        pending += fresh
+    return (carried, True) in seen

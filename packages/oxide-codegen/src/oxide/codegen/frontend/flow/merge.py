@@ -1,0 +1,266 @@
+"""Finds the one value that stands for several, where paths meet.
+
+A template is a value with holes where the paths differ. Each path fills the holes with `leaves`,
+and after the merge `fill` builds the value from the IR values that arrive.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from oxide import ir
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.numbers.comparison import compare, select
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of
+from oxide.codegen.frontend.numbers.promotion import meet
+from oxide.codegen.frontend.structure import constant_key, describe, put_together, same, take_apart
+from oxide.codegen.frontend.values import (
+    UNBOUND,
+    Array,
+    Conflict,
+    Fields,
+    Mutable,
+    Ownership,
+    Provenance,
+    Scalar,
+    Slot,
+    Union,
+    Value,
+)
+
+_ONE_TYPE = "give it one type on every path: a number, an optional, or a union of frozen classes"
+_NO_SWITCHING = "change the object in place, or use a tuple or a frozen dataclass"
+
+
+@dataclass(frozen=True, eq=False)
+class Keep:
+    """The same on every path."""
+
+    value: Any
+
+    def __eq__(self, other: Any) -> bool:
+        if not isinstance(other, Keep):
+            return False
+        both_conflict = isinstance(self.value, Conflict) and isinstance(other.value, Conflict)
+        return both_conflict or same(self.value, other.value)
+
+
+@dataclass(frozen=True)
+class Hole:
+    kind: Kind
+    owned: Ownership | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    key: tuple[Any, ...]
+    parts: tuple["Template", ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A `Union`: a hole for its tag, then a template for each group of options."""
+
+    groups: tuple[Hashable, ...]
+    parts: tuple["Template", ...]
+
+
+Template = Keep | Hole | Shape | Choice
+PerPath = Mapping[int, Any]
+
+
+class _Mismatch(Exception):  # noqa: N818
+    pass
+
+
+class Merger:
+    """Makes templates for paths that parted at time `since`.
+
+    Objects made after that are replaced by new ones, if `read` says what a slot holds on a path.
+    Their contents are then added to `pending`, to be merged in turn.
+    """
+
+    def __init__(
+        self, cx: Context, since: int, read: Callable[[int, Slot], Any] | None = None
+    ) -> None:
+        self.cx, self.since, self.read = cx, since, read
+        self.pending: list[tuple[Slot, PerPath]] = []
+        self._replacements: dict[tuple[int, Slot], Slot] = {}
+
+    def template(self, values: PerPath) -> Template:
+        """A template for `values`, which keeps a `Conflict` if there can be none."""
+        try:
+            return self._template(values)
+        except _Mismatch as mismatch:
+            return Keep(Conflict(mismatch.args[0], mismatch.args[1], self.cx.location))
+
+    def _template(self, values: PerPath) -> Template:
+        first = next(iter(values.values()))
+        if not isinstance(first, Value | tuple | Slot) and all(v is first for v in values.values()):
+            return Keep(first)
+        if isinstance(first, Slot):
+            return Keep(self._slot(values))
+        if isinstance(first, Provenance):
+            return Keep(self._provenance(list(values.values())))
+        if all(map(kind_of, values.values())) and not all(
+            isinstance(v, Enum) for v in values.values()
+        ):
+            return self._alike(values)
+        groups: dict[Hashable, dict[int, Any]] = {}
+        for path, value in values.items():
+            if isinstance(value, Conflict):
+                raise _Mismatch(value.problem, value.hint)
+            for option in value.options if isinstance(value, Union) else (value,):
+                groups.setdefault(_group(option), {})[path] = option
+        if len(groups) > 1:
+            _check_union([next(iter(group.values())) for group in groups.values()])
+            return Choice(tuple(groups), tuple(map(self._alike, groups.values())))
+        return self._alike(values)
+
+    def _alike(self, values: PerPath) -> Template:
+        """The template for values of one group."""
+        first, *others = values.values()
+        if isinstance(first, Scalar) or kind_of(first):
+            is_old = (
+                not isinstance(first, Scalar) or self.cx.births.get(first.value, 0) < self.since
+            )
+            if is_old and all(same(first, other) for other in others):
+                return Keep(first)
+            return _hole([first, *others])
+        parts = {path: take_apart(value) for path, value in values.items()}
+        key = next(iter(parts.values()))
+        if key is None:
+            return Keep(first)
+        inner = tuple(
+            self._template({path: taken[1][position] for path, taken in parts.items() if taken})
+            for position in range(len(key[1]))
+        )
+        kept = (
+            isinstance(new, Keep) and new.value is old
+            for new, old in zip(inner, key[1], strict=True)
+        )
+        return Keep(first) if all(kept) else Shape(key[0], inner)
+
+    def _slot(self, slots: PerPath) -> Slot:
+        first = next(iter(slots.values()))
+        if first.born < self.since and all(slot is first for slot in slots.values()):
+            return first  # type: ignore[no-any-return]
+        known = {self._replacements.get(pair) for pair in slots.items()}
+        is_fresh = all(
+            isinstance(slot, Slot) and slot.born >= self.since for slot in slots.values()
+        )
+        if self.read is None or not is_fresh or len(known) > 1:
+            raise _Mismatch("it would switch between mutable objects at run time", _NO_SWITCHING)
+        replacement = known.pop()
+        if replacement is None:
+            replacement = Slot(UNBOUND, self.cx.clock)
+            self._replacements.update(dict.fromkeys(slots.items(), replacement))
+            contents = {path: self.read(path, slot) for path, slot in slots.items()}
+            self.pending.append((replacement, contents))
+        return replacement
+
+    def _provenance(self, sources: list[Provenance]) -> Provenance:
+        first = sources[0]
+        born = max(source.born for source in sources)
+        if self.read is None and born >= self.since:
+            raise _Mismatch(
+                "it would keep a per-thread array from an earlier pass of the loop",
+                "make the arrays before the loop, and copy the elements",
+            )
+        if all(source == first for source in sources):
+            return first
+        if any(source.access == "disjoint" for source in sources):
+            raise _Mismatch(
+                "a Disjoint cannot be swapped for another array", "index it in each branch"
+            )
+        read_only = next((source for source in sources if source.access == "read"), first)
+        return Provenance(read_only.name, read_only.access, born)
+
+
+def _group(value: Any) -> Hashable:
+    if kind_of(value) and not isinstance(value, Enum):
+        return Kind
+    if isinstance(value, Scalar):
+        return value.type
+    parts = take_apart(value)
+    return constant_key(value) if parts is None else parts[0]
+
+
+def _check_union(options: list[Any]) -> None:
+    options = [option for option in options if option is not None and option is not UNBOUND]
+    if len(options) < 2:
+        return
+    if all(isinstance(option, Fields) for option in options):
+        raise _Mismatch("its attributes or keys differ", "set them all before the paths part")
+    for option in options:
+        if _group(option) is Kind or type(option) in (tuple, Array, Mutable, Scalar):
+            listed = " or ".join(dict.fromkeys(map(describe, options)))
+            raise _Mismatch(f"it is {listed}", _ONE_TYPE)
+
+
+def _hole(numbers: list[Any]) -> Hole:
+    first = numbers[0]
+    if isinstance(first, Scalar) and first.type.is_pointer:
+        return Hole(Kind(first.type))
+    kind = meet(numbers)
+    if kind is None:
+        listed = " or ".join(dict.fromkeys(map(describe, numbers)))
+        raise _Mismatch(f"no integer type holds every value of {listed}", "cast them to one type")
+    owners = {getattr(number, "owned", None) for number in numbers}
+    return Hole(kind, owners.pop() if len(owners) == 1 else None)
+
+
+def hole_types(template: Template) -> list[ir.Type]:
+    if isinstance(template, Keep):
+        return []
+    if isinstance(template, Hole):
+        return [template.kind.type]
+    inner = [type for part in template.parts for type in hole_types(part)]
+    return [INT.type, *inner] if isinstance(template, Choice) else inner
+
+
+def leaves(cx: Context, template: Template, value: Any) -> list[ir.Value]:
+    """What one path's `value` puts in the holes. Emits the conversions that this takes."""
+    if isinstance(template, Keep):
+        return []
+    if isinstance(template, Hole):
+        return [value.value if template.kind.type.is_pointer else to_ir(cx, value, template.kind)]
+    if isinstance(template, Shape):
+        parts = take_apart(value)
+        assert parts is not None
+        pairs = zip(template.parts, parts[1], strict=True)
+        return [leaf for part, inner in pairs for leaf in leaves(cx, part, inner)]
+    options = value.options if isinstance(value, Union) else (value,)
+    numbers = [template.groups.index(_group(option)) for option in options]
+    tag: Any = numbers[0]
+    if isinstance(value, Union) and numbers == list(range(len(numbers))):
+        tag = value.tag
+    else:
+        for old, new in enumerate(numbers[1:], 1):
+            tag = select(cx, compare(cx, "eq", value.tag, old), new, tag)
+    result = [to_ir(cx, tag, INT)]
+    for number, part in enumerate(template.parts):
+        if number in numbers:
+            result += leaves(cx, part, options[numbers.index(number)])
+        else:
+            result += blanks(part)
+    return result
+
+
+def blanks(template: Template) -> list[ir.Value]:
+    """What a path puts in the holes of a value that it does not have."""
+    return [ir.Constant(type, 0.0 if type.is_float else 0) for type in hole_types(template)]
+
+
+def fill(template: Template, values: Iterator[ir.Value]) -> Any:
+    """The value that has the next of `values` in its holes."""
+    if isinstance(template, Keep):
+        return template.value
+    if isinstance(template, Hole):
+        return Scalar(next(values), template.kind.weak, template.owned)
+    if isinstance(template, Shape):
+        return put_together(template.key, [fill(part, values) for part in template.parts])
+    tag = Scalar(next(values), weak=True)
+    return Union(tag, tuple(fill(part, values) for part in template.parts))

@@ -1,0 +1,76 @@
+"""The names that a kernel read, kept so that a launch can tell whether any has changed."""
+
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinMethodType, CellType, MethodType
+from typing import Any
+
+import numpy as np
+
+MISSING = object()
+
+_TRUSTED = {"oxide", "numpy", "ml_dtypes", "math", "cmath", "operator", "builtins", "functools"}
+_BY_VALUE = (int, float, complex, str, bytes, np.number, np.dtype)
+
+
+def is_trusted(module: object) -> bool:
+    """Whether names in the module called `module` are taken never to change."""
+    return isinstance(module, str) and module.partition(".")[0] in _TRUSTED
+
+
+def cell_contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _equivalent(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, tuple):
+        return len(old) == len(new) and all(map(_equivalent, old, new))
+    if isinstance(old, MethodType | BuiltinMethodType):
+        return bool(old == new)
+    # The repr tells 0.0 from -0.0, and finds a NaN equal to itself.
+    return isinstance(old, _BY_VALUE) and repr(old) == repr(new)
+
+
+class Guards:
+    """A set of readings of Python's state, each of which can be taken again."""
+
+    def __init__(self) -> None:
+        self._readings: dict[tuple[int, object], tuple[Callable[[], Any], Any]] = {}
+
+    def read(self, owner: object, what: object, reading: Callable[[], Any]) -> Any:
+        """Take a reading and remember it. `owner` and `what` only serve to skip repeats."""
+        value = reading()
+        self._readings.setdefault((id(owner), what), (reading, value))
+        return value
+
+    def item(self, namespace: Any, name: str) -> Any:
+        return self.read(namespace, name, partial(namespace.get, name, MISSING))
+
+    def attribute(self, owner: object, name: str) -> Any:
+        return self.read(owner, ("attribute", name), partial(getattr, owner, name, MISSING))
+
+    def cell(self, cell: CellType) -> Any:
+        return self.read(cell, None, partial(cell_contents, cell))
+
+    def contents(self, container: Any) -> Any:
+        """The elements of a list or a set, or the items of a dict, as a tuple."""
+        view = container.items() if isinstance(container, dict) else container
+        return self.read(container, None, partial(tuple, view))
+
+    def hold(self) -> bool:
+        """Whether every reading would still give the same."""
+        for reading, value in self._readings.values():
+            current = reading()
+            if current is not value and not _equivalent(value, current):
+                return False
+        return True
+
+    def __len__(self) -> int:
+        return len(self._readings)

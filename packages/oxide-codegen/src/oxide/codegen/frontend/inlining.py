@@ -1,0 +1,150 @@
+"""Inlines the body of a Python function or a generator."""
+
+import ast
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.context import Context, Frame
+from oxide.codegen.frontend.flow.join import Join, joined
+from oxide.codegen.frontend.guards import is_trusted
+from oxide.codegen.frontend.source.finder import find_definition
+from oxide.codegen.frontend.values import UNBOUND, Closure, Consumer, Fields, Generator
+
+MAX_DEPTH = 100
+
+
+def closure_of(cx: Context, function: FunctionType) -> Closure:
+    """A function of the host, ready to inline."""
+    if not is_trusted(function.__globals__.get("__name__")):
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            cx.guards.attribute(function, name)
+    code = function.__code__
+    try:
+        definition = find_definition(code, function.__globals__)
+    except CompileError as error:
+        raise cx.error(error.problem, error.hint) from None
+    given = function.__defaults__ or ()
+    defaults = dict(zip(reversed(definition.positional), reversed(given), strict=False))
+    defaults |= function.__kwdefaults__ or {}
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    lifted = {name: cx.lift(value, name) for name, value in defaults.items()}
+    return Closure(definition, function.__globals__, dict(cells), lifted)
+
+
+def bind(
+    cx: Context, function: Closure, args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The value of each parameter, as Python would bind them."""
+    definition, spec = function.definition, function.definition.arguments
+    positional = definition.positional
+
+    def mistake(problem: str) -> CompileError:
+        return cx.python_error(TypeError, f"{definition.name}() {problem}")
+
+    bound = dict(zip(positional, args, strict=False))
+    if spec.vararg:
+        bound[spec.vararg.arg] = tuple(args[len(positional) :])
+    elif len(args) > len(positional):
+        raise mistake(f"takes {len(positional)} positional arguments, but {len(args)} were given")
+    extra = {}
+    for name, value in kwargs.items():
+        if name in positional[len(spec.posonlyargs) :] or name in definition.keyword_only:
+            if name in bound:
+                raise mistake(f"got two values for `{name}`")
+            bound[name] = value
+        elif spec.kwarg:
+            extra[name] = value
+        else:
+            raise mistake(f"has no parameter `{name}`")
+    if spec.kwarg:
+        bound[spec.kwarg.arg] = cx.new_mutable(dict, Fields(extra))
+    for name in (*positional, *definition.keyword_only):
+        if name not in bound:
+            if name not in function.defaults:
+                raise mistake(f"needs a value for `{name}`")
+            bound[name] = function.defaults[name]
+    return bound
+
+
+def inline(cx: Context, function: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call `function`. A generator's body waits for the loop that consumes it."""
+    if isinstance(function.definition.node, ast.AsyncFunctionDef):
+        raise cx.error("a kernel cannot call an `async def`", "make it a plain function")
+    arguments = bind(cx, function, args, kwargs)
+    if function.definition.is_generator:
+        return Generator(function, arguments, cx.new_slots({"state": "new"})["state"])
+    return _run(cx, function, arguments)
+
+
+def drive(
+    cx: Context,
+    generator: Generator,
+    consume: Consumer,
+    unroll: bool,
+    manages_context: bool = False,
+) -> None:
+    """Inline a generator's body, with `consume` in the place of each `yield`."""
+    state = generator.state.value
+    if isinstance(state, str) and state == "done":
+        return
+    if not isinstance(state, str) or state != "new":
+        raise cx.error(
+            "this generator may be partly consumed, and a kernel cannot resume one",
+            "call the generator function again, or keep its values in a tuple",
+        )
+    frame, location = cx.frame, cx.location
+
+    def resume_consumer(value: Any) -> None:
+        inner = cx.frame, cx.location
+        cx.frame, cx.builder.location = frame, location
+        try:
+            consume(value)
+        finally:
+            cx.frame, cx.builder.location = inner
+
+    cx.write(generator.state, "used")
+    _run(
+        cx,
+        generator.function,
+        generator.arguments,
+        consumer=resume_consumer,
+        unrolled=unroll,
+        manages_context=manages_context,
+    )
+    cx.write(generator.state, "done")
+
+
+def new_frame(
+    cx: Context,
+    function: Closure,
+    arguments: dict[str, Any],
+    parent: Frame | None,
+    **generating: Any,
+) -> Frame:
+    variables = cx.new_slots(
+        {name: arguments.get(name, UNBOUND) for name in function.definition.locals}
+    )
+    return Frame(
+        function, variables, cx.location, parent, parent.depth + 1 if parent else 0, **generating
+    )
+
+
+def _run(cx: Context, function: Closure, arguments: dict[str, Any], **generating: Any) -> Any:
+    caller = cx.frame
+    if caller.depth >= MAX_DEPTH:
+        raise cx.error(
+            f"calls are nested over {MAX_DEPTH} deep, in `{function.definition.name}`",
+            "calls are inlined, so a recursion must end on constants: write this one as a loop",
+        )
+
+    def body(returned: Join) -> None:
+        cx.frame = new_frame(cx, function, arguments, caller, **generating)
+        cx.frame.jumps["return"] = returned.jump
+        try:
+            cx.execute(function.definition.body)
+        finally:
+            cx.frame = caller
+
+    return joined(cx, body)

@@ -1,0 +1,15 @@
+"""The built-in functions, `math`, `operator` and NumPy, as a kernel sees them.
+
+Importing this package registers them all.
+"""
+
+from oxide.codegen.frontend.library import (
+    array_methods,
+    containers,
+    functions,
+    iterators,
+    maths,
+    scalars,
+)
+
+__all__ = ["array_methods", "containers", "functions", "iterators", "maths", "scalars"]

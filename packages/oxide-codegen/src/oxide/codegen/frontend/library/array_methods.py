@@ -1,0 +1,135 @@
+"""Makes per-thread arrays, and gives every array its attributes and methods."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from oxide import ir
+from oxide.codegen.frontend.context import Context, UnrollError
+from oxide.codegen.frontend.data import arrays, sequences
+from oxide.codegen.frontend.data.indices import integer
+from oxide.codegen.frontend.data.ownership import open_disjoint, require_whole, require_writable
+from oxide.codegen.frontend.faults import check
+from oxide.codegen.frontend.library.scalars import dtype_of
+from oxide.codegen.frontend.natives import attribute, handles, method
+from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
+from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
+from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.structure import python_type
+from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar, is_constant
+
+
+def lengths(cx: Context, shape: Any) -> tuple[Any, ...]:
+    """A shape, given as one length or several."""
+    given = (shape,) if kind_of(shape) else sequences.collect(cx, shape)
+    return tuple(integer(cx, length, "a length") for length in given)
+
+
+def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1) -> Array:
+    """A new, uninitialised array in local or shared memory."""
+    is_local, shape, dtype = operation == "local", lengths(cx, shape), dtype_of(cx, dtype)
+    name = "a per-thread array" if is_local else "a shared array"
+    if not is_constant(shape):
+        hint = "annotate the parameter that it comes from as `ox.Const[int]`"
+        raise UnrollError(f"the shape of {name} must be a constant", hint, cx.location)
+    if min(shape, default=0) < 0 or dtype.hasobject or not dtype.itemsize:
+        raise cx.error(f"there cannot be {name} of shape {shape} and dtype {dtype}")
+    # Never empty: a thread that goes on after a failed bounds check touches the first element.
+    size = math.prod(max(length, 1) for length in shape) * dtype.itemsize
+    space = ir.LOCAL if is_local else ir.SHARED
+    pointer = cx.value(operation, [], space, bytes=size, align=max(align, dtype.alignment))
+    provenance = Provenance(name, "mut", cx.clock if is_local else -1)
+    strides = arrays.contiguous_strides(cx, shape, dtype.itemsize)
+    return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
+
+
+@handles(np.full)
+def _full(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Array:
+    array = allocate(cx, "local", shape, python_type(fill_value) if dtype is None else dtype)
+    arrays.assign(cx, array, fill_value)
+    return array
+
+
+handles(np.zeros)(lambda cx, shape, dtype=float: _full(cx, shape, 0, dtype))
+handles(np.ones)(lambda cx, shape, dtype=float: _full(cx, shape, 1, dtype))
+handles(np.empty)(lambda cx, shape, dtype=float: allocate(cx, "local", shape, dtype))
+
+
+def size(cx: Context, shape: tuple[Any, ...]) -> Any:
+    return functools.reduce(functools.partial(multiply, cx), shape, 1)
+
+
+attribute(np.ndarray, "shape")(lambda cx, array: array.shape)
+attribute(np.ndarray, "strides")(lambda cx, array: array.strides)
+attribute(np.ndarray, "ndim")(lambda cx, array: len(array.shape))
+attribute(np.ndarray, "size")(lambda cx, array: size(cx, array.shape))
+attribute(np.ndarray, "dtype")(lambda cx, array: array.dtype)
+attribute(np.ndarray, "itemsize")(lambda cx, array: array.dtype.itemsize)
+
+
+@attribute(np.ndarray, "T")
+@method(np.ndarray, "transpose")
+def _transpose(cx: Context, array: Array, *axes: Any) -> Array:
+    require_whole(cx, array)
+    ndim = len(array.shape)
+    order = lengths(cx, axes[0] if len(axes) == 1 else axes) or tuple(reversed(range(ndim)))
+    if not is_constant(order) or sorted(axis + ndim * (axis < 0) for axis in order) != [
+        *range(ndim)
+    ]:
+        raise cx.error(f"`transpose` needs each of the {ndim} axes once, as constants")
+    shape, strides = (
+        tuple(sizes[axis] for axis in order) for sizes in (array.shape, array.strides)
+    )
+    return replace(array, shape=shape, strides=strides)
+
+
+@method(np.ndarray, "fill")
+def _fill(cx: Context, array: Array, value: Any) -> None:
+    require_whole(cx, array)
+    require_writable(cx, array)
+    arrays.assign(cx, array, value)
+
+
+@method(np.ndarray, "reshape")
+def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
+    require_whole(cx, array)
+    total, new = size(cx, array.shape), list(lengths(cx, shape[0] if len(shape) == 1 else shape))
+    free = [
+        axis for axis, length in enumerate(new) if not isinstance(length, Scalar) and length == -1
+    ]
+    if free:
+        known = size(cx, (*new[: free[0]], *new[free[0] + 1 :]))
+        check(cx, compare(cx, "gt", known, 0), ValueError, "cannot infer a length in this reshape")
+        new[free[0]] = binary(cx, "floordiv", total, known)
+    fits = compare(cx, "eq", size(cx, tuple(new)), total)
+    for length in new:
+        fits = both(cx, fits, compare(cx, "ge", length, 0))
+    check(cx, fits, ValueError, "cannot reshape: the new shape has another number of elements")
+
+    step = array.strides[0] if len(array.shape) == 1 else array.dtype.itemsize
+    expected = arrays.contiguous_strides(cx, array.shape, step)
+    for length, stride, wanted in zip(array.shape, array.strides, expected, strict=True):
+        matters = both(cx, compare(cx, "gt", length, 1), compare(cx, "gt", total, 0))
+        has_gaps = both(cx, matters, compare(cx, "ne", stride, wanted))
+        fits = both(cx, fits, negate(cx, has_gaps))
+    check(cx, fits, ValueError, "cannot reshape an array that is not contiguous without a copy")
+    # A thread that goes on after those checks must not reach beyond the array.
+    strides = [select(cx, fits, stride, 0) for stride in arrays.contiguous_strides(cx, new, step)]
+    return replace(array, shape=tuple(new), strides=tuple(strides))
+
+
+@method(np.ndarray, "chunk")
+def _chunk(cx: Context, array: Array, index: Any, size: Any) -> Array:
+    if not isinstance(size, int) or size < 1:
+        raise cx.error("the size of a chunk must be a positive constant")
+    if array.provenance.access == "disjoint":
+        array = open_disjoint(cx, array, [index], size)
+    position = integer(cx, index, "a chunk's index")
+    check(cx, compare(cx, "ge", position, 0), IndexError, "a chunk's index cannot be negative")
+    # Clipped first, so that the product cannot wrap round into another thread's chunk.
+    start = multiply(cx, extreme(cx, "min", position, (1 << 62) // size), size)
+    bounds = Record(slice, {"start": start, "stop": add(cx, start, size), "step": None})
+    return arrays.view(cx, array, bounds)[0]

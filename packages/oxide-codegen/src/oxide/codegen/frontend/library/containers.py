@@ -1,0 +1,142 @@
+"""`range`, `tuple`, `list` and `dict`, and their methods."""
+
+from typing import Any
+
+from oxide.codegen.frontend.context import Context, UnrollError
+from oxide.codegen.frontend.data import sequences, subscripts
+from oxide.codegen.frontend.data.indices import integer
+from oxide.codegen.frontend.faults import check, fail, literal
+from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.natives import METHODS, handles, method
+from oxide.codegen.frontend.numbers.comparison import compare
+from oxide.codegen.frontend.values import Fields, Record, is_constant
+
+handles(len)(subscripts.length)
+
+
+def _bounded(cls: type, *bounds: Any) -> Any:
+    if is_constant(bounds):
+        return cls(*bounds)
+    return Record(cls, dict(zip(("start", "stop", "step"), bounds, strict=True)))
+
+
+@handles(range)
+def _range(cx: Context, first: Any, stop: Any = None, step: Any = 1, /) -> Any:
+    given = (0, first, step) if stop is None else (first, stop, step)
+    bounds = [integer(cx, bound, "a bound of `range`", allow_bool=True) for bound in given]
+    check(cx, compare(cx, "ne", bounds[2], 0), ValueError, "range() arg 3 must not be zero")
+    return _bounded(range, *bounds)
+
+
+@handles(slice)
+def _slice(cx: Context, first: Any, /, *rest: Any) -> Any:
+    return _bounded(slice, *((first, *rest, None)[:3] if rest else (None, first, None)))
+
+
+@handles(tuple)
+def _tuple(cx: Context, iterable: Any = (), /) -> Any:
+    return each(cx, iterable, lambda option: sequences.collect(cx, option))
+
+
+@handles(list)
+def _list(cx: Context, iterable: Any = (), /) -> Any:
+    return cx.new_mutable(list, _tuple(cx, iterable))
+
+
+@handles(dict)
+def _dict(cx: Context, source: Any = (), /, **more: Any) -> Any:
+    items = sequences.entries(cx, source)
+    if items is None:
+        pairs = (sequences.collect(cx, pair) for pair in sequences.collect(cx, source))
+        items = {sequences.constant_dict_key(cx, key): value for key, value in pairs}
+    return cx.new_mutable(dict, Fields(items | more))
+
+
+def _editing(name: str, constants: int = 0) -> None:
+    """Define a method of `list` that Python's own can do, given this many leading constants."""
+
+    def edit(cx: Context, owner: Any, *args: Any) -> Any:
+        if not is_constant(args[:constants]):
+            raise UnrollError(f"the position given to `{name}` must be a constant", "", cx.location)
+        items = list(sequences.collect(cx, owner))
+        try:
+            result = getattr(items, name)(*args)
+        except IndexError as error:
+            fail(cx, IndexError, literal(str(error)))
+        except TypeError as error:
+            raise cx.python_error(TypeError, str(error)) from None
+        sequences.replace_contents(cx, owner, tuple(items))
+        return result
+
+    method(list, name)(edit)
+
+
+for _name in ("append", "reverse", "clear"):
+    _editing(_name)
+for _name in ("insert", "pop"):
+    _editing(_name, constants=1)
+
+
+def _extend(items: list[Any], more: Any) -> None:
+    items += more
+
+
+def _sort(items: list[Any], *, key: Any = None, reverse: bool = False) -> None:
+    items[:] = sorted(items, key=key, reverse=reverse)
+
+
+def _count(items: Any, wanted: Any) -> int:
+    return sum(1 if item == wanted else 0 for item in items)
+
+
+def _index(items: Any, wanted: Any) -> int:
+    for position, item in enumerate(items):
+        if item == wanted:
+            return position
+    raise ValueError("the value is not in the sequence")
+
+
+def _replace(record: Any, /, **changes: Any) -> Any:
+    return type(record)(**{**dict(zip(type(record)._fields, record, strict=True)), **changes})
+
+
+def _update(items: dict[Any, Any], source: Any = (), /, **more: Any) -> None:
+    for key, value in dict(source, **more).items():
+        items[key] = value
+
+
+METHODS.update({
+    (list, "extend"): _extend,
+    (list, "sort"): _sort,
+    (list, "copy"): list,
+    (dict, "copy"): dict,
+    (dict, "update"): _update,
+    (tuple, "_replace"): _replace,
+    **{(cls, "count"): _count for cls in (tuple, list)},
+    **{(cls, "index"): _index for cls in (tuple, list)},
+})  # fmt: skip
+
+
+def _entries(cx: Context, owner: Any) -> dict[Any, Any]:
+    return sequences.entries(cx, owner) or {}
+
+
+method(dict, "keys")(lambda cx, owner: tuple(_entries(cx, owner)))
+method(dict, "values")(lambda cx, owner: tuple(_entries(cx, owner).values()))
+method(dict, "items")(lambda cx, owner: tuple(_entries(cx, owner).items()))
+
+
+@method(dict, "get")
+def _get(cx: Context, owner: Any, key: Any, default: Any = None, /) -> Any:
+    items = _entries(cx, owner)
+    return each(cx, key, lambda option: sequences.look_up(cx, items, option, lambda: default))
+
+
+@method(dict, "pop")
+def _pop(cx: Context, owner: Any, key: Any, /, *default: Any) -> Any:
+    items = dict(_entries(cx, owner))
+    if sequences.constant_dict_key(cx, key) not in items:
+        return default[0] if default else subscripts.get_item(cx, owner, key)
+    value = items.pop(key)
+    sequences.replace_contents(cx, owner, Fields(items))
+    return value

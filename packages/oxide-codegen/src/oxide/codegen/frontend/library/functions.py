@@ -1,0 +1,118 @@
+"""Built-in functions about objects and functions, and `operator`, `functools` and `dataclasses`."""
+
+import dataclasses
+import functools
+import operator
+import typing
+from typing import Any
+
+from oxide.codegen.frontend import variables
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data import attributes, operators, subscripts, text
+from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.guards import MISSING
+from oxide.codegen.frontend.natives import handles
+from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
+from oxide.codegen.frontend.numbers.comparison import negate
+from oxide.codegen.frontend.structure import describe, python_type
+from oxide.codegen.frontend.values import Closure, Partial, Record, Value
+
+_UNARY = ("neg", "pos", "invert", "abs")
+
+for _name in SYMBOLS:
+    _function = getattr(operator, f"__{_name}__")
+    if _name in _UNARY:
+        handles(_function)(lambda cx, a, /, *, name=_name: operators.unary(cx, name, a))
+        continue
+    handles(_function)(lambda cx, a, b, /, *, name=_name: operators.binary(cx, name, a, b))
+    if _in_place := getattr(operator, f"i{_name}", None):
+        handles(_in_place)(
+            lambda cx, a, b, /, *, name=_name: operators.binary(cx, name, a, b, in_place=True)
+        )
+
+handles(abs)(lambda cx, value, /: operators.unary(cx, "abs", value))
+handles(bool, operator.truth)(lambda cx, value=False, /: cx.truth(value))
+handles(operator.not_)(lambda cx, value, /: negate(cx, cx.truth(value)))
+handles(operator.is_)(operators.identical)
+handles(operator.is_not)(lambda cx, a, b, /: negate(cx, operators.identical(cx, a, b)))
+handles(operator.contains)(operators.contains)
+handles(operator.getitem)(subscripts.get_item)
+handles(operator.setitem)(subscripts.set_item)
+handles(operator.call)(lambda cx, function, /, *args, **kwargs: cx.call(function, *args, **kwargs))
+handles(functools.partial)(lambda cx, function, /, *args, **kwargs: Partial(function, args, kwargs))
+handles(typing.cast)(lambda cx, annotation, value, /: value)
+handles(type)(lambda cx, value, /: each(cx, value, python_type))
+handles(str)(lambda cx, value="", /: text.formatted(cx, value, "s"))
+handles(repr)(lambda cx, value, /: text.formatted(cx, value, "r"))
+handles(format)(lambda cx, value, spec="", /: text.formatted(cx, value, "", spec))
+handles(object.__init__)(lambda cx, instance, /: None)
+handles(object.__setattr__)(attributes.set_field)
+
+
+@handles(isinstance)
+def _isinstance(cx: Context, value: Any, classes: Any, /) -> Any:
+    return each(cx, value, lambda option: cx.call_on_host(issubclass, python_type(option), classes))
+
+
+@handles(callable)
+def _callable(cx: Context, value: Any, /) -> Any:
+    def test(option: Any) -> bool:
+        if isinstance(option, Value) and not isinstance(option, Closure | Partial):
+            return attributes.special_method(cx, option, "__call__") is not None
+        return isinstance(option, Value) or callable(option)
+
+    return each(cx, value, test)
+
+
+def _attribute_name(cx: Context, name: Any) -> str:
+    if not isinstance(name, str):
+        raise cx.error(f"an attribute's name must be a constant string, not {describe(name)}")
+    return name
+
+
+@handles(getattr)
+def _getattr(cx: Context, owner: Any, name: Any, default: Any = MISSING, /) -> Any:
+    def find(option: Any) -> Any:
+        found = attributes.find_attribute(cx, option, _attribute_name(cx, name))
+        return default if found is MISSING else found
+
+    return (
+        cx.attribute(owner, _attribute_name(cx, name))
+        if default is MISSING
+        else each(cx, owner, find)
+    )
+
+
+@handles(hasattr)
+def _hasattr(cx: Context, owner: Any, name: Any, /) -> Any:
+    name = _attribute_name(cx, name)
+    return each(
+        cx, owner, lambda option: attributes.find_attribute(cx, option, name) is not MISSING
+    )
+
+
+@handles(setattr)
+def _setattr(cx: Context, owner: Any, name: Any, value: Any, /) -> None:
+    attributes.set_attribute(cx, owner, _attribute_name(cx, name), value)
+
+
+@handles(super)
+def _super(cx: Context, after: Any = None, instance: Any = None, /) -> Record:
+    if after is None:
+        parameters = cx.frame.function.definition.positional
+        if not parameters or variables.place_of(cx, "__class__") is None:
+            raise cx.error("`super()` needs arguments outside a method")
+        after, instance = variables.load(cx, "__class__"), variables.load(cx, parameters[0])
+    return Record(super, {"after": after, "self": instance})
+
+
+@handles(dataclasses.replace)
+def _replace(cx: Context, instance: Any, /, **changes: Any) -> Any:
+    def copy(option: Any) -> Any:
+        cls = python_type(option)
+        if not dataclasses.is_dataclass(cls):
+            raise cx.python_error(TypeError, f"`replace` needs a dataclass, not {describe(option)}")
+        kept = {f.name: cx.attribute(option, f.name) for f in dataclasses.fields(cls) if f.init}
+        return cx.call(cls, **kept | changes)
+
+    return each(cx, instance, copy)

@@ -1,0 +1,90 @@
+"""The annotations and markers that the frontend itself has to understand."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
+
+import numpy as np
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.iteration import Unrolled
+from oxide.codegen.frontend.natives import handles
+from oxide.codegen.frontend.structure import python_type
+from oxide.codegen.frontend.values import Record
+from oxide.runtime.abi import Access
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar as _DefaultingTypeVar
+
+    Element = _DefaultingTypeVar("Element", default=Any)
+else:
+    Element = TypeVar("Element")
+
+T = TypeVar("T")
+
+
+class _ArrayAnnotation(Generic[Element]):
+    if TYPE_CHECKING:
+        shape: tuple[int, ...]
+        strides: tuple[int, ...]
+        ndim: int
+        size: int
+        itemsize: int
+        dtype: np.dtype[Any]
+
+        def __len__(self) -> int: ...
+        def __getitem__(self, key: Any) -> Any: ...
+        def chunk(self, index: int, size: int) -> Any: ...
+
+
+class Array(_ArrayAnnotation[Element]):
+    """Annotates an array that the kernel only reads. `Array[ox.f32]` also demands a dtype."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def T(self) -> Any: ...  # noqa: N802
+        def __iter__(self) -> Iterator[Any]: ...
+        def reshape(self, *shape: Any) -> Any: ...
+        def transpose(self, *axes: Any) -> Any: ...
+
+
+class Mut(Array[Element]):
+    """Annotates an array that the kernel may read and write anywhere, as if it had no annotation."""
+
+    if TYPE_CHECKING:
+
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+        def fill(self, value: Any) -> None: ...
+
+
+class Disjoint(_ArrayAnnotation[Element]):
+    """Annotates an array of which each thread reaches only its own part, by an owned index."""
+
+    if TYPE_CHECKING:
+
+        def __setitem__(self, key: Any, value: Any) -> None: ...
+
+
+ACCESS: dict[Any, Access] = {Array: "read", Mut: "mut", Disjoint: "disjoint"}
+
+CONSTANT = "oxide.Const"
+Const = Annotated[T, CONSTANT]
+"""`Const[int]` annotates an argument that is a constant: the kernel is compiled for each value."""
+
+
+def unroll(iterable: Iterable[T]) -> Iterable[T]:
+    """Make a loop's body once for each item, so that the item is a constant in that copy.
+
+    Raises `CompileError` for a `range` whose bounds are known only at run time.
+    """
+    return iterable
+
+
+@handles(unroll)
+def _unroll(cx: Context, iterable: Any) -> Record:
+    if python_type(iterable) is range and not isinstance(iterable, range):
+        raise cx.error(
+            "`unroll` needs a range whose bounds are constants",
+            "annotate the parameter that they come from as `ox.Const[int]`, or drop `unroll`",
+        )
+    return Record(Unrolled, {"iterable": iterable})

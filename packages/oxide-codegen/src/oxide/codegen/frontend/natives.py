@@ -1,0 +1,73 @@
+"""The intrinsic protocol: functions that the compiler implements, rather than inlines.
+
+A handler takes the `Context`, then the call's arguments as values.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.structure import ByIdentity
+
+P = ParamSpec("P")
+Handler = Callable[..., Any]
+H = TypeVar("H", bound=Handler)
+
+_HANDLERS: dict[ByIdentity, Handler] = {}
+METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
+"""The methods of built-in classes, as functions of `self`."""
+PROPERTIES: dict[tuple[type, str], Handler] = {}
+
+
+def handler_of(function: Any) -> Handler | None:
+    return _HANDLERS.get(ByIdentity(function))
+
+
+def handles(*functions: Any) -> Callable[[H], H]:
+    """In a kernel, calling any of `functions` runs the decorated handler."""
+
+    def register(handler: H) -> H:
+        _HANDLERS.update(dict.fromkeys(map(ByIdentity, functions), handler))
+        return handler
+
+    return register
+
+
+def substitute(function: Any, replacement: Callable[..., Any]) -> None:
+    """In a kernel, calling `function` inlines `replacement`."""
+    handles(function)(lambda cx, /, *args, **kwargs: cx.call(replacement, *args, **kwargs))
+
+
+def primitive(handler: Callable[Concatenate[Context, P], Any]) -> Callable[P, Any]:
+    """A function that exists only inside kernels."""
+
+    @functools.wraps(handler)
+    def on_host(*args: P.args, **kwargs: P.kwargs) -> Any:
+        raise RuntimeError("this works only inside a kernel: launch one with `k.over(n)(...)`")
+
+    handles(on_host)(handler)
+    return on_host
+
+
+def method(classes: type | tuple[type, ...], name: str) -> Callable[[H], H]:
+    """Make the decorated handler a method of built-in classes."""
+
+    def register(handler: H) -> H:
+        function = primitive(handler)
+        for cls in classes if isinstance(classes, tuple) else (classes,):
+            METHODS[cls, name] = function
+        return handler
+
+    return register
+
+
+def attribute(classes: type | tuple[type, ...], name: str) -> Callable[[H], H]:
+    """Make the decorated handler a read-only attribute of built-in classes."""
+
+    def register(handler: H) -> H:
+        for cls in classes if isinstance(classes, tuple) else (classes,):
+            PROPERTIES[cls, name] = handler
+        return handler
+
+    return register

@@ -1,0 +1,83 @@
+"""The types that a number can have, as Python, NumPy and the IR each name them."""
+
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from oxide import ir
+from oxide.codegen.frontend.values import Scalar
+
+
+class Kind(NamedTuple):
+    """An IR type, and whether it stands for a Python number, which adapts to a NumPy one."""
+
+    type: ir.Type
+    weak: bool = False
+
+    @property
+    def python_type(self) -> Any:
+        return _PYTHON_TYPES[self.type] if self.weak else NUMPY_TYPES[self.type]
+
+    def __str__(self) -> str:
+        return str(self.python_type.__name__) if self.weak else self.type.name
+
+
+BOOL, INT, FLOAT = (Kind(type, weak=True) for type in (ir.BOOL, ir.I64, ir.F64))
+
+NUMPY_TYPES: dict[ir.Type, Any] = {
+    ir.BOOL: np.bool_,
+    ir.I8: np.int8,
+    ir.I16: np.int16,
+    ir.I32: np.int32,
+    ir.I64: np.int64,
+    ir.U8: np.uint8,
+    ir.U16: np.uint16,
+    ir.U32: np.uint32,
+    ir.U64: np.uint64,
+    ir.F8E4M3: ml_dtypes.float8_e4m3fn,
+    ir.F8E5M2: ml_dtypes.float8_e5m2,
+    ir.BF16: ml_dtypes.bfloat16,
+    ir.F16: np.float16,
+    ir.F32: np.float32,
+    ir.F64: np.float64,
+}
+_PYTHON_TYPES = {ir.BOOL: bool, ir.I64: int, ir.F64: float}
+_BY_DTYPE = {np.dtype(scalar): type for type, scalar in NUMPY_TYPES.items()}
+
+KINDS: dict[type, Kind] = {
+    **{scalar: Kind(type) for type, scalar in NUMPY_TYPES.items()},
+    **{scalar: Kind(_BY_DTYPE[np.dtype(scalar)]) for scalar in (np.longlong, np.ulonglong)},
+    **{kind.python_type: kind for kind in (BOOL, INT, FLOAT)},
+}
+"""The kind of each class of number."""
+
+
+def type_of_dtype(dtype: np.dtype[Any]) -> ir.Type | None:
+    return _BY_DTYPE.get(dtype)
+
+
+def kind_of(value: Any) -> Kind | None:
+    """The kind of a real number, constant or not; `None` for anything else."""
+    if isinstance(value, Scalar):
+        return None if value.type.is_pointer else Kind(value.type, value.weak)
+    kind = KINDS.get(type(value))
+    if kind is None and isinstance(value, int | float):
+        return INT if isinstance(value, int) else FLOAT
+    return kind
+
+
+def number_kind(value: Any) -> Kind:
+    """The kind of what is known to be a number."""
+    kind = kind_of(value)
+    assert kind is not None
+    return kind
+
+
+def is_python_constant(value: Any) -> bool:
+    """Whether a number is a constant that has not met a type yet."""
+    return not isinstance(value, Scalar | np.generic)
+
+
+def integer_type(signed: bool, bits: int) -> ir.Type:
+    return ir.TYPES[f"{'i' if signed else 'u'}{bits}"]

@@ -1,0 +1,166 @@
+"""What a specialisation is compiled for, and the parameters that follow from it.
+
+A signature has a node for each argument: an `ArraySpec`, the class of a number, a `Fixed`
+constant, or a `Compound` of more nodes. Its leaves, in order, are the kernel's parameters.
+"""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oxide import ir
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
+from oxide.codegen.frontend.source.finder import find_definition
+from oxide.codegen.frontend.structure import constant_key
+from oxide.codegen.frontend.values import (
+    Array,
+    Closure,
+    Fields,
+    Mutable,
+    Partial,
+    Provenance,
+    Record,
+    Scalar,
+    Slot,
+)
+from oxide.runtime.abi import VECTOR_BYTES, Access, ArrayParam, ArraySpec, Param, ScalarParam
+
+Node = Hashable
+
+
+class Fixed:
+    """An argument that is part of the signature."""
+
+    __slots__ = ("key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.key = value, constant_key(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fixed) and other.key == self.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+class Compound(NamedTuple):
+    """An argument with others inside."""
+
+    form: Any
+    """`tuple`, `Record`, `Mutable`, `Partial` or `FunctionType`."""
+    facts: Any
+    """The class; for a function, its code, its globals and how many parts are captured."""
+    names: tuple[Any, ...]
+    parts: tuple[Node, ...]
+
+
+class Argument(NamedTuple):
+    """One of the kernel function's parameters, with what was passed for it."""
+
+    name: str
+    kind: Any
+    """As `inspect.Parameter` has it."""
+    node: Node
+    access: Access
+
+
+class Parameters:
+    """Adds parameters to a kernel, and makes the values that its body sees."""
+
+    def __init__(self, cx: Context) -> None:
+        self.cx = cx
+        self.params: list[Param] = []
+        self.pointers: dict[ir.Value, int] = {}
+        """The position in `params` of the array that each pointer parameter belongs to."""
+
+    def value(self, node: Any, name: str, access: Access) -> Any:
+        if isinstance(node, Fixed):
+            return self.cx.lift(node.value, name)
+        if isinstance(node, ArraySpec):
+            return self.array(node, name, access)
+        if not isinstance(node, Compound):
+            kind = KINDS[node]
+            self.params.append(ScalarParam(name, np.dtype(NUMPY_TYPES[kind.type])))
+            return Scalar(self._add(kind.type, name=name), kind.weak)
+        is_indexed = node.form is tuple or node.facts in (list, dict)
+        parts = {
+            label: self.value(
+                part, f"{name}[{label!r}]" if is_indexed else f"{name}.{label}", access
+            )
+            for label, part in zip(node.names, node.parts, strict=True)
+        }
+        return self._compound(node, parts, name)
+
+    def _compound(self, node: Compound, parts: dict[Any, Any], name: str) -> Any:
+        values = tuple(parts.values())
+        if node.form is tuple:
+            return values
+        if node.form is Record:
+            return Record(node.facts, parts)
+        if node.form is Mutable:
+            return Mutable(
+                node.facts, self._copy(values if node.facts is list else Fields(parts), name)
+            )
+        if node.form is Partial:
+            keywords = {label: value for label, value in parts.items() if isinstance(label, str)}
+            return Partial(values[0], values[1 : len(values) - len(keywords)], keywords)
+        assert node.form is FunctionType
+        code, namespace, captured = node.facts
+        try:
+            definition = find_definition(code.object, namespace.object)
+        except CompileError as error:
+            raise self.cx.error(error.problem, error.hint) from None
+        cells = {label: self._copy(parts[label], name) for label in node.names[:captured]}
+        defaults = {label: parts[label] for label in node.names[captured:]}
+        return Closure(definition, namespace.object, dict(cells), defaults)
+
+    def _copy(self, value: Any, name: str) -> Slot:
+        slot = Slot(value, -1)
+        self.cx.copies[slot] = name
+        return slot
+
+    def array(self, spec: ArraySpec, name: str, access: Access) -> Array:
+        itemsize, alignment = spec.dtype.itemsize, spec.dtype.alignment
+        align = math.lcm(VECTOR_BYTES, alignment) if spec.aligned else alignment
+        pointer = self._add(ir.GLOBAL, name=name, align=align)
+        self.pointers[pointer] = len(self.params)
+        self.params.append(ArrayParam(name, spec, access, written=False))
+        shape = [Scalar(self._add(ir.I64, length=True), weak=True) for _ in range(spec.ndim)]
+        strides: list[Any] = [
+            Scalar(self._add(ir.I64, multiple_of=align), weak=True) for _ in shape
+        ]
+        if spec.unit_axis is not None:
+            strides[spec.unit_axis] = itemsize
+        provenance = Provenance(name, access, -1)
+        array = Array(
+            Scalar(pointer), spec.dtype, tuple(shape), tuple(strides), provenance, alignment
+        )
+        self.cx.arrays[pointer] = array
+        return array
+
+    def _add(self, type: ir.Type, **attributes: Any) -> ir.Parameter:
+        parameter = ir.Parameter(type, attributes)
+        self.cx.kernel.parameters.append(parameter)
+        self.cx.births[parameter] = -1
+        return parameter
+
+    def finish(self) -> tuple[Param, ...]:
+        """Note which arrays are written, and which the compiler may take to be apart."""
+        written = ir.analysis.written_parameters(self.cx.kernel)
+        arrays = {}
+        for pointer, position in self.pointers.items():
+            param = self.params[position]
+            assert isinstance(pointer, ir.Parameter) and isinstance(param, ArrayParam)
+            arrays[pointer] = param
+            self.params[position] = dataclasses.replace(param, written=pointer in written)
+        # A launch proves that a Disjoint overlaps nothing. Any other written array might.
+        if all(arrays[pointer].access == "disjoint" for pointer in written):
+            for pointer in arrays:
+                pointer.attributes |= {"noalias": True, "readonly": pointer not in written}
+        return tuple(self.params)

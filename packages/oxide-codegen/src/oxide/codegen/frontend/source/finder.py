@@ -1,0 +1,162 @@
+"""Finds the syntax of a running function, and proves that it is the right one.
+
+A file can be edited under a running process, so the text is compiled again and the result
+compared with the function's own code object.
+"""
+
+import __future__
+
+import ast
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.source.definition import Definition, FunctionNode
+
+_FUTURE_FLAGS = __future__.annotations.compiler_flag
+_INTERNAL_MODULES = ("oxide.lang", "oxide.codegen.frontend")
+_found: dict[tuple[str, CodeType], Definition] = {}
+
+
+def remember_source(code: CodeType, namespace: dict[str, Any]) -> None:
+    """Read the function's file now, before anyone has had the time to edit it."""
+    linecache.checkcache(code.co_filename)
+    linecache.getlines(code.co_filename, namespace)
+
+
+def find_definition(code: CodeType, namespace: dict[str, Any]) -> Definition:
+    """The definition that `code` was compiled from. Raises a `CompileError` with no location."""
+    key = (code.co_filename, code)
+    if key not in _found:
+        node, owner = _find(code, namespace)
+        internal = str(namespace.get("__name__")).startswith(_INTERNAL_MODULES)
+        _found[key] = Definition(node, code.co_filename, owner, internal)
+    return _found[key]
+
+
+def _find(code: CodeType, namespace: dict[str, Any]) -> tuple[FunctionNode, str | None]:
+    text = ""
+    for _ in ("as it was first read", "as it is now"):
+        text = "".join(linecache.getlines(code.co_filename, namespace)) or text
+        found = _match(_parse(text, code.co_filename), code, namespace) if text else None
+        if found:
+            return found
+        linecache.checkcache(code.co_filename)
+    if not text:
+        raise CompileError(
+            f"the source of `{code.co_name}` is not available ({code.co_filename})",
+            "define it in a file or a notebook cell: Python keeps no text for `exec`, `python -c`"
+            " or the plain prompt",
+        )
+    raise CompileError(
+        f"{code.co_filename} no longer holds the `{code.co_name}` that is running"
+        f" (it was at line {code.co_firstlineno})",
+        "the file has changed since it was imported: reload the module, or restart Python",
+    )
+
+
+class _File:
+    """One version of one file."""
+
+    def __init__(self, text: str, name: str, tree: ast.Module) -> None:
+        self.text, self.name, self.tree = text, name, tree
+        self.functions: dict[int, list[tuple[FunctionNode, str | None, ast.stmt]]] = {}
+        self._compiled: dict[tuple[object, ...], set[CodeType]] = {}
+        for statement in tree.body:
+            for node, owner in _functions(statement):
+                decorators = getattr(node, "decorator_list", [])
+                line = min([node.lineno, *(decorator.lineno for decorator in decorators)])
+                self.functions.setdefault(line, []).append((node, owner, statement))
+
+    def compiled(self, statement: ast.stmt | None, flags: int, pytest: Any) -> set[CodeType]:
+        """The functions of the whole file, or of one statement as a notebook compiles it."""
+        key = (statement, flags, pytest)
+        if key not in self._compiled:
+            tree = ast.Module([statement], []) if statement else self.tree
+            if pytest is not None:
+                tree = ast.parse(self.text)
+                pytest.rewrite_asserts(tree, self.text.encode(), self.name)
+            flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            with warnings.catch_warnings(action="ignore"):
+                module = compile(tree, self.name, "exec", flags, dont_inherit=True)
+            self._compiled[key] = set(_nested_code(module))
+        return self._compiled[key]
+
+
+@functools.lru_cache(maxsize=128)
+def _parse(text: str, name: str) -> _File:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        tree = ast.Module([], [])
+    return _File(text, name, tree)
+
+
+def _functions(root: ast.AST) -> Iterator[tuple[FunctionNode, str | None]]:
+    """Each function under `root`, with the name of the class around it."""
+    pending: list[tuple[ast.AST, str | None]] = [(root, None)]
+    while pending:
+        node, owner = pending.pop()
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            yield node, owner
+        inner = node.name if isinstance(node, ast.ClassDef) else owner
+        pending += [(child, inner) for child in ast.iter_child_nodes(node)]
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested_code(constant)
+
+
+def _match(
+    file: _File, code: CodeType, namespace: dict[str, Any]
+) -> tuple[FunctionNode, str | None] | None:
+    candidates = [
+        candidate
+        for candidate in file.functions.get(code.co_firstlineno, [])
+        if getattr(candidate[0], "name", "<lambda>") == code.co_name
+    ]
+    if len(candidates) > 1:
+        candidates = _by_position(candidates, code)
+    if not candidates:
+        return None
+    node, owner, statement = candidates[0]
+    flags = code.co_flags & _FUTURE_FLAGS
+    # pytest rewrites the asserts of a test module, and leaves its rewriter under this name.
+    ways = [(statement, None), (None, namespace.get("@pytest_ar"))]
+    try:
+        matches = any(code in file.compiled(part, flags, pytest) for part, pytest in ways)
+    except SyntaxError:
+        return None
+    return (node, owner) if matches else None
+
+
+def _by_position(candidates: list[Any], code: CodeType) -> list[Any]:
+    """Of several lambdas on a line, the one with the smallest body that spans all of `code`."""
+    spans = [
+        ((line, column), (end_line, end_column))
+        for line, end_line, column, end_column in code.co_positions()
+        if end_column and column is not None
+    ]
+    if not spans:
+        raise CompileError(
+            f"cannot tell the lambdas on line {code.co_firstlineno} of {code.co_filename} apart",
+            "put each on a line of its own",
+        )
+
+    def extent(node: Any) -> tuple[Any, Any]:
+        return (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+
+    def spans_code(node: Any) -> bool:
+        start, end = extent(node.body)
+        return all(start <= first and last <= end for first, last in spans)
+
+    fitting = [candidate for candidate in candidates if spans_code(candidate[0])]
+    return sorted(fitting, key=lambda candidate: extent(candidate[0].body)[0], reverse=True)

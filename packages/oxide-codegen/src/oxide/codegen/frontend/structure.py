@@ -1,0 +1,186 @@
+"""What every value is made of, for the code that has to treat all values alike."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.values import (
+    UNBOUND,
+    Array,
+    Closure,
+    Fields,
+    Generator,
+    Mutable,
+    Partial,
+    Record,
+    Scalar,
+    Text,
+    Union,
+    Value,
+)
+
+Parts = tuple[tuple[Any, ...], Sequence[Any]]
+"""A key that two values of one shape share, and the values inside."""
+
+
+def is_frozen_dataclass(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
+
+
+def is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def as_record(value: Any) -> Record | None:
+    """`value` as a `Record`, if it is one or is a constant of an immutable class."""
+    cls: Any = type(value)
+    if cls is Record:
+        return value  # type: ignore[no-any-return]
+    if cls in (range, slice):
+        return Record(cls, {"start": value.start, "stop": value.stop, "step": value.step})
+    if cls in (complex, np.complex64, np.complex128):
+        return Record(cls, {"real": value.real, "imag": value.imag})
+    if is_named_tuple(cls):
+        return Record(cls, dict(zip(cls._fields, value, strict=True)))
+    if is_frozen_dataclass(cls):
+        return Record(cls, {f.name: getattr(value, f.name) for f in dataclasses.fields(cls)})
+    return None
+
+
+def take_apart(value: Any) -> Parts | None:
+    """The inverse of `put_together`; `None` for a value with nothing inside."""
+    match value:
+        case Array():
+            parts = (value.pointer, value.shape, value.strides, value.provenance)
+            return (Array, value.dtype, len(value.shape), value.align, value.pointer.type), parts
+        case Mutable():
+            return (Mutable, value.cls), (value.contents,)
+        case Fields():
+            return (Fields, *value.items), list(value.items.values())
+        case Closure():
+            names = tuple(value.cells), tuple(value.defaults)
+            key = (Closure, value.definition, ByIdentity(value.namespace), *names)
+            return key, (*value.cells.values(), *value.defaults.values())
+        case Partial():
+            return (Partial, id(code_of(value))), (value.function, value.args, Fields(value.kwargs))
+        case Generator():
+            parts = (value.function, Fields(value.arguments), value.state)  # type: ignore[assignment]
+            return (Generator, value.function.definition), parts
+        case Text():
+            return (Text, value.template), value.values
+    if type(value) is tuple:
+        return (tuple, len(value)), value
+    record = as_record(value)
+    if record is None:
+        return None
+    return (Record, record.cls, *record.fields), list(record.fields.values())
+
+
+def put_together(key: tuple[Any, ...], parts: Sequence[Any]) -> Any:
+    form, *facts = key
+    if form is Array:
+        return Array(parts[0], facts[0], parts[1], parts[2], parts[3], facts[2])
+    if form is Mutable:
+        return Mutable(facts[0], parts[0])
+    if form is Fields:
+        return Fields(dict(zip(facts, parts, strict=True)))
+    if form is Closure:
+        definition, namespace, cells, defaults = facts
+        captured = dict(zip(cells, parts, strict=False))
+        given = dict(zip(defaults, parts[len(cells) :], strict=True))
+        return Closure(definition, namespace.object, captured, given)
+    if form is Partial:
+        return Partial(parts[0], parts[1], parts[2].items)
+    if form is Generator:
+        return Generator(parts[0], parts[1].items, parts[2])
+    if form is Text:
+        return Text(facts[0], tuple(parts))
+    if form is Record:
+        return Record(facts[0], dict(zip(facts[1:], parts, strict=True)))
+    return tuple(parts)
+
+
+def code_of(function: Any) -> Any:
+    """What a callable runs, apart from the values that it holds."""
+    while isinstance(function, Partial):
+        function = function.function
+    return function.definition if isinstance(function, Closure) else function
+
+
+class ByIdentity:
+    """Makes any object a key that is equal only to itself."""
+
+    __slots__ = ("object",)
+
+    def __init__(self, object: Any) -> None:
+        self.object = object
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, ByIdentity) and other.object is self.object
+
+    def __hash__(self) -> int:
+        return id(self.object)
+
+
+def constant_key(value: Any) -> Hashable:
+    """A key that two constants share only if no kernel could tell them apart."""
+    cls = type(value)
+    if cls in (int, bool, str, bytes) or isinstance(value, np.dtype):
+        return cls, value
+    if cls in (float, complex) or isinstance(value, np.generic):
+        return cls, np.array(value).tobytes()
+    if cls is frozenset:
+        return cls, frozenset(map(constant_key, value))
+    parts = None if isinstance(value, Value) else take_apart(value)
+    if parts is None:
+        return ByIdentity(value)
+    return parts[0], *map(constant_key, parts[1])
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two values are known to be one."""
+    if a is b:
+        return True
+    if isinstance(a, Scalar) and isinstance(b, Scalar):
+        return a.value is b.value and a.weak == b.weak and a.owned == b.owned
+    if isinstance(a, Union) and isinstance(b, Union):
+        return same(a.tag, b.tag) and same(a.options, b.options)
+    left, right = take_apart(a), take_apart(b)
+    if left is not None and right is not None:
+        return left[0] == right[0] and all(map(same, left[1], right[1]))
+    return constant_key(a) == constant_key(b)
+
+
+def python_type(value: Any) -> type:
+    """What `type(value)` would be in Python. Not for a `Union`."""
+    if isinstance(value, Record | Mutable):
+        return value.cls
+    if isinstance(value, Scalar):
+        kind = kind_of(value)
+        return kind.python_type if kind else object
+    return _STAND_INS.get(type(value), type(value))
+
+
+_STAND_INS: dict[type, type] = {
+    Array: np.ndarray,
+    Text: str,
+    Closure: type(python_type),
+    Partial: type(python_type),
+    Generator: type(value for value in ()),
+}
+
+
+def describe(value: Any) -> str:
+    """A value's type, for a message."""
+    if value is None or value is UNBOUND:
+        return "None" if value is None else "nothing"
+    if isinstance(value, Union):
+        return " or ".join(map(describe, value.options))
+    if isinstance(value, Array):
+        return f"a {len(value.shape)}-d array of {value.dtype}"
+    if type(value) is tuple:
+        return f"a tuple of {len(value)}"
+    return str(kind_of(value) or python_type(value).__name__)

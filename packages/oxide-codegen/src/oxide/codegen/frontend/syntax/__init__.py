@@ -1,0 +1,1 @@
+"""What each node of Python's syntax does."""

@@ -1,0 +1,171 @@
+"""The `kernel` decorator, and the object that it makes."""
+
+import functools
+import math
+import operator
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, TypedDict, Unpack, overload
+
+from oxide.codegen.frontend.context import Options
+from oxide.codegen.frontend.evaluator import translate
+from oxide.codegen.frontend.source.finder import remember_source
+from oxide.codegen.jit.arguments import Spec
+from oxide.codegen.jit.parameters import Parameters
+from oxide.codegen.jit.specialization import Specialization
+from oxide.codegen.target import Target
+from oxide.runtime import Device, default_device, view
+from oxide.runtime.abi import ArraySpec, Dim3, KernelImage
+from oxide.runtime.host import Launchable, try_view
+
+_MAX_THREADS = 1024
+_KEPT_PER_SIGNATURE = 8
+_WARN_AT_RECOMPILES = 16
+
+# LLVM and the evaluator's recursion limit are shared by the process.
+_compiling = threading.RLock()
+
+
+class Kernel(Launchable):
+    """A Python function that runs on a device, compiled once for each signature it is called with.
+
+    Launch it with `k.over(n)(...)`, `k[grid, block](...)` or `k.configure(...)(...)`.
+    """
+
+    def __init__(
+        self, function: Callable[..., None], options: Options, scope: dict[str, Any]
+    ) -> None:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"`kernel` decorates a plain function, not {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        remember_source(function.__code__, function.__globals__)
+        self.name, self.block, self.cluster = function.__name__, options.block, options.cluster
+        self._function, self._options = function, options
+        self._parameters = Parameters(function, scope)
+        self._variants: dict[tuple[Any, str], list[Specialization]] = {}
+        self._recompiles = 0
+
+    @property
+    def specializations(self) -> tuple[Specialization, ...]:
+        """The variants compiled so far."""
+        return tuple(variant for variants in list(self._variants.values()) for variant in variants)
+
+    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Specialization:
+        """Compile for these arguments without launching, which needs no GPU.
+
+        `ox.spec(...)` may stand for an array, and a class such as `ox.f32` for a number whose
+        parameter is annotated as one. `target` is by default the default device's.
+
+        Raises:
+            CompileError: The source cannot be compiled.
+            TypeError: The arguments do not suit the parameters.
+            ValueError: There is no such target.
+        """
+        chosen = Target.named(target or default_device().target)
+        return self._variant(self._parameters.describe(args, kwargs)[0], chosen.name)
+
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        signature, leaves = self._parameters.describe(args, kwargs)
+        if Spec in map(type, leaves):
+            raise TypeError(f"a launch of {self.name} needs real arguments, not a spec or a type")
+        return signature, leaves
+
+    def select(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
+        variant = self._variant(signature, device.target)
+        if variant._hidden:
+            leaves += map(view, variant._hidden)
+        return variant._image
+
+    def _variant(self, signature: Any, target: str) -> Specialization:
+        for variant in self._variants.get((signature, target), ()):
+            if variant._guards.hold():
+                return variant
+        with _compiling:
+            known = self._variants.get((signature, target), [])
+            if known and known[0]._guards.hold():
+                return known[0]
+            variant = self._compile(signature, Target.named(target))
+            self._variants[signature, target] = [variant, *known[: _KEPT_PER_SIGNATURE - 1]]
+            self._recompiles += bool(known)
+        if known and self._recompiles == _WARN_AT_RECOMPILES:
+            warnings.warn(
+                f"kernel {self.name} keeps recompiling, because a name that it reads keeps"
+                " changing; pass that value as an argument",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        return variant
+
+    def _compile(self, signature: Any, target: Target) -> Specialization:
+        arguments = self._parameters.arguments(signature)
+        translation = translate(self._function, arguments, target, self._options, _array_spec)
+        return Specialization(translation, target, self._options)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"
+
+
+def _array_spec(value: Any) -> ArraySpec | None:
+    described = try_view(value)
+    return None if described is None else described.spec
+
+
+class _Settings(TypedDict, total=False):
+    block: int | Sequence[int] | None
+    cluster: int | Sequence[int] | None
+    min_blocks: int | None
+    checks: bool
+    negative_indices: bool
+    fma: bool
+    fast_math: bool
+
+
+@overload
+def kernel(function: Callable[..., None], /, **settings: Unpack[_Settings]) -> Kernel: ...
+@overload
+def kernel(**settings: Unpack[_Settings]) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(function: Callable[..., None] | None = None, /, **settings: Any) -> Any:
+    """Make a function a `Kernel`, as `@kernel` or `@kernel(block=256, ...)`.
+
+    Args:
+        block: The only block shape that it may be launched with, in (x, y, z) order.
+        cluster: Likewise, the only cluster shape.
+        min_blocks: How many blocks must fit on one multiprocessor, which limits registers.
+        checks: Whether to check indices, divisors, conversions and `assert`s. True by default.
+        negative_indices: Whether they count from the end of an array, or raise. True by default.
+        fma: Whether `a * b + c` may round once. True by default.
+        fast_math: Whether f32 division and `math` functions may be approximate on a GPU.
+
+    Raises:
+        TypeError: A setting is unknown.
+        ValueError: No GPU could launch the block or the cluster.
+    """
+    if unknown := settings.keys() - _Settings.__annotations__.keys():
+        choices = ", ".join(_Settings.__annotations__)
+        raise TypeError(f"`kernel` has no setting {min(unknown)!r}; it has {choices}")
+    shapes = {name: _dim3(name, settings.get(name)) for name in ("block", "cluster")}
+    options = Options(**settings | shapes)
+    if options.min_blocks is not None and (
+        operator.index(options.min_blocks) < 1 or not options.block
+    ):
+        raise ValueError("`min_blocks` must be positive, and needs `block` to be declared too")
+    # Annotations that are strings may name the locals of the function around the kernel.
+    scope = dict(sys._getframe(1).f_locals)
+    if function is None:
+        return lambda decorated: Kernel(decorated, options, scope)
+    return Kernel(function, options, scope)
+
+
+def _dim3(what: str, shape: Any) -> Dim3 | None:
+    if shape is None:
+        return None
+    lengths = [operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    if not 1 <= len(lengths) <= 3 or min(lengths) < 1 or math.prod(lengths) > _MAX_THREADS:
+        raise ValueError(
+            f"{what}={shape} must be 1 to 3 positive lengths whose product is at most {_MAX_THREADS}"
+        )
+    x, y, z, *_ = (*lengths, 1, 1)
+    return x, y, z

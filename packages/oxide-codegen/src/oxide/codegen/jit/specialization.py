@@ -1,0 +1,110 @@
+"""One kernel, compiled for one signature and target."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from oxide import ir
+from oxide.codegen import cpu, ptx
+from oxide.codegen.cache import cached
+from oxide.codegen.frontend.context import Options
+from oxide.codegen.frontend.evaluator import Translation
+from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
+from oxide.codegen.llvm.checks import reported
+from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
+from oxide.codegen.target import Target
+from oxide.runtime import abi
+
+_SEPARATOR = b"\0"
+
+
+class Specialization:
+    """A compiled variant of a kernel, with each stage of its compilation as text."""
+
+    def __init__(self, translation: Translation, target: Target, options: Options) -> None:
+        kernel = translation.kernel
+        slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)))
+        plan = make_plan(kernel, target, slots)
+        back_end = ptx if target.is_gpu else cpu
+
+        def emit() -> bytes:
+            output = back_end.emit(plan)
+            return output.llvm.encode() + _SEPARATOR + output.code
+
+        self._llvm, _, code = cached(back_end.identity(plan) + plan.text, emit).partition(
+            _SEPARATOR
+        )
+        self._text, self._target = plan.text, target
+        self._guards, self._hidden = translation.guards, translation.hidden
+        self._image = abi.KernelImage(
+            name=kernel.name,
+            symbol=plan.symbol,
+            format="ptx" if target.is_gpu else "object",
+            code=code,
+            params=translation.params,
+            tensor_maps=tuple(_tensor_map(translation, *identity) for identity in plan.tensor_maps),
+            contract=abi.LaunchContract(
+                block=options.block,
+                cluster=options.cluster,
+                index_dims=plan.requirements.index_dims,
+                shared_bytes=plan.shared.size,
+                cooperative=plan.requirements.cooperative,
+            ),
+            sites=tuple(_site(translation, op) for op in plan.sites),
+            key=plan.key,
+        )
+
+    @property
+    def target(self) -> str:
+        """The name of what it was compiled for, such as `sm_90a` or `cpu:sm_90a`."""
+        return self._target.name
+
+    @property
+    def ir(self) -> str:
+        """Oxide's IR, after its passes."""
+        return self._text
+
+    @cached_property
+    def llvm(self) -> str:
+        """LLVM's IR, after optimisation."""
+        return self._llvm.decode()
+
+    @property
+    def ptx(self) -> str:
+        """The PTX. Raises `ValueError` if the target is the CPU device."""
+        if not self._target.is_gpu:
+            chip = self._target.architecture.name
+            raise ValueError(f"{self.target} has no PTX; compile with target={chip!r}")
+        return self._image.code.decode()
+
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that each block needs, apart from what its launch adds."""
+        return self._image.contract.shared_bytes
+
+    def __repr__(self) -> str:
+        return f"<Specialization of {self._image.name} for {self.target}>"
+
+
+def _tensor_map(translation: Translation, pointer: Any, *layout: Any) -> abi.TensorMapParam:
+    return abi.TensorMapParam(translation.pointers[pointer], *layout)
+
+
+def _site(translation: Translation, op: ir.Op) -> abi.FaultSite:
+    assert op.location is not None
+    place = op.location.for_user()
+    if op.name == "index":
+        axis = op.attributes["axis"]
+        extent = "length {}" if axis is None else f"axis {axis} with length {{}}"
+        exception: type[BaseException] = IndexError
+        message = f"index {{}} is out of bounds for {extent}"
+    elif "exception" in op.attributes:
+        exception, message = (
+            translation.exceptions[op.attributes["exception"]],
+            op.attributes["message"],
+        )
+    else:
+        return abi.FaultSite(place.file, place.line, place.function)
+    dtypes = tuple(np.dtype(NUMPY_TYPES[value.type]) for value in reported(op))
+    return abi.FaultSite(place.file, place.line, place.function, exception, message, dtypes)

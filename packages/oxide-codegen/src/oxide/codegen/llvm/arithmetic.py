@@ -1,0 +1,154 @@
+"""Lowers arithmetic, comparisons and casts. No input makes any of them undefined in LLVM."""
+
+from oxide import ir
+from oxide.codegen.llvm import small_floats
+from oxide.codegen.llvm.lowering import Lowering, Rules
+from oxide.codegen.llvm.spelling import suffix
+from oxide.codegen.llvm.writer import Operand
+
+rules = Rules()
+
+_EXACT_INTRINSICS = {
+    "abs": "fabs",
+    **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fma")},
+}
+
+
+def _sign(type: ir.Type) -> str:
+    return "s" if type.kind == "signed" else "u"
+
+
+def _float_flags(lowering: Lowering) -> str:
+    options = lowering.plan.kernel.attributes
+    return " contract" * options.get("fma", False) + " arcp afn" * options.get("fast_math", False)
+
+
+@rules("add", "sub", "mul", "div", "and", "or", "xor")
+def _binary(lowering: Lowering, op: ir.Op) -> Operand:
+    opcode = f"f{op.name}{_float_flags(lowering)}" if op.result.type.is_float else op.name
+    return lowering.out.binary(opcode, *lowering.operands(op))
+
+
+@rules("neg")
+def _negate(lowering: Lowering, op: ir.Op) -> Operand:
+    (value,) = lowering.operands(op)
+    return lowering.out.value(value.type, f"fneg {value}")
+
+
+@rules("floordiv", "mod")
+def _divide(lowering: Lowering, op: ir.Op) -> Operand:
+    out, type, known = lowering.out, op.result.type, op.operands[1]
+    left, right = lowering.operands(op)
+    zero, one = Operand(left.type, "0"), Operand(left.type, "1")
+    if isinstance(known, ir.Constant) and known.value > 0 and int(known.value).bit_count() == 1:
+        if op.name == "mod":
+            return out.binary("and", left, int(known.value) - 1)
+        shift = "ashr" if type.kind == "signed" else "lshr"
+        return out.binary(shift, left, int(known.value).bit_length() - 1)
+    if type.kind == "unsigned":
+        divisor = out.select(out.binary("icmp eq", right, 0), one, right)
+        return out.binary("urem" if op.name == "mod" else "udiv", left, divisor)
+    # Dividing by 0 or -1 can trap, so both divide by 1; the quotient for -1 is then negated.
+    awkward = out.binary("icmp ule", out.binary("add", right, 1), 1)
+    divisor = out.select(awkward, one, right)
+    remainder = out.binary("srem", left, divisor)
+    signs_differ = out.binary("icmp slt", out.binary("xor", remainder, divisor), 0)
+    rounded_up = out.binary("and", out.binary("icmp ne", remainder, 0), signs_differ)
+    if op.name == "mod":
+        return out.binary("add", remainder, out.select(rounded_up, divisor, zero))
+    quotient = out.binary(
+        "sub", out.binary("sdiv", left, divisor), out.select(rounded_up, one, zero)
+    )
+    return out.select(awkward, out.binary("sub", zero, left), quotient)
+
+
+@rules("shl", "shr")
+def _shift(lowering: Lowering, op: ir.Op) -> Operand:
+    out, type = lowering.out, op.result.type
+    value, count = lowering.operands(op)
+    limit = Operand(count.type, str(type.bits - 1))
+    bounded = out.call(count.type, f"llvm.umin.{suffix(type)}", count, limit)
+    if op.name == "shr" and type.kind == "signed":
+        return out.binary("ashr", value, bounded)
+    shifted = out.binary("shl" if op.name == "shl" else "lshr", value, bounded)
+    return out.select(out.binary("icmp ule", count, limit), shifted, Operand(value.type, "0"))
+
+
+@rules("min", "max", "popcount", "clz")
+def _integer_intrinsic(lowering: Lowering, op: ir.Op) -> Operand:
+    type, operands = op.result.type, lowering.operands(op)
+    name = {"popcount": "ctpop", "clz": "ctlz"}.get(op.name, _sign(type) + op.name)
+    zero_is_poison = [Operand("i1", "false")] * (op.name == "clz")
+    return lowering.out.call(
+        operands[0].type, f"llvm.{name}.{suffix(type)}", *operands, *zero_is_poison
+    )
+
+
+@rules("mulhi")
+def _multiply_high(lowering: Lowering, op: ir.Op) -> Operand:
+    out, type = lowering.out, op.result.type
+    extend = "sext" if type.kind == "signed" else "zext"
+    wide = [out.convert(extend, value, f"i{2 * type.bits}") for value in lowering.operands(op)]
+    high = out.binary("lshr", out.binary("mul", *wide), type.bits)
+    return out.convert("trunc", high, f"i{type.bits}")
+
+
+@rules("math")
+def _math(lowering: Lowering, op: ir.Op) -> Operand:
+    function, type, operands = op.attributes["function"], op.result.type, lowering.operands(op)
+    if function not in _EXACT_INTRINSICS:
+        return lowering.math(function, type, operands)
+    name = f"llvm.{_EXACT_INTRINSICS[function]}.{suffix(type)}"
+    return lowering.out.call(operands[0].type, name, *operands)
+
+
+@rules("compare")
+def _compare(lowering: Lowering, op: ir.Op) -> Operand:
+    type, predicate = op.operands[0].type, op.attributes["predicate"]
+    if type.is_float:
+        opcode = "fcmp une" if predicate == "ne" else f"fcmp o{predicate}"
+    else:
+        opcode = f"icmp {'' if predicate in ('eq', 'ne') else _sign(type)}{predicate}"
+    return lowering.out.binary(opcode, *lowering.operands(op))
+
+
+@rules("select")
+def _select(lowering: Lowering, op: ir.Op) -> Operand:
+    return lowering.out.select(*lowering.operands(op))
+
+
+@rules("bitcast")
+def _bitcast(lowering: Lowering, op: ir.Op) -> Operand:
+    (value,) = lowering.operands(op)
+    return lowering.out.convert("bitcast", value, lowering.type(op.result.type))
+
+
+@rules("cast")
+def _cast(lowering: Lowering, op: ir.Op) -> Operand:
+    (value,) = lowering.operands(op)
+    return _convert(lowering, value, op.operands[0].type, op.result.type)
+
+
+def _convert(lowering: Lowering, value: Operand, source: ir.Type, result: ir.Type) -> Operand:
+    out, type = lowering.out, lowering.type(result)
+    if source is result:
+        return value
+    if source.is_narrow_float:
+        return _convert(lowering, lowering.widen(value, source), ir.F32, result)
+    if result.is_narrow_float:
+        if source is ir.F32 or source.bits <= 16:
+            return lowering.narrow(_convert(lowering, value, source, ir.F32), result)
+        exact = _convert(lowering, value, source, ir.F64)
+        return lowering.narrow(small_floats.round_to_odd(out, exact), result)
+    if result is ir.BOOL:
+        zero = Operand(value.type, "zeroinitializer")
+        return out.binary("fcmp une" if source.is_float else "icmp ne", value, zero)
+    if source.is_float and result.is_float:
+        return out.convert("fpext" if result is ir.F64 else "fptrunc", value, type)
+    if source.is_float:
+        name = f"llvm.fpto{_sign(result)}i.sat.{suffix(result)}.{suffix(source)}"
+        return out.call(type, name, value)
+    if result.is_float:
+        return out.convert(f"{_sign(source)}itofp", value, type)
+    extend = "sext" if source.kind == "signed" else "zext"
+    return out.convert("trunc" if result.bits < source.bits else extend, value, type)

@@ -1,0 +1,75 @@
+"""Lowers the operations that can raise."""
+
+from collections.abc import Sequence
+
+from oxide import ir
+from oxide.codegen.llvm.lowering import Lowering, Rules
+from oxide.codegen.llvm.writer import Operand
+from oxide.runtime.abi import fault_record
+
+rules = Rules()
+
+
+def reported(op: ir.Op) -> list[ir.Value]:
+    """The values that a fault at `op` puts in the record."""
+    return op.operands[op.name == "check" :]
+
+
+def field_offset(name: str) -> int:
+    """Where a field lies in the fault record, or else in the claim."""
+    fields = {**(fault_record.CLAIM.fields or {}), **(fault_record.RECORD.fields or {})}
+    return int(fields[name][1])
+
+
+def _fault(lowering: Lowering, op: ir.Op) -> None:
+    out, words = lowering.out, []
+    for value in reported(op):
+        bits = out.convert("bitcast", lowering.operand(value), f"i{value.type.bits}")
+        words.append(out.convert("zext", bits, "i64"))
+    lowering.fault(op, words)
+
+
+def _unless(
+    lowering: Lowering,
+    op: ir.Op,
+    holds: Operand,
+    results: Sequence[Operand] = (),
+    fallback: Sequence[Operand] = (),
+) -> list[Operand]:
+    out = lowering.out
+    end = out.merge("checked", [result.type for result in results])
+    failed = out.branch(holds, likely=True)
+    out.jump(end, results)
+    out.begin(failed)
+    _fault(lowering, op)
+    out.jump(end, fallback)
+    out.begin(end)
+    return end.phis
+
+
+@rules("check")
+def _check(lowering: Lowering, op: ir.Op) -> None:
+    _unless(lowering, op, lowering.operand(op.operands[0]))
+
+
+@rules("index")
+def _index(lowering: Lowering, op: ir.Op) -> list[Operand]:
+    out = lowering.out
+    index, length = lowering.operands(op)
+    if op.attributes["wrap"]:
+        index = out.select(
+            out.binary("icmp slt", index, 0), out.binary("add", index, length), index
+        )
+    return _unless(
+        lowering, op, out.binary("icmp ult", index, length), [index], [Operand("i64", "0")]
+    )
+
+
+@rules("raise")
+def _raise(lowering: Lowering, op: ir.Op) -> None:
+    _fault(lowering, op)
+
+
+@rules("gpu.require")
+def _require(lowering: Lowering, op: ir.Op) -> None:
+    """The plan has taken note of it."""

@@ -1,0 +1,106 @@
+"""Lowers structured control flow to blocks and phis."""
+
+from oxide import ir
+from oxide.codegen.llvm.lowering import Lowering, Rules
+from oxide.codegen.llvm.writer import Operand
+
+rules = Rules()
+
+_SAFE_STOP = 1 << 62
+
+
+@rules("if")
+def _if(lowering: Lowering, op: ir.Op) -> None:
+    out = lowering.out
+    end = out.merge("endif")
+    otherwise = out.branch(lowering.operand(op.operands[0]))
+    lowering.region(op.regions[0])
+    out.jump(end)
+    out.begin(otherwise)
+    lowering.region(op.regions[1])
+    out.jump(end)
+    if end.incoming:
+        out.begin(end)
+
+
+@rules("scope")
+def _scope(lowering: Lowering, op: ir.Op) -> list[Operand]:
+    end = lowering.merges[op] = lowering.out.merge("end", lowering.types(op.results))
+    lowering.region(op.body)
+    lowering.out.begin(end)
+    return end.phis
+
+
+@rules("exit", "continue")
+def _jump(lowering: Lowering, op: ir.Op) -> None:
+    assert op.target is not None
+    lowering.out.jump(lowering.merges[op.target], lowering.operands(op))
+
+
+@rules("return")
+def _return(lowering: Lowering, op: ir.Op) -> None:
+    lowering.end_thread()
+
+
+@rules("loop")
+def _loop(lowering: Lowering, op: ir.Op) -> None:
+    out, types = lowering.out, lowering.types(op.operands)
+    head, latch = out.merge("loop", types), out.merge("again", types)
+    lowering.merges[op] = latch
+    if op in lowering.plan.polling:
+        lowering.begin_polling(op)
+    out.jump(head, lowering.operands(op))
+    out.begin(head)
+    lowering.region(op.body, head.phis)
+    out.begin(latch)
+    if op in lowering.plan.polling:
+        lowering.poll(op, head.phis, latch.phis)
+    out.jump(head, latch.phis)
+
+
+@rules("for")
+def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
+    out, types = lowering.out, lowering.types(op.results)
+    start, stop, step, *initial = lowering.operands(op)
+    head, latch, end = (
+        out.merge("for", ["i64", *types]),
+        out.merge("next", types),
+        out.merge("end", types),
+    )
+    lowering.merges[op] = latch
+    rising = out.binary("icmp sgt", step, 0)
+
+    def before_stop(counter: Operand) -> Operand:
+        below, above = out.binary("icmp slt", counter, stop), out.binary("icmp sgt", counter, stop)
+        return out.select(rising, below, above)
+
+    empty = out.branch(before_stop(start))
+    out.jump(head, [start, *initial])
+    out.begin(empty)
+    out.jump(end, initial)
+
+    out.begin(head)
+    counter = head.phis[0]
+    lowering.region(op.body, head.phis)
+    out.begin(latch)
+    if _cannot_overflow(*op.operands[1:3]):
+        more = before_stop(out.binary("add nsw", counter, step))
+    else:
+        # The step past the last value could wrap, so compare it with the distance that is left.
+        ahead, behind = out.binary("sub", stop, counter), out.binary("sub", counter, stop)
+        size = out.call("i64", "llvm.abs.i64", step, Operand("i1", "false"))
+        more = out.binary("icmp ugt", out.select(rising, ahead, behind), size)
+    finished = out.branch(more)
+    out.jump(head, [out.binary("add nsw", counter, step), *latch.phis])
+    out.begin(finished)
+    out.jump(end, latch.phis)
+    out.begin(end)
+    return end.phis
+
+
+def _cannot_overflow(stop: ir.Value, step: ir.Value) -> bool:
+    if not isinstance(step, ir.Constant):
+        return False
+    return abs(step.value) == 1 or (
+        isinstance(stop, ir.Constant) and abs(stop.value) + abs(step.value) < _SAFE_STOP
+    )

@@ -1,0 +1,95 @@
+"""The state of one lowering, and what a back end has to supply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from oxide import ir
+from oxide.codegen.llvm import small_floats, spelling
+from oxide.codegen.llvm.plan import Plan
+from oxide.codegen.llvm.writer import Merge, Operand, Writer
+
+Rule = Callable[[Any, ir.Op], Operand | Sequence[Operand] | None]
+"""Lowers one operation, given the `Lowering`, and returns its results."""
+
+
+class Rules(dict[str, Rule]):
+    """A table of rules that is also the decorator that fills it."""
+
+    def __call__(self, *names: str) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(names, rule))
+            return rule
+
+        return register
+
+
+class Lowering(ABC):
+    """Turns one kernel into the body of one LLVM function."""
+
+    rules: ClassVar[Mapping[str, Rule]]
+    address_spaces: ClassVar[Mapping[ir.Type, int]] = {}
+    has_vector_memory: ClassVar[bool] = False
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.out = Writer()
+        self.values: dict[ir.Value, Operand] = {}
+        self.merges: dict[ir.Op, Merge] = {}
+        """Where a jump to each enclosing scope or loop lands."""
+
+    def type(self, type: ir.Type) -> str:
+        if not type.is_pointer:
+            return spelling.scalar_type(type)
+        space = self.address_spaces.get(type)
+        return f"ptr addrspace({space})" if space else "ptr"
+
+    def types(self, values: Sequence[ir.Value]) -> list[str]:
+        return [self.type(value.type) for value in values]
+
+    def operand(self, value: ir.Value) -> Operand:
+        if not isinstance(value, ir.Constant):
+            return self.values[value]
+        if value.type.is_pointer:
+            return Operand(self.type(value.type), "null")
+        if value.type.is_narrow_float:
+            return self.narrow(Operand("float", spelling.number(ir.F32, value.value)), value.type)
+        return Operand(self.type(value.type), spelling.number(value.type, value.value))
+
+    def operands(self, op: ir.Op) -> list[Operand]:
+        return [self.operand(value) for value in op.operands]
+
+    def region(self, region: ir.Region, arguments: Sequence[Operand] = ()) -> None:
+        self.values.update(zip(region.arguments, arguments, strict=True))
+        for op in region.ops:
+            results = self.rules[op.name](self, op) or ()
+            results = [results] if isinstance(results, Operand) else results
+            self.values.update(zip(op.results, results, strict=True))
+
+    def widen(self, bits: Operand, type: ir.Type) -> Operand:
+        """A narrow float as a `float`."""
+        return small_floats.widen(self.out, bits, type)
+
+    def narrow(self, value: Operand, type: ir.Type) -> Operand:
+        """A `float` rounded to a narrow float."""
+        return small_floats.narrow(self.out, value, type)
+
+    @abstractmethod
+    def math(self, function: str, type: ir.Type, arguments: Sequence[Operand]) -> Operand:
+        """Call a function of the maths library for which LLVM has no exact instruction."""
+
+    @abstractmethod
+    def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
+        """Record a fault with 64-bit `values`, and end the current block unless the thread goes on."""
+
+    @abstractmethod
+    def begin_polling(self, loop: ir.Op) -> None:
+        """Runs before a polling loop."""
+
+    @abstractmethod
+    def poll(self, loop: ir.Op, before: Sequence[Operand], after: Sequence[Operand]) -> None:
+        """Runs between two passes of a polling loop, whose carried values are given."""
+
+    @abstractmethod
+    def end_thread(self) -> None:
+        """End the thread, and the current block."""

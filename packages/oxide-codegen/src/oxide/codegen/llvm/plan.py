@@ -1,0 +1,109 @@
+"""The facts about a kernel that its code and its launches must agree on."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+
+from oxide import ir
+from oxide.codegen.errors import CompileError
+from oxide.codegen.target import Target
+from oxide.ir import analysis
+from oxide.ir.dialects import DEFINITIONS
+from oxide.runtime.abi import Slot
+
+MAX_LOCAL_BYTES = 256 * 1024
+
+_WAITS = ("gpu.barrier", "target.wait", "target.rendezvous")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A finished kernel, analysed."""
+
+    kernel: ir.Kernel
+    target: Target
+    text: str
+    slots: list[Slot]
+    requirements: analysis.Requirements
+    shared: analysis.SharedLayout
+    polling: set[ir.Op]
+    sites: dict[ir.Op, int]
+    """A number for each operation that can fault or wait."""
+    going_on: set[ir.Op]
+    """The checks after whose failure a GPU thread must go on, since others will wait for it."""
+    tensor_maps: dict[tuple[object, ...], int]
+
+    @property
+    def symbol(self) -> str:
+        """The kernel's name in the few characters that PTX allows, and clear of every library's."""
+        return "oxide_" + re.sub(r"\W", "_", self.kernel.name, flags=re.ASCII)
+
+    @property
+    def key(self) -> int:
+        return int.from_bytes(hashlib.sha256(self.text.encode()).digest()[:7], "little")
+
+
+def tensor_map_identity(op: ir.Op) -> tuple[object, ...]:
+    """Two `gpu.tensor_map` operations that agree on this share one descriptor."""
+    return (op.operands[0], *(op.attributes[name] for name in ("axes", "box", "swizzle")))
+
+
+def distinct_tensor_maps(kernel: ir.Kernel) -> dict[tuple[object, ...], int]:
+    found = (tensor_map_identity(op) for op in kernel.body.walk() if op.name == "gpu.tensor_map")
+    return {identity: number for number, identity in enumerate(dict.fromkeys(found))}
+
+
+def make_plan(kernel: ir.Kernel, target: Target, slots: list[Slot]) -> Plan:
+    """Raises `CompileError` if the target could not run the kernel safely."""
+    ops = list(kernel.body.walk())
+    requirements, shared = analysis.requirements(kernel), analysis.shared_layout(kernel)
+    _check_memory(ops, shared, target)
+    polling = analysis.polling_loops(kernel)
+    faulting = [op for op in ops if DEFINITIONS[op.name].faults]
+    sites = faulting + [op for op in ops if op.name in _WAITS or op in polling]
+    return Plan(
+        kernel=kernel,
+        target=target,
+        text=ir.to_text(kernel),
+        slots=slots,
+        requirements=requirements,
+        shared=shared,
+        polling=polling,
+        sites={op: number for number, op in enumerate(sites)},
+        going_on=_going_on(kernel, faulting) if requirements.every_thread else set(),
+        tensor_maps=distinct_tensor_maps(kernel),
+    )
+
+
+def _going_on(kernel: ir.Kernel, faulting: list[ir.Op]) -> set[ir.Op]:
+    uniformity = analysis.grid_uniformity(kernel)
+    partial = [op for op in faulting if not uniformity.is_uniform(op)]
+    for op in partial:
+        if op.name == "raise":
+            raise CompileError(
+                f"only some threads may raise {op.attributes['exception']} here, and the others"
+                " would wait for them for ever at an mbarrier or a warpgroup operation",
+                "use `assert`, which reports the fault and lets the thread go on",
+                op.location,
+            )
+    return set(partial)
+
+
+def _check_memory(ops: list[ir.Op], shared: analysis.SharedLayout, target: Target) -> None:
+    chip = target.architecture
+    if shared.size > chip.max_shared_bytes:
+        largest = max(shared.offsets, key=lambda op: op.attributes["bytes"])
+        raise CompileError(
+            f"the kernel needs {shared.size} bytes of shared memory,"
+            f" and {chip.name} allows {chip.max_shared_bytes}",
+            "use smaller tiles or fewer stages",
+            largest.location,
+        )
+    local = {op: op.attributes["bytes"] for op in ops if op.name == "local"}
+    if sum(local.values()) > MAX_LOCAL_BYTES:
+        raise CompileError(
+            f"each thread's own arrays take {sum(local.values())} bytes,"
+            f" and the limit is {MAX_LOCAL_BYTES}",
+            "pass scratch memory as an argument",
+            max(local, key=local.__getitem__).location,
+        )

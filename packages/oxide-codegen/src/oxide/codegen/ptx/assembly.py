@@ -1,0 +1,44 @@
+"""Lowers inline PTX."""
+
+from oxide import ir
+from oxide.codegen.llvm import spelling
+from oxide.codegen.llvm.lowering import Rules
+from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx.lowering import PtxLowering
+
+rules = Rules()
+
+REGISTER_CLASSES = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
+
+
+def in_register(lowering: PtxLowering, value: ir.Value) -> Operand:
+    """`value` as PTX instructions take it. Shared addresses fit 32 bits, and no register has 8."""
+    out, operand = lowering.out, lowering.operand(value)
+    if value.type.is_pointer:
+        address = out.convert("ptrtoint", operand, "i64")
+        return out.convert("trunc", address, "i32") if value.type is ir.SHARED else address
+    if operand.type == "i8":
+        return out.convert("sext" if value.type.kind == "signed" else "zext", operand, "i16")
+    return operand
+
+
+@rules("target.asm")
+def _asm(lowering: PtxLowering, op: ir.Op) -> list[Operand]:
+    out, tied, effects = lowering.out, op.attributes.get("tied", 0), op.attributes["effects"]
+    arguments = [in_register(lowering, value) for value in op.operands]
+    wanted = lowering.types(op.results)
+    types = ["i16" if type == "i8" else type for type in wanted]
+    # A template may write a result before it has read every operand, hence `&`.
+    constraints = [f"={'&' * (not tied)}{REGISTER_CLASSES[type]}" for type in types]
+    constraints += [REGISTER_CLASSES[value.type] for value in arguments[: len(arguments) - tied]]
+    constraints += [*map(str, range(tied)), *["~{memory}"] * effects]
+    template = spelling.string(op.attributes["template"])
+    callee = f'asm {"sideeffect " * effects}{template}, "{",".join(constraints)}"'
+    type = "{" + ", ".join(types) + "}" if len(types) > 1 else types[0] if types else "void"
+    whole = out.invoke(
+        type, callee, arguments, " convergent" if effects else " nounwind memory(none)"
+    )
+    results = [whole] * len(types)
+    if len(types) > 1:
+        results = [out.value(type, f"extractvalue {whole}, {at}") for at, type in enumerate(types)]
+    return [out.convert("trunc", *pair) for pair in zip(results, wanted, strict=True)]

@@ -1,0 +1,61 @@
+"""NVIDIA's maths library, cut into one small module for each function."""
+
+import functools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from oxide.codegen.cache import cached
+from oxide.codegen.errors import CompileError
+
+
+@functools.cache
+def _path() -> str:
+    try:
+        from cuda.pathfinder import find_bitcode_lib
+
+        return str(find_bitcode_lib("device"))
+    except (ImportError, RuntimeError) as error:
+        raise CompileError(
+            f"`math` on a GPU needs libdevice, which was not found: {error}",
+            "pip install nvidia-nvvm cuda-pathfinder",
+        ) from None
+
+
+@functools.cache
+def identity() -> str:
+    """Changes when the library does. A kernel that only calls `sqrt` and the like needs none."""
+    try:
+        status = os.stat(_path())
+    except CompileError:
+        return "missing"
+    return f"{_path()}:{status.st_size}:{status.st_mtime_ns}"
+
+
+def link(module: Any, functions: Iterable[str]) -> None:
+    """Give `module` private copies of `functions`."""
+    for name in sorted(functions):
+        piece = llvm.parse_bitcode(_slice(name), context=module._context)
+        piece.triple, piece.data_layout = module.triple, module.data_layout
+        module.link_in(piece)
+        module.get_function(name).linkage = "internal"
+
+
+@functools.cache
+def _slice(name: str) -> bytes:
+    return cached(f"{identity()} {name}", lambda: _cut(name))
+
+
+def _cut(name: str) -> bytes:
+    with open(_path(), "rb") as file:
+        library = llvm.parse_bitcode(file.read(), context=llvm.create_context())
+    for function in library.functions:
+        if not function.is_declaration:
+            function.linkage = "external" if function.name == name else "internal"
+    machine = llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(library, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return bytes(library.as_bitcode())

@@ -1,0 +1,59 @@
+"""Lowers positions, shared memory and block barriers for the GPU."""
+
+from oxide import ir
+from oxide.codegen.llvm.lowering import Rules
+from oxide.codegen.llvm.plan import tensor_map_identity
+from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx.lowering import PtxLowering
+
+rules = Rules()
+
+_REGISTERS = {"thread_idx": "tid", "block_idx": "ctaid", "block_dim": "ntid", "grid_dim": "nctaid"}
+
+
+@rules("gpu.position")
+def _position(lowering: PtxLowering, op: ir.Op) -> Operand:
+    register = f"{_REGISTERS[op.attributes['name']]}.{'xyz'[op.attributes['axis']]}"
+    return lowering.out.convert("zext", lowering.special_register(register), "i64")
+
+
+def _shared_at(lowering: PtxLowering, offset: int) -> Operand:
+    """All shared memory is dynamic, since static allocations stop at 48 KB."""
+    align = max([16, *(op.attributes["align"] for op in lowering.plan.shared.offsets)])
+    lowering.out.globals["shared"] = (
+        f"@shared = external addrspace(3) global [0 x i8], align {align}"
+    )
+    return lowering.out.offset(Operand(lowering.type(ir.SHARED), "@shared"), offset)
+
+
+@rules("gpu.shared")
+def _shared(lowering: PtxLowering, op: ir.Op) -> Operand:
+    return _shared_at(lowering, lowering.plan.shared.offsets[op])
+
+
+@rules("gpu.dynamic_shared")
+def _dynamic_shared(lowering: PtxLowering, op: ir.Op) -> list[Operand]:
+    out, start = lowering.out, lowering.plan.shared.size
+    total = out.convert("zext", lowering.special_register("dynamic_smem_size"), "i64")
+    return [_shared_at(lowering, start), out.binary("sub", total, start)]
+
+
+@rules("address")
+def _address(lowering: PtxLowering, op: ir.Op) -> Operand:
+    return lowering.out.convert("ptrtoint", lowering.operand(op.operands[0]), "i64")
+
+
+@rules("gpu.barrier")
+def _barrier(lowering: PtxLowering, op: ir.Op) -> Operand | None:
+    # Not `.aligned`: the threads of a warp may have taken different paths to get here.
+    out, number = lowering.out, Operand("i32", "0")
+    if not op.operands:
+        out.call("void", "llvm.nvvm.barrier.cta.sync.all", number)
+        return None
+    count = out.call("i32", "llvm.nvvm.barrier.cta.red.popc.all", number, *lowering.operands(op))
+    return out.convert("zext", count, "i64")
+
+
+@rules("gpu.tensor_map")
+def _tensor_map(lowering: PtxLowering, op: ir.Op) -> Operand:
+    return Operand("ptr", f"%map{lowering.plan.tensor_maps[tensor_map_identity(op)]}")

@@ -1,0 +1,107 @@
+"""The kernel language: `import oxide.lang as ox`."""
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.markers import Array, Const, Disjoint, Mut, unroll
+from oxide.codegen.jit import Kernel, Specialization, kernel, spec
+from oxide.lang import atomic, tma
+from oxide.lang.dtypes import (
+    bf16,
+    c64,
+    c128,
+    f8e4m3,
+    f8e5m2,
+    f16,
+    f32,
+    f64,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
+from oxide.lang.fences import fence, fence_async
+from oxide.lang.groups.block import block
+from oxide.lang.groups.grid import grid
+from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.warpgroup import warpgroup
+from oxide.lang.hardware import target
+from oxide.lang.maths import clz, fma, mulhi, popcount, rsqrt
+from oxide.lang.mbarrier import MBarrier, MBarriers
+from oxide.lang.memory import dynamic_shared, load_vector, shared, store_vector
+from oxide.lang.pipeline import Pipeline
+from oxide.lang.position import (
+    block_dim,
+    block_idx,
+    grid_dim,
+    grid_stride,
+    index,
+    index_2d,
+    index_3d,
+    thread_idx,
+)
+from oxide.lang.tiles import Tile, Tiles
+from oxide.lang.wgmma import Accumulator
+
+__all__ = [
+    "Accumulator",
+    "Array",
+    "CompileError",
+    "Const",
+    "Disjoint",
+    "Kernel",
+    "MBarrier",
+    "MBarriers",
+    "Mut",
+    "Pipeline",
+    "Specialization",
+    "Tile",
+    "Tiles",
+    "atomic",
+    "bf16",
+    "block",
+    "block_dim",
+    "block_idx",
+    "c128",
+    "c64",
+    "clz",
+    "dynamic_shared",
+    "f16",
+    "f32",
+    "f64",
+    "f8e4m3",
+    "f8e5m2",
+    "fence",
+    "fence_async",
+    "fma",
+    "grid",
+    "grid_dim",
+    "grid_stride",
+    "i16",
+    "i32",
+    "i64",
+    "i8",
+    "index",
+    "index_2d",
+    "index_3d",
+    "kernel",
+    "load_vector",
+    "mulhi",
+    "popcount",
+    "rsqrt",
+    "shared",
+    "spec",
+    "store_vector",
+    "target",
+    "thread_idx",
+    "tma",
+    "u16",
+    "u32",
+    "u64",
+    "u8",
+    "unroll",
+    "warp",
+    "warpgroup",
+]

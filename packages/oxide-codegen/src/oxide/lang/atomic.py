@@ -1,0 +1,107 @@
+"""Atomic operations on one element of an argument or a shared array.
+
+`index` is an integer, or a tuple of them, and is checked like any other. All but `store` return
+the element's old value. Elements are 32- or 64-bit integers; `add`, `sub`, `exchange`,
+`compare_exchange`, `load` and `store` also take f32 and f64.
+"""
+
+from typing import Any, Literal
+
+from oxide.codegen.frontend.primitives import atomic as _atomic
+
+__all__ = [
+    "add",
+    "and_",
+    "compare_exchange",
+    "exchange",
+    "load",
+    "max",
+    "min",
+    "or_",
+    "store",
+    "sub",
+    "xor",
+]
+
+Order = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
+Scope = Literal["block", "cluster", "device", "system"]
+
+
+def add(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Add `value`."""
+    return _atomic("add", array, index, value, order=order, scope=scope)
+
+
+def min(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Keep the lesser of it and `value`."""
+    return _atomic("min", array, index, value, order=order, scope=scope)
+
+
+def max(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Keep the greater of it and `value`."""
+    return _atomic("max", array, index, value, order=order, scope=scope)
+
+
+def and_(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Clear the bits that are clear in `value`."""
+    return _atomic("and", array, index, value, order=order, scope=scope)
+
+
+def or_(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Set the bits that are set in `value`."""
+    return _atomic("or", array, index, value, order=order, scope=scope)
+
+
+def xor(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Flip the bits that are set in `value`."""
+    return _atomic("xor", array, index, value, order=order, scope=scope)
+
+
+def exchange(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Replace it with `value`."""
+    return _atomic("exchange", array, index, value, order=order, scope=scope)
+
+
+def sub(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Subtract `value`."""
+    return add(array, index, -array.dtype.type(value), order, scope)
+
+
+def compare_exchange(
+    array: Any,
+    index: Any,
+    expected: Any,
+    new: Any,
+    order: Order = "relaxed",
+    scope: Scope = "device",
+) -> Any:
+    """Replace it with `new` if it has the same bits as `expected`."""
+    return _atomic("compare_exchange", array, index, expected, new, order=order, scope=scope)
+
+
+def load(array: Any, index: Any, order: Order = "relaxed", scope: Scope = "device") -> Any:
+    """Read it. Unlike a plain read, this sees other threads' writes when it is repeated."""
+    return _atomic("load", array, index, order=order, scope=scope)
+
+
+def store(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> None:
+    """Write it."""
+    _atomic("store", array, index, value, order=order, scope=scope)

@@ -1,0 +1,26 @@
+"""The number types. They are NumPy's and ml_dtypes' own scalar classes."""
+
+import ml_dtypes
+import numpy as np
+
+f8e4m3 = ml_dtypes.float8_e4m3fn
+f8e5m2 = ml_dtypes.float8_e5m2
+bf16 = ml_dtypes.bfloat16
+f16 = np.float16
+f32 = np.float32
+f64 = np.float64
+i8 = np.int8
+i16 = np.int16
+i32 = np.int32
+i64 = np.int64
+u8 = np.uint8
+u16 = np.uint16
+u32 = np.uint32
+u64 = np.uint64
+c64 = np.complex64
+c128 = np.complex128
+
+
+def low_word(value: int) -> u32:
+    """The low 32 bits of an `int`, with no check that it fits."""
+    return u32(i64(value))

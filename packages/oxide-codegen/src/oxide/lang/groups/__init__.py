@@ -1,0 +1,1 @@
+"""The groups that threads work in: tile, warp, warpgroup, block and grid."""

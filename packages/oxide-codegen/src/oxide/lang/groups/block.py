@@ -1,0 +1,123 @@
+"""The block: threads that share memory and a barrier."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from oxide.codegen.frontend.primitives import barrier, expect, map_numbers
+from oxide.lang.groups import ranks
+from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.ranks import WARP_SIZE
+from oxide.lang.memory import shared
+from oxide.runtime.errors import DeadlockError
+
+T = TypeVar("T")
+
+
+class _Mailboxes:
+    """Places in shared memory for values like `model`."""
+
+    def __init__(self, model: Any, count: int) -> None:
+        self.model = model
+        self.arrays = map_numbers(lambda number: shared(count, type(number)), model)
+
+    def __getitem__(self, at: int) -> Any:
+        return map_numbers(lambda number, array: type(number)(array[at]), self.model, self.arrays)
+
+    def __setitem__(self, at: int, value: Any) -> None:
+        map_numbers(lambda number, array: operator.setitem(array, at, number), value, self.arrays)
+
+
+class Block:
+    """The class of `ox.block`.
+
+    Every thread must make the same calls. Values are numbers, tuples or frozen dataclasses.
+    """
+
+    @property
+    def rank(self) -> int:
+        """This thread's position in the block, with x running fastest."""
+        return ranks.thread_rank()
+
+    @property
+    def size(self) -> int:
+        """The number of threads: a constant if the kernel declares its block."""
+        return ranks.block_size()
+
+    def index(self) -> int:
+        """Which block of the grid this is. With `stride`, it opens a `Disjoint`."""
+        return ranks.group_index("block", ranks.block_rank())  # type: ignore[no-any-return]
+
+    def stride(self, n: int) -> Iterator[int]:
+        """This thread's share of `range(n)`."""
+        return ranks.group_share("block", self.rank, n, self.size)
+
+    def sync(self) -> None:
+        """Wait for every thread that has not returned, and see their writes to memory."""
+        barrier()
+
+    def any(self, predicate: Any) -> bool:
+        """Whether `predicate` is true in some thread."""
+        return bool(barrier(bool(predicate)) > 0)
+
+    def all(self, predicate: Any) -> bool:
+        """Whether `predicate` is true in every thread."""
+        return not self.any(not predicate)
+
+    def broadcast(self, value: T, rank: int) -> T:
+        """The `value` of the thread with that `rank`. Raises `IndexError` if there is none."""
+        box, is_sender = _Mailboxes(value, 1), self.rank == rank
+        if is_sender:
+            box[0] = value
+        expect(self.any(is_sender), IndexError, f"no running thread of the block has rank {rank}")
+        received: T = box[0]
+        self.sync()
+        return received
+
+    def reduce(self, op: Callable[[T, T], T], value: T) -> T:
+        """All threads' values combined by an associative `op` in rank order, in every thread.
+
+        Raises `DeadlockError` if a thread is missing.
+        """
+        running: T = self._scan_warps(op, warp.reduce(op, value))[self._warps() - 1]
+        return running
+
+    def scan(self, op: Callable[[T, T], T], value: T) -> T:
+        """The values up to and including this thread's, combined as in `reduce`."""
+        value = warp.scan(op, value)
+        running, before = self._scan_warps(op, value), warp.index_in_block() - 1
+        return op(running[before], value) if before >= 0 else value
+
+    def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: T) -> T:
+        """The values before this thread's, combined as in `reduce`; `identity` in the first."""
+        value = warp.scan(op, value)
+        earlier = warp.shuffle_up(value, 1)
+        running, before = self._scan_warps(op, value), warp.index_in_block() - 1
+        if warp.rank == 0:
+            return running[before] if before >= 0 else identity  # type: ignore[no-any-return]
+        return op(running[before], earlier) if before >= 0 else earlier
+
+    def _warps(self) -> int:
+        return (self.size + WARP_SIZE - 1) // WARP_SIZE
+
+    def _scan_warps(self, op: Callable[[T, T], T], value: T) -> _Mailboxes:
+        """The running totals of the warps, each of whose last lane has that warp's in `value`."""
+        # With two sets of boxes, the next call cannot overwrite what a slow thread is reading.
+        totals, running = _Mailboxes(value, WARP_SIZE), _Mailboxes(value, WARP_SIZE)
+        if warp.rank == warp._members() - 1:
+            totals[warp.index_in_block()] = value
+        present = barrier(True)
+        expect(
+            present == self.size,
+            DeadlockError,
+            f"only {present} of a block's threads reached this collective",
+        )
+        if self.rank < WARP_SIZE:
+            running[self.rank] = warp._scan(
+                op, totals[min(self.rank, self._warps() - 1)], self._warps()
+            )
+        self.sync()
+        return running
+
+
+block = Block()

@@ -1,0 +1,73 @@
+"""The warpgroup: four adjacent warps, which drive Hopper's tensor cores together."""
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.primitives import (
+    asm,
+    constant,
+    declared_block,
+    model_state,
+    require,
+    wait_while,
+)
+from oxide.lang.dtypes import low_word, u32
+from oxide.lang.groups import ranks
+from oxide.lang.hardware import target
+
+_SIZE = 128
+_MAX_PER_BLOCK = 8
+_REGISTER_COUNTS = range(24, 257, 8)
+_REGISTERS_PER_BLOCK = 65536
+
+
+class Warpgroup:
+    """The class of `ox.warpgroup`. The kernel must declare a block that is a multiple of 128."""
+
+    size = _SIZE
+
+    @property
+    def rank(self) -> int:
+        """This thread's position in its warpgroup."""
+        return ranks.thread_rank() % _SIZE
+
+    def index_in_block(self) -> int:
+        """Which warpgroup of its block this is."""
+        return ranks.thread_rank() // _SIZE
+
+    def sync(self) -> None:
+        """Wait for all 128 threads, and see their writes to memory."""
+        self._require_whole()
+        if target.is_gpu:
+            # Barrier 0 is the whole block's.
+            asm(f"bar.sync $0, {_SIZE};", low_word(1 + self.index_in_block()))
+            return
+        state = model_state("warpgroup barriers", (_MAX_PER_BLOCK, 2), u32)[self.index_in_block()]
+        passed = state[0]
+        state[1] += 1
+        if state[1] == _SIZE:
+            state[:] = passed + 1, 0
+        wait_while(state, passed)
+
+    def set_registers(self, count: int) -> None:
+        """Give each thread `count` registers, trading with the block's other warpgroups.
+
+        All warpgroups call it, each at the start of its own branch, and together may not ask for
+        more than the block began with. The kernel must declare `min_blocks=1`.
+        """
+        target.require("setmaxnreg")
+        self._require_whole()
+        if not constant(count) or count not in _REGISTER_COUNTS:
+            raise CompileError("a register count must be a constant multiple of 8 from 24 to 256")
+        if target.is_gpu:
+            at_entry = _REGISTERS_PER_BLOCK // ranks.block_size() // 8 * 8
+            asm(f"setmaxnreg.{'inc' if count > at_entry else 'dec'}.sync.aligned.u32 {count};")
+
+    def _require_whole(self) -> None:
+        if declared_block() is None or ranks.block_size() % _SIZE:
+            raise CompileError(
+                f"warpgroups need a block that is a multiple of {_SIZE} threads",
+                "declare it, as in `@ox.kernel(block=256)`",
+            )
+        require("every_thread")
+
+
+warpgroup = Warpgroup()

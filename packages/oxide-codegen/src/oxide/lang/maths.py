@@ -1,0 +1,69 @@
+"""Arithmetic that GPUs have and Python lacks. It all works on the host too."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from oxide.codegen.frontend import primitives
+from oxide.codegen.frontend.natives import substitute
+
+
+def rsqrt(x: Any) -> Any:
+    """`1 / sqrt(x)`, in the type of `x`, to within two units in the last place."""
+    with np.errstate(all="ignore"):
+        return _like(x * 1.0, 1 / np.sqrt(np.float64(x)))
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, rounded once."""
+    with np.errstate(all="ignore"):
+        plain = a * b * 1.0 + c
+        numbers = [float(_like(plain, number)) for number in (a, b, c)]
+        if not all(map(math.isfinite, numbers)):
+            return plain
+        exact = Fraction(numbers[0]) * Fraction(numbers[1]) + Fraction(numbers[2])
+        return _like(plain, _rounded(exact, isinstance(plain, float))) if exact else plain * 0 + 0.0
+
+
+def popcount(x: Any) -> int:
+    """The number of set bits in the two's complement of an integer. An `int` has 64 bits."""
+    return (int(x) % (1 << _bits(x))).bit_count()
+
+
+def clz(x: Any) -> int:
+    """The number of zeros above the highest set bit of an integer."""
+    return _bits(x) - (int(x) % (1 << _bits(x))).bit_length()
+
+
+def mulhi(a: Any, b: Any) -> Any:
+    """The upper half of the full product of two integers."""
+    model = a & b
+    return _like(model, int(a) * int(b) >> _bits(model))
+
+
+def _bits(x: Any) -> int:
+    return 8 * x.itemsize if isinstance(x, np.generic) else 64
+
+
+def _like(model: Any, value: Any) -> Any:
+    return type(model)(value)
+
+
+def _rounded(exact: Fraction, is_double: bool) -> float:
+    """To nearest for a double; else to odd, so that a second rounding is the right one."""
+    try:
+        nearest = float(exact)
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
+    if is_double or nearest == exact or np.float64(nearest).view(np.int64) % 2:
+        return nearest
+    return math.nextafter(nearest, math.inf if exact > nearest else -math.inf)
+
+
+substitute(rsqrt, lambda x: primitives.maths_function("rsqrt", x))
+substitute(fma, lambda a, b, c: primitives.maths_function("fma", a, b, c))
+substitute(popcount, lambda x: primitives.count_bits("popcount", x))
+substitute(clz, lambda x: primitives.count_bits("clz", x))
+substitute(mulhi, primitives.multiply_high)

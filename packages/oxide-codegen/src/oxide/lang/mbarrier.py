@@ -1,0 +1,97 @@
+"""Barriers in shared memory that count arrivals and the bytes of asynchronous copies."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.primitives import asm, constant, require, unchecked, wait_while
+from oxide.lang.dtypes import i32, i64, low_word, u64
+from oxide.lang.fences import fence_async
+from oxide.lang.groups.block import block
+from oxide.lang.hardware import target
+from oxide.lang.memory import shared
+
+# The model keeps two words. One has the phase's parity in bit 0, and above it the arrivals that
+# each phase needs. The other has the arrivals still missing, and above them the bytes.
+_ARRIVAL_BITS = 11
+
+
+@dataclass(frozen=True)
+class MBarrier:
+    """One barrier. A phase ends once its arrivals, and the bytes they announced, have all come."""
+
+    _memory: Any
+
+    def arrive(self, expect_bytes: int | None = None) -> None:
+        """Count one arrival, and have the phase also wait for copies of `expect_bytes` in all."""
+        if expect_bytes is not None:
+            target.require("tma")
+        if not target.is_gpu:
+            self._account(arrivals=-1, pending_bytes=expect_bytes or 0)
+        elif expect_bytes is None:
+            asm("mbarrier.arrive.shared.b64 _, [$0];", self._memory)
+        else:
+            asm(
+                "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;",
+                self._memory,
+                low_word(expect_bytes),
+            )
+
+    def wait(self, parity: int) -> None:
+        """Wait for the end of the current phase if its number is odd or even as `parity` is.
+
+        Phases count from 0, so on a new barrier `wait(1)` returns at once.
+        """
+        if not target.is_gpu:
+            phase = unchecked(self._memory, 0, i32)
+            wait_while(phase, phase[()] & ~1 | i32(i64(parity & 1)))
+            return
+        test = "try_wait" if target.has("tma") else "test_wait"
+        asm(
+            f"{{ .reg .pred over; AGAIN: mbarrier.{test}.parity.shared.b64 over, [$0], $1;"
+            " @!over bra AGAIN; }",
+            self._memory,
+            low_word(parity & 1),
+        )
+
+    def _initialize(self, arrivals: int) -> None:
+        if target.is_gpu:
+            asm(f"mbarrier.init.shared.b64 [$0], {arrivals};", self._memory)
+        else:
+            unchecked(self._memory, 0, i32)[()] = arrivals << 1
+            unchecked(self._memory, 4, i32)[()] = arrivals
+
+    def _account(self, arrivals: int, pending_bytes: int) -> None:
+        phase, missing = unchecked(self._memory, 0, i32), unchecked(self._memory, 4, i32)
+        missing[()] += arrivals + (int(pending_bytes) << _ARRIVAL_BITS)
+        if missing[()] == 0:
+            phase[()] ^= 1
+            missing[()] = phase[()] >> 1
+
+
+class MBarriers:
+    """`count` barriers in shared memory, each of whose phases needs `arrivals`. Index it for one.
+
+    The whole block must make them together. Raises `CompileError` before sm_80.
+    """
+
+    def __init__(self, count: int, arrivals: int = 1) -> None:
+        target.require("mbarrier")
+        if not constant(arrivals) or not 0 < arrivals < 1 << _ARRIVAL_BITS:
+            raise CompileError(
+                f"`arrivals` must be a constant from 1 to {(1 << _ARRIVAL_BITS) - 1}"
+            )
+        require("every_thread")
+        self._memory = shared(count, u64)
+        if block.rank == 0:
+            for number in range(count):
+                self[number]._initialize(arrivals)
+            if target.has("tma"):
+                fence_async()
+        block.sync()
+
+    def __len__(self) -> int:
+        return len(self._memory)
+
+    def __getitem__(self, number: int) -> MBarrier:
+        return MBarrier(self._memory[number, ...])

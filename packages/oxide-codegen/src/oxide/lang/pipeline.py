@@ -1,0 +1,50 @@
+"""A ring of stages that one thread fills with asynchronous copies while others use them."""
+
+from oxide.lang.mbarrier import MBarrier, MBarriers
+
+
+class _Cursor:
+    """A position in the ring, and the parity of the laps completed."""
+
+    def __init__(self, stages: int) -> None:
+        self.stages, self.stage, self.lap = stages, 0, 0
+
+    def advance(self) -> tuple[int, int]:
+        """Move on, and give the position before."""
+        stage, lap = self.stage, self.lap
+        is_last = stage == self.stages - 1
+        self.stage, self.lap = 0 if is_last else stage + 1, lap ^ is_last
+        return stage, lap
+
+
+class Pipeline:
+    """Hands `stages` buffers back and forth between a producer and its consumers, in order.
+
+    It holds only the barriers: the buffers are the caller's, indexed by stage. A stage is free
+    again after `releases` calls of `release`. The whole block must make it together.
+    """
+
+    def __init__(self, stages: int, releases: int) -> None:
+        self._full, self._free = MBarriers(stages), MBarriers(stages, releases)
+        self._producer, self._consumer = _Cursor(stages), _Cursor(stages)
+
+    def acquire(self, nbytes: int) -> tuple[int, MBarrier]:
+        """For the one producing thread: wait until the next stage is free.
+
+        Gives the stage, and the barrier to name in copies of exactly `nbytes` into it.
+        """
+        stage, lap = self._producer.advance()
+        self._free[stage].wait(lap ^ 1)
+        full = self._full[stage]
+        full.arrive(expect_bytes=nbytes)
+        return stage, full
+
+    def wait(self) -> int:
+        """For each consuming thread: wait until the next stage is full, and give it."""
+        stage, lap = self._consumer.advance()
+        self._full[stage].wait(lap)
+        return stage
+
+    def release(self, stage: int) -> None:
+        """Say that a consumer, or a group of them, has finished with `stage`."""
+        self._free[stage].arrive()

@@ -1,0 +1,65 @@
+"""Where a thread is, and the indices that are its alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from oxide.codegen.frontend.primitives import declared_block, own, position
+
+
+@dataclass(frozen=True)
+class Dim3:
+    """Three `int`s that the hardware provides."""
+
+    _name: str
+
+    @property
+    def x(self) -> int:
+        return self._along(0)
+
+    @property
+    def y(self) -> int:
+        return self._along(1)
+
+    @property
+    def z(self) -> int:
+        return self._along(2)
+
+    def _along(self, axis: int) -> int:
+        block: tuple[int, int, int] | None = declared_block()
+        if block is not None and self._name == "block_dim":
+            return block[axis]
+        if block is not None and self._name == "thread_idx" and block[axis] == 1:
+            return 0
+        return position(self._name, axis)  # type: ignore[no-any-return]
+
+
+thread_idx = Dim3("thread_idx")
+block_idx = Dim3("block_idx")
+block_dim = Dim3("block_dim")
+grid_dim = Dim3("grid_dim")
+
+
+def _owned(axis: int, axes: int) -> int:
+    index = block_idx._along(axis) * block_dim._along(axis) + thread_idx._along(axis)
+    return own(index, "thread", axis, axes, axes)  # type: ignore[no-any-return]
+
+
+def index() -> int:
+    """This thread's position in a one-dimensional launch. It opens a `Disjoint`."""
+    return _owned(0, 1)
+
+
+def index_2d() -> tuple[int, int]:
+    """This thread's `(row, col)`, where `col` runs along x. The pair opens a `Disjoint`."""
+    return _owned(1, 2), _owned(0, 2)
+
+
+def index_3d() -> tuple[int, int, int]:
+    """This thread's position along z, y and x. The three open a `Disjoint`."""
+    return _owned(2, 3), _owned(1, 3), _owned(0, 3)
+
+
+def grid_stride(n: int) -> Iterator[int]:
+    """This thread's share of `range(n)` in a one-dimensional launch. Each opens a `Disjoint`."""
+    for i in range(index(), n, grid_dim.x * block_dim.x):
+        yield own(i, "thread", 0, 1, 1)

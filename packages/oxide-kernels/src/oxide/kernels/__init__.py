@@ -1,0 +1,7 @@
+"""Tuned kernels behind NumPy's names: `import oxide.kernels as ok`."""
+
+from oxide.kernels.matmul.dispatch import matmul
+from oxide.kernels.reduction.dispatch import sum
+from oxide.kernels.scan.dispatch import cumsum
+
+__all__ = ["cumsum", "matmul", "sum"]

@@ -1,0 +1,52 @@
+"""The dtypes that the library computes in and returns."""
+
+from typing import Any
+
+import numpy as np
+
+import oxide.lang as ox
+
+DType = np.dtype[Any]
+
+FP8 = (np.dtype(ox.f8e4m3), np.dtype(ox.f8e5m2))
+HALVES = (np.dtype(ox.f16), np.dtype(ox.bf16))
+_FLOATS = frozenset((*FP8, *HALVES, np.dtype(ox.f32), np.dtype(ox.f64)))
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in _FLOATS
+
+
+def require_real(dtype: DType, name: str) -> None:
+    if dtype not in _FLOATS and dtype.kind not in "biu":
+        raise TypeError(f"`{name}` must hold bools, integers or real floats, not {dtype}")
+
+
+def total_dtype(source: DType, asked: Any, out: DType | None) -> DType:
+    """What NumPy's `sum` and `cumsum` convert each element to, and give."""
+    if asked is not None:
+        require_real(np.dtype(asked), "dtype")
+        return np.dtype(asked).newbyteorder("=")
+    if out is not None:
+        return source if out == source else common_dtype(source, out)
+    return source if is_float(source) else np.dtype(ox.u64 if source.kind == "u" else ox.i64)
+
+
+def common_dtype(a: DType, b: DType) -> DType:
+    """The dtype of `a + b`, which NumPy can tell only for its own dtypes."""
+    if a == b:
+        return a
+    for narrow, other in ((a, b), (b, a)):
+        if narrow in (*FP8, ox.bf16):
+            fits = other.itemsize == 1 and (narrow == ox.bf16 or not is_float(other))
+            if fits or (narrow, other) in ((FP8[0], ox.bf16), (FP8[1], ox.bf16)):
+                return narrow if fits else other
+            return np.promote_types(ox.f32, ox.f32 if other in (*FP8, ox.bf16) else other)
+    return np.promote_types(a, b)
+
+
+def accumulator_dtype(result: DType) -> DType:
+    """At least 32 bits. A narrower integer wraps the same when the total is cast back to it."""
+    if result.itemsize >= 4:
+        return result
+    return np.dtype(ox.f32 if is_float(result) else ox.i64 if result.kind == "b" else ox.i32)

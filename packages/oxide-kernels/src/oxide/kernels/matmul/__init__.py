@@ -1,0 +1,1 @@
+"""Matrix products: Hopper's tensor cores where they apply, and a tiled kernel for all else."""

@@ -1,0 +1,1 @@
+"""Sums of a whole array, or along some of its axes."""

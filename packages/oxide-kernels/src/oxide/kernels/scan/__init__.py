@@ -1,0 +1,1 @@
+"""Running sums of a whole array, or along one of its axes."""
