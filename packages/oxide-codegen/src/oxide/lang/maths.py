@@ -21,10 +21,12 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     with np.errstate(all="ignore"):
         plain = a * b * 1.0 + c
         numbers = [float(_like(plain, number)) for number in (a, b, c)]
-        if not all(map(math.isfinite, numbers)):
+        if not all(map(math.isfinite, numbers[:2])):
             return plain
+        if not math.isfinite(numbers[2]):
+            return _like(plain, c)
         exact = Fraction(numbers[0]) * Fraction(numbers[1]) + Fraction(numbers[2])
-        return _like(plain, _rounded(exact, isinstance(plain, float))) if exact else plain * 0 + 0.0
+        return _like(plain, _rounded(exact, isinstance(plain, float))) if exact else plain
 
 
 def popcount(x: Any) -> int:

@@ -1,7 +1,8 @@
 """The tensor memory accelerator: one thread starts a copy, and the hardware carries it out.
 
 A matrix must be a whole argument or its transpose, contiguous along the same axis as its tile.
-Its address and its other stride must be multiples of 16 bytes, or the launch is refused.
+Its address and its other stride must be multiples of 16 bytes, or the launch is refused. A copy's
+corner must also lie a multiple of 16 bytes along that axis, or it raises `ValueError`.
 """
 
 from collections.abc import Iterator
@@ -38,6 +39,14 @@ def _descriptor(matrix: Any, tile: Tile) -> Any:
 def _boxes(tile: Tile, corner: tuple[int, int]) -> Iterator[tuple[Any, i32, i32]]:
     """Each panel, with its coordinates: along the contiguous axis, then along the other."""
     line, along = (int(corner[0]), int(corner[1]))[:: 1 if tile.order == "C" else -1]
+    unit = CHUNK_BYTES // tile.dtype.itemsize
+    primitives.expect(
+        along % unit == 0,
+        ValueError,
+        f"TMA starts at a multiple of {unit} along the contiguous axis, not at {along}",
+    )
+    # The thread goes on after that fault, and a misaligned copy would end the CUDA context.
+    along &= -unit
     for number in unroll(range(tile._width // tile._line_length)):
         yield tile._panel(number), i32(along + number * tile._line_length), i32(line)
 
@@ -46,7 +55,7 @@ def _modelled(
     tile: Tile, matrix: Any, corner: tuple[int, int]
 ) -> Iterator[tuple[Any, int, int, bool]]:
     """Each element of the tile, with its place in the matrix and whether that exists."""
-    tuple(_boxes(tile, corner))  # For the checks that the coordinates fit 32 bits.
+    tuple(_boxes(tile, corner))  # For its checks of the coordinates.
     for down in range(tile.shape[0]):
         for across in range(tile.shape[1]):
             row, col = int(corner[0]) + down, int(corner[1]) + across
@@ -149,7 +158,7 @@ def wait(pending: int = 0, *, only_reads: bool = False) -> None:
 
 
 def prefetch_descriptor(matrix: Any, tile: Tile) -> None:
-    """Fetch the description of copies between `matrix` and tiles like `tile`, ahead of the first."""
+    """Fetch the description of copies between `matrix` and tiles like `tile`, ahead of time."""
     descriptor = _descriptor(matrix, tile)
     if target.is_gpu:
         asm("prefetch.tensormap [$0];", descriptor)

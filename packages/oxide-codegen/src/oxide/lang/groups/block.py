@@ -94,7 +94,7 @@ class Block:
         earlier = warp.shuffle_up(value, 1)
         running, before = self._scan_warps(op, value), warp.index_in_block() - 1
         if warp.rank == 0:
-            return running[before] if before >= 0 else identity  # type: ignore[no-any-return]
+            return running[before] if before >= 0 else identity
         return op(running[before], earlier) if before >= 0 else earlier
 
     def _warps(self) -> int:

@@ -30,7 +30,7 @@ def _by_words(move: Callable[[Any], Any], number: Any) -> Any:
     typed = np.dtype(cls).type(number)
     if typed.itemsize == 8:
         bits = typed.view(u64)
-        moved = u64(move(u32(bits >> 32))) << 32 | u64(move(u32(bits)))
+        moved: Any = u64(move(u32(bits >> 32))) << 32 | u64(move(u32(bits)))
     else:
         unsigned = _UNSIGNED[typed.itemsize]
         moved = unsigned(move(u32(typed.view(unsigned))))
