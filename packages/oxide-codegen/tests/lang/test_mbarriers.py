@@ -1,0 +1,102 @@
+"""Mbarriers, bulk copies and pipelines."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import oxide.lang as ox
+
+
+@pytest.mark.needs("mbarrier")
+def test_phases_hand_a_buffer_back_and_forth():
+    @ox.kernel(block=64)
+    def relay(x: ox.Array, out: ox.Mut):
+        buffer, barriers = ox.shared(32, x.dtype), ox.MBarriers(2, arrivals=32)
+        full, free, lane = barriers[0], barriers[-1], ox.warp.rank
+        for turn in range(len(x)):
+            if ox.warp.index_in_block() == len(barriers) - 1:
+                free.wait(turn + 1)
+                buffer[lane] = x[turn, lane]
+                full.arrive()
+            else:
+                full.wait(turn)
+                out[turn, lane] = buffer[31 - lane]
+                free.arrive()
+
+    x = np.arange(7 * 32, dtype=np.int32).reshape(7, 32)
+    out = np.zeros_like(x)
+    relay[1, 64](x, out)
+    assert_array_equal(out, x[:, ::-1])
+
+
+@ox.kernel(block=96)
+def add_rows(x: ox.Array, out: ox.Mut, stages: ox.Const[int]):
+    buffers, pipeline = ox.shared((stages, 64), x.dtype), ox.Pipeline(stages, releases=2)
+    if ox.block.rank == 64:
+        for row in x:
+            stage, arrival = pipeline.acquire(64 * x.itemsize)
+            ox.tma.load_run(buffers[stage, :48], row[:48], arrival)
+            ox.tma.load_run(buffers[stage, 48:], row[48:], arrival)
+    elif ox.block.rank < 64:
+        total = 0
+        for turn in range(len(x)):
+            stage = pipeline.wait()
+            total += turn * int(buffers[stage, ox.block.rank])
+            ox.warp.sync()
+            if ox.warp.rank == 0:
+                pipeline.release(stage)
+        out[ox.block.rank] = total
+
+
+@pytest.mark.needs("tma")
+@pytest.mark.parametrize("rows", [2, 3, 20])
+@pytest.mark.parametrize("stages", [1, 3])
+def test_a_pipeline_delivers_every_stage_in_order(stages, rows):
+    x = np.random.default_rng(0).integers(-999, 999, (rows, 64), np.int32)
+    out = np.zeros(64, np.int64)
+    add_rows[1, 96](x, out, stages)
+    assert_array_equal(out, np.arange(rows) @ x)
+
+
+@ox.kernel(block=32)
+def fetch(x: ox.Array, start: int, step: int, count: int, out: ox.Disjoint):
+    buffer, arrival = ox.shared(32, x.dtype), ox.MBarriers(1)[0]
+    if ox.block.rank == 0:
+        arrival.arrive(expect_bytes=count * x.itemsize)
+        ox.tma.load_run(buffer[:count], x[start : start + count * step : step], arrival)
+    arrival.wait(0)
+    if ox.index() < count:
+        out[ox.index()] = buffer[ox.index()]
+
+
+@pytest.mark.needs("tma")
+@pytest.mark.parametrize(
+    ("start", "step", "count"),
+    [(1, 1, 8), (0, 1, 7), (0, 2, 8), (60, 1, 8)],
+    ids=["misaligned", "part-of-a-chunk", "strided", "too-short"],
+)
+def test_a_run_that_the_hardware_cannot_copy_is_a_value_error(start, step, count):
+    x, out = np.arange(64, dtype=np.float32), np.zeros(8, np.float32)
+    with pytest.raises(ValueError, match="16-byte"):
+        fetch[1, 32](x, start, step, count, out)
+    fetch[1, 32](x, 4, 1, 8, out)
+    assert_array_equal(out, x[4:12])
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda x: ox.MBarriers(1, arrivals=0), "from 1 to"),
+        (lambda x: ox.MBarriers(1, arrivals=len(x)), "constant"),
+        (lambda x: ox.tma.load_run(x, x, ox.MBarriers(1)[0]), "shared array"),
+        (lambda x: ox.tma.load_run(ox.shared(4, ox.i32), x, ox.MBarriers(1)[0]), "its dtype"),
+        (lambda x: ox.tma.wait(len(x)), "constant"),
+    ],
+)
+def test_misuse_is_refused(misuse, message):
+    @ox.kernel
+    def run(x: ox.Mut):
+        misuse(x)
+
+    with pytest.raises(ox.CompileError, match=message):
+        run.compile(ox.spec(ox.f32), target="sm_90a")
