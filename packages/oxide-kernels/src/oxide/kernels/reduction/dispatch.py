@@ -31,6 +31,8 @@ def sum(
         TypeError: A dtype is not real.
     """
     source, target = operand(x, "x"), None if out is None else output(out)
+    if source.ndim == 0 and axis in (0, -1):
+        axis = None
     summed = range(source.ndim) if axis is None else normalize_axis_tuple(axis, source.ndim)
     kept = [n for n in range(source.ndim) if n not in summed]
     shape = tuple(
