@@ -1,0 +1,169 @@
+import numpy as np
+import pytest
+
+import oxide.kernels as ok
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.matmul import hopper, tiled
+
+from .reference import assert_product, assert_same, integers, normal
+
+
+def exact_product(a, b, dtype):
+    return (a.astype(np.float64) @ b.astype(np.float64)).astype(dtype)
+
+
+@pytest.fixture
+def on_tensor_cores(monkeypatch):
+    """Makes the test fail if the tiled kernel is chosen."""
+    monkeypatch.delattr(tiled, "tiled_matmul")
+
+
+@pytest.mark.needs("wgmma")
+@pytest.mark.usefixtures("on_tensor_cores")
+class TestHopper:
+    @pytest.mark.parametrize(
+        ("dtype", "orders"), [(ox.bf16, "CC"), (ox.bf16, "CF"), (ox.f16, "FC"), (ox.f16, "FF")]
+    )
+    def test_each_operand_order(self, dtype, orders):
+        a = np.asarray(normal((136, 328), dtype), order=orders[0])
+        b = np.asarray(normal((328, 264), dtype, seed=1), order=orders[1])
+        result = ok.matmul(a, b)
+        assert result.dtype == dtype
+        assert_product(result, a, b)
+        assert ok.matmul(a, b).tobytes() == result.tobytes()
+
+    @pytest.mark.parametrize(
+        ("rows", "depth", "cols"),
+        [(128, 64, 256), (2, 8, 8), (65, 72, 136), (129, 67, 257), (3, 5, 7), (1, 1, 1)],
+    )
+    def test_ragged_and_unaligned_sizes(self, rows, depth, cols):
+        a, b = integers((rows, depth), ox.bf16), integers((depth, cols), ox.bf16, seed=1)
+        assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
+
+    def test_more_tiles_than_multiprocessors_and_than_one_band(self, sm_count):
+        down = max(hopper.BAND, sm_count // 2) + 3
+        a = integers((down * hopper.TILE_ROWS - 5, 24), ox.bf16)
+        b = integers((24, hopper.TILE_COLS + 8), ox.bf16, seed=1)
+        assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
+
+    @pytest.mark.parametrize("part", [np.s_[1:, 1:65], np.s_[::-1, ::2]], ids=["offset", "stepped"])
+    def test_operands_that_tma_cannot_reach(self, part):
+        a, b = integers((40, 128), ox.bf16), integers((1, 32), ox.bf16, seed=1)
+        repeated = rt.view(rt.asarray(b)).broadcast_to((64, 32))
+        expected = exact_product(a[part], np.broadcast_to(b, (64, 32)), ox.bf16)
+        assert_same(ok.matmul(rt.asarray(a)[part], repeated).to_numpy(), expected)
+
+    def test_an_f32_result_is_not_rounded_on_the_way(self):
+        a, b = normal((70, 200), ox.bf16), normal((200, 40), ox.bf16, seed=1)
+        result = ok.matmul(a, b, out_dtype=ox.f32)
+        assert result.dtype == ox.f32
+        assert_product(result, a, b)
+
+    @pytest.mark.parametrize(
+        "part", [np.s_[1:71, 8:45], np.s_[:70, 1:38], np.s_[70:0:-1, :74:2]], ids=str
+    )
+    def test_a_strided_result_leaves_its_gaps_untouched(self, part):
+        a, b = integers((70, 64), ox.bf16), integers((64, 37), ox.bf16, seed=1)
+        expected = np.full((72, 80), 0.5, ox.bf16)
+        memory = rt.asarray(expected.copy())
+        ok.matmul(a, b, out=memory[part])
+        expected[part] = exact_product(a, b, ox.bf16)
+        assert_same(memory.to_numpy(), expected)
+
+    def test_a_nan_reaches_only_its_own_row(self):
+        a, b = np.ones((16, 72), ox.bf16), np.ones((72, 16), ox.bf16)
+        a[3, 70] = np.nan
+        result = ok.matmul(a, b).astype(np.float32)
+        assert np.isnan(result[3]).all()
+        assert (np.delete(result, 3, axis=0) == 72).all()
+
+    def test_vectors(self):
+        a, v = integers((24, 40), ox.bf16), integers(40, ox.bf16, seed=1)
+        assert_same(ok.matmul(a, v), exact_product(a, v, ox.bf16))
+        assert_same(ok.matmul(v, a.T), exact_product(a, v, ox.bf16))
+
+
+@pytest.mark.parametrize("dtype", [ox.f32, ox.f64])
+def test_floats(dtype):
+    a, b = normal((67, 35), dtype), normal((130, 35), dtype, seed=1).T
+    result = ok.matmul(a, b)
+    assert result.dtype == dtype
+    assert_product(result, a, b)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dtype"),
+    [
+        (ox.i8, ox.i8, ox.i32),
+        (ox.u8, ox.u8, ox.u8),
+        (ox.i32, ox.f32, ox.f64),
+        (ox.f8e4m3, ox.f8e5m2, ox.bf16),
+        (ox.f16, ox.bf16, ox.f32),
+        (np.bool_, np.bool_, np.bool_),
+    ],
+)
+def test_result_dtypes(left, right, dtype):
+    depth = 3 if dtype is np.bool_ else 200
+    a, b = integers((9, depth), left), integers((depth, 5), right, seed=1)
+    assert_same(ok.matmul(a, b), exact_product(a, b, np.int64).astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((5,), (5,)),
+        ((5,), (5, 3)),
+        ((3, 5), (5,)),
+        ((2, 1, 70, 5), (3, 5, 4)),
+        ((5,), (2, 5, 4)),
+        ((2, 3, 5), (5,)),
+        ((0, 5), (5, 3)),
+        ((3, 0), (0, 4)),
+        ((0, 3, 5), (5, 2)),
+    ],
+    ids=str,
+)
+def test_numpys_rules_for_shapes(left, right):
+    a, b = integers(left, ox.f32), integers(right, ox.f32, seed=1)
+    result = ok.matmul(a, b)
+    assert type(result) is type(a @ b)
+    assert_same(result, a @ b)
+
+
+@pytest.mark.parametrize(("left", "right"), [((2, 9, 300), (300, 7)), ((3, 0), (0, 4))], ids=str)
+def test_halves_that_the_tensor_cores_do_not_take_round_once(left, right):
+    a, b = integers(left, ox.bf16), integers(right, ox.bf16, seed=1)
+    assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
+
+
+def test_a_chip_without_wgmma(on_ampere):
+    a, b = normal((70, 100), ox.f16), normal((100, 33), ox.f16, seed=1)
+    result = ok.matmul(on_ampere(a), on_ampere(b))
+    assert result.device == rt.device("cpu:sm_80")
+    assert_product(result.to_numpy(), a, b)
+
+
+def test_out_may_be_an_operand():
+    a = integers((100, 100), ox.f32)
+    expected = a @ a
+    assert ok.matmul(a, a, out=a) is a
+    assert_same(a, expected)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "options", "error", "message"),
+    [
+        ((2, 3), (4, 2), {}, ValueError, "inner lengths"),
+        ((), (3,), {}, ValueError, "scalars"),
+        ((2, 3, 3), (4, 3, 3), {}, ValueError, "broadcast"),
+        ((2, 2), (2, 2), {"out": np.zeros((2, 3), ox.f32)}, ValueError, "shape"),
+        ((2, 2), (2, 2), {"out": np.broadcast_to(ox.f32(0), (2, 2))}, ValueError, "read-only"),
+        ((2, 2), (2, 2), {"out_dtype": ox.i32}, TypeError, "cannot cast"),
+        ((2, 2), (2, 2), {"out_dtype": ox.c64}, TypeError, "out_dtype"),
+        ((2, 2), (2, 2), {"out": np.zeros((2, 2)), "out_dtype": ox.f32}, TypeError, "out_dtype"),
+    ],
+)
+def test_errors(left, right, options, error, message):
+    with pytest.raises(error, match=message):
+        ok.matmul(np.ones(left, ox.f32), np.ones(right, ox.f32), **options)

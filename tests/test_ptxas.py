@@ -1,0 +1,164 @@
+"""NVIDIA's assembler accepts the generated PTX, for every target and with no GPU."""
+
+import importlib.util
+import math
+import operator
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import oxide.kernels as ok
+import oxide.lang as ox
+from oxide.kernels.copying import copy_elements
+from oxide.kernels.matmul.hopper import hopper_matmul
+from oxide.kernels.matmul.tiled import tiled_matmul
+from oxide.kernels.reduction.lines import sum_lines
+from oxide.kernels.reduction.whole import sum_tiles
+from oxide.kernels.scan.lines import scan_lines
+from oxide.kernels.scan.whole import rows_per_warp, scan_tiles
+from oxide.runtime.abi import ARCHITECTURES
+
+F32, I64 = np.dtype(ox.f32), np.dtype(ox.i64)
+TUNED_FOR = ("sm_80", "sm_90a")
+
+main_targets = pytest.mark.parametrize("target", TUNED_FOR)
+every_target = pytest.mark.parametrize("target", ARCHITECTURES)
+
+
+def find_ptxas():
+    wheels = importlib.util.find_spec("nvidia")
+    for root in wheels.submodule_search_locations if wheels else ():
+        for folder in Path(root).glob("cu1[3-9]/bin"):
+            if found := shutil.which("ptxas", path=folder):
+                return found
+    return shutil.which("ptxas")
+
+
+@pytest.fixture
+def assemble(tmp_path):
+    """Compiles and assembles a kernel, and gives the assembler's report."""
+    ptxas = find_ptxas()
+    if ptxas is None:
+        pytest.skip("needs ptxas, from the nvidia-cuda-nvcc wheel or on PATH")
+
+    def run(kernel, *args, target):
+        source, binary = tmp_path / "kernel.ptx", tmp_path / "kernel.cubin"
+        source.write_text(kernel.compile(*args, target=target).ptx, encoding="utf-8")
+        command = [ptxas, "--verbose", f"--gpu-name={target}", "--output-file", binary, source]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        assert binary.read_bytes().startswith(b"\x7fELF")
+        return done.stdout + done.stderr
+
+    return run
+
+
+def assert_in_registers(report):
+    assert re.search(r"\b0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", report)
+
+
+def packed(dtype, ndim=1):
+    return ox.spec(dtype, ndim, order="C")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "orders", "result"),
+    [
+        (ox.bf16, "CC", ox.bf16),
+        (ox.bf16, "CF", ox.bf16),
+        (ox.f16, "FC", ox.f16),
+        (ox.f16, "FF", ox.f32),
+    ],
+)
+def test_the_hopper_matmul_keeps_the_tensor_cores_asynchronous(assemble, dtype, orders, result):
+    a, b = (ox.spec(dtype, 2, order=order) for order in orders)
+    by_tma = result is dtype
+    report = assemble(hopper_matmul, a, b, packed(result, 2), orders, by_tma, target="sm_90a")
+    assert_in_registers(report)
+    assert "Potential Performance Loss" not in report
+
+
+@every_target
+def test_the_whole_sum(assemble, target):
+    report = assemble(sum_tiles, packed(F32), ox.spec(F32, 2), F32, F32, target=target)
+    if target in TUNED_FOR:
+        assert_in_registers(report)
+
+
+@every_target
+def test_the_whole_scan(assemble, target):
+    chip = ARCHITECTURES[target]
+    options = F32, rows_per_warp(F32.itemsize, chip.max_shared_bytes), 5, "tma" in chip.features
+    report = assemble(
+        scan_tiles, packed(F32), packed(F32), ox.spec(ox.u64, 2), *options, target=target
+    )
+    assert_in_registers(report)
+
+
+@main_targets
+@pytest.mark.parametrize(
+    ("kernel", "args"),
+    [
+        (tiled_matmul, (*[ox.spec(ox.bf16, 3)] * 3, F32, F32)),
+        (sum_lines, (ox.spec(ox.i8, 3), ox.spec(I64), I64, 32)),
+        (scan_lines, (ox.spec(ox.f16, 2), ox.spec(ox.f16, 2), F32, 32)),
+        (copy_elements, (ox.spec(ox.f64, 2), ox.spec(ox.bf16, 2))),
+    ],
+    ids=["tiled_matmul", "sum_lines", "scan_lines", "copy_elements"],
+)
+def test_the_general_kernels(assemble, kernel, args, target):
+    assert_in_registers(assemble(kernel, *args, target=target))
+
+
+def maths(x, counts):
+    for v in (x[0], ox.f64(x[1])):
+        x[2] += math.exp(v) + math.sin(v) + math.log(v) + math.tanh(v) + v**v
+        x[3] += ox.rsqrt(v) + ox.fma(v, v, v) + math.sqrt(v)
+    counts[0] = ox.popcount(counts[1]) + ox.clz(counts[2]) + ox.mulhi(counts[3], counts[4])
+
+
+def atomics(x, counts):
+    local = ox.shared(4, ox.u32)
+    for order in ("relaxed", "acquire", "release", "acq_rel", "seq_cst"):
+        for scope in ("block", "device", "system"):
+            x[1] += ox.atomic.add(x, 0, 1, order, scope)
+            ox.atomic.compare_exchange(x, 2, 0, 1, order, scope)
+            ox.atomic.min(counts, 0, ox.atomic.xor(local, 0, 1, order, scope), order, scope)
+    ox.fence()
+    while ox.atomic.load(counts, 1, "acquire") == 0:
+        ox.atomic.store(counts, 2, ox.atomic.exchange(local, 1, 1), "release")
+
+
+def collectives(x, counts):
+    i = ox.index()
+    x[i], counts[i] = ox.block.scan(lambda a, b: (a[0] + b[0], max(a[1], b[1])), (x[i], counts[i]))
+    counts[i] += ox.warp.tile(8).reduce(operator.add, ox.warp.ballot(ox.block.any(x[i] > 0)))
+    if ox.target.has("mbarrier"):
+        barrier = ox.MBarriers(1, arrivals=32)[0]
+        barrier.arrive()
+        barrier.wait(0)
+
+
+def narrow_floats(x, counts):
+    for dtype in (ox.f16, ox.bf16, ox.f8e4m3, ox.f8e5m2):
+        a, b, c = dtype(x[0]), dtype(ox.f64(x[1]) / 3), dtype(counts[0])
+        x[2] += ox.f32(a * b + c)
+        counts[1] += ox.i64(a) + int(a < b)
+
+
+@every_target
+@pytest.mark.parametrize("function", [maths, atomics, collectives, narrow_floats])
+def test_users_kernels(assemble, function, target):
+    report = assemble(ox.kernel(function), ox.spec(F32), ox.spec(I64), target=target)
+    assert function.__name__ in report
+
+
+def test_the_library_holds_no_raw_ptx():
+    raw = re.compile(r"\basm\b|ox\.ptx|ox\.extern|\$\d|\.sync\.aligned|cp\.async|mbarrier\.\w")
+    sources = list(Path(ok.__file__).parent.rglob("*.py"))
+    assert sources
+    assert [path.name for path in sources if raw.search(path.read_text(encoding="utf-8"))] == []
