@@ -1,5 +1,7 @@
 """Loads and stores of several adjacent elements."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -48,6 +50,12 @@ def test_a_run_that_leaves_the_array_is_an_index_error(start):
         move[1, 1](x, start, out, 0)
     with pytest.raises(IndexError):
         move[1, 1](x, 0, out, start)
+
+
+def test_whole_runs_take_one_instruction():
+    ptx = move.compile(np.ones(8, np.float32), 0, np.ones(8, np.float32), 0, target="sm_90a").ptx
+    assert re.search(r"ld\.global\S*\.(v4\.[bfu]32|v2\.[bu]64)", ptx)
+    assert re.search(r"st\.global\S*\.(v4\.[bfu]32|v2\.[bu]64)", ptx)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
-from oxide.codegen.frontend.primitives import declared_block, own, position
+from oxide.codegen.frontend.primitives import own, position
 
 
 @dataclass(frozen=True)
@@ -14,23 +15,15 @@ class Dim3:
 
     @property
     def x(self) -> int:
-        return self._along(0)
+        return cast(int, position(self._name, 0))
 
     @property
     def y(self) -> int:
-        return self._along(1)
+        return cast(int, position(self._name, 1))
 
     @property
     def z(self) -> int:
-        return self._along(2)
-
-    def _along(self, axis: int) -> int:
-        block: tuple[int, int, int] | None = declared_block()
-        if block is not None and self._name == "block_dim":
-            return block[axis]
-        if block is not None and self._name == "thread_idx" and block[axis] == 1:
-            return 0
-        return position(self._name, axis)  # type: ignore[no-any-return]
+        return cast(int, position(self._name, 2))
 
 
 thread_idx = Dim3("thread_idx")
@@ -40,7 +33,7 @@ grid_dim = Dim3("grid_dim")
 
 
 def _owned(axis: int, axes: int) -> int:
-    index = block_idx._along(axis) * block_dim._along(axis) + thread_idx._along(axis)
+    index = position("block_idx", axis) * position("block_dim", axis) + position("thread_idx", axis)
     return own(index, "thread", axis, axes, axes)  # type: ignore[no-any-return]
 
 

@@ -8,7 +8,7 @@ from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
 
 
 def verify(kernel: Kernel) -> None:
-    """Raise `InvalidIRError`, naming the operation and its source line, at the first broken rule."""
+    """Raise `InvalidIRError`, naming the operation and its line, at the first broken rule."""
     _Verifier(kernel).region(kernel.body)
     require(not falls_through(kernel.body), "the kernel must end with a terminator")
 

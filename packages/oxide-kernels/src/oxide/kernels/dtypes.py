@@ -25,8 +25,9 @@ def require_real(dtype: DType, name: str) -> None:
 def total_dtype(source: DType, asked: Any, out: DType | None) -> DType:
     """What NumPy's `sum` and `cumsum` convert each element to, and give."""
     if asked is not None:
-        require_real(np.dtype(asked), "dtype")
-        return np.dtype(asked).newbyteorder("=")
+        named: DType = np.dtype(asked)
+        require_real(named, "dtype")
+        return named if named.isnative else named.newbyteorder("=")
     if out is not None:
         return source if out == source else common_dtype(source, out)
     return source if is_float(source) else np.dtype(ox.u64 if source.kind == "u" else ox.i64)

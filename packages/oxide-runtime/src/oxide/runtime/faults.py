@@ -13,7 +13,7 @@ def fault_exception(kernel: str, sites: Sequence[FaultSite], record: Any) -> Bas
     """Build the exception that a filled `fault_record.RECORD` stands for."""
     site = sites[int(record["site"])]
     values = [
-        np.frombuffer(word.tobytes(), dtype, count=1)[0].item()
+        np.frombuffer(word.tobytes(), dtype, count=1)[0]
         for word, dtype in zip(record["values"], site.values, strict=False)
     ]
     place = (

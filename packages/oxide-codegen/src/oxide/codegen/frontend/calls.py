@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
@@ -11,16 +12,17 @@ import numpy as np
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import special_method
-from oxide.codegen.frontend.data.objects import construct
+from oxide.codegen.frontend.data.objects import construct, initialize, is_generated
 from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.inlining import closure_of, inline
 from oxide.codegen.frontend.natives import Handler, handler_of
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.suggestions import suggest
-from oxide.codegen.frontend.values import Closure, Partial, Union, Value, is_constant
+from oxide.codegen.frontend.values import Closure, Mutable, Partial, Union, Value, is_constant
 
 _LRU_CACHE = type(functools.cache(len))
+_GETTERS: Any = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
 _IMMUTABLE = (str, bytes, int, float, complex, tuple, frozenset, range, slice, np.generic, np.dtype)
 _PURE_MODULES = ("math", "cmath")
 _PURE = (
@@ -40,6 +42,9 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         return _call_native(cx, function, handler, args, kwargs)
     if _is_pure(function):
         return call_on_host(cx, function, args, kwargs)
+    if is_generated(function) and function.__name__ == "__init__" and isinstance(args[0], Mutable):
+        initialize(cx, function, args[0], args[1:], kwargs)
+        return None
     if isinstance(function, FunctionType) and not _is_foreign(function):
         return inline(cx, closure_of(cx, function), args, kwargs)
     if isinstance(function, MethodType):
@@ -48,14 +53,23 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         keywords = {name: cx.lift(value, name) for name, value in function.keywords.items()}
         fixed = Partial(function.func, cx.lift(function.args, "args"), keywords)
         return call(cx, fixed, args, kwargs)
+    if isinstance(function, _GETTERS):
+        maker, made_from = function.__reduce__()[:2]
+        return call(cx, call(cx, maker, made_from, {}), args, kwargs)
     if isinstance(function, _LRU_CACHE):
         return call(cx, function.__wrapped__, args, kwargs)
     if isinstance(function, type) and not _is_foreign(function):
         return construct(cx, function, args, kwargs)
-    if not _is_foreign(function) and (method := special_method(cx, function, "__call__")):
+    if (isinstance(function, Value) or not _is_foreign(function)) and (
+        method := special_method(cx, function, "__call__")
+    ):
         return call(cx, method, (function, *args), kwargs)
     if isinstance(function, Value) or not callable(function):
-        raise cx.python_error(TypeError, f"{describe(function)} cannot be called")
+        raise cx.python_error(
+            TypeError,
+            f"{describe(function)} cannot be called",
+            suggest(f"{describe(function)}()", ()),
+        )
     name = getattr(function, "__name__", None) or type(function).__name__
     raise cx.error(
         f"`{name}` cannot be called in a kernel",

@@ -13,16 +13,17 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.frontend.values import Array, Closure, Conflict, Consumer, Fields, Mutable, Slot
 from oxide.codegen.target import Target
+from oxide.runtime.abi import PrintFormat
 
 MAX_STEPS = 400_000
-"""Expressions and statements evaluated. The Hopper matmul takes about a tenth of this."""
+"""Nodes evaluated and operations emitted. The Hopper matmul takes about a tenth of this."""
 
 
-class PathEnded(Exception):  # noqa: N818
-    """Control cannot get past this point: it jumped or raised. Whoever opened the path catches it."""
+class PathEnded(Exception):
+    """Control cannot get past this point: it jumped or raised. Who opened the path catches it."""
 
 
-class NotConstant(Exception):  # noqa: N818
+class NotConstant(Exception):
     """An attempt to run a loop at compile time met something that needs run time."""
 
 
@@ -64,6 +65,10 @@ class Frame:
     """In a generator, what is done with each value that it yields."""
     unrolled: bool = False
     """The consumer needs each value at compile time, so loops that yield are unrolled."""
+    recursion: Any = None
+    """The `Recursion` whose body this is."""
+    recursive_calls: int = 0
+    """The calls of the same function that have been inlined inside this one."""
     manages_context: bool = False
     """The generator is a `contextlib.contextmanager`, and so always runs to its end."""
 
@@ -95,6 +100,7 @@ class Context(ABC):
         """The slots that hold each thread's copy of a parameter, which it may not change."""
         self.arrays: dict[ir.Value, Array] = {}
         """The array that each pointer parameter was passed as."""
+        self.print_formats: dict[PrintFormat, int] = {}
         self.clock = 0
         self.births: dict[ir.Value, int] = {}
         self.trail: list[tuple[Slot, Any]] = []
@@ -134,6 +140,10 @@ class Context(ABC):
         """A Python bool, or a run-time one."""
 
     @abstractmethod
+    def print_log(self) -> Array:
+        """The hidden argument that `print` appends to."""
+
+    @abstractmethod
     def lift(self, value: Any, name: str) -> Any:
         """A Python object that was reached by `name`, as a value."""
 
@@ -149,9 +159,9 @@ class Context(ABC):
         error.exception = exception
         return error
 
-    def step(self) -> None:
-        self._steps += 1
-        if self._steps > MAX_STEPS or len(self.births) > MAX_STEPS:
+    def step(self, cost: int = 1) -> None:
+        self._steps += cost
+        if self._steps > MAX_STEPS:
             raise self.error(
                 f"the kernel is too large: compiling it took over {MAX_STEPS} steps",
                 "unroll less: a plain `for` over `range` stays a loop",
@@ -172,6 +182,7 @@ class Context(ABC):
     ) -> ir.Op:
         if self.folding_budget is not None:
             raise NotConstant
+        self._steps += 1
         op = self.builder.emit(name, operands, results, **more)
         for result in op.results:
             self.births[result] = self.clock
@@ -232,7 +243,8 @@ class Context(ABC):
     def undo(self, length: int) -> None:
         """Take back the writes made since the trail had `length` entries."""
         while len(self.trail) > length:
-            slot, slot.value = self.trail.pop()
+            slot, old = self.trail.pop()
+            slot.value = old
 
     def checkpoint(self) -> Checkpoint:
         region = self.builder.region

@@ -23,7 +23,7 @@ from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
 from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
 from oxide.codegen.frontend.values import Array, Consumer
 from oxide.codegen.target import Target
-from oxide.runtime.abi import ArraySpec, Param
+from oxide.runtime.abi import ArraySpec, Param, PrintLog
 
 ArraySpecOf = Callable[[Any], ArraySpec | None]
 """Describes an object if it is an array."""
@@ -39,11 +39,12 @@ class Translation:
 
     kernel: ir.Kernel
     params: tuple[Param, ...]
-    pointers: dict[ir.Value, int]
+    pointers: dict[ir.Parameter, int]
     hidden: list[Any]
     """The arrays reached by name, which are the last of `params`."""
     guards: Guards
     exceptions: dict[str, type[BaseException]]
+    print_log: PrintLog | None
 
 
 def translate(
@@ -64,14 +65,14 @@ def translate(
     with _deep_recursion():
         try:
             cx.run(function, arguments)
-        except CompileError as error:
-            # The evaluator's own frames would only bury the message.
-            raise CompileError(error.problem, error.hint, error.location) from None
         except RecursionError:
             raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
         ir.passes.run_passes(kernel)
     params, hidden = cx.parameters.finish(), [array for array, _ in cx.hidden.values()]
-    return Translation(kernel, params, cx.parameters.pointers, hidden, cx.guards, cx.exceptions)
+    log = cx.log and PrintLog(cx.log[0], tuple(cx.print_formats))
+    return Translation(
+        kernel, params, cx.parameters.pointers, hidden, cx.guards, cx.exceptions, log
+    )
 
 
 @contextlib.contextmanager
@@ -93,6 +94,7 @@ class _Evaluator(Context):
         self.array_spec = array_spec
         self.parameters = Parameters(self)
         self.hidden: dict[int, tuple[Any, Array]] = {}
+        self.log: tuple[int, Array] | None = None
         self.deepest: ir.Location | None = None
 
     def run(self, function: FunctionType, arguments: Sequence[Argument]) -> None:
@@ -160,6 +162,15 @@ class _Evaluator(Context):
 
     def iterate(self, iterable: Any, consume: Consumer, *, unroll: bool = False) -> None:
         iteration.iterate(self, iterable, consume, unroll)
+
+    def print_log(self) -> Array:
+        if self.log is None:
+            spec = ArraySpec(np.dtype(np.uint64), 1, unit_axis=0)
+            self.log = (
+                len(self.parameters.params),
+                self.parameters.array(spec, "the print log", "mut"),
+            )
+        return self.log[1]
 
     def truth(self, value: Any) -> Any:
         return operators.truth(self, value)

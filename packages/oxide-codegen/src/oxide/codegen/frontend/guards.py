@@ -1,7 +1,7 @@
 """The names that a kernel read, kept so that a launch can tell whether any has changed."""
 
+import functools
 from collections.abc import Callable
-from functools import partial
 from types import BuiltinMethodType, CellType, MethodType
 from typing import Any
 
@@ -13,6 +13,7 @@ _TRUSTED = {"oxide", "numpy", "ml_dtypes", "math", "cmath", "operator", "builtin
 _BY_VALUE = (int, float, complex, str, bytes, np.number, np.dtype)
 
 
+@functools.cache
 def is_trusted(module: object) -> bool:
     """Whether names in the module called `module` are taken never to change."""
     return isinstance(module, str) and module.partition(".")[0] in _TRUSTED
@@ -51,18 +52,20 @@ class Guards:
         return value
 
     def item(self, namespace: Any, name: str) -> Any:
-        return self.read(namespace, name, partial(namespace.get, name, MISSING))
+        return self.read(namespace, name, functools.partial(namespace.get, name, MISSING))
 
     def attribute(self, owner: object, name: str) -> Any:
-        return self.read(owner, ("attribute", name), partial(getattr, owner, name, MISSING))
+        return self.read(
+            owner, ("attribute", name), functools.partial(getattr, owner, name, MISSING)
+        )
 
     def cell(self, cell: CellType) -> Any:
-        return self.read(cell, None, partial(cell_contents, cell))
+        return self.read(cell, None, functools.partial(cell_contents, cell))
 
     def contents(self, container: Any) -> Any:
         """The elements of a list or a set, or the items of a dict, as a tuple."""
         view = container.items() if isinstance(container, dict) else container
-        return self.read(container, None, partial(tuple, view))
+        return self.read(container, None, functools.partial(tuple, view))
 
     def hold(self) -> bool:
         """Whether every reading would still give the same."""

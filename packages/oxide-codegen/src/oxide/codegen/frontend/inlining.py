@@ -1,18 +1,22 @@
 """Inlines the body of a Python function or a generator."""
 
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, Frame
 from oxide.codegen.frontend.flow.join import Join, joined
+from oxide.codegen.frontend.flow.recursion import Recursion
 from oxide.codegen.frontend.guards import is_trusted
+from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.source.finder import find_definition
+from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import UNBOUND, Closure, Consumer, Fields, Generator
 
 MAX_DEPTH = 100
+_INLINED_DEPTH, _INLINED_CALLS = 24, 512
 
 
 def closure_of(cx: Context, function: FunctionType) -> Closure:
@@ -75,7 +79,61 @@ def inline(cx: Context, function: Closure, args: Sequence[Any], kwargs: dict[str
     arguments = bind(cx, function, args, kwargs)
     if function.definition.is_generator:
         return Generator(function, arguments, cx.new_slots({"state": "new"})["state"])
+    outermost = _outermost_call(cx, function)
+    if outermost is not None:
+        return _call_again(cx, outermost, function, arguments)
+    if not getattr(function.definition.node, "returns", None):
+        return _run(cx, function, arguments)
+    start = cx.checkpoint()
+    try:
+        return _run(cx, function, arguments)
+    except _Recursive as found:
+        if found.definition is not function.definition:
+            raise
+    cx.restore(start)
+    recursion = Recursion(cx, arguments)
+    return recursion.evaluate(lambda given: _run(cx, function, given, recursion=recursion))
+
+
+class _Recursive(Exception):
+    """Inlining a function into itself does not come to an end."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+
+
+def _outermost_call(cx: Context, function: Closure) -> Frame | None:
+    frame: Frame | None = cx.frame
+    found = None
+    while frame is not None:
+        found = frame if frame.function.definition is function.definition else found
+        frame = frame.parent
+    return found
+
+
+def _call_again(cx: Context, outermost: Frame, function: Closure, arguments: dict[str, Any]) -> Any:
+    """A recursion is inlined if it soon ends on constants; else it gets a stack at run time."""
+    if not same(function, outermost.function) or function.definition.internal:
+        return _run(cx, function, arguments)
+    if outermost.recursion is not None:
+        if any(frame.recursion for frame in _frames_inside(cx, outermost)):
+            raise cx.error("two recursive functions cannot call each other", "merge them into one")
+        return outermost.recursion.recurse(arguments)
+    outermost.recursive_calls += 1
+    is_endless = (
+        cx.frame.depth - outermost.depth > _INLINED_DEPTH
+        or outermost.recursive_calls > _INLINED_CALLS
+    )
+    if is_endless and outermost.parent and getattr(function.definition.node, "returns", None):
+        raise _Recursive(function.definition)
     return _run(cx, function, arguments)
+
+
+def _frames_inside(cx: Context, outer: Frame) -> Iterator[Frame]:
+    frame: Frame | None = cx.frame
+    while frame is not None and frame is not outer:
+        yield frame
+        frame = frame.parent
 
 
 def drive(
@@ -121,26 +179,26 @@ def new_frame(
     function: Closure,
     arguments: dict[str, Any],
     parent: Frame | None,
-    **generating: Any,
+    **role: Any,
 ) -> Frame:
     variables = cx.new_slots(
         {name: arguments.get(name, UNBOUND) for name in function.definition.locals}
     )
     return Frame(
-        function, variables, cx.location, parent, parent.depth + 1 if parent else 0, **generating
+        function, variables, cx.location, parent, parent.depth + 1 if parent else 0, **role
     )
 
 
-def _run(cx: Context, function: Closure, arguments: dict[str, Any], **generating: Any) -> Any:
+def _run(cx: Context, function: Closure, arguments: dict[str, Any], **role: Any) -> Any:
     caller = cx.frame
     if caller.depth >= MAX_DEPTH:
         raise cx.error(
             f"calls are nested over {MAX_DEPTH} deep, in `{function.definition.name}`",
-            "calls are inlined, so a recursion must end on constants: write this one as a loop",
+            "to recurse to a run-time depth, give the function a return annotation",
         )
 
     def body(returned: Join) -> None:
-        cx.frame = new_frame(cx, function, arguments, caller, **generating)
+        cx.frame = new_frame(cx, function, arguments, caller, **role)
         cx.frame.jumps["return"] = returned.jump
         try:
             cx.execute(function.definition.body)

@@ -42,14 +42,14 @@ class Array(_ArrayAnnotation[Element]):
     if TYPE_CHECKING:
 
         @property
-        def T(self) -> Any: ...  # noqa: N802
+        def T(self) -> Any: ...
         def __iter__(self) -> Iterator[Any]: ...
         def reshape(self, *shape: Any) -> Any: ...
         def transpose(self, *axes: Any) -> Any: ...
 
 
 class Mut(Array[Element]):
-    """Annotates an array that the kernel may read and write anywhere, as if it had no annotation."""
+    """Annotates an array that the kernel may read and write anywhere, as without annotation."""
 
     if TYPE_CHECKING:
 

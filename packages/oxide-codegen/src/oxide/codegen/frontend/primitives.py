@@ -16,7 +16,7 @@ from oxide.codegen.frontend.data.text import as_text
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.library import array_methods, maths, scalars
 from oxide.codegen.frontend.natives import primitive
-from oxide.codegen.frontend.numbers.arithmetic import binary
+from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import BOOL, INT, Kind, kind_of
 from oxide.codegen.frontend.structure import as_record, describe, put_together, same, take_apart
@@ -78,7 +78,30 @@ def expect(cx: Context, condition: Any, exception: type[BaseException], message:
 
 @primitive
 def position(cx: Context, name: str, axis: int) -> Any:
+    """One coordinate or length. A declared block makes some of them constants."""
+    block = cx.options.block
+    if block is not None and name == "block_dim":
+        return block[axis]
+    if block is not None and name == "thread_idx" and block[axis] == 1:
+        return 0
     return Scalar(cx.value("gpu.position", [], ir.I64, name=name, axis=axis), weak=True)
+
+
+@primitive
+def flat_position(cx: Context, name: str, lengths: str) -> Any:
+    """The three coordinates of `name` as one number, with x running fastest."""
+    flat = 0
+    for axis in (2, 1, 0):
+        flat = (
+            multiply(cx, flat, cx.call(position, lengths, axis)) if isinstance(flat, Scalar) else 0
+        )
+        flat = add(cx, flat, cx.call(position, name, axis))
+    return flat
+
+
+@primitive
+def volume(cx: Context, lengths: str) -> Any:
+    return array_methods.size(cx, tuple(cx.call(position, lengths, axis) for axis in range(3)))
 
 
 @primitive
@@ -237,7 +260,7 @@ def map_numbers(cx: Context, function: Any, *structures: Any) -> Any:
 
 @primitive
 def maths_function(cx: Context, function: str, *numbers: Any) -> Any:
-    return maths.apply(cx, function, *numbers)
+    return cx.call(maths.library_function, function, *numbers)
 
 
 @primitive

@@ -76,7 +76,7 @@ class Parameters:
     def __init__(self, cx: Context) -> None:
         self.cx = cx
         self.params: list[Param] = []
-        self.pointers: dict[ir.Value, int] = {}
+        self.pointers: dict[ir.Parameter, int] = {}
         """The position in `params` of the array that each pointer parameter belongs to."""
 
     def value(self, node: Any, name: str, access: Access) -> Any:
@@ -156,7 +156,7 @@ class Parameters:
         arrays = {}
         for pointer, position in self.pointers.items():
             param = self.params[position]
-            assert isinstance(pointer, ir.Parameter) and isinstance(param, ArrayParam)
+            assert isinstance(param, ArrayParam)
             arrays[pointer] = param
             self.params[position] = dataclasses.replace(param, written=pointer in written)
         # A launch proves that a Disjoint overlaps nothing. Any other written array might.

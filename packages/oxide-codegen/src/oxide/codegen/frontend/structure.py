@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
+from types import FunctionType, GeneratorType
 from typing import Any
 
 import numpy as np
 
-from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.numbers.kinds import COMPLEX_TYPES, kind_of, number_kind
 from oxide.codegen.frontend.values import (
     UNBOUND,
     Array,
@@ -34,6 +35,13 @@ def is_named_tuple(cls: type) -> bool:
     return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
+def is_complex(value: Any) -> bool:
+    """A complex number is a `Record` of two floats, whose kind says which class it stands for."""
+    return (
+        value.cls is complex if isinstance(value, Record) else type(value) in COMPLEX_TYPES.values()
+    )
+
+
 def as_record(value: Any) -> Record | None:
     """`value` as a `Record`, if it is one or is a constant of an immutable class."""
     cls: Any = type(value)
@@ -41,8 +49,8 @@ def as_record(value: Any) -> Record | None:
         return value  # type: ignore[no-any-return]
     if cls in (range, slice):
         return Record(cls, {"start": value.start, "stop": value.stop, "step": value.step})
-    if cls in (complex, np.complex64, np.complex128):
-        return Record(cls, {"real": value.real, "imag": value.imag})
+    if cls in COMPLEX_TYPES.values():
+        return Record(complex, {"real": value.real, "imag": value.imag})
     if is_named_tuple(cls):
         return Record(cls, dict(zip(cls._fields, value, strict=True)))
     if is_frozen_dataclass(cls):
@@ -127,7 +135,7 @@ class ByIdentity:
 
 def constant_key(value: Any) -> Hashable:
     """A key that two constants share only if no kernel could tell them apart."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls in (int, bool, str, bytes) or isinstance(value, np.dtype):
         return cls, value
     if cls in (float, complex) or isinstance(value, np.generic):
@@ -156,6 +164,8 @@ def same(a: Any, b: Any) -> bool:
 
 def python_type(value: Any) -> type:
     """What `type(value)` would be in Python. Not for a `Union`."""
+    if isinstance(value, Record) and value.cls is complex:
+        return COMPLEX_TYPES[number_kind(value.fields["real"])]
     if isinstance(value, Record | Mutable):
         return value.cls
     if isinstance(value, Scalar):
@@ -167,9 +177,9 @@ def python_type(value: Any) -> type:
 _STAND_INS: dict[type, type] = {
     Array: np.ndarray,
     Text: str,
-    Closure: type(python_type),
-    Partial: type(python_type),
-    Generator: type(value for value in ()),
+    Closure: FunctionType,
+    Partial: FunctionType,
+    Generator: GeneratorType,
 }
 
 

@@ -1,6 +1,7 @@
 """What to write in place of a name that does not exist."""
 
 import difflib
+import math
 from collections.abc import Iterable
 
 _HABITS = {
@@ -23,6 +24,9 @@ _HABITS = {
     "shfl_xor_sync": "ox.warp.shuffle_xor(v, m)",
     "ballot_sync": "ox.warp.ballot(p)",
     "program_id": "ox.block_idx.x",
+    "cuda": "ox`, as in `ox.thread_idx.x",
+    "Grid()": "ox.index()",
+    "shared.array": "ox.shared(shape, dtype)",
 }
 
 
@@ -30,5 +34,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A hint for `name`, given the names that do exist; empty if there is none."""
     if habit := _HABITS.get(name.lstrip("_")):
         return f"in Oxide this is `{habit}`"
+    if len(name) > 2 and hasattr(math, name):
+        return f"did you mean `math.{name}`?"
     close = difflib.get_close_matches(name, [n for n in known if not n.startswith("_")], n=1)
     return f"did you mean `{close[0]}`?" if close else ""

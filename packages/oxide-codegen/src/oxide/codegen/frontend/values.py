@@ -141,7 +141,7 @@ class Text(Value):
     """An f-string with run-time numbers, as a `str.format` template and its arguments."""
 
     template: str
-    values: tuple[Scalar, ...]
+    values: tuple[Any, ...]
 
 
 class Provenance(NamedTuple):

@@ -40,7 +40,7 @@ def _load_slot(cx: Context, slot: Slot, name: str) -> Any:
     if value is not UNBOUND and not isinstance(value, Union):
         return value
     problem = f"`{name}` is read before it is assigned"
-    if value is UNBOUND:
+    if not isinstance(value, Union):
         fail(cx, UnboundLocalError, literal(problem))
     return without(cx, value, UNBOUND, UnboundLocalError, problem)
 

@@ -12,7 +12,7 @@ from types import (
     ModuleType,
     NoneType,
 )
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -30,7 +30,8 @@ MAX_LEAVES = 512
 _INT_RANGE = range(-(2**63), 2**63)
 _ALWAYS_FIXED = (
     *(NoneType, type(...), str, bytes, frozenset, type, Enum, np.dtype, np.ufunc),
-    *(ModuleType, BuiltinFunctionType, type(functools.cache(len))),
+    *(ModuleType, BuiltinFunctionType, type(functools.cache(len)), type(np.clip)),
+    *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
 )
 
 
@@ -65,7 +66,7 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
         if cls is int and value not in _INT_RANGE:
             raise OverflowError(f"{value} does not fit a 64-bit int; pass it as `ox.u64(...)`")
         leaves.append(value)
-        return cls
+        return cast(Node, cls)
     if (view := try_view(value)) is not None:
         leaves.append(view)
         return view.spec
@@ -93,7 +94,7 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
 
 
 def _take_apart(value: Any) -> tuple[Any, Any, dict[Any, Any]]:
-    cls = type(value)
+    cls: Any = type(value)
     if cls is FunctionType:
         return _function(value)
     if cls is tuple:
@@ -105,7 +106,7 @@ def _take_apart(value: Any) -> tuple[Any, Any, dict[Any, Any]]:
     if cls is functools.partial:
         return Partial, None, dict(enumerate((value.func, *value.args))) | value.keywords
     if (record := as_record(value)) is not None:
-        return Record, cls, record.fields
+        return Record, record.cls, record.fields
     if cls.__new__ is not object.__new__ or cls is object:
         raise TypeError(f"a {cls.__name__} cannot be passed to a kernel")
     slots = [

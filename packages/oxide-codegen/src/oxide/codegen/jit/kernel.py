@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, TypedDict, Unpack, overload
 
+from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import translate
+from oxide.codegen.frontend.natives import substitute
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.parameters import Parameters
@@ -65,7 +67,10 @@ class Kernel(Launchable):
             ValueError: There is no such target.
         """
         chosen = Target.named(target or default_device().target)
-        return self._variant(self._parameters.describe(args, kwargs)[0], chosen.name)
+        try:
+            return self._variant(self._parameters.describe(args, kwargs)[0], chosen.name)
+        except CompileError as error:
+            raise _without_frames(error) from None
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         signature, leaves = self._parameters.describe(args, kwargs)
@@ -74,7 +79,10 @@ class Kernel(Launchable):
         return signature, leaves
 
     def select(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
-        variant = self._variant(signature, device.target)
+        try:
+            variant = self._variant(signature, device.target)
+        except CompileError as error:
+            raise _without_frames(error) from None
         if variant._hidden:
             leaves += map(view, variant._hidden)
         return variant._image
@@ -108,9 +116,25 @@ class Kernel(Launchable):
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"
 
 
+def _without_frames(error: CompileError) -> CompileError:
+    """The compiler's own frames would only bury the message."""
+    return CompileError(error.problem, error.hint, error.location)
+
+
 def _array_spec(value: Any) -> ArraySpec | None:
     described = try_view(value)
     return None if described is None else described.spec
+
+
+def _refuse_nesting(*args: Any, **kwargs: Any) -> None:
+    raise CompileError(
+        "a kernel cannot call or launch another kernel",
+        "move the shared code to a plain function, with no decorator",
+    )
+
+
+for _method in (Kernel.__call__, Kernel.__getitem__, Kernel.over, Kernel.configure):
+    substitute(_method, _refuse_nesting)
 
 
 class _Settings(TypedDict, total=False):
@@ -147,7 +171,8 @@ def kernel(function: Callable[..., None] | None = None, /, **settings: Any) -> A
         choices = ", ".join(_Settings.__annotations__)
         raise TypeError(f"`kernel` has no setting {min(unknown)!r}; it has {choices}")
     shapes = {name: _dim3(name, settings.get(name)) for name in ("block", "cluster")}
-    options = Options(**settings | shapes)
+    settings.update(shapes)
+    options = Options(**settings)
     if options.min_blocks is not None and (
         operator.index(options.min_blocks) < 1 or not options.block
     ):
@@ -165,7 +190,7 @@ def _dim3(what: str, shape: Any) -> Dim3 | None:
     lengths = [operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
     if not 1 <= len(lengths) <= 3 or min(lengths) < 1 or math.prod(lengths) > _MAX_THREADS:
         raise ValueError(
-            f"{what}={shape} must be 1 to 3 positive lengths whose product is at most {_MAX_THREADS}"
+            f"{what}={shape} must be 1 to 3 positive lengths, with a product up to {_MAX_THREADS}"
         )
     x, y, z, *_ = (*lengths, 1, 1)
     return x, y, z

@@ -30,7 +30,7 @@ class Specialization:
 
         def emit() -> bytes:
             output = back_end.emit(plan)
-            return output.llvm.encode() + _SEPARATOR + output.code
+            return _SEPARATOR.join([output.llvm.encode(), output.code])
 
         self._llvm, _, code = cached(back_end.identity(plan) + plan.text, emit).partition(
             _SEPARATOR
@@ -53,6 +53,7 @@ class Specialization:
             ),
             sites=tuple(_site(translation, op) for op in plan.sites),
             key=plan.key,
+            print_log=translation.print_log,
         )
 
     @property

@@ -20,7 +20,7 @@ def _sign(type: ir.Type) -> str:
 
 def _float_flags(lowering: Lowering) -> str:
     options = lowering.plan.kernel.attributes
-    return " contract" * options.get("fma", False) + " arcp afn" * options.get("fast_math", False)
+    return " contract" * bool(options.get("fma")) + " arcp afn" * bool(options.get("fast_math"))
 
 
 @rules("add", "sub", "mul", "div", "and", "or", "xor")

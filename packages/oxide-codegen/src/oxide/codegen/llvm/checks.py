@@ -1,6 +1,7 @@
 """Lowers the operations that can raise."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from oxide import ir
 from oxide.codegen.llvm.lowering import Lowering, Rules
@@ -17,8 +18,8 @@ def reported(op: ir.Op) -> list[ir.Value]:
 
 def field_offset(name: str) -> int:
     """Where a field lies in the fault record, or else in the claim."""
-    fields = {**(fault_record.CLAIM.fields or {}), **(fault_record.RECORD.fields or {})}
-    return int(fields[name][1])
+    layout: Any = fault_record.CLAIM if name == "record" else fault_record.RECORD
+    return int(layout.fields[name][1])
 
 
 def _fault(lowering: Lowering, op: ir.Op) -> None:

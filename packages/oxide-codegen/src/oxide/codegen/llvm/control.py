@@ -54,7 +54,7 @@ def _loop(lowering: Lowering, op: ir.Op) -> None:
     lowering.region(op.body, head.phis)
     out.begin(latch)
     if op in lowering.plan.polling:
-        lowering.poll(op, head.phis, latch.phis)
+        lowering.poll(op, [lowering.operand(value) for value in op.body.arguments], latch.phis)
     out.jump(head, latch.phis)
 
 
@@ -68,11 +68,10 @@ def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
         out.merge("end", types),
     )
     lowering.merges[op] = latch
-    rising = out.binary("icmp sgt", step, 0)
 
     def before_stop(counter: Operand) -> Operand:
         below, above = out.binary("icmp slt", counter, stop), out.binary("icmp sgt", counter, stop)
-        return out.select(rising, below, above)
+        return out.select(out.binary("icmp sgt", step, 0), below, above)
 
     empty = out.branch(before_stop(start))
     out.jump(head, [start, *initial])
@@ -80,16 +79,19 @@ def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
     out.jump(end, initial)
 
     out.begin(head)
-    counter = head.phis[0]
     lowering.region(op.body, head.phis)
     out.begin(latch)
+    # Read again, since a recursive call in the body moves them to its frame.
+    counter, stop, step = map(lowering.operand, (op.body.arguments[0], *op.operands[1:3]))
     if _cannot_overflow(*op.operands[1:3]):
         more = before_stop(out.binary("add nsw", counter, step))
     else:
         # The step past the last value could wrap, so compare it with the distance that is left.
         ahead, behind = out.binary("sub", stop, counter), out.binary("sub", counter, stop)
         size = out.call("i64", "llvm.abs.i64", step, Operand("i1", "false"))
-        more = out.binary("icmp ugt", out.select(rising, ahead, behind), size)
+        more = out.binary(
+            "icmp ugt", out.select(out.binary("icmp sgt", step, 0), ahead, behind), size
+        )
     finished = out.branch(more)
     out.jump(head, [out.binary("add nsw", counter, step), *latch.phis])
     out.begin(finished)

@@ -37,6 +37,11 @@ class Lowering(ABC):
         self.values: dict[ir.Value, Operand] = {}
         self.merges: dict[ir.Op, Merge] = {}
         """Where a jump to each enclosing scope or loop lands."""
+        self.stacks: dict[ir.Op | None, Any] = {}
+        self.homes: dict[ir.Value, tuple[Operand, int]] = {}
+        """For what outlives a recursive call: where its frame's address is, and an offset."""
+        self.frame_memory: dict[ir.Op, tuple[Operand, int]] = {}
+        """Likewise, for the local arrays of a recursive function."""
 
     def type(self, type: ir.Type) -> str:
         if not type.is_pointer:
@@ -48,6 +53,9 @@ class Lowering(ABC):
         return [self.type(value.type) for value in values]
 
     def operand(self, value: ir.Value) -> Operand:
+        if value in self.homes:
+            type = self.type(value.type)
+            return self.out.value(type, f"load {type}, {self.in_frame(*self.homes[value])}")
         if not isinstance(value, ir.Constant):
             return self.values[value]
         if value.type.is_pointer:
@@ -60,11 +68,20 @@ class Lowering(ABC):
         return [self.operand(value) for value in op.operands]
 
     def region(self, region: ir.Region, arguments: Sequence[Operand] = ()) -> None:
-        self.values.update(zip(region.arguments, arguments, strict=True))
+        self._define(region.arguments, arguments)
         for op in region.ops:
             results = self.rules[op.name](self, op) or ()
             results = [results] if isinstance(results, Operand) else results
-            self.values.update(zip(op.results, results, strict=True))
+            self._define(op.results, results)
+
+    def in_frame(self, top: Operand, offset: int) -> Operand:
+        return self.out.offset(self.out.value("ptr", f"load ptr, {top}"), offset)
+
+    def _define(self, values: Sequence[ir.Value], operands: Sequence[Operand]) -> None:
+        for value, operand in zip(values, operands, strict=True):
+            self.values[value] = operand
+            if value in self.homes:
+                self.out.do(f"store {operand}, {self.in_frame(*self.homes[value])}")
 
     def widen(self, bits: Operand, type: ir.Type) -> Operand:
         """A narrow float as a `float`."""
@@ -80,7 +97,7 @@ class Lowering(ABC):
 
     @abstractmethod
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
-        """Record a fault with 64-bit `values`, and end the current block unless the thread goes on."""
+        """Record a fault with 64-bit `values`, and end the block unless the thread goes on."""
 
     @abstractmethod
     def begin_polling(self, loop: ir.Op) -> None:

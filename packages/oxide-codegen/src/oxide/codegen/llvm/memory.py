@@ -9,6 +9,8 @@ rules = Rules()
 
 @rules("local")
 def _local(lowering: Lowering, op: ir.Op) -> Operand:
+    if op in lowering.frame_memory:
+        return lowering.in_frame(*lowering.frame_memory[op])
     return lowering.out.alloca(op.attributes["bytes"], op.attributes["align"])
 
 
@@ -41,6 +43,8 @@ def _load(lowering: Lowering, op: ir.Op) -> list[Operand]:
             values.append(out.value(element, f"load {element}, {place}"))
             continue
         vector = out.value(f"<{width} x {element}>", f"load <{width} x {element}>, {place}")
+        # Without this, LLVM splits the load wherever only some elements are used at once.
+        vector = out.value(vector.type, f"freeze {vector}")
         values += [out.value(element, f"extractelement {vector}, i32 {at}") for at in range(width)]
     return [out.binary("icmp ne", value, 0) for value in values] if type is ir.BOOL else values
 

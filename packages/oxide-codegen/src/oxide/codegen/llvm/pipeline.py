@@ -5,9 +5,15 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
-from oxide.codegen.llvm import arithmetic, checks, control, memory
+from oxide.codegen.llvm import arithmetic, checks, control, memory, recursion
 
-SHARED_RULES = {**arithmetic.rules, **checks.rules, **control.rules, **memory.rules}
+SHARED_RULES = {
+    **arithmetic.rules,
+    **checks.rules,
+    **control.rules,
+    **memory.rules,
+    **recursion.rules,
+}
 
 
 class Output(NamedTuple):

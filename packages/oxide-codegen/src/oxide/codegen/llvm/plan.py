@@ -100,9 +100,12 @@ def _check_memory(ops: list[ir.Op], shared: analysis.SharedLayout, target: Targe
             largest.location,
         )
     local = {op: op.attributes["bytes"] for op in ops if op.name == "local"}
+    for op in ops:
+        if op.name == "recursion":
+            local[op] = analysis.stack_frame(op).size * op.attributes["depth"]
     if sum(local.values()) > MAX_LOCAL_BYTES:
         raise CompileError(
-            f"each thread's own arrays take {sum(local.values())} bytes,"
+            f"each thread's own arrays and recursive calls take {sum(local.values())} bytes,"
             f" and the limit is {MAX_LOCAL_BYTES}",
             "pass scratch memory as an argument",
             max(local, key=local.__getitem__).location,

@@ -1,28 +1,18 @@
 """Positions counted in one dimension, with x running fastest, as the hardware makes warps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from oxide.codegen.frontend.primitives import own
-from oxide.lang.position import block_dim, block_idx, grid_dim, thread_idx
+from oxide.codegen.frontend.primitives import flat_position, own, volume
 
 WARP_SIZE = 32
 
 
-def thread_rank() -> int:
-    return thread_idx.x + block_dim.x * (thread_idx.y + block_dim.y * thread_idx.z)
-
-
-def block_size() -> int:
-    return block_dim.x * block_dim.y * block_dim.z
-
-
-def block_rank() -> int:
-    return block_idx.x + grid_dim.x * (block_idx.y + grid_dim.y * block_idx.z)
-
-
-def block_count() -> int:
-    return grid_dim.x * grid_dim.y * grid_dim.z
+thread_rank: Callable[[], int] = partial(flat_position, "thread_idx", "block_dim")
+block_rank: Callable[[], int] = partial(flat_position, "block_idx", "grid_dim")
+block_size: Callable[[], int] = partial(volume, "block_dim")
+block_count: Callable[[], int] = partial(volume, "grid_dim")
 
 
 def group_index(way: str, index: int) -> Any:

@@ -3,16 +3,19 @@
 from oxide.ir.analysis.polling import polling_loops
 from oxide.ir.analysis.requirements import Requirements, requirements
 from oxide.ir.analysis.shared_layout import SharedLayout, shared_layout
+from oxide.ir.analysis.stack_frame import StackFrame, stack_frame
 from oxide.ir.analysis.uniformity import Uniformity, grid_uniformity
 from oxide.ir.analysis.writes import written_parameters
 
 __all__ = [
     "Requirements",
     "SharedLayout",
+    "StackFrame",
     "Uniformity",
     "grid_uniformity",
     "polling_loops",
     "requirements",
     "shared_layout",
+    "stack_frame",
     "written_parameters",
 ]

@@ -56,6 +56,9 @@ def _walk_labelled(op: Op, facts: Uniformity, masked: bool, skipping: set[Op | N
     if op.name == "for" and not facts.varying.isdisjoint(op.operands[:RANGE_OPERANDS]):
         facts.varying.update(op.body.arguments)
         masked = True
+    if op.name == "recursion":
+        facts.varying.update(op.body.arguments, op.results)
+        masked = True
     # Threads that left a loop on one pass are missing from the whole of the next.
     masked = masked or not facts.divergent.isdisjoint(op.body.ops[:1])
     _walk(op.body, facts, masked, skipping)

@@ -44,8 +44,13 @@ def flows(op: Op) -> list[tuple[Value, Value]]:
     if op.name in ("loop", "for"):
         pairs = list(zip(initial(op), carried(op), strict=True))
         return pairs + list(zip(carried(op), op.results, strict=False))
+    if op.name == "recursion":
+        return list(zip(op.operands, op.body.arguments, strict=True))
+    if op.name == "recurse" and op.target is not None:
+        given, taken = op.operands + op.target.results, op.target.body.arguments + op.results
+        return list(zip(given, taken, strict=True))
     if op.target is not None:
-        receivers = op.target.results if op.name == "exit" else carried(op.target)
+        receivers = carried(op.target) if op.name == "continue" else op.target.results
         return list(zip(op.operands, receivers, strict=True))
     return []
 
@@ -103,3 +108,24 @@ def _continue(op: Op) -> None:
 def _return(op: Op) -> None:
     """Ends the thread."""
     signature(op, [], [])
+
+
+@define("recursion", attributes=("depth",), regions=1)
+def _recursion(op: Op) -> None:
+    """Calls its body, which may call itself, nested at most `depth` deep. It gives the operands
+    of the `unwind` that ends the outermost call."""
+    require_types(op.operands, types_of(op.body.arguments), "operands")
+    _closed_body(op)
+
+
+@define("recurse", jumps_to=("recursion",))
+def _recurse(op: Op) -> None:
+    """Calls the body of an enclosing `recursion`."""
+    assert op.target is not None
+    signature(op, types_of(op.target.operands), types_of(op.target.results))
+
+
+@define("unwind", terminator=True, jumps_to=("recursion",))
+def _unwind(op: Op) -> None:
+    """Ends one call of an enclosing `recursion`."""
+    _exit(op)

@@ -25,7 +25,7 @@ def _live_values(kernel: Kernel) -> set[Value]:
         if _is_optional(op):
             for result in op.results:
                 needs[result] = op.operands
-        elif op.target or op.name in ("loop", "for"):
+        elif op.name in ("exit", "continue", "loop", "for"):
             for source, receiver in flows(op):
                 needs[receiver].append(source)
             if op.name == "for":
@@ -52,7 +52,7 @@ def _sweep(region: Region, live: set[Value]) -> None:
         # Jumps go first: they are matched against their target's values before those shrink.
         for nested in op.regions:
             _sweep(nested, live)
-        if op.target:
+        if op.name in ("exit", "continue"):
             op.operands = [source for source, receiver in flows(op) if receiver in live]
         elif op.name == "scope":
             op.results = kept(op.results, op.results)

@@ -1,6 +1,6 @@
 """`matmul`: NumPy's rules for shapes and dtypes, and the choice of a kernel."""
 
-from functools import partial
+import functools
 from typing import Any
 
 import numpy as np
@@ -38,10 +38,12 @@ def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None) -> Any:
         if target is not None and dtype != out_dtype:
             raise TypeError(f"`out` is of {dtype}, but `out_dtype` is {np.dtype(out_dtype)}")
         dtype = np.dtype(out_dtype)
-    if dtype != natural and not dtypes.is_float(dtype):
-        if dtypes.is_float(natural) or not np.can_cast(natural, dtype, "same_kind"):
-            raise TypeError(f"cannot cast the product from {natural} to {dtype}")
-    result = produce(partial(_multiply, left, right, natural), (left, right), shape, dtype, target)
+    is_safe = dtype == natural or dtypes.is_float(dtype)
+    if not is_safe and (dtypes.is_float(natural) or not np.can_cast(natural, dtype, "same_kind")):
+        raise TypeError(f"cannot cast the product from {natural} to {dtype}")
+    result = produce(
+        functools.partial(_multiply, left, right, natural), (left, right), shape, dtype, target
+    )
     return result if out is None else out
 
 
@@ -54,9 +56,8 @@ def _result_shape(a: Shape, b: Shape) -> Shape:
     return (*batch, *a[-2:-1], *b[1:][-1:])
 
 
+@functools.cache
 def _natural_dtype(a: dtypes.DType, b: dtypes.DType) -> dtypes.DType:
-    if a == b and a.itemsize > 1:
-        return a
     if a in dtypes.FP8 and b in dtypes.FP8:
         return np.dtype(ox.bf16)
     common = dtypes.common_dtype(a, b)
@@ -112,7 +113,7 @@ def _tma_order(matrix: rt.ArrayView) -> str | None:
 
 
 def _for_tma(matrix: rt.ArrayView) -> tuple[rt.ArrayView, str]:
-    """The matrix and its order. If need be it is copied first, which costs little beside the product."""
+    """The matrix and its order. If need be it is copied, which costs little beside the product."""
     order = _tma_order(matrix)
     if order is not None:
         return matrix, order

@@ -107,7 +107,8 @@ def hopper_matmul(
     a: ox.Array, b: ox.Array, c: ox.Mut, orders: ox.Const[str], by_tma: ox.Const[bool]
 ) -> None:
     """`orders` has a "C" or an "F" for each operand. With `by_tma`, TMA can write `c`."""
-    assert a.shape[1] == b.shape[0] > 0 and c.shape == (a.shape[0], b.shape[1])
+    assert a.shape[1] == b.shape[0] > 0
+    assert c.shape == (a.shape[0], b.shape[1])
     ring = Operands(a.dtype, orders)
     if ox.warpgroup.index_in_block() == 0:
         ox.warpgroup.set_registers(PRODUCER_REGISTERS)

@@ -17,7 +17,8 @@ WORKERS = 16
 WIDTH = 4
 """The adjacent elements that a thread handles at once."""
 ROW = ox.warp.size * WIDTH
-STAGES, LAG = 6, 3
+STAGES = 6
+LAG = 3
 MAX_TILE_BYTES = 32 * 1024
 MAX_ROWS = 4
 PUBLISHED = ox.u64(1 << 32)

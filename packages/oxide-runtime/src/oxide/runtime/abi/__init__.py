@@ -17,9 +17,11 @@ from oxide.runtime.abi.parameters import (
     TensorMapParam,
     parameter_slots,
 )
+from oxide.runtime.abi.print_log import LOG_WORDS, PrintFormat, PrintLog
 
 __all__ = [
     "ARCHITECTURES",
+    "LOG_WORDS",
     "VECTOR_BYTES",
     "Access",
     "Architecture",
@@ -30,6 +32,8 @@ __all__ = [
     "KernelImage",
     "LaunchContract",
     "Param",
+    "PrintFormat",
+    "PrintLog",
     "ScalarParam",
     "Slot",
     "TensorMapParam",

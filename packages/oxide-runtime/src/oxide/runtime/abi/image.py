@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from oxide.runtime.abi.parameters import Param, TensorMapParam
+from oxide.runtime.abi.print_log import PrintLog
 
 Dim3 = tuple[int, int, int]
 
@@ -58,3 +59,5 @@ class KernelImage:
     sites: tuple[FaultSite, ...]
     key: int
     """The 64 bits by which the code names itself in a fault record."""
+    print_log: PrintLog | None = None
+    """Present if the kernel prints. The launch itself supplies that one of `params`."""

@@ -12,6 +12,7 @@ from oxide.runtime.hardware import Device
 from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.packing import ParameterBuffer
 from oxide.runtime.launching.plan import PLANS, Plan, make_plan
+from oxide.runtime.launching.printing import launch_and_print
 from oxide.runtime.launching.submission import find_lent, sole_library, submit
 from oxide.runtime.streams import SCOPE, current_device
 
@@ -43,7 +44,7 @@ class Launch:
         return self._geometry.block
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        """Run the kernel. The call waits only if it borrows host arrays, or is on the CPU device.
+        """Run the kernel. The call waits only if it borrows host arrays, prints, or is on the CPU.
 
         A call that waits also raises the exception of a thread that failed.
 
@@ -56,10 +57,9 @@ class Launch:
         if prepared is None:
             return
         plan, config, leaves = prepared
-        if self._stream is None and SCOPE.get() is None and plan.shortcut(leaves, config):
-            return
-        plan.check_access(leaves)
-        submit(plan, config, leaves, self._stream, find_lent(plan, leaves), plan.pack)
+        is_usual = self._stream is None and SCOPE.get() is None and plan.print_log is None
+        if not (is_usual and plan.shortcut(leaves, config)):
+            _launch(plan, config, leaves, self._stream)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """Check and pack the arguments once, and return a function that launches with them.
@@ -94,7 +94,20 @@ class Launch:
         return f"<Launch of {self._kernel.name}: grid={self.grid}, block={self.block}>"
 
 
+def _launch(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> None:
+    def launch(values: list[Any]) -> None:
+        plan.check_access(values)
+        submit(plan, config, values, stream, find_lent(plan, values), plan.pack)
+
+    if plan.print_log is None:
+        launch(leaves)
+    else:
+        launch_and_print(plan.print_log, plan.device, leaves, launch)
+
+
 def _bind(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> Callable[[], None]:
+    if plan.print_log is not None:
+        return lambda: _launch(plan, config, leaves, stream)
     plan.check_access(leaves)
     lent = find_lent(plan, leaves)
     library = sole_library(plan, leaves) if stream is None else None

@@ -42,6 +42,7 @@ class Plan:
     def __init__(self, image: KernelImage, device: Device) -> None:
         self.name = image.name
         self.params = image.params
+        self.print_log = image.print_log
         self.device = device
         self.program = device._backend.load(image, device)
         self.configs: dict[Geometry, Any] = {}

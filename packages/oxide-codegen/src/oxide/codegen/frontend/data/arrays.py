@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.indices import checked_index, slice_axis
@@ -16,8 +18,8 @@ from oxide.codegen.frontend.numbers.arithmetic import multiply
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of, type_of_dtype
-from oxide.codegen.frontend.structure import as_record, describe, python_type
-from oxide.codegen.frontend.values import Array, Scalar, Union
+from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type
+from oxide.codegen.frontend.values import Array, Record, Scalar, Union
 
 
 def contiguous_strides(cx: Context, shape: Sequence[Any], itemsize: int) -> tuple[Any, ...]:
@@ -72,7 +74,7 @@ def view(cx: Context, array: Array, key: Any) -> tuple[Array, bool]:
 
 
 def _field(cx: Context, array: Array, name: str) -> Array:
-    fields = array.dtype.fields or {}
+    fields: Any = array.dtype.fields or {}
     if name not in fields:
         hint = f"its fields are {', '.join(fields)}" if fields else ""
         raise cx.python_error(ValueError, f"{describe(array)} has no field {name!r}", hint)
@@ -85,6 +87,13 @@ def _field(cx: Context, array: Array, name: str) -> Array:
         array.provenance,
         math.gcd(array.align, offset, dtype.base.alignment),
     )
+
+
+def component(cx: Context, array: Array, name: str) -> Array:
+    """The "real" or the "imag" parts of an array of complex numbers."""
+    dtype = np.dtype(f"f{array.dtype.itemsize // 2}")
+    pointer = moved(cx, array.pointer, dtype.itemsize * (name == "imag"))
+    return replace(array, pointer=pointer, dtype=dtype, align=math.gcd(array.align, dtype.itemsize))
 
 
 def element_type(cx: Context, array: Array) -> ir.Type:
@@ -103,6 +112,10 @@ def load(cx: Context, element: Array) -> Any:
     """The value of a 0-d view. As in NumPy, a structured element stays a view."""
     if element.dtype.names is not None:
         return element
+    if element.dtype.kind == "c":
+        return Record(
+            complex, {name: load(cx, component(cx, element, name)) for name in ("real", "imag")}
+        )
     type = element_type(cx, element)
     return Scalar(cx.value("load", [element.pointer.value], type, align=element.align))
 
@@ -118,7 +131,11 @@ def assign(cx: Context, target: Array, value: Any) -> None:
         each(cx, value, lambda option: assign(cx, target, option))
     elif not target.shape:
         _store(cx, target, value)
-    elif kind_of(value) or (isinstance(value, Array) and len(value.shape) < len(target.shape)):
+    elif (
+        kind_of(value)
+        or is_complex(value)
+        or (isinstance(value, Array) and len(value.shape) < len(target.shape))
+    ):
         source = load(cx, value) if isinstance(value, Array) and not value.shape else value
         for_each_row(cx, target, lambda row: assign(cx, row, source))
     else:
@@ -166,6 +183,10 @@ def _store(cx: Context, element: Array, value: Any) -> None:
         return
     if isinstance(value, Array) and not value.shape:
         value = load(cx, value)
+    if element.dtype.kind == "c" and (is_complex(value) or kind_of(value)):
+        for name, part in [(name, cx.attribute(value, name)) for name in ("real", "imag")]:
+            _store(cx, component(cx, element, name), part)
+        return
     operands = [element.pointer.value, stored(cx, element, value)]
     cx.emit("store", operands, align=element.align)
 

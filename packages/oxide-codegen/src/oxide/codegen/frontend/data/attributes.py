@@ -63,7 +63,8 @@ def get_attribute(cx: Context, owner: Any, name: str) -> Any:
     known = [*dir(python_type(owner) if isinstance(owner, Value) else owner), *fields_of(cx, owner)]
     if name in known:
         raise cx.error(f"`.{name}` of {what} is not available in a kernel")
-    raise cx.python_error(AttributeError, f"{what} has no attribute `{name}`", suggest(name, known))
+    hint = suggest(f"{getattr(owner, '__name__', '')}.{name}", ()) or suggest(name, known)
+    raise cx.python_error(AttributeError, f"{what} has no attribute `{name}`", hint)
 
 
 def find_attribute(cx: Context, owner: Any, name: str) -> Any:

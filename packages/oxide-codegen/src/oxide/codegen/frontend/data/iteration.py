@@ -3,7 +3,7 @@
 from enum import EnumMeta
 from typing import Any
 
-from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.context import MAX_STEPS, Context
 from oxide.codegen.frontend.data import arrays, sequences
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.ownership import require_whole
@@ -75,6 +75,8 @@ def _iterate_range(cx: Context, numbers: range | Record, consume: Consumer, unro
             consume(number)
 
     if isinstance(numbers, range):
+        if unroll and numbers[MAX_STEPS:]:
+            cx.step(MAX_STEPS)
         if unroll or not numbers:
             at_compile_time()
             return

@@ -48,7 +48,7 @@ def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any
     if not is_frozen_dataclass(cls):
         return instance
     fields = fields_of(cx, instance)
-    order = [field.name for field in dataclasses.fields(cls) if field.name in fields]
+    order = [name for name in getattr(cls, "__dataclass_fields__", ()) if name in fields]
     return Record(cls, dict.fromkeys(order) | fields)
 
 

@@ -11,15 +11,16 @@ from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.data.subscripts import length
 from oxide.codegen.frontend.flow.unions import each
-from oxide.codegen.frontend.numbers import arithmetic
+from oxide.codegen.frontend.numbers import arithmetic, complexes
 from oxide.codegen.frontend.numbers.comparison import compare, negate
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.kinds import BOOL, kind_of
-from oxide.codegen.frontend.structure import describe, python_type, same
+from oxide.codegen.frontend.structure import describe, is_complex, python_type, same
 from oxide.codegen.frontend.values import Array, Mutable, Scalar, Text, Union, Value, is_constant
 
 _REFLECTED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _MAX_REPEAT = 100_000
+_ITEMS_PER_STEP = 64
 _ELEMENTWISE = "a kernel works on elements: index the array, or loop over it"
 
 
@@ -31,6 +32,8 @@ def truth(cx: Context, value: Any) -> Any:
         return convert(cx, value, BOOL)
     if isinstance(value, Union):
         return each(cx, value, lambda option: truth(cx, option))
+    if is_complex(value):
+        return truth(cx, complexes.binary(cx, "ne", value, 0))
     if isinstance(value, Array | Text):
         raise cx.error(
             f"the truth of {describe(value)} is ambiguous", "test `len(a)` or `a is None`"
@@ -51,6 +54,8 @@ def unary(cx: Context, name: str, value: Any) -> Any:
         return cx.call(method, value)
     if kind_of(value):
         return arithmetic.unary(cx, name, value)
+    if is_complex(value) and name in complexes.UNARY:
+        return cx.call(complexes.UNARY[name], value)
     problem = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(value)}"
     raise cx.python_error(TypeError, problem, _ELEMENTWISE * isinstance(value, Array))
 
@@ -63,6 +68,8 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
         return each(cx, b, lambda option: binary(cx, name, a, option, in_place=in_place))
     if kind_of(a) and kind_of(b):
         return (compare if name in _REFLECTED else arithmetic.binary)(cx, name, a, b)
+    if all(kind_of(number) or is_complex(number) for number in (a, b)):
+        return complexes.binary(cx, name, a, b)
     result = _by_method(cx, name, a, b, in_place)
     if result is NotImplemented:
         result = _by_builtin_class(cx, name, a, b, in_place)
@@ -114,7 +121,11 @@ def _by_builtin_class(cx: Context, name: str, a: Any, b: Any, in_place: bool) ->
     if family is not None:
         return _of_sequence(cx, name, family, a, b, in_place)
     if name == "add" and python_type(a) is python_type(b) is str:
-        return text.concatenate([a, b])
+        cx.step(len(text.as_text(a).template) // _ITEMS_PER_STEP**2)
+        return text.concatenate(cx, [a, b])
+    for string, times in ((a, b), (b, a)):
+        if name == "mul" and isinstance(string, str | bytes) and kind_of(times):
+            return string * _repeats(cx, len(string), times)
     if is_constant(a) and is_constant(b):
         for operand in (a, b):
             if isinstance(operand, dict | set):
@@ -127,15 +138,10 @@ def _of_sequence(cx: Context, name: str, family: type, a: Any, b: Any, in_place:
     items = sequences.collect(cx, a)
     in_place = in_place and family is list
     if name == "mul" and kind_of(b):
-        times = integer(cx, b, "a repeat count", allow_bool=True)
-        if isinstance(times, Scalar) or times * len(items) > _MAX_REPEAT:
-            raise cx.error(
-                f"the length of a {family.__name__} must be a constant of at most {_MAX_REPEAT}",
-                "annotate the parameter that it comes from as `ox.Const[int]`",
-            )
-        items *= times
+        items *= _repeats(cx, len(items), b)
     elif name == "add" and (in_place or issubclass(python_type(b), family)):
         items += sequences.collect(cx, b)
+        cx.step(len(items) // _ITEMS_PER_STEP)
     elif name in _REFLECTED and issubclass(python_type(b), family):
         others, holds = sequences.collect(cx, b), getattr(operator, name)
         return cx.call(comparisons.compare_sequences, holds, items, others)
@@ -145,6 +151,16 @@ def _of_sequence(cx: Context, name: str, family: type, a: Any, b: Any, in_place:
         sequences.replace_contents(cx, a, items)
         return a
     return cx.new_mutable(list, items) if family is list else items
+
+
+def _repeats(cx: Context, length: int, count: Any) -> int:
+    times = integer(cx, count, "a repeat count", allow_bool=True)
+    if isinstance(times, Scalar) or times * max(length, 1) > _MAX_REPEAT:
+        raise cx.error(
+            f"the length of a tuple, list or string must be a constant of at most {_MAX_REPEAT}",
+            "annotate the parameter that it comes from as `ox.Const[int]`",
+        )
+    return max(int(times), 0)
 
 
 def identical(cx: Context, a: Any, b: Any) -> Any:

@@ -96,10 +96,10 @@ def set_element(cx: Context, sequence: Any, items: tuple[Any, ...], key: Any, va
         except ValueError as error:
             raise cx.python_error(ValueError, str(error)) from None
     elif isinstance(index := _position(cx, key, len(items)), Scalar):
-        for at, old in enumerate(items):
+        for at in range(len(items)):
             changed[at] = branch(
-                cx, compare(cx, "eq", index, at), lambda: value, lambda old=old: old
-            )  # type: ignore[misc]
+                cx, compare(cx, "eq", index, at), lambda: value, partial(items.__getitem__, at)
+            )
     else:
         changed[index] = value
     replace_contents(cx, sequence, tuple(changed))

@@ -1,13 +1,17 @@
 """Strings with run-time numbers in them. The host does the formatting, so it is Python's own."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data import sequences
+from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.faults import literal
+from oxide.codegen.frontend.flow.unions import each, each_of
 from oxide.codegen.frontend.numbers.kinds import kind_of
-from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Scalar, Text, is_constant
+from oxide.codegen.frontend.structure import describe, is_complex, is_named_tuple, python_type
+from oxide.codegen.frontend.values import Text, Union, is_constant
 
 _CONVERSIONS = {"s": str, "r": repr, "a": ascii}
 
@@ -16,32 +20,75 @@ def as_text(piece: str | Text) -> Text:
     return piece if isinstance(piece, Text) else Text(literal(piece), ())
 
 
-def concatenate(pieces: Iterable[str | Text]) -> str | Text:
+def concatenate(cx: Context, pieces: Sequence[Any]) -> Any:
+    return each_of(cx, pieces, _concatenate)
+
+
+def _concatenate(*pieces: str | Text) -> str | Text:
     texts = [as_text(piece) for piece in pieces]
     template = "".join(text.template for text in texts)
     values = tuple(value for text in texts for value in text.values)
     return Text(template, values) if values else template.format()
 
 
-def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> str | Text:
+def join(cx: Context, separator: str, pieces: Sequence[Any]) -> Any:
+    return concatenate(cx, [part for piece in pieces for part in (separator, piece)][1:])
+
+
+def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> Any:
     """What `f"{value!conversion:spec}"` gives."""
     if not isinstance(spec, str):
         raise cx.error("a format spec must be a constant")
+    if isinstance(value, Union):
+        return each(cx, value, lambda option: formatted(cx, option, conversion, spec))
     if is_constant(value):
-        if isinstance(value, list | dict | set):
-            cx.guards.contents(value)
-        shown = _CONVERSIONS[conversion](value) if conversion else value
-        return cx.call_on_host(format, shown, spec)  # type: ignore[no-any-return]
-    kind = kind_of(value)
-    if isinstance(value, Scalar) and kind is not None:
-        sample = kind.python_type(0)
-        cx.call_on_host(format, str(sample) if conversion else sample, spec)
-        # The host sees every number as NumPy's, whose repr would name the type.
-        conversion = "s" if conversion and kind.weak else conversion
+        return _on_host(cx, value, conversion, spec)
+    if kind_of(value) or is_complex(value):
+        # A spec that the type does not take is found out now.
+        _on_host(cx, python_type(value)(0), conversion, spec)
+        if "{" in spec or "}" in spec:
+            raise cx.error("a brace cannot be a fill character in a kernel")
         return Text(f"{{{'!' * bool(conversion)}{conversion}:{spec}}}", (value,))
-    if isinstance(value, Text) and conversion in ("", "s") and not spec:
-        return value
-    if type(value) is tuple and not spec:
-        items = [piece for item in value for piece in (", ", formatted(cx, item, "r"))]
-        return concatenate(["(", *items[1:], ",)" if len(value) == 1 else ")"])
-    raise cx.error(f"a kernel cannot format {describe(value)}", "format its numbers one by one")
+    if not conversion and (method := special_method(cx, value, "__format__")):
+        return cx.call(method, value, spec)
+    if spec:
+        raise cx.error(f"a kernel cannot apply a format spec to {describe(value)}")
+    if conversion in ("", "s"):
+        if isinstance(value, Text):
+            return value
+        if method := special_method(cx, value, "__str__"):
+            return cx.call(method, value)
+    return _repr(cx, value)
+
+
+def _on_host(cx: Context, value: Any, conversion: str, spec: str) -> Any:
+    def show() -> str:
+        return format(_CONVERSIONS[conversion](value) if conversion else value, spec)
+
+    shown = cx.call_on_host(show)
+    if not isinstance(value, str | int | float | type):
+        # The text may depend on anything inside the object, so the text itself is watched.
+        cx.guards.read(value, (conversion, spec), show)
+    return shown
+
+
+def _repr(cx: Context, value: Any) -> Any:
+    cls: Any = python_type(value)
+    method = special_method(cx, value, "__repr__")
+    if is_named_tuple(cls) or (dataclasses.is_dataclass(cls) and hasattr(method, "__wrapped__")):
+        is_tuple = is_named_tuple(cls)
+        names = cls._fields if is_tuple else [f.name for f in dataclasses.fields(cls) if f.repr]
+        shown = [
+            concatenate(cx, [f"{n}=", formatted(cx, cx.attribute(value, n), "r")]) for n in names
+        ]
+        name = cls.__name__ if is_tuple else cls.__qualname__
+        return concatenate(cx, [f"{name}(", join(cx, ", ", shown), ")"])
+    if method is not None:
+        return cx.call(method, value)
+    items = sequences.elements(cx, value)
+    if items is None:
+        raise cx.error(f"a kernel cannot format {describe(value)}", "format its numbers one by one")
+    opening, closing = "[]" if cls is list else ("(", ",)" if len(items) == 1 else ")")
+    return concatenate(
+        cx, [opening, join(cx, ", ", [formatted(cx, item, "r") for item in items]), closing]
+    )

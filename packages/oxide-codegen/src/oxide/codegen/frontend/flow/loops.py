@@ -174,8 +174,8 @@ class _Loop:
             if 1 < type.bits < 32 and _accumulates(loop, self.head[slot].value):
                 wide = "ox.f32" if type.is_float else "ox.i64"
                 raise self.cx.error(
-                    f"`{slot.key[1] if slot.key else 'a total'}` starts as a Python number, and NumPy"
-                    f" would accumulate it in {type}, which soon overflows or stops growing",
+                    f"`{slot.key[1] if slot.key else 'a total'}` starts as a Python number,"
+                    f" and NumPy would accumulate it in {type}, which soon overflows",
                     f"start it as `{wide}(0)`, or as `ox.{type}(0)` if that is what you mean",
                 )
 
@@ -195,7 +195,8 @@ def _accumulates(loop: ir.Op, carried: ir.Value) -> bool:
         computed = [(a, b) for a in op.operands for b in op.results if op.name != "compare"]
         for source, receiver in flows(op) or computed:
             uses[source].append((receiver, op.name in ("add", "sub", "mul")))
-    pending, seen = [(carried, False)], set()
+    pending = [(carried, False)]
+    seen: set[tuple[ir.Value, bool]] = set()
     while pending:
         value, grown = pending.pop()
         fresh = {(receiver, grown or grows) for receiver, grows in uses[value]} - seen

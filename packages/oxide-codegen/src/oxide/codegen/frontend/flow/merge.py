@@ -4,7 +4,7 @@ A template is a value with holes where the paths differ. Each path fills the hol
 and after the merge `fill` builds the value from the IR values that arrive.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -15,7 +15,14 @@ from oxide.codegen.frontend.numbers.comparison import compare, select
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of
 from oxide.codegen.frontend.numbers.promotion import meet
-from oxide.codegen.frontend.structure import constant_key, describe, put_together, same, take_apart
+from oxide.codegen.frontend.structure import (
+    constant_key,
+    describe,
+    is_complex,
+    put_together,
+    same,
+    take_apart,
+)
 from oxide.codegen.frontend.values import (
     UNBOUND,
     Array,
@@ -24,6 +31,7 @@ from oxide.codegen.frontend.values import (
     Mutable,
     Ownership,
     Provenance,
+    Record,
     Scalar,
     Slot,
     Union,
@@ -31,6 +39,7 @@ from oxide.codegen.frontend.values import (
 )
 
 _ONE_TYPE = "give it one type on every path: a number, an optional, or a union of frozen classes"
+_COMPLEX = (Record, complex, "real", "imag")
 _NO_SWITCHING = "change the object in place, or use a tuple or a frozen dataclass"
 
 
@@ -71,7 +80,7 @@ Template = Keep | Hole | Shape | Choice
 PerPath = Mapping[int, Any]
 
 
-class _Mismatch(Exception):  # noqa: N818
+class _Mismatch(Exception):
     pass
 
 
@@ -108,6 +117,10 @@ class Merger:
             isinstance(v, Enum) for v in values.values()
         ):
             return self._alike(values)
+        if all(kind_of(value) or is_complex(value) for value in values.values()) and any(
+            map(is_complex, values.values())
+        ):
+            return self._complex(values)
         groups: dict[Hashable, dict[int, Any]] = {}
         for path, value in values.items():
             if isinstance(value, Conflict):
@@ -116,8 +129,20 @@ class Merger:
                 groups.setdefault(_group(option), {})[path] = option
         if len(groups) > 1:
             _check_union([next(iter(group.values())) for group in groups.values()])
-            return Choice(tuple(groups), tuple(map(self._alike, groups.values())))
+            return Choice(tuple(groups), tuple(map(self._template, groups.values())))
         return self._alike(values)
+
+    def _complex(self, values: PerPath) -> Template:
+        """Both parts always have one kind, which a real number on some path takes too."""
+        first = next(iter(values.values()))
+        parts = [_complex_parts(value) for value in values.values()]
+        if all(same(first, value) for value in values.values()) and all(
+            isinstance(self._alike({0: part}), Keep) for part in parts[0]
+        ):
+            return Keep(first)
+        kind = _hole([0.0, *(part for pair in parts for part in pair)]).kind
+        hole = Hole(Kind(ir.F32) if kind.type.is_narrow_float else kind)
+        return Shape(_COMPLEX, (hole, hole))
 
     def _alike(self, values: PerPath) -> Template:
         """The template for values of one group."""
@@ -179,6 +204,11 @@ class Merger:
         return Provenance(read_only.name, read_only.access, born)
 
 
+def _complex_parts(number: Any) -> Sequence[Any]:
+    parts = take_apart(number)
+    return (number, 0) if parts is None else parts[1]
+
+
 def _group(value: Any) -> Hashable:
     if kind_of(value) and not isinstance(value, Enum):
         return Kind
@@ -228,7 +258,7 @@ def leaves(cx: Context, template: Template, value: Any) -> list[ir.Value]:
     if isinstance(template, Hole):
         return [value.value if template.kind.type.is_pointer else to_ir(cx, value, template.kind)]
     if isinstance(template, Shape):
-        parts = take_apart(value)
+        parts = (_COMPLEX, _complex_parts(value)) if template.key == _COMPLEX else take_apart(value)
         assert parts is not None
         pairs = zip(template.parts, parts[1], strict=True)
         return [leaf for part, inner in pairs for leaf in leaves(cx, part, inner)]

@@ -1,6 +1,6 @@
 """Applies an operation to a value whose type is chosen at run time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,6 +36,15 @@ def each(cx: Context, value: Any, operation: Callable[[Any], Any]) -> Any:
                 raise
             cx.restore(start)
             check(cx, compare(cx, "ne", value.tag, trying), error.exception, literal(error.problem))
+
+
+def each_of(cx: Context, values: Sequence[Any], operation: Callable[..., Any]) -> Any:
+    """`operation(*values)`, compiled for each combination of their options."""
+    at = next((at for at, value in enumerate(values) if isinstance(value, Union)), None)
+    if at is None:
+        return operation(*values)
+    before, after = values[:at], values[at + 1 :]
+    return each(cx, values[at], lambda option: each_of(cx, [*before, option, *after], operation))
 
 
 def without(

@@ -5,11 +5,26 @@ Importing this package registers them all.
 
 from oxide.codegen.frontend.library import (
     array_methods,
+    complex_maths,
     containers,
     functions,
     iterators,
     maths,
+    printing,
+    rounding,
     scalars,
+    ufuncs,
 )
 
-__all__ = ["array_methods", "containers", "functions", "iterators", "maths", "scalars"]
+__all__ = [
+    "array_methods",
+    "complex_maths",
+    "containers",
+    "functions",
+    "iterators",
+    "maths",
+    "printing",
+    "rounding",
+    "scalars",
+    "ufuncs",
+]

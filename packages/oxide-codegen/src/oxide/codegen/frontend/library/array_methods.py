@@ -18,7 +18,7 @@ from oxide.codegen.frontend.natives import attribute, handles, method
 from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
 from oxide.codegen.frontend.numbers.kinds import kind_of
-from oxide.codegen.frontend.structure import python_type
+from oxide.codegen.frontend.structure import is_complex, python_type
 from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar, is_constant
 
 
@@ -56,10 +56,59 @@ def _full(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Array:
 handles(np.zeros)(lambda cx, shape, dtype=float: _full(cx, shape, 0, dtype))
 handles(np.ones)(lambda cx, shape, dtype=float: _full(cx, shape, 1, dtype))
 handles(np.empty)(lambda cx, shape, dtype=float: allocate(cx, "local", shape, dtype))
+handles(np.empty_like)(lambda cx, a, dtype=None: _like(cx, np.empty, a, dtype))
+handles(np.zeros_like)(lambda cx, a, dtype=None: _like(cx, np.zeros, a, dtype))
+handles(np.ones_like)(lambda cx, a, dtype=None: _like(cx, np.ones, a, dtype))
+
+
+def _like(cx: Context, make: Any, model: Any, dtype: Any) -> Any:
+    dtype = cx.attribute(model, "dtype") if dtype is None else dtype
+    return cx.call(make, cx.attribute(model, "shape"), dtype)
+
+
+@handles(np.array)
+@method(np.ndarray, "copy")
+def _array(cx: Context, source: Any, dtype: Any = None) -> Array:
+    if isinstance(source, Array):
+        require_whole(cx, source)
+        array: Array = _like(cx, np.empty, source, dtype)
+    else:
+        shape, numbers = _nest(cx, source)
+        if dtype is None:
+            typed = [cx.call(np.dtype(python_type(number)).type, 0) for number in numbers]
+            dtype = python_type(cx.call(functools.reduce, np.multiply, typed or [0.0]))
+        array = allocate(cx, "local", shape, dtype)
+    arrays.assign(cx, array, source)
+    return array
+
+
+def _nest(cx: Context, source: Any) -> tuple[tuple[int, ...], list[Any]]:
+    """The shape of nested sequences, and the numbers in them."""
+    if kind_of(source) or is_complex(source):
+        return (), [source]
+    items = None if isinstance(source, str) else sequences.elements(cx, source)
+    inner = [_nest(cx, item) for item in items or ()]
+    if items is None or len({shape for shape, _ in inner}) > 1:
+        raise cx.error("`np.array` needs numbers, in tuples or lists of equal lengths")
+    return (len(inner), *(inner[0][0] if inner else ())), [
+        n for _, numbers in inner for n in numbers
+    ]
 
 
 def size(cx: Context, shape: tuple[Any, ...]) -> Any:
     return functools.reduce(functools.partial(multiply, cx), shape, 1)
+
+
+@attribute(np.ndarray, "real")
+def _real(cx: Context, array: Array) -> Array:
+    return arrays.component(cx, array, "real") if array.dtype.kind == "c" else array
+
+
+@attribute(np.ndarray, "imag")
+def _imag(cx: Context, array: Array) -> Array:
+    if array.dtype.kind != "c":
+        raise cx.error(f"an array of {array.dtype} has no imaginary parts to view")
+    return arrays.component(cx, array, "imag")
 
 
 attribute(np.ndarray, "shape")(lambda cx, array: array.shape)

@@ -105,7 +105,7 @@ def _update(items: dict[Any, Any], source: Any = (), /, **more: Any) -> None:
         items[key] = value
 
 
-METHODS.update({
+_WRITTEN_ABOVE: dict[tuple[type, str], Any] = {
     (list, "extend"): _extend,
     (list, "sort"): _sort,
     (list, "copy"): list,
@@ -114,7 +114,8 @@ METHODS.update({
     (tuple, "_replace"): _replace,
     **{(cls, "count"): _count for cls in (tuple, list)},
     **{(cls, "index"): _index for cls in (tuple, list)},
-})  # fmt: skip
+}
+METHODS.update(_WRITTEN_ABOVE)
 
 
 def _entries(cx: Context, owner: Any) -> dict[Any, Any]:

@@ -11,7 +11,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import attributes, operators, subscripts, text
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.guards import MISSING
-from oxide.codegen.frontend.natives import handles
+from oxide.codegen.frontend.natives import handles, substitute
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.structure import describe, python_type
@@ -40,6 +40,7 @@ handles(operator.getitem)(subscripts.get_item)
 handles(operator.setitem)(subscripts.set_item)
 handles(operator.call)(lambda cx, function, /, *args, **kwargs: cx.call(function, *args, **kwargs))
 handles(functools.partial)(lambda cx, function, /, *args, **kwargs: Partial(function, args, kwargs))
+handles(functools.update_wrapper)(lambda cx, wrapper, wrapped, **copied: wrapper)
 handles(typing.cast)(lambda cx, annotation, value, /: value)
 handles(type)(lambda cx, value, /: each(cx, value, python_type))
 handles(str)(lambda cx, value="", /: text.formatted(cx, value, "s"))
@@ -47,6 +48,29 @@ handles(repr)(lambda cx, value, /: text.formatted(cx, value, "r"))
 handles(format)(lambda cx, value, spec="", /: text.formatted(cx, value, "", spec))
 handles(object.__init__)(lambda cx, instance, /: None)
 handles(object.__setattr__)(attributes.set_field)
+
+
+def _getter(get: Any, *keys: Any) -> Any:
+    return lambda owner: (
+        get(owner, keys[0]) if len(keys) == 1 else tuple(get(owner, key) for key in keys)
+    )
+
+
+def _dotted(owner: Any, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), owner)
+
+
+def _method_caller(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return lambda owner: getattr(owner, name)(*args, **kwargs)
+
+
+_GETTERS: dict[Any, Any] = {
+    operator.itemgetter: functools.partial(_getter, operator.getitem),
+    operator.attrgetter: functools.partial(_getter, _dotted),
+    operator.methodcaller: _method_caller,
+}
+for _cls, _maker in _GETTERS.items():
+    substitute(_cls, _maker)
 
 
 @handles(isinstance)

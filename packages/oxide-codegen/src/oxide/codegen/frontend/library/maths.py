@@ -1,7 +1,9 @@
-"""`math`, `round` and NumPy's ufuncs on real numbers."""
+"""The `math` module."""
 
+import cmath
 import functools
 import math
+import operator
 from functools import partial
 from typing import Any
 
@@ -9,27 +11,30 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.flow.unions import each, each_of
 from oxide.codegen.frontend.natives import handles, primitive, substitute
+from oxide.codegen.frontend.numbers import algorithms
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
 from oxide.codegen.frontend.numbers.kinds import FLOAT, Kind, kind_of, number_kind
-from oxide.codegen.frontend.numbers.promotion import float_for, promote
+from oxide.codegen.frontend.numbers.promotion import promote
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Scalar, Union, is_constant
+from oxide.codegen.frontend.values import Scalar, is_constant
 from oxide.ir.dialects.core import MATH_ARITY
 
-_IN_MATH = {"fabs": "abs", "gamma": "tgamma"}
-_IN_NUMPY = {"fabs": "abs", "arctan2": "atan2"} | {
-    f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+_IN_MATH = {name: name for name in MATH_ARITY if hasattr(math, name)} | {
+    "fabs": "abs",
+    "gamma": "tgamma",
 }
 _ON_HOST: dict[str, Any] = {
-    **{name: getattr(math, name) for name in MATH_ARITY if hasattr(math, name)},
-    **{ours: getattr(math, name) for name, ours in _IN_MATH.items()},
+    **{
+        ours: getattr(math, name)
+        for name, ours in _IN_MATH.items()
+        if ours not in ("fma", "nextafter")
+    },
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint")},
     "rsqrt": lambda x: 1 / math.sqrt(x),
 }
-_ON_HOST.pop("fma", None)
-_ON_HOST.pop("nextafter")
 
 
 def common_kind(cx: Context, name: str, numbers: tuple[Any, ...]) -> Kind:
@@ -41,20 +46,20 @@ def common_kind(cx: Context, name: str, numbers: tuple[Any, ...]) -> Kind:
     return functools.reduce(lambda a, b: promote(a, b) or Kind(ir.F64), kinds)
 
 
-def apply(cx: Context, function: str, *numbers: Any, as_numpy: bool = False) -> Any:
-    """A function of the maths library, computed in the type of its arguments."""
+@primitive
+def library_function(cx: Context, function: str, /, *numbers: Any) -> Any:
+    """A function of the C maths library, computed in the type of its arguments."""
     if len(numbers) != MATH_ARITY[function]:
         problem = f"`{function}` takes {MATH_ARITY[function]} arguments, not {len(numbers)}"
         raise cx.python_error(TypeError, problem)
-    for at, number in enumerate(numbers):
-        if isinstance(number, Union):
-            again = partial(apply, cx, function, *numbers[:at], as_numpy=as_numpy)
-            return each(cx, number, lambda option: again(option, *numbers[at + 1 :]))  # noqa: B023
+    return each_of(cx, numbers, partial(_apply, cx, function))
+
+
+def _apply(cx: Context, function: str, *numbers: Any) -> Any:
     kind = common_kind(cx, function, numbers)
-    if as_numpy:
-        kind = Kind(float_for(kind.type))
-    elif not kind.type.is_float:
-        kind = FLOAT
+    kind = kind if kind.type.is_float else FLOAT
+    if function == "nextafter" and kind.type.is_narrow_float:
+        raise cx.error(f"`nextafter` needs f32 or f64, not {kind}")
     working = Kind(ir.F32) if kind.type.is_narrow_float else kind
     numbers = tuple(convert(cx, convert(cx, number, kind), working) for number in numbers)
     if is_constant(numbers) and function in _ON_HOST:
@@ -67,84 +72,130 @@ def apply(cx: Context, function: str, *numbers: Any, as_numpy: bool = False) -> 
     return convert(cx, result, kind)
 
 
-for _name in (*MATH_ARITY, *_IN_MATH):
-    if hasattr(math, _name):
-        handles(getattr(math, _name))(
-            lambda cx, /, *numbers, _ours=_IN_MATH.get(_name, _name): apply(cx, _ours, *numbers)
-        )
+def to_int(function: str, special: str, cx: Context, value: Any, /) -> Any:
+    """`value` rounded to an `int` by a library function, or by its own special method."""
 
-for _name in (*MATH_ARITY, *_IN_NUMPY):
-    if isinstance(getattr(np, _name, None), np.ufunc) and _name not in ("abs", "pow", "remainder"):
-        handles(getattr(np, _name))(
-            lambda cx, /, *numbers, _ours=_IN_NUMPY.get(_name, _name): apply(
-                cx, _ours, *numbers, as_numpy=True
-            )
-        )
-
-
-@primitive
-def _apply(cx: Context, function: str, *numbers: Any) -> Any:
-    return apply(cx, function, *numbers)
-
-
-def _to_int(function: str, cx: Context, value: Any, /) -> Any:
     def one(number: Any) -> Any:
+        if method := special_method(cx, number, special):
+            return cx.call(method, number)
         if common_kind(cx, function, (number,)).type.is_float:
-            number = apply(cx, function, number)
+            number = cx.call(library_function, function, number)
         return cx.call(int, number)
 
     return each(cx, value, one)
 
 
+for _name, _ours in _IN_MATH.items():
+    substitute(getattr(math, _name), partial(library_function, _ours))
 for _name in ("floor", "ceil", "trunc"):
-    handles(getattr(math, _name))(partial(_to_int, _name))
-handles(round)(partial(_to_int, "rint"))
+    handles(getattr(math, _name))(partial(to_int, _name, f"__{_name}__"))
+
+
+def _real(x: Any) -> Any:
+    """`x` in the type that `math` computes it in."""
+    return library_function("copysign", x, x)
 
 
 def _log(x: Any, base: Any = None, /) -> Any:
-    return _apply("log", x) if base is None else _apply("log", x) / _apply("log", base)
+    natural = library_function("log", x)
+    return natural if base is None else natural / library_function("log", base)
+
+
+def _hypot(*sides: Any) -> Any:
+    if len(sides) < 2:
+        return math.fabs(sides[0]) if sides else 0.0
+    return functools.reduce(partial(library_function, "hypot"), sides)
+
+
+def modf(x: Any, /) -> tuple[Any, Any]:
+    whole = library_function("trunc", x)
+    return math.copysign(0.0 if math.isinf(x) else x - whole, whole), whole
+
+
+def frexp(x: Any, /) -> tuple[Any, int]:
+    x = _real(x)
+    if x == 0 or not math.isfinite(x):
+        return x, 0
+    shift = 64 if abs(float(x)) < 2.0**-1000 else 0
+    exponent = (
+        int(np.float64(float(x) * _power_of_two(shift)).view(np.int64)) >> 52 & 0x7FF
+    ) - 1022
+    return ldexp(x, shift - exponent), exponent - shift
+
+
+def ldexp(x: Any, exponent: int, /) -> Any:
+    x, exponent = _real(x), max(-2200, min(operator.index(exponent), 2200))
+    # In three steps that each fit a double, of which only the last can round.
+    last = max(-1022, min(exponent, 1023))
+    first = (exponent - last) // 2
+    return type(x)(
+        float(x)
+        * _power_of_two(first)
+        * _power_of_two(exponent - last - first)
+        * _power_of_two(last)
+    )
+
+
+def _power_of_two(exponent: int) -> float:
+    return float(np.int64(exponent + 1023 << 52).view(np.float64))
+
+
+def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
+    if rel_tol < 0 or abs_tol < 0:
+        raise ValueError("tolerances must be non-negative")
+    a, b = complex(a), complex(b)
+    if a == b or cmath.isinf(a) or cmath.isinf(b):
+        return bool(a == b)
+    return bool(abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
+
+
+def _isqrt(n: int, /) -> int:
+    n = operator.index(n)
+    if n < 0:
+        raise ValueError("isqrt() argument must be nonnegative")
+    root = int(math.sqrt(n))
+    return root - (root * root > n) + (n - root * root > 2 * root)
+
+
+def _perm(n: int, k: int | None = None, /) -> int:
+    n, k = operator.index(n), operator.index(n if k is None else k)
+    if n < 0 or k < 0:
+        raise ValueError("the arguments must not be negative")
+    return math.prod(range(n - k + 1, n + 1)) if k <= n else 0
+
+
+def _comb(n: int, k: int, /) -> int:
+    n, k = operator.index(n), operator.index(k)
+    if n < 0 or k < 0:
+        raise ValueError("the arguments must not be negative")
+    ways = int(k <= n)
+    for chosen in range(1, min(k, n - k) + 1):
+        # Divided first, so that nothing overflows unless the result does.
+        common = algorithms.gcd(ways, chosen)
+        ways = ways // common * ((n - chosen + 1) // (chosen // common))
+    return ways
+
+
+def _over_integers(function: Any, identity: int, *numbers: int) -> Any:
+    return functools.reduce(function, [operator.index(number) for number in numbers], identity)
 
 
 substitute(math.log, _log)
-substitute(math.isnan, lambda x, /: bool(x != x))
-substitute(math.isinf, lambda x, /: bool(abs(x) == math.inf))
-substitute(math.isfinite, lambda x, /: bool(abs(x) < math.inf))
-substitute(math.degrees, lambda x, /: x * (180 / math.pi))
-substitute(math.radians, lambda x, /: x * (math.pi / 180))
-
-
-@primitive
-def _as_numpy(cx: Context, *numbers: Any) -> tuple[Any, ...]:
-    """The numbers as a ufunc takes them: all of one NumPy type."""
-    kind = Kind(common_kind(cx, "a ufunc", numbers).type)
-    return tuple(convert(cx, number, kind) for number in numbers)
-
-
-def _minimum(a: Any, b: Any, /) -> Any:
-    a, b = _as_numpy(a, b)
-    return b if b != b else min(a, b)
-
-
-def _maximum(a: Any, b: Any, /) -> Any:
-    a, b = _as_numpy(a, b)
-    return b if b != b else max(a, b)
-
-
-def _fmin(a: Any, b: Any, /) -> Any:
-    a, b = _as_numpy(a, b)
-    return b if a != a else min(a, b)
-
-
-def _fmax(a: Any, b: Any, /) -> Any:
-    a, b = _as_numpy(a, b)
-    return b if a != a else max(a, b)
-
-
-substitute(np.minimum, _minimum)
-substitute(np.maximum, _maximum)
-substitute(np.fmin, _fmin)
-substitute(np.fmax, _fmax)
-substitute(np.abs, lambda x, /: abs(*_as_numpy(x)))
-substitute(np.isnan, lambda x, /: np.bool_(math.isnan(x)))
-substitute(np.isinf, lambda x, /: np.bool_(math.isinf(x)))
-substitute(np.isfinite, lambda x, /: np.bool_(math.isfinite(x)))
+substitute(math.hypot, _hypot)
+substitute(math.dist, lambda p, q, /: _hypot(*[a - b for a, b in zip(p, q, strict=True)]))
+substitute(math.modf, modf)
+substitute(math.frexp, frexp)
+substitute(math.ldexp, ldexp)
+substitute(math.isclose, _isclose)
+substitute(cmath.isclose, _isclose)
+substitute(math.isqrt, _isqrt)
+substitute(math.perm, _perm)
+substitute(math.factorial, lambda n, /: _perm(n))
+substitute(math.comb, _comb)
+substitute(math.gcd, partial(_over_integers, algorithms.gcd, 0))
+substitute(math.lcm, partial(_over_integers, algorithms.lcm, 1))
+substitute(math.isnan, lambda x, /: bool(_real(x) != _real(x)))
+substitute(math.isinf, lambda x, /: bool(math.fabs(x) == math.inf))
+substitute(math.isfinite, lambda x, /: not (math.isnan(x) | math.isinf(x)))
+substitute(math.degrees, lambda x, /: _real(x) * (180 / math.pi))
+substitute(math.radians, lambda x, /: _real(x) * (math.pi / 180))

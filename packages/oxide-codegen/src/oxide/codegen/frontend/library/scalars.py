@@ -1,5 +1,6 @@
 """The number classes as conversions, and the attributes and methods of numbers."""
 
+import math
 import operator
 from functools import partial
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data import arrays
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.flow.unions import each
-from oxide.codegen.frontend.natives import attribute, handles, method, substitute
-from oxide.codegen.frontend.numbers import arithmetic
+from oxide.codegen.frontend.natives import METHODS, attribute, handles, method, substitute
+from oxide.codegen.frontend.numbers import algorithms, arithmetic
 from oxide.codegen.frontend.numbers.conversion import convert, reinterpret, to_ir
 from oxide.codegen.frontend.numbers.kinds import (
     FLOAT,
@@ -24,7 +26,7 @@ from oxide.codegen.frontend.numbers.kinds import (
     type_of_dtype,
 )
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Scalar, is_constant
+from oxide.codegen.frontend.values import Array, Scalar, is_constant
 
 NUMBERS = tuple(KINDS)
 
@@ -33,7 +35,8 @@ def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:
     """The dtype that a constant such as `ox.f32` or `"float32"` names."""
     try:
         if is_constant(value) and value is not None:
-            return np.dtype(value)
+            dtype: np.dtype[Any] = np.dtype(value)
+            return dtype
     except TypeError:
         pass
     raise cx.python_error(TypeError, f"expected a dtype such as `ox.f32`, not {describe(value)}")
@@ -48,6 +51,8 @@ def scalar_type(cx: Context, dtype: Any) -> ir.Type:
 
 def _cast(kind: Kind, cx: Context, value: Any = 0, /, *more: Any) -> Any:
     def one(option: Any) -> Any:
+        if isinstance(option, Array) and not option.shape:
+            option = arrays.load(cx, option)
         if isinstance(option, str):
             return cx.call_on_host(kind.python_type, option, *more)
         if hook := special_method(cx, option, "__float__" if kind.type.is_float else "__int__"):
@@ -55,7 +60,11 @@ def _cast(kind: Kind, cx: Context, value: Any = 0, /, *more: Any) -> Any:
         source = kind_of(option)
         if source is None or more:
             raise cx.python_error(TypeError, f"cannot convert {describe(option)} to {kind}")
-        if kind == INT and not isinstance(option, Scalar) and np.isfinite(float(option % 2)):
+        if (
+            kind == INT
+            and not isinstance(option, Scalar)
+            and (not source.type.is_float or math.isfinite(option))
+        ):
             return int(option)
         return convert(cx, option, kind)
 
@@ -72,6 +81,7 @@ attribute(np.generic, "itemsize")(lambda cx, number: number_kind(number).type.si
 attribute(NUMBERS, "real")(lambda cx, number: number)
 attribute(NUMBERS, "imag")(lambda cx, number: number_kind(number).python_type(0))
 method(NUMBERS, "conjugate")(lambda cx, number: number)
+METHODS[float, "is_integer"] = METHODS[np.floating, "is_integer"] = lambda x: bool(x % 1 == 0)
 method(np.generic, "view")(
     lambda cx, number, dtype: reinterpret(cx, number, scalar_type(cx, dtype))
 )
@@ -115,8 +125,8 @@ def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
     return a // b, a % b
 
 
-def _pow(base: Any, exp: Any) -> Any:
-    return base**exp
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    return base**exp if mod is None else algorithms.modular_power(base, exp, mod)
 
 
 substitute(divmod, _divmod)

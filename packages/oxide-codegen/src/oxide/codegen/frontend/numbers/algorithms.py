@@ -1,6 +1,7 @@
 """Arithmetic that is more than one instruction, written in the kernel language."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,59 @@ def integer_power(base: Any, exponent: Any) -> Any:
         base *= base
         exponent >>= 1
     return result
+
+
+def modular_power(base: int, exponent: int, modulus: int) -> int:
+    base, exponent, modulus = (
+        operator.index(base),
+        operator.index(exponent),
+        operator.index(modulus),
+    )
+    if modulus == 0:
+        raise ValueError("pow() 3rd argument cannot be 0")
+    size = abs(modulus)
+    result, base = 1 % size, base % size if exponent >= 0 else _inverse(base % size, size)
+    exponent = abs(exponent)
+    while exponent:
+        if exponent & 1:
+            result = _modular_product(result, base, size)
+        base = _modular_product(base, base, size)
+        exponent >>= 1
+    return result % modulus
+
+
+def _modular_product(a: int, b: int, size: int) -> int:
+    if size <= 1 << 31:
+        return a * b % size
+    # By doubling and adding, with each sum kept below `size` so that none overflows.
+    total = 0
+    while b:
+        if b & 1:
+            total = total - (size - a) if total >= size - a else total + a
+        a = a - (size - a) if a >= size - a else a + a
+        b >>= 1
+    return total
+
+
+def _inverse(number: int, size: int) -> int:
+    remainders, factors = (size, number), (0, 1)
+    while remainders[1]:
+        quotient = remainders[0] // remainders[1]
+        remainders = remainders[1], remainders[0] - quotient * remainders[1]
+        factors = factors[1], factors[0] - quotient * factors[1]
+    if remainders[0] != 1:
+        raise ValueError("base is not invertible for the given modulus")
+    return factors[0] % size
+
+
+def gcd(a: Any, b: Any) -> Any:
+    while b:
+        a, b = b, a % b
+    return abs(a)
+
+
+def lcm(a: Any, b: Any) -> Any:
+    return abs(a // gcd(a, b) * b) if a else a
 
 
 def float_divmod(a: Any, b: Any) -> tuple[Any, Any]:
@@ -30,10 +84,5 @@ def float_divmod(a: Any, b: Any) -> tuple[Any, Any]:
     if quotient == 0:
         return math.copysign(0.0, a / b), remainder
     # The quotient is a whole number but for the rounding of the division.
-    fraction = quotient - floor(quotient)
-    return floor(quotient) + (1 if fraction > 0.5 else 0), remainder
-
-
-def floor(x: Any) -> Any:
-    """`x` rounded down, and still of its own type."""
-    return type(x)(np.floor(x))
+    whole = type(quotient)(np.floor(quotient))
+    return whole + 1 if quotient - whole > 0.5 else whole, remainder

@@ -1,6 +1,7 @@
 """Gives a number another type."""
 
 import math
+from enum import Enum
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +26,8 @@ NumPy's if the new type is signed, as when NumPy stores an element; or none."""
 def convert(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python") -> Any:
     """`number` as a `kind`. A constant stays one."""
     source, type = number_kind(number), kind.type
+    if source == kind and not isinstance(number, Enum):
+        return number
     checked = (
         source.type.is_integer
         and type.is_integer
@@ -33,8 +36,6 @@ def convert(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python")
     )
     if not isinstance(number, Scalar):
         return _convert_constant(cx, number, kind, checked)
-    if source == kind:
-        return number
     value = number.value
     if checked:
         _check_fits(cx, number, type)

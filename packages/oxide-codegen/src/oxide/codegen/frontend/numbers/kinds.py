@@ -52,6 +52,15 @@ KINDS: dict[type, Kind] = {
 }
 """The kind of each class of number."""
 
+COMPLEX_TYPES: dict[Kind, type] = {
+    FLOAT: complex,
+    Kind(ir.F32): np.complex64,
+    Kind(ir.F64): np.complex128,
+}
+"""The class of complex number whose parts are of each kind."""
+
+_OF_SCALAR = {tuple(kind): kind for kind in KINDS.values()}
+
 
 def type_of_dtype(dtype: np.dtype[Any]) -> ir.Type | None:
     return _BY_DTYPE.get(dtype)
@@ -59,8 +68,8 @@ def type_of_dtype(dtype: np.dtype[Any]) -> ir.Type | None:
 
 def kind_of(value: Any) -> Kind | None:
     """The kind of a real number, constant or not; `None` for anything else."""
-    if isinstance(value, Scalar):
-        return None if value.type.is_pointer else Kind(value.type, value.weak)
+    if type(value) is Scalar:
+        return _OF_SCALAR.get((value.value.type, value.weak))
     kind = KINDS.get(type(value))
     if kind is None and isinstance(value, int | float):
         return INT if isinstance(value, int) else FLOAT

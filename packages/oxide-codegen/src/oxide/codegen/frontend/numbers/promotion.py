@@ -4,7 +4,6 @@ The table is NumPy 2's with ml_dtypes 0.7. It is spelled out here because ml_dty
 and a kernel's results must not depend on which is installed.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -67,7 +66,9 @@ def meet(numbers: Sequence[Any]) -> Kind | None:
     kinds = [number_kind(number) for number in numbers if not is_python_constant(number)]
     # NumPy's types go first, so that the result does not depend on the order of the paths.
     kinds.sort(key=lambda kind: kind.weak)
-    kind = functools.reduce(_meet_kinds, kinds, BOOL)
+    kind: Kind | None = BOOL
+    for other in kinds:
+        kind = _meet_kinds(kind, other)
     for constant in constants:
         if kind is not None and not _fits(constant, kind.type):
             wider = Kind(ir.F64, kind.weak) if kind.type.is_float else number_kind(constant)
@@ -90,7 +91,7 @@ def _fits(constant: Any, type: ir.Type) -> bool:
         return True
     if not type.is_float:
         return isinstance(constant, int) and type.is_integer and type.holds(constant)
-    limits = ml_dtypes.finfo(NUMPY_TYPES[type])
+    limits = ml_dtypes.finfo(NUMPY_TYPES[type])  # type: ignore[no-untyped-call]
     if isinstance(constant, int):
         digits = len(bin(abs(constant)).rstrip("0")) - len("0b")
         return abs(constant) <= float(limits.max) and digits <= limits.nmant + 1

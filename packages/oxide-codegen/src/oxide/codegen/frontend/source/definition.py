@@ -65,7 +65,7 @@ class Definition:
 
     @cached_property
     def dead(self) -> dict[ast.AST, list[str]]:
-        """For each loop, the variables that it assigns and that no later pass or statement reads."""
+        """For each loop, the variables that it assigns and no later pass or statement reads."""
         lasting = (inner for inner in self._inner() if not isinstance(inner.node, ast.ListComp))
         captured = {name for inner in lasting for name in inner.free}
         return dead_between_passes(self.body, set(self.locals) - captured)
@@ -107,6 +107,8 @@ def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
             yield node.id
         elif isinstance(node, ast.FunctionDef | ast.MatchAs | ast.MatchStar) and node.name:
             yield node.name
+        elif isinstance(node, ast.MatchMapping) and node.rest:
+            yield node.rest
         elif isinstance(node, ast.alias):
             yield node.asname or node.name.partition(".")[0]
         elif isinstance(node, Comprehension):

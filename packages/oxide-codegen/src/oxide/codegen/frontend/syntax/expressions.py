@@ -91,7 +91,7 @@ def _spread_items(cx: Context, node: ast.expr) -> dict[Any, Any]:
 
 
 def _dict(cx: Context, node: ast.Dict) -> Any:
-    items = {}
+    items: dict[Any, Any] = {}
     for key, value in zip(node.keys, node.values, strict=True):
         if key is None:
             items |= _spread_items(cx, value)
@@ -196,7 +196,9 @@ EXPRESSIONS: dict[type[ast.AST], Callable[[Context, Any], Any]] = {
     ),
     ast.Tuple: lambda cx, node: _spread(cx, node.elts),
     ast.List: lambda cx, node: cx.new_mutable(list, _spread(cx, node.elts)),
-    ast.JoinedStr: lambda cx, node: text.concatenate(map(cx.evaluate, node.values)),
+    ast.JoinedStr: lambda cx, node: text.concatenate(
+        cx, [cx.evaluate(value) for value in node.values]
+    ),
     ast.UnaryOp: _unary,
     ast.IfExp: _conditional,
     ast.Dict: _dict,

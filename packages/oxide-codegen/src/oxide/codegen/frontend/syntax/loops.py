@@ -56,7 +56,7 @@ def execute_while(cx: Context, node: ast.While) -> None:
     _loop(cx, node, passes, can_unroll=True)
 
 
-class _NotUnrollable(Exception):  # noqa: N818
+class _NotUnrollable(Exception):
     pass
 
 

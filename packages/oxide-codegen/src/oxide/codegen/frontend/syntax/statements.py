@@ -16,7 +16,7 @@ from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.syntax import loops, patterns, with_statement
 from oxide.codegen.frontend.syntax.assignment import assign, augment
 from oxide.codegen.frontend.syntax.expressions import condition, make_closure
-from oxide.codegen.frontend.values import UNBOUND, Record, Scalar, Text
+from oxide.codegen.frontend.values import UNBOUND, Record, Scalar, Text, Union
 
 REFUSALS: dict[type[ast.AST], tuple[str, str]] = {
     **dict.fromkeys(
@@ -78,7 +78,10 @@ def _import(cx: Context, node: ast.Import | ast.ImportFrom) -> None:
 def _message(cx: Context, args: tuple[Any, ...]) -> Text:
     if not args:
         return Text("", ())
-    return text.as_text(text.formatted(cx, args[0] if len(args) == 1 else args, "s"))
+    message = text.formatted(cx, args[0] if len(args) == 1 else args, "s")
+    if isinstance(message, Union):
+        raise cx.error("an exception's message cannot depend on the type of an optional or a union")
+    return text.as_text(message)
 
 
 def _raise(cx: Context, node: ast.Raise) -> None:

@@ -1,0 +1,27 @@
+"""The `oxide` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from oxide.runtime import OxideError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="oxide", description="CUDA kernels in safe Python.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="run four kernels, and check each against NumPy")
+    demo.add_argument("--device", help="such as cuda:0 or cpu; by default the first GPU, else cpu")
+    options = parser.parse_args(arguments)
+
+    from oxide.codegen.cli.demo import run
+
+    try:
+        return run(options.device)
+    except OxideError as error:
+        print(f"oxide: {error}", file=sys.stderr)
+        return 1
+
+
+__all__ = ["main"]

@@ -1,0 +1,117 @@
+"""A function that calls itself to a depth that is known only at run time.
+
+Its body is evaluated once, as a loop's is: again and again until the types of what goes in and
+what comes out have settled. At first nothing is known to come out, so only base cases return.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from oxide import ir
+from oxide.codegen.frontend.context import Context, PathEnded
+from oxide.codegen.frontend.faults import fail
+from oxide.codegen.frontend.flow.join import divert
+from oxide.codegen.frontend.flow.merge import Keep, Merger, Template, fill, hole_types, leaves
+from oxide.codegen.frontend.numbers.arithmetic import add
+from oxide.codegen.frontend.numbers.comparison import compare
+from oxide.codegen.frontend.structure import same
+from oxide.codegen.frontend.values import Conflict, Fields, Scalar, Slot
+
+MAX_DEPTH = 200
+
+
+class _Widened(Exception):
+    """A template has changed, so the body must be evaluated again."""
+
+
+class Recursion:
+    """Outer variables that the function assigns go in and out with its arguments and result."""
+
+    def __init__(self, cx: Context, arguments: dict[str, Any]) -> None:
+        self.cx, self.arguments = cx, Fields(arguments)
+        self.start = cx.checkpoint()
+        self.merger = Merger(cx, cx.now())
+        self.outside: dict[Slot, Any] = {}
+        """The variables that it assigns, with what they held before."""
+        self.inward: Template = Keep((self.arguments,))
+        self.outward: Template | None = None
+
+    def evaluate(self, body: Callable[[dict[str, Any]], Any]) -> Any:
+        """The result of the outermost call."""
+        while True:
+            try:
+                return self._attempt(body)
+            except _Widened:
+                self.cx.restore(self.start)
+
+    def recurse(self, arguments: dict[str, Any]) -> Any:
+        """The result of a call from inside."""
+        cx, state = self.cx, self._state(Fields(arguments))
+        inward = self._widen(self.inward, state)
+        if inward != self.inward:
+            self.inward = inward
+            raise _Widened
+        depth = add(cx, self.depth, 1)
+        message = f"calls are nested over {MAX_DEPTH} deep"
+        divert(cx, compare(cx, "ge", depth, MAX_DEPTH), lambda: fail(cx, RecursionError, message))
+        operands = [depth.value, *leaves(cx, self.inward, state)]
+        return self._receive(cx.emit("recurse", operands, self._result_types(), target=self.op))
+
+    def _attempt(self, body: Callable[[dict[str, Any]], Any]) -> Any:
+        cx = self.cx
+        operands = [ir.Constant(ir.I64, 0), *leaves(cx, self.inward, self._state(self.arguments))]
+        region = ir.Region(cx.new_values([operand.type for operand in operands]))
+        self.op = cx.emit(
+            "recursion", operands, self._result_types(), regions=[region], depth=MAX_DEPTH
+        )
+        self.depth = Scalar(region.arguments[0], weak=True)
+        with cx.builder.inside(region), contextlib.suppress(PathEnded):
+            state = self._state(body(self._unpack(self.inward, region.arguments[1:]).items))
+            outward = self._widen(self.outward, state)
+            if outward != self.outward:
+                self.outward = outward
+                raise _Widened
+            cx.emit("unwind", leaves(cx, outward, state), target=self.op)
+        cx.undo(self.start.writes)
+        return self._receive(self.op)
+
+    def _result_types(self) -> list[ir.Type]:
+        return [] if self.outward is None else hole_types(self.outward)
+
+    def _receive(self, op: ir.Op) -> Any:
+        if self.outward is None:
+            self.cx.emit("return")  # No call is known to come back, so this is never reached.
+            raise PathEnded
+        return self._unpack(self.outward, op.results)
+
+    def _unpack(self, template: Template, values: list[ir.Value]) -> Any:
+        first, *assigned = fill(template, iter(values))
+        for slot, value in zip(self.outside, assigned, strict=True):
+            self.cx.write(slot, value)
+        return first
+
+    def _state(self, first: Any) -> tuple[Any, ...]:
+        before = dict(reversed(self.cx.trail[self.start.writes :]))
+        changed = {
+            slot: old
+            for slot, old in before.items()
+            if slot.born < self.merger.since
+            and slot not in self.outside
+            and not same(old, slot.value)
+        }
+        if changed:
+            self.outside |= changed
+            self.inward, self.outward = Keep((self.arguments, *self.outside.values())), None
+            raise _Widened
+        return (first, *(slot.value for slot in self.outside))
+
+    def _widen(self, template: Template | None, state: tuple[Any, ...]) -> Template:
+        values = [state]
+        if template is not None:
+            values.insert(0, fill(template, iter(self.cx.new_values(hole_types(template)))))
+        wider = self.merger.template(dict(enumerate(values)))
+        if isinstance(wider, Keep) and isinstance(wider.value, Conflict):
+            problem = "what this recursive function takes or returns has no single type"
+            raise self.cx.error(f"{problem}: {wider.value.problem}", wider.value.hint)
+        return wider

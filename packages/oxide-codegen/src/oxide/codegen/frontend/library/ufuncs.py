@@ -1,0 +1,175 @@
+"""NumPy's ufuncs, and a few of its functions, on single numbers."""
+
+import cmath
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.flow.unions import each_of
+from oxide.codegen.frontend.library import complex_maths, maths
+from oxide.codegen.frontend.natives import primitive, substitute
+from oxide.codegen.frontend.numbers import algorithms, complexes
+from oxide.codegen.frontend.numbers.conversion import convert
+from oxide.codegen.frontend.numbers.kinds import Kind, kind_of
+from oxide.codegen.frontend.numbers.promotion import float_for
+from oxide.codegen.frontend.structure import is_complex
+from oxide.codegen.frontend.values import Array
+from oxide.ir.dialects.core import MATH_ARITY
+
+
+@primitive
+def _typed(cx: Context, *numbers: Any, floats: bool = False) -> Any:
+    """The numbers as a ufunc takes them: all of one NumPy type, and with `floats` not integers."""
+    return each_of(cx, numbers, partial(_promoted, cx, floats))
+
+
+def _promoted(cx: Context, floats: bool, *numbers: Any) -> Any:
+    if any(isinstance(number, Array) for number in numbers):
+        hint = "index the array, or loop over it"
+        raise cx.error("in a kernel, NumPy's functions work on single numbers", hint)
+    if any(map(is_complex, numbers)) and all(kind_of(n) or is_complex(n) for n in numbers):
+        pairs = [complexes.parts(number) for number in numbers]
+        kind = Kind(complexes.part_kind(*(part for pair in pairs for part in pair)).type)
+        return tuple(complexes.assemble(cx, *pair, kind) for pair in pairs)
+    type = maths.common_kind(cx, "a ufunc", numbers).type
+    return tuple(
+        convert(cx, number, Kind(float_for(type) if floats else type)) for number in numbers
+    )
+
+
+def _is_integer(x: Any) -> bool:
+    return isinstance(x, (np.integer, np.bool_))
+
+
+def _is_complex(x: Any) -> bool:
+    return isinstance(x, np.complexfloating)
+
+
+def _on_typed(function: Callable[..., Any], /, *numbers: Any) -> Any:
+    return function(*_typed(*numbers))
+
+
+def _on_floats(function: Callable[..., Any], /, *numbers: Any) -> Any:
+    return function(*_typed(*numbers, floats=True))
+
+
+def _from_library(name: str, /, *numbers: Any) -> Any:
+    if name in ("floor", "ceil", "trunc", "fmod") and _is_integer(_typed(*numbers)[0]):
+        return _on_typed(_integer_fmod if name == "fmod" else _identity, *numbers)
+    numbers = _typed(*numbers, floats=True)
+    if _is_complex(numbers[0]) and name in complex_maths.FUNCTIONS:
+        return complex_maths.FUNCTIONS[name](*numbers)
+    return maths.library_function(name, *numbers)
+
+
+def _identity(x: Any) -> Any:
+    return x
+
+
+def _integer_fmod(a: Any, b: Any) -> Any:
+    floored = a % b
+    return floored - b if floored != 0 and (a < 0) != (b < 0) else floored
+
+
+def _sign(x: Any) -> Any:
+    if _is_complex(x):
+        return x / abs(x) if x else x
+    return type(x)(1) if x > 0 else -type(x)(1) if x < 0 else abs(x)
+
+
+def _log_add(exp: Callable[[Any], Any], base_log: float, a: Any, b: Any) -> Any:
+    if a == b:
+        return a + math.log(2) / base_log
+    return np.maximum(a, b) + math.log1p(exp(-abs(a - b))) / base_log
+
+
+def _truths(function: Callable[..., Any], /, *values: Any) -> Any:
+    return function(*[np.bool_(bool(value)) for value in values])
+
+
+def _compare(function: Callable[[Any, Any], Any], a: Any, b: Any, /) -> Any:
+    return np.bool_(function(a, b))
+
+
+def _frexp(x: Any) -> tuple[Any, Any]:
+    mantissa, exponent = maths.frexp(x)
+    return mantissa, np.int32(exponent)
+
+
+def _where(condition: Any, a: Any, b: Any, /) -> Any:
+    return _typed(a, b)[0] if condition else _typed(a, b)[1]
+
+
+def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
+    raised = np.positive(a) if a_min is None else np.maximum(a, a_min)
+    return raised if a_max is None else np.minimum(raised, a_max)
+
+
+_LIBRARY = {name: name for name in MATH_ARITY if name not in ("abs", "pow", "remainder")}
+_LIBRARY |= {
+    f"arc{name[1:]}": name for name in MATH_ARITY if name.startswith("a") and name != "abs"
+}
+_LIBRARY["fabs"] = "abs"
+
+_TYPED: dict[Any, Callable[..., Any]] = {
+    **{np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul},
+    **{np.divide: operator.truediv, np.floor_divide: operator.floordiv, np.remainder: operator.mod},
+    **{np.power: operator.pow, np.divmod: divmod, np.absolute: abs},
+    **{np.negative: operator.neg, np.positive: operator.pos, np.invert: operator.invert},
+    **{np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor},
+    **{np.left_shift: operator.lshift, np.right_shift: operator.rshift},
+    **{np.gcd: algorithms.gcd, np.lcm: algorithms.lcm, np.sign: _sign},
+    np.square: lambda x: x * x,
+    np.reciprocal: lambda x: type(x)(1 / x),
+    np.conjugate: lambda x: x.conjugate(),
+    np.bitwise_count: lambda x: np.uint8(x.bit_count()),
+    np.float_power: lambda a, b: (a * np.float64(1)) ** b,
+    np.minimum: lambda a, b: b if b != b else min(a, b),
+    np.maximum: lambda a, b: b if b != b else max(a, b),
+    np.fmin: lambda a, b: b if a != a else min(a, b),
+    np.fmax: lambda a, b: b if a != a else max(a, b),
+    np.isnan: lambda x: np.bool_(cmath.isnan(x)),
+    np.isinf: lambda x: np.bool_(cmath.isinf(x)),
+    np.isfinite: lambda x: np.bool_(cmath.isfinite(x)),
+}
+_FLOATING: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((np.degrees, np.rad2deg), math.degrees),
+    **dict.fromkeys((np.radians, np.deg2rad), math.radians),
+    **{np.modf: maths.modf, np.frexp: _frexp, np.angle: cmath.phase},
+    np.logaddexp: partial(_log_add, math.exp, 1.0),
+    np.logaddexp2: partial(_log_add, math.exp2, math.log(2)),
+    np.signbit: lambda x: np.bool_(math.copysign(1.0, x) < 0),
+    np.heaviside: lambda x, at_zero: at_zero if x == 0 else x if x != x else type(x)(x > 0),
+}
+_COMPARISONS = {
+    **{np.equal: operator.eq, np.not_equal: operator.ne, np.less: operator.lt},
+    **{np.less_equal: operator.le, np.greater: operator.gt, np.greater_equal: operator.ge},
+}
+_LOGICAL: dict[Any, Callable[..., Any]] = {
+    **{np.logical_and: operator.and_, np.logical_or: operator.or_},
+    np.logical_xor: operator.xor,
+    np.logical_not: operator.invert,
+}
+
+for _name, _ours in _LIBRARY.items():
+    if isinstance(getattr(np, _name, None), np.ufunc):
+        substitute(getattr(np, _name), partial(_from_library, _ours))
+_table: Any
+for _apply, _table in (
+    (_on_typed, _TYPED),
+    (_on_floats, _FLOATING),
+    (_compare, _COMPARISONS),
+    (_truths, _LOGICAL),
+):
+    for _ufunc, _function in _table.items():
+        substitute(_ufunc, partial(_apply, _function))
+substitute(np.ldexp, lambda x, exponent, /: maths.ldexp(_typed(x, floats=True)[0], exponent))
+substitute(np.real, lambda x, /: x.real)
+substitute(np.imag, lambda x, /: x.imag)
+substitute(np.where, _where)
+substitute(np.clip, _clip)

@@ -1,0 +1,42 @@
+"""Random programs give what CPython gives.
+
+`OXIDE_FUZZ_PROGRAMS` sets how many to try, and `OXIDE_FUZZ_SEED` which.
+"""
+
+import hashlib
+import os
+import random
+
+import hypothesis
+import pytest
+from hypothesis import strategies
+
+from .oracle import agrees
+from .programs import Program, operands
+
+PROGRAMS = int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "48"))
+SEED = int(os.environ.get("OXIDE_FUZZ_SEED", "0"))
+SHARDS = 16
+INPUTS = 6
+
+
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_random_programs(shard, tmp_path):
+    @hypothesis.seed(SEED * SHARDS + shard)
+    @hypothesis.settings(
+        max_examples=-(-PROGRAMS // SHARDS), database=None, phases=[hypothesis.Phase.generate]
+    )
+    @hypothesis.given(strategies.integers(), strategies.integers(30, 150))
+    def check(seed, size):
+        # Hypothesis favours a few small numbers, which would give each shard the same programs.
+        source_of_chance = random.Random(f"{SEED} {shard} {seed} {size}")
+        source = Program(source_of_chance, size).source
+        path = tmp_path / f"program_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
+        path.write_text(source)
+        hypothesis.note(f"the program is {path}")
+        namespace = {"__name__": "__main__"}
+        exec(compile(source, path, "exec"), namespace)
+        agrees(namespace["main"], *(operands(source_of_chance) for _ in range(INPUTS)))
+
+    check()

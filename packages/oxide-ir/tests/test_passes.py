@@ -1,0 +1,40 @@
+from oxide import ir
+
+
+def text(body):
+    return f"kernel 'k'(%p: ptr.global, %n: i64) {{\n{body}\nreturn\n}}"
+
+
+def assert_becomes(before, after):
+    kernel = ir.parse(text(before))
+    ir.passes.run_passes(kernel, [ir.passes.remove_dead_code])
+    assert ir.to_text(kernel) == ir.to_text(ir.parse(text(after)))
+
+
+def test_unused_values_go_but_checks_stay():
+    check = "%i: i64 = index %n, %n [axis=0, wrap=True]"
+    assert_becomes(f"{check}\n%a: i64 = add %i, %n\n%b: f32 = load %p [align=4]", check)
+
+
+def test_a_value_that_only_feeds_itself_round_a_loop_goes():
+    assert_becomes(
+        """%dead: i64, %sum: i64 = for ^l %n, %n, %n, i64(7), i64(0) (%i: i64, %d: i64, %s: i64) {
+             %d2: i64 = mul %d, %s
+             %s2: i64 = add %s, %i
+             continue ^l %d2, %s2
+           }
+           store %p, %sum [align=8]""",
+        """%sum: i64 = for ^l %n, %n, %n, i64(0) (%i: i64, %s: i64) {
+             %s2: i64 = add %s, %i
+             continue ^l %s2
+           }
+           store %p, %sum [align=8]""",
+    )
+
+
+def test_an_unused_result_of_a_scope_goes():
+    assert_becomes(
+        "%a: i64, %b: i64 = scope ^s {\n%t: i64 = add %n, %n\nexit ^s %t, %n\n}\n"
+        "store %p, %b [align=8]",
+        "%b: i64 = scope ^s {\nexit ^s %n\n}\nstore %p, %b [align=8]",
+    )
