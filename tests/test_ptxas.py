@@ -94,7 +94,7 @@ def test_the_whole_scan(assemble, target):
     chip = ARCHITECTURES[target]
     options = F32, rows_per_warp(F32.itemsize, chip.max_shared_bytes), 5, "tma" in chip.features
     report = assemble(
-        scan_tiles, packed(F32), packed(F32), ox.spec(ox.u64, 2), *options, target=target
+        scan_tiles, packed(F32), packed(F32), ox.spec(ox.i64, 2), *options, target=target
     )
     assert_in_registers(report)
 

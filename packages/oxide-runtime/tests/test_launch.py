@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -139,3 +140,23 @@ def test_cluster_launch(kernels):
             out = rt.zeros(1, "u4")
             launch(out)
             assert out.item() == 4
+
+
+def test_a_prepared_launch_takes_other_arrays_and_keeps_none(kernels):
+    example = np.zeros(8, np.int32)
+    alive = weakref.ref(example)
+    launch = kernels.increment("mut").over(8).prepare(example, example)
+    del example
+    assert alive() is None
+    x, out = np.arange(8, dtype=np.int32), np.zeros(8, np.int32)
+    launch(rt.view(x), rt.view(out))
+    np.testing.assert_array_equal(out, x + 1)
+    with pytest.raises(TypeError, match="was prepared as"):
+        launch(rt.view(x[::2]), rt.view(out))
+
+
+def test_a_views_form_ignores_only_where_it_is():
+    x = rt.zeros((4, 8), np.float32)
+    forms = [rt.view(a).form for a in (x[0, :4], x[0, 1:5], x[0, ::2], x[0], np.zeros(4, "f4"))]
+    assert len(set(forms)) == len(forms)
+    assert rt.view(x[1, 4:]).form == forms[0]

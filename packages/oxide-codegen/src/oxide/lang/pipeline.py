@@ -1,5 +1,6 @@
 """A ring of stages that one thread fills with asynchronous copies while others use them."""
 
+from oxide.lang.dtypes import u32
 from oxide.lang.mbarrier import MBarrier, MBarriers
 
 
@@ -7,14 +8,15 @@ class _Cursor:
     """A position in the ring, and the parity of the laps completed."""
 
     def __init__(self, stages: int) -> None:
-        self.stages, self.stage, self.lap = stages, 0, 0
+        self.last, self.stage, self.lap = u32(stages - 1), u32(0), u32(0)
 
     def advance(self) -> tuple[int, int]:
         """Move on, and give the position before."""
-        stage, lap = self.stage, self.lap
-        is_last = stage == self.stages - 1
-        self.stage, self.lap = 0 if is_last else stage + 1, lap ^ is_last
-        return stage, lap
+        # `min` changes nothing, but shows the compiler that indexing by the stage needs no check.
+        stage, lap = min(self.stage, self.last), self.lap
+        is_last = stage == self.last
+        self.stage, self.lap = u32(0) if is_last else stage + u32(1), lap ^ u32(is_last)
+        return int(stage), int(lap)
 
 
 class Pipeline:

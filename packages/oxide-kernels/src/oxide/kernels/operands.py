@@ -47,24 +47,24 @@ def device_of(*arrays: rt.ArrayView | None) -> rt.Device:
 
 
 def produce(
-    compute: Callable[[rt.ArrayView], None],
+    compute: Callable[..., None],
     inputs: Sequence[rt.ArrayView],
     shape: Shape,
     dtype: np.dtype[Any],
     out: rt.ArrayView | None,
 ) -> Any:
-    """Have `compute` fill `out`, or else a new array like the first input, and return that."""
+    """Have `compute(*inputs, result)` fill `out`, or a new array like the first input."""
     if out is None:
         result = rt.empty_like(inputs[0], shape, dtype)
-        compute(rt.view(result))
+        compute(*inputs, rt.view(result))
         return result[()] if not shape and isinstance(result, np.ndarray) else result
     if out.shape != shape:
         raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
     if out.dtype == dtype and not any(map(out.overlaps, inputs)):
-        compute(out)
+        compute(*inputs, out)
     else:
         staged = scratch(out, shape, dtype)
-        compute(staged)
+        compute(*inputs, staged)
         copy(staged, out)
     return out.owner
 

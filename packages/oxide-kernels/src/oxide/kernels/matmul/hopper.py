@@ -38,9 +38,12 @@ def tiles_of_block(rows: int, cols: int) -> Iterator[tuple[int, int]]:
 class Operands:
     """The ring of buffers for slices of `a` and `b`, each in its matrix's own order."""
 
-    def __init__(self, dtype: Any, orders: Any) -> None:
-        self.a = ox.Tiles(STAGES, (TILE_ROWS, TILE_DEPTH), dtype, orders[0])
-        self.b = ox.Tiles(STAGES, (TILE_DEPTH, TILE_COLS), dtype, orders[1])
+    def __init__(self, a: ox.Array, b: ox.Array, orders: Any) -> None:
+        self.a = ox.Tiles(STAGES, (TILE_ROWS, TILE_DEPTH), a.dtype, orders[0])
+        self.b = ox.Tiles(STAGES, (TILE_DEPTH, TILE_COLS), b.dtype, orders[1])
+        if ox.block.rank == ox.warp.size:
+            ox.tma.prefetch_descriptor(a, self.a[0])
+            ox.tma.prefetch_descriptor(b, self.b[0])
         self.pipeline = ox.Pipeline(STAGES, releases=CONSUMERS)
 
 
@@ -109,7 +112,7 @@ def hopper_matmul(
     """`orders` has a "C" or an "F" for each operand. With `by_tma`, TMA can write `c`."""
     assert a.shape[1] == b.shape[0] > 0
     assert c.shape == (a.shape[0], b.shape[1])
-    ring = Operands(a.dtype, orders)
+    ring = Operands(a, b, orders)
     if ox.warpgroup.index_in_block() == 0:
         ox.warpgroup.set_registers(PRODUCER_REGISTERS)
         if ox.block.rank == 0:

@@ -41,7 +41,7 @@ def sum(
         if keepdims or n in kept
     )
 
-    def compute(result: rt.ArrayView) -> None:
+    def compute(source: rt.ArrayView, result: rt.ArrayView) -> None:
         if result.size == 1:
             _sum_whole(source, result.reshape(1, 1))
         elif result.size:

@@ -29,7 +29,7 @@ def cumsum(x: Any, axis: int | None = None, *, dtype: Any = None, out: Any = Non
     else:
         shape, along = source.shape, normalize_axis_index(axis, source.ndim)  # type: ignore[assignment]
 
-    def compute(result: rt.ArrayView) -> None:
+    def compute(source: rt.ArrayView, result: rt.ArrayView) -> None:
         if not result.size:
             return
         if result.size == shape[along]:
@@ -47,7 +47,7 @@ def _scan_whole(x: rt.ArrayView, result: rt.ArrayView) -> None:
     device, accumulator = device_of(x, result), dtypes.accumulator_dtype(result.dtype)
     rows = whole.rows_per_warp(x.dtype.itemsize, device.max_shared_bytes)
     tiles = divide_up(x.size, whole.WORKERS * rows * whole.ROW)
-    board = rt.zeros_like(x, (tiles, accumulator.itemsize // 4), ox.u64)
+    board = rt.zeros_like(x, (tiles, accumulator.itemsize // 4), ox.i64)
     by_tma = device.has("tma") and x.ndim == 1 and x.spec.unit_axis == 0 and x.spec.aligned
     launch = whole.scan_tiles.configure(min(tiles, device.sm_count))
     launch(x, result, board, accumulator, rows, divide_up(device.sm_count, ox.warp.size), by_tma)

@@ -21,7 +21,7 @@ STAGES = 6
 LAG = 3
 MAX_TILE_BYTES = 32 * 1024
 MAX_ROWS = 4
-PUBLISHED = ox.u64(1 << 32)
+PUBLISHED = 1 << 32
 
 
 def rows_per_warp(itemsize: int, shared_bytes: int) -> int:
@@ -31,9 +31,9 @@ def rows_per_warp(itemsize: int, shared_bytes: int) -> int:
 
 def publish(board: Any, tile: int, total: Any) -> None:
     """Each word carries its own flag with 32 bits of the total, and so needs no fence."""
-    bits = ox.u64(total.view(ox.u64 if total.itemsize == 8 else ox.u32))
+    bits = ox.i64(total.view(ox.i64 if total.itemsize == 8 else ox.u32))
     for word in ox.unroll(range(total.itemsize // 4)):
-        ox.atomic.store(board, (tile, word), PUBLISHED | ox.u32(bits >> 32 * word))
+        ox.atomic.store(board, (tile, word), PUBLISHED | int(ox.u32(bits >> 32 * word)))
 
 
 def look_up(board: Any, tile: int, zero: Any) -> tuple[Any, bool]:
@@ -119,7 +119,7 @@ def scan_runs(runs: list[list[Any]], carry: Any, out: ox.Mut, starts: list[int])
 def scan_tiles(
     x: ox.Array,
     out: ox.Mut,
-    board: ox.Mut[ox.u64],
+    board: ox.Mut[ox.i64],
     accumulator: ox.Const[Any],
     rows: ox.Const[int],
     reach: ox.Const[int],

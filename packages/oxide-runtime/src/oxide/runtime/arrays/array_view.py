@@ -1,5 +1,6 @@
 """The one description of an array that the rest of Oxide works with."""
 
+from collections.abc import Hashable
 from typing import Any, Final
 
 import numpy as np
@@ -58,6 +59,11 @@ class ArrayView:
     def spec(self) -> ArraySpec:
         """What compiled code may assume about the array."""
         return self._layout.specs[not self.address % VECTOR_BYTES]
+
+    @property
+    def form(self) -> Hashable:
+        """A cheap key, equal only for views of one dtype, shape, strides, `spec` and device."""
+        return self._layout, not self.address % VECTOR_BYTES, self._origin.device
 
     @property
     def device(self) -> Device | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from oxide.runtime.abi import Dim3
@@ -54,12 +55,8 @@ class Launch:
             AliasError: A `Disjoint` argument overlaps another argument, or itself.
         """
         prepared = self._prepare(args, kwargs)
-        if prepared is None:
-            return
-        plan, config, leaves = prepared
-        is_usual = self._stream is None and SCOPE.get() is None and plan.print_log is None
-        if not (is_usual and plan.shortcut(leaves, config)):
-            _launch(plan, config, leaves, self._stream)
+        if prepared is not None:
+            _launch(*prepared, self._stream)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """Check and pack the arguments once, and return a function that launches with them.
@@ -71,6 +68,33 @@ class Launch:
         if prepared is None:
             return lambda: None
         return _bind(*prepared, self._stream)
+
+    def prepare(self, /, *args: Any, **kwargs: Any) -> Callable[..., None]:
+        """Fix all but the arrays, and return a function that launches with others in their place.
+
+        The function takes an `ArrayView` for each array among the arguments, in order, and skips
+        the search for a specialisation. It keeps none of the arrays given here alive. It raises
+        `TypeError` for a view whose `spec` differs, and otherwise as calling the launch does.
+        """
+        leaves = self._kernel.describe(args, kwargs)[1]
+        given = [at for at, leaf in enumerate(leaves) if type(leaf) is ArrayView]
+        prepared = self._prepare(args, kwargs)
+        if prepared is None:
+            return lambda *views: None
+        plan, config, fixed = prepared
+        specs = [(at, fixed[at].spec) for at in given]
+        for at in given:
+            fixed[at] = None
+
+        def launch(*views: ArrayView) -> None:
+            leaves = fixed.copy()
+            for (at, spec), view in zip(specs, views, strict=True):
+                if view.spec != spec:
+                    raise TypeError(f"{plan.subject(at)} was prepared as {spec}, not {view.spec}")
+                leaves[at] = view
+            _launch(plan, config, leaves, self._stream)
+
+        return launch
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -95,14 +119,16 @@ class Launch:
 
 
 def _launch(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> None:
-    def launch(values: list[Any]) -> None:
-        plan.check_access(values)
-        submit(plan, config, values, stream, find_lent(plan, values), plan.pack)
-
-    if plan.print_log is None:
-        launch(leaves)
-    else:
+    if plan.print_log is not None:
+        launch = partial(_check_and_submit, plan, config, stream)
         launch_and_print(plan.print_log, plan.device, leaves, launch)
+    elif stream is not None or SCOPE.get() is not None or not plan.shortcut(leaves, config):
+        _check_and_submit(plan, config, stream, leaves)
+
+
+def _check_and_submit(plan: Plan, config: Any, stream: Any, leaves: list[Any]) -> None:
+    plan.check_access(leaves)
+    submit(plan, config, leaves, stream, find_lent(plan, leaves), plan.pack)
 
 
 def _bind(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> Callable[[], None]:

@@ -1,0 +1,43 @@
+"""The shape and the dtype of a product, by NumPy's rules."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+import oxide.lang as ox
+from oxide.kernels import dtypes
+from oxide.kernels.dtypes import DType
+from oxide.kernels.operands import Shape
+
+
+@functools.lru_cache(maxsize=1024)
+def result_shape(a: Shape, b: Shape) -> Shape:
+    if not a or not b:
+        raise ValueError("matmul takes no scalars: each operand needs at least one axis")
+    if a[-1] != b[-2 if len(b) > 1 else 0]:
+        raise ValueError(f"cannot multiply shapes {a} and {b}: the inner lengths differ")
+    return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
+
+
+def natural_dtype(a: DType, b: DType) -> DType:
+    """NumPy's, except that products of the 8-bit types for tensor cores get room to grow."""
+    common = a if a in dtypes.FP8 and b in dtypes.FP8 else dtypes.common_dtype(a, b)
+    if common in dtypes.FP8:
+        return np.dtype(ox.bf16)
+    return np.dtype(ox.i32) if common == ox.i8 else common
+
+
+@functools.lru_cache(maxsize=1024)
+def result_dtype(a: DType, b: DType, asked: Any, out: DType | None) -> DType:
+    natural = natural_dtype(a, b)
+    dtype = natural if out is None else out
+    if asked is not None:
+        dtype = np.dtype(asked)
+        dtypes.require_real(dtype, "out_dtype")
+        if out is not None and out != dtype:
+            raise TypeError(f"`out` is of {out}, but `out_dtype` is {dtype}")
+    is_safe = dtype == natural or dtypes.is_float(dtype)
+    if not is_safe and (dtypes.is_float(natural) or not np.can_cast(natural, dtype, "same_kind")):
+        raise TypeError(f"cannot cast the product from {natural} to {dtype}")
+    return dtype
