@@ -1,3 +1,6 @@
+import collections
+import functools
+import math
 import subprocess
 import sys
 import types
@@ -172,3 +175,33 @@ def test_edits_between_runs_take_effect_and_the_rest_comes_from_the_cache(tmp_pa
     assert run_script(1234, 1, "+") == "[1235, 1236]"
     assert run_script(123, 2, "+") == "[125, 126]"
     assert run_script(123, 1, "-") == "[124, 123]"
+
+
+def test_containers_that_host_code_read_at_compile_time():
+    weights, queue, fields = [1.0], collections.deque(), [("a", "i4")]
+    nested, other = {"a": [1]}, {"a": [1]}
+
+    def keyword(*, k=1):
+        return k
+
+    fixed = functools.partial(keyword, k=3)
+    cases = [
+        (lambda: math.fsum(weights), lambda: weights.append(2.0)),
+        (lambda: 5.0 in frozenset(weights), lambda: weights.append(5.0)),
+        (lambda: bool(queue), lambda: queue.append(1)),
+        (lambda: np.zeros(1, fields).itemsize, lambda: fields.append(("b", "i4"))),
+        (lambda: nested == other, lambda: nested["a"].append(1)),
+        (lambda: keyword(), lambda: keyword.__kwdefaults__.update(k=2)),
+        (lambda: fixed(), lambda: fixed.keywords.update(k=9)),
+    ]
+    for f, change in cases:
+
+        @ox.kernel
+        def by_name(out):
+            out[0] = f()  # noqa: B023
+
+        before, after = np.zeros(1), np.zeros(1)
+        by_name[1, 1](before)
+        change()
+        by_name[1, 1](after)
+        assert before[0] != after[0] == f()

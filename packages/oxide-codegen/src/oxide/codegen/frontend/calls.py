@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import typing
 from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
@@ -13,13 +14,14 @@ import numpy as np
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.objects import construct, initialize, is_generated
+from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.inlining import closure_of, inline
 from oxide.codegen.frontend.natives import Handler, handler_of
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.suggestions import suggest
-from oxide.codegen.frontend.values import Closure, Mutable, Partial, Union, Value, is_constant
+from oxide.codegen.frontend.values import Closure, Mutable, Partial, Union, Value
 
 _LRU_CACHE = type(functools.cache(len))
 _GETTERS: Any = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
@@ -50,7 +52,8 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if isinstance(function, MethodType):
         return call(cx, function.__func__, (cx.lift(function.__self__, "self"), *args), kwargs)
     if isinstance(function, functools.partial):
-        keywords = {name: cx.lift(value, name) for name, value in function.keywords.items()}
+        given = cx.guards.contents(function.keywords)
+        keywords = {name: cx.lift(value, name) for name, value in given}
         fixed = Partial(function.func, cx.lift(function.args, "args"), keywords)
         return call(cx, fixed, args, kwargs)
     if isinstance(function, _GETTERS):
@@ -58,6 +61,8 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         return call(cx, call(cx, maker, made_from, {}), args, kwargs)
     if isinstance(function, _LRU_CACHE):
         return call(cx, function.__wrapped__, args, kwargs)
+    if not isinstance(function, Value) and isinstance(typing.get_origin(function), type):
+        return call(cx, typing.get_origin(function), args, kwargs)
     if isinstance(function, type) and not _is_foreign(function):
         return construct(cx, function, args, kwargs)
     if (isinstance(function, Value) or not _is_foreign(function)) and (
@@ -81,7 +86,7 @@ def _is_foreign(function: Any) -> bool:
     """Host libraries whose Python source would only lead to an error deep inside them."""
     module = getattr(function, "__module__", None)
     is_exception = isinstance(function, type) and issubclass(function, BaseException)
-    libraries = ("numpy", "numba", "torch", "cupy", "random", "builtins")
+    libraries = ("numpy", "numba", "torch", "cupy", "random", "builtins", "itertools")
     return not is_exception and str(module).partition(".")[0] in libraries
 
 
@@ -96,15 +101,18 @@ def _is_pure(function: Any) -> bool:
 
 def call_on_host(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = getattr(function, "__name__", "this")
-    if not all(map(is_constant, (*args, *kwargs.values()))):
+    args = as_host(cx, tuple(args))
+    kwargs = {keyword: as_host(cx, value) for keyword, value in kwargs.items()}
+    if any(value is RUN_TIME for value in (args, *kwargs.values())):
         raise cx.error(f"in a kernel, `{name}` works only on constants")
+    cx.guards.watch((args, *kwargs.values()))
     try:
         with np.errstate(all="ignore"):
             result = function(*args, **kwargs)
     except (ArithmeticError, LookupError, ValueError) as error:
         fail(cx, type(error), literal(str(error)))
-    except TypeError as error:
-        raise cx.python_error(TypeError, str(error)) from None
+    except Exception as error:
+        raise cx.python_error(type(error), str(error)) from None
     if isinstance(result, list):
         return cx.new_mutable(list, tuple(result))
     return result

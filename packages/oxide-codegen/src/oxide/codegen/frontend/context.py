@@ -31,6 +31,8 @@ class PythonError(CompileError):
     """Python itself would raise `exception` here, whatever the run-time values."""
 
     exception: type[Exception] = TypeError
+    control: object = None
+    """`Context.control()` where it arose."""
 
 
 class UnrollError(CompileError):
@@ -156,8 +158,12 @@ class Context(ABC):
 
     def python_error(self, exception: type[Exception], problem: str, hint: str = "") -> PythonError:
         error = PythonError(problem, hint, self.location)
-        error.exception = exception
+        error.exception, error.control = exception, self.control()
         return error
+
+    def control(self) -> object:
+        """Equal at two points if no run-time branch lets a thread reach just the first."""
+        return id(self.builder.region), sum(len(join.edges) for join in self.joins)
 
     def step(self, cost: int = 1) -> None:
         self._steps += cost

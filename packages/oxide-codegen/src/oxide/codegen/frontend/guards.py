@@ -1,7 +1,7 @@
 """The names that a kernel read, kept so that a launch can tell whether any has changed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableSequence, MutableSet
 from types import BuiltinMethodType, CellType, MethodType
 from typing import Any
 
@@ -11,6 +11,7 @@ MISSING = object()
 
 _TRUSTED = {"oxide", "numpy", "ml_dtypes", "math", "cmath", "operator", "builtins", "functools"}
 _BY_VALUE = (int, float, complex, str, bytes, np.number, np.dtype)
+_CONTAINERS = (tuple, MutableSequence, MutableSet, Mapping)
 
 
 @functools.cache
@@ -64,8 +65,17 @@ class Guards:
 
     def contents(self, container: Any) -> Any:
         """The elements of a list or a set, or the items of a dict, as a tuple."""
-        view = container.items() if isinstance(container, dict) else container
+        view = container.items() if isinstance(container, Mapping) else container
         return self.read(container, None, functools.partial(tuple, view))
+
+    def watch(self, value: Any) -> None:
+        """Remember what the containers in `value` hold, at any depth: host code will read it."""
+        pending, seen = [value], {}
+        while pending:
+            value = pending.pop()
+            if isinstance(value, _CONTAINERS) and id(value) not in seen:
+                seen[id(value)] = value
+                pending += value if isinstance(value, tuple) else self.contents(value)
 
     def hold(self) -> bool:
         """Whether every reading would still give the same."""

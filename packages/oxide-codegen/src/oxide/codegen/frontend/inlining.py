@@ -24,6 +24,8 @@ def closure_of(cx: Context, function: FunctionType) -> Closure:
     if not is_trusted(function.__globals__.get("__name__")):
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             cx.guards.attribute(function, name)
+        if function.__kwdefaults__:
+            cx.guards.contents(function.__kwdefaults__)
     code = function.__code__
     try:
         definition = find_definition(code, function.__globals__)
@@ -142,11 +144,11 @@ def drive(
     consume: Consumer,
     unroll: bool,
     manages_context: bool = False,
-) -> None:
-    """Inline a generator's body, with `consume` in the place of each `yield`."""
+) -> Any:
+    """Inline a generator's body, with `consume` at each `yield`, and give what it returns."""
     state = generator.state.value
     if isinstance(state, str) and state == "done":
-        return
+        return None
     if not isinstance(state, str) or state != "new":
         raise cx.error(
             "this generator may be partly consumed, and a kernel cannot resume one",
@@ -163,7 +165,7 @@ def drive(
             cx.frame, cx.builder.location = inner
 
     cx.write(generator.state, "used")
-    _run(
+    result = _run(
         cx,
         generator.function,
         generator.arguments,
@@ -172,6 +174,7 @@ def drive(
         manages_context=manages_context,
     )
     cx.write(generator.state, "done")
+    return result
 
 
 def new_frame(
@@ -194,7 +197,9 @@ def _run(cx: Context, function: Closure, arguments: dict[str, Any], **role: Any)
     if caller.depth >= MAX_DEPTH:
         raise cx.error(
             f"calls are nested over {MAX_DEPTH} deep, in `{function.definition.name}`",
-            "to recurse to a run-time depth, give the function a return annotation",
+            "a generator cannot recurse to a run-time depth: keep a stack in `np.empty(n, dtype)`"
+            if function.definition.is_generator
+            else "to recurse to a run-time depth, give the function a return annotation",
         )
 
     def body(returned: Join) -> None:

@@ -39,6 +39,16 @@ def substitute(function: Any, replacement: Callable[..., Any]) -> None:
     handles(function)(lambda cx, /, *args, **kwargs: cx.call(replacement, *args, **kwargs))
 
 
+def replaces(function: Any) -> Callable[[H], H]:
+    """In a kernel, calling `function` inlines the decorated one."""
+
+    def register(replacement: H) -> H:
+        substitute(function, replacement)
+        return replacement
+
+    return register
+
+
 def primitive(handler: Callable[Concatenate[Context, P], Any]) -> Callable[P, Any]:
     """A function that exists only inside kernels."""
 

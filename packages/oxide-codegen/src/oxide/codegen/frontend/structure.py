@@ -54,7 +54,9 @@ def as_record(value: Any) -> Record | None:
     if is_named_tuple(cls):
         return Record(cls, dict(zip(cls._fields, value, strict=True)))
     if is_frozen_dataclass(cls):
-        return Record(cls, {f.name: getattr(value, f.name) for f in dataclasses.fields(cls)})
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(cls)}
+        # `__post_init__` may have added attributes that are not fields.
+        return Record(cls, fields | getattr(value, "__dict__", {}))
     return None
 
 

@@ -28,13 +28,21 @@ _HABITS = {
     "Grid()": "ox.index()",
     "shared.array": "ox.shared(shape, dtype)",
 }
+_WHOLE_ARRAY = {
+    **{name: f"{name}(a)" for name in ("sum", "min", "max", "any", "all")},
+    "mean": "sum(a) / len(a)",
+    "dot": "sum(p * q for p, q in zip(a, b))",
+    "norm": "math.sqrt(sum(p * p for p in a))",
+}
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A hint for `name`, given the names that do exist; empty if there is none."""
     if habit := _HABITS.get(name.lstrip("_")):
         return f"in Oxide this is `{habit}`"
-    if len(name) > 2 and hasattr(math, name):
+    if spelling := _WHOLE_ARRAY.get(name):
+        return f"a kernel works on elements: write `{spelling}`"
+    if len(name) > 2 and not name.startswith("_") and hasattr(math, name):
         return f"did you mean `math.{name}`?"
     close = difflib.get_close_matches(name, [n for n in known if not n.startswith("_")], n=1)
     return f"did you mean `{close[0]}`?" if close else ""

@@ -11,6 +11,7 @@ from types import (
     MethodType,
     ModuleType,
     NoneType,
+    SimpleNamespace,
 )
 from typing import Any, Literal, cast
 
@@ -84,6 +85,8 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
     ):
         return Fixed(value)
     if isinstance(value, int | float):
+        if _overrides_arithmetic(cast(Any, cls)):
+            raise TypeError(f"a {cls.__name__} has operators of its own; pass it as a `Const`")
         return split(int(value) if isinstance(value, int) else float(value), leaves)
     form, facts, parts = _take_apart(value)
     within = (*within, id(value))
@@ -91,6 +94,14 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
     if len(leaves) > MAX_LEAVES:
         raise TypeError(f"a kernel takes at most {MAX_LEAVES} numbers and arrays; use an array")
     return Compound(form, facts, tuple(parts), nodes)
+
+
+@functools.cache
+def _overrides_arithmetic(cls: type) -> bool:
+    """Whether a subclass of `int` or `float` would compute differently from its plain value."""
+    names = set(vars(int))
+    names -= {"__new__", "__repr__", "__format__", "__getnewargs__", "__hash__"}
+    return any(isinstance(getattr(cls, name, None), FunctionType) for name in names)
 
 
 def _take_apart(value: Any) -> tuple[Any, Any, dict[Any, Any]]:
@@ -107,13 +118,13 @@ def _take_apart(value: Any) -> tuple[Any, Any, dict[Any, Any]]:
         return Partial, None, dict(enumerate((value.func, *value.args))) | value.keywords
     if (record := as_record(value)) is not None:
         return Record, record.cls, record.fields
-    if cls.__new__ is not object.__new__ or cls is object:
+    if (cls.__new__ is not object.__new__ and cls is not SimpleNamespace) or cls is object:
         raise TypeError(f"a {cls.__name__} cannot be passed to a kernel")
     slots = [
         name
         for base in cls.__mro__
         for name, member in vars(base).items()
-        if type(member) is MemberDescriptorType
+        if type(member) is MemberDescriptorType and name != "__dict__"
     ]
     fields = {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return Mutable, cls, fields | getattr(value, "__dict__", {})

@@ -40,7 +40,10 @@ def view(cx: Context, array: Array, key: Any) -> tuple[Array, bool]:
     """The part of `array` that `key` selects, and whether Python would take that for an element."""
     if isinstance(key, str):
         return _field(cx, array, key), not array.shape
-    keys = list(key) if python_type(key) is tuple else [key]
+    names = array.dtype.names
+    if names and not array.shape and type(key) is int and -len(names) <= key < len(names):
+        return _field(cx, array, names[key]), True
+    keys = list(collect(cx, key)) if issubclass(python_type(key), tuple) else [key]
     if array.provenance.access == "disjoint":
         array = open_disjoint(cx, array, keys)
     used = sum(key is not None and key is not ... for key in keys)
@@ -131,41 +134,56 @@ def assign(cx: Context, target: Array, value: Any) -> None:
         each(cx, value, lambda option: assign(cx, target, option))
     elif not target.shape:
         _store(cx, target, value)
-    elif (
-        kind_of(value)
-        or is_complex(value)
-        or (isinstance(value, Array) and len(value.shape) < len(target.shape))
-    ):
-        source = load(cx, value) if isinstance(value, Array) and not value.shape else value
-        for_each_row(cx, target, lambda row: assign(cx, row, source))
     else:
-        _assign_items(cx, target, _read_all(cx, target, value))
+        axes = _axes(cx, target, value)
+        if axes > len(target.shape):
+            problem = f"cannot assign values with {axes} axes to {describe(target)}"
+            raise cx.python_error(ValueError, problem)
+        shape = target.shape[len(target.shape) - axes :]
+        _broadcast(cx, target, _read_all(cx, shape, value), axes)
 
 
-def _read_all(cx: Context, target: Array, value: Any) -> tuple[Any, ...]:
+def _axes(cx: Context, target: Array, value: Any) -> int:
+    """How many axes NumPy takes `value` to have. For a structured array a tuple is one element."""
+    if isinstance(value, Array):
+        return len(value.shape)
+    cls = python_type(value)
+    if not issubclass(cls, list | range if target.dtype.names else list | range | tuple):
+        return 0
+    items = collect(cx, value)
+    return 1 + (_axes(cx, target, items[0]) if items else 0)
+
+
+def _read_all(cx: Context, shape: tuple[Any, ...], value: Any) -> Any:
     """The source is read whole before anything is written, since the two may overlap."""
-    if not isinstance(value, Array):
-        return collect(cx, value)
-    length = next((n for n in (value.shape[0], target.shape[0]) if not isinstance(n, Scalar)), None)
-    if length is None:
-        raise cx.error(
-            "cannot assign one array to another when neither length is a constant",
-            "copy the elements in a loop",
-        )
-    items = unpack(cx, value, length)
-    if len(value.shape) == 1:
-        return items
-    inner = replace(target, shape=target.shape[1:])
-    return tuple(_read_all(cx, inner, item) for item in items)
+    if not shape:
+        return load(cx, value) if isinstance(value, Array) and not value.shape else value
+    if isinstance(value, Array) and value.shape:
+        length = next((n for n in (value.shape[0], shape[0]) if not isinstance(n, Scalar)), None)
+        if length is None:
+            raise cx.error(
+                "cannot assign one array to another when neither length is a constant",
+                "copy the elements in a loop",
+            )
+        items = unpack(cx, value, length)
+    else:
+        items = collect(cx, value)
+    return tuple(_read_all(cx, shape[1:], item) for item in items)
 
 
-def _assign_items(cx: Context, target: Array, items: tuple[Any, ...]) -> None:
-    if len(items) == 1:
-        for_each_row(cx, target, lambda row: assign(cx, row, items[0]))
-        return
-    _check_length(cx, target, len(items), f"cannot assign {len(items)} values to {{}} elements")
-    for position, item in enumerate(items):
-        assign(cx, view(cx, target, position)[0], item)
+def _broadcast(cx: Context, target: Array, source: Any, axes: int) -> None:
+    """Store `source`, which is tuples nested `axes` deep, along the last axes of `target`."""
+    if not target.shape:
+        assign(cx, target, source)
+    elif axes < len(target.shape):
+        for_each_row(cx, target, lambda row: _broadcast(cx, row, source, axes))
+    elif len(source) == 1:
+        for_each_row(cx, target, lambda row: _broadcast(cx, row, source[0], axes - 1))
+    else:
+        count = len(source)
+        _check_length(cx, target, count, f"cannot assign {count} values to {{}} elements")
+        for position, item in enumerate(source):
+            _broadcast(cx, view(cx, target, position)[0], item, axes - 1)
 
 
 def _store(cx: Context, element: Array, value: Any) -> None:

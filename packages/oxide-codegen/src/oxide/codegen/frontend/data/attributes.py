@@ -11,6 +11,7 @@ from oxide.codegen.frontend.natives import METHODS, PROPERTIES
 from oxide.codegen.frontend.structure import describe, is_frozen_dataclass, python_type
 from oxide.codegen.frontend.suggestions import suggest
 from oxide.codegen.frontend.values import (
+    Array,
     Fields,
     Mutable,
     Partial,
@@ -19,6 +20,9 @@ from oxide.codegen.frontend.values import (
     Value,
     is_constant,
 )
+
+_ALWAYS_NATIVE = ("view", "astype", "format", "join", "index", "count")
+"""Methods that the compiler implements even for a constant, whatever their arguments are."""
 
 
 def _look_up(classes: tuple[type, ...], name: str) -> Any:
@@ -62,8 +66,10 @@ def get_attribute(cx: Context, owner: Any, name: str) -> Any:
     what = f"`{owner.__name__}`" if is_namespace else describe(owner)
     known = [*dir(python_type(owner) if isinstance(owner, Value) else owner), *fields_of(cx, owner)]
     if name in known:
-        raise cx.error(f"`.{name}` of {what} is not available in a kernel")
+        raise cx.error(f"`.{name}` of {what} is not available in a kernel", suggest(name, ()))
     hint = suggest(f"{getattr(owner, '__name__', '')}.{name}", ()) or suggest(name, known)
+    if isinstance(owner, Array) and name in (owner.dtype.names or ()):
+        hint = f"a field is read as `[{name!r}]`"
     raise cx.python_error(AttributeError, f"{what} has no attribute `{name}`", hint)
 
 
@@ -73,6 +79,8 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
     if cls is super:
         after, owner = owner.fields["after"], owner.fields["self"]
         cls = owner if isinstance(owner, type) else python_type(owner)
+        if after not in cls.__mro__:
+            raise cx.python_error(TypeError, f"{cls.__name__} is not of the class given to `super`")
         return _bound(cx, class_attribute(cx, cls, name, after), owner, cls, name)
     if name == "__class__":
         return cls
@@ -80,11 +88,11 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
         return _host_attribute(cx, owner, name)
     found = class_attribute(cx, cls, name)
     is_builtin = cls.__module__ in ("builtins", "numpy", "ml_dtypes")
-    if isinstance(found, property | functools.cached_property) and not is_builtin:
+    if not is_builtin and (isinstance(found, property) or _hook(cx, found, "__set__")):
         return _bound(cx, found, owner, cls, name)
     if name in fields_of(cx, owner):
         return fields_of(cx, owner)[name]
-    if not is_constant(owner) or isinstance(owner, list | dict) or name in ("view", "astype"):
+    if not is_constant(owner) or isinstance(owner, list | dict) or name in _ALWAYS_NATIVE:
         for base in cls.__mro__:
             if (base, name) in PROPERTIES:
                 return PROPERTIES[base, name](cx, owner)
@@ -98,16 +106,27 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
     return cx.call(fallback, owner, name) if fallback else MISSING
 
 
+def _hook(cx: Context, found: Any, name: str) -> FunctionType | None:
+    """A method of the descriptor protocol, if `found` is a descriptor written in Python."""
+    return None if found is MISSING else special_method(cx, found, name)
+
+
 def _bound(cx: Context, found: Any, owner: Any, cls: type, name: str) -> Any:
     """What an attribute of the class gives when it is reached through `owner`."""
     if isinstance(found, property):
         return cx.call(found.fget, owner)
     if isinstance(found, functools.cached_property):
-        return cx.call(found.func, owner)
+        value = cx.call(found.func, owner)
+        # Only an object that the kernel may change could give another value the next time.
+        if isinstance(owner, Mutable) and owner.contents not in cx.copies:
+            set_field(cx, owner, name, value)
+        return value
     if isinstance(found, staticmethod):
         return found.__func__
     if isinstance(found, classmethod):
         return Partial(found.__func__, (cls,), {})
+    if not is_trusted(type(found).__module__) and (get := _hook(cx, found, "__get__")):
+        return cx.call(get, found, owner, cls)
     if callable(found) and hasattr(type(found), "__get__"):
         return Partial(found, (owner,), {})
     if hasattr(type(found), "__get__"):
@@ -139,6 +158,8 @@ def set_attribute(cx: Context, owner: Any, name: str, value: Any) -> None:
         )
     elif method := special_method(cx, owner, "__setattr__"):
         cx.call(method, owner, name, value)
+    elif method := _hook(cx, found, "__set__"):
+        cx.call(method, found, owner, value)
     else:
         set_field(cx, owner, name, value)
 
@@ -150,6 +171,10 @@ def set_field(cx: Context, owner: Any, name: str, value: Any) -> None:
             f"a kernel cannot assign `.{name}` of an object that lives on the host",
             "write results to an array argument",
         )
-    if not isinstance(owner, Mutable) or owner.cls in (list, dict):
+    if (
+        not isinstance(owner, Mutable)
+        or not (owner.cls.__dictoffset__ or hasattr(owner.cls, name))
+        or owner.cls in (list, dict)
+    ):
         raise cx.python_error(AttributeError, f"`.{name}` of {describe(owner)} cannot be assigned")
     cx.mutate(owner.contents, Fields(fields_of(cx, owner) | {name: value}))

@@ -18,6 +18,10 @@ def compare_sequences(
     return holds(len(left), len(right))
 
 
+def equal_dicts(left: dict[Any, Any], right: dict[Any, Any]) -> bool:
+    return len(left) == len(right) and all(key in right and left[key] == right[key] for key in left)
+
+
 def is_among(container: Iterable[Any], item: Any) -> bool:
     return any(candidate == item for candidate in container)
 
@@ -26,3 +30,10 @@ def in_range(numbers: range, item: Any) -> bool:
     start, stop, step = numbers.start, numbers.stop, numbers.step
     inside = start <= item < stop if step > 0 else stop < item <= start
     return bool(inside) and int(item) % step == start % step
+
+
+def equal_ranges(left: range, right: range) -> bool:
+    count = len(left)
+    if count != len(right):
+        return False
+    return count == 0 or (left.start == right.start and (count == 1 or left.step == right.step))

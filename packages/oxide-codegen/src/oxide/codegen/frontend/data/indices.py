@@ -4,6 +4,7 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.numbers.arithmetic import add, binary
@@ -19,6 +20,8 @@ def integer(cx: Context, value: Any, what: str, *, allow_bool: bool = False) -> 
     if isinstance(value, Union):
         return each(cx, value, lambda option: integer(cx, option, what, allow_bool=allow_bool))
     kind = kind_of(value)
+    if kind is None and (method := special_method(cx, value, "__index__")):
+        return integer(cx, cx.call(method, value), what)
     if kind is None or not (kind.type.is_integer or (allow_bool and kind.type is ir.BOOL)):
         hint = "use `//` for whole division, or convert with `int(...)`" if kind else ""
         raise cx.python_error(TypeError, f"{what} must be an integer, not {describe(value)}", hint)

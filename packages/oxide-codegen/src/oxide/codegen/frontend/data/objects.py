@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Sequence
-from enum import Enum
+from enum import Enum, Flag
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -12,6 +12,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import (
     class_attribute,
     fields_of,
+    set_attribute,
     set_field,
     special_method,
 )
@@ -73,7 +74,9 @@ def initialize(
         else:
             continue
         if field in stored:
-            set_field(cx, instance, field.name, value)
+            # The `__init__` of a frozen class goes round its `__setattr__`.
+            store = set_field if is_frozen_dataclass(cls) else set_attribute
+            store(cx, instance, field.name, value)
         elif field.name in init.__code__.co_varnames:
             extra.append(value)
     if finish := special_method(cx, instance, "__post_init__"):
@@ -95,6 +98,12 @@ def _member(cx: Context, cls: type[Enum], value: Any) -> Any:
             return cls(value)
         except ValueError as error:
             fail(cx, ValueError, literal(str(error)))
+
+    if issubclass(cls, Flag) or cls._missing_.__module__ != "enum":
+        raise cx.error(
+            f"a kernel can make a {cls.__name__} only from a constant",
+            "keep the number, and compare it or its bits with each member's `.value`",
+        )
 
     def search(found: Join) -> None:
         for member in cls:

@@ -2,6 +2,9 @@
 
 import dataclasses
 import operator
+from collections.abc import Sized
+from enum import Flag
+from functools import partial
 from typing import Any
 
 from oxide.codegen.frontend.context import Context
@@ -14,7 +17,7 @@ from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.numbers import arithmetic, complexes
 from oxide.codegen.frontend.numbers.comparison import compare, negate
 from oxide.codegen.frontend.numbers.conversion import convert
-from oxide.codegen.frontend.numbers.kinds import BOOL, kind_of
+from oxide.codegen.frontend.numbers.kinds import BOOL, KINDS, kind_of
 from oxide.codegen.frontend.structure import describe, is_complex, python_type, same
 from oxide.codegen.frontend.values import Array, Mutable, Scalar, Text, Union, Value, is_constant
 
@@ -28,7 +31,7 @@ def truth(cx: Context, value: Any) -> Any:
     """`bool(value)`."""
     if type(value) is bool:
         return value
-    if kind_of(value):
+    if kind_of(value) and not (_is_derived(value) and special_method(cx, value, "__bool__")):
         return convert(cx, value, BOOL)
     if isinstance(value, Union):
         return each(cx, value, lambda option: truth(cx, option))
@@ -44,6 +47,8 @@ def truth(cx: Context, value: Any) -> Any:
         cx, value, "__len__"
     ):
         return truth(cx, length(cx, value))
+    if isinstance(value, Sized) and not isinstance(value, str):
+        return cx.guards.read(value, bool, partial(bool, value))
     return isinstance(value, Value) or bool(value)
 
 
@@ -52,6 +57,8 @@ def unary(cx: Context, name: str, value: Any) -> Any:
         return each(cx, value, lambda option: unary(cx, name, option))
     if method := special_method(cx, value, f"__{name}__"):
         return cx.call(method, value)
+    if isinstance(value, Flag):
+        return cx.call_on_host(getattr(operator, f"__{name}__"), value)
     if kind_of(value):
         return arithmetic.unary(cx, name, value)
     if is_complex(value) and name in complexes.UNARY:
@@ -67,6 +74,11 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
     if isinstance(b, Union):
         return each(cx, b, lambda option: binary(cx, name, a, option, in_place=in_place))
     if kind_of(a) and kind_of(b):
+        if _is_derived(a) or _is_derived(b):
+            if (result := _by_method(cx, name, a, b, in_place)) is not NotImplemented:
+                return result
+            if is_constant((a, b)) and name in ("and", "or", "xor"):
+                return cx.call_on_host(getattr(operator, f"__{name}__"), a, b)
         return (compare if name in _REFLECTED else arithmetic.binary)(cx, name, a, b)
     if all(kind_of(number) or is_complex(number) for number in (a, b)):
         return complexes.binary(cx, name, a, b)
@@ -81,6 +93,11 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
         return (comparable and identical(cx, a, b)) == (name == "eq")
     problem = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(a)} and {describe(b)}"
     raise cx.python_error(TypeError, problem, _ELEMENTWISE * has_array)
+
+
+def _is_derived(number: Any) -> bool:
+    """Whether it is of a subclass of `int` or `float`, which may have operators of its own."""
+    return type(number) is not Scalar and type(number) not in KINDS
 
 
 def _by_method(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> Any:
@@ -120,6 +137,13 @@ def _by_builtin_class(cx: Context, name: str, a: Any, b: Any, in_place: bool) ->
         return _by_builtin_class(cx, name, b, a, in_place=False)
     if family is not None:
         return _of_sequence(cx, name, family, a, b, in_place)
+    if all(issubclass(python_type(side), dict) for side in (a, b)) and (
+        name == "or" or not is_constant((a, b))
+    ):
+        return _of_dicts(cx, name, a, b, in_place)
+    if name in ("eq", "ne") and python_type(a) is python_type(b) is range:
+        equal = cx.call(comparisons.equal_ranges, a, b)
+        return equal if name == "eq" else negate(cx, equal)
     if name == "add" and python_type(a) is python_type(b) is str:
         cx.step(len(text.as_text(a).template) // _ITEMS_PER_STEP**2)
         return text.concatenate(cx, [a, b])
@@ -127,11 +151,23 @@ def _by_builtin_class(cx: Context, name: str, a: Any, b: Any, in_place: bool) ->
         if name == "mul" and isinstance(string, str | bytes) and kind_of(times):
             return string * _repeats(cx, len(string), times)
     if is_constant(a) and is_constant(b):
-        for operand in (a, b):
-            if isinstance(operand, dict | set):
-                cx.guards.contents(operand)
         return cx.call_on_host(getattr(operator, f"__{name}__"), a, b)
+    if python_type(a) is str and (name == "mod" or (name in _REFLECTED and python_type(b) is str)):
+        symbol = arithmetic.SYMBOLS[name]
+        hint = "write an f-string" if name == "mod" else "compare the numbers themselves"
+        raise cx.error(f"`{symbol}` on a string works only on constants in a kernel", hint)
     return NotImplemented
+
+
+def _of_dicts(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> Any:
+    if name in ("eq", "ne"):
+        equal = cx.call(comparisons.equal_dicts, a, b)
+        return equal if name == "eq" else negate(cx, equal)
+    if name != "or":
+        return NotImplemented
+    union = a if in_place else cx.call(dict, a)
+    cx.call(cx.attribute(union, "update"), b)
+    return union
 
 
 def _of_sequence(cx: Context, name: str, family: type, a: Any, b: Any, in_place: bool) -> Any:
@@ -169,7 +205,7 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
         return each(cx, a, lambda option: identical(cx, option, b))
     if isinstance(b, Union):
         return identical(cx, b, a)
-    if not isinstance(a, Value) and not isinstance(b, Value):
+    if is_constant(a) and is_constant(b):
         return a is b
     if python_type(a) is not python_type(b):
         return False
@@ -179,7 +215,8 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
         return same(a, b)
     if a is b:
         return True
-    raise cx.error(f"whether one {describe(a)} `is` another is not known in a kernel", "use `==`")
+    name = python_type(a).__name__
+    raise cx.error(f"whether one {name} `is` another is not known in a kernel", "use `==`")
 
 
 def contains(cx: Context, container: Any, item: Any) -> Any:
@@ -188,8 +225,8 @@ def contains(cx: Context, container: Any, item: Any) -> Any:
         return each(cx, container, lambda option: contains(cx, option, item))
     if method := special_method(cx, container, "__contains__"):
         return truth(cx, cx.call(method, container, item))
-    if isinstance(container, str | bytes):
-        return cx.call_on_host(operator.contains, container, item)
+    if isinstance(container, str | bytes | Flag):
+        return each(cx, item, partial(cx.call_on_host, operator.contains, container))
     kind = kind_of(item)
     if python_type(container) is range and kind is not None and not kind.type.is_float:
         return cx.call(comparisons.in_range, container, item)

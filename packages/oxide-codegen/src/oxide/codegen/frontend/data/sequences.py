@@ -1,6 +1,8 @@
 """Tuples, lists and dicts, whose length is always known at compile time."""
 
+import operator
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from oxide.codegen.frontend.context import Context, UnrollError
@@ -11,6 +13,19 @@ from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.structure import describe, is_named_tuple, python_type
 from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar, Value, is_constant
+
+RUN_TIME: Any = object()
+
+
+def as_host(cx: Context, value: Any) -> Any:
+    """`value` as a Python object, with copies of the kernel's lists; else `RUN_TIME`."""
+    is_list = isinstance(value, Mutable) and value.cls is list
+    if not is_list and type(value) is not tuple:
+        return RUN_TIME if isinstance(value, Value) else value
+    items = [as_host(cx, item) for item in collect(cx, value)]
+    if any(item is RUN_TIME for item in items):
+        return RUN_TIME
+    return items if is_list else tuple(items)
 
 
 def elements(cx: Context, value: Any) -> tuple[Any, ...] | None:
@@ -30,7 +45,7 @@ def entries(cx: Context, value: Any) -> dict[Any, Any] | None:
     """The items of a dict; `None` for anything else."""
     if isinstance(value, Mutable) and value.cls is dict:
         return cx.read(value.contents, "this dict").items  # type: ignore[no-any-return]
-    if isinstance(value, dict):
+    if isinstance(value, dict | MappingProxyType):
         return {key: cx.lift(item, str(key)) for key, item in cx.guards.contents(value)}
     return None
 
@@ -62,6 +77,9 @@ def constant_slice(cx: Context, key: Any) -> slice:
     if not isinstance(key, slice):
         problem = "the bounds of a slice of a tuple or a list must be constants"
         raise UnrollError(problem, "loop with `ox.unroll`, or use an array", cx.location)
+    for bound in (key.start, key.stop, key.step):
+        if bound is not None:
+            integer(cx, bound, "a slice's bound", allow_bool=True)
     if key.step == 0:
         fail(cx, ValueError, "slice step cannot be zero")
     return key
@@ -106,21 +124,30 @@ def set_element(cx: Context, sequence: Any, items: tuple[Any, ...], key: Any, va
 
 
 def constant_dict_key(cx: Context, key: Any) -> Any:
-    if not is_constant(key) or isinstance(key, list | dict | set):
+    if not is_constant(key) or not _is_hashable(key):
         raise UnrollError("the keys of a dict must be hashable constants", "", cx.location)
     return key
 
 
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
+
+
 def look_up(cx: Context, items: dict[Any, Any], key: Any, otherwise: Any) -> Any:
     """`items[key]`, or else what calling `otherwise` gives."""
-    if not isinstance(key, Value) or not kind_of(key):
+    if is_constant(key) or not (kind_of(key) or isinstance(key, tuple | Record)):
         key = constant_dict_key(cx, key)
         return items[key] if key in items else otherwise()
 
     def search(found: Join) -> Any:
         for candidate, value in items.items():
-            if kind_of(candidate):
-                divert(cx, compare(cx, "eq", key, candidate), partial(found.jump, value))
+            if bool(kind_of(candidate)) == bool(kind_of(key)):
+                equal = cx.truth(cx.call(operator.eq, key, candidate))
+                divert(cx, equal, partial(found.jump, value))
         return otherwise()
 
     return joined(cx, search)

@@ -1,16 +1,18 @@
 """`a[key]`, for each kind of `a`."""
 
+from collections import defaultdict
+from enum import EnumMeta
 from typing import Any, NoReturn
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, sequences
+from oxide.codegen.frontend.data import arrays, sequences, text
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import checked_index, range_length
-from oxide.codegen.frontend.faults import fail, literal
+from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.structure import as_record, describe, python_type
-from oxide.codegen.frontend.values import Array, Fields, Scalar, Union, Value, is_constant
+from oxide.codegen.frontend.values import Array, Fields, Union, Value, is_constant
 
 
 def get_item(cx: Context, owner: Any, key: Any) -> Any:
@@ -25,7 +27,7 @@ def get_item(cx: Context, owner: Any, key: Any) -> Any:
     if (items := sequences.elements(cx, owner)) is not None:
         return sequences.get_element(cx, owner, items, key)
     if (entries := sequences.entries(cx, owner)) is not None:
-        return sequences.look_up(cx, entries, key, lambda: _missing_key(cx, key))
+        return sequences.look_up(cx, entries, key, lambda: _absent(cx, owner, key))
     if isinstance(owner, type | range) and is_constant(key) and python_type(key) is not int:
         try:
             return owner[key]  # type: ignore[index]
@@ -40,10 +42,20 @@ def get_item(cx: Context, owner: Any, key: Any) -> Any:
     raise cx.python_error(TypeError, f"{describe(owner)} cannot be indexed")
 
 
+def _absent(cx: Context, owner: Any, key: Any) -> Any:
+    if method := special_method(cx, owner, "__missing__"):
+        return cx.call(method, owner, key)
+    if isinstance(owner, defaultdict) and owner.default_factory is not None:
+        raise cx.error(
+            "a kernel cannot add a key to a defaultdict that lives on the host",
+            "write `.get(key, default)`",
+        )
+    _missing_key(cx, key)
+
+
 def _missing_key(cx: Context, key: Any) -> NoReturn:
-    if isinstance(key, Scalar):
-        fail(cx, KeyError, "{}", [key])
-    fail(cx, KeyError, literal(repr(key)))
+    message = text.as_text(text.formatted(cx, key, "r"))
+    fail(cx, KeyError, message.template, message.values)
 
 
 def set_item(cx: Context, owner: Any, key: Any, value: Any) -> None:
@@ -79,4 +91,6 @@ def length(cx: Context, value: Any) -> Any:
         return range_length(cx, *bounds.fields.values())
     if not isinstance(value, Value) and isinstance(value, set | frozenset):
         return len(cx.guards.contents(value))
+    if isinstance(value, EnumMeta):
+        return len(value)
     raise cx.python_error(TypeError, f"{describe(value)} has no len()")

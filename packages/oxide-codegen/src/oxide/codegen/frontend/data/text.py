@@ -85,6 +85,12 @@ def _repr(cx: Context, value: Any) -> Any:
         return concatenate(cx, [f"{name}(", join(cx, ", ", shown), ")"])
     if method is not None:
         return cx.call(method, value)
+    if cls is dict:
+        shown = [
+            concatenate(cx, [formatted(cx, key, "r"), ": ", formatted(cx, item, "r")])
+            for key, item in (sequences.entries(cx, value) or {}).items()
+        ]
+        return concatenate(cx, ["{", join(cx, ", ", shown), "}"])
     items = sequences.elements(cx, value)
     if items is None:
         raise cx.error(f"a kernel cannot format {describe(value)}", "format its numbers one by one")

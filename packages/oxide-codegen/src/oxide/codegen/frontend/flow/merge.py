@@ -16,6 +16,7 @@ from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of
 from oxide.codegen.frontend.numbers.promotion import meet
 from oxide.codegen.frontend.structure import (
+    Parts,
     constant_key,
     describe,
     is_complex,
@@ -154,7 +155,7 @@ class Merger:
             if is_old and all(same(first, other) for other in others):
                 return Keep(first)
             return _hole([first, *others])
-        parts = {path: take_apart(value) for path, value in values.items()}
+        parts = {path: _parts(self.cx, value) for path, value in values.items()}
         key = next(iter(parts.values()))
         if key is None:
             return Keep(first)
@@ -192,7 +193,7 @@ class Merger:
         if self.read is None and born >= self.since:
             raise _Mismatch(
                 "it would keep a per-thread array from an earlier pass of the loop",
-                "make the arrays before the loop, and copy the elements",
+                "make the arrays before the loop or the recursion, and copy the elements",
             )
         if all(source == first for source in sources):
             return first
@@ -202,6 +203,14 @@ class Merger:
             )
         read_only = next((source for source in sources if source.access == "read"), first)
         return Provenance(read_only.name, read_only.access, born)
+
+
+def _parts(cx: Context, value: Any) -> Parts | None:
+    """A constant of the host may have arrays inside, which become arguments only when reached."""
+    parts = take_apart(value)
+    if parts is None or isinstance(value, Value) or type(value) is tuple:
+        return parts
+    return parts[0], [cx.lift(part, describe(value)) for part in parts[1]]
 
 
 def _complex_parts(number: Any) -> Sequence[Any]:
@@ -224,6 +233,8 @@ def _check_union(options: list[Any]) -> None:
         return
     if all(isinstance(option, Fields) for option in options):
         raise _Mismatch("its attributes or keys differ", "set them all before the paths part")
+    if any(type(option) is Mutable for option in options) and len({*map(describe, options)}) == 1:
+        raise _Mismatch("it would switch between mutable objects at run time", _NO_SWITCHING)
     for option in options:
         if _group(option) is Kind or type(option) in (tuple, Array, Mutable, Scalar):
             listed = " or ".join(dict.fromkeys(map(describe, options)))
@@ -258,7 +269,7 @@ def leaves(cx: Context, template: Template, value: Any) -> list[ir.Value]:
     if isinstance(template, Hole):
         return [value.value if template.kind.type.is_pointer else to_ir(cx, value, template.kind)]
     if isinstance(template, Shape):
-        parts = (_COMPLEX, _complex_parts(value)) if template.key == _COMPLEX else take_apart(value)
+        parts = (_COMPLEX, _complex_parts(value)) if template.key == _COMPLEX else _parts(cx, value)
         assert parts is not None
         pairs = zip(template.parts, parts[1], strict=True)
         return [leaf for part, inner in pairs for leaf in leaves(cx, part, inner)]

@@ -19,11 +19,11 @@ def each(cx: Context, value: Any, operation: Callable[[Any], Any]) -> Any:
     if not isinstance(value, Union):
         return operation(value)
     remaining = dict(enumerate(value.options))
-    trying = 0
+    trying, control = 0, None
 
     def attempt(number: int) -> Any:
-        nonlocal trying
-        trying = number
+        nonlocal trying, control
+        trying, control = number, cx.control()
         return operation(remaining[number])
 
     while True:
@@ -31,10 +31,13 @@ def each(cx: Context, value: Any, operation: Callable[[Any], Any]) -> Any:
         try:
             return switch(cx, value.tag, {number: partial(attempt, number) for number in remaining})
         except PythonError as error:
+            if error.control != control:
+                raise  # Only some threads with this option would get there.
             del remaining[trying]
-            if not remaining:
-                raise
             cx.restore(start)
+            if not remaining:
+                error.control = cx.control()
+                raise
             check(cx, compare(cx, "ne", value.tag, trying), error.exception, literal(error.problem))
 
 

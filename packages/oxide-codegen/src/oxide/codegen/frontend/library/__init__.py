@@ -8,11 +8,14 @@ from oxide.codegen.frontend.library import (
     complex_maths,
     containers,
     functions,
+    iterator_tools,
     iterators,
+    lockstep,
     maths,
     printing,
     rounding,
     scalars,
+    strings,
     ufuncs,
 )
 
@@ -21,10 +24,13 @@ __all__ = [
     "complex_maths",
     "containers",
     "functions",
+    "iterator_tools",
     "iterators",
+    "lockstep",
     "maths",
     "printing",
     "rounding",
     "scalars",
+    "strings",
     "ufuncs",
 ]

@@ -1,5 +1,8 @@
 """`range`, `tuple`, `list` and `dict`, and their methods."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from oxide.codegen.frontend.context import Context, UnrollError
@@ -9,7 +12,7 @@ from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.natives import METHODS, handles, method
 from oxide.codegen.frontend.numbers.comparison import compare
-from oxide.codegen.frontend.values import Fields, Record, is_constant
+from oxide.codegen.frontend.values import Fields, Mutable, Record, is_constant
 
 handles(len)(subscripts.length)
 
@@ -47,7 +50,9 @@ def _list(cx: Context, iterable: Any = (), /) -> Any:
 def _dict(cx: Context, source: Any = (), /, **more: Any) -> Any:
     items = sequences.entries(cx, source)
     if items is None:
-        pairs = (sequences.collect(cx, pair) for pair in sequences.collect(cx, source))
+        pairs = [sequences.collect(cx, pair) for pair in sequences.collect(cx, source)]
+        if any(len(pair) != 2 for pair in pairs):
+            raise cx.python_error(ValueError, "a dict is made from pairs of a key and a value")
         items = {sequences.constant_dict_key(cx, key): value for key, value in pairs}
     return cx.new_mutable(dict, Fields(items | more))
 
@@ -89,15 +94,16 @@ def _count(items: Any, wanted: Any) -> int:
     return sum(1 if item == wanted else 0 for item in items)
 
 
-def _index(items: Any, wanted: Any) -> int:
+def _index(items: Any, wanted: Any, start: int = 0, stop: int | None = None, /) -> int:
+    positions = range(len(items))[start:stop]
     for position, item in enumerate(items):
-        if item == wanted:
+        if position in positions and item == wanted:
             return position
     raise ValueError("the value is not in the sequence")
 
 
 def _replace(record: Any, /, **changes: Any) -> Any:
-    return type(record)(**{**dict(zip(type(record)._fields, record, strict=True)), **changes})
+    return type(record)(**{**_as_dict(record), **changes})
 
 
 def _update(items: dict[Any, Any], source: Any = (), /, **more: Any) -> None:
@@ -105,7 +111,19 @@ def _update(items: dict[Any, Any], source: Any = (), /, **more: Any) -> None:
         items[key] = value
 
 
+def _set_default(items: dict[Any, Any], key: Any, default: Any = None, /) -> Any:
+    if key not in items:
+        items[key] = default
+    return items[key]
+
+
+def _as_dict(record: Any) -> dict[str, Any]:
+    return dict(zip(type(record)._fields, record, strict=True))
+
+
 _WRITTEN_ABOVE: dict[tuple[type, str], Any] = {
+    (dict, "setdefault"): _set_default,
+    (tuple, "_asdict"): _as_dict,
     (list, "extend"): _extend,
     (list, "sort"): _sort,
     (list, "copy"): list,
@@ -122,9 +140,32 @@ def _entries(cx: Context, owner: Any) -> dict[Any, Any]:
     return sequences.entries(cx, owner) or {}
 
 
-method(dict, "keys")(lambda cx, owner: tuple(_entries(cx, owner)))
-method(dict, "values")(lambda cx, owner: tuple(_entries(cx, owner).values()))
-method(dict, "items")(lambda cx, owner: tuple(_entries(cx, owner).items()))
+@dataclass(frozen=True, eq=False, repr=False)
+class DictView:
+    """The keys, values or items of a dict that the kernel may change while it holds this."""
+
+    owner: dict[Any, Any]
+    part: str
+
+    def __len__(self) -> int:
+        return len(self.owner)
+
+    def __iter__(self) -> Iterator[Any]:
+        for key in self.owner:
+            if self.part == "keys":
+                yield key
+            else:
+                yield self.owner[key] if self.part == "values" else (key, self.owner[key])
+
+
+def _view(part: str, cx: Context, owner: Any) -> Any:
+    if isinstance(owner, Mutable):
+        return Record(DictView, {"owner": owner, "part": part})
+    return tuple(getattr(_entries(cx, owner), part)())
+
+
+for _name in ("keys", "values", "items"):
+    method(dict, _name)(partial(_view, _name))
 
 
 @method(dict, "get")

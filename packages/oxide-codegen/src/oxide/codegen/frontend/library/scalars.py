@@ -9,7 +9,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays
+from oxide.codegen.frontend.data import arrays, sequences
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.flow.unions import each
@@ -26,18 +26,20 @@ from oxide.codegen.frontend.numbers.kinds import (
     type_of_dtype,
 )
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Array, Scalar, is_constant
+from oxide.codegen.frontend.values import Array, Scalar
 
 NUMBERS = tuple(KINDS)
 
 
 def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:
     """The dtype that a constant such as `ox.f32` or `"float32"` names."""
+    spelling = sequences.as_host(cx, value)
     try:
-        if is_constant(value) and value is not None:
-            dtype: np.dtype[Any] = np.dtype(value)
+        if spelling is not sequences.RUN_TIME and spelling is not None:
+            cx.guards.watch(spelling)
+            dtype: np.dtype[Any] = np.dtype(spelling)
             return dtype
-    except TypeError:
+    except (TypeError, ValueError):
         pass
     raise cx.python_error(TypeError, f"expected a dtype such as `ox.f32`, not {describe(value)}")
 
@@ -122,6 +124,8 @@ def _bit_length(cx: Context, number: Any) -> Any:
 
 
 def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
+    if not isinstance(a, NUMBERS) and hasattr(a, "__divmod__"):
+        return a.__divmod__(b)  # type: ignore[no-any-return]
     return a // b, a % b
 
 

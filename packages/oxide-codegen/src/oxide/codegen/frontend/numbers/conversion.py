@@ -1,7 +1,6 @@
 """Gives a number another type."""
 
 import math
-from enum import Enum
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +10,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.faults import check, fail
 from oxide.codegen.frontend.numbers.kinds import (
     INT,
+    KINDS,
     NUMPY_TYPES,
     Kind,
     integer_type,
@@ -26,7 +26,7 @@ NumPy's if the new type is signed, as when NumPy stores an element; or none."""
 def convert(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python") -> Any:
     """`number` as a `kind`. A constant stays one."""
     source, type = number_kind(number), kind.type
-    if source == kind and not isinstance(number, Enum):
+    if source == kind and (isinstance(number, Scalar) or number.__class__ in KINDS):
         return number
     checked = (
         source.type.is_integer

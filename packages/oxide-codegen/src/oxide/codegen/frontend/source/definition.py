@@ -66,9 +66,15 @@ class Definition:
     @cached_property
     def dead(self) -> dict[ast.AST, list[str]]:
         """For each loop, the variables that it assigns and no later pass or statement reads."""
-        lasting = (inner for inner in self._inner() if not isinstance(inner.node, ast.ListComp))
-        captured = {name for inner in lasting for name in inner.free}
-        return dead_between_passes(self.body, set(self.locals) - captured)
+        return dead_between_passes(self.body, set(self.locals) - self._captured())
+
+    def _captured(self) -> set[str]:
+        """The names that a function made here can read later. A list comprehension ends at once."""
+        return {
+            name
+            for inner in self._inner()
+            for name in (inner._captured() if isinstance(inner.node, ast.ListComp) else inner.free)
+        }
 
     def yields_in(self, statement: ast.stmt) -> bool:
         if statement not in self._yielding:

@@ -8,10 +8,11 @@ from oxide.codegen.frontend import variables
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import operators, sequences, subscripts, text
 from oxide.codegen.frontend.flow.join import branch
+from oxide.codegen.frontend.inlining import drive
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.source.definition import Comprehension, FunctionNode
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Closure, Fields, Record, is_constant
+from oxide.codegen.frontend.values import Closure, Fields, Generator, Record, is_constant
 
 OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
@@ -161,14 +162,17 @@ def _walrus(cx: Context, node: ast.NamedExpr) -> Any:
     return value
 
 
-def _yield(cx: Context, node: ast.Yield | ast.YieldFrom) -> None:
+def _yield(cx: Context, node: ast.Yield | ast.YieldFrom) -> Any:
     value, frame = node.value and cx.evaluate(node.value), cx.frame
     if frame.consumer is None:
         raise cx.error("a kernel cannot yield", "write results to an array argument")
     if isinstance(node, ast.Yield):
         frame.consumer(value)
+    elif isinstance(value, Generator):
+        return drive(cx, value, frame.consumer, frame.unrolled)
     else:
         cx.iterate(value, frame.consumer, unroll=frame.unrolled)
+    return None
 
 
 def _formatted(cx: Context, node: ast.FormattedValue) -> Any:
