@@ -1,6 +1,7 @@
 # ruff: noqa: B905
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -109,3 +110,15 @@ def test_next_needs_an_iterator():
 )
 def test_itertools(f):
     agrees(f, (VALUES, 0), (VALUES, 4), (VALUES, -1))
+
+
+def test_sum_of_python_floats_rounds_as_this_python_does():
+    agrees(lambda a: (sum([a] * 10), sum((1e100, a, -1e100)), sum([0.1] * 10)), 0.1, math.inf)
+    agrees(lambda a: (sum(a for _ in range(5000)), sum((1e100, a, -1e100, np.float32(1)))), 0.1)
+
+
+def test_arguments_are_checked_as_in_python():
+    agrees(lambda a: list(enumerate((7,), a)), np.int32(5))
+    assert "must be an integer" in refusal(lambda a: list(enumerate((7,), a)), 1.5).problem
+    assert "must be an integer" in refusal(lambda a: range(a, None), 1).problem
+    assert "with one iterable" in refusal(lambda a: max(a, 1, default=3), 2).problem

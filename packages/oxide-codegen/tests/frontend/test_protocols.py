@@ -213,3 +213,16 @@ def test_a_function_made_in_a_comprehension_sees_the_loop_variable_afterwards():
 )
 def test_mistakes_are_refused(f, problem):
     assert problem in refusal(f).problem
+
+
+def test_equal_keys_of_different_types_are_different_signatures():
+    agrees(lambda table: list(table), {1: 2}, {1.0: 2}, {True: 2})
+
+
+def test_a_field_that_was_never_set():
+    @dataclasses.dataclass(frozen=True)
+    class Half:
+        given: int
+        absent: int = dataclasses.field(init=False)
+
+    agrees(lambda half: (half.given, hasattr(half, "absent")), Half(3))

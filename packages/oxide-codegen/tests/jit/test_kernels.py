@@ -1,5 +1,6 @@
 import functools
 import re
+import sys
 import threading
 from typing import TypeVar
 
@@ -221,3 +222,26 @@ def test_threads_that_launch_together_compile_once():
 def test_gpu_names_say_that_they_need_a_kernel():
     with pytest.raises(RuntimeError, match="only inside a kernel"):
         ox.index()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs the `type` statement")
+def test_an_annotation_may_be_a_type_alias():
+    aliases = {"ox": ox}
+    exec("type Input[T] = ox.Array[T]\ntype Size = ox.Const[int]", aliases)
+    given, size = aliases["Input"], aliases["Size"]
+
+    @ox.kernel
+    def write(x: given[ox.f32]):
+        x[0] = 1
+
+    @ox.kernel
+    def measure(n: size, out):
+        out[0] = len(np.zeros(n))
+
+    out = np.zeros(1, np.float32)
+    measure[1, 1](3, out)
+    assert out[0] == 3
+    with pytest.raises(ox.CompileError):
+        write[1, 1](out)
+    with pytest.raises(TypeError, match="expected an array of float32"):
+        write[1, 1](np.zeros(1))

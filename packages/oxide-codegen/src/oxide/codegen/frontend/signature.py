@@ -89,11 +89,12 @@ class Parameters:
             self.params.append(ScalarParam(name, np.dtype(NUMPY_TYPES[kind.type])))
             return Scalar(self._add(kind.type, name=name), kind.weak)
         is_indexed = node.form is tuple or node.facts in (list, dict)
+        labels = [label.value if isinstance(label, Fixed) else label for label in node.names]
         parts = {
             label: self.value(
                 part, f"{name}[{label!r}]" if is_indexed else f"{name}.{label}", access
             )
-            for label, part in zip(node.names, node.parts, strict=True)
+            for label, part in zip(labels, node.parts, strict=True)
         }
         return self._compound(node, parts, name)
 

@@ -54,7 +54,11 @@ def as_record(value: Any) -> Record | None:
     if is_named_tuple(cls):
         return Record(cls, dict(zip(cls._fields, value, strict=True)))
     if is_frozen_dataclass(cls):
-        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(cls)}
+        fields = {
+            field.name: getattr(value, field.name)
+            for field in dataclasses.fields(cls)
+            if field.init or hasattr(value, field.name)
+        }
         # `__post_init__` may have added attributes that are not fields.
         return Record(cls, fields | getattr(value, "__dict__", {}))
     return None

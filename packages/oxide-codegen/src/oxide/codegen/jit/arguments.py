@@ -7,6 +7,7 @@ from enum import Enum
 from types import (
     BuiltinFunctionType,
     FunctionType,
+    GeneratorType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -93,6 +94,9 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
     nodes = tuple(split(part, leaves, within) for part in parts.values())
     if len(leaves) > MAX_LEAVES:
         raise TypeError(f"a kernel takes at most {MAX_LEAVES} numbers and arrays; use an array")
+    if facts is dict:
+        # 1, 1.0 and True are equal keys, which a kernel can tell apart.
+        return Compound(form, facts, tuple(k if type(k) is str else Fixed(k) for k in parts), nodes)
     return Compound(form, facts, tuple(parts), nodes)
 
 
@@ -118,7 +122,10 @@ def _take_apart(value: Any) -> tuple[Any, Any, dict[Any, Any]]:
         return Partial, None, dict(enumerate((value.func, *value.args))) | value.keywords
     if (record := as_record(value)) is not None:
         return Record, record.cls, record.fields
-    if (cls.__new__ is not object.__new__ and cls is not SimpleNamespace) or cls is object:
+    if (cls.__new__ is not object.__new__ and cls is not SimpleNamespace) or cls in (
+        object,
+        GeneratorType,
+    ):
         raise TypeError(f"a {cls.__name__} cannot be passed to a kernel")
     slots = [
         name

@@ -129,6 +129,8 @@ def _annotation(function: FunctionType, parameter: inspect.Parameter, scope: dic
 
 def _declare(annotation: Any) -> _Declared:
     origin, details = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if type(origin).__name__ == "TypeAliasType":  # What the `type` statement makes.
+        return _declare(origin.__value__[details] if details else origin.__value__)
     if origin is Annotated:
         if any(detail is CONSTANT for detail in details[1:]):
             return _Declared(partial(_read_constant, details[0]))

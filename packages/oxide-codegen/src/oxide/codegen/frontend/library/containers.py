@@ -12,7 +12,7 @@ from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.natives import METHODS, handles, method
 from oxide.codegen.frontend.numbers.comparison import compare
-from oxide.codegen.frontend.values import Fields, Mutable, Record, is_constant
+from oxide.codegen.frontend.values import UNBOUND, Fields, Mutable, Record, is_constant
 
 handles(len)(subscripts.length)
 
@@ -24,8 +24,8 @@ def _bounded(cls: type, *bounds: Any) -> Any:
 
 
 @handles(range)
-def _range(cx: Context, first: Any, stop: Any = None, step: Any = 1, /) -> Any:
-    given = (0, first, step) if stop is None else (first, stop, step)
+def _range(cx: Context, first: Any, stop: Any = UNBOUND, step: Any = 1, /) -> Any:
+    given = (0, first, step) if stop is UNBOUND else (first, stop, step)
     bounds = [integer(cx, bound, "a bound of `range`", allow_bool=True) for bound in given]
     check(cx, compare(cx, "ne", bounds[2], 0), ValueError, "range() arg 3 must not be zero")
     return _bounded(range, *bounds)

@@ -3,6 +3,7 @@
 import builtins
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import GeneratorType
 from typing import Any
@@ -36,11 +37,32 @@ def _next(iterator: Iterable[Any], *default: Any) -> Any:
     return default[0]
 
 
-@replaces(sum)
 def _sum(iterable: Iterable[Any], /, start: Any = 0) -> Any:
     for item in iterable:
         start = start + item
     return start
+
+
+def _compensated_sum(iterable: Iterable[Any], /, start: Any = 0) -> Any:
+    """Since 3.12, Python keeps what rounding loses in a sum of its own floats (Neumaier)."""
+    lost = 0.0
+    for item in iterable:
+        if type(start) is float and type(item) is float:
+            total = start + item
+            lost += (start - total) + item if abs(start) >= abs(item) else (item - total) + start
+            start = total
+        elif type(item) in (int, bool):
+            start = start + item
+        else:
+            start, lost = _corrected(start, lost) + item, 0.0
+    return _corrected(start, lost)
+
+
+def _corrected(total: Any, lost: float) -> Any:
+    return total + lost if type(total) is float and lost and math.isfinite(lost) else total
+
+
+replaces(sum)(_compensated_sum if sys.version_info >= (3, 12) else _sum)
 
 
 @replaces(math.prod)
@@ -87,6 +109,8 @@ def _best(which: str, iterable: Iterable[Any], key: Any = None, **fallback: Any)
 
 
 def _min_or_max(which: str, cx: Context, /, first: Any, *rest: Any, **options: Any) -> Any:
+    if set(options) - ({"key"} if rest else {"key", "default"}):
+        raise cx.python_error(TypeError, f"{which}() takes `key`, and `default` with one iterable")
     if rest and not options and builtins.all(map(kind_of, (first, *rest))):
         return functools.reduce(functools.partial(extreme, cx, which), rest, first)
     return cx.call(_best, which, (first, *rest) if rest else first, **options)

@@ -5,6 +5,7 @@ The other iterables are indexed.
 """
 
 import ast
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import GeneratorType
@@ -25,6 +26,7 @@ _UNEVEN = "the arguments of zip() differ in length"
 
 @replaces(enumerate)
 def _enumerate(iterable: Iterable[Any], start: int = 0) -> Iterator[tuple[int, Any]]:
+    start = operator.index(start)
     for item in iterable:
         yield start, item
         start += 1
@@ -75,7 +77,7 @@ class _Computed:
 
 
 def _counted(start: int, position: int, item: Any) -> tuple[int, Any]:
-    return start + position, item
+    return operator.index(start) + position, item
 
 
 def _mapped(function: Callable[..., Any], position: int, *items: Any) -> Any:

@@ -84,6 +84,8 @@ attribute(NUMBERS, "real")(lambda cx, number: number)
 attribute(NUMBERS, "imag")(lambda cx, number: number_kind(number).python_type(0))
 method(NUMBERS, "conjugate")(lambda cx, number: number)
 METHODS[float, "is_integer"] = METHODS[np.floating, "is_integer"] = lambda x: bool(x % 1 == 0)
+if hasattr(int, "is_integer"):
+    METHODS[int, "is_integer"] = lambda n: True
 method(np.generic, "view")(
     lambda cx, number, dtype: reinterpret(cx, number, scalar_type(cx, dtype))
 )
