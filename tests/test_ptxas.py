@@ -14,7 +14,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 from oxide.kernels.copying import copy_elements
-from oxide.kernels.matmul.hopper import hopper_matmul
+from oxide.kernels.matmul.hopper import KERNELS
 from oxide.kernels.matmul.tiled import tiled_matmul
 from oxide.kernels.reduction.lines import sum_lines
 from oxide.kernels.reduction.whole import sum_tiles
@@ -77,7 +77,7 @@ def packed(dtype, ndim=1):
 def test_the_hopper_matmul_keeps_the_tensor_cores_asynchronous(assemble, dtype, orders, result):
     a, b = (ox.spec(dtype, 2, order=order) for order in orders)
     by_tma = result is dtype
-    report = assemble(hopper_matmul, a, b, packed(result, 2), orders, by_tma, target="sm_90a")
+    report = assemble(KERNELS[2], a, b, packed(result, 2), orders, by_tma, target="sm_90a")
     assert_in_registers(report)
     assert "Potential Performance Loss" not in report
 

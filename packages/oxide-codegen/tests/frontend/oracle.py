@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
+import oxide.runtime as rt
 
 
 def make_runner(**settings):
@@ -26,6 +27,7 @@ def in_kernel(function, *arguments):
     """The repr of the result, with the arguments as run-time values."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
         _show[1, 1](function, arguments)
+        rt.synchronize()
     return output.getvalue().removesuffix("\n")
 
 

@@ -401,3 +401,12 @@ def test_ufuncs_on_complex_numbers(dtype):
     names = "sqrt exp log sin cos tanh arcsin arctan absolute square conjugate negative isnan"
     names += " sign angle real"
     assert_like_numpy(ufuncs(names), np.array(COMPLEX, dtype), ulps=16)
+
+
+@pytest.mark.parametrize(("real", "bits"), [(ox.f16, ox.u16), (ox.f32, ox.u32), (ox.f64, ox.u64)])
+def test_the_low_bits_of_a_computed_float_are_stored_as_bits(real, bits):
+    def low(dtype):
+        return lambda x: dtype((x + x).view(bits))
+
+    values = np.random.default_rng(0).normal(size=32).astype(real)
+    assert_like_numpy([low(dtype) for dtype in (ox.u8, ox.u16, ox.u32)], values)

@@ -105,9 +105,17 @@ def test_a_load_reads_zeros_beyond_the_edges(dtype, order):
 
 @pytest.mark.needs("tma")
 @layouts
-@pytest.mark.parametrize("width", [144, 149])
-def test_a_store_leaves_what_is_beyond_the_edges_untouched(dtype, order, width):
-    x = numbers((16, 128), dtype)
+def test_a_store_that_would_write_past_a_ragged_line_raises(dtype, order):
+    memory = rt.asarray(np.full((40, 160), 255, dtype))
+    with pytest.raises(ValueError, match="whole chunks of 16 bytes"):
+        copy_window(write_window, numbers((16, 128), dtype), (30, 96), memory[:37, :149], order)
+    assert (memory.to_numpy() == 255).all()
+
+
+@pytest.mark.needs("tma")
+@layouts
+def test_a_store_leaves_what_is_beyond_the_edges_untouched(dtype, order):
+    x, width = numbers((16, 128), dtype), 144
     for line, along in [(0, 0), (3, 16), (30, 96), (100, 160)]:
         expected = np.full((40, 160), 255, dtype)
         memory = rt.asarray(expected.copy())

@@ -24,6 +24,7 @@ from oxide.lang.dtypes import (
 )
 from oxide.lang.fences import fence, fence_async
 from oxide.lang.groups.block import block
+from oxide.lang.groups.cluster import cluster
 from oxide.lang.groups.grid import grid
 from oxide.lang.groups.lanes import warp
 from oxide.lang.groups.warpgroup import warpgroup
@@ -66,6 +67,7 @@ __all__ = [
     "block_idx",
     "c64",
     "c128",
+    "cluster",
     "clz",
     "dynamic_shared",
     "f8e4m3",

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, constant, require, unchecked, wait_while
 from oxide.lang.dtypes import i32, i64, low_word, u64
 from oxide.lang.fences import fence_async
 from oxide.lang.groups.block import block
+from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.memory import shared
 
@@ -37,6 +39,21 @@ class MBarrier:
                 low_word(expect_bytes),
             )
 
+    def arrive_everywhere(self) -> None:
+        """Count one arrival here in each block of the cluster. None of them may have ended."""
+        if cluster.blocks == 1:
+            self.arrive()
+            return
+        for rank in unroll(range(cluster.blocks)):
+            if target.is_gpu:
+                asm(
+                    f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, $0, {rank};"
+                    " mbarrier.arrive.shared::cluster.b64 _, [there]; }",
+                    self._memory,
+                )
+            else:
+                self._in_block(rank).arrive()
+
     def wait(self, parity: int) -> None:
         """Wait for the end of the current phase if its number is odd or even as `parity` is.
 
@@ -53,6 +70,9 @@ class MBarrier:
             self._memory,
             low_word(parity & 1),
         )
+
+    def _in_block(self, rank: int) -> "MBarrier":
+        return MBarrier(cluster._in_block(self._memory, rank))
 
     def _initialize(self, arrivals: int) -> None:
         if target.is_gpu:
@@ -72,7 +92,7 @@ class MBarrier:
 class MBarriers:
     """`count` barriers in shared memory, each of whose phases needs `arrivals`. Index it for one.
 
-    The whole block must make them together. Raises `CompileError` before sm_80.
+    The whole cluster must make them together. Raises `CompileError` before sm_80.
     """
 
     def __init__(self, count: int, arrivals: int = 1) -> None:
@@ -88,7 +108,13 @@ class MBarriers:
                 self[number]._initialize(arrivals)
             if target.has("tma"):
                 fence_async()
-        block.sync()
+        self._publish()
+
+    def _publish(self) -> None:
+        if cluster.blocks > 1:
+            cluster.sync()
+        else:
+            block.sync()
 
     def __len__(self) -> int:
         return len(self._memory)

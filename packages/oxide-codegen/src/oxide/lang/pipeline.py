@@ -1,7 +1,15 @@
 """A ring of stages that one thread fills with asynchronous copies while others use them."""
 
 from oxide.lang.dtypes import u32
+from oxide.lang.groups.cluster import cluster
 from oxide.lang.mbarrier import MBarrier, MBarriers
+
+
+class _UnsyncedBarriers(MBarriers):
+    """Barriers that rely on the next ones made to wait for the other threads."""
+
+    def _publish(self) -> None:
+        pass
 
 
 class _Cursor:
@@ -23,11 +31,16 @@ class Pipeline:
     """Hands `stages` buffers back and forth between a producer and its consumers, in order.
 
     It holds only the barriers: the buffers are the caller's, indexed by stage. A stage is free
-    again after `releases` calls of `release`. The whole block must make it together.
+    again after `releases` calls of `release`. The whole cluster must make it together.
+
+    With `multicast`, producers also copy into other blocks, so a stage is free only once it has
+    been released in the whole cluster. The kernel must then end with `ox.cluster.sync()`.
     """
 
-    def __init__(self, stages: int, releases: int) -> None:
-        self._full, self._free = MBarriers(stages), MBarriers(stages, releases)
+    def __init__(self, stages: int, releases: int, *, multicast: bool = False) -> None:
+        self._multicast = multicast
+        arrivals = releases * (cluster.blocks if multicast else 1)
+        self._full, self._free = _UnsyncedBarriers(stages), MBarriers(stages, arrivals)
         self._producer, self._consumer = _Cursor(stages), _Cursor(stages)
 
     def acquire(self, nbytes: int) -> tuple[int, MBarrier]:
@@ -49,4 +62,7 @@ class Pipeline:
 
     def release(self, stage: int) -> None:
         """Say that a consumer, or a group of them, has finished with `stage`."""
-        self._free[stage].arrive()
+        if self._multicast:
+            self._free[stage].arrive_everywhere()
+        else:
+            self._free[stage].arrive()

@@ -13,6 +13,7 @@ from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, constant
 from oxide.lang.dtypes import i32, low_word
+from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.mbarrier import MBarrier
 from oxide.lang.tiles import CHUNK_BYTES, LINE_BYTES, Tile
@@ -67,30 +68,55 @@ def _modelled(
             )
 
 
-def load(tile: Tile, matrix: Any, corner: tuple[int, int], barrier: MBarrier) -> None:
+def load(
+    tile: Tile, matrix: Any, corner: tuple[int, int], barrier: MBarrier, *, multicast: bool = False
+) -> None:
     """Start to fill `tile` from `matrix`, from the `(row, col)` in `corner`.
 
     What lies outside the matrix reads as zero. `barrier` counts `tile.nbytes` when all is there.
+    With the constant `multicast`, one read fills that tile, and counts at that barrier, in every
+    block of the cluster.
     """
     descriptor = _descriptor(matrix, tile)
+    if not constant(multicast):
+        raise CompileError("`multicast` must be a constant")
+    blocks = cluster.blocks if multicast else 1
     if target.is_gpu:
         for panel, x, y in _boxes(tile, corner):
-            instruction = f"cp.async.bulk.tensor.2d.{_ARRIVING} [$0], [$1, {{$2, $3}}], [$4];"
+            kind, mask = (
+                (".multicast::cluster", f", {(1 << blocks) - 1}") if blocks > 1 else ("", "")
+            )
+            instruction = (
+                f"cp.async.bulk.tensor.2d.{_ARRIVING}{kind} [$0], [$1, {{$2, $3}}], [$4]{mask};"
+            )
             asm(instruction, panel, descriptor, x, y, barrier._memory)
         return
-    for element, row, col, exists in _modelled(tile, matrix, corner):
-        element[()] = matrix[row, col] if exists else matrix.dtype.type(0)
-    barrier._account(arrivals=0, pending_bytes=-tile.nbytes)
+    for rank in range(blocks) if multicast else (cluster.block_rank,):
+        for element, row, col, exists in _modelled(tile, matrix, corner):
+            cluster._in_block(element, rank)[()] = (
+                matrix[row, col] if exists else matrix.dtype.type(0)
+            )
+        barrier._in_block(rank)._account(arrivals=0, pending_bytes=-tile.nbytes)
 
 
 def store(matrix: Any, corner: tuple[int, int], tile: Tile) -> None:
     """Start to copy `tile` into `matrix`, at the `(row, col)` in `corner`, which is not negative.
 
     What would fall outside the matrix is dropped. Follow with `commit`, and `wait` before the
-    tile changes or the thread ends.
+    tile changes or the thread ends. The hardware writes whole 16-byte chunks, so this raises
+    `ValueError` unless the matrix's contiguous axis spans a whole number of them.
     """
     descriptor = _descriptor(matrix, tile)
     primitives.expect(min(corner) >= 0, IndexError, f"TMA cannot store at {corner}")
+    width = matrix.shape[1 if tile.order == "C" else 0] * matrix.itemsize
+    is_whole = width % CHUNK_BYTES == 0
+    primitives.expect(
+        is_whole,
+        ValueError,
+        f"TMA stores whole chunks of 16 bytes, and would write past lines of {width}",
+    )
+    if not is_whole:
+        return
     if target.is_gpu:
         for panel, x, y in _boxes(tile, (max(corner[0], 0), max(corner[1], 0))):
             instruction = (

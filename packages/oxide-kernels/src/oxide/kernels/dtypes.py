@@ -12,13 +12,15 @@ FP8 = (np.dtype(ox.f8e4m3), np.dtype(ox.f8e5m2))
 HALVES = (np.dtype(ox.f16), np.dtype(ox.bf16))
 _FLOATS = frozenset((*FP8, *HALVES, np.dtype(ox.f32), np.dtype(ox.f64)))
 
+REAL = _FLOATS | set(map(np.dtype, "?bhiqBHIQlL"))
+
 
 def is_float(dtype: DType) -> bool:
     return dtype in _FLOATS
 
 
 def require_real(dtype: DType, name: str) -> None:
-    if dtype not in _FLOATS and dtype.kind not in "biu":
+    if dtype.kind not in "biu" and dtype not in _FLOATS:
         raise TypeError(f"`{name}` must hold bools, integers or real floats, not {dtype}")
 
 

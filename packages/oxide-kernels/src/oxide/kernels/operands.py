@@ -7,7 +7,7 @@ import numpy as np
 
 import oxide.runtime as rt
 from oxide.kernels.copying import copy
-from oxide.kernels.dtypes import require_real
+from oxide.kernels.dtypes import REAL, require_real
 
 Shape = tuple[int, ...]
 
@@ -15,7 +15,8 @@ Shape = tuple[int, ...]
 def operand(x: Any, name: str) -> rt.ArrayView:
     """Describe an input, which may also be a number or nested lists of them."""
     view = rt.view(np.asarray(x) if isinstance(x, _PLAIN) else x)
-    require_real(view.dtype, name)
+    if view.dtype not in REAL:
+        require_real(view.dtype, name)
     if view.requires_grad:
         raise RuntimeError(
             f"`{name}` requires grad, and Oxide records none: detach it, or use `torch.no_grad()`"
@@ -28,9 +29,9 @@ _PLAIN = (list, tuple, int, float, np.generic)
 
 def output(out: Any) -> rt.ArrayView:
     """Describe an `out` argument."""
-    if isinstance(out, _PLAIN):
-        raise TypeError(f"`out` must be an array, not {type(out).__name__}")
     view = operand(out, "out")
+    if view.owner is not out and isinstance(out, _PLAIN):
+        raise TypeError(f"`out` must be an array, not {type(out).__name__}")
     if view.readonly:
         raise ValueError("`out` is read-only")
     if view.overlaps_itself:

@@ -24,7 +24,7 @@ def emit(plan: Plan) -> pipeline.Output:
     """Compile a kernel, with its scheduler, to an object file."""
     machine = _machine()
     module = pipeline.parse(_Lowering(plan).module(), machine)
-    pipeline.optimize(module, machine, 2, vectorize=False)
+    pipeline.optimize(module, machine)
     return pipeline.Output(str(module), machine.emit_object(module))
 
 

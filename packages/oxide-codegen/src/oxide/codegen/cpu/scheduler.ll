@@ -21,7 +21,8 @@
 %Run = type {
   ptr,  ; 0 launch
   i32,  ; 1 status
-  i1    ; 2 whether anything happened in this round
+  i1,   ; 2 whether anything happened in this round
+  i64   ; 3 bytes from one resident block's memory to the next one's
 }
 %Block = type {
   [3 x i32],   ; 0 position
@@ -120,6 +121,13 @@ define internal i64 @oxide.shared_bytes(ptr %thread) {
   %word = call i32 @oxide.grid_dim(ptr %thread, i32 9)
   %bytes = zext i32 %word to i64
   ret i64 %bytes
+}
+
+define internal i64 @oxide.block_pitch(ptr %thread) {
+  %run = call ptr @oxide.run(ptr %thread)
+  %place = getelementptr %Run, ptr %run, i32 0, i32 3
+  %pitch = load i64, ptr %place
+  ret i64 %pitch
 }
 
 define internal void @oxide.stop(ptr %run, i32 %status) {
@@ -434,11 +442,40 @@ define internal void @oxide.unflatten(ptr %position, i64 %flat, ptr %lengths) no
   ret void
 }
 
+; Blocks are numbered cluster by cluster, so that those of one cluster are resident side by side.
+define internal void @oxide.place_block(ptr %position, i64 %flat, ptr %launch) {
+  %cluster.place = getelementptr %Launch, ptr %launch, i32 0, i32 2
+  %cluster = load <3 x i32>, ptr %cluster.place, align 4
+  %grid = load <3 x i32>, ptr %launch, align 4
+  %clusters = udiv <3 x i32> %grid, %cluster
+  %clusters.place = alloca <3 x i32>
+  store <3 x i32> %clusters, ptr %clusters.place
+  %blocks = call i64 @oxide.cluster_blocks(ptr %launch)
+  %number = udiv i64 %flat, %blocks
+  call void @oxide.unflatten(ptr %position, i64 %number, ptr %clusters.place)
+  %which = load <3 x i32>, ptr %position, align 4
+  %rank = urem i64 %flat, %blocks
+  call void @oxide.unflatten(ptr %position, i64 %rank, ptr %cluster.place)
+  %within = load <3 x i32>, ptr %position, align 4
+  %corner = mul <3 x i32> %which, %cluster
+  %whole = add <3 x i32> %corner, %within
+  store <3 x i32> %whole, ptr %position, align 4
+  ret void
+}
+
+define internal i64 @oxide.cluster_blocks(ptr %launch) {
+  %place = getelementptr %Launch, ptr %launch, i32 0, i32 2
+  %cluster = load <3 x i32>, ptr %place, align 4
+  %product = call i32 @llvm.vector.reduce.mul.v3i32(<3 x i32> %cluster)
+  %blocks = zext i32 %product to i64
+  ret i64 %blocks
+}
+
 ; Gives a resident block's place to block number %flat.
 define internal void @oxide.reset_block(ptr %first, i64 %flat, ptr %launch, i32 %size) {
 entry:
   %block = call ptr @oxide.block(ptr %first)
-  call void @oxide.unflatten(ptr %block, i64 %flat, ptr %launch)
+  call void @oxide.place_block(ptr %block, i64 %flat, ptr %launch)
   %shared = call ptr @oxide.shared(ptr %first)
   %shared.bytes = call i64 @oxide.shared_bytes(ptr %first)
   call void @llvm.memset.p0.i64(ptr %shared, i8 -1, i64 %shared.bytes, i1 false)
@@ -559,6 +596,8 @@ entry:
   %block.at = add i64 %state.at, $state_bytes
   %piece.end = add i64 %block.at, 2047
   %piece.bytes = and i64 %piece.end, -1024
+  %pitch.place = getelementptr %Run, ptr %run, i32 0, i32 3
+  store i64 %piece.bytes, ptr %pitch.place
   %pieces = add i64 %resident, 1
   %memory = call ptr @calloc(i64 %pieces, i64 %piece.bytes)
   %memory.slack = getelementptr i8, ptr %memory, i64 1023

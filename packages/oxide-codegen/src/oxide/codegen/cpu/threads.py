@@ -73,3 +73,10 @@ def _rendezvous(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
     lowering.scheduler("void", "rendezvous", *lowering.operands(op))
     lowering.suspend(op)
     return [lowering.scheduler("i32", "received"), lowering.scheduler("i32", "ballot")]
+
+
+@rules("target.other_block")
+def _other_block(lowering: CpuLowering, op: ir.Op) -> Operand:
+    pointer, distance = lowering.operands(op)
+    pitch = lowering.scheduler("i64", "block_pitch")
+    return lowering.out.offset(pointer, lowering.out.binary("mul", distance, pitch))

@@ -45,6 +45,11 @@ class Guards:
 
     def __init__(self) -> None:
         self._readings: dict[tuple[int, object], tuple[Callable[[], Any], Any]] = {}
+        self._settled: set[int] = set()
+
+    def trust(self, value: Any) -> None:
+        """Take the contents of a container in a trusted module never to change."""
+        self._settled.add(id(value))
 
     def read(self, owner: object, what: object, reading: Callable[[], Any]) -> Any:
         """Take a reading and remember it. `owner` and `what` only serve to skip repeats."""
@@ -66,6 +71,8 @@ class Guards:
     def contents(self, container: Any) -> Any:
         """The elements of a list or a set, or the items of a dict, as a tuple."""
         view = container.items() if isinstance(container, Mapping) else container
+        if isinstance(container, frozenset) or id(container) in self._settled:
+            return tuple(view)
         return self.read(container, None, functools.partial(tuple, view))
 
     def watch(self, value: Any) -> None:

@@ -56,6 +56,11 @@ def declared_block(cx: Context) -> Any:
 
 
 @primitive
+def declared_cluster(cx: Context) -> Any:
+    return cx.options.cluster
+
+
+@primitive
 def constant(cx: Context, value: Any) -> bool:
     """Whether `value` is known at compile time."""
     return is_constant(value)
@@ -363,3 +368,12 @@ def rendezvous(cx: Context, mask: Any, value: Any, lane: Any) -> Any:
     """Wait for the lanes in `mask`. Gives the `value` of `lane`, and the ballot of the values."""
     operands = [to_ir(cx, number, _U32, "wrap") for number in (mask, value, lane)]
     return tuple(map(Scalar, cx.emit("target.rendezvous", operands, [ir.U32, ir.U32]).results))
+
+
+@primitive
+def in_other_block(cx: Context, array: Any, distance: Any) -> Any:
+    """Shared memory or model state of the block that is `distance` further on in the cluster."""
+    operands = [array.pointer.value, to_ir(cx, distance, INT)]
+    return replace(
+        array, pointer=Scalar(cx.value("target.other_block", operands, array.pointer.type))
+    )

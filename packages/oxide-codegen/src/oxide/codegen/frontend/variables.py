@@ -32,6 +32,8 @@ def load(cx: Context, name: str) -> Any:
     if value is MISSING:
         known = [*cx.frame.variables, *namespace, *dir(builtins)]
         raise cx.error(f"name `{name}` is not defined", suggest(name, known))
+    if trusted and place is None:
+        cx.guards.trust(value)
     return cx.lift(value, name)
 
 

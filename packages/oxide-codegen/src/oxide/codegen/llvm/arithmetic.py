@@ -55,7 +55,11 @@ def _divide(lowering: Lowering, op: ir.Op) -> Operand:
     signs_differ = out.binary("icmp slt", out.binary("xor", remainder, divisor), 0)
     rounded_up = out.binary("and", out.binary("icmp ne", remainder, 0), signs_differ)
     if op.name == "mod":
-        return out.binary("add", remainder, out.select(rounded_up, divisor, zero))
+        floored = out.binary("add", remainder, out.select(rounded_up, divisor, zero))
+        if isinstance(known, ir.Constant) and known.value > 0:
+            # LLVM cannot see this for itself, and it spares the check of an index such as `i % 3`.
+            out.call("void", "llvm.assume", out.binary("icmp ult", floored, right))
+        return floored
     quotient = out.binary(
         "sub", out.binary("sdiv", left, divisor), out.select(rounded_up, one, zero)
     )

@@ -96,10 +96,12 @@ class Writer:
         self.do(instruction)
         return Operand(type, "")
 
+    def declare(self, type: str, name: str, parameters: Sequence[str]) -> None:
+        self.globals.setdefault(name, f"declare {type} @{name}({', '.join(parameters)})")
+
     def call(self, type: str, name: str, *arguments: Operand) -> Operand:
         """Declare an intrinsic or a library function, and call it."""
-        types = ", ".join(argument.type for argument in arguments)
-        self.globals.setdefault(name, f"declare {type} @{name}({types})")
+        self.declare(type, name, [argument.type for argument in arguments])
         return self.invoke(type, f"@{name}", arguments)
 
     def merge(self, purpose: str, types: Sequence[str] = ()) -> Merge:

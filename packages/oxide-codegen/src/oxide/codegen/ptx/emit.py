@@ -9,6 +9,7 @@ from oxide.codegen.llvm import pipeline
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.ptx import assembly, atomics, libdevice, threads
 from oxide.codegen.ptx.lowering import PtxLowering
+from oxide.codegen.ptx.narrow_stores import mask_narrow_stores
 
 # The oldest PTX version that has the chip and the instructions we use, so that old drivers load it.
 _PTX_VERSIONS = {
@@ -38,12 +39,12 @@ def emit(plan: Plan) -> pipeline.Output:
     lowering = _Lowering(plan)
     module = pipeline.parse(lowering.module(), machine)
     libdevice.link(module, lowering.libdevice_calls)
-    pipeline.optimize(module, machine, 3, vectorize=False)
-    return pipeline.Output(str(module), machine.emit_assembly(module).encode())
+    pipeline.optimize(module, machine)
+    return pipeline.Output(str(module), mask_narrow_stores(machine.emit_assembly(module)).encode())
 
 
 @functools.cache
 def _machine(chip: str) -> Any:
     pipeline.initialize()
     target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
-    return target.create_target_machine(cpu=chip, features=f"+ptx{_PTX_VERSIONS[chip]}", opt=3)
+    return target.create_target_machine(cpu=chip, features=f"+ptx{_PTX_VERSIONS[chip]}", opt=2)

@@ -1,12 +1,16 @@
 """A kernel as an NVPTX function: its signature, its maths and its faults."""
 
+import functools
 from collections.abc import Mapping, Sequence
+from importlib import resources
+from string import Template
 from typing import ClassVar
 
 from oxide import ir
 from oxide.codegen.llvm.checks import field_offset, reported
 from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.plan import Plan
+from oxide.codegen.llvm.spelling import number
 from oxide.codegen.llvm.writer import Operand
 from oxide.ir.dialects import DEFINITIONS
 
@@ -15,6 +19,11 @@ _FAST_FUNCTIONS = ("exp", "log", "log2", "log10", "sin", "cos", "tan")
 _POLLS_PER_FAULT_CHECK = 256
 
 CLAIM = Operand("ptr addrspace(1)", "%claim")
+
+
+@functools.cache
+def _power_template() -> Template:
+    return Template(resources.files(__package__).joinpath("power.ll").read_text())
 
 
 class PtxLowering(Lowering):
@@ -33,8 +42,8 @@ class PtxLowering(Lowering):
     def module(self) -> str:
         """The text of the whole module."""
         parameters = [
-            f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{number}'
-            for number in self.plan.tensor_maps.values()
+            f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{position}'
+            for position in self.plan.tensor_maps.values()
         ]
         parameters += [str(CLAIM), *map(self._parameter, self.plan.kernel.parameters)]
         self.region(self.plan.kernel.body)
@@ -91,7 +100,18 @@ class PtxLowering(Lowering):
         fast = self.plan.kernel.attributes.get("fast_math") and function in _FAST_FUNCTIONS
         name = f"__nv_{'fast_' * bool(fast)}{function}f" if type is ir.F32 else f"__nv_{function}"
         self.libdevice_calls.add(name)
-        return self.out.call(self.type(type), name, *arguments)
+        if function != "pow" or self.plan.kernel.attributes.get("fast_math"):
+            return self.out.call(self.type(type), name, *arguments)
+        spelled, reach = self.type(type), 2.0 ** (100 if type is ir.F32 else 960)
+        self.out.declare(spelled, name, [spelled] * 2)
+        self.out.globals[f"power of {type}"] = _power_template().substitute(
+            type=spelled,
+            suffix=type.name,
+            library=name,
+            tiny=number(type, 1 / reach),
+            huge=number(type, reach),
+        )
+        return self.out.invoke(spelled, f"@oxide.pow.{type}", arguments)
 
     def end_thread(self) -> None:
         self.out.end("ret void")

@@ -7,10 +7,10 @@ from oxide.codegen.frontend.primitives import (
     declared_block,
     model_state,
     require,
-    wait_while,
 )
 from oxide.lang.dtypes import low_word, u32
 from oxide.lang.groups import ranks
+from oxide.lang.groups.counted import arrive_and_wait
 from oxide.lang.hardware import target
 
 _SIZE = 128
@@ -41,11 +41,7 @@ class Warpgroup:
             asm(f"bar.sync $0, {_SIZE};", low_word(1 + self.index_in_block()))
             return
         state = model_state("warpgroup barriers", (_MAX_PER_BLOCK, 2), u32)[self.index_in_block()]
-        passed = state[0]
-        state[1] += 1
-        if state[1] == _SIZE:
-            state[:] = passed + 1, 0
-        wait_while(state, passed)
+        arrive_and_wait(state, _SIZE)
 
     def set_registers(self, count: int) -> None:
         """Give each thread `count` registers, trading with the block's other warpgroups.

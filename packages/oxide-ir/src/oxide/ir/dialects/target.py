@@ -45,3 +45,10 @@ def _rendezvous(op: Op) -> None:
     """Takes a lane mask, a value and a lane, and waits for the warp's live lanes in the mask.
     Gives that lane's value, and the mask of the lanes whose value is not zero."""
     signature(op, [U32, U32, U32], [U32, U32])
+
+
+@define("target.other_block", pure=True)
+def _other_block(op: Op) -> None:
+    """The same place of shared memory or state, a number of blocks further on in the cluster."""
+    pointer = leading_pointer(op)
+    signature(op, [pointer, I64], [pointer])

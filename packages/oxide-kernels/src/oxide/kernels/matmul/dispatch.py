@@ -31,6 +31,15 @@ def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None) -> Any:
     """
     left, right = operand(a, "a"), operand(b, "b")
     target = None if out is None else output(out)
+    if (
+        target is not None
+        and out_dtype is None
+        and not (target.overlaps(left) or target.overlaps(right))
+    ):
+        launch = _prepared.get((left.form, right.form, target.form))
+        if launch is not None:
+            launch(left, right, target)
+            return out
     shape = rules.result_shape(left.shape, right.shape)
     dtype = rules.result_dtype(left.dtype, right.dtype, out_dtype, target and target.dtype)
     result = produce(_multiply, (left, right), shape, dtype, target)
@@ -57,7 +66,7 @@ def _multiply(a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView) -> None:
         and max(*a.shape, b.shape[1]) < _TMA_MAX_LENGTH
     ):
         (a, order_a), (b, order_b) = _for_tma(a), _for_tma(b)
-        launcher = hopper.hopper_matmul.configure(min(hopper.tile_count(*c.shape), device.sm_count))
+        launcher = hopper.launch_for(c.shape[0], c.shape[1], device.sm_count)
         settings: tuple[Any, ...] = order_a + order_b, _tma_can_write(c)
     else:
         a, b = (x.broadcast_to(c.shape[:-2] + x.shape[-2:]) for x in (a, b))
@@ -75,7 +84,8 @@ def _multiply(a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView) -> None:
 
 
 def _tma_can_write(c: rt.ArrayView) -> bool:
-    return c.dtype in dtypes.HALVES and _tma_order(c) == "C"
+    has_whole_chunks = c.shape[1] * c.dtype.itemsize % _TMA_ALIGN == 0
+    return c.dtype in dtypes.HALVES and has_whole_chunks and _tma_order(c) == "C"
 
 
 def _tma_order(matrix: rt.ArrayView) -> str | None:

@@ -22,7 +22,7 @@ def result_shape(a: Shape, b: Shape) -> Shape:
 
 def natural_dtype(a: DType, b: DType) -> DType:
     """NumPy's, except that products of the 8-bit types for tensor cores get room to grow."""
-    common = a if a in dtypes.FP8 and b in dtypes.FP8 else dtypes.common_dtype(a, b)
+    common: DType = a if a in dtypes.FP8 and b in dtypes.FP8 else dtypes.common_dtype(a, b)
     if common in dtypes.FP8:
         return np.dtype(ox.bf16)
     return np.dtype(ox.i32) if common == ox.i8 else common

@@ -13,7 +13,8 @@ THREADS = 512
 LOADS = 4
 """The vector loads that a thread has in flight."""
 VECTOR_BYTES = 16
-BLOCKS_PER_SM = 4
+BLOCKS_PER_SM = 12
+"""Several waves, however many blocks the registers let one multiprocessor hold."""
 
 
 def tile_length(itemsize: int) -> int:

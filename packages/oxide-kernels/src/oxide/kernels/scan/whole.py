@@ -21,11 +21,13 @@ STAGES = 6
 LAG = 3
 MAX_TILE_BYTES = 32 * 1024
 MAX_ROWS = 4
+SPARE_BYTES = 2048
+"""Shared memory for all but the tiles."""
 PUBLISHED = 1 << 32
 
 
 def rows_per_warp(itemsize: int, shared_bytes: int) -> int:
-    tile_bytes = min(MAX_TILE_BYTES, shared_bytes // (STAGES + 1))
+    tile_bytes = min(MAX_TILE_BYTES, (shared_bytes - SPARE_BYTES) // STAGES)
     return max(1, min(MAX_ROWS, tile_bytes // (WORKERS * ROW * itemsize)))
 
 
@@ -36,9 +38,9 @@ def publish(board: Any, tile: int, total: Any) -> None:
         ox.atomic.store(board, (tile, word), PUBLISHED | int(ox.u32(bits >> 32 * word)))
 
 
-def look_up(board: Any, tile: int, zero: Any) -> tuple[Any, bool]:
+def look_up(cells: list[Any], zero: Any) -> tuple[Any, bool]:
     """A tile's total, and whether it has been published yet."""
-    words = [ox.atomic.load(board, (tile, word)) for word in range(zero.itemsize // 4)]
+    words = [ox.atomic.load(cell, ()) for cell in cells]
     bits = ox.u32(words[0]) if len(words) == 1 else words[1] << 32 | ox.u32(words[0])
     return bits.view(zero.dtype), bool(min(words) >= PUBLISHED)
 
@@ -47,8 +49,11 @@ def wave_totals(board: Any, first: int, reach: int, zero: Any) -> tuple[Any, Any
     """For a warp: the sums of a wave's tiles before this block's, and of all of them."""
     blocks = [ox.warp.rank + ox.warp.size * k for k in range(reach)]
     last = min(first + ox.grid_dim.x, len(board)) - 1
+    # Indexed ahead of the loop, so that no bounds check comes between the loads and stalls them.
+    words = range(zero.itemsize // 4)
+    entries = [[board[min(first + block, last), word, ...] for word in words] for block in blocks]
     while True:
-        found = [look_up(board, min(first + block, last), zero) for block in blocks]
+        found = [look_up(cells, zero) for cells in entries]
         if ox.warp.all(all(is_there for _, is_there in found)):
             break
     before = whole = zero

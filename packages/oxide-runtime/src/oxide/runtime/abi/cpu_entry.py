@@ -1,8 +1,8 @@
 """The entry point of a CPU image: `int32 symbol(void *parameters, LAUNCH *launch)`.
 
 The image holds its own thread scheduler and needs only the C library. One call runs `count`
-blocks from block number `first` (x varies fastest), `resident` at a time, and returns a `Status`.
-It stops at the first fault.
+blocks from block number `first`, `resident` at a time, and returns a `Status`. Blocks are numbered
+cluster by cluster, with x varying fastest. It stops at the first fault.
 """
 
 from enum import IntEnum
@@ -17,7 +17,7 @@ LAUNCH = np.dtype(
         ("shared_bytes", "u4"),  # the contract's and the launch's together
         ("first", "u8"),
         ("count", "u8"),
-        ("resident", "u8"),  # the whole grid in a cooperative launch, else 1
+        ("resident", "u8"),  # the whole grid in a cooperative launch, else one cluster
         ("waiting", "u8"),  # the address of one zeroed uint32 for each site
     ],
     align=True,

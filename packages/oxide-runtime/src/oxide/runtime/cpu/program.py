@@ -77,7 +77,7 @@ class CpuProgram(Program):
         launch: Any = np.zeros((), cpu_entry.LAUNCH)
         launch["grid"], launch["block"] = geometry.grid, geometry.block
         launch["cluster"], launch["shared_bytes"] = geometry.cluster, shared_bytes
-        launch["resident"] = math.prod(geometry.grid) if self._cooperative else 1
+        launch["resident"] = math.prod(geometry.grid if self._cooperative else geometry.cluster)
         launch["waiting"] = address_of(waiting)
         addresses = address_of(parameters), address_of(launch)
 
@@ -95,21 +95,13 @@ class CpuProgram(Program):
     def _slices(self, geometry: Geometry) -> Iterator[tuple[int, int]]:
         """Yield runs of whole clusters, each sized by how long the last one took."""
         blocks = math.prod(geometry.grid)
-        first, count = 0, blocks if self._cooperative else _cluster_period(geometry)
+        first, count = 0, blocks if self._cooperative else math.prod(geometry.cluster)
         while first < blocks:
             started = time.perf_counter()
             yield first, min(count, blocks - first)
             first += count
             if time.perf_counter() - started < _SLICE_SECONDS:
                 count *= 4
-
-
-def _cluster_period(geometry: Geometry) -> int:
-    """Return the fewest consecutive blocks that split no cluster."""
-    (columns, rows, _), (x, y, z) = geometry.grid, geometry.cluster
-    if z > 1:
-        return columns * rows * z
-    return columns * y if y > 1 else x
 
 
 def _resident_blocks(device: Device, threads: int, shared_bytes: int) -> int:

@@ -89,8 +89,8 @@ class Launch:
         def launch(*views: ArrayView) -> None:
             leaves = fixed.copy()
             for (at, spec), view in zip(specs, views, strict=True):
-                if view.spec != spec:
-                    raise TypeError(f"{plan.subject(at)} was prepared as {spec}, not {view.spec}")
+                if (found := view.spec) is not spec and found != spec:
+                    raise TypeError(f"{plan.subject(at)} was prepared as {spec}, not {found}")
                 leaves[at] = view
             _launch(plan, config, leaves, self._stream)
 

@@ -8,7 +8,9 @@ import __future__
 
 import ast
 import functools
+import inspect
 import linecache
+import operator
 import warnings
 from collections.abc import Iterator
 from types import CodeType
@@ -138,6 +140,12 @@ def _match(
     return (node, owner) if matches else None
 
 
+def _returns_the_same(node: ast.Lambda, code: CodeType) -> bool:
+    *_, alone = filter(inspect.iscode, compile(ast.Expression(node), "", "eval").co_consts)
+    facts = operator.attrgetter("co_code", "co_names", "co_varnames", "co_freevars", "co_consts")
+    return repr(facts(alone)) == repr(facts(code))
+
+
 def _by_position(candidates: list[Any], code: CodeType) -> list[Any]:
     """Of several lambdas on a line, the one with the smallest body that spans all of `code`."""
     spans = [
@@ -146,6 +154,10 @@ def _by_position(candidates: list[Any], code: CodeType) -> list[Any]:
         if end_column and column is not None
     ]
     if not spans:
+        # Python 3.12 gives no position to a lambda that returns a constant. Any twin will do.
+        twins = [candidate for candidate in candidates if _returns_the_same(candidate[0], code)]
+        if twins:
+            return twins
         raise CompileError(
             f"cannot tell the lambdas on line {code.co_firstlineno} of {code.co_filename} apart",
             "put each on a line of its own",
