@@ -25,7 +25,7 @@ STAGING_TILES = 2
 THREADS = (1 + CONSUMERS) * ox.warpgroup.size
 BAND = 16
 """Tiles are taken down bands of this many, so that those in flight share operands in L2."""
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 56, 224
 
 
 def tiles_of_block(rows: int, cols: int) -> Iterator[tuple[int, int]]:

@@ -10,6 +10,10 @@ from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
 from oxide.kernels.operands import Shape
 
+_WIDENED: dict[DType, DType] = {np.dtype(ox.i8): np.dtype(ox.i32)} | dict.fromkeys(
+    dtypes.FP8, np.dtype(ox.bf16)
+)
+
 
 @functools.lru_cache(maxsize=1024)
 def result_shape(a: Shape, b: Shape) -> Shape:
@@ -23,9 +27,7 @@ def result_shape(a: Shape, b: Shape) -> Shape:
 def natural_dtype(a: DType, b: DType) -> DType:
     """NumPy's, except that products of the 8-bit types for tensor cores get room to grow."""
     common: DType = a if a in dtypes.FP8 and b in dtypes.FP8 else dtypes.common_dtype(a, b)
-    if common in dtypes.FP8:
-        return np.dtype(ox.bf16)
-    return np.dtype(ox.i32) if common == ox.i8 else common
+    return _WIDENED.get(common, common)
 
 
 @functools.lru_cache(maxsize=1024)
