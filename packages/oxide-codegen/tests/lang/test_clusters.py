@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oxide.lang as ox
+import oxide.runtime as rt
 
 pytestmark = pytest.mark.needs("cluster")
 
@@ -59,3 +60,15 @@ def test_a_multicast_pipeline_gives_every_block_every_share(blocks):
     out = np.zeros((2 * blocks, 32), np.float32)
     column_sums.configure(2 * blocks)(x, out)
     assert_array_equal(out, np.broadcast_to(x.sum(axis=0), out.shape))
+
+
+def test_a_kernel_that_took_its_block_to_be_alone_refuses_a_cluster():
+    @ox.kernel
+    def count(out):
+        out[ox.block_idx.x] = ox.cluster.blocks
+
+    out = np.zeros(2)
+    count.configure(2, 1)(out)
+    assert out.tolist() == [1, 1]
+    with pytest.raises(rt.LaunchError, match="cluster"):
+        count.configure(2, 1, cluster=2)(out)

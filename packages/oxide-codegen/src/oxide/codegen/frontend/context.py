@@ -103,6 +103,8 @@ class Context(ABC):
         self.arrays: dict[ir.Value, Array] = {}
         """The array that each pointer parameter was passed as."""
         self.print_formats: dict[PrintFormat, int] = {}
+        self.cluster = options.cluster
+        """The cluster shape that the code relies on."""
         self.clock = 0
         self.births: dict[ir.Value, int] = {}
         self.trail: list[tuple[Slot, Any]] = []

@@ -23,7 +23,7 @@ from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
 from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
 from oxide.codegen.frontend.values import Array, Consumer
 from oxide.codegen.target import Target
-from oxide.runtime.abi import ArraySpec, Param, PrintLog
+from oxide.runtime.abi import ArraySpec, Dim3, Param, PrintLog
 
 ArraySpecOf = Callable[[Any], ArraySpec | None]
 """Describes an object if it is an array."""
@@ -45,6 +45,7 @@ class Translation:
     guards: Guards
     exceptions: dict[str, type[BaseException]]
     print_log: PrintLog | None
+    cluster: Dim3 | None
 
 
 def translate(
@@ -71,7 +72,7 @@ def translate(
     params, hidden = cx.parameters.finish(), [array for array, _ in cx.hidden.values()]
     log = cx.log and PrintLog(cx.log[0], tuple(cx.print_formats))
     return Translation(
-        kernel, params, cx.parameters.pointers, hidden, cx.guards, cx.exceptions, log
+        kernel, params, cx.parameters.pointers, hidden, cx.guards, cx.exceptions, log, cx.cluster
     )
 
 

@@ -46,7 +46,7 @@ class Specialization:
             tensor_maps=tuple(_tensor_map(translation, *identity) for identity in plan.tensor_maps),
             contract=abi.LaunchContract(
                 block=options.block,
-                cluster=options.cluster,
+                cluster=translation.cluster,
                 index_dims=plan.requirements.index_dims,
                 shared_bytes=plan.shared.size,
                 cooperative=plan.requirements.cooperative,

@@ -69,7 +69,7 @@ class Cluster:
 
 
 def _shape() -> tuple[int, int, int]:
-    shape: tuple[int, int, int] = declared_cluster() or (1, 1, 1)
+    shape: tuple[int, int, int] = declared_cluster()
     return shape
 
 

@@ -100,11 +100,10 @@ def store_by_tma(
 
 
 def store_by_element(total: ox.Accumulator, c: ox.Mut, row: int, col: int) -> None:
-    corner = c[row:, col:]
-    rows, cols = corner.shape
     for down, across, value in total:
-        if (down < rows) & (across < cols):
-            corner[down, across] = value
+        i, j = row + down, col + across
+        if (i >= 0) & (i < c.shape[0]) & (j >= 0) & (j < c.shape[1]):
+            c[i, j] = value
 
 
 def consume(c: ox.Mut, depth: int, ring: Operands, consumer: int, by_tma: bool) -> None:

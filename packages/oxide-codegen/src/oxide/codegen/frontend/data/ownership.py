@@ -6,6 +6,7 @@ from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array, Scalar
 
 
@@ -21,6 +22,14 @@ def require_whole(cx: Context, array: Array) -> None:
     """Refuse to let a `Disjoint` be used other than through an owned index."""
     if array.provenance.access == "disjoint":
         raise _not_opened(cx, array)
+
+
+def whole_array(cx: Context, array: Any) -> Array:
+    """`array`, which must be an array and no `Disjoint`."""
+    if not isinstance(array, Array):
+        raise cx.python_error(TypeError, f"expected an array, not {describe(array)}")
+    require_whole(cx, array)
+    return array
 
 
 def _not_opened(cx: Context, array: Array) -> CompileError:

@@ -1,0 +1,80 @@
+"""The few operations over which `oxide.lang` defines everything else, in the kernel language.
+
+They check only what the IR needs; the names that `lang` builds on them check the rest.
+"""
+
+from oxide.codegen.frontend.primitives.assembly import asm
+from oxide.codegen.frontend.primitives.compilation import (
+    compiling_for,
+    constant,
+    declared_block,
+    declared_cluster,
+    expect,
+    require,
+)
+from oxide.codegen.frontend.primitives.memory import (
+    address,
+    allocate_shared,
+    dynamic_shared,
+    load_adjacent,
+    memory_space,
+    store_adjacent,
+    tensor_map,
+    unchecked,
+)
+from oxide.codegen.frontend.primitives.models import (
+    in_other_block,
+    model_state,
+    rendezvous,
+    shared_at,
+    wait_while,
+)
+from oxide.codegen.frontend.primitives.numbers import (
+    count_bits,
+    map_numbers,
+    maths_function,
+    multiply_high,
+)
+from oxide.codegen.frontend.primitives.threads import (
+    atomic,
+    barrier,
+    fence,
+    flat_position,
+    own,
+    position,
+    volume,
+)
+
+__all__ = [
+    "address",
+    "allocate_shared",
+    "asm",
+    "atomic",
+    "barrier",
+    "compiling_for",
+    "constant",
+    "count_bits",
+    "declared_block",
+    "declared_cluster",
+    "dynamic_shared",
+    "expect",
+    "fence",
+    "flat_position",
+    "in_other_block",
+    "load_adjacent",
+    "map_numbers",
+    "maths_function",
+    "memory_space",
+    "model_state",
+    "multiply_high",
+    "own",
+    "position",
+    "rendezvous",
+    "require",
+    "shared_at",
+    "store_adjacent",
+    "tensor_map",
+    "unchecked",
+    "volume",
+    "wait_while",
+]

@@ -1,0 +1,45 @@
+"""What a kernel is compiled for, and what it requires."""
+
+from typing import Any
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.text import as_text
+from oxide.codegen.frontend.faults import check
+from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.values import is_constant
+
+
+@primitive
+def compiling_for(cx: Context) -> Any:
+    """The `Target`."""
+    return cx.target
+
+
+@primitive
+def declared_block(cx: Context) -> Any:
+    return cx.options.block
+
+
+@primitive
+def declared_cluster(cx: Context) -> Any:
+    """Without a declaration the code takes a block to be alone, and the launch must agree."""
+    cx.cluster = cx.options.cluster or (1, 1, 1)
+    return cx.cluster
+
+
+@primitive
+def constant(cx: Context, value: Any) -> bool:
+    """Whether `value` is known at compile time."""
+    return is_constant(value)
+
+
+@primitive
+def require(cx: Context, what: str, value: Any = True) -> None:
+    cx.emit("gpu.require", what=what, value=value)
+
+
+@primitive
+def expect(cx: Context, condition: Any, exception: type[BaseException], message: Any) -> None:
+    """Like `assert`, with any exception: the thread can go on after it if others need it to."""
+    text = as_text(message)
+    check(cx, cx.truth(condition), exception, text.template, text.values)

@@ -1,0 +1,52 @@
+"""Arithmetic that Python has no name for, and a walk over the numbers in a value."""
+
+from typing import Any
+
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.library import maths, scalars
+from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.structure import as_record, describe, put_together, take_apart
+from oxide.codegen.frontend.values import Scalar, Union, is_constant
+
+
+@primitive
+def map_numbers(cx: Context, function: Any, *structures: Any) -> Any:
+    """Apply `function` to each number in a nest of tuples and frozen records, and to whatever
+    the other nests have in the same place."""
+    first = structures[0]
+    if kind_of(first):
+        return cx.call(function, *structures)
+    if type(first) is not tuple and as_record(first) is None:
+        if isinstance(first, Union) or not is_constant(first):
+            raise cx.error(
+                f"threads exchange numbers, tuples and frozen classes, not {describe(first)}"
+            )
+        return first
+    keys, parts = zip(*(take_apart(structure) or ((), ()) for structure in structures), strict=True)
+    if len(set(keys)) > 1:
+        raise cx.error(f"these do not match: {' and '.join(map(describe, structures))}")
+    return put_together(
+        keys[0], [cx.call(map_numbers, function, *ps) for ps in zip(*parts, strict=True)]
+    )
+
+
+@primitive
+def maths_function(cx: Context, function: str, *numbers: Any) -> Any:
+    return cx.call(maths.library_function, function, *numbers)
+
+
+@primitive
+def count_bits(cx: Context, operation: str, number: Any) -> Any:
+    return scalars.count_bits(cx, operation, number)
+
+
+@primitive
+def multiply_high(cx: Context, a: Any, b: Any) -> Any:
+    kind = maths.common_kind(cx, "mulhi", (a, b))
+    if not kind.type.is_integer:
+        raise cx.python_error(
+            TypeError, f"`mulhi` needs integers of one type, not {describe(a)} and {describe(b)}"
+        )
+    return Scalar(cx.value("mulhi", [to_ir(cx, a, kind), to_ir(cx, b, kind)], kind.type), kind.weak)

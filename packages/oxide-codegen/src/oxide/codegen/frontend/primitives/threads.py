@@ -1,0 +1,108 @@
+"""Positions, barriers and atomics."""
+
+from typing import Any
+
+from oxide import ir
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data import arrays
+from oxide.codegen.frontend.data.ownership import require_writable, whole_array
+from oxide.codegen.frontend.library import array_methods
+from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.numbers.arithmetic import add, multiply
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.kinds import BOOL, INT
+from oxide.codegen.frontend.values import Ownership, Scalar, is_constant
+from oxide.ir.dialects import gpu
+
+
+def _one_of(cx: Context, what: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        shown = repr(value) if is_constant(value) else "a run-time value"
+        raise cx.error(f"{what} must be one of {', '.join(choices)}, not {shown}")
+    return value
+
+
+@primitive
+def position(cx: Context, name: str, axis: int) -> Any:
+    """One coordinate or length. A declared block makes some of them constants."""
+    block = cx.options.block
+    if block is not None and name == "block_dim":
+        return block[axis]
+    if block is not None and name == "thread_idx" and block[axis] == 1:
+        return 0
+    return Scalar(cx.value("gpu.position", [], ir.I64, name=name, axis=axis), weak=True)
+
+
+@primitive
+def flat_position(cx: Context, name: str, lengths: str) -> Any:
+    """The three coordinates of `name` as one number, with x running fastest."""
+    flat = 0
+    for axis in (2, 1, 0):
+        flat = (
+            multiply(cx, flat, cx.call(position, lengths, axis)) if isinstance(flat, Scalar) else 0
+        )
+        flat = add(cx, flat, cx.call(position, name, axis))
+    return flat
+
+
+@primitive
+def volume(cx: Context, lengths: str) -> Any:
+    return array_methods.size(cx, tuple(cx.call(position, lengths, axis) for axis in range(3)))
+
+
+@primitive
+def own(cx: Context, index: Any, way: str, axis: int, axes: int, launch_dims: int) -> Any:
+    """`index`, marked as unique to this thread."""
+    return Scalar(to_ir(cx, index, INT), weak=True, owned=Ownership(way, axis, axes, launch_dims))
+
+
+@primitive
+def barrier(cx: Context, vote: Any = None) -> Any:
+    """Wait for the block. Given a vote, count the threads for which it is true."""
+    if vote is None:
+        cx.emit("gpu.barrier")
+        return None
+    return Scalar(cx.value("gpu.barrier", [to_ir(cx, cx.truth(vote), BOOL)], ir.I64), weak=True)
+
+
+@primitive
+def atomic(
+    cx: Context, operation: str, array: Any, index: Any, *values: Any, order: Any, scope: Any
+) -> Any:
+    array = whole_array(cx, array)
+    if operation != "load":
+        require_writable(cx, array)
+    element, type = arrays.view(cx, array, index)[0], arrays.element_type(cx, array)
+    allowed = [t for t in gpu.ATOMIC_TYPES if t.is_integer or operation not in gpu.INTEGER_ATOMICS]
+    if type not in allowed or element.align < type.size:
+        raise cx.error(
+            f"atomic {operation} works on aligned {', '.join(map(str, allowed))}, not {type}"
+        )
+    if element.shape or element.pointer.type is ir.LOCAL:
+        raise cx.error("an atomic works on one element of an argument or of a shared array")
+    excluded = {"load": ("release", "acq_rel"), "store": ("acquire", "acq_rel")}.get(operation, ())
+    orders = tuple(choice for choice in gpu.ORDERS if choice not in excluded)
+    op = cx.emit(
+        "gpu.atomic",
+        [element.pointer.value, *(arrays.stored(cx, array, value) for value in values)],
+        [type] * (operation != "store"),
+        operation=operation,
+        order=_one_of(cx, f"the order of an atomic {operation}", order, orders),
+        scope=_scope(cx, scope),
+    )
+    return Scalar(op.result) if op.results else None
+
+
+@primitive
+def fence(cx: Context, order: Any, scope: Any) -> None:
+    cx.emit(
+        "gpu.fence",
+        order=_one_of(cx, "a fence's order", order, gpu.ORDERS[1:]),
+        scope=_scope(cx, scope),
+    )
+
+
+def _scope(cx: Context, scope: Any) -> str:
+    has_clusters = "cluster" in cx.target.architecture.features
+    scopes = tuple(choice for choice in gpu.SCOPES if has_clusters or choice != "cluster")
+    return _one_of(cx, f"the scope on {cx.target.architecture.name}", scope, scopes)
