@@ -50,6 +50,7 @@ class Specialization:
                 index_dims=plan.requirements.index_dims,
                 shared_bytes=plan.shared.size,
                 cooperative=plan.requirements.cooperative,
+                early_start=plan.requirements.early_start,
             ),
             sites=tuple(_site(translation, op) for op in plan.sites),
             key=plan.key,

@@ -13,6 +13,7 @@ from oxide.runtime.abi import Slot
 
 MAX_LOCAL_BYTES = 256 * 1024
 
+_ACCESSES = ("load", "store", "gpu.atomic", "target.asm")
 _WAITS = ("gpu.barrier", "target.wait", "target.rendezvous")
 
 
@@ -58,6 +59,7 @@ def make_plan(kernel: ir.Kernel, target: Target, slots: list[Slot]) -> Plan:
     ops = list(kernel.body.walk())
     requirements, shared = analysis.requirements(kernel), analysis.shared_layout(kernel)
     _check_memory(ops, shared, target)
+    _check_early_start(kernel, ops)
     polling = analysis.polling_loops(kernel)
     faulting = [op for op in ops if DEFINITIONS[op.name].faults]
     sites = faulting + [op for op in ops if op.name in _WAITS or op in polling]
@@ -87,6 +89,23 @@ def _going_on(kernel: ir.Kernel, faulting: list[ir.Op]) -> set[ir.Op]:
                 op.location,
             )
     return set(partial)
+
+
+def _check_early_start(kernel: ir.Kernel, ops: list[ir.Op]) -> None:
+    """Until it has waited, a kernel that starts early might see its arguments half written."""
+    wait = next((op for op in ops if op.attributes.get("what") == "early_start"), None)
+    if wait is None:
+        return
+    if wait not in kernel.body.ops:
+        problem = "every thread must call `wait_for_previous`, outside any branch or loop"
+        raise CompileError(problem, "", wait.location)
+    for op in ops[: ops.index(wait)]:
+        spaces = {operand.type for operand in op.operands}
+        # A tensor map with shared memory is a copy; alone, it is only being prefetched.
+        is_access = ir.GLOBAL in spaces or {ir.GENERIC, ir.SHARED} <= spaces
+        if op.name == "return" or (is_access and op.name in _ACCESSES):
+            problem = "this comes before `wait_for_previous`, while the previous kernel still runs"
+            raise CompileError(problem, "wait first", op.location)
 
 
 def _check_memory(ops: list[ir.Op], shared: analysis.SharedLayout, target: Target) -> None:

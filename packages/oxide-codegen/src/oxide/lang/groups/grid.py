@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from oxide.codegen.frontend.primitives import own, require
+from oxide.codegen.frontend.primitives import asm, own, require
 from oxide.lang.groups import ranks
+from oxide.lang.hardware import target
 
 
 class Grid:
@@ -34,6 +35,18 @@ class Grid:
         The launch is then cooperative, and raises `LaunchError` if the blocks do not all fit.
         """
         require("cooperative")
+
+    def wait_for_previous(self) -> None:
+        """Let the kernel start while the stream's previous one is ending, and wait for that here.
+
+        What comes before, such as making barriers, then overlaps it. Raises `CompileError` if that
+        touches an argument's elements, or if a thread could skip this call. Before Hopper it does
+        nothing, and the kernel starts as usual.
+        """
+        is_possible = target.has("early_start")
+        require("early_start", is_possible)
+        if is_possible and target.is_gpu:
+            asm("griddepcontrol.launch_dependents;\n\tgriddepcontrol.wait;")
 
 
 grid = Grid()

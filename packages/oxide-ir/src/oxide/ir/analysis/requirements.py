@@ -15,6 +15,8 @@ class Requirements:
     """Others would wait for ever for a thread that ended early, so a fault may not end one."""
     cooperative: bool
     """All blocks must be resident at once."""
+    early_start: bool = False
+    """The kernel itself waits for the stream's previous one, so it may start before that ends."""
 
 
 def requirements(kernel: Kernel) -> Requirements:
@@ -28,4 +30,5 @@ def requirements(kernel: Kernel) -> Requirements:
         index_dims=min(values("index_dims"), default=3),
         every_thread=any(values("every_thread")),
         cooperative=any(values("cooperative")),
+        early_start=any(values("early_start")),
     )

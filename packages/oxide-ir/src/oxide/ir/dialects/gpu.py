@@ -14,7 +14,7 @@ from oxide.ir.types import BOOL, F32, F64, GENERIC, GLOBAL, I32, I64, SHARED, U3
 POSITIONS = ("thread_idx", "block_idx", "block_dim", "grid_dim")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
 SCOPES = ("block", "cluster", "device", "system")
-REQUIREMENTS = ("index_dims", "every_thread", "cooperative")
+REQUIREMENTS = ("index_dims", "every_thread", "cooperative", "early_start")
 
 ATOMIC_INPUTS = {
     "load": 0,

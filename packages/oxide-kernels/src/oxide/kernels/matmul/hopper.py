@@ -127,6 +127,7 @@ def hopper_matmul(
     assert a.shape[1] == b.shape[0] > 0
     assert c.shape == (a.shape[0], b.shape[1])
     ring = Operands(a, b, orders)
+    ox.grid.wait_for_previous()
     if ox.warpgroup.index_in_block() == 0:
         ox.warpgroup.set_registers(PRODUCER_REGISTERS)
         if ox.block.rank == 0:

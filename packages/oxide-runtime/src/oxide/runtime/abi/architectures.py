@@ -17,7 +17,7 @@ class Architecture:
 
 _TURING = frozenset[str]()
 _AMPERE = _TURING | {"bf16", "mbarrier"}
-_HOPPER = _AMPERE | {"cluster", "tma", "stmatrix"}
+_HOPPER = _AMPERE | {"cluster", "early_start", "tma", "stmatrix"}
 
 ARCHITECTURES = {
     architecture.name: architecture

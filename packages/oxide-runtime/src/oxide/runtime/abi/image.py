@@ -25,6 +25,8 @@ class LaunchContract:
     """Shared memory that the code lays out itself. The launch's `shared_bytes` come after it."""
     cooperative: bool = False
     """Blocks wait for one another, so all of them must be resident at once."""
+    early_start: bool = False
+    """The code waits for the stream's previous kernel itself, so it may start before that ends."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from oxide.runtime.abi import KernelImage
+from oxide.runtime.abi import KernelImage, LaunchContract
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
 from oxide.runtime.backend import Program
 from oxide.runtime.cuda.driver import Context, DriverError, cu
@@ -40,7 +40,7 @@ class CudaProgram(Program):
         self._edition = edition
         self._device = device
         self._name = image.name
-        self._cooperative = image.contract.cooperative
+        self._contract = image.contract
 
     def configure(self, geometry: Geometry, shared_bytes: int) -> _Start:
         function, threads = self._function, math.prod(geometry.block)
@@ -50,12 +50,12 @@ class CudaProgram(Program):
                 f"{self._name}, given the registers it uses, is {function.max_threads}"
             )
         function.allow_shared(shared_bytes)
-        if self._cooperative:
+        if self._contract.cooperative:
             occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
             each = self._context.call(occupancy, function.handle, threads, shared_bytes)
             check_residency(geometry, each * self._device.sm_count, self._device, self._name)
-        if self._cooperative or geometry.cluster != SINGLE:
-            return _with_attributes(function.handle, geometry, shared_bytes, self._cooperative)
+        if attributes := _attributes(geometry, self._contract):
+            return _with_attributes(function.handle, geometry, shared_bytes, attributes)
         shape = (*geometry.grid, *geometry.block)
         return partial(cu.cuLaunchKernel, function.handle, *shape, shared_bytes)
 
@@ -100,11 +100,14 @@ class CudaProgram(Program):
             raise kind(f"kernel {self._name}: {error}") from None
 
 
-def _with_attributes(
-    function: Any, geometry: Geometry, shared_bytes: int, cooperative: bool
-) -> _Start:
+def _attributes(geometry: Geometry, contract: LaunchContract) -> list[Any]:
     attributes = []
-    if cooperative:
+    if contract.early_start and not contract.cooperative:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    if contract.cooperative:
         attribute = cu.CUlaunchAttribute()
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         attribute.value.cooperative = 1
@@ -115,7 +118,12 @@ def _with_attributes(
         size = attribute.value.clusterDim
         size.x, size.y, size.z = geometry.cluster
         attributes.append(attribute)
+    return attributes
 
+
+def _with_attributes(
+    function: Any, geometry: Geometry, shared_bytes: int, attributes: list[Any]
+) -> _Start:
     # The stream is a field of the configuration, so each queue has one of its own.
     configs: dict[int, Any] = {}
 
