@@ -46,7 +46,8 @@ class Grid:
         is_possible = target.has("early_start")
         require("early_start", is_possible)
         if is_possible and target.is_gpu:
-            asm("griddepcontrol.launch_dependents;\n\tgriddepcontrol.wait;")
+            # In this order, so that the next kernel overlaps only this one.
+            asm("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;")
 
 
 grid = Grid()
