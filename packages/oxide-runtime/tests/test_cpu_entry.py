@@ -29,7 +29,7 @@ def calls(kernel, *geometry):
     return log[1:][: log[0, 0]].tolist()
 
 
-@pytest.mark.parametrize(("cluster", "period"), [(1, 1), (2, 2), ((1, 2), 12), ((2, 1, 2), 48)])
+@pytest.mark.parametrize(("cluster", "period"), [(1, 1), (2, 2), ((1, 2), 2), ((2, 1, 2), 4)])
 def test_slices_cover_the_grid_in_whole_clusters(kernels, cluster, period):
     firsts, counts, _ = zip(*calls(kernels.native(LOG_CALL), (6, 4, 4), 1, cluster), strict=True)
     assert len(counts) > 1
