@@ -41,11 +41,22 @@ class TestHopper:
         a, b = integers((rows, depth), ox.bf16), integers((depth, cols), ox.bf16, seed=1)
         assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
 
-    def test_more_tiles_than_multiprocessors_and_than_one_band(self, sm_count):
+    @pytest.mark.parametrize("stacked", hopper.KERNELS)
+    def test_more_tiles_than_multiprocessors_and_than_one_band(self, sm_count, stacked):
         down = max(hopper.BAND, sm_count // 2) + 3
         a = integers((down * hopper.TILE_ROWS - 5, 24), ox.bf16)
         b = integers((24, hopper.TILE_COLS + 8), ox.bf16, seed=1)
-        assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
+        c = np.empty((len(a), b.shape[1]), ox.bf16)
+        hopper.launch_for(*c.shape, sm_count, stacked)(a, b, c, "CC", True)
+        assert_same(c, exact_product(a, b, ox.bf16))
+
+    @pytest.mark.parametrize("steps", [hopper.PIECES - 1, hopper.PIECES + 1])
+    def test_a_tile_leaves_while_the_next_is_multiplied(self, steps):
+        a = integers((hopper.TILE_ROWS + 8, steps * hopper.TILE_DEPTH), ox.bf16)
+        b = integers((a.shape[1], hopper.TILE_COLS), ox.bf16, seed=1)
+        c = np.empty((len(a), b.shape[1]), ox.bf16)
+        hopper.launch_for(*c.shape, multiprocessors=1)(a, b, c, "CC", True)
+        assert_same(c, exact_product(a, b, ox.bf16))
 
     @pytest.mark.parametrize("part", [np.s_[1:, 1:65], np.s_[::-1, ::2]], ids=["offset", "stepped"])
     def test_operands_that_tma_cannot_reach(self, part):

@@ -23,6 +23,7 @@ from oxide.lang.dtypes import (
     u64,
 )
 from oxide.lang.fences import fence, fence_async
+from oxide.lang.fragments import Fragment
 from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.groups.grid import grid
@@ -52,6 +53,7 @@ __all__ = [
     "CompileError",
     "Const",
     "Disjoint",
+    "Fragment",
     "Kernel",
     "MBarrier",
     "MBarriers",

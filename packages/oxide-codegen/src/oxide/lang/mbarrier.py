@@ -12,6 +12,7 @@ from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.memory import shared
+from oxide.lang.waiting import wait_for_phase
 
 # The model keeps two words. One has the phase's parity in bit 0, and above it the arrivals that
 # each phase needs. The other has the arrivals still missing, and above them the bytes.
@@ -63,13 +64,7 @@ class MBarrier:
             phase = unchecked(self._memory, 0, i32)
             wait_while(phase, phase[()] & ~1 | i32(i64(parity & 1)))
             return
-        test = "try_wait" if target.has("tma") else "test_wait"
-        asm(
-            f"{{ .reg .pred over; AGAIN: mbarrier.{test}.parity.shared.b64 over, [$0], $1;"
-            " @!over bra AGAIN; }",
-            self._memory,
-            low_word(parity & 1),
-        )
+        wait_for_phase(self._memory, parity)
 
     def _in_block(self, rank: int) -> "MBarrier":
         return MBarrier(cluster._in_block(self._memory, rank))

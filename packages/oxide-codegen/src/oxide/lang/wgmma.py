@@ -15,14 +15,13 @@ from oxide.codegen.frontend.primitives import (
     shared_at,
     store_adjacent,
 )
-from oxide.lang.dtypes import bf16, f16, f32, u32
-from oxide.lang.groups.lanes import warp
+from oxide.lang.dtypes import f32
+from oxide.lang.fragments import PTX_TYPES, ROWS, Fragment, place, rounded
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.lang.tiles import LINE_BYTES, PATTERN_BYTES, PATTERN_LINES, Tile, swizzled
 
-_ROWS, _DEPTH, _MAX_COLS = 64, 16, 256
-_PTX_TYPES = {np.dtype(f16): "f16", np.dtype(bf16): "bf16"}
+_DEPTH, _MAX_COLS = 16, 256
 
 # A descriptor has three byte counts, each in 14 bits and in units of 16, and the swizzle mode.
 _UNIT, _FIELD_MASK = 16, (1 << 14) - 1
@@ -60,7 +59,7 @@ class Accumulator:
     thread's `(row, col, value)`s. Raises `CompileError` on any chip but sm_90a.
     """
 
-    rows = _ROWS
+    rows = ROWS
 
     def __init__(self, cols: int) -> None:
         target.require("wgmma")
@@ -68,7 +67,7 @@ class Accumulator:
         if not constant(cols) or cols % 8 or not 0 < cols <= _MAX_COLS:
             raise CompileError(f"`cols` must be a constant multiple of 8, at most {_MAX_COLS}")
         self.cols = cols
-        self._count = _ROWS * cols // warpgroup.size
+        self._count = ROWS * cols // warpgroup.size
         self._values = np.empty(self._count, f32)
         store_adjacent(self._values, (0.0,) * self._count, self._values.itemsize)
 
@@ -78,13 +77,13 @@ class Accumulator:
         The tiles may not change, nor the values be read, until `wait` says that it is finished.
         """
         depth = a.shape[1]
-        if a.dtype != b.dtype or a.dtype not in _PTX_TYPES:
+        if a.dtype != b.dtype or a.dtype not in PTX_TYPES:
             raise CompileError(
                 f"the tiles must both be f16 or both bf16, not {a.dtype} and {b.dtype}"
             )
-        if (a.shape[0], *b.shape) != (_ROWS, depth, self.cols) or depth % _DEPTH:
+        if (a.shape[0], *b.shape) != (ROWS, depth, self.cols) or depth % _DEPTH:
             raise CompileError(
-                f"cannot multiply {a.shape} by {b.shape} into {(_ROWS, self.cols)};"
+                f"cannot multiply {a.shape} by {b.shape} into {(ROWS, self.cols)};"
                 f" the depth must also be a multiple of {_DEPTH}"
             )
         steps = list(zip(_descriptors(a), _descriptors(b.T), strict=True))
@@ -105,20 +104,24 @@ class Accumulator:
             # Tying the registers keeps the compiler from reading them any earlier.
             self._update("wgmma.wait_group.sync.aligned 0;")
 
+    def rounded(self, dtype: Any) -> Fragment:
+        """A copy in f16 or bf16, which takes half the registers and outlasts the next product."""
+        return rounded(self._values, dtype)
+
     def store(self, tile: Tile, first_col: int = 0) -> None:
         """Write the columns from the constant `first_col` to a tile of 64 rows, in its dtype."""
         rows, cols = tile.shape
         if (
             not constant(first_col)
-            or rows != _ROWS
+            or rows != ROWS
             or first_col % 8
             or not 0 <= first_col <= self.cols - cols
         ):
             raise CompileError(
-                f"a tile of {tile.shape} does not fit {(_ROWS, self.cols)} from column {first_col}"
+                f"a tile of {tile.shape} does not fit {(ROWS, self.cols)} from column {first_col}"
             )
-        if target.is_gpu and tile.dtype in _PTX_TYPES and tile.order == "C":
-            self._store_matrices(tile, first_col)
+        if tile.dtype in PTX_TYPES and tile.order == "C":
+            self.rounded(tile.dtype).columns(first_col, cols).store(tile)
             return
         for row, col, value in self._elements(first_col // 2, (first_col + cols) // 2):
             tile._element(row, col - first_col)[()] = value
@@ -129,12 +132,7 @@ class Accumulator:
     def _elements(self, start: int, stop: int) -> Iterator[tuple[int, int, f32]]:
         # Registers have no addresses. The CPU has no such limit, and compiles a loop faster.
         for number in unroll(range(start, stop)) if target.is_gpu else range(start, stop):
-            yield *self._place(number), self._values[number]
-
-    def _place(self, number: int) -> tuple[int, int]:
-        """Each warp has 16 rows. Of each 8x8 square there, a lane has two adjacent values."""
-        row = warpgroup.rank // warp.size * 16 + warp.rank // 4 + number // 2 % 2 * 8
-        return row, number // 4 * 8 + warp.rank % 4 * 2 + number % 2
+            yield *place(number), self._values[number]
 
     def _update(self, template: str, *operands: Any) -> None:
         values = load_adjacent(self._values, self._count, self._values.itemsize)
@@ -143,8 +141,8 @@ class Accumulator:
         )
 
     def _issue(self, steps: list[tuple[int, int]], a: Tile, b: Tile, accumulate: bool) -> None:
-        type, count = _PTX_TYPES[a.dtype], self._count
-        name = f"wgmma.mma_async.sync.aligned.m{_ROWS}n{self.cols}k{_DEPTH}.f32.{type}.{type}"
+        type, count = PTX_TYPES[a.dtype], self._count
+        name = f"wgmma.mma_async.sync.aligned.m{ROWS}n{self.cols}k{_DEPTH}.f32.{type}.{type}"
         registers = ", ".join(tuple(f"${number}" for number in range(count)))
         transposed = f"{int(a.order == 'F')}, {int(b.order == 'C')}"
         text = "wgmma.fence.sync.aligned;"
@@ -160,7 +158,7 @@ class Accumulator:
         self, steps: list[tuple[int, int]], a: Tile, b_transposed: Tile, accumulate: bool
     ) -> None:
         for number in range(self._count):
-            row, col = self._place(number)
+            row, col = place(number)
             total = self._values[number] if accumulate else f32(0)
             for left, right in steps:
                 for depth in range(_DEPTH):
@@ -168,16 +166,3 @@ class Accumulator:
                         right, b_transposed, col, depth
                     )
             self._values[number] = total
-
-    def _store_matrices(self, tile: Tile, first_col: int) -> None:
-        """Four 8x8 squares at a time, each lane naming where one row of one square goes."""
-        row = warpgroup.rank // warp.size * 16 + warp.rank % 16
-        pack = f"cvt.rn.{_PTX_TYPES[tile.dtype]}x2.f32 $0, $2, $1;"
-        for col in unroll(range(0, tile.shape[1], 16)):
-            first = (first_col + col) // 2
-            pairs = [
-                asm(pack, self._values[at], self._values[at + 1], returns=u32, effects=False)
-                for at in range(first, first + 8, 2)
-            ]
-            place = tile._element(row, col + warp.rank // 16 * 8)
-            asm("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};", place, *pairs)

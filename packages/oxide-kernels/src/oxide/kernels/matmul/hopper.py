@@ -6,7 +6,7 @@ multiply them into half of the tile, on the tensor cores. TMA reads zeros beyond
 edges and drops what falls beyond the result's, so ragged sizes need no code.
 
 The blocks of a cluster take tiles one above the other, which need the same slices of `b`. Each
-fetches a share for all of them. That spares L2, and with it the power that limits the clock.
+fetches a share for all of them, which spares L2.
 """
 
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ STAGES = 4
 STAGING_COLS = 64
 """A consumer's result leaves through shared memory this many columns at a time."""
 STAGING_TILES = 2
+PIECES = TILE_COLS // STAGING_COLS
+WARP_ROWS = ox.Accumulator.rows * ox.warp.size // ox.warpgroup.size
 THREADS = (1 + CONSUMERS) * ox.warpgroup.size
 BAND = 16
 """Tiles are taken down bands of this many, so that those in flight share operands in L2."""
@@ -65,59 +67,94 @@ def produce(a: ox.Array, b: ox.Array, ring: Operands) -> None:
             ox.tma.load(share, b, (depth, first), arrival, multicast=True)
 
 
-def multiply(total: ox.Accumulator, ring: Operands, consumer: int, depth: int) -> None:
-    """Make `total` this consumer's share of the next tile."""
-    is_leader = ox.warpgroup.rank == 0
-    previous = 0
-    for step in range(divide_up(depth, TILE_DEPTH)):
-        stage = ring.pipeline.wait()
-        total.multiply(ring.a[stage].band(consumer, total.rows), ring.b[stage], accumulate=step > 0)
-        # This step keeps the tensor cores busy while the one before is handed back.
-        total.wait(pending=1)
-        if is_leader & (step > 0):
-            ring.pipeline.release(previous)
-        previous = stage
-    total.wait()
-    if is_leader:
-        ring.pipeline.release(previous)
+class Outbox:
+    """A consumer's finished share of a tile, which TMA stores while the next is multiplied."""
 
+    def __init__(self, c: ox.Mut, total: ox.Accumulator, consumer: int) -> None:
+        self.c, self.consumer = c, consumer
+        self.staging = ox.Tiles(CONSUMERS * STAGING_TILES, (total.rows, STAGING_COLS), c.dtype)
+        self.pieces, self.row, self.col, self.left = self.cut(total), 0, 0, ox.u32(0)
 
-def store_by_tma(
-    total: ox.Accumulator, c: ox.Mut, row: int, col: int, staging: list[ox.Tile]
-) -> None:
-    is_leader = ox.warpgroup.rank == 0
-    for piece in ox.unroll(range(TILE_COLS // STAGING_COLS)):
-        tile = staging[piece % len(staging)]
-        if is_leader:
-            ox.tma.wait(pending=len(staging) - 1, only_reads=True)
-        ox.warpgroup.sync()
-        total.store(tile, piece * STAGING_COLS)
+    def cut(self, total: ox.Accumulator) -> tuple[ox.Fragment, ...]:
+        whole = total.rounded(self.c.dtype)
+        return tuple(whole.columns(n * STAGING_COLS, STAGING_COLS) for n in range(PIECES))
+
+    def put(self, total: ox.Accumulator, row: int, col: int) -> None:
+        self.flush()
+        self.pieces, self.left = self.cut(total), ox.u32(PIECES)
+        self.row, self.col = row, col
+
+    def send_piece(self) -> None:
+        """Each warp stores its own rows, so none waits for another."""
+        if not self.left:
+            return
+        tile = self.staging[self.consumer * STAGING_TILES + int(self.left % STAGING_TILES)]
+        if ox.warp.rank == 0:
+            ox.tma.wait(pending=STAGING_TILES - 1, only_reads=True)
+        ox.warp.sync()
+        self.pieces[0].store(tile)
         ox.fence_async()
-        ox.warpgroup.sync()
-        if is_leader:
-            ox.tma.store(c, (row, col + piece * STAGING_COLS), tile)
+        ox.warp.sync()
+        if ox.warp.rank == 0:
+            warp = ox.warpgroup.rank // ox.warp.size
+            ox.tma.store(
+                self.c, (self.row + warp * WARP_ROWS, self.col), tile.band(warp, WARP_ROWS)
+            )
             ox.tma.commit()
+        # Registers cannot be indexed, so the pieces move up.
+        self.pieces = *self.pieces[1:], self.pieces[-1]
+        self.col += STAGING_COLS
+        self.left -= 1
+
+    def flush(self) -> None:
+        while self.left:
+            self.send_piece()
+
+    def close(self) -> None:
+        self.flush()
+        ox.tma.wait(only_reads=True)
 
 
-def store_by_element(total: ox.Accumulator, c: ox.Mut, row: int, col: int) -> None:
-    for down, across, value in total:
-        i, j = row + down, col + across
-        if (i >= 0) & (i < c.shape[0]) & (j >= 0) & (j < c.shape[1]):
-            c[i, j] = value
+class Scatter:
+    """In place of an `Outbox`, for a result that TMA cannot write."""
+
+    def __init__(self, c: ox.Mut) -> None:
+        self.c = c
+
+    def put(self, total: ox.Accumulator, row: int, col: int) -> None:
+        for down, across, value in total:
+            i, j = row + down, col + across
+            if (i >= 0) & (i < self.c.shape[0]) & (j >= 0) & (j < self.c.shape[1]):
+                self.c[i, j] = value
+
+    def send_piece(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 def consume(c: ox.Mut, depth: int, ring: Operands, consumer: int, by_tma: bool) -> None:
     total = ox.Accumulator(TILE_COLS)
-    if by_tma:
-        tiles = ox.Tiles(CONSUMERS * STAGING_TILES, (total.rows, STAGING_COLS), c.dtype)
-        staging = [tiles[consumer * STAGING_TILES + n] for n in range(STAGING_TILES)]
+    results = Outbox(c, total, consumer) if by_tma else Scatter(c)
+    is_leader = ox.warpgroup.rank == 0
     for row, col in tiles_of_block(*c.shape):
-        multiply(total, ring, consumer, depth)
-        if by_tma:
-            store_by_tma(total, c, row + consumer * total.rows, col, staging)
-        else:
-            store_by_element(total, c, row + consumer * total.rows, col)
-    ox.tma.wait(only_reads=True)
+        previous = 0
+        for step in range(divide_up(depth, TILE_DEPTH)):
+            stage = ring.pipeline.wait()
+            rows_of_a = ring.a[stage].band(consumer, total.rows)
+            total.multiply(rows_of_a, ring.b[stage], accumulate=step > 0)
+            # This step keeps the tensor cores busy while the one before is handed back.
+            total.wait(pending=1)
+            if is_leader & (step > 0):
+                ring.pipeline.release(previous)
+            previous = stage
+            results.send_piece()
+        total.wait()
+        if is_leader:
+            ring.pipeline.release(previous)
+        results.put(total, row + consumer * total.rows, col)
+    results.close()
 
 
 def hopper_matmul(
@@ -134,7 +171,9 @@ def hopper_matmul(
             produce(a, b, ring)
     else:
         ox.warpgroup.set_registers(CONSUMER_REGISTERS)
-        consume(c, a.shape[1], ring, ox.warpgroup.index_in_block() - 1, by_tma)
+        # The broadcast shows the assembler that a warp agrees, so it uses uniform registers.
+        consumer = ox.warp.broadcast(ox.u32(ox.warpgroup.index_in_block() - 1), 0) % CONSUMERS
+        consume(c, a.shape[1], ring, int(consumer), by_tma)
     if ox.cluster.blocks > 1:
         ox.cluster.sync()
 
@@ -148,13 +187,7 @@ KERNELS = {
 """By the number of blocks in a cluster."""
 
 
-def launch_for(rows: int, cols: int, multiprocessors: int) -> rt.Launch:
-    down, across = divide_up(rows, TILE_ROWS), divide_up(cols, TILE_COLS)
-
-    def waves(stacked: int) -> int:
-        return divide_up(divide_up(down, stacked) * across, multiprocessors // stacked)
-
-    # An odd row of tiles leaves half a cluster idle, which must not cost another wave.
-    stacked = 2 if down > 1 and waves(2) == waves(1) else 1
-    clusters = min(divide_up(down, stacked) * across, multiprocessors // stacked)
-    return KERNELS[stacked].configure(clusters * stacked)
+def launch_for(rows: int, cols: int, multiprocessors: int, stacked: int = 1) -> rt.Launch:
+    """By default blocks work alone: pairs start more slowly, and gain nothing on large squares."""
+    stacks = divide_up(rows, TILE_ROWS * stacked) * divide_up(cols, TILE_COLS)
+    return KERNELS[stacked].configure(min(stacks, multiprocessors // stacked) * stacked)
