@@ -109,11 +109,14 @@ class CpuLowering(Lowering):
     def end_thread(self) -> None:
         self.out.jump(self._finished)
 
+    def claim(self) -> Operand:
+        slot = next(slot for slot in self.plan.slots if slot.kind == "fault")
+        place = self.out.offset(_PARAMETERS, slot.offset)
+        return self.out.value("ptr", f"load ptr, {place}, align 1")
+
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
         """The first fault ends the whole launch, so no thread has to go on."""
-        out = self.out
-        slot = next(slot for slot in self.plan.slots if slot.kind == "fault")
-        claim = out.value("ptr", f"load ptr, {out.offset(_PARAMETERS, slot.offset)}, align 1")
+        out, claim = self.out, self.claim()
         site, key = Operand("i32", str(self.plan.sites[op])), Operand("i64", str(self.plan.key))
         record = self.scheduler("ptr", "fault", claim, site, key)
         for position, value in enumerate(values):

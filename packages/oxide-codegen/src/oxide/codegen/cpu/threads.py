@@ -2,6 +2,7 @@
 
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
+from oxide.codegen.llvm.checks import field_offset
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
 
@@ -60,6 +61,11 @@ def _barrier(lowering: CpuLowering, op: ir.Op) -> Operand | None:
     lowering.scheduler("void", "barrier", *(lowering.operands(op) or [Operand("i1", "false")]))
     lowering.suspend(op)
     return lowering.scheduler("i64", "barrier_count") if op.results else None
+
+
+@rules("gpu.grid_barrier")
+def _grid_barrier(lowering: CpuLowering, op: ir.Op) -> Operand:
+    return lowering.out.offset(lowering.claim(), field_offset("grid_barrier"))
 
 
 @rules("target.wait")

@@ -51,6 +51,7 @@ class Specialization:
                 shared_bytes=plan.shared.size,
                 cooperative=plan.requirements.cooperative,
                 early_start=plan.requirements.early_start,
+                grid_barrier=plan.requirements.grid_barrier,
             ),
             sites=tuple(_site(translation, op) for op in plan.sites),
             key=plan.key,

@@ -1,7 +1,6 @@
 """Lowers the operations that can raise."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from oxide import ir
 from oxide.codegen.llvm.lowering import Lowering, Rules
@@ -18,8 +17,7 @@ def reported(op: ir.Op) -> list[ir.Value]:
 
 def field_offset(name: str) -> int:
     """Where a field lies in the fault record, or else in the claim."""
-    layout: Any = fault_record.CLAIM if name == "record" else fault_record.RECORD
-    return int(layout.fields[name][1])
+    return fault_record.offset_of(name)
 
 
 def _fault(lowering: Lowering, op: ir.Op) -> None:

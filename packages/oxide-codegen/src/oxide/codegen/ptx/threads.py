@@ -1,9 +1,11 @@
 """Lowers positions, shared memory and block barriers for the GPU."""
 
 from oxide import ir
+from oxide.codegen.llvm.checks import field_offset
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import tensor_map_identity
 from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx.faults import CLAIM
 from oxide.codegen.ptx.lowering import PtxLowering
 
 rules = Rules()
@@ -52,6 +54,11 @@ def _barrier(lowering: PtxLowering, op: ir.Op) -> Operand | None:
         return None
     count = out.call("i32", "llvm.nvvm.barrier.cta.red.popc.all", number, *lowering.operands(op))
     return out.convert("zext", count, "i64")
+
+
+@rules("gpu.grid_barrier")
+def _grid_barrier(lowering: PtxLowering, op: ir.Op) -> Operand:
+    return lowering.out.offset(CLAIM, field_offset("grid_barrier"))
 
 
 @rules("gpu.tensor_map")

@@ -2,9 +2,39 @@
 
 from collections.abc import Iterator
 
-from oxide.codegen.frontend.primitives import asm, own, require
+from oxide.codegen.frontend.primitives import asm, barrier, grid_barrier, own, require
+from oxide.lang import atomic
+from oxide.lang.dtypes import i32
 from oxide.lang.groups import ranks
 from oxide.lang.hardware import target
+from oxide.lang.memory import shared
+
+# One word counts the blocks that have arrived, and above them the rounds that are over. The other
+# is a copy of the rounds, so that those who poll it are not in the way of those who arrive.
+_ARRIVALS, _ROUNDS = 0, 1
+_ROUND = 1 << 32
+
+
+def _gather_block() -> bool:
+    """Wait for the block's running threads, and give `True` in one of them."""
+    rank = ranks.thread_rank()
+    if barrier(rank == 0):
+        return rank == 0
+    chosen = shared(1, i32)
+    atomic.store(chosen, 0, rank, scope="block")
+    barrier()
+    return bool(atomic.load(chosen, 0, scope="block") == rank)
+
+
+def _meet_other_blocks() -> None:
+    words, blocks = grid_barrier(), ranks.block_count()
+    rounds, earlier = divmod(atomic.add(words, _ARRIVALS, 1, "acq_rel"), _ROUND)
+    if earlier == blocks - 1:
+        atomic.add(words, _ARRIVALS, _ROUND - blocks)
+        atomic.store(words, _ROUNDS, rounds + 1, "release")
+    else:
+        while atomic.load(words, _ROUNDS, "acquire") == rounds:
+            pass
 
 
 class Grid:
@@ -28,6 +58,17 @@ class Grid:
         """This thread's share of `range(n)`. Each opens a `Disjoint`."""
         for i in range(self.rank, n, self.size):
             yield own(i, "grid", 0, 1, 3)
+
+    def sync(self) -> None:
+        """Wait for every block, and see all their threads' writes to memory.
+
+        A thread that has returned counts as arrived, but each block must have one that has not.
+        The launch is cooperative, and raises `LaunchError` if the blocks do not all fit.
+        """
+        self.require_resident()
+        if _gather_block():
+            _meet_other_blocks()
+        barrier()
 
     def require_resident(self) -> None:
         """Have all blocks run at once, so that any of them may wait for any other.

@@ -17,6 +17,8 @@ class Requirements:
     """All blocks must be resident at once."""
     early_start: bool = False
     """The kernel itself waits for the stream's previous one, so it may start before that ends."""
+    grid_barrier: bool = False
+    """The launch must provide the words of `gpu.grid_barrier`."""
 
 
 def requirements(kernel: Kernel) -> Requirements:
@@ -31,4 +33,5 @@ def requirements(kernel: Kernel) -> Requirements:
         every_thread=any(values("every_thread")),
         cooperative=any(values("cooperative")),
         early_start=any(values("early_start")),
+        grid_barrier=any(values("grid_barrier")),
     )

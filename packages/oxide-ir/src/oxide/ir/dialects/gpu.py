@@ -14,7 +14,7 @@ from oxide.ir.types import BOOL, F32, F64, GENERIC, GLOBAL, I32, I64, SHARED, U3
 POSITIONS = ("thread_idx", "block_idx", "block_dim", "grid_dim")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
 SCOPES = ("block", "cluster", "device", "system")
-REQUIREMENTS = ("index_dims", "every_thread", "cooperative", "early_start")
+REQUIREMENTS = ("index_dims", "every_thread", "cooperative", "early_start", "grid_barrier")
 
 ATOMIC_INPUTS = {
     "load": 0,
@@ -50,6 +50,12 @@ def _barrier(op: Op) -> None:
     """Waits for every thread of the block that has not ended. Given a bool, it counts the
     threads for which that is true."""
     signature(op, *(([BOOL], [I64]) if op.operands else ([], [])))
+
+
+@define("gpu.grid_barrier", removable=True)
+def _grid_barrier(op: Op) -> None:
+    """Two 64-bit words that the whole launch shares, zero at its start."""
+    signature(op, [], [GLOBAL])
 
 
 def _ordering(op: Op) -> None:

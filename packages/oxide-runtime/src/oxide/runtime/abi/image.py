@@ -27,6 +27,8 @@ class LaunchContract:
     """Blocks wait for one another, so all of them must be resident at once."""
     early_start: bool = False
     """The code waits for the stream's previous kernel itself, so it may start before that ends."""
+    grid_barrier: bool = False
+    """The code uses the claim's `grid_barrier`, which must be zero and this launch's alone."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class CpuProgram(Program):
     def launch(self, config: tuple[Geometry, int], queue: Queue, buffer: ParameterBuffer) -> None:
         geometry, shared_bytes = config
         record: Any = np.zeros((), fault_record.RECORD)
-        claim = np.array((0, address_of(record)), fault_record.CLAIM)
+        claim = np.array((0, address_of(record), 0), fault_record.CLAIM)
         waiting = np.zeros(len(self._sites) + 1, np.uint32)
         parameters = aligned_bytes(len(buffer.data))
         parameters[:] = buffer.data

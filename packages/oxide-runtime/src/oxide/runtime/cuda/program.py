@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import struct
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -41,6 +42,7 @@ class CudaProgram(Program):
         self._device = device
         self._name = image.name
         self._contract = image.contract
+        self._claim_offset = len(image.tensor_maps) * TENSOR_MAP_BYTES
 
     def configure(self, geometry: Geometry, shared_bytes: int) -> _Start:
         function, threads = self._function, math.prod(geometry.block)
@@ -85,6 +87,9 @@ class CudaProgram(Program):
         return queue.claims.get(self._edition) or queue.add_claim(self._edition)
 
     def launch(self, config: _Start, queue: CudaQueue, buffer: ParameterBuffer) -> None:
+        if self._contract.grid_barrier:
+            claim = queue.prepare_grid_barrier(self._edition)
+            struct.pack_into("Q", buffer.data, self._claim_offset, claim)
         if self._context.may_skip_push and not config(queue.stream, buffer.pointers, 0)[0]:
             return
 

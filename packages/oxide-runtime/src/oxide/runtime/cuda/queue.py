@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from typing import Any
 
+from oxide.runtime.abi.fault_record import CLAIM, offset_of
 from oxide.runtime.backend import Marker, Queue
 from oxide.runtime.cuda.driver import Context, DriverError, cu
 from oxide.runtime.cuda.fault_table import FaultSlot, FaultTable
@@ -63,7 +64,7 @@ class CudaQueue(Queue):
         self._is_legacy = handle == 0
         self._context = context
         self._faults = faults
-        self._slots: dict[int, FaultSlot] = {}
+        self._slots: list[tuple[int, FaultSlot]] = []
         self._held: deque[tuple[Marker, object]] = deque()
         self._held_by_graphs: list[object] = []
         self._lock = threading.RLock()
@@ -71,10 +72,21 @@ class CudaQueue(Queue):
     def add_claim(self, edition: int) -> int:
         """Give the queue a slot for an edition, and return its claim's address."""
         with self._lock:
-            if edition not in self._slots:
-                self._slots[edition] = self._faults.new_slot()
-                self.claims[edition] = self._slots[edition].claim_address
+            if edition not in self.claims:
+                self.claims[edition] = self._new_claim(edition)
             return self.claims[edition]
+
+    def prepare_grid_barrier(self, edition: int) -> int:
+        """Return a claim whose grid barrier the next launch finds clear, even behind a fault."""
+        # A graph may be replayed on any stream, at the same time as this one's own launches.
+        claim = self._new_claim(edition) if self.is_capturing() else self.add_claim(edition)
+        self.fill(claim + offset_of("grid_barrier"), bytes(CLAIM["grid_barrier"].itemsize), 1)
+        return claim
+
+    def _new_claim(self, edition: int) -> int:
+        slot = self._faults.new_slot()
+        self._slots.append((edition, slot))
+        return slot.claim_address
 
     def is_capturing(self) -> bool:
         """Say whether work is being recorded into a graph instead of run."""
@@ -85,7 +97,7 @@ class CudaQueue(Queue):
         return (
             not self.is_capturing()
             and _is_finished(self._context, cu.cuStreamQuery, self.stream)
-            and not any(slot.record["ready"] for slot in list(self._slots.values()))
+            and not any(slot.record["ready"] for _, slot in self._slots)
         )
 
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
@@ -146,7 +158,7 @@ class CudaQueue(Queue):
 
     def take_fault(self, *, device_is_idle: bool) -> BaseException | None:
         """Collect one fault. On an idle device this works even if the stream is gone."""
-        for edition, slot in list(self._slots.items()):
+        for edition, slot in self._slots:
             fault = self._faults.collect(slot, edition, None if device_is_idle else self.stream)
             if fault is not None:
                 return fault

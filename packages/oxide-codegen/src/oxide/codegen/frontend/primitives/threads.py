@@ -11,8 +11,9 @@ from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import BOOL, INT
-from oxide.codegen.frontend.values import Ownership, Scalar, is_constant
+from oxide.codegen.frontend.values import Array, Ownership, Provenance, Scalar, is_constant
 from oxide.ir.dialects import gpu
+from oxide.runtime.abi.fault_record import CLAIM
 
 
 def _one_of(cx: Context, what: str, value: Any, choices: tuple[str, ...]) -> str:
@@ -63,6 +64,15 @@ def barrier(cx: Context, vote: Any = None) -> Any:
         cx.emit("gpu.barrier")
         return None
     return Scalar(cx.value("gpu.barrier", [to_ir(cx, cx.truth(vote), BOOL)], ir.I64), weak=True)
+
+
+@primitive
+def grid_barrier(cx: Context) -> Any:
+    """The words that the launch provides for the grid's barrier, as an array."""
+    cx.emit("gpu.require", what="grid_barrier", value=True)
+    pointer, words = Scalar(cx.value("gpu.grid_barrier", [], ir.GLOBAL)), CLAIM["grid_barrier"]
+    provenance, size = Provenance("the grid's barrier", "mut", -1), words.base.itemsize
+    return Array(pointer, words.base, words.shape, (size,), provenance, size)
 
 
 @primitive
