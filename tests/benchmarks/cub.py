@@ -2,13 +2,12 @@
 
 import ctypes
 import functools
-import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import torch
 
+import nvcc
 from timing import Call
 
 SOURCE = Path(__file__).with_name("cub_baselines.cu")
@@ -39,24 +38,18 @@ def bind(function_name: str, x: torch.Tensor, out: torch.Tensor) -> Call:
 
 
 def versions() -> dict[str, str]:
-    """The versions of nvcc and CUB, if this run has built the baselines."""
+    """The version of CUB, if this run has built the baselines."""
     if not _library.cache_info().currsize:
         return {}
-    library = _library()
-    major, rest = divmod(library.cub_version(), 100_000)
-    return {"nvcc": library.nvcc_version().decode(), "CUB": f"{major}.{rest // 100}.{rest % 100}"}
+    major, rest = divmod(_library().cub_version(), 100_000)
+    return {"CUB": f"{major}.{rest // 100}.{rest % 100}"}
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    nvcc = shutil.which("nvcc")
-    if nvcc is None:
-        raise FileNotFoundError("the CUB baselines need the CUDA toolkit's nvcc on PATH")
-    major, minor = torch.cuda.get_device_capability()
-    options = ["-O3", "-std=c++17", f"-arch=sm_{major}{minor}", "-shared", "-Xcompiler=-fPIC"]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "cub_baselines.so")
-        subprocess.run([nvcc, *options, "-o", path, SOURCE], check=True)
+        nvcc.build(SOURCE, path, "-shared", "-Xcompiler=-fPIC")
         library = ctypes.CDLL(str(path))
-    library.error_text.restype = library.nvcc_version.restype = ctypes.c_char_p
+    library.error_text.restype = ctypes.c_char_p
     return library

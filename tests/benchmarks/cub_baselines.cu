@@ -21,13 +21,6 @@ int inclusive_sum_f32(void* storage, size_t* bytes, const float* x, float* out, 
 
 const char* error_text(int status) { return cudaGetErrorString(static_cast<cudaError_t>(status)); }
 
-#define TEXT(x) #x
-#define VERSION(major, minor, patch) TEXT(major) "." TEXT(minor) "." TEXT(patch)
-
-const char* nvcc_version() {
-  return VERSION(__CUDACC_VER_MAJOR__, __CUDACC_VER_MINOR__, __CUDACC_VER_BUILD__);
-}
-
 int cub_version() { return CUB_VERSION; }
 
 }

@@ -10,9 +10,17 @@ from collections.abc import Sequence
 import torch
 
 import cub
-from harness import Comparison, Measurement
+import nvcc
+from harness import Comparison, Mean, Measurement
 
-LIBRARIES = ("nvidia-cublas", "nvidia-cublas-cu12", "llvmlite", "cuda-bindings", "cuda-core")
+LIBRARIES = (
+    "nvidia-cublas",
+    "nvidia-cublas-cu12",
+    "llvmlite",
+    "cuda-bindings",
+    "cuda-core",
+    "numba-cuda",
+)
 COLUMNS = (
     "Work",
     "Baseline",
@@ -37,6 +45,7 @@ def environment() -> dict[str, str]:
         "driver": _driver_version(),
         "Python": platform.python_version(),
         "PyTorch": str(torch.__version__),
+        **nvcc.versions(),
         **cub.versions(),
     }
     for library in LIBRARIES:
@@ -45,18 +54,68 @@ def environment() -> dict[str, str]:
     return found
 
 
-def to_markdown(comparisons: Sequence[Comparison], setup: dict[str, str]) -> str:
-    """A table with a row for each comparison, then the setup."""
-    rows = [COLUMNS, ["---"] * len(COLUMNS), *map(_row, comparisons)]
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def to_markdown(
+    comparisons: Sequence[Comparison], means: dict[str, list[Mean]], setup: dict[str, str]
+) -> str:
+    """A table of the comparisons, one for each benchmark that has means, then the setup."""
+    summaries = [_summary(name, group) for name, group in means.items() if group]
     versions = ", ".join(f"{name} {value}" for name, value in setup.items())
-    return f"{table}\n\n{LEGEND}\n\n{versions}."
+    return "\n\n".join(
+        [_table(COLUMNS, *map(_row, comparisons)), LEGEND, *summaries, f"{versions}."]
+    )
 
 
-def to_json(comparisons: Sequence[Comparison], setup: dict[str, str]) -> str:
+def to_json(
+    comparisons: Sequence[Comparison], means: dict[str, list[Mean]], setup: dict[str, str]
+) -> str:
     """The same results, with every sample."""
     results = [{**dataclasses.asdict(c), "ratio": c.ratio, "met": c.met} for c in comparisons]
-    return json.dumps({"environment": setup, "results": results}, indent=2) + "\n"
+    averages = [
+        {
+            "benchmark": name,
+            "baseline": mean.baseline,
+            "cases": mean.cases,
+            "measured": len(mean.comparisons),
+            "ratio": mean.ratio,
+            "target": mean.target,
+            "met": mean.met,
+        }
+        for name, group in means.items()
+        for mean in group
+    ]
+    document = {"environment": setup, "results": results, "geometric_means": averages}
+    return json.dumps(document, indent=2) + "\n"
+
+
+def _table(header: Sequence[str], *rows: Sequence[str]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _summary(name: str, means: Sequence[Mean]) -> str:
+    """A row for each case, and a column for each baseline."""
+
+    def ratio(result: Comparison | Mean) -> str:
+        verdict = "" if result.target is None else f" ({result.target:.2f}x {_verdict(result)})"
+        return f"{result.ratio:.3f}x{verdict}"
+
+    def coverage(mean: Mean) -> str:
+        measured = len(mean.comparisons)
+        return "" if measured == mean.cases else f", over {measured} of {mean.cases} cases"
+
+    seconds = {c.case: c.oxide.timing.seconds for mean in means for c in mean.comparisons}
+    columns = [{c.case: ratio(c) for c in mean.comparisons} for mean in means]
+    return _table(
+        [name.capitalize(), "Oxide's time", *(f"Against {mean.baseline}" for mean in means)],
+        *(
+            [case, f"{time * 1e3:.3f} ms", *(column.get(case, "failed") for column in columns)]
+            for case, time in seconds.items()
+        ),
+        ["Geometric mean", "", *(ratio(mean) + coverage(mean) for mean in means)],
+    )
+
+
+def _verdict(result: Comparison | Mean) -> str:
+    return {True: "met", False: "**missed**", None: ""}[result.met]
 
 
 def _row(c: Comparison) -> list[str]:
@@ -70,8 +129,8 @@ def _row(c: Comparison) -> list[str]:
         rate(c.oxide),
         rate(c.baseline),
         f"{c.ratio:.3f}x",
-        f"{c.target:.2f}x",
-        "met" if c.met else "**missed**",
+        "" if c.target is None else f"{c.target:.2f}x",
+        _verdict(c),
         f"{ours.spread:.1%} / {theirs.spread:.1%}",
         f"{ours.host_seconds * 1e6:.1f} / {theirs.host_seconds * 1e6:.1f}",
     ]

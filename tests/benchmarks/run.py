@@ -1,13 +1,15 @@
-"""Time Oxide's kernel library against the vendor's libraries, and print a Markdown table.
+"""Time Oxide against the vendor's libraries and compiler, and print a Markdown table.
 
-Needs an NVIDIA GPU, PyTorch built for CUDA, and nvcc for the CUB baselines. The exit status is 1 if
+Needs an NVIDIA GPU, PyTorch built for CUDA, and nvcc for the C++ baselines. The exit status is 1 if
 a case fails or gives a wrong result. A missed target only shows in the table.
 """
 
 import argparse
 import importlib
 import importlib.util
+import os
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
@@ -21,24 +23,34 @@ def main() -> int:
     import harness
     import report
 
-    comparisons = []
-    failures = 0
-    for name in arguments.benchmarks or BENCHMARKS:
-        for make_case in importlib.import_module(f"bench_{name}").CASES:
+    comparisons, means, failures = [], {}, []
+
+    def fail(error: Exception) -> None:
+        traceback.print_exception(error)
+        failures.append(f"{type(error).__name__}: {error}".partition("\n")[0])
+
+    for name in dict.fromkeys(arguments.benchmarks or BENCHMARKS):
+        benchmark = importlib.import_module(f"bench_{name}")
+        measured = []
+        for make_case in benchmark.CASES:
             try:
-                case = make_case()
-                print(f"Measuring {case.name}", file=sys.stderr, flush=True)
-                comparisons += harness.measure(case)
-            except Exception:  # The other cases' figures are still worth having.
-                traceback.print_exc()
-                failures += 1
+                results = harness.measure(make_case(), fail)
+            except Exception as error:  # The other cases' figures are still worth having.
+                fail(error)
+                continue
+            measured += results
+            for c in results:
+                print(f"{c.case}: {c.ratio:.3f}x {c.baseline.name}", file=sys.stderr, flush=True)
+        comparisons += measured
+        if hasattr(benchmark, "MEAN_TARGETS"):
+            means[name] = harness.means(measured, len(benchmark.CASES), benchmark.MEAN_TARGETS)
 
     setup = report.environment()
-    print(report.to_markdown(comparisons, setup), flush=True)
+    print(report.to_markdown(comparisons, means, setup), flush=True)
     if arguments.json:
-        arguments.json.write_text(report.to_json(comparisons, setup), encoding="utf-8")
+        arguments.json.write_text(report.to_json(comparisons, means, setup), encoding="utf-8")
     if failures:
-        print(f"\nCases that failed, and are not in the table: {failures}", file=sys.stderr)
+        print("\nFailed, and not in the table:", *failures, sep="\n  ", file=sys.stderr)
     return 1 if failures else 0
 
 
@@ -66,4 +78,6 @@ def _require_gpu() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as cache:  # As in the tests, a run compiles afresh.
+        os.environ.setdefault("OXIDE_CACHE_DIR", cache)
+        sys.exit(main())

@@ -46,7 +46,7 @@ class Timing:
         return (high - low) / self.seconds
 
 
-def interleave(calls: Sequence[Call]) -> list[Timing]:
+def interleave(calls: Sequence[Call], rounds: int = ROUNDS) -> list[Timing]:
     """Time each call, all of which queue their work on PyTorch's current stream."""
     batches = [_batch_size(call) for call in calls]
     warm_at = time.perf_counter() + WARM_UP_SECONDS
@@ -58,7 +58,7 @@ def interleave(calls: Sequence[Call]) -> list[Timing]:
     deadline = time.perf_counter() + BUDGET_SECONDS
     gc.disable()
     try:
-        for round_ in range(ROUNDS):
+        for round_ in range(rounds):
             first = round_ % len(calls)
             if first == 0 and round_ > 1 and time.perf_counter() > deadline:
                 break
