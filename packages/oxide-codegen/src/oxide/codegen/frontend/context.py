@@ -103,6 +103,8 @@ class Context(ABC):
         self.arrays: dict[ir.Value, Array] = {}
         """The array that each pointer parameter was passed as."""
         self.print_formats: dict[PrintFormat, int] = {}
+        self.promoted_to_f64: dict[ir.Location, str] = {}
+        """The expressions that made an f64 of other numbers, and the kinds of those."""
         self.cluster = options.cluster
         """The cluster shape that the code relies on."""
         self.clock = 0

@@ -30,6 +30,9 @@ _WARN_AT_RECOMPILES = 16
 # LLVM and the evaluator's recursion limit are shared by the process.
 _compiling = threading.RLock()
 
+observers: list[Callable[["Kernel", Any, Specialization], None]] = []
+"""Each is called with the kernel, the signature and the result of every compilation."""
+
 
 class Kernel(Launchable):
     """A Python function that runs on a device, compiled once for each signature it is called with.
@@ -98,6 +101,8 @@ class Kernel(Launchable):
             variant = self._compile(signature, Target.named(target))
             self._variants[signature, target] = [variant, *known[: _KEPT_PER_SIGNATURE - 1]]
             self._recompiles += bool(known)
+            for observe in observers:
+                observe(self, signature, variant)
         if known and self._recompiles == _WARN_AT_RECOMPILES:
             warnings.warn(
                 f"kernel {self.name} keeps recompiling, because a name that it reads keeps"
