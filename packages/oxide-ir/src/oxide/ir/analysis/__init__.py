@@ -1,6 +1,7 @@
 """Questions about a kernel. An analysis reads valid IR and changes nothing."""
 
 from oxide.ir.analysis.polling import polling_loops
+from oxide.ir.analysis.remaining_checks import Placement, remaining_checks
 from oxide.ir.analysis.requirements import Requirements, requirements
 from oxide.ir.analysis.shared_layout import SharedLayout, shared_layout
 from oxide.ir.analysis.stack_frame import StackFrame, stack_frame
@@ -8,12 +9,14 @@ from oxide.ir.analysis.uniformity import Uniformity, grid_uniformity
 from oxide.ir.analysis.writes import written_parameters
 
 __all__ = [
+    "Placement",
     "Requirements",
     "SharedLayout",
     "StackFrame",
     "Uniformity",
     "grid_uniformity",
     "polling_loops",
+    "remaining_checks",
     "requirements",
     "shared_layout",
     "stack_frame",
