@@ -16,6 +16,7 @@ from oxide.codegen.frontend.flow.unions import each, each_of
 from oxide.codegen.frontend.natives import handles, primitive, substitute
 from oxide.codegen.frontend.numbers import algorithms
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
+from oxide.codegen.frontend.numbers.implicit_f64 import mark, note_promotion
 from oxide.codegen.frontend.numbers.kinds import FLOAT, Kind, kind_of, number_kind
 from oxide.codegen.frontend.numbers.promotion import promote
 from oxide.codegen.frontend.structure import describe
@@ -58,6 +59,7 @@ def library_function(cx: Context, function: str, /, *numbers: Any) -> Any:
 def _apply(cx: Context, function: str, *numbers: Any) -> Any:
     kind = common_kind(cx, function, numbers)
     kind = kind if kind.type.is_float else FLOAT
+    note_promotion(cx, kind, numbers)
     if function == "nextafter" and kind.type.is_narrow_float:
         raise cx.error(f"`nextafter` needs f32 or f64, not {kind}")
     working = Kind(ir.F32) if kind.type.is_narrow_float else kind
@@ -68,8 +70,8 @@ def _apply(cx: Context, function: str, *numbers: Any) -> Any:
         except (ArithmeticError, ValueError):
             pass  # Where Python raises, a kernel gives IEEE's answer, as the device will.
     operands = [to_ir(cx, number, working) for number in numbers]
-    result = Scalar(cx.value("math", operands, working.type, function=function), working.weak)
-    return convert(cx, result, kind)
+    result = cx.value("math", operands, working.type, function=function, **mark(cx, working))
+    return convert(cx, Scalar(result, working.weak), kind)
 
 
 def to_int(function: str, special: str, cx: Context, value: Any, /) -> Any:

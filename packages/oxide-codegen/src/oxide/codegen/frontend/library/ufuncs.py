@@ -15,6 +15,7 @@ from oxide.codegen.frontend.library import complex_maths, maths
 from oxide.codegen.frontend.natives import primitive, substitute
 from oxide.codegen.frontend.numbers import algorithms, complexes
 from oxide.codegen.frontend.numbers.conversion import convert
+from oxide.codegen.frontend.numbers.implicit_f64 import note_promotion
 from oxide.codegen.frontend.numbers.kinds import Kind, kind_of
 from oxide.codegen.frontend.numbers.promotion import float_for
 from oxide.codegen.frontend.structure import is_complex
@@ -37,9 +38,9 @@ def _promoted(cx: Context, floats: bool, *numbers: Any) -> Any:
         kind = Kind(complexes.part_kind(*(part for pair in pairs for part in pair)).type)
         return tuple(complexes.assemble(cx, *pair, kind) for pair in pairs)
     type = maths.common_kind(cx, "a ufunc", numbers).type
-    return tuple(
-        convert(cx, number, Kind(float_for(type) if floats else type)) for number in numbers
-    )
+    kind = Kind(float_for(type) if floats else type)
+    note_promotion(cx, kind, numbers)
+    return tuple(convert(cx, number, kind) for number in numbers)
 
 
 def _is_integer(x: Any) -> bool:

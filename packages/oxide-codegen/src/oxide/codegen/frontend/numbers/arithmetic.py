@@ -11,6 +11,7 @@ from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.numbers import algorithms
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
+from oxide.codegen.frontend.numbers.implicit_f64 import mark, note_promotion
 from oxide.codegen.frontend.numbers.kinds import BOOL, FLOAT, INT, Kind, number_kind
 from oxide.codegen.frontend.numbers.promotion import promote
 from oxide.codegen.frontend.values import Scalar
@@ -41,6 +42,7 @@ def binary(cx: Context, name: str, a: Any, b: Any) -> Any:
     kind = _result_kind(cx, name, a, b)
     if not kind.type.is_float:
         return _integer(cx, name, convert(cx, a, kind), convert(cx, b, kind), kind)
+    note_promotion(cx, kind, (a, b))
     if name in ("truediv", "pow") and kind.weak and FLOAT not in (number_kind(a), number_kind(b)):
         divisor = b if name == "truediv" else a
         check(cx, compare(cx, "ne", divisor, 0), ZeroDivisionError, "division by zero")
@@ -78,7 +80,8 @@ def _result_kind(cx: Context, name: str, a: Any, b: Any) -> Kind:
 
 def _emit(cx: Context, name: str, a: Any, b: Any, kind: Kind) -> Scalar:
     operands = [to_ir(cx, a, kind), to_ir(cx, b, kind)]
-    return Scalar(cx.value(_OPCODES.get(name, name), operands, kind.type), kind.weak)
+    result = cx.value(_OPCODES.get(name, name), operands, kind.type, **mark(cx, kind))
+    return Scalar(result, kind.weak)
 
 
 def _fold(name: str, a: Any, b: Any) -> Any:
@@ -126,7 +129,8 @@ def _float(cx: Context, name: str, a: Any, b: Any, kind: Kind) -> Any:
     if not isinstance(b, Scalar) and b == 2:
         return _emit(cx, "mul", a, a, kind)
     operands = [to_ir(cx, a, kind), to_ir(cx, b, kind)]
-    return Scalar(cx.value("math", operands, kind.type, function="pow"), kind.weak)
+    result = cx.value("math", operands, kind.type, function="pow", **mark(cx, kind))
+    return Scalar(result, kind.weak)
 
 
 def unary(cx: Context, name: str, number: Any) -> Any:
@@ -150,9 +154,9 @@ def unary(cx: Context, name: str, number: Any) -> Any:
     working = Kind(ir.F32) if kind.type.is_narrow_float else kind
     operands = [to_ir(cx, number, working)]
     if name == "neg":
-        result = cx.value("neg", operands, working.type)
+        result = cx.value("neg", operands, working.type, **mark(cx, working))
     else:
-        result = cx.value("math", operands, working.type, function="abs")
+        result = cx.value("math", operands, working.type, function="abs", **mark(cx, working))
     return convert(cx, Scalar(result, kind.weak), kind)
 
 

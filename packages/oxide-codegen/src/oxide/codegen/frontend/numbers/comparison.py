@@ -8,6 +8,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
+from oxide.codegen.frontend.numbers.implicit_f64 import mark, note_promotion
 from oxide.codegen.frontend.numbers.kinds import (
     BOOL,
     FLOAT,
@@ -37,7 +38,7 @@ def compare(cx: Context, predicate: str, a: Any, b: Any) -> Any:
 
 def _emit(cx: Context, predicate: str, a: Any, b: Any, kind: Kind) -> ir.Value:
     operands = [to_ir(cx, number, kind, "wrap") for number in (a, b)]
-    return cx.value("compare", operands, ir.BOOL, predicate=predicate)
+    return cx.value("compare", operands, ir.BOOL, predicate=predicate, **mark(cx, kind))
 
 
 def _compare_integers(cx: Context, predicate: str, a: Any, b: Any) -> Any:
@@ -70,6 +71,7 @@ def _compare_floats(cx: Context, predicate: str, a: Any, b: Any, weak: bool) -> 
         return _compare_int_with_float(cx, predicate, a, b)
     kind = promote(number_kind(a), number_kind(b))
     assert kind is not None
+    note_promotion(cx, kind, (a, b))
     a, b = convert(cx, a, kind), convert(cx, b, kind)
     if not isinstance(a, Scalar) and not isinstance(b, Scalar):
         return holds(float(a), float(b))

@@ -9,6 +9,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
 from oxide.codegen.frontend.numbers.conversion import convert
+from oxide.codegen.frontend.numbers.implicit_f64 import note_promotion
 from oxide.codegen.frontend.numbers.kinds import FLOAT, Kind, kind_of, number_kind
 from oxide.codegen.frontend.numbers.promotion import promote
 from oxide.codegen.frontend.structure import as_record
@@ -47,6 +48,7 @@ def binary(cx: Context, name: str, a: Any, b: Any) -> Any:
     if name not in _BINARY:
         raise cx.python_error(TypeError, f"`{SYMBOLS[name]}` is not defined for complex numbers")
     kind = part_kind(*parts(a), *parts(b))
+    note_promotion(cx, kind, [part for z in (a, b) for part in parts(z) if part is not False])
     return cx.call(_BINARY[name], assemble(cx, *parts(a), kind), assemble(cx, *parts(b), kind))
 
 
