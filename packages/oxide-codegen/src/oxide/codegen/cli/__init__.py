@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from oxide.codegen.cli import inspect
 from oxide.runtime import OxideError
 
 
@@ -13,11 +14,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser("demo", help="run four kernels, and check each against NumPy")
     demo.add_argument("--device", help="such as cuda:0 or cpu; by default the first GPU, else cpu")
+    inspect.add_command(commands)
     options = parser.parse_args(arguments)
 
-    from oxide.codegen.cli.demo import run
-
     try:
+        if options.command == "inspect":
+            return inspect.run(options)
+        from oxide.codegen.cli.demo import run
+
         return run(options.device)
     except OxideError as error:
         print(f"oxide: {error}", file=sys.stderr)
