@@ -38,6 +38,7 @@ def fallback(body):
         (f"recursion ^0 [depth=2] {{\n{CHECK}\nunwind ^0\n}}", [IN_LOOP]),
         (branch(loop(CHECK)), [IN_LOOP]),
         (fallback(loop(CHECK)), [HOISTED]),
+        (loop(CHECK).replace(" (%i0", " [fallback=True] (%i0"), [HOISTED]),
         (loop(f"{fallback(loop(CHECK, 1))}\n{CHECK}"), [HOISTED, IN_LOOP]),
     ],
 )

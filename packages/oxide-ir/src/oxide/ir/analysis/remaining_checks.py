@@ -34,7 +34,7 @@ def _placed(region: Region, placement: Placement) -> Iterator[tuple[Op, Placemen
         if DEFINITIONS[op.name].faults:
             yield op, placement
         inner = placement
-        if op.name == "if" and op.attributes.get("fallback"):
+        if op.attributes.get("fallback"):
             inner = Placement.HOISTED
         elif op.name in _REPEATING and placement is not Placement.HOISTED:
             inner = Placement.IN_LOOP
