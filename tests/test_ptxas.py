@@ -82,6 +82,26 @@ def test_the_hopper_matmul_keeps_the_tensor_cores_asynchronous(assemble, dtype, 
     assert "Potential Performance Loss" not in report
 
 
+def test_giving_up_a_wait_keeps_the_tensor_cores_asynchronous(assemble):
+    """The assembler cannot tell that a warp's threads agree on this loop's length."""
+
+    @ox.kernel(block=128)
+    def product(steps: ox.Array, out):
+        tile, barrier = ox.Tiles(1, (64, 64), ox.f16)[0], ox.MBarriers(1)[0]
+        total = ox.Accumulator(64)
+        for step in range(steps[ox.block.rank]):
+            barrier.wait(step)
+            total.multiply(tile, tile)
+            total.wait(pending=1)
+        total.wait()
+        for row, col, value in total:
+            out[row, col] = value
+
+    report = assemble(product, packed(I64), packed(F32, 2), target="sm_90a")
+    assert "injected" not in report
+    assert "Potential Performance Loss" not in report
+
+
 @every_target
 def test_the_whole_sum(assemble, target):
     report = assemble(sum_tiles, packed(F32), ox.spec(F32, 2), F32, F32, target=target)
@@ -141,6 +161,7 @@ def collectives(x, counts):
         barrier = ox.MBarriers(1, arrivals=32)[0]
         barrier.arrive()
         barrier.wait(0)
+    ox.grid.sync()
 
 
 def narrow_floats(x, counts):

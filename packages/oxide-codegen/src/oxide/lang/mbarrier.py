@@ -17,6 +17,7 @@ from oxide.lang.waiting import wait_for_phase
 # The model keeps two words. One has the phase's parity in bit 0, and above it the arrivals that
 # each phase needs. The other has the arrivals still missing, and above them the bytes.
 _ARRIVAL_BITS = 11
+_MOST_ARRIVALS = (1 << 20) - 1
 
 
 @dataclass(frozen=True)
@@ -97,10 +98,12 @@ class MBarriers:
                 f"`arrivals` must be a constant from 1 to {(1 << _ARRIVAL_BITS) - 1}"
             )
         require("every_thread")
-        self._memory = shared(count, u64)
+        self._memory, self._spare = shared(count, u64), shared(1, u64)
         if block.rank == 0:
             for number in range(count):
                 self[number]._initialize(arrivals)
+            if target.is_gpu:
+                MBarrier(self._spare)._initialize(_MOST_ARRIVALS)
             if target.has("tma"):
                 fence_async()
         self._publish()
@@ -115,4 +118,9 @@ class MBarriers:
         return len(self._memory)
 
     def __getitem__(self, number: int) -> MBarrier:
-        return MBarrier(self._memory[number, ...])
+        memory = self._memory[number, ...]
+        if target.is_gpu and not -len(self) <= int(number) < len(self):
+            # The thread goes on after that fault. One arrival too many at a barrier that is in
+            # use could end the CUDA context.
+            memory = self._spare[0, ...]
+        return MBarrier(memory)

@@ -1,15 +1,15 @@
 """What a GPU thread does when it fails, or when another has."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from oxide import ir
 from oxide.codegen.llvm.checks import field_offset, reported
 from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx import giving_up
 from oxide.ir.dialects import DEFINITIONS
-
-_POLLS_PER_FAULT_CHECK = 256
 
 CLAIM = Operand("ptr addrspace(1)", "%claim")
 
@@ -18,8 +18,14 @@ class FaultLowering(Lowering):
     """The part of the GPU's lowering that reports faults and ends threads."""
 
     def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        self._poll_counts: dict[ir.Op, Operand] = {}
+        self._patience = giving_up.watched_loops(plan)
+        super().__init__(replace(plan, polling=set(self._patience)))
+        self._since: dict[ir.Op, Operand] = {}
+        ops = plan.kernel.body.walk() if plan.requirements.every_thread else ()
+        self._assembly = "".join(op.attributes.get("template", "") for op in ops)
+        self._linger = giving_up.LINGER if "cp.async.bulk" in self._assembly else ""
+        has_wgmma = "wgmma.mma" in self._assembly
+        self._after_wgmma = giving_up.after_wgmma(plan.kernel.body) if has_wgmma else set()
         counts = [len(reported(op)) for op in plan.sites if DEFINITIONS[op.name].faults]
         self._fatal = self.out.merge("fault", ["i32", *["i64"] * max(counts, default=0)])
 
@@ -38,6 +44,12 @@ class FaultLowering(Lowering):
         """Write the block that every fatal fault jumps to."""
         self.out.begin(self._fatal)
         self._record(self._fatal.phis[0], self._fatal.phis[1:])
+        # In a kernel that has these, a fault is fatal only if every thread meets it. Until they
+        # all have, other blocks may still signal this one or copy into it.
+        if "barrier.cluster" in self._assembly:
+            self.assemble("void", "barrier.cluster.arrive; barrier.cluster.wait;", "")
+        if self._linger:
+            self.assemble("void", self._linger, "")
         self.end_thread()
 
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
@@ -52,7 +64,8 @@ class FaultLowering(Lowering):
     def _record(self, site: Operand, values: Sequence[Operand]) -> None:
         out = self.out
         end = out.merge("recorded")
-        earlier = self.assemble("i32", "atom.global.exch.b32 $0, [$1], 1;", "=r,l", CLAIM)
+        take = f"atom.global.exch.b32 $0, [$1], {giving_up.tag(self.plan)};"
+        earlier = self.assemble("i32", take, "=r,l", CLAIM)
         late = out.branch(out.binary("icmp eq", earlier, 0))
         place = out.offset(CLAIM, field_offset("record"))
         record = out.value(CLAIM.type, f"load {CLAIM.type}, {place}, align 8")
@@ -75,23 +88,28 @@ class FaultLowering(Lowering):
         out.jump(end)
         out.begin(end)
 
+    def wait_until(self, op: ir.Op, test: str, *arguments: Operand) -> None:
+        """Repeat PTX until it sets the predicate `over`. Its 32-bit `arguments` are from `$1`."""
+        look_out = giving_up.look_out(self.plan, giving_up.STALLED, "$0", "since", self._finish(op))
+        text = (
+            f"{{ .reg .pred over; .reg .b32 since; {test} @over bra OVER;"
+            f" RESTART: mov.u32 since, %clock; AGAIN: {test} @over bra OVER; {look_out} OVER: }}"
+        )
+        constraints = ",".join(["l", *"r" * len(arguments), "~{memory}"])
+        callee = f'asm sideeffect "{text}", "{constraints}"'
+        self.out.invoke("void", callee, [CLAIM, *arguments], " convergent")
+
+    def _finish(self, op: ir.Op) -> str:
+        return giving_up.FINISH_WGMMA if op in self._after_wgmma else ""
+
     def begin_polling(self, loop: ir.Op) -> None:
-        self._poll_counts[loop] = self.out.alloca(4, 4)
-        self.out.do(f"store i32 0, {self._poll_counts[loop]}")
+        self._since[loop] = self.out.alloca(4, 4)
+        self.out.do(f"store {self.special_register('clock')}, {self._since[loop]}")
 
     def poll(self, loop: ir.Op, before: Sequence[Operand], after: Sequence[Operand]) -> None:
-        """Now and then, give up if a thread has failed: it may be the one being waited for."""
-        out, counter = self.out, self._poll_counts[loop]
-        end = out.merge("polled")
-        count = out.binary("add", out.value("i32", f"load i32, {counter}"), 1)
-        out.do(f"store {count}, {counter}")
-        phase = out.binary("and", count, _POLLS_PER_FAULT_CHECK - 1)
-        due = out.branch(out.binary("icmp ne", phase, 0), likely=True)
-        out.jump(end)
-        out.begin(due)
-        claimed = out.value("i32", f"load volatile i32, {CLAIM}")
-        failed = out.branch(out.binary("icmp eq", claimed, 0), likely=True)
-        out.jump(end)
-        out.begin(failed)
-        self.end_thread()
-        out.begin(end)
+        finish = self._finish(loop) + self._linger
+        look_out = giving_up.look_out(self.plan, self._patience[loop], "$1", "$0", finish)
+        text = f"{{ {look_out} RESTART: mov.u32 $0, %clock; AGAIN: }}"
+        since = self.out.value("i32", f"load i32, {self._since[loop]}")
+        since = self.assemble("i32", text, "=r,l,0", CLAIM, since)
+        self.out.do(f"store {since}, {self._since[loop]}")

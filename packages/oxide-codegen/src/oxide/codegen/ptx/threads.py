@@ -5,6 +5,7 @@ from oxide.codegen.llvm.checks import field_offset
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import tensor_map_identity
 from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx.assembly import in_register
 from oxide.codegen.ptx.faults import CLAIM
 from oxide.codegen.ptx.lowering import PtxLowering
 
@@ -54,6 +55,13 @@ def _barrier(lowering: PtxLowering, op: ir.Op) -> Operand | None:
         return None
     count = out.call("i32", "llvm.nvvm.barrier.cta.red.popc.all", number, *lowering.operands(op))
     return out.convert("zext", count, "i64")
+
+
+@rules("gpu.mbarrier_wait")
+def _mbarrier_wait(lowering: PtxLowering, op: ir.Op) -> None:
+    test = "try_wait" if "tma" in lowering.plan.target.architecture.features else "test_wait"
+    barrier, parity = (in_register(lowering, value) for value in op.operands)
+    lowering.wait_until(op, f"mbarrier.{test}.parity.shared.b64 over, [$1], $2;", barrier, parity)
 
 
 @rules("gpu.grid_barrier")

@@ -52,6 +52,13 @@ def _barrier(op: Op) -> None:
     signature(op, *(([BOOL], [I64]) if op.operands else ([], [])))
 
 
+@define("gpu.mbarrier_wait")
+def _mbarrier_wait(op: Op) -> None:
+    """Waits until an mbarrier's phase of that parity is over. Only GPUs have it: the CPU's model
+    waits with `target.wait`."""
+    signature(op, [SHARED, U32], [])
+
+
 @define("gpu.grid_barrier", removable=True)
 def _grid_barrier(op: Op) -> None:
     """Two 64-bit words that the whole launch shares, zero at its start."""

@@ -10,7 +10,7 @@ from oxide.codegen.frontend.library import array_methods
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import BOOL, INT
+from oxide.codegen.frontend.numbers.kinds import BOOL, INT, Kind
 from oxide.codegen.frontend.values import Array, Ownership, Provenance, Scalar, is_constant
 from oxide.ir.dialects import gpu
 from oxide.runtime.abi.fault_record import CLAIM
@@ -64,6 +64,11 @@ def barrier(cx: Context, vote: Any = None) -> Any:
         cx.emit("gpu.barrier")
         return None
     return Scalar(cx.value("gpu.barrier", [to_ir(cx, cx.truth(vote), BOOL)], ir.I64), weak=True)
+
+
+@primitive
+def mbarrier_wait(cx: Context, barrier: Array, parity: Any) -> None:
+    cx.emit("gpu.mbarrier_wait", [barrier.pointer.value, to_ir(cx, parity, Kind(ir.U32))])
 
 
 @primitive
