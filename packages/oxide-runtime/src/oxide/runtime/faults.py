@@ -1,11 +1,13 @@
 """Turning what failing threads leave behind into Python exceptions."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from oxide.runtime.abi import FaultSite
+from oxide.runtime.abi.image import ReportedArgument, has_own_methods
 from oxide.runtime.errors import DeadlockError
 
 
@@ -20,16 +22,52 @@ def fault_exception(kernel: str, sites: Sequence[FaultSite], record: Any) -> Bas
         f"kernel {kernel}, {site.file}:{site.line} in {site.function}, "
         f"block {tuple(record['block'].tolist())}, thread {tuple(record['thread'].tolist())}"
     )
-    message = site.message.format(*values)
-    text = f"{message} ({place})" if message else place
-    kind = site.exception or DeadlockError
-    try:
-        return kind(text)
-    except Exception:
-        # A user's class may take other arguments, and must still be the class that is raised.
-        error = kind.__new__(kind)
-        error.args = (text,)
+    kind, message = site.exception or DeadlockError, site.message.format(*values)
+    if site.arguments is not None:
+        given = [(keyword, _filled(part, values)) for keyword, part in site.arguments]
+        args = [value for keyword, value in given if keyword is None]
+        with contextlib.suppress(Exception):
+            error = kind(*args, **{keyword: value for keyword, value in given if keyword})
+            return _showing(error, _with_place(str(error), place))
+    elif not has_own_methods(kind):
+        with contextlib.suppress(TypeError):
+            return kind(_with_place(message, place))
+    # Even if the class cannot be called, it must be the one that is raised.
+    base: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    return _showing(base.__new__(kind), _with_place(message, place))
+
+
+def _with_place(message: str, place: str) -> str:
+    return f"{message} ({place})" if message else place
+
+
+def _filled(argument: Any, values: Sequence[Any]) -> Any:
+    if type(argument) is tuple:
+        return tuple(_filled(item, values) for item in argument)
+    if not isinstance(argument, ReportedArgument):
+        return argument
+    numbers = [values[position] for position in argument.positions]
+    if argument.template is not None:
+        return argument.template.format(*numbers)
+    return numbers[0].item() if argument.is_python else numbers[0]
+
+
+def _showing(error: BaseException, text: str) -> BaseException:
+    """`error`, changed as little as it takes for `str` to give `text`."""
+    kind = type(error)
+    if kind.__str__ is BaseException.__str__ and [*map(type, error.args)] in ([], [str]):
+        object.__setattr__(error, "args", (text,))
         return error
+    # Python looks for `__str__` on the class alone. Pickling would not find this one by its name.
+    members = {
+        "__str__": lambda self: text,
+        "__reduce__": lambda self: (kind, *BaseException.__reduce__(self)[1:]),
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__slots__": (),
+    }
+    object.__setattr__(error, "__class__", type(kind.__name__, (kind,), members))
+    return error
 
 
 def deadlock_error(

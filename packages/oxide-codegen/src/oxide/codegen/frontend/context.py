@@ -75,6 +75,13 @@ class Frame:
     """The generator is a `contextlib.contextmanager`, and so always runs to its end."""
 
 
+class Raised(NamedTuple):
+    """What the name of an exception in the IR stands for; see `abi.FaultSite`."""
+
+    cls: type[BaseException]
+    arguments: tuple[tuple[str | None, Any], ...] | None = None
+
+
 class Checkpoint(NamedTuple):
     writes: int
     region: ir.Region
@@ -95,7 +102,7 @@ class Context(ABC):
         self.kernel, self.target, self.options = kernel, target, options
         self.builder = ir.Builder(kernel.body)
         self.guards = Guards()
-        self.exceptions: dict[str, type[BaseException]] = {}
+        self.exceptions: dict[str, Raised] = {}
         self.opened: dict[str, object] = {}
         """How each `Disjoint` has been indexed."""
         self.copies: dict[Slot, str] = {}

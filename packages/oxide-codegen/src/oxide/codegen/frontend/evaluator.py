@@ -14,7 +14,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import calls, inlining, library  # noqa: F401
-from oxide.codegen.frontend.context import Context, Options, PathEnded
+from oxide.codegen.frontend.context import Context, Options, PathEnded, Raised
 from oxide.codegen.frontend.data import attributes, iteration, operators
 from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.frontend.signature import Argument, Parameters
@@ -43,7 +43,7 @@ class Translation:
     hidden: list[Any]
     """The arrays reached by name, which are the last of `params`."""
     guards: Guards
-    exceptions: dict[str, type[BaseException]]
+    exceptions: dict[str, Raised]
     print_log: PrintLog | None
     cluster: Dim3 | None
 

@@ -1,10 +1,11 @@
 """Emits the exceptions that a kernel raises at run time."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from oxide import ir
-from oxide.codegen.frontend.context import Context, PathEnded
+from oxide.codegen.frontend.context import Context, PathEnded, Raised
 from oxide.codegen.frontend.values import Scalar
 from oxide.runtime.abi.fault_record import MAX_VALUES
 
@@ -15,10 +16,15 @@ def literal(text: str) -> str:
 
 
 def fail(
-    cx: Context, exception: type[BaseException], message: str, values: Sequence[Scalar] = ()
+    cx: Context,
+    exception: type[BaseException],
+    message: str,
+    values: Sequence[Scalar] = (),
+    arguments: tuple[tuple[str | None, Any], ...] | None = None,
 ) -> NoReturn:
     """Raise `exception` in the thread. `message` is a `str.format` template for `values`."""
-    cx.emit("raise", _operands(cx, values), exception=_name(cx, exception), message=message)
+    name = _name(cx, Raised(exception, arguments))
+    cx.emit("raise", _operands(cx, values), exception=name, message=message)
     raise PathEnded
 
 
@@ -33,7 +39,7 @@ def check(
     if isinstance(condition, Scalar):
         if cx.options.checks:
             operands = [condition.value, *_operands(cx, values)]
-            cx.emit("check", operands, exception=_name(cx, exception), message=message)
+            cx.emit("check", operands, exception=_name(cx, Raised(exception)), message=message)
     elif not condition:
         fail(cx, exception, message, values)
 
@@ -46,8 +52,9 @@ def _operands(cx: Context, values: Sequence[Scalar]) -> list[ir.Value]:
     return [value.value for value in values]
 
 
-def _name(cx: Context, exception: type[BaseException]) -> str:
-    name = exception.__name__
-    while cx.exceptions.setdefault(name, exception) is not exception:
+def _name(cx: Context, raised: Raised) -> str:
+    """Arguments are never compared, since `1 == True` and a constant may have any `__eq__`."""
+    name = raised.cls.__name__
+    while not all(map(operator.is_, cx.exceptions.setdefault(name, raised), raised)):
         name += "'"
     return name

@@ -97,17 +97,20 @@ def _tensor_map(translation: Translation, pointer: Any, *layout: Any) -> abi.Ten
 def _site(translation: Translation, op: ir.Op) -> abi.FaultSite:
     assert op.location is not None
     place = op.location.for_user()
+    arguments = None
     if op.name == "index":
         axis = op.attributes["axis"]
         extent = "length {}" if axis is None else f"axis {axis} with length {{}}"
         exception: type[BaseException] = IndexError
         message = f"index {{}} is out of bounds for {extent}"
     elif "exception" in op.attributes:
-        exception, message = (
+        (exception, arguments), message = (
             translation.exceptions[op.attributes["exception"]],
             op.attributes["message"],
         )
     else:
         return abi.FaultSite(place.file, place.line, place.function)
     dtypes = tuple(np.dtype(NUMPY_TYPES[value.type]) for value in reported(op))
-    return abi.FaultSite(place.file, place.line, place.function, exception, message, dtypes)
+    return abi.FaultSite(
+        place.file, place.line, place.function, exception, message, dtypes, arguments
+    )

@@ -31,6 +31,27 @@ class LaunchContract:
     """The code uses the claim's `grid_barrier`, which must be zero and this launch's alone."""
 
 
+def has_own_methods(cls: type) -> bool:
+    """Whether an exception class does more with its arguments than a builtin one."""
+    return any(
+        base.__module__ != "builtins"
+        and not {"__new__", "__init__", "__str__"}.isdisjoint(vars(base))
+        for base in cls.__mro__
+    )
+
+
+@dataclass(frozen=True)
+class ReportedArgument:
+    """An argument of an exception that is made of values in the fault record."""
+
+    positions: range
+    """Which of the values."""
+    template: str | None = None
+    """For a string, how to format them. Otherwise the argument is the one value."""
+    is_python: bool = False
+    """That value is a Python number, not a NumPy scalar."""
+
+
 @dataclass(frozen=True)
 class FaultSite:
     """A place where a thread can raise or wait."""
@@ -44,6 +65,9 @@ class FaultSite:
     """A `str.format` template with one positional field for each of `values`."""
     values: tuple[np.dtype[Any], ...] = ()
     """How to read the low bytes of each value in the fault record."""
+    arguments: tuple[tuple[str | None, Any], ...] | None = None
+    """If `exception` has a constructor or a text of its own: what to call it with, in place of the
+    message. Each has a keyword or `None`, and is a constant, a `ReportedArgument` or a tuple."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,7 +31,7 @@ def is_generated(method: Any) -> bool:
 
 def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if issubclass(cls, BaseException):
-        return Record(cls, {"args": tuple(args)})
+        return Record(cls, {"args": tuple(args), **kwargs})
     if issubclass(cls, Enum):
         return _member(cx, cls, *_bind(cx, cls, lambda value: None, args, kwargs).values())
     if is_named_tuple(cls):

@@ -48,6 +48,8 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
         _on_host(cx, python_type(value)(0), conversion, spec)
         if "{" in spec or "}" in spec:
             raise cx.error("a brace cannot be a fill character in a kernel")
+        # The host reads every number as a NumPy scalar, whose `repr` names its type.
+        conversion = "s" if conversion and python_type(value) in (int, float, bool) else conversion
         return Text(f"{{{'!' * bool(conversion)}{conversion}:{spec}}}", (value,))
     if not conversion and (method := special_method(cx, value, "__format__")):
         return cx.call(method, value, spec)

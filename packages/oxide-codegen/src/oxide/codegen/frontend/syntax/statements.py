@@ -3,20 +3,15 @@
 import ast
 import importlib
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
-from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import variables
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import text
-from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.join import branch
-from oxide.codegen.frontend.flow.unions import each
-from oxide.codegen.frontend.structure import describe, python_type
-from oxide.codegen.frontend.syntax import loops, patterns, with_statement
+from oxide.codegen.frontend.syntax import loops, patterns, raising, with_statement
 from oxide.codegen.frontend.syntax.assignment import assign, augment
 from oxide.codegen.frontend.syntax.expressions import condition, make_closure
-from oxide.codegen.frontend.values import UNBOUND, Record, Scalar, Text, Union
+from oxide.codegen.frontend.values import UNBOUND
 
 REFUSALS: dict[type[ast.AST], tuple[str, str]] = {
     **dict.fromkeys(
@@ -75,55 +70,6 @@ def _import(cx: Context, node: ast.Import | ast.ImportFrom) -> None:
         variables.store(cx, name, value)
 
 
-def _message(cx: Context, args: tuple[Any, ...]) -> Text:
-    if not args:
-        return Text("", ())
-    message = text.formatted(cx, args[0] if len(args) == 1 else args, "s")
-    if isinstance(message, Union):
-        raise cx.error("an exception's message cannot depend on the type of an optional or a union")
-    return text.as_text(message)
-
-
-def _raise(cx: Context, node: ast.Raise) -> None:
-    if node.exc is None:
-        raise cx.error("a bare `raise` has nothing to raise again: a kernel has no `try`")
-    each(cx, cx.evaluate(node.exc), lambda exception: _throw(cx, exception))
-
-
-def _throw(cx: Context, exception: Any) -> NoReturn:
-    cls = exception if isinstance(exception, type) else python_type(exception)
-    if not issubclass(cls, BaseException):
-        raise cx.python_error(TypeError, f"cannot raise {describe(exception)}")
-    args = exception.fields["args"] if isinstance(exception, Record) else ()
-    args = exception.args if isinstance(exception, BaseException) else args
-    if cls is CompileError:
-        # How code in the kernel language refuses its caller.
-        raise cx.error(*(_message(cx, (arg,)).template.format(*"?" * 8) for arg in args))
-    message = _message(cx, args)
-    fail(cx, cls, message.template, message.values)
-
-
-def _assert(cx: Context, node: ast.Assert) -> None:
-    holds = condition(cx, node.test)
-    if not isinstance(holds, Scalar) and holds:
-        return
-
-    def message() -> Text:
-        if node.msg is None:
-            return Text(literal(f"assert {ast.unparse(node.test)}"), ())
-        return _message(cx, (cx.evaluate(node.msg),))
-
-    # The message is evaluated only on failure, yet the thread may have to go on after the check.
-    def report() -> None:
-        reason = message()
-        check(cx, holds, AssertionError, reason.template, reason.values)
-
-    if node.msg is None or isinstance(node.msg, ast.Constant):
-        report()
-    else:
-        branch(cx, holds, lambda: None, report)
-
-
 def _nothing(cx: Context, node: ast.stmt) -> None:
     pass
 
@@ -141,8 +87,8 @@ STATEMENTS: dict[type[ast.AST], Callable[[Context, Any], object]] = {
     ast.With: with_statement.execute_with,
     ast.FunctionDef: _define,
     ast.Delete: _delete,
-    ast.Raise: _raise,
-    ast.Assert: _assert,
+    ast.Raise: raising.execute_raise,
+    ast.Assert: raising.execute_assert,
     **dict.fromkeys((ast.Assign, ast.AnnAssign), _assign),
     **dict.fromkeys((ast.Import, ast.ImportFrom), _import),
     **dict.fromkeys((ast.Pass, ast.Global, ast.Nonlocal), _nothing),
