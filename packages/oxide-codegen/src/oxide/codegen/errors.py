@@ -1,4 +1,4 @@
-"""The error that refuses a kernel."""
+"""The error that refuses a kernel, and the warning about one that is accepted."""
 
 import linecache
 
@@ -40,6 +40,10 @@ class CompileError(OxideError):
         if self.hint:
             lines.append(f"  hint: {self.hint}")
         return "\n".join(lines)
+
+
+class DivergenceWarning(UserWarning):
+    """Some threads may skip a barrier and carry on, while the others wait at it."""
 
 
 def _describe(location: Location) -> str:

@@ -1,6 +1,6 @@
 """The kernel language: `import oxide.lang as ox`."""
 
-from oxide.codegen.errors import CompileError
+from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend.markers import Array, Const, Disjoint, Mut, unroll
 from oxide.codegen.jit import Kernel, Specialization, kernel, spec
 from oxide.lang import atomic, tma
@@ -53,6 +53,7 @@ __all__ = [
     "CompileError",
     "Const",
     "Disjoint",
+    "DivergenceWarning",
     "Fragment",
     "Kernel",
     "MBarrier",

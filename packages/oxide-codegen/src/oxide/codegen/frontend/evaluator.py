@@ -16,6 +16,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import calls, inlining, library  # noqa: F401
 from oxide.codegen.frontend.context import Context, Options, PathEnded, Raised
 from oxide.codegen.frontend.data import attributes, iteration, operators
+from oxide.codegen.frontend.divergence import warn_of_divergence
 from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.frontend.signature import Argument, Parameters
 from oxide.codegen.frontend.structure import describe
@@ -68,6 +69,7 @@ def translate(
             cx.run(function, arguments)
         except RecursionError:
             raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
+        warn_of_divergence(kernel)
         ir.passes.run_passes(kernel)
     params, hidden = cx.parameters.finish(), [array for array, _ in cx.hidden.values()]
     log = cx.log and PrintLog(cx.log[0], tuple(cx.print_formats))

@@ -1,5 +1,6 @@
 """Questions about a kernel. An analysis reads valid IR and changes nothing."""
 
+from oxide.ir.analysis.divergence import divergent_barriers
 from oxide.ir.analysis.polling import polling_loops
 from oxide.ir.analysis.remaining_checks import Placement, remaining_checks
 from oxide.ir.analysis.requirements import Requirements, requirements
@@ -14,6 +15,7 @@ __all__ = [
     "SharedLayout",
     "StackFrame",
     "Uniformity",
+    "divergent_barriers",
     "grid_uniformity",
     "polling_loops",
     "remaining_checks",
