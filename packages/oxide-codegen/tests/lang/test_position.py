@@ -73,7 +73,7 @@ def test_each_element_has_one_owner(kernel, shape):
 )
 def test_a_geometry_that_repeats_an_index_is_refused(kernel, shape, grid, block):
     out = np.zeros(shape, np.int64)
-    with pytest.raises(rt.LaunchError):
+    with pytest.raises(rt.LaunchError, match=r"grid \(1, .* block \(.*; the limit along [yz] is 1"):
         kernel[grid, block](out)
     assert not out.any()
 

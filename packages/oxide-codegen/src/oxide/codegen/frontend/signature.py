@@ -15,6 +15,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.field_access import field_access
 from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.source.finder import find_definition
 from oxide.codegen.frontend.structure import constant_key
@@ -92,7 +93,9 @@ class Parameters:
         labels = [label.value if isinstance(label, Fixed) else label for label in node.names]
         parts = {
             label: self.value(
-                part, f"{name}[{label!r}]" if is_indexed else f"{name}.{label}", access
+                part,
+                f"{name}[{label!r}]" if is_indexed else f"{name}.{label}",
+                field_access(node.facts, label, access),
             )
             for label, part in zip(labels, node.parts, strict=True)
         }

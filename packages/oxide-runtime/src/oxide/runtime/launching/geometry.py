@@ -87,7 +87,7 @@ def check_geometry(geometry: Geometry, contract: LaunchContract, device: Device,
             raise LaunchError(
                 f"kernel {name} takes its owned index from {contract.index_dims} of the 3 axes, "
                 f"so it would repeat along {'xyz'[axis]} in grid {geometry.grid} "
-                f"with block {geometry.block}"
+                f"with block {geometry.block}; the limit along {'xyz'[axis]} is 1"
             )
     if geometry.cluster != SINGLE and not device.has("cluster"):
         raise LaunchError(f"{device} ({device.arch}) has no clusters; they need sm_90 or newer")

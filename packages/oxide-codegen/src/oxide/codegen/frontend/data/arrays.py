@@ -10,7 +10,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.indices import checked_index, slice_axis
-from oxide.codegen.frontend.data.ownership import open_disjoint, require_writable
+from oxide.codegen.frontend.data.ownership import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.data.sequences import collect
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.flow.unions import each
@@ -115,6 +115,7 @@ def load(cx: Context, element: Array) -> Any:
     """The value of a 0-d view. As in NumPy, a structured element stays a view."""
     if element.dtype.names is not None:
         return element
+    require_whole(cx, element)
     if element.dtype.kind == "c":
         return Record(
             complex, {name: load(cx, component(cx, element, name)) for name in ("real", "imag")}
@@ -130,6 +131,7 @@ def set_item(cx: Context, array: Array, key: Any, value: Any) -> None:
 
 def assign(cx: Context, target: Array, value: Any) -> None:
     """Store `value` in every element of `target`, or each of its items in one."""
+    require_whole(cx, target)
     if isinstance(value, Union):
         each(cx, value, lambda option: assign(cx, target, option))
     elif not target.shape:
@@ -237,6 +239,7 @@ def unpack(cx: Context, array: Array, count: int) -> tuple[Any, ...]:
 
 def for_each_row(cx: Context, array: Array, consume: Any, *, unroll: bool = False) -> None:
     """Pass a view of each item along the first axis to `consume`."""
+    require_whole(cx, array)
 
     def visit(position: Any) -> None:
         pointer = moved(cx, array.pointer, multiply(cx, position, array.strides[0]))

@@ -235,6 +235,12 @@ def _check_union(options: list[Any]) -> None:
         raise _Mismatch("its attributes or keys differ", "set them all before the paths part")
     if any(type(option) is Mutable for option in options) and len({*map(describe, options)}) == 1:
         raise _Mismatch("it would switch between mutable objects at run time", _NO_SWITCHING)
+    if all(type(option) is Array for option in options) and len({*map(describe, options)}) == 1:
+        names = " or ".join(f"`{option.provenance.name}`" for option in options)
+        raise _Mismatch(
+            f"it is {names}, which differ in memory space or alignment",
+            "index each in a branch of its own",
+        )
     for option in options:
         if _group(option) is Kind or type(option) in (tuple, Array, Mutable, Scalar):
             listed = " or ".join(dict.fromkeys(map(describe, options)))
