@@ -236,6 +236,15 @@ def running_off_the_end_in_a_search(x):
     barrier.wait(0)
 
 
+@fails(ValueError, "must not be zero", "mbarrier")
+def a_range_with_no_step(x):
+    barrier = ox.MBarriers(1, arrivals=THREADS)[0]
+    for at in range(8, 0, x[63] - (ox.grid.rank != VICTIM)):
+        ox.atomic.add(x, at, 1)
+    barrier.arrive()
+    barrier.wait(0)
+
+
 @fails(*BEYOND, "mbarrier")
 def polling_before_an_arrival(x):
     barrier = ox.MBarriers(1, arrivals=THREADS)[0]

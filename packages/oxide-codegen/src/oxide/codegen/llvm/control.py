@@ -73,7 +73,11 @@ def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
         below, above = out.binary("icmp slt", counter, stop), out.binary("icmp sgt", counter, stop)
         return out.select(out.binary("icmp sgt", step, 0), below, above)
 
-    empty = out.branch(before_stop(start))
+    enters = before_stop(start)
+    if lowering.plan.going_on and not isinstance(op.operands[2], ir.Constant):
+        # A thread that went on after the check of its step would never come out.
+        enters = out.binary("and", enters, out.binary("icmp ne", step, 0))
+    empty = out.branch(enters)
     out.jump(head, [start, *initial])
     out.begin(empty)
     out.jump(end, initial)
