@@ -11,7 +11,7 @@ from pathlib import Path
 import llvmlite
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_BACK_END = ("llvm", "ptx", "cpu")
+_BACK_END = ("llvm", "ptx", "cpu", "checker")
 
 
 def directory() -> Path:

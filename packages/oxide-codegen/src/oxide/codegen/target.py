@@ -13,18 +13,23 @@ class Target:
 
     architecture: Architecture
     is_gpu: bool
+    is_checked: bool = False
+    """The code runs on the CPU device, and tells the checker all that it does."""
 
     @classmethod
     def named(cls, name: str) -> "Target":
-        """The target called `sm_90a`, `cpu`, `cpu:sm_80` and so on. Raises `ValueError`."""
-        chip = "sm_90a" if name == "cpu" else name.removeprefix("cpu:")
+        """The target called `sm_90a`, `cpu`, `cpu:sm_80` or `check:sm_80`. Raises `ValueError`."""
+        is_checked = name.startswith("check:")
+        chip = "sm_90a" if name == "cpu" else name.removeprefix("check:" if is_checked else "cpu:")
         if chip not in ARCHITECTURES:
             choices = ", ".join(ARCHITECTURES)
             raise ValueError(
                 f"unknown target {name!r}; choose from {choices}, cpu, or cpu: and one of those"
             )
-        return cls(ARCHITECTURES[chip], is_gpu=not name.startswith("cpu"))
+        return cls(ARCHITECTURES[chip], is_gpu=chip == name, is_checked=is_checked)
 
     @property
     def name(self) -> str:
-        return self.architecture.name if self.is_gpu else f"cpu:{self.architecture.name}"
+        if self.is_gpu:
+            return self.architecture.name
+        return f"{'check' if self.is_checked else 'cpu'}:{self.architecture.name}"

@@ -1,5 +1,6 @@
 """Orders a thread's memory accesses as others see them."""
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.frontend import primitives
 from oxide.lang.atomic import Order, Scope
 from oxide.lang.hardware import target
@@ -18,3 +19,5 @@ def fence_async() -> None:
     target.require("tma")
     if target.is_gpu:
         primitives.asm("fence.proxy.async.shared::cta;")
+    else:
+        hooks.fenced_proxy()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, constant, require, unchecked, wait_while
@@ -31,6 +32,8 @@ class MBarrier:
         if expect_bytes is not None:
             target.require("tma")
         if not target.is_gpu:
+            hooks.touch(self._memory)
+            hooks.arrived_at(self._memory)
             self._account(arrivals=-1, pending_bytes=expect_bytes or 0)
         elif expect_bytes is None:
             asm("mbarrier.arrive.shared.b64 _, [$0];", self._memory)
@@ -62,8 +65,10 @@ class MBarrier:
         Phases count from 0, so on a new barrier `wait(1)` returns at once.
         """
         if not target.is_gpu:
-            phase = unchecked(self._memory, 0, i32)
+            phase, _ = self._words()
             wait_while(phase, phase[()] & ~1 | i32(i64(parity & 1)))
+            hooks.touch(self._memory)
+            hooks.waited_at(self._memory)
             return
         wait_for_phase(self._memory, parity)
 
@@ -74,15 +79,30 @@ class MBarrier:
         if target.is_gpu:
             asm(f"mbarrier.init.shared.b64 [$0], {arrivals};", self._memory)
         else:
-            unchecked(self._memory, 0, i32)[()] = arrivals << 1
-            unchecked(self._memory, 4, i32)[()] = arrivals
+            hooks.touch(self._memory, writes=True)
+            phase, missing = self._words()
+            phase[()], missing[()] = arrivals << 1, arrivals
+
+    def _words(self) -> tuple[Any, Any]:
+        memory = hooks.unwatched(self._memory)
+        return unchecked(memory, 0, i32), unchecked(memory, 4, i32)
+
+    def _begin_copy(self) -> None:
+        """For a model: the accesses until `_end_copy` are over only when this phase is."""
+        hooks.touch(self._memory)
+        hooks.act_until_phase(self._memory)
+
+    def _end_copy(self, nbytes: int) -> None:
+        hooks.act_as_thread()
+        self._account(arrivals=0, pending_bytes=-nbytes)
 
     def _account(self, arrivals: int, pending_bytes: int) -> None:
-        phase, missing = unchecked(self._memory, 0, i32), unchecked(self._memory, 4, i32)
+        phase, missing = self._words()
         missing[()] += arrivals + (int(pending_bytes) << _ARRIVAL_BITS)
         if missing[()] == 0:
             phase[()] ^= 1
             missing[()] = phase[()] >> 1
+            hooks.ended_phase(self._memory)
 
 
 class MBarriers:

@@ -109,7 +109,7 @@ class Tiles:
                 f"a tile of shape {shape} in order {order} cannot be swizzled: its contiguous axis"
                 f" must span a multiple of {LINE_BYTES} bytes, and the other of {PATTERN_LINES}"
             )
-        self._memory = allocate_shared((count, lines, width), dtype, PATTERN_BYTES)
+        self._memory = allocate_shared((count, lines, width), dtype, PATTERN_BYTES, order)
         self._order = order
 
     def __len__(self) -> int:

@@ -8,6 +8,7 @@ corner must also lie a multiple of 16 bytes along that axis, or it raises `Value
 from collections.abc import Iterator
 from typing import Any
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.markers import unroll
@@ -92,11 +93,12 @@ def load(
             asm(instruction, panel, descriptor, x, y, barrier._memory)
         return
     for rank in range(blocks) if multicast else (cluster.block_rank,):
+        barrier._in_block(rank)._begin_copy()
         for element, row, col, exists in _modelled(tile, matrix, corner):
             cluster._in_block(element, rank)[()] = (
                 matrix[row, col] if exists else matrix.dtype.type(0)
             )
-        barrier._in_block(rank)._account(arrivals=0, pending_bytes=-tile.nbytes)
+        barrier._in_block(rank)._end_copy(tile.nbytes)
 
 
 def store(matrix: Any, corner: tuple[int, int], tile: Tile) -> None:
@@ -124,9 +126,11 @@ def store(matrix: Any, corner: tuple[int, int], tile: Tile) -> None:
             )
             asm(instruction, panel, descriptor, x, y, matrix, writes=(4,))
         return
+    hooks.act_until_group(hooks.Channel.TMA_STORE, 0)
     for element, row, col, exists in _modelled(tile, matrix, corner):
         if exists:
             matrix[row, col] = element[()]
+    hooks.act_as_thread()
 
 
 def load_run(destination: Any, source: Any, barrier: MBarrier) -> None:
@@ -153,9 +157,10 @@ def load_run(destination: Any, source: Any, barrier: MBarrier) -> None:
         "a bulk copy needs equally long, contiguous runs of whole, aligned 16-byte chunks",
     )
     if not target.is_gpu:
+        barrier._begin_copy()
         for at in range(len(source)):
             destination[at] = source[at]
-        barrier._account(arrivals=0, pending_bytes=-nbytes)
+        barrier._end_copy(nbytes)
     elif is_valid:
         instruction = f"cp.async.bulk.{_ARRIVING} [$0], [$1], $2, [$3];"
         asm(instruction, destination, source, low_word(nbytes), barrier._memory)
@@ -169,6 +174,8 @@ def commit() -> None:
     target.require("tma")
     if target.is_gpu:
         asm("cp.async.bulk.commit_group;")
+    else:
+        hooks.committed(hooks.Channel.TMA_STORE)
 
 
 def wait(pending: int = 0, *, only_reads: bool = False) -> None:
@@ -181,6 +188,8 @@ def wait(pending: int = 0, *, only_reads: bool = False) -> None:
         raise CompileError("`pending` must be a constant count")
     if target.is_gpu:
         asm(f"cp.async.bulk.wait_group{'.read' if only_reads else ''} {pending};")
+    else:
+        hooks.waited_for_groups(hooks.Channel.TMA_STORE, 0, pending, only_reads)
 
 
 def prefetch_descriptor(matrix: Any, tile: Tile) -> None:

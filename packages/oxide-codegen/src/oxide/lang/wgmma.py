@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import (
@@ -16,7 +17,8 @@ from oxide.codegen.frontend.primitives import (
     store_adjacent,
 )
 from oxide.lang.dtypes import f32
-from oxide.lang.fragments import PTX_TYPES, ROWS, Fragment, place, rounded
+from oxide.lang.fragments import PTX_TYPES, ROWS, WARP_ROWS, Fragment, place, rounded
+from oxide.lang.groups.lanes import warp
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.lang.tiles import LINE_BYTES, PATTERN_BYTES, PATTERN_LINES, Tile, swizzled
@@ -49,7 +51,17 @@ def _read_operand(descriptor: int, tile: Tile, row: int, depth: int) -> f32:
     at += (
         along // tile._line_length * panel_stride + along % tile._line_length * tile.dtype.itemsize
     )
-    return f32(shared_at(swizzled(at), tile.dtype)[()])
+    return f32(hooks.unwatched(shared_at(swizzled(at), tile.dtype))[()])
+
+
+def _touch_operands(a: Tile, b: Tile) -> None:
+    """For the checker: each warp reads its own rows of `a`, and the warpgroup all of `b`."""
+    depth, cols = b.shape
+    first_row = warpgroup.rank // warp.size * WARP_ROWS
+    for at in range(warp.rank, WARP_ROWS * depth, warp.size):
+        hooks.touch(a._element(first_row + at // depth, at % depth))
+    for at in range(warpgroup.rank, depth * cols, warpgroup.size):
+        hooks.touch(b._element(*divmod(at, cols)))
 
 
 class Accumulator:
@@ -70,6 +82,8 @@ class Accumulator:
         self._count = ROWS * cols // warpgroup.size
         self._values = np.empty(self._count, f32)
         store_adjacent(self._values, (0.0,) * self._count, self._values.itemsize)
+        self._in_use = 0
+        """For the checker: not 0 from a multiplication until the wait for all of them."""
 
     def multiply(self, a: Tile, b: Tile, accumulate: bool = True) -> None:
         """Start `self += a @ b`, or `self = a @ b` if not `accumulate`, on f16 or bf16 tiles.
@@ -91,13 +105,22 @@ class Accumulator:
             self._issue(steps, a, b, bool(accumulate))
         else:
             self._model(steps, a, b.T, bool(accumulate))
+        if hooks.is_checking():
+            hooks.act_until_group(hooks.Channel.WGMMA, warpgroup._bits)
+            _touch_operands(a, b)
+            self._in_use = hooks.registers_in_use()
+            hooks.act_as_thread()
+            hooks.committed(hooks.Channel.WGMMA)
 
     def wait(self, pending: int = 0) -> None:
         """Wait until at most `pending` of this warpgroup's multiplications are unfinished."""
         if not constant(pending) or pending < 0:
             raise CompileError("`pending` must be a constant count")
         if not target.is_gpu:
-            warpgroup.sync()
+            warpgroup._meet("wgmma waits")
+            hooks.waited_for_groups(hooks.Channel.WGMMA, warpgroup._bits, pending, False)
+            if not pending:
+                self._in_use = 0
         elif pending:
             asm(f"wgmma.wait_group.sync.aligned {pending};")
         else:
@@ -106,6 +129,7 @@ class Accumulator:
 
     def rounded(self, dtype: Any) -> Fragment:
         """A copy in f16 or bf16, which takes half the registers and outlasts the next product."""
+        hooks.read_registers(self._in_use)
         return rounded(self._values, dtype)
 
     def store(self, tile: Tile, first_col: int = 0) -> None:
@@ -130,6 +154,7 @@ class Accumulator:
         return self._elements(0, self._count)
 
     def _elements(self, start: int, stop: int) -> Iterator[tuple[int, int, f32]]:
+        hooks.read_registers(self._in_use)
         # Registers have no addresses. The CPU has no such limit, and compiles a loop faster.
         for number in unroll(range(start, stop)) if target.is_gpu else range(start, stop):
             yield *place(number), self._values[number]

@@ -3,8 +3,16 @@
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.creation import asarray, empty, empty_like, full, zeros, zeros_like
 from oxide.runtime.arrays.device_array import DeviceArray
+from oxide.runtime.checking.switch import check
 from oxide.runtime.discovery import default_device, device, devices
-from oxide.runtime.errors import AliasError, DeadlockError, DeviceError, LaunchError, OxideError
+from oxide.runtime.errors import (
+    AliasError,
+    DeadlockError,
+    DeviceError,
+    LaunchError,
+    OxideError,
+    RaceError,
+)
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.launch import Launch
@@ -21,8 +29,10 @@ __all__ = [
     "Launch",
     "LaunchError",
     "OxideError",
+    "RaceError",
     "Stream",
     "asarray",
+    "check",
     "current_device",
     "default_device",
     "device",

@@ -17,5 +17,9 @@ class DeadlockError(OxideError):
     """Threads wait for ever, or a collective is missing a member."""
 
 
+class RaceError(OxideError):
+    """The checker found a data race, or another misuse of memory or barriers."""
+
+
 class DeviceError(OxideError):
     """There is no such device, or its driver failed."""

@@ -11,7 +11,9 @@ from oxide.codegen.llvm import pipeline
 from oxide.codegen.llvm.plan import Plan
 
 
-class _Lowering(CpuLowering):
+class KernelLowering(CpuLowering):
+    """The lowering of a kernel, with all its rules."""
+
     rules = pipeline.SHARED_RULES | atomics.rules | threads.rules
 
 
@@ -22,8 +24,13 @@ def identity(plan: Plan) -> str:
 
 def emit(plan: Plan) -> pipeline.Output:
     """Compile a kernel, with its scheduler, to an object file."""
+    return assemble(KernelLowering(plan).module())
+
+
+def assemble(text: str) -> pipeline.Output:
+    """Optimise a module, and compile it to an object file."""
     machine = _machine()
-    module = pipeline.parse(_Lowering(plan).module(), machine)
+    module = pipeline.parse(text, machine)
     pipeline.optimize(module, machine)
     return pipeline.Output(str(module), machine.emit_object(module))
 

@@ -49,6 +49,7 @@ class CpuLowering(Lowering):
         for parameter, slot in zip(self.plan.kernel.parameters, slots, strict=True):
             type, place = self.type(parameter.type), out.offset(_PARAMETERS, slot.offset)
             self.values[parameter] = out.value(type, f"load {type}, {place}, align 1")
+        self.begin_thread()
         self.region(self.plan.kernel.body)
         out.begin(self._finished)
         if self.waits:
@@ -66,6 +67,9 @@ class CpuLowering(Lowering):
             waits=number(ir.BOOL, self.waits),
         )
         return "\n".join([scheduler, *out.globals.values(), f"{thread} {{\n{out.body()}\n}}"])
+
+    def begin_thread(self) -> None:
+        """Runs before the kernel's first operation."""
 
     def _begin_coroutine(self) -> Operand:
         out = self.out

@@ -13,7 +13,8 @@
   i64,        ; 4 first
   i64,        ; 5 count
   i64,        ; 6 resident
-  ptr         ; 7 waiting
+  ptr,        ; 7 waiting
+  ptr         ; 8 session
 }
 %Claim = type { i32, ptr }
 %Record = type { i32, i32, i64, [3 x i32], [3 x i32] }  ; ready, site, key, block, thread
@@ -67,6 +68,12 @@ define internal ptr @oxide.run(ptr %thread) {
   ret ptr %run
 }
 
+define internal ptr @oxide.launch(ptr %thread) {
+  %run = call ptr @oxide.run(ptr %thread)
+  %launch = load ptr, ptr %run
+  ret ptr %launch
+}
+
 define internal ptr @oxide.block(ptr %thread) {
   %place = getelementptr %Thread, ptr %thread, i32 0, i32 5
   %block = load ptr, ptr %place
@@ -105,8 +112,7 @@ define internal i32 @oxide.block_idx(ptr %thread, i32 %axis) {
 
 ; The launch begins with ten words: the grid, the block, the cluster and the shared bytes.
 define internal i32 @oxide.grid_dim(ptr %thread, i32 %axis) {
-  %run = call ptr @oxide.run(ptr %thread)
-  %launch = load ptr, ptr %run
+  %launch = call ptr @oxide.launch(ptr %thread)
   %value = call i32 @oxide.word(ptr %launch, i32 %axis)
   ret i32 %value
 }

@@ -90,6 +90,14 @@ class Kernel(Launchable):
             leaves += map(view, variant._hidden)
         return variant._image
 
+    def select_checked(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
+        try:
+            variant = self._variant(signature, f"check:{device.arch}")
+        except CompileError as error:
+            raise _without_frames(error) from None
+        leaves += map(view, variant._hidden)
+        return variant._image
+
     def _variant(self, signature: Any, target: str) -> Specialization:
         for variant in self._variants.get((signature, target), ()):
             if variant._guards.hold():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oxide import ir
-from oxide.codegen import cpu, ptx
+from oxide.codegen import checker, cpu, ptx
 from oxide.codegen.cache import cached
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
@@ -26,7 +26,9 @@ class Specialization:
         kernel = translation.kernel
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)))
         plan = make_plan(kernel, target, slots)
-        back_end = ptx if target.is_gpu else cpu
+        back_end = ptx if target.is_gpu else checker if target.is_checked else cpu
+        if target.is_checked:
+            plan = checker.with_plain_spins_polling(plan)
 
         def emit() -> bytes:
             output = back_end.emit(plan)
@@ -56,6 +58,7 @@ class Specialization:
             sites=tuple(_site(translation, op) for op in plan.sites),
             key=plan.key,
             print_log=translation.print_log,
+            instrumentation=checker.instrumentation(plan) if target.is_checked else None,
         )
 
     @property

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, cast
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.frontend.primitives import (
     asm,
     declared_cluster,
@@ -62,6 +63,7 @@ class Cluster:
             asm("barrier.cluster.arrive;\n\tbarrier.cluster.wait;")
         else:
             arrive_and_wait(self._in_block(model_state("cluster barrier", (2,), u32), 0), self.size)
+            hooks.synced_with_cluster()
 
     def _in_block(self, memory: Any, rank: int) -> Any:
         """For a model: another block's counterpart of shared memory or of model state."""

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, constant, expect, map_numbers, rendezvous
@@ -77,6 +78,7 @@ class Lanes:
             asm("bar.warp.sync $0;", self._mask())
         else:
             rendezvous(self._mask(), 0, 0)
+            hooks.synced_with(self._bits)
 
     def ballot(self, predicate: Any) -> int:
         """An `int` whose bit `r` is set if `predicate` is true in the member of rank `r`."""
@@ -85,7 +87,7 @@ class Lanes:
                 "vote.sync.ballot.b32 $0, $1, $2;", bool(predicate), self._mask(), returns=u32
             )
         else:
-            votes = rendezvous(self._mask(), u32(bool(predicate)), 0)[1]
+            votes = self._modelled(u32(bool(predicate)), 0)[1]
         return int((votes & self._mask()) >> low_word(self._first_lane()))
 
     def any(self, predicate: Any) -> bool:
@@ -150,8 +152,18 @@ class Lanes:
                 value = op(earlier, value)
         return value
 
+    def _modelled(self, word: u32, lane: int) -> Any:
+        """A shuffle and a vote in one. Unlike `sync`, they promise nothing about writes."""
+        results = rendezvous(self._mask(), word, lane)
+        hooks.exchanged_with(self._bits)
+        return results
+
+    @property
+    def _bits(self) -> int:
+        return self.size.bit_length() - 1
+
     def _distances(self) -> tuple[int, ...]:
-        return tuple(1 << step for step in range(self.size.bit_length() - 1))
+        return tuple(1 << step for step in range(self._bits))
 
     def _members(self) -> int:
         threads = ranks.block_size()
@@ -181,7 +193,7 @@ class Lanes:
 
         def move(word: u32) -> Any:
             if not target.is_gpu:
-                return rendezvous(self._mask(), word, self._first_lane() + operand)[0]
+                return self._modelled(word, self._first_lane() + operand)[0]
             operands = word, low_word(operand), low_word(limit), self._mask()
             return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, $3, $4;", *operands, returns=u32)
 

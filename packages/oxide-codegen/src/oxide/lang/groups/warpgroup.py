@@ -1,5 +1,6 @@
 """The warpgroup: four adjacent warps, which drive Hopper's tensor cores together."""
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import (
     asm,
@@ -23,6 +24,7 @@ class Warpgroup:
     """The class of `ox.warpgroup`. The kernel must declare a block that is a multiple of 128."""
 
     size = _SIZE
+    _bits = _SIZE.bit_length() - 1
 
     @property
     def rank(self) -> int:
@@ -40,8 +42,8 @@ class Warpgroup:
             # Barrier 0 is the whole block's.
             asm(f"bar.sync $0, {_SIZE};", low_word(1 + self.index_in_block()))
             return
-        state = model_state("warpgroup barriers", (_MAX_PER_BLOCK, 2), u32)[self.index_in_block()]
-        arrive_and_wait(state, _SIZE)
+        self._meet("warpgroup barriers")
+        hooks.synced_with(self._bits)
 
     def set_registers(self, count: int) -> None:
         """Give each thread `count` registers, trading with the block's other warpgroups.
@@ -56,6 +58,10 @@ class Warpgroup:
         if target.is_gpu:
             at_entry = _REGISTERS_PER_BLOCK // ranks.block_size() // 8 * 8
             asm(f"setmaxnreg.{'inc' if count > at_entry else 'dec'}.sync.aligned.u32 {count};")
+
+    def _meet(self, name: str) -> None:
+        """For a model: wait for all 128 threads, which orders none of their accesses."""
+        arrive_and_wait(model_state(name, (_MAX_PER_BLOCK, 2), u32)[self.index_in_block()], _SIZE)
 
     def _require_whole(self) -> None:
         if declared_block() is None or ranks.block_size() % _SIZE:

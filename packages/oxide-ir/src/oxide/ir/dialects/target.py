@@ -3,7 +3,13 @@
 A hardware feature is written twice in the kernel language, once over each half of this dialect.
 """
 
-from oxide.ir.dialects.definition import define, leading_pointer, require, signature
+from oxide.ir.dialects.definition import (
+    define,
+    leading_pointer,
+    require,
+    require_types,
+    signature,
+)
 from oxide.ir.nodes import Op
 from oxide.ir.types import GENERIC, I64, SHARED, U32
 
@@ -52,3 +58,35 @@ def _other_block(op: Op) -> None:
     """The same place of shared memory or state, a number of blocks further on in the cluster."""
     pointer = leading_pointer(op)
     signature(op, [pointer, I64], [pointer])
+
+
+@define("target.call", attributes=("routine", "from_kernel"))
+def _call(op: Op) -> None:
+    """Calls one of the checker's routines, with integers and the host's addresses of pointers.
+    A call `from_kernel` passes the thread and the site first."""
+    require(all(v.type is I64 or v.type.is_pointer for v in op.operands), "takes i64s and pointers")
+    require_types(op.results, [I64], "results")
+
+
+@define("target.result")
+def _result(op: Op) -> None:
+    """Sets what a routine of the checker gives when it returns."""
+    signature(op, [I64], [])
+
+
+@define("target.host_pointer", pure=True)
+def _host_pointer(op: Op) -> None:
+    """The pointer to one of the host's addresses."""
+    signature(op, [I64], [GENERIC])
+
+
+@define("target.unwatched", pure=True)
+def _unwatched(op: Op) -> None:
+    """The same place, as a pointer whose loads and stores the checker does not see."""
+    signature(op, [leading_pointer(op)], [GENERIC])
+
+
+@define("target.touch", attributes=("bytes", "writes"))
+def _touch(op: Op) -> None:
+    """Counts for the checker as a load or a store, without being one."""
+    signature(op, [SHARED], [])

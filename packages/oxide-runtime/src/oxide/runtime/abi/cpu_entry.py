@@ -19,6 +19,7 @@ LAUNCH = np.dtype(
         ("count", "u8"),
         ("resident", "u8"),  # the whole grid in a cooperative launch, else one cluster
         ("waiting", "u8"),  # the address of one zeroed uint32 for each site
+        ("session", "u8"),  # under the checker, the address of its `SESSION`
     ],
     align=True,
 )
@@ -33,3 +34,5 @@ class Status(IntEnum):
     DEADLOCK = 2
     """`waiting` counts the threads that are stuck at each site."""
     OUT_OF_MEMORY = 3
+    REPORTED = 4
+    """The checker has filled in its report."""

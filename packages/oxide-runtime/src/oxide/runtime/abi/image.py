@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from oxide.runtime.abi.checking import Instrumentation
 from oxide.runtime.abi.parameters import Param, TensorMapParam
 from oxide.runtime.abi.print_log import PrintLog
 
@@ -89,3 +90,5 @@ class KernelImage:
     """The 64 bits by which the code names itself in a fault record."""
     print_log: PrintLog | None = None
     """Present if the kernel prints. The launch itself supplies that one of `params`."""
+    instrumentation: Instrumentation | None = None
+    """Present if the code was compiled for the checker."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -115,3 +116,19 @@ def _make_devices() -> dict[str, Device]:
 
 CPU_DEVICES = _make_devices()
 """Every spelling of the CPU device. They model different chips over the same memory."""
+
+
+@cache
+def model_of(device: Device) -> Device:
+    """The CPU device that takes the same launches as `device`, with as many multiprocessors."""
+    if not device.is_gpu:
+        return device
+    return Device(
+        f"the CPU's model of {device}",
+        name=f"CPU model of {device.name}",
+        arch=device.arch,
+        ordinal=None,
+        sm_count=device.sm_count,
+        max_shared_bytes=device.max_shared_bytes,
+        open_backend=lambda: CPU_DEVICES["cpu"]._backend,
+    )

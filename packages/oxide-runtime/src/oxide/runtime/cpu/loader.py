@@ -28,6 +28,8 @@ def load_entry_point(image: KernelImage) -> Any:
     with _lock:
         llvm, jit = _start_jit()
         builder = llvm.JITLibraryBuilder().add_object_img(image.code).add_current_process()
+        if image.instrumentation is not None:
+            builder.add_object_img(image.instrumentation.library)
         try:
             library = builder.export_symbol(image.symbol).link(
                 jit, f"oxide{next(_library_numbers)}"

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from oxide.runtime.abi.cpu_entry import Status
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
 from oxide.runtime.arrays.raw import address_of, aligned_bytes
 from oxide.runtime.backend import Program, Queue
+from oxide.runtime.checking.session import Session
 from oxide.runtime.cpu.loader import load_entry_point
 from oxide.runtime.faults import deadlock_error, fault_exception
 from oxide.runtime.hardware import Device
@@ -51,6 +53,8 @@ class CpuProgram(Program):
         self._sites = image.sites
         self._cooperative = image.contract.cooperative
         self._claim_offset = len(image.tensor_maps) * TENSOR_MAP_BYTES
+        # A plan must not keep its image alive.
+        self._checked = image.instrumentation and replace(image)
 
     def configure(self, geometry: Geometry, shared_bytes: int) -> tuple[Geometry, int]:
         if self._cooperative:
@@ -80,10 +84,15 @@ class CpuProgram(Program):
         launch["resident"] = math.prod(geometry.grid if self._cooperative else geometry.cluster)
         launch["waiting"] = address_of(waiting)
         addresses = address_of(parameters), address_of(launch)
+        session = self._checked and Session(self._checked, geometry, buffer.data, claim)
+        launch["session"] = session.address if session else 0
 
         for first, count in self._slices(geometry):
             launch["first"], launch["count"] = first, count
             status = self._entry(*addresses)
+            # Garbage that a race let a thread read may be why it failed, so that comes first.
+            if session:
+                session.raise_report()
             # A thread that failed can leave the others waiting for it, so its fault comes first.
             if record["ready"]:
                 raise fault_exception(self._name, self._sites, record)

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from oxide.runtime.abi import Dim3
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.backend import Queue
+from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.hardware import Device
+from oxide.runtime.launching.checked import CheckedLaunch, CheckedTwin
 from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.packing import ParameterBuffer
 from oxide.runtime.launching.plan import PLANS, Plan, make_plan
@@ -53,10 +55,19 @@ class Launch:
             TypeError: The arguments do not suit the kernel.
             LaunchError: The geometry or an array cannot be used; nothing has run.
             AliasError: A `Disjoint` argument overlaps another argument, or itself.
+            RaceError: Under `rt.check()`, the checker found a mistake.
         """
-        prepared = self._prepare(args, kwargs)
-        if prepared is not None:
-            _launch(*prepared, self._stream)
+        signature, leaves = self._kernel.describe(args, kwargs)
+        if self._geometry.is_empty:
+            return
+        device = self._device or _device_of(leaves)
+        if CHECKING.get():
+            CheckedLaunch(self._kernel, signature, leaves, self._geometry, device)(leaves)
+            return
+        image = self._kernel.select(signature, leaves, device)
+        plan = PLANS.get((id(image), device)) or make_plan(image, device)
+        config = plan.configs.get(self._geometry) or plan.configure(self._geometry)
+        _launch(plan, config, leaves, self._stream)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """Check and pack the arguments once, and return a function that launches with them.
@@ -64,10 +75,10 @@ class Launch:
         The function keeps the arrays alive. Each call chooses its stream, and borrows host
         arrays, afresh. Raises as calling the launch does.
         """
-        prepared = self._prepare(args, kwargs)
-        if prepared is None:
+        signature, leaves = self._kernel.describe(args, kwargs)
+        if self._geometry.is_empty:
             return lambda: None
-        return _bind(*prepared, self._stream)
+        return _bind(*self._prepare(signature, leaves), leaves, self._stream)
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> Callable[..., None]:
         """Fix all but the arrays, and return a function that launches with others in their place.
@@ -76,12 +87,11 @@ class Launch:
         the search for a specialisation. It keeps none of the arrays given here alive. It raises
         `TypeError` for a view whose `spec` differs, and otherwise as calling the launch does.
         """
-        leaves = self._kernel.describe(args, kwargs)[1]
-        given = [at for at, leaf in enumerate(leaves) if type(leaf) is ArrayView]
-        prepared = self._prepare(args, kwargs)
-        if prepared is None:
+        signature, fixed = self._kernel.describe(args, kwargs)
+        if self._geometry.is_empty:
             return lambda *views: None
-        plan, config, fixed = prepared
+        given = [at for at, leaf in enumerate(fixed) if type(leaf) is ArrayView]
+        plan, config, checked = self._prepare(signature, fixed)
         specs = [(at, fixed[at].spec) for at in given]
         for at in given:
             fixed[at] = None
@@ -92,30 +102,30 @@ class Launch:
                 if (found := view.spec) is not spec and found != spec:
                     raise TypeError(f"{plan.subject(at)} was prepared as {spec}, not {found}")
                 leaves[at] = view
-            _launch(plan, config, leaves, self._stream)
+            if CHECKING.get():
+                checked(leaves)
+            else:
+                _launch(plan, config, leaves, self._stream)
 
         return launch
 
-    def _prepare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Plan, Any, list[Any]] | None:
-        kernel, geometry, device = self._kernel, self._geometry, self._device
-        signature, leaves = kernel.describe(args, kwargs)
-        if geometry.is_empty:
-            return None
-        if device is None:
-            for leaf in leaves:
-                if type(leaf) is ArrayView and (device := leaf._origin.device) is not None:
-                    break
-            else:
-                device = current_device()
+    def _prepare(self, signature: Any, leaves: list[Any]) -> tuple[Plan, Any, CheckedTwin]:
+        kernel, geometry, given = self._kernel, self._geometry, leaves.copy()
+        device = self._device or _device_of(leaves)
         image = kernel.select(signature, leaves, device)
         plan = PLANS.get((id(image), device)) or make_plan(image, device)
         config = plan.configs.get(geometry) or plan.configure(geometry)
-        return plan, config, leaves
+        return plan, config, CheckedTwin(kernel, signature, given, geometry, device, image)
 
     def __repr__(self) -> str:
         return f"<Launch of {self._kernel.name}: grid={self.grid}, block={self.block}>"
+
+
+def _device_of(leaves: list[Any]) -> Device:
+    for leaf in leaves:
+        if type(leaf) is ArrayView and (device := leaf._origin.device) is not None:
+            return device
+    return current_device()
 
 
 def _launch(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> None:
@@ -128,14 +138,16 @@ def _launch(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> None:
 
 def _check_and_submit(plan: Plan, config: Any, stream: Any, leaves: list[Any]) -> None:
     plan.check_access(leaves)
-    submit(plan, config, leaves, stream, find_lent(plan, leaves), plan.pack)
+    submit(plan, config, leaves, stream, find_lent(plan, leaves, plan.device), plan.pack)
 
 
-def _bind(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> Callable[[], None]:
+def _bind(
+    plan: Plan, config: Any, checked: CheckedTwin, leaves: list[Any], stream: Any
+) -> Callable[[], None]:
     if plan.print_log is not None:
-        return lambda: _launch(plan, config, leaves, stream)
+        return lambda: checked(leaves) if CHECKING.get() else _launch(plan, config, leaves, stream)
     plan.check_access(leaves)
-    lent = find_lent(plan, leaves)
+    lent = find_lent(plan, leaves, plan.device)
     library = sole_library(plan, leaves) if stream is None else None
     launch = plan.program.launch
     # One buffer for each queue, because each has its own fault claim.
@@ -147,7 +159,9 @@ def _bind(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> Callable[[
         return buffers[queue]
 
     def bound() -> None:
-        if library is not None and SCOPE.get() is None:
+        if CHECKING.get():
+            checked(leaves)
+        elif library is not None and SCOPE.get() is None:
             queue: Any = library.library_queue()
             launch(config, queue, buffers.get(queue) or packed(leaves, queue))
         else:

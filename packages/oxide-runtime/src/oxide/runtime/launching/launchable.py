@@ -44,6 +44,17 @@ class Launchable(ABC):
         each array satisfying its `ArraySpec` and each number in range for its dtype.
         """
 
+    def select_checked(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
+        """As `select`, but return an image with `instrumentation`, for the checker on the CPU.
+
+        Raises:
+            LaunchError: There is none, which is the default.
+        """
+        raise LaunchError(
+            f"the checker cannot see into kernel {self.name}, which is prebuilt; "
+            "check the kernel that it was built from, or launch this outside `rt.check()`"
+        )
+
     def over(
         self,
         shape: Extent,

@@ -41,7 +41,7 @@ class Loan:
             if not view._layout.is_clean_at(view.address):
                 self._replace_with_copy(self._twins(position, leaves))
         if plan.device.is_gpu:
-            for group in list(_touching_groups(self.leaves, lent)):
+            for group in list(touching_groups(self.leaves, lent)):
                 if len(group) == 1 and _is_sparse(self.leaves[group[0]]):
                     self._replace_with_copy(group)
                 self._mirror(group)
@@ -109,7 +109,7 @@ class Loan:
                 self._mirrors.append((view, mirror))
 
 
-def _touching_groups(leaves: Sequence[Any], positions: Sequence[int]) -> Iterator[list[int]]:
+def touching_groups(leaves: Sequence[Any], positions: Sequence[int]) -> Iterator[list[int]]:
     """Group the arrays whose spans intersect."""
     group: list[int] = []
     end = 0

@@ -6,6 +6,7 @@ from typing import Any
 from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.backend import Queue
 from oxide.runtime.errors import LaunchError
+from oxide.runtime.hardware import Device
 from oxide.runtime.launching.lending import Loan
 from oxide.runtime.launching.packing import ParameterBuffer
 from oxide.runtime.launching.plan import Plan
@@ -28,17 +29,17 @@ def sole_library(plan: Plan, leaves: Sequence[Any]) -> Origin | None:
     return origin if origin.picks_stream and origin.device is plan.device else None
 
 
-def find_lent(plan: Plan, leaves: Sequence[Any]) -> list[int]:
+def find_lent(plan: Plan, leaves: Sequence[Any], device: Device) -> list[int]:
     """Return the positions of the host arrays. Raise `LaunchError` for one on another device."""
     lent = []
     for position in plan.arrays:
         home = leaves[position]._origin.device
         if home is None:
             lent.append(position)
-        elif home is not plan.device and not home._shares_memory_with(plan.device):
+        elif home is not device and not home._shares_memory_with(device):
             raise LaunchError(
-                f"{plan.subject(position)} is on {home}, but the launch is on {plan.device}; "
-                f"move it with rt.asarray(x, device='{plan.device}')"
+                f"{plan.subject(position)} is on {home}, but the launch is on {device}; "
+                f"move it with rt.asarray(x, device='{device}')"
             )
     return lent
 

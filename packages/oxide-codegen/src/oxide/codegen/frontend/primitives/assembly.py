@@ -30,7 +30,9 @@ def asm(
     The results have the dtypes in `returns`, or are new values of the numbers in `updates`.
     `writes` are the positions of the arrays that it writes to.
     """
-    assert cx.target.is_gpu
+    if not cx.target.is_gpu:
+        what = "the checker cannot see into" if cx.target.is_checked else "the CPU cannot run"
+        raise cx.error(f"{what} raw PTX", "give it a model, under `if not ox.target.is_gpu`")
     given = (*operands, *sequences.collect(cx, updates))
     for at in writes:
         if isinstance(operands[at], Array):

@@ -11,20 +11,26 @@ from oxide.codegen.frontend.data.ownership import require_writable, whole_array
 from oxide.codegen.frontend.library import array_methods, scalars
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.arithmetic import binary
+from oxide.codegen.frontend.primitives.labels import label_shared
 from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import Array, Provenance, Scalar
 from oxide.runtime.abi import VECTOR_BYTES
 
 
 @primitive
-def allocate_shared(cx: Context, shape: Any, dtype: Any, align: int = VECTOR_BYTES) -> Any:
-    return array_methods.allocate(cx, "gpu.shared", shape, dtype, align)
+def allocate_shared(
+    cx: Context, shape: Any, dtype: Any, align: int = VECTOR_BYTES, tile_order: str | None = None
+) -> Any:
+    array = array_methods.allocate(cx, "gpu.shared", shape, dtype, align)
+    label_shared(cx, array.dtype.itemsize, array.shape, tile_order)
+    return array
 
 
 @primitive
 def dynamic_shared(cx: Context, dtype: Any) -> Any:
     dtype = scalars.dtype_of(cx, dtype)
     pointer, size = cx.emit("gpu.dynamic_shared", [], [ir.SHARED, ir.I64]).results
+    label_shared(cx, dtype.itemsize, None)
     length = binary(cx, "floordiv", Scalar(size, weak=True), dtype.itemsize)
     provenance = Provenance("the dynamic shared array", "mut", -1)
     return Array(Scalar(pointer), dtype, (length,), (dtype.itemsize,), provenance, dtype.alignment)

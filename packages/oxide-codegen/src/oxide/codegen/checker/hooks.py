@@ -1,0 +1,74 @@
+"""What a hardware feature's model tells the checker. In any other kernel these do nothing.
+
+Loads, stores, atomics, fences and block barriers need no call: the lowering adds theirs.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from oxide import ir
+from oxide.codegen.checker.tracking.barriers import exchanged_with, synced_with, synced_with_cluster
+from oxide.codegen.checker.tracking.hardware import (
+    act_as_thread,
+    act_until_group,
+    committed,
+    fenced_proxy,
+    read_registers,
+    registers_in_use,
+    waited_for_groups,
+)
+from oxide.codegen.checker.tracking.mbarriers import (
+    act_until_phase,
+    arrived_at,
+    ended_phase,
+    waited_at,
+)
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.values import Scalar
+from oxide.runtime.abi.checking import Channel
+
+
+@primitive
+def is_checking(cx: Context) -> bool:
+    """Whether the kernel is being compiled for the checker."""
+    return cx.target.is_checked
+
+
+@primitive
+def unwatched(cx: Context, array: Any) -> Any:
+    """The same memory, for a model to use without the checker seeing it."""
+    if not cx.target.is_checked:
+        return array
+    pointer = cx.value("target.unwatched", [array.pointer.value], ir.GENERIC)
+    return replace(array, pointer=Scalar(pointer))
+
+
+@primitive
+def touch(cx: Context, element: Any, writes: bool = False) -> None:
+    """Count as a read or a write of a 0-d view of shared memory."""
+    if cx.target.is_checked:
+        size = element.dtype.itemsize
+        cx.emit("target.touch", [element.pointer.value], bytes=size, align=size, writes=writes)
+
+
+__all__ = [
+    "Channel",
+    "act_as_thread",
+    "act_until_group",
+    "act_until_phase",
+    "arrived_at",
+    "committed",
+    "ended_phase",
+    "exchanged_with",
+    "fenced_proxy",
+    "is_checking",
+    "read_registers",
+    "registers_in_use",
+    "synced_with",
+    "synced_with_cluster",
+    "touch",
+    "unwatched",
+    "waited_at",
+    "waited_for_groups",
+]

@@ -1,0 +1,1 @@
+"""What lets the checker be written in the kernel language: structs, and real functions."""

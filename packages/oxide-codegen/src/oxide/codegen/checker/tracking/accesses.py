@@ -1,0 +1,153 @@
+"""Checks each access against the earlier ones to its cells, and then records it."""
+
+from oxide.codegen.checker.native.routines import routine
+from oxide.codegen.checker.tracking import clocks, histories, shadow
+from oxide.codegen.checker.tracking.histories import block_of, is_read, scope_of
+from oxide.codegen.checker.tracking.ordering import channel_of, is_ordered, is_synced
+from oxide.codegen.checker.tracking.reports import KIND_MASK, access_of, report
+from oxide.codegen.checker.tracking.state import BLOCK, DEVICE, Accesses, Cell, Checker, Thread
+from oxide.runtime.abi.checking import TAG_BITS, Channel, Kind, Problem
+
+# Sets of kinds, as bits.
+_EVERY_KIND = -1
+_ATOMIC_WRITES = 0b111 << Kind.ATOMIC_WRITE
+_NARROW_WRITES = 0b011 << Kind.ATOMIC_WRITE
+_ATOMIC_READS = 0b111 << Kind.ATOMIC_READ
+_NARROW_READS = 0b011 << Kind.ATOMIC_READ
+
+
+def _rivals(kind: int) -> int:
+    """The kinds in a history that an access of this kind may conflict with."""
+    if kind == Kind.WRITE:
+        return _EVERY_KIND
+    if kind == Kind.READ:
+        return _ATOMIC_WRITES
+    is_wide = scope_of(kind) == DEVICE
+    rivals = _NARROW_WRITES if is_wide else _ATOMIC_WRITES
+    if not is_read(kind):
+        rivals |= 1 << Kind.READ | (_NARROW_READS if is_wide else _ATOMIC_READS)
+    return rivals
+
+
+def _are_atomic_together(checker: Checker, one: int, other: int) -> bool:
+    """Whether both are atomics, and the scope of each includes the other's thread."""
+    if min(one & KIND_MASK, other & KIND_MASK) < Kind.ATOMIC_READ:
+        return False
+    if block_of(one) == block_of(other):
+        return True
+    size = checker.cluster_blocks
+    is_one_cluster = (block_of(one) - 1) // size == (block_of(other) - 1) // size
+    return is_one_cluster and min(scope_of(one), scope_of(other)) > BLOCK
+
+
+@routine
+def first_rival(thread: Thread, cell: Cell, access: int, kinds: int) -> int:
+    """An access in the cell's history that has one of `kinds` and races with this one, or 0."""
+    entry = Accesses(histories.history_of(thread.checker, cell).at)
+    while entry:
+        may_conflict = kinds >> (entry.warp & KIND_MASK) & 1
+        if may_conflict and not _are_atomic_together(thread.checker, entry.warp, access):
+            rival = histories.unordered(thread, entry)
+            if rival:
+                return rival
+        entry = entry.next
+    return 0
+
+
+@routine
+def _check_proxy(thread: Thread, cell: Cell, access: int, address: int, is_shared: int) -> None:
+    """TMA and the tensor cores see a thread's write only after a proxy fence."""
+    checker, writer = thread.checker, cell.write >> TAG_BITS
+    if channel_of(thread.acting) > Channel.ASYNC_COPY >= channel_of(writer):
+        fenced = clocks.time_of(checker, thread.clock, clocks.FENCED, writer)
+        if not is_shared or cell.time > fenced:
+            report(checker, Problem.NO_PROXY_FENCE, cell.write, access, address)
+
+
+def access_cell(
+    thread: Thread, cell: Cell, address: int, site: int, kind: int, is_shared: bool
+) -> None:
+    checker, access = thread.checker, access_of(thread.acting, site, kind)
+    is_hardware = thread.acting != thread.agent
+    time = thread.acting_time if is_hardware else checker.now
+    write = cell.write
+    if write & KIND_MASK == Kind.WRITE:
+        if not is_ordered(thread, write >> TAG_BITS, cell.time, False):
+            report(checker, Problem.RACE, write, access, address)
+        elif is_hardware:
+            _check_proxy(thread, cell, access, address, int(is_shared))
+    if cell.history and histories.history_of(checker, cell).kinds & _rivals(kind):
+        rival = first_rival(thread, cell, access, _rivals(kind))
+        if rival:
+            report(checker, Problem.RACE, rival, access, address)
+    if kind != Kind.WRITE:
+        histories.remember(thread, cell, access, time)
+        return
+    if cell.history:
+        histories.forget(checker, cell)
+    cell.write, cell.time = access, time
+
+
+def shared_cell(thread: Thread, address: int, site: int, kind: int, reads: bool) -> Cell:
+    """The cell of a shared address, rid of what an earlier wave left there."""
+    checker = thread.checker
+    cell = shadow.cell_of(checker, checker.shared, address)
+    if block_of(cell.write) < checker.first_block:
+        if cell.history:
+            histories.forget(checker, cell)
+        cell.write = access_of(thread.agent, site, Kind.NONE)
+    if reads and cell.write & KIND_MASK == Kind.NONE:
+        report(checker, Problem.UNWRITTEN, 0, access_of(thread.acting, site, kind), address)
+    return cell
+
+
+def _access_shared(thread: Thread, site: int, at: int, size: int, step: int, kind: int) -> None:
+    end = at + size
+    while at < end and not thread.checker.is_stopped:
+        cell = shared_cell(thread, at, site, kind, kind == Kind.READ)
+        access_cell(thread, cell, at, site, kind, True)
+        at += step
+
+
+def _access_global(thread: Thread, site: int, at: int, size: int, kind: int) -> None:
+    checker, end = thread.checker, at + size
+    region = shadow.region_of(checker, at)
+    while region and at < end and not checker.is_stopped:
+        access_cell(thread, shadow.cell_of(checker, region, at), at, site, kind, False)
+        at += 1 << (region.shift & 63)
+
+
+@routine
+def read_shared(thread: Thread, site: int, address: int, size: int, step: int) -> None:
+    """Every access to this array is a multiple of `step`, so the cells between are not used."""
+    _access_shared(thread, site, address, size, step, Kind.READ)
+
+
+@routine
+def read_shared_cell(thread: Thread, site: int, address: int) -> None:
+    """As `read_shared` for one cell, and quick in the case that most kernels spend their time in:
+    the cell is only read, and a barrier came after its write."""
+    checker = thread.checker
+    cell = Cell(0) if checker.is_stopped else shadow.existing_cell(checker.shared, address)
+    if cell and cell.history:
+        is_usual = (cell.write & KIND_MASK == Kind.WRITE) & (thread.acting == thread.agent)
+        is_usual &= histories.history_of(checker, cell).kinds == 1 << Kind.READ
+        if is_usual & is_synced(thread, cell.write >> TAG_BITS, cell.time):
+            histories.remember(thread, cell, access_of(thread.agent, site, Kind.READ), checker.now)
+            return
+    read_shared(thread, site, address, 1, 1)
+
+
+@routine
+def write_shared(thread: Thread, site: int, address: int, size: int, step: int) -> None:
+    _access_shared(thread, site, address, size, step, Kind.WRITE)
+
+
+@routine
+def read_global(thread: Thread, site: int, address: int, size: int) -> None:
+    _access_global(thread, site, address, size, Kind.READ)
+
+
+@routine
+def write_global(thread: Thread, site: int, address: int, size: int) -> None:
+    _access_global(thread, site, address, size, Kind.WRITE)

@@ -1,0 +1,113 @@
+"""Atomics and fences, by the rules of PTX's memory model.
+
+A release and an acquire synchronise at the narrowest scope among the operations involved. So a
+location has a signal for each block, for each cluster, and for the device.
+"""
+
+from collections.abc import Iterator
+
+from oxide.codegen.checker.native.routines import routine
+from oxide.codegen.checker.tracking import clocks, histories, shadow
+from oxide.codegen.checker.tracking.accesses import access_cell, shared_cell
+from oxide.codegen.checker.tracking.ordering import acquire, released
+from oxide.codegen.checker.tracking.reports import KIND_MASK
+from oxide.codegen.checker.tracking.state import BLOCK, DEVICE, Cell, History, Signal, Thread
+from oxide.runtime.abi.checking import BLOCK_BITS, BLOCK_SHIFT, Kind
+
+READS, WRITES, ACQUIRES, RELEASES = (1 << bit for bit in range(4))
+"""The effects of an atomic or a fence."""
+
+
+def _scopes(thread: Thread, widest: int) -> Iterator[int]:
+    for scope in range(widest + 1):
+        if thread.checker.scopes >> scope & 1:
+            yield scope
+
+
+def _signal(thread: Thread, history: History, scope: int) -> Signal:
+    checker, block = thread.checker, thread.agent >> BLOCK_SHIFT
+    if scope == DEVICE:
+        key = 1 << BLOCK_BITS
+    else:
+        key = block if scope == BLOCK else (block - 1) % checker.cluster_blocks - block
+    return histories.signal_for(checker, history, key)
+
+
+@routine
+def atomic(
+    thread: Thread, site: int, address: int, size: int, step: int, scope: int, effects: int
+) -> None:
+    """`step` is as for `read_shared`, and 0 in global memory."""
+    checker = thread.checker
+    region = checker.shared if step else shadow.region_of(checker, address)
+    if not region or checker.is_stopped:
+        return
+    # Only its own block reaches shared memory, so no scope is too narrow there.
+    kind = Kind.ATOMIC_WRITE.value if effects & WRITES else Kind.ATOMIC_READ.value
+    kind += DEVICE if step else scope
+    # The check comes before the acquire, which on another schedule would have found nothing.
+    at, cell = address + size, Cell(0)
+    while at > address:
+        at -= step or 1 << (region.shift & 63)
+        if step:
+            cell = shared_cell(thread, at, site, kind, effects & READS != 0)
+            if not effects & READS and cell.write & KIND_MASK == Kind.NONE:
+                cell.write |= Kind.ONLY_ATOMICS
+        else:
+            cell = shadow.cell_of(checker, region, at)
+        access_cell(thread, cell, at, site, kind, step != 0)
+    if checker.scopes:
+        _synchronize(thread, histories.history_of(checker, cell), scope, effects)
+
+
+@routine
+def _synchronize(thread: Thread, history: History, widest: int, effects: int) -> None:
+    checker = thread.checker
+    if not effects & READS:
+        # Only a read-modify-write carries on what earlier writes released.
+        histories.drop_signals(checker, history.signals)
+        history.signals = Signal(0)
+    elif history.signals:
+        for scope in _scopes(thread, widest):
+            if effects & ACQUIRES:
+                acquire(thread, _signal(thread, history, scope).clock)
+            elif checker.has_acquire_fence:
+                clock, thread.has_state = _signal(thread, history, scope).clock, 1
+                thread.observed[scope] = clocks.joined(checker, thread.observed[scope], clock)
+    for scope in _scopes(thread, widest):
+        if effects & WRITES and (effects & RELEASES or thread.released[scope]):
+            _release_to(thread, _signal(thread, history, scope), scope, effects & RELEASES != 0)
+
+
+def _release_to(thread: Thread, signal: Signal, scope: int, is_release: bool) -> None:
+    """Owners of the signal's clock that will want the new one let go, so it changes in place."""
+    checker, clock = thread.checker, signal.clock
+    is_all_published = scope == DEVICE and checker.published == clock
+    is_all_known = is_release and thread.clock == clock
+    if is_all_published:
+        clocks.drop(checker, clock)
+    if is_all_known:
+        thread.clock = clocks.replaced(checker, clock, 0)
+    if is_release:
+        clock = signal.clock = released(thread, clock)
+    else:
+        clock = signal.clock = clocks.joined(checker, clock, thread.released[scope])
+    if is_all_known:
+        thread.clock = clocks.keep(clock)
+    if is_all_published:
+        checker.published = clocks.keep(clock)
+    elif scope == DEVICE:
+        checker.published = clocks.joined(checker, checker.published, clock)
+
+
+@routine
+def fence(thread: Thread, site: int, widest: int, effects: int) -> None:
+    checker = thread.checker
+    if effects & ACQUIRES:
+        for scope in _scopes(thread, widest):
+            acquire(thread, thread.observed[scope])
+    if effects & RELEASES and checker.scopes:
+        clock, thread.has_state = released(thread, 0), 1
+        for scope in _scopes(thread, widest):
+            thread.released[scope] = clocks.replaced(checker, thread.released[scope], clock)
+        clocks.drop(checker, clock)

@@ -1,0 +1,116 @@
+"""Barriers at which a whole group waits.
+
+When the first member wakes, all the others are still suspended or have ended. So it works out
+the group's new clock, and gives that to each of them.
+"""
+
+from collections.abc import Iterator
+
+from oxide.codegen.checker.native.routines import hook, routine
+from oxide.codegen.checker.tracking import clocks
+from oxide.codegen.checker.tracking.ordering import acquire, tick
+from oxide.codegen.checker.tracking.reports import access_of, report
+from oxide.codegen.checker.tracking.state import Checker, Thread
+from oxide.runtime.abi.checking import BLOCK_SHIFT, RANK_BITS, Kind, Problem
+
+
+def _rank(thread: Thread) -> int:
+    return thread.agent & (1 << RANK_BITS) - 1
+
+
+def members(first: Thread, count: int) -> Iterator[Thread]:
+    for number in range(count):
+        yield Thread(first.at + number * Thread.SIZE)
+
+
+def group_of(thread: Thread, bits: int) -> tuple[Thread, int]:
+    """The first and the number of the threads whose ranks differ only in the low `bits`."""
+    first = _rank(thread) >> bits << bits
+    count = min(1 << bits, thread.checker.block_size - first)
+    return Thread(thread.at - (_rank(thread) - first) * Thread.SIZE), count
+
+
+@routine
+def gathered(checker: Checker, first: Thread, count: int) -> int:
+    """The join of some adjacent threads' clocks, for the caller to own."""
+    clock = last = 0
+    for member in members(first, count):
+        if member.clock != last:
+            clock, last = clocks.joined(checker, clock, member.clock), member.clock
+    return clock
+
+
+def _is_first_awake(thread: Thread) -> bool:
+    is_served, thread.is_served = thread.is_served, 0
+    return not is_served
+
+
+def _serve(thread: Thread, first: Thread, count: int, owned: int, synced: int) -> None:
+    checker = thread.checker
+    for member in members(first, count):
+        member.clock = clocks.replaced(checker, member.clock, owned)
+        member.synced, member.is_served = max(member.synced, synced), 1
+    thread.is_served = 0
+    clocks.drop(checker, owned)
+
+
+@routine
+def _meet(thread: Thread, bits: int) -> None:
+    checker, (first, count) = thread.checker, group_of(thread, bits)
+    time, clock = tick(checker), gathered(checker, first, count)
+    clock = clocks.raised(checker, clock, clocks.ALL, first.agent, bits, time)
+    _serve(thread, first, count, clock, time if count == checker.block_size else 0)
+
+
+@hook
+def synced_with(thread: Thread, site: int, bits: int) -> None:
+    """The thread has passed a barrier of `1 << bits` adjacent threads."""
+    if _is_first_awake(thread):
+        _meet(thread, bits)
+
+
+@hook
+def synced_with_cluster(thread: Thread, site: int) -> None:
+    """The thread has passed its cluster's barrier."""
+    if not _is_first_awake(thread):
+        return
+    checker = thread.checker
+    size, blocks = checker.block_size, checker.cluster_blocks
+    before = (thread.seat_agent >> BLOCK_SHIFT) % blocks * size + _rank(thread)
+    first, time = Thread(thread.at - before * Thread.SIZE), tick(checker)
+    clock = gathered(checker, first, blocks * size)
+    for block in range(blocks):
+        agent = first.agent + (block << BLOCK_SHIFT)
+        clock = clocks.raised(checker, clock, clocks.ALL, agent, RANK_BITS, time)
+    _serve(thread, first, blocks * size, clock, time)
+
+
+@hook
+def exchanged_with(thread: Thread, site: int, bits: int) -> None:
+    """The thread has shuffled or voted with `1 << bits` lanes, whose reads are therefore over."""
+    if not _is_first_awake(thread):
+        return
+    checker, (first, count) = thread.checker, group_of(thread, bits)
+    clock = clocks.raised(checker, 0, clocks.READS, first.agent, bits, tick(checker))
+    for member in members(first, count):
+        acquire(member, clock)
+        member.is_served = 1
+    thread.is_served = 0
+    clocks.drop(checker, clock)
+
+
+@routine
+def reach_block_barrier(thread: Thread, site: int) -> None:
+    thread.barrier_site = site
+
+
+@routine
+def pass_block_barrier(thread: Thread, site: int) -> None:
+    if not _is_first_awake(thread):
+        return
+    for member in members(*group_of(thread, RANK_BITS)):
+        if member.barrier_site != site and not member.has_ended:
+            here = access_of(thread.agent, site, Kind.NONE)
+            there = access_of(member.agent, member.barrier_site, Kind.NONE)
+            report(thread.checker, Problem.DIVERGENT_BARRIER, here, there, 0)
+    _meet(thread, RANK_BITS)

@@ -1,0 +1,158 @@
+"""Vector clocks for millions of agents, as tries that share their parts.
+
+A clock is an `int`. One that is not negative is the same time for every key below it, which is how
+a barrier covers a warp or a block in one slot. A negative one is minus the address of a `_Node`.
+A join walks only the parts that differ, so it is cheap between threads that synchronise often.
+
+The top digit of a key is a view, and the rest is an agent.
+"""
+
+from typing import Annotated
+
+from oxide.codegen.checker.native.routines import routine
+from oxide.codegen.checker.native.structs import Struct, Words
+from oxide.codegen.checker.tracking import arena
+from oxide.codegen.checker.tracking.state import Checker
+
+ALL, READS, FENCED = range(3)
+"""The views: what is ordered; what is ordered if it only read; what has passed a proxy fence."""
+
+DIGIT_BITS = 4
+_SLOTS = 1 << DIGIT_BITS
+
+
+class _Node(Struct):
+    owners: int
+    slots: Annotated[Words, _SLOTS]
+
+
+def _part(clock: int, slot: int) -> int:
+    return _Node(-clock).slots[slot] if clock < 0 else clock
+
+
+def keep(clock: int) -> int:
+    """Become one more owner of a clock."""
+    if clock < 0:
+        _Node(-clock).owners += 1
+    return clock
+
+
+def drop(checker: Checker, clock: int) -> None:
+    """Stop being an owner."""
+    if clock < 0:
+        node = _Node(-clock)
+        node.owners -= 1
+        if not node.owners:
+            _destroy(checker, node)
+
+
+@routine
+def _destroy(checker: Checker, node: _Node) -> None:
+    for slot in range(_SLOTS):
+        drop(checker, node.slots[slot])
+    arena.give_back(checker, node.at, _Node.SIZE)
+
+
+def replaced(checker: Checker, old: int, new: int) -> int:
+    """`new`, for the owner of `old` to keep in its place."""
+    keep(new)
+    drop(checker, old)
+    return new
+
+
+def time_of(checker: Checker, clock: int, view: int, agent: int) -> int:
+    clock, shift = _part(clock, view), checker.view_shift
+    while clock < 0:
+        shift -= DIGIT_BITS
+        clock = _Node(-clock).slots[agent >> (shift & 63) & _SLOTS - 1]
+    return clock
+
+
+@routine
+def _join(checker: Checker, a: int, b: int) -> int:
+    """One of the two if it covers the other, else a new node that has no owner yet."""
+    if a == b or not a:
+        return b
+    if not b:
+        return a
+    if a > 0 and b > 0:
+        return max(a, b)
+    node = _Node(arena.take(checker, _Node.SIZE))
+    is_a = is_b = True
+    for slot in range(_SLOTS):
+        from_a, from_b = _part(a, slot), _part(b, slot)
+        both = from_a
+        if from_a != from_b:
+            both = _join(checker, from_a, from_b)
+            is_a, is_b = is_a & (both == from_a), is_b & (both == from_b)
+        node.slots[slot] = both
+    if is_a | is_b:
+        arena.give_back(checker, node.at, _Node.SIZE)
+        return b if is_b else a
+    node.owners = 0
+    for slot in range(_SLOTS):
+        keep(node.slots[slot])
+    return -node.at
+
+
+@routine
+def joined(checker: Checker, owned: int, other: int) -> int:
+    """The join, for the owner of the first to keep in its place."""
+    return replaced(checker, owned, _join(checker, owned, other))
+
+
+@routine
+def joined_as_before(checker: Checker, owned: int, other: int) -> int:
+    """As `joined`, but when thread after thread makes the same join, they share one result."""
+    if owned == other or not other:
+        return owned
+    if not owned:
+        return keep(other)
+    last = checker.last_join
+    if last[0] != owned or last[1] != other:
+        last[2] = replaced(checker, last[2], _join(checker, owned, other))
+        last[0], last[1] = replaced(checker, last[0], owned), replaced(checker, last[1], other)
+    return replaced(checker, owned, last[2])
+
+
+def _unshared(checker: Checker, owned: int) -> _Node:
+    if owned < 0 and _Node(-owned).owners == 1:
+        return _Node(-owned)
+    node = _Node(arena.take(checker, _Node.SIZE))
+    node.owners = 1
+    if owned < 0:
+        _Node(-owned).owners -= 1
+        for slot in range(_SLOTS):
+            node.slots[slot] = keep(_Node(-owned).slots[slot])
+    else:
+        for slot in range(_SLOTS):
+            node.slots[slot] = owned
+    return node
+
+
+@routine
+def raised(checker: Checker, owned: int, view: int, agent: int, bits: int, time: int) -> int:
+    """The clock with at least `time` for all agents that differ from one in the low `bits` only.
+
+    If those are several, `time` must be the present.
+    """
+    shift = checker.view_shift
+    key = view << shift | agent >> bits << bits
+    root = node = _unshared(checker, owned)
+    while shift > bits:
+        slot = key >> shift & _SLOTS - 1
+        child = _unshared(checker, node.slots[slot])
+        node.slots[slot] = -child.at
+        node, shift = child, shift - DIGIT_BITS
+    first = key >> shift & _SLOTS - 1
+    for slot in range(first, first + (1 << bits - shift)):
+        drop(checker, node.slots[slot])
+        node.slots[slot] = max(node.slots[slot], time)
+    return -root.at
+
+
+def with_all_fenced(checker: Checker, owned: int) -> int:
+    """The clock, with all that it orders having passed a proxy fence."""
+    root = _unshared(checker, owned)
+    root.slots[FENCED] = joined(checker, root.slots[FENCED], root.slots[ALL])
+    return -root.at

@@ -1,0 +1,135 @@
+"""The structs that the checker keeps."""
+
+from typing import Annotated
+
+from oxide.codegen.checker.native.structs import Half, Struct, Words
+from oxide.runtime.abi.checking import Channel
+
+BLOCK, CLUSTER, DEVICE = SCOPES = range(3)
+
+
+class Signal(Struct):
+    """A clock that has been released to one place in memory, for some of its readers."""
+
+    next: "Signal"
+    key: int
+    clock: int
+
+
+class Accesses(Struct):
+    """Accesses of one kind, site and time by some lanes of a warp."""
+
+    next: "Accesses"
+    warp: int
+    """The access as lane 0 would have made it."""
+    time: Half
+    lanes: Half
+
+
+class History(Accesses):
+    """The reads and atomics since a cell's last plain write, newest first."""
+
+    signals: Signal
+    kinds: Half
+    """A bit for each kind that may be among them."""
+    room: Half
+    """How many more can be added before they are thinned out."""
+
+
+class Cell(Struct):
+    """What is known of one granule of memory."""
+
+    write: int
+    time: Half
+    history: Half
+    """The distance of a `History` from the `Checker` in words, or 0."""
+
+
+class Region(Struct):
+    """A range of addresses, whose cells are made a page at a time."""
+
+    next: "Region"
+    low: int
+    size: int
+    shift: int
+    """The logarithm of the granule."""
+    pages: Words
+
+
+class Checker(Struct):
+    """The state of one launch. A *wave* is the blocks that are resident together."""
+
+    is_stopped: int
+    now: int
+    """Goes up whenever a thread passes its clock on. It starts again with each wave."""
+    shared: Region
+    regions: Region
+
+    top: int
+    limit: int
+    free: Annotated[Words, 32]
+    """For each size in words, a list of the pieces that were given back."""
+
+    threads: int
+    blocks: int
+    block_size: int
+    cluster_blocks: int
+    resident: int
+    pitch: int
+    """The bytes from one resident block's shared memory to the next one's."""
+    first_block: int
+    """The number of the wave's first block."""
+    starting: int
+    """The `Thread` that starts next."""
+    last_thread: int
+
+    view_shift: int
+    last_join: Annotated[Words, 3]
+    published: int
+    """The join of all clocks that were released to the whole device."""
+    scopes: int
+    has_acquire_fence: int
+    sweeps: int
+    swept_lanes: Words
+
+
+class Block(Struct):
+    """One resident block."""
+
+    running: int
+    life: Annotated[Words, 2]
+    """A `Cell`. Whatever needs the block to be there reads it, and the block's end writes it."""
+
+
+class Thread(Struct):
+    """One resident thread."""
+
+    checker: Checker
+    block: Block
+    seat_agent: int
+    """Its agent, if the wave's first block were number 0."""
+    agent: int
+    clock: int
+    synced: int
+    """The time of its last block barrier, which spares most looks at the clock."""
+    known_agent: int
+    known_time: int
+    """With `known_agent`, the last thing that was looked up in the clock."""
+    acting: int
+    """The agent that its accesses count for: its own, unless it is modelling hardware."""
+    acting_time: int
+
+    barrier_site: int
+    is_served: int
+    """Another member of the barrier that it waits at has already given it its new clock."""
+    has_ended: int
+    has_state: int
+    """Some of the fields below are not zero."""
+    released: Annotated[Words, len(SCOPES)]
+    """For each scope, its clock at its last release fence."""
+    observed: Annotated[Words, len(SCOPES)]
+    """For each scope, what its relaxed reads leave for an acquire fence to pick up."""
+    groups: Annotated[Words, Channel.TMA_LOAD.value]
+    """For each channel, the number of groups that it has committed."""
+    barriers: Signal
+    """The mbarriers that its copies have named: the address is the key, the channel the clock."""

@@ -1,0 +1,26 @@
+"""`oxide check`: a script, with every launch under the race checker."""
+
+import argparse
+import os
+import subprocess
+import sys
+from typing import Any
+
+from oxide.codegen.cli.script import add_script_arguments
+
+_DESCRIPTION = """\
+Run a script with every launch on the CPU device, under the race checker. A race
+raises RaceError in the script, whose exit status is this command's. No GPU is needed."""
+
+
+def add_command(commands: Any) -> None:
+    """Add `check` to argparse's subcommands."""
+    summary = "run a script under the race checker"
+    add_script_arguments(commands.add_parser("check", help=summary, description=_DESCRIPTION))
+
+
+def run(options: argparse.Namespace) -> int:
+    """The script gets a process of its own, so that its threads and children are checked too."""
+    command = [sys.executable, options.script, *options.arguments]
+    status = subprocess.call(command, env=os.environ | {"OXIDE_CHECK": "1"})
+    return status if status >= 0 else 128 - status  # As a shell reports a signal.

@@ -1,0 +1,126 @@
+"""Every kernel passes the race checker, which misses none of the Hopper matmul's waits."""
+
+import importlib.util
+import inspect
+import sys
+
+import numpy as np
+import pytest
+
+import oxide.kernels as ok
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.matmul import hopper
+
+
+@pytest.fixture(autouse=True)
+def checked():
+    with rt.Stream("cpu"), rt.check():
+        yield
+
+
+def whole_numbers(shape, dtype):
+    """Small enough that every sum is exact."""
+    return np.random.default_rng(0).integers(-1, 2, shape).astype(dtype)
+
+
+def run_hopper(module, stacked, dtype=ox.f16):
+    """Each block takes two tiles, and goes round its ring more than once for each."""
+    a, b = whole_numbers((128 * stacked, 320), ox.f16), whole_numbers((320, 512), ox.f16)
+    c = rt.zeros((len(a), 512), dtype)
+    launch = module.launch_for(*c.shape, stacked, stacked)
+    launch(rt.asarray(a), rt.asarray(b), c, "CC", dtype is ox.f16)
+    np.testing.assert_array_equal(c.to_numpy(), a.astype("f4") @ b.astype("f4"))
+
+
+@pytest.mark.parametrize(("stacked", "dtype"), [(1, ox.f16), (2, ox.f16), (1, ox.f32)])
+def test_the_hopper_matmul_passes(stacked, dtype):
+    run_hopper(hopper, stacked, dtype)
+
+
+def test_matmul_passes_with_operands_that_are_transposed_ragged_and_copied():
+    a, b = whole_numbers((75, 131), ox.bf16).T, whole_numbers((264, 75), ox.bf16).T
+    np.testing.assert_array_equal(ok.matmul(a, b), a.astype("f4") @ b.astype("f4"))
+
+
+def test_the_tiled_matmul_passes():
+    a, b = whole_numbers((2, 70, 40), ox.f32), whole_numbers((40, 90), ox.f32)
+    np.testing.assert_array_equal(ok.matmul(a, b), a @ b)
+
+
+def test_a_launch_that_matmul_remembers_is_checked_too(monkeypatch):
+    from oxide.runtime.checking.switch import CHECKING
+
+    a, out = rt.asarray(whole_numbers((8, 8), ox.f64)), rt.empty((8, 8))
+    token = CHECKING.set(False)
+    ok.matmul(a, a, out=out)
+    CHECKING.reset(token)
+    monkeypatch.setattr(ox.Kernel, "select_checked", ox.Kernel.__base__.select_checked)
+    with pytest.raises(rt.LaunchError, match="cannot see into kernel tiled_matmul"):
+        ok.matmul(a, a, out=out)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_sum_passes(axis):
+    x = whole_numbers((300, 333), ox.f32)
+    np.testing.assert_array_equal(ok.sum(x, axis), x.sum(axis))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_cumsum_passes_along_an_axis(axis):
+    x = whole_numbers((70, 100), ox.f32)
+    np.testing.assert_array_equal(ok.cumsum(x, axis), x.cumsum(axis))
+
+
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", ox.f32), ("cpu:sm_80", ox.i64)])
+def test_cumsum_passes_with_and_without_tma(device, dtype):
+    x = whole_numbers(8192 * 4 * 9 + 77, dtype)
+    np.testing.assert_array_equal(ok.cumsum(rt.asarray(x, device)).to_numpy(), x.cumsum())
+
+
+@pytest.mark.gpu
+def test_the_library_passes_with_the_geometry_that_it_chooses_for_a_gpu():
+    gpu = rt.default_device()
+    x, a = whole_numbers(8192 * gpu.sm_count + 5, ox.f32), whole_numbers((256, 256), ox.f16)
+    np.testing.assert_array_equal(ok.cumsum(rt.asarray(x, gpu)).to_numpy(), x.cumsum())
+    assert ok.sum(rt.asarray(x, gpu)).item() == x.sum()
+    np.testing.assert_array_equal(ok.matmul(rt.asarray(a, gpu), a).to_numpy(), a @ a)
+
+
+# The two waits inside `Pipeline` are removed by doing the rest of what their methods do.
+STAND_INS = """
+def acquire_at_once(pipeline, nbytes):
+    stage = pipeline._producer.advance()[0]
+    pipeline._full[stage].arrive(expect_bytes=nbytes)
+    return stage, pipeline._full[stage]
+"""
+WITHOUT_WAIT = {
+    "ring.pipeline.acquire(": "acquire_at_once(ring.pipeline, ",
+    "ring.pipeline.wait()": "ring.pipeline._consumer.advance()[0]",
+}
+SOURCE = inspect.getsource(hopper).splitlines()
+ORDERING = (".sync(", ".wait(", ".acquire(", "fence_async(", ".commit(")
+NEEDED = [number for number, line in enumerate(SOURCE) if any(call in line for call in ORDERING)]
+
+
+def without(line):
+    for call, stand_in in WITHOUT_WAIT.items():
+        if call in line:
+            return line.replace(call, stand_in)
+    return line.replace(line.strip(), "pass")
+
+
+def test_the_mutations_find_the_waits():
+    assert len(NEEDED) >= 11
+
+
+@pytest.mark.parametrize("number", NEEDED, ids=lambda n: f"{n + 1}: {SOURCE[n].strip()[:40]}")
+def test_the_hopper_matmul_is_caught_without(number, tmp_path, monkeypatch):
+    lines = [*SOURCE[:number], without(SOURCE[number]), *SOURCE[number + 1 :], STAND_INS]
+    path = tmp_path / "mutant.py"
+    path.write_text("\n".join(lines))
+    spec = importlib.util.spec_from_file_location("mutant", path)
+    monkeypatch.setitem(sys.modules, "mutant", importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(sys.modules["mutant"])
+    with pytest.raises(rt.RaceError, match=r"mutant\.py"):
+        run_hopper(sys.modules["mutant"], stacked=2 if "cluster" in SOURCE[number] else 1)

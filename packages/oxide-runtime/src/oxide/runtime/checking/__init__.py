@@ -1,0 +1,1 @@
+"""Running launches under the race checker."""

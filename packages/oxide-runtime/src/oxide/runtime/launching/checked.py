@@ -1,0 +1,100 @@
+"""A launch under the race checker, on the CPU's model of the device that it would have used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from oxide.runtime.abi import KernelImage
+from oxide.runtime.checking.staging import Staging
+from oxide.runtime.checking.switch import CHECKING
+from oxide.runtime.cpu.backend import model_of
+from oxide.runtime.errors import LaunchError
+from oxide.runtime.hardware import Device
+from oxide.runtime.launching.geometry import Geometry
+from oxide.runtime.launching.plan import PLANS, make_plan
+from oxide.runtime.launching.printing import launch_and_print
+from oxide.runtime.launching.submission import find_lent, submit
+
+if TYPE_CHECKING:
+    from oxide.runtime.launching.launchable import Launchable
+
+
+class CheckedLaunch:
+    """A kernel's instrumented image for one signature, to be called with leaves of that signature.
+
+    Raises:
+        LaunchError: The kernel has no such image, or cannot take the geometry.
+    """
+
+    def __init__(
+        self,
+        kernel: Launchable,
+        signature: Any,
+        leaves: Sequence[Any],
+        geometry: Geometry,
+        device: Device,
+    ) -> None:
+        model, extended = model_of(device), list(leaves)
+        self._image = image = kernel.select_checked(signature, extended, model)
+        if image.instrumentation is None:
+            raise LaunchError(f"kernel {image.name} gave the checker no instrumented code")
+        self._device, self._hidden = device, extended[len(leaves) :]
+        self._plan = plan = PLANS.get((id(image), model)) or make_plan(image, model)
+        self._config = plan.configs.get(geometry) or plan.configure(geometry)
+
+    def __call__(self, leaves: Sequence[Any]) -> None:
+        plan, leaves = self._plan, [*leaves, *self._hidden]
+        if plan.print_log is None:
+            self._run(leaves)
+        else:
+            launch_and_print(plan.print_log, self._device, leaves, self._run)
+
+    def _run(self, leaves: Sequence[Any]) -> None:
+        plan, device = self._plan, self._device
+        plan.check_access(leaves)
+        lent = find_lent(plan, leaves, device)
+        run = partial(submit, plan, self._config, stream=0, lent=lent, pack=plan.pack)
+        if not device.is_gpu:
+            run(leaves)
+            return
+        staging = Staging(plan, leaves, device)
+        try:
+            run(staging.leaves)
+        finally:
+            staging.settle()
+
+
+class CheckedTwin:
+    """What a bound or prepared launch runs in place of `image` while launches are checked.
+
+    It is compiled when first needed, and so must make sure that it is still the same kernel.
+    """
+
+    def __init__(
+        self,
+        kernel: Launchable,
+        signature: Any,
+        leaves: Sequence[Any],
+        geometry: Geometry,
+        device: Device,
+        image: KernelImage,
+    ) -> None:
+        self._kernel, self._signature, self._count = kernel, signature, len(leaves)
+        self._geometry, self._device, self._image = geometry, device, image
+        self._launch = self._make(leaves) if CHECKING.get() else None
+
+    def __call__(self, leaves: Sequence[Any]) -> None:
+        given = leaves[: self._count]
+        if self._launch is None:
+            if self._kernel.select(self._signature, list(given), self._device) is not self._image:
+                raise LaunchError(
+                    f"a name that kernel {self._kernel.name} reads has changed since this launch "
+                    "was bound, so the checker cannot rebuild it; bind it inside `rt.check()`"
+                )
+            self._launch = self._make(given)
+        self._launch(given)
+
+    def _make(self, leaves: Sequence[Any]) -> CheckedLaunch:
+        return CheckedLaunch(self._kernel, self._signature, leaves, self._geometry, self._device)
