@@ -36,7 +36,7 @@ class Provider(Launchable):
         leaves = [try_view(arg) or arg for arg in args]
         return tuple(getattr(leaf, "spec", None) for leaf in leaves), leaves
 
-    def select(self, signature, leaves, device):
+    def select(self, signature, leaves, device, geometry, any_shape):
         self.device = device
         if (signature, device) not in self.images:
             params = tuple(itertools.starmap(self._param, enumerate(signature)))

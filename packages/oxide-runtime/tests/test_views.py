@@ -65,7 +65,23 @@ def test_view_names_its_owner_and_device(device):
     ],
 )
 def test_spec(array, unit_axis, aligned):
-    assert rt.view(array).spec == (np.dtype("f4"), array.ndim, unit_axis, aligned)
+    assert rt.view(array).spec[:4] == (np.dtype("f4"), array.ndim, unit_axis, aligned)
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "narrow"),
+    [
+        ((2**30,), (4,), True),
+        ((2**31,), (0,), False),
+        ((2, 4), (2**31, 4), False),
+        ((2**16, 2**14), (2**16, 4), True),
+        ((2**16, 2**15), (2**17, 4), False),
+        ((2,), (-4,), False),
+    ],
+)
+def test_an_array_is_narrow_if_32_bits_can_index_it(shape, strides, narrow):
+    array = np.lib.stride_tricks.as_strided(host(8)[1:], shape, strides)
+    assert rt.view(array).spec.narrow is narrow
 
 
 def test_big_endian_array_reports_the_native_dtype():

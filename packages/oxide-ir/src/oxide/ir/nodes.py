@@ -31,7 +31,7 @@ class Constant(Value):
 
 
 class Parameter(Value):
-    """A kernel's parameter, with what is known of it (`name`, `align`, `noalias`)."""
+    """A kernel's parameter, with what is known of it (`name`, `align`, `noalias`, `range`)."""
 
     __slots__ = ("attributes",)
 

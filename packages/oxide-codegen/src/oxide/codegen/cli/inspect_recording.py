@@ -56,7 +56,7 @@ class Recording:
         if compiled.target != target:
             # This cannot wait for the script's end, by when the names that it reads may differ.
             try:
-                outcome = kernel._compile(signature, Target.named(target))
+                outcome = kernel._compile(signature, Target.named(target), compiled._example)
             except CompileError as error:
                 outcome = error
         arguments = {a.name: _spelling(a.node) for a in kernel._parameters.arguments(signature)}

@@ -13,7 +13,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.frontend.values import Array, Closure, Conflict, Consumer, Fields, Mutable, Slot
 from oxide.codegen.target import Target
-from oxide.runtime.abi import PrintFormat
+from oxide.runtime.abi import SMALL_GRID, PrintFormat
 
 MAX_STEPS = 400_000
 """Nodes evaluated and operations emitted. The Hopper matmul takes about a tenth of this."""
@@ -50,6 +50,8 @@ class Options:
     negative_indices: bool = True
     fma: bool = True
     fast_math: bool = False
+    max_blocks: int | None = SMALL_GRID
+    """Not a setting: the launch chooses it."""
 
 
 @dataclass(eq=False)
@@ -102,7 +104,8 @@ class Context(ABC):
         self.kernel, self.target, self.options = kernel, target, options
         self.builder = ir.Builder(kernel.body)
         self.guards = Guards()
-        self.exceptions: dict[str, Raised] = {}
+        self.exceptions: dict[str, Raised] = {"OverflowError": Raised(OverflowError)}
+        """By their names in the IR. A pass adds the checks for overflow."""
         self.opened: dict[str, object] = {}
         """How each `Disjoint` has been indexed."""
         self.copies: dict[Slot, str] = {}

@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from types import FunctionType, ModuleType
@@ -55,9 +55,10 @@ def translate(
     target: Target,
     options: Options,
     array_spec: ArraySpecOf,
+    example: Mapping[ir.analysis.Quantity, int] | None = None,
 ) -> Translation:
-    """Evaluate `function` for one signature. Raises `CompileError`."""
-    facts = ("block", "min_blocks", "fma", "fast_math")
+    """Evaluate `function` for one signature, with one launch's `example`. Raises `CompileError`."""
+    facts = ("block", "min_blocks", "max_blocks", "fma", "fast_math")
     kernel = ir.Kernel(
         function.__name__, attributes={name: getattr(options, name) for name in facts}
     )
@@ -70,7 +71,11 @@ def translate(
         except RecursionError:
             raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
         warn_of_divergence(kernel)
-        ir.passes.run_passes(kernel)
+        kernel.attributes["example"] = tuple((example or {}).items())
+        # The checker must see just the accesses that the source makes, and none made on a guess.
+        passes = ir.passes.REQUIRED_PASSES if target.is_checked else ir.passes.DEFAULT_PASSES
+        ir.passes.run_passes(kernel, passes, verify_each=False)
+        kernel.attributes.pop("example", None)
     params, hidden = cx.parameters.finish(), [array for array, _ in cx.hidden.values()]
     log = cx.log and PrintLog(cx.log[0], tuple(cx.print_formats))
     return Translation(

@@ -30,7 +30,15 @@ from oxide.codegen.frontend.values import (
     Scalar,
     Slot,
 )
-from oxide.runtime.abi import VECTOR_BYTES, Access, ArrayParam, ArraySpec, Param, ScalarParam
+from oxide.runtime.abi import (
+    NARROW,
+    VECTOR_BYTES,
+    Access,
+    ArrayParam,
+    ArraySpec,
+    Param,
+    ScalarParam,
+)
 
 Node = Hashable
 
@@ -133,11 +141,15 @@ class Parameters:
         itemsize, alignment = spec.dtype.itemsize, spec.dtype.alignment
         align = math.lcm(VECTOR_BYTES, alignment) if spec.aligned else alignment
         pointer = self._add(ir.GLOBAL, name=name, align=align)
+        if spec.narrow:
+            pointer.attributes["span"] = NARROW * alignment
         self.pointers[pointer] = len(self.params)
         self.params.append(ArrayParam(name, spec, access, written=False))
-        shape = [Scalar(self._add(ir.I64, length=True), weak=True) for _ in range(spec.ndim)]
+        lengths = (0, NARROW - 1 if spec.narrow else ir.I64.bounds[1])
+        steps = {"range": lengths} if spec.narrow else {}
+        shape = [Scalar(self._add(ir.I64, range=lengths), weak=True) for _ in range(spec.ndim)]
         strides: list[Any] = [
-            Scalar(self._add(ir.I64, multiple_of=align), weak=True) for _ in shape
+            Scalar(self._add(ir.I64, multiple_of=align, **steps), weak=True) for _ in shape
         ]
         if spec.unit_axis is not None:
             strides[spec.unit_axis] = itemsize

@@ -1,5 +1,6 @@
 """The `kernel` decorator, and the object that it makes."""
 
+import dataclasses
 import functools
 import math
 import operator
@@ -17,11 +18,12 @@ from oxide.codegen.frontend.natives import substitute
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.parameters import Parameters
+from oxide.codegen.jit.presumptions import Example, example_of
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.target import Target
 from oxide.runtime import Device, default_device, view
 from oxide.runtime.abi import ArraySpec, Dim3, KernelImage
-from oxide.runtime.host import Launchable, try_view
+from oxide.runtime.host import Geometry, Launchable, try_view
 
 _MAX_THREADS = 1024
 _KEPT_PER_SIGNATURE = 8
@@ -71,7 +73,10 @@ class Kernel(Launchable):
         """
         chosen = Target.named(target or default_device().target)
         try:
-            return self._variant(self._parameters.describe(args, kwargs)[0], chosen.name)
+            signature, leaves = self._parameters.describe(args, kwargs)
+            example = example_of(leaves, None, any_shape=False)
+            variant = self._known(signature, chosen.name)
+            return self._build(variant, signature, chosen.name, example)
         except CompileError as error:
             raise _without_frames(error) from None
 
@@ -81,32 +86,56 @@ class Kernel(Launchable):
             raise TypeError(f"a launch of {self.name} needs real arguments, not a spec or a type")
         return signature, leaves
 
-    def select(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
-        try:
-            variant = self._variant(signature, device.target)
-        except CompileError as error:
-            raise _without_frames(error) from None
+    def select(
+        self, signature: Any, leaves: list[Any], device: Device, geometry: Geometry, any_shape: bool
+    ) -> KernelImage:
+        variant = self._known(signature, device.target)
+        if variant is None or any_shape or not variant._suits(leaves, geometry):
+            example = example_of(leaves, geometry, any_shape)
+            try:
+                variant = self._build(variant, signature, device.target, example)
+            except CompileError as error:
+                raise _without_frames(error) from None
         if variant._hidden:
             leaves += map(view, variant._hidden)
         return variant._image
 
     def select_checked(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
+        target, any_launch = f"check:{device.arch}", Example({}, is_large=True)
         try:
-            variant = self._variant(signature, f"check:{device.arch}")
+            variant = self._build(self._known(signature, target), signature, target, any_launch)
         except CompileError as error:
             raise _without_frames(error) from None
         leaves += map(view, variant._hidden)
         return variant._image
 
-    def _variant(self, signature: Any, target: str) -> Specialization:
+    def _known(self, signature: Any, target: str) -> Specialization | None:
         for variant in self._variants.get((signature, target), ()):
             if variant._guards.hold():
                 return variant
+        return None
+
+    def _build(
+        self, variant: Specialization | None, signature: Any, target: str, example: Example
+    ) -> Specialization:
+        """The variant, or a rebuild of it whose presumptions `example` meets."""
+        variant = variant or self._new_variant(signature, target, example)
+        for build in (variant, *variant._rebuilds):
+            if build._covers(example):
+                return build
+        with _compiling:
+            # Presuming nothing the second time puts an end to rebuilding.
+            example = Example({}, example.is_large) if variant._rebuilds else example
+            build = self._compile(signature, Target.named(target), example)
+            variant._rebuilds.append(build)
+        return build
+
+    def _new_variant(self, signature: Any, target: str, example: Example) -> Specialization:
         with _compiling:
             known = self._variants.get((signature, target), [])
             if known and known[0]._guards.hold():
                 return known[0]
-            variant = self._compile(signature, Target.named(target))
+            variant = self._compile(signature, Target.named(target), example)
             self._variants[signature, target] = [variant, *known[: _KEPT_PER_SIGNATURE - 1]]
             self._recompiles += bool(known)
             for observe in observers:
@@ -116,14 +145,18 @@ class Kernel(Launchable):
                 f"kernel {self.name} keeps recompiling, because a name that it reads keeps"
                 " changing; pass that value as an argument",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
         return variant
 
-    def _compile(self, signature: Any, target: Target) -> Specialization:
-        arguments = self._parameters.arguments(signature)
-        translation = translate(self._function, arguments, target, self._options, _array_spec)
-        return Specialization(translation, target, self._options)
+    def _compile(self, signature: Any, target: Target, example: Example) -> Specialization:
+        arguments, options = self._parameters.arguments(signature), self._options
+        if example.is_large:
+            options = dataclasses.replace(options, max_blocks=None)
+        translation = translate(
+            self._function, arguments, target, options, _array_spec, example.quantities
+        )
+        return Specialization(translation, target, options, example)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"

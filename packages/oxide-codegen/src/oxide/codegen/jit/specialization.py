@@ -11,9 +11,11 @@ from oxide.codegen.cache import cached
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
+from oxide.codegen.jit.presumptions import Example, make_test
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
+from oxide.ir.analysis import Presumption
 from oxide.runtime import abi
 
 _SEPARATOR = b"\0"
@@ -22,8 +24,15 @@ _SEPARATOR = b"\0"
 class Specialization:
     """A compiled variant of a kernel, with each stage of its compilation as text."""
 
-    def __init__(self, translation: Translation, target: Target, options: Options) -> None:
+    def __init__(
+        self, translation: Translation, target: Target, options: Options, example: Example
+    ) -> None:
         kernel = translation.kernel
+        self._example = example
+        self._presumptions = [Presumption(*p) for p in kernel.attributes.get("presumes", ())]
+        self._suits = make_test(self._presumptions, translation.params, not example.is_large)
+        self._rebuilds: list[Specialization] = []
+        """The same source and names, compiled for launches that broke the presumptions."""
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)))
         plan = make_plan(kernel, target, slots)
         back_end = ptx if target.is_gpu else checker if target.is_checked else cpu
@@ -50,6 +59,7 @@ class Specialization:
                 block=options.block,
                 cluster=translation.cluster,
                 index_dims=plan.requirements.index_dims,
+                max_blocks=options.max_blocks,
                 shared_bytes=plan.shared.size,
                 cooperative=plan.requirements.cooperative,
                 early_start=plan.requirements.early_start,
@@ -60,6 +70,11 @@ class Specialization:
             print_log=translation.print_log,
             instrumentation=checker.instrumentation(plan) if target.is_checked else None,
         )
+
+    def _covers(self, example: Example) -> bool:
+        """Whether it suits every launch that agrees with what is known."""
+        holds = all(presumption.holds(example.quantities) for presumption in self._presumptions)
+        return holds and (self._example.is_large or not example.is_large)
 
     @property
     def target(self) -> str:

@@ -1,4 +1,4 @@
-"""Lowers arithmetic, comparisons and casts. No input makes any of them undefined in LLVM."""
+"""Lowers arithmetic, comparisons and casts. None is undefined in LLVM, but as the IR promises."""
 
 from oxide import ir
 from oxide.codegen.llvm import small_floats
@@ -18,6 +18,14 @@ def _sign(type: ir.Type) -> str:
     return "s" if type.kind == "signed" else "u"
 
 
+def no_wrap(op: ir.Op, type: ir.Type) -> str:
+    if not op.attributes.get("exact"):
+        return ""
+    if type.kind == "unsigned":
+        return " nuw"
+    return " nuw nsw" if op.attributes.get("nonnegative") else " nsw"
+
+
 def _float_flags(lowering: Lowering) -> str:
     options = lowering.plan.kernel.attributes
     return " contract" * bool(options.get("fma")) + " arcp afn" * bool(options.get("fast_math"))
@@ -26,7 +34,19 @@ def _float_flags(lowering: Lowering) -> str:
 @rules("add", "sub", "mul", "div", "and", "or", "xor")
 def _binary(lowering: Lowering, op: ir.Op) -> Operand:
     opcode = f"f{op.name}{_float_flags(lowering)}" if op.result.type.is_float else op.name
-    return lowering.out.binary(opcode, *lowering.operands(op))
+    return lowering.out.binary(opcode + no_wrap(op, op.result.type), *lowering.operands(op))
+
+
+@rules("fits")
+def _fits(lowering: Lowering, op: ir.Op) -> Operand:
+    out, type, operation = lowering.out, op.operands[0].type, op.attributes["operation"]
+    left, right = lowering.operands(op)
+    if operation == "shl":
+        back = _shifted(lowering, "shr", type, _shifted(lowering, "shl", type, left, right), right)
+        return out.binary("icmp eq", back, left)
+    name = f"llvm.{_sign(type)}{operation}.with.overflow.{suffix(type)}"
+    pair = out.call(f"{{{left.type}, i1}}", name, left, right)
+    return out.binary("xor", out.value("i1", f"extractvalue {pair}, 1"), 1)
 
 
 @rules("neg")
@@ -55,11 +75,7 @@ def _divide(lowering: Lowering, op: ir.Op) -> Operand:
     signs_differ = out.binary("icmp slt", out.binary("xor", remainder, divisor), 0)
     rounded_up = out.binary("and", out.binary("icmp ne", remainder, 0), signs_differ)
     if op.name == "mod":
-        floored = out.binary("add", remainder, out.select(rounded_up, divisor, zero))
-        if isinstance(known, ir.Constant) and known.value > 0:
-            # LLVM cannot see this for itself, and it spares the check of an index such as `i % 3`.
-            out.call("void", "llvm.assume", out.binary("icmp ult", floored, right))
-        return floored
+        return out.binary("add", remainder, out.select(rounded_up, divisor, zero))
     quotient = out.binary(
         "sub", out.binary("sdiv", left, divisor), out.select(rounded_up, one, zero)
     )
@@ -68,13 +84,19 @@ def _divide(lowering: Lowering, op: ir.Op) -> Operand:
 
 @rules("shl", "shr")
 def _shift(lowering: Lowering, op: ir.Op) -> Operand:
-    out, type = lowering.out, op.result.type
-    value, count = lowering.operands(op)
-    limit = Operand(count.type, str(type.bits - 1))
+    if op.attributes.get("exact"):
+        return lowering.out.binary("shl" + no_wrap(op, op.result.type), *lowering.operands(op))
+    return _shifted(lowering, op.name, op.result.type, *lowering.operands(op))
+
+
+def _shifted(
+    lowering: Lowering, name: str, type: ir.Type, value: Operand, count: Operand
+) -> Operand:
+    out, limit = lowering.out, Operand(count.type, str(type.bits - 1))
     bounded = out.call(count.type, f"llvm.umin.{suffix(type)}", count, limit)
-    if op.name == "shr" and type.kind == "signed":
+    if name == "shr" and type.kind == "signed":
         return out.binary("ashr", value, bounded)
-    shifted = out.binary("shl" if op.name == "shl" else "lshr", value, bounded)
+    shifted = out.binary("shl" if name == "shl" else "lshr", value, bounded)
     return out.select(out.binary("icmp ule", count, limit), shifted, Operand(value.type, "0"))
 
 
@@ -130,6 +152,8 @@ def _bitcast(lowering: Lowering, op: ir.Op) -> Operand:
 @rules("cast")
 def _cast(lowering: Lowering, op: ir.Op) -> Operand:
     (value,) = lowering.operands(op)
+    if op.attributes.get("nonnegative") and op.operands[0].type.kind == "signed":
+        return lowering.out.convert("zext nneg", value, lowering.type(op.result.type))
     return _convert(lowering, value, op.operands[0].type, op.result.type)
 
 
@@ -150,8 +174,7 @@ def _convert(lowering: Lowering, value: Operand, source: ir.Type, result: ir.Typ
     if source.is_float and result.is_float:
         return out.convert("fpext" if result is ir.F64 else "fptrunc", value, type)
     if source.is_float:
-        name = f"llvm.fpto{_sign(result)}i.sat.{suffix(result)}.{suffix(source)}"
-        return out.call(type, name, value)
+        return lowering.saturate(value, source, result)
     if result.is_float:
         return out.convert(f"{_sign(source)}itofp", value, type)
     extend = "sext" if source.kind == "signed" else "zext"

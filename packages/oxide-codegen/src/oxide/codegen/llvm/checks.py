@@ -56,12 +56,12 @@ def _index(lowering: Lowering, op: ir.Op) -> list[Operand]:
     out = lowering.out
     index, length = lowering.operands(op)
     if op.attributes["wrap"]:
-        index = out.select(
-            out.binary("icmp slt", index, 0), out.binary("add", index, length), index
-        )
-    return _unless(
-        lowering, op, out.binary("icmp ult", index, length), [index], [Operand("i64", "0")]
-    )
+        is_negative = out.binary("icmp slt", index, 0)
+        index = out.select(is_negative, out.binary("add", index, length), index)
+    if op.attributes.get("trusted"):
+        return [index]
+    inside = out.binary("icmp ult", index, length)
+    return _unless(lowering, op, inside, [index], [Operand(index.type, "0")])
 
 
 @rules("raise")

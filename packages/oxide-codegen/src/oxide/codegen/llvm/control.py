@@ -1,19 +1,19 @@
 """Lowers structured control flow to blocks and phis."""
 
 from oxide import ir
+from oxide.codegen.llvm.arithmetic import no_wrap
 from oxide.codegen.llvm.lowering import Lowering, Rules
+from oxide.codegen.llvm.unrolling import unrolling_hint
 from oxide.codegen.llvm.writer import Operand
 
 rules = Rules()
-
-_SAFE_STOP = 1 << 62
 
 
 @rules("if")
 def _if(lowering: Lowering, op: ir.Op) -> None:
     out = lowering.out
     end = out.merge("endif")
-    otherwise = out.branch(lowering.operand(op.operands[0]))
+    otherwise = out.branch(lowering.operand(op.operands[0]), likely="likely" in op.attributes)
     lowering.region(op.regions[0])
     out.jump(end)
     out.begin(otherwise)
@@ -55,7 +55,7 @@ def _loop(lowering: Lowering, op: ir.Op) -> None:
     out.begin(latch)
     if op in lowering.plan.polling:
         lowering.poll(op, [lowering.operand(value) for value in op.body.arguments], latch.phis)
-    out.jump(head, latch.phis)
+    out.jump(head, latch.phis, _hints(lowering, op))
 
 
 @rules("for")
@@ -63,13 +63,17 @@ def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
     out, types = lowering.out, lowering.types(op.results)
     start, stop, step, *initial = lowering.operands(op)
     head, latch, end = (
-        out.merge("for", ["i64", *types]),
+        out.merge("for", [start.type, *types]),
         out.merge("next", types),
         out.merge("end", types),
     )
     lowering.merges[op] = latch
 
+    type = op.body.arguments[0].type
+
     def before_stop(counter: Operand) -> Operand:
+        if type.kind == "unsigned":
+            return out.binary("icmp ult", counter, stop)
         below, above = out.binary("icmp slt", counter, stop), out.binary("icmp sgt", counter, stop)
         return out.select(out.binary("icmp sgt", step, 0), below, above)
 
@@ -87,26 +91,34 @@ def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
     out.begin(latch)
     # Read again, since a recursive call in the body moves them to its frame.
     counter, stop, step = map(lowering.operand, (op.body.arguments[0], *op.operands[1:3]))
-    if _cannot_overflow(*op.operands[1:3]):
-        more = before_stop(out.binary("add nsw", counter, step))
+    advance = "add" + (no_wrap(op, type) or (" nuw" if type.kind == "unsigned" else " nsw"))
+    if op.attributes.get("exact") or _is_single(op.operands[2]):
+        more = before_stop(out.binary(advance, counter, step))
+    elif type.kind == "unsigned":
+        more = out.binary("icmp ugt", out.binary("sub", stop, counter), step)
     else:
         # The step past the last value could wrap, so compare it with the distance that is left.
         ahead, behind = out.binary("sub", stop, counter), out.binary("sub", counter, stop)
-        size = out.call("i64", "llvm.abs.i64", step, Operand("i1", "false"))
+        size = out.call(step.type, f"llvm.abs.{step.type}", step, Operand("i1", "false"))
         more = out.binary(
             "icmp ugt", out.select(out.binary("icmp sgt", step, 0), ahead, behind), size
         )
     finished = out.branch(more)
-    out.jump(head, [out.binary("add nsw", counter, step), *latch.phis])
+    out.jump(head, [out.binary(advance, counter, step), *latch.phis], _hints(lowering, op))
     out.begin(finished)
     out.jump(end, latch.phis)
     out.begin(end)
     return end.phis
 
 
-def _cannot_overflow(stop: ir.Value, step: ir.Value) -> bool:
-    if not isinstance(step, ir.Constant):
-        return False
-    return abs(step.value) == 1 or (
-        isinstance(stop, ir.Constant) and abs(stop.value) + abs(step.value) < _SAFE_STOP
-    )
+def _is_single(step: ir.Value) -> bool:
+    return isinstance(step, ir.Constant) and abs(step.value) == 1
+
+
+def _hints(lowering: Lowering, loop: ir.Op) -> str:
+    hint = unrolling_hint(loop, lowering.plan.target.is_gpu)
+    if hint is None:
+        return ""
+    name = f"!{len(lowering.out.globals)}"
+    lowering.out.globals[name] = f"{name} = distinct !{{{name}, !{{{hint}}}}}"
+    return f", !llvm.loop {name}"

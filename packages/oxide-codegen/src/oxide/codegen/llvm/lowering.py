@@ -1,5 +1,6 @@
 """The state of one lowering, and what a back end has to supply."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -8,6 +9,8 @@ from oxide import ir
 from oxide.codegen.llvm import small_floats, spelling
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Merge, Operand, Writer
+
+_LARGEST_ELEMENT = 256
 
 Rule = Callable[[Any, ir.Op], Operand | Sequence[Operand] | None]
 """Lowers one operation, given the `Lowering`, and returns its results."""
@@ -42,6 +45,21 @@ class Lowering(ABC):
         """For what outlives a recursive call: where its frame's address is, and an offset."""
         self.frame_memory: dict[ir.Op, tuple[Operand, int]] = {}
         """Likewise, for the local arrays of a recursive function."""
+
+    @functools.cached_property
+    def products(self) -> dict[ir.Value, tuple[ir.Value, int]]:
+        """The values that are another times an element's size."""
+        ops = list(self.plan.kernel.body.walk())
+        # A recursive call keeps only the values that the IR shows to be needed after it.
+        if any(op.name == "recursion" for op in ops):
+            return {}
+        return {
+            op.result: (op.operands[0], int(size.value))
+            for op in ops
+            if op.name == "mul"
+            and isinstance(size := op.operands[1], ir.Constant)
+            and 1 < size.value <= _LARGEST_ELEMENT
+        }
 
     def type(self, type: ir.Type) -> str:
         if not type.is_pointer:
@@ -90,6 +108,12 @@ class Lowering(ABC):
     def narrow(self, value: Operand, type: ir.Type) -> Operand:
         """A `float` rounded to a narrow float."""
         return small_floats.narrow(self.out, value, type)
+
+    def saturate(self, value: Operand, source: ir.Type, result: ir.Type) -> Operand:
+        """A `float` or a `double` as the nearest integer of `result` towards zero, NaN being 0."""
+        sign = "s" if result.kind == "signed" else "u"
+        name = f"llvm.fpto{sign}i.sat.{spelling.suffix(result)}.{spelling.suffix(source)}"
+        return self.out.call(self.type(result), name, value)
 
     @abstractmethod
     def math(self, function: str, type: ir.Type, arguments: Sequence[Operand]) -> Operand:

@@ -16,7 +16,14 @@ def _local(lowering: Lowering, op: ir.Op) -> Operand:
 
 @rules("offset")
 def _offset(lowering: Lowering, op: ir.Op) -> Operand:
-    return lowering.out.offset(*lowering.operands(op))
+    product = lowering.products.get(op.operands[1])
+    if product is None:
+        return lowering.out.offset(*lowering.operands(op))
+    # Only in this form does LLVM move the constant of `a[i + 1]` into the instruction.
+    pointer, count = lowering.operand(op.operands[0]), lowering.operand(product[0])
+    return lowering.out.value(
+        pointer.type, f"getelementptr [{product[1]} x i8], {pointer}, {count}"
+    )
 
 
 def _pieces(lowering: Lowering, op: ir.Op, type: ir.Type, count: int) -> list[tuple[str, int]]:

@@ -116,11 +116,11 @@ class Writer:
         self.do(terminator)
         self._block = None
 
-    def jump(self, merge: Merge, values: Sequence[Operand] = ()) -> None:
+    def jump(self, merge: Merge, values: Sequence[Operand] = (), tail: str = "") -> None:
         """Jump to `merge`, unless control cannot reach this point."""
         if self._block is not None:
             merge.incoming.append((self._block, values))
-            self.end(f"br label %{merge.label}")
+            self.end(f"br label %{merge.label}{tail}")
 
     def branch(self, condition: Operand, *, likely: bool = False) -> str:
         """Go on in the block where `condition` holds, and return the label of the other."""

@@ -10,6 +10,7 @@ rules = Rules()
 
 _SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu", "system": "sys"}
 _MNEMONICS = {"exchange": "exch", "compare_exchange": "cas"}
+_REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 _STRONGEST = {"load": "acquire", "store": "release"}
 
 
@@ -21,7 +22,7 @@ def _fence(lowering: PtxLowering, op: ir.Op) -> None:
 
 @rules("gpu.atomic")
 def _atomic(lowering: PtxLowering, op: ir.Op) -> Operand | None:
-    operation, order = op.attributes["operation"], op.attributes["order"]
+    operation, order, used = op.attributes["operation"], op.attributes["order"], lowering.used
     type = (op.results or op.operands)[-1].type
     if order == "seq_cst":
         _fence(lowering, op)
@@ -33,6 +34,10 @@ def _atomic(lowering: PtxLowering, op: ir.Op) -> Operand | None:
     if operation == "store":
         lowering.assemble("void", f"st.{where}.b{type.bits} [$0], $1;", inputs, *arguments)
         return None
+    if operation in _REDUCTIONS and order in ("relaxed", "release") and op.result not in used:
+        text = f"red.{where}.{operation}.{_type_letter(operation, type)}{type.bits} [$0], $1;"
+        lowering.assemble("void", text, inputs, *arguments)
+        return Operand(lowering.type(type), "poison")
     instruction = f"ld.{where}.b{type.bits}"
     if operation != "load":
         mnemonic = _MNEMONICS.get(operation, operation)

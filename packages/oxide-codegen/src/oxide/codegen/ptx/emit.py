@@ -47,4 +47,11 @@ def emit(plan: Plan) -> pipeline.Output:
 def _machine(chip: str) -> Any:
     pipeline.initialize()
     target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
-    return target.create_target_machine(cpu=chip, features=f"+ptx{_PTX_VERSIONS[chip]}", opt=2)
+    # Shared and local pointers get 32 bits. The option is the whole process's, and others may use
+    # this LLVM, so it is set only while the machine reads it.
+    llvm.set_option("oxide", "-nvptx-short-ptr=true")
+    try:
+        features = f"+ptx{_PTX_VERSIONS[chip]}"
+        return target.create_target_machine(cpu=chip, features=features, opt=2)
+    finally:
+        llvm.set_option("oxide", "-nvptx-short-ptr=false")

@@ -58,6 +58,8 @@ class FaultLowering(Lowering):
             # Inline, since any call makes the assembler serialise wgmma instructions.
             self._record(site, values)
         else:
+            # Something that cannot run early, or the assembler gathers the values on the fast path.
+            self.assemble("void", "membar.cta;", "")
             unused = [Operand("i64", "0")] * (len(self._fatal.phis) - 1 - len(values))
             self.out.jump(self._fatal, [site, *values, *unused])
 

@@ -31,6 +31,10 @@ class PtxLowering(FaultLowering):
         super().__init__(plan)
         self.libdevice_calls: set[str] = set()
 
+    @functools.cached_property
+    def used(self) -> set[ir.Value]:
+        return {value for op in self.plan.kernel.body.walk() for value in op.operands}
+
     def module(self) -> str:
         """The text of the whole module."""
         parameters = [
@@ -45,17 +49,24 @@ class PtxLowering(FaultLowering):
         return "\n".join([*self.out.globals.values(), function])
 
     def _parameter(self, parameter: ir.Parameter) -> str:
-        facts = parameter.attributes
-        value = self.out.fresh("i8" if parameter.type is ir.BOOL else self.type(parameter.type))
-        is_flag = parameter.type is ir.BOOL
-        self.values[parameter] = self.out.binary("icmp ne", value, 0) if is_flag else value
-        if "multiple_of" in facts:
-            self.values[parameter] = self.out.binary("and", value, -facts["multiple_of"])
+        out, facts = self.out, parameter.attributes
         attributes = [f"align {facts['align']}"] if "align" in facts else []
         attributes += [name for name in ("noalias", "readonly") if facts.get(name)]
-        if facts.get("length"):
-            attributes.append("range(i64 0, 9223372036854775807)")
-        return " ".join([value.type, *attributes, value.name])
+        if parameter.type is ir.BOOL:
+            given = out.fresh("i8")
+            value = out.binary("icmp ne", given, 0)
+        elif "range" in facts and ir.I32.holds(facts["range"][1]):
+            # The same 8 bytes, of which the assembler then knows that only 4 are read.
+            given = out.fresh("<2 x i32>")
+            low = out.value("i32", f"extractelement {given}, i32 0")
+            value = out.convert("zext nneg", low, "i64")
+        else:
+            value = given = out.fresh(self.type(parameter.type))
+        if "multiple_of" in facts:
+            remainder = out.binary("and", value, facts["multiple_of"] - 1)
+            out.call("void", "llvm.assume", out.binary("icmp eq", remainder, 0))
+        self.values[parameter] = value
+        return " ".join([given.type, *attributes, given.name])
 
     def _attributes(self) -> str:
         options = self.plan.kernel.attributes
@@ -77,6 +88,15 @@ class PtxLowering(FaultLowering):
             return super().narrow(value, type)
         native = self.out.convert("fptrunc", value, _NATIVE_FLOATS[type])
         return self.out.convert("bitcast", native, "i16")
+
+    def saturate(self, value: Operand, source: ir.Type, result: ir.Type) -> Operand:
+        """The instruction saturates by itself, which LLVM does not know."""
+        if result.bits < 32:
+            return super().saturate(value, source, result)
+        out, type = self.out, self.type(result)
+        name = {ir.I32: "i", ir.U32: "ui", ir.I64: "ll", ir.U64: "ull"}[result]
+        converted = out.call(type, f"llvm.nvvm.{value.type[0]}2{name}.rz", value)
+        return out.select(out.binary("fcmp ord", value, value), converted, Operand(type, "0"))
 
     def math(self, function: str, type: ir.Type, arguments: Sequence[Operand]) -> Operand:
         fast = self.plan.kernel.attributes.get("fast_math") and function in _FAST_FUNCTIONS

@@ -1,6 +1,14 @@
 """Questions about a kernel. An analysis reads valid IR and changes nothing."""
 
 from oxide.ir.analysis.divergence import divergent_barriers
+from oxide.ir.analysis.integers import (
+    Finding,
+    Interval,
+    Presumption,
+    Quantity,
+    Ranges,
+    integer_ranges,
+)
 from oxide.ir.analysis.polling import polling_loops
 from oxide.ir.analysis.remaining_checks import Placement, remaining_checks
 from oxide.ir.analysis.requirements import Requirements, requirements
@@ -10,13 +18,19 @@ from oxide.ir.analysis.uniformity import Uniformity, grid_uniformity
 from oxide.ir.analysis.writes import written_parameters
 
 __all__ = [
+    "Finding",
+    "Interval",
     "Placement",
+    "Presumption",
+    "Quantity",
+    "Ranges",
     "Requirements",
     "SharedLayout",
     "StackFrame",
     "Uniformity",
     "divergent_barriers",
     "grid_uniformity",
+    "integer_ranges",
     "polling_loops",
     "remaining_checks",
     "requirements",

@@ -6,13 +6,14 @@ Values leave a region only on a jump, so every merge point is a `scope` or a loo
 from oxide.ir.dialects.definition import (
     DEFINITIONS,
     define,
+    leading_type,
     require,
     require_types,
     signature,
     types_of,
 )
 from oxide.ir.nodes import Op, Region, Value
-from oxide.ir.types import BOOL, I64
+from oxide.ir.types import BOOL, I32, I64, U32
 
 RANGE_OPERANDS = 3
 """A `for` takes start, stop and step before the values that it carries."""
@@ -61,7 +62,7 @@ def _closed_body(op: Op) -> None:
 
 @define("if", regions=2)
 def _if(op: Op) -> None:
-    """Runs the first region if the operand is true, else the second."""
+    """Runs the first region if the operand is true, else the second. `likely` is a hint."""
     signature(op, [BOOL], [])
     require(not any(region.arguments for region in op.regions), "its regions take no arguments")
 
@@ -83,10 +84,12 @@ def _loop(op: Op) -> None:
 @define("for", regions=1)
 def _for(op: Op) -> None:
     """Runs its body for each value of Python's `range` (the step is never 0), and gives the
-    carried values when those run out."""
-    require_types(op.body.arguments[:1], [I64], "the counter")
+    carried values when those run out. `exact` promises that no step wraps. Any loop may be marked
+    as the `fallback` of a copy that has fewer checks."""
+    counter = leading_type(op.body.arguments, "the counter and carried values")
+    require(counter in (I64, I32, U32), f"the counter must be i64, i32 or u32, not {counter}")
     types = types_of(carried(op))
-    signature(op, [I64] * RANGE_OPERANDS + types, types)
+    signature(op, [counter] * RANGE_OPERANDS + types, types)
     _closed_body(op)
 
 

@@ -10,9 +10,10 @@ from oxide.ir.dialects.definition import (
     signature,
 )
 from oxide.ir.nodes import Op
-from oxide.ir.types import BOOL, F32, F64, I64, LOCAL, U64, Type
+from oxide.ir.types import BOOL, F32, F64, I32, I64, LOCAL, U64, Type
 
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
+WRAPPING = ("add", "sub", "mul", "shl")
 
 _UNARY_MATH = """abs sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan
     sinh cosh tanh asinh acosh atanh erf erfc lgamma tgamma floor ceil trunc rint"""
@@ -31,9 +32,19 @@ def _uniform(op: Op, arity: int) -> Type:
 
 @define("add", "sub", "mul", pure=True)
 def _arithmetic(op: Op) -> None:
-    """Integers wrap; floats are IEEE."""
+    """Integers wrap, unless `exact` promises that they need not, and `nonnegative` that the
+    operands are that too. Floats are IEEE."""
     type = _uniform(op, 2)
     require(type.is_integer or type in (F32, F64), f"there is no arithmetic on {type}")
+
+
+@define("fits", attributes=("operation",), pure=True)
+def _fits(op: Op) -> None:
+    """Whether that integer operation would not wrap."""
+    one_of(op, "operation", WRAPPING)
+    type = leading_type(op.operands, "operands")
+    signature(op, [type, type], [BOOL])
+    require(type.is_integer, "needs integers")
 
 
 @define("div", pure=True)
@@ -93,7 +104,8 @@ def _select(op: Op) -> None:
 
 @define("cast", pure=True)
 def _cast(op: Op) -> None:
-    """Integers wrap, floats round to nearest, and a float saturates to an integer (NaN to 0)."""
+    """Integers wrap, floats round to nearest, and a float saturates to an integer (NaN to 0).
+    `nonnegative` is a promise about the operand."""
     source, result = leading_type(op.operands, "operands"), leading_type(op.results, "results")
     signature(op, [source], [result])
     require(not source.is_pointer and not result.is_pointer, "cannot cast pointers")
@@ -142,8 +154,15 @@ def _store(op: Op) -> None:
 @define("index", attributes=("axis", "wrap"), faults=True)
 def _index(op: Op) -> None:
     """An index checked against a length; with `wrap`, a negative one counts from the end.
-    Out of range, it raises `IndexError`, and a thread that has to go on gets 0."""
-    signature(op, [I64, I64], [I64])
+    Out of range, it raises `IndexError`, and a thread that has to go on gets 0. With `trusted`
+    it is known to be in range."""
+    require(_uniform(op, 2) in (I32, I64), "needs i32 or i64")
+
+
+@define("slice_bound", removable=True)
+def _slice_bound(op: Op) -> None:
+    """Marks a number for which, as for an index, `check_index_overflow` is to add a check."""
+    signature(op, [I64], [])
 
 
 @define("check", attributes=("exception", "message"), faults=True)

@@ -8,23 +8,50 @@ from collections.abc import Callable, Sequence
 
 from oxide.ir.errors import InvalidIRError
 from oxide.ir.nodes import Kernel
+from oxide.ir.passes.checks import optimize_checks
+from oxide.ir.passes.common_values import merge_common_values
 from oxide.ir.passes.dead_code import remove_dead_code
+from oxide.ir.passes.index_overflow import check_index_overflow
 from oxide.ir.verifier import verify
 
 Pass = Callable[[Kernel], None]
 
-DEFAULT_PASSES: tuple[Pass, ...] = (remove_dead_code,)
+REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code)
+"""With only these, a kernel means the same, and keeps every check."""
+
+DEFAULT_PASSES: tuple[Pass, ...] = (
+    check_index_overflow,
+    merge_common_values,
+    optimize_checks,
+    remove_dead_code,
+)
 
 
-def run_passes(kernel: Kernel, passes: Sequence[Pass] = DEFAULT_PASSES) -> None:
-    """Apply `passes` in order. Raises `InvalidIRError`, naming any pass that broke the IR."""
-    verify(kernel)
-    for transform in passes:
+def run_passes(
+    kernel: Kernel, passes: Sequence[Pass] = DEFAULT_PASSES, *, verify_each: bool = True
+) -> None:
+    """Apply `passes` in order. Raises `InvalidIRError`, naming any pass that broke the IR.
+
+    Without `verify_each`, only the last one's result is verified, which is quicker.
+    """
+    if verify_each:
+        verify(kernel)
+    for count, transform in enumerate(passes, 1):
         transform(kernel)
         try:
-            verify(kernel)
+            if verify_each or count == len(passes):
+                verify(kernel)
         except InvalidIRError as error:
             raise InvalidIRError(f"after {transform.__name__}: {error}") from None
 
 
-__all__ = ["DEFAULT_PASSES", "Pass", "remove_dead_code", "run_passes"]
+__all__ = [
+    "DEFAULT_PASSES",
+    "REQUIRED_PASSES",
+    "Pass",
+    "check_index_overflow",
+    "merge_common_values",
+    "optimize_checks",
+    "remove_dead_code",
+    "run_passes",
+]

@@ -90,8 +90,8 @@ def _tma_can_write(c: rt.ArrayView) -> bool:
 
 def _tma_order(matrix: rt.ArrayView) -> str | None:
     """The order, "C" or "F", in which TMA can reach the matrix, if there is one."""
-    _, _, axis, aligned = matrix.spec
-    if axis is None or not aligned:
+    axis = matrix.spec.unit_axis
+    if axis is None or not matrix.spec.aligned:
         return None
     shape, strides = matrix.shape, matrix.strides
     if shape[1 - axis] > 1 and strides[1 - axis] < shape[axis] * matrix.dtype.itemsize:

@@ -5,8 +5,9 @@ The compiler's front and back ends import this package and nothing else of the r
 
 from oxide.runtime.abi import cpu_entry, fault_record
 from oxide.runtime.abi.architectures import ARCHITECTURES, Architecture
-from oxide.runtime.abi.image import Dim3, FaultSite, KernelImage, LaunchContract
+from oxide.runtime.abi.image import SMALL_GRID, Dim3, FaultSite, KernelImage, LaunchContract
 from oxide.runtime.abi.parameters import (
+    NARROW,
     VECTOR_BYTES,
     Access,
     ArrayParam,
@@ -22,6 +23,8 @@ from oxide.runtime.abi.print_log import LOG_WORDS, PrintFormat, PrintLog
 __all__ = [
     "ARCHITECTURES",
     "LOG_WORDS",
+    "NARROW",
+    "SMALL_GRID",
     "VECTOR_BYTES",
     "Access",
     "Architecture",

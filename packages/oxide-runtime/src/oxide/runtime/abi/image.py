@@ -11,6 +11,9 @@ from oxide.runtime.abi.print_log import PrintLog
 
 Dim3 = tuple[int, int, int]
 
+SMALL_GRID = 2**21 - 1
+"""With at most this many blocks, a thread's index in the grid fits 32 signed bits."""
+
 
 @dataclass(frozen=True)
 class LaunchContract:
@@ -22,6 +25,8 @@ class LaunchContract:
     """The only cluster shape allowed, if the kernel declares one."""
     index_dims: int = 3
     """The grid and block must be 1 beyond this many axes, or an owned index would repeat."""
+    max_blocks: int | None = None
+    """The most blocks that the grid may have, if the code's arithmetic relies on a limit."""
     shared_bytes: int = 0
     """Shared memory that the code lays out itself. The launch's `shared_bytes` come after it."""
     cooperative: bool = False

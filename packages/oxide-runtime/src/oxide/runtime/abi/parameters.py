@@ -11,6 +11,9 @@ VECTOR_BYTES = 16
 
 TENSOR_MAP_BYTES = 128
 
+NARROW = 2**31 - 2**24
+"""A little under the limit of 32 signed bits, so that an index just past the end fits too."""
+
 Access = Literal["read", "mut", "disjoint"]
 
 
@@ -26,6 +29,9 @@ class ArraySpec(NamedTuple):
     """An axis along which elements are adjacent."""
     aligned: bool = False
     """The address, and the stride of every axis but `unit_axis`, are multiples of 16 bytes."""
+    narrow: bool = False
+    """Every length, and every stride as it is passed, is from 0 to below `NARROW`. The array
+    spans at most that many times its element's alignment."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from oxide.runtime.abi import VECTOR_BYTES, ArraySpec
+from oxide.runtime.abi import NARROW, VECTOR_BYTES, ArraySpec
 
 Shape = tuple[int, ...]
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
@@ -64,9 +64,11 @@ class Layout:
 
         unit = _unit_axis(shape, strides, stored.itemsize)
         aligned = all(s % VECTOR_BYTES == 0 for axis, s in enumerate(steps) if axis != unit)
+        narrow = all(0 <= word < NARROW for word in (*shape, *steps))
+        narrow = narrow and self.high <= NARROW * self.dtype.alignment
         self.specs = (
-            ArraySpec(self.dtype, len(shape), unit, False),
-            ArraySpec(self.dtype, len(shape), unit, aligned),
+            ArraySpec(self.dtype, len(shape), unit, False, narrow),
+            ArraySpec(self.dtype, len(shape), unit, aligned, narrow),
         )
 
     @property

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oxide.runtime.abi import KernelImage
 from oxide.runtime.checking.staging import Staging
 from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.cpu.backend import model_of
@@ -67,7 +66,7 @@ class CheckedLaunch:
 
 
 class CheckedTwin:
-    """What a bound or prepared launch runs in place of `image` while launches are checked.
+    """What a bound or prepared launch runs in place of its image while launches are checked.
 
     It is compiled when first needed, and so must make sure that it is still the same kernel.
     """
@@ -79,16 +78,16 @@ class CheckedTwin:
         leaves: Sequence[Any],
         geometry: Geometry,
         device: Device,
-        image: KernelImage,
+        is_current: Callable[[Sequence[Any]], bool],
     ) -> None:
         self._kernel, self._signature, self._count = kernel, signature, len(leaves)
-        self._geometry, self._device, self._image = geometry, device, image
+        self._geometry, self._device, self._is_current = geometry, device, is_current
         self._launch = self._make(leaves) if CHECKING.get() else None
 
     def __call__(self, leaves: Sequence[Any]) -> None:
         given = leaves[: self._count]
         if self._launch is None:
-            if self._kernel.select(self._signature, list(given), self._device) is not self._image:
+            if not self._is_current(given):
                 raise LaunchError(
                     f"a name that kernel {self._kernel.name} reads has changed since this launch "
                     "was bound, so the checker cannot rebuild it; bind it inside `rt.check()`"

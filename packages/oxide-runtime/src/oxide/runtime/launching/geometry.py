@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, SupportsIndex
 
-from oxide.runtime.abi import Dim3, LaunchContract
+from oxide.runtime.abi import SMALL_GRID, Dim3, LaunchContract
 from oxide.runtime.arrays.layout import as_integers
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.hardware import Device
@@ -33,6 +33,8 @@ class Geometry:
     cluster: Dim3
     shared_bytes: int
     is_empty: bool
+    is_large: bool
+    """The grid has over `SMALL_GRID` blocks."""
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -57,7 +59,7 @@ def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geome
         _check_axes("grid", grid, _MAX_GRID)
         if any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
             raise LaunchError(f"grid {grid} is not a whole number of clusters of {cluster}")
-    return Geometry(grid, block, cluster, shared_bytes, is_empty)
+    return Geometry(grid, block, cluster, shared_bytes, is_empty, math.prod(grid) > SMALL_GRID)
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -89,6 +91,11 @@ def check_geometry(geometry: Geometry, contract: LaunchContract, device: Device,
                 f"so it would repeat along {'xyz'[axis]} in grid {geometry.grid} "
                 f"with block {geometry.block}; the limit along {'xyz'[axis]} is 1"
             )
+    if contract.max_blocks is not None and math.prod(geometry.grid) > contract.max_blocks:
+        raise LaunchError(
+            f"grid {geometry.grid} has {math.prod(geometry.grid)} blocks; "
+            f"the limit of this build of kernel {name} is {contract.max_blocks}"
+        )
     if geometry.cluster != SINGLE and not device.has("cluster"):
         raise LaunchError(f"{device} ({device.arch}) has no clusters; they need sm_90 or newer")
     shared_bytes = contract.shared_bytes + geometry.shared_bytes

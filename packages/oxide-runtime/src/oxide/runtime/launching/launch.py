@@ -64,7 +64,7 @@ class Launch:
         if CHECKING.get():
             CheckedLaunch(self._kernel, signature, leaves, self._geometry, device)(leaves)
             return
-        image = self._kernel.select(signature, leaves, device)
+        image = self._kernel.select(signature, leaves, device, self._geometry, False)
         plan = PLANS.get((id(image), device)) or make_plan(image, device)
         config = plan.configs.get(self._geometry) or plan.configure(self._geometry)
         _launch(plan, config, leaves, self._stream)
@@ -78,7 +78,7 @@ class Launch:
         signature, leaves = self._kernel.describe(args, kwargs)
         if self._geometry.is_empty:
             return lambda: None
-        return _bind(*self._prepare(signature, leaves), leaves, self._stream)
+        return _bind(*self._prepare(signature, leaves, False), leaves, self._stream)
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> Callable[..., None]:
         """Fix all but the arrays, and return a function that launches with others in their place.
@@ -91,7 +91,7 @@ class Launch:
         if self._geometry.is_empty:
             return lambda *views: None
         given = [at for at, leaf in enumerate(fixed) if type(leaf) is ArrayView]
-        plan, config, checked = self._prepare(signature, fixed)
+        plan, config, checked = self._prepare(signature, fixed, True)
         specs = [(at, fixed[at].spec) for at in given]
         for at in given:
             fixed[at] = None
@@ -109,13 +109,20 @@ class Launch:
 
         return launch
 
-    def _prepare(self, signature: Any, leaves: list[Any]) -> tuple[Plan, Any, CheckedTwin]:
+    def _prepare(
+        self, signature: Any, leaves: list[Any], any_shape: bool
+    ) -> tuple[Plan, Any, CheckedTwin]:
         kernel, geometry, given = self._kernel, self._geometry, leaves.copy()
         device = self._device or _device_of(leaves)
-        image = kernel.select(signature, leaves, device)
+        select = partial(kernel.select, device=device, geometry=geometry, any_shape=any_shape)
+        image = select(signature, leaves)
         plan = PLANS.get((id(image), device)) or make_plan(image, device)
         config = plan.configs.get(geometry) or plan.configure(geometry)
-        return plan, config, CheckedTwin(kernel, signature, given, geometry, device, image)
+
+        def is_current(leaves: Sequence[Any]) -> bool:
+            return select(signature, list(leaves)) is image
+
+        return plan, config, CheckedTwin(kernel, signature, given, geometry, device, is_current)
 
     def __repr__(self) -> str:
         return f"<Launch of {self._kernel.name}: grid={self.grid}, block={self.block}>"

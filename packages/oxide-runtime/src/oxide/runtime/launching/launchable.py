@@ -37,11 +37,14 @@ class Launchable(ABC):
         """
 
     @abstractmethod
-    def select(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
+    def select(
+        self, signature: Any, leaves: list[Any], device: Device, geometry: Geometry, any_shape: bool
+    ) -> KernelImage:
         """Return the image to run on `device`, the same object whenever it is the same code.
 
         This may append to `leaves`. Afterwards they must match `image.params` one to one, with
         each array satisfying its `ArraySpec` and each number in range for its dtype.
+        With `any_shape`, the image must also be right for all other arrays of those specs.
         """
 
     def select_checked(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:

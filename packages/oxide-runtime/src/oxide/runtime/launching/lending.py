@@ -133,9 +133,16 @@ def _compact_layout(view: ArrayView) -> Layout:
     """Return the smallest native layout that satisfies the view's spec."""
     spec = view.spec
     strides, step = [0] * spec.ndim, spec.dtype.itemsize
-    for axis in sorted(range(spec.ndim), key=lambda axis: (axis != spec.unit_axis, -axis)):
+    # In the view's own order, no stride grows unless its elements overlap.
+    for axis in sorted(range(spec.ndim), key=lambda a: (a != spec.unit_axis, abs(view.strides[a]))):
         if spec.aligned and axis != spec.unit_axis:
             step += -step % VECTOR_BYTES
         strides[axis] = step
         step *= view.shape[axis]
-    return layout_of(spec.dtype, view.shape, tuple(strides))
+    layout = layout_of(spec.dtype, view.shape, tuple(strides))
+    if spec.narrow and not layout.specs[0].narrow:
+        raise LaunchError(
+            f"a misaligned or byte-swapped array of shape {view.shape} repeats its elements, and"
+            " a copy would be too large to index in 32 bits; pass a native array"
+        )
+    return layout

@@ -39,16 +39,11 @@ def checked_index(cx: Context, key: Any, length: Any, axis: int | None, *, wrap:
         return index % length
     if isinstance(key, Scalar):
         wrap = wrap and key.owned is None and number_kind(key).type.kind == "signed"
-    if not cx.options.checks:
-        return (
-            select(cx, compare(cx, "lt", index, 0), add(cx, index, length), index)
-            if wrap
-            else index
-        )
     if not isinstance(index, Scalar):
         index = min(max(index, ir.I64.bounds[0]), ir.I64.bounds[1])
     operands = [to_ir(cx, index, INT), to_ir(cx, length, INT)]
-    position = Scalar(cx.value("index", operands, ir.I64, axis=axis, wrap=wrap), weak=True)
+    facts = {"axis": axis, "wrap": wrap} | ({} if cx.options.checks else {"trusted": True})
+    position = Scalar(cx.value("index", operands, ir.I64, **facts), weak=True)
     return index if index == 0 else position
 
 
@@ -58,6 +53,9 @@ def slice_axis(cx: Context, bounds: dict[str, Any], length: Any) -> tuple[Any, A
         None if bound is None else integer(cx, bound, "a slice's bound", allow_bool=True)
         for bound in bounds.values()
     )
+    for bound in (start, stop, step):
+        if isinstance(bound, Scalar) and cx.options.checks:
+            cx.emit("slice_bound", [bound.value])
     step = 1 if step is None else step
     check(cx, compare(cx, "ne", step, 0), ValueError, "slice step cannot be zero")
     if start is None and stop is None and not isinstance(step, Scalar) and step == 1:

@@ -15,6 +15,8 @@ from oxide.codegen.frontend.values import Array, Ownership, Provenance, Scalar, 
 from oxide.ir.dialects import gpu
 from oxide.runtime.abi.fault_record import CLAIM
 
+_MAX_THREADS = 1024
+
 
 def _one_of(cx: Context, what: str, value: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
@@ -43,12 +45,22 @@ def flat_position(cx: Context, name: str, lengths: str) -> Any:
             multiply(cx, flat, cx.call(position, lengths, axis)) if isinstance(flat, Scalar) else 0
         )
         flat = add(cx, flat, cx.call(position, name, axis))
-    return flat
+    return _bounded(cx, flat, lengths, 0)
 
 
 @primitive
 def volume(cx: Context, lengths: str) -> Any:
-    return array_methods.size(cx, tuple(cx.call(position, lengths, axis) for axis in range(3)))
+    size = array_methods.size(cx, tuple(cx.call(position, lengths, axis) for axis in range(3)))
+    return _bounded(cx, size, lengths, 1)
+
+
+def _bounded(cx: Context, count: Any, lengths: str, extra: int) -> Any:
+    """Tell the passes the limit on a whole block or grid, which those on its axes do not show."""
+    limit = _MAX_THREADS if lengths == "block_dim" else cx.options.max_blocks
+    if limit is None or not isinstance(count, Scalar):
+        return count
+    operands = [count.value, ir.Constant(ir.I64, limit + extra)]
+    return Scalar(cx.value("index", operands, ir.I64, axis=None, wrap=False, trusted=True), True)
 
 
 @primitive

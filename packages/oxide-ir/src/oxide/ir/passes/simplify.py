@@ -1,0 +1,74 @@
+"""Removes the checks, branches and arithmetic that the ranges of integers decide."""
+
+from oxide.ir.analysis import Finding, Ranges
+from oxide.ir.builder import Builder
+from oxide.ir.dialects import DEFINITIONS
+from oxide.ir.dialects.control import RANGE_OPERANDS, falls_through
+from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
+from oxide.ir.passes.rewriting import wrapped
+
+
+def simplify(kernel: Kernel, ranges: Ranges) -> None:
+    """Also mark the arithmetic that cannot wrap. `ranges` stay true of the result."""
+    _Simplifier(ranges).region(kernel.body)
+
+
+class _Simplifier:
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges = ranges
+        self.renamed: dict[Value, Value] = {}
+
+    def region(self, region: Region) -> None:
+        ops, region.ops = region.ops, []
+        self._append(Builder(region), ops)
+
+    def _append(self, builder: Builder, ops: list[Op]) -> None:
+        for position, op in enumerate(ops):
+            finding = self.ranges.findings.get(op)
+            if finding is None or not falls_through(builder.region):
+                # The analysis found that control never gets here.
+                _keep_requirements(builder, ops[position:])
+                if falls_through(builder.region):
+                    builder.emit("return")
+                return
+            builder.location = op.location
+            op.operands = [self.renamed.get(operand, operand) for operand in op.operands]
+            if op.name == "if" and finding.condition is not None:
+                taken, other = op.regions[:: 1 if finding.condition else -1]
+                _keep_requirements(builder, other.ops)
+                self._append(builder, taken.ops)
+            elif (value := self._replacement(builder, op, finding)) is not None:
+                self.renamed[op.result] = value
+            elif not finding.condition:
+                if finding.exact:
+                    op.attributes["exact"] = True
+                    numbers = finding.operands[:RANGE_OPERANDS]
+                    if op.name != "sub" and all(bounds and bounds.low >= 0 for bounds in numbers):
+                        op.attributes["nonnegative"] = True
+                for nested in op.regions:
+                    self.region(nested)
+                builder.region.ops.append(op)
+
+    def _replacement(self, builder: Builder, op: Op, finding: Finding) -> Value | None:
+        if finding.same_as is not None:
+            return self.renamed.get(finding.same_as, finding.same_as)
+        is_plain = DEFINITIONS[op.name].pure or op.name == "gpu.position"
+        if op.name == "index":
+            given = finding.operands[0]
+            if given is not None and given.low >= 0:
+                op.attributes["wrap"] = False
+            if op.attributes.get("trusted"):
+                position = wrapped(builder, *op.operands)
+                self.ranges.defined[position] = self.ranges.bounds(op.result)
+                return position
+        elif is_plain and op.result.type.is_integer:
+            low, high = self.ranges.bounds(op.result)
+            if low == high:
+                return Constant(op.result.type, low)
+        return None
+
+
+def _keep_requirements(builder: Builder, dead: list[Op]) -> None:
+    """The analysis relied on them, so the launch must still meet them."""
+    needs = [op for op in Region(ops=dead).walk() if op.attributes.get("what") == "index_dims"]
+    builder.region.ops[:0] = needs
