@@ -1,6 +1,5 @@
 """Shared memory, and loads and stores of several elements at once."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,7 +42,7 @@ def load_vector(array: Any, start: int, count: int, fill: Any = None) -> tuple[A
     Those beyond the end are `fill`; with no `fill` they raise `IndexError`, as does a negative
     `start`.
     """
-    start = operator.index(start)
+    start = primitives.as_position(start)
     first, align, is_wide = _run(array, start, count)
     if is_wide:
         return primitives.load_adjacent(first, count, align)  # type: ignore[no-any-return]
@@ -60,7 +59,7 @@ def store_vector(array: Any, start: int, values: Sequence[Any], clip: bool = Fal
     With `clip`, those beyond the end are dropped; without, they raise `IndexError`, as does a
     negative `start`.
     """
-    start = operator.index(start)
+    start = primitives.as_position(start)
     first, align, is_wide = _run(array, start, len(values))
     if is_wide:
         primitives.store_adjacent(first, values, align)

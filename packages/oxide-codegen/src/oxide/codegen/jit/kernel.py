@@ -1,13 +1,15 @@
 """The `kernel` decorator, and the object that it makes."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
 import math
 import operator
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, TypedDict, Unpack, overload
 
@@ -153,13 +155,26 @@ class Kernel(Launchable):
         arguments, options = self._parameters.arguments(signature), self._options
         if example.is_large:
             options = dataclasses.replace(options, max_blocks=None)
-        translation = translate(
-            self._function, arguments, target, options, _array_spec, example.quantities
-        )
-        return Specialization(translation, target, options, example)
+        with _without_collection():
+            translation = translate(
+                self._function, arguments, target, options, _array_spec, example.quantities
+            )
+            return Specialization(translation, target, options, example)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Compiling makes many objects and few cycles, so looking for those only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _without_frames(error: CompileError) -> CompileError:

@@ -38,9 +38,9 @@ def parse(text: str, machine: Any) -> Any:
     return module
 
 
-def optimize(module: Any, machine: Any) -> None:
+def optimize(module: Any, machine: Any, level: int = 2) -> None:
     """Level 3 takes a third longer, and ptxas optimises the result again in any case."""
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options = llvm.create_pipeline_tuning_options(speed_level=level)
     options.loop_vectorization = options.loop_interleaving = False
     options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)

@@ -159,8 +159,8 @@ def _index(op: Op) -> None:
     require(_uniform(op, 2) in (I32, I64), "needs i32 or i64")
 
 
-@define("slice_bound", removable=True)
-def _slice_bound(op: Op) -> None:
+@define("no_overflow", removable=True)
+def _no_overflow(op: Op) -> None:
     """Marks a number for which, as for an index, `check_index_overflow` is to add a check."""
     signature(op, [I64], [])
 

@@ -74,20 +74,24 @@ class Addresses:
         unit = math.gcd(_WIDEST_UNIT, *(term.divisor for term in terms))
         if len(terms) < 2 or not I32.holds((array.attributes["span"] + abs(constant)) // unit):
             return pointer
-        total: Value = Constant(I32, 0)
-        for position, stride, _ in terms:
-            factors = [self._narrow(builder, position), self._in_units(builder, stride, unit)]
-            part = builder.value("mul", factors, I32, exact=True, nonnegative=True)
+        total, *others = [self._in_units(builder, term, unit) for term in terms]
+        for part in others:
             total = builder.value("add", [total, part], I32, exact=True, nonnegative=True)
         wide = builder.value("cast", [total], I64, nonnegative=True)
         nbytes = builder.value(
             "mul", [wide, Constant(I64, unit)], I64, exact=True, nonnegative=True
         )
         pointer = builder.value("offset", [array, nbytes], array.type)
-        return builder.value("offset", [pointer, Constant(I64, constant)], array.type)
+        if constant:
+            pointer = builder.value("offset", [pointer, Constant(I64, constant)], array.type)
+        return pointer
 
-    def _in_units(self, builder: Builder, stride: Value, unit: int) -> Value:
-        if isinstance(stride, Constant):
-            return Constant(I32, int(stride.value) // unit)
-        shift = Constant(I32, unit.bit_length() - 1)
-        return builder.value("shr", [self._narrow(builder, stride), shift], I32)
+    def _in_units(self, builder: Builder, term: _Term, unit: int) -> Value:
+        position = self._narrow(builder, term.position)
+        stride: Value = Constant(I32, term.divisor // unit)
+        if not isinstance(term.stride, Constant):
+            shift = Constant(I32, unit.bit_length() - 1)
+            stride = builder.value("shr", [self._narrow(builder, term.stride), shift], I32)
+        elif term.divisor == unit:
+            return position
+        return builder.value("mul", [position, stride], I32, exact=True, nonnegative=True)

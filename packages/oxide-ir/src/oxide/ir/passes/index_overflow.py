@@ -35,7 +35,7 @@ def check_index_overflow(kernel: Kernel) -> None:
 
 
 def _demands_exact(op: Op) -> bool:
-    return op.name == "slice_bound" or (op.name == "index" and not op.attributes.get("trusted"))
+    return op.name == "no_overflow" or (op.name == "index" and not op.attributes.get("trusted"))
 
 
 def _edges(op: Op) -> list[tuple[Value, Value]]:
@@ -75,7 +75,7 @@ class _Flags:
                 self.flags[op.result] = self._computed(builder, op)
             elif op.regions or op.target:
                 self._thread_through(builder, op)
-            if op.name != "slice_bound":
+            if op.name != "no_overflow":
                 region.ops.append(op)
 
     def _computed(self, builder: Builder, op: Op) -> Value:

@@ -131,6 +131,7 @@ def scan_tiles(
     by_tma: ox.Const[bool],
 ) -> None:
     """`board` has a zeroed row for each tile. There are at most `32 * reach` blocks."""
+    assert len(board) < 2**28  # So that no position can overflow.
     ox.grid.require_resident()
     zero = accumulator.type(-0.0)  # Adding this changes nothing, not even the sign of a zero.
     ring = Ring(x, rows, by_tma)

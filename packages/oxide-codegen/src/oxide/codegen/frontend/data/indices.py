@@ -28,6 +28,14 @@ def integer(cx: Context, value: Any, what: str, *, allow_bool: bool = False) -> 
     return convert(cx, value, INT, "store")
 
 
+def exact_position(cx: Context, value: Any, what: str) -> Any:
+    """`value` as an `int`, which like an index may not have been computed with overflow."""
+    position = integer(cx, value, what, allow_bool=True)
+    if isinstance(position, Scalar) and cx.options.checks:
+        cx.emit("no_overflow", [position.value])
+    return position
+
+
 def checked_index(cx: Context, key: Any, length: Any, axis: int | None, *, wrap: bool) -> Any:
     """`key` as a position in `range(length)`. With `wrap`, a negative one counts from the end."""
     index = integer(cx, key, "an index", allow_bool=axis is None)
@@ -50,12 +58,9 @@ def checked_index(cx: Context, key: Any, length: Any, axis: int | None, *, wrap:
 def slice_axis(cx: Context, bounds: dict[str, Any], length: Any) -> tuple[Any, Any, Any]:
     """The first position, the count and the step of a slice, clipped as Python clips them."""
     start, stop, step = (
-        None if bound is None else integer(cx, bound, "a slice's bound", allow_bool=True)
+        None if bound is None else exact_position(cx, bound, "a slice's bound")
         for bound in bounds.values()
     )
-    for bound in (start, stop, step):
-        if isinstance(bound, Scalar) and cx.options.checks:
-            cx.emit("slice_bound", [bound.value])
     step = 1 if step is None else step
     check(cx, compare(cx, "ne", step, 0), ValueError, "slice step cannot be zero")
     if start is None and stop is None and not isinstance(step, Scalar) and step == 1:

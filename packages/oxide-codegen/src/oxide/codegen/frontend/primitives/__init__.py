@@ -5,6 +5,7 @@ They check only what the IR needs; the names that `lang` builds on them check th
 
 from oxide.codegen.frontend.primitives.assembly import asm
 from oxide.codegen.frontend.primitives.compilation import (
+    as_position,
     compiling_for,
     constant,
     declared_block,
@@ -50,6 +51,7 @@ from oxide.codegen.frontend.primitives.threads import (
 __all__ = [
     "address",
     "allocate_shared",
+    "as_position",
     "asm",
     "atomic",
     "barrier",

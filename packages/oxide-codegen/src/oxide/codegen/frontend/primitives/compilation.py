@@ -3,6 +3,7 @@
 from typing import Any
 
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.indices import exact_position
 from oxide.codegen.frontend.data.text import as_text
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.natives import primitive
@@ -36,6 +37,12 @@ def constant(cx: Context, value: Any) -> bool:
 @primitive
 def require(cx: Context, what: str, value: Any = True) -> None:
     cx.emit("gpu.require", what=what, value=value)
+
+
+@primitive
+def as_position(cx: Context, number: Any) -> Any:
+    """An `int` that raises `OverflowError`, as an index does, if it was computed with overflow."""
+    return exact_position(cx, number, "a position")
 
 
 @primitive

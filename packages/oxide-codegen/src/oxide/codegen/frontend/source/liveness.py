@@ -4,6 +4,7 @@ Forgetting them lets a loop's types settle sooner, and lets each pass make objec
 """
 
 import ast
+import functools
 from typing import NamedTuple
 
 
@@ -23,6 +24,8 @@ def dead_between_passes(body: list[ast.stmt], candidates: set[str]) -> dict[ast.
     }
 
 
+# A nested loop's statements are asked about twice for each loop around them.
+@functools.lru_cache(maxsize=256)
 def _names(node: ast.AST, context: type[ast.AST] | tuple[type[ast.AST], ...]) -> set[str]:
     return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
 

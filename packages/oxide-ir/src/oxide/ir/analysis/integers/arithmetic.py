@@ -88,6 +88,8 @@ def _modulo(state: State, op: Op, finding: Finding) -> None:
     (left, right), (a, b) = map(state.form, op.operands), map(state.range, op.operands)
     if b.low <= 0:
         state.define(op.result)
+    elif b.low == b.high and all(coefficient % b.low == 0 for _, coefficient in left.terms):
+        state.define(op.result, Interval.around(left.constant % b.low))
     elif a.low >= 0 and state.at_most(left, right, 1):
         _take(state, op, finding, 0)
     else:
