@@ -116,7 +116,7 @@ def _is_single(step: ir.Value) -> bool:
 
 
 def _hints(lowering: Lowering, loop: ir.Op) -> str:
-    hint = unrolling_hint(loop, lowering.plan.target.is_gpu)
+    hint = unrolling_hint(loop, lowering.plan)
     if hint is None:
         return ""
     name = f"!{len(lowering.out.globals)}"

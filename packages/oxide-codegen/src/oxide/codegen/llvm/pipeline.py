@@ -38,10 +38,11 @@ def parse(text: str, machine: Any) -> Any:
     return module
 
 
-def optimize(module: Any, machine: Any, level: int = 2) -> None:
+def optimize(module: Any, machine: Any, lightly: bool = False) -> None:
     """Level 3 takes a third longer, and ptxas optimises the result again in any case."""
-    options = llvm.create_pipeline_tuning_options(speed_level=level)
+    options = llvm.create_pipeline_tuning_options(speed_level=1 if lightly else 2)
     options.loop_vectorization = options.loop_interleaving = False
+    options.loop_unrolling = not lightly  # Loops that ask for it are unrolled in any case.
     options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)

@@ -14,6 +14,7 @@ from oxide.runtime.abi import Slot
 MAX_LOCAL_BYTES = 256 * 1024
 
 _ACCESSES = ("load", "store", "gpu.atomic", "target.asm")
+_HARD_FOR_PTXAS = ("local", "recursion", "target.asm")
 _WAITS = ("gpu.barrier", "target.wait", "target.rendezvous")
 
 
@@ -33,6 +34,8 @@ class Plan:
     going_on: set[ir.Op]
     """The checks after whose failure a GPU thread must go on, since others will wait for it."""
     tensor_maps: dict[tuple[object, ...], int]
+    is_plain: bool
+    """ptxas can make up for all that LLVM leaves undone, so LLVM need not take long over it."""
 
     @property
     def symbol(self) -> str:
@@ -74,6 +77,7 @@ def make_plan(kernel: ir.Kernel, target: Target, slots: list[Slot]) -> Plan:
         sites={op: number for number, op in enumerate(sites)},
         going_on=_going_on(kernel, faulting) if requirements.every_thread else set(),
         tensor_maps=distinct_tensor_maps(kernel),
+        is_plain=not any(op.name in _HARD_FOR_PTXAS for op in ops),
     )
 
 

@@ -1,6 +1,7 @@
 """How far to unroll each loop. LLVM's own limits suit a CPU: a GPU needs more loads in flight."""
 
 from oxide import ir
+from oxide.codegen.llvm.plan import Plan
 
 # In operations, apart from those that cost nothing once the counter is a constant.
 _UNROLLED_SIZE = 512
@@ -10,7 +11,7 @@ _FREE = ("cast", "bitcast", "offset", "scope", "exit", "continue", "gpu.require"
 _COSTS = {"index": 4, "check": 4, "math": 12, "div": 8}
 
 
-def unrolling_hint(loop: ir.Op, is_gpu: bool) -> str | None:
+def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
     """The operands of a loop's metadata, or `None` to leave it to LLVM."""
     ops = list(loop.body.walk())
     if loop.attributes.get("fallback"):
@@ -18,14 +19,14 @@ def unrolling_hint(loop: ir.Op, is_gpu: bool) -> str | None:
         has_locals = any(value.type is ir.LOCAL for op in ops for value in op.operands)
         if not has_locals:
             return '!"llvm.loop.unroll.disable"'
-    if not is_gpu or loop.name != "for":
+    if not plan.target.is_gpu or loop.name != "for":
         return None
     if _passes(loop) is not None and _size(loop) <= _UNROLLED_SIZE:
-        return '!"llvm.loop.unroll.full"'
-    is_plain = all(op.target is loop or not (op.regions or op.target) for op in ops)
-    is_plain &= not any(op.name in ("index", "check") or "." in op.name for op in ops)
-    is_plain &= isinstance(loop.operands[2], ir.Constant)
-    if is_plain and sum(map(_size, ops)) <= _SMALL_BODY:
+        return None if plan.is_plain else '!"llvm.loop.unroll.full"'
+    is_simple = all(op.target is loop or not (op.regions or op.target) for op in ops)
+    is_simple &= not any(op.name in ("index", "check") or "." in op.name for op in ops)
+    is_simple &= isinstance(loop.operands[2], ir.Constant)
+    if is_simple and sum(map(_size, ops)) <= _SMALL_BODY:
         return f'!"llvm.loop.unroll.count", i32 {_COPIES}'
     return None
 

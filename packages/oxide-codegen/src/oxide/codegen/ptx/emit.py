@@ -21,7 +21,6 @@ _PTX_VERSIONS = {
     "sm_100a": 86,
     "sm_120": 87,
 }
-_HARD_FOR_PTXAS = ("local", "recursion", "target.asm")
 
 
 class _Lowering(PtxLowering):
@@ -40,10 +39,7 @@ def emit(plan: Plan) -> pipeline.Output:
     lowering = _Lowering(plan)
     module = pipeline.parse(lowering.module(), machine)
     libdevice.link(module, lowering.libdevice_calls)
-    # Level 2 takes half as long again. It pays only where ptxas cannot make up for it: in getting
-    # arrays into registers, and around assembly.
-    is_plain = not any(op.name in _HARD_FOR_PTXAS for op in plan.kernel.body.walk())
-    pipeline.optimize(module, machine, 1 if is_plain else 2)
+    pipeline.optimize(module, machine, lightly=plan.is_plain)
     return pipeline.Output(str(module), mask_narrow_stores(machine.emit_assembly(module)).encode())
 
 
