@@ -62,6 +62,16 @@ def ordered_tickets(ticket: ox.Mut, out: ox.Disjoint):
     out[ox.index()] = ox.atomic.add(ticket, 0, 1, "acq_rel")
 
 
+@ox.kernel
+def locked_updates(counts: ox.Mut, locks: ox.Mut, updates: int):
+    for update in range(updates):
+        at = (ox.index() * 2654435761 >> 7 + 5 * update) % len(locks)
+        while ox.atomic.compare_exchange(locks, at, 0, 1, "acquire"):
+            pass
+        counts[at] += 1
+        ox.atomic.store(locks, at, 0, "release")
+
+
 def vector(length: int) -> np.ndarray:
     return random.random(length, np.float32)
 
@@ -71,12 +81,16 @@ def saxpy(scale: int) -> Case:
     return lambda: everyday.saxpy.over(len(x))(0.5, x, y), y.nbytes
 
 
-def tiled_matmul(scale: int) -> Case:
+def tiled_matmul(scale: int, kernel: ox.Kernel = everyday.tiled_matmul) -> Case:
     side = 512 * math.isqrt(scale)
     a, b = vector(side * 64).reshape(side, 64), vector(side * 64).reshape(64, side)
     c = np.empty((side, side), np.float32)
-    launch = everyday.tiled_matmul.over(c.shape, (everyday.TILE, everyday.TILE))
+    launch = kernel.over(c.shape, (everyday.TILE, everyday.TILE))
     return lambda: launch(a, b, c), c.nbytes
+
+
+def naive_matmul(scale: int) -> Case:
+    return tiled_matmul(scale, everyday.naive_matmul)
 
 
 def stencil_in_shared_memory(scale: int) -> Case:
@@ -110,6 +124,15 @@ def acq_rel_in_every_thread(scale: int) -> Case:
     return lambda: ordered_tickets.over(len(out))(ticket, out), out.nbytes
 
 
+def one_of_64_locks_in_every_thread(scale: int, updates: int = 1) -> Case:
+    counts, locks = np.zeros((2, 64), np.int32)
+    return lambda: locked_updates.over(scale << 15)(counts, locks, updates), 2 * locks.nbytes
+
+
+def two_of_64_locks_in_every_thread(scale: int) -> Case:
+    return one_of_64_locks_in_every_thread(scale, updates=2)
+
+
 def library_cumsum(scale: int) -> Case:
     x, out = vector(scale << 20), vector(scale << 20)
     return lambda: ok.cumsum(x, out=out), out.nbytes
@@ -124,6 +147,7 @@ def library_hopper_matmul(scale: int) -> Case:
 
 CASES = [
     saxpy,
+    naive_matmul,
     tiled_matmul,
     stencil_in_shared_memory,
     histogram_in_shared_memory,
@@ -133,6 +157,8 @@ CASES = [
     acq_rel_in_every_thread,
     library_cumsum,
     library_hopper_matmul,
+    one_of_64_locks_in_every_thread,
+    two_of_64_locks_in_every_thread,
 ]
 
 

@@ -41,6 +41,41 @@ def test_an_arrival_orders_only_what_came_before_it():
     assert marks(signal, both_ways(signal[1, 64], runs)) == ["read", "write"]
 
 
+@ox.kernel(block=2)
+def second_phase(x: ox.Array, out: ox.Mut, waits_for_first: bool):
+    first, ready = ox.MBarriers(1)[0], ox.MBarriers(1)[0]
+    if ox.block.rank == 0:
+        ready.arrive()  # first
+        first.arrive()
+        out[0] = 1
+        ready.arrive()
+    else:
+        if waits_for_first:
+            first.wait(0)
+        ready.wait(1)  # wait
+        out[1] = out[0]
+
+
+def test_a_wait_that_could_return_a_phase_early_is_found_though_it_did_not():
+    report = both_ways(second_phase[1, 2], runs)
+    assert report.startswith("race on the phase of the mbarrier")
+    assert marks(second_phase, report) == ["first", "wait"]
+
+
+@ox.kernel(block=2)
+def arrive_twice(x: ox.Array, out: ox.Mut, waits_between: bool):
+    both, other = ox.MBarriers(1, arrivals=2)[0], ox.MBarriers(1)[0]
+    both.arrive()  # first
+    other.wait(1)  # This returns at once, but lets the other thread run first.
+    if waits_between:
+        both.wait(0)
+    both.arrive()  # second
+
+
+def test_an_arrival_that_could_count_a_phase_early_is_found_though_it_did_not():
+    assert marks(arrive_twice, both_ways(arrive_twice[1, 2], runs)) == ["first", "second"]
+
+
 @ox.kernel(block=64)
 def two_runs(x: ox.Array, out: ox.Mut, which: int):
     stages, arrivals = ox.shared((2, 64), ox.f32), ox.MBarriers(2)

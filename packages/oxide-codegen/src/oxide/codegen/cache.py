@@ -55,8 +55,14 @@ def _compiler_identity() -> bytes:
     from oxide.runtime import abi
 
     folders = [Path(__file__).parent / name for name in _BACK_END]
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for folder in (*folders, Path(ir.__file__).parent, Path(abi.__file__).parent):
+    folders += [Path(ir.__file__).parent, Path(abi.__file__).parent]
+    return llvmlite.__version__.encode() + source_digest(*folders)
+
+
+def source_digest(*folders: Path) -> bytes:
+    """A digest of the code in some folders."""
+    digest = hashlib.sha256()
+    for folder in folders:
         for path in sorted([*folder.rglob("*.py"), *folder.glob("*.ll")]):
             digest.update(path.read_bytes())
     return digest.digest()

@@ -32,7 +32,6 @@ class MBarrier:
         if expect_bytes is not None:
             target.require("tma")
         if not target.is_gpu:
-            hooks.touch(self._memory)
             hooks.arrived_at(self._memory)
             self._account(arrivals=-1, pending_bytes=expect_bytes or 0)
         elif expect_bytes is None:
@@ -67,7 +66,6 @@ class MBarrier:
         if not target.is_gpu:
             phase, _ = self._words()
             wait_while(phase, phase[()] & ~1 | i32(i64(parity & 1)))
-            hooks.touch(self._memory)
             hooks.waited_at(self._memory)
             return
         wait_for_phase(self._memory, parity)
@@ -89,7 +87,6 @@ class MBarrier:
 
     def _begin_copy(self) -> None:
         """For a model: the accesses until `_end_copy` are over only when this phase is."""
-        hooks.touch(self._memory)
         hooks.act_until_phase(self._memory)
 
     def _end_copy(self, nbytes: int) -> None:

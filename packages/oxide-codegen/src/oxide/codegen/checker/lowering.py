@@ -13,7 +13,7 @@ from oxide.codegen.checker.survey import (
     is_watched,
     survey,
 )
-from oxide.codegen.checker.tracking import accesses, atomics, barriers, lifetimes
+from oxide.codegen.checker.tracking import accesses, atomics, barriers, lifetimes, shortcuts
 from oxide.codegen.cpu.emit import KernelLowering
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import Plan
@@ -26,17 +26,17 @@ _rules = Rules()
 
 @_rules("load", "store", "target.touch")
 def _access(lowering: "CheckedLowering", op: ir.Op) -> Any:
-    if is_watched(op):
+    if is_watched(op) and op not in lowering.survey.overwritten:
         writes = op.attributes.get("writes", op.name == "store")
         place = lowering.operand(op.operands[0]), access_bytes(op)
         step = lowering.survey.steps.get(op)
         if step is None:
-            lowering.tell(accesses.write_global if writes else accesses.read_global, op, *place)
+            lowering.tell(shortcuts.write_global if writes else shortcuts.read_global, op, *place)
         elif writes or step < access_bytes(op):
             routine = accesses.write_shared if writes else accesses.read_shared
             lowering.tell(routine, op, *place, step)
         else:
-            lowering.tell(accesses.read_shared_cell, op, place[0])
+            lowering.tell(shortcuts.read_shared_cell, op, place[0])
     return None if op.name == "target.touch" else _PLAIN[op.name](lowering, op)
 
 

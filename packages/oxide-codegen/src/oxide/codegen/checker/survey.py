@@ -1,12 +1,14 @@
 """The facts about a kernel that its instrumented code and the host must agree on."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from oxide import ir
 from oxide.codegen.checker.tracking.state import BLOCK, CLUSTER, DEVICE
 from oxide.codegen.errors import CompileError
 from oxide.codegen.llvm.plan import Plan
+from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import flows
 from oxide.runtime.abi.checking import SITE_BITS, SharedArray, SourceLine
 
@@ -29,6 +31,8 @@ class Survey:
     lines: tuple[tuple[SourceLine, ...], ...]
     steps: dict[ir.Op, int]
     """For each access to shared memory, what divides all accesses to its array."""
+    overwritten: set[ir.Op]
+    """The global loads that need no check, since whatever races with one races with a store."""
     shared_arrays: tuple[SharedArray, ...]
     scopes: int
     has_acquire_fence: bool
@@ -68,6 +72,11 @@ def survey(plan: Plan) -> Survey:
         sites=sites,
         lines=tuple(tuple(line for line, _ in chain) for chain in numbers),
         steps=_steps(ops),
+        overwritten={
+            load
+            for region in (plan.kernel.body, *(region for op in ops for region in op.regions))
+            for load in _overwritten(region)
+        },
         shared_arrays=tuple(_shared_array(plan, op) for op in ops if "itemsize" in op.attributes),
         scopes=sum({1 << SCOPES[op.attributes["scope"]] for op in ordering if is_ordering}),
         has_acquire_fence=any(op.name == "gpu.fence" for op in acquiring),
@@ -104,6 +113,20 @@ def _shared_array(plan: Plan, op: ir.Op) -> SharedArray:
     return SharedArray(
         facts["name"], made_at, offset, facts["itemsize"], facts["shape"], facts["tile_order"]
     )
+
+
+def _overwritten(region: ir.Region) -> Iterator[ir.Op]:
+    """As in `x[i] += 1`: a store to the same place follows, with no wait or jump between."""
+    loads: dict[tuple[ir.Value, int], ir.Op] = {}
+    for op in region.ops:
+        if op.name in ("load", "store"):
+            place = op.operands[0], access_bytes(op)
+            if op.name == "load" and place[0].type is ir.GLOBAL:
+                loads[place] = op
+            elif place in loads:
+                yield loads.pop(place)
+        elif not (DEFINITIONS[op.name].pure or DEFINITIONS[op.name].faults):
+            loads.clear()
 
 
 def _steps(ops: list[ir.Op]) -> dict[ir.Op, int]:

@@ -19,7 +19,7 @@ class KernelLowering(CpuLowering):
 
 def identity(plan: Plan) -> str:
     """All that the output depends on, besides the IR and the compiler's own code."""
-    return " ".join([plan.target.name, *_host()])
+    return " ".join([plan.target.name, *host()])
 
 
 def emit(plan: Plan) -> pipeline.Output:
@@ -36,7 +36,8 @@ def assemble(text: str) -> pipeline.Output:
 
 
 @functools.cache
-def _host() -> tuple[str, str, str]:
+def host() -> tuple[str, str, str]:
+    """This machine's triple, processor and features."""
     pipeline.initialize()
     features = llvm.get_host_cpu_features().flatten()
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
@@ -44,6 +45,6 @@ def _host() -> tuple[str, str, str]:
 
 @functools.cache
 def _machine() -> Any:
-    triple, cpu, features = _host()
+    triple, cpu, features = host()
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")

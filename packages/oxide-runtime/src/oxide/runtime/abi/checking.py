@@ -54,7 +54,8 @@ class Problem(IntEnum):
     NO_PROXY_FENCE = 4
     OUTLIVES_BLOCK = 5
     UNFINISHED_REGISTERS = 6
-    EXHAUSTED = 7
+    UNKNOWN_PHASE = 7
+    EXHAUSTED = 8
 
 
 REPORT = np.dtype(

@@ -94,6 +94,11 @@ class Reporter:
             case Problem.DIVERGENT_BARRIER:
                 heading, verbs = "divergent barrier", ("waits here", "waits here")
                 hint = "all running threads of a block must meet at the same barrier"
+            case Problem.UNKNOWN_PHASE:
+                heading = f"race on the phase of the mbarrier {self._element(address, block)}"
+                does = "waits for" if second.kind == Kind.READ else "counts towards"
+                verbs = "ends a phase", f"{does} the next"
+                hint = "the second may come first, unless it follows a wait for the first's phase"
             case Problem.UNFINISHED_REGISTERS:
                 heading = "accumulator read while a wgmma is pending"
                 hint = "call its `wait()`, with none pending, between the two"

@@ -2,13 +2,15 @@
 
 import functools
 import inspect
+from pathlib import Path
 from types import FunctionType
 from typing import Any, cast
 
 from oxide import ir
-from oxide.codegen.cache import cached
+from oxide.codegen import frontend
+from oxide.codegen.cache import cached, source_digest
 from oxide.codegen.checker.native.routines import ROUTINES, run_routine
-from oxide.codegen.cpu.emit import KernelLowering, assemble, identity
+from oxide.codegen.cpu.emit import KernelLowering, assemble, host
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import translate
 from oxide.codegen.frontend.signature import Argument, Compound, Fixed
@@ -71,15 +73,15 @@ def _plan(name: str, function: FunctionType) -> Plan:
     return make_plan(kernel, target, [])
 
 
+def _compile() -> bytes:
+    lowerings = [_RoutineLowering(_plan(name, function)) for name, function in ROUTINES.items()]
+    functions = [lowering.function() for lowering in lowerings]
+    declarations = {text for lowering in lowerings for text in lowering.out.globals.values()}
+    return assemble("\n".join([*sorted(declarations), *functions])).code
+
+
 @functools.cache
 def library() -> bytes:
-    """The object file. Like a kernel's, its place in the disk cache follows from its IR."""
-    plans = [_plan(name, function) for name, function in ROUTINES.items()]
-
-    def emit() -> bytes:
-        lowerings = [_RoutineLowering(plan) for plan in plans]
-        functions = [lowering.function() for lowering in lowerings]
-        declarations = {text for lowering in lowerings for text in lowering.out.globals.values()}
-        return assemble("\n".join([*sorted(declarations), *functions])).code
-
-    return cached(identity(plans[0]) + "".join(plan.text for plan in plans), emit)
+    """The object file. It is cached by its source, since making its IR takes most of the time."""
+    translator = source_digest(Path(frontend.__file__).parent).hex()
+    return cached(" ".join([__name__, translator, *host()]), _compile)

@@ -3,9 +3,21 @@
 from oxide.codegen.checker.native.routines import routine
 from oxide.codegen.checker.tracking import clocks, histories, shadow
 from oxide.codegen.checker.tracking.histories import block_of, is_read, scope_of
-from oxide.codegen.checker.tracking.ordering import channel_of, is_ordered, is_synced
+from oxide.codegen.checker.tracking.ordering import (
+    channel_of,
+    is_ordered,
+    time_of_access,
+)
 from oxide.codegen.checker.tracking.reports import KIND_MASK, access_of, report
-from oxide.codegen.checker.tracking.state import BLOCK, DEVICE, Accesses, Cell, Checker, Thread
+from oxide.codegen.checker.tracking.state import (
+    BLOCK,
+    DEVICE,
+    Accesses,
+    Cell,
+    Checker,
+    Region,
+    Thread,
+)
 from oxide.runtime.abi.checking import TAG_BITS, Channel, Kind, Problem
 
 # Sets of kinds, as bits.
@@ -69,7 +81,7 @@ def access_cell(
 ) -> None:
     checker, access = thread.checker, access_of(thread.acting, site, kind)
     is_hardware = thread.acting != thread.agent
-    time = thread.acting_time if is_hardware else checker.now
+    time = time_of_access(thread)
     write = cell.write
     if write & KIND_MASK == Kind.WRITE:
         if not is_ordered(thread, write >> TAG_BITS, cell.time, False):
@@ -109,10 +121,11 @@ def _access_shared(thread: Thread, site: int, at: int, size: int, step: int, kin
         at += step
 
 
-def _access_global(thread: Thread, site: int, at: int, size: int, kind: int) -> None:
+def _access_global(
+    thread: Thread, site: int, at: int, size: int, region: Region, kind: int
+) -> None:
     checker, end = thread.checker, at + size
-    region = shadow.region_of(checker, at)
-    while region and at < end and not checker.is_stopped:
+    while at < end and not checker.is_stopped:
         access_cell(thread, shadow.cell_of(checker, region, at), at, site, kind, False)
         at += 1 << (region.shift & 63)
 
@@ -124,30 +137,15 @@ def read_shared(thread: Thread, site: int, address: int, size: int, step: int) -
 
 
 @routine
-def read_shared_cell(thread: Thread, site: int, address: int) -> None:
-    """As `read_shared` for one cell, and quick in the case that most kernels spend their time in:
-    the cell is only read, and a barrier came after its write."""
-    checker = thread.checker
-    cell = Cell(0) if checker.is_stopped else shadow.existing_cell(checker.shared, address)
-    if cell and cell.history:
-        is_usual = (cell.write & KIND_MASK == Kind.WRITE) & (thread.acting == thread.agent)
-        is_usual &= histories.history_of(checker, cell).kinds == 1 << Kind.READ
-        if is_usual & is_synced(thread, cell.write >> TAG_BITS, cell.time):
-            histories.remember(thread, cell, access_of(thread.agent, site, Kind.READ), checker.now)
-            return
-    read_shared(thread, site, address, 1, 1)
-
-
-@routine
 def write_shared(thread: Thread, site: int, address: int, size: int, step: int) -> None:
     _access_shared(thread, site, address, size, step, Kind.WRITE)
 
 
 @routine
-def read_global(thread: Thread, site: int, address: int, size: int) -> None:
-    _access_global(thread, site, address, size, Kind.READ)
+def read_global(thread: Thread, site: int, address: int, size: int, region: Region) -> None:
+    _access_global(thread, site, address, size, region, Kind.READ)
 
 
 @routine
-def write_global(thread: Thread, site: int, address: int, size: int) -> None:
-    _access_global(thread, site, address, size, Kind.WRITE)
+def write_global(thread: Thread, site: int, address: int, size: int, region: Region) -> None:
+    _access_global(thread, site, address, size, region, Kind.WRITE)

@@ -83,11 +83,12 @@ def _release_to(thread: Thread, signal: Signal, scope: int, is_release: bool) ->
     """Owners of the signal's clock that will want the new one let go, so it changes in place."""
     checker, clock = thread.checker, signal.clock
     is_all_published = scope == DEVICE and checker.published == clock
-    is_all_known = is_release and thread.clock == clock
+    is_all_known = is_release and clock in (0, thread.clock)
     if is_all_published:
         clocks.drop(checker, clock)
     if is_all_known:
-        thread.clock = clocks.replaced(checker, clock, 0)
+        clocks.drop(checker, clock)
+        clock, thread.clock = thread.clock, 0
     if is_release:
         clock = signal.clock = released(thread, clock)
     else:
@@ -97,7 +98,18 @@ def _release_to(thread: Thread, signal: Signal, scope: int, is_release: bool) ->
     if is_all_published:
         checker.published = clocks.keep(clock)
     elif scope == DEVICE:
-        checker.published = clocks.joined(checker, checker.published, clock)
+        _publish(thread, clock)
+
+
+def _publish(thread: Thread, clock: int) -> None:
+    """What a thread knows of other clusters came to it by way of the device, so is not news."""
+    checker, block = thread.checker, thread.agent >> BLOCK_SHIFT
+    first = block - (block - 1) % checker.cluster_blocks
+    for number in range(first, first + checker.cluster_blocks):
+        for view in (clocks.ALL, clocks.READS):
+            checker.published = clocks.raised(
+                checker, checker.published, view, number << BLOCK_SHIFT, BLOCK_SHIFT, clock
+            )
 
 
 @routine

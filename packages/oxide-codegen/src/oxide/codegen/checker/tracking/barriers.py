@@ -40,26 +40,35 @@ def gathered(checker: Checker, first: Thread, count: int) -> int:
     return clock
 
 
+@routine
+def _tick_together(thread: Thread, first: Thread, count: int) -> int:
+    for member in members(first, count):
+        thread.now = max(thread.now, member.now)
+    time = tick(thread)
+    for member in members(first, count):
+        member.now, member.is_served = time + 1, 1
+    thread.is_served = 0
+    return time
+
+
 def _is_first_awake(thread: Thread) -> bool:
     is_served, thread.is_served = thread.is_served, 0
     return not is_served
 
 
-def _serve(thread: Thread, first: Thread, count: int, owned: int, synced: int) -> None:
-    checker = thread.checker
+def _serve(checker: Checker, first: Thread, count: int, owned: int, synced: int) -> None:
     for member in members(first, count):
         member.clock = clocks.replaced(checker, member.clock, owned)
-        member.synced, member.is_served = max(member.synced, synced), 1
-    thread.is_served = 0
+        member.synced = max(member.synced, synced)
     clocks.drop(checker, owned)
 
 
 @routine
 def _meet(thread: Thread, bits: int) -> None:
     checker, (first, count) = thread.checker, group_of(thread, bits)
-    time, clock = tick(checker), gathered(checker, first, count)
+    time, clock = _tick_together(thread, first, count), gathered(checker, first, count)
     clock = clocks.raised(checker, clock, clocks.ALL, first.agent, bits, time)
-    _serve(thread, first, count, clock, time if count == checker.block_size else 0)
+    _serve(checker, first, count, clock, time if count == checker.block_size else 0)
 
 
 @hook
@@ -77,12 +86,13 @@ def synced_with_cluster(thread: Thread, site: int) -> None:
     checker = thread.checker
     size, blocks = checker.block_size, checker.cluster_blocks
     before = (thread.seat_agent >> BLOCK_SHIFT) % blocks * size + _rank(thread)
-    first, time = Thread(thread.at - before * Thread.SIZE), tick(checker)
+    first = Thread(thread.at - before * Thread.SIZE)
+    time = _tick_together(thread, first, blocks * size)
     clock = gathered(checker, first, blocks * size)
     for block in range(blocks):
         agent = first.agent + (block << BLOCK_SHIFT)
         clock = clocks.raised(checker, clock, clocks.ALL, agent, RANK_BITS, time)
-    _serve(thread, first, blocks * size, clock, time)
+    _serve(checker, first, blocks * size, clock, time)
 
 
 @hook
@@ -91,11 +101,10 @@ def exchanged_with(thread: Thread, site: int, bits: int) -> None:
     if not _is_first_awake(thread):
         return
     checker, (first, count) = thread.checker, group_of(thread, bits)
-    clock = clocks.raised(checker, 0, clocks.READS, first.agent, bits, tick(checker))
+    time = _tick_together(thread, first, count)
+    clock = clocks.raised(checker, 0, clocks.READS, first.agent, bits, time)
     for member in members(first, count):
         acquire(member, clock)
-        member.is_served = 1
-    thread.is_served = 0
     clocks.drop(checker, clock)
 
 

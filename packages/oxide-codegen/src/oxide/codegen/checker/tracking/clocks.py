@@ -15,7 +15,8 @@ from oxide.codegen.checker.tracking import arena
 from oxide.codegen.checker.tracking.state import Checker
 
 ALL, READS, FENCED = range(3)
-"""The views: what is ordered; what is ordered if it only read; what has passed a proxy fence."""
+"""The views: what is ordered; what has been executed, so that
+its reads are over; what has passed a proxy fence."""
 
 DIGIT_BITS = 4
 _SLOTS = 1 << DIGIT_BITS
@@ -88,7 +89,8 @@ def _join(checker: Checker, a: int, b: int) -> int:
         node.slots[slot] = both
     if is_a | is_b:
         arena.give_back(checker, node.at, _Node.SIZE)
-        return b if is_b else a
+        # Always keeping the same of two equals makes clocks share more and more.
+        return max(a, b) if is_a & is_b else b if is_b else a
     node.owners = 0
     for slot in range(_SLOTS):
         keep(node.slots[slot])
@@ -131,28 +133,32 @@ def _unshared(checker: Checker, owned: int) -> _Node:
 
 
 @routine
-def raised(checker: Checker, owned: int, view: int, agent: int, bits: int, time: int) -> int:
-    """The clock with at least `time` for all agents that differ from one in the low `bits` only.
+def raised(checker: Checker, owned: int, view: int, agent: int, bits: int, floor: int) -> int:
+    """The clock, joined with `floor` for the agents that differ from one in the low `bits` only.
 
-    If those are several, `time` must be the present.
+    `floor` is a time, or another clock.
     """
     shift = checker.view_shift
     key = view << shift | agent >> bits << bits
     root = node = _unshared(checker, owned)
     while shift > bits:
-        slot = key >> shift & _SLOTS - 1
+        slot = key >> (shift & 63) & _SLOTS - 1
+        floor = _part(floor, slot)
+        if not floor:
+            return -root.at
         child = _unshared(checker, node.slots[slot])
         node.slots[slot] = -child.at
         node, shift = child, shift - DIGIT_BITS
     first = key >> shift & _SLOTS - 1
     for slot in range(first, first + (1 << bits - shift)):
-        drop(checker, node.slots[slot])
-        node.slots[slot] = max(node.slots[slot], time)
+        old, new = node.slots[slot], _part(floor, slot)
+        node.slots[slot] = max(old, new) if old | new >= 0 else joined(checker, old, new)
     return -root.at
 
 
-def with_all_fenced(checker: Checker, owned: int) -> int:
-    """The clock, with all that it orders having passed a proxy fence."""
+def with_view(checker: Checker, owned: int, view: int, other: int, its_view: int) -> int:
+    """The clock, with a view of another joined into one of its own."""
+    part = _part(other, its_view)
     root = _unshared(checker, owned)
-    root.slots[FENCED] = joined(checker, root.slots[FENCED], root.slots[ALL])
+    root.slots[view] = joined(checker, root.slots[view], part)
     return -root.at

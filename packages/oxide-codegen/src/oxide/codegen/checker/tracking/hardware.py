@@ -55,7 +55,7 @@ def waited_for_groups(
 def fenced_proxy(thread: Thread, site: int) -> None:
     """TMA and the tensor cores may now see all that is ordered before the thread."""
     clock = released(thread, thread.clock)
-    thread.clock = clocks.with_all_fenced(thread.checker, clock)
+    thread.clock = clocks.with_view(thread.checker, clock, clocks.FENCED, clock, clocks.ALL)
 
 
 @hook

@@ -13,10 +13,12 @@ from oxide.codegen.checker.tracking.ordering import channel_of, is_ordered, is_s
 from oxide.codegen.checker.tracking.reports import KIND_MASK
 from oxide.codegen.checker.tracking.state import (
     DEVICE,
+    MBARRIER_KEY,
     Accesses,
     Cell,
     Checker,
     History,
+    Phases,
     Signal,
     Thread,
 )
@@ -51,11 +53,10 @@ def scope_of(kind: int) -> int:
 
 
 def _agents(entry: Accesses) -> Iterator[int]:
-    agent, lanes = entry.warp >> TAG_BITS, entry.lanes
+    first, lanes = entry.warp >> TAG_BITS, entry.lanes
     while lanes:
-        if lanes & 1:
-            yield agent
-        agent, lanes = agent + 1, lanes >> 1
+        yield first + (lanes - 1 & ~lanes).bit_count()
+        lanes &= lanes - 1
 
 
 @routine
@@ -182,7 +183,12 @@ def drop_signals(checker: Checker, signal: Signal) -> None:
     while signal:
         following = signal.next
         clocks.drop(checker, signal.clock)
-        arena.give_back(checker, signal.at, Signal.SIZE)
+        if signal.key == MBARRIER_KEY:
+            clocks.drop(checker, Phases(signal.at).ended)
+            clocks.drop(checker, Phases(signal.at).covered)
+        arena.give_back(
+            checker, signal.at, Phases.SIZE if signal.key == MBARRIER_KEY else Signal.SIZE
+        )
         signal = following
 
 

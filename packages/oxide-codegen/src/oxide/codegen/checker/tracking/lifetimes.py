@@ -5,7 +5,7 @@ from oxide.codegen.checker.native.structs import Words, record_at
 from oxide.codegen.checker.tracking import arena, clocks, histories, shadow
 from oxide.codegen.checker.tracking.accesses import first_rival
 from oxide.codegen.checker.tracking.barriers import gathered, group_of
-from oxide.codegen.checker.tracking.ordering import acquire
+from oxide.codegen.checker.tracking.ordering import acquire, time_of_access
 from oxide.codegen.checker.tracking.reports import access_of, report, session
 from oxide.codegen.checker.tracking.state import SCOPES, Block, Cell, Checker, Signal, Thread
 from oxide.runtime.abi.checking import (
@@ -62,7 +62,7 @@ def _begin_wave(checker: Checker, launch: int, shared: int, pitch: int) -> None:
     if session(checker)["report"]["problem"]:
         checker.is_stopped = 1
     checker.first_block += checker.resident
-    checker.now, checker.starting, checker.shared.low = 1, checker.threads, shared
+    checker.starting, checker.shared.low = checker.threads, shared
     for seat in range(checker.resident):
         block = Block(checker.blocks + seat * Block.SIZE)
         life = Cell(block.life.at)
@@ -81,6 +81,7 @@ def begin_thread(launch: int, shared: int, pitch: int) -> Thread:
     checker.starting = 0 if thread.at == checker.last_thread else thread.at + Thread.SIZE
     thread.agent = thread.acting = thread.seat_agent + (checker.first_block << BLOCK_SHIFT)
     clocks.drop(checker, thread.clock)
+    thread.now = 1
     thread.clock = thread.synced = thread.known_time = thread.is_served = thread.has_ended = 0
     if thread.has_state:
         _reset(thread)
@@ -131,8 +132,7 @@ def need_block(thread: Thread, site: int, block: Block) -> None:
     access = access_of(thread.acting, site, Kind.READ)
     if life.write:
         report(checker, Problem.OUTLIVES_BLOCK, access, life.write, 0)
-    time = checker.now if thread.acting == thread.agent else thread.acting_time
-    histories.remember(thread, life, access, time)
+    histories.remember(thread, life, access, time_of_access(thread))
 
 
 @routine

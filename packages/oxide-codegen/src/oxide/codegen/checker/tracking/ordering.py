@@ -3,7 +3,7 @@
 from oxide.codegen.checker.native.routines import routine
 from oxide.codegen.checker.tracking import clocks
 from oxide.codegen.checker.tracking.reports import report
-from oxide.codegen.checker.tracking.state import Checker, Thread
+from oxide.codegen.checker.tracking.state import Thread
 from oxide.runtime.abi.checking import CHANNEL_BITS, RANK_BITS, Problem
 
 _LAST_TIME = (1 << 32) - 1
@@ -13,13 +13,17 @@ def channel_of(agent: int) -> int:
     return agent >> RANK_BITS & (1 << CHANNEL_BITS) - 1
 
 
-def tick(checker: Checker) -> int:
-    """A time that covers every access so far, and none to come."""
-    time = checker.now
-    checker.now = time + 1
+def tick(thread: Thread) -> int:
+    """A time that covers all the thread's accesses so far, and none to come."""
+    time = thread.now
+    thread.now = time + 1
     if time == _LAST_TIME:
-        report(checker, Problem.EXHAUSTED, 0, 0, 0)
+        report(thread.checker, Problem.EXHAUSTED, 0, 0, 0)
     return time
+
+
+def time_of_access(thread: Thread) -> int:
+    return thread.now if thread.acting == thread.agent else thread.acting_time
 
 
 def is_synced(thread: Thread, agent: int, time: int) -> bool:
@@ -53,4 +57,4 @@ def released(thread: Thread, owned: int) -> int:
     """A clock, with all that the thread has done and learned added to it."""
     checker = thread.checker
     both = clocks.joined(checker, owned, thread.clock)
-    return clocks.raised(checker, both, clocks.ALL, thread.agent, 0, tick(checker))
+    return clocks.raised(checker, both, clocks.ALL, thread.agent, 0, tick(thread))

@@ -7,6 +7,9 @@ from oxide.runtime.abi.checking import Channel
 
 BLOCK, CLUSTER, DEVICE = SCOPES = range(3)
 
+MBARRIER_KEY = 0
+"""Marks the `Signal` that is a `Phases`."""
+
 
 class Signal(Struct):
     """A clock that has been released to one place in memory, for some of its readers."""
@@ -14,6 +17,18 @@ class Signal(Struct):
     next: "Signal"
     key: int
     clock: int
+
+
+class Phases(Signal):
+    """What an mbarrier has besides the clock of its current phase."""
+
+    ended: int
+    """The clock of the last phase that has ended."""
+    covered: int
+    """A clock that need not be joined into the current one again."""
+    events: Annotated[Words, 3]
+    times: Annotated[Words, 3]
+    """With `events`, the last arrival or copy of the current phase and of the two before."""
 
 
 class Accesses(Struct):
@@ -60,8 +75,6 @@ class Checker(Struct):
     """The state of one launch. A *wave* is the blocks that are resident together."""
 
     is_stopped: int
-    now: int
-    """Goes up whenever a thread passes its clock on. It starts again with each wave."""
     shared: Region
     regions: Region
 
@@ -109,6 +122,8 @@ class Thread(Struct):
     seat_agent: int
     """Its agent, if the wave's first block were number 0."""
     agent: int
+    now: int
+    """Its own time, which goes up whenever it passes its clock on."""
     clock: int
     synced: int
     """The time of its last block barrier, which spares most looks at the clock."""
@@ -118,6 +133,7 @@ class Thread(Struct):
     acting: int
     """The agent that its accesses count for: its own, unless it is modelling hardware."""
     acting_time: int
+    """The time that they get, if they are the hardware's."""
 
     barrier_site: int
     is_served: int
