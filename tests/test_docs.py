@@ -49,3 +49,9 @@ def test_the_promotion_table_is_the_compilers():
     assert len(rows) == 17
     for left, *cells in rows:
         assert cells == [str(promote(kinds[left], kinds[right]) or "refused") for right, *_ in rows]
+
+
+def test_the_checkers_report_is_the_one_shown(tmp_path):
+    (tmp_path / "reverse.py").write_text(blocks("docs/checker.md", "python")[0], "utf-8")
+    run = subprocess.run([sys.executable, tmp_path / "reverse.py"], capture_output=True, text=True)
+    assert run.stderr.replace(f"{tmp_path}/", "").endswith(blocks("docs/checker.md", "text")[0])

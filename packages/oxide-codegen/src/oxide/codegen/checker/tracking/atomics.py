@@ -7,7 +7,7 @@ location has a signal for each block, for each cluster, and for the device.
 from collections.abc import Iterator
 
 from oxide.codegen.checker.native.routines import routine
-from oxide.codegen.checker.tracking import clocks, histories, shadow
+from oxide.codegen.checker.tracking import clocks, histories, shadow, signals
 from oxide.codegen.checker.tracking.accesses import access_cell, shared_cell
 from oxide.codegen.checker.tracking.ordering import acquire, released
 from oxide.codegen.checker.tracking.reports import KIND_MASK
@@ -30,7 +30,7 @@ def _signal(thread: Thread, history: History, scope: int) -> Signal:
         key = 1 << BLOCK_BITS
     else:
         key = block if scope == BLOCK else (block - 1) % checker.cluster_blocks - block
-    return histories.signal_for(checker, history, key)
+    return signals.signal_for(checker, history, key)
 
 
 @routine
@@ -65,7 +65,7 @@ def _synchronize(thread: Thread, history: History, widest: int, effects: int) ->
     checker = thread.checker
     if not effects & READS:
         # Only a read-modify-write carries on what earlier writes released.
-        histories.drop_signals(checker, history.signals)
+        signals.drop_signals(checker, history.signals)
         history.signals = Signal(0)
     elif history.signals:
         for scope in _scopes(thread, widest):

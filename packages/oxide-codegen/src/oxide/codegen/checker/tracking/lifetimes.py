@@ -2,7 +2,7 @@
 
 from oxide.codegen.checker.native.routines import routine
 from oxide.codegen.checker.native.structs import Words, record_at
-from oxide.codegen.checker.tracking import arena, clocks, histories, shadow
+from oxide.codegen.checker.tracking import arena, clocks, histories, shadow, signals
 from oxide.codegen.checker.tracking.accesses import first_rival
 from oxide.codegen.checker.tracking.barriers import gathered, group_of
 from oxide.codegen.checker.tracking.ordering import acquire, time_of_access
@@ -96,7 +96,7 @@ def _reset(thread: Thread) -> None:
         thread.observed[scope] = clocks.replaced(checker, thread.observed[scope], 0)
     for channel in range(Channel.TMA_LOAD):
         thread.groups[channel] = 0
-    histories.drop_signals(checker, thread.barriers)
+    signals.drop_signals(checker, thread.barriers)
     thread.barriers, thread.has_state = Signal(0), 0
 
 
