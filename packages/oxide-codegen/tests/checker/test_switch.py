@@ -134,6 +134,17 @@ def test_a_checked_kernel_prints_faults_and_deadlocks_as_usual(capsys):
     assert capsys.readouterr().out.split() == ["0", "1", "0", "1"]
 
 
+def test_indices_are_checked_even_where_checks_are_off():
+    @ox.kernel(checks=False)
+    def unguarded(at: int):
+        ox.shared(4, ox.i32)[at] = 1
+
+    with rt.check():
+        unguarded[1, 1](3)
+        with pytest.raises(IndexError):
+            unguarded[1, 1](4)
+
+
 @pytest.fixture(params=["mock", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request):
     if request.param == "real":

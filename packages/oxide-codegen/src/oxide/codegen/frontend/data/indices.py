@@ -50,7 +50,8 @@ def checked_index(cx: Context, key: Any, length: Any, axis: int | None, *, wrap:
     if not isinstance(index, Scalar):
         index = min(max(index, ir.I64.bounds[0]), ir.I64.bounds[1])
     operands = [to_ir(cx, index, INT), to_ir(cx, length, INT)]
-    facts = {"axis": axis, "wrap": wrap} | ({} if cx.options.checks else {"trusted": True})
+    is_checked = cx.options.checks or cx.target.is_checked
+    facts = {"axis": axis, "wrap": wrap} | ({} if is_checked else {"trusted": True})
     position = Scalar(cx.value("index", operands, ir.I64, **facts), weak=True)
     return index if index == 0 else position
 
