@@ -56,7 +56,7 @@ def _compiler_identity() -> bytes:
 
     folders = [Path(__file__).parent / name for name in _BACK_END]
     folders += [Path(ir.__file__).parent, Path(abi.__file__).parent]
-    return llvmlite.__version__.encode() + source_digest(*folders)
+    return str(llvmlite.__version__).encode() + source_digest(*folders)
 
 
 def source_digest(*folders: Path) -> bytes:
