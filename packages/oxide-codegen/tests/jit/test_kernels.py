@@ -1,5 +1,6 @@
 import functools
 import re
+import subprocess
 import sys
 import threading
 from typing import TypeVar
@@ -245,3 +246,38 @@ def test_an_annotation_may_be_a_type_alias():
         write[1, 1](out)
     with pytest.raises(TypeError, match="expected an array of float32"):
         write[1, 1](np.zeros(1))
+
+
+SCATTERED = """
+import ctypes, mmap
+import numpy as np
+import oxide.lang as ox
+
+@ox.kernel
+def scale(x: ox.Mut):
+    x[0] *= 1.25
+
+x = np.ones(1)
+scale.compile(x, target="cpu")
+libc = ctypes.CDLL(None)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+def reserve(size):
+    return libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+holes = {reserve(2**33) + 2**32 for _ in range(100)}
+for hole in holes:
+    libc.munmap(hole, mmap.PAGESIZE)
+while reserve(mmap.PAGESIZE) not in holes:
+    pass
+scale.configure(1, 1, device="cpu")(x)
+print(x[0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's way of placing memory")
+def test_a_cpu_kernel_loads_where_free_pages_lie_far_apart(tmp_path):
+    """The CUDA driver leaves the address space like that."""
+    (tmp_path / "scattered.py").write_text(SCATTERED)
+    done = subprocess.run([sys.executable, tmp_path / "scattered.py"], capture_output=True)
+    assert done.stdout.strip() == b"1.25", done.stderr.decode()

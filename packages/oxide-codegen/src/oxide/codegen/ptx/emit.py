@@ -8,8 +8,8 @@ import llvmlite.binding as llvm
 from oxide.codegen.llvm import pipeline
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.ptx import assembly, atomics, libdevice, threads
+from oxide.codegen.ptx.assembler_faults import work_round_faults
 from oxide.codegen.ptx.lowering import PtxLowering
-from oxide.codegen.ptx.narrow_stores import mask_narrow_stores
 
 # The oldest PTX version that has the chip and the instructions we use, so that old drivers load it.
 _PTX_VERSIONS = {
@@ -40,7 +40,7 @@ def emit(plan: Plan) -> pipeline.Output:
     module = pipeline.parse(lowering.module(), machine)
     libdevice.link(module, lowering.libdevice_calls)
     pipeline.optimize(module, machine, lightly=plan.is_plain)
-    return pipeline.Output(str(module), mask_narrow_stores(machine.emit_assembly(module)).encode())
+    return pipeline.Output(str(module), work_round_faults(machine.emit_assembly(module)).encode())
 
 
 @functools.cache

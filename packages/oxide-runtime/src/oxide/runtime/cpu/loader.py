@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import itertools
+import sys
 import threading
 from functools import cache
 from typing import Any
@@ -54,4 +55,5 @@ def _start_jit() -> tuple[Any, Any]:
     # Only glibc keeps the math functions apart from the C library, and perhaps not global.
     with contextlib.suppress(OSError):
         ctypes.CDLL("libm.so.6", mode=ctypes.RTLD_GLOBAL)
-    return llvm, llvm.create_lljit_compiler()
+    # The older linker maps each section apart, and aborts if two land over 2 GiB from each other.
+    return llvm, llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32")

@@ -1,0 +1,48 @@
+"""Works round faults of the assembler, which is also part of the driver.
+
+LLVM would undo any of these changes, so they are made to the finished PTX.
+"""
+
+import re
+
+_STORE = re.compile(
+    r"^\t(?P<head>(?:@\S+\s+)?st\.[\w.:]*\.[bus](?P<bits>\d+)\s+\[[^\]]*\],)(?P<sources>[^;]*);",
+    re.M,
+)
+_SELECT = re.compile(r"^\tselp\.[bsuf]64\s+(%\w+), (%\w+), (%\w+), (%\w+);", re.M)
+_REGISTER = re.compile(r"%(rs|rd|r)\d+")
+_WIDTHS = {"rs": 16, "r": 32, "rd": 64}
+
+
+def work_round_faults(ptx: str) -> str:
+    return _SELECT.sub(_halved, _STORE.sub(_masked, ptx))
+
+
+def _halved(select: re.Match[str]) -> str:
+    """Choosing between two 64-bit parameters by comparing their low words loses the high word, in
+    CUDA 13.0 to 13.5 at least. The GPU chooses each half separately in any case."""
+    result, first, second, condition = select.groups()
+    return (
+        f"\t{{ .reg .b32 low, high, low2, high2; mov.b64 {{low, high}}, {first};"
+        f" mov.b64 {{low2, high2}}, {second}; selp.b32 low, low, low2, {condition};"
+        f" selp.b32 high, high, high2, {condition}; mov.b64 {result}, {{low, high}}; }}"
+    )
+
+
+def _masked(store: re.Match[str]) -> str:
+    """A store from a wider register should write its low bits. If a float instruction filled that
+    register, CUDA 13.0 converts the float to an integer instead. A mask hides its origin."""
+    bits = int(store["bits"])
+    masks: list[str] = []
+
+    def low_bits(register: re.Match[str]) -> str:
+        width, name = _WIDTHS[register[1]], f"low{len(masks)}"
+        if width <= bits:
+            return register[0]
+        masks.append(
+            f".reg .b{width} {name}; and.b{width} {name}, {register[0]}, {(1 << bits) - 1};"
+        )
+        return name
+
+    sources = _REGISTER.sub(low_bits, store["sources"])
+    return f"\t{{ {' '.join(masks)} {store['head']}{sources}; }}" if masks else store[0]
