@@ -125,8 +125,13 @@ def _overwritten(region: ir.Region) -> Iterator[ir.Op]:
                 loads[place] = op
             elif place in loads:
                 yield loads.pop(place)
-        elif not (DEFINITIONS[op.name].pure or DEFINITIONS[op.name].faults):
+        elif not _is_silent(op):
             loads.clear()
+
+
+def _is_silent(op: ir.Op) -> bool:
+    facts = DEFINITIONS[op.name]
+    return facts.pure or facts.removable or facts.faults or op.name == "gpu.require"
 
 
 def _steps(ops: list[ir.Op]) -> dict[ir.Op, int]:

@@ -108,8 +108,6 @@ def joined_as_before(checker: Checker, owned: int, other: int) -> int:
     """As `joined`, but when thread after thread makes the same join, they share one result."""
     if owned == other or not other:
         return owned
-    if not owned:
-        return keep(other)
     last = checker.last_join
     if last[0] != owned or last[1] != other:
         last[2] = replaced(checker, last[2], _join(checker, owned, other))

@@ -117,11 +117,12 @@ def _thin_out(thread: Thread, history: History) -> None:
             is_needed = _has_last_of_a_lane(checker, entry) and not _is_outdone(
                 thread, entry, history.warp
             )
-        elif not _is_published(checker, entry):
-            never_ordered, is_needed = never_ordered | 1 << kind, True
+        elif _is_outdone(thread, entry, history.warp):
+            is_needed = False
+        elif _is_published(checker, entry):
+            is_needed, ended = ended < _ENDED_WARPS, ended + 1
         else:
-            is_needed = ended < _ENDED_WARPS and not _is_outdone(thread, entry, history.warp)
-            ended += int(is_needed)
+            is_needed, never_ordered = True, never_ordered | 1 << kind
         if is_needed:
             previous, kept = entry, kept + 1
         else:

@@ -50,11 +50,14 @@ def _is_covered(thread: Thread, agent: int, time: int, only_read: int) -> int:
 
 
 def acquire(thread: Thread, clock: int) -> None:
-    thread.clock = clocks.joined_as_before(thread.checker, thread.clock, clock)
+    if thread.clock:
+        thread.clock = clocks.joined_as_before(thread.checker, thread.clock, clock)
+    else:
+        thread.clock = clocks.keep(clock)
 
 
 def released(thread: Thread, owned: int) -> int:
     """A clock, with all that the thread has done and learned added to it."""
     checker = thread.checker
-    both = clocks.joined(checker, owned, thread.clock)
+    both = clocks.joined(checker, owned, thread.clock) if thread.clock else owned
     return clocks.raised(checker, both, clocks.ALL, thread.agent, 0, tick(thread))
