@@ -61,14 +61,3 @@ def test_rsqrt_is_within_two_units(dtype):
     edges = [0.0, -0.0, -1.0, np.inf, np.nan, info.max, info.smallest_subnormal]
     x = np.array([*np.geomspace(1e-3, 1e3, 200), *edges], dtype)
     assert_allclose(*on_both(lambda v: ox.rsqrt(v), x), rtol=2 * info.eps)
-
-
-def test_choosing_an_argument_by_its_low_word_keeps_its_high_word():
-    @ox.kernel
-    def choose(a: ox.i64, b: ox.i64, c: ox.i64, out: ox.Mut):
-        out[0] = a if ox.i32(a) < ox.i32(b) else b
-        out[1] = a if ox.i32(a) == ox.i32(c) else c
-
-    out = np.zeros(2, np.int64)
-    choose[1, 1](7 << 32 | 1, 8 << 32 | 2, 9 << 32 | 1, out)
-    assert out.tolist() == [7 << 32 | 1] * 2

@@ -4,18 +4,48 @@ LLVM would undo any of these changes, so they are made to the finished PTX.
 """
 
 import re
+from collections import defaultdict
 
 _STORE = re.compile(
     r"^\t(?P<head>(?:@\S+\s+)?st\.[\w.:]*\.[bus](?P<bits>\d+)\s+\[[^\]]*\],)(?P<sources>[^;]*);",
     re.M,
 )
 _SELECT = re.compile(r"^\tselp\.[bsuf]64\s+(%\w+), (%\w+), (%\w+), (%\w+);", re.M)
+_BLOCK = re.compile(
+    r"^(?:\$L__(?P<label>BB\w+)|// %bb\.\d+):(?P<comments>.*\n(?: +//.*\n)*)"
+    r"(?P<code>(?:(?!\$L__BB|// %bb\.).*\n)*)",
+    re.M,
+)
+_DECREMENT = re.compile(r"\badd\.s\d+\s+(%\w+), (%\w+), -\d+;")
+_CARRYING = re.compile(r"\b(?:add|sub|mov|cvt)(?:\.[bsu]\d+)+\s+(%\w+), (%\w+)")
+_ORDER = re.compile(r"\bsetp\.[lg][te]\.[su]\d+\s+%\w+, (\S+), (\S+);")
 _REGISTER = re.compile(r"%(rs|rd|r)\d+")
 _WIDTHS = {"rs": 16, "r": 32, "rd": 64}
 
 
 def work_round_faults(ptx: str) -> str:
-    return _SELECT.sub(_halved, _STORE.sub(_masked, ptx))
+    return _keep_falling_loops_rolled(_SELECT.sub(_halved, _STORE.sub(_masked, ptx)))
+
+
+def _keep_falling_loops_rolled(ptx: str) -> str:
+    """In unrolling a loop that counts down, the assembler takes its limit for a lower one. That is
+    wrong for `while 0 <= i < 100`, which LLVM tests as one unsigned comparison with 100."""
+    headers: dict[str, int] = {}
+    bodies: dict[str, str] = defaultdict(str)
+    for block in _BLOCK.finditer(ptx):
+        if "Inner Loop Header" in block["comments"]:
+            headers[block["label"]] = block.start("code")
+            bodies[block["label"]] += block["code"]
+        elif loop := re.search(r"in Loop: Header=(\w+)", block["comments"]):
+            bodies[loop[1]] += block["code"]
+    for label, start in reversed(headers.items()):
+        falling = {name for pair in _DECREMENT.findall(bodies[label]) for name in pair}
+        for result, source in _CARRYING.findall(bodies[label]) * 2:
+            if source in falling:
+                falling.add(result)
+        if not falling.isdisjoint(name for pair in _ORDER.findall(bodies[label]) for name in pair):
+            ptx = f'{ptx[:start]}\t.pragma "nounroll";\n{ptx[start:]}'
+    return ptx
 
 
 def _halved(select: re.Match[str]) -> str:

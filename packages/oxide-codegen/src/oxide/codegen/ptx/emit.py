@@ -52,6 +52,8 @@ def _machine(chip: str) -> Any:
     llvm.set_option("oxide", "-nvptx-short-ptr=true")
     try:
         features = f"+ptx{_PTX_VERSIONS[chip]}"
-        return target.create_target_machine(cpu=chip, features=features, opt=2)
+        machine = target.create_target_machine(cpu=chip, features=features, opt=2)
     finally:
         llvm.set_option("oxide", "-nvptx-short-ptr=false")
+    machine.set_asm_verbosity(True)  # The comments on loops are for `work_round_faults`.
+    return machine
