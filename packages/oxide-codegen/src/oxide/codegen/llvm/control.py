@@ -78,7 +78,7 @@ def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
         return out.select(out.binary("icmp sgt", step, 0), below, above)
 
     enters = before_stop(start)
-    if lowering.plan.going_on and not isinstance(op.operands[2], ir.Constant):
+    if lowering.plan.going_on and _may_be_zero(op.operands[2]):
         # A thread that went on after the check of its step would never come out.
         enters = out.binary("and", enters, out.binary("icmp ne", step, 0))
     empty = out.branch(enters)
@@ -109,6 +109,10 @@ def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
     out.jump(end, latch.phis)
     out.begin(end)
     return end.phis
+
+
+def _may_be_zero(step: ir.Value) -> bool:
+    return not isinstance(step, ir.Constant) or step.value == 0
 
 
 def _is_single(step: ir.Value) -> bool:

@@ -35,7 +35,8 @@ def _passes(loop: ir.Op) -> int | None:
     bounds = [int(value.value) for value in loop.operands[:3] if isinstance(value, ir.Constant)]
     if loop.name != "for" or len(bounds) < 3:
         return None
-    return len(range(*bounds)[: _UNROLLED_SIZE + 1])
+    # The passes may find that a step is 0, in a loop that follows the failed check of it.
+    return len(range(*bounds)[: _UNROLLED_SIZE + 1]) if bounds[2] else 0
 
 
 def _size(op: ir.Op) -> int:
