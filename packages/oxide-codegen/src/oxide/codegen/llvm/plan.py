@@ -107,7 +107,8 @@ def _check_early_start(kernel: ir.Kernel, ops: list[ir.Op]) -> None:
         spaces = {operand.type for operand in op.operands}
         # A tensor map with shared memory is a copy; alone, it is only being prefetched.
         is_access = ir.GLOBAL in spaces or {ir.GENERIC, ir.SHARED} <= spaces
-        if op.name == "return" or (is_access and op.name in _ACCESSES):
+        ends = op.name == "return" and "unreachable" not in op.attributes
+        if ends or (is_access and op.name in _ACCESSES):
             problem = "this comes before `wait_for_previous`, while the previous kernel still runs"
             raise CompileError(problem, "wait first", op.location)
 

@@ -43,7 +43,7 @@ def _walk(region: Region, facts: Uniformity, masked: bool, skipping: set[Op | No
         elif op.regions:
             _walk_labelled(op, facts, masked, skipping)
         elif op.target or op.name == "return":
-            if divergent:
+            if divergent and "unreachable" not in op.attributes:
                 skipping.add(op.target)
         elif not _is_uniform_source(op) or not facts.varying.isdisjoint(op.operands):
             facts.varying.update(op.results)

@@ -109,7 +109,7 @@ def _continue(op: Op) -> None:
 
 @define("return", terminator=True)
 def _return(op: Op) -> None:
-    """Ends the thread."""
+    """Ends the thread. One marked `unreachable` never runs, and only closes its region."""
     signature(op, [], [])
 
 

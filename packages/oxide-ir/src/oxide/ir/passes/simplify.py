@@ -29,7 +29,7 @@ class _Simplifier:
                 # The analysis found that control never gets here.
                 _keep_requirements(builder, ops[position:])
                 if falls_through(builder.region):
-                    builder.emit("return")
+                    builder.emit("return", unreachable=True)
                 return
             builder.location = op.location
             op.operands = [self.renamed.get(operand, operand) for operand in op.operands]
