@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from oxide.ir.builder import Builder
 from oxide.ir.dialects.control import carried, flows
 from oxide.ir.dialects.core import WRAPPING
-from oxide.ir.nodes import Kernel, Op, Region, Value
-from oxide.ir.passes.rewriting import TRUE, conjunction
+from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
+from oxide.ir.passes.rewriting import TRUE, compare, conjunction
 from oxide.ir.types import BOOL
 
 _COMPUTING = (*WRAPPING, "floordiv", "mod", "shr", "min", "max", "or", "xor", "cast", "select")
@@ -30,12 +30,20 @@ def check_index_overflow(kernel: Kernel) -> None:
                 sources[receiver].append(source)
                 users[source].append(receiver)
     needed = _reached([op.operands[0] for op in ops if _demands_exact(op)], sources)
-    wrapping = [op.result for op in ops if op.name in WRAPPING and op.result in needed]
+    wrapping = [op.result for op in ops if _may_wrap(op) and op.result in needed]
     _Flags(needed & _reached(wrapping, users)).add_to(kernel.body)
 
 
 def _demands_exact(op: Op) -> bool:
     return op.name == "no_overflow" or (op.name == "index" and not op.attributes.get("trusted"))
+
+
+def _may_wrap(op: Op) -> bool:
+    """A quotient does only for the least integer and -1."""
+    if op.name != "floordiv":
+        return op.name in WRAPPING
+    divisor = op.operands[1]
+    return not isinstance(divisor, Constant) or divisor.value == -1
 
 
 def _edges(op: Op) -> list[tuple[Value, Value]]:
@@ -84,6 +92,10 @@ class _Flags:
             return builder.value("select", [op.operands[0], *flags[1:]], BOOL)
         if op.name in WRAPPING:
             flags.append(builder.value("fits", op.operands, BOOL, operation=op.name))
+        elif _may_wrap(op):
+            pairs = zip(op.operands, (op.result.type.bounds[0], -1), strict=True)
+            either = [compare(builder, "ne", operand, number) for operand, number in pairs]
+            flags.append(builder.value("or", either, BOOL))
         return conjunction(builder, flags)
 
     def _thread_through(self, builder: Builder, op: Op) -> None:
