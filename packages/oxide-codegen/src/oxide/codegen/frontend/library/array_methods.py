@@ -17,7 +17,8 @@ from oxide.codegen.frontend.library.scalars import dtype_of
 from oxide.codegen.frontend.natives import attribute, handles, method
 from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
-from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.kinds import INT, kind_of
 from oxide.codegen.frontend.structure import is_complex, python_type
 from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar, is_constant
 
@@ -142,6 +143,18 @@ def _fill(cx: Context, array: Array, value: Any) -> None:
     arrays.assign(cx, array, value)
 
 
+def _has_size(cx: Context, shape: list[Any], total: Any) -> Any:
+    """Whether `shape` has `total` elements. A product that wraps round to that does not count."""
+    product, holds = 1, True
+    for length in shape:
+        holds = both(cx, holds, compare(cx, "ge", length, 0))
+        if not is_constant((product, length)):
+            factors = [to_ir(cx, factor, INT) for factor in (product, length)]
+            holds = both(cx, holds, Scalar(cx.value("fits", factors, ir.BOOL, operation="mul")))
+        product = multiply(cx, product, length)
+    return both(cx, holds, compare(cx, "eq", product, total))
+
+
 @method(np.ndarray, "reshape")
 def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
     require_whole(cx, array)
@@ -153,9 +166,7 @@ def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
         known = size(cx, (*new[: free[0]], *new[free[0] + 1 :]))
         check(cx, compare(cx, "gt", known, 0), ValueError, "cannot infer a length in this reshape")
         new[free[0]] = binary(cx, "floordiv", total, known)
-    fits = compare(cx, "eq", size(cx, tuple(new)), total)
-    for length in new:
-        fits = both(cx, fits, compare(cx, "ge", length, 0))
+    fits = _has_size(cx, new, total)
     check(cx, fits, ValueError, "cannot reshape: the new shape has another number of elements")
 
     step = array.strides[0] if len(array.shape) == 1 else array.dtype.itemsize
