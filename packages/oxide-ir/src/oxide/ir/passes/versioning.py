@@ -12,9 +12,10 @@ from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
 from oxide.ir.passes.loop_tests import LoopTests, Motion
 from oxide.ir.passes.rewriting import TRUE, compare, conjunction, copy
 from oxide.ir.passes.speculation import can_speculate, defer_checks, is_deferrable
-from oxide.ir.types import I32, I64
+from oxide.ir.types import BOOL, I32, I64
 
 _MAX_OPS = 600
+_LONGEST_SPECULATION = 2**32
 # Threads in two copies of a loop could not meet at a barrier, and would have two allocations.
 _COPYABLE = {
     *("load", "store", "index", "check", "raise", "gpu.atomic", "gpu.position", "gpu.require"),
@@ -76,8 +77,11 @@ class _Versioner:
                 tests.hoist(check)
         # An unrolled loop hardly feels a wide counter, but one that may end early does.
         own = {None, loop, *ops}
-        if self.expects_narrow and (tests.tests or any(op.target not in own for op in ops)):
+        may_leave = any(op.target not in own for op in ops)
+        if self.expects_narrow and (tests.tests or speculates or may_leave):
             self._test_limits(tests, ops)
+        if speculates:
+            self._test_length(tests)
         if not tests.tests and not speculates:
             return [loop]
 
@@ -98,6 +102,20 @@ class _Versioner:
             if op.name == "index":
                 tests.tests.append(compare(tests.builder, "gt", tests.ends(op.operands[1])[0], 0))
         return {op for op in ops if op.name == "check" and not is_deferrable(op)}
+
+    def _test_length(self, tests: LoopTests) -> None:
+        """A deferred error waits for the loop's end, so there must be one in sight."""
+        start, stop = limits = tests.loop.operands[:2]
+        constants = [int(limit.value) for limit in limits if isinstance(limit, Constant)]
+        if self.expects_narrow and all(map(I32.holds, constants)):
+            return
+        builder = tests.builder
+        length = builder.value("sub", [stop, start], I64)
+        tests.tests += [
+            builder.value("fits", [stop, start], BOOL, operation="sub"),
+            compare(builder, "le", length, _LONGEST_SPECULATION),
+            compare(builder, "ge", length, -_LONGEST_SPECULATION),
+        ]
 
     def _test_limits(self, tests: LoopTests, ops: list[Op]) -> None:
         """Test that what the loop counts from, by and up to fits 32 bits."""
