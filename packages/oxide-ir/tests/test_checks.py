@@ -4,6 +4,7 @@ import pytest
 
 from oxide import ir
 from oxide.ir.analysis import Placement, Presumption, remaining_checks
+from oxide.ir.analysis.integers.knowledge import Knowledge
 
 LENGTH = "i64 [range=(0, 1000000)]"
 INDEX = "[axis=0, wrap=True]"
@@ -106,3 +107,26 @@ def test_a_counter_that_fits_gets_32_bits():
         return next(op for op in kernel.body.walk() if op.name == "for").body.arguments[0].type
 
     assert (counter("%n"), counter("%s")) == (ir.I32, ir.I64)
+
+
+def test_a_long_conjunction_takes_linear_work(monkeypatch):
+    def entries(count):
+        lines = ["%ok0: bool = compare %s, %n [predicate='lt']"]
+        for k in range(count):
+            lines.append(
+                f"""%x{k}: i64 = load %p [align=8]
+                    %less{k}: bool = compare %s, %x{k} [predicate='lt']
+                    %ok{k + 1}: bool = and %ok{k}, %less{k}
+                    if %ok{k + 1} {{
+                      store %p, %s [align=8]
+                    }} {{
+                    }}"""
+            )
+        settled = []
+        with monkeypatch.context() as patch:
+            patch.setattr(Knowledge, "settle", lambda *args: settled.append(settle(*args)))
+            optimized("\n".join(lines))
+        return len(settled)
+
+    settle = Knowledge.settle
+    assert entries(200) < 2.5 * entries(100)

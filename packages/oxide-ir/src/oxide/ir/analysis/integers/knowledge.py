@@ -153,10 +153,10 @@ class Knowledge:
             self.point = last.parent
         self.learn_path(fork, point)
 
-    def learn_path(self, start: Point, end: Point) -> None:
-        """Also know all that was learned on the way from `start` to `end`."""
-        statements = []
-        while end is not start:
+    def learn_path(self, start: Point, end: Point, limit: int | None = None) -> None:
+        """Also know what was learned from `start` to `end`, or the last `limit` entries of it."""
+        statements: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+        while end is not start and len(statements) != limit:
             statements.append(end.statement)
             end = end.parent
         for learn, arguments in reversed(statements):

@@ -8,6 +8,9 @@ from oxide.ir.analysis.integers.linear import Interval, Linear, number
 from oxide.ir.nodes import Constant, Op, Value
 
 _MAX_TERMS = 6
+# A bool may be built up over a whole kernel, and each use of it must not go over all that again.
+_MAX_IMPLIED = 32
+_MAX_RELEARNED = 96
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "le": "gt", "gt": "le"}
 
 
@@ -76,9 +79,11 @@ class State(Knowledge):
         return False if self.at_most(right, left, 1 - gap) else None
 
     def assume(self, condition: Value, truth: bool) -> None:
-        """Learn the value of a bool, and all that it implies."""
-        pending = [(condition, truth)]
-        while pending:
+        """Learn the value of a bool, and what that implies."""
+        pending, start = [(condition, truth)], self.point.depth
+        for _ in range(_MAX_IMPLIED):
+            if not pending or self.point.depth - start > 2 * _MAX_RELEARNED:
+                return
             condition, truth = pending.pop()
             if self.truth(condition) is not None:
                 continue
@@ -87,7 +92,7 @@ class State(Knowledge):
             if isinstance(source, list):
                 possible = [way for way in source if way.truth in (truth, None)]
                 if len(possible) == 1:
-                    self.learn_path(possible[0].start, possible[0].end)
+                    self.learn_path(possible[0].start, possible[0].end, _MAX_RELEARNED)
                     pending.append((possible[0].value, truth))
             elif source is not None:
                 pending += self._implied(source, truth)

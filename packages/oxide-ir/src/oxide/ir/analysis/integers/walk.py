@@ -167,7 +167,8 @@ class _Walk:
         self.exits[first:] = [exit for exit in self.exits[first:] if exit.op.target is not op]
         if not exits:
             return False
-        fork = functools.reduce(common_ancestor, [exit.point for exit in exits])
+        # Latest first, so that each step climbs only a little further.
+        fork = functools.reduce(common_ancestor, [exit.point for exit in reversed(exits)])
         state.go_to(fork)
         for at, result in enumerate(op.results):
             if result.type is BOOL:
