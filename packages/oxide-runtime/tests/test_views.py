@@ -156,3 +156,9 @@ def test_self_overlap_is_exact():
         array = np.lib.stride_tricks.as_strided(np.zeros(99, "u1")[50:], (3, 4), strides)
         offsets = {row * strides[0] + col * strides[1] for row, col in np.ndindex(3, 4)}
         assert rt.view(array).overlaps_itself == (len(offsets) < 12)
+
+
+@pytest.mark.parametrize(("length", "unit_axis"), [(512, 1), (513, None)])
+def test_the_unit_axis_of_an_empty_array_stays_within_the_spare_memory(length, unit_axis):
+    """A thread that goes on after a failed check reads `a[0, length - 1]`."""
+    assert rt.view(rt.zeros((0, length), np.float64)).spec.unit_axis == unit_axis

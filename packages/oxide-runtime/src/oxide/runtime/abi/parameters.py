@@ -40,7 +40,7 @@ class ArrayParam:
 
     Indices that are all zero must be safe to access even when the array is empty, because a
     thread that cannot exit on a failed bounds check uses them instead. So an empty array is
-    passed with zero strides and the address of `VECTOR_BYTES` or more of spare memory.
+    passed with zero strides and the address of spare memory, which holds all of its `unit_axis`.
     """
 
     name: str

@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from oxide.runtime.abi import NARROW, VECTOR_BYTES, ArraySpec
+from oxide.runtime.backend import SPARE_BYTES
 
 Shape = tuple[int, ...]
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
@@ -63,6 +64,9 @@ class Layout:
         self.words = struct.pack(f"{2 * len(shape)}q", *shape, *steps)
 
         unit = _unit_axis(shape, strides, stored.itemsize)
+        longest = max(SPARE_BYTES // stored.itemsize, 1)
+        if unit is not None and not self.size and shape[unit] > longest:
+            unit = None  # Its stride would be a constant, which leads beyond the spare memory.
         aligned = all(s % VECTOR_BYTES == 0 for axis, s in enumerate(steps) if axis != unit)
         narrow = all(0 <= word < NARROW for word in (*shape, *steps))
         narrow = narrow and self.high <= NARROW * self.dtype.alignment
