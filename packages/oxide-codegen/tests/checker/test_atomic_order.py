@@ -176,3 +176,63 @@ def test_the_one_block_in_hundreds_that_did_not_release_all_is_found(careless):
     report = both_ways(last_block[500, 64], pair, good=-1, bad=careless)
     assert marks(last_block, report) == ["count", "total"]
     assert [block for block, _ in threads(report)] == [careless, 499]
+
+
+@ox.kernel(block=64)
+def gather(data: ox.Mut, ticket: ox.Mut, give: ox.Const[str], take: ox.Const[str]):
+    """Every thread fences, and one takes the block's ticket."""
+    is_last = ox.shared(1, ox.i32)
+    data[ox.index()] = 1  # write
+    if give != "none":
+        ox.fence(give)
+    ox.block.sync()
+    if ox.block.rank == 0:
+        is_last[0] = ox.atomic.add(ticket, 0, 1) == ox.grid_dim.x - 1
+    ox.block.sync()
+    if is_last[0]:
+        if take != "none":
+            ox.fence(take)
+        ox.atomic.add(ticket, 1, data[ox.block.rank * 7])  # read
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [("none", "seq_cst"), ("seq_cst", "none"), ("release", "seq_cst"), ("seq_cst", "acquire")],
+)
+def test_only_a_sequential_fence_reaches_its_atomic_through_a_barrier(bad):
+    assert passes(gather[16, 64], *pair(), "seq_cst", "seq_cst")
+    assert marks(gather, report_of(gather[16, 64], *pair(), *bad)) == ["read", "write"]
+
+
+@ox.kernel
+def reset_by_last(data: ox.Mut, ticket: ox.Mut, resetter: int):
+    ox.fence()
+    number = ox.atomic.add(ticket, 0, 1)  # take
+    ox.fence()
+    if number == resetter:
+        ticket[0] = 0  # reset
+
+
+@pytest.mark.parametrize(("blocks", "size"), [(200, 1), (3, 40)])
+def test_the_last_to_take_a_ticket_may_reset_the_counter(blocks, size):
+    last = blocks * size - 1
+    report = both_ways(reset_by_last[blocks, size], pair, good=last, bad=last - 1)
+    assert marks(reset_by_last, report) == ["reset", "take"]
+
+
+@ox.kernel(block=1)
+def clear_flag(data: ox.Mut, flag: ox.Mut, cleared: int):
+    if ox.index() == 0:
+        ox.fence()
+        ox.atomic.store(flag, 1, 1)  # unread
+        ox.atomic.store(flag, 0, 1)
+    else:
+        while not ox.atomic.load(flag, 0):
+            pass
+        ox.fence()
+        flag[cleared] = 0  # clear
+
+
+def test_a_write_after_a_fence_is_ordered_only_where_it_was_read():
+    report = both_ways(clear_flag[2, 1], pair, good=0, bad=1)
+    assert marks(clear_flag, report) == ["clear", "unread"]

@@ -62,7 +62,8 @@ def _atomic(lowering: "CheckedLowering", op: ir.Op) -> Any:
 
 @_rules("gpu.fence")
 def _fence(lowering: "CheckedLowering", op: ir.Op) -> None:
-    lowering.tell(atomics.fence, op, SCOPES[op.attributes["scope"]], _ordering(op))
+    effects = _ordering(op) | atomics.SEQUENTIAL * (op.attributes["order"] == "seq_cst")
+    lowering.tell(atomics.fence, op, SCOPES[op.attributes["scope"]], effects)
 
 
 @_rules("gpu.barrier")

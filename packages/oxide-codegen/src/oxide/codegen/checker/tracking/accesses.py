@@ -3,6 +3,7 @@
 from oxide.codegen.checker.native.routines import routine
 from oxide.codegen.checker.tracking import clocks, histories, shadow
 from oxide.codegen.checker.tracking.histories import block_of, is_read, scope_of
+from oxide.codegen.checker.tracking.observation import unobserved
 from oxide.codegen.checker.tracking.ordering import (
     channel_of,
     is_ordered,
@@ -55,11 +56,14 @@ def _are_atomic_together(checker: Checker, one: int, other: int) -> bool:
 @routine
 def first_rival(thread: Thread, cell: Cell, access: int, kinds: int) -> int:
     """An access in the cell's history that has one of `kinds` and races with this one, or 0."""
-    entry = Accesses(histories.history_of(thread.checker, cell).at)
+    history = histories.history_of(thread.checker, cell)
+    entry = Accesses(history.at)
     while entry:
         may_conflict = kinds >> (entry.warp & KIND_MASK) & 1
         if may_conflict and not _are_atomic_together(thread.checker, entry.warp, access):
             rival = histories.unordered(thread, entry)
+            if rival and entry.warp & KIND_MASK >= Kind.ATOMIC_WRITE and history.signals:
+                rival = unobserved(thread, history, entry)
             if rival:
                 return rival
         entry = entry.next

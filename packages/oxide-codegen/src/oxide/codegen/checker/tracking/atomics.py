@@ -14,7 +14,7 @@ from oxide.codegen.checker.tracking.reports import KIND_MASK
 from oxide.codegen.checker.tracking.state import BLOCK, DEVICE, Cell, History, Signal, Thread
 from oxide.runtime.abi.checking import BLOCK_BITS, BLOCK_SHIFT, Kind
 
-READS, WRITES, ACQUIRES, RELEASES = (1 << bit for bit in range(4))
+READS, WRITES, ACQUIRES, RELEASES, SEQUENTIAL = (1 << bit for bit in range(5))
 """The effects of an atomic or a fence."""
 
 
@@ -75,7 +75,8 @@ def _synchronize(thread: Thread, history: History, widest: int, effects: int) ->
                 clock, thread.has_state = _signal(thread, history, scope).clock, 1
                 thread.observed[scope] = clocks.joined(checker, thread.observed[scope], clock)
     for scope in _scopes(thread, widest):
-        if effects & WRITES and (effects & RELEASES or thread.released[scope]):
+        follows_fence = thread.released[scope] | thread.released_by_peers[scope]
+        if effects & WRITES and (effects & RELEASES or follows_fence):
             _release_to(thread, _signal(thread, history, scope), scope, effects & RELEASES != 0)
 
 
@@ -92,7 +93,10 @@ def _release_to(thread: Thread, signal: Signal, scope: int, is_release: bool) ->
     if is_release:
         clock = signal.clock = released(thread, clock)
     else:
-        clock = signal.clock = clocks.joined(checker, clock, thread.released[scope])
+        clock = clocks.joined(checker, clock, thread.released[scope])
+        if thread.released_by_peers[scope] != thread.released[scope]:
+            clock = clocks.joined(checker, clock, thread.released_by_peers[scope])
+        signal.clock = clock
     if is_all_known:
         thread.clock = clocks.keep(clock)
     if is_all_published:
@@ -118,8 +122,13 @@ def fence(thread: Thread, site: int, widest: int, effects: int) -> None:
     if effects & ACQUIRES:
         for scope in _scopes(thread, widest):
             acquire(thread, thread.observed[scope])
+            if effects & SEQUENTIAL:
+                acquire(thread, thread.observed_by_peers[scope])
     if effects & RELEASES and checker.scopes:
         clock, thread.has_state = released(thread, 0), 1
         for scope in _scopes(thread, widest):
             thread.released[scope] = clocks.replaced(checker, thread.released[scope], clock)
+            if effects & SEQUENTIAL:
+                shared = thread.released_by_peers
+                shared[scope] = clocks.replaced(checker, shared[scope], clock)
         clocks.drop(checker, clock)

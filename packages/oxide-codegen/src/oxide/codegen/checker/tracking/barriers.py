@@ -10,7 +10,7 @@ from oxide.codegen.checker.native.routines import hook, routine
 from oxide.codegen.checker.tracking import clocks
 from oxide.codegen.checker.tracking.ordering import acquire, tick
 from oxide.codegen.checker.tracking.reports import access_of, report
-from oxide.codegen.checker.tracking.state import Checker, Thread
+from oxide.codegen.checker.tracking.state import BLOCK, CLUSTER, DEVICE, Checker, Thread
 from oxide.runtime.abi.checking import BLOCK_SHIFT, RANK_BITS, Kind, Problem
 
 
@@ -64,11 +64,35 @@ def _serve(checker: Checker, first: Thread, count: int, owned: int, synced: int)
 
 
 @routine
+def _share_fences(checker: Checker, first: Thread, count: int, narrowest: int) -> None:
+    """All `seq_cst` fences fall in one order, so one need not be in the thread of its atomic."""
+    for scope in range(narrowest, DEVICE + 1):
+        if not checker.scopes >> scope & 1:
+            continue
+        released = observed = 0
+        for member in members(first, count):
+            if member.has_state:
+                released = clocks.joined(checker, released, member.released_by_peers[scope])
+                observed = clocks.joined(checker, observed, member.observed_by_peers[scope])
+                observed = clocks.joined(checker, observed, member.observed[scope])
+        if released | observed:
+            for member in members(first, count):
+                to_give, to_take = member.released_by_peers, member.observed_by_peers
+                to_give[scope] = clocks.replaced(checker, to_give[scope], released)
+                to_take[scope] = clocks.replaced(checker, to_take[scope], observed)
+                member.has_state = 1
+        clocks.drop(checker, released)
+        clocks.drop(checker, observed)
+
+
+@routine
 def _meet(thread: Thread, bits: int) -> None:
     checker, (first, count) = thread.checker, group_of(thread, bits)
     time, clock = _tick_together(thread, first, count), gathered(checker, first, count)
     clock = clocks.raised(checker, clock, clocks.ALL, first.agent, bits, time)
     _serve(checker, first, count, clock, time if count == checker.block_size else 0)
+    if checker.has_acquire_fence:
+        _share_fences(checker, first, count, BLOCK)
 
 
 @hook
@@ -93,6 +117,10 @@ def synced_with_cluster(thread: Thread, site: int) -> None:
         agent = first.agent + (block << BLOCK_SHIFT)
         clock = clocks.raised(checker, clock, clocks.ALL, agent, RANK_BITS, time)
     _serve(checker, first, blocks * size, clock, time)
+    if checker.has_acquire_fence:
+        for block in range(blocks):
+            _share_fences(checker, Thread(first.at + block * size * Thread.SIZE), size, BLOCK)
+        _share_fences(checker, first, blocks * size, CLUSTER)
 
 
 @hook

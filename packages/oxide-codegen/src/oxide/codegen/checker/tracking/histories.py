@@ -51,7 +51,7 @@ def scope_of(kind: int) -> int:
     return kind & 3
 
 
-def _agents(entry: Accesses) -> Iterator[int]:
+def agents(entry: Accesses) -> Iterator[int]:
     first, lanes = entry.warp >> TAG_BITS, entry.lanes
     while lanes:
         yield first + (lanes - 1 & ~lanes).bit_count()
@@ -63,7 +63,7 @@ def unordered(thread: Thread, entry: Accesses) -> int:
     """One of an entry's accesses that is not ordered before the thread, or 0."""
     first, only_read = entry.warp >> TAG_BITS, is_read(entry.warp & KIND_MASK)
     if not is_synced(thread, first, entry.time):
-        for agent in _agents(entry):
+        for agent in agents(entry):
             if not is_ordered(thread, agent, entry.time, only_read):
                 return entry.warp + (agent - first << TAG_BITS)
     return 0
@@ -156,7 +156,7 @@ def _has_last_of_a_lane(checker: Checker, entry: Accesses) -> bool:
 
 def _is_published(checker: Checker, entry: Accesses) -> bool:
     """Whether a block that starts later could come to be ordered after the entry's accesses."""
-    for agent in _agents(entry):
+    for agent in agents(entry):
         time = clocks.time_of(checker, checker.published, clocks.ALL, agent)
         if time < entry.time and is_read(entry.warp & KIND_MASK):
             time = clocks.time_of(checker, checker.published, clocks.READS, agent)

@@ -92,8 +92,13 @@ def begin_thread(launch: int, shared: int, pitch: int) -> Thread:
 def _reset(thread: Thread) -> None:
     checker = thread.checker
     for scope in SCOPES:
-        thread.released[scope] = clocks.replaced(checker, thread.released[scope], 0)
-        thread.observed[scope] = clocks.replaced(checker, thread.observed[scope], 0)
+        for kept in (
+            thread.released,
+            thread.observed,
+            thread.released_by_peers,
+            thread.observed_by_peers,
+        ):
+            kept[scope] = clocks.replaced(checker, kept[scope], 0)
     for channel in range(Channel.TMA_LOAD):
         thread.groups[channel] = 0
     signals.drop_signals(checker, thread.barriers)

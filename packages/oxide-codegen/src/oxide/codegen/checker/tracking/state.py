@@ -145,6 +145,10 @@ class Thread(Struct):
     """For each scope, its clock at its last release fence."""
     observed: Annotated[Words, len(SCOPES)]
     """For each scope, what its relaxed reads leave for an acquire fence to pick up."""
+    released_by_peers: Annotated[Words, len(SCOPES)]
+    """For each scope, the clocks at the `seq_cst` fences of itself and of those that it has met."""
+    observed_by_peers: Annotated[Words, len(SCOPES)]
+    """For each scope, what those that it has met had observed, for a `seq_cst` fence."""
     groups: Annotated[Words, Channel.TMA_LOAD.value]
     """For each channel, the number of groups that it has committed."""
     barriers: Signal
