@@ -334,3 +334,24 @@ def spin(flag: ox.Mut, atomically: bool):
 
 def test_a_spin_on_a_plain_read_is_a_race_and_not_a_hang():
     assert marks(spin, both_ways(spin[1, 64], ints())) == ["set", "spin"]
+
+
+@ox.kernel(block=64)
+def busy_spin(flag: ox.Mut, how: ox.Const[str]):
+    tries, own = 0, np.zeros(2, ox.i32)
+    if ox.block.rank == 63:
+        flag[0] = 1  # set
+    while not flag[0]:  # spin
+        if how == "counts":
+            tries += 1
+        elif how == "stores":
+            flag[1 + ox.block.rank] += 1
+        else:
+            own[flag[ox.block.rank + 1] & 1] += 1
+    flag[1 + ox.block.rank] = tries + own[0]
+
+
+@pytest.mark.parametrize("how", ["counts", "stores", "keeps"])
+def test_so_is_a_spin_that_does_something_meanwhile(how):
+    report = report_of(busy_spin[1, 64], np.zeros(65, np.int32), how)
+    assert marks(busy_spin, report) == ["set", "spin"]

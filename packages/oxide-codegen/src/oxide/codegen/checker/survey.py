@@ -86,19 +86,22 @@ def survey(plan: Plan) -> Survey:
 
 def with_plain_spins_polling(plan: Plan) -> Plan:
     """A loop that spins on a plain read must let the writer run, or its race is never seen."""
-    spins = [
-        op
-        for op in plan.kernel.body.walk()
-        if op.name == "loop"
-        and op not in plan.polling
-        and {inner.name for inner in op.body.walk() if is_watched(inner)} == {"load"}
-        and not any(
-            inner.name == "store" and inner.operands[0].type is ir.LOCAL for inner in op.body.walk()
-        )
-        and not op.operands
-    ]
+    loops = (op for op in plan.kernel.body.walk() if op.name == "loop")
+    spins = [loop for loop in loops if loop not in plan.polling and _reads_again(loop)]
     sites = {op: number for number, op in enumerate([*plan.sites, *spins])}
     return replace(plan, polling=plan.polling | set(spins), sites=sites)
+
+
+def _reads_again(loop: ir.Op) -> bool:
+    """Whether a load's address owes nothing to the values that the loop carries."""
+    changing = set(loop.body.arguments)
+    for op in loop.body.walk():
+        if not changing.isdisjoint(op.operands):
+            changing.update(op.results)
+            changing.update(receiver for source, receiver in flows(op) if source in changing)
+        elif op.name == "load" and is_watched(op):
+            return True
+    return False
 
 
 def _chain(op: ir.Op) -> _Chain:
