@@ -355,3 +355,23 @@ def busy_spin(flag: ox.Mut, how: ox.Const[str]):
 def test_so_is_a_spin_that_does_something_meanwhile(how):
     report = report_of(busy_spin[1, 64], np.zeros(65, np.int32), how)
     assert marks(busy_spin, report) == ["set", "spin"]
+
+
+@ox.kernel(block=64)
+def sum_by_shuffles(out: ox.Mut, n: int):
+    if ox.index() >= n:
+        return
+    group, total = ox.warp.tile(8), 1
+    if group.any(True):
+        for distance in (4, 2, 1):
+            total += group.shuffle_down(total, distance)
+    out[ox.index()] = total
+
+
+def test_a_shuffle_from_a_lane_that_has_returned_is_an_error():
+    out = np.zeros(64, np.int32)
+    with rt.check():
+        sum_by_shuffles[1, 64](out, 48)
+        assert out[40] == 8
+        with pytest.raises(rt.DeadlockError, match=r"lane 15 .* returned.* thread \(43, 0, 0\)"):
+            sum_by_shuffles[1, 64](out, 47)

@@ -87,7 +87,7 @@ class Lanes:
                 "vote.sync.ballot.b32 $0, $1, $2;", bool(predicate), self._mask(), returns=u32
             )
         else:
-            votes = self._modelled(u32(bool(predicate)), 0)[1]
+            votes = self._modelled(u32(bool(predicate)), self._first_lane() + self.rank)[1]
         return int((votes & self._mask()) >> low_word(self._first_lane()))
 
     def any(self, predicate: Any) -> bool:
@@ -155,7 +155,13 @@ class Lanes:
     def _modelled(self, word: u32, lane: int) -> Any:
         """A shuffle and a vote in one. Unlike `sync`, they promise nothing about writes."""
         results = rendezvous(self._mask(), word, lane)
-        hooks.exchanged_with(self._bits)
+        absent = hooks.exchanged_with(self._bits)
+        if hooks.is_checking():
+            expect(
+                absent >> lane & 1 == 0,
+                DeadlockError,
+                f"lane {lane} of the warp has returned, so a shuffle from it gives any value",
+            )
         return results
 
     @property

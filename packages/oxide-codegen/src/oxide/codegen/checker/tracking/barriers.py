@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from oxide.codegen.checker.native.routines import hook, routine
 from oxide.codegen.checker.tracking import clocks
+from oxide.codegen.checker.tracking.histories import LANE_MASK
 from oxide.codegen.checker.tracking.ordering import acquire, tick
 from oxide.codegen.checker.tracking.reports import access_of, report
 from oxide.codegen.checker.tracking.state import BLOCK, CLUSTER, DEVICE, Checker, Thread
@@ -124,15 +125,25 @@ def synced_with_cluster(thread: Thread, site: int) -> None:
 
 
 @hook
-def exchanged_with(thread: Thread, site: int, bits: int) -> None:
-    """The thread has shuffled or voted with `1 << bits` lanes, whose reads are therefore over."""
-    if not _is_first_awake(thread):
-        return
+def exchanged_with(thread: Thread, site: int, bits: int) -> int:
+    """The thread has shuffled or voted with `1 << bits` lanes, whose reads are therefore over.
+
+    Gives a bit for each lane of the warp that is one of those and had ended.
+    """
+    if _is_first_awake(thread):
+        _exchange(thread, bits)
+    return thread.absent_lanes
+
+
+def _exchange(thread: Thread, bits: int) -> None:
     checker, (first, count) = thread.checker, group_of(thread, bits)
-    time = _tick_together(thread, first, count)
+    time, absent = _tick_together(thread, first, count), 0
+    for member in members(first, count):
+        absent |= member.has_ended << (member.agent & LANE_MASK)
     clock = clocks.raised(checker, 0, clocks.READS, first.agent, bits, time)
     for member in members(first, count):
         acquire(member, clock)
+        member.absent_lanes = absent
     clocks.drop(checker, clock)
 
 

@@ -24,7 +24,7 @@ from oxide.codegen.checker.tracking.state import (
 from oxide.runtime.abi.checking import BLOCK_SHIFT, KIND_BITS, RANK_BITS, TAG_BITS, Kind
 
 _LANE_BITS = 5
-_LANE_MASK = (1 << _LANE_BITS) - 1
+LANE_MASK = (1 << _LANE_BITS) - 1
 _FIRST_ROOM = 12
 _ENDED_WARPS = 64
 """The entries of ended blocks that a history keeps, where each of them was released."""
@@ -70,7 +70,7 @@ def unordered(thread: Thread, entry: Accesses) -> int:
 
 
 def remember(thread: Thread, cell: Cell, access: int, time: int) -> None:
-    warp, lane = access & ~(_LANE_MASK << TAG_BITS), 1 << (access >> TAG_BITS & _LANE_MASK)
+    warp, lane = access & ~(LANE_MASK << TAG_BITS), 1 << (access >> TAG_BITS & LANE_MASK)
     if cell.history:
         newest = history_of(thread.checker, cell)
         if newest.warp == warp and newest.time == time:

@@ -138,6 +138,8 @@ class Thread(Struct):
     barrier_site: int
     is_served: int
     """Another member of the barrier that it waits at has already given it its new clock."""
+    absent_lanes: int
+    """A bit for each lane of its warp that had ended by its last shuffle."""
     has_ended: int
     has_state: int
     """Some of the fields below are not zero."""
