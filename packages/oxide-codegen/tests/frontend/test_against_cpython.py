@@ -20,6 +20,23 @@ SHARDS = 16
 INPUTS = 6
 
 
+def run_program(seed, size, folder, note=print):
+    source_of_chance = random.Random(seed)
+    source = Program(source_of_chance, size).source
+    path = folder / f"program_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
+    path.write_text(source)
+    note(f"the program is {path}")
+    namespace = {"__name__": "__main__"}
+    exec(compile(source, path, "exec"), namespace)
+    agrees(namespace["main"], *(operands(source_of_chance) for _ in range(INPUTS)))
+    return path.name
+
+
+def test_the_program_in_which_ptxas_loses_a_high_word(tmp_path):
+    """No smaller one is known. If the generator changes, keep this program as a file."""
+    assert run_program("7 4 55 55", 55, tmp_path) == "program_996762b497af9544.py"
+
+
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_programs(shard, tmp_path):
@@ -30,13 +47,6 @@ def test_random_programs(shard, tmp_path):
     @hypothesis.given(strategies.integers(), strategies.integers(30, 150))
     def check(seed, size):
         # Hypothesis favours a few small numbers, which would give each shard the same programs.
-        source_of_chance = random.Random(f"{SEED} {shard} {seed} {size}")
-        source = Program(source_of_chance, size).source
-        path = tmp_path / f"program_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
-        path.write_text(source)
-        hypothesis.note(f"the program is {path}")
-        namespace = {"__name__": "__main__"}
-        exec(compile(source, path, "exec"), namespace)
-        agrees(namespace["main"], *(operands(source_of_chance) for _ in range(INPUTS)))
+        run_program(f"{SEED} {shard} {seed} {size}", size, tmp_path, hypothesis.note)
 
     check()

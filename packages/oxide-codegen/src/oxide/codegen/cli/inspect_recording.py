@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.numbers.kinds import KINDS, type_of_dtype
 from oxide.codegen.frontend.signature import Compound, Fixed, Node
-from oxide.codegen.jit.kernel import Kernel, observers
 from oxide.codegen.jit.specialization import Specialization
+from oxide.codegen.jit.variants import Kernel, observers
 from oxide.codegen.target import Target
 from oxide.runtime import default_device
 from oxide.runtime.abi import ArraySpec

@@ -4,7 +4,7 @@ LLVM would undo any of these changes, so they are made to the finished PTX.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 _STORE = re.compile(
     r"^\t(?P<head>(?:@\S+\s+)?st\.[\w.:]*\.[bus](?P<bits>\d+)\s+\[[^\]]*\],)(?P<sources>[^;]*);",
@@ -19,12 +19,43 @@ _BLOCK = re.compile(
 _DECREMENT = re.compile(r"\badd\.s\d+\s+(%\w+), (%\w+), -\d+;")
 _CARRYING = re.compile(r"\b(?:add|sub|mov|cvt)(?:\.[bsu]\d+)+\s+(%\w+), (%\w+)")
 _ORDER = re.compile(r"\bsetp\.[lg][te]\.[su]\d+\s+%\w+, (\S+), (\S+);")
+_WIDE = re.compile(r"%rd\d+\b")
+_SETTING = re.compile(r"^\t[a-z][\w.:]*\s+(%rd\d+),(.*)", re.M)
+_JUMP = re.compile(r"^(?:\t(?:@\S+ )?(?:bra|brx|ret)\b|\t?\$L_brx|\})", re.M)
+_ROLLED = '\t.pragma "nounroll";\n'
 _REGISTER = re.compile(r"%(rs|rd|r)\d+")
 _WIDTHS = {"rs": 16, "r": 32, "rd": 64}
 
 
 def work_round_faults(ptx: str) -> str:
-    return _keep_falling_loops_rolled(_SELECT.sub(_halved, _STORE.sub(_masked, ptx)))
+    ptx = _keep_falling_loops_rolled(_merge_by_halves(ptx))
+    return _SELECT.sub(_halved, _STORE.sub(_masked, ptx))
+
+
+def _merge_by_halves(ptx: str) -> str:
+    """Where paths give a 64-bit register different values, the assembler may make that a choice in
+    its uniform registers, and there it loses the high word. So such values cross from one block to
+    the next in halves. A register that is set once and then only stepped is no such choice."""
+    choices = Counter(
+        name for name, rest in _SETTING.findall(ptx) if name not in _WIDE.findall(rest)
+    )
+    merged = {name for name, count in choices.items() if count > 1}
+    if not merged:
+        return ptx
+
+    def bracket(block: re.Match[str]) -> str:
+        code = block["code"]
+        names = sorted(merged.intersection(_WIDE.findall(code)))
+        start = len(_ROLLED) * code.startswith(_ROLLED)
+        jump = _JUMP.search(code, code.rfind("// end inline asm") + 1)
+        end = jump.start() if jump else len(code)
+        join = "".join(f"\tmov.b64 {name}, {{{name}_low, {name}_high}};\n" for name in names)
+        split = "".join(f"\tmov.b64 {{{name}_low, {name}_high}}, {name};\n" for name in names)
+        head = block[0].removesuffix(code)
+        return head + code[:start] + join + code[start:end] + split + code[end:]
+
+    halves = ", ".join(f"{name}_low, {name}_high" for name in sorted(merged))
+    return _BLOCK.sub(bracket, ptx).replace("// %bb.0:", f"\t.reg .b32 {halves};\n// %bb.0:")
 
 
 def _keep_falling_loops_rolled(ptx: str) -> str:
@@ -44,7 +75,7 @@ def _keep_falling_loops_rolled(ptx: str) -> str:
             if source in falling:
                 falling.add(result)
         if not falling.isdisjoint(name for pair in _ORDER.findall(bodies[label]) for name in pair):
-            ptx = f'{ptx[:start]}\t.pragma "nounroll";\n{ptx[start:]}'
+            ptx = ptx[:start] + _ROLLED + ptx[start:]
     return ptx
 
 

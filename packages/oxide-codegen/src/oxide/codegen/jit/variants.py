@@ -1,17 +1,14 @@
-"""The `kernel` decorator, and the object that it makes."""
+"""A kernel, which compiles a variant of its function for each signature and keeps them."""
 
 import contextlib
 import dataclasses
 import functools
 import gc
-import math
-import operator
-import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Options
@@ -24,10 +21,9 @@ from oxide.codegen.jit.presumptions import Example, example_of
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.target import Target
 from oxide.runtime import Device, default_device, view
-from oxide.runtime.abi import ArraySpec, Dim3, KernelImage
+from oxide.runtime.abi import ArraySpec, KernelImage
 from oxide.runtime.host import Geometry, Launchable, try_view
 
-_MAX_THREADS = 1024
 _KEPT_PER_SIGNATURE = 8
 _WARN_AT_RECOMPILES = 16
 
@@ -196,62 +192,3 @@ def _refuse_nesting(*args: Any, **kwargs: Any) -> None:
 
 for _method in (Kernel.__call__, Kernel.__getitem__, Kernel.over, Kernel.configure):
     substitute(_method, _refuse_nesting)
-
-
-class _Settings(TypedDict, total=False):
-    block: int | Sequence[int] | None
-    cluster: int | Sequence[int] | None
-    min_blocks: int | None
-    checks: bool
-    negative_indices: bool
-    fma: bool
-    fast_math: bool
-
-
-@overload
-def kernel(function: Callable[..., None], /, **settings: Unpack[_Settings]) -> Kernel: ...
-@overload
-def kernel(**settings: Unpack[_Settings]) -> Callable[[Callable[..., None]], Kernel]: ...
-def kernel(function: Callable[..., None] | None = None, /, **settings: Any) -> Any:
-    """Make a function a `Kernel`, as `@kernel` or `@kernel(block=256, ...)`.
-
-    Args:
-        block: The only block shape that it may be launched with, in (x, y, z) order.
-        cluster: Likewise, the only cluster shape.
-        min_blocks: How many blocks must fit on one multiprocessor, which limits registers.
-        checks: Whether to check indices, divisors, conversions and `assert`s. True by default.
-        negative_indices: Whether they count from the end of an array, or raise. True by default.
-        fma: Whether `a * b + c` may round once. True by default.
-        fast_math: Whether f32 division and `math` functions may be approximate on a GPU.
-
-    Raises:
-        TypeError: A setting is unknown.
-        ValueError: No GPU could launch the block or the cluster.
-    """
-    if unknown := settings.keys() - _Settings.__annotations__.keys():
-        choices = ", ".join(_Settings.__annotations__)
-        raise TypeError(f"`kernel` has no setting {min(unknown)!r}; it has {choices}")
-    shapes = {name: _dim3(name, settings.get(name)) for name in ("block", "cluster")}
-    settings.update(shapes)
-    options = Options(**settings)
-    if options.min_blocks is not None and (
-        operator.index(options.min_blocks) < 1 or not options.block
-    ):
-        raise ValueError("`min_blocks` must be positive, and needs `block` to be declared too")
-    # Annotations that are strings may name the locals of the function around the kernel.
-    scope = dict(sys._getframe(1).f_locals)
-    if function is None:
-        return lambda decorated: Kernel(decorated, options, scope)
-    return Kernel(function, options, scope)
-
-
-def _dim3(what: str, shape: Any) -> Dim3 | None:
-    if shape is None:
-        return None
-    lengths = [operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
-    if not 1 <= len(lengths) <= 3 or min(lengths) < 1 or math.prod(lengths) > _MAX_THREADS:
-        raise ValueError(
-            f"{what}={shape} must be 1 to 3 positive lengths, with a product up to {_MAX_THREADS}"
-        )
-    x, y, z, *_ = (*lengths, 1, 1)
-    return x, y, z
