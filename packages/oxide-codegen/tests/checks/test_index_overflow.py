@@ -89,6 +89,7 @@ def unused(x, n):
         lambda x, n: x[ox.u32(ox.i64(n * 4)) % 16],
         lambda x, n: x[n * 4 if n < 4 else 4],
         lambda x, n: n * 4,
+        lambda x, n: (0, 1, 2, 3, 4)[n * 4],
         unused,
     ],
 )

@@ -6,8 +6,10 @@
 import hashlib
 import os
 import random
+import warnings
 
 import hypothesis
+import numpy as np
 import pytest
 from hypothesis import strategies
 
@@ -20,6 +22,13 @@ SHARDS = 16
 INPUTS = 6
 
 
+def overflows(function, arguments):
+    with np.errstate(all="ignore", over="warn"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function(*arguments)
+    return any("overflow encountered in scalar" in str(warning.message) for warning in caught)
+
+
 def run_program(seed, size, folder, note=print):
     source_of_chance = random.Random(seed)
     source = Program(source_of_chance, size).source
@@ -28,7 +37,15 @@ def run_program(seed, size, folder, note=print):
     note(f"the program is {path}")
     namespace = {"__name__": "__main__"}
     exec(compile(source, path, "exec"), namespace)
-    agrees(namespace["main"], *(operands(source_of_chance) for _ in range(INPUTS)))
+    for arguments in [operands(source_of_chance) for _ in range(INPUTS)]:
+        try:
+            agrees(namespace["main"], arguments)
+        except OverflowError as error:
+            # Where NumPy only warns, a kernel raises if the number goes on to index an array.
+            if "index was computed" not in str(error) or not overflows(
+                namespace["main"], arguments
+            ):
+                raise
     return path.name
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.primitives import allocate_shared, constant, unchecked
+from oxide.codegen.frontend.primitives import allocate_shared, as_position, constant, unchecked
 
 LINE_BYTES = 128
 CHUNK_BYTES = 16
@@ -78,7 +78,7 @@ class Tile:
         return unchecked(self._start, number * self._panel_bytes)
 
     def _checked(self, key: tuple[int, int]) -> Any:
-        row, col = key
+        row, col = map(as_position, key)
         return self._element(range(self.shape[0])[row], range(self.shape[1])[col])
 
     def _offset(self, row: int, col: int) -> int:

@@ -1,4 +1,4 @@
-"""Makes signed overflow on the way to an index raise `OverflowError`.
+"""Makes signed overflow on the way to an array index raise `OverflowError`.
 
 Each value on such a way gets a bool that says whether it is exact. Only the index tests that, so
 arithmetic whose result is never used as one still wraps. A mask or an unsigned type ends the way,
@@ -35,7 +35,10 @@ def check_index_overflow(kernel: Kernel) -> None:
 
 
 def _demands_exact(op: Op) -> bool:
-    return op.name == "no_overflow" or (op.name == "index" and not op.attributes.get("trusted"))
+    """A list or a tuple has no axis, and takes a NumPy integer that has wrapped, as in Python."""
+    if op.name == "index":
+        return op.attributes["axis"] is not None and not op.attributes.get("trusted")
+    return op.name == "no_overflow"
 
 
 def _may_wrap(op: Op) -> bool:

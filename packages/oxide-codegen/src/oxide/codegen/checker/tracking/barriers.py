@@ -65,17 +65,31 @@ def _serve(checker: Checker, first: Thread, count: int, owned: int, synced: int)
 
 
 @routine
+def _released_by(checker: Checker, first: Thread, count: int, scope: int) -> int:
+    """The join of what the members' fences have released, for the caller to own."""
+    clock = last = 0
+    for member in members(first, count):
+        if member.has_state and member.released_by_peers[scope] != last:
+            last = member.released_by_peers[scope]
+            clock = clocks.joined(checker, clock, last)
+    return clock
+
+
+@routine
 def _share_fences(checker: Checker, first: Thread, count: int, narrowest: int) -> None:
     """All `seq_cst` fences fall in one order, so one need not be in the thread of its atomic."""
+    widest = _released_by(checker, first, count, DEVICE)
     for scope in range(narrowest, DEVICE + 1):
         if not checker.scopes >> scope & 1:
             continue
-        released = observed = 0
+        # Most fences are the device's, and one join then serves every scope.
+        is_alike, observed = True, 0
         for member in members(first, count):
             if member.has_state:
-                released = clocks.joined(checker, released, member.released_by_peers[scope])
+                is_alike &= member.released_by_peers[scope] == member.released_by_peers[DEVICE]
                 observed = clocks.joined(checker, observed, member.observed_by_peers[scope])
                 observed = clocks.joined(checker, observed, member.observed[scope])
+        released = clocks.keep(widest) if is_alike else _released_by(checker, first, count, scope)
         if released | observed:
             for member in members(first, count):
                 to_give, to_take = member.released_by_peers, member.observed_by_peers
@@ -84,6 +98,7 @@ def _share_fences(checker: Checker, first: Thread, count: int, narrowest: int) -
                 member.has_state = 1
         clocks.drop(checker, released)
         clocks.drop(checker, observed)
+    clocks.drop(checker, widest)
 
 
 @routine
