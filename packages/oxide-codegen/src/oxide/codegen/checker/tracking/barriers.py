@@ -71,7 +71,7 @@ def _released_by(checker: Checker, first: Thread, count: int, scope: int) -> int
     for member in members(first, count):
         if member.has_state and member.released_by_peers[scope] != last:
             last = member.released_by_peers[scope]
-            clock = clocks.joined(checker, clock, last)
+            clock = clocks.absorbed(checker, clock, last)
     return clock
 
 

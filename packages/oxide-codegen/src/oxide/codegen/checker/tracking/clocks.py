@@ -104,6 +104,18 @@ def joined(checker: Checker, owned: int, other: int) -> int:
 
 
 @routine
+def absorbed(checker: Checker, owned: int, other: int) -> int:
+    """As `joined`, but in place where it can be: for gathering many small clocks into one."""
+    if owned >= 0 or other >= 0 or _Node(-owned).owners > 1:
+        return joined(checker, owned, other)
+    mine, theirs = _Node(-owned).slots, _Node(-other).slots
+    for slot in range(_SLOTS):
+        if theirs[slot] and theirs[slot] != mine[slot]:
+            mine[slot] = absorbed(checker, mine[slot], theirs[slot])
+    return owned
+
+
+@routine
 def joined_as_before(checker: Checker, owned: int, other: int) -> int:
     """As `joined`, but when thread after thread makes the same join, they share one result."""
     if owned == other or not other:
