@@ -16,7 +16,7 @@ from oxide.codegen.target import Target
 from oxide.runtime.abi import SMALL_GRID, PrintFormat
 
 MAX_STEPS = 400_000
-"""Nodes evaluated and operations emitted. The Hopper matmul takes about a tenth of this."""
+"""Nodes evaluated and operations emitted."""
 
 
 class PathEnded(Exception):
