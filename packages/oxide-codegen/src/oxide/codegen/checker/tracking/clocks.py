@@ -84,7 +84,8 @@ def _join(checker: Checker, a: int, b: int) -> int:
         from_a, from_b = _part(a, slot), _part(b, slot)
         both = from_a
         if from_a != from_b:
-            both = _join(checker, from_a, from_b)
+            are_times = from_a | from_b >= 0
+            both = max(from_a, from_b) if are_times else _join(checker, from_a, from_b)
             is_a, is_b = is_a & (both == from_a), is_b & (both == from_b)
         node.slots[slot] = both
     if is_a | is_b:
