@@ -89,11 +89,16 @@ class Kernel(Launchable):
     ) -> KernelImage:
         variant = self._known(signature, device.target)
         if variant is None or any_shape or not variant._suits(leaves, geometry):
-            example = example_of(leaves, geometry, any_shape)
-            try:
-                variant = self._build(variant, signature, device.target, example)
-            except CompileError as error:
-                raise _without_frames(error) from None
+            for build in () if variant is None or any_shape else variant._rebuilds:
+                if build._suits(leaves, geometry):
+                    variant = build
+                    break
+            else:
+                example = example_of(leaves, geometry, any_shape)
+                try:
+                    variant = self._build(variant, signature, device.target, example)
+                except CompileError as error:
+                    raise _without_frames(error) from None
         if variant._hidden:
             leaves += map(view, variant._hidden)
         return variant._image
