@@ -6,14 +6,20 @@ from typing import Any
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import asm, constant, require, unchecked, wait_while
+from oxide.codegen.frontend.primitives import (
+    asm,
+    constant,
+    mbarrier_wait,
+    require,
+    unchecked,
+    wait_while,
+)
 from oxide.lang.dtypes import i32, i64, low_word, u64
 from oxide.lang.fences import fence_async
 from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.memory import shared
-from oxide.lang.waiting import wait_for_phase
 
 # The model keeps two words. One has the phase's parity in bit 0, and above it the arrivals that
 # each phase needs. The other has the arrivals still missing, and above them the bytes.
@@ -68,7 +74,8 @@ class MBarrier:
             wait_while(phase, phase[()] & ~1 | i32(i64(parity & 1)))
             hooks.waited_at(self._memory)
             return
-        wait_for_phase(self._memory, parity)
+        # The back end writes the loop, since it must look out for faults.
+        mbarrier_wait(self._memory, low_word(parity & 1))
 
     def _in_block(self, rank: int) -> "MBarrier":
         return MBarrier(cluster._in_block(self._memory, rank))

@@ -6,12 +6,12 @@ from importlib import resources
 from string import Template
 
 from oxide import ir
-from oxide.codegen.llvm.checks import field_offset
 from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.spelling import number, suffix
 from oxide.codegen.llvm.writer import Operand
 from oxide.ir.dialects import DEFINITIONS
+from oxide.runtime.abi.fault_record import offset_of
 
 THREAD = Operand("ptr", "%thread")
 _PARAMETERS = Operand("ptr", "%parameters")
@@ -124,7 +124,7 @@ class CpuLowering(Lowering):
         site, key = Operand("i32", str(self.plan.sites[op])), Operand("i64", str(self.plan.key))
         record = self.scheduler("ptr", "fault", claim, site, key)
         for position, value in enumerate(values):
-            out.do(f"store {value}, {out.offset(record, field_offset('values') + 8 * position)}")
+            out.do(f"store {value}, {out.offset(record, offset_of('values') + 8 * position)}")
         self.end_thread()
 
     def begin_polling(self, loop: ir.Op) -> None:

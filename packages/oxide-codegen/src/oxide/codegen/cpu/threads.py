@@ -2,9 +2,9 @@
 
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
-from oxide.codegen.llvm.checks import field_offset
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
+from oxide.runtime.abi.fault_record import offset_of
 
 rules = Rules()
 
@@ -65,7 +65,7 @@ def _barrier(lowering: CpuLowering, op: ir.Op) -> Operand | None:
 
 @rules("gpu.grid_barrier")
 def _grid_barrier(lowering: CpuLowering, op: ir.Op) -> Operand:
-    return lowering.out.offset(lowering.claim(), field_offset("grid_barrier"))
+    return lowering.out.offset(lowering.claim(), offset_of("grid_barrier"))
 
 
 @rules("target.wait")

@@ -8,9 +8,7 @@ from typing import Any, TypedDict, Unpack, overload
 
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.jit.variants import Kernel
-from oxide.runtime.abi import Dim3
-
-_MAX_THREADS = 1024
+from oxide.runtime.abi import MAX_THREADS, Dim3
 
 
 class _Settings(TypedDict, total=False):
@@ -64,9 +62,9 @@ def _dim3(what: str, shape: Any) -> Dim3 | None:
     if shape is None:
         return None
     lengths = [operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
-    if not 1 <= len(lengths) <= 3 or min(lengths) < 1 or math.prod(lengths) > _MAX_THREADS:
+    if not 1 <= len(lengths) <= 3 or min(lengths) < 1 or math.prod(lengths) > MAX_THREADS:
         raise ValueError(
-            f"{what}={shape} must be 1 to 3 positive lengths, with a product up to {_MAX_THREADS}"
+            f"{what}={shape} must be 1 to 3 positive lengths, with a product up to {MAX_THREADS}"
         )
     x, y, z, *_ = (*lengths, 1, 1)
     return x, y, z

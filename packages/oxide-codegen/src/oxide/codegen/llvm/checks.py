@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from oxide import ir
 from oxide.codegen.llvm.lowering import Lowering, Rules
 from oxide.codegen.llvm.writer import Operand
-from oxide.runtime.abi import fault_record
 
 rules = Rules()
 
@@ -13,11 +12,6 @@ rules = Rules()
 def reported(op: ir.Op) -> list[ir.Value]:
     """The values that a fault at `op` puts in the record."""
     return op.operands[op.name == "check" :]
-
-
-def field_offset(name: str) -> int:
-    """Where a field lies in the fault record, or else in the claim."""
-    return fault_record.offset_of(name)
 
 
 def _fault(lowering: Lowering, op: ir.Op) -> None:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from oxide import ir
-from oxide.codegen.llvm.checks import field_offset, reported
+from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx import giving_up
 from oxide.ir.dialects import DEFINITIONS
+from oxide.runtime.abi.fault_record import offset_of
 
 CLAIM = Operand("ptr addrspace(1)", "%claim")
 
@@ -69,7 +70,7 @@ class FaultLowering(Lowering):
         take = f"atom.global.exch.b32 $0, [$1], {giving_up.tag(self.plan)};"
         earlier = self.assemble("i32", take, "=r,l", CLAIM)
         late = out.branch(out.binary("icmp eq", earlier, 0))
-        place = out.offset(CLAIM, field_offset("record"))
+        place = out.offset(CLAIM, offset_of("record"))
         record = out.value(CLAIM.type, f"load {CLAIM.type}, {place}, align 8")
         fields = {
             "site": [site],
@@ -83,7 +84,7 @@ class FaultLowering(Lowering):
             if name == "ready":
                 self.assemble("void", "fence.sc.sys;", "")
             for position, word in enumerate(words):
-                place = out.offset(record, field_offset(name) + position * int(word.type[1:]) // 8)
+                place = out.offset(record, offset_of(name) + position * int(word.type[1:]) // 8)
                 out.do(f"store volatile {word}, {place}")
         out.jump(end)
         out.begin(late)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from oxide.ir.builder import Builder
-from oxide.ir.dialects.control import carried, flows
+from oxide.ir.dialects.control import carried, flows, initial
 from oxide.ir.dialects.core import WRAPPING
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
 from oxide.ir.passes.rewriting import TRUE, compare, conjunction
@@ -111,8 +111,7 @@ class _Flags:
             receivers = target.results
         else:
             receivers = [] if op.name in ("if", "scope") else carried(target)
-        given = op.operands[3 * (op.name == "for") :]
-        op.operands += [self.of(v) for v in self._like(given, receivers)]
+        op.operands += [self.of(v) for v in self._like(initial(op), receivers)]
         if receivers and op.regions:
             op.body.arguments += self._new(self._like(receivers, receivers))
         models = receivers if op.name == "for" else target.results

@@ -5,7 +5,14 @@ The compiler's front and back ends import this package and nothing else of the r
 
 from oxide.runtime.abi import cpu_entry, fault_record
 from oxide.runtime.abi.architectures import ARCHITECTURES, Architecture
-from oxide.runtime.abi.image import SMALL_GRID, Dim3, FaultSite, KernelImage, LaunchContract
+from oxide.runtime.abi.image import (
+    MAX_THREADS,
+    SMALL_GRID,
+    Dim3,
+    FaultSite,
+    KernelImage,
+    LaunchContract,
+)
 from oxide.runtime.abi.parameters import (
     NARROW,
     VECTOR_BYTES,
@@ -23,6 +30,7 @@ from oxide.runtime.abi.print_log import LOG_WORDS, PrintFormat, PrintLog
 __all__ = [
     "ARCHITECTURES",
     "LOG_WORDS",
+    "MAX_THREADS",
     "NARROW",
     "SMALL_GRID",
     "VECTOR_BYTES",

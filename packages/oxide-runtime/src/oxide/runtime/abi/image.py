@@ -11,6 +11,9 @@ from oxide.runtime.abi.print_log import PrintLog
 
 Dim3 = tuple[int, int, int]
 
+MAX_THREADS = 1024
+"""In one block. A launch with more is refused, and compiled code relies on that."""
+
 SMALL_GRID = 2**21 - 1
 """With at most this many blocks, a thread's index in the grid fits 32 signed bits."""
 

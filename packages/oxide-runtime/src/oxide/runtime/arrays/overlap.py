@@ -1,13 +1,16 @@
 """Whether elements share bytes. No memory is read, so any device's addresses will do."""
 
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oxide.runtime.arrays.layout import Layout
 from oxide.runtime.arrays.raw import array_at
+
+T = TypeVar("T")
 
 _ANY_ADDRESS = 1 << 60
 
@@ -27,6 +30,22 @@ def overlaps_itself(layout: Layout) -> bool:
     if layout.overlaps_itself is None:
         layout.overlaps_itself = layout.size > 1 and not layout.is_dense and _repeats(layout)
     return layout.overlaps_itself
+
+
+def group_by_span(items: Iterable[T], place: Callable[[T], tuple[int, Layout]]) -> list[list[T]]:
+    """Group the arrays whose spans intersect, lowest first. `place` gives an address and layout."""
+    spans = []
+    for item in items:
+        address, layout = place(item)
+        spans.append((address + layout.low, address + layout.high, item))
+    groups: list[list[T]] = []
+    end = 0
+    for low, high, item in sorted(spans, key=lambda span: span[0]):
+        if not groups or low >= end:
+            groups.append([])
+        groups[-1].append(item)
+        end = max(end, high)
+    return groups
 
 
 @lru_cache(maxsize=1024)

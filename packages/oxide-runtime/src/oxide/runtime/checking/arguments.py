@@ -44,21 +44,12 @@ def unpack(params: Sequence[Param], tensor_maps: int, data: memoryview) -> list[
 def watched_spans(arguments: Sequence[Argument]) -> list[tuple[int, int, int]]:
     """The bounds and the granule of each stretch of memory in which something may be written."""
     spans = []
-    for group in _touching(arguments):
+    for group in overlap.group_by_span(arguments, lambda each: (each.address, each.layout)):
         if any(argument.param.written for argument in group):
             low, high = group[0].low, max(argument.high for argument in group)
             edges = [edge for argument in group for edge in _edges(argument, low)]
             spans.append((low, high, math.gcd(VECTOR_BYTES, *edges)))
     return spans
-
-
-def _touching(arguments: Sequence[Argument]) -> list[list[Argument]]:
-    groups: list[list[Argument]] = []
-    for argument in sorted(arguments, key=lambda argument: argument.low):
-        if not groups or argument.low >= max(other.high for other in groups[-1]):
-            groups.append([])
-        groups[-1].append(argument)
-    return groups
 
 
 def _edges(argument: Argument, low: int) -> Iterator[int]:

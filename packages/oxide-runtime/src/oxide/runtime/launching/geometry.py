@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, SupportsIndex
 
-from oxide.runtime.abi import SMALL_GRID, Dim3, LaunchContract
+from oxide.runtime.abi import MAX_THREADS, SMALL_GRID, Dim3, LaunchContract
 from oxide.runtime.arrays.layout import as_integers
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.hardware import Device
@@ -19,7 +19,6 @@ SINGLE: Dim3 = (1, 1, 1)
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
-_MAX_THREADS = 1024
 _MAX_CLUSTER_BLOCKS = 8
 _USUAL_THREADS = 256
 
@@ -46,9 +45,9 @@ def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geome
     is_empty = 0 in grid
     if shared_bytes < 0:
         raise LaunchError(f"shared_bytes cannot be negative, got {shared_bytes}")
-    if math.prod(block) > _MAX_THREADS:
+    if math.prod(block) > MAX_THREADS:
         raise LaunchError(
-            f"block {block} has {math.prod(block)} threads; the limit is {_MAX_THREADS}"
+            f"block {block} has {math.prod(block)} threads; the limit is {MAX_THREADS}"
         )
     _check_axes("block", block, _MAX_BLOCK)
     if math.prod(cluster) > _MAX_CLUSTER_BLOCKS:
@@ -122,8 +121,8 @@ def _block_for(threads: Dim3) -> Dim3:
         return min(_divide_up(columns, WARP_SIZE) * WARP_SIZE, _USUAL_THREADS), 1, 1
     # A warp along x makes accesses coalesce, but y and z must first fit the grid's short axes.
     z = min(_power_of_two(_divide_up(planes, _MAX_GRID[2])), _MAX_BLOCK[2])
-    y = min(_power_of_two(_divide_up(rows, _MAX_GRID[1])), _MAX_THREADS // z)
-    x = min(_power_of_two(columns), WARP_SIZE, _MAX_THREADS // (y * z))
+    y = min(_power_of_two(_divide_up(rows, _MAX_GRID[1])), MAX_THREADS // z)
+    x = min(_power_of_two(columns), WARP_SIZE, MAX_THREADS // (y * z))
     y = max(y, min(_power_of_two(rows), _USUAL_THREADS // (x * z)))
     z = max(z, min(_power_of_two(planes), _USUAL_THREADS // (x * y), _MAX_BLOCK[2]))
     x = max(x, min(_power_of_two(columns), _USUAL_THREADS // (y * z)), WARP_SIZE // (y * z))

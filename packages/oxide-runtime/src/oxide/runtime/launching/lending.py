@@ -1,12 +1,13 @@
 """Standing device memory in for host arrays during one launch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.layout import Layout, layout_of
 from oxide.runtime.arrays.memory import Memory
+from oxide.runtime.arrays.overlap import group_by_span
 from oxide.runtime.arrays.raw import aligned_bytes
 from oxide.runtime.arrays.transfer import host_array, read_elements
 from oxide.runtime.backend import Queue
@@ -41,7 +42,7 @@ class Loan:
             if not view._layout.is_clean_at(view.address):
                 self._replace_with_copy(self._twins(position, leaves))
         if plan.device.is_gpu:
-            for group in list(touching_groups(self.leaves, lent)):
+            for group in touching_groups(self.leaves, lent):
                 if len(group) == 1 and _is_sparse(self.leaves[group[0]]):
                     self._replace_with_copy(group)
                 self._mirror(group)
@@ -109,19 +110,9 @@ class Loan:
                 self._mirrors.append((view, mirror))
 
 
-def touching_groups(leaves: Sequence[Any], positions: Sequence[int]) -> Iterator[list[int]]:
-    """Group the arrays whose spans intersect."""
-    group: list[int] = []
-    end = 0
-    for position in sorted(positions, key=lambda i: leaves[i].address + leaves[i]._layout.low):
-        view = leaves[position]
-        if group and view.address + view._layout.low >= end:
-            yield group
-            group = []
-        group.append(position)
-        end = max(end, view.address + view._layout.high)
-    if group:
-        yield group
+def touching_groups(leaves: Sequence[Any], positions: Sequence[int]) -> list[list[int]]:
+    """Group the positions of the views whose spans intersect."""
+    return group_by_span(positions, lambda at: (leaves[at].address, leaves[at]._layout))
 
 
 def _is_sparse(view: ArrayView) -> bool:

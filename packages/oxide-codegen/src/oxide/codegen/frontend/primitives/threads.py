@@ -13,9 +13,8 @@ from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import BOOL, INT, Kind
 from oxide.codegen.frontend.values import Array, Ownership, Provenance, Scalar, is_constant
 from oxide.ir.dialects import gpu
+from oxide.runtime.abi import MAX_THREADS
 from oxide.runtime.abi.fault_record import CLAIM
-
-_MAX_THREADS = 1024
 
 
 def _one_of(cx: Context, what: str, value: Any, choices: tuple[str, ...]) -> str:
@@ -56,7 +55,7 @@ def volume(cx: Context, lengths: str) -> Any:
 
 def _bounded(cx: Context, count: Any, lengths: str, extra: int) -> Any:
     """Tell the passes the limit on a whole block or grid, which those on its axes do not show."""
-    limit = _MAX_THREADS if lengths == "block_dim" else cx.options.max_blocks
+    limit = MAX_THREADS if lengths == "block_dim" else cx.options.max_blocks
     if limit is None or not isinstance(count, Scalar):
         return count
     operands = [count.value, ir.Constant(ir.I64, limit + extra)]
