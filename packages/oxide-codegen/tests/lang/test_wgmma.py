@@ -6,6 +6,8 @@ from numpy.testing import assert_array_equal
 
 import oxide.lang as ox
 
+pytestmark = pytest.mark.usefixtures("assembled")
+
 
 def filled(x, shape, order):
     tile = ox.Tiles(1, shape, x.dtype, order)[0]

@@ -13,9 +13,9 @@ from oxide.codegen.ptx.lowering import PtxLowering
 
 # The oldest PTX version that has the chip and the instructions we use, so that old drivers load it.
 _PTX_VERSIONS = {
-    "sm_75": 63,
-    "sm_80": 71,
-    "sm_86": 71,
+    "sm_75": 74,
+    "sm_80": 74,
+    "sm_86": 74,
     "sm_89": 78,
     "sm_90a": 80,
     "sm_100a": 86,

@@ -16,7 +16,7 @@ class Architecture:
 
 
 _TURING = frozenset[str]()
-_AMPERE = _TURING | {"bf16", "mbarrier"}
+_AMPERE = _TURING | {"async_copy", "bf16", "mbarrier", "mma_ampere", "redux"}
 _HOPPER = _AMPERE | {"cluster", "early_start", "tma", "stmatrix"}
 
 ARCHITECTURES = {

@@ -20,7 +20,6 @@ from oxide.codegen.frontend.primitives.memory import (
     load_adjacent,
     memory_space,
     store_adjacent,
-    tensor_map,
     unchecked,
 )
 from oxide.codegen.frontend.primitives.models import (
@@ -36,6 +35,7 @@ from oxide.codegen.frontend.primitives.numbers import (
     maths_function,
     multiply_high,
 )
+from oxide.codegen.frontend.primitives.tensor_maps import tensor_map
 from oxide.codegen.frontend.primitives.threads import (
     atomic,
     barrier,

@@ -12,7 +12,6 @@ from oxide.codegen.frontend.library import array_methods, scalars
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.arithmetic import binary
 from oxide.codegen.frontend.primitives.labels import label_shared
-from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import Array, Provenance, Scalar
 from oxide.runtime.abi import VECTOR_BYTES
 
@@ -69,23 +68,3 @@ def store_adjacent(cx: Context, first: Any, values: Any, align: int) -> None:
     require_writable(cx, first)
     converted = [arrays.stored(cx, first, value) for value in sequences.collect(cx, values)]
     cx.emit("store", [first.pointer.value, *converted], align=align)
-
-
-@primitive
-def tensor_map(cx: Context, array: Any, box: tuple[int, ...], swizzle: int) -> Any:
-    """The TMA descriptor of an argument, whose axes may be permuted."""
-    array = whole_array(cx, array)
-    argument = cx.arrays.get(array.pointer.value)
-    sizes = list(zip(argument.shape, argument.strides, strict=True)) if argument is not None else []
-    axes = [
-        axis
-        for mine in zip(array.shape, array.strides, strict=True)
-        for axis, its in enumerate(sizes)
-        if same(mine, its)
-    ]
-    if argument is None or len(axes) != len(sizes) or array.dtype != argument.dtype:
-        raise cx.error(
-            "TMA works on a whole argument, or its transpose", "slice it before the launch"
-        )
-    attributes = {"axes": tuple(reversed(axes)), "box": tuple(reversed(box)), "swizzle": swizzle}
-    return Scalar(cx.value("gpu.tensor_map", [array.pointer.value], ir.GENERIC, **attributes))

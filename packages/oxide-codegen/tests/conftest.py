@@ -1,0 +1,35 @@
+"""Gives the kernels that a test runs to NVIDIA's assembler too, which needs no GPU."""
+
+import os
+
+import pytest
+
+from oxide.codegen.cli.inspect_resources import find_assemblers, from_ptxas
+from oxide.codegen.jit import variants
+from oxide.codegen.target import Target
+from oxide.runtime.abi import ARCHITECTURES
+
+
+@pytest.fixture
+def assembled(request, monkeypatch):
+    """Assembles for the oldest chip that has the features which the test `needs`, and for sm_90a.
+
+    With `OXIDE_ALL_TARGETS=1`, for every chip that has them.
+    """
+    assemblers = find_assemblers()
+    if not assemblers:
+        pytest.skip("needs ptxas, from the nvidia-cuda-nvcc wheel or on PATH")
+    needed = {name for marker in request.node.iter_markers("needs") for name in marker.args}
+    chips = [name for name, chip in ARCHITECTURES.items() if needed <= chip.features]
+    if not os.environ.get("OXIDE_ALL_TARGETS"):
+        chips = [name for name in chips if name in (chips[0], "sm_90a")]
+    done = set()
+
+    def assemble(kernel, signature, compiled):
+        if (kernel, signature) not in done:
+            done.add((kernel, signature))
+            for chip in chips:
+                build = kernel._compile(signature, Target.named(chip), compiled._example)
+                from_ptxas(assemblers[0], build)
+
+    monkeypatch.setattr(variants, "observers", [*variants.observers, assemble])
