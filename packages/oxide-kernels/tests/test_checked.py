@@ -87,19 +87,34 @@ def test_the_library_passes_with_the_geometry_that_it_chooses_for_a_gpu():
     np.testing.assert_array_equal(ok.matmul(rt.asarray(a, gpu), a).to_numpy(), a @ a)
 
 
-# The two waits inside `Pipeline` are removed by doing the rest of what their methods do.
+# The two waits inside `Pipeline` are removed by standing in for their barriers.
 STAND_INS = """
-def acquire_at_once(pipeline, nbytes):
-    stage = pipeline._producer.advance()[0]
-    pipeline._full[stage].arrive(expect_bytes=nbytes)
-    return stage, pipeline._full[stage]
+class Open:
+    def __getitem__(self, stage):
+        return self
+
+    def __len__(self):
+        return STAGES
+
+    def wait(self, parity):
+        pass
+
+
+def unchecked_producer(pipeline):
+    pipeline._free = Open()
+    return pipeline
+
+
+def unchecked_consumer(pipeline):
+    pipeline._full = Open()
+    return pipeline
 """
 WITHOUT_WAIT = {
-    "ring.pipeline.acquire(": "acquire_at_once(ring.pipeline, ",
-    "ring.pipeline.wait()": "ring.pipeline._consumer.advance()[0]",
+    "ring.pipeline.produce(": "unchecked_producer(ring.pipeline).produce(",
+    "ring.pipeline.consume(": "unchecked_consumer(ring.pipeline).consume(",
 }
 SOURCE = inspect.getsource(hopper).splitlines()
-ORDERING = (".sync(", ".wait(", ".acquire(", "fence_async(", ".commit(")
+ORDERING = (".sync(", ".wait(", *WITHOUT_WAIT, "fence_async(", ".commit(")
 NEEDED = [number for number, line in enumerate(SOURCE) if any(call in line for call in ORDERING)]
 
 

@@ -1,11 +1,12 @@
 """Mbarriers, TMA and wgmma, whose models finish at once but whose rules still hold."""
 
+import operator
+
 import numpy as np
 import pytest
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.codegen.checker import hooks
 
 from .verdicts import both_ways, marks, threads
 
@@ -118,19 +119,15 @@ def test_a_report_undoes_a_tiles_swizzle(order):
 
 
 @ox.kernel(block=96)
-def stream(x: ox.Array, out: ox.Mut, whole_warp: bool):
-    stages, ring = ox.shared((2, 64), ox.f32), ox.Pipeline(2, releases=2)
+def stream(x: ox.Array, out: ox.Mut, whole_warp: ox.Const[bool]):
+    stages, ring = ox.shared((2, 64), ox.f32), ox.Pipeline(2, 2, ox.warp)
     for step in range(4):
         if ox.block.rank == 64:
-            stage, arrival = ring.acquire(256)
-            ox.tma.load_run(stages[stage], x[64 * step : 64 * step + 64], arrival)  # refill
+            with ring.produce(256) as (stage, arrival):
+                ox.tma.load_run(stages[stage], x[64 * step : 64 * step + 64], arrival)  # refill
         elif ox.block.rank < 64:
-            stage = ring.wait()
-            out[64 * step + ox.block.rank] = stages[stage, ox.block.rank]  # read
-            if whole_warp:
-                ox.warp.sync()
-            if ox.warp.rank == 0:
-                ring.release(stage)
+            with ring.consume(sync=whole_warp) as stage:
+                out[64 * step + ox.block.rank] = stages[stage, ox.block.rank]  # read
 
 
 def test_a_stage_is_refilled_only_when_every_reader_is_done():
@@ -288,28 +285,80 @@ def test_wgmma_needs_its_fence_its_barrier_and_its_waits(omitted, heading, other
     assert marks(product, report) == sorted(["multiply", other])
 
 
+@ox.kernel(block=128)
+def two_products(x: ox.Array, out: ox.Mut, uses_first: bool):
+    tile, arrival = ox.Tiles(1, (64, 64), ox.f16)[0], ox.MBarriers(1)[0]
+    if ox.block.rank == 0:
+        arrival.arrive(expect_bytes=tile.nbytes)
+        ox.tma.load(tile, x, (0, 0), arrival)
+    arrival.wait(0)
+    first, second = ox.Accumulator(64), ox.Accumulator(64)
+    first.multiply(tile, tile)
+    second.multiply(tile, tile)  # multiply
+    if uses_first:
+        first.wait(pending=1)
+        first.update(lambda value, row, col: -value)
+    else:
+        second.wait(pending=1)
+        second.update(lambda value, row, col: -value)  # use
+    second.wait()
+
+
+def test_a_wait_frees_only_the_accumulator_of_the_older_product():
+    assert marks(two_products, both_ways(two_products[1, 128], matrices)) == ["multiply", "use"]
+
+
 @ox.kernel(block=32)
-def grouped_copies(x: ox.Array, out: ox.Mut, syncs: bool, pending: int):
-    """A model of copies that finish in groups, made of nothing but the hooks."""
-    stages, lane = ox.shared((2, 32), ox.f32), ox.warp.rank
-    stages[0, lane] = 0
-    ox.warp.sync()
-    for stage in range(2):
-        hooks.act_until_group(hooks.Channel.ASYNC_COPY, 0)
-        stages[stage, lane] = x[lane]  # copy
-        hooks.act_as_thread()
-        hooks.committed(hooks.Channel.ASYNC_COPY)
-    hooks.waited_for_groups(hooks.Channel.ASYNC_COPY, 0, pending, False)
+def transposed_by_a_warp(x: ox.Array, out: ox.Mut, syncs: bool):
+    tile = ox.Tiles(1, (16, 16), ox.f16)[0]
+    ox.Fragment.left(x, (0, 0), (16, 16)).store(tile)  # store
     if syncs:
         ox.warp.sync()
-    out[lane] = stages[0, lane ^ 1]  # read
-    hooks.waited_for_groups(hooks.Channel.ASYNC_COPY, 0, 0, False)
+    for row, col, value in ox.Fragment.right(tile, (0, 0), (16, 16)):  # load
+        out[row, col] = value
 
 
-@pytest.mark.parametrize(("syncs", "pending"), [(True, 2), (False, 1)])
-def test_copies_in_groups_need_their_wait_and_then_a_barrier(syncs, pending):
-    with rt.check():
-        grouped_copies[1, 32](*runs(), True, 1)
-        with pytest.raises(rt.RaceError) as caught:
-            grouped_copies[1, 32](*runs(), syncs, pending)
-    assert marks(grouped_copies, str(caught.value)) == ["copy", "read"]
+def test_a_fragment_is_loaded_only_after_a_barrier_that_follows_its_store():
+    report = both_ways(transposed_by_a_warp[1, 32], matrices)
+    assert marks(transposed_by_a_warp, report) == ["load", "store"]
+
+
+@ox.kernel(block=32, cluster=2)
+def send(x: ox.Array, out: ox.Mut, mistake: int):
+    source, destination = ox.shared(32, ox.f32), ox.shared(32, ox.f32)
+    arrival, lane = ox.MBarriers(1)[0], ox.block.rank
+    source[lane] = 1
+    ox.fence_async()
+    ox.block.sync()
+    if ox.cluster.rank == 0:
+        arrival.arrive(expect_bytes=128, block=1)
+        ox.tma.send_run(destination, source, arrival, 1)  # send
+        if mistake == 1:
+            source[5] = 2  # change
+    if ox.cluster.block_rank == 1:
+        arrival.wait(0)
+        out[lane] = destination[lane]
+    if mistake != 2:
+        ox.cluster.sync()
+
+
+@pytest.mark.parametrize(("mistake", "lines"), [(1, ["change", "send"]), (2, ["send"])])
+def test_a_run_that_is_sent_needs_its_source_and_its_block_until_it_lands(mistake, lines):
+    assert marks(send, both_ways(send.configure(2), runs, good=0, bad=mistake)) == lines
+
+
+@ox.kernel(block=1)
+def many_blocks_write(x: ox.Array, out: ox.Mut, reduces: bool):
+    stage = ox.shared(4, ox.f32)
+    stage[:] = 1
+    ox.fence_async()
+    if reduces:
+        ox.tma.reduce_run(operator.add, out[:4], stage)
+    else:
+        ox.tma.store_run(out[:4], stage)  # store
+    ox.tma.commit()
+    ox.tma.wait()
+
+
+def test_reductions_into_one_place_do_not_race_as_stores_do():
+    assert marks(many_blocks_write, both_ways(many_blocks_write[3, 1], runs)) == ["store"] * 2

@@ -21,12 +21,21 @@ def test_a_kernel_can_ask_about_its_target(device, expected):
     assert out.tolist() == expected
 
 
+def multiply(dtype, sums):
+    square = ox.Fragment.left(ox.Tiles(1, (16, 16), dtype)[0], (0, 0), (16, 16))
+    ox.WarpAccumulator((16, 16), sums).multiply(square, square.T, tf32=True)
+
+
 @pytest.mark.parametrize(
     ("use", "feature", "target"),
     [
         (lambda: ox.MBarriers(1), "mbarrier", "sm_75"),
         (lambda: ox.MBarriers(1)[0].arrive(expect_bytes=16), "tma", "sm_80"),
-        (lambda: ox.Pipeline(2, 1).acquire(16), "tma", "sm_89"),
+        (lambda: ox.Pipeline(2, 1), "mbarrier", "sm_75"),
+        (lambda: ox.cp_async.commit(), "async_copy", "sm_75"),
+        (lambda: multiply(ox.bf16, ox.f32), "bf16", "sm_75"),
+        (lambda: multiply(ox.f32, ox.f32), "tf32", "sm_75"),
+        (lambda: multiply(ox.f64, ox.f64), "f64_mma", "cpu:sm_75"),
         (lambda: ox.fence_async(), "tma", "sm_86"),
         (lambda: ox.tma.commit(), "tma", "cpu:sm_80"),
         (lambda: ox.Accumulator(64), "wgmma", "sm_100a"),

@@ -6,6 +6,8 @@ from numpy.testing import assert_array_equal
 
 import oxide.lang as ox
 
+pytestmark = pytest.mark.usefixtures("assembled")
+
 
 @pytest.mark.needs("mbarrier")
 def test_phases_hand_a_buffer_back_and_forth():
@@ -31,20 +33,19 @@ def test_phases_hand_a_buffer_back_and_forth():
 
 @ox.kernel(block=96)
 def add_rows(x: ox.Array, out: ox.Mut, stages: ox.Const[int]):
-    buffers, pipeline = ox.shared((stages, 64), x.dtype), ox.Pipeline(stages, releases=2)
+    buffers, pipeline = ox.shared((stages, 64), x.dtype), ox.Pipeline(stages, 2, ox.warp)
     if ox.block.rank == 64:
         for row in x:
-            stage, arrival = pipeline.acquire(64 * x.itemsize)
-            ox.tma.load_run(buffers[stage, :48], row[:48], arrival)
-            ox.tma.load_run(buffers[stage, 48:], row[48:], arrival)
+            with pipeline.produce(64 * x.itemsize) as (stage, arrival):
+                ox.tma.load_run(buffers[stage, :48], row[:48], arrival)
+                ox.tma.load_run(buffers[stage, 48:], row[48:], arrival)
     elif ox.block.rank < 64:
         total = 0
         for turn in range(len(x)):
-            stage = pipeline.wait()
-            total += turn * int(buffers[stage, ox.block.rank])
-            ox.warp.sync()
-            if ox.warp.rank == 0:
-                pipeline.release(stage)
+            with pipeline.consume() as stage:
+                if turn == 0:
+                    continue
+                total += turn * int(buffers[stage, ox.block.rank])
         out[ox.block.rank] = total
 
 

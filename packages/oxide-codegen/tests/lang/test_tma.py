@@ -7,10 +7,9 @@ from numpy.testing import assert_array_equal
 import oxide.lang as ox
 import oxide.runtime as rt
 
+from .matrices import cells
 
-def cells(tile):
-    for position in ox.block.stride(tile.shape[0] * tile.shape[1]):
-        yield divmod(position, tile.shape[1])
+pytestmark = pytest.mark.usefixtures("assembled")
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -31,6 +30,15 @@ def test_a_tile_its_transpose_and_its_bands_share_elements(order):
     views[1, 64](x, whole, band)
     assert_array_equal(whole, x.T)
     assert_array_equal(band, x[32:])
+
+
+@pytest.mark.parametrize("line_bytes", [16, 32, 64, 128])
+def test_a_swizzle_puts_a_chunk_of_eight_lines_in_eight_sets_of_banks(line_bytes):
+    swizzle = ox.Swizzle(line_bytes)
+    offsets = np.arange(0, 2 * swizzle.pattern_bytes, 16).reshape(2, 8, -1)
+    places = swizzle(offsets)
+    assert_array_equal(np.sort(places, axis=None), offsets.ravel())
+    assert (np.sort(places % 128, axis=1) == np.arange(0, 128, 16)[:, None]).all()
 
 
 @ox.kernel
@@ -159,7 +167,10 @@ def load_into(tiles, x):
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [
-        (lambda x: ox.Tiles(1, (8, 32), ox.f16), "128 bytes"),
+        (lambda x: ox.Tiles(1, (8, 32), ox.f16, swizzle=ox.Swizzle(128)), "128 bytes"),
+        (lambda x: ox.Tiles(1, (8, 12), ox.f16), "16 bytes"),
+        (lambda x: ox.Tiles(1, (8, 64), ox.f16, swizzle=128), "ox.Swizzle"),
+        (lambda x: ox.Swizzle(48), "128, 64, 32, 16"),
         (lambda x: ox.Tiles(1, (4, 64), ox.f16), "swizzled"),
         (lambda x: ox.Tiles(1, x.shape, ox.f16), "constant"),
         (lambda x: ox.Tiles(1, (8, 64), ox.f16, "K"), "order"),

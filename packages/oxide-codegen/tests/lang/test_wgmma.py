@@ -6,23 +6,9 @@ from numpy.testing import assert_array_equal
 
 import oxide.lang as ox
 
+from .matrices import SUMS, cells, filled, operands
+
 pytestmark = pytest.mark.usefixtures("assembled")
-
-
-def filled(x, shape, order):
-    tile = ox.Tiles(1, shape, x.dtype, order)[0]
-    for position in ox.block.stride(x.size):
-        at = divmod(position, shape[1])
-        tile[at] = x[at]
-    ox.fence_async()
-    ox.block.sync()
-    return tile
-
-
-def operands(rows, depth, cols, dtype):
-    rng = np.random.default_rng(0)
-    a, b = rng.integers(-9, 10, (rows, depth)), rng.integers(-9, 10, (depth, cols))
-    return a.astype(dtype), b.astype(dtype), a @ b
 
 
 @pytest.mark.needs("wgmma")
@@ -36,14 +22,23 @@ def operands(rows, depth, cols, dtype):
         (ox.bf16, "FC", 16, 128),
         (ox.f16, "FC", 48, 192),
         (ox.f16, "FF", 64, 24),
+        (ox.f16, "CC", 32, 32),
+        (ox.bf16, "CC", 48, 48),
+        (ox.f16, "CC", 16, 24),
+        (ox.f32, "CF", 32, 24),
+        (ox.f32, "CF", 8, 8),
+        (ox.f8e4m3, "CF", 128, 40),
+        (ox.f8e5m2, "CF", 64, 8),
+        (ox.i8, "CF", 256, 48),
+        (ox.u8, "CF", 32, 24),
     ],
 )
 def test_two_warpgroups_multiply_their_bands(dtype, orders, depth, cols):
     @ox.kernel(block=256)
     def product(a: ox.Array, b: ox.Array, out: ox.Mut):
         left, right = filled(a, (128, depth), orders[0]), filled(b, (depth, cols), orders[1])
-        total, band = ox.Accumulator(cols), ox.warpgroup.index_in_block()
-        total.multiply(left.band(band, total.rows), right)
+        total, band = ox.Accumulator(cols, SUMS[dtype]), ox.warpgroup.index_in_block()
+        total.multiply(left.band(band, total.rows), right, tf32=True)
         total.wait()
         for row, col, value in total:
             out[band * total.rows + row, col] += value
@@ -54,21 +49,101 @@ def test_two_warpgroups_multiply_their_bands(dtype, orders, depth, cols):
     assert_array_equal(out, expected)
 
 
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize("line_bytes", [16, 32, 64])
+@pytest.mark.parametrize("orders", ["CF", "FC"])
+def test_every_swizzle_is_understood(orders, line_bytes):
+    @ox.kernel(block=128)
+    def product(a: ox.Array, b: ox.Array, out: ox.Mut, swizzle: ox.Const[ox.Swizzle]):
+        total = ox.Accumulator(64)
+        total.multiply(
+            *[filled(x, (64, 64), o, swizzle) for x, o in zip((a, b), orders, strict=True)]
+        )
+        total.wait()
+        for row, col, value in total:
+            out[row, col] = value
+
+    a, b, expected = operands(64, 64, 64, ox.f16)
+    out = np.zeros((64, 64), np.float32)
+    product[1, 128](a, b, out, ox.Swizzle(line_bytes))
+    assert_array_equal(out, expected)
+
+
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize(
+    ("left_dtype", "dtype", "orders"),
+    [
+        (ox.f16, ox.f16, "FC"),
+        (ox.bf16, ox.bf16, "CF"),
+        (ox.f32, ox.f32, "CF"),
+        (ox.f8e5m2, ox.f8e4m3, "CF"),
+        (ox.i8, ox.i8, "FF"),
+    ],
+)
+def test_the_left_operand_may_be_in_registers(left_dtype, dtype, orders):
+    @ox.kernel(block=128)
+    def product(a: ox.Array, b: ox.Array, out: ox.Mut):
+        left, right = filled(a, (64, 128), orders[0]), filled(b, (64, 16), orders[1])
+        total = ox.Accumulator(16, SUMS[dtype])
+        total.multiply(ox.Fragment.left(left, (0, 32), (64, 64), ox.warpgroup), right, tf32=True)
+        total.wait()
+        for row, col, value in total:
+            out[row, col] = value
+
+    a, b, expected = operands(64, 64, 16, dtype)
+    out = np.zeros((64, 16), np.float32)
+    product[1, 128](np.pad(a.astype("f4"), ((0, 0), (32, 32))).astype(left_dtype), b, out)
+    assert_array_equal(out, expected)
+
+
+@pytest.mark.needs("wgmma")
+def test_one_product_feeds_the_next_while_a_third_runs():
+    @ox.kernel(block=128)
+    def chain(a: ox.Array, b: ox.Array, out: ox.Mut):
+        left, right = filled(a, (64, 32), "C"), filled(b, (32, 32), "C")
+        first, second = ox.Accumulator(32), ox.Accumulator(32)
+        first.multiply(left, right)
+        second.multiply(left, right)
+        first.wait(pending=1)
+        first.update(lambda value, row, col: value % 16 if col <= row else 0)
+        second.multiply(first.rounded(ox.bf16), right)
+        second.wait()
+        for row, col, value in second:
+            out[row, col] = value
+
+    a, b, product = operands(64, 32, 32, ox.bf16)
+    out = np.zeros((64, 32), np.float32)
+    chain[1, 128](a, b, out)
+    assert_array_equal(out, product + np.tril(product % 16) @ b.astype(int))
+
+
+@pytest.mark.needs("wgmma")
+def test_tf32_drops_the_last_13_bits():
+    @ox.kernel(block=128)
+    def product(a: ox.Array, b: ox.Array, out: ox.Mut):
+        total = ox.Accumulator(8)
+        total.multiply(filled(a, (64, 8), "C"), filled(b, (8, 8), "F"), tf32=True)
+        total.wait()
+        for row, col, value in total:
+            out[row, col] = value
+
+    a, out = np.random.default_rng(0).normal(size=(64, 8)).astype("f4"), np.zeros((64, 8), "f4")
+    product[1, 128](a, np.eye(8, dtype="f4"), out)
+    assert_array_equal(out.view("u4"), a.view("u4") >> 13 << 13)
+
+
 @ox.kernel(block=128)
 def repeat(a: ox.Array, b: ox.Array, turns: int, restart: int, out: ox.Mut, order: ox.Const[str]):
     left, right = filled(a, (64, 64), "C"), filled(b, (64, 128), "C")
-    total, staging = ox.Accumulator(128), ox.Tiles(1, (64, 64), out.dtype, order)[0]
+    total, staging = ox.Accumulator(128), ox.Tiles(1, (72, 160), out.dtype, order)[0]
     for turn in range(turns):
         total.multiply(left, right, accumulate=turn != restart)
         total.wait(pending=1)
     total.wait()
-    for first in ox.unroll((0, 64)):
-        total.store(staging, first)
-        ox.warpgroup.sync()
-        for position in ox.block.stride(64 * 64):
-            row, col = divmod(position, 64)
-            out[row, first + col] = staging[row, col]
-        ox.warpgroup.sync()
+    total.store(staging, (8, 16))
+    ox.warpgroup.sync()
+    for row, col in cells(out):
+        out[row, col] = staging[8 + row, 16 + col]
 
 
 @pytest.mark.needs("wgmma")
@@ -86,24 +161,21 @@ def test_products_accumulate_and_are_rounded_once_when_stored(dtype, order):
 @ox.kernel(block=256)
 def pipelined(a: ox.Array, b: ox.Array, at: ox.Array, seen: ox.Mut, out: ox.Mut):
     left, right = ox.Tiles(2, (64, 64), a.dtype), ox.Tiles(2, (64, 64), b.dtype)
-    pipeline = ox.Pipeline(2, releases=1)
+    pipeline = ox.Pipeline(2, 1, ox.warpgroup)
     if ox.warpgroup.index_in_block() == 0:
         for depth in range(0, a.shape[1], 64):
             seen[at[ox.block.rank]] = 1
             if ox.block.rank == 0:
-                stage, arrival = pipeline.acquire(2 * left[0].nbytes)
-                ox.tma.load(left[stage], a, (0, depth), arrival)
-                ox.tma.load(right[stage], b, (depth, 0), arrival)
+                with pipeline.produce(2 * left[0].nbytes) as (stage, arrival):
+                    ox.tma.load(left[stage], a, (0, depth), arrival)
+                    ox.tma.load(right[stage], b, (depth, 0), arrival)
         return
     total = ox.Accumulator(64)
     for _ in range(0, a.shape[1], 64):
-        stage = pipeline.wait()
-        seen[at[ox.block.rank]] = 1
-        total.multiply(left[stage], right[stage])
-        total.wait()
-        ox.warpgroup.sync()
-        if ox.warpgroup.rank == 0:
-            pipeline.release(stage)
+        with pipeline.consume() as stage:
+            seen[at[ox.block.rank]] = 1
+            total.multiply(left[stage], right[stage])
+            total.wait()
     for row, col, value in total:
         out[row, col] = value
 
@@ -130,12 +202,22 @@ def tile(shape, dtype=ox.f16):
     [
         (lambda _: ox.Accumulator(12), "multiple of 8"),
         (lambda _: ox.Accumulator(264), "at most 256"),
-        (lambda total: total.multiply(tile((64, 64)), tile((64, 64), ox.bf16)), "both be f16"),
+        (
+            lambda total: total.multiply(tile((64, 64)), tile((64, 64), ox.bf16)),
+            "not float16 and bfloat16",
+        ),
         (lambda total: total.multiply(tile((64, 64)), tile((32, 64))), "cannot multiply"),
-        (lambda total: total.store(tile((64, 64)), 8), "does not fit"),
+        (lambda total: total.store(tile((64, 32))), "does not fit"),
         (lambda total: total.rounded(ox.f32), "of f16 or bf16"),
         (lambda total: total.rounded(ox.f16).columns(8, 64), "multiples of 8"),
         (lambda total: total.rounded(ox.bf16).store(tile((64, 64))), "needs a tile of"),
+        (lambda _: ox.Accumulator(40, ox.i32), "multiple of 16"),
+        (lambda _: ox.Accumulator(8, ox.f64), "WarpAccumulator"),
+        (lambda _: ox.Accumulator(8, ox.f16), "f32, f64 or i32"),
+        (lambda total: total.multiply(*[tile((64, 64), ox.f32)] * 2), "tf32=True"),
+        (lambda total: total.multiply(*[tile((64, 64), ox.i8)] * 2), "accumulator of int32"),
+        (lambda total: total.multiply(*[tile((64, 64), ox.f8e4m3)] * 2), '"F" on the right'),
+        (lambda total: total.multiply(tile((64, 64)), total.rounded(ox.f16)), "by a tile"),
         (lambda total: total.wait(-1), "constant count"),
         (lambda _: ox.warpgroup.set_registers(100), "multiple of 8"),
     ],

@@ -3,7 +3,7 @@
 from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend.markers import Array, Const, Disjoint, Mut, unroll
 from oxide.codegen.jit import Kernel, Specialization, kernel, spec
-from oxide.lang import atomic, tma
+from oxide.lang import atomic, cp_async, tma
 from oxide.lang.dtypes import (
     bf16,
     c64,
@@ -23,7 +23,6 @@ from oxide.lang.dtypes import (
     u64,
 )
 from oxide.lang.fences import fence, fence_async
-from oxide.lang.fragments import Fragment
 from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.groups.grid import grid
@@ -44,8 +43,10 @@ from oxide.lang.position import (
     index_3d,
     thread_idx,
 )
-from oxide.lang.tiles import Tile, Tiles
-from oxide.lang.wgmma import Accumulator
+from oxide.lang.tensor_cores.fragments import Fragment
+from oxide.lang.tensor_cores.mma import WarpAccumulator
+from oxide.lang.tensor_cores.wgmma import Accumulator
+from oxide.lang.tiles import Swizzle, Tile, Tiles
 
 __all__ = [
     "Accumulator",
@@ -61,8 +62,10 @@ __all__ = [
     "Mut",
     "Pipeline",
     "Specialization",
+    "Swizzle",
     "Tile",
     "Tiles",
+    "WarpAccumulator",
     "atomic",
     "bf16",
     "block",
@@ -72,6 +75,7 @@ __all__ = [
     "c128",
     "cluster",
     "clz",
+    "cp_async",
     "dynamic_shared",
     "f8e4m3",
     "f8e5m2",

@@ -1,20 +1,22 @@
 """Barriers in shared memory that count arrivals and the bytes of asynchronous copies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import (
+    as_position,
     asm,
     constant,
+    expect,
     mbarrier_wait,
     require,
     unchecked,
     wait_while,
 )
-from oxide.lang.dtypes import i32, i64, low_word, u64
+from oxide.lang.dtypes import i32, i64, low_word, u32, u64
 from oxide.lang.fences import fence_async
 from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
@@ -24,7 +26,8 @@ from oxide.lang.memory import shared
 # The model keeps two words. One has the phase's parity in bit 0, and above it the arrivals that
 # each phase needs. The other has the arrivals still missing, and above them the bytes.
 _ARRIVAL_BITS = 11
-_MOST_ARRIVALS = (1 << 20) - 1
+_MOST = (1 << 20) - 1
+"""The hardware's limit on a phase's arrivals, and on its bytes."""
 
 
 @dataclass(frozen=True)
@@ -32,37 +35,45 @@ class MBarrier:
     """One barrier. A phase ends once its arrivals, and the bytes they announced, have all come."""
 
     _memory: Any
+    _scope: str = ""
+    """The PTX scope in which it orders writes, if that is wider than the block."""
 
-    def arrive(self, expect_bytes: int | None = None) -> None:
-        """Count one arrival, and have the phase also wait for copies of `expect_bytes` in all."""
-        if expect_bytes is not None:
-            target.require("tma")
+    def arrive(self, expect_bytes: int | None = None, *, block: int | None = None) -> None:
+        """Count one arrival, and have the phase also wait for copies of `expect_bytes` in all.
+
+        With `block`, arrive at this barrier in that block of the cluster, which may not have ended.
+        Raises `IndexError` if there is none, and `ValueError` for bytes outside 0 to 2**20 - 1.
+        """
+        operands = [] if expect_bytes is None else [_byte_count(expect_bytes)]
+        rank = None if block is None else range(cluster.blocks)[block]
+        name = f"mbarrier.arrive{'.expect_tx' if operands else ''}"
+        count = ", $1" if operands else ""
         if not target.is_gpu:
-            hooks.arrived_at(self._memory)
-            self._account(arrivals=-1, pending_bytes=expect_bytes or 0)
-        elif expect_bytes is None:
-            asm("mbarrier.arrive.shared.b64 _, [$0];", self._memory)
+            barrier = self if rank is None else self._in_block(rank)
+            hooks.arrived_at(barrier._memory)
+            barrier._account(arrivals=-1, pending_bytes=operands[0] if operands else 0)
+        elif rank is None or cluster.blocks == 1:
+            asm(f"{name}.shared.b64 _, [$0]{count};", self._memory, *operands)
         else:
+            order = f".release.{self._scope}" if self._scope else ""
             asm(
-                "mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;",
-                self._memory,
-                low_word(expect_bytes),
+                f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, $0, ${1 + len(operands)};"
+                f" {name}{order}.shared::cluster.b64 _, [there]{count}; }}",
+                *(self._memory, *operands, low_word(rank)),
             )
 
     def arrive_everywhere(self) -> None:
         """Count one arrival here in each block of the cluster. None of them may have ended."""
-        if cluster.blocks == 1:
-            self.arrive()
-            return
         for rank in unroll(range(cluster.blocks)):
-            if target.is_gpu:
-                asm(
-                    f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, $0, {rank};"
-                    " mbarrier.arrive.shared::cluster.b64 _, [there]; }",
-                    self._memory,
-                )
-            else:
-                self._in_block(rank).arrive()
+            self.arrive(block=rank)
+
+    def arrive_after_copies(self) -> None:
+        """Count one arrival, and have the phase wait for this thread's `ox.cp_async` copies."""
+        if target.is_gpu:
+            asm("cp.async.mbarrier.arrive.shared.b64 [$0];", self._memory)
+        else:
+            hooks.copies_count_at(self._memory)
+        self.arrive()
 
     def wait(self, parity: int) -> None:
         """Wait for the end of the current phase if its number is odd or even as `parity` is.
@@ -76,9 +87,16 @@ class MBarrier:
             return
         # The back end writes the loop, since it must look out for faults.
         mbarrier_wait(self._memory, low_word(parity & 1))
+        if self._scope:
+            # That loop acquires only within the block.
+            asm(
+                f"{{ .reg .pred over; mbarrier.test_wait.parity.acquire.{self._scope}.shared.b64"
+                " over, [$0], $1; }",
+                *(self._memory, low_word(parity & 1)),
+            )
 
     def _in_block(self, rank: int) -> "MBarrier":
-        return MBarrier(cluster._in_block(self._memory, rank))
+        return replace(self, _memory=cluster._in_block(self._memory, rank))
 
     def _initialize(self, arrivals: int) -> None:
         if target.is_gpu:
@@ -87,6 +105,11 @@ class MBarrier:
             hooks.touch(self._memory, writes=True)
             phase, missing = self._words()
             phase[()], missing[()] = arrivals << 1, arrivals
+
+    def _give_up(self, nbytes: int) -> None:
+        """After a fault, in place of a copy: those who wait for it must not wait for ever."""
+        if target.is_gpu:
+            asm("mbarrier.complete_tx.shared.b64 [$0], $1;", self._memory, low_word(nbytes))
 
     def _words(self) -> tuple[Any, Any]:
         memory = hooks.unwatched(self._memory)
@@ -100,13 +123,20 @@ class MBarrier:
         hooks.act_as_thread()
         self._account(arrivals=0, pending_bytes=-nbytes)
 
-    def _account(self, arrivals: int, pending_bytes: int) -> None:
+    def _account(self, arrivals: int, pending_bytes: Any) -> None:
         phase, missing = self._words()
         missing[()] += arrivals + (int(pending_bytes) << _ARRIVAL_BITS)
         if missing[()] == 0:
             phase[()] ^= 1
             missing[()] = phase[()] >> 1
             hooks.ended_phase(self._memory)
+
+
+def _byte_count(nbytes: int) -> u32:
+    target.require("tma")
+    nbytes = as_position(nbytes)
+    expect((nbytes >= 0) & (nbytes <= _MOST), ValueError, f"a phase cannot expect {nbytes} bytes")
+    return low_word(nbytes & _MOST)
 
 
 class MBarriers:
@@ -116,27 +146,24 @@ class MBarriers:
     """
 
     def __init__(self, count: int, arrivals: int = 1) -> None:
+        self._make(count, arrivals, "cluster" if cluster.blocks > 1 else "")
+        publish_barriers()
+
+    def _make(self, count: int, arrivals: int, scope: str) -> None:
         target.require("mbarrier")
         if not constant(arrivals) or not 0 < arrivals < 1 << _ARRIVAL_BITS:
             raise CompileError(
                 f"`arrivals` must be a constant from 1 to {(1 << _ARRIVAL_BITS) - 1}"
             )
         require("every_thread")
-        self._memory, self._spare = shared(count, u64), shared(1, u64)
+        self._memory, self._spare, self._scope = shared(count, u64), shared(1, u64), scope
         if block.rank == 0:
             for number in range(count):
                 self[number]._initialize(arrivals)
             if target.is_gpu:
-                MBarrier(self._spare)._initialize(_MOST_ARRIVALS)
+                MBarrier(self._spare)._initialize(_MOST)
             if target.has("tma"):
                 fence_async()
-        self._publish()
-
-    def _publish(self) -> None:
-        if cluster.blocks > 1:
-            cluster.sync()
-        else:
-            block.sync()
 
     def __len__(self) -> int:
         return len(self._memory)
@@ -147,4 +174,12 @@ class MBarriers:
             # The thread goes on after that fault. One arrival too many at a barrier that is in
             # use could end the CUDA context.
             memory = self._spare[0, ...]
-        return MBarrier(memory)
+        return MBarrier(memory, self._scope)
+
+
+def publish_barriers() -> None:
+    """Wait until every thread of the cluster may use the barriers that have been made."""
+    if cluster.blocks > 1:
+        cluster.sync()
+    else:
+        block.sync()

@@ -1,15 +1,21 @@
-"""A ring of stages that one thread fills with asynchronous copies while others use them."""
+"""A ring of stages that some threads fill with asynchronous copies while others use them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.primitives import constant
 from oxide.lang.dtypes import u32
 from oxide.lang.groups.cluster import cluster
-from oxide.lang.mbarrier import MBarrier, MBarriers
+from oxide.lang.mbarrier import MBarrier, MBarriers, publish_barriers
 
 
-class _UnsyncedBarriers(MBarriers):
-    """Barriers that rely on the next ones made to wait for the other threads."""
+class _Barriers(MBarriers):
+    """They hand on no writes between blocks but TMA's, which spares a fence at each arrival."""
 
-    def _publish(self) -> None:
-        pass
+    def __init__(self, count: int, arrivals: int) -> None:
+        self._make(count, arrivals, "")
 
 
 class _Cursor:
@@ -28,41 +34,78 @@ class _Cursor:
 
 
 class Pipeline:
-    """Hands `stages` buffers back and forth between a producer and its consumers, in order.
+    """Hands `stages` buffers back and forth between producers and consumers, in order.
 
-    It holds only the barriers: the buffers are the caller's, indexed by stage. A stage is free
-    again after `releases` calls of `release`. The whole cluster must make it together.
+    It holds only the barriers: the buffers are the caller's, indexed by stage. Each stage is filled
+    by `producers` threads, and used by `consumers` threads, or by that many of a `group` such as
+    `ox.warp`. The whole cluster must make it together.
 
     With `multicast`, producers also copy into other blocks, so a stage is free only once it has
-    been released in the whole cluster. The kernel must then end with `ox.cluster.sync()`.
+    been used in the whole cluster. The kernel must then end with `ox.cluster.sync()`.
     """
 
-    def __init__(self, stages: int, releases: int, *, multicast: bool = False) -> None:
-        self._multicast = multicast
-        arrivals = releases * (cluster.blocks if multicast else 1)
-        self._full, self._free = _UnsyncedBarriers(stages), MBarriers(stages, arrivals)
+    def __init__(
+        self,
+        stages: int,
+        consumers: int,
+        group: Any = None,
+        *,
+        producers: int = 1,
+        multicast: bool = False,
+    ) -> None:
+        if not constant((stages, multicast)) or stages < 1:
+            raise CompileError("`stages` must be a positive constant, and `multicast` a constant")
+        self._group, self._multicast = group, multicast
+        self._full = _Barriers(stages, producers)
+        self._free = _Barriers(stages, consumers * (cluster.blocks if multicast else 1))
+        publish_barriers()
         self._producer, self._consumer = _Cursor(stages), _Cursor(stages)
+        self._kept = u32(stages)
+        """A stage that has been used and not handed back, or else one past the last."""
 
-    def acquire(self, nbytes: int) -> tuple[int, MBarrier]:
-        """For the one producing thread: wait until the next stage is free.
+    @contextmanager
+    def produce(self, nbytes: int | None = None) -> Iterator[tuple[int, MBarrier]]:
+        """Wait until the next stage is free, and give it with the barrier that TMA's loads name.
 
-        Gives the stage, and the barrier to name in copies of exactly `nbytes` into it.
+        This thread's loads must come to exactly `nbytes`. With no `nbytes`, it fills the stage with
+        stores or `ox.cp_async` copies instead.
         """
         stage, lap = self._producer.advance()
         self._free[stage].wait(lap ^ 1)
         full = self._full[stage]
-        full.arrive(expect_bytes=nbytes)
-        return stage, full
+        if nbytes is not None:
+            full.arrive(expect_bytes=nbytes)
+        yield stage, full
+        if nbytes is None:
+            full.arrive_after_copies()
 
-    def wait(self) -> int:
-        """For each consuming thread: wait until the next stage is full, and give it."""
+    @contextmanager
+    def consume(self, *, keep: bool = False, sync: bool = True) -> Iterator[int]:
+        """Wait until the next stage is full, give it, and hand it back afterwards.
+
+        With the constant `keep`, it is handed back only at the end of the next `consume`, or by
+        `release`, so that a wgmma may go on reading it. A group waits for its members before that,
+        unless `sync` is false, which is right if only finished wgmmas have read the stage.
+        """
+        if not constant((keep, sync)) or (keep and len(self._full) == 1):
+            raise CompileError("`keep` and `sync` must be constants, and `keep` needs two stages")
         stage, lap = self._consumer.advance()
         self._full[stage].wait(lap)
-        return stage
+        yield stage
+        self.release(sync=sync)
+        self._kept = u32(stage)
+        if not keep:
+            self.release(sync=False)
 
-    def release(self, stage: int) -> None:
-        """Say that a consumer, or a group of them, has finished with `stage`."""
-        if self._multicast:
-            self._free[stage].arrive_everywhere()
-        else:
-            self._free[stage].arrive()
+    def release(self, *, sync: bool = True) -> None:
+        """Hand back the stage that `consume` kept, if there is one."""
+        if self._group is not None and sync:
+            self._group.sync()
+        is_leader = self._group is None or self._group.rank == 0
+        if is_leader & (self._kept < len(self._free)):
+            free = self._free[int(min(self._kept, u32(len(self._free) - 1)))]
+            if self._multicast:
+                free.arrive_everywhere()
+            else:
+                free.arrive()
+        self._kept = u32(len(self._free))

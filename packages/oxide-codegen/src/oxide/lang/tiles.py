@@ -1,8 +1,4 @@
-"""Matrices in shared memory, in the swizzled layout that TMA writes and the tensor cores read.
-
-A tile is cut along its contiguous axis into panels 128 bytes wide. In line `n` of a panel, the
-16-byte chunk `c` is stored at `c ^ (n % 8)`, which spreads a column over all memory banks.
-"""
+"""Matrices in shared memory, in the swizzled layouts that TMA writes and the tensor cores read."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,16 +7,43 @@ import numpy as np
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import allocate_shared, as_position, constant, unchecked
+from oxide.runtime.abi.swizzling import CHUNK_BYTES, swizzled
 
-LINE_BYTES = 128
-CHUNK_BYTES = 16
+Order = Literal["C", "F"]
+
 PATTERN_LINES = 8
-PATTERN_BYTES = PATTERN_LINES * LINE_BYTES
+_LINE_BYTES = (128, 64, 32, 16)
 
 
-def swizzled(offset: int) -> int:
-    """Where the byte goes that would be at `offset` from the start of a pattern."""
-    return offset ^ (offset // LINE_BYTES % PATTERN_LINES * CHUNK_BYTES)
+@dataclass(frozen=True)
+class Swizzle:
+    """A layout in which a column is spread over all memory banks, as a row is.
+
+    A matrix is cut along its contiguous axis into panels of `line_bytes`: 128, 64, 32 or 16. Each
+    panel is stored line by line, with the 16-byte chunks of a line in an order that repeats every
+    8 lines. Raises `CompileError` for any other width.
+    """
+
+    line_bytes: int
+
+    def __post_init__(self) -> None:
+        if self.line_bytes not in _LINE_BYTES:
+            raise CompileError(f"a swizzle's lines have a constant {_LINE_BYTES} bytes")
+
+    def __call__(self, offset: int) -> int:
+        """Where the byte goes that would be at `offset` from the start of a panel."""
+        return swizzled(offset, self.line_bytes)
+
+    @property
+    def pattern_bytes(self) -> int:
+        """The size of 8 lines, of which a panel's address must be a multiple."""
+        return PATTERN_LINES * self.line_bytes
+
+
+def oriented(pair: tuple[Any, Any], order: Order) -> tuple[Any, Any]:
+    """A `(row, col)` as a line and a place along it, and the other way round."""
+    first, second = pair
+    return (first, second) if order == "C" else (second, first)
 
 
 @dataclass(frozen=True)
@@ -32,12 +55,13 @@ class Tile:
     _width: int
     """Elements along the contiguous axis."""
     _panel_bytes: int
-    order: Literal["C", "F"]
+    order: Order
     """Whether rows ("C") or columns ("F") are contiguous."""
+    swizzle: Swizzle
 
     @property
     def shape(self) -> tuple[int, int]:
-        return (self._lines, self._width) if self.order == "C" else (self._width, self._lines)
+        return oriented((self._lines, self._width), self.order)
 
     @property
     def dtype(self) -> Any:
@@ -61,7 +85,8 @@ class Tile:
             )
         first = range(0, self.shape[0], rows)[number]
         if self.order == "C":
-            return replace(self, _start=unchecked(self._start, first * LINE_BYTES), _lines=rows)
+            start = unchecked(self._start, first * self.swizzle.line_bytes)
+            return replace(self, _start=start, _lines=rows)
         return replace(self, _start=self._panel(first // unit), _width=rows)
 
     def __getitem__(self, key: tuple[int, int]) -> Any:
@@ -72,7 +97,11 @@ class Tile:
 
     @property
     def _line_length(self) -> int:
-        return LINE_BYTES // self._start.itemsize  # type: ignore[no-any-return]
+        return self.swizzle.line_bytes // self._start.itemsize  # type: ignore[no-any-return]
+
+    @property
+    def _chunk_length(self) -> int:
+        return CHUNK_BYTES // self._start.itemsize  # type: ignore[no-any-return]
 
     def _panel(self, number: int) -> Any:
         return unchecked(self._start, number * self._panel_bytes)
@@ -83,40 +112,54 @@ class Tile:
 
     def _offset(self, row: int, col: int) -> int:
         """Bytes from the start to an element, before the swizzle."""
-        line, along = (row, col) if self.order == "C" else (col, row)
-        within = line * LINE_BYTES + along % self._line_length * self._start.itemsize
+        line, along = oriented((row, col), self.order)
+        within = line * self.swizzle.line_bytes + along % self._line_length * self._start.itemsize
         return along // self._line_length * self._panel_bytes + within  # type: ignore[no-any-return]
 
     def _element(self, row: int, col: int) -> Any:
-        return unchecked(self._start, swizzled(self._offset(row, col)))
+        return unchecked(self._start, self.swizzle(self._offset(row, col)))
 
 
 class Tiles:
     """`count` uninitialised matrices of `shape` in shared memory. Index it for a `Tile`.
 
-    With `order="C"` rows are contiguous, and with `"F"` columns. That axis must span a multiple
-    of 128 bytes, and the other a multiple of 8 elements, or this raises `CompileError`.
+    With `order="C"` rows are contiguous, and with `"F"` columns. That axis must span a whole number
+    of the swizzle's lines, and the other a multiple of 8 elements, or this raises `CompileError`.
+    The swizzle is by default the widest that fits.
     """
 
     def __init__(
-        self, count: int, shape: tuple[int, int], dtype: Any, order: Literal["C", "F"] = "C"
+        self,
+        count: int,
+        shape: tuple[int, int],
+        dtype: Any,
+        order: Order = "C",
+        swizzle: Swizzle | None = None,
     ) -> None:
         if not constant((shape, order)) or len(shape) != 2 or order not in ("C", "F"):
             raise CompileError('tiles need a constant shape of two lengths, and order "C" or "F"')
-        lines, width = shape if order == "C" else shape[::-1]
-        if min(shape) < 1 or lines % PATTERN_LINES or width * np.dtype(dtype).itemsize % LINE_BYTES:
+        (lines, width), itemsize = oriented(shape, order), np.dtype(dtype).itemsize
+        if swizzle is None:
+            span = width * itemsize
+            swizzle = Swizzle(min(max(span & -span, CHUNK_BYTES), _LINE_BYTES[0]))
+        if not isinstance(swizzle, Swizzle) or not constant(swizzle.line_bytes):
+            raise CompileError("`swizzle` must be a constant such as `ox.Swizzle(64)`")
+        line_bytes = swizzle.line_bytes
+        if CHUNK_BYTES % itemsize:
+            raise CompileError(f"a tile's elements must divide {CHUNK_BYTES} bytes")
+        if min(shape) < 1 or lines % PATTERN_LINES or width * itemsize % line_bytes:
             raise CompileError(
                 f"a tile of shape {shape} in order {order} cannot be swizzled: its contiguous axis"
-                f" must span a multiple of {LINE_BYTES} bytes, and the other of {PATTERN_LINES}"
+                f" must span a multiple of {line_bytes} bytes, and the other of {PATTERN_LINES}"
             )
-        self._memory = allocate_shared((count, lines, width), dtype, PATTERN_BYTES, order)
-        self._order = order
+        panels = count, width * itemsize // line_bytes, lines, line_bytes // itemsize
+        self._memory = allocate_shared(panels, dtype, swizzle.pattern_bytes, order)
+        self._order, self._swizzle = order, swizzle
 
     def __len__(self) -> int:
         return len(self._memory)
 
     def __getitem__(self, number: int) -> Tile:
-        _, lines, width = self._memory.shape
-        return Tile(
-            unchecked(self._memory[number], 0), lines, width, lines * LINE_BYTES, self._order
-        )
+        _, panels, lines, length = self._memory.shape
+        start, panel_bytes = unchecked(self._memory[number], 0), self._memory.strides[1]
+        return Tile(start, lines, panels * length, panel_bytes, self._order, self._swizzle)

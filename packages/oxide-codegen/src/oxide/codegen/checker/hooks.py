@@ -13,6 +13,7 @@ from oxide.codegen.checker.tracking.hardware import (
     act_until_group,
     committed,
     fenced_proxy,
+    needs_own_block,
     read_registers,
     registers_in_use,
     waited_for_groups,
@@ -20,6 +21,7 @@ from oxide.codegen.checker.tracking.hardware import (
 from oxide.codegen.checker.tracking.mbarriers import (
     act_until_phase,
     arrived_at,
+    copies_count_at,
     ended_phase,
     waited_at,
 )
@@ -59,10 +61,12 @@ __all__ = [
     "act_until_phase",
     "arrived_at",
     "committed",
+    "copies_count_at",
     "ended_phase",
     "exchanged_with",
     "fenced_proxy",
     "is_checking",
+    "needs_own_block",
     "read_registers",
     "registers_in_use",
     "synced_with",

@@ -50,7 +50,7 @@ class Operands:
         if ox.block.rank == ox.warp.size:
             ox.tma.prefetch_descriptor(a, self.a[0])
             ox.tma.prefetch_descriptor(b, self.share_of_b(0))
-        self.pipeline = ox.Pipeline(STAGES, releases=CONSUMERS, multicast=True)
+        self.pipeline = ox.Pipeline(STAGES, CONSUMERS, ox.warpgroup, multicast=True)
 
     def share_of_b(self, stage: int) -> ox.Tile:
         """The columns that this block fetches for its cluster."""
@@ -60,11 +60,11 @@ class Operands:
 def produce(a: ox.Array, b: ox.Array, ring: Operands) -> None:
     for row, col in tiles_of_block(a.shape[0], b.shape[1]):
         for depth in range(0, a.shape[1], TILE_DEPTH):
-            stage, arrival = ring.pipeline.acquire(ring.a[0].nbytes + ring.b[0].nbytes)
-            ox.tma.load(ring.a[stage], a, (row, depth), arrival)
-            share = ring.share_of_b(stage)
-            first = col + ox.cluster.block_rank * share.shape[1]
-            ox.tma.load(share, b, (depth, first), arrival, multicast=True)
+            with ring.pipeline.produce(ring.a[0].nbytes + ring.b[0].nbytes) as (stage, arrival):
+                ox.tma.load(ring.a[stage], a, (row, depth), arrival)
+                share = ring.share_of_b(stage)
+                first = col + ox.cluster.block_rank * share.shape[1]
+                ox.tma.load(share, b, (depth, first), arrival, multicast=True)
 
 
 class Outbox:
@@ -137,22 +137,16 @@ class Scatter:
 def consume(c: ox.Mut, depth: int, ring: Operands, consumer: int, by_tma: bool) -> None:
     total = ox.Accumulator(TILE_COLS)
     results = Outbox(c, total, consumer) if by_tma else Scatter(c)
-    is_leader = ox.warpgroup.rank == 0
     for row, col in tiles_of_block(*c.shape):
-        previous = 0
         for step in range(divide_up(depth, TILE_DEPTH)):
-            stage = ring.pipeline.wait()
-            rows_of_a = ring.a[stage].band(consumer, total.rows)
-            total.multiply(rows_of_a, ring.b[stage], accumulate=step > 0)
             # This step keeps the tensor cores busy while the one before is handed back.
-            total.wait(pending=1)
-            if is_leader & (step > 0):
-                ring.pipeline.release(previous)
-            previous = stage
+            with ring.pipeline.consume(keep=True, sync=False) as stage:
+                rows_of_a = ring.a[stage].band(consumer, total.rows)
+                total.multiply(rows_of_a, ring.b[stage], accumulate=step > 0)
+                total.wait(pending=1)
             results.send_piece()
         total.wait()
-        if is_leader:
-            ring.pipeline.release(previous)
+        ring.pipeline.release(sync=False)
         results.put(total, row + consumer * total.rows, col)
     results.close()
 

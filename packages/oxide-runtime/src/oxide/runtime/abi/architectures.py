@@ -16,7 +16,7 @@ class Architecture:
 
 
 _TURING = frozenset[str]()
-_AMPERE = _TURING | {"async_copy", "bf16", "mbarrier", "mma_ampere", "redux"}
+_AMPERE = _TURING | {"async_copy", "bf16", "f64_mma", "mbarrier", "redux", "tf32"}
 _HOPPER = _AMPERE | {"cluster", "early_start", "tma", "stmatrix"}
 
 ARCHITECTURES = {

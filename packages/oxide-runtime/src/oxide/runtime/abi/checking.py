@@ -104,7 +104,7 @@ class SharedArray:
     shape: tuple[int, ...] | None
     """`None` for dynamic shared memory, which goes on to the end."""
     tile_order: Literal["C", "F"] | None = None
-    """Set for swizzled tiles, whose shape is their count, their lines and their width."""
+    """Set for swizzled tiles, whose shape is their count, their panels, and the size of one."""
 
 
 @dataclass(frozen=True)

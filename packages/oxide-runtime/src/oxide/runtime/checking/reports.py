@@ -23,6 +23,7 @@ from oxide.runtime.abi.checking import (
     SharedArray,
     SourceLine,
 )
+from oxide.runtime.abi.swizzling import swizzled
 from oxide.runtime.checking.arguments import Argument, elements_at
 from oxide.runtime.errors import RaceError
 from oxide.runtime.launching.geometry import Geometry
@@ -34,7 +35,6 @@ _HARDWARE = {
     Channel.WGMMA: "a wgmma",
     Channel.TMA_LOAD: "a TMA load",
 }
-_LINE_BYTES, _CHUNK_BYTES, _PATTERN_LINES = 128, 16, 8
 
 
 class _Access(NamedTuple):
@@ -162,14 +162,13 @@ def _position(flat: int, lengths: Sequence[int]) -> Dim3:
 def _shared_index(array: SharedArray, offset: int) -> list[int]:
     if array.shape is None:
         return [offset // array.itemsize]
+    if array.tile_order is not None:
+        offset = swizzled(offset, array.shape[-1] * array.itemsize)
+    index = list(map(int, np.unravel_index(offset // array.itemsize, array.shape)))
     if array.tile_order is None:
-        return list(map(int, np.unravel_index(offset // array.itemsize, array.shape)))
-    _, lines, width = array.shape
-    offset ^= offset // _LINE_BYTES % _PATTERN_LINES * _CHUNK_BYTES
-    tile, offset = divmod(offset, lines * width * array.itemsize)
-    panel, offset = divmod(offset, lines * _LINE_BYTES)
-    line, offset = divmod(offset, _LINE_BYTES)
-    along = (panel * _LINE_BYTES + offset) // array.itemsize
+        return index
+    tile, panel, line, within = index
+    along = panel * array.shape[-1] + within
     return [tile, line, along] if array.tile_order == "C" else [tile, along, line]
 
 

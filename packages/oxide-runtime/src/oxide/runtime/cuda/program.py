@@ -22,6 +22,8 @@ from oxide.runtime.launching.tensor_maps import SWIZZLES, Tiling
 _Start = Callable[[Any, int, int], tuple[Any]]
 """The driver's launch call, lacking only the stream, the parameters and the unused extras."""
 
+_REDUCED_TYPES = ("int32", "int64", "float16", "bfloat16", "float32")
+
 _REFUSALS = (
     cu.CUresult.CUDA_ERROR_INVALID_VALUE,
     cu.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
@@ -62,11 +64,13 @@ class CudaProgram(Program):
         return partial(cu.cuLaunchKernel, function.handle, *shape, shared_bytes)
 
     def encode(self, tiling: Tiling) -> bytes:
-        element = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tiling.itemsize}"
+        # Only a reduction computes with the elements, so for any other their size is enough.
+        name, bits = tiling.dtype.name, 8 * tiling.dtype.itemsize
+        element = name.upper() if name in _REDUCED_TYPES else f"UINT{bits}"
         try:
             tensor_map = self._context.call(
                 cu.cuTensorMapEncodeTiled,
-                getattr(cu.CUtensorMapDataType, element),
+                getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
                 len(tiling.lengths),
                 tiling.address,
                 [cu.cuuint64_t(length) for length in tiling.lengths],

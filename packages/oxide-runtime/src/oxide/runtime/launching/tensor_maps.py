@@ -1,6 +1,8 @@
 """The driver's rules for TMA descriptors, applied alike on every device."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from oxide.runtime.abi import TensorMapParam
 from oxide.runtime.arrays.layout import Layout
@@ -19,7 +21,7 @@ class Tiling(NamedTuple):
     """The fields of a valid tensor map, innermost axis first."""
 
     address: int
-    itemsize: int
+    dtype: np.dtype[Any]
     lengths: tuple[int, ...]
     strides: tuple[int, ...]
     """In bytes, for every axis but the innermost."""
@@ -42,7 +44,7 @@ def tiling_of(request: TensorMapParam, address: int, layout: Layout, subject: st
         unused = min(reach + -reach % _ALIGNMENT, _STRIDE_LIMIT - _ALIGNMENT)
         strides.append(layout.strides[axis] if layout.shape[axis] > 1 else unused)
         reach = strides[-1] * layout.shape[axis]
-    return Tiling(address, itemsize, lengths, tuple(strides), request.box, request.swizzle)
+    return Tiling(address, layout.dtype, lengths, tuple(strides), request.box, request.swizzle)
 
 
 def _box_problem(request: TensorMapParam, itemsize: int) -> str | None:

@@ -12,6 +12,9 @@ from oxide.codegen.checker.tracking.reports import access_of, report
 from oxide.codegen.checker.tracking.state import Thread
 from oxide.runtime.abi.checking import RANK_BITS, Kind, Problem
 
+_GROUP = 1 << 8
+"""A channel's time is a multiple of this at each commit, which leaves room for `over_by_now`."""
+
 
 def _agent(thread: Thread, channel: int, bits: int) -> int:
     return thread.agent >> bits << bits | channel << RANK_BITS
@@ -34,21 +37,41 @@ def act_as_thread(thread: Thread, site: int) -> None:
 
 
 @hook
-def committed(thread: Thread, site: int, channel: int) -> None:
-    """The thread has closed a group."""
-    thread.groups[channel] += 1
-    thread.has_state = 1
+def needs_own_block(thread: Thread, site: int) -> None:
+    """What the thread is acting as reads its block's shared memory."""
+    need_block(thread, site, thread.block)
+
+
+@hook
+def committed(thread: Thread, site: int, channel: int) -> int:
+    """The thread has closed a group, whose time this gives."""
+    thread.groups[channel], thread.has_state = (thread.groups[channel] | _GROUP - 1) + 1, 1
+    if thread.groups[channel] >> 32:
+        report(thread.checker, Problem.EXHAUSTED, 0, 0, 0)
+    return thread.groups[channel]
+
+
+def over_by_now(thread: Thread, channel: int, owned: int) -> int:
+    """A clock, with all that the thread has started on a channel added, and nothing to come."""
+    time = thread.groups[channel] + 1
+    thread.groups[channel], thread.has_state = time, 1
+    return clocks.raised(thread.checker, owned, clocks.ALL, _agent(thread, channel, 0), 0, time)
 
 
 @hook
 def waited_for_groups(
     thread: Thread, site: int, channel: int, bits: int, pending: int, only_reads: int
-) -> None:
-    """All but the last `pending` groups are over, or have at least done their reading."""
-    view, time = clocks.READS if only_reads else clocks.ALL, thread.groups[channel] - pending
+) -> int:
+    """All but the last `pending` groups are over, or have at least done their reading.
+
+    Gives the time of the last of those.
+    """
+    view = clocks.READS if only_reads else clocks.ALL
+    time = (thread.groups[channel] // _GROUP - pending) * _GROUP
     if time > 0:
         agent = _agent(thread, channel, bits)
         thread.clock = clocks.raised(thread.checker, thread.clock, view, agent, 0, time)
+    return time
 
 
 @hook

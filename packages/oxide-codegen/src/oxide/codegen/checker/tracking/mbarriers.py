@@ -6,6 +6,7 @@ Each hook takes the barrier's address, and counts as a read of it.
 from oxide.codegen.checker.native.routines import hook, routine
 from oxide.codegen.checker.native.structs import WORD, Words
 from oxide.codegen.checker.tracking import arena, clocks, histories, shadow
+from oxide.codegen.checker.tracking.hardware import over_by_now
 from oxide.codegen.checker.tracking.lifetimes import need_block
 from oxide.codegen.checker.tracking.ordering import acquire, is_ordered, released, tick
 from oxide.codegen.checker.tracking.reports import access_of, report
@@ -67,6 +68,13 @@ def arrived_at(thread: Thread, site: int, barrier: int) -> None:
         phases.clock = clocks.joined(checker, phases.clock, thread.clock)
         phases.covered = clocks.replaced(checker, phases.covered, thread.clock)
     _take_part(thread, site, barrier, phases)
+
+
+@hook
+def copies_count_at(thread: Thread, site: int, barrier: int) -> None:
+    """Those who wait for this phase come after the `cp.async` copies that the thread has begun."""
+    if phases := _use(thread, site, barrier):
+        phases.clock = over_by_now(thread, Channel.ASYNC_COPY.value, phases.clock)
 
 
 @hook

@@ -20,7 +20,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.source.definition import Definition, FunctionNode
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
-_INTERNAL_MODULES = ("oxide.lang", "oxide.codegen.frontend", "oxide.codegen.jit")
+_INTERNAL_MODULES = ("oxide.lang", "oxide.codegen.frontend", "oxide.codegen.jit", "oxide.runtime")
 _found: dict[tuple[str, CodeType], Definition] = {}
 
 

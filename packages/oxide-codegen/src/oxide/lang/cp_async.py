@@ -1,0 +1,135 @@
+"""Copies from global to shared memory that each thread starts for itself, and need no registers.
+
+They finish in groups: `commit`, then `wait`, then a barrier before another thread reads them. Or
+they count at an mbarrier, through `MBarrier.arrive_after_copies`. What is not whole, contiguous and
+aligned is copied at once, element by element. Every name raises `CompileError` before sm_80.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from oxide.codegen.checker import hooks
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend import primitives
+from oxide.codegen.frontend.markers import unroll
+from oxide.codegen.frontend.primitives import address, asm, constant, expect, unchecked
+from oxide.lang.dtypes import low_word
+from oxide.lang.groups.block import block
+from oxide.lang.groups.lanes import Lanes
+from oxide.lang.hardware import target
+from oxide.lang.tiles import Tile, oriented
+from oxide.runtime.abi.swizzling import CHUNK_BYTES
+
+__all__ = ["commit", "load", "load_vector", "wait"]
+
+_SMALLEST = 4
+
+
+def load_vector(destination: Any, at: int, source: Any, start: int, count: int) -> None:
+    """Start to copy the constant `count` elements of a 1-d argument from `start`, to a 1-d shared
+    array from `at`.
+
+    Those beyond the source's end read as zero. Raises `IndexError` if `start` is negative, or if
+    they do not all fit the destination.
+    """
+    if primitives.memory_space(destination) != "shared" or destination.ndim != 1:
+        raise CompileError("this copies to a 1-d shared array")
+    _require_source(source, 1, destination.dtype)
+    if not constant(count) or count < 1:
+        raise CompileError("`count` must be a positive constant")
+    at, start, itemsize = primitives.as_position(at), primitives.as_position(start), source.itemsize
+    fits = (at >= 0) & (at <= len(destination) - count)
+    expect(
+        fits, IndexError, f"{count} elements from {at} do not fit a length of {len(destination)}"
+    )
+    expect(start >= 0, IndexError, f"a vector cannot start at {start}")
+    if not fits & (start >= 0):
+        return
+    size, there = min(count * itemsize & -(count * itemsize), CHUNK_BYTES), len(source) - start
+    if target.is_gpu and size >= _SMALLEST:
+        first, origin = unchecked(destination, at * itemsize), unchecked(source, start * itemsize)
+        is_packed = (destination.strides[0] == itemsize) & (source.strides[0] == itemsize)
+        if is_packed & ((address(first) | address(origin)) % size == 0):
+            for done in unroll(range(0, count * itemsize, size)):
+                left = min(max(there, 0), count) * itemsize - done
+                _start(unchecked(first, done), source, start * itemsize + done, size, left)
+            return
+    hooks.act_until_group(hooks.Channel.ASYNC_COPY, 0)
+    for k in range(count):
+        destination[at + k] = source[start + k] if k < there else source.dtype.type(0)
+    hooks.act_as_thread()
+
+
+def load(tile: Tile, matrix: Any, corner: Sequence[int], group: Any = block) -> None:
+    """Start this thread's share of filling `tile` from `matrix`, at the `(row, col)` in `corner`.
+
+    Every thread of `group` calls it. What lies outside the matrix reads as zero. The matrix is any
+    2-d view of an argument, and is fastest if contiguous along the tile's axis, with that axis's
+    corner and the other's stride at multiples of 16 bytes.
+    """
+    if not isinstance(tile, Tile):
+        raise CompileError("this fills an `ox.Tile`", "`load_vector` fills a shared array")
+    _require_source(matrix, 2, tile.dtype)
+    top, left = oriented(tuple(map(primitives.as_position, corner)), tile.order)
+    if tile.order == "F":
+        tile, matrix = tile.T, matrix.T
+    (rows, cols), itemsize, unit = matrix.shape, matrix.itemsize, tile._chunk_length
+    across = tile.shape[1] // unit
+    chunks, members = (
+        tile.shape[0] * across,
+        group._members() if isinstance(group, Lanes) else group.size,
+    )
+    bits = address(matrix) | matrix.strides[0] | left * itemsize
+    if target.is_gpu and (matrix.strides[1] == itemsize) & (bits % CHUNK_BYTES == 0):
+        turns = range(0, chunks, members)
+        for first in unroll(turns) if constant(members) else turns:
+            down, chunk = divmod(first + group.rank, across)
+            row, col = top + down, left + chunk * unit
+            is_inside = (row >= 0) & (row < rows) & (col >= 0) & (col < cols)
+            nbytes = min(cols - col, unit) * itemsize if is_inside else 0
+            if down < tile.shape[0]:
+                offset = row * matrix.strides[0] + col * itemsize
+                _start(tile._element(down, chunk * unit), matrix, offset, CHUNK_BYTES, nbytes)
+        return
+    hooks.act_until_group(hooks.Channel.ASYNC_COPY, 0)
+    for number in range(group.rank, chunks, members):
+        down, chunk = divmod(number, across)
+        for along in range(chunk * unit, chunk * unit + unit):
+            row, col = top + down, left + along
+            is_inside = 0 <= row < rows and 0 <= col < cols
+            tile._element(down, along)[()] = matrix[row, col] if is_inside else matrix.dtype.type(0)
+    hooks.act_as_thread()
+
+
+def commit() -> None:
+    """Make a group of the copies that this thread has started since its last `commit`."""
+    target.require("async_copy")
+    if target.is_gpu:
+        asm("cp.async.commit_group;")
+    else:
+        hooks.committed(hooks.Channel.ASYNC_COPY)
+
+
+def wait(pending: int = 0) -> None:
+    """Wait until at most the constant `pending` of this thread's groups are unfinished."""
+    target.require("async_copy")
+    if not constant(pending) or pending < 0:
+        raise CompileError("`pending` must be a constant count")
+    if target.is_gpu:
+        asm(f"cp.async.wait_group {pending};")
+    else:
+        hooks.waited_for_groups(hooks.Channel.ASYNC_COPY, 0, pending, False)
+
+
+def _require_source(source: Any, ndim: int, dtype: Any) -> None:
+    target.require("async_copy")
+    if primitives.memory_space(source) != "global" or (source.ndim, source.dtype) != (ndim, dtype):
+        raise CompileError(f"this copies from a {ndim}-d view of an argument of {dtype}")
+
+
+def _start(first: Any, source: Any, offset: int, size: int, available: int) -> None:
+    """Write `size` bytes, of which at most `available` are read and the rest are zero."""
+    # Only copies of a whole chunk can go past L1. One that reads nothing needs no real address.
+    name = f"cp.async.{'cg' if size == CHUNK_BYTES else 'ca'}.shared.global"
+    read = low_word(min(max(available, 0), size))
+    asm(f"{name} [$0], [$1], {size}, $2;", first, unchecked(source, offset), read)

@@ -1,0 +1,158 @@
+"""The operands of a product, in the registers of a warp or a warpgroup."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.primitives import (
+    as_position,
+    constant,
+    load_adjacent,
+    store_adjacent,
+    unchecked,
+)
+from oxide.lang.dtypes import u32
+from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.warpgroup import Warpgroup, warpgroup
+from oxide.lang.tensor_cores.operands import PTX_TYPES
+from oxide.lang.tensor_cores.spread import (
+    LANES_PER_LINE,
+    SQUARE_LINES,
+    Spread,
+    each,
+    expect_whole_warp,
+)
+from oxide.lang.tensor_cores.squares import Squares, corner_within
+from oxide.lang.tiles import Order, Tile, oriented
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A matrix in registers. Iterating gives this thread's `(row, col, value)`s.
+
+    `left`, `right` and an accumulator's `rounded` make one. All its threads make the same calls,
+    with the same arguments.
+    """
+
+    dtype: Any
+    order: Order
+    """A left operand's is "C", since each register holds a part of a row, and a right one's "F"."""
+    _spread: Spread
+    _registers: tuple[Any, ...]
+
+    @staticmethod
+    def left(
+        source: Any, corner: Sequence[int], shape: tuple[int, int], group: Any = warp
+    ) -> "Fragment":
+        """The part of `source` from `corner`, as a left operand for `ox.warp` or `ox.warpgroup`.
+
+        `source` is a `Tile`, a 2-d array, or anything with a `dtype` and `[row, col]`. Each warp
+        gets a multiple of 8 rows, and a row is a multiple of 16 bytes (32 of f64), or this raises
+        `CompileError`. Raises `IndexError` if the part leaves the source, and `ValueError` unless
+        it starts at a multiple of 16 bytes along a tile's contiguous axis.
+        """
+        if not isinstance(group, Warpgroup) and group != warp:
+            raise CompileError("a fragment belongs to `ox.warp` or `ox.warpgroup`")
+        if isinstance(group, Warpgroup):
+            warpgroup._require_whole()
+        return _read(source, corner, shape, "C", group.size // warp.size)
+
+    @staticmethod
+    def right(source: Any, corner: Sequence[int], shape: tuple[int, int]) -> "Fragment":
+        """As `left`, but a warp's right operand, for which the rules are those of the transpose."""
+        return _read(source, corner, shape, "F", 1)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return oriented((self._spread.warps * self._spread.lines, self._spread.length), self.order)
+
+    @property
+    def T(self) -> "Fragment":
+        """The transpose, in the same registers: a left operand's is a right one."""
+        return replace(self, order="F" if self.order == "C" else "C")
+
+    def columns(self, first: int, count: int) -> "Fragment":
+        """`count` columns of a left operand, from `first`. Raises `CompileError` unless they exist,
+        and both are constant multiples of 16 bytes (32 of f64)."""
+        spread, unit = self._spread, self._spread.square_length
+        if self.order != "C":
+            raise CompileError("only a left operand is cut into columns")
+        if (
+            not constant((first, count))
+            or (first | count) % unit
+            or not 0 <= first < first + count <= spread.length
+        ):
+            raise CompileError(
+                f"a fragment's {spread.length} columns are cut at constant multiples of {unit}"
+            )
+        start, stop = spread.square(0, first // unit), spread.square(0, (first + count) // unit)
+        return Fragment(self.dtype, "C", replace(spread, length=count), self._registers[start:stop])
+
+    def store(self, tile: Tile, corner: Sequence[int] = (0, 0)) -> None:
+        """Write to a tile of this dtype, from `corner`. Raises as `left` does."""
+        if not isinstance(tile, Tile) or tile.dtype != self.dtype:
+            raise CompileError(f"this needs a tile of {self.dtype}")
+        top, left = corner_within(tile, corner, self.shape)
+        if self._spread.warps == 1:
+            expect_whole_warp(warp.ballot(True))
+        lines = tile if self.order == "C" else tile.T
+        if Squares.can_move(lines):
+            corner = oriented((top, left), self.order)
+            Squares(lines, corner, self._spread, self.order == "F").store(self._words())
+            return
+        for row, col, value in self:
+            tile._element(top + row, left + col)[()] = value
+
+    def __iter__(self) -> Iterator[tuple[int, int, Any]]:
+        words = self._words()
+        for number in each(self._spread.count):
+            row, col = oriented(self._spread.place(number), self.order)
+            yield row, col, element_of(words, number, self.dtype)[()]
+
+    def _words(self) -> Any:
+        words = registers_for(self._spread, self.dtype)
+        store_adjacent(words, self._registers, words.itemsize)
+        return words
+
+
+def registers_for(spread: Spread, dtype: Any) -> Any:
+    """A thread's array with one uninitialised register for each square."""
+    return np.empty(spread.down * spread.across, dtype if dtype.itemsize > 4 else u32)
+
+
+def element_of(words: Any, number: int, dtype: Any) -> Any:
+    return unchecked(words, number * dtype.itemsize, dtype)
+
+
+def fragment_of(words: Any, dtype: Any, order: Order, spread: Spread) -> Fragment:
+    return Fragment(dtype, order, spread, load_adjacent(words, len(words), words.itemsize))
+
+
+def _read(
+    source: Any, corner: Sequence[int], shape: tuple[int, int], order: Order, warps: int
+) -> Fragment:
+    dtype = np.dtype(source.dtype)
+    if dtype not in PTX_TYPES:
+        raise CompileError(f"the tensor cores take {', '.join(map(str, PTX_TYPES))}, not {dtype}")
+    if not constant(shape) or len(shape) != 2:
+        raise CompileError("a fragment needs a constant shape of two lengths")
+    (lines, length), run = oriented(shape, order), max(4 // dtype.itemsize, 1)
+    units = warps * SQUARE_LINES, LANES_PER_LINE * run
+    if min(shape) < 1 or lines % units[0] or length % units[1]:
+        raise CompileError(
+            f"this fragment of {dtype} is made of parts of {oriented(units, order)},"
+            f" and so cannot be {shape}"
+        )
+    spread, is_tile = Spread(warps, lines // warps, length, run), isinstance(source, Tile)
+    words = registers_for(spread, dtype)
+    top, left = corner_within(source, corner, shape) if is_tile else map(as_position, corner)
+    if is_tile and Squares.can_move(tile := source if order == "C" else source.T):
+        Squares(tile, oriented((top, left), order), spread, order == "F").load(words)
+    else:
+        for number in each(spread.count):
+            row, col = oriented(spread.place(number), order)
+            element_of(words, number, dtype)[()] = source[top + row, left + col]
+    return fragment_of(words, dtype, order, spread)

@@ -1,0 +1,117 @@
+"""The tensor cores of every chip: a warp multiplies fragments, with `mma.sync`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.markers import unroll
+from oxide.codegen.frontend.primitives import asm, constant, require
+from oxide.lang.dtypes import bf16, f16, f32, f64, u32
+from oxide.lang.groups.lanes import warp
+from oxide.lang.hardware import target
+from oxide.lang.templates import operand_list
+from oxide.lang.tensor_cores.fragments import Fragment
+from oxide.lang.tensor_cores.operands import FP8, PTX_TYPES, SUM_TYPES, check_dtypes
+from oxide.lang.tensor_cores.spread import SQUARE_LINES, WHOLE_WARP, expect_whole_warp
+from oxide.lang.tensor_cores.sums import Sums
+
+_ROWS = 2 * SQUARE_LINES
+
+
+@dataclass(frozen=True)
+class _Instruction:
+    """It takes this many squares of the left operand, and gives 8 columns."""
+
+    down: int
+    across: int
+
+    def template(self, dtype: Any, sums: Any, depth: int) -> str:
+        counts = 2 * self.down, self.down * self.across, self.across
+        total, a, b = [operand_list(sum(counts[:at]), counts[at]) for at in range(3)]
+        shape = f"m{self.down * SQUARE_LINES}n{SQUARE_LINES}k{self.across * depth}"
+        types = f"{SUM_TYPES[sums]}.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}.{SUM_TYPES[sums]}"
+        return f"mma.sync.aligned.{shape}.row.col.{types} {total}, {a}, {b}, {total};"
+
+
+def _largest_instruction(dtype: Any) -> _Instruction:
+    if dtype in FP8:
+        raise CompileError("a warp cannot multiply fp8", "use a warpgroup's `ox.Accumulator`")
+    if dtype in (bf16, f32, f64):
+        target.require("bf16" if dtype == bf16 else "tf32" if dtype == f32 else "f64_mma")
+    if dtype == f64:
+        return _Instruction(2, 2) if target.has("tma") else _Instruction(1, 1)
+    if target.has("bf16"):
+        return _Instruction(2, 2)
+    return _Instruction(2, 1) if dtype == f16 else _Instruction(1, 1)
+
+
+class WarpAccumulator(Sums):
+    """A matrix of zeros in the registers of a warp. All 32 lanes make the same calls.
+
+    Its `shape` is a constant multiple of (16, 8), or this raises `CompileError`. Using its values
+    raises `DeadlockError` if a lane was missing from a product.
+    """
+
+    def __init__(self, shape: tuple[int, int], dtype: Any = f32) -> None:
+        if (
+            not constant(shape)
+            or len(shape) != 2
+            or min(shape) < 1
+            or shape[0] % _ROWS
+            or shape[1] % SQUARE_LINES
+        ):
+            raise CompileError(f"the shape must be a constant multiple of {(_ROWS, SQUARE_LINES)}")
+        super().__init__(1, shape[0], shape[1], dtype)
+        self._lanes = u32(WHOLE_WARP)
+
+    def multiply(self, a: Fragment, b: Fragment, *, tf32: bool = False) -> None:
+        """`self += a @ b`, for a warp's left and right operands of f16, bf16, f32, f64, i8 or u8.
+
+        The depth is a multiple of 32 bytes (64 of f64). f32 needs `tf32`, and is cut to 10 bits of
+        mantissa. Raises `CompileError` if the operands, the accumulator or the chip do not suit.
+        """
+        for operand, order in unroll(((a, "C"), (b, "F"))):
+            if not isinstance(operand, Fragment) or (operand.order, operand._spread.warps) != (
+                order,
+                1,
+            ):
+                raise CompileError("a warp multiplies its `Fragment.left` by its `Fragment.right`")
+        check_dtypes(a.dtype, b.dtype, self.dtype, tf32)
+        instruction, depth = _largest_instruction(a.dtype), a.shape[1]
+        if (a.shape[0], *b.shape) != (self.shape[0], depth, self.shape[1]) or a._spread.across % 2:
+            raise CompileError(
+                f"cannot multiply {a.shape} by {b.shape} into {self.shape};"
+                f" the depth must also be a multiple of {2 * a._spread.square_length}"
+            )
+        require("every_thread")
+        # Tested only when the values are used, since a branch here would slow the inner loop.
+        self._lanes &= u32(warp.ballot(True))
+        if target.is_gpu:
+            self._issue(instruction, a, b)
+            return
+        self._before_use()
+        left, right = self._gathered(a), self._gathered(b)
+        for number in range(len(self._values)):
+            row, col = self._spread.place(number)
+            for along in range(depth):
+                self._values[number] += left[row, along] * right[col, along]
+
+    def _before_use(self) -> None:
+        expect_whole_warp(int(self._lanes))
+
+    def _issue(self, instruction: _Instruction, a: Fragment, b: Fragment) -> None:
+        template = instruction.template(a.dtype, self.dtype, a._spread.square_length)
+        values, downs, steps = list(self._get()), range(instruction.down), range(instruction.across)
+        for depth in unroll(range(0, a._spread.across, instruction.across)):
+            for col in unroll(range(b._spread.down)):
+                right = [b._registers[b._spread.square(col, depth + step)] for step in steps]
+                for row in unroll(range(0, a._spread.down, instruction.down)):
+                    left = [
+                        a._registers[a._spread.square(row + down, depth + step)]
+                        for step in steps
+                        for down in downs
+                    ]
+                    first = 2 * self._spread.square(row, col)
+                    part = slice(first, first + 2 * instruction.down)
+                    values[part] = asm(template, *left, *right, updates=values[part])
+        self._set(values)

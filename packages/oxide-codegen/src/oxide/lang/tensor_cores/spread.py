@@ -1,0 +1,72 @@
+"""How the tensor cores spread a matrix over the registers of a warp, or of a warpgroup."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from oxide.codegen.frontend.markers import unroll
+from oxide.codegen.frontend.primitives import expect
+from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.warpgroup import warpgroup
+from oxide.lang.hardware import target
+from oxide.runtime.errors import DeadlockError
+
+SQUARE_LINES = 8
+LANES_PER_LINE = 4
+WHOLE_WARP = (1 << warp.size) - 1
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Each warp has a band of `lines`, cut into *squares* of 8 lines. Four adjacent lanes share a
+    line of a square, each with a `run` of adjacent elements. Squares are counted down the band."""
+
+    warps: int
+    lines: int
+    length: int
+    run: int
+
+    @property
+    def down(self) -> int:
+        """Squares from a band's top to its bottom."""
+        return self.lines // SQUARE_LINES
+
+    @property
+    def across(self) -> int:
+        return self.length // self.square_length
+
+    @property
+    def square_length(self) -> int:
+        return LANES_PER_LINE * self.run
+
+    @property
+    def count(self) -> int:
+        """The elements that each thread has."""
+        return self.down * self.across * self.run
+
+    @property
+    def first_line(self) -> int:
+        """Where this warp's band starts."""
+        return warpgroup.rank // warp.size * self.lines if self.warps > 1 else 0
+
+    def square(self, down: int, across: int) -> int:
+        return across * self.down + down
+
+    def place(self, number: int) -> tuple[int, int]:
+        """The line of one of this thread's elements, and its position along that."""
+        across, down = divmod(number // self.run, self.down)
+        line, part = divmod(warp.rank, LANES_PER_LINE)
+        along = across * self.square_length + part * self.run + number % self.run
+        return self.first_line + down * SQUARE_LINES + line, along
+
+
+def each(count: int) -> Iterable[int]:
+    """Registers have no addresses. The CPU has no such limit, and compiles a loop faster."""
+    return unroll(range(count)) if target.is_gpu else range(count)
+
+
+def expect_whole_warp(lanes: int) -> None:
+    expect(
+        lanes == WHOLE_WARP,
+        DeadlockError,
+        f"the tensor cores need all 32 lanes of a warp, and had only {lanes:#010x}",
+    )

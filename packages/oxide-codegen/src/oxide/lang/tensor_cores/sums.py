@@ -1,0 +1,100 @@
+"""What the accumulators of a warp and of a warpgroup have in common."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.primitives import (
+    asm,
+    constant,
+    load_adjacent,
+    model_state,
+    store_adjacent,
+)
+from oxide.lang.dtypes import bf16, f16, f32, u32
+from oxide.lang.groups.block import block
+from oxide.lang.groups.lanes import warp
+from oxide.lang.hardware import target
+from oxide.lang.tensor_cores.fragments import Fragment, element_of, fragment_of, registers_for
+from oxide.lang.tensor_cores.operands import PTX_TYPES, SUM_TYPES, widened
+from oxide.lang.tensor_cores.spread import Spread, each
+from oxide.lang.tensor_cores.squares import corner_within
+from oxide.lang.tiles import Tile, oriented
+from oxide.runtime.abi import MAX_THREADS
+
+_HALVES = (np.dtype(f16), np.dtype(bf16))
+
+
+class Sums:
+    """A matrix in registers, zero at first. Iterating gives this thread's `(row, col, value)`s."""
+
+    def __init__(self, warps: int, rows: int, cols: int, dtype: Any) -> None:
+        self.dtype = np.dtype(dtype)
+        if self.dtype not in SUM_TYPES:
+            raise CompileError(f"an accumulator is of f32, f64 or i32, not {self.dtype}")
+        self.shape = rows, cols
+        self._spread = Spread(warps, rows // warps, cols, run=2)
+        self._values = np.empty(self._spread.count, dtype)
+        self._set((0,) * self._spread.count)
+
+    def __iter__(self) -> Iterator[tuple[int, int, Any]]:
+        self._before_use()
+        for number in each(self._spread.count):
+            yield *self._spread.place(number), self._values[number]
+
+    def update(self, function: Callable[[Any, int, int], Any]) -> None:
+        """Replace each of this thread's values with `function(value, row, col)`."""
+        self._before_use()
+        for number in each(self._spread.count):
+            self._values[number] = function(self._values[number], *self._spread.place(number))
+
+    def rounded(self, dtype: Any) -> Fragment:
+        """A copy in f16 or bf16, which takes half the registers and is a left operand."""
+        dtype = np.dtype(dtype)
+        if dtype not in _HALVES:
+            raise CompileError(
+                f"an accumulator is rounded to a fragment of f16 or bf16, not {dtype}"
+            )
+        self._before_use()
+        if target.is_gpu and target.has("bf16") and self.dtype == f32:
+            pack, wide = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;", self._get()
+            pairs = zip(wide[::2], wide[1::2], strict=True)
+            registers = tuple(asm(pack, *pair, returns=u32, effects=False) for pair in pairs)
+            return Fragment(dtype, "C", self._spread, registers)
+        words = registers_for(self._spread, dtype)
+        for number in each(self._spread.count):
+            element_of(words, number, dtype)[()] = self._values[number]
+        return fragment_of(words, dtype, "C", self._spread)
+
+    def store(self, tile: Tile, corner: Sequence[int] = (0, 0)) -> None:
+        """Write to a tile, in its dtype, from `corner`. Raises as `Fragment.store` does."""
+        if tile.dtype in _HALVES:
+            self.rounded(tile.dtype).store(tile, corner)
+            return
+        top, left = corner_within(tile, corner, self.shape)
+        for row, col, value in self:
+            tile._element(top + row, left + col)[()] = value
+
+    def _before_use(self) -> None:
+        """Checks that the values are what the products should have given."""
+
+    def _get(self) -> tuple[Any, ...]:
+        return load_adjacent(self._values, len(self._values), self.dtype.itemsize)  # type: ignore[no-any-return]
+
+    def _set(self, values: Sequence[Any]) -> None:
+        store_adjacent(self._values, values, self.dtype.itemsize)
+
+    def _gathered(self, fragment: Fragment) -> Any:
+        """For a model: this warp's lines of a fragment, where each of its lanes can read them."""
+        spread, threads = fragment._spread, block.size if constant(block.size) else MAX_THREADS
+        shape = (threads + warp.size - 1) // warp.size, spread.lines, spread.length
+        name = f"operand {fragment.order} {shape} {self.dtype}"
+        lines = model_state(name, shape, self.dtype)[warp.index_in_block()]
+        warp.ballot(True)
+        for row, col, value in fragment:
+            line, along = oriented((row, col), fragment.order)
+            lines[line - spread.first_line, along] = widened(value, self.dtype)
+        warp.ballot(True)
+        return lines

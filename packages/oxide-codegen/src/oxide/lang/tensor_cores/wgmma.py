@@ -1,0 +1,150 @@
+"""Hopper's tensor cores: a warpgroup starts a product of tiles, and later waits for it."""
+
+from typing import Any
+
+from oxide.codegen.checker import hooks
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.markers import unroll
+from oxide.codegen.frontend.primitives import asm, constant
+from oxide.lang.dtypes import f32, f64, i32
+from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.warpgroup import warpgroup
+from oxide.lang.hardware import target
+from oxide.lang.templates import operand_list
+from oxide.lang.tensor_cores.descriptors import STEP_BYTES, descriptors, read_through
+from oxide.lang.tensor_cores.fragments import Fragment
+from oxide.lang.tensor_cores.operands import PTX_TYPES, SUM_TYPES, check_dtypes, widened
+from oxide.lang.tensor_cores.sums import Sums
+from oxide.lang.tiles import Tile
+
+_ROWS, _MAX_COLS = 64, 256
+_WARPS = warpgroup.size // warp.size
+_REGISTERS_PER_STEP = 4
+
+
+class Accumulator(Sums):
+    """A matrix of zeros with 64 rows in the registers of a warpgroup, which makes the same calls.
+
+    `cols` is a multiple of 8 up to 256; for i32, one above 32 is a multiple of 16. Raises
+    `CompileError` otherwise, and on any chip but sm_90a.
+    """
+
+    rows = _ROWS
+
+    def __init__(self, cols: int, dtype: Any = f32) -> None:
+        target.require("wgmma")
+        warpgroup._require_whole()
+        if not constant(cols) or cols % 8 or not 0 < cols <= _MAX_COLS:
+            raise CompileError(f"`cols` must be a constant multiple of 8, at most {_MAX_COLS}")
+        super().__init__(_WARPS, _ROWS, cols, dtype)
+        if self.dtype == f64:
+            raise CompileError("a warpgroup cannot multiply f64", "use `ox.WarpAccumulator`")
+        if self.dtype == i32 and cols > 32 and cols % 16:
+            raise CompileError(f"over 32 columns of i32 must be a multiple of 16, not {cols}")
+        self.cols = cols
+        self._in_use = self._last_group = 0
+        """For the checker: not 0 from a product until the wait for it, and the group of that."""
+
+    def multiply(
+        self, a: Tile | Fragment, b: Tile, accumulate: bool = True, *, tf32: bool = False
+    ) -> None:
+        """Start `self += a @ b`, or `self = a @ b` if not `accumulate`.
+
+        `a` is a tile or the warpgroup's fragment. The operands are f16, bf16, fp8, i8, u8, or f32
+        with `tf32`, and their depth is a multiple of 32 bytes. Unless they are f16 or bf16, that is
+        their contiguous axis. The tiles may not change, nor the values be used, until `wait` says
+        that the product is finished. Raises `CompileError` if the operands do not suit.
+        """
+        self._check(a, b, tf32)
+        if target.is_gpu:
+            self._issue(a, b, bool(accumulate))
+        else:
+            self._model(a, b.T, bool(accumulate))
+        if hooks.is_checking():
+            hooks.act_until_group(hooks.Channel.WGMMA, warpgroup._bits)
+            self._touch(a, b)
+            self._in_use = hooks.registers_in_use()
+            hooks.act_as_thread()
+            self._last_group = hooks.committed(hooks.Channel.WGMMA)
+
+    def wait(self, pending: int = 0) -> None:
+        """Wait until at most the warpgroup's last `pending` products are unfinished.
+
+        The values may be used if none of those is this accumulator's.
+        """
+        if not constant(pending) or pending < 0:
+            raise CompileError("`pending` must be a constant count")
+        if target.is_gpu:
+            # Tying the registers keeps the compiler from reading them any earlier.
+            self._set(asm(f"wgmma.wait_group.sync.aligned {pending};", updates=self._get()))
+            return
+        warpgroup._meet("wgmma waits")
+        over = hooks.waited_for_groups(hooks.Channel.WGMMA, warpgroup._bits, pending, False)
+        if self._last_group <= over:
+            self._in_use = 0
+
+    def _before_use(self) -> None:
+        hooks.read_registers(self._in_use)
+
+    def _check(self, a: Tile | Fragment, b: Tile, tf32: bool) -> None:
+        is_held = isinstance(a, Fragment) and (a.order, a._spread.warps) == ("C", _WARPS)
+        if not (is_held or isinstance(a, Tile)) or not isinstance(b, Tile):
+            raise CompileError("a warpgroup multiplies a tile, or its `Fragment.left`, by a tile")
+        check_dtypes(a.dtype, b.dtype, self.dtype, tf32)
+        depth, step = a.shape[1], STEP_BYTES // a.dtype.itemsize
+        if (a.shape[0], *b.shape) != (_ROWS, depth, self.cols) or depth % step:
+            raise CompileError(
+                f"cannot multiply {a.shape} by {b.shape} into {self.shape};"
+                f" the depth must also be a multiple of {step}"
+            )
+        if a.dtype.itemsize != 2 and (a.order, b.order) != ("C", "F"):
+            raise CompileError(
+                f'tiles of {a.dtype} must be in order "C" on the left, and "F" on the right'
+            )
+
+    def _issue(self, a: Tile | Fragment, b: Tile, accumulate: bool) -> None:
+        count, rights = len(self._values), descriptors(b.T)
+        lefts = descriptors(a) if isinstance(a, Tile) else a._registers
+        shape = f"m{_ROWS}n{self.cols}k{STEP_BYTES // a.dtype.itemsize}"
+        types = f"{SUM_TYPES[self.dtype]}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}"
+        options = ", 1, 1" if self.dtype == f32 else ""  # The signs of the operands.
+        if a.dtype.itemsize == 2:
+            transposed = [a.order == "F"] * isinstance(a, Tile) + [b.order == "C"]
+            options += "".join(tuple(f", {int(is_so)}" for is_so in transposed))
+        text, total = "wgmma.fence.sync.aligned;", operand_list(0, count)
+        for step in unroll(range(len(rights))):
+            first = count + 1 + len(rights)
+            left = f"${first + step}"
+            if isinstance(a, Fragment):
+                left = operand_list(first + step * _REGISTERS_PER_STEP, _REGISTERS_PER_STEP)
+            text += (
+                f"\n\twgmma.mma_async.sync.aligned.{shape}.{types} {total}, {left},"
+                f" ${count + 1 + step}, {'1' if step else f'${count}'}{options};"
+            )
+        text += "\n\twgmma.commit_group.sync.aligned;"
+        self._set(asm(text, accumulate, *rights, *lefts, updates=self._get()))
+
+    def _model(self, a: Tile | Fragment, b_transposed: Tile, accumulate: bool) -> None:
+        lefts = descriptors(a) if isinstance(a, Tile) else self._gathered(a)
+        rights, step_depth = descriptors(b_transposed), STEP_BYTES // a.dtype.itemsize
+        for number in range(len(self._values)):
+            row, col = self._spread.place(number)
+            total = self._values[number] if accumulate else self.dtype.type(0)
+            for step in unroll(range(len(rights))):
+                for depth in range(step_depth):
+                    if isinstance(a, Tile):
+                        left = widened(read_through(lefts[step], a, row, depth), self.dtype)
+                    else:
+                        left = lefts[row - self._spread.first_line][step * step_depth + depth]
+                    right = read_through(rights[step], b_transposed, col, depth)
+                    total += left * widened(right, self.dtype)
+            self._values[number] = total
+
+    def _touch(self, a: Tile | Fragment, b: Tile) -> None:
+        """For the checker: each warp reads its own rows of `a`, and the warpgroup all of `b`."""
+        depth, spread = b.shape[0], self._spread
+        if isinstance(a, Tile):
+            for at in range(warp.rank, spread.lines * depth, warp.size):
+                hooks.touch(a._element(spread.first_line + at // depth, at % depth))
+        for at in range(warpgroup.rank, depth * self.cols, warpgroup.size):
+            hooks.touch(b._element(*divmod(at, self.cols)))

@@ -1,0 +1,23 @@
+"""The tensor memory accelerator: one thread starts a copy, and the hardware carries it out.
+
+`load`, `store` and `reduce` move a box of an array with 1 to 5 axes, and the `_run` forms move
+contiguous bytes. Every name raises `CompileError` on a chip without the feature "tma".
+"""
+
+from oxide.lang.tma.completion import commit, wait
+from oxide.lang.tma.runs import load_run, reduce_run, send_run, store_run
+from oxide.lang.tma.tensors import load, prefetch, prefetch_descriptor, reduce, store
+
+__all__ = [
+    "commit",
+    "load",
+    "load_run",
+    "prefetch",
+    "prefetch_descriptor",
+    "reduce",
+    "reduce_run",
+    "send_run",
+    "store",
+    "store_run",
+    "wait",
+]
