@@ -7,7 +7,8 @@ import re
 from collections import Counter, defaultdict
 
 _STORE = re.compile(
-    r"^\t(?P<head>(?:@\S+\s+)?st\.[\w.:]*\.[bus](?P<bits>\d+)\s+\[[^\]]*\],)(?P<sources>[^;]*);",
+    r"^\t(?P<head>(?:@\S+\s+)?st\.[\w.:]*\.[bus](?P<bits>\d+)\s+\[[^\]]*\],)"
+    r"(?P<sources>\s*\{[^};]*\}|[^,;]*)(?P<rest>[^;]*);",
     re.M,
 )
 _SELECT = re.compile(r"^\tselp\.[bsuf]64\s+(%\w+), (%\w+), (%\w+), (%\w+);", re.M)
@@ -23,7 +24,7 @@ _WIDE = re.compile(r"%rd\d+\b")
 _SETTING = re.compile(r"^\t[a-z][\w.:]*\s+(%rd\d+),(.*)", re.M)
 _JUMP = re.compile(r"^(?:\t(?:@\S+ )?(?:bra|brx|ret)\b|\t?\$L_brx|\})", re.M)
 _ROLLED = '\t.pragma "nounroll";\n'
-_REGISTER = re.compile(r"%(rs|rd|r)\d+")
+_REGISTER = re.compile(r"%(rs|rd|r)_?\d+")
 _WIDTHS = {"rs": 16, "r": 32, "rd": 64}
 
 
@@ -97,7 +98,7 @@ def _masked(store: re.Match[str]) -> str:
     masks: list[str] = []
 
     def low_bits(register: re.Match[str]) -> str:
-        width, name = _WIDTHS[register[1]], f"low{len(masks)}"
+        width, name = _WIDTHS[register[1]], f"%low{len(masks)}"
         if width <= bits:
             return register[0]
         masks.append(
@@ -106,4 +107,5 @@ def _masked(store: re.Match[str]) -> str:
         return name
 
     sources = _REGISTER.sub(low_bits, store["sources"])
-    return f"\t{{ {' '.join(masks)} {store['head']}{sources}; }}" if masks else store[0]
+    masked = f"{store['head']}{sources}{store['rest']};"
+    return f"\t{{ {' '.join(masks)} {masked} }}" if masks else store[0]
