@@ -87,10 +87,17 @@ class Lowering(ABC):
 
     def region(self, region: ir.Region, arguments: Sequence[Operand] = ()) -> None:
         self._define(region.arguments, arguments)
+        outer = self.out.mark
         for op in region.ops:
+            self.out.mark = self.mark(op.location) if op.location else outer
             results = self.rules[op.name](self, op) or ()
             results = [results] if isinstance(results, Operand) else results
             self._define(op.results, results)
+        self.out.mark = outer
+
+    def mark(self, location: ir.Location) -> str:
+        """The metadata of the instructions from `location`, if the back end keeps a line table."""
+        return ""
 
     def in_frame(self, top: Operand, offset: int) -> Operand:
         return self.out.offset(self.out.value("ptr", f"load ptr, {top}"), offset)

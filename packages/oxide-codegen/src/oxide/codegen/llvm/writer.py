@@ -38,6 +38,8 @@ class Writer:
     def __init__(self) -> None:
         self.globals: dict[str, str] = {}
         """Declarations and definitions outside the function, by name."""
+        self.mark = ""
+        """The source position that is attached to each instruction."""
         self._allocas: list[str] = []
         self._lines: list[str | Merge] = []
         self._count = 0
@@ -58,7 +60,7 @@ class Writer:
     def do(self, instruction: str) -> None:
         if self._block is None:
             self.begin(self.label("dead"))
-        self._lines.append(f"  {instruction}")
+        self._lines.append(f"  {instruction}{self.mark}")
 
     def value(self, type: str, instruction: str) -> Operand:
         result = self.fresh(type)
