@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from oxide.codegen.cli import check, inspect
+from oxide.codegen.cli import check, inspect, sanitize
 from oxide.runtime import OxideError
 
 
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo.add_argument("--device", help="such as cuda:0 or cpu; by default the first GPU, else cpu")
     inspect.add_command(commands)
     check.add_command(commands)
+    sanitize.add_command(commands)
     options = parser.parse_args(arguments)
 
     try:
@@ -23,6 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return inspect.run(options)
         if options.command == "check":
             return check.run(options)
+        if options.command == "sanitize":
+            return sanitize.run(options)
         from oxide.codegen.cli.demo import run
 
         return run(options.device)
