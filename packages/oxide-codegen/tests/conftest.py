@@ -1,11 +1,14 @@
 """Gives the kernels that a test runs to NVIDIA's assembler too, which needs no GPU."""
 
 import os
+import subprocess
 
 import pytest
 
 from oxide.codegen.cli.inspect_resources import find_assemblers, from_ptxas
 from oxide.codegen.jit import variants
+from oxide.codegen.ptx import linker
+from oxide.codegen.ptx.tools import find_tools
 from oxide.codegen.target import Target
 from oxide.runtime.abi import ARCHITECTURES
 
@@ -33,3 +36,37 @@ def assembled(request, monkeypatch):
                 from_ptxas(assemblers[0], build)
 
     monkeypatch.setattr(variants, "observers", [*variants.observers, assemble])
+
+
+@pytest.fixture(scope="session")
+def nvjitlink():
+    """Skips the test unless kernels can be linked with C++."""
+    try:
+        linker.link(b".version 7.4\n.target sm_75\n.address_size 64\n", {}, "sm_75")
+    except linker.NoLinkerError:
+        pytest.skip("needs nvJitLink, from the nvidia-nvjitlink wheel")
+
+
+@pytest.fixture(scope="session")
+def nvcc(tmp_path_factory):
+    """Runs nvcc in a folder, which is the function's `folder`."""
+    folder = tmp_path_factory.mktemp("nvcc")
+    (folder / "empty.cu").write_text("#include <cub/version.cuh>\n")
+
+    def attempt(path, *arguments):
+        command = [path, *map(str, arguments)]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+    working = (
+        path for path in find_tools("nvcc") if not attempt(path, "-E", "empty.cu").returncode
+    )
+    path = next(working, None)
+    if path is None:
+        pytest.skip("needs nvcc, CUB and a C++ compiler")
+
+    def run(*arguments):
+        done = attempt(path, *arguments)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    run.folder = folder
+    return run

@@ -1,14 +1,13 @@
 """The registers and local memory that a kernel takes once its PTX is assembled."""
 
-import importlib.util
 import re
-import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from oxide.codegen.jit.specialization import Specialization
+from oxide.codegen.ptx.tools import find_tools
 from oxide.runtime import Device, DeviceError, devices
 
 
@@ -48,20 +47,18 @@ def measure(compiled: Specialization) -> Resources:
 
 
 def find_assemblers() -> list[str]:
-    """The ptxas on `PATH`, then that of the nvidia-cuda-nvcc wheel."""
-    wheels = importlib.util.find_spec("nvidia")
-    roots = (wheels and wheels.submodule_search_locations) or ()
-    folders = [folder for root in roots for folder in sorted(Path(root).glob("cu*/bin"))]
-    found = [shutil.which("ptxas"), *(shutil.which("ptxas", path=folder) for folder in folders)]
-    return [path for path in dict.fromkeys(found) if path]
+    """Every ptxas here, the one on `PATH` first."""
+    return find_tools("ptxas")
 
 
 def from_ptxas(ptxas: str, compiled: Specialization) -> Resources:
     """Assemble the kernel, and read the assembler's log."""
+    is_linked = compiled._image.format == "cubin"
     with tempfile.TemporaryDirectory() as folder:
         source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(compiled.ptx, encoding="utf-8")
         command = [ptxas, "-v", f"-arch={compiled.target}", "-o", str(binary), str(source)]
+        command += ["--compile-only"] * is_linked
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     log = done.stdout + done.stderr
 
@@ -76,7 +73,7 @@ def from_ptxas(ptxas: str, compiled: Specialization) -> Resources:
         local_bytes=max(numbers("bytes (?:stack frame|cumulative stack)"), default=0),
         spill_store_bytes=sum(numbers("bytes spill stores")),
         spill_load_bytes=sum(numbers("bytes spill loads")),
-        measured_by="ptxas",
+        measured_by="ptxas, without the C++ that it calls" if is_linked else "ptxas",
     )
 
 

@@ -112,6 +112,10 @@ class Context(ABC):
         """The slots that hold each thread's copy of a parameter, which it may not change."""
         self.arrays: dict[ir.Value, Array] = {}
         """The array that each pointer parameter was passed as."""
+        self.libraries: dict[str, tuple[str, bytes]] = {}
+        """The name and the content of each C++ library, by its digest."""
+        self.symbols: dict[str, object] = {}
+        """The signature with which each C++ function is called."""
         self.print_formats: dict[PrintFormat, int] = {}
         self.promoted_to_f64: dict[ir.Location, str] = {}
         """The expressions that made an f64 of other numbers, and the kinds of those."""

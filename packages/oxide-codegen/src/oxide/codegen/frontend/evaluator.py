@@ -47,6 +47,7 @@ class Translation:
     exceptions: dict[str, Raised]
     print_log: PrintLog | None
     cluster: Dim3 | None
+    libraries: dict[str, tuple[str, bytes]]
 
 
 def translate(
@@ -79,7 +80,15 @@ def translate(
     params, hidden = cx.parameters.finish(), [array for array, _ in cx.hidden.values()]
     log = cx.log and PrintLog(cx.log[0], tuple(cx.print_formats))
     return Translation(
-        kernel, params, cx.parameters.pointers, hidden, cx.guards, cx.exceptions, log, cx.cluster
+        kernel,
+        params,
+        cx.parameters.pointers,
+        hidden,
+        cx.guards,
+        cx.exceptions,
+        log,
+        cx.cluster,
+        cx.libraries,
     )
 
 

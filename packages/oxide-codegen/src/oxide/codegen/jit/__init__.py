@@ -2,7 +2,19 @@
 
 from oxide.codegen.jit.arguments import Spec, spec
 from oxide.codegen.jit.decorator import kernel
+from oxide.codegen.jit.exporting import Export, export
+from oxide.codegen.jit.externs import Extern, extern
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.jit.variants import Kernel
 
-__all__ = ["Kernel", "Spec", "Specialization", "kernel", "spec"]
+__all__ = [
+    "Export",
+    "Extern",
+    "Kernel",
+    "Spec",
+    "Specialization",
+    "export",
+    "extern",
+    "kernel",
+    "spec",
+]

@@ -25,6 +25,7 @@ from oxide.codegen.frontend.numbers.kinds import KINDS
 from oxide.codegen.frontend.signature import Compound, Fixed, Node
 from oxide.codegen.frontend.structure import ByIdentity, as_record
 from oxide.codegen.frontend.values import Mutable, Partial, Record
+from oxide.codegen.jit.externs import Extern
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.host import try_view
 
@@ -33,7 +34,7 @@ _INT_RANGE = range(-(2**63), 2**63)
 _ALWAYS_FIXED = (
     *(NoneType, type(...), str, bytes, frozenset, type, Enum, np.dtype, np.ufunc),
     *(ModuleType, BuiltinFunctionType, type(functools.cache(len)), type(np.clip)),
-    *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
+    *(operator.itemgetter, operator.attrgetter, operator.methodcaller, Extern),
 )
 
 

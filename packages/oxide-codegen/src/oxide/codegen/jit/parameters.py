@@ -10,13 +10,12 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
-from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import ACCESS, CONSTANT
 from oxide.codegen.frontend.numbers.kinds import KINDS, kind_of
 from oxide.codegen.frontend.signature import Argument, Compound, Fixed, Node
 from oxide.codegen.frontend.values import Mutable
+from oxide.codegen.jit.annotations import evaluated
 from oxide.codegen.jit.arguments import Spec, split
-from oxide.ir import Location
 from oxide.runtime.abi import Access, ArraySpec
 from oxide.runtime.host import try_view
 
@@ -38,7 +37,9 @@ class Parameters:
         self.kernel = function.__name__
         self.signature = inspect.signature(function)
         self.parameters = list(self.signature.parameters.values())
-        self.declared = [_declare(_annotation(function, p, scope)) for p in self.parameters]
+        self.declared = [
+            _declare(evaluated(function, p.name, p.annotation, scope)) for p in self.parameters
+        ]
         self.readers = [declared.read for declared in self.declared]
         positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
         self.is_plain = all(parameter.kind in positional for parameter in self.parameters)
@@ -107,24 +108,6 @@ def _dtype_of(value: Any) -> np.dtype[Any] | None:
         return value.array and value.array.dtype
     described = value if isinstance(value, np.generic) else try_view(value)
     return None if described is None else described.dtype
-
-
-def _annotation(function: FunctionType, parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
-    annotation, function = parameter.annotation, inspect.unwrap(function)
-    generics = {
-        variable.__name__: variable for variable in getattr(function, "__type_params__", ())
-    }
-    try:
-        while isinstance(annotation, str):
-            annotation = eval(annotation, function.__globals__, scope | generics)
-    except Exception as error:
-        code = function.__code__
-        raise CompileError(
-            f"the annotation `{parameter.name}: {annotation}` cannot be evaluated: {error}",
-            "a kernel's annotations are read when it runs, so import their names for real",
-            Location(code.co_filename, code.co_firstlineno, 0, code.co_name),
-        ) from None
-    return annotation
 
 
 def _declare(annotation: Any) -> _Declared:

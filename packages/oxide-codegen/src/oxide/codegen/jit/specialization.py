@@ -1,6 +1,6 @@
 """One kernel, compiled for one signature and target."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -46,13 +46,16 @@ class Specialization:
         self._llvm, _, code = cached(back_end.identity(plan) + plan.text, emit).partition(
             _SEPARATOR
         )
+        self._code = code
+        cubin = ptx.link_libraries(plan, code, translation.libraries)
+        templates = ptx.templates(kernel)
         self._text, self._target = plan.text, target
         self._guards, self._hidden = translation.guards, translation.hidden
         self._image = abi.KernelImage(
             name=kernel.name,
             symbol=plan.symbol,
-            format="ptx" if target.is_gpu else "object",
-            code=code,
+            format="cubin" if cubin else "ptx" if target.is_gpu else "object",
+            code=cubin or code,
             params=translation.params,
             tensor_maps=tuple(_tensor_map(translation, *identity) for identity in plan.tensor_maps),
             contract=abi.LaunchContract(
@@ -69,6 +72,7 @@ class Specialization:
             key=plan.key,
             print_log=translation.print_log,
             instrumentation=checker.instrumentation(plan) if target.is_checked else None,
+            explain=partial(ptx.refusal, code, templates) if templates else None,
         )
 
     def _covers(self, example: Example) -> bool:
@@ -97,7 +101,7 @@ class Specialization:
         if not self._target.is_gpu:
             chip = self._target.architecture.name
             raise ValueError(f"{self.target} has no PTX; compile with target={chip!r}")
-        return self._image.code.decode()
+        return self._code.decode()
 
     @property
     def shared_bytes(self) -> int:

@@ -156,9 +156,9 @@ class Kernel(Launchable):
         arguments, options = self._parameters.arguments(signature), self._options
         if example.is_large:
             options = dataclasses.replace(options, max_blocks=None)
-        with _without_collection():
+        with compiling():
             translation = translate(
-                self._function, arguments, target, options, _array_spec, example.quantities
+                self._function, arguments, target, options, array_spec, example.quantities
             )
             return Specialization(translation, target, options, example)
 
@@ -167,15 +167,16 @@ class Kernel(Launchable):
 
 
 @contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
+def compiling() -> Iterator[None]:
     """Compiling makes many objects and few cycles, so looking for those only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with _compiling:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def _without_frames(error: CompileError) -> CompileError:
@@ -183,7 +184,7 @@ def _without_frames(error: CompileError) -> CompileError:
     return CompileError(error.problem, error.hint, error.location)
 
 
-def _array_spec(value: Any) -> ArraySpec | None:
+def array_spec(value: Any) -> ArraySpec | None:
     described = try_view(value)
     return None if described is None else described.spec
 

@@ -13,7 +13,7 @@ from oxide.runtime.abi import Slot
 
 MAX_LOCAL_BYTES = 256 * 1024
 
-_ACCESSES = ("load", "store", "gpu.atomic", "target.asm")
+_ACCESSES = ("load", "store", "gpu.atomic", "target.asm", "target.extern")
 _HARD_FOR_PTXAS = ("local", "recursion", "target.asm")
 _WAITS = ("gpu.barrier", "target.wait", "target.rendezvous")
 

@@ -5,6 +5,7 @@ from oxide.codegen.llvm import spelling
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx.lowering import PtxLowering
+from oxide.codegen.ptx.user_templates import marker
 
 rules = Rules()
 
@@ -29,10 +30,16 @@ def _asm(lowering: PtxLowering, op: ir.Op) -> list[Operand]:
     wanted = lowering.types(op.results)
     types = ["i16" if type == "i8" else type for type in wanted]
     # A template may write a result before it has read every operand, hence `&`.
-    constraints = [f"={'&' * (not tied)}{REGISTER_CLASSES[type]}" for type in types]
+    free = len(types) - tied
+    constraints = [f"={'&' * (at < free)}{REGISTER_CLASSES[type]}" for at, type in enumerate(types)]
     constraints += [REGISTER_CLASSES[value.type] for value in arguments[: len(arguments) - tied]]
-    constraints += [*map(str, range(tied)), *["~{memory}"] * effects]
-    template = spelling.string(op.attributes["template"])
+    constraints += [*map(str, range(free, len(types))), *["~{memory}"] * effects]
+    text = op.attributes["template"]
+    if "legend" in op.attributes:
+        text = f"{marker(op, lowering.templates)}\n\t{text}"
+    if "version" in op.attributes:
+        lowering.versions.add(op.attributes["version"])
+    template = spelling.string(text)
     callee = f'asm {"sideeffect " * effects}{template}, "{",".join(constraints)}"'
     type = "{" + ", ".join(types) + "}" if len(types) > 1 else types[0] if types else "void"
     whole = out.invoke(

@@ -1,13 +1,23 @@
 """Runs LLVM's NVPTX back end."""
 
 import functools
+import re
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from oxide import ir
 from oxide.codegen.llvm import pipeline
 from oxide.codegen.llvm.plan import Plan
-from oxide.codegen.ptx import assembly, atomics, libdevice, threads
+from oxide.codegen.ptx import (
+    assembly,
+    atomics,
+    c_calls,
+    exported,
+    libdevice,
+    threads,
+    user_templates,
+)
 from oxide.codegen.ptx.assembler_faults import work_round_faults
 from oxide.codegen.ptx.lowering import PtxLowering
 
@@ -21,10 +31,15 @@ _PTX_VERSIONS = {
     "sm_100a": 86,
     "sm_120": 87,
 }
+_VERSION = re.compile(r"^\.version \S+", re.M)
 
 
 class _Lowering(PtxLowering):
-    rules = pipeline.SHARED_RULES | assembly.rules | atomics.rules | threads.rules
+    rules = pipeline.SHARED_RULES | assembly.rules | atomics.rules | c_calls.rules | threads.rules
+
+
+class _FunctionLowering(exported.FunctionLowering):
+    rules = _Lowering.rules | exported.rules
 
 
 def identity(plan: Plan) -> str:
@@ -34,13 +49,36 @@ def identity(plan: Plan) -> str:
 
 
 def emit(plan: Plan) -> pipeline.Output:
-    """Compile a kernel to PTX."""
-    machine = _machine(plan.target.architecture.name)
+    """Compile a kernel to PTX. Raises `CompileError` if an assembler refuses a user's template."""
     lowering = _Lowering(plan)
+    output = _compile(lowering)
+    # One that calls C++ goes to the linker, which assembles it.
+    if lowering.templates and not any(op.name == "target.extern" for op in plan.kernel.body.walk()):
+        user_templates.verify(output.code, plan.target.name, lowering.templates, whole=True)
+    return output
+
+
+def emit_function(plan: Plan, result: ir.Type | None) -> str:
+    """Likewise, as a device function that has the kernel's name."""
+    lowering = _FunctionLowering(plan, result)
+    code = _compile(lowering).code
+    if lowering.templates:
+        user_templates.verify(code, plan.target.name, lowering.templates, whole=False)
+    return code.decode()
+
+
+def _compile(lowering: PtxLowering) -> pipeline.Output:
+    plan = lowering.plan
+    machine = _machine(plan.target.architecture.name)
     module = pipeline.parse(lowering.module(), machine)
     libdevice.link(module, lowering.libdevice_calls)
     pipeline.optimize(module, machine, lightly=plan.is_plain)
-    return pipeline.Output(str(module), work_round_faults(machine.emit_assembly(module)).encode())
+    optimized = str(module)
+    ptx = lowering.lines.finish(work_round_faults(machine.emit_assembly(module)))
+    # LLVM need not know of a version that only a template uses.
+    major, minor = max([divmod(_PTX_VERSIONS[plan.target.name], 10), *lowering.versions])
+    ptx = _VERSION.sub(f".version {major}.{minor}", ptx, count=1)
+    return pipeline.Output(optimized, ptx.encode())
 
 
 @functools.cache

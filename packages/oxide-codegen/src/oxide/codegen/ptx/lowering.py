@@ -1,9 +1,9 @@
 """A kernel as an NVPTX function: its signature and its maths."""
 
 import functools
+import string
 from collections.abc import Mapping, Sequence
 from importlib import resources
-from string import Template
 from typing import ClassVar
 
 from oxide import ir
@@ -11,14 +11,16 @@ from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.spelling import number
 from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx.faults import CLAIM, FaultLowering
+from oxide.codegen.ptx.line_table import LineTable
+from oxide.codegen.ptx.user_templates import Template, templates
 
 _NATIVE_FLOATS = {ir.F16: "half", ir.BF16: "bfloat"}
 _FAST_FUNCTIONS = ("exp", "log", "log2", "log10", "sin", "cos", "tan")
 
 
 @functools.cache
-def _power_template() -> Template:
-    return Template(resources.files(__package__).joinpath("power.ll").read_text())
+def _power_template() -> string.Template:
+    return string.Template(resources.files(__package__).joinpath("power.ll").read_text())
 
 
 class PtxLowering(FaultLowering):
@@ -30,10 +32,20 @@ class PtxLowering(FaultLowering):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.libdevice_calls: set[str] = set()
+        self.versions: set[tuple[int, int]] = set()
+        """The PTX versions that its assembly needs."""
+        self.lines = LineTable(self.out.globals, plan.kernel)
+
+    def mark(self, location: ir.Location) -> str:
+        return self.lines.mark(location)
 
     @functools.cached_property
     def used(self) -> set[ir.Value]:
         return {value for op in self.plan.kernel.body.walk() for value in op.operands}
+
+    @functools.cached_property
+    def templates(self) -> list[Template]:
+        return templates(self.plan.kernel)
 
     def module(self) -> str:
         """The text of the whole module."""
@@ -45,7 +57,7 @@ class PtxLowering(FaultLowering):
         self.region(self.plan.kernel.body)
         self.finish_faults()
         head = f"define ptx_kernel void @{self.plan.symbol}({', '.join(parameters)})"
-        function = f"{head} {self._attributes()} {{\n{self.out.body()}\n}}"
+        function = f"{head} {self._attributes()}{self.lines.function} {{\n{self.out.body()}\n}}"
         return "\n".join([*self.out.globals.values(), function])
 
     def _parameter(self, parameter: ir.Parameter) -> str:

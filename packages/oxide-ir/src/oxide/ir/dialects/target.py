@@ -21,10 +21,11 @@ from oxide.ir.types import GENERIC, I64, SHARED, U32
 )
 def _asm(op: Op) -> None:
     """PTX, in which `$0`, `$1`... name the results and then the operands. With `tied`, that many
-    final operands share their registers with the results. Without `effects`, it may be moved."""
+    final operands share their registers with the final results. Without `effects`, it may be moved.
+    It needs the PTX `version`, if any. A user's has a `legend` of its operands, for errors."""
     tied = op.attributes.get("tied", 0)
     require(tied <= min(len(op.operands), len(op.results)), "ties more values than it has")
-    pairs = zip(op.operands[len(op.operands) - tied :], op.results, strict=False)
+    pairs = zip(op.operands[::-1][:tied], op.results[::-1], strict=False)
     require(all(a.type is b.type for a, b in pairs), "tied values must have one type")
 
 

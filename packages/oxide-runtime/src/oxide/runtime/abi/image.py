@@ -1,5 +1,6 @@
 """A compiled kernel, with all that a launch needs to know about it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -87,8 +88,8 @@ class KernelImage:
     """The Python function's name, for messages."""
     symbol: str
     """The entry point in `code`."""
-    format: Literal["ptx", "object"]
-    """PTX text, or a native object file for the CPU device."""
+    format: Literal["ptx", "cubin", "object"]
+    """PTX text, a GPU's linked machine code, or a native object file for the CPU device."""
     code: bytes
     params: tuple[Param, ...]
     tensor_maps: tuple[TensorMapParam, ...]
@@ -100,3 +101,5 @@ class KernelImage:
     """Present if the kernel prints. The launch itself supplies that one of `params`."""
     instrumentation: Instrumentation | None = None
     """Present if the code was compiled for the checker."""
+    explain: Callable[[str], Exception | None] | None = None
+    """Present if the code holds a user's PTX: finds the mistake in that from the driver's log."""

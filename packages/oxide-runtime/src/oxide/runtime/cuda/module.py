@@ -1,4 +1,4 @@
-"""Loading PTX."""
+"""Loading PTX and cubins."""
 
 import re
 import threading
@@ -24,7 +24,8 @@ class Function:
 
     def __init__(self, context: Context, image: KernelImage) -> None:
         self._context = context
-        self._shared_limit = _DEFAULT_SHARED_LIMIT
+        # Linked C++ may have shared memory of its own, which comes out of the default.
+        self._shared_limit = 0 if image.format == "cubin" else _DEFAULT_SHARED_LIMIT
         self._lock = threading.Lock()
         call = context.call_beside_capture
         self.handle = call(cu.cuModuleGetFunction, _load(context, image), image.symbol.encode())
@@ -41,24 +42,33 @@ class Function:
 
 
 def _load(context: Context, image: KernelImage) -> object:
-    if image.format != "ptx":
+    if image.format == "object":
         raise DeviceError(f"kernel {image.name} is a CPU image, which a GPU cannot run")
     log = bytearray(_LOG_BYTES)
     options = [
         cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
         cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        cu.CUjit_option.CU_JIT_GENERATE_LINE_INFO,
     ]
     try:
         return context.call_beside_capture(
-            cu.cuModuleLoadDataEx, image.code + b"\0", len(options), options, [log, len(log)]
+            cu.cuModuleLoadDataEx, image.code + b"\0", len(options), options, [log, len(log), 1]
         )
     except DriverError as error:
-        lines = [f"cannot load kernel {image.name}: {error}"]
-        lines += log.partition(b"\0")[0].decode(errors="replace").splitlines()
+        text = log.partition(b"\0")[0].decode(errors="replace")
+        is_invalid = error.status == cu.CUresult.CUDA_ERROR_INVALID_PTX
+        if is_invalid and image.explain and (mistake := image.explain(text)):
+            raise mistake from None
+        lines = [f"cannot load kernel {image.name}: {error}", *text.splitlines()]
         declared = re.search(rb"\.version\s+([0-9.]+)", image.code)
         if declared and error.status == cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
             lines.append(
                 f"The kernel is PTX {declared[1].decode()}, which is too new for this driver "
                 f"(CUDA {driver.version()}); update the NVIDIA driver."
+            )
+        if image.format == "cubin" and error.status == cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU:
+            lines.append(
+                "A kernel that calls C++ is linked for one of the chips that Oxide knows, and does "
+                "not run on a GPU of a later generation."
             )
         raise DeviceError("\n".join(lines)) from None

@@ -1,0 +1,146 @@
+"""Calling a C++ device function from a kernel."""
+
+import ast
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from oxide.codegen.frontend import inlining
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.ownership import require_writable
+from oxide.codegen.frontend.natives import handles
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES, number_kind
+from oxide.codegen.frontend.primitives import foreign
+from oxide.codegen.frontend.source.finder import remember_source
+from oxide.codegen.frontend.structure import describe
+from oxide.codegen.frontend.values import Array, Scalar
+from oxide.codegen.jit.prototype import Parameter, Prototype, read_prototype
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Extern(Generic[P, R]):
+    """A C++ device function, which kernels call like a Python one. See `extern`."""
+
+    def __init__(
+        self, function: Any, prototype: Prototype, libraries: tuple[Path | bytes, ...]
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        remember_source(function.__code__, function.__globals__)
+        self._function, self._prototype, self._libraries = function, prototype, libraries
+
+    @property
+    def declaration(self) -> str:
+        """The C++ prototype. Put it before the definition, and nvcc checks that they agree."""
+        return self._prototype.declaration(with_lengths=False)
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        raise RuntimeError("this works only inside a kernel: launch one with `k.over(n)(...)`")
+
+    def __repr__(self) -> str:
+        return f"<extern {self._prototype.symbol}>"
+
+
+def extern(
+    *libraries: str | os.PathLike[str] | bytes, name: str | None = None
+) -> Callable[[Callable[P, R]], Extern[P, R]]:
+    """Make an annotated function stand for an `extern "C" __device__` one, as a decorator.
+
+    Its body is the model that runs on the CPU device and under the checker, or `...` for none.
+    Numbers are passed by value, and an `ox.Array` or `ox.Mut` as a pointer to its first element.
+
+    Args:
+        libraries: The paths or the contents of PTX, cubins, LTO-IR or objects, built with
+            `nvcc -rdc=true`. A kernel is linked again whenever one of the files changes.
+        name: The symbol, if it is not the Python function's name.
+
+    Raises:
+        TypeError: There is no library, or an annotation is missing or has no C++ equivalent.
+        ValueError: The name is not one that a device function can have.
+        CompileError: When a kernel that calls it is compiled, if it cannot be linked.
+    """
+    if not libraries or not all(isinstance(one, str | os.PathLike | bytes) for one in libraries):
+        raise TypeError('`extern` takes the paths or bytes of libraries: `@ox.extern("lib.ptx")`')
+    fixed = tuple(one if isinstance(one, bytes) else Path(one).absolute() for one in libraries)
+    scope = dict(sys._getframe(1).f_locals)
+    return lambda function: Extern(function, read_prototype(function, name, scope), fixed)
+
+
+@handles(Extern.__call__)
+def _call(cx: Context, self: Extern[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+    prototype, model = self._prototype, inlining.closure_of(cx, self._function)
+    symbol, result = prototype.symbol, prototype.result
+    bound = inlining.bind(cx, model, args, kwargs)
+    arguments = [_argument(cx, symbol, p, bound[p.name]) for p in prototype.parameters]
+    written = tuple(at for at, p in enumerate(prototype.parameters) if p.access == "mut")
+    if not cx.target.is_gpu:
+        if all(map(_does_nothing, model.definition.body)):
+            advice = "give its Python function a body, which does the same"
+            raise foreign.without_model(cx, f"the C++ function `{symbol}`", advice)
+        given = foreign.call_model(cx, model, arguments, written, "annotate it as `ox.Mut`")
+        if result:
+            return foreign.as_declared(cx, given, result, "the model's result", wrap=True)
+        if given is not None:
+            raise cx.python_error(TypeError, f"the model must return None, not {describe(given)}")
+        return None
+
+    shape = tuple(p.access is None and p.kind and p.kind.type for p in prototype.parameters)
+    signature = shape, result and result.type
+    if cx.symbols.setdefault(symbol, signature) != signature:
+        raise cx.error(f"this kernel calls `{symbol}` with two different signatures")
+    values = [
+        value.pointer.value if isinstance(value, Array) else to_ir(cx, value, number_kind(value))
+        for value in arguments
+    ]
+    digests = tuple(_load(cx, library) for library in self._libraries)
+    types = [result.type] if result else []
+    op = cx.emit("target.extern", values, types, symbol=symbol, libraries=digests, writes=written)
+    return Scalar(op.result, result.weak) if result else None
+
+
+def _argument(cx: Context, symbol: str, parameter: Parameter, value: Any) -> Any:
+    name, kind, access = parameter
+    what = f"argument `{name}` of {symbol}"
+    if access is None:
+        assert kind is not None
+        return foreign.as_declared(cx, value, kind, what)
+    if not isinstance(value, Array) or (kind and value.dtype != NUMPY_TYPES[kind.type]):
+        wanted = f"an array of {kind}" if kind else "an array"
+        raise cx.python_error(TypeError, f"{what} must be {wanted}, not {describe(value)}")
+    if access == "mut":
+        require_writable(cx, value)
+    return foreign.addressable(cx, value)
+
+
+def _does_nothing(statement: ast.stmt) -> bool:
+    is_constant = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    return is_constant or isinstance(statement, ast.Pass)
+
+
+def _load(cx: Context, library: Path | bytes) -> str:
+    """Keep a library's content for the linker, and give its digest."""
+    if isinstance(library, bytes):
+        name, content = "library", library
+    else:
+        cx.guards.read(library, "edition", functools.partial(_edition, str(library)))
+        try:
+            name, content = library.name, library.read_bytes()
+        except OSError as error:
+            raise cx.error(f"cannot read the library {library}: {error.strerror}") from None
+    digest = hashlib.sha256(content).hexdigest()
+    cx.libraries[digest] = name, content
+    return digest
+
+
+def _edition(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
