@@ -2,7 +2,7 @@
 
 from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend.markers import Array, Const, Disjoint, Mut, unroll
-from oxide.codegen.jit import Kernel, Specialization, kernel, spec
+from oxide.codegen.jit import Kernel, Specialization, export, extern, kernel, spec
 from oxide.lang import atomic, cp_async, tma
 from oxide.lang.dtypes import (
     bf16,
@@ -29,6 +29,7 @@ from oxide.lang.groups.grid import grid
 from oxide.lang.groups.lanes import warp
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
+from oxide.lang.inline_ptx import ptx
 from oxide.lang.maths import clz, fma, mulhi, popcount, rsqrt
 from oxide.lang.mbarrier import MBarrier, MBarriers
 from oxide.lang.memory import dynamic_shared, load_vector, shared, store_vector
@@ -77,6 +78,8 @@ __all__ = [
     "clz",
     "cp_async",
     "dynamic_shared",
+    "export",
+    "extern",
     "f8e4m3",
     "f8e5m2",
     "f16",
@@ -99,6 +102,7 @@ __all__ = [
     "load_vector",
     "mulhi",
     "popcount",
+    "ptx",
     "rsqrt",
     "shared",
     "spec",
