@@ -99,3 +99,52 @@ def test_the_shape_must_be_a_constant():
 
     with pytest.raises(ox.CompileError, match="constant"):
         sized.compile(ox.spec(ox.f32), target="sm_90a")
+
+
+@ox.kernel
+def carve(rows: int, offset: int, out: ox.Mut):
+    flags = ox.dynamic_shared(ox.u8, 3)
+    matrix = ox.dynamic_shared(ox.f64, (rows, 2), offset)
+    rest = ox.dynamic_shared(ox.i16, offset=offset + matrix.size * matrix.itemsize)
+    flags[:], matrix[:], rest[:] = 1, 2.5, -3
+    out[:] = flags[2], matrix[-1, 1], rest[0], len(rest)
+
+
+@pytest.mark.usefixtures("assembled")
+def test_several_arrays_are_cut_from_dynamic_memory():
+    out = np.zeros(4)
+    carve.configure(1, 1, shared_bytes=63)(3, 8, out)
+    assert_array_equal(out, [1, 2.5, -3, 3])
+
+
+@pytest.mark.parametrize(
+    ("rows", "offset", "error", "message"),
+    [
+        (4, 8, ValueError, "6 elements, not 8"),
+        (1, 4, ValueError, "offset 4 is not a multiple of 8"),
+        (1, -8, ValueError, "offset -8 is outside the launch's 63 bytes"),
+        (0, 64, ValueError, "offset 64 is outside"),
+        (-1, 8, ValueError, "negative"),
+        (2**62, 8, OverflowError, "overflow"),
+    ],
+)
+def test_one_that_is_misaligned_or_does_not_fit_raises(rows, offset, error, message):
+    with pytest.raises(error, match=message):
+        carve.configure(1, 1, shared_bytes=63)(rows, offset, np.zeros(4))
+
+
+@pytest.mark.usefixtures("assembled")
+def test_the_checker_sees_where_two_of_them_overlap():
+    @ox.kernel
+    def overlap(offset: int):
+        words, halves = ox.dynamic_shared(ox.u32, 4), ox.dynamic_shared(ox.u16, 4, offset)
+        if ox.block.rank == 0:
+            words[3] = 1
+        else:
+            halves[0] = 1
+
+    launch = overlap.configure(1, 2, shared_bytes=24)
+    with rt.check():
+        launch(16)
+    with rt.check(), pytest.raises(rt.RaceError, match=r"bytes of dynamic shared memory>\[14\]"):
+        launch(14)

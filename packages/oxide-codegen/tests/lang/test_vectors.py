@@ -9,6 +9,8 @@ from numpy.testing import assert_array_equal
 import oxide.lang as ox
 import oxide.runtime as rt
 
+pytestmark = pytest.mark.usefixtures("assembled")
+
 
 @ox.kernel
 def reverse_runs(x: ox.Array, out: ox.Mut, count: ox.Const[int]):
@@ -16,12 +18,24 @@ def reverse_runs(x: ox.Array, out: ox.Mut, count: ox.Const[int]):
     ox.store_vector(out, start, ox.load_vector(x, start, count, fill=99)[::-1], clip=True)
 
 
+VECTORS = [(ox.u8, 16), (ox.bf16, 8), (ox.f32, 4), (ox.i32, 3), (ox.f64, 4), (ox.c64, 2)]
+MORE_VECTORS = [(np.bool_, 4), (ox.i8, 2), (ox.f8e4m3, 4), (ox.f8e5m2, 6), (ox.i16, 2), (ox.u16, 3)]
+MORE_VECTORS += [(ox.f16, 4), (ox.u32, 6), (ox.i64, 2), (ox.u64, 3), (ox.c128, 2)]
+PARTS = [np.s_[:96], np.s_[:101], np.s_[1:98], np.s_[100:3:-2]]
+
+
 @pytest.mark.parametrize(
-    ("dtype", "count"), [(ox.u8, 16), (ox.bf16, 8), (ox.f32, 4), (ox.i32, 3), (ox.f64, 4)]
+    ("dtype", "count", "part"),
+    [(*vector, part) for vector in VECTORS for part in PARTS]
+    + [(*vector, part) for vector in MORE_VECTORS for part in (np.s_[1:98], np.s_[3:120])],
+    ids=str,
 )
-@pytest.mark.parametrize("part", [np.s_[:96], np.s_[:101], np.s_[1:98], np.s_[100:3:-2]], ids=str)
 def test_any_layout_and_tail_gives_the_elementwise_result(dtype, count, part):
-    x, expected = np.arange(1, 121).astype(dtype), np.zeros(120, dtype)
+    numbers = np.arange(1, 121) * (1 - 2j if np.dtype(dtype).kind == "c" else 1)
+    x, expected = (
+        (numbers % 3 if dtype is np.bool_ else numbers).astype(dtype),
+        np.zeros(120, dtype),
+    )
     # Lending a host array could change its alignment, so the views are made on the device.
     out = rt.asarray(expected.copy())
     reverse_runs[1, 64](rt.asarray(x)[part], out[part], count)
@@ -50,6 +64,21 @@ def test_a_run_that_leaves_the_array_is_an_index_error(start):
         move[1, 1](x, start, out, 0)
     with pytest.raises(IndexError):
         move[1, 1](x, 0, out, start)
+
+
+@pytest.mark.parametrize("start", [1, 4])
+def test_values_are_read_before_any_is_written(start):
+    @ox.kernel
+    def shift(start: int, out: ox.Mut):
+        buffer = ox.shared(8, ox.f32)
+        buffer[:] = range(8)
+        ox.store_vector(buffer, start, buffer[:4])
+        out[:] = buffer
+
+    out, expected = np.zeros(8, np.float32), np.arange(8)
+    shift[1, 1](start, out)
+    expected[start : start + 4] = range(4)
+    assert_array_equal(out, expected)
 
 
 def test_whole_runs_take_one_instruction():

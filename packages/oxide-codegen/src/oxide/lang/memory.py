@@ -1,6 +1,7 @@
 """Shared memory, and loads and stores of several elements at once."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oxide.codegen.errors import CompileError
@@ -12,20 +13,39 @@ from oxide.runtime.abi import VECTOR_BYTES
 def shared(shape: int | Sequence[int], dtype: Any) -> Any:
     """An uninitialised array that the threads of a block share. `shape` must be a constant.
 
-    Each place that calls this gets one array, however often it runs.
+    `dtype` may be a frozen dataclass, whose instances the array then gives and takes. Each place
+    that calls this gets one array, however often it runs.
     Raises `CompileError` if the kernel's arrays together are more than the chip has.
     """
     return primitives.allocate_shared(shape, dtype)
 
 
-def dynamic_shared(dtype: Any) -> Any:
-    """The shared memory that the launch's `shared_bytes` asked for, as a 1-d array."""
-    return primitives.dynamic_shared(dtype)
+def dynamic_shared(dtype: Any, shape: int | Sequence[int] | None = None, offset: int = 0) -> Any:
+    """An array in the shared memory that the launch's `shared_bytes` asked for.
+
+    It starts `offset` bytes in, and without a `shape` it is 1-d and takes all the rest. Raises
+    `ValueError` if it does not fit, or if `offset` is not a multiple of the dtype's alignment.
+    """
+    if shape is None and primitives.constant(offset) and offset == 0:
+        return primitives.dynamic_shared(dtype)
+    rest = primitives.dynamic_shared(dtype, offset)
+    if shape is None:
+        return rest
+    lengths = tuple(map(int, shape if isinstance(shape, tuple | list) else (shape,)))
+    primitives.expect(min((0, *lengths)) == 0, ValueError, "a length cannot be negative")
+    count = math.prod(lengths)
+    primitives.expect(
+        count <= len(rest),
+        ValueError,
+        f"the launch's dynamic shared memory has room here for {len(rest)} elements, not {count}",
+    )
+    return rest[:count].reshape(shape)
 
 
-def _run(array: Any, start: int, count: int) -> tuple[Any, int, bool]:
+def wide_run(array: Any, start: int, count: int) -> tuple[Any, int, bool]:
     """Where `array[start : start + count]` begins, the alignment that wide accesses to it need,
     and whether it is whole and has that."""
+    is_uniform = primitives.is_uniform(array)
     if array.ndim != 1 or not primitives.constant(count) or count < 1:
         raise CompileError("a vector is a constant, positive number of elements of a 1-d array")
     size = count * array.itemsize
@@ -33,7 +53,8 @@ def _run(array: Any, start: int, count: int) -> tuple[Any, int, bool]:
     first = primitives.unchecked(array, start * array.itemsize)
     adjacent = array.strides[0] == array.itemsize
     aligned = primitives.address(first) % align == 0
-    return first, align, adjacent & aligned & (start >= 0) & (start <= len(array) - count)
+    whole = (start >= 0) & (start <= len(array) - count)
+    return first, align, is_uniform and adjacent & aligned & whole
 
 
 def load_vector(array: Any, start: int, count: int, fill: Any = None) -> tuple[Any, ...]:
@@ -42,29 +63,38 @@ def load_vector(array: Any, start: int, count: int, fill: Any = None) -> tuple[A
     Those beyond the end are `fill`; with no `fill` they raise `IndexError`, as does a negative
     `start`.
     """
-    start = primitives.as_position(start)
-    first, align, is_wide = _run(array, start, count)
+    start, count = primitives.as_position(start), primitives.as_position(count)
+    first, align, is_wide = wide_run(array, start, count)
     if is_wide:
         return primitives.load_adjacent(first, count, align)  # type: ignore[no-any-return]
+    return load_singly(array, start, count, fill)
+
+
+def load_singly(array: Any, start: int, count: int, fill: Any) -> tuple[Any, ...]:
     primitives.expect(start >= 0, IndexError, f"a vector cannot start at {start}")
     if fill is None:
         return tuple(array[start + k] for k in range(count))
-    beyond = array.dtype.type(fill)
+    beyond = primitives.as_element(array, fill)
     return tuple(array[start + k] if k < len(array) - start else beyond for k in range(count))
 
 
-def store_vector(array: Any, start: int, values: Sequence[Any], clip: bool = False) -> None:
+def store_vector(array: Any, start: int, values: Iterable[Any], clip: bool = False) -> None:
     """Write `values` to a 1-d array from `start`, in as few stores as their alignment allows.
 
     With `clip`, those beyond the end are dropped; without, they raise `IndexError`, as does a
     negative `start`.
     """
-    start = primitives.as_position(start)
-    first, align, is_wide = _run(array, start, len(values))
+    # All are read before any is written, since they may be a view of the same array.
+    start, items = primitives.as_position(start), tuple(values)
+    first, align, is_wide = wide_run(array, start, len(items))
     if is_wide:
-        primitives.store_adjacent(first, values, align)
-        return
+        primitives.store_adjacent(first, items, align)
+    else:
+        store_singly(array, start, items, clip)
+
+
+def store_singly(array: Any, start: int, items: Sequence[Any], clip: bool) -> None:
     primitives.expect(start >= 0, IndexError, f"a vector cannot start at {start}")
-    for k in unroll(range(len(values))):
+    for k in unroll(range(len(items))):
         if not clip or k < len(array) - start:
-            array[start + k] = values[k]
+            array[start + k] = items[k]

@@ -1,7 +1,7 @@
 """Indexes arrays: makes views, and loads and stores elements."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data import records
 from oxide.codegen.frontend.data.indices import checked_index, slice_axis
 from oxide.codegen.frontend.data.ownership import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.data.sequences import collect
@@ -18,8 +19,8 @@ from oxide.codegen.frontend.numbers.arithmetic import multiply
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of, type_of_dtype
-from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type
-from oxide.codegen.frontend.values import Array, Record, Scalar, Union
+from oxide.codegen.frontend.structure import as_record, describe, python_type
+from oxide.codegen.frontend.values import Array, Scalar, Union
 
 
 def contiguous_strides(cx: Context, shape: Sequence[Any], itemsize: int) -> tuple[Any, ...]:
@@ -113,15 +114,26 @@ def get_item(cx: Context, array: Array, key: Any) -> Any:
 
 def load(cx: Context, element: Array) -> Any:
     """The value of a 0-d view. As in NumPy, a structured element stays a view."""
+    if records.is_compound(element.dtype):
+        return records.assemble(element.dtype, (load(cx, part) for part in _numbers(cx, element)))
     if element.dtype.names is not None:
         return element
     require_whole(cx, element)
-    if element.dtype.kind == "c":
-        return Record(
-            complex, {name: load(cx, component(cx, element, name)) for name in ("real", "imag")}
-        )
     type = element_type(cx, element)
-    return Scalar(cx.value("load", [element.pointer.value], type, align=element.align))
+    return Scalar(cx.value("load", [element.pointer.value], type, **access(element, element.align)))
+
+
+def access(array: Array, align: int) -> dict[str, Any]:
+    """The attributes of a load or a store."""
+    cache = array.provenance.cache
+    return {"align": align} | ({"cache": cache} if cache else {})
+
+
+def _numbers(cx: Context, element: Array) -> Iterator[Array]:
+    """A view of each real number in a compound element."""
+    for offset, dtype in records.layout(element.dtype):
+        align = math.gcd(element.align, offset, dtype.alignment)
+        yield replace(element, pointer=moved(cx, element.pointer, offset), dtype=dtype, align=align)
 
 
 def set_item(cx: Context, array: Array, key: Any, value: Any) -> None:
@@ -190,7 +202,7 @@ def _broadcast(cx: Context, target: Array, source: Any, axes: int) -> None:
 
 def _store(cx: Context, element: Array, value: Any) -> None:
     names = element.dtype.names
-    if names is not None:
+    if names is not None and not records.is_compound(element.dtype):
         if isinstance(value, Array) and value.dtype.names is not None:
             value = tuple(get_item(cx, value, name) for name in value.dtype.names)
         items = [value] * len(names) if kind_of(value) else collect(cx, value)
@@ -203,12 +215,10 @@ def _store(cx: Context, element: Array, value: Any) -> None:
         return
     if isinstance(value, Array) and not value.shape:
         value = load(cx, value)
-    if element.dtype.kind == "c" and (is_complex(value) or kind_of(value)):
-        for name, part in [(name, cx.attribute(value, name)) for name in ("real", "imag")]:
-            _store(cx, component(cx, element, name), part)
-        return
-    operands = [element.pointer.value, stored(cx, element, value)]
-    cx.emit("store", operands, align=element.align)
+    numbers = records.disassemble(cx, element.dtype, value)
+    for part, number in zip(_numbers(cx, element), numbers, strict=True):
+        operands = [part.pointer.value, stored(cx, part, number)]
+        cx.emit("store", operands, **access(part, part.align))
 
 
 def stored(cx: Context, array: Array, value: Any) -> ir.Value:

@@ -29,15 +29,25 @@ def lengths(cx: Context, shape: Any) -> tuple[Any, ...]:
     return tuple(integer(cx, length, "a length") for length in given)
 
 
+def element_dtype(cx: Context, dtype: Any, name: str) -> np.dtype[Any]:
+    """The dtype for a new array, which is called `name`."""
+    found = dtype_of(cx, dtype)
+    if found.hasobject or not found.itemsize:
+        hint = "the elements are numbers, or instances of a frozen dataclass"
+        raise cx.error(f"there cannot be {name} of dtype {found}", hint)
+    return found
+
+
 def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1) -> Array:
     """A new, uninitialised array in local or shared memory."""
-    is_local, shape, dtype = operation == "local", lengths(cx, shape), dtype_of(cx, dtype)
+    is_local, shape = operation == "local", lengths(cx, shape)
     name = "a per-thread array" if is_local else "a shared array"
+    dtype = element_dtype(cx, dtype, name)
     if not is_constant(shape):
         hint = "annotate the parameter that it comes from as `ox.Const[int]`"
         raise UnrollError(f"the shape of {name} must be a constant", hint, cx.location)
-    if min(shape, default=0) < 0 or dtype.hasobject or not dtype.itemsize:
-        raise cx.error(f"there cannot be {name} of shape {shape} and dtype {dtype}")
+    if min(shape, default=0) < 0:
+        raise cx.error(f"there cannot be {name} of shape {shape}")
     # Never empty: a thread that goes on after a failed bounds check touches the first element.
     size = math.prod(max(length, 1) for length in shape) * dtype.itemsize
     space = ir.LOCAL if is_local else ir.SHARED

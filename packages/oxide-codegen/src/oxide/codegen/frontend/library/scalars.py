@@ -9,7 +9,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, sequences
+from oxide.codegen.frontend.data import arrays, records, sequences
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.flow.unions import each
@@ -32,7 +32,9 @@ NUMBERS = tuple(KINDS)
 
 
 def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:
-    """The dtype that a constant such as `ox.f32` or `"float32"` names."""
+    """The dtype that a constant such as `ox.f32`, `"float32"` or a frozen dataclass names."""
+    if records.is_record_class(value):
+        return records.dtype_for(cx, value)
     spelling = sequences.as_host(cx, value)
     try:
         if spelling is not sequences.RUN_TIME and spelling is not None:

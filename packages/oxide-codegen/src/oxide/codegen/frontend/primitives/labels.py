@@ -17,6 +17,13 @@ def label_shared(
         cx.builder.region.ops[-1].attributes |= {"name": _name(cx), **facts}
 
 
+def label_shared_bytes(cx: Context) -> None:
+    """Describe dynamic shared memory that is cut into arrays, of which any could be meant."""
+    label_shared(cx, 1, None)
+    if cx.target.is_checked:
+        cx.builder.region.ops[-1].attributes["name"] = "<bytes of dynamic shared memory>"
+
+
 def _name(cx: Context) -> str:
     """What the user's code assigns the array to."""
     frame: Frame = cx.frame

@@ -6,12 +6,17 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, sequences
+from oxide.codegen.frontend.data import arrays, records, sequences
+from oxide.codegen.frontend.data.indices import exact_position
 from oxide.codegen.frontend.data.ownership import require_writable, whole_array
+from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.library import array_methods, scalars
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.arithmetic import binary
-from oxide.codegen.frontend.primitives.labels import label_shared
+from oxide.codegen.frontend.numbers.comparison import both, compare, select
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.kinds import INT, type_of_dtype
+from oxide.codegen.frontend.primitives.labels import label_shared, label_shared_bytes
 from oxide.codegen.frontend.values import Array, Provenance, Scalar
 from oxide.runtime.abi import VECTOR_BYTES
 
@@ -26,13 +31,33 @@ def allocate_shared(
 
 
 @primitive
-def dynamic_shared(cx: Context, dtype: Any) -> Any:
-    dtype = scalars.dtype_of(cx, dtype)
-    pointer, size = cx.emit("gpu.dynamic_shared", [], [ir.SHARED, ir.I64]).results
-    label_shared(cx, dtype.itemsize, None)
-    length = binary(cx, "floordiv", Scalar(size, weak=True), dtype.itemsize)
+def dynamic_shared(cx: Context, dtype: Any, offset: Any = None) -> Any:
+    """The launch's shared memory as a 1-d array: all of it, or what follows `offset` bytes."""
+    dtype = array_methods.element_dtype(cx, dtype, "a shared array")
+    pointer, size = map(Scalar, cx.emit("gpu.dynamic_shared", [], [ir.SHARED, ir.I64]).results)
+    size.weak = True
+    if offset is None:
+        label_shared(cx, dtype.itemsize, None)
+    else:
+        label_shared_bytes(cx)
+        offset = _checked_offset(cx, offset, size, dtype.alignment)
+        pointer, size = arrays.moved(cx, pointer, offset), binary(cx, "sub", size, offset)
+    length = binary(cx, "floordiv", size, dtype.itemsize)
     provenance = Provenance("the dynamic shared array", "mut", -1)
-    return Array(Scalar(pointer), dtype, (length,), (dtype.itemsize,), provenance, dtype.alignment)
+    return Array(pointer, dtype, (length,), (dtype.itemsize,), provenance, dtype.alignment)
+
+
+def _checked_offset(cx: Context, offset: Any, size: Scalar, align: int) -> Any:
+    offset = exact_position(cx, offset, "an offset")
+    offset = Scalar(to_ir(cx, offset, INT), weak=True)
+    inside = both(cx, compare(cx, "ge", offset, 0), compare(cx, "le", offset, size))
+    message = "offset {} is outside the launch's {} bytes of dynamic shared memory"
+    check(cx, inside, ValueError, message, [offset, size])
+    aligned = compare(cx, "eq", binary(cx, "mod", offset, align), 0)
+    message = f"offset {{}} is not a multiple of {align} bytes, as this dtype needs"
+    check(cx, aligned, ValueError, message, [offset])
+    # A thread that goes on after those checks must not reach beyond the memory.
+    return select(cx, both(cx, inside, aligned), offset, 0) if cx.options.checks else offset
 
 
 @primitive
@@ -57,14 +82,37 @@ def memory_space(cx: Context, array: Any) -> str:
 
 
 @primitive
+def is_uniform(cx: Context, array: Any) -> bool:
+    """Whether each element is numbers of one type, as `load_adjacent` needs."""
+    dtypes = {dtype for _, dtype in records.layout(whole_array(cx, array).dtype)}
+    return len(dtypes) == 1 and type_of_dtype(dtypes.pop()) is not None
+
+
+@primitive
 def load_adjacent(cx: Context, first: Any, count: int, align: int) -> Any:
     """`count` elements from the start of `first`, whose address is a multiple of `align`."""
-    types = [arrays.element_type(cx, first)] * count
-    return tuple(map(Scalar, cx.emit("load", [first.pointer.value], types, align=align).results))
+    places = records.layout(first.dtype)
+    types = [arrays.element_type(cx, replace(first, dtype=places[0][1]))] * len(places) * count
+    op = cx.emit("load", [first.pointer.value], types, **arrays.access(first, align))
+    numbers = map(Scalar, op.results)
+    return tuple(records.assemble(first.dtype, numbers) for _ in range(count))
 
 
 @primitive
 def store_adjacent(cx: Context, first: Any, values: Any, align: int) -> None:
     require_writable(cx, first)
-    converted = [arrays.stored(cx, first, value) for value in sequences.collect(cx, values)]
-    cx.emit("store", [first.pointer.value, *converted], align=align)
+    place = replace(first, dtype=records.layout(first.dtype)[0][1])
+    converted = [
+        arrays.stored(cx, place, number)
+        for value in sequences.collect(cx, values)
+        for number in records.disassemble(cx, first.dtype, value)
+    ]
+    cx.emit("store", [first.pointer.value, *converted], **arrays.access(first, align))
+
+
+@primitive
+def as_element(cx: Context, array: Any, value: Any) -> Any:
+    """`value` as it would be after a store to `array`."""
+    places = (replace(array, dtype=dtype) for _, dtype in records.layout(array.dtype))
+    pairs = zip(places, records.disassemble(cx, array.dtype, value), strict=True)
+    return records.assemble(array.dtype, (Scalar(arrays.stored(cx, *pair)) for pair in pairs))
