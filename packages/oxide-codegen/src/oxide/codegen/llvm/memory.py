@@ -1,10 +1,18 @@
 """Lowers pointers, loads and stores."""
 
+from collections.abc import Callable, Sequence
+
 from oxide import ir
 from oxide.codegen.llvm.lowering import Lowering, Rules
-from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.llvm.writer import Operand, Writer
+from oxide.ir.dialects.core import TABLE_ALIGN
 
 rules = Rules()
+
+Read = Callable[[str, Operand, int], Operand]
+"""Loads a value of an LLVM type from an address with an alignment."""
+Write = Callable[[Operand, Operand, int], None]
+"""Stores a value at an address with an alignment."""
 
 
 @rules("local")
@@ -26,9 +34,11 @@ def _offset(lowering: Lowering, op: ir.Op) -> Operand:
     )
 
 
-def _pieces(lowering: Lowering, op: ir.Op, type: ir.Type, count: int) -> list[tuple[str, int]]:
-    """Split an access into those that the machine makes: the text after each one's type, and how
-    many values it moves. Local memory stays scalar, so that LLVM can keep it in registers."""
+def _pieces(
+    lowering: Lowering, op: ir.Op, type: ir.Type, count: int
+) -> list[tuple[Operand, int, int]]:
+    """Split an access into those that the machine makes: each one's address, its alignment, and
+    how many values it moves. Local memory stays scalar, so that LLVM can keep it in registers."""
     pointer, align = lowering.operand(op.operands[0]), op.attributes["align"]
     vectors = lowering.has_vector_memory and op.operands[0].type is not ir.LOCAL
     width = min(max(align // type.size, 1), count & -count) if vectors else 1
@@ -37,35 +47,62 @@ def _pieces(lowering: Lowering, op: ir.Op, type: ir.Type, count: int) -> list[tu
         pointer,
         *(lowering.out.offset(pointer, at * size) for at in range(1, count // width)),
     ]
-    return [(f"{place}, align {min(align, size)}", width) for place in places]
+    return [(place, min(align, size), width) for place in places]
 
 
-@rules("load")
-def _load(lowering: Lowering, op: ir.Op) -> list[Operand]:
+def load(lowering: Lowering, op: ir.Op, read: Read | None = None) -> list[Operand]:
     out, type = lowering.out, op.results[0].type
     element = "i8" if type is ir.BOOL else lowering.type(type)
     values = []
-    for place, width in _pieces(lowering, op, type, len(op.results)):
+    for place, align, width in _pieces(lowering, op, type, len(op.results)):
+        spelled = element if width == 1 else f"<{width} x {element}>"
+        if read is None:
+            whole = out.value(spelled, f"load {spelled}, {place}, align {align}")
+        else:
+            whole = read(spelled, place, align)
         if width == 1:
-            values.append(out.value(element, f"load {element}, {place}"))
+            values.append(whole)
             continue
-        vector = out.value(f"<{width} x {element}>", f"load <{width} x {element}>, {place}")
         # Without this, LLVM splits the load wherever only some elements are used at once.
-        vector = out.value(vector.type, f"freeze {vector}")
+        vector = out.value(spelled, f"freeze {whole}")
         values += [out.value(element, f"extractelement {vector}, i32 {at}") for at in range(width)]
     return [out.binary("icmp ne", value, 0) for value in values] if type is ir.BOOL else values
 
 
-@rules("store")
-def _store(lowering: Lowering, op: ir.Op) -> None:
+def store(lowering: Lowering, op: ir.Op, write: Write | None = None) -> None:
     out, type, values = lowering.out, op.operands[1].type, lowering.operands(op)[1:]
     if type is ir.BOOL:
         values = [out.convert("zext", value, "i8") for value in values]
-    remaining = iter(values)
-    for place, width in _pieces(lowering, op, type, len(values)):
-        whole = (
-            next(remaining) if width == 1 else Operand(f"<{width} x {values[0].type}>", "poison")
+    for place, align, width in _pieces(lowering, op, type, len(values)):
+        whole, values = gathered(out, values[:width]), values[width:]
+        if write is None:
+            out.do(f"store {whole}, {place}, align {align}")
+        else:
+            write(whole, place, align)
+
+
+rules.update(load=load, store=store)
+
+
+def gathered(out: Writer, values: Sequence[Operand]) -> Operand:
+    """A vector of `values`, or the only one."""
+    if len(values) == 1:
+        return values[0]
+    whole = Operand(f"<{len(values)} x {values[0].type}>", "poison")
+    for at, value in enumerate(values):
+        whole = out.value(whole.type, f"insertelement {whole}, {value}, i32 {at}")
+    return whole
+
+
+@rules("constant_table")
+def _constant_table(lowering: Lowering, op: ir.Op) -> Operand:
+    number = op.attributes["number"]
+    pointer = Operand(lowering.type(ir.CONSTANT), f"@table{number}")
+    if pointer.name not in lowering.out.globals:
+        data = bytes.fromhex(lowering.plan.kernel.attributes["tables"][number])
+        text = "".join(f"\\{byte:02X}" for byte in data)
+        lowering.out.globals[pointer.name] = (
+            f"{pointer.name} = internal{pointer.type.removeprefix('ptr')}"
+            f' constant [{len(data)} x i8] c"{text}", align {TABLE_ALIGN}'
         )
-        for at in range(width if width > 1 else 0):
-            whole = out.value(whole.type, f"insertelement {whole}, {next(remaining)}, i32 {at}")
-        out.do(f"store {whole}, {place}")
+    return pointer

@@ -10,10 +10,11 @@ from oxide.ir.dialects.definition import (
     signature,
 )
 from oxide.ir.nodes import Op
-from oxide.ir.types import BOOL, F32, F64, I32, I64, LOCAL, U64, Type
+from oxide.ir.types import BOOL, CONSTANT, F32, F64, I32, I64, LOCAL, U64, Type
 
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
 WRAPPING = ("add", "sub", "mul", "shl")
+TABLE_ALIGN = 16
 
 _UNARY_MATH = """abs sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan
     sinh cosh tanh asinh acosh atanh erf erfc lgamma tgamma floor ceil trunc rint"""
@@ -81,9 +82,11 @@ def _bitwise(op: Op) -> None:
 
 @define("math", attributes=("function",), pure=True)
 def _math(op: Op) -> None:
-    """The C library's function of that name."""
+    """The C library's function of that name. Only `fma` takes narrow floats."""
     one_of(op, "function", list(MATH_ARITY))
-    require(_uniform(op, MATH_ARITY[op.attributes["function"]]) in (F32, F64), "needs f32 or f64")
+    function = op.attributes["function"]
+    type = _uniform(op, MATH_ARITY[function])
+    require(type in (F32, F64) or (function == "fma" and type.is_float), "needs f32 or f64")
 
 
 @define("compare", attributes=("predicate",), pure=True)
@@ -124,6 +127,13 @@ def _local(op: Op) -> None:
     signature(op, [], [LOCAL])
 
 
+@define("constant_table", attributes=("number",), pure=True)
+def _constant_table(op: Op) -> None:
+    """The bytes that one of the kernel's `tables` spells in hexadecimal, at a multiple of
+    `TABLE_ALIGN`."""
+    signature(op, [], [CONSTANT])
+
+
 @define("offset", pure=True)
 def _offset(op: Op) -> None:
     """A pointer moved by a number of bytes."""
@@ -139,7 +149,8 @@ def _address(op: Op) -> None:
 
 @define("load", attributes=("align",), removable=True)
 def _load(op: Op) -> None:
-    """One or more adjacent values of one type."""
+    """One or more adjacent values of one type. Here and in `store`, `cache` is a hint: the PTX
+    qualifiers for a load and for a store, and the priority in L2."""
     type = leading_type(op.results, "results")
     signature(op, [leading_pointer(op)], [type] * len(op.results))
 

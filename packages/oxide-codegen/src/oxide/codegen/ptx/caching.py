@@ -1,0 +1,117 @@
+"""Lowers prefetches, and the loads and stores that carry a cache hint."""
+
+from functools import partial
+
+from oxide import ir
+from oxide.codegen.llvm import memory
+from oxide.codegen.llvm.lowering import Rules
+from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx.lowering import PtxLowering
+
+rules = Rules()
+
+_WORD = 4
+_LOW_BYTE = ".reg .b16 low; and.b16 low, $1, 255; "
+
+
+class CachingLowering(PtxLowering):
+    """What the hinted accesses of one kernel share."""
+
+    def module(self) -> str:
+        ops = list(self.plan.kernel.body.walk())
+        self._moved_from = {op.result: op.operands[0] for op in ops if op.name == "offset"}
+        priorities = {op.attributes["cache"][2] for op in ops if "cache" in op.attributes}
+        # Made once at the start, since each takes several instructions.
+        self.policies = {name: self._policy(name) for name in sorted(priorities - {""})}
+        return super().module()
+
+    def _policy(self, priority: str) -> Operand:
+        callee = f'asm "createpolicy.fractional.L2::{priority}.b64 $0, 1.0;", "=l"'
+        return self.out.invoke("i64", callee, [], " nounwind memory(none)")
+
+    def never_changes(self, pointer: ir.Value) -> bool:
+        """Whether a load may be `.nc`, as LLVM makes a plain one, and so move above stores."""
+        while pointer in self._moved_from:
+            pointer = self._moved_from[pointer]
+        is_read_only = isinstance(pointer, ir.Parameter) and pointer.attributes.get("readonly")
+        # The previous kernel may still be writing when one that starts early begins.
+        return bool(is_read_only) and not self.plan.requirements.early_start
+
+
+@rules("load")
+def _load(lowering: CachingLowering, op: ir.Op) -> list[Operand]:
+    is_hinted = _is_hinted(op, op.results[0].type)
+    return memory.load(lowering, op, partial(_read, lowering, op) if is_hinted else None)
+
+
+@rules("store")
+def _store(lowering: CachingLowering, op: ir.Op) -> None:
+    is_hinted = _is_hinted(op, op.operands[1].type)
+    memory.store(lowering, op, partial(_write, lowering, op) if is_hinted else None)
+
+
+def _is_hinted(op: ir.Op, type: ir.Type) -> bool:
+    """LLVM cuts up a misaligned access, for which there is no one instruction."""
+    is_global = op.operands[0].type is ir.GLOBAL
+    return "cache" in op.attributes and is_global and op.attributes["align"] >= type.size
+
+
+def _read(lowering: CachingLowering, op: ir.Op, type: str, place: Operand, size: int) -> Operand:
+    out, qualifier = lowering.out, op.attributes["cache"][0]
+    if qualifier != ".lu" and lowering.never_changes(op.operands[0]):
+        qualifier = f".nc{qualifier}" if "::" in qualifier else f"{qualifier}.nc"
+    count, register, letter = _registers(size)
+    suffix, tail, policy = _ending(lowering, op, size, count + 1)
+    text = f"ld.global{qualifier}{suffix} {_list(0, count)}, [${count}]{tail};"
+    results = register if count == 1 else "{" + ", ".join([register] * count) + "}"
+    constraints = f"={letter}," * count + "l" + ",l" * len(policy)
+    whole = lowering.assemble(results, text, constraints, place, *policy)
+    if count > 1:
+        words = [out.value(register, f"extractvalue {whole}, {at}") for at in range(count)]
+        whole = memory.gathered(out, words)
+    return out.convert("bitcast", out.convert("trunc", whole, "i8") if size == 1 else whole, type)
+
+
+def _write(lowering: CachingLowering, op: ir.Op, value: Operand, place: Operand, size: int) -> None:
+    out, qualifier = lowering.out, op.attributes["cache"][1]
+    count, register, letter = _registers(size)
+    if count == 1:
+        words = [out.convert("zext" if size == 1 else "bitcast", value, register)]
+    else:
+        vector = out.convert("bitcast", value, f"<{count} x {register}>")
+        words = [out.value(register, f"extractelement {vector}, i32 {at}") for at in range(count)]
+    suffix, tail, policy = _ending(lowering, op, size, count + 1)
+    # The braces keep `assembler_faults` from masking the policy, and a byte is masked here instead.
+    mask, sources = ("", _list(1, count)) if size > 1 else (_LOW_BYTE, "low")
+    text = f"{{ {mask}st.global{qualifier}{suffix} [$0], {sources}{tail}; }}"
+    constraints = "l" + f",{letter}" * count + ",l" * len(policy)
+    lowering.assemble("void", text, constraints, place, *words, *policy)
+
+
+def _registers(size: int) -> tuple[int, str, str]:
+    """How many registers hold `size` bytes, their type and their constraint. None has 8 bits."""
+    return (size // _WORD, "i32", "r") if size >= _WORD else (1, "i16", "h")
+
+
+def _list(first: int, count: int) -> str:
+    names = ", ".join(f"${first + at}" for at in range(count))
+    return names if count == 1 else f"{{{names}}}"
+
+
+def _ending(
+    lowering: CachingLowering, op: ir.Op, size: int, position: int
+) -> tuple[str, str, list[Operand]]:
+    """How the instruction's name ends, how its operands do, and any policy, at that `position`."""
+    shape = f".v{size // _WORD}.b32" if size > _WORD else f".b{8 * size}"
+    if priority := op.attributes["cache"][2]:
+        return f".L2::cache_hint{shape}", f", ${position}", [lowering.policies[priority]]
+    return shape, "", []
+
+
+@rules("gpu.prefetch")
+def _prefetch(lowering: CachingLowering, op: ir.Op) -> None:
+    if len(op.operands) == 1:
+        text, constraints = f"prefetch.global.{op.attributes['level']} [$0];", "l"
+    else:
+        text, constraints = "cp.async.bulk.prefetch.L2.global [$0], $1;", "l,r"
+    lowering.assemble("void", text, constraints, *lowering.operands(op))
