@@ -26,7 +26,7 @@ def fma(a: Any, b: Any, c: Any) -> Any:
         if not math.isfinite(numbers[2]):
             return _like(plain, c)
         exact = Fraction(numbers[0]) * Fraction(numbers[1]) + Fraction(numbers[2])
-        return _like(plain, _rounded(exact, isinstance(plain, float))) if exact else plain
+        return _like(plain, _rounded(exact, _bits(plain))) if exact else plain
 
 
 def popcount(x: Any) -> int:
@@ -53,15 +53,18 @@ def _like(model: Any, value: Any) -> Any:
     return type(model)(value)
 
 
-def _rounded(exact: Fraction, is_double: bool) -> float:
-    """To nearest for a double; else to odd, so that a second rounding is the right one."""
+def _rounded(exact: Fraction, bits: int) -> Any:
+    """To nearest for a double; else to odd, so that a second rounding is the right one.
+
+    That starts from f32 for a narrow float, since some ml_dtypes versions go through it.
+    """
     try:
-        nearest = float(exact)
+        nearest: Any = np.float64(float(exact)) if bits >= 32 else np.float32(float(exact))
     except OverflowError:
         return math.inf if exact > 0 else -math.inf
-    if is_double or nearest == exact or np.float64(nearest).view(np.int64) % 2:
+    if bits == 64 or float(nearest) == exact or nearest.view(f"u{nearest.itemsize}") % 2:
         return nearest
-    return math.nextafter(nearest, math.inf if exact > nearest else -math.inf)
+    return np.nextafter(nearest, math.inf if exact > float(nearest) else -math.inf)
 
 
 substitute(rsqrt, lambda x: primitives.maths_function("rsqrt", x))

@@ -3,6 +3,7 @@
 from oxide import ir
 from oxide.codegen.llvm import small_floats
 from oxide.codegen.llvm.lowering import Lowering, Rules
+from oxide.codegen.llvm.narrow_fma import narrow_fma
 from oxide.codegen.llvm.spelling import suffix
 from oxide.codegen.llvm.writer import Operand
 
@@ -113,6 +114,10 @@ def _integer_intrinsic(lowering: Lowering, op: ir.Op) -> Operand:
 @rules("mulhi")
 def _multiply_high(lowering: Lowering, op: ir.Op) -> Operand:
     out, type = lowering.out, op.result.type
+    if lowering.plan.target.is_gpu and type.bits == 32:
+        # LLVM would keep a chain of these in 64 bits, at an instruction more for each.
+        name = f"llvm.nvvm.mulhi.{'i' if type.kind == 'signed' else 'ui'}"
+        return out.call("i32", name, *lowering.operands(op))
     extend = "sext" if type.kind == "signed" else "zext"
     wide = [out.convert(extend, value, f"i{2 * type.bits}") for value in lowering.operands(op)]
     high = out.binary("lshr", out.binary("mul", *wide), type.bits)
@@ -122,6 +127,8 @@ def _multiply_high(lowering: Lowering, op: ir.Op) -> Operand:
 @rules("math")
 def _math(lowering: Lowering, op: ir.Op) -> Operand:
     function, type, operands = op.attributes["function"], op.result.type, lowering.operands(op)
+    if type.is_narrow_float:
+        return narrow_fma(lowering, type, operands)
     if function not in _EXACT_INTRINSICS:
         return lowering.math(function, type, operands)
     name = f"llvm.{_EXACT_INTRINSICS[function]}.{suffix(type)}"

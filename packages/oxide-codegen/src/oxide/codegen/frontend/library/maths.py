@@ -62,7 +62,8 @@ def _apply(cx: Context, function: str, *numbers: Any) -> Any:
     note_promotion(cx, kind, numbers)
     if function == "nextafter" and kind.type.is_narrow_float:
         raise cx.error(f"`nextafter` needs f32 or f64, not {kind}")
-    working = Kind(ir.F32) if kind.type.is_narrow_float else kind
+    # Through f32, `fma` would round twice.
+    working = Kind(ir.F32) if kind.type.is_narrow_float and function != "fma" else kind
     numbers = tuple(convert(cx, convert(cx, number, kind), working) for number in numbers)
     if is_constant(numbers) and function in _ON_HOST:
         try:
