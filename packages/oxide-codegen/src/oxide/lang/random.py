@@ -1,0 +1,95 @@
+"""Random numbers that are the same bits on every device, and on the host."""
+
+from typing import Any
+
+import numpy as np
+
+from oxide.codegen.frontend.markers import unroll
+from oxide.lang.dtypes import bf16, f16, f32, f64, u32, u64
+from oxide.lang.maths import mulhi
+from oxide.lang.normal_quantile import normal_quantile
+
+__all__ = ["Philox"]
+
+# From Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3" (2011).
+_ROUNDS = 10
+_MULTIPLIERS = u32(0xD251_1F53), u32(0xCD9E_8D57)
+_KEY_STEPS = u64(0x9E37_79B9), u64(0xBB67_AE85)
+
+_WORDS = 4
+_PRECISIONS = {np.dtype(bf16): 8, np.dtype(f16): 11, np.dtype(f32): 24, np.dtype(f64): 53}
+
+_Block = tuple[u32, u32, u32, u32]
+
+
+class Philox:
+    """Philox4x32-10: a sequence of 32-bit words for each `seed` and `stream`, from word `offset`.
+
+    Word `n` is number `n % 4` of the block whose key is `seed` and whose counter is
+    `n // 4 + (stream << 64)`. Each draw takes the next word, so skipping any number costs nothing.
+    Raises `TypeError` unless all three are integers, and `OverflowError` for an `int` that does
+    not fit a `u64`.
+    """
+
+    def __init__(self, seed: int, stream: int, offset: int = 0) -> None:
+        self._seed, self._stream, start = _unsigned(seed), _unsigned(stream), _unsigned(offset)
+        self._next_block, self._used = start // _WORDS, int(start % _WORDS)
+        self._words: _Block = (u32(0), u32(0), u32(0), u32(0))
+        if self._used:
+            self._refill()
+
+    def bits(self) -> u32:
+        """The next word."""
+        used = self._used
+        if not used:
+            self._refill()
+        self._used = (used + 1) % _WORDS
+        a, b, c, d = self._words
+        return (d if used & 1 else c) if used & 2 else (b if used & 1 else a)
+
+    def uniform(self, dtype: Any = f32) -> Any:
+        """A number in [0, 1), from the high bits of the next word; an f64 takes two, high first.
+
+        Raises `TypeError` unless `dtype` is bf16, f16, f32 or f64.
+        """
+        dtype = np.dtype(dtype)
+        if dtype not in _PRECISIONS:
+            raise TypeError("a uniform number is a bf16, an f16, an f32 or an f64")
+        # No step rounds, so it makes no difference if one is fused with what follows.
+        precision = _PRECISIONS[dtype]
+        if precision > 32:
+            word = u64(self.bits()) << 32 | u64(self.bits())
+            return f64(word >> 64 - precision) * 2.0**-precision
+        return dtype.type(f32(self.bits() >> 32 - precision) * 2.0**-precision)
+
+    def normal(self) -> f32:
+        """An f32 of mean 0 and variance 1: the quantile of the next word, within 6.34 of 0."""
+        return normal_quantile(self.bits())
+
+    def _refill(self) -> None:
+        self._words = _block(self._next_block, self._stream, self._seed)
+        self._next_block += 1
+
+
+def _unsigned(number: Any) -> u64:
+    if not isinstance(number, int | np.integer):
+        raise TypeError("a seed, a stream and an offset are integers")
+    return u64(number)
+
+
+def _halves(number: u64) -> tuple[u32, u32]:
+    return u32(number), u32(number >> 32)
+
+
+def _product(a: u32, b: u32) -> tuple[u32, u32]:
+    return mulhi(a, b), u32(u64(a) * b)
+
+
+def _block(low: u64, high: u64, key: u64) -> _Block:
+    """The four words for a counter. Sums and products have 64 bits, or NumPy would warn."""
+    (a, b), (c, d), (key0, key1) = _halves(low), _halves(high), _halves(key)
+    for _ in unroll(range(_ROUNDS)):
+        (high0, low0), (high1, low1) = _product(a, _MULTIPLIERS[0]), _product(c, _MULTIPLIERS[1])
+        a, b, c, d = high1 ^ b ^ key0, low1, high0 ^ d ^ key1, low0
+        key0, key1 = u32(key0 + _KEY_STEPS[0]), u32(key1 + _KEY_STEPS[1])
+    return a, b, c, d
