@@ -68,7 +68,7 @@ def mixture(generator):
     return float(generator.normal() + ox.f32(0.3)) + 16 * float(generator.uniform() + ox.f32(0.3))
 
 
-@pytest.mark.parametrize("options", [{}, {"fma": False}, {"fast_math": True}], ids=str)
+@pytest.mark.parametrize("options", [{"fma": False}, {"fma": True, "fast_math": True}], ids=str)
 def test_the_host_draws_the_same_bits_whatever_the_options(options):
     kernel = ox.kernel(**options)(fill.__wrapped__)
     generators = [Philox(2024, stream, 3) for stream in range(4)]
@@ -85,7 +85,7 @@ def test_a_uniform_number_is_the_high_bits_of_a_word(dtype, precision):
 
 
 def test_a_uniform_double_takes_two_words():
-    words = drawn(Philox.bits, ox.u64, (8, 200))
+    words = drawn(Philox.bits, ox.u32, (8, 200)).astype(np.uint64)
     numbers = drawn(lambda generator: generator.uniform(ox.f64), ox.f64, (8, 100))
     assert_array_equal(numbers, ((words[:, ::2] << 32 | words[:, 1::2]) >> 11) / 2**53)
 
