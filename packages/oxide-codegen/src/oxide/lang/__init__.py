@@ -3,7 +3,8 @@
 from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend.markers import Array, Const, Disjoint, Mut, unroll
 from oxide.codegen.jit import Kernel, Specialization, export, extern, kernel, spec
-from oxide.lang import atomic, cp_async, tma
+from oxide.lang import atomic, cp_async, random, tma
+from oxide.lang.caching import cache_hint, prefetch
 from oxide.lang.dtypes import (
     bf16,
     c64,
@@ -33,6 +34,7 @@ from oxide.lang.inline_ptx import ptx
 from oxide.lang.maths import clz, fma, mulhi, popcount, rsqrt
 from oxide.lang.mbarrier import MBarrier, MBarriers
 from oxide.lang.memory import dynamic_shared, load_vector, shared, store_vector
+from oxide.lang.pairs import bf16x2, f16x2
 from oxide.lang.pipeline import Pipeline
 from oxide.lang.position import (
     block_dim,
@@ -44,16 +46,19 @@ from oxide.lang.position import (
     index_3d,
     thread_idx,
 )
+from oxide.lang.tables import ConstantTable
 from oxide.lang.tensor_cores.fragments import Fragment
 from oxide.lang.tensor_cores.mma import WarpAccumulator
 from oxide.lang.tensor_cores.wgmma import Accumulator
 from oxide.lang.tiles import Swizzle, Tile, Tiles
+from oxide.lang.timing import clock, global_timer, nanosleep
 
 __all__ = [
     "Accumulator",
     "Array",
     "CompileError",
     "Const",
+    "ConstantTable",
     "Disjoint",
     "DivergenceWarning",
     "Fragment",
@@ -69,11 +74,14 @@ __all__ = [
     "WarpAccumulator",
     "atomic",
     "bf16",
+    "bf16x2",
     "block",
     "block_dim",
     "block_idx",
     "c64",
     "c128",
+    "cache_hint",
+    "clock",
     "cluster",
     "clz",
     "cp_async",
@@ -83,11 +91,13 @@ __all__ = [
     "f8e4m3",
     "f8e5m2",
     "f16",
+    "f16x2",
     "f32",
     "f64",
     "fence",
     "fence_async",
     "fma",
+    "global_timer",
     "grid",
     "grid_dim",
     "grid_stride",
@@ -101,8 +111,11 @@ __all__ = [
     "kernel",
     "load_vector",
     "mulhi",
+    "nanosleep",
     "popcount",
+    "prefetch",
     "ptx",
+    "random",
     "rsqrt",
     "shared",
     "spec",

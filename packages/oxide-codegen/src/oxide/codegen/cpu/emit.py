@@ -5,7 +5,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from oxide.codegen.cpu import atomics, threads
+from oxide.codegen.cpu import atomics, threads, timing
 from oxide.codegen.cpu.lowering import CpuLowering
 from oxide.codegen.llvm import pipeline
 from oxide.codegen.llvm.plan import Plan
@@ -14,7 +14,7 @@ from oxide.codegen.llvm.plan import Plan
 class KernelLowering(CpuLowering):
     """The lowering of a kernel, with all its rules."""
 
-    rules = pipeline.SHARED_RULES | atomics.rules | threads.rules
+    rules = pipeline.SHARED_RULES | atomics.rules | threads.rules | timing.rules
 
 
 def identity(plan: Plan) -> str:

@@ -151,6 +151,8 @@ class Provenance(NamedTuple):
     access: Access
     born: float = 0
     """When the newest per-thread array that it may point into was made."""
+    cache: tuple[str, str, str] | None = None
+    """The `cache` attribute of its loads and stores."""
 
 
 @dataclass(eq=False, slots=True)

@@ -13,9 +13,9 @@ from oxide.runtime.abi import Slot
 
 MAX_LOCAL_BYTES = 256 * 1024
 
-_ACCESSES = ("load", "store", "gpu.atomic", "target.asm", "target.extern")
+_ACCESSES = ("load", "store", "gpu.atomic", "gpu.prefetch", "target.asm", "target.extern")
 _HARD_FOR_PTXAS = ("local", "recursion", "target.asm")
-_WAITS = ("gpu.barrier", "target.wait", "target.rendezvous")
+_WAITS = ("gpu.barrier", "target.wait", "target.rendezvous", "gpu.sleep")
 
 
 @dataclass(frozen=True)

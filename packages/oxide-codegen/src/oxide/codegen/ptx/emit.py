@@ -13,9 +13,11 @@ from oxide.codegen.ptx import (
     assembly,
     atomics,
     c_calls,
+    caching,
     exported,
     libdevice,
     threads,
+    timing,
     user_templates,
 )
 from oxide.codegen.ptx.assembler_faults import work_round_faults
@@ -34,12 +36,16 @@ _PTX_VERSIONS = {
 _VERSION = re.compile(r"^\.version \S+", re.M)
 
 
-class _Lowering(PtxLowering):
-    rules = pipeline.SHARED_RULES | assembly.rules | atomics.rules | c_calls.rules | threads.rules
+_RULES = pipeline.SHARED_RULES | assembly.rules | atomics.rules | c_calls.rules
+_RULES |= threads.rules | timing.rules
+
+
+class _Lowering(caching.CachingLowering):
+    rules = _RULES | caching.rules
 
 
 class _FunctionLowering(exported.FunctionLowering):
-    rules = _Lowering.rules | exported.rules
+    rules = _RULES | exported.rules
 
 
 def identity(plan: Plan) -> str:

@@ -86,6 +86,11 @@ def _give(lowering: FunctionLowering, op: ir.Op) -> None:
     lowering.out.do(f"store {c_calls.to_c(lowering, op.operands[0])}, {lowering.result}")
 
 
+@rules("gpu.prefetch")
+def _prefetch(lowering: FunctionLowering, op: ir.Op) -> None:
+    """Dropped, like the hints on loads and stores, since the array may not be in global memory."""
+
+
 @rules("gpu.atomic", "target.asm")
 def _in_global_memory(lowering: FunctionLowering, op: ir.Op) -> Operand | Sequence[Operand] | None:
     """These instructions name their memory space, and were written for a kernel's arguments."""

@@ -19,7 +19,7 @@ _LONGEST_SPECULATION = 2**32
 # Threads in two copies of a loop could not meet at a barrier, and would have two allocations.
 _COPYABLE = {
     *("load", "store", "index", "check", "raise", "gpu.atomic", "gpu.position", "gpu.require"),
-    *("if", "scope", "exit", "continue", "return"),
+    *("if", "scope", "exit", "continue", "return", "gpu.prefetch"),
 }
 
 
@@ -34,7 +34,8 @@ def version_loops(kernel: Kernel, ranges: Ranges) -> bool:
 
 def _can_copy(loop: Op) -> bool:
     for count, op in enumerate(loop.body.walk()):
-        if count > _MAX_OPS or not (op.name in _COPYABLE or DEFINITIONS[op.name].pure):
+        is_pure = DEFINITIONS[op.name].pure or op.attributes.get("effects") is False
+        if count > _MAX_OPS or not (op.name in _COPYABLE or is_pure):
             return False
         if op.name == "gpu.atomic" and loop.name == "loop":
             return False

@@ -16,7 +16,9 @@ from oxide.codegen.frontend.primitives.compilation import (
 from oxide.codegen.frontend.primitives.memory import (
     address,
     allocate_shared,
+    as_element,
     dynamic_shared,
+    is_uniform,
     load_adjacent,
     memory_space,
     store_adjacent,
@@ -51,6 +53,7 @@ from oxide.codegen.frontend.primitives.threads import (
 __all__ = [
     "address",
     "allocate_shared",
+    "as_element",
     "as_position",
     "asm",
     "atomic",
@@ -66,6 +69,7 @@ __all__ = [
     "flat_position",
     "grid_barrier",
     "in_other_block",
+    "is_uniform",
     "load_adjacent",
     "map_numbers",
     "maths_function",

@@ -104,7 +104,7 @@ def atomic(
         raise cx.error(
             f"atomic {operation} works on aligned {', '.join(map(str, allowed))}, not {type}"
         )
-    if element.shape or element.pointer.type is ir.LOCAL:
+    if element.shape or element.pointer.type in (ir.LOCAL, ir.CONSTANT):
         raise cx.error("an atomic works on one element of an argument or of a shared array")
     excluded = {"load": ("release", "acq_rel"), "store": ("acquire", "acq_rel")}.get(operation, ())
     orders = tuple(choice for choice in gpu.ORDERS if choice not in excluded)
