@@ -275,6 +275,62 @@ def before_a_cluster_barrier(x):
         ox.cluster.sync()
 
 
+def neighbour(cells):
+    return ox.cluster.remote(cells, 1 - ox.cluster.block_rank)
+
+
+@fails(IndexError, "no block of rank 2", "cluster", cluster=2)
+def visiting_a_block_that_is_not_there(x):
+    cells = ox.shared(1, ox.i32)
+    ox.cluster.sync()
+    ox.atomic.store(ox.cluster.remote(cells, 2 if ox.grid.rank == VICTIM else 1), 0, 1)
+    ox.cluster.sync()
+
+
+@fails(ValueError, "step 9", "cluster", cluster=2)
+def in_every_thread_between_arrival_and_wait(x):
+    cells = ox.shared(THREADS, ox.i32)
+    for step in range(len(x)):
+        ox.cluster.arrive()
+        if step == 9:
+            raise ValueError(f"step {step}")
+        ox.cluster.wait()
+        neighbour(cells)[ox.block.rank] = step
+    ox.cluster.sync()
+
+
+@fails(AssertionError, "injected", "cluster", cluster=2)
+def before_setting_a_flag_that_another_block_polls(x):
+    flag = ox.shared(1, ox.i32)
+    ox.atomic.store(flag, 0, 0)
+    ox.cluster.sync()
+    if ox.cluster.rank == VICTIM:
+        assert x[0], "injected"
+    while not ox.atomic.load(neighbour(flag), 0):
+        pass
+    ox.cluster.sync()
+
+
+@fails(AssertionError, "injected", "cluster", cluster=2)
+def skipping_the_last_cluster_barrier(x):
+    cells = ox.shared(THREADS, ox.i32)
+    ox.cluster.sync()
+    stays = x[0] + ox.cluster.block_rank
+    assert stays, "injected"
+    if stays:
+        for step in range(100_000):
+            ox.atomic.store(neighbour(cells), ox.block.rank, step)
+        ox.cluster.sync()
+
+
+@fails(*BEYOND)
+def before_a_named_barrier(x):
+    barrier = ox.NamedBarrier(THREADS)
+    for _ in range(3):
+        x[0] = read(x)
+        barrier.sync()
+
+
 def stream_through_a_cluster(x, before_release):
     buffers, pipeline = ox.shared((2, 64), ox.i32), ox.Pipeline(2, 1, multicast=True)
     for step in range(len(x)):

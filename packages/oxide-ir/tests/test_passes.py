@@ -1,3 +1,5 @@
+import pytest
+
 from oxide import ir
 
 
@@ -38,3 +40,28 @@ def test_an_unused_result_of_a_scope_goes():
         "store %p, %b [align=8]",
         "%b: i64 = scope ^s {\nexit ^s %n\n}\nstore %p, %b [align=8]",
     )
+
+
+@pytest.mark.parametrize(
+    ("position", "path", "is_whole"),
+    [
+        ("block_idx", "return", True),
+        ("thread_idx", "return", False),
+        ("thread_idx", "store %p, %n [align=8]", True),
+    ],
+)
+def test_a_block_is_whole_unless_some_of_its_threads_may_have_left(position, path, is_whole):
+    kernel = ir.parse(
+        text(
+            f"""%i: i64 = gpu.position [name={position!r}, axis=0]
+            %c: bool = compare %i, %n [predicate='lt']
+            if %c {{
+              {path}
+            }} {{
+            }}
+            %whole: bool = gpu.is_whole
+            store %p, %whole [align=1]"""
+        )
+    )
+    ir.passes.run_passes(kernel, [ir.passes.decide_presence])
+    assert kernel.body.ops[-2].operands[1].value == is_whole

@@ -1,5 +1,6 @@
 """Atomics and fences."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -7,11 +8,16 @@ from numpy.testing import assert_array_equal
 import oxide.lang as ox
 import oxide.runtime as rt
 
-INTEGERS, FLOATS = [ox.i32, ox.u32, ox.i64, ox.u64], [ox.f32, ox.f64]
-ARITHMETIC = [(ox.atomic.add, np.add), (ox.atomic.sub, np.subtract)]
-INTEGER_ONLY = [
+pytestmark = pytest.mark.usefixtures("assembled")
+
+INTEGERS, FLOATS = [ox.i32, ox.u32, ox.i64, ox.u64], [ox.f16, ox.bf16, ox.f32, ox.f64]
+ARITHMETIC = [
+    (ox.atomic.add, np.add),
+    (ox.atomic.sub, np.subtract),
     (ox.atomic.min, np.minimum),
     (ox.atomic.max, np.maximum),
+]
+INTEGER_ONLY = [
     (ox.atomic.and_, np.bitwise_and),
     (ox.atomic.or_, np.bitwise_or),
     (ox.atomic.xor, np.bitwise_xor),
@@ -22,7 +28,8 @@ def numbers(dtype, shape, seed):
     """Integers over their whole range, and floats whose sums are exact in any order."""
     rng = np.random.default_rng(seed)
     if dtype in FLOATS:
-        return (rng.integers(-999, 999, shape) / 4).astype(dtype)
+        reach = 999 if np.dtype(dtype).itemsize > 2 else 50
+        return (rng.integers(-reach, reach, shape) / 4).astype(dtype)
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
@@ -65,11 +72,62 @@ def test_exchanges_lose_nothing_and_one_comparison_wins(dtype):
         mine = i + 1
         old[i] = ox.atomic.exchange(cells, 0, mine), ox.atomic.compare_exchange(cells, -1, 0, mine)
 
-    cells, old = np.zeros(2, dtype), np.zeros((300, 2), dtype)
-    swap[3, 100](cells, old)
-    assert sorted([*old[:, 0], cells[0]]) == list(range(301))
-    assert_array_equal(old[:, 1], np.where(np.arange(1, 301) == cells[1], 0, cells[1]))
+    # A bf16 holds every integer up to 256.
+    cells, old = np.zeros(2, dtype), np.zeros((255, 2), dtype)
+    swap[3, 85](cells, old)
+    cells, old = cells.astype(int), old.astype(int)
+    assert sorted([*old[:, 0], cells[0]]) == list(range(256))
+    assert_array_equal(old[:, 1], np.where(np.arange(1, 256) == cells[1], 0, cells[1]))
     assert cells[1] != 0
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_min_and_max_keep_a_nan_and_put_minus_zero_first(dtype):
+    @ox.kernel
+    def extremes(cells: ox.Mut, x: ox.Array):
+        ox.atomic.min(cells, (0, ox.index()), x[ox.index()])
+        ox.atomic.max(cells, (1, ox.index()), x[ox.index()], order="release")
+
+    tiny = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+    rising = np.array([-np.inf, -2, -1, -tiny, -0.0, 0.0, tiny, 3, np.inf, np.nan, -np.nan], dtype)
+    first, second = np.indices((11, 11)).reshape(2, -1)
+    cells = np.array([rising[first]] * 2)
+    extremes[1, 121](cells, rising[second])
+    has_nan = np.maximum(first, second) >= 9
+    assert np.isnan(cells[:, has_nan]).all()
+    expected = rising[[np.minimum(first, second), np.maximum(first, second)]]
+    assert cells[:, ~has_nan].tobytes() == expected[:, ~has_nan].tobytes()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_only_an_add_of_f32_in_global_memory_loses_subnormals(dtype):
+    @ox.kernel(block=4)
+    def add(cells: ox.Mut, x: ox.Array):
+        i, copy = ox.index(), ox.shared(4, dtype)
+        copy[i] = cells[1, i]
+        ox.atomic.add(cells, (0, i), x[i])
+        ox.atomic.add(copy, i, x[i])
+        cells[1, i] = ox.atomic.load(copy, i)
+
+    least = float(ml_dtypes.finfo(dtype).smallest_normal)
+    start, x = np.array([[0.5, 1, -1.5, 0.5], [0.25, 0.5, 1, 0]]) * least
+    cells = np.array([start, start], dtype)
+    add[1, 4](cells, x.astype(dtype))
+    in_global = [0.0, least, -0.0, 0.0] if dtype is ox.f32 else start + x
+    assert cells.tobytes() == np.array([in_global, start + x], dtype).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [ox.f16, ox.bf16])
+def test_a_narrow_sum_is_rounded_to_even_and_spares_its_neighbours(dtype):
+    @ox.kernel
+    def add(cells: ox.Mut, x: ox.Array):
+        ox.atomic.add(cells, ox.index(), x[ox.index()])
+
+    cells, x = np.random.default_rng(3).standard_normal((2, 768)).astype(dtype)
+    expected = cells.copy()
+    expected[1::3] += x[:256]
+    add[1, 256](cells[1::3], x)
+    assert cells.tobytes() == expected.tobytes()
 
 
 def test_compare_exchange_compares_bits():
@@ -86,7 +144,8 @@ def test_compare_exchange_compares_bits():
     "scope",
     ["block", pytest.param("cluster", marks=pytest.mark.needs("cluster")), "device", "system"],
 )
-def test_every_order_in_every_scope(scope):
+@pytest.mark.parametrize("dtype", [ox.i32, ox.bf16])
+def test_every_order_in_every_scope(dtype, scope):
     @ox.kernel
     def count(counter: ox.Mut, tickets: ox.Mut, own: ox.Mut):
         i = ox.index()
@@ -98,10 +157,10 @@ def test_every_order_in_every_scope(scope):
         for load, store in (("relaxed", "relaxed"), ("acquire", "release"), ("seq_cst", "seq_cst")):
             ox.atomic.store(own, i, 2 * ox.atomic.load(own, i, load, scope), store, scope)
 
-    counter, tickets, own = (np.zeros(shape, np.int32) for shape in (5, (5, 96), 96))
+    counter, tickets, own = (np.zeros(shape, dtype) for shape in (5, (5, 96), 96))
     count[1, 96](counter, tickets, own)
     assert (counter == 96).all()
-    assert (np.sort(tickets) == np.arange(96)).all()
+    assert (np.sort(tickets.astype(int)) == np.arange(96)).all()
     assert (own == 5 * 8).all()
 
 

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 import oxide.lang as ox
 import oxide.runtime as rt
 
-pytestmark = pytest.mark.needs("cluster")
+pytestmark = [pytest.mark.needs("cluster"), pytest.mark.usefixtures("assembled")]
 
 
 def test_positions_in_a_two_dimensional_cluster():

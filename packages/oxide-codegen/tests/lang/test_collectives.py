@@ -11,6 +11,8 @@ from numpy.testing import assert_array_equal
 import oxide.lang as ox
 import oxide.runtime as rt
 
+pytestmark = pytest.mark.usefixtures("assembled")
+
 BLOCK = 0
 """Stands for the whole block, where a test takes the number of lanes in a group."""
 
@@ -66,7 +68,7 @@ def test_operands_come_in_rank_order_in_any_block(lanes, block):
 
 @pytest.mark.parametrize(
     ("lanes", "block"),
-    [(2, 64), (16, 41), (32, 64), (32, 45), (BLOCK, 20), (BLOCK, 96), (BLOCK, (10, 15))],
+    [(2, 64), (4, 30), (16, 41), (32, 64), (32, 45), (BLOCK, 20), (BLOCK, 96), (BLOCK, (10, 15))],
     ids=str,
 )
 def test_operands_come_in_rank_order_in_a_declared_block(lanes, block):
@@ -74,7 +76,21 @@ def test_operands_come_in_rank_order_in_a_declared_block(lanes, block):
 
 
 @pytest.mark.parametrize(
-    "dtype", [np.bool_, ox.i8, ox.f8e4m3, ox.u16, ox.f16, ox.bf16, ox.i32, ox.f32, ox.u64, ox.f64]
+    "dtype",
+    [
+        np.bool_,
+        ox.i8,
+        ox.f8e4m3,
+        ox.u16,
+        ox.f16,
+        ox.bf16,
+        ox.i32,
+        ox.f32,
+        ox.u64,
+        ox.f64,
+        ox.c64,
+        ox.c128,
+    ],
 )
 def test_every_dtype_travels_whole(dtype):
     @ox.kernel(block=64)
@@ -238,6 +254,17 @@ def test_a_missing_member_is_an_error(lanes, method, running):
     assert out[-1] == (lanes or 64)
 
 
+def test_each_warpgroup_has_a_row_of_a_disjoint():
+    @ox.kernel(block=256)
+    def rows(out: ox.Disjoint):
+        for i in ox.warpgroup.stride(out.shape[1]):
+            out[ox.warpgroup.index(), i] = 1000 * ox.warpgroup.index() + ox.warpgroup.rank
+
+    out = np.zeros((4, 200), np.int64)
+    rows[2, 256](out)
+    assert_array_equal(out, 1000 * np.arange(4)[:, None] + np.arange(200) % 128)
+
+
 @pytest.mark.parametrize(("lanes", "count"), [(32, 20), (BLOCK, 20)])
 def test_a_broadcast_from_no_member_is_an_index_error(lanes, count):
     @ox.kernel
@@ -256,11 +283,15 @@ def test_a_broadcast_from_no_member_is_an_index_error(lanes, count):
     ("misuse", "message"),
     [
         (lambda x: ox.warp.tile(3), "power of two"),
+        (lambda x: ox.warp.tile(7).reduce(operator.add, 1), "power of two"),
         (lambda x: ox.warp.tile(64), "power of two"),
         (lambda x: ox.warp.tile(len(x)), "constant"),
         (lambda x: ox.warp.shuffle([x[0]], 0), "numbers, tuples and frozen"),
         (lambda x: ox.block.broadcast(x, 0), "numbers, tuples and frozen"),
         (lambda x: ox.warpgroup.sync(), "multiple of 128"),
+        (lambda x: ox.warp.match_any(x), "numbers, tuples and frozen"),
+        (lambda x: ox.warp.redux(operator.add, x[0]), "an i32 or a u32"),
+        (lambda x: ox.warp.redux(operator.mul, ox.i32(x[0])), "an i32 or a u32"),
     ],
 )
 def test_misuse_is_refused(misuse, message):

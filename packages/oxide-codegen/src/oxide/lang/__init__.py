@@ -28,6 +28,7 @@ from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.groups.grid import grid
 from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.named import NamedBarrier
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import ptx
@@ -66,6 +67,7 @@ __all__ = [
     "MBarrier",
     "MBarriers",
     "Mut",
+    "NamedBarrier",
     "Pipeline",
     "Specialization",
     "Swizzle",

@@ -1,8 +1,8 @@
-"""Atomic operations on one element of an argument or a shared array.
+"""Atomic operations on one element of an argument or a shared array, which may be another block's.
 
 `index` is an integer, or a tuple of them, and is checked like any other. All but `store` return
-the element's old value. Elements are 32- or 64-bit integers; `add`, `sub`, `exchange`,
-`compare_exchange`, `load` and `store` also take f32 and f64.
+the element's old value. Elements are 32- or 64-bit integers, and for all but `and_`, `or_` and
+`xor` also f16, bf16, f32 or f64. Any other dtype, order or scope is a `CompileError`.
 """
 
 from typing import Any, Literal
@@ -30,21 +30,21 @@ Scope = Literal["block", "cluster", "device", "system"]
 def add(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> Any:
-    """Add `value`."""
+    """Add `value`. For f32 in an argument, subnormal operands and sums count as zeros."""
     return _atomic("add", array, index, value, order=order, scope=scope)
 
 
 def min(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> Any:
-    """Keep the lesser of it and `value`."""
+    """Keep the lesser of it and `value`. A NaN in either is kept, and -0.0 is less than 0.0."""
     return _atomic("min", array, index, value, order=order, scope=scope)
 
 
 def max(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> Any:
-    """Keep the greater of it and `value`."""
+    """Keep the greater of it and `value`. A NaN in either is kept, and -0.0 is less than 0.0."""
     return _atomic("max", array, index, value, order=order, scope=scope)
 
 
@@ -79,7 +79,7 @@ def exchange(
 def sub(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> Any:
-    """Subtract `value`."""
+    """Subtract `value`, as `add` of its negation does."""
     return add(array, index, -array.dtype.type(value), order, scope)
 
 

@@ -10,6 +10,7 @@ from oxide.ir.printer import to_text
 from oxide.ir.types import (
     BF16,
     BOOL,
+    CLUSTER,
     CONSTANT,
     F8E4M3,
     F8E5M2,
@@ -36,6 +37,7 @@ from oxide.ir.verifier import verify
 __all__ = [
     "BF16",
     "BOOL",
+    "CLUSTER",
     "CONSTANT",
     "F8E4M3",
     "F8E5M2",

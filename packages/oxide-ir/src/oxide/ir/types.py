@@ -70,6 +70,8 @@ F8E5M2 = _define("f8e5m2", "float", 8)
 
 GLOBAL = _define("ptr.global", "pointer", 64)
 SHARED = _define("ptr.shared", "pointer", 64)
+CLUSTER = _define("ptr.cluster", "pointer", 64)
+"""Into the shared memory of any block of the cluster."""
 LOCAL = _define("ptr.local", "pointer", 64)
 CONSTANT = _define("ptr.constant", "pointer", 64)
 GENERIC = _define("ptr.generic", "pointer", 64)

@@ -25,6 +25,14 @@ from oxide.codegen.checker.tracking.mbarriers import (
     ended_phase,
     waited_at,
 )
+from oxide.codegen.checker.tracking.meetings import (
+    CLUSTER_BARRIER,
+    exchanged_with_lanes,
+    left_barrier,
+    opened_barrier,
+    synced_with_lanes,
+    warp_arrived,
+)
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.values import Scalar
@@ -55,6 +63,7 @@ def touch(cx: Context, element: Any, writes: bool = False) -> None:
 
 
 __all__ = [
+    "CLUSTER_BARRIER",
     "Channel",
     "act_as_thread",
     "act_until_group",
@@ -64,15 +73,20 @@ __all__ = [
     "copies_count_at",
     "ended_phase",
     "exchanged_with",
+    "exchanged_with_lanes",
     "fenced_proxy",
     "is_checking",
+    "left_barrier",
     "needs_own_block",
+    "opened_barrier",
     "read_registers",
     "registers_in_use",
     "synced_with",
     "synced_with_cluster",
+    "synced_with_lanes",
     "touch",
     "unwatched",
     "waited_at",
     "waited_for_groups",
+    "warp_arrived",
 ]

@@ -26,6 +26,7 @@ _rules = Rules()
 
 @_rules("load", "store", "target.touch")
 def _access(lowering: "CheckedLowering", op: ir.Op) -> Any:
+    _visit(lowering, op)
     if is_watched(op) and op not in lowering.survey.overwritten:
         writes = op.attributes.get("writes", op.name == "store")
         place = lowering.operand(op.operands[0]), access_bytes(op)
@@ -40,6 +41,11 @@ def _access(lowering: "CheckedLowering", op: ir.Op) -> Any:
     return None if op.name == "target.touch" else _PLAIN[op.name](lowering, op)
 
 
+def _visit(lowering: "CheckedLowering", op: ir.Op) -> None:
+    if op.operands[0].type is ir.CLUSTER:
+        lowering.tell(lifetimes.visit_block, op, lowering.operand(op.operands[0]))
+
+
 def _ordering(op: ir.Op) -> int:
     order = op.attributes["order"]
     return atomics.ACQUIRES * (order in ACQUIRING) | atomics.RELEASES * (order in RELEASING)
@@ -48,6 +54,7 @@ def _ordering(op: ir.Op) -> int:
 @_rules("gpu.atomic")
 def _atomic(lowering: "CheckedLowering", op: ir.Op) -> Any:
     out, operation = lowering.out, op.attributes["operation"]
+    _visit(lowering, op)
     results: Any = _PLAIN[op.name](lowering, op)
     known = _ordering(op) | atomics.READS * (operation != "store")
     effects = _word(known | atomics.WRITES * (operation != "load"))

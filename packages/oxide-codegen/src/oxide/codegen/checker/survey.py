@@ -16,6 +16,7 @@ SCOPES = {"block": BLOCK, "cluster": CLUSTER, "device": DEVICE, "system": DEVICE
 ACQUIRING, RELEASING = ("acquire", "acq_rel", "seq_cst"), ("release", "acq_rel", "seq_cst")
 
 _ACCESSES = ("load", "store", "gpu.atomic", "target.touch")
+_SHARED = (ir.SHARED, ir.CLUSTER)
 _EVENTS = ("gpu.barrier", "gpu.fence", "target.call", "return")
 
 _Chain = tuple[tuple[SourceLine, int], ...]
@@ -41,7 +42,7 @@ class Survey:
 
 
 def is_watched(op: ir.Op) -> bool:
-    return op.name in _ACCESSES and op.operands[0].type in (ir.GLOBAL, ir.SHARED)
+    return op.name in _ACCESSES and op.operands[0].type in (ir.GLOBAL, *_SHARED)
 
 
 def access_bytes(op: ir.Op) -> int:
@@ -150,13 +151,15 @@ def _steps(ops: list[ir.Op]) -> dict[ir.Op, int]:
         pairs: list[tuple[object, ir.Value]] = list(flows(op))
         if op.name == "gpu.dynamic_shared":
             pairs = [(op.name, op.results[0])]
+        elif op.name == "gpu.shared" and "pool" in op.attributes:
+            pairs = [(op.attributes["pool"], op.result)]
         elif not pairs and op.results:
-            pairs = [(value, op.results[0]) for value in op.operands if value.type is ir.SHARED]
+            pairs = [(value, op.results[0]) for value in op.operands if value.type in _SHARED]
         for source, receiver in pairs:
-            if receiver.type is ir.SHARED and root(source) != root(receiver):
+            if receiver.type in _SHARED and root(source) != root(receiver):
                 parents[root(receiver)] = root(source)
 
-    accesses = [op for op in ops if is_watched(op) and op.operands[0].type is ir.SHARED]
+    accesses = [op for op in ops if is_watched(op) and op.operands[0].type in _SHARED]
     steps: dict[object, int] = {}
     for op in accesses:
         size, array = access_bytes(op), root(op.operands[0])

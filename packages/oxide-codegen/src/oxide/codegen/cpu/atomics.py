@@ -2,6 +2,7 @@
 
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
+from oxide.codegen.llvm.atomic_loops import flushes, update_in_loop
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
 
@@ -23,14 +24,21 @@ def _atomic(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
     def load() -> Operand:
         return out.value(spelled, f"load atomic {spelled}, {pointer} seq_cst, align {type.size}")
 
-    if operation == "load":
-        return [load()]
-    if operation == "compare_exchange":
-        expected, new = (out.convert("bitcast", value, f"i{type.bits}") for value in values)
+    def bits(value: Operand) -> Operand:
+        return out.convert("bitcast", value, f"i{type.bits}")
+
+    def swap(expected: Operand, new: Operand) -> Operand:
         pair = out.value(
             f"{{{new.type}, i1}}", f"cmpxchg {pointer}, {expected}, {new} seq_cst seq_cst"
         )
-        old = out.convert("bitcast", out.value(new.type, f"extractvalue {pair}, 0"), spelled)
+        return out.value(new.type, f"extractvalue {pair}, 0")
+
+    if operation == "load":
+        return [load()]
+    if operation == "compare_exchange":
+        old = out.convert("bitcast", swap(*map(bits, values)), spelled)
+    elif _needs_loop(op, type):
+        old = update_in_loop(lowering, op, bits(load()), swap)
     else:
         old = out.value(
             spelled, f"atomicrmw {_opcode(operation, type)} {pointer}, {values[0]} seq_cst"
@@ -38,6 +46,12 @@ def _atomic(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
     if lowering.plan.polling:
         lowering.note_change(type, old, load())
     return [old] * len(op.results)
+
+
+def _needs_loop(op: ir.Op, type: ir.Type) -> bool:
+    if op.attributes["operation"] == "add":
+        return type.is_narrow_float or flushes(op)
+    return type.is_float and op.attributes["operation"] in ("min", "max")
 
 
 def _opcode(operation: str, type: ir.Type) -> str:

@@ -7,14 +7,14 @@ import llvmlite.binding as llvm
 
 from oxide.codegen.cpu import atomics, threads, timing
 from oxide.codegen.cpu.lowering import CpuLowering
-from oxide.codegen.llvm import pipeline
+from oxide.codegen.llvm import groups, pipeline
 from oxide.codegen.llvm.plan import Plan
 
 
 class KernelLowering(CpuLowering):
     """The lowering of a kernel, with all its rules."""
 
-    rules = pipeline.SHARED_RULES | atomics.rules | threads.rules | timing.rules
+    rules = pipeline.SHARED_RULES | groups.rules | atomics.rules | threads.rules | timing.rules
 
 
 def identity(plan: Plan) -> str:

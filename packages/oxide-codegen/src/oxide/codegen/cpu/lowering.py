@@ -30,7 +30,7 @@ class CpuLowering(Lowering):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.waits = any(not DEFINITIONS[op.name].faults for op in plan.sites)
-        self._state: dict[str, int] = {}
+        self._state: dict[object, int] = {}
         self._state_bytes = 0
         self._finished, self._suspended = self.out.merge("finished"), self.out.merge("suspended")
         # Waiting here is no sign of life: these loops change nothing that another thread can see.
@@ -97,7 +97,7 @@ class CpuLowering(Lowering):
         out.begin(destroyed)
         out.begin(resumed)
 
-    def state(self, name: str, size: int) -> Operand:
+    def state(self, name: object, size: int) -> Operand:
         if name not in self._state:
             self._state[name] = self._state_bytes
             self._state_bytes += size + -size % _STATE_ALIGN

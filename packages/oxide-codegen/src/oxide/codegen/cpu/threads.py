@@ -47,7 +47,7 @@ def _shared_pointer(lowering: CpuLowering, op: ir.Op) -> Operand:
 
 @rules("target.state")
 def _state(lowering: CpuLowering, op: ir.Op) -> Operand:
-    return lowering.state(op.attributes["name"], op.attributes["bytes"])
+    return lowering.state(op.attributes["name"] or op, op.attributes["bytes"])
 
 
 @rules("gpu.tensor_map")
@@ -83,6 +83,15 @@ def _rendezvous(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
 
 @rules("target.other_block")
 def _other_block(lowering: CpuLowering, op: ir.Op) -> Operand:
-    pointer, distance = lowering.operands(op)
+    return _blocks_further(lowering, *lowering.operands(op))
+
+
+@rules("gpu.cluster_pointer")
+def _cluster_pointer(lowering: CpuLowering, op: ir.Op) -> Operand:
+    pointer, rank, own_rank = lowering.operands(op)
+    return _blocks_further(lowering, pointer, lowering.out.binary("sub", rank, own_rank))
+
+
+def _blocks_further(lowering: CpuLowering, pointer: Operand, distance: Operand) -> Operand:
     pitch = lowering.scheduler("i64", "block_pitch")
     return lowering.out.offset(pointer, lowering.out.binary("mul", distance, pitch))

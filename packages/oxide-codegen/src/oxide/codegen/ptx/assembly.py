@@ -17,7 +17,8 @@ def in_register(lowering: PtxLowering, value: ir.Value) -> Operand:
     out, operand = lowering.out, lowering.operand(value)
     if value.type.is_pointer:
         address = out.convert("ptrtoint", operand, "i64")
-        return out.convert("trunc", address, "i32") if value.type is ir.SHARED else address
+        is_short = value.type in (ir.SHARED, ir.CLUSTER)
+        return out.convert("trunc", address, "i32") if is_short else address
     if operand.type == "i8":
         return out.convert("sext" if value.type.kind == "signed" else "zext", operand, "i16")
     return operand

@@ -1,6 +1,7 @@
 """Lowers atomics and fences to PTX directly, which keeps their exact order and scope."""
 
 from oxide import ir
+from oxide.codegen.llvm.atomic_loops import update_in_loop
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx.assembly import REGISTER_CLASSES, in_register
@@ -9,9 +10,11 @@ from oxide.codegen.ptx.lowering import PtxLowering
 rules = Rules()
 
 _SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu", "system": "sys"}
+_SPACES = {ir.GLOBAL: "global", ir.SHARED: "shared", ir.CLUSTER: "shared::cluster"}
 _MNEMONICS = {"exchange": "exch", "compare_exchange": "cas"}
 _REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 _STRONGEST = {"load": "acquire", "store": "release"}
+_FIRST_WITH_BF16_ADD = (9, 0)
 
 
 @rules("gpu.fence")
@@ -27,30 +30,49 @@ def _atomic(lowering: PtxLowering, op: ir.Op) -> Operand | None:
     if order == "seq_cst":
         _fence(lowering, op)
         order = _STRONGEST.get(operation, "acq_rel")
-    space = "shared" if op.operands[0].type is ir.SHARED else "global"
-    where = f"{order}.{_SCOPES[op.attributes['scope']]}.{space}"
+    lowering.before_access(op)
+    where = f"{_SCOPES[op.attributes['scope']]}.{_SPACES[op.operands[0].type]}"
     arguments = [in_register(lowering, value) for value in op.operands]
-    inputs = ",".join(REGISTER_CLASSES[argument.type] for argument in arguments)
+
+    def issue(instruction: str, result: str, address: Operand, *values: Operand) -> Operand:
+        gives = int(result != "void")
+        fields = ["$0"] * gives + [f"[${gives}]"]
+        fields += [f"${gives + 1 + position}" for position in range(len(values))]
+        classes = [f"={REGISTER_CLASSES[result]}"] if gives else []
+        classes += [REGISTER_CLASSES[value.type] for value in (address, *values)]
+        text = f"{instruction} {', '.join(fields)};"
+        return lowering.assemble(result, text, ",".join(classes), address, *values)
+
     if operation == "store":
-        lowering.assemble("void", f"st.{where}.b{type.bits} [$0], $1;", inputs, *arguments)
+        issue(f"st.{order}.{where}.b{type.bits}", "void", *arguments)
         return None
+    if operation == "load":
+        return issue(f"ld.{order}.{where}.b{type.bits}", lowering.type(type), *arguments)
+    if _needs_loop(lowering, operation, type):
+        bits, swap = f"i{type.bits}", f"atom.{order}.{where}.cas.b{type.bits}"
+        first = issue(f"ld.relaxed.{where}.b{type.bits}", bits, arguments[0])
+        return update_in_loop(
+            lowering, op, first, lambda old, new: issue(swap, bits, arguments[0], old, new)
+        )
+    update = f"{order}.{where}.{_MNEMONICS.get(operation, operation)}.{_suffix(operation, type)}"
     if operation in _REDUCTIONS and order in ("relaxed", "release") and op.result not in used:
-        text = f"red.{where}.{operation}.{_type_letter(operation, type)}{type.bits} [$0], $1;"
-        lowering.assemble("void", text, inputs, *arguments)
+        issue(f"red.{update}", "void", *arguments)
         return Operand(lowering.type(type), "poison")
-    instruction = f"ld.{where}.b{type.bits}"
-    if operation != "load":
-        mnemonic = _MNEMONICS.get(operation, operation)
-        instruction = f"atom.{where}.{mnemonic}.{_type_letter(operation, type)}{type.bits}"
-    values = "".join(f", ${position + 1}" for position in range(1, len(arguments)))
-    result = lowering.type(type)
-    constraints = f"={REGISTER_CLASSES[result]},{inputs}"
-    return lowering.assemble(result, f"{instruction} $0, [$1]{values};", constraints, *arguments)
+    return issue(f"atom.{update}", lowering.type(type), *arguments)
 
 
-def _type_letter(operation: str, type: ir.Type) -> str:
+def _needs_loop(lowering: PtxLowering, operation: str, type: ir.Type) -> bool:
     if operation == "add":
-        return "f" if type.is_float else "u"
-    if operation in ("min", "max"):
-        return "s" if type.kind == "signed" else "u"
-    return "b"
+        chip = lowering.plan.target.architecture
+        return type is ir.BF16 and chip.capability < _FIRST_WITH_BF16_ADD
+    if operation == "exchange":
+        return type.is_narrow_float
+    return type.is_float and operation in ("min", "max")
+
+
+def _suffix(operation: str, type: ir.Type) -> str:
+    if operation == "add" and type.is_float:
+        return "noftz." * type.is_narrow_float + type.name
+    if operation in ("add", "min", "max"):
+        return f"{'s' if type.kind == 'signed' and operation != 'add' else 'u'}{type.bits}"
+    return f"b{type.bits}"

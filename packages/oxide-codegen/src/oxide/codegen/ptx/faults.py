@@ -8,7 +8,8 @@ from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Operand
-from oxide.codegen.ptx import giving_up
+from oxide.codegen.ptx import giving_up, leases
+from oxide.codegen.ptx.cluster_barrier import ClusterBarrier
 from oxide.ir.dialects import DEFINITIONS
 from oxide.runtime.abi.fault_record import offset_of
 
@@ -22,9 +23,14 @@ class FaultLowering(Lowering):
         self._patience = giving_up.watched_loops(plan)
         super().__init__(replace(plan, polling=set(self._patience)))
         self._since: dict[ir.Op, Operand] = {}
-        ops = plan.kernel.body.walk() if plan.requirements.every_thread else ()
+        ops = list(plan.kernel.body.walk()) if plan.requirements.every_thread else []
         self._assembly = "".join(op.attributes.get("template", "") for op in ops)
-        self._linger = giving_up.LINGER if "cp.async.bulk" in self._assembly else ""
+        self._lease = self._clock() if leases.needs_leases(plan, bool(self._patience)) else None
+        self._linger = giving_up.LINGER if self._lease or "cp.async.bulk" in self._assembly else ""
+        self._meets_cluster = "barrier.cluster" in self._assembly or any(
+            op.name in ("gpu.cluster_barrier", "gpu.cluster_pointer") for op in ops
+        )
+        self.cluster_barrier = ClusterBarrier(self.out, ops)
         has_wgmma = "wgmma.mma" in self._assembly
         self._after_wgmma = giving_up.after_wgmma(plan.kernel.body) if has_wgmma else set()
         counts = [len(reported(op)) for op in plan.sites if DEFINITIONS[op.name].faults]
@@ -39,6 +45,8 @@ class FaultLowering(Lowering):
         return self.out.invoke(type, callee, arguments)
 
     def end_thread(self) -> None:
+        if self._lease:
+            self.assemble("void", leases.LINGER_AFTER_FAULT, "l", CLAIM)
         self.out.end("ret void")
 
     def finish_faults(self) -> None:
@@ -47,11 +55,16 @@ class FaultLowering(Lowering):
         self._record(self._fatal.phis[0], self._fatal.phis[1:])
         # In a kernel that has these, a fault is fatal only if every thread meets it. Until they
         # all have, other blocks may still signal this one or copy into it.
-        if "barrier.cluster" in self._assembly:
-            self.assemble("void", "barrier.cluster.arrive; barrier.cluster.wait;", "")
+        if self._meets_cluster:
+            self.cluster_barrier.meet_to_end()
         if self._linger:
             self.assemble("void", self._linger, "")
         self.end_thread()
+
+    def before_access(self, op: ir.Op) -> None:
+        """Renew the thread's lease, if `op` needs one."""
+        if self._lease and op.operands[0].type is ir.CLUSTER:
+            self._look_out(self._lease, giving_up.BRIEF, self._finish(op))
 
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
         site = Operand("i32", str(self.plan.sites[op]))
@@ -93,7 +106,8 @@ class FaultLowering(Lowering):
 
     def wait_until(self, op: ir.Op, test: str, *arguments: Operand) -> None:
         """Repeat PTX until it sets the predicate `over`. Its 32-bit `arguments` are from `$1`."""
-        look_out = giving_up.look_out(self.plan, giving_up.STALLED, "$0", "since", self._finish(op))
+        finish = self._finish(op) + (self._linger if self._lease else "")
+        look_out = giving_up.look_out(self.plan, giving_up.STALLED, "$0", "since", finish)
         text = (
             f"{{ .reg .pred over; .reg .b32 since; {test} @over bra OVER;"
             f" RESTART: mov.u32 since, %clock; AGAIN: {test} @over bra OVER; {look_out} OVER: }}"
@@ -106,13 +120,20 @@ class FaultLowering(Lowering):
         return giving_up.FINISH_WGMMA if op in self._after_wgmma else ""
 
     def begin_polling(self, loop: ir.Op) -> None:
-        self._since[loop] = self.out.alloca(4, 4)
-        self.out.do(f"store {self.special_register('clock')}, {self._since[loop]}")
+        self._since[loop] = self._clock()
 
     def poll(self, loop: ir.Op, before: Sequence[Operand], after: Sequence[Operand]) -> None:
-        finish = self._finish(loop) + self._linger
-        look_out = giving_up.look_out(self.plan, self._patience[loop], "$1", "$0", finish)
+        self._look_out(self._since[loop], self._patience[loop], self._finish(loop))
+
+    def _clock(self) -> Operand:
+        """A variable that has the time."""
+        place = self.out.alloca(4, 4)
+        self.out.do(f"store {self.special_register('clock')}, {place}")
+        return place
+
+    def _look_out(self, place: Operand, patience: int, finish: str) -> None:
+        look_out = giving_up.look_out(self.plan, patience, "$1", "$0", finish + self._linger)
         text = f"{{ {look_out} RESTART: mov.u32 $0, %clock; AGAIN: }}"
-        since = self.out.value("i32", f"load i32, {self._since[loop]}")
+        since = self.out.value("i32", f"load i32, {place}")
         since = self.assemble("i32", text, "=r,l,0", CLAIM, since)
-        self.out.do(f"store {since}, {self._since[loop]}")
+        self.out.do(f"store {since}, {place}")

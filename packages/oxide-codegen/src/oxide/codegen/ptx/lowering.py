@@ -26,7 +26,12 @@ def _power_template() -> string.Template:
 class PtxLowering(FaultLowering):
     """What the rules for the GPU share."""
 
-    address_spaces: ClassVar[Mapping[ir.Type, int]] = {ir.GLOBAL: 1, ir.SHARED: 3, ir.CONSTANT: 4}
+    address_spaces: ClassVar[Mapping[ir.Type, int]] = {
+        ir.GLOBAL: 1,
+        ir.SHARED: 3,
+        ir.CONSTANT: 4,
+        ir.CLUSTER: 7,
+    }
     has_vector_memory = True
 
     def __init__(self, plan: Plan) -> None:

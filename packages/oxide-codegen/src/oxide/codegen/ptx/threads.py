@@ -1,6 +1,9 @@
-"""Lowers positions, shared memory and block barriers for the GPU."""
+"""Lowers positions, shared memory and barriers for the GPU."""
+
+from collections.abc import Sequence
 
 from oxide import ir
+from oxide.codegen.llvm import groups, memory
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import tensor_map_identity
 from oxide.codegen.llvm.writer import Operand
@@ -9,7 +12,7 @@ from oxide.codegen.ptx.faults import CLAIM
 from oxide.codegen.ptx.lowering import PtxLowering
 from oxide.runtime.abi.fault_record import offset_of
 
-rules = Rules()
+rules = Rules(groups.rules)
 
 _REGISTERS = {"thread_idx": "tid", "block_idx": "ctaid", "block_dim": "ntid", "grid_dim": "nctaid"}
 
@@ -41,6 +44,21 @@ def _dynamic_shared(lowering: PtxLowering, op: ir.Op) -> list[Operand]:
     return [_shared_at(lowering, start), out.binary("sub", total, start)]
 
 
+@rules("gpu.cluster_pointer")
+def _cluster_pointer(lowering: PtxLowering, op: ir.Op) -> Operand:
+    pointer, rank, _ = lowering.operands(op)
+    rank = lowering.out.convert("trunc", rank, "i32")
+    return lowering.out.call(
+        lowering.type(ir.CLUSTER), "llvm.nvvm.mapa.shared.cluster", pointer, rank
+    )
+
+
+@rules("load", "store")
+def _access(lowering: PtxLowering, op: ir.Op) -> Operand | Sequence[Operand] | None:
+    lowering.before_access(op)
+    return memory.rules[op.name](lowering, op)
+
+
 @rules("address")
 def _address(lowering: PtxLowering, op: ir.Op) -> Operand:
     return lowering.out.convert("ptrtoint", lowering.operand(op.operands[0]), "i64")
@@ -48,13 +66,19 @@ def _address(lowering: PtxLowering, op: ir.Op) -> Operand:
 
 @rules("gpu.barrier")
 def _barrier(lowering: PtxLowering, op: ir.Op) -> Operand | None:
-    # Not `.aligned`: the threads of a warp may have taken different paths to get here.
+    # Without `.aligned`, the threads of a warp may have taken different paths to get here.
     out, number = lowering.out, Operand("i32", "0")
     if not op.operands:
-        out.call("void", "llvm.nvvm.barrier.cta.sync.all", number)
+        aligned = ".aligned" if op.attributes.get("aligned") else ""
+        out.call("void", f"llvm.nvvm.barrier.cta.sync{aligned}.all", number)
         return None
     count = out.call("i32", "llvm.nvvm.barrier.cta.red.popc.all", number, *lowering.operands(op))
     return out.convert("zext", count, "i64")
+
+
+@rules("gpu.cluster_barrier")
+def _cluster_barrier(lowering: PtxLowering, op: ir.Op) -> Operand:
+    return lowering.cluster_barrier.perform(op.attributes["part"])
 
 
 @rules("gpu.mbarrier_wait")

@@ -1,1 +1,1 @@
-"""The groups that threads work in: tile, warp, warpgroup, block and grid."""
+"""The groups that threads work in: tile, warp, warpgroup, block, cluster and grid."""

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from oxide.codegen.frontend.primitives import barrier, expect, map_numbers
-from oxide.lang.groups import ranks
+from oxide.lang.groups import raking, ranks
+from oxide.lang.groups.attendance import meet_again, meet_everyone
 from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.operators import is_plain
 from oxide.lang.groups.ranks import WARP_SIZE
 from oxide.lang.memory import shared
-from oxide.runtime.errors import DeadlockError
 
 T = TypeVar("T")
 
@@ -79,18 +80,37 @@ class Block:
 
         Raises `DeadlockError` if a thread is missing.
         """
-        running: T = self._scan_warps(op, warp.reduce(op, value))[self._warps() - 1]
-        return running
+        if not warp._folds_at_once(op, value) and raking.can_rake(op, value):
+            return raking.reduce(op, value)  # type: ignore[no-any-return]
+        self._expect_warp(op, value)
+        value = warp._fold(op, value, warp._members())
+        totals, total = _Mailboxes(value, WARP_SIZE), _Mailboxes(value, 1)
+        if warp.rank == 0:
+            totals[warp.index_in_block()] = value
+        meet_everyone()
+        if self.rank < WARP_SIZE:
+            value = warp._fold(op, totals[min(self.rank, self._warps() - 1)], self._warps())
+            if self.rank == 0:
+                total[0] = value
+        meet_again()
+        return total[0]  # type: ignore[no-any-return]
 
     def scan(self, op: Callable[[T, T], T], value: T) -> T:
         """The values up to and including this thread's, combined as in `reduce`."""
-        value = warp.scan(op, value)
+        if raking.can_rake(op, value):
+            return raking.scan(op, value, is_inclusive=True)  # type: ignore[no-any-return]
+        self._expect_warp(op, value)
+        value = warp._scan(op, value)
         running, before = self._scan_warps(op, value), warp.index_in_block() - 1
         return op(running[before], value) if before >= 0 else value
 
     def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: T) -> T:
         """The values before this thread's, combined as in `reduce`; `identity` in the first."""
-        value = warp.scan(op, value)
+        if raking.can_rake(op, value):
+            value = raking.scan(op, value, is_inclusive=False)
+            return value if self.rank > 0 else identity
+        self._expect_warp(op, value)
+        value = warp._scan(op, value)
         earlier = warp.shuffle_up(value, 1)
         running, before = self._scan_warps(op, value), warp.index_in_block() - 1
         if warp.rank == 0:
@@ -100,23 +120,23 @@ class Block:
     def _warps(self) -> int:
         return (self.size + WARP_SIZE - 1) // WARP_SIZE
 
+    def _expect_warp(self, op: Callable[[T, T], T], value: T) -> None:
+        """The barrier finds a missing thread too, but only after `op` has had garbage from it."""
+        if not is_plain(op, value):
+            warp._expect_everyone()
+
     def _scan_warps(self, op: Callable[[T, T], T], value: T) -> _Mailboxes:
         """The running totals of the warps, each of whose last lane has that warp's in `value`."""
         # With two sets of boxes, the next call cannot overwrite what a slow thread is reading.
         totals, running = _Mailboxes(value, WARP_SIZE), _Mailboxes(value, WARP_SIZE)
         if warp.rank == warp._members() - 1:
             totals[warp.index_in_block()] = value
-        present = barrier(True)
-        expect(
-            present == self.size,
-            DeadlockError,
-            f"only {present} of a block's threads reached this collective",
-        )
+        meet_everyone()
         if self.rank < WARP_SIZE:
             running[self.rank] = warp._scan(
                 op, totals[min(self.rank, self._warps() - 1)], self._warps()
             )
-        self.sync()
+        meet_again()
         return running
 
 

@@ -1,22 +1,26 @@
-"""The cluster: a few blocks that run at once, and can signal and copy into one another."""
+"""The cluster: a few blocks that run at once, and can reach one another's shared memory."""
 
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, cast
 
-from oxide.codegen.checker import hooks
+from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import (
     asm,
+    cluster_barrier,
     declared_cluster,
+    expect,
+    in_cluster,
     in_other_block,
-    model_state,
+    memory_space,
     require,
 )
-from oxide.lang.dtypes import u32
 from oxide.lang.groups import ranks
-from oxide.lang.groups.counted import arrive_and_wait
+from oxide.lang.groups.cluster_barrier import ClusterBarrier
 from oxide.lang.hardware import target
 from oxide.lang.position import block_idx, grid_dim
+from oxide.runtime.errors import DeadlockError
 
 
 class Cluster:
@@ -56,14 +60,61 @@ class Cluster:
         return ranks.group_share("cluster", self.rank, n, self.size)
 
     def sync(self) -> None:
-        """Wait for every thread of the cluster, and see their writes. None may have returned."""
+        """Wait for every thread of the cluster, and see their writes. None may have returned.
+
+        Raises `CompileError` before sm_90, unless the cluster is one block.
+        """
+        if self.blocks > 1 or target.has("cluster") or not target.is_gpu:
+            self._barrier("both")
+        else:
+            require("every_thread")
+            asm("barrier.sync 0;")
+
+    def arrive(self) -> None:
+        """The first half of `sync`, which waits only for the warp.
+
+        If the thread's last arrival is still open, this and `sync` first wait for that one.
+        Raises `CompileError` before sm_90.
+        """
+        self._barrier("arrive")
+
+    def wait(self) -> None:
+        """The second half of `sync`: wait until all have arrived, and see what they wrote before.
+
+        Raises `DeadlockError` unless this thread has arrived, and `CompileError` before sm_90.
+        """
+        has_arrived = self._barrier("wait")
+        expect(has_arrived, DeadlockError, "`ox.cluster.wait()` needs an `arrive()` before it")
+
+    def remote(self, array: Any, block_rank: int) -> Any:
+        """The counterpart of a shared array, or of a view of one, in the block of that rank.
+
+        That block must have started and not ended, as a `sync` before the first access and after
+        the last ensures. Raises `IndexError` if there is no such block, `CompileError` for any
+        other array, and `CompileError` before sm_90 unless the cluster is one block.
+        """
+        if memory_space(array) != "shared":
+            raise CompileError(
+                f"only this block's shared arrays have counterparts, not {memory_space(array)} ones"
+            )
+        rank = operator.index(block_rank)
+        exists = (rank >= 0) & (rank < self.blocks)
+        # The thread goes on after a fault, and a block that is not there would end the context.
+        safe_rank = rank if exists else 0
+        expect(exists, IndexError, f"a cluster of {self.blocks} has no block of rank {rank}")
+        if self.blocks == 1:
+            return array
         target.require("cluster")
         require("every_thread")
+        return in_cluster(array, safe_rank, self.block_rank)
+
+    def _barrier(self, part: str) -> Any:
+        if self.blocks > 1 or part != "both":
+            target.require("cluster")
+        require("every_thread")
         if target.is_gpu:
-            asm("barrier.cluster.arrive;\n\tbarrier.cluster.wait;")
-        else:
-            arrive_and_wait(self._in_block(model_state("cluster barrier", (2,), u32), 0), self.size)
-            hooks.synced_with_cluster()
+            return cluster_barrier(part)
+        return ClusterBarrier(self.block_rank, self.size).perform(part)
 
     def _in_block(self, memory: Any, rank: int) -> Any:
         """For a model: another block's counterpart of shared memory or of model state."""

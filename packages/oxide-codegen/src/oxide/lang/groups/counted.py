@@ -1,8 +1,15 @@
-"""The CPU's model of a barrier that waits for a fixed number of threads."""
+"""The CPU's model of barriers that wait for a fixed number of threads."""
 
+from collections.abc import Callable
 from typing import Any
 
-from oxide.codegen.frontend.primitives import wait_while
+from oxide.codegen.frontend.primitives import expect, rendezvous, wait_while
+from oxide.lang.dtypes import u32
+from oxide.lang.groups import ranks
+from oxide.lang.maths import popcount
+from oxide.runtime.errors import DeadlockError
+
+_WHOLE_WARP = 0xFFFFFFFF
 
 
 def arrive_and_wait(state: Any, threads: int) -> None:
@@ -12,3 +19,19 @@ def arrive_and_wait(state: Any, threads: int) -> None:
     if state[1] == threads:
         state[:] = opened + 1, 0
     wait_while(state, opened)
+
+
+def arrive_as_warp(instruction: int, arrive: Callable[[int], Any]) -> Any:
+    """Hardware counts a warp once all its running lanes have come to the same `instruction`.
+
+    One lane then calls `arrive` with their number while the rest wait, and all get its result.
+    """
+    present = rendezvous(_WHOLE_WARP, 1, 0)[1]
+    leader = popcount((present & -present) - u32(1))
+    expect(
+        rendezvous(_WHOLE_WARP, instruction, leader)[0] == instruction,
+        DeadlockError,
+        "the lanes of a warp are at different barriers, which count whole warps",
+    )
+    result = arrive(popcount(present)) if ranks.lane() == leader else u32(0)
+    return rendezvous(_WHOLE_WARP, result, leader)[0]

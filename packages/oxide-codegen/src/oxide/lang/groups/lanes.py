@@ -1,48 +1,27 @@
-"""A warp, or a tile of one: lanes that exchange values through registers."""
+"""A warp, or a tile of one: adjacent lanes that exchange values through registers."""
 
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
-
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import asm, constant, expect, map_numbers, rendezvous
-from oxide.lang.dtypes import low_word, u8, u16, u32, u64
+from oxide.codegen.frontend.primitives import asm, constant
+from oxide.lang.dtypes import low_word, u32
 from oxide.lang.groups import ranks
+from oxide.lang.groups.active import ActiveLanes, converged_lanes
 from oxide.lang.groups.ranks import WARP_SIZE
+from oxide.lang.groups.shuffles import LaneGroup
+from oxide.lang.groups.words import by_words
 from oxide.lang.hardware import target
-from oxide.lang.maths import popcount
-from oxide.runtime.errors import DeadlockError
 
 T = TypeVar("T")
 
-_UNSIGNED = {1: u8, 2: u16, 4: u32}
-
-
-def _by_words(move: Callable[[Any], Any], number: Any) -> Any:
-    """Move a number of any type with a function that moves a `u32`."""
-    cls = type(number)
-    if cls is bool or cls is np.bool_:
-        return cls(move(u32(number)))
-    typed = np.dtype(cls).type(number)
-    if typed.itemsize == 8:
-        bits = typed.view(u64)
-        moved: Any = u64(move(u32(bits >> 32))) << 32 | u64(move(u32(bits)))
-    else:
-        unsigned = _UNSIGNED[typed.itemsize]
-        moved = unsigned(move(u32(typed.view(unsigned))))
-    return cls(moved.view(typed.dtype))
-
 
 @dataclass(frozen=True)
-class Lanes:
+class Lanes(LaneGroup):
     """The class of `ox.warp` and its tiles.
 
-    Every member must make the same calls. Values are numbers, tuples or frozen dataclasses.
     In a block that is not a multiple of `size`, the last group has fewer members.
     """
 
@@ -67,102 +46,20 @@ class Lanes:
         return ranks.group_share(f"lanes{self.size}", self.rank, n, self._members())
 
     def tile(self, size: int) -> "Lanes":
-        """This thread's part, when the group is cut into parts of `size` adjacent lanes."""
+        """This thread's part, when the group is cut into parts of `size` adjacent lanes.
+
+        Raises `CompileError` unless `size` is a constant power of two.
+        """
         if not constant(size) or size < 1 or self.size % size:
             raise CompileError(f"a tile's size must be a constant power of two up to {self.size}")
         return Lanes(size)
 
-    def sync(self) -> None:
-        """Wait for the group, and see its members' writes to memory."""
-        if target.is_gpu:
-            asm("bar.warp.sync $0;", self._mask())
-        else:
-            rendezvous(self._mask(), 0, 0)
-            hooks.synced_with(self._bits)
+    def active(self) -> ActiveLanes:
+        """The members that happen to be running this call together, as a group. It waits for none.
 
-    def ballot(self, predicate: Any) -> int:
-        """An `int` whose bit `r` is set if `predicate` is true in the member of rank `r`."""
-        if target.is_gpu:
-            votes = asm(
-                "vote.sync.ballot.b32 $0, $1, $2;", bool(predicate), self._mask(), returns=u32
-            )
-        else:
-            votes = self._modelled(u32(bool(predicate)), self._first_lane() + self.rank)[1]
-        return int((votes & self._mask()) >> low_word(self._first_lane()))
-
-    def any(self, predicate: Any) -> bool:
-        """Whether `predicate` is true in some member."""
-        return self.ballot(predicate) != 0
-
-    def all(self, predicate: Any) -> bool:
-        """Whether `predicate` is true in every member."""
-        return self.ballot(not predicate) == 0
-
-    def shuffle(self, value: T, lane: int) -> T:
-        """The `value` of the member whose rank is `lane`. Raises `IndexError` if there is none."""
-        lane = operator.index(lane)
-        expect((lane >= 0) & (lane < self._members()), IndexError, f"the group has no lane {lane}")
-        return self._exchange(value, "idx", lane, lane)
-
-    def broadcast(self, value: T, rank: int) -> T:
-        """The `value` of the member with that `rank`. Raises `IndexError` if there is none."""
-        return self.shuffle(value, rank)
-
-    def shuffle_up(self, value: T, distance: int) -> T:
-        """The `value` of the member `distance` ranks lower, or this thread's if there is none."""
-        return self._exchange(value, "up", distance, self.rank - operator.index(distance))
-
-    def shuffle_down(self, value: T, distance: int) -> T:
-        """The `value` of the member `distance` ranks higher, or this thread's if there is none."""
-        return self._exchange(value, "down", distance, self.rank + operator.index(distance))
-
-    def shuffle_xor(self, value: T, mask: int) -> T:
-        """The `value` of the member of rank `rank ^ mask`, or this thread's if there is none."""
-        return self._exchange(value, "bfly", mask, self.rank ^ operator.index(mask))
-
-    def reduce(self, op: Callable[[T, T], T], value: T) -> T:
-        """All members' values combined by an associative `op` in rank order, in every member.
-
-        Raises `DeadlockError` if a member is missing.
+        Only this thread is sure to be one of them, and each of them gets the same group.
         """
-        self._expect_everyone()
-        for distance in unroll(self._distances()):
-            later = self.shuffle_down(value, distance)
-            if self.rank + distance < self._members():
-                value = op(value, later)
-        return self.shuffle(value, 0)
-
-    def scan(self, op: Callable[[T, T], T], value: T) -> T:
-        """The values up to and including this member's, combined as in `reduce`."""
-        self._expect_everyone()
-        return self._scan(op, value, self.size)
-
-    def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: T) -> T:
-        """The values before this member's, combined as in `reduce`; `identity` in the first."""
-        earlier = self.shuffle_up(self.scan(op, value), 1)
-        return earlier if self.rank > 0 else identity
-
-    def _scan(self, op: Callable[[T, T], T], value: T, count: int) -> T:
-        """A scan of the first `count` members."""
-        for distance in unroll(self._distances()):
-            if constant(count) and distance >= count:
-                break
-            earlier = self.shuffle_up(value, distance)
-            if (self.rank >= distance) & (self.rank < count):
-                value = op(earlier, value)
-        return value
-
-    def _modelled(self, word: u32, lane: int) -> Any:
-        """A shuffle and a vote in one. Unlike `sync`, they promise nothing about writes."""
-        results = rendezvous(self._mask(), word, lane)
-        absent = hooks.exchanged_with(self._bits)
-        if hooks.is_checking():
-            expect(
-                absent >> lane & 1 == 0,
-                DeadlockError,
-                f"lane {lane} of the warp has returned, so a shuffle from it gives any value",
-            )
-        return results
+        return ActiveLanes(converged_lanes() & self._mask())
 
     @property
     def _bits(self) -> int:
@@ -183,13 +80,18 @@ class Lanes:
     def _mask(self) -> u32:
         return low_word(((1 << self.size) - 1) << self._first_lane())
 
-    def _expect_everyone(self) -> None:
-        present = popcount(u32(self.ballot(True)))
-        expect(
-            present == self._members(),
-            DeadlockError,
-            f"only {present} of a group's lanes reached this collective",
-        )
+    def _by_rank(self, lanes: u32) -> int:
+        return int(lanes >> low_word(self._first_lane()))
+
+    def _note_sync(self) -> None:
+        hooks.synced_with(self._bits)
+
+    def _note_exchange(self) -> Any:
+        return hooks.exchanged_with(self._bits)
+
+    def _prefers_redux(self) -> bool:
+        """A warp's tiles would take turns at it, whereas they shuffle all at once."""
+        return self.size == WARP_SIZE
 
     def _exchange(self, value: T, mode: str, operand: int, source: int) -> T:
         # The instruction applies the same rule itself, but reads only five bits of its operand.
@@ -203,7 +105,7 @@ class Lanes:
             operands = word, low_word(operand), low_word(limit), self._mask()
             return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, $3, $4;", *operands, returns=u32)
 
-        return map_numbers(lambda number: _by_words(move, number), value)  # type: ignore[no-any-return]
+        return by_words(move, value)
 
 
 warp = Lanes(WARP_SIZE)

@@ -29,3 +29,8 @@ def group_share(way: str, rank: int, n: int, members: int) -> Iterator[int]:
 def index_of_part(size: int) -> int:
     """Which of the grid's runs of `size` threads this is, where each block begins a new one."""
     return block_rank() * ((block_size() + size - 1) // size) + thread_rank() // size
+
+
+def lane() -> int:
+    """This thread's position in its warp."""
+    return thread_rank() % WARP_SIZE

@@ -1,5 +1,7 @@
 """The warpgroup: four adjacent warps, which drive Hopper's tensor cores together."""
 
+from collections.abc import Iterator
+
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import (
@@ -7,6 +9,7 @@ from oxide.codegen.frontend.primitives import (
     constant,
     declared_block,
     model_state,
+    named_barriers,
     require,
 )
 from oxide.lang.dtypes import low_word, u32
@@ -31,6 +34,15 @@ class Warpgroup:
         """This thread's position in its warpgroup."""
         return ranks.thread_rank() % _SIZE
 
+    def index(self) -> int:
+        """Which warpgroup of the grid this is. With `stride`, it opens a `Disjoint`."""
+        return ranks.group_index("warpgroup", ranks.index_of_part(_SIZE))  # type: ignore[no-any-return]
+
+    def stride(self, n: int) -> Iterator[int]:
+        """This thread's share of `range(n)`."""
+        self._require_multiple()
+        return ranks.group_share("warpgroup", self.rank, n, _SIZE)
+
     def index_in_block(self) -> int:
         """Which warpgroup of its block this is."""
         return ranks.thread_rank() // _SIZE
@@ -38,9 +50,9 @@ class Warpgroup:
     def sync(self) -> None:
         """Wait for all 128 threads, and see their writes to memory."""
         self._require_whole()
+        first = named_barriers(ranks.block_size() // _SIZE, pool="warpgroups")
         if target.is_gpu:
-            # Barrier 0 is the whole block's.
-            asm(f"bar.sync $0, {_SIZE};", low_word(1 + self.index_in_block()))
+            asm(f"bar.sync $0, {_SIZE};", low_word(first + self.index_in_block()))
             return
         self._meet("warpgroup barriers")
         hooks.synced_with(self._bits)
@@ -64,12 +76,15 @@ class Warpgroup:
         arrive_and_wait(model_state(name, (_MAX_PER_BLOCK, 2), u32)[self.index_in_block()], _SIZE)
 
     def _require_whole(self) -> None:
+        self._require_multiple()
+        require("every_thread")
+
+    def _require_multiple(self) -> None:
         if declared_block() is None or ranks.block_size() % _SIZE:
             raise CompileError(
                 f"warpgroups need a block that is a multiple of {_SIZE} threads",
                 "declare it, as in `@ox.kernel(block=256)`",
             )
-        require("every_thread")
 
 
 warpgroup = Warpgroup()

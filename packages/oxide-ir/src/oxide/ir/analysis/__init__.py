@@ -14,7 +14,7 @@ from oxide.ir.analysis.remaining_checks import Placement, remaining_checks
 from oxide.ir.analysis.requirements import Requirements, requirements
 from oxide.ir.analysis.shared_layout import SharedLayout, shared_layout
 from oxide.ir.analysis.stack_frame import StackFrame, stack_frame
-from oxide.ir.analysis.uniformity import Uniformity, grid_uniformity
+from oxide.ir.analysis.uniformity import Uniformity, block_uniformity, grid_uniformity
 from oxide.ir.analysis.writes import written_parameters
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "SharedLayout",
     "StackFrame",
     "Uniformity",
+    "block_uniformity",
     "divergent_barriers",
     "grid_uniformity",
     "integer_ranges",

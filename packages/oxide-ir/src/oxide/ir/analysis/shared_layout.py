@@ -18,8 +18,13 @@ class SharedLayout:
 def shared_layout(kernel: Kernel) -> SharedLayout:
     """Place the most strictly aligned allocations first, which wastes the least."""
     allocations = [op for op in kernel.body.walk() if op.name == "gpu.shared"]
-    offsets, end = {}, 0
+    pools: dict[object, list[Op]] = {}
     for op in sorted(allocations, key=lambda op: -op.attributes["align"]):
-        offsets[op] = end + -end % op.attributes["align"]
-        end = offsets[op] + op.attributes["bytes"]
+        pools.setdefault(op.attributes.get("pool", op), []).append(op)
+    offsets: dict[Op, int] = {}
+    end = 0
+    for pool in pools.values():
+        start = end + -end % pool[0].attributes["align"]
+        offsets |= dict.fromkeys(pool, start)
+        end = start + max(op.attributes["bytes"] for op in pool)
     return SharedLayout(offsets, end + -end % _DYNAMIC_ALIGN)

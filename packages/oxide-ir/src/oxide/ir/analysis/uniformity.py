@@ -1,4 +1,4 @@
-"""Which values and operations are the same for every thread of the grid."""
+"""Which values and operations are the same for every thread of the grid, or of a block."""
 
 from dataclasses import dataclass, field
 
@@ -6,11 +6,14 @@ from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried, flows
 from oxide.ir.nodes import Kernel, Op, Region, Value
 
+_REPEATABLE = ("index", "gpu.dynamic_shared", "gpu.is_whole", "gpu.named_barriers")
+
 
 @dataclass
 class Uniformity:
     """An over-estimate of what differs between threads."""
 
+    within_block: bool = False
     varying: set[Value] = field(default_factory=set)
     divergent: set[Op] = field(default_factory=set)
     """Operations that some threads may reach without the others."""
@@ -21,8 +24,17 @@ class Uniformity:
 
 
 def grid_uniformity(kernel: Kernel) -> Uniformity:
+    """What differs between any two threads."""
+    return _settled(kernel, Uniformity())
+
+
+def block_uniformity(kernel: Kernel) -> Uniformity:
+    """What differs between two threads of one block."""
+    return _settled(kernel, Uniformity(within_block=True))
+
+
+def _settled(kernel: Kernel, facts: Uniformity) -> Uniformity:
     """Start from everything being uniform, and correct that until nothing changes."""
-    facts = Uniformity()
     while True:
         before = len(facts.varying), len(facts.divergent)
         _walk(kernel.body, facts, masked=False, skipping=set())
@@ -45,7 +57,7 @@ def _walk(region: Region, facts: Uniformity, masked: bool, skipping: set[Op | No
         elif op.target or op.name == "return":
             if divergent and "unreachable" not in op.attributes:
                 skipping.add(op.target)
-        elif not _is_uniform_source(op) or not facts.varying.isdisjoint(op.operands):
+        elif _varies(op, facts):
             facts.varying.update(op.results)
         for source, receiver in flows(op):
             if source in facts.varying or (divergent and op.target):
@@ -68,7 +80,11 @@ def _walk_labelled(op: Op, facts: Uniformity, masked: bool, skipping: set[Op | N
     skipping.discard(op)
 
 
-def _is_uniform_source(op: Op) -> bool:
+def _varies(op: Op, facts: Uniformity) -> bool:
     if op.name == "gpu.position":
-        return op.attributes["name"] in ("block_dim", "grid_dim")
-    return DEFINITIONS[op.name].pure or op.name in ("index", "gpu.dynamic_shared")
+        name = op.attributes["name"]
+        return bool(name == "thread_idx" or (name == "block_idx" and not facts.within_block))
+    if op.name == "gpu.barrier":
+        return not facts.within_block
+    is_repeatable = DEFINITIONS[op.name].pure or op.name in _REPEATABLE
+    return not is_repeatable or not facts.varying.isdisjoint(op.operands)

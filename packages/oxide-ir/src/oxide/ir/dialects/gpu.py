@@ -9,7 +9,21 @@ from oxide.ir.dialects.definition import (
     signature,
 )
 from oxide.ir.nodes import Op
-from oxide.ir.types import BOOL, F32, F64, GENERIC, GLOBAL, I32, I64, SHARED, U32, U64
+from oxide.ir.types import (
+    BF16,
+    BOOL,
+    CLUSTER,
+    F16,
+    F32,
+    F64,
+    GENERIC,
+    GLOBAL,
+    I32,
+    I64,
+    SHARED,
+    U32,
+    U64,
+)
 
 POSITIONS = ("thread_idx", "block_idx", "block_dim", "grid_dim")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
@@ -21,8 +35,8 @@ ATOMIC_INPUTS = {
     "compare_exchange": 2,
     **dict.fromkeys(("store", "exchange", "add", "min", "max", "and", "or", "xor"), 1),
 }
-ATOMIC_TYPES = (I32, U32, I64, U64, F32, F64)
-INTEGER_ATOMICS = ("min", "max", "and", "or", "xor")
+ATOMIC_TYPES = (I32, U32, I64, U64, F16, BF16, F32, F64)
+INTEGER_ATOMICS = ("and", "or", "xor")
 
 
 @define("gpu.position", attributes=("name", "axis"), removable=True)
@@ -35,7 +49,8 @@ def _position(op: Op) -> None:
 
 @define("gpu.shared", attributes=("bytes", "align"), removable=True)
 def _shared(op: Op) -> None:
-    """Uninitialised memory that the block shares: the same bytes each time the operation runs."""
+    """Uninitialised memory that the block shares: the same bytes each time the operation runs.
+    Operations with one `pool` all give the same bytes."""
     signature(op, [], [SHARED])
 
 
@@ -45,11 +60,40 @@ def _dynamic_shared(op: Op) -> None:
     signature(op, [], [SHARED, I64])
 
 
+@define("gpu.cluster_pointer", pure=True)
+def _cluster_pointer(op: Op) -> None:
+    """Takes a pointer, a block's rank in the cluster and this block's own. Gives the same place in
+    that block's shared memory."""
+    signature(op, [SHARED, I64, I64], [CLUSTER])
+
+
+@define("gpu.is_whole", removable=True)
+def _is_whole(op: Op) -> None:
+    """True only if all threads of the block come here together, unless one has faulted. It is
+    false wherever `passes.presence` has not proved that."""
+    signature(op, [], [BOOL])
+
+
 @define("gpu.barrier")
 def _barrier(op: Op) -> None:
     """Waits for every thread of the block that has not ended. Given a bool, it counts the
-    threads for which that is true."""
+    threads for which that is true. If it is `aligned`, they all wait at this very one."""
     signature(op, *(([BOOL], [I64]) if op.operands else ([], [])))
+
+
+@define("gpu.named_barriers", attributes=("count",))
+def _named_barriers(op: Op) -> None:
+    """The first of `count` adjacent numbers of hardware barriers, which no other operation gives
+    unless it has the same `pool`."""
+    signature(op, [], [I64])
+
+
+@define("gpu.cluster_barrier", attributes=("part",))
+def _cluster_barrier(op: Op) -> None:
+    """Gives whether the thread has an open arrival, and waits for the cluster if so. `arrive` then
+    opens a new one, and `both` waits for that too. Only GPUs have it."""
+    one_of(op, "part", ("arrive", "wait", "both"))
+    signature(op, [], [BOOL])
 
 
 @define("gpu.mbarrier_wait")
@@ -76,12 +120,14 @@ def _ordering(op: Op) -> None:
     writes=lambda op: op.operands[: op.attributes["operation"] != "load"],
 )
 def _atomic(op: Op) -> None:
-    """An atomic access. All but `store` give the old value; `compare_exchange` compares bits."""
+    """An atomic access. All but `store` give the old value; `compare_exchange` compares bits.
+    `min` and `max` of floats keep a NaN, and put -0.0 below 0.0. An `add` of f32 in global memory
+    takes subnormal operands and results for zeros."""
     _ordering(op)
     one_of(op, "operation", list(ATOMIC_INPUTS))
     operation, pointer = op.attributes["operation"], leading_pointer(op)
     type = leading_type(op.results or op.operands[1:], "values")
-    require(pointer in (GLOBAL, SHARED), f"there are no atomics through {pointer}")
+    require(pointer in (GLOBAL, SHARED, CLUSTER), f"there are no atomics through {pointer}")
     require(type in ATOMIC_TYPES, f"there are no atomics on {type}")
     require(type.is_integer or operation not in INTEGER_ATOMICS, "needs integers")
     signature(op, [pointer, *[type] * ATOMIC_INPUTS[operation]], [type] * (operation != "store"))

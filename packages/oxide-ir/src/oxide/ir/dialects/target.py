@@ -31,7 +31,8 @@ def _asm(op: Op) -> None:
 
 @define("target.state", attributes=("name", "bytes"), removable=True)
 def _state(op: Op) -> None:
-    """Memory for a hardware model: one zeroed piece for each block and `name`."""
+    """Memory for a hardware model: one zeroed piece for each block and `name`. With no name, it is
+    this operation's alone."""
     signature(op, [], [GENERIC])
 
 

@@ -12,6 +12,7 @@ from oxide.ir.passes.checks import optimize_checks
 from oxide.ir.passes.common_values import merge_common_values
 from oxide.ir.passes.dead_code import remove_dead_code
 from oxide.ir.passes.index_overflow import check_index_overflow
+from oxide.ir.passes.presence import decide_presence
 from oxide.ir.verifier import verify
 
 Pass = Callable[[Kernel], None]
@@ -21,6 +22,7 @@ REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code)
 
 DEFAULT_PASSES: tuple[Pass, ...] = (
     check_index_overflow,
+    decide_presence,
     merge_common_values,
     optimize_checks,
     remove_dead_code,
@@ -50,6 +52,7 @@ __all__ = [
     "REQUIRED_PASSES",
     "Pass",
     "check_index_overflow",
+    "decide_presence",
     "merge_common_values",
     "optimize_checks",
     "remove_dead_code",

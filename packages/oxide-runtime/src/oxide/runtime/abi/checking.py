@@ -56,6 +56,7 @@ class Problem(IntEnum):
     UNFINISHED_REGISTERS = 6
     UNKNOWN_PHASE = 7
     EXHAUSTED = 8
+    PRECEDES_BLOCK = 9
 
 
 REPORT = np.dtype(

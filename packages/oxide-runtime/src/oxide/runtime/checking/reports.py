@@ -102,12 +102,17 @@ class Reporter:
             case Problem.UNFINISHED_REGISTERS:
                 heading = "accumulator read while a wgmma is pending"
                 hint = "call its `wait()`, with none pending, between the two"
+            case Problem.PRECEDES_BLOCK:
+                heading = f"block {self._block(second.block)} may not have started"
+                verbs = "uses its shared memory", "is its first"
+                hint = "call `ox.cluster.sync()` before the first use of another block's memory"
             case _:
                 heading = f"block {self._block(second.block)} may end with work in flight"
-                verbs = "needs that block" if first.channel else "arrives there", "is its last"
+                does = "needs that block" if first.channel else "uses its shared memory"
+                verbs = does, "is its last"
                 hint = "wait for that before the block ends"
                 if first.block != second.block:
-                    hint += ", as a final `ox.cluster.sync()` does for an arrival"
+                    hint += ", as a final `ox.cluster.sync()` does for an arrival or an access"
         lines = [f"{heading}, in kernel {self.kernel}"]
         for access, verb in zip((first, second), verbs, strict=True):
             lines += self._describe(access, verb) if access.block else []

@@ -42,9 +42,10 @@ def atomic(
     region = checker.shared if step else shadow.region_of(checker, address)
     if not region or checker.is_stopped:
         return
-    # Only its own block reaches shared memory, so no scope is too narrow there.
     kind = Kind.ATOMIC_WRITE.value if effects & WRITES else Kind.ATOMIC_READ.value
-    kind += DEVICE if step else scope
+    # Only its own cluster reaches shared memory, so a scope that includes that is never too narrow.
+    is_wide = step and (scope > BLOCK or checker.cluster_blocks == 1)
+    kind += DEVICE if is_wide else scope
     # The check comes before the acquire, which on another schedule would have found nothing.
     at, cell = address + size, Cell(0)
     while at > address:

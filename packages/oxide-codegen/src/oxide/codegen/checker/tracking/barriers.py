@@ -52,7 +52,7 @@ def _tick_together(thread: Thread, first: Thread, count: int) -> int:
     return time
 
 
-def _is_first_awake(thread: Thread) -> bool:
+def is_first_awake(thread: Thread) -> bool:
     is_served, thread.is_served = thread.is_served, 0
     return not is_served
 
@@ -114,14 +114,14 @@ def _meet(thread: Thread, bits: int) -> None:
 @hook
 def synced_with(thread: Thread, site: int, bits: int) -> None:
     """The thread has passed a barrier of `1 << bits` adjacent threads."""
-    if _is_first_awake(thread):
+    if is_first_awake(thread):
         _meet(thread, bits)
 
 
 @hook
 def synced_with_cluster(thread: Thread, site: int) -> None:
     """The thread has passed its cluster's barrier."""
-    if not _is_first_awake(thread):
+    if not is_first_awake(thread):
         return
     checker = thread.checker
     size, blocks = checker.block_size, checker.cluster_blocks
@@ -145,7 +145,7 @@ def exchanged_with(thread: Thread, site: int, bits: int) -> int:
 
     Gives a bit for each lane of the warp that is one of those and had ended.
     """
-    if _is_first_awake(thread):
+    if is_first_awake(thread):
         _exchange(thread, bits)
     return thread.absent_lanes
 
@@ -169,7 +169,7 @@ def reach_block_barrier(thread: Thread, site: int) -> None:
 
 @routine
 def pass_block_barrier(thread: Thread, site: int) -> None:
-    if not _is_first_awake(thread):
+    if not is_first_awake(thread):
         return
     for member in members(*group_of(thread, RANK_BITS)):
         if member.barrier_site != site and not member.has_ended:

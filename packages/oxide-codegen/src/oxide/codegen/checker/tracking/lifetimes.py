@@ -5,9 +5,19 @@ from oxide.codegen.checker.native.structs import Words, record_at
 from oxide.codegen.checker.tracking import arena, clocks, histories, shadow, signals
 from oxide.codegen.checker.tracking.accesses import first_rival
 from oxide.codegen.checker.tracking.barriers import gathered, group_of
-from oxide.codegen.checker.tracking.ordering import acquire, time_of_access
+from oxide.codegen.checker.tracking.meetings import reset_meeting
+from oxide.codegen.checker.tracking.ordering import acquire, is_ordered, time_of_access
 from oxide.codegen.checker.tracking.reports import access_of, report, session
-from oxide.codegen.checker.tracking.state import SCOPES, Block, Cell, Checker, Signal, Thread
+from oxide.codegen.checker.tracking.state import (
+    MEETINGS,
+    SCOPES,
+    Block,
+    Cell,
+    Checker,
+    Meeting,
+    Signal,
+    Thread,
+)
 from oxide.runtime.abi.checking import (
     BLOCK_SHIFT,
     RANK_BITS,
@@ -69,6 +79,9 @@ def _begin_wave(checker: Checker, launch: int, shared: int, pitch: int) -> None:
         block.running, life.write = checker.block_size, 0
         if life.history:
             histories.forget(checker, life)
+        for number in range(MEETINGS):
+            if block.meetings[number]:
+                reset_meeting(checker, Meeting(block.meetings[number]))
 
 
 @routine
@@ -81,7 +94,7 @@ def begin_thread(launch: int, shared: int, pitch: int) -> Thread:
     checker.starting = 0 if thread.at == checker.last_thread else thread.at + Thread.SIZE
     thread.agent = thread.acting = thread.seat_agent + (checker.first_block << BLOCK_SHIFT)
     clocks.drop(checker, thread.clock)
-    thread.now = 1
+    thread.now, thread.started_blocks = 1, 0
     thread.clock = thread.synced = thread.known_time = thread.is_served = thread.has_ended = 0
     if thread.has_state:
         _reset(thread)
@@ -138,6 +151,27 @@ def need_block(thread: Thread, site: int, block: Block) -> None:
     if life.write:
         report(checker, Problem.OUTLIVES_BLOCK, access, life.write, 0)
     histories.remember(thread, life, access, time_of_access(thread))
+
+
+@routine
+def visit_block(thread: Thread, site: int, address: int) -> None:
+    """The block that has this shared memory must have started, and must outlast the access."""
+    checker = thread.checker
+    seat = (address - checker.shared.low) // checker.pitch
+    home = Block(checker.blocks + seat * Block.SIZE)
+    if home.at == thread.block.at or checker.is_stopped:
+        return
+    first, bit = checker.first_block + seat << BLOCK_SHIFT, 1 << seat % checker.cluster_blocks
+    if not thread.started_blocks & bit and not _has_heard_from(thread, first):
+        start = access_of(first, site, Kind.END)
+        report(checker, Problem.PRECEDES_BLOCK, access_of(thread.agent, site, Kind.READ), start, 0)
+    thread.started_blocks |= bit
+    need_block(thread, site, home)
+
+
+def _has_heard_from(thread: Thread, first: int) -> bool:
+    agents = range(first, first + thread.checker.block_size)
+    return any(is_ordered(thread, agent, 1, True) for agent in agents)
 
 
 @routine

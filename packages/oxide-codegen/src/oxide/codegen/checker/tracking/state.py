@@ -7,6 +7,9 @@ from oxide.runtime.abi.checking import Channel
 
 BLOCK, CLUSTER, DEVICE = SCOPES = range(3)
 
+WARPS, MEETINGS = 32, 16
+"""The most that a block has."""
+
 MBARRIER_KEY = 0
 """Marks the `Signal` that is a `Phases`."""
 
@@ -106,12 +109,26 @@ class Checker(Struct):
     swept_lanes: Words
 
 
+class Meeting(Struct):
+    """A barrier at which warps may arrive without waiting."""
+
+    clock: int
+    """All that came before the arrivals so far."""
+    opened: int
+    """What `clock` was when the barrier last opened."""
+    agents: Annotated[Words, 2 * WARPS]
+    times: Annotated[Words, 2 * WARPS]
+    """With `agents`, each warp's arrival in the current phase, and then in the last. 0 is none."""
+
+
 class Block(Struct):
     """One resident block."""
 
     running: int
     life: Annotated[Words, 2]
     """A `Cell`. Whatever needs the block to be there reads it, and the block's end writes it."""
+    meetings: Annotated[Words, MEETINGS]
+    """A `Meeting` or 0 for each named barrier. In a cluster's first block, 0 is the cluster's."""
 
 
 class Thread(Struct):
@@ -140,6 +157,8 @@ class Thread(Struct):
     """Another member of the barrier that it waits at has already given it its new clock."""
     absent_lanes: int
     """A bit for each lane of its warp that had ended by its last shuffle."""
+    started_blocks: int
+    """A bit for each block of its cluster that it is known to have heard from."""
     has_ended: int
     has_state: int
     """Some of the fields below are not zero."""

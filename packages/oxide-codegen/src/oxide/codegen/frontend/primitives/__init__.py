@@ -13,6 +13,14 @@ from oxide.codegen.frontend.primitives.compilation import (
     expect,
     require,
 )
+from oxide.codegen.frontend.primitives.groups import (
+    aligned_barrier,
+    cluster_barrier,
+    in_cluster,
+    is_whole,
+    named_barriers,
+    pooled_shared,
+)
 from oxide.codegen.frontend.primitives.memory import (
     address,
     allocate_shared,
@@ -52,12 +60,14 @@ from oxide.codegen.frontend.primitives.threads import (
 
 __all__ = [
     "address",
+    "aligned_barrier",
     "allocate_shared",
     "as_element",
     "as_position",
     "asm",
     "atomic",
     "barrier",
+    "cluster_barrier",
     "compiling_for",
     "constant",
     "count_bits",
@@ -68,8 +78,10 @@ __all__ = [
     "fence",
     "flat_position",
     "grid_barrier",
+    "in_cluster",
     "in_other_block",
     "is_uniform",
+    "is_whole",
     "load_adjacent",
     "map_numbers",
     "maths_function",
@@ -77,7 +89,9 @@ __all__ = [
     "memory_space",
     "model_state",
     "multiply_high",
+    "named_barriers",
     "own",
+    "pooled_shared",
     "position",
     "rendezvous",
     "require",

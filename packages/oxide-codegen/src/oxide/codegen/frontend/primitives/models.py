@@ -17,16 +17,18 @@ _U32 = Kind(ir.U32)
 
 
 @primitive
-def model_state(cx: Context, name: str, shape: tuple[int, ...], dtype: Any) -> Any:
-    """An array that starts as zeros in each block, and is the same wherever `name` is."""
+def model_state(cx: Context, name: str | None, shape: tuple[int, ...], dtype: Any) -> Any:
+    """An array that starts as zeros in each block, and is the same wherever `name` is.
+
+    With no name, each place that calls this gets its own.
+    """
     dtype = scalars.dtype_of(cx, dtype)
     pointer = cx.value(
         "target.state", [], ir.GENERIC, name=name, bytes=math.prod(shape) * dtype.itemsize
     )
     strides = arrays.contiguous_strides(cx, shape, dtype.itemsize)
-    return Array(
-        Scalar(pointer), dtype, shape, strides, Provenance(name, "mut", -1), dtype.alignment
-    )
+    provenance = Provenance(name or "a model's state", "mut", -1)
+    return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
 
 
 @primitive

@@ -1,0 +1,81 @@
+"""The atomic updates that a machine has no instruction for, as loops of compare-and-swap.
+
+Values are their bits throughout, so that a NaN equals itself.
+"""
+
+from collections.abc import Callable
+
+from oxide import ir
+from oxide.codegen.llvm.lowering import Lowering
+from oxide.codegen.llvm.writer import Operand, Writer
+
+_INFINITIES = {ir.F16: 0x7C00, ir.BF16: 0x7F80, ir.F32: 0xFF << 23, ir.F64: 0x7FF << 52}
+
+
+def update_in_loop(
+    lowering: Lowering,
+    op: ir.Op,
+    first: Operand,
+    swap: Callable[[Operand, Operand], Operand],
+) -> Operand:
+    """The old value of a `gpu.atomic` on a float. `first` is what a relaxed load has found, and
+    `swap` compares and swaps, and gives what it found."""
+    out, type = lowering.out, op.operands[1].type
+    value = out.convert("bitcast", lowering.operand(op.operands[1]), first.type)
+    attempt, done = out.merge("attempt", [first.type]), out.merge("updated", [first.type])
+    out.jump(attempt, [first])
+    out.begin(attempt)
+    old = attempt.phis[0]
+    new = _updated(lowering, op, old, value)
+    if op.attributes["order"] == "relaxed":
+        # Nobody could tell this write from none, and most attempts at a maximum end here.
+        differs = out.branch(out.binary("icmp eq", new, old))
+        out.jump(done, [old])
+        out.begin(differs)
+    found = swap(old, new)
+    lost = out.branch(out.binary("icmp eq", found, old), likely=True)
+    out.jump(done, [old])
+    out.begin(lost)
+    out.jump(attempt, [found])
+    out.begin(done)
+    return out.convert("bitcast", done.phis[0], lowering.type(type))
+
+
+def _updated(lowering: Lowering, op: ir.Op, old: Operand, value: Operand) -> Operand:
+    out, operation, type = lowering.out, op.attributes["operation"], op.operands[1].type
+    if operation in ("min", "max"):
+        order = "icmp slt" if operation == "min" else "icmp sgt"
+        is_better = out.binary(order, _ordinal(out, value, type), _ordinal(out, old, type))
+        chosen = out.select(out.binary("or", is_better, _is_nan(out, value, type)), value, old)
+        return out.select(_is_nan(out, old, type), old, chosen)
+    if operation != "add":
+        return value
+    if type.is_narrow_float:
+        # An f32 has over twice their digits, so rounding twice is the same as rounding once.
+        wide = out.binary("fadd", lowering.widen(old, type), lowering.widen(value, type))
+        return lowering.narrow(wide, type)
+    assert flushes(op)
+    terms = (out.convert("bitcast", _flushed(out, bits), "float") for bits in (old, value))
+    return _flushed(out, out.convert("bitcast", out.binary("fadd", *terms), "i32"))
+
+
+def flushes(op: ir.Op) -> bool:
+    """Whether it is the one atomic in which a GPU takes subnormal numbers for zeros."""
+    types = [operand.type for operand in op.operands]
+    return bool(op.attributes["operation"] == "add" and types == [ir.GLOBAL, ir.F32])
+
+
+def _flushed(out: Writer, bits: Operand) -> Operand:
+    is_subnormal = out.binary("icmp eq", out.binary("and", bits, _INFINITIES[ir.F32]), 0)
+    return out.select(is_subnormal, out.binary("and", bits, -(1 << 31)), bits)
+
+
+def _is_nan(out: Writer, bits: Operand, type: ir.Type) -> Operand:
+    magnitude = out.binary("and", bits, (1 << type.bits - 1) - 1)
+    return out.binary("icmp ugt", magnitude, _INFINITIES[type])
+
+
+def _ordinal(out: Writer, bits: Operand, type: ir.Type) -> Operand:
+    """A signed integer that sorts as the float does: below zero, the magnitude is inverted."""
+    inversion = out.binary("lshr", out.binary("ashr", bits, type.bits - 1), 1)
+    return out.binary("xor", bits, inversion)

@@ -1,0 +1,165 @@
+"""The ways that collectives take for operators that they recognise: raking, and `redux`."""
+
+import functools
+import itertools
+import operator
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import oxide.lang as ox
+import oxide.runtime as rt
+
+pytestmark = pytest.mark.usefixtures("assembled")
+
+BITWISE = operator.and_, operator.or_, operator.xor
+
+
+def combine(op, x: ox.Array, out: ox.Mut):
+    i = ox.grid.rank
+    for turn in range(len(x)):
+        mine = x[turn, i]
+        out[turn, 0, i] = ox.block.scan(op, mine)
+        out[turn, 1, i] = ox.block.reduce(op, mine)
+        out[turn, 2, i] = ox.block.exclusive_scan(op, mine, x.dtype.type(7))
+
+
+def check_combined(op, x, block, declared=True):
+    out = np.zeros((len(x), 3, x.shape[1]), x.dtype)
+    ox.kernel(block=block if declared else None)(combine)[2, block](op, x, out)
+    rows = x.reshape(len(x), 2, -1)
+    with np.errstate(over="ignore"):
+        running = np.array([[list(itertools.accumulate(r, op)) for r in turn] for turn in rows])
+    before = np.roll(running, 1, axis=2)
+    before[..., 0] = 7
+    expected = np.stack([running, np.broadcast_to(running[..., -1:], rows.shape), before], axis=1)
+    assert out.tobytes() == expected.astype(x.dtype).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block"),
+    [
+        *((ox.f32, block) for block in (128, (16, 16), 384, 1024, 100)),
+        (ox.f64, 384),
+        *((ox.i32, block) for block in (20, 96, 512)),
+        (ox.u64, 1024),
+    ],
+    ids=str,
+)
+def test_sums_in_a_loop(dtype, block):
+    x = np.random.default_rng(0).integers(1, 999, (3, 2 * np.prod(block))).astype(dtype)
+    check_combined(operator.add, x, block)
+
+
+@pytest.mark.parametrize(("block", "declared"), [(256, True), (64, True), (100, False)])
+def test_of_equal_numbers_max_keeps_the_earliest(block, declared):
+    x = np.random.default_rng(1).choice([-0.0, 0.0, -1, -2, -3], (8, 2 * block)).astype(ox.f32)
+    check_combined(max, x, block, declared)
+
+
+def bits(op, dtype, shape):
+    """Numbers over the whole range, which stay mixed when a hundred are combined."""
+    rng = np.random.default_rng(2)
+    x = rng.integers(0, 2**32, shape, np.uint32)
+    if op in BITWISE[:2]:
+        x = np.where(rng.random(shape) < 0.2, np.uint32(1) << x % 32, 0).astype(np.uint32)
+    return (~x if op is operator.and_ else x).view(dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ops"), [(ox.i32, (operator.add, min, operator.and_)), (ox.u32, (max, *BITWISE[1:]))]
+)
+def test_every_operator_of_redux_in_a_ragged_block(dtype, ops):
+    @ox.kernel
+    def totals(x: ox.Array, out: ox.Mut):
+        i = ox.index()
+        for n, op in enumerate(ops):
+            out[n, 0, i] = ox.block.reduce(op, x[n, i])
+            out[n, 1, i] = ox.warp.reduce(op, x[n, i])
+            if ox.target.has("redux"):
+                out[n, 2, i] = ox.warp.tile(8).redux(op, x[n, i])
+            else:
+                out[n, 2, i] = ox.warp.tile(8).reduce(op, x[n, i])
+
+    x, out = np.array([bits(op, dtype, 77) for op in ops]), np.zeros((3, 3, 77), dtype)
+    totals[1, 77](x, out)
+    for (n, op), (way, size) in itertools.product(enumerate(ops), enumerate((77, 32, 8))):
+        for part in (slice(first, first + size) for first in range(0, 77, size)):
+            with np.errstate(over="ignore"):
+                assert_array_equal(out[n, way, part], functools.reduce(op, x[n, part]))
+
+
+def ptx_of(collective, dtype, target="sm_90a"):
+    @ox.kernel(block=256)
+    def run(x: ox.Mut):
+        x[ox.block.rank] = collective(x[ox.block.rank])
+
+    return run.compile(ox.spec(dtype), target=target).ptx
+
+
+def test_redux_is_used_where_the_chip_has_it():
+    def total(value):
+        return ox.block.reduce(operator.add, value)
+
+    assert "redux.sync.add.s32" in ptx_of(total, ox.i32, "sm_80")
+    assert "shfl" not in ptx_of(total, ox.i32, "sm_80")
+    assert "redux" not in ptx_of(total, ox.i32, "sm_75")
+    with pytest.raises(ox.CompileError, match="redux, which sm_75 lacks"):
+        ptx_of(lambda value: ox.warp.redux(max, value), ox.i32, "sm_75")
+
+
+@pytest.mark.filterwarnings("ignore:.*only some threads of a block")
+def test_members_are_counted_only_where_one_could_be_missing():
+    def total(value):
+        return ox.block.reduce(operator.add, ox.warp.scan(max, value))
+
+    everyone = ptx_of(lambda value: total(value) if ox.block_idx.x else value, ox.f32)
+    some = ptx_of(lambda value: total(value) if value else value, ox.f32)
+    for count in ("red.popc", "vote"):
+        assert count in some
+        assert count not in everyone
+
+
+@pytest.mark.filterwarnings("ignore:.*only some threads of a block")
+@pytest.mark.parametrize("method", ["reduce", "scan"])
+@pytest.mark.parametrize("dtype", [ox.f32, ox.i32])
+def test_a_thread_that_leaves_a_loop_early_is_missed(dtype, method):
+    @ox.kernel(block=128)
+    def leave(out: ox.Disjoint, leaver: int):
+        for turn in range(3):
+            out[ox.index()] = getattr(ox.block, method)(operator.add, dtype(1))
+            if ox.block.rank == leaver + turn:
+                return
+
+    out = np.zeros(128, dtype)
+    with pytest.raises(rt.DeadlockError, match="only 127"):
+        leave[1, 128](out, 70)
+    leave[1, 128](out, 128)
+    assert out[-1] == 128
+
+
+def test_all_of_a_kernels_calls_share_their_memory():
+    @ox.kernel(block=1024)
+    def many(x: ox.Mut, calls: ox.Const[int]):
+        for _ in ox.unroll(range(calls)):
+            x[ox.block.rank] = ox.block.scan(operator.add, x[ox.block.rank])
+
+    sizes = {many.compile(ox.spec(ox.f32), n, target="sm_80").shared_bytes for n in (1, 3)}
+    assert sizes == {4096}
+
+
+def test_raking_is_free_of_races():
+    @ox.kernel(block=256)
+    def mixed(out: ox.Disjoint):
+        total = 0
+        for _ in range(2):
+            first = ox.block.reduce(max, ox.block.scan(operator.add, ox.i32(1)))
+            second = ox.block.reduce(operator.add, ox.block.exclusive_scan(max, ox.f32(2), 0))
+            total += ox.block.reduce(min, int(first) + int(second) + ox.block.rank)
+        out[ox.index()] = total
+
+    out = np.zeros(512, np.int64)
+    with rt.check():
+        mixed[2, 256](out)
+    assert (out == 2 * (256 + 510)).all()
