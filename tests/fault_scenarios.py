@@ -335,10 +335,11 @@ def stream_through_a_cluster(x, before_release):
     buffers, pipeline = ox.shared((2, 64), ox.i32), ox.Pipeline(2, 1, multicast=True)
     for step in range(len(x)):
         if ox.block.rank == 0:
-            stage, barrier = pipeline.acquire(256)
-            ox.tma.load_run(buffers[stage], x, barrier)
+            with pipeline.produce(256) as (stage, barrier):
+                ox.tma.load_run(buffers[stage], x, barrier)
         if before_release(step) and ox.block.rank == VICTIM:
-            pipeline.release(pipeline.wait())
+            with pipeline.consume():
+                pass
     ox.cluster.sync()
 
 

@@ -45,15 +45,14 @@ def test_a_multicast_pipeline_gives_every_block_every_share(blocks):
         rows = 32 // ox.cluster.blocks
         for first in range(0, len(x), 32):
             if ox.block.rank == 32:
-                stage, arrival = pipeline.acquire(tiles[0].nbytes)
-                corner = first + rows * ox.cluster.block_rank, 0
-                share = tiles[stage].band(ox.cluster.block_rank, rows)
-                ox.tma.load(share, x, corner, arrival, multicast=True)
+                with pipeline.produce(tiles[0].nbytes) as (stage, arrival):
+                    corner = first + rows * ox.cluster.block_rank, 0
+                    share = tiles[stage].band(ox.cluster.block_rank, rows)
+                    ox.tma.load(share, x, corner, arrival, multicast=True)
             elif ox.block.rank < 32:
-                stage = pipeline.wait()
-                for row in range(32):
-                    out[ox.block_idx.x, ox.block.rank] += tiles[stage][row, ox.block.rank]
-                pipeline.release(stage)
+                with pipeline.consume() as stage:
+                    for row in range(32):
+                        out[ox.block_idx.x, ox.block.rank] += tiles[stage][row, ox.block.rank]
         ox.cluster.sync()
 
     x = np.random.default_rng(0).integers(0, 99, (224, 32)).astype(np.float32)

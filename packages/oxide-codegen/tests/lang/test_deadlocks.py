@@ -30,11 +30,18 @@ def missing_bytes(flag: ox.Mut):
     barrier.wait(0)  # 128 wait
 
 
+def tested_for_ever(flag: ox.Mut):
+    barrier = ox.MBarriers(1)[0]
+    while not barrier.test(0):  # 128 wait
+        pass
+
+
 def never_released(flag: ox.Mut):
-    pipeline = ox.Pipeline(2, releases=1)
+    pipeline = ox.Pipeline(2, consumers=1)
     if ox.block.rank == 0:
         for _ in range(3):
-            pipeline.acquire(0)  # 1 wait
+            with pipeline.produce(0):  # 1 wait
+                pass
 
 
 def short_warpgroup(flag: ox.Mut):
@@ -64,6 +71,7 @@ def on_cpu(function, flag):
         split_warp,
         missing_arrival,
         missing_bytes,
+        tested_for_ever,
         never_released,
         short_warpgroup,
         flag_never_set,

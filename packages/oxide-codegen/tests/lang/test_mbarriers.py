@@ -31,6 +31,27 @@ def test_phases_hand_a_buffer_back_and_forth():
     assert_array_equal(out, x[:, ::-1])
 
 
+@pytest.mark.needs("mbarrier")
+def test_a_test_does_not_wait_and_shows_the_writes_once_true():
+    @ox.kernel(block=64)
+    def poll(out: ox.Mut):
+        box, barrier = ox.shared(1, ox.i32), ox.MBarriers(1)[0]
+        if ox.block.rank == 0:
+            out[0], out[1] = barrier.test(0), barrier.test(1)
+        ox.block.sync()
+        if ox.block.rank == 0:
+            while not barrier.test(0):
+                pass
+            out[2] = box[0]
+        elif ox.block.rank == 32:
+            box[0] = 7
+            barrier.arrive()
+
+    out = np.full(3, -1)
+    poll[1, 64](out)
+    assert_array_equal(out, [0, 1, 7])
+
+
 @ox.kernel(block=96)
 def add_rows(x: ox.Array, out: ox.Mut, stages: ox.Const[int]):
     buffers, pipeline = ox.shared((stages, 64), x.dtype), ox.Pipeline(stages, 2, ox.warp)

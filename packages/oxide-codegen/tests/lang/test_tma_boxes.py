@@ -97,6 +97,18 @@ def test_a_box_that_is_not_aligned_in_shared_memory_raises():
     assert (out == x[3]).all()
 
 
+def test_each_shared_array_is_placed_where_a_box_may_start():
+    @ox.kernel(block=4)
+    def read(x: ox.Array, out: ox.Mut):
+        boxes = ox.shared(4, x.dtype), ox.shared(12, x.dtype), ox.shared(4, x.dtype)
+        for n in ox.unroll(range(3)):
+            out[n, ox.block.rank] = fetched(boxes[n], 4 * boxes[n].size, x, (4 * n,))[ox.block.rank]
+
+    x, out = numbers(16, "f4"), np.zeros((3, 4), "f4")
+    read[1, 4](x, out)
+    assert_array_equal(out.ravel(), x[:12])
+
+
 REDUCTIONS = [
     (operator.add, np.add, ox.f32),
     (operator.add, np.add, ox.i32),

@@ -11,6 +11,7 @@ from oxide.codegen.frontend.primitives import (
     asm,
     constant,
     expect,
+    hints,
     mbarrier_wait,
     require,
     unchecked,
@@ -35,8 +36,8 @@ class MBarrier:
     """One barrier. A phase ends once its arrivals, and the bytes they announced, have all come."""
 
     _memory: Any
-    _scope: str = ""
-    """The PTX scope in which it orders writes, if that is wider than the block."""
+    _scope: str = "block"
+    """The threads among which it orders writes: those of the block, or of the cluster."""
 
     def arrive(self, expect_bytes: int | None = None, *, block: int | None = None) -> None:
         """Count one arrival, and have the phase also wait for copies of `expect_bytes` in all.
@@ -53,9 +54,10 @@ class MBarrier:
             hooks.arrived_at(barrier._memory)
             barrier._account(arrivals=-1, pending_bytes=operands[0] if operands else 0)
         elif rank is None or cluster.blocks == 1:
+            # Only this block can wait here, so its scope is enough.
             asm(f"{name}.shared.b64 _, [$0]{count};", self._memory, *operands)
         else:
-            order = f".release.{self._scope}" if self._scope else ""
+            order = self._ordered("release")
             asm(
                 f"{{ .reg .b32 there; mapa.shared::cluster.u32 there, $0, ${1 + len(operands)};"
                 f" {name}{order}.shared::cluster.b64 _, [there]{count}; }}",
@@ -86,14 +88,23 @@ class MBarrier:
             hooks.waited_at(self._memory)
             return
         # The back end writes the loop, since it must look out for faults.
-        mbarrier_wait(self._memory, low_word(parity & 1))
-        if self._scope:
-            # That loop acquires only within the block.
-            asm(
-                f"{{ .reg .pred over; mbarrier.test_wait.parity.acquire.{self._scope}.shared.b64"
-                " over, [$0], $1; }",
-                *(self._memory, low_word(parity & 1)),
+        mbarrier_wait(self._memory, low_word(parity & 1), self._scope)
+
+    def test(self, parity: int) -> bool:
+        """Whether `wait(parity)` would return at once. If so, this counts as that wait."""
+        if target.is_gpu:
+            name = f"mbarrier.test_wait.parity{self._ordered('acquire')}.shared.b64"
+            return bool(
+                asm(f"{name} $0, [$1], $2;", self._memory, low_word(parity & 1), returns=bool)
             )
+        if self._words()[0][()] & 1 == parity & 1:
+            hints.sleep()
+            return False
+        hooks.waited_at(self._memory)
+        return True
+
+    def _ordered(self, order: str) -> str:
+        return f".{order}.cluster" if self._scope == "cluster" else ""
 
     def _in_block(self, rank: int) -> "MBarrier":
         return replace(self, _memory=cluster._in_block(self._memory, rank))
@@ -146,7 +157,7 @@ class MBarriers:
     """
 
     def __init__(self, count: int, arrivals: int = 1) -> None:
-        self._make(count, arrivals, "cluster" if cluster.blocks > 1 else "")
+        self._make(count, arrivals, "cluster" if cluster.blocks > 1 else "block")
         publish_barriers()
 
     def _make(self, count: int, arrivals: int, scope: str) -> None:

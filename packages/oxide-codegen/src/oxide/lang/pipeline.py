@@ -15,7 +15,7 @@ class _Barriers(MBarriers):
     """They hand on no writes between blocks but TMA's, which spares a fence at each arrival."""
 
     def __init__(self, count: int, arrivals: int) -> None:
-        self._make(count, arrivals, "")
+        self._make(count, arrivals, "block")
 
 
 class _Cursor:

@@ -1,4 +1,4 @@
-"""Lowers prefetches, and the loads and stores that carry a cache hint."""
+"""Lowers a kernel's loads and stores, which may carry a cache hint, and its prefetches."""
 
 from functools import partial
 
@@ -40,12 +40,14 @@ class CachingLowering(PtxLowering):
 
 @rules("load")
 def _load(lowering: CachingLowering, op: ir.Op) -> list[Operand]:
+    lowering.before_access(op)
     is_hinted = _is_hinted(op, op.results[0].type)
     return memory.load(lowering, op, partial(_read, lowering, op) if is_hinted else None)
 
 
 @rules("store")
 def _store(lowering: CachingLowering, op: ir.Op) -> None:
+    lowering.before_access(op)
     is_hinted = _is_hinted(op, op.operands[1].type)
     memory.store(lowering, op, partial(_write, lowering, op) if is_hinted else None)
 

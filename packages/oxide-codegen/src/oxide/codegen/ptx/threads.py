@@ -1,9 +1,7 @@
 """Lowers positions, shared memory and barriers for the GPU."""
 
-from collections.abc import Sequence
-
 from oxide import ir
-from oxide.codegen.llvm import groups, memory
+from oxide.codegen.llvm import groups
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import tensor_map_identity
 from oxide.codegen.llvm.writer import Operand
@@ -25,9 +23,8 @@ def _position(lowering: PtxLowering, op: ir.Op) -> Operand:
 
 def _shared_at(lowering: PtxLowering, offset: int) -> Operand:
     """All shared memory is dynamic, since static allocations stop at 48 KB."""
-    align = max([16, *(op.attributes["align"] for op in lowering.plan.shared.offsets)])
     lowering.out.globals["shared"] = (
-        f"@shared = external addrspace(3) global [0 x i8], align {align}"
+        f"@shared = external addrspace(3) global [0 x i8], align {lowering.plan.shared.align}"
     )
     return lowering.out.offset(Operand(lowering.type(ir.SHARED), "@shared"), offset)
 
@@ -51,12 +48,6 @@ def _cluster_pointer(lowering: PtxLowering, op: ir.Op) -> Operand:
     return lowering.out.call(
         lowering.type(ir.CLUSTER), "llvm.nvvm.mapa.shared.cluster", pointer, rank
     )
-
-
-@rules("load", "store")
-def _access(lowering: PtxLowering, op: ir.Op) -> Operand | Sequence[Operand] | None:
-    lowering.before_access(op)
-    return memory.rules[op.name](lowering, op)
 
 
 @rules("address")
@@ -85,7 +76,8 @@ def _cluster_barrier(lowering: PtxLowering, op: ir.Op) -> Operand:
 def _mbarrier_wait(lowering: PtxLowering, op: ir.Op) -> None:
     test = "try_wait" if "tma" in lowering.plan.target.architecture.features else "test_wait"
     barrier, parity = (in_register(lowering, value) for value in op.operands)
-    lowering.wait_until(op, f"mbarrier.{test}.parity.shared.b64 over, [$1], $2;", barrier, parity)
+    name = f"mbarrier.{test}.parity{'.acquire.cluster' * (op.attributes['scope'] == 'cluster')}"
+    lowering.wait_until(op, f"{name}.shared.b64 over, [$1], $2;", barrier, parity)
 
 
 @rules("gpu.grid_barrier")

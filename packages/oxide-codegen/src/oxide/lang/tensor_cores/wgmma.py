@@ -125,7 +125,7 @@ class Accumulator(Sums):
         self._set(asm(text, accumulate, *rights, *lefts, updates=self._get()))
 
     def _model(self, a: Tile | Fragment, b_transposed: Tile, accumulate: bool) -> None:
-        lefts = descriptors(a) if isinstance(a, Tile) else self._gathered(a)
+        lefts: Any = descriptors(a) if isinstance(a, Tile) else self._gathered(a)
         rights, step_depth = descriptors(b_transposed), STEP_BYTES // a.dtype.itemsize
         for number in range(len(self._values)):
             row, col = self._spread.place(number)

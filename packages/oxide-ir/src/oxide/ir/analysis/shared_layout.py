@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from oxide.ir.nodes import Kernel, Op
 
 _DYNAMIC_ALIGN = 16
+_BOX_ALIGN = 128
 
 
 @dataclass(frozen=True)
@@ -13,18 +14,25 @@ class SharedLayout:
 
     offsets: dict[Op, int]
     size: int
+    align: int
+    """What the address of the whole must be a multiple of."""
 
 
 def shared_layout(kernel: Kernel) -> SharedLayout:
     """Place the most strictly aligned allocations first, which wastes the least."""
-    allocations = [op for op in kernel.body.walk() if op.name == "gpu.shared"]
+    ops = list(kernel.body.walk())
+    # TMA may copy to or from any allocation or the dynamic part, unless it moves only tiles.
+    has_boxes = any(op.name == "gpu.tensor_map" and not op.attributes["swizzle"] for op in ops)
+    least = _BOX_ALIGN if has_boxes else 1
+    aligns = {op: max(op.attributes["align"], least) for op in ops if op.name == "gpu.shared"}
     pools: dict[object, list[Op]] = {}
-    for op in sorted(allocations, key=lambda op: -op.attributes["align"]):
+    for op in sorted(aligns, key=lambda op: -aligns[op]):
         pools.setdefault(op.attributes.get("pool", op), []).append(op)
     offsets: dict[Op, int] = {}
     end = 0
     for pool in pools.values():
-        start = end + -end % pool[0].attributes["align"]
+        start = end + -end % aligns[pool[0]]
         offsets |= dict.fromkeys(pool, start)
         end = start + max(op.attributes["bytes"] for op in pool)
-    return SharedLayout(offsets, end + -end % _DYNAMIC_ALIGN)
+    dynamic_align = max(least, _DYNAMIC_ALIGN)
+    return SharedLayout(offsets, end + -end % dynamic_align, max([dynamic_align, *aligns.values()]))

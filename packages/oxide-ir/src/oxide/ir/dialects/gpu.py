@@ -96,10 +96,11 @@ def _cluster_barrier(op: Op) -> None:
     signature(op, [], [BOOL])
 
 
-@define("gpu.mbarrier_wait")
+@define("gpu.mbarrier_wait", attributes=("scope",))
 def _mbarrier_wait(op: Op) -> None:
     """Waits until an mbarrier's phase of that parity is over. Only GPUs have it: the CPU's model
     waits with `target.wait`."""
+    one_of(op, "scope", ("block", "cluster"))
     signature(op, [SHARED, U32], [])
 
 

@@ -78,8 +78,9 @@ def barrier(cx: Context, vote: Any = None) -> Any:
 
 
 @primitive
-def mbarrier_wait(cx: Context, barrier: Array, parity: Any) -> None:
-    cx.emit("gpu.mbarrier_wait", [barrier.pointer.value, to_ir(cx, parity, Kind(ir.U32))])
+def mbarrier_wait(cx: Context, barrier: Array, parity: Any, scope: str) -> None:
+    operands = [barrier.pointer.value, to_ir(cx, parity, Kind(ir.U32))]
+    cx.emit("gpu.mbarrier_wait", operands, scope=scope)
 
 
 @primitive
