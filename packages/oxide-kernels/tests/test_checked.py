@@ -90,39 +90,39 @@ def test_the_library_passes_with_the_geometry_that_it_chooses_for_a_gpu():
 # The two waits inside `Pipeline` are removed by standing in for their barriers.
 STAND_INS = """
 class Open:
-    def __getitem__(self, stage):
-        return self
+    def __init__(self, barriers):
+        self.barriers = barriers
 
     def __len__(self):
-        return STAGES
+        return len(self.barriers)
 
+    def __getitem__(self, stage):
+        barrier = self.barriers[stage]
+        return Unwaited(barrier._memory, barrier._scope)
+
+
+class Unwaited(ox.MBarrier):
     def wait(self, parity):
         pass
 
 
-def unchecked_producer(pipeline):
-    pipeline._free = Open()
-    return pipeline
-
-
-def unchecked_consumer(pipeline):
-    pipeline._full = Open()
+def unchecked(pipeline, barriers):
+    setattr(pipeline, barriers, Open(getattr(pipeline, barriers)))
     return pipeline
 """
-WITHOUT_WAIT = {
-    "ring.pipeline.produce(": "unchecked_producer(ring.pipeline).produce(",
-    "ring.pipeline.consume(": "unchecked_consumer(ring.pipeline).consume(",
-}
+PIPELINE = "ox.Pipeline(STAGES, CONSUMERS, ox.warpgroup, multicast=True)"
+WAITS_INSIDE = {"ring.pipeline.produce(": "_free", "ring.pipeline.consume(": "_full"}
 SOURCE = inspect.getsource(hopper).splitlines()
-ORDERING = (".sync(", ".wait(", *WITHOUT_WAIT, "fence_async(", ".commit(")
+ORDERING = (".sync(", ".wait(", *WAITS_INSIDE, "fence_async(", ".commit(")
 NEEDED = [number for number, line in enumerate(SOURCE) if any(call in line for call in ORDERING)]
 
 
-def without(line):
-    for call, stand_in in WITHOUT_WAIT.items():
+def without(number):
+    line = SOURCE[number]
+    for call, barriers in WAITS_INSIDE.items():
         if call in line:
-            return line.replace(call, stand_in)
-    return line.replace(line.strip(), "pass")
+            return "\n".join(SOURCE).replace(PIPELINE, f"unchecked({PIPELINE}, {barriers!r})")
+    return "\n".join([*SOURCE[:number], line.replace(line.strip(), "pass"), *SOURCE[number + 1 :]])
 
 
 def test_the_mutations_find_the_waits():
@@ -131,9 +131,8 @@ def test_the_mutations_find_the_waits():
 
 @pytest.mark.parametrize("number", NEEDED, ids=lambda n: f"{n + 1}: {SOURCE[n].strip()[:40]}")
 def test_the_hopper_matmul_is_caught_without(number, tmp_path, monkeypatch):
-    lines = [*SOURCE[:number], without(SOURCE[number]), *SOURCE[number + 1 :], STAND_INS]
     path = tmp_path / "mutant.py"
-    path.write_text("\n".join(lines))
+    path.write_text(without(number) + STAND_INS)
     spec = importlib.util.spec_from_file_location("mutant", path)
     monkeypatch.setitem(sys.modules, "mutant", importlib.util.module_from_spec(spec))
     spec.loader.exec_module(sys.modules["mutant"])

@@ -30,7 +30,7 @@ def missing_bytes(flag: ox.Mut):
     barrier.wait(0)  # 128 wait
 
 
-def tested_for_ever(flag: ox.Mut):
+def polled_for_ever(flag: ox.Mut):
     barrier = ox.MBarriers(1)[0]
     while not barrier.test(0):  # 128 wait
         pass
@@ -71,7 +71,7 @@ def on_cpu(function, flag):
         split_warp,
         missing_arrival,
         missing_bytes,
-        tested_for_ever,
+        polled_for_ever,
         never_released,
         short_warpgroup,
         flag_never_set,
