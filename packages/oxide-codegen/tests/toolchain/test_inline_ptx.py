@@ -138,6 +138,27 @@ def test_a_written_array_is_copied_back(assembled):
     assert [param.written for param in params] == [False, True]
 
 
+def load(space, place):
+    return ox.ptx(f"ld.{space}.s32 $0, [$1];", place, returns=ox.i32, model=ox.i32)
+
+
+@pytest.mark.needs("cluster")
+def test_another_blocks_memory_and_a_table_have_addresses(assembled):
+    table = ox.ConstantTable([10, 20], ox.i32)
+
+    @ox.kernel(block=1, cluster=2)
+    def swap(out: ox.Disjoint):
+        rank, mine = ox.cluster.block_rank, ox.shared(1, ox.i32)
+        mine[0] = load("const", table[rank, ...])
+        ox.cluster.sync()
+        out[ox.index()] = load("shared::cluster", ox.cluster.remote(mine, 1 - rank)[0, ...])
+        ox.cluster.sync()
+
+    out = np.zeros(2, np.int32)
+    swap[2, 1](out)
+    assert out.tolist() == [20, 10]
+
+
 def test_an_array_with_gaps_has_no_one_address(assembled):
     @ox.kernel
     def second(x: ox.Array, step, out):

@@ -116,7 +116,7 @@ def _legend(value: ir.Type | str) -> str:
     if isinstance(value, str):
         return "an immediate"
     if value.is_pointer:
-        return f"a {32 if value is ir.SHARED else 64}-bit {value.name.removeprefix('ptr.')} address"
+        return f"a {ptx_templates.address_bits(value)}-bit {value.name.removeprefix('ptr.')} address"
     return value.name
 
 

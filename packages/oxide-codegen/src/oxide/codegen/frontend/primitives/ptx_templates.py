@@ -105,11 +105,15 @@ def with_typed_registers(
     return "\n\t".join(["{", *before, "{", statements, "}", *after, "}"])
 
 
+def address_bits(pointer: ir.Type) -> int:
+    return 32 if pointer in (ir.SHARED, ir.CLUSTER) else 64
+
+
 def _register(type: ir.Type) -> tuple[str, str, str]:
     """The stem of its name, its type, and the type of a move."""
     if type is ir.BOOL:
         return "%p", "pred", "pred"
-    bits = 32 if type is ir.SHARED else max(type.bits, 16)
+    bits = address_bits(type) if type.is_pointer else max(type.bits, 16)
     if type in (ir.F32, ir.F64):
         return "%f", f"f{bits}", f"b{bits}"
     return _REGISTERS[bits], f"{'s' if type.kind == 'signed' else 'b'}{bits}", f"b{bits}"
