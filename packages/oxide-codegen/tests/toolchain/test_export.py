@@ -110,6 +110,7 @@ def messages(ptx):
         (falloff, "IndexError: an index is out of bounds"),
         (factorial, "ValueError: ... is too größ"),
         (factorial, "OverflowError: ... is out of bounds for i32"),
+        (tally, "DeadlockError: only ... of a group's lanes reached this collective"),
         (tally, "ValueError: atomics and PTX need this array to be in global memory"),
     ],
 )
