@@ -144,6 +144,10 @@ def block_sum(v: ox.f32) -> ox.f32:
     return ox.block.reduce(operator.add, v)
 
 
+def meets() -> None:
+    ox.NamedBarrier(64).sync()
+
+
 def prints(v: int) -> None:
     print(v)
 
@@ -173,6 +177,7 @@ def bad_ptx(v: ox.i32) -> None:
     ("function", "message"),
     [
         (block_sum, "cannot allocate shared memory"),
+        (meets, "cannot take a named barrier"),
         (prints, "cannot print"),
         (looks_up, "cannot reach the array `TABLE` by name"),
         (truncates, "the result must be int, not float"),

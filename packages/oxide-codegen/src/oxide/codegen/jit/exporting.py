@@ -31,6 +31,7 @@ _NEEDS_A_LAUNCH = {
     "gpu.dynamic_shared": "use dynamic shared memory",
     "gpu.tensor_map": "use a tensor map",
     "gpu.grid_barrier": "synchronise the grid",
+    "gpu.named_barriers": "take a named barrier, whose number the C++ may also use",
 }
 
 
