@@ -120,6 +120,10 @@ def test_each_way_to_raise_is_a_failed_assert(function, message):
     assert "trap;" in ptx
 
 
+def test_the_line_table_has_only_the_users_file():
+    assert re.findall(r'\.file\t\d+ "(.*)"', ox.export(falloff).ptx) == [__file__]
+
+
 def test_checks_can_be_turned_off():
     assert "__assertfail" not in ox.export(falloff, checks=False).ptx
 

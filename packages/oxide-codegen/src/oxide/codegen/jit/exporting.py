@@ -135,7 +135,10 @@ def _refusal(what: str, location: ir.Location | None = None) -> CompileError:
 
 
 def _or_heading(location: ir.Location | None, heading: ir.Location) -> ir.Location:
-    return heading if location is None or location.for_user().internal else location
+    if location is None:
+        return heading
+    place = location.for_user()
+    return heading if place.internal or place.file == __file__ else location
 
 
 def _entry(function: Any, result: Any, *arguments: Any) -> None:
