@@ -205,5 +205,8 @@ def test_wrong_arguments():
         ox.export(untyped)
     with pytest.raises(ValueError, match="unknown chip 'cpu'"):
         ox.export(falloff, target="cpu")
+    for name in ("table0", "WARP_SZ", "func_retval0"):
+        with pytest.raises(ValueError, match="cannot name"):
+            ox.export(falloff, name=name)
     with pytest.raises(TypeError, match="plain function"):
         ox.export(len)

@@ -23,7 +23,7 @@ _NARROW_FLOATS = {
 }
 _KEYWORDS = {ir.BOOL: "bool", ir.F32: "float", ir.F64: "double", None: "void"}
 _SYMBOL = re.compile(r"[A-Za-z]\w*|_\w+", re.ASCII)
-_RESERVED = re.compile(r"shared|oxide_.*|__nv_.*|__assertfail")
+_RESERVED = re.compile(r"shared|table\d+|oxide_.*|__nv_.*|__assertfail|WARP_SZ|func_retval0")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
