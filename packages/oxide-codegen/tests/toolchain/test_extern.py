@@ -86,6 +86,29 @@ def test_a_cub_warp_primitive(build, chip):
     np.testing.assert_array_equal(out, x.reshape(4, 32).sum(1).repeat(32))
 
 
+@pytest.mark.gpu
+def test_the_shared_memory_of_the_cpp_counts_towards_the_limit(nvjitlink):
+    library = b""".version 7.4
+    .target sm_75
+    .address_size 64
+    .visible .func keep() { .shared .b8 kept[4096]; st.volatile.shared.u8 [kept], 1; ret; }
+    """
+
+    @ox.extern(library)
+    def keep() -> None: ...
+
+    @ox.kernel
+    def fill(out):
+        keep()
+        out[0] = len(ox.dynamic_shared(ox.u8))
+
+    out, limit = np.zeros(1, np.int64), rt.default_device().max_shared_bytes
+    with pytest.raises(rt.LaunchError, match="shared memory"):
+        fill.configure(1, 1, shared_bytes=limit)(out)
+    fill.configure(1, 1, shared_bytes=limit - 8192)(out)
+    assert out[0] == limit - 8192
+
+
 def scale_model(x: ox.Array[ox.f32], out: ox.Mut[ox.f32], count: ox.i32, by: ox.f32 = 2) -> None:
     for i in range(count):
         out[i] = x[i] * by

@@ -6,7 +6,7 @@ import threading
 from oxide.runtime.abi import KernelImage
 from oxide.runtime.cuda import driver
 from oxide.runtime.cuda.driver import Context, DriverError, cu
-from oxide.runtime.errors import DeviceError
+from oxide.runtime.errors import DeviceError, LaunchError
 
 _LOG_BYTES = 16384
 _DEFAULT_SHARED_LIMIT = 48 * 1024
@@ -23,7 +23,7 @@ class Function:
     """
 
     def __init__(self, context: Context, image: KernelImage) -> None:
-        self._context = context
+        self._context, self._name = context, image.name
         # Linked C++ may have shared memory of its own, which comes out of the default.
         self._shared_limit = 0 if image.format == "cubin" else _DEFAULT_SHARED_LIMIT
         self._lock = threading.Lock()
@@ -33,12 +33,21 @@ class Function:
         self.max_threads = int(call(cu.cuFuncGetAttribute, attribute, self.handle))
 
     def allow_shared(self, nbytes: int) -> None:
-        """Let launches use this much dynamic shared memory."""
+        """Let launches use this much dynamic shared memory. Raises `LaunchError` if none can."""
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self._lock:
-            if nbytes > self._shared_limit:
+            if nbytes <= self._shared_limit:
+                return
+            try:
                 self._context.call(cu.cuFuncSetAttribute, self.handle, attribute, nbytes)
-                self._shared_limit = nbytes
+            except DriverError as error:
+                if error.status != cu.CUresult.CUDA_ERROR_INVALID_VALUE:
+                    raise
+                raise LaunchError(
+                    f"kernel {self._name} needs {nbytes} bytes of shared memory, which with that "
+                    "of any C++ that it calls is more than a block can have"
+                ) from None
+            self._shared_limit = nbytes
 
 
 def _load(context: Context, image: KernelImage) -> object:
