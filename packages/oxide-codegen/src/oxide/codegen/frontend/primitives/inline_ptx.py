@@ -116,7 +116,9 @@ def _legend(value: ir.Type | str) -> str:
     if isinstance(value, str):
         return "an immediate"
     if value.is_pointer:
-        return f"a {ptx_templates.address_bits(value)}-bit {value.name.removeprefix('ptr.')} address"
+        return (
+            f"a {ptx_templates.address_bits(value)}-bit {value.name.removeprefix('ptr.')} address"
+        )
     return value.name
 
 
