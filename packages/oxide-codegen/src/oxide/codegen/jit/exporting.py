@@ -81,7 +81,7 @@ def export(
         with compiling():
             kernel = _translate(prototype.symbol, arguments, chip, options)
             for op in kernel.body.walk():
-                op.location = _or_heading(op.location, heading)
+                op.location = _or_heading(op.location, heading).for_user()._replace(caller=None)
             result = prototype.result.type if prototype.result else None
             text = ptx.emit_function(make_plan(kernel, chip, []), result)
     except CompileError as error:
