@@ -124,6 +124,15 @@ def test_the_line_table_has_only_the_users_file():
     assert re.findall(r'\.file\t\d+ "(.*)"', ox.export(falloff).ptx) == [__file__]
 
 
+def test_a_table_is_in_constant_memory():
+    table = ox.ConstantTable([3, 5], ox.i32)
+
+    def pick(at: int) -> ox.i32:
+        return table[at]
+
+    assert "ld.const" in ox.export(pick).ptx
+
+
 def test_checks_can_be_turned_off():
     assert "__assertfail" not in ox.export(falloff, checks=False).ptx
 

@@ -18,7 +18,7 @@ rules = Rules()
 class FunctionLowering(PtxLowering):
     """Its arrays are generic pointers, since the caller may keep them in any memory."""
 
-    address_spaces: ClassVar[Mapping[ir.Type, int]] = {ir.SHARED: 3}
+    address_spaces: ClassVar[Mapping[ir.Type, int]] = {ir.SHARED: 3, ir.CONSTANT: 4}
 
     def __init__(self, plan: Plan, result: ir.Type | None) -> None:
         super().__init__(plan)
