@@ -243,6 +243,23 @@ def test_what_cannot_be_linked_is_refused_at_the_call(nvjitlink, function, messa
     assert error.line == inspect.getsourcelines(body)[1] + 1
 
 
+def test_a_function_with_too_many_registers_for_the_block_is_refused(nvjitlink):
+    loads = "".join(f"ld.volatile.b32 v{n}, [at];" for n in range(100))
+    stores = "".join(f"st.volatile.b32 [at], v{n};" for n in range(100))
+    library = f""".version 7.4
+    .target sm_75
+    .address_size 64
+    .visible .func hoard(.param .b64 x) {{
+        .reg .b64 at; .reg .b32 v<100>; ld.param.b64 at, [x]; {loads} {stores} ret;
+    }}"""
+
+    @ox.extern(library.encode())
+    def hoard(x: ox.Mut) -> None: ...
+
+    with pytest.raises(ox.CompileError, match="`hoard` needs more registers"):
+        ox.kernel(block=1024)(lambda x: hoard(x)).compile(F32, target="sm_80")
+
+
 def test_a_bad_template_beside_a_call_is_still_found(nvjitlink):
     function = ox.extern(ONE)(one)
     error = refusal(lambda x, out: ox.ptx("frob.b32 $0;", function()))

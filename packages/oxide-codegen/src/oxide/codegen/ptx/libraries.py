@@ -24,6 +24,11 @@ _COMPLAINTS = (
         "more than one of the libraries defines `{}`",
         "",
     ),
+    (
+        r"max regcount of \d+ calls function '([^']+)'",
+        "`{}` needs more registers than the kernel's `block` and `min_blocks` leave a thread",
+        "declare smaller ones, or build a cubin with `nvcc -maxrregcount`",
+    ),
 )
 
 
