@@ -96,6 +96,18 @@ def test_they_are_filled_updated_iterated_and_viewed_by_field():
     assert_array_equal(out, [3, 142, 102, 33])
 
 
+def test_zeros_and_ones_fill_every_field():
+    @ox.kernel
+    def run(n: int, out: ox.Mut):
+        ones = np.ones(2, Body)
+        for row, body in enumerate((np.zeros_like(ones)[n], ones[n])):
+            out[row] = body.tag.alive, body.tag.codes[1].real, body.at.y, body.number, body.mass
+
+    out = np.full((2, 5), 7.0)
+    run[1, 1](1, out)
+    assert_array_equal(out, [[0] * 5, [1] * 5])
+
+
 @pytest.mark.parametrize("start", [0, 1, 3])
 def test_vectors_of_them(start):
     @ox.kernel

@@ -115,6 +115,15 @@ def assemble(dtype: np.dtype[Any], numbers: Iterator[Scalar], weak: bool = False
     return tuple(fields.values()) if cls is tuple else Record(cls, fields)
 
 
+def filled(dtype: np.dtype[Any], number: int) -> Any:
+    """What to store so that an element, or each of its class's fields, is `number`."""
+    cls = class_of(dtype)
+    if cls is None:
+        return number
+    fields = {name: filled(field, number) for name, (field, _, _) in _fields(dtype).items()}
+    return tuple(fields.values()) if cls is tuple else Record(cls, fields)
+
+
 def disassemble(cx: Context, dtype: np.dtype[Any], value: Any) -> list[Any]:
     """What is to be stored at each place of `layout`."""
     if isinstance(value, Union) and is_compound(dtype):

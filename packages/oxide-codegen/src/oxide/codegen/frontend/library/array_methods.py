@@ -9,7 +9,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context, UnrollError
-from oxide.codegen.frontend.data import arrays, sequences
+from oxide.codegen.frontend.data import arrays, records, sequences
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.ownership import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.faults import check
@@ -64,8 +64,15 @@ def _full(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Array:
     return array
 
 
-handles(np.zeros)(lambda cx, shape, dtype=float: _full(cx, shape, 0, dtype))
-handles(np.ones)(lambda cx, shape, dtype=float: _full(cx, shape, 1, dtype))
+def _all(cx: Context, number: int, shape: Any, dtype: Any) -> Array:
+    """An array that has `number` in every element, or in each field of a dataclass."""
+    array = allocate(cx, "local", shape, dtype)
+    arrays.assign(cx, array, records.filled(array.dtype, number))
+    return array
+
+
+handles(np.zeros)(lambda cx, shape, dtype=float: _all(cx, 0, shape, dtype))
+handles(np.ones)(lambda cx, shape, dtype=float: _all(cx, 1, shape, dtype))
 handles(np.empty)(lambda cx, shape, dtype=float: allocate(cx, "local", shape, dtype))
 handles(np.empty_like)(lambda cx, a, dtype=None: _like(cx, np.empty, a, dtype))
 handles(np.zeros_like)(lambda cx, a, dtype=None: _like(cx, np.zeros, a, dtype))

@@ -165,9 +165,17 @@ def _any_ended(others: list[Any], position: int) -> bool:
     return any(position >= len(other) for other in others)
 
 
+@primitive
+def _zipped_at_once(cx: Context, iterables: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """The items, if they come from equally long tuples. That compiles many times faster."""
+    is_simple = all(type(items) is tuple and len(items) == len(iterables[0]) for items in iterables)
+    return tuple(zip(*iterables, strict=True)) if is_simple else None
+
+
 @replaces(zip)
 def _zip(*iterables: Any, strict: bool = False) -> Iterator[tuple[Any, ...]]:
-    if not iterables:
+    if (zipped := _zipped_at_once(iterables)) is not None:
+        yield from zipped
         return
     leader = _leader(iterables)
     before = [indexable(other) for other in iterables[:leader]]
