@@ -1,5 +1,7 @@
 """The warpgroup's accumulator. The operands are small integers, so every product is exact."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -115,6 +117,49 @@ def test_one_product_feeds_the_next_while_a_third_runs():
     out = np.zeros((64, 32), np.float32)
     chain[1, 128](a, b, out)
     assert_array_equal(out, product + np.tril(product % 16) @ b.astype(int))
+
+
+@ox.kernel(block=128)
+def in_steps(a: ox.Array, b: ox.Array, steps: int, out: ox.Mut, how: ox.Const[str]):
+    left, right = filled(a, (64, 256), "C"), filled(b, (256, 128), "C")
+    total, other = ox.Accumulator(128), ox.Accumulator(128)
+    part = ox.Fragment.left(left, (0, 0), (64, 32), ox.warpgroup)
+    for step in range(steps):
+        if how != "same operand":
+            part = ox.Fragment.left(left, (0, 32 * step), (64, 32), ox.warpgroup)
+        total.multiply(part, right.band(step, 32))
+        if how == "another product":
+            other.multiply(left, right)
+        if how == "waits" or (how == "waits at times" and step % 3 == 0):
+            total.wait()
+        elif how != "no wait":
+            total.wait(pending=1)
+    total.wait()
+    for row, col, value in total:
+        out[row, col] = value
+
+
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize(
+    ("how", "is_outrun"),
+    [
+        ("one pending", True),
+        ("no wait", True),
+        ("waits at times", True),
+        ("waits", False),
+        ("another product", False),
+        ("same operand", False),
+    ],
+)
+def test_a_loop_does_not_overwrite_a_fragment_that_a_product_is_reading(how, is_outrun):
+    a, b, _ = operands(64, 256, 128, ox.f16)
+    out = np.zeros((64, 128), np.float32)
+    ptx = in_steps.compile(a, b, 8, out, how, target="sm_90a").ptx
+    # Statements of assembly are set apart by comments, so this wait is part of the product's.
+    assert bool(re.search(r"commit_group\S*\s*wgmma.wait_group\S* 0;", ptx)) == is_outrun
+    in_steps[1, 128](a, b, 8, out, how)
+    used = np.tile(a[:, :32], 8) if how == "same operand" else a
+    assert_array_equal(out, used.astype(int) @ b.astype(int))
 
 
 @pytest.mark.needs("wgmma")

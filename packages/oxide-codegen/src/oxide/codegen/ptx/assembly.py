@@ -4,6 +4,7 @@ from oxide import ir
 from oxide.codegen.llvm import spelling
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx.giving_up import FINISH_WGMMA
 from oxide.codegen.ptx.lowering import PtxLowering
 from oxide.codegen.ptx.user_templates import marker
 
@@ -38,6 +39,8 @@ def _asm(lowering: PtxLowering, op: ir.Op) -> list[Operand]:
     text = op.attributes["template"]
     if "legend" in op.attributes:
         text = f"{marker(op, lowering.templates)}\n\t{text}"
+    elif "wgmma.mma" in text and op in lowering.outrun_products:
+        text += f"\n\t{FINISH_WGMMA}"
     if "version" in op.attributes:
         lowering.versions.add(op.attributes["version"])
     template = spelling.string(text)

@@ -12,6 +12,7 @@ from oxide.codegen.llvm.spelling import number
 from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx.faults import CLAIM, FaultLowering
 from oxide.codegen.ptx.line_table import LineTable
+from oxide.codegen.ptx.wgmma_operands import outrun_products
 from oxide.codegen.ptx.user_templates import Template, templates
 
 _NATIVE_FLOATS = {ir.F16: "half", ir.BF16: "bfloat"}
@@ -43,6 +44,10 @@ class PtxLowering(FaultLowering):
 
     def mark(self, location: ir.Location) -> str:
         return self.lines.mark(location)
+
+    @functools.cached_property
+    def outrun_products(self) -> set[ir.Op]:
+        return outrun_products(self.plan.kernel)
 
     @functools.cached_property
     def used(self) -> set[ir.Value]:
