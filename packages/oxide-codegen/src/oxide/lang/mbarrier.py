@@ -53,6 +53,8 @@ class MBarrier:
             barrier = self if rank is None else self._in_block(rank)
             hooks.arrived_at(barrier._memory)
             barrier._account(arrivals=-1, pending_bytes=operands[0] if operands else 0)
+        elif block is not None and not has_block(block):
+            return
         elif rank is None or cluster.blocks == 1:
             # Only this block can wait here, so its scope is enough.
             asm(f"{name}.shared.b64 _, [$0]{count};", self._memory, *operands)
@@ -143,6 +145,11 @@ class MBarrier:
             hooks.ended_phase(self._memory)
 
 
+def has_block(block: int) -> bool:
+    """A thread goes on after naming a block that is not there, and must not signal another."""
+    return -cluster.blocks <= int(block) < cluster.blocks
+
+
 def _byte_count(nbytes: int) -> u32:
     target.require("tma")
     nbytes = as_position(nbytes)
@@ -172,7 +179,8 @@ class MBarriers:
             for number in range(count):
                 self[number]._initialize(arrivals)
             if target.is_gpu:
-                MBarrier(self._spare)._initialize(_MOST)
+                # `arrive_after_copies` raises the count for a while.
+                MBarrier(self._spare)._initialize(_MOST // 2)
             if target.has("tma"):
                 fence_async()
 

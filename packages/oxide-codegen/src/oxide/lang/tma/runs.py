@@ -14,7 +14,7 @@ from oxide.codegen.frontend.primitives import asm
 from oxide.lang.dtypes import low_word
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
-from oxide.lang.mbarrier import MBarrier
+from oxide.lang.mbarrier import MBarrier, has_block
 from oxide.lang.tma.completion import ARRIVING, LEAVING, Multicast, ranks_in, receivers
 from oxide.lang.tma.reductions import Reduction, reduction_for
 from oxide.runtime.abi.swizzling import CHUNK_BYTES
@@ -85,10 +85,10 @@ def send_run(destination: Any, source: Any, barrier: MBarrier, block: int) -> No
     `ValueError` if it is this one.
     """
     nbytes, is_valid = _measure(destination, source, "shared", "shared")
-    block = range(cluster.blocks)[block]
+    exists, block = has_block(block), range(cluster.blocks)[block]
     is_other = block != cluster.block_rank
     primitives.expect(is_other, ValueError, f"block {block} cannot send a run to itself")
-    if not is_valid & is_other:
+    if not is_valid & exists & is_other:
         return
     if target.is_gpu:
         asm(
