@@ -121,23 +121,35 @@ REDUCTIONS = [
     (operator.and_, np.bitwise_and, ox.u32),
     (operator.or_, np.bitwise_or, ox.u64),
     (operator.xor, np.bitwise_xor, ox.i32),
+    (operator.xor, np.bitwise_xor, ox.i64),
 ]
+
+
+@ox.kernel(block=32)
+def combine(op: ox.Const[object], x: ox.Array, box: ox.Mut, run: ox.Mut):
+    memory = fetched(ox.shared((2, 16), x.dtype), 32 * x.itemsize, x, (ox.block_idx.x, 0, 0))
+    if ox.block.rank == 0:
+        ox.tma.reduce(op, box, (0, 0), memory)
+        ox.tma.reduce_run(op, run, memory[1])
+        finish()
 
 
 @pytest.mark.parametrize(("op", "reference", "dtype"), REDUCTIONS)
 def test_blocks_reduce_into_one_box_and_one_run(op, reference, dtype):
-    @ox.kernel(block=32)
-    def combine(x: ox.Array, box: ox.Mut, run: ox.Mut):
-        memory = fetched(ox.shared((2, 16), x.dtype), 32 * x.itemsize, x, (ox.block_idx.x, 0, 0))
-        if ox.block.rank == 0:
-            ox.tma.reduce(op, box, (0, 0), memory)
-            ox.tma.reduce_run(op, run, memory[1])
-            finish()
-
     x = (numbers((6, 2, 16), int) - 50).astype(dtype)
     box, run = x[5].copy(), x[5, 1].copy()
-    combine[5, 32](x, box, run)
+    combine[5, 32](op, x, box, run)
     assert_array_equal(box, reference.reduce(x, dtype=dtype))
+    assert_array_equal(run, box[1])
+
+
+@pytest.mark.parametrize(("op", "reference"), [(min, np.fmin), (max, np.fmax)])
+def test_min_and_max_prefer_a_number_to_a_nan(op, reference):
+    x = numbers((3, 2, 16), ox.f16)
+    x[0, :, 0] = x[2, :, 1] = x[:, :, 2] = np.nan
+    box, run = x[2].copy(), x[2, 1].copy()
+    combine[2, 32](op, x, box, run)
+    assert_array_equal(box, reference.reduce(x))
     assert_array_equal(run, box[1])
 
 

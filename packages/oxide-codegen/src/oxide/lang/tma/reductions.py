@@ -33,11 +33,21 @@ class Reduction:
         return f"{self.mnemonic}{exact}.{'bf' if dtype.name == 'bfloat16' else 'f'}{bits}"
 
 
+def _skipping_nans(keep: Callable[..., Any]) -> Callable[..., None]:
+    def model(array: Any, index: Any, value: Any) -> None:
+        if value == value:
+            if (old := atomic.load(array, index)) != old:
+                atomic.compare_exchange(array, index, old, value)
+            keep(array, index, value)
+
+    return model
+
+
 _ADD = Reduction("add", atomic.add, ("int32", "uint32", "uint64", "float16", "bfloat16", "float32"))
 _REDUCTIONS = (
     (operator.add, _ADD),
-    (min, Reduction("min", atomic.min, _ORDERED)),
-    (max, Reduction("max", atomic.max, _ORDERED)),
+    (min, Reduction("min", _skipping_nans(atomic.min), _ORDERED)),
+    (max, Reduction("max", _skipping_nans(atomic.max), _ORDERED)),
     (operator.and_, Reduction("and", atomic.and_, _ORDERED[:4])),
     (operator.or_, Reduction("or", atomic.or_, _ORDERED[:4])),
     (operator.xor, Reduction("xor", atomic.xor, _ORDERED[:4])),
