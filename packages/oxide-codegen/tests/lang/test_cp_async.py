@@ -98,7 +98,9 @@ def test_a_warp_of_producers_feeds_a_pipeline(stages):
         (lambda x: ox.cp_async.load_vector(ox.shared(4, ox.f32), 0, x[0], 0, len(x)), "constant"),
         (lambda x: ox.cp_async.load(ox.shared((8, 8), ox.f32), x, (0, 0)), "fills an `ox.Tile`"),
         (lambda x: ox.cp_async.load(ox.Tiles(1, (8, 8), ox.f32)[0], x[0], (0, 0)), "2-d view"),
+        (lambda x: ox.cp_async.load(ox.Tiles(1, (8, 8), ox.f32)[0], x, (0, 0), ox.grid), "own"),
         (lambda x: ox.cp_async.wait(len(x)), "constant"),
+        (lambda x: ox.cp_async.wait(1.0), "integer"),
     ],
 )
 def test_misuse_is_refused(misuse, message):

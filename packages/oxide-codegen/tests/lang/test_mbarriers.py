@@ -110,6 +110,8 @@ def test_a_run_that_the_hardware_cannot_copy_is_a_value_error(start, step, count
     [
         (lambda x: ox.MBarriers(1, arrivals=0), "from 1 to"),
         (lambda x: ox.MBarriers(1, arrivals=len(x)), "constant"),
+        (lambda x: ox.MBarriers(1, arrivals=2.0), "integer"),
+        (lambda x: ox.MBarriers(4)[1:], "integer"),
         (lambda x: ox.tma.load_run(x, x, ox.MBarriers(1)[0]), "shared array"),
         (lambda x: ox.tma.load_run(ox.shared(4, ox.i32), x, ox.MBarriers(1)[0]), "its dtype"),
         (lambda x: ox.tma.wait(len(x)), "constant"),

@@ -158,6 +158,17 @@ def test_a_bad_corner_or_a_missing_lane_raises(threads, args, error):
     assert_array_equal(out, x[3:19, 8:24].astype(int) @ x[3:19, 8:24].T.astype(int))
 
 
+@pytest.mark.parametrize("corner", [(-8, 0), (0, -1), (1, 0)])
+def test_a_fragment_does_not_wrap_round_an_array(corner):
+    @ox.kernel(block=32)
+    def read(x: ox.Array, corner, out: ox.Mut):
+        for row, col, value in ox.Fragment.left(x, corner, (16, 16)):
+            out[row, col] = value
+
+    with pytest.raises(IndexError):
+        read[1, 32](np.ones((16, 16), ox.f16), corner, np.ones((16, 16), ox.f16))
+
+
 def left(shape, dtype=ox.f16, group=ox.warp):
     return ox.Fragment.left(ox.Tiles(1, (64, 64), dtype)[0], (0, 0), shape, group)
 
@@ -166,6 +177,7 @@ def left(shape, dtype=ox.f16, group=ox.warp):
     ("misuse", "message"),
     [
         (lambda _: ox.WarpAccumulator((8, 8)), r"multiple of \(16, 8\)"),
+        (lambda total: total.store(ox.shared((16, 16), ox.f32)), "to an `ox.Tile`"),
         (lambda _: left((16, 12)), r"parts of \(8, 8\)"),
         (lambda _: left((16, 16), group=ox.warpgroup), r"parts of \(32, 8\)"),
         (lambda _: left((16, 16), group=ox.block), "belongs to"),

@@ -174,6 +174,7 @@ def load_into(tiles, x):
         (lambda x: ox.Tiles(1, (4, 64), ox.f16), "swizzled"),
         (lambda x: ox.Tiles(1, x.shape, ox.f16), "constant"),
         (lambda x: ox.Tiles(1, (8, 64), ox.f16, "K"), "order"),
+        (lambda x: ox.Tiles(2, (16, 128), ox.f16)[1, 1], "integer"),
         (lambda x: ox.Tiles(1, (16, 64), ox.f16)[0].band(0, 4), "multiple of 8"),
         (lambda x: load_into(ox.Tiles(1, (8, 64), ox.bf16), x), "same dtype"),
         (lambda x: load_into(ox.Tiles(1, (64, 8), ox.f16, "F"), x), "contiguous columns"),

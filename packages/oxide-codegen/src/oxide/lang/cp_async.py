@@ -15,8 +15,11 @@ from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import address, asm, constant, expect, unchecked
 from oxide.lang.dtypes import low_word
 from oxide.lang.groups.block import block
+from oxide.lang.groups.cluster import Cluster
+from oxide.lang.groups.grid import Grid
 from oxide.lang.groups.lanes import Lanes
 from oxide.lang.hardware import target
+from oxide.lang.templates import pending_count
 from oxide.lang.tiles import Tile, oriented
 from oxide.runtime.abi.swizzling import CHUNK_BYTES
 
@@ -69,6 +72,8 @@ def load(tile: Tile, matrix: Any, corner: Sequence[int], group: Any = block) -> 
     """
     if not isinstance(tile, Tile):
         raise CompileError("this fills an `ox.Tile`", "`load_vector` fills a shared array")
+    if isinstance(group, Cluster | Grid):
+        raise CompileError("only the threads of its own block can fill a tile")
     _require_source(matrix, 2, tile.dtype)
     top, left = oriented(tuple(map(primitives.as_position, corner)), tile.order)
     if tile.order == "F":
@@ -113,8 +118,7 @@ def commit() -> None:
 def wait(pending: int = 0) -> None:
     """Wait until at most the constant `pending` of this thread's groups are unfinished."""
     target.require("async_copy")
-    if not constant(pending) or pending < 0:
-        raise CompileError("`pending` must be a constant count")
+    pending = pending_count(pending)
     if target.is_gpu:
         asm(f"cp.async.wait_group {pending};")
     else:

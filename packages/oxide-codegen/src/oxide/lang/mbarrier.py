@@ -1,5 +1,6 @@
 """Barriers in shared memory that count arrivals and the bytes of asynchronous copies."""
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -177,7 +178,7 @@ class MBarriers:
         self._memory, self._spare, self._scope = shared(count, u64), shared(1, u64), scope
         if block.rank == 0:
             for number in range(count):
-                self[number]._initialize(arrivals)
+                self[number]._initialize(int(operator.index(arrivals)))
             if target.is_gpu:
                 # `arrive_after_copies` raises the count for a while.
                 MBarrier(self._spare)._initialize(_MOST // 2)
@@ -188,7 +189,7 @@ class MBarriers:
         return len(self._memory)
 
     def __getitem__(self, number: int) -> MBarrier:
-        memory = self._memory[number, ...]
+        memory = self._memory[operator.index(number), ...]
         if target.is_gpu and not -len(self) <= int(number) < len(self):
             # The thread goes on after that fault. One arrival too many at a barrier that is in
             # use could end the CUDA context.

@@ -1,5 +1,6 @@
 """Matrices in shared memory, in the swizzled layouts that TMA writes and the tensor cores read."""
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -161,5 +162,6 @@ class Tiles:
 
     def __getitem__(self, number: int) -> Tile:
         _, panels, lines, length = self._memory.shape
-        start, panel_bytes = unchecked(self._memory[number], 0), self._memory.strides[1]
+        start = unchecked(self._memory[operator.index(number)], 0)
+        panel_bytes = self._memory.strides[1]
         return Tile(start, lines, panels * length, panel_bytes, self._order, self._swizzle)

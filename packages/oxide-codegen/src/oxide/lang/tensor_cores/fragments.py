@@ -10,6 +10,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import (
     as_position,
     constant,
+    expect,
     load_adjacent,
     store_adjacent,
     unchecked,
@@ -149,6 +150,8 @@ def _read(
     spread, is_tile = Spread(warps, lines // warps, length, run), isinstance(source, Tile)
     words = registers_for(spread, dtype)
     top, left = corner_within(source, corner, shape) if is_tile else map(as_position, corner)
+    if isinstance(source, np.ndarray):
+        expect((top >= 0) & (left >= 0), IndexError, f"a matrix cannot start at ({top}, {left})")
     if is_tile and Squares.can_move(tile := source if order == "C" else source.T):
         Squares(tile, oriented((top, left), order), spread, order == "F").load(words)
     else:

@@ -70,6 +70,8 @@ class Sums:
 
     def store(self, tile: Tile, corner: Sequence[int] = (0, 0)) -> None:
         """Write to a tile, in its dtype, from `corner`. Raises as `Fragment.store` does."""
+        if not isinstance(tile, Tile):
+            raise CompileError("this writes to an `ox.Tile`", "iterate to write to an array")
         if tile.dtype in _HALVES:
             self.rounded(tile.dtype).store(tile, corner)
             return

@@ -10,7 +10,7 @@ from oxide.lang.dtypes import f32, f64, i32
 from oxide.lang.groups.lanes import warp
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
-from oxide.lang.templates import operand_list
+from oxide.lang.templates import operand_list, pending_count
 from oxide.lang.tensor_cores.descriptors import STEP_BYTES, descriptors, read_through
 from oxide.lang.tensor_cores.fragments import Fragment
 from oxide.lang.tensor_cores.operands import PTX_TYPES, SUM_TYPES, check_dtypes, widened
@@ -72,8 +72,7 @@ class Accumulator(Sums):
 
         The values may be used if none of those is this accumulator's.
         """
-        if not constant(pending) or pending < 0:
-            raise CompileError("`pending` must be a constant count")
+        pending = pending_count(pending)
         if target.is_gpu:
             # Tying the registers keeps the compiler from reading them any earlier.
             self._set(asm(f"wgmma.wait_group.sync.aligned {pending};", updates=self._get()))

@@ -8,6 +8,7 @@ from oxide.codegen.frontend.primitives import asm, constant
 from oxide.lang.dtypes import i64, u16
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
+from oxide.lang.templates import pending_count
 
 ARRIVING = "shared::cluster.global.mbarrier::complete_tx::bytes"
 LEAVING = "global.shared::cta.bulk_group"
@@ -51,8 +52,9 @@ def wait(pending: int = 0, *, only_reads: bool = False) -> None:
     With `only_reads`, a group is finished once its shared memory has been read, and may be changed.
     """
     target.require("tma")
-    if not constant((pending, only_reads)) or pending < 0:
-        raise CompileError("`pending` must be a constant count")
+    pending = pending_count(pending)
+    if not constant(only_reads):
+        raise CompileError("`only_reads` must be a constant")
     if target.is_gpu:
         asm(f"cp.async.bulk.wait_group{'.read' if only_reads else ''} {pending};")
     else:

@@ -82,7 +82,7 @@ def reduce(op: Callable[[Any, Any], Any], array: Any, corner: Sequence[int], sou
 
 def _send(box: Box, corner: Sequence[int], reduction: Reduction | None) -> None:
     descriptor, placed = box.descriptor(), box.placed(corner)
-    expect(min(corner) >= 0, IndexError, f"TMA cannot store at {tuple(corner)}")
+    expect(min(placed) >= 0, IndexError, f"TMA cannot store at {tuple(corner)}")
     width = box.array.shape[-1] * box.array.itemsize
     is_whole = width % CHUNK_BYTES == 0
     expect(
