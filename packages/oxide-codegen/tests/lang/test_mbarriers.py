@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oxide.lang as ox
+import oxide.runtime as rt
 
 pytestmark = pytest.mark.usefixtures("assembled")
 
@@ -103,6 +104,14 @@ def test_a_run_that_the_hardware_cannot_copy_is_a_value_error(start, step, count
         fetch[1, 32](x, start, step, count, out)
     fetch[1, 32](x, 4, 1, 8, out)
     assert_array_equal(out, x[4:12])
+
+
+@pytest.mark.needs("tma")
+def test_an_empty_run_leaves_nothing_in_flight():
+    out = np.ones(8, np.float32)
+    with rt.check():
+        fetch[1, 32](np.zeros(64, np.float32), 4, 1, 0, out)
+    assert_array_equal(out, 1)
 
 
 @pytest.mark.parametrize(

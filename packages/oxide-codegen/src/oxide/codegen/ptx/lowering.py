@@ -12,8 +12,8 @@ from oxide.codegen.llvm.spelling import number
 from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx.faults import CLAIM, FaultLowering
 from oxide.codegen.ptx.line_table import LineTable
-from oxide.codegen.ptx.wgmma_operands import outrun_products
 from oxide.codegen.ptx.user_templates import Template, templates
+from oxide.codegen.ptx.wgmma_operands import outrun_products
 
 _NATIVE_FLOATS = {ir.F16: "half", ir.BF16: "bfloat"}
 _FAST_FUNCTIONS = ("exp", "log", "log2", "log10", "sin", "cos", "tan")

@@ -67,6 +67,9 @@ def load_run(
     operands = destination, source, low_word(nbytes), barrier._memory
     if not is_valid:
         barrier._give_up(nbytes)
+    elif not nbytes:
+        # No phase would wait for an empty copy, so it could outlive its block.
+        return
     elif not target.is_gpu:
         for rank in ranks_in(mask):
             _model_arrival(destination, source, barrier, rank)
@@ -88,7 +91,7 @@ def send_run(destination: Any, source: Any, barrier: MBarrier, block: int) -> No
     exists, block = has_block(block), range(cluster.blocks)[block]
     is_other = block != cluster.block_rank
     primitives.expect(is_other, ValueError, f"block {block} cannot send a run to itself")
-    if not is_valid & exists & is_other:
+    if not is_valid & exists & is_other & (nbytes > 0):
         return
     if target.is_gpu:
         asm(
