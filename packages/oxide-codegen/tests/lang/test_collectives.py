@@ -254,6 +254,23 @@ def test_a_missing_member_is_an_error(lanes, method, running):
     assert out[-1] == (lanes or 64)
 
 
+@pytest.mark.filterwarnings("ignore:.*only some threads of a block")
+@pytest.mark.parametrize(("lanes", "block"), [(8, 32), (32, 32), (BLOCK, 96), (BLOCK, 128)])
+def test_a_member_at_another_collective_is_missing(lanes, block):
+    @ox.kernel(block=block)
+    def split(out: ox.Disjoint, first: int):
+        i = ox.index()
+        for side, op in enumerate((operator.add, max)):
+            if (i >= first) == side:
+                out[i] = group_of(lanes).reduce(op, i)
+
+    out = np.zeros(block, np.int64)
+    with pytest.raises(rt.DeadlockError, match="different collectives"):
+        split[1, block](out, 4 if lanes else 64)
+    split[1, block](out, 0)
+    assert out[-1] == block - 1
+
+
 def test_each_warpgroup_has_a_row_of_a_disjoint():
     @ox.kernel(block=256)
     def rows(out: ox.Disjoint):

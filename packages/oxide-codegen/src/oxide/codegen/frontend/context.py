@@ -121,6 +121,7 @@ class Context(ABC):
         """The expressions that made an f64 of other numbers, and the kinds of those."""
         self.cluster = options.cluster
         """The cluster shape that the code relies on."""
+        self.numbered_calls = 0
         self.clock = 0
         self.births: dict[ir.Value, int] = {}
         self.trail: list[tuple[Slot, Any]] = []

@@ -1,6 +1,14 @@
 """The barriers of a block's collectives, which no thread may miss."""
 
-from oxide.codegen.frontend.primitives import aligned_barrier, barrier, expect, is_whole
+from oxide.codegen.frontend.primitives import (
+    aligned_barrier,
+    barrier,
+    call_number,
+    expect,
+    is_whole,
+    pooled_shared,
+)
+from oxide.lang.dtypes import u32
 from oxide.lang.groups import ranks
 from oxide.runtime.errors import DeadlockError
 
@@ -10,11 +18,18 @@ def meet_everyone() -> None:
     if is_whole():
         aligned_barrier()
         return
+    # The barrier would also count threads that are at another collective.
+    here, last_threads = u32(call_number()), pooled_shared("collective", (), u32)
+    if ranks.thread_rank() == ranks.block_size() - 1:
+        last_threads[()] = here
     present = barrier(True)
     expect(
         present == ranks.block_size(),
         DeadlockError,
         f"only {present} of a block's threads reached this collective",
+    )
+    expect(
+        last_threads[()] == here, DeadlockError, "a block's threads are at different collectives"
     )
 
 

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import asm, constant, expect, is_whole
+from oxide.codegen.frontend.primitives import asm, call_number, constant, expect, is_whole
+from oxide.lang.dtypes import u32
 from oxide.lang.groups.operators import is_plain, redux_operation
 from oxide.lang.groups.votes import Voters
 from oxide.lang.hardware import target
@@ -143,4 +144,11 @@ class LaneGroup(Voters):
                 present == self._members(),
                 DeadlockError,
                 f"only {present} of a group's lanes reached this collective",
+            )
+            # The vote would also count lanes that are at another collective.
+            here = u32(call_number())
+            expect(
+                self._exchange(here, "idx", 0, 0) == here,
+                DeadlockError,
+                "a group's lanes are at different collectives",
             )

@@ -15,6 +15,7 @@ from oxide.codegen.frontend.primitives.compilation import (
 )
 from oxide.codegen.frontend.primitives.groups import (
     aligned_barrier,
+    call_number,
     cluster_barrier,
     in_cluster,
     is_whole,
@@ -67,6 +68,7 @@ __all__ = [
     "asm",
     "atomic",
     "barrier",
+    "call_number",
     "cluster_barrier",
     "compiling_for",
     "constant",

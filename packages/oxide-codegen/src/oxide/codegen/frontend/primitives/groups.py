@@ -20,6 +20,13 @@ def is_whole(cx: Context) -> Any:
 
 
 @primitive
+def call_number(cx: Context) -> int:
+    """A constant that no other place in the kernel gets, even one in another copy of this code."""
+    cx.numbered_calls += 1
+    return cx.numbered_calls
+
+
+@primitive
 def aligned_barrier(cx: Context) -> None:
     """A block's barrier, for where `is_whole`."""
     cx.emit("gpu.barrier", aligned=True)
