@@ -296,6 +296,15 @@ def test_a_broadcast_from_no_member_is_an_index_error(lanes, count):
     assert (out == count - 1).all()
 
 
+def test_a_blocks_threads_must_ask_for_one_rank():
+    @ox.kernel
+    def send(out: ox.Disjoint):
+        out[ox.index()] = ox.block.broadcast(ox.index(), ox.index() // 32)
+
+    with pytest.raises(ValueError, match="gave 0 and 1"):
+        send[1, 64](np.zeros(64, np.int64))
+
+
 @pytest.mark.parametrize(
     ("misuse", "message"),
     [

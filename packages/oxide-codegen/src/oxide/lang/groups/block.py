@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from oxide.codegen.frontend.primitives import barrier, expect, map_numbers
+from oxide.codegen.frontend.primitives import barrier, constant, expect, map_numbers
 from oxide.lang.groups import raking, ranks
 from oxide.lang.groups.attendance import meet_again, meet_everyone
 from oxide.lang.groups.lanes import warp
@@ -66,14 +66,25 @@ class Block:
         return not self.any(not predicate)
 
     def broadcast(self, value: T, rank: int) -> T:
-        """The `value` of the thread with that `rank`. Raises `IndexError` if there is none."""
-        box, is_sender = _Mailboxes(value, 1), self.rank == rank
+        """The `value` of the thread with that `rank`.
+
+        Raises `IndexError` if there is none, and `ValueError` unless all threads ask for the same.
+        """
+        rank = operator.index(rank)
+        letter = value, None if constant(rank) else rank
+        box, is_sender = _Mailboxes(letter, 1), self.rank == rank
         if is_sender:
-            box[0] = value
+            box[0] = letter
         expect(self.any(is_sender), IndexError, f"no running thread of the block has rank {rank}")
-        received: T = box[0]
+        value, sender = box[0]
         self.sync()
-        return received
+        if sender is not None:
+            expect(
+                sender == rank,
+                ValueError,
+                f"a block's broadcast has one rank, but threads gave {sender} and {rank}",
+            )
+        return value
 
     def reduce(self, op: Callable[[T, T], T], value: T) -> T:
         """All threads' values combined by an associative `op` in rank order, in every thread.
