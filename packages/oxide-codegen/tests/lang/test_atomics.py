@@ -208,6 +208,19 @@ def test_more_blocks_than_can_be_resident_are_refused():
         relay(100_000)
 
 
+@pytest.mark.parametrize(("update", "result"), [(ox.atomic.add, 8), (ox.atomic.sub, 2)])
+def test_the_value_must_fit_as_in_a_store(update, result):
+    @ox.kernel
+    def change(cells: ox.Mut, amount: ox.i64):
+        update(cells, 0, amount)
+
+    cells = np.array([5], np.int32)
+    change[1, 1](cells, 3)
+    assert cells[0] == result
+    with pytest.raises(OverflowError, match="i32"):
+        change[1, 1](cells, 2**40)
+
+
 def test_the_index_is_checked():
     @ox.kernel
     def bump(cells: ox.Mut, at: int):

@@ -7,6 +7,7 @@ the element's old value. Elements are 32- or 64-bit integers, and for all but `a
 
 from typing import Any, Literal
 
+from oxide.codegen.frontend.primitives import as_element as _as_element
 from oxide.codegen.frontend.primitives import atomic as _atomic
 
 __all__ = [
@@ -80,7 +81,7 @@ def sub(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> Any:
     """Subtract `value`, as `add` of its negation does."""
-    return add(array, index, -array.dtype.type(value), order, scope)
+    return add(array, index, -_as_element(array, value), order, scope)
 
 
 def compare_exchange(
