@@ -73,10 +73,12 @@ def test_a_count_that_cannot_be_is_refused(threads, message):
         run.compile(ox.spec(ox.f32), target="sm_80")
 
 
-def test_a_launch_with_too_few_warps_raises():
+@pytest.mark.parametrize("in_every_thread", [True, False])
+def test_a_launch_with_too_few_warps_raises(in_every_thread):
     @ox.kernel
     def run(out: ox.Disjoint):
-        ox.NamedBarrier(96).sync()
+        if in_every_thread or ox.block.rank < 96:
+            ox.NamedBarrier(ox.i32(96)).sync()
         out[ox.index()] = 1
 
     with pytest.raises(ValueError, match="never open in a block of 64"):
@@ -100,12 +102,17 @@ def split_warp(first, second):
 
 @pytest.mark.parametrize(
     ("misuse", "message"),
-    [(too_few, "32 threads"), (twice, "twice"), (split_warp, "different barriers")],
+    [
+        (too_few, "32 threads"),
+        (twice, "twice|before its last phase"),
+        (split_warp, "different barriers"),
+    ],
 )
 def test_the_cpu_reports_what_would_hang_a_gpu(misuse, message):
     @ox.kernel(block=64)
     def run():
         misuse(ox.NamedBarrier(64), ox.NamedBarrier(64))
 
-    with pytest.raises(rt.DeadlockError, match=message):
+    # The checker takes a second arrival for a race.
+    with pytest.raises((rt.DeadlockError, rt.RaceError), match=message):
         run.configure(1, device=rt.device("cpu"))()

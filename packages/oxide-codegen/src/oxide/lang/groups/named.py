@@ -1,5 +1,6 @@
 """Hardware barriers for some of a block's warps."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,8 @@ class NamedBarrier:
     _number: int
 
     def __init__(self, threads: int) -> None:
-        if not constant(threads) or not isinstance(threads, int) or threads not in _COUNTS:
+        threads = operator.index(threads)
+        if not constant(threads) or threads not in _COUNTS:
             raise CompileError(
                 f"`threads` must be a constant multiple of {WARP_SIZE} up to {MAX_THREADS}"
             )
@@ -65,7 +67,9 @@ class NamedBarrier:
         if target.is_gpu:
             # Not `.aligned`: the lanes may have taken different paths to get here.
             instruction = f"barrier.{'sync' if waits else 'arrive'} $0, $1;"
-            asm(instruction, low_word(self._number), low_word(self.threads))
+            # A thread goes on after the fault for too few warps, and must not wait for them.
+            if self.threads - WARP_SIZE < ranks.block_size():
+                asm(instruction, low_word(self._number), low_word(self.threads))
             return
         state = model_state("named barriers", (HARDWARE_BARRIERS, 2), u32)[self._number]
         phase = arrive_as_warp(2 * self._number + waits, lambda _: self._count_warp(state))
