@@ -1,6 +1,7 @@
 """The values that any group of one warp's lanes can exchange and combine."""
 
 import operator
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,9 +25,9 @@ class LaneGroup(Voters):
     """
 
     @property
+    @abstractmethod
     def rank(self) -> int:
         """This thread's position among the members, which are in the order of their lanes."""
-        raise NotImplementedError
 
     def shuffle(self, value: T, lane: int) -> T:
         """The `value` of the member whose rank is `lane`. Raises `IndexError` if there is none."""
@@ -86,19 +87,21 @@ class LaneGroup(Voters):
         earlier = self.shuffle_up(self.scan(op, value), 1)
         return earlier if self.rank > 0 else identity
 
+    @abstractmethod
     def _members(self) -> int:
-        raise NotImplementedError
+        """How many there are."""
 
+    @abstractmethod
     def _distances(self) -> tuple[int, ...]:
         """The powers of two below the most members that there can be."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _exchange(self, value: T, mode: str, operand: int, source: int) -> T:
         """The value of rank `source`, which is what `shfl` makes of `mode` and `operand`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _prefers_redux(self) -> bool:
-        raise NotImplementedError
+        """Whether that instruction is faster than shuffles."""
 
     def _folds_at_once(self, op: Any, value: Any) -> bool:
         has_instruction = target.has("redux") and redux_operation(op, value) is not None

@@ -1,5 +1,6 @@
 """What any group of one warp's lanes can find out about its members."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 from oxide.codegen.checker import hooks
@@ -13,7 +14,7 @@ from oxide.runtime.abi import MAX_THREADS
 from oxide.runtime.errors import DeadlockError
 
 
-class Voters:
+class Voters(ABC):
     """Lanes that wait for each other and vote. Those that have returned have no say."""
 
     def sync(self) -> None:
@@ -62,21 +63,21 @@ class Voters:
         present = self._vote(True)
         return bool(present & -present == u32(1) << u32(ranks.lane()))
 
+    @abstractmethod
     def _mask(self) -> u32:
         """The members, as a bit for each lane of the warp."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _by_rank(self, lanes: u32) -> int:
         """Some members' bits, moved from their lanes to their ranks."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _note_sync(self) -> None:
         """Tell the checker."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _note_exchange(self) -> Any:
         """Tell the checker, which gives the lanes that have returned."""
-        raise NotImplementedError
 
     def _vote(self, predicate: Any) -> u32:
         votes: u32
