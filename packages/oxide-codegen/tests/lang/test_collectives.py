@@ -312,6 +312,7 @@ def test_a_blocks_threads_must_ask_for_one_rank():
         (lambda x: ox.warp.tile(7).reduce(operator.add, 1), "power of two"),
         (lambda x: ox.warp.tile(64), "power of two"),
         (lambda x: ox.warp.tile(len(x)), "constant"),
+        (lambda x: ox.warp.tile(2.0), "TypeError"),
         (lambda x: ox.warp.shuffle([x[0]], 0), "numbers, tuples and frozen"),
         (lambda x: ox.block.broadcast(x, 0), "numbers, tuples and frozen"),
         (lambda x: ox.warpgroup.sync(), "multiple of 128"),

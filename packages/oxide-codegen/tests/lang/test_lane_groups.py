@@ -50,7 +50,7 @@ def test_a_match_compares_all_the_bits(choices, key, size):
             assert out[i].tolist() == [sum(1 << int(r) for r in np.flatnonzero(alike)), alike.all()]
 
 
-@pytest.mark.parametrize("size", [4, 32])
+@pytest.mark.parametrize("size", [ox.i32(4), 32])
 def test_one_running_member_is_elected_and_always_the_same(size):
     @ox.kernel
     def elect(out: ox.Disjoint):

@@ -1,5 +1,6 @@
 """A warp, or a tile of one: adjacent lanes that exchange values through registers."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -50,6 +51,7 @@ class Lanes(LaneGroup):
 
         Raises `CompileError` unless `size` is a constant power of two.
         """
+        size = operator.index(size)
         if not constant(size) or size < 1 or self.size % size:
             raise CompileError(f"a tile's size must be a constant power of two up to {self.size}")
         return Lanes(size)
