@@ -18,10 +18,11 @@ THREADS = 2**22
 PASSES = 128
 """So few that every sum stays below 2^24, and is exact in an f32."""
 
-RIVALS = {
-    "reduce": {"CUB": "reduce"},
-    "scan": {"CUB": "raking", "CUB with warp scans": "warp_scans"},
+ALGORITHMS = {
+    "reduce": ("WARP_REDUCTIONS", "RAKING", "RAKING_COMMUTATIVE_ONLY"),
+    "scan": ("RAKING", "RAKING_MEMOIZE", "WARP_SCANS"),
 }
+"""Those of CUB's that give the same bits on every run."""
 
 
 def case(collective: str, dtype: str, block: int) -> Case:
@@ -32,16 +33,17 @@ def case(collective: str, dtype: str, block: int) -> Case:
     expected = terms.cumsum(1) if collective == "scan" else terms.sum(1, True).expand_as(terms)
     launch = KERNELS[block].configure(grid)
 
-    def rival(kernel: str):
-        name = f"{kernel}_{dtype}_{block}"
-        return nvcc.bind(CUDA_SOURCE, name, (grid,), (block,), (x, out, PASSES))
+    def rival(algorithm: str) -> Baseline:
+        name = f"{collective}_{algorithm}_{dtype}_{block}"
+        call = nvcc.bind(CUDA_SOURCE, name, (grid,), (block,), (x, out, PASSES))
+        return Baseline(f"CUB {algorithm}", call, TARGET)
 
     return Case(
         name=f"block.{collective} of {dtype}, {block} threads",
         work=THREADS * PASSES,
         unit="G steps/s",
         oxide=lambda: launch(x, out, PASSES, collective),
-        baselines=[Baseline(name, rival(k), TARGET) for name, k in RIVALS[collective].items()],
+        baselines=[rival(algorithm) for algorithm in ALGORITHMS[collective]],
         out=out,
         expected=expected,
         atol=0.0,
@@ -51,7 +53,7 @@ def case(collective: str, dtype: str, block: int) -> Case:
 
 CASES = [
     functools.partial(case, collective, dtype, block)
-    for collective in RIVALS
+    for collective in ALGORITHMS
     for dtype in ("float32", "int32")
     for block in BLOCKS
 ]

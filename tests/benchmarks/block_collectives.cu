@@ -5,9 +5,9 @@
 
 // CUB gives the total to thread 0 alone, so it goes to the others through shared memory. That
 // barrier also lets the next pass use the storage again.
-template <typename T, int THREADS>
+template <typename T, int THREADS, cub::BlockReduceAlgorithm ALGORITHM>
 struct Reduce {
-  using Cub = cub::BlockReduce<T, THREADS>;
+  using Cub = cub::BlockReduce<T, THREADS, ALGORITHM>;
   __device__ static T sum(T value) {
     __shared__ typename Cub::TempStorage storage;
     __shared__ T total;
@@ -47,10 +47,19 @@ __device__ void repeat(const T* __restrict__ x, T* __restrict__ out, int passes)
     repeat<__VA_ARGS__>(x, out, passes);                                           \
   }
 
-#define KERNELS(DTYPE, T, THREADS)                                              \
-  KERNEL(reduce_##DTYPE, T, THREADS, Reduce<T, THREADS>)                        \
-  KERNEL(raking_##DTYPE, T, THREADS, Scan<T, THREADS, cub::BLOCK_SCAN_RAKING>)  \
-  KERNEL(warp_scans_##DTYPE, T, THREADS, Scan<T, THREADS, cub::BLOCK_SCAN_WARP_SCANS>)
+#define REDUCE(WAY, DTYPE, T, THREADS) \
+  KERNEL(reduce_##WAY##_##DTYPE, T, THREADS, Reduce<T, THREADS, cub::BLOCK_REDUCE_##WAY>)
+
+#define SCAN(WAY, DTYPE, T, THREADS) \
+  KERNEL(scan_##WAY##_##DTYPE, T, THREADS, Scan<T, THREADS, cub::BLOCK_SCAN_##WAY>)
+
+#define KERNELS(DTYPE, T, THREADS)                   \
+  REDUCE(WARP_REDUCTIONS, DTYPE, T, THREADS)         \
+  REDUCE(RAKING, DTYPE, T, THREADS)                  \
+  REDUCE(RAKING_COMMUTATIVE_ONLY, DTYPE, T, THREADS) \
+  SCAN(RAKING, DTYPE, T, THREADS)                    \
+  SCAN(RAKING_MEMOIZE, DTYPE, T, THREADS)            \
+  SCAN(WARP_SCANS, DTYPE, T, THREADS)
 
 #define SIZES(DTYPE, T) \
   KERNELS(DTYPE, T, 128) KERNELS(DTYPE, T, 256) KERNELS(DTYPE, T, 512) KERNELS(DTYPE, T, 1024)
