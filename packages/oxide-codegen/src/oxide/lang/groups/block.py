@@ -91,7 +91,7 @@ class Block:
 
         Raises `DeadlockError` if a thread is missing.
         """
-        if not warp._folds_at_once(op, value) and raking.can_rake(op, value):
+        if raking.can_rake(op, value):
             return raking.reduce(op, value)  # type: ignore[no-any-return]
         self._expect_warp(op, value)
         value = warp._fold(op, value, warp._members())
