@@ -271,6 +271,18 @@ def test_a_member_at_another_collective_is_missing(lanes, block):
     assert out[-1] == block - 1
 
 
+@pytest.mark.filterwarnings("ignore:.*only some threads of a block")
+@pytest.mark.parametrize("lanes", [32, BLOCK])
+def test_a_member_at_a_vote_is_missing(lanes):
+    @ox.kernel(block=64)
+    def split(out: ox.Disjoint):
+        group, i = group_of(lanes), ox.index()
+        out[i] = group.any(True) if i == 5 else group.reduce(operator.add, 1)
+
+    with pytest.raises(rt.DeadlockError):
+        split.configure(1, device=rt.device("cpu"))(np.zeros(64, np.int64))
+
+
 def test_each_warpgroup_has_a_row_of_a_disjoint():
     @ox.kernel(block=256)
     def rows(out: ox.Disjoint):

@@ -22,20 +22,25 @@ def meet_everyone() -> None:
     here, last_threads = u32(call_number()), pooled_shared("collective", (), u32)
     if ranks.thread_rank() == ranks.block_size() - 1:
         last_threads[()] = here
-    present = barrier(True)
-    expect(
-        present == ranks.block_size(),
-        DeadlockError,
-        f"only {present} of a block's threads reached this collective",
-    )
+    _meet_and_count()
     expect(
         last_threads[()] == here, DeadlockError, "a block's threads are at different collectives"
     )
 
 
 def meet_again() -> None:
-    """Wait for the block, which `meet_everyone` has counted."""
+    """The barrier that follows `meet_everyone`."""
     if is_whole():
         aligned_barrier()
     else:
-        barrier()
+        # A thread at `any` or `all` may have been counted the first time.
+        _meet_and_count()
+
+
+def _meet_and_count() -> None:
+    present = barrier(True)
+    expect(
+        present == ranks.block_size(),
+        DeadlockError,
+        f"only {present} of a block's threads reached this collective",
+    )

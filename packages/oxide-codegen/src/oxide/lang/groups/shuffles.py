@@ -142,7 +142,8 @@ class LaneGroup(Voters):
 
     def _expect_everyone(self) -> None:
         if not is_whole():
-            present = popcount(self._vote(True))
+            voters = self._vote(True)
+            present = popcount(voters)
             expect(
                 present == self._members(),
                 DeadlockError,
@@ -151,7 +152,7 @@ class LaneGroup(Voters):
             # The vote would also count lanes that are at another collective.
             here = u32(call_number())
             expect(
-                self._exchange(here, "idx", 0, 0) == here,
+                self._vote(self._exchange(here, "idx", 0, 0) == here) == voters,
                 DeadlockError,
                 "a group's lanes are at different collectives",
             )
