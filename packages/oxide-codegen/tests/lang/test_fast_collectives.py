@@ -121,6 +121,29 @@ def test_members_are_counted_only_where_one_could_be_missing():
         assert count not in everyone
 
 
+@pytest.mark.parametrize(
+    ("chooser", "lanes", "is_counted"),
+    [
+        (ox.warpgroup.index_in_block, 32, False),
+        (ox.warp.index, 32, False),
+        (lambda: ox.warp.tile(8).index_in_block(), 8, False),
+        (lambda: ox.warp.tile(8).index_in_block(), 16, True),
+        (lambda: ox.warp.index_in_block() + ox.warp.rank, 32, True),
+    ],
+)
+def test_a_branch_on_a_groups_number_parts_no_lanes_of_it(chooser, lanes, is_counted):
+    @ox.kernel(block=256)
+    def run(x):
+        if chooser() == 1:
+            x[ox.block.rank] = ox.warp.tile(lanes).reduce(operator.add, ox.f32(1))
+
+    x = np.zeros(256, np.float32)
+    assert ("vote" in run.compile(x, target="sm_90a").ptx) == is_counted
+    if not is_counted:
+        run[1, 256](x)
+        assert set(x) == {0, lanes}
+
+
 @pytest.mark.filterwarnings("ignore:.*only some threads of a block")
 @pytest.mark.parametrize("method", ["reduce", "scan"])
 @pytest.mark.parametrize("dtype", [ox.f32, ox.i32])

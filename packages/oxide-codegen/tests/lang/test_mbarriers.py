@@ -118,6 +118,7 @@ def test_an_empty_run_leaves_nothing_in_flight():
     ("misuse", "message"),
     [
         (lambda x: ox.MBarriers(1, arrivals=0), "from 1 to"),
+        (lambda x: ox.tma.load_run(ox.shared(4, x.dtype), x, ox.MBarriers(2)), "one `ox.MBarrier`"),
         (lambda x: ox.MBarriers(1, arrivals=len(x)), "constant"),
         (lambda x: ox.MBarriers(1, arrivals=2.0), "integer"),
         (lambda x: ox.MBarriers(4)[1:], "integer"),

@@ -146,6 +146,11 @@ class MBarrier:
             hooks.ended_phase(self._memory)
 
 
+def require_one(barrier: Any) -> None:
+    if not isinstance(barrier, MBarrier):
+        raise CompileError("a copy counts at one `ox.MBarrier`", "index an `ox.MBarriers` for one")
+
+
 def has_block(block: int) -> bool:
     """A thread goes on after naming a block that is not there, and must not signal another."""
     return -cluster.blocks <= int(block) < cluster.blocks

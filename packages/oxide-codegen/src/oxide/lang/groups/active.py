@@ -66,6 +66,9 @@ class ActiveLanes(LaneGroup):
     def _mask(self) -> u32:
         return self._lanes
 
+    def _span(self) -> int:
+        return WARP_SIZE
+
     def _distances(self) -> tuple[int, ...]:
         return 1, 2, 4, 8, 16
 

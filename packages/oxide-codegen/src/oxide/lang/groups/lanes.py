@@ -40,7 +40,7 @@ class Lanes(LaneGroup):
 
     def index_in_block(self) -> int:
         """Which group of its block this is."""
-        return ranks.thread_rank() // self.size
+        return ranks.part_of_block(self.size)
 
     def stride(self, n: int) -> Iterator[int]:
         """This thread's share of `range(n)`."""
@@ -66,6 +66,9 @@ class Lanes(LaneGroup):
     @property
     def _bits(self) -> int:
         return self.size.bit_length() - 1
+
+    def _span(self) -> int:
+        return self.size
 
     def _distances(self) -> tuple[int, ...]:
         return tuple(1 << step for step in range(self._bits))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from oxide.codegen.frontend.primitives import flat_position, own, volume
+from oxide.codegen.frontend.primitives import alike, flat_position, own, volume
 
 WARP_SIZE = 32
 
@@ -26,9 +26,14 @@ def group_share(way: str, rank: int, n: int, members: int) -> Iterator[int]:
         yield own(i, way, 1, 2, 3)
 
 
+def part_of_block(size: int) -> int:
+    """Which of its block's runs of `size` threads this is."""
+    return alike(thread_rank() // size, size)  # type: ignore[no-any-return]
+
+
 def index_of_part(size: int) -> int:
     """Which of the grid's runs of `size` threads this is, where each block begins a new one."""
-    return block_rank() * ((block_size() + size - 1) // size) + thread_rank() // size
+    return block_rank() * ((block_size() + size - 1) // size) + part_of_block(size)
 
 
 def lane() -> int:

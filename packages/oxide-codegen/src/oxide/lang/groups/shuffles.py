@@ -92,6 +92,10 @@ class LaneGroup(Voters):
         """How many there are."""
 
     @abstractmethod
+    def _span(self) -> int:
+        """The constant length of the aligned run of lanes in which the members lie."""
+
+    @abstractmethod
     def _distances(self) -> tuple[int, ...]:
         """The powers of two below the most members that there can be."""
 
@@ -141,7 +145,7 @@ class LaneGroup(Voters):
         return value
 
     def _expect_everyone(self) -> None:
-        if not is_whole():
+        if not is_whole(lanes=self._span()):
             voters = self._vote(True)
             present = popcount(voters)
             expect(

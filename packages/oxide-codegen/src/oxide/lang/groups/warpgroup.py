@@ -45,7 +45,7 @@ class Warpgroup:
 
     def index_in_block(self) -> int:
         """Which warpgroup of its block this is."""
-        return ranks.thread_rank() // _SIZE
+        return ranks.part_of_block(_SIZE)
 
     def sync(self) -> None:
         """Wait for all 128 threads, and see their writes to memory."""

@@ -14,7 +14,7 @@ from oxide.codegen.frontend.primitives import asm
 from oxide.lang.dtypes import low_word
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
-from oxide.lang.mbarrier import MBarrier, has_block
+from oxide.lang.mbarrier import MBarrier, has_block, require_one
 from oxide.lang.tma.completion import ARRIVING, LEAVING, Multicast, ranks_in, receivers
 from oxide.lang.tma.reductions import Reduction, reduction_for
 from oxide.runtime.abi.swizzling import CHUNK_BYTES
@@ -60,10 +60,9 @@ def load_run(
 ) -> None:
     """Start to copy a run of an argument to shared memory, with `barrier` and `multicast` as in
     `load`."""
-    (nbytes, is_valid), mask = (
-        _measure(destination, source, "shared", "global"),
-        receivers(multicast),
-    )
+    require_one(barrier)
+    nbytes, is_valid = _measure(destination, source, "shared", "global")
+    mask = receivers(multicast)
     operands = destination, source, low_word(nbytes), barrier._memory
     if not is_valid:
         barrier._give_up(nbytes)
@@ -87,6 +86,7 @@ def send_run(destination: Any, source: Any, barrier: MBarrier, block: int) -> No
     the source change, before that phase has. Raises `IndexError` if there is no such `block`, and
     `ValueError` if it is this one.
     """
+    require_one(barrier)
     nbytes, is_valid = _measure(destination, source, "shared", "shared")
     exists, block = has_block(block), range(cluster.blocks)[block]
     is_other = block != cluster.block_rank

@@ -12,7 +12,7 @@ from oxide.codegen.frontend.primitives import asm, expect
 from oxide.lang.dtypes import i32
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
-from oxide.lang.mbarrier import MBarrier
+from oxide.lang.mbarrier import MBarrier, require_one
 from oxide.lang.templates import operand_list
 from oxide.lang.tma.boxes import Box, box_of
 from oxide.lang.tma.completion import ARRIVING, LEAVING, Multicast, ranks_in, receivers
@@ -41,6 +41,7 @@ def load(
     are given. Raises `ValueError` unless the corner lies a multiple of 16 bytes along the
     contiguous axis, and the destination starts at a multiple of 128.
     """
+    require_one(barrier)
     box, mask = box_of(array, destination), receivers(multicast)
     descriptor, corner = box.descriptor(), box.placed(corner)
     if not box.is_aligned():

@@ -1,4 +1,4 @@
-"""Which values and operations are the same for every thread of the grid, or of a block."""
+"""Which values and operations are the same for every thread of the grid, or of a group."""
 
 from dataclasses import dataclass, field
 
@@ -14,6 +14,8 @@ class Uniformity:
     """An over-estimate of what differs between threads."""
 
     within_block: bool = False
+    lanes: int | None = None
+    """Only the threads of one aligned run of this many in a block are compared."""
     varying: set[Value] = field(default_factory=set)
     divergent: set[Op] = field(default_factory=set)
     """Operations that some threads may reach without the others."""
@@ -28,9 +30,12 @@ def grid_uniformity(kernel: Kernel) -> Uniformity:
     return _settled(kernel, Uniformity())
 
 
-def block_uniformity(kernel: Kernel) -> Uniformity:
-    """What differs between two threads of one block."""
-    return _settled(kernel, Uniformity(within_block=True))
+def block_uniformity(kernel: Kernel, lanes: int | None = None) -> Uniformity:
+    """What differs between two threads of one block, or of one run of `lanes` in it.
+
+    An operation with the attribute `alike` gives one result in each run of that many threads.
+    """
+    return _settled(kernel, Uniformity(within_block=True, lanes=lanes))
 
 
 def _settled(kernel: Kernel, facts: Uniformity) -> Uniformity:
@@ -81,6 +86,8 @@ def _walk_labelled(op: Op, facts: Uniformity, masked: bool, skipping: set[Op | N
 
 
 def _varies(op: Op, facts: Uniformity) -> bool:
+    if facts.lanes and "alike" in op.attributes and op.attributes["alike"] % facts.lanes == 0:
+        return False
     if op.name == "gpu.position":
         name = op.attributes["name"]
         return bool(name == "thread_idx" or (name == "block_idx" and not facts.within_block))

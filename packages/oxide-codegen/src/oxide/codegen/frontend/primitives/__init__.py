@@ -15,6 +15,7 @@ from oxide.codegen.frontend.primitives.compilation import (
 )
 from oxide.codegen.frontend.primitives.groups import (
     aligned_barrier,
+    alike,
     call_number,
     cluster_barrier,
     in_cluster,
@@ -62,6 +63,7 @@ from oxide.codegen.frontend.primitives.threads import (
 __all__ = [
     "address",
     "aligned_barrier",
+    "alike",
     "allocate_shared",
     "as_element",
     "as_position",

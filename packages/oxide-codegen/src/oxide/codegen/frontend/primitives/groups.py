@@ -14,9 +14,20 @@ from oxide.codegen.frontend.values import Scalar
 
 
 @primitive
-def is_whole(cx: Context) -> Any:
-    """True only if the compiler can prove that no thread of the block misses this place."""
-    return Scalar(cx.value("gpu.is_whole", [], ir.BOOL), weak=True)
+def is_whole(cx: Context, /, **lanes: int) -> Any:
+    """True only if the compiler can prove that no thread of the block misses this place, or none
+    of this thread's run of `lanes`."""
+    return Scalar(cx.value("gpu.is_whole", [], ir.BOOL, **lanes), weak=True)
+
+
+@primitive
+def alike(cx: Context, number: Any, lanes: int) -> Any:
+    """A `number` that was just computed, and is the same in each aligned run of `lanes` threads."""
+    if isinstance(number, Scalar):
+        for op in cx.builder.region.ops[-1:]:
+            if number.value in op.results:
+                op.attributes["alike"] = lanes
+    return number
 
 
 @primitive

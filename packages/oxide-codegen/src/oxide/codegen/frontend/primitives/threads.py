@@ -101,10 +101,10 @@ def atomic(
         require_writable(cx, array)
     element, type = arrays.view(cx, array, index)[0], arrays.element_type(cx, array)
     allowed = [t for t in gpu.ATOMIC_TYPES if t.is_integer or operation not in gpu.INTEGER_ATOMICS]
-    if type not in allowed or element.align < type.size:
-        raise cx.error(
-            f"atomic {operation} works on aligned {', '.join(map(str, allowed))}, not {type}"
-        )
+    if type not in allowed:
+        raise cx.error(f"atomic {operation} works on {', '.join(map(str, allowed))}, not {type}")
+    if element.align < type.size:
+        raise cx.error(f"an atomic needs its {type} to be aligned to {type.size} bytes")
     if element.shape or element.pointer.type in (ir.LOCAL, ir.CONSTANT):
         raise cx.error("an atomic works on one element of an argument or of a shared array")
     excluded = {"load": ("release", "acq_rel"), "store": ("acquire", "acq_rel")}.get(operation, ())
