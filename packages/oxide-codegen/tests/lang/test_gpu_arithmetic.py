@@ -61,3 +61,9 @@ def test_rsqrt_is_within_two_units(dtype):
     edges = [0.0, -0.0, -1.0, np.inf, np.nan, info.max, info.smallest_subnormal]
     x = np.array([*np.geomspace(1e-3, 1e3, 200), *edges], dtype)
     assert_allclose(*on_both(lambda v: ox.rsqrt(v), x), rtol=2 * info.eps)
+
+
+@pytest.mark.parametrize("dtype", [ox.bf16, ox.f8e4m3, ox.f8e5m2, ox.f16])
+def test_on_the_host_a_narrow_float_keeps_its_type(dtype):
+    results = ox.rsqrt(dtype(4)), ox.fma(dtype(2), 0.5, dtype(1)), ox.fma(dtype(0), 0.5, 0)
+    assert [(type(x), float(x)) for x in results] == [(dtype, 0.5), (dtype, 2), (dtype, 0)]

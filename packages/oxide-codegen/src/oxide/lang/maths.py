@@ -8,18 +8,21 @@ import numpy as np
 
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.natives import substitute
+from oxide.lang.dtypes import bf16, f8e4m3, f8e5m2
+
+_NARROW = {bf16, f8e4m3, f8e5m2}
 
 
 def rsqrt(x: Any) -> Any:
     """`1 / sqrt(x)`, in the type of `x`, to within two units in the last place."""
     with np.errstate(all="ignore"):
-        return _like(x * 1.0, 1 / np.sqrt(np.float64(x)))
+        return _like(_kept_narrow(x * 1.0, x), 1 / np.sqrt(np.float64(x)))
 
 
 def fma(a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded once."""
     with np.errstate(all="ignore"):
-        plain = a * b * 1.0 + c
+        plain = _kept_narrow(a * b * 1.0 + c, a, b, c)
         numbers = [float(_like(plain, number)) for number in (a, b, c)]
         if not all(map(math.isfinite, numbers[:2])):
             return plain
@@ -43,6 +46,12 @@ def mulhi(a: Any, b: Any) -> Any:
     """The upper half of the full product of two integers."""
     model = a & b
     return _like(model, int(a) * int(b) >> _bits(model))
+
+
+def _kept_narrow(result: Any, *operands: Any) -> Any:
+    """ml_dtypes 0.6 makes an f32 of a narrow float and a Python one, and a kernel does not."""
+    types = {type(number) for number in operands if isinstance(number, np.generic)}
+    return types.pop()(result) if len(types) == 1 and types <= _NARROW else result
 
 
 def _bits(x: Any) -> int:
