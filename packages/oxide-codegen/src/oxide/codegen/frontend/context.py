@@ -52,6 +52,8 @@ class Options:
     fast_math: bool = False
     max_blocks: int | None = SMALL_GRID
     """Not a setting: the launch chooses it."""
+    is_exported: bool = False
+    """Nor is this: C++ calls the code, perhaps from a branch, and with each thread's arguments."""
 
 
 @dataclass(eq=False)

@@ -74,7 +74,9 @@ def export(
     if target not in ARCHITECTURES:
         raise ValueError(f"unknown chip {target!r}; choose from {', '.join(ARCHITECTURES)}")
     chip, arguments = Target.named(target), _arguments(function, prototype)
-    options = Options(checks=checks, fma=fma, fast_math=fast_math, max_blocks=None)
+    options = Options(
+        checks=checks, fma=fma, fast_math=fast_math, max_blocks=None, is_exported=True
+    )
     code = function.__code__
     heading = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)
     try:
@@ -142,20 +144,7 @@ def _or_heading(location: ir.Location | None, heading: ir.Location) -> ir.Locati
 
 
 def _entry(function: Any, result: Any, *arguments: Any) -> None:
-    _give(_call_by_some_threads(function, *arguments), result)
-
-
-@primitive
-def _call_by_some_threads(cx: Context, function: Any, *arguments: Any) -> Any:
-    """C++ may call from a branch, and each thread with its own arguments, so that no collective
-    can be proved to have all its members."""
-    try:
-        return cx.call(function, *arguments)
-    finally:
-        ops = list(cx.kernel.body.walk())
-        unproved = {op.result for op in ops if op.name == "gpu.is_whole"}
-        for op in ops:
-            op.operands = [ir.Constant(ir.BOOL, 0) if v in unproved else v for v in op.operands]
+    _give(function(*arguments), result)
 
 
 @primitive

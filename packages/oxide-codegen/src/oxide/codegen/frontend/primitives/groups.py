@@ -17,6 +17,8 @@ from oxide.codegen.frontend.values import Scalar
 def is_whole(cx: Context, /, **lanes: int) -> Any:
     """True only if the compiler can prove that no thread of the block misses this place, or none
     of this thread's run of `lanes`."""
+    if cx.options.is_exported:
+        return False
     return Scalar(cx.value("gpu.is_whole", [], ir.BOOL, **lanes), weak=True)
 
 
