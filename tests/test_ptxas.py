@@ -1,10 +1,8 @@
 """NVIDIA's assembler accepts the generated PTX, for every target and with no GPU."""
 
-import importlib.util
 import math
 import operator
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import pytest
 
 import oxide.kernels as ok
 import oxide.lang as ox
+from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.copying import copy_elements
 from oxide.kernels.matmul.hopper import KERNELS
 from oxide.kernels.matmul.tiled import tiled_matmul
@@ -29,19 +28,10 @@ main_targets = pytest.mark.parametrize("target", TUNED_FOR)
 every_target = pytest.mark.parametrize("target", ARCHITECTURES)
 
 
-def find_ptxas():
-    wheels = importlib.util.find_spec("nvidia")
-    for root in wheels.submodule_search_locations if wheels else ():
-        for folder in Path(root).glob("cu1[3-9]/bin"):
-            if found := shutil.which("ptxas", path=folder):
-                return found
-    return shutil.which("ptxas")
-
-
 @pytest.fixture
 def assemble(tmp_path):
     """Compiles and assembles a kernel, and gives the assembler's report."""
-    ptxas = find_ptxas()
+    ptxas = next(iter(find_tools("ptxas")), None)
     if ptxas is None:
         pytest.skip("needs ptxas, from the nvidia-cuda-nvcc wheel or on PATH")
 

@@ -2,9 +2,15 @@
 
 from dataclasses import dataclass
 
+from oxide import ir
 from oxide.runtime.abi import ARCHITECTURES, Architecture
 
 FEATURES = frozenset[str]().union(*(chip.features for chip in ARCHITECTURES.values()))
+
+
+def address_bits(pointer: ir.Type) -> int:
+    """The width of the register in which PTX takes such an address."""
+    return 32 if pointer in (ir.SHARED, ir.CLUSTER) else 64
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import address, constant, hints, memory_space, unchecked
 from oxide.lang.hardware import target
+from oxide.runtime.abi.swizzling import CHUNK_BYTES
 
 A = TypeVar("A")
 Hint = Literal["streaming", "last_use", "bypass_l1", "no_allocate", "evict_first", "evict_last"]
@@ -21,7 +22,7 @@ _HINTS = {
     "evict_last": (".L1::evict_last", ".L1::evict_last", "evict_last"),
 }
 _HINT_LIST = ", ".join(_HINTS)
-_LINE_BYTES, _CHUNK_BYTES = 128, 16
+_LINE_BYTES = 128
 # A warp issues its lanes' bulk prefetches one at a time, so short runs go line by line.
 _LEAST_BULK, _MOST_BULK = 1024, 16 * 1024
 
@@ -86,8 +87,8 @@ def _requests(
     base, nbytes = address(array), count * array.itemsize
     begin = base + row + first * stride
     if has_bulk and nbytes >= _LEAST_BULK:
-        end = (begin + nbytes + _CHUNK_BYTES - 1) & -_CHUNK_BYTES
-        for at in range(begin & -_CHUNK_BYTES, end, _MOST_BULK):
+        end = (begin + nbytes + CHUNK_BYTES - 1) & -CHUNK_BYTES
+        for at in range(begin & -CHUNK_BYTES, end, _MOST_BULK):
             yield at - base, (min(end - at, _MOST_BULK),)
     else:
         for at in range(begin & -_LINE_BYTES, begin + nbytes, _LINE_BYTES):

@@ -2,11 +2,9 @@
 
 import argparse
 import os
-import subprocess
-import sys
 from typing import Any
 
-from oxide.codegen.cli.script import add_script_arguments
+from oxide.codegen.cli.script import add_script_arguments, spawn_script
 
 _DESCRIPTION = """\
 Run a script with every launch on the CPU device, under the race checker. A race
@@ -21,6 +19,4 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """The script gets a process of its own, so that its threads and children are checked too."""
-    command = [sys.executable, options.script, *options.arguments]
-    status = subprocess.call(command, env=os.environ | {"OXIDE_CHECK": "1"})
-    return status if status >= 0 else 128 - status  # As a shell reports a signal.
+    return spawn_script(options, env=os.environ | {"OXIDE_CHECK": "1"})

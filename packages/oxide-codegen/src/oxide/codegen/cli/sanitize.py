@@ -1,11 +1,10 @@
 """`oxide sanitize`: a script, under NVIDIA's compute-sanitizer."""
 
 import argparse
-import subprocess
 import sys
 from typing import Any
 
-from oxide.codegen.cli.script import add_script_arguments
+from oxide.codegen.cli.script import add_script_arguments, spawn_script
 
 _TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 _DESCRIPTION = """\
@@ -44,12 +43,9 @@ def run(options: argparse.Namespace) -> int:
     settings |= dict(option.lstrip("-").partition("=")[::2] for option in options.option)
     words = [word for name, value in settings.items() for word in (f"--{name}", value) if word]
     try:
-        status = subprocess.call(
-            [found[0], *words, sys.executable, options.script, *options.arguments]
-        )
+        return spawn_script(options, [found[0], *words])
     except OSError as error:
         return _fail(f"cannot run {found[0]}: {error.strerror}")
-    return status if status >= 0 else 128 - status  # As a shell reports a signal.
 
 
 def _fail(problem: str) -> int:

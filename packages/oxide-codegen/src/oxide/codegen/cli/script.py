@@ -1,11 +1,12 @@
-"""Runs a user's script in this process, for the commands that watch one."""
+"""Runs a user's script in this process or in another, for the commands that watch one."""
 
 import argparse
 import os
 import runpy
+import subprocess
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +39,15 @@ def run_script(path: str, arguments: Sequence[str]) -> int:
     finally:
         sys.argv, sys.path[:] = saved
     return 0
+
+
+def spawn_script(
+    options: argparse.Namespace, wrapper: Sequence[str] = (), env: Mapping[str, str] | None = None
+) -> int:
+    """Run the script in a new process, under any `wrapper` command, and return its exit status."""
+    command = [*wrapper, sys.executable, options.script, *options.arguments]
+    status = subprocess.call(command, env=env)
+    return status if status >= 0 else 128 - status  # As a shell reports a signal.
 
 
 def _file(path: str) -> str:

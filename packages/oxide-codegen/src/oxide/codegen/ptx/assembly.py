@@ -7,6 +7,7 @@ from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx.giving_up import FINISH_WGMMA
 from oxide.codegen.ptx.lowering import PtxLowering
 from oxide.codegen.ptx.user_templates import marker
+from oxide.codegen.target import address_bits
 
 rules = Rules()
 
@@ -18,8 +19,7 @@ def in_register(lowering: PtxLowering, value: ir.Value) -> Operand:
     out, operand = lowering.out, lowering.operand(value)
     if value.type.is_pointer:
         address = out.convert("ptrtoint", operand, "i64")
-        is_short = value.type in (ir.SHARED, ir.CLUSTER)
-        return out.convert("trunc", address, "i32") if is_short else address
+        return out.convert("trunc", address, f"i{address_bits(value.type)}")
     if operand.type == "i8":
         return out.convert("sext" if value.type.kind == "signed" else "zext", operand, "i16")
     return operand

@@ -9,8 +9,6 @@ from oxide.lang.groups import ranks
 from oxide.lang.maths import popcount
 from oxide.runtime.errors import DeadlockError
 
-_WHOLE_WARP = 0xFFFFFFFF
-
 
 def arrive_and_wait(state: Any, threads: int) -> None:
     """`state` has two words: the times that the barrier has opened, and the threads now at it."""
@@ -26,12 +24,12 @@ def arrive_as_warp(instruction: int, arrive: Callable[[int], Any]) -> Any:
 
     One lane then calls `arrive` with their number while the rest wait, and all get its result.
     """
-    present = rendezvous(_WHOLE_WARP, 1, 0)[1]
+    present = rendezvous(ranks.WHOLE_WARP, 1, 0)[1]
     leader = popcount((present & -present) - u32(1))
     expect(
-        rendezvous(_WHOLE_WARP, instruction, leader)[0] == instruction,
+        rendezvous(ranks.WHOLE_WARP, instruction, leader)[0] == instruction,
         DeadlockError,
         "the lanes of a warp are at different barriers, which count whole warps",
     )
     result = arrive(popcount(present)) if ranks.lane() == leader else u32(0)
-    return rendezvous(_WHOLE_WARP, result, leader)[0]
+    return rendezvous(ranks.WHOLE_WARP, result, leader)[0]

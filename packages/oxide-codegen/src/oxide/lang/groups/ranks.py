@@ -7,6 +7,7 @@ from typing import Any
 from oxide.codegen.frontend.primitives import alike, flat_position, own, volume
 
 WARP_SIZE = 32
+WHOLE_WARP = (1 << WARP_SIZE) - 1
 
 
 thread_rank: Callable[[], int] = partial(flat_position, "thread_idx", "block_dim")

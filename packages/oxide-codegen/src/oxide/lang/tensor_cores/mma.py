@@ -8,11 +8,12 @@ from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, constant, require
 from oxide.lang.dtypes import bf16, f16, f32, f64, u32
 from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.ranks import WHOLE_WARP
 from oxide.lang.hardware import target
 from oxide.lang.templates import operand_list
 from oxide.lang.tensor_cores.fragments import Fragment
 from oxide.lang.tensor_cores.operands import FP8, PTX_TYPES, SUM_TYPES, check_dtypes
-from oxide.lang.tensor_cores.spread import SQUARE_LINES, WHOLE_WARP, expect_whole_warp
+from oxide.lang.tensor_cores.spread import SQUARE_LINES, expect_whole_warp
 from oxide.lang.tensor_cores.sums import Sums
 
 _ROWS = 2 * SQUARE_LINES

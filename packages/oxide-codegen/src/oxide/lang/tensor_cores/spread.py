@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import expect
 from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.ranks import WHOLE_WARP
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.runtime.errors import DeadlockError
 
 SQUARE_LINES = 8
 LANES_PER_LINE = 4
-WHOLE_WARP = (1 << warp.size) - 1
 
 
 @dataclass(frozen=True)

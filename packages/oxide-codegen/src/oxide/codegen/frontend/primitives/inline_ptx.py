@@ -15,6 +15,7 @@ from oxide.codegen.frontend.primitives import foreign, ptx_templates
 from oxide.codegen.frontend.primitives.assembly import emit_asm, ptx_version
 from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.values import Array, Scalar
+from oxide.codegen.target import address_bits
 
 _MAX_VALUES = 512
 
@@ -116,9 +117,7 @@ def _legend(value: ir.Type | str) -> str:
     if isinstance(value, str):
         return "an immediate"
     if value.is_pointer:
-        return (
-            f"a {ptx_templates.address_bits(value)}-bit {value.name.removeprefix('ptr.')} address"
-        )
+        return f"a {address_bits(value)}-bit {value.name.removeprefix('ptr.')} address"
     return value.name
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.target import address_bits
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("[^"\n]*")', re.S)
 _STRING = re.compile(r'"[^"\n]*"')
@@ -103,10 +104,6 @@ def with_typed_registers(
     code = _OPERAND.sub(lambda operand: names[int(operand[1])], code)
     statements = re.sub(r'("[^"]*")|; ?', lambda found: found[1] or ";\n\t", code).strip()
     return "\n\t".join(["{", *before, "{", statements, "}", *after, "}"])
-
-
-def address_bits(pointer: ir.Type) -> int:
-    return 32 if pointer in (ir.SHARED, ir.CLUSTER) else 64
 
 
 def _register(type: ir.Type) -> tuple[str, str, str]:
