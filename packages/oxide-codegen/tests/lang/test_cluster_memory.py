@@ -75,6 +75,36 @@ def test_a_histogram_spread_over_a_cluster(dtype):
     assert_array_equal(out.astype(float), [np.bincount(x, minlength=128), greatest])
 
 
+@needs_clusters
+@pytest.mark.parametrize("dtype", [ox.i32, ox.i64, ox.u64])
+def test_no_update_is_lost_when_a_whole_cluster_contends(dtype):
+    atomic = ox.atomic
+    updates = [atomic.add, atomic.min, atomic.max, atomic.and_, atomic.or_, atomic.xor]
+    references = [np.add, np.minimum, np.maximum, np.bitwise_and, np.bitwise_or, np.bitwise_xor]
+
+    @ox.kernel(block=32, cluster=4)
+    def contend(x: ox.Array, out: ox.Mut, taken: ox.Mut):
+        cells = ox.shared(7, dtype)
+        if ox.block.rank < 7:
+            cells[ox.block.rank] = out[ox.block.rank]
+        ox.cluster.sync()
+        for n, update in ox.unroll(enumerate([*updates, atomic.exchange])):
+            old = update(ox.cluster.remote(cells, 2), n, x[n, ox.cluster.rank])
+        taken[ox.cluster.rank] = old
+        ox.cluster.sync()
+        if ox.cluster.block_rank == 2 and ox.block.rank < 7:
+            out[ox.block.rank] = cells[ox.block.rank]
+
+    limits, random = np.iinfo(dtype), np.random.default_rng(2)
+    x = random.integers(limits.min, limits.max, (7, 129), dtype)
+    x[4] = dtype(1) << (np.arange(129) % limits.bits).astype(dtype)
+    x[3] = ~x[4]
+    out, taken = x[:, 128].copy(), np.zeros(128, dtype)
+    contend.configure(4)(x, out, taken)
+    assert list(out[:6]) == [f.reduce(x[n], dtype=dtype) for n, f in enumerate(references)]
+    assert sorted([*taken, out[6]]) == sorted(x[6])
+
+
 @pytest.mark.parametrize("blocks", [1, pytest.param(2, marks=needs_clusters)])
 def test_the_rank_is_checked(blocks):
     @ox.kernel(block=32, cluster=blocks)

@@ -169,7 +169,7 @@ def test_all_of_a_kernels_calls_share_their_memory():
             x[ox.block.rank] = ox.block.scan(operator.add, x[ox.block.rank])
 
     sizes = {many.compile(ox.spec(ox.f32), n, target="sm_80").shared_bytes for n in (1, 3)}
-    assert sizes == {4096}
+    assert sizes == {4 * (1024 + 32)}
 
 
 def test_raking_is_free_of_races():

@@ -161,10 +161,10 @@ def test_four_draws_take_one_block_and_no_memory_or_library():
 )
 def test_misuse_raises_as_on_the_host(misuse, error):
     @ox.kernel
-    def run(n: int):
-        misuse(n)
+    def run(n: ox.Array):
+        misuse(int(n[0]))
 
     with pytest.raises(error):
         misuse(1)
     with pytest.raises(error):
-        run[1, 1](1)
+        run[1, 1](np.ones(1, int))

@@ -109,19 +109,13 @@ def test_each_shared_array_is_placed_where_a_box_may_start():
     assert_array_equal(out.ravel(), x[:12])
 
 
+BITS, HALVES = [ox.i32, ox.u32, ox.u64], [ox.f16, ox.bf16]
+BITWISE = {operator.and_: np.bitwise_and, operator.or_: np.bitwise_or, operator.xor: np.bitwise_xor}
 REDUCTIONS = [
-    (operator.add, np.add, ox.f32),
-    (operator.add, np.add, ox.i32),
-    (operator.add, np.add, ox.u64),
-    (operator.add, np.add, ox.f16),
-    (min, np.minimum, ox.i32),
-    (min, np.minimum, ox.bf16),
-    (max, np.maximum, ox.i64),
-    (max, np.maximum, ox.u32),
-    (operator.and_, np.bitwise_and, ox.u32),
-    (operator.or_, np.bitwise_or, ox.u64),
-    (operator.xor, np.bitwise_xor, ox.i32),
-    (operator.xor, np.bitwise_xor, ox.i64),
+    *[(operator.add, np.add, dtype) for dtype in [*BITS, *HALVES, ox.f32]],
+    *[(min, np.minimum, dtype) for dtype in [*BITS, *HALVES, ox.i64]],
+    *[(max, np.maximum, dtype) for dtype in [*BITS, *HALVES, ox.i64]],
+    *[(op, reference, dtype) for op, reference in BITWISE.items() for dtype in BITS],
 ]
 
 
@@ -141,6 +135,21 @@ def test_blocks_reduce_into_one_box_and_one_run(op, reference, dtype):
     combine[5, 32](op, x, box, run)
     assert_array_equal(box, reference.reduce(x, dtype=dtype))
     assert_array_equal(run, box[1])
+
+
+@pytest.mark.parametrize("op", BITWISE)
+def test_only_a_run_of_i64_has_bitwise_reductions(op):
+    @ox.kernel(block=1)
+    def combine_run(x: ox.Array, run: ox.Mut):
+        ox.tma.reduce_run(op, run, fetched(ox.shared(16, x.dtype), 128, x, (0,)))
+        finish()
+
+    x = numbers((2, 2, 16), ox.i64) - 50
+    run = x[0, 0].copy()
+    combine_run[1, 1](x[1, 0], run)
+    assert_array_equal(run, op(x[0, 0], x[1, 0]))
+    with pytest.raises(ox.CompileError, match="uint64, not on int64"):
+        combine[1, 32](op, x, x[0].copy(), run)
 
 
 @pytest.mark.parametrize(("op", "reference"), [(min, np.fmin), (max, np.fmax)])

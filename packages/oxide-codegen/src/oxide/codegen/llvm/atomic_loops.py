@@ -18,8 +18,8 @@ def update_in_loop(
     first: Operand,
     swap: Callable[[Operand, Operand], Operand],
 ) -> Operand:
-    """The old value of a `gpu.atomic` on a float. `first` is what a relaxed load has found, and
-    `swap` compares and swaps, and gives what it found."""
+    """The old value of a `gpu.atomic`. `first` is what a relaxed load has found, and `swap`
+    compares and swaps, and gives what it found."""
     out, type = lowering.out, op.operands[1].type
     value = out.convert("bitcast", lowering.operand(op.operands[1]), first.type)
     attempt, done = out.merge("attempt", [first.type]), out.merge("updated", [first.type])
@@ -43,6 +43,11 @@ def update_in_loop(
 
 def _updated(lowering: Lowering, op: ir.Op, old: Operand, value: Operand) -> Operand:
     out, operation, type = lowering.out, op.attributes["operation"], op.operands[1].type
+    if operation in ("and", "or", "xor"):
+        return out.binary(operation, old, value)
+    if operation in ("min", "max") and not type.is_float:
+        order = ("s" if type.kind == "signed" else "u") + ("lt" if operation == "min" else "gt")
+        return out.select(out.binary(f"icmp {order}", value, old), value, old)
     if operation in ("min", "max"):
         order = "icmp slt" if operation == "min" else "icmp sgt"
         is_better = out.binary(order, _ordinal(out, value, type), _ordinal(out, old, type))

@@ -48,7 +48,7 @@ def _atomic(lowering: PtxLowering, op: ir.Op) -> Operand | None:
         return None
     if operation == "load":
         return issue(f"ld.{order}.{where}.b{type.bits}", lowering.type(type), *arguments)
-    if _needs_loop(lowering, operation, type):
+    if _needs_loop(lowering, operation, type, op.operands[0].type):
         bits, swap = f"i{type.bits}", f"atom.{order}.{where}.cas.b{type.bits}"
         first = issue(f"ld.relaxed.{where}.b{type.bits}", bits, arguments[0])
         return update_in_loop(
@@ -61,12 +61,15 @@ def _atomic(lowering: PtxLowering, op: ir.Op) -> Operand | None:
     return issue(f"atom.{update}", lowering.type(type), *arguments)
 
 
-def _needs_loop(lowering: PtxLowering, operation: str, type: ir.Type) -> bool:
+def _needs_loop(lowering: PtxLowering, operation: str, type: ir.Type, space: ir.Type) -> bool:
     if operation == "add":
         chip = lowering.plan.target.architecture
         return type is ir.BF16 and chip.capability < _FIRST_WITH_BF16_ADD
     if operation == "exchange":
         return type.is_narrow_float
+    if space is ir.CLUSTER and type.bits == 64:
+        # In another block's memory, the assembler makes these a plain load and store.
+        return operation in ("min", "max", "and", "or", "xor")
     return type.is_float and operation in ("min", "max")
 
 

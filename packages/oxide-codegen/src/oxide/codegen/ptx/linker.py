@@ -20,6 +20,7 @@ KERNEL = "kernel.ptx"
 """What the log calls the kernel."""
 
 _ERROR = re.compile(r"\b(?:error|fatal) *:")
+_NO_LTO_IR = re.compile("NO_MODULE_IN_PROGRAM|ERROR 8 in nvvmCompileProgram")
 
 
 class NoLinkerError(Exception):
@@ -53,7 +54,7 @@ def link(ptx: bytes, libraries: Mapping[str, bytes], chip: str) -> bytes:
         try:
             return _run(inputs, [*options, "-lto"])
         except LinkFailedError as second:
-            raise (failure if "NO_MODULE_IN_PROGRAM" in str(second) else second) from None
+            raise (failure if _NO_LTO_IR.search(str(second)) else second) from None
 
 
 def _run(inputs: Mapping[str, bytes], options: list[str]) -> bytes:

@@ -33,7 +33,7 @@ Operator = Callable[[Any, Any], Any]
 _VECTORS_PER_ROW = 8
 """So many fill the 32 banks."""
 _VECTORS_KEPT = 3
-"""A raker with more reads them twice, since more registers would allow fewer blocks."""
+"""A raker cannot hold more during its warp's scan, since more registers allow fewer blocks."""
 
 
 def can_rake(op: Operator, value: Any) -> bool:
@@ -57,20 +57,47 @@ def reduce(op: Operator, value: Any) -> Any:
 def scan(op: Operator, value: Any, is_inclusive: bool) -> Any:
     """In the first thread, an exclusive scan gives any value."""
     slots = _Slots(value)
+    if slots.vectors > _VECTORS_KEPT:
+        return _scan_long_runs(op, slots, is_inclusive)
     meet_everyone()
     if ranks.thread_rank() < WARP_SIZE:
         run = slots.run()
         running = warp.shuffle_up(warp._scan(op, _pairwise(op, run)), 1)
         for vector in unroll(range(slots.vectors)):
-            kept = run[vector * slots.width :][: slots.width]
             results: list[Any] = []
-            for number in kept if slots.vectors <= _VECTORS_KEPT else slots.read(vector):
+            for number in run[vector * slots.width :][: slots.width]:
                 is_first = vector == 0 and not results and ranks.thread_rank() == 0
                 before, running = running, number if is_first else op(running, number)
                 results.append(running if is_inclusive else before)
             store_adjacent(slots.of_raker(vector), results, VECTOR_BYTES)
     meet_again()
     return type(value)(slots.own[()])
+
+
+def _scan_long_runs(op: Operator, slots: "_Slots", is_inclusive: bool) -> Any:
+    """A raker scans its run by itself, and each thread adds what comes before its run."""
+    totals = pooled_shared(f"raked totals {slots.itemsize}", WARP_SIZE, slots.cls)
+    meet_everyone()
+    if ranks.thread_rank() < WARP_SIZE:
+        running = None
+        following = slots.read(0)
+        for vector in unroll(range(slots.vectors)):
+            numbers, results = following, []
+            if vector + 1 < slots.vectors:
+                following = slots.read(vector + 1)
+            for number in numbers:
+                before = number if running is None else running
+                running = number if running is None else op(running, number)
+                results.append(running if is_inclusive else before)
+            store_adjacent(slots.of_raker(vector), results, VECTOR_BYTES)
+        unchecked(totals, ranks.lane() * slots.itemsize)[()] = warp._scan(op, running)
+    meet_again()
+    run, within = divmod(ranks.thread_rank(), slots.vectors * slots.width)
+    local = slots.cls(slots.own[()])
+    earlier = slots.cls(unchecked(totals, max(run - 1, 0) * slots.itemsize)[()])
+    if not is_inclusive and within == 0:
+        return earlier
+    return op(earlier, local) if run else local
 
 
 def _pairwise(op: Operator, numbers: Sequence[Any]) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from oxide.codegen.errors import CompileError
 from oxide.lang import atomic
 
+_BITWISE = ("int32", "uint32", "uint64")
 _ORDERED = ("int32", "uint32", "int64", "uint64", "float16", "bfloat16")
 
 
@@ -20,6 +21,8 @@ class Reduction:
     mnemonic: str
     model: Callable[..., Any]
     dtypes: tuple[str, ...]
+    run_dtypes: tuple[str, ...] = ()
+    """The further ones of a run. With a tensor map of these, the instruction is illegal."""
 
     def spelled_for(self, dtype: np.dtype[Any]) -> str:
         """The operation and its type, for a copy that has no tensor map to give the type."""
@@ -43,21 +46,21 @@ def _skipping_nans(keep: Callable[..., Any]) -> Callable[..., None]:
     return model
 
 
-_ADD = Reduction("add", atomic.add, ("int32", "uint32", "uint64", "float16", "bfloat16", "float32"))
+_ADDED = (*_BITWISE, "float16", "bfloat16", "float32")
 _REDUCTIONS = (
-    (operator.add, _ADD),
+    (operator.add, Reduction("add", atomic.add, _ADDED, ("int64", "float64"))),
     (min, Reduction("min", _skipping_nans(atomic.min), _ORDERED)),
     (max, Reduction("max", _skipping_nans(atomic.max), _ORDERED)),
-    (operator.and_, Reduction("and", atomic.and_, _ORDERED[:4])),
-    (operator.or_, Reduction("or", atomic.or_, _ORDERED[:4])),
-    (operator.xor, Reduction("xor", atomic.xor, _ORDERED[:4])),
+    (operator.and_, Reduction("and", atomic.and_, _BITWISE, ("int64",))),
+    (operator.or_, Reduction("or", atomic.or_, _BITWISE, ("int64",))),
+    (operator.xor, Reduction("xor", atomic.xor, _BITWISE, ("int64",))),
 )
 
 
-def reduction_for(op: Any, dtype: np.dtype[Any], also_adds: tuple[str, ...] = ()) -> Reduction:
+def reduction_for(op: Any, dtype: np.dtype[Any], is_run: bool = False) -> Reduction:
     for function, reduction in _REDUCTIONS:
         if op is function:
-            dtypes = reduction.dtypes + (also_adds if op is operator.add else ())
+            dtypes = reduction.dtypes + (reduction.run_dtypes if is_run else ())
             if dtype.name not in dtypes:
                 raise CompileError(
                     f"TMA's {reduction.mnemonic} works on {', '.join(dtypes)}, not on {dtype}"

@@ -112,7 +112,7 @@ def store_run(destination: Any, source: Any) -> None:
 
 def reduce_run(op: Callable[[Any, Any], Any], destination: Any, source: Any) -> None:
     """As `store_run`, but combining the elements as `reduce` does. It can also add i64 and f64."""
-    _write(destination, source, reduction_for(op, source.dtype, ("int64", "float64")))
+    _write(destination, source, reduction_for(op, source.dtype, is_run=True))
 
 
 def _write(destination: Any, source: Any, reduction: Reduction | None) -> None:
