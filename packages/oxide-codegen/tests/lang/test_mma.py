@@ -158,6 +158,16 @@ def test_a_bad_corner_or_a_missing_lane_raises(threads, args, error):
     assert_array_equal(out, x[3:19, 8:24].astype(int) @ x[3:19, 8:24].T.astype(int))
 
 
+def test_a_fragment_of_a_tile_needs_the_last_warp_to_be_whole():
+    @ox.kernel
+    def read(x: ox.Array, out: ox.Mut):
+        for row, col, value in ox.Fragment.left(filled(x, (16, 16), "C"), (0, 0), (16, 16)):
+            out[row, col] = value
+
+    with pytest.raises(rt.DeadlockError, match="all 32 lanes"):
+        read[1, 20](np.ones((16, 16), ox.f16), np.ones((16, 16), ox.f16))
+
+
 @pytest.mark.parametrize("corner", [(-8, 0), (0, -1), (1, 0)])
 def test_a_fragment_does_not_wrap_round_an_array(corner):
     @ox.kernel(block=32)

@@ -24,7 +24,7 @@ from oxide.lang.tensor_cores.spread import (
     SQUARE_LINES,
     Spread,
     each,
-    expect_whole_warp,
+    warp_is_whole,
 )
 from oxide.lang.tensor_cores.squares import Squares, corner_within
 from oxide.lang.tiles import Order, Tile, oriented
@@ -97,13 +97,13 @@ class Fragment:
         if not isinstance(tile, Tile) or tile.dtype != self.dtype:
             raise CompileError(f"this needs a tile of {self.dtype}")
         top, left = corner_within(tile, corner, self.shape)
-        if self._spread.warps == 1:
-            expect_whole_warp(warp.ballot(True))
         lines = tile if self.order == "C" else tile.T
         if Squares.can_move(lines):
             corner = oriented((top, left), self.order)
             Squares(lines, corner, self._spread, self.order == "F").store(self._words())
             return
+        if self._spread.warps == 1:
+            warp_is_whole()
         for row, col, value in self:
             tile._element(top + row, left + col)[()] = value
 

@@ -6,14 +6,12 @@ from typing import Any
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, constant, require
-from oxide.lang.dtypes import bf16, f16, f32, f64, u32
-from oxide.lang.groups.lanes import warp
-from oxide.lang.groups.ranks import WHOLE_WARP
+from oxide.lang.dtypes import bf16, f16, f32, f64
 from oxide.lang.hardware import target
 from oxide.lang.templates import operand_list
 from oxide.lang.tensor_cores.fragments import Fragment
 from oxide.lang.tensor_cores.operands import FP8, PTX_TYPES, SUM_TYPES, check_dtypes
-from oxide.lang.tensor_cores.spread import SQUARE_LINES, expect_whole_warp
+from oxide.lang.tensor_cores.spread import SQUARE_LINES, warp_is_whole
 from oxide.lang.tensor_cores.sums import Sums
 
 _ROWS = 2 * SQUARE_LINES
@@ -49,8 +47,8 @@ def _largest_instruction(dtype: Any) -> _Instruction:
 class WarpAccumulator(Sums):
     """A matrix of zeros in the registers of a warp. All 32 lanes make the same calls.
 
-    Its `shape` is a constant multiple of (16, 8), or this raises `CompileError`. Using its values
-    raises `DeadlockError` if a lane was missing from a product.
+    Its `shape` is a constant multiple of (16, 8), or this raises `CompileError`. A product from
+    which a lane is missing raises `DeadlockError`.
     """
 
     def __init__(self, shape: tuple[int, int], dtype: Any = f32) -> None:
@@ -63,7 +61,6 @@ class WarpAccumulator(Sums):
         ):
             raise CompileError(f"the shape must be a constant multiple of {(_ROWS, SQUARE_LINES)}")
         super().__init__(1, shape[0], shape[1], dtype)
-        self._lanes = u32(WHOLE_WARP)
 
     def multiply(self, a: Fragment, b: Fragment, *, tf32: bool = False) -> None:
         """`self += a @ b`, for a warp's left and right operands of f16, bf16, f32, f64, i8 or u8.
@@ -85,20 +82,16 @@ class WarpAccumulator(Sums):
                 f" the depth must also be a multiple of {2 * a._spread.square_length}"
             )
         require("every_thread")
-        # Tested only when the values are used, since a branch here would slow the inner loop.
-        self._lanes &= u32(warp.ballot(True))
+        if not warp_is_whole():
+            return
         if target.is_gpu:
             self._issue(instruction, a, b)
             return
-        self._before_use()
         left, right = self._gathered(a), self._gathered(b)
         for number in range(len(self._values)):
             row, col = self._spread.place(number)
             for along in range(depth):
                 self._values[number] += left[row, along] * right[col, along]
-
-    def _before_use(self) -> None:
-        expect_whole_warp(int(self._lanes))
 
     def _issue(self, instruction: _Instruction, a: Fragment, b: Fragment) -> None:
         template = instruction.template(a.dtype, self.dtype, a._spread.square_length)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import expect
+from oxide.codegen.frontend.primitives import expect, is_whole
 from oxide.lang.groups.lanes import warp
-from oxide.lang.groups.ranks import WHOLE_WARP
+from oxide.lang.groups.ranks import WARP_SIZE, WHOLE_WARP, block_size
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.runtime.errors import DeadlockError
@@ -64,9 +64,15 @@ def each(count: int) -> Iterable[int]:
     return unroll(range(count)) if target.is_gpu else range(count)
 
 
-def expect_whole_warp(lanes: int) -> None:
+def warp_is_whole() -> bool:
+    """Raises `DeadlockError` if not. A thread that goes on must then skip the warp's instruction,
+    which is undefined with a lane missing."""
+    if is_whole(lanes=WARP_SIZE) and block_size() % WARP_SIZE == 0:
+        return True
+    lanes = warp.ballot(True)
     expect(
         lanes == WHOLE_WARP,
         DeadlockError,
         f"the tensor cores need all 32 lanes of a warp, and had only {lanes:#010x}",
     )
+    return lanes == WHOLE_WARP

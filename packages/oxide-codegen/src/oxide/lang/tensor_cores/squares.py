@@ -13,7 +13,7 @@ from oxide.lang.dtypes import u16, u32
 from oxide.lang.groups.lanes import warp
 from oxide.lang.hardware import target
 from oxide.lang.templates import operand_list
-from oxide.lang.tensor_cores.spread import LANES_PER_LINE, SQUARE_LINES, Spread, expect_whole_warp
+from oxide.lang.tensor_cores.spread import LANES_PER_LINE, SQUARE_LINES, Spread, warp_is_whole
 from oxide.lang.tiles import Tile, oriented
 
 
@@ -52,7 +52,8 @@ class Squares:
 
     def load(self, words: Any) -> None:
         """Fill a thread's array of a register for each square."""
-        self._join()
+        if not self._join():
+            return
         if not target.is_gpu:
             for register, memory in self._modelled(words):
                 register[()] = memory[()]
@@ -64,7 +65,8 @@ class Squares:
                 words[self.spread.square(*self._square(patch, which))] = loaded[which]
 
     def store(self, words: Any) -> None:
-        self._join()
+        if not self._join():
+            return
         if not target.is_gpu or not target.has("stmatrix"):
             for register, memory in self._modelled(words):
                 memory[()] = register[()]
@@ -74,10 +76,9 @@ class Squares:
             template = f"stmatrix{self._suffix} [$0], {operand_list(1, self._count)};"
             asm(template, self._row(patch, warp.rank), *[words[square] for square in squares])
 
-    def _join(self) -> None:
+    def _join(self) -> bool:
         require("every_thread")
-        if not target.is_gpu and self.spread.warps == 1:
-            expect_whole_warp(warp.ballot(True))
+        return self.spread.warps > 1 or warp_is_whole()
 
     @property
     def _patch(self) -> tuple[int, int]:
