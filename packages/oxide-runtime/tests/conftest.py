@@ -246,6 +246,35 @@ FILL:
 }
 """
 
+SLOW_FILL_LLVM = """
+declare i32 @usleep(i32)
+define i32 @entry(ptr %parameters, ptr %launch) {
+start:
+  call i32 @usleep(i32 50000)
+  %words = load {i64, i64, i64, i64, i32}, ptr %parameters
+  %out = extractvalue {i64, i64, i64, i64, i32} %words, 1
+  %length = extractvalue {i64, i64, i64, i64, i32} %words, 2
+  %stride = extractvalue {i64, i64, i64, i64, i32} %words, 3
+  %value = extractvalue {i64, i64, i64, i64, i32} %words, 4
+  br label %fill
+fill:
+  %n = phi i64 [0, %start], [%next, %fill]
+  %offset = mul i64 %n, %stride
+  %address = add i64 %out, %offset
+  %at = inttoptr i64 %address to ptr
+  store i32 %value, ptr %at
+  %next = add i64 %n, 1
+  %more = icmp ne i64 %next, %length
+  br i1 %more, label %fill, label %end
+end:
+  ret i32 0
+}
+"""
+
+
+def slow_fill_code(params, device):
+    return SLOW_FILL_PTX if device.is_gpu else compile_llvm(SLOW_FILL_LLVM, False)
+
 
 class Kernels:
     """Factories of test kernels. Keywords go to `Provider`, and from there to the contract."""
@@ -265,8 +294,8 @@ class Kernels:
         return Provider(per_thread(fail_body), ["mut"] * 4, sites=(site,))
 
     def slow_fill(self):
-        """`(out, value)`, for one thread of a GPU: wait 50 ms, then fill an `int32` vector."""
-        return Provider(lambda params, device: SLOW_FILL_PTX, ["mut"])
+        """`(out, value)`, for one thread: wait 50 ms, then fill an `int32` vector."""
+        return Provider(slow_fill_code, ["mut"])
 
     def native(self, body, declarations="", **options):
         """For the CPU device: a whole entry point, which sees `%parameters` and `%launch.*`."""

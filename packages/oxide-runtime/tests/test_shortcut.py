@@ -11,6 +11,9 @@ from oxide.runtime.launching import launch
 class Library(Origin):
     picks_stream = True
 
+    def current_handle(self):
+        return 0
+
     def library_queue(self):
         return self.device._backend.default_queue
 
@@ -28,7 +31,7 @@ def test_usual_launch_avoids_the_general_path(kernels, library, monkeypatch):
     increment, echo = kernels.increment().over(4), kernels.echo(scalars={1: "f2", 3: "i1"})[1, 1]
     x, y, out = library.zeros(4, "i4"), library.zeros(4, "i4"), library.zeros(5, "u8")
     increment(x, y)
-    monkeypatch.delattr(launch, "submit")
+    monkeypatch.delattr(launch, "launch_anyhow")
     increment(y, x)
     echo(out, 1.0, x[::2], 7)
     assert x.owner.to_numpy().tolist() == [2] * 4

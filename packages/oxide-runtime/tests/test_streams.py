@@ -1,5 +1,6 @@
 import asyncio
 
+import numpy as np
 import pytest
 
 import oxide.runtime as rt
@@ -35,7 +36,6 @@ def test_events():
     assert end.done
 
 
-@pytest.mark.gpu
 def test_stream_waits_for_an_event(kernels):
     first, second, x = rt.Stream(), rt.Stream(), rt.zeros(4, "i4")
     start = rt.Event().record(first)
@@ -46,7 +46,6 @@ def test_stream_waits_for_an_event(kernels):
     assert start.elapsed_time(end) > 45
 
 
-@pytest.mark.gpu
 def test_device_arrays_order_their_uses_across_streams(kernels):
     x, y, increment = rt.zeros(4, "i4"), rt.zeros(4, "i4"), kernels.increment()
     increment.over(4)(x, y)
@@ -57,7 +56,6 @@ def test_device_arrays_order_their_uses_across_streams(kernels):
     assert (y.to_numpy().tolist(), x.to_numpy().tolist()) == ([8] * 4, [1] * 4)
 
 
-@pytest.mark.gpu
 def test_memory_is_not_reused_while_another_stream_reads_it(kernels):
     x, out, increment = rt.full(4, 5, "i4"), rt.zeros(4, "i4"), kernels.increment()
     increment.over(4)(x, out)
@@ -68,3 +66,114 @@ def test_memory_is_not_reused_while_another_stream_reads_it(kernels):
     others = [rt.full(4, -1, "i4") for _ in range(8)]
     assert out.to_numpy().tolist() == [6] * 4
     assert all(other[0].item() == -1 for other in others)
+
+
+def test_a_stream_keeps_its_fault_until_it_is_waited_for(kernels):
+    failing, other = rt.Stream(), rt.Stream()
+    kernels.fail()[1, 4, failing](3)
+    other.synchronize()
+    with pytest.raises(IndexError):
+        rt.synchronize()
+    failing.synchronize()
+
+
+def test_a_launch_with_host_arrays_waits_on_any_stream(kernels):
+    x, out = rt.zeros(4, "i4"), np.zeros(4, "i4")
+    with rt.Stream():
+        kernels.slow_fill()[1, 1](x, 1)
+        kernels.increment().over(4)(x, out)
+    assert out.tolist() == [2] * 4
+
+
+def test_another_model_of_the_cpu_sees_pending_writes(kernels):
+    x = rt.zeros(4, "i4", "cpu")
+    kernels.slow_fill()[1, 1, rt.Stream("cpu")](x, 3)
+    assert rt.asarray(x, "cpu:sm_80").to_numpy().tolist() == [3] * 4
+
+
+def test_other_tasks_run_while_one_awaits(kernels):
+    x, slow = rt.zeros(4, "i4"), kernels.slow_fill()[1, 1]
+    slow(x, 0)
+
+    async def main():
+        with rt.Stream() as stream:
+            for value in range(4):
+                slow(x, value)
+            end = rt.Event().record()
+        waiting = asyncio.ensure_future(stream)
+        for _ in range(3):
+            await asyncio.sleep(0)
+        assert not end.done
+        await waiting
+        assert end.done
+        await end
+
+    asyncio.run(main())
+    assert x.to_numpy().tolist() == [3] * 4
+
+
+def test_each_task_gets_its_own_streams_fault(kernels):
+    async def work(threads):
+        with rt.Stream() as stream:
+            kernels.fail()[1, threads](3)
+            await stream
+
+    async def main():
+        return await asyncio.gather(work(3), work(4), work(2), return_exceptions=True)
+
+    assert [type(result) for result in asyncio.run(main())] == [type(None), IndexError, type(None)]
+
+
+def test_cancelling_a_wait_loses_neither_work_nor_fault(kernels):
+    out, stream = rt.zeros(4, "i4"), rt.Stream()
+    slow, increment, fail = kernels.slow_fill(), kernels.increment(), kernels.fail()
+    increment.over(4)(rt.zeros(4, "i4"), out)
+    fail[1, 1](1)
+
+    async def work():
+        with stream:
+            scratch = rt.empty(4, "i4")
+            for _ in range(4):
+                slow[1, 1](scratch, 6)
+            increment.over(4)(scratch, out)
+            fail[1, 4](3)
+            await stream
+
+    async def main():
+        task = asyncio.create_task(work())
+        await asyncio.sleep(0)
+        assert task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        del task
+        others = [rt.full(4, -1, "i4") for _ in range(8)]
+        with pytest.raises(IndexError):
+            await stream
+        assert all(other[0].item() == -1 for other in others)
+
+    asyncio.run(main())
+    assert out.to_numpy().tolist() == [7] * 4
+
+
+def test_a_fault_that_nobody_collects_is_printed_at_exit(run_python):
+    result = run_python("""
+        import oxide.runtime as rt
+        kernels.slow_fill()[1, 1, stream := rt.Stream()](rt.zeros(1, "i4"), 1)
+        kernels.fail()[1, 4, stream](3)
+    """)
+    assert result.returncode == 0
+    assert "nothing waited for it:\nIndexError: index 3" in result.stderr
+
+
+def test_a_forked_child_sees_the_work_of_the_cpus_streams(run_python):
+    script = """
+        import os, oxide.runtime as rt
+        x, stream = rt.zeros(2, "i4"), rt.Stream()
+        kernels.slow_fill()[1, 1, stream](x, 1)
+        if os.fork():
+            os.wait()
+        else:
+            kernels.increment("mut").over(2, stream=stream)(x, x)
+        print(x.to_numpy().tolist())
+    """
+    assert run_python(script, OXIDE_DEVICE="cpu").stdout == "[2, 2]\n[1, 1]\n"

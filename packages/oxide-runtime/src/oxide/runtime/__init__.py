@@ -1,45 +1,67 @@
 """Devices, memory, streams and launches. Importing this never starts the CUDA driver."""
 
 from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.creation import asarray, empty, empty_like, full, zeros, zeros_like
+from oxide.runtime.arrays.copying import copy, copy_async
+from oxide.runtime.arrays.creation import (
+    asarray,
+    empty,
+    empty_like,
+    empty_managed,
+    empty_pinned,
+    full,
+    zeros,
+    zeros_like,
+)
 from oxide.runtime.arrays.device_array import DeviceArray
+from oxide.runtime.arrays.lend import lend
 from oxide.runtime.checking.switch import check
 from oxide.runtime.discovery import default_device, device, devices
 from oxide.runtime.errors import (
     AliasError,
+    CaptureError,
     DeadlockError,
     DeviceError,
     LaunchError,
     OxideError,
     RaceError,
 )
+from oxide.runtime.graphs import Graph, capture
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.launch import Launch
-from oxide.runtime.streams import Event, Stream, current_device, synchronize
+from oxide.runtime.scope import current_device
+from oxide.runtime.streams import Event, Stream, synchronize
 
 __all__ = [
     "AliasError",
     "ArrayView",
+    "CaptureError",
     "DeadlockError",
     "Device",
     "DeviceArray",
     "DeviceError",
     "Event",
+    "Graph",
     "Launch",
     "LaunchError",
     "OxideError",
     "RaceError",
     "Stream",
     "asarray",
+    "capture",
     "check",
+    "copy",
+    "copy_async",
     "current_device",
     "default_device",
     "device",
     "devices",
     "empty",
     "empty_like",
+    "empty_managed",
+    "empty_pinned",
     "full",
+    "lend",
     "synchronize",
     "view",
     "zeros",

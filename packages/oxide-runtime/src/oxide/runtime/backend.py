@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from oxide.runtime.abi import KernelImage
+    from oxide.runtime.arrays.walk import Walk
     from oxide.runtime.hardware import Device
     from oxide.runtime.launching.geometry import Geometry
     from oxide.runtime.launching.packing import ParameterBuffer
@@ -16,6 +18,8 @@ ALLOCATION_ALIGNMENT = 256
 
 SPARE_BYTES = 4096
 """The size of the memory that stands in for every empty array."""
+
+MemoryKind = Literal["device", "pinned", "managed"]
 
 
 class Marker(ABC):
@@ -49,6 +53,14 @@ class Queue(ABC):
         """Copy to the host. The data is there once the queue has drained."""
 
     @abstractmethod
+    def copy(self, address: int, source: int, walk: Walk) -> None:
+        """Copy between two arrays on the device, which do not overlap."""
+
+    def copy_from_peer(self, address: int, source: int, peer: Any, nbytes: int) -> None:
+        """Copy from the GPU that the queue `peer` is on."""
+        raise NotImplementedError("only a GPU has peers")
+
+    @abstractmethod
     def fill(self, address: int, element: bytes, count: int) -> None:
         """Write `count` copies of `element`."""
 
@@ -63,6 +75,10 @@ class Queue(ABC):
     @abstractmethod
     def hold(self, objects: object) -> None:
         """Keep `objects` alive until the work submitted so far is done."""
+
+    def is_capturing(self) -> bool:
+        """Say whether another library is recording this queue's work into a graph."""
+        return False
 
     @abstractmethod
     def drain(self) -> None:
@@ -101,6 +117,16 @@ class Program(ABC):
     def launch(self, config: Any, queue: Any, buffer: ParameterBuffer) -> None:
         """Run the kernel. The buffer may be reused as soon as this returns."""
 
+    def starter(self, config: Any, queue: Any, buffer: ParameterBuffer) -> Callable[[], tuple[int]]:
+        """Return the quickest way to repeat a launch. If it gives a status other than 0, nothing
+        has run, and `launch` knows what to do."""
+
+        def start() -> tuple[int]:
+            self.launch(config, queue, buffer)
+            return (0,)
+
+        return start
+
 
 class Backend(ABC):
     """One memory space, with its queues."""
@@ -117,7 +143,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def allocate(self, nbytes: int, queue: Any) -> int:
+    def allocate(self, nbytes: int, queue: Any, kind: MemoryKind) -> int:
         """Return the address of memory that later work on `queue` may use.
 
         Raises:
@@ -125,8 +151,15 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def free(self, address: int, queue: Any, exported: bool) -> None:
-        """Release memory after the work on `queue`, or after all work if it was `exported`."""
+    def free(self, address: int, writer: Any, readers: Iterable[Any], exported: bool) -> None:
+        """Release memory after the work on those queues, or after all work if it was `exported`.
+
+        Safe to call from a finalizer.
+        """
+
+    @abstractmethod
+    def fuse(self, enqueue: Callable[[Queue], None]) -> Callable[[Any], None]:
+        """Return a function that gives a queue the same work as `enqueue` does, but sooner."""
 
     @abstractmethod
     def acquire_queue(self) -> Queue:

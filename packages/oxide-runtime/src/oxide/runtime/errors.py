@@ -13,6 +13,10 @@ class AliasError(LaunchError):
     """A `Disjoint` argument overlaps another argument, or itself."""
 
 
+class CaptureError(OxideError):
+    """This cannot be done while a graph is being captured."""
+
+
 class DeadlockError(OxideError):
     """Threads wait for ever, or a collective is missing a member."""
 

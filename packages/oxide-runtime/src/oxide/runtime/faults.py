@@ -1,6 +1,7 @@
 """Turning what failing threads leave behind into Python exceptions."""
 
 import contextlib
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -68,6 +69,14 @@ def _showing(error: BaseException, text: str) -> BaseException:
     }
     object.__setattr__(error, "__class__", type(kind.__name__, (kind,), members))
     return error
+
+
+def report_at_exit(error: BaseException, heading: str = "") -> None:
+    """Print an error that it is too late to raise."""
+    import traceback
+
+    heading = heading or "a kernel failed, and nothing waited for it"
+    sys.stderr.write(f"oxide: {heading}:\n{''.join(traceback.format_exception_only(error))}")
 
 
 def deadlock_error(

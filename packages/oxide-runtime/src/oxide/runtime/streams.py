@@ -1,57 +1,26 @@
-"""Streams, events, and the stream that is current in a thread or asyncio task."""
+"""Streams and events."""
 
 from __future__ import annotations
 
-from contextvars import ContextVar
+import time
+from collections.abc import Generator
 from typing import Any, Final, NamedTuple, Self
 
-from oxide.runtime import discovery
+from oxide.runtime import discovery, scope
 from oxide.runtime.backend import Marker, Queue
 from oxide.runtime.cuda.survey import OPEN_BACKENDS
 from oxide.runtime.hardware import Device
+from oxide.runtime.scope import current_device, current_queue, device_or_current, refuse_in_capture
 
-
-class Scope(NamedTuple):
-    """One `with stream:` block, and the block around it."""
-
-    stream: Stream
-    outer: Scope | None
-
-
-SCOPE: ContextVar[Scope | None] = ContextVar("oxide_stream", default=None)
-
-
-def current_device() -> Device:
-    """Return the enclosing stream's device, else the default device."""
-    scope = SCOPE.get()
-    return scope.stream.device if scope else discovery.default_device()
-
-
-def device_or_current(device: Device | str | None) -> Device:
-    """Resolve the `device=` argument of a public function."""
-    return current_device() if device is None else discovery.device(device)
-
-
-def enclosing_queue(device: Device) -> Queue | None:
-    """Return the queue of the innermost enclosing stream on `device`."""
-    scope = SCOPE.get()
-    while scope is not None:
-        if scope.stream.device is device:
-            return scope.stream._queue
-        scope = scope.outer
-    return None
-
-
-def current_queue(device: Device) -> Queue:
-    """Return the queue of the enclosing stream on `device`, else its default queue."""
-    return enclosing_queue(device) or device._backend.default_queue
+# An event loop's timer is no finer than this, so a shorter wait only lets the other tasks run.
+_POLL_SECONDS = 0.001
 
 
 class Stream:
     """A sequence of work on one device that may run alongside other streams' work.
 
     `with stream:` makes it current in this thread or asyncio task. Leaving the block does not
-    wait. On the CPU device all work is done before the call that submits it returns.
+    wait. `await stream` is `synchronize` for an asyncio task.
 
     Raises:
         DeviceError: There is no such device.
@@ -63,7 +32,11 @@ class Stream:
 
     def synchronize(self) -> None:
         """Wait for the work submitted so far, and raise the exception of a kernel that failed."""
+        refuse_in_capture("wait for a stream")
         self._queue.synchronize()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return Event().record(self).__await__()
 
     def wait(self, earlier: Event | Stream) -> None:
         """Make later work on this stream wait for an event, or another stream's work so far.
@@ -71,6 +44,10 @@ class Stream:
         Raises:
             RuntimeError: The event has not been recorded.
         """
+        if scope.capturing():
+            if isinstance(earlier, Event):
+                refuse_in_capture("wait for an event")
+            return  # A graph keeps all its work in order.
         point = earlier if isinstance(earlier, Event) else Event().record(earlier)
         recording = point._recorded()
         if recording.device.is_gpu == self.device.is_gpu:
@@ -79,12 +56,11 @@ class Stream:
             recording.marker.wait()
 
     def __enter__(self) -> Self:
-        SCOPE.set(Scope(self, SCOPE.get()))
+        scope.enter(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        scope = SCOPE.get()
-        SCOPE.set(scope.outer if scope else None)
+        scope.leave()
 
     def __del__(self) -> None:
         if hasattr(self, "_queue"):
@@ -104,15 +80,22 @@ class _Recording(NamedTuple):
 
 
 class Event:
-    """A point in a stream's work, to wait for or to time."""
+    """A point in a stream's work, to wait for or to time.
+
+    `await event` is `synchronize` for an asyncio task. Cancelling that cancels no work, and leaves
+    a kernel's exception to the next wait.
+    """
 
     def __init__(self) -> None:
         self._recording: _Recording | None = None
 
     def record(self, stream: Stream | None = None) -> Self:
         """Move the event to after the work so far on `stream`, or on the current stream."""
+        refuse_in_capture("record an event")
         device = stream.device if stream else current_device()
-        queue = stream._queue if stream else current_queue(device)
+        return self._record(device, stream._queue if stream else current_queue(device))
+
+    def _record(self, device: Device, queue: Queue) -> Self:
         self._recording = _Recording(device, queue, queue.mark())
         return self
 
@@ -130,6 +113,9 @@ class Event:
         recording = self._recorded()
         recording.marker.wait()
         recording.queue.raise_fault()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return _reaching(self._recorded()).__await__()
 
     def elapsed_time(self, end: Event) -> float:
         """Wait for both events, and return the milliseconds from this one to `end`.
@@ -151,14 +137,45 @@ class Event:
         return self._recording
 
 
+async def _reaching(recording: _Recording) -> None:
+    """Polls. A driver's callback would stall the stream for the GIL, and a waiting thread cannot
+    be cancelled."""
+    import asyncio
+
+    patience = time.monotonic() + _POLL_SECONDS
+    while not recording.marker.reached():
+        await asyncio.sleep(0 if time.monotonic() < patience else _POLL_SECONDS)
+    recording.queue.raise_fault()
+
+
+class _Handle(int):
+    """Another library's stream handle, which keeps that stream alive."""
+
+    stream: object
+
+
+def as_stream(stream: Any) -> Stream | int | None:
+    """Resolve the `stream=` argument of a public function. Raises `TypeError`."""
+    if stream is None or isinstance(stream, Stream) or (type(stream) is int and stream == 0):
+        return stream
+    if hasattr(stream, "__cuda_stream__"):
+        _, value = stream.__cuda_stream__()
+    elif (value := getattr(stream, "cuda_stream", getattr(stream, "ptr", None))) is None:
+        raise TypeError(f"expected an rt.Stream, or a stream of PyTorch or CuPy, got {stream!r}")
+    handle = _Handle(value)
+    handle.stream = stream
+    return handle
+
+
 def synchronize(device: Device | str | None = None) -> None:
     """Wait for all work on `device`, or on every device in use, whichever stream it is on.
 
     Raises the exception of a kernel that failed. If kernels failed on several streams, each call
     raises one of their exceptions.
     """
+    refuse_in_capture("wait for a device")
     if device is not None:
         discovery.device(device)._backend.synchronize()
         return
-    for backend in list(OPEN_BACKENDS.values()):
+    for backend in [discovery.device("cpu")._backend, *OPEN_BACKENDS.values()]:
         backend.synchronize()

@@ -14,6 +14,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import translate
 from oxide.codegen.frontend.natives import substitute
+from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.parameters import Parameters
@@ -22,7 +23,7 @@ from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.target import Target
 from oxide.runtime import Device, default_device, view
 from oxide.runtime.abi import ArraySpec, KernelImage
-from oxide.runtime.host import Geometry, Launchable, try_view
+from oxide.runtime.host import Geometry, Launchable, Repeat, try_view
 
 _KEPT_PER_SIGNATURE = 8
 _WARN_AT_RECOMPILES = 16
@@ -111,6 +112,18 @@ class Kernel(Launchable):
             raise _without_frames(error) from None
         leaves += map(view, variant._hidden)
         return variant._image
+
+    def repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
+        if Compound in map(type, signature):
+            return None
+        positions = tuple(at for at, node in enumerate(signature) if type(node) is not Fixed)
+        has_numbers = any(isinstance(node, type) for node in signature)
+        for variant in self._variants.get((signature, device.target), ()):
+            for build in (variant, *variant._rebuilds):
+                if build._image is image:
+                    suits = build._suits if has_numbers and build._presumptions else None
+                    return Repeat(positions, variant._guards.hold, suits)
+        return None
 
     def _known(self, signature: Any, target: str) -> Specialization | None:
         for variant in self._variants.get((signature, target), ()):

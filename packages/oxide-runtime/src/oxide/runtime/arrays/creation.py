@@ -3,18 +3,22 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from oxide.runtime import discovery
 from oxide.runtime.arrays import transfer
 from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.arrays.copying import copy, duplicate
 from oxide.runtime.arrays.device_array import DeviceArray
 from oxide.runtime.arrays.layout import ShapeLike, as_shape, c_layout
 from oxide.runtime.arrays.memory import Memory
-from oxide.runtime.arrays.origin import Origin
+from oxide.runtime.arrays.origin import Alias
+from oxide.runtime.arrays.raw import array_at
+from oxide.runtime.backend import MemoryKind
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import try_view, view
-from oxide.runtime.streams import current_queue, device_or_current
+from oxide.runtime.ordering import Step, perform
+from oxide.runtime.scope import capturing, current_queue, device_or_current
 
 
 def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
@@ -29,17 +33,16 @@ def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
     """
     source = try_view(x)
     if source is None or source.device is None:
-        host = np.asarray(x) if source is None else transfer.host_array(source)
         target = device_or_current(device)
-        return DeviceArray(transfer.upload(host, target), target)
+        return DeviceArray(transfer.upload(source or view(np.asarray(x)), target), target)
 
     target = source.device if device is None else discovery.device(device)
     if target is source.device:
         return x if isinstance(x, DeviceArray) else DeviceArray(source, target)
     if target._shares_memory_with(source.device):
-        origin = Origin(target, readonly=source.readonly)
+        origin = Alias(source._origin, target, source.readonly)
         return DeviceArray(ArrayView(source.address, source._layout, origin, source), target)
-    return DeviceArray(transfer.upload(transfer.download(source, source.device), target), target)
+    return DeviceArray(duplicate(source, target), target)
 
 
 def empty(
@@ -51,11 +54,28 @@ def empty(
         ValueError: A length is negative.
         MemoryError: The device has no room.
     """
-    target = device_or_current(device)
-    element = _native(dtype)
-    layout = c_layout(element.base, as_shape(shape) + element.shape)
-    memory = Memory(target, layout.nbytes, current_queue(target))
-    return DeviceArray(ArrayView(memory.address, layout, memory, None), target)
+    return _allocate(shape, dtype, device, "device")
+
+
+def empty_managed(
+    shape: ShapeLike, dtype: DTypeLike = np.float64, device: Device | str | None = None
+) -> DeviceArray:
+    """As `empty`, but in memory that the driver moves between the GPU and the host on demand.
+
+    `as_numpy()` gives the host's view of it.
+    """
+    return _allocate(shape, dtype, device, "managed")
+
+
+def empty_pinned(
+    shape: ShapeLike, dtype: DTypeLike = np.float64, device: Device | str | None = None
+) -> NDArray[Any]:
+    """Return a NumPy array in page-locked memory, which GPUs copy quickly and asynchronously.
+
+    For the CPU device it is ordinary memory. Raises as `empty` does.
+    """
+    pinned = _allocate(shape, dtype, device, "pinned")._view
+    return array_at(pinned.address, pinned._layout, keep=pinned)
 
 
 def zeros(
@@ -63,7 +83,7 @@ def zeros(
 ) -> DeviceArray:
     """Return a C-ordered array of zeros. Raises as `empty` does."""
     array = empty(shape, dtype, device)
-    current_queue(array.device).fill(array._view.address, b"\0", array.nbytes)
+    _fill(array._view, b"\0")
     return array
 
 
@@ -84,8 +104,7 @@ def full(
     if element.ndim:
         raise ValueError(f"the fill value must be a single value, not of shape {element.shape}")
     array = empty(shape, element.dtype, device)
-    pattern = element.astype(array.dtype).tobytes()
-    current_queue(array.device).fill(array._view.address, pattern, array.size)
+    _fill(array._view, element.astype(array.dtype).tobytes())
     return array
 
 
@@ -110,10 +129,32 @@ def _like(model: ArrayView, shape: ShapeLike | None, dtype: DTypeLike | None, ze
     lengths = model.shape if shape is None else as_shape(shape)
     element = model.dtype if dtype is None else _native(dtype)
     if not isinstance(model.owner, DeviceArray):
-        array = model._origin.new_array(lengths, element, zeroed)
+        # The library would zero it only now, and a graph must at each replay.
+        is_recorded = zeroed and capturing() is not None
+        array = model._origin.new_array(lengths, element, zeroed and not is_recorded)
         if array is not None:
+            if is_recorded:
+                _fill(view(array), b"\0")
             return array
     return (zeros if zeroed else empty)(lengths, element, model.device)
+
+
+def _allocate(
+    shape: ShapeLike, dtype: DTypeLike, device: Device | str | None, kind: MemoryKind
+) -> DeviceArray:
+    target, element = device_or_current(device), _native(dtype)
+    layout = c_layout(element.base, as_shape(shape) + element.shape)
+    memory = Memory(target, layout.nbytes, current_queue(target), kind)
+    return DeviceArray(ArrayView(memory.address, layout, memory, None), target)
+
+
+def _fill(array: ArrayView, pattern: bytes) -> None:
+    if array.device is None:
+        copy(array, np.frombuffer(pattern * array.dtype.itemsize, array.dtype).reshape(()))
+        return
+    count = array._layout.nbytes // len(pattern)
+    uses = [(array, True)]
+    perform(Step(array.device, uses, lambda queue: queue.fill(array.address, pattern, count)))
 
 
 def _native(dtype: DTypeLike) -> np.dtype[Any]:

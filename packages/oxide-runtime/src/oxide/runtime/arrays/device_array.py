@@ -9,7 +9,7 @@ from oxide.runtime.arrays import transfer
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.layout import Shape, ShapeLike
 from oxide.runtime.hardware import Device
-from oxide.runtime.interop import array_interface, dlpack
+from oxide.runtime.interop import array_interface, dlpack, numpy_arrays
 
 
 class DeviceArray:
@@ -90,6 +90,28 @@ class DeviceArray:
         """
         return DeviceArray(self._view[key], self._device)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """Copy into a view, as `rt.copy` does. A value on the host is converted to the dtype."""
+        from oxide.runtime.arrays.copying import assign
+
+        assign(self._view[key], value)
+
+    def copy(self) -> "DeviceArray":
+        """Return a copy on the same device, in F order if this is in F order, else in C order."""
+        from oxide.runtime.arrays.copying import duplicate
+
+        return DeviceArray(duplicate(self._view, self._device), self._device)
+
+    def as_numpy(self) -> NDArray[Any]:
+        """Wait for all work on the array, and return a NumPy array that shares its memory.
+
+        Raises:
+            ValueError: It is on a GPU, and not from `rt.empty_managed`.
+        """
+        from oxide.runtime.arrays.copying import shared_with_host
+
+        return shared_with_host(self._view, self._device)
+
     def to_numpy(self) -> NDArray[Any]:
         """Wait for the work that writes the array, and return a copy on the host.
 
@@ -134,7 +156,7 @@ class DeviceArray:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
-            raise ValueError("a DeviceArray cannot become a NumPy array without a copy")
+            raise ValueError("NumPy takes a copy of a DeviceArray; to share it, use as_numpy()")
         return np.asarray(self.to_numpy(), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -162,4 +184,4 @@ def view_of_device_array(array: DeviceArray) -> ArrayView:
 
 
 def _restore(host: NDArray[Any], device: Device) -> DeviceArray:
-    return DeviceArray(transfer.upload(host, device), device)
+    return DeviceArray(transfer.upload(numpy_arrays.view_of(host), device), device)

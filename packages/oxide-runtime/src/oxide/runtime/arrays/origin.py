@@ -1,5 +1,6 @@
 """Where an array's memory comes from, and what that means for ordering and lifetime."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ class Origin:
         device: `None` for host memory, which a launch borrows.
         readonly: Kernels may not write it.
         picks_stream: Launches go by default to the stream that `library_queue` returns.
-        needs_holding: Nothing else stops the memory being reused while a kernel is running.
+        current_handle: If so, the quickest way to tell which stream that is.
+        is_managed: It is a GPU's, and the host can reach it too.
     """
 
     picks_stream = False
-    needs_holding = False
+    is_managed = False
+    current_handle: Callable[[], int]
 
     def __init__(self, device: Device | None, *, readonly: bool = False) -> None:
         self.device = device
@@ -30,9 +33,24 @@ class Origin:
         """Return the queue on which the owning library is now using the memory."""
         return None
 
+    def producer(self) -> Queue | None:
+        """Return the queue whose work, and whose fault, a reader on the host waits for."""
+        return self.library_queue()
+
     def enter(self, queue: Queue, written: bool) -> Queue | None:
         """Announce work on `queue`. Return a queue to order it with, before and after."""
         return self.library_queue()
+
+    def is_settled_on(self, queue: Queue) -> bool:
+        """Say whether any work on `queue` may skip `enter` and `protect`."""
+        return False
+
+    def protect(self, owner: Any, queue: Queue) -> bool:
+        """Ask the owning library not to reuse an array's memory before the work on `queue` ends.
+
+        If this gives False, the caller must keep `owner` alive until then.
+        """
+        return True
 
     def export(self) -> None:
         """Announce that the address is being handed to another library."""
@@ -44,3 +62,30 @@ class Origin:
     def requires_grad(self, owner: Any) -> bool:
         """Say whether the owning library expects a gradient to be recorded."""
         return False
+
+
+class Alias(Origin):
+    """Another origin's memory, under another model of the CPU or with other rights.
+
+    Attributes:
+        was_written: Work that may write the memory has been submitted through this alias.
+    """
+
+    was_written = False
+
+    def __init__(self, base: Origin, device: Device, readonly: bool) -> None:
+        super().__init__(device, readonly=readonly)
+        self._base = base
+
+    def producer(self) -> Queue | None:
+        return self._base.producer()
+
+    def enter(self, queue: Queue, written: bool) -> Queue | None:
+        self.was_written |= written
+        return self._base.enter(queue, written)
+
+    def protect(self, owner: Any, queue: Queue) -> bool:
+        return self._base.protect(owner, queue)
+
+    def export(self) -> None:
+        self._base.export()

@@ -39,6 +39,6 @@ def aligned_bytes(nbytes: int) -> NDArray[np.uint8]:
     """Allocate uninitialised host memory, aligned as a GPU's is. Raises `MemoryError`."""
     try:
         storage = np.empty(nbytes + ALLOCATION_ALIGNMENT, np.uint8)
-    except ValueError:
+    except (MemoryError, ValueError):
         raise MemoryError(f"cannot allocate {nbytes:,} bytes on the host") from None
     return storage[-address_of(storage) % ALLOCATION_ALIGNMENT :][:nbytes]

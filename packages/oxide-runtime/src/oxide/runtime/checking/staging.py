@@ -5,10 +5,10 @@ from typing import Any
 
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.arrays.mirror import touching_groups
 from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.arrays.raw import address_of, aligned_bytes
 from oxide.runtime.hardware import Device
-from oxide.runtime.launching.lending import touching_groups
 from oxide.runtime.launching.plan import Plan
 
 
@@ -48,6 +48,7 @@ class Staging:
     def settle(self) -> None:
         """Copy the written arrays back, and wait, so that every stream sees them."""
         for original, copy in self._written:
+            original._origin.enter(self._queue, written=True)
             low, high = original._layout.low, original._layout.high
             self._queue.upload(original.address + low, copy.address + low, high - low)
         self._queue.drain()

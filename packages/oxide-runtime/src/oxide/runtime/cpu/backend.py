@@ -1,17 +1,12 @@
-"""The CPU device's memory and its one queue, on which work is done as it is submitted."""
+"""The CPU device's memory, and the chips that it models."""
 
-import ctypes
-import time
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
-
-import numpy as np
 
 from oxide.runtime.abi import ARCHITECTURES, KernelImage
-from oxide.runtime.arrays.layout import c_layout
-from oxide.runtime.arrays.raw import address_of, aligned_bytes, array_at
-from oxide.runtime.backend import SPARE_BYTES, Backend, Marker, Program, Queue
-from oxide.runtime.cpu.program import CpuProgram
+from oxide.runtime.arrays.raw import address_of, aligned_bytes
+from oxide.runtime.backend import SPARE_BYTES, Backend, MemoryKind, Program, Queue
+from oxide.runtime.cpu.queue import CpuQueue, WorkerQueue, wait_for_workers
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.hardware import Device
 
@@ -19,82 +14,46 @@ _DEFAULT_ARCH = "sm_90a"
 _SM_COUNT = 4
 
 
-class _Instant(Marker):
-    def __init__(self) -> None:
-        self._time = time.perf_counter()
-
-    def reached(self) -> bool:
-        return True
-
-    def wait(self) -> None:
-        """The work was done before the marker was made."""
-
-    def seconds_until(self, later: "_Instant") -> float:
-        return later._time - self._time
-
-
-class _ImmediateQueue(Queue):
-    def upload(self, address: int, host_address: int, nbytes: int) -> None:
-        ctypes.memmove(address, host_address, nbytes)
-
-    def download(self, host_address: int, address: int, nbytes: int) -> None:
-        ctypes.memmove(host_address, address, nbytes)
-
-    def fill(self, address: int, element: bytes, count: int) -> None:
-        if len(set(element)) == 1:
-            ctypes.memset(address, element[0], count * len(element))
-        else:
-            value = np.frombuffer(element, f"V{len(element)}")
-            array_at(address, c_layout(value.dtype, (count,)))[...] = value
-
-    def mark(self) -> Marker:
-        return _Instant()
-
-    def follow(self, earlier: Any) -> None:
-        """No work is ever pending."""
-
-    def hold(self, objects: object) -> None:
-        """No work is ever pending."""
-
-    def drain(self) -> None:
-        """No work is ever pending."""
-
-    def raise_fault(self) -> None:
-        """The launch itself has raised it."""
-
-
 class _CpuBackend(Backend):
     def __init__(self) -> None:
         self._allocations: dict[int, object] = {}
-        self.default_queue = _ImmediateQueue()
-        self.spare_address = self.allocate(SPARE_BYTES, self.default_queue)
+        self.default_queue = CpuQueue()
+        self.spare_address = self.allocate(SPARE_BYTES, self.default_queue, "device")
         self.default_queue.fill(self.spare_address, b"\0", SPARE_BYTES)
 
     def load(self, image: KernelImage, device: Device) -> Program:
+        from oxide.runtime.cpu.program import CpuProgram  # A GPU's user need not import it.
+
         return CpuProgram(image, device)
 
-    def allocate(self, nbytes: int, queue: Queue) -> int:
+    def allocate(self, nbytes: int, queue: Queue, kind: MemoryKind) -> int:
         storage = aligned_bytes(nbytes)
         address = address_of(storage)
         self._allocations[address] = storage
         return address
 
-    def free(self, address: int, queue: Queue, exported: bool) -> None:
-        del self._allocations[address]
+    def free(self, address: int, writer: Queue, readers: Iterable[Queue], exported: bool) -> None:
+        storage = self._allocations.pop(address)
+        for queue in (writer, *readers):
+            queue.hold(storage)
+
+    def fuse(self, enqueue: Callable[[Queue], None]) -> Callable[[Queue], None]:
+        return enqueue
 
     def acquire_queue(self) -> Queue:
-        return self.default_queue
+        return WorkerQueue()
 
     def release_queue(self, queue: Queue) -> None:
-        """Every stream shares the one queue."""
+        """An idle queue has no thread."""
 
     def queue_for(self, handle: int) -> Queue:
         if handle:
-            raise LaunchError("the launch is on the CPU device, but was given a CUDA stream")
+            raise LaunchError("the work is on the CPU device, but was given a CUDA stream")
         return self.default_queue
 
     def synchronize(self) -> None:
-        """No work is ever pending."""
+        for queue in wait_for_workers():
+            queue.raise_fault()
 
 
 def _make_devices() -> dict[str, Device]:

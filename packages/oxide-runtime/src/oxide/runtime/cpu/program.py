@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from oxide.runtime.arrays.raw import address_of, aligned_bytes
 from oxide.runtime.backend import Program, Queue
 from oxide.runtime.checking.session import Session
 from oxide.runtime.cpu.loader import load_entry_point
+from oxide.runtime.cpu.queue import CpuQueue
 from oxide.runtime.faults import deadlock_error, fault_exception
 from oxide.runtime.hardware import Device
 from oxide.runtime.launching.geometry import WARP_SIZE, Geometry, check_residency
@@ -44,7 +46,7 @@ _MULTIPROCESSORS = {
 
 
 class CpuProgram(Program):
-    """An image linked into this process. A launch runs it to the end, and raises its fault."""
+    """An image linked into this process. A launch raises its fault in the queue."""
 
     def __init__(self, image: KernelImage, device: Device) -> None:
         self._entry = load_entry_point(image)
@@ -66,16 +68,20 @@ class CpuProgram(Program):
         return bytes(TENSOR_MAP_BYTES)
 
     def claim_address(self, queue: Queue) -> int:
-        # Each launch writes in a claim of its own, since threads share the one queue.
+        # Each launch writes in a claim of its own, since threads may share a queue.
         return 0
 
-    def launch(self, config: tuple[Geometry, int], queue: Queue, buffer: ParameterBuffer) -> None:
-        geometry, shared_bytes = config
+    def launch(
+        self, config: tuple[Geometry, int], queue: CpuQueue, buffer: ParameterBuffer
+    ) -> None:
+        queue.run(partial(self._run, *config, memoryview(bytes(buffer.data))))
+
+    def _run(self, geometry: Geometry, shared_bytes: int, data: memoryview) -> None:
         record: Any = np.zeros((), fault_record.RECORD)
         claim = np.array((0, address_of(record), 0), fault_record.CLAIM)
         waiting = np.zeros(len(self._sites) + 1, np.uint32)
-        parameters = aligned_bytes(len(buffer.data))
-        parameters[:] = buffer.data
+        parameters = aligned_bytes(len(data))
+        parameters[:] = data
         parameters[self._claim_offset :][:8].view(np.uint64)[0] = address_of(claim)
 
         launch: Any = np.zeros((), cpu_entry.LAUNCH)
@@ -84,7 +90,7 @@ class CpuProgram(Program):
         launch["resident"] = math.prod(geometry.grid if self._cooperative else geometry.cluster)
         launch["waiting"] = address_of(waiting)
         addresses = address_of(parameters), address_of(launch)
-        session = self._checked and Session(self._checked, geometry, buffer.data, claim)
+        session = self._checked and Session(self._checked, geometry, data, claim)
         launch["session"] = session.address if session else 0
 
         for first, count in self._slices(geometry):

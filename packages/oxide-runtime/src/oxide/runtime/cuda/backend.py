@@ -1,21 +1,21 @@
 """One GPU in use: its context, pool, queues and modules."""
 
 import atexit
-import sys
 import threading
-import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from oxide.runtime.abi import KernelImage
-from oxide.runtime.backend import SPARE_BYTES, Backend, Program
+from oxide.runtime.backend import SPARE_BYTES, Backend, MemoryKind, Program, Queue
 from oxide.runtime.cuda.driver import Context, cu
 from oxide.runtime.cuda.fault_table import FaultTable
+from oxide.runtime.cuda.graph import FusedWork
 from oxide.runtime.cuda.module import Function
 from oxide.runtime.cuda.pool import Pool
 from oxide.runtime.cuda.program import CudaProgram
 from oxide.runtime.cuda.queue import CudaQueue
 from oxide.runtime.errors import DeviceError
+from oxide.runtime.faults import report_at_exit
 from oxide.runtime.hardware import Device
 
 _LEGACY_HANDLES = (0, 1)
@@ -50,11 +50,18 @@ class CudaBackend(Backend):
         edition = self._faults.register(image)
         return CudaProgram(self._context, self._functions[key], image, edition, device)
 
-    def allocate(self, nbytes: int, queue: CudaQueue) -> int:
-        return self._pool.allocate(nbytes, queue)
+    def allocate(self, nbytes: int, queue: CudaQueue, kind: MemoryKind) -> int:
+        return self._pool.allocate(nbytes, queue, kind)
 
-    def free(self, address: int, queue: CudaQueue, exported: bool) -> None:
-        self._pool.free(address, queue, exported)
+    def free(
+        self, address: int, writer: CudaQueue, readers: Iterable[CudaQueue], exported: bool
+    ) -> None:
+        for reader in readers:
+            writer.follow(reader)
+        self._pool.free(address, writer, exported)
+
+    def fuse(self, enqueue: Callable[[Queue], None]) -> Callable[[CudaQueue], None]:
+        return FusedWork(self._context, enqueue).submit
 
     def acquire_queue(self) -> CudaQueue:
         for _ in range(_REUSE_ATTEMPTS):
@@ -99,12 +106,8 @@ class CudaBackend(Backend):
             return
         try:
             for fault in self._faults_when_idle():
-                _report("a kernel failed, and nothing waited for it", fault)
+                report_at_exit(fault)
         except DeviceError as error:
-            _report(f"cuda:{self._context.ordinal} failed", error)
+            report_at_exit(error, f"cuda:{self._context.ordinal} failed")
         finally:
             self._context.close()
-
-
-def _report(heading: str, error: BaseException) -> None:
-    sys.stderr.write(f"oxide: {heading}:\n{''.join(traceback.format_exception_only(error))}")

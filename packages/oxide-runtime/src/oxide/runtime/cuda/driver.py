@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -91,6 +92,7 @@ class Context:
     Attributes:
         may_skip_push: A launch may try the thread's current context first. With one GPU that is
             this context or none, and the driver reports none.
+        capture_lock: Held to capture a graph, and to wait for the device, which would spoil one.
     """
 
     def __init__(self, ordinal: int) -> None:
@@ -98,7 +100,8 @@ class Context:
         self.ordinal = ordinal
         self.usable = True
         self.may_skip_push = checked(cu.cuDeviceGetCount) == 1
-        self._handle = checked(cu.cuDevicePrimaryCtxRetain, checked(cu.cuDeviceGet, ordinal))
+        self.capture_lock = threading.RLock()
+        self.handle = checked(cu.cuDevicePrimaryCtxRetain, checked(cu.cuDeviceGet, ordinal))
         _contexts.append(self)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -106,7 +109,7 @@ class Context:
         if not self.usable:
             _refuse_after_fork()
             raise DeviceError("CUDA cannot be used while the interpreter is shutting down")
-        checked(cu.cuCtxPushCurrent, self._handle)
+        checked(cu.cuCtxPushCurrent, self.handle)
         try:
             return checked(function, *args)
         finally:
@@ -124,7 +127,7 @@ class Context:
     def adopt_thread(self) -> None:
         """Make this context current in a thread that has none, if it is the only choice."""
         if self.may_skip_push and not int(checked(cu.cuCtxGetCurrent)):
-            checked(cu.cuCtxSetCurrent, self._handle)
+            checked(cu.cuCtxSetCurrent, self.handle)
 
     def close(self) -> None:
         """Refuse all further calls."""

@@ -1,22 +1,29 @@
-"""Stream-ordered allocation on one GPU."""
+"""Allocation on one GPU."""
 
+from collections import deque
+from typing import Any
+
+from oxide.runtime.backend import MemoryKind
 from oxide.runtime.cuda.driver import Context, DriverError, cu
 from oxide.runtime.cuda.queue import CudaQueue
 
 _KEEP_EVERYTHING = 2**64 - 1
 
-# How much exported memory may await release before an allocation stops to wait for the device.
+# How much memory may await release before an allocation stops to wait for the device.
 _MAX_DEFERRED_BYTES = 1 << 28
 _MAX_DEFERRED_COUNT = 4096
 
 
 class Pool:
-    """A memory pool of Oxide's own, which keeps freed memory for the next allocation."""
+    """A stream-ordered pool of Oxide's own, which keeps freed memory for the next allocation.
+
+    Pinned and managed memory come straight from the driver.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._sizes: dict[int, int] = {}
-        self._deferred: list[int] = []
+        self._live: dict[int, tuple[int, MemoryKind]] = {}
+        self._deferred: deque[tuple[int, MemoryKind]] = deque()
         self._deferred_bytes = 0
         self._capacity = int(context.call_beside_capture(cu.cuDeviceTotalMem, context.ordinal))
 
@@ -32,47 +39,61 @@ class Pool:
             cu.cuuint64_t(_KEEP_EVERYTHING),
         )
 
-    def allocate(self, nbytes: int, queue: CudaQueue) -> int:
+    def allocate(self, nbytes: int, queue: CudaQueue, kind: MemoryKind) -> int:
         """Return memory for later work on `queue`. Raises `MemoryError`."""
         if self._deferred_bytes > _MAX_DEFERRED_BYTES or len(self._deferred) > _MAX_DEFERRED_COUNT:
             self.wait_for_device()
-        address = None
-        if nbytes <= self._capacity:
-            address = self._try_allocate(nbytes, queue)
-            if address is None:
-                self._trim()
-                address = self._try_allocate(nbytes, queue)
+        address = self._try_allocate(nbytes, queue, kind)
         if address is None:
             self._trim()
+            address = self._try_allocate(nbytes, queue, kind)
+        if address is None:
+            self._trim()
+            what = f"cannot allocate {nbytes:,} bytes"
+            if kind != "device":
+                raise MemoryError(f"{what} of {kind} memory")
             free = self._context.call(cu.cuMemGetInfo)
             raise MemoryError(
-                f"cannot allocate {nbytes:,} bytes on cuda:{self._context.ordinal}: "
-                f"{free:,} of {self._capacity:,} are free"
+                f"{what} on cuda:{self._context.ordinal}: {free:,} of {self._capacity:,} are free"
             )
-        self._sizes[address] = nbytes
+        self._live[address] = nbytes, kind
         return address
 
     def free(self, address: int, queue: CudaQueue, exported: bool) -> None:
         """Release memory behind the work on `queue`."""
-        nbytes = self._sizes.pop(address)
-        if exported:
+        nbytes, kind = self._live.pop(address)
+        if exported or kind != "device":
             # Another library may have used it on streams that Oxide has never seen.
-            self._deferred.append(address)
+            self._deferred.append((address, kind))
             self._deferred_bytes += nbytes
         elif not queue.is_capturing():  # a graph may be replayed at any time, so it keeps its own
             self._context.call_beside_capture(cu.cuMemFreeAsync, address, queue.stream)
 
     def wait_for_device(self) -> None:
-        """Wait for every stream, and release the exported memory that was dropped before."""
-        deferred, self._deferred, self._deferred_bytes = self._deferred, [], 0
-        self._context.call(cu.cuCtxSynchronize)
-        for address in deferred:
-            self._context.call(cu.cuMemFreeAsync, address, 0)
+        """Wait for every stream, and release the memory that was deferred before."""
+        call = self._context.call
+        with self._context.capture_lock:
+            count, self._deferred_bytes = len(self._deferred), 0
+            call(cu.cuCtxSynchronize)
+            for _ in range(count):
+                address, kind = self._deferred.popleft()
+                if kind == "device":
+                    call(cu.cuMemFreeAsync, address, 0)
+                else:
+                    call(cu.cuMemFreeHost if kind == "pinned" else cu.cuMemFree, address)
 
-    def _try_allocate(self, nbytes: int, queue: CudaQueue) -> int | None:
-        call = self._context.call_beside_capture
+    def _try_allocate(self, nbytes: int, queue: CudaQueue, kind: MemoryKind) -> int | None:
+        request: tuple[Any, ...]
+        if kind == "pinned":
+            request = cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_PORTABLE
+        elif kind == "managed":
+            request = cu.cuMemAllocManaged, nbytes, int(cu.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL)
+        elif nbytes <= self._capacity:
+            request = cu.cuMemAllocFromPoolAsync, nbytes, self._handle, queue.stream
+        else:
+            return None
         try:
-            return int(call(cu.cuMemAllocFromPoolAsync, nbytes, self._handle, queue.stream))
+            return int(self._context.call_beside_capture(*request))
         except DriverError as error:
             if error.status != cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise

@@ -108,6 +108,15 @@ class CudaProgram(Program):
             kind = LaunchError if error.status in _REFUSALS else DeviceError
             raise kind(f"kernel {self._name}: {error}") from None
 
+    def starter(
+        self, config: _Start, queue: CudaQueue, buffer: ParameterBuffer
+    ) -> Callable[[], tuple[int]]:
+        if self._contract.grid_barrier or not self._context.may_skip_push:
+            return super().starter(config, queue, buffer)
+        start = partial(config, queue.stream, buffer.pointers, 0)
+        start.buffer = buffer  # type: ignore[attr-defined]  # It must outlive its address.
+        return start
+
 
 def _attributes(geometry: Geometry, contract: LaunchContract) -> list[Any]:
     attributes = []

@@ -1,14 +1,16 @@
 """CUDA streams and events."""
 
-import ctypes
+import math
 import threading
 from collections import deque
 from typing import Any
 
 from oxide.runtime.abi.fault_record import CLAIM, offset_of
+from oxide.runtime.arrays.walk import Walk
 from oxide.runtime.backend import Marker, Queue
 from oxide.runtime.cuda.driver import Context, DriverError, cu
 from oxide.runtime.cuda.fault_table import FaultSlot, FaultTable
+from oxide.runtime.cuda.strided_copy import launch_strided_copy
 
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
@@ -55,12 +57,14 @@ class CudaQueue(Queue):
     Attributes:
         stream: The driver's handle.
         claims: The claim's address for each edition; see `FaultTable`.
+        may_be_captured: Another library could be recording the stream into a graph.
     """
 
     def __init__(self, context: Context, faults: FaultTable, handle: int, permanent: bool) -> None:
         self.stream = cu.CUstream(handle)
         self.permanent = permanent
         self.claims: dict[int, int] = {}
+        self.may_be_captured = handle != 0
         self._is_legacy = handle == 0
         self._context = context
         self._faults = faults
@@ -89,8 +93,9 @@ class CudaQueue(Queue):
         return slot.claim_address
 
     def is_capturing(self) -> bool:
-        """Say whether work is being recorded into a graph instead of run."""
-        return not self._is_legacy and bool(self._context.call(cu.cuStreamIsCapturing, self.stream))
+        return self.may_be_captured and bool(
+            self._context.call(cu.cuStreamIsCapturing, self.stream)
+        )
 
     def is_reusable(self) -> bool:
         """Say whether the queue has neither pending work nor an uncollected fault."""
@@ -106,20 +111,30 @@ class CudaQueue(Queue):
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         self._context.call(cu.cuMemcpyDtoHAsync, host_address, address, nbytes, self.stream)
 
+    def copy(self, address: int, source: int, walk: Walk) -> None:
+        if walk.is_contiguous:
+            self._context.call(cu.cuMemcpyDtoDAsync, address, source, walk.nbytes, self.stream)
+        else:
+            launch_strided_copy(self._context, self.stream, address, source, walk)
+
+    def copy_from_peer(self, address: int, source: int, peer: "CudaQueue", nbytes: int) -> None:
+        places = address, self._context.handle, source, peer._context.handle
+        self._context.call(cu.cuMemcpyPeerAsync, *places, nbytes, self.stream)
+
     def fill(self, address: int, element: bytes, count: int) -> None:
         total = len(element) * count
         if not total:
             return
         for size, memset in _MEMSETS.items():
-            if element == element[:size] * (len(element) // size):
+            if address % size == 0 and element == element[:size] * (len(element) // size):
                 value = int.from_bytes(element[:size], "little")
                 self._context.call(memset, address, value, total // size, self.stream)
                 return
-        # No memset is this wide, so write one element and keep doubling it. The driver has read
-        # pageable memory by the time an upload returns.
-        seed = ctypes.create_string_buffer(element)
-        done = len(element)
-        self.upload(address, ctypes.addressof(seed), done)
+        # No memset is this wide, so write one element and keep doubling it. An upload would not
+        # do, since a graph keeps only its address.
+        done, size = len(element), math.gcd(address, len(element), max(_MEMSETS))
+        for at in range(0, done, size):
+            self.fill(address + at, element[at : at + size], 1)
         while done < total:
             nbytes = min(done, total - done)
             self._context.call(cu.cuMemcpyDtoDAsync, address + done, address, nbytes, self.stream)
@@ -165,6 +180,7 @@ class CudaQueue(Queue):
         return None
 
     def raise_fault(self) -> None:
+        self.release_finished()
         fault = self.take_fault(device_is_idle=False)
         if fault is not None:
             raise fault

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from types import FunctionType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,32 @@ def view(x: object) -> ArrayView:
     if described is None:
         raise TypeError(f"expected an array, got {type(x).__name__}")
     return described
+
+
+class Glance(NamedTuple):
+    """Expressions that read one type of array, `{0}`, with no call of ours."""
+
+    address: str
+    layout: str
+    """Equal only for real arrays with one dtype, shape, strides and device."""
+    picks_stream: bool = True
+
+
+_GLANCES: dict[_Adapter, Glance] = {
+    view_of_device_array: Glance("{0}._view.address", "{0}._view._layout, {0}._device", False),
+    cupy_arrays.view_of: Glance(
+        "{0}.data.ptr", "{0}.dtype, {0}.shape, {0}.strides, {0}.data.device_id"
+    ),
+    torch_tensors.view_of: Glance(
+        "{0}.data_ptr()",
+        "{0}.dtype, {0}.shape, {0}.stride(), {0}.is_cuda, {0}.get_device(), {0}.is_neg()",
+    ),
+}
+
+
+def glance_at(kind: type) -> Glance | None:
+    """Return the quick way to read a type of array that has been viewed, if it has one."""
+    return _GLANCES.get(_adapters.get(kind, _not_an_array))
 
 
 def _library_adapter(kind: type) -> _Adapter | None:

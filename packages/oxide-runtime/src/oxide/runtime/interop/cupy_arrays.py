@@ -22,10 +22,16 @@ class _CupyOrigin(Origin):
         super().__init__(device)
         self._cupy: Any = sys.modules["cupy"]
         self._ordinal = ordinal
-        self._queue_for = device._backend.queue_for
+        self._backend = device._backend
+        current_stream = self._cupy.cuda.get_current_stream
+        self.current_handle = lambda: current_stream(ordinal).ptr
 
     def library_queue(self) -> Queue:
-        return self._queue_for(self._cupy.cuda.get_current_stream(self._ordinal).ptr)
+        return self._backend.queue_for(self.current_handle())
+
+    def protect(self, owner: Any, queue: Queue) -> bool:
+        # The pool reuses memory on the stream that allocated it, and cannot be told of another.
+        return self.library_queue() is self._backend.default_queue
 
     def new_array(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
         with self._cupy.cuda.Device(self._ordinal):

@@ -77,13 +77,13 @@ def export(
             raise BufferError(f"cannot export an array on {device} to DLPack device {dl_device}")
         return _capsule(numpy_arrays.view_of(transfer.download(view, device)), _HOST, max_version)
     if copy:
-        view = transfer.upload(transfer.download(view, device), device)
+        view = transfer.upload(numpy_arrays.view_of(transfer.download(view, device)), device)
 
     if device.is_gpu and stream == _NO_ORDERING:
         view._origin.export()
-    elif device.is_gpu:
+    else:
         queue = hand_over(view, device)
-        consumer = device._backend.queue_for(stream or LEGACY_STREAM)
+        consumer = device._backend.queue_for(stream or LEGACY_STREAM) if device.is_gpu else queue
         if consumer is not queue:
             consumer.follow(queue)
     return _capsule(view, place, max_version)

@@ -1,6 +1,7 @@
 """What DLPack and the CUDA array interface have in common."""
 
 from functools import lru_cache
+from typing import Any
 
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.arrays.array_view import ArrayView
@@ -16,8 +17,6 @@ LEGACY_STREAM = 1
 class ForeignOrigin(Origin):
     """Memory of a library whose allocator knows nothing of Oxide's launches."""
 
-    needs_holding = True
-
     def __init__(
         self, device: Device | None, stream: int | None, readonly: bool, keep: object = None
     ) -> None:
@@ -29,6 +28,9 @@ class ForeignOrigin(Origin):
         if self.device is None or self._stream is None:
             return None
         return self.device._backend.queue_for(self._stream)
+
+    def protect(self, owner: Any, queue: Queue) -> bool:
+        return False
 
 
 def require_clean(address: int, layout: Layout) -> None:
@@ -49,7 +51,7 @@ def hand_over(view: ArrayView, device: Device) -> Queue:
     """Order the array's pending work before the default queue, for another library to follow."""
     queue = device._backend.default_queue
     view._origin.export()
-    partner = view._origin.enter(queue, written=True)
+    partner = view._origin.enter(queue, written=not view.readonly)
     if partner is not None and partner is not queue:
         queue.follow(partner)
     return queue

@@ -1,7 +1,7 @@
 """PyTorch tensors, read directly: the protocols are slower and refuse tensors that need grad."""
 
 import sys
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -38,14 +38,30 @@ class _TorchCudaOrigin(_TorchOrigin):
         self._ordinal = ordinal
         self._queue_for = device._backend.queue_for
         # The public way builds a Stream object, which takes longer than the launch itself.
-        self._current_handle = getattr(
+        handle_on = getattr(
             self._torch._C,
             "_cuda_getCurrentRawStream",
             lambda index: self._torch.cuda.current_stream(index).cuda_stream,
         )
+        self.current_handle = partial(handle_on, ordinal)
+        self._streams: dict[int, Any] = {}
 
     def library_queue(self) -> Queue:
-        return self._queue_for(self._current_handle(self._ordinal))
+        return self._queue_for(self.current_handle())
+
+    def protect(self, owner: Any, queue: Queue) -> bool:
+        # The allocator reuses memory on the stream that allocated it, unless told of others.
+        handle = self.current_handle()
+        if not handle:
+            return True
+        if handle not in self._streams:
+            self._streams[handle] = self._torch.cuda.current_stream(self._ordinal)
+        stream = self._streams[handle]
+        # An external stream, whose id is its handle, may be gone when the tensor is freed.
+        if stream.stream_id == handle or not isinstance(owner, self._torch.Tensor):
+            return False
+        owner.record_stream(stream)
+        return True
 
 
 _cuda_origin = cache(_TorchCudaOrigin)

@@ -54,7 +54,7 @@ class CheckedLaunch:
         plan, device = self._plan, self._device
         plan.check_access(leaves)
         lent = find_lent(plan, leaves, device)
-        run = partial(submit, plan, self._config, stream=0, lent=lent, pack=plan.pack)
+        run = partial(submit, plan, self._config, stream=0, lent=lent)
         if not device.is_gpu:
             run(leaves)
             return

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from oxide.runtime.abi import Dim3
 from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.backend import Queue
 from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.hardware import Device
+from oxide.runtime.launching.binding import bound_launch, launch_step
 from oxide.runtime.launching.checked import CheckedLaunch, CheckedTwin
 from oxide.runtime.launching.geometry import Geometry
-from oxide.runtime.launching.packing import ParameterBuffer
 from oxide.runtime.launching.plan import PLANS, Plan, make_plan
-from oxide.runtime.launching.printing import launch_and_print
-from oxide.runtime.launching.submission import find_lent, sole_library, submit
-from oxide.runtime.streams import SCOPE, current_device
+from oxide.runtime.launching.submission import launch_anyhow
+from oxide.runtime.ordering import perform
+from oxide.runtime.scope import SCOPE, capturing, current_device
 
 if TYPE_CHECKING:
     from oxide.runtime.launching.launchable import Launchable
@@ -47,7 +46,8 @@ class Launch:
         return self._geometry.block
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        """Run the kernel. The call waits only if it borrows host arrays, prints, or is on the CPU.
+        """Run the kernel. The call waits only if it borrows host arrays or prints, or is on the
+        CPU device's default stream.
 
         A call that waits also raises the exception of a thread that failed.
 
@@ -57,17 +57,30 @@ class Launch:
             AliasError: A `Disjoint` argument overlaps another argument, or itself.
             RaceError: Under `rt.check()`, the checker found a mistake.
         """
-        signature, leaves = self._kernel.describe(args, kwargs)
-        if self._geometry.is_empty:
+        kernel, geometry, types = self._kernel, self._geometry, None
+        if self._device is None and self._stream is None and not kwargs and not CHECKING.get():
+            types = tuple(map(type, args))
+            route = kernel._express.routes.get(types)
+            if route is not None and route(geometry, *args):
+                return
+
+        signature, leaves = kernel.describe(args, kwargs)
+        if geometry.is_empty:
+            return
+        if capturing():
+            perform(launch_step(*self._prepare(signature, leaves, False), leaves))
             return
         device = self._device or _device_of(leaves)
         if CHECKING.get():
-            CheckedLaunch(self._kernel, signature, leaves, self._geometry, device)(leaves)
+            CheckedLaunch(kernel, signature, leaves, geometry, device)(leaves)
             return
-        image = self._kernel.select(signature, leaves, device, self._geometry, False)
+        image = kernel.select(signature, leaves, device, geometry, False)
         plan = PLANS.get((id(image), device)) or make_plan(image, device)
-        config = plan.configs.get(self._geometry) or plan.configure(self._geometry)
+        config = plan.configs.get(geometry) or plan.configure(geometry)
         _launch(plan, config, leaves, self._stream)
+        if types is not None and types not in kernel._express.hopeless:
+            repeat = kernel.repeat(signature, device, image)
+            kernel._express.learn(args, leaves, geometry, plan, config, repeat)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """Check and pack the arguments once, and return a function that launches with them.
@@ -78,7 +91,9 @@ class Launch:
         signature, leaves = self._kernel.describe(args, kwargs)
         if self._geometry.is_empty:
             return lambda: None
-        return _bind(*self._prepare(signature, leaves, False), leaves, self._stream)
+        plan, config, checked = self._prepare(signature, leaves, False)
+        step = launch_step(plan, config, checked, leaves)
+        return bound_launch(plan, config, step, leaves, self._stream)
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> Callable[..., None]:
         """Fix all but the arrays, and return a function that launches with others in their place.
@@ -102,7 +117,9 @@ class Launch:
                 if (found := view.spec) is not spec and found != spec:
                     raise TypeError(f"{plan.subject(at)} was prepared as {spec}, not {found}")
                 leaves[at] = view
-            if CHECKING.get():
+            if capturing():
+                perform(launch_step(plan, config, checked, leaves))
+            elif CHECKING.get():
                 checked(leaves)
             else:
                 _launch(plan, config, leaves, self._stream)
@@ -136,44 +153,6 @@ def _device_of(leaves: list[Any]) -> Device:
 
 
 def _launch(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> None:
-    if plan.print_log is not None:
-        launch = partial(_check_and_submit, plan, config, stream)
-        launch_and_print(plan.print_log, plan.device, leaves, launch)
-    elif stream is not None or SCOPE.get() is not None or not plan.shortcut(leaves, config):
-        _check_and_submit(plan, config, stream, leaves)
-
-
-def _check_and_submit(plan: Plan, config: Any, stream: Any, leaves: list[Any]) -> None:
-    plan.check_access(leaves)
-    submit(plan, config, leaves, stream, find_lent(plan, leaves, plan.device), plan.pack)
-
-
-def _bind(
-    plan: Plan, config: Any, checked: CheckedTwin, leaves: list[Any], stream: Any
-) -> Callable[[], None]:
-    if plan.print_log is not None:
-        return lambda: checked(leaves) if CHECKING.get() else _launch(plan, config, leaves, stream)
-    plan.check_access(leaves)
-    lent = find_lent(plan, leaves, plan.device)
-    library = sole_library(plan, leaves) if stream is None else None
-    launch = plan.program.launch
-    # One buffer for each queue, because each has its own fault claim.
-    buffers: dict[Queue, ParameterBuffer] = {}
-
-    def packed(values: Sequence[Any], queue: Queue) -> ParameterBuffer:
-        if queue not in buffers:
-            buffers[queue] = plan.pack(values, queue, plan.new_buffer())
-        return buffers[queue]
-
-    def bound() -> None:
-        if CHECKING.get():
-            checked(leaves)
-        elif library is not None and SCOPE.get() is None:
-            queue: Any = library.library_queue()
-            launch(config, queue, buffers.get(queue) or packed(leaves, queue))
-        else:
-            submit(plan, config, leaves, stream, lent, packed)
-
-    if not lent:
-        packed(leaves, plan.device._backend.default_queue)
-    return bound
+    is_usual = stream is None and plan.print_log is None and SCOPE.get() is None
+    if not (is_usual and plan.shortcut(leaves, config)):
+        launch_anyhow(plan, config, leaves, stream)

@@ -1,6 +1,7 @@
 """The base class of kernels, which gives them the three ways to launch."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,9 +10,10 @@ from oxide.runtime import discovery
 from oxide.runtime.abi import Dim3, KernelImage
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.hardware import Device
+from oxide.runtime.launching.express import Express, Repeat
 from oxide.runtime.launching.geometry import Extent, Geometry, geometry_of, geometry_over
 from oxide.runtime.launching.launch import Launch
-from oxide.runtime.streams import Stream
+from oxide.runtime.streams import Stream, as_stream
 
 _MUTABLE_EXTENTS = frozenset({list, np.ndarray})
 
@@ -57,6 +59,17 @@ class Launchable(ABC):
             f"the checker cannot see into kernel {self.name}, which is prebuilt; "
             "check the kernel that it was built from, or launch this outside `rt.check()`"
         )
+
+    def repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
+        """Say when a later call may take `image` without `describe` and `select`: by default never.
+
+        That needs each leaf to be a whole argument, with a number only converted to its dtype.
+        """
+        return None
+
+    @cached_property
+    def _express(self) -> Express:
+        return Express()
 
     def over(
         self,
@@ -136,7 +149,7 @@ class Launchable(ABC):
     def _placed(self, geometry: Geometry, stream: Any, device: Device | str | None) -> Launch:
         target = None if device is None else discovery.device(device)
         if not isinstance(stream, Stream):
-            return Launch(self, geometry, None if stream is None else _handle(stream), target)
+            return Launch(self, geometry, as_stream(stream), target)
         if target is not None and not target._shares_memory_with(stream.device):
             raise LaunchError(f"the launch is on {target}, but its stream is on {stream.device}")
         return Launch(self, geometry, stream, target or stream.device)
@@ -144,21 +157,3 @@ class Launchable(ABC):
 
 def _hashable(extent: Any) -> Any:
     return tuple(extent) if type(extent) in _MUTABLE_EXTENTS else extent
-
-
-class _Handle(int):
-    """Another library's stream handle, which keeps that stream alive."""
-
-    stream: object
-
-
-def _handle(stream: Any) -> int:
-    if type(stream) is int and stream == 0:
-        return 0
-    if hasattr(stream, "__cuda_stream__"):
-        _, value = stream.__cuda_stream__()
-    elif (value := getattr(stream, "cuda_stream", getattr(stream, "ptr", None))) is None:
-        raise TypeError(f"expected an rt.Stream, or a stream of PyTorch or CuPy, got {stream!r}")
-    handle = _Handle(value)
-    handle.stream = stream
-    return handle

@@ -6,10 +6,9 @@ from typing import Any
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.layout import Layout, layout_of
-from oxide.runtime.arrays.memory import Memory
-from oxide.runtime.arrays.overlap import group_by_span
+from oxide.runtime.arrays.mirror import mirror_span, touching_groups
 from oxide.runtime.arrays.raw import aligned_bytes
-from oxide.runtime.arrays.transfer import host_array, read_elements
+from oxide.runtime.arrays.transfer import host_array, receive
 from oxide.runtime.backend import Queue
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.launching.plan import Plan
@@ -48,15 +47,11 @@ class Loan:
                 self._mirror(group)
 
     def settle(self) -> None:
-        """Wait for the launch, raise its fault, and bring back the elements of written arrays."""
-        queue = self._queue
-        queue.synchronize()
+        """Once the launch is done, raise its fault, or bring back the written arrays' elements."""
+        self._queue.raise_fault()
         for host, mirror in self._mirrors:
-            if host._layout.is_dense:
-                queue.download(host.address, mirror.address, host._layout.nbytes)
-                queue.drain()
-            else:
-                host_array(host)[...] = read_elements(queue, mirror.address, host._layout)
+            receive(host, mirror, self._queue)
+            self._queue.drain()
         for original, copy in reversed(self._copies):
             host_array(original)[...] = host_array(copy)
 
@@ -93,26 +88,12 @@ class Loan:
             self._copies.append((original, copy))
 
     def _mirror(self, group: Sequence[int]) -> None:
-        """Upload the bytes that a group spans, to the same address modulo the vector width."""
         views = [self.leaves[position] for position in group]
-        low = min(view.address + view._layout.low for view in views)
-        high = max(view.address + view._layout.high for view in views)
-        memory = Memory(self._plan.device, high - low + VECTOR_BYTES, self._queue)
-        partner = memory.enter(self._queue, written=True)
-        if partner is not None and partner is not self._queue:
-            self._queue.follow(partner)
-        start = memory.address + low % VECTOR_BYTES
-        self._queue.upload(start, low, high - low)
-        for position, view in zip(group, views, strict=True):
-            mirror = ArrayView(start + view.address - low, view._layout, memory, view)
+        mirrors = mirror_span(views, self._plan.device, self._queue)
+        for position, view, mirror in zip(group, views, mirrors, strict=True):
             self.leaves[position] = mirror
             if position in self._plan.written:
                 self._mirrors.append((view, mirror))
-
-
-def touching_groups(leaves: Sequence[Any], positions: Sequence[int]) -> list[list[int]]:
-    """Group the positions of the views whose spans intersect."""
-    return group_by_span(positions, lambda at: (leaves[at].address, leaves[at]._layout))
 
 
 def _is_sparse(view: ArrayView) -> bool:

@@ -56,10 +56,12 @@ class Plan:
             if param.access == "disjoint"
         ]
         self._contract = image.contract
-        self._tensor_maps = image.tensor_maps
+        self.tensor_maps = image.tensor_maps
         self._map_sources = [(i, request.source) for i, request in enumerate(image.tensor_maps)]
         self._encoded: dict[tuple[int, int, Layout], bytes] = {}
         self._packer = Packer(image.params, len(image.tensor_maps), device._backend.spare_address)
+        self.pack_into = self._packer.pack_into
+        self._uses = [(i, param.written) for i, param in arrays.items()]
         # The driver reads the buffer without the GIL, so threads cannot share one.
         self._local = threading.local()
         self.shortcut = make_shortcut(
@@ -69,8 +71,8 @@ class Plan:
             encode=self._encode,
             claim_address=self.program.claim_address,
             scalar_bytes=scalar_bytes,
-            thread_buffer=self._thread_buffer,
-            pack_into=self._packer.pack_into,
+            thread_buffer=self.thread_buffer,
+            pack_into=self.pack_into,
             launch=self.program.launch,
         )
 
@@ -86,6 +88,10 @@ class Plan:
             self.configs.clear()
         config = self.configs[geometry] = self.program.configure(geometry, shared_bytes)
         return config
+
+    def uses(self, leaves: Sequence[Any]) -> list[tuple[Any, bool]]:
+        """Return a launch's arrays, and whether it writes each."""
+        return [(leaves[position], written) for position, written in self._uses]
 
     def check_access(self, leaves: Sequence[Any]) -> None:
         """Refuse a write to a read-only array, and a `Disjoint` that overlaps anything."""
@@ -117,7 +123,7 @@ class Plan:
         self, leaves: Sequence[Any], queue: Queue, buffer: ParameterBuffer | None = None
     ) -> ParameterBuffer:
         """Pack the parameters of a launch on `queue`, by default into this thread's buffer."""
-        buffer = buffer or self._thread_buffer()
+        buffer = buffer or self.thread_buffer()
         values: list[Any] = []
         for index, source in self._map_sources:
             view = leaves[source]
@@ -131,7 +137,8 @@ class Plan:
         """Return a buffer of the right size that nothing else uses."""
         return ParameterBuffer(self._packer.slots)
 
-    def _thread_buffer(self) -> ParameterBuffer:
+    def thread_buffer(self) -> ParameterBuffer:
+        """Return this thread's buffer."""
         try:
             buffer: ParameterBuffer = self._local.buffer
         except AttributeError:
@@ -140,7 +147,7 @@ class Plan:
 
     def _encode(self, key: tuple[int, int, Layout]) -> bytes:
         index, address, layout = key
-        request = self._tensor_maps[index]
+        request = self.tensor_maps[index]
         tiling = tiling_of(request, address, layout, self.subject(request.source))
         if len(self._encoded) >= _CACHE_ENTRIES:
             self._encoded.clear()

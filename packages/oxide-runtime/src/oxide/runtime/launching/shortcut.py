@@ -1,4 +1,4 @@
-"""Straight-line code for the launch whose host time matters most.
+"""Straight-line code for the usual launch, once its arguments have been described.
 
 That launch has one library's arrays, none empty and no `Disjoint` near another, and goes to the
 library's current stream. The loops of the general path cost more than the driver's call, so for
@@ -24,7 +24,10 @@ def shortcut(leaves, config):
     {reads}
     if not ({conditions}):
         return False
-    queue = origin.library_queue()
+    handle = origin.current_handle()
+    queue = device._backend.queue_for(handle)
+    if handle and not ({protected}):
+        return False
     buffer = thread_buffer()
     pack_into(buffer.data, 0, {values})
     launch(config, queue, buffer)
@@ -64,6 +67,7 @@ def make_shortcut(image: KernelImage, **names: Any) -> Shortcut:
         first=min(arrays),
         reads="; ".join(f"at{i} = leaf{i}.address; layout{i} = leaf{i}._layout" for i in arrays),
         conditions=" and ".join(conditions),
+        protected=" and ".join(f"origin.protect(leaf{i}.owner, queue)" for i in arrays),
         values=", ".join(values),
     )
     # Only positions go into the source, never a name or any other text from the image.

@@ -1,0 +1,176 @@
+"""The CPU device's queues. The default one works in the caller, and a stream in a thread."""
+
+import atexit
+import ctypes
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from oxide.runtime.arrays.layout import c_layout, layout_of
+from oxide.runtime.arrays.raw import array_at
+from oxide.runtime.arrays.walk import Walk
+from oxide.runtime.backend import Marker, Queue
+from oxide.runtime.faults import report_at_exit
+
+_MAX_PENDING = 1024
+"""A caller that gets this far ahead waits, as it would for a GPU."""
+
+_unfinished: set["WorkerQueue"] = set()
+"""The queues that have work, or a fault that nobody has collected."""
+
+
+class _Point(Marker):
+    def __init__(self) -> None:
+        self._time = 0.0
+        self._reached = threading.Event()
+
+    def reach(self) -> None:
+        self._time = time.perf_counter()
+        self._reached.set()
+
+    def reached(self) -> bool:
+        return self._reached.is_set()
+
+    def wait(self) -> None:
+        self._reached.wait()
+
+    def seconds_until(self, later: "_Point") -> float:
+        return later._time - self._time
+
+
+class CpuQueue(Queue):
+    """Does each task as it is submitted, so a launch raises its own fault."""
+
+    def run(self, task: Callable[[], object]) -> None:
+        """Call `task` after the earlier ones."""
+        task()
+
+    def upload(self, address: int, host_address: int, nbytes: int) -> None:
+        self.run(partial(ctypes.memmove, address, host_address, nbytes))
+
+    def download(self, host_address: int, address: int, nbytes: int) -> None:
+        self.run(partial(ctypes.memmove, host_address, address, nbytes))
+
+    def copy(self, address: int, source: int, walk: Walk) -> None:
+        unit = np.dtype(f"V{walk.unit}")
+        target = array_at(address, layout_of(unit, walk.lengths, walk.steps))
+        origin = array_at(source, layout_of(unit, walk.lengths, walk.source_steps))
+        self.run(partial(np.copyto, target, origin))
+
+    def fill(self, address: int, element: bytes, count: int) -> None:
+        if len(set(element)) == 1:
+            self.run(partial(ctypes.memset, address, element[0], count * len(element)))
+        else:
+            value = np.frombuffer(element, f"V{len(element)}")
+            self.run(partial(np.copyto, array_at(address, c_layout(value.dtype, (count,))), value))
+
+    def mark(self) -> Marker:
+        point = _Point()
+        self.run(point.reach)
+        return point
+
+    def follow(self, earlier: Any) -> None:
+        if isinstance(earlier, Marker):
+            self.run(earlier.wait)
+        elif earlier in _unfinished:
+            self.run(earlier.mark().wait)
+
+    def hold(self, objects: object) -> None:
+        """No work is ever pending."""
+
+    def drain(self) -> None:
+        """No work is ever pending."""
+
+    def raise_fault(self) -> None:
+        """The launch itself has raised it."""
+
+
+class WorkerQueue(CpuQueue):
+    """Has a thread for as long as it has tasks. Like a GPU's stream, it keeps its first fault."""
+
+    def __init__(self) -> None:
+        self._tasks: deque[Callable[[], object]] = deque()
+        self._is_busy = False
+        self._fault: BaseException | None = None
+        # Reentrant, because a finalizer may call `hold` at any time.
+        self._lock = threading.RLock()
+
+    def run(self, task: Callable[[], object]) -> None:
+        with self._lock:
+            self._tasks.append(task)
+            was_busy, self._is_busy = self._is_busy, True
+            _unfinished.add(self)
+        if not was_busy:
+            try:
+                threading.Thread(target=self._work, name="oxide stream", daemon=False).start()
+            except RuntimeError:  # No thread can be had, as when the interpreter is exiting.
+                self._work()
+        elif len(self._tasks) > _MAX_PENDING:
+            self.drain()
+
+    def hold(self, objects: object) -> None:
+        with self._lock:
+            if self._is_busy:
+                self._tasks.append(lambda: objects)
+
+    def drain(self) -> None:
+        point = _Point()
+        with self._lock:
+            if not self._is_busy:
+                return
+            self._tasks.append(point.reach)
+        point.wait()
+
+    def raise_fault(self) -> None:
+        with self._lock:
+            fault, self._fault = self._fault, None
+            if not self._is_busy:
+                _unfinished.discard(self)
+        if fault is not None:
+            raise fault
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._tasks:
+                    self._is_busy = False
+                    if self._fault is None:
+                        _unfinished.discard(self)
+                    return
+            try:
+                self._tasks.popleft()()
+            except BaseException as fault:
+                with self._lock:
+                    if self._fault is None:
+                        self._fault = fault.with_traceback(None)
+
+
+def wait_for_workers() -> list[WorkerQueue]:
+    """Wait for the work submitted so far, and return the queues that may have a fault."""
+    queues = list(_unfinished)
+    for queue in queues:
+        queue.drain()
+    return queues
+
+
+@atexit.register
+def _report_faults() -> None:
+    for queue in list(_unfinished):
+        if queue._fault is not None:
+            report_at_exit(queue._fault)
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads, and leaves it the faults."""
+    while _unfinished:
+        WorkerQueue.__init__(_unfinished.pop())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=wait_for_workers, after_in_child=_forget_workers)

@@ -1,0 +1,100 @@
+"""Recording launches and copies once, to replay them with little work for the host."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from oxide.runtime import scope
+from oxide.runtime.backend import Queue
+from oxide.runtime.checking.switch import CHECKING
+from oxide.runtime.errors import CaptureError
+from oxide.runtime.ordering import Step, Uses, choose_queue
+from oxide.runtime.streams import as_stream
+
+
+class Graph:
+    """The work of one `with rt.capture()` block. It keeps that work's arrays alive."""
+
+    def __init__(self) -> None:
+        self._is_open = True
+        self._is_complete = False
+        self._steps: list[Step] = []
+        self._fused: list[Step] = []
+        self._uses: Uses = ()
+
+    def replay(self, stream: Any = None) -> None:
+        """Run the work in the order of its capture, on a stream chosen as for a launch.
+
+        This waits only for a launch that would wait by itself. Inside another capture, it adds the
+        work to that graph.
+
+        Raises:
+            CaptureError: The capture has not ended, or ended with an exception.
+            LaunchError: `stream` is on another device.
+        """
+        if not self._is_complete:
+            raise CaptureError("the graph's capture has not ended, or ended with an exception")
+        if outer := scope.capturing():
+            for step in self._steps:
+                outer._record(step)
+        elif self._steps:
+            queue = choose_queue(self._steps[0].device, self._uses, as_stream(stream))
+            for step in self._steps if CHECKING.get() else self._fused:
+                step.run_on(queue)
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self._steps)} step{'s' * (len(self._steps) != 1)}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Graph cannot be copied or pickled")
+
+    def _record(self, step: Step) -> None:
+        if self._steps and not step.device._shares_memory_with(first := self._steps[0].device):
+            raise CaptureError(f"the graph is on {first}, so it cannot take work on {step.device}")
+        self._steps.append(step)
+
+    def _complete(self) -> None:
+        for needs_host, run in groupby(self._steps, lambda step: step.enqueue is None):
+            steps = list(run)
+            if needs_host:
+                self._fused += steps
+                continue
+            enqueue = partial(_enqueue_all, [step.enqueue for step in steps if step.enqueue])
+            device = steps[0].device
+            self._fused.append(Step(device, _merged(steps), device._backend.fuse(enqueue)))
+        self._uses, self._is_complete = _merged(self._steps), True
+
+
+@contextmanager
+def capture() -> Iterator[Graph]:
+    """Record this thread's or task's launches, copies and fills in a `Graph`, and run none.
+
+    Numbers, and the names that kernels read, are fixed as they are now. Arrays are read at each
+    replay. Inside the block, whatever waits for a result raises `CaptureError`.
+    """
+    scope.refuse_in_capture("begin a capture")
+    graph = Graph()
+    scope.enter(graph=graph)
+    try:
+        yield graph
+    finally:
+        graph._is_open = False
+        scope.leave()
+    graph._complete()
+
+
+def _enqueue_all(enqueues: Sequence[Callable[[Queue], None]], queue: Queue) -> None:
+    for enqueue in enqueues:
+        enqueue(queue)
+
+
+def _merged(steps: Sequence[Step]) -> Uses:
+    """Each array once, and written if any step writes it."""
+    uses: dict[Any, Any] = {}
+    for view, written in (use for step in steps for use in step.uses):
+        key = view._origin, id(view.owner)
+        if written or key not in uses:
+            uses[key] = view, written
+    return list(uses.values())

@@ -1,0 +1,82 @@
+"""Choosing the stream for some work, and ordering it with the others that use its arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.backend import Queue
+from oxide.runtime.errors import LaunchError
+from oxide.runtime.hardware import Device
+from oxide.runtime.scope import capturing, enclosing_queue
+from oxide.runtime.streams import Stream
+
+Uses = Sequence[tuple[ArrayView, bool]]
+"""The arrays that some work touches, and whether it writes each."""
+
+
+class Step(NamedTuple):
+    """A launch, a copy or a fill, in the form in which a graph keeps it."""
+
+    device: Device
+    uses: Uses
+    enqueue: Callable[[Queue], None] | None
+    """Gives a queue the bare work, in no order with others. `None` if the host has a part in it."""
+    run: Callable[[Queue], None] | None = None
+    """Does all of it, if that is more than `enqueue` in order."""
+
+    def run_on(self, queue: Queue) -> None:
+        if self.run is not None:
+            self.run(queue)
+        elif self.enqueue is not None:
+            in_order(queue, self.uses, self.enqueue)
+
+
+def perform(step: Step, stream: Any = None) -> Queue | None:
+    """Run a step and return its queue, or only record it if a graph is being captured."""
+    if graph := capturing():
+        graph._record(step)
+        return None
+    queue = choose_queue(step.device, step.uses, stream)
+    step.run_on(queue)
+    return queue
+
+
+def choose_queue(device: Device, uses: Uses, stream: Any) -> Queue:
+    """The stream given, else the enclosing one, else the arrays' library's, else the default."""
+    if isinstance(stream, Stream):
+        if not stream.device._shares_memory_with(device):
+            raise LaunchError(f"the work is on {device}, but its stream is on {stream.device}")
+        return stream._queue
+    if stream is not None:
+        return stream if isinstance(stream, Queue) else device._backend.queue_for(stream)
+    queue = enclosing_queue(device)
+    if queue is not None:
+        return queue
+    for view, _ in uses:
+        if view._origin.picks_stream and view._origin.device is device:
+            queue = view._origin.library_queue()
+            break
+    return queue or device._backend.default_queue
+
+
+def in_order(queue: Queue, uses: Uses, enqueue: Callable[[Queue], None]) -> None:
+    """Put work after its arrays' earlier uses, and before their later uses and their release."""
+    partners: list[Queue] = []
+    unprotected = []
+    for view, written in uses:
+        origin = view._origin
+        partner = origin.enter(queue, written)
+        if partner is not None and partner is not queue and partner not in partners:
+            partners.append(partner)
+        if not origin.protect(view.owner, queue):
+            unprotected.append(view)
+    for partner in partners:
+        queue.follow(partner)
+    try:
+        enqueue(queue)
+    finally:
+        # This also stops a library's stream-ordered allocator from reusing the memory too early.
+        for partner in partners:
+            partner.follow(queue)
+        if unprotected:
+            queue.hold(unprotected)

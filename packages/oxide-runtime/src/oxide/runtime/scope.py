@@ -1,0 +1,79 @@
+"""What is current in a thread or asyncio task: its streams, and the graph that it is capturing."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from oxide.runtime import discovery
+from oxide.runtime.backend import Queue
+from oxide.runtime.errors import CaptureError
+from oxide.runtime.hardware import Device
+
+if TYPE_CHECKING:
+    from oxide.runtime.streams import Stream
+
+
+class Scope(NamedTuple):
+    """A `with` block of a stream or a capture, and the block around it."""
+
+    stream: Stream | None
+    graph: Any
+    outer: Scope | None
+
+
+SCOPE: ContextVar[Scope | None] = ContextVar("oxide_scope", default=None)
+
+
+def enter(stream: Stream | None = None, graph: Any = None) -> None:
+    """Open a block, which inherits what is not given."""
+    outer = SCOPE.get()
+    if outer is not None:
+        stream, graph = stream or outer.stream, outer.graph if graph is None else graph
+    SCOPE.set(Scope(stream, graph, outer))
+
+
+def leave() -> None:
+    """Close the innermost block."""
+    scope = SCOPE.get()
+    SCOPE.set(scope.outer if scope else None)
+
+
+def capturing() -> Any:
+    """Return the graph that is being captured, if any. A task may outlive the block it began in."""
+    scope = SCOPE.get()
+    return scope.graph if scope and scope.graph and scope.graph._is_open else None
+
+
+def refuse_in_capture(action: str) -> None:
+    """Raise `CaptureError` if a graph is being captured."""
+    if capturing():
+        raise CaptureError(
+            f"cannot {action} inside `rt.capture()`, where nothing runs; do it after a replay"
+        )
+
+
+def current_device() -> Device:
+    """Return the enclosing stream's device, else the default device."""
+    scope = SCOPE.get()
+    return scope.stream.device if scope and scope.stream else discovery.default_device()
+
+
+def device_or_current(device: Device | str | None) -> Device:
+    """Resolve the `device=` argument of a public function."""
+    return current_device() if device is None else discovery.device(device)
+
+
+def enclosing_queue(device: Device) -> Queue | None:
+    """Return the queue of the innermost enclosing stream on `device`."""
+    scope = SCOPE.get()
+    while scope is not None:
+        if scope.stream and scope.stream.device._ordinal == device._ordinal:
+            return scope.stream._queue
+        scope = scope.outer
+    return None
+
+
+def current_queue(device: Device) -> Queue:
+    """Return the queue of the enclosing stream on `device`, else its default queue."""
+    return enclosing_queue(device) or device._backend.default_queue
