@@ -20,6 +20,8 @@ NEEDS = {"hopper_matmul.py": ["wgmma"], "warp_matmul.py": ["async_copy"]}
     ],
 )
 def test_an_example_runs(script, checked):
+    if script.name == "torch_op.py":
+        pytest.importorskip("torch")
     environment = os.environ | {"OXIDE_CHECK": checked}
     assert "matches" in subprocess.check_output(
         [sys.executable, script], env=environment, text=True

@@ -89,3 +89,24 @@ def test_foreign_array_is_held_until_its_work_is_done(kernels):
     assert alive() is not None
     rt.synchronize()
     assert alive() is None
+
+
+@pytest.mark.gpu
+def test_dlpack_numbers_the_default_streams_one_and_two(kernels):
+    x, asked = rt.zeros(4, "i4"), []
+    spy = OnlyDLPack(x)
+    spy.__dlpack__ = lambda **options: asked.append(options["stream"]) or x.__dlpack__(**options)
+    rt.view(spy)
+    assert asked == [1]
+
+    cupy = pytest.importorskip("cupy")
+    for value in (1, 2):
+        kernels.slow_fill()[1, 1, rt.Stream()](x, value)
+        with cupy.cuda.Stream.ptds:
+            assert cupy.from_dlpack(x).get().tolist() == [value] * 4
+
+
+def test_an_export_to_the_host_follows_the_work_of_streams(kernels):
+    x = rt.zeros(4, "i4", "cpu")
+    kernels.slow_fill()[1, 1, rt.Stream("cpu")](x, 2)
+    assert np.from_dlpack(x).tolist() == [2] * 4

@@ -78,6 +78,19 @@ def test_every_check_is_still_made(shift, make):
         rt.synchronize()
 
 
+def test_defaults_and_keywords(make):
+    @ox.kernel
+    def add(x: ox.Mut, step: int = 1, *, sign: ox.Const[int] = 1):
+        x[0] += sign * step
+
+    x = make([0])
+    for _ in range(2):
+        add[1, 1](x)
+        add[1, 1](x, 10)
+        add[1, 1](x, 100, sign=-1)
+    assert listed(x) == [-178]
+
+
 def test_it_is_captured_checked_and_ordered(make):
     @ox.kernel
     def count(x: ox.Mut, spins: int):

@@ -106,10 +106,7 @@ class Context:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the driver in this context, leaving the thread's current GPU as it was."""
-        if not self.usable:
-            _refuse_after_fork()
-            raise DeviceError("CUDA cannot be used while the interpreter is shutting down")
-        checked(cu.cuCtxPushCurrent, self.handle)
+        self._push()
         try:
             return checked(function, *args)
         finally:
@@ -118,11 +115,21 @@ class Context:
     def call_beside_capture(self, function: Callable[..., Any], *args: Any) -> Any:
         """Make a call that is no part of any graph, and so must not spoil a capture under way."""
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        previous = self.call(cu.cuThreadExchangeStreamCaptureMode, relaxed)
+        self._push()
         try:
-            return self.call(function, *args)
+            previous = checked(cu.cuThreadExchangeStreamCaptureMode, relaxed)
+            try:
+                return checked(function, *args)
+            finally:
+                cu.cuThreadExchangeStreamCaptureMode(previous)
         finally:
-            cu.cuThreadExchangeStreamCaptureMode(previous)
+            cu.cuCtxPopCurrent()
+
+    def _push(self) -> None:
+        if not self.usable:
+            _refuse_after_fork()
+            raise DeviceError("CUDA cannot be used while the interpreter is shutting down")
+        checked(cu.cuCtxPushCurrent, self.handle)
 
     def adopt_thread(self) -> None:
         """Make this context current in a thread that has none, if it is the only choice."""

@@ -139,6 +139,8 @@ class Express:
 def _can_have_route(types: Sequence[type], repeat: Repeat, plan: Plan) -> bool:
     if not plan.arrays or plan.tensor_maps or len(repeat.positions) != len(plan.params):
         return False
+    if max(repeat.positions) >= len(types):  # One is a default.
+        return False
     glances = set()
     for at, param in zip(repeat.positions, plan.params, strict=True):
         if isinstance(param, ArrayParam):
