@@ -1,8 +1,11 @@
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import oxide.runtime as rt
+from oxide.runtime.interop import torch_tensors
 
 torch = pytest.importorskip("torch")
 
@@ -125,3 +128,16 @@ def test_device_array_beside_a_tensor_in_a_capture(kernels):
         kernels.increment().over(4)(x, out)
     graph.replay()
     assert out.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("has_guards", [True, False])
+def test_only_a_tensor_like_the_first_is_recognised(place, has_guards, monkeypatch):
+    if not has_guards:
+        monkeypatch.setattr(torch_tensors, "_has_guards", bool)
+    x = torch.ones(2, 2, dtype=torch.complex64, device=place)
+    alive, same = weakref.ref(x), torch_tensors.recogniser([x])
+    assert same(x.clone())
+    others = [x.T, x[:1], x.conj(), x._neg_view(), x.view(torch.int64), x.to("meta"), x.to_sparse()]
+    assert not any(map(same, others))
+    del x, others
+    assert alive() is None

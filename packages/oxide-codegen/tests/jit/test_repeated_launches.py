@@ -42,7 +42,8 @@ def shift():
 
 def test_the_arguments_are_not_described_again(shift, make, monkeypatch):
     x, y, z = make(range(4)), make([0] * 4), make([0] * 4)
-    shift[1, 4](x, y, 4, 2)
+    for _ in range(2):
+        shift[1, 4](x, y, 4, 2)
     monkeypatch.setattr(shift, "describe", None)
     shift[1, 4](y, z, 3, 2)
     assert listed(z) == [0, 4, 8, 0]
@@ -52,7 +53,7 @@ def test_a_change_of_constant_name_layout_or_dtype_counts(shift, make, monkeypat
     x, out = make(range(12)), make([0] * 4)
 
     def result(source, sign=1):
-        for _ in range(2):
+        for _ in range(3):
             shift[1, 4](source, out, 4, sign)
         return listed(out)
 
@@ -67,12 +68,13 @@ def test_a_change_of_constant_name_layout_or_dtype_counts(shift, make, monkeypat
 
 def test_every_check_is_still_made(shift, make):
     x, launch = make(range(16)), shift[1, 8]
-    launch(x[:8], x[8:], 8, 1)
+    for _ in range(2):
+        launch(x[:8], x[8:], 8, 1)
+        launch(x[:4], x[8:], 4, 1)
     with pytest.raises(rt.AliasError):
         launch(x[:8], x[4:12], 8, 1)
     with pytest.raises(OverflowError, match="`n`"):
         launch(x[:8], x[8:], 2**31, 1)
-    launch(x[:4], x[8:], 4, 1)
     with pytest.raises(IndexError):  # noqa: PT012 (a GPU raises it only at the wait)
         launch(x[:4], x[8:], 5, 1)
         rt.synchronize()
@@ -84,11 +86,11 @@ def test_defaults_and_keywords(make):
         x[0] += sign * step
 
     x = make([0])
-    for _ in range(2):
+    for _ in range(4):
         add[1, 1](x)
         add[1, 1](x, 10)
         add[1, 1](x, 100, sign=-1)
-    assert listed(x) == [-178]
+    assert listed(x) == [-356]
 
 
 def test_it_is_captured_checked_and_ordered(make):
@@ -98,7 +100,8 @@ def test_it_is_captured_checked_and_ordered(make):
             ox.nanosleep(1_000_000)
         x[0] += 1
 
-    x = make([0])
+    x = make([-1])
+    count[1, 1](x, 0)
     count[1, 1](x, 0)
     with rt.capture() as graph:
         count[1, 1](x, 0)
@@ -108,6 +111,7 @@ def test_it_is_captured_checked_and_ordered(make):
     count[1, 1](x, 0)
     graph.replay()
     assert listed(x) == [4]
-    count[1, 2](x, 0)
+    for _ in range(2):
+        count[1, 2](x, 0)
     with rt.check(), pytest.raises(rt.RaceError):
         count[1, 2](x, 0)

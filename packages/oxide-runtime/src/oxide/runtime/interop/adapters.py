@@ -2,14 +2,16 @@
 
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from types import FunctionType, NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.device_array import DeviceArray, view_of_device_array
 from oxide.runtime.interop import array_interface, cupy_arrays, dlpack, numpy_arrays, torch_tensors
+from oxide.runtime.interop.glance import Glance, comparing
 
 _Adapter = Callable[[Any], ArrayView | None]
 
@@ -60,24 +62,14 @@ def view(x: object) -> ArrayView:
     return described
 
 
-class Glance(NamedTuple):
-    """Expressions that read one type of array, `{0}`, with no call of ours."""
-
-    address: str
-    layout: str
-    """Equal only for real arrays with one dtype, shape, strides and device."""
-    picks_stream: bool = True
-
-
 _GLANCES: dict[_Adapter, Glance] = {
-    view_of_device_array: Glance("{0}._view.address", "{0}._view._layout, {0}._device", False),
+    view_of_device_array: Glance(
+        "._view.address", comparing(attrgetter("_view._layout", "_device")), picks_stream=False
+    ),
     cupy_arrays.view_of: Glance(
-        "{0}.data.ptr", "{0}.dtype, {0}.shape, {0}.strides, {0}.data.device_id"
+        ".data.ptr", comparing(attrgetter("dtype", "shape", "strides", "data.device_id")), True
     ),
-    torch_tensors.view_of: Glance(
-        "{0}.data_ptr()",
-        "{0}.dtype, {0}.shape, {0}.stride(), {0}.is_cuda, {0}.get_device(), {0}.is_neg()",
-    ),
+    torch_tensors.view_of: Glance(".data_ptr()", torch_tensors.recogniser, picks_stream=True),
 }
 
 

@@ -1,6 +1,7 @@
 """PyTorch tensors, read directly: the protocols are slower and refuse tensors that need grad."""
 
 import sys
+from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.backend import Queue
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.dtype_names import dtype_named
+from oxide.runtime.interop.glance import Recogniser, comparing
 
 
 class _TorchOrigin(Origin):
@@ -88,6 +90,42 @@ def view_of(tensor: Any) -> ArrayView:
         if tensor.is_cpu:
             return ArrayView(address, layout, _host_origin(), tensor)
     raise TypeError(f"this {type(tensor).__name__} on {tensor.device} has no CPU or CUDA memory")
+
+
+def recogniser(tensors: Sequence[Any]) -> Recogniser:
+    """Implement `Glance.recogniser`."""
+    # PyTorch's own test is four times as quick as reading the attributes, but refuses a repeat.
+    if _has_guards() and len({*map(id, tensors)}) == len(tensors):
+        return _guards(tensors)
+    return comparing(_facts)(tensors)
+
+
+def _facts(tensor: Any) -> object:
+    try:
+        pending = tensor.is_neg(), tensor.is_conj()
+        return tensor.dtype, tensor.shape, tensor.stride(), tensor.layout, tensor.device, pending
+    except RuntimeError:
+        return None
+
+
+def _guards(tensors: Sequence[Any]) -> Recogniser:
+    sizes, strides = [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors]
+    kind = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+    check: Recogniser = kind(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return check
+
+
+@cache
+def _has_guards() -> bool:
+    """The test is private to PyTorch, so it must first show that it still does its job."""
+    torch: Any = sys.modules["torch"]
+    try:
+        x = torch.empty(2, 2, dtype=torch.complex64, device="cpu")
+        same = _guards([x])
+        others = x.T, x[:1], x.conj(), x._neg_view(), x.view(torch.int64), x.to("meta")
+        return bool(same(x.clone())) and not any(map(same, others))
+    except Exception:
+        return False
 
 
 @lru_cache(maxsize=4096)

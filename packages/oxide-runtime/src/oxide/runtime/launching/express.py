@@ -1,66 +1,75 @@
 """Repeats an earlier launch straight from the caller's arguments, to save the host's time.
 
-Describing arrays and finding their specialisation cost three times the driver's call. So for each
-combination of argument types that a kernel is called with, one generated function, a *route*, reads
-just enough to recognise a launch that has gone the general way before. It decides nothing, and
-declines whatever is new or unusual.
+Describing arrays and finding their specialisation cost three times the driver's call. So a launch
+that has gone the general way twice gets a generated function, which reads just enough to recognise
+another like it. That function decides nothing, and declines whatever is new or unusual.
 """
 
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import lru_cache
 from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oxide.runtime.abi import VECTOR_BYTES, ArrayParam
+from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.interop.adapters import glance_at
+from oxide.runtime.interop.glance import Glance
 from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.packing import needs_encoding
 from oxide.runtime.launching.plan import Plan
 from oxide.runtime.scope import SCOPE, current_queue
 
-_MAX_ROUTES = 64
-_MAX_LAUNCHES = 1024
+Repeater = Callable[[Sequence[Any]], bool]
+"""Takes a call's arguments, and says whether it launched."""
+
+_MAX_ENTRIES = 1024
+_MAX_PER_GEOMETRY = 8
+_MAX_STARTERS = 64
+_RELEARN_AFTER = 256
+"""Seldom, since a launch that is declined for its stream would gain nothing."""
 
 # Equal values of one of these types cannot be told apart, as 0.0 and -0.0 can.
-_KEYS = (int, str, NoneType, type, Enum, np.dtype)
+_CONSTANTS = (int, str, NoneType, type, Enum, np.dtype)
 _NUMBERS = (int, float, np.integer, np.floating)
 
 _TEMPLATE = """
-def route(geometry, {arguments}):
-    try:
+def make(types, same, holds, suits, geometry, device, library, pack_into, add_starter, {facts}):
+    {types}, = types
+    starters, default_queue = {{}}, device._backend.default_queue
+    current_handle = library and library.current_handle
+
+    def repeat(args):
+        if len(args) != {count}:
+            return False
+        {arguments}, = args
+        if not ({alike} and same({arrays}) and holds()):
+            return False
         {addresses}
-        known = launches.get((geometry, {keys}))
-    except RuntimeError:
-        return False
-    if known is None:
-        return False
-    holds, suits, device, library, claim, thread_buffer, pack_into, launch, config, {sizes} = known
-    if not (holds() and {apart}) or (suits and not suits(({leaves},), geometry)):
-        return False
-    block = scope()
-    {choose_queue}
-    buffer = thread_buffer()
-    try:
-        pack_into(buffer.data, 0, claim(queue), {values})
-    except (unpackable, OverflowError):
-        return False
-    launch(config, queue, buffer)
-    return True
+        if not ({placed}) or (suits and not suits(({leaves},), geometry)):
+            return False
+        block = scope()
+        {choose_stream}
+        key = thread(), stream
+        data, claim, start = starters.get(key) or add_starter(starters, key)
+        try:
+            pack_into(data, 0, claim, {values})
+        except (unpackable, OverflowError):
+            return False
+        return not start()[0]
+
+    return repeat
 """
-_LIBRARYS_QUEUE = """if block is not None:
-        return False
-    handle = library.current_handle()
-    queue = device._backend.queue_for(handle)
-    if handle and not ({protected}):
-        return False"""
-_CURRENT_QUEUE = """if block is not None and block.graph is not None:
-        return False
-    queue = device._backend.default_queue if block is None else current_queue(device)
-    if not ({settled}):
-        return False"""
+_LIBRARYS_STREAM = """stream = current_handle()
+        if block is not None or (stream and not ({protected})):
+            return False"""
+_CURRENT_STREAM = """stream = default_queue if block is None else current_queue(device)
+        if (block is not None and block.graph is not None) or not ({settled}):
+            return False"""
 
 
 class Repeat(NamedTuple):
@@ -74,115 +83,140 @@ class Repeat(NamedTuple):
     """Whether it is right for the integers among these leaves, if it depends on them."""
 
 
-class _Route(NamedTuple):
-    shape: tuple[Any, ...]
-    key_of: Callable[..., tuple[Any, ...]]
-    launches: dict[tuple[Any, ...], tuple[Any, ...]]
-
-
 class Express:
-    """One kernel's routes.
-
-    Attributes:
-        routes: By the arguments' types. Each takes the geometry and the arguments, and says whether
-            it launched.
-        hopeless: The combinations of types that can have none.
-    """
+    """One kernel's `repeaters`, the latest first, for each geometry."""
 
     def __init__(self) -> None:
-        self.routes: dict[tuple[type, ...], Callable[..., bool]] = {}
-        self.hopeless: set[tuple[type, ...]] = set()
-        self._details: dict[tuple[type, ...], _Route] = {}
+        self.repeaters: dict[Geometry, tuple[Repeater, ...]] = {}
+        self._sightings: dict[Any, int] = {}
+
+    def wants(
+        self, args: Sequence[Any], leaves: Sequence[Any], geometry: Geometry, plan: Plan
+    ) -> Any:
+        """Note a launch that went the general way. Return a key for `learn` if it is time."""
+        key = (
+            geometry,
+            id(plan),
+            *map(type, args),
+            *[leaf._layout for leaf in leaves if type(leaf) is ArrayView],
+        )
+        if len(self._sightings) >= _MAX_ENTRIES:
+            self._sightings.clear()
+            self.repeaters.clear()
+        count = self._sightings[key] = self._sightings.get(key, 0) + 1
+        return key if count % _RELEARN_AFTER == 2 else None
 
     def learn(
         self,
+        key: Any,
         args: Sequence[Any],
         leaves: Sequence[Any],
-        geometry: Geometry,
         plan: Plan,
         config: Any,
         repeat: Repeat | None,
     ) -> None:
-        """Remember a launch that has just been made."""
-        types = tuple(map(type, args))
-        if len(self.routes) + len(self.hopeless) >= _MAX_ROUTES and types not in self.routes:
+        """Make that launch's repeater, if it can have one."""
+        geometry = key[0]
+        glance = repeat and _sole_glance(args, leaves, plan, repeat.positions)
+        if repeat is None or glance is None:
             return
-        if repeat is None or not _can_have_route(types, repeat, plan):
-            self.hopeless.add(types)
-            return
-        views = [leaves[at] for at in plan.arrays]
-        glance: Any = glance_at(types[repeat.positions[plan.arrays[0]]])
-        for view in views:
-            # A complex tensor may have a conjugation pending, which a glance would miss.
-            if not view.size or view.dtype.kind == "c" or view.device is not plan.device:
-                return
-            if view._origin.picks_stream != glance.picks_stream:
-                return
-        library = views[0]._origin if glance.picks_stream else None
-        disjoint = tuple(getattr(param, "access", None) == "disjoint" for param in plan.params)
-        shape = repeat.positions, disjoint
-        if types not in self._details:
-            self.routes[types], self._details[types] = _make_route(types, plan, shape)
-        route = self._details[types]
-        if route.shape != shape:
-            return
-        if len(route.launches) >= _MAX_LAUNCHES:
-            route.launches.clear()
-        program = plan.program
-        route.launches[route.key_of(geometry, *args)] = (
-            *(repeat.holds, repeat.suits, plan.device, library),
-            *(program.claim_address, plan.thread_buffer, plan.pack_into, program.launch, config),
-            *(size for v in views for size in (v._layout.words, v._layout.low, v._layout.high)),
-        )
+        known = self.repeaters.get(geometry, ())[: _MAX_PER_GEOMETRY - 1]
+        repeater = _repeater(glance, args, leaves, geometry, plan, config, repeat)
+        self.repeaters[geometry] = repeater, *known
 
 
-def _can_have_route(types: Sequence[type], repeat: Repeat, plan: Plan) -> bool:
-    if not plan.arrays or plan.tensor_maps or len(repeat.positions) != len(plan.params):
-        return False
-    if max(repeat.positions) >= len(types):  # One is a default.
-        return False
-    glances = set()
-    for at, param in zip(repeat.positions, plan.params, strict=True):
-        if isinstance(param, ArrayParam):
-            glances.add(glance_at(types[at]))
-        elif needs_encoding(param.dtype) or not issubclass(types[at], _NUMBERS):
-            return False
-    constants = (kind for at, kind in enumerate(types) if at not in repeat.positions)
-    return (
-        len(glances) == 1 and None not in glances and all(issubclass(k, _KEYS) for k in constants)
-    )
+def _sole_glance(
+    args: Sequence[Any], leaves: Sequence[Any], plan: Plan, positions: Sequence[int]
+) -> Glance | None:
+    if not plan.arrays or plan.tensor_maps or len(positions) != len(plan.params):
+        return None
+    if max(positions) >= len(args):  # One is a default.
+        return None
+    glance = glance_at(type(args[positions[plan.arrays[0]]]))
+    for at, param, leaf in zip(positions, plan.params, leaves, strict=True):
+        if not isinstance(param, ArrayParam):
+            if needs_encoding(param.dtype) or not isinstance(args[at], _NUMBERS):
+                return None
+            continue
+        if glance is None or glance_at(type(args[at])) is not glance or not leaf.size:
+            return None
+        origin = leaf._origin
+        if origin.device is not plan.device or origin.picks_stream != glance.picks_stream:
+            return None
+    others = (value for at, value in enumerate(args) if at not in positions)
+    return glance if all(isinstance(value, _CONSTANTS) for value in others) else None
 
 
-def _make_route(types: Sequence[type], plan: Plan, shape: Any) -> tuple[Any, _Route]:
-    positions, disjoint = shape
-    arrays = [positions[at] for at in plan.arrays]
-    glance = glance_at(types[arrays[0]])
-    assert glance is not None
-    keys = [f"x{i}" for i in range(len(types)) if i not in positions]
-    keys += [f"at{i} % {VECTOR_BYTES}, {glance.layout.format(f'x{i}')}" for i in arrays]
-    apart = [f"at{i}" for i in arrays] + [
-        f"(at{i} + high{i} <= at{j} + low{j} or at{j} + high{j} <= at{i} + low{i})"
-        for i, is_disjoint in zip(positions, disjoint, strict=True)
-        for j in arrays
-        if is_disjoint and j != i
-    ]
-    fields = {
-        "arguments": ", ".join(f"x{i}" for i in range(len(types))),
-        "addresses": "; ".join(f"at{i} = {glance.address.format(f'x{i}')}" for i in arrays),
-        "keys": ", ".join(keys),
-        "sizes": ", ".join(f"words{i}, low{i}, high{i}" for i in arrays),
-        "apart": " and ".join(apart),
-        "leaves": ", ".join(f"x{i}" for i in positions),
-        "values": ", ".join(f"at{i}, words{i}" if i in arrays else f"x{i}" for i in positions),
-        "choose_queue": (_LIBRARYS_QUEUE if glance.picks_stream else _CURRENT_QUEUE).format(
-            protected=" and ".join(f"library.protect(x{i}, queue)" for i in arrays),
-            settled=" and ".join(f"x{i}._view._origin.is_settled_on(queue)" for i in arrays),
+def _repeater(
+    glance: Glance,
+    args: Sequence[Any],
+    leaves: Sequence[Any],
+    geometry: Geometry,
+    plan: Plan,
+    config: Any,
+    repeat: Repeat,
+) -> Repeater:
+    positions, program = repeat.positions, plan.program
+    arrays = tuple(positions[at] for at in plan.arrays)
+    disjoint = tuple(positions[at] for at in plan.disjoint)
+    facts = [value for at, value in enumerate(args) if at not in positions]
+    for at in plan.arrays:
+        facts += [leaves[at].address % VECTOR_BYTES, leaves[at]._layout.words]
+    for own, other in (
+        (leaves[i]._layout, leaves[j]._layout) for i in plan.disjoint for j in plan.arrays if j != i
+    ):
+        facts += [own.low - other.high, own.high - other.low]
+    library = leaves[plan.arrays[0]]._origin if glance.picks_stream else None
+
+    def add_starter(starters: dict[Any, Any], key: Any) -> tuple[Any, ...]:
+        if len(starters) >= _MAX_STARTERS:
+            starters.clear()
+        queue = plan.device._backend.queue_for(key[1]) if library else key[1]
+        buffer = plan.thread_buffer()
+        found = buffer.data, program.claim_address(queue), program.starter(config, queue, buffer)
+        starters[key] = found
+        return found
+
+    make = _maker(glance, len(args), positions, arrays, disjoint)
+    known = map(type, args), glance.recogniser([args[at] for at in arrays]), *repeat[1:], geometry
+    repeater: Repeater = make(*known, plan.device, library, plan.pack_into, add_starter, *facts)
+    return repeater
+
+
+@lru_cache(maxsize=256)
+def _maker(
+    glance: Glance,
+    count: int,
+    positions: tuple[int, ...],
+    arrays: tuple[int, ...],
+    disjoint: tuple[int, ...],
+) -> Any:
+    constants = [i for i in range(count) if i not in positions]
+    alike = [f"type(x{i}) is type{i}" for i in range(count)]
+    alike += [f"x{i} == constant{i}" for i in constants]
+    pairs = [(i, j) for i in disjoint for j in arrays if j != i]
+    placed = [f"at{i} and at{i} & {VECTOR_BYTES - 1} == offset{i}" for i in arrays]
+    placed += [f"not below{i}_{j} < at{j} - at{i} < above{i}_{j}" for i, j in pairs]
+    facts = [f"constant{i}" for i in constants] + [f"offset{i}, words{i}" for i in arrays]
+    facts += [f"below{i}_{j}, above{i}_{j}" for i, j in pairs]
+    source = _TEMPLATE.format(
+        count=count,
+        facts=", ".join(facts),
+        types=", ".join(f"type{i}" for i in range(count)),
+        arguments=", ".join(f"x{i}" for i in range(count)),
+        arrays=", ".join(f"x{i}" for i in arrays),
+        leaves=", ".join(f"x{i}" for i in positions),
+        alike=" and ".join(alike),
+        addresses="; ".join(f"at{i} = x{i}{glance.address}" for i in arrays),
+        placed=" and ".join(placed),
+        values=", ".join(f"at{i}, words{i}" if i in arrays else f"x{i}" for i in positions),
+        choose_stream=(_LIBRARYS_STREAM if glance.picks_stream else _CURRENT_STREAM).format(
+            protected=" and ".join(f"library.protect(x{i}, None)" for i in arrays),
+            settled=" and ".join(f"x{i}._view._origin.is_settled_on(stream)" for i in arrays),
         ),
-    }
-    launches: dict[Any, Any] = {}
-    names: dict[str, Any] = {"launches": launches, "scope": SCOPE.get, "unpackable": struct.error}
-    names["current_queue"] = current_queue
+    )
+    names: dict[str, Any] = {"scope": SCOPE.get, "current_queue": current_queue}
+    names |= {"thread": threading.get_ident, "unpackable": struct.error}
     # Only positions go into the source, never a name or any other text from the kernel.
-    key_of = "def key_of(geometry, {arguments}):\n {addresses}\n return geometry, {keys}"
-    exec(compile((_TEMPLATE + key_of).format(**fields), "<oxide launch>", "exec"), names)
-    return names.pop("route"), _Route(shape, names.pop("key_of"), launches)
+    exec(compile(source, "<oxide launch>", "exec"), names)
+    return names["make"]

@@ -57,12 +57,11 @@ class Launch:
             AliasError: A `Disjoint` argument overlaps another argument, or itself.
             RaceError: Under `rt.check()`, the checker found a mistake.
         """
-        kernel, geometry, types = self._kernel, self._geometry, None
+        kernel, geometry = self._kernel, self._geometry
         if self._device is None and self._stream is None and not kwargs and not CHECKING.get():
-            types = tuple(map(type, args))
-            route = kernel._express.routes.get(types)
-            if route is not None and route(geometry, *args):
-                return
+            for repeater in kernel._express.repeaters.get(geometry, ()):
+                if repeater(args):
+                    return
 
         signature, leaves = kernel.describe(args, kwargs)
         if geometry.is_empty:
@@ -78,9 +77,11 @@ class Launch:
         plan = PLANS.get((id(image), device)) or make_plan(image, device)
         config = plan.configs.get(geometry) or plan.configure(geometry)
         _launch(plan, config, leaves, self._stream)
-        if types is not None and types not in kernel._express.hopeless:
-            repeat = kernel.repeat(signature, device, image)
-            kernel._express.learn(args, leaves, geometry, plan, config, repeat)
+        if self._device is None and self._stream is None and not kwargs:
+            express = kernel._express
+            if key := express.wants(args, leaves, geometry, plan):
+                repeat = kernel.repeat(signature, device, image)
+                express.learn(key, args, leaves, plan, config, repeat)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """Check and pack the arguments once, and return a function that launches with them.

@@ -16,6 +16,7 @@ from oxide.runtime.launching.launch import Launch
 from oxide.runtime.streams import Stream, as_stream
 
 _MUTABLE_EXTENTS = frozenset({list, np.ndarray})
+_KEPT_LAUNCHES = 256
 
 
 class Launchable(ABC):
@@ -71,6 +72,10 @@ class Launchable(ABC):
     def _express(self) -> Express:
         return Express()
 
+    @cached_property
+    def _launches(self) -> dict[Any, Launch]:
+        return {}
+
     def over(
         self,
         shape: Extent,
@@ -99,15 +104,26 @@ class Launchable(ABC):
 
         Raises as `configure` does.
         """
+        try:
+            launch = self._launches[key]
+            if type(key[0]) is not float is not type(key[1]):  # It may equal an integer.
+                return launch
+        except (KeyError, TypeError):
+            pass
         if type(key) is not tuple or not 2 <= len(key) <= 4:
             raise TypeError(
                 f"write {self.name}[grid, block], optionally followed by a stream and shared bytes"
             )
         if len(key) == 2:
             try:
-                return Launch(self, geometry_of(key[0], key[1], self.cluster, 0), None, None)
+                launch = Launch(self, geometry_of(key[0], key[1], self.cluster, 0), None, None)
             except TypeError:
                 pass  # `configure` takes lists too, and explains what it cannot take
+            else:
+                if len(self._launches) >= _KEPT_LAUNCHES:
+                    self._launches.clear()
+                self._launches[key] = launch
+                return launch
         grid, block, stream, shared_bytes = key + (None, 0)[len(key) - 2 :]
         return self.configure(grid, block, None, shared_bytes, stream)
 

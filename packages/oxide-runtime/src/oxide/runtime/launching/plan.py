@@ -35,6 +35,7 @@ class Plan:
     Attributes:
         arrays: The positions of the array parameters.
         written: The positions of those that the kernel writes.
+        disjoint: The positions of those that may overlap nothing.
         configs: What `configure` returned for each geometry so far.
         shortcut: Checks, packs and launches in one step, if the arrays allow.
     """
@@ -55,6 +56,7 @@ class Plan:
             for i, param in arrays.items()
             if param.access == "disjoint"
         ]
+        self.disjoint = tuple(i for i, _ in self._disjoint)
         self._contract = image.contract
         self.tensor_maps = image.tensor_maps
         self._map_sources = [(i, request.source) for i, request in enumerate(image.tensor_maps)]
