@@ -21,6 +21,8 @@ class Target:
     is_gpu: bool
     is_checked: bool = False
     """The code runs on the CPU device, and tells the checker all that it does."""
+    is_portable: bool = False
+    """The CPU code uses only what every processor of this machine's architecture has."""
 
     @classmethod
     def named(cls, name: str) -> "Target":

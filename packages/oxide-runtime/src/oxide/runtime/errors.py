@@ -21,5 +21,9 @@ class RaceError(OxideError):
     """The checker found a data race, or another misuse of memory or barriers."""
 
 
+class BundleError(OxideError):
+    """A file is not a bundle, or is damaged, too large or too new."""
+
+
 class DeviceError(OxideError):
     """There is no such device, or its driver failed."""

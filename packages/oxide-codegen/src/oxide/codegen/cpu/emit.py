@@ -19,17 +19,17 @@ class KernelLowering(CpuLowering):
 
 def identity(plan: Plan) -> str:
     """All that the output depends on, besides the IR and the compiler's own code."""
-    return " ".join([plan.target.name, *host()])
+    return " ".join([plan.target.name, *_processor(plan.target.is_portable)])
 
 
 def emit(plan: Plan) -> pipeline.Output:
     """Compile a kernel, with its scheduler, to an object file."""
-    return assemble(KernelLowering(plan).module())
+    return assemble(KernelLowering(plan).module(), plan.target.is_portable)
 
 
-def assemble(text: str) -> pipeline.Output:
+def assemble(text: str, is_portable: bool = False) -> pipeline.Output:
     """Optimise a module, and compile it to an object file."""
-    machine = _machine()
+    machine = _machine(*_processor(is_portable))
     module = pipeline.parse(text, machine)
     pipeline.optimize(module, machine)
     return pipeline.Output(str(module), machine.emit_object(module))
@@ -43,8 +43,11 @@ def host() -> tuple[str, str, str]:
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 
 
+def _processor(is_portable: bool) -> tuple[str, str, str]:
+    return (host()[0], "generic", "") if is_portable else host()
+
+
 @functools.cache
-def _machine() -> Any:
-    triple, cpu, features = host()
+def _machine(triple: str, cpu: str, features: str) -> Any:
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")

@@ -1,6 +1,7 @@
 """The contract between compiled code and the runtime that launches it.
 
 The compiler's front and back ends import this package and nothing else of the runtime.
+Bundles hold code that was compiled against it, so a change needs a new version of their format.
 """
 
 from oxide.runtime.abi import cpu_entry, fault_record

@@ -5,6 +5,8 @@ blocks from block number `first`, `resident` at a time, and returns a `Status`. 
 cluster by cluster, with x varying fastest. It stops at the first fault.
 """
 
+import platform
+import sys
 from enum import IntEnum
 
 import numpy as np
@@ -36,3 +38,8 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 3
     REPORTED = 4
     """The checker has filled in its report."""
+
+
+def host_platform() -> str:
+    """Where the CPU images that are built here can run, such as `linux-x86_64`."""
+    return f"{sys.platform}-{platform.machine().lower()}"
