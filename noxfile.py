@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -58,6 +59,19 @@ def layers(session: nox.Session) -> None:
     session.install(*_group("layers"))
     sources = os.pathsep.join(f"packages/{name}/src" for name in PACKAGES)
     session.run("lint-imports", env={"PYTHONPATH": sources})
+
+
+@nox.session(reuse_venv=False)
+def runtime_only(session: nox.Session) -> None:
+    """Install only the runtime's wheel in a clean environment, and run a bundle."""
+    if sysconfig.get_platform() != "linux-x86_64":
+        session.skip("the bundle's CPU code is for Linux on x86-64")
+    with tempfile.TemporaryDirectory() as folder:
+        pip_wheel = ["python", "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder]
+        session.run(*pip_wheel, "./packages/oxide-runtime", silent=True)
+        (wheel,) = Path(folder).glob("*.whl")
+        session.install(f"{wheel}[cpu]", env={"PYTHONPATH": None})
+    session.run("python", "-I", "packages/oxide-runtime/tests/bundles/service.py")
 
 
 @nox.session(default=False)

@@ -2,7 +2,7 @@
 
 from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend.markers import Array, Const, Disjoint, Mut, unroll
-from oxide.codegen.jit import Kernel, Specialization, export, extern, kernel, spec
+from oxide.codegen.jit import Kernel, Specialization, build, export, extern, kernel, spec
 from oxide.lang import atomic, cp_async, random, tma
 from oxide.lang.caching import cache_hint, prefetch
 from oxide.lang.dtypes import (
@@ -80,6 +80,7 @@ __all__ = [
     "block",
     "block_dim",
     "block_idx",
+    "build",
     "c64",
     "c128",
     "cache_hint",

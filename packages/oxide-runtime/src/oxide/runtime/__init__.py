@@ -3,10 +3,12 @@
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.creation import asarray, empty, empty_like, full, zeros, zeros_like
 from oxide.runtime.arrays.device_array import DeviceArray
+from oxide.runtime.bundles.bundle import Bundle, load
 from oxide.runtime.checking.switch import check
 from oxide.runtime.discovery import default_device, device, devices
 from oxide.runtime.errors import (
     AliasError,
+    BundleError,
     DeadlockError,
     DeviceError,
     LaunchError,
@@ -21,6 +23,8 @@ from oxide.runtime.streams import Event, Stream, current_device, synchronize
 __all__ = [
     "AliasError",
     "ArrayView",
+    "Bundle",
+    "BundleError",
     "DeadlockError",
     "Device",
     "DeviceArray",
@@ -40,6 +44,7 @@ __all__ = [
     "empty",
     "empty_like",
     "full",
+    "load",
     "synchronize",
     "view",
     "zeros",

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from oxide.codegen.cli import check, inspect, sanitize
+from oxide.codegen.cli import build, check, inspect, sanitize
 from oxide.runtime import OxideError
 
 
@@ -15,6 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo = commands.add_parser("demo", help="run four kernels, and check each against NumPy")
     demo.add_argument("--device", help="such as cuda:0 or cpu; by default the first GPU, else cpu")
     inspect.add_command(commands)
+    build.add_command(commands)
     check.add_command(commands)
     sanitize.add_command(commands)
     options = parser.parse_args(arguments)
@@ -22,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "inspect":
             return inspect.run(options)
+        if options.command == "build":
+            return build.run(options)
         if options.command == "check":
             return check.run(options)
         if options.command == "sanitize":

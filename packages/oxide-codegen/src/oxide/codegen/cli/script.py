@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     """Add `script` and `arguments`, which takes all that follows it, options included."""
-    parser.add_argument("script", type=_file, help="the Python file to run")
+    parser.add_argument("script", type=existing_file, help="the Python file to run")
     rest = parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     rest.required = False  # Or argparse names it among the missing.
 
@@ -50,7 +50,8 @@ def spawn_script(
     return status if status >= 0 else 128 - status  # As a shell reports a signal.
 
 
-def _file(path: str) -> str:
+def existing_file(path: str) -> str:
+    """The `type` of an argument that names a file."""
     if not os.path.isfile(path):
         raise argparse.ArgumentTypeError(f"there is no file {path}")
     return path

@@ -1,6 +1,7 @@
 """Compiles a kernel when it is first launched with a new signature, and remembers the result."""
 
 from oxide.codegen.jit.arguments import Spec, spec
+from oxide.codegen.jit.building import build
 from oxide.codegen.jit.decorator import kernel
 from oxide.codegen.jit.exporting import Export, export
 from oxide.codegen.jit.externs import Extern, extern
@@ -13,6 +14,7 @@ __all__ = [
     "Kernel",
     "Spec",
     "Specialization",
+    "build",
     "export",
     "extern",
     "kernel",

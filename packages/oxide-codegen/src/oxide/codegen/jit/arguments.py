@@ -47,7 +47,7 @@ class Spec:
 
 
 def spec(dtype: DTypeLike, ndim: int = 1, *, order: Literal["C", "F"] | None = None) -> Spec:
-    """Stand for an array of `dtype` with `ndim` axes, in `Kernel.compile`.
+    """Stand for an array of `dtype` with `ndim` axes, in `Kernel.compile` and `build`.
 
     By default the array may have any layout. With `order`, its last ("C") or first ("F") axis
     has adjacent elements, and its address and other strides are multiples of 16 bytes.

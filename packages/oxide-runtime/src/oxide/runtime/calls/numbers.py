@@ -8,6 +8,7 @@ import numpy as np
 from oxide.runtime.interop.dtype_names import dtype_named
 
 _PYTHON_CLASSES = {f"python.{cls.__name__}": cls for cls in (bool, int, float, complex)}
+_BASES: Any = (int, float, complex, np.generic)
 _SHORT_FLOAT_NAMES = {"bfloat16": "bf16", "float8_e4m3fn": "f8e4m3", "float8_e5m2": "f8e5m2"}
 
 
@@ -34,19 +35,21 @@ def number_named(name: str) -> NumberType | None:
     if name in _PYTHON_CLASSES:
         return _described(_PYTHON_CLASSES[name])
     dtype = dtype_named(name)
-    return None if dtype is None else _described(dtype.type)
+    return None if dtype is None else number_type(dtype.type)
 
 
 def number_type(cls: Any) -> NumberType | None:
     """Describe a class, or return `None` unless it is exactly one that kernels compute with."""
-    is_candidate = cls in (int, float, bool, complex) or issubclass(cls, np.generic)
-    return _described(cls) if is_candidate else None
+    # Other classes stay out of the cache, which would keep them alive.
+    return _described(cls) if issubclass(cls, _BASES) else None
 
 
 @cache
 def _described(cls: Any) -> NumberType | None:
     if cls in _PYTHON_CLASSES.values():
         name, dtype = f"python.{cls.__name__}", np.dtype(np.int64 if cls is int else cls)
+    elif not issubclass(cls, np.generic):
+        return None
     else:
         try:
             dtype = np.dtype(cls)

@@ -1,0 +1,160 @@
+"""Compiles kernels ahead of time, into a file that needs only the runtime."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.evaluator import translate
+from oxide.codegen.frontend.signature import Node
+from oxide.codegen.jit.presumptions import Example
+from oxide.codegen.jit.specialization import Specialization
+from oxide.codegen.jit.stored_signatures import fast_nodes, general_nodes, stored_nodes
+from oxide.codegen.jit.variants import Kernel, compiling
+from oxide.codegen.ptx.cubins import assemble
+from oxide.codegen.target import Target
+from oxide.runtime import BundleError
+from oxide.runtime.abi import ArraySpec
+from oxide.runtime.abi.cpu_entry import host_platform
+from oxide.runtime.bundles.contents import Signature, StoredKernel, Variant
+from oxide.runtime.bundles.manifest import read_bundle, write_bundle
+from oxide.runtime.bundles.parameters import write_parameters
+from oxide.runtime.bundles.snapshots import Snapshot, stored_spec, take_snapshot
+from oxide.runtime.host import try_view
+
+
+def build(
+    path: str | os.PathLike[str],
+    kernels: Mapping[Kernel, Sequence[tuple[Any, ...] | Mapping[str, Any]]],
+    *,
+    targets: Sequence[str],
+    cubins: bool = False,
+) -> None:
+    """Write a bundle for `rt.load`, with the names that the kernels read as they are now.
+
+    This needs no GPU. The file at `path` is replaced whole, or not at all.
+
+    Args:
+        kernels: The signatures of each kernel. A signature is a tuple of arguments, or a dict of
+            them by name, with `ox.spec(...)` for an array and a class like `ox.f32` for a number.
+        targets: Chips such as `sm_80`, and `cpu` for this operating system and architecture.
+        cubins: Whether to add machine code beside the PTX, which needs ptxas.
+
+    Raises:
+        CompileError: A kernel cannot be compiled for one of the targets.
+        TypeError: A signature does not suit its kernel, or has what a bundle cannot hold.
+        ValueError: A target is unknown, two kernels have one name, or there is nothing to build.
+        BundleError: The result would be beyond the format's limits.
+        OSError: The file cannot be written.
+    """
+    builder = _Builder(_targets(targets), cubins)
+    _check_kernels(kernels)
+    try:
+        data = write_bundle([builder.kernel(*entry) for entry in kernels.items()])
+        read_bundle(data)
+    except BundleError as error:
+        raise BundleError(f"cannot build {os.fspath(path)}: {error}") from None
+    _publish(Path(path), data)
+
+
+def _targets(names: Sequence[str]) -> list[Target]:
+    if isinstance(names, str):
+        raise TypeError(f"`targets` is a list; write targets=[{names!r}]")
+    targets = list(dict.fromkeys(Target.named(str(name)) for name in names))
+    if not targets:
+        raise ValueError("a bundle needs a target, such as 'sm_80' or 'cpu'")
+    if any(target.is_checked for target in targets):
+        raise ValueError("a bundle cannot hold code for the checker")
+    return [dataclasses.replace(target, is_portable=not target.is_gpu) for target in targets]
+
+
+def _check_kernels(kernels: Any) -> None:
+    if not isinstance(kernels, Mapping) or not all(isinstance(k, Kernel) for k in kernels):
+        raise TypeError("expected a dict from each `@ox.kernel` to a list of its signatures")
+    if not kernels:
+        raise ValueError("a bundle needs a kernel")
+    names = [kernel.name for kernel in kernels]
+    for kernel, signatures in kernels.items():
+        if names.count(kernel.name) > 1:
+            raise ValueError(
+                f"two kernels are called {kernel.name}, and a bundle finds them by name"
+            )
+        if not isinstance(signatures, list | tuple):
+            raise TypeError(f"expected a list of signatures for kernel {kernel.name}")
+        if not signatures:
+            raise ValueError(f"kernel {kernel.name} needs a signature")
+        write_parameters(kernel._parameters)
+
+
+class _Builder:
+    """Compiles the kernels of one bundle, which share their snapshots."""
+
+    def __init__(self, targets: Sequence[Target], cubins: bool) -> None:
+        self._targets, self._cubins = targets, cubins
+        # Holding each array keeps its identity from being used again.
+        self._snapshots: dict[int, tuple[Any, Snapshot]] = {}
+
+    def kernel(self, kernel: Kernel, signatures: Sequence[Any]) -> StoredKernel:
+        parameters = kernel._parameters
+        built = []
+        for nodes in dict.fromkeys(general_nodes(parameters, each) for each in signatures):
+            stored = stored_nodes(parameters, nodes)
+            variants = (v for t in self._targets for v in self._variants(kernel, nodes, t))
+            built.append(Signature(stored, tuple(variants)))
+        return StoredKernel(parameters, kernel.block, kernel.cluster, tuple(built))
+
+    def _variants(
+        self, kernel: Kernel, nodes: tuple[Node, ...], target: Target
+    ) -> Iterator[Variant]:
+        for is_general in (False, True):
+            try:
+                variant = self._compile(kernel, nodes, target, is_general)
+            except CompileError as error:
+                refusal = CompileError(error.problem, error.hint, error.location)
+                layouts = ", with arrays of any layout that their specs allow" * is_general
+                refusal.add_note(f"while building {kernel.name} for {target.name}{layouts}")
+                raise refusal from None
+            yield variant
+            if self._cubins and (image := variant.image).format == "ptx":
+                code = assemble(image.code, target.name)
+                yield variant._replace(image=dataclasses.replace(image, format="cubin", code=code))
+
+    def _compile(
+        self, kernel: Kernel, nodes: tuple[Node, ...], target: Target, is_general: bool
+    ) -> Variant:
+        arguments = kernel._parameters.arguments(nodes if is_general else fast_nodes(nodes))
+        options = kernel._options
+        if is_general:
+            options = dataclasses.replace(options, max_blocks=None)
+        # With no example of a launch, the code presumes nothing that a launch would have to test.
+        with compiling():
+            translation = translate(kernel._function, arguments, target, options, _snapshot_spec)
+            image = Specialization(translation, target, options, Example({}, is_general))._image
+        for array in translation.hidden:
+            if id(array) not in self._snapshots:
+                self._snapshots[id(array)] = array, take_snapshot(array)
+        snapshots = tuple(self._snapshots[id(array)][1] for array in translation.hidden)
+        return Variant(target.name, None if target.is_gpu else host_platform(), image, snapshots)
+
+
+def _snapshot_spec(value: Any) -> ArraySpec | None:
+    view = try_view(value)
+    return None if view is None else stored_spec(view.dtype, view.shape)
+
+
+def _publish(path: Path, data: bytes) -> None:
+    """A service that loads the file meanwhile sees all of the old one, or all of the new."""
+    draft = path.parent / f".{os.urandom(8).hex()}.draft"
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()

@@ -1,0 +1,17 @@
+import pytest
+
+import oxide.lang as ox
+import oxide.runtime as rt
+
+
+@pytest.fixture(scope="session")
+def bundled(tmp_path_factory):
+    """Builds one kernel for the default device, and loads it."""
+
+    def build(kernel, *signatures, **options):
+        path = tmp_path_factory.mktemp("bundle") / "ops.oxk"
+        options.setdefault("targets", [rt.default_device().target])
+        ox.build(path, {kernel: list(signatures)}, **options)
+        return rt.load(path)[kernel.name]
+
+    return build

@@ -1,0 +1,42 @@
+"""What a bundle holds of one kernel."""
+
+from typing import NamedTuple
+
+from oxide.runtime.abi import Dim3, KernelImage, Param
+from oxide.runtime.bundles.signatures import Node
+from oxide.runtime.bundles.snapshots import Snapshot
+from oxide.runtime.calls.reading import CallReader
+
+
+class Variant(NamedTuple):
+    """The code for one signature, target and class of layouts."""
+
+    target: str
+    """As `Device.target` names it."""
+    platform: str | None
+    """Where CPU code can run."""
+    image: KernelImage
+    snapshots: tuple[Snapshot, ...]
+    """These follow a call's own leaves."""
+
+    @property
+    def params(self) -> list[Param]:
+        """The parameters that `select` provides, which are all but the print log."""
+        log = self.image.print_log
+        return [p for at, p in enumerate(self.image.params) if log is None or at != log.position]
+
+
+class Signature(NamedTuple):
+    """One combination of arguments."""
+
+    nodes: tuple[Node, ...]
+    variants: tuple[Variant, ...]
+
+
+class StoredKernel(NamedTuple):
+    """A kernel's parameters, its declared geometry, and its code."""
+
+    reader: CallReader
+    block: Dim3 | None
+    cluster: Dim3 | None
+    signatures: tuple[Signature, ...]
