@@ -243,6 +243,16 @@ def test_wrong_targets(tmp_path, targets, error, message):
         ox.build(tmp_path / "ops.oxk", FILL, targets=targets)
 
 
+def test_a_kernel_that_needs_a_layout_says_so(tmp_path):
+    @ox.kernel
+    def fetch(x: ox.Array):
+        ox.tma.prefetch(x, (0, 0), ox.shared((1, 32), x.dtype))
+
+    ox.build(tmp_path / "a", {fetch: [(ox.spec(ox.f32, 2, order="C"),)]}, targets=["sm_90a"])
+    with pytest.raises(ox.CompileError, match="a `spec` with no `order` has any layout"):
+        ox.build(tmp_path / "a", {fetch: [(ox.spec(ox.f32, 2),)]}, targets=["sm_90a"])
+
+
 def test_an_array_beyond_the_size_limit(tmp_path):
     huge = np.broadcast_to(0.0, 2**40)
 

@@ -113,7 +113,7 @@ class _Builder:
                 variant = self._compile(kernel, nodes, target, is_general)
             except CompileError as error:
                 refusal = CompileError(error.problem, error.hint, error.location)
-                layouts = ", with arrays of any layout that their specs allow" * is_general
+                layouts = ", where a `spec` with no `order` has any layout" * is_general
                 refusal.add_note(f"while building {kernel.name} for {target.name}{layouts}")
                 raise refusal from None
             yield variant
