@@ -14,10 +14,12 @@ from oxide.runtime.arrays.creation import (
 )
 from oxide.runtime.arrays.device_array import DeviceArray
 from oxide.runtime.arrays.lend import lend
+from oxide.runtime.bundles.bundle import Bundle, load
 from oxide.runtime.checking.switch import check
 from oxide.runtime.discovery import default_device, device, devices
 from oxide.runtime.errors import (
     AliasError,
+    BundleError,
     CaptureError,
     DeadlockError,
     DeviceError,
@@ -35,6 +37,8 @@ from oxide.runtime.streams import Event, Stream, synchronize
 __all__ = [
     "AliasError",
     "ArrayView",
+    "Bundle",
+    "BundleError",
     "CaptureError",
     "DeadlockError",
     "Device",
@@ -62,6 +66,7 @@ __all__ = [
     "empty_pinned",
     "full",
     "lend",
+    "load",
     "synchronize",
     "view",
     "zeros",
