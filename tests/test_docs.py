@@ -114,3 +114,8 @@ def test_the_noise_is_the_generators_sequence(samples):
     out, generator = np.zeros(30, np.float32), ox.random.Philox(7, 0)
     samples("random").noise.over(8)(7, out)
     assert_array_equal(out, [generator.normal() for _ in out])
+
+
+def test_tasks_await_their_sums_and_a_graph_is_replayed(samples, capsys):
+    samples("streams")
+    assert capsys.readouterr().out == "[1000.0, 10.0]\n500500.0\n"

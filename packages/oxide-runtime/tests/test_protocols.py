@@ -110,3 +110,11 @@ def test_an_export_to_the_host_follows_the_work_of_streams(kernels):
     x = rt.zeros(4, "i4", "cpu")
     kernels.slow_fill()[1, 1, rt.Stream("cpu")](x, 2)
     assert np.from_dlpack(x).tolist() == [2] * 4
+
+
+def test_a_producers_copy_is_not_written():
+    x = rt.zeros(4, "i4")
+    copier = OnlyDLPack(x)
+    copier.__dlpack__ = lambda **options: x.__dlpack__(**options, copy=True)
+    assert rt.view(copier).readonly
+    assert rt.view(copier).address != rt.view(x).address

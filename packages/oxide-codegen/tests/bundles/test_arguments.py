@@ -254,3 +254,19 @@ def test_a_demanded_layout(bundled):
     for view in (x, x.T):
         either.over((4, 4))(view, out)
         assert_array_equal(out, view.to_numpy()[:4, :4])
+
+
+def test_a_repeated_launch_still_converts_and_checks(tmp_path):
+    @ox.kernel
+    def add(x: ox.Mut, step: ox.i8, times: ox.Const[int]):
+        x[0] += step * times
+
+    ox.build(tmp_path / "add.oxk", {add: [(ox.spec(int), ox.i8, 2)]}, targets=["sm_75", "cpu"])
+    loaded, x = rt.load(tmp_path / "add.oxk").add, rt.zeros(1, int)
+    for step in range(5):
+        loaded[1, 1](x, step, 2)
+    with pytest.raises(OverflowError, match="`step`"):
+        loaded[1, 1](x, 128, 2)
+    with pytest.raises(TypeError, match="`times`"):
+        loaded[1, 1](x, 1, 3)
+    assert x.item() == 20

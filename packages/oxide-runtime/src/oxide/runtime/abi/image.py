@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from oxide.runtime.abi.checking import Instrumentation
 from oxide.runtime.abi.parameters import Param, TensorMapParam
 from oxide.runtime.abi.print_log import PrintLog
+
+if TYPE_CHECKING:
+    from oxide.runtime.abi.checking import Instrumentation
 
 Dim3 = tuple[int, int, int]
 
@@ -99,7 +101,7 @@ class KernelImage:
     """The 64 bits by which the code names itself in a fault record."""
     print_log: PrintLog | None = None
     """Present if the kernel prints. The launch itself supplies that one of `params`."""
-    instrumentation: Instrumentation | None = None
+    instrumentation: "Instrumentation | None" = None
     """Present if the code was compiled for the checker."""
     explain: Callable[[str], Exception | None] | None = None
     """Present if the code holds a user's PTX: finds the mistake in that from the driver's log."""

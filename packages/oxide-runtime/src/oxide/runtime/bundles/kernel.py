@@ -7,10 +7,12 @@ from typing import Any
 from oxide.runtime.abi import ArrayParam, KernelImage
 from oxide.runtime.bundles.contents import StoredKernel, Variant
 from oxide.runtime.bundles.layouts import implies, satisfies, spell_layout
-from oxide.runtime.bundles.matching import Conversion, match, spell_signatures
+from oxide.runtime.bundles.matching import match, spell_signatures
+from oxide.runtime.bundles.signatures import Constant, Group
 from oxide.runtime.bundles.targets import first_loadable, runnable
 from oxide.runtime.calls.numbers import converted
 from oxide.runtime.hardware import Device
+from oxide.runtime.launching.express import Repeat
 from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.launchable import Launchable
 
@@ -18,8 +20,9 @@ from oxide.runtime.launching.launchable import Launchable
 class _Call:
     """What is known of the calls that have one set of nodes, layouts included."""
 
-    def __init__(self, variants: list[Variant], conversions: list[Conversion]) -> None:
-        self.variants, self.conversions = variants, conversions
+    def __init__(self, kernel: StoredKernel, nodes: tuple[Any, ...]) -> None:
+        self.nodes = nodes
+        self.variants, self.conversions = match(kernel, nodes)
         self.chosen: dict[tuple[Device, bool], Variant] = {}
 
 
@@ -49,7 +52,7 @@ class BundledKernel(Launchable):
         nodes, leaves = self._reader.describe(args, kwargs)
         call = self._calls.get(nodes)
         if call is None:
-            call = self._calls[nodes] = _Call(*match(self._stored, nodes))
+            call = self._calls[nodes] = _Call(self._stored, nodes)
         for leaf, argument, cls, _ in call.conversions:
             try:
                 leaves[leaf] = converted(cls, leaves[leaf])
@@ -66,6 +69,11 @@ class BundledKernel(Launchable):
         if variant.snapshots:
             leaves += [snapshot.on(device) for snapshot in variant.snapshots]
         return variant.image
+
+    def repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
+        kinds = [*map(type, signature.nodes)]
+        positions = tuple(at for at, kind in enumerate(kinds) if kind is not Constant)
+        return None if Group in kinds else Repeat(positions, lambda: True)
 
     def _choose(
         self, call: _Call, leaves: list[Any], device: Device, geometry: Geometry, any_shape: bool

@@ -75,9 +75,12 @@ def export(
     if dl_device is not None and tuple(dl_device) != place:
         if tuple(dl_device) != _HOST or copy is False:
             raise BufferError(f"cannot export an array on {device} to DLPack device {dl_device}")
-        return _capsule(numpy_arrays.view_of(transfer.download(view, device)), _HOST, max_version)
+        host = numpy_arrays.view_of(transfer.download(view, device))
+        return _capsule(host, _HOST, max_version, is_copy=True)
     if copy:
-        view = transfer.upload(numpy_arrays.view_of(transfer.download(view, device)), device)
+        from oxide.runtime.arrays.copying import duplicate
+
+        view = duplicate(view, device)
 
     if device.is_gpu and stream == _NO_ORDERING:
         view._origin.export()
@@ -86,10 +89,12 @@ def export(
         consumer = device._backend.queue_for(stream or LEGACY_STREAM) if device.is_gpu else queue
         if consumer is not queue:
             consumer.follow(queue)
-    return _capsule(view, place, max_version)
+    return _capsule(view, place, max_version, bool(copy))
 
 
-def _capsule(view: ArrayView, place: tuple[int, int], version: tuple[int, int] | None) -> object:
+def _capsule(
+    view: ArrayView, place: tuple[int, int], version: tuple[int, int] | None, is_copy: bool
+) -> object:
     # NumPy builds the capsule, because its deleter is C code that is safe on any thread and at
     # exit. It never reads the elements, so only the device and type need correcting.
     carrier = view.dtype if view.dtype.kind == "c" else np.dtype(f"u{view.dtype.itemsize}")
@@ -99,4 +104,8 @@ def _capsule(view: ArrayView, place: tuple[int, int], version: tuple[int, int] |
     tensor, _ = abi.open_capsule(capsule)
     tensor.device_type, tensor.device_id = place
     tensor.code = abi.CODE_OF_NAME[view.dtype.name]
+    if not view.size:
+        tensor.data = None
+    if is_copy:
+        abi.mark_as_copy(capsule)
     return capsule

@@ -4,7 +4,7 @@ import ctypes
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 1)
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 
 NAME_OF_TYPE = {
     **{(0, bits): f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -59,7 +59,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def open_capsule(capsule: object) -> tuple[Tensor, bool]:
-    """Return the tensor in a capsule, which still owns it, and whether it is read-only."""
+    """Return the tensor in a capsule, which still owns it, and whether it must not be written.
+
+    A write to a copy that the producer has made would be lost.
+    """
     name = _capsule_name(capsule)
     if name == b"dltensor":
         return Tensor.from_address(_capsule_pointer(capsule, name)), False
@@ -68,4 +71,10 @@ def open_capsule(capsule: object) -> tuple[Tensor, bool]:
     managed = _VersionedTensor.from_address(_capsule_pointer(capsule, name))
     if managed.major != VERSION[0]:
         raise TypeError(f"the array uses DLPack {managed.major}; Oxide reads DLPack {VERSION[0]}")
-    return managed.tensor, bool(managed.flags & _READ_ONLY)
+    return managed.tensor, bool(managed.flags & (_READ_ONLY | _IS_COPIED))
+
+
+def mark_as_copy(capsule: object) -> None:
+    """Say that the tensor is the consumer's alone, if the capsule has flags."""
+    if (name := _capsule_name(capsule)) == b"dltensor_versioned":
+        _VersionedTensor.from_address(_capsule_pointer(capsule, name)).flags |= _IS_COPIED
