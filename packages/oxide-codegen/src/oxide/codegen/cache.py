@@ -4,48 +4,65 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 import llvmlite
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
+from oxide.codegen.cache_folder import CacheFolder
+
+DEFAULT_LIMIT = 2**30
+
 _BACK_END = ("llvm", "ptx", "cpu", "checker")
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", re.I | re.ASCII)
 
 
-def directory() -> Path:
-    """`OXIDE_CACHE_DIR`, else the user's cache folder."""
-    if chosen := os.environ.get("OXIDE_CACHE_DIR"):
-        return Path(chosen)
-    import platformdirs
+def folder() -> CacheFolder | None:
+    """This user's folder in `OXIDE_CACHE_DIR`, else in the home's caches, if there is a home.
 
-    return platformdirs.user_cache_path("oxide")
+    Raises `ValueError` if `OXIDE_CACHE_SIZE` is not a size.
+    """
+    if not (root := os.environ.get("OXIDE_CACHE_DIR")):
+        import platformdirs
+
+        try:
+            root = platformdirs.user_cache_dir("oxide")
+        except (KeyError, OSError, RuntimeError):
+            return None
+    root = os.path.expanduser(root)
+    if root.startswith("~"):
+        return None
+    owner = f"-{os.geteuid()}" if hasattr(os, "geteuid") else ""
+    return CacheFolder(Path(root, f"oxide-cache{owner}"), limit())
+
+
+def limit() -> int:
+    """The most bytes that the cache keeps. Raises `ValueError` if the setting is not a size."""
+    text = os.environ.get("OXIDE_CACHE_SIZE", "").strip()
+    if not text:
+        return DEFAULT_LIMIT
+    if not (match := _SIZE.fullmatch(text)):
+        raise ValueError(
+            f"OXIDE_CACHE_SIZE={text!r} is not a size; write one such as 500M or 2G,"
+            " or 0 for no disk cache"
+        )
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
 
 
 def cached(key: str, compute: Callable[[], bytes]) -> bytes:
     """What `compute` gives, which must depend on `key` and the back end alone."""
-    path = directory() / hashlib.sha256(_compiler_identity() + key.encode()).hexdigest()
+    store = folder()
+    if store is None or not store.limit:
+        return compute()
+    name = hashlib.sha256(_compiler_identity() + key.encode(errors="surrogatepass")).hexdigest()
     with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if hashlib.sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
-            return entry[_DIGEST_BYTES:]
+        if (content := store.read(name)) is not None:
+            return content
     content = compute()
     with contextlib.suppress(OSError):
-        _publish(path, hashlib.sha256(content).digest() + content)
+        store.write(name, content)
     return content
-
-
-def _publish(path: Path, entry: bytes) -> None:
-    """Other processes see the whole entry or none of it."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(entry)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 @functools.cache
@@ -62,7 +79,7 @@ def _compiler_identity() -> bytes:
 def source_digest(*folders: Path) -> bytes:
     """A digest of the code in some folders."""
     digest = hashlib.sha256()
-    for folder in folders:
-        for path in sorted([*folder.rglob("*.py"), *folder.glob("*.ll")]):
+    for package in folders:
+        for path in sorted([*package.rglob("*.py"), *package.glob("*.ll")]):
             digest.update(path.read_bytes())
     return digest.digest()

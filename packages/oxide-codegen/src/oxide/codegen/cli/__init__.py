@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from oxide.codegen.cli import check, inspect, sanitize
+from oxide.codegen.cli import cache, check, inspect, sanitize
 from oxide.runtime import OxideError
 
 
@@ -17,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     inspect.add_command(commands)
     check.add_command(commands)
     sanitize.add_command(commands)
+    cache.add_command(commands)
     options = parser.parse_args(arguments)
 
     try:
@@ -26,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return check.run(options)
         if options.command == "sanitize":
             return sanitize.run(options)
+        if options.command == "cache":
+            return cache.run(options)
         from oxide.codegen.cli.demo import run
 
         return run(options.device)
