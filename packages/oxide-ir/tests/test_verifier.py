@@ -31,6 +31,10 @@ def kernel(body):
         ("scope ^s {\nexit ^s\n}\nexit ^s", "must name an enclosing scope"),
         ("scope ^s {\ncontinue ^s\n}\nreturn", "must name an enclosing loop or for"),
         ("loop ^l {\nif %c {\ncontinue ^l\n} {\n}\n}", "must end with a jump"),
+        (
+            "for ^l u32(0), u32(9), u32(2) (%i: u32) {\ncontinue ^l\n}\nreturn",
+            "u32 counter must be `exact`",
+        ),
         ("return\nreturn", "a terminator must end its region"),
         ("gpu.barrier", "must end with a terminator"),
     ],

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 from oxide import ir
 from oxide.codegen.checker.tracking.state import BLOCK, CLUSTER, DEVICE
@@ -41,6 +42,9 @@ class Survey:
     """Whether it has barriers of any kind, or starts hardware."""
 
 
+_surveys = WeakKeyDictionary[ir.Kernel, Survey]()
+
+
 def is_watched(op: ir.Op) -> bool:
     return op.name in _ACCESSES and op.operands[0].type in (ir.GLOBAL, *_SHARED)
 
@@ -54,6 +58,12 @@ def access_bytes(op: ir.Op) -> int:
 
 def survey(plan: Plan) -> Survey:
     """Raises `CompileError` if the kernel is too large to be checked."""
+    if plan.kernel not in _surveys:
+        _surveys[plan.kernel] = _survey(plan)
+    return _surveys[plan.kernel]
+
+
+def _survey(plan: Plan) -> Survey:
     ops = list(plan.kernel.body.walk())
     numbers: dict[_Chain, int] = {}
     sites = {

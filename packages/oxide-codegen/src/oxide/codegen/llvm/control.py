@@ -91,11 +91,9 @@ def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
     out.begin(latch)
     # Read again, since a recursive call in the body moves them to its frame.
     counter, stop, step = map(lowering.operand, (op.body.arguments[0], *op.operands[1:3]))
-    advance = "add" + (no_wrap(op, type) or (" nuw" if type.kind == "unsigned" else " nsw"))
+    advance = "add" + (no_wrap(op, type) or " nsw")
     if op.attributes.get("exact") or _is_single(op.operands[2]):
         more = before_stop(out.binary(advance, counter, step))
-    elif type.kind == "unsigned":
-        more = out.binary("icmp ugt", out.binary("sub", stop, counter), step)
     else:
         # The step past the last value could wrap, so compare it with the distance that is left.
         ahead, behind = out.binary("sub", stop, counter), out.binary("sub", counter, stop)

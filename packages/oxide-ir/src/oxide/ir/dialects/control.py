@@ -88,6 +88,7 @@ def _for(op: Op) -> None:
     as the `fallback` of a copy that has fewer checks."""
     counter = leading_type(op.body.arguments, "the counter and carried values")
     require(counter in (I64, I32, U32), f"the counter must be i64, i32 or u32, not {counter}")
+    require(counter is not U32 or "exact" in op.attributes, "a u32 counter must be `exact`")
     types = types_of(carried(op))
     signature(op, [counter] * RANGE_OPERANDS + types, types)
     _closed_body(op)
