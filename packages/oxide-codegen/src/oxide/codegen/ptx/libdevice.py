@@ -2,6 +2,7 @@
 
 import functools
 import os
+import site
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,11 +18,25 @@ def _path() -> str:
         from cuda.pathfinder import find_bitcode_lib
 
         return str(find_bitcode_lib("device"))
-    except (ImportError, RuntimeError) as error:
-        raise CompileError(
-            f"`math` on a GPU needs libdevice, which was not found: {error}",
-            "pip install nvidia-nvvm cuda-pathfinder",
-        ) from None
+    except ImportError as error:
+        details = [f"cuda-pathfinder, which looks for it, cannot be imported: {error}"]
+    except RuntimeError as error:
+        details = [*_places(), *str(error).splitlines()]
+    raise CompileError(
+        "\n    ".join(["`math` on a GPU needs libdevice, which was not found", *details]),
+        "pip install nvidia-nvvm cuda-pathfinder, or set CUDA_HOME to a CUDA toolkit",
+    )
+
+
+def _places() -> list[str]:
+    """Where cuda-pathfinder looks. Its own message names only the last."""
+    packages = site.getsitepackages()
+    packages += [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    variables = ("CONDA_PREFIX", "CUDA_PATH", "CUDA_HOME")
+    return [
+        *(f"searched NVIDIA's wheels in {folder}" for folder in packages),
+        *(f"searched {name}: {os.environ.get(name) or 'not set'}" for name in variables),
+    ]
 
 
 @functools.cache
