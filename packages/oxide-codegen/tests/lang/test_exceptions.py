@@ -85,7 +85,7 @@ def test_a_class_that_shows_itself_keeps_its_arguments():
     )
     assert error.args == (37, "{0.25}", None)
     copy = pickle.loads(pickle.dumps(error))
-    assert (type(copy), copy.args) == (Shown, error.args)
+    assert (isinstance(copy, Shown), copy.args, str(copy)) == (True, error.args, str(error))
 
 
 def test_a_dataclass_keeps_its_fields():

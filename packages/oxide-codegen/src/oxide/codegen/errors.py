@@ -1,6 +1,7 @@
 """The error that refuses a kernel, and the warning about one that is accepted."""
 
 import linecache
+from typing import Any
 
 from oxide.ir import Location
 from oxide.runtime.errors import OxideError
@@ -16,6 +17,7 @@ class CompileError(OxideError):
         self.problem = problem
         self.hint = hint
         self.location = location
+        self._shown: list[str] | None = None
 
     @property
     def file(self) -> str | None:
@@ -27,8 +29,18 @@ class CompileError(OxideError):
         """The number of the user's line at fault."""
         return self.location and self.location.for_user().line
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The excerpts go along, since the other process may have no such file, or another."""
+        return type(self), self.args, vars(self) | {"_shown": self._places()}
+
     def __str__(self) -> str:
-        lines = [self.problem]
+        hint = [f"  hint: {self.hint}"] if self.hint else []
+        return "\n".join([self.problem, *self._places(), *hint])
+
+    def _places(self) -> list[str]:
+        if self._shown is not None:
+            return self._shown
+        lines = []
         if self.location is not None:
             first = self.location.for_user()
             callers = [call for call in list(first.chain())[1:] if not call.internal]
@@ -37,9 +49,7 @@ class CompileError(OxideError):
                 callers[_CALLS_SHOWN - 1 : -1] = []
             for call in callers:
                 lines += [f"  called from {_describe(call)}", *_excerpt(call)[:1]]
-        if self.hint:
-            lines.append(f"  hint: {self.hint}")
-        return "\n".join(lines)
+        return lines
 
 
 class DivergenceWarning(UserWarning):
