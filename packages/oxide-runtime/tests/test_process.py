@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from textwrap import dedent
 
 import numpy as np
 import pytest
@@ -76,6 +77,63 @@ def test_fork_after_the_driver_started_advises_spawn(run_python):
 def test_uncollected_fault_is_printed_at_exit(run_python):
     result = run_python("kernels.fail()[1, 4](3)")
     assert result.stderr.count("IndexError: index 3 is out of range") == 1
+
+
+FAKE_DRIVER = """
+    import os, threading, types
+    from cuda.bindings import driver as cu
+    OK = cu.CUresult.CUDA_SUCCESS
+    cu.cuInit = lambda flags: (OK,)
+    cu.cuGetErrorString = lambda status: (OK, b"failed")
+    cu.cuDriverGetVersion = lambda: (OK, cu.CUDA_VERSION)
+    cu.cuDeviceGetCount = lambda: (OK, len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")))
+    cu.cuDeviceGet = lambda ordinal: (OK, ordinal)
+    cu.cuDeviceGetName = lambda length, device: (OK, b"Fake")
+    cu.cuDeviceGetAttribute = lambda attribute, device: (OK, 8)
+"""
+
+
+@pytest.fixture
+def with_fake_gpus(run_python):
+    """Runs a script where the driver lists the GPUs of `CUDA_VISIBLE_DEVICES`, at first eight."""
+    pytest.importorskip("cuda.bindings")
+    environment = {"OXIDE_DEVICE": "", "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    return lambda script: run_python(dedent(FAKE_DRIVER) + dedent(script), **environment)
+
+
+def test_gpus_can_be_hidden_after_the_import(with_fake_gpus):
+    result = with_fake_gpus("""
+        import oxide.runtime as rt
+        os.environ["CUDA_VISIBLE_DEVICES"] = "5"
+        print(*rt.devices())
+    """)
+    assert result.stdout == "cuda:0 cpu\n", result.stderr
+
+
+def test_fork_while_a_thread_starts_the_driver_advises_spawn(with_fake_gpus):
+    starting = """
+    import signal
+    started, forking = threading.Event(), threading.Event()
+    os.register_at_fork(before=forking.set, after_in_child=lambda: signal.alarm(60))
+    cu.cuInit = lambda flags: (started.set(), forking.wait(), (OK,))[-1]
+    threading.Thread(target=rt.devices).start()
+    started.wait()
+    """
+    result = with_fake_gpus(FORK.format(before=starting))
+    assert "'spawn'" in result.stdout, result.stderr
+
+
+def test_ptx_too_new_for_the_driver_names_both_versions_and_the_remedy(with_fake_gpus):
+    result = with_fake_gpus("""
+        from oxide.runtime.cuda import driver, module
+        cu.cuDriverGetVersion = lambda: (OK, 12040)
+        cu.cuModuleLoadDataEx = lambda *args: (cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION, None)
+        context = types.SimpleNamespace(call_beside_capture=driver.checked)
+        image = types.SimpleNamespace(name="k", format="ptx", code=b".version 8.5")
+        module.Function(context, image)
+    """)
+    assert "DeviceError: cannot load kernel k" in result.stderr
+    assert "PTX 8.5, which is too new for this driver (CUDA 12.4); update the" in result.stderr
 
 
 def test_launch_from_a_fresh_thread(kernels):

@@ -51,8 +51,15 @@ class Type:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _named, (self.name,)
+
 
 TYPES: dict[str, Type] = {}
+
+
+def _named(name: str) -> Type:
+    return TYPES[name]
 
 
 def _define(name: str, kind: Kind, bits: int) -> Type:

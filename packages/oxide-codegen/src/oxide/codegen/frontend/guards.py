@@ -27,13 +27,14 @@ def cell_contents(cell: CellType) -> Any:
         return MISSING
 
 
-def _equivalent(old: Any, new: Any) -> bool:
+def equivalent(old: Any, new: Any) -> bool:
+    """Whether no kernel could tell two readings apart."""
     if old is new:
         return True
     if type(old) is not type(new):
         return False
     if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(_equivalent, old, new))
+        return len(old) == len(new) and all(map(equivalent, old, new))
     if isinstance(old, MethodType | BuiltinMethodType):
         return bool(old == new)
     # The repr tells 0.0 from -0.0, and finds a NaN equal to itself.
@@ -84,11 +85,15 @@ class Guards:
                 seen[id(value)] = value
                 pending += value if isinstance(value, tuple) else self.contents(value)
 
+    def readings(self) -> list[tuple[Callable[[], Any], Any]]:
+        """Each reading, with what it gave."""
+        return list(self._readings.values())
+
     def hold(self) -> bool:
         """Whether every reading would still give the same."""
         for reading, value in self._readings.values():
             current = reading()
-            if current is not value and not _equivalent(value, current):
+            if current is not value and not equivalent(value, current):
                 return False
         return True
 

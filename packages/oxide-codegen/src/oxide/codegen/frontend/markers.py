@@ -1,6 +1,7 @@
 """The annotations and markers that the frontend itself has to understand."""
 
 from collections.abc import Iterable, Iterator
+from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 import numpy as np
@@ -67,7 +68,14 @@ class Disjoint(_ArrayAnnotation[Element]):
 
 ACCESS: dict[Any, Access] = {Array: "read", Mut: "mut", Disjoint: "disjoint"}
 
-CONSTANT = "oxide.Const"
+
+class _Mark(Enum):
+    """Unlike a string, a member is still itself once it has been unpickled."""
+
+    CONSTANT = "oxide.Const"
+
+
+CONSTANT = _Mark.CONSTANT
 Const = Annotated[T, CONSTANT]
 """`Const[int]` annotates an argument that is a constant: the kernel is compiled for each value."""
 

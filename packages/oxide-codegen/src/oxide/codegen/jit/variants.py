@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -15,29 +14,31 @@ from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import translate
 from oxide.codegen.frontend.natives import substitute
 from oxide.codegen.frontend.source.finder import remember_source
+from oxide.codegen.jit import twins
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.parameters import Parameters
+from oxide.codegen.jit.pickling import Picklable
 from oxide.codegen.jit.presumptions import Example, example_of
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.target import Target
-from oxide.runtime import Device, default_device, view
+from oxide.runtime import Device, default_device, process_locks, view
 from oxide.runtime.abi import ArraySpec, KernelImage
 from oxide.runtime.host import Geometry, Launchable, try_view
 
 _KEPT_PER_SIGNATURE = 8
 _WARN_AT_RECOMPILES = 16
 
-# LLVM and the evaluator's recursion limit are shared by the process.
-_compiling = threading.RLock()
+_compiling = process_locks.compiler
 
 observers: list[Callable[["Kernel", Any, Specialization], None]] = []
 """Each is called with the kernel, the signature and the result of every compilation."""
 
 
-class Kernel(Launchable):
+class Kernel(Picklable, Launchable):
     """A Python function that runs on a device, compiled once for each signature it is called with.
 
-    Launch it with `k.over(n)(...)`, `k[grid, block](...)` or `k.configure(...)(...)`.
+    Launch it with `k.over(n)(...)`, `k[grid, block](...)` or `k.configure(...)(...)`. It pickles
+    and copies as a function does.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Kernel(Launchable):
         self._parameters = Parameters(function, scope)
         self._variants: dict[tuple[Any, str], list[Specialization]] = {}
         self._recompiles = 0
+        Picklable.__init__(self, function, options, scope)
 
     @property
     def specializations(self) -> tuple[Specialization, ...]:
@@ -127,6 +129,9 @@ class Kernel(Launchable):
             if build._covers(example):
                 return build
         with _compiling:
+            for build in variant._rebuilds:  # Another thread may have made it by now.
+                if build._covers(example):
+                    return build
             # Presuming nothing the second time puts an end to rebuilding.
             example = Example({}, example.is_large) if variant._rebuilds else example
             build = self._compile(signature, Target.named(target), example)
@@ -140,7 +145,8 @@ class Kernel(Launchable):
                 return known[0]
             variant = self._compile(signature, Target.named(target), example)
             self._variants[signature, target] = [variant, *known[: _KEPT_PER_SIGNATURE - 1]]
-            self._recompiles += bool(known)
+            twins.forget_old_copies(self._variants)
+            self._recompiles += bool(known) and not twins.is_borrowed(variant)
             for observe in observers:
                 observe(self, signature, variant)
         if known and self._recompiles == _WARN_AT_RECOMPILES:
@@ -156,11 +162,16 @@ class Kernel(Launchable):
         arguments, options = self._parameters.arguments(signature), self._options
         if example.is_large:
             options = dataclasses.replace(options, max_blocks=None)
-        with compiling():
+
+        def build() -> Specialization:
             translation = translate(
                 self._function, arguments, target, options, array_spec, example.quantities
             )
             return Specialization(translation, target, options, example)
+
+        with compiling():
+            subject = (self._function, tuple(arguments), target.name, options)
+            return twins.build_or_borrow(subject, example, build)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"

@@ -5,16 +5,15 @@ import ctypes
 import importlib
 import itertools
 import sys
-import threading
 from functools import cache
 from typing import Any
 
+from oxide.runtime import process_locks
 from oxide.runtime.abi import KernelImage
 from oxide.runtime.errors import DeviceError
 
 _EntryPoint = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 
-_lock = threading.Lock()
 _library_numbers = itertools.count()  # ORC never lets a library's name be used again
 
 
@@ -26,7 +25,7 @@ def load_entry_point(image: KernelImage) -> Any:
     """
     if image.format != "object":
         raise DeviceError(f"kernel {image.name} is {image.format}, which the CPU device cannot run")
-    with _lock:
+    with process_locks.linker:
         llvm, jit = _start_jit()
         builder = llvm.JITLibraryBuilder().add_object_img(image.code).add_current_process()
         if image.instrumentation is not None:

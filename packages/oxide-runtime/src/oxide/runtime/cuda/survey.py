@@ -1,10 +1,10 @@
 """Which GPUs can be used, and why the others cannot."""
 
-import threading
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from oxide.runtime import process_locks
 from oxide.runtime.abi import ARCHITECTURES
 from oxide.runtime.backend import Backend
 from oxide.runtime.errors import DeviceError
@@ -12,8 +12,6 @@ from oxide.runtime.hardware import Device
 
 OPEN_BACKENDS: dict[int, Backend] = {}
 """The GPUs that have been used, by CUDA device number."""
-
-_lock = threading.RLock()
 
 
 class Survey(NamedTuple):
@@ -28,7 +26,7 @@ class Survey(NamedTuple):
 
 def survey() -> Survey:
     """Start the driver, the first time, and list the GPUs. No context is created."""
-    with _lock:
+    with process_locks.driver:
         return _survey()
 
 
@@ -97,7 +95,7 @@ def _describe(ordinal: int) -> Device:
 def _open(ordinal: int) -> Backend:
     from oxide.runtime.cuda.backend import CudaBackend
 
-    with _lock:
+    with process_locks.driver:
         if ordinal not in OPEN_BACKENDS:
             OPEN_BACKENDS[ordinal] = CudaBackend(ordinal)
         return OPEN_BACKENDS[ordinal]

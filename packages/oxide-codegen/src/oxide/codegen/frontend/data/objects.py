@@ -23,10 +23,15 @@ from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.structure import is_frozen_dataclass, is_named_tuple
 from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar
 
+_NO_DEFAULT = type(dataclasses.MISSING)  # An unpickled class has its own instances of it.
+
 
 def is_generated(method: Any) -> bool:
     """Whether `dataclasses` wrote this method, which then has no source."""
-    return isinstance(method, FunctionType) and method.__code__.co_filename == "<string>"
+    if not isinstance(method, FunctionType):
+        return False
+    code = method.__code__  # cloudpickle drops the file's name, and keeps the function's.
+    return code.co_filename == "<string>" or code.co_qualname.startswith("__create_fn__.")
 
 
 def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -67,9 +72,9 @@ def initialize(
     for field in cls.__dataclass_fields__.values():  # type: ignore[attr-defined]
         if field.name in given:
             value = given[field.name]
-        elif field.default_factory is not dataclasses.MISSING:
+        elif not isinstance(field.default_factory, _NO_DEFAULT):
             value = cx.call(field.default_factory)
-        elif field.default is not dataclasses.MISSING:
+        elif not isinstance(field.default, _NO_DEFAULT):
             value = cx.lift(field.default, field.name)
         else:
             continue

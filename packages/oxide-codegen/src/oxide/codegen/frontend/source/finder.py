@@ -7,6 +7,7 @@ compared with the function's own code object.
 import __future__
 
 import ast
+import contextlib
 import functools
 import inspect
 import linecache
@@ -18,10 +19,16 @@ from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.source.definition import Definition, FunctionNode
+from oxide.codegen.frontend.source.names import is_copy
+from oxide.codegen.frontend.source.texts import Text, name_here, other_texts, versions
 
+_Match = tuple[FunctionNode, str | None]
+"""A function, with the name of the class around it."""
+
+_UNPICKLED = "<dynamic-code>"  # What cloudpickle puts in place of a file's name.
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 _INTERNAL_MODULES = ("oxide.lang", "oxide.codegen.frontend", "oxide.codegen.jit", "oxide.runtime")
-_found: dict[tuple[str, CodeType], Definition] = {}
+_found: dict[tuple[str, str, CodeType], tuple[Definition, Text]] = {}
 
 
 def remember_source(code: CodeType, namespace: dict[str, Any]) -> None:
@@ -32,32 +39,52 @@ def remember_source(code: CodeType, namespace: dict[str, Any]) -> None:
 
 def find_definition(code: CodeType, namespace: dict[str, Any]) -> Definition:
     """The definition that `code` was compiled from. Raises a `CompileError` with no location."""
-    key = (code.co_filename, code)
+    return _find(code, namespace)[0]
+
+
+def find_text(code: CodeType, namespace: dict[str, Any]) -> Text:
+    """The text that holds that definition. Raises likewise."""
+    return _find(code, namespace)[1]
+
+
+def _find(code: CodeType, namespace: dict[str, Any]) -> tuple[Definition, Text]:
+    key = (code.co_filename, str(namespace.get("__file__")), code)
     if key not in _found:
-        node, owner = _find(code, namespace)
+        text, (node, owner) = _search(code, namespace)
         internal = str(namespace.get("__name__")).startswith(_INTERNAL_MODULES)
-        _found[key] = Definition(node, code.co_filename, owner, internal)
+        _found[key] = Definition(node, name_here(text), owner, internal), text
     return _found[key]
 
 
-def _find(code: CodeType, namespace: dict[str, Any]) -> tuple[FunctionNode, str | None]:
-    text = ""
-    for _ in ("as it was first read", "as it is now"):
-        text = "".join(linecache.getlines(code.co_filename, namespace)) or text
-        found = _match(_parse(text, code.co_filename), code, namespace) if text else None
-        if found:
-            return found
-        linecache.checkcache(code.co_filename)
-    if not text:
+def _search(code: CodeType, namespace: dict[str, Any]) -> tuple[Text, _Match]:
+    has_text = False
+    for text in versions(code.co_filename, namespace):
+        has_text |= bool(text.content)
+        if found := _match(text, code, namespace):
+            return text, found
+    if is_copy(namespace):
+        for text in other_texts(namespace):
+            with contextlib.suppress(CompileError):
+                if found := _match(text, code, namespace):
+                    return text, found
+    if has_text:
         raise CompileError(
-            f"the source of `{code.co_name}` is not available ({code.co_filename})",
-            "define it in a file or a notebook cell: Python keeps no text for `exec`, `python -c`"
-            " or the plain prompt",
+            f"{code.co_filename} no longer holds the `{code.co_name}` that is running"
+            f" (it was at line {code.co_firstlineno})",
+            "the file has changed since it was imported: reload the module, or restart Python",
+        )
+    if code.co_filename == _UNPICKLED:
+        raise CompileError(
+            f"the source of `{code.co_name}` is not available: it was pickled by value, from line"
+            f" {code.co_firstlineno} of {namespace.get('__file__', 'a notebook or a prompt')},"
+            " and this process has no text that compiles to it",
+            "define it in a module that this process imports, or send a kernel in the same task"
+            " as a function from a script or a notebook, which brings their text",
         )
     raise CompileError(
-        f"{code.co_filename} no longer holds the `{code.co_name}` that is running"
-        f" (it was at line {code.co_firstlineno})",
-        "the file has changed since it was imported: reload the module, or restart Python",
+        f"the source of `{code.co_name}` is not available ({code.co_filename})",
+        "define it in a file or a notebook cell: Python keeps no text for `exec`, `python -c`"
+        " or the plain prompt",
     )
 
 
@@ -99,7 +126,7 @@ def _parse(text: str, name: str) -> _File:
     return _File(text, name, tree)
 
 
-def _functions(root: ast.AST) -> Iterator[tuple[FunctionNode, str | None]]:
+def _functions(root: ast.AST) -> Iterator[_Match]:
     """Each function under `root`, with the name of the class around it."""
     pending: list[tuple[ast.AST, str | None]] = [(root, None)]
     while pending:
@@ -117,9 +144,12 @@ def _nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from _nested_code(constant)
 
 
-def _match(
-    file: _File, code: CodeType, namespace: dict[str, Any]
-) -> tuple[FunctionNode, str | None] | None:
+def _match(text: Text, code: CodeType, namespace: dict[str, Any]) -> _Match | None:
+    # Most of a notebook's cells are not worth parsing. Python normalises other names.
+    word = code.co_name.strip("<>")
+    if text.content.isascii() and word not in text.content:
+        return None
+    file = _parse(text.content, text.name)
     candidates = [
         candidate
         for candidate in file.functions.get(code.co_firstlineno, [])

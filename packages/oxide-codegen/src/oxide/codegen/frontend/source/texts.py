@@ -1,0 +1,106 @@
+"""The texts that a function's source may be in, when its code came from another process.
+
+cloudpickle sends a function's bytecode without its text, and without the name of its file. So
+kernels bring texts along. Each is only a candidate, until `finder` compiles it to the same code.
+"""
+
+import hashlib
+import itertools
+import linecache
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+_CELL = re.compile(r"python-input-|ipykernel")
+_DEFINES = re.compile(r"\b(?:def|lambda)\b")
+_KEPT_CHARACTERS = 2**24
+_SPARE_CHARACTERS = 2**18
+
+
+class Text(NamedTuple):
+    """One version of a file or a notebook cell."""
+
+    name: str
+    content: str
+
+
+# Each use of these is a single step, so that threads and forks need no lock.
+_received: dict[Text, int] = {}
+_sent: set[int] = set()
+_clock = itertools.count()
+
+
+def local_text(name: str, namespace: dict[str, Any] | None = None) -> Text:
+    """What Python has under that name, which is empty if it has nothing."""
+    return Text(name, "".join(linecache.getlines(name, namespace)))
+
+
+def versions(name: str, namespace: dict[str, Any] | None = None) -> Iterator[Text]:
+    """A file as it was first read, then as it is now."""
+    yield local_text(name, namespace)
+    linecache.checkcache(name)
+    yield local_text(name, namespace)
+
+
+def other_texts(namespace: dict[str, Any]) -> Iterator[Text]:
+    """Where to look for a function with these globals, if not in the file that its code names."""
+    module = sys.modules.get(str(namespace.get("__name__")))
+    files = [namespace.get("__file__"), getattr(module, "__file__", None)]
+    yield from sorted(_newest_received(), key=lambda text: text.name != files[0])
+    for file in (file for file in files if isinstance(file, str)):
+        yield from versions(file)
+    yield from _cells()
+
+
+def name_here(text: Text) -> str:
+    """A file name under which messages find this very text, whatever is on the disk."""
+    if local_text(text.name) == text:
+        return text.name
+    digest = hashlib.sha256(text.content.encode(errors="surrogatepass")).hexdigest()
+    name = f"{text.name}@{digest[:6]}"
+    lines = [f"{line}\n" for line in text.content.split("\n")]
+    linecache.cache[name] = (len(text.content), None, lines, name)
+    return name
+
+
+def send(needed: Iterable[Text]) -> tuple[Text, ...]:
+    """`needed`, and the texts that a function passed to the kernel is likely to be in.
+
+    Those are the script, the notebook's cells, and what was received, which a scheduler passes on.
+    """
+    chosen, room = set(needed), _SPARE_CHARACTERS
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    scripts = [local_text(script)] if isinstance(script, str) else []
+    for text in (*scripts, *_cells(), *_newest_received()):
+        if text not in chosen and len(text.content) <= room and _DEFINES.search(text.content):
+            chosen.add(text)
+            room -= len(text.content)
+    _sent.update(hash(text) for text in chosen if text not in _received)
+    return tuple(sorted(chosen))
+
+
+def receive(texts: Iterable[Text]) -> None:
+    """Keep what `send` gave. A process's own are left out, or they would change its next pickle."""
+    _received.update({text: next(_clock) for text in texts if hash(text) not in _sent})
+    room = _KEPT_CHARACTERS
+    for text in _newest_received():
+        if room < 0:
+            _received.pop(text, None)
+        room -= len(text.content)
+
+
+def _newest_received() -> list[Text]:
+    stamps = _received.copy()
+    return sorted(stamps, key=stamps.__getitem__, reverse=True)
+
+
+def _cells() -> list[Text]:
+    """The notebook's cells, from the latest."""
+    names = [name for name in list(linecache.cache) if _CELL.search(name)]
+    return [local_text(name) for name in reversed(names) if not _is_alias_or_module(name)]
+
+
+def _is_alias_or_module(name: str) -> bool:
+    entry = linecache.cache.get(name, ())
+    return len(entry) != 4 or entry[1] is not None or bool(re.search(r"@[0-9a-f]{6}$", name))
