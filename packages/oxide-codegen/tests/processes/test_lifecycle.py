@@ -14,11 +14,12 @@ import oxide.lang as ox
 import oxide.runtime as rt
 
 PRELUDE = """
-import atexit, gc, itertools, os, signal, sys, threading, warnings
+import atexit, gc, itertools, os, signal, sys, threading, time, warnings
 last_words = []
 atexit.register(lambda: [say() for say in last_words])  # Runs after any handler of Oxide's.
 
 import numpy as np, oxide.lang as ox, oxide.runtime as rt
+from oxide.codegen.jit import variants
 
 warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
 
@@ -92,7 +93,6 @@ def test_a_fault_goes_to_the_thread_that_caused_it():
 def test_a_fork_while_another_thread_is_inside_the_compiler(run):
     script = """
         import llvmlite.binding as llvm
-        from oxide.codegen.jit import variants
 
         inside, forking = threading.Event(), threading.Event()
         os.register_at_fork(before=forking.set)
@@ -151,6 +151,17 @@ def test_exit_is_clean_with_daemon_threads_at_work(run):
         go = threading.Event()
         late = threading.Thread(target=lambda: go.wait() and print(filled(-5, "cpu")), daemon=True)
         late.start()
-        last_words += [go.set, late.join]
+
+        # LLVM aborts now and then if it is torn down under a thread, so the exit must wait.
+        def compile_slowly():
+            last.wait()
+            with variants.compiling():
+                inside.set()
+                time.sleep(0.5)
+                print("waited for")
+
+        last, inside = threading.Event(), threading.Event()
+        threading.Thread(target=compile_slowly, daemon=True).start()
+        last_words += [go.set, late.join, last.set, inside.wait]
     """
-    assert run(script, OXIDE_CACHE_SIZE="0") == "-5\n"
+    assert run(script, OXIDE_CACHE_SIZE="0") == "-5\nwaited for\n"
