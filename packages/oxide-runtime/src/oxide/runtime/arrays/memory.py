@@ -58,6 +58,6 @@ class Memory(Origin):
         if self.address:
             try:  # noqa: SIM105 (modules may already be gone when a finalizer runs)
                 self._backend.free(self.address, self.writer, self._readers, self._exported)
-            except Exception:
+            except (Exception, SystemExit):
                 # The context is lost, inherited by fork, or closing, and its memory with it.
                 pass

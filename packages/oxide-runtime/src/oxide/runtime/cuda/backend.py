@@ -43,6 +43,7 @@ class CudaBackend(Backend):
         atexit.register(self._close)
 
     def load(self, image: KernelImage, device: Device) -> Program:
+        self._context.require_usable()
         key = (image.symbol, image.code)
         with self._loading:
             if key not in self._functions:

@@ -125,10 +125,17 @@ class Context:
         finally:
             cu.cuCtxPopCurrent()
 
-    def _push(self) -> None:
+    def require_usable(self) -> None:
+        """Raise after a fork or at the exit. Call it before taking a lock that a fork may copy."""
         if not self.usable:
             _refuse_after_fork()
+            if threading.current_thread().daemon:
+                raise SystemExit  # It ends without a traceback, as it would a moment later.
             raise DeviceError("CUDA cannot be used while the interpreter is shutting down")
+
+    def _push(self) -> None:
+        if not self.usable:
+            self.require_usable()
         checked(cu.cuCtxPushCurrent, self.handle)
 
     def adopt_thread(self) -> None:

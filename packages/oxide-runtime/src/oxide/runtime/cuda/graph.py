@@ -25,6 +25,7 @@ class FusedWork:
             self._enqueue(queue)
             return
         if queue not in self._graphs:
+            self._context.require_usable()
             with self._context.capture_lock:
                 if queue not in self._graphs:
                     self._graphs[queue] = self._capture(queue)

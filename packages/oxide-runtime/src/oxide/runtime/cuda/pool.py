@@ -72,6 +72,7 @@ class Pool:
     def wait_for_device(self) -> None:
         """Wait for every stream, and release the memory that was deferred before."""
         call = self._context.call
+        self._context.require_usable()
         with self._context.capture_lock:
             count, self._deferred_bytes = len(self._deferred), 0
             call(cu.cuCtxSynchronize)

@@ -75,6 +75,7 @@ class CudaQueue(Queue):
 
     def add_claim(self, edition: int) -> int:
         """Give the queue a slot for an edition, and return its claim's address."""
+        self._context.require_usable()
         with self._lock:
             if edition not in self.claims:
                 self.claims[edition] = self._new_claim(edition)
