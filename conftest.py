@@ -17,6 +17,7 @@ hypothesis.settings.load_profile("oxide")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would fill the GPU.
     # xdist's workers inherit the variable, so a run shares one cache.
     if not os.environ.get("OXIDE_CACHE_DIR"):
         cache = tempfile.TemporaryDirectory(prefix="oxide-cache-", ignore_cleanup_errors=True)

@@ -1,7 +1,5 @@
 """Compiled kernels on the arrays of PyTorch, CuPy and JAX, and theirs on a `DeviceArray`."""
 
-import os
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -9,8 +7,6 @@ from numpy.testing import assert_array_equal
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # It would take most of the GPU.
 
 SLOW = 100
 

@@ -150,14 +150,14 @@ def imports() -> Iterator[str]:
 
 
 def memory() -> Iterator[str]:
-    """Each launch writes a new array, of one of 5,000 lengths, on one of two streams."""
+    """Each launch writes a new array. One in 20 has a length that no cache still knows."""
     ones, streams = rt.full(5000, 1, ox.f32), [rt.Stream(), rt.Stream()]
     pool = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH
     handle, readings = rt.default_device()._backend._pool._handle, []
     for turn in range(10):
         with streams[turn % 2]:
             for n in range(100_000):
-                out = rt.empty(n % 5000 + 1, ox.f32)
+                out = rt.empty(1000 if n % 20 else n // 20 + 1, ox.f32)
                 add.over(len(out))(ones, ones, out)
         assert (out.to_numpy() == 2).all()
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

@@ -10,6 +10,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.runtime.host import Launchable
 from oxide.kernels.matmul import hopper
 
 
@@ -55,7 +56,7 @@ def test_a_launch_that_matmul_remembers_is_checked_too(monkeypatch):
     token = CHECKING.set(False)
     ok.matmul(a, a, out=out)
     CHECKING.reset(token)
-    monkeypatch.setattr(ox.Kernel, "select_checked", ox.Kernel.__base__.select_checked)
+    monkeypatch.setattr(ox.Kernel, "select_checked", Launchable.select_checked)
     with pytest.raises(rt.LaunchError, match="cannot see into kernel tiled_matmul"):
         ok.matmul(a, a, out=out)
 

@@ -1,7 +1,8 @@
 """Tuned kernels behind NumPy's names: `import oxide.kernels as ok`."""
 
+from oxide.kernels.calling import variants
 from oxide.kernels.matmul.dispatch import matmul
 from oxide.kernels.reduction.dispatch import sum
 from oxide.kernels.scan.dispatch import cumsum
 
-__all__ = ["cumsum", "matmul", "sum"]
+__all__ = ["cumsum", "matmul", "sum", "variants"]

@@ -3,6 +3,7 @@
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.indexing import unravel
+from oxide.kernels.work import Work
 
 
 @ox.kernel(block=256)
@@ -13,7 +14,7 @@ def copy_elements(source: ox.Array, destination: ox.Mut) -> None:
         destination[at] = destination.dtype.type(source[at])
 
 
-def copy(source: rt.ArrayView, destination: rt.ArrayView) -> None:
+def copy(work: Work, source: rt.ArrayView, destination: rt.ArrayView) -> None:
     if destination.ndim == 2 and destination.spec.unit_axis == 0:
         source, destination = source.T, destination.T
-    copy_elements.over(source.size)(source, destination)
+    work.launch(copy_elements.over(source.size), source, destination)

@@ -1,15 +1,11 @@
-"""What every library call does with its arrays before and after its kernels run."""
+"""Which arrays a library call takes, and which it gives."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.kernels.copying import copy
 from oxide.kernels.dtypes import REAL, require_real
-
-Shape = tuple[int, ...]
 
 
 def operand(x: Any, name: str) -> rt.ArrayView:
@@ -39,40 +35,13 @@ def output(out: Any) -> rt.ArrayView:
     return view
 
 
-def device_of(*arrays: rt.ArrayView | None) -> rt.Device:
-    """The device that a launch on these arrays will use."""
-    for array in arrays:
-        if array is not None and array.device is not None:
-            return array.device
-    return rt.current_device()
-
-
-def produce(
-    compute: Callable[..., None],
-    inputs: Sequence[rt.ArrayView],
-    shape: Shape,
-    dtype: np.dtype[Any],
-    out: rt.ArrayView | None,
-) -> Any:
-    """Have `compute(*inputs, result)` fill `out`, or a new array like the first input."""
-    if out is None:
-        result = rt.empty_like(inputs[0], shape, dtype)
-        compute(*inputs, rt.view(result))
-        return result[()] if not shape and isinstance(result, np.ndarray) else result
-    if out.shape != shape:
-        raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
-    if out.dtype == dtype and not any(map(out.overlaps, inputs)):
-        compute(*inputs, out)
-    else:
-        staged = scratch(out, shape, dtype)
-        compute(*inputs, staged)
-        copy(staged, out)
-    return out.owner
-
-
-def scratch(like: rt.ArrayView, shape: Shape, dtype: Any) -> rt.ArrayView:
-    """Uninitialised memory that is ordered with the launches on `like`."""
-    return rt.view(rt.empty_like(like, shape, dtype))
+def as_result(array: Any, first: rt.ArrayView) -> Any:
+    """A new array, as the kind of array that the first input is."""
+    if isinstance(array, np.ndarray):
+        return array if array.ndim else array[()]
+    if isinstance(array, rt.DeviceArray) and hasattr(first.owner, "__array_namespace__"):
+        return first.owner.__array_namespace__().from_dlpack(array)
+    return array
 
 
 def flattened(x: rt.ArrayView) -> rt.ArrayView:

@@ -1,25 +1,23 @@
 """`matmul`: the choice of a kernel."""
 
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import oxide.runtime as rt
 from oxide.kernels import dtypes
+from oxide.kernels.calling import Job, call
 from oxide.kernels.copying import copy
 from oxide.kernels.indexing import divide_up
 from oxide.kernels.matmul import hopper, rules, tiled
-from oxide.kernels.operands import device_of, operand, output, produce, scratch
+from oxide.kernels.work import Work
 
 _TMA_ALIGN = 16
 _TMA_MAX_LENGTH = 2**31 - 2**10
 """Coordinates have 32 bits, and the last tile reaches past the edge."""
-_REMEMBERED = 1024
-
-_prepared: dict[Hashable, Callable[..., None]] = {}
-"""The launch for operands of each form, since choosing one takes longer than a small product."""
 
 
-def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None) -> Any:
+def matmul(
+    a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, variant: str | None = None
+) -> Any:
     """The matrix product, with NumPy's rules for vectors and batches.
 
     Floats narrower than f32 accumulate in f32 and round once; fp8 gives bf16, and i8 gives i32.
@@ -29,34 +27,25 @@ def matmul(a: Any, b: Any, *, out: Any = None, out_dtype: Any = None) -> Any:
         ValueError: The shapes do not match, or `out` cannot be written.
         TypeError: A dtype is not real, or a float would be cast to an integer.
     """
-    left, right = operand(a, "a"), operand(b, "b")
-    target = None if out is None else output(out)
-    if (
-        target is not None
-        and out_dtype is None
-        and not (target.overlaps(left) or target.overlaps(right))
-    ):
-        launch = _prepared.get((left.form, right.form, target.form))
-        if launch is not None:
-            launch(left, right, target)
-            return out
-    shape = rules.result_shape(left.shape, right.shape)
-    dtype = rules.result_dtype(left.dtype, right.dtype, out_dtype, target and target.dtype)
-    result = produce(_multiply, (left, right), shape, dtype, target)
-    return result if out is None else out
+    return call(_plan, {"a": a, "b": b}, out, variant, out_dtype)
 
 
-def _multiply(a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView) -> None:
-    if launch := _prepared.get((a.form, b.form, c.form)):
-        launch(a, b, c)
-        return
+def _plan(device: rt.Device, inputs: Any, out: Any, out_dtype: Any) -> Job:
+    a, b = inputs
+    shape = rules.result_shape(a.shape, b.shape)
+    return Job(
+        [(shape, rules.result_dtype(a.dtype, b.dtype, out_dtype, out))], {"plain": _multiply}
+    )
+
+
+def _multiply(work: Work, a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView) -> None:
     if b.ndim == 1:
         b, c = b[:, None], c[..., None]
     if a.ndim == 1:
         a, c = a[None], c[..., None, :]
     if not c.size:
         return
-    device = device_of(a, b, c)
+    device = work.device
     if (
         c.ndim == 2
         and a.dtype == b.dtype
@@ -65,7 +54,7 @@ def _multiply(a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView) -> None:
         and a.size
         and max(*a.shape, b.shape[1]) < _TMA_MAX_LENGTH
     ):
-        (a, order_a), (b, order_b) = _for_tma(a), _for_tma(b)
+        (a, order_a), (b, order_b) = _for_tma(work, a), _for_tma(work, b)
         launcher = hopper.launch_for(c.shape[0], c.shape[1], device.sm_count)
         settings: tuple[Any, ...] = order_a + order_b, _tma_can_write(c)
     else:
@@ -74,13 +63,7 @@ def _multiply(a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView) -> None:
         natural = rules.natural_dtype(a.dtype, b.dtype)
         accumulator = dtypes.accumulator_dtype(natural)
         settings = accumulator, accumulator if dtypes.is_float(natural) else natural
-    launch = launcher.prepare(a, b, c, *settings)
-    # Host arrays go to whichever device is current, so their forms do not settle the launch.
-    if device in (a.device, b.device, c.device):
-        if len(_prepared) >= _REMEMBERED:
-            _prepared.clear()
-        _prepared[a.form, b.form, c.form] = launch
-    launch(a, b, c)
+    work.launch(launcher, a, b, c, *settings)
 
 
 def _tma_can_write(c: rt.ArrayView) -> bool:
@@ -99,7 +82,7 @@ def _tma_order(matrix: rt.ArrayView) -> str | None:
     return "FC"[axis]
 
 
-def _for_tma(matrix: rt.ArrayView) -> tuple[rt.ArrayView, str]:
+def _for_tma(work: Work, matrix: rt.ArrayView) -> tuple[rt.ArrayView, str]:
     """The matrix and its order. If need be it is copied, which costs little beside the product."""
     order = _tma_order(matrix)
     if order is not None:
@@ -108,10 +91,7 @@ def _for_tma(matrix: rt.ArrayView) -> tuple[rt.ArrayView, str]:
     lines = matrix.T if is_transposed else matrix
     count, width = lines.shape
     unit = _TMA_ALIGN // matrix.dtype.itemsize
-    padded = scratch(matrix, (count, divide_up(width, unit) * unit + unit), matrix.dtype)
-    # The library behind the scratch array may align it to less than TMA needs.
-    skip = -padded.address % _TMA_ALIGN // matrix.dtype.itemsize
-    packed = padded[:, skip : skip + width]
-    copy(lines, packed)
+    packed = work.scratch((count, divide_up(width, unit) * unit), matrix.dtype)[:, :width]
+    copy(work, lines, packed)
     packed = packed.T if is_transposed else packed
     return packed, "FC"[packed.spec.unit_axis == 1]

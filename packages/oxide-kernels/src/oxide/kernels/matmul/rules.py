@@ -8,7 +8,7 @@ import numpy as np
 import oxide.lang as ox
 from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
-from oxide.kernels.operands import Shape
+from oxide.kernels.work import Shape
 
 _WIDENED: dict[DType, DType] = {np.dtype(ox.i8): np.dtype(ox.i32)} | dict.fromkeys(
     dtypes.FP8, np.dtype(ox.bf16)

@@ -7,9 +7,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
+from oxide.kernels.calling import Job, call
 from oxide.kernels.indexing import divide_up
-from oxide.kernels.operands import device_of, flattened, operand, output, produce, scratch
+from oxide.kernels.operands import flattened
 from oxide.kernels.reduction import lines, whole
+from oxide.kernels.work import Work
 
 
 def sum(
@@ -19,6 +21,7 @@ def sum(
     dtype: Any = None,
     keepdims: bool = False,
     out: Any = None,
+    variant: str | None = None,
 ) -> Any:
     """The sum over `axis`, as `numpy.sum` gives it, with the same bits on every run.
 
@@ -30,7 +33,11 @@ def sum(
         ValueError: An axis is repeated, or `out` has the wrong shape or cannot be written.
         TypeError: A dtype is not real.
     """
-    source, target = operand(x, "x"), None if out is None else output(out)
+    return call(_plan, {"x": x}, out, variant, axis, dtype, keepdims)
+
+
+def _plan(device: rt.Device, inputs: Any, out: Any, axis: Any, dtype: Any, keepdims: bool) -> Job:
+    (source,) = inputs
     if source.ndim == 0 and axis in (0, -1):
         axis = None
     summed = range(source.ndim) if axis is None else normalize_axis_tuple(axis, source.ndim)
@@ -41,36 +48,38 @@ def sum(
         if keepdims or n in kept
     )
 
-    def compute(source: rt.ArrayView, result: rt.ArrayView) -> None:
+    def compute(work: Work, source: rt.ArrayView, result: rt.ArrayView) -> None:
         if result.size == 1:
-            _sum_whole(source, result.reshape(1, 1))
+            _sum_whole(work, source, result.reshape(1, 1))
         elif result.size:
             squeezed = result.reshape([source.shape[n] for n in kept])
-            _sum_lines(source.transpose([*kept, *sorted(summed)]), squeezed)
+            _sum_lines(work, source.transpose([*kept, *sorted(summed)]), squeezed)
 
-    dtype = dtypes.total_dtype(source.dtype, dtype, None if target is None else target.dtype)
-    result = produce(compute, (source,), shape, dtype, target)
-    return result if out is None else out
+    return Job([(shape, dtypes.total_dtype(source.dtype, dtype, out))], {"plain": compute})
 
 
-def _sum_whole(x: rt.ArrayView, result: rt.ArrayView) -> None:
+def _sum_whole(work: Work, x: rt.ArrayView, result: rt.ArrayView) -> None:
     if x.ndim > 1:
         x = x.transpose(sorted(range(x.ndim), key=lambda n: -abs(x.strides[n])))
     x, term, accumulator = flattened(x), result.dtype, dtypes.accumulator_dtype(result.dtype)
-    most = device_of(x, result).sm_count * whole.BLOCKS_PER_SM
+    most = work.device.sm_count * whole.BLOCKS_PER_SM
     blocks = min(divide_up(x.size, whole.tile_length(x.dtype.itemsize)), most)
     if blocks > 1:
-        totals = scratch(x, (blocks, 1), accumulator)
-        whole.sum_tiles.configure(blocks)(x, totals, term, accumulator)
+        totals = work.scratch((blocks, 1), accumulator)
+        work.launch(whole.sum_tiles.configure(blocks), x, totals, term, accumulator)
         x, term = flattened(totals), accumulator
-    whole.sum_tiles.configure(1)(x, result, term, accumulator)
+    work.launch(whole.sum_tiles.configure(1), x, result, term, accumulator)
 
 
-def _sum_lines(x: rt.ArrayView, result: rt.ArrayView) -> None:
+def _sum_lines(work: Work, x: rt.ArrayView, result: rt.ArrayView) -> None:
     # Neighbouring lanes should read neighbouring elements: of one line, or of adjacent lines.
     unit_axis, length = x.spec.unit_axis, x.size // result.size
     across = unit_axis is not None and unit_axis < result.ndim
     lanes = 1 if across or length < ox.warp.size else ox.warp.size
-    lines.sum_lines.over(result.size * lanes)(
-        x, result, dtypes.accumulator_dtype(result.dtype), lanes
+    work.launch(
+        lines.sum_lines.over(result.size * lanes),
+        x,
+        result,
+        dtypes.accumulator_dtype(result.dtype),
+        lanes,
     )

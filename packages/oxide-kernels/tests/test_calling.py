@@ -1,0 +1,45 @@
+"""What all the library's calls share."""
+
+import weakref
+
+import numpy as np
+import pytest
+
+import oxide.kernels as ok
+import oxide.runtime as rt
+
+from .reference import assert_same, integers
+
+
+def test_a_repeated_call_works_on_its_own_arrays_and_keeps_none():
+    for seed in range(3):
+        x = integers((3, 30_000), "i4", seed)
+        whole = rt.asarray(x)
+        assert_same(ok.sum(whole[seed, 4:]).to_numpy(), x[seed, 4:].sum())
+        assert_same(ok.cumsum(whole[::-1]).to_numpy(), x[::-1].cumsum())
+        alive = weakref.ref(whole)
+        del whole
+        assert alive() is None
+
+
+def test_a_repeated_call_notices_an_overlap():
+    x = integers((3, 8, 8), "f4")
+    there = rt.asarray(x)
+    for target in (2, 2, 0):
+        ok.matmul(there[0], there[1], out=there[target])
+        assert_same(there[target].to_numpy(), x[0] @ x[1])
+
+
+def test_variants_are_listed_and_a_wrong_one_is_refused():
+    x = np.ones((4, 4), "f4")
+    names = ok.variants(ok.matmul, x, x)
+    assert_same(ok.matmul(x, x, variant=names[-1]), x @ x)
+    with pytest.raises(ValueError, match=names[0]):
+        ok.matmul(x, x, variant="fastest")
+
+
+def test_jax_gets_its_own_kind_of_array():
+    jax = pytest.importorskip("jax")
+    result = ok.cumsum(jax.numpy.arange(4.0))
+    assert isinstance(result, jax.Array)
+    assert result.tolist() == [0, 1, 3, 6]
