@@ -21,7 +21,7 @@ def on_torch(x):
 def test_the_library_with_its_scratch_memory(make):
     x, a = make(np.zeros(40_000, "i4")), make(np.zeros((128, 128), "f2"))
     with rt.capture() as graph:
-        running, total, square = ok.cumsum(x), ok.sum(x, keepdims=True), ok.matmul(a, a)
+        running, total, square = ok.cumsum(x), ok.sum(x), ok.matmul(a, a)
     for seed in range(2):
         values = np.random.default_rng(seed).integers(-3, 3, 40_000, "i4")
         matrix = values[: 128 * 128].reshape(128, 128).astype("f2")
@@ -29,7 +29,7 @@ def test_the_library_with_its_scratch_memory(make):
         rt.copy(a, matrix)
         graph.replay()
         assert_array_equal(rt.asarray(running), values.cumsum())
-        assert_array_equal(rt.asarray(total), [values.sum()])
+        assert_array_equal(rt.asarray(total), values.sum())
         assert_array_equal(rt.asarray(square), matrix.astype("f4") @ matrix.astype("f4"))
 
 

@@ -109,3 +109,15 @@ def test_like_keeps_the_kind_and_device():
 
 def test_pickle():
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(rt.asarray(GRID))), GRID)
+
+
+def test_a_big_endian_subarray_field():
+    host = np.array([([1, 2, 3],)], [("pos", ">f4", (3,))])
+    array = rt.asarray(host)
+    assert array.dtype == np.dtype([("pos", "=f4", (3,))])
+    assert array.to_numpy()["pos"].tolist() == [[1, 2, 3]]
+
+
+def test_a_numpy_fill_value_that_does_not_fit():
+    with pytest.raises(OverflowError):
+        rt.full(2, np.int64(300), np.uint8)

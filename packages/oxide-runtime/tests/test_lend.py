@@ -86,6 +86,9 @@ def test_an_exception_loses_nothing():
 def test_a_fault_is_raised_by_the_end_of_the_block(kernels):
     with pytest.raises(IndexError), rt.lend(np.zeros(2)) as lent:
         kernels.fail()[1, 4, rt.Stream()](3, lent)
+    with pytest.raises(IndexError), rt.lend(np.zeros(2)) as lent:  # noqa: PT012
+        kernels.fail()[1, 4, rt.Stream()](3, lent)
+        lent[0] = 1
     rt.synchronize()
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import oxide.runtime as rt
+from oxide.runtime.backend import Program
+from oxide.runtime.launching.plan import PLANS
 
 
 def test_enclosing_stream_gives_the_device(device):
@@ -177,3 +179,78 @@ def test_a_forked_child_sees_the_work_of_the_cpus_streams(run_python):
         print(x.to_numpy().tolist())
     """
     assert run_python(script, OXIDE_DEVICE="cpu").stdout == "[2, 2]\n[1, 1]\n"
+
+
+@pytest.mark.parametrize("way", ["call", "bind"])
+def test_work_that_another_thread_overtakes_is_still_waited_for(kernels, monkeypatch, way):
+    x, first, second = rt.zeros(2, "i4"), rt.Stream(), rt.Stream()
+    slow, increment = kernels.slow_fill()[1, 1, first], kernels.increment("mut")[1, 1, second]
+    increment(x[1:], x[1:])
+    slow(x[:1], 1)
+    program = type(next(plan for plan in PLANS.values() if plan.device is x.device).program)
+    launch = program.launch
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        increment(x[1:], x[1:])
+        launch(*args)
+
+    monkeypatch.setattr(program, "launch", overtaken)
+    monkeypatch.setattr(program, "starter", Program.starter)
+    slow(x[:1], 5) if way == "call" else slow.bind(x[:1], 5)()
+    assert x.to_numpy().tolist() == [5, 2]
+
+
+def test_an_interrupted_write_still_follows_the_readers(kernels, monkeypatch):
+    x, out = rt.zeros(4, "i4"), rt.zeros(4, "i4")
+    with rt.Stream():
+        kernels.slow_fill()[1, 1](out, 0)
+        kernels.increment().over(4)(x, out)
+
+    def interrupt(earlier):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(x.device._backend.default_queue, "follow", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            x[...] = 8
+    x[...] = 8
+    assert out.to_numpy().tolist() == [1] * 4
+
+
+def test_an_array_forgets_the_streams_that_are_gone(kernels):
+    weights, increment = rt.zeros(1, "i4"), kernels.increment().over(1)
+    for _ in range(100):
+        with rt.Stream() as stream:
+            increment(weights, rt.empty(1, "i4"))
+        stream.synchronize()
+    assert len(rt.view(weights)._origin._readers) < 50
+
+
+def test_an_old_event_cannot_take_a_later_streams_fault(kernels):
+    events = [rt.Event().record(rt.Stream()) for _ in range(8)]
+    rt.synchronize()
+    streams = [rt.Stream() for _ in range(400)]
+    fail = kernels.fail()
+    for stream in streams:
+        fail[1, 4, stream](3)
+        rt.Event().record(stream)._recorded().marker.wait()
+    for event in events:
+        event.synchronize()
+    for stream in streams:
+        with pytest.raises(IndexError):
+            stream.synchronize()
+
+
+def test_a_generator_closes_only_its_own_block():
+    def suspended():
+        with rt.Stream("cpu:sm_80"):
+            yield
+
+    generator = suspended()
+    next(generator)
+    with rt.capture():
+        generator.close()
+        assert rt.is_capturing()
+        assert rt.current_device() is rt.default_device()
+    assert not rt.is_capturing()

@@ -141,3 +141,21 @@ def test_only_a_tensor_like_the_first_is_recognised(place, has_guards, monkeypat
     assert not any(map(same, others))
     del x, others
     assert alive() is None
+
+
+def test_a_bound_launch_keeps_the_memory_of_a_tensor_that_is_given_other(kernels, place):
+    x, out = (torch.zeros(1 << 20, dtype=torch.int32, device=place) for _ in range(2))
+    bound = kernels.increment().over(len(x)).bind(x, out)
+    x.data = torch.zeros(1, dtype=torch.int32, device=place)
+    others = [torch.full_like(out, 7) for _ in range(4)]
+    bound()
+    assert (out == 1).all()
+    del others
+
+
+def test_a_grid_that_is_a_tensor_is_read_each_time(kernels):
+    blocks, kernel = torch.tensor(1), kernels.increment()
+    for expected in (1, 2):
+        launches = kernel[blocks, 32], kernel.configure((blocks,), 32), kernel.over(blocks, 1)
+        assert [launch.grid[0] for launch in launches] == [expected] * 3
+        blocks += 1

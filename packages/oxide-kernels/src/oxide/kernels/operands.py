@@ -38,7 +38,7 @@ def output(out: Any) -> rt.ArrayView:
 def as_result(array: Any, first: rt.ArrayView) -> Any:
     """A new array, as the kind of array that the first input is."""
     if isinstance(array, np.ndarray):
-        return array if array.ndim else array[()]
+        return array if array.ndim or rt.is_capturing() else array[()]
     if isinstance(array, rt.DeviceArray) and hasattr(first.owner, "__array_namespace__"):
         return first.owner.__array_namespace__().from_dlpack(array)
     return array

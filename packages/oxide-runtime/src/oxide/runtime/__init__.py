@@ -31,7 +31,7 @@ from oxide.runtime.graphs import Graph, capture
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.launch import Launch
-from oxide.runtime.scope import current_device
+from oxide.runtime.scope import current_device, is_capturing
 from oxide.runtime.streams import Event, Stream, synchronize
 
 __all__ = [
@@ -65,6 +65,7 @@ __all__ = [
     "empty_managed",
     "empty_pinned",
     "full",
+    "is_capturing",
     "lend",
     "load",
     "synchronize",

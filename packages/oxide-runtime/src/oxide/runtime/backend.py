@@ -76,6 +76,10 @@ class Queue(ABC):
     def hold(self, objects: object) -> None:
         """Keep `objects` alive until the work submitted so far is done."""
 
+    def is_known_idle(self) -> bool:
+        """Say, without asking a driver, whether all the work is done."""
+        return False
+
     def is_capturing(self) -> bool:
         """Say whether another library is recording this queue's work into a graph."""
         return False
@@ -133,6 +137,8 @@ class Backend(ABC):
 
     default_queue: Queue
     spare_address: int
+    libraries: tuple[Callable[[], Queue], ...] = ()
+    """Each gives the queue on which another library is now working."""
 
     @abstractmethod
     def load(self, image: KernelImage, device: Device) -> Program:

@@ -81,7 +81,7 @@ def capture() -> Iterator[Graph]:
         yield graph
     finally:
         graph._is_open = False
-        scope.leave()
+        scope.leave(graph)
     graph._complete()
 
 

@@ -23,6 +23,7 @@ class Step(NamedTuple):
     """Gives a queue the bare work, in no order with others. `None` if the host has a part in it."""
     run: Callable[[Queue], None] | None = None
     """Does all of it, if that is more than `enqueue` in order."""
+    kept: object = None
 
     def run_on(self, queue: Queue) -> None:
         if self.run is not None:
@@ -31,10 +32,15 @@ class Step(NamedTuple):
             in_order(queue, self.uses, self.enqueue)
 
 
+def lasting(uses: Uses) -> list[Any]:
+    """Return what work that is kept for later must hold on to."""
+    return [view._origin.lasting(view.owner) for view, _ in uses]
+
+
 def perform(step: Step, stream: Any = None) -> Queue | None:
     """Run a step and return its queue, or only record it if a graph is being captured."""
     if graph := capturing():
-        graph._record(step)
+        graph._record(step._replace(kept=(step.kept, lasting(step.uses))))
         return None
     queue = choose_queue(step.device, step.uses, stream)
     step.run_on(queue)
@@ -78,5 +84,7 @@ def in_order(queue: Queue, uses: Uses, enqueue: Callable[[Queue], None]) -> None
         # This also stops a library's stream-ordered allocator from reusing the memory too early.
         for partner in partners:
             partner.follow(queue)
+        for view, written in uses:
+            view._origin.confirm(queue, written)
         if unprotected:
             queue.hold(unprotected)

@@ -20,6 +20,8 @@ class Scope(NamedTuple):
     stream: Stream | None
     graph: Any
     outer: Scope | None
+    owner: Any
+    """The stream or the graph whose block this is."""
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("oxide_scope", default=None)
@@ -27,16 +29,27 @@ SCOPE: ContextVar[Scope | None] = ContextVar("oxide_scope", default=None)
 
 def enter(stream: Stream | None = None, graph: Any = None) -> None:
     """Open a block, which inherits what is not given."""
-    outer = SCOPE.get()
+    outer, owner = SCOPE.get(), stream or graph
     if outer is not None:
-        stream, graph = stream or outer.stream, outer.graph if graph is None else graph
-    SCOPE.set(Scope(stream, graph, outer))
+        stream, graph = stream or outer.stream, graph or outer.graph
+    SCOPE.set(Scope(stream, graph, outer, owner))
 
 
-def leave() -> None:
-    """Close the innermost block."""
-    scope = SCOPE.get()
-    SCOPE.set(scope.outer if scope else None)
+def leave(owner: Any) -> None:
+    """Close a stream's or a graph's block, which a suspended generator may not have innermost."""
+    scope, inner = SCOPE.get(), []
+    while scope is not None and scope.owner is not owner:
+        inner.append(scope)
+        scope = scope.outer
+    if scope is not None:
+        SCOPE.set(scope.outer)
+        for kept in reversed(inner):
+            enter(kept.owner) if kept.owner is kept.stream else enter(graph=kept.owner)
+
+
+def is_capturing() -> bool:
+    """Say whether this thread or task is inside `rt.capture()`."""
+    return capturing() is not None
 
 
 def capturing() -> Any:

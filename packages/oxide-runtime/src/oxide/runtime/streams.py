@@ -60,7 +60,7 @@ class Stream:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        scope.leave()
+        scope.leave(self)
 
     def __del__(self) -> None:
         if hasattr(self, "_queue"):
@@ -110,11 +110,13 @@ class Event:
         Raises:
             RuntimeError: The event has not been recorded.
         """
+        refuse_in_capture("wait for an event")
         recording = self._recorded()
         recording.marker.wait()
         recording.queue.raise_fault()
 
     def __await__(self) -> Generator[Any, None, None]:
+        refuse_in_capture("wait for an event")
         return _reaching(self._recorded()).__await__()
 
     def elapsed_time(self, end: Event) -> float:

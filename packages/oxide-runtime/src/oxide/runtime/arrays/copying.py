@@ -48,10 +48,14 @@ def assign(target: ArrayView, value: Any) -> None:
     """Copy an array, or anything that NumPy can convert to the target's dtype."""
     source = try_view(value)
     if source is None or (source.device is None and source.dtype != target.dtype):
-        host = value if source is None else transfer.host_array(source)
-        source = view(np.asarray(host, target.dtype))
-        if source.ndim == 0 and target.device is not None:
-            source = transfer.upload(source, target.device)  # A graph then needs no host.
+        if source is not None:
+            refuse_in_capture("convert a host array to another dtype")
+        host = np.asarray(value if source is None else transfer.host_array(source), target.dtype)
+        source = view(host)
+        if host.ndim == 0 and target.device is not None:  # A fill waits for nothing.
+            queue = current_queue(target.device)
+            source = transfer.allocate(source._layout, target.device, queue)
+            queue.fill(source.address, host.tobytes(), 1)
     _copy(target, source, None, wait=True)
 
 

@@ -10,7 +10,7 @@ from oxide.runtime.arrays import transfer
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.copying import copy, duplicate
 from oxide.runtime.arrays.device_array import DeviceArray
-from oxide.runtime.arrays.layout import ShapeLike, as_shape, c_layout
+from oxide.runtime.arrays.layout import ShapeLike, as_shape, c_layout, in_native_order
 from oxide.runtime.arrays.memory import Memory
 from oxide.runtime.arrays.origin import Alias
 from oxide.runtime.arrays.raw import array_at
@@ -38,10 +38,12 @@ def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
 
     target = source.device if device is None else discovery.device(device)
     if target is source.device:
-        return x if isinstance(x, DeviceArray) else DeviceArray(source, target)
+        return x if isinstance(x, DeviceArray) else DeviceArray(_lasting(source), target)
     if target._shares_memory_with(source.device):
         origin = Alias(source._origin, target, source.readonly)
-        return DeviceArray(ArrayView(source.address, source._layout, origin, source), target)
+        return DeviceArray(
+            ArrayView(source.address, source._layout, origin, _lasting(source)), target
+        )
     return DeviceArray(duplicate(source, target), target)
 
 
@@ -100,7 +102,9 @@ def full(
         OverflowError: `value` does not fit an integer dtype.
         MemoryError: The device has no room.
     """
-    element = np.asarray(value, dtype)
+    # NumPy checks the range only of Python's integers.
+    is_cast = dtype is not None and isinstance(value, np.integer)
+    element = np.asarray(int(value) if is_cast else value, dtype)
     if element.ndim:
         raise ValueError(f"the fill value must be a single value, not of shape {element.shape}")
     array = empty(shape, element.dtype, device)
@@ -157,6 +161,10 @@ def _fill(array: ArrayView, pattern: bytes) -> None:
     perform(Step(array.device, uses, lambda queue: queue.fill(array.address, pattern, count)))
 
 
+def _lasting(source: ArrayView) -> ArrayView:
+    origin = source._origin
+    return ArrayView(source.address, source._layout, origin, origin.lasting(source.owner))
+
+
 def _native(dtype: DTypeLike) -> np.dtype[Any]:
-    element = np.dtype(dtype)
-    return element if element.isnative else element.newbyteorder("=")
+    return in_native_order(np.dtype(dtype))

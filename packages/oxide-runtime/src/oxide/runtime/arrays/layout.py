@@ -48,7 +48,7 @@ class Layout:
         if stored.hasobject or not stored.itemsize:
             raise TypeError(f"an array of dtype {stored} cannot be used on a device")
         self.stored = stored
-        self.dtype = stored if stored.isnative else stored.newbyteorder("=")
+        self.dtype = in_native_order(stored)
         self.shape = shape
         self.strides = strides
         self.size = math.prod(shape)
@@ -95,7 +95,7 @@ class Layout:
         if not self.size:
             return True
         steps = (s for n, s in zip(self.shape, self.strides, strict=True) if n > 1)
-        return self.stored.isnative and math.gcd(address, *steps) % self.dtype.alignment == 0
+        return self.stored is self.dtype and math.gcd(address, *steps) % self.dtype.alignment == 0
 
 
 layout_of = lru_cache(maxsize=4096)(Layout)
@@ -109,6 +109,14 @@ def c_layout(dtype: np.dtype[Any], shape: Shape) -> Layout:
         strides.append(step)
         step *= max(length, 1)
     return layout_of(dtype, shape, tuple(reversed(strides)))
+
+
+def in_native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the very same object if it is so already. `isnative` overlooks subarrays."""
+    if dtype.isnative and dtype.fields is None and dtype.subdtype is None:
+        return dtype
+    native = dtype.newbyteorder("=")
+    return dtype if native == dtype else native
 
 
 def as_integers(values: ShapeLike) -> Shape:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from oxide.runtime.arrays import transfer
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.device_array import DeviceArray
@@ -33,6 +35,8 @@ def lend(nest: Any, device: Device | str | None = None) -> Iterator[Any]:
     hosts: dict[int, ArrayView] = {}
 
     def note(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
+            return leaf
         if (found := try_view(leaf)) is not None and found.device is None:
             hosts[id(leaf)] = found
         return leaf
@@ -49,12 +53,16 @@ def lend(nest: Any, device: Device | str | None = None) -> Iterator[Any]:
         yield rebuilt(nest, lambda leaf: arrays.get(id(leaf), leaf))
     finally:
         queue = current_queue(target)
-        for host, mirror, alias in zip(views, mirrors, aliases, strict=True):
-            if alias.was_written:
-                transfer.receive(host, mirror, queue)
-        queue.synchronize()
-        for mirror in mirrors:
-            transfer.wait_for_producer(mirror, queue)
+        try:
+            if any(alias.was_exported for alias in aliases):  # Its streams are unknown.
+                target._backend.synchronize()
+        finally:
+            for host, mirror, alias in zip(views, mirrors, aliases, strict=True):
+                if not host.readonly and (alias.writers or alias.was_exported):
+                    transfer.receive(host, mirror, queue)
+            queue.synchronize()
+        for writer in {writer for alias in aliases for writer in alias.writers}:
+            writer.raise_fault()
 
 
 def _mirrors(hosts: Sequence[ArrayView], device: Device, queue: Queue) -> list[ArrayView]:

@@ -41,8 +41,15 @@ class Origin:
         """Announce work on `queue`. Return a queue to order it with, before and after."""
         return self.library_queue()
 
-    def is_settled_on(self, queue: Queue) -> bool:
-        """Say whether any work on `queue` may skip `enter` and `protect`."""
+    def confirm(self, queue: Queue, written: bool) -> None:
+        """Announce that the work has been given to the queue."""
+
+    def lasting(self, owner: Any) -> Any:
+        """Return what keeps an array's present memory alive, whatever becomes of the array."""
+        return owner
+
+    def is_settled_on(self, queue: Queue, written: bool) -> bool:
+        """Say whether this work on `queue` may skip `enter` and `protect`."""
         return False
 
     def protect(self, owner: Any, queue: Queue) -> bool:
@@ -68,24 +75,32 @@ class Alias(Origin):
     """Another origin's memory, under another model of the CPU or with other rights.
 
     Attributes:
-        was_written: Work that may write the memory has been submitted through this alias.
+        writers: Oxide's queues that have been given work that may write it through this alias.
+        was_exported: Another library has been given its address.
     """
 
-    was_written = False
+    was_exported = False
 
     def __init__(self, base: Origin, device: Device, readonly: bool) -> None:
         super().__init__(device, readonly=readonly)
         self._base = base
+        self.writers: set[Queue] = set()
 
     def producer(self) -> Queue | None:
         return self._base.producer()
 
     def enter(self, queue: Queue, written: bool) -> Queue | None:
-        self.was_written |= written
-        return self._base.enter(queue, written)
+        partner = self._base.enter(queue, written)
+        if written:
+            self.writers.add(partner or queue)
+        return partner
+
+    def confirm(self, queue: Queue, written: bool) -> None:
+        self._base.confirm(queue, written)
 
     def protect(self, owner: Any, queue: Queue) -> bool:
         return self._base.protect(owner, queue)
 
     def export(self) -> None:
+        self.was_exported = True
         self._base.export()

@@ -132,7 +132,7 @@ def wait_for_producer(view: ArrayView, queue: Queue | None) -> None:
 
 
 def _is_packed(view: ArrayView) -> bool:
-    return view._layout.is_dense and view._layout.stored.isnative
+    return view._layout.is_dense and view._layout.stored is view._layout.dtype
 
 
 def _matches(view: ArrayView, packed: ArrayView) -> bool:

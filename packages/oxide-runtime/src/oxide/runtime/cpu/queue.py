@@ -114,6 +114,9 @@ class WorkerQueue(CpuQueue):
         elif len(self._tasks) > _MAX_PENDING:
             self.drain()
 
+    def is_known_idle(self) -> bool:
+        return not self._is_busy
+
     def hold(self, objects: object) -> None:
         with self._lock:
             if self._is_busy:

@@ -52,6 +52,9 @@ class CudaBackend(Backend):
         return CudaProgram(self._context, self._functions[key], image, edition, device)
 
     def allocate(self, nbytes: int, queue: CudaQueue, kind: MemoryKind) -> int:
+        # Waiting for the device would spoil another library's capture.
+        if self._pool.is_overdue() and not any(now().is_capturing() for now in self.libraries):
+            self._pool.wait_for_device()
         return self._pool.allocate(nbytes, queue, kind)
 
     def free(
@@ -71,6 +74,7 @@ class CudaBackend(Backend):
             except IndexError:
                 break
             if queue.is_reusable():
+                queue = self._queues[int(queue.stream)] = queue.successor()
                 return queue
             self._released.append(queue)
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING

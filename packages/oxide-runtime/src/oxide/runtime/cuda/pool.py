@@ -39,10 +39,14 @@ class Pool:
             cu.cuuint64_t(_KEEP_EVERYTHING),
         )
 
+    def is_overdue(self) -> bool:
+        """Say whether much memory awaits `wait_for_device`."""
+        return (
+            self._deferred_bytes > _MAX_DEFERRED_BYTES or len(self._deferred) > _MAX_DEFERRED_COUNT
+        )
+
     def allocate(self, nbytes: int, queue: CudaQueue, kind: MemoryKind) -> int:
         """Return memory for later work on `queue`. Raises `MemoryError`."""
-        if self._deferred_bytes > _MAX_DEFERRED_BYTES or len(self._deferred) > _MAX_DEFERRED_COUNT:
-            self.wait_for_device()
         address = self._try_allocate(nbytes, queue, kind)
         if address is None:
             self._trim()

@@ -1,5 +1,6 @@
 """CUDA streams and events."""
 
+import copy
 import math
 import threading
 from collections import deque
@@ -66,6 +67,7 @@ class CudaQueue(Queue):
         self.claims: dict[int, int] = {}
         self.may_be_captured = handle != 0
         self._is_legacy = handle == 0
+        self._is_retired = False
         self._context = context
         self._faults = faults
         self._slots: list[tuple[int, FaultSlot]] = []
@@ -97,6 +99,15 @@ class CudaQueue(Queue):
         return self.may_be_captured and bool(
             self._context.call(cu.cuStreamIsCapturing, self.stream)
         )
+
+    def is_known_idle(self) -> bool:
+        return self._is_retired
+
+    def successor(self) -> "CudaQueue":
+        """Hand the idle stream to a new owner, whose faults old events and arrays cannot take."""
+        heir = copy.copy(self)
+        self.claims, self._slots, self._is_retired = {}, [], True
+        return heir
 
     def is_reusable(self) -> bool:
         """Say whether the queue has neither pending work nor an uncollected fault."""

@@ -25,6 +25,7 @@ class _CupyOrigin(Origin):
         self._backend = device._backend
         current_stream = self._cupy.cuda.get_current_stream
         self.current_handle = lambda: current_stream(ordinal).ptr
+        self._backend.libraries += (self.library_queue,)
 
     def library_queue(self) -> Queue:
         return self._backend.queue_for(self.current_handle())

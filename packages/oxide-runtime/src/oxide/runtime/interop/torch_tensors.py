@@ -27,6 +27,10 @@ class _TorchOrigin(Origin):
         make = self._torch.zeros if zeroed else self._torch.empty
         return make(shape, dtype=_torch_dtype(dtype), device=self._torch_device)
 
+    def lasting(self, owner: Any) -> Any:
+        # Assigning to `data`, as `Module.to` does, gives a tensor other memory.
+        return owner.detach() if isinstance(owner, self._torch.Tensor) else owner
+
     def requires_grad(self, owner: Any) -> bool:
         return getattr(owner, "requires_grad", False) and self._torch.is_grad_enabled()
 
@@ -47,6 +51,7 @@ class _TorchCudaOrigin(_TorchOrigin):
         )
         self.current_handle = partial(handle_on, ordinal)
         self._streams: dict[int, Any] = {}
+        device._backend.libraries += (self.library_queue,)
 
     def library_queue(self) -> Queue:
         return self._queue_for(self.current_handle())

@@ -10,7 +10,7 @@ from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.launching.checked import CheckedTwin
 from oxide.runtime.launching.plan import Plan
 from oxide.runtime.launching.submission import enqueue, find_lent, launch_anyhow, submit
-from oxide.runtime.ordering import Step, choose_queue, perform
+from oxide.runtime.ordering import Step, choose_queue, lasting, perform
 from oxide.runtime.scope import SCOPE
 
 _MAX_STARTERS = 64
@@ -44,7 +44,9 @@ def bound_launch(
 ) -> Callable[[], None]:
     """Return a function that performs the step. Where the last launch on the same stream has left
     nothing to order, it only calls the driver."""
-    origins = list({view._origin: None for view, _ in step.uses})
+    step = step._replace(kept=lasting(step.uses))
+    uses = [(view._origin, written) for view, written in step.uses]
+    origins = list(dict(uses))
     starters: dict[Any, Callable[[], tuple[int]]] = {}
     is_checking, scope = CHECKING.get, SCOPE.get
 
@@ -77,13 +79,16 @@ def bound_launch(
                 perform(step, stream)
                 return
             queue = usual if block is None else choose_queue(plan.device, (), stream)
-            for origin in origins:
-                if not origin.is_settled_on(queue):
+            for origin, written in uses:
+                if not origin.is_settled_on(queue, written):
                     break
             else:
                 if queue not in starters:
                     learn(queue, queue)
                 if (start := starters.get(queue)) is not None and not start()[0]:
+                    for origin, written in uses:
+                        if not origin.is_settled_on(queue, written):
+                            origin.confirm(queue, written)
                     return
             perform(step, stream)
 

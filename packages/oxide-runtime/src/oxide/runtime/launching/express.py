@@ -60,7 +60,10 @@ def make(types, same, holds, suits, geometry, device, library, pack_into, add_st
             pack_into(data, 0, claim, {values})
         except (unpackable, OverflowError):
             return False
-        return not start()[0]
+        if start()[0]:
+            return False
+        {confirm}
+        return True
 
     return repeat
 """
@@ -70,6 +73,9 @@ _LIBRARYS_STREAM = """stream = current_handle()
 _CURRENT_STREAM = """stream = default_queue if block is None else current_queue(device)
         if (block is not None and block.graph is not None) or not ({settled}):
             return False"""
+
+_CONFIRM = """if not ({settled}):
+            {confirmations}"""
 
 
 class Repeat(NamedTuple):
@@ -89,6 +95,7 @@ class Express:
     def __init__(self) -> None:
         self.repeaters: dict[Geometry, tuple[Repeater, ...]] = {}
         self._sightings: dict[Any, int] = {}
+        self._learnt: dict[Any, Repeater] = {}
 
     def wants(
         self, args: Sequence[Any], leaves: Sequence[Any], geometry: Geometry, plan: Plan
@@ -102,6 +109,7 @@ class Express:
         )
         if len(self._sightings) >= _MAX_ENTRIES:
             self._sightings.clear()
+            self._learnt.clear()
             self.repeaters.clear()
         count = self._sightings[key] = self._sightings.get(key, 0) + 1
         return key if count % _RELEARN_AFTER == 2 else None
@@ -120,9 +128,11 @@ class Express:
         glance = repeat and _sole_glance(args, leaves, plan, repeat.positions)
         if repeat is None or glance is None:
             return
-        known = self.repeaters.get(geometry, ())[: _MAX_PER_GEOMETRY - 1]
+        outdated = self._learnt.get(key)
+        known = [r for r in self.repeaters.get(geometry, ()) if r is not outdated]
         repeater = _repeater(glance, args, leaves, geometry, plan, config, repeat)
-        self.repeaters[geometry] = repeater, *known
+        self.repeaters[geometry] = repeater, *known[: _MAX_PER_GEOMETRY - 1]
+        self._learnt[key] = repeater
 
 
 def _sole_glance(
@@ -159,6 +169,7 @@ def _repeater(
     positions, program = repeat.positions, plan.program
     arrays = tuple(positions[at] for at in plan.arrays)
     disjoint = tuple(positions[at] for at in plan.disjoint)
+    written = tuple(positions[at] for at in plan.written)
     facts = [value for at, value in enumerate(args) if at not in positions]
     for at in plan.arrays:
         facts += [leaves[at].address % VECTOR_BYTES, leaves[at]._layout.words]
@@ -177,7 +188,7 @@ def _repeater(
         starters[key] = found
         return found
 
-    make = _maker(glance, len(args), positions, arrays, disjoint)
+    make = _maker(glance, len(args), positions, arrays, disjoint, written)
     known = map(type, args), glance.recogniser([args[at] for at in arrays]), *repeat[1:], geometry
     repeater: Repeater = make(*known, plan.device, library, plan.pack_into, add_starter, *facts)
     return repeater
@@ -190,6 +201,7 @@ def _maker(
     positions: tuple[int, ...],
     arrays: tuple[int, ...],
     disjoint: tuple[int, ...],
+    written: tuple[int, ...],
 ) -> Any:
     constants = [i for i in range(count) if i not in positions]
     alike = [f"type(x{i}) is type{i}" for i in range(count)]
@@ -199,6 +211,9 @@ def _maker(
     placed += [f"not below{i}_{j} < at{j} - at{i} < above{i}_{j}" for i, j in pairs]
     facts = [f"constant{i}" for i in constants] + [f"offset{i}, words{i}" for i in arrays]
     facts += [f"below{i}_{j}, above{i}_{j}" for i, j in pairs]
+    uses = [f"x{i}._view._origin.{{}}(stream, {i in written})" for i in arrays]
+    settled = " and ".join(use.format("is_settled_on") for use in uses)
+    confirmations = "; ".join(use.format("confirm") for use in uses)
     source = _TEMPLATE.format(
         count=count,
         facts=", ".join(facts),
@@ -212,8 +227,11 @@ def _maker(
         values=", ".join(f"at{i}, words{i}" if i in arrays else f"x{i}" for i in positions),
         choose_stream=(_LIBRARYS_STREAM if glance.picks_stream else _CURRENT_STREAM).format(
             protected=" and ".join(f"library.protect(x{i}, None)" for i in arrays),
-            settled=" and ".join(f"x{i}._view._origin.is_settled_on(stream)" for i in arrays),
+            settled=settled,
         ),
+        confirm=""
+        if glance.picks_stream
+        else _CONFIRM.format(settled=settled, confirmations=confirmations),
     )
     names: dict[str, Any] = {"scope": SCOPE.get, "current_queue": current_queue}
     names |= {"thread": threading.get_ident, "unpackable": struct.error}

@@ -2,10 +2,12 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any, SupportsIndex
+
+import numpy as np
 
 from oxide.runtime.abi import MAX_THREADS, SMALL_GRID, Dim3, LaunchContract
 from oxide.runtime.arrays.layout import as_integers
@@ -36,7 +38,36 @@ class Geometry:
     """The grid has over `SMALL_GRID` blocks."""
 
 
-@lru_cache(maxsize=1024, typed=True)
+def is_plain(value: Any) -> bool:
+    """Say whether it may be a key. An integer that is a tensor could change afterwards."""
+    if type(value) is tuple:
+        return all(map(is_plain, value))
+    return value is None or isinstance(value, int | np.integer)
+
+
+class _NotPlainError(Exception):
+    pass
+
+
+def _remembered(function: Callable[..., Geometry]) -> Callable[..., Geometry]:
+    @lru_cache(maxsize=1024, typed=True)
+    def cached(*args: Any) -> Geometry:
+        if not is_plain(args):
+            raise _NotPlainError
+        return function(*args)
+
+    @wraps(function)
+    def lookup(*args: Any) -> Geometry:
+        try:
+            return cached(*args)
+        except _NotPlainError:
+            pass
+        return function(*args)
+
+    return lookup
+
+
+@_remembered
 def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geometry:
     """Check an explicit launch shape against the limits that all GPUs share."""
     grid, block = _dim3("grid", grid, 0), _dim3("block", block, 1)
@@ -61,7 +92,7 @@ def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geome
     return Geometry(grid, block, cluster, shared_bytes, is_empty, math.prod(grid) > SMALL_GRID)
 
 
-@lru_cache(maxsize=1024, typed=True)
+@_remembered
 def geometry_over(shape: Any, block: Any, cluster: Any) -> Geometry:
     """Choose a launch shape with a thread for every element of `shape`, in array order."""
     lengths = _integers("shape", shape)

@@ -11,7 +11,7 @@ from oxide.runtime.abi import Dim3, KernelImage
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.hardware import Device
 from oxide.runtime.launching.express import Express, Repeat
-from oxide.runtime.launching.geometry import Extent, Geometry, geometry_of, geometry_over
+from oxide.runtime.launching.geometry import Extent, Geometry, geometry_of, geometry_over, is_plain
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.streams import Stream, as_stream
 
@@ -122,7 +122,8 @@ class Launchable(ABC):
             else:
                 if len(self._launches) >= _KEPT_LAUNCHES:
                     self._launches.clear()
-                self._launches[key] = launch
+                if is_plain(key):
+                    self._launches[key] = launch
                 return launch
         grid, block, stream, shared_bytes = key + (None, 0)[len(key) - 2 :]
         return self.configure(grid, block, None, shared_bytes, stream)
