@@ -19,6 +19,7 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.matmul import hopper
+from oxide.kernels.matmul.tilings import Tiling
 
 HANG_SECONDS = 20
 BLOCKS, THREADS, VICTIM = 4, 128, 37
@@ -368,8 +369,8 @@ INJECTION = np.zeros(2, np.int64)
 sound_tiles = hopper.tiles_of_block
 
 
-def failing_tiles(rows, cols):
-    for number, corner in enumerate(sound_tiles(rows, cols)):
+def failing_tiles(c, tiling):
+    for number, corner in enumerate(sound_tiles(c, tiling)):
         is_hit = (ox.block_idx.x, ox.warpgroup.index_in_block(), number) == (1, INJECTION[0], 1)
         assert not is_hit, "injected"
         if not (is_hit and INJECTION[1]):
@@ -381,13 +382,14 @@ def in_the_matmul(warpgroup, skips, stacked):
     rows, cols, blocks = (4096, 4096, device.sm_count) if device.is_gpu else (512, 256, 2)
     depth = 512 if device.is_gpu else 64
     a, b = rt.full((rows, depth), 1, ox.bf16), rt.full((depth, cols), 1, ox.bf16)
-    launch = hopper.launch_for(rows, cols, blocks, stacked)
+    tiling = Tiling(128, 256, stacked)
+    launch, settings = hopper.launch_for(tiling, (rows, cols), blocks), (None, tiling, "CC", True)
     with mock.patch.object(hopper, "tiles_of_block", failing_tiles):
         INJECTION[:] = warpgroup, skips
         with pytest.raises(AssertionError, match=r"injected .* block \(1, 0, 0\)"):
-            launch_and_wait(launch, a, b, rt.empty((rows, cols), ox.bf16), "CC", True)
+            launch_and_wait(launch, a, b, rt.empty((rows, cols), ox.bf16), *settings)
         INJECTION[:], c = -1, rt.zeros((rows, cols), ox.bf16)
-        launch(a, b, c, "CC", True)
+        launch(a, b, c, *settings)
     assert (c.to_numpy().astype(np.float32) == depth).all()
 
 

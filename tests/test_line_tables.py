@@ -16,7 +16,8 @@ from oxide.codegen import ptx
 from oxide.codegen.llvm.plan import make_plan
 from oxide.codegen.ptx.tools import find_tools
 from oxide.codegen.target import Target
-from oxide.kernels.matmul.hopper import KERNELS
+from oxide.kernels.matmul.hopper import kernel_for
+from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.reduction.whole import sum_tiles
 
 from .benchmarks.everyday import oxide_kernels as everyday
@@ -74,7 +75,11 @@ def needs_each_workaround(x, narrow, a: ox.i64, b: ox.i64):
         (everyday.tiled_matmul, [MATRIX] * 3, []),
         (everyday.softmax, [MATRIX] * 2, []),
         (sum_tiles, [VECTOR, MATRIX, F32, F32], []),
-        (KERNELS[2], [*[HALVES] * 3, "CC", True], []),
+        (
+            kernel_for(Tiling(128, 256, 2)),
+            [*[HALVES] * 3, None, Tiling(128, 256, 2), "CC", True],
+            [],
+        ),
         (
             needs_each_workaround,
             [ox.spec(ox.i64), ox.spec(ox.u8), 1, 2],

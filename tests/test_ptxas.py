@@ -13,7 +13,7 @@ import oxide.kernels as ok
 import oxide.lang as ox
 from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.copying import copy_elements
-from oxide.kernels.matmul.hopper import KERNELS
+from oxide.kernels.matmul.hopper import kernel_for
 from oxide.kernels.matmul.tiled import tiled_matmul
 from oxide.kernels.reduction.lines import sum_lines
 from oxide.kernels.reduction.whole import sum_tiles
@@ -56,18 +56,22 @@ def packed(dtype, ndim=1):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "orders", "result"),
+    ("dtype", "orders", "result", "tiling"),
     [
-        (ox.bf16, "CC", ox.bf16),
-        (ox.bf16, "CF", ox.bf16),
-        (ox.f16, "FC", ox.f16),
-        (ox.f16, "FF", ox.f32),
+        (ox.bf16, "CC", ox.bf16, Tiling(128, 256)),
+        (ox.bf16, "CF", ox.bf16, Tiling(128, 256, stacked=2)),
+        (ox.f16, "FC", ox.f16, Tiling(64, 64, split=4)),
+        (ox.f16, "FF", ox.f32, Tiling(64, 16, split=2)),
+        (ox.f8e4m3, "CF", ox.bf16, Tiling(128, 128)),
     ],
 )
-def test_the_hopper_matmul_keeps_the_tensor_cores_asynchronous(assemble, dtype, orders, result):
+def test_the_hopper_matmul_keeps_the_tensor_cores_asynchronous(
+    assemble, dtype, orders, result, tiling
+):
     a, b = (ox.spec(dtype, 2, order=order) for order in orders)
-    by_tma = result is dtype
-    report = assemble(KERNELS[2], a, b, packed(result, 2), orders, by_tma, target="sm_90a")
+    by_tma = result is not ox.f32
+    arguments = a, b, packed(result, 2), None, tiling, orders, by_tma
+    report = assemble(kernel_for(tiling), *arguments, target="sm_90a")
     assert_in_registers(report)
     assert "Potential Performance Loss" not in report
 
@@ -113,7 +117,7 @@ def test_the_whole_scan(assemble, target):
 @pytest.mark.parametrize(
     ("kernel", "args"),
     [
-        (tiled_matmul, (*[ox.spec(ox.bf16, 3)] * 3, F32, F32)),
+        (tiled_matmul, (*[ox.spec(ox.bf16, 3)] * 3, None, 64, "CC", F32)),
         (sum_lines, (ox.spec(ox.i8, 3), ox.spec(I64), I64, 32)),
         (scan_lines, (ox.spec(ox.f16, 2), ox.spec(ox.f16, 2), F32, 32)),
         (copy_elements, (ox.spec(ox.f64, 2), ox.spec(ox.bf16, 2))),

@@ -5,9 +5,11 @@ import importlib
 import sys
 from pathlib import Path
 
-from bench_matmul import square_bf16
+from bench_matmul import product
 
 sys.path.append(str(Path(__file__).parents[2] / "docs/examples"))
 matmul = importlib.import_module("hopper_matmul").matmul
 
-CASES = [functools.partial(square_bf16, 4096, False, matmul, "the example's", 0.9)]
+CASES = [
+    functools.partial(product, (4096,) * 3, False, target=0.9, matmul=matmul, whose="the example's")
+]

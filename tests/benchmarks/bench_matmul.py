@@ -1,4 +1,4 @@
-"""ok.matmul against cuBLAS."""
+"""ok.matmul of bf16 and f16 against cuBLAS, over many shapes."""
 
 import functools
 import math
@@ -9,35 +9,67 @@ import torch
 import oxide.kernels as ok
 from harness import Baseline, Case
 
+MEAN_TARGETS = {"cuBLAS": 1.0}
+NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+
+SHAPES = {
+    "square": [(n, n, n) for n in (512, 1024, 2048, 3072, 4096, 8192, 16384)],
+    "layer": [(8192, 768, 2304), (8192, 3072, 768), (2048, 4096, 14336), (2048, 14336, 4096)],
+    "few rows": [(1, 8192, 8192), (8, 4096, 14336), (32, 14336, 4096), (128, 8192, 8192)],
+    "deep": [(512, 32768, 512), (128, 262144, 128)],
+    "ragged": [(3000, 3000, 3000), (4097, 4095, 4099), (1000, 776, 50264)],
+    "batched": [(64, 512, 512, 512), (96, 1024, 64, 1024), (8, 2048, 2048, 2048)],
+}
+"""Any batch, then the rows, the depth and the columns."""
+WITH_WEIGHTS = ("layer", "few rows")
+"""Here `b` is transposed, as a PyTorch layer keeps it."""
+
 
 def by_library(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> None:
     ok.matmul(a, b, out=c)
 
 
-def square_bf16(
-    n: int, transposed: bool, matmul: Callable = by_library, whose: str = "", target: float = 0.98
+def operands(shape: tuple[int, ...], transposed: bool, dtype: torch.dtype) -> list[torch.Tensor]:
+    *batch, rows, depth, cols = shape
+    a = torch.randn(*batch, rows, depth, dtype=dtype, device="cuda")
+    b = torch.randn(*batch, *(depth, cols)[:: -1 if transposed else 1], dtype=dtype, device="cuda")
+    return [a, b.mT if transposed else b, a.new_empty(*batch, rows, cols)]
+
+
+def product(
+    shape: tuple[int, ...],
+    transposed: bool,
+    dtype: torch.dtype = torch.bfloat16,
+    target: float = 0.85,
+    matmul: Callable = by_library,
+    whose: str = "",
 ) -> Case:
-    a, b = (torch.randn(n, n, dtype=torch.bfloat16, device="cuda") for _ in range(2))
-    if transposed:
-        b = b.T
-    c = torch.empty_like(a)
+    a, b, c = operands(shape, transposed, dtype)
+    theirs = torch.mm if c.ndim == 2 else torch.bmm
     torch.set_float32_matmul_precision("highest")  # Keeps tf32 out of the reference.
+    spelling = f"`{'a @ b.T' if transposed else 'a @ b'}`, {' x '.join(map(str, shape))}"
     return Case(
-        name=f"{whose} bf16 `{'a @ b.T' if transposed else 'a @ b'}`, {n} cubed".strip(),
-        work=2 * n**3,
+        name=f"{whose} {NAMES[dtype]} {spelling}".strip(),
+        work=2 * math.prod(shape),
         unit="TFLOP/s",
         oxide=lambda: matmul(a, b, c),
-        baselines=[Baseline("cuBLAS", lambda: torch.mm(a, b, out=c), target)],
+        baselines=[Baseline("cuBLAS", lambda: theirs(a, b, out=c), target)],
         out=c,
         expected=a.float() @ b.float(),
-        # One bf16 step, and room for cuBLAS to round partial sums, whose size is about sqrt(n).
+        # One bf16 step, and room for cuBLAS to round partial sums, whose size is about sqrt(depth).
         rtol=2**-7,
-        atol=math.sqrt(n) * 2**-5,
+        atol=math.sqrt(shape[-2]) * 2**-5,
+        rounds=60,
     )
 
 
+HEADLINE = [(n, n, n) for n in (2048, 4096, 8192)]
 CASES = [
-    functools.partial(square_bf16, n, transposed)
-    for n in (2048, 4096, 8192)
-    for transposed in (False, True)
+    *(functools.partial(product, s, t, target=0.98) for s in HEADLINE for t in (False, True)),
+    *(
+        functools.partial(product, shape, kind in WITH_WEIGHTS, [*NAMES][at % 2])
+        for kind, shapes in SHAPES.items()
+        for at, shape in enumerate(shapes)
+        if shape not in HEADLINE
+    ),
 ]

@@ -10,7 +10,8 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.matmul import hopper
+from oxide.kernels.matmul import hopper, outboxes
+from oxide.kernels.matmul.tilings import Tiling
 from oxide.runtime.host import Launchable
 
 
@@ -25,18 +26,25 @@ def whole_numbers(shape, dtype):
     return np.random.default_rng(0).integers(-1, 2, shape).astype(dtype)
 
 
-def run_hopper(module, stacked, dtype=ox.f16):
-    """Each block takes two tiles, and goes round its ring more than once for each."""
-    a, b = whole_numbers((128 * stacked, 320), ox.f16), whole_numbers((320, 512), ox.f16)
-    c = rt.zeros((len(a), 512), dtype)
-    launch = module.launch_for(*c.shape, stacked, stacked)
-    launch(rt.asarray(a), rt.asarray(b), c, "CC", dtype is ox.f16)
+def run_hopper(module, tiling, dtype=ox.f16, result=ox.f16):
+    """A block that does not split takes two tiles, and goes round its ring in each."""
+    depth = (tiling.stages + 1) * 128 // np.dtype(dtype).itemsize
+    a = whole_numbers((tiling.rows * tiling.stacked, depth), dtype)
+    b = whole_numbers((2 * tiling.cols, depth), dtype).T
+    c = rt.zeros((len(a), b.shape[1]), result)
+    launch = module.launch_for(tiling, c.shape, tiling.stacked)
+    launch(rt.asarray(a), rt.asarray(b), c, None, tiling, "CF", result is ox.f16)
     np.testing.assert_array_equal(c.to_numpy(), a.astype("f4") @ b.astype("f4"))
 
 
-@pytest.mark.parametrize(("stacked", "dtype"), [(1, ox.f16), (2, ox.f16), (1, ox.f32)])
-def test_the_hopper_matmul_passes(stacked, dtype):
-    run_hopper(hopper, stacked, dtype)
+PLAIN, STACKED, SPLIT = Tiling(128, 256), Tiling(128, 128, stacked=2), Tiling(64, 64, split=2)
+
+
+@pytest.mark.parametrize(
+    "case", [(PLAIN,), (STACKED,), (SPLIT,), (SPLIT, ox.f8e4m3), (PLAIN, ox.f16, ox.f32)], ids=str
+)
+def test_the_hopper_matmul_passes(case):
+    run_hopper(hopper, *case)
 
 
 def test_matmul_passes_with_operands_that_are_transposed_ragged_and_copied():
@@ -57,7 +65,7 @@ def test_a_launch_that_matmul_remembers_is_checked_too(monkeypatch):
     ok.matmul(a, a, out=out)
     CHECKING.reset(token)
     monkeypatch.setattr(ox.Kernel, "select_checked", Launchable.select_checked)
-    with pytest.raises(rt.LaunchError, match="cannot see into kernel tiled_matmul"):
+    with pytest.raises(rt.LaunchError, match="cannot see into kernel"):
         ok.matmul(a, a, out=out)
 
 
@@ -111,9 +119,14 @@ def unchecked(pipeline, barriers):
     setattr(pipeline, barriers, Open(getattr(pipeline, barriers)))
     return pipeline
 """
-PIPELINE = "ox.Pipeline(STAGES, CONSUMERS, ox.warpgroup, multicast=True)"
+PIPELINE = "ox.Pipeline(stages, consumers, ox.warpgroup, multicast=self.is_shared)"
 WAITS_INSIDE = {"ring.pipeline.produce(": "_free", "ring.pipeline.consume(": "_full"}
-SOURCE = inspect.getsource(hopper).splitlines()
+SOURCE = [
+    line
+    for module in (outboxes, hopper)
+    for line in inspect.getsource(module).splitlines()
+    if "matmul.outboxes import" not in line
+]
 ORDERING = (".sync(", ".wait(", *WAITS_INSIDE, "fence_async(", ".commit(")
 NEEDED = [number for number, line in enumerate(SOURCE) if any(call in line for call in ORDERING)]
 
@@ -126,8 +139,14 @@ def without(number):
     return "\n".join([*SOURCE[:number], line.replace(line.strip(), "pass"), *SOURCE[number + 1 :]])
 
 
+def case_that_needs(line):
+    if "partial.wait" in line:
+        return SPLIT, ox.f8e4m3
+    return (SPLIT if "ready" in line else STACKED if "cluster" in line else PLAIN,)
+
+
 def test_the_mutations_find_the_waits():
-    assert len(NEEDED) >= 11
+    assert len(NEEDED) >= 14
 
 
 @pytest.mark.parametrize("number", NEEDED, ids=lambda n: f"{n + 1}: {SOURCE[n].strip()[:40]}")
@@ -138,4 +157,4 @@ def test_the_hopper_matmul_is_caught_without(number, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mutant", importlib.util.module_from_spec(spec))
     spec.loader.exec_module(sys.modules["mutant"])
     with pytest.raises(rt.RaceError, match=r"mutant\.py"):
-        run_hopper(sys.modules["mutant"], stacked=2 if "cluster" in SOURCE[number] else 1)
+        run_hopper(sys.modules["mutant"], *case_that_needs(SOURCE[number]))

@@ -4,7 +4,9 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.codegen.jit.variants import observers
 from oxide.kernels.matmul import hopper, tiled
+from oxide.kernels.matmul.tilings import Tiling
 
 from .reference import assert_product, assert_same, integers, normal
 
@@ -41,21 +43,17 @@ class TestHopper:
         a, b = integers((rows, depth), ox.bf16), integers((depth, cols), ox.bf16, seed=1)
         assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
 
-    @pytest.mark.parametrize("stacked", hopper.KERNELS)
-    def test_more_tiles_than_multiprocessors_and_than_one_band(self, sm_count, stacked):
+    @pytest.mark.parametrize("variant", ["wgmma-128x256", "wgmma-128x256-stack2"])
+    def test_more_tiles_than_multiprocessors_and_than_one_band(self, sm_count, variant):
         down = max(hopper.BAND, sm_count // 2) + 3
-        a = integers((down * hopper.TILE_ROWS - 5, 24), ox.bf16)
-        b = integers((24, hopper.TILE_COLS + 8), ox.bf16, seed=1)
-        c = np.empty((len(a), b.shape[1]), ox.bf16)
-        hopper.launch_for(*c.shape, sm_count, stacked)(a, b, c, "CC", True)
-        assert_same(c, exact_product(a, b, ox.bf16))
+        a, b = integers((down * 128 - 5, 24), ox.bf16), integers((24, 264), ox.bf16, seed=1)
+        assert_same(ok.matmul(a, b, variant=variant), exact_product(a, b, ox.bf16))
 
-    @pytest.mark.parametrize("steps", [hopper.PIECES - 1, hopper.PIECES + 1])
-    def test_a_tile_leaves_while_the_next_is_multiplied(self, steps):
-        a = integers((hopper.TILE_ROWS + 8, steps * hopper.TILE_DEPTH), ox.bf16)
-        b = integers((a.shape[1], hopper.TILE_COLS), ox.bf16, seed=1)
-        c = np.empty((len(a), b.shape[1]), ox.bf16)
-        hopper.launch_for(*c.shape, multiprocessors=1)(a, b, c, "CC", True)
+    @pytest.mark.parametrize(("cols", "steps"), [(256, 3), (256, 5), (192, 1)])
+    def test_a_tile_leaves_while_the_next_is_multiplied(self, cols, steps):
+        a, b = integers((264, steps * 64), ox.bf16), integers((steps * 64, cols), ox.bf16, seed=1)
+        c, tiling = np.empty((len(a), cols), ox.bf16), Tiling(128, cols)
+        hopper.launch_for(tiling, c.shape, multiprocessors=1)(a, b, c, None, tiling, "CC", True)
         assert_same(c, exact_product(a, b, ox.bf16))
 
     @pytest.mark.parametrize("part", [np.s_[1:, 1:65], np.s_[::-1, ::2]], ids=["offset", "stepped"])
@@ -143,7 +141,7 @@ def test_numpys_rules_for_shapes(left, right):
 
 
 @pytest.mark.parametrize(("left", "right"), [((2, 9, 300), (300, 7)), ((3, 0), (0, 4))], ids=str)
-def test_halves_that_the_tensor_cores_do_not_take_round_once(left, right):
+def test_batched_and_empty_halves_round_once(left, right):
     a, b = integers(left, ox.bf16), integers(right, ox.bf16, seed=1)
     assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
 
@@ -170,6 +168,8 @@ def test_out_may_be_an_operand():
         ((2, 3, 3), (4, 3, 3), {}, ValueError, "broadcast"),
         ((2, 2), (2, 2), {"out": np.zeros((2, 3), ox.f32)}, ValueError, "shape"),
         ((2, 2), (2, 2), {"out": np.broadcast_to(ox.f32(0), (2, 2))}, ValueError, "read-only"),
+        ((2, 2), (2, 2), {"precision": "high"}, ValueError, "tf32"),
+        ((2, 2), (2, 2), {"epilogue": "relu"}, TypeError, "must be a function"),
         ((2, 2), (2, 2), {"out_dtype": ox.i32}, TypeError, "cannot cast"),
         ((2, 2), (2, 2), {"out_dtype": ox.c64}, TypeError, "out_dtype"),
         ((2, 2), (2, 2), {"out": np.zeros((2, 2)), "out_dtype": ox.f32}, TypeError, "out_dtype"),
@@ -178,3 +178,49 @@ def test_out_may_be_an_operand():
 def test_errors(left, right, options, error, message):
     with pytest.raises(error, match=message):
         ok.matmul(np.ones(left, ox.f32), np.ones(right, ox.f32), **options)
+
+
+def test_f32_is_exact_unless_tf32_is_asked_for():
+    size = 2048 if rt.default_device().is_gpu else 128
+    a, b = normal((size, size), ox.f32), normal((size, size), ox.f32, seed=1)
+    exact = exact_product(a, b, ox.f64)
+    errors = [abs(ok.matmul(a, b, precision=p) - exact).max() for p in ("highest", "tf32")]
+    assert errors[0] < size * 2**-22 < errors[1] < size**0.5 * 2**-6
+
+
+def test_fp8_accumulates_in_f32():
+    depth = 1 << 15 if rt.default_device().is_gpu else 256
+    a, b = abs(normal((64, depth), ox.f8e4m3)), abs(normal((64, depth), ox.f8e4m3, seed=1)).T
+    name = next(name for name in ok.variants(ok.matmul, a, b) if name.count("-") == 1)
+    result = ok.matmul(a, b, out_dtype=ox.f32, variant=name)
+    np.testing.assert_allclose(result, exact_product(a, b, ox.f64), rtol=2**-10)
+
+
+def test_an_epilogue_may_change_the_type_and_new_captures_do_not_recompile():
+    a, b = integers((70, 40), ox.i8), integers((40, 24), ox.i8, seed=1)
+
+    def dequantised(scales, shift):
+        def epilogue(value, row, col):
+            return ox.f32(value) * scales[col] + shift
+
+        return ok.matmul(a, b, out_dtype=ox.f32, epilogue=epilogue)
+
+    compiled = []
+    for seed in range(2):
+        scales = integers(24, ox.f32, seed) / 4
+        assert_same(
+            dequantised(scales, seed + 0.5), exact_product(a, b, ox.f32) * scales + seed + 0.5
+        )
+        observers.append(lambda *built: compiled.append(built))
+    del observers[-2:]
+    assert not compiled
+    with pytest.raises(IndexError):
+        dequantised(scales[:23], 0.5)
+
+
+@pytest.mark.gpu
+def test_a_result_beyond_two_to_the_31():
+    a, b = integers((2**16 + 8, 16), ox.bf16), integers((16, 2**15 + 8), ox.bf16, seed=1)
+    for variant in (None, "mma-128x128", "tiled-128x128"):
+        result = ok.matmul(rt.asarray(a), rt.asarray(b), variant=variant)
+        assert_same(result[-9:].to_numpy(), exact_product(a[-9:], b, ox.bf16))

@@ -50,6 +50,15 @@ class Sums:
         for number in each(self._spread.count):
             self._values[number] = function(self._values[number], *self._spread.place(number))
 
+    def add(self, other: "Sums") -> None:
+        """`self += other`. Raises `CompileError` unless that is an accumulator just like this."""
+        if type(other) is not type(self) or (other.shape, other.dtype) != (self.shape, self.dtype):
+            raise CompileError(f"this adds another accumulator of {self.shape} and {self.dtype}")
+        self._before_use()
+        other._before_use()
+        for number in each(self._spread.count):
+            self._values[number] += other._values[number]
+
     def rounded(self, dtype: Any) -> Fragment:
         """A copy in f16 or bf16, which takes half the registers and is a left operand."""
         dtype = np.dtype(dtype)

@@ -1,1 +1,2 @@
-"""Matrix products: Hopper's tensor cores where they apply, and a tiled kernel for all else."""
+"""Matrix products: `dispatch` applies NumPy's rules, `choice` ranks the `methods`, and those
+launch the kernels in `hopper`, `warps`, `tiled` and `thin`."""

@@ -1,97 +1,106 @@
-"""`matmul`: the choice of a kernel."""
+"""`matmul`: NumPy's rules for vectors and batches, brought down to what the kernels take."""
 
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.calling import Job, call
-from oxide.kernels.copying import copy
-from oxide.kernels.indexing import divide_up
-from oxide.kernels.matmul import hopper, rules, tiled
+from oxide.kernels.dtypes import DType
+from oxide.kernels.matmul import rules
+from oxide.kernels.matmul.batches import Epilogue
+from oxide.kernels.matmul.choice import Problem, methods_for
+from oxide.kernels.matmul.methods import Method, Product
 from oxide.kernels.work import Work
 
-_TMA_ALIGN = 16
-_TMA_MAX_LENGTH = 2**31 - 2**10
-"""Coordinates have 32 bits, and the last tile reaches past the edge."""
+_PRECISIONS = ("highest", "tf32")
 
 
 def matmul(
-    a: Any, b: Any, *, out: Any = None, out_dtype: Any = None, variant: str | None = None
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    precision: str = "highest",
+    epilogue: Callable[[Any, int, int], Any] | None = None,
+    variant: str | None = None,
 ) -> Any:
     """The matrix product, with NumPy's rules for vectors and batches.
 
     Floats narrower than f32 accumulate in f32 and round once; fp8 gives bf16, and i8 gives i32.
     The result is `out`, or a new array of `out_dtype` that is of the same kind as `a`.
 
+    Args:
+        precision: With "tf32", the tensor cores may cut f32 operands to 10 bits of mantissa.
+        epilogue: Runs in the kernel, as `epilogue(value, row, col)` on each sum before it is
+            rounded, and gives the element. It may read arrays that it captures.
+        variant: One of `variants(matmul, ...)`, in place of the default.
+
     Raises:
-        ValueError: The shapes do not match, or `out` cannot be written.
+        ValueError: The shapes do not match, `out` cannot be written, or an option is unknown.
         TypeError: A dtype is not real, or a float would be cast to an integer.
     """
-    return call(_plan, {"a": a, "b": b}, out, variant, out_dtype)
+    options = out_dtype, precision, epilogue
+    return call(_plan, {"a": a, "b": b}, out, variant, *options, repeatable=epilogue is None)
 
 
-def _plan(device: rt.Device, inputs: Any, out: Any, out_dtype: Any) -> Job:
+def _plan(
+    device: rt.Device,
+    inputs: Sequence[rt.ArrayView],
+    out: DType | None,
+    out_dtype: Any,
+    precision: str,
+    epilogue: Epilogue,
+) -> Job:
+    if precision not in _PRECISIONS:
+        raise ValueError(f"`precision` is one of {_PRECISIONS}, not {precision!r}")
+    if epilogue is not None and not callable(epilogue):
+        raise TypeError(f"`epilogue` must be a function, not {type(epilogue).__name__}")
     a, b = inputs
     shape = rules.result_shape(a.shape, b.shape)
-    return Job(
-        [(shape, rules.result_dtype(a.dtype, b.dtype, out_dtype, out))], {"plain": _multiply}
-    )
+    dtype = rules.result_dtype(a.dtype, b.dtype, out_dtype, out, epilogue is not None)
+    natural = rules.natural_dtype(a.dtype, b.dtype)
+    accumulator = dtypes.accumulator_dtype(natural)
+    may_fold = epilogue is None
+    if accumulator != natural and not dtypes.is_float(natural):
+        epilogue = _narrowing(natural.type, epilogue)
+
+    def compute(method: Method, work: Work, a: Any, b: Any, c: Any) -> None:
+        method(work, Product(*_as_matrices(a, b, c, may_fold), epilogue, accumulator))
+
+    # Of the result, this has only the shape.
+    like_c = rt.view(a.dtype.type(0)[...]).broadcast_to(shape)
+    left, right, _ = _as_matrices(a, b, like_c, may_fold)
+    tf32 = precision == "tf32" and a.dtype == b.dtype == ox.f32
+    found = methods_for(Problem(device, left, right, accumulator, tf32))
+    return Job([(shape, dtype)], {name: partial(compute, method) for name, method in found.items()})
 
 
-def _multiply(work: Work, a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView) -> None:
+def _narrowing(narrow: Any, epilogue: Epilogue) -> Epilogue:
+    """A sum of small integers wraps, and one of bools is a bool, whatever it is then cast to."""
+    if epilogue is None:
+        return lambda value, row, col: narrow(value)
+    return lambda value, row, col: epilogue(narrow(value), row, col)
+
+
+def _as_matrices(
+    a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView, may_fold: bool
+) -> tuple[rt.ArrayView, rt.ArrayView, rt.ArrayView]:
+    """Views with the same few axes, in which an operand that is repeated has a length of 1."""
     if b.ndim == 1:
         b, c = b[:, None], c[..., None]
     if a.ndim == 1:
         a, c = a[None], c[..., None, :]
-    if not c.size:
-        return
-    device = work.device
-    if (
-        c.ndim == 2
-        and a.dtype == b.dtype
-        and a.dtype in dtypes.HALVES
-        and device.has("wgmma")
-        and a.size
-        and max(*a.shape, b.shape[1]) < _TMA_MAX_LENGTH
-    ):
-        (a, order_a), (b, order_b) = _for_tma(work, a), _for_tma(work, b)
-        launcher = hopper.launch_for(c.shape[0], c.shape[1], device.sm_count)
-        settings: tuple[Any, ...] = order_a + order_b, _tma_can_write(c)
-    else:
-        a, b = (x.broadcast_to(c.shape[:-2] + x.shape[-2:]) for x in (a, b))
-        launcher = tiled.tiled_matmul.configure(tiled.tile_count(c.shape))
-        natural = rules.natural_dtype(a.dtype, b.dtype)
-        accumulator = dtypes.accumulator_dtype(natural)
-        settings = accumulator, accumulator if dtypes.is_float(natural) else natural
-    work.launch(launcher, a, b, c, *settings)
-
-
-def _tma_can_write(c: rt.ArrayView) -> bool:
-    has_whole_chunks = c.shape[1] * c.dtype.itemsize % _TMA_ALIGN == 0
-    return c.dtype in dtypes.HALVES and has_whole_chunks and _tma_order(c) == "C"
-
-
-def _tma_order(matrix: rt.ArrayView) -> str | None:
-    """The order, "C" or "F", in which TMA can reach the matrix, if there is one."""
-    axis = matrix.spec.unit_axis
-    if axis is None or not matrix.spec.aligned:
-        return None
-    shape, strides = matrix.shape, matrix.strides
-    if shape[1 - axis] > 1 and strides[1 - axis] < shape[axis] * matrix.dtype.itemsize:
-        return None
-    return "FC"[axis]
-
-
-def _for_tma(work: Work, matrix: rt.ArrayView) -> tuple[rt.ArrayView, str]:
-    """The matrix and its order. If need be it is copied, which costs little beside the product."""
-    order = _tma_order(matrix)
-    if order is not None:
-        return matrix, order
-    is_transposed = matrix.spec.unit_axis == 0
-    lines = matrix.T if is_transposed else matrix
-    count, width = lines.shape
-    unit = _TMA_ALIGN // matrix.dtype.itemsize
-    packed = work.scratch((count, divide_up(width, unit) * unit), matrix.dtype)[:, :width]
-    copy(work, lines, packed)
-    packed = packed.T if is_transposed else packed
-    return packed, "FC"[packed.spec.unit_axis == 1]
+    a, b = (x[(None,) * (c.ndim - x.ndim)] for x in (a, b))
+    needed = tuple(0 if length == 1 else slice(None) for length in c.shape[:-2])
+    a, b, c = a[needed], b[needed], c[needed]
+    a, b = (x[tuple(slice(None if stride else 1) for stride in x.strides[:-2])] for x in (a, b))
+    # With one `b`, a batch is a taller matrix. An epilogue would then get the wrong rows.
+    if may_fold and c.size and a.size and a.shape[:-2] == c.shape[:-2] and set(b.shape[:-2]) == {1}:
+        with contextlib.suppress(ValueError):
+            return a.reshape(-1, a.shape[-1]), b.reshape(b.shape[-2:]), c.reshape(-1, c.shape[-1])
+    return a, b, c

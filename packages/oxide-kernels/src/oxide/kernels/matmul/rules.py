@@ -30,8 +30,8 @@ def natural_dtype(a: DType, b: DType) -> DType:
     return _WIDENED.get(common, common)
 
 
-@functools.lru_cache(maxsize=1024)
-def result_dtype(a: DType, b: DType, asked: Any, out: DType | None) -> DType:
+def result_dtype(a: DType, b: DType, asked: Any, out: DType | None, has_epilogue: bool) -> DType:
+    """An epilogue may give any kind of number, so then any cast is allowed."""
     natural = natural_dtype(a, b)
     dtype = natural if out is None else out
     if asked is not None:
@@ -39,7 +39,7 @@ def result_dtype(a: DType, b: DType, asked: Any, out: DType | None) -> DType:
         dtypes.require_real(dtype, "out_dtype")
         if out is not None and out != dtype:
             raise TypeError(f"`out` is of {out}, but `out_dtype` is {dtype}")
-    is_safe = dtype == natural or dtypes.is_float(dtype)
+    is_safe = has_epilogue or dtype == natural or dtypes.is_float(dtype)
     if not is_safe and (dtypes.is_float(natural) or not np.can_cast(natural, dtype, "same_kind")):
         raise TypeError(f"cannot cast the product from {natural} to {dtype}")
     return dtype

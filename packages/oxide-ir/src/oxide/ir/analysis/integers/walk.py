@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from oxide.ir.analysis.integers.arithmetic import INTEGER_RULES, evaluate_bool
-from oxide.ir.analysis.integers.findings import Finding, Quantity, Ranges
+from oxide.ir.analysis.integers.findings import Finding, Presumption, Quantity, Ranges
 from oxide.ir.analysis.integers.invariants import Guess, guesses
 from oxide.ir.analysis.integers.knowledge import Point, common_ancestor
 from oxide.ir.analysis.integers.launch_facts import LaunchFacts
@@ -32,7 +32,11 @@ def integer_ranges(kernel: Kernel, example: Mapping[Quantity, int] | None = None
     walk.region(kernel.body)
     ranges = walk.state.ranges
     presumed = [p for finding in ranges.findings.values() for p in finding.presumed]
-    ranges.presumed = list(dict.fromkeys(ranges.presumed + presumed))
+    # Of those that differ only in their constant, the least implies the others.
+    strongest: dict[object, Presumption] = {}
+    for new in ranges.presumed + presumed:
+        strongest[new.terms] = min(new, strongest.get(new.terms, new), key=lambda p: p.constant)
+    ranges.presumed = list(strongest.values())
     return ranges
 
 

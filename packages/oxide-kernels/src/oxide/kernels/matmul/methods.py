@@ -1,0 +1,121 @@
+"""The ways to compute a product: each readies the operands for one kernel, and launches it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels import dtypes
+from oxide.kernels.indexing import divide_up, element, unravel
+from oxide.kernels.matmul import hopper, thin, tiled, warps
+from oxide.kernels.matmul.arranging import (
+    ALIGNMENT,
+    aligned_order,
+    arranged,
+    nearest_order,
+    swapped,
+)
+from oxide.kernels.matmul.batches import Epilogue, count_matrices, finished
+from oxide.kernels.matmul.tilings import STAGING_COLS, Tiling
+from oxide.kernels.work import Work
+
+_STEP = 128
+"""The parts of a split depth are multiples of this, which keeps them aligned."""
+
+
+class Product(NamedTuple):
+    """`c = epilogue(a @ b)`. The three have the same number of axes, which is at least two."""
+
+    a: rt.ArrayView
+    b: rt.ArrayView
+    c: rt.ArrayView
+    epilogue: Epilogue
+    accumulator: dtypes.DType
+
+
+Method = Callable[[Work, Product], None]
+
+
+def by_wgmma(tiling: Tiling, work: Work, product: Product) -> None:
+    a, b, orders = _for_tensor_cores(work, product)
+    c = product.c
+    by_tma = (
+        c.dtype in dtypes.HALVES
+        and product.accumulator == ox.f32
+        and tiling.cols >= STAGING_COLS
+        and c.shape[-1] * c.dtype.itemsize % ALIGNMENT == 0
+        and aligned_order(c) == "C"
+    )
+    launch = hopper.launch_for(tiling, c.shape, work.device.sm_count)
+    work.launch(launch, a, b, c, product.epilogue, tiling, orders, by_tma)
+
+
+def by_mma(shape: warps.Warps, work: Work, product: Product) -> None:
+    a, b, orders = _for_tensor_cores(work, product)
+    blocks = count_matrices(product.c) * warps.tiles_in(product.c.shape, shape.tile)
+    launch = warps.kernel_for(shape).configure(blocks)
+    work.launch(launch, a, b, product.c, product.epilogue, shape, orders, product.accumulator)
+
+
+def by_tiles(side: int, work: Work, product: Product) -> None:
+    a, b, c, epilogue, accumulator = product
+    launch = tiled.tiled_matmul.configure(count_matrices(c) * warps.tiles_in(c.shape, (side, side)))
+    work.launch(launch, a, b, c, epilogue, side, nearest_order(a) + nearest_order(b), accumulator)
+
+
+def by_lines(work: Work, product: Product) -> None:
+    a, b, c, epilogue, accumulator = product
+    kernel = thin.down_columns if nearest_order(b) == "F" else thin.along_rows
+    launch = kernel.configure(count_matrices(c) * divide_up(c.shape[-1], columns_of_a_block(b)))
+    work.launch(launch, a, b, c, epilogue, 1 if c.shape[-2] == 1 else thin.MOST_ROWS, accumulator)
+
+
+def columns_of_a_block(b: rt.ArrayView) -> int:
+    """How many `by_lines` gives to each block."""
+    if nearest_order(b) == "F":
+        return thin.WARPS
+    return thin.LANES_ACROSS * thin.vector_length(b.dtype.itemsize)
+
+
+def transposed(method: Method, work: Work, product: Product) -> None:
+    """Compute `c.T = b.T @ a.T`, which turns few rows into few columns and back."""
+    a, b, c, epilogue, accumulator = product
+    turned = None if epilogue is None else lambda value, row, col: epilogue(value, col, row)
+    method(work, Product(swapped(b), swapped(a), swapped(c), turned, accumulator))
+
+
+def in_parts(parts: int, method: Method, work: Work, product: Product) -> None:
+    """Compute about `parts` shares of the depth as a batch, and then add them up in order."""
+    a, b, c, epilogue, accumulator = product
+    depth = a.shape[-1]
+    share = divide_up(depth, parts * _STEP) * _STEP
+    parts, rest = divmod(depth, share)
+    partials = work.scratch((parts + bool(rest), *c.shape), accumulator)
+
+    def shares(x: rt.ArrayView) -> rt.ArrayView:
+        cut = x[..., : parts * share].reshape(*x.shape[:-1], parts, share)
+        return cut.transpose(x.ndim - 1, *range(x.ndim - 1), x.ndim)
+
+    whole = shares(a), swapped(shares(swapped(b))), partials[:parts]
+    method(work, Product(*whole, None, accumulator))
+    if rest:
+        last = a[..., -rest:], b[..., -rest:, :], partials[parts]
+        method(work, Product(*last, None, accumulator))
+    work.launch(add_parts.over(c.size), partials, c, epilogue)
+
+
+@ox.kernel(block=128, negative_indices=False)
+def add_parts(partials: ox.Array, c: ox.Mut, epilogue: Any) -> None:
+    if (position := ox.index()) < c.size:
+        at, total = unravel(position, c.shape), partials.dtype.type(0)
+        for partial in partials:
+            total += element(partial, position)
+        c[at] = finished(c, epilogue, total, *at[-2:])
+
+
+def _for_tensor_cores(work: Work, product: Product) -> tuple[rt.ArrayView, rt.ArrayView, str]:
+    # Only elements of 2 bytes can be transposed on their way, and those of 8 go one by one.
+    is_free = product.a.dtype.itemsize in (2, 8)
+    a, order_a = arranged(work, product.a, None if is_free else "C")
+    b, order_b = arranged(work, product.b, None if is_free else "F")
+    return a, b, order_a + order_b

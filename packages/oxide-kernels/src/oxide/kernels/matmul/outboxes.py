@@ -1,0 +1,134 @@
+"""The ways in which the Hopper matmul's finished sums leave their registers."""
+
+from typing import Any
+
+import oxide.lang as ox
+from oxide.kernels.matmul.batches import Batch, Epilogue, finished, put
+from oxide.kernels.matmul.tilings import PARTIAL_PADDING, STAGING_COLS, STAGING_TILES, Tiling
+
+WARP_ROWS = ox.Accumulator.rows * ox.warp.size // ox.warpgroup.size
+
+
+def is_inside(c: Any, total: Any, row: int, col: int) -> bool:
+    """Most tiles are, and then nothing stands between the loads of an epilogue."""
+    rows, cols = c.shape[-2:]
+    return bool(0 <= row <= rows - total.shape[0] and 0 <= col <= cols - total.shape[1])
+
+
+def scatter(c: Any, epilogue: Epilogue, total: Any, row: int, col: int) -> None:
+    """Write an accumulator to the matrix `c`, straight from the registers."""
+    if not is_inside(c, total, row, col):
+        for down, across, value in total:
+            put(c, epilogue, value, row + down, col + across)
+        return
+    even = c.dtype.type(0)
+    for down, across, value in total:
+        result = finished(c, epilogue, value, row + down, col + across)
+        if across % 2:
+            ox.store_vector(c[row + down], col + across - 1, (even, result))
+        even = result
+
+
+class Scatter:
+    """For a result that TMA cannot write."""
+
+    def __init__(self, c: ox.Mut, epilogue: Epilogue) -> None:
+        self.c, self.epilogue = c, epilogue
+
+    def put(self, total: ox.Accumulator, batch: Batch, row: int, col: int) -> None:
+        scatter(self.c[(*batch, ...)], self.epilogue, total, row, col)
+
+    def send_piece(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Outbox:
+    """A consumer's finished share of a tile, which TMA stores while the next is multiplied."""
+
+    def __init__(
+        self, c: ox.Mut, epilogue: Epilogue, total: ox.Accumulator, consumer: int, consumers: int
+    ) -> None:
+        self.c, self.epilogue, self.consumer = c, epilogue, consumer
+        self.staging = ox.Tiles(consumers * STAGING_TILES, (total.rows, STAGING_COLS), c.dtype)
+        self.pieces, self.left, self.sent = self.cut(total), ox.u32(0), ox.u32(0)
+        self.batch, self.row, self.col = (0,) * (c.ndim - 2), 0, 0
+
+    def cut(self, total: ox.Accumulator) -> tuple[ox.Fragment, ...]:
+        whole = total.rounded(self.c.dtype)
+        return tuple(whole.columns(at, STAGING_COLS) for at in range(0, total.cols, STAGING_COLS))
+
+    def put(self, total: ox.Accumulator, batch: Batch, row: int, col: int) -> None:
+        self.flush()
+        if self.epilogue is not None:
+            apply(self.epilogue, self.c, total, row, col)
+        self.pieces, self.left = self.cut(total), ox.u32(len(self.pieces))
+        self.batch, self.row, self.col = batch, row, col
+
+    def send_piece(self) -> None:
+        """Each warp stores its own rows, so none waits for another."""
+        if not self.left:
+            return
+        tile = self.staging[self.consumer * STAGING_TILES + int(self.sent % STAGING_TILES)]
+        if ox.warp.rank == 0:
+            ox.tma.wait(pending=STAGING_TILES - 1, only_reads=True)
+        ox.warp.sync()
+        self.pieces[0].store(tile)
+        ox.fence_async()
+        ox.warp.sync()
+        if ox.warp.rank == 0:
+            warp = ox.warpgroup.rank // ox.warp.size
+            corner = *self.batch, self.row + warp * WARP_ROWS, self.col
+            ox.tma.store(self.c, corner, tile.band(warp, WARP_ROWS))
+            ox.tma.commit()
+        # Registers cannot be indexed, so the pieces move up.
+        self.pieces = *self.pieces[1:], self.pieces[-1]
+        self.col += STAGING_COLS
+        self.left -= 1
+        self.sent += 1
+
+    def flush(self) -> None:
+        while self.left:
+            self.send_piece()
+
+    def close(self) -> None:
+        self.flush()
+        ox.tma.wait(only_reads=True)
+
+
+def apply(epilogue: Any, c: Any, total: ox.Accumulator, row: int, col: int) -> None:
+    """Put each sum that lies in `c` through the epilogue."""
+
+    def unchecked(value: Any, down: int, across: int) -> Any:
+        return ox.f32(epilogue(value, row + down, col + across))
+
+    def checked(value: Any, down: int, across: int) -> Any:
+        exists = (row + down < c.shape[-2]) & (col + across < c.shape[-1])
+        return unchecked(value, down, across) if exists else value
+
+    if is_inside(c, total, row, col):
+        total.update(unchecked)
+    elif row >= 0 and col >= 0:
+        total.update(checked)
+
+
+class Partials:
+    """Where the blocks of a cluster that split a tile's depth leave their sums for the first."""
+
+    def __init__(self, tiling: Tiling, dtype: Any) -> None:
+        shape = tiling.consumers, ox.Accumulator.rows, tiling.cols + PARTIAL_PADDING
+        self.sums = ox.shared(shape, dtype)
+        senders = (tiling.split - 1) * tiling.consumers * ox.warpgroup.size
+        self.ready = ox.MBarriers(1, senders)[0]
+
+    def send(self, total: ox.Accumulator, consumer: int) -> None:
+        for row, col, value in total:
+            self.sums[consumer, row, col] = value
+        self.ready.arrive(block=0)
+
+    def add_to(self, total: ox.Accumulator, consumer: int) -> None:
+        self.ready.wait(0)
+        theirs = [ox.cluster.remote(self.sums[consumer], n) for n in range(1, ox.cluster.blocks)]
+        total.update(lambda value, row, col: sum((sums[row, col] for sums in theirs), value))
