@@ -3,6 +3,7 @@
 from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend.markers import Array, Const, Disjoint, Mut, unroll
 from oxide.codegen.jit import Kernel, Specialization, build, export, extern, kernel, spec
+from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
 from oxide.lang import atomic, cp_async, random, tma
 from oxide.lang.caching import cache_hint, prefetch
 from oxide.lang.dtypes import (
@@ -73,8 +74,11 @@ __all__ = [
     "Swizzle",
     "Tile",
     "Tiles",
+    "TunedKernel",
+    "Tuning",
     "WarpAccumulator",
     "atomic",
+    "autotune",
     "bf16",
     "bf16x2",
     "block",

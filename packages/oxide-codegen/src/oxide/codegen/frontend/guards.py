@@ -85,6 +85,10 @@ class Guards:
                 seen[id(value)] = value
                 pending += value if isinstance(value, tuple) else self.contents(value)
 
+    def include(self, other: "Guards") -> None:
+        """Also hold only while `other` does."""
+        self._readings = other._readings | self._readings
+
     def readings(self) -> list[tuple[Callable[[], Any], Any]]:
         """Each reading, with what it gave."""
         return list(self._readings.values())

@@ -6,6 +6,7 @@ from oxide.codegen.jit.decorator import kernel
 from oxide.codegen.jit.exporting import Export, export
 from oxide.codegen.jit.externs import Extern, extern
 from oxide.codegen.jit.specialization import Specialization
+from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
 from oxide.codegen.jit.variants import Kernel
 
 __all__ = [
@@ -14,6 +15,9 @@ __all__ = [
     "Kernel",
     "Spec",
     "Specialization",
+    "TunedKernel",
+    "Tuning",
+    "autotune",
     "build",
     "export",
     "extern",

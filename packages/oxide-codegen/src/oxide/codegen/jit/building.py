@@ -56,7 +56,7 @@ def build(
         read_bundle(data)
     except BundleError as error:
         raise BundleError(f"cannot build {os.fspath(path)}: {error}") from None
-    _publish(Path(path), data)
+    publish(Path(path), data)
 
 
 def _targets(names: Sequence[str]) -> list[Target]:
@@ -144,7 +144,7 @@ def _snapshot_spec(value: Any) -> ArraySpec | None:
     return None if view is None else stored_spec(view.dtype, view.shape)
 
 
-def _publish(path: Path, data: bytes) -> None:
+def publish(path: Path, data: bytes) -> None:
     """A service that loads the file meanwhile sees all of the old one, or all of the new."""
     draft = path.parent / f".{os.urandom(8).hex()}.draft"
     try:

@@ -61,7 +61,7 @@ def make_plan(kernel: ir.Kernel, target: Target, slots: list[Slot]) -> Plan:
     """Raises `CompileError` if the target could not run the kernel safely."""
     ops = list(kernel.body.walk())
     requirements, shared = analysis.requirements(kernel), analysis.shared_layout(kernel)
-    _check_memory(ops, shared, target)
+    check_memory(ops, shared, target)
     _check_early_start(kernel, ops)
     polling = analysis.polling_loops(kernel)
     faulting = [op for op in ops if DEFINITIONS[op.name].faults]
@@ -113,7 +113,8 @@ def _check_early_start(kernel: ir.Kernel, ops: list[ir.Op]) -> None:
             raise CompileError(problem, "wait first", op.location)
 
 
-def _check_memory(ops: list[ir.Op], shared: analysis.SharedLayout, target: Target) -> None:
+def check_memory(ops: list[ir.Op], shared: analysis.SharedLayout, target: Target) -> None:
+    """Raises `CompileError` if the kernel needs more shared or local memory than there is."""
     chip = target.architecture
     if shared.size > chip.max_shared_bytes:
         largest = max(shared.offsets, key=lambda op: op.attributes["bytes"])

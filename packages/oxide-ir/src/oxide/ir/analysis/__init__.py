@@ -15,7 +15,7 @@ from oxide.ir.analysis.requirements import Requirements, requirements
 from oxide.ir.analysis.shared_layout import SharedLayout, shared_layout
 from oxide.ir.analysis.stack_frame import StackFrame, stack_frame
 from oxide.ir.analysis.uniformity import Uniformity, block_uniformity, grid_uniformity
-from oxide.ir.analysis.writes import written_parameters
+from oxide.ir.analysis.writes import read_parameters, written_parameters
 
 __all__ = [
     "Finding",
@@ -33,6 +33,7 @@ __all__ = [
     "grid_uniformity",
     "integer_ranges",
     "polling_loops",
+    "read_parameters",
     "remaining_checks",
     "requirements",
     "shared_layout",

@@ -1,0 +1,148 @@
+"""The copies that trials run on, in place of the caller's arrays."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+import oxide.runtime as rt
+from oxide.codegen.jit.variants import Kernel
+from oxide.runtime.abi import KernelImage
+from oxide.runtime.arrays.layout import Layout, c_layout
+from oxide.runtime.arrays.mirror import touching_groups
+from oxide.runtime.arrays.origin import Origin
+from oxide.runtime.backend import ALLOCATION_ALIGNMENT
+from oxide.runtime.host import ArrayView, Geometry, Launchable
+from oxide.runtime.launching.lending import _compact_layout
+
+
+class Scratch:
+    """Stand-ins on `device` for the arrays that are written, overlap those, or are on the host.
+
+    Each has its original's strides and alignment, and they overlap as the originals do. The copies
+    are made on the current stream, which the caller must order with the originals' other uses.
+    Raises `MemoryError`.
+    """
+
+    def __init__(
+        self,
+        leaves: Sequence[Any],
+        written: Collection[int],
+        read: Collection[int],
+        device: rt.Device,
+    ) -> None:
+        self._device = device
+        leaves = [*map(self._untracked, leaves)]
+        self._stand_ins: dict[tuple[int, Any], ArrayView] = {}
+        arrays = [at for at, leaf in enumerate(leaves) if type(leaf) is ArrayView and leaf.size]
+        for at in arrays:
+            if not (leaf := leaves[at])._layout.is_clean_at(leaf.address):
+                self._convert(leaf)
+        clean = [at for at in arrays if _identity(leaves[at]) not in self._stand_ins]
+        for group in touching_groups(leaves, clean):
+            if any(at in written or leaves[at].device is None for at in group):
+                self._mirror([leaves[at] for at in group])
+
+        self._saved: list[tuple[ArrayView, ArrayView]] = []
+        inputs = [leaves[at] for at in arrays if at in read]
+        changed = {_identity(leaves[at]): leaves[at] for at in arrays if at in written}
+        for original in changed.values():
+            if any(map(original.overlaps, inputs)):
+                live = _span(self.stand_in(original))
+                saved = self._allocate(live._layout)
+                rt.copy(saved, live)
+                self._saved.append((live, saved))
+
+    @property
+    def needs_restoring(self) -> bool:
+        """Whether a launch may change what the next one reads."""
+        return bool(self._saved)
+
+    def restore(self) -> None:
+        """Put back what the kernel both reads and writes."""
+        for live, saved in self._saved:
+            rt.copy(live, saved)
+
+    def stand_in(self, leaf: Any) -> Any:
+        """The copy of a leaf, or its own memory if trials may share it."""
+        if type(leaf) is not ArrayView:
+            return leaf
+        if not leaf.size and leaf.device is None:  # It would make every launch wait.
+            return self._allocate(leaf._layout, leaf.address)
+        return self._stand_ins.get(_identity(leaf)) or self._untracked(leaf)
+
+    def _untracked(self, leaf: Any) -> Any:
+        """An array that remembered the trials' stream would lose its quick launches."""
+        if not is_on(leaf, self._device):
+            return leaf
+        return ArrayView(leaf.address, leaf._layout, Origin(leaf.device), leaf)
+
+    def _allocate(self, layout: Layout, like: int = 0) -> ArrayView:
+        offset = like % ALLOCATION_ALIGNMENT
+        memory = rt.view(rt.empty(offset + layout.high, np.uint8, self._device))
+        return ArrayView(memory.address + offset, layout, memory._origin, memory.owner)
+
+    def _convert(self, view: ArrayView) -> None:
+        """A misaligned or byte-swapped array gets the native copy that a launch would make."""
+        copy = self._stand_ins[_identity(view)] = self._allocate(_compact_layout(view))
+        rt.copy(copy, view)
+
+    def _mirror(self, views: Sequence[ArrayView]) -> None:
+        spans = {_identity(span): span for span in map(_span, views)}.values()
+        low = min(span.address for span in spans)
+        block = self._allocate(_bytes(max(span.address + span.size for span in spans) - low), low)
+        for span in spans:
+            rt.copy(block[span.address - low :][: span.size], span)
+        for view in views:
+            address = block.address + view.address - low
+            copy = ArrayView(address, view._layout, block._origin, block.owner)
+            self._stand_ins[_identity(view)] = copy
+
+
+class OnScratch(Launchable):
+    """A kernel whose launches take stand-ins, wherever in the arguments the arrays are."""
+
+    def __init__(self, kernel: Kernel, scratch: Scratch) -> None:
+        self.name, self.block, self.cluster = kernel.name, kernel.block, kernel.cluster
+        self._kernel, self._scratch = kernel, scratch
+
+    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """The one argument is a signature with its leaves. Reading an array again might move it."""
+        ((signature, leaves),) = args
+        return signature, [*map(self._scratch.stand_in, leaves)]
+
+    def select(
+        self,
+        signature: Any,
+        leaves: list[Any],
+        device: rt.Device,
+        geometry: Geometry,
+        any_shape: bool,
+    ) -> KernelImage:
+        given = len(leaves)
+        image = self._kernel.select(signature, leaves, device, geometry, any_shape)
+        leaves[given:] = map(self._scratch.stand_in, leaves[given:])
+        return image
+
+    def select_checked(self, signature: Any, leaves: list[Any], device: rt.Device) -> KernelImage:
+        return self._kernel.select_checked(signature, leaves, device)
+
+
+def is_on(leaf: Any, device: rt.Device) -> bool:
+    """Whether a leaf is an array that the device uses in place."""
+    home = leaf.device if type(leaf) is ArrayView else None
+    return home is not None and home._shares_memory_with(device)
+
+
+def _identity(view: ArrayView) -> tuple[int, Any]:
+    return view.address, (view._layout.stored, view.shape, view.strides)
+
+
+def _bytes(count: int) -> Layout:
+    return c_layout(np.dtype(np.uint8), (count,))
+
+
+def _span(view: ArrayView) -> ArrayView:
+    """Every byte from an array's lowest to its highest."""
+    low, high = view._layout.low, view._layout.high
+    return ArrayView(view.address + low, _bytes(high - low), view._origin, view.owner)
