@@ -149,6 +149,31 @@ def test_a_precondition_on_a_number_or_the_block_is_tried_for_each_value():
         assert out[0] == expected
 
 
+def test_a_repeated_call_is_recognised_only_while_it_is_alike(monkeypatch):
+    limit = 4
+
+    @ox.autotune({"T": [1, 2, 4]})
+    @ox.kernel
+    def stepped(out, n, seed, most: ox.Const[int], T: ox.Const[int]):
+        assert min(limit, most) >= T
+        assert n % T == 0
+        assert len(out) % T == 0
+        out[0] = T + 0 * seed
+
+    def run(length, n, most, seed=0):
+        out = rt.zeros(length, np.int32)
+        stepped[1, 1](out, n, seed, most)
+        return out[0].item()
+
+    for call, expected in [((8, 8, 4), 4), ((8, 6, 4), 2), ((7, 8, 4), 1), ((8, 8, 2), 2)]:
+        assert [run(*call) for _ in range(3)] == [expected] * 3
+    with monkeypatch.context() as patch:
+        patch.setattr(type(stepped[1, 1]), "_device_of", None)  # The general way needs it.
+        assert run(8, 8, 4, seed=9) == 4
+    limit = 1
+    assert run(8, 8, 4) == 1
+
+
 def test_a_launch_that_refuses_the_best_takes_the_next():
     tuned, out = ox.autotune({"block": [32, 64]})(shape), np.zeros(2, int)
     tuned[1](out)

@@ -39,6 +39,7 @@ class Space:
     Attributes:
         names: The parameters that are left for the caller.
         constants: For each configuration, the value of every tuned parameter.
+        is_plain: All parameters are positional, and the tuned ones come last.
     """
 
     def __init__(self, parameters: Parameters, configs: tuple[Config, ...]) -> None:
@@ -51,13 +52,13 @@ class Space:
         self.names = [one.name for one in left]
         self._left = self._whole.replace(parameters=left)
         self._tails = [tuple(constants.values()) for constants in self.constants]
-        self._is_plain = parameters.parameters == left + tuned and all(
+        self.is_plain = parameters.parameters == left + tuned and all(
             one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters.parameters
         )
 
     def values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """A call's argument for each of `names`. Raises `TypeError`."""
-        if self._is_plain and not kwargs and len(args) == len(self.names):
+        if self.is_plain and not kwargs and len(args) == len(self.names):
             return args
         try:
             if taken := kwargs.keys() & self.constants[0].keys():
@@ -74,7 +75,7 @@ class Space:
 
     def arguments(self, at: int, values: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The kernel's own `args` and `kwargs` under one configuration."""
-        if self._is_plain:
+        if self.is_plain:
             return values + self._tails[at], {}
         bound = inspect.BoundArguments(self._whole, self.named(at, values))
         return bound.args, bound.kwargs

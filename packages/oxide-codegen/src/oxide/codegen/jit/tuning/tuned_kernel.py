@@ -9,6 +9,7 @@ from oxide.codegen.frontend.natives import substitute
 from oxide.codegen.frontend.source.names import is_named
 from oxide.codegen.jit.pickling import _goes_by_name
 from oxide.codegen.jit.tuning.configs import SHAPE_NAMES, Configs, Space, listed
+from oxide.codegen.jit.tuning.recall import Recall
 from oxide.codegen.jit.tuning.results import Tuning
 from oxide.codegen.jit.tuning.tuned_launch import TunedLaunch
 from oxide.codegen.jit.tuning.tuner import Tuner
@@ -72,6 +73,7 @@ class TunedKernel:
         self._shapes = [{n: c[n] for n in SHAPE_NAMES if n in c} for c in self.configs]
         self._tuned_shape = {name for shape in self._shapes for name in shape}
         self._tuners: dict[Hashable, Tuner] = {}
+        self._recall = Recall()
         # The plain kernel pickles as this attribute of whatever has its name.
         self._handle = kernel._handle
 

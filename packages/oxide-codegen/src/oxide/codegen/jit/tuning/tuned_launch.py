@@ -60,6 +60,9 @@ class TunedLaunch:
 
     def _choose(self, values: tuple[Any, ...]) -> Choice:
         tuned = self._tuned
+        is_usual = self._device is None and self._stream is None and tuned._space.is_plain
+        if is_usual and (choice := tuned._recall.find(values)):
+            return choice
         args, kwargs = tuned._space.arguments(0, values)
         signature, leaves = tuned.kernel.describe(args, kwargs)
         device = self._device_of(leaves)
@@ -68,7 +71,11 @@ class TunedLaunch:
             fresh = Tuner(self._call(values, leaves, device), tuned.key)
             tuner = tuned._adopt((signature, device), fresh, tuner)
         facts = tuner.facts(leaves, self._geometry(values) if tuner.survey.reads_geometry else None)
-        return tuner.choices.get(facts) or tuner.choose(self._call(values, leaves, device), facts)
+        if (choice := tuner.choices.get(facts)) is None:
+            return tuner.choose(self._call(values, leaves, device), facts)
+        if is_usual:
+            tuned._recall.learn(values, signature, tuner, choice)
+        return choice
 
     def _call(self, values: tuple[Any, ...], leaves: list[Any], device: rt.Device) -> Call:
         kernel, space = self._tuned.kernel, self._tuned._space

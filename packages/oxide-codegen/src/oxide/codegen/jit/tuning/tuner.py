@@ -66,6 +66,10 @@ class Tuner:
         tested = [getattr(leaves[at], "_layout", leaves[at]) for at in self._tested]
         return tuple(sizes), (*tested, geometry)
 
+    def depends_on(self, leaf: int) -> bool:
+        """Whether the leaf at that position is among the `facts`."""
+        return leaf in self._sizes or leaf in self._tested
+
     def choose(self, call: Call, facts: tuple[Hashable, Hashable]) -> Choice:
         """Raises a trial's fault, or the first configuration's error if none fits."""
         with _turns[0]:
