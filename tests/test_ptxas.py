@@ -15,6 +15,7 @@ from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.copying import copy_elements
 from oxide.kernels.matmul.hopper import kernel_for
 from oxide.kernels.matmul.tiled import tiled_matmul
+from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.reduction.lines import sum_lines
 from oxide.kernels.reduction.whole import sum_tiles
 from oxide.kernels.scan.lines import scan_lines
