@@ -21,6 +21,7 @@ import triton
 import triton.language as tl
 from cuda.bindings import driver as cu
 
+import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 
@@ -113,6 +114,20 @@ def launches() -> Iterator[str]:
         yield row(work, *shown, times[ours] / times[peer], target, most=True)
 
 
+def library() -> Iterator[str]:
+    x, a = torch.randn(1000, device="cuda"), torch.randn(2, 64, 64, device="cuda").half()
+    b, c = a
+    for work, ours, theirs in [
+        ("`ok.sum` of 1,000", lambda: ok.sum(x), lambda: torch.sum(x)),
+        ("`ok.cumsum` of 1,000", lambda: ok.cumsum(x), lambda: torch.cumsum(x, 0)),
+        ("`ok.matmul` of 64 cubed", lambda: ok.matmul(b, c), lambda: torch.mm(b, c)),
+    ]:
+        for _ in range(2):
+            torch.testing.assert_close(ours(), theirs(), atol=2**-10, rtol=2**-10)
+        mine, its = medians({"ours": ours, "theirs": theirs}, 200, 51).values()
+        yield row(work, f"{mine * 1e6:.2f} us", f"PyTorch, {its * 1e6:.2f} us", mine / its, 2, True)
+
+
 def copies() -> Iterator[str]:
     data = torch.randint(0, 255, (COPY_BYTES,), dtype=torch.uint8)
     there, tensor = rt.empty(COPY_BYTES, ox.u8), torch.empty_like(data, device="cuda")
@@ -167,7 +182,7 @@ def memory() -> Iterator[str]:
         yield row(f"{side} memory after a million launches", *shown, last / first, 1.01, most=True)
 
 
-PARTS = {part.__name__: part for part in (launches, copies, imports, memory)}
+PARTS = {part.__name__: part for part in (launches, library, copies, imports, memory)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

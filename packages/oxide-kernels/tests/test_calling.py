@@ -43,3 +43,15 @@ def test_jax_gets_its_own_kind_of_array():
     result = ok.cumsum(jax.numpy.arange(4.0))
     assert isinstance(result, jax.Array)
     assert result.tolist() == [0, 1, 3, 6]
+
+
+def test_a_parameter_is_taken_only_while_grad_mode_is_off():
+    torch = pytest.importorskip("torch")
+    x = torch.ones(4, 4, device="cuda" if rt.default_device().is_gpu else "cpu")
+    weight = x.clone().requires_grad_()
+    for _ in range(3):
+        assert ok.matmul(x, x + 1).eq(8).all()
+        with torch.no_grad():
+            assert ok.matmul(x, weight).eq(4).all()
+        with pytest.raises(RuntimeError, match="requires grad"):
+            ok.matmul(x, weight)

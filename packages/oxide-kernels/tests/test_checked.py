@@ -139,10 +139,13 @@ def without(number):
     return "\n".join([*SOURCE[:number], line.replace(line.strip(), "pass"), *SOURCE[number + 1 :]])
 
 
-def case_that_needs(line):
+def case_that_needs(number):
+    line = SOURCE[number]
+    owner = next(text for text in SOURCE[number::-1] if text.startswith(("class ", "def ")))
+    is_in_partials = owner == "class Partials:"
     if "partial.wait" in line:
         return SPLIT, ox.f8e4m3
-    return (SPLIT if "ready" in line else STACKED if "cluster" in line else PLAIN,)
+    return (SPLIT if is_in_partials else STACKED if "cluster" in line else PLAIN,)
 
 
 def test_the_mutations_find_the_waits():
@@ -157,4 +160,4 @@ def test_the_hopper_matmul_is_caught_without(number, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "mutant", importlib.util.module_from_spec(spec))
     spec.loader.exec_module(sys.modules["mutant"])
     with pytest.raises(rt.RaceError, match=r"mutant\.py"):
-        run_hopper(sys.modules["mutant"], *case_that_needs(SOURCE[number]))
+        run_hopper(sys.modules["mutant"], *case_that_needs(number))

@@ -194,6 +194,9 @@ def test_fp8_accumulates_in_f32():
     name = next(name for name in ok.variants(ok.matmul, a, b) if name.count("-") == 1)
     result = ok.matmul(a, b, out_dtype=ox.f32, variant=name)
     np.testing.assert_allclose(result, exact_product(a, b, ox.f64), rtol=2**-10)
+    # Hopper's own sums of 128 products may each lose 2^-13 of the total, however deep the product.
+    narrow = ok.matmul(a, b, variant=name).astype(ox.f64)
+    np.testing.assert_allclose(narrow, exact_product(a, b, ox.f64), rtol=2**-6)
 
 
 def test_an_epilogue_may_change_the_type_and_new_captures_do_not_recompile():

@@ -1,9 +1,10 @@
 """What every library call does around its kernels: results, `out`, host arrays and variants."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import oxide.runtime as rt
+from oxide.kernels import remembering
 from oxide.kernels.copying import copy
 from oxide.kernels.dtypes import DType
 from oxide.kernels.operands import as_result, operand, output
@@ -15,7 +16,6 @@ Variant = Callable[..., None]
 It must be right for any strides: those of a host array's stand-in are not the ones planned for.
 """
 
-_REMEMBERED = 1024
 _LIST: Any = object()
 
 
@@ -31,8 +31,6 @@ class Job(NamedTuple):
 
 Planner = Callable[..., Job]
 """Takes the device, the inputs' views, the dtype of `out` or `None`, and the call's options."""
-
-_recorded: dict[Hashable, tuple[Sequence[tuple[Shape, DType]], Sequence[Any]]] = {}
 
 
 def variants(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[str, ...]:
@@ -57,23 +55,19 @@ def call(
     A call that is `repeatable` has no function of the user's among its options. Its launches then
     follow from the options and the arrays' forms, and are recorded.
     """
+    raw = [*arrays.values()] if out is None else [*arrays.values(), out]
+    described = plan, variant, out is None, options
+    if repeatable and (made := remembering.repeat_if_usual(described, raw)) is not None:
+        return out if out is not None else made[0] if len(made) == 1 else tuple(made)
+
     inputs = [operand(array, name) for name, array in arrays.items()]
     target = None if out is None else output(out)
     given = inputs if target is None else [*inputs, target]
     overlaps = target is not None and any(map(target.overlaps, inputs))
-    key = None
-    if repeatable and not overlaps and None not in [view.device for view in given]:
-        key = plan, variant, options, *[view.form for view in given]
-        try:
-            known = _recorded.get(key)
-        except TypeError:  # An option is a list, say.
-            known = key = None
-        if known is not None:
-            made = [] if target is not None else [rt.empty_like(inputs[0], *r) for r in known[0]]
-            views = [*given, *map(rt.view, made)]
-            for action in known[1]:
-                action(views)
-            return out if target is not None else _finished(made, inputs[0])
+    key = remembering.key_of(described, raw, given) if repeatable and not overlaps else None
+    if known := remembering.recall(key):
+        made = known.routine.repeat(given)[: known.results]
+        return out if target is not None else _finished(made, inputs[0])
 
     device = next((view.device for view in given if view.device), None) or rt.current_device()
     for name, view in zip([*arrays, "out"], given, strict=False):
@@ -86,22 +80,27 @@ def call(
         return tuple(job.variants)
     compute = _chosen(job, variant)
 
-    made = [] if target is not None else [rt.empty_like(inputs[0], *r) for r in job.results]
-    results = [*map(rt.view, made)] if target is None else [target]
-    # A result is staged if the kernels cannot write it as it is.
-    is_direct = all(r.dtype == dtype for r, (_, dtype) in zip(results, job.results, strict=True))
-    if overlaps and not (job.in_place and _is_same(results[0], inputs[0])):
-        is_direct = False
+    routine = None if key is None else rt.Routine(raw)
+    if routine is not None:
+        inputs, results = routine.views[: len(inputs)], routine.views[len(inputs) :]
+        results = results or [routine.empty(*result) for result in job.results]
+    elif target is None:
+        results = [rt.view(rt.empty_like(inputs[0], *result)) for result in job.results]
+    else:
+        results = [target]
+    made = [result.owner for result in results] if target is None else []
     if device.is_gpu and any(view.device is None for view in [*inputs, *results]):
         _through_device(device, compute, inputs, results, job)
     else:
-        work = Work(device, [*inputs, *results], record=key is not None)
-        _fill(work, compute, inputs, results, job, is_direct)
-        if (actions := work.recording()) is not None:
-            if len(_recorded) >= _REMEMBERED:
-                _recorded.clear()
-            _recorded[key] = job.results, actions
+        is_safe = not overlaps or (job.in_place and _is_same(results[0], inputs[0]))
+        _fill(Work(device, _home(given), routine), compute, inputs, results, job, is_safe)
+    if routine is not None:
+        remembering.remember(key, raw, routine, len(made))
     return out if target is not None else _finished(made, inputs[0])
+
+
+def _home(views: Sequence[rt.ArrayView]) -> rt.ArrayView | None:
+    return next((view for view in views if view.device is not None), None)
 
 
 def _chosen(job: Job, variant: str | None) -> Variant:
@@ -120,11 +119,12 @@ def _fill(
     inputs: Sequence[rt.ArrayView],
     results: Sequence[rt.ArrayView],
     job: Job,
-    is_direct: bool,
+    is_safe: bool,
 ) -> None:
+    """The result is staged if it has another dtype, or if writing it could spoil an input."""
     if not results[0].size:
         return
-    if is_direct:
+    if is_safe and results[0].dtype == job.results[0][1]:
         compute(work, *inputs, *results)
         return
     staged = work.scratch(*job.results[0])
@@ -142,9 +142,8 @@ def _through_device(
     """Host arrays cross once, where each launch by itself would carry them there and back."""
     moved = [view if view.device else _stand_in(view, device, True) for view in inputs]
     written = [view if view.device else _stand_in(view, device, False) for view in results]
-    is_direct = written[0].dtype == job.results[0][1] and not any(map(written[0].overlaps, moved))
-    work = Work(device, [*moved, *written], record=False)
-    _fill(work, compute, moved, written, job, is_direct)
+    is_safe = not any(map(written[0].overlaps, moved))
+    _fill(Work(device, _home(moved)), compute, moved, written, job, is_safe)
     for result, stand_in in zip(results, written, strict=True):
         if stand_in is not result:
             rt.copy(result, stand_in)

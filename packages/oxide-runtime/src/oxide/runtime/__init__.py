@@ -31,6 +31,7 @@ from oxide.runtime.graphs import Graph, capture
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.launch import Launch
+from oxide.runtime.launching.routine import Routine
 from oxide.runtime.scope import current_device, is_capturing
 from oxide.runtime.streams import Event, Stream, synchronize
 
@@ -50,6 +51,7 @@ __all__ = [
     "LaunchError",
     "OxideError",
     "RaceError",
+    "Routine",
     "Stream",
     "asarray",
     "capture",

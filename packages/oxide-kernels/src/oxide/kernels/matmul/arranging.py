@@ -4,12 +4,15 @@ from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.dtypes import DType
 from oxide.kernels.indexing import count_parts, divide_up
 from oxide.kernels.matmul.batches import matrices_at, split_position
 from oxide.kernels.matmul.warps import tiles_in
 from oxide.kernels.work import Work
 
 ALIGNMENT = 16
+_LINE_BYTES = 128
+"""Of the cache. TMA is a third slower on rows that straddle them."""
 SIDE, THREADS = 64, 256
 
 
@@ -35,16 +38,24 @@ def aligned_order(x: rt.ArrayView) -> str | None:
     return None if any(x.strides[n] < line for n in others) else "CF"[x.ndim - 1 - axis]
 
 
-def arranged(work: Work, x: rt.ArrayView, order: str | None) -> tuple[rt.ArrayView, str]:
-    """The operand, or a copy of it, with an `aligned_order`: the one given, if any."""
+def straddles_lines(x: rt.ArrayView) -> bool:
+    """Whether `arranged` leaves the operand as it is, with lines that lie across the cache's."""
+    order = aligned_order(x)
+    return order is not None and x.strides[-2 if order == "C" else -1] % _LINE_BYTES != 0
+
+
+def arranged(
+    work: Work, x: rt.ArrayView, dtype: DType, order: str | None
+) -> tuple[rt.ArrayView, str]:
+    """The operand, or a copy of it, in `dtype` and an `aligned_order`: the one given, if any."""
     found = aligned_order(x)
-    if found is not None and order in (None, found):
+    if found is not None and order in (None, found) and x.dtype == dtype:
         return x, found
     order = order or nearest_order(x)
     lines = x if order == "C" else swapped(x)
     *outer, width = lines.shape
-    unit = ALIGNMENT // x.dtype.itemsize
-    memory = work.scratch((*outer, divide_up(width, unit) * unit), x.dtype)
+    unit = _LINE_BYTES // dtype.itemsize
+    memory = work.scratch((*outer, divide_up(width, unit) * unit), dtype)
     packed = memory[..., :width]
     blocks = count_parts(x, x.ndim - 2) * tiles_in(lines.shape, (SIDE, SIDE))
     work.launch(copy_tiles.configure(blocks), lines, packed, nearest_order(lines) == "F")
@@ -72,4 +83,4 @@ def copy_tiles(source: ox.Array, target: ox.Mut, is_transposed: ox.Const[bool]) 
     ox.block.sync()
     for down, across, i, j in cells(False):
         if i < rows and j < cols:
-            target[i, j] = tile[down, across]
+            target[i, j] = target.dtype.type(tile[down, across])

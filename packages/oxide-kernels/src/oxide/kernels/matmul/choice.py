@@ -11,9 +11,9 @@ from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
 from oxide.kernels.indexing import divide_up
 from oxide.kernels.matmul import methods, thin
-from oxide.kernels.matmul.arranging import swapped
+from oxide.kernels.matmul.arranging import straddles_lines, swapped
 from oxide.kernels.matmul.methods import Method
-from oxide.kernels.matmul.tilings import Tiling
+from oxide.kernels.matmul.tilings import LINE_BYTES, Tiling
 from oxide.kernels.matmul.warps import Warps
 
 _TMA_MAX_LENGTH = 2**31 - 2**12
@@ -21,20 +21,35 @@ _TMA_MAX_LENGTH = 2**31 - 2**12
 _TMA_MAX_AXES = 5
 
 WIDE = [
-    *(Tiling(128, cols) for cols in (256, 192, 128, 64)),
-    *(Tiling(128, cols, stacked=2) for cols in (256, 128)),
-    *(Tiling(64, cols) for cols in (128, 64)),
-    *(Tiling(128, 128, split=split) for split in (2, 4)),
-    *(Tiling(64, 128, split=split) for split in (2, 4)),
-    *(Tiling(64, 64, split=split) for split in (2, 4, 8)),
+    *(Tiling(128, cols, stacked) for cols in (256, 192, 128) for stacked in (1, 2)),
+    *(Tiling(*shape) for shape in [(128, 64), (64, 128), (64, 64)]),
+    *(Tiling(64, cols, split=2) for cols in (128, 64)),
 ]
-NARROW = [Tiling(64, cols, split=split) for cols in (16, 32) for split in (1, 2, 4, 8)]
+NARROW = [
+    *(Tiling(64, 16, split=split) for split in (1, 2, 4)),
+    *(Tiling(64, 32, split=split) for split in (1, 2, 4)),
+    Tiling(64, 128, stacked=2),
+]
+"""For a result with up to 128 columns, or as few rows, which is then transposed."""
 
-# The times below are in cycles of one multiprocessor of an H200.
-_LAUNCH = 12_000
-"""What a further launch with scratch memory costs, most of it on the host."""
+# Times are in nanoseconds, fitted on an H200. Only their order matters.
+_START = 1700
+_SECOND_LAUNCH = 9000
+"""With scratch memory. Most of it is spent on the host."""
+_TENSOR_CORES = 1 / 48
+"""For each element of a tile, and each 128 bytes of depth."""
+_COPY = 1.35
+"""For each line of 128 bytes that TMA brings to a block."""
+_STRADDLING = 1.7
+"""How much longer that takes if the lines do not start where the cache's do."""
+_MEMORY = 1 / 4100
+"""For each byte of the operands."""
 _LEAST_SHARE = 512
 """Of the depth, for a part that is worth splitting off."""
+
+_REMEMBERED = 1024
+
+_ranked: dict[object, dict[str, Method]] = {}
 
 
 class Problem(NamedTuple):
@@ -45,6 +60,12 @@ class Problem(NamedTuple):
     b: rt.ArrayView
     accumulator: DType
     tf32: bool
+    widens: bool
+
+    @property
+    def dtype(self) -> DType:
+        """In which the tensor cores would take `a`."""
+        return dtypes.HALVES[0] if self.widens else self.a.dtype
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -58,31 +79,43 @@ class _Candidate(NamedTuple):
     method: Method
     blocks: int
     fixed: float
-    """Cycles that do not depend on the depth."""
-    cycles: float
-    """The others."""
+    """The time that does not depend on the depth."""
+    time: float
 
 
 def methods_for(problem: Problem) -> dict[str, Method]:
     """By name, with the one that should be fastest first."""
+    key = problem._replace(a=problem.a.form, b=problem.b.form)  # type: ignore[arg-type]
+    if (found := _ranked.get(key)) is None:
+        if len(_ranked) >= _REMEMBERED:
+            _ranked.clear()
+        found = _ranked[key] = _rank(problem)
+    return found
+
+
+def _rank(problem: Problem) -> dict[str, Method]:
     count, rows, cols, depth = problem.sizes
     candidates = [*_candidates(problem)]
-    if rows < cols:
-        turned = problem._replace(a=swapped(problem.b), b=swapped(problem.a))
-        candidates += map(_transposed, _wgmma(turned, NARROW if rows <= 64 else []))
+    turned = problem._replace(a=swapped(problem.b), b=swapped(problem.a))
+    if rows < cols and rows <= 128:
+        candidates += map(_transposed, _wgmma(turned, NARROW))
     elif cols <= thin.MOST_ROWS < rows and depth:
-        turned = problem._replace(a=swapped(problem.b), b=swapped(problem.a))
         candidates.append(_transposed(_thin(turned)))
 
-    timed = [(each.fixed + each.cycles, each.name, each.method) for each in candidates]
+    reading = _MEMORY * sum(x.size * x.dtype.itemsize for x in (problem.a, problem.b))
+
+    def overlapped(time: float) -> float:
+        return float((time**3 + reading**3) ** (1 / 3))
+
+    timed = [(each.fixed + overlapped(each.time), each.name, each.method) for each in candidates]
     for each in candidates if count * rows * cols and problem.a.ndim < _TMA_MAX_AXES else ():
         room = problem.device.sm_count * (4 if each.name.startswith("thin") else 1)
         parts = min(room // each.blocks, depth // _LEAST_SHARE)
         if parts > 1 and "split" not in each.name:
-            time = each.fixed + each.cycles / parts + _LAUNCH + 30 * parts
-            timed.append(
-                (time, f"{each.name}-parts", partial(methods.in_parts, parts, each.method))
-            )
+            partials = 4 * _MEMORY * parts * count * rows * cols * problem.accumulator.itemsize
+            time = each.fixed + overlapped(each.time / parts) + _SECOND_LAUNCH + partials
+            method = partial(methods.in_parts, parts, each.method)
+            timed.append((time, f"{each.name}-parts", method))
     return {name: method for _, name, method in sorted(timed, key=lambda entry: entry[0])}
 
 
@@ -93,13 +126,13 @@ def _transposed(each: _Candidate) -> _Candidate:
 
 def _candidates(problem: Problem) -> Iterator[_Candidate]:
     _, rows, cols, depth = problem.sizes
-    yield from _wgmma(problem, WIDE + (NARROW if cols <= 64 else []))
+    yield from _wgmma(problem, WIDE + (NARROW if cols <= 128 else []))
     yield from _mma(problem)
     if rows <= thin.MOST_ROWS and depth:
         yield _thin(problem)
     # A block of the larger side has the registers only for sums of 4 bytes.
     for side in (128, 64) if problem.accumulator.itemsize == 4 else (64,):
-        rate = (100 if side == 128 else 60) * 4 / problem.accumulator.itemsize
+        rate = (170 if side == 128 else 125) * 4 / problem.accumulator.itemsize
         method = partial(methods.by_tiles, side)
         yield _of_tiles(problem, f"tiled-{side}x{side}", method, (side, side), rate)
 
@@ -121,46 +154,44 @@ def _wgmma(problem: Problem, tilings: list[Tiling]) -> Iterator[_Candidate]:
     if a.ndim > _TMA_MAX_AXES or max(*a.shape, *b.shape) >= _TMA_MAX_LENGTH:
         return
     count, rows, cols, depth = problem.sizes
+    left, right = (_COPY * (_STRADDLING if straddles_lines(x) else 1) for x in (a, b))
     for tiling in tilings:
-        if a.dtype in dtypes.FP8 and tiling.cols > 128:  # It needs registers for two sums.
+        if problem.dtype in dtypes.FP8 and tiling.cols > 128:  # It needs registers for two sums.
             continue
-        stacks = (
-            count * divide_up(rows, tiling.rows * tiling.stacked) * divide_up(cols, tiling.cols)
-        )
-        blocks = stacks * tiling.cluster
+        stacks = divide_up(rows, tiling.rows * tiling.stacked) * divide_up(cols, tiling.cols)
+        blocks, area = count * stacks * tiling.cluster, tiling.rows * tiling.cols
         waves = divide_up(blocks, device.sm_count - device.sm_count % tiling.cluster or 1)
-        lines = divide_up(depth * a.dtype.itemsize, 128 * tiling.split)
-        # For each line of 128 bytes: the tensor cores' time, or else that of its copies.
-        step = max(tiling.rows * tiling.cols / 32, 2.4 * (tiling.rows + tiling.cols))
-        fixed = 3000 + 300 * (tiling.cluster > 1) + waves * (200 + tiling.rows * tiling.cols / 40)
-        fixed += waves * (tiling.split - 1) * (200 + tiling.rows * tiling.cols / 16)
+        lines = divide_up(depth * problem.dtype.itemsize, LINE_BYTES * tiling.split)
+        copies = tiling.rows * left + tiling.cols * right / tiling.stacked
+        # Copies cost power even while they are hidden, and each consumer reads all of `b`.
+        step = max(area * _TENSOR_CORES, copies) + 0.2 * tiling.rows + 0.1 * tiling.cols
+        step += 15 + copies / 100
+        fixed: float = _START + 600 * (tiling.cluster > 1) + 100 * waves
+        if tiling.split > 1:
+            fixed += waves * (600 + tiling.split * area / 20)
         method = partial(methods.by_wgmma, tiling)
         yield _Candidate(f"wgmma-{tiling.name}", method, blocks, fixed, waves * lines * step)
 
 
 def _mma(problem: Problem) -> Iterator[_Candidate]:
-    dtype = problem.a.dtype
-    if (
-        not (problem.device.has("async_copy") and _suits_tensor_cores(problem))
-        or dtype in dtypes.FP8
-    ):
+    if not (problem.device.has("async_copy") and _suits_tensor_cores(problem)):
         return
-    is_double = dtype == ox.f64
-    large = Warps(4, 2, 32, 64) if is_double else Warps(2, 2, 64, 64)
-    for shape, share in ((large, 1.0), (Warps(2, 2, 32, 32), 0.6)):
-        rate = share * (110 if is_double else 1600 / dtype.itemsize)
-        name = f"mma-{shape.tile[0]}x{shape.tile[1]}"
-        yield _of_tiles(problem, name, partial(methods.by_mma, shape), shape.tile, rate)
+    shapes = {Warps(2, 2, 64, 64): 1400, Warps(2, 2, 32, 32): 900}
+    if problem.dtype == ox.f64:
+        shapes = {Warps(4, 2, 32, 64): 800, Warps(2, 2, 32, 64): 750, Warps(2, 2, 32, 32): 660}
+    for shape, rate in shapes.items() if problem.dtype not in dtypes.FP8 else ():
+        name, method = f"mma-{shape.tile[0]}x{shape.tile[1]}", partial(methods.by_mma, shape)
+        yield _of_tiles(problem, name, method, shape.tile, 2 * rate / problem.dtype.itemsize)
 
 
 def _of_tiles(
     problem: Problem, name: str, method: Method, tile: tuple[int, int], rate: float
 ) -> _Candidate:
-    """A kernel with a block for each tile, which adds `rate` products in a cycle."""
+    """A kernel with a block for each tile, which adds `rate` products in a nanosecond."""
     count, rows, cols, depth = problem.sizes
     blocks = max(count * divide_up(rows, tile[0]) * divide_up(cols, tile[1]), 1)
     waves = divide_up(blocks, problem.device.sm_count)
-    fixed = 4000 + waves * math.prod(tile) / 8
+    fixed = 1.5 * _START + waves * math.prod(tile) / 10
     return _Candidate(name, method, blocks, fixed, waves * depth * math.prod(tile) / rate)
 
 
@@ -169,7 +200,13 @@ def _thin(problem: Problem) -> _Candidate:
     width = methods.columns_of_a_block(problem.b)
     blocks = max(count * divide_up(cols, width), 1)
     # One block cannot keep enough loads in flight to have its multiprocessor's share of memory.
-    each = depth * width * max(problem.b.dtype.itemsize, 2) / (20 if rows == 1 else 12)
+    each = (
+        depth
+        * width
+        * max(problem.b.dtype.itemsize, 2)
+        / (30 if rows == 1 else 13)
+        * (4 / max(problem.b.dtype.itemsize, 2)) ** 0.5
+    )
     return _Candidate(
-        "thin", methods.by_lines, blocks, 2500, each * max(blocks / problem.device.sm_count, 2)
+        "thin", methods.by_lines, blocks, _START, each * max(blocks / problem.device.sm_count, 2)
     )

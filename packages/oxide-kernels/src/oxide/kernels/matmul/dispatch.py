@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
@@ -17,6 +19,7 @@ from oxide.kernels.matmul.methods import Method, Product
 from oxide.kernels.work import Work
 
 _PRECISIONS = ("highest", "tf32")
+_ANY_ELEMENT = rt.view(np.zeros((), np.uint8))
 
 
 def matmul(
@@ -66,17 +69,20 @@ def _plan(
     natural = rules.natural_dtype(a.dtype, b.dtype)
     accumulator = dtypes.accumulator_dtype(natural)
     may_fold = epilogue is None
+    # Hopper's sums of fp8 have only about bf16's precision.
+    keeps_fp8 = dtype in (ox.bf16, *dtypes.FP8) and device.has("wgmma")
+    widens = a.dtype in dtypes.FP8 and b.dtype in dtypes.FP8 and not keeps_fp8
     if accumulator != natural and not dtypes.is_float(natural):
         epilogue = _narrowing(natural.type, epilogue)
 
     def compute(method: Method, work: Work, a: Any, b: Any, c: Any) -> None:
-        method(work, Product(*_as_matrices(a, b, c, may_fold), epilogue, accumulator))
+        method(work, Product(*_as_matrices(a, b, c, may_fold), epilogue, accumulator, widens))
 
     # Of the result, this has only the shape.
-    like_c = rt.view(a.dtype.type(0)[...]).broadcast_to(shape)
+    like_c = _ANY_ELEMENT.broadcast_to(shape)
     left, right, _ = _as_matrices(a, b, like_c, may_fold)
     tf32 = precision == "tf32" and a.dtype == b.dtype == ox.f32
-    found = methods_for(Problem(device, left, right, accumulator, tf32))
+    found = methods_for(Problem(device, left, right, accumulator, tf32, widens))
     return Job([(shape, dtype)], {name: partial(compute, method) for name, method in found.items()})
 
 
@@ -91,6 +97,8 @@ def _as_matrices(
     a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView, may_fold: bool
 ) -> tuple[rt.ArrayView, rt.ArrayView, rt.ArrayView]:
     """Views with the same few axes, in which an operand that is repeated has a length of 1."""
+    if a.ndim == b.ndim == 2:
+        return a, b, c
     if b.ndim == 1:
         b, c = b[:, None], c[..., None]
     if a.ndim == 1:

@@ -55,9 +55,11 @@ class Ring:
         self.first_step = ox.cluster.block_rank % tiling.split * self.steps
 
     def share_of_b(self, stage: int) -> ox.Tile:
-        """The columns that this block fetches for its stack."""
-        stacked = self.tiling.stacked
-        return self.b[stage].T.band(ox.cluster.block_rank % stacked, self.tiling.cols // stacked).T
+        """The lines that this block fetches for its stack."""
+        tile, stacked = self.b[stage], self.tiling.stacked
+        lines = tile if tile.order == "C" else tile.T
+        share = lines.band(ox.cluster.block_rank % stacked, lines.shape[0] // stacked)
+        return share if tile.order == "C" else share.T
 
 
 def produce(a: ox.Array, b: ox.Array, c: ox.Mut, ring: Ring) -> None:
@@ -66,9 +68,13 @@ def produce(a: ox.Array, b: ox.Array, c: ox.Mut, ring: Ring) -> None:
         for step in range(ring.first_step, ring.first_step + ring.steps):
             with ring.pipeline.produce(ring.a[0].nbytes + ring.b[0].nbytes) as (stage, arrival):
                 depth, share = step * ring.depth, ring.share_of_b(stage)
-                first = col + ox.cluster.block_rank % ring.tiling.stacked * share.shape[1]
+                down, across = (
+                    ox.cluster.block_rank * part % whole
+                    for part, whole in zip(share.shape, ring.b[0].shape, strict=True)
+                )
+                corner = *of_b, depth + down, col + across
                 ox.tma.load(ring.a[stage], a, (*of_a, row, depth), arrival)
-                ox.tma.load(share, b, (*of_b, depth, first), arrival, multicast=ring.is_shared)
+                ox.tma.load(share, b, corner, arrival, multicast=ring.is_shared)
 
 
 def multiply(total: ox.Accumulator, ring: Ring, consumer: int, results: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
-from oxide.kernels.indexing import divide_up, element, unravel
+from oxide.kernels.indexing import divide_up, unravel
 from oxide.kernels.matmul import hopper, thin, tiled, warps
 from oxide.kernels.matmul.arranging import (
     ALIGNMENT,
@@ -21,6 +21,7 @@ from oxide.kernels.work import Work
 
 _STEP = 128
 """The parts of a split depth are multiples of this, which keeps them aligned."""
+_IN_FLIGHT = 16
 
 
 class Product(NamedTuple):
@@ -31,6 +32,8 @@ class Product(NamedTuple):
     c: rt.ArrayView
     epilogue: Epilogue
     accumulator: dtypes.DType
+    widens: bool
+    """The tensor cores are to take fp8 as f16."""
 
 
 Method = Callable[[Work, Product], None]
@@ -58,13 +61,13 @@ def by_mma(shape: warps.Warps, work: Work, product: Product) -> None:
 
 
 def by_tiles(side: int, work: Work, product: Product) -> None:
-    a, b, c, epilogue, accumulator = product
+    a, b, c, epilogue, accumulator, _ = product
     launch = tiled.tiled_matmul.configure(count_matrices(c) * warps.tiles_in(c.shape, (side, side)))
     work.launch(launch, a, b, c, epilogue, side, nearest_order(a) + nearest_order(b), accumulator)
 
 
 def by_lines(work: Work, product: Product) -> None:
-    a, b, c, epilogue, accumulator = product
+    a, b, c, epilogue, accumulator, _ = product
     kernel = thin.down_columns if nearest_order(b) == "F" else thin.along_rows
     launch = kernel.configure(count_matrices(c) * divide_up(c.shape[-1], columns_of_a_block(b)))
     work.launch(launch, a, b, c, epilogue, 1 if c.shape[-2] == 1 else thin.MOST_ROWS, accumulator)
@@ -79,14 +82,14 @@ def columns_of_a_block(b: rt.ArrayView) -> int:
 
 def transposed(method: Method, work: Work, product: Product) -> None:
     """Compute `c.T = b.T @ a.T`, which turns few rows into few columns and back."""
-    a, b, c, epilogue, accumulator = product
+    a, b, c, epilogue = product[:4]
     turned = None if epilogue is None else lambda value, row, col: epilogue(value, col, row)
-    method(work, Product(swapped(b), swapped(a), swapped(c), turned, accumulator))
+    method(work, Product(swapped(b), swapped(a), swapped(c), turned, *product[4:]))
 
 
 def in_parts(parts: int, method: Method, work: Work, product: Product) -> None:
     """Compute about `parts` shares of the depth as a batch, and then add them up in order."""
-    a, b, c, epilogue, accumulator = product
+    a, b, c, epilogue, accumulator, widens = product
     depth = a.shape[-1]
     share = divide_up(depth, parts * _STEP) * _STEP
     parts, rest = divmod(depth, share)
@@ -97,25 +100,29 @@ def in_parts(parts: int, method: Method, work: Work, product: Product) -> None:
         return cut.transpose(x.ndim - 1, *range(x.ndim - 1), x.ndim)
 
     whole = shares(a), swapped(shares(swapped(b))), partials[:parts]
-    method(work, Product(*whole, None, accumulator))
+    method(work, Product(*whole, None, accumulator, widens))
     if rest:
         last = a[..., -rest:], b[..., -rest:, :], partials[parts]
-        method(work, Product(*last, None, accumulator))
-    work.launch(add_parts.over(c.size), partials, c, epilogue)
+        method(work, Product(*last, None, accumulator, widens))
+    work.launch(add_parts.over(c.size), partials.reshape(len(partials), -1), c, epilogue)
 
 
 @ox.kernel(block=128, negative_indices=False)
 def add_parts(partials: ox.Array, c: ox.Mut, epilogue: Any) -> None:
-    if (position := ox.index()) < c.size:
-        at, total = unravel(position, c.shape), partials.dtype.type(0)
-        for partial in partials:
-            total += element(partial, position)
+    """`partials` has a row for each part, with the elements of `c` in C order."""
+    ox.grid.wait_for_previous()
+    if (position := ox.index()) < min(c.size, partials.shape[1]):
+        at, parts = unravel(position, c.shape), partials[:, position]
+        total = partials.dtype.type(0)
+        for first in range(0, len(parts), _IN_FLIGHT):
+            total = sum(ox.load_vector(parts, first, _IN_FLIGHT, fill=0), total)
         c[at] = finished(c, epilogue, total, *at[-2:])
 
 
 def _for_tensor_cores(work: Work, product: Product) -> tuple[rt.ArrayView, rt.ArrayView, str]:
     # Only elements of 2 bytes can be transposed on their way, and those of 8 go one by one.
-    is_free = product.a.dtype.itemsize in (2, 8)
-    a, order_a = arranged(work, product.a, None if is_free else "C")
-    b, order_b = arranged(work, product.b, None if is_free else "F")
+    left, right = (dtypes.HALVES[0] if product.widens else x.dtype for x in product[:2])
+    is_free = left.itemsize in (2, 8)
+    a, order_a = arranged(work, product.a, left, None if is_free else "C")
+    b, order_b = arranged(work, product.b, right, None if is_free else "F")
     return a, b, order_a + order_b

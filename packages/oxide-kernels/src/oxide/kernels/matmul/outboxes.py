@@ -118,17 +118,24 @@ class Partials:
     """Where the blocks of a cluster that split a tile's depth leave their sums for the first."""
 
     def __init__(self, tiling: Tiling, dtype: Any) -> None:
-        shape = tiling.consumers, ox.Accumulator.rows, tiling.cols + PARTIAL_PADDING
-        self.sums = ox.shared(shape, dtype)
-        senders = (tiling.split - 1) * tiling.consumers * ox.warpgroup.size
-        self.ready = ox.MBarriers(1, senders)[0]
+        senders = tiling.split - 1, tiling.consumers
+        self.sums = ox.shared((*senders, ox.Accumulator.rows, tiling.cols + PARTIAL_PADDING), dtype)
+        self.ready = ox.MBarriers(1, senders[0] * senders[1])[0]
 
     def send(self, total: ox.Accumulator, consumer: int) -> None:
+        """In one bulk copy, since each access to another block's memory would wait its turn."""
+        mine = self.sums[ox.cluster.block_rank - 1, consumer]
         for row, col, value in total:
-            self.sums[consumer, row, col] = value
-        self.ready.arrive(block=0)
+            mine[row, col] = value
+        for at in ox.warpgroup.stride(total.rows * PARTIAL_PADDING):
+            mine[at // PARTIAL_PADDING, total.cols + at % PARTIAL_PADDING] = 0
+        ox.fence_async()
+        ox.warpgroup.sync()
+        if ox.warpgroup.rank == 0:
+            self.ready.arrive(expect_bytes=mine.size * mine.itemsize, block=0)
+            ox.tma.send_run(mine.reshape(-1), mine.reshape(-1), self.ready, 0)
 
     def add_to(self, total: ox.Accumulator, consumer: int) -> None:
         self.ready.wait(0)
-        theirs = [ox.cluster.remote(self.sums[consumer], n) for n in range(1, ox.cluster.blocks)]
+        theirs = [self.sums[sender, consumer] for sender in range(len(self.sums))]
         total.update(lambda value, row, col: sum((sums[row, col] for sums in theirs), value))

@@ -56,6 +56,5 @@ class Tiling:
         room = _SHARED_BYTES // self.blocks_per_multiprocessor - _RESERVED_BYTES
         if self.cols >= STAGING_COLS:
             room -= STAGING_TILES * self.rows * STAGING_COLS * 2
-        if self.split > 1:
-            room -= self.rows * (self.cols + PARTIAL_PADDING) * 4
+        room -= (self.split - 1) * self.rows * (self.cols + PARTIAL_PADDING) * 4
         return min(room // ((self.rows + self.cols) * self.depth_bytes), _MOST_STAGES)

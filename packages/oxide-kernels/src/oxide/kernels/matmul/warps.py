@@ -44,6 +44,23 @@ def tiles_in(shape: tuple[int, ...], tile: tuple[int, int]) -> int:
     return divide_up(shape[-2], tile[0]) * divide_up(shape[-1], tile[1])
 
 
+@dataclass(frozen=True)
+class Shuffled:
+    """A tile of f64 with its 16 depths in another order, which is the same for both operands.
+
+    `ldmatrix` cannot move f64, and in their own order a warp's elements would meet in the banks.
+    """
+
+    tile: ox.Tile
+    depth_axis: int
+    dtype = ox.f64
+
+    def __getitem__(self, key: tuple[int, int]) -> Any:
+        depth = key[self.depth_axis]
+        shuffled = (depth & 1) * 3 ^ (depth >> 1 & 1) * 12 ^ (depth >> 2 & 1) ^ (depth >> 3 & 1) * 4
+        return self.tile[(key[0], shuffled) if self.depth_axis else (shuffled, key[1])]
+
+
 def warp_matmul(
     a: ox.Array,
     b: ox.Array,
@@ -75,10 +92,13 @@ def warp_matmul(
     for turn in range(divide_up(a.shape[1], depth)):
         ox.cp_async.wait(pending=STAGES - 2)
         ox.block.sync()  # This turn's copies are all there, and the last turn's stage is free.
+        slices: Any = lefts[turn % STAGES], rights[turn % STAGES]
+        if a.dtype == ox.f64:
+            slices = Shuffled(slices[0], 1), Shuffled(slices[1], 0)
         for at in ox.unroll(range(0, depth, step)):
             total.multiply(
-                ox.Fragment.left(lefts[turn % STAGES], (row, at), (warps.rows, step)),
-                ox.Fragment.right(rights[turn % STAGES], (at, col), (step, warps.cols)),
+                ox.Fragment.left(slices[0], (row, at), (warps.rows, step)),
+                ox.Fragment.right(slices[1], (at, col), (step, warps.cols)),
                 tf32=a.dtype == ox.f32,
             )
             if at == 0:  # The tensor cores have work while the addresses are computed.

@@ -1,6 +1,6 @@
 """The one description of an array that the rest of Oxide works with."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Final
 
 import numpy as np
@@ -118,27 +118,6 @@ class ArrayView:
             ValueError: The shapes do not broadcast.
         """
         return self._with(reshaping.broadcast(self._layout, as_shape(shape)))
-
-    def cut_like(self, whole: "ArrayView") -> Callable[["ArrayView"], "ArrayView"]:
-        """Return a function that cuts this view of `whole` from any array of the same `form`.
-
-        It skips the work of indexing and reshaping, and raises `ValueError` for another layout.
-        """
-        offset, layout, expected = self.address - whole.address, self._layout, whole._layout
-        is_whole = not offset and layout is expected
-
-        def cut(other: ArrayView) -> ArrayView:
-            found = other._layout
-            if found is not expected and (found.words, found.stored) != (
-                expected.words,
-                expected.stored,
-            ):
-                raise ValueError(f"expected shape {expected.shape} and strides {expected.strides}")
-            if is_whole:
-                return other
-            return ArrayView(other.address + offset, layout, other._origin, other.owner)
-
-        return cut
 
     def __getitem__(self, key: Any) -> "ArrayView":
         """Return the view chosen by integers, slices, `None` and `...`.

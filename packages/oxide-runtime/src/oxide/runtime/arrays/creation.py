@@ -1,5 +1,7 @@
 """Making arrays."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from oxide.runtime.arrays import transfer
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.copying import copy, duplicate
 from oxide.runtime.arrays.device_array import DeviceArray
-from oxide.runtime.arrays.layout import ShapeLike, as_shape, c_layout, in_native_order
+from oxide.runtime.arrays.layout import Shape, ShapeLike, as_shape, c_layout, in_native_order
 from oxide.runtime.arrays.memory import Memory
 from oxide.runtime.arrays.origin import Alias
 from oxide.runtime.arrays.raw import array_at
@@ -131,16 +133,30 @@ def zeros_like(x: Any, shape: ShapeLike | None = None, dtype: DTypeLike | None =
 
 def _like(model: ArrayView, shape: ShapeLike | None, dtype: DTypeLike | None, zeroed: bool) -> Any:
     lengths = model.shape if shape is None else as_shape(shape)
-    element = model.dtype if dtype is None else _native(dtype)
-    if not isinstance(model.owner, DeviceArray):
+    return maker_like(model, lengths, model.dtype if dtype is None else _native(dtype), zeroed)()
+
+
+def maker_like(
+    model: ArrayView, shape: Shape, dtype: np.dtype[Any], zeroed: bool
+) -> Callable[[], Any]:
+    """Return what makes such arrays as `empty_like` or `zeros_like` does, without `model`."""
+    origin = model._origin
+    make = None if isinstance(model.owner, DeviceArray) else origin.maker(shape, dtype, False)
+    if make is None:
+        return partial(zeros if zeroed else empty, shape, dtype, model.device)
+    if not zeroed:
+        return make
+    make_zeros: Any = origin.maker(shape, dtype, True)
+
+    def zeroing() -> Any:
+        if capturing() is None:
+            return make_zeros()
         # The library would zero it only now, and a graph must at each replay.
-        is_recorded = zeroed and capturing() is not None
-        array = model._origin.new_array(lengths, element, zeroed and not is_recorded)
-        if array is not None:
-            if is_recorded:
-                _fill(view(array), b"\0")
-            return array
-    return (zeros if zeroed else empty)(lengths, element, model.device)
+        array = make()
+        _fill(view(array), b"\0")
+        return array
+
+    return zeroing
 
 
 def _allocate(

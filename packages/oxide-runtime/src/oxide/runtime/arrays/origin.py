@@ -62,8 +62,8 @@ class Origin:
     def export(self) -> None:
         """Announce that the address is being handed to another library."""
 
-    def new_array(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
-        """Make a C-ordered array of the owning library, or return `None` if that is unknown."""
+    def maker(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Callable[[], Any] | None:
+        """Return what makes a C-ordered array of the owning library, if that is known."""
         return None
 
     def requires_grad(self, owner: Any) -> bool:

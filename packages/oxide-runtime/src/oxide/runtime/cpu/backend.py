@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import cache
 
+from oxide.runtime import process_locks
 from oxide.runtime.abi import ARCHITECTURES, KernelImage
 from oxide.runtime.arrays.raw import address_of, aligned_bytes
 from oxide.runtime.backend import SPARE_BYTES, Backend, MemoryKind, Program, Queue
@@ -22,7 +23,9 @@ class _CpuBackend(Backend):
         self.default_queue.fill(self.spare_address, b"\0", SPARE_BYTES)
 
     def load(self, image: KernelImage, device: Device) -> Program:
-        from oxide.runtime.cpu.program import CpuProgram  # A GPU's user need not import it.
+        # A GPU's user need not import this, and a fork must not find it half imported.
+        with process_locks.linker:
+            from oxide.runtime.cpu.program import CpuProgram
 
         return CpuProgram(image, device)
 

@@ -34,9 +34,12 @@ class _CupyOrigin(Origin):
         # The pool reuses memory on the stream that allocated it, and cannot be told of another.
         return self.library_queue() is self._backend.default_queue
 
-    def new_array(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
-        with self._cupy.cuda.Device(self._ordinal):
-            return (self._cupy.zeros if zeroed else self._cupy.empty)(shape, dtype)
+    def maker(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
+        def make() -> Any:
+            with self._cupy.cuda.Device(self._ordinal):
+                return (self._cupy.zeros if zeroed else self._cupy.empty)(shape, dtype)
+
+        return make
 
 
 _origin = cache(_CupyOrigin)

@@ -1,5 +1,6 @@
 """NumPy arrays."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from oxide.runtime.arrays.raw import address_of
 
 
 class _NumpyOrigin(Origin):
-    def new_array(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
-        return np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype)
+    def maker(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
+        return partial(np.zeros if zeroed else np.empty, shape, dtype)
 
 
 _WRITABLE = _NumpyOrigin(None)

@@ -23,9 +23,9 @@ class _TorchOrigin(Origin):
         self._torch: Any = sys.modules["torch"]
         self._torch_device = self._torch.device(str(device or "cpu"))
 
-    def new_array(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
+    def maker(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
         make = self._torch.zeros if zeroed else self._torch.empty
-        return make(shape, dtype=_torch_dtype(dtype), device=self._torch_device)
+        return partial(make, shape, dtype=_torch_dtype(dtype), device=self._torch_device)
 
     def lasting(self, owner: Any) -> Any:
         # Assigning to `data`, as `Module.to` does, gives a tensor other memory.
@@ -107,7 +107,7 @@ def recogniser(tensors: Sequence[Any]) -> Recogniser:
 
 def _facts(tensor: Any) -> object:
     try:
-        pending = tensor.is_neg(), tensor.is_conj()
+        pending = tensor.is_neg(), tensor.is_conj(), tensor.requires_grad
         return tensor.dtype, tensor.shape, tensor.stride(), tensor.layout, tensor.device, pending
     except RuntimeError:
         return None
@@ -127,7 +127,8 @@ def _has_guards() -> bool:
     try:
         x = torch.empty(2, 2, dtype=torch.complex64, device="cpu")
         same = _guards([x])
-        others = x.T, x[:1], x.conj(), x._neg_view(), x.view(torch.int64), x.to("meta")
+        others: Any = x.T, x[:1], x.conj(), x._neg_view(), x.view(torch.int64), x.to("meta")
+        others += (x.clone().requires_grad_(),)
         return bool(same(x.clone())) and not any(map(same, others))
     except Exception:
         return False

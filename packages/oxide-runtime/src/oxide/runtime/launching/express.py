@@ -7,9 +7,9 @@ another like it. That function decides nothing, and declines whatever is new or 
 
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -38,9 +38,9 @@ _CONSTANTS = (int, str, NoneType, type, Enum, np.dtype)
 _NUMBERS = (int, float, np.integer, np.floating)
 
 _TEMPLATE = """
-def make(types, same, holds, suits, geometry, device, library, pack_into, add_starter, {facts}):
+def make(types, same, holds, suits, geometry, device, library, pack_into, starters, add, {facts}):
     {types}, = types
-    starters, default_queue = {{}}, device._backend.default_queue
+    default_queue = device._backend.default_queue
     current_handle = library and library.current_handle
 
     def repeat(args):
@@ -52,10 +52,9 @@ def make(types, same, holds, suits, geometry, device, library, pack_into, add_st
         {addresses}
         if not ({placed}) or (suits and not suits(({leaves},), geometry)):
             return False
-        block = scope()
         {choose_stream}
         key = thread(), stream
-        data, claim, start = starters.get(key) or add_starter(starters, key)
+        data, claim, start = starters.get(key) or add(key)
         try:
             pack_into(data, 0, claim, {values})
         except (unpackable, OverflowError):
@@ -67,15 +66,6 @@ def make(types, same, holds, suits, geometry, device, library, pack_into, add_st
 
     return repeat
 """
-_LIBRARYS_STREAM = """stream = current_handle()
-        if block is not None or (stream and not ({protected})):
-            return False"""
-_CURRENT_STREAM = """stream = default_queue if block is None else current_queue(device)
-        if (block is not None and block.graph is not None) or not ({settled}):
-            return False"""
-
-_CONFIRM = """if not ({settled}):
-            {confirmations}"""
 
 
 class Repeat(NamedTuple):
@@ -166,7 +156,7 @@ def _repeater(
     config: Any,
     repeat: Repeat,
 ) -> Repeater:
-    positions, program = repeat.positions, plan.program
+    positions = repeat.positions
     arrays = tuple(positions[at] for at in plan.arrays)
     disjoint = tuple(positions[at] for at in plan.disjoint)
     written = tuple(positions[at] for at in plan.written)
@@ -179,18 +169,11 @@ def _repeater(
         facts += [own.low - other.high, own.high - other.low]
     library = leaves[plan.arrays[0]]._origin if glance.picks_stream else None
 
-    def add_starter(starters: dict[Any, Any], key: Any) -> tuple[Any, ...]:
-        if len(starters) >= _MAX_STARTERS:
-            starters.clear()
-        queue = plan.device._backend.queue_for(key[1]) if library else key[1]
-        buffer = plan.thread_buffer()
-        found = buffer.data, program.claim_address(queue), program.starter(config, queue, buffer)
-        starters[key] = found
-        return found
-
+    starters: dict[Any, Any] = {}
+    add = partial(add_starter, plan, config, library is not None, starters)
     make = _maker(glance, len(args), positions, arrays, disjoint, written)
     known = map(type, args), glance.recogniser([args[at] for at in arrays]), *repeat[1:], geometry
-    repeater: Repeater = make(*known, plan.device, library, plan.pack_into, add_starter, *facts)
+    repeater: Repeater = make(*known, plan.device, library, plan.pack_into, starters, add, *facts)
     return repeater
 
 
@@ -211,9 +194,7 @@ def _maker(
     placed += [f"not below{i}_{j} < at{j} - at{i} < above{i}_{j}" for i, j in pairs]
     facts = [f"constant{i}" for i in constants] + [f"offset{i}, words{i}" for i in arrays]
     facts += [f"below{i}_{j}, above{i}_{j}" for i, j in pairs]
-    uses = [f"x{i}._view._origin.{{}}(stream, {i in written})" for i in arrays]
-    settled = " and ".join(use.format("is_settled_on") for use in uses)
-    confirmations = "; ".join(use.format("confirm") for use in uses)
+    choose, confirm = stream_lines(glance, arrays, written, "False")
     source = _TEMPLATE.format(
         count=count,
         facts=", ".join(facts),
@@ -225,16 +206,41 @@ def _maker(
         addresses="; ".join(f"at{i} = x{i}{glance.address}" for i in arrays),
         placed=" and ".join(placed),
         values=", ".join(f"at{i}, words{i}" if i in arrays else f"x{i}" for i in positions),
-        choose_stream=(_LIBRARYS_STREAM if glance.picks_stream else _CURRENT_STREAM).format(
-            protected=" and ".join(f"library.protect(x{i}, None)" for i in arrays),
-            settled=settled,
-        ),
-        confirm=""
-        if glance.picks_stream
-        else _CONFIRM.format(settled=settled, confirmations=confirmations),
+        choose_stream="\n        ".join(choose),
+        confirm="\n        ".join(confirm),
     )
     names: dict[str, Any] = {"scope": SCOPE.get, "current_queue": current_queue}
     names |= {"thread": threading.get_ident, "unpackable": struct.error}
     # Only positions go into the source, never a name or any other text from the kernel.
     exec(compile(source, "<oxide launch>", "exec"), names)
     return names["make"]
+
+
+def add_starter(
+    plan: Plan, config: Any, by_handle: bool, starters: dict[Any, Any], key: tuple[int, Any]
+) -> tuple[Any, ...]:
+    """Add what a launch needs for a thread and a stream: a buffer, the claim and the starter."""
+    if len(starters) >= _MAX_STARTERS:
+        starters.clear()
+    queue = plan.device._backend.queue_for(key[1]) if by_handle else key[1]
+    program, buffer = plan.program, plan.thread_buffer()
+    found = buffer.data, program.claim_address(queue), program.starter(config, queue, buffer)
+    starters[key] = found
+    return found
+
+
+def stream_lines(
+    glance: Glance, arrays: Sequence[int], written: Container[int], refusal: str
+) -> tuple[list[str], list[str]]:
+    """Source that sets `stream`, or refuses if the work needs ordering; and what ends the work."""
+    if glance.picks_stream:
+        protected = " and ".join(f"library.protect(x{i}, None)" for i in arrays)
+        refusing = f"if scope() is not None or (stream and not ({protected})): return {refusal}"
+        return ["stream = current_handle()", refusing], []
+    uses = [f"x{i}._view._origin.{{}}(stream, {i in written})" for i in arrays]
+    settled = " and ".join(use.format("is_settled_on") for use in uses)
+    return [
+        "block = scope()",
+        "stream = default_queue if block is None else current_queue(device)",
+        f"if (block is not None and block.graph is not None) or not ({settled}): return {refusal}",
+    ], [f"if not ({settled}): {'; '.join(use.format('confirm') for use in uses)}"]

@@ -60,7 +60,7 @@ class Plan:
         self._contract = image.contract
         self.tensor_maps = image.tensor_maps
         self._map_sources = [(i, request.source) for i, request in enumerate(image.tensor_maps)]
-        self._encoded: dict[tuple[int, int, Layout], bytes] = {}
+        self.encoded: dict[tuple[int, int, Layout], bytes] = {}
         self._packer = Packer(image.params, len(image.tensor_maps), device._backend.spare_address)
         self.pack_into = self._packer.pack_into
         self._uses = [(i, param.written) for i, param in arrays.items()]
@@ -69,8 +69,8 @@ class Plan:
         self.shortcut = make_shortcut(
             image,
             device=device,
-            encoded=self._encoded,
-            encode=self._encode,
+            encoded=self.encoded,
+            encode=self.encode,
             claim_address=self.program.claim_address,
             scalar_bytes=scalar_bytes,
             thread_buffer=self.thread_buffer,
@@ -130,7 +130,7 @@ class Plan:
         for index, source in self._map_sources:
             view = leaves[source]
             key = (index, view.address, view._layout)
-            values.append(self._encoded.get(key) or self._encode(key))
+            values.append(self.encoded.get(key) or self.encode(key))
         values.append(self.program.claim_address(queue))
         self._packer.pack(buffer, values, leaves)
         return buffer
@@ -147,11 +147,12 @@ class Plan:
             buffer = self._local.buffer = self.new_buffer()
         return buffer
 
-    def _encode(self, key: tuple[int, int, Layout]) -> bytes:
+    def encode(self, key: tuple[int, int, Layout]) -> bytes:
+        """Make a tensor map for an address and a layout, and keep it in `encoded`."""
         index, address, layout = key
         request = self.tensor_maps[index]
         tiling = tiling_of(request, address, layout, self.subject(request.source))
-        if len(self._encoded) >= _CACHE_ENTRIES:
-            self._encoded.clear()
-        encoded = self._encoded[key] = self.program.encode(tiling)
+        if len(self.encoded) >= _CACHE_ENTRIES:
+            self.encoded.clear()
+        encoded = self.encoded[key] = self.program.encode(tiling)
         return encoded

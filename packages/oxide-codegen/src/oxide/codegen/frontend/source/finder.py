@@ -58,15 +58,16 @@ def _find(code: CodeType, namespace: dict[str, Any]) -> tuple[Definition, Text]:
 
 def _search(code: CodeType, namespace: dict[str, Any]) -> tuple[Text, _Match]:
     has_text = False
-    for text in versions(code.co_filename, namespace):
-        has_text |= bool(text.content)
-        if found := _match(text, code, namespace):
-            return text, found
+    # What was sent comes first: the file here may differ from it in its comments.
     if is_copy(namespace):
         for text in other_texts(namespace):
             with contextlib.suppress(CompileError):
                 if found := _match(text, code, namespace):
                     return text, found
+    for text in versions(code.co_filename, namespace):
+        has_text |= bool(text.content)
+        if found := _match(text, code, namespace):
+            return text, found
     if has_text:
         raise CompileError(
             f"{code.co_filename} no longer holds the `{code.co_name}` that is running"

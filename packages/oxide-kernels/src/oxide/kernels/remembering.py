@@ -1,0 +1,64 @@
+"""The routines of earlier calls, since planning a small call takes longer than running it."""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import oxide.runtime as rt
+
+_MOST = 1024
+_MOST_OF_ONE_SHAPE = 8
+
+
+class Remembered(NamedTuple):
+    """A routine, whose first `results` allocations are the call's results."""
+
+    routine: rt.Routine
+    results: int
+
+
+_by_form: dict[Hashable, Remembered] = {}
+_by_shape: dict[Hashable, tuple[tuple[Callable[..., Any], int, bool], ...]] = {}
+
+
+def repeat_if_usual(call: Hashable, arrays: Sequence[Any]) -> list[Any] | None:
+    """The results, if a routine recognises the arrays just as the caller has given them."""
+    try:
+        known = _by_shape.get((call, *[array.shape for array in arrays]), ())
+    except (AttributeError, TypeError, RuntimeError):  # A list, as an array or as an option.
+        return None
+    for repeat, results, has_parameters in known:
+        if has_parameters and sys.modules["torch"].is_grad_enabled():
+            continue
+        if (made := repeat(arrays)) is not None:
+            return made[:results]  # type: ignore[no-any-return]
+    return None
+
+
+def key_of(call: Hashable, arrays: Sequence[Any], views: Sequence[rt.ArrayView]) -> Hashable:
+    """`None` if such a call cannot be remembered."""
+    facts = [(type(array), getattr(array, "requires_grad", False)) for array in arrays]
+    key: Any = call, *facts, *[view.form for view in views]
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key if all(view.device is not None for view in views) else None
+
+
+def recall(key: Hashable) -> Remembered | None:
+    return _by_form.get(key)
+
+
+def remember(key: Any, arrays: Sequence[Any], routine: rt.Routine, results: int) -> None:
+    if len(_by_form) >= _MOST:
+        _by_form.clear()
+        _by_shape.clear()
+    shapes = key[0], *[view.shape for view in routine.views[: len(arrays)]]
+    has_parameters = "torch" in sys.modules and any(
+        getattr(array, "requires_grad", False) for array in arrays
+    )
+    routine.finish()
+    _by_form[key] = Remembered(routine, results)
+    earlier = _by_shape.get(shapes, ())[: _MOST_OF_ONE_SHAPE - 1]
+    _by_shape[shapes] = (routine.repeat_if_usual, results, has_parameters), *earlier
