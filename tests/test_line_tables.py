@@ -17,8 +17,9 @@ from oxide.codegen.llvm.plan import make_plan
 from oxide.codegen.ptx.tools import find_tools
 from oxide.codegen.target import Target
 from oxide.kernels.matmul.hopper import KERNELS
-from oxide.kernels.reduction.whole import sum_tiles
+from oxide.kernels.reduction.rows import reduce_rows
 
+from . import reduction_arguments
 from .benchmarks.everyday import oxide_kernels as everyday
 
 F32 = np.dtype(ox.f32)
@@ -73,7 +74,7 @@ def needs_each_workaround(x, narrow, a: ox.i64, b: ox.i64):
     [
         (everyday.tiled_matmul, [MATRIX] * 3, []),
         (everyday.softmax, [MATRIX] * 2, []),
-        (sum_tiles, [VECTOR, MATRIX, F32, F32], []),
+        (reduce_rows, reduction_arguments.ROWS, []),
         (KERNELS[2], [*[HALVES] * 3, "CC", True], []),
         (
             needs_each_workaround,
@@ -81,7 +82,7 @@ def needs_each_workaround(x, narrow, a: ox.i64, b: ox.i64):
             ['"nounroll"', "_low, ", "selp.b32 low", "%low0"],
         ),
     ],
-    ids=["tiled_matmul", "softmax", "sum_tiles", "hopper", "workarounds"],
+    ids=["tiled_matmul", "softmax", "reduce_rows", "hopper", "workarounds"],
 )
 def test_the_machine_code_is_the_same_without_them(sections, kernel, args, edits):
     compiled = kernel.compile(*args, target="sm_90a")

@@ -15,11 +15,14 @@ from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.copying import copy_elements
 from oxide.kernels.matmul.hopper import KERNELS
 from oxide.kernels.matmul.tiled import tiled_matmul
-from oxide.kernels.reduction.lines import sum_lines
-from oxide.kernels.reduction.whole import sum_tiles
+from oxide.kernels.reduction.columns import reduce_columns
+from oxide.kernels.reduction.rows import reduce_rows
+from oxide.kernels.reduction.short_rows import reduce_short_rows
 from oxide.kernels.scan.lines import scan_lines
 from oxide.kernels.scan.whole import rows_per_warp, scan_tiles
 from oxide.runtime.abi import ARCHITECTURES
+
+from . import reduction_arguments
 
 F32, I64 = np.dtype(ox.f32), np.dtype(ox.i64)
 TUNED_FOR = ("sm_80", "sm_90a")
@@ -94,7 +97,7 @@ def test_giving_up_a_wait_keeps_the_tensor_cores_asynchronous(assemble):
 
 @every_target
 def test_the_whole_sum(assemble, target):
-    report = assemble(sum_tiles, packed(F32), ox.spec(F32, 2), F32, F32, target=target)
+    report = assemble(reduce_rows, *reduction_arguments.ROWS, target=target)
     if target in TUNED_FOR:
         assert_in_registers(report)
 
@@ -114,11 +117,12 @@ def test_the_whole_scan(assemble, target):
     ("kernel", "args"),
     [
         (tiled_matmul, (*[ox.spec(ox.bf16, 3)] * 3, F32, F32)),
-        (sum_lines, (ox.spec(ox.i8, 3), ox.spec(I64), I64, 32)),
+        (reduce_columns, reduction_arguments.COLUMNS),
+        (reduce_short_rows, reduction_arguments.SHORT_ROWS),
         (scan_lines, (ox.spec(ox.f16, 2), ox.spec(ox.f16, 2), F32, 32)),
         (copy_elements, (ox.spec(ox.f64, 2), ox.spec(ox.bf16, 2))),
     ],
-    ids=["tiled_matmul", "sum_lines", "scan_lines", "copy_elements"],
+    ids=["tiled_matmul", "columns", "short_rows", "scan_lines", "copy_elements"],
 )
 def test_the_general_kernels(assemble, kernel, args, target):
     assert_in_registers(assemble(kernel, *args, target=target))

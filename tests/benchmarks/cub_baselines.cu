@@ -14,6 +14,21 @@ int sum_f32(void* storage, size_t* bytes, const float* x, float* out, int count,
   return cub::DeviceReduce::Sum(storage, *bytes, x, out, count, stream);
 }
 
+int max_f32(void* storage, size_t* bytes, const float* x, float* out, int count,
+            cudaStream_t stream) {
+  return cub::DeviceReduce::Max(storage, *bytes, x, out, count, stream);
+}
+
+int argmax_f32(void* storage, size_t* bytes, const float* x, int64_t* out, int count,
+               cudaStream_t stream) {
+  // CUB also writes the greatest value.
+  static float* greatest = nullptr;
+  if (!greatest) {
+    if (cudaError_t status = cudaMalloc(&greatest, sizeof(float))) return status;
+  }
+  return cub::DeviceReduce::ArgMax(storage, *bytes, x, greatest, out, count, stream);
+}
+
 int inclusive_sum_f32(void* storage, size_t* bytes, const float* x, float* out, int count,
                       cudaStream_t stream) {
   return cub::DeviceScan::InclusiveSum(storage, *bytes, x, out, count, stream);

@@ -10,8 +10,8 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.runtime.host import Launchable
 from oxide.kernels.matmul import hopper
+from oxide.runtime.host import Launchable
 
 
 @pytest.fixture(autouse=True)

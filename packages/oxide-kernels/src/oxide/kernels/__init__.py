@@ -2,7 +2,34 @@
 
 from oxide.kernels.calling import variants
 from oxide.kernels.matmul.dispatch import matmul
-from oxide.kernels.reduction.dispatch import sum
+from oxide.kernels.reduction.custom import reduce
+from oxide.kernels.reduction.functions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    max,
+    mean,
+    min,
+    prod,
+    sum,
+    var,
+)
 from oxide.kernels.scan.dispatch import cumsum
 
-__all__ = ["cumsum", "matmul", "sum", "variants"]
+__all__ = [
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "cumsum",
+    "matmul",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "reduce",
+    "sum",
+    "var",
+    "variants",
+]

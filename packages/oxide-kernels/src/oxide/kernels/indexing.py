@@ -1,7 +1,7 @@
 """In kernels: reaches the elements of an N-d array by their position in C order."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import oxide.lang as ox
 
@@ -40,3 +40,40 @@ def load_run(array: Any, start: int, count: int) -> tuple[Any, ...]:
     return tuple(
         element(array, start + k) if start + k < array.size else zero for k in range(count)
     )
+
+
+class Divisor(NamedTuple):
+    """A positive number that the host has prepared, so that a kernel divides by multiplying."""
+
+    value: int
+    reciprocal: Any
+    shift: int
+
+    @staticmethod
+    def of(value: int) -> "Divisor":
+        shift = (value - 1).bit_length()
+        return Divisor(value, ox.u64(divide_up(1 << (63 + shift), value)), shift)
+
+    def divide(self, number: int) -> tuple[int, int]:
+        """`divmod`, of a number that is not negative."""
+        high = ox.mulhi(ox.u64(number) << ox.u64(1), self.reciprocal)
+        quotient = int(ox.i64(high >> ox.u64(self.shift & 63)))
+        return quotient, number - quotient * self.value
+
+
+class Unraveller(NamedTuple):
+    """`unravel` for a shape that the host knows, with no division."""
+
+    size: int
+    inner: tuple[Divisor, ...]
+
+    @staticmethod
+    def of(shape: tuple[int, ...]) -> "Unraveller":
+        return Unraveller(math.prod(shape), tuple(map(Divisor.of, shape[1:])))
+
+    def indices(self, position: int) -> tuple[int, ...]:
+        indices: tuple[int, ...] = ()
+        for length in reversed(self.inner):
+            position, index = length.divide(position)
+            indices = (index, *indices)
+        return (position, *indices)

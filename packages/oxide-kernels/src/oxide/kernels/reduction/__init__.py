@@ -1,1 +1,1 @@
-"""Sums of a whole array, or along some of its axes."""
+"""Reductions. `functions` and `custom` choose a monoid, and `dispatch` the kernel that folds it."""

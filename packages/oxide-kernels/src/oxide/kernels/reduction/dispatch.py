@@ -1,85 +1,177 @@
-"""`sum`: NumPy's rules for axes and dtypes, and the choice of a kernel."""
+"""Chooses a kernel for some lines, and how its threads share them."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from numpy.lib.array_utils import normalize_axis_tuple
+import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels import dtypes
-from oxide.kernels.calling import Job, call
-from oxide.kernels.indexing import divide_up
-from oxide.kernels.operands import flattened
-from oxide.kernels.reduction import lines, whole
+from oxide.kernels.calling import Job
+from oxide.kernels.dtypes import DType
+from oxide.kernels.indexing import Unraveller, divide_up
+from oxide.kernels.reduction import tuning
+from oxide.kernels.reduction.axes import Axes
+from oxide.kernels.reduction.batches import Share
+from oxide.kernels.reduction.columns import reduce_columns
+from oxide.kernels.reduction.lines import Lines, Views, lines_of
+from oxide.kernels.reduction.monoids import Monoid, Resumed
+from oxide.kernels.reduction.rows import reduce_rows
+from oxide.kernels.reduction.short_rows import reduce_short_rows
+from oxide.kernels.reduction.tuning import THREADS, VECTOR_BYTES
 from oxide.kernels.work import Work
 
-
-def sum(
-    x: Any,
-    axis: int | tuple[int, ...] | None = None,
-    *,
-    dtype: Any = None,
-    keepdims: bool = False,
-    out: Any = None,
-    variant: str | None = None,
-) -> Any:
-    """The sum over `axis`, as `numpy.sum` gives it, with the same bits on every run.
-
-    Floats narrower than f32 accumulate in f32 and round once. The result is `out`, or a new array
-    of the same kind as `x`.
-
-    Raises:
-        AxisError: An axis is out of range.
-        ValueError: An axis is repeated, or `out` has the wrong shape or cannot be written.
-        TypeError: A dtype is not real.
-    """
-    return call(_plan, {"x": x}, out, variant, axis, dtype, keepdims)
+_MOST_PIECES = 65_535
+"""The limit of a grid's y."""
 
 
-def _plan(device: rt.Device, inputs: Any, out: Any, axis: Any, dtype: Any, keepdims: bool) -> Job:
-    (source,) = inputs
-    if source.ndim == 0 and axis in (0, -1):
-        axis = None
-    summed = range(source.ndim) if axis is None else normalize_axis_tuple(axis, source.ndim)
-    kept = [n for n in range(source.ndim) if n not in summed]
-    shape = tuple(
-        1 if n in summed else length
-        for n, length in enumerate(source.shape)
-        if keepdims or n in kept
-    )
+def job(monoid: Monoid, inputs: Sequence[rt.ArrayView], axes: Axes, dtypes: Sequence[DType]) -> Job:
+    """The ways to reduce `inputs` over `axes`, into a result of each of `dtypes`."""
+    any_order = monoid.is_commutative and not monoid.counts_positions
 
-    def compute(work: Work, source: rt.ArrayView, result: rt.ArrayView) -> None:
-        if result.size == 1:
-            _sum_whole(work, source, result.reshape(1, 1))
-        elif result.size:
-            squeezed = result.reshape([source.shape[n] for n in kept])
-            _sum_lines(work, source.transpose([*kept, *sorted(summed)]), squeezed)
+    def compute(way: Callable[..., None], work: Work, *views: rt.ArrayView) -> None:
+        given, results = views[: len(inputs)], views[len(inputs) :]
+        way(work, monoid, lines_of(given, results, axes.reduced, any_order))
 
-    return Job([(shape, dtypes.total_dtype(source.dtype, dtype, out))], {"plain": compute})
-
-
-def _sum_whole(work: Work, x: rt.ArrayView, result: rt.ArrayView) -> None:
-    if x.ndim > 1:
-        x = x.transpose(sorted(range(x.ndim), key=lambda n: -abs(x.strides[n])))
-    x, term, accumulator = flattened(x), result.dtype, dtypes.accumulator_dtype(result.dtype)
-    most = work.device.sm_count * whole.BLOCKS_PER_SM
-    blocks = min(divide_up(x.size, whole.tile_length(x.dtype.itemsize)), most)
-    if blocks > 1:
-        totals = work.scratch((blocks, 1), accumulator)
-        work.launch(whole.sum_tiles.configure(blocks), x, totals, term, accumulator)
-        x, term = flattened(totals), accumulator
-    work.launch(whole.sum_tiles.configure(1), x, result, term, accumulator)
+    results = [(axes.result_shape, dtype) for dtype in dtypes]
+    if 0 in axes.result_shape:
+        return Job(results, {"rows": partial(compute, _by_rows)})
+    lines = lines_of(inputs, [], axes.reduced, any_order)
+    ways: dict[str, Callable[..., None]] = {"rows": _by_rows, "columns": _by_columns}
+    if not lines.runs_along_memory:
+        ways = dict(reversed(ways.items()))
+    if _rows_per_tile(lines):
+        short = {"short_rows": _by_short_rows}
+        ways = short | ways if _prefers_short_rows(lines) else ways | short
+    return Job(results, {name: partial(compute, way) for name, way in ways.items()})
 
 
-def _sum_lines(work: Work, x: rt.ArrayView, result: rt.ArrayView) -> None:
-    # Neighbouring lanes should read neighbouring elements: of one line, or of adjacent lines.
-    unit_axis, length = x.spec.unit_axis, x.size // result.size
-    across = unit_axis is not None and unit_axis < result.ndim
-    lanes = 1 if across or length < ox.warp.size else ox.warp.size
+def _by_rows(work: Work, monoid: Monoid, lines: Lines) -> None:
+    width = VECTOR_BYTES // lines.itemsize
+    if not _has_vectors(lines.inputs) or (len(lines.reduced) > 1 and lines.reduced[-1] % width):
+        width = 1
+    loads, runs = _loads(lines, width), lines.length // width
+    batches = divide_up(runs, loads)
+    turns = tuning.ROW_TURNS if _fills(work, lines.count * batches) else 1
+    wanted = max(divide_up(batches, turns), min(batches, tuning.ROW_THREADS), 1)
+    levels = (min(wanted, THREADS) - 1).bit_length()
+    members = 1 << levels
+    blocks = divide_up(lines.count * members, THREADS)
+    in_order = not monoid.is_commutative
+    pieces = _pieces(work, monoid, lines, blocks, divide_up(batches, members), in_order)
+    outputs = _outputs(work, monoid, lines, pieces)
+    share = _share(runs, pieces, members, loads, in_order)
     work.launch(
-        lines.sum_lines.over(result.size * lanes),
-        x,
-        result,
-        dtypes.accumulator_dtype(result.dtype),
-        lanes,
+        reduce_rows.configure((blocks, pieces)),
+        *(monoid, lines.inputs, outputs, Unraveller.of(lines.kept), Unraveller.of(lines.reduced)),
+        *(share, ox.u8(levels), width, loads, pieces == 1),
     )
+    _gather(work, monoid, lines, outputs)
+
+
+def _by_columns(work: Work, monoid: Monoid, lines: Lines) -> None:
+    kept, ndim = len(lines.kept), lines.inputs[0].ndim
+    inputs = tuple(x.transpose([*range(kept, ndim), *range(kept)]) for x in lines.inputs)
+    width = min(VECTOR_BYTES // lines.itemsize, tuning.COLUMNS_PER_THREAD)
+    if (
+        not _has_vectors(inputs)
+        or lines.kept[-1] % width
+        or monoid.nbytes > tuning.LARGE_STATE_BYTES
+    ):
+        width = 1
+    loads, adjacent, threads = _loads(lines, width), lines.kept[-1] // width, lines.count // width
+    batches = divide_up(lines.length, loads)
+    is_large = _fills(work, threads * batches)
+    side_by_side = tuning.COLUMN_THREADS if is_large else tuning.FEW_COLUMN_THREADS
+    deepest = THREADS // (adjacent if adjacent <= 2 * side_by_side else side_by_side)
+    wanted = max(divide_up(batches, tuning.COLUMN_TURNS if is_large else 1), 1)
+    members = min(1 << (wanted - 1).bit_length(), deepest)
+    across = min(THREADS // members, threads)
+    blocks, in_order = divide_up(threads, across), not monoid.is_commutative
+    # A thread that reads whole cache lines with its neighbours loses nothing by a long share.
+    strays = in_order and adjacent < tuning.COLUMN_THREADS
+    pieces = _pieces(work, monoid, lines, blocks, divide_up(batches, members), strays)
+    outputs = _outputs(work, monoid, lines, pieces)
+    share = _share(lines.length, pieces, members, loads, in_order)
+    work.launch(
+        reduce_columns.configure((blocks, pieces)),
+        *(monoid, inputs, outputs, Unraveller.of(lines.kept), Unraveller.of(lines.reduced)),
+        *(share, ox.u16(members), ox.u16(across), width, loads, pieces == 1),
+    )
+    _gather(work, monoid, lines, outputs)
+
+
+def _by_short_rows(work: Work, monoid: Monoid, lines: Lines) -> None:
+    rows, width = _rows_per_tile(lines), VECTOR_BYTES // lines.itemsize
+    if not rows:  # The strides are not those that were planned for.
+        _by_rows(work, monoid, lines)
+        return
+    work.launch(
+        reduce_short_rows.configure(divide_up(lines.count, rows)),
+        *(monoid, tuple(x.reshape(-1) for x in lines.inputs), lines.results),
+        *(ox.u16(lines.length), ox.u16(rows), width, lines.length % width == 0),
+    )
+
+
+def _rows_per_tile(lines: Lines) -> int:
+    """How many short rows a block takes, or 0 unless the arrays are packed and some fit."""
+    shape = lines.inputs[0].shape
+    if len(shape) != 2 or min(shape) < 2 or len(lines.inputs) > tuning.MOST_TILES:
+        return 0
+    if any(x.strides != (shape[1] * x.dtype.itemsize, x.dtype.itemsize) for x in lines.inputs):
+        return 0
+    rows = tuning.TILE_BYTES // (lines.length * lines.itemsize)
+    return rows - rows % (VECTOR_BYTES // lines.itemsize)  # So each tile starts at a whole vector.
+
+
+def _prefers_short_rows(lines: Lines) -> bool:
+    size = lines.length * lines.itemsize
+    longest = tuning.SHORT_UNALIGNED_BYTES if size % VECTOR_BYTES else tuning.SHORT_ALIGNED_BYTES
+    return size <= longest
+
+
+def _has_vectors(arrays: Views) -> bool:
+    return all(x.spec.aligned and x.spec.unit_axis == x.ndim - 1 for x in arrays)
+
+
+def _loads(lines: Lines, width: int) -> int:
+    is_vector = width * lines.itemsize == VECTOR_BYTES
+    return tuning.VECTOR_LOADS if is_vector else tuning.NARROW_LOADS
+
+
+def _fills(work: Work, batches: int) -> bool:
+    """Whether threads can take several of the `batches` each, and still occupy the device."""
+    return batches >= THREADS * tuning.BLOCKS_PER_SM * work.device.sm_count
+
+
+def _pieces(work: Work, monoid: Monoid, lines: Lines, blocks: int, turns: int, strays: bool) -> int:
+    """How many blocks share a line, where one alone would take so many `turns` at it."""
+    size = lines.length * sum(x.dtype.itemsize for x in lines.inputs)
+    if isinstance(monoid, Resumed) or size * lines.count <= blocks * tuning.ONE_LAUNCH_BYTES:
+        return 1
+    to_fill = tuning.BLOCKS_PER_SM * work.device.sm_count // blocks
+    to_shorten = divide_up(turns, tuning.ORDERED_TURNS if strays else tuning.LONGEST_TURNS)
+    affordable = size // (tuning.SCRATCH_SHARE * monoid.nbytes)
+    return max(min(max(to_fill, to_shorten), turns, affordable, _MOST_PIECES), 1)
+
+
+def _share(runs: int, pieces: int, members: int, loads: int, in_order: bool) -> Share:
+    if in_order:
+        reach = divide_up(runs, pieces * members * loads) * loads
+        return Share(ox.u32(members * reach), ox.u32(reach), ox.u32(1), ox.u32(loads), reach)
+    tile = members * loads
+    return Share(ox.u32(tile), ox.u32(1), ox.u32(members), ox.u32(pieces * tile), runs)
+
+
+def _outputs(work: Work, monoid: Monoid, lines: Lines, pieces: int) -> Views:
+    if pieces == 1:
+        return tuple(result[None] for result in lines.results)
+    return tuple(work.scratch((pieces, *lines.kept), np.dtype(type(n))) for n in monoid.identity)
+
+
+def _gather(work: Work, monoid: Monoid, lines: Lines, states: Views) -> None:
+    """If the lines were cut into pieces, a second launch reduces those."""
+    if len(states[0]) > 1:
+        pieces = lines_of(states, lines.results, (0,), any_order=False)
+        way = _by_rows if pieces.runs_along_memory else _by_columns
+        way(work, Resumed(monoid.identity, monoid), pieces)

@@ -1,29 +1,83 @@
-"""Sums along some axes: a group of lanes adds up each element of the result."""
+"""Sees any arrays and axes as lines to reduce, with as few axes as their strides allow."""
 
-import operator
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import oxide.lang as ox
-from oxide.kernels.indexing import element, unravel
+import oxide.runtime as rt
+from oxide.kernels.work import Shape
 
-THREADS = 256
-RUN = 256
-"""Terms that a lane adds up before it adds them to its total, which limits rounding error."""
+Views = tuple[rt.ArrayView, ...]
 
 
-@ox.kernel(block=THREADS, negative_indices=False)
-def sum_lines(x: ox.Array, out: ox.Mut, accumulator: ox.Const[Any], lanes: ox.Const[int]) -> None:
-    """The leading axes of `x` are those of `out`, and the others are summed."""
-    group = ox.warp.tile(lanes)
-    if group.index() >= out.size:
-        return
-    at = unravel(group.index(), out.shape)
-    line = x[(*at, ...)]
-    total = accumulator.type(0)
-    for first in range(group.rank, line.size, lanes * RUN):
-        positions = range(first, min(first + lanes * RUN, line.size), lanes)
-        terms = (accumulator.type(out.dtype.type(element(line, i))) for i in positions)
-        total += sum(terms, accumulator.type(0))
-    total = group.reduce(operator.add, total)
-    if group.rank == 0:
-        out[at] = out.dtype.type(total)
+class Lines(NamedTuple):
+    """The inputs have the `kept` axes, then the `reduced` ones: at least one of each."""
+
+    inputs: Views
+    results: Views
+    kept: Shape
+    reduced: Shape
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.kept)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.reduced)
+
+    @property
+    def itemsize(self) -> int:
+        """Of the widest input."""
+        return max(x.dtype.itemsize for x in self.inputs)
+
+    @property
+    def runs_along_memory(self) -> bool:
+        """Whether an element is nearer to the next in its line than to the next line."""
+        strides = self.inputs[0].strides
+        along, across = abs(strides[-1]), abs(strides[len(self.kept) - 1])
+        return self.count == 1 or (self.length > 1 and (along <= across or not across))
+
+
+def lines_of(
+    inputs: Sequence[rt.ArrayView], results: Sequence[rt.ArrayView], axes: Shape, any_order: bool
+) -> Lines:
+    """Lines over `axes`, whose elements are in C order unless `any_order` will do."""
+    shape, strides = inputs[0].shape, inputs[0].strides
+    others = [n for n in range(len(shape)) if n not in axes]
+
+    def outermost_first(axis: int) -> float:
+        return -abs(strides[axis]) or -math.inf
+
+    kept = sorted(others, key=outermost_first)
+    reduced = sorted(axes, key=outermost_first if any_order else None)
+    steps = [-1 if s < 0 and (any_order or n in others) else 1 for n, s in enumerate(strides)]
+
+    def forwards(x: rt.ArrayView, its_axes: Sequence[int]) -> rt.ArrayView:
+        return x[(*(slice(None, None, steps[n]) for n in its_axes), ...)]
+
+    inputs = [forwards(x.transpose(kept + reduced), kept + reduced) for x in inputs]
+    results = [x.reshape([shape[n] for n in others]) for x in results]
+    results = [forwards(x.transpose([others.index(n) for n in kept]), kept) for x in results]
+    outer = _merged([*inputs, *results], range(len(kept)))
+    inner = _merged(inputs, range(len(kept), len(shape))) if inputs[0].size else (0,)
+    return Lines(
+        tuple(x.reshape(outer + inner) for x in inputs),
+        tuple(x.reshape(outer) for x in results),
+        outer,
+        inner,
+    )
+
+
+def _merged(arrays: Sequence[rt.ArrayView], axes: range) -> Shape:
+    """The lengths of `axes`, where neighbours that step as one in every array count as one."""
+    shape = arrays[0].shape
+    lengths: list[int] = []
+    last = 0
+    for axis in (n for n in axes if shape[n] > 1):
+        if lengths and all(x.strides[last] == x.strides[axis] * shape[axis] for x in arrays):
+            lengths[-1] *= shape[axis]
+        else:
+            lengths.append(shape[axis])
+        last = axis
+    return tuple(lengths) or (1,)
