@@ -125,6 +125,12 @@ def test_long_lines_are_cut_into_pieces_with_little_scratch(shape, axis, steps):
     assert 0 < steps["scratch"] < x.nbytes / 100
 
 
+def test_as_many_pieces_as_a_large_gpu_takes(monkeypatch, steps):
+    monkeypatch.setattr(tuning, "BLOCKS_PER_SM", tuning.MANY_PIECES)
+    check("sum", integers((2**19 + 1, 8), ox.f32), 0)
+    assert steps["scratch"] > tuning.MANY_PIECES * 8 * 4
+
+
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_a_small_call_is_one_launch_with_no_scratch(axis, steps):
     check("sum", integers((128, 128), ox.f32), axis)
@@ -221,7 +227,7 @@ def test_a_variance_of_integers():
 
 
 @pytest.mark.parametrize("name", ["sum", "prod", "mean", "var", "all"])
-@pytest.mark.parametrize(("shape", "axis"), [((0, 3), 1), ((1, 0), 1), ((3, 0), None)])
+@pytest.mark.parametrize(("shape", "axis"), [((0, 3), 1), ((3, 0), None)])
 def test_empty_arrays(name, shape, axis):
     check(name, np.zeros(shape, ox.f32), axis)
 

@@ -50,7 +50,7 @@ def _by_rows(work: Work, monoid: Monoid, lines: Lines) -> None:
     width = VECTOR_BYTES // lines.itemsize
     if not _has_vectors(lines.inputs) or (len(lines.reduced) > 1 and lines.reduced[-1] % width):
         width = 1
-    loads, runs = _loads(lines, width), lines.length // width
+    loads, runs = _loads(monoid, lines, width), lines.length // width
     batches = divide_up(runs, loads)
     turns = tuning.ROW_TURNS if _fills(work, lines.count * batches) else 1
     wanted = max(divide_up(batches, turns), min(batches, tuning.ROW_THREADS), 1)
@@ -79,7 +79,8 @@ def _by_columns(work: Work, monoid: Monoid, lines: Lines) -> None:
         or monoid.nbytes > tuning.LARGE_STATE_BYTES
     ):
         width = 1
-    loads, adjacent, threads = _loads(lines, width), lines.kept[-1] // width, lines.count // width
+    loads = _loads(monoid, lines, width)
+    adjacent, threads = lines.kept[-1] // width, lines.count // width
     batches = divide_up(lines.length, loads)
     is_large = _fills(work, threads * batches)
     side_by_side = tuning.COLUMN_THREADS if is_large else tuning.FEW_COLUMN_THREADS
@@ -134,9 +135,11 @@ def _has_vectors(arrays: Views) -> bool:
     return all(x.spec.aligned and x.spec.unit_axis == x.ndim - 1 for x in arrays)
 
 
-def _loads(lines: Lines, width: int) -> int:
+def _loads(monoid: Monoid, lines: Lines, width: int) -> int:
     is_vector = width * lines.itemsize == VECTOR_BYTES
-    return tuning.VECTOR_LOADS if is_vector else tuning.NARROW_LOADS
+    widened = max(monoid.identity[0].itemsize, lines.itemsize)
+    fit: int = tuning.BATCH_BYTES // (width * widened)
+    return max(min(tuning.VECTOR_LOADS if is_vector else tuning.NARROW_LOADS, fit), 1)
 
 
 def _fills(work: Work, batches: int) -> bool:
@@ -173,5 +176,6 @@ def _gather(work: Work, monoid: Monoid, lines: Lines, states: Views) -> None:
     """If the lines were cut into pieces, a second launch reduces those."""
     if len(states[0]) > 1:
         pieces = lines_of(states, lines.results, (0,), any_order=False)
-        way = _by_rows if pieces.runs_along_memory else _by_columns
+        is_long = pieces.length > tuning.MANY_PIECES
+        way = _by_rows if is_long or pieces.runs_along_memory else _by_columns
         way(work, Resumed(monoid.identity, monoid), pieces)

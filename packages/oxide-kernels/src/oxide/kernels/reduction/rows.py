@@ -29,8 +29,9 @@ def reduce_rows(
     A block's y is its piece, for which it writes a state, or the result if that `is_final`.
     """
     ox.grid.wait_for_previous()
-    members, piece = 1 << int(levels & 15), ox.block_idx.y
-    row = (ox.block_idx.x * THREADS + ox.block.rank) >> int(levels & 15)
+    shift = int(levels & 15)  # A bound that the compiler can see keeps the indices narrow.
+    members, piece = 1 << shift, ox.block_idx.y
+    row = (ox.block_idx.x * THREADS + ox.block.rank) >> shift
     member = ox.block.rank & (members - 1)
     at, state = kept.indices(row), monoid.identity
     if row < kept.size:
@@ -48,15 +49,15 @@ def reduce_rows(
                 present += [exists] * width
             batch = Batch(elements, present, start, width, gap)
             state = monoid.combine(state, monoid.fold(batch))
+        # What is less than a run comes last, so the last thread takes it.
         if width > 1 and member == members - 1 and piece == ox.grid_dim.y - 1:
             for position in range(length - length % width, length):
                 last = load_elements(line, reduced.indices(position), 1)
                 state = monoid.combine(state, monoid.fold(Batch(last, [True], position)))
 
-    state = meet_in_warp(monoid, state, member, int(levels))
+    state = meet_in_warp(monoid, state, member, shift)
     (state,) = meet_in_block(monoid, [state], member, members, 1, WARP_LEVELS)
     if row < kept.size and member == 0:
-        for output, number in zip(
-            outputs, monoid.finish(state) if is_final else state, strict=True
-        ):
+        numbers = monoid.finish(state) if is_final else state
+        for output, number in zip(outputs, numbers, strict=True):
             output[(piece, *at)] = output.dtype.type(number)

@@ -12,6 +12,8 @@ VECTOR_LOADS = 4
 """The loads that a thread has in flight, if they are whole vectors."""
 NARROW_LOADS = 8
 """The same, if they are narrower."""
+BATCH_BYTES = 256
+"""The most that their elements may take once they are widened, or they would spill."""
 
 ROW_THREADS = 8
 """The fewest that share a row with work for them all, so that a load takes whole cache lines."""
@@ -24,7 +26,7 @@ LONGEST_TURNS = 256
 
 COLUMNS_PER_THREAD = 4
 """Each has a running total in registers."""
-LARGE_STATE_BYTES = 32
+LARGE_STATE_BYTES = 24
 """A thread takes only one column if its running total is larger."""
 COLUMN_THREADS = 32
 """The threads side by side over a wide array. Up to twice as many span a narrow one."""
@@ -43,5 +45,7 @@ SHORT_UNALIGNED_BYTES = 1024
 
 ONE_LAUNCH_BYTES = 128 * 1024
 """A block reads this much in about the time of a second launch."""
+MANY_PIECES = 256
+"""More than this get a block for each line in the second launch, whatever their layout."""
 SCRATCH_SHARE = 128
 """The input is at least so many times larger than the pieces' totals."""
