@@ -119,3 +119,9 @@ def test_the_noise_is_the_generators_sequence(samples):
 def test_tasks_await_their_sums_and_a_graph_is_replayed(samples, capsys):
     samples("streams")
     assert capsys.readouterr().out == "[1000.0, 10.0]\n500500.0\n"
+
+
+@pytest.mark.parametrize(("page", "shown"), [("library", "8.0"), ("matmul", "[ 1.  9. 10.]")])
+def test_the_librarys_samples(samples, capsys, page, shown):
+    samples(page)
+    assert capsys.readouterr().out == f"{shown}\n"

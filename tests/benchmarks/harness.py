@@ -61,6 +61,7 @@ class Comparison:
     oxide: Measurement
     baseline: Measurement
     target: float | None
+    benchmark: str = ""
 
     @property
     def ratio(self) -> float:

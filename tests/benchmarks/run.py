@@ -5,13 +5,17 @@ a case fails or gives a wrong result. A missed target only shows in the table.
 """
 
 import argparse
+import dataclasses
 import importlib
 import importlib.util
+import json
 import os
 import sys
 import tempfile
 import traceback
 from pathlib import Path
+
+import plots
 
 BENCHMARKS = sorted(p.stem.removeprefix("bench_") for p in Path(__file__).parent.glob("bench_*.py"))
 
@@ -38,7 +42,7 @@ def main() -> int:
             except Exception as error:  # The other cases' figures are still worth having.
                 fail(error)
                 continue
-            measured += results
+            measured += [dataclasses.replace(result, benchmark=name) for result in results]
             for c in results:
                 print(f"{c.case}: {c.ratio:.3f}x {c.baseline.name}", file=sys.stderr, flush=True)
         comparisons += measured
@@ -47,8 +51,11 @@ def main() -> int:
 
     setup = report.environment()
     print(report.to_markdown(comparisons, means, setup), flush=True)
+    document = report.to_json(comparisons, means, setup)
     if arguments.json:
-        arguments.json.write_text(report.to_json(comparisons, means, setup), encoding="utf-8")
+        arguments.json.write_text(document, encoding="utf-8")
+    if arguments.plots:
+        plots.draw(json.loads(document), arguments.plots)
     if failures:
         print("\nFailed, and not in the table:", *failures, sep="\n  ", file=sys.stderr)
     return 1 if failures else 0
@@ -59,7 +66,10 @@ def _parse_arguments() -> argparse.Namespace:
     choices = ", ".join(BENCHMARKS)
     parser.add_argument("benchmarks", nargs="*", help=f"any of {choices} (default: all)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
+    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="also draw the ratios here")
     arguments = parser.parse_args()
+    if arguments.plots and not arguments.plots.is_dir():
+        parser.error(f"the folder {arguments.plots} does not exist")
     for name in arguments.benchmarks:
         if name not in BENCHMARKS:
             parser.error(f"no benchmark is named {name!r}: choose from {choices}")

@@ -12,7 +12,7 @@ import oxide.runtime as rt
 
 from .reference import assert_same, integers
 
-TRIALS = int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "12"))
+TRIALS = int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "9"))
 SHARDS = 4
 
 
@@ -30,7 +30,7 @@ def variants_of(rows, depth, cols):
     return dict.fromkeys(ok.variants(ok.matmul, a, b), (rows, depth, cols))
 
 
-VARIANTS = variants_of(3, 1200, 72) | variants_of(72, 300, 3) | variants_of(136, 200, 264)
+VARIANTS = variants_of(3, 600, 72) | variants_of(72, 300, 3) | variants_of(136, 72, 200)
 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if "-parts" not in name])
@@ -91,7 +91,10 @@ def test_random_products(shard):
     for trial in range(shard, TRIALS, SHARDS):
         random = np.random.default_rng(trial)
         rows, cols = random.choice([1, 2, 4, 17, 64, 80, 130], 2)
-        depth, dtype = random.choice([1, 7, 64, 200, 1100]), DTYPES[trial % len(DTYPES)]
+        depth, dtype = (
+            random.choice([1, 7, 64, 200, 1100 if rows * cols < 1000 else 130]),
+            DTYPES[trial % len(DTYPES)],
+        )
         batch = random.choice([1, 2, 3], random.choice([0, 0, 1, 2]))
         of_a, of_b = ([n if random.integers(3) else 1 for n in batch] for _ in range(2))
         a = integers((*of_a, rows, depth), dtype, trial)

@@ -1,0 +1,42 @@
+"""Draws each benchmark's ratios as bars: `python plots.py RESULTS.json FOLDER`. Needs matplotlib."""
+
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+COLOURS = {True: "#2a7f62", False: "#c0392b", None: "#8a8f98"}
+"""By whether the target is met."""
+
+
+def draw(document: dict, folder: Path) -> None:
+    """Write `NAME.svg` for each benchmark in what `run.py --json` saves."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "oxide", "font.size": 9})
+    groups = defaultdict(list)
+    for result in document["results"]:
+        if result["target"] is not None:
+            groups[result["benchmark"]].append(result)
+    for name, results in groups.items():
+        figure = Figure(figsize=(9, 0.9 + 0.22 * len(results)), layout="constrained")
+        axes, rows = figure.subplots(), range(len(results))
+        colours = [COLOURS[result["met"]] for result in results]
+        bars = axes.barh(rows, [result["ratio"] for result in results], color=colours)
+        axes.bar_label(
+            bars, [f"{r['ratio']:.2f}x {r['baseline']['name']}" for r in results], padding=3
+        )
+        axes.scatter([r["target"] for r in results], rows, marker="|", color="black", zorder=3)
+        axes.set_yticks(rows, [result["case"].replace("`", "") for result in results])
+        axes.set_ylim(len(results) - 0.4, -0.6)
+        axes.margins(x=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_xlabel(
+            f"Oxide's relative speed on an {document['environment']['GPU']}; | is the target"
+        )
+        figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    draw(json.loads(Path(sys.argv[1]).read_text("utf-8")), Path(sys.argv[2]))
