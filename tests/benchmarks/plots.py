@@ -1,4 +1,4 @@
-"""Draws each benchmark's ratios as bars: `python plots.py RESULTS.json FOLDER`. Needs matplotlib."""
+"""Draws each benchmark's ratios as bars: `python plots.py RESULTS.json FOLDER`."""
 
 import json
 import sys
