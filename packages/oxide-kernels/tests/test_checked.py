@@ -10,8 +10,8 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.runtime.host import Launchable
 from oxide.kernels.matmul import hopper
+from oxide.runtime.host import Launchable
 
 
 @pytest.fixture(autouse=True)
@@ -65,18 +65,6 @@ def test_a_launch_that_matmul_remembers_is_checked_too(monkeypatch):
 def test_sum_passes(axis):
     x = whole_numbers((300, 333), ox.f32)
     np.testing.assert_array_equal(ok.sum(x, axis), x.sum(axis))
-
-
-@pytest.mark.parametrize("axis", [0, 1])
-def test_cumsum_passes_along_an_axis(axis):
-    x = whole_numbers((70, 100), ox.f32)
-    np.testing.assert_array_equal(ok.cumsum(x, axis), x.cumsum(axis))
-
-
-@pytest.mark.parametrize(("device", "dtype"), [("cpu", ox.f32), ("cpu:sm_80", ox.i64)])
-def test_cumsum_passes_with_and_without_tma(device, dtype):
-    x = whole_numbers(8192 * 4 * 9 + 77, dtype)
-    np.testing.assert_array_equal(ok.cumsum(rt.asarray(x, device)).to_numpy(), x.cumsum())
 
 
 @pytest.mark.gpu

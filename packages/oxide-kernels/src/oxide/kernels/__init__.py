@@ -3,6 +3,6 @@
 from oxide.kernels.calling import variants
 from oxide.kernels.matmul.dispatch import matmul
 from oxide.kernels.reduction.dispatch import sum
-from oxide.kernels.scan.dispatch import cumsum
+from oxide.kernels.scan.dispatch import cumprod, cumsum, scan
 
-__all__ = ["cumsum", "matmul", "sum", "variants"]
+__all__ = ["cumprod", "cumsum", "matmul", "scan", "sum", "variants"]

@@ -1,1 +1,1 @@
-"""Running sums of a whole array, or along one of its axes."""
+"""Running sums, products and any other associative operator, in one pass and in a fixed order."""

@@ -1,16 +1,22 @@
-"""`cumsum`: NumPy's rules for axes and dtypes, and the choice of a kernel."""
+"""`cumsum`, `cumprod` and `scan`: NumPy's rules for axes and dtypes."""
 
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.calling import Job, call
-from oxide.kernels.indexing import divide_up
-from oxide.kernels.operands import flattened
-from oxide.kernels.scan import lines, whole
+from oxide.kernels.dtypes import DType
+from oxide.kernels.scan import launching
+from oxide.kernels.scan.identities import field_dtypes
+from oxide.kernels.scan.problem import Problem
+from oxide.kernels.scan.rules import Arithmetic, Custom, Rule
+from oxide.kernels.scan.structures import Structure, structure_of
 from oxide.kernels.work import Work
 
 
@@ -29,51 +35,118 @@ def cumsum(
 
     Raises:
         AxisError: The axis is out of range.
-        ValueError: `out` has the wrong shape or cannot be written.
-        TypeError: A dtype is not real.
+        ValueError: `out` has the wrong shape or cannot be written, or there is no such variant.
+        TypeError: A dtype is not real, or the axis is not an integer.
     """
-    return call(_plan, {"x": x}, out, variant, axis, dtype)
+    return call(_plan_arithmetic, {"x": x}, out, variant, operator.add, _as_axis(axis), dtype)
 
 
-def _plan(device: rt.Device, inputs: Any, out: Any, axis: Any, dtype: Any) -> Job:
-    (source,) = inputs
-    if axis is None or source.ndim == 0:
-        shape, along = (source.size,), normalize_axis_index(axis or 0, 1)
+def cumprod(
+    x: Any,
+    axis: int | None = None,
+    *,
+    dtype: Any = None,
+    out: Any = None,
+    variant: str | None = None,
+) -> Any:
+    """The running product along `axis`, as `numpy.cumprod` gives it.
+
+    Its arguments and result are those of `cumsum`, and it raises the same.
+    """
+    return call(_plan_arithmetic, {"x": x}, out, variant, operator.mul, _as_axis(axis), dtype)
+
+
+def scan(
+    op: Callable[[Any, Any], Any],
+    x: Any,
+    identity: Any,
+    *,
+    axis: int | None = None,
+    exclusive: bool = False,
+    reverse: bool = False,
+    transform: Callable[[Any], Any] | None = None,
+    out: Any = None,
+    variant: str | None = None,
+) -> Any:
+    """The running result of an associative `op(earlier, later)`, with the same bits on every run.
+
+    `x` is an array, or a tuple of equal-shaped ones whose elements arrive as one tuple. Each goes
+    through `transform` first. The result has the structure of `identity`, with an array for each
+    number; `out` may stand for a single one. With no `axis`, `x` is flattened. An `exclusive` scan
+    leaves each element out of its own result. In `reverse`, the last element is the earliest.
+
+    Raises:
+        AxisError: The axis is out of range.
+        ValueError: The shapes differ, `out` cannot be written, or there is no such variant.
+        TypeError: A dtype is not real, a function is not callable, or `identity` does not have the
+            structure of the operands, or has several numbers where there is an `out`.
+        OverflowError: `identity` does not fit its dtype.
+        CompileError: `op` or `transform` cannot be compiled.
+    """
+    if not callable(op) or not (transform is None or callable(transform)):
+        raise TypeError("`op` and `transform` must be functions")
+    if not isinstance(x, tuple):
+        arrays, element = {"x": x}, Structure()
+    elif x:
+        arrays = {f"x[{n}]": array for n, array in enumerate(x)}
+        element = Structure(type(x), (Structure(),) * len(x))
     else:
-        shape, along = source.shape, normalize_axis_index(axis, source.ndim)
-
-    def compute(work: Work, source: rt.ArrayView, result: rt.ArrayView) -> None:
-        if result.size == shape[along]:
-            _scan_whole(work, flattened(source), flattened(result))
-        else:
-            order = [*(n for n in range(source.ndim) if n != along), along]
-            _scan_lines(work, source.transpose(order), result.transpose(order))
-
-    return Job([(shape, dtypes.total_dtype(source.dtype, dtype, out))], {"plain": compute})
+        raise ValueError("`x` is an empty tuple")
+    options = op, transform, identity, element, _as_axis(axis), bool(exclusive), bool(reverse)
+    result = call(_plan_custom, arrays, out, variant, *options, repeatable=False)
+    if out is not None or not isinstance(variant, str | None):
+        return result
+    return structure_of(identity).build(result if type(result) is tuple else (result,))
 
 
-def _scan_whole(work: Work, x: rt.ArrayView, result: rt.ArrayView) -> None:
-    device, accumulator = work.device, dtypes.accumulator_dtype(result.dtype)
-    rows = whole.rows_per_warp(x.dtype.itemsize, device.max_shared_bytes)
-    tiles = divide_up(x.size, whole.WORKERS * rows * whole.ROW)
-    board = work.scratch((tiles, accumulator.itemsize // 4), ox.i64, zeroed=True)
-    by_tma = device.has("tma") and x.ndim == 1 and x.spec.unit_axis == 0 and x.spec.aligned
-    launch = whole.scan_tiles.configure(min(tiles, device.sm_count))
-    work.launch(
-        launch,
-        x,
-        result,
-        board,
-        accumulator,
-        rows,
-        divide_up(device.sm_count, ox.warp.size),
-        by_tma,
+def _as_axis(axis: Any) -> int | None:
+    """Calls are remembered by their options, among which 1.0 and `True` would pass for 1."""
+    if isinstance(axis, bool):
+        raise TypeError("`axis` must be an integer, not a bool")
+    return None if axis is None else operator.index(axis)
+
+
+def _plan_arithmetic(
+    device: rt.Device, inputs: Any, out: DType | None, op: Any, axis: int | None, dtype: Any
+) -> Job:
+    result = dtypes.total_dtype(inputs[0].dtype, dtype, out)
+    return _job(Arithmetic(op, result, dtypes.accumulator_dtype(result)), inputs, [result], axis)
+
+
+def _plan_custom(device: rt.Device, inputs: Any, out: DType | None, *options: Any) -> Job:
+    op, transform, identity, element, axis, exclusive, reverse = options
+    if any(x.shape != inputs[0].shape for x in inputs):
+        raise ValueError(f"the arrays of `x` differ in shape: {[x.shape for x in inputs]}")
+    results = field_dtypes(identity, element, [x.dtype for x in inputs], transform)
+    if out is not None and len(results) > 1:
+        raise TypeError(f"`out` is one array, but `identity` has {len(results)} numbers")
+    value = structure_of(identity)
+    fields = tuple(
+        (dtypes.accumulator_dtype(dtype) if dtypes.is_float(dtype) else dtype).type(number)
+        for dtype, number in zip(results, value.numbers(identity), strict=True)
     )
+    rule = Custom(op, transform, fields, element, value)
+    return _job(rule, inputs, results, axis, exclusive, reverse)
 
 
-def _scan_lines(work: Work, x: rt.ArrayView, result: rt.ArrayView) -> None:
-    # Neighbouring lanes should read neighbouring elements: of one line, or of adjacent lines.
-    length = x.shape[-1]
-    lanes = ox.warp.size if x.spec.unit_axis in (None, x.ndim - 1) and length >= ox.warp.size else 1
-    accumulator = dtypes.accumulator_dtype(result.dtype)
-    work.launch(lines.scan_lines.over(x.size // length * lanes), x, result, accumulator, lanes)
+def _job(
+    rule: Rule,
+    inputs: Sequence[rt.ArrayView],
+    results: Sequence[DType],
+    axis: int | None,
+    exclusive: bool = False,
+    reverse: bool = False,
+) -> Job:
+    shape, count = inputs[0].shape, len(inputs)
+    if axis is not None:
+        axis = normalize_axis_index(axis, max(len(shape), 1))
+    if axis is None or not shape:
+        shape = (inputs[0].size,)
+
+    def compute(way: str | None, work: Work, *views: rt.ArrayView) -> None:
+        problem = Problem(rule, views[:count], views[count:], exclusive, reverse)
+        launching.run(work, problem.along(axis), way)
+
+    # The best way depends on the results' strides too, which are not known yet.
+    variants = {way or "auto": partial(compute, way) for way in (None, *launching.WAYS)}
+    return Job([(shape, np.dtype(dtype)) for dtype in results], variants, in_place=count == 1)

@@ -1,26 +1,28 @@
-"""Running sums along one axis: a group of lanes walks each line."""
-
-import operator
-from typing import Any
+"""A scan of many lines, or of a few short ones: a warp walks each, and waits for no other."""
 
 import oxide.lang as ox
 from oxide.kernels.indexing import count_parts, part
+from oxide.kernels.scan import runs, tuning
+from oxide.kernels.scan.rules import Rule
+from oxide.kernels.scan.runs import Arrays
 
-THREADS = 256
 
-
-@ox.kernel(block=THREADS, negative_indices=False)
-def scan_lines(x: ox.Array, out: ox.Mut, accumulator: ox.Const[Any], lanes: ox.Const[int]) -> None:
-    """Scans the last axis."""
-    group, leading = ox.warp.tile(lanes), x.ndim - 1
-    if group.index() >= count_parts(x, leading):
+@ox.kernel(block=tuning.LINE_THREADS, negative_indices=False)
+def scan_lines(
+    rule: Rule, inputs: Arrays, results: Arrays, exclusive: ox.Const[bool], width: ox.Const[int]
+) -> None:
+    """Scans the last axis, in runs of `width`."""
+    line, leading, row = ox.warp.index(), inputs[0].ndim - 1, ox.warp.size * width
+    if line >= count_parts(inputs[0], leading):
         return
-    source, result = part(x, group.index(), leading), part(out, group.index(), leading)
-    carry = zero = accumulator.type(-0.0)
-    for first in range(0, len(source), lanes):
-        at = first + group.rank
-        value = accumulator.type(out.dtype.type(source[at])) if at < len(source) else zero
-        running = carry + group.scan(operator.add, value)
-        if at < len(source):
-            result[at] = out.dtype.type(running)
-        carry = group.broadcast(running, lanes - 1)
+    sources = tuple(part(x, line, leading) for x in inputs)
+    targets = tuple(part(out, line, leading) for out in results)
+    length, carry = len(sources[0]), rule.identity
+    for first in range(0, length, tuning.LINE_ROWS * row):
+        starts = [first + n * row + ox.warp.rank * width for n in range(tuning.LINE_ROWS)]
+        loaded = [runs.load(sources, start, width) for start in starts]
+        for n, start in ox.unroll(enumerate(starts)):
+            if first + n * row < length:
+                run = runs.terms(rule, loaded[n], length - start)
+                values, carry = runs.scan_row(rule, run, carry, exclusive)
+                runs.store(targets, start, values)

@@ -1,0 +1,106 @@
+"""The ways to run a scan, and which of them suits a problem best."""
+
+from collections.abc import Callable
+
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.indexing import divide_up
+from oxide.kernels.operands import flattened
+from oxide.kernels.scan import columns, geometry, lines, tuning, waves
+from oxide.kernels.scan.exchange import count_words
+from oxide.kernels.scan.problem import Problem
+from oxide.kernels.scan.ring import RingShape
+from oxide.kernels.work import Work
+
+_SPARE_BYTES = 1024
+"""Shared memory for barriers and alignment."""
+
+
+def in_waves(work: Work, problem: Problem) -> None:
+    device, line = work.device, problem.length if problem.lines > 1 else None
+    problem = problem.viewed(flattened)
+    shape = _ring_shape(problem, device, line)
+    tiles = divide_up(problem.results[0].size, shape.length)
+    words = waves.entry_words(problem.rule, line)
+    board = work.scratch((tiles * words,), ox.i64, zeroed=not tuning.CLEARS_OWN_BOARD)
+    launch = waves.scan_waves.configure(min(tiles, device.sm_count))
+    rule, inputs, results, exclusive, reverse = problem
+    reach = divide_up(device.sm_count, ox.warp.size)
+    work.launch(launch, rule, inputs, results, line, board, exclusive, reverse, shape, reach)
+
+
+def _ring_shape(problem: Problem, device: rt.Device, line: int | None) -> RingShape:
+    """The largest tiles that fit, in runs no longer than a line."""
+    totals = (tuning.STAGES * tuning.WORKERS + 2) * 4 * waves.entry_words(problem.rule, line)
+    room = (device.max_shared_bytes - _SPARE_BYTES - totals) // tuning.STAGES
+    element = sum(x.dtype.itemsize for x in problem.inputs)
+    share = min(room, tuning.MAX_TILE_BYTES) // (tuning.WORKERS * ox.warp.size * element)
+    width = 1 << max(1, min(tuning.WIDTH, share, line or share)).bit_length() - 1
+    by_tma = device.has("tma") and all(
+        x.ndim == 1 and x.spec.unit_axis == 0 and x.spec.aligned for x in problem.inputs
+    )
+    return RingShape(max(1, min(tuning.MAX_ROWS, share // width)), width, by_tma)
+
+
+def by_warps(work: Work, problem: Problem) -> None:
+    problem = problem.forwards()
+    width = tuning.WIDTH if problem.is_vectorial(-1) else 1
+    launch = lines.scan_lines.over(problem.lines * ox.warp.size)
+    work.launch(launch, problem.rule, problem.inputs, problem.results, problem.exclusive, width)
+
+
+def by_blocks(work: Work, problem: Problem) -> None:
+    cut = geometry.for_blocks(problem, work.device)
+    rule, inputs, results, exclusive, _ = _in_vectors(problem, cut.shape.vector)
+    launch = columns.scan_strips.configure(cut.strips)
+    work.launch(launch, rule, inputs, results, cut.lanes, exclusive, cut.shape)
+
+
+def by_teams(work: Work, problem: Problem) -> None:
+    if (cut := geometry.for_teams(problem, work.device)) is None:
+        by_blocks(work, problem)  # Each team would have one member.
+        return
+    shape, lanes, strips, members, reach = cut
+    rule, inputs, results, exclusive, _ = _in_vectors(problem, shape.vector)
+    words = count_words(rule.identity) * shape.vector
+    board = work.scratch((2, strips, members, words, lanes), ox.i64)
+    launch = columns.scan_strips_in_teams.configure((strips, members))
+    work.launch(launch, rule, inputs, results, lanes, board, exclusive, shape, reach)
+
+
+def _in_vectors(problem: Problem, vector: int) -> Problem:
+    def grouped(x: rt.ArrayView) -> rt.ArrayView:
+        split = x.reshape(*x.shape[:-2], x.shape[-2] // vector, vector, x.shape[-1])
+        return split.transpose([*range(x.ndim - 1), x.ndim, x.ndim - 1])
+
+    return problem.forwards().viewed(grouped) if vector > 1 else problem.forwards()
+
+
+WAYS: dict[str, Callable[[Work, Problem], None]] = {
+    "waves": in_waves,
+    "warps": by_warps,
+    "blocks": by_blocks,
+    "teams": by_teams,
+}
+
+
+def run(work: Work, problem: Problem, way: str | None) -> None:
+    """Scan in the named way, or the best. Only waves can flatten what no view can."""
+    WAYS[(way or best_way(problem, work.device)) if problem.has_lines else "waves"](work, problem)
+
+
+def best_way(problem: Problem, device: rt.Device) -> str:
+    first, length = problem.results[0], problem.length
+    is_along = all(abs(first.strides[-1]) <= abs(stride) for stride in first.strides)
+    suits_warps = is_along and (length >= tuning.MIN_WARP_LINE or problem.lines == 1)
+    if first.size <= tuning.SMALL_SIZE:
+        return "warps" if suits_warps and length <= tuning.SMALL_LINE else "blocks"
+    if is_along:
+        are_many = problem.lines >= tuning.WARP_LINES_PER_SM * device.sm_count
+        is_fast = length >= tuning.MIN_FAST_WARP_LINE and problem.forwards().is_vectorial(-1)
+        if all(flattened(x).ndim == 1 for x in problem.views) and not (are_many and is_fast):
+            return "waves"
+        if suits_warps and (are_many or length <= tuning.SMALL_LINE):
+            return "warps"
+    cut = geometry.for_teams(problem, device)
+    return "teams" if cut is not None and cut.members >= tuning.MIN_TEAM else "blocks"
