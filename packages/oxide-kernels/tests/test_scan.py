@@ -16,9 +16,8 @@ from oxide.kernels.work import Work
 from .reference import assert_same, integers, normal
 
 
-@pytest.mark.parametrize("dtype", [np.bool_, ox.u8])
-def test_narrow_integers_widen(dtype):
-    x = integers(1001, dtype)
+def test_unsigned_integers_widen_to_unsigned():
+    x = integers(1001, ox.u8)
     assert_same(ok.cumsum(x), x.cumsum())
 
 

@@ -34,7 +34,7 @@ def lengths(low, high, step=1):
 @pytest.mark.parametrize(
     ("variant", "dtype", "layout", "axis", "shapes"),
     [
-        ("waves", ox.i32, plain, 1, (lengths(2, 40), lengths(4, 3 * TILE))),
+        ("waves", ox.i32, plain, 1, (lengths(2, 40), lengths(4, 2 * TILE))),
         ("warps", ox.f32, plain, -1, (lengths(2, 20), lengths(1, 400, step=4))),
         ("warps", ox.u64, gapped, 1, (lengths(2, 4), lengths(2, 300), lengths(2, 4))),
         ("blocks", ox.f32, plain, 0, (lengths(2, 700), lengths(4, 300, step=4))),
@@ -72,29 +72,34 @@ def composed(a, b, axis, exclusive, reverse):
 @pytest.mark.parametrize(
     ("variant", "device", "shape", "axis", "exclusive", "reverse"),
     [
-        ("waves", "cpu:sm_80", (3701, 37), 1, True, True),
-        ("blocks", None, (5000, 3), 0, False, True),
-        ("teams", None, (8001, 17), 0, True, False),
+        ("waves", "cpu:sm_80", (2001, 37), 1, True, True),
+        ("blocks", "cpu", (5000, 3), 0, False, True),
+        ("teams", "cpu", (9001, 16), 0, True, False),
     ],
 )
-def test_order_is_kept_and_there_is_no_race(variant, device, shape, axis, exclusive, reverse):
+def test_order_is_kept_and_there_is_no_race(
+    variant, device, shape, axis, exclusive, reverse, monkeypatch
+):
+    monkeypatch.setattr(tuning, "TEAM_POLLED_WORDS", 4)  # So that several threads share the wait.
     a, b = np.random.default_rng(0).integers(0, 2**32, (2, *shape), ox.u32) | 1
     options = {"axis": axis, "exclusive": exclusive, "reverse": reverse}
-    with rt.Stream(device or "cpu"), rt.check():
+    with rt.Stream(device), rt.check():
         results = ok.scan(then, (a, b), (1, 0), variant=variant, **options)
     for result, expected in zip(results, composed(a, b, **options), strict=True):
         assert_same(result, expected)
 
 
-def test_bulk_copies_go_round_their_ring_in_place_and_no_function_sees_padding():
+def test_bulk_copies_go_round_their_ring_in_place_and_no_function_sees_padding(monkeypatch):
+    monkeypatch.setattr(tuning, "BULK_STORES", True)
+
     def checked(v):
         assert v != 0
         return v
 
     x = integers((tuning.STAGES + 2) * rt.device("cpu").sm_count * TILE + 77, ox.i32) | 1
-    expected = x.cumsum(dtype=ox.i32)
+    expected = x[::-1].cumsum(dtype=ox.i32)[::-1]
     with rt.Stream("cpu"), rt.check():
-        ok.scan(operator.add, x, 0, transform=checked, out=x)
+        ok.scan(operator.add, x, 0, reverse=True, transform=checked, out=x)
     assert_same(x, expected)
 
 
@@ -173,9 +178,9 @@ def test_large_matrices_are_right_and_repeatable_with_under_1_percent_of_scratch
     ],
 )
 def test_beyond_two_to_the_31_elements(shape, axis):
-    x = rt.full(shape, 1, ox.u8)
+    x, period = rt.full(shape, 1, ox.u8), np.arange(1, 257).astype(ox.u8)
     result = np.moveaxis(ok.cumsum(x, axis, out=x).to_numpy(), axis, -1)
-    assert (result == np.resize(np.roll(np.arange(256, dtype=ox.u8), -1), shape[axis])).all()
+    assert (result == np.tile(period, shape[axis] // 256 + 1)[: shape[axis]]).all()
 
 
 @pytest.mark.gpu

@@ -35,11 +35,16 @@ def _ring_shape(problem: Problem, device: rt.Device, line: int | None) -> RingSh
     room = (device.max_shared_bytes - _SPARE_BYTES - totals) // tuning.STAGES
     element = sum(x.dtype.itemsize for x in problem.inputs)
     share = min(room, tuning.MAX_TILE_BYTES) // (tuning.WORKERS * ox.warp.size * element)
+    share = min(share, tuning.MAX_THREAD_WORDS // count_words(problem.rule.identity))
     width = 1 << max(1, min(tuning.WIDTH, share, line or share)).bit_length() - 1
-    by_tma = device.has("tma") and all(
-        x.ndim == 1 and x.spec.unit_axis == 0 and x.spec.aligned for x in problem.inputs
-    )
-    return RingShape(max(1, min(tuning.MAX_ROWS, share // width)), width, by_tma)
+    by_tma = device.has("tma") and all(map(_suits_tma, problem.inputs))
+    is_alike = [x.dtype for x in problem.inputs] == [out.dtype for out in problem.results]
+    stores = tuning.BULK_STORES and by_tma and is_alike and all(map(_suits_tma, problem.results))
+    return RingShape(max(1, min(tuning.MAX_ROWS, share // width)), width, by_tma, stores)
+
+
+def _suits_tma(x: rt.ArrayView) -> bool:
+    return x.ndim == 1 and x.spec.unit_axis == 0 and x.spec.aligned
 
 
 def by_warps(work: Work, problem: Problem) -> None:

@@ -15,6 +15,8 @@ class RingShape(NamedTuple):
     rows: int
     width: int
     by_tma: bool
+    stores_by_tma: bool
+    """Results replace the elements in the ring, and so must have their dtypes."""
 
     @property
     def length(self) -> int:
@@ -53,30 +55,35 @@ class Ring:
 
     def fetch(self, step: int) -> None:
         """For one thread: start to fill a free stage, if a bulk copy can."""
-        if self.arrivals is not None and self.is_whole(step):
-            start, stage = self.start(step), step % tuning.STAGES
-            arrival = self.arrivals[stage]
+        if self.arrivals is None:
+            return
+        start, arrival = self.start(step), self.arrivals[step % tuning.STAGES]
+        if self.is_whole(step):
             arrival.arrive(expect_bytes=self.length * sum(x.itemsize for x in self.inputs))
-            for x, buffer in ox.unroll(zip(self.inputs, self.buffers, strict=True)):
-                ox.tma.load_run(buffer[stage], x[start : start + self.length], arrival)
+            for x, buffer in ox.unroll(zip(self.inputs, self._stage(step), strict=True)):
+                ox.tma.load_run(buffer, x[start : start + self.length], arrival)
+        elif self.reverse and self.tile(step) == 0:
+            arrival.arrive()  # The short tile comes first, and later ones count on its phase.
 
     def receive(self, step: int) -> None:
         """Wait for the bulk copy, or else load this thread's own runs."""
         stage = step % tuning.STAGES
-        if self.arrivals is not None and self.is_whole(step):
+        if self.arrivals is not None and (self.reverse or self.is_whole(step)):
             self.arrivals[stage].wait(step // tuning.STAGES)
-            return
+            if self.is_whole(step):
+                return
         for x, buffer in ox.unroll(zip(self.inputs, self.buffers, strict=True)):
             loaded = [load_run(x, self.start(step) + at, self.shape.width) for at in self.offsets()]
             for at, run in ox.unroll(zip(self.offsets(), loaded, strict=True)):
                 if self.arrivals is None and x.ndim == 1 and tuning.PREFETCH_STEPS:
                     ox.prefetch(x, self.start(step + tuning.PREFETCH_STEPS) + at)
                 ox.store_vector(buffer[stage], at, run)
+        if self.arrivals is not None:  # In reverse, bulk copies follow into this stage.
+            ox.fence_async()
 
     def terms(self, step: int, rule: Rule) -> list[list[Value]]:
         """This thread's runs as operands, in the order of the scan."""
-        stage = tuple(buffer[step % tuning.STAGES] for buffer in self.buffers)
-        loaded = [runs.load(stage, at, self.shape.width) for at in self.offsets()]
+        loaded = [runs.load(self._stage(step), at, self.shape.width) for at in self.offsets()]
         if (rule.takes_padding and not self.reverse) or self.is_whole(step):
             found = tuple(tuple(rule.term(each) for each in run) for run in loaded)
         else:
@@ -86,7 +93,31 @@ class Ring:
         return [list(run[::-1] if self.reverse else run) for run in found]
 
     def store(self, results: Arrays, step: int, row: int, values: list[Value]) -> None:
-        if tuning.STORE_HINT is not None:
-            results = tuple(ox.cache_hint(out, tuning.STORE_HINT) for out in results)
-        start = self.start(step) + self.offsets()[row]
-        runs.store(results, start, values[::-1] if self.reverse else values)
+        """For a warp, with each row in turn."""
+        at, values = self.offsets()[row], values[::-1] if self.reverse else values
+        if self.shape.stores_by_tma and self.is_whole(step):
+            runs.store(self._stage(step), at, values)
+            if row == self.shape.rows - 1:
+                self._send(results, step)
+        else:
+            hint = tuning.STORE_HINT
+            hinted = tuple(ox.cache_hint(out, hint) if hint else out for out in results)
+            runs.store(hinted, self.start(step) + at, values)
+
+    def finish_stores(self, only_reads: bool) -> None:
+        if self.shape.stores_by_tma:
+            ox.tma.wait(only_reads=only_reads)
+
+    def _send(self, results: Arrays, step: int) -> None:
+        ox.fence_async()
+        ox.warp.sync()
+        if ox.warp.rank == 0:
+            count, warp = self.length // tuning.WORKERS, ox.warp.index_in_block()
+            at = count * (tuning.WORKERS - 1 - warp if self.reverse else warp)
+            start = self.start(step) + at
+            for out, buffer in ox.unroll(zip(results, self._stage(step), strict=True)):
+                ox.tma.store_run(out[start : start + count], buffer[at : at + count])
+            ox.tma.commit()
+
+    def _stage(self, step: int) -> Arrays:
+        return tuple(buffer[step % tuning.STAGES] for buffer in self.buffers)

@@ -90,8 +90,6 @@ class Custom(Rule):
         return self._flat(self.op(self.value.build(earlier), self.value.build(later)))
 
     def _flat(self, value: Any) -> Value:
-        if not self.value.fits(value):
-            raise ox.CompileError("`op` and `transform` must give the structure of `identity`")
         pairs = zip(self.identity, self.value.numbers(value), strict=True)
         return tuple(type(model)(number) for model, number in pairs)
 

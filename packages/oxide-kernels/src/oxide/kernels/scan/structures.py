@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+import oxide.lang as ox
 
 
 class Structure(NamedTuple):
@@ -16,32 +16,22 @@ class Structure(NamedTuple):
     names: tuple[str, ...] = ()
     """Those of the parts, in a dataclass."""
 
-    def fits(self, value: Any) -> bool:
-        if self.kind is None:
-            return isinstance(value, int | float | np.generic)
-        is_alike = isinstance(value, self.kind if self.names else tuple)
-        if not is_alike or len(self._items(value)) != len(self.parts):
-            return False
-        return all(
-            part.fits(item) for part, item in zip(self.parts, self._items(value), strict=True)
-        )
-
     def numbers(self, value: Any) -> tuple[Any, ...]:
-        if self.kind is None:
+        """Raises `CompileError` for a value that is made up in another way."""
+        if self.kind is None and not isinstance(value, tuple):
             return (value,)
-        pairs = zip(self.parts, self._items(value), strict=True)
+        if self.names and isinstance(value, self.kind):
+            value = tuple(getattr(value, name) for name in self.names)
+        if self.kind is None or not isinstance(value, tuple) or len(value) != len(self.parts):
+            raise ox.CompileError("`op` and `transform` must give the structure of `identity`")
+        pairs = zip(self.parts, value, strict=True)
         return tuple(number for part, item in pairs for number in part.numbers(item))
 
     def build(self, numbers: Sequence[Any]) -> Any:
-        return self._take(list(numbers))
-
-    def _items(self, value: Any) -> Any:
-        return [getattr(value, name) for name in self.names] if self.names else value
+        return numbers[0] if self.kind is None else self._take(list(numbers))
 
     def _take(self, numbers: list[Any]) -> Any:
-        if self.kind is None:
-            return numbers.pop(0)
-        items = [part._take(numbers) for part in self.parts]
+        items = [part._take(numbers) if part.kind else numbers.pop(0) for part in self.parts]
         if self.names:
             return self.kind(**dict(zip(self.names, items, strict=True)))
         return tuple(items) if self.kind is tuple else self.kind(*items)

@@ -10,6 +10,8 @@ WIDTH = 4
 MAX_ROWS = 4
 """The runs of `WIDTH` that a thread has in a tile."""
 MAX_TILE_BYTES = 32 * 1024
+MAX_THREAD_WORDS = 32
+"""The registers that a thread's operands may take, which also bounds the size of the code."""
 STAGES = 6
 LAG = 3
 """The steps between totalling a tile and scanning it: from 1 to `STAGES - 2`."""
@@ -17,6 +19,8 @@ PREFETCH_STEPS = 2
 """How far ahead tiles are brought into L2 where there is no bulk copy; 0 for not at all."""
 STORE_HINT: Any = None
 """For `ox.cache_hint`."""
+BULK_STORES = False
+"""Results leave by bulk copy too, where they can."""
 CLEARS_OWN_BOARD = True
 """The kernel zeroes its board while the first tiles load. Otherwise an earlier launch does."""
 

@@ -97,6 +97,7 @@ def scan_waves(
             if lane == 0:
                 tile_carry[scanning % 2] = rule.combine(earlier_waves, before)
             earlier_waves = rule.combine(earlier_waves, whole)
+        ring.finish_stores(only_reads=True)
         ox.block.sync()
         if is_worker and scanning >= 0:
             carry = rule.combine(tile_carry[scanning % 2], total_of_warps(scanning, warp))
@@ -111,3 +112,4 @@ def scan_waves(
             # The barrier shows that the workers have finished with the tile before this one.
             if lane == 0 and scanning > 0:
                 ring.fetch(scanning - 1 + tuning.STAGES)
+    ring.finish_stores(only_reads=False)
