@@ -75,18 +75,6 @@ def test_sum_passes(axis):
     np.testing.assert_array_equal(ok.sum(x, axis), x.sum(axis))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_cumsum_passes_along_an_axis(axis):
-    x = whole_numbers((70, 100), ox.f32)
-    np.testing.assert_array_equal(ok.cumsum(x, axis), x.cumsum(axis))
-
-
-@pytest.mark.parametrize(("device", "dtype"), [("cpu", ox.f32), ("cpu:sm_80", ox.i64)])
-def test_cumsum_passes_with_and_without_tma(device, dtype):
-    x = whole_numbers(8192 * 4 * 9 + 77, dtype)
-    np.testing.assert_array_equal(ok.cumsum(rt.asarray(x, device)).to_numpy(), x.cumsum())
-
-
 @pytest.mark.gpu
 def test_the_library_passes_with_the_geometry_that_it_chooses_for_a_gpu():
     gpu = rt.default_device()

@@ -15,13 +15,14 @@ from oxide.kernels.reduction.functions import (
     sum,
     var,
 )
-from oxide.kernels.scan.dispatch import cumsum
+from oxide.kernels.scan.dispatch import cumprod, cumsum, scan
 
 __all__ = [
     "all",
     "any",
     "argmax",
     "argmin",
+    "cumprod",
     "cumsum",
     "matmul",
     "max",
@@ -29,6 +30,7 @@ __all__ = [
     "min",
     "prod",
     "reduce",
+    "scan",
     "sum",
     "var",
     "variants",
