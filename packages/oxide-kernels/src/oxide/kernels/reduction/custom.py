@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.calling import Job, call
 from oxide.kernels.dtypes import accumulator_dtype, is_float
+from oxide.kernels.identities import field_dtypes
 from oxide.kernels.reduction.axes import Axis, axes_of, plain_axis
 from oxide.kernels.reduction.batches import Element
 from oxide.kernels.reduction.dispatch import job
-from oxide.kernels.reduction.identities import field_dtypes
 from oxide.kernels.reduction.monoids import Monoid, State
-from oxide.kernels.reduction.structures import Structure, structure_of
+from oxide.kernels.structures import Structure, structure_of
 
 _COMMUTATIVE = (
     *(operator.add, operator.mul, operator.and_, operator.or_, operator.xor),
@@ -45,8 +44,6 @@ class Custom(Monoid):
         return self._state(self.op(self.value.build(earlier), self.value.build(later)))
 
     def _state(self, value: Any) -> State:
-        if not self.value.fits(value):
-            raise ox.CompileError("`op` and `transform` must give the structure of `identity`")
         pairs = zip(self.identity, self.value.numbers(value), strict=True)
         return tuple(type(model)(number) for model, number in pairs)
 

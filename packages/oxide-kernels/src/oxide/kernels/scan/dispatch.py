@@ -12,11 +12,11 @@ import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.calling import Job, call
 from oxide.kernels.dtypes import DType
+from oxide.kernels.identities import field_dtypes
 from oxide.kernels.scan import launching
-from oxide.kernels.scan.identities import field_dtypes
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.rules import Arithmetic, Custom, Rule
-from oxide.kernels.scan.structures import Structure, structure_of
+from oxide.kernels.structures import Structure, structure_of
 from oxide.kernels.work import Work
 
 

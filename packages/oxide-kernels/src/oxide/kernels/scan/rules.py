@@ -10,7 +10,7 @@ import numpy as np
 
 import oxide.lang as ox
 from oxide.kernels.dtypes import DType
-from oxide.kernels.scan.structures import Structure
+from oxide.kernels.structures import Structure
 
 Value = tuple[Any, ...]
 

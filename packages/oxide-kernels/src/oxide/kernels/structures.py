@@ -16,22 +16,32 @@ class Structure(NamedTuple):
     names: tuple[str, ...] = ()
     """Those of the parts, in a dataclass."""
 
+    def fits(self, value: Any) -> bool:
+        if self.names:
+            return isinstance(value, self.kind)
+        if self.kind is None or not isinstance(value, tuple | list):
+            return self.kind is None and not isinstance(value, tuple | list | None)
+        return len(value) == len(self.parts)
+
     def numbers(self, value: Any) -> tuple[Any, ...]:
         """Raises `CompileError` for a value that is made up in another way."""
-        if self.kind is None and not isinstance(value, tuple):
-            return (value,)
-        if self.names and isinstance(value, self.kind):
-            value = tuple(getattr(value, name) for name in self.names)
-        if self.kind is None or not isinstance(value, tuple) or len(value) != len(self.parts):
+        if not self.fits(value):
             raise ox.CompileError("`op` and `transform` must give the structure of `identity`")
-        pairs = zip(self.parts, value, strict=True)
+        if self.kind is None:
+            return (value,)
+        items = [getattr(value, name) for name in self.names] if self.names else value
+        pairs = zip(self.parts, items, strict=True)
         return tuple(number for part, item in pairs for number in part.numbers(item))
 
-    def build(self, numbers: Sequence[Any]) -> Any:
-        return numbers[0] if self.kind is None else self._take(list(numbers))
+    @property
+    def size(self) -> int:
+        return 1 if self.kind is None else sum(part.size for part in self.parts)
 
-    def _take(self, numbers: list[Any]) -> Any:
-        items = [part._take(numbers) if part.kind else numbers.pop(0) for part in self.parts]
+    def build(self, numbers: Sequence[Any]) -> Any:
+        if self.kind is None:
+            return numbers[0]
+        sizes = [part.size for part in self.parts]
+        items = [part.build(numbers[sum(sizes[:n]) :]) for n, part in enumerate(self.parts)]
         if self.names:
             return self.kind(**dict(zip(self.names, items, strict=True)))
         return tuple(items) if self.kind is tuple else self.kind(*items)

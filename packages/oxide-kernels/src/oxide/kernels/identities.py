@@ -1,4 +1,4 @@
-"""The dtypes of a scan with a user's operator, which follow from its identity and its elements."""
+"""The dtypes of `reduce` and `scan`, which follow from the identity and the elements."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 import oxide.lang as ox
 from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
-from oxide.kernels.scan.structures import Structure, structure_of
+from oxide.kernels.structures import Structure, structure_of
 
 
 def field_dtypes(
