@@ -11,6 +11,7 @@ import pytest
 
 import oxide.kernels as ok
 import oxide.lang as ox
+import oxide.runtime as rt
 from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.copying import copy_elements
 from oxide.kernels.matmul.hopper import kernel_for
@@ -78,6 +79,21 @@ def test_the_hopper_matmul_keeps_the_tensor_cores_asynchronous(
     report = assemble(kernel_for(tiling), *arguments, target="sm_90a")
     assert_in_registers(report)
     assert "Potential Performance Loss" not in report
+
+
+@pytest.mark.parametrize("dtype", [ox.f16, ox.bf16])
+def test_no_sum_is_read_before_its_wait(assemble, tmp_path, dtype):
+    """The assembler would round some of these early, and lose the last step of the product."""
+    nvdisasm = next(iter(find_tools("nvdisasm")), None)
+    if nvdisasm is None:
+        pytest.skip("needs nvdisasm, from the nvidia-cuda-nvdisasm wheel or on PATH")
+    a, b, c = (rt.zeros((256, 256), dtype, "cpu") for _ in range(3))
+    tiling = Tiling(64, 128, stacked=2)
+    assemble(kernel_for(tiling), a, b.T, c.T, None, tiling, "CF", False, target="sm_90a")
+    code = subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
+    unfinished, wait, _ = code[code.rindex("HGMMA") :].partition("DEPBAR.LE gsb0, 0x0")
+    assert wait
+    assert "F2FP" not in unfinished
 
 
 def test_giving_up_a_wait_keeps_the_tensor_cores_asynchronous(assemble):

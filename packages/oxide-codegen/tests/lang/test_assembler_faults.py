@@ -36,3 +36,33 @@ def test_a_loop_that_counts_down_out_of_a_range(dtype):
     assert '"nounroll"' in fold_each.compile(starts, out, target="sm_90a").ptx
     fold_each[1, 128](starts, out)
     assert out.tolist() == list(map(fold_downwards, starts))
+
+
+@pytest.mark.parametrize("some_return", [False, True])
+def test_barriers_after_a_part_of_a_warp_has_waited_for_another_block(some_return):
+    @ox.kernel(block=160)
+    def rotate(flags: ox.Mut, rounds: int, out: ox.Mut, some_return: ox.Const[bool]):
+        cells, rank, block = ox.shared(128, ox.i32), ox.block.rank, ox.block_idx.x
+        ox.grid.require_resident()
+        if some_return and rank >= 128:
+            return
+        value = ox.i32(rank)
+        for turn in range(1, 9):
+            if rank == 0:
+                ox.nanosleep(block * 20_000)
+                ox.atomic.store(flags, block, turn)
+            if rank < 60:
+                while ox.atomic.load(flags, rank % ox.grid_dim.x) < turn:
+                    pass
+            for _ in range(rounds):
+                if rank < 128:
+                    cells[rank] = value
+                ox.block.sync()
+                value = cells[(rank + 33) % 128] + 1
+                ox.block.sync()
+        if rank < 128:
+            out[block, rank] = value
+
+    out = np.zeros((4, 128), np.int32)
+    rotate.configure(4)(np.zeros(4, np.int32), 3, out, some_return)
+    assert (out == (np.arange(128) + 24 * 33) % 128 + 24).all()

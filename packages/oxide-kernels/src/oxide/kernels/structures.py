@@ -20,7 +20,7 @@ class Structure(NamedTuple):
         if self.names:
             return isinstance(value, self.kind)
         if self.kind is None or not isinstance(value, tuple | list):
-            return self.kind is None and not isinstance(value, tuple | list | None)
+            return self.kind is None and not isinstance(value, tuple | list)
         return len(value) == len(self.parts)
 
     def numbers(self, value: Any) -> tuple[Any, ...]:

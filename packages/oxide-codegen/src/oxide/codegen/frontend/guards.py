@@ -33,6 +33,8 @@ def equivalent(old: Any, new: Any) -> bool:
         return True
     if type(old) is not type(new):
         return False
+    if type(old) in (int, str):
+        return bool(old == new)
     if isinstance(old, tuple):
         return len(old) == len(new) and all(map(equivalent, old, new))
     if isinstance(old, MethodType | BuiltinMethodType):

@@ -12,6 +12,7 @@ _STORE = re.compile(
     re.M,
 )
 _SELECT = re.compile(r"^\tselp\.[bsuf]64\s+(%\w+), (%\w+), (%\w+), (%\w+);", re.M)
+_WAIT = re.compile(r"^\twgmma\.wait_group\.sync\.aligned \d+;", re.M)
 _BLOCK = re.compile(
     r"^(?:\$L__(?P<label>BB\w+)|// %bb\.\d+):(?P<comments>.*\n(?: +//.*\n)*)"
     r"(?P<code>(?:(?!\$L__BB|// %bb\.).*\n)*)",
@@ -30,7 +31,17 @@ _WIDTHS = {"rs": 16, "r": 32, "rd": 64}
 
 def work_round_faults(ptx: str) -> str:
     ptx = _keep_falling_loops_rolled(_merge_by_halves(ptx))
-    return _SELECT.sub(_halved, _STORE.sub(_masked, ptx))
+    return _WAIT.sub(_ending_its_block, _SELECT.sub(_halved, _STORE.sub(_masked, ptx)))
+
+
+def _ending_its_block(wait: re.Match[str]) -> str:
+    """Where the assembler joins two conversions of a wgmma's results into one, it may schedule that
+    ahead of the wait, in CUDA 13.0 to 13.5 at least. It moves nothing over a branch that it cannot
+    see is never taken."""
+    return (
+        f"{wait[0]} {{ .reg .pred none; .reg .b32 lanes; AGAIN: activemask.b32 lanes;"
+        " setp.eq.u32 none, lanes, 0; @none bra.uni AGAIN; }"
+    )
 
 
 def _merge_by_halves(ptx: str) -> str:

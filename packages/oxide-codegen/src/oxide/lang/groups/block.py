@@ -4,7 +4,14 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from oxide.codegen.frontend.primitives import barrier, constant, expect, map_numbers
+from oxide.codegen.frontend.primitives import (
+    aligned_barrier,
+    barrier,
+    constant,
+    expect,
+    is_whole,
+    map_numbers,
+)
 from oxide.lang.groups import raking, ranks
 from oxide.lang.groups.attendance import meet_again, meet_everyone
 from oxide.lang.groups.lanes import warp
@@ -55,7 +62,10 @@ class Block:
 
     def sync(self) -> None:
         """Wait for every thread that has not returned, and see their writes to memory."""
-        barrier()
+        if is_whole():
+            aligned_barrier()
+        else:
+            barrier()
 
     def any(self, predicate: Any) -> bool:
         """Whether `predicate` is true in some thread."""

@@ -21,7 +21,7 @@ STORE_HINT: Any = None
 """For `ox.cache_hint`."""
 BULK_STORES = False
 """Results leave by bulk copy too, where they can."""
-CLEARS_OWN_BOARD = True
+CLEARS_OWN_BOARD = False
 """The kernel zeroes its board while the first tiles load. Otherwise an earlier launch does."""
 
 # scan_lines
