@@ -1,5 +1,7 @@
 """Compiled kernels on the arrays of PyTorch, CuPy and JAX, and theirs on a `DeviceArray`."""
 
+import gc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -165,13 +167,16 @@ def test_kernels_the_library_and_a_graph_inside_pytorchs_graph():
     with rt.capture() as inner:
         double.over(len(x))(y, z)
     double.over(len(x))(x, scratch)
+    inner.replay()
     rt.synchronize()
+    gc.collect()  # One of PyTorch's own graphs would spoil the capture by ending in it.
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         double.over(len(x))(x, scratch)
         double.over(len(x))(scratch, y)
         inner.replay()
+        del inner
         running = ok.cumsum(z)
     del scratch
     others = [rt.full(40_000, -1, ox.f32) for _ in range(4)]

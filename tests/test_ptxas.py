@@ -20,8 +20,7 @@ from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.reduction.columns import reduce_columns
 from oxide.kernels.reduction.rows import reduce_rows
 from oxide.kernels.reduction.short_rows import reduce_short_rows
-from oxide.kernels.scan.lines import scan_lines
-from oxide.kernels.scan.whole import rows_per_warp, scan_tiles
+from oxide.kernels.work import Work
 from oxide.runtime.abi import ARCHITECTURES
 
 from . import reduction_arguments
@@ -124,13 +123,21 @@ def test_the_whole_sum(assemble, target):
 
 
 @every_target
-def test_the_whole_scan(assemble, target):
-    chip = ARCHITECTURES[target]
-    options = F32, rows_per_warp(F32.itemsize, chip.max_shared_bytes), 5, "tma" in chip.features
-    report = assemble(
-        scan_tiles, packed(F32), packed(F32), ox.spec(ox.i64, 2), *options, target=target
-    )
-    assert_in_registers(report)
+def test_the_scans(assemble, target, monkeypatch):
+    """Each kernel is assembled for the arguments with which the library would launch it."""
+    reports = []
+
+    def launch(work, launch, *args):
+        reports.append(assemble(launch._kernel, *args, target=target))
+
+    monkeypatch.setattr(Work, "launch", launch)
+    x = rt.zeros((4096, 64), F32, f"cpu:{target}")
+    ok.scan(operator.add, x, 0.0, variant="waves")
+    for variant in ("warps", "blocks", "teams") if target in TUNED_FOR else ():
+        ok.scan(operator.add, x, 0.0, axis=0, variant=variant)
+    assert len(reports) == (4 if target in TUNED_FOR else 1)
+    for report in reports if target == "sm_90a" else reports[:1]:
+        assert_in_registers(report)
 
 
 @main_targets
@@ -140,10 +147,9 @@ def test_the_whole_scan(assemble, target):
         (tiled_matmul, (*[ox.spec(ox.bf16, 3)] * 3, None, 64, "CC", F32)),
         (reduce_columns, reduction_arguments.COLUMNS),
         (reduce_short_rows, reduction_arguments.SHORT_ROWS),
-        (scan_lines, (ox.spec(ox.f16, 2), ox.spec(ox.f16, 2), F32, 32)),
         (copy_elements, (ox.spec(ox.f64, 2), ox.spec(ox.bf16, 2))),
     ],
-    ids=["tiled_matmul", "columns", "short_rows", "scan_lines", "copy_elements"],
+    ids=["tiled_matmul", "columns", "short_rows", "copy_elements"],
 )
 def test_the_general_kernels(assemble, kernel, args, target):
     assert_in_registers(assemble(kernel, *args, target=target))

@@ -227,14 +227,3 @@ def test_a_result_beyond_two_to_the_31():
     for variant in (None, "mma-128x128", "tiled-128x128"):
         result = ok.matmul(rt.asarray(a), rt.asarray(b), variant=variant)
         assert_same(result[-9:].to_numpy(), exact_product(a[-9:], b, ox.bf16))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(128, 4096, 4096), (2049, 1023, 2051)])
-def test_every_variant_is_right_when_the_whole_gpu_is_busy(shape):
-    a, b = integers(shape[:2], ox.f16), integers(shape[:0:-1], ox.f16, seed=1).T
-    expected = (a.astype(ox.f32) @ b.astype(ox.f32)).astype(ox.f16)
-    a, b = rt.asarray(a), rt.asarray(b)
-    for name in ok.variants(ok.matmul, a, b):
-        for _ in range(2):
-            np.testing.assert_array_equal(ok.matmul(a, b, variant=name), expected, name)

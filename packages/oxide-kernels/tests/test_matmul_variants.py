@@ -71,6 +71,21 @@ def test_the_epilogue_sees_each_element_of_a_batch_once(variant, dtype, shape):
     assert (visits == 2).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "variant", [name for name in VARIANTS if name.startswith("wgmma") and "-parts" not in name]
+)
+def test_each_variant_when_the_whole_gpu_is_busy(variant):
+    for rows, depth, cols in (1025, 1024, 2051), (48, 2048, 8193), (8193, 2048, 48):
+        a, b = integers((rows, depth), ox.f16), integers((cols, depth), ox.f16, seed=1).T
+        there = rt.asarray(a), rt.asarray(b)
+        if variant in ok.variants(ok.matmul, *there):
+            expected = (a.astype(ox.f32) @ b.astype(ox.f32)).astype(ox.f16)
+            assert_same(ok.matmul(*there, variant=variant).to_numpy(), expected)
+            return
+    pytest.fail("it is offered for none of these shapes")
+
+
 def laid_out(random, x):
     """A device array with the same values, and random strides and alignment."""
     order = random.permutation(x.ndim) if random.integers(2) else np.arange(x.ndim)

@@ -190,3 +190,10 @@ def test_lengths_that_each_fit_32_bits_leave_no_stale_memory_in_the_result():
     rt.full(shape, 1, ox.f32)  # Freed at once, for the result to reuse.
     result = ok.cumsum(zeros, 1)
     assert not any(result[at : at + 2**15].to_numpy().any() for at in range(0, shape[0], 2**15))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [4, 7])
+def test_a_team_in_which_only_a_part_of_a_warp_waits(width):
+    x = np.random.default_rng(0).integers(-4, 5, (1 << 21, width)).astype(np.float32)
+    np.testing.assert_array_equal(ok.cumsum(x, 0, variant="teams"), x.cumsum(0))

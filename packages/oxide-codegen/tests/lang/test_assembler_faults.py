@@ -64,5 +64,9 @@ def test_barriers_after_a_part_of_a_warp_has_waited_for_another_block(some_retur
             out[block, rank] = value
 
     out = np.zeros((4, 128), np.int32)
-    rotate.configure(4)(np.zeros(4, np.int32), 3, out, some_return)
+    arguments = np.zeros(4, np.int32), 3, out, some_return
+    ptx = rotate.compile(*arguments, target="sm_90a").ptx
+    assert ptx.count("barrier.sync") == ptx.count("bar.warp.sync 0xffffffff; barrier.sync")
+    assert ("barrier.sync" in ptx) == some_return
+    rotate.configure(4)(*arguments)
     assert (out == (np.arange(128) + 24 * 33) % 128 + 24).all()

@@ -12,6 +12,7 @@ _STORE = re.compile(
     re.M,
 )
 _SELECT = re.compile(r"^\tselp\.[bsuf]64\s+(%\w+), (%\w+), (%\w+), (%\w+);", re.M)
+_UNALIGNED_BARRIER = re.compile(r"^\tbarrier\.(?:sync|red\.\w+\.\w+)\s", re.M)
 _WAIT = re.compile(r"^\twgmma\.wait_group\.sync\.aligned \d+;", re.M)
 _BLOCK = re.compile(
     r"^(?:\$L__(?P<label>BB\w+)|// %bb\.\d+):(?P<comments>.*\n(?: +//.*\n)*)"
@@ -31,7 +32,14 @@ _WIDTHS = {"rs": 16, "r": 32, "rd": 64}
 
 def work_round_faults(ptx: str) -> str:
     ptx = _keep_falling_loops_rolled(_merge_by_halves(ptx))
-    return _WAIT.sub(_ending_its_block, _SELECT.sub(_halved, _STORE.sub(_masked, ptx)))
+    ptx = _UNALIGNED_BARRIER.sub(_after_its_warp, _WAIT.sub(_ending_its_block, ptx))
+    return _SELECT.sub(_halved, _STORE.sub(_masked, ptx))
+
+
+def _after_its_warp(barrier: re.Match[str]) -> str:
+    """If a warp comes to such a barrier in parts, as after some lanes have spun, other warps may
+    pass one barrier too many, with CUDA 13.0. All its lanes must come in any case."""
+    return f"\tbar.warp.sync 0xffffffff; {barrier[0].lstrip()}"
 
 
 def _ending_its_block(wait: re.Match[str]) -> str:

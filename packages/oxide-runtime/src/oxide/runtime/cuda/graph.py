@@ -49,8 +49,11 @@ class FusedWork:
 
     def __del__(self) -> None:
         # The driver lets a graph that is still running finish.
-        for graph in self._graphs.values() if self._context.usable else ():
-            self._destroy(graph)
+        try:
+            for graph in self._graphs.values():
+                self._context.call_beside_capture(self._destroy, graph)
+        except (Exception, SystemExit):
+            pass  # The context is lost, inherited by fork, or closing, and its graphs with it.
 
 
 @cache

@@ -39,7 +39,9 @@ class Function:
             if nbytes <= self._shared_limit:
                 return
             try:
-                self._context.call(cu.cuFuncSetAttribute, self.handle, attribute, nbytes)
+                self._context.call_beside_capture(
+                    cu.cuFuncSetAttribute, self.handle, attribute, nbytes
+                )
             except DriverError as error:
                 if error.status != cu.CUresult.CUDA_ERROR_INVALID_VALUE:
                     raise

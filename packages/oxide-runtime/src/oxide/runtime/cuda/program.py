@@ -56,7 +56,9 @@ class CudaProgram(Program):
         function.allow_shared(shared_bytes)
         if self._contract.cooperative:
             occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
-            each = self._context.call(occupancy, function.handle, threads, shared_bytes)
+            each = self._context.call_beside_capture(
+                occupancy, function.handle, threads, shared_bytes
+            )
             check_residency(geometry, each * self._device.sm_count, self._device, self._name)
         if attributes := _attributes(geometry, self._contract):
             return _with_attributes(function.handle, geometry, shared_bytes, attributes)

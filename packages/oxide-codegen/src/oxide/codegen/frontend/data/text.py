@@ -68,7 +68,8 @@ def _on_host(cx: Context, value: Any, conversion: str, spec: str) -> Any:
         return format(_CONVERSIONS[conversion](value) if conversion else value, spec)
 
     shown = cx.call_on_host(show)
-    if not isinstance(value, str | int | float | type):
+    parts = value if type(value) is tuple else (value,)
+    if not all(isinstance(part, str | int | float | type) for part in parts):
         # The text may depend on anything inside the object, so the text itself is watched.
         cx.guards.read(value, (conversion, spec), show)
     return shown
