@@ -96,8 +96,11 @@ class CudaProgram(Program):
         if self._contract.grid_barrier:
             claim = queue.prepare_grid_barrier(self._edition)
             struct.pack_into("Q", buffer.data, self._claim_offset, claim)
-        if self._context.may_skip_push and not config(queue.stream, buffer.pointers, 0)[0]:
-            return
+        first = None
+        if self._context.may_skip_push:
+            (first,) = config(queue.stream, buffer.pointers, 0)
+            if not first:
+                return
 
         # Nothing ran. Either this thread has no context yet, or the error will happen again.
         def launch() -> tuple[Any]:
@@ -108,7 +111,9 @@ class CudaProgram(Program):
             self._context.call(launch)
         except DriverError as error:
             kind = LaunchError if error.status in _REFUSALS else DeviceError
-            raise kind(f"kernel {self._name}: {error}") from None
+            # A first failure may have spoilt a capture, which is all that the second tells.
+            earlier = f" (at first with {first.name})" if first and first != error.status else ""
+            raise kind(f"kernel {self._name}: {error}{earlier}") from None
 
     def starter(
         self, config: _Start, queue: CudaQueue, buffer: ParameterBuffer
