@@ -23,10 +23,11 @@ def draw(document: dict, folder: Path) -> None:
         figure = Figure(figsize=(9, 0.9 + 0.22 * len(results)), layout="constrained")
         axes, rows = figure.subplots(), range(len(results))
         colours = [COLOURS[result["met"]] for result in results]
-        bars = axes.barh(rows, [result["ratio"] for result in results], color=colours)
-        axes.bar_label(
-            bars, [f"{r['ratio']:.2f}x {r['baseline']['name']}" for r in results], padding=3
-        )
+        axes.barh(rows, [result["ratio"] for result in results], color=colours)
+        for row, result in enumerate(results):
+            label = f"{result['ratio']:.2f}x {result['baseline']['name']}"
+            end = max(result["ratio"], result["target"])
+            axes.annotate(label, (end, row), (4, 0), textcoords="offset points", va="center")
         axes.scatter([r["target"] for r in results], rows, marker="|", color="black", zorder=3)
         axes.set_yticks(rows, [result["case"].replace("`", "") for result in results])
         axes.set_ylim(len(results) - 0.4, -0.6)
