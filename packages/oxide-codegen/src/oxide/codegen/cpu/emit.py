@@ -30,9 +30,9 @@ def emit(plan: Plan) -> pipeline.Output:
 def assemble(text: str, is_portable: bool = False) -> pipeline.Output:
     """Optimise a module, and compile it to an object file."""
     machine = _machine(*_processor(is_portable))
-    module = pipeline.parse(text, machine)
-    pipeline.optimize(module, machine)
-    return pipeline.Output(str(module), machine.emit_object(module))
+    with pipeline.parse(text, machine) as module:
+        pipeline.optimize(module, machine)
+        return pipeline.Output(str(module), machine.emit_object(module))
 
 
 @functools.cache

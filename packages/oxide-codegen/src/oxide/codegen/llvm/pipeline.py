@@ -1,6 +1,8 @@
 """The rules that every back end starts from, and LLVM's optimiser."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -30,12 +32,17 @@ def initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def parse(text: str, machine: Any) -> Any:
-    """A verified module for `machine`, in a context of its own so that its memory is returned."""
+@contextlib.contextmanager
+def parse(text: str, machine: Any) -> Iterator[Any]:
+    """A verified module for `machine`, in a context of its own so that its memory is returned.
+
+    Every module must be closed by a `with`. An error's traceback would leave it to the garbage
+    collector, which may free the context first, and then the module a second time.
+    """
     header = f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
-    module = llvm.parse_assembly(header + text, context=llvm.create_context())
-    module.verify()
-    return module
+    with llvm.create_context() as context, llvm.parse_assembly(header + text, context) as module:
+        module.verify()
+        yield module
 
 
 def optimize(module: Any, machine: Any, lightly: bool = False) -> None:

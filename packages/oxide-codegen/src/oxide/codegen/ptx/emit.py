@@ -76,11 +76,11 @@ def emit_function(plan: Plan, result: ir.Type | None) -> str:
 def _compile(lowering: PtxLowering) -> pipeline.Output:
     plan = lowering.plan
     machine = _machine(plan.target.architecture.name)
-    module = pipeline.parse(lowering.module(), machine)
-    libdevice.link(module, lowering.libdevice_calls)
-    pipeline.optimize(module, machine, lightly=plan.is_plain)
-    optimized = str(module)
-    ptx = lowering.lines.finish(work_round_faults(machine.emit_assembly(module)))
+    with pipeline.parse(lowering.module(), machine) as module:
+        libdevice.link(module, lowering.libdevice_calls)
+        pipeline.optimize(module, machine, lightly=plan.is_plain)
+        optimized = str(module)
+        ptx = lowering.lines.finish(work_round_faults(machine.emit_assembly(module)))
     # LLVM need not know of a version that only a template uses.
     major, minor = max([divmod(_PTX_VERSIONS[plan.target.name], 10), *lowering.versions])
     ptx = _VERSION.sub(f".version {major}.{minor}", ptx, count=1)

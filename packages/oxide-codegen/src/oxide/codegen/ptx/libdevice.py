@@ -52,9 +52,9 @@ def identity() -> str:
 def link(module: Any, functions: Iterable[str]) -> None:
     """Give `module` private copies of `functions`."""
     for name in sorted(functions):
-        piece = llvm.parse_bitcode(_slice(name), context=module._context)
-        piece.triple, piece.data_layout = module.triple, module.data_layout
-        module.link_in(piece)
+        with llvm.parse_bitcode(_slice(name), module._context) as piece:
+            piece.triple, piece.data_layout = module.triple, module.data_layout
+            module.link_in(piece)
         module.get_function(name).linkage = "internal"
 
 
@@ -65,7 +65,13 @@ def _slice(name: str) -> bytes:
 
 def _cut(name: str) -> bytes:
     with open(_path(), "rb") as file:
-        library = llvm.parse_bitcode(file.read(), context=llvm.create_context())
+        bitcode = file.read()
+    with llvm.create_context() as context, llvm.parse_bitcode(bitcode, context) as library:
+        _keep_only(name, library)
+        return bytes(library.as_bitcode())
+
+
+def _keep_only(name: str, library: Any) -> None:
     for function in library.functions:
         if not function.is_declaration:
             function.linkage = "external" if function.name == name else "internal"
@@ -73,4 +79,3 @@ def _cut(name: str) -> bytes:
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()
     passes.run(library, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return bytes(library.as_bitcode())
