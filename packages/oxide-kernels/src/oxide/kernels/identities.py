@@ -1,4 +1,4 @@
-"""The dtypes of `reduce` and `scan`, which follow from the identity and the elements."""
+"""What `reduce` and `scan` demand of their arguments, and the dtypes that follow from those."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +9,24 @@ import oxide.lang as ox
 from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
 from oxide.kernels.structures import Structure, structure_of
+
+
+def require_functions(op: Any, transform: Any) -> None:
+    if not callable(op) or not (transform is None or callable(transform)):
+        raise TypeError("`op` and `transform` must be functions")
+
+
+def require_one_shape(inputs: Sequence[Any]) -> None:
+    if any(x.shape != inputs[0].shape for x in inputs):
+        raise ValueError(f"the arrays of `x` differ in shape: {[x.shape for x in inputs]}")
+
+
+def accumulated(identity: Any, results: Sequence[DType]) -> tuple[Any, ...]:
+    """The identity's numbers, each in the type in which its result is accumulated."""
+    return tuple(
+        (dtypes.accumulator_dtype(dtype) if dtypes.is_float(dtype) else dtype).type(number)
+        for dtype, number in zip(results, structure_of(identity).numbers(identity), strict=True)
+    )
 
 
 def field_dtypes(

@@ -1,6 +1,7 @@
 """In kernels: reaches the elements of an N-d array by their position in C order."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
@@ -40,6 +41,20 @@ def load_run(array: Any, start: int, count: int) -> tuple[Any, ...]:
     return tuple(
         element(array, start + k) if start + k < array.size else zero for k in range(count)
     )
+
+
+def merged_lengths(arrays: Sequence[Any], axes: Iterable[int]) -> tuple[int, ...]:
+    """The lengths over 1 of `axes`, where neighbours that step as one in every array are one."""
+    shape = arrays[0].shape
+    lengths: list[int] = []
+    last = 0
+    for axis in (n for n in axes if shape[n] > 1):
+        if lengths and all(x.strides[last] == x.strides[axis] * shape[axis] for x in arrays):
+            lengths[-1] *= shape[axis]
+        else:
+            lengths.append(shape[axis])
+        last = axis
+    return tuple(lengths)
 
 
 class Divisor(NamedTuple):

@@ -9,8 +9,7 @@ import numpy as np
 
 import oxide.runtime as rt
 from oxide.kernels.calling import Job, call
-from oxide.kernels.dtypes import accumulator_dtype, is_float
-from oxide.kernels.identities import field_dtypes
+from oxide.kernels.identities import accumulated, field_dtypes, require_functions, require_one_shape
 from oxide.kernels.reduction.axes import Axis, axes_of, plain_axis
 from oxide.kernels.reduction.batches import Element
 from oxide.kernels.reduction.dispatch import job
@@ -68,8 +67,7 @@ def reduce(
         TypeError: `op` or `transform` is not a function, or `identity` does not suit the elements.
         CompileError: `op` or `transform` cannot run in a kernel.
     """
-    if not callable(op) or not (transform is None or callable(transform)):
-        raise TypeError("`op` and `transform` must be functions")
+    require_functions(op, transform)
     element = structure_of(x) if isinstance(x, tuple) else Structure()
     arrays = {f"x[{n}]" if element.kind else "x": a for n, a in enumerate(element.numbers(x))}
     if not arrays:
@@ -85,12 +83,8 @@ def reduce(
 
 def _plan(device: rt.Device, inputs: list[rt.ArrayView], out: None, *options: Any) -> Job:
     op, transform, identity, element, axis = options
-    if any(x.shape != inputs[0].shape for x in inputs):
-        raise ValueError(f"the arrays of `x` differ in shape: {[x.shape for x in inputs]}")
+    require_one_shape(inputs)
     axes, value = axes_of(inputs[0].shape, axis, keepdims=False), structure_of(identity)
     dtypes = field_dtypes(identity, element, [x.dtype for x in inputs], transform)
-    state = tuple(
-        (accumulator_dtype(dtype) if is_float(dtype) else dtype).type(number)
-        for dtype, number in zip(dtypes, value.numbers(identity), strict=True)
-    )
+    state = accumulated(identity, dtypes)
     return job(Custom(state, op, transform, element, value), inputs, axes, dtypes)

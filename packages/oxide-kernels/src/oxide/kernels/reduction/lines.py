@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import oxide.runtime as rt
+from oxide.kernels.indexing import merged_lengths
 from oxide.kernels.work import Shape
 
 Views = tuple[rt.ArrayView, ...]
@@ -59,25 +60,12 @@ def lines_of(
     inputs = [forwards(x.transpose(kept + reduced), kept + reduced) for x in inputs]
     results = [x.reshape([shape[n] for n in others]) for x in results]
     results = [forwards(x.transpose([others.index(n) for n in kept]), kept) for x in results]
-    outer = _merged([*inputs, *results], range(len(kept)))
-    inner = _merged(inputs, range(len(kept), len(shape))) if inputs[0].size else (0,)
+    outer = merged_lengths([*inputs, *results], range(len(kept))) or (1,)
+    inner = merged_lengths(inputs, range(len(kept), len(shape))) if inputs[0].size else (0,)
+    inner = inner or (1,)
     return Lines(
         tuple(x.reshape(outer + inner) for x in inputs),
         tuple(x.reshape(outer) for x in results),
         outer,
         inner,
     )
-
-
-def _merged(arrays: Sequence[rt.ArrayView], axes: range) -> Shape:
-    """The lengths of `axes`, where neighbours that step as one in every array count as one."""
-    shape = arrays[0].shape
-    lengths: list[int] = []
-    last = 0
-    for axis in (n for n in axes if shape[n] > 1):
-        if lengths and all(x.strides[last] == x.strides[axis] * shape[axis] for x in arrays):
-            lengths[-1] *= shape[axis]
-        else:
-            lengths.append(shape[axis])
-        last = axis
-    return tuple(lengths) or (1,)

@@ -12,7 +12,7 @@ import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.calling import Job, call
 from oxide.kernels.dtypes import DType
-from oxide.kernels.identities import field_dtypes
+from oxide.kernels.identities import accumulated, field_dtypes, require_functions, require_one_shape
 from oxide.kernels.scan import launching
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.rules import Arithmetic, Custom, Rule
@@ -83,8 +83,7 @@ def scan(
         OverflowError: `identity` does not fit its dtype.
         CompileError: `op` or `transform` cannot be compiled.
     """
-    if not callable(op) or not (transform is None or callable(transform)):
-        raise TypeError("`op` and `transform` must be functions")
+    require_functions(op, transform)
     if not isinstance(x, tuple):
         arrays, element = {"x": x}, Structure()
     elif x:
@@ -115,17 +114,11 @@ def _plan_arithmetic(
 
 def _plan_custom(device: rt.Device, inputs: Any, out: DType | None, *options: Any) -> Job:
     op, transform, identity, element, axis, exclusive, reverse = options
-    if any(x.shape != inputs[0].shape for x in inputs):
-        raise ValueError(f"the arrays of `x` differ in shape: {[x.shape for x in inputs]}")
+    require_one_shape(inputs)
     results = field_dtypes(identity, element, [x.dtype for x in inputs], transform)
     if out is not None and len(results) > 1:
         raise TypeError(f"`out` is one array, but `identity` has {len(results)} numbers")
-    value = structure_of(identity)
-    fields = tuple(
-        (dtypes.accumulator_dtype(dtype) if dtypes.is_float(dtype) else dtype).type(number)
-        for dtype, number in zip(results, value.numbers(identity), strict=True)
-    )
-    rule = Custom(op, transform, fields, element, value)
+    rule = Custom(op, transform, accumulated(identity, results), element, structure_of(identity))
     return _job(rule, inputs, results, axis, exclusive, reverse)
 
 

@@ -1,10 +1,11 @@
 """One scan as its kernels see it: views of one shape, with as few axes as their strides allow."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import oxide.runtime as rt
+from oxide.kernels.indexing import merged_lengths
 from oxide.kernels.operands import flattened
 from oxide.kernels.scan.rules import Rule
 
@@ -55,16 +56,5 @@ class Problem(NamedTuple):
             return self.viewed(flattened)
         shape, strides = self.results[0].shape, self.results[0].strides
         others = sorted(set(range(len(shape))) - {axis}, key=lambda n: -abs(strides[n]))
-        merged = _merged([n for n in others if shape[n] > 1], self.views)
+        merged = merged_lengths(self.views, others)
         return self.viewed(lambda x: x.transpose([*others, axis]).reshape(*merged, shape[axis]))
-
-
-def _merged(axes: Sequence[int], views: Views) -> list[int]:
-    lengths: list[int] = []
-    for outer, axis in zip([None, *axes], axes, strict=False):
-        length = views[0].shape[axis]
-        if outer is not None and all(x.strides[outer] == x.strides[axis] * length for x in views):
-            lengths[-1] *= length
-        else:
-            lengths.append(length)
-    return lengths
