@@ -12,7 +12,7 @@ from oxide.codegen.frontend.signature import Node
 from oxide.codegen.jit.presumptions import Example
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.jit.stored_signatures import fast_nodes, general_nodes, stored_nodes
-from oxide.codegen.jit.variants import Kernel, compiling
+from oxide.codegen.jit.variants import Kernel, compiling, without_frames
 from oxide.codegen.ptx.cubins import assemble
 from oxide.codegen.target import Target
 from oxide.runtime import BundleError
@@ -112,7 +112,7 @@ class _Builder:
             try:
                 variant = self._compile(kernel, nodes, target, is_general)
             except CompileError as error:
-                refusal = CompileError(error.problem, error.hint, error.location)
+                refusal = without_frames(error)
                 layouts = ", where a `spec` with no `order` has any layout" * is_general
                 refusal.add_note(f"while building {kernel.name} for {target.name}{layouts}")
                 raise refusal from None

@@ -79,7 +79,7 @@ class Kernel(Picklable, Launchable):
             variant = self._known(signature, chosen.name)
             return self._build(variant, signature, chosen.name, example)
         except CompileError as error:
-            raise _without_frames(error) from None
+            raise without_frames(error) from None
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         signature, leaves = self._parameters.describe(args, kwargs)
@@ -101,7 +101,7 @@ class Kernel(Picklable, Launchable):
                 try:
                     variant = self._build(variant, signature, device.target, example)
                 except CompileError as error:
-                    raise _without_frames(error) from None
+                    raise without_frames(error) from None
         if variant._hidden:
             leaves += map(view, variant._hidden)
         return variant._image
@@ -111,7 +111,7 @@ class Kernel(Picklable, Launchable):
         try:
             variant = self._build(self._known(signature, target), signature, target, any_launch)
         except CompileError as error:
-            raise _without_frames(error) from None
+            raise without_frames(error) from None
         leaves += map(view, variant._hidden)
         return variant._image
 
@@ -203,7 +203,7 @@ def compiling() -> Iterator[None]:
                 gc.enable()
 
 
-def _without_frames(error: CompileError) -> CompileError:
+def without_frames(error: CompileError) -> CompileError:
     """The compiler's own frames would only bury the message."""
     return CompileError(error.problem, error.hint, error.location)
 

@@ -10,7 +10,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.evaluator import Translation, translate
 from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.jit.tuning.preconditions import Preconditions, find_preconditions
-from oxide.codegen.jit.variants import Kernel, array_spec, compiling
+from oxide.codegen.jit.variants import Kernel, array_spec, compiling, without_frames
 from oxide.codegen.llvm.plan import check_memory
 from oxide.codegen.target import Target
 from oxide.runtime import view
@@ -92,7 +92,7 @@ class Survey:
             with compiling():
                 return translate(kernel._function, arguments, self._target, options, array_spec)
         except CompileError as error:
-            raise CompileError(error.problem, error.hint, error.location) from None
+            raise without_frames(error) from None
 
     def _owners(self, translation: Translation) -> Iterator[int]:
         """The leaf of each of the IR's parameters: an array has an address, lengths and strides."""
