@@ -2,7 +2,16 @@
 
 from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend.markers import Array, Const, Disjoint, Mut, unroll
-from oxide.codegen.jit import Kernel, Specialization, build, export, extern, kernel, spec
+from oxide.codegen.jit import (
+    Kernel,
+    Specialization,
+    build,
+    export,
+    extern,
+    fingerprint,
+    kernel,
+    spec,
+)
 from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
 from oxide.lang import atomic, cp_async, random, tma
 from oxide.lang.caching import cache_hint, prefetch
@@ -103,6 +112,7 @@ __all__ = [
     "f64",
     "fence",
     "fence_async",
+    "fingerprint",
     "fma",
     "global_timer",
     "grid",

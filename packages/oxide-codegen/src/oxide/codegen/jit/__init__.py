@@ -5,6 +5,7 @@ from oxide.codegen.jit.building import build
 from oxide.codegen.jit.decorator import kernel
 from oxide.codegen.jit.exporting import Export, export
 from oxide.codegen.jit.externs import Extern, extern
+from oxide.codegen.jit.fingerprints import fingerprint
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
 from oxide.codegen.jit.variants import Kernel
@@ -21,6 +22,7 @@ __all__ = [
     "build",
     "export",
     "extern",
+    "fingerprint",
     "kernel",
     "spec",
 ]

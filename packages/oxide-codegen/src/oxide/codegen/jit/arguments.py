@@ -31,7 +31,7 @@ from oxide.runtime.host import try_view
 
 MAX_LEAVES = 512
 _INT_RANGE = range(-(2**63), 2**63)
-_ALWAYS_FIXED = (
+ALWAYS_FIXED = (
     *(NoneType, type(...), str, bytes, frozenset, type, Enum, np.dtype, np.ufunc),
     *(ModuleType, BuiltinFunctionType, type(functools.cache(len)), type(np.clip)),
     *(operator.itemgetter, operator.attrgetter, operator.methodcaller, Extern),
@@ -73,7 +73,7 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
     if (view := try_view(value)) is not None:
         leaves.append(view)
         return view.spec
-    if isinstance(value, _ALWAYS_FIXED):
+    if isinstance(value, ALWAYS_FIXED):
         return Fixed(value)
     if cls is Spec:
         leaves.append(value)
@@ -82,15 +82,13 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
         if cls is FunctionType:
             return Fixed(value)
         raise TypeError(f"a {cls.__name__} that contains itself cannot be passed to a kernel")
-    if cls is FunctionType and (
-        handler_of(value) or (is_trusted(value.__module__) and not value.__closure__)
-    ):
+    if cls is FunctionType and is_fixed_function(value):
         return Fixed(value)
     if isinstance(value, int | float):
         if _overrides_arithmetic(cast(Any, cls)):
             raise TypeError(f"a {cls.__name__} has operators of its own; pass it as a `Const`")
         return split(int(value) if isinstance(value, int) else float(value), leaves)
-    form, facts, parts = _take_apart(value)
+    form, facts, parts = take_apart(value)
     within = (*within, id(value))
     nodes = tuple(split(part, leaves, within) for part in parts.values())
     if len(leaves) > MAX_LEAVES:
@@ -101,6 +99,12 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
     return Compound(form, facts, tuple(parts), nodes)
 
 
+def is_fixed_function(function: FunctionType) -> bool:
+    """Whether it is one of the language's or a library's own, and so part of the signature."""
+    is_library = is_trusted(function.__module__) and not function.__closure__
+    return is_library or handler_of(function) is not None
+
+
 @functools.cache
 def _overrides_arithmetic(cls: type) -> bool:
     """Whether a subclass of `int` or `float` would compute differently from its plain value."""
@@ -109,7 +113,8 @@ def _overrides_arithmetic(cls: type) -> bool:
     return any(isinstance(getattr(cls, name, None), FunctionType) for name in names)
 
 
-def _take_apart(value: Any) -> tuple[Any, Any, dict[Any, Any]]:
+def take_apart(value: Any) -> tuple[Any, Any, dict[Any, Any]]:
+    """A `Compound`'s form and facts, and its parts by name."""
     cls: Any = type(value)
     if cls is FunctionType:
         return _function(value)
