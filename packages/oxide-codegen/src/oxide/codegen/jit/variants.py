@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -127,6 +128,16 @@ class Kernel(Picklable, Launchable):
                     return Repeat(positions, variant._guards.hold, suits)
         return None
 
+    def follow(
+        self, signature: Any, device: Device, image: KernelImage
+    ) -> Callable[[], Sequence[Any] | None]:
+        variant = self._known(signature, device.target)
+        for build in () if variant is None else (variant, *variant._rebuilds):
+            if build._image is image:
+                # A build holds the arrays that it reached by name, even once they are rebound.
+                return functools.partial(_named_arrays, weakref.ref(build))
+        return lambda: None
+
     def _known(self, signature: Any, target: str) -> Specialization | None:
         for variant in self._variants.get((signature, target), ()):
             if variant._guards.hold():
@@ -188,6 +199,11 @@ class Kernel(Picklable, Launchable):
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"
+
+
+def _named_arrays(reference: weakref.ref[Specialization]) -> Sequence[Any] | None:
+    build = reference()
+    return build._hidden if build is not None and build._guards.hold() else None
 
 
 @contextlib.contextmanager

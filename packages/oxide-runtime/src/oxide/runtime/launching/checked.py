@@ -39,12 +39,12 @@ class CheckedLaunch:
         self._image = image = kernel.select_checked(signature, extended, model)
         if image.instrumentation is None:
             raise LaunchError(f"kernel {image.name} gave the checker no instrumented code")
-        self._device, self._hidden = device, extended[len(leaves) :]
+        self._device, self.hidden = device, extended[len(leaves) :]
         self._plan = plan = PLANS.get((id(image), model)) or make_plan(image, model)
         self._config = plan.configs.get(geometry) or plan.configure(geometry)
 
     def __call__(self, leaves: Sequence[Any]) -> None:
-        plan, leaves = self._plan, [*leaves, *self._hidden]
+        plan, leaves = self._plan, [*leaves, *self.hidden]
         if plan.print_log is None:
             self._run(leaves)
         else:
@@ -69,6 +69,7 @@ class CheckedTwin:
     """What a bound or prepared launch runs in place of its image while launches are checked.
 
     It is compiled when first needed, and so must make sure that it is still the same kernel.
+    With `is_kept` it is a snapshot from then on, and holds the arrays that it reaches by name.
     """
 
     def __init__(
@@ -79,21 +80,24 @@ class CheckedTwin:
         geometry: Geometry,
         device: Device,
         is_current: Callable[[Sequence[Any]], bool],
+        is_kept: bool,
     ) -> None:
         self._kernel, self._signature, self._count = kernel, signature, len(leaves)
         self._geometry, self._device, self._is_current = geometry, device, is_current
-        self._launch = self._make(leaves) if CHECKING.get() else None
+        self._is_kept = is_kept
+        self._launch = self._make(leaves) if is_kept and CHECKING.get() else None
 
     def __call__(self, leaves: Sequence[Any]) -> None:
         given = leaves[: self._count]
-        if self._launch is None:
+        if (launch := self._launch) is None:
             if not self._is_current(given):
                 raise LaunchError(
                     f"a name that kernel {self._kernel.name} reads has changed since this launch "
                     "was bound, so the checker cannot rebuild it; bind it inside `rt.check()`"
                 )
-            self._launch = self._make(given)
-        self._launch(given)
+            launch = self._make(given)
+            self._launch = launch if self._is_kept else None
+        launch(given)
 
     def _make(self, leaves: Sequence[Any]) -> CheckedLaunch:
         return CheckedLaunch(self._kernel, self._signature, leaves, self._geometry, self._device)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oxide.runtime.abi import Dim3
+from oxide.runtime.abi import Dim3, KernelImage
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.checking.switch import CHECKING
+from oxide.runtime.errors import AliasError
 from oxide.runtime.hardware import Device
+from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.binding import bound_launch, launch_step
 from oxide.runtime.launching.checked import CheckedLaunch, CheckedTwin
 from oxide.runtime.launching.geometry import Geometry
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 class Launch:
     """A reusable launch, from `kernel.over(...)`, `kernel[...]` or `kernel.configure(...)`."""
 
-    __slots__ = ("_device", "_geometry", "_kernel", "_stream")
+    __slots__ = ("_apart", "_device", "_geometry", "_kernel", "_stream")
 
     def __init__(
         self, kernel: Launchable, geometry: Geometry, stream: Any, device: Device | None
@@ -34,6 +35,7 @@ class Launch:
         self._geometry = geometry
         self._stream = stream
         self._device = device
+        self._apart: ArrayView | None = None
 
     @property
     def grid(self) -> Dim3:
@@ -71,9 +73,11 @@ class Launch:
             return
         device = self._device or _device_of(leaves)
         if CHECKING.get():
-            CheckedLaunch(kernel, signature, leaves, geometry, device)(leaves)
+            checked = CheckedLaunch(kernel, signature, leaves, geometry, device)
+            self._check_apart(checked.hidden)
+            checked(leaves)
             return
-        image = kernel.select(signature, leaves, device, geometry, False)
+        image = self._select(signature, leaves, device, False)
         plan = PLANS.get((id(image), device)) or make_plan(image, device)
         config = plan.configs.get(geometry) or plan.configure(geometry)
         _launch(plan, config, leaves, self._stream)
@@ -82,6 +86,16 @@ class Launch:
             if key := express.wants(args, leaves, geometry, plan):
                 repeat = kernel.repeat(signature, device, image)
                 express.learn(key, args, leaves, plan, config, repeat)
+
+    def apart_from(self, array: Any) -> Launch:
+        """Return a like launch, which refuses a kernel that reaches any of `array` by name.
+
+        It raises `AliasError` before anything runs. This is for a caller who passes on another's
+        function, and so cannot know which arrays the kernel reads.
+        """
+        launch = Launch(self._kernel, self._geometry, self._stream, self._device)
+        launch._apart = view(array)
+        return launch
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
         """Check and pack the arguments once, and return a function that launches with them.
@@ -106,41 +120,67 @@ class Launch:
         signature, fixed = self._kernel.describe(args, kwargs)
         if self._geometry.is_empty:
             return lambda *views: None
-        given = [at for at, leaf in enumerate(fixed) if type(leaf) is ArrayView]
-        plan, config, checked = self._prepare(signature, fixed, True)
-        specs = [(at, fixed[at].spec) for at in given]
-        for at in given:
+        count = len(fixed)
+        return self._replayer(*self._prepare(signature, fixed, True), fixed, count)
+
+    def _replayer(
+        self, plan: Plan, config: Any, checked: CheckedTwin, leaves: list[Any], count: int
+    ) -> Callable[..., None]:
+        """A function that takes a view for each array among the first `count` leaves."""
+        fixed, stream = leaves.copy(), self._stream
+        specs = [(at, fixed[at].spec) for at in range(count) if type(fixed[at]) is ArrayView]
+        for at, _ in specs:
             fixed[at] = None
 
         def launch(*views: ArrayView) -> None:
             leaves = fixed.copy()
-            for (at, spec), view in zip(specs, views, strict=True):
-                if (found := view.spec) is not spec and found != spec:
+            for (at, spec), each in zip(specs, views, strict=True):
+                if (found := each.spec) is not spec and found != spec:
                     raise TypeError(f"{plan.subject(at)} was prepared as {spec}, not {found}")
-                leaves[at] = view
+                leaves[at] = each
             if capturing():
                 perform(launch_step(plan, config, checked, leaves))
             elif CHECKING.get():
                 checked(leaves)
             else:
-                _launch(plan, config, leaves, self._stream)
+                _launch(plan, config, leaves, stream)
 
         return launch
 
     def _prepare(
         self, signature: Any, leaves: list[Any], any_shape: bool
     ) -> tuple[Plan, Any, CheckedTwin]:
+        return self._prepare_image(signature, leaves, any_shape, True)[1:]
+
+    def _prepare_image(
+        self, signature: Any, leaves: list[Any], any_shape: bool, is_snapshot: bool
+    ) -> tuple[KernelImage, Plan, Any, CheckedTwin]:
         kernel, geometry, given = self._kernel, self._geometry, leaves.copy()
         device = self._device or _device_of(leaves)
-        select = partial(kernel.select, device=device, geometry=geometry, any_shape=any_shape)
-        image = select(signature, leaves)
+        image = self._select(signature, leaves, device, any_shape)
         plan = PLANS.get((id(image), device)) or make_plan(image, device)
         config = plan.configs.get(geometry) or plan.configure(geometry)
 
         def is_current(leaves: Sequence[Any]) -> bool:
-            return select(signature, list(leaves)) is image
+            return kernel.select(signature, list(leaves), device, geometry, any_shape) is image
 
-        return plan, config, CheckedTwin(kernel, signature, given, geometry, device, is_current)
+        twin = CheckedTwin(kernel, signature, given, geometry, device, is_current, is_snapshot)
+        return image, plan, config, twin
+
+    def _select(
+        self, signature: Any, leaves: list[Any], device: Device, any_shape: bool
+    ) -> KernelImage:
+        count = len(leaves)
+        image = self._kernel.select(signature, leaves, device, self._geometry, any_shape)
+        if len(leaves) > count:
+            self._check_apart(leaves[count:])
+        return image
+
+    def _check_apart(self, named: Sequence[ArrayView]) -> None:
+        if self._apart is not None and any(map(self._apart.overlaps, named)):
+            raise AliasError(
+                f"kernel {self._kernel.name} reaches an array by name that overlaps {self._apart}"
+            )
 
     def __repr__(self) -> str:
         return f"<Launch of {self._kernel.name}: grid={self.grid}, block={self.block}>"

@@ -1,6 +1,7 @@
 """The base class of kernels, which gives them the three ways to launch."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -67,6 +68,13 @@ class Launchable(ABC):
         That needs each leaf to be a whole argument, with a number only converted to its dtype.
         """
         return None
+
+    def follow(
+        self, signature: Any, device: Device, image: KernelImage
+    ) -> Callable[[], Sequence[Any] | None]:
+        """Return a function that gives the arrays which `select` appended to the leaves, or `None`
+        once `image` is out of date. By default there are none, and it never is."""
+        return tuple
 
     @cached_property
     def _express(self) -> Express:

@@ -31,7 +31,7 @@ class Cut(NamedTuple):
 
 
 class Recorded(NamedTuple):
-    """One launch. `values` has a `Cut` for each array, and `None` for one reached by name."""
+    """One launch. `values` has a `Cut` for each array, or `None` for one in a snapshot."""
 
     plan: Plan
     config: Any
