@@ -117,12 +117,18 @@ def launches() -> Iterator[str]:
 def library() -> Iterator[str]:
     x, a = torch.randn(1000, device="cuda"), torch.randn(2, 64, 64, device="cuda").half()
     b, c = a
+    bias = c[0].clone()
     for work, ours, theirs in [
         ("`ok.sum` of 1,000", lambda: ok.sum(x), lambda: torch.sum(x)),
         ("`ok.cumsum` of 1,000", lambda: ok.cumsum(x), lambda: torch.cumsum(x, 0)),
         ("`ok.matmul` of 64 cubed", lambda: ok.matmul(b, c), lambda: torch.mm(b, c)),
+        (
+            "The same with a bias in its epilogue",
+            lambda: ok.matmul(b, c, epilogue=lambda value, row, col: value + bias[col]),
+            lambda: torch.addmm(bias, b, c),
+        ),
     ]:
-        for _ in range(2):
+        for _ in range(3):
             torch.testing.assert_close(ours(), theirs(), atol=2**-10, rtol=2**-10)
         mine, its = medians({"ours": ours, "theirs": theirs}, 200, 51).values()
         yield row(work, f"{mine * 1e6:.2f} us", f"PyTorch, {its * 1e6:.2f} us", mine / its, 2, True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import oxide.runtime as rt
 
 _MOST = 1024
+_MOST_CUSTOM = 64
 _MOST_OF_ONE_SHAPE = 8
 
 
@@ -19,6 +20,9 @@ class Remembered(NamedTuple):
 
 _by_form: dict[Hashable, Remembered] = {}
 _by_shape: dict[Hashable, tuple[tuple[Callable[..., Any], int, bool], ...]] = {}
+_custom: dict[Hashable, Hashable] = {}
+"""Both keys of each call with a user's function, oldest first. These evict only one another."""
+_sighted: set[int] = set()
 
 
 def repeat_if_usual(call: Hashable, arrays: Sequence[Any]) -> list[Any] | None:
@@ -33,6 +37,24 @@ def repeat_if_usual(call: Hashable, arrays: Sequence[Any]) -> list[Any] | None:
         if (made := repeat(arrays)) is not None:
             return made[:results]  # type: ignore[no-any-return]
     return None
+
+
+def comes_again(call: Hashable, views: Sequence[rt.ArrayView]) -> bool:
+    """Note a call with a user's function, and say whether there has lately been one like it.
+
+    One whose captured numbers keep changing is not worth recording. Only a hash is kept.
+    """
+    shapes = call, *[view.shape for view in views]
+    try:
+        mark = hash(shapes)
+    except TypeError:
+        return False
+    if mark in _sighted or shapes in _by_shape:
+        return True
+    if len(_sighted) >= _MOST_CUSTOM:
+        _sighted.clear()
+    _sighted.add(mark)
+    return False
 
 
 def key_of(call: Hashable, arrays: Sequence[Any], views: Sequence[rt.ArrayView]) -> Hashable:
@@ -50,11 +72,12 @@ def recall(key: Hashable) -> Remembered | None:
     return _by_form.get(key)
 
 
-def remember(key: Any, arrays: Sequence[Any], routine: rt.Routine, results: int) -> None:
-    if len(_by_form) >= _MOST:
-        _by_form.clear()
-        _by_shape.clear()
-    shapes = key[0], *[view.shape for view in routine.views[: len(arrays)]]
+def remember(
+    key: Any, arrays: Sequence[Any], routine: rt.Routine, results: int, captures: int | None
+) -> None:
+    """The routine takes `arrays`, and then `captures` more if the call has a user's function."""
+    shapes = key[0], *[view.shape for view in routine.views[: len(arrays) + (captures or 0)]]
+    _make_room(key, shapes, captures is not None)
     has_parameters = "torch" in sys.modules and any(
         getattr(array, "requires_grad", False) for array in arrays
     )
@@ -62,3 +85,15 @@ def remember(key: Any, arrays: Sequence[Any], routine: rt.Routine, results: int)
     _by_form[key] = Remembered(routine, results)
     earlier = _by_shape.get(shapes, ())[: _MOST_OF_ONE_SHAPE - 1]
     _by_shape[shapes] = (routine.repeat_if_usual, results, has_parameters), *earlier
+
+
+def _make_room(key: Hashable, shapes: Hashable, is_custom: bool) -> None:
+    if is_custom:
+        _custom[key] = shapes
+        for oldest in list(_custom)[:-_MOST_CUSTOM]:
+            _by_form.pop(oldest, None)
+            _by_shape.pop(_custom.pop(oldest, None), None)
+    elif len(_by_form) >= _MOST:
+        _by_form.clear()
+        _by_shape.clear()
+        _custom.clear()

@@ -18,6 +18,13 @@ class Work:
         self, device: rt.Device, home: rt.ArrayView | None, routine: rt.Routine | None = None
     ) -> None:
         self.device, self._home, self._routine = device, home, routine
+        self._apart: rt.ArrayView | None = None
+
+    def apart_from(self, view: rt.ArrayView) -> "Work":
+        """Like work, whose launches raise `AliasError` if they reach any of `view` by name."""
+        work = Work(self.device, self._home, self._routine)
+        work._apart = view
+        return work
 
     def scratch(self, shape: Shape, dtype: Any, zeroed: bool = False) -> rt.ArrayView:
         """New C-ordered memory, 16-byte aligned, that is ordered with the call's launches."""
@@ -30,6 +37,8 @@ class Work:
 
     def launch(self, launch: rt.Launch, *args: Any) -> None:
         """Launch with views of the call's arrays and of its scratch memory."""
+        if self._apart is not None:
+            launch = launch.apart_from(self._apart)
         if self._routine is None:
             launch(*args)
         else:

@@ -47,8 +47,8 @@ def matmul(
         ValueError: The shapes do not match, `out` cannot be written, or an option is unknown.
         TypeError: A dtype is not real, or a float would be cast to an integer.
     """
-    options = out_dtype, precision, epilogue
-    return call(_plan, {"a": a, "b": b}, out, variant, *options, repeatable=epilogue is None)
+    custom = () if epilogue is None else (epilogue,)
+    return call(_plan, {"a": a, "b": b}, out, variant, out_dtype, precision, custom=custom)
 
 
 def _plan(
@@ -57,7 +57,7 @@ def _plan(
     out: DType | None,
     out_dtype: Any,
     precision: str,
-    epilogue: Epilogue,
+    epilogue: Epilogue = None,
 ) -> Job:
     if precision not in _PRECISIONS:
         raise ValueError(f"`precision` is one of {_PRECISIONS}, not {precision!r}")

@@ -16,6 +16,7 @@ from oxide.kernels.reduction.dispatch import job
 from oxide.kernels.reduction.monoids import Monoid, State
 from oxide.kernels.structures import Structure, structure_of
 
+_NUMBER = Structure()
 _COMMUTATIVE = (
     *(operator.add, operator.mul, operator.and_, operator.or_, operator.xor),
     *(np.add, np.multiply, np.minimum, np.maximum, np.fmin, np.fmax),
@@ -68,12 +69,15 @@ def reduce(
         CompileError: `op` or `transform` cannot run in a kernel.
     """
     require_functions(op, transform)
-    element = structure_of(x) if isinstance(x, tuple) else Structure()
-    arrays = {f"x[{n}]" if element.kind else "x": a for n, a in enumerate(element.numbers(x))}
+    if isinstance(x, tuple):
+        element = structure_of(x)
+        arrays = {f"x[{n}]": array for n, array in enumerate(element.numbers(x))}
+    else:
+        element, arrays = _NUMBER, {"x": x}
     if not arrays:
         raise ValueError("`x` must hold at least one array")
-    options = op, transform, identity, element, plain_axis(axis)
-    results = call(_plan, arrays, None, variant, *options, repeatable=False)
+    options = element, plain_axis(axis)
+    results = call(_plan, arrays, None, variant, *options, custom=(op, transform, identity))
     if type(results) is not tuple:
         results = (results,)
     elif isinstance(results[0], str):  # These are the names of the variants.
@@ -82,7 +86,7 @@ def reduce(
 
 
 def _plan(device: rt.Device, inputs: list[rt.ArrayView], out: None, *options: Any) -> Job:
-    op, transform, identity, element, axis = options
+    element, axis, op, transform, identity = options
     require_one_shape(inputs)
     axes, value = axes_of(inputs[0].shape, axis, keepdims=False), structure_of(identity)
     dtypes = field_dtypes(identity, element, [x.dtype for x in inputs], transform)

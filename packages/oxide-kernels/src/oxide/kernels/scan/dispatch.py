@@ -91,8 +91,8 @@ def scan(
         element = Structure(type(x), (Structure(),) * len(x))
     else:
         raise ValueError("`x` is an empty tuple")
-    options = op, transform, identity, element, _as_axis(axis), bool(exclusive), bool(reverse)
-    result = call(_plan_custom, arrays, out, variant, *options, repeatable=False)
+    options = element, _as_axis(axis), bool(exclusive), bool(reverse)
+    result = call(_plan_custom, arrays, out, variant, *options, custom=(op, transform, identity))
     if out is not None or not isinstance(variant, str | None):
         return result
     return structure_of(identity).build(result if type(result) is tuple else (result,))
@@ -113,7 +113,7 @@ def _plan_arithmetic(
 
 
 def _plan_custom(device: rt.Device, inputs: Any, out: DType | None, *options: Any) -> Job:
-    op, transform, identity, element, axis, exclusive, reverse = options
+    element, axis, exclusive, reverse, op, transform, identity = options
     require_one_shape(inputs)
     results = field_dtypes(identity, element, [x.dtype for x in inputs], transform)
     if out is not None and len(results) > 1:
