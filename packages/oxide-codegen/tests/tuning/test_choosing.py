@@ -112,6 +112,16 @@ def test_an_empty_launch_is_not_tuned():
     assert tags().over(0).tune(np.zeros(8)) is None
 
 
+def test_an_empty_launch_is_not_tuned_where_a_block_is_too_large():
+    @ox.autotune({"block": [2048, 32, 64]})
+    @ox.kernel
+    def fill(out: ox.Disjoint):
+        out[ox.index()] = 1
+
+    fill.over(0)(np.zeros(8))
+    assert not fill.tunings
+
+
 def test_what_does_not_fit_is_skipped():
     @ox.autotune([{"N": 32, "block": 32}, {"N": 2**20, "block": 32}, {"N": 32, "block": 2048}])
     @ox.kernel

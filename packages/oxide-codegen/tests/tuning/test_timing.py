@@ -13,8 +13,9 @@ from oxide.codegen.jit.tuning.progress import Progress
 class Chip:
     """Each timing costs 20 us more than its work, and work slows by `drift` with every timing."""
 
-    def __init__(self, drift):
+    def __init__(self, drift, pause_at):
         self.now, self.slowness, self.drift, self.recording = 0.0, 1.0, drift, None
+        self.timings, self.pause_at = 0, pause_at
 
     def work(self, seconds):
         return lambda: self.recording.append(seconds)
@@ -32,11 +33,13 @@ class Chip:
         start = self.now
         work()
         self.slowness += self.drift
+        self.timings += 1
+        self.now += 0.2 if self.timings == self.pause_at else 0  # As for a garbage collection.
         return self.now - start + 20e-6
 
 
-def compare(monkeypatch, times, restore=None, drift=0.0):
-    chip = Chip(drift)
+def compare(monkeypatch, times, restore=None, drift=0.0, pause_at=None):
+    chip = Chip(drift, pause_at)
     monkeypatch.setattr(rt, "capture", chip.capture)
     monkeypatch.setattr(timing, "elapsed", chip.elapsed)
     launches = dict(enumerate(map(chip.work, times)))
@@ -44,7 +47,13 @@ def compare(monkeypatch, times, restore=None, drift=0.0):
 
 
 def test_the_cost_of_launching_does_not_hide_short_kernels(monkeypatch):
-    assert compare(monkeypatch, [2e-6, 3e-6]) == pytest.approx([2e-6, 3e-6], abs=0.6e-6)
+    assert compare(monkeypatch, [2e-6, 3e-6]) == pytest.approx([2e-6, 3e-6], abs=0.25e-6)
+
+
+@pytest.mark.parametrize("timing", range(1, 16))
+def test_one_pause_of_the_host_changes_nothing(timing, monkeypatch):
+    times = compare(monkeypatch, [2e-6, 3e-6], pause_at=timing)
+    assert times == pytest.approx([2e-6, 3e-6], abs=0.25e-6)
 
 
 def test_restoring_is_not_counted(monkeypatch):

@@ -10,6 +10,7 @@ Work = Callable[[], None]
 
 _BATCH_SECONDS = 1e-3
 _LARGEST_BATCH = 100
+_WORTH_GROWING = 1.5
 _ROUNDS, _FEWEST_ROUNDS = 9, 3
 _SECONDS_EACH = 0.1
 """Launches that are slower than this allows get fewer rounds."""
@@ -26,11 +27,13 @@ class _Batch:
     """A graph that repeats some work for about a millisecond, so the host's speed cannot show."""
 
     def __init__(self, work: Work) -> None:
-        self._graph = _repeated(work, 1)
-        self.estimate = elapsed(self._graph.replay)
-        self._count = int(_BATCH_SECONDS / max(self.estimate, _BATCH_SECONDS / _LARGEST_BATCH)) or 1
-        if self._count > 1:
-            self._graph = _repeated(work, self._count)
+        self._count, wanted = 0, 1
+        # The time of one short launch is mostly the host's, so a longer batch is sized again.
+        while wanted > self._count * _WORTH_GROWING:
+            self._count, self._graph = wanted, _repeated(work, wanted)
+            # A pause of the host in a single timing would leave the batch too short for good.
+            self.estimate = min(elapsed(self._graph.replay) for _ in range(2)) / wanted
+            wanted = int(_BATCH_SECONDS / max(self.estimate, _BATCH_SECONDS / _LARGEST_BATCH))
 
     def sample(self) -> float:
         if self.estimate < 2 * _BATCH_SECONDS:

@@ -1,5 +1,6 @@
 """Decides the order in which a call prefers the configurations: from memory, disk or trials."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -170,13 +171,12 @@ def _bucket(leaf: Any) -> tuple[int, ...]:
 
 
 def _is_empty(call: Call) -> bool:
+    """Whether there is a geometry that is not refused, and each such has no threads."""
+    found = set()
     for at in range(len(call.configs)):
-        try:
-            if not call.launch(at)._geometry.is_empty:
-                return False
-        except rt.LaunchError:
-            return False
-    return True
+        with contextlib.suppress(rt.LaunchError):
+            found.add(call.launch(at)._geometry.is_empty)
+    return found == {True}
 
 
 def _warn(call: Call, why: str) -> None:
