@@ -1,5 +1,6 @@
 """`reduce`, with the caller's operator."""
 
+import math
 import operator
 from dataclasses import dataclass
 
@@ -67,6 +68,33 @@ def test_a_transform_of_arrays_of_different_dtypes():
     x, weights = integers((9, 70), ox.f16), integers((9, 70), ox.f32, seed=1)
     result = ok.reduce(operator.add, (x, weights), 0, axis=1, transform=lambda v: v[0] * v[1])
     assert_same(result, (x * weights).sum(1))
+
+
+FLOATS, BYTES = np.float32([-0.5, -1.25, 2.5, 3.75]), np.uint8([1, 2, 3, 201])
+
+
+@pytest.mark.parametrize(
+    ("x", "transform", "operands"),
+    [
+        (FLOATS, lambda v: min(v, 0), np.minimum(FLOATS, 0)),
+        (FLOATS, lambda v: v if 2 < v < 3 else 0, np.float32([0, 0, 2.5, 0])),
+        (FLOATS, lambda v: 1 if v > 0 else 0, np.int64([0, 0, 1, 1])),
+        (FLOATS, lambda v: 0.5 if v > 2 else 1, np.float32([1, 1, 0.5, 0.5])),
+        (BYTES, lambda v: v / 2 if v > 2 else v, np.float64([1, 2, 1.5, 100.5])),
+        (np.float32([2, 3, 9]), lambda v: math.log2(v - 1), np.float32([0, 1, 3])),
+    ],
+)
+def test_a_weak_identity_takes_the_type_of_all_that_a_transform_gives(x, transform, operands):
+    assert_same(ok.reduce(operator.add, x, 0, transform=transform), operands.sum())
+    assert_same(ok.scan(operator.add, x, 0, transform=transform), operands.cumsum())
+
+
+def test_a_transform_that_always_raises():
+    def refuse(v):
+        raise ValueError("no such element")
+
+    with pytest.raises(ValueError, match="no such element"):
+        ok.reduce(operator.add, FLOATS, 0, transform=refuse)
 
 
 def test_new_captured_values_do_not_recompile():

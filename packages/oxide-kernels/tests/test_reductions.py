@@ -307,6 +307,18 @@ def test_numpys_errors(name, options, error):
     assert not np.any(options.get("out", 0))
 
 
+@pytest.mark.parametrize("function", [ok.mean, ok.var])
+def test_an_average_of_a_number_has_no_axis(function):
+    with pytest.raises(np.exceptions.AxisError):
+        function(np.float32(3), 0)
+
+
+def test_a_dtype_may_be_named_in_either_byte_order():
+    x, swapped = np.ones(3, ox.f32), np.dtype(ox.f64).newbyteorder()
+    assert_same(ok.sum(x, dtype=swapped), np.float64(3))
+    assert_same(ok.matmul(x, x, out_dtype=swapped), np.float64(3))
+
+
 def test_a_variance_is_a_float():
     with pytest.raises(TypeError, match="must be a float"):
         ok.var(np.ones(3), dtype=ox.i32)

@@ -141,7 +141,7 @@ ONES = np.ones(4, ox.i8)
         ({"identity": None}, TypeError, "must be a number"),
         ({"identity": 300}, OverflowError, "300"),
         ({"transform": lambda v: (v, v)}, TypeError, "results of `transform`"),
-        ({"transform": lambda v: ox.warp.rank}, TypeError, "give each number of `identity` a"),
+        ({"transform": lambda v: None}, TypeError, "results of `transform`"),
         ({"op": lambda a, b: (a, b)}, ox.CompileError, "structure of `identity`"),
         ({"axis": 1}, np.exceptions.AxisError, "axis 1"),
         ({"variant": "fastest"}, ValueError, "waves"),

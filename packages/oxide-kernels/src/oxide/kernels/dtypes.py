@@ -24,12 +24,18 @@ def require_real(dtype: DType, name: str) -> None:
         raise TypeError(f"`{name}` must hold bools, integers or real floats, not {dtype}")
 
 
+def named_dtype(asked: Any, name: str) -> DType:
+    """The dtype that the option `name` asks for, in the machine's byte order."""
+    dtype: DType = np.dtype(asked)
+    dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+    require_real(dtype, name)
+    return dtype
+
+
 def total_dtype(source: DType, asked: Any, out: DType | None) -> DType:
     """What NumPy's `sum` and `cumsum` convert each element to, and give."""
     if asked is not None:
-        named: DType = np.dtype(asked)
-        require_real(named, "dtype")
-        return named if named.isnative else named.newbyteorder("=")
+        return named_dtype(asked, "dtype")
     if out is not None:
         return source if out == source else common_dtype(source, out)
     return source if is_float(source) else np.dtype(ox.u64 if source.kind == "u" else ox.i64)

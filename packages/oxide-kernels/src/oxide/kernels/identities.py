@@ -1,5 +1,7 @@
 """What `reduce` and `scan` demand of their arguments, and the dtypes that follow from those."""
 
+import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,7 +43,7 @@ def field_dtypes(
         )
     operands: Sequence[DType] = sources
     if transform is None:
-        _require_alike(value, element, "the elements of `x`")
+        _require_alike(value, element)
     elif all(isinstance(number, np.generic) for number in numbers):
         operands = [number.dtype for number in numbers]
     else:
@@ -53,6 +55,7 @@ def field_dtypes(
 
 
 _NUMBERS = (int, float, np.generic)
+_MISFIT = "misfit"
 
 
 def _promoted(number: Any, operand: DType) -> DType:
@@ -66,24 +69,44 @@ def _promoted(number: Any, operand: DType) -> DType:
 def _transformed(
     transform: Callable[[Any], Any], value: Structure, element: Structure, sources: Sequence[DType]
 ) -> list[DType]:
-    """The dtypes that `transform` gives on the host, for an element of ones."""
-    advice = "give each number of `identity` a dtype, as in `ox.f32(0)`"
-    try:
-        with np.errstate(all="ignore"):
-            sample = transform(element.build([dtype.type(1) for dtype in sources]))
-    except Exception as error:
-        raise TypeError(f"`transform` cannot be tried on the host: {advice}") from error
-    _require_alike(value, structure_of(sample), "the results of `transform`")
-    numbers = value.numbers(sample)
-    if not all(isinstance(number, _NUMBERS) for number in numbers):
-        raise TypeError(f"on the host, `transform` gives {sample!r}: {advice}")
-    # In a kernel `math` computes in its argument's type, where the host gives a Python float.
+    """The dtypes that `transform` gives in a kernel. A trial on the host would see one branch."""
+    numbers = tuple(dtype.type(1) for dtype in sources)
+    names = _reported(name_operands.compile(transform, numbers, True, element, value).ir)
+    if not names:  # It always raises, as the launch will report.
+        return [sources[0]] * value.size
+    if _MISFIT in names:
+        raise TypeError("the results of `transform` do not have the structure of `identity`")
+    # A Python float is weak, as it would be if it met the elements.
     floats = sorted(filter(dtypes.is_float, sources), key=lambda dtype: dtype.itemsize)
-    return [floats[-1] if type(n) is float and floats else np.asarray(n).dtype for n in numbers]
+    return [floats[-1] if name == "float" and floats else np.dtype(name) for name in names]
 
 
-def _require_alike(value: Structure, found: Structure, what: str) -> None:
-    if len(value.parts) != len(found.parts) or (value.names and value.kind is not found.kind):
-        raise TypeError(f"{what} do not have the structure of `identity`")
-    for part, other in zip(value.parts, found.parts, strict=True):
-        _require_alike(part, other, what)
+@ox.kernel
+def name_operands(
+    transform: Any, numbers: Any, unknown: bool, element: ox.Const[Any], value: ox.Const[Any]
+) -> None:
+    """It is never launched. The message in its IR names the types that the compiler found."""
+    names = _type_names(value, transform(element.build(numbers)))
+    assert unknown, f"types of the operands: {names};"
+
+
+def _type_names(value: Structure, operand: Any) -> str:
+    if not value.fits(operand):
+        return _MISFIT
+    if value.kind is None:
+        return type(operand).__name__ if isinstance(operand, _NUMBERS) else _MISFIT
+    pairs = zip(value.parts, value.items(operand), strict=True)
+    return " ".join([_type_names(part, item) for part, item in pairs])
+
+
+@functools.lru_cache(maxsize=256)
+def _reported(ir: str) -> list[str]:
+    found = re.search(r"types of the operands: ([\w ]*);", ir)
+    return found[1].split() if found else []
+
+
+def _require_alike(value: Structure, element: Structure) -> None:
+    if len(value.parts) != len(element.parts) or (value.names and value.kind is not element.kind):
+        raise TypeError("the elements of `x` do not have the structure of `identity`")
+    for part, other in zip(value.parts, element.parts, strict=True):
+        _require_alike(part, other)

@@ -23,14 +23,16 @@ class Structure(NamedTuple):
             return self.kind is None and not isinstance(value, tuple | list)
         return len(value) == len(self.parts)
 
+    def items(self, value: Any) -> Any:
+        return [getattr(value, name) for name in self.names] if self.names else value
+
     def numbers(self, value: Any) -> tuple[Any, ...]:
         """Raises `CompileError` for a value that is made up in another way."""
         if not self.fits(value):
             raise ox.CompileError("`op` and `transform` must give the structure of `identity`")
         if self.kind is None:
             return (value,)
-        items = [getattr(value, name) for name in self.names] if self.names else value
-        pairs = zip(self.parts, items, strict=True)
+        pairs = zip(self.parts, self.items(value), strict=True)
         return tuple(number for part, item in pairs for number in part.numbers(item))
 
     @property

@@ -35,8 +35,7 @@ def result_dtype(a: DType, b: DType, asked: Any, out: DType | None, has_epilogue
     natural = natural_dtype(a, b)
     dtype = natural if out is None else out
     if asked is not None:
-        dtype = np.dtype(asked)
-        dtypes.require_real(dtype, "out_dtype")
+        dtype = dtypes.named_dtype(asked, "out_dtype")
         if out is not None and out != dtype:
             raise TypeError(f"`out` is of {out}, but `out_dtype` is {dtype}")
     is_safe = has_epilogue or dtype == natural or dtypes.is_float(dtype)

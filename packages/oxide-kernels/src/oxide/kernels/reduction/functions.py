@@ -190,6 +190,8 @@ def _plan(
     choose: Callable[..., _Choice],
     *options: Any,
 ) -> Job:
+    if choose in (_mean, _variance) and isinstance(axis, int):
+        axis = (axis,)  # Only the others let axis 0 or -1 name a number that has no axes.
     axes = axes_of(inputs[0].shape, axis, keepdims)
     monoid, dtype = choose(inputs[0].dtype, out, axes, *options)
     return job(monoid, inputs, axes, [dtype])
