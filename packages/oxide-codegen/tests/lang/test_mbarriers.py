@@ -134,3 +134,24 @@ def test_misuse_is_refused(misuse, message):
 
     with pytest.raises(ox.CompileError, match=message):
         run.compile(ox.spec(ox.f32), target="sm_90a")
+
+
+@pytest.mark.needs("tma")
+@pytest.mark.parametrize("way", ["barrier", "pipeline", "unsynced"])
+def test_an_arrival_is_fenced_from_the_loads_before_it(way):
+    """On a GPU, TMA would else refill a buffer under a load that is still in flight."""
+
+    @ox.kernel(block=32)
+    def read(out):
+        buffer, barrier, pipeline = ox.shared(32, ox.f32), ox.MBarriers(1)[0], ox.Pipeline(2, 32)
+        if way == "barrier":
+            out[ox.block.rank] = buffer[ox.block.rank]
+            barrier.arrive()
+        else:
+            with pipeline.consume(sync=way == "pipeline"):
+                out[ox.block.rank] = buffer[ox.block.rank]
+        buffer[ox.block.rank] = out[0]
+
+    ptx = read.compile(ox.spec(ox.f32), target="sm_90a").ptx
+    between = ptx[ptx.index("ld.shared") : ptx.rindex("mbarrier.arrive")]
+    assert ("fence.proxy.async" in between) == (way != "unsynced")

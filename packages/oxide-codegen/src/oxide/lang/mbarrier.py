@@ -46,6 +46,10 @@ class MBarrier:
         With `block`, arrive at this barrier in that block of the cluster, which may not have ended.
         Raises `IndexError` if there is none, and `ValueError` for bytes outside 0 to 2**20 - 1.
         """
+        finish_reads()
+        self._arrive(expect_bytes, block)
+
+    def _arrive(self, expect_bytes: int | None = None, block: int | None = None) -> None:
         operands = [] if expect_bytes is None else [_byte_count(expect_bytes)]
         rank = None if block is None else range(cluster.blocks)[block]
         name = f"mbarrier.arrive{'.expect_tx' if operands else ''}"
@@ -69,8 +73,12 @@ class MBarrier:
 
     def arrive_everywhere(self) -> None:
         """Count one arrival here in each block of the cluster. None of them may have ended."""
+        finish_reads()
+        self._arrive_everywhere()
+
+    def _arrive_everywhere(self) -> None:
         for rank in unroll(range(cluster.blocks)):
-            self.arrive(block=rank)
+            self._arrive(block=rank)
 
     def arrive_after_copies(self) -> None:
         """Count one arrival, and have the phase wait for this thread's `ox.cp_async` copies."""
@@ -144,6 +152,12 @@ class MBarrier:
             phase[()] ^= 1
             missing[()] = phase[()] >> 1
             hooks.ended_phase(self._memory)
+
+
+def finish_reads() -> None:
+    """An arrival can overtake loads from shared memory, and so let TMA overwrite what they read."""
+    if target.is_gpu and target.has("tma"):
+        fence_async()
 
 
 def require_one(barrier: Any) -> None:

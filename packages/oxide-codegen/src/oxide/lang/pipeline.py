@@ -8,7 +8,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import constant
 from oxide.lang.dtypes import u32
 from oxide.lang.groups.cluster import cluster
-from oxide.lang.mbarrier import MBarrier, MBarriers, publish_barriers
+from oxide.lang.mbarrier import MBarrier, MBarriers, finish_reads, publish_barriers
 
 
 class _Barriers(MBarriers):
@@ -74,7 +74,7 @@ class Pipeline:
         self._free[stage].wait(lap ^ 1)
         full = self._full[stage]
         if nbytes is not None:
-            full.arrive(expect_bytes=nbytes)
+            full._arrive(nbytes)
         yield stage, full
         if nbytes is None:
             full.arrive_after_copies()
@@ -99,13 +99,15 @@ class Pipeline:
 
     def release(self, *, sync: bool = True) -> None:
         """Hand back the stage that `consume` kept, if there is one."""
-        if self._group is not None and sync:
-            self._group.sync()
+        if sync:
+            finish_reads()
+            if self._group is not None:
+                self._group.sync()
         is_leader = self._group is None or self._group.rank == 0
         if is_leader & (self._kept < len(self._free)):
             free = self._free[int(min(self._kept, u32(len(self._free) - 1)))]
             if self._multicast:
-                free.arrive_everywhere()
+                free._arrive_everywhere()
             else:
-                free.arrive()
+                free._arrive()
         self._kept = u32(len(self._free))
