@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import re
 import sys
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.matmul import hopper, outboxes
+from oxide.kernels.matmul import hopper, outboxes, ring
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.runtime.host import Launchable
 
@@ -107,13 +108,13 @@ def unchecked(pipeline, barriers):
     setattr(pipeline, barriers, Open(getattr(pipeline, barriers)))
     return pipeline
 """
-PIPELINE = "ox.Pipeline(stages, consumers, ox.warpgroup, multicast=self.is_shared)"
+PIPELINE = "ox.Pipeline(stages, consumers, group, multicast=self.is_shared)"
 WAITS_INSIDE = {"ring.pipeline.produce(": "_free", "ring.pipeline.consume(": "_full"}
 SOURCE = [
     line
-    for module in (outboxes, hopper)
+    for module in (outboxes, ring, hopper)
     for line in inspect.getsource(module).splitlines()
-    if "matmul.outboxes import" not in line
+    if not re.match(r"from oxide.kernels.matmul.(outboxes|ring) ", line)
 ]
 ORDERING = (".sync(", ".wait(", *WAITS_INSIDE, "fence_async(", ".commit(")
 NEEDED = [number for number, line in enumerate(SOURCE) if any(call in line for call in ORDERING)]
@@ -131,8 +132,10 @@ def case_that_needs(number):
     line = SOURCE[number]
     owner = next(text for text in SOURCE[number::-1] if text.startswith(("class ", "def ")))
     is_in_partials = owner == "class Partials:"
-    if "partial.wait" in line:
-        return SPLIT, ox.f8e4m3
+    if owner.startswith("def multiply_fp8"):
+        return PLAIN, ox.f8e4m3
+    if owner.startswith("def multiply_f64"):
+        return PLAIN, ox.f64
     return (SPLIT if is_in_partials else STACKED if "cluster" in line else PLAIN,)
 
 

@@ -50,6 +50,8 @@ def test_each_variant_with_ragged_edges(variant):
             "wgmma-64x16-transposed", ox.f16, (9, 40, 72), marks=pytest.mark.needs("wgmma")
         ),
         pytest.param("mma-64x64", ox.f64, (70, 40, 72), marks=pytest.mark.needs("async_copy")),
+        pytest.param("tma-128x128", ox.f64, (130, 120, 72), marks=pytest.mark.needs("wgmma")),
+        pytest.param("tma-128x64", ox.f64, (70, 40, 72), marks=pytest.mark.needs("wgmma")),
         ("tiled-64x64-parts", ox.f32, (5, 1100, 7)),
         ("thin", ox.u8, (2, 70, 9)),
         ("thin-transposed", ox.f32, (9, 70, 2)),
@@ -84,6 +86,24 @@ def test_each_variant_when_the_whole_gpu_is_busy(variant):
             assert_same(ok.matmul(*there, variant=variant).to_numpy(), expected)
             return
     pytest.fail("it is offered for none of these shapes")
+
+
+@pytest.mark.needs("wgmma")
+def test_fp8_with_odd_and_even_numbers_of_steps():
+    for depth in (112, 240, 368, 496, 624):
+        a, b = integers((130, depth), ox.f8e4m3), integers((72, depth), ox.f8e4m3, seed=1).T
+        assert_same(ok.matmul(a, b, variant="wgmma-128x128"), exact(a, b, ox.bf16))
+
+
+@pytest.mark.gpu
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize("variant", ["tma-128x64", "tma-128x128"])
+def test_no_stage_is_refilled_under_a_load_that_is_still_in_flight(variant):
+    """With no fence before a pipeline's arrival, most runs of the first had some wrong elements."""
+    a, b = integers((4096, 4096), ox.f64), integers((4096, 4096), ox.f64, seed=1)
+    there, expected = (rt.asarray(a), rt.asarray(b)), a @ b
+    for _ in range(5):
+        assert np.array_equal(ok.matmul(*there, variant=variant).to_numpy(), expected)
 
 
 def laid_out(random, x):

@@ -127,12 +127,13 @@ def _transposed(each: _Candidate) -> _Candidate:
 def _candidates(problem: Problem) -> Iterator[_Candidate]:
     _, rows, cols, depth = problem.sizes
     yield from _wgmma(problem, WIDE + (NARROW if cols <= 128 else []))
+    yield from _f64_by_tma(problem)
     yield from _mma(problem)
     if rows <= thin.MOST_ROWS and depth:
         yield _thin(problem)
     # A block of the larger side has the registers only for sums of 4 bytes.
     for side in (128, 64) if problem.accumulator.itemsize == 4 else (64,):
-        rate = (170 if side == 128 else 125) * 4 / problem.accumulator.itemsize
+        rate = (182 if side == 128 else 125) * 4 / problem.accumulator.itemsize
         method = partial(methods.by_tiles, side)
         yield _of_tiles(problem, f"tiled-{side}x{side}", method, (side, side), rate)
 
@@ -147,16 +148,27 @@ def _suits_tensor_cores(problem: Problem) -> bool:
     return left == right and (left in (*dtypes.HALVES, ox.i8, ox.u8, ox.f64) or problem.tf32)
 
 
+def _suits_hopper(problem: Problem) -> bool:
+    device, a, b = problem[:3]
+    fits_tma = a.ndim <= _TMA_MAX_AXES and max(*a.shape, *b.shape) < _TMA_MAX_LENGTH
+    return device.has("wgmma") and fits_tma and _suits_tensor_cores(problem)
+
+
+def _f64_by_tma(problem: Problem) -> Iterator[_Candidate]:
+    if problem.dtype == ox.f64 and _suits_hopper(problem):
+        for tiling, rate in ((Tiling(128, 128), 225), (Tiling(128, 64), 218)):
+            method, tile = partial(methods.by_wgmma, tiling), (tiling.rows, tiling.cols)
+            yield _of_tiles(problem, f"tma-{tiling.name}", method, tile, rate)
+
+
 def _wgmma(problem: Problem, tilings: list[Tiling]) -> Iterator[_Candidate]:
     device, a, b = problem[:3]
-    if not (device.has("wgmma") and _suits_tensor_cores(problem)) or a.dtype == ox.f64:
-        return
-    if a.ndim > _TMA_MAX_AXES or max(*a.shape, *b.shape) >= _TMA_MAX_LENGTH:
+    if a.dtype == ox.f64 or not _suits_hopper(problem):
         return
     count, rows, cols, depth = problem.sizes
     left, right = (_COPY * (_STRADDLING if straddles_lines(x) else 1) for x in (a, b))
     for tiling in tilings:
-        if problem.dtype in dtypes.FP8 and tiling.cols > 128:  # It needs registers for two sums.
+        if problem.dtype in dtypes.FP8 and tiling.cols > 128:  # It needs registers for three sums.
             continue
         stacks = divide_up(rows, tiling.rows * tiling.stacked) * divide_up(cols, tiling.cols)
         blocks, area = count * stacks * tiling.cluster, tiling.rows * tiling.cols

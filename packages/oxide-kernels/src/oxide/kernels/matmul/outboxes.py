@@ -68,14 +68,20 @@ class Outbox:
         self.batch, self.row, self.col = batch, row, col
 
     def send_piece(self) -> None:
-        """Each warp stores its own rows, so none waits for another."""
         if not self.left:
             return
+        self.send(self.pieces[0])
+        # Registers cannot be indexed, so the pieces move up.
+        self.pieces = *self.pieces[1:], self.pieces[-1]
+        self.left -= 1
+
+    def send(self, piece: ox.Fragment) -> None:
+        """Each warp stores its own rows, so none waits for another."""
         tile = self.staging[self.consumer * STAGING_TILES + int(self.sent % STAGING_TILES)]
         if ox.warp.rank == 0:
             ox.tma.wait(pending=STAGING_TILES - 1, only_reads=True)
         ox.warp.sync()
-        self.pieces[0].store(tile)
+        piece.store(tile)
         ox.fence_async()
         ox.warp.sync()
         if ox.warp.rank == 0:
@@ -83,10 +89,7 @@ class Outbox:
             corner = *self.batch, self.row + warp * WARP_ROWS, self.col
             ox.tma.store(self.c, corner, tile.band(warp, WARP_ROWS))
             ox.tma.commit()
-        # Registers cannot be indexed, so the pieces move up.
-        self.pieces = *self.pieces[1:], self.pieces[-1]
         self.col += STAGING_COLS
-        self.left -= 1
         self.sent += 1
 
     def flush(self) -> None:
@@ -96,6 +99,20 @@ class Outbox:
     def close(self) -> None:
         self.flush()
         ox.tma.wait(only_reads=True)
+
+
+class PromptOutbox(Outbox):
+    """For a consumer that has no registers in which to keep one tile during the next."""
+
+    def put(self, total: ox.Accumulator, batch: Batch, row: int, col: int) -> None:
+        if self.epilogue is not None:
+            apply(self.epilogue, self.c, total, row, col)
+        self.batch, self.row, self.col = batch, row, col
+        for piece in ox.unroll(self.cut(total)):
+            self.send(piece)
+
+    def flush(self) -> None:
+        pass
 
 
 def apply(epilogue: Any, c: Any, total: ox.Accumulator, row: int, col: int) -> None:

@@ -13,7 +13,7 @@ from oxide.kernels.indexing import divide_up
 from oxide.kernels.matmul.batches import matrices_at, put, split_position
 from oxide.kernels.matmul.warps import tile_corner, tiles_in
 
-SIDE, PATCH = 16, 4
+SIDE, PATCH, DEPTH = 16, 4, 16
 SPAN = SIDE * PATCH
 """The block's threads cover a square of this side with one patch each."""
 THREADS = SIDE * SIDE
@@ -29,34 +29,45 @@ class Slices:
         self, matrix: Any, first: int, width: int, is_transposed: bool, dtype: Any
     ) -> None:
         self.matrix, self.first, self.is_transposed = matrix, first, is_transposed
-        self.depth = THREADS * PATCH // width
         # The padding puts the elements of one column in different banks.
-        self.buffers = ox.shared((2, self.depth, width + PATCH), dtype)
-        line, at = divmod(ox.block.rank * PATCH, self.depth if is_transposed else width)
-        self.row, self.col = (at, line) if is_transposed else (line, at)
+        self.buffers = ox.shared((2, DEPTH, width + PATCH), dtype)
+        starts = range(0, DEPTH * width, THREADS * PATCH)
+        length = DEPTH if is_transposed else width
+        line, at = divmod(ox.block.rank * PATCH, length)
+        self.places = [self.turned(line + start // length, at) for start in starts]
+
+    def turned(self, first: int, second: int) -> tuple[int, int]:
+        return (second, first) if self.is_transposed else (first, second)
 
     def fetch(self, step: int) -> tuple[Any, ...]:
-        """This thread's elements of a slice, with zeros beyond the matrix."""
-        row, col = step * self.depth + self.row, self.first + self.col
-        lines, line, at = (
-            (self.matrix.T, col, row) if self.is_transposed else (self.matrix, row, col)
+        """This thread's runs of a slice, with zeros beyond the matrix."""
+        lines = self.matrix.T if self.is_transposed else self.matrix
+        top, left = step * DEPTH, self.first
+        places = [self.turned(top + row, left + col) for row, col in self.places]
+        (first, at), (last, _) = places[0], places[-1]
+        if (first >= 0) & (last < len(lines)) & (at >= 0) & (at <= lines.shape[1] - PATCH):
+            return tuple(ox.load_vector(lines[line], at, PATCH) for line, _ in places)
+        zeros = (lines.dtype.type(0),) * PATCH
+        return tuple(
+            ox.load_vector(lines[line], at, PATCH, fill=0)
+            if 0 <= line < len(lines) and at >= 0
+            else zeros
+            for line, _ in places
         )
-        if 0 <= line < len(lines) and at >= 0:
-            return ox.load_vector(lines[line], at, PATCH, fill=0)
-        return (lines.dtype.type(0),) * PATCH
 
-    def keep(self, step: int, elements: tuple[Any, ...]) -> None:
+    def keep(self, step: int, runs: tuple[Any, ...]) -> None:
         buffer = self.buffers[step % 2]
-        values = [buffer.dtype.type(element) for element in elements]
-        if self.is_transposed:
-            for down, value in enumerate(values):
-                buffer[self.row + down, self.col] = value
-        else:
-            ox.store_vector(buffer[self.row], self.col, values)
+        for (row, col), run in ox.unroll(zip(self.places, runs, strict=True)):
+            values = [buffer.dtype.type(element) for element in run]
+            if self.is_transposed:
+                for down, value in enumerate(values):
+                    buffer[row + down, col] = value
+            else:
+                ox.store_vector(buffer[row], col, values)
 
-    def read(self, step: int, row: int, starts: list[int]) -> list[Any]:
+    def read(self, step: int, row: int, starts: list[int]) -> tuple[Any, ...]:
         line = self.buffers[step % 2, row]
-        return [value for start in starts for value in ox.load_vector(line, start, PATCH)]
+        return tuple(value for start in starts for value in ox.load_vector(line, start, PATCH))
 
 
 @ox.kernel(block=THREADS, min_blocks=2, negative_indices=False)
@@ -84,18 +95,29 @@ def tiled_matmul(
     acrosses = [first + x * PATCH for first in range(0, side, SPAN)]
     totals = np.zeros((len(downs) * PATCH, len(acrosses) * PATCH), accumulator)
 
+    def read(step: int, k: int) -> tuple[Any, Any]:
+        return lefts.read(step, k, downs), rights.read(step, k, acrosses)
+
+    def add(from_a: Any, from_b: Any) -> None:
+        for i, p in ox.unroll(enumerate(from_a)):
+            for j, q in ox.unroll(enumerate(from_b)):
+                totals[i, j] += p * q
+
     lefts.keep(0, lefts.fetch(0))
     rights.keep(0, rights.fetch(0))
-    for step in range(divide_up(a.shape[1], lefts.depth)):
-        ox.block.sync()
+    ox.block.sync()
+    factors = read(0, 0)
+    for step in range(divide_up(a.shape[1], DEPTH)):
         next_left, next_right = lefts.fetch(step + 1), rights.fetch(step + 1)
-        for k in ox.unroll(range(lefts.depth)):
-            from_a, from_b = lefts.read(step, k, downs), rights.read(step, k, acrosses)
-            for i, p in enumerate(from_a):
-                for j, q in enumerate(from_b):
-                    totals[i, j] += p * q
+        for k in ox.unroll(range(1, DEPTH)):
+            add(*factors)
+            factors = read(step, k)
         lefts.keep(step + 1, next_left)
         rights.keep(step + 1, next_right)
+        ox.block.sync()
+        # The last products hide the next slice's first reads.
+        last, factors = factors, read(step + 1, 0)
+        add(*last)
 
     for i in ox.unroll(range(totals.shape[0])):
         for j in ox.unroll(range(totals.shape[1])):

@@ -1,4 +1,4 @@
-"""A matmul for the tensor cores of sm_80 and later, and for f64 on Hopper too.
+"""A matmul for the tensor cores of sm_80 and later, and for small f64 ones on Hopper.
 
 All threads copy slices of the operands into a ring of shared buffers, some steps ahead. Each warp
 loads fragments from those, and multiplies them into its own part of the block's tile.
@@ -33,11 +33,13 @@ class Warps:
         return self.down * self.rows, self.across * self.cols
 
 
-def tile_corner(position: int, shape: tuple[int, ...], tile: tuple[int, int]) -> tuple[int, int]:
+def tile_corner(
+    position: int, shape: tuple[int, ...], tile: tuple[int, int], height: int = BAND
+) -> tuple[int, int]:
     down, across = divide_up(shape[-2], tile[0]), divide_up(shape[-1], tile[1])
-    band, within = divmod(position, max(BAND * across, 1))
-    col, row = divmod(within, max(min(BAND, down - band * BAND), 1))
-    return (band * BAND + row) * tile[0], col * tile[1]
+    band, within = divmod(position, max(height * across, 1))
+    col, row = divmod(within, max(min(height, down - band * height), 1))
+    return (band * height + row) * tile[0], col * tile[1]
 
 
 def tiles_in(shape: tuple[int, ...], tile: tuple[int, int]) -> int:
@@ -61,6 +63,24 @@ class Shuffled:
         return self.tile[(key[0], shuffled) if self.depth_axis else (shuffled, key[1])]
 
 
+def multiply_slices(
+    total: ox.WarpAccumulator, left: Any, right: Any, corner: tuple[int, int], meanwhile: Any = None
+) -> None:
+    """Add the part of `left @ right` from `corner`. Call `meanwhile` once that is under way."""
+    (row, col), (rows, cols), (_, depth) = corner, total.shape, left.shape
+    step = max(32 // left.dtype.itemsize, 8)
+    if left.dtype == ox.f64:
+        left, right = Shuffled(left, 1), Shuffled(right, 0)
+    for at in ox.unroll(range(0, depth, step)):
+        total.multiply(
+            ox.Fragment.left(left, (row, at), (rows, step)),
+            ox.Fragment.right(right, (at, col), (step, cols)),
+            tf32=left.dtype == ox.f32,
+        )
+        if at == 0 and meanwhile is not None:
+            meanwhile()
+
+
 def warp_matmul(
     a: ox.Array,
     b: ox.Array,
@@ -75,7 +95,7 @@ def warp_matmul(
     batch, position = split_position(c, ox.block_idx.x, tiles_in(c.shape, warps.tile))
     top, left = tile_corner(position, c.shape, warps.tile)
     a, b, c = matrices_at(batch, a, b, c)
-    depth, step = DEPTH_BYTES // a.itemsize, max(32 // a.itemsize, 8)
+    depth = DEPTH_BYTES // a.itemsize
     lefts = ox.Tiles(STAGES, (warps.tile[0], depth), a.dtype, orders[0])
     rights = ox.Tiles(STAGES, (depth, warps.tile[1]), b.dtype, orders[1])
 
@@ -92,17 +112,8 @@ def warp_matmul(
     for turn in range(divide_up(a.shape[1], depth)):
         ox.cp_async.wait(pending=STAGES - 2)
         ox.block.sync()  # This turn's copies are all there, and the last turn's stage is free.
-        slices: Any = lefts[turn % STAGES], rights[turn % STAGES]
-        if a.dtype == ox.f64:
-            slices = Shuffled(slices[0], 1), Shuffled(slices[1], 0)
-        for at in ox.unroll(range(0, depth, step)):
-            total.multiply(
-                ox.Fragment.left(slices[0], (row, at), (warps.rows, step)),
-                ox.Fragment.right(slices[1], (at, col), (step, warps.cols)),
-                tf32=a.dtype == ox.f32,
-            )
-            if at == 0:  # The tensor cores have work while the addresses are computed.
-                fetch(turn + STAGES - 1)
+        slices = lefts[turn % STAGES], rights[turn % STAGES]
+        multiply_slices(total, *slices, (row, col), functools.partial(fetch, turn + STAGES - 1))
     ox.cp_async.wait()
     scatter(c, epilogue, total, top + row, left + col)
 
