@@ -152,3 +152,9 @@ def test_a_bad_scan_is_refused_before_anything_is_written(changes, error, messag
     with pytest.raises(error, match=message):
         ok.scan(**{"op": operator.add, "x": ONES, "identity": 0, "out": out, **changes})
     assert (out == 7).all()
+
+
+def test_nested_tuples_of_arrays_arrive_nested():
+    x = np.arange(1, 6)
+    found = ok.scan(max, (x, (x, x)), 0, transform=lambda v: v[0] + v[1][0] * v[1][1])
+    assert found.tolist() == (x + x * x).tolist()

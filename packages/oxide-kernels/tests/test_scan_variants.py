@@ -74,7 +74,8 @@ def composed(a, b, axis, exclusive, reverse):
     [
         ("waves", "cpu:sm_80", (2001, 37), 1, True, True),
         ("blocks", "cpu", (5000, 3), 0, False, True),
-        ("teams", "cpu", (9001, 16), 0, True, False),
+        ("teams", "cpu", (40_001, 7), 0, True, False),
+        ("teams", "cpu", (3001, 65), 0, False, True),
     ],
 )
 def test_order_is_kept_and_there_is_no_race(
@@ -89,9 +90,7 @@ def test_order_is_kept_and_there_is_no_race(
         assert_same(result, expected)
 
 
-def test_bulk_copies_go_round_their_ring_in_place_and_no_function_sees_padding(monkeypatch):
-    monkeypatch.setattr(tuning, "BULK_STORES", True)
-
+def test_bulk_copies_go_round_their_ring_in_place_and_no_function_sees_padding():
     def checked(v):
         assert v != 0
         return v
@@ -146,7 +145,7 @@ def test_negative_zeros_keep_their_sign():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("width", [4, 37, 1000, 70_001, 2**20])
+@pytest.mark.parametrize("width", [4, 37, 1000, 12_001, 70_001, 2**20])
 def test_large_matrices_are_right_and_repeatable_with_under_1_percent_of_scratch(
     width, axis, monkeypatch
 ):

@@ -7,12 +7,8 @@ from oxide.kernels.scan.rules import Rule, Value
 from oxide.kernels.scan.runs import Arrays
 from oxide.kernels.scan.strip import Strip, StripShape
 
-
-def running(rule: Rule, carry: Value, values: list[Value], exclusive: bool) -> list[Value]:
-    totals = [carry]
-    for value in ox.unroll(values):
-        totals.append(rule.combine(totals[-1], value))
-    return totals[:-1] if exclusive else totals[1:]
+COUNTER_WORDS = 16
+"""A counter that every block polls has a line of the cache to itself."""
 
 
 @ox.kernel(block=tuning.STRIP_THREADS, min_blocks=tuning.STRIP_BLOCKS, negative_indices=False)
@@ -20,28 +16,25 @@ def scan_strips(
     rule: Rule,
     inputs: Arrays,
     results: Arrays,
-    lanes: int,
     exclusive: ox.Const[bool],
     shape: ox.Const[StripShape],
 ) -> None:
     """There is a block for each strip."""
-    assert 0 < lanes <= ox.block.size
-    strip = Strip(rule, (inputs, results), ox.block_idx.x, lanes, shape)
+    strip = Strip(rule, (inputs, results), ox.block_idx.x, shape)
     rule, carry = strip.rule, strip.rule.identity
     for top in range(0, strip.length, strip.tile_rows):
-        values = strip.load(top)
-        above, total = strip.scan_down(rule.fold(values), strip.chunks)
-        strip.store(top, running(rule, rule.combine(carry, above), values, exclusive))
+        values, total = strip.scan_tile(strip.load(top), 0, carry, exclusive)
+        if shape.is_narrow:
+            strip.keep(0, values)
+            ox.block.sync()
+            values = strip.kept(0)
+        strip.store(top, values)
         carry = rule.combine(carry, total)
 
 
-def team_totals(
-    strip: Strip, entries: ox.Mut, total: Value, stamp: int, reach: int
-) -> tuple[Value, Value]:
-    """For a block: publish its tile's `total`. Give that of the earlier members', and of all."""
+def team_totals(strip: Strip, entries: ox.Mut, stamp: int, reach: int) -> tuple[Value, Value]:
+    """For a block: the total of the earlier members' tiles of one step, and that of all."""
     rule, member, members = strip.rule, ox.block_idx.y, ox.grid_dim.y
-    if strip.chunk == 0:
-        exchange.publish(entries[member], total, stamp)
     # Going down a lane, each thread collects the totals of `reach` members.
     first, before, whole = strip.chunk * reach, rule.identity, rule.identity
     if len(mine := entries[first:]):
@@ -58,29 +51,50 @@ def scan_strips_in_teams(
     rule: Rule,
     inputs: Arrays,
     results: Arrays,
-    lanes: int,
-    board: ox.Mut[ox.i64],
+    scratch: ox.Mut[ox.i64],
     exclusive: ox.Const[bool],
     shape: ox.Const[StripShape],
     reach: ox.Const[int],
+    keeps_pace: ox.Const[bool],
 ) -> None:
     """The grid has a strip for each x, whose tiles the members of its team, along y, take in turn.
 
-    `board` has the axes (2, strips, members, words, lanes). Two sets of entries are enough, since a
-    member that has published for one step has read all of the one before. Stamps alternate.
+    A tile is scanned by itself as it is loaded. In the next step the team's totals are collected,
+    and in the one after that it leaves shared memory, behind the total of all before it.
+    With `keeps_pace`, no strip gets more than a step ahead of another.
+
+    `scratch` holds a board with the axes (2, strips, members, words, lanes), and a counter. Two
+    sets are enough, since a member that has published for a step has read all of the one before.
     """
-    assert 0 < lanes <= ox.block.size
-    exchange.clear(board.reshape(board.size, 1))
-    strip = Strip(rule, (inputs, results), ox.block_idx.x, lanes, shape)
-    rule, carry = strip.rule, strip.rule.identity
-    wave_rows = ox.grid_dim.y * strip.tile_rows
-    for step, wave_top in enumerate(range(0, strip.length, wave_rows)):
-        top = wave_top + ox.block_idx.y * strip.tile_rows
-        values = strip.load(top)
-        if tuning.TEAM_PREFETCH_STEPS:  # It keeps memory busy while the team trades totals.
-            strip.prefetch(top + tuning.TEAM_PREFETCH_STEPS * wave_rows)
-        above, total = strip.scan_down(rule.fold(values), strip.chunks)
-        entries = board[step % 2, ox.block_idx.x, :, :, strip.lane]
-        before, whole = team_totals(strip, entries, total, 1 + step // 2 % 2, reach)
-        strip.store(top, running(rule, rule.fold([carry, before, above]), values, exclusive))
-        carry = rule.combine(carry, whole)
+    exchange.clear(scratch.reshape(len(scratch), 1))
+    strip = Strip(rule, (inputs, results), ox.block_idx.x, shape)
+    rule, strips, members = strip.rule, ox.grid_dim.x, ox.grid_dim.y
+    axes = 2, strips, members, exchange.count_words(rule.identity), shape.lanes
+    board = scratch[:-COUNTER_WORDS].reshape(axes)[:, ox.block_idx.x, :, :, strip.lane]
+    published = scratch[-1:]
+
+    def top(step: int) -> int:
+        return (step * members + ox.block_idx.y) * strip.tile_rows
+
+    def stamp(step: int) -> int:
+        return 1 + step // 2 % 2
+
+    carry = before = rule.identity
+    for step in range(divide_up(strip.length, members * strip.tile_rows) + 2):
+        loaded, turn = strip.load(top(step)), step % 2
+        if not keeps_pace:  # With shared edges it only slows the scan.
+            strip.prefetch(top(step + 1))
+        if step >= 2:
+            strip.store(top(step - 2), [rule.combine(before, value) for value in strip.kept(turn)])
+        if step >= 1:
+            if keeps_pace and ox.block.rank == ox.block.size - 1:
+                while ox.atomic.load(published, 0) < step * strips * members:
+                    pass
+            earlier, whole = team_totals(strip, board[1 - turn], stamp(step - 1), reach)
+            before, carry = rule.combine(carry, earlier), rule.combine(carry, whole)
+        values, total = strip.scan_tile(loaded, turn, rule.identity, exclusive)
+        if strip.chunk == 0:
+            exchange.publish(board[turn, ox.block_idx.y], total, stamp(step))
+        if keeps_pace and ox.block.rank == 0:
+            ox.atomic.add(published, 0, 1)
+        strip.keep(turn, values)

@@ -87,8 +87,8 @@ def scan(
     if not isinstance(x, tuple):
         arrays, element = {"x": x}, Structure()
     elif x:
-        arrays = {f"x[{n}]": array for n, array in enumerate(x)}
-        element = Structure(type(x), (Structure(),) * len(x))
+        element = structure_of(x)
+        arrays = {f"x[{n}]": array for n, array in enumerate(element.numbers(x))}
     else:
         raise ValueError("`x` is an empty tuple")
     options = element, _as_axis(axis), bool(exclusive), bool(reverse)

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.indexing import divide_up
 from oxide.kernels.scan import tuning
@@ -14,78 +15,86 @@ VECTOR_BYTES = 16
 _MAX_VECTOR = 4
 _SECTOR_BYTES = 32
 _REGISTER_BYTES = 4
+_SCRATCH_SHARE = 128
 
 
 class Cut(NamedTuple):
     shape: StripShape
-    lanes: int
     strips: int
     members: int = 1
     """The blocks that share a strip."""
     reach: int = 0
 
 
+def has_wide_strips(problem: Problem, device: rt.Device) -> bool:
+    """Whether blocks can have few edges to share, and still fill the device."""
+    strips = problem.lines / tuning.STRIP_THREADS
+    return problem.shares_edges and strips >= tuning.WIDE_STRIPS_PER_SM * device.sm_count
+
+
 def for_blocks(problem: Problem, device: rt.Device) -> Cut:
     """Strips as wide as still fill the device, and no narrower than their length can use."""
     threads = tuning.STRIP_THREADS
-    shape = _shape(problem, device, threads, tuning.STRIP_THREAD_BYTES, vectors=True)
+    shape = _shape(problem, device, threads, tuning.STRIP_THREAD_BYTES, is_team=False)
     columns, lanes = problem.lines // shape.vector, threads
     fewest = tuning.MIN_STRIP_BYTES // (shape.vector * problem.results[0].dtype.itemsize)
+    if has_wide_strips(problem, device):
+        fewest = threads // shape.vector
     while (
         lanes > max(fewest, 1)
         and columns < lanes * device.sm_count * tuning.STRIPS_PER_SM
         and threads // lanes * shape.depth < problem.length
     ):
         lanes //= 2
-    lanes = shape.narrow or min(lanes, columns)
-    return Cut(shape, lanes, divide_up(columns, lanes))
+    # Each number of lanes is compiled apart, so only narrow strips have just as many as columns.
+    lanes = shape.lanes if shape.is_narrow else min(lanes, 1 << (columns - 1).bit_length())
+    return Cut(shape._replace(lanes=lanes), divide_up(columns, lanes))
 
 
 def for_teams(problem: Problem, device: rt.Device) -> Cut | None:
-    """The strips that keep the most threads busy, if there are blocks enough to share any."""
-    threads = tuning.TEAM_THREADS
-    shape = _shape(problem, device, threads, tuning.TEAM_THREAD_BYTES, tuning.TEAM_VECTORS)
-    words = count_words(problem.rule.identity) * shape.vector
-    reach = divide_up(tuning.TEAM_POLLED_WORDS, words)
-    sector = max(1, _SECTOR_BYTES // (shape.vector * problem.results[0].dtype.itemsize))
-    columns = problem.lines // shape.vector
-    return _best_teams(shape, columns, problem.length, sector, reach, device.sm_count)
+    """The strips that keep the most threads busy, if there are blocks enough for any."""
+    shape = _shape(problem, device, tuning.TEAM_THREADS, tuning.TEAM_THREAD_BYTES, is_team=True)
+    words = count_words(problem.rule.identity)
+    sector = max(1, _SECTOR_BYTES // problem.results[0].dtype.itemsize)
+    # The board has two entries of 8 bytes for each word of each lane.
+    room = sum(x.size * x.dtype.itemsize for x in problem.inputs) // _SCRATCH_SHARE
+    widest = min(max(room // (16 * words * device.sm_count), 2 * ox.warp.size), tuning.TEAM_THREADS)
+    widths = range(sector, widest + 1, sector)
+    return _best_teams(shape, problem.lines, problem.length, widths, words, device.sm_count)
 
 
 @functools.lru_cache(256)
 def _best_teams(
-    shape: StripShape, columns: int, length: int, sector: int, reach: int, blocks: int
+    shape: StripShape, columns: int, length: int, widths: range, words: int, blocks: int
 ) -> Cut | None:
-    widest = tuning.TEAM_MAX_COLUMNS // shape.vector
-    widths = [min(lanes, columns) for lanes in range(min(2 * sector, widest), widest + 1, sector)]
-    best, most = None, 0.0
-    for lanes in [shape.narrow] if shape.narrow else widths:
-        count, chunks = divide_up(columns, lanes), tuning.TEAM_THREADS // lanes
-        members = min(blocks // count, chunks * reach, divide_up(length, chunks * shape.depth))
-        # Of two equally good widths the wider wins, up to a whole line of the cache.
-        busy = columns * members * chunks * (1 + min(lanes / sector, 4) / 32)
-        if blocks // count > 1 and busy > most:
-            best, most = Cut(shape, lanes, count, members, reach), busy
+    reach, best, most = divide_up(tuning.TEAM_POLLED_WORDS, words), None, 0.0
+    for lanes in [shape.lanes] if shape.is_narrow else widths:
+        cut = shape._replace(lanes=lanes)
+        strips, chunks = divide_up(columns, lanes), cut.chunks(tuning.TEAM_THREADS)
+        members = min(blocks // strips, chunks * reach, divide_up(length, chunks * shape.depth))
+        # A warp that has a part of two rows touches more lines of the cache.
+        waste = 1 if lanes % ox.warp.size == 0 else 1.1 + ox.warp.size / lanes / 4
+        if (busy := columns * members * chunks / waste) > most:
+            best, most = Cut(cut, strips, members, reach), busy
     return best
 
 
 def _shape(
-    problem: Problem, device: rt.Device, threads: int, thread_bytes: int, vectors: bool
+    problem: Problem, device: rt.Device, threads: int, thread_bytes: int, is_team: bool
 ) -> StripShape:
-    first = problem.results[0]
-    is_across = first.ndim > 1 and abs(first.strides[-2]) < abs(first.strides[-1])
-    width = first.shape[-2] if is_across else 1
+    width = problem.width
     value_bytes = sum(max(field.itemsize, _REGISTER_BYTES) for field in problem.rule.identity)
     held = max(value_bytes, sum(x.dtype.itemsize for x in problem.inputs))
     vector = min(_MAX_VECTOR, VECTOR_BYTES // max(x.dtype.itemsize for x in problem.views))
-    fits = is_across and width % vector == 0 and problem.is_vectorial(-2)
-    if not (vectors and fits and vector * held <= thread_bytes // 2):
+    fits = width > 1 and width % vector == 0 and problem.is_vectorial(-2)
+    if is_team or not (fits and vector * held <= thread_bytes // 2):
         vector = 1
     depth = max(1, thread_bytes // (vector * held))
-    is_narrow = width * first.dtype.itemsize < tuning.NARROW_BYTES
-    if not is_narrow or 4 * problem.length < threads // (width // vector) * depth:
-        return StripShape(vector, depth, None)
-    # Besides the tile, shared memory has two posts for each thread, and spare rows.
-    room = device.max_shared_bytes * 7 // 8 // (threads * vector * value_bytes) - 3
-    # With an odd depth, the rows of neighbouring threads start in different banks.
-    return StripShape(vector, max(1, min(depth, room)) | 1, width // vector)
+    is_narrow = width * problem.results[0].dtype.itemsize < tuning.NARROW_BYTES
+    is_narrow = is_narrow and 4 * problem.length >= threads // (width // vector) * depth
+    if buffers := 2 if is_team else int(is_narrow):
+        # Besides the tiles, shared memory has two posts for each thread.
+        room = (device.max_shared_bytes * 7 // 8 // (threads * vector * value_bytes) - 2) // buffers
+        # With an odd depth, the rows of neighbouring threads start in different banks.
+        depth = max(1, min(depth, room - 1)) | 1
+    return StripShape(vector, depth, width // vector if is_narrow else 0, is_narrow, buffers)

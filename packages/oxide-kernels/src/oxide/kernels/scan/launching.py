@@ -22,7 +22,7 @@ def in_waves(work: Work, problem: Problem) -> None:
     shape = _ring_shape(problem, device, line)
     tiles = divide_up(problem.results[0].size, shape.length)
     words = waves.entry_words(problem.rule, line)
-    board = work.scratch((tiles * words,), ox.i64, zeroed=not tuning.CLEARS_OWN_BOARD)
+    board = work.scratch((tiles * words,), ox.i64, zeroed=True)
     launch = waves.scan_waves.configure(min(tiles, device.sm_count))
     rule, inputs, results, exclusive, reverse = problem
     reach = divide_up(device.sm_count, ox.warp.size)
@@ -38,9 +38,7 @@ def _ring_shape(problem: Problem, device: rt.Device, line: int | None) -> RingSh
     share = min(share, tuning.MAX_THREAD_WORDS // count_words(problem.rule.identity))
     width = 1 << max(1, min(tuning.WIDTH, share, line or share)).bit_length() - 1
     by_tma = device.has("tma") and all(map(_suits_tma, problem.inputs))
-    is_alike = [x.dtype for x in problem.inputs] == [out.dtype for out in problem.results]
-    stores = tuning.BULK_STORES and by_tma and is_alike and all(map(_suits_tma, problem.results))
-    return RingShape(max(1, min(tuning.MAX_ROWS, share // width)), width, by_tma, stores)
+    return RingShape(max(1, min(tuning.MAX_ROWS, share // width)), width, by_tma)
 
 
 def _suits_tma(x: rt.ArrayView) -> bool:
@@ -58,19 +56,20 @@ def by_blocks(work: Work, problem: Problem) -> None:
     cut = geometry.for_blocks(problem, work.device)
     rule, inputs, results, exclusive, _ = _in_vectors(problem, cut.shape.vector)
     launch = columns.scan_strips.configure(cut.strips)
-    work.launch(launch, rule, inputs, results, cut.lanes, exclusive, cut.shape)
+    work.launch(launch, rule, inputs, results, exclusive, cut.shape)
 
 
 def by_teams(work: Work, problem: Problem) -> None:
     if (cut := geometry.for_teams(problem, work.device)) is None:
-        by_blocks(work, problem)  # Each team would have one member.
+        by_blocks(work, problem)  # The strips would not all fit on the device.
         return
-    shape, lanes, strips, members, reach = cut
-    rule, inputs, results, exclusive, _ = _in_vectors(problem, shape.vector)
-    words = count_words(rule.identity) * shape.vector
-    board = work.scratch((2, strips, members, words, lanes), ox.i64)
+    shape, strips, members, reach = cut
+    rule, inputs, results, exclusive, _ = problem.forwards()
+    entries = 2 * strips * members * count_words(rule.identity) * shape.lanes
+    scratch = work.scratch((entries + columns.COUNTER_WORDS,), ox.i64)
+    keeps_pace = strips > 1 and problem.shares_edges
     launch = columns.scan_strips_in_teams.configure((strips, members))
-    work.launch(launch, rule, inputs, results, lanes, board, exclusive, shape, reach)
+    work.launch(launch, rule, inputs, results, scratch, exclusive, shape, reach, keeps_pace)
 
 
 def _in_vectors(problem: Problem, vector: int) -> Problem:
@@ -107,5 +106,9 @@ def best_way(problem: Problem, device: rt.Device) -> str:
             return "waves"
         if suits_warps and (are_many or length <= tuning.SMALL_LINE):
             return "warps"
-    cut = geometry.for_teams(problem, device)
-    return "teams" if cut is not None and cut.members >= tuning.MIN_TEAM else "blocks"
+    if geometry.has_wide_strips(problem, device) or not (
+        cut := geometry.for_teams(problem, device)
+    ):
+        return "blocks"
+    needs_pace = problem.shares_edges and problem.length >= tuning.MIN_PACED_LINE
+    return "teams" if cut.members >= tuning.MIN_TEAM or needs_pace else "blocks"

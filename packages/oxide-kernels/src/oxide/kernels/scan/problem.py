@@ -7,6 +7,7 @@ from typing import NamedTuple
 import oxide.runtime as rt
 from oxide.kernels.indexing import merged_lengths
 from oxide.kernels.operands import flattened
+from oxide.kernels.scan import tuning
 from oxide.kernels.scan.rules import Rule
 
 Views = tuple[rt.ArrayView, ...]
@@ -37,6 +38,20 @@ class Problem(NamedTuple):
     @property
     def has_lines(self) -> bool:
         return all(x.shape == self.results[0].shape for x in self.inputs)
+
+    @property
+    def width(self) -> int:
+        """The lines that lie side by side in the results' memory, as a matrix's columns do."""
+        first = self.results[0]
+        is_across = first.ndim > 1 and abs(first.strides[-2]) < abs(first.strides[-1])
+        return first.shape[-2] if is_across else 1
+
+    @property
+    def shares_edges(self) -> bool:
+        """Whether strips of those lines would start in the middle of a unit of memory."""
+        first = self.results[0]
+        is_wide = self.width * first.dtype.itemsize >= tuning.NARROW_BYTES
+        return is_wide and first.strides[-1] % tuning.SHARED_EDGE_BYTES != 0
 
     def is_vectorial(self, axis: int) -> bool:
         """Whether 16-byte accesses along an axis are possible in every array."""

@@ -15,8 +15,6 @@ class RingShape(NamedTuple):
     rows: int
     width: int
     by_tma: bool
-    stores_by_tma: bool
-    """Results replace the elements in the ring, and so must have their dtypes."""
 
     @property
     def length(self) -> int:
@@ -93,31 +91,8 @@ class Ring:
         return [list(run[::-1] if self.reverse else run) for run in found]
 
     def store(self, results: Arrays, step: int, row: int, values: list[Value]) -> None:
-        """For a warp, with each row in turn."""
-        at, values = self.offsets()[row], values[::-1] if self.reverse else values
-        if self.shape.stores_by_tma and self.is_whole(step):
-            runs.store(self._stage(step), at, values)
-            if row == self.shape.rows - 1:
-                self._send(results, step)
-        else:
-            hint = tuning.STORE_HINT
-            hinted = tuple(ox.cache_hint(out, hint) if hint else out for out in results)
-            runs.store(hinted, self.start(step) + at, values)
-
-    def finish_stores(self, only_reads: bool) -> None:
-        if self.shape.stores_by_tma:
-            ox.tma.wait(only_reads=only_reads)
-
-    def _send(self, results: Arrays, step: int) -> None:
-        ox.fence_async()
-        ox.warp.sync()
-        if ox.warp.rank == 0:
-            count, warp = self.length // tuning.WORKERS, ox.warp.index_in_block()
-            at = count * (tuning.WORKERS - 1 - warp if self.reverse else warp)
-            start = self.start(step) + at
-            for out, buffer in ox.unroll(zip(results, self._stage(step), strict=True)):
-                ox.tma.store_run(out[start : start + count], buffer[at : at + count])
-            ox.tma.commit()
+        at = self.start(step) + self.offsets()[row]
+        runs.store(results, at, values[::-1] if self.reverse else values)
 
     def _stage(self, step: int) -> Arrays:
         return tuple(buffer[step % tuning.STAGES] for buffer in self.buffers)

@@ -4,6 +4,7 @@ The block's threads form a grid, `lanes` across and `chunks` down. Each has `dep
 of `vector` columns in its registers.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +15,23 @@ from oxide.kernels.scan.exchange import Slots
 from oxide.kernels.scan.rules import Rule, Value
 from oxide.kernels.scan.runs import Arrays
 
+_SECTOR_WORDS = 8
+
 
 class StripShape(NamedTuple):
     vector: int
     """If over 1, the arrays' axes are (*columns, rows, vector). Otherwise they lack the last."""
     depth: int
-    narrow: int | None
-    """The lanes of a strip so narrow that its tiles must be rearranged in shared memory."""
+    lanes: int
+    is_narrow: bool
+    """Rows are so short that tiles must be rearranged in shared memory."""
+    buffers: int
+    """The tiles that shared memory can keep."""
+
+    def chunks(self, threads: int) -> int:
+        """Rows that a block accesses at once come to whole sectors, if that costs few threads."""
+        most = threads // self.lanes
+        return most - most % _SECTOR_WORDS if self.is_narrow and most > 2 * _SECTOR_WORDS else most
 
 
 @dataclass(frozen=True)
@@ -53,11 +64,11 @@ class Strip:
     """One thread's part in the `number`th strip."""
 
     def __init__(
-        self, rule: Rule, arrays: tuple[Arrays, Arrays], number: int, lanes: int, shape: StripShape
+        self, rule: Rule, arrays: tuple[Arrays, Arrays], number: int, shape: StripShape
     ) -> None:
         self.rule, self.shape = Abreast(rule, shape.vector), shape
-        self.lanes = lanes = lanes if shape.narrow is None else shape.narrow
-        self.chunks = ox.block.size // lanes
+        self.lanes = lanes = shape.lanes
+        self.chunks = shape.chunks(ox.block.size)
         self.chunk, self.lane = divmod(ox.block.rank, lanes)
         self.tile_rows = self.chunks * shape.depth
 
@@ -72,20 +83,48 @@ class Strip:
         self.targets = tuple(part(out, min(column, columns - 1), leading) for out in results)
 
         self.posts, self.turn = Slots((2, ox.block.size), self.rule.identity), 0
-        if shape.narrow is not None:
-            self.staging = Slots((self.tile_rows + shape.depth, lanes), self.rule.identity)
+        if shape.buffers:
+            self.buffers = Slots((shape.buffers, self.tile_rows, lanes), self.rule.identity)
 
     def load(self, top: int) -> list[Value]:
-        """This thread's rows of the tile that starts at row `top`, as operands."""
+        """The rows that this thread accesses in the tile from row `top`, as operands."""
         rule, shares = self.rule, [self._share(x, top) for x in self.sources]
-        loaded = zip(*[self._read(share) for share in shares], strict=True)
-        values = [
-            rule.term(row) if n < len(shares[0]) else rule.identity for n, row in enumerate(loaded)
-        ]
-        return self._rearranged(values, to_consecutive=True)
+        rows, there = range(self.shape.depth), min(len(share) for share in shares)
+
+        def read(n: int) -> Value:
+            return tuple(self._row(share, n) for share in shares)
+
+        if there >= len(rows):  # Nearly always, and then nothing stands between the loads.
+            values = tuple(map(rule.term, [read(n) for n in rows]))
+        else:
+            values = tuple(rule.term(read(n)) if n < there else rule.identity for n in rows)
+        return list(values)
+
+    def scan_tile(
+        self, loaded: list[Value], buffer: int, carry: Value, exclusive: bool
+    ) -> tuple[list[Value], Value]:
+        """For the block: this thread's consecutive results behind `carry`, and the tile's total."""
+        if self.shape.is_narrow:
+            self._put(buffer, self._accessed(), loaded)
+            ox.block.sync()
+            loaded = self._get(buffer, self._consecutive())
+        running = list(itertools.accumulate(loaded, self.rule.combine))
+        above, total = self.scan_down(running[-1], self.chunks)
+        before = self.rule.combine(carry, above)
+        values = [self.rule.combine(before, value) for value in running]
+        return [before, *values[:-1]] if exclusive else values, total
+
+    def keep(self, buffer: int, values: list[Value]) -> None:
+        """Put aside what `scan_tile` gave."""
+        self._put(buffer, self._consecutive(), values)
+
+    def kept(self, buffer: int) -> list[Value]:
+        """After `keep` and a barrier: the rows that this thread accesses."""
+        return self._get(buffer, self._accessed())
 
     def store(self, top: int, values: list[Value]) -> None:
-        rows = [self.rule.split(value) for value in self._rearranged(values, to_consecutive=False)]
+        """Write the rows that this thread accesses."""
+        rows = [self.rule.split(value) for value in values]
         for field, out in ox.unroll(enumerate(self.targets)):
             numbers = [[out.dtype.type(value[field]) for value in row] for row in rows]
             self._write(self._share(out, top), numbers)
@@ -100,11 +139,11 @@ class Strip:
 
     def scan_down(self, value: Value, chunks: int) -> tuple[Value, Value]:
         """For the block: the totals of this lane's threads above this one, and above `chunks`."""
-        for level in range((chunks - 1).bit_length()):
-            distance = 1 << level
-            self._post(value)
-            if distance <= self.chunk < chunks:
-                value = self.rule.combine(self._posted_by(self.chunk - distance), value)
+        for level in ox.unroll(range((self.chunks - 1).bit_length())):
+            if (distance := 1 << level) < chunks:
+                self._post(value)
+                if distance <= self.chunk < chunks:
+                    value = self.rule.combine(self._posted_by(self.chunk - distance), value)
         self._post(value)
         above = self._posted_by(self.chunk - 1) if self.chunk > 0 else self.rule.identity
         return above, self._posted_by(chunks - 1)
@@ -127,19 +166,12 @@ class Strip:
         """The view of the rows that this thread accesses in a tile, and of all below."""
         if not self.is_active:
             top = self.length
-        if self.shape.narrow is None:
+        if not self.shape.is_narrow:
             return column[top + self.chunk * self.shape.depth :]
         return column[top + self.chunk :: self.chunks]  # So a warp's accesses are adjacent.
 
-    def _read(self, share: Any) -> tuple[Any, ...]:
-        def row(n: int) -> Any:
-            return (share[n],) if share.ndim == 1 else ox.load_vector(share[n], 0, vector)
-
-        vector, depth, _ = self.shape
-        if len(share) >= depth:  # Nearly always, and then nothing stands between the loads.
-            return tuple(row(n) for n in range(depth))
-        blank = (share.dtype.type(0),) * vector
-        return tuple(row(n) if n < len(share) else blank for n in range(depth))
+    def _row(self, share: Any, n: int) -> tuple[Any, ...]:
+        return (share[n],) if share.ndim == 1 else ox.load_vector(share[n], 0, self.shape.vector)
 
     def _write(self, share: Any, rows: list[list[Any]]) -> None:
         def put(n: int) -> None:
@@ -156,16 +188,22 @@ class Strip:
                 if n < len(share):
                     put(n)
 
-    def _rearranged(self, values: list[Value], to_consecutive: bool) -> list[Value]:
-        """Trade the rows that threads access for those that they scan, or back."""
-        if self.shape.narrow is None:
-            return values
-        spread = [self.chunk + n * self.chunks for n in range(self.shape.depth)]
-        consecutive = [self.chunk * self.shape.depth + n for n in range(self.shape.depth)]
-        given, taken = (spread, consecutive) if to_consecutive else (consecutive, spread)
-        is_in_grid = self.chunk < self.chunks
-        if is_in_grid:
-            for row, value in ox.unroll(zip(given, values, strict=True)):
-                self.staging[row, self.lane] = value
-        ox.block.sync()
-        return [self.staging[row, self.lane] if is_in_grid else self.rule.identity for row in taken]
+    def _consecutive(self) -> list[int]:
+        return [self.chunk * self.shape.depth + n for n in range(self.shape.depth)]
+
+    def _accessed(self) -> list[int]:
+        if not self.shape.is_narrow:
+            return self._consecutive()
+        return [self.chunk + n * self.chunks for n in range(self.shape.depth)]
+
+    def _put(self, buffer: int, rows: list[int], values: list[Value]) -> None:
+        if self.chunk < self.chunks:
+            for row, value in ox.unroll(zip(rows, values, strict=True)):
+                self.buffers[buffer, row, self.lane] = value
+
+    def _get(self, buffer: int, rows: list[int]) -> list[Value]:
+        if self.chunk < self.chunks:
+            values = tuple(self.buffers[buffer, row, self.lane] for row in rows)
+        else:
+            values = (self.rule.identity,) * len(rows)
+        return list(values)

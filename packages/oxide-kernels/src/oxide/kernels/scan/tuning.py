@@ -1,7 +1,5 @@
 """The numbers that decide a scan's speed. Any that keep to the stated limits give right results."""
 
-from typing import Any
-
 # scan_waves
 WORKERS = 16
 """The warps that scan, at most 31. One more fetches tiles and trades totals with other blocks."""
@@ -17,12 +15,6 @@ LAG = 3
 """The steps between totalling a tile and scanning it: from 1 to `STAGES - 2`."""
 PREFETCH_STEPS = 2
 """How far ahead tiles are brought into L2 where there is no bulk copy; 0 for not at all."""
-STORE_HINT: Any = None
-"""For `ox.cache_hint`."""
-BULK_STORES = False
-"""Results leave by bulk copy too, where they can."""
-CLEARS_OWN_BOARD = False
-"""The kernel zeroes its board while the first tiles load. Otherwise an earlier launch does."""
 
 # scan_lines
 LINE_THREADS = 256
@@ -38,16 +30,17 @@ STRIP_THREAD_BYTES = 128
 STRIPS_PER_SM = 8
 """Strips are made narrower until there are so many, but not below `MIN_STRIP_BYTES`."""
 MIN_STRIP_BYTES = 128
-NARROW_BYTES = 64
+NARROW_BYTES = 128
 """Shorter rows go through shared memory, so that a warp's accesses are still adjacent."""
+SHARED_EDGE_BYTES = 64
+"""Unless rows start at multiples of this, neighbouring strips share some units of memory. Those
+are moved twice if the strips drift apart, so a team's keep pace, and a block's are made wide."""
+WIDE_STRIPS_PER_SM = 1.5
+"""With this many strips as wide as a block, those that share edges need no team."""
 TEAM_THREADS = 512
 TEAM_THREAD_BYTES = 128
-TEAM_VECTORS = False
-"""A thread takes 16 bytes of a row. That makes the scan between threads several times larger."""
-TEAM_MAX_COLUMNS = 128
 TEAM_POLLED_WORDS = 9
 """The words of the board that one thread waits for."""
-TEAM_PREFETCH_STEPS = 1
 PREFETCH_BYTES = 32
 """What one prefetch instruction is trusted to bring."""
 
@@ -62,3 +55,5 @@ WARP_LINES_PER_SM = 128
 """With this many aligned lines of at least `MIN_FAST_WARP_LINE`, a warp takes each."""
 MIN_TEAM = 2
 """Fewer blocks to a strip are not worth a board and a cooperative launch."""
+MIN_PACED_LINE = 1024
+"""Shorter strips have no time to drift apart."""

@@ -61,7 +61,7 @@ def scan_waves(
 ) -> None:
     """Scans in C order, and starts again after every `line` elements.
 
-    `scratch` holds a board's entry for each tile. There are at most `32 * reach` blocks.
+    `scratch` holds a zeroed board's entry for each tile. There are at most `32 * reach` blocks.
     """
     ox.grid.require_resident()
     words = entry_words(rule, line)
@@ -82,8 +82,6 @@ def scan_waves(
     if not is_worker and lane == 0:
         for step in range(tuning.STAGES):
             ring.fetch(step)
-    if tuning.CLEARS_OWN_BOARD:
-        exchange.clear(board)
     earlier_waves = rule.identity
     for totalling in range(steps + tuning.LAG):
         scanning = totalling - tuning.LAG
@@ -97,7 +95,6 @@ def scan_waves(
             if lane == 0:
                 tile_carry[scanning % 2] = rule.combine(earlier_waves, before)
             earlier_waves = rule.combine(earlier_waves, whole)
-        ring.finish_stores(only_reads=True)
         ox.block.sync()
         if is_worker and scanning >= 0:
             carry = rule.combine(tile_carry[scanning % 2], total_of_warps(scanning, warp))
@@ -112,4 +109,3 @@ def scan_waves(
             # The barrier shows that the workers have finished with the tile before this one.
             if lane == 0 and scanning > 0:
                 ring.fetch(scanning - 1 + tuning.STAGES)
-    ring.finish_stores(only_reads=False)
