@@ -172,7 +172,8 @@ def test_kernels_the_library_and_a_graph_inside_pytorchs_graph():
     gc.collect()  # One of PyTorch's own graphs would spoil the capture by ending in it.
 
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # Once JAX has run, a thread of its own spoils a capture in the global mode within seconds.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         double.over(len(x))(x, scratch)
         double.over(len(x))(scratch, y)
         inner.replay()
