@@ -22,6 +22,14 @@ def test_a_repeated_call_works_on_its_own_arrays_and_keeps_none():
         assert alive() is None
 
 
+def test_a_repeated_call_tells_one_misalignment_from_another():
+    x = integers(200, "f4")
+    there = rt.asarray(x)
+    for start in (1, 2, 3, 0, 2):
+        part = slice(start, start + 102)
+        assert_same(ok.sum(there[part][::-1]).to_numpy(), x[part].sum())
+
+
 def test_a_repeated_call_notices_an_overlap():
     x = integers((3, 8, 8), "f4")
     there = rt.asarray(x)

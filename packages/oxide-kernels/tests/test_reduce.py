@@ -1,5 +1,6 @@
 """`reduce`, with the caller's operator."""
 
+import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -152,3 +153,19 @@ def test_an_exception_in_the_operator_reaches_the_caller():
 def test_bad_input(args, options, error, text):
     with pytest.raises(error, match=text):
         ok.reduce(*args, **options)
+
+
+@dataclass(frozen=True)
+class Affine:
+    scale: int
+    shift: int
+
+    def __mul__(self, later):
+        return Affine(self.scale * later.scale, self.shift * later.scale + later.shift)
+
+
+def test_an_operator_that_commutes_on_numbers_keeps_the_order_of_a_class():
+    x = np.random.default_rng(0).integers(-3, 4, (2, 5000))
+    x[0] = np.where(x[0] < 0, -1, 1)
+    found = ok.reduce(operator.mul, tuple(x), Affine(1, 0), transform=lambda pair: Affine(*pair))
+    assert found == functools.reduce(operator.mul, map(Affine, *x.tolist()))

@@ -34,7 +34,8 @@ class Custom(Monoid):
 
     @property
     def is_commutative(self) -> bool:
-        return any(self.op is known for known in _COMMUTATIVE)
+        """Only on numbers: a class of the user's may give these operators any meaning."""
+        return self.value.kind is None and any(self.op is known for known in _COMMUTATIVE)
 
     def lift(self, element: Element) -> State:
         value = self.element.build(element)

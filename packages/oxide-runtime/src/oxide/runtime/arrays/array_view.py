@@ -62,8 +62,11 @@ class ArrayView:
 
     @property
     def form(self) -> Hashable:
-        """A cheap key, equal only for views of one dtype, shape, strides, `spec` and device."""
-        return self._layout, not self.address % VECTOR_BYTES, self._origin.device
+        """A cheap key, equal only for views of one dtype, shape, strides and device.
+
+        They are also aligned alike, so that the same parts of them have the same `spec`.
+        """
+        return self._layout, self.address % VECTOR_BYTES, self._origin.device
 
     @property
     def device(self) -> Device | None:
