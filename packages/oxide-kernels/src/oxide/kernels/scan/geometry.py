@@ -73,9 +73,11 @@ def _best_teams(
         strips, chunks = divide_up(columns, lanes), cut.chunks(tuning.TEAM_THREADS)
         members = min(blocks // strips, chunks * reach, divide_up(length, chunks * shape.depth))
         # A warp that has a part of two rows touches more lines of the cache.
-        waste = 1 if lanes % ox.warp.size == 0 else 1.1 + ox.warp.size / lanes / 4
+        is_tidy = lanes % ox.warp.size == 0 or strips == 1
+        waste = 1 if is_tidy else 1.1 + ox.warp.size / lanes / 4
         if (busy := columns * members * chunks / waste) > most:
-            best, most = Cut(cut, strips, members, reach), busy
+            needed = max(divide_up(blocks // strips, chunks), tuning.TEAM_LEAST_POLLED)
+            best, most = Cut(cut, strips, members, min(reach, needed)), busy
     return best
 
 
@@ -92,6 +94,8 @@ def _shape(
     depth = max(1, thread_bytes // (vector * held))
     is_narrow = width * problem.results[0].dtype.itemsize < tuning.NARROW_BYTES
     is_narrow = is_narrow and 4 * problem.length >= threads // (width // vector) * depth
+    if is_narrow and is_team:
+        depth = max(1, tuning.NARROW_TEAM_THREAD_BYTES // held)
     if buffers := 2 if is_team else int(is_narrow):
         # Besides the tiles, shared memory has two posts for each thread.
         room = (device.max_shared_bytes * 7 // 8 // (threads * vector * value_bytes) - 2) // buffers

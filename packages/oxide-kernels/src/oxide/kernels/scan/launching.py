@@ -110,5 +110,6 @@ def best_way(problem: Problem, device: rt.Device) -> str:
         cut := geometry.for_teams(problem, device)
     ):
         return "blocks"
-    needs_pace = problem.shares_edges and problem.length >= tuning.MIN_PACED_LINE
-    return "teams" if cut.members >= tuning.MIN_TEAM or needs_pace else "blocks"
+    are_few = problem.lines * first.dtype.itemsize < 2 * device.sm_count * tuning.MIN_STRIP_BYTES
+    suits_one = (problem.shares_edges or are_few) and length >= tuning.MIN_LONE_LINE
+    return "teams" if cut.members >= tuning.MIN_TEAM or suits_one else "blocks"

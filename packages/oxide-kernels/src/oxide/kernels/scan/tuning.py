@@ -39,8 +39,11 @@ WIDE_STRIPS_PER_SM = 1.5
 """With this many strips as wide as a block, those that share edges need no team."""
 TEAM_THREADS = 512
 TEAM_THREAD_BYTES = 128
+NARROW_TEAM_THREAD_BYTES = 176
 TEAM_POLLED_WORDS = 9
-"""The words of the board that one thread waits for."""
+"""The most words of the board that one thread waits for."""
+TEAM_LEAST_POLLED = 3
+"""Where there are threads to spare, each waits for only so many members."""
 PREFETCH_BYTES = 32
 """What one prefetch instruction is trusted to bring."""
 
@@ -55,5 +58,5 @@ WARP_LINES_PER_SM = 128
 """With this many aligned lines of at least `MIN_FAST_WARP_LINE`, a warp takes each."""
 MIN_TEAM = 2
 """Fewer blocks to a strip are not worth a board and a cooperative launch."""
-MIN_PACED_LINE = 1024
-"""Shorter strips have no time to drift apart."""
+MIN_LONE_LINE = 1024
+"""From this length, a team of one is worth it if strips share edges or are too few for blocks."""
