@@ -76,7 +76,9 @@ def _best_teams(
         is_tidy = lanes % ox.warp.size == 0 or strips == 1
         waste = 1 if is_tidy else 1.1 + ox.warp.size / lanes / 4
         if (busy := columns * members * chunks / waste) > most:
-            needed = max(divide_up(blocks // strips, chunks), tuning.TEAM_LEAST_POLLED)
+            needed = blocks // strips
+            if shape.is_narrow:
+                needed = max(divide_up(needed, chunks), tuning.TEAM_LEAST_POLLED)
             best, most = Cut(cut, strips, members, min(reach, needed)), busy
     return best
 

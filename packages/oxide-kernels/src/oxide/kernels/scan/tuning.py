@@ -43,7 +43,7 @@ NARROW_TEAM_THREAD_BYTES = 176
 TEAM_POLLED_WORDS = 9
 """The most words of the board that one thread waits for."""
 TEAM_LEAST_POLLED = 3
-"""Where there are threads to spare, each waits for only so many members."""
+"""A narrow strip has threads to spare, and each waits for only so many members."""
 PREFETCH_BYTES = 32
 """What one prefetch instruction is trusted to bring."""
 
