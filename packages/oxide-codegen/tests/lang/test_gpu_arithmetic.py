@@ -67,3 +67,19 @@ def test_rsqrt_is_within_two_units(dtype):
 def test_on_the_host_a_narrow_float_keeps_its_type(dtype):
     results = ox.rsqrt(dtype(4)), ox.fma(dtype(2), 0.5, dtype(1)), ox.fma(dtype(0), 0.5, 0)
     assert [(type(x), float(x)) for x in results] == [(dtype, 0.5), (dtype, 2), (dtype, 0)]
+
+
+def test_fast_math_makes_single_instructions_that_still_skip_nan():
+    @ox.kernel(fast_math=True)
+    def fast(a: ox.Array, b: ox.Array, out: ox.Disjoint):
+        if (i := ox.index()) < len(out):
+            out[i] = np.fmin(a[i], b[i]), np.fmax(a[i], b[i]), math.exp2(a[i])
+
+    values = [np.nan, -np.inf, -3, 0.5, np.inf]
+    a, b = np.array([*itertools.product(values, values)], ox.f32).T
+    out = np.empty((len(a), 3), ox.f32)
+    fast.over(len(a))(a, b, out)
+    assert_array_equal(out.T[:2], [np.fmin(a, b), np.fmax(a, b)])
+    assert_allclose(out.T[2], np.exp2(a), rtol=2**-22)
+    ptx = fast.compile(a, b, out, target="sm_80").ptx
+    assert all(name in ptx for name in ("min.f32", "max.f32", "ex2.approx.ftz.f32"))

@@ -208,3 +208,25 @@ def test_misuse_is_refused(misuse, message):
 
     with pytest.raises(ox.CompileError, match=message):
         run.compile(target="sm_90a")
+
+
+def test_rows_are_folded_joined_and_updated():
+    @ox.kernel(block=32)
+    def centre(x: ox.Array, out):
+        total = ox.WarpAccumulator((32, 24))
+        total.update(lambda value, row, col: x[row, col])
+        total.update_rows(
+            lambda value, peak: value - peak, total.join_rows(max, total.fold_rows(max))
+        )
+        for row, col, value in total:
+            out[row, col] = value
+
+    @ox.kernel(block=32)
+    def too_few():
+        ox.WarpAccumulator((32, 24)).update_rows(max, (1, 2))
+
+    x, out = np.random.default_rng(0).random((2, 32, 24), "f4")
+    centre[1, 32](x, out)
+    np.testing.assert_array_equal(out, x - x.max(1, keepdims=True))
+    with pytest.raises(ox.CompileError, match="has 4 rows, not 2"):
+        too_few.compile()

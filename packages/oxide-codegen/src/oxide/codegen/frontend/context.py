@@ -137,7 +137,7 @@ class Context(ABC):
         """While a loop is run at compile time, the passes left before that is given up."""
         self.unfoldable: set[ir.Location | None] = set()
         self._sites: dict[tuple[object, ...], Slot] = {}
-        self._steps = 0
+        self.steps = 0
 
     @abstractmethod
     def evaluate(self, node: expr) -> Any: ...
@@ -187,8 +187,8 @@ class Context(ABC):
         return id(self.builder.region), sum(len(join.edges) for join in self.joins)
 
     def step(self, cost: int = 1) -> None:
-        self._steps += cost
-        if self._steps > MAX_STEPS:
+        self.steps += cost
+        if self.steps > MAX_STEPS:
             raise self.error(
                 f"the kernel is too large: compiling it took over {MAX_STEPS} steps",
                 "unroll less: a plain `for` over `range` stays a loop",
@@ -209,7 +209,7 @@ class Context(ABC):
     ) -> ir.Op:
         if self.folding_budget is not None:
             raise NotConstant
-        self._steps += 1
+        self.steps += 1
         op = self.builder.emit(name, operands, results, **more)
         for result in op.results:
             self.births[result] = self.clock

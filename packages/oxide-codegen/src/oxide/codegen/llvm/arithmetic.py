@@ -10,7 +10,7 @@ from oxide.codegen.llvm.writer import Operand
 rules = Rules()
 
 _EXACT_INTRINSICS = {
-    "abs": "fabs",
+    **{"abs": "fabs", "fmin": "minnum", "fmax": "maxnum"},
     **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fma")},
 }
 

@@ -121,6 +121,9 @@ class PtxLowering(FaultLowering):
         return out.select(out.binary("fcmp ord", value, value), converted, Operand(type, "0"))
 
     def math(self, function: str, type: ir.Type, arguments: Sequence[Operand]) -> Operand:
+        if (function, type) == ("exp2", ir.F32) and self.plan.kernel.attributes.get("fast_math"):
+            # One instruction, where a subnormal result would take three more.
+            return self.out.call("float", "llvm.nvvm.ex2.approx.ftz.f", *arguments)
         fast = self.plan.kernel.attributes.get("fast_math") and function in _FAST_FUNCTIONS
         name = f"__nv_{'fast_' * bool(fast)}{function}f" if type is ir.F32 else f"__nv_{function}"
         self.libdevice_calls.add(name)

@@ -1,11 +1,13 @@
 """What the accumulators of a warp and of a warpgroup have in common."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import (
     asm,
     constant,
@@ -25,6 +27,8 @@ from oxide.lang.tiles import Tile, oriented
 from oxide.runtime.abi import MAX_THREADS
 
 _HALVES = (np.dtype(f16), np.dtype(bf16))
+_ROW_MATES = (1, 2)
+"""A lane's number XOR these gives those that have the rest of its rows."""
 
 
 class Sums:
@@ -49,6 +53,36 @@ class Sums:
         self._before_use()
         for number in each(self._spread.count):
             self._values[number] = function(self._values[number], *self._spread.place(number))
+
+    def fold_rows(self, op: Callable[[Any, Any], Any]) -> tuple[Any, ...]:
+        """For each row in which this thread has values, those combined by `op`, in any order."""
+        self._before_use()
+        values, period = self._get(), 2 * self._spread.down
+        # Two chains for each row, so that neither waits for its last step.
+        chains = [functools.reduce(op, values[first::period]) for first in range(period)]
+        return tuple(map(op, chains[::2], chains[1::2]))
+
+    def join_rows(self, op: Callable[[Any, Any], Any], shares: Sequence[Any]) -> tuple[Any, ...]:
+        """Combine, by a commutative `op`, what the threads of each row got from `fold_rows`."""
+        self._require_rows(shares)
+        joined = tuple(shares)
+        for distance in unroll(_ROW_MATES):
+            joined = tuple(op(share, warp.shuffle_xor(share, distance)) for share in joined)
+        return joined
+
+    def update_rows(self, function: Callable[[Any, Any], Any], per_row: Sequence[Any]) -> None:
+        """Replace each value with `function(value, x)`, where `x` is its row's entry in `per_row`.
+
+        Raises `CompileError` unless there are as many entries as `fold_rows` gives.
+        """
+        self._require_rows(per_row)
+        self._before_use()
+        entries = [entry for entry in per_row for _ in range(2)] * self._spread.across
+        self._set(tuple(map(function, self._get(), entries)))
+
+    def _require_rows(self, entries: Sequence[Any]) -> None:
+        if len(entries) != self._spread.down:
+            raise CompileError(f"each thread has {self._spread.down} rows, not {len(entries)}")
 
     def add(self, other: "Sums") -> None:
         """`self += other`. Raises `CompileError` unless that is an accumulator just like this."""

@@ -21,6 +21,7 @@ _UNARY_MATH = """abs sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos
 MATH_ARITY = {
     **dict.fromkeys(_UNARY_MATH.split(), 1),
     **dict.fromkeys(("pow", "atan2", "hypot", "fmod", "remainder", "copysign", "nextafter"), 2),
+    **dict.fromkeys(("fmin", "fmax"), 2),
     "fma": 3,
 }
 

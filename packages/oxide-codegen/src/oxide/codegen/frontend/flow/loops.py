@@ -78,7 +78,7 @@ class _Loop:
     def settle(self) -> None:
         cx = self.cx
         self._take_hints()
-        outer = cx.loop_site, cx.visits
+        outer, steps = (cx.loop_site, cx.visits), cx.steps
         try:
             for _ in range(_MAX_ATTEMPTS):
                 cx.loop_site, cx.visits = self.site, Counter()
@@ -86,6 +86,7 @@ class _Loop:
                     self._leave_hints()
                     return
                 cx.restore(self.start)
+                cx.steps = steps  # The limit is on the kernel's size, to which this adds nothing.
         finally:
             cx.loop_site, cx.visits = outer
         raise UnrollError("the types of this loop's variables never settle", "", cx.location)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each_of
 from oxide.codegen.frontend.library import complex_maths, maths
@@ -16,7 +17,7 @@ from oxide.codegen.frontend.natives import primitive, substitute
 from oxide.codegen.frontend.numbers import algorithms, complexes
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.implicit_f64 import note_promotion
-from oxide.codegen.frontend.numbers.kinds import Kind, kind_of
+from oxide.codegen.frontend.numbers.kinds import Kind, kind_of, number_kind
 from oxide.codegen.frontend.numbers.promotion import float_for
 from oxide.codegen.frontend.structure import is_complex
 from oxide.codegen.frontend.values import Array
@@ -89,6 +90,18 @@ def _log_add(exp: Callable[[Any], Any], base_log: float, a: Any, b: Any) -> Any:
     return np.maximum(a, b) + math.log1p(exp(-abs(a - b))) / base_log
 
 
+@primitive
+def _may_take_either_zero(cx: Context, x: Any) -> bool:
+    return cx.options.fast_math and cx.target.is_gpu and number_kind(x).type is ir.F32
+
+
+def _skipping_nan(name: str, choose: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """A GPU has one instruction for this, but it puts -0.0 below 0.0."""
+    if not _is_complex(a) and _may_take_either_zero(a):
+        return maths.library_function(name, a, b)
+    return b if a != a else choose(a, b)
+
+
 def _truths(function: Callable[..., Any], /, *values: Any) -> Any:
     return function(*[np.bool_(bool(value)) for value in values])
 
@@ -111,7 +124,8 @@ def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
     return raised if a_max is None else np.minimum(raised, a_max)
 
 
-_LIBRARY = {name: name for name in MATH_ARITY if name not in ("abs", "pow", "remainder")}
+_NOT_NUMPYS = ("abs", "pow", "remainder", "fmin", "fmax")
+_LIBRARY = {name: name for name in MATH_ARITY if name not in _NOT_NUMPYS}
 _LIBRARY |= {
     f"arc{name[1:]}": name for name in MATH_ARITY if name.startswith("a") and name != "abs"
 }
@@ -132,8 +146,8 @@ _TYPED: dict[Any, Callable[..., Any]] = {
     np.float_power: lambda a, b: (a * np.float64(1)) ** b,
     np.minimum: lambda a, b: b if b != b else min(a, b),
     np.maximum: lambda a, b: b if b != b else max(a, b),
-    np.fmin: lambda a, b: b if a != a else min(a, b),
-    np.fmax: lambda a, b: b if a != a else max(a, b),
+    np.fmin: partial(_skipping_nan, "fmin", min),
+    np.fmax: partial(_skipping_nan, "fmax", max),
     np.isnan: lambda x: np.bool_(cmath.isnan(x)),
     np.isinf: lambda x: np.bool_(cmath.isinf(x)),
     np.isfinite: lambda x: np.bool_(cmath.isfinite(x)),
