@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -24,6 +25,7 @@ class Baseline:
     call: Call
     target: float | None  # None for one that is only shown, whose failure spares the case.
     expected: torch.Tensor | None = None  # For a yardstick that computes something else.
+    allocates: bool = False  # It gives its result, and so is timed without a copy to `out`.
 
 
 @dataclass(frozen=True)
@@ -114,8 +116,9 @@ def measure(case: Case, on_failure: Callable[[Exception], None]) -> list[Compari
     baselines = []
     for baseline in case.baselines:
         expected = case.expected if baseline.expected is None else baseline.expected
+        call = partial(_copied, case.out, baseline.call) if baseline.allocates else baseline.call
         try:
-            _check(case, baseline.name, baseline.call, expected)
+            _check(case, baseline.name, call, expected)
         except Exception as error:
             if baseline.target is not None:
                 raise
@@ -140,6 +143,10 @@ def measure(case: Case, on_failure: Callable[[Exception], None]) -> list[Compari
         Comparison(case.name, case.unit, oxide, measurement(baseline.name, timing), baseline.target)
         for baseline, timing in zip(baselines, theirs, strict=True)
     ]
+
+
+def _copied(out: torch.Tensor, call: Call) -> None:
+    out.copy_(call())
 
 
 def _check(case: Case, name: str, call: Call, expected: torch.Tensor) -> torch.Tensor:
