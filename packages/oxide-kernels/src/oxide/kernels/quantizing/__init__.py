@@ -1,0 +1,1 @@
+"""Symmetric quantisation to 8 and 4 bits, and back."""

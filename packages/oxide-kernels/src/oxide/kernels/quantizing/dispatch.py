@@ -1,0 +1,98 @@
+"""`quantize` and `dequantize`: what they accept, and which kernels they run."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.calling import Job, Variant, call
+from oxide.kernels.dtypes import DType, is_float, named_dtype
+from oxide.kernels.operands import operand
+from oxide.kernels.quantizing import launching, record
+from oxide.kernels.quantizing.formats import FORMATS, code_dtype
+from oxide.kernels.quantizing.record import Quantized
+from oxide.kernels.work import Shape
+
+__all__ = ["Quantized", "dequantize", "quantize"]
+
+_F32 = np.dtype(ox.f32)
+
+
+def quantize(
+    x: Any, dtype: Any, *, block: int | None = None, variant: str | None = None
+) -> Quantized:
+    """The floats `x` as scales, and codes of i8, f8e4m3, f8e5m2 or "int4".
+
+    Each `block` elements along the last axis share a scale, or all do. It is their greatest
+    magnitude over the largest code, and a code is the nearest to `x / scale` in f32, ties to even.
+    A block of zeros has scale 0, and one with a NaN or an infinity has scale NaN. The codes of
+    both are 0.
+
+    Raises:
+        TypeError: `x` does not hold floats, `dtype` is another, or `block` is not an integer.
+        ValueError: `block` is not positive, or `x` has no axis for it.
+    """
+    dtype, block = code_dtype(dtype), record.block_length(block)
+    made = call(_plan_quantize, {"x": x}, None, variant, dtype, block)
+    if isinstance(made[0], str):  # `variants` is asking.
+        return made  # type: ignore[no-any-return]
+    scales, values = made
+    shape = x.shape if hasattr(x, "shape") else operand(x, "x").shape
+    return record.unchecked(values, scales, dtype, tuple(shape), block)
+
+
+def dequantize(
+    q: Quantized, *, dtype: Any = None, out: Any = None, variant: str | None = None
+) -> Any:
+    """Each code times its scale, in f32, and then converted to `dtype` or to that of `out`.
+
+    Raises:
+        TypeError: `q` is not a `Quantized`, or the result would not hold floats.
+        ValueError: `out` has another shape than `q`.
+    """
+    if not isinstance(q, Quantized):
+        raise TypeError(f"`q` must be a Quantized, not {type(q).__name__}")
+    dtype = None if dtype is None else named_dtype(dtype, "dtype")
+    arrays = {"values": q.values, "scales": q.scales}
+    return call(_plan_dequantize, arrays, out, variant, q.dtype, q.shape, q.block, dtype)
+
+
+def _plan_quantize(
+    device: rt.Device, inputs: Sequence[rt.ArrayView], out: None, dtype: DType, block: int | None
+) -> Job:
+    (x,), format = inputs, FORMATS[dtype]
+    _require_floats(x.dtype, "x")
+    # The scales come first, since a tensor has one even if it is empty.
+    results = [
+        (record.scales_shape(x.shape, block), _F32),
+        (record.values_shape(x.shape, dtype), format.storage),
+    ]
+    ways: dict[str, Variant] = {}
+    if block is not None and launching.fits_one_pass(format, block, x.shape[-1]):
+        ways["one_pass"] = partial(launching.in_one_pass, format, block)
+    ways["two_passes"] = partial(launching.in_two_passes, format, block)
+    return Job(results, ways)
+
+
+def _plan_dequantize(
+    device: rt.Device,
+    inputs: Sequence[rt.ArrayView],
+    out: DType | None,
+    codes: DType,
+    shape: Shape,
+    block: int | None,
+    asked: DType | None,
+) -> Job:
+    if out is not None:
+        _require_floats(out, "out")
+    dtype = asked if asked is not None else _F32 if out is None else out
+    _require_floats(dtype, "dtype")
+    return Job([(shape, dtype)], {"runs": partial(launching.decode, FORMATS[codes], block)})
+
+
+def _require_floats(dtype: DType, name: str) -> None:
+    if not is_float(dtype):
+        raise TypeError(f"`{name}` must be of floats, such as float32 or bfloat16, not {dtype}")

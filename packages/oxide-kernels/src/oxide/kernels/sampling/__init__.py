@@ -1,0 +1,1 @@
+"""The kernel behind `ok.random`."""
