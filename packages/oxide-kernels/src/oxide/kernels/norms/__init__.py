@@ -1,0 +1,1 @@
+"""softmax, rms_norm and layer_norm."""

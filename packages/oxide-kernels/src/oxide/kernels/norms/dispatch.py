@@ -1,0 +1,136 @@
+"""`softmax`, `rms_norm` and `layer_norm`: their arguments, and what is wrong with them."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.calling import Job, call
+from oxide.kernels.dtypes import HALVES, DType
+from oxide.kernels.norms.formulas import Formula, LayerNorm, RmsNorm, Softmax
+from oxide.kernels.norms.launching import WAYS, Problem, Way, ways_for
+from oxide.kernels.reduction.lines import lines_of
+from oxide.kernels.work import Work
+
+_DTYPES = (*HALVES, np.dtype(ox.f32), np.dtype(ox.f64))
+
+
+def softmax(x: Any, axis: int = -1, *, out: Any = None, variant: str | None = None) -> Any:
+    """`exp(x) / sum(exp(x))` along `axis`, in the dtype of `x`. `out` may be `x`.
+
+    -inf gives 0. A line that has a NaN or +inf, or nothing but -inf, is all NaN.
+
+    Raises:
+        TypeError: An array is not f16, bf16, f32 or f64, or `axis` is not an integer.
+        ValueError: There is no such axis, or `out` has another shape.
+    """
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"`axis` must be an integer, not {type(axis).__name__}")
+    return call(_plan_softmax, {"x": x}, out, variant, operator.index(axis))
+
+
+def rms_norm(
+    x: Any, weight: Any, eps: float = 1e-6, *, out: Any = None, variant: str | None = None
+) -> Any:
+    """`x / sqrt(mean(x**2) + eps) * weight` along the last axis, in the dtype of `x`.
+
+    `weight` may be `None`, and `out` may be `x`. Raises as `layer_norm` does.
+    """
+    return _norm(RmsNorm, x, weight, None, eps, out, variant)
+
+
+def layer_norm(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    eps: float = 1e-5,
+    *,
+    out: Any = None,
+    variant: str | None = None,
+) -> Any:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` along the last axis, in `x`'s dtype.
+
+    `weight` and `bias` may be `None`, and `out` may be `x`.
+
+    Raises:
+        TypeError: An array is not f16, bf16, f32 or f64, or `eps` is not a number.
+        ValueError: `x` has no axis, `weight` or `bias` is not a vector as long as its last one,
+            `out` has another shape, or `eps` is negative.
+    """
+    return _norm(LayerNorm, x, weight, bias, eps, out, variant)
+
+
+def _norm(kind: type, x: Any, weight: Any, bias: Any, eps: Any, out: Any, variant: Any) -> Any:
+    if type(eps) is not float and not isinstance(eps, numbers.Real):
+        raise TypeError(f"`eps` must be a real number, not {type(eps).__name__}")
+    if not float(eps) >= 0:
+        raise ValueError(f"`eps` must be 0 or more, not {eps}")
+    arrays = {"x": x}
+    if weight is not None:
+        arrays["weight"] = weight
+    if bias is not None:
+        arrays["bias"] = bias
+    return call(_plan_norm, arrays, out, variant, kind, tuple(arrays), float(eps))
+
+
+def _plan_softmax(
+    device: rt.Device, inputs: Sequence[rt.ArrayView], out: DType | None, axis: int
+) -> Job:
+    real = _computing_type(("x",), inputs, out)
+    axis = normalize_axis_index(axis, max(inputs[0].ndim, 1))
+    return _job(device, Softmax(real), ("x",), inputs, axis)
+
+
+def _plan_norm(
+    device: rt.Device,
+    inputs: Sequence[rt.ArrayView],
+    out: DType | None,
+    kind: type,
+    names: tuple[str, ...],
+    eps: float,
+) -> Job:
+    real, shape = _computing_type(names, inputs, out), inputs[0].shape
+    if not shape:
+        raise ValueError("`x` must have at least one axis, but is a single number")
+    for name, view in zip(names[1:], inputs[1:], strict=True):
+        if view.shape != shape[-1:]:
+            raise ValueError(
+                f"`{name}` must have shape {shape[-1:]}, as the rows of `x` do, not {view.shape}"
+            )
+    return _job(device, kind(real, real(shape[-1]), real(eps)), names, inputs, len(shape) - 1)
+
+
+def _computing_type(names: Sequence[str], inputs: Sequence[rt.ArrayView], out: DType | None) -> Any:
+    for name, dtype in zip([*names, "out"], [*(x.dtype for x in inputs), out], strict=True):
+        if dtype is not None and dtype not in _DTYPES:
+            raise TypeError(f"`{name}` must be f16, bf16, f32 or f64, not {dtype}")
+    return ox.f64 if inputs[0].dtype == ox.f64 else ox.f32
+
+
+def _job(
+    device: rt.Device,
+    formula: Formula,
+    names: Sequence[str],
+    inputs: Sequence[rt.ArrayView],
+    axis: int,
+) -> Job:
+    def problem(*views: rt.ArrayView) -> Problem:
+        given = dict(zip([*names, "out"], views, strict=True))
+        both = [view if view.ndim else view[None] for view in (given["x"], given["out"])]
+        x, out = lines_of(both, [], (axis,), any_order=False).inputs
+        return Problem(formula, x, given.get("weight"), given.get("bias"), out)
+
+    def compute(way: Way, work: Work, *views: rt.ArrayView) -> None:
+        way(work, problem(*views))
+
+    x = inputs[0]
+    # A planner does not see the result, which is usually laid out as `x` is.
+    ways = ways_for(problem(*inputs, x), device) if x.size else WAYS
+    variants = {name: partial(compute, way) for name, way in ways.items()}
+    return Job([(x.shape, x.dtype)], variants, in_place=not any(map(x.overlaps, inputs[1:])))

@@ -1,0 +1,157 @@
+"""In kernels: the arithmetic of each function, whichever way a row is read.
+
+Any part of a row has a *summary*, and summaries merge, so a row's threads meet only once. A
+*scaler* turns elements into results, given the summaries of their part and of the whole row. It
+starts with the same steps as `summarise`, which the compiler then does once.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import oxide.lang as ox
+
+Run = Sequence[Any]
+"""Adjacent elements of a row."""
+Operator = Callable[[Any, Any], Any]
+Among = Callable[[Operator, Any], Any]
+"""Combines a number from each thread that takes part in a merge, and gives all of them that."""
+
+_LOG2_E = math.log2(math.e)
+_LOWEST: dict[type, Any] = {real: np.finfo(real).min for real in (ox.f32, ox.f64)}
+
+
+def alone(op: Operator, number: Any) -> Any:
+    """The `Among` of a thread that merges by itself."""
+    return number
+
+
+def _fold(op: Operator, numbers: Sequence[Any]) -> Any:
+    half = len(numbers) // 2
+    return op(_fold(op, numbers[:half]), _fold(op, numbers[half:])) if half else numbers[0]
+
+
+def _sum(numbers: Sequence[Any], among: Among = alone) -> Any:
+    return among(operator.add, _fold(operator.add, numbers))
+
+
+def _sum_present(totals: Sequence[Any], present: Sequence[bool]) -> Any:
+    return _sum([t if exists else type(t)(0) for t, exists in zip(totals, present, strict=True)])
+
+
+def _sum_squares(run: Run) -> Any:
+    total = run[0] * run[0]
+    for number in ox.unroll(run[1:]):
+        total = ox.fma(number, number, total)
+    return total
+
+
+def _exp(number: Any) -> Any:
+    return math.exp(number) if isinstance(number, ox.f64) else math.exp2(number * _LOG2_E)
+
+
+class Exponentials(NamedTuple):
+    top: Any
+    """The greatest element, but never -inf, which could not be subtracted from itself."""
+    total: Any
+    """Of `exp(x - top)`."""
+
+
+@dataclass(frozen=True)
+class Softmax:
+    real: Any
+    """The type to compute in."""
+
+    def nothing(self) -> Exponentials:
+        return Exponentials(_LOWEST[self.real], self.real(0))
+
+    def summarise(self, runs: Sequence[Run], present: Sequence[bool]) -> Exponentials:
+        """A run that is not `present` repeats one that is."""
+        top = np.fmax(_fold(np.fmax, [x for run in runs for x in run]), _LOWEST[self.real])
+        totals = [_sum([_exp(x - top) for x in run]) for run in runs]
+        return Exponentials(top, _sum_present(totals, present))
+
+    def merge(self, parts: Sequence[Exponentials], among: Among) -> Exponentials:
+        top = among(np.fmax, _fold(np.fmax, [part.top for part in parts]))
+        return Exponentials(top, _sum([p.total * _exp(p.top - top) for p in parts], among))
+
+    def scaler(self, part: Exponentials, whole: Exponentials) -> Callable[[Any], Any]:
+        factor = _exp(part.top - whole.top) / whole.total
+        return lambda x: _exp(x - part.top) * factor
+
+
+class Squares(NamedTuple):
+    total: Any
+
+
+@dataclass(frozen=True)
+class RmsNorm:
+    real: Any
+    length: Any
+    eps: Any
+
+    def nothing(self) -> Squares:
+        return Squares(self.real(0))
+
+    def summarise(self, runs: Sequence[Run], present: Sequence[bool]) -> Squares:
+        return Squares(_sum_present([_sum_squares(run) for run in runs], present))
+
+    def merge(self, parts: Sequence[Squares], among: Among) -> Squares:
+        return Squares(_sum([part.total for part in parts], among))
+
+    def scaler(self, part: Squares, whole: Squares) -> Callable[[Any], Any]:
+        factor = ox.rsqrt(whole.total / self.length + self.eps)
+        return lambda x: x * factor
+
+
+class Moments(NamedTuple):
+    size: Any
+    centre: Any
+    """Near the mean. Rounding it costs nothing, since `first` has the rest."""
+    first: Any
+    """The sum of `x - centre`."""
+    second: Any
+    """The sum of their squares."""
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    real: Any
+    length: Any
+    eps: Any
+
+    def nothing(self) -> Moments:
+        zero = self.real(0)
+        return Moments(zero, zero, zero, zero)
+
+    def summarise(self, runs: Sequence[Run], present: Sequence[bool]) -> Moments:
+        size = _sum_present([self.real(len(run)) for run in runs], present)
+        centre = _sum_present([_sum(run) for run in runs], present) / size
+        centred = [[x - centre for x in run] for run in runs]
+        first = _sum_present([_sum(run) for run in centred], present)
+        second = _sum_present([_sum_squares(run) for run in centred], present)
+        return Moments(size, centre, first, second)
+
+    def merge(self, parts: Sequence[Moments], among: Among) -> Moments:
+        size = _sum([part.size for part in parts], among)
+        centre = _sum([part.size * part.centre for part in parts], among) / np.fmax(size, 1)
+        firsts = [p.first + p.size * (p.centre - centre) for p in parts]
+        seconds = [
+            p.second + (p.first + first) * (p.centre - centre)
+            for p, first in zip(parts, firsts, strict=True)
+        ]
+        return Moments(size, centre, _sum(firsts, among), _sum(seconds, among))
+
+    def scaler(self, part: Moments, whole: Moments) -> Callable[[Any], Any]:
+        rest = whole.first / self.length
+        factor = ox.rsqrt(max(whole.second / self.length - rest * rest, 0) + self.eps)
+        offset = (part.centre - whole.centre - rest) * factor
+        return lambda x: (x - part.centre) * factor + offset
+
+
+Formula = Any
+"""A `Softmax`, an `RmsNorm` or a `LayerNorm`, each of which takes only its own summaries."""
