@@ -20,7 +20,7 @@ NEEDS = {"hopper_matmul.py": ["wgmma"], "warp_matmul.py": ["async_copy"]}
     ],
 )
 def test_an_example_runs(script, checked):
-    if script.name == "torch_op.py":
+    if script.name in ("torch_op.py", "transformer_block.py"):
         pytest.importorskip("torch")
     environment = os.environ | {"OXIDE_CHECK": checked}
     assert "matches" in subprocess.check_output(

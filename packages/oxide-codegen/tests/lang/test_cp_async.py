@@ -69,6 +69,37 @@ def test_a_tile_has_zeros_beyond_the_edges_however_the_matrix_lies(dtype, order,
             assert_array_equal(out, surrounded[200 + row :, 200 + col :][:24, :48])
 
 
+@ox.kernel(block=32)
+def gathered(x: ox.Array, numbers: ox.Array, count: ox.Const[int], shift: int, out: ox.Mut):
+    tile = ox.Tiles(1, (8, 64), x.dtype)[0]
+    for n in ox.block.stride(len(numbers)):
+        row, run = divmod(n, 64 // count)
+        ox.cp_async.gather(tile, (row, run * count + shift), x, numbers[n], count)
+    ox.cp_async.commit()
+    ox.cp_async.wait()
+    ox.block.sync()
+    for at in cells(tile):
+        out[at] = tile[at]
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_a_gathered_run_is_zeros_unless_it_is_wholly_there(count):
+    values = np.arange(1, 201).astype(ox.f16)
+    memory, numbers = rt.asarray(values), np.random.default_rng(0).integers(-2, 60, 512 // count)
+    numbers[:3] = 2**61, -(2**61), 2**32
+    for view in (np.s_[:99], np.s_[1:100], np.s_[::2]):
+        runs = values[view][: 96 if count == 8 else len(values[view]) // 2 * 2].reshape(-1, count)
+        exists, out = (numbers >= 0) & (numbers < len(runs)), np.ones((8, 64), ox.f16)
+        gathered[1, 32](memory[view], numbers, count, 0, out)
+        assert_array_equal(out.reshape(-1, count), runs[numbers * exists] * exists[:, None])
+
+
+@pytest.mark.parametrize(("shift", "error"), [(8, IndexError), (-8, IndexError), (2, ValueError)])
+def test_a_gathered_run_outside_its_tile_or_off_its_place_raises(shift, error):
+    with pytest.raises(error):
+        gathered[1, 32](np.ones(8, ox.f16), np.zeros(8, int), 8, shift, np.ones((8, 64), ox.f16))
+
+
 @pytest.mark.parametrize("stages", [1, 3])
 def test_a_warp_of_producers_feeds_a_pipeline(stages):
     @ox.kernel(block=96)
@@ -99,6 +130,8 @@ def test_a_warp_of_producers_feeds_a_pipeline(stages):
         (lambda x: ox.cp_async.load(ox.shared((8, 8), ox.f32), x, (0, 0)), "fills an `ox.Tile`"),
         (lambda x: ox.cp_async.load(ox.Tiles(1, (8, 8), ox.f32)[0], x[0], (0, 0)), "2-d view"),
         (lambda x: ox.cp_async.load(ox.Tiles(1, (8, 8), ox.f32)[0], x, (0, 0), ox.grid), "own"),
+        (lambda x: ox.cp_async.gather(x, (0, 0), x[0], 0, 4), "fills an `ox.Tile`"),
+        (lambda x: ox.cp_async.gather(ox.Tiles(1, (8, 8), ox.f32)[0], (0, 0), x[0], 0, 3), "16"),
         (lambda x: ox.cp_async.wait(len(x)), "constant"),
         (lambda x: ox.cp_async.wait(1.0), "integer"),
     ],

@@ -23,7 +23,7 @@ from oxide.lang.templates import pending_count
 from oxide.lang.tiles import Tile, oriented
 from oxide.runtime.abi.swizzling import CHUNK_BYTES
 
-__all__ = ["commit", "load", "load_vector", "wait"]
+__all__ = ["commit", "gather", "load", "load_vector", "wait"]
 
 _SMALLEST = 4
 
@@ -103,6 +103,37 @@ def load(tile: Tile, matrix: Any, corner: Sequence[int], group: Any = block) -> 
             row, col = top + down, left + along
             is_inside = 0 <= row < rows and 0 <= col < cols
             tile._element(down, along)[()] = matrix[row, col] if is_inside else matrix.dtype.type(0)
+    hooks.act_as_thread()
+
+
+def gather(tile: Tile, corner: Sequence[int], source: Any, number: int, count: int) -> None:
+    """Start to copy one run of a 1-d argument into a line of `tile`, from its `(row, col)` corner.
+
+    The source is cut into runs of the constant `count` elements, which come to 4, 8 or 16 bytes.
+    Unless it has a whole run of this `number`, such as -1, zeros are copied. Raises `IndexError`
+    for a corner outside the tile, and `ValueError` unless it is a multiple of `count` along a line.
+    """
+    if not isinstance(tile, Tile):
+        raise CompileError("this fills an `ox.Tile`", "`load_vector` fills a shared array")
+    _require_source(source, 1, tile.dtype)
+    if not constant(count) or count * source.itemsize not in (_SMALLEST, 8, CHUNK_BYTES):
+        raise CompileError(f"`count` must be a constant that comes to 4, 8 or {CHUNK_BYTES} bytes")
+    row, col = map(primitives.as_position, corner)
+    number, size = primitives.as_position(number), count * source.itemsize
+    _, along = oriented((row, col), tile.order)
+    fits = (row >= 0) & (row < tile.shape[0]) & (col >= 0) & (col < tile.shape[1])
+    expect(fits, IndexError, f"({row}, {col}) is outside a tile of shape {tile.shape}")
+    expect(along % count == 0, ValueError, f"a run starts at a multiple of {count}, not at {along}")
+    if not fits & (along % count == 0):
+        return
+    first, exists = tile._element(row, col), (number >= 0) & (number < len(source) // count)
+    if target.is_gpu and (source.strides[0] == source.itemsize) & (address(source) % size == 0):
+        _start(first, source, number * size, size, size if exists else 0)
+        return
+    hooks.act_until_group(hooks.Channel.ASYNC_COPY, 0)
+    for k in range(count):
+        value = source[number * count + k] if exists else source.dtype.type(0)
+        unchecked(first, k * source.itemsize)[()] = value
     hooks.act_as_thread()
 
 

@@ -1,7 +1,12 @@
 """Tuned kernels behind NumPy's names: `import oxide.kernels as ok`."""
 
+from oxide.kernels import random
+from oxide.kernels.attention.dispatch import attention
 from oxide.kernels.calling import variants
+from oxide.kernels.conv.dispatch import conv2d
 from oxide.kernels.matmul.dispatch import matmul
+from oxide.kernels.norms.dispatch import layer_norm, rms_norm, softmax
+from oxide.kernels.quantizing.dispatch import Quantized, dequantize, quantize
 from oxide.kernels.reduction.custom import reduce
 from oxide.kernels.reduction.functions import (
     all,
@@ -18,19 +23,28 @@ from oxide.kernels.reduction.functions import (
 from oxide.kernels.scan.dispatch import cumprod, cumsum, scan
 
 __all__ = [
+    "Quantized",
     "all",
     "any",
     "argmax",
     "argmin",
+    "attention",
+    "conv2d",
     "cumprod",
     "cumsum",
+    "dequantize",
+    "layer_norm",
     "matmul",
     "max",
     "mean",
     "min",
     "prod",
+    "quantize",
+    "random",
     "reduce",
+    "rms_norm",
     "scan",
+    "softmax",
     "sum",
     "var",
     "variants",
