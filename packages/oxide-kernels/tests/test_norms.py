@@ -191,7 +191,9 @@ def test_in_place_with_a_weight_that_is_one_of_the_rows():
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_layer_norm_far_from_zero(variant):
-    x = normal((6, 4000), ox.f32)
+    """Threads that disagreed on a centre's last bit would spoil only some rows."""
+    x = normal((70, 4000), ox.f32)
+    x[6:] += ox.f32(1e6)
     x[:4] += np.array([[1e4], [-1e4], [1e6], [1e4]], ox.f32)
     x[3, 2000:] += 50
     x[4, 0] = 1e4

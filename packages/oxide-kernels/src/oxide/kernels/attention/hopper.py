@@ -2,7 +2,7 @@
 
 A consumer has 64 queries, and goes through the keys a tile at a time. It starts one tile's scores
 together with the last one's weighted values, and takes the softmax while those are being made. The
-two consumers also take turns to start, so that one's products cover the other's softmax.
+other consumer's products fill the tensor cores meanwhile, and making them take turns gains nothing.
 """
 
 import operator
@@ -18,7 +18,6 @@ from oxide.kernels.matmul.outboxes import PromptOutbox, Scatter
 CONSUMERS, STAGES = 2, 2
 QUERIES = CONSUMERS * ox.Accumulator.rows
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
-TURNS = True
 
 
 class Shape(NamedTuple):
@@ -71,32 +70,6 @@ class Stream:
             yield self.tiles[stage]
 
 
-class Turns:
-    """Lets the consumers start their products in alternation."""
-
-    def __init__(self, consumer: int) -> None:
-        self.is_first, threads = consumer == 0, CONSUMERS * ox.warpgroup.size
-        self.first, self.second = ox.NamedBarrier(threads), ox.NamedBarrier(threads)
-        if TURNS and not self.is_first:
-            self.first.arrive()
-
-    def wait(self) -> None:
-        if not TURNS:
-            return
-        if self.is_first:
-            self.first.sync()
-        else:
-            self.second.sync()
-
-    def give(self) -> None:
-        if not TURNS:
-            return
-        if self.is_first:
-            self.second.arrive()
-        else:
-            self.first.arrive()
-
-
 def produce(queries: Stream, keys: Stream, values: Stream, shape: Shape) -> None:
     """The keys go from last to first, so that only a task's first tile needs a mask."""
     group = max(queries.array.shape[1] // max(keys.array.shape[1], 1), 1)
@@ -115,7 +88,7 @@ def consume(
     queries, keys, values = streams
     # The broadcast shows the assembler that a warp agrees, so it uses uniform registers.
     consumer = int(ox.warp.broadcast(ox.u32(ox.warpgroup.index_in_block() - 1), 0) % CONSUMERS)
-    scores, total, turns = ox.Accumulator(shape.keys), ox.Accumulator(shape.dim), Turns(consumer)
+    scores, total = ox.Accumulator(shape.keys), ox.Accumulator(shape.dim)
     results = PromptOutbox(out, None, total, consumer, CONSUMERS) if by_tma else Scatter(out, None)
 
     for batch, head, top, steps in tasks_of_block(queries.array, keys.array, shape):
@@ -132,10 +105,8 @@ def consume(
             for _ in range(steps - 1):
                 with values.next_tile() as some_values:
                     with keys.next_tile() as some_keys:
-                        turns.wait()
                         scores.multiply(mine, some_keys.T, False)
                         total.multiply(weights, some_values)
-                        turns.give()
                         scores.wait(pending=1)
                     factors = softmax.weigh()
                     total.wait()

@@ -89,9 +89,11 @@ class Output(NamedTuple):
         biases = None if self.bias is None else batch.load(self.bias, real)
         for n in ox.unroll(range(len(runs))):
             results = [scale(x) for x in runs[n]]
-            if weights is not None:
+            if weights is not None and biases is not None:
+                results = [*map(ox.fma, results, weights[n], biases[n])]
+            elif weights is not None:
                 results = [y * weight for y, weight in zip(results, weights[n], strict=True)]
-            if biases is not None:
+            elif biases is not None:
                 results = [y + bias for y, bias in zip(results, biases[n], strict=True)]
             if batch.present[n]:
                 _store_run(self.row, batch.starts[n], results)

@@ -150,7 +150,7 @@ class LayerNorm:
         rest = whole.first / self.length
         factor = ox.rsqrt(max(whole.second / self.length - rest * rest, 0) + self.eps)
         offset = (part.centre - whole.centre - rest) * factor
-        return lambda x: (x - part.centre) * factor + offset
+        return lambda x: ox.fma(x - part.centre, factor, offset)
 
 
 Formula = Any

@@ -209,4 +209,6 @@ def _kernel(body: Callable[..., None], threads: int, blocks: int, resident: int)
         min_blocks=resident,
         negative_indices=False,
         fast_math=True,
+        # A lane would fuse its own product into a merge, and so disagree with others on a centre.
+        fma=False,
     )
