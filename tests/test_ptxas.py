@@ -122,15 +122,34 @@ def test_the_whole_sum(assemble, target):
         assert_in_registers(report)
 
 
-@every_target
-def test_the_scans(assemble, target, monkeypatch):
-    """Each kernel is assembled for the arguments with which the library would launch it."""
-    reports = []
+@pytest.fixture
+def reports(assemble, monkeypatch):
+    """The library's kernels are assembled, for the arguments that it gives them, and not run."""
+    made = []
 
     def launch(work, launch, *args):
-        reports.append(assemble(launch._kernel, *args, target=target))
+        made.append(assemble(launch._kernel, *args, target=work.device.arch))
 
     monkeypatch.setattr(Work, "launch", launch)
+    return made
+
+
+@main_targets
+def test_attention_a_convolution_a_norm_and_quantisation(reports, target):
+    x = rt.zeros((128, 16, 16, 64), ox.bf16, f"cpu:{target}")
+    images = x.transpose(0, 3, 1, 2)
+    ok.attention(x, x, x, causal=True)
+    ok.conv2d(images, rt.zeros((64, 3, 3, 64), x.dtype, x.device).transpose(0, 3, 1, 2))
+    ok.softmax(x)
+    ok.quantize(x, ox.f8e4m3, block=32)
+    assert len(reports) == 4
+    for report in reports if target == "sm_90a" else ():
+        assert_in_registers(report)
+        assert "Potential Performance Loss" not in report
+
+
+@every_target
+def test_the_scans(reports, target):
     x = rt.zeros((4096, 64), F32, f"cpu:{target}")
     ok.scan(operator.add, x, 0.0, variant="waves")
     for variant in ("warps", "blocks", "teams") if target in TUNED_FOR else ():

@@ -151,6 +151,7 @@ def test_each_chip_has_its_best_kernel_first_and_none_takes_scratch_memory(monke
         ({"out": np.ones((2, 4, 3, 8), "f2")}, TypeError, "`out` must be of float32"),
         ({"v": np.ones((2, 2, 5, 8), "f2")}, TypeError, "must all be f16, bf16, f32 or f64"),
         ({"scale": math.nan}, ValueError, "finite"),
+        ({"scale": 1e39}, ValueError, "finite in float32"),
         ({"scale": "1"}, TypeError, "real number"),
     ],
 )

@@ -112,6 +112,16 @@ def test_the_result_has_the_format_of_x(arrange, taps):
     assert single.strides == result[1].strides
 
 
+@pytest.mark.parametrize("arrange", [channels_last, np.ascontiguousarray])
+@pytest.mark.parametrize("shape", [(2, 1, 6, 6), (2, 4, 1, 1)])
+def test_axes_of_one_element_keep_the_format_too(arrange, shape):
+    x, w = integers(shape, ox.f32), integers((8, shape[1], 3, 3), ox.f32)
+    if arrange is channels_last:
+        x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
+    result = assert_exact(x, w, padding=2)
+    assert result.strides == arrange(result).strides
+
+
 def test_one_tap_is_a_matmul_unless_it_moves():
     shapes = (2, 16, 6, 8), (16, 16, 1, 1)
     assert variants_of(*shapes)[0].startswith("matmul")
@@ -185,6 +195,7 @@ def ones(*shape, dtype=ox.f16):
         ({"out": ones(1, 3, 3, 2)}, ValueError, "the result has shape (1, 2, 3, 3)"),
         ({"stride": 0}, ValueError, "`stride` must be one or two ints of at least 1"),
         ({"stride": (1, 1, 1)}, ValueError, "one or two ints"),
+        ({"stride": 2**63}, ValueError, "`stride` must be below 2**62"),
         ({"stride": 1.0}, TypeError, "`stride` must be an int or a pair of ints"),
         ({"padding": (0, -1)}, ValueError, "at least 0"),
         ({"padding": "full"}, ValueError, "('valid', 'same')"),

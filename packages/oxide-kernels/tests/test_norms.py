@@ -159,13 +159,12 @@ def test_any_strides(view):
     assert_norm("rms_norm", ok.rms_norm(x, weight), x, weight)
 
 
-def test_a_strided_out_of_another_dtype_or_the_same():
+def test_a_strided_out():
     x = normal((6, 2048), ox.bf16)
     out = np.zeros((6, 4096), ox.bf16)
     ok.softmax(x, out=out[:, ::2], variant="shared")
     assert_softmax(out[:, ::2], x)
     assert not out[:, 1::2].any()
-    assert_same(ok.softmax(x, out=np.empty(x.shape, ox.f64)), ok.softmax(x).astype(ox.f64))
 
 
 def test_parameters_of_other_dtypes_or_none():
@@ -246,6 +245,12 @@ def test_no_race_in_place(variant, shape):
     assert_norm("layer_norm", result, x, *given)
 
 
+@pytest.mark.parametrize(("name", "variant"), [("softmax", "shared"), ("rms_norm", "registers")])
+def test_no_race_in_the_other_formulas(name, variant):
+    with rt.Stream("cpu"), rt.check():
+        check(name, normal((2, 4096), ox.bf16), variant)
+
+
 X, ROW = np.ones((2, 4), ox.f32), np.ones(4, ox.f32)
 
 
@@ -253,6 +258,8 @@ X, ROW = np.ones((2, 4), ox.f32), np.ones(4, ox.f32)
     ("function", "args", "error", "text"),
     [
         (ok.softmax, [X.astype(ox.i32)], TypeError, "`x` must be f16, bf16, f32 or f64, not int32"),
+        (ok.softmax, [X.astype(ox.f16)], TypeError, "`out` must be of float16, as `x` is"),
+        (ok.rms_norm, [X, ROW, 1e-50], ValueError, "`eps` must be 0 or a normal float32"),
         (ok.softmax, [X, 2], ValueError, "axis 2 is out of bounds for array of dimension 2"),
         (ok.softmax, [X, 1.0], TypeError, "`axis` must be an integer, not float"),
         (ok.softmax, [X.T], ValueError, r"`out` has shape \(2, 4\), but the result has .*\(4, 2\)"),
@@ -260,7 +267,7 @@ X, ROW = np.ones((2, 4), ox.f32), np.ones(4, ox.f32)
         (ok.rms_norm, [X, ROW > 0], TypeError, "`weight` must be f16, bf16, f32 or f64, not bool"),
         (ok.rms_norm, [X, ROW, -1], ValueError, "`eps` must be 0 or more, not -1"),
         (ok.rms_norm, [X, ROW, ROW], TypeError, "`eps` must be a real number, not ndarray"),
-        (ok.rms_norm, [1.0, None], ValueError, "`x` must have at least one axis"),
+        (ok.rms_norm, [ROW[0], None], ValueError, "`x` must have at least one axis"),
         (ok.layer_norm, [X, None, X], ValueError, r"`bias` must have shape \(4,\), .* \(2, 4\)"),
     ],
 )
@@ -269,11 +276,6 @@ def test_a_wrong_argument_raises_before_anything_is_written(function, args, erro
     with pytest.raises(error, match=text):
         function(*args, out=out)
     assert not out.any()
-
-
-def test_an_out_of_integers_is_refused():
-    with pytest.raises(TypeError, match="`out` must be f16, bf16, f32 or f64, not int32"):
-        ok.softmax(X, out=np.zeros(X.shape, ox.i32))
 
 
 @pytest.mark.gpu

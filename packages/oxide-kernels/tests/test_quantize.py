@@ -172,6 +172,12 @@ def test_both_variants_a_repeated_call_and_an_older_chip_agree(on_ampere):
         check(x * factor, ox.i8, None, given=rt.asarray(x * factor))
 
 
+def test_a_dtype_may_be_pytorchs():
+    torch = pytest.importorskip("torch")
+    q = ok.quantize(normal(8, ox.f32), torch.float8_e4m3fn)
+    assert (q.dtype, ok.dequantize(q, dtype=torch.bfloat16).dtype) == (ox.f8e4m3, ox.bf16)
+
+
 def test_no_elements_and_no_axes():
     for shape, block, scales in [((0, 6), 4, (0, 2)), ((3, 0), 4, (3, 0)), ((0,), None, ())]:
         q = ok.quantize(np.empty(shape, ox.f32), "int4", block=block)
@@ -222,6 +228,7 @@ Q = ok.Quantized(CODES, ONE)
         (lambda: ok.dequantize(CODES), TypeError, "must be a Quantized, not ndarray"),
         (lambda: ok.dequantize(Q, dtype=ox.i32), TypeError, "`dtype` must be of floats"),
         (lambda: ok.dequantize(Q, out=CODES.copy()), TypeError, "`out` must be of floats"),
+        (lambda: ok.dequantize(Q, dtype=ox.f16, out=X), TypeError, "`out` must be of float16"),
         (lambda: ok.dequantize(Q, out=X.T), ValueError, r"the result has shape \(2, 6\)"),
         (lambda: ok.Quantized(CODES, np.float64(1)), TypeError, "`scales` must hold float32"),
         (lambda: ok.Quantized(CODES, ONE, dtype="int4"), TypeError, "`values` must hold uint8"),

@@ -142,7 +142,7 @@ def test_there_is_no_race():
         ({"shape": None}, TypeError, "give a `shape`, or an `out`"),
         ({"shape": -1}, ValueError, "negative"),
         ({"out": np.zeros(5, ox.f32)}, ValueError, r"shape \(5,\), but `shape` is \(4,\)"),
-        ({"out": np.zeros(4), "dtype": ox.f32}, ValueError, "holds float64, but `dtype` is"),
+        ({"out": np.zeros(4), "dtype": ox.f32}, TypeError, "`out` must be of float32"),
         ({"out": np.zeros(4), "device": "cpu"}, ValueError, "on the host, but `device` is cpu"),
     ],
 )

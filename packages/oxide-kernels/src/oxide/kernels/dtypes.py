@@ -10,7 +10,9 @@ DType = np.dtype[Any]
 
 FP8 = (np.dtype(ox.f8e4m3), np.dtype(ox.f8e5m2))
 HALVES = (np.dtype(ox.f16), np.dtype(ox.bf16))
-_FLOATS = frozenset((*FP8, *HALVES, np.dtype(ox.f32), np.dtype(ox.f64)))
+COMPUTED = (*HALVES, np.dtype(ox.f32), np.dtype(ox.f64))
+"""What attention, the norms and convolutions take."""
+_FLOATS = frozenset((*FP8, *COMPUTED))
 
 REAL = _FLOATS | set(map(np.dtype, "?bhiqBHIQlL"))
 
@@ -24,9 +26,22 @@ def require_real(dtype: DType, name: str) -> None:
         raise TypeError(f"`{name}` must hold bools, integers or real floats, not {dtype}")
 
 
+def as_dtype(asked: Any) -> DType:
+    """NumPy's dtype for anything that it takes as one, or for one of PyTorch's."""
+    is_torchs = type(asked).__module__ == "torch"
+    dtype: DType = np.dtype(str(asked).removeprefix("torch.") if is_torchs else asked)
+    return dtype
+
+
+def require_out(out: DType | None, result: DType, whose: str) -> None:
+    """For a call that converts nothing, so that a wider `out` never holds narrow results."""
+    if out is not None and out != result:
+        raise TypeError(f"`out` must be of {result}, as {whose} is, not {out}")
+
+
 def named_dtype(asked: Any, name: str) -> DType:
     """The dtype that the option `name` asks for, in the machine's byte order."""
-    dtype: DType = np.dtype(asked)
+    dtype = as_dtype(asked)
     dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
     require_real(dtype, name)
     return dtype

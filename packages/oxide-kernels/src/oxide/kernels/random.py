@@ -16,7 +16,7 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dtypes import DType, is_float, named_dtype
+from oxide.kernels.dtypes import DType, is_float, named_dtype, require_out
 from oxide.kernels.operands import output
 from oxide.kernels.sampling.distributions import Bernoulli, Normal, Uniform
 from oxide.kernels.sampling.runs import fill
@@ -39,9 +39,9 @@ def uniform(
     """Floats in [0, 1), f32 by default: the multiples of `2**-p`, for a dtype of `p` bits.
 
     Raises:
-        TypeError: The dtype is not a float, `seed` or `offset` is not an integer, or there is
-            neither `shape` nor `out`.
-        ValueError: `seed` or `offset` does not fit a `u64`, or `out` is not as asked.
+        TypeError: The dtype is not a float or not that of `out`, `seed` or `offset` is not an
+            integer, or there is neither `shape` nor `out`.
+        ValueError: `seed` or `offset` does not fit a `u64`, or `out` has another shape or device.
     """
     start = _unsigned(seed, "seed"), _unsigned(offset, "offset")
     out, view = _result(shape, dtype, device, out, np.dtype(ox.f32))
@@ -122,8 +122,7 @@ def _result(
         shape = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
         if view.shape != shape:
             raise ValueError(f"`out` has shape {view.shape}, but `shape` is {shape}")
-    if view.dtype != dtype:
-        raise ValueError(f"`out` holds {view.dtype}, but `dtype` is {dtype}")
+    require_out(view.dtype, dtype, "`dtype`")
     if device is not None and view.device != rt.device(device):
         raise ValueError(f"`out` is on {view.device or 'the host'}, but `device` is {device}")
     return out, view

@@ -20,7 +20,6 @@ from oxide.kernels.indexing import divide_up
 from oxide.kernels.matmul.arranging import ALIGNMENT, aligned_order, arranged
 from oxide.kernels.work import Work
 
-_DTYPES = (*dtypes.HALVES, np.dtype(ox.f32), np.dtype(ox.f64))
 _DIMS = (64, 128)
 """The tensor cores' kernels pad a head to one of these."""
 _SCALES = (2.0**-60, 2.0**60)
@@ -57,8 +56,7 @@ def attention(
     if scale is not None:
         if not isinstance(scale, numbers.Real):
             raise TypeError(f"`scale` must be a real number, not {type(scale).__name__}")
-        if not math.isfinite(scale := float(scale)):
-            raise ValueError(f"`scale` must be finite, not {scale}")
+        scale = float(scale)
     return call(_plan, {"q": q, "k": k, "v": v}, out, variant, bool(causal), scale)
 
 
@@ -71,12 +69,14 @@ def _plan(
 ) -> Job:
     q, k, v = inputs
     _require_shapes(q.shape, k.shape, v.shape)
-    if q.dtype not in _DTYPES or not q.dtype == k.dtype == v.dtype:
+    if q.dtype not in dtypes.COMPUTED or not q.dtype == k.dtype == v.dtype:
         found = ", ".join(str(x.dtype) for x in inputs)
         raise TypeError(f"`q`, `k` and `v` must all be f16, bf16, f32 or f64, not {found}")
-    if out is not None and out != q.dtype:
-        raise TypeError(f"`out` must be of {q.dtype} as `q` is, not of {out}")
+    dtypes.require_out(out, q.dtype, "`q`")
     scale = 1 / math.sqrt(max(q.shape[3], 1)) if scale is None else scale
+    real = dtypes.accumulator_dtype(q.dtype)
+    if not abs(scale) <= float(np.finfo(real).max):
+        raise ValueError(f"`scale` must be finite in {real}, not {scale}")
 
     variants: dict[str, Variant] = {}
     dim = next((dim for dim in _DIMS if dim >= max(q.shape[3], v.shape[3])), None)
@@ -87,7 +87,7 @@ def _plan(
             variants[f"wgmma-{keys}"] = partial(_by_wgmma, hopper.Shape(keys, dim, causal), rate)
         if device.has("async_copy"):
             variants["mma"] = partial(_by_mma, dim, causal, rate)
-    variants["portable"] = partial(_portably, causal, dtypes.accumulator_dtype(q.dtype).type(scale))
+    variants["portable"] = partial(_portably, causal, real.type(scale))
     return Job([((*q.shape[:3], v.shape[3]), q.dtype)], variants)
 
 

@@ -3,9 +3,6 @@
 import operator
 from typing import Any, NamedTuple
 
-import numpy as np
-
-import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
@@ -13,8 +10,9 @@ from oxide.kernels.work import Shape
 
 Pair = tuple[int, int]
 
-_DTYPES = (*dtypes.HALVES, np.dtype(ox.f32), np.dtype(ox.f64))
 _NAMED_PADDINGS = ("valid", "same")
+_MOST = 2**62
+"""Of an option, so that sums of two still fit a kernel's `int`."""
 
 
 class Window(NamedTuple):
@@ -35,7 +33,7 @@ class Window(NamedTuple):
 
 
 def pair(value: Any, name: str, least: int) -> Pair:
-    if type(value) is int and value >= least:
+    if type(value) is int and least <= value < _MOST:
         return value, value
     try:
         numbers = [*map(operator.index, value if isinstance(value, tuple | list) else (value,))]
@@ -43,6 +41,8 @@ def pair(value: Any, name: str, least: int) -> Pair:
         raise TypeError(f"`{name}` must be an int or a pair of ints, not {value!r}") from None
     if len(numbers) not in (1, 2) or min(numbers) < least:
         raise ValueError(f"`{name}` must be one or two ints of at least {least}, not {value!r}")
+    if max(numbers) >= _MOST:
+        raise ValueError(f"`{name}` must be below 2**62, not {value!r}")
     return numbers[0], numbers[-1]
 
 
@@ -57,11 +57,11 @@ def padding_of(value: Any, stride: Pair) -> Pair | str:
 
 
 def check_dtypes(x: DType, w: DType, out: DType | None) -> None:
-    if x not in _DTYPES:
-        raise TypeError(f"`x` must be of one of {', '.join(map(str, _DTYPES))}, not {x}")
-    for name, dtype in (("w", w), ("out", out)):
-        if dtype is not None and dtype != x:
-            raise TypeError(f"`{name}` must be of {x}, as `x` is, not {dtype}")
+    if x not in dtypes.COMPUTED:
+        raise TypeError(f"`x` must be of one of {', '.join(map(str, dtypes.COMPUTED))}, not {x}")
+    if w != x:
+        raise TypeError(f"`w` must be of {x}, as `x` is, not {w}")
+    dtypes.require_out(out, x, "`x`")
 
 
 def geometry(
@@ -88,7 +88,11 @@ def geometry(
 
 def is_channels_last(x: rt.ArrayView) -> bool:
     """Whether a pixel's channels are closer together than any two pixels. In PyTorch's order."""
-    if x.ndim < 3 or x.shape[-3] < 2:
+    if x.ndim < 3:
         return False
-    steps = [abs(x.strides[axis]) for axis in (-2, -1) if x.shape[axis] > 1]
-    return bool(steps) and 0 < abs(x.strides[-3]) < min(steps)
+    channel, row, col = map(abs, x.strides[-3:])
+    steps = [step for step, length in zip((row, col), x.shape[-2:], strict=True) if length > 1]
+    if not steps:
+        return 0 < channel < col
+    # A lone channel's stride leads nowhere, but PyTorch keeps the format in it.
+    return 0 < channel < min(steps) + (x.shape[-3] == 1)

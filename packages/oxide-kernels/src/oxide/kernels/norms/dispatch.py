@@ -12,13 +12,11 @@ from numpy.lib.array_utils import normalize_axis_index
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.calling import Job, call
-from oxide.kernels.dtypes import HALVES, DType
+from oxide.kernels.dtypes import COMPUTED, DType, require_out
 from oxide.kernels.norms.formulas import Formula, LayerNorm, RmsNorm, Softmax
 from oxide.kernels.norms.launching import WAYS, Problem, Way, ways_for
 from oxide.kernels.reduction.lines import lines_of
 from oxide.kernels.work import Work
-
-_DTYPES = (*HALVES, np.dtype(ox.f32), np.dtype(ox.f64))
 
 
 def softmax(x: Any, axis: int = -1, *, out: Any = None, variant: str | None = None) -> Any:
@@ -27,7 +25,7 @@ def softmax(x: Any, axis: int = -1, *, out: Any = None, variant: str | None = No
     -inf gives 0. A line that has a NaN or +inf, or nothing but -inf, is all NaN.
 
     Raises:
-        TypeError: An array is not f16, bf16, f32 or f64, or `axis` is not an integer.
+        TypeError: `x` is not f16, bf16, f32 or f64, `out` differs, or `axis` is not an integer.
         ValueError: There is no such axis, or `out` has another shape.
     """
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
@@ -59,9 +57,10 @@ def layer_norm(
     `weight` and `bias` may be `None`, and `out` may be `x`.
 
     Raises:
-        TypeError: An array is not f16, bf16, f32 or f64, or `eps` is not a number.
+        TypeError: An array is not f16, bf16, f32 or f64, `out` is not as `x` is, or `eps` is not
+            a number.
         ValueError: `x` has no axis, `weight` or `bias` is not a vector as long as its last one,
-            `out` has another shape, or `eps` is negative.
+            `out` has another shape, or `eps` is negative or beyond the computing type.
     """
     return _norm(LayerNorm, x, weight, bias, eps, out, variant)
 
@@ -103,13 +102,17 @@ def _plan_norm(
             raise ValueError(
                 f"`{name}` must have shape {shape[-1:]}, as the rows of `x` do, not {view.shape}"
             )
+    # A GPU's `rsqrt` may take a subnormal for 0.
+    if eps and not float(np.finfo(real).tiny) <= eps <= float(np.finfo(real).max):
+        raise ValueError(f"`eps` must be 0 or a normal {real.__name__}, not {eps}")
     return _job(device, kind(real, real(shape[-1]), real(eps)), names, inputs, len(shape) - 1)
 
 
 def _computing_type(names: Sequence[str], inputs: Sequence[rt.ArrayView], out: DType | None) -> Any:
-    for name, dtype in zip([*names, "out"], [*(x.dtype for x in inputs), out], strict=True):
-        if dtype is not None and dtype not in _DTYPES:
-            raise TypeError(f"`{name}` must be f16, bf16, f32 or f64, not {dtype}")
+    for name, view in zip(names, inputs, strict=True):
+        if view.dtype not in COMPUTED:
+            raise TypeError(f"`{name}` must be f16, bf16, f32 or f64, not {view.dtype}")
+    require_out(out, inputs[0].dtype, "`x`")
     return ox.f64 if inputs[0].dtype == ox.f64 else ox.f32
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.calling import Job, Variant, call
-from oxide.kernels.dtypes import DType, is_float, named_dtype
+from oxide.kernels.dtypes import DType, is_float, named_dtype, require_out
 from oxide.kernels.operands import operand
 from oxide.kernels.quantizing import launching, record
 from oxide.kernels.quantizing.formats import FORMATS, code_dtype
@@ -50,7 +50,8 @@ def dequantize(
     """Each code times its scale, in f32, and then converted to `dtype` or to that of `out`.
 
     Raises:
-        TypeError: `q` is not a `Quantized`, or the result would not hold floats.
+        TypeError: `q` is not a `Quantized`, the result would not hold floats, or `out` is not of
+            the `dtype` that is given.
         ValueError: `out` has another shape than `q`.
     """
     if not isinstance(q, Quantized):
@@ -90,6 +91,7 @@ def _plan_dequantize(
         _require_floats(out, "out")
     dtype = asked if asked is not None else _F32 if out is None else out
     _require_floats(dtype, "dtype")
+    require_out(out, dtype, "`dtype`")
     return Job([(shape, dtype)], {"runs": partial(launching.decode, FORMATS[codes], block)})
 
 

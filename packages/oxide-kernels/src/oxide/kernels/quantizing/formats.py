@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 import oxide.lang as ox
-from oxide.kernels.dtypes import FP8, DType
+from oxide.kernels.dtypes import FP8, DType, as_dtype
 
 INT4 = np.dtype(ml_dtypes.int4)
 
@@ -106,7 +106,7 @@ FORMATS: dict[DType, Format] = {
 def code_dtype(asked: Any) -> DType:
     """The key of `FORMATS` that a user's `dtype` names."""
     try:
-        dtype: DType | None = np.dtype(asked)
+        dtype: DType | None = as_dtype(asked)
     except TypeError:
         dtype = None
     if dtype is None or dtype not in FORMATS:
