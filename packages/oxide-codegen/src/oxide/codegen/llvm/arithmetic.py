@@ -159,17 +159,18 @@ def _bitcast(lowering: Lowering, op: ir.Op) -> Operand:
 @rules("cast")
 def _cast(lowering: Lowering, op: ir.Op) -> Operand:
     (value,) = lowering.operands(op)
-    if op.attributes.get("nonnegative") and op.operands[0].type.kind == "signed":
-        return lowering.out.convert("zext nneg", value, lowering.type(op.result.type))
-    return _convert(lowering, value, op.operands[0].type, op.result.type)
+    source, result = op.operands[0].type, op.result.type
+    if op.attributes.get("nonnegative") and source.kind == "signed":
+        return lowering.out.convert("zext nneg", value, lowering.type(result))
+    if source.is_narrow_float and source is not result:
+        value, source = lowering.widen_result(op, value), ir.F32
+    return _convert(lowering, value, source, result)
 
 
 def _convert(lowering: Lowering, value: Operand, source: ir.Type, result: ir.Type) -> Operand:
     out, type = lowering.out, lowering.type(result)
     if source is result:
         return value
-    if source.is_narrow_float:
-        return _convert(lowering, lowering.widen(value, source), ir.F32, result)
     if result.is_narrow_float:
         if source is ir.F32 or source.bits <= 16:
             return lowering.narrow(_convert(lowering, value, source, ir.F32), result)

@@ -112,6 +112,10 @@ class Lowering(ABC):
         """A narrow float as a `float`."""
         return small_floats.widen(self.out, bits, type)
 
+    def widen_result(self, op: ir.Op, bits: Operand) -> Operand:
+        """Likewise for the cast `op`, whose uses may allow a shorter way."""
+        return self.widen(bits, op.operands[0].type)
+
     def narrow(self, value: Operand, type: ir.Type) -> Operand:
         """A `float` rounded to a narrow float."""
         return small_floats.narrow(self.out, value, type)

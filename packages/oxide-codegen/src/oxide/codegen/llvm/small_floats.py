@@ -5,7 +5,7 @@ from typing import NamedTuple
 from oxide import ir
 from oxide.codegen.llvm.writer import Operand, Writer
 
-_MANTISSA, _BIAS, _INFINITY = 23, 127, 0x7F800000
+_MANTISSA, _BIAS, _INFINITY, _SIGN = 23, 127, 0x7F800000, -(1 << 31)
 
 
 class _Format(NamedTuple):
@@ -33,18 +33,19 @@ def _float(out: Writer, bits: Operand | int) -> Operand:
 def widen(out: Writer, code: Operand, type: ir.Type) -> Operand:
     """The `float` that a narrow float's bits stand for."""
     format = _FORMATS[type]
-    word = out.convert("zext", code, "i32")
     if type is ir.BF16:
-        return _float(out, out.binary("shl", word, 16))
-    magnitude = out.binary("and", word, (1 << type.bits - 1) - 1)
-    sign = out.binary("shl", out.binary("lshr", word, type.bits - 1), 31)
-    moved = out.binary("shl", magnitude, _MANTISSA - format.mantissa)
+        return _float(out, out.binary("shl", out.convert("zext", code, "i32"), 16))
+    dropped = _MANTISSA - format.mantissa
+    # Extending the sign takes it to the top bit, and the mask clears its other copies.
+    moved = out.binary("shl", out.convert("sext", code, "i32"), dropped)
+    moved = out.binary("and", moved, _SIGN | (1 << type.bits - 1) - 1 << dropped)
     # Multiplying corrects the exponent's bias, and normalises subnormals on the way.
     rebias = _float(out, (2 * _BIAS - format.bias) << _MANTISSA)
-    finite = out.convert("bitcast", out.binary("fmul", _float(out, moved), rebias), "i32")
-    is_finite = out.binary("icmp ult", magnitude, format.overflow)
-    bits = out.select(is_finite, finite, out.binary("or", moved, _INFINITY))
-    return _float(out, out.binary("or", bits, sign))
+    finite = out.binary("fmul", _float(out, moved), rebias)
+    limit = _float(out, (format.overflow << dropped) + (_BIAS - format.bias << _MANTISSA))
+    is_finite = out.binary("fcmp olt", out.call("float", "llvm.fabs.f32", finite), limit)
+    bits = out.convert("bitcast", finite, "i32")
+    return _float(out, out.select(is_finite, bits, out.binary("or", bits, _INFINITY)))
 
 
 def narrow(out: Writer, value: Operand, type: ir.Type) -> Operand:

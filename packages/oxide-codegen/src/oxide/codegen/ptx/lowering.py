@@ -10,6 +10,7 @@ from oxide import ir
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.spelling import number
 from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx import fp8
 from oxide.codegen.ptx.faults import CLAIM, FaultLowering
 from oxide.codegen.ptx.line_table import LineTable
 from oxide.codegen.ptx.user_templates import Template, templates
@@ -52,6 +53,10 @@ class PtxLowering(FaultLowering):
     @functools.cached_property
     def used(self) -> set[ir.Value]:
         return {value for op in self.plan.kernel.body.walk() for value in op.operands}
+
+    @functools.cached_property
+    def _nan_shows(self) -> set[ir.Value]:
+        return fp8.values_whose_nan_shows(self.plan.kernel)
 
     @functools.cached_property
     def templates(self) -> list[Template]:
@@ -105,7 +110,26 @@ class PtxLowering(FaultLowering):
         native = self.out.convert("bitcast", bits, _NATIVE_FLOATS[type])
         return self.out.convert("fpext", native, "float")
 
+    def widen_result(self, op: ir.Op, bits: Operand) -> Operand:
+        type = op.operands[0].type
+        any_nan = (
+            type in fp8.NAMES and op.result.type is ir.F32 and op.result not in self._nan_shows
+        )
+        if any_nan and (type is ir.F8E5M2 or self._converts_fp8(bits)):
+            return fp8.widen_to_any_nan(self.out, bits, type)
+        return self.widen(bits, type)
+
+    def _converts_fp8(self, value: Operand) -> bool:
+        """Whether to use the chip's instruction, which LLVM cannot fold for a constant."""
+        version = fp8.version(self.plan.target)
+        if version is None or not value.name.startswith("%"):
+            return False
+        self.versions.add(version)
+        return True
+
     def narrow(self, value: Operand, type: ir.Type) -> Operand:
+        if type in fp8.NAMES and self._converts_fp8(value):
+            return fp8.narrow(self.out, value, type)
         if type not in _NATIVE_FLOATS:
             return super().narrow(value, type)
         native = self.out.convert("fptrunc", value, _NATIVE_FLOATS[type])

@@ -67,7 +67,7 @@ class Nibbles(Format):
 
 @dataclass(frozen=True)
 class Floats(Format):
-    """A cast to fp8 also minds overflow and NaN, and so takes three times the instructions."""
+    """A cast also minds overflow and NaN, so it is longer for e5m2, and for both before sm_89."""
 
     mantissa: int
     least_exponent: int
