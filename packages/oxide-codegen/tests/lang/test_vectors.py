@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.codegen.llvm.lowering import Lowering
 
 pytestmark = pytest.mark.usefixtures("assembled")
 
@@ -85,6 +86,54 @@ def test_whole_runs_take_one_instruction():
     ptx = move.compile(np.ones(8, np.float32), 0, np.ones(8, np.float32), 0, target="sm_90a").ptx
     assert re.search(r"ld\.global\S*\.(v4\.[bfu]32|v2\.[bu]64)", ptx)
     assert re.search(r"st\.global\S*\.(v4\.[bfu]32|v2\.[bu]64)", ptx)
+
+
+@ox.kernel
+def choose(x: ox.Array, out: ox.Mut, count: ox.Const[int]):
+    """Paths meet with whole words, with parts of words, and with their lanes in other orders."""
+    i = ox.index()
+    a, b = (ox.load_vector(x, (2 * i + k) * count, count, fill=1) for k in (0, 1))
+    if i % 3 == 0:
+        run = a
+    elif i % 3 == 1:
+        run = (b[-1], b[-1], *a[1:-1])
+    else:
+        run = b[::-1]
+    ox.store_vector(out, i * count, run)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count"), [(ox.u8, 16), (ox.i8, 4), (np.bool_, 8), (ox.f16, 8), (ox.i16, 6)]
+)
+def test_narrow_elements_keep_their_places_where_paths_meet(dtype, count, monkeypatch):
+    # The CPU device then packs them as a GPU does.
+    monkeypatch.setattr(Lowering, "has_vector_memory", True)
+    numbers = np.random.default_rng(0).integers(-99, 99, 59 * count + 1)
+    x = (numbers > 0 if dtype is np.bool_ else numbers).astype(dtype)
+    out = np.zeros(32 * count, dtype)
+    choose[1, 32](x, out, count)
+    padded = np.pad(x, (0, 64 * count - len(x)), constant_values=1).reshape(32, 2, count)
+    runs = [(a, [b[-1], b[-1], *a[1:-1]], b[::-1])[i % 3] for i, (a, b) in enumerate(padded)]
+    assert_array_equal(out, np.concatenate(runs))
+
+
+def test_any_byte_but_zero_is_true():
+    x, out = np.arange(256, dtype=ox.u8), np.zeros(256, np.bool_)
+    reverse_runs[1, 16](x.view(np.bool_), out, 16)
+    assert_array_equal(out.view(ox.u8), x.reshape(16, 16)[:, ::-1].ravel() != 0)
+
+
+@pytest.mark.parametrize("count", [4, 8, 16])
+def test_computed_bytes_are_stored_in_order_without_their_high_bits(count):
+    @ox.kernel
+    def low_bytes(x: ox.Array, out: ox.Mut):
+        start = ox.index() * count
+        run = ox.load_vector(x, start, count, fill=0)
+        ox.store_vector(out, start, [ox.u8((v * 3).view(ox.u32)) for v in run], clip=True)
+
+    x, out = np.random.default_rng(1).standard_normal(125, ox.f32), np.zeros(125, ox.u8)
+    low_bytes[1, 32](x, out)
+    assert_array_equal(out, (x * 3).view(ox.u32).astype(ox.u8))
 
 
 @pytest.mark.parametrize(

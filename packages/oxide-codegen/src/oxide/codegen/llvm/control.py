@@ -3,6 +3,7 @@
 from oxide import ir
 from oxide.codegen.llvm.arithmetic import no_wrap
 from oxide.codegen.llvm.lowering import Lowering, Rules
+from oxide.codegen.llvm.packing import Packing
 from oxide.codegen.llvm.unrolling import unrolling_hint
 from oxide.codegen.llvm.writer import Operand
 
@@ -25,14 +26,22 @@ def _if(lowering: Lowering, op: ir.Op) -> None:
 
 @rules("scope")
 def _scope(lowering: Lowering, op: ir.Op) -> list[Operand]:
-    end = lowering.merges[op] = lowering.out.merge("end", lowering.types(op.results))
+    out, packing = lowering.out, Packing(lowering, op)
+    end = lowering.merges[op] = out.merge("end", packing.types)
     lowering.region(op.body)
-    lowering.out.begin(end)
-    return end.phis
+    out.begin(end)
+    return packing.unpack(end.phis)
 
 
-@rules("exit", "continue")
-def _jump(lowering: Lowering, op: ir.Op) -> None:
+@rules("exit")
+def _exit(lowering: Lowering, op: ir.Op) -> None:
+    assert op.target is not None
+    values = Packing(lowering, op.target).pack(lowering.operands(op))
+    lowering.out.jump(lowering.merges[op.target], values)
+
+
+@rules("continue")
+def _continue(lowering: Lowering, op: ir.Op) -> None:
     assert op.target is not None
     lowering.out.jump(lowering.merges[op.target], lowering.operands(op))
 

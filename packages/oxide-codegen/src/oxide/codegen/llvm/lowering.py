@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from oxide import ir
 from oxide.codegen.llvm import small_floats, spelling
+from oxide.codegen.llvm.loaded_words import Word, loaded_words
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Merge, Operand, Writer
 
@@ -45,6 +46,7 @@ class Lowering(ABC):
         """For what outlives a recursive call: where its frame's address is, and an offset."""
         self.frame_memory: dict[ir.Op, tuple[Operand, int]] = {}
         """Likewise, for the local arrays of a recursive function."""
+        self._bytes_of_bools: dict[Operand, Operand] = {}
 
     @functools.cached_property
     def products(self) -> dict[ir.Value, tuple[ir.Value, int]]:
@@ -60,6 +62,24 @@ class Lowering(ABC):
             and isinstance(size := op.operands[1], ir.Constant)
             and 1 < size.value <= _LARGEST_ELEMENT
         }
+
+    @functools.cached_property
+    def loaded_words(self) -> dict[ir.Op, list[Word]]:
+        return loaded_words(self.plan.kernel) if self.has_vector_memory else {}
+
+    def from_memory(self, value: Operand, type: ir.Type) -> Operand:
+        """A value of `type`, from what memory holds, where a bool is a byte."""
+        if type is not ir.BOOL:
+            return value
+        truth = self.out.binary("icmp ne", value, 0)
+        self._bytes_of_bools[truth] = value
+        return truth
+
+    def as_loaded(self, value: Operand) -> Operand:
+        """The reverse of `from_memory`. A true byte need not be 1."""
+        if value.type != "i1":
+            return value
+        return self._bytes_of_bools.get(value) or self.out.convert("zext", value, "i8")
 
     def type(self, type: ir.Type) -> str:
         if not type.is_pointer:
@@ -107,6 +127,10 @@ class Lowering(ABC):
             self.values[value] = operand
             if value in self.homes:
                 self.out.do(f"store {operand}, {self.in_frame(*self.homes[value])}")
+
+    def vector(self, values: Sequence[Operand]) -> Operand:
+        """`values` side by side, as they would be in memory."""
+        return self.out.vector(values)
 
     def widen(self, bits: Operand, type: ir.Type) -> Operand:
         """A narrow float as a `float`."""

@@ -1,10 +1,10 @@
 """Lowers pointers, loads and stores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from oxide import ir
 from oxide.codegen.llvm.lowering import Lowering, Rules
-from oxide.codegen.llvm.writer import Operand, Writer
+from oxide.codegen.llvm.writer import Operand
 from oxide.ir.dialects.core import TABLE_ALIGN
 
 rules = Rules()
@@ -65,8 +65,8 @@ def load(lowering: Lowering, op: ir.Op, read: Read | None = None) -> list[Operan
             continue
         # Without this, LLVM splits the load wherever only some elements are used at once.
         vector = out.value(spelled, f"freeze {whole}")
-        values += [out.value(element, f"extractelement {vector}, i32 {at}") for at in range(width)]
-    return [out.binary("icmp ne", value, 0) for value in values] if type is ir.BOOL else values
+        values += [out.element(vector, at) for at in range(width)]
+    return [lowering.from_memory(value, type) for value in values]
 
 
 def store(lowering: Lowering, op: ir.Op, write: Write | None = None) -> None:
@@ -74,7 +74,7 @@ def store(lowering: Lowering, op: ir.Op, write: Write | None = None) -> None:
     if type is ir.BOOL:
         values = [out.convert("zext", value, "i8") for value in values]
     for place, align, width in _pieces(lowering, op, type, len(values)):
-        whole, values = gathered(out, values[:width]), values[width:]
+        whole, values = lowering.vector(values[:width]), values[width:]
         if write is None:
             out.do(f"store {whole}, {place}, align {align}")
         else:
@@ -82,16 +82,6 @@ def store(lowering: Lowering, op: ir.Op, write: Write | None = None) -> None:
 
 
 rules.update(load=load, store=store)
-
-
-def gathered(out: Writer, values: Sequence[Operand]) -> Operand:
-    """A vector of `values`, or the only one."""
-    if len(values) == 1:
-        return values[0]
-    whole = Operand(f"<{len(values)} x {values[0].type}>", "poison")
-    for at, value in enumerate(values):
-        whole = out.value(whole.type, f"insertelement {whole}, {value}, i32 {at}")
-    return whole
 
 
 @rules("constant_table")

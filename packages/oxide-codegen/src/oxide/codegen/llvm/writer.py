@@ -40,6 +40,8 @@ class Writer:
         """Declarations and definitions outside the function, by name."""
         self.mark = ""
         """The source position that is attached to each instruction."""
+        self.elements: set[Operand] = set()
+        """The values that are, on some path, just some bits of a vector."""
         self._allocas: list[str] = []
         self._lines: list[str | Merge] = []
         self._count = 0
@@ -74,10 +76,27 @@ class Writer:
         )
 
     def convert(self, opcode: str, value: Operand, type: str) -> Operand:
-        return value if value.type == type else self.value(type, f"{opcode} {value} to {type}")
+        result = value if value.type == type else self.value(type, f"{opcode} {value} to {type}")
+        if opcode in ("trunc", "bitcast") and value in self.elements:
+            self.elements.add(result)
+        return result
 
     def select(self, condition: Operand, if_true: Operand, if_false: Operand) -> Operand:
         return self.value(if_true.type, f"select {condition}, {if_true}, {if_false}")
+
+    def vector(self, values: Sequence[Operand]) -> Operand:
+        """A vector of `values`, or the only one."""
+        if len(values) == 1:
+            return values[0]
+        whole = Operand(f"<{len(values)} x {values[0].type}>", "poison")
+        for at, value in enumerate(values):
+            whole = self.value(whole.type, f"insertelement {whole}, {value}, i32 {at}")
+        return whole
+
+    def element(self, vector: Operand, at: int) -> Operand:
+        result = self.value(vector.type[:-1].split(" x ")[1], f"extractelement {vector}, i32 {at}")
+        self.elements.add(result)
+        return result
 
     def offset(self, pointer: Operand, bytes: Operand | int) -> Operand:
         amount = f"i64 {bytes}" if isinstance(bytes, int) else bytes
@@ -111,6 +130,10 @@ class Writer:
 
     def begin(self, block: str | Merge) -> None:
         self._close()
+        if isinstance(block, Merge):
+            for _, values in block.incoming:
+                pairs = zip(block.phis, values, strict=True)
+                self.elements.update(phi for phi, value in pairs if value in self.elements)
         self._lines.append(f"{block}:" if isinstance(block, str) else block)
         self._block = block if isinstance(block, str) else block.label
 

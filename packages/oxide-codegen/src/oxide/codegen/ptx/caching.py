@@ -70,7 +70,7 @@ def _read(lowering: CachingLowering, op: ir.Op, type: str, place: Operand, size:
     whole = lowering.assemble(results, text, constraints, place, *policy)
     if count > 1:
         words = [out.value(register, f"extractvalue {whole}, {at}") for at in range(count)]
-        whole = memory.gathered(out, words)
+        whole = out.vector(words)
     return out.convert("bitcast", out.convert("trunc", whole, "i8") if size == 1 else whole, type)
 
 

@@ -17,6 +17,10 @@ from oxide.codegen.ptx.user_templates import Template, templates
 from oxide.codegen.ptx.wgmma_operands import outrun_products
 
 _NATIVE_FLOATS = {ir.F16: "half", ir.BF16: "bfloat"}
+_JOIN_BYTES = (
+    'asm "{ .reg .b32 low, high; mov.b32 low, {$1, $2}; mov.b32 high, {$3, $4};'
+    ' prmt.b32 $0, low, high, 0x6420; }", "=r,h,h,h,h"'
+)
 _FAST_FUNCTIONS = ("exp", "log", "log2", "log10", "sin", "cos", "tan")
 
 
@@ -103,6 +107,19 @@ class PtxLowering(FaultLowering):
         if options.get("min_blocks"):
             attributes.append(f'"nvvm.minctasm"="{options["min_blocks"]}"')
         return " ".join(attributes)
+
+    def vector(self, values: Sequence[Operand]) -> Operand:
+        """LLVM joins bytes from 32-bit registers, at an instruction to extend each. It is left
+        those that came out of a vector, and constants, since it may not need to join them."""
+        out = self.out
+        is_computed = all(v.name.startswith("%") and v not in out.elements for v in values)
+        if values[0].type != "i8" or len(values) % 4 or not is_computed:
+            return super().vector(values)
+        words = [
+            out.invoke("i32", _JOIN_BYTES, values[at : at + 4], " nounwind memory(none)")
+            for at in range(0, len(values), 4)
+        ]
+        return out.convert("bitcast", out.vector(words), f"<{len(values)} x i8>")
 
     def widen(self, bits: Operand, type: ir.Type) -> Operand:
         if type not in _NATIVE_FLOATS:
