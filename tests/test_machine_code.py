@@ -50,3 +50,11 @@ def test_bytes_are_joined_without_masks(sass):
         ox.store_vector(out, start, run, clip=True)
 
     assert not re.search(r"LOP3.*0xffff\b", sass(low_bytes, ox.f32, ox.u8))
+
+
+def test_the_high_bf16_of_a_pair_is_widened_by_a_mask(sass):
+    def product(x: ox.Array, out: ox.Mut):
+        low, high = ox.bf16x2(bits=x[ox.index()]).to_f32()
+        out[ox.index()] = low * high
+
+    assert "0xffff0000" in sass(product, ox.u32, ox.f32)

@@ -16,6 +16,7 @@ from oxide.lang.hardware import target
 SIGNS = u32(0x8000_8000)
 # A GPU has one NaN for all results.
 _NAN = u16(0x7FFF)
+_HIGH_HALF = u32(0xFFFF_0000)
 _BF16_ONES = u32(0x3F80_3F80)
 
 
@@ -46,6 +47,13 @@ def _instruction(head: str, cls: Any, *operands: Any, tail: str = "") -> Any:
 
 def half(cls: Any, word: u32, which: int) -> Any:
     return u16(word >> 16 * which).view(cls)
+
+
+def widened(cls: Any, word: u32) -> tuple[f32, f32]:
+    if cls is f16:
+        return f32(half(cls, word, 0)), f32(half(cls, word, 1))
+    # A bf16 is the top of an f32, so the high one is in place already.
+    return f32(half(cls, word, 0)), (word & _HIGH_HALF).view(f32)
 
 
 def joined(cls: Any, low: Any, high: Any) -> Any:

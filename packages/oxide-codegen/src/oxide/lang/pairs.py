@@ -80,7 +80,7 @@ class _Pair:
 
     def to_f32(self) -> tuple[f32, f32]:
         """Both numbers, exactly."""
-        return f32(self.low), f32(self.high)
+        return instructions.widened(self._number, self.bits)
 
     def fma(self, factor: Any, term: Any) -> Self:
         """`self * factor + term`, rounded once."""

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import oxide.lang as ox
 from oxide.kernels.norms.formulas import Run
 
-_HIGH_HALF = ox.u32(0xFFFF_0000)
-
 
 class Runs(NamedTuple):
     """The whole runs of `width` in a row of `length`."""
@@ -66,13 +64,7 @@ def _load_run(row: Any, start: int, width: int) -> Run:
         return ox.load_vector(row, start, width)
     # Pairs stay packed until they are used, and so take half the registers.
     pairs = (ox.f16x2 if row.dtype == ox.f16 else ox.bf16x2).load_vector(row, start, width)
-    return [number for pair in pairs for number in _widened(pair)]
-
-
-def _widened(pair: Any) -> tuple[Any, Any]:
-    """A bf16 is the top of an f32, so a mask does what `to_f32` takes two instructions for."""
-    low, high = pair.to_f32()
-    return low, (pair.bits & _HIGH_HALF).view(ox.f32) if isinstance(pair, ox.bf16x2) else high
+    return [number for pair in pairs for number in pair.to_f32()]
 
 
 class Output(NamedTuple):
