@@ -58,3 +58,13 @@ def test_the_high_bf16_of_a_pair_is_widened_by_a_mask(sass):
         out[ox.index()] = low * high
 
     assert "0xffff0000" in sass(product, ox.u32, ox.f32)
+
+
+def test_tiles_in_step_reduce_by_shuffles_alone(sass):
+    def greatest(x: ox.Array, out: ox.Mut):
+        out[ox.index()] = ox.warp.tile(4).reduce(max, x[ox.index()])
+
+    blocks = sass(greatest, ox.u32, ox.u32).split("BRA")
+    first = next(at for at, block in enumerate(blocks) if "SHFL" in block)
+    assert blocks[first].count("SHFL") == 2
+    assert not re.search("MATCH|REDUX", "".join(blocks[: first + 1]))

@@ -90,6 +90,44 @@ def test_every_operator_of_redux_in_a_ragged_block(dtype, ops):
                 assert_array_equal(out[n, way, part], functools.reduce(op, x[n, part]))
 
 
+@pytest.mark.parametrize("threads", [64, 44])
+@pytest.mark.parametrize("size", [2, 4, 16])
+@pytest.mark.parametrize(("op", "dtype"), [(max, ox.i32), (operator.add, ox.u64), (min, ox.f32)])
+def test_tiles_agree_whether_or_not_their_warp_is_in_step(op, dtype, size, threads):
+    @ox.kernel(block=threads)
+    def totals(x: ox.Array, out: ox.Mut):
+        i, tile = ox.index(), ox.warp.tile(size)
+        out[0, i], out[1, i] = tile.reduce(op, x[i]), tile.scan(op, x[i])
+        if tile.index_in_block() % 3:
+            out[2, i] = tile.reduce(op, x[i])
+
+    x = np.random.default_rng(3).integers(1, 2**31, threads).astype(dtype)
+    out = np.zeros((3, threads), dtype)
+    totals[1, threads](x, out)
+    for number, first in enumerate(range(0, threads, size)):
+        part = slice(first, first + size)
+        running = list(itertools.accumulate(x[part], op))
+        assert_array_equal(out[0, part], running[-1])
+        assert_array_equal(out[1, part], running)
+        assert_array_equal(out[2, part], running[-1] if number % 3 else 0)
+
+
+def test_a_tile_may_wait_for_another_tiles_total():
+    @ox.kernel(block=32)
+    def relay(totals: ox.Mut):
+        tile = ox.warp.tile(4)
+        number, before = tile.index_in_block(), ox.u32(0)
+        while before == 0:
+            before = ox.atomic.load(totals, number, "acquire")
+        total = tile.reduce(operator.add, before)
+        if tile.rank == 0:
+            ox.atomic.store(totals, number + 1, total, "release")
+
+    totals = np.array([1, *[0] * 8], ox.u32)
+    relay[1, 32](totals)
+    assert_array_equal(totals, 4 ** np.arange(9))
+
+
 def ptx_of(collective, dtype, target="sm_90a"):
     @ox.kernel(block=256)
     def run(x: ox.Mut):

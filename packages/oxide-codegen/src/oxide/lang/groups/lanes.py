@@ -1,22 +1,25 @@
 """A warp, or a tile of one: adjacent lanes that exchange values through registers."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.primitives import asm, constant
+from oxide.codegen.frontend.primitives import asm, constant, is_whole
 from oxide.lang.dtypes import low_word, u32
 from oxide.lang.groups import ranks
 from oxide.lang.groups.active import ActiveLanes, converged_lanes
+from oxide.lang.groups.operators import is_plain
 from oxide.lang.groups.ranks import WARP_SIZE
 from oxide.lang.groups.shuffles import LaneGroup
 from oxide.lang.groups.words import by_words
 from oxide.lang.hardware import target
 
 T = TypeVar("T")
+
+_EVERY_LANE = u32(0xFFFF_FFFF)
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,16 @@ class Lanes(LaneGroup):
         Only this thread is sure to be one of them, and each of them gets the same group.
         """
         return ActiveLanes(converged_lanes() & self._mask())
+
+    def _collect(self, how: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
+        is_sure = is_whole(lanes=self.size)
+        # A tile may wait for the others only if they are here, since one may be waiting for it.
+        is_short = target.is_gpu and 1 < self.size < WARP_SIZE and is_plain(op, value)
+        if is_short and converged_lanes() == _EVERY_LANE:
+            return how(_InStep(self.size), op, value)
+        if not is_sure:
+            self._count_members()
+        return how(self, op, value)
 
     @property
     def _bits(self) -> int:
@@ -111,6 +124,18 @@ class Lanes(LaneGroup):
             return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, $3, $4;", *operands, returns=u32)
 
         return by_words(move, value)
+
+
+@dataclass(frozen=True)
+class _InStep(Lanes):
+    """A tile that shuffles with the whole warp's mask. For a mask that differs between lanes, the
+    assembler adds a `match` and a `redux` to find out whether they are together."""
+
+    def _members(self) -> int:
+        return self.size
+
+    def _mask(self) -> u32:
+        return _EVERY_LANE
 
 
 warp = Lanes(WARP_SIZE)

@@ -39,6 +39,18 @@ def is_plain(cx: Context, op: Any, value: Any) -> bool:
 
 
 @primitive
+def ignores_order(cx: Context, op: Any, value: Any) -> bool:
+    """Whether each lane may combine the values in an order of its own, with the same outcome.
+
+    Not so for floats, nor for signed sums and products, whose overflow an index would notice.
+    """
+    name = _name(op, value)
+    if name in ("add", "mul"):
+        return python_type(value) in (u32, u64)
+    return name is not None and python_type(value) in (int, i32, u32, i64, u64)
+
+
+@primitive
 def redux_operation(cx: Context, op: Any, value: Any) -> str | None:
     """The operation and the type of the `redux` instruction that does `op`, if there is one."""
     name = _name(op, value)

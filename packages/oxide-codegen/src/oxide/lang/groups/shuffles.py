@@ -9,7 +9,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, call_number, constant, expect, is_whole
 from oxide.lang.dtypes import u32
-from oxide.lang.groups.operators import is_plain, redux_operation
+from oxide.lang.groups.operators import ignores_order, is_plain, redux_operation
 from oxide.lang.groups.votes import Voters
 from oxide.lang.hardware import target
 from oxide.lang.maths import popcount
@@ -56,9 +56,7 @@ class LaneGroup(Voters):
 
         Raises `DeadlockError` if a member is missing.
         """
-        self._expect_everyone()
-        total = self._fold(op, value, self._members())
-        return total if self._folds_at_once(op, value) else self._exchange(total, "idx", 0, 0)
+        return self._collect(LaneGroup._total, op, value)
 
     def redux(self, op: Callable[[T, T], T], value: T) -> T:
         """As `reduce`, and always by the chip's one instruction for it.
@@ -79,8 +77,7 @@ class LaneGroup(Voters):
 
     def scan(self, op: Callable[[T, T], T], value: T) -> T:
         """The values up to and including this member's, combined as in `reduce`."""
-        self._expect_everyone()
-        return self._scan(op, value)
+        return self._collect(LaneGroup._scan, op, value)
 
     def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: T) -> T:
         """The values before this member's, combined as in `reduce`; `identity` in the first."""
@@ -106,6 +103,21 @@ class LaneGroup(Voters):
     @abstractmethod
     def _prefers_redux(self) -> bool:
         """Whether that instruction is faster than shuffles."""
+
+    def _collect(self, how: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
+        """Run the method `how`, from which no member may be missing."""
+        self._expect_everyone()
+        return how(self, op, value)
+
+    def _total(self, op: Callable[[T, T], T], value: T) -> T:
+        count = self._members()
+        if self._folds_at_once(op, value):
+            return self._fold(op, value, count)
+        if constant(count) and count == self._span() and ignores_order(op, value):
+            for distance in unroll(self._distances()):
+                value = op(value, self.shuffle_xor(value, distance))
+            return value
+        return self._exchange(self._fold(op, value, count), "idx", 0, 0)
 
     def _folds_at_once(self, op: Any, value: Any) -> bool:
         has_instruction = target.has("redux") and redux_operation(op, value) is not None
@@ -146,17 +158,20 @@ class LaneGroup(Voters):
 
     def _expect_everyone(self) -> None:
         if not is_whole(lanes=self._span()):
-            voters = self._vote(True)
-            present = popcount(voters)
-            expect(
-                present == self._members(),
-                DeadlockError,
-                f"only {present} of a group's lanes reached this collective",
-            )
-            # The vote would also count lanes that are at another collective.
-            here = u32(call_number())
-            expect(
-                self._vote(self._exchange(here, "idx", 0, 0) == here) == voters,
-                DeadlockError,
-                "a group's lanes are at different collectives",
-            )
+            self._count_members()
+
+    def _count_members(self) -> None:
+        voters = self._vote(True)
+        present = popcount(voters)
+        expect(
+            present == self._members(),
+            DeadlockError,
+            f"only {present} of a group's lanes reached this collective",
+        )
+        # The vote would also count lanes that are at another collective.
+        here = u32(call_number())
+        expect(
+            self._vote(self._exchange(here, "idx", 0, 0) == here) == voters,
+            DeadlockError,
+            "a group's lanes are at different collectives",
+        )

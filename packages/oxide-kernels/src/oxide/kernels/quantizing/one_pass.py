@@ -61,7 +61,7 @@ def quantize_blocks(
 
 def _greatest_among(members: int, own: Any) -> Any:
     if members <= _WARP:
-        # A tile's `reduce` has a mask that differs within the warp, which costs a `match`.
+        # The whole warp is here, which a tile's `reduce` would have to test.
         for level in ox.unroll(range(members.bit_length() - 1)):
             own = max(own, ox.warp.shuffle_xor(own, 1 << level))
         return own
