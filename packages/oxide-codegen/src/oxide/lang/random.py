@@ -19,6 +19,7 @@ _KEY_STEPS = u64(0x9E37_79B9), u64(0xBB67_AE85)
 _WORDS = 4
 _PRECISIONS = {np.dtype(bf16): 8, np.dtype(f16): 11, np.dtype(f32): 24, np.dtype(f64): 53}
 
+_Integer = int | np.integer[Any]
 _Block = tuple[u32, u32, u32, u32]
 
 
@@ -31,7 +32,7 @@ class Philox:
     not fit a `u64`.
     """
 
-    def __init__(self, seed: int, stream: int, offset: int = 0) -> None:
+    def __init__(self, seed: _Integer, stream: _Integer, offset: _Integer = 0) -> None:
         self._seed, self._stream, start = _unsigned(seed), _unsigned(stream), _unsigned(offset)
         self._next_block, self._used = start // _WORDS, int(start % _WORDS)
         self._words: _Block = (u32(0), u32(0), u32(0), u32(0))

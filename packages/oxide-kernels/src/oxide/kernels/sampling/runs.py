@@ -54,7 +54,7 @@ def fill_runs(
     def draws(block: Any) -> list[Any]:
         # 2**64 draws fill a stream for each of their words, and then begin again.
         stream = (block >> _STREAM_BITS) % distribution.words
-        generator = ox.random.Philox(seed, stream, block << 2)  # type: ignore[arg-type]
+        generator = ox.random.Philox(seed, stream, block << 2)
         return [distribution.draw(generator) for _ in ox.unroll(range(per_block))]
 
     def store(start: int, drawn: tuple[Any, ...]) -> None:
