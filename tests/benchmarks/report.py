@@ -11,6 +11,7 @@ import torch
 
 import cub
 import nvcc
+import tables
 from harness import Comparison, Mean, Measurement
 
 LIBRARIES = (
@@ -58,10 +59,11 @@ def to_markdown(
     comparisons: Sequence[Comparison], means: dict[str, list[Mean]], setup: dict[str, str]
 ) -> str:
     """A table of the comparisons, one for each benchmark that has means, then the setup."""
-    summaries = [_summary(name, group) for name, group in means.items() if group]
+    document = json.loads(to_json(comparisons, means, setup))
+    summaries = [tables.summary(document, name) for name, group in means.items() if group]
     versions = ", ".join(f"{name} {value}" for name, value in setup.items())
     return "\n\n".join(
-        [_table(COLUMNS, *map(_row, comparisons)), LEGEND, *summaries, f"{versions}."]
+        [tables.table(COLUMNS, *map(_row, comparisons)), LEGEND, *summaries, f"{versions}."]
     )
 
 
@@ -87,34 +89,7 @@ def to_json(
     return json.dumps(document, indent=2) + "\n"
 
 
-def _table(header: Sequence[str], *rows: Sequence[str]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def _summary(name: str, means: Sequence[Mean]) -> str:
-    """A row for each case, and a column for each baseline."""
-
-    def ratio(result: Comparison | Mean) -> str:
-        verdict = "" if result.target is None else f" ({result.target:.2f}x {_verdict(result)})"
-        return f"{result.ratio:.3f}x{verdict}"
-
-    def coverage(mean: Mean) -> str:
-        measured = len(mean.comparisons)
-        return "" if measured == mean.cases else f", over {measured} of {mean.cases} cases"
-
-    seconds = {c.case: c.oxide.timing.seconds for mean in means for c in mean.comparisons}
-    columns = [{c.case: ratio(c) for c in mean.comparisons} for mean in means]
-    return _table(
-        [name.capitalize(), "Oxide's time", *(f"Against {mean.baseline}" for mean in means)],
-        *(
-            [case, f"{time * 1e3:.3f} ms", *(column.get(case, "failed") for column in columns)]
-            for case, time in seconds.items()
-        ),
-        ["Geometric mean", "", *(ratio(mean) + coverage(mean) for mean in means)],
-    )
-
-
-def _verdict(result: Comparison | Mean) -> str:
+def _verdict(result: Comparison) -> str:
     return {True: "met", False: "**missed**", None: ""}[result.met]
 
 
