@@ -8,7 +8,7 @@ from oxide.kernels import capturing, remembering
 from oxide.kernels.filling import Job, Task, Variant
 from oxide.kernels.operands import as_result, operand, output
 
-__all__ = ["Job", "Variant", "call", "variants"]
+__all__ = ["Job", "Variant", "call", "is_listing", "variants"]
 
 _LIST: Any = object()
 
@@ -27,6 +27,11 @@ def variants(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tupl
     """
     names: tuple[str, ...] = function(*args, **kwargs, variant=_LIST)
     return names
+
+
+def is_listing(variant: Any) -> bool:
+    """Whether `variants` made the call, which then gives names in place of results."""
+    return variant is _LIST
 
 
 def call(

@@ -1,4 +1,4 @@
-"""What `reduce` and `scan` demand of their arguments, and the dtypes that follow from those."""
+"""The dtypes in which `reduce` and `scan` work, which follow from the identity and the operands."""
 
 import functools
 import re
@@ -11,16 +11,6 @@ import oxide.lang as ox
 from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
 from oxide.kernels.structures import Structure, structure_of
-
-
-def require_functions(op: Any, transform: Any) -> None:
-    if not callable(op) or not (transform is None or callable(transform)):
-        raise TypeError("`op` and `transform` must be functions")
-
-
-def require_one_shape(inputs: Sequence[Any]) -> None:
-    if any(x.shape != inputs[0].shape for x in inputs):
-        raise ValueError(f"the arrays of `x` differ in shape: {[x.shape for x in inputs]}")
 
 
 def accumulated(identity: Any, results: Sequence[DType]) -> tuple[Any, ...]:

@@ -5,10 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
-
-
-def divide_up(count: int, size: int) -> int:
-    return (count + size - 1) // size
+from oxide.kernels.sizes import divide_up
 
 
 def unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:

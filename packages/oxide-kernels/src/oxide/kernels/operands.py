@@ -1,5 +1,6 @@
-"""Which arrays a library call takes, and which it gives."""
+"""Which arrays and axes a library call takes, and which arrays it gives."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,17 @@ def output(out: Any) -> rt.ArrayView:
     return view
 
 
+def integer_axis(axis: Any) -> int:
+    """As an `int`, since a recorded call could not tell `1.0` or `True` from `1`."""
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"`axis` must be an integer, not {type(axis).__name__}")
+    return operator.index(axis)
+
+
+def one_axis(axis: Any) -> int | None:
+    return axis if axis is None or type(axis) is int else integer_axis(axis)
+
+
 def as_result(array: Any, first: rt.ArrayView) -> Any:
     """A new array, as the kind of array that the first input is."""
     if isinstance(array, np.ndarray):
@@ -46,9 +58,13 @@ def as_result(array: Any, first: rt.ArrayView) -> Any:
 
 def flattened(x: rt.ArrayView) -> rt.ArrayView:
     """`x` with one axis, if that takes no copy; else as it is."""
-    if x.ndim == 1:
-        return x
+    flat = x if x.ndim == 1 else reshaped(x, x.size)
+    return x if flat is None else flat
+
+
+def reshaped(x: rt.ArrayView, *shape: int) -> rt.ArrayView | None:
+    """`None` if that would take a copy."""
     try:
-        return x.reshape(x.size)
+        return x.reshape(shape)
     except ValueError:
-        return x
+        return None

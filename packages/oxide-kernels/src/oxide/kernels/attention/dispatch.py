@@ -16,15 +16,14 @@ from oxide.kernels.attention.online import LOG2_E
 from oxide.kernels.attention.places import count_blocks
 from oxide.kernels.calling import Job, Variant, call
 from oxide.kernels.dtypes import DType
-from oxide.kernels.indexing import divide_up
-from oxide.kernels.matmul.arranging import ALIGNMENT, aligned_order, arranged
+from oxide.kernels.matmul.arranging import aligned_order, arranged
+from oxide.kernels.sizes import TMA_MAX_LENGTH, VECTOR_BYTES, divide_up
 from oxide.kernels.work import Work
 
 _DIMS = (64, 128)
 """The tensor cores' kernels pad a head to one of these."""
 _SCALES = (2.0**-60, 2.0**60)
 """Those kernels scale a row's highest score, and not all before they are compared."""
-_TMA_MAX_LENGTH = 2**31 - 2**12
 _WIDE_KEYS = 160
 _WIDE_GAIN = 1.03
 """How much faster a key goes in a tile of `_WIDE_KEYS`."""
@@ -82,7 +81,7 @@ def _plan(
     dim = next((dim for dim in _DIMS if dim >= max(q.shape[3], v.shape[3])), None)
     if dim and q.dtype in dtypes.HALVES and k.size and _SCALES[0] <= scale <= _SCALES[1]:
         rate = ox.f32(scale * LOG2_E)
-        fits_tma = max(*q.shape, *k.shape) < _TMA_MAX_LENGTH and min(q.shape[3], v.shape[3]) > 1
+        fits_tma = max(*q.shape, *k.shape) < TMA_MAX_LENGTH and min(q.shape[3], v.shape[3]) > 1
         for keys in _key_tiles(k.shape[2], causal) if device.has("wgmma") and fits_tma else ():
             variants[f"wgmma-{keys}"] = partial(_by_wgmma, hopper.Shape(keys, dim, causal), rate)
         if device.has("async_copy"):
@@ -114,7 +113,7 @@ def _key_tiles(length: int, causal: bool) -> list[int]:
 def _by_wgmma(shape: hopper.Shape, rate: Any, work: Work, *views: rt.ArrayView) -> None:
     *inputs, out = views
     q, k, v = (arranged(work, x, x.dtype, "C")[0] for x in inputs)
-    by_tma = aligned_order(out) == "C" and out.shape[3] * out.dtype.itemsize % ALIGNMENT == 0
+    by_tma = aligned_order(out) == "C" and out.shape[3] * out.dtype.itemsize % VECTOR_BYTES == 0
     blocks = min(hopper.count_shares(q, shape.causal), work.device.sm_count)
     work.launch(hopper.hopper_attention.configure(blocks), q, k, v, out, rate, shape, by_tma)
 

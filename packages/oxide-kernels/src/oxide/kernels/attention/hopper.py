@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import oxide.lang as ox
 from oxide.kernels.attention.online import OnlineSoftmax
-from oxide.kernels.indexing import divide_up
+from oxide.kernels.matmul.hopper import consumer_index
 from oxide.kernels.matmul.outboxes import PromptOutbox, Scatter
+from oxide.kernels.sizes import divide_up
 
 CONSUMERS, STAGES = 2, 2
 QUERIES = CONSUMERS * ox.Accumulator.rows
@@ -86,8 +87,7 @@ def consume(
     streams: tuple[Stream, Stream, Stream], out: ox.Mut, rate: Any, shape: Shape, by_tma: bool
 ) -> None:
     queries, keys, values = streams
-    # The broadcast shows the assembler that a warp agrees, so it uses uniform registers.
-    consumer = int(ox.warp.broadcast(ox.u32(ox.warpgroup.index_in_block() - 1), 0) % CONSUMERS)
+    consumer = consumer_index(CONSUMERS)
     scores, total = ox.Accumulator(shape.keys), ox.Accumulator(shape.dim)
     results = PromptOutbox(out, None, total, consumer, CONSUMERS) if by_tma else Scatter(out, None)
 

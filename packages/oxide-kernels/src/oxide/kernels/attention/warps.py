@@ -6,8 +6,8 @@ from typing import Any
 import oxide.lang as ox
 from oxide.kernels.attention.online import OnlineSoftmax
 from oxide.kernels.attention.places import place_of_block
-from oxide.kernels.indexing import divide_up
 from oxide.kernels.matmul.outboxes import scatter
+from oxide.kernels.sizes import divide_up
 
 WARPS, ROWS, KEYS, STEP = 4, 16, 64, 16
 QUERIES = WARPS * ROWS

@@ -6,12 +6,12 @@ from functools import partial
 
 import oxide.runtime as rt
 from oxide.kernels import dtypes
-from oxide.kernels.conv import gathered, methods, packing, pointwise, words
+from oxide.kernels.conv import gathered, methods, packing, pointwise
 from oxide.kernels.conv.hopper import Runs, Schedule
 from oxide.kernels.conv.methods import Convolution, Method
-from oxide.kernels.indexing import divide_up
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.matmul.warps import tiles_in
+from oxide.kernels.sizes import TMA_MAX_LENGTH, divide_up, round_up
 
 TILINGS = [
     *(Tiling(128, cols, stacked) for cols in (256, 128) for stacked in (1, 2)),
@@ -51,7 +51,7 @@ def _suits_tensor_cores(device: rt.Device, conv: Convolution) -> bool:
         return False
     vectors = math.prod(x.shape[:3]) * divide_up(x.shape[3], packing.vector_for(x.shape[3]))
     padded = (x.shape[1 + axis] + 2 * window.padding[axis] + 1 for axis in (0, 1))
-    return max(vectors, x.shape[3], w.size, *conv.matrix, *padded) < words.LIMIT
+    return max(vectors, x.shape[3], w.size, *conv.matrix, *padded) < TMA_MAX_LENGTH
 
 
 def _by_runs(device: rt.Device, conv: Convolution) -> Iterator[_Candidate]:
@@ -81,7 +81,7 @@ def _time_of_runs(device: rt.Device, conv: Convolution, tiling: Tiling, runs: Ru
 def _by_gathering(device: rt.Device, conv: Convolution) -> Iterator[_Candidate]:
     _, rows, cols, channels = conv.w.shape
     vector = packing.vector_for(channels)
-    steps = divide_up(rows * cols * packing.round_up(channels, vector), gathered.DEPTH)
+    steps = divide_up(rows * cols * round_up(channels, vector), gathered.DEPTH)
     for tile in GATHERED_TILES:
         waves = divide_up(tiles_in(conv.matrix, tile), device.sm_count)
         step = _step(*tile, _GATHERED_COPY * (tile[0] * packing.CHUNK / vector + tile[1]))

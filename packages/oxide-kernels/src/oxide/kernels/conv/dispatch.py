@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.kernels.calling import Job, call
+from oxide.kernels.calling import Job, call, is_listing
 from oxide.kernels.conv import rules
 from oxide.kernels.conv.choice import methods_for
 from oxide.kernels.conv.methods import Convolution, Method
@@ -50,7 +50,7 @@ def conv2d(
     # A new array is in C order, so one with its channels last is made that way and then turned.
     is_turned = out is None and rules.is_channels_last(operand(x, "x"))
     result = call(_plan, {"x": x, "w": w}, out, variant, *options, is_turned)
-    if not is_turned or isinstance(result, tuple):  # Of names, for `variants`.
+    if not is_turned or is_listing(variant):
         return result
     turn = result.permute if hasattr(result, "permute") else result.transpose
     return turn((0, 3, 1, 2) if result.ndim == 4 else (2, 0, 1))

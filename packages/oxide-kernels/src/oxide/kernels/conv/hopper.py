@@ -6,7 +6,6 @@ run's inputs are then one box for TMA, which reads the padding as zeros. Runs of
 stride, and waste nothing on a small image.
 """
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +13,12 @@ from typing import Any
 import oxide.lang as ox
 from oxide.kernels.conv.rules import Window
 from oxide.kernels.conv.words import signed, word
-from oxide.kernels.indexing import Divisor, Unraveller, divide_up
+from oxide.kernels.indexing import Divisor, Unraveller
 from oxide.kernels.matmul.hopper import REGISTERS
 from oxide.kernels.matmul.outboxes import WARP_ROWS, Outbox
 from oxide.kernels.matmul.ring import Ring, multiply
 from oxide.kernels.matmul.tilings import Tiling
+from oxide.kernels.sizes import divide_up
 
 
 @dataclass(frozen=True)
@@ -138,14 +138,3 @@ def hopper_conv(
         consume(y, schedule, runs, ring)
     if ox.cluster.blocks > 1:
         ox.cluster.sync()
-
-
-@functools.cache
-def kernel_for(tiling: Tiling) -> ox.Kernel:
-    return ox.kernel(
-        hopper_conv,
-        block=(1 + tiling.consumers) * ox.warpgroup.size,
-        cluster=tiling.cluster,
-        min_blocks=tiling.blocks_per_multiprocessor,
-        negative_indices=False,
-    )

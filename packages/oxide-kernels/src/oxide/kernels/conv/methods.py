@@ -8,9 +8,11 @@ import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.conv import gathered, hopper, packing, tiled
 from oxide.kernels.conv.rules import Window
-from oxide.kernels.indexing import Divisor, Unraveller, divide_up
+from oxide.kernels.indexing import Divisor, Unraveller
+from oxide.kernels.matmul.hopper import kernel_for
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.matmul.warps import tiles_in
+from oxide.kernels.sizes import divide_up
 from oxide.kernels.work import Work
 
 
@@ -35,7 +37,9 @@ def by_runs(tiling: Tiling, runs: hopper.Runs, work: Work, conv: Convolution) ->
     x, w = packing.packed_images(work, conv.x), packing.packed_filters(work, conv.w)
     schedule, axes = hopper.Schedule.of(conv.y.shape, tiling, runs), (*runs.ordered(0, 1, 2), 3)
     room = max(work.device.sm_count * tiling.blocks_per_multiprocessor // tiling.stacked, 1)
-    launch = hopper.kernel_for(tiling).configure(min(schedule.stacks, room) * tiling.stacked)
+    launch = kernel_for(tiling, hopper.hopper_conv).configure(
+        min(schedule.stacks, room) * tiling.stacked
+    )
     with packing.packed_result(work, conv.y) as y:
         arrays = x.transpose(axes), w.transpose(1, 2, 3, 0), y.transpose(axes)
         work.launch(launch, *arrays, conv.window, schedule, tiling, runs)

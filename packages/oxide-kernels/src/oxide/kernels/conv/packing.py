@@ -7,9 +7,11 @@ from collections.abc import Iterator
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.copying import copy
-from oxide.kernels.indexing import Unraveller, divide_up
+from oxide.kernels.indexing import Unraveller
 from oxide.kernels.matmul.arranging import SIDE, copy_tiles, nearest_order, swapped
 from oxide.kernels.matmul.warps import tiles_in
+from oxide.kernels.operands import reshaped
+from oxide.kernels.sizes import round_up
 from oxide.kernels.work import Work
 
 CHUNK = 8
@@ -18,20 +20,9 @@ _MOST_GROWTH = 4 / 3
 """Of an array whose channels are padded for the sake of a wider copy."""
 
 
-def round_up(count: int, unit: int) -> int:
-    return divide_up(count, unit) * unit
-
-
 def vector_for(channels: int) -> int:
     """How many channels one copy takes. A pixel is padded with zeros to a multiple of that."""
     return next((n for n in (CHUNK, 4) if round_up(channels, n) <= _MOST_GROWTH * channels), 2)
-
-
-def reshaped(x: rt.ArrayView, *shape: int) -> rt.ArrayView | None:
-    try:
-        return x.reshape(shape)
-    except ValueError:
-        return None
 
 
 def packed_images(work: Work, x: rt.ArrayView) -> rt.ArrayView:

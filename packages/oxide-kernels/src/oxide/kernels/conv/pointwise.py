@@ -5,10 +5,10 @@ from functools import partial
 import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.conv.methods import Convolution, Method
-from oxide.kernels.conv.packing import reshaped
 from oxide.kernels.copying import copy
 from oxide.kernels.matmul import choice, methods
 from oxide.kernels.matmul.arranging import nearest_order, swapped
+from oxide.kernels.operands import reshaped
 from oxide.kernels.work import Work
 
 

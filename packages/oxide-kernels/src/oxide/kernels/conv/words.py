@@ -1,11 +1,11 @@
-"""In kernels: coordinates in 32 bits, which wrap and so need no checks."""
+"""In kernels: coordinates in 32 bits, which wrap and so need no checks.
+
+The host keeps every length below `TMA_MAX_LENGTH`.
+"""
 
 from typing import Any
 
 import oxide.lang as ox
-
-LIMIT = 2**31 - 2**12
-"""The host keeps every length below this, which leaves room for a tile that passes an edge."""
 
 
 def word(number: int) -> Any:

@@ -5,12 +5,12 @@ from typing import Any
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dtypes import DType
-from oxide.kernels.indexing import count_parts, divide_up
+from oxide.kernels.indexing import count_parts
 from oxide.kernels.matmul.batches import matrices_at, split_position
 from oxide.kernels.matmul.warps import tiles_in
+from oxide.kernels.sizes import divide_up, round_up
 from oxide.kernels.work import Work
 
-ALIGNMENT = 16
 _LINE_BYTES = 128
 """Of the cache. TMA is a third slower on rows that straddle them."""
 SIDE, THREADS = 64, 256
@@ -55,7 +55,7 @@ def arranged(
     lines = x if order == "C" else swapped(x)
     *outer, width = lines.shape
     unit = _LINE_BYTES // dtype.itemsize
-    memory = work.scratch((*outer, divide_up(width, unit) * unit), dtype)
+    memory = work.scratch((*outer, round_up(width, unit)), dtype)
     packed = memory[..., :width]
     blocks = count_parts(x, x.ndim - 2) * tiles_in(lines.shape, (SIDE, SIDE))
     work.launch(copy_tiles.configure(blocks), lines, packed, nearest_order(lines) == "F")

@@ -9,15 +9,13 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
-from oxide.kernels.indexing import divide_up
 from oxide.kernels.matmul import methods, thin
 from oxide.kernels.matmul.arranging import straddles_lines, swapped
 from oxide.kernels.matmul.methods import Method
 from oxide.kernels.matmul.tilings import LINE_BYTES, Tiling
 from oxide.kernels.matmul.warps import Warps
+from oxide.kernels.sizes import TMA_MAX_LENGTH, divide_up
 
-_TMA_MAX_LENGTH = 2**31 - 2**12
-"""Coordinates have 32 bits, and the last tile reaches past the edge."""
 _TMA_MAX_AXES = 5
 
 WIDE = [
@@ -150,7 +148,7 @@ def _suits_tensor_cores(problem: Problem) -> bool:
 
 def _suits_hopper(problem: Problem) -> bool:
     device, a, b = problem[:3]
-    fits_tma = a.ndim <= _TMA_MAX_AXES and max(*a.shape, *b.shape) < _TMA_MAX_LENGTH
+    fits_tma = a.ndim <= _TMA_MAX_AXES and max(*a.shape, *b.shape) < TMA_MAX_LENGTH
     return device.has("wgmma") and fits_tma and _suits_tensor_cores(problem)
 
 

@@ -8,7 +8,7 @@ falls beyond the result's, so ragged sizes need no code.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import oxide.lang as ox
@@ -54,6 +54,11 @@ def produce(a: ox.Array, b: ox.Array, c: ox.Mut, ring: Ring) -> None:
                 ox.tma.load(share, b, corner, arrival, multicast=ring.is_shared)
 
 
+def consumer_index(consumers: int) -> int:
+    """The broadcast shows the assembler that a warp agrees, so it uses uniform registers."""
+    return int(ox.warp.broadcast(ox.u32(ox.warpgroup.index_in_block() - 1), 0) % consumers)
+
+
 def consume_f64(c: ox.Mut, epilogue: Any, ring: Ring, consumer: int) -> None:
     """Each warp of a consumer has a quarter of its share of the tile."""
     shape = ox.Accumulator.rows // 2, ring.tiling.cols // 2
@@ -67,10 +72,7 @@ def consume_f64(c: ox.Mut, epilogue: Any, ring: Ring, consumer: int) -> None:
 
 def consume(c: ox.Mut, epilogue: Any, ring: Ring, partials: Any, by_tma: bool) -> None:
     tiling, dtype = ring.tiling, ring.a[0].dtype
-    # The broadcast shows the assembler that a warp agrees, so it uses uniform registers.
-    consumer = int(
-        ox.warp.broadcast(ox.u32(ox.warpgroup.index_in_block() - 1), 0) % tiling.consumers
-    )
+    consumer = consumer_index(tiling.consumers)
     if dtype == ox.f64:
         consume_f64(c, epilogue, ring, consumer)
         return
@@ -129,9 +131,9 @@ def hopper_matmul(
 
 
 @functools.cache
-def kernel_for(tiling: Tiling) -> ox.Kernel:
+def kernel_for(tiling: Tiling, body: Callable[..., None] = hopper_matmul) -> ox.Kernel:
     return ox.kernel(
-        hopper_matmul,
+        body,
         block=(1 + tiling.consumers) * ox.warpgroup.size,
         cluster=tiling.cluster,
         min_blocks=tiling.blocks_per_multiprocessor,

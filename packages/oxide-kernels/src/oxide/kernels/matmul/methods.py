@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
-from oxide.kernels.indexing import divide_up, unravel
+from oxide.kernels.indexing import unravel
 from oxide.kernels.matmul import hopper, thin, tiled, warps
 from oxide.kernels.matmul.arranging import (
-    ALIGNMENT,
     aligned_order,
     arranged,
     nearest_order,
@@ -17,6 +16,7 @@ from oxide.kernels.matmul.arranging import (
 )
 from oxide.kernels.matmul.batches import Epilogue, count_matrices, finished
 from oxide.kernels.matmul.tilings import STAGING_COLS, Tiling
+from oxide.kernels.sizes import VECTOR_BYTES, divide_up
 from oxide.kernels.work import Work
 
 _STEP = 128
@@ -46,7 +46,7 @@ def by_wgmma(tiling: Tiling, work: Work, product: Product) -> None:
         c.dtype in dtypes.HALVES
         and product.accumulator == ox.f32
         and tiling.cols >= STAGING_COLS
-        and c.shape[-1] * c.dtype.itemsize % ALIGNMENT == 0
+        and c.shape[-1] * c.dtype.itemsize % VECTOR_BYTES == 0
         and aligned_order(c) == "C"
     )
     launch = hopper.launch_for(tiling, c.shape, work.device.sm_count)

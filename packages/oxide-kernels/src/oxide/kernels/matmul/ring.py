@@ -3,9 +3,9 @@
 from typing import Any
 
 import oxide.lang as ox
-from oxide.kernels.indexing import divide_up
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.matmul.warps import multiply_slices
+from oxide.kernels.sizes import divide_up
 
 
 class Ring:

@@ -1,7 +1,6 @@
 """`softmax`, `rms_norm` and `layer_norm`: their arguments, and what is wrong with them."""
 
 import numbers
-import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from oxide.kernels.calling import Job, call
 from oxide.kernels.dtypes import COMPUTED, DType, require_out
 from oxide.kernels.norms.formulas import Formula, LayerNorm, RmsNorm, Softmax
 from oxide.kernels.norms.launching import WAYS, Problem, Way, ways_for
+from oxide.kernels.operands import integer_axis
 from oxide.kernels.reduction.lines import lines_of
 from oxide.kernels.work import Work
 
@@ -28,9 +28,7 @@ def softmax(x: Any, axis: int = -1, *, out: Any = None, variant: str | None = No
         TypeError: `x` is not f16, bf16, f32 or f64, `out` differs, or `axis` is not an integer.
         ValueError: There is no such axis, or `out` has another shape.
     """
-    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
-        raise TypeError(f"`axis` must be an integer, not {type(axis).__name__}")
-    return call(_plan_softmax, {"x": x}, out, variant, operator.index(axis))
+    return call(_plan_softmax, {"x": x}, out, variant, integer_axis(axis))
 
 
 def rms_norm(

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.indexing import Unraveller, divide_up
+from oxide.kernels.indexing import Unraveller
 from oxide.kernels.norms import tuning
 from oxide.kernels.norms.formulas import Formula
 from oxide.kernels.norms.passes import in_passes
 from oxide.kernels.norms.registers import in_registers
 from oxide.kernels.norms.teams import Across, Along
-from oxide.kernels.norms.tuning import VECTOR_BYTES
+from oxide.kernels.sizes import VECTOR_BYTES, divide_up, power_of_two
 from oxide.kernels.work import Work
 
 _BOARD_BYTES = 8 * 1024
@@ -81,7 +81,7 @@ def by_columns(work: Work, problem: Problem) -> None:
     loads = tuning.NARROW_LOADS
     if problem.length < loads:
         loads = _fewer(loads)
-    members = _power_of_two(divide_up(problem.length, loads))
+    members = power_of_two(divide_up(problem.length, loads))
     if members <= most:
         _launch(work, in_registers, problem, Across, members, 1, loads, _stores(problem, 1))
     else:
@@ -130,8 +130,8 @@ def _register_share(problem: Problem) -> tuple[int, int, int]:
     fit = tuning.REGISTER_ELEMENTS // (width * (4 if problem.formula.real is ox.f64 else 1))
     loads, runs = min(fit, tuning.NARROW_LOADS), problem.length // width
     if runs <= loads * tuning.ROW_THREADS // 2:
-        return width, _fewer(loads), _power_of_two(divide_up(runs, _fewer(loads)))
-    members, three_quarters = _power_of_two(divide_up(runs, loads)), loads - loads // 4
+        return width, _fewer(loads), power_of_two(divide_up(runs, _fewer(loads)))
+    members, three_quarters = power_of_two(divide_up(runs, loads)), loads - loads // 4
     # Many models are three times a power of two wide.
     return width, three_quarters if runs <= members * three_quarters else loads, members
 
@@ -161,7 +161,7 @@ def _pass_members(problem: Problem, device: rt.Device) -> int:
     batches = divide_up(runs, _pass_loads(problem, problem.vector))
     to_fill = tuning.THREADS * device.sm_count // problem.rows
     wanted = max(divide_up(size, tuning.PASS_BYTES), min(max(to_fill, tuning.ROW_THREADS), batches))
-    return min(_power_of_two(wanted), _most_members(device))
+    return min(power_of_two(wanted), _most_members(device))
 
 
 def _staged_bytes(problem: Problem, device: rt.Device) -> int:
@@ -175,10 +175,6 @@ def _staged_bytes(problem: Problem, device: rt.Device) -> int:
 
 def _most_members(device: rt.Device) -> int:
     return tuning.THREADS * (tuning.MOST_BLOCKS if device.has("cluster") else 1)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def _launch(

@@ -4,7 +4,6 @@ THREADS = 256
 """In a block: a power of two, and at least a warp."""
 MOST_BLOCKS = 8
 """In a cluster: a power of two."""
-VECTOR_BYTES = 16
 
 REGISTER_BLOCKS = 4
 """On a multiprocessor, so that some load while others compute. This limits their registers."""

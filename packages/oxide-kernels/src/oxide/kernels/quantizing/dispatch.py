@@ -8,7 +8,7 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.calling import Job, Variant, call
+from oxide.kernels.calling import Job, Variant, call, is_listing
 from oxide.kernels.dtypes import DType, is_float, named_dtype, require_out
 from oxide.kernels.operands import operand
 from oxide.kernels.quantizing import launching, record
@@ -37,7 +37,7 @@ def quantize(
     """
     dtype, block = code_dtype(dtype), record.block_length(block)
     made = call(_plan_quantize, {"x": x}, None, variant, dtype, block)
-    if isinstance(made[0], str):  # `variants` is asking.
+    if is_listing(variant):
         return made  # type: ignore[no-any-return]
     scales, values = made
     shape = x.shape if hasattr(x, "shape") else operand(x, "x").shape

@@ -6,7 +6,7 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.indexing import Divisor, Unraveller, divide_up, merged_lengths
+from oxide.kernels.indexing import Divisor, Unraveller, merged_lengths
 from oxide.kernels.quantizing import tuning
 from oxide.kernels.quantizing.elementwise import Cut, decode_runs, encode_runs
 from oxide.kernels.quantizing.formats import Format
@@ -15,6 +15,7 @@ from oxide.kernels.quantizing.scaling import Scale
 from oxide.kernels.quantizing.tuning import THREADS
 from oxide.kernels.reduction import dispatch as reduction
 from oxide.kernels.reduction.axes import Axis, axes_of
+from oxide.kernels.sizes import VECTOR_BYTES, divide_up, power_of_two
 from oxide.kernels.work import Work
 
 
@@ -42,10 +43,10 @@ def in_one_pass(format: Format, block: int, work: Work, *views: rt.ArrayView) ->
     else:
         arrays, cut_at = _merged(given, given.x.ndim - 1), block
 
-    run = max(min(tuning.RUN, _power_of_two(block)), format.per_byte)
+    run = max(min(tuning.RUN, power_of_two(block)), format.per_byte)
     runs = divide_up(block, run)
     members = max(divide_up(runs, tuning.LOADS), min(runs, tuning.FEWEST_MEMBERS))
-    members = min(_power_of_two(members), THREADS)
+    members = min(power_of_two(members), THREADS)
     work.launch(
         quantize_blocks.configure(divide_up(arrays.scales.size * members, THREADS)),
         *(*arrays, Unraveller.of(arrays.scales.shape), cut_at),
@@ -71,7 +72,7 @@ def in_two_passes(format: Format, block: int | None, work: Work, *views: rt.Arra
 
 def decode(format: Format, block: int | None, work: Work, *views: rt.ArrayView) -> None:
     values, scales, x = views
-    run = min(tuning.VECTOR_BYTES // x.dtype.itemsize, tuning.RUN)
+    run = min(VECTOR_BYTES // x.dtype.itemsize, tuning.RUN)
     arrays = Arrays(x, scales, values)
     _by_runs(work, decode_runs, format, block, arrays, run, tuning.DECODING_LOADS)
 
@@ -115,7 +116,3 @@ def _merged(arrays: Arrays, axes: int) -> Arrays:
 
 def _is_flat(arrays: Arrays) -> bool:
     return all(len(merged_lengths([a], range(a.ndim))) <= 1 for a in arrays)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -9,8 +9,8 @@ import numpy as np
 
 import oxide.runtime as rt
 from oxide.kernels.dtypes import DType
-from oxide.kernels.indexing import divide_up
 from oxide.kernels.quantizing.formats import FORMATS, code_dtype
+from oxide.kernels.sizes import divide_up
 from oxide.kernels.work import Shape
 
 

@@ -12,7 +12,5 @@ MOST_LOADS = 4
 FEWEST_MEMBERS = 2
 """The threads that share a block with a run for each, so that their stores fill a sector."""
 
-VECTOR_BYTES = 16
-"""Of a run of dequantised elements."""
 DECODING_LOADS = 4
-"""The runs of codes that a thread then has in flight."""
+"""The runs of codes that a thread has in flight, each of which gives a vector."""

@@ -1,11 +1,11 @@
 """NumPy's rules for the `axis` and `keepdims` of a reduction."""
 
 import math
-import operator
 from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from oxide.kernels.operands import integer_axis, one_axis
 from oxide.kernels.work import Shape
 
 Axis = int | tuple[int, ...] | None
@@ -19,16 +19,7 @@ class Axes(NamedTuple):
 
 
 def plain_axis(axis: Any) -> Axis:
-    """`axis` in `int`s, since a recorded call could not tell `1.0` or `True` from `1`."""
-    if axis is None or type(axis) is int:
-        return axis
-    return tuple(map(_integer, axis)) if isinstance(axis, tuple) else _integer(axis)
-
-
-def _integer(axis: Any) -> int:
-    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
-        raise TypeError(f"an axis must be an integer, not {type(axis).__name__}")
-    return operator.index(axis)
+    return tuple(map(integer_axis, axis)) if isinstance(axis, tuple) else one_axis(axis)
 
 
 def axes_of(shape: Shape, axis: Axis, keepdims: bool) -> Axes:

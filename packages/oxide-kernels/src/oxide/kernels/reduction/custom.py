@@ -8,15 +8,20 @@ from typing import Any
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.kernels.calling import Job, call
-from oxide.kernels.identities import accumulated, field_dtypes, require_functions, require_one_shape
+from oxide.kernels.calling import Job, call, is_listing
+from oxide.kernels.identities import accumulated, field_dtypes
 from oxide.kernels.reduction.axes import Axis, axes_of, plain_axis
-from oxide.kernels.reduction.batches import Element
 from oxide.kernels.reduction.dispatch import job
-from oxide.kernels.reduction.monoids import Monoid, State
+from oxide.kernels.reduction.monoids import Monoid
 from oxide.kernels.structures import Structure, structure_of
+from oxide.kernels.user_operators import (
+    UserOperator,
+    arrays_of,
+    like_identity,
+    require_functions,
+    require_one_shape,
+)
 
-_NUMBER = Structure()
 _COMMUTATIVE = (
     *(operator.add, operator.mul, operator.and_, operator.or_, operator.xor),
     *(np.add, np.multiply, np.minimum, np.maximum, np.fmin, np.fmax),
@@ -24,7 +29,7 @@ _COMMUTATIVE = (
 
 
 @dataclass(frozen=True)
-class Custom(Monoid):
+class Custom(UserOperator, Monoid):
     """`op` works on values that are built as `value` says, and a state is the numbers of one."""
 
     op: Callable[[Any, Any], Any]
@@ -36,17 +41,6 @@ class Custom(Monoid):
     def is_commutative(self) -> bool:
         """Only on numbers: a class of the user's may give these operators any meaning."""
         return self.value.kind is None and any(self.op is known for known in _COMMUTATIVE)
-
-    def lift(self, element: Element) -> State:
-        value = self.element.build(element)
-        return self._state(value if self.transform is None else self.transform(value))
-
-    def combine(self, earlier: State, later: State) -> State:
-        return self._state(self.op(self.value.build(earlier), self.value.build(later)))
-
-    def _state(self, value: Any) -> State:
-        pairs = zip(self.identity, self.value.numbers(value), strict=True)
-        return tuple(type(model)(number) for model, number in pairs)
 
 
 def reduce(
@@ -70,20 +64,10 @@ def reduce(
         CompileError: `op` or `transform` cannot run in a kernel.
     """
     require_functions(op, transform)
-    if isinstance(x, tuple):
-        element = structure_of(x)
-        arrays = {f"x[{n}]": array for n, array in enumerate(element.numbers(x))}
-    else:
-        element, arrays = _NUMBER, {"x": x}
-    if not arrays:
-        raise ValueError("`x` must hold at least one array")
+    arrays, element = arrays_of(x)
     options = element, plain_axis(axis)
     results = call(_plan, arrays, None, variant, *options, custom=(op, transform, identity))
-    if type(results) is not tuple:
-        results = (results,)
-    elif isinstance(results[0], str):  # These are the names of the variants.
-        return results
-    return structure_of(identity).build(results)
+    return results if is_listing(variant) else like_identity(identity, results)
 
 
 def _plan(device: rt.Device, inputs: list[rt.ArrayView], out: None, *options: Any) -> Job:

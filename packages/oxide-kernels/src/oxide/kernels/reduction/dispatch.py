@@ -9,7 +9,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.calling import Job
 from oxide.kernels.dtypes import DType
-from oxide.kernels.indexing import Unraveller, divide_up
+from oxide.kernels.indexing import Unraveller
 from oxide.kernels.reduction import tuning
 from oxide.kernels.reduction.axes import Axes
 from oxide.kernels.reduction.batches import Share
@@ -18,7 +18,8 @@ from oxide.kernels.reduction.lines import Lines, Views, lines_of
 from oxide.kernels.reduction.monoids import Monoid, Resumed
 from oxide.kernels.reduction.rows import reduce_rows
 from oxide.kernels.reduction.short_rows import reduce_short_rows
-from oxide.kernels.reduction.tuning import THREADS, VECTOR_BYTES
+from oxide.kernels.reduction.tuning import THREADS
+from oxide.kernels.sizes import VECTOR_BYTES, divide_up, power_of_two
 from oxide.kernels.work import Work
 
 _MOST_PIECES = 65_535
@@ -86,7 +87,7 @@ def _by_columns(work: Work, monoid: Monoid, lines: Lines) -> None:
     side_by_side = tuning.COLUMN_THREADS if is_large else tuning.FEW_COLUMN_THREADS
     deepest = THREADS // (adjacent if adjacent <= 2 * side_by_side else side_by_side)
     wanted = max(divide_up(batches, tuning.COLUMN_TURNS if is_large else 1), 1)
-    members = min(1 << (wanted - 1).bit_length(), deepest)
+    members = min(power_of_two(wanted), deepest)
     across = min(THREADS // members, threads)
     blocks, in_order = divide_up(threads, across), not monoid.is_commutative
     # A thread that reads whole cache lines with its neighbours loses nothing by a long share.

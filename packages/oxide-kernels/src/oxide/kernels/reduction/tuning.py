@@ -1,5 +1,7 @@
 """The numbers that decide how fast a reduction is. It is right with any of them."""
 
+from oxide.kernels.sizes import VECTOR_BYTES
+
 THREADS = 256
 """In a block: a power of two."""
 MIN_BLOCKS = 4
@@ -7,7 +9,6 @@ MIN_BLOCKS = 4
 BLOCKS_PER_SM = 24
 """Lines are cut into pieces until there are so many blocks, which is several waves of them."""
 
-VECTOR_BYTES = 16
 VECTOR_LOADS = 4
 """The loads that a thread has in flight, if they are whole vectors."""
 NARROW_LOADS = 8

@@ -4,16 +4,16 @@ from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.indexing import Unraveller, divide_up
+from oxide.kernels.indexing import Unraveller
 from oxide.kernels.operands import flattened
 from oxide.kernels.sampling.distributions import Distribution
+from oxide.kernels.sizes import VECTOR_BYTES, divide_up
 
 THREADS = 256
 TURNS = 8
 """The most runs for a thread, over which it spreads the cost of the rounds' keys."""
 BLOCKS_PER_SM = 8
 """Threads take several runs only once there are so many blocks."""
-VECTOR_BYTES = 16
 
 _WORDS = 4
 """In one of Philox's blocks."""

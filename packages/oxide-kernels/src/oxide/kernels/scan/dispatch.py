@@ -10,13 +10,20 @@ from numpy.lib.array_utils import normalize_axis_index
 
 import oxide.runtime as rt
 from oxide.kernels import dtypes
-from oxide.kernels.calling import Job, call
+from oxide.kernels.calling import Job, call, is_listing
 from oxide.kernels.dtypes import DType
-from oxide.kernels.identities import accumulated, field_dtypes, require_functions, require_one_shape
+from oxide.kernels.identities import accumulated, field_dtypes
+from oxide.kernels.operands import one_axis
 from oxide.kernels.scan import launching
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.rules import Arithmetic, Custom, Rule
-from oxide.kernels.structures import Structure, structure_of
+from oxide.kernels.structures import structure_of
+from oxide.kernels.user_operators import (
+    arrays_of,
+    like_identity,
+    require_functions,
+    require_one_shape,
+)
 from oxide.kernels.work import Work
 
 
@@ -38,7 +45,7 @@ def cumsum(
         ValueError: `out` has the wrong shape or cannot be written, or there is no such variant.
         TypeError: A dtype is not real, or the axis is not an integer.
     """
-    return call(_plan_arithmetic, {"x": x}, out, variant, operator.add, _as_axis(axis), dtype)
+    return call(_plan_arithmetic, {"x": x}, out, variant, operator.add, one_axis(axis), dtype)
 
 
 def cumprod(
@@ -53,7 +60,7 @@ def cumprod(
 
     Its arguments and result are those of `cumsum`, and it raises the same.
     """
-    return call(_plan_arithmetic, {"x": x}, out, variant, operator.mul, _as_axis(axis), dtype)
+    return call(_plan_arithmetic, {"x": x}, out, variant, operator.mul, one_axis(axis), dtype)
 
 
 def scan(
@@ -84,25 +91,10 @@ def scan(
         CompileError: `op` or `transform` cannot be compiled.
     """
     require_functions(op, transform)
-    if not isinstance(x, tuple):
-        arrays, element = {"x": x}, Structure()
-    elif x:
-        element = structure_of(x)
-        arrays = {f"x[{n}]": array for n, array in enumerate(element.numbers(x))}
-    else:
-        raise ValueError("`x` is an empty tuple")
-    options = element, _as_axis(axis), bool(exclusive), bool(reverse)
+    arrays, element = arrays_of(x)
+    options = element, one_axis(axis), bool(exclusive), bool(reverse)
     result = call(_plan_custom, arrays, out, variant, *options, custom=(op, transform, identity))
-    if out is not None or not isinstance(variant, str | None):
-        return result
-    return structure_of(identity).build(result if type(result) is tuple else (result,))
-
-
-def _as_axis(axis: Any) -> int | None:
-    """Calls are remembered by their options, among which 1.0 and `True` would pass for 1."""
-    if isinstance(axis, bool):
-        raise TypeError("`axis` must be an integer, not a bool")
-    return None if axis is None else operator.index(axis)
+    return result if out is not None or is_listing(variant) else like_identity(identity, result)
 
 
 def _plan_arithmetic(

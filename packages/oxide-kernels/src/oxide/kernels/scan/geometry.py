@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.indexing import divide_up
 from oxide.kernels.scan import tuning
 from oxide.kernels.scan.exchange import count_words
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.strip import StripShape
+from oxide.kernels.sizes import VECTOR_BYTES, divide_up, power_of_two
 
-VECTOR_BYTES = 16
 _MAX_VECTOR = 4
 _SECTOR_BYTES = 32
 _REGISTER_BYTES = 4
@@ -47,7 +46,7 @@ def for_blocks(problem: Problem, device: rt.Device) -> Cut:
     ):
         lanes //= 2
     # Each number of lanes is compiled apart, so only narrow strips have just as many as columns.
-    lanes = shape.lanes if shape.is_narrow else min(lanes, 1 << (columns - 1).bit_length())
+    lanes = shape.lanes if shape.is_narrow else min(lanes, power_of_two(columns))
     return Cut(shape._replace(lanes=lanes), divide_up(columns, lanes))
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.indexing import divide_up
 from oxide.kernels.operands import flattened
 from oxide.kernels.scan import columns, geometry, lines, tuning, waves
 from oxide.kernels.scan.exchange import count_words
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.ring import RingShape
+from oxide.kernels.sizes import divide_up
 from oxide.kernels.work import Work
 
 _SPARE_BYTES = 1024

@@ -83,7 +83,7 @@ class Ring:
         """This thread's runs as operands, in the order of the scan."""
         loaded = [runs.load(self._stage(step), at, self.shape.width) for at in self.offsets()]
         if (rule.takes_padding and not self.reverse) or self.is_whole(step):
-            found = tuple(tuple(rule.term(each) for each in run) for run in loaded)
+            found = tuple(tuple(rule.lift(each) for each in run) for run in loaded)
         else:
             left = self.size - self.start(step)
             pairs = zip(loaded, self.offsets(), strict=True)

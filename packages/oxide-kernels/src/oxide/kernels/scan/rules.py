@@ -11,6 +11,7 @@ import numpy as np
 import oxide.lang as ox
 from oxide.kernels.dtypes import DType
 from oxide.kernels.structures import Structure
+from oxide.kernels.user_operators import UserOperator
 
 Value = tuple[Any, ...]
 
@@ -23,7 +24,7 @@ class Rule:
     takes_padding: ClassVar[bool] = False
     """Zeros from beyond the end may be treated as elements, if their results are dropped."""
 
-    def term(self, elements: Value) -> Value:
+    def lift(self, elements: Value) -> Value:
         """The operand for one element of each input."""
         raise NotImplementedError
 
@@ -62,7 +63,7 @@ class Arithmetic(Rule):
         # Adding -0.0 changes nothing, not even the sign of a zero.
         return (self.accumulator.type(-0.0 if self.op is operator.add else 1),)
 
-    def term(self, elements: Value) -> Value:
+    def lift(self, elements: Value) -> Value:
         return (self.accumulator.type(self.result.type(elements[0])),)
 
     def combine(self, earlier: Value, later: Value) -> Value:
@@ -73,25 +74,12 @@ class Arithmetic(Rule):
 
 
 @dataclass(frozen=True)
-class Custom(Rule):
-    """A user's functions, which see elements and values in their own structures."""
-
+class Custom(UserOperator, Rule):
     op: Callable[[Any, Any], Any]
     transform: Callable[[Any], Any] | None
     identity: Value
     element: Structure
     value: Structure
-
-    def term(self, elements: Value) -> Value:
-        element = self.element.build(elements)
-        return self._flat(element if self.transform is None else self.transform(element))
-
-    def combine(self, earlier: Value, later: Value) -> Value:
-        return self._flat(self.op(self.value.build(earlier), self.value.build(later)))
-
-    def _flat(self, value: Any) -> Value:
-        pairs = zip(self.identity, self.value.numbers(value), strict=True)
-        return tuple(type(model)(number) for model, number in pairs)
 
 
 @dataclass(frozen=True)

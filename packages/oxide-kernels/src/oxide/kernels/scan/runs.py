@@ -30,7 +30,7 @@ def store(arrays: Arrays, start: int, values: Sequence[Value]) -> None:
 
 def terms(rule: Rule, elements: Sequence[Value], count: int) -> list[Value]:
     """The operands for the first `count` elements, and the identity in place of the rest."""
-    return [rule.term(each) if k < count else rule.identity for k, each in enumerate(elements)]
+    return [rule.lift(each) if k < count else rule.identity for k, each in enumerate(elements)]
 
 
 def scan_row(

@@ -45,9 +45,9 @@ class Abreast(Rule):
     def identity(self) -> Value:
         return self.join([self.inner.identity] * self.columns)
 
-    def term(self, elements: Value) -> Value:
+    def lift(self, elements: Value) -> Value:
         """From each input's elements in these columns."""
-        return self.join([self.inner.term(each) for each in zip(*elements, strict=True)])
+        return self.join([self.inner.lift(each) for each in zip(*elements, strict=True)])
 
     def combine(self, earlier: Value, later: Value) -> Value:
         return self.join(self.inner.combine_each(self.split(earlier), self.split(later)))
@@ -95,9 +95,9 @@ class Strip:
             return tuple(self._row(share, n) for share in shares)
 
         if there >= len(rows):  # Nearly always, and then nothing stands between the loads.
-            values = tuple(map(rule.term, [read(n) for n in rows]))
+            values = tuple(map(rule.lift, [read(n) for n in rows]))
         else:
-            values = tuple(rule.term(read(n)) if n < there else rule.identity for n in rows)
+            values = tuple(rule.lift(read(n)) if n < there else rule.identity for n in rows)
         return list(values)
 
     def scan_tile(
