@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from oxide.codegen.cli.inspect_resources import find_assemblers, from_ptxas
+from oxide.codegen.cli.inspect.resources import find_assemblers, from_ptxas
 from oxide.codegen.jit import variants
 from oxide.codegen.ptx import linker
 from oxide.codegen.ptx.tools import find_tools

@@ -60,9 +60,9 @@ def add_command(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     """Print the report, even if the script fails part of the way. Returns the exit status."""
     # These load the compiler, which `oxide --help` need not wait for.
-    from oxide.codegen.cli.inspect_recording import Recording
-    from oxide.codegen.cli.inspect_report import report_on
-    from oxide.codegen.cli.inspect_text import show
+    from oxide.codegen.cli.inspect.recording import Recording
+    from oxide.codegen.cli.inspect.report import report_on
+    from oxide.codegen.cli.inspect.text import show
 
     output = _stdout_to_stderr() if options.json else contextlib.nullcontext()
     with Recording(options.target, options.kernel) as recording, output:

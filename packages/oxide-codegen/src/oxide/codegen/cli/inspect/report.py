@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 
 from oxide import ir
-from oxide.codegen.cli.inspect_recording import Variant
-from oxide.codegen.cli.inspect_resources import Resources, ResourcesUnknownError, measure
+from oxide.codegen.cli.inspect.recording import Variant
+from oxide.codegen.cli.inspect.resources import Resources, ResourcesUnknownError, measure
 from oxide.codegen.errors import CompileError
 from oxide.ir.analysis import remaining_checks
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from oxide.codegen.cli.inspect_report import Line, Report
+from oxide.codegen.cli.inspect.report import Line, Report
 
 _PLACEMENTS = {
     "in_loop": ("check in a loop", "red"),
