@@ -19,7 +19,7 @@ last_words = []
 atexit.register(lambda: [say() for say in last_words])  # Runs after any handler of Oxide's.
 
 import numpy as np, oxide.lang as ox, oxide.runtime as rt
-from oxide.codegen.jit import variants
+from oxide.codegen.jit import compilation, variants
 
 warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
 
@@ -155,7 +155,7 @@ def test_exit_is_clean_with_daemon_threads_at_work(run):
         # LLVM aborts now and then if it is torn down under a thread, so the exit must wait.
         def compile_slowly():
             last.wait()
-            with variants.compiling():
+            with compilation.compiling():
                 inside.set()
                 time.sleep(0.5)
                 print("waited for")

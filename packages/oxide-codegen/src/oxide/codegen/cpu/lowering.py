@@ -34,7 +34,7 @@ class CpuLowering(Lowering):
         self._state_bytes = 0
         self._finished, self._suspended = self.out.merge("finished"), self.out.merge("suspended")
         # Waiting here is no sign of life: these loops change nothing that another thread can see.
-        self._idle = {
+        self.idle = {
             op
             for loop in plan.polling
             if not any(op.name == "store" for op in loop.body.walk())
@@ -87,9 +87,7 @@ class CpuLowering(Lowering):
         """Return to the scheduler. It has to stand in the coroutine itself, never in a callee."""
         out = self.out
         site = Operand("i32", str(self.plan.sites[op]))
-        self.scheduler(
-            "void", "suspend", site, Operand("i1", number(ir.BOOL, op not in self._idle))
-        )
+        self.scheduler("void", "suspend", site, Operand("i1", number(ir.BOOL, op not in self.idle)))
         outcome = out.call("i8", "llvm.coro.suspend", _NO_TOKEN, _FALSE)
         resumed, destroyed = out.label("resumed"), out.label("destroyed")
         cases = f"[i8 0, label %{resumed} i8 1, label %{destroyed}]"

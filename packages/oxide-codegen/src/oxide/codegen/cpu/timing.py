@@ -13,7 +13,7 @@ rules = Rules()
 @rules("gpu.sleep")
 def _sleep(lowering: CpuLowering, op: ir.Op) -> None:
     """An idle loop yields between its passes. More yields in it would only look like deadlock."""
-    if op not in lowering._idle:
+    if op not in lowering.idle:
         lowering.scheduler("void", "yield")
         lowering.suspend(op)
 

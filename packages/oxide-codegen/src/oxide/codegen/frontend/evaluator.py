@@ -14,10 +14,11 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import calls, inlining, library  # noqa: F401
-from oxide.codegen.frontend.context import Context, Options, PathEnded, Raised
+from oxide.codegen.frontend.context import Context, PathEnded, Raised
 from oxide.codegen.frontend.data import attributes, iteration, operators
 from oxide.codegen.frontend.divergence import warn_of_divergence
 from oxide.codegen.frontend.guards import Guards
+from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Argument, Parameters
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS

@@ -6,10 +6,8 @@ import typing
 from types import UnionType
 from typing import Annotated, Any
 
-from oxide.codegen.frontend.markers import ACCESS
+from oxide.codegen.frontend.markers import ACCESS, strictest
 from oxide.runtime.abi import Access
-
-_STRICTNESS = ("mut", "disjoint", "read").index
 
 
 def field_access(cls: Any, field: Any, outer: Access) -> Access:
@@ -18,7 +16,7 @@ def field_access(cls: Any, field: Any, outer: Access) -> Access:
         annotations = inspect.get_annotations(base)
         if field in annotations:
             scope = getattr(sys.modules.get(base.__module__), "__dict__", {})
-            return max(outer, _access(annotations[field], scope), key=_STRICTNESS)
+            return strictest([outer, _access(annotations[field], scope)])
     return outer
 
 
@@ -33,5 +31,5 @@ def _access(annotation: Any, scope: dict[str, Any]) -> Access:
     origin, details = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin in (typing.Union, UnionType, Annotated):
         options = details[:1] if origin is Annotated else details
-        return max((_access(option, scope) for option in options), key=_STRICTNESS)
+        return strictest(_access(option, scope) for option in options)
     return ACCESS.get(origin, "mut") if isinstance(origin, type) else "mut"

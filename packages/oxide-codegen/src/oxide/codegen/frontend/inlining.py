@@ -6,9 +6,10 @@ from types import FunctionType
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.context import Context, Frame
+from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.join import Join, joined
 from oxide.codegen.frontend.flow.recursion import Recursion
+from oxide.codegen.frontend.frames import Frame
 from oxide.codegen.frontend.guards import is_trusted
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.source.finder import find_definition

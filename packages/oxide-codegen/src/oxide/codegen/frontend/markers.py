@@ -69,6 +69,11 @@ class Disjoint(_ArrayAnnotation[Element]):
 ACCESS: dict[Any, Access] = {Array: "read", Mut: "mut", Disjoint: "disjoint"}
 
 
+def strictest(accesses: Iterable[Access]) -> Access:
+    """The one that allows the least, which is the only safe one where several may apply."""
+    return max(accesses, key=("mut", "disjoint", "read").index)
+
+
 class _Mark(Enum):
     """Unlike a string, a member is still itself once it has been unpickled."""
 

@@ -14,6 +14,8 @@ P = ParamSpec("P")
 Handler = Callable[..., Any]
 H = TypeVar("H", bound=Handler)
 
+ONLY_IN_KERNELS = "this works only inside a kernel: launch one with `k.over(n)(...)`"
+
 _HANDLERS: dict[ByIdentity, Handler] = {}
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
 """The methods of built-in classes, as functions of `self`."""
@@ -54,7 +56,7 @@ def primitive(handler: Callable[Concatenate[Context, P], Any]) -> Callable[P, An
 
     @functools.wraps(handler)
     def on_host(*args: P.args, **kwargs: P.kwargs) -> Any:
-        raise RuntimeError("this works only inside a kernel: launch one with `k.over(n)(...)`")
+        raise RuntimeError(ONLY_IN_KERNELS)
 
     handles(on_host)(handler)
     return on_host

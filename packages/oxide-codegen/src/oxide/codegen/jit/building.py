@@ -9,10 +9,12 @@ from typing import Any
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.evaluator import translate
 from oxide.codegen.frontend.signature import Node
+from oxide.codegen.jit.compilation import compiling, without_frames
 from oxide.codegen.jit.presumptions import Example
+from oxide.codegen.jit.publishing import publish
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.jit.stored_signatures import fast_nodes, general_nodes, stored_nodes
-from oxide.codegen.jit.variants import Kernel, compiling, without_frames
+from oxide.codegen.jit.variants import Kernel
 from oxide.codegen.ptx.cubins import assemble
 from oxide.codegen.target import Target
 from oxide.runtime import BundleError
@@ -142,19 +144,3 @@ class _Builder:
 def _snapshot_spec(value: Any) -> ArraySpec | None:
     view = try_view(value)
     return None if view is None else stored_spec(view.dtype, view.shape)
-
-
-def publish(path: Path, data: bytes) -> None:
-    """A service that loads the file meanwhile sees all of the old one, or all of the new."""
-    draft = path.parent / f".{os.urandom(8).hex()}.draft"
-    try:
-        with open(draft, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        if os.path.lexists(draft):
-            draft.unlink()

@@ -12,7 +12,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from oxide.codegen.frontend import inlining
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.ownership import require_writable
-from oxide.codegen.frontend.natives import handles
+from oxide.codegen.frontend.natives import ONLY_IN_KERNELS, handles
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES, number_kind
 from oxide.codegen.frontend.primitives import foreign
@@ -41,7 +41,7 @@ class Extern(Generic[P, R]):
         return self._prototype.declaration(with_lengths=False)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        raise RuntimeError("this works only inside a kernel: launch one with `k.over(n)(...)`")
+        raise RuntimeError(ONLY_IN_KERNELS)
 
     def __repr__(self) -> str:
         return f"<extern {self._prototype.symbol}>"

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
-from oxide.codegen.frontend.markers import ACCESS, CONSTANT
+from oxide.codegen.frontend.markers import ACCESS, CONSTANT, strictest
 from oxide.codegen.frontend.numbers.kinds import KINDS
 from oxide.codegen.frontend.signature import Argument, Compound, Fixed, Node
 from oxide.codegen.frontend.values import Mutable
@@ -15,8 +15,6 @@ from oxide.codegen.jit.annotations import evaluated
 from oxide.codegen.jit.arguments import Spec, split
 from oxide.runtime.abi import Access, ArraySpec
 from oxide.runtime.calls.reading import CallReader, Declaration
-
-_STRICTNESS = ("mut", "disjoint", "read").index
 
 
 class Parameters(CallReader):
@@ -69,8 +67,7 @@ def _declare(annotation: Any, variables: dict[str, TypeVar]) -> tuple[Declaratio
     if origin in (typing.Union, UnionType):
         options = [_declare(option, variables) for option in details if option is not NoneType]
         only = options[0][0] if len(options) == 1 else Declaration()
-        # Where the options differ, the most restrictive access is the only safe one.
-        return only._replace(optional=True), max((a for _, a in options), key=_STRICTNESS)
+        return only._replace(optional=True), strictest(access for _, access in options)
     if isinstance(origin, TypeVar):
         return Declaration(variable=_name(origin, variables)), "mut"
     if isinstance(origin, type) and origin in ACCESS:

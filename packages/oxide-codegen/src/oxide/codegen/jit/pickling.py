@@ -13,8 +13,8 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.guards import cell_contents
+from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.source import texts
 from oxide.codegen.frontend.source.finder import find_text
 from oxide.codegen.frontend.source.names import global_names, is_named
@@ -48,7 +48,7 @@ class Picklable:
             return self._recipe.function.__qualname__
         # A function that is passed to the kernel may be travelling beside it, by value.
         spare = (
-            texts.send(()) if "cloudpickle" in sys.modules and _goes_by_name(self._handle) else ()
+            texts.send(()) if "cloudpickle" in sys.modules and goes_by_name(self._handle) else ()
         )
         return _from_handle, (type(self), self._handle, spare)
 
@@ -63,7 +63,7 @@ class Picklable:
 
     def __dask_tokenize__(self) -> Any:
         """Unlike the pickle, this stays the same as a notebook gains cells."""
-        if _goes_by_name(self._handle):
+        if goes_by_name(self._handle):
             return self._handle.__module__, self._handle.__qualname__
         return importlib.import_module("dask.base").normalize_token(self._recipe.parts())
 
@@ -130,7 +130,7 @@ def _annotation_scope(function: FunctionType, scope: dict[str, Any]) -> dict[str
     return found
 
 
-def _goes_by_name(value: Any) -> bool:
+def goes_by_name(value: Any) -> bool:
     """Whether even cloudpickle leaves it to the other process to import a function or a class."""
     cloudpickle = sys.modules.get("cloudpickle")
     by_value = ["__main__", *(cloudpickle.list_registry_pickle_by_value() if cloudpickle else ())]
@@ -154,7 +154,7 @@ def _functions_reached(function: FunctionType) -> Iterator[FunctionType]:
         if id(value) in seen or isinstance(value, ModuleType | Picklable):
             continue
         seen[id(value)] = value
-        if isinstance(value, FunctionType | type) and _goes_by_name(value):
+        if isinstance(value, FunctionType | type) and goes_by_name(value):
             continue
         if isinstance(value, FunctionType):
             yield value

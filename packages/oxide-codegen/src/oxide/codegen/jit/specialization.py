@@ -8,9 +8,9 @@ import numpy as np
 from oxide import ir
 from oxide.codegen import checker, cpu, ptx
 from oxide.codegen.cache import cached
-from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
+from oxide.codegen.frontend.options import Options
 from oxide.codegen.jit.presumptions import Example, make_test
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan

@@ -1,31 +1,30 @@
 """A kernel, which compiles a variant of its function for each signature and keeps them."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import translate
-from oxide.codegen.frontend.natives import substitute
+from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit import twins
 from oxide.codegen.jit.arguments import Spec
+from oxide.codegen.jit.compilation import array_spec, compiling, without_frames
+from oxide.codegen.jit.nesting import refuse_in_kernels
 from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.pickling import Picklable
 from oxide.codegen.jit.presumptions import Example, example_of
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.target import Target
 from oxide.runtime import Device, default_device, process_locks, view
-from oxide.runtime.abi import ArraySpec, KernelImage
-from oxide.runtime.host import Geometry, Launchable, Repeat, try_view
+from oxide.runtime.abi import KernelImage
+from oxide.runtime.host import Geometry, Launchable, Repeat
 
 _KEPT_PER_SIGNATURE = 8
 _WARN_AT_RECOMPILES = 16
@@ -206,35 +205,4 @@ def _named_arrays(reference: weakref.ref[Specialization]) -> Sequence[Any] | Non
     return build._hidden if build is not None and build._guards.hold() else None
 
 
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """Compiling makes many objects and few cycles, so looking for those only costs time."""
-    with _compiling:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
-
-
-def without_frames(error: CompileError) -> CompileError:
-    """The compiler's own frames would only bury the message."""
-    return CompileError(error.problem, error.hint, error.location)
-
-
-def array_spec(value: Any) -> ArraySpec | None:
-    described = try_view(value)
-    return None if described is None else described.spec
-
-
-def _refuse_nesting(*args: Any, **kwargs: Any) -> None:
-    raise CompileError(
-        "a kernel cannot call or launch another kernel",
-        "move the shared code to a plain function, with no decorator",
-    )
-
-
-for _method in (Kernel.__call__, Kernel.__getitem__, Kernel.over, Kernel.configure):
-    substitute(_method, _refuse_nesting)
+refuse_in_kernels(Kernel)

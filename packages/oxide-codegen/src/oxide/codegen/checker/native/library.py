@@ -11,8 +11,8 @@ from oxide.codegen import frontend
 from oxide.codegen.cache import cached, source_digest
 from oxide.codegen.checker.native.routines import ROUTINES, run_routine
 from oxide.codegen.cpu.emit import KernelLowering, assemble, host
-from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import translate
+from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Argument, Compound, Fixed
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import Plan, make_plan

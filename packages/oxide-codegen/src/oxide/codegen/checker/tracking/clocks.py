@@ -15,8 +15,8 @@ from oxide.codegen.checker.tracking import arena
 from oxide.codegen.checker.tracking.state import Checker
 
 ALL, READS, FENCED = range(3)
-"""The views: what is ordered; what has been executed, so that
-its reads are over; what has passed a proxy fence."""
+"""The views: what is ordered; what has run, so that its reads are over; what has passed a proxy
+fence."""
 
 DIGIT_BITS = 4
 _SLOTS = 1 << DIGIT_BITS

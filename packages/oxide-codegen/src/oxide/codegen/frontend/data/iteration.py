@@ -4,7 +4,7 @@ from enum import EnumMeta
 from typing import Any
 
 from oxide.codegen.frontend.context import MAX_STEPS, Context
-from oxide.codegen.frontend.data import arrays, sequences
+from oxide.codegen.frontend.data import arrays, sequences, views
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.ownership import require_whole
 from oxide.codegen.frontend.flow.loops import (
@@ -90,7 +90,7 @@ def _iterate_range(cx: Context, numbers: range | Record, consume: Consumer, unro
 def _iterate_array(cx: Context, array: Array, consume: Consumer, unroll: bool) -> None:
     require_whole(cx, array)
     if array.shape:
-        arrays.for_each_row(
+        views.for_each_row(
             cx,
             array,
             lambda row: consume(row if row.shape else arrays.load(cx, row)),

@@ -15,13 +15,12 @@ from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.data.subscripts import length
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.numbers import arithmetic, complexes
-from oxide.codegen.frontend.numbers.comparison import compare, negate
+from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare, negate
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.kinds import BOOL, KINDS, kind_of
 from oxide.codegen.frontend.structure import describe, is_complex, python_type, same
 from oxide.codegen.frontend.values import Array, Mutable, Scalar, Text, Union, Value, is_constant
 
-_REFLECTED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _MAX_REPEAT = 100_000
 _ITEMS_PER_STEP = 64
 _ELEMENTWISE = "a kernel works on elements: index the array, or loop over it"
@@ -79,7 +78,7 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
                 return result
             if is_constant((a, b)) and name in ("and", "or", "xor"):
                 return cx.call_on_host(getattr(operator, f"__{name}__"), a, b)
-        return (compare if name in _REFLECTED else arithmetic.binary)(cx, name, a, b)
+        return (compare if name in MIRRORED else arithmetic.binary)(cx, name, a, b)
     if all(kind_of(number) or is_complex(number) for number in (a, b)):
         return complexes.binary(cx, name, a, b)
     result = _by_method(cx, name, a, b, in_place)
@@ -101,11 +100,11 @@ def _is_derived(number: Any) -> bool:
 
 
 def _by_method(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> Any:
-    attempts = [(a, name, b), (b, _REFLECTED.get(name, f"r{name}"), a)]
+    attempts = [(a, name, b), (b, MIRRORED.get(name, f"r{name}"), a)]
     left, right = python_type(a), python_type(b)
     if left is not right and issubclass(right, left):
         inherited = getattr(left, f"__{attempts[1][1]}__", None)
-        if name in _REFLECTED or getattr(right, f"__{attempts[1][1]}__", None) is not inherited:
+        if name in MIRRORED or getattr(right, f"__{attempts[1][1]}__", None) is not inherited:
             attempts.reverse()
     for owner, special, other in [(a, f"i{name}", b)] * in_place + attempts:
         result = _try_method(cx, owner, special, other)
@@ -152,7 +151,7 @@ def _by_builtin_class(cx: Context, name: str, a: Any, b: Any, in_place: bool) ->
             return string * _repeats(cx, len(string), times)
     if is_constant(a) and is_constant(b):
         return cx.call_on_host(getattr(operator, f"__{name}__"), a, b)
-    if python_type(a) is str and (name == "mod" or (name in _REFLECTED and python_type(b) is str)):
+    if python_type(a) is str and (name == "mod" or (name in MIRRORED and python_type(b) is str)):
         symbol = arithmetic.SYMBOLS[name]
         hint = "write an f-string" if name == "mod" else "compare the numbers themselves"
         raise cx.error(f"`{symbol}` on a string works only on constants in a kernel", hint)
@@ -178,7 +177,7 @@ def _of_sequence(cx: Context, name: str, family: type, a: Any, b: Any, in_place:
     elif name == "add" and (in_place or issubclass(python_type(b), family)):
         items += sequences.collect(cx, b)
         cx.step(len(items) // _ITEMS_PER_STEP)
-    elif name in _REFLECTED and issubclass(python_type(b), family):
+    elif name in MIRRORED and issubclass(python_type(b), family):
         others, holds = sequences.collect(cx, b), getattr(operator, name)
         return cx.call(comparisons.compare_sequences, holds, items, others)
     else:

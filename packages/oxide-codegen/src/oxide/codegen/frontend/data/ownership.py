@@ -24,10 +24,16 @@ def require_whole(cx: Context, array: Array) -> None:
         raise _not_opened(cx, array)
 
 
-def whole_array(cx: Context, array: Any) -> Array:
-    """`array`, which must be an array and no `Disjoint`."""
+def any_array(cx: Context, array: Any) -> Array:
+    """`array`, which must be an array."""
     if not isinstance(array, Array):
         raise cx.python_error(TypeError, f"expected an array, not {describe(array)}")
+    return array
+
+
+def whole_array(cx: Context, value: Any) -> Array:
+    """`value`, which must be an array and no `Disjoint`."""
+    array = any_array(cx, value)
     require_whole(cx, array)
     return array
 

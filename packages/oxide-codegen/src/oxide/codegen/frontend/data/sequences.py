@@ -73,6 +73,13 @@ def replace_contents(cx: Context, container: Any, contents: tuple[Any, ...] | Fi
     cx.mutate(container.contents, contents)
 
 
+def bounded(cls: type, *bounds: Any) -> Any:
+    """A `range` or a `slice`, from its start, stop and step."""
+    if is_constant(bounds):
+        return cls(*bounds)
+    return Record(cls, dict(zip(("start", "stop", "step"), bounds, strict=True)))
+
+
 def constant_slice(cx: Context, key: Any) -> slice:
     if not isinstance(key, slice):
         problem = "the bounds of a slice of a tuple or a list must be constants"

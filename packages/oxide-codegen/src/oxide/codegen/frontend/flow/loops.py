@@ -10,7 +10,8 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
-from oxide.codegen.frontend.flow.merge import Hole, Keep, Merger, Template, fill, leaves
+from oxide.codegen.frontend.flow.merge import Merger
+from oxide.codegen.frontend.flow.templates import Hole, Template, fill, is_conflict, leaves
 from oxide.codegen.frontend.numbers.kinds import is_python_constant, kind_of
 from oxide.codegen.frontend.structure import describe, same
 from oxide.codegen.frontend.values import Conflict, Scalar, Slot
@@ -138,7 +139,7 @@ class _Loop:
                 continue
             entry = self.entry[slot] = before[slot]
             template = self.merger.template({0: self.head.get(slot, entry), 1: entry, 2: value})
-            if slot.key and not slot.key[1] and _is_conflict(template) and _resized(entry, value):
+            if slot.key and not slot.key[1] and is_conflict(template) and _resized(entry, value):
                 raise UnrollError(
                     "a list changes length in a loop whose passes are not known at compile time",
                     "loop over a constant range, or fill `np.zeros(n, dtype)` with a constant `n`",
@@ -159,7 +160,7 @@ class _Loop:
                 continue
             # Nothing of the abandoned attempt may be kept, so all of it counts as new.
             template = Merger(self.cx, since=0).template({0: head, 1: slot.value})
-            if not _is_conflict(template):
+            if not is_conflict(template):
                 self.entry[slot], self.templates[slot] = slot.value, template
 
     def _leave_hints(self) -> None:
@@ -179,10 +180,6 @@ class _Loop:
                     f" and NumPy would accumulate it in {type}, which soon overflows",
                     f"start it as `{wide}(0)`, or as `ox.{type}(0)` if that is what you mean",
                 )
-
-
-def _is_conflict(template: Template) -> bool:
-    return isinstance(template, Keep) and isinstance(template.value, Conflict)
 
 
 def _resized(before: Any, after: Any) -> bool:

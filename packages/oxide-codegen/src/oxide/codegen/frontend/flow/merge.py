@@ -1,28 +1,28 @@
-"""Finds the one value that stands for several, where paths meet.
+"""Finds the one template that stands for several values, where paths meet."""
 
-A template is a value with holes where the paths differ. Each path fills the holes with `leaves`,
-and after the merge `fill` builds the value from the IR values that arrive.
-"""
-
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping
 from enum import Enum
 from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.numbers.comparison import compare, select
-from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of
+from oxide.codegen.frontend.flow.templates import (
+    COMPLEX,
+    Choice,
+    Hole,
+    Keep,
+    Shape,
+    Template,
+    complex_parts,
+    group_of,
+    parts_of,
+)
+from oxide.codegen.frontend.numbers.kinds import Kind, kind_of
 from oxide.codegen.frontend.numbers.promotion import meet
 from oxide.codegen.frontend.structure import (
-    Parts,
-    constant_key,
     describe,
     is_complex,
-    put_together,
     same,
-    take_apart,
 )
 from oxide.codegen.frontend.values import (
     UNBOUND,
@@ -30,9 +30,7 @@ from oxide.codegen.frontend.values import (
     Conflict,
     Fields,
     Mutable,
-    Ownership,
     Provenance,
-    Record,
     Scalar,
     Slot,
     Union,
@@ -40,44 +38,12 @@ from oxide.codegen.frontend.values import (
 )
 
 _ONE_TYPE = "give it one type on every path: a number, an optional, or a union of frozen classes"
-_COMPLEX = (Record, complex, "real", "imag")
-_NO_SWITCHING = "change the object in place, or use a tuple or a frozen dataclass"
+_SWITCHING = (
+    "it would switch between mutable objects at run time",
+    "change the object in place, or use a tuple or a frozen dataclass",
+)
 
 
-@dataclass(frozen=True, eq=False)
-class Keep:
-    """The same on every path."""
-
-    value: Any
-
-    def __eq__(self, other: Any) -> bool:
-        if not isinstance(other, Keep):
-            return False
-        both_conflict = isinstance(self.value, Conflict) and isinstance(other.value, Conflict)
-        return both_conflict or same(self.value, other.value)
-
-
-@dataclass(frozen=True)
-class Hole:
-    kind: Kind
-    owned: Ownership | None = None
-
-
-@dataclass(frozen=True)
-class Shape:
-    key: tuple[Any, ...]
-    parts: tuple["Template", ...]
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A `Union`: a hole for its tag, then a template for each group of options."""
-
-    groups: tuple[Hashable, ...]
-    parts: tuple["Template", ...]
-
-
-Template = Keep | Hole | Shape | Choice
 PerPath = Mapping[int, Any]
 
 
@@ -127,7 +93,7 @@ class Merger:
             if isinstance(value, Conflict):
                 raise _Mismatch(value.problem, value.hint)
             for option in value.options if isinstance(value, Union) else (value,):
-                groups.setdefault(_group(option), {})[path] = option
+                groups.setdefault(group_of(option), {})[path] = option
         if len(groups) > 1:
             _check_union([next(iter(group.values())) for group in groups.values()])
             return Choice(tuple(groups), tuple(map(self._template, groups.values())))
@@ -136,14 +102,14 @@ class Merger:
     def _complex(self, values: PerPath) -> Template:
         """Both parts always have one kind, which a real number on some path takes too."""
         first = next(iter(values.values()))
-        parts = [_complex_parts(value) for value in values.values()]
+        parts = [complex_parts(value) for value in values.values()]
         if all(same(first, value) for value in values.values()) and all(
             isinstance(self._alike({0: part}), Keep) for part in parts[0]
         ):
             return Keep(first)
         kind = _hole([0.0, *(part for pair in parts for part in pair)]).kind
         hole = Hole(Kind(ir.F32) if kind.type.is_narrow_float else kind)
-        return Shape(_COMPLEX, (hole, hole))
+        return Shape(COMPLEX, (hole, hole))
 
     def _alike(self, values: PerPath) -> Template:
         """The template for values of one group."""
@@ -155,7 +121,7 @@ class Merger:
             if is_old and all(same(first, other) for other in others):
                 return Keep(first)
             return _hole([first, *others])
-        parts = {path: _parts(self.cx, value) for path, value in values.items()}
+        parts = {path: parts_of(self.cx, value) for path, value in values.items()}
         key = next(iter(parts.values()))
         if key is None:
             return Keep(first)
@@ -178,7 +144,7 @@ class Merger:
             isinstance(slot, Slot) and slot.born >= self.since for slot in slots.values()
         )
         if self.read is None or not is_fresh or len(known) > 1:
-            raise _Mismatch("it would switch between mutable objects at run time", _NO_SWITCHING)
+            raise _Mismatch(*_SWITCHING)
         replacement = known.pop()
         if replacement is None:
             replacement = Slot(UNBOUND, self.cx.clock)
@@ -205,28 +171,6 @@ class Merger:
         return Provenance(read_only.name, read_only.access, born)
 
 
-def _parts(cx: Context, value: Any) -> Parts | None:
-    """A constant of the host may have arrays inside, which become arguments only when reached."""
-    parts = take_apart(value)
-    if parts is None or isinstance(value, Value) or type(value) is tuple:
-        return parts
-    return parts[0], [cx.lift(part, describe(value)) for part in parts[1]]
-
-
-def _complex_parts(number: Any) -> Sequence[Any]:
-    parts = take_apart(number)
-    return (number, 0) if parts is None else parts[1]
-
-
-def _group(value: Any) -> Hashable:
-    if kind_of(value) and not isinstance(value, Enum):
-        return Kind
-    if isinstance(value, Scalar):
-        return value.type
-    parts = take_apart(value)
-    return constant_key(value) if parts is None else parts[0]
-
-
 def _check_union(options: list[Any]) -> None:
     options = [option for option in options if option is not None and option is not UNBOUND]
     if len(options) < 2:
@@ -234,7 +178,7 @@ def _check_union(options: list[Any]) -> None:
     if all(isinstance(option, Fields) for option in options):
         raise _Mismatch("its attributes or keys differ", "set them all before the paths part")
     if any(type(option) is Mutable for option in options) and len({*map(describe, options)}) == 1:
-        raise _Mismatch("it would switch between mutable objects at run time", _NO_SWITCHING)
+        raise _Mismatch(*_SWITCHING)
     if all(type(option) is Array for option in options) and len({*map(describe, options)}) == 1:
         names = " or ".join(f"`{option.provenance.name}`" for option in options)
         raise _Mismatch(
@@ -242,7 +186,7 @@ def _check_union(options: list[Any]) -> None:
             "index each in a branch of its own",
         )
     for option in options:
-        if _group(option) is Kind or type(option) in (tuple, Array, Mutable, Scalar):
+        if group_of(option) is Kind or type(option) in (tuple, Array, Mutable, Scalar):
             listed = " or ".join(dict.fromkeys(map(describe, options)))
             raise _Mismatch(f"it is {listed}", _ONE_TYPE)
 
@@ -257,57 +201,3 @@ def _hole(numbers: list[Any]) -> Hole:
         raise _Mismatch(f"no integer type holds every value of {listed}", "cast them to one type")
     owners = {getattr(number, "owned", None) for number in numbers}
     return Hole(kind, owners.pop() if len(owners) == 1 else None)
-
-
-def hole_types(template: Template) -> list[ir.Type]:
-    if isinstance(template, Keep):
-        return []
-    if isinstance(template, Hole):
-        return [template.kind.type]
-    inner = [type for part in template.parts for type in hole_types(part)]
-    return [INT.type, *inner] if isinstance(template, Choice) else inner
-
-
-def leaves(cx: Context, template: Template, value: Any) -> list[ir.Value]:
-    """What one path's `value` puts in the holes. Emits the conversions that this takes."""
-    if isinstance(template, Keep):
-        return []
-    if isinstance(template, Hole):
-        return [value.value if template.kind.type.is_pointer else to_ir(cx, value, template.kind)]
-    if isinstance(template, Shape):
-        parts = (_COMPLEX, _complex_parts(value)) if template.key == _COMPLEX else _parts(cx, value)
-        assert parts is not None
-        pairs = zip(template.parts, parts[1], strict=True)
-        return [leaf for part, inner in pairs for leaf in leaves(cx, part, inner)]
-    options = value.options if isinstance(value, Union) else (value,)
-    numbers = [template.groups.index(_group(option)) for option in options]
-    tag: Any = numbers[0]
-    if isinstance(value, Union) and numbers == list(range(len(numbers))):
-        tag = value.tag
-    else:
-        for old, new in enumerate(numbers[1:], 1):
-            tag = select(cx, compare(cx, "eq", value.tag, old), new, tag)
-    result = [to_ir(cx, tag, INT)]
-    for number, part in enumerate(template.parts):
-        if number in numbers:
-            result += leaves(cx, part, options[numbers.index(number)])
-        else:
-            result += blanks(part)
-    return result
-
-
-def blanks(template: Template) -> list[ir.Value]:
-    """What a path puts in the holes of a value that it does not have."""
-    return [ir.Constant(type, 0.0 if type.is_float else 0) for type in hole_types(template)]
-
-
-def fill(template: Template, values: Iterator[ir.Value]) -> Any:
-    """The value that has the next of `values` in its holes."""
-    if isinstance(template, Keep):
-        return template.value
-    if isinstance(template, Hole):
-        return Scalar(next(values), template.kind.weak, template.owned)
-    if isinstance(template, Shape):
-        return put_together(template.key, [fill(part, values) for part in template.parts])
-    tag = Scalar(next(values), weak=True)
-    return Union(tag, tuple(fill(part, values) for part in template.parts))

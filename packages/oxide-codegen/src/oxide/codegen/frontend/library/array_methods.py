@@ -9,7 +9,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context, UnrollError
-from oxide.codegen.frontend.data import arrays, records, sequences
+from oxide.codegen.frontend.data import arrays, records, sequences, views
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.ownership import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.faults import check
@@ -53,7 +53,7 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
     space = ir.LOCAL if is_local else ir.SHARED
     pointer = cx.value(operation, [], space, bytes=size, align=max(align, dtype.alignment))
     provenance = Provenance(name, "mut", cx.clock if is_local else -1)
-    strides = arrays.contiguous_strides(cx, shape, dtype.itemsize)
+    strides = views.contiguous_strides(cx, shape, dtype.itemsize)
     return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
 
 
@@ -119,14 +119,14 @@ def size(cx: Context, shape: tuple[Any, ...]) -> Any:
 
 @attribute(np.ndarray, "real")
 def _real(cx: Context, array: Array) -> Array:
-    return arrays.component(cx, array, "real") if array.dtype.kind == "c" else array
+    return views.component(cx, array, "real") if array.dtype.kind == "c" else array
 
 
 @attribute(np.ndarray, "imag")
 def _imag(cx: Context, array: Array) -> Array:
     if array.dtype.kind != "c":
         raise cx.error(f"an array of {array.dtype} has no imaginary parts to view")
-    return arrays.component(cx, array, "imag")
+    return views.component(cx, array, "imag")
 
 
 attribute(np.ndarray, "shape")(lambda cx, array: array.shape)
@@ -187,14 +187,14 @@ def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
     check(cx, fits, ValueError, "cannot reshape: the new shape has another number of elements")
 
     step = array.strides[0] if len(array.shape) == 1 else array.dtype.itemsize
-    expected = arrays.contiguous_strides(cx, array.shape, step)
+    expected = views.contiguous_strides(cx, array.shape, step)
     for length, stride, wanted in zip(array.shape, array.strides, expected, strict=True):
         matters = both(cx, compare(cx, "gt", length, 1), compare(cx, "gt", total, 0))
         has_gaps = both(cx, matters, compare(cx, "ne", stride, wanted))
         fits = both(cx, fits, negate(cx, has_gaps))
     check(cx, fits, ValueError, "cannot reshape an array that is not contiguous without a copy")
     # A thread that goes on after those checks must not reach beyond the array.
-    strides = [select(cx, fits, stride, 0) for stride in arrays.contiguous_strides(cx, new, step)]
+    strides = [select(cx, fits, stride, 0) for stride in views.contiguous_strides(cx, new, step)]
     return replace(array, shape=tuple(new), strides=tuple(strides))
 
 
@@ -209,4 +209,4 @@ def _chunk(cx: Context, array: Array, index: Any, size: Any) -> Array:
     # Clipped first, so that the product cannot wrap round into another thread's chunk.
     start = multiply(cx, extreme(cx, "min", position, (1 << 62) // size), size)
     bounds = Record(slice, {"start": start, "stop": add(cx, start, size), "step": None})
-    return arrays.view(cx, array, bounds)[0]
+    return views.view(cx, array, bounds)[0]

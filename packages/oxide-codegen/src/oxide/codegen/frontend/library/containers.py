@@ -17,23 +17,17 @@ from oxide.codegen.frontend.values import UNBOUND, Fields, Mutable, Record, is_c
 handles(len)(subscripts.length)
 
 
-def _bounded(cls: type, *bounds: Any) -> Any:
-    if is_constant(bounds):
-        return cls(*bounds)
-    return Record(cls, dict(zip(("start", "stop", "step"), bounds, strict=True)))
-
-
 @handles(range)
 def _range(cx: Context, first: Any, stop: Any = UNBOUND, step: Any = 1, /) -> Any:
     given = (0, first, step) if stop is UNBOUND else (first, stop, step)
     bounds = [integer(cx, bound, "a bound of `range`", allow_bool=True) for bound in given]
     check(cx, compare(cx, "ne", bounds[2], 0), ValueError, "range() arg 3 must not be zero")
-    return _bounded(range, *bounds)
+    return sequences.bounded(range, *bounds)
 
 
 @handles(slice)
 def _slice(cx: Context, first: Any, /, *rest: Any) -> Any:
-    return _bounded(slice, *((first, *rest, None)[:3] if rest else (None, first, None)))
+    return sequences.bounded(slice, *((first, *rest, None)[:3] if rest else (None, first, None)))
 
 
 @handles(tuple)

@@ -5,7 +5,7 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, text
+from oxide.codegen.frontend.data import text, views
 from oxide.codegen.frontend.flow.join import branch
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.natives import handles
@@ -49,7 +49,7 @@ def _append(cx: Context, line: Text, to_stderr: bool) -> None:
 
     def write() -> None:
         for position, word in enumerate(words):
-            place = arrays.moved(cx, log, multiply(cx, add(cx, start, position), _WORD))
+            place = views.moved(cx, log, multiply(cx, add(cx, start, position), _WORD))
             cx.emit("store", [place.value, to_ir(cx, word, number_kind(word))], align=_WORD)
 
     branch(cx, compare(cx, "le", start, LOG_WORDS - len(words)), write, lambda: None)

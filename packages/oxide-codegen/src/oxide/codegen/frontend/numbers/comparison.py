@@ -20,7 +20,7 @@ from oxide.codegen.frontend.numbers.kinds import (
 from oxide.codegen.frontend.numbers.promotion import meet, promote
 from oxide.codegen.frontend.values import Scalar
 
-_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
 def compare(cx: Context, predicate: str, a: Any, b: Any) -> Any:
@@ -46,7 +46,7 @@ def _compare_integers(cx: Context, predicate: str, a: Any, b: Any) -> Any:
     if not isinstance(a, Scalar):
         if not isinstance(b, Scalar):
             return holds(int(a), int(b))
-        return _compare_integers(cx, _MIRRORED[predicate], b, a)
+        return _compare_integers(cx, MIRRORED[predicate], b, a)
     if not isinstance(b, Scalar):
         if not a.type.holds(int(b)):
             return holds(0, int(b))
@@ -55,7 +55,7 @@ def _compare_integers(cx: Context, predicate: str, a: Any, b: Any) -> Any:
     if common is not None:
         return _emit(cx, predicate, a, b, common)
     if b.type is not ir.U64:
-        return _compare_integers(cx, _MIRRORED[predicate], b, a)
+        return _compare_integers(cx, MIRRORED[predicate], b, a)
     negative = _emit(cx, "lt", a, 0, Kind(a.type))
     as_unsigned = _emit(cx, predicate, a, b, Kind(ir.U64))
     return cx.value("select", [negative, ir.Constant(ir.BOOL, holds(-1, 0)), as_unsigned], ir.BOOL)
@@ -66,7 +66,7 @@ def _compare_floats(cx: Context, predicate: str, a: Any, b: Any, weak: bool) -> 
     if is_python_constant(a) and is_python_constant(b):
         return holds(a, b)
     if weak and number_kind(b) == INT:
-        return _compare_floats(cx, _MIRRORED[predicate], b, a, weak)
+        return _compare_floats(cx, MIRRORED[predicate], b, a, weak)
     if weak and number_kind(a) == INT and (isinstance(a, Scalar) or abs(a) > 2**53):
         return _compare_int_with_float(cx, predicate, a, b)
     kind = promote(number_kind(a), number_kind(b))

@@ -47,18 +47,15 @@ from oxide.codegen.frontend.primitives.numbers import (
     maths_function,
     multiply_high,
 )
-from oxide.codegen.frontend.primitives.tensor_maps import tensor_map
-from oxide.codegen.frontend.primitives.threads import (
+from oxide.codegen.frontend.primitives.ordering import (
     atomic,
     barrier,
     fence,
-    flat_position,
     grid_barrier,
     mbarrier_wait,
-    own,
-    position,
-    volume,
 )
+from oxide.codegen.frontend.primitives.positions import flat_position, own, position, volume
+from oxide.codegen.frontend.primitives.tensor_maps import tensor_map
 
 __all__ = [
     "address",

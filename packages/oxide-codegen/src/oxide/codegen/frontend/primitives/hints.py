@@ -5,17 +5,11 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.ownership import any_array
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import Kind
-from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array, Scalar
-
-
-def _array(cx: Context, array: Any) -> Array:
-    if not isinstance(array, Array):
-        raise cx.python_error(TypeError, f"expected an array, not {describe(array)}")
-    return array
 
 
 def _words(cx: Context, *numbers: Any) -> list[ir.Value]:
@@ -25,14 +19,14 @@ def _words(cx: Context, *numbers: Any) -> list[ir.Value]:
 @primitive
 def with_cache(cx: Context, array: Any, cache: tuple[str, str, str]) -> Any:
     """The same array, even an unopened `Disjoint`, whose loads and stores have that `cache`."""
-    provenance = _array(cx, array).provenance._replace(cache=cache)
+    provenance = any_array(cx, array).provenance._replace(cache=cache)
     return replace(array, provenance=provenance)
 
 
 @primitive
 def read_only(cx: Context, array: Any) -> Any:
     """The same memory, even that of a `Disjoint`, as an array that cannot be written."""
-    provenance = _array(cx, array).provenance._replace(access="read")
+    provenance = any_array(cx, array).provenance._replace(access="read")
     return replace(array, provenance=provenance)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, records, sequences
+from oxide.codegen.frontend.data import arrays, records, sequences, views
 from oxide.codegen.frontend.data.indices import exact_position
 from oxide.codegen.frontend.data.ownership import require_writable, whole_array
 from oxide.codegen.frontend.faults import check
@@ -41,7 +41,7 @@ def dynamic_shared(cx: Context, dtype: Any, offset: Any = None) -> Any:
     else:
         label_shared_bytes(cx)
         offset = _checked_offset(cx, offset, size, dtype.alignment)
-        pointer, size = arrays.moved(cx, pointer, offset), binary(cx, "sub", size, offset)
+        pointer, size = views.moved(cx, pointer, offset), binary(cx, "sub", size, offset)
     length = binary(cx, "floordiv", size, dtype.itemsize)
     provenance = Provenance("the dynamic shared array", "mut", -1)
     return Array(pointer, dtype, (length,), (dtype.itemsize,), provenance, dtype.alignment)
@@ -65,7 +65,7 @@ def unchecked(cx: Context, array: Any, offset: Any, dtype: Any = None) -> Any:
     """A 0-d view of whatever lies `offset` bytes from the start of `array`."""
     array = whole_array(cx, array)
     dtype = array.dtype if dtype is None else scalars.dtype_of(cx, dtype)
-    pointer, align = arrays.moved(cx, array.pointer, offset), math.gcd(array.align, dtype.alignment)
+    pointer, align = views.moved(cx, array.pointer, offset), math.gcd(array.align, dtype.alignment)
     return replace(array, pointer=pointer, dtype=dtype, shape=(), strides=(), align=align)
 
 

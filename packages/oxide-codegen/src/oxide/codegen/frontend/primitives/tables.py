@@ -6,7 +6,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays
+from oxide.codegen.frontend.data import views
 from oxide.codegen.frontend.flow.unions import each_of
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.values import Array, Provenance, Scalar
@@ -35,5 +35,5 @@ def _place(cx: Context, data: bytes, layout: np.dtype[Any]) -> Array:
     pointer = Scalar(cx.value("constant_table", [], ir.CONSTANT, number=tables.index(text)))
     cx.kernel.attributes["tables"] = tables
     dtype, provenance = layout.base, Provenance("a constant table", "read", -1)
-    strides = arrays.contiguous_strides(cx, layout.shape, dtype.itemsize)
+    strides = views.contiguous_strides(cx, layout.shape, dtype.itemsize)
     return Array(pointer, dtype, layout.shape, strides, provenance, dtype.alignment)

@@ -5,7 +5,7 @@ from typing import Any
 
 from oxide.codegen.frontend import variables
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, operators, sequences, subscripts
+from oxide.codegen.frontend.data import arrays, operators, sequences, subscripts, views
 from oxide.codegen.frontend.data.attributes import set_attribute
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.syntax.expressions import OPERATORS
@@ -68,6 +68,6 @@ def augment(cx: Context, node: ast.AugAssign) -> None:
             owner, key = cx.evaluate(value), cx.evaluate(index)
             if isinstance(owner, Array):
                 # Indexed once, so that it is checked once.
-                part, is_element = arrays.view(cx, owner, key)
+                part, is_element = views.view(cx, owner, key)
                 owner, key = part, () if is_element else ...
             subscripts.set_item(cx, owner, key, updated(subscripts.get_item(cx, owner, key)))

@@ -12,7 +12,7 @@ from oxide.codegen.frontend.inlining import drive
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.source.definition import Comprehension, FunctionNode
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Closure, Fields, Generator, Record, is_constant
+from oxide.codegen.frontend.values import Closure, Fields, Generator, is_constant
 
 OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
@@ -127,9 +127,7 @@ def _call(cx: Context, node: ast.Call) -> Any:
 
 def _slice(cx: Context, node: ast.Slice) -> Any:
     bounds = tuple(part and cx.evaluate(part) for part in (node.lower, node.upper, node.step))
-    if is_constant(bounds):
-        return slice(*bounds)
-    return Record(slice, dict(zip(("start", "stop", "step"), bounds, strict=True)))
+    return sequences.bounded(slice, *bounds)
 
 
 def make_closure(cx: Context, node: FunctionNode | Comprehension) -> Closure:

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oxide.codegen.jit.building import publish
+from oxide.codegen.jit.publishing import publish
 from oxide.codegen.jit.tuning.results import Trial, Tuning, label
 
 FORMAT = "oxide-tuning"

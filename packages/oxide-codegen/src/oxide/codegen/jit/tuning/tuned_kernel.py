@@ -5,15 +5,15 @@ import importlib
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn, Self, SupportsIndex
 
-from oxide.codegen.frontend.natives import substitute
 from oxide.codegen.frontend.source.names import is_named
-from oxide.codegen.jit.pickling import _goes_by_name
+from oxide.codegen.jit.nesting import refuse_in_kernels
+from oxide.codegen.jit.pickling import goes_by_name
 from oxide.codegen.jit.tuning.configs import SHAPE_NAMES, Configs, Space, listed
 from oxide.codegen.jit.tuning.recall import Recall
 from oxide.codegen.jit.tuning.results import Tuning
 from oxide.codegen.jit.tuning.tuned_launch import TunedLaunch
 from oxide.codegen.jit.tuning.tuner import Tuner
-from oxide.codegen.jit.variants import Kernel, _refuse_nesting
+from oxide.codegen.jit.variants import Kernel
 from oxide.runtime import Device, process_locks
 from oxide.runtime.launching.geometry import Extent
 
@@ -158,7 +158,7 @@ class TunedKernel:
         if is_named(self):
             if int(protocol) < 4:
                 return qualname
-            if _goes_by_name(self):
+            if goes_by_name(self):
                 return _imported, (self.__module__, qualname, self.kernel)
         return type(self), (self.kernel, self.configs, self.key)
 
@@ -181,5 +181,4 @@ def _imported(module: str, qualname: str, kernel: Kernel) -> Any:
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
 
 
-for _method in ("__call__", "__getitem__", "over", "configure"):
-    substitute(getattr(TunedKernel, _method), _refuse_nesting)
+refuse_in_kernels(TunedKernel)
