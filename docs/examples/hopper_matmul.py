@@ -6,6 +6,8 @@ half of the tile. TMA reads zeros beyond the operands' edges, and drops what fal
 result's, so ragged sizes need no code.
 """
 
+import os
+
 import numpy as np
 
 import oxide.lang as ox
@@ -90,9 +92,11 @@ def matmul(a, b, c):
 
 
 if __name__ == "__main__":
-    rng = np.random.default_rng(0)
-    a, b = (rng.normal(size=shape).astype(ox.bf16) for shape in [(700, 264), (264, 328)])
-    c = np.empty((700, 328), ox.bf16)
-    matmul(a, b, c)
-    np.testing.assert_allclose(c.astype("f4"), a.astype("f4") @ b.astype("f4"), 2**-7, 2**-10)
+    full_size = rt.default_device().is_gpu and not os.environ.get("OXIDE_CHECK")
+    rows, depth, cols = (3000, 1000, 5000) if full_size else (700, 264, 328)
+    rng = np.random.default_rng(0)  # Whole numbers, whose sums are exact in any order.
+    a, b = rng.integers(-32, 32, (rows, depth)), rng.integers(-32, 32, (depth, cols))
+    c = np.empty((rows, cols), ox.bf16)
+    matmul(a.astype(ox.bf16), b.astype(ox.bf16), c)
+    np.testing.assert_array_equal(c, (a.astype("f4") @ b.astype("f4")).astype(c.dtype))
     print("the product matches NumPy's")

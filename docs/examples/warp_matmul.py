@@ -1,12 +1,15 @@
-"""An f16 matmul for sm_80 and later: `python warp_matmul.py`. It takes any sizes and strides.
+"""An f16 or bf16 matmul for sm_80 and later: `python warp_matmul.py`. It takes any strides.
 
 All threads copy slices of the operands into a ring of shared buffers, some steps ahead. Each of
 four warps loads fragments from those, and multiplies them into a quarter of the block's tile.
 """
 
+import os
+
 import numpy as np
 
 import oxide.lang as ox
+import oxide.runtime as rt
 
 TILE, DEPTH, STAGES = 128, 32, 3
 QUARTER, STEP = TILE // 2, 16
@@ -15,6 +18,7 @@ QUARTER, STEP = TILE // 2, 16
 @ox.kernel(block=4 * ox.warp.size)
 def multiply(a: ox.Array, b: ox.Array, c: ox.Mut):
     assert a.shape[1] == b.shape[0]
+    assert c.shape == (a.shape[0], b.shape[1])
     lefts = ox.Tiles(STAGES, (TILE, DEPTH), a.dtype)
     rights = ox.Tiles(STAGES, (DEPTH, TILE), b.dtype)
     top, left = ox.block_idx.y * TILE, ox.block_idx.x * TILE
@@ -49,9 +53,11 @@ def matmul(a, b, c):
 
 
 if __name__ == "__main__":
-    rng = np.random.default_rng(0)
-    a, b = (rng.normal(size=shape).astype(ox.f16) for shape in [(150, 101), (101, 200)])
-    c = np.empty((150, 200), ox.f32)
-    matmul(a, b, c)
-    np.testing.assert_allclose(c, a.astype("f8") @ b.astype("f8"), atol=2**-10)
+    full_size = rt.default_device().is_gpu and not os.environ.get("OXIDE_CHECK")
+    rows, depth, cols = (3000, 1000, 5000) if full_size else (150, 101, 200)
+    rng = np.random.default_rng(0)  # Whole numbers, whose sums are exact in any order.
+    a, b = rng.integers(-32, 32, (rows, depth)), rng.integers(-32, 32, (depth, cols))
+    c = np.empty((rows, cols), ox.f32)
+    matmul(a.astype(ox.f16), b.astype(ox.f16), c)
+    np.testing.assert_array_equal(c, a.astype("f4") @ b.astype("f4"))
     print("the product matches NumPy's")

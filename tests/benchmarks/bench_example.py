@@ -1,4 +1,4 @@
-"""The manual's short matmul, `docs/examples/hopper_matmul.py`, against cuBLAS."""
+"""Each step of `docs/matmul-steps.md` against cuBLAS, on one problem."""
 
 import functools
 import importlib
@@ -8,8 +8,17 @@ from pathlib import Path
 from bench_matmul import product
 
 sys.path.append(str(Path(__file__).parents[2] / "docs/examples"))
-matmul = importlib.import_module("hopper_matmul").matmul
+
+TARGETS = {"naive": None, "tiled": None, "patch": None, "warp": None, "hopper": 0.9}
 
 CASES = [
-    functools.partial(product, (4096,) * 3, False, target=0.9, matmul=matmul, whose="the example's")
+    functools.partial(
+        product,
+        (4096,) * 3,
+        False,
+        target=target,
+        matmul=importlib.import_module(f"{step}_matmul").matmul,
+        whose=f"`{step}_matmul.py`,",
+    )
+    for step, target in TARGETS.items()
 ]
