@@ -64,3 +64,20 @@ def test_cpu_device_uses_host_memory_in_place(kernels):
     x, out = np.zeros(8)[1::2], np.zeros(3, "i8")
     kernels.echo().over(1, device="cpu")(out, x)
     assert out[0] == x.ctypes.data
+
+
+@pytest.mark.parametrize(
+    ("fields", "alignment"),
+    [
+        ([("a", "f8"), ("b", "i4", 2)], 8),
+        ([("inner", [("a", "f4"), ("b", "f4")]), ("c", "i2", 2)], 4),
+        ([("a", "u2"), ("b", "f4")], None),
+    ],
+)
+def test_a_packed_record_is_aligned_as_an_equal_dtype_would_be(kernels, fields, alignment):
+    """Equal dtypes share their compiled code, and NumPy's equality overlooks `align=True`."""
+    packed, out = np.dtype(fields), np.zeros(3, "i8")
+    assert (packed == np.dtype(fields, align=True)) == (alignment is not None)
+    x = grid(offset=1).view("u1").ravel()[: 3 * packed.itemsize].view(packed)
+    kernels.echo().over(1, device="cpu")(out, x)
+    assert out[0] % alignment == 0 if alignment else out[0] == x.ctypes.data

@@ -84,6 +84,14 @@ def test_an_array_is_narrow_if_32_bits_can_index_it(shape, strides, narrow):
     assert rt.view(array).spec.narrow is narrow
 
 
+@pytest.mark.parametrize("align", [False, True])
+def test_equal_records_are_narrow_alike(align):
+    """They share their compiled code, which may be that for the packed one."""
+    record = host(1, "u8").view(np.dtype([(f"only_{align}", "u8")], align=align))
+    spans = (np.lib.stride_tricks.as_strided(record, (2**n,), (8,)) for n in (27, 28))
+    assert [rt.view(array).spec.narrow for array in spans] == [True, False]
+
+
 def test_big_endian_array_reports_the_native_dtype():
     assert rt.view(np.zeros(2, ">i4")).dtype == np.int32
 

@@ -32,6 +32,7 @@ class Layout:
     """
 
     __slots__ = (
+        "_alignment",
         "dtype",
         "high",
         "low",
@@ -49,6 +50,7 @@ class Layout:
             raise TypeError(f"an array of dtype {stored} cannot be used on a device")
         self.stored = stored
         self.dtype = in_native_order(stored)
+        self._alignment = _strictest_alignment(self.dtype)
         self.shape = shape
         self.strides = strides
         self.size = math.prod(shape)
@@ -69,7 +71,9 @@ class Layout:
             unit = None  # Its stride would be a constant, which leads beyond the spare memory.
         aligned = all(s % VECTOR_BYTES == 0 for axis, s in enumerate(steps) if axis != unit)
         narrow = all(0 <= word < NARROW for word in (*shape, *steps))
-        narrow = narrow and self.high <= NARROW * self.dtype.alignment
+        # The code may have been compiled for a record's packed twin; see `_strictest_alignment`.
+        weakest = self.dtype.alignment if self.dtype.fields is None else 1
+        narrow = narrow and self.high <= NARROW * weakest
         self.specs = (
             ArraySpec(self.dtype, len(shape), unit, False, narrow),
             ArraySpec(self.dtype, len(shape), unit, aligned, narrow),
@@ -95,7 +99,7 @@ class Layout:
         if not self.size:
             return True
         steps = (s for n, s in zip(self.shape, self.strides, strict=True) if n > 1)
-        return self.stored is self.dtype and math.gcd(address, *steps) % self.dtype.alignment == 0
+        return self.stored is self.dtype and math.gcd(address, *steps) % self._alignment == 0
 
 
 layout_of = lru_cache(maxsize=4096)(Layout)
@@ -134,6 +138,21 @@ def as_shape(shape: ShapeLike) -> Shape:
     if lengths and min(lengths) < 0:
         raise ValueError(f"a shape cannot have negative lengths, got {lengths}")
     return lengths
+
+
+def _strictest_alignment(dtype: np.dtype[Any]) -> int:
+    """Records that differ only in `align=True` are equal, so one may get the other's code."""
+    record = dtype.base
+    if record.fields is None:
+        return record.alignment
+    strictest = record.alignment
+    for field, offset, *_ in record.fields.values():
+        wanted = _strictest_alignment(field)
+        possible = math.gcd(wanted, offset, record.itemsize)
+        if possible < wanted and field.base.fields is None:
+            return record.alignment  # It has no aligned twin.
+        strictest = max(strictest, possible)
+    return strictest
 
 
 def _unit_axis(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int | None:
