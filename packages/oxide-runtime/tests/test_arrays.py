@@ -83,6 +83,14 @@ def test_single_values():
         bool(rt.zeros(2))
 
 
+def test_an_element_is_not_quietly_unequal_to_its_value():
+    array = rt.zeros(2)
+    for compare in (lambda: array[0] == 0, lambda: array[0] != 0.0, lambda: 0 in array):
+        with pytest.raises(TypeError, match="compare its item"):
+            compare()
+    assert array in {array}
+
+
 def test_allocations_are_aligned():
     assert all(rt.view(rt.empty(n, "u1")).address % 256 == 0 for n in (0, 1, 100, 5000))
 

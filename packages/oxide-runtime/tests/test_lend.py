@@ -1,4 +1,5 @@
 import dataclasses
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,6 +104,11 @@ def test_a_write_by_a_graph_a_bound_launch_or_another_library_counts(kernels):
         exported.__dlpack_device__ = third.__dlpack_device__
         increment(exported, exported)
     assert np.ravel(arrays).tolist() == [1, 1, 1]
+
+
+def test_a_named_tuple_that_is_defined_in_c():
+    with rt.lend(time.struct_time([np.ones(1), *range(8)])) as lent:
+        assert (type(lent), type(lent.tm_year)) == (time.struct_time, rt.DeviceArray)
 
 
 def test_a_nest_that_contains_itself():

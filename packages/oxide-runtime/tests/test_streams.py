@@ -38,6 +38,19 @@ def test_events():
     assert end.done
 
 
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda: rt.Event().record(0),
+        lambda: rt.Stream().wait(None),
+        lambda: rt.Event().record().elapsed_time(rt.Stream()),
+    ],
+)
+def test_nothing_else_stands_for_a_stream_or_an_event(misuse):
+    with pytest.raises(TypeError, match=r"expected an rt\."):
+        misuse()
+
+
 def test_stream_waits_for_an_event(kernels):
     first, second, x = rt.Stream(), rt.Stream(), rt.zeros(4, "i4")
     start = rt.Event().record(first)

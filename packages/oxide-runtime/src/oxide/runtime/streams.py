@@ -42,8 +42,11 @@ class Stream:
         """Make later work on this stream wait for an event, or another stream's work so far.
 
         Raises:
+            TypeError: `earlier` is neither.
             RuntimeError: The event has not been recorded.
         """
+        if not isinstance(earlier, Event | Stream):
+            raise TypeError(f"expected an rt.Event or an rt.Stream, got {earlier!r}")
         if scope.capturing():
             if isinstance(earlier, Event):
                 refuse_in_capture("wait for an event")
@@ -90,7 +93,13 @@ class Event:
         self._recording: _Recording | None = None
 
     def record(self, stream: Stream | None = None) -> Self:
-        """Move the event to after the work so far on `stream`, or on the current stream."""
+        """Move the event to after the work so far on `stream`, or on the current stream.
+
+        Raises:
+            TypeError: `stream` is not an `rt.Stream`.
+        """
+        if not isinstance(stream, Stream | None):
+            raise TypeError(f"expected an rt.Stream, got {stream!r}")
         refuse_in_capture("record an event")
         device = stream.device if stream else current_device()
         return self._record(device, stream._queue if stream else current_queue(device))
@@ -123,9 +132,12 @@ class Event:
         """Wait for both events, and return the milliseconds from this one to `end`.
 
         Raises:
+            TypeError: `end` is not an `rt.Event`.
             RuntimeError: An event has not been recorded.
             ValueError: The events are on different devices.
         """
+        if not isinstance(end, Event):
+            raise TypeError(f"expected an rt.Event, got {end!r}")
         first, last = self._recorded(), end._recorded()
         if not first.device._shares_memory_with(last.device):
             raise ValueError(f"cannot time from an event on {first.device} to one on {last.device}")

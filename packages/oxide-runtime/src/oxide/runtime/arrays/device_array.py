@@ -148,6 +148,14 @@ class DeviceArray:
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __eq__(self, other: object) -> bool:
+        # Python would compare identities, and `x[0] == 0` be false whatever the element.
+        if isinstance(other, int | float | complex) and not isinstance(other, np.generic):
+            raise TypeError("a DeviceArray cannot be compared; compare its item() or to_numpy()")
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='{self._device}')"
 

@@ -25,6 +25,8 @@ def rebuilt(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] =
         parts = [part(inner) for inner in value]
         if all(new is old for new, old in zip(parts, value, strict=True)):
             return value
+        if hasattr(value, "n_sequence_fields"):  # Defined in C, as the result of `torch.max` is.
+            return type(value)(parts)
         return tuple.__new__(type(value), parts)
     if isinstance(value, list | dict):
         twin = copy.copy(value)
