@@ -44,6 +44,17 @@ def test_it_lists_what_it_holds(version_1):
         ops["axpy"]
 
 
+def test_reprs(version_1, edited):
+    ops = rt.load(version_1)
+    assert repr(ops) == "<Bundle of saxpy, lookup, swap_rows>"
+    assert repr(ops.saxpy) == "<prebuilt kernel saxpy(a, x, y) for sm_75, sm_90a, cpu:sm_90a>"
+
+    def multiply(manifest):
+        manifest["kernels"] = [manifest["kernels"][0] | {"name": name} for name in "abcdefghijk"]
+
+    assert repr(rt.Bundle(edited(multiply))) == "<Bundle of a, b, c, d, e, f, g, h, and 3 more>"
+
+
 @pytest.mark.parametrize("step", [1, -3], ids=["fast", "general"])
 def test_saxpy(ops, step):
     x, y = np.arange(300, dtype=np.float32)[::step], np.ones(300, np.float32)[::step]

@@ -45,7 +45,10 @@ class Graph:
                 step.run_on(queue)
 
     def __repr__(self) -> str:
-        return f"<Graph of {len(self._steps)} step{'s' * (len(self._steps) != 1)}>"
+        count = len(self._steps)
+        place = f" on {self._steps[0].device}" if count else ""
+        state = "" if self._is_complete else ", capturing" if self._is_open else ", failed"
+        return f"<Graph of {count} step{'s' * (count != 1)}{place}{state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Graph cannot be copied or pickled")

@@ -65,7 +65,8 @@ class Device:
         return self._spelling
 
     def __repr__(self) -> str:
-        return f"<Device {self._spelling}: {self.name}>"
+        chip = f"{self.name}, {self.arch}" if self.is_gpu else self.name
+        return f"<Device {self._spelling}: {chip}, {self.sm_count} SMs>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         from oxide.runtime.discovery import device

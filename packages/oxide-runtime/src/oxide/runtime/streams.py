@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Generator
 from typing import Any, Final, NamedTuple, Self
@@ -14,6 +15,8 @@ from oxide.runtime.scope import current_device, current_queue, device_or_current
 
 # An event loop's timer is no finer than this, so a shorter wait only lets the other tasks run.
 _POLL_SECONDS = 0.001
+
+_stream_numbers = itertools.count(1)
 
 
 class Stream:
@@ -28,6 +31,7 @@ class Stream:
 
     def __init__(self, device: Device | str | None = None) -> None:
         self.device: Final = device_or_current(device)
+        self._number = next(_stream_numbers)
         self._queue = self.device._backend.acquire_queue()
 
     def synchronize(self) -> None:
@@ -73,7 +77,9 @@ class Stream:
         raise TypeError("a Stream cannot be copied or pickled")
 
     def __repr__(self) -> str:
-        return f"<Stream on {self.device}>"
+        if not hasattr(self, "_number"):  # A traceback may show one whose device was refused.
+            return "<Stream on no device>"
+        return f"<Stream {self._number} on {self.device}>"
 
 
 class _Recording(NamedTuple):
@@ -144,6 +150,12 @@ class Event:
         self.synchronize()
         end.synchronize()
         return first.marker.seconds_until(last.marker) * 1e3
+
+    def __repr__(self) -> str:
+        """Leaves out `done`, since asking a GPU can fail, or spoil another library's capture."""
+        if self._recording is None:
+            return "<Event, not recorded>"
+        return f"<Event recorded on {self._recording.device}>"
 
     def _recorded(self) -> _Recording:
         if self._recording is None:

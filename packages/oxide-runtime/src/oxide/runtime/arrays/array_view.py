@@ -141,10 +141,8 @@ class ArrayView:
         return True
 
     def __repr__(self) -> str:
-        return (
-            f"<ArrayView of {type(self.owner).__name__}: shape={self.shape}, dtype={self.dtype}, "
-            f"strides={self.strides}, on {self.device or 'the host'}>"
-        )
+        place = f"on {self.device or 'the host'}{', read-only' * self.readonly}"
+        return f"<ArrayView of {type(self.owner).__name__}: {self._layout}, {place}>"
 
     def _with(self, layout: Layout) -> "ArrayView":
         return ArrayView(self.address, layout, self._origin, self.owner)

@@ -157,7 +157,9 @@ class DeviceArray:
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device='{self._device}')"
+        """Shows no element: reading one would wait, and might raise a kernel's exception."""
+        rights = ", readonly=True" * self._view.readonly
+        return f"DeviceArray({self._view._layout}, device='{self._device}'{rights})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.to_numpy(), self._device)

@@ -15,6 +15,8 @@ from oxide.runtime.backend import SPARE_BYTES
 Shape = tuple[int, ...]
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 
+_LONGEST_DTYPE = 80
+
 
 class Layout:
     """A dtype, a shape and strides in bytes.
@@ -94,6 +96,14 @@ class Layout:
             step *= length
         return True
 
+    def __str__(self) -> str:
+        """For a `repr`: the strides only if they are not C order's, and no endless record."""
+        dtype = str(self.dtype)
+        if len(dtype) > _LONGEST_DTYPE:
+            dtype = f"{dtype[:_LONGEST_DTYPE]}..."
+        strides = "" if _is_c_ordered(self) else f", strides={self.strides}"
+        return f"shape={self.shape}, dtype={dtype}{strides}"
+
     def is_clean_at(self, address: int) -> bool:
         """Say whether a kernel can read the elements as they are: aligned, in native order."""
         if not self.size:
@@ -138,6 +148,16 @@ def as_shape(shape: ShapeLike) -> Shape:
     if lengths and min(lengths) < 0:
         raise ValueError(f"a shape cannot have negative lengths, got {lengths}")
     return lengths
+
+
+def _is_c_ordered(layout: Layout) -> bool:
+    """Not by `c_layout`, which refuses the shape of a broadcast array too large to exist."""
+    step = layout.dtype.itemsize
+    for length, stride in zip(reversed(layout.shape), reversed(layout.strides), strict=True):
+        if length > 1 and stride != step:
+            return not layout.size
+        step *= length
+    return True
 
 
 def _strictest_alignment(dtype: np.dtype[Any]) -> int:

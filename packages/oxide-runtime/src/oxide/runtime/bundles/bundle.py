@@ -9,6 +9,8 @@ from oxide.runtime.errors import BundleError
 if TYPE_CHECKING:
     from oxide.runtime.bundles.kernel import BundledKernel
 
+_NAMES_SHOWN = 8
+
 
 def load(path: str | os.PathLike[str]) -> "Bundle":
     """Read a bundle that `ox.build` or `oxide build` wrote. This starts no device.
@@ -69,4 +71,7 @@ class Bundle:
         return Bundle, (self._data,)
 
     def __repr__(self) -> str:
-        return f"<Bundle of {', '.join(self)}>"
+        names = [*vars(self).get("_kernels", ())]  # A traceback may show one that was refused.
+        if len(names) > _NAMES_SHOWN:
+            names[_NAMES_SHOWN:] = [f"and {len(names) - _NAMES_SHOWN} more"]
+        return f"<Bundle of {', '.join(names) or 'no kernels'}>"

@@ -97,7 +97,8 @@ class BundledKernel(Launchable):
         return operator.getitem, (self._bundle, self.name)
 
     def __repr__(self) -> str:
-        return f"<prebuilt kernel {self.name}({', '.join(self._reader.signature.parameters)})>"
+        parameters = ", ".join(self._reader.signature.parameters)
+        return f"<prebuilt kernel {self.name}({parameters}) for {', '.join(self.targets)}>"
 
 
 def _allows(variant: Variant, geometry: Geometry) -> bool:

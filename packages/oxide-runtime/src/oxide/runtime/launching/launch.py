@@ -13,7 +13,7 @@ from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.binding import bound_launch, launch_step
 from oxide.runtime.launching.checked import CheckedLaunch, CheckedTwin
-from oxide.runtime.launching.geometry import Geometry
+from oxide.runtime.launching.geometry import SINGLE, Geometry
 from oxide.runtime.launching.plan import PLANS, Plan, make_plan
 from oxide.runtime.launching.submission import launch_anyhow
 from oxide.runtime.ordering import perform
@@ -183,7 +183,15 @@ class Launch:
             )
 
     def __repr__(self) -> str:
-        return f"<Launch of {self._kernel.name}: grid={self.grid}, block={self.block}>"
+        geometry = self._geometry
+        options = {
+            "cluster": None if geometry.cluster == SINGLE else geometry.cluster,
+            "shared_bytes": geometry.shared_bytes or None,
+            "stream": self._stream,
+            "device": self._device and f"'{self._device}'",
+        }
+        given = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
+        return f"<Launch of {self._kernel.name}: grid={self.grid}, block={self.block}{given}>"
 
 
 def _device_of(leaves: list[Any]) -> Device:
