@@ -75,11 +75,13 @@ class Op:
 
     @property
     def result(self) -> Value:
+        """The only result. Raises `ValueError` if there are more, or none."""
         (result,) = self.results
         return result
 
     @property
     def body(self) -> Region:
+        """The only region. Raises `ValueError` if there are more, or none."""
         (body,) = self.regions
         return body
 

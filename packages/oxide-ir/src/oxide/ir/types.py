@@ -21,14 +21,17 @@ class Type:
 
     @property
     def is_integer(self) -> bool:
+        """Whether it is signed or unsigned. A bool is neither."""
         return self.kind in ("signed", "unsigned")
 
     @property
     def is_float(self) -> bool:
+        """Whether it is a float, of any width."""
         return self.kind == "float"
 
     @property
     def is_pointer(self) -> bool:
+        """Whether it is a pointer, into any memory space."""
         return self.kind == "pointer"
 
     @property

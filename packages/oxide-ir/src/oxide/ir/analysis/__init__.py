@@ -1,5 +1,6 @@
 """Questions about a kernel. An analysis reads valid IR and changes nothing."""
 
+from oxide.ir.analysis.accesses import read_parameters, written_parameters
 from oxide.ir.analysis.divergence import divergent_barriers
 from oxide.ir.analysis.integers import (
     Finding,
@@ -15,7 +16,6 @@ from oxide.ir.analysis.requirements import Requirements, requirements
 from oxide.ir.analysis.shared_layout import SharedLayout, shared_layout
 from oxide.ir.analysis.stack_frame import StackFrame, stack_frame
 from oxide.ir.analysis.uniformity import Uniformity, block_uniformity, grid_uniformity
-from oxide.ir.analysis.writes import read_parameters, written_parameters
 
 __all__ = [
     "Finding",

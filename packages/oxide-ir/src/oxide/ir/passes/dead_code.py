@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from oxide.ir.analysis.reachability import reachable
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried, flows, initial
 from oxide.ir.nodes import Kernel, Op, Region, Value
@@ -20,7 +21,7 @@ def _is_optional(op: Op) -> bool:
 
 def _live_values(kernel: Kernel) -> set[Value]:
     needs: dict[Value, list[Value]] = defaultdict(list)
-    pending: list[Value] = []
+    roots: list[Value] = []
     for op in kernel.body.walk():
         if _is_optional(op):
             for result in op.results:
@@ -29,16 +30,10 @@ def _live_values(kernel: Kernel) -> set[Value]:
             for source, receiver in flows(op):
                 needs[receiver].append(source)
             if op.name == "for":
-                pending += op.operands[:RANGE_OPERANDS]
+                roots += op.operands[:RANGE_OPERANDS]
         else:
-            pending += op.operands
-    live: set[Value] = set()
-    while pending:
-        value = pending.pop()
-        if value not in live:
-            live.add(value)
-            pending += needs.get(value, ())
-    return live
+            roots += op.operands
+    return reachable(roots, needs)
 
 
 def _sweep(region: Region, live: set[Value]) -> None:

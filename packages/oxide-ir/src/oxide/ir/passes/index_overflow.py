@@ -6,13 +6,13 @@ since those ask for the low bits.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 
+from oxide.ir.analysis.reachability import reachable
 from oxide.ir.builder import Builder
 from oxide.ir.dialects.control import carried, flows, initial
 from oxide.ir.dialects.core import WRAPPING
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
-from oxide.ir.passes.rewriting import TRUE, compare, conjunction
+from oxide.ir.passes.conditions import TRUE, compare, conjunction
 from oxide.ir.types import BOOL
 
 _COMPUTING = (*WRAPPING, "floordiv", "mod", "shr", "min", "max", "or", "xor", "cast", "select")
@@ -29,9 +29,9 @@ def check_index_overflow(kernel: Kernel) -> None:
             if source.type.kind == receiver.type.kind == "signed":
                 sources[receiver].append(source)
                 users[source].append(receiver)
-    needed = _reached([op.operands[0] for op in ops if _demands_exact(op)], sources)
+    needed = reachable([op.operands[0] for op in ops if _demands_exact(op)], sources)
     wrapping = [op.result for op in ops if _may_wrap(op) and op.result in needed]
-    _Flags(needed & _reached(wrapping, users)).add_to(kernel.body)
+    _Flags(needed & reachable(wrapping, users)).add_to(kernel.body)
 
 
 def _demands_exact(op: Op) -> bool:
@@ -55,16 +55,6 @@ def _edges(op: Op) -> list[tuple[Value, Value]]:
     if op.name == "for":
         return [*flows(op), *((op.operands[at], op.body.arguments[0]) for at in (0, 2))]
     return flows(op) if op.regions or op.target else []
-
-
-def _reached(start: Iterable[Value], edges: dict[Value, list[Value]]) -> set[Value]:
-    seen = set(start)
-    pending = list(seen)
-    while pending:
-        fresh = [value for value in edges.get(pending.pop(), ()) if value not in seen]
-        seen.update(fresh)
-        pending += fresh
-    return seen
 
 
 class _Flags:

@@ -10,7 +10,7 @@ from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS
 from oxide.ir.dialects.core import WRAPPING
 from oxide.ir.nodes import Constant, Op, Value
-from oxide.ir.passes.rewriting import compare, wrapped
+from oxide.ir.passes.conditions import compare, wrapped
 from oxide.ir.types import BOOL, I64
 
 _LONGEST_CHAIN = 64

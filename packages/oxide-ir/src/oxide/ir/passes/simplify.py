@@ -5,7 +5,7 @@ from oxide.ir.builder import Builder
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, falls_through
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
-from oxide.ir.passes.rewriting import wrapped
+from oxide.ir.passes.conditions import wrapped
 
 
 def simplify(kernel: Kernel, ranges: Ranges) -> None:

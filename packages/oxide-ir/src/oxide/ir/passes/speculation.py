@@ -8,8 +8,8 @@ from oxide.ir.builder import Builder
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import falls_through
 from oxide.ir.nodes import Constant, Op, Region, Value
+from oxide.ir.passes.conditions import TRUE, compare, conjunction
 from oxide.ir.passes.loop_tests import LoopTests, Motion
-from oxide.ir.passes.rewriting import TRUE, compare, conjunction
 from oxide.ir.types import BOOL, U64
 
 # No access to memory relies on these, as it does on the check of a `reshape`.

@@ -4,13 +4,15 @@ Tests before the loop choose the copy. If any fails, the original runs instead, 
 where it always did, if at all. So no error is invented or lost, and no write is.
 """
 
+from collections.abc import Sequence
+
 from oxide.ir.analysis import Ranges, requirements
 from oxide.ir.builder import Builder
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
+from oxide.ir.passes.conditions import TRUE, compare, conjunction
 from oxide.ir.passes.loop_tests import LoopTests, Motion
-from oxide.ir.passes.rewriting import TRUE, compare, conjunction, copy
 from oxide.ir.passes.speculation import can_speculate, defer_checks, is_deferrable
 from oxide.ir.types import BOOL, I32, I64
 
@@ -87,7 +89,7 @@ class _Versioner:
             return [loop]
 
         twins: dict[Op, Op] = {}
-        fast = copy(loop, {}, twins)
+        fast = _copy(loop, {}, twins)
         for op in ops:
             if op.name == "index" and tests.is_tested(op):
                 twins[op].attributes["trusted"] = True
@@ -137,6 +139,25 @@ class _Versioner:
                     tests.tests.append(compare(tests.builder, "ge", value, I32.bounds[0]))
                 if not I32.holds(high):
                     tests.tests.append(compare(tests.builder, "le", value, I32.bounds[1]))
+
+
+def _copy(op: Op, values: dict[Value, Value], ops: dict[Op, Op]) -> Op:
+    """A deep copy, whose operands are renamed by `values`. Both maps gain what was copied."""
+
+    def fresh(originals: Sequence[Value]) -> list[Value]:
+        copies = [Value(original.type) for original in originals]
+        values.update(zip(originals, copies, strict=True))
+        return copies
+
+    operands = [values.get(operand, operand) for operand in op.operands]
+    target = op.target and ops.get(op.target, op.target)
+    twin = ops[op] = Op(op.name, operands, [], dict(op.attributes), (), target, op.location)
+    twin.regions = [
+        Region(fresh(region.arguments), [_copy(nested, values, ops) for nested in region.ops])
+        for region in op.regions
+    ]
+    twin.results = fresh(op.results)
+    return twin
 
 
 def _choose(builder: Builder, test: Value, fast: Op, slow: Op, speculates: bool) -> list[Op]:

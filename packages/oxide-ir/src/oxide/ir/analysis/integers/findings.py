@@ -51,6 +51,7 @@ class Ranges:
     """All that the findings rely on."""
 
     def bounds(self, value: Value) -> Interval:
+        """The bounds of an integer: at worst, those of its type."""
         if isinstance(value, Constant):
             return Interval(int(value.value), int(value.value))
         return self.defined.get(value) or Interval(*value.type.bounds)

@@ -15,14 +15,17 @@ class Interval(NamedTuple):
     high: int
 
     def fits(self, type: Type) -> bool:
+        """Whether an integer type holds both ends."""
         least, greatest = type.bounds
         return least <= self.low and self.high <= greatest
 
     def meet(self, other: tuple[int, int]) -> "Interval":
+        """The part that is in both."""
         return Interval(max(self.low, other[0]), min(self.high, other[1]))
 
     @staticmethod
     def around(*numbers: int) -> "Interval":
+        """The smallest that has all the numbers."""
         return Interval(min(numbers), max(numbers))
 
 

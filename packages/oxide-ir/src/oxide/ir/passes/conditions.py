@@ -1,31 +1,12 @@
-"""The edits that passes have in common."""
+"""Emits the comparisons, and the logic on them, from which passes build their tests."""
 
 from collections.abc import Sequence
 
 from oxide.ir.builder import Builder
-from oxide.ir.nodes import Constant, Op, Region, Value
+from oxide.ir.nodes import Constant, Value
 from oxide.ir.types import BOOL
 
 TRUE = Constant(BOOL, 1)
-
-
-def copy(op: Op, values: dict[Value, Value], ops: dict[Op, Op]) -> Op:
-    """A deep copy, whose operands are renamed by `values`. Both maps gain what was copied."""
-
-    def fresh(originals: Sequence[Value]) -> list[Value]:
-        copies = [Value(original.type) for original in originals]
-        values.update(zip(originals, copies, strict=True))
-        return copies
-
-    operands = [values.get(operand, operand) for operand in op.operands]
-    target = op.target and ops.get(op.target, op.target)
-    twin = ops[op] = Op(op.name, operands, [], dict(op.attributes), (), target, op.location)
-    twin.regions = [
-        Region(fresh(region.arguments), [copy(nested, values, ops) for nested in region.ops])
-        for region in op.regions
-    ]
-    twin.results = fresh(op.results)
-    return twin
 
 
 def conjunction(builder: Builder, conditions: Sequence[Value]) -> Value:
@@ -38,6 +19,7 @@ def conjunction(builder: Builder, conditions: Sequence[Value]) -> Value:
 
 
 def compare(builder: Builder, predicate: str, left: Value, right: Value | int) -> Value:
+    """The bool of a comparison. An `int` takes the type of `left`."""
     operand = Constant(left.type, right) if isinstance(right, int) else right
     return builder.value("compare", [left, operand], BOOL, predicate=predicate)
 

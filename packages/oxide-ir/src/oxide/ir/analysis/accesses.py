@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from oxide.ir.analysis.reachability import reachable
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import flows
 from oxide.ir.nodes import Kernel, Op, Parameter, Value
@@ -29,17 +30,12 @@ def _reads(op: Op) -> Sequence[Value]:
 
 def _origins(kernel: Kernel, accessed: Callable[[Op], Sequence[Value]]) -> set[Parameter]:
     sources: dict[Value, list[Value]] = defaultdict(list)
-    pending: list[Value] = []
+    pointers: list[Value] = []
     for op in kernel.body.walk():
-        pending += accessed(op)
+        pointers += accessed(op)
         if op.regions or op.target:
             for source, receiver in flows(op):
                 sources[receiver].append(source)
         elif op.results and op.results[0].type.is_pointer:
             sources[op.results[0]] += [value for value in op.operands if value.type.is_pointer]
-    reached = set(pending)
-    while pending:
-        fresh = set(sources[pending.pop()]) - reached
-        reached |= fresh
-        pending += fresh
-    return {parameter for parameter in kernel.parameters if parameter in reached}
+    return set(kernel.parameters) & reachable(pointers, sources)
