@@ -7,8 +7,8 @@ chose. The runtime then checks, lends, packs and launches.
 
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.interop.adapters import try_view
-from oxide.runtime.launching.express import Repeat
 from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.launchable import Launchable
+from oxide.runtime.launching.quick.repeater import Repeat
 
 __all__ = ["ArrayView", "Geometry", "Launchable", "Repeat", "try_view"]

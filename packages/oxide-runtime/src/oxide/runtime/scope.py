@@ -44,7 +44,10 @@ def leave(owner: Any) -> None:
     if scope is not None:
         SCOPE.set(scope.outer)
         for kept in reversed(inner):
-            enter(kept.owner) if kept.owner is kept.stream else enter(graph=kept.owner)
+            if kept.owner is kept.stream:
+                enter(stream=kept.owner)
+            else:
+                enter(graph=kept.owner)
 
 
 def is_capturing() -> bool:

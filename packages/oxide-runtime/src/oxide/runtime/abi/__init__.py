@@ -1,6 +1,6 @@
 """The contract between compiled code and the runtime that launches it.
 
-The compiler's front and back ends import this package and nothing else of the runtime.
+The compiler's front and back ends import only this package and `errors` of the runtime.
 Bundles hold code that was compiled against it, so a change needs a new version of their format.
 """
 

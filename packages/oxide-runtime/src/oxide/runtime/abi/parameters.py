@@ -20,7 +20,8 @@ Access = Literal["read", "mut", "disjoint"]
 class ArraySpec(NamedTuple):
     """What compiled code may assume about an array argument.
 
-    The address and every stride are always multiples of the element's alignment.
+    The address and every stride are always multiples of the element's alignment. For a
+    record, that is the strictest of any dtype equal to its own.
     """
 
     dtype: np.dtype[Any]

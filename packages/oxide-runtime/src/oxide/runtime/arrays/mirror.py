@@ -16,10 +16,15 @@ def touching_groups(views: Sequence[Any], positions: Sequence[int]) -> list[list
     return group_by_span(positions, lambda at: (views[at].address, views[at]._layout))
 
 
+def span_of(views: Sequence[ArrayView]) -> tuple[int, int]:
+    """Return the address of the views' lowest byte, and the one just past their highest."""
+    low = min(view.address + view._layout.low for view in views)
+    return low, max(view.address + view._layout.high for view in views)
+
+
 def mirror_span(views: Sequence[ArrayView], device: Device, queue: Queue) -> list[ArrayView]:
     """Upload the bytes that the views span, to the same address modulo the vector width."""
-    low = min(view.address + view._layout.low for view in views)
-    high = max(view.address + view._layout.high for view in views)
+    low, high = span_of(views)
     memory = Memory(device, high - low + VECTOR_BYTES, queue)
     partner = memory.enter(queue, written=True)
     if partner is not None and partner is not queue:

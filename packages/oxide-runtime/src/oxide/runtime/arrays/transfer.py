@@ -1,6 +1,6 @@
 """Copying between any two arrays of one dtype: on a device, on the host, or on another GPU.
 
-Each function gives its work to a queue of the device, and only `receive` may wait for it.
+A function that takes a queue gives it the work, and of those only `receive` may wait for it.
 """
 
 from functools import partial

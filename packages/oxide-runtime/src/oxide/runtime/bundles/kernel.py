@@ -12,9 +12,9 @@ from oxide.runtime.bundles.signatures import Constant, Group
 from oxide.runtime.bundles.targets import first_loadable, runnable
 from oxide.runtime.calls.numbers import converted
 from oxide.runtime.hardware import Device
-from oxide.runtime.launching.express import Repeat
 from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.launchable import Launchable
+from oxide.runtime.launching.quick.repeater import Repeat
 
 
 class _Call:

@@ -118,8 +118,12 @@ class CallReader(ABC):
 
     def _reader(self, parameter: inspect.Parameter, declared: Declaration) -> Reader:
         read: Reader = self.split
-        if declared.form != "any":
-            read = partial(getattr(self, f"_read_{declared.form}"), declared.type)
+        if declared.form == "array":
+            read = partial(self._read_array, declared.type)
+        elif declared.form == "number":
+            read = partial(self._read_number, declared.type)
+        elif declared.form == "constant":
+            read = partial(self._read_constant, declared.type)
         if declared.optional:
             read = partial(self._read_optional, read)
         return partial(self._read_many, read) if parameter.kind in VARIADIC else read

@@ -5,7 +5,7 @@ from typing import Any
 
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.mirror import touching_groups
+from oxide.runtime.arrays.mirror import span_of, touching_groups
 from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.arrays.raw import address_of, aligned_bytes
 from oxide.runtime.hardware import Device
@@ -33,8 +33,7 @@ class Staging:
             self.leaves[position] = ArrayView(0, leaves[position]._layout, origin, None)
         for group in touching_groups(leaves, [at for at in staged if leaves[at].size]):
             views = [leaves[position] for position in group]
-            low = min(view.address + view._layout.low for view in views)
-            high = max(view.address + view._layout.high for view in views)
+            low, high = span_of(views)
             storage = aligned_bytes(high - low + VECTOR_BYTES)
             start = address_of(storage) + low % VECTOR_BYTES
             self._queue.download(start, low, high - low)

@@ -16,7 +16,6 @@ from oxide.runtime.arrays.layout import c_layout, layout_of
 from oxide.runtime.arrays.raw import array_at
 from oxide.runtime.arrays.walk import Walk
 from oxide.runtime.backend import Marker, Queue
-from oxide.runtime.faults import report_at_exit
 
 _MAX_PENDING = 1024
 """A caller that gets this far ahead waits, as it would for a GPU."""
@@ -166,6 +165,8 @@ def wait_for_workers() -> list[WorkerQueue]:
 def _report_faults() -> None:
     for queue in list(_unfinished):
         if queue._fault is not None:
+            from oxide.runtime.faults import report_at_exit  # Kept out of the runtime's import.
+
             report_at_exit(queue._fault)
 
 

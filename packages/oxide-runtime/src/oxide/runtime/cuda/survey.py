@@ -94,9 +94,10 @@ def _describe(ordinal: int) -> Device:
 
 
 def _open(ordinal: int) -> Backend:
-    from oxide.runtime.cuda.backend import CudaBackend
-
     with process_locks.driver:
+        # Under the lock, since a fork must not find a module half imported.
+        from oxide.runtime.cuda.backend import CudaBackend
+
         if ordinal not in OPEN_BACKENDS:
             OPEN_BACKENDS[ordinal] = CudaBackend(ordinal)
         return OPEN_BACKENDS[ordinal]

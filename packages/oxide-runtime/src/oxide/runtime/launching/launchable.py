@@ -11,9 +11,10 @@ from oxide.runtime import discovery
 from oxide.runtime.abi import Dim3, KernelImage
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.hardware import Device
-from oxide.runtime.launching.express import Express, Repeat
 from oxide.runtime.launching.geometry import Extent, Geometry, geometry_of, geometry_over, is_plain
 from oxide.runtime.launching.launch import Launch
+from oxide.runtime.launching.quick.express import Express
+from oxide.runtime.launching.quick.repeater import Repeat
 from oxide.runtime.streams import Stream, as_stream
 
 _MUTABLE_EXTENTS = frozenset({list, np.ndarray})

@@ -12,7 +12,7 @@ from oxide.runtime.errors import AliasError, LaunchError
 from oxide.runtime.hardware import Device
 from oxide.runtime.launching.geometry import Geometry, check_geometry
 from oxide.runtime.launching.packing import Packer, ParameterBuffer, scalar_bytes
-from oxide.runtime.launching.shortcut import make_shortcut
+from oxide.runtime.launching.quick.shortcut import make_shortcut
 from oxide.runtime.launching.tensor_maps import tiling_of
 
 _CACHE_ENTRIES = 1024

@@ -12,7 +12,7 @@ from oxide.runtime.arrays.creation import maker_like
 from oxide.runtime.arrays.layout import ShapeLike, as_shape
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.launch import Launch
-from oxide.runtime.launching.unrolling import Cut, Recorded, Unrolled, unroll
+from oxide.runtime.launching.quick.unrolling import Cut, Recorded, Unrolled, unroll
 
 _Follower = Callable[[], Sequence[Any] | None]
 

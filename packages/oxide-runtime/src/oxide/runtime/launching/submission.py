@@ -7,7 +7,7 @@ from typing import Any
 from oxide.runtime.backend import Queue
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.hardware import Device
-from oxide.runtime.launching.lending import Loan
+from oxide.runtime.launching.loan import Loan
 from oxide.runtime.launching.plan import Plan
 from oxide.runtime.launching.printing import launch_and_print
 from oxide.runtime.ordering import choose_queue, in_order

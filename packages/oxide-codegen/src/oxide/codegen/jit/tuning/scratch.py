@@ -13,7 +13,7 @@ from oxide.runtime.arrays.mirror import touching_groups
 from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.backend import ALLOCATION_ALIGNMENT
 from oxide.runtime.host import ArrayView, Geometry, Launchable
-from oxide.runtime.launching.lending import _compact_layout
+from oxide.runtime.launching.loan import compact_layout
 
 
 class Scratch:
@@ -84,7 +84,7 @@ class Scratch:
 
     def _convert(self, view: ArrayView) -> None:
         """A misaligned or byte-swapped array gets the native copy that a launch would make."""
-        copy = self._stand_ins[_identity(view)] = self._allocate(_compact_layout(view))
+        copy = self._stand_ins[_identity(view)] = self._allocate(compact_layout(view))
         rt.copy(copy, view)
 
     def _mirror(self, views: Sequence[ArrayView]) -> None:

@@ -61,11 +61,7 @@ class Loan:
         twins, clash = [], position in written and view.overlaps_itself
         for index in self._plan.arrays:
             other = leaves[index]
-            if (other.address, other._layout, other.spec) == (
-                view.address,
-                view._layout,
-                view.spec,
-            ):
+            if other.address == view.address and other._layout is view._layout:
                 twins.append(index)
             elif position in written or index in written:
                 clash = clash or view.overlaps(other)
@@ -78,7 +74,7 @@ class Loan:
 
     def _replace_with_copy(self, positions: Sequence[int]) -> None:
         original = self.leaves[positions[0]]
-        layout = _compact_layout(original)
+        layout = compact_layout(original)
         storage = aligned_bytes(layout.high)
         copy = ArrayView(storage.ctypes.data, layout, original._origin, storage)
         host_array(copy)[...] = host_array(original)
@@ -101,7 +97,7 @@ def _is_sparse(view: ArrayView) -> bool:
     return layout.high - layout.low > _SPARSE_RATIO * layout.nbytes and not view.overlaps_itself
 
 
-def _compact_layout(view: ArrayView) -> Layout:
+def compact_layout(view: ArrayView) -> Layout:
     """Return the smallest native layout that satisfies the view's spec."""
     spec = view.spec
     strides, step = [0] * spec.ndim, spec.dtype.itemsize

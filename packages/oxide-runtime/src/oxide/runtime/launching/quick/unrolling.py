@@ -1,6 +1,5 @@
-"""Generates one function that does a whole `Routine`, as `express` does for a single launch."""
+"""Generates one function that does a whole `Routine`, as a repeater does a single launch."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,10 +9,9 @@ from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.layout import Layout
 from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.interop.adapters import glance_at
-from oxide.runtime.launching.express import add_starter, stream_lines
 from oxide.runtime.launching.packing import needs_encoding, scalar_bytes
 from oxide.runtime.launching.plan import Plan
-from oxide.runtime.scope import SCOPE, current_queue
+from oxide.runtime.launching.quick import fragments
 
 Unrolled = Callable[[Sequence[Any]], list[Any] | None]
 
@@ -49,17 +47,20 @@ def unroll(
     glance, device = glance_at(type(arrays[0])), views[0].device
     if glance is None or any(glance_at(type(array)) is not glance for array in arrays):
         return None
-    for each in views:
-        if each.device is not device or each._origin.picks_stream != glance.picks_stream:
-            return None
-    if not all(each.size for each in views) or not all(map(_can_unroll, launches)):
+    if not all(fragments.is_usual(each, glance, device) for each in views):
+        return None
+    if not all(map(_can_unroll, launches)):
         return None
 
     library = views[0]._origin if glance.picks_stream else None
-    names: dict[str, Any] = {"scope": SCOPE.get, "checking": CHECKING.get, "device": device}
-    names |= {"library": library, "current_queue": current_queue, "thread": threading.get_ident}
-    names |= {"default_queue": device and device._backend.default_queue}
-    names |= {"current_handle": library and library.current_handle}
+    names: dict[str, Any] = {
+        **fragments.GLOBALS,
+        "checking": CHECKING.get,
+        "device": device,
+        "default_queue": device and device._backend.default_queue,
+        "library": library,
+        "current_handle": library and library.current_handle,
+    }
 
     def named(value: Any) -> str:
         """Only positions go into the source, so routines of one shape share its code."""
@@ -70,15 +71,11 @@ def unroll(
     written = {each.values[at].array for each in launches for at in each.plan.written}
     alike = [f"type(x{i}) is {named(type(arrays[i]))}" for i in given]
     alike.append(f"{named(glance.recogniser(arrays))}(*arrays)")
-    placed = [
-        f"at{i} and at{i} & {VECTOR_BYTES - 1} == {named(views[i].address % VECTOR_BYTES)}"
-        for i in given
-    ]
+    placed = [fragments.alignment_test(i, named(views[i].address % VECTOR_BYTES)) for i in given]
     for i, j in ((i, j) for i in written for j in given if j != i and i in given):
-        own, other = views[i]._layout, views[j]._layout
-        below, above = named(own.low - other.high), named(own.high - other.low)
-        placed.append(f"not {below} < at{j} - at{i} < {above}")
-    choose, confirm = stream_lines(glance, given, written, "None")
+        below, above = map(named, fragments.overlap_bounds(views[i], views[j]))
+        placed.append(fragments.apart_test(i, j, below, above))
+    choose, confirm = fragments.stream_lines(glance, given, written, "None")
     lines = [
         f"if len(arrays) != {len(given)} or checking(): return None",
         f"{', '.join(f'x{i}' for i in given)}, = arrays",
@@ -115,9 +112,8 @@ def _launch_lines(launch: Recorded, named: Callable[[Any], str], by_handle: bool
 
     words = []
     for index, request in enumerate(plan.tensor_maps):
-        key = (
-            f"({index}, {address(values[request.source])}, {named(values[request.source].layout)})"
-        )
+        source = values[request.source]
+        key = f"({index}, {address(source)}, {named(source.layout)})"
         words.append(f"{named(plan.encoded.get)}({key}) or {named(plan.encode)}({key})")
     words.append("claim")
     for param, value in zip(plan.params, values, strict=True):
@@ -127,7 +123,7 @@ def _launch_lines(launch: Recorded, named: Callable[[Any], str], by_handle: bool
             is_encoded = needs_encoding(param.dtype)
             words.append(named(scalar_bytes(value, param.dtype) if is_encoded else value))
     starters: dict[Any, Any] = {}
-    add = partial(add_starter, plan, launch.config, by_handle, starters)
+    add = partial(fragments.add_starter, plan, launch.config, by_handle, starters)
     return [
         f"data, claim, start = {named(starters.get)}(key) or {named(add)}(key)",
         f"{named(plan.pack_into)}(data, 0, {', '.join(words)})",

@@ -2,8 +2,7 @@
 
 That launch has one library's arrays, none empty and no `Disjoint` near another, and goes to the
 library's current stream. The loops of the general path cost more than the driver's call, so for
-each plan they are unrolled into one function. It decides nothing: anything unusual is declined,
-and left to the general path.
+each plan they are unrolled into one function.
 """
 
 from collections.abc import Callable, Sequence
