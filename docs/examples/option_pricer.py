@@ -76,7 +76,7 @@ def closed_form(market, strike, times):
 
 if __name__ == "__main__":
     full_size = rt.default_device().is_gpu and not os.environ.get("OXIDE_CHECK")
-    paths = 2**24 if full_size else 2**14
+    paths = 2**22 if full_size else 2**14
     market, strike = Market(spot=100.0, rate=0.05, volatility=0.2), 100.0
     every_week = np.arange(1, WEEKS + 1) / WEEKS
 
