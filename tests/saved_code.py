@@ -25,6 +25,9 @@ def pytest_configure(config):
     def build_and_save(compiled, *args):
         build(compiled, *args)
         text = LINE_TABLE.sub("", compiled.ptx) if compiled._target.is_gpu else compiled.llvm
+        # These two numbers are hashes of the IR, which has the source's paths and lines.
+        key = compiled._image.key
+        text = re.sub(rf"\b({key}|{key % 2**31 | 1})\b", "KEY", text)
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         name = re.sub(r"\W", "_", f"{compiled._image.name:.60}_{compiled.target}_{digest}")
         (folder / name).write_text(text, encoding="utf-8")
