@@ -61,6 +61,13 @@ def layers(session: nox.Session) -> None:
     session.run("lint-imports", env={"PYTHONPATH": sources})
 
 
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/. A broken link fails it. `-- serve` shows it as you edit."""
+    session.install(*_group("docs"), *_editable(*PACKAGES))
+    session.run("mkdocs", *(session.posargs or ["build", "--strict"]))
+
+
 @nox.session(reuse_venv=False)
 def runtime_only(session: nox.Session) -> None:
     """Install only the runtime's wheel in a clean environment, and run a bundle."""
