@@ -31,6 +31,7 @@ _PURE = (
     *(ascii, bin, chr, hex, oct, ord, bytes, frozenset, issubclass, hash),
     *(np.dtype, np.iinfo, np.finfo, np.issubdtype, ml_dtypes.finfo, ml_dtypes.iinfo),
 )
+_PURE_IDS = frozenset(map(id, _PURE))
 
 
 def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -96,7 +97,7 @@ def _is_pure(function: Any) -> bool:
             return True
     elif isinstance(function, MethodDescriptorType):
         return issubclass(function.__objclass__, _IMMUTABLE)
-    return isinstance(function, np.ufunc) or any(function is pure for pure in _PURE)
+    return isinstance(function, np.ufunc) or id(function) in _PURE_IDS
 
 
 def call_on_host(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

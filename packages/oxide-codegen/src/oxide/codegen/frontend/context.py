@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from ast import expr, stmt
-from collections import Counter
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from oxide import ir
@@ -12,7 +12,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.frames import Frame
 from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.frontend.options import Options
-from oxide.codegen.frontend.values import Array, Conflict, Consumer, Fields, Mutable, Slot
+from oxide.codegen.frontend.values import Array, Closure, Conflict, Consumer, Fields, Mutable, Slot
 from oxide.codegen.target import Target
 from oxide.runtime.abi import PrintFormat
 
@@ -67,6 +67,8 @@ class Context(ABC):
         self.kernel, self.target, self.options = kernel, target, options
         self.builder = ir.Builder(kernel.body)
         self.guards = Guards()
+        self.closures: dict[FunctionType, Closure] = {}
+        """The functions of the host that have been read."""
         self.exceptions: dict[str, Raised] = {"OverflowError": Raised(OverflowError)}
         """By their names in the IR. A pass adds the checks for overflow."""
         self.opened: dict[str, object] = {}
@@ -92,12 +94,13 @@ class Context(ABC):
         self.jump_log: list[list[Any]] = []
         """The list of edges that each jump so far was added to."""
         self.loop_site: Slot | None = None
-        self.visits: Counter[ir.Location | None] = Counter()
+        self.visits: dict[int, int] = {}
+        """How often this attempt at the innermost loop has come to each place."""
         self.loop_hints: dict[Slot, dict[tuple[Slot, str], Any]] = {}
         self.folding_budget: int | None = None
         """While a loop is run at compile time, the passes left before that is given up."""
         self.unfoldable: set[ir.Location | None] = set()
-        self._sites: dict[tuple[object, ...], Slot] = {}
+        self._sites: dict[tuple[Slot | None, ir.Location | None], list[Slot]] = {}
         self.steps = 0
 
     @abstractmethod
@@ -188,11 +191,13 @@ class Context(ABC):
 
     def site(self) -> Slot:
         """Stands for this point of the program, the same on each attempt at the loops around it."""
-        self.visits[self.location] += 1
-        key = (self.loop_site, self.location, self.visits[self.location])
-        if key not in self._sites:
-            self._sites[key] = Slot(None, math.inf)
-        return self._sites[key]
+        # One look-up, since hashing a location takes as long as its chain of callers is.
+        sites = self._sites.setdefault((self.loop_site, self.builder.location), [])
+        earlier = self.visits.get(id(sites), 0)
+        self.visits[id(sites)] = earlier + 1
+        if earlier == len(sites):
+            sites.append(Slot(None, math.inf))
+        return sites[earlier]
 
     def new_slots(self, values: dict[str, Any]) -> dict[str, Slot]:
         site = self.site()

@@ -2,8 +2,8 @@
 
 import ast
 import contextlib
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from types import FunctionType, ModuleType
@@ -13,11 +13,12 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend import calls, inlining, library  # noqa: F401
+from oxide.codegen.frontend import calls, inlining, library, variables  # noqa: F401
 from oxide.codegen.frontend.context import Context, PathEnded, Raised
 from oxide.codegen.frontend.data import attributes, iteration, operators
 from oxide.codegen.frontend.divergence import warn_of_divergence
 from oxide.codegen.frontend.guards import Guards
+from oxide.codegen.frontend.host_stack import deep_recursion, in_one_chunk
 from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Argument, Parameters
 from oxide.codegen.frontend.structure import describe
@@ -31,8 +32,8 @@ ArraySpecOf = Callable[[Any], ArraySpec | None]
 """Describes an object if it is an array."""
 
 _NEVER_ARRAYS = (FunctionType, ModuleType, type, int, float, str, np.generic, np.dtype, type(None))
-_RECURSION_LIMIT = 20_000
 _HANDLERS = EXPRESSIONS | STATEMENTS
+_new_location = functools.partial(tuple.__new__, ir.Location)  # Twice as fast as the class.
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,9 @@ def translate(
     cx = _Evaluator(kernel, target, options, array_spec)
     code = function.__code__
     cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)
-    with _deep_recursion():
+    with deep_recursion():
         try:
-            cx.run(function, arguments)
+            in_one_chunk(lambda: cx.run(function, arguments))
         except RecursionError:
             raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
         warn_of_divergence(kernel)
@@ -91,17 +92,6 @@ def translate(
         cx.cluster,
         cx.libraries,
     )
-
-
-@contextlib.contextmanager
-def _deep_recursion() -> Iterator[None]:
-    """Each inlined call or nested statement takes about a dozen of Python's frames."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
 
 
 class _Evaluator(Context):
@@ -150,10 +140,19 @@ class _Evaluator(Context):
         raise PathEnded
 
     def evaluate(self, node: ast.expr | ast.stmt) -> Any:
-        frame, outer = self.frame, self.builder.location
-        source = frame.function.definition
-        self.builder.location = self.deepest = ir.Location(
-            source.file, node.lineno, node.col_offset, source.name, frame.caller, source.internal
+        frame = self.frame
+        # Half of all nodes are constants and plain variables, which need no location.
+        if type(node) is ast.Name:
+            slot = frame.variables.get(node.id)
+            if slot is not None and type(slot.value) not in variables.MAY_FAIL:
+                self.steps += 1
+                return slot.value
+        elif type(node) is ast.Constant:
+            self.steps += 1
+            return node.value
+        outer, source = self.builder.location, frame.function.definition
+        self.builder.location = self.deepest = _new_location(
+            (source.file, node.lineno, node.col_offset, source.name, frame.caller, source.internal)
         )
         try:
             self.step()

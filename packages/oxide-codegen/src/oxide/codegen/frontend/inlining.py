@@ -22,6 +22,12 @@ _INLINED_DEPTH, _INLINED_CALLS = 24, 512
 
 def closure_of(cx: Context, function: FunctionType) -> Closure:
     """A function of the host, ready to inline."""
+    if function not in cx.closures:
+        cx.closures[function] = _read_function(cx, function)
+    return cx.closures[function]
+
+
+def _read_function(cx: Context, function: FunctionType) -> Closure:
     if not is_trusted(function.__globals__.get("__name__")):
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             cx.guards.attribute(function, name)
@@ -203,12 +209,22 @@ def _run(cx: Context, function: Closure, arguments: dict[str, Any], **role: Any)
             else "to recurse to a run-time depth, give the function a return annotation",
         )
 
+    definition = function.definition
+
     def body(returned: Join) -> None:
+        # Made after the join, so that its variables are not merged there.
         cx.frame = new_frame(cx, function, arguments, caller, **role)
         cx.frame.jumps["return"] = returned.jump
         try:
-            cx.execute(function.definition.body)
+            cx.execute(definition.body)
         finally:
             cx.frame = caller
 
-    return joined(cx, body)
+    if definition.returns_early:
+        return joined(cx, body)
+    cx.frame = new_frame(cx, function, arguments, caller, **role)
+    try:
+        cx.execute(definition.before_return)
+        return definition.result and cx.evaluate(definition.result)
+    finally:
+        cx.frame = caller

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.structure import ByIdentity
 
 P = ParamSpec("P")
 Handler = Callable[..., Any]
@@ -16,21 +15,23 @@ H = TypeVar("H", bound=Handler)
 
 ONLY_IN_KERNELS = "this works only inside a kernel: launch one with `k.over(n)(...)`"
 
-_HANDLERS: dict[ByIdentity, Handler] = {}
+_HANDLERS: dict[int, tuple[Any, Handler]] = {}
+"""By the `id` of the function, which is held so that no other object gets that."""
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
 """The methods of built-in classes, as functions of `self`."""
 PROPERTIES: dict[tuple[type, str], Handler] = {}
 
 
 def handler_of(function: Any) -> Handler | None:
-    return _HANDLERS.get(ByIdentity(function))
+    found = _HANDLERS.get(id(function))
+    return found[1] if found else None
 
 
 def handles(*functions: Any) -> Callable[[H], H]:
     """In a kernel, calling any of `functions` runs the decorated handler."""
 
     def register(handler: H) -> H:
-        _HANDLERS.update(dict.fromkeys(map(ByIdentity, functions), handler))
+        _HANDLERS.update({id(function): (function, handler) for function in functions})
         return handler
 
     return register

@@ -9,7 +9,10 @@ from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.unions import without
 from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
 from oxide.codegen.frontend.suggestions import suggest
-from oxide.codegen.frontend.values import UNBOUND, Slot, Union
+from oxide.codegen.frontend.values import UNBOUND, Conflict, Slot, Union
+
+MAY_FAIL = frozenset({Conflict, Union, type(UNBOUND)})
+"""What a variable may hold that is not simply the result of reading it."""
 
 
 def place_of(cx: Context, name: str) -> Slot | CellType | None:
@@ -38,10 +41,9 @@ def load(cx: Context, name: str) -> Any:
 
 
 def _load_slot(cx: Context, slot: Slot, name: str) -> Any:
-    value = cx.read(slot, f"`{name}`")
-    if value is not UNBOUND and not isinstance(value, Union):
-        return value
-    problem = f"`{name}` is read before it is assigned"
+    if type(slot.value) not in MAY_FAIL:
+        return slot.value
+    value, problem = cx.read(slot, f"`{name}`"), f"`{name}` is read before it is assigned"
     if not isinstance(value, Union):
         fail(cx, UnboundLocalError, literal(problem))
     return without(cx, value, UNBOUND, UnboundLocalError, problem)

@@ -226,6 +226,9 @@ def contains(cx: Context, container: Any, item: Any) -> Any:
         return truth(cx, cx.call(method, container, item))
     if isinstance(container, str | bytes | Flag):
         return each(cx, item, partial(cx.call_on_host, operator.contains, container))
+    is_plain = type(item) is str and type(container) in (tuple, frozenset)
+    if is_plain and all(type(name) is str for name in container):
+        return item in container
     kind = kind_of(item)
     if python_type(container) is range and kind is not None and not kind.type.is_float:
         return cx.call(comparisons.in_range, container, item)

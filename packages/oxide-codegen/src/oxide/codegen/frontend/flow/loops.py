@@ -4,7 +4,7 @@ The first attempt at a run-time loop takes every variable to keep the value that
 Whatever the body changed becomes a hole, and the loop is evaluated again from a checkpoint.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,7 +82,7 @@ class _Loop:
         outer, steps = (cx.loop_site, cx.visits), cx.steps
         try:
             for _ in range(_MAX_ATTEMPTS):
-                cx.loop_site, cx.visits = self.site, Counter()
+                cx.loop_site, cx.visits = self.site, {}
                 if self._attempt():
                     self._leave_hints()
                     return

@@ -34,11 +34,14 @@ _IDENTITIES = {
     "mul": 1,
     "floordiv": 1,
 }
+_NEVER_FAILING = {name: getattr(operator, f"__{name}__") for name in ("add", "sub", *_BITWISE)}
 _MAX_CONSTANT_BITS = 1 << 16
 
 
 def binary(cx: Context, name: str, a: Any, b: Any) -> Any:
     """`a + b`, and so on, folded if both are constants."""
+    if type(a) is int and type(b) is int and (fold := _NEVER_FAILING.get(name)):
+        return fold(a, b)
     kind = _result_kind(cx, name, a, b)
     if not kind.type.is_float:
         return _integer(cx, name, convert(cx, a, kind), convert(cx, b, kind), kind)
@@ -85,8 +88,11 @@ def _emit(cx: Context, name: str, a: Any, b: Any, kind: Kind) -> Scalar:
 
 
 def _fold(name: str, a: Any, b: Any) -> Any:
+    fold = getattr(operator, f"__{name}__")
+    if type(a) is int and type(b) is int:
+        return fold(a, b)
     with np.errstate(all="ignore"):
-        return getattr(operator, f"__{name}__")(a, b)
+        return fold(a, b)
 
 
 def _integer(cx: Context, name: str, a: Any, b: Any, kind: Kind) -> Any:

@@ -25,6 +25,8 @@ MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "l
 
 def compare(cx: Context, predicate: str, a: Any, b: Any) -> Any:
     """`a < b` and the like. Integers of any two types compare exactly."""
+    if type(a) is int and type(b) is int:
+        return getattr(operator, predicate)(a, b)
     kinds = number_kind(a), number_kind(b)
     weak = kinds[0].weak and kinds[1].weak
     if any(kind.type.is_float for kind in kinds):

@@ -47,6 +47,12 @@ class Definition:
         self.locals = [name for name in dict.fromkeys(bound) if name not in outer | self.globals]
         self._own = own
 
+        last = self.body[-1] if isinstance(self.body[-1], ast.Return) else None
+        self.returns_early = any(isinstance(node, ast.Return) and node is not last for node in own)
+        """If not, a call needs no join: it is `before_return`, and then `result`."""
+        self.before_return = self.body[:-1] if last else self.body
+        self.result = last.value if last else None
+
     def nested(self, node: FunctionNode | Comprehension) -> "Definition":
         """The definition of a function that is written inside this one."""
         if node not in self._nested:

@@ -94,13 +94,18 @@ class _File:
 
     def __init__(self, text: str, name: str, tree: ast.Module) -> None:
         self.text, self.name, self.tree = text, name, tree
-        self.functions: dict[int, list[tuple[FunctionNode, str | None, ast.stmt]]] = {}
+        self._functions: dict[ast.stmt, list[_Match]] = {}
         self._compiled: dict[tuple[object, ...], set[CodeType]] = {}
-        for statement in tree.body:
-            for node, owner in _functions(statement):
-                decorators = getattr(node, "decorator_list", [])
-                line = min([node.lineno, *(decorator.lineno for decorator in decorators)])
-                self.functions.setdefault(line, []).append((node, owner, statement))
+
+    def functions_at(self, line: int) -> Iterator[tuple[FunctionNode, str | None, ast.stmt]]:
+        """Those that start on a line, each with its class's name and its top-level statement."""
+        for statement in self.tree.body:
+            if _first_line(statement) <= line <= (statement.end_lineno or line):
+                if statement not in self._functions:
+                    self._functions[statement] = list(_functions(statement))
+                for node, owner in self._functions[statement]:
+                    if _first_line(node) == line:
+                        yield node, owner, statement
 
     def compiled(self, statement: ast.stmt | None, flags: int, pytest: Any) -> set[CodeType]:
         """The functions of the whole file, or of one statement as a notebook compiles it."""
@@ -125,6 +130,10 @@ def _parse(text: str, name: str) -> _File:
     except (SyntaxError, ValueError):
         tree = ast.Module([], [])
     return _File(text, name, tree)
+
+
+def _first_line(node: ast.stmt | ast.expr) -> int:
+    return min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
 
 
 def _functions(root: ast.AST) -> Iterator[_Match]:
@@ -153,7 +162,7 @@ def _match(text: Text, code: CodeType, namespace: dict[str, Any]) -> _Match | No
     file = _parse(text.content, text.name)
     candidates = [
         candidate
-        for candidate in file.functions.get(code.co_firstlineno, [])
+        for candidate in file.functions_at(code.co_firstlineno)
         if getattr(candidate[0], "name", "<lambda>") == code.co_name
     ]
     if len(candidates) > 1:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oxide.codegen.frontend import variables
+from oxide.codegen.frontend import calls, variables
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import operators, sequences, subscripts, text
 from oxide.codegen.frontend.flow.join import branch
@@ -122,7 +122,7 @@ def _call(cx: Context, node: ast.Call) -> Any:
             if name in kwargs or not isinstance(name, str):
                 raise cx.python_error(TypeError, f"the keyword {name!r} is repeated, or no string")
         kwargs |= given
-    return cx.call(function, *args, **kwargs)
+    return calls.call(cx, function, args, kwargs)
 
 
 def _slice(cx: Context, node: ast.Slice) -> Any:
@@ -181,7 +181,6 @@ def _formatted(cx: Context, node: ast.FormattedValue) -> Any:
 
 
 EXPRESSIONS: dict[type[ast.AST], Callable[[Context, Any], Any]] = {
-    ast.Constant: lambda cx, node: node.value,
     ast.Name: lambda cx, node: variables.load(cx, node.id),
     ast.Attribute: lambda cx, node: cx.attribute(
         cx.evaluate(node.value), cx.frame.function.definition.mangle(node.attr)
