@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
+from oxide.codegen.frontend.flow import loops
 
 from .oracle import agrees, equal_values, in_kernel
 
@@ -110,6 +111,27 @@ def test_loops_nested_six_deep():
         return total
 
     agrees(count, 0, 3)
+
+
+def test_an_object_that_holds_another_does_not_double_the_work_of_nested_loops(monkeypatch):
+    class Tally:
+        def __init__(self):
+            self.count, self.last = 0, [0]
+
+    def nested(n):
+        tally = Tally()
+        for a in range(n):
+            for b in range(n):
+                for c in range(n):
+                    for d in range(n):
+                        tally.count += 1
+                        tally.last[0] += a + b * c + d
+        return tally.count, tally.last[0]
+
+    attempts, attempt = [], loops._Loop._attempt
+    monkeypatch.setattr(loops._Loop, "_attempt", lambda loop: attempts.append(1) or attempt(loop))
+    agrees(nested, 0, 1, 3)
+    assert len(attempts) == 2 + 3 + 4 + 5
 
 
 def test_a_loop_over_constants_gives_a_constant():

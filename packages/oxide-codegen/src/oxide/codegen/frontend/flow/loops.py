@@ -11,7 +11,15 @@ from typing import Any
 from oxide import ir
 from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
 from oxide.codegen.frontend.flow.merge import Merger
-from oxide.codegen.frontend.flow.templates import Hole, Template, fill, is_conflict, leaves
+from oxide.codegen.frontend.flow.templates import (
+    Hole,
+    Keep,
+    Template,
+    fill,
+    is_conflict,
+    leaves,
+    reopened,
+)
 from oxide.codegen.frontend.numbers.kinds import is_python_constant, kind_of
 from oxide.codegen.frontend.structure import describe, same
 from oxide.codegen.frontend.values import Conflict, Scalar, Slot
@@ -152,7 +160,8 @@ class _Loop:
     def _take_hints(self) -> None:
         """Start from where the last attempt at an enclosing loop got to, or else the work would
         double with each level of nesting."""
-        for (site, name), (entry, head) in self.cx.loop_hints.get(self.site, {}).items():
+        linked = []
+        for (site, name), (entry, head, old) in self.cx.loop_hints.get(self.site, {}).items():
             slot = (site.value or {}).get(name)
             if slot is None or not (
                 is_python_constant(entry) or describe(entry) == describe(slot.value)
@@ -162,9 +171,20 @@ class _Loop:
             template = Merger(self.cx, since=0).template({0: head, 1: slot.value})
             if not is_conflict(template):
                 self.entry[slot], self.templates[slot] = slot.value, template
+            else:
+                linked.append((slot, old))
+        # An object that holds other objects must go on holding this attempt's.
+        for slot, old in linked:
+            template = self.merger.template({0: reopened(self.cx, old, slot.value), 1: slot.value})
+            if not isinstance(template, Keep):
+                self.entry[slot], self.templates[slot] = slot.value, template
 
     def _leave_hints(self) -> None:
-        hints = {slot.key: (self.entry[slot], head) for slot, head in self.head.items() if slot.key}
+        hints = {
+            slot.key: (self.entry[slot], self.head[slot], template)
+            for slot, template in self.templates.items()
+            if slot.key
+        }
         self.cx.loop_hints[self.site] = hints
 
     def _refuse_narrow_totals(self, loop: ir.Op) -> None:

@@ -154,3 +154,14 @@ def fill(template: Template, values: Iterator[ir.Value]) -> Any:
         return put_together(template.key, [fill(part, values) for part in template.parts])
     tag = Scalar(next(values), weak=True)
     return Union(tag, tuple(fill(part, values) for part in template.parts))
+
+
+def reopened(cx: Context, template: Template, value: Any) -> Any:
+    """`value`, with an unknown number wherever the template of a like value has a hole."""
+    if isinstance(template, Hole) and (isinstance(value, Scalar) or kind_of(value)):
+        return fill(template, iter(cx.new_values(hole_types(template))))
+    parts = parts_of(cx, value) if isinstance(template, Shape) else None
+    if not isinstance(template, Shape) or parts is None or parts[0] != template.key:
+        return value
+    inner = [reopened(cx, *pair) for pair in zip(template.parts, parts[1], strict=True)]
+    return put_together(template.key, inner)
