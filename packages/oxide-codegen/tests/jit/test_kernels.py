@@ -41,6 +41,15 @@ def test_the_launch_forms(launch, place):
     np.testing.assert_array_equal(np.asarray(y), 2 * x + 1)
 
 
+def test_a_repr_tells_one_variant_from_another():
+    x = ox.spec(np.float32, order="C")
+    assert repr(saxpy) == "<kernel saxpy(a, x, y, bias)>"
+    assert repr(saxpy.compile(ox.f32(2), x, ox.spec(np.float32), target="cpu")) == (
+        "<Specialization of saxpy(a: f32, x: f32[::1] aligned, y: f32[:], bias: None)"
+        " for cpu:sm_90a>"
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["torch", "cupy"])
 def test_other_libraries_arrays_are_used_in_place(name):

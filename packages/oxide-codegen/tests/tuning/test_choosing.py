@@ -50,6 +50,11 @@ def chosen(tuned, n=8, dtype=np.int32):
     return out[0].item()
 
 
+def test_the_repr_says_what_is_tuned_and_what_is_left_to_pass():
+    tuned = ox.autotune({"TAG": [1, 2], "block": [32]})(mark)
+    assert repr(tuned) == "<kernel mark(out), tuned over TAG, block>"
+
+
 def test_the_fastest_runs_and_is_shown():
     tuned = tags()
     assert chosen(tuned, 6) == 2

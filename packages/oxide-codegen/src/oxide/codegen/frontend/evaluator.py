@@ -41,6 +41,7 @@ class Translation:
     """A kernel in IR, with what launches need to know of how it was made."""
 
     kernel: ir.Kernel
+    arguments: Sequence[Argument]
     params: tuple[Param, ...]
     pointers: dict[ir.Parameter, int]
     hidden: list[Any]
@@ -83,6 +84,7 @@ def translate(
     log = cx.log and PrintLog(cx.log[0], tuple(cx.print_formats))
     return Translation(
         kernel,
+        arguments,
         params,
         cx.parameters.pointers,
         hidden,

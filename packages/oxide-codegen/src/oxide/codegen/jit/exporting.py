@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, cast
 
@@ -40,7 +40,7 @@ _NEEDS_A_LAUNCH = {
 class Export:
     """A Python function as a device function with C linkage. See `export`."""
 
-    ptx: str
+    ptx: str = field(repr=False)
     """A module to link with the C++."""
     declaration: str
     """The text of a header that declares the function."""

@@ -11,6 +11,7 @@ from oxide.codegen.cache import cached
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
 from oxide.codegen.frontend.options import Options
+from oxide.codegen.jit.node_names import spelled
 from oxide.codegen.jit.presumptions import Example, make_test
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
@@ -28,7 +29,7 @@ class Specialization:
         self, translation: Translation, target: Target, options: Options, example: Example
     ) -> None:
         kernel = translation.kernel
-        self._example = example
+        self._example, self._arguments = example, translation.arguments
         self._presumptions = [Presumption(*p) for p in kernel.attributes.get("presumes", ())]
         self._suits = make_test(self._presumptions, translation.params, not example.is_large)
         self._rebuilds: list[Specialization] = []
@@ -109,7 +110,8 @@ class Specialization:
         return self._image.contract.shared_bytes
 
     def __repr__(self) -> str:
-        return f"<Specialization of {self._image.name} for {self.target}>"
+        arguments = ", ".join(f"{one.name}: {spelled(one.node)}" for one in self._arguments)
+        return f"<Specialization of {self._image.name}({arguments}) for {self.target}>"
 
 
 def _tensor_map(translation: Translation, pointer: Any, *layout: Any) -> abi.TensorMapParam:

@@ -1,18 +1,15 @@
 """Collects the kernels that a script compiles, each compiled again for one GPU target."""
 
-import reprlib
 from collections.abc import Collection
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any, NamedTuple, Self
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.numbers.kinds import KINDS, type_of_dtype
-from oxide.codegen.frontend.signature import Compound, Fixed, Node
+from oxide.codegen.jit.node_names import spelled
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.jit.variants import Kernel, observers
 from oxide.codegen.target import Target
 from oxide.runtime import default_device
-from oxide.runtime.abi import ArraySpec
 
 
 class Variant(NamedTuple):
@@ -59,23 +56,7 @@ class Recording:
                 outcome = kernel._compile(signature, Target.named(target), compiled._example)
             except CompileError as error:
                 outcome = error
-        arguments = {a.name: _spelling(a.node) for a in kernel._parameters.arguments(signature)}
+        arguments = {a.name: spelled(a.node) for a in kernel._parameters.arguments(signature)}
         variant = Variant(kernel.name, kernel._function.__code__, arguments, target, outcome)
         text = outcome.ir if isinstance(outcome, Specialization) else str(outcome)
         self._variants.setdefault((text, *arguments.items()), variant)
-
-
-def _spelling(node: Node) -> str:
-    if isinstance(node, ArraySpec):
-        axes = ", ".join("::1" if axis == node.unit_axis else ":" for axis in range(node.ndim))
-        return f"{type_of_dtype(node.dtype) or node.dtype}[{axes}]{' aligned' * node.aligned}"
-    if isinstance(node, Fixed):
-        return str(getattr(node.value, "__name__", None) or reprlib.repr(node.value))
-    if isinstance(node, Compound):
-        if node.form is FunctionType:
-            name = node.facts[0].object.co_name
-        else:
-            name = (node.facts or node.form).__name__
-        return f"{name}({', '.join(map(_spelling, node.parts))})"
-    assert isinstance(node, type)
-    return str(KINDS.get(node, node.__name__))

@@ -173,7 +173,8 @@ class TunedKernel:
         return importlib.import_module("dask.base").normalize_token(parts)
 
     def __repr__(self) -> str:
-        return f"<tuned kernel {self.name}({', '.join(self._space.names)})>"
+        tuned = ", ".join(dict.fromkeys(name for config in self.configs for name in config))
+        return f"<kernel {self.name}({', '.join(self._space.names)}), tuned over {tuned}>"
 
 
 def _imported(module: str, qualname: str, kernel: Kernel) -> Any:
