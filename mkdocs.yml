@@ -67,6 +67,9 @@ nav:
   - Home: index.md
   - A first kernel: first-kernel.md
   - From CUDA C++ and Numba: migrating.md
+  - Examples:
+      - Whole programs: examples.md
+      - matmul-steps.md
   - The language:
       - Kernels: language.md
       - Numbers: numbers.md
