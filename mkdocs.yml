@@ -103,6 +103,7 @@ nav:
       - random.md
       - quantization.md
   - bundles.md
+  - cli.md
   - performance.md
   - alternatives.md
   - API reference:

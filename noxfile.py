@@ -70,7 +70,7 @@ def docs(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=False)
 def runtime_only(session: nox.Session) -> None:
-    """Install only the runtime's wheel in a clean environment, and run a bundle."""
+    """Install only the runtime's wheel in a clean environment, and run the doctor and a bundle."""
     if sysconfig.get_platform() != "linux-x86_64":
         session.skip("the bundle's CPU code is for Linux on x86-64")
     with tempfile.TemporaryDirectory() as folder:
@@ -78,6 +78,7 @@ def runtime_only(session: nox.Session) -> None:
         session.run(*pip_wheel, "./packages/oxide-runtime", silent=True)
         (wheel,) = Path(folder).glob("*.whl")
         session.install(f"{wheel}[cpu]", env={"PYTHONPATH": None})
+    session.run("python", "-I", "-m", "oxide.runtime")
     session.run("python", "-I", "packages/oxide-runtime/tests/bundles/service.py")
 
 

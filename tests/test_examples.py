@@ -52,7 +52,8 @@ def test_an_example_runs_and_writes_only_where_told(name, checked, tmp_path):
 @pytest.mark.parametrize("checked", MODES)
 @pytest.mark.parametrize("name", examples(matmuls=True))
 def test_a_matmul_runs_and_is_as_lean_as_its_page_says(name, checked, tmp_path):
-    result = run(["-m", "oxide.codegen.cli", "inspect", "--json", path_of(name)], checked, tmp_path)
+    command = ["-m", "oxide.codegen.cli", "inspect", "--json", "--stage=none", path_of(name)]
+    result = run(command, checked, tmp_path)
     assert "matches" in result.stderr
     (kernel,) = json.loads(result.stdout)["kernels"]
     allowed = ("assert ", "divmod(", "ox.tma.", "ox.Tiles(") if "hopper" in name else ("assert ",)

@@ -1,5 +1,6 @@
 """`oxide build`."""
 
+import json
 import sys
 
 import numpy as np
@@ -44,6 +45,15 @@ def test_it_writes_a_bundle(options, output, capsys):
     assert x[0] == 3
 
 
+def test_json_is_alone_on_stdout_whatever_the_file_does(tmp_path, capsys):
+    (tmp_path / "source/ops.py").write_text(f"{SOURCE}import os; os.chdir('source'); print('hi')")
+    assert main(["build", "source/ops.py", "--target", "cpu", "--target", "cpu", "--json"]) == 0
+    out, error = capsys.readouterr()
+    bundle = tmp_path / "ops.oxk"
+    facts = {"output": str(bundle), "size": bundle.stat().st_size, "kernels": ["scale"]}
+    assert (json.loads(out), error) == (facts | {"targets": ["cpu"]}, "hi\n")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -52,7 +62,8 @@ def test_it_writes_a_bundle(options, output, capsys):
         ("source/ops.py --kernels FACTOR", "oxide: expected a dict"),
         ("source/ops.py --kernels BROKEN", "while building scale for cpu:sm_90a"),
         ("source/ops.py --target sm_1", "oxide: unknown target 'sm_1'"),
-        ("source/ops.py -o missing/ops.oxk", "No such file or directory: 'missing/ops.oxk'"),
+        ("source/ops.py -o missing/ops.oxk", "cannot write missing/ops.oxk: there is no folder"),
+        ("source/ops.py -o source", "oxide: source is a folder"),
         ("source/ops.py -o source/ops.py", "the bundle would replace source/ops.py"),
     ],
 )

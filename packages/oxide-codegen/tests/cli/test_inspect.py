@@ -43,7 +43,8 @@ def inspect(tmp_path, monkeypatch, capsys):
 
     def run(source, *options, arguments=()):
         (tmp_path / "main.py").write_text(HEADER + textwrap.dedent(source), "utf-8")
-        return main(["inspect", *options, "main.py", *arguments]), *capsys.readouterr()
+        command = ["inspect", "--stage", "none", *options, "main.py", *arguments]
+        return main(command), *capsys.readouterr()
 
     return run
 
@@ -180,7 +181,24 @@ def test_kernels_are_chosen_by_name(kernels, inspect):
 
 def test_a_script_with_no_kernel_gets_its_arguments_and_fails(inspect):
     problem = "oxide: the script launched and compiled no kernel\n"
-    assert inspect("print(sys.argv[1:])", arguments=["--json"]) == (1, "['--json']\n", problem)
+    assert inspect("print(sys.argv[1:])", arguments=["-h"]) == (1, "['-h']\n", problem)
+
+
+def test_an_option_after_the_script_is_pointed_out(inspect):
+    status, out, err = inspect(GATHER + "print(sys.argv[1:])", arguments=["--json"])
+    assert (status, out.splitlines()[0]) == (0, "['--json']")
+    assert err.startswith("oxide: --json went to the script;")
+
+
+def test_ctrl_c_reports_what_was_compiled(inspect):
+    status, out, err = inspect(GATHER + "raise KeyboardInterrupt")
+    assert (status, err) == (130, "oxide: the script was interrupted\n")
+    assert "gather(" in out
+
+
+def test_a_script_may_leave_its_folder(inspect):
+    out = inspect("import os; os.chdir(os.pardir)" + GATHER)[1]
+    assert "  main.py:11  x[at[i]] = i * 0.5\n" in out
 
 
 def test_a_script_that_fails_is_still_reported(inspect):
@@ -200,7 +218,7 @@ def test_a_wrong_command_line_has_status_2(arguments):
 def test_json_is_alone_on_stdout(tmp_path):
     script = tmp_path / "noisy.py"
     script.write_text(HEADER + GATHER + "import os; print('one'); os.write(1, b'two')")
-    command = [sys.executable, "-m", "oxide.codegen.cli", "inspect", "--json", script]
+    command = [sys.executable, "-m", "oxide.codegen.cli", "inspect", "--json", "--stage=ir", script]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert len(json.loads(done.stdout)["kernels"]) == 2
     assert "one" in done.stderr

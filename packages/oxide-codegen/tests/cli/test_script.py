@@ -1,7 +1,9 @@
+import signal
 import sys
 
 import pytest
 
+from oxide.codegen.cli import main
 from oxide.codegen.cli.script import run_script
 
 
@@ -25,6 +27,12 @@ def test_a_script_is_main_with_its_arguments_and_neighbours(run, tmp_path, capsy
 @pytest.mark.parametrize(("code", "status"), [("", 0), ("0", 0), ("3", 3), ("'no input'", 1)])
 def test_the_status_is_pythons(run, code, status):
     assert run(f"raise SystemExit({code})") == status
+
+
+def test_a_child_that_a_signal_ends_has_a_shells_status(tmp_path):
+    script = tmp_path / "main.py"
+    script.write_text("import os, signal; os.kill(os.getpid(), signal.SIGTERM)")
+    assert main(["check", str(script)]) == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize(("source", "name"), [("1 / 0", "ZeroDivisionError"), ("(", "SyntaxError")])

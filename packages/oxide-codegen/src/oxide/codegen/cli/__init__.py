@@ -1,43 +1,52 @@
-"""The `oxide` command."""
+"""The `oxide` command.
+
+Each command's module has `add_command` and `run`. It imports the compiler and rich only when it
+runs, so that `--help` is quick and `oxide doctor` works where they are broken.
+"""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from oxide.codegen.cli import build, cache, check, inspect, sanitize
+from oxide.codegen.cli import build, cache, check, demo, doctor, inspect, sanitize
 from oxide.runtime import OxideError
+from oxide.runtime.doctor.checks import llvm_problem, oxide_versions
+from oxide.runtime.doctor.terminal import run_command
+
+_COMMANDS = (doctor, demo, inspect, build, check, sanitize, cache)
+_EPILOG = "Start with `oxide doctor`. `oxide COMMAND --help` explains a command."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
-    parser = argparse.ArgumentParser(prog="oxide", description="CUDA kernels in safe Python.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="run four kernels, and check each against NumPy")
-    demo.add_argument("--device", help="such as cuda:0 or cpu; by default the first GPU, else cpu")
-    inspect.add_command(commands)
-    build.add_command(commands)
-    check.add_command(commands)
-    sanitize.add_command(commands)
-    cache.add_command(commands)
+    return run_command(lambda: _run(arguments))
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="oxide", description="CUDA kernels in safe Python.", epilog=_EPILOG
+    )
+    parser.add_argument("--version", action="store_true", help="show the packages' versions")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for command in _COMMANDS:
+        command.add_command(commands).set_defaults(run=command.run)
     options = parser.parse_args(arguments)
-
+    if options.version:
+        print(oxide_versions())
+        return 0
+    if "run" not in options:
+        parser.print_help(sys.stderr)
+        return 2
     try:
-        if options.command == "inspect":
-            return inspect.run(options)
-        if options.command == "build":
-            return build.run(options)
-        if options.command == "check":
-            return check.run(options)
-        if options.command == "sanitize":
-            return sanitize.run(options)
-        if options.command == "cache":
-            return cache.run(options)
-        from oxide.codegen.cli.demo import run
-
-        return run(options.device)
+        return int(options.run(options))
     except OxideError as error:
         print(f"oxide: {error}", file=sys.stderr)
-        return 1
+    except (ImportError, OSError) as error:
+        # An LLVM whose library does not load raises a bare `OSError`.
+        if isinstance(error, OSError) and (error.errno or not llvm_problem()):
+            raise
+        print(f"oxide: {error}; `oxide doctor` checks the installation", file=sys.stderr)
+    return 1
 
 
 __all__ = ["main"]

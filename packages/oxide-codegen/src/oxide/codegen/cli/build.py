@@ -1,17 +1,12 @@
 """`oxide build`: writes a bundle of the kernels that a Python file lists."""
 
 import argparse
-import contextlib
-import importlib.util
-import sys
-import traceback
-from collections.abc import Iterator
-from importlib.machinery import SourceFileLoader
+import json
+import os
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
-from oxide.codegen.cli.script import existing_file
+from oxide.codegen.cli.parsing import Commands, add_parser, existing_file
+from oxide.codegen.cli.script import imported, stdout_to_stderr
 from oxide.runtime import OxideError
 from oxide.runtime.abi import ARCHITECTURES
 
@@ -26,15 +21,10 @@ example:
   oxide build ops.py --target sm_80 --target sm_90a --target cpu"""
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Commands) -> argparse.ArgumentParser:
     """Add `build` to argparse's subcommands."""
-    parser = commands.add_parser(
-        "build",
-        help="compile a file's kernels into a bundle",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    summary = "compile a file's kernels into a bundle"
+    parser = add_parser(commands, "build", summary, _DESCRIPTION, _EPILOG)
     parser.add_argument("file", type=existing_file, help="the Python file with the kernels")
     parser.add_argument(
         "--target",
@@ -47,53 +37,50 @@ def add_command(commands: Any) -> None:
         "--kernels", default="KERNELS", metavar="NAME", help="the file's dict; by default KERNELS"
     )
     parser.add_argument("--cubins", action="store_true", help="add machine code; needs ptxas")
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, and send the file's output to stderr"
+    )
+    return parser
 
 
 def run(options: argparse.Namespace) -> int:
-    """Build the bundle, and return the exit status."""
-    # This loads the compiler, which `oxide --help` need not wait for.
-    from oxide.codegen.jit import build
-
-    source = Path(options.file).absolute()
-    output = Path(options.output or f"{source.stem}.oxk")
-    if output.exists() and output.samefile(source):
-        return _fail(f"the bundle would replace {options.file}; choose another with --output")
-    with _registered(source) as (module, loader):
-        try:
-            loader.exec_module(module)
-        except Exception:
-            traceback.print_exc()
-            return _fail(f"{options.file} cannot be imported")
-        kernels = vars(module).get(options.kernels)
-        if kernels is None:
-            return _fail(f"{options.file} has no {options.kernels}; see `oxide build --help`")
-        try:
-            build(output, kernels, targets=options.target, cubins=options.cubins)
-        except (OxideError, TypeError, ValueError, OverflowError, OSError) as error:
-            return _fail("\n  ".join([str(error), *getattr(error, "__notes__", ())]))
-    names = ", ".join(kernel.name for kernel in kernels)
-    print(f"{output}: {names} for {', '.join(options.target)}; {output.stat().st_size:,} bytes")
+    """Build the bundle, and return the exit status. Raises `OxideError` if it cannot."""
+    output = Path(options.output or f"{Path(options.file).stem}.oxk")
+    # The file may change the directory as it is imported.
+    path, targets = output.absolute(), list(dict.fromkeys(options.target))
+    _check_output(output, options.file)
+    with stdout_to_stderr(options.json):
+        names = _build(options, path)
+    size = path.stat().st_size
+    if options.json:
+        facts = {"output": str(path), "size": size, "kernels": names, "targets": targets}
+        print(json.dumps(facts, indent=2))
+    else:
+        print(f"{output}: {', '.join(names)} for {', '.join(targets)}; {size:,} bytes")
     return 0
 
 
-@contextlib.contextmanager
-def _registered(source: Path) -> Iterator[tuple[ModuleType, SourceFileLoader]]:
-    """The module has the name that importing it gives, by which a bundle finds its exceptions."""
-    name = source.stem
-    loader = SourceFileLoader(name, str(source))
-    spec = importlib.util.spec_from_loader(name, loader)
-    assert spec is not None
-    module, path = importlib.util.module_from_spec(spec), sys.path[:]
-    sys.modules.setdefault(name, module)
-    sys.path.insert(0, str(source.resolve().parent))
-    try:
-        yield module, loader
-    finally:
-        sys.path[:] = path
-        if sys.modules.get(name) is module:
-            del sys.modules[name]
+def _check_output(output: Path, source: str) -> None:
+    """Refuse now what would otherwise fail only after every kernel is compiled."""
+    if os.path.isdir(output):
+        raise OxideError(f"{output} is a folder; --output names the bundle's file")
+    if not os.path.isdir(output.parent):
+        raise OxideError(f"cannot write {output}: there is no folder {output.parent}")
+    if os.path.exists(output) and output.samefile(source):
+        raise OxideError(f"the bundle would replace {source}; choose another with --output")
 
 
-def _fail(problem: str) -> int:
-    print(f"oxide: {problem}", file=sys.stderr)
-    return 1
+def _build(options: argparse.Namespace, path: Path) -> list[str]:
+    from oxide.codegen.cli.console import progress
+    from oxide.codegen.jit import build
+
+    with imported(options.file) as module:
+        kernels = vars(module).get(options.kernels)
+        if kernels is None:
+            raise OxideError(f"{options.file} has no {options.kernels}; see `oxide build --help`")
+        try:
+            with progress(f"building {path.name} for {', '.join(options.target)}"):
+                build(path, kernels, targets=options.target, cubins=options.cubins)
+        except (OxideError, TypeError, ValueError, OverflowError, OSError) as error:
+            raise OxideError("\n  ".join([str(error), *getattr(error, "__notes__", ())])) from None
+    return [kernel.name for kernel in kernels]

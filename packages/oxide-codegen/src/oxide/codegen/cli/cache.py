@@ -3,37 +3,38 @@
 import argparse
 import json
 import os
+import tempfile
 from typing import Any
 
-from oxide.codegen import cache
 from oxide.codegen.cache_folder import CacheFolder
+from oxide.codegen.cli.parsing import Commands, add_parser
 from oxide.runtime import OxideError
 
-_DESCRIPTION = """\
-Show the disk cache of compiled kernels, or clear it. OXIDE_CACHE_DIR moves it,
-and OXIDE_CACHE_SIZE sets its limit, such as 500M or 2G."""
+_DESCRIPTION = "Show the disk cache of compiled kernels, or clear it."
+_EPILOG = """\
+environment:
+  OXIDE_CACHE_DIR   where the cache's folder is made
+  OXIDE_CACHE_SIZE  its limit, such as 500M or 2G; 0 turns it off"""
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Commands) -> argparse.ArgumentParser:
     """Add `cache` to argparse's subcommands."""
-    parser = commands.add_parser(
-        "cache", help="show or clear the disk cache", description=_DESCRIPTION
+    parser = add_parser(commands, "cache", "show or clear the disk cache", _DESCRIPTION, _EPILOG)
+    parser.add_argument(
+        "action", nargs="?", choices=["show", "clear"], default="show", help="by default show"
     )
-    parser.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
-    parser.add_argument("--json", action="store_true", help="print the facts as a JSON object")
+    parser.add_argument("--json", action="store_true", help="print the facts as JSON")
+    return parser
 
 
 def run(options: argparse.Namespace) -> int:
     """Raises `OxideError` if the limit is not a size, or the cache cannot be cleared."""
-    try:
-        folder, limit = cache.folder(), cache.limit()
-    except ValueError as error:
-        raise OxideError(str(error)) from None
+    folder, limit = settings()
     try:
         removed = folder.clear() if folder and options.action == "clear" else []
     except OSError as error:
         raise OxideError(f"cannot clear the cache: {error}") from None
-    facts = _facts(folder, limit)
+    facts = facts_of(folder, limit)
     if options.action == "clear":
         facts["removed"] = len(removed)
     if options.json:
@@ -41,15 +42,27 @@ def run(options: argparse.Namespace) -> int:
         return 0
     for name, value in facts.items():
         if value is not None:
-            shown = _in_units(value) if name in ("size", "limit") else value
+            shown = in_units(value) if name in ("size", "limit") else value
             print(f"{name:<9}{shown}")
     return 0
 
 
-def _facts(folder: CacheFolder | None, limit: int) -> dict[str, Any]:
+def settings() -> tuple[CacheFolder | None, int]:
+    """The cache's folder and limit. Raises `OxideError` if the limit is not a size."""
+    from oxide.codegen import cache
+
+    try:
+        return cache.folder(), cache.limit()
+    except ValueError as error:
+        raise OxideError(str(error)) from None
+
+
+def facts_of(folder: CacheFolder | None, limit: int) -> dict[str, Any]:
+    """What `--json` prints."""
     facts: dict[str, Any] = {"folder": None, "entries": 0, "size": 0, "limit": limit}
     if folder is None:
         return facts | {"problem": "there is no home directory; set OXIDE_CACHE_DIR"}
+    problem: str | None
     try:
         entries = folder.entries()
     except OSError as error:
@@ -60,19 +73,26 @@ def _facts(folder: CacheFolder | None, limit: int) -> dict[str, Any]:
         "folder": os.path.abspath(folder.path),
         "entries": len(entries),
         "size": sum(entry.size for entry in entries),
-        "problem": problem or None,
+        "problem": problem,
     }
 
 
-def _obstacle(folder: CacheFolder) -> str:
-    if not folder.limit:
-        return "the cache is not used: OXIDE_CACHE_SIZE is 0"
-    nearest = next(path for path in (folder.path, *folder.path.parents) if path.exists())
-    return "" if os.access(nearest, os.W_OK) else f"nothing is added: {nearest} cannot be written"
-
-
-def _in_units(size: float) -> str:
+def in_units(size: float) -> str:
+    """A number of bytes, for a person."""
     for unit in ("KiB", "MiB"):
         if (size := size / 1024) < 1024:
             return f"{size:.1f} {unit}"
     return f"{size / 1024:.1f} GiB"
+
+
+def _obstacle(folder: CacheFolder) -> str | None:
+    if not folder.limit:
+        return "the cache is not used: OXIDE_CACHE_SIZE is 0"
+    nearest = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+    try:
+        # Permissions would not tell of a full disk.
+        with tempfile.TemporaryFile(dir=nearest) as file:
+            file.write(b"\0")
+    except OSError as error:
+        return f"nothing is added: {nearest} cannot be written ({error.strerror})"
+    return None

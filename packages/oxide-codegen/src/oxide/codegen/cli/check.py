@@ -2,19 +2,27 @@
 
 import argparse
 import os
-from typing import Any
 
-from oxide.codegen.cli.script import add_script_arguments, spawn_script
+from oxide.codegen.cli.parsing import Commands, add_parser, add_script_arguments
+from oxide.codegen.cli.script import spawn_script
 
 _DESCRIPTION = """\
 Run a script with every launch on the CPU device, under the race checker. A race
-raises RaceError in the script, whose exit status is this command's. No GPU is needed."""
+raises RaceError in the script, whose exit status is this command's. If there is
+none, only the script's own output appears. No GPU is needed."""
+_EPILOG = """\
+What follows the script is the script's.
+
+example:
+  oxide check train.py --steps 1"""
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Commands) -> argparse.ArgumentParser:
     """Add `check` to argparse's subcommands."""
     summary = "run a script under the race checker"
-    add_script_arguments(commands.add_parser("check", help=summary, description=_DESCRIPTION))
+    parser = add_parser(commands, "check", summary, _DESCRIPTION, _EPILOG)
+    add_script_arguments(parser)
+    return parser
 
 
 def run(options: argparse.Namespace) -> int:

@@ -1,59 +1,82 @@
 """`oxide demo`: a user's kernel and the library's three, each checked against NumPy."""
 
+import argparse
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich.console import Console
 
-import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.codegen.cli import cache
+from oxide.codegen.cli.parsing import Commands, add_parser
+
+_DESCRIPTION = """\
+Compile and run a kernel with a closure, and the library's matmul, sum and
+cumsum, and compare each result with NumPy's. No GPU is needed."""
+_EPILOG = "The exit status is 1 if a result is wrong, or the device cannot be used."
 
 
-class Example(NamedTuple):
+class _Example(NamedTuple):
     name: str
-    result: Any
+    compute: Callable[[], Any]
     expected: Any
     tolerance: float
     """The largest error allowed, as a share of the largest expected value."""
 
 
-@ox.kernel
-def apply(f: Callable[[Any], Any], x: ox.Array, out: ox.Disjoint) -> None:
-    i = ox.index()
-    if i < len(out):
-        out[i] = f(x[i])
+def add_command(commands: Commands) -> argparse.ArgumentParser:
+    """Add `demo` to argparse's subcommands."""
+    summary = "run four kernels, and check each against NumPy"
+    parser = add_parser(commands, "demo", summary, _DESCRIPTION, _EPILOG)
+    parser.add_argument(
+        "--device", help="such as cuda:0 or cpu; by default OXIDE_DEVICE, the first GPU, or cpu"
+    )
+    return parser
 
 
-def _examples(ok: Any) -> Iterator[Example]:
-    random = np.random.default_rng(0)
-    x = random.random(300_000, np.float32)
-    exact, factor, scaled = x.astype(np.float64), 2.5, np.empty_like(x)
-    apply.over(len(x))(lambda v: v * factor, x, scaled)
-    yield Example("a kernel with a closure", scaled, exact * factor, 2**-23)
-
-    a, b = (random.standard_normal(shape).astype(ox.bf16) for shape in ((200, 136), (136, 520)))
-    yield Example("ok.matmul, bf16", ok.matmul(a, b), a.astype(float) @ b.astype(float), 2**-8)
-    yield Example("ok.sum, f32", ok.sum(x), exact.sum(), 1e-6)
-    yield Example("ok.cumsum, f32", ok.cumsum(x), exact.cumsum(), 1e-6)
-
-
-def run(device_name: str | None) -> int:
+def run(options: argparse.Namespace) -> int:
     """Print a line for each example. Returns 0 if all were right."""
-    console = Console(highlight=False, soft_wrap=True)
+    from oxide.codegen.cli.console import Output, progress
+
+    output = Output()
+    cache.settings()  # A bad one would otherwise end the first launch with a traceback.
+    device = rt.default_device() if options.device is None else rt.device(options.device)
+    examples, failures = _examples(), 0
+    model = f"{device.name}, {device.arch}" if device.is_gpu else device.name
+    output.print(f"Device: {device} ({model})", markup=False)
+    for name, compute, expected, tolerance in examples:
+        with rt.Stream(device), progress(f"compiling and running {name}"):
+            result = np.asarray(compute(), float)
+        error = np.max(np.abs(result - expected)) / np.max(np.abs(expected))
+        is_right = error <= tolerance
+        failures += not is_right
+        verdict = "[green]matches NumPy[/]" if is_right else "[red]DIFFERS from NumPy[/]"
+        output.print(f"  {name:<24} {verdict} (relative error {error:.1e})")
+    return int(failures > 0)
+
+
+def _examples() -> list[_Example]:
+    from oxide.codegen.cli.sample_kernel import apply
+    from oxide.lang import bf16
+
     try:
         ok = importlib.import_module("oxide.kernels")
     except ModuleNotFoundError as missing:
         raise rt.OxideError(f"the demo needs the oxide-kernels package: {missing}") from None
-    device = rt.default_device() if device_name is None else rt.device(device_name)
-    console.print(f"Device: {device}, {device.name} ({device.arch})", markup=False)
-    failures = 0
-    with rt.Stream(device):
-        for name, result, expected, tolerance in _examples(ok):
-            error = np.max(np.abs(np.asarray(result, float) - expected)) / np.max(np.abs(expected))
-            is_right = error <= tolerance
-            failures += not is_right
-            verdict = "[green]matches NumPy[/]" if is_right else "[red]DIFFERS from NumPy[/]"
-            console.print(f"  {name:<24} {verdict} (relative error {error:.1e})")
-    return int(failures > 0)
+    random = np.random.default_rng(0)
+    x = random.random(300_000, np.float32)
+    a, b = (random.standard_normal(shape).astype(bf16) for shape in ((200, 136), (136, 520)))
+    exact, factor, product = x.astype(np.float64), 2.5, a.astype(float) @ b.astype(float)
+
+    def scaled() -> Any:
+        out = np.empty_like(x)
+        apply.over(len(x))(lambda v: v * factor, x, out)
+        return out
+
+    return [
+        _Example("a kernel with a closure", scaled, exact * factor, 2**-23),
+        _Example("ok.matmul, bf16", lambda: ok.matmul(a, b), product, 2**-8),
+        _Example("ok.sum, f32", lambda: ok.sum(x), exact.sum(), 1e-6),
+        _Example("ok.cumsum, f32", lambda: ok.cumsum(x), exact.cumsum(), 1e-6),
+    ]

@@ -1,44 +1,62 @@
-"""Runs a user's script in this process or in another, for the commands that watch one."""
+"""Runs a user's Python file: as a script here or in another process, or as a module."""
 
 import argparse
+import contextlib
+import importlib.util
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
 
-
-def add_script_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add `script` and `arguments`, which takes all that follows it, options included."""
-    parser.add_argument("script", type=existing_file, help="the Python file to run")
-    rest = parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
-    rest.required = False  # Or argparse names it among the missing.
+from oxide.runtime import OxideError
+from oxide.runtime.doctor.terminal import INTERRUPTED
 
 
 def run_script(path: str, arguments: Sequence[str]) -> int:
     """Do what `python path arguments` does, tracebacks included, and return its exit status."""
-    saved = sys.argv, sys.path[:]
-    sys.argv = [path, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    # Kernels are compiled from their source, which must be found even after a change of directory.
-    absolute = os.path.abspath(path)
-    try:
-        runpy.run_path(absolute, run_name="__main__")
-    except SystemExit as end:
-        if end.code is None or isinstance(end.code, int):
-            return end.code or 0
-        print(end.code, file=sys.stderr)
-        return 1
-    except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != absolute:
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return 1
-    finally:
-        sys.argv, sys.path[:] = saved
+    with _as_program(path, arguments) as absolute:
+        try:
+            runpy.run_path(absolute, run_name="__main__")
+        except SystemExit as end:
+            if end.code is None or isinstance(end.code, int):
+                return end.code or 0
+            print(end.code, file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            return INTERRUPTED
+        except Exception as error:
+            _print_traceback(error, absolute)
+            return 1
     return 0
+
+
+@contextlib.contextmanager
+def imported(path: str) -> Iterator[ModuleType]:
+    """The file as a module, for the length of the block. Raises `OxideError` if that fails."""
+    # It has the name that importing it gives, by which a bundle finds its exceptions.
+    name = Path(path).stem
+    with _as_program(path, ()) as absolute:
+        loader = SourceFileLoader(name, absolute)
+        spec = importlib.util.spec_from_loader(name, loader)
+        assert spec is not None
+        module = importlib.util.module_from_spec(spec)
+        sys.modules.setdefault(name, module)
+        try:
+            try:
+                loader.exec_module(module)
+            except (Exception, SystemExit) as error:
+                _print_traceback(error, absolute)
+                raise OxideError(f"{path} cannot be imported") from None
+            yield module
+        finally:
+            if sys.modules.get(name) is module:
+                del sys.modules[name]
 
 
 def spawn_script(
@@ -46,12 +64,53 @@ def spawn_script(
 ) -> int:
     """Run the script in a new process, under any `wrapper` command, and return its exit status."""
     command = [*wrapper, sys.executable, options.script, *options.arguments]
-    status = subprocess.call(command, env=env)
+    with subprocess.Popen(command, env=env) as child:
+        # A terminal sends Ctrl-C to the script too, which decides whether and when to end.
+        interrupt = signal.signal(signal.SIGINT, lambda *_: None)
+        terminate = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        try:
+            status = child.wait()
+        finally:
+            signal.signal(signal.SIGINT, interrupt)
+            signal.signal(signal.SIGTERM, terminate)
     return status if status >= 0 else 128 - status  # As a shell reports a signal.
 
 
-def existing_file(path: str) -> str:
-    """The `type` of an argument that names a file."""
-    if not os.path.isfile(path):
-        raise argparse.ArgumentTypeError(f"there is no file {path}")
-    return path
+@contextlib.contextmanager
+def stdout_to_stderr(is_wanted: bool) -> Iterator[None]:
+    """Keep a file's output out of JSON, even what native code and child processes write."""
+    if not is_wanted:
+        yield
+        return
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextlib.contextmanager
+def _as_program(path: str, arguments: Sequence[str]) -> Iterator[str]:
+    """Give the file its arguments and its neighbours, and yield the path to run."""
+    saved = sys.argv, sys.path[:]
+    sys.argv = [path, *arguments]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    try:
+        # The file may change the directory. Its kernels' source must still be found after that.
+        with contextlib.chdir(os.curdir):
+            yield os.path.abspath(path)
+    finally:
+        sys.argv, sys.path[:] = saved
+
+
+def _print_traceback(error: BaseException, file: str) -> None:
+    """Start at the user's file."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename != file:
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)

@@ -1,49 +1,60 @@
-"""`oxide inspect`: runs a script, and reports what each of its kernels costs on a GPU."""
+"""`oxide inspect`: runs a script, and shows what each of its kernels becomes on a GPU."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
-import os
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
-from oxide.codegen.cli.script import add_script_arguments, run_script
+from oxide.codegen.cli.parsing import Commands, add_parser, add_script_arguments
+from oxide.codegen.cli.script import run_script, stdout_to_stderr
 from oxide.runtime.abi import ARCHITECTURES
+from oxide.runtime.doctor.terminal import INTERRUPTED
 
+if TYPE_CHECKING:
+    from oxide.codegen.cli.inspect.recording import Variant
+    from oxide.codegen.cli.inspect.report import Report
+
+_STAGES = ("ir", "llvm", "ptx", "sass")
+_OPTIONS = ("--kernel", "--stage", "--target", "--json")
 _DESCRIPTION = """\
-Run a script, and report on each variant of each kernel that it launches or
-compiles: the checks that remain and any implicit f64, by source line, with
-registers, spills, and local and shared memory. No GPU is needed."""
+Run a script, and show each variant of each kernel that it launches or compiles:
+its IR, LLVM, PTX and SASS, and then a report of its registers, spills and
+memory, and of the checks and implicit f64 on each line. No GPU is needed."""
 _EPILOG = """\
-Options go before the script; what follows it is the script's.
+Options go before the script; what follows it is the script's. Ctrl-C stops the
+script, and shows what it has compiled so far.
 
 examples:
-  oxide inspect train.py --steps 1
-  oxide inspect --kernel blur --target sm_80 --json filters.py
+  oxide inspect --stage none train.py --steps 1
+  oxide inspect --kernel blur --stage ptx --target sm_80 filters.py
 
 exit status:
   0  every kernel was reported
-  1  the script failed, no kernel was found, or one does not compile for the target
+  1  the script failed, no kernel was found, one does not compile for the
+     target, or a stage that was asked for cannot be made
   2  the command line is wrong"""
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Commands) -> argparse.ArgumentParser:
     """Add `inspect` to argparse's subcommands."""
-    parser = commands.add_parser(
-        "inspect",
-        help="list the checks, implicit f64 and registers of a script's kernels",
-        description=_DESCRIPTION,
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    summary = "show the code, checks and registers of a script's kernels"
+    parser = add_parser(commands, "inspect", summary, _DESCRIPTION, _EPILOG)
     parser.add_argument(
         "--kernel",
         action="append",
         default=[],
         metavar="NAME",
-        help="report only on the kernels of this name; may be repeated",
+        help="show only the kernels of this name; may be repeated",
+    )
+    parser.add_argument(
+        "--stage",
+        action="append",
+        default=[],
+        choices=[*_STAGES, "none"],
+        metavar="STAGE",
+        help=f"show only this one of {', '.join(_STAGES)}, or none; may be repeated",
     )
     parser.add_argument(
         "--target",
@@ -55,46 +66,60 @@ def add_command(commands: Any) -> None:
         "--json", action="store_true", help="print JSON, and send the script's output to stderr"
     )
     add_script_arguments(parser)
+    return parser
 
 
 def run(options: argparse.Namespace) -> int:
     """Print the report, even if the script fails part of the way. Returns the exit status."""
-    # These load the compiler, which `oxide --help` need not wait for.
     from oxide.codegen.cli.inspect.recording import Recording
-    from oxide.codegen.cli.inspect.report import report_on
     from oxide.codegen.cli.inspect.text import show
 
-    output = _stdout_to_stderr() if options.json else contextlib.nullcontext()
-    with Recording(options.target, options.kernel) as recording, output:
+    with Recording(options.target, options.kernel) as recording, stdout_to_stderr(options.json):
         status = run_script(options.script, options.arguments)
-    reports = [report_on(variant) for variant in recording.variants]
+    reports = _reports(recording.variants, [s for s in _STAGES if s in (options.stage or _STAGES)])
     if options.json:
         print(json.dumps({"kernels": list(map(dataclasses.asdict, reports))}, indent=2))
     else:
         show(reports)
+    sys.stdout.flush()
 
-    problems = [f"the script ended with status {status}"] if status else []
-    if not recording.names:
+    problems = _problems(options, status, recording.names, reports)
+    notes = [
+        f"{word} went to the script; inspect's own options go before the script's name"
+        for word in options.arguments
+        if word.partition("=")[0] in _OPTIONS
+    ]
+    for message in dict.fromkeys([*notes, *problems]):
+        print(f"oxide: {message}", file=sys.stderr)
+    return INTERRUPTED if status == INTERRUPTED else 1 if problems else 0
+
+
+def _reports(variants: Sequence["Variant"], stages: Sequence[str]) -> list["Report"]:
+    from oxide.codegen.cli.console import progress
+    from oxide.codegen.cli.inspect.report import report_on
+
+    reports = []
+    with progress("assembling") as announce:
+        for number, variant in enumerate(variants, 1):
+            announce(f"assembling {variant.name}, {number} of {len(variants)}")
+            reports.append(report_on(variant, stages))
+    return reports
+
+
+def _problems(
+    options: argparse.Namespace, status: int, names: Collection[str], reports: Sequence["Report"]
+) -> list[str]:
+    problems = []
+    if status == INTERRUPTED:
+        problems.append("the script was interrupted")
+    elif status:
+        problems.append(f"the script ended with status {status}")
+    elif not names:
         problems.append("the script launched and compiled no kernel")
-    elif missing := sorted(set(options.kernel) - recording.names):
-        found = ", ".join(sorted(recording.names))
+    if names and (missing := sorted(set(options.kernel).difference(names))):
+        found = ", ".join(sorted(names))
         problems.append(f"no kernel is named {' or '.join(missing)}; the script has {found}")
     problems += [f"{r.name} does not compile for {r.target}" for r in reports if r.error]
-    for problem in dict.fromkeys(problems):
-        print(f"oxide: {problem}", file=sys.stderr)
-    return 1 if problems else 0
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Native code and child processes write to the descriptor, so that moves too."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
+    if "sass" in options.stage:
+        problems += [f"no SASS: {r.sass_unknown}" for r in reports if r.sass_unknown]
+    return problems

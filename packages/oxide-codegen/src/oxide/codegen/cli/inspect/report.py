@@ -2,11 +2,13 @@
 
 import linecache
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from oxide import ir
 from oxide.codegen.cli.inspect.recording import Variant
 from oxide.codegen.cli.inspect.resources import Resources, ResourcesUnknownError, measure
+from oxide.codegen.cli.inspect.sass import SassUnknownError, disassemble
 from oxide.codegen.errors import CompileError
 from oxide.ir.analysis import remaining_checks
 
@@ -49,10 +51,13 @@ class Report:
     resources: Resources | None = None
     resources_unknown: str | None = None
     lines: list[Line] = field(default_factory=list)
+    stages: dict[str, str] = field(default_factory=dict)
+    """The text of those that were asked for, in the compiler's order."""
+    sass_unknown: str | None = None
 
 
-def report_on(variant: Variant) -> Report:
-    """Analyse and assemble a variant."""
+def report_on(variant: Variant, stages: Sequence[str]) -> Report:
+    """Analyse and assemble a variant, and keep the text of `stages`."""
     name, code, arguments, target, outcome = variant
     report = Report(name, code.co_filename, code.co_firstlineno, arguments, target)
     if isinstance(outcome, CompileError):
@@ -64,6 +69,12 @@ def report_on(variant: Variant) -> Report:
         report.resources = measure(outcome)
     except ResourcesUnknownError as error:
         report.resources_unknown = str(error)
+    report.stages = {stage: getattr(outcome, stage) for stage in stages if stage != "sass"}
+    if "sass" in stages:
+        try:
+            report.stages["sass"] = disassemble(outcome)
+        except SassUnknownError as error:
+            report.sass_unknown = str(error)
     return report
 
 

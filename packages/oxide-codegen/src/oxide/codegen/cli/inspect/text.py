@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich.console import Console
 from rich.text import Text
 
+from oxide.codegen.cli.console import Output
+from oxide.codegen.cli.inspect.listing import listing
 from oxide.codegen.cli.inspect.report import Line, Report
 
 _PLACEMENTS = {
@@ -19,18 +20,34 @@ _LABEL_WIDTH = max(len(label) for label, _ in _PLACEMENTS.values())
 
 
 def show(reports: Sequence[Report]) -> None:
-    """Print each report, with a blank line between them."""
-    console = Console(highlight=False, soft_wrap=True)
-    for report in reports:
-        if report is not reports[0]:
-            console.print()
-        for text in _report(report):
-            console.print(text)
+    """Print the stages and then the reports, which so stay on the screen."""
+    output = Output()
+    is_styled = output.color_system is not None
+    stages = [_stage(report, stage, is_styled) for report in reports for stage in report.stages]
+    for number, section in enumerate([*stages, *map(_report, reports)]):
+        if number:
+            output.print()
+        for text in section:
+            # Rich takes far longer over a line, and a large kernel has tens of thousands.
+            if is_styled:
+                output.print(text)
+            else:
+                print(text.plain)
+
+
+def _stage(report: Report, stage: str, is_styled: bool) -> Iterator[Text]:
+    title = f"{stage.upper()} for {report.target}"
+    yield Text.assemble((f"==== {title}:", "bold reverse"), " ", _heading(report))
+    yield from listing(stage, report.stages[stage], is_styled)
+
+
+def _heading(report: Report) -> Text:
+    arguments = ", ".join(f"{name}: {kind}" for name, kind in report.arguments.items())
+    return Text.assemble((report.name, "bold"), f"({arguments})")
 
 
 def _report(report: Report) -> Iterator[Text]:
-    arguments = ", ".join(f"{name}: {kind}" for name, kind in report.arguments.items())
-    yield Text.assemble((report.name, "bold"), f"({arguments})")
+    yield _heading(report)
     yield Text(f"  {_place(report.file, report.line)}, compiled for {report.target}")
     if report.error:
         yield Text(textwrap.indent(report.error, "  "), "red")
@@ -44,6 +61,8 @@ def _report(report: Report) -> Iterator[Text]:
     )
     wide = sum(bool(line.implicit_f64) for line in report.lines)
     yield Text(f"  Implicit f64: {_count(wide, 'line') if wide else 'none'}")
+    if report.sass_unknown:
+        yield Text(f"  No SASS: {report.sass_unknown}")
     if report.lines:
         yield Text()
     for line in report.lines:
