@@ -44,7 +44,6 @@ from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import ptx
 from oxide.lang.maths import clz, fma, mulhi, popcount, rsqrt
 from oxide.lang.mbarrier import MBarrier, MBarriers
-from oxide.lang.memory import dynamic_shared, load_vector, shared, store_vector
 from oxide.lang.pairs import bf16x2, f16x2
 from oxide.lang.pipeline import Pipeline
 from oxide.lang.position import (
@@ -57,12 +56,14 @@ from oxide.lang.position import (
     index_3d,
     thread_idx,
 )
+from oxide.lang.shared_memory import dynamic_shared, shared
 from oxide.lang.tables import ConstantTable
 from oxide.lang.tensor_cores.fragments import Fragment
 from oxide.lang.tensor_cores.mma import WarpAccumulator
 from oxide.lang.tensor_cores.wgmma import Accumulator
 from oxide.lang.tiles import Swizzle, Tile, Tiles
 from oxide.lang.timing import clock, global_timer, nanosleep
+from oxide.lang.vectors import load_vector, store_vector
 
 __all__ = [
     "Accumulator",

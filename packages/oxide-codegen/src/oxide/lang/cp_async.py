@@ -70,8 +70,7 @@ def load(tile: Tile, matrix: Any, corner: Sequence[int], group: Any = block) -> 
     2-d view of an argument, and is fastest if contiguous along the tile's axis, with that axis's
     corner and the other's stride at multiples of 16 bytes.
     """
-    if not isinstance(tile, Tile):
-        raise CompileError("this fills an `ox.Tile`", "`load_vector` fills a shared array")
+    _require_tile(tile)
     if isinstance(group, Cluster | Grid):
         raise CompileError("only the threads of its own block can fill a tile")
     _require_source(matrix, 2, tile.dtype)
@@ -80,10 +79,8 @@ def load(tile: Tile, matrix: Any, corner: Sequence[int], group: Any = block) -> 
         tile, matrix = tile.T, matrix.T
     (rows, cols), itemsize, unit = matrix.shape, matrix.itemsize, tile._chunk_length
     across = tile.shape[1] // unit
-    chunks, members = (
-        tile.shape[0] * across,
-        group._members() if isinstance(group, Lanes) else group.size,
-    )
+    chunks = tile.shape[0] * across
+    members = group._members() if isinstance(group, Lanes) else group.size
     bits = address(matrix) | matrix.strides[0] | left * itemsize
     if target.is_gpu and (matrix.strides[1] == itemsize) & (bits % CHUNK_BYTES == 0):
         turns = range(0, chunks, members)
@@ -113,8 +110,7 @@ def gather(tile: Tile, corner: Sequence[int], source: Any, number: int, count: i
     Unless it has a whole run of this `number`, such as -1, zeros are copied. Raises `IndexError`
     for a corner outside the tile, and `ValueError` unless it is a multiple of `count` along a line.
     """
-    if not isinstance(tile, Tile):
-        raise CompileError("this fills an `ox.Tile`", "`load_vector` fills a shared array")
+    _require_tile(tile)
     _require_source(source, 1, tile.dtype)
     if not constant(count) or count * source.itemsize not in (_SMALLEST, 8, CHUNK_BYTES):
         raise CompileError(f"`count` must be a constant that comes to 4, 8 or {CHUNK_BYTES} bytes")
@@ -154,6 +150,11 @@ def wait(pending: int = 0) -> None:
         asm(f"cp.async.wait_group {pending};")
     else:
         hooks.waited_for_groups(hooks.Channel.ASYNC_COPY, 0, pending, False)
+
+
+def _require_tile(tile: Any) -> None:
+    if not isinstance(tile, Tile):
+        raise CompileError("this fills an `ox.Tile`", "`load_vector` fills a shared array")
 
 
 def _require_source(source: Any, ndim: int, dtype: Any) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
-from oxide.lang import memory
 from oxide.lang import pair_instructions as instructions
+from oxide.lang import vectors
 from oxide.lang.dtypes import bf16, f16, f32, u32
 
 
@@ -41,7 +41,7 @@ class _Pair:
         words, align, is_wide = cls._run(array, start, count)
         if is_wide:
             return tuple(cls(bits=w) for w in primitives.load_adjacent(words, count // 2, align))
-        numbers = memory.load_singly(array, start, count, fill)
+        numbers = vectors.load_singly(array, start, count, fill)
         return tuple(cls(*numbers[at : at + 2]) for at in range(0, count, 2))
 
     @classmethod
@@ -59,11 +59,11 @@ class _Pair:
         if is_wide:
             primitives.store_adjacent(words, [item.bits for item in items], align)
         else:
-            memory.store_singly(array, start, [n for item in items for n in item], clip)
+            vectors.store_singly(array, start, [n for item in items for n in item], clip)
 
     @classmethod
     def _run(cls, array: Any, start: int, count: int) -> tuple[Any, int, bool]:
-        first, align, is_wide = memory.wide_run(array, start, count)
+        first, align, is_wide = vectors.wide_run(array, start, count)
         if array.dtype != np.dtype(cls._number) or count % 2:
             raise CompileError(f"this moves an even number of {np.dtype(cls._number)} elements")
         return primitives.unchecked(first, 0, u32), align, is_wide

@@ -8,16 +8,13 @@ from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, model_state, wait_while
 from oxide.lang.dtypes import low_word, u32
 from oxide.lang.groups import ranks
-from oxide.lang.groups.ranks import WARP_SIZE
+from oxide.lang.groups.ranks import MAX_WARPS, WARP_SIZE
 from oxide.lang.groups.shuffles import LaneGroup
 from oxide.lang.groups.words import by_words
 from oxide.lang.hardware import target
 from oxide.lang.maths import popcount
-from oxide.runtime.abi import MAX_THREADS
 
 T = TypeVar("T")
-
-_WARPS = MAX_THREADS // WARP_SIZE
 
 
 def converged_lanes() -> Any:
@@ -28,8 +25,8 @@ def converged_lanes() -> Any:
     if target.is_gpu:
         return asm("activemask.b32 $0;", returns=u32)
     warp, lane = ranks.thread_rank() // WARP_SIZE, ranks.lane()
-    here = model_state(None, (_WARPS,), u32)
-    answers = model_state("converged lanes", (_WARPS, WARP_SIZE), u32)[warp]
+    here = model_state(None, (MAX_WARPS,), u32)
+    answers = model_state("converged lanes", (MAX_WARPS, WARP_SIZE), u32)[warp]
     here[warp] |= u32(1) << u32(lane)
     answers[lane] = 0
     wait_while(model_state("zero", (), u32), 1)

@@ -17,7 +17,7 @@ from oxide.lang.groups.attendance import meet_again, meet_everyone
 from oxide.lang.groups.lanes import warp
 from oxide.lang.groups.operators import is_plain
 from oxide.lang.groups.ranks import WARP_SIZE
-from oxide.lang.memory import shared
+from oxide.lang.shared_memory import shared
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Block:
 
     def index(self) -> int:
         """Which block of the grid this is. With `stride`, it opens a `Disjoint`."""
-        return ranks.group_index("block", ranks.block_rank())  # type: ignore[no-any-return]
+        return ranks.group_index("block", ranks.block_rank())
 
     def stride(self, n: int) -> Iterator[int]:
         """This thread's share of `range(n)`."""

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import (
@@ -53,7 +53,7 @@ class Cluster:
         """Which cluster of the grid this is. With `stride`, it opens a `Disjoint`."""
         x, y, z = _shape()
         rows = block_idx.y // y + grid_dim.y // y * (block_idx.z // z)
-        return cast(int, ranks.group_index("cluster", block_idx.x // x + grid_dim.x // x * rows))
+        return ranks.group_index("cluster", block_idx.x // x + grid_dim.x // x * rows)
 
     def stride(self, n: int) -> Iterator[int]:
         """This thread's share of `range(n)`."""

@@ -19,7 +19,7 @@ from oxide.lang.hardware import target
 
 T = TypeVar("T")
 
-_EVERY_LANE = u32(0xFFFF_FFFF)
+_EVERY_LANE = u32(ranks.WHOLE_WARP)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Lanes(LaneGroup):
 
     def index(self) -> int:
         """Which group of the grid this is. With `stride`, it opens a `Disjoint`."""
-        return ranks.group_index(f"lanes{self.size}", ranks.index_of_part(self.size))  # type: ignore[no-any-return]
+        return ranks.group_index(f"lanes{self.size}", ranks.index_of_part(self.size))
 
     def index_in_block(self) -> int:
         """Which group of its block this is."""

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from oxide.codegen.frontend.primitives import alike, flat_position, own, volume
+from oxide.runtime.abi import MAX_THREADS
 
 WARP_SIZE = 32
 WHOLE_WARP = (1 << WARP_SIZE) - 1
-
+MAX_WARPS = MAX_THREADS // WARP_SIZE
 
 thread_rank: Callable[[], int] = partial(flat_position, "thread_idx", "block_dim")
 block_rank: Callable[[], int] = partial(flat_position, "block_idx", "grid_dim")
@@ -16,9 +16,9 @@ block_size: Callable[[], int] = partial(volume, "block_dim")
 block_count: Callable[[], int] = partial(volume, "grid_dim")
 
 
-def group_index(way: str, index: int) -> Any:
+def group_index(way: str, index: int) -> int:
     """Which group this is: the first of the two indices that open a `Disjoint`."""
-    return own(index, way, 0, 2, 3)
+    return own(index, way, 0, 2, 3)  # type: ignore[no-any-return]
 
 
 def group_share(way: str, rank: int, n: int, members: int) -> Iterator[int]:

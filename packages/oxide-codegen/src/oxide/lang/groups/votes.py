@@ -7,10 +7,9 @@ from oxide.codegen.checker import hooks
 from oxide.codegen.frontend.primitives import asm, expect, model_state, rendezvous
 from oxide.lang.dtypes import u32
 from oxide.lang.groups import ranks
-from oxide.lang.groups.ranks import WARP_SIZE
+from oxide.lang.groups.ranks import MAX_WARPS, WARP_SIZE
 from oxide.lang.groups.words import words_of
 from oxide.lang.hardware import target
-from oxide.runtime.abi import MAX_THREADS
 from oxide.runtime.errors import DeadlockError
 
 
@@ -91,7 +90,7 @@ class Voters(ABC):
     def _match(self, word: u32) -> Any:
         if target.is_gpu:
             return asm("match.any.sync.b32 $0, $1, $2;", word, self._mask(), returns=u32)
-        warps = model_state("matched words", (MAX_THREADS // WARP_SIZE, WARP_SIZE), u32)
+        warps = model_state("matched words", (MAX_WARPS, WARP_SIZE), u32)
         offers = warps[ranks.thread_rank() // WARP_SIZE]
         offers[ranks.lane()] = word
         present, alike = self._vote(True), u32(0)

@@ -16,9 +16,10 @@ from oxide.lang.dtypes import low_word, u32
 from oxide.lang.groups import ranks
 from oxide.lang.groups.counted import arrive_and_wait
 from oxide.lang.hardware import target
+from oxide.runtime.abi import MAX_THREADS
 
 _SIZE = 128
-_MAX_PER_BLOCK = 8
+_MAX_PER_BLOCK = MAX_THREADS // _SIZE
 _REGISTER_COUNTS = range(24, 257, 8)
 _REGISTERS_PER_BLOCK = 65536
 
@@ -27,6 +28,7 @@ class Warpgroup:
     """The class of `ox.warpgroup`. The kernel must declare a block that is a multiple of 128."""
 
     size = _SIZE
+    """The number of threads: 128."""
     _bits = _SIZE.bit_length() - 1
 
     @property
@@ -36,7 +38,7 @@ class Warpgroup:
 
     def index(self) -> int:
         """Which warpgroup of the grid this is. With `stride`, it opens a `Disjoint`."""
-        return ranks.group_index("warpgroup", ranks.index_of_part(_SIZE))  # type: ignore[no-any-return]
+        return ranks.group_index("warpgroup", ranks.index_of_part(_SIZE))
 
     def stride(self, n: int) -> Iterator[int]:
         """This thread's share of `range(n)`."""

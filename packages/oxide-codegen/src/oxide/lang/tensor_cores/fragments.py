@@ -119,6 +119,11 @@ class Fragment:
         return words
 
 
+def is_operand(value: Any, order: str, warps: int) -> bool:
+    """Whether `value` is a fragment in that order, which so many warps hold."""
+    return isinstance(value, Fragment) and (value.order, value._spread.warps) == (order, warps)
+
+
 def registers_for(spread: Spread, dtype: Any) -> Any:
     """A thread's array with one uninitialised register for each square."""
     return np.empty(spread.down * spread.across, dtype if dtype.itemsize > 4 else u32)

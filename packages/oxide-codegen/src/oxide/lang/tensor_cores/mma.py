@@ -9,7 +9,7 @@ from oxide.codegen.frontend.primitives import asm, constant, require
 from oxide.lang.dtypes import bf16, f16, f32, f64
 from oxide.lang.hardware import target
 from oxide.lang.templates import operand_list
-from oxide.lang.tensor_cores.fragments import Fragment
+from oxide.lang.tensor_cores.fragments import Fragment, is_operand
 from oxide.lang.tensor_cores.operands import FP8, PTX_TYPES, SUM_TYPES, check_dtypes
 from oxide.lang.tensor_cores.spread import SQUARE_LINES, warp_is_whole
 from oxide.lang.tensor_cores.sums import Sums
@@ -69,10 +69,7 @@ class WarpAccumulator(Sums):
         mantissa. Raises `CompileError` if the operands, the accumulator or the chip do not suit.
         """
         for operand, order in unroll(((a, "C"), (b, "F"))):
-            if not isinstance(operand, Fragment) or (operand.order, operand._spread.warps) != (
-                order,
-                1,
-            ):
+            if not is_operand(operand, order, warps=1):
                 raise CompileError("a warp multiplies its `Fragment.left` by its `Fragment.right`")
         check_dtypes(a.dtype, b.dtype, self.dtype, tf32)
         instruction, depth = _largest_instruction(a.dtype), a.shape[1]

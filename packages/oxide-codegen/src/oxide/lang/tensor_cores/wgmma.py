@@ -12,7 +12,7 @@ from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.lang.templates import operand_list, pending_count
 from oxide.lang.tensor_cores.descriptors import STEP_BYTES, descriptors, read_through
-from oxide.lang.tensor_cores.fragments import Fragment
+from oxide.lang.tensor_cores.fragments import Fragment, is_operand
 from oxide.lang.tensor_cores.operands import PTX_TYPES, SUM_TYPES, check_dtypes, widened
 from oxide.lang.tensor_cores.sums import Sums
 from oxide.lang.tiles import Tile
@@ -86,8 +86,7 @@ class Accumulator(Sums):
         hooks.read_registers(self._in_use)
 
     def _check(self, a: Tile | Fragment, b: Tile, tf32: bool) -> None:
-        is_held = isinstance(a, Fragment) and (a.order, a._spread.warps) == ("C", _WARPS)
-        if not (is_held or isinstance(a, Tile)) or not isinstance(b, Tile):
+        if not (is_operand(a, "C", _WARPS) or isinstance(a, Tile)) or not isinstance(b, Tile):
             raise CompileError("a warpgroup multiplies a tile, or its `Fragment.left`, by a tile")
         check_dtypes(a.dtype, b.dtype, self.dtype, tf32)
         depth, step = a.shape[1], STEP_BYTES // a.dtype.itemsize
