@@ -35,7 +35,7 @@ def test_a_tile_its_transpose_and_its_bands_share_elements(order):
 @pytest.mark.parametrize("line_bytes", [16, 32, 64, 128])
 def test_a_swizzle_puts_a_chunk_of_eight_lines_in_eight_sets_of_banks(line_bytes):
     swizzle = ox.Swizzle(line_bytes)
-    offsets = np.arange(0, 2 * swizzle.pattern_bytes, 16).reshape(2, 8, -1)
+    offsets = np.arange(0, 2 * 8 * swizzle.line_bytes, 16).reshape(2, 8, -1)
     places = swizzle(offsets)
     assert_array_equal(np.sort(places, axis=None), offsets.ravel())
     assert (np.sort(places % 128, axis=1) == np.arange(0, 128, 16)[:, None]).all()

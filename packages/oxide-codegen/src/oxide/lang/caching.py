@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import address, constant, hints, memory_space, unchecked
+from oxide.lang.dtypes import Integer
 from oxide.lang.hardware import target
 from oxide.runtime.abi.swizzling import CHUNK_BYTES
 
@@ -42,7 +43,10 @@ def cache_hint(array: A, hint: Hint) -> A:
 
 
 def prefetch(
-    array: Any, index: int | tuple[int, ...], count: int = 1, level: Literal["L1", "L2"] = "L2"
+    array: Any,
+    index: Integer | tuple[Integer, ...],
+    count: Integer = 1,
+    level: Literal["L1", "L2"] = "L2",
 ) -> None:
     """Start to fetch `count` elements into a cache, from `array[index]` along the last axis.
 

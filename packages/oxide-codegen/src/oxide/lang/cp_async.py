@@ -13,7 +13,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import address, asm, constant, expect, unchecked
-from oxide.lang.dtypes import low_word
+from oxide.lang.dtypes import Integer, low_word
 from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import Cluster
 from oxide.lang.groups.grid import Grid
@@ -28,7 +28,7 @@ __all__ = ["commit", "gather", "load", "load_vector", "wait"]
 _SMALLEST = 4
 
 
-def load_vector(destination: Any, at: int, source: Any, start: int, count: int) -> None:
+def load_vector(destination: Any, at: Integer, source: Any, start: Integer, count: int) -> None:
     """Start to copy the constant `count` elements of a 1-d argument from `start`, to a 1-d shared
     array from `at`.
 
@@ -63,7 +63,7 @@ def load_vector(destination: Any, at: int, source: Any, start: int, count: int) 
     hooks.act_as_thread()
 
 
-def load(tile: Tile, matrix: Any, corner: Sequence[int], group: Any = block) -> None:
+def load(tile: Tile, matrix: Any, corner: Sequence[Integer], group: Any = block) -> None:
     """Start this thread's share of filling `tile` from `matrix`, at the `(row, col)` in `corner`.
 
     Every thread of `group` calls it. What lies outside the matrix reads as zero. The matrix is any
@@ -103,7 +103,7 @@ def load(tile: Tile, matrix: Any, corner: Sequence[int], group: Any = block) -> 
     hooks.act_as_thread()
 
 
-def gather(tile: Tile, corner: Sequence[int], source: Any, number: int, count: int) -> None:
+def gather(tile: Tile, corner: Sequence[Integer], source: Any, number: Integer, count: int) -> None:
     """Start to copy one run of a 1-d argument into a line of `tile`, from its `(row, col)` corner.
 
     The source is cut into runs of the constant `count` elements, which come to 4, 8 or 16 bytes.

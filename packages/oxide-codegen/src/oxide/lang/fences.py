@@ -7,7 +7,10 @@ from oxide.lang.hardware import target
 
 
 def fence(order: Order = "seq_cst", scope: Scope = "device") -> None:
-    """Keep this thread's earlier accesses before its later ones, for the threads of `scope`."""
+    """Keep this thread's earlier accesses before its later ones, for the threads of `scope`.
+
+    Raises `CompileError` for the order "relaxed", and for a scope that the chip lacks.
+    """
     primitives.fence(order, scope)
 
 
@@ -15,6 +18,7 @@ def fence_async() -> None:
     """Make this thread's writes to shared memory visible to TMA and the tensor cores.
 
     Each thread that wrote calls it, before the barrier that precedes their use of the data.
+    Raises `CompileError` on a chip without the feature "tma".
     """
     target.require("tma")
     if target.is_gpu:

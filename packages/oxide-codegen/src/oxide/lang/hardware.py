@@ -41,3 +41,4 @@ class Target:
 _FEATURE_LIST = ", ".join(sorted(FEATURES))
 
 target = Target()
+"""What the kernel is being compiled for."""

@@ -18,7 +18,7 @@ from oxide.codegen.frontend.primitives import (
     unchecked,
     wait_while,
 )
-from oxide.lang.dtypes import i32, i64, low_word, u32, u64
+from oxide.lang.dtypes import Integer, i32, i64, low_word, u32, u64
 from oxide.lang.fences import fence_async
 from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
@@ -40,7 +40,7 @@ class MBarrier:
     _scope: str = "block"
     """The threads among which it orders writes: those of the block, or of the cluster."""
 
-    def arrive(self, expect_bytes: int | None = None, *, block: int | None = None) -> None:
+    def arrive(self, expect_bytes: Integer | None = None, *, block: Integer | None = None) -> None:
         """Count one arrival, and have the phase also wait for copies of `expect_bytes` in all.
 
         With `block`, arrive at this barrier in that block of the cluster, which may not have ended.
@@ -49,7 +49,7 @@ class MBarrier:
         finish_reads()
         self._arrive(expect_bytes, block)
 
-    def _arrive(self, expect_bytes: int | None = None, block: int | None = None) -> None:
+    def _arrive(self, expect_bytes: Integer | None = None, block: Integer | None = None) -> None:
         operands = [] if expect_bytes is None else [_byte_count(expect_bytes)]
         rank = None if block is None else range(cluster.blocks)[block]
         name = f"mbarrier.arrive{'.expect_tx' if operands else ''}"
@@ -88,7 +88,7 @@ class MBarrier:
             hooks.copies_count_at(self._memory)
         self.arrive()
 
-    def wait(self, parity: int) -> None:
+    def wait(self, parity: Integer) -> None:
         """Wait for the end of the current phase if its number is odd or even as `parity` is.
 
         Phases count from 0, so on a new barrier `wait(1)` returns at once.
@@ -101,7 +101,7 @@ class MBarrier:
         # The back end writes the loop, since it must look out for faults.
         mbarrier_wait(self._memory, low_word(parity & 1), self._scope)
 
-    def test(self, parity: int) -> bool:
+    def test(self, parity: Integer) -> bool:
         """Whether `wait(parity)` would return at once. If so, this counts as that wait."""
         if target.is_gpu:
             name = f"mbarrier.test_wait.parity{self._ordered('acquire')}.shared.b64"
@@ -165,12 +165,12 @@ def require_one(barrier: Any) -> None:
         raise CompileError("a copy counts at one `ox.MBarrier`", "index an `ox.MBarriers` for one")
 
 
-def has_block(block: int) -> bool:
+def has_block(block: Integer) -> bool:
     """A thread goes on after naming a block that is not there, and must not signal another."""
     return -cluster.blocks <= int(block) < cluster.blocks
 
 
-def _byte_count(nbytes: int) -> u32:
+def _byte_count(nbytes: Integer) -> u32:
     target.require("tma")
     nbytes = as_position(nbytes)
     expect((nbytes >= 0) & (nbytes <= _MOST), ValueError, f"a phase cannot expect {nbytes} bytes")
@@ -207,7 +207,7 @@ class MBarriers:
     def __len__(self) -> int:
         return len(self._memory)
 
-    def __getitem__(self, number: int) -> MBarrier:
+    def __getitem__(self, number: Integer) -> MBarrier:
         memory = self._memory[operator.index(number), ...]
         if target.is_gpu and not -len(self) <= int(number) < len(self):
             # The thread goes on after that fault. One arrival too many at a barrier that is in

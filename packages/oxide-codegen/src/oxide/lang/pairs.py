@@ -10,7 +10,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
 from oxide.lang import pair_instructions as instructions
 from oxide.lang import vectors
-from oxide.lang.dtypes import bf16, f16, f32, u32
+from oxide.lang.dtypes import Integer, bf16, f16, f32, u32
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -32,7 +32,9 @@ class _Pair:
         object.__setattr__(self, "bits", u32(bits))
 
     @classmethod
-    def load_vector(cls, array: Any, start: int, count: int, fill: Any = None) -> tuple[Self, ...]:
+    def load_vector(
+        cls, array: Any, start: Integer, count: int, fill: Any = None
+    ) -> tuple[Self, ...]:
         """As `ox.load_vector`, with the `count` elements as `count // 2` pairs.
 
         Raises `CompileError` if `count` is odd, or the array's dtype is another.
@@ -46,7 +48,7 @@ class _Pair:
 
     @classmethod
     def store_vector(
-        cls, array: Any, start: int, pairs: Iterable[Self], clip: bool = False
+        cls, array: Any, start: Integer, pairs: Iterable[Self], clip: bool = False
     ) -> None:
         """As `ox.store_vector`, with two elements for each pair.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import constant
-from oxide.lang.dtypes import u32
+from oxide.lang.dtypes import Integer, u32
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.mbarrier import MBarrier, MBarriers, finish_reads, publish_barriers
 
@@ -42,6 +42,7 @@ class Pipeline:
 
     With `multicast`, producers also copy into other blocks, so a stage is free only once it has
     been used in the whole cluster. The kernel must then end with `ox.cluster.sync()`.
+    Raises `CompileError` before sm_80, and unless the numbers are positive constants.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Pipeline:
         """A stage that has been used and not handed back, or else one past the last."""
 
     @contextmanager
-    def produce(self, nbytes: int | None = None) -> Iterator[tuple[int, MBarrier]]:
+    def produce(self, nbytes: Integer | None = None) -> Iterator[tuple[int, MBarrier]]:
         """Wait until the next stage is free, and give it with the barrier that TMA's loads name.
 
         This thread's loads must come to exactly `nbytes`. With no `nbytes`, it fills the stage with
@@ -85,7 +86,8 @@ class Pipeline:
 
         With the constant `keep`, it is handed back only at the end of the next `consume`, or by
         `release`, so that a wgmma may go on reading it. A group waits for its members before that,
-        unless `sync` is false, which is right if only finished wgmmas have read the stage.
+        unless `sync` is false, which is right if only finished wgmmas have read the stage. Raises
+        `CompileError` for `keep` with only one stage.
         """
         if not constant((keep, sync)) or (keep and len(self._full) == 1):
             raise CompileError("`keep` and `sync` must be constants, and `keep` needs two stages")

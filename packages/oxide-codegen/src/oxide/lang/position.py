@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from oxide.codegen.frontend.primitives import own, position
+from oxide.lang.dtypes import Integer
 
 
 @dataclass(frozen=True)
@@ -15,21 +16,28 @@ class Dim3:
 
     @property
     def x(self) -> int:
+        """The first, along which a warp's threads are adjacent."""
         return cast(int, position(self._name, 0))
 
     @property
     def y(self) -> int:
+        """The second."""
         return cast(int, position(self._name, 1))
 
     @property
     def z(self) -> int:
+        """The third."""
         return cast(int, position(self._name, 2))
 
 
 thread_idx = Dim3("thread_idx")
+"""This thread's position in its block."""
 block_idx = Dim3("block_idx")
+"""This block's position in the grid."""
 block_dim = Dim3("block_dim")
+"""The block's lengths, in threads: constants if the kernel declares its block."""
 grid_dim = Dim3("grid_dim")
+"""The grid's lengths, in blocks."""
 
 
 def _owned(axis: int, axes: int) -> int:
@@ -52,7 +60,7 @@ def index_3d() -> tuple[int, int, int]:
     return _owned(2, 3), _owned(1, 3), _owned(0, 3)
 
 
-def grid_stride(n: int) -> Iterator[int]:
+def grid_stride(n: Integer) -> Iterator[int]:
     """This thread's share of `range(n)` in a one-dimensional launch. Each opens a `Disjoint`."""
     for i in range(index(), n, grid_dim.x * block_dim.x):
         yield own(i, "thread", 0, 1, 1)

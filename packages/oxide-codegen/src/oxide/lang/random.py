@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.markers import unroll
-from oxide.lang.dtypes import bf16, f16, f32, f64, u32, u64
+from oxide.lang.dtypes import Integer, bf16, f16, f32, f64, u32, u64
 from oxide.lang.maths import mulhi
 from oxide.lang.normal_quantile import normal_quantile
 
@@ -19,7 +19,6 @@ _KEY_STEPS = u64(0x9E37_79B9), u64(0xBB67_AE85)
 _WORDS = 4
 _PRECISIONS = {np.dtype(bf16): 8, np.dtype(f16): 11, np.dtype(f32): 24, np.dtype(f64): 53}
 
-_Integer = int | np.integer[Any]
 _Block = tuple[u32, u32, u32, u32]
 
 
@@ -32,7 +31,7 @@ class Philox:
     not fit a `u64`.
     """
 
-    def __init__(self, seed: _Integer, stream: _Integer, offset: _Integer = 0) -> None:
+    def __init__(self, seed: Integer, stream: Integer, offset: Integer = 0) -> None:
         self._seed, self._stream, start = _unsigned(seed), _unsigned(stream), _unsigned(offset)
         self._next_block, self._used = start // _WORDS, int(start % _WORDS)
         self._words: _Block = (u32(0), u32(0), u32(0), u32(0))

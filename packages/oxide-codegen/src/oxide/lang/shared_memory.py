@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oxide.codegen.frontend import primitives
+from oxide.lang.dtypes import Integer
 
 
 def shared(shape: int | Sequence[int], dtype: Any) -> Any:
@@ -17,7 +18,9 @@ def shared(shape: int | Sequence[int], dtype: Any) -> Any:
     return primitives.allocate_shared(shape, dtype)
 
 
-def dynamic_shared(dtype: Any, shape: int | Sequence[int] | None = None, offset: int = 0) -> Any:
+def dynamic_shared(
+    dtype: Any, shape: Integer | Sequence[Integer] | None = None, offset: Integer = 0
+) -> Any:
     """An array in the shared memory that the launch's `shared_bytes` asked for.
 
     It starts `offset` bytes in, and without a `shape` it is 1-d and takes all the rest. Raises

@@ -8,6 +8,7 @@ import numpy as np
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import allocate_shared, as_position, constant, unchecked
+from oxide.lang.dtypes import Integer
 from oxide.runtime.abi.swizzling import CHUNK_BYTES, swizzled
 
 Order = Literal["C", "F"]
@@ -26,6 +27,7 @@ class Swizzle:
     """
 
     line_bytes: int
+    """The width of a panel."""
 
     def __post_init__(self) -> None:
         if self.line_bytes not in _LINE_BYTES:
@@ -36,7 +38,7 @@ class Swizzle:
         return swizzled(offset, self.line_bytes)
 
     @property
-    def pattern_bytes(self) -> int:
+    def _pattern_bytes(self) -> int:
         """The size of 8 lines, of which a panel's address must be a multiple."""
         return PATTERN_LINES * self.line_bytes
 
@@ -49,7 +51,8 @@ def oriented(pair: tuple[Any, Any], order: Order) -> tuple[Any, Any]:
 
 @dataclass(frozen=True)
 class Tile:
-    """One matrix of a `Tiles`, or a part of one. Index it with `[row, col]`."""
+    """One matrix of a `Tiles`, or a part of one. Index it with `[row, col]`, which raises
+    `IndexError` outside it."""
 
     _start: Any
     _lines: int
@@ -59,17 +62,21 @@ class Tile:
     order: Order
     """Whether rows ("C") or columns ("F") are contiguous."""
     swizzle: Swizzle
+    """Its layout in the banks."""
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The rows and the columns: constants."""
         return oriented((self._lines, self._width), self.order)
 
     @property
     def dtype(self) -> Any:
+        """The type of the elements."""
         return self._start.dtype
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the elements take, which is what a copy into it announces."""
         return self._lines * self._width * self._start.itemsize  # type: ignore[no-any-return]
 
     @property
@@ -77,7 +84,7 @@ class Tile:
         """The transpose, in the same memory."""
         return replace(self, order="F" if self.order == "C" else "C")
 
-    def band(self, number: int, rows: int) -> "Tile":
+    def band(self, number: Integer, rows: int) -> "Tile":
         """Rows `number * rows` up to `(number + 1) * rows`. Raises `IndexError` beyond the last."""
         unit = PATTERN_LINES if self.order == "C" else self._line_length
         if not constant(rows) or rows < 1 or rows % unit or self.shape[0] % rows:
@@ -90,10 +97,10 @@ class Tile:
             return replace(self, _start=start, _lines=rows)
         return replace(self, _start=self._panel(first // unit), _width=rows)
 
-    def __getitem__(self, key: tuple[int, int]) -> Any:
+    def __getitem__(self, key: tuple[Integer, Integer]) -> Any:
         return self._checked(key)[()]
 
-    def __setitem__(self, key: tuple[int, int], value: Any) -> None:
+    def __setitem__(self, key: tuple[Integer, Integer], value: Any) -> None:
         self._checked(key)[()] = value
 
     @property
@@ -107,7 +114,7 @@ class Tile:
     def _panel(self, number: int) -> Any:
         return unchecked(self._start, number * self._panel_bytes)
 
-    def _checked(self, key: tuple[int, int]) -> Any:
+    def _checked(self, key: tuple[Integer, Integer]) -> Any:
         row, col = map(as_position, key)
         return self._element(range(self.shape[0])[row], range(self.shape[1])[col])
 
@@ -154,13 +161,13 @@ class Tiles:
                 f" must span a multiple of {line_bytes} bytes, and the other of {PATTERN_LINES}"
             )
         panels = count, width * itemsize // line_bytes, lines, line_bytes // itemsize
-        self._memory = allocate_shared(panels, dtype, swizzle.pattern_bytes, order)
+        self._memory = allocate_shared(panels, dtype, swizzle._pattern_bytes, order)
         self._order, self._swizzle = order, swizzle
 
     def __len__(self) -> int:
         return len(self._memory)
 
-    def __getitem__(self, number: int) -> Tile:
+    def __getitem__(self, number: Integer) -> Tile:
         _, panels, lines, length = self._memory.shape
         start = unchecked(self._memory[operator.index(number)], 0)
         panel_bytes = self._memory.strides[1]

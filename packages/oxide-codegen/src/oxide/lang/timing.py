@@ -3,12 +3,13 @@
 import operator
 
 from oxide.codegen.frontend.primitives import hints
+from oxide.lang.dtypes import Integer
 from oxide.lang.hardware import target
 
 _LONGEST_SLEEP = 1_000_000
 
 
-def nanosleep(nanoseconds: int) -> None:
+def nanosleep(nanoseconds: Integer) -> None:
     """Let other threads run for about that long: from no time to twice as long, and at most 1 ms.
 
     A negative time counts as none. It orders no access to memory. Raises `CompileError` unless

@@ -6,6 +6,7 @@ from typing import Any
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.markers import unroll
+from oxide.lang.dtypes import Integer
 from oxide.runtime.abi import VECTOR_BYTES
 
 
@@ -24,11 +25,11 @@ def wide_run(array: Any, start: int, count: int) -> tuple[Any, int, bool]:
     return first, align, is_uniform and adjacent & aligned & whole
 
 
-def load_vector(array: Any, start: int, count: int, fill: Any = None) -> tuple[Any, ...]:
+def load_vector(array: Any, start: Integer, count: int, fill: Any = None) -> tuple[Any, ...]:
     """The `count` elements of a 1-d array from `start`, in as few loads as their alignment allows.
 
     Those beyond the end are `fill`; with no `fill` they raise `IndexError`, as does a negative
-    `start`.
+    `start`. Raises `CompileError` unless `count` is a positive constant.
     """
     start, count = primitives.as_position(start), primitives.as_position(count)
     first, align, is_wide = wide_run(array, start, count)
@@ -45,7 +46,7 @@ def load_singly(array: Any, start: int, count: int, fill: Any) -> tuple[Any, ...
     return tuple(array[start + k] if k < len(array) - start else beyond for k in range(count))
 
 
-def store_vector(array: Any, start: int, values: Iterable[Any], clip: bool = False) -> None:
+def store_vector(array: Any, start: Integer, values: Iterable[Any], clip: bool = False) -> None:
     """Write `values` to a 1-d array from `start`, in as few stores as their alignment allows.
 
     With `clip`, those beyond the end are dropped; without, they raise `IndexError`, as does a

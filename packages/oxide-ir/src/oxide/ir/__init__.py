@@ -1,6 +1,10 @@
-"""Oxide's intermediate representation: typed SSA with structured control flow."""
+"""Oxide's intermediate representation: typed SSA with structured control flow.
 
-from oxide.ir import analysis, dialects, passes
+`analysis`, and what `dialects` and `passes` hold beyond their `__all__`, serve the compiler and may
+change in any release.
+"""
+
+from oxide.ir import dialects, passes
 from oxide.ir.builder import Builder
 from oxide.ir.errors import InvalidIRError
 from oxide.ir.location import Location
@@ -67,7 +71,6 @@ __all__ = [
     "Region",
     "Type",
     "Value",
-    "analysis",
     "dialects",
     "parse",
     "passes",

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from oxide.codegen.checker import hooks
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, model_state, wait_while
-from oxide.lang.dtypes import low_word, u32
+from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups import ranks
 from oxide.lang.groups.ranks import MAX_WARPS, WARP_SIZE
 from oxide.lang.groups.shuffles import LaneGroup
@@ -94,7 +94,7 @@ class ActiveLanes(LaneGroup):
                 lane += u32(step)
         return lane
 
-    def _exchange(self, value: T, mode: str, operand: int, source: int) -> T:
+    def _exchange(self, value: T, mode: str, operand: Integer, source: int) -> T:
         lane = self._lane_of(source) if 0 <= source < self.size else low_word(ranks.lane())
 
         def move(word: u32) -> Any:

@@ -12,6 +12,7 @@ from oxide.codegen.frontend.primitives import (
     is_whole,
     map_numbers,
 )
+from oxide.lang.dtypes import Integer
 from oxide.lang.groups import raking, ranks
 from oxide.lang.groups.attendance import meet_again, meet_everyone
 from oxide.lang.groups.lanes import warp
@@ -56,7 +57,7 @@ class Block:
         """Which block of the grid this is. With `stride`, it opens a `Disjoint`."""
         return ranks.group_index("block", ranks.block_rank())
 
-    def stride(self, n: int) -> Iterator[int]:
+    def stride(self, n: Integer) -> Iterator[int]:
         """This thread's share of `range(n)`."""
         return ranks.group_share("block", self.rank, n, self.size)
 
@@ -75,7 +76,7 @@ class Block:
         """Whether `predicate` is true in every thread."""
         return not self.any(not predicate)
 
-    def broadcast(self, value: T, rank: int) -> T:
+    def broadcast(self, value: T, rank: Integer) -> T:
         """The `value` of the thread with that `rank`.
 
         Raises `IndexError` if there is none, and `ValueError` unless all threads ask for the same.
@@ -125,17 +126,17 @@ class Block:
         running, before = self._scan_warps(op, value), warp.index_in_block() - 1
         return op(running[before], value) if before >= 0 else value
 
-    def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: T) -> T:
+    def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: Any) -> T:
         """The values before this thread's, combined as in `reduce`; `identity` in the first."""
         if raking.can_rake(op, value):
             value = raking.scan(op, value, is_inclusive=False)
-            return value if self.rank > 0 else identity
+            return value if self.rank > 0 else identity  # type: ignore[no-any-return]
         self._expect_warp(op, value)
         value = warp._scan(op, value)
         earlier = warp.shuffle_up(value, 1)
         running, before = self._scan_warps(op, value), warp.index_in_block() - 1
         if warp.rank == 0:
-            return running[before] if before >= 0 else identity
+            return running[before] if before >= 0 else identity  # type: ignore[no-any-return]
         return op(running[before], earlier) if before >= 0 else earlier
 
     def _warps(self) -> int:
@@ -162,3 +163,4 @@ class Block:
 
 
 block = Block()
+"""This thread's block."""

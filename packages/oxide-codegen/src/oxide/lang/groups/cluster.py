@@ -16,6 +16,7 @@ from oxide.codegen.frontend.primitives import (
     memory_space,
     require,
 )
+from oxide.lang.dtypes import Integer
 from oxide.lang.groups import ranks
 from oxide.lang.groups.cluster_barrier import ClusterBarrier
 from oxide.lang.hardware import target
@@ -55,7 +56,7 @@ class Cluster:
         rows = block_idx.y // y + grid_dim.y // y * (block_idx.z // z)
         return ranks.group_index("cluster", block_idx.x // x + grid_dim.x // x * rows)
 
-    def stride(self, n: int) -> Iterator[int]:
+    def stride(self, n: Integer) -> Iterator[int]:
         """This thread's share of `range(n)`."""
         return ranks.group_share("cluster", self.rank, n, self.size)
 
@@ -86,7 +87,7 @@ class Cluster:
         has_arrived = self._barrier("wait")
         expect(has_arrived, DeadlockError, "`ox.cluster.wait()` needs an `arrive()` before it")
 
-    def remote(self, array: Any, block_rank: int) -> Any:
+    def remote(self, array: Any, block_rank: Integer) -> Any:
         """The counterpart of a shared array, or of a view of one, in the block of that rank.
 
         That block must have started and not ended, as a `sync` before the first access and after
@@ -127,3 +128,4 @@ def _shape() -> tuple[int, int, int]:
 
 
 cluster = Cluster()
+"""This thread's cluster of blocks."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from oxide.codegen.frontend.primitives import asm, barrier, grid_barrier, own, require
 from oxide.lang import atomic
-from oxide.lang.dtypes import i32
+from oxide.lang.dtypes import Integer, i32
 from oxide.lang.groups import ranks
 from oxide.lang.hardware import target
 from oxide.lang.shared_memory import shared
@@ -54,7 +54,7 @@ class Grid:
         """Zero: a launch has one grid."""
         return 0
 
-    def stride(self, n: int) -> Iterator[int]:
+    def stride(self, n: Integer) -> Iterator[int]:
         """This thread's share of `range(n)`. Each opens a `Disjoint`."""
         for i in range(self.rank, n, self.size):
             yield own(i, "grid", 0, 1, 3)
@@ -92,3 +92,4 @@ class Grid:
 
 
 grid = Grid()
+"""Every thread of the launch."""

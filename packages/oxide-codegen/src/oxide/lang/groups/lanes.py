@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import asm, constant, is_whole
-from oxide.lang.dtypes import low_word, u32
+from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups import ranks
 from oxide.lang.groups.active import ActiveLanes, converged_lanes
 from oxide.lang.groups.operators import is_plain
@@ -45,7 +45,7 @@ class Lanes(LaneGroup):
         """Which group of its block this is."""
         return ranks.part_of_block(self.size)
 
-    def stride(self, n: int) -> Iterator[int]:
+    def stride(self, n: Integer) -> Iterator[int]:
         """This thread's share of `range(n)`."""
         return ranks.group_share(f"lanes{self.size}", self.rank, n, self._members())
 
@@ -111,7 +111,7 @@ class Lanes(LaneGroup):
         """A warp's tiles would take turns at it, whereas they shuffle all at once."""
         return self.size == WARP_SIZE
 
-    def _exchange(self, value: T, mode: str, operand: int, source: int) -> T:
+    def _exchange(self, value: T, mode: str, operand: Integer, source: int) -> T:
         # The instruction applies the same rule itself, but reads only five bits of its operand.
         if not (target.is_gpu and constant(operand) and 0 <= operand < self.size):
             mode, operand = "idx", source if 0 <= source < self._members() else self.rank
@@ -139,3 +139,4 @@ class _InStep(Lanes):
 
 
 warp = Lanes(WARP_SIZE)
+"""This thread's warp."""

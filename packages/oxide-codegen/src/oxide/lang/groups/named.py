@@ -38,6 +38,7 @@ class NamedBarrier:
     """
 
     threads: int
+    """How many must arrive."""
     _number: int
 
     def __init__(self, threads: int) -> None:

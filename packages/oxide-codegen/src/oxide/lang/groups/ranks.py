@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from oxide.codegen.frontend.primitives import alike, flat_position, own, volume
+from oxide.lang.dtypes import Integer
 from oxide.runtime.abi import MAX_THREADS
 
 WARP_SIZE = 32
@@ -21,7 +22,7 @@ def group_index(way: str, index: int) -> int:
     return own(index, way, 0, 2, 3)  # type: ignore[no-any-return]
 
 
-def group_share(way: str, rank: int, n: int, members: int) -> Iterator[int]:
+def group_share(way: str, rank: int, n: Integer, members: int) -> Iterator[int]:
     """A member's share of `range(n)`: the second of the two."""
     for i in range(rank, n, members):
         yield own(i, way, 1, 2, 3)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, call_number, constant, expect, is_whole
-from oxide.lang.dtypes import u32
+from oxide.lang.dtypes import Integer, u32
 from oxide.lang.groups.operators import ignores_order, is_plain, redux_operation
 from oxide.lang.groups.votes import Voters
 from oxide.lang.hardware import target
@@ -29,25 +29,25 @@ class LaneGroup(Voters):
     def rank(self) -> int:
         """This thread's position among the members, which are in the order of their lanes."""
 
-    def shuffle(self, value: T, lane: int) -> T:
+    def shuffle(self, value: T, lane: Integer) -> T:
         """The `value` of the member whose rank is `lane`. Raises `IndexError` if there is none."""
         lane = operator.index(lane)
         expect((lane >= 0) & (lane < self._members()), IndexError, f"the group has no lane {lane}")
         return self._exchange(value, "idx", lane, lane)
 
-    def broadcast(self, value: T, rank: int) -> T:
+    def broadcast(self, value: T, rank: Integer) -> T:
         """The `value` of the member with that `rank`. Raises `IndexError` if there is none."""
         return self.shuffle(value, rank)
 
-    def shuffle_up(self, value: T, distance: int) -> T:
+    def shuffle_up(self, value: T, distance: Integer) -> T:
         """The `value` of the member `distance` ranks lower, or this thread's if there is none."""
         return self._exchange(value, "up", distance, self.rank - operator.index(distance))
 
-    def shuffle_down(self, value: T, distance: int) -> T:
+    def shuffle_down(self, value: T, distance: Integer) -> T:
         """The `value` of the member `distance` ranks higher, or this thread's if there is none."""
         return self._exchange(value, "down", distance, self.rank + operator.index(distance))
 
-    def shuffle_xor(self, value: T, mask: int) -> T:
+    def shuffle_xor(self, value: T, mask: Integer) -> T:
         """The `value` of the member of rank `rank ^ mask`, or this thread's if there is none."""
         return self._exchange(value, "bfly", mask, self.rank ^ operator.index(mask))
 
@@ -79,7 +79,7 @@ class LaneGroup(Voters):
         """The values up to and including this member's, combined as in `reduce`."""
         return self._collect(LaneGroup._scan, op, value)
 
-    def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: T) -> T:
+    def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: Any) -> T:
         """The values before this member's, combined as in `reduce`; `identity` in the first."""
         earlier = self.shuffle_up(self.scan(op, value), 1)
         return earlier if self.rank > 0 else identity
@@ -97,7 +97,7 @@ class LaneGroup(Voters):
         """The powers of two below the most members that there can be."""
 
     @abstractmethod
-    def _exchange(self, value: T, mode: str, operand: int, source: int) -> T:
+    def _exchange(self, value: T, mode: str, operand: Integer, source: int) -> T:
         """The value of rank `source`, which is what `shfl` makes of `mode` and `operand`."""
 
     @abstractmethod

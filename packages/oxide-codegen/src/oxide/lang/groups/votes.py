@@ -5,7 +5,7 @@ from typing import Any
 
 from oxide.codegen.checker import hooks
 from oxide.codegen.frontend.primitives import asm, expect, model_state, rendezvous
-from oxide.lang.dtypes import u32
+from oxide.lang.dtypes import Integer, u32
 from oxide.lang.groups import ranks
 from oxide.lang.groups.ranks import MAX_WARPS, WARP_SIZE
 from oxide.lang.groups.words import words_of
@@ -99,7 +99,7 @@ class Voters(ABC):
         # Nobody may offer another word until all have compared this one.
         return alike & present & self._vote(True)
 
-    def _modelled(self, word: u32, lane: int) -> Any:
+    def _modelled(self, word: u32, lane: Integer) -> Any:
         """A shuffle and a vote in one. Unlike `sync`, they promise nothing about writes."""
         results = rendezvous(self._mask(), word, lane)
         absent = self._note_exchange()

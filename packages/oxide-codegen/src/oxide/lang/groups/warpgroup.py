@@ -12,7 +12,7 @@ from oxide.codegen.frontend.primitives import (
     named_barriers,
     require,
 )
-from oxide.lang.dtypes import low_word, u32
+from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups import ranks
 from oxide.lang.groups.counted import arrive_and_wait
 from oxide.lang.hardware import target
@@ -25,7 +25,8 @@ _REGISTERS_PER_BLOCK = 65536
 
 
 class Warpgroup:
-    """The class of `ox.warpgroup`. The kernel must declare a block that is a multiple of 128."""
+    """The class of `ox.warpgroup`. The kernel must declare a block that is a multiple of 128,
+    or `stride`, `sync` and `set_registers` raise `CompileError`."""
 
     size = _SIZE
     """The number of threads: 128."""
@@ -40,7 +41,7 @@ class Warpgroup:
         """Which warpgroup of the grid this is. With `stride`, it opens a `Disjoint`."""
         return ranks.group_index("warpgroup", ranks.index_of_part(_SIZE))
 
-    def stride(self, n: int) -> Iterator[int]:
+    def stride(self, n: Integer) -> Iterator[int]:
         """This thread's share of `range(n)`."""
         self._require_multiple()
         return ranks.group_share("warpgroup", self.rank, n, _SIZE)
@@ -63,7 +64,9 @@ class Warpgroup:
         """Give each thread `count` registers, trading with the block's other warpgroups.
 
         All warpgroups call it, each at the start of its own branch, and together may not ask for
-        more than the block began with. The kernel must declare `min_blocks=1`.
+        more than the block began with. The kernel must declare `min_blocks=1`. Raises
+        `CompileError` without the feature "setmaxnreg", or unless `count` is a constant multiple
+        of 8 from 24 to 256.
         """
         target.require("setmaxnreg")
         self._require_whole()
@@ -90,3 +93,4 @@ class Warpgroup:
 
 
 warpgroup = Warpgroup()
+"""This thread's warpgroup: four adjacent warps."""

@@ -30,7 +30,7 @@ def descriptors(tile: Tile) -> list[int]:
     panels, patterns = _fields(tile)
     layout = _LINE_BYTES.index(tile.swizzle.line_bytes) << _SWIZZLE
     layout |= tile._panel_bytes // CHUNK_BYTES << panels
-    layout |= tile.swizzle.pattern_bytes // CHUNK_BYTES << patterns
+    layout |= tile.swizzle._pattern_bytes // CHUNK_BYTES << patterns
     signed = layout - (layout >> 63 << 64)
     first = signed | (address(tile._start) // CHUNK_BYTES & _FIELD_MASK) << _START
     depths = range(0, tile.shape[1], STEP_BYTES // tile.dtype.itemsize)

@@ -15,7 +15,7 @@ from oxide.codegen.frontend.primitives import (
     store_adjacent,
     unchecked,
 )
-from oxide.lang.dtypes import u32
+from oxide.lang.dtypes import Integer, u32
 from oxide.lang.groups.lanes import warp
 from oxide.lang.groups.warpgroup import Warpgroup, warpgroup
 from oxide.lang.tensor_cores.operands import PTX_TYPES
@@ -39,6 +39,7 @@ class Fragment:
     """
 
     dtype: Any
+    """The type of the elements."""
     order: Order
     """A left operand's is "C", since each register holds a part of a row, and a right one's "F"."""
     _spread: Spread
@@ -46,7 +47,7 @@ class Fragment:
 
     @staticmethod
     def left(
-        source: Any, corner: Sequence[int], shape: tuple[int, int], group: Any = warp
+        source: Any, corner: Sequence[Integer], shape: tuple[int, int], group: Any = warp
     ) -> "Fragment":
         """The part of `source` from `corner`, as a left operand for `ox.warp` or `ox.warpgroup`.
 
@@ -62,12 +63,13 @@ class Fragment:
         return _read(source, corner, shape, "C", group.size // warp.size)
 
     @staticmethod
-    def right(source: Any, corner: Sequence[int], shape: tuple[int, int]) -> "Fragment":
+    def right(source: Any, corner: Sequence[Integer], shape: tuple[int, int]) -> "Fragment":
         """As `left`, but a warp's right operand, for which the rules are those of the transpose."""
         return _read(source, corner, shape, "F", 1)
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The rows and the columns of the whole matrix: constants."""
         return oriented((self._spread.warps * self._spread.lines, self._spread.length), self.order)
 
     @property
@@ -92,15 +94,15 @@ class Fragment:
         start, stop = spread.square(0, first // unit), spread.square(0, (first + count) // unit)
         return Fragment(self.dtype, "C", replace(spread, length=count), self._registers[start:stop])
 
-    def store(self, tile: Tile, corner: Sequence[int] = (0, 0)) -> None:
+    def store(self, tile: Tile, corner: Sequence[Integer] = (0, 0)) -> None:
         """Write to a tile of this dtype, from `corner`. Raises as `left` does."""
         if not isinstance(tile, Tile) or tile.dtype != self.dtype:
             raise CompileError(f"this needs a tile of {self.dtype}")
         top, left = corner_within(tile, corner, self.shape)
         lines = tile if self.order == "C" else tile.T
         if Squares.can_move(lines):
-            corner = oriented((top, left), self.order)
-            Squares(lines, corner, self._spread, self.order == "F").store(self._words())
+            start = oriented((top, left), self.order)
+            Squares(lines, start, self._spread, self.order == "F").store(self._words())
             return
         if self._spread.warps == 1:
             warp_is_whole()
@@ -138,7 +140,7 @@ def fragment_of(words: Any, dtype: Any, order: Order, spread: Spread) -> Fragmen
 
 
 def _read(
-    source: Any, corner: Sequence[int], shape: tuple[int, int], order: Order, warps: int
+    source: Any, corner: Sequence[Integer], shape: tuple[int, int], order: Order, warps: int
 ) -> Fragment:
     dtype = np.dtype(source.dtype)
     if dtype not in PTX_TYPES:

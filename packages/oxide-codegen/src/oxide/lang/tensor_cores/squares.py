@@ -9,7 +9,7 @@ import numpy as np
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import as_position, asm, expect, require, unchecked
-from oxide.lang.dtypes import u16, u32
+from oxide.lang.dtypes import Integer, u16, u32
 from oxide.lang.groups.lanes import warp
 from oxide.lang.hardware import target
 from oxide.lang.templates import operand_list
@@ -17,7 +17,7 @@ from oxide.lang.tensor_cores.spread import LANES_PER_LINE, SQUARE_LINES, Spread,
 from oxide.lang.tiles import Tile, oriented
 
 
-def corner_within(tile: Tile, corner: Sequence[int], shape: tuple[int, int]) -> tuple[int, int]:
+def corner_within(tile: Tile, corner: Sequence[Integer], shape: tuple[int, int]) -> tuple[int, int]:
     """A corner at which `shape` fits, even in a thread that goes on after a failed check."""
     row, col = map(as_position, corner)
     spare_rows, spare_cols = tile.shape[0] - shape[0], tile.shape[1] - shape[1]

@@ -15,7 +15,7 @@ from oxide.codegen.frontend.primitives import (
     model_state,
     store_adjacent,
 )
-from oxide.lang.dtypes import bf16, f16, f32, u32
+from oxide.lang.dtypes import Integer, bf16, f16, f32, u32
 from oxide.lang.groups.block import block
 from oxide.lang.groups.lanes import warp
 from oxide.lang.hardware import target
@@ -36,9 +36,11 @@ class Sums:
 
     def __init__(self, warps: int, rows: int, cols: int, dtype: Any) -> None:
         self.dtype = np.dtype(dtype)
+        """The type of the sums."""
         if self.dtype not in SUM_TYPES:
             raise CompileError(f"an accumulator is of f32, f64 or i32, not {self.dtype}")
         self.shape = rows, cols
+        """The rows and the columns of the whole matrix: constants."""
         self._spread = Spread(warps, rows // warps, cols, run=2)
         self._values = np.empty(self._spread.count, dtype)
         self._set((0,) * self._spread.count)
@@ -111,7 +113,7 @@ class Sums:
             element_of(words, number, dtype)[()] = self._values[number]
         return fragment_of(words, dtype, "C", self._spread)
 
-    def store(self, tile: Tile, corner: Sequence[int] = (0, 0)) -> None:
+    def store(self, tile: Tile, corner: Sequence[Integer] = (0, 0)) -> None:
         """Write to a tile, in its dtype, from `corner`. Raises as `Fragment.store` does."""
         if not isinstance(tile, Tile):
             raise CompileError("this writes to an `ox.Tile`", "iterate to write to an array")

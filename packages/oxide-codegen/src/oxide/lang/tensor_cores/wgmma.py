@@ -30,6 +30,7 @@ class Accumulator(Sums):
     """
 
     rows = _ROWS
+    """The rows of every accumulator: 64."""
 
     def __init__(self, cols: int, dtype: Any = f32) -> None:
         target.require("wgmma")
@@ -42,6 +43,7 @@ class Accumulator(Sums):
         if self.dtype == i32 and cols > 32 and cols % 16:
             raise CompileError(f"over 32 columns of i32 must be a multiple of 16, not {cols}")
         self.cols = cols
+        """The number of columns: a constant."""
         self._in_use = self._last_group = 0
         """For the checker: not 0 from a product until the wait for it, and the group of that."""
 

@@ -10,7 +10,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import constant, expect, unchecked
-from oxide.lang.dtypes import i32
+from oxide.lang.dtypes import Integer, i32
 from oxide.lang.hardware import target
 from oxide.lang.tiles import Tile
 from oxide.runtime.abi.swizzling import BANK_BYTES, CHUNK_BYTES
@@ -50,7 +50,7 @@ class Box:
         expect(is_aligned, ValueError, "TMA's box must start at a multiple of 128 shared bytes")
         return is_aligned
 
-    def placed(self, corner: Sequence[int]) -> tuple[int, ...]:
+    def placed(self, corner: Sequence[Integer]) -> tuple[int, ...]:
         """The caller's corner, which the hardware can take even if a check of it has failed."""
         if not isinstance(corner, tuple | list) or len(corner) != self.array.ndim:
             raise CompileError(f"the corner needs a position along each of {self.array.ndim} axes")

@@ -11,7 +11,7 @@ from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.primitives import asm
-from oxide.lang.dtypes import low_word
+from oxide.lang.dtypes import Integer, low_word
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.mbarrier import MBarrier, has_block, require_one
@@ -79,7 +79,7 @@ def load_run(
         asm(f"{name} [$0], [$1], $2, [$3], $4;", *operands, mask)
 
 
-def send_run(destination: Any, source: Any, barrier: MBarrier, block: int) -> None:
+def send_run(destination: Any, source: Any, barrier: MBarrier, block: Integer) -> None:
     """Start to copy a run of this block's shared memory to another block of the cluster.
 
     It lands in that block's `destination`, and counts at its `barrier`. Neither block may end, nor

@@ -9,7 +9,7 @@ from typing import Any
 
 from oxide.codegen.checker import hooks
 from oxide.codegen.frontend.primitives import asm, expect
-from oxide.lang.dtypes import i32
+from oxide.lang.dtypes import Integer, i32
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.mbarrier import MBarrier, require_one
@@ -28,7 +28,7 @@ def _tensor(box: Box, first: int) -> str:
 def load(
     destination: Any,
     array: Any,
-    corner: Sequence[int],
+    corner: Sequence[Integer],
     barrier: MBarrier,
     *,
     multicast: Multicast = False,
@@ -61,7 +61,7 @@ def load(
             barrier._in_block(rank)._end_copy(box.nbytes)
 
 
-def store(array: Any, corner: Sequence[int], source: Any) -> None:
+def store(array: Any, corner: Sequence[Integer], source: Any) -> None:
     """Start to copy a `Tile` or a contiguous shared array into `array`, as `load` would place it.
 
     What would fall outside the array is dropped. Follow with `commit`, and `wait` before the source
@@ -72,7 +72,9 @@ def store(array: Any, corner: Sequence[int], source: Any) -> None:
     _send(box_of(array, source), corner, None)
 
 
-def reduce(op: Callable[[Any, Any], Any], array: Any, corner: Sequence[int], source: Any) -> None:
+def reduce(
+    op: Callable[[Any, Any], Any], array: Any, corner: Sequence[Integer], source: Any
+) -> None:
     """As `store`, but each element of `array` is combined with the source's, atomically.
 
     `op` is `min`, `max`, or `operator`'s `add`, `and_`, `or_` or `xor`. Raises `CompileError` if
@@ -81,7 +83,7 @@ def reduce(op: Callable[[Any, Any], Any], array: Any, corner: Sequence[int], sou
     _send(box_of(array, source), corner, reduction_for(op, array.dtype))
 
 
-def _send(box: Box, corner: Sequence[int], reduction: Reduction | None) -> None:
+def _send(box: Box, corner: Sequence[Integer], reduction: Reduction | None) -> None:
     descriptor, placed = box.descriptor(), box.placed(corner)
     expect(min(placed) >= 0, IndexError, f"TMA cannot store at {tuple(corner)}")
     width = box.array.shape[-1] * box.array.itemsize
@@ -111,7 +113,7 @@ def _send(box: Box, corner: Sequence[int], reduction: Reduction | None) -> None:
     hooks.act_as_thread()
 
 
-def prefetch(array: Any, corner: Sequence[int], like: Any) -> None:
+def prefetch(array: Any, corner: Sequence[Integer], like: Any) -> None:
     """Start to bring into L2 the box that a `load` into `like` would read."""
     box = box_of(array, like)
     descriptor = box.descriptor()

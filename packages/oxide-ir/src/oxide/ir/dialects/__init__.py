@@ -1,6 +1,7 @@
 """The operations: `core` for any program, `gpu` for threads, `target` for one back end."""
 
-from oxide.ir.dialects import control, core, gpu, hints, linking, target
+# Importing a dialect registers its operations.
+from oxide.ir.dialects import control, core, gpu, hints, linking, target  # noqa: F401
 from oxide.ir.dialects.definition import DEFINITIONS, Definition
 
-__all__ = ["DEFINITIONS", "Definition", "control", "core", "gpu", "hints", "linking", "target"]
+__all__ = ["DEFINITIONS", "Definition"]

@@ -16,6 +16,7 @@ from oxide.ir.passes.presence import decide_presence
 from oxide.ir.verifier import verify
 
 Pass = Callable[[Kernel], None]
+"""A function that changes a kernel in place."""
 
 REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code)
 """With only these, a kernel means the same, and keeps every check."""
@@ -27,6 +28,7 @@ DEFAULT_PASSES: tuple[Pass, ...] = (
     optimize_checks,
     remove_dead_code,
 )
+"""What the compiler runs, in order, unless the kernel is for the checker."""
 
 
 def run_passes(
@@ -47,14 +49,4 @@ def run_passes(
             raise InvalidIRError(f"after {transform.__name__}: {error}") from None
 
 
-__all__ = [
-    "DEFAULT_PASSES",
-    "REQUIRED_PASSES",
-    "Pass",
-    "check_index_overflow",
-    "decide_presence",
-    "merge_common_values",
-    "optimize_checks",
-    "remove_dead_code",
-    "run_passes",
-]
+__all__ = ["DEFAULT_PASSES", "REQUIRED_PASSES", "Pass", "run_passes"]
