@@ -48,7 +48,7 @@ def is_median(result, clip):
     shifted = [clip[:, down : down + height, across : across + width] for down, across in WINDOW]
     below = sum((pixels <= result).view(np.uint8) for pixels in shifted)
     above = sum((pixels >= result).view(np.uint8) for pixels in shifted)
-    return min(below.min(), above.min()) > len(WINDOW) // 2
+    return min(np.min(below), np.min(above)) > len(WINDOW) // 2
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def every_star(positions, masses):
 def kick(positions: ox.Array, masses: ox.Array, velocities: ox.Disjoint, time: ox.f32):
     i = ox.index()
     here = vector(positions[min(i, len(masses) - 1)])  # A spare thread still helps to fetch.
-    pull = Vector(0.0, 0.0, 0.0)
+    pull = Vector(ox.f32(0), ox.f32(0), ox.f32(0))
     for there, mass in every_star(positions, masses):
         near = closeness(there - here)
         pull += (there - here) * (mass * near * near * near)

@@ -1,7 +1,7 @@
 """The kernel language: `import oxide.lang as ox`."""
 
 from oxide.codegen.errors import CompileError, DivergenceWarning
-from oxide.codegen.frontend.markers import Array, Const, Disjoint, Mut, unroll
+from oxide.codegen.frontend.markers import Const, unroll
 from oxide.codegen.jit import (
     Kernel,
     Specialization,
@@ -14,6 +14,7 @@ from oxide.codegen.jit import (
 )
 from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
 from oxide.lang import atomic, cp_async, random, tma
+from oxide.lang.access import Array, Disjoint, Mut
 from oxide.lang.caching import cache_hint, prefetch
 from oxide.lang.dtypes import (
     bf16,
