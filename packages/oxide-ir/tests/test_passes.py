@@ -1,6 +1,8 @@
 import pytest
 
 from oxide import ir
+from oxide.ir.passes.dead_code import remove_dead_code
+from oxide.ir.passes.presence import decide_presence
 
 
 def text(body):
@@ -9,7 +11,7 @@ def text(body):
 
 def assert_becomes(before, after):
     kernel = ir.parse(text(before))
-    ir.passes.run_passes(kernel, [ir.passes.remove_dead_code])
+    ir.passes.run_passes(kernel, [remove_dead_code])
     assert ir.to_text(kernel) == ir.to_text(ir.parse(text(after)))
 
 
@@ -63,5 +65,5 @@ def test_a_block_is_whole_unless_some_of_its_threads_may_have_left(position, pat
             store %p, %whole [align=1]"""
         )
     )
-    ir.passes.run_passes(kernel, [ir.passes.decide_presence])
+    ir.passes.run_passes(kernel, [decide_presence])
     assert kernel.body.ops[-2].operands[1].value == is_whole

@@ -3,6 +3,8 @@
 A provider subclasses `Launchable`. Its `describe` reads a call's arguments, using `try_view` for
 arrays, and its `select` returns an `oxide.runtime.abi.KernelImage` for the device that the runtime
 chose. The runtime then checks, lends, packs and launches.
+
+This joins Oxide's own packages, and may change in any minor release.
 """
 
 from oxide.runtime.arrays.array_view import ArrayView
