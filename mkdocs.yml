@@ -113,4 +113,5 @@ nav:
       - api/ir.md
   - Working on Oxide:
       - architecture.md
+      - extending.md
       - contributing.md
