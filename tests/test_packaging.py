@@ -43,3 +43,14 @@ def test_oxide_is_a_namespace_of_typed_packages(package):
     assert not (namespace / "__init__.py").exists()
     subpackages = {path.parent for path in namespace.glob("*/__init__.py")}
     assert subpackages == {path.parent for path in namespace.glob("*/py.typed")}
+
+
+@each_package
+def test_the_readme_names_each_folder_and_nothing_that_is_gone(package):
+    readme = (package / "README.md").read_text(encoding="utf-8")
+    (root,) = re.findall(r"^\| In `(.+)` \|", readme, re.M)
+    cells = " ".join(re.findall(r"^\| (`.+?) \|", readme, re.M))
+    named = {package / root / name for name in re.findall(r"`(.+?)`", cells)}
+    assert [path for path in named if not path.exists()] == []
+    folders = {path.parent for path in package.glob("src/oxide/*/*/__init__.py")}
+    assert [folder for folder in folders if not named & {folder, folder.parent}] == []
