@@ -6,7 +6,7 @@ from oxide.codegen.checker import hooks  # noqa: F401 (the library must have all
 from oxide.codegen.checker.lowering import CheckedLowering
 from oxide.codegen.checker.native.library import library
 from oxide.codegen.checker.survey import survey
-from oxide.codegen.cpu.emit import assemble
+from oxide.codegen.cpu.emit import assemble_kernel
 from oxide.codegen.llvm import pipeline
 from oxide.codegen.llvm.plan import Plan
 from oxide.runtime.abi import VECTOR_BYTES
@@ -15,7 +15,7 @@ from oxide.runtime.abi.checking import Instrumentation
 
 def emit(plan: Plan) -> pipeline.Output:
     """Compile a kernel, with its scheduler and its calls to the checker, to an object file."""
-    return assemble(CheckedLowering(plan).module())
+    return assemble_kernel(CheckedLowering(plan).module())
 
 
 def instrumentation(plan: Plan) -> Instrumentation:

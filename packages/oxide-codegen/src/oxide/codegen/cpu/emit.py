@@ -1,14 +1,19 @@
 """Runs LLVM's back end for this machine."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from oxide.codegen.cpu import atomics, threads, timing
 from oxide.codegen.cpu.lowering import CpuLowering
+from oxide.codegen.cpu.tidying import tidy
 from oxide.codegen.llvm import groups, pipeline
 from oxide.codegen.llvm.plan import Plan
+
+_LONG_LINES = 1500
+"""Of LLVM's IR, half of which are the scheduler's."""
 
 
 class KernelLowering(CpuLowering):
@@ -24,14 +29,22 @@ def identity(plan: Plan) -> str:
 
 def emit(plan: Plan) -> pipeline.Output:
     """Compile a kernel, with its scheduler, to an object file."""
-    return assemble(KernelLowering(plan).module(), plan.target.is_portable)
+    return assemble_kernel(KernelLowering(plan).module(), plan.target.is_portable)
 
 
-def assemble(text: str, is_portable: bool = False) -> pipeline.Output:
+def assemble_kernel(text: str, is_portable: bool = False) -> pipeline.Output:
+    """As `assemble`, but a long kernel that a launch waits for is only tidied."""
+    is_long = text.count("\n") > _LONG_LINES
+    return assemble(text, is_portable, tidy if is_long and not is_portable else pipeline.optimize)
+
+
+def assemble(
+    text: str, is_portable: bool = False, optimize: Callable[[Any, Any], None] = pipeline.optimize
+) -> pipeline.Output:
     """Optimise a module, and compile it to an object file."""
     machine = _machine(*_processor(is_portable))
     with pipeline.parse(text, machine) as module:
-        pipeline.optimize(module, machine)
+        optimize(module, machine)
         return pipeline.Output(str(module), machine.emit_object(module))
 
 
