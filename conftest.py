@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import tempfile
 from typing import Any
@@ -42,6 +43,13 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         for feature in (*marker.args, *marker.kwargs.values()):
             if not _default_device().has(feature):
                 item.add_marker(pytest.mark.skip(reason=f"needs a device with {feature}"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _set_survivors_aside() -> None:
+    """Compiled kernels live to the end, and would make each full collection take a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def _default_device() -> Any:

@@ -125,7 +125,8 @@ def benchmarks(session: nox.Session) -> None:
 
 
 def _pytest(session: nox.Session, *args: str) -> None:
-    workers = ["-n", "auto", f"--maxprocesses={MAX_TEST_WORKERS}"]
+    # A worker keeps to neighbouring tests, which share their kernels.
+    workers = ["-n", "auto", "--dist=worksteal", f"--maxprocesses={MAX_TEST_WORKERS}"]
     session.run("python", "-m", "pytest", *workers, *args, *session.posargs)
 
 

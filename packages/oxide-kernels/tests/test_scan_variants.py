@@ -31,6 +31,11 @@ def lengths(low, high, step=1):
     return st.integers(low, high).map(lambda n: n * step + (step == 2))
 
 
+def widths(*few):
+    """Each width of a narrow matrix is compiled apart."""
+    return st.sampled_from(few)
+
+
 @pytest.mark.parametrize(
     ("variant", "dtype", "layout", "axis", "shapes"),
     [
@@ -38,8 +43,8 @@ def lengths(low, high, step=1):
         ("warps", ox.f32, plain, -1, (lengths(2, 20), lengths(1, 400, step=4))),
         ("warps", ox.u64, gapped, 1, (lengths(2, 4), lengths(2, 300), lengths(2, 4))),
         ("blocks", ox.f32, plain, 0, (lengths(2, 700), lengths(4, 300, step=4))),
-        ("blocks", ox.i8, gapped, 1, (lengths(2, 3), lengths(2, 600), lengths(64, 99))),
-        ("teams", ox.f64, plain, 0, (lengths(2, 3000), lengths(4, 120, step=2))),
+        ("blocks", ox.i8, gapped, 1, (lengths(2, 3), lengths(2, 600), widths(64, 77, 99))),
+        ("teams", ox.f64, plain, 0, (lengths(2, 3000), widths(9, 31, 121, 241))),
     ],
     ids=lambda value: getattr(value, "__name__", value if isinstance(value, str) else ""),
 )
