@@ -63,6 +63,27 @@ def test_a_write_must_wait_for_the_reads_of_the_last_pass():
     assert marks(rotate_twice, both_ways(rotate_twice[4, 64], ints())) == ["read", "write"]
 
 
+@ox.kernel
+def tally(counts: ox.Mut, in_shared: ox.Const[bool]):
+    bins = ox.shared(1, ox.i32) if in_shared else counts
+    if in_shared and ox.block.rank == 0:
+        bins[0] = 0
+    ox.block.sync()
+    bins[0] += 1
+
+
+@pytest.mark.parametrize(
+    ("grid", "block", "in_shared"), [(1, 2, False), (2, 1, False), (1, 2, True)]
+)
+def test_an_update_that_races_with_itself_is_pointed_to_atomics(grid, block, in_shared):
+    assert "`ox.atomic`" in report_of(tally[grid, block], np.zeros(1, np.int32), in_shared)
+
+
+def test_a_race_of_two_places_is_pointed_only_to_a_barrier():
+    report = report_of(hand_over[1, 256], np.zeros(1, np.int32), 0, 255, 0)
+    assert report.endswith("hint: the threads need `ox.block.sync()` between the two")
+
+
 @ox.kernel(block=96)
 def relay(out: ox.Mut, middle: bool):
     rank = ox.block.rank

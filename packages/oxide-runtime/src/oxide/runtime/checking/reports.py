@@ -185,6 +185,14 @@ def _cure(first: _Access, second: _Access) -> str:
         return f"{_HARDWARE[first.channel]} goes on until it is waited for"
     if second.channel:
         return "no barrier or wait comes between the two"
+    if first.site == second.site:  # As in `counts[k] += 1`, which no barrier mends.
+        return (
+            f"if either may come first, use `ox.atomic`; otherwise\n    {_barrier(first, second)}"
+        )
+    return _barrier(first, second)
+
+
+def _barrier(first: _Access, second: _Access) -> str:
     if first.block != second.block:
         return "blocks are ordered only by a grid or cluster barrier, or by release and acquire"
     if first.rank // 32 == second.rank // 32:
