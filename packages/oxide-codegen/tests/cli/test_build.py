@@ -54,6 +54,15 @@ def test_json_is_alone_on_stdout_whatever_the_file_does(tmp_path, capsys):
     assert (json.loads(out), error) == (facts | {"targets": ["cpu"]}, "hi\n")
 
 
+def test_an_unknown_target_is_a_wrong_command_line(capsys):
+    with pytest.raises(SystemExit) as end:
+        main(["build", "source/ops.py", "--target", "sm_90"])
+    out, error = capsys.readouterr()
+    assert (end.value.code, out) == (2, "")  # The file, which prints, has not run.
+    assert "sm_90a" in error
+    assert "cpu:sm_80" in error
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -61,7 +70,6 @@ def test_json_is_alone_on_stdout_whatever_the_file_does(tmp_path, capsys):
         ("source/ops.py --kernels OPS", "oxide: source/ops.py has no OPS"),
         ("source/ops.py --kernels FACTOR", "oxide: expected a dict"),
         ("source/ops.py --kernels BROKEN", "while building scale for cpu:sm_90a"),
-        ("source/ops.py --target sm_1", "oxide: unknown target 'sm_1'"),
         ("source/ops.py -o missing/ops.oxk", "cannot write missing/ops.oxk: there is no folder"),
         ("source/ops.py -o source", "oxide: source is a folder"),
         ("source/ops.py -o source/ops.py", "the bundle would replace source/ops.py"),

@@ -30,7 +30,10 @@ def add_command(commands: Commands) -> argparse.ArgumentParser:
         "--target",
         action="append",
         required=True,
-        help=f"one of {', '.join(ARCHITECTURES)} and cpu; may be repeated",
+        choices=[*ARCHITECTURES, "cpu", *(f"cpu:{chip}" for chip in ARCHITECTURES)],
+        metavar="TARGET",
+        help=f"one of {', '.join(ARCHITECTURES)} and cpu, or the CPU's model of a chip, such as"
+        " cpu:sm_80; may be repeated",
     )
     parser.add_argument("-o", "--output", help="by default the file's name with .oxk, here")
     parser.add_argument(
