@@ -180,7 +180,7 @@ def test_kernels_are_chosen_by_name(kernels, inspect):
 
 
 def test_a_script_with_no_kernel_gets_its_arguments_and_fails(inspect):
-    problem = "oxide: the script launched and compiled no kernel\n"
+    problem = "oxide: the script compiled no kernel, and launched none from source\n"
     assert inspect("print(sys.argv[1:])", arguments=["-h"]) == (1, "['-h']\n", problem)
 
 

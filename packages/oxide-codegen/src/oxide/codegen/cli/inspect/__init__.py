@@ -115,7 +115,7 @@ def _problems(
     elif status:
         problems.append(f"the script ended with status {status}")
     elif not names:
-        problems.append("the script launched and compiled no kernel")
+        problems.append("the script compiled no kernel, and launched none from source")
     if names and (missing := sorted(set(options.kernel).difference(names))):
         found = ", ".join(sorted(names))
         problems.append(f"no kernel is named {' or '.join(missing)}; the script has {found}")
