@@ -30,6 +30,8 @@ def pytest_report_header() -> str:
     try:
         device = _default_device()
     except Exception as error:  # Tests that need no device still run, and the others fail.
+        if isinstance(error, ModuleNotFoundError) and error.name == "oxide.runtime":
+            return "oxide device: none, which oxide-ir's tests do not need"
         return f"oxide device: none ({type(error).__name__}: {error})"
     return f"oxide device: {device.name} ({device.arch})"
 
