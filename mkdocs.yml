@@ -37,7 +37,7 @@ markdown_extensions:
       permalink: true
       toc_depth: 3
 
-hooks: [docs/api/public_names.py]
+hooks: [docs/api/public_names.py, docs/api/example_pages.py]
 
 plugins:
   - search
@@ -50,14 +50,19 @@ plugins:
             - packages/oxide-codegen/src
             - packages/oxide-kernels/src
           options:
-            docstring_style: null
+            # Types are in the signatures, and some of those are overloads.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            docstring_section_style: list
+            docstring_style: google
             filters: ["!^_", "^__(call|getitem|iter|await)__$"]
             inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
