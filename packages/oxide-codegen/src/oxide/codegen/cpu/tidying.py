@@ -8,14 +8,14 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-_STAYS_A_CALL = (b"noinline", b"presplitcoroutine")
+_STAYS_A_CALL = frozenset({b"noinline", b"presplitcoroutine"})
 _SIMPLIFY = ("sroa", "simplify_cfg", "instruction_combine", "simplify_cfg")
 
 
 def tidy(module: Any, machine: Any) -> None:
     for function in module.functions:
         attributes = b" ".join(function.attributes).split()
-        if not function.is_declaration and not any(map(attributes.__contains__, _STAYS_A_CALL)):
+        if not function.is_declaration and _STAYS_A_CALL.isdisjoint(attributes):
             function.add_function_attribute("alwaysinline")
     _run(module, machine, "always_inliner", *_SIMPLIFY, "global_dead_code_eliminate")
     builder = _builder(machine)

@@ -21,6 +21,8 @@ class Survey(NamedTuple):
     """Why a GPU that is present cannot be used."""
     absence: str
     """Why there is no GPU with any other number."""
+    has_driver: bool = False
+    """Whether the driver started. If not, `absence` says why."""
 
 
 def survey() -> Survey:
@@ -55,7 +57,7 @@ def _survey() -> Survey:
         first_line = str(error).partition("\n")[0]
         return _without_driver(f"the NVIDIA driver cannot be loaded ({first_line})")
 
-    found = Survey({}, {}, f"the driver sees {count} GPU{'s' * (count != 1)}")
+    found = Survey({}, {}, f"the driver sees {count} GPU{'s' * (count != 1)}", has_driver=True)
     for ordinal in range(count):
         try:
             found.gpus[ordinal] = _describe(ordinal)

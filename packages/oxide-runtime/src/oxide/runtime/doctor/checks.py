@@ -99,7 +99,7 @@ def _packages() -> Iterator[Finding]:
 
 def _driver() -> Iterator[Finding]:
     found = survey()
-    if not found.absence.startswith("the driver sees"):
+    if not found.has_driver:
         # A machine that has no GPU needs no driver.
         status: Status = "error" if found.unusable else "warning"
         detail = found.absence if found.unusable else f"no GPU can be used: {found.absence}"
