@@ -84,6 +84,12 @@ def test_each_variant_for_parts_of_a_warp_up_to_a_block(name, dtype, variant):
         check(name, normal(shape, dtype) * dtype(3), variant)
 
 
+@pytest.mark.parametrize("length", [768, 5120, 16_384, 20_000])
+def test_blocks_of_other_sizes(length):
+    """Three vectors a thread, then six, then a wide block's registers and its shared memory."""
+    check("rms_norm", normal((3, length), ox.f32))
+
+
 @pytest.mark.parametrize("name", ["softmax", "layer_norm"])
 def test_f64(name):
     check(name, normal((5, 768), ox.f64) / 3)
@@ -200,6 +206,18 @@ def test_layer_norm_far_from_zero(variant):
     check("layer_norm", x, variant)
 
 
+@pytest.mark.parametrize("length", [768, 16_392])
+def test_layer_norm_of_halves_far_from_zero(length):
+    """Some threads have 24 elements, so their centres are rounded, and by much of the spread."""
+    x = normal((9, length), ox.f16)
+    x[:3] += np.array([[1000], [-2000], [300]], ox.f16)
+    x[3:6] = np.array([[60_000], [1001], [-30_000]], ox.f16)
+    x[4, ::23] = 1001.5
+    x[5, 7] = -30_016
+    x[6, ::2] *= ox.f16(1e4)
+    check("layer_norm", x)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_softmax_of_extremes(variant):
     x = normal((9, 4000), ox.bf16)
@@ -279,7 +297,7 @@ def test_a_wrong_argument_raises_before_anything_is_written(function, args, erro
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("length", [256, 4096, 50_257, 131_072])
+@pytest.mark.parametrize("length", [256, 4096, 16_384, 50_257, 131_072])
 @pytest.mark.parametrize(
     ("name", "dtype"), [("softmax", ox.bf16), ("rms_norm", ox.bf16), ("layer_norm", ox.f32)]
 )

@@ -12,8 +12,9 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.calling import Job, call
 from oxide.kernels.dtypes import COMPUTED, DType, require_out
-from oxide.kernels.norms.formulas import Formula, LayerNorm, RmsNorm, Softmax
-from oxide.kernels.norms.launching import WAYS, Problem, Way, ways_for
+from oxide.kernels.norms.formulas import Formula, LayerNorm, NarrowLayerNorm, RmsNorm, Softmax
+from oxide.kernels.norms.launching import WAYS, Way, ways_for
+from oxide.kernels.norms.sharing import Problem
 from oxide.kernels.operands import integer_axis
 from oxide.kernels.reduction.lines import lines_of
 from oxide.kernels.work import Work
@@ -103,7 +104,10 @@ def _plan_norm(
     # A GPU's `rsqrt` may take a subnormal for 0.
     if eps and not float(np.finfo(real).tiny) <= eps <= float(np.finfo(real).max):
         raise ValueError(f"`eps` must be 0 or a normal {real.__name__}, not {eps}")
-    return _job(device, kind(real, real(shape[-1]), real(eps)), names, inputs, len(shape) - 1)
+    formula = kind(real, real(shape[-1]), real(eps))
+    if kind is LayerNorm and inputs[0].dtype.itemsize < np.dtype(real).itemsize:
+        formula = NarrowLayerNorm(real, formula.length, formula.eps)
+    return _job(device, formula, names, inputs, len(shape) - 1)
 
 
 def _computing_type(names: Sequence[str], inputs: Sequence[rt.ArrayView], out: DType | None) -> Any:

@@ -43,6 +43,10 @@ def _sum_present(totals: Sequence[Any], present: Sequence[bool]) -> Any:
     return _sum([t if exists else type(t)(0) for t, exists in zip(totals, present, strict=True)])
 
 
+def _total(runs: Sequence[Run], present: Sequence[bool]) -> Any:
+    return _sum_present([_sum(run) for run in runs], present)
+
+
 def _sum_squares(run: Run) -> Any:
     total = run[0] * run[0]
     for number in ox.unroll(run[1:]):
@@ -130,11 +134,10 @@ class LayerNorm:
 
     def summarise(self, runs: Sequence[Run], present: Sequence[bool]) -> Moments:
         size = _sum_present([self.real(len(run)) for run in runs], present)
-        centre = _sum_present([_sum(run) for run in runs], present) / size
+        centre = _total(runs, present) / size
         centred = [[x - centre for x in run] for run in runs]
-        first = _sum_present([_sum(run) for run in centred], present)
         second = _sum_present([_sum_squares(run) for run in centred], present)
-        return Moments(size, centre, first, second)
+        return Moments(size, centre, _total(centred, present), second)
 
     def merge(self, parts: Sequence[Moments], among: Among) -> Moments:
         size = _sum([part.size for part in parts], among)
@@ -151,6 +154,18 @@ class LayerNorm:
         factor = ox.rsqrt(max(whole.second / self.length - rest * rest, 0) + self.eps)
         offset = (part.centre - whole.centre - rest) * factor
         return lambda x: ox.fma(x - part.centre, factor, offset)
+
+
+@dataclass(frozen=True)
+class NarrowLayerNorm(LayerNorm):
+    """For 16-bit elements, which need not be added up again once they are centred.
+
+    Their sum in f32 is exact unless their sizes differ, and then its error is far below the spread.
+    """
+
+    def summarise(self, runs: Sequence[Run], present: Sequence[bool]) -> Moments:
+        size, centre, _, second = LayerNorm.summarise(self, runs, present)
+        return Moments(size, centre, ox.fma(-size, centre, _total(runs, present)), second)
 
 
 Formula = Any

@@ -66,11 +66,13 @@ def in_passes(
     width: ox.Const[int],
     loads: ox.Const[int],
     staged: ox.Const[bool],
+    spares_l1: ox.Const[bool],
 ) -> None:
     """Rows lie along the last axis. A thread takes `loads` runs of `width` at a time.
 
     `misalignment` is `None` if rows are whole runs. Otherwise it is how many bytes `x` starts after
-    a vector does, and the elements outside a row's whole vectors are taken singly.
+    a vector does, and the elements outside a row's whole vectors are taken singly. With
+    `spares_l1`, the results do not push the weights out of that cache.
     """
     require_rows(x, (out, weight, bias), width)
     slots = ox.dynamic_shared(x.dtype) if staged else None
@@ -97,7 +99,8 @@ def in_passes(
     whole = team.merge(formula, part)
 
     if exists:
-        output, scale = Output(out[(*at, ...)], weight, bias), formula.scaler(whole, whole)
+        row = ox.cache_hint(out[(*at, ...)], "no_allocate") if spares_l1 else out[(*at, ...)]
+        output, scale = Output(row, weight, bias), formula.scaler(whole, whole)
         for batch, runs in share.batches(formula.real):
             output.write(batch, runs, scale)
         if is_ragged:

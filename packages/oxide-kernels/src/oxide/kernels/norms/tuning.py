@@ -1,18 +1,22 @@
 """The numbers that decide how fast softmax and the norms are. They are right with any of them."""
 
 THREADS = 256
-"""In a block: a power of two, and at least a warp."""
+"""In a block, unless its rows suit another size. Each is a power of two, and at least a warp."""
+WIDE_THREADS = 512
+"""In a block that then has a whole row, which is faster than sharing the row in a cluster."""
 MOST_BLOCKS = 8
 """In a cluster: a power of two."""
 
-REGISTER_BLOCKS = 4
-"""On a multiprocessor, so that some load while others compute. This limits their registers."""
+REGISTER_THREADS = {8: 2048, 16: 1536, 32: 1024}
+"""On a multiprocessor, by the most elements that each holds. This limits their registers."""
 REGISTER_ELEMENTS = 32
-"""What a thread keeps of a row in registers. In f64 it is a quarter of that, or they spill."""
-REGISTER_MEMBERS = 256
-"""A row that needs more threads than this goes to shared memory, which holds more."""
+"""The most that a thread keeps of a row in registers. In f64 it is a quarter, or they spill."""
+REGISTER_LOADS = (2, 3, 4, 6)
+"""The vectors that it takes if it can: fewer are faster, and many rows are 3 * 2**n long."""
+BLOCK_VECTORS = 256
+"""What a block holds if its rows are short. Smaller blocks cannot be started fast enough."""
 REGISTER_FILL = 0.8
-"""So does one that would leave its threads emptier than this, unless it is short."""
+"""A row that would leave its threads emptier goes to shared memory, unless it is short."""
 NARROW_LOADS = 16
 """The most runs that a thread takes at once, if they are single elements."""
 ROW_THREADS = 8
@@ -21,11 +25,15 @@ WEIGHT_BYTES = 48
 """The weights and biases that a thread has in flight while its registers hold a row."""
 
 PASS_BLOCKS = 3
-"""As `REGISTER_BLOCKS`, for the kernel that makes two passes."""
+"""On a multiprocessor, of the kernel that makes two passes: some load while others compute."""
+WIDE_BLOCKS = 2
+"""The same if they have `WIDE_THREADS`, and in f64, whose `exp` and division need registers."""
 PASS_LOADS = 4
 """The vectors that one of its threads takes at once."""
 PASS_BYTES = 256
 """It gives a row enough threads to leave each so much, if the rows fill the device."""
+WIDE_ROW_BYTES = 32 * 1024
+"""From this size, a row that a wide block can hold gets one, whose threads each take half that."""
 SHORT_BYTES = 512
 """Rows up to this size stay in registers, however they are aligned."""
 
