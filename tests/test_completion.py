@@ -3,8 +3,9 @@
 import importlib
 import sys
 
-import jedi
 import pytest
+
+jedi = pytest.importorskip("jedi")
 
 IMPORTS = "import oxide.kernels as ok\nimport oxide.lang as ox\nimport oxide.runtime as rt\n"
 KERNEL = "@ox.kernel\ndef k(x: ox.Array, out: ox.Disjoint[ox.f32]):\n    "

@@ -81,6 +81,7 @@ def sample_modules(page):
 @pytest.fixture(scope="module")
 def errors(tmp_path_factory):
     """The lines of one run's report. A sample's line numbers are those of its page."""
+    pytest.importorskip("mypy")
     folder = tmp_path_factory.mktemp("user")
     (folder / "mypy.ini").write_text(SETTINGS, "utf-8")
     (folder / "mistakes.py").write_text(MISTAKES, "utf-8")
