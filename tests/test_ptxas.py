@@ -15,6 +15,7 @@ import oxide.runtime as rt
 from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.copying import copy_elements
 from oxide.kernels.matmul.hopper import kernel_for
+from oxide.kernels.matmul.residuals import residuals_of
 from oxide.kernels.matmul.tiled import tiled_matmul
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.reduction.columns import reduce_columns
@@ -78,6 +79,21 @@ def test_the_hopper_matmul_keeps_the_tensor_cores_asynchronous(
     report = assemble(kernel_for(tiling), *arguments, target="sm_90a")
     assert_in_registers(report)
     assert "Potential Performance Loss" not in report
+
+
+def test_prefetching_a_residual_keeps_the_tensor_cores_asynchronous(assemble, tmp_path):
+    a, b, c, residual = (rt.zeros((128, 128), ox.bf16, "cpu") for _ in range(4))
+    bias, turned, tiling = residual[0], residual.T, Tiling(128, 64)
+
+    def epilogue(value, row, col):
+        return value + ox.f32(bias[col]) + ox.f32(residual[row, col]) + ox.f32(turned[row, col])
+
+    found = residuals_of(epilogue, rt.view(c))
+    assert [array is residual for array in found] == [True]
+    arguments = a, b, c, epilogue, tiling, "CC", True, found
+    report = assemble(kernel_for(tiling), *arguments, target="sm_90a")
+    assert "Potential Performance Loss" not in report
+    assert "prefetch.global.L2" in (tmp_path / "kernel.ptx").read_text("utf-8")
 
 
 @pytest.mark.parametrize("dtype", [ox.f16, ox.bf16])

@@ -221,6 +221,25 @@ def test_an_epilogue_may_change_the_type_and_new_captures_do_not_recompile():
         dequantised(scales[:23], 0.5)
 
 
+@pytest.mark.needs("wgmma")
+def test_a_repeated_epilogue_with_residuals_that_are_prefetched():
+    a, b = integers((70, 1200), ox.f16), integers((1200, 72), ox.f16, seed=1)
+    operands, table = [rt.asarray(x) for x in (a, b)], ox.ConstantTable(np.ones((70, 72), ox.i8))
+
+    def add(residual, out):
+        def epilogue(value, row, col):
+            return value + ox.f32(residual[row, col]) * ox.f32(table[row, col])
+
+        return ok.matmul(*operands, out=out, epilogue=epilogue, variant="wgmma-128x64")
+
+    for seed in range(5):
+        values = integers((70, 72), ox.f16, seed)
+        residual = rt.asarray(values)
+        out = residual if seed == 3 else rt.empty_like(residual)
+        expected = exact_product(a, b, ox.f64) + values
+        assert_same(add(residual, out).to_numpy(), expected.astype(ox.f16))
+
+
 @pytest.mark.gpu
 def test_a_result_beyond_two_to_the_31():
     a, b = integers((2**16 + 8, 16), ox.bf16), integers((16, 2**15 + 8), ox.bf16, seed=1)

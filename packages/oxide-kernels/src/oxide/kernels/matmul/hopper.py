@@ -16,6 +16,7 @@ import oxide.runtime as rt
 from oxide.kernels.dtypes import FP8
 from oxide.kernels.matmul.batches import Batch, broadcast, count_matrices, split_position
 from oxide.kernels.matmul.outboxes import Outbox, Partials, PromptOutbox, Scatter, scatter
+from oxide.kernels.matmul.residuals import prefetcher
 from oxide.kernels.matmul.ring import Ring, multiply, multiply_f64, multiply_fp8
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.matmul.warps import tile_corner, tiles_in
@@ -70,7 +71,9 @@ def consume_f64(c: ox.Mut, epilogue: Any, ring: Ring, consumer: int) -> None:
         scatter(c[(*batch, ...)], epilogue, total, top + row, left + col)
 
 
-def consume(c: ox.Mut, epilogue: Any, ring: Ring, partials: Any, by_tma: bool) -> None:
+def consume(
+    c: ox.Mut, epilogue: Any, residuals: Any, ring: Ring, partials: Any, by_tma: bool
+) -> None:
     tiling, dtype = ring.tiling, ring.a[0].dtype
     consumer = consumer_index(tiling.consumers)
     if dtype == ox.f64:
@@ -85,7 +88,8 @@ def consume(c: ox.Mut, epilogue: Any, ring: Ring, partials: Any, by_tma: bool) -
         if dtype in FP8:
             multiply_fp8(total, ring, consumer)
         else:
-            multiply(total, ring, consumer, results)
+            top = row + consumer * total.rows
+            multiply(total, ring, consumer, results, prefetcher(residuals, ring, top, col))
         if partials is not None:
             if ox.cluster.block_rank:
                 partials.send(total, consumer)
@@ -109,6 +113,7 @@ def hopper_matmul(
     tiling: ox.Const[Tiling],
     orders: ox.Const[str],
     by_tma: ox.Const[bool],
+    residuals: tuple[Any, ...] = (),
 ) -> None:
     """`orders` has a "C" or an "F" for each operand. With `by_tma`, TMA can write `c`."""
     assert a.shape[-1] == b.shape[-2] > 0
@@ -125,7 +130,7 @@ def hopper_matmul(
     else:
         if tiling.consumers > 1:
             ox.warpgroup.set_registers(registers[1])
-        consume(c, epilogue, ring, partials, by_tma)
+        consume(c, epilogue, residuals, ring, partials, by_tma)
     if ox.cluster.blocks > 1:
         ox.cluster.sync()
 

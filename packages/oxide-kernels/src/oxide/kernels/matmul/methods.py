@@ -15,6 +15,7 @@ from oxide.kernels.matmul.arranging import (
     swapped,
 )
 from oxide.kernels.matmul.batches import Epilogue, count_matrices, finished
+from oxide.kernels.matmul.residuals import residuals_of
 from oxide.kernels.matmul.tilings import STAGING_COLS, Tiling
 from oxide.kernels.sizes import VECTOR_BYTES, divide_up
 from oxide.kernels.work import Work
@@ -50,7 +51,8 @@ def by_wgmma(tiling: Tiling, work: Work, product: Product) -> None:
         and aligned_order(c) == "C"
     )
     launch = hopper.launch_for(tiling, c.shape, work.device.sm_count)
-    work.launch(launch, a, b, c, product.epilogue, tiling, orders, by_tma)
+    residuals = residuals_of(product.epilogue, c)
+    work.launch(launch, a, b, c, product.epilogue, tiling, orders, by_tma, residuals)
 
 
 def by_mma(shape: warps.Warps, work: Work, product: Product) -> None:

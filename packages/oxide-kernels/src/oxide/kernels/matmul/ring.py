@@ -1,5 +1,6 @@
 """The slices of two operands on their way to Hopper's tensor cores, and the loops that sum them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import oxide.lang as ox
@@ -34,7 +35,13 @@ class Ring:
         return share if tile.order == "C" else share.T
 
 
-def multiply(total: ox.Accumulator, ring: Ring, consumer: int, results: Any) -> None:
+def multiply(
+    total: ox.Accumulator,
+    ring: Ring,
+    consumer: int,
+    results: Any,
+    after_step: Callable[[int], None] | None = None,
+) -> None:
     for step in range(ring.steps):
         # This step keeps the tensor cores busy while the one before is handed back.
         with ring.pipeline.consume(keep=True, sync=False) as stage:
@@ -42,6 +49,8 @@ def multiply(total: ox.Accumulator, ring: Ring, consumer: int, results: Any) -> 
             total.multiply(rows_of_a, ring.b[stage], step > 0, tf32=rows_of_a.dtype == ox.f32)
             total.wait(pending=1)
         results.send_piece()
+        if after_step is not None:
+            after_step(step)
     total.wait()
     ring.pipeline.release(sync=False)
 
