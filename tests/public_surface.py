@@ -22,7 +22,6 @@ from oxide.codegen.jit.tuning.tuned_launch import TunedLaunch
 from oxide.lang.groups.active import ActiveLanes
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.bundles.kernel import BundledKernel
-from oxide.runtime.host import Launchable
 
 PINNED = Path(__file__).with_suffix(".txt")
 
@@ -47,10 +46,7 @@ MADE_BY_OXIDE = {
 }
 """Their constructors are not public."""
 
-INTERNAL = {
-    Launchable: ("describe", "follow", "repeat", "select", "select_checked"),
-    ArraySpec: ("narrow",),
-}
+INTERNAL = {ArraySpec: ("narrow",)}
 """Members that join Oxide's own packages, though they have no underscore."""
 
 _NOT_PROTOCOLS = {

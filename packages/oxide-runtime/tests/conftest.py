@@ -32,11 +32,11 @@ class Provider(Launchable):
         self.block, self.cluster = self.contract.block, self.contract.cluster
         self.images = {}
 
-    def describe(self, args, kwargs):
+    def _describe(self, args, kwargs):
         leaves = [try_view(arg) or arg for arg in args]
         return tuple(getattr(leaf, "spec", None) for leaf in leaves), leaves
 
-    def select(self, signature, leaves, device, geometry, any_shape):
+    def _select(self, signature, leaves, device, geometry, any_shape):
         self.device = device
         if (signature, device) not in self.images:
             params = tuple(itertools.starmap(self._param, enumerate(signature)))

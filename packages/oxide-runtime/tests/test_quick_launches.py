@@ -72,7 +72,7 @@ def tensor(monkeypatch):
 
 
 def repeater_of(kernel, x, out):
-    kernel.repeat = lambda *_: Repeat((0, 1), lambda: True)
+    kernel._repeat = lambda *_: Repeat((0, 1), lambda: True)
     for _ in range(2):
         kernel.over(4)(x, out)
     ((repeater,),) = kernel._express.repeaters.values()

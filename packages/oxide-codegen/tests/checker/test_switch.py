@@ -94,7 +94,7 @@ def test_a_bound_launch_keeps_its_snapshot_or_is_refused(monkeypatch):
 
 class Prebuilt(Launchable):
     name = "prebuilt"
-    describe, select = staticmethod(add_step.describe), staticmethod(add_step.select)
+    _describe, _select = staticmethod(add_step._describe), staticmethod(add_step._select)
 
 
 def test_a_prebuilt_kernel_is_refused():

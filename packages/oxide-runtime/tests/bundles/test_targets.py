@@ -38,8 +38,8 @@ def gpu(arch, load=lambda image, device: None):
 
 
 def chosen(kernel, device, x=X, blocks=1):
-    signature, leaves = kernel.describe((2.0, x, X), {})
-    return kernel.select(signature, leaves, device, geometry_of(blocks, 32, None, 0), False).symbol
+    signature, leaves = kernel._describe((2.0, x, X), {})
+    return kernel._select(signature, leaves, device, geometry_of(blocks, 32, None, 0), False).symbol
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The interface for kernel providers, such as a JIT compiler.
 
-A provider subclasses `Launchable`. Its `describe` reads a call's arguments, using `try_view` for
-arrays, and its `select` returns an `oxide.runtime.abi.KernelImage` for the device that the runtime
+A provider subclasses `Launchable`. Its `_describe` reads a call's arguments, using `try_view` for
+arrays, and its `_select` returns an `oxide.runtime.abi.KernelImage` for the device that the runtime
 chose. The runtime then checks, lends, packs and launches.
 
 This joins Oxide's own packages, and may change in any minor release.

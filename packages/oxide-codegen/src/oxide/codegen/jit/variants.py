@@ -81,13 +81,13 @@ class Kernel(Picklable, Launchable):
         except CompileError as error:
             raise without_frames(error) from None
 
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         signature, leaves = self._parameters.describe(args, kwargs)
         if Spec in map(type, leaves):
             raise TypeError(f"a launch of {self.name} needs real arguments, not a spec or a type")
         return signature, leaves
 
-    def select(
+    def _select(
         self, signature: Any, leaves: list[Any], device: Device, geometry: Geometry, any_shape: bool
     ) -> KernelImage:
         variant = self._known(signature, device.target)
@@ -106,7 +106,7 @@ class Kernel(Picklable, Launchable):
             leaves += map(view, variant._hidden)
         return variant._image
 
-    def select_checked(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
+    def _select_checked(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
         target, any_launch = f"check:{device.arch}", Example({}, is_large=True)
         try:
             variant = self._build(self._known(signature, target), signature, target, any_launch)
@@ -115,7 +115,7 @@ class Kernel(Picklable, Launchable):
         leaves += map(view, variant._hidden)
         return variant._image
 
-    def repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
+    def _repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
         if Compound in map(type, signature):
             return None
         positions = tuple(at for at, node in enumerate(signature) if type(node) is not Fixed)
@@ -127,7 +127,7 @@ class Kernel(Picklable, Launchable):
                     return Repeat(positions, variant._guards.hold, suits)
         return None
 
-    def follow(
+    def _follow(
         self, signature: Any, device: Device, image: KernelImage
     ) -> Callable[[], Sequence[Any] | None]:
         variant = self._known(signature, device.target)

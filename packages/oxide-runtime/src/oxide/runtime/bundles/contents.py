@@ -21,7 +21,7 @@ class Variant(NamedTuple):
 
     @property
     def params(self) -> list[Param]:
-        """The parameters that `select` provides, which are all but the print log."""
+        """The parameters that `_select` provides, which are all but the print log."""
         log = self.image.print_log
         return [p for at, p in enumerate(self.image.params) if log is None or at != log.position]
 

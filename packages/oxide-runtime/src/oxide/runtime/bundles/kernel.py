@@ -48,7 +48,7 @@ class BundledKernel(Launchable):
         """What it was built for, such as `sm_80` or `cpu:sm_90a`."""
         return tuple(dict.fromkeys(v.target for s in self._stored.signatures for v in s.variants))
 
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         nodes, leaves = self._reader.describe(args, kwargs)
         call = self._calls.get(nodes)
         if call is None:
@@ -60,7 +60,7 @@ class BundledKernel(Launchable):
                 raise self._reader.blame(argument, error) from None
         return call, leaves
 
-    def select(
+    def _select(
         self, signature: Any, leaves: list[Any], device: Device, geometry: Geometry, any_shape: bool
     ) -> KernelImage:
         variant: Variant | None = signature.chosen.get((device, geometry.is_large))
@@ -70,7 +70,7 @@ class BundledKernel(Launchable):
             leaves += [snapshot.on(device) for snapshot in variant.snapshots]
         return variant.image
 
-    def repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
+    def _repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
         kinds = [*map(type, signature.nodes)]
         positions = tuple(at for at, kind in enumerate(kinds) if kind is not Constant)
         return None if Group in kinds else Repeat(positions, lambda: True)

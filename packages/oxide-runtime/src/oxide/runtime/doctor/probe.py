@@ -94,10 +94,10 @@ class _Probe(Launchable):
             key=int.from_bytes(b"probe"),
         )
 
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         return (), [try_view(args[0])]
 
-    def select(
+    def _select(
         self, signature: Any, leaves: list[Any], device: Device, geometry: Geometry, any_shape: bool
     ) -> abi.KernelImage:
         return self._image

@@ -36,7 +36,7 @@ class CheckedLaunch:
         device: Device,
     ) -> None:
         model, extended = model_of(device), list(leaves)
-        self._image = image = kernel.select_checked(signature, extended, model)
+        self._image = image = kernel._select_checked(signature, extended, model)
         if image.instrumentation is None:
             raise LaunchError(f"kernel {image.name} gave the checker no instrumented code")
         self._device, self.hidden = device, extended[len(leaves) :]

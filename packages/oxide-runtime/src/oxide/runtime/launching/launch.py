@@ -65,7 +65,7 @@ class Launch:
                 if repeater(args):
                     return
 
-        signature, leaves = kernel.describe(args, kwargs)
+        signature, leaves = kernel._describe(args, kwargs)
         if geometry.is_empty:
             return
         if capturing():
@@ -84,7 +84,7 @@ class Launch:
         if self._device is None and self._stream is None and not kwargs:
             express = kernel._express
             if key := express.wants(args, leaves, geometry, plan):
-                repeat = kernel.repeat(signature, device, image)
+                repeat = kernel._repeat(signature, device, image)
                 express.learn(key, args, leaves, plan, config, repeat)
 
     def apart_from(self, array: Any) -> Launch:
@@ -103,7 +103,7 @@ class Launch:
         The function keeps the arrays alive. Each call chooses its stream, and borrows host
         arrays, afresh. Raises as calling the launch does.
         """
-        signature, leaves = self._kernel.describe(args, kwargs)
+        signature, leaves = self._kernel._describe(args, kwargs)
         if self._geometry.is_empty:
             return lambda: None
         plan, config, checked = self._prepare(signature, leaves, False)
@@ -117,7 +117,7 @@ class Launch:
         the search for a specialisation. It keeps none of the arrays given here alive. It raises
         `TypeError` for a view whose `spec` differs, and otherwise as calling the launch does.
         """
-        signature, fixed = self._kernel.describe(args, kwargs)
+        signature, fixed = self._kernel._describe(args, kwargs)
         if self._geometry.is_empty:
             return lambda *views: None
         count = len(fixed)
@@ -162,7 +162,7 @@ class Launch:
         config = plan.configs.get(geometry) or plan.configure(geometry)
 
         def is_current(leaves: Sequence[Any]) -> bool:
-            return kernel.select(signature, list(leaves), device, geometry, any_shape) is image
+            return kernel._select(signature, list(leaves), device, geometry, any_shape) is image
 
         twin = CheckedTwin(kernel, signature, given, geometry, device, is_current, is_snapshot)
         return image, plan, config, twin
@@ -171,7 +171,7 @@ class Launch:
         self, signature: Any, leaves: list[Any], device: Device, any_shape: bool
     ) -> KernelImage:
         count = len(leaves)
-        image = self._kernel.select(signature, leaves, device, self._geometry, any_shape)
+        image = self._kernel._select(signature, leaves, device, self._geometry, any_shape)
         if len(leaves) > count:
             self._check_apart(leaves[count:])
         return image

@@ -35,14 +35,14 @@ class Launchable(ABC):
     cluster: Dim3 | None = None
 
     @abstractmethod
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        """Split a call into a signature, which is passed on to `select`, and a new list of leaves.
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """Split a call into a signature, which is passed on to `_select`, and a new list of leaves.
 
         The leaves are the run-time values: `ArrayView`s, and Python or NumPy numbers.
         """
 
     @abstractmethod
-    def select(
+    def _select(
         self, signature: Any, leaves: list[Any], device: Device, geometry: Geometry, any_shape: bool
     ) -> KernelImage:
         """Return the image to run on `device`, the same object whenever it is the same code.
@@ -52,8 +52,8 @@ class Launchable(ABC):
         With `any_shape`, the image must also be right for all other arrays of those specs.
         """
 
-    def select_checked(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
-        """As `select`, but return an image with `instrumentation`, for the checker on the CPU.
+    def _select_checked(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
+        """As `_select`, but return an image with `instrumentation`, for the checker on the CPU.
 
         Raises:
             LaunchError: There is none, which is the default.
@@ -63,17 +63,17 @@ class Launchable(ABC):
             "check the kernel that it was built from, or launch this outside `rt.check()`"
         )
 
-    def repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
-        """Say when a later call may take `image` without `describe` and `select`: by default never.
+    def _repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
+        """Say when a later call may take `image` and skip the methods above: by default never.
 
         That needs each leaf to be a whole argument, with a number only converted to its dtype.
         """
         return None
 
-    def follow(
+    def _follow(
         self, signature: Any, device: Device, image: KernelImage
     ) -> Callable[[], Sequence[Any] | None]:
-        """Return a function that gives the arrays which `select` appended to the leaves, or `None`
+        """Return a function that gives the arrays which `_select` appended to the leaves, or `None`
         once `image` is out of date. By default there are none, and it never is."""
         return tuple
 

@@ -70,7 +70,7 @@ class Routine:
         Raises:
             ValueError: An array is another.
         """
-        signature, leaves = launch._kernel.describe(args, {})
+        signature, leaves = launch._kernel._describe(args, {})
         if launch._geometry.is_empty:
             return
         cuts = [self._cut(leaf) for leaf in leaves if type(leaf) is ArrayView]
@@ -80,7 +80,7 @@ class Routine:
             signature, leaves, is_snapshot, is_snapshot
         )
         if self._follows_names:
-            self._followers.append(launch._kernel.follow(signature, plan.device, image))
+            self._followers.append(launch._kernel._follow(signature, plan.device, image))
             cuts += map(self._cut_by_name, leaves[count:])
             count = len(leaves)
         prepared = launch._replayer(plan, config, checked, leaves, count)

@@ -106,12 +106,12 @@ class OnScratch(Launchable):
         self.name, self.block, self.cluster = kernel.name, kernel.block, kernel.cluster
         self._kernel, self._scratch = kernel, scratch
 
-    def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         """The one argument is a signature with its leaves. Reading an array again might move it."""
         ((signature, leaves),) = args
         return signature, [*map(self._scratch.stand_in, leaves)]
 
-    def select(
+    def _select(
         self,
         signature: Any,
         leaves: list[Any],
@@ -120,12 +120,12 @@ class OnScratch(Launchable):
         any_shape: bool,
     ) -> KernelImage:
         given = len(leaves)
-        image = self._kernel.select(signature, leaves, device, geometry, any_shape)
+        image = self._kernel._select(signature, leaves, device, geometry, any_shape)
         leaves[given:] = map(self._scratch.stand_in, leaves[given:])
         return image
 
-    def select_checked(self, signature: Any, leaves: list[Any], device: rt.Device) -> KernelImage:
-        return self._kernel.select_checked(signature, leaves, device)
+    def _select_checked(self, signature: Any, leaves: list[Any], device: rt.Device) -> KernelImage:
+        return self._kernel._select_checked(signature, leaves, device)
 
 
 def is_on(leaf: Any, device: rt.Device) -> bool:

@@ -64,7 +64,7 @@ class TunedLaunch:
         if is_usual and (choice := tuned._recall.find(values)):
             return choice
         args, kwargs = tuned._space.arguments(0, values)
-        signature, leaves = tuned.kernel.describe(args, kwargs)
+        signature, leaves = tuned.kernel._describe(args, kwargs)
         device = self._device_of(leaves)
         tuner = tuned._tuners.get((signature, device))
         if tuner is None or not tuner.survey.guards.hold():
@@ -81,7 +81,7 @@ class TunedLaunch:
         kernel, space = self._tuned.kernel, self._tuned._space
         return Call(
             *(kernel, space.configs, leaves, device, as_stream(self._stream)),
-            signature=lambda at: kernel.describe(*space.arguments(at, values))[0],
+            signature=lambda at: kernel._describe(*space.arguments(at, values))[0],
             launch=lambda at: self._launch(at, values),
         )
 
