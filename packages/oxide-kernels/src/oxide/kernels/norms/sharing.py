@@ -131,7 +131,8 @@ def for_passes(problem: Problem, device: rt.Device) -> Sharing:
     members = min(power_of_two(wanted), most_members(device))
     widest = device.max_shared_bytes // tuning.WIDE_BLOCKS - _BOARD_BYTES
     is_wide = tuning.WIDE_ROW_BYTES <= size <= widest and members <= tuning.WIDE_THREADS
-    if is_wide and width > 1 and problem.formula.real is not ox.f64:
+    is_cramped = problem.formula.real is ox.f64 or (problem.is_ragged and problem.bias is not None)
+    if is_wide and width > 1 and not is_cramped:  # A wide block's threads have fewer registers.
         halved = power_of_two(divide_up(2 * size, tuning.PASS_BYTES))
         members = min(max(members, halved), tuning.WIDE_THREADS)
         return Sharing(width, loads, members, tuning.WIDE_THREADS, tuning.WIDE_BLOCKS)

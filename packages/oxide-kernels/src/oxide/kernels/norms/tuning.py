@@ -8,7 +8,8 @@ MOST_BLOCKS = 8
 """In a cluster: a power of two."""
 
 REGISTER_THREADS = {8: 2048, 16: 1536, 32: 1024}
-"""On a multiprocessor, by the most elements that each holds. This limits their registers."""
+"""On a multiprocessor, by the most elements that each holds. This limits their registers, except
+on a chip that cannot hold so many."""
 REGISTER_ELEMENTS = 32
 """The most that a thread keeps of a row in registers. In f64 it is a quarter, or they spill."""
 REGISTER_LOADS = (2, 3, 4, 6)
