@@ -1,4 +1,5 @@
 import asyncio
+from collections import deque
 
 import numpy as np
 import pytest
@@ -231,15 +232,15 @@ def test_an_interrupted_write_still_follows_the_readers(kernels, monkeypatch):
     assert out.to_numpy().tolist() == [1] * 4
 
 
-def test_an_array_forgets_the_streams_that_are_gone(kernels):
+def test_an_array_forgets_the_streams_that_are_gone(kernels, monkeypatch):
     weights, increment = rt.zeros(1, "i4"), kernels.increment().over(1)
-    # A GPU's stream is known to be gone once it is reused, after those that were dropped earlier.
-    waiting = len(getattr(weights.device._backend, "_released", ()))
-    for _ in range(waiting + 100):
+    # A GPU's stream is known to be gone once it is reused, and other tests' would be reused first.
+    monkeypatch.setattr(weights.device._backend, "_released", deque(), raising=False)
+    for _ in range(100):
         with rt.Stream() as stream:
             increment(weights, rt.empty(1, "i4"))
         stream.synchronize()
-    assert len(rt.view(weights)._origin._readers) < waiting + 50
+    assert len(rt.view(weights)._origin._readers) < 50
 
 
 def test_an_old_event_cannot_take_a_later_streams_fault(kernels):
