@@ -104,10 +104,9 @@ def _plan_norm(
     # A GPU's `rsqrt` may take a subnormal for 0.
     if eps and not float(np.finfo(real).tiny) <= eps <= float(np.finfo(real).max):
         raise ValueError(f"`eps` must be 0 or a normal {real.__name__}, not {eps}")
-    formula = kind(real, real(shape[-1]), real(eps))
     if kind is LayerNorm and inputs[0].dtype.itemsize < np.dtype(real).itemsize:
-        formula = NarrowLayerNorm(real, formula.length, formula.eps)
-    return _job(device, formula, names, inputs, len(shape) - 1)
+        kind = NarrowLayerNorm
+    return _job(device, kind(real, real(shape[-1]), real(eps)), names, inputs, len(shape) - 1)
 
 
 def _computing_type(names: Sequence[str], inputs: Sequence[rt.ArrayView], out: DType | None) -> Any:

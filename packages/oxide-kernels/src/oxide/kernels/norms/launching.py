@@ -19,15 +19,16 @@ TeamKind = type[Along] | type[Across]
 
 
 def by_registers(work: Work, problem: Problem) -> None:
-    if _fits_registers(problem, work.device):
-        _in_registers(work, problem, Along, sharing.for_registers(problem))
+    share = sharing.for_registers(problem)
+    if _fits(share, work.device):
+        _in_registers(work, problem, Along, share)
     else:
         by_passes(work, problem)  # The strides are not those that were planned for.
 
 
 def by_shared(work: Work, problem: Problem) -> None:
-    staged_bytes = sharing.staged_bytes(problem, work.device)
-    _in_passes(work, problem, Along, sharing.for_passes(problem, work.device), staged_bytes)
+    share = sharing.for_passes(problem, work.device)
+    _in_passes(work, problem, Along, share, sharing.staged_bytes(problem, share, work.device))
 
 
 def by_passes(work: Work, problem: Problem) -> None:
@@ -51,19 +52,20 @@ WAYS: dict[str, Way] = {
 
 def ways_for(problem: Problem, device: rt.Device) -> dict[str, Way]:
     """By name, with the best first."""
+    held, staged = sharing.for_registers(problem), sharing.for_passes(problem, device)
     fits = {
-        "registers": _fits_registers(problem, device),
-        "shared": sharing.staged_bytes(problem, device) > 0,
+        "registers": _fits(held, device),
+        "shared": sharing.staged_bytes(problem, staged, device) > 0,
         "passes": True,
         "columns": True,
     }
-    names = ["registers", "shared"] if sharing.suits_registers(problem) else ["shared", "registers"]
+    suits_registers = sharing.suits_registers(problem, held)
+    names = ["registers", "shared"] if suits_registers else ["shared", "registers"]
     names = ["columns", *names, "passes"] if _is_across(problem) else [*names, "passes", "columns"]
     return {name: WAYS[name] for name in names if fits[name]}
 
 
-def _fits_registers(problem: Problem, device: rt.Device) -> bool:
-    share = sharing.for_registers(problem)
+def _fits(share: Sharing, device: rt.Device) -> bool:
     return share.members <= max(share.threads, sharing.most_members(device))
 
 

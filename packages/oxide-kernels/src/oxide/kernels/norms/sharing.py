@@ -10,7 +10,6 @@ from oxide.kernels.sizes import VECTOR_BYTES, divide_up, power_of_two
 
 _BOARD_BYTES = 8 * 1024
 """Shared memory that is left for the warps' summaries."""
-_WARP = 32
 
 
 class Problem(NamedTuple):
@@ -100,7 +99,7 @@ def _held(problem: Problem, width: int, loads: int) -> Sharing:
     if width == 1 or members > tuning.WIDE_THREADS:
         threads, elements = tuning.THREADS, tuning.REGISTER_ELEMENTS
     else:
-        threads = max(members, power_of_two(divide_up(tuning.BLOCK_VECTORS, loads)), _WARP)
+        threads = max(members, power_of_two(divide_up(tuning.BLOCK_VECTORS, loads)), ox.warp.size)
         elements = width * loads
     resident = max(n for most, n in tuning.REGISTER_THREADS.items() if elements <= most)
     if problem.formula.real is ox.f64:
@@ -108,9 +107,8 @@ def _held(problem: Problem, width: int, loads: int) -> Sharing:
     return Sharing(width, loads, members, threads, max(resident // threads, 1))
 
 
-def suits_registers(problem: Problem) -> bool:
+def suits_registers(problem: Problem, sharing: Sharing) -> bool:
     """Whether they are faster than shared memory."""
-    sharing = for_registers(problem)
     if problem.row_bytes <= tuning.SHORT_BYTES:
         return True
     if not sharing.is_filled_by(problem) or (problem.is_ragged and problem.x.dtype.itemsize == 2):
@@ -139,11 +137,10 @@ def for_passes(problem: Problem, device: rt.Device) -> Sharing:
     return Sharing(width, loads, members, tuning.THREADS, _pass_blocks(problem))
 
 
-def staged_bytes(problem: Problem, device: rt.Device) -> int:
+def staged_bytes(problem: Problem, sharing: Sharing, device: rt.Device) -> int:
     """The shared memory in which a block would hold its rows, or 0 if it cannot."""
     if problem.vector == 1 or not device.has("async_copy"):
         return 0
-    sharing = for_passes(problem, device)
     each = divide_up(problem.length // problem.vector, sharing.members)
     size = each * sharing.threads * VECTOR_BYTES
     return size if size <= device.max_shared_bytes - _BOARD_BYTES else 0

@@ -10,7 +10,7 @@ MOST_BLOCKS = 8
 REGISTER_THREADS = {8: 2048, 16: 1536, 32: 1024}
 """On a multiprocessor, by the most elements that each holds. This limits their registers, except
 on a chip that cannot hold so many."""
-REGISTER_ELEMENTS = 32
+REGISTER_ELEMENTS = max(REGISTER_THREADS)
 """The most that a thread keeps of a row in registers. In f64 it is a quarter, or they spill."""
 REGISTER_LOADS = (2, 3, 4, 6)
 """The vectors that it takes if it can: fewer are faster, and many rows are 3 * 2**n long."""
@@ -34,7 +34,7 @@ PASS_LOADS = 4
 PASS_BYTES = 256
 """It gives a row enough threads to leave each so much, if the rows fill the device."""
 WIDE_ROW_BYTES = 32 * 1024
-"""From this size, a row that a wide block can hold gets one, whose threads each take half that."""
+"""From this size, a row that a wide block can hold gets one, and half `PASS_BYTES` a thread."""
 SHORT_BYTES = 512
 """Rows up to this size stay in registers, however they are aligned."""
 

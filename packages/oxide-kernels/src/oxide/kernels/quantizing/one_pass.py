@@ -10,8 +10,6 @@ from oxide.kernels.quantizing.formats import Format
 from oxide.kernels.quantizing.scaling import magnitude, quotients, scale_of
 from oxide.kernels.quantizing.tuning import THREADS
 
-_WARP = 32
-
 
 @ox.kernel(block=THREADS, negative_indices=False, fma=False)
 def quantize_blocks(
@@ -60,12 +58,12 @@ def quantize_blocks(
 
 
 def _greatest_among(members: int, own: Any) -> Any:
-    if members <= _WARP:
+    if members <= ox.warp.size:
         # The whole warp is here, which a tile's `reduce` would have to test.
         for level in ox.unroll(range(members.bit_length() - 1)):
             own = max(own, ox.warp.shuffle_xor(own, 1 << level))
         return own
-    by_warp, warps = ox.shared(THREADS // _WARP, ox.u32), members // _WARP
+    by_warp, warps = ox.shared(THREADS // ox.warp.size, ox.u32), members // ox.warp.size
     greatest, warp = ox.warp.reduce(max, own), ox.warp.index_in_block()
     if ox.warp.rank == 0:
         by_warp[warp] = greatest
