@@ -38,6 +38,17 @@ def test_a_shorter_array_raises_after_one_that_needed_no_check(copy):
     assert len(copy.specializations) == 1
 
 
+def test_many_reads_of_one_array_do_not_push_out_what_is_known_of_another():
+    @ox.kernel(negative_indices=False)
+    def run(at: ox.Array, x: ox.Array, y: ox.Mut):
+        limit, i = min(len(x) + 99, len(y)), int(at[0])
+        if 0 <= i < limit:
+            y[i] = sum([x[i + n] for n in range(12)])
+
+    compiled = run.compile(ox.spec(ox.i32), ox.spec(ox.f32), ox.spec(ox.f32))
+    assert compiled.ir.count("= index ") == 13
+
+
 def test_rebuilding_ends(copy, monkeypatch):
     builds, build = [], Kernel._compile
     monkeypatch.setattr(Kernel, "_compile", lambda *args: builds.append(1) or build(*args))

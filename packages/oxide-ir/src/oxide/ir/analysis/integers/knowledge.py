@@ -130,9 +130,11 @@ class Knowledge:
         self.restrict(form, 0, self.bounds(form).high)
         if len(form.terms) > 1:
             key = form.terms[0][0], form.terms[0][1] > 0
-            if form not in self._facts[key][-_FACTS_PER_STEP:]:
-                recent = (*self._facts[key][-_FACTS_PER_STEP:], form)
-                self._enter(self._facts, key, recent, (self._add_fact, (form,)))
+            recent = self._facts[key][-_FACTS_PER_STEP:]
+            # Only the strongest of a kind stays, or `x[i]`, `x[i + 1]`... would push out all else.
+            if not any(old.terms == form.terms and old.constant <= form.constant for old in recent):
+                others = (old for old in recent if old.terms != form.terms)
+                self._enter(self._facts, key, (*others, form), (self._add_fact, (form,)))
 
     def settle(self, value: Value, truth: bool) -> None:
         """Learn the value of a bool."""
