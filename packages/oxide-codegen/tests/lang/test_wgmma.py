@@ -238,6 +238,22 @@ def test_a_fault_in_a_pipelined_kernel_raises_and_the_device_goes_on(culprit):
     assert_array_equal(out, expected)
 
 
+@pytest.mark.needs("wgmma")
+def test_copied_columns_stay_as_they_were():
+    @ox.kernel(block=128)
+    def run(out):
+        whole, part = ox.Accumulator(64), ox.Accumulator(24)
+        whole.update(lambda value, row, col: 64 * row + col)
+        part.copy_columns(whole, 40)
+        whole.update(lambda value, row, col: -1)
+        for row, col, value in part:
+            out[row, col] = value
+
+    out = np.zeros((64, 24), np.float32)
+    run[1, 128](out)
+    assert_array_equal(out, np.arange(64 * 64).reshape(64, 64)[:, 40:])
+
+
 def tile(shape, dtype=ox.f16):
     return ox.Tiles(1, shape, dtype)[0]
 
@@ -263,6 +279,9 @@ def tile(shape, dtype=ox.f16):
         (lambda total: total.multiply(*[tile((64, 64), ox.i8)] * 2), "accumulator of int32"),
         (lambda total: total.multiply(*[tile((64, 64), ox.f8e4m3)] * 2), '"F" on the right'),
         (lambda total: total.multiply(tile((64, 64)), total.rounded(ox.f16)), "by a tile"),
+        (lambda total: ox.Accumulator(16).copy_columns(total, 56), "from 0 to 48"),
+        (lambda total: ox.Accumulator(16).copy_columns(total, 4), "multiple of 8"),
+        (lambda total: ox.Accumulator(16, ox.i32).copy_columns(total, 0), "of int32"),
         (lambda total: total.wait(-1), "constant count"),
         (lambda _: ox.warpgroup.set_registers(100), "multiple of 8"),
     ],

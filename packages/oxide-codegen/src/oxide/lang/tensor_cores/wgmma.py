@@ -84,6 +84,24 @@ class Accumulator(Sums):
         if self._last_group <= over:
             self._in_use = 0
 
+    def copy_columns(self, source: "Accumulator", first: int) -> None:
+        """Become a copy of as many columns of `source`, from `first`.
+
+        Raises `CompileError` unless those exist and have this dtype, and `first` is a constant
+        multiple of 8.
+        """
+        if not isinstance(source, Accumulator) or source.dtype != self.dtype:
+            raise CompileError(f"this copies from another `ox.Accumulator` of {self.dtype}")
+        if not constant(first) or first % 8 or not 0 <= first <= source.cols - self.cols:
+            raise CompileError(
+                f"{self.cols} columns of {source.cols} start at a constant multiple of 8, from 0"
+                f" to {source.cols - self.cols}"
+            )
+        self._before_use()
+        source._before_use()
+        skipped = first * _ROWS // warpgroup.size
+        self._set(source._get()[skipped : skipped + self._spread.count])
+
     def _before_use(self) -> None:
         hooks.read_registers(self._in_use)
 
