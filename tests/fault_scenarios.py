@@ -366,11 +366,11 @@ def in_every_thread_with_copies_in_flight(x):
 
 INJECTION = np.zeros(2, np.int64)
 """The warpgroup that fails, and whether it then leaves out a tile."""
-sound_tiles = hopper.tiles_of_block
+sound_tiles = hopper.tasks_of_block
 
 
-def failing_tiles(c, tiling):
-    for number, corner in enumerate(sound_tiles(c, tiling)):
+def failing_tiles(c, ring, tail):
+    for number, corner in enumerate(sound_tiles(c, ring, tail)):
         is_hit = (ox.block_idx.x, ox.warpgroup.index_in_block(), number) == (1, INJECTION[0], 1)
         assert not is_hit, "injected"
         if not (is_hit and INJECTION[1]):
@@ -382,12 +382,12 @@ def in_the_matmul(warpgroup, skips, stacked):
     rows, cols, blocks = (4096, 4096, device.sm_count) if device.is_gpu else (512, 256, 2)
     depth = 512 if device.is_gpu else 64
     a, b = rt.full((rows, depth), 1, ox.bf16), rt.full((depth, cols), 1, ox.bf16)
-    tiling = Tiling(128, 256, stacked)
-    launch, settings = hopper.launch_for(tiling, (rows, cols), blocks), (None, tiling, "CC", True)
-    with mock.patch.object(hopper, "tiles_of_block", failing_tiles):
+    tiling, c = Tiling(128, 256, stacked), rt.empty((rows, cols), ox.bf16)
+    launch, settings = hopper.launch_for(tiling, c, blocks), (None, tiling, "CC", "tma")
+    with mock.patch.object(hopper, "tasks_of_block", failing_tiles):
         INJECTION[:] = warpgroup, skips
         with pytest.raises(AssertionError, match=r"injected .* block \(1, 0, 0\)"):
-            launch_and_wait(launch, a, b, rt.empty((rows, cols), ox.bf16), *settings)
+            launch_and_wait(launch, a, b, c, *settings)
         INJECTION[:], c = -1, rt.zeros((rows, cols), ox.bf16)
         launch(a, b, c, *settings)
     assert (c.to_numpy().astype(np.float32) == depth).all()

@@ -78,7 +78,7 @@ def needs_each_workaround(x, narrow, a: ox.i64, b: ox.i64):
         (reduce_rows, reduction_arguments.ROWS, []),
         (
             kernel_for(Tiling(128, 256, 2)),
-            [*[HALVES] * 3, None, Tiling(128, 256, 2), "CC", True],
+            [*[HALVES] * 3, None, Tiling(128, 256, 2), "CC", "tma"],
             [],
         ),
         (

@@ -68,14 +68,15 @@ def packed(dtype, ndim=1):
         (ox.f16, "FC", ox.f16, Tiling(64, 64, split=4)),
         (ox.f16, "FF", ox.f32, Tiling(64, 16, split=2)),
         (ox.f8e4m3, "CF", ox.bf16, Tiling(128, 128)),
+        (ox.bf16, "CF", ox.f32, Tiling(128, 208, stacked=2)),
     ],
 )
 def test_the_hopper_matmul_keeps_the_tensor_cores_asynchronous(
     assemble, dtype, orders, result, tiling
 ):
     a, b = (ox.spec(dtype, 2, order=order) for order in orders)
-    by_tma = result is not ox.f32
-    arguments = a, b, packed(result, 2), None, tiling, orders, by_tma
+    way = "scatter" if tiling.cols < 64 else "C" if result is ox.f32 else "tma"
+    arguments = a, b, packed(result, 2), None, tiling, orders, way
     report = assemble(kernel_for(tiling), *arguments, target="sm_90a")
     assert_in_registers(report)
     assert "Potential Performance Loss" not in report
@@ -90,7 +91,7 @@ def test_prefetching_a_residual_keeps_the_tensor_cores_asynchronous(assemble, tm
 
     found = residuals_of(epilogue, rt.view(c))
     assert [array is residual for array in found] == [True]
-    arguments = a, b, c, epilogue, tiling, "CC", True, found
+    arguments = a, b, c, epilogue, tiling, "CC", "C", found
     report = assemble(kernel_for(tiling), *arguments, target="sm_90a")
     assert "Potential Performance Loss" not in report
     assert "prefetch.global.L2" in (tmp_path / "kernel.ptx").read_text("utf-8")
@@ -104,7 +105,7 @@ def test_no_sum_is_read_before_its_wait(assemble, tmp_path, dtype):
         pytest.skip("needs nvdisasm, from the nvidia-cuda-nvdisasm wheel or on PATH")
     a, b, c = (rt.zeros((256, 256), dtype, "cpu") for _ in range(3))
     tiling = Tiling(64, 128, stacked=2)
-    assemble(kernel_for(tiling), a, b.T, c.T, None, tiling, "CF", False, target="sm_90a")
+    assemble(kernel_for(tiling), a, b.T, c.T, None, tiling, "CF", "scatter", target="sm_90a")
     code = subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
     unfinished, wait, _ = code[code.rindex("HGMMA") :].partition("DEPBAR.LE gsb0, 0x0")
     assert wait

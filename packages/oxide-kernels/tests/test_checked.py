@@ -11,7 +11,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.matmul import hopper, outboxes, ring
+from oxide.kernels.matmul import hopper, outboxes, relay, ring
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.runtime.host import Launchable
 
@@ -33,8 +33,8 @@ def run_hopper(module, tiling, dtype=ox.f16, result=ox.f16):
     a = whole_numbers((tiling.rows * tiling.stacked, depth), dtype)
     b = whole_numbers((2 * tiling.cols, depth), dtype).T
     c = rt.zeros((len(a), b.shape[1]), result)
-    launch = module.launch_for(tiling, c.shape, tiling.stacked)
-    launch(rt.asarray(a), rt.asarray(b), c, None, tiling, "CF", result is ox.f16)
+    launch = module.launch_for(tiling, c, tiling.stacked)
+    launch(rt.asarray(a), rt.asarray(b), c, None, tiling, "CF", "tma" if result is ox.f16 else "C")
     np.testing.assert_array_equal(c.to_numpy(), a.astype("f4") @ b.astype("f4"))
 
 
@@ -112,9 +112,9 @@ PIPELINE = "ox.Pipeline(stages, consumers, group, multicast=self.is_shared)"
 WAITS_INSIDE = {"ring.pipeline.produce(": "_free", "ring.pipeline.consume(": "_full"}
 SOURCE = [
     line
-    for module in (outboxes, ring, hopper)
+    for module in (outboxes, ring, relay, hopper)
     for line in inspect.getsource(module).splitlines()
-    if not re.match(r"from oxide.kernels.matmul.(outboxes|ring) ", line)
+    if not re.match(r"from oxide.kernels.matmul.(outboxes|ring|relay) ", line)
 ]
 ORDERING = (".sync(", ".wait(", *WAITS_INSIDE, "fence_async(", ".commit(")
 NEEDED = [number for number, line in enumerate(SOURCE) if any(call in line for call in ORDERING)]
@@ -132,6 +132,8 @@ def case_that_needs(number):
     line = SOURCE[number]
     owner = next(text for text in SOURCE[number::-1] if text.startswith(("class ", "def ")))
     is_in_partials = owner == "class Partials:"
+    if owner == "class Relay:":
+        return PLAIN, ox.f16, ox.f32
     if owner.startswith("def multiply_fp8"):
         return PLAIN, ox.f8e4m3
     if owner.startswith("def multiply_f64"):
@@ -140,7 +142,7 @@ def case_that_needs(number):
 
 
 def test_the_mutations_find_the_waits():
-    assert len(NEEDED) >= 14
+    assert len(NEEDED) >= 16
 
 
 @pytest.mark.parametrize("number", NEEDED, ids=lambda n: f"{n + 1}: {SOURCE[n].strip()[:40]}")

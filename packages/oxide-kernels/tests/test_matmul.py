@@ -5,7 +5,7 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.jit.variants import observers
-from oxide.kernels.matmul import hopper, tiled
+from oxide.kernels.matmul import hopper, schedule, tiled
 from oxide.kernels.matmul.tilings import Tiling
 
 from .reference import assert_product, assert_same, integers, normal
@@ -45,7 +45,7 @@ class TestHopper:
 
     @pytest.mark.parametrize("variant", ["wgmma-128x256", "wgmma-128x256-stack2"])
     def test_more_tiles_than_multiprocessors_and_than_one_band(self, sm_count, variant):
-        down = max(hopper.BAND, sm_count // 2) + 3
+        down = max(schedule.BAND, sm_count // 2) + 3
         a, b = integers((down * 128 - 5, 24), ox.bf16), integers((24, 264), ox.bf16, seed=1)
         assert_same(ok.matmul(a, b, variant=variant), exact_product(a, b, ox.bf16))
 
@@ -53,7 +53,7 @@ class TestHopper:
     def test_a_tile_leaves_while_the_next_is_multiplied(self, cols, steps):
         a, b = integers((264, steps * 64), ox.bf16), integers((steps * 64, cols), ox.bf16, seed=1)
         c, tiling = np.empty((len(a), cols), ox.bf16), Tiling(128, cols)
-        hopper.launch_for(tiling, c.shape, multiprocessors=1)(a, b, c, None, tiling, "CC", True)
+        hopper.launch_for(tiling, c, multiprocessors=1)(a, b, c, None, tiling, "CC", "tma")
         assert_same(c, exact_product(a, b, ox.bf16))
 
     @pytest.mark.parametrize("part", [np.s_[1:, 1:65], np.s_[::-1, ::2]], ids=["offset", "stepped"])

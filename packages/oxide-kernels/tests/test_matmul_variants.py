@@ -49,6 +49,7 @@ def test_each_variant_with_ragged_edges(variant):
         pytest.param(
             "wgmma-64x16-transposed", ox.f16, (9, 40, 72), marks=pytest.mark.needs("wgmma")
         ),
+        pytest.param("wgmma-64x128-parts", ox.f16, (9, 600, 75), marks=pytest.mark.needs("wgmma")),
         pytest.param("mma-64x64", ox.f64, (70, 40, 72), marks=pytest.mark.needs("async_copy")),
         pytest.param("tma-128x128", ox.f64, (130, 120, 72), marks=pytest.mark.needs("wgmma")),
         pytest.param("tma-128x64", ox.f64, (70, 40, 72), marks=pytest.mark.needs("wgmma")),

@@ -89,7 +89,7 @@ def consume(
     queries, keys, values = streams
     consumer = consumer_index(CONSUMERS)
     scores, total = ox.Accumulator(shape.keys), ox.Accumulator(shape.dim)
-    results = PromptOutbox(out, None, total, consumer, CONSUMERS) if by_tma else Scatter(out, None)
+    results = PromptOutbox(out, total, consumer, CONSUMERS) if by_tma else Scatter(out, None)
 
     for batch, head, top, steps in tasks_of_block(queries.array, keys.array, shape):
         softmax, row = OnlineSoftmax(scores, rate), top + consumer * scores.rows

@@ -101,10 +101,10 @@ def consume(y: Any, schedule: Schedule, runs: Runs, ring: Ring) -> None:
     group, warp = divmod(warp, ox.warpgroup.size // ox.warp.size)
     consumer = (group + tiling.consumers - 1) % tiling.consumers
     total = ox.Accumulator(tiling.cols)
-    outbox = Outbox(y, None, total, consumer, tiling.consumers)
+    outbox = Outbox(y, total, consumer, tiling.consumers)
     run, within = divmod(consumer * total.rows + warp * WARP_ROWS, runs.length)
     for first, first_filter in schedule.tiles(tiling, runs):
-        multiply(total, ring, consumer, outbox)
+        multiply(total, ring, consumer, ring.steps, outbox)
         *outer, along = runs.ordered(*runs.first_pixel(*schedule.places.indices(first + run)))
         # Each warp has a run of its own, so this undoes the offset that the outbox gives it.
         outbox.put(total, tuple(outer), along + within - warp * WARP_ROWS, first_filter)

@@ -1,5 +1,6 @@
 """Puts an operand in a layout that the tensor cores' copies can read."""
 
+import math
 from typing import Any
 
 import oxide.lang as ox
@@ -38,10 +39,10 @@ def aligned_order(x: rt.ArrayView) -> str | None:
     return None if any(x.strides[n] < line for n in others) else "CF"[x.ndim - 1 - axis]
 
 
-def straddles_lines(x: rt.ArrayView) -> bool:
-    """Whether `arranged` leaves the operand as it is, with lines that lie across the cache's."""
+def line_alignment(x: rt.ArrayView) -> int:
+    """In bytes, once it is `arranged`, up to that of the cache's lines."""
     order = aligned_order(x)
-    return order is not None and x.strides[-2 if order == "C" else -1] % _LINE_BYTES != 0
+    return math.gcd(x.strides[-2 if order == "C" else -1] if order else 0, _LINE_BYTES)
 
 
 def arranged(

@@ -1,16 +1,17 @@
 """Lists the methods that can compute a product, by an estimate of their time."""
 
+import heapq
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
-from oxide.kernels.matmul import methods, thin
-from oxide.kernels.matmul.arranging import straddles_lines, swapped
+from oxide.kernels.matmul import estimates, methods, thin
+from oxide.kernels.matmul.arranging import line_alignment, nearest_order, swapped
 from oxide.kernels.matmul.methods import Method
 from oxide.kernels.matmul.tilings import LINE_BYTES, Tiling
 from oxide.kernels.matmul.warps import Warps
@@ -18,28 +19,33 @@ from oxide.kernels.sizes import TMA_MAX_LENGTH, divide_up
 
 _TMA_MAX_AXES = 5
 
-WIDE = [
+WIDE = (
     *(Tiling(128, cols, stacked) for cols in (256, 192, 128) for stacked in (1, 2)),
     *(Tiling(*shape) for shape in [(128, 64), (64, 128), (64, 64)]),
     *(Tiling(64, cols, split=2) for cols in (128, 64)),
-]
-NARROW = [
-    *(Tiling(64, 16, split=split) for split in (1, 2, 4)),
-    *(Tiling(64, 32, split=split) for split in (1, 2, 4)),
+)
+NARROW = (
+    *(Tiling(64, cols, split=split) for cols in (16, 32) for split in (1, 2, 4)),
     Tiling(64, 128, stacked=2),
-]
+)
 """For a result with up to 128 columns, or as few rows, which is then transposed."""
+FITTED = tuple(
+    tiling
+    for cols in range(64, 257, 16)
+    for stacked in (1, 2, 4)
+    if (tiling := Tiling(128, cols, stacked)) not in WIDE and cols % (8 * stacked) == 0
+)
+"""For a size that the others fit badly."""
+_TILINGS = *WIDE, *NARROW, *FITTED
+_WIDE, _USUAL = frozenset(WIDE), frozenset(WIDE + NARROW)
+_MOST_FITTED = 3
+_GAIN, _SAVING = 1.03, 1000
+"""An unusual kernel has to promise both, since it is one more to compile."""
 
 # Times are in nanoseconds, fitted on an H200. Only their order matters.
 _START = 1700
 _SECOND_LAUNCH = 9000
 """With scratch memory. Most of it is spent on the host."""
-_TENSOR_CORES = 1 / 48
-"""For each element of a tile, and each 128 bytes of depth."""
-_COPY = 1.35
-"""For each line of 128 bytes that TMA brings to a block."""
-_STRADDLING = 1.7
-"""How much longer that takes if the lines do not start where the cache's do."""
 _MEMORY = 1 / 4100
 """For each byte of the operands."""
 _LEAST_SHARE = 512
@@ -71,6 +77,13 @@ class Problem(NamedTuple):
         count = math.prod(map(max, self.a.shape[:-2], self.b.shape[:-2]))
         return count, self.a.shape[-2], self.b.shape[-1], self.a.shape[-1]
 
+    @property
+    def turned(self) -> "Problem":
+        return self._replace(a=swapped(self.b), b=swapped(self.a))
+
+
+_Timed = tuple[float, str, Method]
+
 
 class _Candidate(NamedTuple):
     name: str
@@ -92,43 +105,93 @@ def methods_for(problem: Problem) -> dict[str, Method]:
 
 
 def _rank(problem: Problem) -> dict[str, Method]:
-    count, rows, cols, depth = problem.sizes
-    candidates = [*_candidates(problem)]
-    turned = problem._replace(a=swapped(problem.b), b=swapped(problem.a))
-    if rows < cols and rows <= 128:
-        candidates += map(_transposed, _wgmma(turned, NARROW))
-    elif cols <= thin.MOST_ROWS < rows and depth:
-        candidates.append(_transposed(_thin(turned)))
+    timed = [*_wgmma(problem), *_without_wgmma(problem)]
+    return {name: method for _, name, method in sorted(timed, key=lambda entry: entry[0])}
 
+
+def _wgmma(problem: Problem) -> list[_Timed]:
+    """The usual tilings, each also with its best tail, and a few others if they seem faster."""
+    if problem.dtype == ox.f64 or not _suits_hopper(problem):
+        return []
+    _, rows, cols, _ = problem.sizes
+    usual = {
+        False: _USUAL if cols <= 128 else _WIDE,
+        True: _USUAL - _WIDE if rows < cols and rows <= 128 else frozenset(),
+    }
+    offered: list[tuple[float, Tiling, bool, int]] = []
+    unusual, to_beat = offered.copy(), math.inf
+    for is_transposed, tilings in usual.items():
+        for time, tiling, parts in _estimates(problem, is_transposed):
+            is_usual = tiling in tilings
+            if is_usual and parts == 1:
+                to_beat = min(to_beat, time)
+            else:
+                time = time * _GAIN + _SAVING
+            (offered if is_usual else unusual).append((time, tiling, is_transposed, parts))
+    best = heapq.nsmallest(_MOST_FITTED, unusual, key=lambda entry: entry[0])
+    offered += (entry for entry in best if entry[0] < to_beat)
+    return [_named(*entry) for entry in offered]
+
+
+def _estimates(problem: Problem, is_transposed: bool) -> Iterator[tuple[float, Tiling, int]]:
+    """The time and the parts of each tiling that can do the work, without a tail and with one."""
+    problem = problem.turned if is_transposed else problem
+    (count, rows, cols, depth), a, b = problem.sizes, problem.a, problem.b
+    itemsize, table = problem.dtype.itemsize, _table(problem.device.sm_count)
+    steps = divide_up(depth * itemsize, LINE_BYTES)
+    nbytes = (a.size + b.size) * itemsize + count * rows * cols * 2
+    alignments = line_alignment(a), line_alignment(b)
+    sizes = estimates.Sizes(count, rows, cols, steps, nbytes, alignments, is_transposed)
+    most = 128 if problem.dtype in dtypes.FP8 else math.inf  # It needs registers for three sums.
+    # Where a slice's lines run across the tile, TMA is slow unless they are whole.
+    is_across = itemsize == 2 and nearest_order(b) == "C"
+    for tiling, plain, tailed, parts in zip(
+        _TILINGS, *estimates.estimate(table, sizes), strict=True
+    ):
+        if tiling.cols <= most and not (is_across and tiling.rows > 64 and tiling.cols % 64):
+            yield plain, tiling, 1
+            if parts > 1:
+                yield tailed, tiling, parts
+
+
+@cache
+def _table(multiprocessors: int) -> estimates.Table:
+    return estimates.Table(_TILINGS, multiprocessors)
+
+
+def _named(time: float, tiling: Tiling, is_transposed: bool, parts: int) -> _Timed:
+    name = f"wgmma-{tiling.name}{'-transposed' * is_transposed}{'-parts' * (parts > 1)}"
+    method = partial(methods.by_wgmma, tiling, parts=parts)
+    return time, name, partial(methods.transposed, method) if is_transposed else method
+
+
+def _without_wgmma(problem: Problem) -> Iterator[_Timed]:
+    count, rows, cols, depth = problem.sizes
     reading = _MEMORY * sum(x.size * x.dtype.itemsize for x in (problem.a, problem.b))
 
     def overlapped(time: float) -> float:
         return float((time**3 + reading**3) ** (1 / 3))
 
-    timed = [(each.fixed + overlapped(each.time), each.name, each.method) for each in candidates]
-    for each in candidates if count * rows * cols and problem.a.ndim < _TMA_MAX_AXES else ():
+    for each in _candidates(problem):
+        yield each.fixed + overlapped(each.time), each.name, each.method
         room = problem.device.sm_count * (4 if each.name.startswith("thin") else 1)
         parts = min(room // each.blocks, depth // _LEAST_SHARE)
-        if parts > 1 and "split" not in each.name:
+        if parts > 1 and count * rows * cols and problem.a.ndim < _TMA_MAX_AXES:
             partials = 4 * _MEMORY * parts * count * rows * cols * problem.accumulator.itemsize
             time = each.fixed + overlapped(each.time / parts) + _SECOND_LAUNCH + partials
-            method = partial(methods.in_parts, parts, each.method)
-            timed.append((time, f"{each.name}-parts", method))
-    return {name: method for _, name, method in sorted(timed, key=lambda entry: entry[0])}
-
-
-def _transposed(each: _Candidate) -> _Candidate:
-    method = partial(methods.transposed, each.method)
-    return each._replace(name=f"{each.name}-transposed", method=method)
+            yield time, f"{each.name}-parts", partial(methods.in_parts, parts, each.method)
 
 
 def _candidates(problem: Problem) -> Iterator[_Candidate]:
     _, rows, cols, depth = problem.sizes
-    yield from _wgmma(problem, WIDE + (NARROW if cols <= 128 else []))
     yield from _f64_by_tma(problem)
     yield from _mma(problem)
     if rows <= thin.MOST_ROWS and depth:
         yield _thin(problem)
+    elif cols <= thin.MOST_ROWS and depth:
+        turned = _thin(problem.turned)
+        method = partial(methods.transposed, turned.method)
+        yield turned._replace(name="thin-transposed", method=method)
     # A block of the larger side has the registers only for sums of 4 bytes.
     for side in (128, 64) if problem.accumulator.itemsize == 4 else (64,):
         rate = (182 if side == 128 else 125) * 4 / problem.accumulator.itemsize
@@ -157,30 +220,6 @@ def _f64_by_tma(problem: Problem) -> Iterator[_Candidate]:
         for tiling, rate in ((Tiling(128, 128), 225), (Tiling(128, 64), 218)):
             method, tile = partial(methods.by_wgmma, tiling), (tiling.rows, tiling.cols)
             yield _of_tiles(problem, f"tma-{tiling.name}", method, tile, rate)
-
-
-def _wgmma(problem: Problem, tilings: list[Tiling]) -> Iterator[_Candidate]:
-    device, a, b = problem[:3]
-    if a.dtype == ox.f64 or not _suits_hopper(problem):
-        return
-    count, rows, cols, depth = problem.sizes
-    left, right = (_COPY * (_STRADDLING if straddles_lines(x) else 1) for x in (a, b))
-    for tiling in tilings:
-        if problem.dtype in dtypes.FP8 and tiling.cols > 128:  # It needs registers for three sums.
-            continue
-        stacks = divide_up(rows, tiling.rows * tiling.stacked) * divide_up(cols, tiling.cols)
-        blocks, area = count * stacks * tiling.cluster, tiling.rows * tiling.cols
-        waves = divide_up(blocks, device.sm_count - device.sm_count % tiling.cluster or 1)
-        lines = divide_up(depth * problem.dtype.itemsize, LINE_BYTES * tiling.split)
-        copies = tiling.rows * left + tiling.cols * right / tiling.stacked
-        # Copies cost power even while they are hidden, and each consumer reads all of `b`.
-        step = max(area * _TENSOR_CORES, copies) + 0.2 * tiling.rows + 0.1 * tiling.cols
-        step += 15 + copies / 100
-        fixed: float = _START + 600 * (tiling.cluster > 1) + 100 * waves
-        if tiling.split > 1:
-            fixed += waves * (600 + tiling.split * area / 20)
-        method = partial(methods.by_wgmma, tiling)
-        yield _Candidate(f"wgmma-{tiling.name}", method, blocks, fixed, waves * lines * step)
 
 
 def _mma(problem: Problem) -> Iterator[_Candidate]:

@@ -7,43 +7,29 @@ falls beyond the result's, so ragged sizes need no code.
 """
 
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dtypes import FP8
-from oxide.kernels.matmul.batches import Batch, broadcast, count_matrices, split_position
+from oxide.kernels.matmul import tails
+from oxide.kernels.matmul.batches import broadcast
 from oxide.kernels.matmul.outboxes import Outbox, Partials, PromptOutbox, Scatter, scatter
+from oxide.kernels.matmul.relay import Relay
 from oxide.kernels.matmul.residuals import prefetcher
 from oxide.kernels.matmul.ring import Ring, multiply, multiply_f64, multiply_fp8
+from oxide.kernels.matmul.schedule import count_spans, tasks_of_block
 from oxide.kernels.matmul.tilings import Tiling
-from oxide.kernels.matmul.warps import tile_corner, tiles_in
 
-BAND = 16
-"""Tiles are taken down bands of this many, so that those in flight share operands in L2."""
 REGISTERS, TIGHT_REGISTERS = (56, 224), (40, 232)
-"""Of the producer and of each of two consumers. Sums of fp8 and f64 need all that there are."""
+"""Of the producer and of each of two consumers. fp8, f64 and a wide relay need all there are."""
 
 
-def tiles_of_block(c: Any, tiling: Tiling) -> Iterator[tuple[Batch, int, int]]:
-    """The matrix and the top left corner of each tile that this block works on."""
-    stacked, blocks = tiling.stacked, ox.cluster.blocks
-    stack = tiling.rows * stacked, tiling.cols
-    each = tiles_in(c.shape, stack)
-    for position in range(
-        ox.block_idx.x // blocks, count_matrices(c) * each, ox.grid_dim.x // blocks
-    ):
-        batch, within = split_position(c, position, each)
-        row, col = tile_corner(within, c.shape, stack, BAND // stacked)
-        yield batch, row + ox.cluster.block_rank % stacked * tiling.rows, col
-
-
-def produce(a: ox.Array, b: ox.Array, c: ox.Mut, ring: Ring) -> None:
-    for batch, row, col in tiles_of_block(c, ring.tiling):
+def produce(a: ox.Array, b: ox.Array, c: ox.Mut, ring: Ring, tail: Any) -> None:
+    for batch, row, col, first_step, steps, _ in tasks_of_block(c, ring, tail):
         of_a, of_b = broadcast(batch, a), broadcast(batch, b)
-        for step in range(ring.first_step, ring.first_step + ring.steps):
+        for step in range(first_step, first_step + steps):
             with ring.pipeline.produce(ring.a[0].nbytes + ring.b[0].nbytes) as (stage, arrival):
                 depth, share = step * ring.depth, ring.share_of_b(stage)
                 down, across = (
@@ -65,14 +51,14 @@ def consume_f64(c: ox.Mut, epilogue: Any, ring: Ring, consumer: int) -> None:
     shape = ox.Accumulator.rows // 2, ring.tiling.cols // 2
     down, across = divmod(ox.warpgroup.rank // ox.warp.size, 2)
     row, col = (2 * consumer + down) * shape[0], across * shape[1]
-    for batch, top, left in tiles_of_block(c, ring.tiling):
+    for task in tasks_of_block(c, ring, None):
         total = ox.WarpAccumulator(shape, ox.f64)
         multiply_f64(total, ring, (row, col))
-        scatter(c[(*batch, ...)], epilogue, total, top + row, left + col)
+        scatter(c[(*task.batch, ...)], epilogue, total, task.row + row, task.col + col)
 
 
 def consume(
-    c: ox.Mut, epilogue: Any, residuals: Any, ring: Ring, partials: Any, by_tma: bool
+    c: ox.Mut, epilogue: Any, residuals: Any, ring: Ring, partials: Any, tail: Any, way: str
 ) -> None:
     tiling, dtype = ring.tiling, ring.a[0].dtype
     consumer = consumer_index(tiling.consumers)
@@ -80,22 +66,29 @@ def consume(
         consume_f64(c, epilogue, ring, consumer)
         return
     total = ox.Accumulator(tiling.cols, sum_type(dtype))
-    outbox = PromptOutbox if dtype in FP8 else Outbox
-    results: Any = (
-        outbox(c, epilogue, total, consumer, tiling.consumers) if by_tma else Scatter(c, epilogue)
-    )
-    for batch, row, col in tiles_of_block(c, tiling):
+    results: Any
+    is_full = dtype in FP8
+    if way == "tma":
+        results = (PromptOutbox if is_full else Outbox)(c, total, consumer, tiling.consumers)
+    elif way == "scatter":
+        results = Scatter(c, epilogue)
+    else:
+        results = Relay(c, epilogue, tiling, total.dtype, way, is_full)
+    for batch, row, col, _, steps, slot in tasks_of_block(c, ring, tail):
+        top = row + consumer * total.rows
         if dtype in FP8:
-            multiply_fp8(total, ring, consumer)
+            multiply_fp8(total, ring, consumer, steps)
         else:
-            top = row + consumer * total.rows
-            multiply(total, ring, consumer, results, prefetcher(residuals, ring, top, col))
+            multiply(total, ring, consumer, steps, results, prefetcher(residuals, ring, top, col))
         if partials is not None:
             if ox.cluster.block_rank:
                 partials.send(total, consumer)
                 break
             partials.add_to(total, consumer)
-        results.put(total, batch, row + consumer * total.rows, col)
+        if tail is not None and slot >= 0:
+            tails.leave(total, tail, slot, tiling, consumer, way)
+        else:
+            results.put(total, batch, top, col)
         if partials is not None:
             break  # There is room for only one tile's partial sums.
     results.close()
@@ -112,25 +105,28 @@ def hopper_matmul(
     epilogue: Any,
     tiling: ox.Const[Tiling],
     orders: ox.Const[str],
-    by_tma: ox.Const[bool],
+    way: ox.Const[str],
     residuals: tuple[Any, ...] = (),
+    tail: Any = None,
 ) -> None:
-    """`orders` has a "C" or an "F" for each operand. With `by_tma`, TMA can write `c`."""
+    """`orders` has a "C" or an "F" for each operand. `way` says how sums get to `c`: by "tma", by
+    "scatter", or by a relay in the order "C" or "F"."""
     assert a.shape[-1] == b.shape[-2] > 0
     assert c.shape[-2:] == (a.shape[-2], b.shape[-1])
     ring = Ring(a, b, tiling, orders)
     partials = Partials(tiling, sum_type(a.dtype)) if tiling.split > 1 else None
-    registers = TIGHT_REGISTERS if a.dtype in (*FP8, ox.f64) else REGISTERS
+    is_tight = a.dtype in (*FP8, ox.f64) or (way != "tma" and tiling.cols > 208)
+    registers = TIGHT_REGISTERS if is_tight else REGISTERS
     ox.grid.wait_for_previous()
     if ox.warpgroup.index_in_block() == 0:
         if tiling.consumers > 1:
             ox.warpgroup.set_registers(registers[0])
         if ox.block.rank == 0:
-            produce(a, b, c, ring)
+            produce(a, b, c, ring, tail)
     else:
         if tiling.consumers > 1:
             ox.warpgroup.set_registers(registers[1])
-        consume(c, epilogue, residuals, ring, partials, by_tma)
+        consume(c, epilogue, residuals, ring, partials, tail, way)
     if ox.cluster.blocks > 1:
         ox.cluster.sync()
 
@@ -146,9 +142,9 @@ def kernel_for(tiling: Tiling, body: Callable[..., None] = hopper_matmul) -> ox.
     )
 
 
-def launch_for(tiling: Tiling, shape: tuple[int, ...], multiprocessors: int) -> rt.Launch:
+def launch_for(tiling: Tiling, c: Any, multiprocessors: int, parts: int = 1) -> rt.Launch:
     """A cluster that splits the depth has room for one tile's sums, and so takes no other."""
-    stacks = math.prod(shape[:-2]) * tiles_in(shape, (tiling.rows * tiling.stacked, tiling.cols))
+    clusters = count_spans(c, tiling) * parts
     if tiling.split == 1:
-        stacks = min(stacks, multiprocessors * tiling.blocks_per_multiprocessor // tiling.stacked)
-    return kernel_for(tiling).configure(stacks * tiling.cluster)
+        clusters = min(clusters, tiling.clusters_on(multiprocessors))
+    return kernel_for(tiling).configure(clusters * tiling.cluster)

@@ -7,7 +7,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.indexing import unravel
-from oxide.kernels.matmul import hopper, thin, tiled, warps
+from oxide.kernels.matmul import hopper, tails, thin, tiled, warps
 from oxide.kernels.matmul.arranging import (
     aligned_order,
     arranged,
@@ -40,19 +40,32 @@ class Product(NamedTuple):
 Method = Callable[[Work, Product], None]
 
 
-def by_wgmma(tiling: Tiling, work: Work, product: Product) -> None:
+def by_wgmma(tiling: Tiling, work: Work, product: Product, parts: int = 1) -> None:
+    """The tiles of the last wave are each cut into so many `parts` along the depth."""
     a, b, orders = _for_tensor_cores(work, product)
+    c, epilogue = product.c, product.epilogue
+    launch = hopper.launch_for(tiling, c, work.device.sm_count, parts)
+    residuals, way = residuals_of(epilogue, c), way_out(tiling, product)
+    tail = tails.allocate(work, c, tiling, parts, product.accumulator) if parts > 1 else None
+    work.launch(launch, a, b, c, epilogue, tiling, orders, way, residuals, tail)
+    if tail is not None:
+        tails.finish(work, tail, c, epilogue, tiling, way)
+
+
+def way_out(tiling: Tiling, product: Product) -> str:
+    """How the sums get to the result, as `hopper_matmul` names it."""
     c = product.c
+    if tiling.cols < STAGING_COLS or product.accumulator == ox.f64:
+        return "scatter"
     by_tma = (
-        c.dtype in dtypes.HALVES
+        product.epilogue is None
+        and c.dtype in dtypes.HALVES
         and product.accumulator == ox.f32
-        and tiling.cols >= STAGING_COLS
+        and tiling.cols % STAGING_COLS == 0
         and c.shape[-1] * c.dtype.itemsize % VECTOR_BYTES == 0
         and aligned_order(c) == "C"
     )
-    launch = hopper.launch_for(tiling, c.shape, work.device.sm_count)
-    residuals = residuals_of(product.epilogue, c)
-    work.launch(launch, a, b, c, product.epilogue, tiling, orders, by_tma, residuals)
+    return "tma" if by_tma else nearest_order(c)
 
 
 def by_mma(shape: warps.Warps, work: Work, product: Product) -> None:
@@ -90,10 +103,12 @@ def transposed(method: Method, work: Work, product: Product) -> None:
 
 
 def in_parts(parts: int, method: Method, work: Work, product: Product) -> None:
-    """Compute about `parts` shares of the depth as a batch, and then add them up in order."""
+    """Compute up to `parts` shares of the depth as a batch, and then add them up in order."""
     a, b, c, epilogue, accumulator, widens = product
     depth = a.shape[-1]
-    share = divide_up(depth, parts * _STEP) * _STEP
+    # What is left over takes a launch of its own, after the others.
+    least = (depth // (parts + 1) // _STEP + 1) * _STEP
+    share = min(range(least, 2 * least, _STEP), key=lambda share: share + depth % share)
     parts, rest = divmod(depth, share)
     partials = work.scratch((parts + bool(rest), *c.shape), accumulator)
 

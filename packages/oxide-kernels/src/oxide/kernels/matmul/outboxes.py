@@ -17,10 +17,14 @@ def is_inside(c: Any, total: Any, row: int, col: int) -> bool:
 
 def scatter(c: Any, epilogue: Epilogue, total: Any, row: int, col: int) -> None:
     """Write an accumulator to the matrix `c`, straight from the registers."""
-    if not is_inside(c, total, row, col):
+    if is_inside(c, total, row, col):
+        store_whole(c, epilogue, total, row, col)
+    else:
         for down, across, value in total:
             put(c, epilogue, value, row + down, col + across)
-        return
+
+
+def store_whole(c: Any, epilogue: Epilogue, total: Any, row: int, col: int) -> None:
     even = c.dtype.type(0)
     for down, across, value in total:
         result = finished(c, epilogue, value, row + down, col + across)
@@ -30,7 +34,7 @@ def scatter(c: Any, epilogue: Epilogue, total: Any, row: int, col: int) -> None:
 
 
 class Scatter:
-    """For a result that TMA cannot write."""
+    """Writes each sum from the thread that has it, while the tensor cores wait."""
 
     def __init__(self, c: ox.Mut, epilogue: Epilogue) -> None:
         self.c, self.epilogue = c, epilogue
@@ -48,10 +52,8 @@ class Scatter:
 class Outbox:
     """A consumer's finished share of a tile, which TMA stores while the next is multiplied."""
 
-    def __init__(
-        self, c: ox.Mut, epilogue: Epilogue, total: ox.Accumulator, consumer: int, consumers: int
-    ) -> None:
-        self.c, self.epilogue, self.consumer = c, epilogue, consumer
+    def __init__(self, c: ox.Mut, total: ox.Accumulator, consumer: int, consumers: int) -> None:
+        self.c, self.consumer = c, consumer
         self.staging = ox.Tiles(consumers * STAGING_TILES, (total.rows, STAGING_COLS), c.dtype)
         self.pieces, self.left, self.sent = self.cut(total), ox.u32(0), ox.u32(0)
         self.batch, self.row, self.col = (0,) * (c.ndim - 2), 0, 0
@@ -62,8 +64,6 @@ class Outbox:
 
     def put(self, total: ox.Accumulator, batch: Batch, row: int, col: int) -> None:
         self.flush()
-        if self.epilogue is not None:
-            apply(self.epilogue, self.c, total, row, col)
         self.pieces, self.left = self.cut(total), ox.u32(len(self.pieces))
         self.batch, self.row, self.col = batch, row, col
 
@@ -105,30 +105,12 @@ class PromptOutbox(Outbox):
     """For a consumer that has no registers in which to keep one tile during the next."""
 
     def put(self, total: ox.Accumulator, batch: Batch, row: int, col: int) -> None:
-        if self.epilogue is not None:
-            apply(self.epilogue, self.c, total, row, col)
         self.batch, self.row, self.col = batch, row, col
         for piece in ox.unroll(self.cut(total)):
             self.send(piece)
 
     def flush(self) -> None:
         pass
-
-
-def apply(epilogue: Any, c: Any, total: ox.Accumulator, row: int, col: int) -> None:
-    """Put each sum that lies in `c` through the epilogue."""
-
-    def unchecked(value: Any, down: int, across: int) -> Any:
-        return ox.f32(epilogue(value, row + down, col + across))
-
-    def checked(value: Any, down: int, across: int) -> Any:
-        exists = (row + down < c.shape[-2]) & (col + across < c.shape[-1])
-        return unchecked(value, down, across) if exists else value
-
-    if is_inside(c, total, row, col):
-        total.update(unchecked)
-    elif row >= 0 and col >= 0:
-        total.update(checked)
 
 
 class Partials:

@@ -39,10 +39,11 @@ def multiply(
     total: ox.Accumulator,
     ring: Ring,
     consumer: int,
+    steps: int,
     results: Any,
     after_step: Callable[[int], None] | None = None,
 ) -> None:
-    for step in range(ring.steps):
+    for step in range(steps):
         # This step keeps the tensor cores busy while the one before is handed back.
         with ring.pipeline.consume(keep=True, sync=False) as stage:
             rows_of_a = ring.a[stage].band(consumer, total.rows)
@@ -55,7 +56,7 @@ def multiply(
     ring.pipeline.release(sync=False)
 
 
-def multiply_fp8(total: ox.Accumulator, ring: Ring, consumer: int) -> None:
+def multiply_fp8(total: ox.Accumulator, ring: Ring, consumer: int, steps: int) -> None:
     """The tensor cores add fp8's products with too few bits, so each step has a sum of its own.
 
     One such sum is added to the total while the next is being made.
@@ -77,11 +78,11 @@ def multiply_fp8(total: ox.Accumulator, ring: Ring, consumer: int) -> None:
 
     total.update(lambda value, row, col: 0)
     start(even, None)
-    for _ in range((ring.steps - 1) // 2):
+    for _ in range((steps - 1) // 2):
         start(odd, even)
         start(even, odd)
     finish(even)
-    if ring.steps % 2 == 0:
+    if steps % 2 == 0:
         start(even, None)
         finish(even)
 

@@ -8,8 +8,8 @@ LINE_BYTES = 128
 STAGING_COLS = 64
 """A consumer's result leaves through shared memory this many columns at a time."""
 STAGING_TILES = 2
-PARTIAL_PADDING = 8
-"""Spreads the rows of a block's partial sums over the banks."""
+RELAY_PADDING, PARTIAL_PADDING = 4, 8
+"""These spread rows of sums over the banks."""
 
 _SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 2 * 1024
@@ -19,7 +19,7 @@ _MOST_STAGES = 8
 
 @dataclass(frozen=True)
 class Tiling:
-    """A block computes `rows` by `cols` of the result. At most one of the other two exceeds 1."""
+    """A block computes `rows` by `cols` of the result. At most one of the others exceeds 1."""
 
     rows: int
     cols: int
@@ -30,8 +30,14 @@ class Tiling:
 
     @property
     def name(self) -> str:
-        stacked, split = f"-stack{self.stacked}", f"-split{self.split}"
-        return f"{self.rows}x{self.cols}{stacked * (self.stacked > 1)}{split * (self.split > 1)}"
+        kinds = {"stack": self.stacked, "split": self.split}
+        cluster = "".join(f"-{kind}{blocks}" for kind, blocks in kinds.items() if blocks > 1)
+        return f"{self.rows}x{self.cols}{cluster}"
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The rows and the columns that a cluster covers."""
+        return self.rows * self.stacked, self.cols
 
     @property
     def consumers(self) -> int:
@@ -46,6 +52,13 @@ class Tiling:
         """Small blocks go two together, so that one can start while another ends."""
         return 2 if self.rows * self.cols <= 64 * 64 else 1
 
+    def clusters_on(self, multiprocessors: int) -> int:
+        """How many run at once. A cluster lies within one group of multiprocessors, so larger
+        ones leave a few idle: of an H200's 132, clusters of four have 120."""
+        if self.cluster > 2:
+            multiprocessors -= multiprocessors // 11
+        return max(multiprocessors * self.blocks_per_multiprocessor // self.cluster, 1)
+
     @property
     def depth_bytes(self) -> int:
         """Narrow tiles take longer steps, which would else be over before their barriers."""
@@ -55,6 +68,6 @@ class Tiling:
     def stages(self) -> int:
         room = _SHARED_BYTES // self.blocks_per_multiprocessor - _RESERVED_BYTES
         if self.cols >= STAGING_COLS:
-            room -= STAGING_TILES * self.rows * STAGING_COLS * 2
+            room -= self.rows * (STAGING_COLS + RELAY_PADDING) * 4  # An outbox takes no more.
         room -= (self.split - 1) * self.rows * (self.cols + PARTIAL_PADDING) * 4
         return min(room // ((self.rows + self.cols) * self.depth_bytes), _MOST_STAGES)
