@@ -33,7 +33,7 @@ def forced(monkeypatch):
 def beyond_one_wave(tiling, is_transposed, depth, dtype):
     """Two columns of spans, of which a few are left for the last wave, with ragged edges."""
     spans = tiling.clusters_on(rt.default_device().sm_count) // 2 + 1
-    lengths = spans * tiling.span[0] - 21, 2 * tiling.cols - 27
+    lengths = spans * tiling.span[0] - 21, 2 * tiling.cols - 11
     rows, cols = lengths[::-1] if is_transposed else lengths
     return integers((rows, depth), dtype), integers((cols, depth), dtype, seed=1).T
 
@@ -43,6 +43,7 @@ def beyond_one_wave(tiling, is_transposed, depth, dtype):
     [
         (Tiling(128, 80, stacked=2), False, 3, 330),
         (Tiling(128, 96, stacked=4), True, 1, 70),
+        (Tiling(64, 16), False, 27, 3500),
         # A part of few steps ends while the tile before it is still on its way out.
         (Tiling(128, 160), True, 5, 400),
     ],

@@ -22,12 +22,10 @@ _TMA_MAX_AXES = 5
 WIDE = (
     *(Tiling(128, cols, stacked) for cols in (256, 192, 128) for stacked in (1, 2)),
     *(Tiling(*shape) for shape in [(128, 64), (64, 128), (64, 64)]),
+    Tiling(64, 128, stacked=2),
     *(Tiling(64, cols, split=2) for cols in (128, 64)),
 )
-NARROW = (
-    *(Tiling(64, cols, split=split) for cols in (16, 32) for split in (1, 2, 4)),
-    Tiling(64, 128, stacked=2),
-)
+NARROW = tuple(Tiling(64, cols, split=split) for cols in (16, 32) for split in (1, 2, 4))
 """For a result with up to 128 columns, or as few rows, which is then transposed."""
 FITTED = tuple(
     tiling
@@ -39,6 +37,7 @@ FITTED = tuple(
 _TILINGS = *WIDE, *NARROW, *FITTED
 _WIDE, _USUAL = frozenset(WIDE), frozenset(WIDE + NARROW)
 _MOST_FITTED = 3
+_ALIGNED_COLS = 8
 _GAIN, _SAVING = 1.03, 1000
 """An unusual kernel has to promise both, since it is one more to compile."""
 
@@ -118,6 +117,9 @@ def _wgmma(problem: Problem) -> list[_Timed]:
         False: _USUAL if cols <= 128 else _WIDE,
         True: _USUAL - _WIDE if rows < cols and rows <= 128 else frozenset(),
     }
+    # The short lines of a transposed tile are slow to store unless they are whole vectors.
+    if not usual[True] and cols % _ALIGNED_COLS:
+        del usual[True]
     offered: list[tuple[float, Tiling, bool, int]] = []
     unusual, to_beat = offered.copy(), math.inf
     for is_transposed, tilings in usual.items():

@@ -73,7 +73,7 @@ def consume(
     elif way == "scatter":
         results = Scatter(c, epilogue)
     else:
-        results = Relay(c, epilogue, tiling, total.dtype, way, is_full)
+        results = Relay(c, epilogue, tiling, total.dtype, consumer, way, is_full)
     for batch, row, col, _, steps, slot in tasks_of_block(c, ring, tail):
         top = row + consumer * total.rows
         if dtype in FP8:

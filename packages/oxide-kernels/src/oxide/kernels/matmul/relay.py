@@ -15,28 +15,38 @@ from oxide.kernels.sizes import divide_up
 RUN = 8
 TURNS = WARP_ROWS * STAGING_COLS // (RUN * ox.warp.size)
 """Each thread has this many runs of a piece."""
-_HELD = 2
+_HELD, _HELD_WITH_EPILOGUE = 2, 1
+_PERIOD = 4
 
 
 class Relay:
     """A tile is cut into pieces of columns, of which the first may be narrow. The last ones wait in
     registers and the one before them in shared memory; any others leave at once.
 
-    An epilogue's loads hold up the next wgmma. So with one, a whole piece goes in each step, and
-    the registers are left to those loads.
+    An epilogue's loads hold up the next wgmma. So with one, a whole piece goes at once, every few
+    steps, and the consumers take turns, so that one can keep the tensor cores busy.
     """
 
     def __init__(
-        self, c: ox.Mut, epilogue: Epilogue, tiling: Tiling, dtype: Any, order: str, is_full: bool
+        self,
+        c: ox.Mut,
+        epilogue: Epilogue,
+        tiling: Tiling,
+        dtype: Any,
+        consumer: int,
+        order: str,
+        is_full: bool,
     ) -> None:
+        """`order` is that of `c`. A consumer that `is_full` has no registers to spare."""
         self.c, self.epilogue, self.order = c, epilogue, order
         shape = tiling.rows // WARP_ROWS, WARP_ROWS, STAGING_COLS + RELAY_PADDING
         self.staged = ox.shared(shape, dtype)[ox.warp.index_in_block() % shape[0]]
         self.pieces = divide_up(tiling.cols, STAGING_COLS)
         self.lacking = -tiling.cols % STAGING_COLS
         self.at_once = 1 if epilogue is None else TURNS
-        held = min(_HELD, self.pieces - 1) if epilogue is None and not is_full else 0
-        self.held = [ox.Accumulator(STAGING_COLS, dtype) for _ in range(held)]
+        held = 0 if is_full else _HELD if epilogue is None else _HELD_WITH_EPILOGUE
+        self.held = [ox.Accumulator(STAGING_COLS, dtype) for _ in range(min(held, self.pieces - 1))]
+        self.clock = ox.u32(consumer * _PERIOD // 2)
         self.batch, self.corner = (0,) * (c.ndim - 2), (ox.u32(0), ox.u32(0))
         """In units of `RUN`, which shows the compiler that runs are aligned."""
         self.turn = ox.u32(self.pieces * TURNS)
@@ -61,7 +71,9 @@ class Relay:
         self.turn = ox.u32(waiting * TURNS)
 
     def send_piece(self) -> None:
-        if self.turn < self.pieces * TURNS:
+        self.clock += 1
+        is_due = self.epilogue is None or self.clock % _PERIOD == 0
+        if is_due and self.turn < self.pieces * TURNS:
             self.advance(self.at_once)
 
     def close(self) -> None:

@@ -2,10 +2,11 @@
 
 Each is cut along the depth into parts, whose sums go to scratch memory. That array, the tail, has
 the axes part, span and element; the last runs down the columns if the result does. A second kernel
-adds the parts in order and ends the work.
+adds the parts in a fixed order and ends the work.
 """
 
 import math
+import operator
 from typing import Any
 
 import oxide.lang as ox
@@ -20,6 +21,8 @@ from oxide.kernels.work import Work
 
 THREADS, RUN = 256, 4
 _FEW_AT_ONCE, _MANY_AT_ONCE = 4, 12
+_TEAM = 8
+"""So many threads share a run if one would have to wait for its loads more than twice."""
 
 
 def allocate(work: Work, c: rt.ArrayView, tiling: Tiling, parts: int, dtype: DType) -> rt.ArrayView:
@@ -46,8 +49,9 @@ def finish(
 ) -> None:
     parts, spans, size = tail.shape
     at_once = _FEW_AT_ONCE if parts <= _FEW_AT_ONCE else _MANY_AT_ONCE
-    launch = add_tail.configure((divide_up(size, THREADS * RUN), spans))
-    work.launch(launch, tail, c, epilogue, tiling, way == "F", at_once)
+    team = _TEAM if parts > 2 * at_once else 1
+    launch = add_tail.configure((divide_up(size * team, THREADS * RUN), spans))
+    work.launch(launch, tail, c, epilogue, tiling, way == "F", at_once, team)
 
 
 @ox.kernel(block=THREADS, negative_indices=False)
@@ -58,13 +62,14 @@ def add_tail(
     tiling: ox.Const[Tiling],
     is_turned: ox.Const[bool],
     at_once: ox.Const[int],
+    team: ox.Const[int],
 ) -> None:
-    """Each thread has a run of one line: a row, or if `is_turned` a column."""
+    """Each `team` of threads has a run of one line: a row, or if `is_turned` a column."""
 
     def oriented(row: Any, col: Any) -> tuple[Any, Any]:
         return (col, row) if is_turned else (row, col)
 
-    number, run = ox.block_idx.y, ox.block_idx.x * THREADS + ox.block.rank
+    number, (run, member) = ox.block_idx.y, divmod(ox.block_idx.x * THREADS + ox.block.rank, team)
     batch, *corner = span_at(count_spans(c, tiling) - sums.shape[1] + number, c, tiling)
     matrix, (top, left) = c[(*batch, ...)], oriented(*corner)
     lines = matrix.T if is_turned else matrix
@@ -74,7 +79,11 @@ def add_tail(
     is_inside = 0 <= line < lines.shape[0] and 0 <= along < lines.shape[1]
     if not is_inside or run * RUN > sums.shape[2] - RUN:
         return
-    totals = total_of(sums[:, number], run * RUN, at_once)
+    totals = total_of(sums[member::team, number], run * RUN, at_once)
+    if team > 1:
+        totals = tuple(ox.warp.tile(team).reduce(operator.add, total) for total in totals)
+        if member:
+            return
 
     def result(n: int) -> Any:
         return finished(c, epilogue, totals[n], *oriented(line, along + n))
