@@ -97,15 +97,27 @@ def test_prefetching_a_residual_keeps_the_tensor_cores_asynchronous(assemble, tm
     assert "prefetch.global.L2" in (tmp_path / "kernel.ptx").read_text("utf-8")
 
 
-@pytest.mark.parametrize("dtype", [ox.f16, ox.bf16])
-def test_no_sum_is_read_before_its_wait(assemble, tmp_path, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "way"), [(ox.f16, "scatter"), (ox.bf16, "scatter"), (ox.bf16, "tma")]
+)
+def test_no_sum_is_read_before_its_wait(assemble, tmp_path, dtype, way):
     """The assembler would round some of these early, and lose the last step of the product."""
     nvdisasm = next(iter(find_tools("nvdisasm")), None)
     if nvdisasm is None:
         pytest.skip("needs nvdisasm, from the nvidia-cuda-nvdisasm wheel or on PATH")
     a, b, c = (rt.zeros((256, 256), dtype, "cpu") for _ in range(3))
     tiling = Tiling(64, 128, stacked=2)
-    assemble(kernel_for(tiling), a, b.T, c.T, None, tiling, "CF", "scatter", target="sm_90a")
+    assemble(
+        kernel_for(tiling),
+        a,
+        b.T,
+        c if way == "tma" else c.T,
+        None,
+        tiling,
+        "CF",
+        way,
+        target="sm_90a",
+    )
     code = subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
     unfinished, wait, _ = code[code.rindex("HGMMA") :].partition("DEPBAR.LE gsb0, 0x0")
     assert wait

@@ -5,7 +5,7 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.jit.variants import observers
-from oxide.kernels.matmul import hopper, schedule, tiled
+from oxide.kernels.matmul import hopper, methods, schedule, tiled
 from oxide.kernels.matmul.tilings import Tiling
 
 from .reference import assert_product, assert_same, integers, normal
@@ -144,6 +144,32 @@ def test_numpys_rules_for_shapes(left, right):
 def test_batched_and_empty_halves_round_once(left, right):
     a, b = integers(left, ox.bf16), integers(right, ox.bf16, seed=1)
     assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
+
+
+@pytest.mark.parametrize(("dtype", "batch"), [(ox.f16, (2, 2, 2, 2)), (ox.f64, (2, 2, 2))], ids=str)
+def test_one_b_for_a_batch_of_many_axes_into_an_out_with_gaps(dtype, batch):
+    a, b = integers((*batch, 3, 1100), dtype), integers((1100, 8), dtype, seed=1)
+    names = ok.variants(ok.matmul, a, b)
+    for variant in (None, next(name for name in names if name.endswith("-parts"))):
+        memory = rt.zeros((*batch, 4, 8), dtype)
+        ok.matmul(a, b, out=memory[..., :3, :], variant=variant)
+        assert_same(memory.to_numpy()[..., :3, :], exact_product(a, b, dtype))
+        assert not memory.to_numpy()[..., 3, :].any()
+
+
+def test_a_batch_that_both_operands_repeat_is_not_taken_for_one_matrix(sm_count):
+    x = rt.view(rt.zeros((8, 4096), ox.f32))
+    assert "tiled-64x64-parts" in ok.variants(ok.matmul, x, x.T)
+    assert "tiled-64x64-parts" not in ok.variants(
+        ok.matmul, x.broadcast_to((sm_count, 8, 4096)), x.T
+    )
+
+
+@pytest.mark.parametrize(("depth", "parts"), [(11256, 11), (1100, 2), (300_001, 528), (2**31, 3)])
+def test_what_is_left_over_from_the_parts_of_a_depth_is_short(depth, parts):
+    share = methods._best_share(depth, parts)
+    assert parts / 2 < depth // share <= parts
+    assert depth % share < share / 8
 
 
 def test_a_chip_without_wgmma(on_ampere):

@@ -92,7 +92,7 @@ def default_on_an_h200(rows, depth, cols):
 
     chip = Chip(sm_count=132, has=lambda feature: True)
     a, b = (rt.view(np.empty((length, depth), ox.bf16)) for length in (rows, cols))
-    problem = choice.Problem(chip, a, b.T, np.dtype(ox.f32), False, False)
+    problem = choice.Problem(chip, a, b.T, 1, np.dtype(ox.f32), False, False)
     return next(iter(choice.methods_for(problem)))
 
 

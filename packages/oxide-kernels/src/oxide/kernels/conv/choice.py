@@ -21,7 +21,7 @@ RUN_LENGTHS = (128, 64, 32, 16)
 GATHERED_TILES = [(128, 128), (128, 64), (64, 64)]
 
 # Times are in nanoseconds, for a step of 64 channels unless it says otherwise. Only their order
-# matters. The first two are the matmul's, which were fitted on an H200.
+# matters. The first two were fitted to matmuls on an H200.
 _TENSOR_CORES = 1 / 48
 """For each element of a tile."""
 _COPY = 1.35

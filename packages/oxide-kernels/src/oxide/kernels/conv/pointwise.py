@@ -8,6 +8,7 @@ from oxide.kernels.conv.methods import Convolution, Method
 from oxide.kernels.copying import copy
 from oxide.kernels.matmul import choice, methods
 from oxide.kernels.matmul.arranging import nearest_order, swapped
+from oxide.kernels.matmul.batches import count_matrices
 from oxide.kernels.operands import reshaped
 from oxide.kernels.work import Work
 
@@ -22,7 +23,8 @@ def methods_for(device: rt.Device, conv: Convolution) -> dict[str, Method]:
         matrices = _matrices(x, is_planar)
         if matrices is not None and (is_planar or nearest_order(matrices) == "C"):
             a, b = _operands(matrices, w, is_planar)
-            problem = choice.Problem(device, a, b, dtypes.accumulator_dtype(x.dtype), False, False)
+            accumulator = dtypes.accumulator_dtype(x.dtype)
+            problem = choice.Problem(device, a, b, count_matrices(b), accumulator, False, False)
             found = choice.methods_for(problem).items()
             return {f"matmul-{name}": partial(_by_matmul, each, is_planar) for name, each in found}
     return {}

@@ -35,11 +35,10 @@ FITTED = tuple(
 )
 """For a size that the others fit badly."""
 _TILINGS = *WIDE, *NARROW, *FITTED
-_WIDE, _USUAL = frozenset(WIDE), frozenset(WIDE + NARROW)
 _MOST_FITTED = 3
 _ALIGNED_COLS = 8
 _GAIN, _SAVING = 1.03, 1000
-"""An unusual kernel has to promise both, since it is one more to compile."""
+"""A tail has to promise both, and so has an unusual tiling, since each is more to compile."""
 
 # Times are in nanoseconds, fitted on an H200. Only their order matters.
 _START = 1700
@@ -61,6 +60,8 @@ class Problem(NamedTuple):
     device: rt.Device
     a: rt.ArrayView
     b: rt.ArrayView
+    matrices: int
+    """Of the result."""
     accumulator: DType
     tf32: bool
     widens: bool
@@ -73,8 +74,7 @@ class Problem(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int, int]:
         """The matrices, rows, columns and depth."""
-        count = math.prod(map(max, self.a.shape[:-2], self.b.shape[:-2]))
-        return count, self.a.shape[-2], self.b.shape[-1], self.a.shape[-1]
+        return self.matrices, self.a.shape[-2], self.b.shape[-1], self.a.shape[-1]
 
     @property
     def turned(self) -> "Problem":
@@ -82,6 +82,8 @@ class Problem(NamedTuple):
 
 
 _Timed = tuple[float, str, Method]
+_Option = tuple[float, Tiling, bool, int]
+"""A time, a tiling, whether the product is transposed, and the parts of the tail."""
 
 
 class _Candidate(NamedTuple):
@@ -113,23 +115,20 @@ def _wgmma(problem: Problem) -> list[_Timed]:
     if problem.dtype == ox.f64 or not _suits_hopper(problem):
         return []
     _, rows, cols, _ = problem.sizes
-    usual = {
-        False: _USUAL if cols <= 128 else _WIDE,
-        True: _USUAL - _WIDE if rows < cols and rows <= 128 else frozenset(),
-    }
+    is_flat = rows < cols and rows <= 128
+    usual = {False: {*WIDE, *(NARROW if cols <= 128 else ())}}
     # The short lines of a transposed tile are slow to store unless they are whole vectors.
-    if not usual[True] and cols % _ALIGNED_COLS:
-        del usual[True]
-    offered: list[tuple[float, Tiling, bool, int]] = []
-    unusual, to_beat = offered.copy(), math.inf
+    if is_flat or cols % _ALIGNED_COLS == 0:
+        usual[True] = {*NARROW} if is_flat else set()
+    offered: list[_Option] = []
+    unusual: list[_Option] = []
     for is_transposed, tilings in usual.items():
         for time, tiling, parts in _estimates(problem, is_transposed):
             is_usual = tiling in tilings
-            if is_usual and parts == 1:
-                to_beat = min(to_beat, time)
-            else:
+            for _ in range((parts > 1) + (not is_usual)):
                 time = time * _GAIN + _SAVING
             (offered if is_usual else unusual).append((time, tiling, is_transposed, parts))
+    to_beat = min(entry[0] for entry in offered)
     best = heapq.nsmallest(_MOST_FITTED, unusual, key=lambda entry: entry[0])
     offered += (entry for entry in best if entry[0] < to_beat)
     return [_named(*entry) for entry in offered]

@@ -11,9 +11,10 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.calling import Job, call
+from oxide.kernels.copying import copy
 from oxide.kernels.dtypes import DType
 from oxide.kernels.matmul import rules
-from oxide.kernels.matmul.batches import Epilogue
+from oxide.kernels.matmul.batches import Epilogue, count_matrices
 from oxide.kernels.matmul.choice import Problem, methods_for
 from oxide.kernels.matmul.methods import Method, Product
 from oxide.kernels.work import Work
@@ -75,14 +76,23 @@ def _plan(
     if accumulator != natural and not dtypes.is_float(natural):
         epilogue = _narrowing(natural.type, epilogue)
 
-    def compute(method: Method, work: Work, a: Any, b: Any, c: Any) -> None:
-        method(work, Product(*_as_matrices(a, b, c, may_fold), epilogue, accumulator, widens))
-
     # Of the result, this has only the shape.
-    like_c = _ANY_ELEMENT.broadcast_to(shape)
-    left, right, _ = _as_matrices(a, b, like_c, may_fold)
+    left, right, like_c = _as_matrices(a, b, _ANY_ELEMENT.broadcast_to(shape), may_fold)
+    ndim = like_c.ndim
+
+    def compute(method: Method, work: Work, a: Any, b: Any, c: Any) -> None:
+        matrices = _as_matrices(a, b, c, may_fold)
+        if matrices[2].ndim == ndim:
+            method(work, Product(*matrices, epilogue, accumulator, widens))
+            return
+        # The method was chosen for one tall matrix, which `c` cannot be viewed as.
+        dense = work.scratch(c.shape, c.dtype)
+        method(work, Product(*_as_matrices(a, b, dense, may_fold), epilogue, accumulator, widens))
+        copy(work, dense, c)
+
     tf32 = precision == "tf32" and a.dtype == b.dtype == ox.f32
-    found = methods_for(Problem(device, left, right, accumulator, tf32, widens))
+    problem = Problem(device, left, right, count_matrices(like_c), accumulator, tf32, widens)
+    found = methods_for(problem)
     return Job([(shape, dtype)], {name: partial(compute, method) for name, method in found.items()})
 
 

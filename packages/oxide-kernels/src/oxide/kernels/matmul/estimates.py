@@ -42,7 +42,7 @@ class Costs(NamedTuple):
     byte: float = 0.000155
     """For each of the operands and the result."""
     relayed: float = 0.056
-    """For each element of a tile that TMA cannot store."""
+    """For each element of a tile whose shape or order keeps TMA from storing it."""
     split: float = 600
     split_sum: float = 0.05
     """For each partial sum in a cluster."""
@@ -86,6 +86,7 @@ def estimate(table: Table, sizes: Sizes) -> tuple[list[float], list[float], list
     """For each tiling: its time, its time with the best tail, and that tail's parts, or 1."""
     most = np.where(table.split > 1, 1, max(sizes.steps // _LEAST_STEPS, 1))
     parts = np.clip(_TAIL_WAVES * table.room // _spans(table, sizes)[1], 1, most)
+    parts = np.ceil(sizes.steps / np.ceil(sizes.steps / parts))  # Any more would be empty.
     found = times(table, sizes, parts, COSTS)
     best = np.where(parts > 1, found, np.inf).argmin(0), np.arange(len(most))
     return found[0].tolist(), found[best].tolist(), parts[best].astype(int).tolist()

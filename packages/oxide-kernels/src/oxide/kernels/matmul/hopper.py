@@ -2,8 +2,8 @@
 
 A block stays on its multiprocessor and takes tiles of the result in turn. Its first warpgroup
 streams slices of the operands into a ring of shared buffers, through TMA. Each of the others
-multiplies them into 64 rows of the tile. TMA reads zeros beyond the operands' edges and drops what
-falls beyond the result's, so ragged sizes need no code.
+multiplies them into 64 rows of the tile. TMA reads zeros beyond the operands' edges, so ragged
+sizes need no code until the sums leave.
 """
 
 import functools

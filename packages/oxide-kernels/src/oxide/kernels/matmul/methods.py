@@ -20,7 +20,7 @@ from oxide.kernels.matmul.tilings import STAGING_COLS, Tiling
 from oxide.kernels.sizes import VECTOR_BYTES, divide_up
 from oxide.kernels.work import Work
 
-_STEP = 128
+_STEP = 16
 """The parts of a split depth are multiples of this, which keeps them aligned."""
 _IN_FLIGHT = 16
 
@@ -106,9 +106,7 @@ def in_parts(parts: int, method: Method, work: Work, product: Product) -> None:
     """Compute up to `parts` shares of the depth as a batch, and then add them up in order."""
     a, b, c, epilogue, accumulator, widens = product
     depth = a.shape[-1]
-    # What is left over takes a launch of its own, after the others.
-    least = (depth // (parts + 1) // _STEP + 1) * _STEP
-    share = min(range(least, 2 * least, _STEP), key=lambda share: share + depth % share)
+    share = _best_share(depth, parts)
     parts, rest = divmod(depth, share)
     partials = work.scratch((parts + bool(rest), *c.shape), accumulator)
 
@@ -122,6 +120,17 @@ def in_parts(parts: int, method: Method, work: Work, product: Product) -> None:
         last = a[..., -rest:], b[..., -rest:, :], partials[parts]
         method(work, Product(*last, None, accumulator, widens))
     work.launch(add_parts.over(c.size), partials.reshape(len(partials), -1), c, epilogue)
+
+
+def _best_share(depth: int, parts: int) -> int:
+    """What is left over takes a launch of its own after the others, so it should be short."""
+    shares = (
+        (depth // count // _STEP + up) * _STEP
+        for count in range(parts // 2 + 1, parts + 1)
+        for up in (0, 1)
+    )
+    fitting = (share for share in shares if depth // share <= parts)
+    return min(fitting, key=lambda share: share + depth % share)
 
 
 @ox.kernel(block=128, negative_indices=False)

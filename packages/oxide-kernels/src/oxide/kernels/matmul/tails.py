@@ -1,7 +1,7 @@
 """Shares out the Hopper matmul's last tiles, if they are too few to keep every block busy.
 
 Each is cut along the depth into parts, whose sums go to scratch memory. That array, the tail, has
-the axes part, span and element; the last runs down the columns if the result does. A second kernel
+the axes part, span and element; the last runs down the columns if a relay does. A second kernel
 adds the parts in a fixed order and ends the work.
 """
 
