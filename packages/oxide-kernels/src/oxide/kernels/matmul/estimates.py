@@ -49,6 +49,8 @@ class Costs(NamedTuple):
     tail: float = 3100
     tail_sum: float = 0.0018
     """For each partial sum in scratch memory."""
+    many_parts: float = 64
+    """With this many that is doubled, since few threads are then left to add them."""
     overlap: float = 10
     """The costs of a step run side by side, and are combined by the norm of this order."""
     memory_overlap: float = 2.2
@@ -107,7 +109,8 @@ def times(table: Table, sizes: Sizes, parts: Any, costs: Costs) -> Any:
     computing = steps_in_turn * _step(table, sizes, busy, costs) + tiles * tile
     time = _overlapped(costs.memory_overlap, computing, costs.byte * sizes.nbytes)
     time += costs.start + costs.cluster * (table.cluster > 1)
-    tail = costs.tail + costs.tail_sum * parts * last * table.cluster * table.area
+    each = costs.tail_sum * (1 + parts / costs.many_parts)
+    tail = costs.tail + each * parts * last * table.cluster * table.area
     return np.where(parts > 1, np.maximum(time + tail, _HOST_WITH_TAIL), time)
 
 
