@@ -1,5 +1,6 @@
 import importlib.util
 import itertools
+import linecache
 import subprocess
 import sys
 
@@ -94,7 +95,10 @@ def test_any_identifier_names_a_kernel(tmp_path, name):
     assert kernel.compile(x, target="sm_80").ptx.isascii()
 
 
-def test_a_function_without_source_is_refused():
+@pytest.mark.parametrize("command", [[], ["print(1)\n"]], ids=["script", "python -c"])
+def test_a_function_without_source_is_refused(monkeypatch, command):
+    # Some Pythons keep the text of `-c` under the name that `eval` gives to its own.
+    monkeypatch.setitem(linecache.cache, "<string>", (0, None, command, "<string>"))
     error = refusal(eval("lambda v: v"), 1)
     assert "source of `<lambda>` is not available" in error.problem
     assert "in a file" in error.hint

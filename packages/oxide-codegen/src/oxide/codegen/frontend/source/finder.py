@@ -68,7 +68,8 @@ def _search(code: CodeType, namespace: dict[str, Any]) -> tuple[Text, _Match]:
         has_text |= bool(text.content)
         if found := _match(text, code, namespace):
             return text, found
-    if has_text:
+    # A name such as `<string>` is no file, and unrelated texts share it.
+    if has_text and not code.co_filename.startswith("<"):
         raise CompileError(
             f"{code.co_filename} no longer holds the `{code.co_name}` that is running"
             f" (it was at line {code.co_firstlineno})",
@@ -84,7 +85,7 @@ def _search(code: CodeType, namespace: dict[str, Any]) -> tuple[Text, _Match]:
         )
     raise CompileError(
         f"the source of `{code.co_name}` is not available ({code.co_filename})",
-        "define it in a file or a notebook cell: Python keeps no text for `exec`, `python -c`"
+        "define it in a file or a notebook cell: Python may keep no text for `exec`, `python -c`"
         " or the plain prompt",
     )
 
