@@ -1,7 +1,7 @@
 """Version 1 of the format, which every later runtime must load and run."""
 
-import dataclasses
 import hashlib
+import inspect
 import pickle
 import subprocess
 import sys
@@ -165,5 +165,5 @@ def test_the_manifest_knows_every_fact_of_an_image():
         abi.PrintLog: "position formats",
         abi.PrintFormat: "template values to_stderr",
     }
-    assert {cls: " ".join(f.name for f in dataclasses.fields(cls)) for cls in known} == known
+    assert {cls: " ".join(inspect.get_annotations(cls)) for cls in known} == known
     assert abi.ArraySpec._fields == ("dtype", "ndim", "unit_axis", "aligned", "narrow")

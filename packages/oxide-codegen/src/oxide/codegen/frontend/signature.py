@@ -4,7 +4,6 @@ A signature has a node for each argument: an `ArraySpec`, the class of a number,
 constant, or a `Compound` of more nodes. Its leaves, in order, are the kernel's parameters.
 """
 
-import dataclasses
 import math
 from collections.abc import Hashable
 from types import FunctionType
@@ -174,7 +173,7 @@ class Parameters:
             param = self.params[position]
             assert isinstance(param, ArrayParam)
             arrays[pointer] = param
-            self.params[position] = dataclasses.replace(param, written=pointer in written)
+            self.params[position] = param._replace(written=pointer in written)
         # A launch proves that a Disjoint overlaps nothing. Any other written array might.
         if all(arrays[pointer].access == "disjoint" for pointer in written):
             for pointer in arrays:

@@ -1,12 +1,11 @@
 """The chips that Oxide compiles for, and that the CPU device can stand in for."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _KIB = 1024
 
 
-@dataclass(frozen=True)
-class Architecture:
+class Architecture(NamedTuple):
     """A GPU generation: what it can do, and the shared memory one block may use."""
 
     name: str

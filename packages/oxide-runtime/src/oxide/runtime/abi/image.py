@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,7 @@ SMALL_GRID = 2**21 - 1
 """With at most this many blocks, a thread's index in the grid fits 32 signed bits."""
 
 
-@dataclass(frozen=True)
-class LaunchContract:
+class LaunchContract(NamedTuple):
     """What a launch must satisfy for the compiled code to be right."""
 
     block: Dim3 | None = None
@@ -64,8 +63,7 @@ class ReportedArgument:
     """That value is a Python number, not a NumPy scalar."""
 
 
-@dataclass(frozen=True)
-class FaultSite:
+class FaultSite(NamedTuple):
     """A place where a thread can raise or wait."""
 
     file: str

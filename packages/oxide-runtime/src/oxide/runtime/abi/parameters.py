@@ -1,7 +1,6 @@
 """A kernel's parameters, and where each one's bytes lie in the parameter buffer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -35,8 +34,7 @@ class ArraySpec(NamedTuple):
     spans at most that many times its element's alignment."""
 
 
-@dataclass(frozen=True)
-class ArrayParam:
+class ArrayParam(NamedTuple):
     """An array, passed as its address, its lengths, then its strides in bytes.
 
     Indices that are all zero must be safe to access even when the array is empty, because a
@@ -50,8 +48,7 @@ class ArrayParam:
     written: bool
 
 
-@dataclass(frozen=True)
-class ScalarParam:
+class ScalarParam(NamedTuple):
     """A number or a bool, passed by value."""
 
     name: str
@@ -61,8 +58,7 @@ class ScalarParam:
 Param = ArrayParam | ScalarParam
 
 
-@dataclass(frozen=True)
-class TensorMapParam:
+class TensorMapParam(NamedTuple):
     """A TMA descriptor that the launch derives from one of the array arguments."""
 
     source: int

@@ -5,13 +5,12 @@ words asked for so far. A thread takes room by adding to it, and if that room ex
 number of its format, counted from 1, and then one word for each real number.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 LOG_WORDS = 1 << 20
 
 
-@dataclass(frozen=True)
-class PrintFormat:
+class PrintFormat(NamedTuple):
     """The text of one `print`."""
 
     template: str
@@ -21,8 +20,7 @@ class PrintFormat:
     to_stderr: bool = False
 
 
-@dataclass(frozen=True)
-class PrintLog:
+class PrintLog(NamedTuple):
     """Where the log stands among the parameters, and what may be written to it."""
 
     position: int

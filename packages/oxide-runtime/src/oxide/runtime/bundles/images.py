@@ -1,6 +1,5 @@
 """Kernel images in the manifest. A launch trusts an image, so each is checked in full here."""
 
-import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -38,9 +37,9 @@ def write_image(image: KernelImage) -> dict[str, Any]:
         "symbol": image.symbol,
         "key": f"{image.key:016x}",
         "params": [_write_param(param) for param in image.params],
-        "tensor_maps": [dataclasses.asdict(request) for request in image.tensor_maps],
+        "tensor_maps": [request._asdict() for request in image.tensor_maps],
         "slots": slots,
-        "contract": dataclasses.asdict(image.contract),
+        "contract": image.contract._asdict(),
         "sites": [write_site(site) for site in image.sites],
         "print_log": log
         and {"position": log.position, "formats": [write_format(each) for each in log.formats]},
