@@ -9,6 +9,10 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.conv.choice import TILINGS
+from oxide.kernels.conv.hopper import Runs, Schedule, hopper_conv
+from oxide.kernels.conv.rules import Window
+from oxide.kernels.matmul.hopper import kernel_for
 
 from .reference import assert_rounded, assert_same, integers, normal
 
@@ -70,6 +74,17 @@ def test_each_variant_with_ragged_edges(variant):
 )
 def test_long_runs_with_several_steps_for_each_tap(variant, x_shape):
     assert_exact(*operands(x_shape, (8, 72, 2, 3), ox.bf16), variant, padding=(0, 1))
+
+
+@pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: tiling.name)
+def test_no_room_is_left_for_another_stage(tiling):
+    """With three stages in place of four, tiles of 256 by 64 are a tenth slower."""
+    array, runs = rt.empty((64,) * 4, ox.f16), Runs(True, 64)
+    window, schedule = Window((1, 1), (0, 0), (1, 1)), Schedule.of(array.shape, tiling, runs)
+    arguments = array, rt.view(array).transpose(1, 2, 3, 0), array, window, schedule, tiling, runs
+    taken = kernel_for(tiling, hopper_conv).compile(*arguments, target="sm_90a").shared_bytes
+    room = 228 * 1024 // tiling.blocks_per_multiprocessor - 1024  # The system has 1 KiB a block.
+    assert 0 <= room - taken < (tiling.rows + tiling.cols) * tiling.depth_bytes
 
 
 @pytest.mark.parametrize("channels", [1, 3, 7, 9, 16])

@@ -12,17 +12,16 @@ from oxide.kernels.sizes import divide_up
 class Ring:
     """The buffers for slices of `a` and `b`, each in its matrix's own order."""
 
-    def __init__(self, a: ox.Array, b: ox.Array, tiling: Tiling, orders: Any) -> None:
+    def __init__(self, a: ox.Array, b: ox.Array, tiling: Tiling, orders: Any, stages: int) -> None:
         self.tiling, self.depth = tiling, tiling.depth_bytes // a.itemsize
-        self.a = ox.Tiles(tiling.stages, (tiling.rows, self.depth), a.dtype, orders[0])
-        self.b = ox.Tiles(tiling.stages, (self.depth, tiling.cols), b.dtype, orders[1])
+        self.a = ox.Tiles(stages, (tiling.rows, self.depth), a.dtype, orders[0])
+        self.b = ox.Tiles(stages, (self.depth, tiling.cols), b.dtype, orders[1])
         if ox.block.rank == ox.warp.size:
             ox.tma.prefetch_descriptor(a, self.a[0])
             ox.tma.prefetch_descriptor(b, self.share_of_b(0))
         self.is_shared = tiling.stacked > 1
-        stages, consumers = tiling.stages, tiling.consumers
         group = ox.warp if a.dtype == ox.f64 else ox.warpgroup
-        consumers *= ox.warpgroup.size // group.size
+        consumers = tiling.consumers * (ox.warpgroup.size // group.size)
         self.pipeline = ox.Pipeline(stages, consumers, group, multicast=self.is_shared)
         self.steps = max(divide_up(a.shape[-1], self.depth * tiling.split), 1)
         self.first_step = ox.cluster.block_rank % tiling.split * self.steps

@@ -66,8 +66,16 @@ class Tiling:
 
     @property
     def stages(self) -> int:
+        """The matmul's, which leaves room for a relay. No other way out takes more."""
+        return self._stages_beside((STAGING_COLS + RELAY_PADDING) * 4)
+
+    @property
+    def stages_beside_outbox(self) -> int:
+        return self._stages_beside(STAGING_TILES * STAGING_COLS * 2)
+
+    def _stages_beside(self, staged_row_bytes: int) -> int:
         room = _SHARED_BYTES // self.blocks_per_multiprocessor - _RESERVED_BYTES
         if self.cols >= STAGING_COLS:
-            room -= self.rows * (STAGING_COLS + RELAY_PADDING) * 4  # An outbox takes no more.
+            room -= self.rows * staged_row_bytes
         room -= (self.split - 1) * self.rows * (self.cols + PARTIAL_PADDING) * 4
         return min(room // ((self.rows + self.cols) * self.depth_bytes), _MOST_STAGES)
