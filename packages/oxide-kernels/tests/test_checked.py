@@ -29,7 +29,7 @@ def whole_numbers(shape, dtype):
 
 def run_hopper(module, tiling, dtype=ox.f16, result=ox.f16):
     """A block that does not split takes two tiles, and goes round its ring in each."""
-    depth = (tiling.stages + 1) * 128 // np.dtype(dtype).itemsize
+    depth = (tiling.stages(by_tma=result is ox.f16) + 1) * 128 // np.dtype(dtype).itemsize
     a = whole_numbers((tiling.rows * tiling.stacked, depth), dtype)
     b = whole_numbers((2 * tiling.cols, depth), dtype).T
     c = rt.zeros((len(a), b.shape[1]), result)

@@ -9,7 +9,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.matmul import choice, dispatch, methods
+from oxide.kernels.matmul import choice, dispatch, hopper, methods
 from oxide.kernels.matmul.tilings import Tiling
 
 from .reference import assert_same, integers
@@ -102,3 +102,11 @@ def test_only_a_size_that_fits_badly_gets_an_unusual_kernel():
     assert default_on_an_h200(2176, 8192, 2048).endswith("-parts")
     assert "transposed" in default_on_an_h200(136, 4096, 16896)
     assert default_on_an_h200(136, 64, 400).removeprefix("wgmma-") in {t.name for t in choice.WIDE}
+
+
+@pytest.mark.parametrize(("way", "dtype"), [("tma", ox.f16), ("C", ox.f32)])
+def test_each_way_out_has_all_the_stages_that_fit_beside_it(way, dtype):
+    tiling, a, c = Tiling(64, 64), rt.empty((64, 64), ox.f16), rt.empty((64, 64), dtype)
+    compiled = hopper.kernel_for(tiling).compile(a, a, c, None, tiling, "CC", way, target="sm_90a")
+    room = 228 * 1024 // tiling.blocks_per_multiprocessor - 1024  # The system has 1 KiB a block.
+    assert 0 <= room - compiled.shared_bytes < (tiling.rows + tiling.cols) * tiling.depth_bytes

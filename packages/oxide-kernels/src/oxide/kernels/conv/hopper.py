@@ -122,7 +122,7 @@ def hopper_conv(
 ) -> None:
     """`x` and `y` are `runs.ordered`, and `w` has its filters last."""
     assert x.shape[-1] == w.shape[-2] > 0
-    ring = Ring(x, w, tiling, "CF", tiling.stages_beside_outbox)
+    ring = Ring(x, w, tiling, "CF", tiling.stages(by_tma=True))
     ring.steps = max(ring.steps * w.shape[0] * w.shape[1], 1)
     # Only the widest sums need more than an equal share of the registers.
     is_wide = tiling.consumers == 2

@@ -65,10 +65,12 @@ class Table:
 
     def __init__(self, tilings: Sequence[Tiling], multiprocessors: int) -> None:
         self.multiprocessors = multiprocessors
-        self.rows, self.cols, self.stacked, self.split, self.stages, self.together = (
+        self.rows, self.cols, self.stacked, self.split, self.together = (
             np.array([getattr(tiling, name) for tiling in tilings], float)
-            for name in ("rows", "cols", "stacked", "split", "stages", "blocks_per_multiprocessor")
+            for name in ("rows", "cols", "stacked", "split", "blocks_per_multiprocessor")
         )
+        self.stages = np.array([tiling.stages(by_tma=False) for tiling in tilings], float)
+        """The fewest that each may have, since the way out is not yet known."""
         self.area, self.cluster = self.rows * self.cols, self.stacked * self.split
         self.room = np.array([tiling.clusters_on(multiprocessors) for tiling in tilings], float)
 

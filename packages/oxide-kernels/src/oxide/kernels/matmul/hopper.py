@@ -113,7 +113,7 @@ def hopper_matmul(
     "scatter", or by a relay in the order "C" or "F"."""
     assert a.shape[-1] == b.shape[-2] > 0
     assert c.shape[-2:] == (a.shape[-2], b.shape[-1])
-    ring = Ring(a, b, tiling, orders, tiling.stages)
+    ring = Ring(a, b, tiling, orders, tiling.stages(by_tma=way == "tma"))
     partials = Partials(tiling, sum_type(a.dtype)) if tiling.split > 1 else None
     is_tight = a.dtype in (*FP8, ox.f64) or (way != "tma" and tiling.cols > 208)
     registers = TIGHT_REGISTERS if is_tight else REGISTERS

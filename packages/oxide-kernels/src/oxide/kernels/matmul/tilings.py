@@ -64,18 +64,12 @@ class Tiling:
         """Narrow tiles take longer steps, which would else be over before their barriers."""
         return LINE_BYTES * (2 if self.cols < STAGING_COLS else 1)
 
-    @property
-    def stages(self) -> int:
-        """The matmul's, which leaves room for a relay. No other way out takes more."""
-        return self._stages_beside((STAGING_COLS + RELAY_PADDING) * 4)
-
-    @property
-    def stages_beside_outbox(self) -> int:
-        return self._stages_beside(STAGING_TILES * STAGING_COLS * 2)
-
-    def _stages_beside(self, staged_row_bytes: int) -> int:
+    def stages(self, by_tma: bool) -> int:
+        """As many as fit beside an outbox, or else a relay. No other way out takes more."""
         room = _SHARED_BYTES // self.blocks_per_multiprocessor - _RESERVED_BYTES
-        if self.cols >= STAGING_COLS:
-            room -= self.rows * staged_row_bytes
+        if by_tma:
+            room -= self.rows * STAGING_TILES * STAGING_COLS * 2
+        elif self.cols >= STAGING_COLS:
+            room -= self.rows * (STAGING_COLS + RELAY_PADDING) * 4
         room -= (self.split - 1) * self.rows * (self.cols + PARTIAL_PADDING) * 4
         return min(room // ((self.rows + self.cols) * self.depth_bytes), _MOST_STAGES)
