@@ -1,7 +1,7 @@
 """The checker's time against the plain CPU device's, and its memory. It needs Linux, and no GPU.
 
-Each case runs at two sizes. Its time is the least of several calls at the larger, with plain and
-checked calls taking turns. Its memory is the growth of the process's peak resident size during one
+Each case runs at two sizes. Its time is the least of several samples at the larger, with plain and
+checked ones taking turns. Its memory is the growth of the process's peak resident size during one
 checked call, over the bytes of the arrays that the kernel writes.
 """
 
@@ -21,6 +21,8 @@ import oxide.runtime as rt
 from everyday import oxide_kernels as everyday
 
 ROUNDS = 5
+LEAST_SECONDS = 0.1
+"""A shorter call is repeated, since one reading of processor time can be milliseconds off."""
 SCALES = (1, 4)
 TARGET = 30
 MIB = 2**20
@@ -165,19 +167,23 @@ CASES = [
 def seconds(call: Callable[[], object], checked: bool) -> float:
     """Of processor time, which other work on the machine disturbs less than the clock's."""
     with rt.check() if checked else contextlib.nullcontext():
-        start = time.process_time()
-        call()
-        return time.process_time() - start
+        start, calls = time.process_time(), 0
+        while (taken := time.process_time() - start) < LEAST_SECONDS:
+            call()
+            calls += 1
+        return taken / calls
 
 
 def peak_growth(call: Callable[[], object]) -> int:
     def peak() -> int:
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    seconds(call, checked=True)
+    with rt.check():
+        call()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
     before = peak()
-    seconds(call, checked=True)
+    with rt.check():
+        call()
     return peak() - before
 
 
