@@ -1,8 +1,9 @@
-"""What every test folder shares: the hardware markers, a private disk cache, the device's name."""
+"""What every test folder shares: the markers, a private disk cache, the device's name."""
 
 from __future__ import annotations
 
 import gc
+import importlib.util
 import os
 import tempfile
 from typing import Any
@@ -41,6 +42,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     # A skip marker is reported at the test's own file, and pytest.skip() would be at this one.
     if item.get_closest_marker("gpu") and not _default_device().is_gpu:
         item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    if item.get_closest_marker("torch") and importlib.util.find_spec("torch") is None:
+        item.add_marker(pytest.mark.skip(reason="needs PyTorch"))
     for marker in item.iter_markers("needs"):
         for feature in (*marker.args, *marker.kwargs.values()):
             if not _default_device().has(feature):
