@@ -270,3 +270,10 @@ def test_a_generator_closes_only_its_own_block():
         assert rt.is_capturing()
         assert rt.current_device() is rt.default_device()
     assert not rt.is_capturing()
+
+
+def test_a_stream_has_all_the_multiprocessors_by_default(device):
+    stream, older = rt.Stream(), rt.zeros(1, device="cpu:sm_80")
+    assert stream.multiprocessors == rt.multiprocessors(stream=stream) == device.sm_count
+    assert rt.multiprocessors() == rt.multiprocessors(rt.view(rt.zeros(1))) == device.sm_count
+    assert rt.multiprocessors(rt.view(older)) == older.device.sm_count

@@ -32,6 +32,7 @@ from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.routine import Routine
+from oxide.runtime.ordering import multiprocessors
 from oxide.runtime.scope import current_device, is_capturing
 from oxide.runtime.streams import Event, Stream, synchronize
 
@@ -70,6 +71,7 @@ __all__ = [
     "is_capturing",
     "lend",
     "load",
+    "multiprocessors",
     "synchronize",
     "view",
     "zeros",

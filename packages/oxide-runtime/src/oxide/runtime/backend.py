@@ -80,6 +80,10 @@ class Queue(ABC):
         """Say, without asking a driver, whether all the work is done."""
         return False
 
+    def multiprocessors(self, device: Device) -> int:
+        """Return how many of the device's multiprocessors work on this queue can use."""
+        return device.sm_count
+
     def is_capturing(self) -> bool:
         """Say whether another library is recording this queue's work into a graph."""
         return False

@@ -7,8 +7,8 @@ from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.backend import Queue
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.hardware import Device
-from oxide.runtime.scope import capturing, enclosing_queue
-from oxide.runtime.streams import Stream
+from oxide.runtime.scope import capturing, device_or_current, enclosing_queue
+from oxide.runtime.streams import Stream, as_stream
 
 Uses = Sequence[tuple[ArrayView, bool]]
 """The arrays that some work touches, and whether it writes each."""
@@ -63,6 +63,24 @@ def choose_queue(device: Device, uses: Uses, stream: Any) -> Queue:
             queue = view._origin.library_queue()
             break
     return queue or device._backend.default_queue
+
+
+def multiprocessors(
+    *views: ArrayView, device: Device | str | None = None, stream: Any = None
+) -> int:
+    """Return how many multiprocessors a launch with these arrays, from `rt.view`, could now use.
+
+    Its device and stream are chosen as a launch's are. The answer is the device's `sm_count`,
+    unless that stream belongs to a green context, which has only some of them.
+
+    Raises:
+        LaunchError: `stream` is on another device.
+    """
+    if device is None and isinstance(stream, Stream):
+        device = stream.device
+    home = device_or_current(device or next((v.device for v in views if v.device), None))
+    uses = [(view, False) for view in views]
+    return choose_queue(home, uses, as_stream(stream)).multiprocessors(home)
 
 
 def in_order(queue: Queue, uses: Uses, enqueue: Callable[[Queue], None]) -> None:

@@ -34,6 +34,11 @@ class Stream:
         self._number = next(_stream_numbers)
         self._queue = self.device._backend.acquire_queue()
 
+    @property
+    def multiprocessors(self) -> int:
+        """How many multiprocessors its work can use. `rt.multiprocessors` takes any stream."""
+        return self._queue.multiprocessors(self.device)
+
     def synchronize(self) -> None:
         """Wait for the work submitted so far, and raise the exception of a kernel that failed."""
         refuse_in_capture("wait for a stream")

@@ -19,13 +19,15 @@ def array_at(
     address: int, layout: Layout, *, readonly: bool = False, keep: object = None
 ) -> NDArray[Any]:
     """Wrap memory without reading it. The result keeps `keep` alive."""
+    typestr = f"|V{layout.stored.itemsize}"
     interface = {
         "version": 3,
         # An empty array may have a null address, which NumPy does not accept.
         "data": (address or ALLOCATION_ALIGNMENT, readonly),
         "shape": layout.shape,
         "strides": layout.strides,
-        "typestr": f"|V{layout.stored.itemsize}",
+        "typestr": typestr,
+        "descr": [("", typestr)],  # NumPy 2.1.0 crashes on a void type without this.
     }
     return np.asarray(_Exporter(interface, keep)).view(layout.stored)
 

@@ -15,6 +15,10 @@ _FORK_ADVICE = (
     "use multiprocessing's 'spawn' start method"
 )
 
+_GREEN_CONTEXTS_SINCE = 12040
+_MULTIPROCESSORS = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+_NOT_SUPPORTED = cu.CUresult.CUDA_ERROR_NOT_SUPPORTED
+
 _contexts: list["Context"] = []
 _started_by: int | None = None
 
@@ -102,6 +106,7 @@ class Context:
         self.may_skip_push = checked(cu.cuDeviceGetCount) == 1
         self.capture_lock = threading.RLock()
         self.handle = checked(cu.cuDevicePrimaryCtxRetain, checked(cu.cuDeviceGet, ordinal))
+        self._primary = int(self.handle)
         _contexts.append(self)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -122,6 +127,34 @@ class Context:
                 return checked(function, *args)
             finally:
                 cu.cuThreadExchangeStreamCaptureMode(previous)
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def green_multiprocessors(self, stream: Any) -> int | None:
+        """Return the multiprocessors of a stream's green context, or `None` if it has none.
+
+        The answer cannot be kept: a handle may be reused, and a default stream is that of
+        whichever context is current.
+        """
+        if not self.usable:
+            self.require_usable()
+        status, context = cu.cuStreamGetCtx(stream)
+        kind = _MULTIPROCESSORS
+        if status == _NOT_SUPPORTED:  # How a CUDA 12 driver may answer for a green context.
+            green = self.call(cu.cuStreamGetGreenCtx, stream)
+            return int(self.call(cu.cuGreenCtxGetDevResource, green, kind).sm.smCount)
+        if status or int(context) == self._primary or not self._is_green(context):
+            return None
+        return int(self.call(cu.cuCtxGetDevResource, context, kind).sm.smCount)
+
+    def _is_green(self, context: Any) -> bool:
+        """Say whether a context other than the primary one is a green context of this GPU."""
+        if checked(cu.cuDriverGetVersion) < _GREEN_CONTEXTS_SINCE:
+            return False
+        checked(cu.cuCtxPushCurrent, context)
+        try:
+            is_here = int(checked(cu.cuCtxGetDevice)) == self.ordinal
+            return is_here and bool(int(checked(cu.cuStreamGetGreenCtx, 0)))
         finally:
             cu.cuCtxPopCurrent()
 

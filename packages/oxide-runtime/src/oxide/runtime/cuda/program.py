@@ -54,16 +54,19 @@ class CudaProgram(Program):
                 f"{self._name}, given the registers it uses, is {function.max_threads}"
             )
         function.allow_shared(shared_bytes)
+        attributes = _attributes(geometry, self._contract)
+        if not attributes:
+            shape = (*geometry.grid, *geometry.block)
+            return partial(cu.cuLaunchKernel, function.handle, *shape, shared_bytes)
+        start = _with_attributes(function.handle, geometry, shared_bytes, attributes)
         if self._contract.cooperative:
             occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
             each = self._context.call_beside_capture(
                 occupancy, function.handle, threads, shared_bytes
             )
             check_residency(geometry, each * self._device.sm_count, self._device, self._name)
-        if attributes := _attributes(geometry, self._contract):
-            return _with_attributes(function.handle, geometry, shared_bytes, attributes)
-        shape = (*geometry.grid, *geometry.block)
-        return partial(cu.cuLaunchKernel, function.handle, *shape, shared_bytes)
+            start.residency = geometry, each  # type: ignore[attr-defined]
+        return start
 
     def encode(self, tiling: Tiling) -> bytes:
         # Only a reduction computes with the elements, so for any other their size is enough.
@@ -93,6 +96,8 @@ class CudaProgram(Program):
         return queue.claims.get(self._edition) or queue.add_claim(self._edition)
 
     def launch(self, config: _Start, queue: CudaQueue, buffer: ParameterBuffer) -> None:
+        if self._contract.cooperative:
+            self._check_green_context(config, queue)
         if self._contract.grid_barrier:
             claim = queue.prepare_grid_barrier(self._edition)
             struct.pack_into("Q", buffer.data, self._claim_offset, claim)
@@ -114,6 +119,14 @@ class CudaProgram(Program):
             # A first failure may have spoilt a capture, which is all that the second tells.
             earlier = f" (at first with {first.name})" if first and first != error.status else ""
             raise kind(f"kernel {self._name}: {error}{earlier}") from None
+
+    def _check_green_context(self, config: Any, queue: CudaQueue) -> None:
+        """A cooperative grid that fits the device may not fit this stream's share of it."""
+        count, device = queue.multiprocessors(self._device), self._device
+        if count < device.sm_count:
+            geometry, each = config.residency
+            place = f"this stream, which has {count} of the multiprocessors of {device},"
+            check_residency(geometry, each * count, place, self._name)
 
     def starter(
         self, config: _Start, queue: CudaQueue, buffer: ParameterBuffer

@@ -12,6 +12,7 @@ from oxide.runtime.backend import Marker, Queue
 from oxide.runtime.cuda.driver import Context, DriverError, cu
 from oxide.runtime.cuda.fault_table import FaultSlot, FaultTable
 from oxide.runtime.cuda.strided_copy import launch_strided_copy
+from oxide.runtime.hardware import Device
 
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
@@ -94,6 +95,11 @@ class CudaQueue(Queue):
         slot = self._faults.new_slot()
         self._slots.append((edition, slot))
         return slot.claim_address
+
+    def multiprocessors(self, device: Device) -> int:
+        if self.permanent and not self._is_legacy:  # Oxide made it, in the primary context.
+            return device.sm_count
+        return self._context.green_multiprocessors(self.stream) or device.sm_count
 
     def is_capturing(self) -> bool:
         return self.may_be_captured and bool(

@@ -136,13 +136,13 @@ def check_geometry(geometry: Geometry, contract: LaunchContract, device: Device,
         )
 
 
-def check_residency(geometry: Geometry, resident: int, device: Device, name: str) -> None:
+def check_residency(geometry: Geometry, resident: int, place: Device | str, name: str) -> None:
     """Raise `LaunchError` if a cooperative grid has more than the `resident` blocks that fit."""
     blocks = math.prod(geometry.grid)
     if blocks > resident:
         raise LaunchError(
             f"the blocks of kernel {name} wait for one another, so all {blocks} must be "
-            f"resident at once; the limit on {device} is {resident}"
+            f"resident at once; the limit on {place} is {resident}"
         )
 
 
