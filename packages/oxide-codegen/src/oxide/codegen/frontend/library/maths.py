@@ -104,12 +104,6 @@ def _log(x: Any, base: Any = None, /) -> Any:
     return natural if base is None else natural / library_function("log", base)
 
 
-def _hypot(*sides: Any) -> Any:
-    if len(sides) < 2:
-        return math.fabs(sides[0]) if sides else 0.0
-    return functools.reduce(partial(library_function, "hypot"), sides)
-
-
 def modf(x: Any, /) -> tuple[Any, Any]:
     whole = library_function("trunc", x)
     return math.copysign(0.0 if math.isinf(x) else x - whole, whole), whole
@@ -184,8 +178,6 @@ def _over_integers(function: Any, identity: int, *numbers: int) -> Any:
 
 
 substitute(math.log, _log)
-substitute(math.hypot, _hypot)
-substitute(math.dist, lambda p, q, /: _hypot(*[a - b for a, b in zip(p, q, strict=True)]))
 substitute(math.modf, modf)
 substitute(math.frexp, frexp)
 substitute(math.ldexp, ldexp)

@@ -158,6 +158,7 @@ _FLOATING: dict[Any, Callable[..., Any]] = {
     **{np.modf: maths.modf, np.frexp: _frexp, np.angle: cmath.phase},
     np.logaddexp: partial(_log_add, math.exp, 1.0),
     np.logaddexp2: partial(_log_add, math.exp2, math.log(2)),
+    np.hypot: lambda a, b: type(a)(math.hypot(a, b)),
     np.signbit: lambda x: np.bool_(math.copysign(1.0, x) < 0),
     np.heaviside: lambda x, at_zero: at_zero if x == 0 else x if x != x else type(x)(x > 0),
 }
