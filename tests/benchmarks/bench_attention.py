@@ -28,7 +28,6 @@ def reference(q, k, v, causal: bool) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def forward(length: int, causal: bool) -> Case:
-    torch.set_float32_matmul_precision("highest")
     shape = TOKENS // length, HEADS, length, DIM
     q, k, v = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for _ in range(3))
     out, (expected, magnitude) = torch.empty_like(q), reference(q, k, v, causal)
@@ -46,11 +45,12 @@ def forward(length: int, causal: bool) -> Case:
             Baseline("cuDNN", partial(theirs, SDPBackend.CUDNN_ATTENTION), 0.9, allocates=True),
             Baseline("flash", partial(theirs, SDPBackend.FLASH_ATTENTION), 1.6, allocates=True),
         ],
+        inputs=[q, k, v],
         out=out,
         expected=expected,
         atol=magnitude * 2**-8,
         rtol=2**-8,
-        rounds=24,
+        seconds=0.5,
     )
 
 

@@ -44,10 +44,10 @@ def case(collective: str, dtype: str, block: int) -> Case:
         unit="G steps/s",
         oxide=lambda: launch(x, out, PASSES, collective),
         baselines=[rival(algorithm) for algorithm in ALGORITHMS[collective]],
+        inputs=[x],
         out=out,
         expected=expected,
         atol=0.0,
-        rounds=45,
     )
 
 

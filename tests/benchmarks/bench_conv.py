@@ -9,7 +9,7 @@ import oxide.kernels as ok
 from harness import Baseline, Case
 
 IMAGES = 128
-MEAN_TARGETS = {"cuDNN": 0.8}
+MEDIAN_TARGETS = {"cuDNN": 0.8}
 
 
 def _layers() -> list[tuple[int, int, int, int, int]]:
@@ -39,18 +39,19 @@ def layer(side: int, channels: int, filters: int, taps: int, stride: int) -> Cas
     # cuDNN would spend time on trials, and might choose a less exact algorithm.
     with torch.backends.cudnn.flags(enabled=False):
         expected = conv2d(x.float(), w.float(), **options)
-    out = _random(*expected.shape)
+    out, theirs = _random(*expected.shape), partial(conv2d, x, w, **options)
+    conv2d(x[:1], w, **options)  # Loads cuDNN's kernels, but settles nothing for the whole batch.
     return Case(
         name=f"{taps} x {taps} by {stride} of {side} x {side}, {channels} to {filters} channels",
         work=2 * out.numel() * w[0].numel(),
         unit="TFLOP/s",
         oxide=lambda: ok.conv2d(x, w, out=out, **options),
-        baselines=[Baseline("cuDNN", partial(conv2d, x, w, **options), None, allocates=True)],
+        baselines=[Baseline("cuDNN", theirs, None, allocates=True, tunes=True)],
+        inputs=[x, w],
         out=out,
         expected=expected,
         rtol=2**-10,
         atol=2**-13 * w[0].numel() ** 0.5,
-        rounds=30,
     )
 
 

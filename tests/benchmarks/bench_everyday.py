@@ -16,9 +16,8 @@ from harness import Baseline, Case
 from timing import Call
 
 CUDA_SOURCE = Path(__file__).with_name("everyday") / "cuda_kernels.cu"
-MEAN_TARGETS = {"nvcc": 0.97}
+MEDIAN_TARGETS = {"nvcc": 0.97}
 TARGET = 0.90
-ROUNDS = 45
 THREADS = 256
 
 
@@ -129,7 +128,9 @@ def csr_matvec(n: int = 2**21, longest: int = 32) -> Case:
     )
 
 
-def nbody(n: int = 2**15) -> Case:
+@functools.cache
+def _bodies(n: int) -> tuple[torch.Tensor, ...]:
+    """Positions, masses, accelerations and tolerances. They take long, and there are many sets."""
     position, mass = _randn(n, 3), torch.rand(n, device="cuda")
     sums, magnitudes = [], []
     for some in position.double().split(512):
@@ -137,16 +138,21 @@ def nbody(n: int = 2**15) -> Case:
         pulls = apart * (mass * (apart.square().sum(2) + SOFTENING) ** -1.5)[:, :, None]
         sums.append(pulls.sum(1))
         magnitudes.append(pulls.abs().sum(1))
+    return position, mass, torch.cat(sums), sum_error(n, torch.cat(magnitudes))
+
+
+def nbody(n: int = 2**15) -> Case:
+    position, mass, expected, atol = _bodies(n)
     return _case(
         "nbody",
         f"{n:,} bodies",
         _covering((n,), (128,)),
-        arguments=(position, mass, torch.empty_like(position)),
+        arguments=(position.clone(), mass.clone(), torch.empty_like(position)),
         lengths=(n,),
         work=n * n,
         unit="G steps/s",
-        expected=torch.cat(sums),
-        atol=sum_error(n, torch.cat(magnitudes)),
+        expected=expected,
+        atol=atol,
     )
 
 
@@ -206,8 +212,9 @@ def _case(
         name=f"{name}, {size}",
         oxide=lambda: kernel[geometry](*arguments),
         baselines=baselines,
+        inputs=[a for a in arguments[:-1] if torch.is_tensor(a)],
         out=arguments[-1],
-        rounds=ROUNDS,
+        seconds=0.5,
         **details,
     )
 

@@ -9,7 +9,7 @@ import torch
 import oxide.kernels as ok
 from harness import Baseline, Case
 
-MEAN_TARGETS = {"cuBLAS": 1.0}
+MEDIAN_TARGETS = {"cuBLAS": 1.0}
 NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 
 SHAPES = {
@@ -46,7 +46,6 @@ def product(
 ) -> Case:
     a, b, c = operands(shape, transposed, dtype)
     theirs = torch.mm if c.ndim == 2 else torch.bmm
-    torch.set_float32_matmul_precision("highest")  # Keeps tf32 out of the reference.
     spelling = f"`{'a @ b.T' if transposed else 'a @ b'}`, {' x '.join(map(str, shape))}"
     return Case(
         name=f"{whose} {NAMES[dtype]} {spelling}".strip(),
@@ -54,12 +53,13 @@ def product(
         unit="TFLOP/s",
         oxide=lambda: matmul(a, b, c),
         baselines=[Baseline("cuBLAS", lambda: theirs(a, b, out=c), target)],
+        inputs=[a, b],
         out=c,
         expected=a.float() @ b.float(),
         # One bf16 step, and room for cuBLAS to round partial sums, whose size is about sqrt(depth).
         rtol=2**-7,
         atol=math.sqrt(shape[-2]) * 2**-5,
-        rounds=60,
+        seconds=0.4,
     )
 
 

@@ -9,9 +9,9 @@ import os
 import random
 from collections.abc import Iterator
 
-from bench_matmul import MEAN_TARGETS, NAMES, product
+from bench_matmul import MEDIAN_TARGETS, NAMES, product
 
-__all__ = ["CASES", "MEAN_TARGETS"]
+__all__ = ["CASES", "MEDIAN_TARGETS"]
 
 COUNT = 24
 LENGTHS = 16, 32_768

@@ -20,11 +20,12 @@ def case(name: str, a, b, c, ours, theirs, target: float, rtol: float, atol: flo
         unit="TFLOP/s",
         oxide=ours,
         baselines=[Baseline("cuBLAS", theirs, target)],
+        inputs=[a, b],
         out=c,
         expected=a.double() @ b.double(),
         rtol=rtol,
         atol=atol,
-        rounds=60,
+        seconds=0.4,
     )
 
 
@@ -59,7 +60,6 @@ def i8() -> Case:
 def fused() -> Case:
     a, b, c = operands((SIDE,) * 3, True, torch.bfloat16)
     bias, residual = torch.randn_like(c[0]), torch.randn_like(c)
-    torch.set_float32_matmul_precision("highest")
 
     def epilogue(value, row, col):
         return max(value + ox.f32(bias[col]), 0) + ox.f32(residual[row, col])
@@ -78,11 +78,12 @@ def fused() -> Case:
             Baseline("our plain matmul", lambda: ok.matmul(a, b, out=c), 0.95, expected=plain),
             Baseline("torch.compile", lambda: compiled(a, b, bias, residual, c), 1.0),
         ],
+        inputs=[a, b, bias, residual],
         out=c,
         expected=torch.relu(plain + bias) + residual,
         rtol=2**-7,
         atol=math.sqrt(SIDE) * 2**-5,
-        rounds=60,
+        seconds=0.4,
     )
 
 

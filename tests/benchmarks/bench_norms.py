@@ -1,6 +1,6 @@
 """ok.softmax, rms_norm and layer_norm against a copy of the same bytes, and torch.compile."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -11,7 +11,6 @@ BYTES = 2**29
 LENGTHS = (256, 1024, 4096, 16_384, 131_072)
 VOCABULARY = 50_257
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
-ROUNDS = 30
 
 
 def _softmax(x):
@@ -34,19 +33,23 @@ FUNCTIONS = {
 """Ours, PyTorch's, and how many vectors they take after `x`."""
 
 
+@cache
+def _compiled():
+    torch._dynamo.config.recompile_limit = len(CASES)
+
+    @torch.compile(dynamic=False, fullgraph=True)
+    def compiled(function, y, inputs):
+        y.copy_(function(*[tensor.float() for tensor in inputs]))
+
+    return compiled
+
+
 def rows(name: str, dtype: str, length: int) -> Case:
     ours, theirs, vectors = FUNCTIONS[name]
     random = partial(torch.randn, device="cuda", dtype=DTYPES[dtype])
     x = random(BYTES // DTYPES[dtype].itemsize // length, length)
     inputs, y = [x, *(random(length) for _ in range(vectors))], torch.empty_like(x)
-
-    # After a few shapes of one function, torch.compile would fall back to eager PyTorch.
-    torch.compiler.reset()
-
-    @torch.compile(dynamic=False, fullgraph=True)
-    def compiled(y, inputs):
-        y.copy_(theirs(*[tensor.float() for tensor in inputs]))
-
+    compiled = _compiled()
     return Case(
         name=f"{dtype} {name} of {len(x):,} by {length:,}",
         work=x.nbytes + y.nbytes,
@@ -54,14 +57,14 @@ def rows(name: str, dtype: str, length: int) -> Case:
         oxide=lambda: ours(*inputs, out=y),
         baselines=[
             Baseline("device copy", lambda: y.copy_(x), target=0.85, expected=x),
-            Baseline("torch.compile", lambda: compiled(y, inputs), target=1.0),
+            Baseline("torch.compile", lambda: compiled(theirs, y, inputs), target=1.0),
         ],
+        inputs=inputs,
         out=y,
         expected=theirs(*[tensor.double() for tensor in inputs]),
         # A rounding to bf16, or some tens in f32. A bias may cancel the rest of its result.
         rtol=2**-7 if dtype == "bf16" else 2**-16,
         atol=2**-16 if name == "layer_norm" else 0.0,
-        rounds=ROUNDS,
     )
 
 

@@ -43,6 +43,7 @@ def _case(
         oxide=lambda: ours(seed=SEED, out=out),
         # Its numbers cannot be foretold, so it writes them elsewhere.
         baselines=[Baseline("PyTorch", lambda: theirs(other), target, expected=zeros.float())],
+        inputs=[],
         out=out,
         expected=expected,
         atol=atol,

@@ -11,7 +11,6 @@ from harness import Baseline, Case
 
 SIZE = 2**28
 WIDTHS = (4, 5, 16, 33, 100, 256, 1001, 4096, 65_537, 2**20)
-AXIS_ROUNDS = 18
 
 
 def rounding(length: int) -> float:
@@ -29,6 +28,7 @@ def flat(name: str) -> Case:
         unit="GB/s",
         oxide=lambda: function(x, out=out),
         baselines=[Baseline("CUB", cub.bind(f"{name}_f32", x, out), target=1.0)],
+        inputs=[x],
         out=out,
         expected=x.sum(dtype=torch.float64) if name == "sum" else getattr(x, name)().double(),
         atol=rounding(SIZE) if name == "sum" else 0.0,
@@ -51,10 +51,10 @@ def along(axis: int, width: int) -> Case:
             Baseline("device copy", lambda: destination.copy_(source), 0.8, source[:lines]),
             Baseline("PyTorch", lambda: torch.sum(x, axis, out=out), target=None),
         ],
+        inputs=[x],
         out=out,
         expected=x.sum(axis, dtype=torch.float64),
         atol=rounding(x.shape[axis]),
-        rounds=AXIS_ROUNDS,
     )
 
 

@@ -11,7 +11,6 @@ from harness import Baseline, Case
 
 SIZE = 2**28
 WIDTHS = (4, 7, 32, 100, 1001, 4096, 12_000, 100_003, 2**20)
-AXIS_ROUNDS = 30
 TORCH_WIDTHS = {0: 2**16, 1: 100}
 """For each axis, the width below which PyTorch would take up most of the run."""
 
@@ -37,6 +36,7 @@ def flat_f32() -> Case:
             Baseline("CUB", cub.bind("inclusive_sum_f32", x, y), target=1.18),
             _copy(x, y, 0.96),
         ],
+        inputs=[x],
         out=y,
         expected=x.cumsum(0, dtype=torch.float64),
         # The running total is about sqrt(n), and may be rounded once for every tile.
@@ -53,6 +53,7 @@ def flat_i32() -> Case:
         unit="GB/s",
         oxide=lambda: ok.cumsum(x, out=y),
         baselines=[_copy(x, y, 0.96)],
+        inputs=[x],
         out=y,
         expected=x.cumsum(0),
         atol=0,
@@ -74,6 +75,7 @@ def flat_with_an_operator() -> Case:
         unit="GB/s",
         oxide=lambda: ok.scan(_latest_nonzero, x, 0.0, out=y),
         baselines=[_copy(x, y, 0.96)],
+        inputs=[x],
         out=y,
         expected=torch.cat([x.new_zeros(1), x[is_set]])[is_set.cumsum(0)],
         atol=0,
@@ -100,10 +102,10 @@ def along(axis: int, width: int) -> Case:
         unit="GB/s",
         oxide=lambda: ok.cumsum(x, axis, out=y),
         baselines=baselines,
+        inputs=[x],
         out=y,
         expected=expected.float().contiguous(),
         atol=0,
-        rounds=AXIS_ROUNDS,
     )
 
 

@@ -31,7 +31,6 @@ def replayed(name: str, forward) -> Baseline:
 
 
 def block() -> Case:
-    torch.set_float32_matmul_precision("highest")
     weights = example.converted(example.random_block(WIDTH, ox.f16), rt.asarray)
     tensors = example.converted(weights, torch.from_dlpack)
     x = torch.randn(SHAPE, device="cuda", dtype=torch.float16)
@@ -44,11 +43,11 @@ def block() -> Case:
         unit="TFLOP/s",
         oxide=graph.replay,
         baselines=[replayed(name, partial(each, tensors, x)) for name, each in theirs.items()],
+        inputs=[x, *(tensor for layer in tensors for tensor in layer)],
         out=torch.from_dlpack(y),
         expected=example.in_pytorch(example.converted(tensors, torch.Tensor.float), x.float()),
         rtol=2**-10,
         atol=2**-7,
-        rounds=60,
     )
 
 

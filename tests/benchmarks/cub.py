@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import tempfile
 from pathlib import Path
 
 import torch
@@ -37,19 +36,8 @@ def bind(function_name: str, x: torch.Tensor, out: torch.Tensor) -> Call:
     return lambda: run(storage.data_ptr())
 
 
-def versions() -> dict[str, str]:
-    """The version of CUB, if this run has built the baselines."""
-    if not _library.cache_info().currsize:
-        return {}
-    major, rest = divmod(_library().cub_version(), 100_000)
-    return {"CUB": f"{major}.{rest // 100}.{rest % 100}"}
-
-
 @functools.cache
 def _library() -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "cub_baselines.so")
-        nvcc.build(SOURCE, path, "-shared", "-Xcompiler=-fPIC")
-        library = ctypes.CDLL(str(path))
+    library = ctypes.CDLL(str(nvcc.build(SOURCE, "-shared", "-Xcompiler=-fPIC")))
     library.error_text.restype = ctypes.c_char_p
     return library

@@ -5,7 +5,6 @@
 
 #include <cub/device/device_reduce.cuh>
 #include <cub/device/device_scan.cuh>
-#include <cub/version.cuh>
 
 extern "C" {
 
@@ -35,7 +34,5 @@ int inclusive_sum_f32(void* storage, size_t* bytes, const float* x, float* out, 
 }
 
 const char* error_text(int status) { return cudaGetErrorString(static_cast<cudaError_t>(status)); }
-
-int cub_version() { return CUB_VERSION; }
 
 }

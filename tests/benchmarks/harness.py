@@ -1,6 +1,6 @@
 """What a benchmark case is, and how one is checked and measured."""
 
-import statistics
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,9 +8,12 @@ from functools import partial
 import torch
 
 import oxide.runtime as rt
-from timing import ROUNDS, Call, Timing, interleave
+from rotation import rotated, sets_needed
+from timing import SECONDS, Call, Timing, interleave
 
 UNITS = {"TFLOP/s": 1e12, "GFLOP/s": 1e9, "GB/s": 1e9, "G steps/s": 1e9}
+CHECKED_AT_ONCE = 2**25
+"""Elements. Whole temporaries in f64 would not fit beside those of the other workers."""
 
 
 class WrongResultError(Exception):
@@ -23,126 +26,108 @@ class Baseline:
 
     name: str
     call: Call
-    target: float | None  # None for one that is only shown, whose failure spares the case.
+    target: float | None  # None for one that is only shown.
     expected: torch.Tensor | None = None  # For a yardstick that computes something else.
     allocates: bool = False  # It gives its result, and so is timed without a copy to `out`.
+    tunes: bool = False  # Its first call times its kernels, and so needs the GPU to itself.
 
 
 @dataclass(frozen=True)
 class Case:
-    """One piece of work. Every contender writes it to `out`, on PyTorch's current stream."""
+    """One piece of work. Every contender writes it to `out`, on PyTorch's current stream.
+
+    The function that makes a case is called once for each set of arrays in the rotation.
+    """
 
     name: str
     work: float  # Operations or bytes per call.
     unit: str  # A key of UNITS.
     oxide: Call
     baselines: Sequence[Baseline]
+    inputs: Sequence[torch.Tensor]  # What a call reads. Its size decides the number of sets.
     out: torch.Tensor
     expected: torch.Tensor  # In a higher precision than `out`.
     atol: float | torch.Tensor  # For all elements, or for each.
     rtol: float = 0.0
     initial: torch.Tensor | None = None  # What `out` starts as, if the work updates it.
-    rounds: int = ROUNDS
+    seconds: float = SECONDS
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """One contender's speed, with its rate in the case's unit."""
-
-    name: str
-    rate: float
-    timing: Timing
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Oxide against one baseline."""
-
-    case: str
-    unit: str
-    oxide: Measurement
-    baseline: Measurement
-    target: float | None
-    benchmark: str = ""
-
-    @property
-    def ratio(self) -> float:
-        """The ratio of the medians: above 1 where Oxide is faster."""
-        return self.baseline.timing.seconds / self.oxide.timing.seconds
-
-    @property
-    def met(self) -> bool | None:
-        """Whether the ratio reaches the target, if there is one."""
-        return None if self.target is None else self.ratio >= self.target
+def compile_case(make_case: Callable[[], Case]) -> None:
+    """Run each contender, so that all is compiled and loaded. `measure` reports any failure."""
+    case = make_case()
+    torch.cuda.empty_cache()  # The reference's temporaries.
+    own = Baseline("Oxide", case.oxide, None)
+    for contender in (own, *(baseline for baseline in case.baselines if not baseline.tunes)):
+        with contextlib.suppress(WrongResultError):
+            _check_baseline(case, contender)
 
 
-@dataclass(frozen=True)
-class Mean:
-    """Oxide against one baseline, over the cases of a benchmark."""
+def measure(make_case: Callable[[], Case], on_failure: Callable[[Exception], None]) -> list[dict]:
+    """Check every contender, time them together, and give a result for each baseline.
 
-    baseline: str
-    comparisons: Sequence[Comparison]
-    cases: int  # With those that failed.
-    target: float | None
+    A baseline that fails its check goes to `on_failure`, and is left out.
 
-    @property
-    def ratio(self) -> float:
-        """The geometric mean of the ratios."""
-        return statistics.geometric_mean(c.ratio for c in self.comparisons)
-
-    @property
-    def met(self) -> bool | None:
-        """Whether every case was measured and the mean reaches the target, if there is one."""
-        if self.target is None:
-            return None
-        return len(self.comparisons) == self.cases and self.ratio >= self.target
-
-
-def means(comparisons: Sequence[Comparison], cases: int, targets: dict[str, float]) -> list[Mean]:
-    """The mean against each baseline, whose name is the key of its target."""
-    return [
-        Mean(name, [c for c in comparisons if c.baseline.name == name], cases, targets.get(name))
-        for name in dict.fromkeys(c.baseline.name for c in comparisons)
-    ]
-
-
-def measure(case: Case, on_failure: Callable[[Exception], None]) -> list[Comparison]:
-    """Check every contender, then time them together.
-
-    A baseline with no target that fails its check goes to `on_failure`, and is left out.
-
-    Raises WrongResultError if an output is wrong, or if Oxide's bits differ on a rerun.
+    Raises WrongResultError if Oxide's output is wrong, or if its bits differ on a rerun.
     """
-    baselines = []
-    for baseline in case.baselines:
-        expected = case.expected if baseline.expected is None else baseline.expected
-        call = partial(_copied, case.out, baseline.call) if baseline.allocates else baseline.call
+    case, kept = make_case(), []
+    for at, baseline in enumerate(case.baselines):
         try:
-            _check(case, baseline.name, call, expected)
+            _check_baseline(case, baseline)
         except Exception as error:
-            if baseline.target is not None:
-                raise
             on_failure(error)
         else:
-            baselines.append(baseline)
+            kept.append(at)
     first_bits = _bits(_check(case, "Oxide", case.oxide, case.expected))
 
-    ours, *theirs = interleave(
-        [case.oxide, *(baseline.call for baseline in baselines)], case.rounds
-    )
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    count = sets_needed(sum(x.nbytes for x in case.inputs), case.out.nbytes, l2_bytes)
+    sets = [case, *(make_case() for _ in range(count - 1))]
+    calls = [rotated([each.oxide for each in sets])]
+    calls += [rotated([each.baselines[at].call for each in sets]) for at in kept]
+    for call in calls:
+        for _ in sets:  # A first call on new arrays may prepare something.
+            call()
+    ours, *theirs = interleave(calls, case.seconds)
 
     # Checking again after the timing also catches state that back-to-back calls leave behind.
     if not torch.equal(first_bits, _bits(_check(case, "Oxide", case.oxide, case.expected))):
         raise WrongResultError(f"{case.name}: Oxide gave different bits on a rerun")
-
-    def measurement(name: str, timing: Timing) -> Measurement:
-        return Measurement(name, case.work / timing.seconds / UNITS[case.unit], timing)
-
-    oxide = measurement("Oxide", ours)
     return [
-        Comparison(case.name, case.unit, oxide, measurement(baseline.name, timing), baseline.target)
-        for baseline, timing in zip(baselines, theirs, strict=True)
+        _result(case, count, ours, case.baselines[at], timing)
+        for at, timing in zip(kept, theirs, strict=True)
     ]
+
+
+def _result(case: Case, sets: int, ours: Timing, baseline: Baseline, theirs: Timing) -> dict:
+    def side(name: str, timing: Timing) -> dict:
+        return {
+            "name": name,
+            "seconds": timing.seconds,
+            "host_seconds": timing.host_seconds,
+            "rate": case.work / timing.seconds / UNITS[case.unit],
+            "spread": timing.spread,
+            "samples": timing.device_samples,
+        }
+
+    ratio = theirs.seconds / ours.seconds
+    return {
+        "case": case.name,
+        "unit": case.unit,
+        "sets": sets,
+        "oxide": side("Oxide", ours),
+        "baseline": side(baseline.name, theirs),
+        "ratio": ratio,
+        "target": baseline.target,
+        "met": None if baseline.target is None else ratio >= baseline.target,
+        "host_bound": ours.host_bound or theirs.host_bound,
+    }
+
+
+def _check_baseline(case: Case, baseline: Baseline) -> None:
+    expected = case.expected if baseline.expected is None else baseline.expected
+    call = partial(_copied, case.out, baseline.call) if baseline.allocates else baseline.call
+    _check(case, baseline.name, call, expected)
 
 
 def _copied(out: torch.Tensor, call: Call) -> None:
@@ -160,15 +145,19 @@ def _check(case: Case, name: str, call: Call, expected: torch.Tensor) -> torch.T
     result = out.clone()  # With no wait before it, since the events rely on stream order too.
     rt.synchronize()  # Raises what a kernel raised.
 
-    got, want = result.to(expected.dtype).reshape(-1), expected.reshape(-1)
-    atol = case.atol.reshape(-1) if torch.is_tensor(case.atol) else case.atol
-    wrong = ~((got - want).abs() <= atol + case.rtol * want.abs())  # So NaN is wrong too.
-    if wrong.any():
-        first = int(wrong.to(torch.uint8).argmax())
-        raise WrongResultError(
-            f"{case.name}: {name} has {int(wrong.sum())} of {wrong.numel()} elements wrong; "
-            f"element {first} is {got[first].item()}, not {want[first].item()}"
-        )
+    flat, expected = result.reshape(-1), expected.reshape(-1)
+    atols = case.atol.reshape(-1) if torch.is_tensor(case.atol) else None
+    for start in range(0, max(len(flat), len(expected)), CHECKED_AT_ONCE):
+        part = slice(start, start + CHECKED_AT_ONCE)
+        got, want = flat[part].to(expected.dtype), expected[part]
+        atol = case.atol if atols is None else atols[part]
+        wrong = ~((got - want).abs() <= atol + case.rtol * want.abs())  # So NaN is wrong too.
+        if wrong.any():
+            at = int(wrong.to(torch.uint8).argmax())
+            raise WrongResultError(
+                f"{case.name}: {name}'s element {start + at} of {len(flat)} "
+                f"is {got[at].item()}, not {want[at].item()}"
+            )
     return result
 
 

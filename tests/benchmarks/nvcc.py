@@ -2,29 +2,38 @@
 
 import ctypes
 import functools
-import re
+import hashlib
+import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from cuda.bindings import driver
+from filelock import FileLock
 
 from timing import Call
 
 Argument = torch.Tensor | int | float
 
 
-def build(source: Path, output: Path, *options: str) -> None:
-    """Run `nvcc -O3`. Raises FileNotFoundError if it is not on PATH."""
+def build(source: Path, *options: str) -> Path:
+    """What `nvcc -O3` makes, built once for all workers. Raises FileNotFoundError with no nvcc."""
     nvcc = shutil.which("nvcc")
     if nvcc is None:
         raise FileNotFoundError(f"building {source.name} needs the CUDA toolkit's nvcc on PATH")
     major, minor = torch.cuda.get_device_capability()
     command = [nvcc, "-O3", "-std=c++17", f"-arch=sm_{major}{minor}", *options]
-    subprocess.run([*command, "-o", output, source], check=True)
+    key = hashlib.sha256(repr(command).encode() + source.read_bytes()).hexdigest()
+    output = Path(os.environ["OXIDE_CACHE_DIR"], f"{source.stem}-{key}")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(output.with_suffix(".lock")):
+        if not output.exists():
+            draft = output.with_suffix(".draft")
+            subprocess.run([*command, "-o", draft, source], check=True)
+            draft.replace(output)
+    return output
 
 
 def bind(
@@ -48,21 +57,10 @@ def bind(
     return launch
 
 
-def versions() -> dict[str, str]:
-    """The version of nvcc, if there is one."""
-    if shutil.which("nvcc") is None:
-        return {}
-    found = re.search(r"V(\d[\d.]+)", subprocess.getoutput("nvcc --version"))
-    return {"nvcc": found[1] if found else "unknown"}
-
-
 @functools.cache
 def _module(source: Path) -> driver.CUmodule:
     torch.cuda.synchronize()  # Makes PyTorch's context the current one.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernels.cubin")
-        build(source, path, "-cubin")
-        return _checked(*driver.cuModuleLoad(bytes(path)))
+    return _checked(*driver.cuModuleLoad(bytes(build(source, "-cubin"))))
 
 
 def _c_value(argument: Argument) -> ctypes.c_void_p | ctypes.c_int | ctypes.c_float:

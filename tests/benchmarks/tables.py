@@ -1,46 +1,121 @@
-"""Markdown tables, from the results that `run.py --json` saves."""
+"""Markdown tables and summaries, from the results that `run.py --json` saves."""
 
+import statistics
 from collections.abc import Sequence
+
+HEADLINES = (
+    ("bf16 and f16 matmul", "matmul", "cuBLAS"),
+    ("The same on shapes drawn at random", "matmul_drawn", "cuBLAS"),
+    ("f32 sum, max and argmax of 2^28", "reduce", "CUB"),
+    ("f32 cumsum of 2^28", "scan", "CUB"),
+    ("bf16 attention", "attention", "cuDNN"),
+    ("Everyday kernels, in unchecked CUDA C++", "everyday", "nvcc"),
+    ("Everyday kernels, in Numba", "everyday", "Numba"),
+)
+"""The README's rows: a label, a benchmark and a baseline."""
+HEADLINE_COLUMNS = ("Work", "Against", "Median", "Lowest", "Cases", "Measured on")
+
+# A tutorial's steps are not alternatives, so their median means nothing.
+_NOT_SUMMARISED = {"example"}
+
+
+def row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def table(header: Sequence[str], *rows: Sequence[str]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    return "\n".join(map(row, (header, ["---"] * len(header), *rows)))
 
 
-def summary(document: dict, benchmark: str) -> str:
-    """A row for each case and a column for each baseline, and then any geometric means."""
-    results = [result for result in document["results"] if result["benchmark"] == benchmark]
-    columns: dict[str, dict[str, dict]] = {}
-    for result in results:
-        columns.setdefault(result["baseline"]["name"], {})[result["case"]] = result
-    targets = {name: {r["target"] for r in column.values()} for name, column in columns.items()}
-
-    def heading(name: str) -> str:
-        target, *others = targets[name]
-        return f"Against {name}" + ("" if others or target is None else f" (target {target:.2f}x)")
-
-    def cell(name: str, case: str) -> str:
-        result = columns[name].get(case)
-        return "" if result is None else _ratio(result, len(targets[name]) > 1)
-
-    rates = {r["case"]: f"{_rounded(r['oxide']['rate'])} {r['unit']}" for r in results}
-    rows = [[case, rate, *(cell(name, case) for name in columns)] for case, rate in rates.items()]
-    means = {m["baseline"]: m for m in document["geometric_means"] if m["benchmark"] == benchmark}
-    if means:
-        rows.append(["Geometric mean", "", *(_mean(means[name]) for name in columns)])
-    return table(["Work", "Oxide", *map(heading, columns)], *rows)
+def section(document: dict, name: str) -> str:
+    """A benchmark's summaries, its table, its host-bound cases, and where it was measured."""
+    benchmark = document["benchmarks"][name]
+    results, columns = benchmark["results"], _kernel_results(benchmark)
+    parts = []
+    if name not in _NOT_SUMMARISED:
+        targets = benchmark["median_targets"]
+        summaries = [_summary(c, targets.get(peer)) for peer, c in columns.items() if len(c) > 1]
+        parts.append("\n".join(summaries))
+    if columns:
+        parts.append(_kernel_table(results, columns))
+    if host_bound := [result for result in results if result["host_bound"]]:
+        parts += ["Host-bound, and so in no summary:", _host_bound_table(host_bound)]
+    if missing := benchmark["cases"] - len({result["case"] for result in results}):
+        parts.append(f"**Not measured: {missing} of {benchmark['cases']} cases.**")
+    environment = document["environment"]
+    skipped = ("GPU", "commit", "source")
+    versions = ", ".join(f"{k} {v}" for k, v in environment.items() if k not in skipped)
+    parts.append(f"Measured on {_origin(environment)}, with {versions}.")
+    return "\n\n".join(filter(None, parts))
 
 
-def _rounded(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+def headline(document: dict, label: str, name: str, baseline: str) -> list[str]:
+    """The cells of a row of the README. Raises LookupError if there is no kernel figure for it."""
+    benchmark = document["benchmarks"][name]
+    ratios = [result["ratio"] for result in _kernel_results(benchmark)[baseline]]
+    figures = f"{statistics.median(ratios):.2f}x", f"{min(ratios):.2f}x"
+    return [label, baseline, *figures, str(len(ratios)), _origin(document["environment"])]
 
 
-def _ratio(result: dict, with_target: bool) -> str:
-    has_target = with_target and result["target"] is not None
-    target = f" (target {result['target']:.2f}x)" if has_target else ""
-    return f"{result['ratio']:.3f}x{target}" + ", **missed**" * (result["met"] is False)
+def _kernel_results(benchmark: dict) -> dict[str, list[dict]]:
+    """For each baseline, the results that are not host-bound."""
+    columns: dict[str, list[dict]] = {}
+    for result in benchmark["results"]:
+        if not result["host_bound"]:
+            columns.setdefault(result["baseline"]["name"], []).append(result)
+    return columns
 
 
-def _mean(mean: dict) -> str:
-    measured, cases = mean["measured"], mean["cases"]
-    return _ratio(mean, True) + (f", over {measured} of {cases} cases" if measured < cases else "")
+def _summary(results: Sequence[dict], target: float | None) -> str:
+    median = statistics.median(result["ratio"] for result in results)
+    lowest = min(results, key=lambda result: result["ratio"])
+    return (
+        f"- Against {lowest['baseline']['name']}, over {len(results)} cases: "
+        f"median {_ratio(median, target, True)}; lowest {lowest['ratio']:.3f}x ({lowest['case']})."
+    )
+
+
+def _kernel_table(results: Sequence[dict], columns: dict[str, list[dict]]) -> str:
+    headings, cells = [], {}
+    for peer, column in columns.items():
+        target, *others = {result["target"] for result in column}
+        headings.append(f"Against {peer}" + ("" if others else _target(target)))
+        for r in column:
+            cells[r["case"], peer] = _ratio(r["ratio"], r["target"], bool(others))
+    rates = {r["case"]: _rate(r) for r in results if not r["host_bound"]}
+    rows = [
+        [case, rate, *(cells.get((case, peer), "") for peer in columns)]
+        for case, rate in rates.items()
+    ]
+    return table(["Work", "Oxide", *headings], *rows)
+
+
+def _host_bound_table(results: Sequence[dict]) -> str:
+    def cells(r: dict) -> list[str]:
+        times = [
+            f"{r['oxide'][key] * 1e6:.1f} / {r['baseline'][key] * 1e6:.1f}"
+            for key in ("seconds", "host_seconds")
+        ]
+        return [r["case"], r["baseline"]["name"], *times, f"{r['ratio']:.3f}x"]
+
+    header = ["Work", "Against", "GPU us, Oxide / peer", "Host us, Oxide / peer", "GPU's ratio"]
+    return table(header, *map(cells, results))
+
+
+def _origin(environment: dict[str, str]) -> str:
+    card = environment["GPU"].removeprefix("NVIDIA ")
+    return f"{card}, commit {environment.get('commit', 'unknown')}"
+
+
+def _rate(result: dict) -> str:
+    rate = result["oxide"]["rate"]
+    return f"{rate:{',.0f' if rate >= 10 else '.2g'}} {result['unit']}"
+
+
+def _ratio(ratio: float, target: float | None, with_target: bool) -> str:
+    missed = target is not None and ratio < target
+    return f"{ratio:.3f}x{_target(target) * with_target}{', **missed**' * missed}"
+
+
+def _target(target: float | None) -> str:
+    return "" if target is None else f" (target {target:.2f}x)"

@@ -1,0 +1,228 @@
+"""The benchmarks' rotation, timing, summaries and publishing, with no GPU."""
+
+import importlib
+import json
+import math
+import os
+import shutil
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+MIB = 2**20
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """The benchmarks are scripts that import their neighbours."""
+    monkeypatch.syspath_prepend(ROOT / "tests/benchmarks")
+    return importlib.import_module
+
+
+def result(case, ratio, peer="nvcc", host_bound=False, seconds=1e-4):
+    ours = {"name": "Oxide", "seconds": seconds, "host_seconds": 1e-5, "rate": 1234.0}
+    theirs = ours | {"name": peer, "seconds": seconds * ratio}
+    facts = {"case": case, "unit": "GB/s", "ratio": ratio, "host_bound": host_bound}
+    return facts | {"oxide": ours, "baseline": theirs, "target": 0.9, "met": ratio >= 0.9}
+
+
+def document(**benchmarks):
+    def outline(results):
+        cases = len({r["case"] for r in results})
+        return {"cases": cases, "median_targets": {}, "failures": [], "finished": True}
+
+    return {
+        "environment": {"GPU": "NVIDIA X1", "commit": "abc1234", "driver": "1.2"},
+        "benchmarks": {name: outline(r) | {"results": r} for name, r in benchmarks.items()},
+    }
+
+
+EVERYDAY = [
+    result("slow", 0.8),
+    result("even", 1.0),
+    result("outlier", 5.0),
+    result("tiny", 9.0, host_bound=True),
+    result("even", 1.5, "Numba"),
+]
+
+
+def test_a_summary_is_the_median_and_lowest_of_the_cases_that_are_not_host_bound(load):
+    text = load("tables").section(document(everyday=EVERYDAY), "everyday")
+    kernels, apart = text.split("Host-bound")
+    assert "- Against nvcc, over 3 cases: median 1.000x; lowest 0.800x (slow)." in kernels
+    assert "| slow | 1,234 GB/s | 0.800x, **missed** |  |" in kernels
+    assert "tiny" not in kernels
+    assert "| tiny | nvcc | 100.0 / 900.0 | 10.0 / 10.0 | 9.000x |" in apart
+    assert text.endswith("Measured on X1, commit abc1234, with driver 1.2.")
+
+
+def test_a_table_admits_to_cases_that_failed(load):
+    run = document(everyday=EVERYDAY)
+    run["benchmarks"]["everyday"]["cases"] = 6
+    assert "Not measured: 2 of 6 cases" in load("tables").section(run, "everyday")
+
+
+@pytest.fixture
+def pages(tmp_path):
+    (tmp_path / "docs").mkdir()
+    names = "README.md", "docs/performance.md"
+    for name in names:
+        shutil.copy(ROOT / name, tmp_path / name)
+    return lambda: [(tmp_path / name).read_text("utf-8") for name in names]
+
+
+def test_publishing_changes_only_the_chosen_benchmarks(load, pages, tmp_path):
+    run, (old_readme, old_page) = document(everyday=EVERYDAY, conv=EVERYDAY), pages()
+    for _ in range(2):
+        load("publish").publish(run, ["everyday"], tmp_path)
+    readme, page = pages()
+    changes = [
+        new
+        for old, new in zip(old_readme.splitlines(), readme.splitlines(), strict=True)
+        if old != new
+    ]
+    assert [line.split(" | ", 1)[1] for line in changes] == [
+        "nvcc | 1.00x | 0.80x | 3 | X1, commit abc1234 |",
+        "Numba | 1.50x | 1.50x | 1 | X1, commit abc1234 |",
+    ]
+    before, after = old_page.split("<!-- everyday -->")[0], old_page.split("<!-- /everyday -->")[1]
+    section = load("tables").section(run, "everyday")
+    assert page == f"{before}<!-- everyday -->\n\n{section}\n\n<!-- /everyday -->{after}"
+
+
+def test_an_unfinished_benchmark_is_not_published(load, pages, tmp_path):
+    run, before = document(everyday=EVERYDAY, conv=EVERYDAY), pages()
+    run["benchmarks"]["conv"]["finished"] = False
+    assert load("publish").complete(run) == ["everyday"]
+    with pytest.raises(ValueError, match="did not finish conv"):
+        load("publish").publish(run, ["everyday", "conv"], tmp_path)
+    assert pages() == before
+
+
+def test_every_benchmark_has_its_place_in_the_manual(load):
+    page = (ROOT / "docs/performance.md").read_text("utf-8")
+    assert [name for name in load("run").BENCHMARKS if f"<!-- /{name} -->" not in page] == []
+
+
+def test_a_comparison_tells_the_cards_drift_from_a_slower_kernel(load):
+    before = document(everyday=[result("drifted", 1.0), result("slower", 1.1)])
+    after = [result("drifted", 1.0, seconds=1.05e-4), result("slower", 1.0, seconds=1.1e-4)]
+    text = load("compare").compare(before, document(everyday=after))
+    assert "| drifted | 100.0 | 105.0 | +5.0% | +0.0% |" in text
+    assert "| Worst |  |  | +10.0% | +10.0% |" in text
+
+
+@pytest.mark.parametrize(
+    ("inputs", "output", "sets"),
+    [(0, 64, 1), (1, 1, 75), (64, 32, 2), (4, 256, 2), (150, 1, 1)],
+)
+def test_inputs_are_rotated_until_they_overflow_l2(load, inputs, output, sets):
+    assert load("rotation").sets_needed(inputs * MIB, output * MIB, 50 * MIB) == sets
+
+
+@pytest.mark.parametrize("job", [(os._exit, 3), (time.sleep, 60)], ids=["crash", "hang"])
+def test_a_lost_worker_is_replaced(load, job):
+    workers = load("workers")
+    worker = workers.Worker()
+    try:
+        first = worker.call(60, os.getpid)
+        with pytest.raises(workers.WorkerError, match="ValueError"):
+            worker.call(60, math.sqrt, -1)
+        assert worker.call(60, os.getpid) == first
+        with pytest.raises(workers.WorkerLostError):
+            worker.call(0.2, *job)
+        assert worker.call(60, os.getpid) != first
+    finally:
+        worker.stop()
+
+
+def test_a_failure_loses_only_its_case_and_results_are_saved_as_they_come(load, tmp_path):
+    workers, path, saved = load("workers"), tmp_path / "results.json", []
+
+    def call(timeout, job, *arguments):
+        match job.__name__, arguments:
+            case "outline", _:
+                return {"cases": 4}
+            case "compile_case", (_, 1):
+                raise workers.WorkerLostError("crashed")
+            case "measure", (_, 2):
+                raise workers.WorkerError("wrong")
+            case "measure", (_, index):
+                saved.append(path.exists() and json.loads(path.read_text())["benchmarks"]["conv"])
+                return [result(f"layer {index}", 1.0)], []
+
+    run = load("run").run(["conv"], [SimpleNamespace(call=call)] * 2, path)
+    conv = run["benchmarks"]["conv"]
+    assert [r["case"] for r in conv["results"]] == ["layer 0", "layer 3"]
+    assert conv["failures"] == ["case 1: crashed", "case 2: wrong"]
+    assert saved[1] == conv | {"results": conv["results"][:1], "finished": False}
+    assert json.loads(path.read_text()) == run
+
+
+class SimulatedGpu:
+    """A host's clock, and a stream whose work starts no sooner than it is queued."""
+
+    def __init__(self):
+        self.host = self.busy_until = 0.0
+
+    def queue(self, seconds, host_seconds=0.0):
+        self.host += host_seconds
+        self.busy_until = max(self.busy_until, self.host) + seconds
+
+    def event(self, enable_timing):
+        def record(stream):
+            self.queue(0)
+            event.at = self.busy_until
+
+        event = SimpleNamespace(record=record, elapsed_time=lambda end: 1e3 * (end.at - event.at))
+        event.synchronize = lambda: setattr(self, "host", max(self.host, event.at))
+        return event
+
+
+@pytest.mark.torch
+def test_a_case_is_checked_rotated_and_timed_without_the_host(load, monkeypatch):
+    import torch
+
+    harness, gpu, turns, failures = load("harness"), SimulatedGpu(), [], []
+    monkeypatch.setattr(load("timing"), "time", SimpleNamespace(perf_counter=lambda: gpu.host))
+    for name, value in {
+        "Event": gpu.event,
+        "_sleep": lambda cycles: gpu.queue(cycles / 2e9),
+        "current_stream": lambda: None,
+        "current_device": lambda: 0,
+        "get_device_properties": lambda _: SimpleNamespace(L2_cache_size=128),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    monkeypatch.setattr(harness, "CHECKED_AT_ONCE", 5)
+
+    def make_case():
+        x, out = torch.rand(16), torch.empty(16)
+
+        def contender(name, seconds, host_seconds, length=16):
+            def call():
+                turns.append((name, id(x)))
+                out[:length] = x[:length]
+                gpu.queue(seconds, host_seconds)
+
+            return call
+
+        baselines = [
+            harness.Baseline("partial", contender("partial", 1e-4, 1e-5, length=15), 1.0),
+            harness.Baseline("kernel", contender("kernel", 2e-4, 1e-5), 1.0),
+            harness.Baseline("host", contender("host", 5e-5, 3e-4), 1.0),
+        ]
+        ours = contender("ours", 1e-4, 1e-5)
+        return harness.Case("copy", 1, "GB/s", ours, baselines, [x], out, x.double(), atol=0)
+
+    kernel, host = harness.measure(make_case, failures.append)
+    (failure,) = failures
+    assert "partial's element 15 of 16 is nan" in str(failure)
+    assert (kernel["ratio"], kernel["host_bound"]) == (pytest.approx(2), False)
+    assert (host["ratio"], host["host_bound"]) == (pytest.approx(0.5), True)
+    for name in ("ours", "kernel", "host"):
+        timed = [x for whose, x in turns if whose == name][1:-1]
+        assert len(set(timed)) == kernel["sets"] == 3
+        assert timed[3:] == timed[:-3]
