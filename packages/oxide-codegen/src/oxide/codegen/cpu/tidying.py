@@ -8,6 +8,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from oxide.codegen.llvm.pipeline import run_passes
+
 _STAYS_A_CALL = frozenset({b"noinline", b"presplitcoroutine"})
 _SIMPLIFY = ("sroa", "simplify_cfg", "instruction_combine", "simplify_cfg")
 
@@ -19,7 +21,7 @@ def tidy(module: Any, machine: Any) -> None:
             function.add_function_attribute("alwaysinline")
     _run(module, machine, "always_inliner", *_SIMPLIFY, "global_dead_code_eliminate")
     builder = _builder(machine)
-    builder.getModulePassManager().run(module, builder)  # Level 0, which only splits coroutines.
+    run_passes(builder.getModulePassManager(), module, builder)  # Level 0 only splits coroutines.
     _run(module, machine, "simplify_cfg", *_SIMPLIFY)
 
 
@@ -27,7 +29,7 @@ def _run(module: Any, machine: Any, *names: str) -> None:
     passes = llvm.create_new_module_pass_manager()
     for name in names:
         getattr(passes, f"add_{name}_pass")()
-    passes.run(module, _builder(machine))
+    run_passes(passes, module, _builder(machine))
 
 
 def _builder(machine: Any) -> Any:

@@ -52,4 +52,16 @@ def optimize(module: Any, machine: Any, lightly: bool = False) -> None:
     options.loop_unrolling = not lightly  # Loops that ask for it are unrolled in any case.
     options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    run_passes(builder.getModulePassManager(), module, builder)
+
+
+def run_passes(passes: Any, module: Any, builder: Any) -> None:
+    """Run a pass manager once, and free it.
+
+    llvmlite would not: the manager's first base class hides the destructor of its second.
+    """
+    try:
+        passes.run(module, builder)
+    finally:
+        llvm.newpassmanagers.NewPassManager._dispose(passes)
+        passes.detach()
