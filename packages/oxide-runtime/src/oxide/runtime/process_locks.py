@@ -16,6 +16,8 @@ driver = threading.RLock()
 """Covers starting the CUDA driver and opening a GPU."""
 linker = threading.RLock()
 """Covers linking code for the CPU device."""
+stack_size = threading.RLock()
+"""Covers the size of new threads' stacks."""
 
 _PATIENCE_AT_EXIT = 30
 
@@ -26,7 +28,7 @@ def _in_order() -> list[Any]:
     """A thread that holds one may take those after it. llvmlite's finalizers take its own alone."""
     library = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
     llvm = getattr(getattr(library, "_lock", None), "_lock", None)
-    return [compiler, driver, linker, *([llvm] if llvm else [])]
+    return [compiler, driver, linker, stack_size, *([llvm] if llvm else [])]
 
 
 def _before_fork() -> None:

@@ -6,13 +6,14 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from oxide.codegen.cpu import atomics, threads, timing
+from oxide.codegen.cpu import atomics, interrupts, threads, timing
 from oxide.codegen.cpu.lowering import CpuLowering
+from oxide.codegen.cpu.systems import with_clock
 from oxide.codegen.cpu.tidying import tidy
 from oxide.codegen.llvm import groups, pipeline
 from oxide.codegen.llvm.plan import Plan
 
-_LONG_LINES = 1500
+_LONG_LINES = 1600
 """Of LLVM's IR, half of which are the scheduler's."""
 
 
@@ -20,6 +21,7 @@ class KernelLowering(CpuLowering):
     """The lowering of a kernel, with all its rules."""
 
     rules = pipeline.SHARED_RULES | groups.rules | atomics.rules | threads.rules | timing.rules
+    rules |= interrupts.rules
 
 
 def identity(plan: Plan) -> str:
@@ -43,7 +45,7 @@ def assemble(
 ) -> pipeline.Output:
     """Optimise a module, and compile it to an object file."""
     machine = _machine(*_processor(is_portable))
-    with pipeline.parse(text, machine) as module:
+    with pipeline.parse(with_clock(text, machine.triple), machine) as module:
         optimize(module, machine)
         return pipeline.Output(str(module), machine.emit_object(module))
 

@@ -17,6 +17,9 @@ THREAD = Operand("ptr", "%thread")
 _PARAMETERS = Operand("ptr", "%parameters")
 _NO_TOKEN, _NULL, _FALSE = Operand("token", "none"), Operand("ptr", "null"), Operand("i1", "false")
 _STATE_ALIGN = 16
+_STACK_BYTES = 2048
+"""The most that a thread's arrays and recursive calls take of the host's stack."""
+_HEAP_ALIGN = 1024
 
 
 @functools.cache
@@ -31,7 +34,9 @@ class CpuLowering(Lowering):
         super().__init__(plan)
         self.waits = any(not DEFINITIONS[op.name].faults for op in plan.sites)
         self._state: dict[object, int] = {}
-        self._state_bytes = 0
+        self._state_bytes = self._stack_bytes = self._heap_bytes = 0
+        self.operations = self.out.alloca(8, 8)
+        """Holds how many the thread has run since its last safepoint."""
         self._finished, self._suspended = self.out.merge("finished"), self.out.merge("suspended")
         # Waiting here is no sign of life: these loops change nothing that another thread can see.
         self.idle = {
@@ -49,6 +54,7 @@ class CpuLowering(Lowering):
         for parameter, slot in zip(self.plan.kernel.parameters, slots, strict=True):
             type, place = self.type(parameter.type), out.offset(_PARAMETERS, slot.offset)
             self.values[parameter] = out.value(type, f"load {type}, {place}, align 1")
+        out.do(f"store i64 0, {self.operations}")
         self.begin_thread()
         self.region(self.plan.kernel.body)
         out.begin(self._finished)
@@ -64,6 +70,7 @@ class CpuLowering(Lowering):
         scheduler = _scheduler().substitute(
             symbol=self.plan.symbol,
             state_bytes=self._state_bytes,
+            heap_bytes=self._heap_bytes + -self._heap_bytes % _HEAP_ALIGN,
             waits=number(ir.BOOL, self.waits),
         )
         return "\n".join([scheduler, *out.globals.values(), f"{thread} {{\n{out.body()}\n}}"])
@@ -95,6 +102,14 @@ class CpuLowering(Lowering):
         out.begin(destroyed)
         out.begin(resumed)
 
+    def local_memory(self, size: int, align: int) -> Operand:
+        if self._stack_bytes + size <= _STACK_BYTES:
+            self._stack_bytes += size
+            return super().local_memory(size, align)
+        start = self._heap_bytes + -self._heap_bytes % align
+        self._heap_bytes = start + size
+        return self.out.offset(self.scheduler("ptr", "heap"), start)
+
     def state(self, name: object, size: int) -> Operand:
         if name not in self._state:
             self._state[name] = self._state_bytes
@@ -106,6 +121,9 @@ class CpuLowering(Lowering):
         if function == "rsqrt":
             root = self.out.call(spelled, f"llvm.sqrt.{suffix(type)}", *arguments)
             return self.out.binary("fdiv", Operand(spelled, "1.0"), root)
+        if function == "hypot" and type is ir.F32:  # Windows has no `hypotf` to link with.
+            sides = [self.out.convert("fpext", side, "double") for side in arguments]
+            return self.out.convert("fptrunc", self.out.call("double", function, *sides), spelled)
         return self.out.call(spelled, function + "f" * (type is ir.F32), *arguments)
 
     def end_thread(self) -> None:

@@ -4,7 +4,7 @@
 ; Barriers, warp exchanges and mbarriers all release their threads by changing such a word.
 ; The lowering fills in the dollar fields, and defines @oxide.thread.
 
-; These three mirror oxide.runtime.abi.
+; These four mirror oxide.runtime.abi.
 %Launch = type {
   [3 x i32],  ; 0 grid
   [3 x i32],  ; 1 block
@@ -16,6 +16,7 @@
   ptr,        ; 7 waiting
   ptr         ; 8 session
 }
+%Session = type { ptr, ptr, ptr, ptr }  ; checker, stop, poll, argument
 %Claim = type { i32, ptr }
 %Record = type { i32, i32, i64, [3 x i32], [3 x i32] }  ; ready, site, key, block, thread
 
@@ -23,7 +24,9 @@
   ptr,  ; 0 launch
   i32,  ; 1 status
   i1,   ; 2 whether anything happened in this round
-  i64   ; 3 bytes from one resident block's memory to the next one's
+  i64,  ; 3 bytes from one resident block's memory to the next one's
+  i64,  ; 4 safepoints since the last look at the time
+  i64   ; 5 when the host's signal handlers are next due, or 0 before the first look
 }
 %Block = type {
   [3 x i32],   ; 0 position
@@ -51,7 +54,8 @@
   i32,        ; 12 rendezvous: lane to read
   i32,        ; 13 rendezvous: value received
   i32,        ; 14 rendezvous: ballot
-  i32         ; 15 rendezvous: 1 when complete
+  i32,        ; 15 rendezvous: 1 when complete
+  ptr         ; 16 the local memory that is too large for the host's stack
 }
 
 @oxide.zero = internal constant i32 0
@@ -59,6 +63,8 @@
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare void @llvm.coro.resume(ptr)
+; Monotonic nanoseconds. The body depends on the operating system.
+declare i64 @oxide.now()
 
 ; What a thread asks about itself.
 
@@ -90,6 +96,12 @@ define internal ptr @oxide.state(ptr %thread) {
   %place = getelementptr %Thread, ptr %thread, i32 0, i32 7
   %state = load ptr, ptr %place
   ret ptr %state
+}
+
+define internal ptr @oxide.heap(ptr %thread) {
+  %place = getelementptr %Thread, ptr %thread, i32 0, i32 16
+  %heap = load ptr, ptr %place
+  ret ptr %heap
 }
 
 define internal i32 @oxide.word(ptr %words, i32 %position) {
@@ -140,6 +152,59 @@ define internal void @oxide.stop(ptr %run, i32 %status) {
   %place = getelementptr %Run, ptr %run, i32 0, i32 1
   store i32 %status, ptr %place
   ret void
+}
+
+; Whether the launch has been interrupted. %weight is the number of safepoints that this one stands
+; for: the scheduler has one for each thread that it starts or resumes. Signal handlers need the
+; host's interpreter lock, which may take milliseconds to get, so they run only every 100 ms.
+define internal i1 @oxide.safepoint(ptr %run, i64 %weight) noinline optnone nounwind
+    memory(read, argmem: readwrite, inaccessiblemem: readwrite) {
+entry:
+  %count.place = getelementptr %Run, ptr %run, i32 0, i32 4
+  %count = load i64, ptr %count.place
+  %count.next = add i64 %count, %weight
+  store i64 %count.next, ptr %count.place
+  %is.soon = icmp ult i64 %count.next, 512
+  br i1 %is.soon, label %onwards, label %look
+look:
+  store i64 0, ptr %count.place
+  %launch = load ptr, ptr %run
+  %session.place = getelementptr %Launch, ptr %launch, i32 0, i32 8
+  %session = load ptr, ptr %session.place
+  %is.alone = icmp eq ptr %session, null
+  br i1 %is.alone, label %onwards, label %ask
+ask:
+  %stop.place = getelementptr %Session, ptr %session, i32 0, i32 1
+  %stop.word = load ptr, ptr %stop.place
+  %stop = load atomic i32, ptr %stop.word monotonic, align 4
+  %is.stopped = icmp ne i32 %stop, 0
+  br i1 %is.stopped, label %interrupted, label %time
+time:
+  %poll.place = getelementptr %Session, ptr %session, i32 0, i32 2
+  %poll = load ptr, ptr %poll.place
+  %has.poll = icmp ne ptr %poll, null
+  %now = call i64 @oxide.now()
+  %due.place = getelementptr %Run, ptr %run, i32 0, i32 5
+  %due = load i64, ptr %due.place
+  %is.late = icmp uge i64 %now, %due
+  %is.due = and i1 %has.poll, %is.late
+  br i1 %is.due, label %renew, label %onwards
+renew:
+  %due.next = add i64 %now, 100000000
+  store i64 %due.next, ptr %due.place
+  %is.first = icmp eq i64 %due, 0
+  br i1 %is.first, label %onwards, label %handle
+handle:
+  %argument.place = getelementptr %Session, ptr %session, i32 0, i32 3
+  %argument = load ptr, ptr %argument.place
+  %raised = call i32 %poll(ptr %argument) nounwind
+  %has.raised = icmp ne i32 %raised, 0
+  br i1 %has.raised, label %interrupted, label %onwards
+interrupted:
+  call void @oxide.stop(ptr %run, i32 5)
+  ret i1 true
+onwards:
+  ret i1 false
 }
 
 ; A coroutine's frame is allocated once, and serves that thread of every later block.
@@ -514,7 +579,8 @@ entry:
 round:
   %quiet = phi i32 [0, %entry], [%quiet.next, %judge]
   store i1 false, ptr %progress.place
-  br label %visit
+  %interrupted = call i1 @oxide.safepoint(ptr %run, i64 %count)
+  br i1 %interrupted, label %done, label %visit
 visit:
   %number = phi i64 [0, %round], [%number.next, %visited]
   %alive = phi i1 [false, %round], [%alive.next, %visited]
@@ -573,6 +639,7 @@ done:
 }
 
 ; Each resident block has one piece of memory: shared memory, model state, then its %Block.
+; Threads that never wait run one after another, so they can all have the same heap.
 define i32 @$symbol(ptr %parameters, ptr %launch) {
 entry:
   %run = alloca %Run
@@ -604,10 +671,16 @@ entry:
   %piece.bytes = and i64 %piece.end, -1024
   %pitch.place = getelementptr %Run, ptr %run, i32 0, i32 3
   store i64 %piece.bytes, ptr %pitch.place
-  %pieces = add i64 %resident, 1
-  %memory = call ptr @calloc(i64 %pieces, i64 %piece.bytes)
+  %heap.pitch = select i1 $waits, i64 $heap_bytes, i64 0
+  %heaps.bytes = mul i64 %heap.pitch, %thread.count
+  %blocks.bytes = mul i64 %resident, %piece.bytes
+  %used.bytes = add i64 %blocks.bytes, %heaps.bytes
+  %padded.bytes = add i64 %used.bytes, 1023
+  %memory.bytes = add i64 %padded.bytes, $heap_bytes
+  %memory = call ptr @calloc(i64 1, i64 %memory.bytes)
   %memory.slack = getelementptr i8, ptr %memory, i64 1023
   %aligned = call ptr @llvm.ptrmask.p0.i64(ptr %memory.slack, i64 -1024)
+  %heaps = getelementptr i8, ptr %aligned, i64 %blocks.bytes
   %no.threads = icmp eq ptr %threads, null
   %no.memory = icmp eq ptr %memory, null
   %failed = or i1 %no.threads, %no.memory
@@ -632,6 +705,10 @@ place:
   store ptr %shared, ptr %new.shared
   %new.state = getelementptr %Thread, ptr %new, i32 0, i32 7
   store ptr %state, ptr %new.state
+  %heap.at = mul i64 %placed, %heap.pitch
+  %heap = getelementptr i8, ptr %heaps, i64 %heap.at
+  %new.heap = getelementptr %Thread, ptr %new, i32 0, i32 16
+  store ptr %heap, ptr %new.heap
   %new.position = getelementptr %Thread, ptr %new, i32 0, i32 8
   call void @oxide.unflatten(ptr %new.position, i64 %rank, ptr %lengths)
   %new.rank = getelementptr %Thread, ptr %new, i32 0, i32 9
@@ -653,7 +730,8 @@ admit:
   %leader = getelementptr %Thread, ptr %threads, i64 %leader.at
   %number = add i64 %flat, %admitted
   call void @oxide.reset_block(ptr %leader, i64 %number, ptr %launch, i32 %size.word)
-  br label %start
+  %interrupted = call i1 @oxide.safepoint(ptr %run, i64 %size)
+  br i1 %interrupted, label %release, label %start
 start:
   %started = phi i64 [0, %admit], [%started.next, %started.one]
   %thread = getelementptr %Thread, ptr %leader, i64 %started
@@ -678,7 +756,7 @@ wave.end:
   %flat.next = add i64 %flat, %resident
   br label %wave
 release:
-  %released = phi i64 [0, %wave], [0, %start], [%released.next, %release]
+  %released = phi i64 [0, %wave], [0, %admit], [0, %start], [%released.next, %release]
   %frame.place = getelementptr %Thread, ptr %threads, i64 %released, i32 3
   %frame = load ptr, ptr %frame.place
   call void @free(ptr %frame)

@@ -1,7 +1,5 @@
 """Lowers sleep and clocks for the CPU."""
 
-import time
-
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
 from oxide.codegen.llvm.lowering import Rules
@@ -21,10 +19,6 @@ def _sleep(lowering: CpuLowering, op: ir.Op) -> None:
 @rules("gpu.clock")
 def _clock(lowering: CpuLowering, op: ir.Op) -> Operand:
     """Both clocks are the host's monotonic one, as if a cycle took a nanosecond."""
-    out = lowering.out
     # A loop that watches the time may end though no other thread does anything.
     lowering.scheduler("void", "progress", Operand("i1", "true"))
-    timespec = out.alloca(16, 8)
-    out.call("i32", "clock_gettime", Operand("i32", str(time.CLOCK_MONOTONIC)), timespec)
-    seconds, rest = (out.value("i64", f"load i64, {out.offset(timespec, at)}") for at in (0, 8))
-    return out.binary("add", out.binary("mul", seconds, 10**9), rest)
+    return lowering.out.invoke("i64", "@oxide.now", [])

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.evaluator import translate
 from oxide.codegen.frontend.signature import Node
-from oxide.codegen.jit.compilation import compiling, without_frames
+from oxide.codegen.jit.compilation import compiling, translate, without_frames
 from oxide.codegen.jit.presumptions import Example
 from oxide.codegen.jit.publishing import publish
 from oxide.codegen.jit.specialization import Specialization

@@ -13,7 +13,6 @@ from oxide import ir
 from oxide.codegen import ptx
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.evaluator import translate
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
@@ -21,11 +20,12 @@ from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.primitives.foreign import as_declared
 from oxide.codegen.frontend.signature import Argument, Fixed, Node
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.jit.compilation import array_spec, compiling
+from oxide.codegen.jit.compilation import array_spec, compiling, translate
 from oxide.codegen.jit.prototype import Prototype, read_prototype
 from oxide.codegen.llvm.plan import make_plan
 from oxide.codegen.target import Target
 from oxide.runtime.abi import ARCHITECTURES, ArraySpec
+from oxide.runtime.host_stack import on_deep_stack
 
 _NEEDS_A_LAUNCH = {
     "gpu.shared": "allocate shared memory, as block-wide collectives do",
@@ -86,7 +86,7 @@ def export(
             for op in kernel.body.walk():
                 op.location = _or_heading(op.location, heading).for_user()._replace(caller=None)
             result = prototype.result.type if prototype.result else None
-            text = ptx.emit_function(make_plan(kernel, chip, []), result)
+            text = on_deep_stack(lambda: ptx.emit_function(make_plan(kernel, chip, []), result))
     except CompileError as error:
         raise CompileError(
             error.problem, error.hint, _or_heading(error.location, heading)

@@ -18,6 +18,7 @@ from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
 from oxide.ir.analysis import Presumption
 from oxide.runtime import abi
+from oxide.runtime.host_stack import on_deep_stack
 
 _SEPARATOR = b"\0"
 
@@ -35,20 +36,20 @@ class Specialization:
         self._rebuilds: list[Specialization] = []
         """The same source and names, compiled for launches that broke the presumptions."""
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)))
-        plan = make_plan(kernel, target, slots)
+        plan = on_deep_stack(make_plan, kernel, target, slots)
         back_end = ptx if target.is_gpu else checker if target.is_checked else cpu
         if target.is_checked:
             plan = checker.with_plain_spins_polling(plan)
 
         def emit() -> bytes:
-            output = back_end.emit(plan)
+            output = on_deep_stack(back_end.emit, plan)
             return _SEPARATOR.join([output.llvm.encode(), output.code])
 
         self._llvm, _, code = cached(back_end.identity(plan) + plan.text, emit).partition(
             _SEPARATOR
         )
         self._code = code
-        cubin = ptx.link_libraries(plan, code, translation.libraries)
+        cubin = on_deep_stack(ptx.link_libraries, plan, code, translation.libraries)
         templates = ptx.templates(kernel)
         self._text, self._target = plan.text, target
         self._guards, self._hidden = translation.guards, translation.hidden
@@ -72,7 +73,9 @@ class Specialization:
             sites=tuple(_site(translation, op) for op in plan.sites),
             key=plan.key,
             print_log=translation.print_log,
-            instrumentation=checker.instrumentation(plan) if target.is_checked else None,
+            instrumentation=on_deep_stack(checker.instrumentation, plan)
+            if target.is_checked
+            else None,
             explain=partial(ptx.refusal, code, templates) if templates else None,
         )
 

@@ -9,13 +9,12 @@ from types import FunctionType
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.evaluator import translate
 from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit import twins
 from oxide.codegen.jit.arguments import Spec
-from oxide.codegen.jit.compilation import array_spec, compiling, without_frames
+from oxide.codegen.jit.compilation import array_spec, compiling, translate, without_frames
 from oxide.codegen.jit.nesting import refuse_in_kernels
 from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.pickling import Picklable

@@ -1,5 +1,7 @@
 """Lowers structured control flow to blocks and phis."""
 
+from collections.abc import Callable, Sequence
+
 from oxide import ir
 from oxide.codegen.llvm.arithmetic import no_wrap
 from oxide.codegen.llvm.lowering import Lowering, Rules
@@ -52,7 +54,9 @@ def _return(lowering: Lowering, op: ir.Op) -> None:
 
 
 @rules("loop")
-def _loop(lowering: Lowering, op: ir.Op) -> None:
+def endless_loop(
+    lowering: Lowering, op: ir.Op, after_pass: Callable[[], None] = lambda: None
+) -> None:
     out, types = lowering.out, lowering.types(op.operands)
     head, latch = out.merge("loop", types), out.merge("again", types)
     lowering.merges[op] = latch
@@ -62,60 +66,94 @@ def _loop(lowering: Lowering, op: ir.Op) -> None:
     out.begin(head)
     lowering.region(op.body, head.phis)
     out.begin(latch)
+    after_pass()
     if op in lowering.plan.polling:
         lowering.poll(op, [lowering.operand(value) for value in op.body.arguments], latch.phis)
     out.jump(head, latch.phis, _hints(lowering, op))
 
 
 @rules("for")
-def _for(lowering: Lowering, op: ir.Op) -> list[Operand]:
+def counted_loop(
+    lowering: Lowering,
+    op: ir.Op,
+    after_pass: Callable[[], None] = lambda: None,
+    strip: Sequence[Operand] = (),
+) -> list[Operand]:
+    """A `strip` takes the place of the loop's operands, and has at least one pass."""
     out, types = lowering.out, lowering.types(op.results)
-    start, stop, step, *initial = lowering.operands(op)
+    start, stop, step, *initial = strip or lowering.operands(op)
     head, latch, end = (
         out.merge("for", [start.type, *types]),
         out.merge("next", types),
         out.merge("end", types),
     )
     lowering.merges[op] = latch
-
-    type = op.body.arguments[0].type
-
-    def before_stop(counter: Operand) -> Operand:
-        if type.kind == "unsigned":
-            return out.binary("icmp ult", counter, stop)
-        below, above = out.binary("icmp slt", counter, stop), out.binary("icmp sgt", counter, stop)
-        return out.select(out.binary("icmp sgt", step, 0), below, above)
-
-    enters = before_stop(start)
-    if lowering.plan.going_on and _may_be_zero(op.operands[2]):
-        # A thread that went on after the check of its step would never come out.
-        enters = out.binary("and", enters, out.binary("icmp ne", step, 0))
-    empty = out.branch(enters)
+    empty = None if strip else out.branch(is_entered(lowering, op, start, stop, step))
     out.jump(head, [start, *initial])
-    out.begin(empty)
-    out.jump(end, initial)
+    if empty:
+        out.begin(empty)
+        out.jump(end, initial)
 
     out.begin(head)
     lowering.region(op.body, head.phis)
     out.begin(latch)
+    after_pass()
     # Read again, since a recursive call in the body moves them to its frame.
-    counter, stop, step = map(lowering.operand, (op.body.arguments[0], *op.operands[1:3]))
-    advance = "add" + (no_wrap(op, type) or " nsw")
-    if op.attributes.get("exact") or _is_single(op.operands[2]):
-        more = before_stop(out.binary(advance, counter, step))
+    counter = lowering.operand(op.body.arguments[0])
+    stop, step = strip[1:3] or map(lowering.operand, op.operands[1:3])
+    advance = "add" + (no_wrap(op, op.body.arguments[0].type) or " nsw")
+    if strip and _is_single(op.operands[2]):
+        # LLVM cannot see that a strip is not empty, and only so finds its length cheap to compute.
+        more = out.binary("icmp ne", out.binary(advance, counter, step), stop)
+    elif op.attributes.get("exact") or _is_single(op.operands[2]):
+        more = _is_before(lowering, op, out.binary(advance, counter, step), stop, step)
     else:
         # The step past the last value could wrap, so compare it with the distance that is left.
-        ahead, behind = out.binary("sub", stop, counter), out.binary("sub", counter, stop)
-        size = out.call(step.type, f"llvm.abs.{step.type}", step, Operand("i1", "false"))
-        more = out.binary(
-            "icmp ugt", out.select(out.binary("icmp sgt", step, 0), ahead, behind), size
-        )
+        more = out.binary("icmp ugt", *distance_and_step(lowering, op, counter, stop, step))
     finished = out.branch(more)
     out.jump(head, [out.binary(advance, counter, step), *latch.phis], _hints(lowering, op))
     out.begin(finished)
     out.jump(end, latch.phis)
     out.begin(end)
     return end.phis
+
+
+def is_entered(
+    lowering: Lowering, loop: ir.Op, start: Operand, stop: Operand, step: Operand
+) -> Operand:
+    """Whether a `for` has a first pass."""
+    out, enters = lowering.out, _is_before(lowering, loop, start, stop, step)
+    if lowering.plan.going_on and _may_be_zero(loop.operands[2]):
+        # A thread that went on after the check of its step would never come out.
+        return out.binary("and", enters, out.binary("icmp ne", step, 0))
+    return enters
+
+
+def _is_before(
+    lowering: Lowering, loop: ir.Op, counter: Operand, stop: Operand, step: Operand
+) -> Operand:
+    out = lowering.out
+    if _is_unsigned(loop):
+        return out.binary("icmp ult", counter, stop)
+    below, above = out.binary("icmp slt", counter, stop), out.binary("icmp sgt", counter, stop)
+    return out.select(out.binary("icmp sgt", step, 0), below, above)
+
+
+def distance_and_step(
+    lowering: Lowering, loop: ir.Op, counter: Operand, stop: Operand, step: Operand
+) -> tuple[Operand, Operand]:
+    """How far a `for` has yet to go, and the size of its step. Both are unsigned."""
+    out = lowering.out
+    ahead = out.binary("sub", stop, counter)
+    if _is_unsigned(loop):
+        return ahead, step
+    behind = out.binary("sub", counter, stop)
+    size = out.call(step.type, f"llvm.abs.{step.type}", step, Operand("i1", "false"))
+    return out.select(out.binary("icmp sgt", step, 0), ahead, behind), size
+
+
+def _is_unsigned(loop: ir.Op) -> bool:
+    return loop.body.arguments[0].type.kind == "unsigned"
 
 
 def _may_be_zero(step: ir.Value) -> bool:

@@ -119,6 +119,10 @@ class Lowering(ABC):
         """The metadata of the instructions from `location`, if the back end keeps a line table."""
         return ""
 
+    def local_memory(self, size: int, align: int) -> Operand:
+        """Bytes that are the thread's own."""
+        return self.out.alloca(size, align)
+
     def in_frame(self, top: Operand, offset: int) -> Operand:
         return self.out.offset(self.out.value("ptr", f"load ptr, {top}"), offset)
 

@@ -19,7 +19,7 @@ Write = Callable[[Operand, Operand, int], None]
 def _local(lowering: Lowering, op: ir.Op) -> Operand:
     if op in lowering.frame_memory:
         return lowering.in_frame(*lowering.frame_memory[op])
-    return lowering.out.alloca(op.attributes["bytes"], op.attributes["align"])
+    return lowering.local_memory(op.attributes["bytes"], op.attributes["align"])
 
 
 @rules("offset")

@@ -40,7 +40,7 @@ def _recursion(lowering: Lowering, op: ir.Op) -> list[Operand]:
     stack = lowering.stacks[op] = _Stack(layout, out.alloca(8, 8), entry, unwinding)
     lowering.homes |= {value: (stack.top, offset) for value, offset in layout.saved.items()}
     lowering.frame_memory |= {local: (stack.top, offset) for local, offset in layout.arrays.items()}
-    bottom = out.alloca(layout.size * op.attributes["depth"], layout.align)
+    bottom = lowering.local_memory(layout.size * op.attributes["depth"], layout.align)
     out.do(f"store i32 0, {bottom}")
     out.do(f"store {bottom}, {stack.top}")
     out.jump(entry, lowering.operands(op))
@@ -57,7 +57,7 @@ def _recursion(lowering: Lowering, op: ir.Op) -> list[Operand]:
 
 
 @rules("recurse")
-def _recurse(lowering: Lowering, op: ir.Op) -> list[Operand]:
+def recurse(lowering: Lowering, op: ir.Op) -> list[Operand]:
     out, stack, arguments = lowering.out, lowering.stacks[op.target], lowering.operands(op)
     stack.resumptions.append(out.label("resume"))
     out.do(f"store i32 {len(stack.resumptions)}, {_move(lowering, stack, 1)}")

@@ -1,5 +1,7 @@
 """How far to unroll each loop. LLVM's own limits suit a CPU: a GPU needs more loads in flight."""
 
+import sys
+
 from oxide import ir
 from oxide.codegen.llvm.plan import Plan
 
@@ -21,7 +23,7 @@ def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
             return '!"llvm.loop.unroll.disable"'
     if not plan.target.is_gpu or loop.name != "for":
         return None
-    if _passes(loop) is not None and _size(loop) <= _UNROLLED_SIZE:
+    if constant_passes(loop) is not None and _size(loop) <= _UNROLLED_SIZE:
         return None if plan.is_plain else '!"llvm.loop.unroll.full"'
     is_simple = all(op.target is loop or not (op.regions or op.target) for op in ops)
     is_simple &= not any(op.name in ("index", "check") or "." in op.name for op in ops)
@@ -31,18 +33,19 @@ def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
     return None
 
 
-def _passes(loop: ir.Op) -> int | None:
+def constant_passes(loop: ir.Op) -> int | None:
+    """How often a `for` with constant bounds runs; `None` for any other operation."""
     bounds = [int(value.value) for value in loop.operands[:3] if isinstance(value, ir.Constant)]
     if loop.name != "for" or len(bounds) < 3:
         return None
     # The passes may find that a step is 0, in a loop that follows the failed check of it.
-    return len(range(*bounds)[: _UNROLLED_SIZE + 1]) if bounds[2] else 0
+    return len(range(*bounds)[: sys.maxsize]) if bounds[2] else 0
 
 
 def _size(op: ir.Op) -> int:
     """With every loop in it unrolled."""
     inner = sum(_size(nested) for region in op.regions for nested in region.ops)
     if op.name in ("for", "loop", "recursion"):
-        passes = _passes(op)
+        passes = constant_passes(op)
         return _UNROLLED_SIZE + 1 if passes is None else passes * max(inner, 1)
     return inner + (op.name not in _FREE) * _COSTS.get(op.name, 1)

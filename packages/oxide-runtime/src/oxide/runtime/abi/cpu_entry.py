@@ -21,10 +21,20 @@ LAUNCH = np.dtype(
         ("count", "u8"),
         ("resident", "u8"),  # the whole grid in a cooperative launch, else one cluster
         ("waiting", "u8"),  # the address of one zeroed uint32 for each site
-        ("session", "u8"),  # under the checker, the address of its `SESSION`
+        ("session", "u8"),  # the address of a `SESSION`, or 0 if nothing will stop the launch
     ],
     align=True,
 )
+
+SESSION = np.dtype(
+    [
+        ("checker", "u8"),  # under the checker, the address of `checking.SESSION`
+        ("stop", "u8"),  # the address of a uint32 that any thread may raise to stop the launch
+        ("poll", "u8"),  # 0, or an `int32 (void *argument)` that stops it by not giving 0
+        ("argument", "u8"),
+    ]
+)
+"""A long launch calls `poll` about every 100 ms, on the thread that called the entry point."""
 
 
 class Status(IntEnum):
@@ -38,6 +48,8 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 3
     REPORTED = 4
     """The checker has filled in its report."""
+    INTERRUPTED = 5
+    """By the session's `stop` or `poll`."""
 
 
 def host_platform() -> str:

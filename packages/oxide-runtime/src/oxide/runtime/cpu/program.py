@@ -1,6 +1,9 @@
 """Running a native image."""
 
+import ctypes
 import math
+import struct
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,19 +15,26 @@ import numpy as np
 from oxide.runtime.abi import KernelImage, cpu_entry, fault_record
 from oxide.runtime.abi.cpu_entry import Status
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
-from oxide.runtime.arrays.raw import address_of, aligned_bytes
+from oxide.runtime.arrays.raw import address_of
 from oxide.runtime.backend import Program, Queue
 from oxide.runtime.checking.session import Session
 from oxide.runtime.cpu.loader import load_entry_point
 from oxide.runtime.cpu.queue import CpuQueue
 from oxide.runtime.faults import deadlock_error, fault_exception
 from oxide.runtime.hardware import Device
+from oxide.runtime.host_stack import on_deep_stack
 from oxide.runtime.launching.geometry import WARP_SIZE, Geometry, check_residency
 from oxide.runtime.launching.packing import ParameterBuffer
 from oxide.runtime.launching.tensor_maps import Tiling
 
-# Python sees Ctrl-C only between calls of the entry point.
+# Between two calls of the entry point, even an image with no safepoints can be stopped.
 _SLICE_SECONDS = 0.02
+_POINTER = struct.Struct("Q")
+
+# Its argument is a generator. A function would handle a signal on entry, before any `try` of its
+# own, and ctypes would drop the exception.
+_resume = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)(next)
+_POLL = ctypes.cast(_resume, ctypes.c_void_p).value
 
 
 class _Multiprocessor(NamedTuple):
@@ -49,12 +59,21 @@ class CpuProgram(Program):
     """An image linked into this process. A launch raises its fault in the queue."""
 
     def __init__(self, image: KernelImage, device: Device) -> None:
-        self._entry = load_entry_point(image)
+        self._entry = on_deep_stack(load_entry_point, image)
         self._device = device
         self._name = image.name
         self._sites = image.sites
         self._cooperative = image.contract.cooperative
         self._claim_offset = len(image.tensor_maps) * TENSOR_MAP_BYTES
+        parts = [
+            ("launch", cpu_entry.LAUNCH),
+            ("session", cpu_entry.SESSION),
+            ("claim", fault_record.CLAIM),
+            ("record", fault_record.RECORD),
+            ("waiting", np.dtype((np.uint32, (len(image.sites) + 1,)))),
+        ]
+        self._layout: Any = np.dtype(parts, align=True)
+        self._offsets = {name: field[1] for name, field in self._layout.fields.items()}
         # A plan must not keep its image alive.
         self._checked = image.instrumentation and replace(image)
 
@@ -74,28 +93,39 @@ class CpuProgram(Program):
     def launch(
         self, config: tuple[Geometry, int], queue: CpuQueue, buffer: ParameterBuffer
     ) -> None:
-        queue.run(partial(self._run, *config, memoryview(bytes(buffer.data))))
+        queue.run(partial(self._run, *config, queue, memoryview(bytes(buffer.data))))
 
-    def _run(self, geometry: Geometry, shared_bytes: int, data: memoryview) -> None:
-        record: Any = np.zeros((), fault_record.RECORD)
-        claim = np.array((0, address_of(record), 0), fault_record.CLAIM)
-        waiting = np.zeros(len(self._sites) + 1, np.uint32)
-        parameters = aligned_bytes(len(data))
-        parameters[:] = data
-        parameters[self._claim_offset :][:8].view(np.uint64)[0] = address_of(claim)
-
-        launch: Any = np.zeros((), cpu_entry.LAUNCH)
+    def _run(
+        self, geometry: Geometry, shared_bytes: int, queue: CpuQueue, data: memoryview
+    ) -> None:
+        memory: Any = np.zeros((), self._layout)
+        base, at = address_of(memory), self._offsets
+        parameters = bytearray(data)
+        _POINTER.pack_into(parameters, self._claim_offset, base + at["claim"])
+        launch, record, claim = memory["launch"], memory["record"], memory["claim"]
+        claim["record"] = base + at["record"]
         launch["grid"], launch["block"] = geometry.grid, geometry.block
         launch["cluster"], launch["shared_bytes"] = geometry.cluster, shared_bytes
         launch["resident"] = math.prod(geometry.grid if self._cooperative else geometry.cluster)
-        launch["waiting"] = address_of(waiting)
-        addresses = address_of(parameters), address_of(launch)
+        launch["waiting"], launch["session"] = base + at["waiting"], base + at["session"]
+        addresses = ctypes.byref(ctypes.c_char.from_buffer(parameters)), base + at["launch"]
+
         session = self._checked and Session(self._checked, geometry, data, claim)
-        launch["session"] = session.address if session else 0
+        raised: list[BaseException] = []
+        signals = _handling_signals(raised)
+        next(signals)
+        poll = _POLL if threading.get_ident() == threading.main_thread().ident else 0
+        memory["session"] = session.address if session else 0, queue.stop_address, poll, id(signals)
 
         for first, count in self._slices(geometry):
+            if queue.stop.value:
+                return
             launch["first"], launch["count"] = first, count
             status = self._entry(*addresses)
+            if raised:
+                raise raised.pop()
+            if status == Status.INTERRUPTED:
+                return  # Whoever stopped the queue has the `KeyboardInterrupt`.
             # Garbage that a race let a thread read may be why it failed, so that comes first.
             if session:
                 session.raise_report()
@@ -103,7 +133,7 @@ class CpuProgram(Program):
             if record["ready"]:
                 raise fault_exception(self._name, self._sites, record)
             if status == Status.DEADLOCK:
-                raise deadlock_error(self._name, self._sites, waiting.tolist())
+                raise deadlock_error(self._name, self._sites, memory["waiting"].tolist())
             if status == Status.OUT_OF_MEMORY:
                 raise MemoryError(f"no host memory for the threads of kernel {self._name}")
 
@@ -117,6 +147,18 @@ class CpuProgram(Program):
             first += count
             if time.perf_counter() - started < _SLICE_SECONDS:
                 count *= 4
+
+
+def _handling_signals(raised: list[BaseException]) -> Iterator[int]:
+    """Python runs the pending signal handlers whenever this is resumed. Gives 1 if one raised."""
+    try:
+        while True:
+            yield 0
+    except GeneratorExit:
+        return
+    except BaseException as error:
+        raised += [error]  # After a call, such as `append`, a second handler could run.
+    yield 1
 
 
 def _resident_blocks(device: Device, threads: int, shared_bytes: int) -> int:

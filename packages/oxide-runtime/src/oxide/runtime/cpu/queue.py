@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -20,31 +21,70 @@ from oxide.runtime.backend import Marker, Queue
 _MAX_PENDING = 1024
 """A caller that gets this far ahead waits, as it would for a GPU."""
 
+_LOOK_SECONDS = 0.05
+"""The longest that a wait blocks. Not every system lets Ctrl-C end a wait for a lock."""
+
 _unfinished: set["WorkerQueue"] = set()
 """The queues that have work, or a fault that nobody has collected."""
 
 
 class _Point(Marker):
-    def __init__(self) -> None:
+    def __init__(self, queue: "CpuQueue") -> None:
+        self._queue = queue
         self._time = 0.0
         self._reached = threading.Event()
+        self._is_hurried = False
 
     def reach(self) -> None:
         self._time = time.perf_counter()
-        self._reached.set()
+        with self._queue.lock:
+            self._queue.stop.value -= self._is_hurried
+            self._reached.set()
+
+    def hurry(self) -> None:
+        """Stop the launches that come before this point, and skip those yet to start."""
+        with self._queue.lock:
+            if not self._is_hurried and not self.reached():
+                self._is_hurried = True
+                self._queue.stop.value += 1
 
     def reached(self) -> bool:
         return self._reached.is_set()
 
     def wait(self) -> None:
-        self._reached.wait()
+        _wait_for([self])
+
+    def wait_in(self, follower: "CpuQueue") -> None:
+        """As a task of another queue. Stopping that also stops the work that it waits for."""
+        while not self._reached.wait(_LOOK_SECONDS):
+            if follower.stop.value:
+                self.hurry()
 
     def seconds_until(self, later: "_Point") -> float:
         return later._time - self._time
 
 
+def _wait_for(points: list[_Point]) -> None:
+    """Ctrl-C stops the work that is waited for, and no other."""
+    try:
+        for point in points:
+            while not point._reached.wait(_LOOK_SECONDS):
+                pass
+    except KeyboardInterrupt:
+        for point in points:
+            point.hurry()
+        raise
+
+
 class CpuQueue(Queue):
     """Does each task as it is submitted, so a launch raises its own fault."""
+
+    def __init__(self) -> None:
+        # Reentrant, because a finalizer may call `hold` at any time.
+        self.lock = threading.RLock()
+        self.stop = ctypes.c_uint32()
+        """The number of points ahead that have been hurried. No launch runs unless it is 0."""
+        self.stop_address = ctypes.addressof(self.stop)
 
     def run(self, task: Callable[[], object]) -> None:
         """Call `task` after the earlier ones."""
@@ -69,16 +109,19 @@ class CpuQueue(Queue):
             value = np.frombuffer(element, f"V{len(element)}")
             self.run(partial(np.copyto, array_at(address, c_layout(value.dtype, (count,))), value))
 
-    def mark(self) -> Marker:
-        point = _Point()
+    def mark(self) -> _Point:
+        point = _Point(self)
         self.run(point.reach)
         return point
 
     def follow(self, earlier: Any) -> None:
-        if isinstance(earlier, Marker):
-            self.run(earlier.wait)
+        if isinstance(earlier, _Point):
+            self._follow(earlier)
         elif earlier in _unfinished:
-            self.run(earlier.mark().wait)
+            self._follow(earlier.mark())
+
+    def _follow(self, point: _Point) -> None:
+        point.wait()
 
     def hold(self, objects: object) -> None:
         """No work is ever pending."""
@@ -94,43 +137,49 @@ class WorkerQueue(CpuQueue):
     """Has a thread for as long as it has tasks. Like a GPU's stream, it keeps its first fault."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._tasks: deque[Callable[[], object]] = deque()
         self._is_busy = False
         self._fault: BaseException | None = None
-        # Reentrant, because a finalizer may call `hold` at any time.
-        self._lock = threading.RLock()
 
     def run(self, task: Callable[[], object]) -> None:
-        with self._lock:
+        with self.lock:
             self._tasks.append(task)
             was_busy, self._is_busy = self._is_busy, True
             _unfinished.add(self)
         if not was_busy:
             try:
-                threading.Thread(target=self._work, name="oxide stream", daemon=False).start()
+                threading.Thread(target=self._work, name="oxide stream", daemon=True).start()
             except RuntimeError:  # No thread can be had, as when the interpreter is exiting.
                 self._work()
         elif len(self._tasks) > _MAX_PENDING:
             self.drain()
 
+    def _follow(self, point: _Point) -> None:
+        self.run(partial(point.wait_in, self))
+
     def is_known_idle(self) -> bool:
         return not self._is_busy
 
     def hold(self, objects: object) -> None:
-        with self._lock:
+        with self.lock:
             if self._is_busy:
                 self._tasks.append(lambda: objects)
 
     def drain(self) -> None:
-        point = _Point()
-        with self._lock:
+        _wait_for(self._end())
+
+    def _end(self) -> list[_Point]:
+        """The point after the pending work, if there is any."""
+        with self.lock:
             if not self._is_busy:
-                return
+                return []
+            point = _Point(self)
             self._tasks.append(point.reach)
-        point.wait()
+        return [point]
 
     def raise_fault(self) -> None:
-        with self._lock:
+        with self.lock:
             fault, self._fault = self._fault, None
             if not self._is_busy:
                 _unfinished.discard(self)
@@ -139,7 +188,7 @@ class WorkerQueue(CpuQueue):
 
     def _work(self) -> None:
         while True:
-            with self._lock:
+            with self.lock:
                 if not self._tasks:
                     self._is_busy = False
                     if self._fault is None:
@@ -148,7 +197,7 @@ class WorkerQueue(CpuQueue):
             try:
                 self._tasks.popleft()()
             except BaseException as fault:
-                with self._lock:
+                with self.lock:
                     if self._fault is None:
                         self._fault = fault.with_traceback(None)
 
@@ -156,13 +205,17 @@ class WorkerQueue(CpuQueue):
 def wait_for_workers() -> list[WorkerQueue]:
     """Wait for the work submitted so far, and return the queues that may have a fault."""
     queues = list(_unfinished)
-    for queue in queues:
-        queue.drain()
+    _wait_for([point for queue in queues for point in queue._end()])
     return queues
 
 
 @atexit.register
-def _report_faults() -> None:
+def _finish() -> None:
+    """Wait for the streams, or stop them if Ctrl-C is what ends the program. Report faults."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+        for point in [point for queue in list(_unfinished) for point in queue._end()]:
+            point.hurry()
+    wait_for_workers()
     for queue in list(_unfinished):
         if queue._fault is not None:
             from oxide.runtime.faults import report_at_exit  # Kept out of the runtime's import.

@@ -14,6 +14,7 @@ from oxide.codegen.cpu.emit import KernelLowering, assemble, host
 from oxide.codegen.frontend.evaluator import translate
 from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Argument, Compound, Fixed
+from oxide.codegen.llvm import control
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import Plan, make_plan
 from oxide.codegen.llvm.writer import Operand
@@ -38,7 +39,8 @@ def _result(lowering: "_RoutineLowering", op: ir.Op) -> None:
 
 
 class _RoutineLowering(KernelLowering):
-    rules = {**KernelLowering.rules, **_rules}  # noqa: RUF012
+    rules = {**KernelLowering.rules, **control.rules, **_rules}  # noqa: RUF012
+    """A routine always runs to its end, so its loops have no safepoints."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)

@@ -18,6 +18,7 @@ from oxide.codegen.checker.tracking.state import (
     Signal,
     Thread,
 )
+from oxide.runtime.abi import cpu_entry
 from oxide.runtime.abi.checking import (
     BLOCK_SHIFT,
     RANK_BITS,
@@ -87,7 +88,8 @@ def _begin_wave(checker: Checker, launch: int, shared: int, pitch: int) -> None:
 @routine
 def begin_thread(launch: int, shared: int, pitch: int) -> Thread:
     """The scheduler starts the threads of a wave in order, so they need only be counted."""
-    checker = Checker(int(record_at(launch, LAUNCH)["session"]) + SESSION.itemsize)
+    given = record_at(int(record_at(launch, LAUNCH)["session"]), cpu_entry.SESSION)
+    checker = Checker(int(given["checker"]) + SESSION.itemsize)
     if not checker.starting:
         _begin_wave(checker, launch, shared, pitch)
     thread = Thread(checker.starting)

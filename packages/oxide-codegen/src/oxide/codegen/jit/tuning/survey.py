@@ -7,9 +7,9 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.evaluator import Translation, translate
+from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import Guards
-from oxide.codegen.jit.compilation import array_spec, compiling, without_frames
+from oxide.codegen.jit.compilation import array_spec, compiling, translate, without_frames
 from oxide.codegen.jit.tuning.preconditions import Preconditions, find_preconditions
 from oxide.codegen.jit.variants import Kernel
 from oxide.codegen.llvm.plan import check_memory
