@@ -1,5 +1,7 @@
 """Barriers for some of a block's warps."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -116,3 +118,24 @@ def test_the_cpu_reports_what_would_hang_a_gpu(misuse, message):
     # The checker takes a second arrival for a race.
     with pytest.raises((rt.DeadlockError, rt.RaceError), match=message):
         run.configure(1, device=rt.device("cpu"))()
+
+
+def test_the_lanes_of_a_warp_may_reach_a_warpgroups_barrier_by_different_paths():
+    @ox.kernel(block=256)
+    def swap(out: ox.Mut, period: ox.Const[int]):
+        cells, rank = ox.shared(256, ox.i32), ox.block.rank
+        if (rank if period == 1 else ox.warpgroup.index_in_block()) % 2:
+            cells[rank] = rank
+            ox.warpgroup.sync()
+            ox.atomic.add(out, rank, cells[rank ^ 127])
+        else:
+            ox.atomic.store(cells, rank, -rank)
+            ox.warpgroup.sync()
+            out[rank] = cells[rank ^ 127]
+
+    for period, instruction in [(1, "barrier.sync"), (128, "bar.sync")]:
+        out, others = np.zeros(256, np.int32), np.arange(256) ^ 127
+        swap.configure(1)(out, period)
+        assert out.tolist() == np.where(others // period % 2, others, -others).tolist()
+        ptx = swap.compile(out, period, target="sm_90a").ptx
+        assert set(re.findall(r"(bar\w*\.sync) \S+ 128;", ptx)) == {instruction}

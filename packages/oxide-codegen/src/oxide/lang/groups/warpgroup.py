@@ -8,6 +8,7 @@ from oxide.codegen.frontend.primitives import (
     asm,
     constant,
     declared_block,
+    is_whole,
     model_state,
     named_barriers,
     require,
@@ -55,7 +56,12 @@ class Warpgroup:
         self._require_whole()
         first = named_barriers(ranks.block_size() // _SIZE, pool="warpgroups")
         if target.is_gpu:
-            asm(f"bar.sync $0, {_SIZE};", low_word(first + self.index_in_block()))
+            number = low_word(first + self.index_in_block())
+            # `bar.sync` is `.aligned`: all lanes of a warp must come to the same instruction.
+            if is_whole(lanes=ranks.WARP_SIZE):
+                asm(f"bar.sync $0, {_SIZE};", number)
+            else:
+                asm(f"barrier.sync $0, {_SIZE};", number)
             return
         self._meet("warpgroup barriers")
         hooks.synced_with(self._bits)

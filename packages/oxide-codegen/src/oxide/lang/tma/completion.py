@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.primitives import asm, constant
+from oxide.codegen.frontend.primitives import asm, compiling_for, constant
 from oxide.lang.dtypes import i64, u16
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.templates import pending_count
 
-ARRIVING = "shared::cluster.global.mbarrier::complete_tx::bytes"
 LEAVING = "global.shared::cta.bulk_group"
+_FIRST_WITH_PTX_8_6 = (10, 0)
 
 Multicast = bool | Sequence[int]
 
@@ -28,6 +28,16 @@ def receivers(multicast: Multicast) -> u16 | None:
     for rank in multicast:
         mask |= 1 << range(cluster.blocks)[rank]
     return u16(i64(mask)) if cluster.blocks > 1 else None
+
+
+def arriving(mask: u16 | None) -> str:
+    """The qualifiers of a load into the blocks that `receivers` gave."""
+    if mask is not None:
+        return "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+    # On sm_120 a load to `shared::cluster` calls a routine of the driver's, which takes much
+    # memory. `shared::cta` needs PTX 8.6, which an H100's driver may lack, but no later chip's.
+    is_own = compiling_for().architecture.capability >= _FIRST_WITH_PTX_8_6
+    return f"shared::{'cta' if is_own else 'cluster'}.global.mbarrier::complete_tx::bytes"
 
 
 def ranks_in(mask: u16 | None) -> Iterator[int]:

@@ -15,7 +15,7 @@ from oxide.lang.dtypes import Integer, low_word
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.mbarrier import MBarrier, has_block, require_one
-from oxide.lang.tma.completion import ARRIVING, LEAVING, Multicast, ranks_in, receivers
+from oxide.lang.tma.completion import LEAVING, Multicast, arriving, ranks_in, receivers
 from oxide.lang.tma.reductions import Reduction, reduction_for
 from oxide.runtime.abi.swizzling import CHUNK_BYTES
 
@@ -73,10 +73,9 @@ def load_run(
         for rank in ranks_in(mask):
             _model_arrival(destination, source, barrier, rank)
     elif mask is None:
-        asm(f"cp.async.bulk.{ARRIVING} [$0], [$1], $2, [$3];", *operands)
+        asm(f"cp.async.bulk.{arriving(mask)} [$0], [$1], $2, [$3];", *operands)
     else:
-        name = f"cp.async.bulk.{ARRIVING}.multicast::cluster"
-        asm(f"{name} [$0], [$1], $2, [$3], $4;", *operands, mask)
+        asm(f"cp.async.bulk.{arriving(mask)} [$0], [$1], $2, [$3], $4;", *operands, mask)
 
 
 def send_run(destination: Any, source: Any, barrier: MBarrier, block: Integer) -> None:

@@ -15,7 +15,7 @@ from oxide.lang.hardware import target
 from oxide.lang.mbarrier import MBarrier, require_one
 from oxide.lang.templates import operand_list
 from oxide.lang.tma.boxes import Box, box_of
-from oxide.lang.tma.completion import ARRIVING, LEAVING, Multicast, ranks_in, receivers
+from oxide.lang.tma.completion import LEAVING, Multicast, arriving, ranks_in, receivers
 from oxide.lang.tma.reductions import Reduction, reduction_for
 from oxide.runtime.abi.swizzling import CHUNK_BYTES
 
@@ -47,8 +47,8 @@ def load(
     if not box.is_aligned():
         barrier._give_up(box.nbytes)
     elif target.is_gpu:
-        kind, last = ("", "") if mask is None else (".multicast::cluster", f", ${3 + len(corner)}")
-        name = f"cp.async.bulk.tensor.{len(corner)}d.{ARRIVING}{kind}"
+        last = "" if mask is None else f", ${3 + len(corner)}"
+        name = f"cp.async.bulk.tensor.{len(corner)}d.{arriving(mask)}"
         for panel, position in box.panels(corner):
             operands = panel, barrier._memory, descriptor, *position, *[mask] * (mask is not None)
             asm(f"{name} [$0], {_tensor(box, 2)}, [$1]{last};", *operands)
