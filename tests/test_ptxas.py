@@ -12,6 +12,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.codegen.ptx import cubins
 from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.copying import copy_elements
 from oxide.kernels.matmul.hopper import kernel_for
@@ -186,6 +187,25 @@ def test_the_scans(reports, target):
     assert len(reports) == (4 if target in TUNED_FOR else 1)
     for report in reports if target == "sm_90a" else reports[:1]:
         assert_in_registers(report)
+
+
+@pytest.mark.parametrize("target", ["sm_100", "sm_120"])
+def test_a_load_into_the_blocks_own_memory_calls_no_routine_of_the_drivers(
+    tmp_path, assemble, target
+):
+    """A bundle's code for sm_100 also runs on sm_120."""
+
+    @ox.kernel(block=32)
+    def load(line, matrix):
+        run, tile = ox.shared(64, ox.f32), ox.Tiles(1, (64, 64), ox.f16)[0]
+        barrier = ox.MBarriers(1)[0]
+        ox.tma.load_run(run, line[:64], barrier)
+        ox.tma.load(tile, matrix, (0, 0), barrier)
+        barrier.wait(0)
+
+    assemble(load, packed(F32), packed(ox.f16, 2), target=target)
+    cubin = cubins.assemble((tmp_path / "kernel.ptx").read_bytes(), "sm_120")
+    assert b"__cuda_syscall" not in cubin
 
 
 @main_targets

@@ -3,7 +3,6 @@ import pickle
 import pytest
 
 import oxide.runtime as rt
-from oxide.runtime.cuda.survey import best_architecture
 
 
 def test_cpu_device_models_hopper_by_default():
@@ -42,20 +41,6 @@ def test_environment_chooses_the_default(monkeypatch):
     monkeypatch.setenv("OXIDE_DEVICE", "tpu")
     with pytest.raises(rt.DeviceError, match="OXIDE_DEVICE=tpu"):
         rt.default_device()
-
-
-@pytest.mark.parametrize(
-    ("capability", "arch"),
-    [
-        ((7, 0), None),
-        ((8, 7), "sm_86"),
-        ((9, 0), "sm_90a"),
-        ((10, 3), "sm_89"),
-        ((12, 1), "sm_120"),
-    ],
-)
-def test_best_architecture(capability, arch):
-    assert best_architecture(capability) == arch
 
 
 @pytest.mark.gpu

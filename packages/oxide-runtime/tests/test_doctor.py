@@ -37,6 +37,7 @@ def fake_driver(monkeypatch):
     ok = cu.CUresult.CUDA_SUCCESS
     monkeypatch.setenv("OXIDE_DEVICE", "")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.delenv("OXIDE_CUDA_ARCH", raising=False)
     monkeypatch.setattr("oxide.runtime.cuda.driver._started_by", None)
     monkeypatch.setattr(survey, "OPEN_BACKENDS", {})
     for module, name in (survey, "_survey"), (discovery, "_first_device"):
@@ -113,7 +114,7 @@ def test_a_working_gpu_has_no_warning(fake_driver, launches_pass, doctor):
     [
         ((7, 0), {}, "cuda:0", "use a newer GPU"),
         ((9, 0), {"pools": False}, "cuda:0", "unified memory"),
-        ((9, 0), {"version": 11080}, "driver", "cuda-bindings==12.*"),
+        ((9, 0), {"version": 11080}, "driver", "update the NVIDIA driver"),
         ((9, 0), {"cuInit": "SYSTEM_DRIVER_MISMATCH"}, "driver", "reboot, so that"),
         ((9, 0), {"cuInit": "STUB_LIBRARY"}, "driver", "`stubs` folder"),
         ((9, 0), {"cuInit": "UNKNOWN"}, "driver", "whether `nvidia-smi` works"),

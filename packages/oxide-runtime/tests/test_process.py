@@ -97,7 +97,11 @@ FAKE_DRIVER = """
 def with_fake_gpus(run_python):
     """Runs a script where the driver lists the GPUs of `CUDA_VISIBLE_DEVICES`, at first eight."""
     pytest.importorskip("cuda.bindings")
-    environment = {"OXIDE_DEVICE": "", "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    environment = {
+        "OXIDE_DEVICE": "",
+        "OXIDE_CUDA_ARCH": "",
+        "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
+    }
     return lambda script: run_python(dedent(FAKE_DRIVER) + dedent(script), **environment)
 
 

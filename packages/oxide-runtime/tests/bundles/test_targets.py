@@ -31,10 +31,10 @@ def saxpy(edited):
     return make
 
 
-def gpu(arch, load=lambda image, device: None):
+def gpu(arch, load=lambda image, device: None, capability=None):
     backend = types.SimpleNamespace(load=load)
     facts = {"name": arch, "arch": arch, "ordinal": 0, "sm_count": 1, "max_shared_bytes": 2**16}
-    return rt.Device("cuda:0", **facts, open_backend=lambda: backend)
+    return rt.Device("cuda:0", **facts, open_backend=lambda: backend, capability=capability)
 
 
 def chosen(kernel, device, x=X, blocks=1):
@@ -56,6 +56,22 @@ def chosen(kernel, device, x=X, blocks=1):
 def test_the_newest_code_that_runs(saxpy, arch, best):
     kernel = saxpy("sm_75.ptx", "sm_90a.ptx", "sm_80.ptx", "sm_80.cubin")
     assert chosen(kernel, gpu(arch)) == f"{best}_fast"
+
+
+@pytest.mark.parametrize(
+    ("arch", "capability", "best"),
+    [
+        ("sm_100a", (10, 0), "sm_100a_ptx"),
+        ("sm_100", (10, 3), "sm_100_cubin"),
+        ("sm_100", (11, 0), "sm_100_ptx"),
+        ("sm_120", (13, 0), "sm_120_ptx"),
+        ("sm_86", (9, 0), "sm_80_ptx"),
+    ],
+)
+def test_a_cubin_must_suit_the_chip_itself(saxpy, arch, capability, best):
+    plain = (f"sm_{n}.{format}" for n in (80, 100, 120) for format in ("ptx", "cubin"))
+    kernel = saxpy(*plain, "sm_100a.ptx", "sm_90a.ptx")
+    assert chosen(kernel, gpu(arch, capability=capability)) == f"{best}_fast"
 
 
 def test_ptx_stands_in_for_a_cubin_that_the_driver_refuses(saxpy):

@@ -34,7 +34,7 @@ from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.routine import Routine
 from oxide.runtime.ordering import multiprocessors
 from oxide.runtime.scope import current_device, is_capturing
-from oxide.runtime.streams import Event, Stream, synchronize
+from oxide.runtime.streams import Event, Stream, release_memory, synchronize
 
 __all__ = [
     "AliasError",
@@ -72,6 +72,7 @@ __all__ = [
     "lend",
     "load",
     "multiprocessors",
+    "release_memory",
     "synchronize",
     "view",
     "zeros",

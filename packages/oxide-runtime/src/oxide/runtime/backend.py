@@ -19,6 +19,9 @@ ALLOCATION_ALIGNMENT = 256
 SPARE_BYTES = 4096
 """The size of the memory that stands in for every empty array."""
 
+PER_THREAD_STREAM = 2
+"""The CUDA stream handle that means the calling thread's own default stream."""
+
 MemoryKind = Literal["device", "pinned", "managed"]
 
 
@@ -166,6 +169,9 @@ class Backend(ABC):
 
         Safe to call from a finalizer.
         """
+
+    def release_memory(self) -> None:  # noqa: B027 (only a GPU keeps any)
+        """Give back the memory that is kept for later allocations."""
 
     @abstractmethod
     def fuse(self, enqueue: Callable[[Queue], None]) -> Callable[[Any], None]:

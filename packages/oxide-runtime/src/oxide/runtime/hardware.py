@@ -15,7 +15,8 @@ class Device:
 
     Attributes:
         name: The GPU's marketing name, or a description of the CPU device.
-        arch: The newest architecture whose code the chip runs, such as `"sm_90a"`.
+        arch: The newest architecture whose code the chip runs, such as `"sm_90a"`, unless
+            `OXIDE_CUDA_ARCH` names an older one. Its features and limits apply.
         target: What kernels are compiled for: `arch` on a GPU, `"cpu:" + arch` on the CPU.
         is_gpu: False for the CPU device.
         sm_count: The number of multiprocessors.
@@ -32,13 +33,16 @@ class Device:
         sm_count: int,
         max_shared_bytes: int,
         open_backend: Callable[[], Backend],
+        capability: tuple[int, int] | None = None,
     ) -> None:
         self.name: Final = name
         self.arch: Final = arch
         self.is_gpu: Final = ordinal is not None
         self.target: Final = arch if self.is_gpu else f"cpu:{arch}"
         self.sm_count: Final = sm_count
-        self.max_shared_bytes: Final = max_shared_bytes
+        self.max_shared_bytes: Final = min(max_shared_bytes, ARCHITECTURES[arch].max_shared_bytes)
+        # The chip's own, which decides what machine code it runs.
+        self._capability = capability or ARCHITECTURES[arch].capability
         self._spelling = spelling
         self._ordinal = ordinal
         self._open_backend = open_backend

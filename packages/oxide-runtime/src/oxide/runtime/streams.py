@@ -210,3 +210,15 @@ def synchronize(device: Device | str | None = None) -> None:
         return
     for backend in [discovery.device("cpu")._backend, *OPEN_BACKENDS.values()]:
         backend.synchronize()
+
+
+def release_memory(device: Device | str | None = None) -> None:
+    """Give back the freed memory that Oxide keeps on `device`, or on every GPU in use.
+
+    This waits for all work on those GPUs, but leaves a kernel's exception to the next wait.
+    """
+    refuse_in_capture("release memory")
+    wanted = None if device is None else discovery.device(device)
+    for ordinal, backend in list(OPEN_BACKENDS.items()):
+        if wanted is None or wanted._ordinal == ordinal:
+            backend.release_memory()

@@ -3,6 +3,16 @@
 from typing import NamedTuple
 
 _KIB = 1024
+_WARP_SIZE = 32
+
+
+class Multiprocessor(NamedTuple):
+    """What one multiprocessor holds at once."""
+
+    threads: int
+    blocks: int
+    reserved_shared_bytes: int = _KIB
+    """What the system takes for each resident block."""
 
 
 class Architecture(NamedTuple):
@@ -12,21 +22,43 @@ class Architecture(NamedTuple):
     capability: tuple[int, int]
     max_shared_bytes: int
     features: frozenset[str]
+    multiprocessor: Multiprocessor
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether later chips run its PTX too. Code for an `a` target needs that very chip."""
+        return not self.name.endswith("a")
+
+    def runs_on(self, capability: tuple[int, int]) -> bool:
+        """Say whether a chip can run its PTX."""
+        return self.capability <= capability if self.is_plain else self.capability == capability
+
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        """Return how many such blocks fit one multiprocessor, if their registers do."""
+        unit = self.multiprocessor
+        by_threads = unit.threads // (threads + -threads % _WARP_SIZE)
+        capacity = self.max_shared_bytes + unit.reserved_shared_bytes
+        by_shared = capacity // max(shared_bytes + unit.reserved_shared_bytes, 1)
+        return min(unit.blocks, by_threads, by_shared)
 
 
 _TURING = frozenset[str]()
 _AMPERE = _TURING | {"async_copy", "bf16", "f64_mma", "mbarrier", "redux", "tf32"}
 _HOPPER = _AMPERE | {"cluster", "early_start", "tma", "stmatrix"}
 
+_DATA_CENTRE = Multiprocessor(2048, 32)
+
 ARCHITECTURES = {
     architecture.name: architecture
     for architecture in (
-        Architecture("sm_75", (7, 5), 64 * _KIB, _TURING),
-        Architecture("sm_80", (8, 0), 163 * _KIB, _AMPERE),
-        Architecture("sm_86", (8, 6), 99 * _KIB, _AMPERE),
-        Architecture("sm_89", (8, 9), 99 * _KIB, _AMPERE),
-        Architecture("sm_90a", (9, 0), 227 * _KIB, _HOPPER | {"wgmma", "setmaxnreg"}),
-        Architecture("sm_100a", (10, 0), 227 * _KIB, _HOPPER | {"setmaxnreg"}),
-        Architecture("sm_120", (12, 0), 99 * _KIB, _HOPPER),
+        Architecture("sm_75", (7, 5), 64 * _KIB, _TURING, Multiprocessor(1024, 16, 0)),
+        Architecture("sm_80", (8, 0), 163 * _KIB, _AMPERE, _DATA_CENTRE),
+        Architecture("sm_86", (8, 6), 99 * _KIB, _AMPERE, Multiprocessor(1536, 16)),
+        Architecture("sm_89", (8, 9), 99 * _KIB, _AMPERE, Multiprocessor(1536, 24)),
+        Architecture("sm_90a", (9, 0), 227 * _KIB, _HOPPER | {"wgmma", "setmaxnreg"}, _DATA_CENTRE),
+        Architecture("sm_100", (10, 0), 227 * _KIB, _HOPPER, _DATA_CENTRE),
+        Architecture("sm_100a", (10, 0), 227 * _KIB, _HOPPER | {"setmaxnreg"}, _DATA_CENTRE),
+        Architecture("sm_120", (12, 0), 99 * _KIB, _HOPPER, Multiprocessor(1536, 24)),
     )
 }
+"""From the oldest to the newest, with an `a` target after its plain one."""

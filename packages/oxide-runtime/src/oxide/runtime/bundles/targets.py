@@ -14,10 +14,12 @@ def runnable(variants: Sequence[Variant], device: Device) -> list[Variant]:
     """The variants for `device`, best first. Raises `LaunchError` if there are none."""
 
     def rank(variant: Variant) -> tuple[Any, ...]:
-        contract, (major, minor) = variant.image.contract, _chip(variant).capability
+        contract, chip = variant.image.contract, _chip(variant)
+        major, minor = chip.capability
         is_too_large = contract.shared_bytes > device.max_shared_bytes
         is_general = contract.max_blocks is None
-        return is_too_large, -major, -minor, is_general, variant.image.format != "cubin"
+        is_ptx = variant.image.format != "cubin"
+        return is_too_large, -major, -minor, chip.is_plain, is_general, is_ptx
 
     found = sorted((variant for variant in variants if _runs_on(variant, device)), key=rank)
     if not found:
@@ -50,9 +52,9 @@ def _runs_on(variant: Variant, device: Device) -> bool:
     if variant.platform != (None if device.is_gpu else host_platform()):
         return False
     built, actual = _chip(variant), ARCHITECTURES[device.arch]
-    if built.name.endswith("a"):
+    if not built.is_plain:
         return built is actual
-    if variant.image.format == "cubin" and built.capability[0] != actual.capability[0]:
+    if variant.image.format == "cubin" and built.capability[0] != device._capability[0]:
         return False
     return built.capability <= actual.capability
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from oxide.runtime.abi import KernelImage, cpu_entry, fault_record
+from oxide.runtime.abi import ARCHITECTURES, KernelImage, cpu_entry, fault_record
 from oxide.runtime.abi.cpu_entry import Status
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
 from oxide.runtime.arrays.raw import address_of
@@ -23,7 +23,7 @@ from oxide.runtime.cpu.queue import CpuQueue
 from oxide.runtime.faults import deadlock_error, fault_exception
 from oxide.runtime.hardware import Device
 from oxide.runtime.host_stack import on_deep_stack
-from oxide.runtime.launching.geometry import WARP_SIZE, Geometry, check_residency
+from oxide.runtime.launching.geometry import Geometry, check_residency
 from oxide.runtime.launching.packing import ParameterBuffer
 from oxide.runtime.launching.tensor_maps import Tiling
 
@@ -35,24 +35,6 @@ _POINTER = struct.Struct("Q")
 # own, and ctypes would drop the exception.
 _resume = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)(next)
 _POLL = ctypes.cast(_resume, ctypes.c_void_p).value
-
-
-class _Multiprocessor(NamedTuple):
-    threads: int
-    blocks: int
-    reserved_shared_bytes: int
-    """What the system takes for each resident block."""
-
-
-_MULTIPROCESSORS = {
-    "sm_75": _Multiprocessor(1024, 16, 0),
-    "sm_80": _Multiprocessor(2048, 32, 1024),
-    "sm_86": _Multiprocessor(1536, 16, 1024),
-    "sm_89": _Multiprocessor(1536, 24, 1024),
-    "sm_90a": _Multiprocessor(2048, 32, 1024),
-    "sm_100a": _Multiprocessor(2048, 32, 1024),
-    "sm_120": _Multiprocessor(1536, 24, 1024),
-}
 
 
 class CpuProgram(Program):
@@ -79,8 +61,9 @@ class CpuProgram(Program):
 
     def configure(self, geometry: Geometry, shared_bytes: int) -> tuple[Geometry, int]:
         if self._cooperative:
-            resident = _resident_blocks(self._device, math.prod(geometry.block), shared_bytes)
-            check_residency(geometry, resident, self._device, self._name)
+            chip = ARCHITECTURES[self._device.arch]
+            each = chip.resident_blocks(math.prod(geometry.block), shared_bytes)
+            check_residency(geometry, each * self._device.sm_count, self._device, self._name)
         return geometry, shared_bytes
 
     def encode(self, tiling: Tiling) -> bytes:
@@ -159,11 +142,3 @@ def _handling_signals(raised: list[BaseException]) -> Iterator[int]:
     except BaseException as error:
         raised += [error]  # After a call, such as `append`, a second handler could run.
     yield 1
-
-
-def _resident_blocks(device: Device, threads: int, shared_bytes: int) -> int:
-    unit = _MULTIPROCESSORS[device.arch]
-    by_threads = unit.threads // (threads + -threads % WARP_SIZE)
-    capacity = device.max_shared_bytes + unit.reserved_shared_bytes
-    by_shared = capacity // max(shared_bytes + unit.reserved_shared_bytes, 1)
-    return device.sm_count * min(unit.blocks, by_threads, by_shared)

@@ -4,22 +4,45 @@ import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from oxide.runtime.abi import KernelImage
-from oxide.runtime.backend import SPARE_BYTES, Backend, MemoryKind, Program, Queue
-from oxide.runtime.cuda.driver import Context, cu
+from oxide.runtime.backend import (
+    PER_THREAD_STREAM,
+    SPARE_BYTES,
+    Backend,
+    MemoryKind,
+    Program,
+    Queue,
+)
+from oxide.runtime.cuda.driver import Context, cu, ordinal_of_stream
 from oxide.runtime.cuda.fault_table import FaultTable
 from oxide.runtime.cuda.graph import FusedWork
 from oxide.runtime.cuda.module import Function
 from oxide.runtime.cuda.pool import Pool
 from oxide.runtime.cuda.program import CudaProgram
-from oxide.runtime.cuda.queue import CudaQueue
-from oxide.runtime.errors import DeviceError
+from oxide.runtime.cuda.queue import LEGACY_HANDLES, CudaQueue, PerThreadQueue
+from oxide.runtime.errors import DeviceError, LaunchError
 from oxide.runtime.faults import report_at_exit
 from oxide.runtime.hardware import Device
 
-_LEGACY_HANDLES = (0, 1)
 _REUSE_ATTEMPTS = 4
+
+_Q = TypeVar("_Q", bound=CudaQueue)
+
+
+class _ThreadOwner:
+    """A thread's hold on the queue of its default stream. Python drops it as the thread ends."""
+
+    def __init__(self, queue: PerThreadQueue, ended: deque[PerThreadQueue]) -> None:
+        self.queue, self._ended = queue, ended
+
+    def __del__(self) -> None:
+        try:
+            self.queue.end()
+        except (Exception, SystemExit):
+            return  # The context is lost, inherited by fork, or closing.
+        self._ended.append(self.queue)
 
 
 class CudaBackend(Backend):
@@ -35,9 +58,12 @@ class CudaBackend(Backend):
         self._functions: dict[tuple[str, bytes], Function] = {}
         self._loading = threading.Lock()
         self._released: deque[CudaQueue] = deque()
+        self._ended: deque[PerThreadQueue] = deque()
+        self._local = threading.local()
 
         default = CudaQueue(context, self._faults, 0, permanent=True)
-        self._queues = dict.fromkeys(_LEGACY_HANDLES, default)
+        # By handle, except that the threads' default streams, which share one, are by `key`.
+        self._queues: dict[object, CudaQueue] = dict.fromkeys(LEGACY_HANDLES, default)
         self.default_queue = default
         self.spare_address = int(context.call_beside_capture(cu.cuMemAlloc, SPARE_BYTES))
         atexit.register(self._close)
@@ -52,8 +78,7 @@ class CudaBackend(Backend):
         return CudaProgram(self._context, self._functions[key], image, edition, device)
 
     def allocate(self, nbytes: int, queue: CudaQueue, kind: MemoryKind) -> int:
-        # Waiting for the device would spoil another library's capture.
-        if self._pool.is_overdue() and not any(now().is_capturing() for now in self.libraries):
+        if self._pool.is_overdue() and self._may_wait():
             self._pool.wait_for_device()
         return self._pool.allocate(nbytes, queue, kind)
 
@@ -63,22 +88,26 @@ class CudaBackend(Backend):
         for reader in readers:
             writer.follow(reader)
         self._pool.free(address, writer, exported)
+        # There may never be another allocation.
+        if self._pool.is_hoarding() and self._may_wait():
+            self._pool.wait_unless_busy()
+
+    def release_memory(self) -> None:
+        self._pool.release()
+
+    def _may_wait(self) -> bool:
+        """Waiting for the device would spoil another library's capture."""
+        return not any(now().is_capturing() for now in self.libraries)
 
     def fuse(self, enqueue: Callable[[Queue], None]) -> Callable[[CudaQueue], None]:
         return FusedWork(self._context, enqueue).submit
 
     def acquire_queue(self) -> CudaQueue:
-        for _ in range(_REUSE_ATTEMPTS):
-            try:
-                queue = self._released.popleft()
-            except IndexError:
-                break
-            if queue.is_reusable():
-                queue = self._queues[int(queue.stream)] = queue.successor()
-                return queue
-            self._released.append(queue)
+        if queue := self._reuse(self._released):
+            return queue
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-        queue = self.queue_for(int(self._context.call_beside_capture(cu.cuStreamCreate, flags)))
+        handle = int(self._context.call_beside_capture(cu.cuStreamCreate, flags))
+        queue = self._queues.setdefault(handle, self._new_queue(handle))
         queue.permanent = True
         return queue
 
@@ -89,8 +118,41 @@ class CudaBackend(Backend):
         try:
             return self._queues[handle]
         except KeyError:
-            queue = CudaQueue(self._context, self._faults, int(handle), permanent=False)
-            return self._queues.setdefault(int(handle), queue)
+            pass
+        if handle == PER_THREAD_STREAM:
+            return self._thread_queue()
+        self._context.require_usable()
+        here, there = self._context.ordinal, ordinal_of_stream(int(handle))
+        if there not in (None, here):
+            raise LaunchError(f"the work is on cuda:{here}, but its stream is on cuda:{there}")
+        return self._queues.setdefault(int(handle), self._new_queue(int(handle)))
+
+    def _new_queue(self, handle: int) -> CudaQueue:
+        return CudaQueue(self._context, self._faults, handle, permanent=False)
+
+    def _thread_queue(self) -> PerThreadQueue:
+        owner: _ThreadOwner | None = getattr(self._local, "owner", None)
+        if owner is None:
+            # The work of a thread that has only just ended is probably still running.
+            spare = self._reuse(self._ended) if len(self._ended) > _REUSE_ATTEMPTS else None
+            queue = spare or PerThreadQueue(self._context, self._faults)
+            self._queues[queue.key] = queue
+            owner = self._local.owner = _ThreadOwner(queue, self._ended)
+        return owner.queue
+
+    def _reuse(self, unused: deque[_Q]) -> _Q | None:
+        """Return a successor to one of the queues, if one of the first few has finished."""
+        for _ in range(_REUSE_ATTEMPTS):
+            try:
+                queue = unused.popleft()
+            except IndexError:
+                break
+            if queue.is_reusable():
+                heir = queue.successor()
+                self._queues[int(heir.stream) if heir.permanent else heir.key] = heir
+                return heir
+            unused.append(queue)
+        return None
 
     def synchronize(self) -> None:
         for fault in self._faults_when_idle():

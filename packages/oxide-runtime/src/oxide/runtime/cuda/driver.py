@@ -1,5 +1,6 @@
 """Calling the CUDA driver: errors, the current context, and fork."""
 
+import ctypes
 import importlib
 import os
 import threading
@@ -15,8 +16,13 @@ _FORK_ADVICE = (
     "use multiprocessing's 'spawn' start method"
 )
 
+# Versions of the driver, as `cuDriverGetVersion` gives them.
+_OLDEST_DRIVER = 12000
 _GREEN_CONTEXTS_SINCE = 12040
-_MULTIPROCESSORS = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+_ELAPSED_TIME_V2_SINCE = 12080
+
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+_SM_RESOURCE = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
 _NOT_SUPPORTED = cu.CUresult.CUDA_ERROR_NOT_SUPPORTED
 
 _contexts: list["Context"] = []
@@ -56,11 +62,10 @@ def start() -> int:
     if status:
         raise failure("cuInit", status)
     _started_by = os.getpid()
-    major = checked(cu.cuDriverGetVersion) // 1000
-    if major < cu.CUDA_VERSION // 1000:
+    # The bindings look up each function by itself, so newer ones than the driver will do.
+    if checked(cu.cuDriverGetVersion) < _OLDEST_DRIVER:
         raise DeviceError(
-            f"the driver supports CUDA {version()}, but cuda-bindings is for CUDA "
-            f"{cu.CUDA_VERSION // 1000}; update the driver, or install 'cuda-bindings=={major}.*'"
+            f"the driver supports CUDA {version()}, and Oxide needs 12.0; update the NVIDIA driver"
         )
     return int(checked(cu.cuDeviceGetCount))
 
@@ -90,6 +95,33 @@ def ordinal_of_pointer(address: int) -> int:
     return int(checked(cu.cuPointerGetAttribute, attribute, address))
 
 
+def ordinal_of_context(context: Any) -> int:
+    """Return the number of a context's GPU."""
+    checked(cu.cuCtxPushCurrent, context)
+    try:
+        return int(checked(cu.cuCtxGetDevice))
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+def ordinal_of_stream(handle: int) -> int | None:
+    """Return the number of the GPU of a stream that is no default one, if the driver says."""
+    status, *context = cu.cuStreamGetCtx(handle)
+    return None if status or not context else ordinal_of_context(*context)
+
+
+def elapsed_time(start: Any, end: Any) -> tuple[Any, float]:
+    """`cuEventElapsedTime`. The CUDA 13 bindings have only a version that CUDA 12.8 added."""
+    if checked(cu.cuDriverGetVersion) >= _ELAPSED_TIME_V2_SINCE:
+        result: tuple[Any, float] = cu.cuEventElapsedTime(start, end)
+        return result
+    address = checked(cu.cuGetProcAddress, b"cuEventElapsedTime", _OLDEST_DRIVER, 0)
+    function = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(address)
+    milliseconds = ctypes.c_float()
+    status = function(ctypes.addressof(milliseconds), int(start), int(end))
+    return cu.CUresult(status), milliseconds.value
+
+
 class Context:
     """A GPU's primary context, which Oxide shares with every other CUDA library.
 
@@ -107,6 +139,7 @@ class Context:
         self.capture_lock = threading.RLock()
         self.handle = checked(cu.cuDevicePrimaryCtxRetain, checked(cu.cuDeviceGet, ordinal))
         self._primary = int(self.handle)
+        self._may_have_green = checked(cu.cuDriverGetVersion) >= _GREEN_CONTEXTS_SINCE
         _contexts.append(self)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -119,16 +152,25 @@ class Context:
 
     def call_beside_capture(self, function: Callable[..., Any], *args: Any) -> Any:
         """Make a call that is no part of any graph, and so must not spoil a capture under way."""
-        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self._push()
         try:
-            previous = checked(cu.cuThreadExchangeStreamCaptureMode, relaxed)
-            try:
-                return checked(function, *args)
-            finally:
-                cu.cuThreadExchangeStreamCaptureMode(previous)
+            return _relaxed(function, *args)
         finally:
             cu.cuCtxPopCurrent()
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Any:
+        """As `call`, for a function that takes a stream.
+
+        A green context has default streams of its own. While one is current, launches and other
+        libraries use those, so this does too.
+        """
+        return checked(function, *args) if self._is_current() else self.call(function, *args)
+
+    def submit_beside_capture(self, function: Callable[..., Any], *args: Any) -> Any:
+        """As `call_beside_capture`, for a function that takes a stream."""
+        if self._is_current():
+            return _relaxed(function, *args)
+        return self.call_beside_capture(function, *args)
 
     def green_multiprocessors(self, stream: Any) -> int | None:
         """Return the multiprocessors of a stream's green context, or `None` if it has none.
@@ -138,23 +180,27 @@ class Context:
         """
         if not self.usable:
             self.require_usable()
-        status, context = cu.cuStreamGetCtx(stream)
-        kind = _MULTIPROCESSORS
+        status, *context = cu.cuStreamGetCtx(stream)
         if status == _NOT_SUPPORTED:  # How a CUDA 12 driver may answer for a green context.
             green = self.call(cu.cuStreamGetGreenCtx, stream)
-            return int(self.call(cu.cuGreenCtxGetDevResource, green, kind).sm.smCount)
-        if status or int(context) == self._primary or not self._is_green(context):
+            return int(self.call(cu.cuGreenCtxGetDevResource, green, _SM_RESOURCE).sm.smCount)
+        if status or int(*context) in (0, self._primary) or not self._is_green(*context):
             return None
-        return int(self.call(cu.cuCtxGetDevResource, context, kind).sm.smCount)
+        return int(self.call(cu.cuCtxGetDevResource, *context, _SM_RESOURCE).sm.smCount)
+
+    def _is_current(self) -> bool:
+        """Say whether the thread is in this context, or in a green context of the same GPU."""
+        if not self.usable:
+            self.require_usable()
+        current = int(checked(cu.cuCtxGetCurrent) or 0)
+        return current != 0 and (current == self._primary or self._is_green(current))
 
     def _is_green(self, context: Any) -> bool:
-        """Say whether a context other than the primary one is a green context of this GPU."""
-        if checked(cu.cuDriverGetVersion) < _GREEN_CONTEXTS_SINCE:
+        if not self._may_have_green or ordinal_of_context(context) != self.ordinal:
             return False
         checked(cu.cuCtxPushCurrent, context)
         try:
-            is_here = int(checked(cu.cuCtxGetDevice)) == self.ordinal
-            return is_here and bool(int(checked(cu.cuStreamGetGreenCtx, 0)))
+            return int(checked(cu.cuStreamGetGreenCtx, 0)) != 0
         finally:
             cu.cuCtxPopCurrent()
 
@@ -179,6 +225,14 @@ class Context:
     def close(self) -> None:
         """Refuse all further calls."""
         self.usable = self.may_skip_push = False
+
+
+def _relaxed(function: Callable[..., Any], *args: Any) -> Any:
+    previous = checked(cu.cuThreadExchangeStreamCaptureMode, _RELAXED)
+    try:
+        return checked(function, *args)
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(previous)
 
 
 def _refuse_after_fork() -> None:

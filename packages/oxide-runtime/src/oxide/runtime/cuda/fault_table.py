@@ -66,7 +66,7 @@ class FaultTable:
                 return None
             record = slot.record.copy()
             slot.record["ready"] = 0
-            clear = self._context.call_beside_capture
+            clear = self._context.submit_beside_capture
             clear(
                 cu.cuMemsetD32Async,
                 slot.claim_address,

@@ -16,7 +16,7 @@ class FusedWork:
     def __init__(self, context: Context, enqueue: Callable[[Queue], None]) -> None:
         self._context = context
         self._enqueue = enqueue
-        self._graphs: dict[int, Any] = {}
+        self._graphs: dict[object, Any] = {}
         self._destroy = cu.cuGraphExecDestroy  # the module's globals may be gone by `__del__`
 
     def submit(self, queue: CudaQueue) -> None:
@@ -24,13 +24,13 @@ class FusedWork:
         if queue.is_capturing():  # The driver cannot capture the launch of a graph.
             self._enqueue(queue)
             return
-        handle = int(queue.stream)
-        if handle not in self._graphs:
+        key = queue.key
+        if key not in self._graphs:
             self._context.require_usable()
             with self._context.capture_lock:
-                if handle not in self._graphs:
-                    self._graphs[handle] = self._capture(queue)
-        self._context.call(cu.cuGraphLaunch, self._graphs[handle], queue.stream)
+                if key not in self._graphs:
+                    self._graphs[key] = self._capture(queue)
+        self._context.submit(cu.cuGraphLaunch, self._graphs[key], queue.stream)
 
     def _capture(self, queue: CudaQueue) -> Any:
         call, stream = self._context.call_beside_capture, _capture_stream(self._context)

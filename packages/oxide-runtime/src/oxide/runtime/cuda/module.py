@@ -82,4 +82,9 @@ def _load(context: Context, image: KernelImage) -> object:
                 "A kernel that calls C++ is linked for one of the chips that Oxide knows, and does "
                 "not run on a GPU of a later generation."
             )
+        if image.format == "cubin" and driver.version().startswith("12."):
+            lines.append(
+                f"The driver supports CUDA {driver.version()}, and cannot load what the tools of "
+                "CUDA 13 have linked or assembled; update the NVIDIA driver."
+            )
         raise DeviceError("\n".join(lines)) from None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from oxide.runtime.abi import KernelImage, LaunchContract
+from oxide.runtime.abi import ARCHITECTURES, KernelImage, LaunchContract
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
 from oxide.runtime.backend import Program
 from oxide.runtime.cuda.driver import Context, DriverError, cu
@@ -64,6 +64,9 @@ class CudaProgram(Program):
             each = self._context.call_beside_capture(
                 occupancy, function.handle, threads, shared_bytes
             )
+            chip = ARCHITECTURES[self._device.arch]
+            if chip.capability != self._device._capability:
+                each = min(each, chip.resident_blocks(threads, shared_bytes))
             check_residency(geometry, each * self._device.sm_count, self._device, self._name)
             start.residency = geometry, each  # type: ignore[attr-defined]
         return start
@@ -113,7 +116,7 @@ class CudaProgram(Program):
 
         try:
             self._context.adopt_thread()
-            self._context.call(launch)
+            self._context.submit(launch)
         except DriverError as error:
             kind = LaunchError if error.status in _REFUSALS else DeviceError
             # A first failure may have spoilt a capture, which is all that the second tells.

@@ -4,22 +4,25 @@ import copy
 import math
 import threading
 from collections import deque
-from typing import Any
+from typing import Any, Self
 
 from oxide.runtime.abi.fault_record import CLAIM, offset_of
 from oxide.runtime.arrays.walk import Walk
-from oxide.runtime.backend import Marker, Queue
-from oxide.runtime.cuda.driver import Context, DriverError, cu
+from oxide.runtime.backend import PER_THREAD_STREAM, Marker, Queue
+from oxide.runtime.cuda.driver import Context, DriverError, cu, elapsed_time
 from oxide.runtime.cuda.fault_table import FaultSlot, FaultTable
 from oxide.runtime.cuda.strided_copy import launch_strided_copy
 from oxide.runtime.hardware import Device
 
+LEGACY_HANDLES = (0, 1)
+
+_LEGACY_STREAM = cu.CUstream(1)
 _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
 
 
 def _is_finished(context: Context, query: Any, handle: Any) -> bool:
     try:
-        context.call_beside_capture(query, handle)
+        context.submit_beside_capture(query, handle)
     except DriverError as error:
         if error.status != cu.CUresult.CUDA_ERROR_NOT_READY:
             raise
@@ -28,7 +31,7 @@ def _is_finished(context: Context, query: Any, handle: Any) -> bool:
 
 
 class CudaMarker(Marker):
-    """An event, recorded when it is made."""
+    """An event, first recorded when it is made."""
 
     handle: Any = None
 
@@ -37,7 +40,11 @@ class CudaMarker(Marker):
         self._destroy = cu.cuEventDestroy  # the module's globals may be gone by `__del__`
         flags = 0 if timed else int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
         self.handle = context.call(cu.cuEventCreate, flags)
-        context.call(cu.cuEventRecord, self.handle, stream)
+        self.record(stream)
+
+    def record(self, stream: Any) -> None:
+        """Move it to after the work so far on a stream, which must be on its own GPU."""
+        self._context.submit(cu.cuEventRecord, self.handle, stream)
 
     def reached(self) -> bool:
         return _is_finished(self._context, cu.cuEventQuery, self.handle)
@@ -46,7 +53,7 @@ class CudaMarker(Marker):
         self._context.call(cu.cuEventSynchronize, self.handle)
 
     def seconds_until(self, later: "CudaMarker") -> float:
-        return float(self._context.call(cu.cuEventElapsedTime, self.handle, later.handle)) / 1e3
+        return float(self._context.call(elapsed_time, self.handle, later.handle)) / 1e3
 
     def __del__(self) -> None:
         if self.handle is not None and self._context.usable:
@@ -59,6 +66,7 @@ class CudaQueue(Queue):
     Attributes:
         stream: The driver's handle.
         claims: The claim's address for each edition; see `FaultTable`.
+        key: Stands for the stream and its claims, and passes with them to a successor.
         may_be_captured: Another library could be recording the stream into a graph.
     """
 
@@ -66,6 +74,7 @@ class CudaQueue(Queue):
         self.stream = cu.CUstream(handle)
         self.permanent = permanent
         self.claims: dict[int, int] = {}
+        self.key = object()
         self.may_be_captured = handle != 0
         self._is_legacy = handle == 0
         self._is_retired = False
@@ -103,13 +112,13 @@ class CudaQueue(Queue):
 
     def is_capturing(self) -> bool:
         return self.may_be_captured and bool(
-            self._context.call(cu.cuStreamIsCapturing, self.stream)
+            self._context.submit(cu.cuStreamIsCapturing, self.stream)
         )
 
     def is_known_idle(self) -> bool:
         return self._is_retired
 
-    def successor(self) -> "CudaQueue":
+    def successor(self) -> Self:
         """Hand the idle stream to a new owner, whose faults old events and arrays cannot take."""
         heir = copy.copy(self)
         self.claims, self._slots, self._is_retired = {}, [], True
@@ -117,27 +126,27 @@ class CudaQueue(Queue):
 
     def is_reusable(self) -> bool:
         """Say whether the queue has neither pending work nor an uncollected fault."""
-        return (
-            not self.is_capturing()
-            and _is_finished(self._context, cu.cuStreamQuery, self.stream)
-            and not any(slot.record["ready"] for _, slot in self._slots)
-        )
+        return self._is_idle() and not any(slot.record["ready"] for _, slot in self._slots)
+
+    def _is_idle(self) -> bool:
+        query = cu.cuStreamQuery
+        return not self.is_capturing() and _is_finished(self._context, query, self.stream)
 
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
-        self._context.call(cu.cuMemcpyHtoDAsync, address, host_address, nbytes, self.stream)
+        self._context.submit(cu.cuMemcpyHtoDAsync, address, host_address, nbytes, self.stream)
 
     def download(self, host_address: int, address: int, nbytes: int) -> None:
-        self._context.call(cu.cuMemcpyDtoHAsync, host_address, address, nbytes, self.stream)
+        self._context.submit(cu.cuMemcpyDtoHAsync, host_address, address, nbytes, self.stream)
 
     def copy(self, address: int, source: int, walk: Walk) -> None:
         if walk.is_contiguous:
-            self._context.call(cu.cuMemcpyDtoDAsync, address, source, walk.nbytes, self.stream)
+            self._context.submit(cu.cuMemcpyDtoDAsync, address, source, walk.nbytes, self.stream)
         else:
             launch_strided_copy(self._context, self.stream, address, source, walk)
 
     def copy_from_peer(self, address: int, source: int, peer: "CudaQueue", nbytes: int) -> None:
         places = address, self._context.handle, source, peer._context.handle
-        self._context.call(cu.cuMemcpyPeerAsync, *places, nbytes, self.stream)
+        self._context.submit(cu.cuMemcpyPeerAsync, *places, nbytes, self.stream)
 
     def fill(self, address: int, element: bytes, count: int) -> None:
         total = len(element) * count
@@ -146,7 +155,7 @@ class CudaQueue(Queue):
         for size, memset in _MEMSETS.items():
             if address % size == 0 and element == element[:size] * (len(element) // size):
                 value = int.from_bytes(element[:size], "little")
-                self._context.call(memset, address, value, total // size, self.stream)
+                self._context.submit(memset, address, value, total // size, self.stream)
                 return
         # No memset is this wide, so write one element and keep doubling it. An upload would not
         # do, since a graph keeps only its address.
@@ -155,7 +164,7 @@ class CudaQueue(Queue):
             self.fill(address + at, element[at : at + size], 1)
         while done < total:
             nbytes = min(done, total - done)
-            self._context.call(cu.cuMemcpyDtoDAsync, address + done, address, nbytes, self.stream)
+            self._context.submit(cu.cuMemcpyDtoDAsync, address + done, address, nbytes, self.stream)
             done += nbytes
 
     def mark(self) -> Marker:
@@ -164,12 +173,13 @@ class CudaQueue(Queue):
     def follow(self, earlier: "CudaQueue | CudaMarker") -> None:
         if isinstance(earlier, CudaQueue):
             # A graph cannot depend on work outside it, and the legacy stream cannot join one.
-            if self._is_legacy and earlier.is_capturing():
+            if int(self.stream) in LEGACY_HANDLES and earlier.is_capturing():
                 return
             if self.is_capturing() and not earlier.is_capturing():
                 return
-            earlier = CudaMarker(self._context, earlier.stream, timed=False)
-        self._context.call(cu.cuStreamWaitEvent, self.stream, earlier.handle, 0)
+            # An event belongs to the GPU that records it. Any GPU may wait for it.
+            earlier = CudaMarker(earlier._context, earlier.stream, timed=False)
+        self._context.submit(cu.cuStreamWaitEvent, self.stream, earlier.handle, 0)
 
     def hold(self, objects: object) -> None:
         if self.is_capturing():
@@ -186,7 +196,7 @@ class CudaQueue(Queue):
                 self._held.popleft()
 
     def drain(self) -> None:
-        self._context.call(cu.cuStreamSynchronize, self.stream)
+        self._context.submit(cu.cuStreamSynchronize, self.stream)
         self.release_finished()
 
     def take_fault(self, *, device_is_idle: bool) -> BaseException | None:
@@ -202,3 +212,44 @@ class CudaQueue(Queue):
         fault = self.take_fault(device_is_idle=False)
         if fault is not None:
             raise fault
+
+
+class PerThreadQueue(CudaQueue):
+    """One thread's own default stream, whose handle means another stream in any other thread.
+
+    Other threads use the legacy stream in its place, since CUDA orders that with every thread's.
+    """
+
+    def __init__(self, context: Context, faults: FaultTable) -> None:
+        super().__init__(context, faults, PER_THREAD_STREAM, permanent=False)
+        self._thread: int | None = threading.get_ident()
+        self._end: Marker | None = None
+
+    @property
+    def stream(self) -> Any:
+        return self._stream if threading.get_ident() == self._thread else _LEGACY_STREAM
+
+    @stream.setter
+    def stream(self, stream: Any) -> None:
+        self._stream = stream
+
+    def end(self) -> None:
+        """Note that the thread is ending. Its work may go on, and its identifier be reused."""
+        thread, self._thread = self._thread, None
+        if thread == threading.get_ident():  # After a fork, another thread clears up.
+            self._end = CudaMarker(self._context, self._stream, timed=False)
+
+    def successor(self) -> Self:
+        heir = super().successor()
+        heir._thread, heir._end = threading.get_ident(), None
+        return heir
+
+    def is_capturing(self) -> bool:
+        return threading.get_ident() == self._thread and super().is_capturing()
+
+    def drain(self) -> None:
+        CudaMarker(self._context, self.stream, timed=False).wait()
+        self.release_finished()
+
+    def _is_idle(self) -> bool:
+        return self._end is not None and self._end.reached()

@@ -28,7 +28,7 @@ def launch_strided_copy(
     pointers = (ctypes.c_void_p * (_SCALARS + 1))(*range(first, first + 8 * (_SCALARS + 1), 8))
     shape = min(-(-count // _THREADS), _MAX_BLOCKS), 1, 1, _THREADS, 1, 1
     function = _function(context)
-    context.call(cu.cuLaunchKernel, function, *shape, 0, stream, ctypes.addressof(pointers), 0)
+    context.submit(cu.cuLaunchKernel, function, *shape, 0, stream, ctypes.addressof(pointers), 0)
 
 
 @cache

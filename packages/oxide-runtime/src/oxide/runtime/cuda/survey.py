@@ -1,5 +1,6 @@
 """Which GPUs can be used, and why the others cannot."""
 
+import os
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -31,15 +32,9 @@ def survey() -> Survey:
         return _survey()
 
 
-def best_architecture(capability: tuple[int, int]) -> str | None:
-    """Return the newest architecture whose code runs on a chip; `a` code needs its very chip."""
-    runnable = [
-        chip
-        for chip in ARCHITECTURES.values()
-        if chip.capability == capability
-        or (chip.capability < capability and not chip.name.endswith("a"))
-    ]
-    return max(runnable, key=lambda chip: chip.capability).name if runnable else None
+def runnable_architectures(capability: tuple[int, int]) -> list[str]:
+    """Return the architectures whose PTX runs on a chip, with the best last."""
+    return [name for name, chip in ARCHITECTURES.items() if chip.runs_on(capability)]
 
 
 @cache
@@ -78,10 +73,13 @@ def _describe(ordinal: int) -> Device:
 
     name, read = device_name(ordinal), partial(device_attribute, ordinal)
     major, minor = read("COMPUTE_CAPABILITY_MAJOR"), read("COMPUTE_CAPABILITY_MINOR")
-    arch = best_architecture((major, minor))
-    if arch is None:
+    runnable = runnable_architectures((major, minor))
+    if not runnable:
         oldest = next(iter(ARCHITECTURES))
         raise DeviceError(f"{name} is sm_{major}{minor}; Oxide needs {oldest} or newer")
+    arch = os.environ.get("OXIDE_CUDA_ARCH") or runnable[-1]
+    if arch not in runnable:
+        raise DeviceError(f"OXIDE_CUDA_ARCH={arch}, but {name} runs only {', '.join(runnable)}")
     if not read("MEMORY_POOLS_SUPPORTED"):
         raise DeviceError(f"the driver offers no memory pools on {name}")
     return Device(
@@ -92,6 +90,7 @@ def _describe(ordinal: int) -> Device:
         sm_count=read("MULTIPROCESSOR_COUNT"),
         max_shared_bytes=read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         open_backend=partial(_open, ordinal),
+        capability=(major, minor),
     )
 
 

@@ -8,9 +8,8 @@ _BY_SYMPTOM = {
     "driver cannot be loaded": (
         "install the NVIDIA driver, or start a container with `--gpus all`; no toolkit is needed"
     ),
-    "but cuda-bindings is for CUDA": (
-        f"{_UPDATE}; one for CUDA 12 also works after `pip install 'cuda-bindings==12.*'`"
-    ),
+    "the driver supports CUDA": _UPDATE,
+    "OXIDE_CUDA_ARCH": "unset OXIDE_CUDA_ARCH",
     "or newer": "use a newer GPU, or hide this one with CUDA_VISIBLE_DEVICES",
     "no memory pools": f"{_UPDATE}; on a virtual GPU, have unified memory enabled",
     "SYSTEM_DRIVER_MISMATCH": "reboot, so that the driver's kernel module matches its library",

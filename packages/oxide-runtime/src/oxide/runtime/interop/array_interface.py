@@ -7,8 +7,10 @@ import numpy as np
 from oxide.runtime import discovery
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.layout import as_shape, c_layout, layout_of
+from oxide.runtime.cuda.survey import survey
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.foreign import LEGACY_STREAM, ForeignOrigin, hand_over, require_clean
+from oxide.runtime.scope import current_device
 
 _USER_DEFINED = 2  # `dtype.isbuiltin` of the ml_dtypes types
 
@@ -23,11 +25,7 @@ def view_of(owner: object, interface: dict[str, Any]) -> ArrayView:
     layout = c_layout(dtype, shape) if strides is None else layout_of(dtype, shape, tuple(strides))
     require_clean(address, layout)
 
-    device = discovery.gpu(0)
-    if layout.size:
-        from oxide.runtime.cuda.driver import ordinal_of_pointer
-
-        device = discovery.gpu(ordinal_of_pointer(address))
+    device = _device_of(address if layout.size else None)
     origin = ForeignOrigin(device, interface.get("stream"), bool(readonly))
     return ArrayView(address or 0, layout, origin, owner)
 
@@ -49,6 +47,17 @@ def export(view: ArrayView, device: Device) -> dict[str, Any]:
         "descr": view.dtype.descr,
         "stream": LEGACY_STREAM,
     }
+
+
+def _device_of(address: int | None) -> Device:
+    """An empty array has no address to tell by, so it is on the GPU that work would go to."""
+    found = survey()
+    if address is not None and found.has_driver:
+        from oxide.runtime.cuda.driver import ordinal_of_pointer
+
+        return discovery.gpu(ordinal_of_pointer(address))
+    current = current_device()
+    return current if current.is_gpu else discovery.gpu(min(found.gpus, default=0))
 
 
 def _dtype(interface: dict[str, Any]) -> np.dtype[Any]:

@@ -7,7 +7,7 @@ from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.layout import Layout
 from oxide.runtime.arrays.origin import Origin
-from oxide.runtime.backend import Queue
+from oxide.runtime.backend import PER_THREAD_STREAM, Queue
 from oxide.runtime.hardware import Device
 
 LEGACY_STREAM = 1
@@ -23,11 +23,15 @@ class ForeignOrigin(Origin):
         super().__init__(device, readonly=readonly)
         self._stream = stream
         self._keep = keep
+        # The array may be used later by another thread, to which that handle means its own stream.
+        self._queue: Queue | None = None
+        if stream == PER_THREAD_STREAM:
+            self._queue = self.library_queue()
 
     def library_queue(self) -> Queue | None:
         if self.device is None or self._stream is None:
             return None
-        return self.device._backend.queue_for(self._stream)
+        return self._queue or self.device._backend.queue_for(self._stream)
 
     def protect(self, owner: Any, queue: Queue) -> bool:
         return False

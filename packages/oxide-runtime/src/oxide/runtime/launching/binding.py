@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from oxide.runtime.arrays.origin import Origin
-from oxide.runtime.backend import Queue
+from oxide.runtime.backend import PER_THREAD_STREAM, Queue
 from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.launching.checked import CheckedTwin
 from oxide.runtime.launching.plan import Plan
@@ -94,7 +94,7 @@ def bound_launch(
 
         return launch
 
-    if step.enqueue is None:
+    if step.enqueue is None or stream == PER_THREAD_STREAM:
         return general
     if not any(origin.picks_stream for origin in origins):
         return with_own_memory(choose_queue(plan.device, (), stream or 0))
