@@ -8,6 +8,7 @@ from pathlib import Path
 
 import nox
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 nox.needs_version = ">=2025.2.9"
 nox.options.reuse_venv = "yes"
@@ -22,12 +23,50 @@ PACKAGES = {
 # Each worker holds its own LLVM and GPU context, so more than this gains little.
 MAX_TEST_WORKERS = 8
 
+# Together these use every dependency, and the parts of NumPy that change between releases.
+FLOOR_TESTS = (
+    "packages/oxide-runtime/tests",
+    "packages/oxide-codegen/tests/bundles",
+    "packages/oxide-codegen/tests/cli",
+    "packages/oxide-codegen/tests/frontend/test_data.py",
+    "packages/oxide-codegen/tests/frontend/test_numbers.py",
+    "packages/oxide-codegen/tests/frontend/test_source.py",
+    "packages/oxide-codegen/tests/jit/test_cache.py",
+    "packages/oxide-codegen/tests/jit/test_kernels.py",
+    "packages/oxide-codegen/tests/lang/test_fp8.py",
+    "packages/oxide-codegen/tests/lang/test_records.py",
+    "packages/oxide-codegen/tests/lang/test_wgmma.py",
+    "packages/oxide-codegen/tests/toolchain",
+    "packages/oxide-kernels/tests/test_calling.py",
+    "packages/oxide-kernels/tests/test_reductions.py",
+    "tests/test_completion.py",
+    "tests/test_dask.py",
+    "tests/test_demo.py",
+    "tests/test_doc_samples.py",
+    "tests/test_ptxas.py",
+)
+
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run every test. Arguments after `--` go to pytest."""
     session.install(*_group("test"), *_editable(*PACKAGES))
     _pytest(session)
+
+
+@nox.session
+def integrations(session: nox.Session) -> None:
+    """Run the tests marked `torch` or `tools`, with PyTorch and those tools installed."""
+    session.install(*_group("test"), *_group("integrations"), *_editable(*PACKAGES))
+    _pytest(session, "-m", "torch or tools")
+
+
+@nox.session
+def floors(session: nox.Session) -> None:
+    """Run a part of the suite with the oldest version of each dependency that we declare."""
+    pins = map(_at_floor, [*_third_party(), *_group("test")])
+    session.install(*pins, *_editable(*PACKAGES))
+    _pytest(session, "-o", f"testpaths={' '.join(FLOOR_TESTS)}")
 
 
 @nox.session(default=False)
@@ -155,6 +194,14 @@ def _third_party() -> list[str]:
     return sorted(
         {str(r) for name in PACKAGES for r in _requirements(name) if r.name not in PACKAGES}
     )
+
+
+def _at_floor(line: str) -> str:
+    """A requirement pinned to its lower bound, which must therefore be a real release."""
+    requirement = Requirement(line)
+    (floor,) = (s.version for s in requirement.specifier if s.operator in (">=", "~="))
+    requirement.specifier = SpecifierSet(f"=={floor}")
+    return str(requirement)
 
 
 def _editable(*names: str) -> list[str]:

@@ -27,10 +27,12 @@ RUN_ELSEWHERE = {
 OPTIONAL_LIBRARIES = {"torch", "cupy", "jax"}
 
 
+def libraries_of(sample):
+    return OPTIONAL_LIBRARIES.intersection(re.findall(r"(?:import|from) (\w+)", sample.code))
+
+
 def skip_unless_runnable(sample):
-    for library in OPTIONAL_LIBRARIES.intersection(
-        re.findall(r"(?:import|from) (\w+)", sample.code)
-    ):
+    for library in libraries_of(sample):
         pytest.importorskip(library)
     device = rt.default_device()
     present = {"gpu": device.is_gpu, "nvcc": shutil.which("nvcc") is not None}
@@ -71,7 +73,14 @@ def run_sample(sample, names, folder, capsys):
     return names
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if samples(p) and p not in RUN_ELSEWHERE])
+def marked(page):
+    needs_torch = any("torch" in libraries_of(sample) for sample in samples(page))
+    return pytest.param(page, marks=[pytest.mark.torch] if needs_torch else [])
+
+
+@pytest.mark.parametrize(
+    "page", [marked(p) for p in PAGES if samples(p) and p not in RUN_ELSEWHERE]
+)
 def test_a_pages_samples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -22,7 +22,12 @@ MODES = [pytest.param("", id="plain", marks=pytest.mark.gpu), pytest.param("1", 
 
 def examples(matmuls):
     names = [name for name in EXAMPLES if name.endswith("_matmul") == matmuls]
-    return [pytest.param(name, marks=pytest.mark.needs(*FEATURES.get(name, ()))) for name in names]
+    return [pytest.param(name, marks=marks_of(name)) for name in names]
+
+
+def marks_of(name):
+    torch = [pytest.mark.torch] if LIBRARIES.get(name) == "torch" else []
+    return [pytest.mark.needs(*FEATURES.get(name, ())), *torch]
 
 
 def path_of(name):
@@ -88,6 +93,7 @@ def test_a_full_hash_table_raises():
     assert len(set(seen.keys.to_numpy()) - {example["EMPTY"]}) == 8
 
 
+@pytest.mark.torch
 def test_the_operator_copies_no_half_of_a_projection():
     torch = pytest.importorskip("torch")
     example = runpy.run_path(path_of("torch_op"))

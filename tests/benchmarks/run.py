@@ -82,8 +82,9 @@ def _compile(
 ) -> dict[CaseKey, Worker | WorkerLostError]:
     """For each case, the worker that has compiled it, or how it ruined that worker."""
     waiting, owners = queue.SimpleQueue(), {}
-    # Each benchmark's first case goes early, since it builds what the others share.
-    for case in [*sorted(cases, key=lambda case: case[1] > 0), *[None] * len(workers)]:
+    # A benchmark's first case builds any C++ that the rest wait for, and `block`'s takes longest.
+    order = sorted(cases, key=lambda case: (case[1] > 0, case[0] == "block"))
+    for case in [*order, *[None] * len(workers)]:
         waiting.put(case)
 
     def work(worker: Worker) -> None:
