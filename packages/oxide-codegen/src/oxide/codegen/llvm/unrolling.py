@@ -35,8 +35,9 @@ def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
 
 def constant_passes(loop: ir.Op) -> int | None:
     """How often a `for` with constant bounds runs; `None` for any other operation."""
-    bounds = [int(value.value) for value in loop.operands[:3] if isinstance(value, ir.Constant)]
-    if loop.name != "for" or len(bounds) < 3:
+    operands = loop.operands[:3] if loop.name == "for" else ()
+    bounds = [int(value.value) for value in operands if isinstance(value, ir.Constant)]
+    if len(bounds) < 3:
         return None
     # The passes may find that a step is 0, in a loop that follows the failed check of it.
     return len(range(*bounds)[: sys.maxsize]) if bounds[2] else 0
