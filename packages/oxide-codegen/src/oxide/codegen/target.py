@@ -7,6 +7,8 @@ from oxide.runtime.abi import ARCHITECTURES, Architecture
 
 FEATURES = frozenset[str]().union(*(chip.features for chip in ARCHITECTURES.values()))
 
+MAX_CONSTANT_BYTES = 64 * 1024
+
 
 def address_bits(pointer: ir.Type) -> int:
     """The width of the register in which PTX takes such an address."""

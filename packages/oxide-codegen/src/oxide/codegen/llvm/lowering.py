@@ -10,6 +10,8 @@ from oxide.codegen.llvm import small_floats, spelling
 from oxide.codegen.llvm.loaded_words import Word, loaded_words
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Merge, Operand, Writer
+from oxide.codegen.target import MAX_CONSTANT_BYTES
+from oxide.ir.dialects.core import TABLE_ALIGN
 
 _LARGEST_ELEMENT = 256
 
@@ -67,6 +69,15 @@ class Lowering(ABC):
     def loaded_words(self) -> dict[ir.Op, list[Word]]:
         return loaded_words(self.plan.kernel) if self.has_vector_memory else {}
 
+    @functools.cached_property
+    def _has_global_tables(self) -> bool:
+        """A GPU's constant memory is small, and serves a warp one address at a time."""
+        kernel = self.plan.kernel
+        ops = [op for op in kernel.body.walk() if op.name == "constant_table"]
+        tables = {kernel.attributes["tables"][op.attributes["number"]] for op in ops}
+        total = sum(len(text) // 2 + -(len(text) // 2) % TABLE_ALIGN for text in tables)
+        return total > MAX_CONSTANT_BYTES or all("scattered" in op.attributes for op in ops)
+
     def from_memory(self, value: Operand, type: ir.Type) -> Operand:
         """A value of `type`, from what memory holds, where a bool is a byte."""
         if type is not ir.BOOL:
@@ -84,7 +95,8 @@ class Lowering(ABC):
     def type(self, type: ir.Type) -> str:
         if not type.is_pointer:
             return spelling.scalar_type(type)
-        space = self.address_spaces.get(type)
+        is_moved = type is ir.CONSTANT and self._has_global_tables
+        space = self.address_spaces.get(ir.GLOBAL if is_moved else type)
         return f"ptr addrspace({space})" if space else "ptr"
 
     def types(self, values: Sequence[ir.Value]) -> list[str]:

@@ -90,7 +90,7 @@ def _constant_table(lowering: Lowering, op: ir.Op) -> Operand:
     pointer = Operand(lowering.type(ir.CONSTANT), f"@table{number}")
     if pointer.name not in lowering.out.globals:
         data = bytes.fromhex(lowering.plan.kernel.attributes["tables"][number])
-        text = "".join(f"\\{byte:02X}" for byte in data)
+        text = "\\" + data.hex("\\")
         lowering.out.globals[pointer.name] = (
             f"{pointer.name} = internal{pointer.type.removeprefix('ptr')}"
             f' constant [{len(data)} x i8] c"{text}", align {TABLE_ALIGN}'

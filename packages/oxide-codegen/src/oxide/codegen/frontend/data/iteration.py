@@ -1,10 +1,13 @@
 """Iteration, turned inside out: the iterable is given the loop's body to call for each item."""
 
+from collections.abc import Callable
 from enum import EnumMeta
+from functools import partial
 from typing import Any
 
-from oxide.codegen.frontend.context import MAX_STEPS, Context
-from oxide.codegen.frontend.data import arrays, sequences, views
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.context import MAX_STEPS, Context, UnrollError
+from oxide.codegen.frontend.data import arrays, sequences, tables, views
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.ownership import require_whole
 from oxide.codegen.frontend.flow.loops import (
@@ -18,7 +21,18 @@ from oxide.codegen.frontend.inlining import drive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT
 from oxide.codegen.frontend.structure import as_record, describe, python_type
-from oxide.codegen.frontend.values import Array, Consumer, Generator, Record, Union
+from oxide.codegen.frontend.values import (
+    Array,
+    Consumer,
+    Generator,
+    Record,
+    Union,
+    is_constant,
+)
+
+_MOST_UNROLLED = 256
+"""Of the numbers in a tuple or a list, unless the loop's body needs them to be constants."""
+_MOST_FOLDED = 2**14
 
 
 class Unrolled:
@@ -28,7 +42,9 @@ class Unrolled:
 def iterate(cx: Context, iterable: Any, consume: Consumer, unroll: bool) -> None:
     """With `unroll`, a loop over constants is unrolled even though it emits code."""
     cls = python_type(iterable)
-    if isinstance(iterable, Union):
+    if rows := sequences.Rows.of(cx, iterable):
+        _iterate_row(cx, rows, consume, unroll)
+    elif isinstance(iterable, Union):
         each(cx, iterable, lambda option: iterate(cx, option, consume, unroll))
     elif cls is range:
         _iterate_range(cx, iterable, consume, unroll)
@@ -43,14 +59,49 @@ def iterate(cx: Context, iterable: Any, consume: Consumer, unroll: bool) -> None
             raise cx.error("a kernel cannot use `__next__`", "write `__iter__` as a generator")
         iterate(cx, cx.call(method, iterable), consume, unroll)
     elif cls is list:
-        # A list may grow or shrink while it is iterated over.
-        position = 0
-        while position < len(items := sequences.elements(cx, iterable) or ()):
-            consume(items[position])
-            position += 1
+        # A list may change while it is iterated over.
+        _iterate_items(cx, partial(sequences.collect, cx, iterable), consume, unroll)
     else:
-        for item in _known_items(cx, iterable):
+        items = tuple(_known_items(cx, iterable))
+        _iterate_items(cx, lambda: items, consume, unroll)
+
+
+def _iterate_row(cx: Context, rows: sequences.Rows, consume: Consumer, unroll: bool) -> None:
+    if fields := rows.unpacked():
+        iterate(cx, fields, consume, unroll)
+    else:
+        positions = sequences.bounded(range, 0, rows.length(), 1)
+        _iterate_range(cx, positions, lambda position: consume(rows.at(position)), unroll)
+
+
+def _iterate_items(
+    cx: Context, read: Callable[[], tuple[Any, ...]], consume: Consumer, unroll: bool
+) -> None:
+    """Many constants are read from a table in a run-time loop, if the body can do with that."""
+
+    def unrolled() -> None:
+        position = 0
+        while position < len(current := read()):
+            consume(current[position])
+            position += 1
+
+    items = read()
+    is_long = not unroll and tables.has_over(items, _MOST_UNROLLED) and is_constant(items)
+    if not is_long or not (groups := tables.group_by_form(items)):
+        unrolled()
+    elif len(items) > _MOST_FOLDED or not try_folding(cx, unrolled):
+        start, bounds = cx.checkpoint(), [to_ir(cx, bound, INT) for bound in (0, len(items), 1)]
+
+        def take(item: Any) -> None:
             consume(item)
+            if read() is not items:
+                raise UnrollError("the list changes in the loop", "", cx.location)
+
+        try:
+            counted_loop(cx, bounds, partial(tables.with_item, cx, items, groups, use=take))
+        except CompileError:
+            cx.restore(start)
+            unrolled()
 
 
 def _known_items(cx: Context, iterable: Any) -> Any:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import comparisons, sequences, text
+from oxide.codegen.frontend.data import comparisons, searching, sequences, text
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.objects import is_generated
@@ -220,7 +220,7 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
 
 def contains(cx: Context, container: Any, item: Any) -> Any:
     """`item in container`."""
-    if isinstance(container, Union):
+    if isinstance(container, Union) and not sequences.Rows.of(cx, container):
         return each(cx, container, lambda option: contains(cx, option, item))
     if method := special_method(cx, container, "__contains__"):
         return truth(cx, cx.call(method, container, item))
@@ -232,4 +232,8 @@ def contains(cx: Context, container: Any, item: Any) -> Any:
     kind = kind_of(item)
     if python_type(container) is range and kind is not None and not kind.type.is_float:
         return cx.call(comparisons.in_range, container, item)
+    if isinstance(item, Scalar) and python_type(container) in (tuple, list, dict, set, frozenset):
+        keys = () if isinstance(container, Union) else sequences.collect(cx, container)
+        if searching.can_bisect(keys, item):
+            return compare(cx, "ge", searching.position_of(cx, keys, item), 0)
     return cx.call(comparisons.is_among, container, item)

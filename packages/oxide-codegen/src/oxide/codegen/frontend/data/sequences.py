@@ -1,20 +1,26 @@
 """Tuples, lists and dicts, whose length is always known at compile time."""
 
+import itertools
 import operator
 from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 from oxide.codegen.frontend.context import Context, UnrollError
+from oxide.codegen.frontend.data import searching, tables
 from oxide.codegen.frontend.data.indices import checked_index, integer
 from oxide.codegen.frontend.faults import fail
-from oxide.codegen.frontend.flow.join import Join, branch, divert, joined, switch
+from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
+from oxide.codegen.frontend.numbers.arithmetic import add
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.structure import describe, is_named_tuple, python_type
-from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar, Value, is_constant
+from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar, Union, Value, is_constant
 
 RUN_TIME: Any = object()
+
+_WIDEST_RECORD = 32
+"""Lists this short may stand for records, whose fields differ in type."""
 
 
 def as_host(cx: Context, value: Any) -> Any:
@@ -37,7 +43,7 @@ def elements(cx: Context, value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, Record) and is_named_tuple(value.cls):
         return tuple(value.fields.values())
     if isinstance(value, list):
-        return cx.lift(cx.guards.contents(value), "item")  # type: ignore[no-any-return]
+        return tables.once(cx, _lifted_items, value)  # type: ignore[no-any-return]
     return tuple(value) if isinstance(value, str | bytes) else None
 
 
@@ -46,8 +52,60 @@ def entries(cx: Context, value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mutable) and value.cls is dict:
         return cx.read(value.contents, "this dict").items  # type: ignore[no-any-return]
     if isinstance(value, dict | MappingProxyType):
-        return {key: cx.lift(item, str(key)) for key, item in cx.guards.contents(value)}
+        return tables.once(cx, _lifted_entries, value)  # type: ignore[no-any-return]
     return None
+
+
+def _lifted_items(cx: Context, items: list[Any]) -> Any:
+    return cx.lift(cx.guards.contents(items), "item")
+
+
+def _lifted_entries(cx: Context, mapping: Any) -> dict[Any, Any]:
+    return {key: cx.lift(item, str(key)) for key, item in cx.guards.contents(mapping)}
+
+
+class Rows:
+    """One of many lists of constants that live on the host, as `grid[i]` gives. They are read as
+    one table, where any other `Union` is compiled for each of its options."""
+
+    def __init__(self, cx: Context, union: Union) -> None:
+        self._cx, self._row = cx, union.tag
+        self._rows: list[Any] = [elements(cx, option) for option in union.options]
+        self._lengths = [len(row) for row in self._rows]
+        self.items = tuple(itertools.chain.from_iterable(self._rows))
+        """Those of all the lists, end to end."""
+        self.width = self._lengths[0] if len(set(self._lengths)) == 1 else None
+
+    @classmethod
+    def of(cls, cx: Context, value: Any) -> "Rows | None":
+        """`None` unless `value` is such a list, and one table can hold all their items."""
+        if not isinstance(value, Union) or not all(type(row) is list for row in value.options):
+            return None
+        if not tables.has_over(value.options, searching.MOST_COMPARISONS):
+            return None
+        rows = cls(cx, value)
+        if not rows.items or not is_constant(rows.items):
+            return None
+        is_short = rows.width is not None and rows.width <= _WIDEST_RECORD
+        is_alike = all(map(kind_of, rows.items)) or len(set(map(tables.form_of, rows.items))) == 1
+        return rows if is_short or is_alike else None
+
+    def length(self) -> Any:
+        return self.width or tables.pick(self._cx, self._lengths, self._row)
+
+    def at(self, position: Any) -> Any:
+        """The item at a position that is in range and not negative."""
+        cx = self._cx
+        if self.width and not isinstance(position, Scalar):
+            return tables.pick(cx, self.items[position :: self.width], self._row)
+        starts = list(itertools.accumulate(self._lengths[:-1], initial=0))
+        return tables.pick(cx, self.items, add(cx, tables.pick(cx, starts, self._row), position))
+
+    def unpacked(self) -> tuple[Any, ...] | None:
+        """All the items, if every list has the same small number of them."""
+        if self.width is None or self.width > _WIDEST_RECORD:
+            return None
+        return tuple(map(self.at, range(self.width)))
 
 
 def collect(cx: Context, iterable: Any) -> tuple[Any, ...]:
@@ -55,6 +113,10 @@ def collect(cx: Context, iterable: Any) -> tuple[Any, ...]:
     known = elements(cx, iterable)
     if known is not None:
         return known
+    if type(iterable) in (set, frozenset):
+        return cx.guards.contents(iterable)  # type: ignore[no-any-return]
+    if python_type(iterable) is dict and (keys := entries(cx, iterable)) is not None:
+        return tuple(keys)
     bag = cx.new_mutable(list, ())
 
     def append(item: Any) -> None:
@@ -107,10 +169,7 @@ def get_element(cx: Context, sequence: Any, items: tuple[Any, ...], key: Any) ->
         if python_type(sequence) is list:
             return cx.new_mutable(list, items[bounds])
         return (sequence if isinstance(sequence, str | bytes) else items)[bounds]
-    index = _position(cx, key, len(items))
-    if not isinstance(index, Scalar):
-        return items[index]
-    return switch(cx, index, {at: partial(items.__getitem__, at) for at in range(len(items))})
+    return tables.pick(cx, items, _position(cx, key, len(items)))
 
 
 def set_element(cx: Context, sequence: Any, items: tuple[Any, ...], key: Any, value: Any) -> None:
@@ -149,6 +208,11 @@ def look_up(cx: Context, items: dict[Any, Any], key: Any, otherwise: Any) -> Any
     if is_constant(key) or not (kind_of(key) or isinstance(key, tuple | Record)):
         key = constant_dict_key(cx, key)
         return items[key] if key in items else otherwise()
+
+    if len(items) > searching.MOST_COMPARISONS:
+        position = searching.position_of(cx, list(items), key)
+        value_there = partial(tables.pick, cx, list(items.values()), position)
+        return branch(cx, compare(cx, "ge", position, 0), value_there, otherwise)
 
     def search(found: Join) -> Any:
         for candidate, value in items.items():

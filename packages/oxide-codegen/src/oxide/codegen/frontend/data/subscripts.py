@@ -11,11 +11,14 @@ from oxide.codegen.frontend.data.indices import checked_index, range_length
 from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
+from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.structure import as_record, describe, python_type
 from oxide.codegen.frontend.values import Array, Fields, Union, Value, is_constant
 
 
 def get_item(cx: Context, owner: Any, key: Any) -> Any:
+    if kind_of(key) and (rows := sequences.Rows.of(cx, owner)):
+        return rows.at(checked_index(cx, key, rows.length(), None, wrap=True))
     if isinstance(owner, Union):
         return each(cx, owner, lambda option: get_item(cx, option, key))
     if isinstance(key, Union):
@@ -78,6 +81,8 @@ def set_item(cx: Context, owner: Any, key: Any, value: Any) -> None:
 
 def length(cx: Context, value: Any) -> Any:
     """`len(value)`."""
+    if rows := sequences.Rows.of(cx, value):
+        return rows.length()
     if isinstance(value, Union):
         return each(cx, value, lambda option: length(cx, option))
     if isinstance(value, Array) and (value.shape or value.dtype.names):

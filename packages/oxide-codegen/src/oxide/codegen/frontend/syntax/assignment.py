@@ -26,6 +26,8 @@ def assign(cx: Context, target: ast.expr, value: Any) -> None:
 
 
 def _unpack(cx: Context, targets: list[ast.expr], value: Any) -> tuple[Any, ...]:
+    if rows := sequences.Rows.of(cx, value):
+        value = rows.unpacked() or value
     if isinstance(value, Union):
         return each(cx, value, lambda option: _unpack(cx, targets, option))  # type: ignore[no-any-return]
     star = next((at for at, target in enumerate(targets) if isinstance(target, ast.Starred)), None)

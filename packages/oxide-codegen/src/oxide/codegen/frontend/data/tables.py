@@ -1,0 +1,203 @@
+"""Long sequences of constants, read at run time from a table in memory and not by branches."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from oxide import ir
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.flow.join import switch
+from oxide.codegen.frontend.flow.merge import Merger
+from oxide.codegen.frontend.flow.templates import Template, fill, is_conflict, leaves
+from oxide.codegen.frontend.numbers.arithmetic import add, multiply
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.kinds import INT, NUMPY_TYPES, kind_of
+from oxide.codegen.frontend.structure import constant_key, take_apart
+from oxide.codegen.frontend.values import Scalar, Union, is_constant
+
+_MOST_BRANCHES = 32
+"""Up to so many numbers, LLVM does as well with branches, and the analyses know more."""
+_MOST_FORMS = 8
+_NARROW_TYPES = (ir.U8, ir.I8, ir.U16, ir.I16, ir.U32, ir.I32)
+
+
+@dataclass
+class _Memory:
+    """What one compilation keeps by `id`, each beside the object, so that no `id` is used again."""
+
+    results: dict[tuple[int, object], tuple[object, Any]] = field(default_factory=dict)
+    rows: dict[int, tuple[object, Sequence[Any], Any]] = field(default_factory=dict)
+    """For a tuple that was read from a table: all that it may be, and the position that chose."""
+
+
+_memories = WeakKeyDictionary[Context, _Memory]()
+
+
+def _memory(cx: Context) -> _Memory:
+    if cx not in _memories:
+        _memories[cx] = _Memory()
+    return _memories[cx]
+
+
+def once(cx: Context, function: Callable[[Context, Any], Any], constant: Any) -> Any:
+    """`function(cx, constant)`, for a long constant that may be used in every pass of a loop."""
+    results, key = _memory(cx).results, (id(constant), function)
+    if key not in results:
+        results[key] = constant, function(cx, constant)
+    return results[key][1]
+
+
+def has_over(items: Sequence[Any], count: int) -> bool:
+    """Whether there are more than `count` items, with those of nested tuples and lists."""
+    pending = [items]
+    while pending and (count := count - len(pending[-1])) >= 0:
+        pending += [item for item in pending.pop() if isinstance(item, tuple | list)]
+    return count < 0
+
+
+def pick(cx: Context, items: Sequence[Any], position: Any) -> Any:
+    """`items[position]`, for a position that is in range and not negative."""
+    if not isinstance(position, Scalar):
+        return items[position]
+    if id(items) in _memory(cx).rows:
+        _, rows, row = _memory(cx).rows[id(items)]
+        flat = tuple(item for row in rows for item in row)
+        return pick(cx, flat, add(cx, multiply(cx, row, len(items)), position))
+    if has_over(items, _MOST_BRANCHES) and is_constant(tuple(items)):
+        if len(items) > 1 and all(kind_of(item) is take_apart(item) is None for item in items):
+            return _one_of(cx, items, position)
+        if table := once(cx, _lay_out, items):
+            value = fill(table.template, iter(_read(cx, table, position)))
+            _note_rows(cx, value, items, position)
+            return value
+        if len(groups := group_by_form(items)) > 1:
+            return with_item(cx, items, groups, position, lambda item: item)
+    return switch(cx, position, {at: partial(items.__getitem__, at) for at in range(len(items))})
+
+
+def _one_of(cx: Context, items: Sequence[Any], position: Scalar) -> Any:
+    """For objects that have no run-time form, such as strings and the host's lists."""
+    options = {constant_key(item): item for item in items}
+    if len(options) == 1:
+        return items[0]
+    tags = {key: tag for tag, key in enumerate(options)}
+    if len(options) < len(items):
+        position = pick(cx, [tags[constant_key(item)] for item in items], position)
+    return Union(position, tuple(options.values()))
+
+
+def _note_rows(cx: Context, value: Any, rows: Sequence[Any], position: Scalar) -> None:
+    """So that `table[i][j]` is one read, whatever the length of a row."""
+    if type(value) is tuple:
+        _memory(cx).rows[id(value)] = value, rows, position
+        for at, part in enumerate(value):
+            if type(part) is tuple:
+                _note_rows(cx, part, [row[at] for row in rows], position)
+
+
+def form_of(item: Any) -> Hashable:
+    """A key that constants share if a table can give any of them with its own types."""
+    if kind_of(item) or type(item) is list:
+        return type(item)
+    parts = take_apart(item)
+    return constant_key(item) if parts is None else (parts[0], *map(form_of, parts[1]))
+
+
+def group_by_form(items: Sequence[Any]) -> list[list[int]]:
+    """The positions of each form; no groups if there are too many to compile code for each."""
+    groups: dict[Hashable, list[int]] = {}
+    for position, item in enumerate(items):
+        groups.setdefault(form_of(item), []).append(position)
+    return list(groups.values()) if len(groups) <= min(_MOST_FORMS, len(items) - 1) else []
+
+
+def with_item(
+    cx: Context,
+    items: Sequence[Any],
+    groups: list[list[int]],
+    position: Scalar,
+    use: Callable[[Any], Any],
+) -> Any:
+    """`use(items[position])`, compiled once for each of `groups`."""
+    if len(groups) == 1:
+        return use(pick(cx, items, position))
+    places = {at: (tag, rank) for tag, group in enumerate(groups) for rank, at in enumerate(group)}
+    tag, rank = pick(cx, [places[at] for at in range(len(items))], position)
+
+    def take(group: list[int]) -> Any:
+        return use(pick(cx, [items[at] for at in group], rank))
+
+    return switch(cx, tag, {number: partial(take, group) for number, group in enumerate(groups)})
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A record for each item, with a field for each hole of what paths with them would merge to."""
+
+    template: Template
+    types: list[ir.Type]
+    stored: list[ir.Type]
+    layout: np.dtype[Any]
+    text: str
+
+
+def _lay_out(cx: Context, items: Sequence[Any]) -> _Table | None:
+    start = cx.checkpoint()
+    template = Merger(cx, cx.now()).template(dict(enumerate(items)))
+    rows = [] if is_conflict(template) else [leaves(cx, template, item) for item in items]
+    nans = {
+        op.result: np.array(bits.value, NUMPY_TYPES[bits.type]).view(NUMPY_TYPES[op.result.type])
+        for op in start.region.ops[start.ops :]
+        if op.name == "bitcast" and isinstance(bits := op.operands[0], ir.Constant)
+    }
+    cx.restore(start)
+    if not rows or not all(type(x) is ir.Constant or x in nans for row in rows for x in row):
+        return None
+    types = [leaf.type for leaf in rows[0]]
+    columns = [
+        [leaf.value if isinstance(leaf, ir.Constant) else nans[leaf][()] for leaf in column]
+        for column in zip(*rows, strict=True)
+    ]
+    stored = list(map(_narrowest, types, columns))
+    layout = np.dtype([("", NUMPY_TYPES[type]) for type in stored], align=True)
+    records = np.zeros(len(items), layout)
+    for name, column in zip(layout.names or (), columns, strict=True):
+        records[name] = np.array(column, layout[name])
+    return _Table(template, types, stored, layout, records.tobytes().hex())
+
+
+def _narrowest(type: ir.Type, numbers: list[Any]) -> ir.Type:
+    if type is not ir.I64:
+        return type
+    low, high = min(numbers), max(numbers)
+    return next((t for t in _NARROW_TYPES if t.bounds[0] <= low and high <= t.bounds[1]), type)
+
+
+def _read(cx: Context, table: _Table, position: Scalar) -> list[ir.Value]:
+    if not table.types:
+        return []
+    size = ir.Constant(ir.I64, table.layout.itemsize)
+    distance = cx.value("mul", [to_ir(cx, position, INT), size], ir.I64)
+    record = cx.value("offset", [place(cx, table.text, scattered=True), distance], ir.CONSTANT)
+    values, fields = [], (table.layout.fields or {}).values()
+    for type, stored, (_, offset, *_) in zip(table.types, table.stored, fields, strict=True):
+        address = cx.value("offset", [record, ir.Constant(ir.I64, offset)], ir.CONSTANT)
+        value = cx.value("load", [address], stored, align=stored.size)
+        values.append(value if stored is type else cx.value("cast", [value], type))
+    return values
+
+
+def place(cx: Context, text: str, **facts: bool) -> ir.Value:
+    """The address of some bytes, given in hexadecimal, that become part of the kernel.
+
+    A table is `scattered` if the lanes of a warp are likely to read different parts of it.
+    """
+    tables = cx.kernel.attributes.get("tables", ())
+    tables += (text,) * (text not in tables)
+    pointer = cx.value("constant_table", [], ir.CONSTANT, number=tables.index(text), **facts)
+    cx.kernel.attributes["tables"] = tables
+    return pointer
