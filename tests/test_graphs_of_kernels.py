@@ -16,7 +16,7 @@ def on_torch(x):
 
 
 @pytest.mark.parametrize(
-    "make", [rt.asarray, np.array, pytest.param(on_torch, marks=pytest.mark.gpu)]
+    "make", [rt.asarray, np.array, pytest.param(on_torch, marks=pytest.mark.torch)]
 )
 def test_the_library_with_its_scratch_memory(make):
     x, a = make(np.zeros(40_000, "i4")), make(np.zeros((128, 128), "f2"))

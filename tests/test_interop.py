@@ -84,8 +84,12 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+def with_torch(*values):
+    return pytest.param(Torch, *values, marks=pytest.mark.torch)
+
+
 NARROW = [ox.f32, ox.f16, ox.bf16, ox.f8e4m3, ox.f8e5m2]
-CASES = [(kind, dtype) for kind in (Torch, Jax) for dtype in NARROW]
+CASES = [*map(with_torch, NARROW), *((Jax, dtype) for dtype in NARROW)]
 CASES += [on_gpu(Cupy, dtype) for dtype in NARROW[:3]]
 
 
@@ -118,7 +122,9 @@ def test_a_jax_result_that_is_still_being_computed(own_stream):
         assert out.to_numpy().tolist() == [2 * (start + 20_000)] * 4
 
 
-@pytest.mark.parametrize("kind", [on_gpu(Torch), on_gpu(Cupy)])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(Torch, marks=[pytest.mark.gpu, pytest.mark.torch]), on_gpu(Cupy)]
+)
 @pytest.mark.parametrize("way", ["call", "bind", "own stream", "graph"])
 def test_an_array_that_is_dropped_during_a_launch_on_a_side_stream(kind, way):
     library = kind()
@@ -160,6 +166,7 @@ def test_a_slow_cupy_producer_on_a_side_stream():
 
 
 @pytest.mark.gpu
+@pytest.mark.torch
 def test_kernels_the_library_and_a_graph_inside_pytorchs_graph():
     torch = Torch().library
     x, y, z = torch.zeros(3, 40_000, device="cuda")

@@ -53,6 +53,7 @@ def test_jax_gets_its_own_kind_of_array():
     assert result.tolist() == [0, 1, 3, 6]
 
 
+@pytest.mark.torch
 def test_a_parameter_is_taken_only_while_grad_mode_is_off():
     torch = pytest.importorskip("torch")
     x = torch.ones(4, 4, device="cuda" if rt.default_device().is_gpu else "cpu")

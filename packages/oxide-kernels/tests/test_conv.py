@@ -244,6 +244,7 @@ def test_each_variant_fills_a_gpu(x_shape, w_shape, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("format_", ["contiguous_format", "channels_last"])
 @pytest.mark.parametrize("taps", [1, 3])
+@pytest.mark.torch
 def test_tensors_keep_their_memory_format(format_, taps):
     torch = pytest.importorskip("torch")
     memory_format = getattr(torch, format_)

@@ -41,6 +41,7 @@ def test_a_large_ragged_product_is_exact_where_the_arithmetic_is():
     assert_same(ok.matmul(a, b), (a.astype(ox.f32) @ b.astype(ox.f32)).astype(ox.bf16))
 
 
+@pytest.mark.torch
 def test_torch_tensors_follow_a_slow_producer_on_a_side_stream():
     torch = pytest.importorskip("torch")
     source = torch.from_numpy(integers((512, 515), ox.f32)).cuda()
@@ -61,6 +62,7 @@ def test_torch_tensors_follow_a_slow_producer_on_a_side_stream():
             assert torch.equal(product, expected[2].bfloat16())
 
 
+@pytest.mark.torch
 def test_a_tensor_that_needs_a_gradient_is_refused():
     torch = pytest.importorskip("torch")
     x = torch.ones(8, device="cuda", requires_grad=True)

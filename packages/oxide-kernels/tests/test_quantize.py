@@ -172,6 +172,7 @@ def test_both_variants_a_repeated_call_and_an_older_chip_agree(on_ampere):
         check(x * factor, ox.i8, None, given=rt.asarray(x * factor))
 
 
+@pytest.mark.torch
 def test_a_dtype_may_be_pytorchs():
     torch = pytest.importorskip("torch")
     q = ok.quantize(normal(8, ox.f32), torch.float8_e4m3fn)

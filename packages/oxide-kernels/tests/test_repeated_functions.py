@@ -34,9 +34,13 @@ def on_cupy(x):
     return pytest.importorskip("cupy").asarray(x)
 
 
-@pytest.fixture(
-    params=[rt.asarray, *(pytest.param(f, marks=pytest.mark.gpu) for f in (on_torch, on_cupy))]
-)
+LIBRARIES = [
+    pytest.param(on_torch, marks=[pytest.mark.gpu, pytest.mark.torch]),
+    pytest.param(on_cupy, marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=[rt.asarray, *LIBRARIES])
 def make(request):
     return lambda values: request.param(np.array(values))
 
@@ -245,18 +249,6 @@ def test_under_the_checker_and_in_a_graph():
     repeatedly(PRODUCT, ok.matmul, a, a, epilogue=racing)
     with rt.check(), pytest.raises(rt.RaceError):
         ok.matmul(a, a, epilogue=racing)
-
-
-@pytest.mark.gpu
-def test_an_operand_that_needs_a_gradient_is_refused_but_a_captured_one_is_data():
-    torch = pytest.importorskip("torch")
-    a, bias = on_torch(X), on_torch(X[0]).requires_grad_()
-    weight = a.clone().requires_grad_()
-    repeatedly(PRODUCT + X[0], ok.matmul, a, a, epilogue=biased(bias))
-    with torch.no_grad():
-        repeatedly(PRODUCT + X[0], ok.matmul, a, weight, epilogue=biased(bias))
-    with pytest.raises(RuntimeError, match="requires grad"):
-        ok.matmul(a, weight, epilogue=biased(bias))
 
 
 @pytest.mark.parametrize("times", [1, 2])

@@ -1,4 +1,6 @@
+import operator
 import pickle
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -89,6 +91,26 @@ def test_an_element_is_not_quietly_unequal_to_its_value():
         with pytest.raises(TypeError, match="compare its item"):
             compare()
     assert array in {array}
+
+
+@pytest.mark.parametrize("compare", [operator.eq, operator.ne, operator.lt, operator.ge])
+def test_a_comparison_is_numpys_or_is_refused(compare):
+    values = np.array([5, 6])
+    array = rt.asarray(values)
+    for other in array, array[0], [5, 6], (5, 6), Fraction(5), "5":
+        for pair in (array[0], other), (other, array):
+            with pytest.raises(TypeError):
+                compare(*pair)
+    for other in values[0], values[::-1]:
+        assert compare(array, other).tolist() == compare(values, other).tolist()
+        assert compare(other, array).tolist() == compare(other, values).tolist()
+
+
+def test_an_element_is_not_quietly_missing_from_a_collection():
+    array = rt.asarray([5, 5])
+    for collection in array, [array[1]], {5}, {5: "five"}:
+        with pytest.raises(TypeError, match="its item"):
+            _ = array[0] in collection
 
 
 def test_allocations_are_aligned():

@@ -14,7 +14,10 @@ def on_cupy(x):
     return pytest.importorskip("cupy").asarray(x)
 
 
-LIBRARIES = [pytest.param(make, marks=pytest.mark.gpu) for make in (on_torch, on_cupy)]
+LIBRARIES = [
+    pytest.param(on_torch, marks=[pytest.mark.gpu, pytest.mark.torch]),
+    pytest.param(on_cupy, marks=pytest.mark.gpu),
+]
 
 
 @pytest.fixture(params=[rt.asarray, *LIBRARIES])

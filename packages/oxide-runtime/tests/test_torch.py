@@ -7,6 +7,7 @@ import pytest
 import oxide.runtime as rt
 from oxide.runtime.interop import torch_tensors
 
+pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
 
 
@@ -54,7 +55,7 @@ def test_requires_grad_follows_grad_mode(place):
     [
         (lambda: torch.ones(2, dtype=torch.complex64).conj(), "resolve_conj"),
         (lambda: torch.ones(2, dtype=torch.complex64).conj().imag, "resolve_neg"),
-        (lambda: torch.eye(2).to_sparse(), "sparse"),
+        (lambda: torch.eye(2).to_sparse(), "to_dense"),
         (lambda: torch.ones(2, device="meta"), "meta"),
     ],
 )

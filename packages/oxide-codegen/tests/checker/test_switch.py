@@ -182,6 +182,7 @@ def test_the_model_of_a_gpu_has_its_chip_and_as_many_multiprocessors(gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.torch
 def test_a_tensor_on_a_side_stream_is_checked():
     torch = pytest.importorskip("torch")
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -50,11 +50,13 @@ def test_a_repr_tells_one_variant_from_another():
     )
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["torch", "cupy"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("torch", marks=pytest.mark.torch), pytest.param("cupy", marks=pytest.mark.gpu)],
+)
 def test_other_libraries_arrays_are_used_in_place(name):
     library = pytest.importorskip(name)
-    where = {"device": "cuda"} if name == "torch" else {}
+    where = {"device": "cuda"} if name == "torch" and rt.default_device().is_gpu else {}
     x, y = library.arange(200.0, **where)[::2], library.ones(100, **where)
     saxpy.over(100)(2, x, y)
     assert y.tolist() == [4.0 * i + 1 for i in range(100)]

@@ -17,7 +17,10 @@ def cupy_array(x):
     return pytest.importorskip("cupy").asarray(x)
 
 
-LIBRARIES = [pytest.param(make, marks=pytest.mark.gpu) for make in (torch_tensor, cupy_array)]
+LIBRARIES = [
+    pytest.param(torch_tensor, marks=[pytest.mark.gpu, pytest.mark.torch]),
+    pytest.param(cupy_array, marks=pytest.mark.gpu),
+]
 
 
 @pytest.fixture(params=[rt.asarray, *LIBRARIES])

@@ -61,6 +61,7 @@ def test_a_block_that_has_ended_is_a_deadlock():
 
 
 @pytest.mark.gpu
+@pytest.mark.torch
 def test_graphs_that_run_at_once_have_a_barrier_each():
     torch = pytest.importorskip("torch")
     arrays = [torch.arange(n, device="cuda") for n in (192, 256)]

@@ -152,3 +152,14 @@ def test_misuse_is_refused(misuse, message):
 
     with pytest.raises(ox.CompileError, match=message):
         run.compile(ox.spec(ox.f32, ndim=2), target="sm_90a")
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_more_values_than_a_chunk_ever_holds_are_refused(clip):
+    @ox.kernel
+    def add(x: ox.Array, out: ox.Disjoint):
+        joined = ox.load_vector(x, 0, 8) + ox.load_vector(x, 8, 8)
+        ox.store_vector(out.chunk(ox.index(), 8), 0, joined, clip=clip)
+
+    with pytest.raises(ox.CompileError, match="16 values can never fit a chunk of 8"):
+        add.over(1)(np.ones(16), np.zeros(8))

@@ -1,5 +1,7 @@
 """The kernel language: `import oxide.lang as ox`."""
 
+import sys
+
 from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend.markers import Const, unroll
 from oxide.codegen.jit import (
@@ -65,6 +67,7 @@ from oxide.lang.tensor_cores.wgmma import Accumulator
 from oxide.lang.tiles import Swizzle, Tile, Tiles
 from oxide.lang.timing import clock, global_timer, nanosleep
 from oxide.lang.vectors import load_vector, store_vector
+from oxide.runtime import untraced
 
 __all__ = [
     "Accumulator",
@@ -150,3 +153,5 @@ __all__ = [
     "warp",
     "warpgroup",
 ]
+
+untraced(sys.modules[__name__])

@@ -12,6 +12,7 @@ from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.natives import handles, substitute
 from oxide.codegen.frontend.numbers.kinds import type_of_dtype
 from oxide.codegen.frontend.primitives.tables import constant_array
+from oxide.runtime.abi import from_torch
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -29,7 +30,7 @@ class ConstantTable:
     _layout: np.dtype[Any]
 
     def __init__(self, values: ArrayLike, dtype: DTypeLike | None = None) -> None:
-        array = np.asarray(values, dtype)
+        array = np.asarray(values, from_torch(dtype))
         if not array.ndim or not array.size:
             raise ValueError(f"a table needs an axis and an element, and has shape {array.shape}")
         array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))

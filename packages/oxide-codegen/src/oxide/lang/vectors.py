@@ -5,7 +5,9 @@ from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
+from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.markers import unroll
+from oxide.codegen.frontend.natives import primitive
 from oxide.lang.dtypes import Integer
 from oxide.runtime.abi import VECTOR_BYTES
 
@@ -50,7 +52,7 @@ def store_vector(array: Any, start: Integer, values: Iterable[Any], clip: bool =
     """Write `values` to a 1-d array from `start`, in as few stores as their alignment allows.
 
     With `clip`, those beyond the end are dropped; without, they raise `IndexError`, as does a
-    negative `start`.
+    negative `start`. Raises `CompileError` if there are more than a whole chunk holds.
     """
     # All are read before any is written, since they may be a view of the same array.
     start, items = primitives.as_position(start), tuple(values)
@@ -62,7 +64,19 @@ def store_vector(array: Any, start: Integer, values: Iterable[Any], clip: bool =
 
 
 def store_singly(array: Any, start: int, items: Sequence[Any], clip: bool) -> None:
+    _require_room(array, len(items))
     primitives.expect(start >= 0, IndexError, f"a vector cannot start at {start}")
     for k in unroll(range(len(items))):
         if not clip or k < len(array) - start:
             array[start + k] = items[k]
+
+
+@primitive
+def _require_room(cx: Context, array: Any, count: int) -> None:
+    for shape, size in cx.chunks:
+        if shape is array.shape and count > size:
+            raise cx.error(
+                f"{count} values can never fit a chunk of {size}",
+                "a vector is a tuple, which `+` joins and `*` repeats;"
+                " for sums, write `[a + b for a, b in zip(u, v)]`",
+            )

@@ -1,5 +1,8 @@
 """Tuned kernels behind NumPy's names: `import oxide.kernels as ok`."""
 
+import sys
+
+import oxide.runtime as rt
 from oxide.kernels import random
 from oxide.kernels.attention.dispatch import attention
 from oxide.kernels.calling import variants
@@ -49,3 +52,5 @@ __all__ = [
     "var",
     "variants",
 ]
+
+rt.untraced(sys.modules[__name__])

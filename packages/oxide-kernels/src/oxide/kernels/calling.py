@@ -1,12 +1,13 @@
 """What every library call does around its kernels: results, `out`, variants and recording."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import oxide.runtime as rt
 from oxide.kernels import capturing, remembering
 from oxide.kernels.filling import Job, Task, Variant
-from oxide.kernels.operands import as_result, operand, output
+from oxide.kernels.operands import as_result, as_scalars, operand, output
 
 __all__ = ["Job", "Variant", "call", "is_listing", "variants"]
 
@@ -60,6 +61,8 @@ def call(
     target = None if out is None else output(out)
     given = inputs if target is None else [*inputs, target]
     views = [*given, *map(rt.view, raw[len(given) :])]
+    for view in views[len(given) :]:
+        capturing.require_no_gradient(view)
     overlaps = target is not None and any(map(target.overlaps, inputs))
     # What a function captures must keep its values until the whole result has been computed.
     may_read_out = target is not None and (
@@ -71,6 +74,8 @@ def call(
     ):
         key = remembering.key_of(described, raw, views)
     if (known := remembering.recall(key)) and (named := known.routine.named_arrays()) is not None:
+        for view in named:
+            capturing.require_no_gradient(view)
         if target is None or not any(map(target.overlaps, named)):
             made = known.routine.repeat(views)[: known.results]
             return out if target is not None else _finished(made, inputs[0])
@@ -80,12 +85,15 @@ def call(
     for name, view in zip([*arrays, "out"], given, strict=False):
         if view.device not in (None, device) and (device.is_gpu or view.device.is_gpu):
             raise rt.LaunchError(f"`{name}` is on {view.device}, but another array is on {device}")
-    job = plan(device, inputs, None if target is None else target.dtype, *options, *custom)
+    options += as_scalars(custom)
+    job = plan(device, inputs, None if target is None else target.dtype, *options)
     if target is not None and target.shape != (shape := job.results[0][0]):
         raise ValueError(f"`out` has shape {target.shape}, but the result has shape {shape}")
     if variant is _LIST:
         return tuple(job.variants)
     compute = _chosen(job, variant)
+    if custom:
+        compute = partial(capturing.without_gradients, compute)
 
     routine = None
     if key is not None:
@@ -103,8 +111,7 @@ def call(
     else:
         task.run(routine, may_read_out)
     if routine is not None:
-        captures = len(raw) - len(given) if custom else None
-        remembering.remember(key, raw[: len(given)], routine, len(made), captures)
+        remembering.remember(key, raw, routine, len(made), bool(custom))
     return out if target is not None else _finished(made, inputs[0])
 
 

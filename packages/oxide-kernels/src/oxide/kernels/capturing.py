@@ -4,6 +4,10 @@ from collections.abc import Hashable
 from typing import Any
 
 import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.filling import Variant
+from oxide.kernels.operands import refuse_gradient
+from oxide.kernels.work import Work
 
 
 def take_in(custom: tuple[Any, ...], arrays: list[Any]) -> tuple[Hashable, list[Any]]:
@@ -25,3 +29,22 @@ def take_in(custom: tuple[Any, ...], arrays: list[Any]) -> tuple[Hashable, list[
             places.append(len(arrays))
             arrays.append(array)
     return (key, *places), captured
+
+
+def require_no_gradient(array: rt.ArrayView) -> None:
+    """For an array that a user's function captures, or reaches by name."""
+    if array.requires_grad:
+        refuse_gradient(f"a tensor of shape {array.shape} that the call's function reads")
+
+
+def without_gradients(compute: Variant, work: Work, *views: rt.ArrayView) -> None:
+    """Run a variant, but refuse what it reaches by name, which only its compiled kernels know."""
+    compute(_WorkWithoutGradients(work), *views)
+
+
+class _WorkWithoutGradients(Work):
+    def __init__(self, work: Work) -> None:
+        vars(self).update(vars(work))
+
+    def launch(self, launch: rt.Launch, *args: Any) -> None:
+        super().launch(launch.checking_named(require_no_gradient), *args)

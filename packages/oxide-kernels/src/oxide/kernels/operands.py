@@ -1,7 +1,7 @@
 """Which arrays and axes a library call takes, and which arrays it gives."""
 
 import operator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,10 +15,14 @@ def operand(x: Any, name: str) -> rt.ArrayView:
     if view.dtype not in REAL:
         require_real(view.dtype, name)
     if view.requires_grad:
-        raise RuntimeError(
-            f"`{name}` requires grad, and Oxide records none: detach it, or use `torch.no_grad()`"
-        )
+        refuse_gradient(f"`{name}`")
     return view
+
+
+def refuse_gradient(subject: str) -> NoReturn:
+    raise RuntimeError(
+        f"{subject} requires grad, and Oxide records none: detach it, or use `torch.no_grad()`"
+    )
 
 
 _PLAIN = (list, tuple, int, float, np.generic)
@@ -34,6 +38,13 @@ def output(out: Any) -> rt.ArrayView:
     if view.overlaps_itself:
         raise ValueError("`out` has elements that share memory")
     return view
+
+
+def as_scalars(value: Any) -> Any:
+    """`value`, with a NumPy scalar for each 0-d array, which `torch.compile` makes of one."""
+    if type(value) is tuple:
+        return tuple(map(as_scalars, value))
+    return value[()] if type(value) is np.ndarray and not value.ndim else value
 
 
 def integer_axis(axis: Any) -> int:

@@ -73,13 +73,14 @@ def recall(key: Hashable) -> Remembered | None:
 
 
 def remember(
-    key: Any, arrays: Sequence[Any], routine: rt.Routine, results: int, captures: int | None
+    key: Any, arrays: Sequence[Any], routine: rt.Routine, results: int, is_custom: bool
 ) -> None:
-    """The routine takes `arrays`, and then `captures` more if the call has a user's function."""
-    shapes = key[0], *[view.shape for view in routine.views[: len(arrays) + (captures or 0)]]
-    _make_room(key, shapes, captures is not None)
+    """The routine takes `arrays`, which include those that a user's function captures."""
+    shapes = key[0], *[view.shape for view in routine.views[: len(arrays)]]
+    _make_room(key, shapes, is_custom)
+    named = [view.owner for view in routine.named_arrays() or ()]
     has_parameters = "torch" in sys.modules and any(
-        getattr(array, "requires_grad", False) for array in arrays
+        getattr(array, "requires_grad", False) for array in (*arrays, *named)
     )
     routine.finish()
     _by_form[key] = Remembered(routine, results)

@@ -1,5 +1,7 @@
 """Devices, memory, streams and launches. Importing this never starts the CUDA driver."""
 
+import sys
+
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.copying import copy, copy_async
 from oxide.runtime.arrays.creation import (
@@ -30,6 +32,7 @@ from oxide.runtime.errors import (
 from oxide.runtime.graphs import Graph, capture
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
+from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.routine import Routine
 from oxide.runtime.ordering import multiprocessors
@@ -74,7 +77,10 @@ __all__ = [
     "multiprocessors",
     "release_memory",
     "synchronize",
+    "untraced",
     "view",
     "zeros",
     "zeros_like",
 ]
+
+untraced(sys.modules[__name__])

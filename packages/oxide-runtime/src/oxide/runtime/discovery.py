@@ -2,8 +2,10 @@
 
 import os
 import re
+import sys
 import warnings
 from functools import cache
+from typing import Any
 
 from oxide.runtime.abi import ARCHITECTURES
 from oxide.runtime.cpu.backend import CPU_DEVICES
@@ -15,12 +17,16 @@ from oxide.runtime.hardware import Device
 def device(name: str | Device) -> Device:
     """Return the device called `"cuda"`, `"cuda:N"`, `"cpu"` or `"cpu:ARCH"`.
 
+    It may be a `torch.device`. One with no index is PyTorch's current GPU.
+
     Raises:
         DeviceError: There is no such device, or it cannot be used.
         TypeError: `name` is neither a string nor a device.
     """
     if isinstance(name, Device):
         return name
+    if isinstance(name, getattr(sys.modules.get("torch"), "device", ())):
+        name = _spelling_of_torch_device(name)
     if not isinstance(name, str):
         raise TypeError(f"a device is a string such as 'cuda:0' or 'cpu', not {name!r}")
     if name in CPU_DEVICES:
@@ -31,6 +37,13 @@ def device(name: str | Device) -> Device:
         f"there is no device {name!r}; write 'cuda', 'cuda:N', 'cpu', "
         f"or 'cpu:' and one of {', '.join(ARCHITECTURES)}"
     )
+
+
+def _spelling_of_torch_device(place: Any) -> str:
+    cuda = sys.modules["torch"].cuda
+    if place.type == "cuda" and place.index is None and cuda.is_initialized():
+        return f"cuda:{cuda.current_device()}"
+    return "cpu" if place.type == "cpu" else str(place)
 
 
 def gpu(ordinal: int) -> Device:

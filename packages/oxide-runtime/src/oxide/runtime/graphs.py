@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from oxide.runtime import scope
+from oxide.runtime.arrays.array_view import Locations, locations_of, reallocated
 from oxide.runtime.backend import Queue
 from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.errors import CaptureError
@@ -23,6 +24,7 @@ class Graph:
         self._steps: list[Step] = []
         self._fused: list[Step] = []
         self._uses: Uses = ()
+        self._locations: Locations = []
 
     def replay(self, stream: Any = None) -> None:
         """Run the work in the order of its capture, on a stream chosen as for a launch.
@@ -32,16 +34,23 @@ class Graph:
 
         Raises:
             CaptureError: The capture has not ended, or ended with an exception.
-            LaunchError: `stream` is on another device.
+            LaunchError: `stream` is on another device, or a tensor has been resized.
         """
         if not self._is_complete:
             raise CaptureError("the graph's capture has not ended, or ended with an exception")
+        for locate, address in self._locations:
+            if locate() != address:
+                raise reallocated()
         if outer := scope.capturing():
             for step in self._steps:
                 outer._record(step)
         elif self._steps:
             queue = choose_queue(self._steps[0].device, self._uses, as_stream(stream))
             for step in self._steps if CHECKING.get() else self._fused:
+                if step.run is None:  # Otherwise that marks them.
+                    for view, written in step.uses:
+                        if written:
+                            view._mark_written()
                 step.run_on(queue)
 
     def __repr__(self) -> str:
@@ -68,6 +77,7 @@ class Graph:
             device = steps[0].device
             self._fused.append(Step(device, _merged(steps), device._backend.fuse(enqueue)))
         self._uses, self._is_complete = _merged(self._steps), True
+        self._locations = locations_of(view for view, _ in self._uses)
 
 
 @contextmanager

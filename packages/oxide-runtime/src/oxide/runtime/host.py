@@ -9,8 +9,9 @@ This joins Oxide's own packages, and may change in any minor release.
 
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.interop.adapters import try_view
+from oxide.runtime.interop.dynamo import as_written
 from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.launchable import Launchable
 from oxide.runtime.launching.quick.repeater import Repeat
 
-__all__ = ["ArrayView", "Geometry", "Launchable", "Repeat", "try_view"]
+__all__ = ["ArrayView", "Geometry", "Launchable", "Repeat", "as_written", "try_view"]

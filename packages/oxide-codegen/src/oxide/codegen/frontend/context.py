@@ -73,6 +73,8 @@ class Context(ABC):
         """By their names in the IR. A pass adds the checks for overflow."""
         self.opened: dict[str, object] = {}
         """How each `Disjoint` has been indexed."""
+        self.chunks: list[tuple[tuple[Any, ...], int]] = []
+        """The shape of each chunk, which only that chunk shares, and the size that was asked."""
         self.copies: dict[Slot, str] = {}
         """The slots that hold each thread's copy of a parameter, which it may not change."""
         self.arrays: dict[ir.Value, Array] = {}

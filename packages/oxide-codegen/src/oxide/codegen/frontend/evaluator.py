@@ -26,7 +26,7 @@ from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
 from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
 from oxide.codegen.frontend.values import Array, Consumer
 from oxide.codegen.target import Target
-from oxide.runtime.abi import ArraySpec, Dim3, Param, PrintLog
+from oxide.runtime.abi import ArraySpec, Dim3, Param, PrintLog, from_torch
 
 ArraySpecOf = Callable[[Any], ArraySpec | None]
 """Describes an object if it is an array."""
@@ -206,7 +206,7 @@ class _Evaluator(Context):
         except TypeError as error:
             raise self.error(f"`{name}` cannot be used in a kernel: {error}") from None
         if spec is None:
-            return value
+            return from_torch(value)
         self.guards.read(value, ArraySpec, lambda: self.array_spec(value))
         self.hidden[id(value)] = value, self.parameters.array(spec, name, "read")
         return self.hidden[id(value)][1]

@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend import restriction
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.join import Join, joined
 from oxide.codegen.frontend.flow.recursion import Recursion
@@ -85,9 +86,13 @@ def inline(cx: Context, function: Closure, args: Sequence[Any], kwargs: dict[str
     """Call `function`. A generator's body waits for the loop that consumes it."""
     if isinstance(function.definition.node, ast.AsyncFunctionDef):
         raise cx.error("a kernel cannot call an `async def`", "make it a plain function")
-    arguments = bind(cx, function, args, kwargs)
+    arguments = restriction.as_arguments(cx, function, bind(cx, function, args, kwargs))
     if function.definition.is_generator:
         return Generator(function, arguments, cx.new_slots({"state": "new"})["state"])
+    return restriction.as_result(cx, function, _call(cx, function, arguments))
+
+
+def _call(cx: Context, function: Closure, arguments: dict[str, Any]) -> Any:
     outermost = _outermost_call(cx, function)
     if outermost is not None:
         return _call_again(cx, outermost, function, arguments)
@@ -167,7 +172,7 @@ def drive(
         inner = cx.frame, cx.location
         cx.frame, cx.builder.location = frame, location
         try:
-            consume(value)
+            consume(restriction.as_result(cx, generator.function, value))
         finally:
             cx.frame, cx.builder.location = inner
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data.iteration import Unrolled
 from oxide.codegen.frontend.natives import handles
 from oxide.codegen.frontend.structure import python_type
 from oxide.codegen.frontend.values import Record
@@ -83,6 +82,10 @@ class _Mark(Enum):
 CONSTANT = _Mark.CONSTANT
 Const = Annotated[T, CONSTANT]
 """`Const[int]` annotates an argument that is a constant: the kernel is compiled for each value."""
+
+
+class Unrolled:
+    """The class of what `unroll` returns."""
 
 
 def unroll(iterable: Iterable[T]) -> Iterable[T]:

@@ -14,7 +14,9 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.field_access import field_access
+from oxide.codegen.frontend.declarations import Declared
+from oxide.codegen.frontend.field_access import declared_fields
+from oxide.codegen.frontend.markers import strictest
 from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.source.finder import find_definition
 from oxide.codegen.frontend.structure import constant_key
@@ -37,6 +39,7 @@ from oxide.runtime.abi import (
     ArraySpec,
     Param,
     ScalarParam,
+    from_torch,
 )
 
 Node = Hashable
@@ -75,7 +78,7 @@ class Argument(NamedTuple):
     kind: Any
     """As `inspect.Parameter` has it."""
     node: Node
-    access: Access
+    access: Access | Declared
 
 
 class Parameters:
@@ -87,25 +90,35 @@ class Parameters:
         self.pointers: dict[ir.Parameter, int] = {}
         """The position in `params` of the array that each pointer parameter belongs to."""
 
-    def value(self, node: Any, name: str, access: Access) -> Any:
+    def value(self, node: Any, name: str, access: Access | Declared) -> Any:
+        declared = access if isinstance(access, Declared) else Declared(frozenset({access}))
+        return self._value(node, name, [declared])
+
+    def _value(self, node: Any, name: str, declarations: list[Declared]) -> Any:
+        """An array may be declared by its field, and by each annotation around that."""
         if isinstance(node, Fixed):
             return self.cx.lift(node.value, name)
         if isinstance(node, ArraySpec):
-            return self.array(node, name, access)
+            for wanted in (declared.dtype for declared in declarations):
+                if wanted is not None and wanted != node.dtype:
+                    raise self.cx.error(
+                        f"`{name}` is declared as an array of {wanted}, but is one of {node.dtype}"
+                    )
+            return self.array(node, name, strictest(["mut", *(d.access for d in declarations)]))
         if not isinstance(node, Compound):
             kind = KINDS[node]
             self.params.append(ScalarParam(name, np.dtype(NUMPY_TYPES[kind.type])))
             return Scalar(self._add(kind.type, name=name), kind.weak)
         is_indexed = node.form is tuple or node.facts in (list, dict)
-        labels = [label.value if isinstance(label, Fixed) else label for label in node.names]
-        parts = {
-            label: self.value(
-                part,
-                f"{name}[{label!r}]" if is_indexed else f"{name}.{label}",
-                field_access(node.facts, label, access),
-            )
-            for label, part in zip(labels, node.parts, strict=True)
-        }
+        labels = [
+            from_torch(label.value) if isinstance(label, Fixed) else label for label in node.names
+        ]
+        fields = declared_fields(node.facts, labels) if _holds_arrays(node) else {}
+        parts = {}
+        for position, (label, part) in enumerate(zip(labels, node.parts, strict=True)):
+            inner = [fields.get(label), *(outer.part(label, position) for outer in declarations)]
+            path = f"{name}[{label!r}]" if is_indexed else f"{name}.{label}"
+            parts[label] = self._value(part, path, [declared for declared in inner if declared])
         return self._compound(node, parts, name)
 
     def _compound(self, node: Compound, parts: dict[Any, Any], name: str) -> Any:
@@ -179,3 +192,9 @@ class Parameters:
             for pointer in arrays:
                 pointer.attributes |= {"noalias": True, "readonly": pointer not in written}
         return tuple(self.params)
+
+
+def _holds_arrays(node: Node) -> bool:
+    if isinstance(node, Compound):
+        return any(map(_holds_arrays, node.parts))
+    return isinstance(node, ArraySpec)

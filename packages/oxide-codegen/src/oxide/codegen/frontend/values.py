@@ -153,6 +153,8 @@ class Provenance(NamedTuple):
     """When the newest per-thread array that it may point into was made."""
     cache: tuple[str, str, str] | None = None
     """The `cache` attribute of its loads and stores."""
+    restricted_by: str | None = None
+    """What is annotated `ox.Array`, if that is why it is read-only. A `Disjoint` may be too."""
 
 
 @dataclass(eq=False, slots=True)

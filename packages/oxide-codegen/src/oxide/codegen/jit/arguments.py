@@ -26,8 +26,8 @@ from oxide.codegen.frontend.signature import Compound, Fixed, Node
 from oxide.codegen.frontend.structure import ByIdentity, as_record
 from oxide.codegen.frontend.values import Mutable, Partial, Record
 from oxide.codegen.jit.externs import Extern
-from oxide.runtime.abi import ArraySpec
-from oxide.runtime.host import try_view
+from oxide.runtime.abi import ArraySpec, as_dtype, from_torch
+from oxide.runtime.host import as_written, try_view
 
 MAX_LEAVES = 512
 _INT_RANGE = range(-(2**63), 2**63)
@@ -56,7 +56,7 @@ def spec(dtype: DTypeLike, ndim: int = 1, *, order: Literal["C", "F"] | None = N
     if operator.index(ndim) < 0 or order not in (None, "C", "F"):
         raise ValueError(f"there is no array with ndim={ndim} and order={order!r}")
     unit_axis = None if order is None or ndim == 0 else 0 if order == "F" else ndim - 1
-    return Spec(ArraySpec(np.dtype(dtype), ndim, unit_axis, aligned=order is not None))
+    return Spec(ArraySpec(as_dtype(dtype), ndim, unit_axis, aligned=order is not None))
 
 
 def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
@@ -70,10 +70,12 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
             raise OverflowError(f"{value} does not fit a 64-bit int; pass it as `ox.u64(...)`")
         leaves.append(value)
         return cast(Node, cls)
+    if cls is np.ndarray and (scalar := as_written(value)) is not value:
+        return split(scalar, leaves)
     if (view := try_view(value)) is not None:
         leaves.append(view)
         return view.spec
-    if isinstance(value, ALWAYS_FIXED):
+    if isinstance(value := from_torch(value), ALWAYS_FIXED):
         return Fixed(value)
     if cls is Spec:
         leaves.append(value)

@@ -9,6 +9,7 @@ from oxide.codegen.frontend.guards import MISSING, cell_contents
 from oxide.codegen.frontend.numbers.kinds import KINDS
 from oxide.codegen.frontend.structure import ByIdentity, constant_key
 from oxide.codegen.jit.arguments import ALWAYS_FIXED, is_fixed_function, take_apart
+from oxide.runtime.abi import from_torch
 from oxide.runtime.host import try_view
 
 _EXACT = frozenset({NoneType, bool, int, str})
@@ -53,7 +54,7 @@ def _note(
         elif try_view(value) is not None:
             key.append(_ARRAY)
             arrays.append(value)
-        elif value is MISSING or isinstance(value, ALWAYS_FIXED):
+        elif value is MISSING or isinstance(value := from_torch(value), ALWAYS_FIXED):
             key += cls, constant_key(value)
         elif isinstance(value, int | float):
             key += cls, int(value) if isinstance(value, int) else _bits(float(value))

@@ -2,19 +2,19 @@
 
 import inspect
 import typing
+from collections import ChainMap
 from types import FunctionType, NoneType, UnionType
 from typing import Annotated, Any, TypeVar
 
-import numpy as np
-
-from oxide.codegen.frontend.markers import ACCESS, CONSTANT, strictest
+from oxide.codegen.frontend.declarations import Declared, declared_by
+from oxide.codegen.frontend.markers import ACCESS, CONSTANT
 from oxide.codegen.frontend.numbers.kinds import KINDS
 from oxide.codegen.frontend.signature import Argument, Compound, Fixed, Node
 from oxide.codegen.frontend.values import Mutable
 from oxide.codegen.jit.annotations import evaluated
 from oxide.codegen.jit.arguments import Spec, split
-from oxide.runtime.abi import Access, ArraySpec
-from oxide.runtime.calls.reading import CallReader, Declaration
+from oxide.runtime.abi import Access, ArraySpec, as_dtype, from_torch
+from oxide.runtime.calls.reading import VARIADIC, CallReader, Declaration
 
 
 class Parameters(CallReader):
@@ -25,12 +25,17 @@ class Parameters(CallReader):
     def __init__(self, function: FunctionType, scope: dict[str, Any]) -> None:
         signature = inspect.signature(function)
         variables: dict[str, TypeVar] = {}
-        declared = [
-            _declare(evaluated(function, name, parameter.annotation, scope), variables)
-            for name, parameter in signature.parameters.items()
-        ]
-        super().__init__(function.__name__, signature, [demand for demand, _ in declared])
-        self._access = [access for _, access in declared]
+        names = ChainMap(scope, inspect.unwrap(function).__globals__)
+        demands = []
+        self._access: list[Access | Declared] = []
+        for name, parameter in signature.parameters.items():
+            annotation = evaluated(function, name, parameter.annotation, scope)
+            demands.append(_declare(annotation, variables))
+            declared = declared_by(annotation, names)
+            if declared and parameter.kind in VARIADIC:
+                declared = Declared(declared.accesses, each=declared)
+            self._access.append(declared or "mut")
+        super().__init__(function.__name__, signature, demands)
 
     def arguments(self, nodes: tuple[Node, ...]) -> list[Argument]:
         return [
@@ -55,29 +60,31 @@ class Parameters(CallReader):
         return super().convert(cls, value, leaves)
 
 
-def _declare(annotation: Any, variables: dict[str, TypeVar]) -> tuple[Declaration, Access]:
+def _declare(annotation: Any, variables: dict[str, TypeVar]) -> Declaration:
+    if (dtype := from_torch(annotation)) is not annotation:
+        annotation = dtype.type
     origin, details = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if type(origin).__name__ == "TypeAliasType":  # What the `type` statement makes.
         return _declare(origin.__value__[details] if details else origin.__value__, variables)
     if origin is Annotated:
         if any(detail is CONSTANT for detail in details[1:]):
             cls = details[0] if details[0] in (int, float, bool) else None
-            return Declaration("constant", cls), "mut"
+            return Declaration("constant", cls)
         return _declare(details[0], variables)
     if origin in (typing.Union, UnionType):
         options = [_declare(option, variables) for option in details if option is not NoneType]
-        only = options[0][0] if len(options) == 1 else Declaration()
-        return only._replace(optional=True), strictest(access for _, access in options)
+        only = options[0] if len(options) == 1 else Declaration()
+        return only._replace(optional=True)
     if isinstance(origin, TypeVar):
-        return Declaration(variable=_name(origin, variables)), "mut"
+        return Declaration(variable=_name(origin, variables))
     if isinstance(origin, type) and origin in ACCESS:
         element = details[0] if details else Any
         if isinstance(element, TypeVar):
-            return Declaration("array", variable=_name(element, variables)), ACCESS[origin]
-        return Declaration("array", None if element is Any else np.dtype(element)), ACCESS[origin]
+            return Declaration("array", variable=_name(element, variables))
+        return Declaration("array", None if element is Any else as_dtype(element))
     if isinstance(origin, type) and origin in KINDS:
-        return Declaration("number", origin), "mut"
-    return Declaration(), "mut"
+        return Declaration("number", origin)
+    return Declaration()
 
 
 def _name(variable: TypeVar, variables: dict[str, TypeVar]) -> str:

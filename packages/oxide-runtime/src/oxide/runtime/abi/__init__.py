@@ -30,6 +30,7 @@ from oxide.runtime.abi.parameters import (
     parameter_slots,
 )
 from oxide.runtime.abi.print_log import LOG_WORDS, PrintFormat, PrintLog
+from oxide.runtime.interop.dtype_names import as_dtype, from_torch
 
 __all__ = [
     "ARCHITECTURES",
@@ -52,7 +53,9 @@ __all__ = [
     "ScalarParam",
     "Slot",
     "TensorMapParam",
+    "as_dtype",
     "cpu_entry",
     "fault_record",
+    "from_torch",
     "parameter_slots",
 ]

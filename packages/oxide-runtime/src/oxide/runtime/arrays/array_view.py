@@ -1,6 +1,6 @@
 """The one description of an array that the rest of Oxide works with."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Final
 
 import numpy as np
@@ -9,6 +9,7 @@ from oxide.runtime.abi import VECTOR_BYTES, ArraySpec
 from oxide.runtime.arrays import overlap, reshaping
 from oxide.runtime.arrays.layout import Layout, Shape, ShapeLike, as_integers, as_shape
 from oxide.runtime.arrays.origin import Origin
+from oxide.runtime.errors import LaunchError
 from oxide.runtime.hardware import Device
 
 
@@ -80,7 +81,7 @@ class ArrayView:
 
     @property
     def requires_grad(self) -> bool:
-        """Whether this is a tensor that needs a gradient, and grad mode is on."""
+        """Whether this is a tensor that needs a gradient in grad mode, or that has a tangent."""
         return self._origin.requires_grad(self.owner)
 
     @property
@@ -144,8 +145,29 @@ class ArrayView:
         place = f"on {self.device or 'the host'}{', read-only' * self.readonly}"
         return f"<ArrayView of {type(self.owner).__name__}: {self._layout}, {place}>"
 
+    def _mark_written(self) -> None:
+        self._origin.mark_written(self.owner)
+
     def _with(self, layout: Layout) -> "ArrayView":
         return ArrayView(self.address, layout, self._origin, self.owner)
+
+
+Locations = list[tuple[Callable[[], int], int]]
+"""For each array whose memory its library may reallocate: what gives the address, and that."""
+
+
+def locations_of(views: Iterable[ArrayView]) -> Locations:
+    """Note where arrays are now, for work that is kept for later."""
+    locators = (view._origin.locator(view.owner) for view in views if view.size)
+    return [(locate, locate()) for locate in locators if locate is not None]
+
+
+def reallocated() -> LaunchError:
+    """The error for an array that has left its place in `Locations`."""
+    return LaunchError(
+        "a tensor's memory has been reallocated, as by `resize_`, since this work was bound or "
+        "captured; bind or capture it again"
+    )
 
 
 def _spread(arguments: tuple[Any, ...]) -> Shape:

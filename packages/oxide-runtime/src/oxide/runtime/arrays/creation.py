@@ -19,6 +19,7 @@ from oxide.runtime.arrays.raw import array_at
 from oxide.runtime.backend import MemoryKind
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import try_view, view
+from oxide.runtime.interop.dtype_names import as_dtype, from_torch
 from oxide.runtime.ordering import Step, perform
 from oxide.runtime.scope import capturing, current_queue, device_or_current
 
@@ -33,7 +34,9 @@ def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
         TypeError: The elements are Python objects.
         MemoryError: The device has no room.
     """
-    source = try_view(x)
+    # As for `np.asarray`, a subclass's ways are given up on purpose. A mask would be lost data.
+    is_subclass = isinstance(x, np.ndarray) and not hasattr(x, "mask")
+    source = try_view(np.asarray(x) if is_subclass else x)
     if source is None or source.device is None:
         target = device_or_current(device)
         return DeviceArray(transfer.upload(source or view(np.asarray(x)), target), target)
@@ -106,7 +109,7 @@ def full(
     """
     # NumPy checks the range only of Python's integers.
     is_cast = dtype is not None and isinstance(value, np.integer)
-    element = np.asarray(int(value) if is_cast else value, dtype)
+    element = np.asarray(int(value) if is_cast else value, from_torch(dtype))
     if element.ndim:
         raise ValueError(f"the fill value must be a single value, not of shape {element.shape}")
     array = empty(shape, element.dtype, device)
@@ -183,4 +186,4 @@ def _lasting(source: ArrayView) -> ArrayView:
 
 
 def _native(dtype: DTypeLike) -> np.dtype[Any]:
-    return in_native_order(np.dtype(dtype))
+    return in_native_order(as_dtype(dtype))

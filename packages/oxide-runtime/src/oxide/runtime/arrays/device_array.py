@@ -148,13 +148,17 @@ class DeviceArray:
     def __complex__(self) -> complex:
         return complex(self.item())
 
-    def __eq__(self, other: object) -> bool:
-        # Python would compare identities, and `x[0] == 0` be false whatever the element.
-        if isinstance(other, int | float | complex) and not isinstance(other, np.generic):
-            raise TypeError("a DeviceArray cannot be compared; compare its item() or to_numpy()")
-        return NotImplemented
+    def __eq__(self, other: object) -> Any:
+        return _compared_by(other, "__eq__", self)
 
-    __hash__ = object.__hash__
+    def __ne__(self, other: object) -> Any:
+        return _compared_by(other, "__ne__", self)
+
+    def __hash__(self) -> int:
+        """An array is a key by identity. An element is none, or `x[0] in {5}` would be false."""
+        if not self.ndim:
+            raise TypeError("an element of a DeviceArray cannot be hashed; use its item()")
+        return object.__hash__(self)
 
     def __repr__(self) -> str:
         """Shows no element: reading one would wait, and might raise a kernel's exception."""
@@ -191,6 +195,20 @@ def view_of_device_array(array: DeviceArray) -> ArrayView:
     """Describe a `DeviceArray`. The stored view cannot name it as owner: that would be a cycle."""
     view = array._view
     return ArrayView(view.address, view._layout, view._origin, array)
+
+
+def _compared_by(other: object, method: str, array: DeviceArray) -> Any:
+    """The answer of an operand that reads the elements, as NumPy's arrays do.
+
+    Where neither has one, Python would compare identities, and `x[0] == x[0]` would be false.
+    """
+    if other is None:
+        return NotImplemented
+    if not isinstance(other, DeviceArray):
+        answer = getattr(type(other), method)(other, array)
+        if answer is not NotImplemented:
+            return answer
+    raise TypeError("a DeviceArray cannot be compared; compare its item() or to_numpy()")
 
 
 def _restore(host: NDArray[Any], device: Device) -> DeviceArray:

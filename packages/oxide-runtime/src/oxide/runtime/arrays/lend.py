@@ -60,6 +60,7 @@ def lend(nest: Any, device: Device | str | None = None) -> Iterator[Any]:
             for host, mirror, alias in zip(views, mirrors, aliases, strict=True):
                 if not host.readonly and (alias.writers or alias.was_exported):
                     transfer.receive(host, mirror, queue)
+                    host._mark_written()
             queue.synchronize()
         for writer in {writer for alias in aliases for writer in alias.writers}:
             writer.raise_fault()

@@ -1,6 +1,6 @@
 """Where an array's memory comes from, and what that means for ordering and lifetime."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,10 @@ class Origin:
         """Return what keeps an array's present memory alive, whatever becomes of the array."""
         return owner
 
+    def locator(self, owner: Any) -> Callable[[], int] | None:
+        """Return what gives the address of that memory, if its library can still reallocate it."""
+        return None
+
     def is_settled_on(self, queue: Queue, written: bool) -> bool:
         """Say whether this work on `queue` may skip `enter` and `protect`."""
         return False
@@ -69,6 +73,13 @@ class Origin:
     def requires_grad(self, owner: Any) -> bool:
         """Say whether the owning library expects a gradient to be recorded."""
         return False
+
+    def mark_written(self, owner: Any) -> None:
+        """Tell the owning library that an array's values are being changed."""
+
+    def write_marker(self, owners: Sequence[Any]) -> Callable[[Sequence[Any]], None] | None:
+        """Return the quickest `mark_written` for a tuple of arrays like these, if they need one."""
+        return None
 
 
 class Alias(Origin):
@@ -100,6 +111,9 @@ class Alias(Origin):
 
     def protect(self, owner: Any, queue: Queue) -> bool:
         return self._base.protect(owner, queue)
+
+    def mark_written(self, owner: Any) -> None:
+        self._base.mark_written(owner)
 
     def export(self) -> None:
         self.was_exported = True

@@ -12,6 +12,7 @@ import numpy as np
 from oxide.runtime.bundles.dtypes import read_dtype, read_number_type, write_dtype
 from oxide.runtime.bundles.fields import Field
 from oxide.runtime.calls.numbers import number_type
+from oxide.runtime.interop.dtype_names import from_torch
 
 _TAGS = (
     *("none", "int", "number", "str", "bytes", "type", "dtype"),
@@ -59,6 +60,7 @@ def as_object(value: Any) -> tuple[str, dict[str, Any]] | None:
 
 def write_constant(value: Any, *, objects: bool = True) -> tuple[Any, ...]:
     """Raises `TypeError` for a value that is not data, and without `objects` for a user's class."""
+    value = from_torch(value)
     cls = type(value)
     if value is None:
         return ("none",)

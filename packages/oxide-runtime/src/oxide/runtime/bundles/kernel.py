@@ -12,6 +12,7 @@ from oxide.runtime.bundles.signatures import Constant, Group
 from oxide.runtime.bundles.targets import first_loadable, runnable
 from oxide.runtime.calls.numbers import converted
 from oxide.runtime.hardware import Device
+from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.launchable import Launchable
 from oxide.runtime.launching.quick.repeater import Repeat
@@ -26,6 +27,7 @@ class _Call:
         self.chosen: dict[tuple[Device, bool], Variant] = {}
 
 
+@untraced
 class BundledKernel(Launchable):
     """A kernel of a bundle. Launch it with `over`, `[grid, block]` or `configure`, as any other.
 

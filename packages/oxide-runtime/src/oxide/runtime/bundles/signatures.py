@@ -7,12 +7,15 @@ from collections.abc import Hashable, Iterable, Iterator
 from enum import Enum
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.bundles.constants import StoredMember, as_object, read_constant, write_constant
 from oxide.runtime.bundles.dtypes import MAX_AXES, read_dtype, read_number_type, write_dtype
 from oxide.runtime.bundles.fields import Field
 from oxide.runtime.calls.numbers import number_named, number_type
 from oxide.runtime.interop.adapters import try_view
+from oxide.runtime.interop.dynamo import as_written
 
 Node = Hashable
 
@@ -45,6 +48,8 @@ def split(value: Any, leaves: list[Any], depth: int = 0) -> Node:
     """
     cls = type(value)
     if (view := try_view(value)) is not None:
+        if cls is np.ndarray and (scalar := as_written(value)) is not value:
+            return split(scalar, leaves)
         leaves.append(view)
         return view.spec
     number = number_type(cls)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from oxide.runtime.interop.dtype_names import dtype_named
+from oxide.runtime.interop.dynamo import as_written
 
 _PYTHON_CLASSES = {f"python.{cls.__name__}": cls for cls in (bool, int, float, complex)}
 _BASES: Any = (int, float, complex, np.generic)
@@ -73,6 +74,7 @@ def converted(cls: Any, value: Any) -> Any:
         TypeError: It is no real number, or is a float where an integer or a bool is wanted.
         OverflowError: It does not fit.
     """
+    value = as_written(value)
     wanted, given = _described(cls), number_type(type(value))
     if wanted is None or wanted.family == "complex":
         raise TypeError(f"expected {cls.__name__}, got {type(value).__name__}")

@@ -11,6 +11,7 @@ import numpy as np
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.calls.numbers import converted
 from oxide.runtime.interop.adapters import try_view
+from oxide.runtime.interop.dynamo import as_written
 
 Reader = Callable[[Any, list[Any]], Hashable]
 """Checks an argument, appends its leaves to the list, and gives its node of the signature."""
@@ -142,8 +143,8 @@ class CallReader(ABC):
         return self.split(value, leaves) if type(value) is cls else self.convert(cls, value, leaves)
 
     def _read_constant(self, cls: type | None, value: Any, leaves: list[Any]) -> Hashable:
-        if cls is not None and type(value) is not cls:
-            value = converted(cls, value)
+        if type(value) is not cls:
+            value = as_written(value) if cls is None else converted(cls, value)
         try:
             hash(value)
         except TypeError:

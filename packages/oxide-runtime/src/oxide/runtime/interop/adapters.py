@@ -12,6 +12,7 @@ from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.device_array import DeviceArray, view_of_device_array
 from oxide.runtime.interop import array_interface, cupy_arrays, dlpack, numpy_arrays, torch_tensors
 from oxide.runtime.interop.glance import Glance, comparing
+from oxide.runtime.interop.subclasses import require_plain
 
 _Adapter = Callable[[Any], ArrayView | None]
 
@@ -69,7 +70,9 @@ _GLANCES: dict[_Adapter, Glance] = {
     cupy_arrays.view_of: Glance(
         ".data.ptr", comparing(attrgetter("dtype", "shape", "strides", "data.device_id")), True
     ),
-    torch_tensors.view_of: Glance(".data_ptr()", torch_tensors.recogniser, picks_stream=True),
+    torch_tensors.view_of: Glance(
+        ".data_ptr()", torch_tensors.recogniser, True, torch_tensors.UNUSUAL
+    ),
 }
 
 
@@ -84,10 +87,15 @@ def _library_adapter(kind: type) -> _Adapter | None:
     if _derives(kind, "numpy.ma", "MaskedArray"):
         raise TypeError("a kernel would ignore the mask of a masked array; pass x.filled(value)")
     if issubclass(kind, np.ndarray):
+        require_plain(kind, np.ndarray, "np.asarray(x)")
         return numpy_arrays.view_of
     if _derives(kind, "torch", "Tensor"):
+        if torch_tensors.has_own_dispatch(kind):
+            return torch_tensors.refuse
+        require_plain(kind, sys.modules["torch"].Tensor, "x.as_subclass(torch.Tensor)")
         return torch_tensors.view_of
     if _derives(kind, "cupy", "ndarray"):
+        require_plain(kind, sys.modules["cupy"].ndarray, "x.view(type=cupy.ndarray)")
         return cupy_arrays.view_of
     return None
 

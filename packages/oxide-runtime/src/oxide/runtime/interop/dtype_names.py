@@ -21,3 +21,18 @@ def dtype_named(name: str) -> np.dtype[Any] | None:
         dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
         return dtype
     return np.dtype(name) if name in _NUMPY_NAMES else None
+
+
+def from_torch(value: Any) -> Any:
+    """Return NumPy's dtype for a `torch.dtype` that kernels have, and any other value as it is."""
+    cls = type(value)
+    if cls.__name__ != "dtype" or cls.__module__ != "torch":
+        return value
+    dtype = dtype_named(str(value).removeprefix("torch."))
+    return value if dtype is None else dtype
+
+
+def as_dtype(value: Any) -> np.dtype[Any]:
+    """Return `np.dtype(value)`, where `value` may be one of PyTorch's. Raises `TypeError`."""
+    dtype: np.dtype[Any] = np.dtype(from_torch(value))
+    return dtype

@@ -16,6 +16,8 @@ class Glance(NamedTuple):
     recogniser: Callable[[Sequence[Any]], Recogniser]
     """Must not keep the arrays alive."""
     picks_stream: bool
+    unusual: tuple[str, ...] = ()
+    """Python conditions on `library`, the arrays' origin, under which they must be described."""
 
 
 def comparing(read: Callable[[Any], Any]) -> Callable[[Sequence[Any]], Recogniser]:

@@ -1,14 +1,15 @@
 """PyTorch tensors, read directly: the protocols are slower and refuse tensors that need grad."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from oxide.runtime import discovery
 from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.arrays.device_array import DeviceArray
 from oxide.runtime.arrays.layout import Layout, Shape, layout_of
 from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.backend import Queue
@@ -16,12 +17,20 @@ from oxide.runtime.hardware import Device
 from oxide.runtime.interop.dtype_names import dtype_named
 from oxide.runtime.interop.glance import Recogniser, comparing
 
+_AS_OPERATOR = "wrap the call in a `torch.library.custom_op`"
+
+UNUSUAL = ("library.forward_ad._current_level >= 0", "library.count_dispatch_modes()")
+"""Implements `Glance.unusual`: a tensor's attributes show neither a tangent nor a tracer."""
+
 
 class _TorchOrigin(Origin):
     def __init__(self, device: Device | None) -> None:
         super().__init__(device)
         self._torch: Any = sys.modules["torch"]
         self._torch_device = self._torch.device(str(device or "cpu"))
+        self._increment_version = self._torch._C._increment_version
+        self.forward_ad = self._torch.autograd.forward_ad
+        self.count_dispatch_modes = self._torch._C._len_torch_dispatch_stack
 
     def maker(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
         make = self._torch.zeros if zeroed else self._torch.empty
@@ -31,8 +40,68 @@ class _TorchOrigin(Origin):
         # Assigning to `data`, as `Module.to` does, gives a tensor other memory.
         return owner.detach() if isinstance(owner, self._torch.Tensor) else owner
 
+    def locator(self, owner: Any) -> Callable[[], int]:
+        return _tensor_of(owner).untyped_storage().data_ptr  # type: ignore[no-any-return]
+
     def requires_grad(self, owner: Any) -> bool:
-        return getattr(owner, "requires_grad", False) and self._torch.is_grad_enabled()
+        if getattr(owner, "requires_grad", False) and self._torch.is_grad_enabled():
+            return True
+        return self.forward_ad._current_level >= 0 and self._has_tangent(owner)
+
+    def mark_written(self, owner: Any) -> None:
+        # Autograd compares versions to notice that a tensor which it saved has been overwritten.
+        owner = _tensor_of(owner)
+        if self.forward_ad._current_level >= 0 and self._has_tangent(owner):
+            raise RuntimeError(
+                "cannot write a tensor that has a forward-mode tangent, which would keep its old "
+                "values; write to a new tensor"
+            )
+        if owner.requires_grad and self._torch.is_grad_enabled():
+            whole = owner if owner._base is None else owner._base
+            if not whole.is_leaf:
+                _overwritten().apply(whole)
+        self._increment_version((owner,))
+
+    def write_marker(self, owners: Sequence[Any]) -> Callable[[Sequence[Any]], None]:
+        if all(isinstance(x, self._torch.Tensor) and not x.requires_grad for x in owners):
+            return self._increment_version  # type: ignore[no-any-return]
+        return self._mark_each
+
+    def _mark_each(self, owners: Sequence[Any]) -> None:
+        for owner in owners:
+            self.mark_written(owner)
+
+    def _has_tangent(self, owner: Any) -> bool:
+        is_tensor = isinstance(owner, self._torch.Tensor)
+        return is_tensor and self.forward_ad.unpack_dual(owner).tangent is not None
+
+
+def _tensor_of(owner: Any) -> Any:
+    """A view's owner may be another view of the tensor, or what `rt.asarray` made of it."""
+    while type(owner) is ArrayView or type(owner) is DeviceArray:
+        owner = owner._view if isinstance(owner, DeviceArray) else owner.owner
+    return owner
+
+
+@cache
+def _overwritten() -> Any:
+    """An in-place operation with no gradient, to end the history of a result that is written."""
+
+    class OverwrittenByOxide(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, tensor: Any) -> Any:
+            context.mark_dirty(tensor)
+            return tensor
+
+        @staticmethod
+        def backward(context: Any, gradient: Any) -> NoReturn:
+            raise RuntimeError(
+                "a tensor on the way to this gradient has been modified by an inplace operation "
+                "of Oxide, which records no gradient; launch inside a `torch.autograd.Function`, "
+                "or under `torch.no_grad()` to keep the tensor's earlier history"
+            )
+
+    return OverwrittenByOxide
 
 
 class _TorchCudaOrigin(_TorchOrigin):
@@ -77,13 +146,17 @@ _host_origin = cache(lambda: _TorchOrigin(None))
 
 def view_of(tensor: Any) -> ArrayView:
     """Describe a dense tensor on the CPU or on a CUDA device."""
+    core = sys.modules["torch"]._C
+    if core._is_tracing() or (
+        core._len_torch_dispatch_stack()
+        and core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY) is not None
+    ):
+        raise TypeError(f"PyTorch is tracing, and would leave out Oxide's work; {_AS_OPERATOR}")
     try:
         address = tensor.data_ptr()
         layout, is_complex = _layout(tensor.dtype, tensor.shape, tensor.stride())
-    except RuntimeError as error:
-        raise TypeError(
-            "a sparse or nested tensor has no strided memory; pass a dense one (to_dense())"
-        ) from error
+    except RuntimeError:
+        refuse(tensor)
     if tensor.is_neg() or (is_complex and tensor.is_conj()):
         raise TypeError(
             "the tensor's memory does not hold its values, because a negation or conjugation "
@@ -94,7 +167,38 @@ def view_of(tensor: Any) -> ArrayView:
             return ArrayView(address, layout, _cuda_origin(tensor.get_device()), tensor)
         if tensor.is_cpu:
             return ArrayView(address, layout, _host_origin(), tensor)
-    raise TypeError(f"this {type(tensor).__name__} on {tensor.device} has no CPU or CUDA memory")
+    refuse(tensor)
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    """Whether a subclass redefines PyTorch's operators, so its memory need not be its values."""
+    return kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def refuse(tensor: Any) -> NoReturn:
+    """Raise `TypeError` with the reason that a tensor has no memory for a kernel to use."""
+    raise TypeError(_why_unusable(tensor)) from None
+
+
+def _why_unusable(tensor: Any) -> str:
+    torch = sys.modules["torch"]
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return (
+            "a tensor inside `torch.vmap` or another transform of `torch.func` has no memory of "
+            f"its own; pass the whole tensor outside the transform, or {_AS_OPERATOR}"
+        )
+    if tensor.is_nested:
+        return "a nested tensor has no one shape; pass its parts, or a padded tensor"
+    if tensor.layout != torch.strided:
+        return f"a tensor of layout {tensor.layout} has no strided memory; pass tensor.to_dense()"
+    if isinstance(tensor, torch._subclasses.FakeTensor):
+        return f"a FakeTensor, with which PyTorch traces, has no memory; {_AS_OPERATOR}"
+    if has_own_dispatch(kind := type(tensor)):
+        return (
+            f"{kind.__name__} has its own `__torch_dispatch__`, which a kernel would ignore; "
+            "pass the plain tensor that it holds"
+        )
+    return f"this {kind.__name__} on {tensor.device} has no CPU or CUDA memory"
 
 
 def recogniser(tensors: Sequence[Any]) -> Recogniser:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from oxide.runtime.arrays.array_view import locations_of, reallocated
 from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.backend import PER_THREAD_STREAM, Queue
 from oxide.runtime.checking.switch import CHECKING
@@ -47,6 +48,7 @@ def bound_launch(
     step = step._replace(kept=lasting(step.uses))
     uses = [(view._origin, written) for view, written in step.uses]
     origins = list(dict(uses))
+    locations = locations_of(view for view, _ in step.uses)
     starters: dict[Any, Callable[[], tuple[int]]] = {}
     is_checking, scope = CHECKING.get, SCOPE.get
 
@@ -57,10 +59,19 @@ def bound_launch(
         starters[key] = plan.program.starter(config, queue, buffer)
 
     def general() -> None:
+        for locate, address in locations:
+            if locate() != address:
+                raise reallocated()
         perform(step, stream)
 
     def with_library(library: Origin, handle: Callable[[], int]) -> Callable[[], None]:
+        targets = tuple(view.owner for view, written in step.uses if written)
+        mark = library.write_marker(targets)
+
         def launch() -> None:
+            for locate, address in locations:
+                if locate() != address:
+                    raise reallocated()
             if scope() is not None or is_checking():
                 perform(step)
                 return
@@ -69,6 +80,8 @@ def bound_launch(
                 queue: Any = perform(step)
                 if all(library.protect(view.owner, queue) for view, _ in step.uses):
                     learn(handle(), queue)
+            elif mark:
+                mark(targets)
 
         return launch
 

@@ -58,6 +58,9 @@ class CheckedLaunch:
         if not device.is_gpu:
             run(leaves)
             return
+        for position in plan.written:
+            if position not in lent:
+                leaves[position]._mark_written()
         staging = Staging(plan, leaves, device)
         try:
             run(staging.leaves)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from oxide.runtime.abi import Dim3, KernelImage
@@ -11,6 +12,7 @@ from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.errors import AliasError
 from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
+from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.binding import bound_launch, launch_step
 from oxide.runtime.launching.checked import CheckedLaunch, CheckedTwin
 from oxide.runtime.launching.geometry import SINGLE, Geometry
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 class Launch:
     """A reusable launch, from `kernel.over(...)`, `kernel[...]` or `kernel.configure(...)`."""
 
-    __slots__ = ("_apart", "_device", "_geometry", "_kernel", "_stream")
+    __slots__ = ("_device", "_geometry", "_kernel", "_named_checks", "_stream")
 
     def __init__(
         self, kernel: Launchable, geometry: Geometry, stream: Any, device: Device | None
@@ -35,7 +37,7 @@ class Launch:
         self._geometry = geometry
         self._stream = stream
         self._device = device
-        self._apart: ArrayView | None = None
+        self._named_checks: tuple[Callable[[ArrayView], object], ...] = ()
 
     @property
     def grid(self) -> Dim3:
@@ -74,7 +76,7 @@ class Launch:
         device = self._device or _device_of(leaves)
         if CHECKING.get():
             checked = CheckedLaunch(kernel, signature, leaves, geometry, device)
-            self._check_apart(checked.hidden)
+            self._check_named(checked.hidden)
             checked(leaves)
             return
         image = self._select(signature, leaves, device, False)
@@ -93,8 +95,15 @@ class Launch:
         It raises `AliasError` before anything runs. This is for a caller who passes on another's
         function, and so cannot know which arrays the kernel reads.
         """
+        return self.checking_named(partial(_require_apart, self._kernel.name, view(array)))
+
+    def checking_named(self, check: Callable[[ArrayView], object]) -> Launch:
+        """Return a like launch, which first calls `check` with each array that it reaches by name.
+
+        `check` refuses one by raising, and then nothing runs.
+        """
         launch = Launch(self._kernel, self._geometry, self._stream, self._device)
-        launch._apart = view(array)
+        launch._named_checks = *self._named_checks, check
         return launch
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
@@ -108,7 +117,7 @@ class Launch:
             return lambda: None
         plan, config, checked = self._prepare(signature, leaves, False)
         step = launch_step(plan, config, checked, leaves)
-        return bound_launch(plan, config, step, leaves, self._stream)
+        return untraced(bound_launch(plan, config, step, leaves, self._stream))
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> Callable[..., None]:
         """Fix all but the arrays, and return a function that launches with others in their place.
@@ -121,7 +130,7 @@ class Launch:
         if self._geometry.is_empty:
             return lambda *views: None
         count = len(fixed)
-        return self._replayer(*self._prepare(signature, fixed, True), fixed, count)
+        return untraced(self._replayer(*self._prepare(signature, fixed, True), fixed, count))
 
     def _replayer(
         self, plan: Plan, config: Any, checked: CheckedTwin, leaves: list[Any], count: int
@@ -173,14 +182,13 @@ class Launch:
         count = len(leaves)
         image = self._kernel._select(signature, leaves, device, self._geometry, any_shape)
         if len(leaves) > count:
-            self._check_apart(leaves[count:])
+            self._check_named(leaves[count:])
         return image
 
-    def _check_apart(self, named: Sequence[ArrayView]) -> None:
-        if self._apart is not None and any(map(self._apart.overlaps, named)):
-            raise AliasError(
-                f"kernel {self._kernel.name} reaches an array by name that overlaps {self._apart}"
-            )
+    def _check_named(self, named: Sequence[ArrayView]) -> None:
+        for check in self._named_checks:
+            for array in named:
+                check(array)
 
     def __repr__(self) -> str:
         geometry = self._geometry
@@ -192,6 +200,11 @@ class Launch:
         }
         given = "".join(f", {name}={value}" for name, value in options.items() if value is not None)
         return f"<Launch of {self._kernel.name}: grid={self.grid}, block={self.block}{given}>"
+
+
+def _require_apart(kernel: str, array: ArrayView, named: ArrayView) -> None:
+    if array.overlaps(named):
+        raise AliasError(f"kernel {kernel} reaches an array by name that overlaps {array}")
 
 
 def _device_of(leaves: list[Any]) -> Device:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.creation import maker_like
 from oxide.runtime.arrays.layout import ShapeLike, as_shape
 from oxide.runtime.interop.adapters import view
+from oxide.runtime.interop.dtype_names import as_dtype
+from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.quick.unrolling import Cut, Recorded, Unrolled, unroll
 
@@ -44,7 +45,7 @@ class Routine:
         """Of the arrays given, and then of those from `empty`."""
         for each in views:
             is_taken = any(each.owner is earlier.owner for earlier in self.views)
-            owner = [each] if is_taken else each.owner
+            owner = each._with(each._layout) if is_taken else each.owner
             self.views.append(ArrayView(each.address, each._layout, each._origin, owner))
         self._arrays = list(arrays)
         self._forms = [each.form for each in views]
@@ -59,7 +60,7 @@ class Routine:
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike, zeroed: bool = False) -> ArrayView:
         """Allocate as `empty_like` or `zeros_like` of the first array does."""
-        make = maker_like(self.views[0], as_shape(shape), np.dtype(dtype), zeroed)
+        make = maker_like(self.views[0], as_shape(shape), as_dtype(dtype), zeroed)
         self._makers.append(make)
         self.views.append(view(make()))
         return self.views[-1]
@@ -134,10 +135,10 @@ class Routine:
         a tensor requires grad. Some of the work may then have been done.
         """
         if self._unrolled is None:
-            return lambda arrays: None
+            return untraced(lambda arrays: None)
         if self._followers:
             return partial(_with_named, self._unrolled, self._followers)
-        return self._unrolled
+        return untraced(self._unrolled)
 
     def _viewed(self, reached: Sequence[Any]) -> list[ArrayView] | None:
         """A name's guard lets an array change its lengths in place, but a recording does not."""
@@ -164,6 +165,7 @@ def _reached(followers: Sequence[_Follower]) -> list[Any] | None:
     return arrays
 
 
+@untraced
 def _with_named(
     unrolled: Unrolled, followers: Sequence[_Follower], arrays: Sequence[Any]
 ) -> list[Any] | None:

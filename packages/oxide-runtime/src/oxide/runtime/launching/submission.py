@@ -43,6 +43,8 @@ def submit(
     """Launch with arrays that have been checked. If some are lent, wait and bring them back."""
     uses = plan.uses(leaves)
     queue = choose_queue(plan.device, uses, stream)
+    for position in plan.written:
+        leaves[position]._mark_written()
     if not lent:
         in_order(queue, uses, partial(enqueue, plan, config, leaves))
         return

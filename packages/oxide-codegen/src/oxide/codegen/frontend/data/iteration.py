@@ -18,6 +18,7 @@ from oxide.codegen.frontend.flow.loops import (
 )
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.inlining import drive
+from oxide.codegen.frontend.markers import Unrolled
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT
 from oxide.codegen.frontend.structure import as_record, describe, python_type
@@ -33,10 +34,6 @@ from oxide.codegen.frontend.values import (
 _MOST_UNROLLED = 256
 """Of the numbers in a tuple or a list, unless the loop's body needs them to be constants."""
 _MOST_FOLDED = 2**14
-
-
-class Unrolled:
-    """The class of what `unroll` returns."""
 
 
 def iterate(cx: Context, iterable: Any, consume: Consumer, unroll: bool) -> None:
@@ -109,7 +106,7 @@ def _known_items(cx: Context, iterable: Any) -> Any:
         if (items := contents(cx, iterable)) is not None:
             return items
     if isinstance(iterable, set | frozenset):
-        return cx.guards.contents(iterable)
+        return cx.lift(cx.guards.contents(iterable), "item")
     if isinstance(iterable, EnumMeta):
         return list(iterable)
     hint = "to count, write `range(n)`" if python_type(iterable) is int else ""

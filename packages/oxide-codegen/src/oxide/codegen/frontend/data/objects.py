@@ -8,6 +8,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+from oxide.codegen.frontend import restriction
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import (
     class_attribute,
@@ -43,7 +44,8 @@ def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any
         given = _bind(cx, cls, cls, args, kwargs)
         defaults = cls._field_defaults  # type: ignore[attr-defined]
         names = cls._fields  # type: ignore[attr-defined]
-        return Record(cls, {n: given[n] if n in given else cx.lift(defaults[n], n) for n in names})
+        items = {n: given[n] if n in given else cx.lift(defaults[n], n) for n in names}
+        return Record(cls, restriction.as_fields(cx, cls, items))
     if class_attribute(cx, cls, "__new__") is not object.__new__ or inspect.isabstract(cls):
         raise cx.error(
             f"a kernel cannot make a {cls.__name__}: it is abstract, or has its own `__new__`",
@@ -81,6 +83,7 @@ def initialize(
         if field in stored:
             # The `__init__` of a frozen class goes round its `__setattr__`.
             store = set_field if is_frozen_dataclass(cls) else set_attribute
+            value = restriction.as_fields(cx, instance.cls, {field.name: value})[field.name]
             store(cx, instance, field.name, value)
         elif field.name in init.__code__.co_varnames:
             extra.append(value)

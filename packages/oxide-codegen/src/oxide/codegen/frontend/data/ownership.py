@@ -8,9 +8,15 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array, Scalar
+from oxide.runtime.abi import Access
 
 
 def require_writable(cx: Context, array: Array) -> None:
+    if subject := array.provenance.restricted_by:
+        raise cx.error(
+            f"`{array.provenance.name}` is read-only here: {subject} is declared as an `ox.Array`",
+            "annotate that as `ox.Mut`",
+        )
     if array.provenance.access == "read":
         raise cx.error(
             f"`{array.provenance.name}` is read-only: an `ox.Array`, or an array reached by name",
@@ -64,4 +70,5 @@ def open_disjoint(
             f"index it the same way everywhere, or annotate `{name}: ox.Mut`",
         )
     cx.emit("gpu.require", what="index_dims", value=first.launch_dims)
-    return replace(array, provenance=array.provenance._replace(access="mut"))
+    access: Access = "read" if array.provenance.restricted_by else "mut"
+    return replace(array, provenance=array.provenance._replace(access=access))

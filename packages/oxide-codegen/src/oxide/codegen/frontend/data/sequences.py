@@ -16,6 +16,7 @@ from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.structure import describe, is_named_tuple, python_type
 from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar, Union, Value, is_constant
+from oxide.runtime.abi import from_torch
 
 RUN_TIME: Any = object()
 
@@ -61,7 +62,7 @@ def _lifted_items(cx: Context, items: list[Any]) -> Any:
 
 
 def _lifted_entries(cx: Context, mapping: Any) -> dict[Any, Any]:
-    return {key: cx.lift(item, str(key)) for key, item in cx.guards.contents(mapping)}
+    return {from_torch(key): cx.lift(item, str(key)) for key, item in cx.guards.contents(mapping)}
 
 
 class Rows:

@@ -209,4 +209,6 @@ def _chunk(cx: Context, array: Array, index: Any, size: Any) -> Array:
     # Clipped first, so that the product cannot wrap round into another thread's chunk.
     start = multiply(cx, extreme(cx, "min", position, (1 << 62) // size), size)
     bounds = Record(slice, {"start": start, "stop": add(cx, start, size), "step": None})
-    return views.view(cx, array, bounds)[0]
+    chunk = views.view(cx, array, bounds)[0]
+    cx.chunks.append((chunk.shape, size))
+    return chunk

@@ -3,21 +3,24 @@
 import ast
 from typing import Any
 
-from oxide.codegen.frontend import variables
+from oxide.codegen.frontend import restriction, variables
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, operators, sequences, subscripts, views
 from oxide.codegen.frontend.data.attributes import set_attribute
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.syntax.expressions import OPERATORS
-from oxide.codegen.frontend.values import Array, Union
+from oxide.codegen.frontend.values import Array, Mutable, Union
 
 
 def assign(cx: Context, target: ast.expr, value: Any) -> None:
     match target:
         case ast.Name(name):
-            variables.store(cx, name, value)
-        case ast.Attribute(owner, name):
-            set_attribute(cx, cx.evaluate(owner), cx.frame.function.definition.mangle(name), value)
+            variables.store(cx, name, restriction.as_variable(cx, name, value))
+        case ast.Attribute(holder, private):
+            owner, name = cx.evaluate(holder), cx.frame.function.definition.mangle(private)
+            if isinstance(owner, Mutable):
+                value = restriction.as_fields(cx, owner.cls, {name: value})[name]
+            set_attribute(cx, owner, name, value)
         case ast.Subscript(owner, key):
             subscripts.set_item(cx, cx.evaluate(owner), cx.evaluate(key), value)
         case ast.Tuple(targets) | ast.List(targets):

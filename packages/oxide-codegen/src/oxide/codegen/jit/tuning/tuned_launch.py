@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from oxide.codegen.jit.tuning.tuned_kernel import TunedKernel
 
 
+@rt.untraced
 class TunedLaunch:
     """A reusable launch, from `over(...)`, `[...]` or `configure(...)` of a tuned kernel."""
 

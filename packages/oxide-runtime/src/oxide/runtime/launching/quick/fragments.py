@@ -1,6 +1,7 @@
 """The source that `repeater` and `unrolling` both write, and what that source calls.
 
 In it, `x0` is an argument, `at0` its address, and `stream` a queue or a library's handle.
+`mark` is the library's `write_marker`.
 """
 
 import threading
@@ -46,8 +47,12 @@ def stream_lines(
     """Source that sets `stream`, or refuses if the work needs ordering; and what ends the work."""
     if glance.picks_stream:
         protected = " and ".join(f"library.protect(x{i}, None)" for i in arrays)
-        refusing = f"if scope() is not None or (stream and not ({protected})): return {refusal}"
-        return ["stream = current_handle()", refusing], []
+        unusual = ["scope() is not None", *glance.unusual, f"(stream and not ({protected}))"]
+        targets = "".join(f"x{i}, " for i in arrays if i in written)
+        return (
+            ["stream = current_handle()", f"if {' or '.join(unusual)}: return {refusal}"],
+            [f"if mark: mark(({targets}))"] if targets else [],
+        )
     uses = [f"x{i}._view._origin.{{}}(stream, {i in written})" for i in arrays]
     settled = " and ".join(use.format("is_settled_on") for use in uses)
     return [

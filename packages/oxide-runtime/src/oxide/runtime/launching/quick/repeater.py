@@ -25,7 +25,9 @@ _CONSTANTS = (int, str, NoneType, type, Enum, np.dtype)
 _NUMBERS = (int, float, np.integer, np.floating)
 
 _TEMPLATE = """
-def make(types, same, holds, suits, geometry, device, library, pack_into, starters, add, {facts}):
+def make(
+    types, same, holds, suits, geometry, device, library, mark, pack_into, starters, add, {facts}
+):
     {types}, = types
     default_queue = device._backend.default_queue
     current_handle = library and library.current_handle
@@ -87,12 +89,14 @@ def make_repeater(
     for i, j in ((i, j) for i in plan.disjoint for j in plan.arrays if j != i):
         facts += fragments.overlap_bounds(leaves[i], leaves[j])
     library = leaves[plan.arrays[0]]._origin if glance.picks_stream else None
+    mark = library and library.write_marker([args[at] for at in written])
 
     starters: dict[Any, Any] = {}
     add = partial(fragments.add_starter, plan, config, library is not None, starters)
     make = _maker(glance, len(args), positions, arrays, disjoint, written)
     known = map(type, args), glance.recogniser([args[at] for at in arrays]), *repeat[1:], geometry
-    repeater: Repeater = make(*known, plan.device, library, plan.pack_into, starters, add, *facts)
+    launching = plan.device, library, mark, plan.pack_into, starters, add
+    repeater: Repeater = make(*known, *launching, *facts)
     return repeater
 
 

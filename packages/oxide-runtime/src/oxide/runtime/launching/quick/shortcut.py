@@ -27,6 +27,7 @@ def shortcut(leaves, config):
     queue = device._backend.queue_for(handle)
     if handle and not ({protected}):
         return False
+    {marks}
     buffer = thread_buffer()
     pack_into(buffer.data, 0, {values})
     launch(config, queue, buffer)
@@ -67,6 +68,7 @@ def make_shortcut(image: KernelImage, **names: Any) -> Shortcut:
         reads="; ".join(f"at{i} = leaf{i}.address; layout{i} = leaf{i}._layout" for i in arrays),
         conditions=" and ".join(conditions),
         protected=" and ".join(f"origin.protect(leaf{i}.owner, queue)" for i in arrays),
+        marks="; ".join(f"origin.mark_written(leaf{i}.owner)" for i in arrays if arrays[i].written),
         values=", ".join(values),
     )
     # Only positions go into the source, never a name or any other text from the image.

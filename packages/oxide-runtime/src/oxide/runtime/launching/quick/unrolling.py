@@ -69,6 +69,7 @@ def unroll(
 
     given, made = range(len(arrays)), range(len(arrays), len(views))
     written = {each.values[at].array for each in launches for at in each.plan.written}
+    names["mark"] = library and library.write_marker([arrays[i] for i in given if i in written])
     alike = [f"type(x{i}) is {named(type(arrays[i]))}" for i in given]
     alike.append(f"{named(glance.recogniser(arrays))}(*arrays)")
     placed = [fragments.alignment_test(i, named(views[i].address % VECTOR_BYTES)) for i in given]

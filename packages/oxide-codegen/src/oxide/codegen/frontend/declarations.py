@@ -1,0 +1,178 @@
+"""Reads what an annotation says of the arrays in a value: `ox.Array`, `ox.Disjoint` or `ox.Mut`."""
+
+import ast
+import builtins
+import collections.abc
+import dataclasses
+import sys
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from types import UnionType
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from oxide.codegen.frontend.markers import ACCESS, strictest
+from oxide.runtime.abi import Access, from_torch
+
+Scope = Mapping[str, Any]
+
+_MAX_DEPTH = 16
+"""An alias may refer to itself."""
+_MARKERS = {marker.__name__: marker for marker in ACCESS}
+_UNIONS = (typing.Union, typing.Optional, UnionType)
+_QUALIFIERS = (typing.Final, typing.ClassVar, typing.Required, typing.NotRequired)
+_NOT_CONTAINERS = (typing.Literal, collections.abc.Callable, type)
+
+
+class Declared(NamedTuple):
+    """An annotation that mentions an access."""
+
+    accesses: frozenset[Access]
+    """A union allows several. They apply to every array inside that no part below stands for."""
+    dtype: np.dtype[Any] | None = None
+    parts: tuple[tuple[Any, "Declared | None"], ...] = ()
+    """Those of a tuple by position, or of a `TypedDict` by key."""
+    each: "Declared | None" = None
+    """For every item of a collection."""
+
+    @property
+    def access(self) -> Access:
+        return strictest(self.accesses)
+
+    def part(self, label: Any, position: int) -> "Declared | None":
+        """What is declared of one item or field of the value."""
+        parts = dict(self.parts)
+        whole = Declared(self.accesses, self.dtype)
+        return self.each or parts.get(label, parts.get(position, whole))
+
+
+def declared_by(annotation: Any, scope: Scope, depth: int = 0) -> Declared | None:
+    """Read an annotation, which may be an object, a string or syntax. Nothing in it is run."""
+    if depth > _MAX_DEPTH:
+        return None
+    origin, details = _taken_apart(annotation, scope)
+
+    def read(inner: Any) -> Declared | None:
+        return declared_by(inner, scope, depth + 1)
+
+    if not isinstance(origin, collections.abc.Hashable) or origin in _NOT_CONTAINERS:
+        return None
+    if isinstance(origin, type) and origin in ACCESS:
+        element = _taken_apart(details[0], scope)[0] if details else None
+        return Declared(frozenset({ACCESS[origin]}), _dtype(element))
+    if origin in _UNIONS or origin is Annotated or origin in _QUALIFIERS:
+        # A string in the metadata of `Annotated` is only text.
+        kept = [
+            d for at, d in enumerate(details) if origin is not Annotated or not at or _is_code(d)
+        ]
+        return _any_of(map(read, kept))
+    if (meanings := _stands_for(origin)) is not None:
+        home = getattr(sys.modules.get(getattr(origin, "__module__", "")), "__dict__", scope)
+        meant = _any_of(declared_by(meaning, home, depth + 1) for meaning in meanings)
+        return all_of([meant, *map(read, details)]) if any(map(read, details)) else meant
+    if typing.is_typeddict(origin):
+        home = getattr(sys.modules.get(origin.__module__), "__dict__", scope)
+        keys = origin.__annotations__.items()
+        return _with_parts({key: declared_by(inner, home, depth + 1) for key, inner in keys})
+    return _of_generic(origin, details, [*map(read, details)])
+
+
+def _of_generic(
+    origin: Any, details: Sequence[Any], found: list[Declared | None]
+) -> Declared | None:
+    if (whole := all_of(found)) is None or any(map(_is_starred, details)):
+        return whole
+    if origin is tuple and getattr(details[-1], "value", details[-1]) is not ...:
+        return _with_parts(dict(enumerate(found)))
+    is_standard = str(getattr(origin, "__module__", "")).startswith(("builtins", "collections"))
+    if is_standard and isinstance(origin, type) and issubclass(origin, Iterable):
+        return whole._replace(each=found[-1 if issubclass(origin, Mapping) else 0])
+    return whole
+
+
+def all_of(found: Iterable[Declared | None]) -> Declared | None:
+    """For arrays of which it is not known which of these declares them: the strictest."""
+    accesses = [declared.access for declared in found if declared]
+    return Declared(frozenset({strictest(accesses)})) if accesses else None
+
+
+def _any_of(found: Iterable[Declared | None]) -> Declared | None:
+    options = [declared for declared in found if declared]
+    if len(options) < 2:
+        return options[0] if options else None
+    return Declared(frozenset().union(*(option.accesses for option in options)))
+
+
+def _with_parts(parts: dict[Any, Declared | None]) -> Declared | None:
+    whole = all_of(parts.values())
+    return whole and whole._replace(parts=tuple(parts.items()))
+
+
+def _stands_for(name: Any) -> Sequence[Any] | None:
+    """What an alias, a `NewType`, a `TypeVar` or an `InitVar` allows."""
+    if type(name).__name__ == "TypeAliasType":  # What the `type` statement makes.
+        try:
+            return [name.__value__]
+        except NameError:
+            return []
+    if isinstance(name, typing.TypeVar):
+        return [name.__bound__, *name.__constraints__]
+    if isinstance(name, dataclasses.InitVar):
+        return [name.type]
+    return [name.__supertype__] if isinstance(name, typing.NewType) else None
+
+
+def _taken_apart(annotation: Any, scope: Scope) -> tuple[Any, Sequence[Any]]:
+    """What is subscripted, and by what."""
+    match annotation:
+        case str() | typing.ForwardRef():
+            text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+            try:
+                return _taken_apart(ast.parse(text.strip(), mode="eval").body, scope)
+            except (SyntaxError, ValueError):
+                return None, ()
+        case ast.Constant(value) | ast.Starred(value):
+            return _taken_apart(value, scope)
+        case ast.BinOp(left, ast.BitOr(), right):
+            return UnionType, (left, right)
+        case ast.Subscript(value, key):
+            origin, given = _taken_apart(value, scope)
+            details = key.elts if isinstance(key, ast.Tuple) else [key]
+            # An alias with type variables is read as a class that is not known.
+            is_alias = given and origin not in ACCESS
+            return (None, (*given, *details)) if is_alias else (origin, details)
+        case ast.Name() | ast.Attribute():
+            if isinstance(found := _named(annotation, scope), str):
+                return typing.Union, (found,)  # Read one level deeper, since it may name itself.
+            return _taken_apart(found, scope)
+    return typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+
+
+def _named(node: ast.expr, scope: Scope) -> Any:
+    """A name that exists only for mypy, or in a function that has ended, goes by its spelling."""
+    if isinstance(node, ast.Name):
+        return scope.get(node.id, getattr(builtins, node.id, _MARKERS.get(node.id)))
+    if isinstance(node, ast.Attribute):
+        owner = _named(node.value, scope)
+        return _MARKERS.get(node.attr) if owner is None else getattr(owner, node.attr, None)
+    return None
+
+
+def _is_code(detail: Any) -> bool:
+    return not isinstance(detail, str | ast.Constant)
+
+
+def _is_starred(detail: Any) -> bool:
+    is_unpack = typing.get_origin(detail) is typing.Unpack
+    return is_unpack or isinstance(detail, ast.Starred) or getattr(detail, "__unpacked__", False)
+
+
+def _dtype(element: Any) -> np.dtype[Any] | None:
+    element = from_torch(element)
+    if isinstance(element, type) and issubclass(element, np.generic | int | float | complex):
+        try:
+            return np.dtype(element)
+        except TypeError:  # An abstract class, such as `np.floating`.
+            return None
+    return element if isinstance(element, np.dtype) else None

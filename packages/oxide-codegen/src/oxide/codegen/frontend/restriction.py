@@ -1,0 +1,150 @@
+"""Holds arrays to the annotations inside a kernel: of helpers, variables and the objects it makes.
+
+`ox.Array` makes them read-only from there on. `ox.Disjoint` can only be confirmed, since the launch
+must have checked that nothing overlaps the array.
+"""
+
+import ast
+import weakref
+from dataclasses import replace
+from types import CellType
+from typing import Any
+
+from oxide import ir
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.declarations import Declared, declared_by
+from oxide.codegen.frontend.field_access import declared_fields
+from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
+from oxide.codegen.frontend.source.definition import Definition
+from oxide.codegen.frontend.values import Array, Closure, Fields, Mutable, Record, Slot, Union
+from oxide.runtime.abi import Access
+
+_HOLDERS = frozenset({Array, tuple, Record, Mutable, Union})
+
+_variables: weakref.WeakKeyDictionary[Definition, dict[str, ast.expr]] = weakref.WeakKeyDictionary()
+
+
+def as_arguments(cx: Context, function: Closure, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, as the function's annotations allow it to use them."""
+    if _is_ours(function):
+        return arguments
+    spec, found = function.definition.arguments, dict(arguments)
+    for parameter in (*spec.posonlyargs, *spec.args, *spec.kwonlyargs, spec.vararg, spec.kwarg):
+        if parameter is None or type(value := arguments[parameter.arg]) not in _HOLDERS:
+            continue
+        if declared := _declared(function, parameter.annotation):
+            if parameter in (spec.vararg, spec.kwarg):
+                declared = Declared(declared.accesses, each=declared)
+            subject = f"parameter `{parameter.arg}` of `{function.definition.name}`"
+            found[parameter.arg] = _restricted(cx, value, declared, subject)
+    return found
+
+
+def as_result(cx: Context, function: Closure, value: Any) -> Any:
+    """Likewise for what it returns, or for an item that it yields."""
+    if type(value) not in _HOLDERS or _is_ours(function):
+        return value
+    definition = function.definition
+    declared = _declared(function, getattr(definition.node, "returns", None))
+    if declared and definition.is_generator:
+        declared = declared.part(0, 0)
+    return _restricted(cx, value, declared, f"the result of `{definition.name}`")
+
+
+def as_variable(cx: Context, name: str, value: Any) -> Any:
+    """Likewise for a value that is assigned to a variable, wherever that is annotated."""
+    if type(value) not in _HOLDERS or _is_ours(function := cx.frame.function):
+        return value
+    if (definition := function.definition) not in _variables:
+        _variables[definition] = {
+            node.target.id: node.annotation
+            for node in definition._own
+            if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
+        }
+    declared = _declared(function, _variables[definition].get(name))
+    return _restricted(cx, value, declared, f"variable `{name}`")
+
+
+def as_fields(cx: Context, cls: type, fields: dict[str, Any]) -> dict[str, Any]:
+    """Likewise for values that are stored in an object."""
+    if is_trusted(cls.__module__) or _HOLDERS.isdisjoint(map(type, fields.values())):
+        return fields
+    declared = declared_fields(cls, ())
+    return {
+        name: _restricted(cx, value, declared.get(name), f"field `{name}` of {cls.__name__}")
+        for name, value in fields.items()
+    }
+
+
+def _is_ours(function: Closure) -> bool:
+    return is_trusted(function.namespace.get("__name__"))
+
+
+def _declared(function: Closure, annotation: ast.expr | None) -> Declared | None:
+    if annotation is None:
+        return None
+    cells = {n: cell_contents(c) for n, c in function.cells.items() if isinstance(c, CellType)}
+    captured = {name: value for name, value in cells.items() if value is not MISSING}
+    return declared_by(annotation, function.namespace | captured if cells else function.namespace)
+
+
+def _restricted(
+    cx: Context, value: Any, declared: Declared | None, subject: str, within: tuple[Slot, ...] = ()
+) -> Any:
+    """`value` itself, if its arrays already allow no more than is declared."""
+    if declared is None:
+        return value
+
+    def parts(items: Any) -> Any:
+        named = items if isinstance(items, dict) else dict(enumerate(items))
+        new = {
+            label: _restricted(cx, item, declared.part(label, position), subject, within)
+            for position, (label, item) in enumerate(named.items())
+        }
+        if all(new[label] is item for label, item in named.items()):
+            return items
+        return new if isinstance(items, dict) else tuple(new.values())
+
+    match value:
+        case Array():
+            return _restricted_array(cx, value, declared, subject)
+        case tuple() if type(value) is tuple:
+            return parts(value)
+        case Record(cls, fields):
+            return value if (new := parts(fields)) is fields else Record(cls, new)
+        case Fields(items):
+            return value if (new := parts(items)) is items else Fields(new)
+        case Union(tag, options):
+            new = tuple(_restricted(cx, option, declared, subject, within) for option in options)
+            return (
+                value if all(a is b for a, b in zip(new, options, strict=True)) else Union(tag, new)
+            )
+        case Mutable(cls, slot) if slot not in within:
+            if (
+                new := _restricted(cx, slot.value, declared, subject, (*within, slot))
+            ) is slot.value:
+                return value
+            if slot not in cx.copies:  # Others must still see what is done to this very object.
+                cx.write(slot, new)
+                return value
+            cx.copies[copy := Slot(new, slot.born)] = cx.copies[slot]
+            return Mutable(cls, copy)
+    return value
+
+
+def _restricted_array(cx: Context, array: Array, declared: Declared, subject: str) -> Array:
+    source = array.provenance
+    if source.restricted_by or not declared.accesses.isdisjoint(("mut", source.access)):
+        return array
+    if "read" in declared.accesses:
+        # A Disjoint must still be opened, or a thread could read what another writes.
+        access: Access = "disjoint" if source.access == "disjoint" else "read"
+        return replace(array, provenance=source._replace(access=access, restricted_by=subject))
+    is_own = array.pointer.type == ir.LOCAL or source.name in cx.opened
+    if source.access == "mut" and not is_own:
+        raise cx.error(
+            f"{subject} is annotated `ox.Disjoint`, but `{source.name}` is not one,"
+            " so other threads may reach its elements",
+            "annotate the kernel's parameter as `ox.Disjoint` too, or this as `ox.Mut`",
+        )
+    return array

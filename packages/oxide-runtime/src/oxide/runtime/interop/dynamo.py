@@ -1,0 +1,96 @@
+"""Keeping `torch.compile` from tracing Oxide, at no cost to any call.
+
+Dynamo inlines the functions that it meets, and compiles each frame that starts after a graph break.
+An attribute of the function stops the first. A flag on its code stops the second, for it and all
+that it calls. Only PyTorch can set that flag, so it waits until Dynamo is imported.
+`torch.compiler.disable` would need that import, and add a microsecond to every launch.
+"""
+
+import sys
+import traceback
+import weakref
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_DYNAMO = "torch._dynamo"
+_COMPILED_CALL = "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
+
+_waiting: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+"""By identity, since equal code objects each need the flag."""
+
+
+def untraced(target: T) -> T:
+    """Make `torch.compile` break its graph at a call of `target`, and run that call as it is.
+
+    `target` is a function, a class, for the methods that its package defines, or a module, for its
+    `__all__`. It is returned, not wrapped, so calls cost the same. This does not import PyTorch.
+    """
+    if isinstance(target, FunctionType):
+        _mark(target)
+    elif isinstance(target, ModuleType):
+        for name in target.__all__:
+            if _package(member := getattr(target, name)) == _package(target):
+                untraced(member)
+    elif isinstance(target, type):
+        for cls in target.__mro__:
+            if _package(cls) == _package(target):
+                for member in vars(cls).values():
+                    # A property or a class method holds its function.
+                    function = getattr(member, "fget", getattr(member, "__func__", member))
+                    if isinstance(function, FunctionType):
+                        _mark(function)
+    return target
+
+
+def as_written(value: Any) -> Any:
+    """Return the NumPy scalar that `torch.compile` has made a 0-d array of, else `value`.
+
+    It does so to each scalar that a compiled function computes, such as `ox.f32(2)`.
+    """
+    if type(value) is not np.ndarray or value.ndim or _DYNAMO not in sys.modules:
+        return value
+    if not isinstance(value.base, sys.modules["torch"].Tensor):
+        return value
+    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
+    return value[()] if _COMPILED_CALL in callers else value
+
+
+def _package(value: Any) -> str:
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    return str(name).partition(".")[0]
+
+
+def _mark(function: Any) -> None:
+    function._torchdynamo_disable = True
+    # The code of a wrapper such as `contextmanager`'s is shared with other packages.
+    code = getattr(getattr(function, "__wrapped__", None), "__code__", function.__code__)
+    _waiting[id(code)] = code
+    if _DYNAMO in sys.modules:
+        _flag_waiting()
+
+
+def _flag_waiting() -> None:
+    frames = getattr(sys.modules["torch"]._C._dynamo, "eval_frame", None)
+    if frames is None or not hasattr(frames, "set_code_exec_strategy"):
+        return  # Before PyTorch 2.7. Its import must not fail because of Oxide.
+    skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for key in list(_waiting):
+        if (code := _waiting.pop(key, None)) is not None:
+            frames.set_code_exec_strategy(code, skip_all)
+
+
+class _DynamoWatcher:
+    """A finder that finds nothing, and only notices that Dynamo is about to be imported."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        if name == _DYNAMO:
+            _flag_waiting()
+
+
+if _DYNAMO not in sys.modules:
+    sys.meta_path.insert(0, _DynamoWatcher())
