@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 
 import oxide.runtime as rt
+from oxide.runtime.arrays.raw import aligned_bytes
 
 
 def grid(dtype="i4", offset=0):
     """Return a 12 x 64 array that starts `offset` bytes past an aligned address."""
-    storage = np.from_dlpack(rt.zeros(12 * 64 * 4 + offset, "u1", "cpu"))
+    storage = aligned_bytes(12 * 64 * 4 + offset)
     array = storage[offset:].view(dtype).reshape(12, 64)
     array[...] = np.arange(array.size).reshape(array.shape)
     return array

@@ -68,8 +68,10 @@ def test_export_keeps_the_memory_until_the_consumer_lets_go():
 
 def test_export_to_the_host_or_as_a_copy():
     array = rt.full(2, 1.5)
-    np.from_dlpack(array, device="cpu", copy=True)[0] = 0
-    assert np.from_dlpack(array, device="cpu").tolist() == [1.5, 1.5]
+    copy = np.from_dlpack(array, device="cpu", copy=True)
+    array[0] = 0
+    assert np.from_dlpack(array, device="cpu").tolist() == [0, 1.5]
+    assert copy.tolist() == [1.5, 1.5]
 
 
 def test_what_a_protocol_cannot_express():
