@@ -6,6 +6,8 @@ import gc
 import importlib.util
 import os
 import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import hypothesis
@@ -55,6 +57,24 @@ def _set_survivors_aside() -> None:
     """Compiled kernels live to the end, and would make each full collection take a second."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def much_gpu_memory(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Lets only one of xdist's workers at a time run a GPU test that takes gigabytes."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    import oxide.runtime as rt
+
+    fcntl = pytest.importorskip("fcntl")
+    folder = Path(os.environ["OXIDE_CACHE_DIR"])
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "gpu-memory.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        gc.collect()  # An exception's traceback holds the test's arrays.
+        rt.release_memory()
 
 
 def _default_device() -> Any:

@@ -1,9 +1,5 @@
 """Arrays and grids beyond 2^31 and 2^32."""
 
-import gc
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -16,23 +12,9 @@ SHAPE = (70_000, 65_000)
 EDGES = (0, 2**31 - 100, 2**32 - 100, LENGTH - 200)
 PRIME = 251
 
+pytestmark = pytest.mark.usefixtures("much_gpu_memory")
+
 on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
-
-@pytest.fixture(autouse=True)
-def _one_at_a_time(request):
-    """Each takes over 4 GB of the GPU, which all of pytest-xdist's workers share."""
-    if not request.node.get_closest_marker("gpu"):
-        yield
-        return
-    fcntl = pytest.importorskip("fcntl")
-    folder = Path(os.environ["OXIDE_CACHE_DIR"])
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "large-indices.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        gc.collect()  # An exception's traceback holds the test's arrays.
-        rt.release_memory()
 
 
 def zeros(shape, device):

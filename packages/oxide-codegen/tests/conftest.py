@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+import oxide.runtime as rt
 from oxide.codegen.cli.inspect.resources import find_assemblers, from_ptxas
 from oxide.codegen.jit import variants
 from oxide.codegen.ptx import linker
@@ -36,6 +37,14 @@ def assembled(request, monkeypatch):
                 from_ptxas(assemblers[0], build)
 
     monkeypatch.setattr(variants, "observers", [*variants.observers, assemble])
+
+
+@pytest.fixture(scope="session")
+def machine_code():
+    """Skips the test on a GPU that cannot run cubins for its target, as under OXIDE_CUDA_ARCH."""
+    device = rt.default_device()
+    if device._capability[0] != ARCHITECTURES[device.arch].capability[0]:
+        pytest.skip(f"needs a GPU that runs machine code for {device.arch}")
 
 
 @pytest.fixture(scope="session")

@@ -267,8 +267,9 @@ def test_a_repeated_epilogue_with_residuals_that_are_prefetched():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_a_result_beyond_two_to_the_31():
     a, b = integers((2**16 + 8, 16), ox.bf16), integers((16, 2**15 + 8), ox.bf16, seed=1)
-    for variant in (None, "mma-128x128", "tiled-128x128"):
+    for variant in (None, *["mma-128x128"] * rt.default_device().has("bf16"), "tiled-128x128"):
         result = ok.matmul(rt.asarray(a), rt.asarray(b), variant=variant)
         assert_same(result[-9:].to_numpy(), exact_product(a[-9:], b, ox.bf16))

@@ -75,6 +75,7 @@ def test_the_epilogue_sees_each_element_of_a_batch_once(variant, dtype, shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.needs("wgmma")
 @pytest.mark.parametrize(
     "variant", [name for name in VARIANTS if name.startswith("wgmma") and "-parts" not in name]
 )

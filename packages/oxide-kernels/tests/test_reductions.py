@@ -325,6 +325,7 @@ def test_a_variance_is_a_float():
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_beyond_two_to_the_31_elements():
     rows, width = 2**19 + 2**10, 2**12
     x = rt.full((rows, width), 1, ox.i8)

@@ -181,6 +181,7 @@ def test_large_matrices_are_right_and_repeatable_with_under_1_percent_of_scratch
         ((2053, 2**20), 0),
     ],
 )
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_beyond_two_to_the_31_elements(shape, axis):
     x, period = rt.full(shape, 1, ox.u8), np.arange(1, 257).astype(ox.u8)
     result = np.moveaxis(ok.cumsum(x, axis, out=x).to_numpy(), axis, -1)
@@ -188,6 +189,7 @@ def test_beyond_two_to_the_31_elements(shape, axis):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_lengths_that_each_fit_32_bits_leave_no_stale_memory_in_the_result():
     shape = 309504, 1, 16384
     zeros = rt.zeros(shape, ox.f32)

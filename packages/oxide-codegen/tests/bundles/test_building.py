@@ -54,7 +54,7 @@ def test_code_for_an_older_chip_runs_on_a_newer_one(bundled):
         kernel.over(2)(1.5, out)
 
 
-def test_cubins(tmp_path):
+def test_cubins(machine_code, tmp_path):
     if not find_tools("ptxas"):
         pytest.skip("needs ptxas, from the nvidia-cuda-nvcc wheel or on PATH")
     chip, out = rt.default_device().arch, np.zeros(2)
@@ -81,7 +81,7 @@ SEVEN = b""".version 7.4
 """
 
 
-def test_a_kernel_that_calls_cpp_is_stored_linked(nvjitlink, tmp_path):
+def test_a_kernel_that_calls_cpp_is_stored_linked(nvjitlink, machine_code, tmp_path):
     @ox.extern(SEVEN)
     def seven() -> ox.i32:
         return ox.i32(7)

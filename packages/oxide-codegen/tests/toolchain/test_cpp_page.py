@@ -7,7 +7,7 @@ from pathlib import Path
 PAGE = Path(__file__).parents[4] / "docs" / "cpp.md"
 
 
-def test_the_samples_run(nvcc, nvjitlink, assembled, monkeypatch, capsys):
+def test_the_samples_run(nvcc, nvjitlink, machine_code, assembled, monkeypatch, capsys):
     monkeypatch.chdir(nvcc.folder)
     samples = re.findall(r"^```(\w+)\n(.*?)^```$", PAGE.read_text("utf-8"), re.S | re.M)
     for number, (language, text) in enumerate(samples):

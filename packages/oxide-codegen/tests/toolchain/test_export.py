@@ -66,7 +66,7 @@ def program(nvcc):
         (nvcc.folder / name).write_text(exported.ptx)
     (nvcc.folder / "exported.h").write_text("".join(e.declaration for e in exports.values()))
     (nvcc.folder / "main.cu").write_text(PROGRAM)
-    arch = f"-arch={rt.default_device().arch.rstrip('a')}"
+    arch = "-arch=sm_{}{}".format(*rt.default_device()._capability)
     nvcc(arch, "-dc", "main.cu", *exports)
     nvcc(arch, "main.o", *(name.replace(".ptx", ".o") for name in exports), "-o", "program")
     return nvcc.folder / "program"

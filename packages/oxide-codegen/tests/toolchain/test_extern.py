@@ -44,7 +44,7 @@ def constant_function(name, value):
 
 
 @pytest.fixture(scope="module")
-def chip():
+def chip(machine_code):
     return rt.default_device().arch
 
 
@@ -87,7 +87,7 @@ def test_a_cub_warp_primitive(build, chip):
 
 
 @pytest.mark.gpu
-def test_the_shared_memory_of_the_cpp_counts_towards_the_limit(nvjitlink):
+def test_the_shared_memory_of_the_cpp_counts_towards_the_limit(nvjitlink, machine_code):
     library = b""".version 7.4
     .target sm_75
     .address_size 64
@@ -189,7 +189,7 @@ def test_a_rebuilt_library_is_linked_again(nvjitlink, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_launch_runs_the_rebuilt_library(nvjitlink, tmp_path):
+def test_a_launch_runs_the_rebuilt_library(nvjitlink, machine_code, tmp_path):
     @ox.extern(tmp_path / "answer.ptx")
     def answer() -> ox.i32: ...
 
