@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 import time
+import traceback
 
 import numpy as np
 import pytest
@@ -76,12 +77,17 @@ def words():
     return rt.zeros(3, np.int64, "cpu")
 
 
+def is_blocked(thread):
+    """In a kernel, or in a wait for one. Anywhere else, Ctrl-C leaves the streams alone."""
+    frames = traceback.walk_stack(sys._current_frames()[thread.ident])
+    return any(frame.f_code.co_name in ("_run", "_wait_for") for frame, _ in frames)
+
+
 @contextlib.contextmanager
 def ctrl_c_once_started(started, raises=KeyboardInterrupt):
     def press(memory):
-        while not memory[0]:
+        while not (memory[0] and is_blocked(threading.main_thread())):
             time.sleep(0.001)
-        time.sleep(0.02)
         _thread.interrupt_main()
 
     def handle(*_):

@@ -94,7 +94,14 @@ def test_a_small_stack_can_compile_and_launch(run):
 
         on_small_stack(work)
     """
-    assert run(script).split() == ["41.0", "6.0", "28.0", "41.0", "41.0", "15.0"]
+    assert run(script, OXIDE_DEVICE="cpu").split() == [
+        "41.0",
+        "6.0",
+        "28.0",
+        "41.0",
+        "41.0",
+        "15.0",
+    ]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -7,7 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from oxide import ir
-from oxide.codegen.checker.tracking.barriers import exchanged_with, synced_with, synced_with_cluster
+from oxide.codegen.checker.passes import ASKING
+from oxide.codegen.checker.tracking.barriers import (
+    exchanged_with,
+    reached_grid_barrier,
+    synced_with,
+    synced_with_cluster,
+)
 from oxide.codegen.checker.tracking.hardware import (
     act_as_thread,
     act_until_group,
@@ -46,6 +52,14 @@ def is_checking(cx: Context) -> bool:
 
 
 @primitive
+def current_pass(cx: Context) -> Any:
+    """An `int` that differs for threads that are here in different passes of a loop."""
+    if not cx.target.is_checked:
+        return 0
+    return Scalar(cx.value("target.call", [], ir.I64, routine=ASKING, from_kernel=True), weak=True)
+
+
+@primitive
 def unwatched(cx: Context, array: Any) -> Any:
     """The same memory, for a model to use without the checker seeing it."""
     if not cx.target.is_checked:
@@ -71,6 +85,7 @@ __all__ = [
     "arrived_at",
     "committed",
     "copies_count_at",
+    "current_pass",
     "ended_phase",
     "exchanged_with",
     "exchanged_with_lanes",
@@ -79,6 +94,7 @@ __all__ = [
     "left_barrier",
     "needs_own_block",
     "opened_barrier",
+    "reached_grid_barrier",
     "read_registers",
     "registers_in_use",
     "synced_with",

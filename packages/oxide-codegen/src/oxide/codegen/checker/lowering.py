@@ -1,10 +1,11 @@
 """The CPU's lowering, with a call to the checker at each access and each barrier."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oxide import ir
 from oxide.codegen.checker.native.routines import symbol
+from oxide.codegen.checker.passes import ASKING, Passes
 from oxide.codegen.checker.survey import (
     ACQUIRING,
     RELEASING,
@@ -75,10 +76,24 @@ def _fence(lowering: "CheckedLowering", op: ir.Op) -> None:
 
 @_rules("gpu.barrier")
 def _barrier(lowering: "CheckedLowering", op: ir.Op) -> Any:
-    lowering.tell(barriers.reach_block_barrier, op)
+    lowering.tell(barriers.reach_block_barrier, op, lowering.passes.at(op))
     count = _PLAIN[op.name](lowering, op)
     lowering.tell(barriers.pass_block_barrier, op)
     return count
+
+
+@_rules("for", "loop", "recursion")
+def _nest(lowering: "CheckedLowering", op: ir.Op) -> Any:
+    lowering.passes.enter(op)
+    return _PLAIN[op.name](lowering, op)
+
+
+@_rules("recurse")
+def _recurse(lowering: "CheckedLowering", op: ir.Op) -> Any:
+    lowering.passes.begin_call(op)
+    results = _PLAIN[op.name](lowering, op)
+    lowering.passes.end_call(op)
+    return results
 
 
 @_rules("return")
@@ -90,6 +105,8 @@ def _return(lowering: "CheckedLowering", op: ir.Op) -> None:
 
 @_rules("target.call")
 def _call(lowering: "CheckedLowering", op: ir.Op) -> Operand:
+    if op.attributes["routine"] == ASKING:
+        return lowering.passes.at(op)
     return lowering.tell(op.attributes["routine"], op, *lowering.operands(op))
 
 
@@ -110,11 +127,17 @@ class CheckedLowering(KernelLowering):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.survey = survey(plan)
+        self.passes = Passes(self, self.survey.sites)
 
     def begin_thread(self) -> None:
         launch, shared = self.scheduler("ptr", "launch"), self.scheduler("ptr", "shared")
         pitch = self.scheduler("i64", "block_pitch")
         self._thread = self._call(lifetimes.begin_thread, launch, shared, pitch)
+        self.passes.begin_thread()
+
+    def region(self, region: ir.Region, arguments: Sequence[Operand] = ()) -> None:
+        self.passes.begin_pass(region)
+        super().region(region, arguments)
 
     def suspend(self, op: ir.Op) -> None:
         self.stop_if_reported()

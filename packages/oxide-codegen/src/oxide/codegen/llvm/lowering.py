@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from oxide import ir
 from oxide.codegen.llvm import small_floats, spelling
@@ -17,13 +17,14 @@ _LARGEST_ELEMENT = 256
 
 Rule = Callable[[Any, ir.Op], Operand | Sequence[Operand] | None]
 """Lowers one operation, given the `Lowering`, and returns its results."""
+R = TypeVar("R", bound=Rule)
 
 
 class Rules(dict[str, Rule]):
     """A table of rules that is also the decorator that fills it."""
 
-    def __call__(self, *names: str) -> Callable[[Rule], Rule]:
-        def register(rule: Rule) -> Rule:
+    def __call__(self, *names: str) -> Callable[[R], R]:
+        def register(rule: R) -> R:
             self.update(dict.fromkeys(names, rule))
             return rule
 

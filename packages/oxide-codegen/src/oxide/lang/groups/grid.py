@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.frontend.primitives import asm, barrier, grid_barrier, own, require
 from oxide.lang import atomic
 from oxide.lang.dtypes import Integer, i32
@@ -29,6 +30,7 @@ def _gather_block() -> bool:
 def _meet_other_blocks() -> None:
     words, blocks = grid_barrier(), ranks.block_count()
     rounds, earlier = divmod(atomic.add(words, _ARRIVALS, 1, "acq_rel"), _ROUND)
+    hooks.reached_grid_barrier(earlier, hooks.current_pass())
     if earlier == blocks - 1:
         atomic.add(words, _ARRIVALS, _ROUND - blocks)
         atomic.store(words, _ROUNDS, rounds + 1, "release")

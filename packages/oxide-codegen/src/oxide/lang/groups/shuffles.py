@@ -5,15 +5,16 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, call_number, constant, expect, is_whole
-from oxide.lang.dtypes import Integer, u32
+from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups.operators import ignores_order, is_plain, redux_operation
 from oxide.lang.groups.votes import Voters
 from oxide.lang.hardware import target
 from oxide.lang.maths import popcount
-from oxide.runtime.errors import DeadlockError
+from oxide.runtime.errors import DeadlockError, RaceError
 
 T = TypeVar("T")
 
@@ -170,8 +171,20 @@ class LaneGroup(Voters):
         )
         # The vote would also count lanes that are at another collective.
         here = u32(call_number())
+        if hooks.is_checking():
+            # One exchange serves unless something is wrong.
+            if self._is_alike(here ^ low_word(hooks.current_pass()), voters):
+                return
+            expect(
+                not self._is_alike(here, voters),
+                RaceError,
+                "divergent collective: a group's lanes are in different passes of a loop",
+            )
         expect(
-            self._vote(self._exchange(here, "idx", 0, 0) == here) == voters,
+            self._is_alike(here, voters),
             DeadlockError,
             "a group's lanes are at different collectives",
         )
+
+    def _is_alike(self, word: u32, voters: u32) -> bool:
+        return bool(self._vote(self._exchange(word, "idx", 0, 0) == word) == voters)

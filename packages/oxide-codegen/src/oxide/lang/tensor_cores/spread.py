@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from oxide.codegen.checker import hooks
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import expect, is_whole
+from oxide.codegen.frontend.primitives import call_number, expect, is_whole
+from oxide.lang.dtypes import low_word
 from oxide.lang.groups.lanes import warp
 from oxide.lang.groups.ranks import WARP_SIZE, WHOLE_WARP, block_size
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
-from oxide.runtime.errors import DeadlockError
+from oxide.runtime.errors import DeadlockError, RaceError
 
 SQUARE_LINES = 8
 LANES_PER_LINE = 4
@@ -75,4 +77,17 @@ def warp_is_whole() -> bool:
         DeadlockError,
         f"the tensor cores need all 32 lanes of a warp, and had only {lanes:#010x}",
     )
+    expect_one_instruction()
     return lanes == WHOLE_WARP
+
+
+def expect_one_instruction() -> None:
+    """For the checker: the tensor cores need a warp's lanes at one place, in one pass of a loop."""
+    if hooks.is_checking():
+        here = low_word(call_number() ^ hooks.current_pass())
+        expect(
+            warp.shuffle(here, 0) == here,
+            RaceError,
+            "divergent use of the tensor cores: a warp's lanes are at different calls, or in"
+            " different passes of a loop",
+        )

@@ -14,6 +14,7 @@ from oxide.lang.templates import operand_list, pending_count
 from oxide.lang.tensor_cores.descriptors import STEP_BYTES, descriptors, read_through
 from oxide.lang.tensor_cores.fragments import Fragment, is_operand
 from oxide.lang.tensor_cores.operands import PTX_TYPES, SUM_TYPES, check_dtypes, widened
+from oxide.lang.tensor_cores.spread import expect_one_instruction
 from oxide.lang.tensor_cores.sums import Sums
 from oxide.lang.tiles import Tile
 
@@ -58,6 +59,7 @@ class Accumulator(Sums):
         that the product is finished. Raises `CompileError` if the operands do not suit.
         """
         self._check(a, b, tf32)
+        expect_one_instruction()
         if target.is_gpu:
             self._issue(a, b, bool(accumulate))
         else:

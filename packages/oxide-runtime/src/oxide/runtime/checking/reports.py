@@ -93,7 +93,11 @@ class Reporter:
                 )
             case Problem.DIVERGENT_BARRIER:
                 heading, verbs = "divergent barrier", ("waits here", "waits here")
-                hint = "all running threads of a block must meet at the same barrier"
+                who = "running threads of a block" if first.block == second.block else "blocks"
+                hint = f"all {who} must meet at the same barrier"
+                if first.site == second.site:
+                    verbs = "waits here", "waits here in another pass of a loop, or another call"
+                    hint += ", in the same pass"
             case Problem.UNKNOWN_PHASE:
                 heading = f"race on the phase of the mbarrier {self._element(address, block)}"
                 does = "waits for" if second.kind == Kind.READ else "counts towards"

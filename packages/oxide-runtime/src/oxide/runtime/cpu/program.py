@@ -54,8 +54,8 @@ class CpuProgram(Program):
             ("record", fault_record.RECORD),
             ("waiting", np.dtype((np.uint32, (len(image.sites) + 1,)))),
         ]
-        self._layout: Any = np.dtype(parts, align=True)
-        self._offsets = {name: field[1] for name, field in self._layout.fields.items()}
+        self._layout = np.dtype(parts, align=True)
+        self._offsets = {name: field[1] for name, field in (self._layout.fields or {}).items()}
         # A plan must not keep its image alive.
         self._checked = image.instrumentation and replace(image)
 

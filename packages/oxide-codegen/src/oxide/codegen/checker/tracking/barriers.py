@@ -12,7 +12,7 @@ from oxide.codegen.checker.tracking.histories import LANE_MASK
 from oxide.codegen.checker.tracking.ordering import acquire, tick
 from oxide.codegen.checker.tracking.reports import access_of, report
 from oxide.codegen.checker.tracking.state import BLOCK, CLUSTER, DEVICE, Checker, Thread
-from oxide.runtime.abi.checking import BLOCK_SHIFT, RANK_BITS, Kind, Problem
+from oxide.runtime.abi.checking import BLOCK_SHIFT, RANK_BITS, TAG_BITS, Kind, Problem
 
 
 def _rank(thread: Thread) -> int:
@@ -163,8 +163,8 @@ def _exchange(thread: Thread, bits: int) -> None:
 
 
 @routine
-def reach_block_barrier(thread: Thread, site: int) -> None:
-    thread.barrier_site = site
+def reach_block_barrier(thread: Thread, site: int, current_pass: int) -> None:
+    thread.barrier_site, thread.barrier_pass = site, current_pass
 
 
 @routine
@@ -172,8 +172,19 @@ def pass_block_barrier(thread: Thread, site: int) -> None:
     if not is_first_awake(thread):
         return
     for member in members(*group_of(thread, RANK_BITS)):
-        if member.barrier_site != site and not member.has_ended:
+        is_apart = member.barrier_site != site or member.barrier_pass != thread.barrier_pass
+        if is_apart and not member.has_ended:
             here = access_of(thread.agent, site, Kind.NONE)
             there = access_of(member.agent, member.barrier_site, Kind.NONE)
             report(thread.checker, Problem.DIVERGENT_BARRIER, here, there, 0)
     _meet(thread, RANK_BITS)
+
+
+@hook
+def reached_grid_barrier(thread: Thread, site: int, earlier_blocks: int, current_pass: int) -> None:
+    """One thread calls this for its block."""
+    checker, here = thread.checker, access_of(thread.agent, site, Kind.NONE)
+    if not earlier_blocks:
+        checker.grid_arrival, checker.grid_pass = here, current_pass
+    elif (checker.grid_arrival ^ here) & (1 << TAG_BITS) - 1 or checker.grid_pass != current_pass:
+        report(checker, Problem.DIVERGENT_BARRIER, checker.grid_arrival, here, 0)

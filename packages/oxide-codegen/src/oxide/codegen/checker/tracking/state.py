@@ -107,6 +107,9 @@ class Checker(Struct):
     has_acquire_fence: int
     sweeps: int
     swept_lanes: Words
+    grid_arrival: int
+    grid_pass: int
+    """With `grid_arrival`, who came first to the grid's barrier, where and when."""
 
 
 class Meeting(Struct):
@@ -153,6 +156,8 @@ class Thread(Struct):
     """The time that they get, if they are the hardware's."""
 
     barrier_site: int
+    barrier_pass: int
+    """With `barrier_site`, where and when it came to its last block barrier."""
     is_served: int
     """Another member of the barrier that it waits at has already given it its new clock."""
     absent_lanes: int

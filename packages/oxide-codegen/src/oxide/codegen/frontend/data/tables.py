@@ -68,7 +68,7 @@ def pick(cx: Context, items: Sequence[Any], position: Any) -> Any:
         flat = tuple(item for row in rows for item in row)
         return pick(cx, flat, add(cx, multiply(cx, row, len(items)), position))
     if has_over(items, _MOST_BRANCHES) and is_constant(tuple(items)):
-        if len(items) > 1 and all(kind_of(item) is take_apart(item) is None for item in items):
+        if len(items) > 1 and all(not (kind_of(item) or take_apart(item)) for item in items):
             return _one_of(cx, items, position)
         if table := once(cx, _lay_out, items):
             value = fill(table.template, iter(_read(cx, table, position)))
@@ -102,7 +102,7 @@ def _note_rows(cx: Context, value: Any, rows: Sequence[Any], position: Scalar) -
 def form_of(item: Any) -> Hashable:
     """A key that constants share if a table can give any of them with its own types."""
     if kind_of(item) or type(item) is list:
-        return type(item)
+        return (type(item),)
     parts = take_apart(item)
     return constant_key(item) if parts is None else (parts[0], *map(form_of, parts[1]))
 

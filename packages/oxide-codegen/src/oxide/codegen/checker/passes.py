@@ -1,0 +1,131 @@
+"""Tells apart the times that a thread comes to one place: which pass of each loop it is in, which
+recursive calls led there, and which copy of an unrolled loop's body it is.
+
+A thread keeps a stack of hashes, one for each loop or call that it is in. Only those around a
+barrier count, so threads may have had any number of passes in other loops.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from oxide import ir
+from oxide.codegen.cpu.lowering import CpuLowering
+from oxide.codegen.llvm.writer import Operand
+from oxide.ir.dialects import DEFINITIONS
+
+ASKING = "passes"
+"""The name of the routine by which a model asks for the hash. The lowering answers in its place."""
+
+_MULTIPLIER = 0x2545F4914F6CDD1D
+_NESTING = ("for", "loop", "recursion")
+
+
+def _asks(op: ir.Op) -> bool:
+    return op.name == "gpu.barrier" or op.attributes.get("routine") == ASKING
+
+
+class Passes:
+    """The code that keeps one kernel's hashes."""
+
+    def __init__(self, lowering: CpuLowering, sites: Mapping[ir.Op, int]) -> None:
+        self._lowering, self._out, self._sites = lowering, lowering.out, sites
+        self._levels: dict[ir.Op, int] = {}
+        """How many counted loops and recursions an operation is in."""
+        self._bodies: dict[ir.Region, ir.Op] = {}
+        self._recursive: set[ir.Op] = set()
+        self._copies: dict[ir.Op, int] = {}
+        self._calls: dict[ir.Op, int] = {}
+        body = lowering.plan.kernel.body
+        if any(map(_asks, body.walk())):
+            self._find_levels(body, 0, is_recursive=False)
+            self._number_copies(body, Counter(), defaultdict(list))
+        calls = sum(op.attributes["depth"] for op in self._levels if op.name == "recursion")
+        self._size = (max(self._levels.values(), default=0) + 2) * (calls + 1)
+
+    def _find_levels(self, region: ir.Region, level: int, is_recursive: bool) -> bool:
+        """Gives whether anything in `region` needs the hashes."""
+        is_needed = False
+        for op in region.ops:
+            inner = level + (op.name in _NESTING), is_recursive or op.name == "recursion"
+            found = [self._find_levels(nested, *inner) for nested in op.regions]
+            if any(found) or _asks(op) or op.name == "recurse":
+                is_needed, self._levels[op] = True, level
+                if is_recursive:
+                    self._recursive.add(op)
+                if op.name in ("for", "loop"):
+                    self._bodies[op.body] = op
+        return is_needed
+
+    def _number_copies(
+        self, region: ir.Region, seen: Counter[int], jumps: dict[ir.Op, list[Counter[int]]]
+    ) -> list[Counter[int]]:
+        """Number each copy of a site by the most that can come before it, so that copies on the
+        two sides of a branch are alike. Gives what has been `seen` at the end, if that is reached.
+        """
+        for op in region.ops:
+            if _asks(op):
+                self._copies[op] = seen[self._sites[op]]
+                seen = seen + Counter([self._sites[op]])
+            elif DEFINITIONS[op.name].terminator:
+                if op.target is not None:
+                    jumps[op.target].append(seen)
+                return []
+            elif op.regions:
+                ends = [end for r in op.regions for end in self._number_copies(r, seen, jumps)]
+                for end in [*ends, *jumps.pop(op, ())]:
+                    seen = seen if end is seen else seen | end  # The larger of each count.
+        return [seen]
+
+    def begin_thread(self) -> None:
+        if self._levels:
+            self._stack = self._lowering.local_memory(8 * self._size, 8)
+            self._base = self._out.alloca(8, 8)
+            self._out.do(f"store i64 0, {self._stack}")
+
+    def enter(self, op: ir.Op) -> None:
+        """Runs before a loop or a recursion."""
+        if op in self._levels:
+            if op.name == "recursion" and op not in self._recursive:
+                self._out.do(f"store i64 0, {self._base}")
+            self._out.do(f"store {self._hash(op, 0)}, {self._place(op, 1)}")
+
+    def begin_pass(self, region: ir.Region) -> None:
+        if (loop := self._bodies.get(region)) is not None:
+            self._add(self._place(loop, 1), 1)
+
+    def begin_call(self, call: ir.Op) -> None:
+        if call in self._levels:
+            number = self._calls.setdefault(call, len(self._calls) + 1)
+            self._out.do(f"store {self._hash(call, number)}, {self._place(call, 1)}")
+            self._add(self._base, self._depth_of(call))
+
+    def end_call(self, call: ir.Op) -> None:
+        if call in self._levels:
+            self._add(self._base, -self._depth_of(call))
+
+    def at(self, op: ir.Op) -> Operand:
+        """A word that two threads at copies of one site share if they are in the same pass."""
+        return self._hash(op, self._copies.get(op, 0))
+
+    def _depth_of(self, call: ir.Op) -> int:
+        assert call.target is not None
+        return self._levels[call] - self._levels[call.target]
+
+    def _hash(self, op: ir.Op, salt: int) -> Operand:
+        out = self._out
+        word = out.binary("add", out.value("i64", f"load i64, {self._place(op, 0)}"), salt << 40)
+        word = out.binary("mul", out.binary("add", word, 1), _MULTIPLIER)
+        return out.binary("xor", word, out.binary("lshr", word, 32))
+
+    def _place(self, op: ir.Op, further: int) -> Operand:
+        out, level = self._out, self._levels[op] + further
+        if op not in self._recursive:
+            return out.offset(self._stack, 8 * level)
+        position = out.binary("add", out.value("i64", f"load i64, {self._base}"), level)
+        # A jump out of an inner recursion leaves the base too high.
+        inside = out.binary("urem", position, self._size)
+        return out.offset(self._stack, out.binary("mul", inside, 8))
+
+    def _add(self, place: Operand, amount: int) -> None:
+        total = self._out.binary("add", self._out.value("i64", f"load i64, {place}"), amount)
+        self._out.do(f"store {total}, {place}")
