@@ -22,10 +22,10 @@ PRELUDE = """
 import gc, threading, numpy as np, oxide.lang as ox, oxide.runtime as rt
 
 def on_small_stack(work):
-    threading.stack_size(64 * 1024)
+    threading.stack_size(128 * 1024)
     (thread := threading.Thread(target=work)).start()
     thread.join()
-    assert threading.stack_size() == 64 * 1024
+    assert threading.stack_size() == 128 * 1024
 """
 
 

@@ -102,7 +102,7 @@ def _note_rows(cx: Context, value: Any, rows: Sequence[Any], position: Scalar) -
 def form_of(item: Any) -> Hashable:
     """A key that constants share if a table can give any of them with its own types."""
     if kind_of(item) or type(item) is list:
-        return (type(item),)
+        return id(type(item))
     parts = take_apart(item)
     return constant_key(item) if parts is None else (parts[0], *map(form_of, parts[1]))
 
