@@ -137,13 +137,16 @@ def _power_of_two(exponent: int) -> float:
     return float(np.int64(exponent + 1023 << 52).view(np.float64))
 
 
-def _isclose(a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
+def _isclose(
+    number: Any, /, a: Any, b: Any, *, rel_tol: float = 1e-9, abs_tol: float = 0.0
+) -> bool:
+    a, b, rel_tol, abs_tol = number(a), number(b), float(rel_tol), float(abs_tol)
     if rel_tol < 0 or abs_tol < 0:
         raise ValueError("tolerances must be non-negative")
-    a, b = complex(a), complex(b)
     if a == b or cmath.isinf(a) or cmath.isinf(b):
         return bool(a == b)
-    return bool(abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
+    gap = abs(a - b)
+    return bool(gap <= abs_tol or gap <= rel_tol * abs(a) or gap <= rel_tol * abs(b))
 
 
 def _isqrt(n: int, /) -> int:
@@ -181,8 +184,8 @@ substitute(math.log, _log)
 substitute(math.modf, modf)
 substitute(math.frexp, frexp)
 substitute(math.ldexp, ldexp)
-substitute(math.isclose, _isclose)
-substitute(cmath.isclose, _isclose)
+substitute(math.isclose, partial(_isclose, float))
+substitute(cmath.isclose, partial(_isclose, complex))
 substitute(math.isqrt, _isqrt)
 substitute(math.perm, _perm)
 substitute(math.factorial, lambda n, /: _perm(n))

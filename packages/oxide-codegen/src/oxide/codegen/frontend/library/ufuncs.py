@@ -12,7 +12,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each_of
-from oxide.codegen.frontend.library import complex_maths, maths
+from oxide.codegen.frontend.library import complex_functions, maths
 from oxide.codegen.frontend.natives import primitive, substitute
 from oxide.codegen.frontend.numbers import algorithms, complexes
 from oxide.codegen.frontend.numbers.conversion import convert
@@ -64,8 +64,8 @@ def _from_library(name: str, /, *numbers: Any) -> Any:
     if name in ("floor", "ceil", "trunc", "fmod") and _is_integer(_typed(*numbers)[0]):
         return _on_typed(_integer_fmod if name == "fmod" else _identity, *numbers)
     numbers = _typed(*numbers, floats=True)
-    if _is_complex(numbers[0]) and name in complex_maths.FUNCTIONS:
-        return complex_maths.FUNCTIONS[name](*numbers)
+    if _is_complex(numbers[0]) and name in complex_functions.FUNCTIONS:
+        return complex_functions.FUNCTIONS[name](*numbers)
     return maths.library_function(name, *numbers)
 
 
@@ -80,7 +80,7 @@ def _integer_fmod(a: Any, b: Any) -> Any:
 
 def _sign(x: Any) -> Any:
     if _is_complex(x):
-        return x / abs(x) if x else x
+        return complex_functions.sign(x)
     return type(x)(1) if x > 0 else -type(x)(1) if x < 0 else abs(x)
 
 
@@ -140,10 +140,10 @@ _TYPED: dict[Any, Callable[..., Any]] = {
     **{np.left_shift: operator.lshift, np.right_shift: operator.rshift},
     **{np.gcd: algorithms.gcd, np.lcm: algorithms.lcm, np.sign: _sign},
     np.square: lambda x: x * x,
-    np.reciprocal: lambda x: type(x)(1 / x),
+    np.reciprocal: lambda x: complexes.divide_real(1, x) if _is_complex(x) else type(x)(1 / x),
     np.conjugate: lambda x: x.conjugate(),
     np.bitwise_count: lambda x: np.uint8(x.bit_count()),
-    np.float_power: lambda a, b: (a * np.float64(1)) ** b,
+    np.float_power: lambda a, b: (np.complex128(a) if _is_complex(a) else np.float64(a)) ** b,
     np.minimum: lambda a, b: b if b != b else min(a, b),
     np.maximum: lambda a, b: b if b != b else max(a, b),
     np.fmin: partial(_skipping_nan, "fmin", min),
@@ -155,7 +155,8 @@ _TYPED: dict[Any, Callable[..., Any]] = {
 _FLOATING: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((np.degrees, np.rad2deg), math.degrees),
     **dict.fromkeys((np.radians, np.deg2rad), math.radians),
-    **{np.modf: maths.modf, np.frexp: _frexp, np.angle: cmath.phase},
+    **{np.modf: maths.modf, np.frexp: _frexp},
+    np.angle: lambda z: type(z.real)(cmath.phase(z)),
     np.logaddexp: partial(_log_add, math.exp, 1.0),
     np.logaddexp2: partial(_log_add, math.exp2, math.log(2)),
     np.hypot: lambda a, b: type(a)(math.hypot(a, b)),
