@@ -3,13 +3,15 @@
 Any part of a row has a *summary*, and summaries merge, so a row's threads meet only once. A
 *scaler* turns elements into results, given the summaries of their part and of the whole row. It
 starts with the same steps as `summarise`, which the compiler then does once.
+
+A norm's summary may be out of range. Its row then goes through `rescaling.py`.
 """
 
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -23,6 +25,9 @@ Among = Callable[[Operator, Any], Any]
 
 _LOG2_E = math.log2(math.e)
 _LOWEST: dict[type, Any] = {real: np.finfo(real).min for real in (ox.f32, ox.f64)}
+_TINY: dict[type, Any] = {real: np.finfo(real).tiny for real in (ox.f32, ox.f64)}
+_LEAST_SPREAD: dict[type, Any] = {real: 32 * np.finfo(real).eps for real in (ox.f32, ox.f64)}
+"""Over the mean. Below this, the rounding of a centre is a large part of the deviations."""
 
 
 def alone(op: Operator, number: Any) -> Any:
@@ -70,6 +75,8 @@ class Softmax:
     real: Any
     """The type to compute in."""
 
+    may_rescale: ClassVar[bool] = False
+
     def nothing(self) -> Exponentials:
         return Exponentials(_LOWEST[self.real], self.real(0))
 
@@ -93,10 +100,27 @@ class Squares(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RmsNorm:
+class Norm:
     real: Any
     length: Any
     eps: Any
+
+    may_rescale: ClassVar[bool] = True
+
+    def is_in_range(self, mean_square: Any) -> bool:
+        """Whether no square has overflowed, and those that have underflowed do not matter."""
+        return bool((mean_square >= _TINY[self.real] * 2**16) & (mean_square < math.inf))
+
+    def scaled(self, scale: Any) -> Any:
+        """The formula for a row times `scale`. A constant row still needs some of `eps`."""
+        eps = np.fmax(self.eps * scale * scale, _TINY[self.real]) if self.eps else self.eps
+        return type(self)(self.real, self.length, eps)
+
+
+@dataclass(frozen=True)
+class RmsNorm(Norm):
+    rounds: ClassVar[int] = 1
+    """How often a rescaled row is summarised, each time about the last one's `mean`."""
 
     def nothing(self) -> Squares:
         return Squares(self.real(0))
@@ -106,6 +130,12 @@ class RmsNorm:
 
     def merge(self, parts: Sequence[Squares], among: Among) -> Squares:
         return Squares(_sum([part.total for part in parts], among))
+
+    def mean(self, whole: Squares) -> Any:
+        return self.real(0)
+
+    def is_reliable(self, whole: Squares) -> bool:
+        return self.is_in_range(whole.total / self.length + self.eps)
 
     def scaler(self, part: Squares, whole: Squares) -> Callable[[Any], Any]:
         factor = ox.rsqrt(whole.total / self.length + self.eps)
@@ -123,10 +153,8 @@ class Moments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LayerNorm:
-    real: Any
-    length: Any
-    eps: Any
+class LayerNorm(Norm):
+    rounds: ClassVar[int] = 2
 
     def nothing(self) -> Moments:
         zero = self.real(0)
@@ -148,6 +176,14 @@ class LayerNorm:
             for p, first in zip(parts, firsts, strict=True)
         ]
         return Moments(size, centre, _sum(firsts, among), _sum(seconds, among))
+
+    def mean(self, whole: Moments) -> Any:
+        return whole.centre + whole.first / self.length
+
+    def is_reliable(self, whole: Moments) -> bool:
+        square = whole.second / self.length + self.eps
+        least = whole.centre * _LEAST_SPREAD[self.real]
+        return self.is_in_range(square) & bool(square >= least * least)
 
     def scaler(self, part: Moments, whole: Moments) -> Callable[[Any], Any]:
         rest = whole.first / self.length

@@ -77,7 +77,9 @@ def _is_across(problem: Problem) -> bool:
 
 
 def _in_registers(work: Work, problem: Problem, team: TeamKind, share: Sharing) -> None:
-    stores = max(tuning.WEIGHT_BYTES // (share.width * max(problem.affine_bytes, 4)), 1)
+    most = max(tuning.WEIGHT_BYTES // (share.width * max(problem.affine_bytes, 4)), 1)
+    # For as many turns, equal ones take the fewest registers.
+    stores = divide_up(share.loads, divide_up(share.loads, most)) if problem.affine_bytes else most
     _launch(work, in_registers, problem, team, share, share.width, share.loads, stores)
 
 

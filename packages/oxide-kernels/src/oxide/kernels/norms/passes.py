@@ -7,6 +7,7 @@ import oxide.lang as ox
 from oxide.kernels.indexing import Unraveller
 from oxide.kernels.norms.batches import Batch, Output, Runs, require_rows
 from oxide.kernels.norms.formulas import Formula, Run, alone
+from oxide.kernels.norms.rescaling import rescale_if
 from oxide.kernels.norms.teams import Team
 
 _MOST_TURNS = 1023
@@ -98,7 +99,8 @@ def in_passes(
             part = formula.merge([part, formula.summarise(runs, batch.present)], alone)
     whole = team.merge(formula, part)
 
-    if exists:
+    is_unreliable = formula.may_rescale and not formula.is_reliable(whole)
+    if exists and not is_unreliable:
         row = ox.cache_hint(out[(*at, ...)], "no_allocate") if spares_l1 else out[(*at, ...)]
         output, scale = Output(row, weight, bias), formula.scaler(whole, whole)
         for batch, runs in share.batches(formula.real):
@@ -106,6 +108,8 @@ def in_passes(
         if is_ragged:
             for batch, runs in share.edges(formula.real):
                 output.write(batch, runs, scale)
+    if formula.may_rescale:
+        rescale_if(is_unreliable, formula, x, Output(out, weight, bias), rows, team)
 
 
 def _head(x: Any, at: tuple[int, ...], misalignment: int, width: int) -> int:

@@ -6,6 +6,7 @@ import oxide.lang as ox
 from oxide.kernels.indexing import Unraveller
 from oxide.kernels.norms.batches import Output, Runs, require_rows
 from oxide.kernels.norms.formulas import Formula
+from oxide.kernels.norms.rescaling import rescale_if
 from oxide.kernels.norms.teams import Team
 
 
@@ -36,7 +37,10 @@ def in_registers(
     part = formula.summarise(held, batch.present)
     whole = team.merge(formula, part if has_work else formula.nothing())
 
-    if has_work:
+    is_unreliable = formula.may_rescale and not formula.is_reliable(whole)
+    if has_work and not is_unreliable:
         output, scale = Output(out[at], weight, bias), formula.scaler(part, whole)
         for n in ox.unroll(range(0, loads, stores)):
             output.write(batch.part(n, stores), held[n : n + stores], scale)
+    if formula.may_rescale:
+        rescale_if(is_unreliable, formula, x, Output(out, weight, bias), rows, team)

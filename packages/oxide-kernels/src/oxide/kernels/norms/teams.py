@@ -17,44 +17,51 @@ class Along:
     """A block has `2**levels` of them."""
 
     @property
+    def _blocks(self) -> int:
+        return ox.cluster.blocks
+
+    @property
     def _shift(self) -> int:
-        if ox.cluster.blocks > 1:
+        if self._blocks > 1:
             return (ox.block.size - 1).bit_length()
         return int(self.levels & 15)  # A bound that the compiler can see keeps the indices narrow.
 
     @property
     def size(self) -> int:
-        return ox.cluster.blocks << self._shift
+        return self._blocks << self._shift
 
     @property
     def row(self) -> int:
-        if ox.cluster.blocks > 1:
-            return ox.block_idx.x // ox.cluster.blocks
+        if self._blocks > 1:
+            return ox.block_idx.x // self._blocks
         return (ox.block_idx.x * ox.block.size + ox.block.rank) >> self._shift
 
     @property
     def member(self) -> int:
-        return ox.cluster.rank if ox.cluster.blocks > 1 else ox.block.rank & (self.size - 1)
+        return ox.cluster.rank if self._blocks > 1 else ox.block.rank & (self.size - 1)
 
     def turn(self, number: int) -> int:
         """`number // size`: how many runs its thread has before that one."""
-        return number >> self._shift + (ox.cluster.blocks - 1).bit_length()
+        return number >> self._shift + (self._blocks - 1).bit_length()
 
     def announce(self) -> None:
         """Comes before `merge`, which writes to other blocks and so must know them to be there."""
-        if ox.cluster.blocks > 1:
+        if self._blocks > 1:
             ox.cluster.arrive()
+
+    def in_block(self) -> "InBlock":
+        return InBlock(self.levels)
 
     def merge(self, formula: Formula, summary: Any) -> Any:
         """The summary of the whole row. Every thread of the cluster calls this."""
         summary = formula.merge([summary], _among_lanes(self._shift, ox.warp.size))
-        if self._shift > _WARP_LEVELS or ox.cluster.blocks > 1:
+        if self._shift > _WARP_LEVELS or self._blocks > 1:
             summary = self._merge_warps(formula, summary)
         return summary
 
     def _merge_warps(self, formula: Formula, summary: Any) -> Any:
         """Each warp posts its summary to every block, and then merges all of its row's."""
-        blocks, lane = ox.cluster.blocks, ox.warp.rank
+        blocks, lane = self._blocks, ox.warp.rank
         warps = blocks * ox.block.size // ox.warp.size
         board = ox.shared((warps, len(summary)), formula.real)
         if blocks == 1:
@@ -73,6 +80,24 @@ class Along:
             places = [(first + lane) % warps for first in range(0, warps, ox.warp.size)]
         parts = [_read(board[at], summary) for at in places]
         return formula.merge(parts, _among_lanes(levels, min(warps, ox.warp.size)))
+
+
+@dataclass(frozen=True)
+class InBlock(Along):
+    """Those threads of a row that are in one block, by themselves."""
+
+    @property
+    def _blocks(self) -> int:
+        return 1
+
+    def sync(self) -> None:
+        """Comes before a `merge` in a loop, which must not overwrite the last one's board."""
+        if self._shift > _WARP_LEVELS:
+            ox.block.sync()
+
+    def any(self, condition: bool) -> bool:
+        """Whether `condition` holds for any thread that takes part in the same `merge`."""
+        return ox.block.any(condition) if self._shift > _WARP_LEVELS else ox.warp.any(condition)
 
 
 @dataclass(frozen=True)
@@ -104,6 +129,15 @@ class Across:
 
     def announce(self) -> None:
         """One block needs no notice."""
+
+    def in_block(self) -> "Across":
+        return self
+
+    def sync(self) -> None:
+        ox.block.sync()
+
+    def any(self, condition: bool) -> bool:
+        return ox.block.any(condition)
 
     def merge(self, formula: Formula, summary: Any) -> Any:
         """The summary of the whole row. Every thread of the block calls this."""
