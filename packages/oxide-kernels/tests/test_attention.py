@@ -110,6 +110,34 @@ def test_a_nan_reaches_only_the_queries_that_see_it_and_minus_infinity_hides_a_k
     assert_attention(found[:, :, 100:180], q[:, :, 100:180], k[:, :, :100], v[:, :, :100])
 
 
+@pytest.mark.parametrize("variant", EACH_KERNEL)
+def test_a_masked_value_changes_nothing_even_if_it_is_not_finite(variant):
+    q, k, v = inputs(ox.bf16, 1, 2, 1, 150, 150, 64)
+    v[0, 0, 140, 5], v[0, 0, 145:] = np.inf, np.nan
+    with checked():
+        found = ok.attention(q, k, v, causal=True, variant=variant)
+    assert_attention(found[:, :, :140], q[:, :, :140], k[:, :, :140], v[:, :, :140], True)
+    assert np.isposinf(found[0, :, 140:145, 5].astype("f4")).all()
+    assert np.isfinite(found[0, :, 140:145, 6:].astype("f4")).all()
+    assert np.isnan(found[0, :, 145:].astype("f4")).all()
+
+
+@pytest.mark.parametrize("variant", EACH_KERNEL)
+def test_scores_and_sums_beyond_f32(variant):
+    q, k, v = inputs(ox.bf16, 1, 4, 4, 40, 40, 64)
+    v[0, 0] = abs(v[0, 0]) * ox.bf16(6e37)
+    q[0, 1], k[0, 1] = q[0, 1] * ox.bf16(1e25), k[0, 1] * ox.bf16(1e25)
+    q[0, 2], k[0, 2] = abs(q[0, 1]), -abs(k[0, 1])
+    q[0, 3], k[0, 3, :, 0] = 1, -np.inf
+    found = ok.attention(q, k, v, causal=True, variant=variant)
+    assert_attention(found[:, :1], q[:, :1], k[:, :1], v[:, :1], True)
+    for head in 1, 2:
+        scores = q[0, head].astype("f8") @ k[0, head].astype("f8").T
+        best = np.where(np.tri(40, dtype=bool), scores, -np.inf).argmax(1)
+        assert_same(found[0, head].astype("f4"), v[0, head, best].astype("f4"))
+    assert not found[0, 3].astype("f4").any()
+
+
 @pytest.mark.parametrize("scale", [0, -0.7, 1e-30])
 def test_a_scale_that_is_not_positive_or_is_tiny(scale):
     q, k, v = inputs(ox.bf16, 1, 1, 1, 20, 40, 64)

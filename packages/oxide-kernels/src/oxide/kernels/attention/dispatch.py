@@ -14,6 +14,7 @@ from oxide.kernels import dtypes
 from oxide.kernels.attention import hopper, portable, warps
 from oxide.kernels.attention.online import LOG2_E
 from oxide.kernels.attention.places import count_blocks
+from oxide.kernels.attention.recomputing import WIDTH
 from oxide.kernels.calling import Job, Variant, call
 from oxide.kernels.dtypes import DType
 from oxide.kernels.matmul.arranging import aligned_order, arranged
@@ -124,5 +125,5 @@ def _by_mma(dim: int, causal: bool, rate: Any, work: Work, *views: rt.ArrayView)
 
 
 def _portably(causal: bool, scale: Any, work: Work, *views: rt.ArrayView) -> None:
-    grid = count_blocks(views[0], portable.SIDE), divide_up(views[-1].shape[3], portable.WIDTH)
+    grid = count_blocks(views[0], portable.SIDE), divide_up(views[-1].shape[3], WIDTH)
     work.launch(portable.portable_attention.configure(grid), *views, scale, causal)

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import oxide.lang as ox
 from oxide.kernels.attention.online import OnlineSoftmax
+from oxide.kernels.attention.recomputing import recompute_rows
 from oxide.kernels.matmul.hopper import consumer_index
-from oxide.kernels.matmul.outboxes import PromptOutbox, Scatter
+from oxide.kernels.matmul.outboxes import WARP_ROWS, PromptOutbox, Scatter
 from oxide.kernels.sizes import divide_up
 
 CONSUMERS, STAGES = 2, 2
@@ -90,6 +91,7 @@ def consume(
     consumer = consumer_index(CONSUMERS)
     scores, total = ox.Accumulator(shape.keys), ox.Accumulator(shape.dim)
     results = PromptOutbox(out, total, consumer, CONSUMERS) if by_tma else Scatter(out, None)
+    is_finite = True
 
     for batch, head, top, steps in tasks_of_block(queries.array, keys.array, shape):
         softmax, row = OnlineSoftmax(scores, rate), top + consumer * scores.rows
@@ -115,9 +117,25 @@ def consume(
         with values.next_tile() as some_values:
             total.multiply(weights, some_values)
             total.wait()
-        softmax.normalise(total)
+        is_finite &= softmax.normalise(total, out.dtype)
         results.put(total, (batch, head), row, 0)
     results.close()
+    if not ox.warp.all(is_finite):
+        recompute((queries.array, keys.array, values.array), out, consumer, rate, shape)
+
+
+def recompute(inputs: tuple[Any, ...], out: ox.Mut, consumer: int, rate: Any, shape: Shape) -> None:
+    """For a warp: go over its rows of every task again, once its stores have landed."""
+    ox.tma.wait()
+    ox.fence_async()
+    ox.warp.sync()
+    q, k, v = inputs
+    group = max(q.shape[1] // max(k.shape[1], 1), 1)
+    first = consumer * ox.Accumulator.rows + ox.warpgroup.rank // ox.warp.size * WARP_ROWS
+    for batch, head, top, _ in tasks_of_block(q, k, shape):
+        shared = head // group
+        matrices = q[batch, head], k[batch, shared], v[batch, shared], out[batch, head]
+        recompute_rows(matrices, top + first, WARP_ROWS, 0, rate, shape.causal)
 
 
 @ox.kernel(

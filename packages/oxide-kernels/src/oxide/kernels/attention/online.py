@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import oxide.lang as ox
@@ -11,6 +12,7 @@ import oxide.lang as ox
 LOG2_E = math.log2(math.e)
 LOWEST = np.finfo(ox.f32).min
 """Stands for the peak of no scores, since -inf less -inf would be NaN."""
+_LARGEST = {half: float(ml_dtypes.finfo(half).max) for half in (ox.f16, ox.bf16)}  # type: ignore[no-untyped-call]
 _LARGEST_FUSED = 2.0**16
 """Beyond this, the rounding of a scaled peak would show in the weights."""
 
@@ -58,7 +60,12 @@ class OnlineSoftmax:
         self.peaks, self.sums = peaks, sums
         return factors
 
-    def normalise(self, total: Any) -> None:
-        """Divide the weighted values by their weights. A row with no weight at all stays zero."""
+    def normalise(self, total: Any, dtype: Any) -> bool:
+        """Divide the weighted values by their weights, and say whether all are sure to fit `dtype`.
+
+        A row with no weight becomes NaN, since its scores may only have overflowed.
+        """
         sums = total.join_rows(operator.add, self.sums)
-        total.update_rows(operator.mul, [1 / each if each else each for each in sums])
+        total.update_rows(operator.mul, [1 / each for each in sums])
+        sizes = total.fold_rows(lambda first, second: abs(first) + abs(second))
+        return bool(sum(sizes) <= _LARGEST[dtype.type])

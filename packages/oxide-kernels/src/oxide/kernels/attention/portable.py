@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 import oxide.lang as ox
+from oxide.kernels.attention.online import LOG2_E
 from oxide.kernels.attention.places import place_of_block
+from oxide.kernels.attention.recomputing import COLS, WIDTH, recompute_rows
 
-WARPS, ROWS, COLS = 8, 4, 4
+WARPS, ROWS = 8, 4
 SIDE = ox.warp.size
 """A block has this many queries, and takes as many keys, and of their elements, at once."""
-WIDTH = COLS * SIDE
-"""The columns of the result that one block makes. The grid's y counts such parts."""
 
 
 def products(q: Any, k: Any, top: int, left: int, rows: list[int], dtype: Any) -> Any:
@@ -41,7 +41,7 @@ def products(q: Any, k: Any, top: int, left: int, rows: list[int], dtype: Any) -
 def portable_attention(
     q: ox.Array, k: ox.Array, v: ox.Array, out: ox.Mut, scale: Any, causal: ox.Const[bool]
 ) -> None:
-    """It computes in the type of `scale`."""
+    """It computes in the type of `scale`. The grid's y counts parts of `WIDTH` columns."""
     (q, k, v, out), top = place_of_block(q, k, v, out, SIDE)
     dtype, lane = np.dtype(type(scale)), ox.warp.rank
     rows = [ox.warp.index_in_block() * ROWS + n for n in range(ROWS)]
@@ -71,4 +71,6 @@ def portable_attention(
         whole = ox.warp.reduce(operator.add, sums[n])
         for m, col in ox.unroll(enumerate(cols)):
             if top + row < len(out) and col < out.shape[1]:
-                out[top + row, col] = out.dtype.type(totals[n, m] / whole if whole else whole)
+                out[top + row, col] = out.dtype.type(totals[n, m] / whole)
+    rate = ox.f64(scale) * LOG2_E
+    recompute_rows((q, k, v, out), top + rows[0], ROWS, ox.block_idx.y * WIDTH, rate, causal)

@@ -6,6 +6,7 @@ from typing import Any
 import oxide.lang as ox
 from oxide.kernels.attention.online import OnlineSoftmax
 from oxide.kernels.attention.places import place_of_block
+from oxide.kernels.attention.recomputing import recompute_rows
 from oxide.kernels.matmul.outboxes import scatter
 from oxide.kernels.sizes import divide_up
 
@@ -62,5 +63,8 @@ def warp_attention(
                 weights.columns(at, STEP), ox.Fragment.right(values, (at, 0), (STEP, dim))
             )
     ox.cp_async.wait()
-    softmax.normalise(total)
+    is_finite = softmax.normalise(total, out.dtype)
     scatter(out, None, total, top + row, 0)
+    if not ox.warp.all(is_finite):
+        ox.warp.sync()
+        recompute_rows((q, k, v, out), top + row, ROWS, 0, rate, causal)
