@@ -205,6 +205,8 @@ def _suits_tensor_cores(problem: Problem) -> bool:
     # A depth of 1 cannot be made the contiguous axis.
     if not problem.a.size or not problem.b.size or problem.a.shape[-1] == 1:
         return False
+    if problem.accumulator.itemsize > max(left.itemsize, 4):
+        return False
     if left in dtypes.FP8 and right in dtypes.FP8:
         return True
     return left == right and (left in (*dtypes.HALVES, ox.i8, ox.u8, ox.f64) or problem.tf32)

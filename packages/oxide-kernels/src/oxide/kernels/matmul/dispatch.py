@@ -36,6 +36,7 @@ def matmul(
     """The matrix product, with NumPy's rules for vectors and batches.
 
     Floats narrower than f32 accumulate in f32 and round once; fp8 gives bf16, and i8 gives i32.
+    A sum of integers wraps only if it does not fit the result's dtype.
     The result is `out`, or a new array of `out_dtype` that is of the same kind as `a`.
 
     Args:
@@ -67,14 +68,15 @@ def _plan(
     a, b = inputs
     shape = rules.result_shape(a.shape, b.shape)
     dtype = rules.result_dtype(a.dtype, b.dtype, out_dtype, out, epilogue is not None)
-    natural = rules.natural_dtype(a.dtype, b.dtype)
-    accumulator = dtypes.accumulator_dtype(natural)
-    may_fold = epilogue is None
+    tf32, may_fold = precision == "tf32" and a.dtype == b.dtype == ox.f32, epilogue is None
+    accumulator = rules.accumulator_dtype(
+        a.dtype, b.dtype, a.shape[-1], dtype, epilogue is not None, tf32
+    )
     # Hopper's sums of fp8 have only about bf16's precision.
     keeps_fp8 = dtype in (ox.bf16, *dtypes.FP8) and device.has("wgmma")
     widens = a.dtype in dtypes.FP8 and b.dtype in dtypes.FP8 and not keeps_fp8
-    if accumulator != natural and not dtypes.is_float(natural):
-        epilogue = _narrowing(natural.type, epilogue)
+    if epilogue is not None and a.dtype == b.dtype == dtype == np.bool_:
+        epilogue = _on_truth(epilogue)
 
     # Of the result, this has only the shape.
     left, right, like_c = _as_matrices(a, b, _ANY_ELEMENT.broadcast_to(shape), may_fold)
@@ -90,17 +92,14 @@ def _plan(
         method(work, Product(*_as_matrices(a, b, dense, may_fold), epilogue, accumulator, widens))
         copy(work, dense, c)
 
-    tf32 = precision == "tf32" and a.dtype == b.dtype == ox.f32
     problem = Problem(device, left, right, count_matrices(like_c), accumulator, tf32, widens)
     found = methods_for(problem)
     return Job([(shape, dtype)], {name: partial(compute, method) for name, method in found.items()})
 
 
-def _narrowing(narrow: Any, epilogue: Epilogue) -> Epilogue:
-    """A sum of small integers wraps, and one of bools is a bool, whatever it is then cast to."""
-    if epilogue is None:
-        return lambda value, row, col: narrow(value)
-    return lambda value, row, col: epilogue(narrow(value), row, col)
+def _on_truth(epilogue: Callable[[Any, int, int], Any]) -> Epilogue:
+    """The kernels count the true products, but a logical product is a bool."""
+    return lambda value, row, col: epilogue(np.bool_(value), row, col)
 
 
 def _as_matrices(

@@ -30,6 +30,35 @@ def natural_dtype(a: DType, b: DType) -> DType:
     return _WIDENED.get(common, common)
 
 
+def accumulator_dtype(
+    a: DType, b: DType, depth: int, result: DType, has_epilogue: bool, tf32: bool
+) -> DType:
+    """The narrowest type for the sums that loses nothing which `result` or an epilogue could keep.
+
+    Floats that suit the tensor cores are the exception: their sums are f32 for any result.
+    """
+    natural = natural_dtype(a, b)
+    usual = dtypes.accumulator_dtype(natural)
+    if dtypes.is_float(natural):
+        return result if natural == ox.f32 and result == ox.f64 and not tf32 else usual
+    # The low bits of a sum need no others, and an epilogue on 32 bits or more may be a hash.
+    keeps_low_bits = result.kind in "iu" and result.itemsize <= usual.itemsize
+    if keeps_low_bits and not (has_epilogue and max(a.itemsize, b.itemsize) < 4):
+        return usual
+    largest = depth * _largest(a) * _largest(b)
+    widest = np.dtype(ox.u64 if natural.kind == "u" and natural.itemsize >= 4 else ox.i64)
+    if largest <= np.iinfo(usual).max:
+        return usual
+    if largest > np.iinfo(widest).max and dtypes.is_float(result) and not has_epilogue:
+        return np.dtype(ox.f64)
+    return widest
+
+
+def _largest(dtype: DType) -> int:
+    """The greatest magnitude of an integer or a bool."""
+    return 1 if dtype.kind == "b" else max(-np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def result_dtype(a: DType, b: DType, asked: Any, out: DType | None, has_epilogue: bool) -> DType:
     """An epilogue may give any kind of number, so then any cast is allowed."""
     natural = natural_dtype(a, b)
