@@ -167,7 +167,7 @@ def test_a_rebound_name_counts(make, rebind):
 @pytest.mark.parametrize("length", [0, 3])
 def test_a_rebound_name_may_change_the_dtype(rebind, length):
     x = rt.zeros(length, "i4")
-    for shift in ox.i32(1), ox.i64(1):
+    for shift in ox.i64(1), ox.f64(1):
         rebind("SHIFT", shift)
         expected = np.arange(1, length + 1, dtype=shift.dtype)
         repeatedly(expected, ok.scan, operator.add, x, 0, transform=lambda v: v + SHIFT)

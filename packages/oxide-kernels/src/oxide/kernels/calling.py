@@ -8,6 +8,7 @@ import oxide.runtime as rt
 from oxide.kernels import capturing, remembering
 from oxide.kernels.filling import Job, Task, Variant
 from oxide.kernels.operands import as_result, as_scalars, operand, output
+from oxide.kernels.work import green_share
 
 __all__ = ["Job", "Variant", "call", "is_listing", "variants"]
 
@@ -42,11 +43,13 @@ def call(
     variant: str | None,
     *options: Any,
     custom: tuple[Any, ...] = (),
+    cooperative: bool = False,
 ) -> Any:
     """Give `out`, the one result, or a tuple of several.
 
     The launches follow from the options and the arrays' forms, and are recorded. Equal `options`
     must mean the same. Those that may not, such as a user's functions and numbers, are `custom`.
+    The launches of a `cooperative` call also follow from `Work.multiprocessors`.
     """
     raw = [*arrays.values()] if out is None else [*arrays.values(), out]
     described: Hashable = plan, variant, out is None, options
@@ -73,6 +76,9 @@ def call(
         not custom or _is_worth_recording(described, raw, views, target, captured)
     ):
         key = remembering.key_of(described, raw, views)
+    # The quick repeat above knows only plans for a whole device, and yields if a launch is refused.
+    if cooperative and key is not None and (share := green_share(views)):
+        key = remembering.key_of((described, share), raw, views)
     if (known := remembering.recall(key)) and (named := known.routine.named_arrays()) is not None:
         for view in named:
             capturing.require_no_gradient(view)

@@ -1,4 +1,4 @@
-"""The dtypes in which `reduce` and `scan` work, which follow from the identity and the operands."""
+"""The dtypes in which `reduce` and `scan` work, from the identity, the operands and `op`."""
 
 import functools
 import re
@@ -11,20 +11,37 @@ import oxide.lang as ox
 from oxide.kernels import dtypes
 from oxide.kernels.dtypes import DType
 from oxide.kernels.structures import Structure, structure_of
+from oxide.kernels.user_operators import is_product, is_sum
 
 
 def accumulated(identity: Any, results: Sequence[DType]) -> tuple[Any, ...]:
     """The identity's numbers, each in the type in which its result is accumulated."""
-    return tuple(
-        (dtypes.accumulator_dtype(dtype) if dtypes.is_float(dtype) else dtype).type(number)
-        for dtype, number in zip(results, structure_of(identity).numbers(identity), strict=True)
-    )
+    pairs = zip(results, structure_of(identity).numbers(identity), strict=True)
+    return tuple(_accumulator(dtype).type(number) for dtype, number in pairs)
+
+
+def _accumulator(result: DType) -> DType:
+    return dtypes.accumulator_dtype(result) if dtypes.is_float(result) else result
+
+
+def is_float_product(op: Any, identity: Any, results: Sequence[DType]) -> bool:
+    """Whether the call is a `prod` or a `cumprod` of floats by another name."""
+    is_one = isinstance(identity, _NUMBERS) and bool(identity == 1)
+    return is_one and is_product(op) and dtypes.is_float(results[0])
 
 
 def field_dtypes(
-    identity: Any, element: Structure, sources: Sequence[DType], transform: Any
+    op: Any,
+    identity: Any,
+    element: Structure,
+    sources: Sequence[DType],
+    transform: Any,
+    out: DType | None = None,
 ) -> list[DType]:
-    """A NumPy scalar keeps its dtype. A Python number is weak, and takes that of its operands."""
+    """A NumPy scalar keeps its dtype. A Python number is weak, and takes that of its operands.
+
+    It takes a wider one if `op` could outgrow that, or if a float `out` is wider.
+    """
     value = structure_of(identity)
     numbers = value.numbers(identity)
     if not numbers or not all(isinstance(number, _NUMBERS) for number in numbers):
@@ -41,7 +58,15 @@ def field_dtypes(
     found = [_promoted(number, dtype) for number, dtype in zip(numbers, operands, strict=True)]
     for dtype in found:
         dtypes.require_real(dtype, "identity")
-    return found
+    weak = [not isinstance(number, np.generic) for number in numbers]
+    if value.kind is None and weak[0]:
+        if dtypes.is_float(found[0]) and out is not None and dtypes.is_float(out):
+            return [dtypes.common_dtype(found[0], out)]
+        if found[0].kind != "b" and (is_sum(op) or is_product(op)):
+            # These wrap the same in a narrow `out` as they would on their way into it.
+            wraps = found[0].kind in "iu" and out is not None and out.kind in "iu"
+            return [dtypes.total_dtype(found[0], out if wraps else None, None)]
+    return _with_room(op, value, found, weak)
 
 
 _NUMBERS = (int, float, np.generic)
@@ -78,6 +103,56 @@ def name_operands(
     """It is never launched. The message in its IR names the types that the compiler found."""
     names = _type_names(value, transform(element.build(numbers)))
     assert unknown, f"types of the operands: {names};"
+
+
+def _with_room(op: Any, value: Structure, found: list[DType], weak: Sequence[bool]) -> list[DType]:
+    """Widens the `weak` integers and bools, unless they hold all that `op` can give.
+
+    So a maximum keeps the dtype of its operands, and a sum gets 64 bits.
+    """
+    free = [n for n, dtype in enumerate(found) if weak[n] and not dtypes.is_float(dtype)]
+    if not free:
+        return found
+    numbers = tuple(_accumulator(dtype).type(1) for dtype in found)
+    sinks = tuple(np.zeros((), ox.f64) for _ in found)
+    ir = name_results.compile(op, numbers, numbers, sinks, True, value).ir
+    if not (names := _reported(ir)) or _MISFIT in names:  # The launch will report it.
+        return found
+    given, steps = [np.dtype(name) for name in names], _wrapping_steps(ir)
+    is_hash = not steps.get("u32", set()).isdisjoint({"mul", "shl"})
+    free = [n for n in free if not (is_hash and found[n] == given[n] == ox.u32)]
+    # One field can feed another, so all get room if any needs it.
+    grows = any(
+        f"{found[n].kind}{8 * found[n].itemsize}" in steps or not np.can_cast(given[n], found[n])
+        for n in free
+    )
+    widened = list(found)
+    for n in free:
+        if dtypes.is_float(given[n]):
+            widened[n] = np.dtype(ox.f64)
+        elif grows and found[n].itemsize < 8 and not found[n].kind == given[n].kind == "b":
+            widened[n] = np.dtype(ox.i64)
+    return widened
+
+
+@ox.kernel
+def name_results(
+    op: Any, earlier: Any, later: Any, sinks: Any, unknown: bool, value: ox.Const[Any]
+) -> None:
+    """As `name_operands`. The stores keep the arithmetic of `op` in the IR."""
+    result = op(value.build(earlier), value.build(later))
+    assert unknown, f"types of the operands: {_type_names(value, result)};"
+    for sink, number in ox.unroll(zip(sinks, value.numbers(result), strict=True)):
+        sink[()] = ox.f64(number)
+
+
+@functools.lru_cache(maxsize=256)
+def _wrapping_steps(ir: str) -> dict[str, set[str]]:
+    """For each type of integer, the operations on it that the compiler cannot show to be exact."""
+    steps: dict[str, set[str]] = {}
+    for kind, step in re.findall(r": ([iu](?:8|16|32)) = (add|sub|mul|shl) (?!.*exact=True)", ir):
+        steps.setdefault(kind, set()).add(step)
+    return steps
 
 
 def _type_names(value: Structure, operand: Any) -> str:

@@ -34,8 +34,11 @@ def repeat_if_usual(call: Hashable, arrays: Sequence[Any]) -> list[Any] | None:
     for repeat, results, has_parameters in known:
         if has_parameters and sys.modules["torch"].is_grad_enabled():
             continue
-        if (made := repeat(arrays)) is not None:
-            return made[:results]  # type: ignore[no-any-return]
+        try:
+            if (made := repeat(arrays)) is not None:
+                return made[:results]  # type: ignore[no-any-return]
+        except rt.LaunchError:  # A grid that was planned for more multiprocessors.
+            return None
     return None
 
 

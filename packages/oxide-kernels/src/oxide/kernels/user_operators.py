@@ -1,7 +1,11 @@
 """What `reduce` and `scan` share: a user's functions, over arrays and values of any structure."""
 
+import operator
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
+
+import numpy as np
 
 from oxide.kernels.structures import Structure, structure_of
 
@@ -30,6 +34,27 @@ class UserOperator:
 
 
 _NUMBER = Structure()
+
+_SUMS = operator.add, np.add, lambda a, b: a + b, lambda a, b: b + a
+_PRODUCTS = operator.mul, np.multiply, lambda a, b: a * b, lambda a, b: b * a
+
+
+def is_sum(op: Any) -> bool:
+    """Whether `op` does nothing but add its two arguments."""
+    return _is_one_of(op, _SUMS)
+
+
+def is_product(op: Any) -> bool:
+    """Whether `op` does nothing but multiply its two arguments."""
+    return _is_one_of(op, _PRODUCTS)
+
+
+def _is_one_of(op: Any, models: Sequence[Any]) -> bool:
+    """The models read no name or constant, so a function with the same bytecode does the same."""
+    if type(op) is not FunctionType:
+        return any(op is model for model in models)
+    codes = [model.__code__.co_code for model in models if type(model) is FunctionType]
+    return op.__code__.co_argcount == 2 and op.__code__.co_code in codes
 
 
 def require_functions(op: Any, transform: Any) -> None:

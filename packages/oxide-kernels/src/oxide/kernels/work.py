@@ -1,10 +1,17 @@
 """What a variant launches and allocates through."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import oxide.runtime as rt
 
 Shape = tuple[int, ...]
+
+
+def green_share(views: Sequence[rt.ArrayView]) -> int | None:
+    """The multiprocessors that a launch on these device arrays could use, unless that is all."""
+    count, device = rt.multiprocessors(*views), views[0].device
+    return count if device is not None and count < device.sm_count else None
 
 
 class Work:
@@ -25,6 +32,10 @@ class Work:
         work = Work(self.device, self._home, self._routine)
         work._apart = view
         return work
+
+    def multiprocessors(self, views: Sequence[rt.ArrayView]) -> int:
+        """How many a launch on `views` can use: fewer than the device has, in a green context."""
+        return rt.multiprocessors(*views, device=self.device)
 
     def scratch(self, shape: Shape, dtype: Any, zeroed: bool = False) -> rt.ArrayView:
         """New C-ordered memory, 16-byte aligned, that is ordered with the call's launches."""

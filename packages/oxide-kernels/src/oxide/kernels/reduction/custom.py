@@ -9,10 +9,10 @@ import numpy as np
 
 import oxide.runtime as rt
 from oxide.kernels.calling import Job, call, is_listing
-from oxide.kernels.identities import accumulated, field_dtypes
+from oxide.kernels.identities import accumulated, field_dtypes, is_float_product
 from oxide.kernels.reduction.axes import Axis, axes_of, plain_axis
 from oxide.kernels.reduction.dispatch import job
-from oxide.kernels.reduction.monoids import Monoid
+from oxide.kernels.reduction.monoids import Monoid, Product
 from oxide.kernels.structures import Structure, structure_of
 from oxide.kernels.user_operators import (
     UserOperator,
@@ -74,6 +74,8 @@ def _plan(device: rt.Device, inputs: list[rt.ArrayView], out: None, *options: An
     element, axis, op, transform, identity = options
     require_one_shape(inputs)
     axes, value = axes_of(inputs[0].shape, axis, keepdims=False), structure_of(identity)
-    dtypes = field_dtypes(identity, element, [x.dtype for x in inputs], transform)
+    dtypes = field_dtypes(op, identity, element, [x.dtype for x in inputs], transform)
     state = accumulated(identity, dtypes)
+    if is_float_product(op, identity, dtypes):
+        return job(Product.of(state[0].dtype, transform, element), inputs, axes, dtypes)
     return job(Custom(state, op, transform, element, value), inputs, axes, dtypes)

@@ -16,7 +16,15 @@ from oxide.kernels.calling import Job, call
 from oxide.kernels.dtypes import DType, accumulator_dtype, is_float, total_dtype
 from oxide.kernels.reduction.axes import Axes, Axis, axes_of, plain_axis
 from oxide.kernels.reduction.dispatch import job
-from oxide.kernels.reduction.monoids import Extreme, Mean, Monoid, Total, Variance
+from oxide.kernels.reduction.monoids import (
+    Extreme,
+    Mean,
+    Monoid,
+    Product,
+    Total,
+    Variance,
+    WideMean,
+)
 
 _Choice = tuple[Monoid, DType]
 """What to compute, and the dtype of the result."""
@@ -56,7 +64,10 @@ def prod(
     out: Any = None,
     variant: str | None = None,
 ) -> Any:
-    """The product over `axis`, as `numpy.prod` gives it. Accumulates and raises as `sum` does."""
+    """The product over `axis`, with the dtypes of `numpy.prod`. Raises as `sum` does.
+
+    A product of floats overflows or underflows only if the whole of it does.
+    """
     return call(_plan, {"x": x}, out, variant, plain_axis(axis), keepdims, _product, dtype)
 
 
@@ -204,6 +215,8 @@ def _sum(source: DType, out: DType | None, axes: Axes, asked: Any) -> _Choice:
 
 def _product(source: DType, out: DType | None, axes: Axes, asked: Any) -> _Choice:
     dtype = total_dtype(source, asked, out)
+    if is_float(dtype):
+        return Product.of(dtype), dtype
     return Total((accumulator_dtype(dtype).type(1),), operator.mul, dtype), dtype
 
 
@@ -215,6 +228,8 @@ def _mean(source: DType, out: DType | None, axes: Axes, asked: Any) -> _Choice:
     dtype = _average_dtype(source, out, asked)
     number = accumulator_dtype(dtype).type
     count = number(axes.length) if is_float(dtype) else ox.f64(axes.length)
+    if is_float(dtype) and source in (ox.bf16, ox.f32, ox.f64):
+        return WideMean((number(0),) * 2, dtype, count), dtype
     return Mean((number(0),), operator.add, dtype, count), dtype
 
 
@@ -239,6 +254,8 @@ def _extreme(source: DType, out: DType | None, axes: Axes, greatest: bool) -> _C
 def _position(source: DType, out: DType | None, axes: Axes, greatest: bool) -> _Choice:
     if out is not None and (is_float(out) or not np.can_cast(out, ox.i64)):
         raise TypeError(f"`out` must hold integers that fit an i64, not {out}")
+    if out is not None and axes.length - 1 > (1 if out.kind == "b" else np.iinfo(out).max):
+        raise TypeError(f"`out` is of {out}, which cannot hold the index {axes.length - 1}")
     identity = _worst(source, axes, greatest), ox.i64(np.iinfo(ox.i64).max)
     return Extreme(identity, operator.le if greatest else operator.ge), np.dtype(ox.i64)
 

@@ -14,7 +14,8 @@ VECTOR_LOADS = 4
 NARROW_LOADS = 8
 """The same, if they are narrower."""
 BATCH_BYTES = 256
-"""The most that their elements may take once they are widened, or they would spill."""
+"""The most that their elements may take once they are widened, or they would spill. A product
+of floats needs this to be under 512."""
 
 ROW_THREADS = 8
 """The fewest that share a row with work for them all, so that a load takes whole cache lines."""

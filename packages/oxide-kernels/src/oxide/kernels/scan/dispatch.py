@@ -12,11 +12,11 @@ import oxide.runtime as rt
 from oxide.kernels import dtypes
 from oxide.kernels.calling import Job, call, is_listing
 from oxide.kernels.dtypes import DType
-from oxide.kernels.identities import accumulated, field_dtypes
+from oxide.kernels.identities import accumulated, field_dtypes, is_float_product
 from oxide.kernels.operands import one_axis
 from oxide.kernels.scan import launching
 from oxide.kernels.scan.problem import Problem
-from oxide.kernels.scan.rules import Arithmetic, Custom, Rule
+from oxide.kernels.scan.rules import Arithmetic, Custom, Product, Rule
 from oxide.kernels.structures import structure_of
 from oxide.kernels.user_operators import (
     arrays_of,
@@ -45,7 +45,8 @@ def cumsum(
         ValueError: `out` has the wrong shape or cannot be written, or there is no such variant.
         TypeError: A dtype is not real, or the axis is not an integer.
     """
-    return call(_plan_arithmetic, {"x": x}, out, variant, operator.add, one_axis(axis), dtype)
+    options = operator.add, one_axis(axis), dtype
+    return call(_plan_arithmetic, {"x": x}, out, variant, *options, cooperative=True)
 
 
 def cumprod(
@@ -56,11 +57,13 @@ def cumprod(
     out: Any = None,
     variant: str | None = None,
 ) -> Any:
-    """The running product along `axis`, as `numpy.cumprod` gives it.
+    """The running product along `axis`, with the dtypes of `numpy.cumprod`.
 
-    Its arguments and result are those of `cumsum`, and it raises the same.
+    A product of floats overflows or underflows only if the whole of it does, whatever the earlier
+    ones did. The arguments and the result are those of `cumsum`, and it raises the same.
     """
-    return call(_plan_arithmetic, {"x": x}, out, variant, operator.mul, one_axis(axis), dtype)
+    options = operator.mul, one_axis(axis), dtype
+    return call(_plan_arithmetic, {"x": x}, out, variant, *options, cooperative=True)
 
 
 def scan(
@@ -93,7 +96,8 @@ def scan(
     require_functions(op, transform)
     arrays, element = arrays_of(x)
     options = element, one_axis(axis), bool(exclusive), bool(reverse)
-    result = call(_plan_custom, arrays, out, variant, *options, custom=(op, transform, identity))
+    custom = op, transform, identity
+    result = call(_plan_custom, arrays, out, variant, *options, custom=custom, cooperative=True)
     return result if out is not None or is_listing(variant) else like_identity(identity, result)
 
 
@@ -101,17 +105,23 @@ def _plan_arithmetic(
     device: rt.Device, inputs: Any, out: DType | None, op: Any, axis: int | None, dtype: Any
 ) -> Job:
     result = dtypes.total_dtype(inputs[0].dtype, dtype, out)
+    if op is operator.mul and dtypes.is_float(result):
+        return _job(Product.of(result), inputs, [result], axis)
     return _job(Arithmetic(op, result, dtypes.accumulator_dtype(result)), inputs, [result], axis)
 
 
 def _plan_custom(device: rt.Device, inputs: Any, out: DType | None, *options: Any) -> Job:
     element, axis, exclusive, reverse, op, transform, identity = options
     require_one_shape(inputs)
-    results = field_dtypes(identity, element, [x.dtype for x in inputs], transform)
-    if out is not None and len(results) > 1:
-        raise TypeError(f"`out` is one array, but `identity` has {len(results)} numbers")
-    rule = Custom(op, transform, accumulated(identity, results), element, structure_of(identity))
-    return _job(rule, inputs, results, axis, exclusive, reverse)
+    value = structure_of(identity)
+    if out is not None and value.size > 1:
+        raise TypeError(f"`out` is one array, but `identity` has {value.size} numbers")
+    results = field_dtypes(op, identity, element, [x.dtype for x in inputs], transform, out)
+    state = accumulated(identity, results)
+    rule: Rule = Custom(op, transform, state, element, value)
+    if is_float_product(op, identity, results):
+        rule = Product.of(state[0].dtype, transform, element)
+    return _job(rule, inputs, results if out is None else [out], axis, exclusive, reverse)
 
 
 def _job(

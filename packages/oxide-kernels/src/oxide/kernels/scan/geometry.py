@@ -50,16 +50,19 @@ def for_blocks(problem: Problem, device: rt.Device) -> Cut:
     return Cut(shape._replace(lanes=lanes), divide_up(columns, lanes))
 
 
-def for_teams(problem: Problem, device: rt.Device) -> Cut | None:
-    """The strips that keep the most threads busy, if there are blocks enough for any."""
+def for_teams(problem: Problem, device: rt.Device, blocks: int) -> Cut | None:
+    """The strips that keep the most threads busy, if so many `blocks` are enough for any."""
     shape = _shape(problem, device, tuning.TEAM_THREADS, tuning.TEAM_THREAD_BYTES, is_team=True)
     words = count_words(problem.rule.identity)
+    # Each thread has two posts, and its rows of two tiles.
+    if tuning.TEAM_THREADS * 2 * (1 + shape.depth) * 4 * words > device.max_shared_bytes:
+        return None
     sector = max(1, _SECTOR_BYTES // problem.results[0].dtype.itemsize)
     # The board has two entries of 8 bytes for each word of each lane.
     room = sum(x.size * x.dtype.itemsize for x in problem.inputs) // _SCRATCH_SHARE
-    widest = min(max(room // (16 * words * device.sm_count), 2 * ox.warp.size), tuning.TEAM_THREADS)
+    widest = min(max(room // (16 * words * blocks), 2 * ox.warp.size), tuning.TEAM_THREADS)
     widths = range(sector, widest + 1, sector)
-    return _best_teams(shape, problem.lines, problem.length, widths, words, device.sm_count)
+    return _best_teams(shape, problem.lines, problem.length, widths, words, blocks)
 
 
 @functools.lru_cache(256)

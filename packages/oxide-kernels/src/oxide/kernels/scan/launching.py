@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.copying import copy
 from oxide.kernels.operands import flattened
 from oxide.kernels.scan import columns, geometry, lines, tuning, waves
 from oxide.kernels.scan.exchange import count_words
@@ -18,27 +19,44 @@ _SPARE_BYTES = 1024
 
 def in_waves(work: Work, problem: Problem) -> None:
     device, line = work.device, problem.length if problem.lines > 1 else None
+    if (shape := _ring_shape(problem.viewed(flattened), device, line)) is None:
+        problem = _with_lines(work, problem)
+        (by_warps if problem.lines >= device.sm_count else by_blocks)(work, problem)
+        return
     problem = problem.viewed(flattened)
-    shape = _ring_shape(problem, device, line)
     tiles = divide_up(problem.results[0].size, shape.length)
     words = waves.entry_words(problem.rule, line)
     board = work.scratch((tiles * words,), ox.i64, zeroed=True)
-    launch = waves.scan_waves.configure(min(tiles, device.sm_count))
+    launch = waves.scan_waves.configure(min(tiles, work.multiprocessors(problem.views)))
     rule, inputs, results, exclusive, reverse = problem
     reach = divide_up(device.sm_count, ox.warp.size)
     work.launch(launch, rule, inputs, results, line, board, exclusive, reverse, shape, reach)
 
 
-def _ring_shape(problem: Problem, device: rt.Device, line: int | None) -> RingShape:
-    """The largest tiles that fit, in runs no longer than a line."""
+def _ring_shape(problem: Problem, device: rt.Device, line: int | None) -> RingShape | None:
+    """The largest tiles that fit, if any do, in runs no longer than a line."""
     totals = (tuning.STAGES * tuning.WORKERS + 2) * 4 * waves.entry_words(problem.rule, line)
     room = (device.max_shared_bytes - _SPARE_BYTES - totals) // tuning.STAGES
     element = sum(x.dtype.itemsize for x in problem.inputs)
+    if room < tuning.WORKERS * ox.warp.size * element:
+        return None
     share = min(room, tuning.MAX_TILE_BYTES) // (tuning.WORKERS * ox.warp.size * element)
     share = min(share, tuning.MAX_THREAD_WORDS // count_words(problem.rule.identity))
     width = 1 << max(1, min(tuning.WIDTH, share, line or share)).bit_length() - 1
     by_tma = device.has("tma") and all(map(_suits_tma, problem.inputs))
     return RingShape(max(1, min(tuning.MAX_ROWS, share // width)), width, by_tma)
+
+
+def _with_lines(work: Work, problem: Problem) -> Problem:
+    """The same scan, with a copy of each input that no view can flatten."""
+
+    def flat(x: rt.ArrayView) -> rt.ArrayView:
+        if x.shape == problem.results[0].shape:
+            return x
+        copy(work, x, dense := work.scratch(x.shape, x.dtype))
+        return dense.reshape(-1)
+
+    return problem.viewed(flat)
 
 
 def _suits_tma(x: rt.ArrayView) -> bool:
@@ -60,8 +78,9 @@ def by_blocks(work: Work, problem: Problem) -> None:
 
 
 def by_teams(work: Work, problem: Problem) -> None:
-    if (cut := geometry.for_teams(problem, work.device)) is None:
-        by_blocks(work, problem)  # The strips would not all fit on the device.
+    blocks = work.multiprocessors(problem.views)
+    if (cut := geometry.for_teams(problem, work.device, blocks)) is None:
+        by_blocks(work, problem)  # The strips do not fit, or could not all be resident.
         return
     shape, strips, members, reach = cut
     rule, inputs, results, exclusive, _ = problem.forwards()
@@ -107,7 +126,7 @@ def best_way(problem: Problem, device: rt.Device) -> str:
         if suits_warps and (are_many or length <= tuning.SMALL_LINE):
             return "warps"
     if geometry.has_wide_strips(problem, device) or not (
-        cut := geometry.for_teams(problem, device)
+        cut := geometry.for_teams(problem, device, device.sm_count)
     ):
         return "blocks"
     are_few = problem.lines * first.dtype.itemsize < 2 * device.sm_count * tuning.MIN_STRIP_BYTES

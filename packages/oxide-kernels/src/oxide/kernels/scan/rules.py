@@ -10,6 +10,7 @@ import numpy as np
 
 import oxide.lang as ox
 from oxide.kernels.dtypes import DType
+from oxide.kernels.products import FloatProduct
 from oxide.kernels.structures import Structure
 from oxide.kernels.user_operators import UserOperator
 
@@ -31,6 +32,10 @@ class Rule:
     def combine(self, earlier: Value, later: Value) -> Value:
         raise NotImplementedError
 
+    def finish(self, value: Value) -> Value:
+        """A number for each result, which is then cast to its dtype."""
+        return value
+
     def fold(self, values: Sequence[Value]) -> Value:
         return functools.reduce(self.combine, values)
 
@@ -50,7 +55,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Arithmetic(Rule):
-    """NumPy's sum or product: each element is cast to the `result` dtype first."""
+    """NumPy's sum, or its product of integers: each element is cast to the `result` dtype first."""
 
     op: Callable[[Any, Any], Any]
     result: DType
@@ -71,6 +76,11 @@ class Arithmetic(Rule):
 
     def warp_total(self, value: Value) -> Value:
         return (ox.warp.reduce(self.op, value[0]),)
+
+
+@dataclass(frozen=True)
+class Product(FloatProduct, Rule):
+    commutes: ClassVar[bool] = True
 
 
 @dataclass(frozen=True)
@@ -95,3 +105,6 @@ class Restarting(Rule):
     def combine(self, earlier: Value, later: Value) -> Value:
         fields = later[:-1] if later[-1] else self.inner.combine(earlier[:-1], later[:-1])
         return (*fields, earlier[-1] | later[-1])
+
+    def finish(self, value: Value) -> Value:
+        return self.inner.finish(value[:-1])

@@ -43,4 +43,4 @@ def scan_row(
     before = rule.combine(carry, earlier) if ox.warp.rank > 0 else carry
     results = [rule.combine(before, value) for value in running]
     carry = rule.combine(carry, ox.warp.broadcast(through, ox.warp.size - 1))
-    return [before, *results[:-1]] if exclusive else results, carry
+    return [*map(rule.finish, [before, *results[:-1]] if exclusive else results)], carry

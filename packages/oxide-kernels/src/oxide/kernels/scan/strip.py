@@ -124,7 +124,7 @@ class Strip:
 
     def store(self, top: int, values: list[Value]) -> None:
         """Write the rows that this thread accesses."""
-        rows = [self.rule.split(value) for value in values]
+        rows = [[*map(self.rule.inner.finish, self.rule.split(value))] for value in values]
         for field, out in ox.unroll(enumerate(self.targets)):
             numbers = [[out.dtype.type(value[field]) for value in row] for row in rows]
             self._write(self._share(out, top), numbers)
