@@ -206,6 +206,7 @@ def test_errors(left, right, options, error, message):
         ok.matmul(np.ones(left, ox.f32), np.ones(right, ox.f32), **options)
 
 
+@pytest.mark.needs("tf32")
 def test_f32_is_exact_unless_tf32_is_asked_for():
     size = 2048 if rt.default_device().is_gpu else 128
     a, b = normal((size, size), ox.f32), normal((size, size), ox.f32, seed=1)

@@ -11,7 +11,8 @@ import oxide.runtime as rt
 from .reference import assert_same, normal
 
 NAMES = ("softmax", "rms_norm", "layer_norm")
-VARIANTS = ("registers", "shared", "passes", "columns")
+SHARED = pytest.param("shared", marks=pytest.mark.needs("async_copy"))
+VARIANTS = ("registers", SHARED, "passes", "columns")
 EPS = {"rms_norm": 1e-6, "layer_norm": 1e-5}
 STEPS = 16
 """Roundings allowed in the computing type. Sums are trees, and their errors mostly cancel."""
@@ -100,7 +101,7 @@ def test_short_rows(length):
     check("layer_norm", normal((300, length), ox.f32))
 
 
-@pytest.mark.parametrize("variant", ["registers", "shared"])
+@pytest.mark.parametrize("variant", ["registers", SHARED])
 def test_rows_that_start_and_end_anywhere_within_a_vector(variant):
     for length, skip in (1001, 0), (1001, 3), (1000, 5), (9, 1):
         memory = rt.asarray(normal(9 * length + 16, ox.bf16))
@@ -165,6 +166,7 @@ def test_any_strides(view):
     assert_norm("rms_norm", ok.rms_norm(x, weight), x, weight)
 
 
+@pytest.mark.needs("async_copy")
 def test_a_strided_out():
     x = normal((6, 2048), ox.bf16)
     out = np.zeros((6, 4096), ox.bf16)

@@ -114,12 +114,14 @@ def all_read_and_one_writes(out: ox.Mut, stray: int):
 
 
 @pytest.mark.parametrize("stray", [0, 2, 500, 1023])
+@pytest.mark.needs("mbarrier")
 def test_one_unordered_reader_among_a_thousand_is_found(stray):
     report = report_of(all_read_and_one_writes[1, 1024], np.zeros(1, np.int32), stray)
     assert threads(report) == sorted([(0, 1), (0, stray)])
     assert marks(all_read_and_one_writes, report) == ["read", "write"]
 
 
+@pytest.mark.needs("mbarrier")
 def test_a_thousand_ordered_readers_pass():
     out = np.ones(1, np.int32)
     with rt.check():
