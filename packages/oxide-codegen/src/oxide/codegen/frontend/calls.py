@@ -20,8 +20,8 @@ from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.inlining import closure_of, inline
 from oxide.codegen.frontend.natives import Handler, handler_of
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.suggestions import suggest
-from oxide.codegen.frontend.values import Closure, Mutable, Partial, Union, Value
+from oxide.codegen.frontend.suggestions import instead_of_calling, suggest
+from oxide.codegen.frontend.values import Closure, Mutable, Partial, Union, Value, is_constant
 
 _LRU_CACHE = type(functools.cache(len))
 _GETTERS: Any = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
@@ -48,23 +48,30 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if is_generated(function) and function.__name__ == "__init__" and isinstance(args[0], Mutable):
         initialize(cx, function, args[0], args[1:], kwargs)
         return None
-    if isinstance(function, FunctionType) and not _is_foreign(function):
+    # A proxy passes `isinstance` for what it wraps, and a subclass may have its own `__call__`.
+    cls = type(function)
+    if cls is FunctionType and not _is_foreign(function):
         return inline(cx, closure_of(cx, function), args, kwargs)
-    if isinstance(function, MethodType):
+    if cls is MethodType:
         return call(cx, function.__func__, (cx.lift(function.__self__, "self"), *args), kwargs)
-    if isinstance(function, functools.partial):
+    if issubclass(cls, functools.partial) and cls.__call__ is functools.partial.__call__:
         given = cx.guards.contents(function.keywords)
         keywords = {name: cx.lift(value, name) for name, value in given}
         fixed = Partial(function.func, cx.lift(function.args, "args"), keywords)
         return call(cx, fixed, args, kwargs)
-    if isinstance(function, _GETTERS):
+    if cls in _GETTERS:
         maker, made_from = function.__reduce__()[:2]
         return call(cx, call(cx, maker, made_from, {}), args, kwargs)
-    if isinstance(function, _LRU_CACHE):
+    if cls is _LRU_CACHE:
         return call(cx, function.__wrapped__, args, kwargs)
     if not isinstance(function, Value) and isinstance(typing.get_origin(function), type):
         return call(cx, typing.get_origin(function), args, kwargs)
-    if isinstance(function, type) and not _is_foreign(function):
+    if issubclass(cls, type) and not _is_foreign(function):
+        if special_method(cx, function, "__call__"):
+            raise cx.error(
+                f"a kernel cannot make a {function.__name__}: its metaclass has a `__call__`",
+                "make it before the launch, or use a dataclass",
+            )
         return construct(cx, function, args, kwargs)
     if (isinstance(function, Value) or not _is_foreign(function)) and (
         method := special_method(cx, function, "__call__")
@@ -76,28 +83,34 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
             f"{describe(function)} cannot be called",
             suggest(f"{describe(function)}()", ()),
         )
-    name = getattr(function, "__name__", None) or type(function).__name__
-    raise cx.error(
-        f"`{name}` cannot be called in a kernel",
-        suggest(name, ()) or "call it before the launch, and pass the result as an argument",
-    )
+    name = getattr(function, "__name__", None) or cls.__name__
+    problem = f"`{name}` cannot be called in a kernel"
+    if function.__class__ is not cls:
+        hint = "write the decorator as a plain function, which a kernel can inline"
+        raise cx.error(f"{problem}: it is wrapped in a {cls.__name__}", hint)
+    raise cx.error(problem, instead_of_calling(function, is_constant((*args, *kwargs.values()))))
 
 
 def _is_foreign(function: Any) -> bool:
     """Host libraries whose Python source would only lead to an error deep inside them."""
     module = getattr(function, "__module__", None)
+    if type(function) is FunctionType:  # `functools.wraps` copies `__module__`.
+        module = function.__globals__.get("__name__", module)
     is_exception = isinstance(function, type) and issubclass(function, BaseException)
-    libraries = ("numpy", "numba", "torch", "cupy", "random", "builtins", "itertools")
+    libraries = ("numpy", "numba", "torch", "cupy", "scipy", "random", "builtins", "itertools")
     return not is_exception and str(module).partition(".")[0] in libraries
 
 
 def _is_pure(function: Any) -> bool:
-    if isinstance(function, BuiltinFunctionType):
+    if type(function) is BuiltinFunctionType:
         if function.__module__ in _PURE_MODULES or isinstance(function.__self__, _IMMUTABLE):
             return True
-    elif isinstance(function, MethodDescriptorType):
+    elif type(function) is MethodDescriptorType:
         return issubclass(function.__objclass__, _IMMUTABLE)
-    return isinstance(function, np.ufunc) or id(function) in _PURE_IDS
+    elif type(function) is np.ufunc:
+        # One from `np.frompyfunc` has only a loop over objects, which runs any Python code.
+        return not all("O" in loop for loop in function.types)
+    return id(function) in _PURE_IDS
 
 
 def call_on_host(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -105,11 +118,11 @@ def call_on_host(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[s
     args = as_host(cx, tuple(args))
     kwargs = {keyword: as_host(cx, value) for keyword, value in kwargs.items()}
     if any(value is RUN_TIME for value in (args, *kwargs.values())):
-        raise cx.error(f"in a kernel, `{name}` works only on constants")
-    cx.guards.watch((args, *kwargs.values()))
+        problem = f"in a kernel, `{name}` works only on constants"
+        raise cx.error(problem, instead_of_calling(function, on_constants=False))
     try:
         with np.errstate(all="ignore"):
-            result = function(*args, **kwargs)
+            result = cx.guards.call(function, args, kwargs)
     except (ArithmeticError, LookupError, ValueError) as error:
         fail(cx, type(error), literal(str(error)))
     except Exception as error:

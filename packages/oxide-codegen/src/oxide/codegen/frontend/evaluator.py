@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from inspect import Parameter
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
@@ -17,11 +18,12 @@ from oxide.codegen.frontend import calls, inlining, library, variables  # noqa: 
 from oxide.codegen.frontend.context import Context, PathEnded, Raised
 from oxide.codegen.frontend.data import attributes, iteration, operators
 from oxide.codegen.frontend.divergence import warn_of_divergence
-from oxide.codegen.frontend.guards import Guards
+from oxide.codegen.frontend.guards import Guards, is_settled
 from oxide.codegen.frontend.host_stack import deep_recursion, in_one_chunk
 from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Argument, Parameters
-from oxide.codegen.frontend.structure import describe
+from oxide.codegen.frontend.source.instrumentation import unobserved
+from oxide.codegen.frontend.structure import as_record, describe
 from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
 from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
 from oxide.codegen.frontend.values import Array, Consumer
@@ -67,7 +69,7 @@ def translate(
         function.__name__, attributes={name: getattr(options, name) for name in facts}
     )
     cx = _Evaluator(kernel, target, options, array_spec)
-    code = function.__code__
+    code = unobserved(function).__code__
     cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)
     with deep_recursion():
         try:
@@ -196,6 +198,7 @@ class _Evaluator(Context):
 
     def lift(self, value: Any, name: str) -> Any:
         if isinstance(value, _NEVER_ARRAYS):
+            self._guard_class(value)
             return value
         if type(value) is tuple:
             return tuple(self.lift(item, f"{name}[{at}]") for at, item in enumerate(value))
@@ -206,7 +209,18 @@ class _Evaluator(Context):
         except TypeError as error:
             raise self.error(f"`{name}` cannot be used in a kernel: {error}") from None
         if spec is None:
+            self._guard_class(value)
             return from_torch(value)
         self.guards.read(value, ArraySpec, lambda: self.array_spec(value))
         self.hidden[id(value)] = value, self.parameters.array(spec, name, "read")
         return self.hidden[id(value)][1]
+
+    def _guard_class(self, value: Any) -> None:
+        """Any part of the frontend may read an object's class, or a frozen one's fields."""
+        cls = type(value)
+        if is_settled(cls) or isinstance(value, Enum | type):
+            return
+        self.guards.read(value, type, functools.partial(type, value))
+        if not isinstance(value, tuple) and (record := as_record(value)) is not None:
+            for name in record.fields:
+                self._guard_class(self.guards.attribute(value, name))

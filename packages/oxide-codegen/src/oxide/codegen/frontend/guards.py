@@ -1,23 +1,71 @@
 """The names that a kernel read, kept so that a launch can tell whether any has changed."""
 
 import functools
-from collections.abc import Callable, Mapping, MutableSequence, MutableSet
-from types import BuiltinMethodType, CellType, MethodType
+import operator
+import sys
+from collections.abc import Callable, Mapping, MutableSequence, MutableSet, Sequence
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    NoneType,
+    UnionType,
+)
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 MISSING = object()
 
 _TRUSTED = {"oxide", "numpy", "ml_dtypes", "math", "cmath", "operator", "builtins", "functools"}
-_BY_VALUE = (int, float, complex, str, bytes, np.number, np.dtype)
+_BASE_CLASS_MODULES = ("abc", "enum", "typing")
+_IMMUTABLE_TYPE = 1 << 8  # CPython's Py_TPFLAGS_IMMUTABLETYPE.
+_EXACT = frozenset({int, str, bytes})
+_ATOMS = _EXACT | {NoneType, type(...), bool, float, complex, range, np.ufunc, MethodDescriptorType}
+_NUMPY_FACTS = (np.dtype, np.finfo, np.iinfo, ml_dtypes.iinfo)
 _CONTAINERS = (tuple, MutableSequence, MutableSet, Mapping)
 
 
 @functools.cache
 def is_trusted(module: object) -> bool:
-    """Whether names in the module called `module` are taken never to change."""
+    """Whether the module called `module` is taken never to change what its own code reads."""
     return isinstance(module, str) and module.partition(".")[0] in _TRUSTED
+
+
+def is_ours(cls: type) -> bool:
+    return str(cls.__module__).startswith("oxide.")
+
+
+def is_settled(value: Any) -> bool:
+    """Whether nothing that can be read from `value` will change, so that it needs no guard."""
+    cls = type(value)
+    if cls in _ATOMS:
+        return True
+    if issubclass(cls, type):
+        is_library = is_ours(value) or value.__module__ in _BASE_CLASS_MODULES
+        return is_library or bool(value.__flags__ & _IMMUTABLE_TYPE) or _is_numpy_number(value)
+    if cls is tuple or cls is frozenset:
+        return all(map(is_settled, value))
+    if cls is slice:
+        return is_settled((value.start, value.stop, value.step))
+    if cls is UnionType:
+        return is_settled(value.__args__)
+    if cls is BuiltinMethodType:
+        return isinstance(value.__self__, ModuleType) or is_settled(value.__self__)
+    if cls is FunctionType:
+        return is_trusted(value.__globals__.get("__name__"))
+    return _is_numpy_number(cls) or issubclass(cls, _NUMPY_FACTS) or is_ours(cls)
+
+
+def _is_numpy_number(cls: type) -> bool:
+    """A structured scalar is a view of an array, and a user's subclass may have attributes."""
+    return issubclass(cls, np.generic) and cls is not np.void and is_trusted(cls.__module__)
 
 
 def cell_contents(cell: CellType) -> Any:
@@ -31,16 +79,19 @@ def equivalent(old: Any, new: Any) -> bool:
     """Whether no kernel could tell two readings apart."""
     if old is new:
         return True
-    if type(old) is not type(new):
+    cls = type(old)
+    if cls is not type(new):
         return False
-    if type(old) in (int, str):
+    if cls in _EXACT or cls in (MethodType, BuiltinMethodType, MethodWrapperType):
         return bool(old == new)
-    if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(equivalent, old, new))
-    if isinstance(old, MethodType | BuiltinMethodType):
-        return bool(old == new)
-    # The repr tells 0.0 from -0.0, and finds a NaN equal to itself.
-    return isinstance(old, _BY_VALUE) and repr(old) == repr(new)
+    if isinstance(old, tuple) and not cls.__dictoffset__:
+        return len(old) == len(new) and (
+            all(map(operator.is_, old, new)) or all(map(equivalent, old, new))
+        )
+    if cls in (float, complex, range) or _is_numpy_number(cls) or isinstance(old, np.dtype):
+        # The repr tells 0.0 from -0.0. Only the very same NaN will do, since `in` tells NaNs apart.
+        return bool(old == new) and repr(old) == repr(new)
+    return False
 
 
 class Guards:
@@ -49,15 +100,20 @@ class Guards:
     def __init__(self) -> None:
         self._readings: dict[tuple[int, object], tuple[Callable[[], Any], Any]] = {}
         self._settled: set[int] = set()
+        self._test: Callable[[], bool] | None = None
 
     def trust(self, value: Any) -> None:
-        """Take the contents of a container in a trusted module never to change."""
+        """Take what an object in a trusted module holds never to change."""
         self._settled.add(id(value))
+
+    def is_trusting(self, value: Any) -> bool:
+        return id(value) in self._settled
 
     def read(self, owner: object, what: object, reading: Callable[[], Any]) -> Any:
         """Take a reading and remember it. `owner` and `what` only serve to skip repeats."""
         value = reading()
         self._readings.setdefault((id(owner), what), (reading, value))
+        self._test = None
         return value
 
     def item(self, namespace: Any, name: str) -> Any:
@@ -76,20 +132,42 @@ class Guards:
         view = container.items() if isinstance(container, Mapping) else container
         if isinstance(container, frozenset) or id(container) in self._settled:
             return tuple(view)
+        if not container:
+            self.read(container, len, functools.partial(len, container))
+            return ()
         return self.read(container, None, functools.partial(tuple, view))
 
-    def watch(self, value: Any) -> None:
-        """Remember what the containers in `value` hold, at any depth: host code will read it."""
-        pending, seen = [value], {}
+    def watch(self, value: Any) -> bool:
+        """Remember what the containers in `value` hold, at any depth: host code will read it.
+
+        Returns whether that is all of `value` that can change.
+        """
+        pending, seen, is_all = [value], {}, True
         while pending:
             value = pending.pop()
+            if type(value) not in (tuple, list, set, dict):
+                is_all = is_all and is_settled(value)
             if isinstance(value, _CONTAINERS) and id(value) not in seen:
                 seen[id(value)] = value
                 pending += value if isinstance(value, tuple) else self.contents(value)
+        return is_all
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call host code that has no effects, and guard its result or its exception.
+
+        It may read anything of an object that is not plain data, so each launch then calls it too.
+        """
+        if not self.watch((function, *args, *kwargs.values())):
+            reading = functools.partial(_outcome, function, args, kwargs)
+            if not equivalent(reading(), reading()):
+                reading = functools.partial(_shown_outcome, function, args, kwargs)
+            self.read(None, _key((function, *args, *kwargs.items())), reading)
+        return function(*args, **kwargs)
 
     def include(self, other: "Guards") -> None:
         """Also hold only while `other` does."""
         self._readings = other._readings | self._readings
+        self._test = None
 
     def readings(self) -> list[tuple[Callable[[], Any], Any]]:
         """Each reading, with what it gave."""
@@ -97,11 +175,65 @@ class Guards:
 
     def hold(self) -> bool:
         """Whether every reading would still give the same."""
-        for reading, value in self._readings.values():
-            current = reading()
-            if current is not value and not equivalent(value, current):
-                return False
-        return True
+        test = self._test
+        if test is None:
+            test = self._test = _unrolled(self.readings())
+        return test()
 
     def __len__(self) -> int:
         return len(self._readings)
+
+
+def _key(value: Any) -> object:
+    """The same for a call's arguments each time that an unrolled loop makes them anew."""
+    if type(value) is tuple:
+        return tuple(map(_key, value))
+    if type(value) is BuiltinMethodType:
+        return value.__name__, _key(value.__self__)
+    return repr(value) if type(value) in (int, float, str, range) else id(value)
+
+
+def _outcome(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        return type(error), str(error)
+
+
+def _shown_outcome(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    """For a call that makes a new object each time."""
+    return repr(_outcome(function, args, kwargs))
+
+
+def _unrolled(readings: list[tuple[Callable[[], Any], Any]]) -> Callable[[], bool]:
+    """A function that takes the readings without calls, since every launch runs it."""
+    names: dict[str, Any] = {"equivalent": equivalent, "Gone": (AttributeError, KeyError)}
+    attributes: dict[str, str] = {}
+
+    def name(value: Any) -> str:
+        names[new := f"v{len(names)}"] = value
+        return new
+
+    def has_changed(reading: Any, value: Any) -> str:
+        args: Any
+        is_partial = type(reading) is functools.partial and not reading.keywords
+        function, args = (reading.func, reading.args) if is_partial else (reading, ())
+        mapping = getattr(function, "__self__", None)
+        if type(mapping) in (dict, MappingProxyType) and function == mapping.get:  # type: ignore[union-attr]
+            if value is MISSING:
+                return f"{name(args[0])} in {name(mapping)}"
+            now = f"{name(mapping)}[{name(args[0])}]"
+        elif function is getattr and value is not MISSING:
+            attributes[placeholder := f"a{len(attributes)}"] = sys.intern(str(args[1]))
+            now = f"{name(args[0])}.{placeholder}"
+        else:
+            now = f"{name(function)}({', '.join(map(name, args))})"
+        old = name(value)
+        return f"(now := {now}) is not {old} and not equivalent({old}, now)"
+
+    tests = "".join(f"  if {has_changed(*one)}: return False\n" for one in readings)
+    source = f"def test():\n try:\n{tests}  return True\n except Gone:\n  return False"
+    # Only numbered names go into the source, never any text of the user's.
+    code = compile(source, "<oxide guards>", "exec").co_consts[0]
+    spelled = tuple(attributes.get(one, one) for one in code.co_names)
+    return FunctionType(code.replace(co_names=spelled), names)

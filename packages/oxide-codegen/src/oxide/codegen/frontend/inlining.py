@@ -14,6 +14,7 @@ from oxide.codegen.frontend.frames import Frame
 from oxide.codegen.frontend.guards import is_trusted
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.source.finder import find_definition
+from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import UNBOUND, Closure, Consumer, Fields, Generator
 
@@ -24,16 +25,21 @@ _INLINED_DEPTH, _INLINED_CALLS = 24, 512
 def closure_of(cx: Context, function: FunctionType) -> Closure:
     """A function of the host, ready to inline."""
     if function not in cx.closures:
-        cx.closures[function] = _read_function(cx, function)
+        cx.closures[function] = _read_function(cx, unobserved(function))
     return cx.closures[function]
 
 
-def _read_function(cx: Context, function: FunctionType) -> Closure:
+def guard_function(cx: Context, function: FunctionType) -> None:
+    """A reloader, or anyone, may replace a function's code and defaults."""
     if not is_trusted(function.__globals__.get("__name__")):
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             cx.guards.attribute(function, name)
         if function.__kwdefaults__:
             cx.guards.contents(function.__kwdefaults__)
+
+
+def _read_function(cx: Context, function: FunctionType) -> Closure:
+    guard_function(cx, function)
     code = function.__code__
     try:
         definition = find_definition(code, function.__globals__)

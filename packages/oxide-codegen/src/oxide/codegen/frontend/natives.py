@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.source.instrumentation import unobserved
 
 P = ParamSpec("P")
 Handler = Callable[..., Any]
@@ -24,6 +25,8 @@ PROPERTIES: dict[tuple[type, str], Handler] = {}
 
 def handler_of(function: Any) -> Handler | None:
     found = _HANDLERS.get(id(function))
+    if found is None and (inner := unobserved(function)) is not function:
+        return lambda cx, /, *args, **kwargs: cx.call(inner, *args, **kwargs)
     return found[1] if found else None
 
 

@@ -1,8 +1,14 @@
-"""What to write in place of a name that does not exist."""
+"""What to write in place of a name that does not exist, or a call that a kernel cannot make."""
 
 import difflib
 import math
 from collections.abc import Iterable
+from typing import Any
+
+CONSTANT_LENGTH = (
+    "an array or a slice has a run-time length until it is reshaped, as in `a.reshape(3)`;"
+    " a number is a constant if its parameter is an `ox.Const[int]`"
+)
 
 _HABITS = {
     "threadIdx": "ox.thread_idx",
@@ -33,6 +39,31 @@ _WHOLE_ARRAY = {
     "mean": "sum(a) / len(a)",
     "dot": "sum(p * q for p, q in zip(a, b))",
     "norm": "math.sqrt(sum(p * p for p in a))",
+    "prod": "math.prod(a)",
+    "argmin": "min(range(len(a)), key=lambda j: a[j])",
+    "argmax": "max(range(len(a)), key=lambda j: a[j])",
+    "cross": "a[1] * b[2] - a[2] * b[1]`, and so on for `(2, 0)` and `(0, 1)",
+}
+_CALLS = {
+    "gammaln": "write `math.lgamma(x)`",
+    **dict.fromkeys(("expit", "sigmoid"), "write `1 / (1 + math.exp(-x))`"),
+    "ndtr": "write `math.erfc(-x / math.sqrt(2)) / 2`",
+    **dict.fromkeys(
+        ("breakpoint", "set_trace"),
+        "a kernel cannot stop in a debugger: `print` the values, or call its helpers on the host",
+    ),
+    **dict.fromkeys(("exit", "Quitter"), "`return` ends the thread, and `raise` ends the launch"),
+    **dict.fromkeys(("eval", "exec"), "pass a function, not its text"),
+    **dict.fromkeys(("locals", "globals", "vars"), "name each variable, or keep them in a dict"),
+    "set": "use a tuple, or a set display such as `{1, 2}` for constants",
+    "id": "compare objects with `is`",
+    "sleep": "write `ox.nanosleep(ns)`",
+    "warn": "use `print`, or `raise` to end the launch",
+}
+_MODULES = {
+    "random": "use `ox.random` for numbers in each thread, or draw them before the launch",
+    "time": "a kernel reads the time with `ox.clock()` or `ox.global_timer()`",
+    "io": "read files before the launch, or write them after it, with the data in an array",
 }
 
 
@@ -46,3 +77,20 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"did you mean `math.{name}`?"
     close = difflib.get_close_matches(name, [n for n in known if not n.startswith("_")], n=1)
     return f"did you mean `{close[0]}`?" if close else ""
+
+
+def instead_of_calling(function: Any, on_constants: bool) -> str:
+    """A hint for host code that a kernel cannot run, given constants or else run-time values."""
+    name = getattr(function, "__name__", None) or type(function).__name__
+    owner = getattr(function, "__self__", None)
+    module = str(getattr(function, "__module__", None) or type(owner).__module__)
+    if name.endswith(" (vectorized)") or type(function).__name__ == "vectorize":
+        return "call the plain function that it was made from"
+    hints = [_MODULES.get(part.lstrip("_")) for part in module.split(".")]
+    if hint := next(filter(None, hints), None) or _CALLS.get(name) or suggest(name, ()):
+        return hint
+    if on_constants:
+        return "call it before the launch, and pass the result as an argument"
+    if isinstance(owner, str | bytes) or name in ("hex", "bin", "oct", "chr"):
+        return "to show a run-time number, write an f-string"
+    return "write it as a plain Python function on single numbers, which a kernel can call"

@@ -31,7 +31,9 @@ def load(cx: Context, name: str) -> Any:
     else:
         name = cx.frame.function.definition.mangle(name)
         value = namespace.get(name, MISSING) if trusted else cx.guards.item(namespace, name)
-        value = getattr(builtins, name, MISSING) if value is MISSING else value
+        if value is MISSING:
+            everywhere = vars(builtins)
+            value = everywhere.get(name, MISSING) if trusted else cx.guards.item(everywhere, name)
     if value is MISSING:
         known = [*cx.frame.variables, *namespace, *dir(builtins)]
         raise cx.error(f"name `{name}` is not defined", suggest(name, known))

@@ -19,20 +19,22 @@ from oxide.codegen.frontend.primitives import foreign
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array, Scalar
+from oxide.codegen.jit.decorated import Decorated
 from oxide.codegen.jit.prototype import Parameter, Prototype, read_prototype
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Extern(Generic[P, R]):
+class Extern(Decorated, Generic[P, R]):
     """A C++ device function, which kernels call like a Python one. See `extern`."""
 
     def __init__(
         self, function: Any, prototype: Prototype, libraries: tuple[Path | bytes, ...]
     ) -> None:
+        super().__init__()
         functools.update_wrapper(self, function, updated=())
-        remember_source(function.__code__, function.__globals__)
+        remember_source(function)
         self._function, self._prototype, self._libraries = function, prototype, libraries
 
     @property
@@ -74,7 +76,8 @@ def extern(
 
 @handles(Extern.__call__)
 def _call(cx: Context, self: Extern[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
-    prototype, model = self._prototype, inlining.closure_of(cx, self._function)
+    prototype = self._prototype
+    model = inlining.closure_of(cx, cx.guards.attribute(self, "_function"))
     symbol, result = prototype.symbol, prototype.result
     bound = inlining.bind(cx, model, args, kwargs)
     arguments = [_argument(cx, symbol, p, bound[p.name]) for p in prototype.parameters]

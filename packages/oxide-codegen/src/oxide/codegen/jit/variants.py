@@ -15,6 +15,8 @@ from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit import twins
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.compilation import array_spec, compiling, translate, without_frames
+from oxide.codegen.jit.current_parameters import CurrentParameters
+from oxide.codegen.jit.decorated import Decorated
 from oxide.codegen.jit.nesting import refuse_in_kernels
 from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.pickling import Picklable
@@ -34,7 +36,7 @@ observers: list[Callable[["Kernel", Any, Specialization], None]] = []
 """Each is called with the kernel, the signature and the result of every compilation."""
 
 
-class Kernel(Picklable, Launchable):
+class Kernel(Picklable, Decorated, Launchable):
     """A Python function that runs on a device, compiled once for each signature it is called with.
 
     Launch it with `k.over(n)(...)`, `k[grid, block](...)` or `k.configure(...)(...)`. It pickles
@@ -44,16 +46,22 @@ class Kernel(Picklable, Launchable):
     def __init__(
         self, function: Callable[..., None], options: Options, scope: dict[str, Any]
     ) -> None:
-        if not isinstance(function, FunctionType):
+        if type(function) is not FunctionType:
             raise TypeError(f"`kernel` decorates a plain function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
-        remember_source(function.__code__, function.__globals__)
+        remember_source(function)
         self.name, self.block, self.cluster = function.__name__, options.block, options.cluster
         self._function, self._options = function, options
-        self._parameters = Parameters(function, scope)
+        self._declared = CurrentParameters(function, scope)
         self._variants: dict[tuple[Any, str], list[Specialization]] = {}
         self._recompiles = 0
         Picklable.__init__(self, function, options, scope)
+        Decorated.__init__(self)
+
+    @property
+    def _parameters(self) -> Parameters:
+        """As the function has them now: its code and its defaults can be replaced."""
+        return self._declared.get()
 
     @property
     def specializations(self) -> tuple[Specialization, ...]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each
-from oxide.codegen.frontend.guards import MISSING, is_trusted
+from oxide.codegen.frontend.guards import MISSING, is_ours, is_settled, is_trusted
 from oxide.codegen.frontend.natives import METHODS, PROPERTIES
+from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import describe, is_frozen_dataclass, python_type
 from oxide.codegen.frontend.suggestions import suggest
 from oxide.codegen.frontend.values import (
@@ -25,16 +26,17 @@ _ALWAYS_NATIVE = ("view", "astype", "format", "join", "index", "count")
 """Methods that the compiler implements even for a constant, whatever their arguments are."""
 
 
-def _look_up(classes: tuple[type, ...], name: str) -> Any:
-    return next((vars(cls)[name] for cls in classes if name in vars(cls)), MISSING)
-
-
 def class_attribute(cx: Context, cls: type, name: str, after: type | None = None) -> Any:
     """What `cls` or a base defines under `name`, or `MISSING`. `after` is as for `super`."""
     classes = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
-    if is_trusted(cls.__module__):
-        return _look_up(classes, name)
-    return cx.guards.read(cls, (name, after), functools.partial(_look_up, classes, name))
+    for base in classes:
+        members = vars(base)
+        if not is_settled(base):
+            cx.guards.attribute(cls, "__mro__")
+            cx.guards.read(base, name, functools.partial(members.get, name, MISSING))
+        if name in members:
+            return unobserved(members[name])
+    return MISSING
 
 
 def special_method(cx: Context, owner: Any, name: str) -> FunctionType | None:
@@ -43,7 +45,7 @@ def special_method(cx: Context, owner: Any, name: str) -> FunctionType | None:
     if cls.__module__ in ("builtins", "numpy", "enum", "ml_dtypes"):
         return None
     found = class_attribute(cx, cls, name)
-    is_own = isinstance(found, FunctionType) and found.__module__ != "enum"
+    is_own = type(found) is FunctionType and found.__module__ != "enum"
     return found if is_own else None
 
 
@@ -82,7 +84,7 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
         if after not in cls.__mro__:
             raise cx.python_error(TypeError, f"{cls.__name__} is not of the class given to `super`")
         return _bound(cx, class_attribute(cx, cls, name, after), owner, cls, name)
-    if name == "__class__":
+    if name == "__class__" and (isinstance(owner, Value) or is_settled(owner)):
         return cls
     if isinstance(owner, ModuleType | type):
         return _host_attribute(cx, owner, name)
@@ -114,6 +116,8 @@ def _hook(cx: Context, found: Any, name: str) -> FunctionType | None:
 def _bound(cx: Context, found: Any, owner: Any, cls: type, name: str) -> Any:
     """What an attribute of the class gives when it is reached through `owner`."""
     if isinstance(found, property):
+        if type(found).__get__ is not property.__get__ and (get := _hook(cx, found, "__get__")):
+            return cx.call(get, found, owner, cls)
         return cx.call(found.fget, owner)
     if isinstance(found, functools.cached_property):
         value = cx.call(found.func, owner)
@@ -134,12 +138,21 @@ def _bound(cx: Context, found: Any, owner: Any, cls: type, name: str) -> Any:
     return found if found is MISSING else cx.lift(found, name)
 
 
-def _host_attribute(cx: Context, owner: Any, name: str) -> Any:
+def _may_change(cx: Context, owner: Any, name: str) -> bool:
+    cls = type(owner)
     if isinstance(owner, ModuleType):
-        home = owner.__name__
-    else:
-        home = (owner if isinstance(owner, type | FunctionType) else type(owner)).__module__
-    value = getattr(owner, name, MISSING) if is_trusted(home) else cx.guards.attribute(owner, name)
+        # A user may patch a library's module, but not for the sake of a library's own code.
+        reader = cx.frame.function.namespace.get("__name__")
+        return not (is_trusted(owner.__name__) and is_trusted(reader))
+    if is_ours(cls):
+        is_field = name in getattr(owner, "__dict__", ()) or name in getattr(cls, "__slots__", ())
+        return is_field and not is_frozen_dataclass(cls) and not cx.guards.is_trusting(owner)
+    return not is_settled(owner)
+
+
+def _host_attribute(cx: Context, owner: Any, name: str) -> Any:
+    may_change = _may_change(cx, owner, name)
+    value = cx.guards.attribute(owner, name) if may_change else getattr(owner, name, MISSING)
     return value if value is MISSING else cx.lift(value, name)
 
 

@@ -4,6 +4,33 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.flow.unions import each_of
+from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.structure import python_type
+from oxide.codegen.frontend.values import Scalar
+
+
+@primitive
+def is_match(cx: Context, a: Any, b: Any) -> Any:
+    """How a container compares elements: an object matches itself, even one that is a NaN."""
+
+    def test(a: Any, b: Any) -> Any:
+        if a is b:
+            return True
+        for number, constant in ((a, b), (b, a)):
+            is_nan = not isinstance(constant, Scalar) and kind_of(constant) and constant != constant
+            if is_nan and isinstance(number, Scalar) and python_type(number) is type(constant):
+                raise cx.error(
+                    "a container matches a NaN only with the same object, and a kernel cannot"
+                    " tell whether a run-time number is that",
+                    "test it with `math.isnan`",
+                )
+        return cx.truth(cx.call(operator.eq, a, b))
+
+    return True if a is b else each_of(cx, (a, b), test)
+
 
 def compare_sequences(
     holds: Callable[[Any, Any], Any], left: tuple[Any, ...], right: tuple[Any, ...]
@@ -13,17 +40,24 @@ def compare_sequences(
     if only_equality and len(left) != len(right):
         return holds is operator.ne
     for a, b in zip(left, right, strict=False):
-        if not a == b:  # noqa: SIM201
+        if not is_match(a, b):
             return holds is operator.ne if only_equality else holds(a, b)
     return holds(len(left), len(right))
 
 
 def equal_dicts(left: dict[Any, Any], right: dict[Any, Any]) -> bool:
-    return len(left) == len(right) and all(key in right and left[key] == right[key] for key in left)
+    return len(left) == len(right) and all(
+        key in right and is_match(left[key], right[key]) for key in left
+    )
+
+
+def equal_fields(left: tuple[Any, ...], right: tuple[Any, ...]) -> Any:
+    """Since Python 3.13, dataclasses compare their fields with `==` alone."""
+    return all(a == b for a, b in zip(left, right, strict=True))
 
 
 def is_among(container: Iterable[Any], item: Any) -> bool:
-    return any(candidate == item for candidate in container)
+    return any(is_match(candidate, item) for candidate in container)
 
 
 def in_range(numbers: range, item: Any) -> bool:

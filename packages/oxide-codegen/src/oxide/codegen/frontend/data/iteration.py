@@ -20,7 +20,7 @@ from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.inlining import drive
 from oxide.codegen.frontend.markers import Unrolled
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT
+from oxide.codegen.frontend.numbers.kinds import INT, kind_of
 from oxide.codegen.frontend.structure import as_record, describe, python_type
 from oxide.codegen.frontend.values import (
     Array,
@@ -28,6 +28,7 @@ from oxide.codegen.frontend.values import (
     Generator,
     Record,
     Union,
+    Value,
     is_constant,
 )
 
@@ -109,6 +110,19 @@ def _known_items(cx: Context, iterable: Any) -> Any:
         return cx.lift(cx.guards.contents(iterable), "item")
     if isinstance(iterable, EnumMeta):
         return list(iterable)
+    cls = python_type(iterable)
+    if hasattr(cls, "__next__") and not isinstance(iterable, Value):
+        raise cx.error(
+            f"a kernel cannot advance a {cls.__name__}, which lives on the host",
+            "take its items before the launch, as in `tuple(iterator)`",
+        )
+    methods = ("__iter__", "__next__", "__getitem__")
+    if any(hasattr(cls, name) for name in methods) and not kind_of(iterable):
+        is_own = any(special_method(cx, iterable, name) for name in methods)
+        raise cx.error(
+            f"a kernel cannot iterate over {describe(iterable)}",
+            "write `__iter__` as a generator" if is_own else "make it a tuple before the launch",
+        )
     hint = "to count, write `range(n)`" if python_type(iterable) is int else ""
     raise cx.python_error(TypeError, f"cannot iterate over {describe(iterable)}", hint)
 

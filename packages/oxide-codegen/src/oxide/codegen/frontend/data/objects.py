@@ -19,8 +19,11 @@ from oxide.codegen.frontend.data.attributes import (
 )
 from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.join import Join, divert, joined
+from oxide.codegen.frontend.guards import is_settled
+from oxide.codegen.frontend.inlining import guard_function
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import is_frozen_dataclass, is_named_tuple
 from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar
 
@@ -29,10 +32,7 @@ _NO_DEFAULT = type(dataclasses.MISSING)  # An unpickled class has its own instan
 
 def is_generated(method: Any) -> bool:
     """Whether `dataclasses` wrote this method, which then has no source."""
-    if not isinstance(method, FunctionType):
-        return False
-    code = method.__code__  # cloudpickle drops the file's name, and keeps the function's.
-    return code.co_filename == "<string>" or code.co_qualname.startswith("__create_fn__.")
+    return type(method) is FunctionType and method.__code__.co_qualname.startswith("__create_fn__.")
 
 
 def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -40,13 +40,14 @@ def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any
         return Record(cls, {"args": tuple(args), **kwargs})
     if issubclass(cls, Enum):
         return _member(cx, cls, *_bind(cx, cls, lambda value: None, args, kwargs).values())
-    if is_named_tuple(cls):
-        given = _bind(cx, cls, cls, args, kwargs)
-        defaults = cls._field_defaults  # type: ignore[attr-defined]
+    new = getattr(class_attribute(cx, cls, "__new__"), "__func__", None)
+    if is_named_tuple(cls) and new and new.__globals__["__name__"].startswith("namedtuple_"):
+        given = _bind(cx, cls, partial(new, cls), args, kwargs)
+        defaults = _defaults(cx, cls, new)
         names = cls._fields  # type: ignore[attr-defined]
         items = {n: given[n] if n in given else cx.lift(defaults[n], n) for n in names}
         return Record(cls, restriction.as_fields(cx, cls, items))
-    if class_attribute(cx, cls, "__new__") is not object.__new__ or inspect.isabstract(cls):
+    if new or cls.__new__ is not object.__new__ or inspect.isabstract(cls):
         raise cx.error(
             f"a kernel cannot make a {cls.__name__}: it is abstract, or has its own `__new__`",
             "make it before the launch, or use a dataclass",
@@ -67,7 +68,10 @@ def initialize(
     if not is_generated(init):
         cx.call(init, instance, *args, **kwargs)
         return
-    cls = next(base for base in instance.cls.__mro__ if vars(base).get("__init__") is init)
+    cls = next(
+        base for base in instance.cls.__mro__ if unobserved(vars(base).get("__init__")) is init
+    )
+    defaults = _defaults(cx, cls, init)
     given = _bind(cx, cls, partial(init, None), args, kwargs)
     stored = dataclasses.fields(cls)
     extra = []
@@ -76,8 +80,8 @@ def initialize(
             value = given[field.name]
         elif not isinstance(field.default_factory, _NO_DEFAULT):
             value = cx.call(field.default_factory)
-        elif not isinstance(field.default, _NO_DEFAULT):
-            value = cx.lift(field.default, field.name)
+        elif field.name in defaults or not isinstance(field.default, _NO_DEFAULT):
+            value = cx.lift(defaults.get(field.name, field.default), field.name)
         else:
             continue
         if field in stored:
@@ -91,6 +95,14 @@ def initialize(
         cx.call(finish, instance, *extra)
 
 
+def _defaults(cx: Context, cls: type, method: FunctionType) -> dict[str, Any]:
+    """Those of a generated method, by name."""
+    if not is_settled(cls):
+        guard_function(cx, method)
+    parameters = inspect.signature(method).parameters.values()
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+
 def _bind(
     cx: Context, cls: type, like: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
@@ -102,10 +114,7 @@ def _bind(
 
 def _member(cx: Context, cls: type[Enum], value: Any) -> Any:
     if not isinstance(value, Scalar):
-        try:
-            return cls(value)
-        except ValueError as error:
-            fail(cx, ValueError, literal(str(error)))
+        return cx.call_on_host(cls, value)
 
     if issubclass(cls, Flag) or cls._missing_.__module__ != "enum":
         raise cx.error(

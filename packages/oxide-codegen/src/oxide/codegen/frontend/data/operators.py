@@ -2,10 +2,14 @@
 
 import dataclasses
 import operator
+import sys
 from collections.abc import Sized
 from enum import Flag
 from functools import partial
+from types import MappingProxyType, MethodType
 from typing import Any
+
+import numpy as np
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import comparisons, searching, sequences, text
@@ -14,12 +18,23 @@ from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.data.subscripts import length
 from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.guards import equivalent, is_settled
 from oxide.codegen.frontend.numbers import arithmetic, complexes
 from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare, negate
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.kinds import BOOL, KINDS, kind_of
 from oxide.codegen.frontend.structure import describe, is_complex, python_type, same
-from oxide.codegen.frontend.values import Array, Mutable, Scalar, Text, Union, Value, is_constant
+from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
+from oxide.codegen.frontend.values import (
+    Array,
+    Mutable,
+    Partial,
+    Scalar,
+    Text,
+    Union,
+    Value,
+    is_constant,
+)
 
 _MAX_REPEAT = 100_000
 _ITEMS_PER_STEP = 64
@@ -46,9 +61,13 @@ def truth(cx: Context, value: Any) -> Any:
         cx, value, "__len__"
     ):
         return truth(cx, length(cx, value))
-    if isinstance(value, Sized) and not isinstance(value, str):
+    if not is_settled(value) and (isinstance(value, Sized) or _has_own_truth(value)):
         return cx.guards.read(value, bool, partial(bool, value))
     return isinstance(value, Value) or bool(value)
+
+
+def _has_own_truth(value: Any) -> bool:
+    return not isinstance(value, Value) and hasattr(type(value), "__bool__")
 
 
 def unary(cx: Context, name: str, value: Any) -> Any:
@@ -83,15 +102,45 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
         return complexes.binary(cx, name, a, b)
     result = _by_method(cx, name, a, b, in_place)
     if result is NotImplemented:
+        _refuse_broadcasting(cx, name, a, b)
         result = _by_builtin_class(cx, name, a, b, in_place)
     if result is not NotImplemented:
         return result
     has_array = isinstance(a, Array) or isinstance(b, Array)
-    if name in ("eq", "ne") and (not has_array or a is None or b is None):
-        comparable = python_type(a) is python_type(b)
-        return (comparable and identical(cx, a, b)) == (name == "eq")
-    problem = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(a)} and {describe(b)}"
-    raise cx.python_error(TypeError, problem, _ELEMENTWISE * has_array)
+    operation = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(a)} and {describe(b)}"
+    if has_array:
+        hint = "to test for `None`, write `a is None`" if a is None or b is None else _ELEMENTWISE
+        raise cx.error(f"in a kernel, {operation}", hint)
+    if name not in ("eq", "ne"):
+        raise cx.python_error(TypeError, operation)
+    if a is not None and b is not None and (_has_native_eq(a) or _has_native_eq(b)):
+        raise cx.error(f"in a kernel, {operation}", "compare their numbers one by one")
+    return identical(cx, a, b) == (name == "eq")
+
+
+def _refuse_broadcasting(cx: Context, name: str, a: Any, b: Any) -> None:
+    """NumPy takes a sequence beside one of its numbers for an array, except to repeat it."""
+    for number, other in ((a, b), (b, a)):
+        cls = python_type(other)
+        is_sequence = hasattr(cls, "__len__") and hasattr(cls, "__getitem__")
+        if (
+            issubclass(python_type(number), np.generic)
+            and (kind_of(number) or is_complex(number))
+            and (is_sequence or hasattr(cls, "__array__"))
+            and not issubclass(cls, str | bytes | dict | np.ndarray | np.dtype | np.generic)
+            and not (name == "mul" and issubclass(cls, tuple | list))
+        ):
+            raise cx.error(
+                f"`{arithmetic.SYMBOLS[name]}` of {describe(a)} and {describe(b)} gives an array"
+                " in NumPy, which a kernel cannot make",
+                "index the sequence or loop over it, or test a number with `in`",
+            )
+
+
+def _has_native_eq(value: Any) -> bool:
+    """Whether an extension's C code, which takes only constants, decides what it equals."""
+    home = getattr(python_type(value).__eq__, "__objclass__", object)
+    return home.__module__ != "builtins" and not issubclass(home, np.generic)
 
 
 def _is_derived(number: Any) -> bool:
@@ -127,6 +176,8 @@ def _try_method(cx: Context, owner: Any, name: str, other: Any) -> Any:
         return NotImplemented
     names = [field.name for field in dataclasses.fields(cls) if field.compare]
     keys = (tuple(cx.attribute(side, field) for field in names) for side in (owner, other))
+    if name == "eq" and sys.version_info >= (3, 13):
+        return owner is other or cx.call(comparisons.equal_fields, *keys)
     return binary(cx, name, *keys)
 
 
@@ -136,7 +187,7 @@ def _by_builtin_class(cx: Context, name: str, a: Any, b: Any, in_place: bool) ->
         return _by_builtin_class(cx, name, b, a, in_place=False)
     if family is not None:
         return _of_sequence(cx, name, family, a, b, in_place)
-    if all(issubclass(python_type(side), dict) for side in (a, b)) and (
+    if all(issubclass(python_type(side), dict | MappingProxyType) for side in (a, b)) and (
         name == "or" or not is_constant((a, b))
     ):
         return _of_dicts(cx, name, a, b, in_place)
@@ -150,6 +201,9 @@ def _by_builtin_class(cx: Context, name: str, a: Any, b: Any, in_place: bool) ->
         if name == "mul" and isinstance(string, str | bytes) and kind_of(times):
             return string * _repeats(cx, len(string), times)
     if is_constant(a) and is_constant(b):
+        if in_place and hasattr(type(a), f"__i{name}__"):
+            problem = f"a kernel cannot change a {describe(a)} that lives on the host"
+            raise cx.error(problem, f"write `a = a {arithmetic.SYMBOLS[name]} b` for a new one")
         return cx.call_on_host(getattr(operator, f"__{name}__"), a, b)
     if python_type(a) is str and (name == "mod" or (name in MIRRORED and python_type(b) is str)):
         symbol = arithmetic.SYMBOLS[name]
@@ -193,7 +247,7 @@ def _repeats(cx: Context, length: int, count: Any) -> int:
     if isinstance(times, Scalar) or times * max(length, 1) > _MAX_REPEAT:
         raise cx.error(
             f"the length of a tuple, list or string must be a constant of at most {_MAX_REPEAT}",
-            "annotate the parameter that it comes from as `ox.Const[int]`",
+            CONSTANT_LENGTH,
         )
     return max(int(times), 0)
 
@@ -204,18 +258,42 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
         return each(cx, a, lambda option: identical(cx, option, b))
     if isinstance(b, Union):
         return identical(cx, b, a)
-    if is_constant(a) and is_constant(b):
-        return a is b
-    if python_type(a) is not python_type(b):
+    cls = python_type(a)
+    if cls is not python_type(b) and not (_may_be_partial(a, b) or _may_be_partial(b, a)):
         return False
-    if kind_of(a) == BOOL:
-        return compare(cx, "eq", a, b)
-    if isinstance(a, Mutable) or isinstance(b, Mutable):
-        return same(a, b)
-    if a is b:
+    if is_constant(a) and is_constant(b):
+        # Guards and signatures take equal numbers and tuples for one, and so do not know.
+        if not (_is_kept_by_value(a) and equivalent(a, b)):
+            return a is b
+    elif kind_of(a) == BOOL or cls is np.bool_:
+        return convert(cx, compare(cx, "eq", a, b), BOOL)
+    elif a is b:
         return True
-    name = python_type(a).__name__
-    raise cx.error(f"whether one {name} `is` another is not known in a kernel", "use `==`")
+    elif isinstance(a, Mutable) or isinstance(b, Mutable):
+        # An argument is a copy, whose original may also have another name on the host.
+        is_made = any(isinstance(x, Mutable) and x.contents not in cx.copies for x in (a, b))
+        if same(a, b) or is_made:
+            return same(a, b)
+        raise cx.error(
+            f"a kernel gets a copy of a {cls.__name__} that is passed to it, and so cannot tell"
+            " whether that `is` another",
+            "compare what they hold, or pass the result of `is` as an argument",
+        )
+    raise cx.error(f"whether one {cls.__name__} `is` another is not known in a kernel", "use `==`")
+
+
+def _may_be_partial(value: Any, constant: Any) -> bool:
+    return isinstance(value, Partial) and isinstance(constant, MethodType | partial)
+
+
+def _is_kept_by_value(value: Any) -> bool:
+    """Python has just one object for each small integer, and for the empty tuple."""
+    if type(value) is int:
+        return not -5 <= value <= 256
+    if isinstance(value, tuple):
+        return len(value) > 0
+    is_number = type(value) in (float, complex) or isinstance(value, np.number)
+    return bool(value == value) if is_number else type(value) in (str, bytes, range)
 
 
 def contains(cx: Context, container: Any, item: Any) -> Any:

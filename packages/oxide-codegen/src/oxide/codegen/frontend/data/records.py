@@ -13,6 +13,7 @@ import numpy as np
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.guards import is_settled
 from oxide.codegen.frontend.numbers.kinds import COMPLEX_TYPES, KINDS, kind_of
 from oxide.codegen.frontend.structure import (
     as_record,
@@ -68,6 +69,10 @@ def _members(cx: Context, cls: Any) -> dict[str, Any]:
     except Exception as error:
         raise cx.error(f"the annotations of {cls.__name__} cannot be read: {error}") from None
     names = cls._fields if is_named_tuple(cls) else [f.name for f in dataclasses.fields(cls)]
+    # A reloader gives a class new annotations.
+    for base in (base for base in cls.__mro__ if not is_settled(base)):
+        if own := cx.guards.attribute(base, "__annotations__"):
+            cx.guards.contents(own)
     return {name: annotations.get(name, Any) for name in names}
 
 

@@ -15,10 +15,21 @@ from oxide.codegen.frontend.numbers.arithmetic import add
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.structure import describe, is_named_tuple, python_type
-from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar, Union, Value, is_constant
+from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
+from oxide.codegen.frontend.values import (
+    Conflict,
+    Fields,
+    Mutable,
+    Record,
+    Scalar,
+    Union,
+    Value,
+    is_constant,
+)
 from oxide.runtime.abi import from_torch
 
 RUN_TIME: Any = object()
+_RUN_TIME_COUNT = "the number of items here must be a constant, and is known only at run time"
 
 _WIDEST_RECORD = 32
 """Lists this short may stand for records, whose fields differ in type."""
@@ -120,11 +131,25 @@ def collect(cx: Context, iterable: Any) -> tuple[Any, ...]:
         return tuple(keys)
     bag = cx.new_mutable(list, ())
 
-    def append(item: Any) -> None:
-        cx.write(bag.contents, (*cx.read(bag.contents, "the number of items"), item))
+    site, is_looping = cx.loop_site, False
 
-    cx.iterate(iterable, append, unroll=True)
-    return cx.read(bag.contents, "the number of items")  # type: ignore[no-any-return]
+    def so_far() -> tuple[Any, ...]:
+        if isinstance(bag.contents.value, Conflict):
+            raise UnrollError(_RUN_TIME_COUNT, CONSTANT_LENGTH, cx.location)
+        return bag.contents.value  # type: ignore[no-any-return]
+
+    def append(item: Any) -> None:
+        nonlocal is_looping
+        is_looping = cx.loop_site is not site
+        cx.write(bag.contents, (*so_far(), item))
+
+    try:
+        cx.iterate(iterable, append, unroll=True)
+    except UnrollError:
+        if is_looping:  # The loop would blame a list, which the user did not write.
+            raise UnrollError(_RUN_TIME_COUNT, CONSTANT_LENGTH, cx.location) from None
+        raise
+    return so_far()
 
 
 def replace_contents(cx: Context, container: Any, contents: tuple[Any, ...] | Fields) -> None:

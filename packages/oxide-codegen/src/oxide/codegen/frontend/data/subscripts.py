@@ -1,8 +1,11 @@
 """`a[key]`, for each kind of `a`."""
 
+import operator
 from collections import defaultdict
 from enum import EnumMeta
 from typing import Any, NoReturn
+
+import numpy as np
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, sequences, text
@@ -33,7 +36,7 @@ def get_item(cx: Context, owner: Any, key: Any) -> Any:
         return sequences.look_up(cx, entries, key, lambda: _absent(cx, owner, key))
     if isinstance(owner, type | range) and is_constant(key) and python_type(key) is not int:
         try:
-            return owner[key]  # type: ignore[index]
+            return cx.guards.call(operator.getitem, (owner, key), {})
         except KeyError:
             _missing_key(cx, key)
         except TypeError as error:
@@ -42,7 +45,15 @@ def get_item(cx: Context, owner: Any, key: Any) -> Any:
         start, stop, step = bounds.fields.values()
         position = checked_index(cx, key, range_length(cx, start, stop, step), None, wrap=True)
         return add(cx, start, multiply(cx, position, step))
+    _refuse_native(cx, owner, "__getitem__", "index")
     raise cx.python_error(TypeError, f"{describe(owner)} cannot be indexed")
+
+
+def _refuse_native(cx: Context, owner: Any, method: str, action: str) -> None:
+    """Python can do this, with C code that a kernel cannot run."""
+    if not isinstance(owner, Value | np.generic) and hasattr(type(owner), method):
+        hint = "make a tuple, a dict or an array of it before the launch"
+        raise cx.error(f"a kernel cannot {action} a {describe(owner)}", hint)
 
 
 def _absent(cx: Context, owner: Any, key: Any) -> Any:
@@ -98,4 +109,5 @@ def length(cx: Context, value: Any) -> Any:
         return len(cx.guards.contents(value))
     if isinstance(value, EnumMeta):
         return len(value)
+    _refuse_native(cx, value, "__len__", "take the length of")
     raise cx.python_error(TypeError, f"{describe(value)} has no len()")

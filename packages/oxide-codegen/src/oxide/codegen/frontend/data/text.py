@@ -7,6 +7,7 @@ from typing import Any
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.faults import literal
 from oxide.codegen.frontend.flow.unions import each, each_of
 from oxide.codegen.frontend.numbers.kinds import kind_of
@@ -42,10 +43,10 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
     if isinstance(value, Union):
         return each(cx, value, lambda option: formatted(cx, option, conversion, spec))
     if is_constant(value):
-        return _on_host(cx, value, conversion, spec)
+        return cx.call_on_host(_shown, value, conversion, spec)
     if kind_of(value) or is_complex(value):
         # A spec that the type does not take is found out now.
-        _on_host(cx, python_type(value)(0), conversion, spec)
+        cx.call_on_host(_shown, python_type(value)(0), conversion, spec)
         if "{" in spec or "}" in spec:
             raise cx.error("a brace cannot be a fill character in a kernel")
         # The host reads every number as a NumPy scalar, whose `repr` names its type.
@@ -63,22 +64,15 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
     return _repr(cx, value)
 
 
-def _on_host(cx: Context, value: Any, conversion: str, spec: str) -> Any:
-    def show() -> str:
-        return format(_CONVERSIONS[conversion](value) if conversion else value, spec)
-
-    shown = cx.call_on_host(show)
-    parts = value if type(value) is tuple else (value,)
-    if not all(isinstance(part, str | int | float | type) for part in parts):
-        # The text may depend on anything inside the object, so the text itself is watched.
-        cx.guards.read(value, (conversion, spec), show)
-    return shown
+def _shown(value: Any, conversion: str, spec: str) -> str:
+    return format(_CONVERSIONS[conversion](value) if conversion else value, spec)
 
 
 def _repr(cx: Context, value: Any) -> Any:
     cls: Any = python_type(value)
     method = special_method(cx, value, "__repr__")
-    if is_named_tuple(cls) or (dataclasses.is_dataclass(cls) and hasattr(method, "__wrapped__")):
+    is_default = is_named_tuple(cls) and method is not None and method.__module__ == "collections"
+    if is_default or is_generated(getattr(method, "__wrapped__", None)):
         is_tuple = is_named_tuple(cls)
         names = cls._fields if is_tuple else [f.name for f in dataclasses.fields(cls) if f.repr]
         shown = [

@@ -20,6 +20,7 @@ from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, ne
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, kind_of
 from oxide.codegen.frontend.structure import is_complex, python_type
+from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar, is_constant
 
 
@@ -44,8 +45,7 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
     name = "a per-thread array" if is_local else "a shared array"
     dtype = element_dtype(cx, dtype, name)
     if not is_constant(shape):
-        hint = "annotate the parameter that it comes from as `ox.Const[int]`"
-        raise UnrollError(f"the shape of {name} must be a constant", hint, cx.location)
+        raise UnrollError(f"the shape of {name} must be a constant", CONSTANT_LENGTH, cx.location)
     if min(shape, default=0) < 0:
         raise cx.error(f"there cannot be {name} of shape {shape}")
     # Never empty: a thread that goes on after a failed bounds check touches the first element.
@@ -81,7 +81,14 @@ handles(np.ones_like)(lambda cx, a, dtype=None: _like(cx, np.ones, a, dtype))
 
 def _like(cx: Context, make: Any, model: Any, dtype: Any) -> Any:
     dtype = cx.attribute(model, "dtype") if dtype is None else dtype
-    return cx.call(make, cx.attribute(model, "shape"), dtype)
+    shape = cx.attribute(model, "shape")
+    if not is_constant(shape):
+        raise UnrollError(
+            "a per-thread array needs a constant shape, and this array's is known only at run time",
+            "give the shape first, as in `a.reshape(3).copy()`",
+            cx.location,
+        )
+    return cx.call(make, shape, dtype)
 
 
 @handles(np.array)

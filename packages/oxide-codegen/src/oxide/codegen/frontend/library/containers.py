@@ -1,18 +1,19 @@
 """`range`, `tuple`, `list` and `dict`, and their methods."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from oxide.codegen.frontend.context import Context, UnrollError
 from oxide.codegen.frontend.data import sequences, subscripts
+from oxide.codegen.frontend.data.comparisons import is_match
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.natives import METHODS, handles, method
 from oxide.codegen.frontend.numbers.comparison import compare
-from oxide.codegen.frontend.values import UNBOUND, Fields, Mutable, Record, is_constant
+from oxide.codegen.frontend.values import UNBOUND, Fields, Record, is_constant
 
 handles(len)(subscripts.length)
 
@@ -85,13 +86,13 @@ def _sort(items: list[Any], *, key: Any = None, reverse: bool = False) -> None:
 
 
 def _count(items: Any, wanted: Any) -> int:
-    return sum(1 if item == wanted else 0 for item in items)
+    return sum(1 if is_match(item, wanted) else 0 for item in items)
 
 
 def _index(items: Any, wanted: Any, start: int = 0, stop: int | None = None, /) -> int:
     positions = range(len(items))[start:stop]
     for position, item in enumerate(items):
-        if position in positions and item == wanted:
+        if position in positions and is_match(item, wanted):
             return position
     raise ValueError("the value is not in the sequence")
 
@@ -151,11 +152,19 @@ class DictView:
             else:
                 yield self.owner[key] if self.part == "values" else (key, self.owner[key])
 
+    def __reversed__(self) -> Iterator[Any]:
+        yield from reversed(tuple(self))
+
+    def __eq__(self, other: Any) -> Any:
+        """Keys and items compare as sets do."""
+        is_set = other.part != "values" if isinstance(other, DictView) else isinstance(other, Set)
+        if self.part == "values" or not is_set:
+            return NotImplemented
+        return len(self) == len(other) and all(item in other for item in self)
+
 
 def _view(part: str, cx: Context, owner: Any) -> Any:
-    if isinstance(owner, Mutable):
-        return Record(DictView, {"owner": owner, "part": part})
-    return tuple(getattr(_entries(cx, owner), part)())
+    return Record(DictView, {"owner": owner, "part": part})
 
 
 for _name in ("keys", "values", "items"):

@@ -18,6 +18,8 @@ from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.values import Closure, Partial, Record, Value
 
 _UNARY = ("neg", "pos", "invert", "abs")
+_PLAIN_METACLASSES = ("type", "ABCMeta", "_ProtocolMeta")
+"""Those for which an object's class decides `isinstance`."""
 
 for _name in SYMBOLS:
     _function = getattr(operator, f"__{_name}__")
@@ -75,15 +77,32 @@ for _cls, _maker in _GETTERS.items():
 
 @handles(isinstance)
 def _isinstance(cx: Context, value: Any, classes: Any, /) -> Any:
-    return each(cx, value, lambda option: cx.call_on_host(issubclass, python_type(option), classes))
+    def test(option: Any) -> Any:
+        if not isinstance(option, Value | tuple | list | dict | set):
+            return cx.call_on_host(isinstance, option, classes)
+        for cls in _classes_in(classes):
+            if type(cls).__instancecheck__.__qualname__.partition(".")[0] not in _PLAIN_METACLASSES:
+                raise cx.error(
+                    f"{cls.__name__} has an `__instancecheck__`, which works only on constants",
+                    "test `type(x)`, or the value itself",
+                )
+        return cx.call_on_host(issubclass, python_type(option), classes)
+
+    return each(cx, value, test)
+
+
+def _classes_in(classes: Any) -> list[type]:
+    if members := classes if isinstance(classes, tuple) else typing.get_args(classes):
+        return [cls for one in members for cls in _classes_in(one)]
+    return [classes] if isinstance(classes, type) else []
 
 
 @handles(callable)
 def _callable(cx: Context, value: Any, /) -> Any:
     def test(option: Any) -> bool:
-        if isinstance(option, Value) and not isinstance(option, Closure | Partial):
-            return attributes.special_method(cx, option, "__call__") is not None
-        return isinstance(option, Value) or callable(option)
+        if isinstance(option, Closure | Partial):
+            return True
+        return attributes.class_attribute(cx, python_type(option), "__call__") is not MISSING
 
     return each(cx, value, test)
 

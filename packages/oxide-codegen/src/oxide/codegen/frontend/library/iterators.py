@@ -5,7 +5,6 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import GeneratorType
 from typing import Any
 
 from oxide.codegen.frontend.context import Context
@@ -28,7 +27,7 @@ def _iter(iterable: Iterable[Any]) -> Iterator[Any]:
 
 @replaces(next)
 def _next(iterator: Iterable[Any], *default: Any) -> Any:
-    if not isinstance(iterator, GeneratorType):
+    if not hasattr(type(iterator), "__next__"):
         raise TypeError("next() needs an iterator")
     for item in iterator:
         return item

@@ -1,18 +1,25 @@
-"""The texts that a function's source may be in, when its code came from another process.
+"""The texts that a function's source may be in, when its code names no file that holds it.
 
-cloudpickle sends a function's bytecode without its text, and without the name of its file. So
-kernels bring texts along. Each is only a candidate, until `finder` compiles it to the same code.
+It may have been typed at a prompt, or have come from another process: cloudpickle sends a
+function's bytecode without its text, and without the name of its file. So kernels bring texts
+along. Each is only a candidate, until `matching` compiles it to the same code.
 """
 
+import ast
+import contextlib
 import hashlib
 import itertools
 import linecache
 import re
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple
 
 _CELL = re.compile(r"python-input-|ipykernel")
+_MAGIC = re.compile(r"run_(?:line|cell)_magic")
+_COMMAND_OPTION = re.compile(r"\A-[A-Za-z]*?c")
 _DEFINES = re.compile(r"\b(?:def|lambda)\b")
 _KEPT_CHARACTERS = 2**24
 _SPARE_CHARACTERS = 2**18
@@ -50,7 +57,12 @@ def other_texts(namespace: dict[str, Any]) -> Iterator[Text]:
     yield from sorted(_newest_received(), key=lambda text: text.name != files[0])
     for file in (file for file in files if isinstance(file, str)):
         yield from versions(file)
-    yield from _cells()
+    yield from _typed()
+
+
+def typed_texts(code: CodeType) -> Iterator[Text]:
+    """Where to look for a function whose file has a name such as `<string>` or `<timed exec>`."""
+    return (Text(code.co_filename, text.content) for text in _typed())
 
 
 def name_here(text: Text) -> str:
@@ -72,7 +84,7 @@ def send(needed: Iterable[Text]) -> tuple[Text, ...]:
     chosen, room = set(needed), _SPARE_CHARACTERS
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     scripts = [local_text(script)] if isinstance(script, str) else []
-    for text in (*scripts, *_cells(), *_newest_received()):
+    for text in (*scripts, *_inputs(), *_newest_received()):
         if text not in chosen and len(text.content) <= room and _DEFINES.search(text.content):
             chosen.add(text)
             room -= len(text.content)
@@ -95,10 +107,51 @@ def _newest_received() -> list[Text]:
     return sorted(stamps, key=stamps.__getitem__, reverse=True)
 
 
-def _cells() -> list[Text]:
-    """The notebook's cells, from the latest."""
+def _inputs() -> list[Text]:
+    """The notebook's cells or the prompt's inputs, from the latest."""
     names = [name for name in list(linecache.cache) if _CELL.search(name)]
-    return [local_text(name) for name in reversed(names) if not _is_alias_or_module(name)]
+    texts = [local_text(name) for name in reversed(names) if not _is_alias_or_module(name)]
+    # Later releases of Python 3.13 keep the prompt's inputs apart, by their code objects.
+    prompt = list(getattr(linecache, "_interactive_cache", {}).values())
+    texts += [Text(name, "".join(lines)) for *_, lines, name in reversed(prompt)]
+    return list(dict.fromkeys(texts))
+
+
+def _typed() -> Iterator[Text]:
+    for text in _inputs():
+        yield text
+        yield from _magics(text)
+    # One of these is what `python -c` ran. A program may change `sys.argv`, which would say which.
+    yield from (Text("<string>", _COMMAND_OPTION.sub("", word)) for word in sys.orig_argv[1:])
+
+
+def _magics(cell: Text) -> Iterator[Text]:
+    """The code given to magics such as `%time`, which IPython has made into strings in the cell."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython and _MAGIC.search(cell.content) else None
+    for node in ast.walk(parsed(cell.content)) if shell else ():
+        match node:
+            case ast.Call(ast.Attribute(attr=method), [_, ast.Constant(str(line)), *body]) if (
+                _MAGIC.fullmatch(method)
+            ):
+                # The line's code comes after any options.
+                endings = (line[word.start() :] for word in re.finditer(r"\S+", line))
+                pieces = [next((end for end in endings if parsed(end).body), "")]
+                pieces += [str(one.value) for one in body if isinstance(one, ast.Constant)]
+                for piece in filter(_DEFINES.search, pieces):
+                    with contextlib.suppress(SyntaxError):
+                        text = Text(cell.name, shell.transform_cell(piece))  # type: ignore[union-attr]
+                        yield text
+                        yield from _magics(text)
+
+
+def parsed(content: str) -> ast.Module:
+    """The syntax of a text, which is empty if that is not Python."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(content)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
 
 
 def _is_alias_or_module(name: str) -> bool:

@@ -106,7 +106,7 @@ def _match_mapping(cx: Context, pattern: ast.MatchMapping, subject: Any, failed:
 def _match_class(cx: Context, pattern: ast.MatchClass, subject: Any, failed: Join) -> None:
     cls = cx.evaluate(pattern.cls)
     _require(cx, cx.call(isinstance, subject, cls), failed)
-    names = getattr(cls, "__match_args__", (None,) * issubclass(cls, _MATCH_THEMSELVES))
+    names = cx.call(getattr, cls, "__match_args__", (None,) * issubclass(cls, _MATCH_THEMSELVES))
     if len(pattern.patterns) > len(names):
         raise cx.python_error(
             TypeError, f"{cls.__name__}() accepts {len(names)} positional patterns"

@@ -1,7 +1,8 @@
 """Executes statements."""
 
 import ast
-import importlib
+import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -55,19 +56,25 @@ def _delete(cx: Context, node: ast.Delete) -> None:
 
 
 def _import(cx: Context, node: ast.Import | ast.ImportFrom) -> None:
-    package = cx.frame.function.namespace.get("__package__")
     for alias in node.names:
         try:
             if isinstance(node, ast.Import):
-                importlib.import_module(alias.name)
+                _module(cx, alias.name)
                 name = alias.asname or alias.name.partition(".")[0]
-                value: Any = importlib.import_module(alias.name if alias.asname else name)
+                value: Any = _module(cx, alias.name if alias.asname else name)
             else:
-                module = importlib.import_module("." * node.level + (node.module or ""), package)
+                module = _module(cx, "." * node.level + (node.module or ""))
                 name, value = alias.asname or alias.name, cx.attribute(module, alias.name)
         except ImportError as error:
             raise cx.error(str(error)) from None
         variables.store(cx, name, value)
+
+
+def _module(cx: Context, name: str) -> Any:
+    name = importlib.util.resolve_name(name, cx.frame.function.namespace.get("__package__"))
+    module = importlib.import_module(name)
+    cx.guards.item(sys.modules, name)
+    return module
 
 
 def _nothing(cx: Context, node: ast.stmt) -> None:

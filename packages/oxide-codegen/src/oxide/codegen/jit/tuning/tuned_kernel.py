@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn, Self, SupportsIndex
 
 from oxide.codegen.frontend.source.names import is_named
+from oxide.codegen.jit.decorated import Decorated
 from oxide.codegen.jit.nesting import refuse_in_kernels
 from oxide.codegen.jit.pickling import goes_by_name
 from oxide.codegen.jit.tuning.configs import SHAPE_NAMES, Configs, Space, listed
@@ -45,7 +46,7 @@ def autotune(
     return lambda kernel: TunedKernel(kernel, found, names)
 
 
-class TunedKernel:
+class TunedKernel(Decorated):
     """A kernel that `autotune` has decorated. It launches as a `Kernel` does, and pickles as one.
 
     The caller leaves out what the configurations set. Any part of a geometry may be a function,
@@ -61,9 +62,11 @@ class TunedKernel:
         if not isinstance(kernel, Kernel):
             kind = type(kernel).__name__
             raise TypeError(f"`autotune` decorates a kernel, not a {kind}; put it above `@kernel`")
+        super().__init__()
         functools.update_wrapper(self, kernel._function, updated=())
         self.kernel, self.name, self.configs, self.key = kernel, kernel.name, listed(configs), key
-        self._space = Space(kernel._parameters, self.configs)
+        self._parameters = kernel._parameters
+        self._space = Space(self._parameters, self.configs)
         for name in key or ():
             if name not in self._space.names:
                 raise TypeError(
@@ -142,6 +145,13 @@ class TunedKernel:
             hint = "; write a grid of two axes as a list" * (name == "block" and "grid" in given)
             raise TypeError(f"kernel {self.name} tunes its {name}, so a launch gives none{hint}")
         return TunedLaunch(self, given, stream, device)
+
+    def _current_space(self) -> Space:
+        """The function's code and defaults may have been replaced since the last call."""
+        if (parameters := self.kernel._parameters) is not self._parameters:
+            self._space, self._recall, self._tuners = Space(parameters, self.configs), Recall(), {}
+            self._parameters = parameters
+        return self._space
 
     def _adopt(self, signature: Hashable, fresh: Tuner, stale: Tuner | None) -> Tuner:
         """Threads that met a new signature together must go on with one tuner."""

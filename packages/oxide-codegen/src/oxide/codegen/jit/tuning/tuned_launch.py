@@ -43,10 +43,10 @@ class TunedLaunch:
 
         It is `None` where there is none and nothing can be timed. Raises as a call does.
         """
-        return self._choose(self._tuned._space.values(args, kwargs)).tuning
+        return self._choose(self._tuned._current_space().values(args, kwargs)).tuning
 
     def _with_best(self, act: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        space, errors = self._tuned._space, dict[int, Exception]()
+        space, errors = self._tuned._current_space(), dict[int, Exception]()
         values = space.values(args, kwargs)
         # One size in a bucket may pass a limit that another is within. Nothing has run by then.
         for at in self._choose(values).order:

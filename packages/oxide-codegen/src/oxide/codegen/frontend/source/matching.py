@@ -1,0 +1,210 @@
+"""Finds the function in a text that compiles to a given code object."""
+
+import __future__
+
+import ast
+import contextlib
+import copy
+import functools
+import inspect
+import re
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.source import instrumentation
+from oxide.codegen.frontend.source.bytecode import (
+    nested_code,
+    same_but_for_probes,
+    same_instructions,
+)
+from oxide.codegen.frontend.source.definition import FunctionNode
+from oxide.codegen.frontend.source.names import global_names
+from oxide.codegen.frontend.source.texts import Text, parsed
+
+Match = tuple[FunctionNode, str | None]
+"""A function, with the name of the class around it."""
+
+_FUTURE_FLAGS = __future__.annotations.compiler_flag
+_CELL_PREFIX = re.compile(r"\A_cell_[^_]+(?=_)")
+"""marimo puts this before each of a cell's global names that start with an underscore."""
+
+
+def match(text: Text, code: CodeType, namespace: dict[str, Any]) -> Match | None:
+    """The function that `code` was compiled from, if `text` has it.
+
+    Raises a `CompileError` if an import hook made `code` from it, and changed what it does.
+    """
+    name = _CELL_PREFIX.sub("", code.co_name)
+    # Most of a notebook's cells are not worth parsing. Python normalises other names.
+    if text.content.isascii() and name.strip("<>") not in text.content:
+        return None
+    file = _parse(text.content)
+    in_place = [one for one in file.functions_at(code.co_firstlineno) if _name(one[0]) == name]
+    if len(in_place) > 1:
+        in_place = _by_position(in_place, code)
+    # The usual case, which is quick: the same statement gives an equal code object.
+    for node, owner, statement in in_place[:1]:
+        if code in file.compiled(statement, code.co_flags & _FUTURE_FLAGS):
+            return node, owner
+    # Notebooks, magics and reloaders move code to other lines, and out of its scope.
+    named = [one for one in _functions(file.tree) if _name(one[0]) == name]
+    named.sort(key=lambda one: abs(_first_line(one[0]) - code.co_firstlineno))
+    for node, owner in [*(one[:2] for one in in_place), *named]:
+        node = _with_cell_prefixes(node, code)
+        if any(same_instructions(code, one) for one in _alone(node, owner, text, code, namespace)):
+            return node, owner
+    for node, owner, _ in in_place[:1]:
+        if _is_instrumented(node, owner, text, code, namespace):
+            return node, owner
+    return None
+
+
+class _File:
+    """One version of one file."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self.tree = tree
+        self._functions: dict[ast.stmt, list[Match]] = {}
+        self._compiled: dict[tuple[ast.stmt, int], set[CodeType]] = {}
+
+    def functions_at(self, line: int) -> Iterator[tuple[FunctionNode, str | None, ast.stmt]]:
+        """Those that start on a line, each with its class's name and its top-level statement."""
+        for statement in self.tree.body:
+            if _first_line(statement) <= line <= (statement.end_lineno or line):
+                if statement not in self._functions:
+                    self._functions[statement] = list(_functions(statement))
+                for node, owner in self._functions[statement]:
+                    if _first_line(node) <= line <= node.lineno:
+                        yield node, owner, statement
+
+    def compiled(self, statement: ast.stmt, flags: int) -> set[CodeType]:
+        """The functions of one statement. The file's imports decide how Python calls methods."""
+        key = (statement, flags)
+        if key not in self._compiled:
+            imports = [
+                one for one in self.tree.body if isinstance(one, ast.Import | ast.ImportFrom)
+            ]
+            module = _compile(ast.Module([*imports, statement], []), flags)
+            self._compiled[key] = set(nested_code(module)) if module else set()
+        return self._compiled[key]
+
+
+@functools.lru_cache(maxsize=128)
+def _parse(text: str) -> _File:
+    return _File(parsed(text))
+
+
+def _compile(tree: ast.Module, flags: int) -> CodeType | None:
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    with contextlib.suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+        return compile(tree, "", "exec", flags, dont_inherit=True)  # type: ignore[no-any-return]
+    return None
+
+
+def _name(node: FunctionNode) -> str:
+    return getattr(node, "name", "<lambda>")
+
+
+def _first_line(node: ast.stmt | ast.expr) -> int:
+    return min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+
+
+def _functions(root: ast.AST) -> Iterator[Match]:
+    """Each function under `root`, with the name of the class around it."""
+    pending: list[tuple[ast.AST, str | None]] = [(root, None)]
+    while pending:
+        node, owner = pending.pop()
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            yield node, owner
+        inner = node.name if isinstance(node, ast.ClassDef) else owner
+        pending += [(child, inner) for child in ast.iter_child_nodes(node)]
+
+
+def _by_position(candidates: list[Any], code: CodeType) -> list[Any]:
+    """Of several lambdas on a line, those whose bodies span all of `code`, from the smallest."""
+    spans = [
+        ((line, column), (end_line, end_column))
+        for line, end_line, column, end_column in code.co_positions()
+        if end_column and column is not None
+    ]
+
+    def extent(node: Any) -> tuple[Any, Any]:
+        return (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+
+    def spans_code(node: Any) -> bool:
+        start, end = extent(node.body)
+        return all(start <= first and last <= end for first, last in spans)
+
+    # Python 3.12 gives no position to a lambda that returns a constant.
+    lambdas = [one for one in candidates if spans and isinstance(one[0], ast.Lambda)]
+    fitting = [one for one in lambdas if spans_code(one[0])]
+    return sorted(fitting, key=lambda one: extent(one[0].body)[0], reverse=True)
+
+
+def _with_cell_prefixes(node: FunctionNode, code: CodeType) -> FunctionNode:
+    renamed = {
+        _CELL_PREFIX.sub("", one): one for one in global_names(code) if _CELL_PREFIX.match(one)
+    }
+    if renamed:
+        node = copy.deepcopy(node)
+        for inner in ast.walk(node):
+            if isinstance(inner, ast.Name):
+                inner.id = renamed.get(inner.id, inner.id)
+    return node
+
+
+def _alone(
+    node: FunctionNode, owner: str | None, text: Text, code: CodeType, namespace: dict[str, Any]
+) -> Iterator[CodeType]:
+    """What `node` may compile to, in a scope that has just the variables that `code` captures."""
+    statement = ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node
+    tree: Any = ast.parse(f"def scope():\n global _\n class {owner or '_'}: pass")
+    scope = tree.body[0]
+    scope.args.args = [ast.copy_location(ast.arg(name), scope) for name in code.co_freevars]
+    scope.body[0].names = list({"<none>", owner or "<none>", _name(node)} - {*code.co_freevars})
+    (scope.body[1] if owner else scope).body[-1] = statement
+
+    def trees() -> Iterator[ast.Module]:
+        yield tree
+        # pytest rewrites the asserts of a test module, and leaves its rewriter under this name.
+        for hook in (False, True) if "@pytest_ar" in namespace else ():
+            rewritten = copy.deepcopy(tree)
+            instrumentation.rewrite_asserts(rewritten, text.content, namespace, hook)
+            yield rewritten
+        # `%autoreload` compiles unparsed text, and Python's optimiser minds where lines break.
+        if code.co_firstlineno != _first_line(node):
+            (scope.body[1] if owner else scope).body[-1:] = parsed(ast.unparse(statement)).body
+            yield tree
+
+    for one in trees():
+        if found := _compile(one, code.co_flags & _FUTURE_FLAGS):
+            # A function's code comes after that of its decorators, defaults and annotations.
+            for _ in range(3 if owner else 2):
+                *_, found = filter(inspect.iscode, found.co_consts)
+            if getattr(node, "type_params", None):
+                *_, found = filter(inspect.iscode, found.co_consts)
+            yield found
+
+
+def _is_instrumented(
+    node: FunctionNode, owner: str | None, text: Text, code: CodeType, namespace: dict[str, Any]
+) -> bool:
+    """Whether a tool makes `code` of the text, by adding what cannot change its result."""
+    for module, tool in instrumentation.recompiled(text.content, code, namespace):
+        if not any(
+            one.co_firstlineno == code.co_firstlineno and same_instructions(one, code)
+            for one in nested_code(module)
+        ):
+            continue
+        plain = _alone(node, owner, text, code, namespace)
+        if instrumentation.is_observer(tool) or any(same_but_for_probes(p, code) for p in plain):
+            return True
+        raise CompileError(
+            f"an import hook from `{tool}` has changed what `{code.co_name}` does, and a kernel"
+            f" is compiled from the text in {code.co_filename}",
+            "define it in a module that the hook leaves alone",
+        )
+    return False
