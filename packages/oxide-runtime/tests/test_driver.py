@@ -109,6 +109,21 @@ def test_a_copy_between_gpus_is_ordered_with_both(mocked):
     """)
 
 
+def test_another_librarys_stream_for_an_array_may_be_on_another_gpu(mocked):
+    mocked("""
+        driver = MockDriver(Gpu(), Gpu())
+        x = rt.empty(8, "f4", "cuda:1")
+        handle = driver.foreign_stream(driver.primaries[0]).cuda_stream
+        theirs, ours = Stream(driver.primaries[0], handle), Stream(driver.primaries[1], "legacy")
+        interface = x.__cuda_array_interface__ | {"stream": handle}
+        out = rt.empty_like(x)
+        driver.work.clear()
+        rt.copy(out, types.SimpleNamespace(__cuda_array_interface__=interface))
+        x.__dlpack__(stream=handle)
+        assert driver.did("wait") == [("wait", ours, theirs), *[("wait", theirs, ours)] * 2]
+    """)
+
+
 def test_the_array_interface_needs_only_the_arrays_gpu(mocked):
     mocked("""
         MockDriver(Gpu((7, 0)), Gpu(), Gpu())

@@ -187,7 +187,11 @@ class Backend(ABC):
 
     @abstractmethod
     def queue_for(self, handle: int) -> Queue:
-        """Return the queue of a CUDA stream handle."""
+        """Return the queue of a CUDA stream handle. Raises `LaunchError` for another device's."""
+
+    def partner_for(self, handle: int) -> Queue:
+        """As `queue_for`, but only to order work with it, so it may be on any GPU."""
+        return self.queue_for(handle)
 
     @abstractmethod
     def synchronize(self) -> None:

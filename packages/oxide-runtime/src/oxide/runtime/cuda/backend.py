@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from oxide.runtime import discovery
 from oxide.runtime.abi import KernelImage
 from oxide.runtime.backend import (
     PER_THREAD_STREAM,
@@ -126,6 +127,11 @@ class CudaBackend(Backend):
         if there not in (None, here):
             raise LaunchError(f"the work is on cuda:{here}, but its stream is on cuda:{there}")
         return self._queues.setdefault(int(handle), self._new_queue(int(handle)))
+
+    def partner_for(self, handle: int) -> Queue:
+        is_known = handle in self._queues or handle == PER_THREAD_STREAM
+        there = None if is_known else ordinal_of_stream(handle)
+        return (self if there is None else discovery.gpu(there)._backend).queue_for(handle)
 
     def _new_queue(self, handle: int) -> CudaQueue:
         return CudaQueue(self._context, self._faults, handle, permanent=False)

@@ -86,7 +86,7 @@ def export(
         view._origin.export()
     else:
         queue = hand_over(view, device)
-        consumer = device._backend.queue_for(stream or LEGACY_STREAM) if device.is_gpu else queue
+        consumer = device._backend.partner_for(stream or LEGACY_STREAM) if device.is_gpu else queue
         if consumer is not queue:
             consumer.follow(queue)
     return _capsule(view, place, max_version, bool(copy))

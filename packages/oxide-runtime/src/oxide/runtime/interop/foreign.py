@@ -31,7 +31,7 @@ class ForeignOrigin(Origin):
     def library_queue(self) -> Queue | None:
         if self.device is None or self._stream is None:
             return None
-        return self._queue or self.device._backend.queue_for(self._stream)
+        return self._queue or self.device._backend.partner_for(self._stream)
 
     def protect(self, owner: Any, queue: Queue) -> bool:
         return False
