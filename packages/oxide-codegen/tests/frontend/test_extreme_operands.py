@@ -189,8 +189,8 @@ def test_ufuncs_of_one_real(dtype):
 
 
 def real_power(x, y):
-    power = x**y
-    return nan if isinstance(power, complex) else power
+    """`x ** y`, unless Python would make that complex."""
+    return nan if type(x) is float and -inf < x < 0 and y % 1 > 0 else x**y
 
 
 @pytest.mark.parametrize("dtype", REALS)
@@ -200,7 +200,8 @@ def test_math_of_two_reals(dtype):
     cases += [from_math("remainder", 0, lambda x, y: nan), from_math("isclose", 0)]
     cases += [from_math("log", 8, lambda x, base: np.log(x) / np.log(base))]
     cases += [Case("math.nextafter", math.nextafter, np.nextafter)]
-    cases += [Case("**", operator.pow, or_ieee(real_power, np.float_power), 4)]
+    power = or_ieee(real_power, np.float_power) if dtype is float else in_double(np.float_power)
+    cases += [Case("**", real_power, power, 4)]
     cases += [from_operator("truediv", dtype, 0, np.divide)]
     cases += [from_operator("floordiv", dtype, 0, np.floor_divide)]
     cases += [from_operator("mod", dtype, 0, np.remainder)]
