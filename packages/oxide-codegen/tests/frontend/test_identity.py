@@ -117,6 +117,7 @@ def test_next_of_what_is_no_iterator_raises():
     agrees(first, ITEMS)
 
 
+@pytest.mark.tools
 @pytest.mark.parametrize(("name", "hint"), [("erf", "math.erf"), ("gammaln", "math.lgamma")])
 def test_scipys_functions_point_to_math(name, hint):
     function = getattr(pytest.importorskip("scipy.special"), name)
