@@ -178,6 +178,15 @@ def test_attention_a_convolution_a_norm_and_quantisation(reports, target):
         assert "Potential Performance Loss" not in report
 
 
+def test_the_rescaling_of_rare_rows_costs_the_norms_no_spill(reports):
+    x = rt.zeros((2, 4096), F32, "cpu:sm_90a")
+    ok.rms_norm(x, x[0])
+    ok.layer_norm(x, x[0], x[1])
+    assert len(reports) == 2
+    for report in reports:
+        assert_in_registers(report)
+
+
 @every_target
 def test_the_scans(reports, target):
     x = rt.zeros((4096, 64), F32, f"cpu:{target}")

@@ -69,7 +69,7 @@ def test_the_epilogue_sees_each_element_of_a_batch_once(variant, dtype, shape):
 
     with checked():
         result = ok.matmul(a, b, out_dtype=ox.f16, epilogue=epilogue, variant=variant)
-    sums = exact(a, b, ox.u8 if dtype is ox.u8 else ox.f64).astype(np.float64)
+    sums = exact(a, b, ox.f64)
     assert_same(result, (np.maximum(sums, 0) + bias - np.arange(rows)[:, None]).astype(ox.f16))
     assert (visits == 2).all()
 
