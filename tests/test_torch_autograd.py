@@ -101,6 +101,11 @@ def lent(x, y, out):
     return call
 
 
+def assigned(out):
+    with rt.lend(out) as lent:
+        rt.asarray(lent)[:2] = 7
+
+
 def tuned(*arrays):
     kernel = ox.autotune({"block": [32, 64]})(double)
     return lambda: kernel.over(4)(*arrays)
@@ -122,6 +127,11 @@ WRITES = {
     "library in place": lambda x, y, out: lambda: ok.cumsum(out, out=out),
     "library with a function": lambda x, y, out: lambda: ok.scan(max, x, 0.0, out=out),
     "library in a graph": lambda x, y, out: captured(lambda: ok.cumsum(x, out=out)),
+    "copy": lambda x, y, out: lambda: rt.copy(out, x),
+    "copy from the host": lambda x, y, out: lambda: rt.copy_async(out, np.ones(4, np.float32)),
+    "copy from a device": lambda x, y, out: lambda: rt.copy(out, rt.zeros(4, np.float32)),
+    "copy in a graph": lambda x, y, out: captured(lambda: rt.copy(out, x)),
+    "assignment": lambda x, y, out: lambda: assigned(out),
     "random": lambda x, y, out: lambda: ok.random.uniform(seed=1, out=out),
 }
 

@@ -85,6 +85,11 @@ def library(x):
 def numpy_values(x):
     scale_by_f32.over(4)(x, ox.f32(0.1))
     scale.over(4)(x, ox.f32(0.1))
+    heads = x.reshape(1, 1, 2, 2)
+    x = ok.attention(heads, heads, heads, scale=1 / np.sqrt(4.0)).flatten()
+    x = ok.rms_norm(x, None, eps=ox.f32(0.1)) + ok.random.bernoulli(
+        p=ox.f32(0.5), seed=ox.u8(1), out=torch.empty_like(x)
+    )
     host = np.arange(4.0)
     scale.over(4)(host)
     return x + float(ok.sum(host)) + ok.reduce(max, x, ox.f32(0))

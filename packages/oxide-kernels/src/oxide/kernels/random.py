@@ -17,7 +17,7 @@ import numpy as np
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dtypes import DType, is_float, named_dtype, require_out
-from oxide.kernels.operands import output
+from oxide.kernels.operands import as_scalars, output
 from oxide.kernels.sampling.distributions import Bernoulli, Normal, Uniform
 from oxide.kernels.sampling.runs import fill
 
@@ -84,6 +84,7 @@ def bernoulli(
     `p` is one number and `ValueError` unless that is from 0 to 1.
     """
     start = _unsigned(seed, "seed"), _unsigned(offset, "offset")
+    p = as_scalars(p)
     if not isinstance(p, numbers.Real) and not (isinstance(p, np.generic) and is_float(p.dtype)):
         raise TypeError(f"`p` must be a real number, not {type(p).__name__}")
     if not 0 <= float(p) <= 1:
@@ -94,6 +95,7 @@ def bernoulli(
 
 
 def _unsigned(number: Any, name: str) -> int:
+    number = as_scalars(number)
     if not isinstance(number, int | np.integer):
         raise TypeError(f"`{name}` must be an integer, not {type(number).__name__}")
     if not 0 <= int(number) < 2**64:

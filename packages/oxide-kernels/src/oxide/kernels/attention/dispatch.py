@@ -18,6 +18,7 @@ from oxide.kernels.attention.recomputing import WIDTH
 from oxide.kernels.calling import Job, Variant, call
 from oxide.kernels.dtypes import DType
 from oxide.kernels.matmul.arranging import aligned_order, arranged
+from oxide.kernels.operands import as_scalars
 from oxide.kernels.sizes import TMA_MAX_LENGTH, VECTOR_BYTES, divide_up
 from oxide.kernels.work import Work
 
@@ -54,7 +55,7 @@ def attention(
         TypeError: The dtypes are not all f16, bf16, f32 or f64, or `scale` is not a number.
     """
     if scale is not None:
-        if not isinstance(scale, numbers.Real):
+        if not isinstance(scale := as_scalars(scale), numbers.Real):
             raise TypeError(f"`scale` must be a real number, not {type(scale).__name__}")
         scale = float(scale)
     return call(_plan, {"q": q, "k": k, "v": v}, out, variant, bool(causal), scale)

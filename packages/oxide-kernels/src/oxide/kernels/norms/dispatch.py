@@ -15,7 +15,7 @@ from oxide.kernels.dtypes import COMPUTED, DType, require_out
 from oxide.kernels.norms.formulas import Formula, LayerNorm, NarrowLayerNorm, RmsNorm, Softmax
 from oxide.kernels.norms.launching import WAYS, Way, ways_for
 from oxide.kernels.norms.sharing import Problem
-from oxide.kernels.operands import integer_axis
+from oxide.kernels.operands import as_scalars, integer_axis
 from oxide.kernels.reduction.lines import lines_of
 from oxide.kernels.work import Work
 
@@ -65,7 +65,7 @@ def layer_norm(
 
 
 def _norm(kind: type, x: Any, weight: Any, bias: Any, eps: Any, out: Any, variant: Any) -> Any:
-    if type(eps) is not float and not isinstance(eps, numbers.Real):
+    if type(eps) is not float and not isinstance(eps := as_scalars(eps), numbers.Real):
         raise TypeError(f"`eps` must be a real number, not {type(eps).__name__}")
     if not float(eps) >= 0:
         raise ValueError(f"`eps` must be 0 or more, not {eps}")

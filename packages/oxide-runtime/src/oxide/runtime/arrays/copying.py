@@ -72,13 +72,17 @@ def _copy(
     _check(target, source)
     here, there = target.device, source.device
     if here is not None and there is not None and here._shares_memory_with(there):
-        return here, _copy_within(here, target, source, stream)
+        queue = _copy_within(here, target, source, stream)
+        if queue is not None:  # Else it was only captured, and each replay marks it.
+            target._mark_written()
+        return here, queue
 
     homes = [home for home in (here, there) if home is not None]
     device = max(homes, key=lambda home: home.is_gpu) if homes else current_device()
     uses = [use for use in ((source, False), (target, True)) if use[0].device is device]
 
     def run(queue: Queue) -> None:
+        target._mark_written()
         if not homes:
             queue.synchronize()
             np.copyto(transfer.host_array(target), transfer.host_array(source))
