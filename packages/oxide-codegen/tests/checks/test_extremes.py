@@ -28,7 +28,7 @@ def test_a_quotient_that_overflows_is_no_index(cls):
     out, least = np.zeros(1, np.int64), np.iinfo(cls).min
     read[1, 1](np.arange(5), cls(least + 1), cls(-1), out)
     assert out[0] == -(least + 1) % 5
-    with pytest.raises(OverflowError, match="overflowed while this index"):
+    with pytest.raises(OverflowError, match="overflowed"):
         read[1, 1](np.arange(5), cls(least), cls(-1), out)
 
 

@@ -59,7 +59,7 @@ def doubled(n, times: int) -> int:
     [
         lambda x, n: x[n * 4],
         lambda x, n: x[n << 2],
-        lambda x, n: x[(n * 4) % len(x)],
+        lambda x, n: x[(n * 4) % (len(x) - 1)],
         lambda x, n: x[min(n * 4, len(x) - 1)],
         lambda x, n: x[n * 4 :][0],
         lambda x, n: ox.load_vector(x, n * 4, 2)[0],
@@ -72,7 +72,7 @@ def doubled(n, times: int) -> int:
 )
 def test_overflow_raises(read, function, cls):
     assert read(function, cls(1)) == 4
-    with pytest.raises(OverflowError, match=r"overflowed while this index.*test_index_overflow"):
+    with pytest.raises(OverflowError, match=r"overflowed.*test_index_overflow"):
         read(function, cls(WRAPS_TO_4[cls]))
 
 
@@ -86,12 +86,17 @@ def unused(x, n):
     "function",
     [
         lambda x, n: x[n * 4 & 15],
-        lambda x, n: x[ox.u32(ox.i64(n * 4)) % 16],
+        lambda x, n: x[ox.u32(ox.i64(n) * 4) % 16],
         lambda x, n: x[n * 4 if n < 4 else 4],
-        lambda x, n: n * 4,
-        lambda x, n: (0, 1, 2, 3, 4)[n * 4],
         unused,
     ],
 )
-def test_what_asks_for_the_low_bits_or_is_no_index_wraps(read, function, cls):
+def test_what_asks_for_the_low_bits_or_is_unused_does_not_raise(read, function, cls):
     assert read(function, cls(WRAPS_TO_4[cls])) == 4
+
+
+@pytest.mark.parametrize("function", [lambda x, n: n * 4, lambda x, n: (0, 1, 2, 3, 4)[n * 4]])
+def test_where_no_array_is_indexed_only_an_int_raises(read, function):
+    assert read(function, ox.i32(WRAPS_TO_4[ox.i32])) == 4
+    with pytest.raises(OverflowError, match="an int overflowed"):
+        read(function, WRAPS_TO_4[int])

@@ -1,10 +1,13 @@
-"""Makes random, well-typed Python programs that stay clear of the listed differences from Python.
+"""Makes random Python programs, for which a kernel must give exactly CPython's values and types.
 
-Every variable keeps one type, so a kernel must give exactly CPython's values and types.
+Variables of the types "integral" and "real" take another type on each path. The programs avoid only
+what a kernel may do otherwise: dividing a float by 0, casting one to a NumPy integer out of range,
+and keeping more than an f32's digits of what `math` gives for one.
 """
 
 import contextlib
 import itertools
+import math
 import textwrap
 
 import numpy as np
@@ -20,6 +23,11 @@ INTEGERS = {
 FLOATS = {"float": float, "f16": np.float16, "f32": np.float32, "f64": np.float64}
 NUMBERS = INTEGERS | FLOATS
 TYPES = NUMBERS | {"bool": bool}
+MIXED = ("integral", "real")
+EXTREME_INTS = [-1, 150, 255, 256, -129, 100_000, 2**31, 2**32 - 1, 2**53 + 1, 2**62, -(2**63)]
+EXTREME_FLOATS = [-0.0, 1e-12, 1e-60, 1e-310, 1e5, 1.7e9, 2.0**63, -(2.0**63), 1e39, -1.7e308]
+EXTREME_FLOATS += [math.inf, -math.inf, math.nan]
+MASKS = [" & 0xFF", " & 0xFFFF_FFFF", " % 2**31", " % 2**63", " & 2**64 - 1", " % 2**64"]
 PAIRS = {
     name: [(a, b) for a in NUMBERS for b in NUMBERS if type(NUMBERS[a](1) + NUMBERS[b](1)) is cls]
     for name, cls in NUMBERS.items()
@@ -29,7 +37,9 @@ PAIRS = {
 PREAMBLE = """\
 import dataclasses
 import functools
+import math
 import typing
+from math import inf, nan
 
 import numpy as np
 
@@ -80,17 +90,26 @@ class Meter:
 """
 
 
-def operands(random):
-    """Arguments for any program's `main`."""
-    integers = [
-        cls(random.randint(0 if name[0] == "u" else -20, 100)) for name, cls in INTEGERS.items()
-    ]
-    floats = [
-        cls(random.choice([0.0, 1.0, random.uniform(-9, 9), random.uniform(-1e3, 1e3)]))
-        for cls in FLOATS.values()
-    ]
+def operands(random, extreme):
+    """Arguments for any program's `main`. Each number is an extreme one with that probability."""
+
+    def integer(cls):
+        limits = np.iinfo(cls)
+        if random.random() >= extreme:
+            return cls(random.randint(max(limits.min, -20), 100))
+        edges = [limits.min, limits.max, random.randint(limits.min, limits.max), *EXTREME_INTS]
+        return cls(random.choice([n for n in edges if limits.min <= n <= limits.max]))
+
+    def real(cls):
+        limits = np.finfo(cls)
+        usual = [0.0, 1.0, random.uniform(-9, 9), random.uniform(-1e3, 1e3)]
+        edges = [limits.max, limits.smallest_subnormal, *EXTREME_FLOATS]
+        with np.errstate(over="ignore"):
+            return cls(random.choice(edges if random.random() < extreme else usual))
+
     data = np.array([random.randint(-9, 9) for _ in range(random.randint(3, 6))], np.int32)
-    return (*integers, *floats, random.random() < 0.5, data)
+    numbers = *map(integer, INTEGERS.values()), *map(real, FLOATS.values())
+    return (*numbers, random.random() < 0.5, data)
 
 
 class Program:
@@ -100,12 +119,18 @@ class Program:
         self.random, self.budget = random, size
         self.names = (f"v{n}" for n in itertools.count())
         self.variables = {f"a_{name}": name for name in TYPES}
+        parameters = ", ".join([*self.variables, "data"])
+        # Few types meet in one program, or else each operator would be compiled for them all.
+        integral = ["int", random.choice(list(INTEGERS)), *["bool"] * (random.random() < 0.2)]
+        self.palettes = {"integral": integral, "real": random.sample(list(TYPES), 2)}
+        self.palettes["real"].append(random.choice(list(FLOATS)))
+        state = [f"{name[0]}{n} = {self.leaf(name)}" for name in MIXED for n in range(2)]
+        self.variables |= {f"{name[0]}{n}": name for name in MIXED for n in range(2)}
         self.assignable = dict(self.variables)
         self.functions, self.generators = [], []
         self.returns, self.in_loop, self.may_yield = None, False, False
         self.depth = 0
-        parameters = ", ".join([*self.variables, "data"])
-        state = [
+        state += [
             "meter = Meter(a_int)",
             "items = [a_int, 1, 2]",
             "scratch = np.zeros(4, f32)",
@@ -129,6 +154,9 @@ class Program:
     def number(self):
         return self.random.choice(list(NUMBERS))
 
+    def mixed(self):
+        return self.random.choice(MIXED)
+
     @contextlib.contextmanager
     def scope(self, readable=(), **changes):
         """Names defined inside are forgotten after it."""
@@ -144,8 +172,15 @@ class Program:
     # Expressions.
 
     def leaf(self, type):
-        if self.random.random() < 0.75:
-            return self.random.choice([n for n, t in self.variables.items() if t == type])
+        names = [name for name, its in self.variables.items() if its == type]
+        if type in MIXED and (not names or self.random.random() < 0.6):
+            if self.random.random() < 0.6:
+                return self.leaf(self.random.choice(self.palettes[type]))
+            extreme = [*EXTREME_INTS, *EXTREME_FLOATS * (type == "real")]
+            usual = [0, 1, 3, *[0.0, 0.1, 1.0, 2.5] * (type == "real")]
+            return f"({self.random.choice(extreme if self.random.random() < 0.3 else usual)!r})"
+        if type in MIXED or self.random.random() < 0.75:
+            return self.random.choice(names)
         value = self.random.choice(
             [0.5, -1.25, 3.0, 0.1] if type in FLOATS else [0, 1, 2, 3, 7, 100]
         )
@@ -172,7 +207,8 @@ class Program:
                 if f[2] == type
             ],
         ]
-        special = self.truths(of) if type == "bool" else self.arithmetic(type, of)
+        makers = {"bool": self.truths, "integral": self.integrals, "real": self.reals}
+        special = makers[type](of) if type in makers else self.arithmetic(type, of)
         return self.choose(*general, *special)
 
     def truths(self, of):
@@ -183,11 +219,63 @@ class Program:
             lambda: f"bool({of(self.number())} {compare()} {of(self.number())})",
             lambda: f"bool({of('int')} {compare()} {of(self.number())} {compare()} {of('float')})",
             lambda: f"(not {of(self.number())})",
+            lambda: f"bool({of(self.mixed())} {compare()} {of(self.mixed())})",
+            lambda: f"isinstance({of(self.mixed())}, {self.random.choice(['int', 'float'])})",
+            lambda: f"math.{self.random.choice(['isnan', 'isinf'])}({of('real')})",
             lambda: f"({of('bool')} ^ {of('bool')})",
             lambda: f"({of('int')} in items)",
             lambda: f"bool(({of('int')}, {of('f32')}) < ({of('int')}, 1.5))",
             lambda: "(maybe is None)",
             lambda: f"{self.random.choice(['any', 'all'])}(e > {self.leaf('int')} for e in data)",
+        ]
+
+    def integrals(self, of):
+        def any_type():
+            return of("integral")
+
+        def operator(*symbols):
+            return f"({any_type()} {self.random.choice(symbols)} {any_type()})"
+
+        return [
+            lambda: operator("+", "-", "*"),
+            lambda: operator("+", "-", "*", "&", "|", "^"),
+            lambda: f"({any_type()} {self.random.choice(['//', '%'])} ({any_type()} | 1))",
+            lambda: f"({any_type()} {self.random.choice(['<<', '>>'])} {of('int')} % 70)",
+            lambda: f"({any_type()} ** ({of('int')} % 5))",
+            lambda: f"({self.random.choice(['-', 'abs', 'int'])}({any_type()}))",
+            lambda: f"np.{self.random.choice(['minimum', 'add'])}({any_type()}, {of('i32')})",
+            lambda: f"{self.random.choice(['int', 'round', 'math.floor'])}(float({of('real')}))",
+            lambda: f"int({of('real')})",
+            lambda: self.hashed(of),
+        ]
+
+    def hashed(self, of):
+        factor = self.random.choice([of("int"), "0x100000001B3", "0x9E3779B97F4A7C15"])
+        word = f"(({of('int')} * {factor} + int({of('integral')})){self.random.choice(MASKS)})"
+        return self.random.choice(
+            [word, f"({word} >> {of('int')} % 64)", f"({word} % ({of('int')} | 1))"]
+        )
+
+    def reals(self, of):
+        def any_type():
+            return of("real")
+
+        def operator(*symbols):
+            return f"({any_type()} {self.random.choice(symbols)} {any_type()})"
+
+        def divided():
+            symbol = self.random.choice(["/", "/", "//", "%"])
+            return f"({any_type()} {symbol} (abs({any_type()}) + 0.5))"
+
+        return [
+            lambda: operator("+", "-", "*"),
+            lambda: operator("+", "-", "*"),
+            divided,
+            lambda: f"({of('integral')} / ({of('integral')} | 1))",
+            lambda: f"({self.random.choice(['-', 'abs', 'float', 'f16', 'f32'])}({any_type()}))",
+            lambda: f"f32(math.sqrt(math.fabs({any_type()})))",
+            lambda: f"np.maximum({any_type()}, {of(self.random.choice(list(FLOATS)))})",
+            lambda: f"sum(({any_type()}, {of('f32')}))",
         ]
 
     def arithmetic(self, type, of):
@@ -200,11 +288,12 @@ class Program:
             if symbol in ("/", "//", "%"):
                 right = f"(abs({right}) + 0.5)" if b in FLOATS else f"({right} | 1)"
             result = f"({of(a)} {symbol} {right})"
-            return f"({result} % 211 - 50)" if type == "int" and symbol in "+-*" else result
+            is_reduced = type == "int" and symbol in "+-*" and self.random.random() < 0.8
+            return f"({result} % 211 - 50)" if is_reduced else result
 
         def cast():
-            source = self.number()
-            if type in INTEGERS and (source in FLOATS or type == "int"):
+            source = self.random.choice([*NUMBERS, *MIXED, *MIXED])
+            if type in INTEGERS and (source in (*FLOATS, "real") or type == "int"):
                 return f"{type}(abs(whole({of(source)})))"
             return f"{type}({of(source)})"
 
@@ -254,7 +343,8 @@ class Program:
         return self.choose(*simple, *compound * (self.depth < 4 and self.budget > 0))
 
     def assignment(self):
-        name, type = self.random.choice(list(self.assignable.items()))
+        choices = [pair for pair in self.assignable.items() for _ in range(3 ** (pair[1] in MIXED))]
+        name, type = self.random.choice(choices)
         other, its = self.random.choice(list(self.assignable.items()))
         value = self.expression(type)
         return self.choose(
@@ -264,7 +354,7 @@ class Program:
         )
 
     def declaration(self):
-        name, type = next(self.names), self.random.choice(list(TYPES))
+        name, type = next(self.names), self.random.choice([*TYPES, *MIXED])
         line = f"{name} = {self.expression(type)}"
         self.variables[name] = self.assignable[name] = type
         return [line]
@@ -278,6 +368,7 @@ class Program:
                 lambda: f"items[{of('int')} % 3] = {of('int')}",
                 lambda: f"items[0], items[2] = items[2], {of('int')}",
                 lambda: f"scratch[{of('int')} % 8 - 4] += {of('f32')}",
+                lambda: f"scratch[{of('int')} % 4] = {of('real')}",
                 lambda: f"meter.bump({of('int')})",
                 lambda: f"maybe = {of('int')} if {of('bool')} else None",
                 lambda: f"shape = Plus({of('int')}) if {of('bool')} else Blend({of('float')})",
@@ -352,7 +443,7 @@ class Program:
         return [f"def {name}({', '.join(parameters)}):", *indent([outer, *body])]
 
     def function(self):
-        name, result = next(self.names), self.random.choice(list(TYPES))
+        name, result = next(self.names), self.random.choice([*TYPES, *MIXED, *MIXED])
         parameters = {next(self.names): self.number() for _ in range(self.random.randint(0, 2))}
         lines = self.definition(
             name,

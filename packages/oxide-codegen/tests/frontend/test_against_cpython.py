@@ -1,69 +1,146 @@
-"""Random programs give what CPython gives.
+"""Random programs give what CPython gives, in value and in type, or raise what it raises.
+
+A kernel may also raise `OverflowError`, but only if CPython's own run shows why. It may refuse only
+a total that NumPy would accumulate in a narrow type.
 
 `OXIDE_FUZZ_PROGRAMS` sets how many to try, and `OXIDE_FUZZ_SEED` which.
 """
 
+import ast
+import collections
+import contextlib
+import functools
 import hashlib
 import os
 import random
 import warnings
+from pathlib import Path
 
-import hypothesis
 import numpy as np
 import pytest
-from hypothesis import strategies
+
+import oxide.lang as ox
 
 from .oracle import agrees
 from .programs import Program, operands
 
-PROGRAMS = int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "48"))
+PROGRAMS = int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "96"))
 SEED = int(os.environ.get("OXIDE_FUZZ_SEED", "0"))
 SHARDS = 16
-INPUTS = 6
+SIZES = [4, 8, 8, 16, 16, 32, 32, 64, 128]
+SHARES_OF_EXTREMES = [0, 0, 0.15, 0.15, 0.4, 0.4, 0.8, 1]
+MODULAR = (ast.Add, ast.Sub, ast.Mult, ast.BitXor, ast.BitOr, ast.LShift)
 
 
-def overflows(function, arguments):
-    with np.errstate(all="ignore", over="warn"), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        function(*arguments)
-    return any("overflow encountered in scalar" in str(warning.message) for warning in caught)
+class TooLong(Exception):
+    """An `int` grows so fast that CPython might never finish."""
 
 
-def run_program(seed, size, folder, note=print):
+class Watching(ast.NodeTransformer):
+    """Passes each result to `watch`, but for those of which a mask takes only the low bits."""
+
+    def visit_BinOp(self, node, is_masked=False):
+        is_mask = isinstance(node.op, ast.BitAnd | ast.Mod)
+        is_mask &= ast.unparse(node.right).startswith(("2 ** ", "255", "4294967295"))
+        for side in ("left", "right")[: 1 if is_mask else 2]:
+            operand = getattr(node, side)
+            is_modular = isinstance(operand, ast.BinOp) and isinstance(operand.op, MODULAR)
+            if is_modular and (is_mask or is_masked):
+                self.visit_BinOp(operand, is_masked=True)
+            else:
+                setattr(node, side, self.visit(operand))
+        return self.watched(node)
+
+    def visit_AugAssign(self, node):
+        target = ast.parse(ast.unparse(node.target), mode="eval").body
+        is_name = isinstance(target, ast.Name)
+        return [self.generic_visit(node), *[ast.Expr(self.watched(target))] * is_name]
+
+    def visit_Call(self, node):
+        return self.watched(self.generic_visit(node))
+
+    visit_UnaryOp = visit_Call
+
+    def watched(self, node):
+        return ast.Call(ast.Name("watch", ast.Load()), [node], [])
+
+
+@functools.lru_cache(maxsize=1)
+def watching(source):
+    tree = Watching().visit(ast.parse(source))
+    return compile(ast.fix_missing_locations(tree), "<watched>", "exec")
+
+
+def excuses(source, arguments):
+    """The texts of the `OverflowError`s that a kernel may raise where CPython does not."""
+    found = set()
+
+    def watch(value):
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            found.update(["an int overflowed", "does not fit the 64 bits", "out of bounds for i64"])
+            if value.bit_length() > 1000:
+                raise TooLong
+        return value
+
+    def add_up(items):
+        return functools.reduce(lambda total, item: watch(total + item), items, 0)
+
+    namespace = {"__name__": "__main__", "watch": watch, "sum": add_up}
+    exec(watching(source), namespace)
+    with (
+        np.errstate(all="ignore", over="warn"),
+        warnings.catch_warnings(record=True, action="always") as caught,
+        contextlib.suppress(ArithmeticError, AssertionError, IndexError, ValueError),
+    ):
+        namespace["main"](*arguments)
+    if any("overflow encountered in scalar" in str(warning.message) for warning in caught):
+        found.add("while this index was computed")
+    return found
+
+
+def load(path):
+    namespace = {"__name__": "__main__"}
+    exec(compile(path.read_text(), path, "exec"), namespace)
+    return namespace
+
+
+def run_program(seed, folder):
+    """Gives how each run ended, where that is allowed."""
     source_of_chance = random.Random(seed)
-    source = Program(source_of_chance, size).source
+    source = Program(source_of_chance, source_of_chance.choice(SIZES)).source
     path = folder / f"program_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
     path.write_text(source)
-    note(f"the program is {path}")
-    namespace = {"__name__": "__main__"}
-    exec(compile(source, path, "exec"), namespace)
-    for arguments in [operands(source_of_chance) for _ in range(INPUTS)]:
+    main = load(path)["main"]
+    for share in SHARES_OF_EXTREMES:
+        arguments, allowed = operands(source_of_chance, share), ()
         try:
-            agrees(namespace["main"], arguments)
-        except OverflowError as error:
-            # Where NumPy only warns, a kernel raises if the number goes on to index an array.
-            if "index was computed" not in str(error) or not overflows(
-                namespace["main"], arguments
-            ):
+            allowed = excuses(source, arguments)
+            agrees(main, arguments)
+        except TooLong:
+            yield "too long for CPython"
+        except BaseException as error:
+            if isinstance(error, ox.CompileError) and "NumPy would accumulate" in str(error):
+                yield "refused"
+                break
+            if not (isinstance(error, OverflowError) and any(t in str(error) for t in allowed)):
+                error.add_note(f"the program is {path}, from the seed {seed!r}, with {arguments}")
                 raise
-    return path.name
+            yield "overflowed"
+        else:
+            yield "agreed"
+    path.unlink()
 
 
-def test_the_program_in_which_ptxas_loses_a_high_word(tmp_path):
-    """No smaller one is known. If the generator changes, keep this program as a file."""
-    assert run_program("7 4 55 55", 55, tmp_path) == "program_996762b497af9544.py"
+def test_the_program_in_which_ptxas_loses_a_high_word():
+    """No smaller one is known."""
+    program = load(Path(__file__).with_name("high_word_program.txt"))
+    agrees(program["main"], *program["ARGUMENTS"])
 
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_random_programs(shard, tmp_path):
-    @hypothesis.seed(SEED * SHARDS + shard)
-    @hypothesis.settings(
-        max_examples=-(-PROGRAMS // SHARDS), database=None, phases=[hypothesis.Phase.generate]
-    )
-    @hypothesis.given(strategies.integers(), strategies.integers(30, 150))
-    def check(seed, size):
-        # Hypothesis favours a few small numbers, which would give each shard the same programs.
-        run_program(f"{SEED} {shard} {seed} {size}", size, tmp_path, hypothesis.note)
-
-    check()
+    seeds = [f"{SEED} {number}" for number in range(shard, max(PROGRAMS, 4 * SHARDS), SHARDS)]
+    outcomes = collections.Counter(end for seed in seeds for end in run_program(seed, tmp_path))
+    print(dict(outcomes))
+    assert outcomes["agreed"] > outcomes.total() / 2

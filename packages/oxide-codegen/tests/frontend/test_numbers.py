@@ -130,14 +130,13 @@ def test_shifts():
 
 
 def test_the_listed_differences_from_python():
-    assert in_kernel(lambda n: n * 2, 2**62) == repr(-(2**63))
     assert (
         in_kernel(lambda x: (x / 0.0, 1.0 / 0.0, math.sqrt(-x), math.log(0.0)), 1.0)
         == "(inf, inf, nan, -inf)"
     )
     assert in_kernel(math.sqrt, ox.f32(2)) == repr(np.sqrt(ox.f32(2)))
-    saturated = in_kernel(lambda x: (int(x), ox.u8(x), ox.i16(-x), ox.i32(x * math.nan)), 1e30)
-    assert saturated == repr((2**63 - 1, ox.u8(255), ox.i16(-32768), ox.i32(0)))
+    saturated = in_kernel(lambda x: (ox.i64(x), ox.u8(x), ox.i16(-x)), 1e30)
+    assert saturated == repr((ox.i64(2**63 - 1), ox.u8(255), ox.i16(-32768)))
 
 
 def test_an_int_and_a_float_compare_exactly():
@@ -216,7 +215,7 @@ def test_min_and_max_treat_nan_as_python_does():
         (lambda x: sum(x), np.ones(3, ox.f16), "ox.f32(0)"),
         (lambda x: x + ox.i8(1), ox.u64(1), "ox.u64("),
         (lambda x: (x > 0) + (x > 1), ox.f32(1), "int(a) + int(b)"),
-        (lambda n: n & 0xFFFF_FFFF_FFFF_FFFF, 1, "ox.u64("),
+        (lambda n: n % (2**64 - 59), 1, "ox.u64("),
     ],
 )
 def test_numpys_traps_are_refused(function, argument, advice):

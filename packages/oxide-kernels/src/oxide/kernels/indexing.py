@@ -70,7 +70,7 @@ class Divisor(NamedTuple):
         """`divmod`, of a number that is not negative."""
         high = ox.mulhi(ox.u64(number) << ox.u64(1), self.reciprocal)
         quotient = int(ox.i64(high >> ox.u64(self.shift & 63)))
-        return quotient, number - quotient * self.value
+        return quotient, int(number - ox.i64(quotient) * self.value)
 
 
 class Unraveller(NamedTuple):

@@ -34,12 +34,14 @@ def check(
     exception: type[BaseException],
     message: str,
     values: Sequence[Scalar] = (),
+    **attributes: bool,
 ) -> None:
     """Raise `exception` in the thread unless `condition` holds."""
     if isinstance(condition, Scalar):
         if cx.options.checks:
             operands = [condition.value, *_operands(cx, values)]
-            cx.emit("check", operands, exception=_name(cx, Raised(exception)), message=message)
+            name = _name(cx, Raised(exception))
+            cx.emit("check", operands, exception=name, message=message, **attributes)
     elif not condition:
         fail(cx, exception, message, values)
 

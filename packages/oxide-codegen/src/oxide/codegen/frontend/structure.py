@@ -159,7 +159,7 @@ def same(a: Any, b: Any) -> bool:
     if a is b:
         return True
     if isinstance(a, Scalar) and isinstance(b, Scalar):
-        return a.value is b.value and a.weak == b.weak and a.owned == b.owned
+        return a.value is b.value and (a.weak, a.owned) == (b.weak, b.owned) and a.cases is b.cases
     if isinstance(a, Union) and isinstance(b, Union):
         return same(a.tag, b.tag) and same(a.options, b.options)
     left, right = take_apart(a), take_apart(b)

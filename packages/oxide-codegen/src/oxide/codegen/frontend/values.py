@@ -62,6 +62,15 @@ class Ownership(NamedTuple):
     """The launch must be 1 wide beyond this many axes, or the index would repeat."""
 
 
+class Case(NamedTuple):
+    """One of the types that a number may have after paths meet."""
+
+    condition: ir.Value
+    """Whether it has this one. That is true of exactly one case."""
+    number: Any
+    """A constant, or a `Scalar` that on the other cases' paths holds their values, converted."""
+
+
 @dataclass(eq=False, slots=True)
 class Scalar(Value):
     """A run-time number, bool or pointer."""
@@ -70,6 +79,8 @@ class Scalar(Value):
     weak: bool = False
     """It is a Python `int`, `float` or `bool`, not a NumPy scalar."""
     owned: Ownership | None = None
+    cases: tuple[Case, ...] = ()
+    """If its type depends on the path taken. `value` is then in a type that holds them all."""
 
     @property
     def type(self) -> ir.Type:

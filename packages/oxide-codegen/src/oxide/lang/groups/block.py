@@ -18,6 +18,7 @@ from oxide.lang.groups.attendance import meet_again, meet_everyone
 from oxide.lang.groups.lanes import warp
 from oxide.lang.groups.operators import is_plain
 from oxide.lang.groups.ranks import WARP_SIZE
+from oxide.lang.groups.words import in_one_type
 from oxide.lang.shared_memory import shared
 
 T = TypeVar("T")
@@ -102,6 +103,7 @@ class Block:
 
         Raises `DeadlockError` if a thread is missing.
         """
+        value = in_one_type(value)
         if raking.can_rake(op, value):
             return raking.reduce(op, value)  # type: ignore[no-any-return]
         self._expect_warp(op, value)
@@ -119,6 +121,7 @@ class Block:
 
     def scan(self, op: Callable[[T, T], T], value: T) -> T:
         """The values up to and including this thread's, combined as in `reduce`."""
+        value = in_one_type(value)
         if raking.can_rake(op, value):
             return raking.scan(op, value, is_inclusive=True)  # type: ignore[no-any-return]
         self._expect_warp(op, value)
@@ -128,6 +131,7 @@ class Block:
 
     def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: Any) -> T:
         """The values before this thread's, combined as in `reduce`; `identity` in the first."""
+        value = in_one_type(value)
         if raking.can_rake(op, value):
             value = raking.scan(op, value, is_inclusive=False)
             return value if self.rank > 0 else identity  # type: ignore[no-any-return]

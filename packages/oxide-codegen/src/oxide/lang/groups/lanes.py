@@ -14,7 +14,7 @@ from oxide.lang.groups.active import ActiveLanes, converged_lanes
 from oxide.lang.groups.operators import is_plain
 from oxide.lang.groups.ranks import WARP_SIZE
 from oxide.lang.groups.shuffles import LaneGroup
-from oxide.lang.groups.words import by_words
+from oxide.lang.groups.words import by_words, in_one_type
 from oxide.lang.hardware import target
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class Lanes(LaneGroup):
         return ActiveLanes(converged_lanes() & self._mask())
 
     def _collect(self, how: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
-        is_sure = is_whole(lanes=self.size)
+        is_sure, value = is_whole(lanes=self.size), in_one_type(value)
         # A tile may wait for the others only if they are here, since one may be waiting for it.
         is_short = target.is_gpu and 1 < self.size < WARP_SIZE and is_plain(op, value)
         if is_short and converged_lanes() == _EVERY_LANE:

@@ -12,6 +12,7 @@ from oxide.codegen.frontend.primitives import asm, call_number, constant, expect
 from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups.operators import ignores_order, is_plain, redux_operation
 from oxide.lang.groups.votes import Voters
+from oxide.lang.groups.words import in_one_type
 from oxide.lang.hardware import target
 from oxide.lang.maths import popcount
 from oxide.runtime.errors import DeadlockError, RaceError
@@ -74,7 +75,7 @@ class LaneGroup(Voters):
         if not target.is_gpu:
             return self.reduce(op, value)
         self._expect_everyone()
-        return self._redux(op, value)
+        return self._redux(op, in_one_type(value))
 
     def scan(self, op: Callable[[T, T], T], value: T) -> T:
         """The values up to and including this member's, combined as in `reduce`."""
@@ -108,7 +109,7 @@ class LaneGroup(Voters):
     def _collect(self, how: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
         """Run the method `how`, from which no member may be missing."""
         self._expect_everyone()
-        return how(self, op, value)
+        return how(self, op, in_one_type(value))
 
     def _total(self, op: Callable[[T, T], T], value: T) -> T:
         count = self._members()

@@ -13,6 +13,11 @@ T = TypeVar("T")
 _UNSIGNED = {1: u8, 2: u16, 4: u32}
 
 
+def in_one_type(value: T) -> T:
+    """`value` as threads exchange it: each number in a type that holds what any path gives it."""
+    return map_numbers(lambda number: number, value)  # type: ignore[no-any-return]
+
+
 def by_words(move: Callable[[Any], Any], value: T) -> T:
     """Move a number, a tuple or a frozen dataclass with a function that moves a `u32`."""
     return map_numbers(lambda number: _moved(move, number), value)  # type: ignore[no-any-return]

@@ -35,7 +35,8 @@ def _uniform(op: Op, arity: int) -> Type:
 @define("add", "sub", "mul", pure=True)
 def _arithmetic(op: Op) -> None:
     """Integers wrap, unless `exact` promises that they need not, and `nonnegative` that the
-    operands are that too. Floats are IEEE."""
+    operands are that too. Floats are IEEE. Here and in other operations on an i64, `unbounded`
+    says that it is the low bits of a Python `int`, for `check_int_overflow`."""
     type = _uniform(op, 2)
     require(type.is_integer or type in (F32, F64), f"there is no arithmetic on {type}")
 
@@ -179,7 +180,8 @@ def _no_overflow(op: Op) -> None:
 
 @define("check", attributes=("exception", "message"), faults=True)
 def _check(op: Op) -> None:
-    """Raises unless the first operand is true. The others fill the fields of `message`."""
+    """Raises unless the first operand is true. The others fill the fields of `message`.
+    `deferrable` says that no access to memory relies on it."""
     require_types(op.operands[:1], [BOOL], "the condition")
     require_types(op.results, [], "results")
 

@@ -11,18 +11,18 @@ from oxide.ir.nodes import Kernel
 from oxide.ir.passes.checks import optimize_checks
 from oxide.ir.passes.common_values import merge_common_values
 from oxide.ir.passes.dead_code import remove_dead_code
-from oxide.ir.passes.index_overflow import check_index_overflow
+from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
 from oxide.ir.passes.presence import decide_presence
 from oxide.ir.verifier import verify
 
 Pass = Callable[[Kernel], None]
 """A function that changes a kernel in place."""
 
-REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code)
+REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code, check_int_overflow)
 """With only these, a kernel means the same, and keeps every check."""
 
 DEFAULT_PASSES: tuple[Pass, ...] = (
-    check_index_overflow,
+    *REQUIRED_PASSES,
     decide_presence,
     merge_common_values,
     optimize_checks,

@@ -18,7 +18,7 @@ _READING = ("load", "gpu.position", "gpu.require", "scope", "exit", "continue")
 
 
 def is_deferrable(check: Op) -> bool:
-    return check.attributes["exception"] in _HARMLESS
+    return check.attributes["exception"] in _HARMLESS or "deferrable" in check.attributes
 
 
 def can_speculate(loop: Op, tests: LoopTests) -> bool:

@@ -41,7 +41,7 @@ class Task(NamedTuple):
 
 def count_shares(q: Any, causal: bool) -> int:
     """A causal share is a long task with a short one, so that all take the same time."""
-    return int(q.shape[0] * q.shape[1] * divide_up(q.shape[2], QUERIES * (1 + causal)))
+    return int(ox.i64(q.shape[0]) * q.shape[1] * divide_up(q.shape[2], QUERIES * (1 + causal)))
 
 
 def tasks_of_block(q: ox.Array, k: ox.Array, shape: Shape) -> Iterator[Task]:

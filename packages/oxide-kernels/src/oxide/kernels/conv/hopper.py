@@ -35,11 +35,11 @@ class Runs:
             return divide_up(images, self.length), rows, cols
         return images, rows, divide_up(cols, self.length)
 
-    def first_pixel(self, image: int, row: int, col: int) -> tuple[int, int, int]:
+    def first_pixel(self, image: int, row: int, col: int) -> tuple[Any, Any, Any]:
         """Of the run with these indices among `counts`."""
         if self.of_images:
-            return image * self.length, row, col
-        return image, row, col * self.length
+            return ox.i64(image) * self.length, row, col
+        return image, row, ox.i64(col) * self.length
 
     def ordered(self, image: Any, row: Any, col: Any) -> tuple[Any, Any, Any]:
         """With the runs' own axis last, as a box needs it."""
@@ -61,22 +61,25 @@ class Schedule:
         down = divide_up(places.size * runs.length, tiling.rows * tiling.stacked)
         return Schedule(places, Divisor.of(across), down * across)
 
-    def tiles(self, tiling: Tiling, runs: Runs) -> Iterator[tuple[int, int]]:
-        """The first run and the first filter of each tile that this block works on."""
+    def tiles(self, tiling: Tiling, runs: Runs) -> Iterator[tuple[Any, Any]]:
+        """The first run and the first filter of each tile that this block works on.
+
+        The host has seen that positions fit, so they are i64s, which have no test for overflow.
+        """
         blocks = tiling.stacked
         for position in range(ox.block_idx.x // blocks, self.stacks, ox.grid_dim.x // blocks):
-            down, across = self.across.divide(position)
+            down, across = map(ox.i64, self.across.divide(position))
             tile = down * blocks + ox.cluster.block_rank
             yield tile * (tiling.rows // runs.length), across * tiling.cols
 
 
 def produce(x: Any, w: Any, window: Window, schedule: Schedule, runs: Runs, ring: Ring) -> None:
-    def origin(run: int) -> tuple[Any, ...]:
+    def origin(run: Any) -> tuple[Any, ...]:
         image, row, col = runs.first_pixel(*schedule.places.indices(run))
-        return tuple(map(word, (image, *window.origin(row, col))))
+        return tuple(map(word, (image, *window.origin(ox.i64(row), ox.i64(col)))))
 
-    def load(origins: Any, tap: tuple[int, int], channel: int, first_filter: int) -> None:
-        down, across = map(word, window.reach(*tap))
+    def load(origins: Any, tap: tuple[int, int], channel: int, first_filter: Any) -> None:
+        down, across = map(word, window.reach(*map(ox.i64, tap)))
         with ring.pipeline.produce(ring.a[0].nbytes + ring.b[0].nbytes) as (stage, arrival):
             for run, (image, row, col) in ox.unroll(enumerate(origins)):
                 corner = signed(*runs.ordered(image, row + down, col + across), word(channel))

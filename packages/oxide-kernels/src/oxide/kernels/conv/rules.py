@@ -23,11 +23,11 @@ class Window(NamedTuple):
     """Before the image. The result's shape says how much there is after it."""
     dilation: Pair
 
-    def origin(self, row: int, col: int) -> Pair:
+    def origin(self, row: Any, col: Any) -> Pair:
         """The pixel under the first tap, for this pixel of the result."""
         return row * self.stride[0] - self.padding[0], col * self.stride[1] - self.padding[1]
 
-    def reach(self, row: int, col: int) -> Pair:
+    def reach(self, row: Any, col: Any) -> Pair:
         """From the first tap to this one."""
         return row * self.dilation[0], col * self.dilation[1]
 

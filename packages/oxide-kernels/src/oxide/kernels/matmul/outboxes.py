@@ -56,16 +56,19 @@ class Outbox:
         self.c, self.consumer = c, consumer
         self.staging = ox.Tiles(consumers * STAGING_TILES, (total.rows, STAGING_COLS), c.dtype)
         self.pieces, self.left, self.sent = self.cut(total), ox.u32(0), ox.u32(0)
-        self.batch, self.row, self.col = (0,) * (c.ndim - 2), 0, 0
+        self.batch = (0,) * (c.ndim - 2)
+        # As i64s, which have no test for overflow.
+        self.row: Any = ox.i64(0)
+        self.col: Any = ox.i64(0)
 
     def cut(self, total: ox.Accumulator) -> tuple[ox.Fragment, ...]:
         whole = total.rounded(self.c.dtype)
         return tuple(whole.columns(at, STAGING_COLS) for at in range(0, total.cols, STAGING_COLS))
 
-    def put(self, total: ox.Accumulator, batch: Batch, row: int, col: int) -> None:
+    def put(self, total: ox.Accumulator, batch: Batch, row: Any, col: Any) -> None:
         self.flush()
         self.pieces, self.left = self.cut(total), ox.u32(len(self.pieces))
-        self.batch, self.row, self.col = batch, row, col
+        self.batch, self.row, self.col = batch, ox.i64(row), ox.i64(col)
 
     def send_piece(self) -> None:
         if not self.left:

@@ -17,12 +17,13 @@ from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.data.subscripts import length
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import each, each_type
 from oxide.codegen.frontend.guards import equivalent, is_settled
 from oxide.codegen.frontend.numbers import arithmetic, complexes
-from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare, negate
+from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare, needs_each_type, negate
 from oxide.codegen.frontend.numbers.conversion import convert
-from oxide.codegen.frontend.numbers.kinds import BOOL, KINDS, kind_of
+from oxide.codegen.frontend.numbers.kinds import BOOL, KINDS, Kind, kind_of
+from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import describe, is_complex, python_type, same
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import (
@@ -78,7 +79,7 @@ def unary(cx: Context, name: str, value: Any) -> Any:
     if isinstance(value, Flag):
         return cx.call_on_host(getattr(operator, f"__{name}__"), value)
     if kind_of(value):
-        return arithmetic.unary(cx, name, value)
+        return each_type(cx, partial(arithmetic.unary, cx, name), value)
     if is_complex(value) and name in complexes.UNARY:
         return cx.call(complexes.UNARY[name], value)
     problem = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(value)}"
@@ -97,9 +98,9 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
                 return result
             if is_constant((a, b)) and name in ("and", "or", "xor"):
                 return cx.call_on_host(getattr(operator, f"__{name}__"), a, b)
-        return (compare if name in MIRRORED else arithmetic.binary)(cx, name, a, b)
+        return _of_reals(cx, name, a, b)
     if all(kind_of(number) or is_complex(number) for number in (a, b)):
-        return complexes.binary(cx, name, a, b)
+        return _of_complexes(cx, name, a, b)
     result = _by_method(cx, name, a, b, in_place)
     if result is NotImplemented:
         _refuse_broadcasting(cx, name, a, b)
@@ -141,6 +142,28 @@ def _has_native_eq(value: Any) -> bool:
     """Whether an extension's C code, which takes only constants, decides what it equals."""
     home = getattr(python_type(value).__eq__, "__objclass__", object)
     return home.__module__ != "builtins" and not issubclass(home, np.generic)
+
+
+def _of_reals(cx: Context, name: str, a: Any, b: Any) -> Any:
+    operation = compare if name in MIRRORED else arithmetic.binary
+    if not (is_mixed(a) or is_mixed(b)) or (name in MIRRORED and not needs_each_type(a, b)):
+        return operation(cx, name, a, b)
+    common = partial(arithmetic.common_kind, name)
+    return each_type(cx, partial(operation, cx, name), a, b, common=common)
+
+
+def _of_complexes(cx: Context, name: str, a: Any, b: Any) -> Any:
+    left, right = (complexes.parts(z) if is_complex(z) else (z,) for z in (a, b))
+
+    def apply(*parts: Any) -> Any:
+        sides = parts[: len(left)], parts[len(left) :]
+        a, b = (cx.call(complexes.make, *side) if side[1:] else side[0] for side in sides)
+        return complexes.binary(cx, name, a, b)
+
+    def common(*kinds: Kind) -> Kind:
+        return complexes.part_kind(*(kind.python_type(0) for kind in kinds))
+
+    return each_type(cx, apply, *left, *right, common=common)
 
 
 def _is_derived(number: Any) -> bool:
@@ -258,6 +281,8 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
         return each(cx, a, lambda option: identical(cx, option, b))
     if isinstance(b, Union):
         return identical(cx, b, a)
+    if kind_of(a) and kind_of(b) and (is_mixed(a) or is_mixed(b)):
+        return each_type(cx, partial(identical, cx), a, b)
     cls = python_type(a)
     if cls is not python_type(b) and not (_may_be_partial(a, b) or _may_be_partial(b, a)):
         return False

@@ -11,6 +11,7 @@ from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.faults import literal
 from oxide.codegen.frontend.flow.unions import each, each_of
 from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import describe, is_complex, is_named_tuple, python_type
 from oxide.codegen.frontend.values import Text, Union, is_constant
 
@@ -50,7 +51,8 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
         if "{" in spec or "}" in spec:
             raise cx.error("a brace cannot be a fill character in a kernel")
         # The host reads every number as a NumPy scalar, whose `repr` names its type.
-        conversion = "s" if conversion and python_type(value) in (int, float, bool) else conversion
+        is_python = python_type(value) in (int, float, bool) and not is_mixed(value)
+        conversion = "s" if conversion and is_python else conversion
         return Text(f"{{{'!' * bool(conversion)}{conversion}:{spec}}}", (value,))
     if not conversion and (method := special_method(cx, value, "__format__")):
         return cx.call(method, value, spec)

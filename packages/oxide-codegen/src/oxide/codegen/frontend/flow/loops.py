@@ -20,7 +20,7 @@ from oxide.codegen.frontend.flow.templates import (
     leaves,
     reopened,
 )
-from oxide.codegen.frontend.numbers.kinds import is_python_constant, kind_of
+from oxide.codegen.frontend.numbers.kinds import FLOAT, is_python_constant, kind_of, number_kind
 from oxide.codegen.frontend.structure import describe, same
 from oxide.codegen.frontend.values import Conflict, Scalar, Slot
 from oxide.ir.dialects.control import flows
@@ -189,11 +189,15 @@ class _Loop:
 
     def _refuse_narrow_totals(self, loop: ir.Op) -> None:
         for slot, template in self.templates.items():
-            entry = kind_of(self.entry[slot])
-            if not isinstance(template, Hole) or entry is None or not entry.weak:
+            entry, kind = self.entry[slot], kind_of(self.entry[slot])
+            if not isinstance(template, Hole) or not (is_python_constant(entry) or kind == FLOAT):
                 continue
-            type = template.kind.type
-            if 1 < type.bits < 32 and _accumulates(loop, self.head[slot].value):
+            for _, number in self.head[slot].cases:
+                type = number_kind(number).type
+                if not isinstance(number, Scalar) or not 1 < type.bits < 32:
+                    continue
+                if not _accumulates(loop, number.value):
+                    continue
                 wide = "ox.f32" if type.is_float else "ox.i64"
                 raise self.cx.error(
                     f"`{slot.key[1] if slot.key else 'a total'}` starts as a Python number,"

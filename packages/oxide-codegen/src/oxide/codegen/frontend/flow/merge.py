@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Mapping
 from enum import Enum
 from typing import Any
 
-from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.templates import (
     COMPLEX,
@@ -18,7 +17,7 @@ from oxide.codegen.frontend.flow.templates import (
     parts_of,
 )
 from oxide.codegen.frontend.numbers.kinds import Kind, kind_of
-from oxide.codegen.frontend.numbers.promotion import meet
+from oxide.codegen.frontend.numbers.mixed import Layout
 from oxide.codegen.frontend.structure import (
     describe,
     is_complex,
@@ -100,25 +99,22 @@ class Merger:
         return self._alike(values)
 
     def _complex(self, values: PerPath) -> Template:
-        """Both parts always have one kind, which a real number on some path takes too."""
-        first = next(iter(values.values()))
-        parts = [complex_parts(value) for value in values.values()]
+        """On each path, both parts have one kind."""
+        first, start = next(iter(values.values())), self.cx.checkpoint()
+        parts = [complex_parts(self.cx, value) for value in values.values()]
+        self.cx.restore(start)
         if all(same(first, value) for value in values.values()) and all(
             isinstance(self._alike({0: part}), Keep) for part in parts[0]
         ):
             return Keep(first)
-        kind = _hole([0.0, *(part for pair in parts for part in pair)]).kind
-        hole = Hole(Kind(ir.F32) if kind.type.is_narrow_float else kind)
+        hole = _hole([part for pair in parts for part in pair])
         return Shape(COMPLEX, (hole, hole))
 
     def _alike(self, values: PerPath) -> Template:
         """The template for values of one group."""
         first, *others = values.values()
         if isinstance(first, Scalar) or kind_of(first):
-            is_old = (
-                not isinstance(first, Scalar) or self.cx.births.get(first.value, 0) < self.since
-            )
-            if is_old and all(same(first, other) for other in others):
+            if self._is_old(first) and all(same(first, other) for other in others):
                 return Keep(first)
             return _hole([first, *others])
         parts = {path: parts_of(self.cx, value) for path, value in values.items()}
@@ -134,6 +130,15 @@ class Merger:
             for new, old in zip(inner, key[1], strict=True)
         )
         return Keep(first) if all(kept) else Shape(key[0], inner)
+
+    def _is_old(self, number: Any) -> bool:
+        """Whether it was computed before the paths parted."""
+        if not isinstance(number, Scalar):
+            return True
+        values = [number.value, *(case.condition for case in number.cases)]
+        return all(self.cx.births.get(value, 0) < self.since for value in values) and all(
+            self._is_old(case.number) for case in number.cases
+        )
 
     def _slot(self, slots: PerPath) -> Slot:
         first = next(iter(slots.values()))
@@ -194,10 +199,9 @@ def _check_union(options: list[Any]) -> None:
 def _hole(numbers: list[Any]) -> Hole:
     first = numbers[0]
     if isinstance(first, Scalar) and first.type.is_pointer:
-        return Hole(Kind(first.type))
-    kind = meet(numbers)
-    if kind is None:
-        listed = " or ".join(dict.fromkeys(map(describe, numbers)))
-        raise _Mismatch(f"no integer type holds every value of {listed}", "cast them to one type")
+        return Hole(Layout(Kind(first.type)))
+    layout = Layout.of(numbers)
+    if layout is None:
+        raise _Mismatch("it may be a constant beyond 64 bits", "mask it, or make it a float")
     owners = {getattr(number, "owned", None) for number in numbers}
-    return Hole(kind, owners.pop() if len(owners) == 1 else None)
+    return Hole(layout, owners.pop() if len(owners) == 1 else None)

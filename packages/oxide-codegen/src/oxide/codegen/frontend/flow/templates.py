@@ -11,13 +11,16 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.numbers import complexes
 from oxide.codegen.frontend.numbers.comparison import compare, select
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of
+from oxide.codegen.frontend.numbers.mixed import Layout
 from oxide.codegen.frontend.structure import (
     Parts,
     constant_key,
     describe,
+    is_complex,
     put_together,
     same,
     take_apart,
@@ -51,7 +54,7 @@ class Keep:
 class Hole:
     """A number or a pointer that differs."""
 
-    kind: Kind
+    layout: Layout
     owned: Ownership | None = None
 
 
@@ -87,9 +90,9 @@ def parts_of(cx: Context, value: Any) -> Parts | None:
     return parts[0], [cx.lift(part, describe(value)) for part in parts[1]]
 
 
-def complex_parts(number: Any) -> Sequence[Any]:
-    parts = take_apart(number)
-    return (number, 0) if parts is None else parts[1]
+def complex_parts(cx: Context, number: Any) -> Sequence[Any]:
+    """A real number becomes a complex one where it meets one."""
+    return complexes.parts(number if is_complex(number) else cx.call(complexes.make, number, 0.0))
 
 
 def group_of(value: Any) -> Hashable:
@@ -106,7 +109,7 @@ def hole_types(template: Template) -> list[ir.Type]:
     if isinstance(template, Keep):
         return []
     if isinstance(template, Hole):
-        return [template.kind.type]
+        return template.layout.types
     inner = [type for part in template.parts for type in hole_types(part)]
     return [INT.type, *inner] if isinstance(template, Choice) else inner
 
@@ -116,9 +119,12 @@ def leaves(cx: Context, template: Template, value: Any) -> list[ir.Value]:
     if isinstance(template, Keep):
         return []
     if isinstance(template, Hole):
-        return [value.value if template.kind.type.is_pointer else to_ir(cx, value, template.kind)]
+        is_pointer = template.layout.kind.type.is_pointer
+        return [value.value] if is_pointer else template.layout.flatten(cx, value)
     if isinstance(template, Shape):
-        parts = (COMPLEX, complex_parts(value)) if template.key == COMPLEX else parts_of(cx, value)
+        parts = (
+            (COMPLEX, complex_parts(cx, value)) if template.key == COMPLEX else parts_of(cx, value)
+        )
         assert parts is not None
         pairs = zip(template.parts, parts[1], strict=True)
         return [leaf for part, inner in pairs for leaf in leaves(cx, part, inner)]
@@ -149,7 +155,9 @@ def fill(template: Template, values: Iterator[ir.Value]) -> Any:
     if isinstance(template, Keep):
         return template.value
     if isinstance(template, Hole):
-        return Scalar(next(values), template.kind.weak, template.owned)
+        number = template.layout.assemble(values)
+        number.owned = template.owned
+        return number
     if isinstance(template, Shape):
         return put_together(template.key, [fill(part, values) for part in template.parts])
     tag = Scalar(next(values), weak=True)

@@ -1,14 +1,22 @@
 """Applies an operation to a value whose type is chosen at run time."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from oxide.codegen.frontend.context import Context, PythonError
+from oxide import ir
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.context import Context, PathEnded, PythonError
 from oxide.codegen.frontend.faults import check, literal
 from oxide.codegen.frontend.flow.join import switch
-from oxide.codegen.frontend.numbers.comparison import compare
-from oxide.codegen.frontend.values import Union
+from oxide.codegen.frontend.numbers import mixed
+from oxide.codegen.frontend.numbers.comparison import compare, select
+from oxide.codegen.frontend.numbers.conversion import convert
+from oxide.codegen.frontend.numbers.kinds import Kind, kind_of, number_kind
+from oxide.codegen.frontend.structure import put_together, same, take_apart
+from oxide.codegen.frontend.values import Case, Scalar, Union, is_constant
 
 
 def each(cx: Context, value: Any, operation: Callable[[Any], Any]) -> Any:
@@ -48,6 +56,123 @@ def each_of(cx: Context, values: Sequence[Any], operation: Callable[..., Any]) -
         return operation(*values)
     before, after = values[:at], values[at + 1 :]
     return each(cx, values[at], lambda option: each_of(cx, [*before, option, *after], operation))
+
+
+CommonKind = Callable[..., Kind | None]
+"""From the kinds of an operation's operands, the one that it converts them all to, if any."""
+
+_Combination = tuple[Case, ...]
+
+
+def each_type(
+    cx: Context, operation: Callable[..., Any], *values: Any, common: CommonKind | None = None
+) -> Any:
+    """`operation(*values)`, compiled for each combination of the types that the values may have.
+
+    Combinations with the same `common` kind share their code. `operation` must have no effects.
+    """
+    if not any(map(mixed.is_mixed, values)):
+        return operation(*values)
+    constants: list[_Combination] = []
+    groups: dict[tuple[Kind | None, ...], list[_Combination]] = {}
+    for combination in _combinations(values):
+        plain = tuple(case.number for case in combination)
+        kinds = tuple(map(kind_of, plain))
+        if is_constant(plain):
+            constants.append(combination)
+        else:
+            kind = common(*kinds) if common and all(kinds) else None
+            groups.setdefault((kind,) * len(kinds) if kind else kinds, []).append(combination)
+    if len(groups) == 1:
+        (kinds,) = groups
+        if (result := _without_branch(cx, operation, values, kinds, constants)) is not None:
+            return result
+
+    def apply(group: tuple[Sequence[Kind | None], list[_Combination]]) -> Any:
+        columns = zip(values, group[0], zip(*group[1], strict=True), strict=True)
+        return operation(*[_narrowed(cx, *column) for column in columns])
+
+    options = [*(([None] * len(values), [each]) for each in constants), *groups.items()]
+    tag: Any = len(options) - 1
+    for number, (_, combinations) in enumerate(options[:-1]):
+        holds = mixed.any_of(cx, [_condition(cx, each) for each in combinations])
+        tag = select(cx, Scalar(holds), number, tag)
+    return each(cx, Union(tag, tuple(options)), apply)
+
+
+def _combinations(values: Sequence[Any]) -> list[_Combination]:
+    """A case excludes the others of its number, also where they recur, as in `x * x`."""
+    siblings = [{case.condition for case in mixed.cases_of(value)} for value in values]
+    return [
+        combination
+        for combination in itertools.product(*map(mixed.cases_of, values))
+        if all(len(own.intersection(c.condition for c in combination)) == 1 for own in siblings)
+    ]
+
+
+def _condition(cx: Context, combination: _Combination) -> ir.Value:
+    return mixed.all_of(cx, [case.condition for case in combination])
+
+
+def _narrowed(cx: Context, value: Any, kind: Kind | None, possible: Sequence[Case]) -> Any:
+    """`value`, on a path where it is one of the `possible` cases, and is wanted as a `kind`."""
+    cases = tuple({case.condition: case for case in possible}.values())
+    if len(cases) == 1:
+        return cases[0].number
+    assert kind is not None
+    return convert(cx, Scalar(value.value, value.weak, cases=cases), kind)
+
+
+def _without_branch(
+    cx: Context,
+    operation: Callable[..., Any],
+    values: Sequence[Any],
+    kinds: Sequence[Kind | None],
+    constants: Sequence[_Combination],
+) -> Any:
+    """The result, if the code for the run-time types also suits the constants; else `None`.
+
+    It does if it gives their exact result, converted. So `max(x, 0.0) * 2` is one multiplication.
+    """
+
+    def converted(numbers: Iterable[Any]) -> list[Any]:
+        triples = zip(numbers, kinds, values, strict=True)
+        return [convert(cx, n, k) if k and mixed.is_mixed(v) else n for n, k, v in triples]
+
+    start, results = cx.checkpoint(), []
+    with contextlib.suppress(PathEnded, CompileError):
+        for combination in constants:
+            plain = [case.number for case in combination]
+            exact, typed = (_numbers_in(operation(*each)) for each in (plain, converted(plain)))
+            if not (exact and len(exact) == len(typed) and is_constant((*exact, *typed))):
+                break
+            pairs = zip(exact, typed, strict=True)
+            if not all(same(convert(cx, a, number_kind(b), "wrap"), b) for a, b in pairs):
+                break
+            results.append(exact)
+    cx.restore(start)
+    if len(results) < len(constants):
+        return None
+    result = operation(*converted(values))
+    if not constants:
+        return result
+    conditions = [_condition(cx, combination) for combination in constants]
+    numbers = [
+        mixed.with_constants(cx, number, list(map(Case, conditions, exact)))
+        for number, *exact in zip(_numbers_in(result), *results, strict=False)
+    ]
+    if not numbers or any(number is None for number in numbers):
+        cx.restore(start)
+        return None
+    parts = take_apart(result)
+    return put_together(parts[0], numbers) if parts else numbers[0]
+
+
+def _numbers_in(value: Any) -> Sequence[Any]:
+    """A number itself, or the parts of a complex number or a tuple; else none."""
+    parts = take_apart(value)
+    numbers = parts[1] if parts else [value]
+    return numbers if all(map(kind_of, numbers)) else []
 
 
 def without(

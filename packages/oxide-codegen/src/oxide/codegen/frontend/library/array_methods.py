@@ -17,8 +17,8 @@ from oxide.codegen.frontend.library.scalars import dtype_of
 from oxide.codegen.frontend.natives import attribute, handles, method
 from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
-from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, kind_of
+from oxide.codegen.frontend.numbers.conversion import convert, to_ir
+from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of
 from oxide.codegen.frontend.structure import is_complex, python_type
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar, is_constant
@@ -167,6 +167,11 @@ def _fill(cx: Context, array: Array, value: Any) -> None:
     arrays.assign(cx, array, value)
 
 
+def _wrapping(cx: Context, length: Any) -> Any:
+    """As an i64, so that a product that overflows gets `reshape`'s own error."""
+    return convert(cx, length, Kind(ir.I64)) if isinstance(length, Scalar) else length
+
+
 def _has_size(cx: Context, shape: list[Any], total: Any) -> Any:
     """Whether `shape` has `total` elements. A product that wraps round to that does not count."""
     product, holds = 1, True
@@ -175,7 +180,7 @@ def _has_size(cx: Context, shape: list[Any], total: Any) -> Any:
         if not is_constant((product, length)):
             factors = [to_ir(cx, factor, INT) for factor in (product, length)]
             holds = both(cx, holds, Scalar(cx.value("fits", factors, ir.BOOL, operation="mul")))
-        product = multiply(cx, product, length)
+        product = multiply(cx, product, _wrapping(cx, length))
     return both(cx, holds, compare(cx, "eq", product, total))
 
 
@@ -187,9 +192,9 @@ def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
         axis for axis, length in enumerate(new) if not isinstance(length, Scalar) and length == -1
     ]
     if free:
-        known = size(cx, (*new[: free[0]], *new[free[0] + 1 :]))
+        known = size(cx, tuple(_wrapping(cx, n) for at, n in enumerate(new) if at != free[0]))
         check(cx, compare(cx, "gt", known, 0), ValueError, "cannot infer a length in this reshape")
-        new[free[0]] = binary(cx, "floordiv", total, known)
+        new[free[0]] = convert(cx, binary(cx, "floordiv", total, known), INT)
     fits = _has_size(cx, new, total)
     check(cx, fits, ValueError, "cannot reshape: the new shape has another number of elements")
 

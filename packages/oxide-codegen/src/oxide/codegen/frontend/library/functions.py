@@ -9,7 +9,7 @@ from typing import Any
 from oxide.codegen.frontend import variables
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import attributes, operators, subscripts, text
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import each, each_type
 from oxide.codegen.frontend.guards import MISSING
 from oxide.codegen.frontend.natives import handles, substitute
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
@@ -44,7 +44,6 @@ handles(operator.call)(lambda cx, function, /, *args, **kwargs: cx.call(function
 handles(functools.partial)(lambda cx, function, /, *args, **kwargs: Partial(function, args, kwargs))
 handles(functools.update_wrapper)(lambda cx, wrapper, wrapped, **copied: wrapper)
 handles(typing.cast)(lambda cx, annotation, value, /: value)
-handles(type)(lambda cx, value, /: each(cx, value, python_type))
 handles(str)(lambda cx, value="", /: text.formatted(cx, value, "s"))
 handles(repr)(lambda cx, value, /: text.formatted(cx, value, "r"))
 handles(format)(lambda cx, value, spec="", /: text.formatted(cx, value, "", spec))
@@ -75,6 +74,11 @@ for _cls, _maker in _GETTERS.items():
     substitute(_cls, _maker)
 
 
+@handles(type)
+def _type(cx: Context, value: Any, /) -> Any:
+    return each(cx, value, functools.partial(each_type, cx, python_type))
+
+
 @handles(isinstance)
 def _isinstance(cx: Context, value: Any, classes: Any, /) -> Any:
     def test(option: Any) -> Any:
@@ -88,7 +92,7 @@ def _isinstance(cx: Context, value: Any, classes: Any, /) -> Any:
                 )
         return cx.call_on_host(issubclass, python_type(option), classes)
 
-    return each(cx, value, test)
+    return each(cx, value, functools.partial(each_type, cx, test))
 
 
 def _classes_in(classes: Any) -> list[type]:

@@ -11,33 +11,35 @@ from typing import Any
 
 import numpy as np
 
-from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import each_of
-from oxide.codegen.frontend.library.maths import common_kind, library_function
+from oxide.codegen.frontend.flow.unions import each_of, each_type
+from oxide.codegen.frontend.library.maths import common_kind, library_function, math_kind
 from oxide.codegen.frontend.natives import handles, primitive, substitute
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.implicit_f64 import note_promotion
-from oxide.codegen.frontend.numbers.kinds import FLOAT, Kind
+from oxide.codegen.frontend.numbers.kinds import FLOAT
 from oxide.codegen.frontend.values import is_constant
 
 
 @primitive
 def as_floats(cx: Context, name: str, /, *numbers: Any) -> Any:
     """The arguments of the function `name`, all in the float type that it computes in."""
-    return each_of(cx, numbers, partial(_converted, cx, name))
+    converted = partial(each_type, cx, partial(_converted, cx, name), common=math_kind)
+    return each_of(cx, numbers, converted)
 
 
 def _converted(cx: Context, name: str, *numbers: Any) -> tuple[Any, ...]:
-    kind = common_kind(cx, name, numbers) if numbers else FLOAT
-    kind = Kind(ir.F32) if kind.type.is_narrow_float else kind if kind.type.is_float else FLOAT
+    kind = math_kind(common_kind(cx, name, numbers)) if numbers else FLOAT
     note_promotion(cx, kind, numbers)
     return tuple(convert(cx, number, kind) for number in numbers)
 
 
 @handles(math.hypot)
 def _hypot(cx: Context, /, *sides: Any) -> Any:
-    sides = cx.call(as_floats, "hypot", *sides)
+    return each_type(cx, partial(_norm, cx), *cx.call(as_floats, "hypot", *sides), common=math_kind)
+
+
+def _norm(cx: Context, *sides: Any) -> Any:
     if is_constant(sides):
         length = math.hypot(*sides)
         return cx.call(type(sides[0]), length) if sides else length

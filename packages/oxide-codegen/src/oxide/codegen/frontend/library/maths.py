@@ -4,6 +4,7 @@ import cmath
 import functools
 import math
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import special_method
-from oxide.codegen.frontend.flow.unions import each, each_of
+from oxide.codegen.frontend.flow.unions import CommonKind, each, each_of, each_type
 from oxide.codegen.frontend.natives import handles, primitive, substitute
 from oxide.codegen.frontend.numbers import algorithms
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
@@ -36,6 +37,7 @@ _ON_HOST: dict[str, Any] = {
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "rint")},
     "rsqrt": lambda x: 1 / math.sqrt(x),
 }
+_SLOW, _MOST_FACTORS = (math.factorial, math.perm, math.comb), 1 << 14
 
 
 def common_kind(cx: Context, name: str, numbers: tuple[Any, ...]) -> Kind:
@@ -43,22 +45,45 @@ def common_kind(cx: Context, name: str, numbers: tuple[Any, ...]) -> Kind:
     for number in numbers:
         if kind_of(number) is None:
             raise cx.python_error(TypeError, f"`{name}` needs real numbers, not {describe(number)}")
-    kinds = map(number_kind, numbers)
+    return promoted(*map(number_kind, numbers))
+
+
+def promoted(*kinds: Kind) -> Kind:
     return functools.reduce(lambda a, b: promote(a, b) or Kind(ir.F64), kinds)
 
 
+def math_kind(*kinds: Kind) -> Kind:
+    """What `math` computes in: the arguments' float type, but at least f32."""
+    kind = promoted(*kinds)
+    return Kind(ir.F32) if kind.type.is_narrow_float else kind if kind.type.is_float else FLOAT
+
+
+def substitute_numeric(
+    function: Any, replacement: Callable[..., Any], common: CommonKind | None = None
+) -> None:
+    """As `substitute`, for a `replacement` that depends on the types of its numbers."""
+
+    @handles(function)
+    def call(cx: Context, /, *args: Any, **kwargs: Any) -> Any:
+        return each_type(cx, partial(cx.call, replacement, **kwargs), *args, common=common)
+
+
 @primitive
-def library_function(cx: Context, function: str, /, *numbers: Any) -> Any:
-    """A function of the C maths library, computed in the type of its arguments."""
+def library_function(cx: Context, function: str, /, *numbers: Any, narrow: bool = False) -> Any:
+    """A function of the C maths library, computed in the type of its arguments.
+
+    That is at least f32. With `narrow`, the arguments and the result are rounded to a narrower one.
+    """
     if len(numbers) != MATH_ARITY[function]:
         problem = f"`{function}` takes {MATH_ARITY[function]} arguments, not {len(numbers)}"
         raise cx.python_error(TypeError, problem)
-    return each_of(cx, numbers, partial(_apply, cx, function))
+    apply, common = partial(_apply, cx, function, narrow), promoted if narrow else math_kind
+    return each_of(cx, numbers, lambda *options: each_type(cx, apply, *options, common=common))
 
 
-def _apply(cx: Context, function: str, *numbers: Any) -> Any:
+def _apply(cx: Context, function: str, narrow: bool, *numbers: Any) -> Any:
     kind = common_kind(cx, function, numbers)
-    kind = kind if kind.type.is_float else FLOAT
+    kind = kind if narrow and kind.type.is_float else math_kind(kind)
     note_promotion(cx, kind, numbers)
     if function == "nextafter" and kind.type.is_narrow_float:
         raise cx.error(f"`nextafter` needs f32 or f64, not {kind}")
@@ -85,7 +110,7 @@ def to_int(function: str, special: str, cx: Context, value: Any, /) -> Any:
             number = cx.call(library_function, function, number)
         return cx.call(int, number)
 
-    return each(cx, value, one)
+    return each(cx, value, partial(each_type, cx, one))
 
 
 for _name, _ours in _IN_MATH.items():
@@ -106,7 +131,7 @@ def _log(x: Any, base: Any = None, /) -> Any:
 
 def modf(x: Any, /) -> tuple[Any, Any]:
     whole = library_function("trunc", x)
-    return math.copysign(0.0 if math.isinf(x) else x - whole, whole), whole
+    return math.copysign(type(whole)(0) if math.isinf(x) else x - whole, whole), whole
 
 
 def frexp(x: Any, /) -> tuple[Any, int]:
@@ -153,7 +178,7 @@ def _isqrt(n: int, /) -> int:
     n = operator.index(n)
     if n < 0:
         raise ValueError("isqrt() argument must be nonnegative")
-    root = int(math.sqrt(n))
+    root = min(int(math.sqrt(n)), math.isqrt(2**63 - 1))
     return root - (root * root > n) + (n - root * root > 2 * root)
 
 
@@ -176,22 +201,33 @@ def _comb(n: int, k: int, /) -> int:
     return ways
 
 
+def _on_integers(function: Any, replacement: Callable[..., Any]) -> None:
+    """Constants get Python's exact result, however large, if that is quick."""
+
+    @handles(function)
+    def call(cx: Context, /, *numbers: Any) -> Any:
+        is_exact = all(type(number) is int for number in numbers)
+        if is_exact and (function not in _SLOW or min(numbers, default=0) <= _MOST_FACTORS):
+            return cx.call_on_host(function, *numbers)
+        return cx.call(replacement, *numbers)
+
+
 def _over_integers(function: Any, identity: int, *numbers: int) -> Any:
     return functools.reduce(function, [operator.index(number) for number in numbers], identity)
 
 
 substitute(math.log, _log)
-substitute(math.modf, modf)
-substitute(math.frexp, frexp)
-substitute(math.ldexp, ldexp)
+substitute_numeric(math.modf, modf)
+substitute_numeric(math.frexp, frexp)
+substitute_numeric(math.ldexp, ldexp)
 substitute(math.isclose, partial(_isclose, float))
 substitute(cmath.isclose, partial(_isclose, complex))
-substitute(math.isqrt, _isqrt)
-substitute(math.perm, _perm)
-substitute(math.factorial, lambda n, /: _perm(n))
-substitute(math.comb, _comb)
-substitute(math.gcd, partial(_over_integers, algorithms.gcd, 0))
-substitute(math.lcm, partial(_over_integers, algorithms.lcm, 1))
+_on_integers(math.isqrt, _isqrt)
+_on_integers(math.perm, _perm)
+_on_integers(math.factorial, lambda n, /: _perm(n))
+_on_integers(math.comb, _comb)
+_on_integers(math.gcd, partial(_over_integers, algorithms.gcd, 0))
+_on_integers(math.lcm, partial(_over_integers, algorithms.lcm, 1))
 substitute(math.isnan, lambda x, /: bool(_real(x) != _real(x)))
 substitute(math.isinf, lambda x, /: bool(math.fabs(x) == math.inf))
 substitute(math.isfinite, lambda x, /: not (math.isnan(x) | math.isinf(x)))

@@ -1,18 +1,24 @@
 """`print`. A thread appends its numbers to a log, and the host formats them after the launch."""
 
+import string
 import sys
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import text, views
+from oxide.codegen.frontend.faults import literal
 from oxide.codegen.frontend.flow.join import branch
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import each, each_type
 from oxide.codegen.frontend.natives import handles
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.comparison import compare
-from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import number_kind
+from oxide.codegen.frontend.numbers.conversion import reinterpret, to_ir
+from oxide.codegen.frontend.numbers.kinds import INT, UINT, integer_type, kind_of, number_kind
+from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import python_type
 from oxide.codegen.frontend.values import Record, Scalar, Text
 from oxide.runtime.abi import LOG_WORDS, PrintFormat
@@ -36,11 +42,8 @@ def _print(
 
 
 def _append(cx: Context, line: Text, to_stderr: bool) -> None:
-    format = PrintFormat(line.template, tuple(map(python_type, line.values)), to_stderr)
+    words = [word for piece in _pieces(line) for word in _record(cx, piece, to_stderr)]
     log = cx.print_log().pointer
-    words = [cx.print_formats.setdefault(format, len(cx.print_formats)) + 1]
-    for value in line.values:
-        words += value.fields.values() if isinstance(value, Record) else [value]
     operands = [log.value, ir.Constant(ir.I64, len(words))]
     taken = cx.value(
         "gpu.atomic", operands, ir.I64, operation="add", order="relaxed", scope="device"
@@ -53,3 +56,43 @@ def _append(cx: Context, line: Text, to_stderr: bool) -> None:
             cx.emit("store", [place.value, to_ir(cx, word, number_kind(word))], align=_WORD)
 
     branch(cx, compare(cx, "le", start, LOG_WORDS - len(words)), write, lambda: None)
+
+
+def _pieces(line: Text) -> list[Text]:
+    """A number whose type depends on the path is a piece by itself, with a format for each type."""
+    pieces, values = [Text("", ())], iter(line.values)
+    for text_before, field, spec, conversion in string.Formatter().parse(line.template):
+        pieces[-1].template += literal(text_before)
+        if field is None:
+            continue
+        value, template = next(values), f"{{{'!' * bool(conversion)}{conversion or ''}:{spec}}}"
+        if is_mixed(value):
+            pieces += Text(template, (value,)), Text("", ())
+        else:
+            pieces[-1] = Text(pieces[-1].template + template, (*pieces[-1].values, value))
+    return [piece for piece in pieces if piece.template] or pieces
+
+
+def _record(cx: Context, piece: Text, to_stderr: bool) -> list[Any]:
+    """The words of the log: the number of a format, then its values."""
+
+    def number_of(template: str, values: Sequence[Any]) -> int:
+        classes = [np.uint64 if kind_of(value) == UINT else python_type(value) for value in values]
+        format = PrintFormat(template, tuple(classes), to_stderr)
+        return cx.print_formats.setdefault(format, len(cx.print_formats)) + 1
+
+    def as_words(number: Any) -> tuple[int, Any]:
+        kind = number_kind(number)
+        kind = UINT if kind == INT and type(number) is int and number >= 2**63 else kind
+        number = Scalar(to_ir(cx, number, kind), kind.weak)
+        template = piece.template.replace("!r", "!s", kind.weak)
+        is_float = kind.type.is_float
+        bits = reinterpret(cx, number, integer_type(False, kind.type.bits)) if is_float else number
+        return number_of(template, [number]), Scalar(cx.value("cast", [bits.value], ir.U64))
+
+    if any(map(is_mixed, piece.values)):
+        return list(each_type(cx, as_words, *piece.values))
+    words = [number_of(piece.template, piece.values)]
+    for value in piece.values:
+        words += value.fields.values() if isinstance(value, Record) else [value]
+    return words

@@ -8,8 +8,9 @@ import numpy as np
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import special_method
-from oxide.codegen.frontend.library.maths import library_function, to_int
-from oxide.codegen.frontend.natives import handles, substitute
+from oxide.codegen.frontend.flow.unions import each_type
+from oxide.codegen.frontend.library.maths import library_function, substitute_numeric, to_int
+from oxide.codegen.frontend.natives import handles
 from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.values import is_constant
 
@@ -23,6 +24,10 @@ def _round(cx: Context, number: Any, ndigits: Any = None) -> Any:
         return to_int("rint", "__round__", cx, number)
     if method := special_method(cx, number, "__round__"):
         return cx.call(method, number, ndigits)
+    return each_type(cx, lambda plain: _round_number(cx, plain, ndigits), number)
+
+
+def _round_number(cx: Context, number: Any, ndigits: Any) -> Any:
     kind = kind_of(number)
     if kind is not None and kind.weak and is_constant((number, ndigits)):
         return cx.call_on_host(round, number, ndigits)
@@ -38,6 +43,8 @@ def _to_digits(number: Any, digits: int) -> Any:
 
 def _round_integer(number: int, zeros: int) -> int:
     if zeros > 18:
+        if zeros == 19 and not -5 * 10**18 <= number <= 5 * 10**18:
+            raise OverflowError("the rounded number does not fit the 64 bits of an int")
         return 0
     unit: int = 10**zeros
     whole, rest = divmod(number, unit)
@@ -95,5 +102,5 @@ def _numpy_round(a: Any, decimals: int = 0) -> Any:
     return _to_digits(np.positive(a), decimals)
 
 
-substitute(np.round, _numpy_round)
-substitute(np.around, _numpy_round)
+substitute_numeric(np.round, _numpy_round)
+substitute_numeric(np.around, _numpy_round)

@@ -1,6 +1,5 @@
 """The number classes as conversions, and the attributes and methods of numbers."""
 
-import math
 import operator
 from functools import partial
 from typing import Any
@@ -12,21 +11,23 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, records, sequences
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
-from oxide.codegen.frontend.flow.unions import each
-from oxide.codegen.frontend.natives import METHODS, attribute, handles, method, substitute
+from oxide.codegen.frontend.flow.unions import each, each_type
+from oxide.codegen.frontend.natives import METHODS, Handler, attribute, handles, method, substitute
 from oxide.codegen.frontend.numbers import algorithms, arithmetic
 from oxide.codegen.frontend.numbers.conversion import convert, reinterpret, to_ir
 from oxide.codegen.frontend.numbers.kinds import (
-    FLOAT,
     INT,
     KINDS,
+    UINT,
     Kind,
     kind_of,
     number_kind,
     type_of_dtype,
 )
+from oxide.codegen.frontend.numbers.mixed import cases_of, in_one_type
+from oxide.codegen.frontend.numbers.promotion import meet
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Array, Scalar
+from oxide.codegen.frontend.values import Array, Scalar, Union
 
 NUMBERS = tuple(KINDS)
 
@@ -35,6 +36,10 @@ def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:
     """The dtype that a constant such as `ox.f32`, `"float32"` or a frozen dataclass names."""
     if records.is_record_class(value):
         return records.dtype_for(cx, value)
+    if isinstance(value, Union) and all(option in NUMBERS for option in value.options):
+        # The `type` of a number that may still be Python's stands for its NumPy type.
+        kinds = [KINDS[option] for option in value.options]
+        value = (meet([kind for kind in kinds if not kind.weak] or kinds, ()) or INT).python_type
     spelling = sequences.as_host(cx, value)
     try:
         if spelling is not sequences.RUN_TIME and spelling is not None:
@@ -64,15 +69,33 @@ def _cast(kind: Kind, cx: Context, value: Any = 0, /, *more: Any) -> Any:
         source = kind_of(option)
         if source is None or more:
             raise cx.python_error(TypeError, f"cannot convert {describe(option)} to {kind}")
-        if (
-            kind == INT
-            and not isinstance(option, Scalar)
-            and (not source.type.is_float or math.isfinite(option))
-        ):
-            return int(option)
-        return convert(cx, option, kind)
+        return _as_int(cx, option) if kind == INT else convert(cx, option, kind)
 
     return each(cx, value, one)
+
+
+def _as_int(cx: Context, number: Any) -> Any:
+    if all(number_kind(case.number).type is not ir.U64 for case in cases_of(number)):
+        return convert(cx, number, INT)
+
+    def one(plain: Any) -> Any:
+        return convert(cx, plain, UINT if number_kind(plain).type is ir.U64 else INT)
+
+    return each_type(cx, one, number)
+
+
+def _by_numpy_type(handler: Handler) -> Handler:
+    """For what only NumPy's numbers have. On a path where it is still Python's, the number takes
+    the type of the others."""
+
+    def split(cx: Context, number: Any, *args: Any, **kwargs: Any) -> Any:
+        kinds = {number_kind(case.number) for case in cases_of(number)}
+        typed = [kind for kind in kinds if not kind.weak]
+        if len(typed) == 1:
+            return handler(cx, convert(cx, number, typed[0]), *args, **kwargs)
+        return each_type(cx, lambda plain: handler(cx, plain, *args, **kwargs), number)
+
+    return split
 
 
 for _cls, _kind in KINDS.items():
@@ -80,16 +103,18 @@ for _cls, _kind in KINDS.items():
         handles(_cls)(partial(_cast, _kind))
 
 handles(operator.index)(lambda cx, value, /: integer(cx, value, "an index", allow_bool=True))
-attribute(np.generic, "dtype")(lambda cx, number: np.dtype(number_kind(number).python_type))
-attribute(np.generic, "itemsize")(lambda cx, number: number_kind(number).type.size)
+attribute(np.generic, "dtype")(
+    _by_numpy_type(lambda cx, number: np.dtype(number_kind(number).python_type))
+)
+attribute(np.generic, "itemsize")(_by_numpy_type(lambda cx, number: number_kind(number).type.size))
 attribute(NUMBERS, "real")(lambda cx, number: number)
-attribute(NUMBERS, "imag")(lambda cx, number: number_kind(number).python_type(0))
+attribute(NUMBERS, "imag")(lambda cx, number: cx.call(cx.call(type, number), 0))
 method(NUMBERS, "conjugate")(lambda cx, number: number)
 METHODS[float, "is_integer"] = METHODS[np.floating, "is_integer"] = lambda x: bool(x % 1 == 0)
 if hasattr(int, "is_integer"):
     METHODS[int, "is_integer"] = lambda n: True
 method(np.generic, "view")(
-    lambda cx, number, dtype: reinterpret(cx, number, scalar_type(cx, dtype))
+    _by_numpy_type(lambda cx, number, dtype: reinterpret(cx, number, scalar_type(cx, dtype)))
 )
 
 
@@ -100,8 +125,11 @@ def _astype(cx: Context, number: Any, dtype: Any) -> Any:
 
 @method(np.generic, "item")
 def _item(cx: Context, number: Any) -> Any:
-    type = number_kind(number).type
-    return convert(cx, number, FLOAT if type.is_float else INT if type.is_integer else KINDS[bool])
+    def one(plain: Any) -> Any:
+        type = number_kind(plain).type
+        return cx.call(float if type.is_float else int if type.is_integer else bool, plain)
+
+    return each_type(cx, one, number)
 
 
 def count_bits(cx: Context, operation: str, number: Any) -> Any:
@@ -117,14 +145,20 @@ def count_bits(cx: Context, operation: str, number: Any) -> Any:
 
 @method((int, np.integer), "bit_count")
 def _bit_count(cx: Context, number: Any) -> Any:
-    return count_bits(cx, "popcount", arithmetic.unary(cx, "abs", number))
+    def one(plain: Any) -> Any:
+        if type(plain) is int:
+            return plain.bit_count()
+        return count_bits(cx, "popcount", arithmetic.unary(cx, "abs", plain))
+
+    return each_type(cx, one, number)
 
 
 @method(int, "bit_length")
 def _bit_length(cx: Context, number: Any) -> Any:
-    return arithmetic.binary(
-        cx, "sub", 64, count_bits(cx, "clz", arithmetic.unary(cx, "abs", number))
-    )
+    if not isinstance(number, Scalar):
+        return int(number).bit_length()
+    size = arithmetic.unary(cx, "abs", in_one_type(cx, number))
+    return arithmetic.binary(cx, "sub", 64, count_bits(cx, "clz", size))
 
 
 def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
@@ -133,9 +167,13 @@ def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
     return a // b, a % b
 
 
-def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
-    return base**exp if mod is None else algorithms.modular_power(base, exp, mod)
+@handles(pow)
+def _pow(cx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return cx.call(operator.pow, base, exp)
+    if all(type(number) is int for number in (base, exp, mod)):
+        return cx.call_on_host(pow, base, exp, mod)
+    return cx.call(algorithms.modular_power, base, exp, mod)
 
 
 substitute(divmod, _divmod)
-substitute(pow, _pow)

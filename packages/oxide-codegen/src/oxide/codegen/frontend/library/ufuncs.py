@@ -11,7 +11,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import each_of
+from oxide.codegen.frontend.flow.unions import each_of, each_type
 from oxide.codegen.frontend.library import complex_functions, maths
 from oxide.codegen.frontend.natives import primitive, substitute
 from oxide.codegen.frontend.numbers import algorithms, complexes
@@ -27,7 +27,8 @@ from oxide.ir.dialects.core import MATH_ARITY
 @primitive
 def _typed(cx: Context, *numbers: Any, floats: bool = False) -> Any:
     """The numbers as a ufunc takes them: all of one NumPy type, and with `floats` not integers."""
-    return each_of(cx, numbers, partial(_promoted, cx, floats))
+    promote = partial(each_type, cx, partial(_promoted, cx, floats), common=maths.promoted)
+    return each_of(cx, numbers, promote)
 
 
 def _promoted(cx: Context, floats: bool, *numbers: Any) -> Any:
@@ -60,13 +61,18 @@ def _on_floats(function: Callable[..., Any], /, *numbers: Any) -> Any:
     return function(*_typed(*numbers, floats=True))
 
 
+def _in_own_type(function: Callable[..., Any], /, x: Any, *more: Any) -> Any:
+    """`math` gives an f32 for a narrower float, where NumPy keeps its type."""
+    return type(x)(function(x, *more))
+
+
 def _from_library(name: str, /, *numbers: Any) -> Any:
     if name in ("floor", "ceil", "trunc", "fmod") and _is_integer(_typed(*numbers)[0]):
         return _on_typed(_integer_fmod if name == "fmod" else _identity, *numbers)
     numbers = _typed(*numbers, floats=True)
     if _is_complex(numbers[0]) and name in complex_functions.FUNCTIONS:
         return complex_functions.FUNCTIONS[name](*numbers)
-    return maths.library_function(name, *numbers)
+    return maths.library_function(name, *numbers, narrow=True)
 
 
 def _identity(x: Any) -> Any:
@@ -112,14 +118,19 @@ def _compare(function: Callable[[Any, Any], Any], a: Any, b: Any, /) -> Any:
 
 def _frexp(x: Any) -> tuple[Any, Any]:
     mantissa, exponent = maths.frexp(x)
-    return mantissa, np.int32(exponent)
+    return type(x)(mantissa), np.int32(exponent)
 
 
 def _where(condition: Any, a: Any, b: Any, /) -> Any:
-    return _typed(a, b)[0] if condition else _typed(a, b)[1]
+    first, second = _typed(a, b)
+    return first if condition else second
 
 
 def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
+    if isinstance(a, np.integer):  # A Python bound beyond the type's range clips nothing.
+        limits = np.iinfo(type(a))
+        a_min = max(a_min, limits.min) if type(a_min) is int else a_min
+        a_max = min(a_max, limits.max) if type(a_max) is int else a_max
     raised = np.positive(a) if a_min is None else np.maximum(a, a_min)
     return raised if a_max is None else np.minimum(raised, a_max)
 
@@ -153,13 +164,14 @@ _TYPED: dict[Any, Callable[..., Any]] = {
     np.isfinite: lambda x: np.bool_(cmath.isfinite(x)),
 }
 _FLOATING: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys((np.degrees, np.rad2deg), math.degrees),
-    **dict.fromkeys((np.radians, np.deg2rad), math.radians),
-    **{np.modf: maths.modf, np.frexp: _frexp},
+    **dict.fromkeys((np.degrees, np.rad2deg), partial(_in_own_type, math.degrees)),
+    **dict.fromkeys((np.radians, np.deg2rad), partial(_in_own_type, math.radians)),
+    np.frexp: _frexp,
     np.angle: lambda z: type(z.real)(cmath.phase(z)),
-    np.logaddexp: partial(_log_add, math.exp, 1.0),
-    np.logaddexp2: partial(_log_add, math.exp2, math.log(2)),
-    np.hypot: lambda a, b: type(a)(math.hypot(a, b)),
+    np.modf: lambda x: tuple(map(type(x), maths.modf(x))),
+    np.logaddexp: partial(_in_own_type, partial(_log_add, math.exp, 1.0)),
+    np.logaddexp2: partial(_in_own_type, partial(_log_add, math.exp2, math.log(2))),
+    np.hypot: partial(_in_own_type, math.hypot),
     np.signbit: lambda x: np.bool_(math.copysign(1.0, x) < 0),
     np.heaviside: lambda x, at_zero: at_zero if x == 0 else x if x != x else type(x)(x > 0),
 }
@@ -175,7 +187,7 @@ _LOGICAL: dict[Any, Callable[..., Any]] = {
 
 for _name, _ours in _LIBRARY.items():
     if isinstance(getattr(np, _name, None), np.ufunc):
-        substitute(getattr(np, _name), partial(_from_library, _ours))
+        maths.substitute_numeric(getattr(np, _name), partial(_from_library, _ours), maths.promoted)
 _table: Any
 for _apply, _table in (
     (_on_typed, _TYPED),
@@ -184,9 +196,12 @@ for _apply, _table in (
     (_truths, _LOGICAL),
 ):
     for _ufunc, _function in _table.items():
-        substitute(_ufunc, partial(_apply, _function))
-substitute(np.ldexp, lambda x, exponent, /: maths.ldexp(_typed(x, floats=True)[0], exponent))
+        _common = maths.promoted if _table in (_TYPED, _FLOATING) else None
+        maths.substitute_numeric(_ufunc, partial(_apply, _function), _common)
+maths.substitute_numeric(
+    np.ldexp, lambda x, n, /: _in_own_type(maths.ldexp, _typed(x, floats=True)[0], n)
+)
 substitute(np.real, lambda x, /: x.real)
 substitute(np.imag, lambda x, /: x.imag)
 substitute(np.where, _where)
-substitute(np.clip, _clip)
+maths.substitute_numeric(np.clip, _clip)

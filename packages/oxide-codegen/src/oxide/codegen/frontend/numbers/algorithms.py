@@ -6,6 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from oxide import ir
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.kinds import FLOAT
+from oxide.codegen.frontend.values import Scalar
+
 
 def integer_power(base: Any, exponent: Any) -> Any:
     result = type(base)(1)
@@ -15,6 +22,42 @@ def integer_power(base: Any, exponent: Any) -> Any:
         base *= base
         exponent >>= 1
     return result
+
+
+def has_real_power(base: float, exponent: float) -> bool:
+    is_fraction = (np.floor(exponent) < exponent).item()
+    return not ((base < 0) & (base > -math.inf) & is_fraction)
+
+
+def true_divide(a: int, b: int) -> float:
+    """Python rounds the exact quotient, where doubles would round each operand first."""
+    if (a >= -(2**53)) & (a <= 2**53) & (b >= -(2**53)) & (b <= 2**53):
+        return float(a) / float(b)
+    # Each is the sum of two doubles, with which the remainder of a first quotient is exact.
+    (a_high, a_low), (b_high, b_low) = _two_doubles(a), _two_doubles(b)
+    quotient = a_high / b_high
+    remainder = _fma(-quotient, b_low, _fma(-quotient, b_high, a_high) + a_low)
+    return quotient + remainder / b_high if a else quotient
+
+
+def _two_doubles(n: int) -> tuple[float, float]:
+    high, low = float(n >> 11) * 2**11, float(n & 2**11 - 1)
+    rounded = high + low
+    return rounded, high - rounded + low
+
+
+@primitive
+def _fma(cx: Context, *factors_and_term: Any) -> Any:
+    operands = [to_ir(cx, number, FLOAT) for number in factors_and_term]
+    return Scalar(cx.value("math", operands, ir.F64, function="fma"), weak=True)
+
+
+def unsigned_divmod(a: int, b: int) -> tuple[int, int]:
+    """For an `a` that may be 2**63 or more."""
+    if b <= 0:
+        return divmod(operator.index(a), b)
+    quotient, remainder = divmod(np.uint64(a), np.uint64(b))
+    return int(quotient), int(np.int64(remainder))
 
 
 def modular_power(base: int, exponent: int, modulus: int) -> int:

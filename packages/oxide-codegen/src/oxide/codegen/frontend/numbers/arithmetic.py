@@ -1,5 +1,6 @@
 """The arithmetic operators on real numbers, by the names that `operator` gives them."""
 
+import math
 import operator
 from typing import Any
 
@@ -9,12 +10,12 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.numbers import algorithms
-from oxide.codegen.frontend.numbers.comparison import compare
-from oxide.codegen.frontend.numbers.conversion import convert, to_ir
+from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare
+from oxide.codegen.frontend.numbers.conversion import convert, to_ir, unbounded
 from oxide.codegen.frontend.numbers.implicit_f64 import mark, note_promotion
-from oxide.codegen.frontend.numbers.kinds import BOOL, FLOAT, INT, Kind, number_kind
+from oxide.codegen.frontend.numbers.kinds import BOOL, FLOAT, INT, UINT, Kind, number_kind
 from oxide.codegen.frontend.numbers.promotion import promote
-from oxide.codegen.frontend.values import Scalar
+from oxide.codegen.frontend.values import Scalar, is_constant
 
 SYMBOLS = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"},
@@ -24,6 +25,9 @@ SYMBOLS = {
 }
 _OPCODES = {"truediv": "div", "lshift": "shl", "rshift": "shr"}
 _BITWISE = ("and", "or", "xor")
+_MODULAR = ("add", "sub", "mul", "lshift", *_BITWISE)
+"""The low bits of the result depend only on those of the operands."""
+_DIVISIONS = ("floordiv", "mod")
 _IDENTITIES = {
     "add": 0,
     "sub": 0,
@@ -43,6 +47,8 @@ def binary(cx: Context, name: str, a: Any, b: Any) -> Any:
     if type(a) is int and type(b) is int and (fold := _NEVER_FAILING.get(name)):
         return fold(a, b)
     kind = _result_kind(cx, name, a, b)
+    if kind == INT and (result := _unsigned(cx, name, a, b)) is not None:
+        return result
     if not kind.type.is_float:
         return _integer(cx, name, convert(cx, a, kind), convert(cx, b, kind), kind)
     note_promotion(cx, kind, (a, b))
@@ -51,10 +57,63 @@ def binary(cx: Context, name: str, a: Any, b: Any) -> Any:
         check(cx, compare(cx, "ne", divisor, 0), ZeroDivisionError, "division by zero")
         if name == "truediv" and isinstance(a, int) and isinstance(b, int):
             return a / b
+        if name == "truediv" and all(map(_is_signed_int, (a, b))):
+            return cx.call(algorithms.true_divide, a, b)
+    elif name == "pow" and kind.weak:
+        _refuse_complex_power(cx, a, b)
     # As in NumPy, a narrow float computes in f32 and rounds after each operation.
     working = Kind(ir.F32) if kind.type.is_narrow_float else kind
     a, b = (convert(cx, convert(cx, number, kind), working) for number in (a, b))
     return convert(cx, _float(cx, name, a, b, working), kind)
+
+
+def common_kind(name: str, left: Kind, right: Kind) -> Kind | None:
+    """The kind that an operator converts both operands to, if it does so for any values."""
+    kind = promote(left, right)
+    if name in MIRRORED and not (kind and kind.type.is_float):
+        return None
+    if kind is None or kind.weak:
+        return INT if kind in (INT, UINT) and name in ("add", "sub", "mul") else None
+    return Kind(ir.F64) if name == "truediv" and not kind.type.is_float else kind
+
+
+def _is_signed_int(number: Any) -> bool:
+    return number_kind(number) == INT and (isinstance(number, Scalar) or ir.I64.holds(number))
+
+
+def _refuse_complex_power(cx: Context, base: Any, exponent: Any) -> None:
+    """Python's own floats give a complex number there, and NumPy's give NaN."""
+    if number_kind(exponent) != FLOAT or (not isinstance(base, Scalar) and not base < 0):
+        return
+    if isinstance(exponent, Scalar) or (math.isfinite(exponent) and exponent % 1):
+        message = "a negative number to a fractional power is complex: write `complex(x) ** y`"
+        is_real = cx.call(algorithms.has_real_power, convert(cx, base, FLOAT), exponent)
+        check(cx, is_real, ValueError, message, deferrable=True)
+
+
+def _unsigned(cx: Context, name: str, a: Any, b: Any) -> Any:
+    """The operators that are exact on `int`s up to 2**64, where one needs that; else `None`."""
+
+    def is_unsigned(number: Any, least: int = 0) -> bool:
+        if isinstance(number, Scalar):
+            return number_kind(number) == UINT or (number_kind(number) == BOOL and not least)
+        return bool(least <= number < 2**64)
+
+    if name == "mod" and not isinstance(b, Scalar) and b == 2**64:
+        name, b = "and", b - 1
+    if is_constant((a, b)) or not (is_unsigned(a, 2**63) or is_unsigned(b, 2**63)):
+        return None
+    if name in _DIVISIONS and is_unsigned(a) and number_kind(b) == INT:
+        if isinstance(b, Scalar):
+            return cx.call(algorithms.unsigned_divmod, a, b)[name == "mod"]
+    elif name == "rshift" and is_unsigned(a):
+        check(cx, compare(cx, "ge", b, 0), ValueError, "negative shift count")
+        b = convert(cx, b, UINT, "wrap")
+    stays_unsigned = name in ("or", "xor", "rshift", "floordiv", "mod")
+    if name != "and" and not (stays_unsigned and is_unsigned(a) and is_unsigned(b)):
+        return None
+    a, b = (convert(cx, number, Kind(ir.U64), "wrap") for number in (a, b))
+    return convert(cx, _integer(cx, name, a, b, Kind(ir.U64)), UINT)
 
 
 def _result_kind(cx: Context, name: str, a: Any, b: Any) -> Kind:
@@ -76,14 +135,19 @@ def _result_kind(cx: Context, name: str, a: Any, b: Any) -> Kind:
         kind = INT if kind.weak else kind if name == "mul" else Kind(ir.I8)
     if not kind.type.is_float and name == "truediv":
         return Kind(ir.F64, kind.weak)
+    kind = INT if kind == UINT else kind
     if kind == INT and name == "pow" and not isinstance(b, Scalar) and b < 0:
         return FLOAT
     return kind
 
 
 def _emit(cx: Context, name: str, a: Any, b: Any, kind: Kind) -> Scalar:
-    operands = [to_ir(cx, a, kind), to_ir(cx, b, kind)]
-    result = cx.value(_OPCODES.get(name, name), operands, kind.type, **mark(cx, kind))
+    is_modular = kind == INT and name in _MODULAR
+    if kind == INT and name == "mod" and not isinstance(b, Scalar) and b == 2**63:
+        return _emit(cx, "and", a, b - 1, kind)
+    operands = [to_ir(cx, number, kind, "wrap" if is_modular else "python") for number in (a, b)]
+    facts = mark(cx, kind) | unbounded(cx, is_modular or (kind == INT and name in _DIVISIONS))
+    result = cx.value(_OPCODES.get(name, name), operands, kind.type, **facts)
     return Scalar(result, kind.weak)
 
 
@@ -98,7 +162,7 @@ def _fold(name: str, a: Any, b: Any) -> Any:
 def _integer(cx: Context, name: str, a: Any, b: Any, kind: Kind) -> Any:
     if kind.type is ir.BOOL and name == "mul":
         name = "and"
-    if name in ("floordiv", "mod"):
+    if name in _DIVISIONS:
         check(cx, compare(cx, "ne", b, 0), ZeroDivisionError, "integer division or modulo by zero")
     elif name in ("lshift", "rshift") and kind.weak:
         check(cx, compare(cx, "ge", b, 0), ValueError, "negative shift count")
@@ -128,7 +192,7 @@ def _float(cx: Context, name: str, a: Any, b: Any, kind: Kind) -> Any:
     if not isinstance(a, Scalar) and not isinstance(b, Scalar):
         strong = Kind(kind.type).python_type
         return kind.python_type(_fold(name, strong(a), strong(b)))
-    if name in ("floordiv", "mod"):
+    if name in _DIVISIONS:
         return cx.call(algorithms.float_divmod, a, b)[name == "mod"]
     if name != "pow":
         return _emit(cx, name, a, b, kind)
@@ -142,7 +206,7 @@ def _float(cx: Context, name: str, a: Any, b: Any, kind: Kind) -> Any:
 def unary(cx: Context, name: str, number: Any) -> Any:
     """`-x`, `+x`, `~x` or `abs(x)`."""
     kind = number_kind(number)
-    if kind == BOOL:
+    if kind == BOOL or (kind == UINT and name in ("neg", "invert")):
         number, kind = convert(cx, number, INT), INT
     is_flag, is_float = kind.type is ir.BOOL, kind.type.is_float
     if (is_float and name == "invert") or (is_flag and name in ("neg", "pos")):

@@ -7,18 +7,20 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.numbers import mixed
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
 from oxide.codegen.frontend.numbers.implicit_f64 import mark, note_promotion
 from oxide.codegen.frontend.numbers.kinds import (
     BOOL,
     FLOAT,
     INT,
+    UINT,
     Kind,
     is_python_constant,
     number_kind,
 )
-from oxide.codegen.frontend.numbers.promotion import meet, promote
-from oxide.codegen.frontend.values import Scalar
+from oxide.codegen.frontend.numbers.promotion import promote
+from oxide.codegen.frontend.values import Case, Scalar
 
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
@@ -27,6 +29,8 @@ def compare(cx: Context, predicate: str, a: Any, b: Any) -> Any:
     """`a < b` and the like. Integers of any two types compare exactly."""
     if type(a) is int and type(b) is int:
         return getattr(operator, predicate)(a, b)
+    if mixed.is_mixed(a) or mixed.is_mixed(b):
+        return _compare_mixed(cx, predicate, a, b)
     kinds = number_kind(a), number_kind(b)
     weak = kinds[0].weak and kinds[1].weak
     if any(kind.type.is_float for kind in kinds):
@@ -36,6 +40,31 @@ def compare(cx: Context, predicate: str, a: Any, b: Any) -> Any:
     if isinstance(result, ir.Value):
         return Scalar(result, weak)
     return bool(result) if weak else np.bool_(result)
+
+
+def needs_each_type(a: Any, b: Any) -> bool:
+    """Whether `compare` must be given one case of each at a time. Integers that one type holds
+    compare the same in that."""
+    for number in (a, b):
+        types = {number_kind(case.number).type for case in mixed.cases_of(number)}
+        if number_kind(number).type.is_float or (ir.U64 in types and len(types) > 1):
+            return True
+        constants = (n for _, n in mixed.cases_of(number) if not isinstance(n, Scalar))
+        if not all(number_kind(number).type.holds(int(n)) for n in constants):
+            return True
+    return False
+
+
+def _compare_mixed(cx: Context, predicate: str, a: Any, b: Any) -> Any:
+    """The bool is Python's on the paths where both numbers are, and otherwise NumPy's."""
+    result = compare(cx, predicate, mixed.in_one_type(cx, a), mixed.in_one_type(cx, b))
+    weak = [[case for case in mixed.cases_of(n) if number_kind(case.number).weak] for n in (a, b)]
+    if not all(weak):
+        return convert(cx, result, Kind(ir.BOOL))
+    value = to_ir(cx, result, BOOL)
+    is_weak = mixed.all_of(cx, [mixed.any_of(cx, [c.condition for c in cases]) for cases in weak])
+    cases = Case(is_weak, Scalar(value, True)), Case(mixed.none_of(cx, [is_weak]), Scalar(value))
+    return Scalar(value, cases=cases)
 
 
 def _emit(cx: Context, predicate: str, a: Any, b: Any, kind: Kind) -> ir.Value:
@@ -50,9 +79,12 @@ def _compare_integers(cx: Context, predicate: str, a: Any, b: Any) -> Any:
             return holds(int(a), int(b))
         return _compare_integers(cx, MIRRORED[predicate], b, a)
     if not isinstance(b, Scalar):
-        if not a.type.holds(int(b)):
-            return holds(0, int(b))
-        return _emit(cx, predicate, a, b, Kind(a.type))
+        if a.type.holds(int(b)):
+            return _emit(cx, predicate, a, b, Kind(a.type))
+        if number_kind(a) == INT:
+            # The outcome is known only if `a` has not overflowed, which a comparison checks.
+            return _emit(cx, "eq" if holds(0, int(b)) else "ne", a, a, INT)
+        return holds(0, int(b))
     common = promote(Kind(a.type), Kind(b.type))
     if common is not None:
         return _emit(cx, predicate, a, b, common)
@@ -67,9 +99,9 @@ def _compare_floats(cx: Context, predicate: str, a: Any, b: Any, weak: bool) -> 
     holds = getattr(operator, predicate)
     if is_python_constant(a) and is_python_constant(b):
         return holds(a, b)
-    if weak and number_kind(b) == INT:
+    if weak and number_kind(b) in (INT, UINT):
         return _compare_floats(cx, MIRRORED[predicate], b, a, weak)
-    if weak and number_kind(a) == INT and (isinstance(a, Scalar) or abs(a) > 2**53):
+    if weak and number_kind(a) in (INT, UINT) and (isinstance(a, Scalar) or abs(a) > 2**53):
         return _compare_int_with_float(cx, predicate, a, b)
     kind = promote(number_kind(a), number_kind(b))
     assert kind is not None
@@ -82,14 +114,20 @@ def _compare_floats(cx: Context, predicate: str, a: Any, b: Any, weak: bool) -> 
 
 def _compare_int_with_float(cx: Context, predicate: str, integer: Any, real: Any) -> ir.Value:
     """Python compares these exactly. Rounding the `int` decides all but a tie."""
+    if not isinstance(integer, Scalar):
+        # The nearest double decides, unless `real` is that.
+        nearest = convert(cx, integer, FLOAT)
+        tie = ir.Constant(ir.BOOL, getattr(operator, predicate)(integer, nearest))
+        tests = [_emit(cx, name, nearest, real, FLOAT) for name in ("eq", predicate)]
+        return cx.value("select", [tests[0], tie, tests[1]], ir.BOOL)
+    kind = number_kind(integer)
     rounded = _emit(cx, predicate, integer, real, FLOAT)
     if not isinstance(real, Scalar) and not abs(real) >= 2**53:
         return rounded
     too_large = ir.Constant(ir.BOOL, getattr(operator, predicate)(0, 1))
-    in_range = _emit(cx, "lt", real, 2.0**63, FLOAT)
-    exact = cx.value(
-        "select", [in_range, _emit(cx, predicate, integer, real, INT), too_large], ir.BOOL
-    )
+    in_range = _emit(cx, "lt", real, kind.type.bounds[1] + 1, FLOAT)
+    as_integers = _emit(cx, predicate, integer, real, Kind(kind.type))
+    exact = cx.value("select", [in_range, as_integers, too_large], ir.BOOL)
     return cx.value("select", [_emit(cx, "eq", integer, real, FLOAT), exact, rounded], ir.BOOL)
 
 
@@ -112,19 +150,40 @@ def select(cx: Context, condition: Any, if_true: Any, if_false: Any) -> Any:
     """One of two numbers, without a branch."""
     if not isinstance(condition, Scalar):
         return if_true if condition else if_false
-    kind = meet([if_true, if_false])
-    if kind is None:
-        kinds = f"{number_kind(if_true)} and {number_kind(if_false)}"
-        raise cx.error(f"no integer type holds both {kinds}", "cast one to the other's type")
-    operands = [condition.value, to_ir(cx, if_true, kind), to_ir(cx, if_false, kind)]
-    return Scalar(cx.value("select", operands, kind.type), kind.weak)
+    layout = _layout(cx, if_true, if_false)
+    pairs = zip(layout.flatten(cx, if_true), layout.flatten(cx, if_false), strict=True)
+    return layout.assemble(_choose(cx, condition, *pair) for pair in pairs)
+
+
+def _layout(cx: Context, a: Any, b: Any) -> mixed.Layout:
+    layout = mixed.Layout.of([a, b])
+    if layout is None:
+        raise cx.error("a constant here is too large for a run-time number")
+    return layout
+
+
+def _choose(cx: Context, condition: Scalar, a: ir.Value, b: ir.Value) -> ir.Value:
+    if a is mixed.TRUE and b is mixed.FALSE:
+        return condition.value
+    return cx.value("select", [condition.value, a, b], a.type)
 
 
 def extreme(cx: Context, which: str, a: Any, b: Any) -> Any:
     """Python's `min(a, b)` or `max(a, b)`: `a`, unless `b` is strictly beyond it."""
-    kind = meet([a, b]) if isinstance(a, Scalar) or isinstance(b, Scalar) else None
-    if kind is not None and kind.type.is_integer and kind.type is not ir.U64:
-        return Scalar(
-            cx.value(which, [to_ir(cx, a, kind), to_ir(cx, b, kind)], kind.type), kind.weak
-        )
-    return select(cx, compare(cx, "lt" if which == "min" else "gt", b, a), b, a)
+
+    def takes_second() -> Any:
+        return cx.truth(cx.call(operator.lt if which == "min" else operator.gt, b, a))
+
+    if needs_each_type(a, b) or not (isinstance(a, Scalar) or isinstance(b, Scalar)):
+        return select(cx, takes_second(), b, a)
+    layout = _layout(cx, a, b)
+    if not layout.kind.type.is_integer or ir.U64 in layout.types:
+        return select(cx, takes_second(), b, a)
+    # One operation gives the value, so that the analysis of ranges knows its bounds.
+    (first, *rest), (second, *others) = layout.flatten(cx, a), layout.flatten(cx, b)
+    values = [cx.value(which, [first, second], first.type)]
+    if layout.options:
+        predicate = "lt" if which == "min" else "gt"
+        beyond = Scalar(cx.value("compare", [second, first], ir.BOOL, predicate=predicate))
+        values += [_choose(cx, beyond, *pair) for pair in zip(others, rest, strict=True)]
+    return layout.assemble(iter(values))

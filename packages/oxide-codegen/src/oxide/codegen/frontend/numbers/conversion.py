@@ -1,6 +1,7 @@
 """Gives a number another type."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -16,61 +17,156 @@ from oxide.codegen.frontend.numbers.kinds import (
     integer_type,
     number_kind,
 )
-from oxide.codegen.frontend.values import Scalar
+from oxide.codegen.frontend.structure import same
+from oxide.codegen.frontend.values import Case, Scalar
 
 Overflow = Literal["python", "store", "wrap"]
 """Which integers must fit their new type: Python's `int`s, as in a cast or in arithmetic; also
-NumPy's if the new type is signed, as when NumPy stores an element; or none."""
+NumPy's if the new type is signed, as when NumPy stores an element; or none, and then nothing raises
+for a float either."""
+
+_NAN = "cannot convert float NaN to integer"
 
 
 def convert(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python") -> Any:
     """`number` as a `kind`. A constant stays one."""
-    source, type = number_kind(number), kind.type
-    if source == kind and (isinstance(number, Scalar) or number.__class__ in KINDS):
-        return number
-    checked = (
-        source.type.is_integer
-        and type.is_integer
-        and overflow != "wrap"
-        and (source.weak or (overflow == "store" and type.kind == "signed"))
-    )
+    source = number_kind(number)
     if not isinstance(number, Scalar):
-        return _convert_constant(cx, number, kind, checked)
-    value = number.value
-    if checked:
-        _check_fits(cx, number, type)
-    if source == INT and type is ir.F32:
+        if source == kind and number.__class__ in KINDS:
+            return number
+        if problem := _constant_problem(number, kind, overflow):
+            fail(cx, *problem)
+        return _convert_constant(number, kind)
+    if number.cases:
+        for case in number.cases:
+            _check_case(cx, case, kind, overflow)
+        return Scalar(convert_cases(cx, number.cases, number, kind), kind.weak)
+    if source == kind:
+        return number
+    if _is_checked(source, kind, overflow):
+        _check(cx, number, kind)
+    value, type = number.value, kind.type
+    if source.weak and source.type.is_integer and type is ir.F32:
         value = cx.value("cast", [value], ir.F64)  # NumPy takes an `int` through a double.
-    return Scalar(value if value.type is type else cx.value("cast", [value], type), kind.weak)
+    if value.type is not type:
+        takes_low_bits = source == INT and type.is_integer and overflow == "wrap"
+        may_overflow = source.type is ir.U64 and kind == INT
+        value = cx.value("cast", [value], type, **unbounded(cx, takes_low_bits or may_overflow))
+    return Scalar(value, kind.weak)
 
 
-def _check_fits(cx: Context, number: Scalar, type: ir.Type) -> None:
-    source = number.type
-    for predicate, bound in zip(("ge", "le"), type.bounds, strict=True):
-        if source.bounds[0] < bound < source.bounds[1]:
-            limit = ir.Constant(source, bound)
-            fits = cx.value("compare", [number.value, limit], ir.BOOL, predicate=predicate)
-            check(cx, Scalar(fits), OverflowError, f"{{}} is out of bounds for {type}", [number])
+def unbounded(cx: Context, is_python_int: bool = True) -> dict[str, bool]:
+    """The attributes of an operation on the low bits of an `int`, which may have overflowed."""
+    return {"unbounded": True} if is_python_int and cx.options.checks else {}
 
 
-def _convert_constant(cx: Context, number: Any, kind: Kind, checked: bool) -> Any:
-    type, is_float = kind.type, number_kind(number).type.is_float
+def _is_checked(source: Kind, kind: Kind, overflow: Overflow) -> bool:
+    """An `int` from 2**63 up becomes an `INT` unchecked, and raises only where that would show."""
+    if overflow == "wrap" or not kind.type.is_integer or source.type is ir.BOOL:
+        return False
+    if source.type.is_float or (overflow == "store" and kind.type.kind == "signed"):
+        return True
+    return source.weak and kind != INT
+
+
+def _check(cx: Context, number: Scalar, kind: Kind) -> None:
+    """Raise unless a run-time number can become the integer `kind`."""
+
+    def holds(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
+        return cx.value("compare", [left, right], ir.BOOL, predicate=predicate)
+
+    source, (low, high) = number.type, kind.type.bounds
+    if source.is_float:
+        real = cx.value("cast", [number.value], ir.F32) if source.is_narrow_float else number.value
+        check(cx, Scalar(holds("eq", real, real)), ValueError, _NAN, deferrable=True)
+        if kind.weak:
+            ends = [("ge", float(low)), ("lt", float(high + 1))]
+            inside = [holds(order, real, ir.Constant(real.type, end)) for order, end in ends]
+            fits = Scalar(cx.value("and", inside, ir.BOOL))
+            check(cx, fits, OverflowError, "{} does not fit the 64 bits of an int", [number])
+        return
+    for predicate, bound in (("ge", low), ("le", high)):
+        # Any `int` passes the test for an i64, unless it has overflowed.
+        is_for_overflow = number.weak and source is kind.type is ir.I64 and predicate == "le"
+        if source.bounds[0] < bound < source.bounds[1] or (is_for_overflow and not kind.weak):
+            fits = Scalar(holds(predicate, number.value, ir.Constant(source, bound)))
+            check(cx, fits, OverflowError, f"{{}} is out of bounds for {kind.type}", [number])
+
+
+def _check_case(cx: Context, case: Case, kind: Kind, overflow: Overflow) -> None:
+    condition, number = case
+    if not isinstance(number, Scalar):
+        if problem := _constant_problem(number, kind, overflow):
+            otherwise = cx.value("xor", [condition, ir.Constant(ir.BOOL, 1)], ir.BOOL)
+            check(cx, Scalar(otherwise), *problem)
+    elif number_kind(number) != kind and _is_checked(number_kind(number), kind, overflow):
+        zero = ir.Constant(number.type, 0.0 if number.type.is_float else 0)
+        guarded = cx.value("select", [condition, number.value, zero], number.type)
+        _check(cx, Scalar(guarded, number.weak), kind)
+
+
+def convert_cases(cx: Context, cases: Sequence[Case], base: Scalar, kind: Kind) -> ir.Value:
+    """Whichever of `cases` holds, as a `kind` and unchecked. `base` is the same in some type.
+
+    This needs no `select`, and so no condition, where a value of that type is already at hand.
+    """
+    held = [*(case.number for case in cases if isinstance(case.number, Scalar)), base]
+    # As an `INT`, a large u64 counts as an overflow, and as an i64 it does not.
+    has_u64 = any(number.type is ir.U64 for number in held)
+    for number in held:
+        if number.type is kind.type and (number.weak == kind.weak or not has_u64):
+            return number.value
+    base = held[0] if len(held) == 2 else Scalar(base.value, base.weak)
+    value = to_ir(cx, base, kind, "wrap")
+    for condition, number in cases:
+        if not _converts_alike(number, number_kind(base), kind):
+            operands = [condition, to_ir(cx, number, kind, "wrap"), value]
+            value = cx.value("select", operands, kind.type)
+    return value
+
+
+def _converts_alike(number: Any, via: Kind, kind: Kind) -> bool:
+    """Whether it becomes the same `kind` by way of `via` as it does directly."""
+    if not isinstance(number, Scalar):
+        between = _convert_constant(number, Kind(via.type))
+        return same(_convert_constant(between, kind), _convert_constant(number, kind))
+    source, wider = number.type, via.type
+    if number_kind(number) == via or source is ir.BOOL:
+        return True
+    return source.is_float == wider.is_float and source.bits < wider.bits and wider is not ir.U64
+
+
+def _constant_problem(
+    number: Any, kind: Kind, overflow: Overflow
+) -> tuple[type[Exception], str] | None:
+    if kind.type.is_float and isinstance(number, int) and number.bit_length() > 1023:
+        return OverflowError, "int too large to convert to float"
+    source = number_kind(number)
+    if not _is_checked(source, kind, overflow):
+        return None
+    if source.type.is_float:
+        if math.isnan(number):
+            return ValueError, _NAN
+        is_infinite = kind.weak and math.isinf(number)
+        return (OverflowError, "cannot convert float infinity to integer") if is_infinite else None
+    if kind.weak or kind.type.holds(int(number)):
+        return None
+    return OverflowError, f"{int(number)} is out of bounds for {kind.type}"
+
+
+def _convert_constant(number: Any, kind: Kind) -> Any:
+    type = kind.type
     if type is ir.BOOL:
         return kind.python_type(bool(number))
     if type.is_float:
-        if isinstance(number, int) and number.bit_length() > 1023:
-            fail(cx, OverflowError, "int too large to convert to float")
         return _round(number, kind)
     low, high = type.bounds
-    if is_float:
-        real = float(number)
-        return kind.python_type(0 if math.isnan(real) else int(min(max(real, low), high)))
+    if number_kind(number).type.is_float:
+        number = float(number)
+        if not (kind.weak and math.isfinite(number)):
+            number = 0 if math.isnan(number) else min(max(number, low), high)
     integer = int(number)
-    if kind.weak and number_kind(number).weak:
-        return integer
-    if checked and not low <= integer <= high:
-        fail(cx, OverflowError, f"{integer} is out of bounds for {type}")
-    return kind.python_type((integer - low) % (1 << type.bits) + low)
+    return integer if kind.weak else kind.python_type((integer - low) % (1 << type.bits) + low)
 
 
 def _round(number: Any, kind: Kind) -> Any:
@@ -95,12 +191,20 @@ def to_ir(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python") -
         bits = integer_type(False, type.bits)
         payload = np.array(number, NUMPY_TYPES[type]).view(NUMPY_TYPES[bits])
         return cx.value("bitcast", [ir.Constant(bits, int(payload))], type)
-    if not type.is_float and not type.holds(int(number)):
+    if type.is_float or type.holds(int(number)):
+        return ir.Constant(type, float(number) if type.is_float else int(number))
+    if overflow != "wrap":
         raise cx.error(
             f"the constant {number} does not fit the 64 signed bits of a run-time int",
             "for unsigned arithmetic, write `ox.u64(...)` around both operands",
         )
-    return ir.Constant(type, float(number) if type.is_float else int(number))
+    low_bits = ir.Constant(type, int(_convert_constant(number, Kind(type))))
+    if type is ir.U64:
+        return low_bits
+    # Twice 2**63 is an overflow whose low bits are 0.
+    least = ir.Constant(type, type.bounds[0])
+    overflowed = cx.value("add", [least, least], type, **unbounded(cx))
+    return cx.value("add", [overflowed, low_bits], type, **unbounded(cx))
 
 
 def reinterpret(cx: Context, number: Any, type: ir.Type) -> Any:

@@ -24,6 +24,8 @@ class Kind(NamedTuple):
 
 
 BOOL, INT, FLOAT = (Kind(type, weak=True) for type in (ir.BOOL, ir.I64, ir.F64))
+UINT = Kind(ir.U64, weak=True)
+"""An `int` that is known to lie in `range(2**64)`, as a hash does after a 64-bit mask."""
 
 NUMPY_TYPES: dict[ir.Type, Any] = {
     ir.BOOL: np.bool_,
@@ -42,7 +44,7 @@ NUMPY_TYPES: dict[ir.Type, Any] = {
     ir.F32: np.float32,
     ir.F64: np.float64,
 }
-_PYTHON_TYPES = {ir.BOOL: bool, ir.I64: int, ir.F64: float}
+_PYTHON_TYPES = {ir.BOOL: bool, ir.I64: int, ir.U64: int, ir.F64: float}
 _BY_DTYPE = {np.dtype(scalar): type for type, scalar in NUMPY_TYPES.items()}
 
 KINDS: dict[type, Kind] = {
@@ -59,7 +61,7 @@ COMPLEX_TYPES: dict[Kind, type] = {
 }
 """The class of complex number whose parts are of each kind."""
 
-_OF_SCALAR = {tuple(kind): kind for kind in KINDS.values()}
+_OF_SCALAR = {tuple(kind): kind for kind in (*KINDS.values(), UINT)}
 
 
 def type_of_dtype(dtype: np.dtype[Any]) -> ir.Type | None:

@@ -16,13 +16,12 @@ from oxide.codegen.frontend.numbers.kinds import (
     FLOAT,
     INT,
     NUMPY_TYPES,
+    UINT,
     Kind,
     integer_type,
-    is_python_constant,
-    number_kind,
 )
 
-_WEAK_ORDER = (BOOL, INT, FLOAT)
+_WEAK_ORDER = (BOOL, UINT, INT, FLOAT)
 
 
 def promote(a: Kind, b: Kind) -> Kind | None:
@@ -33,8 +32,9 @@ def promote(a: Kind, b: Kind) -> Kind | None:
         return max(a, b, key=_WEAK_ORDER.index)
     if a.weak or b.weak:
         weak, strong = (a, b) if a.weak else (b, a)
-        adapts = weak == BOOL or strong.type.is_float or (weak == INT and strong.type.is_integer)
-        return strong if adapts else Kind(weak.type)
+        if weak == BOOL or strong.type.is_float or (weak != FLOAT and strong.type.is_integer):
+            return strong
+        return Kind(ir.F64 if weak == FLOAT else ir.I64)
     type = _promote_types(a.type, b.type)
     return Kind(type) if type else None
 
@@ -60,41 +60,46 @@ def float_for(type: ir.Type) -> ir.Type:
     return type if type.is_float else {1: ir.F16, 8: ir.F16, 16: ir.F32}.get(type.bits, ir.F64)
 
 
-def meet(numbers: Sequence[Any]) -> Kind | None:
-    """The kind of a variable that holds one of `numbers`, or `None` if there is no good one."""
-    constants = [number for number in numbers if is_python_constant(number)]
-    kinds = [number_kind(number) for number in numbers if not is_python_constant(number)]
+def meet(kinds: Sequence[Kind], constants: Sequence[Any]) -> Kind | None:
+    """A kind that holds any number of `kinds`, and the Python `constants`, if there is one."""
+    kind = BOOL
     # NumPy's types go first, so that the result does not depend on the order of the paths.
-    kinds.sort(key=lambda kind: kind.weak)
-    kind: Kind | None = BOOL
-    for other in kinds:
+    for other in sorted(kinds, key=lambda kind: kind.weak):
         kind = _meet_kinds(kind, other)
-    for constant in constants:
-        if kind is not None and not _fits(constant, kind.type):
-            wider = Kind(ir.F64, kind.weak) if kind.type.is_float else number_kind(constant)
-            kind = wider if kind.type.is_float else _meet_kinds(kind, wider)
-    if kind is not None and kind.type.is_integer and not all(map(kind.type.holds, constants)):
-        return None
-    return kind
+    for constant in sorted(constants, key=lambda constant: isinstance(constant, int)):
+        if _fits(constant, kind.type):
+            continue
+        if kind.type.is_float or isinstance(constant, float):
+            kind = Kind(ir.F32) if kind.type.is_float and _fits(constant, ir.F32) else FLOAT
+        else:
+            kind = INT
+    most_bits = 1023 if kind.type.is_float else 64
+    integers = [constant for constant in constants if isinstance(constant, int)]
+    return kind if all(integer.bit_length() <= most_bits for integer in integers) else None
 
 
-def _meet_kinds(a: Kind | None, b: Kind) -> Kind | None:
-    if a is None:
-        return None
-    if b.weak and b != BOOL and not a.type.is_float and (b == FLOAT or a.type.bits < 64):
-        return b
-    return promote(a, b)
+def _meet_kinds(a: Kind, b: Kind) -> Kind:
+    if not b.weak or BOOL in (a, b):
+        return promote(a, b) or INT
+    if a.type is b.type or a.type is ir.F64 or (a == Kind(ir.U64) and b == INT):
+        return a
+    if a.type.is_float or b == FLOAT:
+        return FLOAT
+    return b if a.type.kind != "signed" else INT
 
 
 def _fits(constant: Any, type: ir.Type) -> bool:
+    """An f32 may round a float, but not flush it. Anything narrower must hold it exactly."""
     if isinstance(constant, bool):
         return True
     if not type.is_float:
         return isinstance(constant, int) and type.is_integer and type.holds(constant)
+    if type is ir.F64:
+        return True
     limits = ml_dtypes.finfo(NUMPY_TYPES[type])  # type: ignore[no-untyped-call]
-    if isinstance(constant, int):
-        digits = len(bin(abs(constant)).rstrip("0")) - len("0b")
-        return abs(constant) <= float(limits.max) and digits <= limits.nmant + 1
-    if math.isinf(constant):
-        return type is not ir.F8E4M3
-    return not abs(constant) > float(limits.max)
+    if isinstance(constant, float) and not math.isfinite(constant):
+        return type is not ir.F8E4M3 or math.isnan(constant)
+    if constant and not float(limits.smallest_normal) <= abs(constant) <= float(limits.max):
+        return False
+    digits = len(f"{abs(constant.as_integer_ratio()[0]):b}".rstrip("0"))
+    return digits <= limits.nmant + 1 or (type is ir.F32 and isinstance(constant, float))

@@ -81,7 +81,7 @@ def ptx_version(cx: Context, version: Any) -> tuple[int, ...]:
 def _asm_operand(cx: Context, operand: Any) -> ir.Value:
     if isinstance(operand, Array):
         return whole_array(cx, operand).pointer.value
-    if isinstance(operand, Scalar):
+    if isinstance(operand, Scalar) and not operand.cases:
         return operand.value
     kind = kind_of(operand)
     if kind is None:

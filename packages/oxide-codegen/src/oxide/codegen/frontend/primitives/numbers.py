@@ -7,6 +7,7 @@ from oxide.codegen.frontend.library import maths, scalars
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.numbers.mixed import in_one_type
 from oxide.codegen.frontend.structure import as_record, describe, put_together, take_apart
 from oxide.codegen.frontend.values import Scalar, Union, is_constant
 
@@ -14,10 +15,10 @@ from oxide.codegen.frontend.values import Scalar, Union, is_constant
 @primitive
 def map_numbers(cx: Context, function: Any, *structures: Any) -> Any:
     """Apply `function` to each number in a nest of tuples and frozen records, and to whatever
-    the other nests have in the same place."""
+    the other nests have in the same place. Each number of the first is given one type."""
     first = structures[0]
     if kind_of(first):
-        return cx.call(function, *structures)
+        return cx.call(function, in_one_type(cx, first), *structures[1:])
     if type(first) is not tuple and as_record(first) is None:
         if isinstance(first, Union) or not is_constant(first):
             raise cx.error(
@@ -34,12 +35,12 @@ def map_numbers(cx: Context, function: Any, *structures: Any) -> Any:
 
 @primitive
 def maths_function(cx: Context, function: str, *numbers: Any) -> Any:
-    return cx.call(maths.library_function, function, *numbers)
+    return cx.call(maths.library_function, function, *numbers, narrow=True)
 
 
 @primitive
 def count_bits(cx: Context, operation: str, number: Any) -> Any:
-    return scalars.count_bits(cx, operation, number)
+    return scalars.count_bits(cx, operation, in_one_type(cx, number))
 
 
 @primitive

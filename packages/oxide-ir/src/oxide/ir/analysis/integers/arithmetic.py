@@ -126,8 +126,11 @@ def _mask(state: State, op: Op, finding: Finding) -> None:
 @_rule("or", "xor")
 def _mix_bits(state: State, op: Op, finding: Finding) -> None:
     a, b = map(state.range, op.operands)
-    ones = (1 << max(a.high, b.high).bit_length()) - 1
-    state.define(op.result, Interval(0, ones) if min(a.low, b.low) >= 0 else None)
+    # An operand that is not negative leaves the other's higher bits as they are.
+    other, changes = (a, b) if b.low >= 0 and (a.low < 0 or b.high <= a.high) else (b, a)
+    ones = (1 << changes.high.bit_length()) - 1
+    bounds = Interval(other.low & ~ones, other.high | ones)
+    state.define(op.result, bounds if changes.low >= 0 else None)
 
 
 @_rule("popcount", "clz")

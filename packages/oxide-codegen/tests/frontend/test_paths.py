@@ -1,0 +1,156 @@
+"""A type on a path that did not run changes neither a result nor its type."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import oxide.lang as ox
+
+from .oracle import agrees, in_kernel
+
+BOTH = (True, False)
+
+
+def test_a_constant_does_not_take_a_narrow_integers_type():
+    agrees(lambda x: min(x, 150) * 2, ox.u8(200), ox.u8(140))
+    agrees(lambda x: max(x, 100_000) * 100_000, ox.i32(-5), ox.i32(200_000))
+    agrees(lambda x, c: (x if c else 0) - 1, *((ox.u32(0), c) for c in BOTH))
+    agrees(lambda x, c: ((x if c else 255) + (x or 255)) // 2, *((ox.u8(0), c) for c in BOTH))
+
+
+@pytest.mark.parametrize("x", [ox.f16(0), ox.f32(0), ox.bf16(0), ox.f16(2), ox.f32(2)])
+def test_a_small_constant_is_not_flushed(x):
+    agrees(lambda x: (float(max(x, 1e-12)), float(x if x > 0 else 1e-60)), x)
+    assert float(in_kernel(lambda x: float(math.log(x or 1e-12)), x)) == pytest.approx(
+        math.log(x or 1e-12), rel=1e-6
+    )
+
+
+@pytest.mark.parametrize("start", [0.0, 1.7e9])
+def test_a_branch_that_never_runs_rounds_no_double(start):
+    def clock(x, t0):
+        t, u = t0, 0.0
+        for v in x:
+            if v > 100:
+                t = u = v
+            t += 1.0
+            u += t0
+            u += 1.0
+        return t - t0, u
+
+    agrees(clock, (np.ones(3, ox.f32), start), (np.array([1, 200, 1], ox.f32), start))
+
+
+def test_two_numpy_types_each_keep_their_own_arithmetic():
+    pairs = [(ox.u8(200), ox.i32(200)), (ox.f16(6e4), ox.f32(6e4)), (ox.u64(2**63), ox.i64(-1))]
+    cases = [(*pair, c) for pair in pairs for c in BOTH]
+    agrees(lambda a, b, c: (a if c else b) * 2, *cases)
+    agrees(lambda a, b, c: (a if c else b).itemsize, *cases[:4])
+    agrees(lambda n, x, c: (n if c else x) + 1, *((2**60 + 1, 0.5, c) for c in BOTH))
+
+
+def test_a_numbers_class_is_that_of_its_path():
+    def classes(x, c):
+        v, flag = x if c else 0, x > 0 if c else True
+        print(f"{v} {{ {v!r} {v:.1f}", flag)
+        return isinstance(v, int), type(v)(3), flag is True, ~flag + 0
+
+    agrees(classes, *((ox.f32(1.5), c) for c in BOTH))
+
+
+def test_functions_see_each_paths_type():
+    def apply(x, c):
+        v = x if c else 0.1
+        return np.sqrt(v), np.maximum(v, 0), round(v * 100), abs(-v), divmod(v, 0.25), round(v, 1)
+
+    agrees(apply, *((ox.f32(2.25), c) for c in BOTH))
+
+
+def test_a_complex_double_is_not_rounded_by_a_c64():
+    def apply(z, w, c):
+        v, zero = z if c else w, z if c else 0j
+        return complex(v + 1), complex(zero + w + 1)
+
+    agrees(apply, *((ox.c64(1j), 1.7e9 + 1e-60j, c) for c in BOTH))
+
+
+def test_only_the_path_that_ran_can_raise():
+    cases = itertools.product([ox.u8(1)], [300, math.nan], BOTH)
+    agrees(lambda x, n, c: ox.u8(x if c else n), *cases)
+    agrees(lambda x, c: (x if c else 300) + x, *((ox.u8(1), c) for c in BOTH))
+
+
+def test_what_only_numpy_has_takes_numpys_type():
+    def bits(x):
+        total = 0.0
+        for v in x:
+            total += v
+        return total.view(ox.u32), np.zeros(1, type(total))[0]
+
+    for x in (np.ones(1, ox.f32), np.ones(0, ox.f32)):
+        assert in_kernel(bits, x) == repr((x.sum().view(ox.u32), ox.f32(0)))
+
+
+def total(x):
+    result = 0.0
+    for v in x:
+        result += v
+    return result * 0.5
+
+
+def largest(x):
+    result = -math.inf
+    for v in x:
+        result = max(result, v)
+    return ox.block.reduce(max, result)
+
+
+def hashed(x):
+    h = 0
+    for v in x:
+        h = h * 31 + v.view(ox.u32)
+    return h
+
+
+def orbit(x):
+    z = 0j
+    for v in x:
+        z = z * z + v
+    return z.real
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (total, ox.f32),
+        (largest, ox.f32),
+        (hashed, ox.u32),
+        (orbit, ox.f32),
+        (lambda x: (x[5] if len(x) > 5 else 0) * 2 + 1, ox.f32),
+        (lambda x: math.sqrt(min(max(x[0], 0.0), 1.0)), ox.f32),
+    ],
+)
+def test_ordinary_idioms_stay_in_32_bits(function, dtype):
+    @ox.kernel(block=32)
+    def run(x: ox.Array, out: ox.Mut):
+        out[0] = function(x)
+
+    ir = run.compile(ox.spec(ox.f32), ox.spec(dtype), target="sm_90a").ir
+    assert "f64" not in ir
+    assert "OverflowError" not in ir
+
+
+def test_threads_exchange_a_number_in_a_type_that_holds_every_path():
+    @ox.kernel(block=128)
+    def run(x: ox.Array, n: int, out: ox.Mut):
+        rank = ox.block.rank
+        small = x[0] if rank < n else 1e-12
+        out[0, rank] = ox.warp.shuffle(small, 31)
+        out[1, rank] = ox.block.reduce(lambda a, b: a + b, ox.f32(x[0]) if rank < n else 1)
+        out[2, rank] = ox.block.reduce(min, ox.f32(x[0]) if rank < n else 1)
+
+    out = np.zeros((3, 128))
+    run.configure(1)(np.array([0.5], ox.f16), 2, out)
+    assert ([ox.f32(1e-12), 127, 0.5] == out.T).all()
