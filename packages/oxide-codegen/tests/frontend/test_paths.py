@@ -1,5 +1,6 @@
 """A type on a path that did not run changes neither a result nor its type."""
 
+import cmath
 import itertools
 import math
 
@@ -8,7 +9,7 @@ import pytest
 
 import oxide.lang as ox
 
-from .oracle import agrees, in_kernel
+from .oracle import agrees, in_kernel, refusal
 
 BOTH = (True, False)
 
@@ -74,6 +75,27 @@ def test_a_complex_double_is_not_rounded_by_a_c64():
         return complex(v + 1), complex(zero + w + 1)
 
     agrees(apply, *((ox.c64(1j), 1.7e9 + 1e-60j, c) for c in BOTH))
+
+
+def test_an_integer_is_not_made_complex():
+    def apply(x, c):
+        z = x
+        for _ in range(int(c)):
+            z = z * 1j
+        return z * 2
+
+    agrees(apply, *((x, c) for x in (ox.u8(200), 2**60 + 1) for c in BOTH))
+    agrees(lambda x, c: cmath.sqrt(x if c else 0.01), (ox.f32(2), False))
+
+
+def test_bits_are_counted_in_the_paths_type():
+    agrees(lambda x, c: ox.clz(x if c else 150), *((ox.u8(200), c) for c in BOTH))
+
+
+def test_an_arrays_dtype_cannot_depend_on_the_path():
+    assert "dtype" in refusal(lambda x: np.full(2, min(x, 150)), ox.u8(1)).hint
+    assert "dtype" in refusal(lambda x: np.array([max(x, 1e-12)]), ox.f16(1)).hint
+    agrees(lambda x: np.array([max(x, 0.0)])[0], ox.f32(1))
 
 
 def test_only_the_path_that_ran_can_raise():

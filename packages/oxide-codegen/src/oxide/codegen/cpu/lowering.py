@@ -121,9 +121,6 @@ class CpuLowering(Lowering):
         if function == "rsqrt":
             root = self.out.call(spelled, f"llvm.sqrt.{suffix(type)}", *arguments)
             return self.out.binary("fdiv", Operand(spelled, "1.0"), root)
-        if function == "hypot" and type is ir.F32:  # Windows has no `hypotf` to link with.
-            sides = [self.out.convert("fpext", side, "double") for side in arguments]
-            return self.out.convert("fptrunc", self.out.call("double", function, *sides), spelled)
         return self.out.call(spelled, function + "f" * (type is ir.F32), *arguments)
 
     def end_thread(self) -> None:

@@ -20,7 +20,7 @@ _UNARY_MATH = """abs sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos
     sinh cosh tanh asinh acosh atanh erf erfc lgamma tgamma floor ceil trunc rint"""
 MATH_ARITY = {
     **dict.fromkeys(_UNARY_MATH.split(), 1),
-    **dict.fromkeys(("pow", "atan2", "hypot", "fmod", "remainder", "copysign", "nextafter"), 2),
+    **dict.fromkeys(("pow", "atan2", "fmod", "remainder", "copysign", "nextafter"), 2),
     **dict.fromkeys(("fmin", "fmax"), 2),
     "fma": 3,
 }

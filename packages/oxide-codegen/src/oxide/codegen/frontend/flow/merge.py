@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from enum import Enum
 from typing import Any
 
+from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.templates import (
     COMPLEX,
@@ -16,8 +17,8 @@ from oxide.codegen.frontend.flow.templates import (
     group_of,
     parts_of,
 )
-from oxide.codegen.frontend.numbers.kinds import Kind, kind_of
-from oxide.codegen.frontend.numbers.mixed import Layout
+from oxide.codegen.frontend.numbers.kinds import Kind, kind_of, number_kind
+from oxide.codegen.frontend.numbers.mixed import Layout, cases_of
 from oxide.codegen.frontend.structure import (
     describe,
     is_complex,
@@ -83,9 +84,7 @@ class Merger:
             isinstance(v, Enum) for v in values.values()
         ):
             return self._alike(values)
-        if all(kind_of(value) or is_complex(value) for value in values.values()) and any(
-            map(is_complex, values.values())
-        ):
+        if any(map(is_complex, values.values())) and all(map(_may_be_complex, values.values())):
             return self._complex(values)
         groups: dict[Hashable, dict[int, Any]] = {}
         for path, value in values.items():
@@ -176,9 +175,20 @@ class Merger:
         return Provenance(read_only.name, read_only.access, born)
 
 
+def _may_be_complex(value: Any) -> bool:
+    """Whether it is complex, or computes as a complex number with no imaginary part would."""
+    if kind_of(value) is None:
+        return is_complex(value)
+    return all(
+        number_kind(number).type in (ir.F32, ir.F64)
+        or (type(number) is int and abs(number) < 2**24)
+        for _, number in cases_of(value)
+    )
+
+
 def _check_union(options: list[Any]) -> None:
     options = [option for option in options if option is not None and option is not UNBOUND]
-    if len(options) < 2:
+    if len(options) < 2 or all(kind_of(option) or is_complex(option) for option in options):
         return
     if all(isinstance(option, Fields) for option in options):
         raise _Mismatch("its attributes or keys differ", "set them all before the paths part")

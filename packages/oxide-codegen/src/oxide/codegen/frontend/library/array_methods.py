@@ -18,7 +18,8 @@ from oxide.codegen.frontend.natives import attribute, handles, method
 from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of
+from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of, number_kind
+from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import is_complex, python_type
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar, is_constant
@@ -57,9 +58,24 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
     return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
 
 
+def _inferred(cx: Context, number: Any) -> type:
+    """The class that gives an array its dtype. Where that depends on the path, only floats of at
+    least 32 bits may share one, since the choice then changes nothing but rounding."""
+    if is_mixed(number):
+        kinds = [number_kind(case.number) for case in number.cases]
+        rounds = all(kind.weak or kind.type in (ir.F32, ir.F64) for kind in kinds)
+        if len({kind.type for kind in kinds}) > 1 and not (rounds and number.type.is_float):
+            listed = " or ".join(dict.fromkeys(map(str, kinds)))
+            raise cx.error(
+                f"this array's dtype would depend on the path taken, since a number is {listed}",
+                "pass `dtype=`",
+            )
+    return python_type(number)
+
+
 @handles(np.full)
 def _full(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Array:
-    array = allocate(cx, "local", shape, python_type(fill_value) if dtype is None else dtype)
+    array = allocate(cx, "local", shape, _inferred(cx, fill_value) if dtype is None else dtype)
     arrays.assign(cx, array, fill_value)
     return array
 
@@ -100,7 +116,7 @@ def _array(cx: Context, source: Any, dtype: Any = None) -> Array:
     else:
         shape, numbers = _nest(cx, source)
         if dtype is None:
-            typed = [cx.call(np.dtype(python_type(number)).type, 0) for number in numbers]
+            typed = [cx.call(np.dtype(_inferred(cx, number)).type, 0) for number in numbers]
             dtype = python_type(cx.call(functools.reduce, np.multiply, typed or [0.0]))
         array = allocate(cx, "local", shape, dtype)
     arrays.assign(cx, array, source)

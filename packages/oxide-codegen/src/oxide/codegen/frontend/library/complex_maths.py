@@ -12,6 +12,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.library.complex_functions import FUNCTIONS, rect
 from oxide.codegen.frontend.library.hypot import as_floats
+from oxide.codegen.frontend.library.maths import substitute_numeric
 from oxide.codegen.frontend.natives import METHODS, attribute, handles, substitute
 from oxide.codegen.frontend.numbers.complexes import assemble, make, parts, python_divide
 from oxide.codegen.frontend.numbers.kinds import COMPLEX_TYPES, Kind, kind_of
@@ -69,16 +70,18 @@ def _phase(z: Any, /) -> Any:
 
 for _name, _function in FUNCTIONS.items():
     if hasattr(cmath, _name):
-        substitute(getattr(cmath, _name), partial(_of_complex, _function))
+        substitute_numeric(getattr(cmath, _name), partial(_of_complex, _function))
 for _name, _axis in (("acosh", "real"), ("tanh", "real"), ("tan", "imag")):
     _host = tuple(
         getattr(cmath, _name)(complex(**{"real": math.nan, "imag": math.nan, _axis: zero}))
         for zero in (0.0, -0.0)
     )
-    substitute(getattr(cmath, _name), partial(_of_complex_or_host, FUNCTIONS[_name], _host, _axis))
-substitute(cmath.log, _log_to_base)
-substitute(cmath.phase, _phase)
-substitute(cmath.polar, lambda z, /: (abs(_complex(z)), _phase(z)))
+    substitute_numeric(
+        getattr(cmath, _name), partial(_of_complex_or_host, FUNCTIONS[_name], _host, _axis)
+    )
+substitute_numeric(cmath.log, _log_to_base)
+substitute_numeric(cmath.phase, _phase)
+substitute_numeric(cmath.polar, lambda z, /: (abs(_complex(z)), _phase(z)))
 substitute(cmath.rect, lambda r, phi, /: rect(*as_floats("rect", r, phi)))
 substitute(cmath.isnan, lambda z, /: math.isnan(z.real) or math.isnan(z.imag))
 substitute(cmath.isinf, lambda z, /: math.isinf(z.real) or math.isinf(z.imag))

@@ -1,12 +1,14 @@
 """Arithmetic that Python has no name for, and a walk over the numbers in a value."""
 
+from functools import partial
 from typing import Any
 
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.flow.unions import each_type
 from oxide.codegen.frontend.library import maths, scalars
 from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.numbers.kinds import INT, UINT, kind_of
 from oxide.codegen.frontend.numbers.mixed import in_one_type
 from oxide.codegen.frontend.structure import as_record, describe, put_together, take_apart
 from oxide.codegen.frontend.values import Scalar, Union, is_constant
@@ -40,14 +42,19 @@ def maths_function(cx: Context, function: str, *numbers: Any) -> Any:
 
 @primitive
 def count_bits(cx: Context, operation: str, number: Any) -> Any:
-    return scalars.count_bits(cx, operation, in_one_type(cx, number))
+    return each_type(cx, partial(scalars.count_bits, cx, operation), number)
 
 
 @primitive
 def multiply_high(cx: Context, a: Any, b: Any) -> Any:
+    return each_type(cx, partial(_high_half, cx), a, b, common=maths.promoted)
+
+
+def _high_half(cx: Context, a: Any, b: Any) -> Any:
     kind = maths.common_kind(cx, "mulhi", (a, b))
     if not kind.type.is_integer:
         raise cx.python_error(
             TypeError, f"`mulhi` needs integers of one type, not {describe(a)} and {describe(b)}"
         )
+    kind = INT if kind == UINT else kind
     return Scalar(cx.value("mulhi", [to_ir(cx, a, kind), to_ir(cx, b, kind)], kind.type), kind.weak)
