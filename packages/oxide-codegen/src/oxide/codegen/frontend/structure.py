@@ -84,7 +84,7 @@ def take_apart(value: Any) -> Parts | None:
             parts = (value.function, Fields(value.arguments), value.state)  # type: ignore[assignment]
             return (Generator, value.function.definition), parts
         case Text():
-            return (Text, value.template), value.values
+            return (Text, value.template, *map(is_complex, value.values)), value.values
     if type(value) is tuple:
         return (tuple, len(value)), value
     record = as_record(value)
