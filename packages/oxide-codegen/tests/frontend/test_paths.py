@@ -85,7 +85,7 @@ def test_an_integer_is_not_made_complex():
         return z * 2
 
     agrees(apply, *((x, c) for x in (ox.u8(200), 2**60 + 1) for c in BOTH))
-    agrees(lambda x, c: cmath.sqrt(x if c else 0.01), (ox.f32(2), False))
+    agrees(lambda x, c: complex(cmath.sqrt(x if c else 0.01)), (ox.f32(2), False))
 
 
 def test_bits_are_counted_in_the_paths_type():
