@@ -322,9 +322,15 @@ def exact_sign(z):
     return np.sign(complex(z.real / larger, z.imag / larger) if 0 < larger < inf else z)
 
 
+def exact_acosh(z):
+    """C17's value at 0 + NaN i, which NumPy 2.1 does not give."""
+    return complex(nan, math.pi / 2) if z.real == 0 and math.isnan(z.imag) else np.acosh(z)
+
+
 @pytest.mark.parametrize("dtype", [ox.c64, ox.c128])
 def test_ufuncs_of_one_complex(dtype):
-    cases = [from_numpy(name, 8) for name in f"{ELEMENTARY} sqrt log2".split()]
+    cases = [from_numpy(name, 8) for name in f"{ELEMENTARY} sqrt log2".split() if name != "acosh"]
+    cases += [Case("np.acosh", np.acosh, in_double(exact_acosh), 8)]
     cases += [Case("np.exp2", np.exp2, np.exp2, 8)]
     cases += [Case("np.log1p", np.log1p, in_double(exact_log1p), 8)]
     cases = [case._replace(open_signs=is_undefined) for case in cases]
