@@ -13,7 +13,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 
 from .reference import assert_same, normal
-from .test_norms import VARIANTS, assert_norm
+from .test_norms import SHARED, assert_norm
 
 EXACT = decimal.Context(prec=60, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX, traps=[])
 
@@ -135,7 +135,8 @@ def hard_rows(dtype, length):
 @pytest.mark.parametrize(
     ("name", "dtype", "variant", "length"),
     [
-        *(("layer_norm", ox.f32, variant, 4000) for variant in VARIANTS),
+        *(("layer_norm", ox.f32, variant, 4000) for variant in ("registers", "passes", "columns")),
+        pytest.param("layer_norm", ox.f32, "shared", 4000, marks=SHARED.marks),
         ("layer_norm", ox.f32, "registers", 7),
         ("layer_norm", ox.f32, "shared", 20_001),
         ("layer_norm", ox.bf16, "registers", 768),

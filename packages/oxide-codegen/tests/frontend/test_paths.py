@@ -1,6 +1,7 @@
 """A type on a path that did not run changes neither a result nor its type."""
 
 import cmath
+import dataclasses
 import itertools
 import math
 
@@ -176,3 +177,19 @@ def test_threads_exchange_a_number_in_a_type_that_holds_every_path():
     out = np.zeros((3, 128))
     run.configure(1)(np.array([0.5], ox.f16), 2, out)
     assert ([ox.f32(1e-12), 127, 0.5] == out.T).all()
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    value: object
+    weight: object
+
+
+def test_result_type_holds_every_path():
+    assert ox.result_type(lambda x: x if x > 1 else 0, ox.u8) == ox.u8
+    assert ox.result_type(lambda x: x if x > 1 else 300, "uint8") == ox.i64
+    found = ox.result_type(lambda x, y: Sample(x * y, (x * 1j, x > 0)), ox.f32, float)
+    assert found == Sample(ox.f32, (ox.c64, np.bool_))
+    assert ox.result_type(lambda: 1 // 0) is None
+    with pytest.raises(ox.CompileError, match="gives None"):
+        ox.result_type(lambda x: None, ox.f32)

@@ -176,6 +176,8 @@ DECORATORS = {
 @pytest.mark.parametrize("tool", HOOKS)
 def test_a_type_checkers_import_hook(python, tool):
     pytest.importorskip(tool)
+    if "beartype" in HOOKS[tool]:
+        pytest.importorskip("beartype")
     files = {"package/__init__.py": "", "package/library.py": MODULE}
     files["main.py"] = f"{HOOKS[tool]}\nfrom package.library import go\nprint(go())"
     assert python(files, "-W", "error::UserWarning", "main.py") == RESULT

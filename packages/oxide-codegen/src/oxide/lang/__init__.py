@@ -12,6 +12,7 @@ from oxide.codegen.jit import (
     extern,
     fingerprint,
     kernel,
+    result_type,
     spec,
 )
 from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
@@ -138,6 +139,7 @@ __all__ = [
     "prefetch",
     "ptx",
     "random",
+    "result_type",
     "rsqrt",
     "shared",
     "spec",

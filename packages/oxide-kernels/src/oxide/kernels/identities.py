@@ -70,7 +70,6 @@ def field_dtypes(
 
 
 _NUMBERS = (int, float, np.generic)
-_MISFIT = "misfit"
 
 
 def _promoted(number: Any, operand: DType) -> DType:
@@ -85,24 +84,22 @@ def _transformed(
     transform: Callable[[Any], Any], value: Structure, element: Structure, sources: Sequence[DType]
 ) -> list[DType]:
     """The dtypes that `transform` gives in a kernel. A trial on the host would see one branch."""
-    numbers = tuple(dtype.type(1) for dtype in sources)
-    names = _reported(name_operands.compile(transform, numbers, True, element, value).ir)
-    if not names:  # It always raises, as the launch will report.
+    widest = max(
+        filter(dtypes.is_float, sources), key=lambda d: d.itemsize, default=np.dtype(float)
+    )
+    one = widest.type(1)
+
+    def operands(*numbers: Any) -> Any:
+        given = _numbers_in(value, transform(element.build(numbers)))
+        return [(number, number * one) for number in given]
+
+    found = ox.result_type(operands, *sources)
+    if found is None:  # It always raises, as the launch will report.
         return [sources[0]] * value.size
-    if _MISFIT in names:
+    if len(found) != value.size:
         raise TypeError("the results of `transform` do not have the structure of `identity`")
     # A Python float is weak, as it would be if it met the elements.
-    floats = sorted(filter(dtypes.is_float, sources), key=lambda dtype: dtype.itemsize)
-    return [floats[-1] if name == "float" and floats else np.dtype(name) for name in names]
-
-
-@ox.kernel
-def name_operands(
-    transform: Any, numbers: Any, unknown: bool, element: ox.Const[Any], value: ox.Const[Any]
-) -> None:
-    """It is never launched. The message in its IR names the types that the compiler found."""
-    names = _type_names(value, transform(element.build(numbers)))
-    assert unknown, f"types of the operands: {names};"
+    return [product if dtype == ox.f64 else dtype for dtype, product in found]
 
 
 def _with_room(op: Any, value: Structure, found: list[DType], weak: Sequence[bool]) -> list[DType]:
@@ -113,12 +110,16 @@ def _with_room(op: Any, value: Structure, found: list[DType], weak: Sequence[boo
     free = [n for n, dtype in enumerate(found) if weak[n] and not dtypes.is_float(dtype)]
     if not free:
         return found
-    numbers = tuple(_accumulator(dtype).type(1) for dtype in found)
-    sinks = tuple(np.zeros((), ox.f64) for _ in found)
-    ir = name_results.compile(op, numbers, numbers, sinks, True, value).ir
-    if not (names := _reported(ir)) or _MISFIT in names:  # The launch will report it.
+
+    def results(*numbers: Any) -> Any:
+        return _numbers_in(value, op(value.build(numbers), value.build(numbers[value.size :])))
+
+    both = [_accumulator(dtype) for dtype in found] * 2
+    given = ox.result_type(results, *both)
+    if given is None or len(given) != value.size:  # The launch will report it.
         return found
-    given, steps = [np.dtype(name) for name in names], _wrapping_steps(ir)
+    sinks = tuple(np.zeros((), ox.f64) for _ in found)
+    steps = _wrapping_steps(store_results.compile(results, [d.type(1) for d in both], sinks).ir)
     is_hash = not steps.get("u32", set()).isdisjoint({"mul", "shl"})
     free = [n for n in free if not (is_hash and found[n] == given[n] == ox.u32)]
     # One field can feed another, so all get room if any needs it.
@@ -136,13 +137,9 @@ def _with_room(op: Any, value: Structure, found: list[DType], weak: Sequence[boo
 
 
 @ox.kernel
-def name_results(
-    op: Any, earlier: Any, later: Any, sinks: Any, unknown: bool, value: ox.Const[Any]
-) -> None:
-    """As `name_operands`. The stores keep the arithmetic of `op` in the IR."""
-    result = op(value.build(earlier), value.build(later))
-    assert unknown, f"types of the operands: {_type_names(value, result)};"
-    for sink, number in ox.unroll(zip(sinks, value.numbers(result), strict=True)):
+def store_results(function: Any, numbers: Any, sinks: Any) -> None:
+    """It is never launched. The stores keep the arithmetic of `function` in the IR."""
+    for sink, number in ox.unroll(zip(sinks, function(*numbers), strict=True)):
         sink[()] = ox.f64(number)
 
 
@@ -155,19 +152,14 @@ def _wrapping_steps(ir: str) -> dict[str, set[str]]:
     return steps
 
 
-def _type_names(value: Structure, operand: Any) -> str:
-    if not value.fits(operand):
-        return _MISFIT
+def _numbers_in(value: Structure, result: Any) -> tuple[Any, ...]:
+    """In a kernel. There are too few if `result` does not have the structure `value`."""
+    if not value.fits(result):
+        return ()
     if value.kind is None:
-        return type(operand).__name__ if isinstance(operand, _NUMBERS) else _MISFIT
-    pairs = zip(value.parts, value.items(operand), strict=True)
-    return " ".join([_type_names(part, item) for part, item in pairs])
-
-
-@functools.lru_cache(maxsize=256)
-def _reported(ir: str) -> list[str]:
-    found = re.search(r"types of the operands: ([\w ]*);", ir)
-    return found[1].split() if found else []
+        return (result,) if isinstance(result, _NUMBERS) else ()
+    pairs = zip(value.parts, value.items(result), strict=True)
+    return tuple(number for part, item in pairs for number in _numbers_in(part, item))
 
 
 def _require_alike(value: Structure, element: Structure) -> None:

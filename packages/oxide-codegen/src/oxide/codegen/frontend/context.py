@@ -88,6 +88,8 @@ class Context(ABC):
         """The expressions that made an f64 of other numbers, and the kinds of those."""
         self.cluster = options.cluster
         """The cluster shape that the code relies on."""
+        self.result_type: Any = None
+        """What `ox.result_type` has found."""
         self.numbered_calls = 0
         self.clock = 0
         self.births: dict[ir.Value, int] = {}

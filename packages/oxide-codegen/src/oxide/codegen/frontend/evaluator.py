@@ -53,6 +53,7 @@ class Translation:
     print_log: PrintLog | None
     cluster: Dim3 | None
     libraries: dict[str, tuple[str, bytes]]
+    result_type: Any
 
 
 def translate(
@@ -95,6 +96,7 @@ def translate(
         log,
         cx.cluster,
         cx.libraries,
+        cx.result_type,
     )
 
 

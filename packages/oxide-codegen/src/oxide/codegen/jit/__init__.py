@@ -6,6 +6,7 @@ from oxide.codegen.jit.decorator import kernel
 from oxide.codegen.jit.exporting import Export, export
 from oxide.codegen.jit.externs import Extern, extern
 from oxide.codegen.jit.fingerprints import fingerprint
+from oxide.codegen.jit.result_types import result_type
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
 from oxide.codegen.jit.variants import Kernel
@@ -24,5 +25,6 @@ __all__ = [
     "extern",
     "fingerprint",
     "kernel",
+    "result_type",
     "spec",
 ]

@@ -51,7 +51,7 @@ class Specialization:
         self._code = code
         cubin = on_deep_stack(ptx.link_libraries, plan, code, translation.libraries)
         templates = ptx.templates(kernel)
-        self._text, self._target = plan.text, target
+        self._text, self._target, self._result_type = plan.text, target, translation.result_type
         self._guards, self._hidden = translation.guards, translation.hidden
         self._image = abi.KernelImage(
             name=kernel.name,

@@ -16,7 +16,7 @@ from oxide.ir.analysis.uniformity import grid_uniformity
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried, initial
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
-from oxide.ir.types import BOOL
+from oxide.ir.types import BOOL, I32
 
 # After this many walks of a nest of loops, all guesses about it are dropped.
 _MAX_ROUNDS = 5
@@ -84,6 +84,8 @@ class _Walk:
         state, definition = self.state, DEFINITIONS[op.name]
         if op.name == "gpu.position":
             self.launch.define(op)
+        elif op.name == "gpu.named_barriers":
+            state.define(op.result, Interval(*I32.bounds))
         elif op.name in INTEGER_RULES and op.result.type.is_integer:
             INTEGER_RULES[op.name](state, op, finding)
         elif definition.pure and op.result.type is BOOL:
