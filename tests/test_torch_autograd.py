@@ -200,6 +200,60 @@ def test_kept_work_refuses_memory_that_has_been_reallocated(full, how):
         write()
 
 
+USES = {
+    "launch": lambda x: double.over(4)(x, x, rt.zeros(4, np.float32)),
+    "library": ok.cumsum,
+    "copy": lambda x: rt.copy(np.zeros(4, np.float32), x[:]),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("move", [lambda x: x.resize_(10_000), lambda x: x.set_(x.clone())])
+def test_a_view_refuses_memory_that_the_tensor_has_left(full, use, move):
+    view = rt.view(tensor := full((4,), 1.0))
+    USES[use](view)
+    move(tensor)
+    with pytest.raises(rt.LaunchError, match="resize_"):
+        USES[use](view)
+
+
+def test_a_prepared_launch_refuses_such_a_view(full):
+    arrays = [full((4,), 1.0) for _ in range(3)]
+    launch, views = double.over(4).prepare(*arrays), [*map(rt.view, arrays)]
+    arrays[2].resize_(10_000)
+    with pytest.raises(rt.LaunchError, match="resize_"):
+        launch(*views)
+
+
+def test_a_device_array_outlives_set_and_refuses_resize(on_device):
+    replaced, resized = on_device((4,), 1.0), on_device((4,), 1.0)
+    kept, lost = rt.asarray(replaced), rt.asarray(resized)
+    replaced.set_(on_device((4,), 2.0))
+    assert kept.to_numpy().tolist() == [1] * 4
+    uses = [*USES.values(), rt.DeviceArray.to_numpy, rt.DeviceArray.copy]
+    for use in uses * REPEATS:
+        use(lost)
+    resized.resize_(10_000)
+    for use in (*uses, lambda x: x.__setitem__(0, 1), lambda x: x.__dlpack__()):
+        with pytest.raises(rt.LaunchError, match="resize_"):
+            use(lost)
+
+
+def test_a_capture_refuses_a_write_that_it_cannot_record(full):
+    x, out = full((4,), 1.0), full((4,), 1.0)
+
+    def work():
+        double.over(4)(x, x, out)
+        out.mul_(2)
+
+    with pytest.raises(rt.CaptureError, match="changed in place"):
+        captured(work)
+    with torch.inference_mode():  # Its tensors have no version.
+        x = full((4,), 3.0)
+        captured(lambda: double.over(4)(x, x, out))()
+    assert out.tolist() == [6] * 4
+
+
 def test_backward_refuses_a_saved_tensor_that_was_overwritten(full):
     weight, x = full((4,), 1.0, requires_grad=True), full((4,), 3.0)
     loss = (weight * x).sum()

@@ -25,6 +25,7 @@ class Graph:
         self._fused: list[Step] = []
         self._uses: Uses = ()
         self._locations: Locations = []
+        self._versions: list[tuple[Callable[[], int], int]] = []
 
     def replay(self, stream: Any = None) -> None:
         """Run the work in the order of its capture, on a stream chosen as for a launch.
@@ -66,8 +67,18 @@ class Graph:
         if self._steps and not step.device._shares_memory_with(first := self._steps[0].device):
             raise CaptureError(f"the graph is on {first}, so it cannot take work on {step.device}")
         self._steps.append(step)
+        readers = (view._origin.version_reader(view.owner) for view, _ in step.uses)
+        self._versions += [(read, read()) for read in readers if read is not None]
 
     def _complete(self) -> None:
+        # Our own work changes no version until it is replayed.
+        if any(read() != version for read, version in self._versions):
+            raise CaptureError(
+                "a tensor that the graph uses was changed in place during the capture, by an "
+                "operation that the graph cannot record and that no replay would repeat; move it "
+                "out of the block, write it as a kernel or `rt.copy`, or use `torch.cuda.graph`"
+            )
+        self._versions = []
         for needs_host, run in groupby(self._steps, lambda step: step.enqueue is None):
             steps = list(run)
             if needs_host:
@@ -85,7 +96,8 @@ def capture() -> Iterator[Graph]:
     """Record this thread's or task's launches, copies and fills in a `Graph`, and run none.
 
     Numbers, and the names that kernels read, are fixed as they are now. Arrays are read at each
-    replay. Inside the block, whatever waits for a result raises `CaptureError`.
+    replay. Inside the block, whatever waits for a result raises `CaptureError`. So does the end
+    of the block, if PyTorch has written a tensor there after the recorded work first used it.
     """
     scope.refuse_in_capture("begin a capture")
     graph = Graph()

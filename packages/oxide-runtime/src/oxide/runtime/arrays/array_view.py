@@ -145,6 +145,16 @@ class ArrayView:
         place = f"on {self.device or 'the host'}{', read-only' * self.readonly}"
         return f"<ArrayView of {type(self.owner).__name__}: {self._layout}, {place}>"
 
+    def _live(self) -> "ArrayView":
+        """Return the view, or raise `LaunchError` if its memory may have been freed."""
+        origin = self._origin
+        if origin.may_move and not origin.still_holds(self.owner, self.address, self._layout):
+            raise LaunchError(
+                "a tensor has been given other memory, as by `resize_` or `set_`, since this view "
+                "of it was made; call `rt.view` or `rt.asarray` again"
+            )
+        return self
+
     def _mark_written(self) -> None:
         self._origin.mark_written(self.owner)
 

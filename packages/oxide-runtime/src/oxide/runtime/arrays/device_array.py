@@ -94,13 +94,13 @@ class DeviceArray:
         """Copy into a view, as `rt.copy` does. A value on the host is converted to the dtype."""
         from oxide.runtime.arrays.copying import assign
 
-        assign(self._view[key], value)
+        assign(self._view._live()[key], value)
 
     def copy(self) -> "DeviceArray":
         """Return a copy on the same device, in F order if this is in F order, else in C order."""
         from oxide.runtime.arrays.copying import duplicate
 
-        return DeviceArray(duplicate(self._view, self._device), self._device)
+        return DeviceArray(duplicate(self._view._live(), self._device), self._device)
 
     def as_numpy(self) -> NDArray[Any]:
         """Wait for all work on the array, and return a NumPy array that shares its memory.
@@ -110,7 +110,7 @@ class DeviceArray:
         """
         from oxide.runtime.arrays.copying import shared_with_host
 
-        return shared_with_host(self._view, self._device)
+        return shared_with_host(self._view._live(), self._device)
 
     def to_numpy(self) -> NDArray[Any]:
         """Wait for the work that writes the array, and return a copy on the host.
@@ -118,7 +118,7 @@ class DeviceArray:
         Raises the exception of a kernel that failed on the current stream, or on the stream
         that last wrote the array.
         """
-        return transfer.download(self._view, self._device)
+        return transfer.download(self._view._live(), self._device)
 
     def item(self) -> Any:
         """Return the only element as a Python value, waiting as `to_numpy` does.
@@ -184,16 +184,16 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        return dlpack.export(self._view, self._device, stream, max_version, dl_device, copy)
+        return dlpack.export(self._view._live(), self._device, stream, max_version, dl_device, copy)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return array_interface.export(self._view, self._device)
+        return array_interface.export(self._view._live(), self._device)
 
 
 def view_of_device_array(array: DeviceArray) -> ArrayView:
     """Describe a `DeviceArray`. The stored view cannot name it as owner: that would be a cycle."""
-    view = array._view
+    view = array._view._live()
     return ArrayView(view.address, view._layout, view._origin, array)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oxide.runtime.arrays.layout import Shape
+from oxide.runtime.arrays.layout import Layout, Shape
 from oxide.runtime.backend import Queue
 from oxide.runtime.hardware import Device
 
@@ -19,10 +19,12 @@ class Origin:
         picks_stream: Launches go by default to the stream that `library_queue` returns.
         current_handle: If so, the quickest way to tell which stream that is.
         is_managed: It is a GPU's, and the host can reach it too.
+        may_move: Its library can give a living array other memory, and free the old.
     """
 
     picks_stream = False
     is_managed = False
+    may_move = False
     current_handle: Callable[[], int]
 
     def __init__(self, device: Device | None, *, readonly: bool = False) -> None:
@@ -50,6 +52,14 @@ class Origin:
 
     def locator(self, owner: Any) -> Callable[[], int] | None:
         """Return what gives the address of that memory, if its library can still reallocate it."""
+        return None
+
+    def still_holds(self, owner: Any, address: int, layout: Layout) -> bool:
+        """Say whether the memory that an array once had, if `may_move`, is still its own."""
+        return True
+
+    def version_reader(self, owner: Any) -> Callable[[], int] | None:
+        """Return what counts the writes to an array, if its library does."""
         return None
 
     def is_settled_on(self, queue: Queue, written: bool) -> bool:
@@ -94,7 +104,7 @@ class Alias(Origin):
 
     def __init__(self, base: Origin, device: Device, readonly: bool) -> None:
         super().__init__(device, readonly=readonly)
-        self._base = base
+        self._base, self.may_move = base, base.may_move
         self.writers: set[Queue] = set()
 
     def producer(self) -> Queue | None:
@@ -111,6 +121,15 @@ class Alias(Origin):
 
     def protect(self, owner: Any, queue: Queue) -> bool:
         return self._base.protect(owner, queue)
+
+    def locator(self, owner: Any) -> Callable[[], int] | None:
+        return self._base.locator(owner)
+
+    def still_holds(self, owner: Any, address: int, layout: Layout) -> bool:
+        return self._base.still_holds(owner, address, layout)
+
+    def version_reader(self, owner: Any) -> Callable[[], int] | None:
+        return self._base.version_reader(owner)
 
     def mark_written(self, owner: Any) -> None:
         self._base.mark_written(owner)

@@ -24,7 +24,7 @@ def _not_an_array(x: object) -> None:
 
 
 _adapters: dict[type, _Adapter] = {
-    ArrayView: lambda x: x,
+    ArrayView: ArrayView._live,
     DeviceArray: view_of_device_array,
     np.ndarray: numpy_arrays.view_of,
     **dict.fromkeys(_PLAIN_TYPES, _not_an_array),

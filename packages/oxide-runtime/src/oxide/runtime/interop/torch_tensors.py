@@ -24,6 +24,8 @@ UNUSUAL = ("library.forward_ad._current_level >= 0", "library.count_dispatch_mod
 
 
 class _TorchOrigin(Origin):
+    may_move = True
+
     def __init__(self, device: Device | None) -> None:
         super().__init__(device)
         self._torch: Any = sys.modules["torch"]
@@ -42,6 +44,19 @@ class _TorchOrigin(Origin):
 
     def locator(self, owner: Any) -> Callable[[], int]:
         return _tensor_of(owner).untyped_storage().data_ptr  # type: ignore[no-any-return]
+
+    def still_holds(self, owner: Any, address: int, layout: Layout) -> bool:
+        tensor = _tensor_of(owner)
+        if not layout.size or not isinstance(tensor, self._torch.Tensor):
+            return True
+        storage = tensor.untyped_storage()
+        offset: int = address - storage.data_ptr()
+        return offset + layout.low >= 0 and bool(offset + layout.high <= storage.nbytes())
+
+    def version_reader(self, owner: Any) -> Callable[[], int] | None:
+        tensor = _tensor_of(owner)
+        is_counted = isinstance(tensor, self._torch.Tensor) and not tensor.is_inference()
+        return partial(getattr, tensor, "_version") if is_counted else None
 
     def requires_grad(self, owner: Any) -> bool:
         if getattr(owner, "requires_grad", False) and self._torch.is_grad_enabled():

@@ -130,7 +130,15 @@ class Launch:
         if self._geometry.is_empty:
             return lambda *views: None
         count = len(fixed)
-        return untraced(self._replayer(*self._prepare(signature, fixed, True), fixed, count))
+        launch = self._replayer(*self._prepare(signature, fixed, True), fixed, count)
+
+        def launch_if_live(*views: ArrayView) -> None:
+            for each in views:
+                if each._origin.may_move:
+                    each._live()
+            launch(*views)
+
+        return untraced(launch_if_live)
 
     def _replayer(
         self, plan: Plan, config: Any, checked: CheckedTwin, leaves: list[Any], count: int
