@@ -5,13 +5,18 @@
 import collections
 import dataclasses
 import decimal
+import enum
 import functools
 import math
+import operator
 import time
 import types
 
 import numpy as np
 import pytest
+
+import oxide.lang as ox
+import oxide.runtime as rt
 
 from .oracle import agrees, refusal
 
@@ -58,6 +63,56 @@ def test_a_container_matches_an_object_with_itself(function):
 )
 def test_unlike_things_compare_as_in_python(function):
     agrees(function, ZERO)
+
+
+class Mode(enum.Enum):
+    A = 1
+    B = 2
+
+
+RELU, SENTINEL = "relu", object()
+
+
+def is_given(value=SENTINEL):
+    return value is not SENTINEL
+
+
+@pytest.mark.parametrize(
+    ("function", "cases"),
+    [
+        (lambda bias: bias is None, [None, ROW, 1.0]),
+        (lambda x: x == None, [None, ZERO]),
+        (lambda mode: mode is Mode.A, list(Mode)),
+        (lambda dtype: dtype is ox.f32, [ox.f32, ox.f64]),
+        (lambda name: (name is RELU, name is (literal := "relu"), literal), ["relu", "gelu"]),
+        (lambda v: ("relu" if v else "gelu") is RELU, [0, 1]),
+        (lambda v: (is_given(), is_given(v)), [1]),
+        (lambda x: type(x) is float, [1.0, ZERO]),
+        (lambda op: op is operator.add, [operator.add, max]),
+        (lambda a: a is a, [1.5, ROW, "a b", ITEMS]),
+        (lambda x: x in (1, 2.5), [2.5, 3.0]),
+    ],
+)
+def test_common_idioms(function, cases):
+    agrees(function, *cases)
+
+
+@pytest.mark.parametrize("how", ["argument", "name"])
+def test_an_equal_string_is_not_taken_for_the_same_one(how):
+    names = ["relu"]
+
+    @ox.kernel
+    def test(out, name):
+        out[0] = name is RELU and names[0] is RELU
+
+    out, other = rt.zeros(1), "".join(["re", "lu"])
+    for _ in range(3):
+        test[1, 1](out, "relu")
+    assert out.item() == 1
+    if how == "name":
+        names[0] = other
+    with pytest.raises(ox.CompileError, match="`is` another"):
+        test[1, 1](out, other if how == "argument" else "relu")
 
 
 def first(row):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
+from oxide.codegen.frontend import evaluator
 
 from .oracle import agrees, equal_values
 
@@ -168,3 +169,15 @@ def test_a_row_of_the_host_cannot_be_changed():
 
     with pytest.raises(ox.CompileError, match="lives on the host"):
         change[1, 1](0)
+
+
+def test_a_long_tuple_is_read_once_for_all_passes(monkeypatch):
+    lifted, lift = [], evaluator._lifted_items
+
+    def counting(cx, items, name):
+        lifted.append(name)
+        return lift(cx, items, name)
+
+    monkeypatch.setattr(evaluator, "_lifted_items", counting)
+    agrees(lambda x: x + sum(WIDE[i] % 7 for i in range(300)), 1)
+    assert lifted.count("WIDE") == 1

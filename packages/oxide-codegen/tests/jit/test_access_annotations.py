@@ -292,3 +292,62 @@ def test_what_the_real_access_satisfies_is_taken():
     x, mut, out, chunks = (np.full(2, n) for n in (1.0, 2.0, 4.0, 0.0))
     step[1, 2]([x], mut, out, chunks)
     assert [array.tolist() for array in (x, mut, out, chunks)] == [[0, 0], [3, 3], [7, 7], [7, 7]]
+
+
+def appended(x):
+    arrays: list[ox.Array] = []
+    arrays.append(x)
+    arrays[0][ox.index()] = 1
+
+
+def inserted_by_a_helper(x):
+    def put(items):
+        items["x"].insert(0, x)
+
+    arrays: dict[str, list[ox.Array]] = {}
+    arrays["x"] = []
+    put(arrays)
+    arrays["x"][0][ox.index()] = 1
+
+
+def appended_after_a_branch(x):
+    arrays: list[ox.Array]
+    if ox.index():  # noqa: SIM108
+        arrays = [x]
+    else:
+        arrays = [x[1:]]
+    arrays.append(x)
+    arrays[1][ox.index()] = 1
+
+
+class Gathering:
+    def __init__(self):
+        self.arrays: list[ox.Array] = []
+
+
+def appended_to_a_field(x):
+    state = Gathering()
+    state.arrays.extend([x])
+    state.arrays[0][ox.index()] = 1
+
+
+@pytest.mark.parametrize(
+    "helper", [appended, inserted_by_a_helper, appended_after_a_branch, appended_to_a_field]
+)
+def test_arrays_that_are_added_later(helper):
+    with pytest.raises(ox.CompileError, match="read-only here"):
+        with_mut.compile(helper, X, target="cpu")
+
+
+def test_a_parameter_does_not_restrict_what_the_caller_adds_afterwards():
+    def count(arrays: list[ox.Array]):
+        return len(arrays)
+
+    def helper(x):
+        arrays = [x]
+        n = count(arrays)
+        arrays.append(x)
+        arrays[1][0] = n
+
+    with_mut[1, 1](helper, x := np.zeros(1))
+    assert x[0] == 1

@@ -17,6 +17,7 @@ import pytest
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.codegen.jit.fingerprints import fingerprint
 
 
 class Metres(float):
@@ -259,3 +260,79 @@ def test_a_wrappers_own_parameters_are_the_kernels():
     with_fewer = functools.wraps(fill)(lambda out: fill(out, 3))
     assert launched(ox.kernel(with_default), 1) == 21
     assert launched(ox.kernel(passing_on(with_fewer))) == 4
+
+
+def with_gain(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        if len(args) < 2:
+            kwargs.setdefault("gain", 3)
+        function(*args, **kwargs)
+        args[0][0] += 1000 * len(args) + 10_000 * (list(kwargs)[:1] == ["bias"])
+
+    return wrapper
+
+
+def amplify(out, gain=1, *, bias=0):
+    out[0] = gain + 10 * bias
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        ox.kernel,
+        lambda f: ox.kernel(passing_on(f)),
+        lambda f: ox.autotune([{"shared_bytes": 0}])(ox.kernel(f)),
+    ],
+    ids=["plain", "wrapped", "tuned"],
+)
+def test_a_wrapper_sees_the_call_as_it_was_made(make):
+    function = with_gain(amplify)
+    kernel, out, expected = make(function), rt.zeros(1), np.zeros(1)
+    calls = [((), {}), ((5,), {}), ((), {"gain": 5}), ((), {"bias": 2, "gain": 4})]
+    for args, kwargs in calls:
+        function(expected, *args, **kwargs)
+        for _ in range(3):
+            kernel[1, 1](out, *args, **kwargs)
+            assert out.item() == expected[0]
+
+
+def test_a_bundle_takes_only_a_wrapper_that_passes_the_call_on(tmp_path):
+    def build(function):
+        ox.build(tmp_path / "k.oxk", {ox.kernel(function): [(ox.spec(ox.f64),)]}, targets=["cpu"])
+
+    build(passing_on(amplify))
+    with pytest.raises(TypeError, match="named parameters"):
+        build(with_gain(amplify))
+
+
+def test_an_object_that_stands_for_a_dtype_is_followed():
+    like = types.SimpleNamespace(dtype=np.dtype("f4"))
+
+    @ox.kernel
+    def measure(out):
+        out[0] = np.zeros(1, like).itemsize
+
+    assert launched(measure) == 4
+    like.dtype = np.dtype("f8")
+    assert launched(measure) == 8
+
+
+@pytest.mark.tools
+def test_closures_that_a_type_checker_wraps_share_a_build():
+    beartype = pytest.importorskip("beartype").beartype
+
+    def adding(n):
+        @beartype
+        def add(v: int) -> int:
+            return v + n
+
+        return add
+
+    @ox.kernel
+    def apply(out, function):
+        out[0] = function(1)
+
+    assert [launched(apply, adding(n)) for n in range(3)] == [1, 2, 3]
+    assert len(apply.specializations) == 1
+    assert fingerprint(adding(1)) == fingerprint(adding(1)) != fingerprint(adding(2))

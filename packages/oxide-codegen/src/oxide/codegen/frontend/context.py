@@ -77,6 +77,8 @@ class Context(ABC):
         """The shape of each chunk, which only that chunk shares, and the size that was asked."""
         self.copies: dict[Slot, str] = {}
         """The slots that hold each thread's copy of a parameter, which it may not change."""
+        self.annotated: dict[Slot, dict[Any, Any]] = {}
+        """The annotations that each list or dict has passed through, for `restriction`."""
         self.arrays: dict[ir.Value, Array] = {}
         """The array that each pointer parameter was passed as."""
         self.libraries: dict[str, tuple[str, bytes]] = {}

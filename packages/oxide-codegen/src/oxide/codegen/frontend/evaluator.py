@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -16,7 +17,7 @@ from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import calls, inlining, library, variables  # noqa: F401
 from oxide.codegen.frontend.context import Context, PathEnded, Raised
-from oxide.codegen.frontend.data import attributes, iteration, operators
+from oxide.codegen.frontend.data import attributes, iteration, operators, tables
 from oxide.codegen.frontend.divergence import warn_of_divergence
 from oxide.codegen.frontend.guards import Guards, is_settled
 from oxide.codegen.frontend.host_stack import deep_recursion, in_one_chunk
@@ -34,6 +35,7 @@ ArraySpecOf = Callable[[Any], ArraySpec | None]
 """Describes an object if it is an array."""
 
 _NEVER_ARRAYS = (FunctionType, ModuleType, type, int, float, str, np.generic, np.dtype, type(None))
+_LONG_TUPLE = 256
 _HANDLERS = EXPRESSIONS | STATEMENTS
 _new_location = functools.partial(tuple.__new__, ir.Location)  # Twice as fast as the class.
 
@@ -114,14 +116,16 @@ class _Evaluator(Context):
     def run(self, function: FunctionType, arguments: Sequence[Argument]) -> None:
         args: list[Any] = []
         kwargs: dict[str, Any] = {}
-        for name, kind, node, access in arguments:
+        for name, kind, node, access, _ in arguments:
             value = self.parameters.value(node, name, access)
             if kind is Parameter.VAR_KEYWORD:
                 kwargs |= value.contents.value.items
             elif kind is Parameter.KEYWORD_ONLY:
                 kwargs[name] = value
-            else:
+            elif kind is not None:
                 args += value if kind is Parameter.VAR_POSITIONAL else [value]
+        if arguments and (order := arguments[0].keywords):
+            kwargs = {name: kwargs[name] for name in order}
         closure = inlining.closure_of(self, function)
         if closure.definition.is_generator or isinstance(
             closure.definition.node, ast.AsyncFunctionDef
@@ -155,6 +159,9 @@ class _Evaluator(Context):
                 return slot.value
         elif type(node) is ast.Constant:
             self.steps += 1
+            # Python interns a literal that looks like a name, which `is` can tell.
+            if type(text := node.value) is str and text.isascii() and text.isidentifier():
+                return sys.intern(text)
             return node.value
         outer, source = self.builder.location, frame.function.definition
         self.builder.location = self.deepest = _new_location(
@@ -203,7 +210,9 @@ class _Evaluator(Context):
             self._guard_class(value)
             return value
         if type(value) is tuple:
-            return tuple(self.lift(item, f"{name}[{at}]") for at, item in enumerate(value))
+            if tables.has_over(value, _LONG_TUPLE):
+                return tables.once(self, _lifted_items, value, name)
+            return _lifted_items(self, value, name)
         if id(value) in self.hidden:
             return self.hidden[id(value)][1]
         try:
@@ -226,3 +235,7 @@ class _Evaluator(Context):
         if not isinstance(value, tuple) and (record := as_record(value)) is not None:
             for name in record.fields:
                 self._guard_class(self.guards.attribute(value, name))
+
+
+def _lifted_items(cx: Context, items: tuple[Any, ...], name: str) -> tuple[Any, ...]:
+    return tuple(cx.lift(item, f"{name}[{at}]") for at, item in enumerate(items))

@@ -94,12 +94,21 @@ def equivalent(old: Any, new: Any) -> bool:
     return False
 
 
+def places_of(texts: Sequence[str], value: Any) -> tuple[bool, ...]:
+    """For each item of some nested tuples, whether it is one of these very strings."""
+    if isinstance(value, tuple):
+        return tuple(found for item in value for found in places_of(texts, item))
+    return (any(value is text for text in texts),)
+
+
 class Guards:
     """A set of readings of Python's state, each of which can be taken again."""
 
     def __init__(self) -> None:
         self._readings: dict[tuple[int, object], tuple[Callable[[], Any], Any]] = {}
         self._settled: set[int] = set()
+        self.pinned: list[str] = []
+        """The strings for which an equal one would not do."""
         self._test: Callable[[], bool] | None = None
 
     def trust(self, value: Any) -> None:
@@ -164,6 +173,16 @@ class Guards:
             self.read(None, _key((function, *args, *kwargs.items())), reading)
         return function(*args, **kwargs)
 
+    def pin(self, text: str) -> None:
+        """Hold only while the readings that gave this string give the same object."""
+        if not any(places_of(self.pinned, text)):
+            self.pinned.append(text)
+        for (owner, what), (reading, value) in list(self._readings.items()):
+            if any(places_of([text], value)):
+                places = functools.partial(_places_in_reading, text, reading)
+                self._readings.setdefault((owner, (what, id(text))), (places, places()))
+                self._test = None
+
     def include(self, other: "Guards") -> None:
         """Also hold only while `other` does."""
         self._readings = other._readings | self._readings
@@ -191,6 +210,10 @@ def _key(value: Any) -> object:
     if type(value) is BuiltinMethodType:
         return value.__name__, _key(value.__self__)
     return repr(value) if type(value) in (int, float, str, range) else id(value)
+
+
+def _places_in_reading(text: str, reading: Callable[[], Any]) -> tuple[bool, ...]:
+    return places_of([text], reading())
 
 
 def _outcome(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

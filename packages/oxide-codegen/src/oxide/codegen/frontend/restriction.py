@@ -14,6 +14,7 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.declarations import Declared, declared_by
 from oxide.codegen.frontend.field_access import declared_fields
+from oxide.codegen.frontend.frames import Frame
 from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.values import Array, Closure, Fields, Mutable, Record, Slot, Union
@@ -36,7 +37,7 @@ def as_arguments(cx: Context, function: Closure, arguments: dict[str, Any]) -> d
             if parameter in (spec.vararg, spec.kwarg):
                 declared = Declared(declared.accesses, each=declared)
             subject = f"parameter `{parameter.arg}` of `{function.definition.name}`"
-            found[parameter.arg] = _restricted(cx, value, declared, subject)
+            found[parameter.arg] = _restricted(cx, value, declared, subject, function.definition)
     return found
 
 
@@ -62,7 +63,7 @@ def as_variable(cx: Context, name: str, value: Any) -> Any:
             if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
         }
     declared = _declared(function, _variables[definition].get(name))
-    return _restricted(cx, value, declared, f"variable `{name}`")
+    return _restricted(cx, value, declared, f"variable `{name}`", definition)
 
 
 def as_fields(cx: Context, cls: type, fields: dict[str, Any]) -> dict[str, Any]:
@@ -74,6 +75,30 @@ def as_fields(cx: Context, cls: type, fields: dict[str, Any]) -> dict[str, Any]:
         name: _restricted(cx, value, declared.get(name), f"field `{name}` of {cls.__name__}")
         for name, value in fields.items()
     }
+
+
+def as_contents(cx: Context, slot: Slot, contents: Any) -> Any:
+    """Likewise for what is put later into a list or a dict that has been annotated."""
+    running = set()
+    frame: Frame | None = cx.frame
+    while frame is not None:
+        running.add(frame.function.definition)
+        _annotate_merged(cx, frame)
+        frame = frame.parent
+    for (subject, scope), declared in list(cx.annotated.get(slot, {}).items()):
+        if scope is None or scope in running:
+            contents = _restricted(cx, contents, declared, subject, scope, (slot,))
+    return contents
+
+
+def _annotate_merged(cx: Context, frame: Frame) -> None:
+    """Where paths meet, a variable may get a new list with no assignment."""
+    definition = frame.function.definition
+    for name, annotation in _variables.get(definition, {}).items():
+        value = getattr(frame.variables.get(name), "value", None)
+        if isinstance(value, Mutable) and value.contents not in cx.annotated:
+            declared = _declared(frame.function, annotation)
+            _restricted(cx, value, declared, f"variable `{name}`", definition)
 
 
 def _is_ours(function: Closure) -> bool:
@@ -89,16 +114,24 @@ def _declared(function: Closure, annotation: ast.expr | None) -> Declared | None
 
 
 def _restricted(
-    cx: Context, value: Any, declared: Declared | None, subject: str, within: tuple[Slot, ...] = ()
+    cx: Context,
+    value: Any,
+    declared: Declared | None,
+    subject: str,
+    scope: Definition | None = None,
+    within: tuple[Slot, ...] = (),
 ) -> Any:
-    """`value` itself, if its arrays already allow no more than is declared."""
+    """`value` itself, if its arrays already allow no more than is declared.
+
+    Arrays that are added to it later are restricted too, but only while `scope`, if any, runs.
+    """
     if declared is None:
         return value
 
     def parts(items: Any) -> Any:
         named = items if isinstance(items, dict) else dict(enumerate(items))
         new = {
-            label: _restricted(cx, item, declared.part(label, position), subject, within)
+            label: _restricted(cx, item, declared.part(label, position), subject, scope, within)
             for position, (label, item) in enumerate(named.items())
         }
         if all(new[label] is item for label, item in named.items()):
@@ -115,14 +148,16 @@ def _restricted(
         case Fields(items):
             return value if (new := parts(items)) is items else Fields(new)
         case Union(tag, options):
-            new = tuple(_restricted(cx, option, declared, subject, within) for option in options)
+            new = tuple(
+                _restricted(cx, option, declared, subject, scope, within) for option in options
+            )
             return (
                 value if all(a is b for a, b in zip(new, options, strict=True)) else Union(tag, new)
             )
         case Mutable(cls, slot) if slot not in within:
-            if (
-                new := _restricted(cx, slot.value, declared, subject, (*within, slot))
-            ) is slot.value:
+            cx.annotated.setdefault(slot, {})[subject, scope] = declared
+            new = _restricted(cx, slot.value, declared, subject, scope, (*within, slot))
+            if new is slot.value:
                 return value
             if slot not in cx.copies:  # Others must still see what is done to this very object.
                 cx.write(slot, new)

@@ -76,9 +76,11 @@ class Argument(NamedTuple):
 
     name: str
     kind: Any
-    """As `inspect.Parameter` has it."""
+    """As `inspect.Parameter` has it, or `None` if the function is to be called without it."""
     node: Node
     access: Access | Declared
+    keywords: tuple[str, ...] = ()
+    """The order of the whole call's keywords, if a wrapper can see that."""
 
 
 class Parameters:

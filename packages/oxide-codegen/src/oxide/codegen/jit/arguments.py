@@ -23,6 +23,7 @@ from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
 from oxide.codegen.frontend.natives import handler_of
 from oxide.codegen.frontend.numbers.kinds import KINDS
 from oxide.codegen.frontend.signature import Compound, Fixed, Node
+from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import ByIdentity, as_record
 from oxide.codegen.frontend.values import Mutable, Partial, Record
 from oxide.codegen.jit.externs import Extern
@@ -80,6 +81,7 @@ def split(value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
     if cls is Spec:
         leaves.append(value)
         return value.array  # type: ignore[no-any-return]
+    value = unobserved(value)
     if id(value) in within:
         if cls is FunctionType:
             return Fixed(value)

@@ -86,6 +86,11 @@ def _check_kernels(kernels: Any) -> None:
             raise TypeError(f"expected a list of signatures for kernel {kernel.name}")
         if not signatures:
             raise ValueError(f"kernel {kernel.name} needs a signature")
+        if kernel._parameters.keeps_call:
+            raise TypeError(
+                f"a wrapper of kernel {kernel.name} looks into its `*args` or `**kwargs`, and a"
+                " bundle does not keep how arguments are passed; give the wrapper named parameters"
+            )
         write_parameters(kernel._parameters)
 
 

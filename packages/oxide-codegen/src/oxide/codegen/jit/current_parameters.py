@@ -1,13 +1,16 @@
 """Keeps a kernel's parameters true to its function, which may be wrapped or changed in place."""
 
+import ast
 import functools
 import inspect
 from types import FunctionType
 from typing import Any
 
-from oxide.codegen.frontend.guards import Guards
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.guards import Guards, cell_contents
+from oxide.codegen.frontend.source.finder import find_definition
 from oxide.codegen.frontend.source.instrumentation import unobserved
-from oxide.codegen.jit.parameters import Parameters
+from oxide.codegen.jit.parameters import Parameters, WrapperParameters
 from oxide.runtime.calls.reading import VARIADIC
 
 
@@ -31,9 +34,11 @@ class CurrentParameters:
             guards.attribute(declaring, name)
         for name in getattr(declaring, "__kwdefaults__", None) or ():
             guards.item(declaring.__kwdefaults__, name)
+        looking = inspect.unwrap(function, stop=lambda f: f is declaring or _looks_at_call(f))
+        reader = Parameters if looking is declaring else WrapperParameters
         if hasattr(declaring, "__wrapped__"):
             function = _with_signature(function, inspect.signature(declaring, follow_wrapped=False))
-        return guards, Parameters(function, self._scope)
+        return guards, reader(function, self._scope)
 
 
 def _has_own_parameters(wrapper: Any) -> bool:
@@ -48,6 +53,30 @@ def _has_own_parameters(wrapper: Any) -> bool:
     return any(
         one.name not in wrapped or wrapped[one.name].default is not one.default for one in optional
     )
+
+
+def _looks_at_call(wrapper: Any) -> bool:
+    """Whether it does more with `*args` or `**kwargs` than give both to the function it wraps."""
+    if type(wrapper) is not FunctionType or unobserved(wrapper) is not wrapper:
+        return False
+    try:
+        definition = find_definition(wrapper.__code__, wrapper.__globals__)
+    except CompileError:  # Compiling it says why, and where.
+        return False
+    spec = definition.arguments
+    rest = [one.arg for one in (spec.vararg, spec.kwarg) if one]
+    captured = map(cell_contents, wrapper.__closure__ or ())
+    cells = zip(wrapper.__code__.co_freevars, captured, strict=True)
+    wrapped = [name for name, value in cells if value is vars(wrapper)["__wrapped__"]]
+    ending = [mark + one.arg for mark, one in (("*", spec.vararg), ("**", spec.kwarg)) if one]
+
+    def passes_on(call: ast.Call) -> bool:
+        given = [ast.unparse(one) for one in (*call.args, *call.keywords)]
+        return ast.unparse(call.func) in wrapped and given[len(definition.positional) :] == ending
+
+    nodes = [node for statement in definition.body for node in ast.walk(statement)]
+    calls = sum(isinstance(node, ast.Call) and passes_on(node) for node in nodes)
+    return sum(isinstance(node, ast.Name) and node.id in rest for node in nodes) > calls * len(rest)
 
 
 def _with_signature(function: FunctionType, signature: inspect.Signature) -> Any:

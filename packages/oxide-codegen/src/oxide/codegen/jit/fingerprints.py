@@ -7,6 +7,7 @@ from typing import Any
 
 from oxide.codegen.frontend.guards import MISSING, cell_contents
 from oxide.codegen.frontend.numbers.kinds import KINDS
+from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import ByIdentity, constant_key
 from oxide.codegen.jit.arguments import ALWAYS_FIXED, is_fixed_function, take_apart
 from oxide.runtime.abi import from_torch
@@ -48,7 +49,7 @@ def _note(
             key += cls, len(value)
             _note(value, key, arrays, within)
         elif cls is FunctionType:
-            _note_function(value, key, arrays, within)
+            _note_function(unobserved(value), key, arrays, within)
         elif cls in KINDS:
             key += cls, value.tobytes()
         elif try_view(value) is not None:

@@ -16,11 +16,15 @@ from oxide.codegen.jit.arguments import Spec, split
 from oxide.runtime.abi import Access, ArraySpec, as_dtype, from_torch
 from oxide.runtime.calls.reading import VARIADIC, CallReader, Declaration
 
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
 
 class Parameters(CallReader):
     """The parameters of one kernel function."""
 
     split = staticmethod(split)
+    keeps_call = False
+    """Whether the function can tell how each argument was passed, and which were left out."""
 
     def __init__(self, function: FunctionType, scope: dict[str, Any]) -> None:
         signature = inspect.signature(function)
@@ -58,6 +62,34 @@ class Parameters(CallReader):
             leaves.append(Spec(None))
             return cls
         return super().convert(cls, value, leaves)
+
+
+class WrapperParameters(Parameters):
+    """Those of a function whose wrapper looks into its `*args` or `**kwargs`.
+
+    A signature has one more node: the count of positional arguments, and the keywords.
+    """
+
+    keeps_call = True
+
+    def describe(self, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
+        nodes, leaves = super().describe(args, kwargs)
+        return (*nodes, Fixed((len(args), tuple(kwargs)))), leaves
+
+    def arguments(self, nodes: tuple[Any, ...]) -> list[Argument]:
+        count, keywords = nodes[-1].value
+
+        def passed_as(position: int, argument: Argument) -> Any:
+            kind = argument.kind
+            if kind in VARIADIC or (position < count and kind is not _KEYWORD):
+                return kind
+            is_named = argument.name in keywords and kind is not inspect.Parameter.POSITIONAL_ONLY
+            return _KEYWORD if is_named else None
+
+        return [
+            argument._replace(kind=passed_as(position, argument), keywords=keywords)
+            for position, argument in enumerate(super().arguments(nodes[:-1]))
+        ]
 
 
 def _declare(annotation: Any, variables: dict[str, TypeVar]) -> Declaration:

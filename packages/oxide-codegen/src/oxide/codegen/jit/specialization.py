@@ -1,5 +1,6 @@
 """One kernel, compiled for one signature and target."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,8 +10,10 @@ from oxide import ir
 from oxide.codegen import checker, cpu, ptx
 from oxide.codegen.cache import cached
 from oxide.codegen.frontend.evaluator import Translation
+from oxide.codegen.frontend.guards import places_of
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
 from oxide.codegen.frontend.options import Options
+from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.jit.node_names import spelled
 from oxide.codegen.jit.presumptions import Example, make_test
 from oxide.codegen.llvm.checks import reported
@@ -53,6 +56,8 @@ class Specialization:
         templates = ptx.templates(kernel)
         self._text, self._target, self._result_type = plan.text, target, translation.result_type
         self._guards, self._hidden = translation.guards, translation.hidden
+        self._pinned = translation.guards.pinned
+        self._pinned_at = self._pinned_in([argument.node for argument in self._arguments])
         self._image = abi.KernelImage(
             name=kernel.name,
             symbol=plan.symbol,
@@ -78,6 +83,22 @@ class Specialization:
             else None,
             explain=partial(ptx.refusal, code, templates) if templates else None,
         )
+
+    def _pinned_in(self, nodes: Sequence[Any]) -> tuple[int, ...]:
+        """Where arguments hold the very strings that the kernel compared by `is`."""
+        if not self._pinned:
+            return ()
+        places = places_of(self._pinned, tuple(map(_keys, nodes)))
+        return tuple(at for at, found in enumerate(places) if found)
+
+    def _is_current(self, signature: Sequence[Any]) -> bool:
+        """Whether it suits the names as they are now, and a signature that equals its own."""
+        if (
+            self._pinned_at
+            and self._pinned_in(signature[: len(self._arguments)]) != self._pinned_at
+        ):
+            return False
+        return self._guards.hold()
 
     def _covers(self, example: Example) -> bool:
         """Whether it suits every launch that agrees with what is known."""
@@ -115,6 +136,12 @@ class Specialization:
     def __repr__(self) -> str:
         arguments = ", ".join(f"{one.name}: {spelled(one.node)}" for one in self._arguments)
         return f"<Specialization of {self._image.name}({arguments}) for {self.target}>"
+
+
+def _keys(node: Any) -> Any:
+    if isinstance(node, Compound):
+        return tuple(map(_keys, node.parts))
+    return node.key if isinstance(node, Fixed) else None
 
 
 def _tensor_map(translation: Translation, pointer: Any, *layout: Any) -> abi.TensorMapParam:

@@ -129,7 +129,8 @@ class Kernel(Picklable, Decorated, Launchable):
         has_numbers = any(isinstance(node, type) for node in signature)
         for variant in self._variants.get((signature, device.target), ()):
             for build in (variant, *variant._rebuilds):
-                if build._image is image:
+                # A repeated launch compares constants with `==`.
+                if build._image is image and not build._pinned_at:
                     suits = build._suits if has_numbers and build._presumptions else None
                     return Repeat(positions, variant._guards.hold, suits)
         return None
@@ -139,14 +140,14 @@ class Kernel(Picklable, Decorated, Launchable):
     ) -> Callable[[], Sequence[Any] | None]:
         variant = self._known(signature, device.target)
         for build in () if variant is None else (variant, *variant._rebuilds):
-            if build._image is image:
+            if build._image is image and not build._pinned_at:
                 # A build holds the arrays that it reached by name, even once they are rebound.
                 return functools.partial(_named_arrays, weakref.ref(build))
         return lambda: None
 
     def _known(self, signature: Any, target: str) -> Specialization | None:
         for variant in self._variants.get((signature, target), ()):
-            if variant._guards.hold():
+            if variant._is_current(signature) if variant._pinned_at else variant._guards.hold():
                 return variant
         return None
 
@@ -171,7 +172,7 @@ class Kernel(Picklable, Decorated, Launchable):
     def _new_variant(self, signature: Any, target: str, example: Example) -> Specialization:
         with _compiling:
             known = self._variants.get((signature, target), [])
-            if known and known[0]._guards.hold():
+            if known and known[0]._is_current(signature):
                 return known[0]
             variant = self._compile(signature, Target.named(target), example)
             self._variants[signature, target] = [variant, *known[: _KEPT_PER_SIGNATURE - 1]]

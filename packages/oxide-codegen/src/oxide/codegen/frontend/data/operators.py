@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sized
 from enum import Flag
 from functools import partial
-from types import MappingProxyType, MethodType
+from types import FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 import numpy as np
@@ -290,6 +290,9 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
         # Guards and signatures take equal numbers and tuples for one, and so do not know.
         if not (_is_kept_by_value(a) and equivalent(a, b)):
             return a is b
+        if cls is str and a is b:
+            cx.guards.pin(a)
+            return True
     elif kind_of(a) == BOOL or cls is np.bool_:
         return convert(cx, compare(cx, "eq", a, b), BOOL)
     elif a is b:
@@ -304,7 +307,8 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
             " whether that `is` another",
             "compare what they hold, or pass the result of `is` as an argument",
         )
-    raise cx.error(f"whether one {cls.__name__} `is` another is not known in a kernel", "use `==`")
+    hint = "pass the function as an `ox.Const`" if cls is FunctionType else "use `==`"
+    raise cx.error(f"whether one {cls.__name__} `is` another is not known in a kernel", hint)
 
 
 def _may_be_partial(value: Any, constant: Any) -> bool:

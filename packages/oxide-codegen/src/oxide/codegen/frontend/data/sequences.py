@@ -6,6 +6,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
+from oxide.codegen.frontend import restriction
 from oxide.codegen.frontend.context import Context, UnrollError
 from oxide.codegen.frontend.data import searching, tables
 from oxide.codegen.frontend.data.indices import checked_index, integer
@@ -158,7 +159,7 @@ def replace_contents(cx: Context, container: Any, contents: tuple[Any, ...] | Fi
             problem = f"a kernel cannot change a {describe(container)} that lives on the host"
             raise cx.error(problem, "copy it first, with `list(...)` or `dict(...)`")
         raise cx.python_error(TypeError, f"{describe(container)} does not support item assignment")
-    cx.mutate(container.contents, contents)
+    cx.mutate(container.contents, restriction.as_contents(cx, container.contents, contents))
 
 
 def bounded(cls: type, *bounds: Any) -> Any:

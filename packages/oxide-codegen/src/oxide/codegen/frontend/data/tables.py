@@ -43,11 +43,11 @@ def _memory(cx: Context) -> _Memory:
     return _memories[cx]
 
 
-def once(cx: Context, function: Callable[[Context, Any], Any], constant: Any) -> Any:
-    """`function(cx, constant)`, for a long constant that may be used in every pass of a loop."""
+def once(cx: Context, function: Callable[..., Any], constant: Any, *more: Any) -> Any:
+    """`function(cx, constant, *more)`, for a long constant that every pass of a loop may use."""
     results, key = _memory(cx).results, (id(constant), function)
     if key not in results:
-        results[key] = constant, function(cx, constant)
+        results[key] = constant, function(cx, constant, *more)
     return results[key][1]
 
 

@@ -43,8 +43,7 @@ def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:
     spelling = sequences.as_host(cx, value)
     try:
         if spelling is not sequences.RUN_TIME and spelling is not None:
-            cx.guards.watch(spelling)
-            dtype: np.dtype[Any] = np.dtype(spelling)
+            dtype: np.dtype[Any] = cx.guards.call(np.dtype, (spelling,), {})
             return dtype
     except (TypeError, ValueError):
         pass

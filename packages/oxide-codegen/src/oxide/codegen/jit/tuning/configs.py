@@ -33,6 +33,12 @@ def listed(configs: Configs) -> tuple[Config, ...]:
     return tuple(map(dict, found))
 
 
+class _ValuesOfCall(tuple[Any, ...]):
+    """Values that remember how they were passed, for a kernel whose wrapper can tell."""
+
+    call: tuple[tuple[Any, ...], dict[str, Any]]
+
+
 class Space:
     """The configurations of one kernel.
 
@@ -52,8 +58,11 @@ class Space:
         self.names = [one.name for one in left]
         self._left = self._whole.replace(parameters=left)
         self._tails = [tuple(constants.values()) for constants in self.constants]
-        self.is_plain = parameters.parameters == left + tuned and all(
-            one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters.parameters
+        self._keeps_call = parameters.keeps_call
+        self.is_plain = (
+            parameters.parameters == left + tuned
+            and all(one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters.parameters)
+            and not self._keeps_call
         )
 
     def values(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -67,7 +76,11 @@ class Space:
         except TypeError as error:
             raise TypeError(f"kernel {self._kernel}({', '.join(self.names)}): {error}") from None
         bound.apply_defaults()
-        return tuple(bound.arguments.values())
+        if not self._keeps_call:
+            return tuple(bound.arguments.values())
+        values = _ValuesOfCall(bound.arguments.values())
+        values.call = args, kwargs
+        return values
 
     def named(self, at: int, values: tuple[Any, ...]) -> dict[str, Any]:
         """Every argument by name, with one configuration's constants."""
@@ -77,6 +90,9 @@ class Space:
         """The kernel's own `args` and `kwargs` under one configuration."""
         if self.is_plain:
             return values + self._tails[at], {}
+        if isinstance(values, _ValuesOfCall):
+            args, kwargs = values.call
+            return args, kwargs | self.constants[at]
         bound = inspect.BoundArguments(self._whole, self.named(at, values))
         return bound.args, bound.kwargs
 
