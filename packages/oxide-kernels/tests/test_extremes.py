@@ -138,10 +138,10 @@ def hard_rows(dtype, length):
         *(("layer_norm", ox.f32, variant, 4000) for variant in ("registers", "passes", "columns")),
         pytest.param("layer_norm", ox.f32, "shared", 4000, marks=SHARED.marks),
         ("layer_norm", ox.f32, "registers", 7),
-        ("layer_norm", ox.f32, "shared", 20_001),
+        pytest.param("layer_norm", ox.f32, "shared", 20_001, marks=SHARED.marks),
         ("layer_norm", ox.bf16, "registers", 768),
         ("rms_norm", ox.f32, "registers", 768),
-        ("rms_norm", ox.bf16, "shared", 4096),
+        pytest.param("rms_norm", ox.bf16, "shared", 4096, marks=SHARED.marks),
     ],
 )
 def test_norms_of_huge_tiny_and_constant_rows(name, dtype, variant, length):

@@ -22,6 +22,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.needs("async_copy")
 def test_the_service_runs(folder):
     printed = subprocess.check_output([sys.executable, "service.py"], cwd=folder, text=True)
     assert printed == "[1. 3. 5. 7.]\n"

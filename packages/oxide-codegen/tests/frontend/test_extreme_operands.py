@@ -7,6 +7,7 @@ of a whole table, so that one run on a GPU shows all of libdevice's.
 import cmath
 import math
 import operator
+import platform
 import sys
 from collections.abc import Callable
 from fractions import Fraction
@@ -16,6 +17,8 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
+
+from .oracle import agrees
 
 inf, nan = math.inf, math.nan
 
@@ -441,3 +444,12 @@ def test_complex_powers(dtype):
 def test_a_power_that_overflows_in_python_keeps_its_finite_part():
     case = Case("pow", operator.pow, lambda a, b: np.complex128(a) ** b, 2048)
     check([case], complex, np.array([1e200 + 0j, 1e200 + 1e-100j]), np.array([2.5 + 0j]))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="NumPy's choice depends on the host")
+@pytest.mark.parametrize("dtype", [ox.f16, ox.f32, ox.f64])
+def test_the_sign_where_zeros_tie(dtype):
+    def extremes(a, b):
+        return np.maximum(a, b), np.minimum(a, b), np.clip(a, b, 1), np.clip(a, b, None)
+
+    agrees(extremes, (dtype(0.0), dtype(-0.0)), (dtype(-0.0), dtype(0.0)))

@@ -165,3 +165,20 @@ def test_a_power_that_python_makes_complex_raises():
 
 def test_clip_takes_bounds_beyond_the_type():
     agrees(lambda x, n: (np.clip(x, -1, 300), np.clip(x, -n, n)), (ox.u8(5), 300), (ox.u8(5), 2))
+
+
+def test_a_constant_that_outgrows_64_bits_in_a_loop_overflows_as_any_int_does():
+    def power(c, n):
+        return (2**31 if c else 3) ** n
+
+    agrees(power, (True, 1), (False, 30))
+    agrees(lambda c, n: power(c, n) % 2**40, (True, 4), (False, 50))
+    agrees(lambda c, n: (10**30 if c else n) & 0xFFFF_FFFF_FFFF, (True, 1), (False, 1))
+    with pytest.raises(OverflowError):
+        in_kernel(power, True, 3)
+
+
+def test_a_large_unsigned_int_divided_by_a_negative_one():
+    divisors = [-1, -3, -(2**40), -(2**63), 0, 7]
+    agrees(lambda b: (M64 % b, 2**63 % b), *divisors)
+    agrees(lambda a, b: divmod(a & M64, b), *[(a, b) for a in (-1, 6) for b in divisors[1:]])

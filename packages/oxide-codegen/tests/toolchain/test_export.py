@@ -137,7 +137,7 @@ def test_checks_can_be_turned_off():
     assert "__assertfail" not in ox.export(falloff, checks=False).ptx
 
 
-def test_a_kernel_can_call_an_exported_function(nvjitlink):
+def test_a_kernel_can_call_an_exported_function(nvjitlink, machine_code):
     def model(x: ox.Array[ox.f32], length: ox.u64, at: int, rate: ox.f32) -> ox.f32:
         return falloff(x, at, rate)
 

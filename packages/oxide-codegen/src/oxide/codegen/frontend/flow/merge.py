@@ -212,6 +212,6 @@ def _hole(numbers: list[Any]) -> Hole:
         return Hole(Layout(Kind(first.type)))
     layout = Layout.of(numbers)
     if layout is None:
-        raise _Mismatch("it may be a constant beyond 64 bits", "mask it, or make it a float")
+        raise _Mismatch("it is a float, or a constant too large for one", _ONE_TYPE)
     owners = {getattr(number, "owned", None) for number in numbers}
     return Hole(layout, owners.pop() if len(owners) == 1 else None)

@@ -108,6 +108,17 @@ def _skipping_nan(name: str, choose: Callable[[Any, Any], Any], a: Any, b: Any) 
     return b if a != a else choose(a, b)
 
 
+def _first_extreme(choose: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    return b if b != b else choose(a, b)
+
+
+def _extreme(choose: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """Where 0.0 ties with -0.0, NumPy's choice depends on the processor. This is that of x86."""
+    if _is_complex(a) or type(a) is np.float16:
+        return _first_extreme(choose, a, b)
+    return _first_extreme(choose, b, a)
+
+
 def _truths(function: Callable[..., Any], /, *values: Any) -> Any:
     return function(*[np.bool_(bool(value)) for value in values])
 
@@ -131,8 +142,11 @@ def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
         limits = np.iinfo(type(a))
         a_min = max(a_min, limits.min) if type(a_min) is int else a_min
         a_max = min(a_max, limits.max) if type(a_max) is int else a_max
-    raised = np.positive(a) if a_min is None else np.maximum(a, a_min)
-    return raised if a_max is None else np.minimum(raised, a_max)
+    if a_min is None:
+        return np.positive(a) if a_max is None else np.minimum(a, a_max)
+    if a_max is None:
+        return np.maximum(a, a_min)
+    return _first_extreme(min, *_typed(_first_extreme(max, *_typed(a, a_min)), a_max))
 
 
 _NOT_NUMPYS = ("abs", "pow", "remainder", "fmin", "fmax")
@@ -155,8 +169,8 @@ _TYPED: dict[Any, Callable[..., Any]] = {
     np.conjugate: lambda x: x.conjugate(),
     np.bitwise_count: lambda x: np.uint8(x.bit_count()),
     np.float_power: lambda a, b: (np.complex128(a) if _is_complex(a) else np.float64(a)) ** b,
-    np.minimum: lambda a, b: b if b != b else min(a, b),
-    np.maximum: lambda a, b: b if b != b else max(a, b),
+    np.minimum: partial(_extreme, min),
+    np.maximum: partial(_extreme, max),
     np.fmin: partial(_skipping_nan, "fmin", min),
     np.fmax: partial(_skipping_nan, "fmax", max),
     np.isnan: lambda x: np.bool_(cmath.isnan(x)),

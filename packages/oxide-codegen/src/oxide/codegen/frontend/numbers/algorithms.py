@@ -54,8 +54,9 @@ def _fma(cx: Context, *factors_and_term: Any) -> Any:
 
 def unsigned_divmod(a: int, b: int) -> tuple[int, int]:
     """For an `a` that may be 2**63 or more."""
-    if b <= 0:
-        return divmod(operator.index(a), b)
+    if b < 0:
+        quotient, remainder = divmod(np.uint64(a), np.uint64(-np.int64(b)))
+        return -int(quotient) - int(remainder != 0), int(np.int64(remainder)) % b
     quotient, remainder = divmod(np.uint64(a), np.uint64(b))
     return int(quotient), int(np.int64(remainder))
 

@@ -158,7 +158,7 @@ def select(cx: Context, condition: Any, if_true: Any, if_false: Any) -> Any:
 def _layout(cx: Context, a: Any, b: Any) -> mixed.Layout:
     layout = mixed.Layout.of([a, b])
     if layout is None:
-        raise cx.error("a constant here is too large for a run-time number")
+        raise cx.error("a constant here is too large for a float")
     return layout
 
 

@@ -68,12 +68,15 @@ _Option = Kind | _Constant
 
 
 def _option(number: Any, kinds: Iterable[_Option] = ()) -> _Option:
-    """A constant goes with the run-time numbers of its own class, if `kinds` has any."""
+    """A constant goes with the run-time numbers of its own class, if `kinds` has any.
+
+    One beyond 64 bits then becomes an `int` that has overflowed.
+    """
     kind = number_kind(number)
     if isinstance(number, Scalar):
         return kind
     homes = [home for home in (INT, UINT) if home.type.holds(number)] if kind == INT else [kind]
-    home = next((home for home in homes if home in kinds), None)
+    home = next((home for home in homes or [INT] if home in kinds), None)
     return home or _Constant(constant_key(number), number)
 
 
@@ -97,8 +100,8 @@ class Layout:
                 constants.setdefault(number_kind(number), {})[constant_key(number)] = number
         for kind, values in constants.items():
             if len(values) > _MAX_CONSTANTS or (not kinds and len(constants) == 1):
-                is_large = kind == INT and min(values.values()) >= 0
-                kinds.add(UINT if is_large and max(values.values()) >= 2**63 else kind)
+                is_unsigned = kind == INT and all(map(ir.U64.holds, values.values()))
+                kinds.add(UINT if is_unsigned and max(values.values()) >= 2**63 else kind)
         options = tuple(dict.fromkeys(_option(number, kinds) for number in plain))
         numbers = [option.value for option in options if isinstance(option, _Constant)]
         typed = [number_kind(number) for number in numbers if not is_python_constant(number)]
@@ -122,7 +125,7 @@ class Layout:
     def flatten(self, cx: Context, number: Any) -> list[ir.Value]:
         """One path's `number`, as a value of each of `types`."""
         if not self.options:
-            return [to_ir(cx, number, self.kind)]
+            return [to_ir(cx, number, self.kind, "wrap" if type(number) is int else "python")]
         conditions: dict[_Option, list[ir.Value]] = {option: [] for option in self.options}
         for case in cases_of(number):
             conditions[_option(case.number, self.options)].append(case.condition)

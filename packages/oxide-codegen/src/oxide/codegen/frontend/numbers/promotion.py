@@ -73,9 +73,8 @@ def meet(kinds: Sequence[Kind], constants: Sequence[Any]) -> Kind | None:
             kind = Kind(ir.F32) if kind.type.is_float and _fits(constant, ir.F32) else FLOAT
         else:
             kind = INT
-    most_bits = 1023 if kind.type.is_float else 64
-    integers = [constant for constant in constants if isinstance(constant, int)]
-    return kind if all(integer.bit_length() <= most_bits for integer in integers) else None
+    is_huge = any(isinstance(number, int) and number.bit_length() > 1023 for number in constants)
+    return None if is_huge and kind.type.is_float else kind
 
 
 def _meet_kinds(a: Kind, b: Kind) -> Kind:
