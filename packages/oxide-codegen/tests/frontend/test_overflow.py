@@ -182,3 +182,13 @@ def test_a_large_unsigned_int_divided_by_a_negative_one():
     divisors = [-1, -3, -(2**40), -(2**63), 0, 7]
     agrees(lambda b: (M64 % b, 2**63 % b), *divisors)
     agrees(lambda a, b: divmod(a & M64, b), *[(a, b) for a in (-1, 6) for b in divisors[1:]])
+
+
+def test_each_of_the_checks_that_share_a_branch_raises_its_own_exception():
+    agrees(lambda x: np.zeros(3, ox.i64)[int(x)], 1.5, -3.5, 3.0, math.nan, math.inf)
+
+
+def test_printing_a_constant_beyond_64_bits_raises_only_on_its_path():
+    agrees(lambda c, n: 10**30 if c else n * 0.5, (False, 1))
+    with pytest.raises(OverflowError):
+        in_kernel(lambda c, n: 10**30 if c else n * 0.5, True, 1)

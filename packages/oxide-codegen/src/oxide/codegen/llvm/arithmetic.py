@@ -164,6 +164,8 @@ def _cast(lowering: Lowering, op: ir.Op) -> Operand:
         return lowering.out.convert("zext nneg", value, lowering.type(result))
     if source.is_narrow_float and source is not result:
         value, source = lowering.widen_result(op, value), ir.F32
+    if op.attributes.get("not_nan"):
+        return lowering.saturate(value, source, result, may_be_nan=False)
     return _convert(lowering, value, source, result)
 
 
@@ -182,7 +184,7 @@ def _convert(lowering: Lowering, value: Operand, source: ir.Type, result: ir.Typ
     if source.is_float and result.is_float:
         return out.convert("fpext" if result is ir.F64 else "fptrunc", value, type)
     if source.is_float:
-        return lowering.saturate(value, source, result)
+        return lowering.saturate(value, source, result, may_be_nan=True)
     if result.is_float:
         return out.convert(f"{_sign(source)}itofp", value, type)
     extend = "sext" if source.kind == "signed" else "zext"

@@ -29,11 +29,17 @@ def _unless(
     results: Sequence[Operand] = (),
     fallback: Sequence[Operand] = (),
 ) -> list[Operand]:
-    out = lowering.out
+    """One branch tests `op` and the checks fused with it. Only a failure tests each in turn."""
+    out, fused = lowering.out, lowering.fused_checks.get(op, ())
+    conditions = [lowering.operand(check.operands[0]) for check in fused]
+    for condition in conditions:
+        holds = out.binary("and", holds, condition)
     end = out.merge("checked", [result.type for result in results])
     failed = out.branch(holds, likely=True)
     out.jump(end, results)
     out.begin(failed)
+    for check, condition in zip(fused, conditions, strict=True):
+        _unless(lowering, check, condition)
     _fault(lowering, op)
     out.jump(end, fallback)
     out.begin(end)
@@ -42,7 +48,8 @@ def _unless(
 
 @rules("check")
 def _check(lowering: Lowering, op: ir.Op) -> None:
-    _unless(lowering, op, lowering.operand(op.operands[0]))
+    if lowering.fused_checks.get(op) != []:
+        _unless(lowering, op, lowering.operand(op.operands[0]))
 
 
 @rules("index")

@@ -11,6 +11,7 @@ from oxide.codegen.llvm.loaded_words import Word, loaded_words
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Merge, Operand, Writer
 from oxide.codegen.target import MAX_CONSTANT_BYTES
+from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.core import TABLE_ALIGN
 
 _LARGEST_ELEMENT = 256
@@ -69,6 +70,26 @@ class Lowering(ABC):
     @functools.cached_property
     def loaded_words(self) -> dict[ir.Op, list[Word]]:
         return loaded_words(self.plan.kernel) if self.has_vector_memory else {}
+
+    @functools.cached_property
+    def fused_checks(self) -> dict[ir.Op, list[ir.Op]]:
+        """For a check, the `fusable` ones before it that share its branch. Each of those has none.
+
+        So `a[int(x)]` has one branch for its three checks.
+        """
+        fused: dict[ir.Op, list[ir.Op]] = {}
+        body = self.plan.kernel.body
+        for region in (body, *(region for op in body.walk() for region in op.regions)):
+            last = None
+            for op in region.ops:
+                is_index = op.name == "index"
+                if op.name == "check" or (is_index and not op.attributes.get("trusted")):
+                    if last is not None:
+                        fused[op], fused[last] = [*fused.get(last, ()), last], []
+                    last = op if "fusable" in op.attributes else None
+                elif not (is_index or DEFINITIONS[op.name].pure):
+                    last = None
+        return fused
 
     @functools.cached_property
     def _has_global_tables(self) -> bool:
@@ -161,7 +182,9 @@ class Lowering(ABC):
         """A `float` rounded to a narrow float."""
         return small_floats.narrow(self.out, value, type)
 
-    def saturate(self, value: Operand, source: ir.Type, result: ir.Type) -> Operand:
+    def saturate(
+        self, value: Operand, source: ir.Type, result: ir.Type, may_be_nan: bool
+    ) -> Operand:
         """A `float` or a `double` as the nearest integer of `result` towards zero, NaN being 0."""
         sign = "s" if result.kind == "signed" else "u"
         name = f"llvm.fpto{sign}i.sat.{spelling.suffix(result)}.{spelling.suffix(source)}"

@@ -152,13 +152,17 @@ class PtxLowering(FaultLowering):
         native = self.out.convert("fptrunc", value, _NATIVE_FLOATS[type])
         return self.out.convert("bitcast", native, "i16")
 
-    def saturate(self, value: Operand, source: ir.Type, result: ir.Type) -> Operand:
+    def saturate(
+        self, value: Operand, source: ir.Type, result: ir.Type, may_be_nan: bool
+    ) -> Operand:
         """The instruction saturates by itself, which LLVM does not know."""
         if result.bits < 32:
-            return super().saturate(value, source, result)
+            return super().saturate(value, source, result, may_be_nan)
         out, type = self.out, self.type(result)
         name = {ir.I32: "i", ir.U32: "ui", ir.I64: "ll", ir.U64: "ull"}[result]
         converted = out.call(type, f"llvm.nvvm.{value.type[0]}2{name}.rz", value)
+        if not may_be_nan:
+            return converted
         return out.select(out.binary("fcmp ord", value, value), converted, Operand(type, "0"))
 
     def math(self, function: str, type: ir.Type, arguments: Sequence[Operand]) -> Operand:

@@ -110,7 +110,7 @@ def _select(op: Op) -> None:
 @define("cast", pure=True)
 def _cast(op: Op) -> None:
     """Integers wrap, floats round to nearest, and a float saturates to an integer (NaN to 0).
-    `nonnegative` is a promise about the operand."""
+    `nonnegative` and `not_nan` are promises about the operand."""
     source, result = leading_type(op.operands, "operands"), leading_type(op.results, "results")
     signature(op, [source], [result])
     require(not source.is_pointer and not result.is_pointer, "cannot cast pointers")
@@ -181,7 +181,8 @@ def _no_overflow(op: Op) -> None:
 @define("check", attributes=("exception", "message"), faults=True)
 def _check(op: Op) -> None:
     """Raises unless the first operand is true. The others fill the fields of `message`.
-    `deferrable` says that no access to memory relies on it."""
+    `deferrable` says that no access to memory relies on it, and `fusable` that no pure
+    operation does, so that it may share a branch with the next check."""
     require_types(op.operands[:1], [BOOL], "the condition")
     require_types(op.results, [], "results")
 

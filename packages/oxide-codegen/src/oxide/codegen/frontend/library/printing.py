@@ -83,8 +83,8 @@ def _record(cx: Context, piece: Text, to_stderr: bool) -> list[Any]:
 
     def as_words(number: Any) -> tuple[int, Any]:
         kind = number_kind(number)
-        kind = UINT if kind == INT and type(number) is int and number >= 2**63 else kind
-        number = Scalar(to_ir(cx, number, kind), kind.weak)
+        kind = UINT if kind == INT and type(number) is int and 2**63 <= number < 2**64 else kind
+        number = Scalar(to_ir(cx, number, kind, "wrap"), kind.weak)
         template = piece.template.replace("!r", "!s", kind.weak)
         is_float = kind.type.is_float
         bits = reinterpret(cx, number, integer_type(False, kind.type.bits)) if is_float else number

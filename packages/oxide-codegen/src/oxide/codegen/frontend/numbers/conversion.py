@@ -43,9 +43,11 @@ def convert(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python")
         return Scalar(convert_cases(cx, number.cases, number, kind), kind.weak)
     if source == kind:
         return number
+    value, type = number.value, kind.type
     if _is_checked(source, kind, overflow):
         _check(cx, number, kind)
-    value, type = number.value, kind.type
+        if source.type.is_float and cx.options.checks:
+            return Scalar(cx.value("cast", [value], type, not_nan=True), kind.weak)
     if source.weak and source.type.is_integer and type is ir.F32:
         value = cx.value("cast", [value], ir.F64)  # NumPy takes an `int` through a double.
     if value.type is not type:
@@ -78,12 +80,13 @@ def _check(cx: Context, number: Scalar, kind: Kind) -> None:
     source, (low, high) = number.type, kind.type.bounds
     if source.is_float:
         real = cx.value("cast", [number.value], ir.F32) if source.is_narrow_float else number.value
-        check(cx, Scalar(holds("eq", real, real)), ValueError, _NAN, deferrable=True)
+        check(cx, Scalar(holds("eq", real, real)), ValueError, _NAN, deferrable=True, fusable=True)
         if kind.weak:
             ends = [("ge", float(low)), ("lt", float(high + 1))]
             inside = [holds(order, real, ir.Constant(real.type, end)) for order, end in ends]
             fits = Scalar(cx.value("and", inside, ir.BOOL))
-            check(cx, fits, OverflowError, "{} does not fit the 64 bits of an int", [number])
+            message = "{} does not fit the 64 bits of an int"
+            check(cx, fits, OverflowError, message, [number], fusable=True)
         return
     for predicate, bound in (("ge", low), ("le", high)):
         # Any `int` passes the test for an i64, unless it has overflowed.
