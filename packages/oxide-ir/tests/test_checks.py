@@ -3,7 +3,7 @@
 import pytest
 
 from oxide import ir
-from oxide.ir.analysis import Placement, Presumption, remaining_checks
+from oxide.ir.analysis import Placement, ShapeGuard, remaining_checks
 from oxide.ir.analysis.integers.knowledge import Knowledge
 
 LENGTH = "i64 [range=(0, 1000000)]"
@@ -62,11 +62,11 @@ def test_a_declared_block_bounds_the_thread(block, remaining):
 
 
 @pytest.mark.parametrize(("m", "remaining"), [(8, 0), (7, 1)])
-def test_only_what_holds_of_the_example_is_presumed(m, remaining):
+def test_only_what_holds_of_the_example_is_assumed(m, remaining):
     kernel = optimized(guarded("lt", "%m"), example=((1, 8), (2, m)))
     assert len(remaining_checks(kernel)) == remaining
-    presumed = [Presumption(*fields) for fields in kernel.attributes.get("presumes", ())]
-    assert presumed == [Presumption(((2, 1), (1, -1)), 0)] * (1 - remaining)
+    guards = [ShapeGuard(*fields) for fields in kernel.attributes.get("shape_guards", ())]
+    assert guards == [ShapeGuard(((2, 1), (1, -1)), 0)] * (1 - remaining)
 
 
 def loop(index, effect=""):

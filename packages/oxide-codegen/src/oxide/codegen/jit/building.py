@@ -9,8 +9,8 @@ from typing import Any
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.signature import Node
 from oxide.codegen.jit.compilation import compiling, translate, without_frames
-from oxide.codegen.jit.presumptions import Example
 from oxide.codegen.jit.publishing import publish
+from oxide.codegen.jit.shape_guards import Example
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.jit.stored_signatures import fast_nodes, general_nodes, stored_nodes
 from oxide.codegen.jit.variants import Kernel
@@ -134,7 +134,7 @@ class _Builder:
         options = kernel._options
         if is_general:
             options = dataclasses.replace(options, max_blocks=None)
-        # With no example of a launch, the code presumes nothing that a launch would have to test.
+        # With no example of a launch, the code assumes nothing that a launch would have to test.
         with compiling():
             translation = translate(kernel._function, arguments, target, options, _snapshot_spec)
             image = Specialization(translation, target, options, Example({}, is_general))._image

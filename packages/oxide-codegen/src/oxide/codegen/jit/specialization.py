@@ -15,11 +15,11 @@ from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
 from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.jit.node_names import spelled
-from oxide.codegen.jit.presumptions import Example, make_test
+from oxide.codegen.jit.shape_guards import Example, make_test
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
-from oxide.ir.analysis import Presumption
+from oxide.ir.analysis import ShapeGuard
 from oxide.runtime import abi
 from oxide.runtime.host_stack import on_deep_stack
 
@@ -34,10 +34,10 @@ class Specialization:
     ) -> None:
         kernel = translation.kernel
         self._example, self._arguments = example, translation.arguments
-        self._presumptions = [Presumption(*p) for p in kernel.attributes.get("presumes", ())]
-        self._suits = make_test(self._presumptions, translation.params, not example.is_large)
+        self._shape_guards = [ShapeGuard(*p) for p in kernel.attributes.get("shape_guards", ())]
+        self._suits = make_test(self._shape_guards, translation.params, not example.is_large)
         self._rebuilds: list[Specialization] = []
-        """The same source and names, compiled for launches that broke the presumptions."""
+        """The same source and names, compiled for launches that broke the shape guards."""
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)))
         plan = on_deep_stack(make_plan, kernel, target, slots)
         back_end = ptx if target.is_gpu else checker if target.is_checked else cpu
@@ -102,7 +102,7 @@ class Specialization:
 
     def _covers(self, example: Example) -> bool:
         """Whether it suits every launch that agrees with what is known."""
-        holds = all(presumption.holds(example.quantities) for presumption in self._presumptions)
+        holds = all(guard.holds(example.quantities) for guard in self._shape_guards)
         return holds and (self._example.is_large or not example.is_large)
 
     @property

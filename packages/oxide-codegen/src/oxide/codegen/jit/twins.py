@@ -21,7 +21,7 @@ from oxide.codegen.frontend.source.names import global_names, is_copy, is_named
 from oxide.codegen.frontend.structure import ByIdentity, as_record, constant_key
 from oxide.codegen.jit.externs import Extern
 from oxide.codegen.jit.pickling import Picklable
-from oxide.codegen.jit.presumptions import Example
+from oxide.codegen.jit.shape_guards import Example
 from oxide.codegen.jit.specialization import Specialization
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.host import try_view

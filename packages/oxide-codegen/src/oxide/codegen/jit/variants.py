@@ -20,7 +20,7 @@ from oxide.codegen.jit.decorated import Decorated
 from oxide.codegen.jit.nesting import refuse_in_kernels
 from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.pickling import Picklable
-from oxide.codegen.jit.presumptions import Example, example_of
+from oxide.codegen.jit.shape_guards import Example, example_of
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.target import Target
 from oxide.runtime import Device, default_device, process_locks, view
@@ -131,7 +131,7 @@ class Kernel(Picklable, Decorated, Launchable):
             for build in (variant, *variant._rebuilds):
                 # A repeated launch compares constants with `==`.
                 if build._image is image and not build._pinned_at:
-                    suits = build._suits if has_numbers and build._presumptions else None
+                    suits = build._suits if has_numbers and build._shape_guards else None
                     return Repeat(positions, variant._guards.hold, suits)
         return None
 
@@ -154,7 +154,7 @@ class Kernel(Picklable, Decorated, Launchable):
     def _build(
         self, variant: Specialization | None, signature: Any, target: str, example: Example
     ) -> Specialization:
-        """The variant, or a rebuild of it whose presumptions `example` meets."""
+        """The variant, or a rebuild of it whose shape guards `example` meets."""
         variant = variant or self._new_variant(signature, target, example)
         for build in (variant, *variant._rebuilds):
             if build._covers(example):
@@ -163,7 +163,7 @@ class Kernel(Picklable, Decorated, Launchable):
             for build in variant._rebuilds:  # Another thread may have made it by now.
                 if build._covers(example):
                     return build
-            # Presuming nothing the second time puts an end to rebuilding.
+            # Assuming nothing the second time puts an end to rebuilding.
             example = Example({}, example.is_large) if variant._rebuilds else example
             build = self._compile(signature, Target.named(target), example)
             variant._rebuilds.append(build)

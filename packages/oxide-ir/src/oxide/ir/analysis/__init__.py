@@ -5,9 +5,9 @@ from oxide.ir.analysis.divergence import divergent_barriers
 from oxide.ir.analysis.integers import (
     Finding,
     Interval,
-    Presumption,
     Quantity,
     Ranges,
+    ShapeGuard,
     integer_ranges,
 )
 from oxide.ir.analysis.polling import polling_loops
@@ -21,10 +21,10 @@ __all__ = [
     "Finding",
     "Interval",
     "Placement",
-    "Presumption",
     "Quantity",
     "Ranges",
     "Requirements",
+    "ShapeGuard",
     "SharedLayout",
     "StackFrame",
     "Uniformity",

@@ -13,7 +13,7 @@ def optimize_checks(kernel: Kernel) -> None:
     """Hoist checks out of loops, remove those that cannot fail, and narrow integers.
 
     If the kernel has the attribute `example`, with the quantities of one launch, that is replaced
-    by `presumes`: the `Presumption`s that any launch of the result must satisfy.
+    by `shape_guards`: the `ShapeGuard`s that any launch of the result must satisfy.
     """
     example: Mapping[Quantity, int] = dict(kernel.attributes.pop("example", ()))
     ranges = integer_ranges(kernel, example)
@@ -21,6 +21,6 @@ def optimize_checks(kernel: Kernel) -> None:
         ranges = integer_ranges(kernel, example)
     simplify(kernel, ranges)
     narrow_integers(kernel, ranges)
-    if ranges.presumed:
-        earlier = kernel.attributes.get("presumes", ())
-        kernel.attributes["presumes"] = (*earlier, *map(tuple, ranges.presumed))
+    if ranges.shape_guards:
+        earlier = kernel.attributes.get("shape_guards", ())
+        kernel.attributes["shape_guards"] = (*earlier, *map(tuple, ranges.shape_guards))

@@ -11,7 +11,7 @@ Quantity = int | tuple[str, int]
 """A parameter by its position, or a length of the launch such as `("block_dim", 0)`."""
 
 
-class Presumption(NamedTuple):
+class ShapeGuard(NamedTuple):
     """That a sum of multiples of a launch's quantities, and a constant, is not negative."""
 
     terms: tuple[tuple[Quantity, int], ...]
@@ -36,7 +36,7 @@ class Finding:
     """The arithmetic does not wrap. For a `for`, neither does the step past the last value."""
     condition: bool | None = None
     """The value of the condition of an `if` or a `check`, if it is known."""
-    presumed: tuple[Presumption, ...] = ()
+    shape_guards: tuple[ShapeGuard, ...] = ()
     """What the launch must satisfy, for this and later findings to be true."""
 
 
@@ -47,7 +47,7 @@ class Ranges:
     findings: dict[Op, Finding] = field(default_factory=dict)
     defined: dict[Value, Interval] = field(default_factory=dict)
     """The bounds of each integer where it is defined."""
-    presumed: list[Presumption] = field(default_factory=list)
+    shape_guards: list[ShapeGuard] = field(default_factory=list)
     """All that the findings rely on."""
 
     def bounds(self, value: Value) -> Interval:

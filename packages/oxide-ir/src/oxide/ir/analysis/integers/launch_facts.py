@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from oxide.ir.analysis.integers.findings import Finding, Presumption, Quantity
+from oxide.ir.analysis.integers.findings import Finding, Quantity, ShapeGuard
 from oxide.ir.analysis.integers.linear import Interval, Linear
 from oxide.ir.analysis.integers.state import State
 from oxide.ir.nodes import Kernel, Op, Value
@@ -25,7 +25,7 @@ class LaunchFacts:
         """By the numbers of their unknowns, which are the oldest."""
         self.forms: dict[tuple[str, int], Linear] = {}
         self._define_parameters(kernel)
-        index_dims = 1 if index_dims > 1 and self._presume_one_axis(kernel) else index_dims
+        index_dims = 1 if index_dims > 1 and self._assume_one_axis(kernel) else index_dims
         for length in _LONGEST:
             for axis in range(3):
                 size = Interval(1, _LONGEST[length][axis] if axis < index_dims else 1)
@@ -49,18 +49,18 @@ class LaunchFacts:
             bounds = parameter.attributes.get("range")
             if bounds is None and parameter in counts and parameter.type is I64:
                 low, high = I32.bounds
-                narrow = [Presumption(((position, 1),), -low), Presumption(((position, -1),), high)]
-                if all(presumption.holds(self.example) for presumption in narrow):
-                    self.state.ranges.presumed += narrow
+                narrow = [ShapeGuard(((position, 1),), -low), ShapeGuard(((position, -1),), high)]
+                if all(guard.holds(self.example) for guard in narrow):
+                    self.state.ranges.shape_guards += narrow
                     bounds = low, high
             self._name(self.state.define(parameter, bounds and Interval(*bounds)), position)
 
-    def _presume_one_axis(self, kernel: Kernel) -> bool:
+    def _assume_one_axis(self, kernel: Kernel) -> bool:
         """That makes a rank in the block or in the grid a single coordinate."""
-        flat = Presumption(tuple(((name, axis), -1) for name in _LONGEST for axis in (1, 2)), 4)
+        flat = ShapeGuard(tuple(((name, axis), -1) for name in _LONGEST for axis in (1, 2)), 4)
         positions = (op for op in kernel.body.walk() if op.name == "gpu.position")
         if flat.holds(self.example) and any(op.attributes["axis"] == 2 for op in positions):
-            self.state.ranges.presumed.append(flat)
+            self.state.ranges.shape_guards.append(flat)
             return True
         return False
 
@@ -72,17 +72,17 @@ class LaunchFacts:
         """Define the result of a `gpu.position`."""
         self.state.equate(op.result, self.forms[op.attributes["name"], op.attributes["axis"]])
 
-    def presume(self, form: Linear, finding: Finding) -> bool:
+    def assume(self, form: Linear, finding: Finding) -> bool:
         """Whether `form` is not negative, given something that is true of the example."""
 
         def grant(needed: Linear) -> bool:
             if needed.terms[0][0] not in self.quantities:
                 return False
             terms = tuple((self.quantities[unknown], c) for unknown, c in needed.terms)
-            presumption = Presumption(terms, needed.constant)
-            if presumption.holds(self.example):
-                finding.presumed += (presumption,)
-            return presumption.holds(self.example)
+            guard = ShapeGuard(terms, needed.constant)
+            if guard.holds(self.example):
+                finding.shape_guards += (guard,)
+            return guard.holds(self.example)
 
         return bool(self.example) and self.state.proves(form, grant)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from oxide.ir.analysis.integers.arithmetic import INTEGER_RULES, evaluate_bool
-from oxide.ir.analysis.integers.findings import Finding, Presumption, Quantity, Ranges
+from oxide.ir.analysis.integers.findings import Finding, Quantity, Ranges, ShapeGuard
 from oxide.ir.analysis.integers.invariants import Guess, guesses
 from oxide.ir.analysis.integers.knowledge import Point, common_ancestor
 from oxide.ir.analysis.integers.launch_facts import LaunchFacts
@@ -25,18 +25,18 @@ _MAX_ROUNDS = 5
 def integer_ranges(kernel: Kernel, example: Mapping[Quantity, int] | None = None) -> Ranges:
     """Find what holds at each operation, given that every check before it has passed.
 
-    With the `example` of one launch, it may presume things that are true of that, such as that
+    With the `example` of one launch, it may assume things that are true of that, such as that
     two arrays are equally long. The findings then hold for every launch that meets those.
     """
     walk = _Walk(kernel, example or {})
     walk.region(kernel.body)
     ranges = walk.state.ranges
-    presumed = [p for finding in ranges.findings.values() for p in finding.presumed]
+    guards = [p for finding in ranges.findings.values() for p in finding.shape_guards]
     # Of those that differ only in their constant, the least implies the others.
-    strongest: dict[object, Presumption] = {}
-    for new in ranges.presumed + presumed:
+    strongest: dict[object, ShapeGuard] = {}
+    for new in ranges.shape_guards + guards:
         strongest[new.terms] = min(new, strongest.get(new.terms, new), key=lambda p: p.constant)
-    ranges.presumed = list(strongest.values())
+    ranges.shape_guards = list(strongest.values())
     return ranges
 
 
@@ -123,7 +123,7 @@ class _Walk:
         is_trusted = op.attributes.get("trusted", False)
 
         def holds(form: Linear) -> bool:
-            return state.proves(form) or (not is_trusted and self.launch.presume(form, finding))
+            return state.proves(form) or (not is_trusted and self.launch.assume(form, finding))
 
         if given.low < 0 and holds(index):
             given = finding.operands[0] = Interval(0, given.high)

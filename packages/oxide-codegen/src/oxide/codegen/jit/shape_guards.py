@@ -1,6 +1,6 @@
-"""What compiled code presumes of a launch's lengths, integers and geometry.
+"""What compiled code assumes of a launch's lengths, integers and geometry.
 
-`x[i]` under `if i < len(y)` needs no check if `x` is no shorter than `y`. The compiler presumes
+`x[i]` under `if i < len(y)` needs no check if `x` is no shorter than `y`. The compiler assumes
 such things if they are true of the launch that it compiles for, and each later launch tests them.
 """
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oxide.codegen.jit.arguments import Spec
-from oxide.ir.analysis import Presumption, Quantity
+from oxide.ir.analysis import Quantity, ShapeGuard
 from oxide.runtime.abi import ArrayParam, Param
 from oxide.runtime.host import ArrayView, Geometry
 
@@ -44,7 +44,7 @@ def example_of(leaves: Sequence[Any], geometry: Geometry | None, any_shape: bool
     return Example(known, geometry.is_large)
 
 
-def make_test(presumptions: Sequence[Presumption], params: Sequence[Param], small: bool) -> Test:
+def make_test(shape_guards: Sequence[ShapeGuard], params: Sequence[Param], small: bool) -> Test:
     """One expression that tests them all, since it runs at every launch. It holds only numbers."""
     sources: list[str] = []
     for at, param in enumerate(params):
@@ -59,7 +59,7 @@ def make_test(presumptions: Sequence[Presumption], params: Sequence[Param], smal
             return f"{coefficient} * {sources[quantity]}"
         return f"{coefficient} * geometry.{_EXTENTS[quantity[0]]}[{quantity[1]}]"
 
-    tests = [f"{' + '.join(term(*t) for t in p.terms)} >= {-p.constant}" for p in presumptions]
+    tests = [f"{' + '.join(term(*t) for t in p.terms)} >= {-p.constant}" for p in shape_guards]
     tests.append("not geometry.is_large" if small else "True")
     test: Test = eval(f"lambda leaves, geometry: {' and '.join(tests)}")
     return test

@@ -1,4 +1,4 @@
-"""What code presumes of the launch that it was compiled for never affects another launch."""
+"""What code assumes of the launch that it was compiled for never affects another launch."""
 
 import numpy as np
 import pytest
