@@ -13,6 +13,7 @@ import functools
 import hashlib
 import os
 import random
+import re
 import warnings
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class Watching(ast.NodeTransformer):
 
     def visit_BinOp(self, node, is_masked=False):
         is_mask = isinstance(node.op, ast.BitAnd | ast.Mod)
-        is_mask &= ast.unparse(node.right).startswith(("2 ** ", "255", "4294967295"))
+        is_mask &= bool(re.fullmatch(r"2 \*\* \d+( - 1)?|255|4294967295", ast.unparse(node.right)))
         for side in ("left", "right")[: 1 if is_mask else 2]:
             operand = getattr(node, side)
             is_modular = isinstance(operand, ast.BinOp) and isinstance(operand.op, MODULAR)

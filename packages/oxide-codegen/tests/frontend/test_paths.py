@@ -193,3 +193,8 @@ def test_result_type_holds_every_path():
     assert ox.result_type(lambda: 1 // 0) is None
     with pytest.raises(ox.CompileError, match="gives None"):
         ox.result_type(lambda x: None, ox.f32)
+
+
+def test_a_large_float_on_one_path_is_no_overflow_of_the_int_on_another():
+    agrees(lambda c, n: ox.f32(1e19 if c else n), (True, 5), (False, 5))
+    agrees(lambda c, n, x: ox.f32(1e19 if c else n if n else x), (True, 5, 0.5), (False, 5, 0.5))
