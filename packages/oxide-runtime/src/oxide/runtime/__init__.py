@@ -16,6 +16,7 @@ from oxide.runtime.arrays.creation import (
 )
 from oxide.runtime.arrays.device_array import DeviceArray
 from oxide.runtime.arrays.lend import lend
+from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.bundles.bundle import Bundle, load
 from oxide.runtime.checking.switch import check
 from oxide.runtime.discovery import default_device, device, devices
@@ -42,6 +43,7 @@ from oxide.runtime.streams import Event, Stream, release_memory, synchronize
 __all__ = [
     "AliasError",
     "ArrayView",
+    "BoundedCache",
     "Bundle",
     "BundleError",
     "CaptureError",
