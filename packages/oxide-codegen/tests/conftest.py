@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import oxide.runtime as rt
-from oxide.codegen.cli.inspect.resources import find_assemblers, from_ptxas
+from oxide.codegen.cli.inspect.machine_code import find_assemblers, from_ptxas
 from oxide.codegen.jit import variants
 from oxide.codegen.ptx import linker
 from oxide.codegen.ptx.tools import find_tools

@@ -4,7 +4,7 @@ import pytest
 
 from oxide import ir
 from oxide.ir.analysis import Placement, ShapeGuard, remaining_checks
-from oxide.ir.analysis.integers.knowledge import Knowledge
+from oxide.ir.analysis.ranges.constraints import Knowledge
 
 LENGTH = "i64 [range=(0, 1000000)]"
 INDEX = "[axis=0, wrap=True]"

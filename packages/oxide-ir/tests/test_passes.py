@@ -1,8 +1,8 @@
 import pytest
 
 from oxide import ir
-from oxide.ir.passes.dead_code import remove_dead_code
-from oxide.ir.passes.presence import decide_presence
+from oxide.ir.passes.check_elimination import decide_presence
+from oxide.ir.passes.cleanup import remove_dead_code
 
 
 def text(body):

@@ -9,11 +9,11 @@ import pytest
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.cli import main
-from oxide.codegen.cli.inspect import resources
+from oxide.codegen.cli.inspect import machine_code
+from oxide.codegen.cli.inspect.display import show
 from oxide.codegen.cli.inspect.report import Check, Line, Report
-from oxide.codegen.cli.inspect.text import show
 
-needs_ptxas = pytest.mark.skipif(not resources.find_assemblers(), reason="needs ptxas")
+needs_ptxas = pytest.mark.skipif(not machine_code.find_assemblers(), reason="needs ptxas")
 
 HEADER = """
 import sys
@@ -261,14 +261,14 @@ def test_registers_spills_and_local_memory(kernels):
 
 @needs_ptxas
 def test_a_ptxas_that_fails_gives_way_to_the_next(kernels, monkeypatch):
-    working = resources.find_assemblers()
-    monkeypatch.setattr(resources, "find_assemblers", lambda: [sys.executable, *working])
+    working = machine_code.find_assemblers()
+    monkeypatch.setattr(machine_code, "find_assemblers", lambda: [sys.executable, *working])
     assert kernels(GATHER, "--kernel", "plain")[0]["resources"]["measured_by"] == "ptxas"
 
 
 def test_with_no_assembler_it_says_what_to_install(inspect, monkeypatch):
-    monkeypatch.setattr(resources, "find_assemblers", list)
-    monkeypatch.setattr(resources, "devices", lambda: [rt.device("cpu")])
+    monkeypatch.setattr(machine_code, "find_assemblers", list)
+    monkeypatch.setattr(machine_code, "devices", lambda: [rt.device("cpu")])
     status, out, _ = inspect(GATHER)
     assert status == 0
     assert "pip install -U nvidia-cuda-nvcc" in out
@@ -283,8 +283,8 @@ def test_with_no_ptxas_the_driver_answers(monkeypatch):
         own[at[0]] = 1
         x[0] = own[at[1]]
 
-    monkeypatch.setattr(resources, "find_assemblers", list)
-    used = resources.measure(table.compile(ox.spec(ox.f32), ox.spec(ox.i64)))
+    monkeypatch.setattr(machine_code, "find_assemblers", list)
+    used = machine_code.measure(table.compile(ox.spec(ox.f32), ox.spec(ox.i64)))
     assert used.measured_by == "the driver"
     assert used.registers > 0
     assert used.local_bytes >= 400

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from oxide.codegen.cli import main
-from oxide.codegen.cli.inspect import sass
+from oxide.codegen.cli.inspect import machine_code
 from oxide.codegen.ptx.tools import find_tools
 
 needs_sass = pytest.mark.skipif(
@@ -90,7 +90,7 @@ def test_a_terminal_gets_the_same_text_in_colour(inspect, terminal):
     [([], "there is no nvdisasm"), pytest.param([sys.executable], "failed", marks=needs_sass)],
 )
 def test_missing_sass_fails_only_if_it_was_asked_for(inspect, monkeypatch, found, reason):
-    monkeypatch.setattr(sass, "find_tools", lambda name: found)
+    monkeypatch.setattr(machine_code, "find_tools", lambda name: found)
     status, out, _ = inspect()
     assert (status, stages(out)) == (0, ["IR", "LLVM", "PTX"])
     assert re.search(f"No SASS: .*{reason}", out)

@@ -8,7 +8,7 @@ import pytest
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.codegen.cli.inspect.resources import measure
+from oxide.codegen.cli.inspect.machine_code import measure
 from oxide.codegen.ptx import linker
 
 F32 = ox.spec(ox.f32, order="C")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend import primitives
-from oxide.codegen.frontend.natives import substitute
+from oxide.codegen.frontend.intrinsics import substitute
 from oxide.lang.dtypes import bf16, f8e4m3, f8e5m2
 
 _NARROW = {bf16, f8e4m3, f8e5m2}

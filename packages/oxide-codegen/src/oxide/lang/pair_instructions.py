@@ -7,7 +7,7 @@ number, to the same bits.
 import operator
 from typing import Any
 
-from oxide.codegen.frontend.natives import substitute
+from oxide.codegen.frontend.intrinsics import substitute
 from oxide.codegen.frontend.primitives import asm, constant
 from oxide.lang import maths
 from oxide.lang.dtypes import f16, f32, u16, u32

@@ -4,7 +4,7 @@ import operator
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.primitives import constant
 
 

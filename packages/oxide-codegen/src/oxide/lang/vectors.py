@@ -6,8 +6,8 @@ from typing import Any
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.natives import primitive
 from oxide.lang.dtypes import Integer
 from oxide.runtime.abi import VECTOR_BYTES
 

@@ -6,11 +6,8 @@ change in any release.
 
 from oxide.ir import dialects, passes
 from oxide.ir.builder import Builder
-from oxide.ir.errors import InvalidIRError
-from oxide.ir.location import Location
-from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
-from oxide.ir.parser import parse
-from oxide.ir.printer import to_text
+from oxide.ir.nodes import Constant, InvalidIRError, Kernel, Location, Op, Parameter, Region, Value
+from oxide.ir.text import parse, to_text
 from oxide.ir.types import (
     BF16,
     BOOL,

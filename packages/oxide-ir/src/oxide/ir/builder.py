@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from oxide.ir.location import Location
-from oxide.ir.nodes import Op, Region, Value
-from oxide.ir.types import Type
+from oxide.ir.nodes import Constant, Location, Op, Region, Value
+from oxide.ir.types import BOOL, Type
 
 
 class Builder:
@@ -47,3 +46,27 @@ class Builder:
             yield
         finally:
             self.region = outer
+
+
+TRUE = Constant(BOOL, 1)
+
+
+def conjunction(builder: Builder, conditions: Sequence[Value]) -> Value:
+    """A bool that is true if they all are."""
+    total: Value = TRUE
+    for condition in dict.fromkeys(conditions):
+        if condition is not TRUE:
+            total = condition if total is TRUE else builder.value("and", [total, condition], BOOL)
+    return total
+
+
+def compare(builder: Builder, predicate: str, left: Value, right: Value | int) -> Value:
+    """The bool of a comparison. An `int` takes the type of `left`."""
+    operand = Constant(left.type, right) if isinstance(right, int) else right
+    return builder.value("compare", [left, operand], BOOL, predicate=predicate)
+
+
+def wrapped(builder: Builder, index: Value, length: Value) -> Value:
+    """`index`, counted from the end if it is negative."""
+    from_end = builder.value("add", [index, length], index.type)
+    return builder.value("select", [compare(builder, "lt", index, 0), from_end, index], index.type)

@@ -1,11 +1,38 @@
 """The IR's data structures: values, operations, regions and kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from oxide.ir.location import Location
 from oxide.ir.types import Type
+
+
+class InvalidIRError(Exception):
+    """The IR breaks one of its rules, or its text does not parse."""
+
+
+class Location(NamedTuple):
+    """A source position, with the chain of inlined calls that led to it."""
+
+    file: str
+    line: int
+    column: int
+    function: str
+    caller: "Location | None" = None
+    internal: bool = False
+    """The position is inside the language's own implementation, of no use to a kernel's author."""
+
+    def chain(self) -> Iterator["Location"]:
+        """This position, then each caller's."""
+        location: Location | None = self
+        while location is not None:
+            yield location
+            location = location.caller
+
+    def for_user(self) -> "Location":
+        """The innermost position that the kernel's author wrote."""
+        return next((location for location in self.chain() if not location.internal), self)
+
 
 Attributes = dict[str, Any]
 """Values are `None`, bools, ints, strings, and tuples of those."""
@@ -94,3 +121,15 @@ class Kernel:
     parameters: list[Parameter] = field(default_factory=list)
     attributes: Attributes = field(default_factory=dict)
     body: Region = field(default_factory=Region)
+
+
+def reachable(start: Iterable[Value], edges: Mapping[Value, Sequence[Value]]) -> set[Value]:
+    """`start`, and every value that some path of `edges` leads to from there."""
+    seen: set[Value] = set()
+    pending = list(start)
+    while pending:
+        value = pending.pop()
+        if value not in seen:
+            seen.add(value)
+            pending += edges.get(value, ())
+    return seen

@@ -3,8 +3,7 @@
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import falls_through
 from oxide.ir.dialects.definition import require
-from oxide.ir.errors import InvalidIRError
-from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
+from oxide.ir.nodes import Constant, InvalidIRError, Kernel, Op, Region, Value
 
 
 def verify(kernel: Kernel) -> None:

@@ -7,40 +7,36 @@ from dataclasses import replace
 from typing import Any
 
 from oxide import ir
-from oxide.codegen.checker.passes import ASKING
-from oxide.codegen.checker.tracking.barriers import (
-    exchanged_with,
-    reached_grid_barrier,
-    synced_with,
-    synced_with_cluster,
-)
-from oxide.codegen.checker.tracking.hardware import (
+from oxide.codegen.checker.iterations import ASKING
+from oxide.codegen.checker.tracking.async_ops import (
     act_as_thread,
     act_until_group,
+    act_until_phase,
+    arrived_at,
     committed,
+    copies_count_at,
+    ended_phase,
     fenced_proxy,
     needs_own_block,
     read_registers,
     registers_in_use,
+    waited_at,
     waited_for_groups,
 )
-from oxide.codegen.checker.tracking.mbarriers import (
-    act_until_phase,
-    arrived_at,
-    copies_count_at,
-    ended_phase,
-    waited_at,
-)
-from oxide.codegen.checker.tracking.meetings import (
+from oxide.codegen.checker.tracking.barriers import (
     CLUSTER_BARRIER,
+    exchanged_with,
     exchanged_with_lanes,
     left_barrier,
     opened_barrier,
+    reached_grid_barrier,
+    synced_with,
+    synced_with_cluster,
     synced_with_lanes,
     warp_arrived,
 )
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.values import Scalar
 from oxide.runtime.abi.checking import Channel
 

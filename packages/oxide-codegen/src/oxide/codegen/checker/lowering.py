@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oxide import ir
-from oxide.codegen.checker.native.routines import symbol
-from oxide.codegen.checker.passes import ASKING, Passes
-from oxide.codegen.checker.survey import (
+from oxide.codegen.checker.analysis import (
     ACQUIRING,
     RELEASING,
     SCOPES,
@@ -14,7 +12,9 @@ from oxide.codegen.checker.survey import (
     is_watched,
     survey,
 )
-from oxide.codegen.checker.tracking import accesses, atomics, barriers, lifetimes, shortcuts
+from oxide.codegen.checker.iterations import ASKING, Passes
+from oxide.codegen.checker.routines import symbol
+from oxide.codegen.checker.tracking import accesses, atomics, barriers, lifecycle
 from oxide.codegen.cpu.emit import KernelLowering
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import Plan
@@ -33,18 +33,18 @@ def _access(lowering: "CheckedLowering", op: ir.Op) -> Any:
         place = lowering.operand(op.operands[0]), access_bytes(op)
         step = lowering.survey.steps.get(op)
         if step is None:
-            lowering.tell(shortcuts.write_global if writes else shortcuts.read_global, op, *place)
+            lowering.tell(accesses.write_global if writes else accesses.read_global, op, *place)
         elif writes or step < access_bytes(op):
             routine = accesses.write_shared if writes else accesses.read_shared
             lowering.tell(routine, op, *place, step)
         else:
-            lowering.tell(shortcuts.read_shared_cell, op, place[0])
+            lowering.tell(accesses.read_shared_cell, op, place[0])
     return None if op.name == "target.touch" else _PLAIN[op.name](lowering, op)
 
 
 def _visit(lowering: "CheckedLowering", op: ir.Op) -> None:
     if op.operands[0].type is ir.CLUSTER:
-        lowering.tell(lifetimes.visit_block, op, lowering.operand(op.operands[0]))
+        lowering.tell(lifecycle.visit_block, op, lowering.operand(op.operands[0]))
 
 
 def _ordering(op: ir.Op) -> int:
@@ -98,7 +98,7 @@ def _recurse(lowering: "CheckedLowering", op: ir.Op) -> Any:
 
 @_rules("return")
 def _return(lowering: "CheckedLowering", op: ir.Op) -> None:
-    lowering.tell(lifetimes.end_thread, op, lowering.survey.has_meetings)
+    lowering.tell(lifecycle.end_thread, op, lowering.survey.has_meetings)
     lowering.stop_if_reported()
     lowering.end_thread()
 
@@ -132,7 +132,7 @@ class CheckedLowering(KernelLowering):
     def begin_thread(self) -> None:
         launch, shared = self.scheduler("ptr", "launch"), self.scheduler("ptr", "shared")
         pitch = self.scheduler("i64", "block_pitch")
-        self._thread = self._call(lifetimes.begin_thread, launch, shared, pitch)
+        self._thread = self._call(lifecycle.begin_thread, launch, shared, pitch)
         self.passes.begin_thread()
 
     def region(self, region: ir.Region, arguments: Sequence[Operand] = ()) -> None:
@@ -147,7 +147,7 @@ class CheckedLowering(KernelLowering):
         """Have the scheduler stop once this thread returns to it, if there is a report."""
         out, onwards = self.out, self.out.merge("onwards")
         stopped = out.branch(
-            out.binary("icmp eq", self._call(lifetimes.is_stopped, self._thread), 0), likely=True
+            out.binary("icmp eq", self._call(lifecycle.is_stopped, self._thread), 0), likely=True
         )
         out.jump(onwards)
         out.begin(stopped)

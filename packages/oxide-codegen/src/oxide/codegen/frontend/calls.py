@@ -18,7 +18,7 @@ from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.inlining import closure_of, inline
-from oxide.codegen.frontend.natives import Handler, handler_of
+from oxide.codegen.frontend.intrinsics import Handler, handler_of
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.suggestions import instead_of_calling, suggest
 from oxide.codegen.frontend.values import Closure, Mutable, Partial, Union, Value, is_constant

@@ -3,18 +3,58 @@
 import math
 from abc import ABC, abstractmethod
 from ast import expr, stmt
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from oxide import ir
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.frames import Frame
 from oxide.codegen.frontend.guards import Guards
-from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.values import Array, Closure, Conflict, Consumer, Fields, Mutable, Slot
 from oxide.codegen.target import Target
-from oxide.runtime.abi import PrintFormat
+from oxide.runtime.abi import SMALL_GRID, PrintFormat
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `@kernel` was given."""
+
+    block: tuple[int, int, int] | None = None
+    cluster: tuple[int, int, int] | None = None
+    min_blocks: int | None = None
+    checks: bool = True
+    negative_indices: bool = True
+    fma: bool = True
+    fast_math: bool = False
+    max_blocks: int | None = SMALL_GRID
+    """Not a setting: the launch chooses it."""
+    is_exported: bool = False
+    """Nor is this: C++ calls the code, perhaps from a branch, and with each thread's arguments."""
+
+
+@dataclass(eq=False)
+class Frame:
+    """One inlined call."""
+
+    function: Closure
+    variables: dict[str, Slot]
+    caller: ir.Location | None
+    parent: "Frame | None"
+    depth: int
+    jumps: dict[str, Callable[[Any], NoReturn]] = field(default_factory=dict)
+    """What `return`, `break` and `continue` do here."""
+    consumer: Consumer | None = None
+    """In a generator, what is done with each value that it yields."""
+    unrolled: bool = False
+    """The consumer needs each value at compile time, so loops that yield are unrolled."""
+    recursion: Any = None
+    """The `Recursion` whose body this is."""
+    recursive_calls: int = 0
+    """The calls of the same function that have been inlined inside this one."""
+    manages_context: bool = False
+    """The generator is a `contextlib.contextmanager`, and so always runs to its end."""
+
 
 MAX_STEPS = 400_000
 """Nodes evaluated and operations emitted."""

@@ -4,7 +4,8 @@ import ast
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from inspect import Parameter
@@ -14,14 +15,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from oxide import ir
-from oxide.codegen.errors import CompileError
+from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend import calls, inlining, library, variables  # noqa: F401
-from oxide.codegen.frontend.context import Context, PathEnded, Raised
+from oxide.codegen.frontend.context import Context, Options, PathEnded, Raised
 from oxide.codegen.frontend.data import attributes, iteration, operators, tables
-from oxide.codegen.frontend.divergence import warn_of_divergence
 from oxide.codegen.frontend.guards import Guards, is_settled
-from oxide.codegen.frontend.host_stack import deep_recursion, in_one_chunk
-from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Argument, Parameters
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import as_record, describe
@@ -239,3 +237,48 @@ class _Evaluator(Context):
 
 def _lifted_items(cx: Context, items: tuple[Any, ...], name: str) -> tuple[Any, ...]:
     return tuple(cx.lift(item, f"{name}[{at}]") for at, item in enumerate(items))
+
+
+def warn_of_divergence(kernel: ir.Kernel) -> None:
+    """Warn once for each of the user's lines, however many barriers it stands for."""
+    warned = set()
+    for barrier, cause in ir.analysis.divergent_barriers(kernel).items():
+        assert barrier.location is not None
+        assert cause.location is not None
+        place, parting = barrier.location.for_user(), cause.location.for_user()
+        if place[:2] not in warned:
+            warned.add(place[:2])
+            members = "threads of a block" if barrier.name == "gpu.barrier" else "blocks"
+            warnings.warn_explicit(
+                f"in kernel {kernel.name}, only some {members} may reach the barrier at"
+                f" {place.file}:{place.line}, since they part at {parting.file}:{parting.line};"
+                " move the barrier to where all of them pass",
+                DivergenceWarning,
+                place.file,
+                place.line,
+            )
+
+
+_RECURSION_LIMIT = 20_000
+_FRAME_WORDS = 2**17
+
+
+@contextlib.contextmanager
+def deep_recursion() -> Iterator[None]:
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def in_one_chunk(work: Callable[[], None]) -> None:
+    """Run `work` from a frame so large that CPython maps as much again for the frames after it.
+
+    CPython otherwise maps and unmaps a chunk of 16 KB whenever a call crosses the end of one.
+    """
+    work()
+
+
+in_one_chunk.__code__ = in_one_chunk.__code__.replace(co_stacksize=_FRAME_WORDS)

@@ -6,11 +6,10 @@ from types import FunctionType
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend import restriction
-from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend import permissions
+from oxide.codegen.frontend.context import Context, Frame
 from oxide.codegen.frontend.flow.join import Join, joined
 from oxide.codegen.frontend.flow.recursion import Recursion
-from oxide.codegen.frontend.frames import Frame
 from oxide.codegen.frontend.guards import is_trusted
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.source.finder import find_definition
@@ -92,10 +91,10 @@ def inline(cx: Context, function: Closure, args: Sequence[Any], kwargs: dict[str
     """Call `function`. A generator's body waits for the loop that consumes it."""
     if isinstance(function.definition.node, ast.AsyncFunctionDef):
         raise cx.error("a kernel cannot call an `async def`", "make it a plain function")
-    arguments = restriction.as_arguments(cx, function, bind(cx, function, args, kwargs))
+    arguments = permissions.as_arguments(cx, function, bind(cx, function, args, kwargs))
     if function.definition.is_generator:
         return Generator(function, arguments, cx.new_slots({"state": "new"})["state"])
-    return restriction.as_result(cx, function, _call(cx, function, arguments))
+    return permissions.as_result(cx, function, _call(cx, function, arguments))
 
 
 def _call(cx: Context, function: Closure, arguments: dict[str, Any]) -> Any:
@@ -178,7 +177,7 @@ def drive(
         inner = cx.frame, cx.location
         cx.frame, cx.builder.location = frame, location
         try:
-            consume(restriction.as_result(cx, generator.function, value))
+            consume(permissions.as_result(cx, generator.function, value))
         finally:
             cx.frame, cx.builder.location = inner
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.natives import handles
+from oxide.codegen.frontend.intrinsics import handles
 from oxide.codegen.frontend.structure import python_type
 from oxide.codegen.frontend.values import Record
 from oxide.runtime.abi import Access

@@ -14,8 +14,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.declarations import Declared
-from oxide.codegen.frontend.field_access import declared_fields
+from oxide.codegen.frontend.declarations import Declared, declared_fields
 from oxide.codegen.frontend.markers import strictest
 from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.source.finder import find_definition

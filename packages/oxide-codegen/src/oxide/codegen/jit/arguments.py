@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
-from oxide.codegen.frontend.natives import handler_of
+from oxide.codegen.frontend.intrinsics import handler_of
 from oxide.codegen.frontend.numbers.kinds import KINDS
 from oxide.codegen.frontend.signature import Compound, Fixed, Node
 from oxide.codegen.frontend.source.instrumentation import unobserved

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
-from oxide.codegen.frontend.options import Options
+from oxide.codegen.frontend.context import Options
 from oxide.codegen.jit.variants import Kernel
 from oxide.runtime.abi import MAX_THREADS, Dim3
 

@@ -12,11 +12,10 @@ import numpy as np
 from oxide import ir
 from oxide.codegen import ptx
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.context import Context, Options
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
-from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.primitives.foreign import as_declared
 from oxide.codegen.frontend.signature import Argument, Fixed, Node
 from oxide.codegen.frontend.structure import describe

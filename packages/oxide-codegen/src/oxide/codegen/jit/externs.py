@@ -11,10 +11,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from oxide.codegen.frontend import inlining
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data.ownership import require_writable
-from oxide.codegen.frontend.natives import ONLY_IN_KERNELS, handles
+from oxide.codegen.frontend.intrinsics import ONLY_IN_KERNELS, handles
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES, number_kind
+from oxide.codegen.frontend.permissions import require_writable
 from oxide.codegen.frontend.primitives import foreign
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.frontend.structure import describe

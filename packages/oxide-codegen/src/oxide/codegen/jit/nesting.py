@@ -3,7 +3,7 @@
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.natives import substitute
+from oxide.codegen.frontend.intrinsics import substitute
 
 
 def refuse_in_kernels(cls: type) -> None:

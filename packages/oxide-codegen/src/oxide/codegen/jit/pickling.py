@@ -13,11 +13,11 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.guards import cell_contents
-from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.source import texts
 from oxide.codegen.frontend.source.finder import find_text
-from oxide.codegen.frontend.source.names import global_names, is_named
+from oxide.codegen.frontend.source.texts import global_names, is_named
 from oxide.runtime import process_locks
 
 _MOST_OBJECTS = 100_000

@@ -7,7 +7,7 @@ import numpy as np
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES, kind_of
 from oxide.codegen.frontend.structure import (
     as_record,

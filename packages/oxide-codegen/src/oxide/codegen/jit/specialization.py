@@ -9,10 +9,10 @@ import numpy as np
 from oxide import ir
 from oxide.codegen import checker, cpu, ptx
 from oxide.codegen.cache import cached
+from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import places_of
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
-from oxide.codegen.frontend.options import Options
 from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.jit.node_names import spelled
 from oxide.codegen.jit.shape_guards import Example, make_test

@@ -17,7 +17,7 @@ import numpy as np
 
 from oxide.codegen.frontend.guards import Guards, equivalent
 from oxide.codegen.frontend.signature import Compound, Fixed
-from oxide.codegen.frontend.source.names import global_names, is_copy, is_named
+from oxide.codegen.frontend.source.texts import global_names, is_copy, is_named
 from oxide.codegen.frontend.structure import ByIdentity, as_record, constant_key
 from oxide.codegen.jit.externs import Extern
 from oxide.codegen.jit.pickling import Picklable

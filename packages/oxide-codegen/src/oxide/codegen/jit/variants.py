@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.options import Options
+from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit import twins

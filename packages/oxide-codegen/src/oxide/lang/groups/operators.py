@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.structure import python_type
 from oxide.codegen.frontend.values import Union
 from oxide.lang.dtypes import f32, f64, i32, i64, u32, u64

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oxide.ir.errors import InvalidIRError
-from oxide.ir.nodes import Op, Value
+from oxide.ir.nodes import InvalidIRError, Op, Value
 from oxide.ir.types import Type
 
 Rule = Callable[[Op], None]

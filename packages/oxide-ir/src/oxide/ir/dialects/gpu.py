@@ -71,7 +71,7 @@ def _cluster_pointer(op: Op) -> None:
 def _is_whole(op: Op) -> None:
     """True only if all threads of the block come here together, unless one has faulted. With the
     attribute `lanes`, that is of this thread's aligned run of so many. It is false wherever
-    `passes.presence` has not proved it."""
+    `passes.check_elimination` has not proved it."""
     signature(op, [], [BOOL])
 
 

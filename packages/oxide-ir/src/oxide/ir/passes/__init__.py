@@ -6,13 +6,10 @@ analyses need it done first.
 
 from collections.abc import Callable, Sequence
 
-from oxide.ir.errors import InvalidIRError
-from oxide.ir.nodes import Kernel
-from oxide.ir.passes.checks import optimize_checks
-from oxide.ir.passes.common_values import merge_common_values
-from oxide.ir.passes.dead_code import remove_dead_code
+from oxide.ir.nodes import InvalidIRError, Kernel
+from oxide.ir.passes.check_elimination import decide_presence, optimize_checks
+from oxide.ir.passes.cleanup import merge_common_values, remove_dead_code
 from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
-from oxide.ir.passes.presence import decide_presence
 from oxide.ir.verifier import verify
 
 Pass = Callable[[Kernel], None]

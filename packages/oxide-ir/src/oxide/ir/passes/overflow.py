@@ -7,12 +7,10 @@ that need all of its bits test that, so a hash may overflow on the way to its ma
 from collections import defaultdict
 from collections.abc import Iterable
 
-from oxide.ir.analysis.reachability import reachable
-from oxide.ir.builder import Builder
+from oxide.ir.builder import TRUE, Builder, compare, conjunction
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried, flows, initial
 from oxide.ir.dialects.core import WRAPPING
-from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
-from oxide.ir.passes.conditions import TRUE, compare, conjunction
+from oxide.ir.nodes import Constant, Kernel, Op, Region, Value, reachable
 from oxide.ir.types import BOOL, I64, U64
 
 

@@ -6,12 +6,19 @@ location has a signal for each block, for each cluster, and for the device.
 
 from collections.abc import Iterator
 
-from oxide.codegen.checker.native.routines import routine
-from oxide.codegen.checker.tracking import clocks, histories, shadow, signals
+from oxide.codegen.checker.routines import routine
+from oxide.codegen.checker.tracking import clocks, shadow
 from oxide.codegen.checker.tracking.accesses import access_cell, shared_cell
-from oxide.codegen.checker.tracking.ordering import acquire, released
-from oxide.codegen.checker.tracking.reports import KIND_MASK
-from oxide.codegen.checker.tracking.state import BLOCK, DEVICE, Cell, History, Signal, Thread
+from oxide.codegen.checker.tracking.clocks import acquire, released
+from oxide.codegen.checker.tracking.state import (
+    BLOCK,
+    DEVICE,
+    KIND_MASK,
+    Cell,
+    History,
+    Signal,
+    Thread,
+)
 from oxide.runtime.abi.checking import BLOCK_BITS, BLOCK_SHIFT, Kind
 
 READS, WRITES, ACQUIRES, RELEASES, SEQUENTIAL = (1 << bit for bit in range(5))
@@ -30,7 +37,7 @@ def _signal(thread: Thread, history: History, scope: int) -> Signal:
         key = 1 << BLOCK_BITS
     else:
         key = block if scope == BLOCK else (block - 1) % checker.cluster_blocks - block
-    return signals.signal_for(checker, history, key)
+    return shadow.signal_for(checker, history, key)
 
 
 @routine
@@ -58,7 +65,7 @@ def atomic(
             cell = shadow.cell_of(checker, region, at)
         access_cell(thread, cell, at, site, kind, step != 0)
     if checker.scopes:
-        _synchronize(thread, histories.history_of(checker, cell), scope, effects)
+        _synchronize(thread, shadow.history_of(checker, cell), scope, effects)
 
 
 @routine
@@ -66,7 +73,7 @@ def _synchronize(thread: Thread, history: History, widest: int, effects: int) ->
     checker = thread.checker
     if not effects & READS:
         # Only a read-modify-write carries on what earlier writes released.
-        signals.drop_signals(checker, history.signals)
+        shadow.drop_signals(checker, history.signals)
         history.signals = Signal(0)
     elif history.signals:
         for scope in _scopes(thread, widest):

@@ -9,10 +9,10 @@ The top digit of a key is a view, and the rest is an agent.
 
 from typing import Annotated
 
-from oxide.codegen.checker.native.routines import routine
-from oxide.codegen.checker.native.structs import Struct, Words
-from oxide.codegen.checker.tracking import arena
-from oxide.codegen.checker.tracking.state import Checker
+from oxide.codegen.checker.routines import Struct, Words, routine
+from oxide.codegen.checker.tracking import state
+from oxide.codegen.checker.tracking.state import Checker, Thread, report
+from oxide.runtime.abi.checking import CHANNEL_BITS, RANK_BITS, Problem
 
 ALL, READS, FENCED = range(3)
 """The views: what is ordered; what has run, so that its reads are over; what has passed a proxy
@@ -51,7 +51,7 @@ def drop(checker: Checker, clock: int) -> None:
 def _destroy(checker: Checker, node: _Node) -> None:
     for slot in range(_SLOTS):
         drop(checker, node.slots[slot])
-    arena.give_back(checker, node.at, _Node.SIZE)
+    state.give_back(checker, node.at, _Node.SIZE)
 
 
 def replaced(checker: Checker, old: int, new: int) -> int:
@@ -78,7 +78,7 @@ def _join(checker: Checker, a: int, b: int) -> int:
         return a
     if a > 0 and b > 0:
         return max(a, b)
-    node = _Node(arena.take(checker, _Node.SIZE))
+    node = _Node(state.take(checker, _Node.SIZE))
     is_a = is_b = True
     for slot in range(_SLOTS):
         from_a, from_b = _part(a, slot), _part(b, slot)
@@ -89,7 +89,7 @@ def _join(checker: Checker, a: int, b: int) -> int:
             is_a, is_b = is_a & (both == from_a), is_b & (both == from_b)
         node.slots[slot] = both
     if is_a | is_b:
-        arena.give_back(checker, node.at, _Node.SIZE)
+        state.give_back(checker, node.at, _Node.SIZE)
         # Always keeping the same of two equals makes clocks share more and more.
         return max(a, b) if is_a & is_b else b if is_b else a
     node.owners = 0
@@ -131,7 +131,7 @@ def joined_as_before(checker: Checker, owned: int, other: int) -> int:
 def _unshared(checker: Checker, owned: int) -> _Node:
     if owned < 0 and _Node(-owned).owners == 1:
         return _Node(-owned)
-    node = _Node(arena.take(checker, _Node.SIZE))
+    node = _Node(state.take(checker, _Node.SIZE))
     node.owners = 1
     if owned < 0:
         _Node(-owned).owners -= 1
@@ -173,3 +173,60 @@ def with_view(checker: Checker, owned: int, view: int, other: int, its_view: int
     root = _unshared(checker, owned)
     root.slots[view] = joined(checker, root.slots[view], part)
     return -root.at
+
+
+_LAST_TIME = (1 << 32) - 1
+
+
+def channel_of(agent: int) -> int:
+    return agent >> RANK_BITS & (1 << CHANNEL_BITS) - 1
+
+
+def tick(thread: Thread) -> int:
+    """A time that covers all the thread's accesses so far, and none to come."""
+    time = thread.now
+    thread.now = time + 1
+    if time == _LAST_TIME:
+        report(thread.checker, Problem.EXHAUSTED, 0, 0, 0)
+    return time
+
+
+def time_of_access(thread: Thread) -> int:
+    return thread.now if thread.acting == thread.agent else thread.acting_time
+
+
+def is_synced(thread: Thread, agent: int, time: int) -> bool:
+    """Whether a block barrier has come between an access and this thread."""
+    return ((agent ^ thread.agent) >> RANK_BITS == 0) & (time <= thread.synced)
+
+
+def is_ordered(thread: Thread, agent: int, time: int, only_read: bool) -> bool:
+    """Whether an access comes before all that the thread does from now on, on every schedule."""
+    if agent == thread.agent or is_synced(thread, agent, time):
+        return True
+    if agent == thread.known_agent and time <= thread.known_time:
+        return True
+    return bool(_is_covered(thread, agent, time, int(only_read)))
+
+
+@routine
+def _is_covered(thread: Thread, agent: int, time: int, only_read: int) -> int:
+    checker, clock = thread.checker, thread.clock
+    thread.known_agent, thread.known_time = agent, time_of(checker, clock, ALL, agent)
+    if time <= thread.known_time:
+        return 1
+    return int(only_read != 0 and time <= time_of(checker, clock, READS, agent))
+
+
+def acquire(thread: Thread, clock: int) -> None:
+    if thread.clock:
+        thread.clock = joined_as_before(thread.checker, thread.clock, clock)
+    else:
+        thread.clock = keep(clock)
+
+
+def released(thread: Thread, owned: int) -> int:
+    """A clock, with all that the thread has done and learned added to it."""
+    checker = thread.checker
+    both = joined(checker, owned, thread.clock) if thread.clock else owned
+    return raised(checker, both, ALL, thread.agent, 0, tick(thread))

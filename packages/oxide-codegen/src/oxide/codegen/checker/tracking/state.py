@@ -1,9 +1,9 @@
 """The structs that the checker keeps."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from oxide.codegen.checker.native.structs import Half, Struct, Words
-from oxide.runtime.abi.checking import Channel
+from oxide.codegen.checker.routines import WORD, Half, Struct, Words, record_at, routine
+from oxide.runtime.abi.checking import KIND_BITS, SESSION, TAG_BITS, Channel, Problem
 
 BLOCK, CLUSTER, DEVICE = SCOPES = range(3)
 
@@ -179,3 +179,59 @@ class Thread(Struct):
     """For each channel, the number of groups that it has committed."""
     barriers: Signal
     """The mbarriers that its copies have named: the address is the key, the channel the clock."""
+
+
+KIND_MASK = (1 << KIND_BITS) - 1
+
+
+def access_of(agent: int, site: int, kind: int) -> int:
+    return agent << TAG_BITS | site << KIND_BITS | kind
+
+
+def session(checker: Checker) -> Any:
+    return record_at(checker.at - SESSION.itemsize, SESSION)
+
+
+@routine
+def report(checker: Checker, problem: int, earlier: int, later: int, address: int) -> None:
+    """Report a problem, unless there has been one.
+
+    A read of unwritten memory stops the launch only when its wave ends, because the write that
+    it should have waited for may still come, and makes the better report. Any other problem
+    until then may only follow from the garbage that was read.
+    """
+    record, shared, block = session(checker)["report"], checker.shared, 0
+    if shared and 0 <= address - shared.low < shared.size:
+        seat, address = divmod(address - shared.low, checker.pitch)
+        block = checker.first_block + seat
+    is_same_place = record["address"] == address and record["block"] == block
+    is_better = problem == Problem.RACE and is_same_place and not checker.is_stopped
+    if record["problem"] == Problem.NONE or is_better:
+        record["problem"], record["earlier"], record["later"] = problem, earlier, later
+        record["address"], record["block"] = address, block
+        checker.is_stopped = int(problem != Problem.UNWRITTEN)
+    if problem == Problem.EXHAUSTED:
+        checker.is_stopped = 1
+
+
+def reserve(checker: Checker, size: int) -> int:
+    """Zeroed memory. Past the limit the launch stops, and a reserve lasts until it has."""
+    at = checker.top
+    checker.top = at + size
+    if at + size > checker.limit:
+        report(checker, Problem.EXHAUSTED, 0, 0, 0)
+    return at
+
+
+def take(checker: Checker, size: int) -> int:
+    """A small piece with any contents."""
+    at = checker.free[size // WORD]
+    if not at:
+        return reserve(checker, size)
+    checker.free[size // WORD] = Words(at)[0]
+    return at
+
+
+def give_back(checker: Checker, at: int, size: int) -> None:
+    Words(at)[0] = checker.free[size // WORD]
+    checker.free[size // WORD] = at

@@ -13,8 +13,7 @@ from oxide.runtime.abi import ARCHITECTURES
 from oxide.runtime.doctor.terminal import INTERRUPTED
 
 if TYPE_CHECKING:
-    from oxide.codegen.cli.inspect.recording import Variant
-    from oxide.codegen.cli.inspect.report import Report
+    from oxide.codegen.cli.inspect.report import Report, Variant
 
 _STAGES = ("ir", "llvm", "ptx", "sass")
 _OPTIONS = ("--kernel", "--stage", "--target", "--json")
@@ -71,8 +70,8 @@ def add_command(commands: Commands) -> argparse.ArgumentParser:
 
 def run(options: argparse.Namespace) -> int:
     """Print the report, even if the script fails part of the way. Returns the exit status."""
-    from oxide.codegen.cli.inspect.recording import Recording
-    from oxide.codegen.cli.inspect.text import show
+    from oxide.codegen.cli.inspect.display import show
+    from oxide.codegen.cli.inspect.report import Recording
 
     with Recording(options.target, options.kernel) as recording, stdout_to_stderr(options.json):
         status = run_script(options.script, options.arguments)

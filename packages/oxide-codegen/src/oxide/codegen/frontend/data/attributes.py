@@ -7,7 +7,7 @@ from typing import Any
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.guards import MISSING, is_ours, is_settled, is_trusted
-from oxide.codegen.frontend.natives import METHODS, PROPERTIES
+from oxide.codegen.frontend.intrinsics import METHODS, PROPERTIES
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import describe, is_frozen_dataclass, python_type
 from oxide.codegen.frontend.suggestions import suggest

@@ -7,9 +7,8 @@ from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import MAX_STEPS, Context, UnrollError
-from oxide.codegen.frontend.data import arrays, sequences, tables, views
+from oxide.codegen.frontend.data import arrays, sequences, tables
 from oxide.codegen.frontend.data.attributes import special_method
-from oxide.codegen.frontend.data.ownership import require_whole
 from oxide.codegen.frontend.flow.loops import (
     MAX_FOLDED_PASSES,
     count_pass,
@@ -21,6 +20,7 @@ from oxide.codegen.frontend.inlining import drive
 from oxide.codegen.frontend.markers import Unrolled
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, kind_of
+from oxide.codegen.frontend.permissions import require_whole
 from oxide.codegen.frontend.structure import as_record, describe, python_type
 from oxide.codegen.frontend.values import (
     Array,
@@ -152,7 +152,7 @@ def _iterate_range(cx: Context, numbers: range | Record, consume: Consumer, unro
 def _iterate_array(cx: Context, array: Array, consume: Consumer, unroll: bool) -> None:
     require_whole(cx, array)
     if array.shape:
-        views.for_each_row(
+        arrays.for_each_row(
             cx,
             array,
             lambda row: consume(row if row.shape else arrays.load(cx, row)),

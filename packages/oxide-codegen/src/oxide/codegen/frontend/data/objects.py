@@ -8,7 +8,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
-from oxide.codegen.frontend import restriction
+from oxide.codegen.frontend import permissions
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import (
     class_attribute,
@@ -46,7 +46,7 @@ def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any
         defaults = _defaults(cx, cls, new)
         names = cls._fields  # type: ignore[attr-defined]
         items = {n: given[n] if n in given else cx.lift(defaults[n], n) for n in names}
-        return Record(cls, restriction.as_fields(cx, cls, items))
+        return Record(cls, permissions.as_fields(cx, cls, items))
     if new or cls.__new__ is not object.__new__ or inspect.isabstract(cls):
         raise cx.error(
             f"a kernel cannot make a {cls.__name__}: it is abstract, or has its own `__new__`",
@@ -87,7 +87,7 @@ def initialize(
         if field in stored:
             # The `__init__` of a frozen class goes round its `__setattr__`.
             store = set_field if is_frozen_dataclass(cls) else set_attribute
-            value = restriction.as_fields(cx, instance.cls, {field.name: value})[field.name]
+            value = permissions.as_fields(cx, instance.cls, {field.name: value})[field.name]
             store(cx, instance, field.name, value)
         elif field.name in init.__code__.co_varnames:
             extra.append(value)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import comparisons, searching, sequences, text
+from oxide.codegen.frontend.data import comparisons, sequences, text
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.objects import is_generated
@@ -341,6 +341,6 @@ def contains(cx: Context, container: Any, item: Any) -> Any:
         return cx.call(comparisons.in_range, container, item)
     if isinstance(item, Scalar) and python_type(container) in (tuple, list, dict, set, frozenset):
         keys = () if isinstance(container, Union) else sequences.collect(cx, container)
-        if searching.can_bisect(keys, item):
-            return compare(cx, "ge", searching.position_of(cx, keys, item), 0)
+        if comparisons.can_bisect(keys, item):
+            return compare(cx, "ge", comparisons.position_of(cx, keys, item), 0)
     return cx.call(comparisons.is_among, container, item)

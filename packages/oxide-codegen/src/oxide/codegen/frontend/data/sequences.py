@@ -6,9 +6,9 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from oxide.codegen.frontend import restriction
+from oxide.codegen.frontend import permissions
 from oxide.codegen.frontend.context import Context, UnrollError
-from oxide.codegen.frontend.data import searching, tables
+from oxide.codegen.frontend.data import comparisons, tables
 from oxide.codegen.frontend.data.indices import checked_index, integer
 from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
@@ -94,7 +94,7 @@ class Rows:
         """`None` unless `value` is such a list, and one table can hold all their items."""
         if not isinstance(value, Union) or not all(type(row) is list for row in value.options):
             return None
-        if not tables.has_over(value.options, searching.MOST_COMPARISONS):
+        if not tables.has_over(value.options, comparisons.MOST_COMPARISONS):
             return None
         rows = cls(cx, value)
         if not rows.items or not is_constant(rows.items):
@@ -159,7 +159,7 @@ def replace_contents(cx: Context, container: Any, contents: tuple[Any, ...] | Fi
             problem = f"a kernel cannot change a {describe(container)} that lives on the host"
             raise cx.error(problem, "copy it first, with `list(...)` or `dict(...)`")
         raise cx.python_error(TypeError, f"{describe(container)} does not support item assignment")
-    cx.mutate(container.contents, restriction.as_contents(cx, container.contents, contents))
+    cx.mutate(container.contents, permissions.as_contents(cx, container.contents, contents))
 
 
 def bounded(cls: type, *bounds: Any) -> Any:
@@ -236,8 +236,8 @@ def look_up(cx: Context, items: dict[Any, Any], key: Any, otherwise: Any) -> Any
         key = constant_dict_key(cx, key)
         return items[key] if key in items else otherwise()
 
-    if len(items) > searching.MOST_COMPARISONS:
-        position = searching.position_of(cx, list(items), key)
+    if len(items) > comparisons.MOST_COMPARISONS:
+        position = comparisons.position_of(cx, list(items), key)
         value_there = partial(tables.pick, cx, list(items.values()), position)
         return branch(cx, compare(cx, "ge", position, 0), value_there, otherwise)
 

@@ -9,17 +9,17 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context, UnrollError
-from oxide.codegen.frontend.data import arrays, records, sequences, views
+from oxide.codegen.frontend.data import arrays, records, sequences
 from oxide.codegen.frontend.data.indices import integer
-from oxide.codegen.frontend.data.ownership import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.faults import check
+from oxide.codegen.frontend.intrinsics import attribute, handles, method
 from oxide.codegen.frontend.library.scalars import dtype_of
-from oxide.codegen.frontend.natives import attribute, handles, method
 from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of, number_kind
 from oxide.codegen.frontend.numbers.mixed import is_mixed
+from oxide.codegen.frontend.permissions import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.structure import is_complex, python_type
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar, is_constant
@@ -54,7 +54,7 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
     space = ir.LOCAL if is_local else ir.SHARED
     pointer = cx.value(operation, [], space, bytes=size, align=max(align, dtype.alignment))
     provenance = Provenance(name, "mut", cx.clock if is_local else -1)
-    strides = views.contiguous_strides(cx, shape, dtype.itemsize)
+    strides = arrays.contiguous_strides(cx, shape, dtype.itemsize)
     return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
 
 
@@ -142,14 +142,14 @@ def size(cx: Context, shape: tuple[Any, ...]) -> Any:
 
 @attribute(np.ndarray, "real")
 def _real(cx: Context, array: Array) -> Array:
-    return views.component(cx, array, "real") if array.dtype.kind == "c" else array
+    return arrays.component(cx, array, "real") if array.dtype.kind == "c" else array
 
 
 @attribute(np.ndarray, "imag")
 def _imag(cx: Context, array: Array) -> Array:
     if array.dtype.kind != "c":
         raise cx.error(f"an array of {array.dtype} has no imaginary parts to view")
-    return views.component(cx, array, "imag")
+    return arrays.component(cx, array, "imag")
 
 
 attribute(np.ndarray, "shape")(lambda cx, array: array.shape)
@@ -215,14 +215,14 @@ def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
     check(cx, fits, ValueError, "cannot reshape: the new shape has another number of elements")
 
     step = array.strides[0] if len(array.shape) == 1 else array.dtype.itemsize
-    expected = views.contiguous_strides(cx, array.shape, step)
+    expected = arrays.contiguous_strides(cx, array.shape, step)
     for length, stride, wanted in zip(array.shape, array.strides, expected, strict=True):
         matters = both(cx, compare(cx, "gt", length, 1), compare(cx, "gt", total, 0))
         has_gaps = both(cx, matters, compare(cx, "ne", stride, wanted))
         fits = both(cx, fits, negate(cx, has_gaps))
     check(cx, fits, ValueError, "cannot reshape an array that is not contiguous without a copy")
     # A thread that goes on after those checks must not reach beyond the array.
-    strides = [select(cx, fits, stride, 0) for stride in views.contiguous_strides(cx, new, step)]
+    strides = [select(cx, fits, stride, 0) for stride in arrays.contiguous_strides(cx, new, step)]
     return replace(array, shape=tuple(new), strides=tuple(strides))
 
 
@@ -237,6 +237,6 @@ def _chunk(cx: Context, array: Array, index: Any, size: Any) -> Array:
     # Clipped first, so that the product cannot wrap round into another thread's chunk.
     start = multiply(cx, extreme(cx, "min", position, (1 << 62) // size), size)
     bounds = Record(slice, {"start": start, "stop": add(cx, start, size), "step": None})
-    chunk = views.view(cx, array, bounds)[0]
+    chunk = arrays.view(cx, array, bounds)[0]
     cx.chunks.append((chunk.shape, size))
     return chunk

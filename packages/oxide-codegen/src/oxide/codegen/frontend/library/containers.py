@@ -11,7 +11,7 @@ from oxide.codegen.frontend.data.comparisons import is_match
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.unions import each
-from oxide.codegen.frontend.natives import METHODS, handles, method
+from oxide.codegen.frontend.intrinsics import METHODS, handles, method
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.values import UNBOUND, Fields, Record, is_constant
 

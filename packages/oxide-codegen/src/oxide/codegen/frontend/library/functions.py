@@ -11,7 +11,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import attributes, operators, subscripts, text
 from oxide.codegen.frontend.flow.unions import each, each_type
 from oxide.codegen.frontend.guards import MISSING
-from oxide.codegen.frontend.natives import handles, substitute
+from oxide.codegen.frontend.intrinsics import handles, substitute
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.structure import describe, python_type

@@ -9,18 +9,18 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import text, views
+from oxide.codegen.frontend.data import arrays, sequences, text
 from oxide.codegen.frontend.faults import literal
 from oxide.codegen.frontend.flow.join import branch
 from oxide.codegen.frontend.flow.unions import each, each_type
-from oxide.codegen.frontend.natives import handles
+from oxide.codegen.frontend.intrinsics import handles, method
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.conversion import reinterpret, to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, UINT, integer_type, kind_of, number_kind
 from oxide.codegen.frontend.numbers.mixed import is_mixed
-from oxide.codegen.frontend.structure import python_type
-from oxide.codegen.frontend.values import Record, Scalar, Text
+from oxide.codegen.frontend.structure import describe, python_type
+from oxide.codegen.frontend.values import Record, Scalar, Text, Union, is_constant
 from oxide.runtime.abi import LOG_WORDS, PrintFormat
 
 _WORD = ir.I64.size
@@ -52,7 +52,7 @@ def _append(cx: Context, line: Text, to_stderr: bool) -> None:
 
     def write() -> None:
         for position, word in enumerate(words):
-            place = views.moved(cx, log, multiply(cx, add(cx, start, position), _WORD))
+            place = arrays.moved(cx, log, multiply(cx, add(cx, start, position), _WORD))
             cx.emit("store", [place.value, to_ir(cx, word, number_kind(word))], align=_WORD)
 
     branch(cx, compare(cx, "le", start, LOG_WORDS - len(words)), write, lambda: None)
@@ -96,3 +96,43 @@ def _record(cx: Context, piece: Text, to_stderr: bool) -> list[Any]:
     for value in piece.values:
         words += value.fields.values() if isinstance(value, Record) else [value]
     return words
+
+
+def _constant(cx: Context, owner: Any, name: str) -> str:
+    if not isinstance(owner, str):
+        raise cx.error(f"in a kernel, `.{name}` needs a constant string before the dot")
+    return owner
+
+
+@method(str, "join")
+def _join(cx: Context, separator: Any, iterable: Any, /) -> Any:
+    pieces = sequences.collect(cx, iterable)
+    for piece in pieces:
+        for option in piece.options if isinstance(piece, Union) else (piece,):
+            if not issubclass(python_type(option), str):
+                raise cx.python_error(TypeError, f"`join` needs strings, not {describe(option)}")
+    return text.join(cx, _constant(cx, separator, "join"), pieces)
+
+
+@method(str, "format")
+def _format(cx: Context, template: Any, /, *args: Any, **kwargs: Any) -> Any:
+    template = _constant(cx, template, "format")
+    if is_constant((*args, *kwargs.values())):
+        return cx.call_on_host(template.format, *args, **kwargs)
+    named = {str(position): value for position, value in enumerate(args)} | kwargs
+    pieces: list[Any] = []
+    position = 0
+    for prefix, name, spec, conversion in cx.call_on_host(_fields, template):
+        pieces.append(prefix)
+        if name is None:
+            continue
+        if not name:
+            name, position = str(position), position + 1
+        if name not in named or "{" in spec or conversion not in (None, "r", "s", "a"):
+            raise cx.error(f"a kernel cannot fill the field `{{{name}}}`", "write an f-string")
+        pieces.append(text.formatted(cx, named[name], conversion or "", spec))
+    return text.concatenate(cx, pieces)
+
+
+def _fields(template: str) -> tuple[Any, ...]:
+    return tuple(string.Formatter().parse(template))

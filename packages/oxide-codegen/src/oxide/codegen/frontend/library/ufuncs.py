@@ -12,8 +12,8 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each_of, each_type
-from oxide.codegen.frontend.library import complex_functions, maths
-from oxide.codegen.frontend.natives import primitive, substitute
+from oxide.codegen.frontend.intrinsics import primitive, substitute
+from oxide.codegen.frontend.library import complex_maths, maths
 from oxide.codegen.frontend.numbers import algorithms, complexes
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.implicit_f64 import note_promotion
@@ -70,8 +70,8 @@ def _from_library(name: str, /, *numbers: Any) -> Any:
     if name in ("floor", "ceil", "trunc", "fmod") and _is_integer(_typed(*numbers)[0]):
         return _on_typed(_integer_fmod if name == "fmod" else _identity, *numbers)
     numbers = _typed(*numbers, floats=True)
-    if _is_complex(numbers[0]) and name in complex_functions.FUNCTIONS:
-        return complex_functions.FUNCTIONS[name](*numbers)
+    if _is_complex(numbers[0]) and name in complex_maths.FUNCTIONS:
+        return complex_maths.FUNCTIONS[name](*numbers)
     return maths.library_function(name, *numbers, narrow=True)
 
 
@@ -86,7 +86,7 @@ def _integer_fmod(a: Any, b: Any) -> Any:
 
 def _sign(x: Any) -> Any:
     if _is_complex(x):
-        return complex_functions.sign(x)
+        return complex_maths.sign(x)
     return type(x)(1) if x > 0 else -type(x)(1) if x < 0 else abs(x)
 
 

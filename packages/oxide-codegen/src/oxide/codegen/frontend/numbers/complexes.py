@@ -10,7 +10,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.implicit_f64 import note_promotion

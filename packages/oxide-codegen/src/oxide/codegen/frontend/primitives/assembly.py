@@ -7,11 +7,11 @@ from typing import Any
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
-from oxide.codegen.frontend.data.ownership import require_writable, whole_array
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.library import scalars
-from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.permissions import require_writable, whole_array
 from oxide.codegen.frontend.primitives.foreign import without_model
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array, Scalar

@@ -6,7 +6,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.indices import exact_position
 from oxide.codegen.frontend.data.text import as_text
 from oxide.codegen.frontend.faults import check
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.values import is_constant
 
 

@@ -7,11 +7,11 @@ from typing import Any
 from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data.ownership import whole_array
-from oxide.codegen.frontend.data.views import contiguous_strides
+from oxide.codegen.frontend.data.arrays import contiguous_strides
 from oxide.codegen.frontend.faults import check, literal
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of
+from oxide.codegen.frontend.permissions import whole_array
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data.ownership import whole_array
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT
+from oxide.codegen.frontend.permissions import whole_array
 from oxide.codegen.frontend.primitives.memory import allocate_shared
 from oxide.codegen.frontend.values import Scalar
 

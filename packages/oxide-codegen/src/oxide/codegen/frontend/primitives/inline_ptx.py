@@ -7,10 +7,10 @@ from typing import Any
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
-from oxide.codegen.frontend.data.ownership import require_writable
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.library import scalars
-from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.kinds import Kind, is_python_constant, kind_of, number_kind
+from oxide.codegen.frontend.permissions import require_writable
 from oxide.codegen.frontend.primitives import foreign, ptx_templates
 from oxide.codegen.frontend.primitives.assembly import emit_asm, ptx_version
 from oxide.codegen.frontend.structure import describe, python_type

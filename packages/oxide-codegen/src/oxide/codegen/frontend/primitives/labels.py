@@ -2,8 +2,7 @@
 
 import ast
 
-from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.frames import Frame
+from oxide.codegen.frontend.context import Context, Frame
 
 _MAKERS = ("shared", "dynamic_shared", "__init__")
 """The functions of the language whose result is what they allocate."""

@@ -6,16 +6,16 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, records, sequences, views
+from oxide.codegen.frontend.data import arrays, records, sequences
 from oxide.codegen.frontend.data.indices import exact_position
-from oxide.codegen.frontend.data.ownership import require_writable, whole_array
 from oxide.codegen.frontend.faults import check
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.library import array_methods, scalars
-from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.arithmetic import binary
 from oxide.codegen.frontend.numbers.comparison import both, compare, select
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, type_of_dtype
+from oxide.codegen.frontend.permissions import require_writable, whole_array
 from oxide.codegen.frontend.primitives.labels import label_shared, label_shared_bytes
 from oxide.codegen.frontend.values import Array, Provenance, Scalar
 from oxide.runtime.abi import VECTOR_BYTES
@@ -41,7 +41,7 @@ def dynamic_shared(cx: Context, dtype: Any, offset: Any = None) -> Any:
     else:
         label_shared_bytes(cx)
         offset = _checked_offset(cx, offset, size, dtype.alignment)
-        pointer, size = views.moved(cx, pointer, offset), binary(cx, "sub", size, offset)
+        pointer, size = arrays.moved(cx, pointer, offset), binary(cx, "sub", size, offset)
     length = binary(cx, "floordiv", size, dtype.itemsize)
     provenance = Provenance("the dynamic shared array", "mut", -1)
     return Array(pointer, dtype, (length,), (dtype.itemsize,), provenance, dtype.alignment)
@@ -65,7 +65,7 @@ def unchecked(cx: Context, array: Any, offset: Any, dtype: Any = None) -> Any:
     """A 0-d view of whatever lies `offset` bytes from the start of `array`."""
     array = whole_array(cx, array)
     dtype = array.dtype if dtype is None else scalars.dtype_of(cx, dtype)
-    pointer, align = views.moved(cx, array.pointer, offset), math.gcd(array.align, dtype.alignment)
+    pointer, align = arrays.moved(cx, array.pointer, offset), math.gcd(array.align, dtype.alignment)
     return replace(array, pointer=pointer, dtype=dtype, shape=(), strides=(), align=align)
 
 

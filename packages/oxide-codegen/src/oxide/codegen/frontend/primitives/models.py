@@ -6,9 +6,9 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import views
+from oxide.codegen.frontend.data import arrays
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.library import scalars
-from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, Kind
 from oxide.codegen.frontend.values import Array, Provenance, Scalar
@@ -26,7 +26,7 @@ def model_state(cx: Context, name: str | None, shape: tuple[int, ...], dtype: An
     pointer = cx.value(
         "target.state", [], ir.GENERIC, name=name, bytes=math.prod(shape) * dtype.itemsize
     )
-    strides = views.contiguous_strides(cx, shape, dtype.itemsize)
+    strides = arrays.contiguous_strides(cx, shape, dtype.itemsize)
     provenance = Provenance(name or "a model's state", "mut", -1)
     return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each_type
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.library import maths, scalars
-from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, UINT, kind_of
 from oxide.codegen.frontend.numbers.mixed import in_one_type

@@ -4,11 +4,11 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, views
-from oxide.codegen.frontend.data.ownership import require_writable, whole_array
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.data import arrays
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import BOOL, Kind
+from oxide.codegen.frontend.permissions import require_writable, whole_array
 from oxide.codegen.frontend.values import Array, Provenance, Scalar, is_constant
 from oxide.ir.dialects import gpu
 from oxide.runtime.abi.fault_record import CLAIM
@@ -52,7 +52,7 @@ def atomic(
     array = whole_array(cx, array)
     if operation != "load":
         require_writable(cx, array)
-    element, type = views.view(cx, array, index)[0], arrays.element_type(cx, array)
+    element, type = arrays.view(cx, array, index)[0], arrays.element_type(cx, array)
     allowed = [t for t in gpu.ATOMIC_TYPES if t.is_integer or operation not in gpu.INTEGER_ATOMICS]
     if type not in allowed:
         raise cx.error(f"atomic {operation} works on {', '.join(map(str, allowed))}, not {type}")

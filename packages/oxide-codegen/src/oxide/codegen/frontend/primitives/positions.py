@@ -4,8 +4,8 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.library import array_methods
-from oxide.codegen.frontend.natives import primitive
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT

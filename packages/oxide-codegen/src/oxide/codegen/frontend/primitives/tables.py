@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import tables, views
+from oxide.codegen.frontend.data import arrays, tables
 from oxide.codegen.frontend.flow.unions import each_of
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.values import Array, Provenance, Scalar
 from oxide.codegen.target import MAX_CONSTANT_BYTES
 from oxide.ir.dialects.core import TABLE_ALIGN
@@ -34,5 +34,5 @@ def _place(cx: Context, data: bytes, layout: np.dtype[Any]) -> Array:
     pointer = Scalar(tables.place(cx, data.hex()))
     _placed[cx] = placed
     dtype, provenance = layout.base, Provenance("a constant table", "read", -1)
-    strides = views.contiguous_strides(cx, layout.shape, dtype.itemsize)
+    strides = arrays.contiguous_strides(cx, layout.shape, dtype.itemsize)
     return Array(pointer, dtype, layout.shape, strides, provenance, dtype.alignment)

@@ -4,8 +4,8 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data.ownership import whole_array
-from oxide.codegen.frontend.natives import primitive
+from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.permissions import whole_array
 from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import Scalar
 

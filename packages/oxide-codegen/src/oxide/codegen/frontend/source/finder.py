@@ -15,8 +15,14 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.source.matching import Match, match
-from oxide.codegen.frontend.source.names import is_copy
-from oxide.codegen.frontend.source.texts import Text, name_here, other_texts, typed_texts, versions
+from oxide.codegen.frontend.source.texts import (
+    Text,
+    is_copy,
+    name_here,
+    other_texts,
+    typed_texts,
+    versions,
+)
 
 _UNPICKLED = "<dynamic-code>"  # What cloudpickle puts in place of a file's name.
 _INTERNAL_MODULES = ("oxide.lang", "oxide.codegen.frontend", "oxide.codegen.jit", "oxide.runtime")

@@ -1,18 +1,295 @@
 """Executes statements."""
 
 import ast
+import contextlib
 import importlib.util
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
 
+from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import variables
-from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.join import branch
-from oxide.codegen.frontend.syntax import loops, patterns, raising, with_statement
+from oxide.codegen.frontend.context import Context, UnrollError
+from oxide.codegen.frontend.data import text
+from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.faults import check, fail, literal
+from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
+from oxide.codegen.frontend.flow.loops import count_pass, endless_loop, try_folding
+from oxide.codegen.frontend.flow.unions import each, each_of
+from oxide.codegen.frontend.inlining import drive
+from oxide.codegen.frontend.intrinsics import handles
+from oxide.codegen.frontend.numbers.comparison import negate
+from oxide.codegen.frontend.structure import describe, python_type
+from oxide.codegen.frontend.syntax import assignment
 from oxide.codegen.frontend.syntax.assignment import assign, augment
 from oxide.codegen.frontend.syntax.expressions import condition, make_closure
-from oxide.codegen.frontend.values import UNBOUND
+from oxide.codegen.frontend.values import UNBOUND, Record, Scalar, Text, Union, is_constant
+from oxide.runtime.abi.image import ReportedArgument, has_own_methods
+
+_MAX_UNASKED_UNROLL = 1024
+
+
+def execute_for(cx: Context, node: ast.For) -> None:
+    iterable = cx.evaluate(node.iter)
+
+    def passes(after: Join, unroll: bool) -> None:
+        def one_pass(item: object) -> None:
+            assign(cx, node.target, item)
+            _body(cx, node, after)
+
+        cx.iterate(iterable, one_pass, unroll=unroll)
+
+    too_long = isinstance(iterable, range) and iterable[_MAX_UNASKED_UNROLL:]
+    is_run_time = isinstance(iterable, Record) and iterable.cls is range
+    _loop(cx, node, passes, can_unroll=not too_long and not is_run_time)
+
+
+def execute_while(cx: Context, node: ast.While) -> None:
+    def passes(after: Join, unroll: bool) -> None:
+        def until_false(finished: Join) -> None:
+            def one_pass() -> None:
+                holds = condition(cx, node.test)
+                if unroll and isinstance(holds, Scalar):
+                    raise _NotUnrollable
+                divert(cx, negate(cx, holds), finished.jump)
+                _body(cx, node, after)
+
+            def at_compile_time() -> None:
+                while True:
+                    count_pass(cx)
+                    one_pass()
+
+            for _ in range(_MAX_UNASKED_UNROLL * unroll):
+                one_pass()
+            if unroll:
+                raise _NotUnrollable
+            try_folding(cx, at_compile_time)
+            endless_loop(cx, one_pass)
+
+        joined(cx, until_false)
+
+    _loop(cx, node, passes, can_unroll=True)
+
+
+class _NotUnrollable(Exception):
+    pass
+
+
+def _loop(
+    cx: Context, node: ast.For | ast.While, passes: Callable[[Join, bool], None], can_unroll: bool
+) -> None:
+    """Try the loop as a loop, and unrolled if its body needs that."""
+
+    def attempt(unroll: bool) -> None:
+        def whole(after: Join) -> None:
+            passes(after, unroll)
+            cx.execute(node.orelse)
+
+        joined(cx, whole)
+
+    _forget_dead(cx, node)
+    start, refusal = cx.checkpoint(), None
+    if not (cx.frame.unrolled and cx.frame.function.definition.yields_in(node)):
+        try:
+            attempt(unroll=False)
+            return
+        except UnrollError as error:
+            if not can_unroll:
+                raise
+            refusal = error
+            cx.restore(start)
+    try:
+        attempt(unroll=True)
+    except _NotUnrollable:
+        if refusal is not None:
+            raise refusal from None
+        cx.restore(start)
+        attempt(unroll=False)
+
+
+def _body(cx: Context, node: ast.For | ast.While, after: Join) -> None:
+    frame = cx.frame
+
+    def body(next_pass: Join) -> None:
+        outer = frame.jumps
+        frame.jumps = outer | {"break": after.jump, "continue": next_pass.jump}
+        try:
+            cx.execute(node.body)
+        finally:
+            frame.jumps = outer
+
+    joined(cx, body)
+    _forget_dead(cx, node)
+
+
+def _forget_dead(cx: Context, node: ast.For | ast.While) -> None:
+    for name in cx.frame.function.definition.dead.get(node, ()):
+        slot = cx.frame.variables[name]
+        if slot.value is not UNBOUND:
+            cx.write(slot, UNBOUND)
+
+
+def _message(cx: Context, args: tuple[Any, ...]) -> Text:
+    if not args:
+        return Text("", ())
+    message = text.formatted(cx, args[0] if len(args) == 1 else args, "s")
+    if isinstance(message, Union):
+        raise cx.error("an exception's message cannot depend on the type of an optional or a union")
+    return text.as_text(message)
+
+
+def execute_raise(cx: Context, node: ast.Raise) -> None:
+    if node.exc is None:
+        raise cx.error("a bare `raise` has nothing to raise again: a kernel has no `try`")
+    each(cx, cx.evaluate(node.exc), lambda exception: _throw(cx, exception))
+
+
+def _throw(cx: Context, exception: Any) -> NoReturn:
+    cls = exception if isinstance(exception, type) else python_type(exception)
+    if not issubclass(cls, BaseException):
+        raise cx.python_error(TypeError, f"cannot raise {describe(exception)}")
+    keywords = dict(exception.fields) if isinstance(exception, Record) else {}
+    args = keywords.pop("args", ())
+    if isinstance(exception, BaseException):
+        args = (str(exception),) if has_own_methods(cls) else exception.args
+    if cls is CompileError:
+        # How code in the kernel language refuses its caller.
+        raise cx.error(*(_message(cx, (arg,)).template.format(*"?" * 8) for arg in args))
+    if has_own_methods(cls) and not isinstance(exception, BaseException):
+        names, given = (*[None] * len(args), *keywords), (*args, *keywords.values())
+        each_of(cx, given, lambda *options: _throw_own(cx, cls, names, options))
+    if keywords:
+        raise cx.python_error(TypeError, f"{cls.__name__}() takes no keyword arguments")
+    message = _message(cx, args)
+    fail(cx, cls, message.template, message.values)
+
+
+def _throw_own(
+    cx: Context, cls: type[BaseException], names: tuple[str | None, ...], given: tuple[Any, ...]
+) -> NoReturn:
+    """The host calls the class with the same arguments, so its methods may be any Python."""
+    values: list[Any] = []
+
+    def reported(argument: Any) -> Any:
+        if is_constant(argument):
+            return argument
+        if type(argument) is tuple:
+            return tuple(map(reported, argument))
+        shown, first = _message(cx, (argument,)), len(values)
+        values.extend(shown.values)
+        if isinstance(argument, Scalar):
+            return ReportedArgument(range(first, len(values)), is_python=argument.weak)
+        return ReportedArgument(range(first, len(values)), shown.template)
+
+    arguments = tuple(zip(names, map(reported, given), strict=True))
+    fallback = ", ".join(_message(cx, (argument,)).template for argument in given)
+    fail(cx, cls, fallback, values, arguments)
+
+
+def execute_assert(cx: Context, node: ast.Assert) -> None:
+    holds = condition(cx, node.test)
+    if not isinstance(holds, Scalar) and holds:
+        return
+
+    def message() -> Text:
+        if node.msg is None:
+            return Text(literal(f"assert {ast.unparse(node.test)}"), ())
+        return _message(cx, (cx.evaluate(node.msg),))
+
+    # The message is evaluated only on failure, yet the thread may have to go on after the check.
+    def report() -> None:
+        reason = message()
+        check(cx, holds, AssertionError, reason.template, reason.values)
+
+    if node.msg is None or isinstance(node.msg, ast.Constant):
+        report()
+    else:
+        branch(cx, holds, lambda: None, report)
+
+
+_GeneratorContext = contextlib._GeneratorContextManager
+
+
+class _Jump:
+    """The class of a record of how the body ended. Each way has a field of its own name."""
+
+
+@handles(_GeneratorContext)
+def _generator_context(cx: Context, function: Any, args: Any, kwargs: Any) -> Record:
+    keywords = kwargs.contents.value.items
+    return Record(_GeneratorContext, {"generator": cx.call(function, *args, **keywords)})
+
+
+def execute_with(cx: Context, node: ast.With) -> None:
+    if cx.frame.function.definition.yields_in(node) and not cx.frame.manages_context:
+        raise cx.error(
+            "a generator cannot yield inside `with`: a `break` in its consumer would skip the exit",
+            "move the `with` to the loop that consumes it",
+        )
+    _enter(cx, node.items, node.body)
+
+
+def _enter(cx: Context, items: Sequence[ast.withitem], body: list[ast.stmt]) -> None:
+    if not items:
+        cx.execute(body)
+        return
+    item, frame = items[0], cx.frame
+    ending = cx.new_slots({"ending": None})["ending"]
+
+    def inside(entered: Any) -> None:
+        if item.optional_vars is not None:
+            assign(cx, item.optional_vars, entered)
+        cx.write(ending, _holding_jumps(cx, partial(_enter, cx, items[1:], body)))
+
+    def resume(jump: Record | None) -> None:
+        for kind, value in jump.fields.items() if jump is not None else ():
+            frame.jumps[kind](value)
+
+    each(cx, cx.evaluate(item.context_expr), lambda manager: _manage(cx, manager, inside))
+    each(cx, cx.read(ending, "the value returned"), resume)
+
+
+def _manage(cx: Context, manager: Any, inside: Callable[[Any], None]) -> None:
+    if python_type(manager) is _GeneratorContext and isinstance(manager, Record):
+        yields = cx.new_slots({"yields": 0})["yields"]
+
+        def once(entered: Any) -> None:
+            cx.write(yields, 1 if yields.value == 0 else 2)
+            inside(entered)
+
+        drive(cx, manager.fields["generator"], once, unroll=False, manages_context=True)
+        if yields.value != 1:
+            raise cx.error("a context manager's generator must yield exactly once on every path")
+        return
+    enter, leave = (special_method(cx, manager, name) for name in ("__enter__", "__exit__"))
+    if enter is None or leave is None:
+        raise cx.python_error(TypeError, f"{describe(manager)} is not a context manager")
+    inside(cx.call(enter, manager))
+    if cx.truth(cx.call(leave, manager, None, None, None)) is not False:
+        raise cx.error(
+            "a context manager cannot swallow exceptions in a kernel",
+            "return nothing from `__exit__`",
+        )
+
+
+def _holding_jumps(cx: Context, body: Callable[[], None]) -> Any:
+    """Evaluate `body`, and give a record of the jump that it ended with, or `None`."""
+    frame = cx.frame
+
+    def held(end: Join) -> None:
+        def hold(kind: str, value: Any) -> NoReturn:
+            end.jump(Record(_Jump, {kind: value}))
+
+        outer = frame.jumps
+        frame.jumps = {kind: partial(hold, kind) for kind in outer}
+        try:
+            body()
+        finally:
+            frame.jumps = outer
+
+    return joined(cx, held)
+
 
 REFUSALS: dict[type[ast.AST], tuple[str, str]] = {
     **dict.fromkeys(
@@ -88,14 +365,14 @@ STATEMENTS: dict[type[ast.AST], Callable[[Context, Any], object]] = {
     ast.Continue: lambda cx, node: cx.frame.jumps["continue"](None),
     ast.AugAssign: augment,
     ast.If: _if,
-    ast.For: loops.execute_for,
-    ast.While: loops.execute_while,
-    ast.Match: patterns.execute_match,
-    ast.With: with_statement.execute_with,
+    ast.For: execute_for,
+    ast.While: execute_while,
+    ast.Match: assignment.execute_match,
+    ast.With: execute_with,
     ast.FunctionDef: _define,
     ast.Delete: _delete,
-    ast.Raise: raising.execute_raise,
-    ast.Assert: raising.execute_assert,
+    ast.Raise: execute_raise,
+    ast.Assert: execute_assert,
     **dict.fromkeys((ast.Assign, ast.AnnAssign), _assign),
     **dict.fromkeys((ast.Import, ast.ImportFrom), _import),
     **dict.fromkeys((ast.Pass, ast.Global, ast.Nonlocal), _nothing),

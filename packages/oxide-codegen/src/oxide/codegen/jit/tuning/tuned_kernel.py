@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn, Self, SupportsIndex
 
-from oxide.codegen.frontend.source.names import is_named
+from oxide.codegen.frontend.source.texts import is_named
 from oxide.codegen.jit.decorated import Decorated
 from oxide.codegen.jit.nesting import refuse_in_kernels
 from oxide.codegen.jit.pickling import goes_by_name

@@ -1,1 +1,0 @@
-"""What lets the checker be written in the kernel language: structs, and real functions."""

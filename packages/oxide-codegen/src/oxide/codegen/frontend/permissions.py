@@ -1,0 +1,255 @@
+"""Enforces what a parameter's annotation allows: `Array` reads, `Disjoint` owns a part."""
+
+import ast
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from types import CellType
+from typing import Any
+
+from oxide import ir
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.context import Context, Frame
+from oxide.codegen.frontend.declarations import Declared, declared_by, declared_fields
+from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
+from oxide.codegen.frontend.source.definition import Definition
+from oxide.codegen.frontend.structure import describe
+from oxide.codegen.frontend.values import (
+    Array,
+    Closure,
+    Fields,
+    Mutable,
+    Record,
+    Scalar,
+    Slot,
+    Union,
+)
+from oxide.runtime.abi import Access
+
+
+def require_writable(cx: Context, array: Array) -> None:
+    if subject := array.provenance.restricted_by:
+        raise cx.error(
+            f"`{array.provenance.name}` is read-only here: {subject} is declared as an `ox.Array`",
+            "annotate that as `ox.Mut`",
+        )
+    if array.provenance.access == "read":
+        raise cx.error(
+            f"`{array.provenance.name}` is read-only: an `ox.Array`, or an array reached by name",
+            "pass it as an argument annotated `ox.Disjoint` or `ox.Mut`",
+        )
+
+
+def require_whole(cx: Context, array: Array) -> None:
+    """Refuse to let a `Disjoint` be used other than through an owned index."""
+    if array.provenance.access == "disjoint":
+        raise _not_opened(cx, array)
+
+
+def any_array(cx: Context, array: Any) -> Array:
+    """`array`, which must be an array."""
+    if not isinstance(array, Array):
+        raise cx.python_error(TypeError, f"expected an array, not {describe(array)}")
+    return array
+
+
+def whole_array(cx: Context, value: Any) -> Array:
+    """`value`, which must be an array and no `Disjoint`."""
+    array = any_array(cx, value)
+    require_whole(cx, array)
+    return array
+
+
+def _not_opened(cx: Context, array: Array) -> CompileError:
+    name = array.provenance.name
+    return cx.error(
+        f"`{name}` is an `ox.Disjoint`, which only an owned index opens",
+        f"index it with `ox.index()`, `ox.index_2d()` or `ox.grid_stride(n)` exactly as they"
+        f" come, or annotate `{name}: ox.Mut`",
+    )
+
+
+def open_disjoint(
+    cx: Context, array: Array, keys: Sequence[Any], chunk: int | None = None
+) -> Array:
+    """`array`, free to be indexed by `keys`, which must begin with a whole owned index."""
+    owners = [key.owned if isinstance(key, Scalar) else None for key in keys]
+    first = owners[0] if owners else None
+    leading = owners[: first.axes] if first else []
+    if first is None or set(leading) != {first._replace(axis=axis) for axis in range(first.axes)}:
+        raise _not_opened(cx, array)
+    name = array.provenance.name
+    if cx.opened.setdefault(name, (leading, chunk)) != (leading, chunk):
+        raise cx.error(
+            f"`{name}` is an `ox.Disjoint` and was opened another way before, so two threads"
+            " could reach one element",
+            f"index it the same way everywhere, or annotate `{name}: ox.Mut`",
+        )
+    cx.emit("gpu.require", what="index_dims", value=first.launch_dims)
+    access: Access = "read" if array.provenance.restricted_by else "mut"
+    return replace(array, provenance=array.provenance._replace(access=access))
+
+
+_HOLDERS = frozenset({Array, tuple, Record, Mutable, Union})
+
+_variables: weakref.WeakKeyDictionary[Definition, dict[str, ast.expr]] = weakref.WeakKeyDictionary()
+
+
+def as_arguments(cx: Context, function: Closure, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, as the function's annotations allow it to use them."""
+    if _is_ours(function):
+        return arguments
+    spec, found = function.definition.arguments, dict(arguments)
+    for parameter in (*spec.posonlyargs, *spec.args, *spec.kwonlyargs, spec.vararg, spec.kwarg):
+        if parameter is None or type(value := arguments[parameter.arg]) not in _HOLDERS:
+            continue
+        if declared := _declared(function, parameter.annotation):
+            if parameter in (spec.vararg, spec.kwarg):
+                declared = Declared(declared.accesses, each=declared)
+            subject = f"parameter `{parameter.arg}` of `{function.definition.name}`"
+            found[parameter.arg] = _restricted(cx, value, declared, subject, function.definition)
+    return found
+
+
+def as_result(cx: Context, function: Closure, value: Any) -> Any:
+    """Likewise for what it returns, or for an item that it yields."""
+    if type(value) not in _HOLDERS or _is_ours(function):
+        return value
+    definition = function.definition
+    declared = _declared(function, getattr(definition.node, "returns", None))
+    if declared and definition.is_generator:
+        declared = declared.part(0, 0)
+    return _restricted(cx, value, declared, f"the result of `{definition.name}`")
+
+
+def as_variable(cx: Context, name: str, value: Any) -> Any:
+    """Likewise for a value that is assigned to a variable, wherever that is annotated."""
+    if type(value) not in _HOLDERS or _is_ours(function := cx.frame.function):
+        return value
+    if (definition := function.definition) not in _variables:
+        _variables[definition] = {
+            node.target.id: node.annotation
+            for node in definition._own
+            if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
+        }
+    declared = _declared(function, _variables[definition].get(name))
+    return _restricted(cx, value, declared, f"variable `{name}`", definition)
+
+
+def as_fields(cx: Context, cls: type, fields: dict[str, Any]) -> dict[str, Any]:
+    """Likewise for values that are stored in an object."""
+    if is_trusted(cls.__module__) or _HOLDERS.isdisjoint(map(type, fields.values())):
+        return fields
+    declared = declared_fields(cls, ())
+    return {
+        name: _restricted(cx, value, declared.get(name), f"field `{name}` of {cls.__name__}")
+        for name, value in fields.items()
+    }
+
+
+def as_contents(cx: Context, slot: Slot, contents: Any) -> Any:
+    """Likewise for what is put later into a list or a dict that has been annotated."""
+    running = set()
+    frame: Frame | None = cx.frame
+    while frame is not None:
+        running.add(frame.function.definition)
+        _annotate_merged(cx, frame)
+        frame = frame.parent
+    for (subject, scope), declared in list(cx.annotated.get(slot, {}).items()):
+        if scope is None or scope in running:
+            contents = _restricted(cx, contents, declared, subject, scope, (slot,))
+    return contents
+
+
+def _annotate_merged(cx: Context, frame: Frame) -> None:
+    """Where paths meet, a variable may get a new list with no assignment."""
+    definition = frame.function.definition
+    for name, annotation in _variables.get(definition, {}).items():
+        value = getattr(frame.variables.get(name), "value", None)
+        if isinstance(value, Mutable) and value.contents not in cx.annotated:
+            declared = _declared(frame.function, annotation)
+            _restricted(cx, value, declared, f"variable `{name}`", definition)
+
+
+def _is_ours(function: Closure) -> bool:
+    return is_trusted(function.namespace.get("__name__"))
+
+
+def _declared(function: Closure, annotation: ast.expr | None) -> Declared | None:
+    if annotation is None:
+        return None
+    cells = {n: cell_contents(c) for n, c in function.cells.items() if isinstance(c, CellType)}
+    captured = {name: value for name, value in cells.items() if value is not MISSING}
+    return declared_by(annotation, function.namespace | captured if cells else function.namespace)
+
+
+def _restricted(
+    cx: Context,
+    value: Any,
+    declared: Declared | None,
+    subject: str,
+    scope: Definition | None = None,
+    within: tuple[Slot, ...] = (),
+) -> Any:
+    """`value` itself, if its arrays already allow no more than is declared.
+
+    Arrays that are added to it later are restricted too, but only while `scope`, if any, runs.
+    """
+    if declared is None:
+        return value
+
+    def parts(items: Any) -> Any:
+        named = items if isinstance(items, dict) else dict(enumerate(items))
+        new = {
+            label: _restricted(cx, item, declared.part(label, position), subject, scope, within)
+            for position, (label, item) in enumerate(named.items())
+        }
+        if all(new[label] is item for label, item in named.items()):
+            return items
+        return new if isinstance(items, dict) else tuple(new.values())
+
+    match value:
+        case Array():
+            return _restricted_array(cx, value, declared, subject)
+        case tuple() if type(value) is tuple:
+            return parts(value)
+        case Record(cls, fields):
+            return value if (new := parts(fields)) is fields else Record(cls, new)
+        case Fields(items):
+            return value if (new := parts(items)) is items else Fields(new)
+        case Union(tag, options):
+            new = tuple(
+                _restricted(cx, option, declared, subject, scope, within) for option in options
+            )
+            return (
+                value if all(a is b for a, b in zip(new, options, strict=True)) else Union(tag, new)
+            )
+        case Mutable(cls, slot) if slot not in within:
+            cx.annotated.setdefault(slot, {})[subject, scope] = declared
+            new = _restricted(cx, slot.value, declared, subject, scope, (*within, slot))
+            if new is slot.value:
+                return value
+            if slot not in cx.copies:  # Others must still see what is done to this very object.
+                cx.write(slot, new)
+                return value
+            cx.copies[copy := Slot(new, slot.born)] = cx.copies[slot]
+            return Mutable(cls, copy)
+    return value
+
+
+def _restricted_array(cx: Context, array: Array, declared: Declared, subject: str) -> Array:
+    source = array.provenance
+    if source.restricted_by or not declared.accesses.isdisjoint(("mut", source.access)):
+        return array
+    if "read" in declared.accesses:
+        # A Disjoint must still be opened, or a thread could read what another writes.
+        access: Access = "disjoint" if source.access == "disjoint" else "read"
+        return replace(array, provenance=source._replace(access=access, restricted_by=subject))
+    is_own = array.pointer.type == ir.LOCAL or source.name in cx.opened
+    if source.access == "mut" and not is_own:
+        raise cx.error(
+            f"{subject} is annotated `ox.Disjoint`, but `{source.name}` is not one,"
+            " so other threads may reach its elements",
+            "annotate the kernel's parameter as `ox.Disjoint` too, or this as `ox.Mut`",
+        )
+    return array
