@@ -1,0 +1,1 @@
+"""What the families share inside their kernels: tile loads and stores, monoids and reductions."""
