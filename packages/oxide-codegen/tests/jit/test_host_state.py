@@ -17,7 +17,7 @@ import pytest
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.codegen.jit.fingerprints import fingerprint
+from oxide.codegen.jit.arguments import fingerprint
 
 
 class Metres(float):

@@ -17,7 +17,7 @@ from oxide.codegen.checker.routines import ROUTINES, run_routine
 from oxide.codegen.cpu.emit import KernelLowering, assemble, assemble_kernel, host
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import translate
-from oxide.codegen.frontend.signature import Argument, Compound, Fixed
+from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.llvm import control, pipeline
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import Plan, make_plan
@@ -25,6 +25,7 @@ from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.target import Target
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.abi.checking import Instrumentation
+from oxide.runtime.abi.signature import Compound, Fixed
 
 
 def emit(plan: Plan) -> pipeline.Output:
@@ -92,7 +93,7 @@ def _entry(function: Any, words: tuple[int, ...]) -> None:
 
 def _plan(name: str, function: FunctionType) -> Plan:
     count, target = function.__code__.co_argcount, Target.named("cpu")
-    nodes = Fixed(function), Compound(tuple, None, tuple(range(count)), (int,) * count)
+    nodes = Fixed(function), Compound("tuple", None, tuple(range(count)), (int,) * count)
     arguments = [Argument("", inspect.Parameter.POSITIONAL_ONLY, node, "mut") for node in nodes]
     entry, options = cast(FunctionType, _entry), Options(checks=False)
     kernel = translate(entry, arguments, target, options, lambda value: None).kernel

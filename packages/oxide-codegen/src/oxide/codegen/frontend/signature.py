@@ -1,12 +1,6 @@
-"""What a specialisation is compiled for, and the parameters that follow from it.
-
-A signature has a node for each argument: an `ArraySpec`, the class of a number, a `Fixed`
-constant, or a `Compound` of more nodes. Its leaves, in order, are the kernel's parameters.
-"""
+"""The kernel's parameters, and the values that its body sees, as a call's signature gives them."""
 
 import math
-from collections.abc import Hashable
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +12,6 @@ from oxide.codegen.frontend.declarations import Declared, declared_fields
 from oxide.codegen.frontend.markers import strictest
 from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.source.finder import find_definition
-from oxide.codegen.frontend.structure import constant_key
 from oxide.codegen.frontend.values import (
     Array,
     Closure,
@@ -40,34 +33,7 @@ from oxide.runtime.abi import (
     ScalarParam,
     from_torch,
 )
-
-Node = Hashable
-
-
-class Fixed:
-    """An argument that is part of the signature."""
-
-    __slots__ = ("key", "value")
-
-    def __init__(self, value: Any) -> None:
-        self.value, self.key = value, constant_key(value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fixed) and other.key == self.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-
-class Compound(NamedTuple):
-    """An argument with others inside."""
-
-    form: Any
-    """`tuple`, `Record`, `Mutable`, `Partial` or `FunctionType`."""
-    facts: Any
-    """The class; for a function, its code, its globals and how many parts are captured."""
-    names: tuple[Any, ...]
-    parts: tuple[Node, ...]
+from oxide.runtime.abi.signature import Compound, Fixed, Node
 
 
 class Argument(NamedTuple):
@@ -110,7 +76,7 @@ class Parameters:
             kind = KINDS[node]
             self.params.append(ScalarParam(name, np.dtype(NUMPY_TYPES[kind.type])))
             return Scalar(self._add(kind.type, name=name), kind.weak)
-        is_indexed = node.form is tuple or node.facts in (list, dict)
+        is_indexed = node.form == "tuple" or node.facts in (list, dict)
         labels = [
             from_torch(label.value) if isinstance(label, Fixed) else label for label in node.names
         ]
@@ -124,18 +90,18 @@ class Parameters:
 
     def _compound(self, node: Compound, parts: dict[Any, Any], name: str) -> Any:
         values = tuple(parts.values())
-        if node.form is tuple:
+        if node.form == "tuple":
             return values
-        if node.form is Record:
+        if node.form == "record":
             return Record(node.facts, parts)
-        if node.form is Mutable:
+        if node.form == "mutable":
             return Mutable(
                 node.facts, self._copy(values if node.facts is list else Fields(parts), name)
             )
-        if node.form is Partial:
+        if node.form == "partial":
             keywords = {label: value for label, value in parts.items() if isinstance(label, str)}
             return Partial(values[0], values[1 : len(values) - len(keywords)], keywords)
-        assert node.form is FunctionType
+        assert node.form == "function"
         code, namespace, captured = node.facts
         try:
             definition = find_definition(code.object, namespace.object)

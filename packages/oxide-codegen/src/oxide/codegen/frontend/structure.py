@@ -1,6 +1,5 @@
 """What every value is made of, for the code that has to treat all values alike."""
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 from types import FunctionType, GeneratorType
 from typing import Any
@@ -22,17 +21,11 @@ from oxide.codegen.frontend.values import (
     Union,
     Value,
 )
+from oxide.runtime.abi import signature
+from oxide.runtime.abi.signature import ByIdentity, record_fields
 
 Parts = tuple[tuple[Any, ...], Sequence[Any]]
 """A key that two values of one shape share, and the values inside."""
-
-
-def is_frozen_dataclass(cls: type) -> bool:
-    return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
-
-
-def is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields")
 
 
 def is_complex(value: Any) -> bool:
@@ -44,24 +37,10 @@ def is_complex(value: Any) -> bool:
 
 def as_record(value: Any) -> Record | None:
     """`value` as a `Record`, if it is one or is a constant of an immutable class."""
-    cls: Any = type(value)
-    if cls is Record:
-        return value  # type: ignore[no-any-return]
-    if cls in (range, slice):
-        return Record(cls, {"start": value.start, "stop": value.stop, "step": value.step})
-    if cls in COMPLEX_TYPES.values():
-        return Record(complex, {"real": value.real, "imag": value.imag})
-    if is_named_tuple(cls):
-        return Record(cls, dict(zip(cls._fields, value, strict=True)))
-    if is_frozen_dataclass(cls):
-        fields = {
-            field.name: getattr(value, field.name)
-            for field in dataclasses.fields(cls)
-            if field.init or hasattr(value, field.name)
-        }
-        # `__post_init__` may have added attributes that are not fields.
-        return Record(cls, fields | getattr(value, "__dict__", {}))
-    return None
+    if type(value) is Record:
+        return value
+    found = record_fields(value)
+    return found and Record(*found)
 
 
 def take_apart(value: Any) -> Parts | None:
@@ -124,34 +103,13 @@ def code_of(function: Any) -> Any:
     return function.definition if isinstance(function, Closure) else function
 
 
-class ByIdentity:
-    """Makes any object a key that is equal only to itself."""
-
-    __slots__ = ("object",)
-
-    def __init__(self, object: Any) -> None:
-        self.object = object
-
-    def __eq__(self, other: Any) -> bool:
-        return isinstance(other, ByIdentity) and other.object is self.object
-
-    def __hash__(self) -> int:
-        return id(self.object)
-
-
 def constant_key(value: Any) -> Hashable:
     """A key that two constants share only if no kernel could tell them apart."""
-    cls: Any = type(value)
-    if cls in (int, bool, str, bytes) or isinstance(value, np.dtype):
-        return cls, value
-    if cls in (float, complex) or isinstance(value, np.generic):
-        return cls, np.array(value).tobytes()
-    if cls is frozenset:
-        return cls, frozenset(map(constant_key, value))
-    parts = None if isinstance(value, Value) else take_apart(value)
-    if parts is None:
-        return ByIdentity(value)
-    return parts[0], *map(constant_key, parts[1])
+    return signature.constant_key(value, _constant_parts)
+
+
+def _constant_parts(value: Any) -> Parts | None:
+    return None if isinstance(value, Value) else take_apart(value)
 
 
 def same(a: Any, b: Any) -> bool:

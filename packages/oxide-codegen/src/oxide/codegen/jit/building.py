@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.signature import Node
 from oxide.codegen.jit.compilation import compiling, translate, without_frames
 from oxide.codegen.jit.publishing import publish
 from oxide.codegen.jit.shape_guards import Example
@@ -19,6 +18,7 @@ from oxide.codegen.target import Target
 from oxide.runtime import BundleError
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.cpu_entry import host_platform
+from oxide.runtime.abi.signature import Node
 from oxide.runtime.bundles.contents import Signature, StoredKernel, Variant
 from oxide.runtime.bundles.manifest import read_bundle, write_bundle
 from oxide.runtime.bundles.parameters import write_parameters

@@ -11,7 +11,7 @@ from oxide.codegen.frontend.guards import Guards, cell_contents
 from oxide.codegen.frontend.source.finder import find_definition
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.jit.parameters import Parameters, WrapperParameters
-from oxide.runtime.calls.reading import VARIADIC
+from oxide.runtime.calls.reader import VARIADIC
 
 
 class CurrentParameters:

@@ -17,13 +17,14 @@ from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.primitives.foreign import as_declared
-from oxide.codegen.frontend.signature import Argument, Fixed, Node
+from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.jit.compilation import array_spec, compiling, translate
 from oxide.codegen.jit.prototype import Prototype, read_prototype
 from oxide.codegen.llvm.plan import make_plan
 from oxide.codegen.target import Target
 from oxide.runtime.abi import ARCHITECTURES, ArraySpec
+from oxide.runtime.abi.signature import Fixed, Node
 from oxide.runtime.host_stack import on_deep_stack
 
 _NEEDS_A_LAUNCH = {

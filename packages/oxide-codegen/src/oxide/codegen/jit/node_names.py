@@ -1,11 +1,10 @@
 """Writes the nodes of a signature for people to read."""
 
 import reprlib
-from types import FunctionType
 
 from oxide.codegen.frontend.numbers.kinds import KINDS, type_of_dtype
-from oxide.codegen.frontend.signature import Compound, Fixed, Node
 from oxide.runtime.abi import ArraySpec
+from oxide.runtime.abi.signature import Compound, Fixed, Node
 
 
 def spelled(node: Node) -> str:
@@ -16,10 +15,10 @@ def spelled(node: Node) -> str:
     if isinstance(node, Fixed):
         return str(getattr(node.value, "__name__", None) or reprlib.repr(node.value))
     if isinstance(node, Compound):
-        if node.form is FunctionType:
+        if node.form == "function":
             name = node.facts[0].object.co_name
         else:
-            name = (node.facts or node.form).__name__
+            name = node.facts.__name__ if node.facts else node.form
         return f"{name}({', '.join(map(spelled, node.parts))})"
     assert isinstance(node, type)
     return str(KINDS.get(node, node.__name__))

@@ -9,12 +9,13 @@ from typing import Annotated, Any, TypeVar
 from oxide.codegen.frontend.declarations import Declared, declared_by
 from oxide.codegen.frontend.markers import ACCESS, CONSTANT
 from oxide.codegen.frontend.numbers.kinds import KINDS
-from oxide.codegen.frontend.signature import Argument, Compound, Fixed, Node
-from oxide.codegen.frontend.values import Mutable
+from oxide.codegen.frontend.signature import Argument
+from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.jit.annotations import evaluated
-from oxide.codegen.jit.arguments import Spec, split
+from oxide.codegen.jit.arguments import CONSTANT_TYPES, Spec, is_fixed_function
 from oxide.runtime.abi import Access, ArraySpec, as_dtype, from_torch
-from oxide.runtime.calls.reading import VARIADIC, CallReader, Declaration
+from oxide.runtime.abi.signature import Fixed, Node
+from oxide.runtime.calls.reader import VARIADIC, CallReader, Declaration, Parts, take_apart
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
@@ -22,7 +23,7 @@ _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 class Parameters(CallReader):
     """The parameters of one kernel function."""
 
-    split = staticmethod(split)
+    constant_types = CONSTANT_TYPES
     keeps_call = False
     """Whether the function can tell how each argument was passed, and which were left out."""
 
@@ -47,12 +48,12 @@ class Parameters(CallReader):
             for parameter, access, node in zip(self.parameters, self._access, nodes, strict=True)
         ]
 
-    def constant(self, value: Any) -> Node:
-        return Fixed(value)
+    def unwrap(self, value: Any) -> Any:
+        return unobserved(value)
 
-    def collection(self, cls: type, names: tuple[Any, ...], parts: tuple[Node, ...]) -> Node:
-        form, facts = (tuple, None) if cls is tuple else (Mutable, cls)
-        return Compound(form, facts, names, parts)
+    def take_apart(self, value: Any) -> Parts | None:
+        is_fixed = type(value) is FunctionType and is_fixed_function(value)
+        return None if is_fixed else take_apart(value)
 
     def stand_in(self, value: Any) -> ArraySpec | None:
         return value.array if isinstance(value, Spec) else None

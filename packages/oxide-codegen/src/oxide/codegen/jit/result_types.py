@@ -9,15 +9,10 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES, kind_of
-from oxide.codegen.frontend.structure import (
-    as_record,
-    describe,
-    is_complex,
-    is_named_tuple,
-    python_type,
-)
-from oxide.codegen.jit.arguments import as_dtype
+from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type
 from oxide.codegen.jit.decorator import kernel
+from oxide.runtime.abi import as_dtype
+from oxide.runtime.abi.signature import is_named_tuple
 
 
 def result_type(f: Callable[..., Any], /, *dtypes: Any) -> Any:

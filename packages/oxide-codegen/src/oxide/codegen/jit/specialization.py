@@ -13,7 +13,6 @@ from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import places_of
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
-from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.jit.node_names import spelled
 from oxide.codegen.jit.shape_guards import Example, make_test
 from oxide.codegen.llvm.checks import reported
@@ -21,6 +20,7 @@ from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
 from oxide.ir.analysis import ShapeGuard
 from oxide.runtime import abi
+from oxide.runtime.abi.signature import Compound, Fixed
 from oxide.runtime.host_stack import on_deep_stack
 
 _SEPARATOR = b"\0"

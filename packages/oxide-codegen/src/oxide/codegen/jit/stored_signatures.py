@@ -2,22 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping
-from types import FunctionType
 from typing import Any
 
-from oxide.codegen.frontend.signature import Compound, Fixed, Node
-from oxide.codegen.frontend.structure import is_named_tuple
-from oxide.codegen.frontend.values import Mutable, Partial
-from oxide.codegen.jit.arguments import Spec, split
+from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.parameters import Parameters
 from oxide.runtime.abi import ArraySpec
-from oxide.runtime.bundles import signatures as stored
-from oxide.runtime.bundles.constants import write_constant
-from oxide.runtime.bundles.dtypes import write_dtype
+from oxide.runtime.abi.signature import Compound, Fixed, Node
+from oxide.runtime.bundles.signatures import stored_signature
 from oxide.runtime.calls.numbers import number_type
-from oxide.runtime.calls.reading import VARIADIC
-
-_ADVICE = "build a kernel that reaches it by name instead"
+from oxide.runtime.calls.reader import VARIADIC
 
 
 def general_nodes(parameters: Parameters, signature: Any) -> tuple[Node, ...]:
@@ -46,7 +39,7 @@ def general_nodes(parameters: Parameters, signature: Any) -> tuple[Node, ...]:
             return node if isinstance(next(arrays), Spec) else ArraySpec(node.dtype, node.ndim)
         if isinstance(node, Fixed):
             is_class = is_numeric and _sample(node.value) is not node.value
-            return split(_sample(node.value), []) if is_class else node
+            return parameters.split(_sample(node.value), []) if is_class else node
         if not isinstance(node, Compound):
             return node
         parts = tuple(general(part, is_numeric) for part in node.parts)
@@ -69,15 +62,12 @@ def fast_nodes(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
     return tuple(map(fast, nodes))
 
 
-def stored_nodes(parameters: Parameters, nodes: tuple[Node, ...]) -> tuple[stored.Node, ...]:
+def stored_nodes(parameters: Parameters, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
     """Raises `TypeError`, naming the parameter, for an argument that a bundle cannot describe."""
-    converted: list[stored.Node] = []
     try:
-        for node in nodes:
-            converted.append(_stored(node))
+        return stored_signature(parameters, nodes)
     except TypeError as error:
-        raise parameters.blame(len(converted), TypeError(f"{error}; {_ADVICE}")) from None
-    return tuple(converted)
+        raise TypeError(f"{error}; build a kernel that reaches it by name instead") from None
 
 
 def _sample(value: Any) -> Any:
@@ -91,32 +81,9 @@ def _is_number(leaf: Any) -> bool:
 
 def _in_declared_order(node: Compound) -> Compound:
     """A loaded kernel passes a dataclass's fields in that order, whenever they were assigned."""
-    if node.form is not Mutable or not dataclasses.is_dataclass(node.facts):
+    if node.form != "mutable" or not dataclasses.is_dataclass(node.facts):
         return node
     parts = dict(zip(node.names, node.parts, strict=True))
     declared = [field.name for field in dataclasses.fields(node.facts) if field.name in parts]
     parts = {name: parts[name] for name in declared} | parts
     return node._replace(names=tuple(parts), parts=tuple(parts.values()))
-
-
-def _stored(node: Any) -> stored.Node:
-    if isinstance(node, ArraySpec):
-        write_dtype(node.dtype)
-        return ArraySpec(node.dtype, node.ndim)
-    if isinstance(node, Fixed):
-        return stored.Constant(write_constant(node.value))
-    if not isinstance(node, Compound):
-        number = number_type(node)
-        return number and number.name
-    if node.form in (FunctionType, Partial):
-        raise TypeError("a bundle cannot hold a function")
-    cls, parts = node.facts or tuple, tuple(map(_stored, node.parts))
-    if cls in (tuple, list):
-        return stored.Group(cls.__name__, "", (), parts)
-    if not all(type(name) is str for name in node.names):
-        raise TypeError("a bundle cannot hold a dict whose keys are not strings")
-    if cls in (dict, complex):
-        return stored.Group(cls.__name__, "", node.names, parts)
-    if dataclasses.is_dataclass(cls) or is_named_tuple(cls):
-        return stored.Group("object", cls.__name__, node.names, parts)
-    raise TypeError(f"a bundle cannot hold a {cls.__name__}, which is not a dataclass")

@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.guards import Guards, equivalent
-from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.frontend.source.texts import global_names, is_copy, is_named
-from oxide.codegen.frontend.structure import ByIdentity, as_record, constant_key
+from oxide.codegen.frontend.structure import as_record, constant_key
 from oxide.codegen.jit.externs import Extern
 from oxide.codegen.jit.pickling import Picklable
 from oxide.codegen.jit.shape_guards import Example
 from oxide.codegen.jit.specialization import Specialization
 from oxide.runtime.abi import ArraySpec
+from oxide.runtime.abi.signature import ByIdentity, Compound, Fixed
 from oxide.runtime.host import try_view
 
 _KEPT = 64
@@ -76,7 +76,7 @@ def _passes_copy(node: Any) -> bool:
     if isinstance(node, Fixed):
         return isinstance(node.value, FunctionType) and is_copy(node.value.__globals__)
     return isinstance(node, Compound) and (
-        (node.form is FunctionType and is_copy(node.facts[1].object))
+        (node.form == "function" and is_copy(node.facts[1].object))
         or any(map(_passes_copy, node.parts))
     )
 
@@ -117,7 +117,7 @@ class _Likeness(Guards):
         cls: Any = type(value)
         if cls is Fixed:
             return Fixed, self.of(value.value)
-        if cls is Compound and value.form is FunctionType:
+        if cls is Compound and value.form == "function":
             code, namespace, captured = value.facts
             parts = self.of((captured, value.names, value.parts))
             return Compound, self._code(code.object, namespace.object), parts

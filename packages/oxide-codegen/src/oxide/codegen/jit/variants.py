@@ -10,7 +10,6 @@ from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Options
-from oxide.codegen.frontend.signature import Compound, Fixed
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit import twins
 from oxide.codegen.jit.arguments import Spec
@@ -25,6 +24,7 @@ from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.target import Target
 from oxide.runtime import Device, default_device, process_locks, view
 from oxide.runtime.abi import KernelImage
+from oxide.runtime.abi.signature import Compound, Fixed
 from oxide.runtime.host import Geometry, Launchable, Repeat
 
 _KEPT_PER_SIGNATURE = 8

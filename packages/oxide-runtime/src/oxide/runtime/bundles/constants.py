@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from oxide.runtime.abi.signature import dataclass_fields, is_named_tuple
 from oxide.runtime.bundles.dtypes import read_dtype, read_number_type, write_dtype
 from oxide.runtime.bundles.fields import Field
 from oxide.runtime.calls.numbers import number_type
@@ -48,14 +49,9 @@ def as_object(value: Any) -> tuple[str, dict[str, Any]] | None:
     cls: Any = type(value)
     if cls is StoredObject:
         return value.name, dict(value.fields)
-    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+    if is_named_tuple(cls):
         return cls.__name__, dict(zip(cls._fields, value, strict=True))
-    if not dataclasses.is_dataclass(cls):
-        return None
-    names = [field.name for field in dataclasses.fields(cls) if hasattr(value, field.name)]
-    # `__post_init__` may have added attributes that are not fields.
-    fields = {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
-    return type(value).__name__, fields
+    return (cls.__name__, dataclass_fields(value)) if dataclasses.is_dataclass(cls) else None
 
 
 def write_constant(value: Any, *, objects: bool = True) -> tuple[Any, ...]:

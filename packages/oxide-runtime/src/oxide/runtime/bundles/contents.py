@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from oxide.runtime.abi import Dim3, KernelImage, Param
-from oxide.runtime.bundles.signatures import Node
+from oxide.runtime.abi.signature import Node
 from oxide.runtime.bundles.snapshots import Snapshot
-from oxide.runtime.calls.reading import CallReader
+from oxide.runtime.calls.reader import CallReader
 
 
 class Variant(NamedTuple):

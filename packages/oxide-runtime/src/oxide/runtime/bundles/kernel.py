@@ -8,7 +8,7 @@ from oxide.runtime.abi import ArrayParam, KernelImage
 from oxide.runtime.bundles.contents import StoredKernel, Variant
 from oxide.runtime.bundles.layouts import implies, satisfies, spell_layout
 from oxide.runtime.bundles.matching import match, spell_signatures
-from oxide.runtime.bundles.signatures import Constant, Group
+from oxide.runtime.bundles.signatures import Constant, Group, stored_signature
 from oxide.runtime.bundles.targets import first_loadable, runnable
 from oxide.runtime.calls.numbers import converted
 from oxide.runtime.hardware import Device
@@ -52,6 +52,7 @@ class BundledKernel(Launchable):
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         nodes, leaves = self._reader.describe(args, kwargs)
+        nodes = stored_signature(self._reader, nodes)
         call = self._calls.get(nodes)
         if call is None:
             call = self._calls[nodes] = _Call(self._stored, nodes)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oxide.runtime.abi import ArraySpec
+from oxide.runtime.abi.signature import Node
 from oxide.runtime.bundles.contents import StoredKernel, Variant
-from oxide.runtime.bundles.signatures import Group, Node, leaves_of, spell
+from oxide.runtime.bundles.signatures import Group, leaves_of, spell
 from oxide.runtime.calls.numbers import number_named
 
 _FAMILIES = ("bool", "int", "float")

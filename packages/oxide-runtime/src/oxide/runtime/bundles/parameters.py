@@ -3,12 +3,11 @@
 import inspect
 from typing import Any
 
-from oxide.runtime.bundles.constants import read_constant, write_constant
+from oxide.runtime.bundles.constants import StoredMember, as_object, read_constant, write_constant
 from oxide.runtime.bundles.dtypes import read_dtype, read_number_type, write_dtype
 from oxide.runtime.bundles.fields import Field
-from oxide.runtime.bundles.signatures import Constant, Group, Node, split
 from oxide.runtime.calls.numbers import number_type
-from oxide.runtime.calls.reading import CallReader, Declaration
+from oxide.runtime.calls.reader import CallReader, Declaration, Parts, take_apart
 
 _KINDS = {
     "positional_only": inspect.Parameter.POSITIONAL_ONLY,
@@ -21,15 +20,13 @@ _MAX_PARAMETERS = 1024
 
 
 class StoredParameters(CallReader):
-    """Reads a call into the nodes of `signatures`."""
+    """Knows a dataclass or a named tuple by its class's name, and a bundle's stand-ins too."""
 
-    split = staticmethod(split)
+    constant_types = (*CallReader.constant_types, StoredMember)
 
-    def constant(self, value: Any) -> Node:
-        return Constant(write_constant(value))
-
-    def collection(self, cls: type, names: tuple[Any, ...], parts: tuple[Node, ...]) -> Node:
-        return Group(cls.__name__, "", names if cls is dict else (), parts)
+    def take_apart(self, value: Any) -> Parts:
+        found = as_object(value)
+        return take_apart(value) if found is None else ("record", *found)
 
 
 def write_parameters(reader: CallReader) -> list[dict[str, Any]]:

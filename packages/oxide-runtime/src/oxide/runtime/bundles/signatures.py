@@ -1,25 +1,22 @@
-"""What a prebuilt kernel takes: a node for each argument, as a call and the manifest give them.
+"""The stored form of a signature, which is the same in every process.
 
+It holds no live object: a class is known by its name and its fields, and a constant by its value.
 A node is an `ArraySpec`, the name of a `NumberType`, a `Constant`, or a `Group` of more nodes.
+`write_node` and `read_node` convert one to and from JSON.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
-from enum import Enum
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from oxide.runtime.abi import ArraySpec
-from oxide.runtime.bundles.constants import StoredMember, as_object, read_constant, write_constant
+from oxide.runtime.abi.signature import Compound, Fixed, Node, Signature, is_named_tuple
+from oxide.runtime.bundles.constants import read_constant, write_constant
 from oxide.runtime.bundles.dtypes import MAX_AXES, read_dtype, read_number_type, write_dtype
 from oxide.runtime.bundles.fields import Field
 from oxide.runtime.calls.numbers import number_named, number_type
-from oxide.runtime.interop.adapters import try_view
-from oxide.runtime.interop.dynamo import as_written
+from oxide.runtime.calls.reader import CallReader
 
-Node = Hashable
-
-_MAX_DEPTH = 32
 _FORMS = ("tuple", "list", "dict", "complex", "object")
 
 
@@ -41,36 +38,41 @@ class Group(NamedTuple):
     parts: tuple[Node, ...]
 
 
-def split(value: Any, leaves: list[Any], depth: int = 0) -> Node:
-    """The node of `value`, whose arrays and numbers are appended to `leaves`.
+def stored_signature(reader: CallReader, signature: Signature) -> Signature:
+    """Raises `TypeError`, naming the parameter, for an argument that has no stored form."""
+    stored: list[Node] = []
+    try:
+        for node in signature:
+            stored.append(_stored(node))
+    except TypeError as error:
+        raise reader.blame(len(stored), error) from None
+    return tuple(stored)
 
-    Raises `TypeError` or `OverflowError` for what no prebuilt kernel can take.
-    """
-    cls = type(value)
-    if (view := try_view(value)) is not None:
-        if cls is np.ndarray and (scalar := as_written(value)) is not value:
-            return split(scalar, leaves)
-        leaves.append(view)
-        return view.spec
-    number = number_type(cls)
-    if number is not None and number.family != "complex":
-        if cls is int and number.values and value not in number.values:
-            raise OverflowError(f"{value} does not fit a 64-bit int; pass it as `np.uint64(...)`")
-        leaves.append(value)
-        return number.name
-    parts: dict[str, Any]
-    if number is not None:
-        form, name, parts = "complex", "", {"real": value.real, "imag": value.imag}
-    elif cls in (tuple, list, dict):
-        form, name, parts = cls.__name__, "", value if cls is dict else {}
-    elif not isinstance(value, Enum | StoredMember) and (found := as_object(value)):
-        form, (name, parts) = "object", found
-    else:
-        return Constant(write_constant(value))
-    if depth == _MAX_DEPTH:
-        raise TypeError(f"a {cls.__name__} contains itself, or is nested too deeply")
-    inner = value if cls in (tuple, list) else parts.values()
-    return Group(form, name, tuple(parts), tuple(split(v, leaves, depth + 1) for v in inner))
+
+def _stored(node: Any) -> Node:
+    if isinstance(node, ArraySpec):
+        if node.dtype.fields is not None or node.dtype.char not in "?bBhHiIlLqQefd":
+            write_dtype(node.dtype)  # This raises for one that cannot be stored.
+        return node
+    if isinstance(node, Fixed):
+        return Constant(write_constant(node.value))
+    if not isinstance(node, Compound):
+        number = number_type(node)
+        return number and number.name
+    if node.form in ("function", "partial"):
+        raise TypeError("a bundle cannot hold a function")
+    cls, parts = node.facts or tuple, tuple(map(_stored, node.parts))
+    if cls in (tuple, list):
+        return Group(cls.__name__, "", (), parts)
+    if not all(type(name) is str for name in node.names):
+        raise TypeError("a bundle cannot hold a dict whose keys are not strings")
+    if cls in (dict, complex):
+        return Group(cls.__name__, "", node.names, parts)
+    if isinstance(cls, str):  # A bundle's own reader gives only the name.
+        return Group("object", cls, node.names, parts)
+    if dataclasses.is_dataclass(cls) or is_named_tuple(cls):
+        return Group("object", cls.__name__, node.names, parts)
+    raise TypeError(f"a bundle cannot hold a {cls.__name__}, which is not a dataclass")
 
 
 def leaves_of(nodes: Iterable[Node]) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.guards import MISSING, is_ours, is_settled, is_trusted
 from oxide.codegen.frontend.intrinsics import METHODS, PROPERTIES
 from oxide.codegen.frontend.source.instrumentation import unobserved
-from oxide.codegen.frontend.structure import describe, is_frozen_dataclass, python_type
+from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.suggestions import suggest
 from oxide.codegen.frontend.values import (
     Array,
@@ -21,6 +21,7 @@ from oxide.codegen.frontend.values import (
     Value,
     is_constant,
 )
+from oxide.runtime.abi.signature import is_frozen_dataclass
 
 _ALWAYS_NATIVE = ("view", "astype", "format", "join", "index", "count")
 """Methods that the compiler implements even for a constant, whatever their arguments are."""

@@ -24,8 +24,8 @@ from oxide.codegen.frontend.inlining import guard_function
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.source.instrumentation import unobserved
-from oxide.codegen.frontend.structure import is_frozen_dataclass, is_named_tuple
 from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar
+from oxide.runtime.abi.signature import is_frozen_dataclass, is_named_tuple
 
 _NO_DEFAULT = type(dataclasses.MISSING)  # An unpickled class has its own instances of it.
 

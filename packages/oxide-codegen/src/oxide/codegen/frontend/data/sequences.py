@@ -15,7 +15,7 @@ from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
 from oxide.codegen.frontend.numbers.arithmetic import add
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.kinds import kind_of
-from oxide.codegen.frontend.structure import describe, is_named_tuple, python_type
+from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import (
     Conflict,
@@ -28,6 +28,7 @@ from oxide.codegen.frontend.values import (
     is_constant,
 )
 from oxide.runtime.abi import from_torch
+from oxide.runtime.abi.signature import is_named_tuple
 
 RUN_TIME: Any = object()
 _RUN_TIME_COUNT = "the number of items here must be a constant, and is known only at run time"

@@ -12,8 +12,9 @@ from oxide.codegen.frontend.faults import literal
 from oxide.codegen.frontend.flow.unions import each, each_of
 from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.numbers.mixed import is_mixed
-from oxide.codegen.frontend.structure import describe, is_complex, is_named_tuple, python_type
+from oxide.codegen.frontend.structure import describe, is_complex, python_type
 from oxide.codegen.frontend.values import Text, Union, is_constant
+from oxide.runtime.abi.signature import is_named_tuple
 
 _CONVERSIONS = {"s": str, "r": repr, "a": ascii}
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from oxide.codegen.jit.parameters import Parameters
-from oxide.runtime.calls.reading import VARIADIC
+from oxide.runtime.calls.reader import VARIADIC
 
 Config = Mapping[str, Any]
 Configs = Iterable[Config] | Mapping[str, Iterable[Any]]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oxide.codegen.frontend.signature import Fixed
 from oxide.codegen.jit.tuning.tuner import Choice, Tuner
 from oxide.runtime import view
 from oxide.runtime.abi import ArraySpec
+from oxide.runtime.abi.signature import Fixed
 
 _KEPT_CALLS = 4096
 # Equal values of one of these types cannot be told apart, as 0.0 and -0.0 can.
