@@ -12,7 +12,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.codegen.ptx import cubins
+from oxide.codegen.ptx import tools
 from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.copying import copy_elements
 from oxide.kernels.matmul.hopper import kernel_for
@@ -213,7 +213,7 @@ def test_a_load_into_the_blocks_own_memory_calls_no_routine_of_the_drivers(
         barrier.wait(0)
 
     assemble(load, packed(F32), packed(ox.f16, 2), target=target)
-    cubin = cubins.assemble((tmp_path / "kernel.ptx").read_bytes(), "sm_120")
+    cubin = tools.assemble((tmp_path / "kernel.ptx").read_bytes(), "sm_120")
     assert b"__cuda_syscall" not in cubin
 
 

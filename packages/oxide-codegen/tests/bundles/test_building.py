@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.codegen.ptx import cubins
+from oxide.codegen.ptx import tools
 from oxide.codegen.ptx.tools import find_tools
 from oxide.runtime.bundles import container
 
@@ -69,7 +69,7 @@ def test_cubins(machine_code, tmp_path):
 
 
 def test_cubins_need_ptxas(tmp_path, monkeypatch):
-    monkeypatch.setattr(cubins, "find_tools", lambda name: [])
+    monkeypatch.setattr(tools, "find_tools", lambda name: [])
     with pytest.raises(ox.CompileError, match="cannot make a cubin for sm_80: there is no ptxas"):
         ox.build(tmp_path / "ops.oxk", FILL, targets=["sm_80"], cubins=True)
 

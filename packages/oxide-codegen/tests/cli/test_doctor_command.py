@@ -8,7 +8,7 @@ import pytest
 
 import oxide.runtime as rt
 from oxide.codegen.cli import main
-from oxide.codegen.ptx import cubins, libdevice, tools
+from oxide.codegen.ptx import libdevice, tools
 from oxide.runtime.doctor import checks, probe
 
 
@@ -46,7 +46,7 @@ def test_each_real_gpu_runs_both_kernels(doctor):
 @pytest.mark.skipif(not tools.find_tools("ptxas"), reason="needs ptxas")
 @pytest.mark.parametrize("chip", ["sm_75", "sm_90a", "sm_120"])
 def test_the_prebuilt_kernel_assembles(chip):
-    assert cubins.assemble(probe.PTX, chip).startswith(b"\x7fELF")
+    assert tools.assemble(probe.PTX, chip).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(("limit", "expected"), [("big", (1, "error")), ("0", (0, "note"))])

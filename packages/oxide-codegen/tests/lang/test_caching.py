@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.frontend.primitives import address
-from oxide.lang.caching import _requests
+from oxide.lang.memory import _requests
 
 pytestmark = pytest.mark.usefixtures("assembled")
 

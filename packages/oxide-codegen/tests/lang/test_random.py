@@ -9,8 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oxide.lang as ox
-from oxide.lang.normal_quantile import normal_quantile
-from oxide.lang.random import Philox, _block
+from oxide.lang.random import Philox, _block, normal_quantile
 
 pytestmark = pytest.mark.usefixtures("assembled")
 

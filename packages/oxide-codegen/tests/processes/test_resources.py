@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
-from oxide.codegen.cpu.systems import with_clock
+from oxide.codegen.cpu.emit import with_clock
 from oxide.codegen.llvm import pipeline
 from oxide.ir.dialects.core import MATH_ARITY
 

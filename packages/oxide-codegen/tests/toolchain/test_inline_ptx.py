@@ -12,7 +12,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.frontend import primitives
 from oxide.codegen.ptx import linker, user_templates
-from oxide.codegen.ptx.assembler_faults import work_round_faults
+from oxide.codegen.ptx.workarounds import work_round_faults
 
 F32 = ox.spec(ox.f32, order="C")
 

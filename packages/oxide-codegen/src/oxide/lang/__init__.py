@@ -18,7 +18,6 @@ from oxide.codegen.jit import (
 from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
 from oxide.lang import atomic, cp_async, random, tma
 from oxide.lang.access import Array, Disjoint, Mut
-from oxide.lang.caching import cache_hint, prefetch
 from oxide.lang.dtypes import (
     bf16,
     c64,
@@ -37,17 +36,26 @@ from oxide.lang.dtypes import (
     u32,
     u64,
 )
-from oxide.lang.fences import fence, fence_async
+from oxide.lang.groups.barriers import NamedBarrier
 from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.groups.grid import grid
-from oxide.lang.groups.lanes import warp
-from oxide.lang.groups.named import NamedBarrier
+from oxide.lang.groups.warp import warp
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import ptx
 from oxide.lang.maths import clz, fma, mulhi, popcount, rsqrt
 from oxide.lang.mbarrier import MBarrier, MBarriers
+from oxide.lang.memory import (
+    cache_hint,
+    dynamic_shared,
+    fence,
+    fence_async,
+    load_vector,
+    prefetch,
+    shared,
+    store_vector,
+)
 from oxide.lang.pairs import bf16x2, f16x2
 from oxide.lang.pipeline import Pipeline
 from oxide.lang.position import (
@@ -60,14 +68,12 @@ from oxide.lang.position import (
     index_3d,
     thread_idx,
 )
-from oxide.lang.shared_memory import dynamic_shared, shared
 from oxide.lang.tables import ConstantTable
 from oxide.lang.tensor_cores.fragments import Fragment
 from oxide.lang.tensor_cores.mma import WarpAccumulator
 from oxide.lang.tensor_cores.wgmma import Accumulator
 from oxide.lang.tiles import Swizzle, Tile, Tiles
 from oxide.lang.timing import clock, global_timer, nanosleep
-from oxide.lang.vectors import load_vector, store_vector
 from oxide.runtime import untraced
 
 __all__ = [

@@ -17,9 +17,9 @@ from oxide.lang.dtypes import Integer, low_word
 from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import Cluster
 from oxide.lang.groups.grid import Grid
-from oxide.lang.groups.lanes import Lanes
+from oxide.lang.groups.warp import Lanes
 from oxide.lang.hardware import target
-from oxide.lang.templates import pending_count
+from oxide.lang.inline_ptx import pending_count
 from oxide.lang.tiles import Tile, oriented
 from oxide.runtime.abi.swizzling import CHUNK_BYTES
 

@@ -1,11 +1,16 @@
 """Instructions that have no name under `ox`."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
 
-from oxide.codegen.frontend.primitives.inline_ptx import inline_ptx
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.primitives import constant
+from oxide.codegen.frontend.primitives.assembly import inline_ptx
 from oxide.lang.hardware import target
 
 
@@ -44,3 +49,16 @@ def ptx(
     if requires is not None:
         target.require(requires)
     return inline_ptx(template, operands, returns, updates, writes, pure, version, model)
+
+
+@primitive
+def operand_list(cx: Context, first: int, count: int) -> str:
+    """`count` operands from number `first`, as a vector: `{$2, $3}`."""
+    return "{" + ", ".join(f"${first + number}" for number in range(count)) + "}"
+
+
+def pending_count(pending: int) -> int:
+    """The groups that a wait may leave unfinished, which its instruction takes as a literal."""
+    if not constant(pending) or pending < 0:
+        raise CompileError("`pending` must be a constant count")
+    return int(operator.index(pending))

@@ -19,11 +19,10 @@ from oxide.codegen.frontend.primitives import (
     wait_while,
 )
 from oxide.lang.dtypes import Integer, i32, i64, low_word, u32, u64
-from oxide.lang.fences import fence_async
 from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
-from oxide.lang.shared_memory import shared
+from oxide.lang.memory import fence_async, shared
 
 # The model keeps two words. One has the phase's parity in bit 0, and above it the arrivals that
 # each phase needs. The other has the arrivals still missing, and above them the bytes.

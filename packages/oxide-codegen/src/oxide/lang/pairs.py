@@ -1,5 +1,6 @@
 """Two f16 or two bf16 in one register, on which one instruction works at once."""
 
+import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -8,9 +9,103 @@ import numpy as np
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
-from oxide.lang import pair_instructions as instructions
-from oxide.lang import vectors
-from oxide.lang.dtypes import Integer, bf16, f16, f32, u32
+from oxide.codegen.frontend.intrinsics import substitute
+from oxide.codegen.frontend.primitives import asm, constant
+from oxide.lang import maths, memory
+from oxide.lang.dtypes import Integer, bf16, f16, f32, u16, u32
+from oxide.lang.hardware import target
+
+_SIGNS = u32(0x8000_8000)
+# A GPU has one NaN for all results.
+_NAN = u16(0x7FFF)
+_HIGH_HALF = u32(0xFFFF_0000)
+_BF16_ONES = u32(0x3F80_3F80)
+
+
+def _is_native(feature: str | None, *operands: Any) -> bool:
+    """Whether to use an instruction. On the host there is none."""
+    return False
+
+
+def _lacks_bf16_sums() -> bool:
+    """Whether `fma` is the only arithmetic that the chip has for bf16, as before Hopper."""
+    return False
+
+
+substitute(
+    _is_native,
+    lambda feature, *operands: (
+        target.is_gpu and (feature is None or target.has(feature)) and not constant(operands)
+    ),
+)
+substitute(_lacks_bf16_sums, lambda: target.has("bf16") and not target.has("cluster"))
+
+
+def _instruction(head: str, cls: Any, *operands: Any, tail: str = "") -> Any:
+    names = ", ".join([f"${at}" for at in range(len(operands) + 1)])
+    text = f"{head}.{'f16x2' if cls is f16 else 'bf16x2'}{tail} {names};"
+    return asm(text, *operands, returns=u32, effects=False)
+
+
+def _half(cls: Any, word: u32, which: int) -> Any:
+    return u16(word >> 16 * which).view(cls)
+
+
+def _widened(cls: Any, word: u32) -> tuple[f32, f32]:
+    if cls is f16:
+        return f32(_half(cls, word, 0)), f32(_half(cls, word, 1))
+    # A bf16 is the top of an f32, so the high one is in place already.
+    return f32(_half(cls, word, 0)), (word & _HIGH_HALF).view(f32)
+
+
+def _packed(cls: Any, low: Any, high: Any) -> Any:
+    """Two real numbers, each rounded unless it is a `cls` already."""
+    if type(low) is f32 and type(high) is f32 and _is_native("bf16", low, high):
+        return _instruction("cvt.rn", cls, high, low, tail=".f32")
+    codes = [n.view(u16) if type(n) is cls else _result(cls(n)) for n in (low, high)]
+    return u32(codes[0]) | u32(codes[1]) << 16
+
+
+def _result(number: Any) -> Any:
+    return number.view(u16) if number == number else _NAN
+
+
+def _by_halves(function: Any, cls: Any, *words: u32) -> Any:
+    low, high = [_result(function(*[_half(cls, word, at) for word in words])) for at in (0, 1)]
+    return u32(low) | u32(high) << 16
+
+
+def _fma(cls: Any, a: u32, b: u32, c: u32) -> Any:
+    if _is_native(None if cls is f16 else "bf16", a, b, c):
+        return _instruction("fma.rn", cls, a, b, c)
+    return _by_halves(maths.fma, cls, a, b, c)
+
+
+def _arithmetic(name: str, cls: Any, a: u32, b: u32) -> Any:
+    """`name` is "add", "sub" or "mul"."""
+    if cls is not f16 and _lacks_bf16_sums():
+        if name == "mul":
+            # Adding -0 keeps the sign of a zero.
+            return _fma(cls, a, b, _SIGNS)
+        return _fma(cls, b, _BF16_ONES if name == "add" else _BF16_ONES | _SIGNS, a)
+    if _is_native(None if cls is f16 else "cluster", a, b):
+        # Naming the rounding keeps the assembler from fusing a product with a sum.
+        return _instruction(f"{name}.rn", cls, a, b)
+    return _by_halves(getattr(operator, name), cls, a, b)
+
+
+def _min_or_max(name: str, cls: Any, a: u32, b: u32) -> Any:
+    """`name` is "min" or "max"."""
+    if _is_native("bf16", a, b):
+        return _instruction(name, cls, a, b)
+
+    def choose(x: Any, y: Any) -> Any:
+        lesser, greater = (x, y) if name == "min" else (y, x)
+        # Of two zeros, the one with the sign bit is the lesser.
+        wins = (lesser < greater) | (x == y) & (lesser.view(u16) > greater.view(u16))
+        return x if wins | (y != y) else y
+
+    return _by_halves(choose, cls, a, b)
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -26,7 +121,7 @@ class _Pair:
         if (low is None) == (bits is None) or (low is None and high is not None):
             raise TypeError("a pair is made of one number, of two, or of `bits`")
         if bits is None:
-            bits = instructions.joined(self._number, low, low if high is None else high)
+            bits = _packed(self._number, low, low if high is None else high)
         elif not isinstance(bits, int | np.integer):
             raise TypeError("the `bits` of a pair are an integer")
         object.__setattr__(self, "bits", u32(bits))
@@ -43,7 +138,7 @@ class _Pair:
         words, align, is_wide = cls._run(array, start, count)
         if is_wide:
             return tuple(cls(bits=w) for w in primitives.load_adjacent(words, count // 2, align))
-        numbers = vectors.load_singly(array, start, count, fill)
+        numbers = memory.load_singly(array, start, count, fill)
         return tuple(cls(*numbers[at : at + 2]) for at in range(0, count, 2))
 
     @classmethod
@@ -61,11 +156,11 @@ class _Pair:
         if is_wide:
             primitives.store_adjacent(words, [item.bits for item in items], align)
         else:
-            vectors.store_singly(array, start, [n for item in items for n in item], clip)
+            memory.store_singly(array, start, [n for item in items for n in item], clip)
 
     @classmethod
     def _run(cls, array: Any, start: int, count: int) -> tuple[Any, int, bool]:
-        first, align, is_wide = vectors.wide_run(array, start, count)
+        first, align, is_wide = memory.wide_run(array, start, count)
         if array.dtype != np.dtype(cls._number) or count % 2:
             raise CompileError(f"this moves an even number of {np.dtype(cls._number)} elements")
         return primitives.unchecked(first, 0, u32), align, is_wide
@@ -73,29 +168,29 @@ class _Pair:
     @property
     def low(self) -> Any:
         """The first number, which has the lower address in memory."""
-        return instructions.half(self._number, self.bits, 0)
+        return _half(self._number, self.bits, 0)
 
     @property
     def high(self) -> Any:
         """The second number."""
-        return instructions.half(self._number, self.bits, 1)
+        return _half(self._number, self.bits, 1)
 
     def to_f32(self) -> tuple[f32, f32]:
         """Both numbers, exactly."""
-        return instructions.widened(self._number, self.bits)
+        return _widened(self._number, self.bits)
 
     def fma(self, factor: Any, term: Any) -> Self:
         """`self * factor + term`, rounded once."""
         words = self.bits, self._word(factor), self._word(term)
-        return type(self)(bits=instructions.fma(self._number, *words))
+        return type(self)(bits=_fma(self._number, *words))
 
     def min(self, other: Any) -> Self:
         """The lesser in each half. A NaN loses to a number, and -0 is less than 0."""
-        return self._apply(instructions.extreme, "min", self, other)
+        return self._apply(_min_or_max, "min", self, other)
 
     def max(self, other: Any) -> Self:
         """The greater in each half. A NaN loses to a number, and 0 is greater than -0."""
-        return self._apply(instructions.extreme, "max", self, other)
+        return self._apply(_min_or_max, "max", self, other)
 
     def _apply(self, function: Any, name: str, a: Any, b: Any) -> Self:
         return type(self)(bits=function(name, self._number, self._word(a), self._word(b)))
@@ -109,24 +204,24 @@ class _Pair:
         return cls(operand).bits
 
     def __add__(self, other: Any) -> Self:
-        return self._apply(instructions.arithmetic, "add", self, other)
+        return self._apply(_arithmetic, "add", self, other)
 
     def __sub__(self, other: Any) -> Self:
-        return self._apply(instructions.arithmetic, "sub", self, other)
+        return self._apply(_arithmetic, "sub", self, other)
 
     def __rsub__(self, other: Any) -> Self:
-        return self._apply(instructions.arithmetic, "sub", other, self)
+        return self._apply(_arithmetic, "sub", other, self)
 
     def __mul__(self, other: Any) -> Self:
-        return self._apply(instructions.arithmetic, "mul", self, other)
+        return self._apply(_arithmetic, "mul", self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> Self:
-        return type(self)(bits=self.bits ^ instructions.SIGNS)
+        return type(self)(bits=self.bits ^ _SIGNS)
 
     def __abs__(self) -> Self:
-        return type(self)(bits=self.bits & ~instructions.SIGNS)
+        return type(self)(bits=self.bits & ~_SIGNS)
 
     def __iter__(self) -> Iterator[Any]:
         yield from (self.low, self.high)

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from string import Template
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from oxide.codegen.cpu import atomics, interrupts, threads, timing
+from oxide.codegen.cpu import interrupts, threads
 from oxide.codegen.cpu.lowering import CpuLowering
-from oxide.codegen.cpu.systems import with_clock
-from oxide.codegen.cpu.tidying import tidy
-from oxide.codegen.llvm import groups, pipeline
+from oxide.codegen.llvm import pipeline
+from oxide.codegen.llvm.pipeline import run_passes
 from oxide.codegen.llvm.plan import Plan
 
 _LONG_LINES = 1600
@@ -20,8 +20,7 @@ _LONG_LINES = 1600
 class KernelLowering(CpuLowering):
     """The lowering of a kernel, with all its rules."""
 
-    rules = pipeline.SHARED_RULES | groups.rules | atomics.rules | threads.rules | timing.rules
-    rules |= interrupts.rules
+    rules = pipeline.SHARED_RULES | threads.rules | interrupts.rules
 
 
 def identity(plan: Plan) -> str:
@@ -37,7 +36,9 @@ def emit(plan: Plan) -> pipeline.Output:
 def assemble_kernel(text: str, is_portable: bool = False) -> pipeline.Output:
     """As `assemble`, but a long kernel that a launch waits for is only tidied."""
     is_long = text.count("\n") > _LONG_LINES
-    return assemble(text, is_portable, tidy if is_long and not is_portable else pipeline.optimize)
+    return assemble(
+        text, is_portable, optimize_quickly if is_long and not is_portable else pipeline.optimize
+    )
 
 
 def assemble(
@@ -66,3 +67,74 @@ def _processor(is_portable: bool) -> tuple[str, str, str]:
 def _machine(triple: str, cpu: str, features: str) -> Any:
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
+
+
+_STAYS_A_CALL = frozenset({b"noinline", b"presplitcoroutine"})
+_SIMPLIFY = ("sroa", "simplify_cfg", "instruction_combine", "simplify_cfg")
+
+
+def optimize_quickly(module: Any, machine: Any) -> None:
+    for function in module.functions:
+        attributes = b" ".join(function.attributes).split()
+        if not function.is_declaration and _STAYS_A_CALL.isdisjoint(attributes):
+            function.add_function_attribute("alwaysinline")
+    _run_named_passes(module, machine, "always_inliner", *_SIMPLIFY, "global_dead_code_eliminate")
+    builder = _builder(machine)
+    run_passes(builder.getModulePassManager(), module, builder)  # Level 0 only splits coroutines.
+    _run_named_passes(module, machine, "simplify_cfg", *_SIMPLIFY)
+
+
+def _run_named_passes(module: Any, machine: Any, *names: str) -> None:
+    passes = llvm.create_new_module_pass_manager()
+    for name in names:
+        getattr(passes, f"add_{name}_pass")()
+    run_passes(passes, module, _builder(machine))
+
+
+def _builder(machine: Any) -> Any:
+    return llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=0))
+
+
+_DECLARATION = "declare i64 @oxide.now()"
+
+_POSIX = Template("""
+declare i32 @clock_gettime(i32, ptr)
+define internal i64 @oxide.now() nounwind noinline optnone {
+  %timespec = alloca [2 x i64]
+  call i32 @clock_gettime(i32 $clock, ptr %timespec)
+  %time = load [2 x i64], ptr %timespec
+  %seconds = extractvalue [2 x i64] %time, 0
+  %rest = extractvalue [2 x i64] %time, 1
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %rest
+  ret i64 %now
+}""")
+
+_WINDOWS = """
+declare i32 @QueryPerformanceCounter(ptr)
+declare i32 @QueryPerformanceFrequency(ptr)
+define internal i64 @oxide.now() nounwind noinline optnone {
+  %place = alloca i64
+  call i32 @QueryPerformanceCounter(ptr %place)
+  %ticks = load i64, ptr %place
+  call i32 @QueryPerformanceFrequency(ptr %place)
+  %rate = load i64, ptr %place
+  %seconds = udiv i64 %ticks, %rate
+  %rest.ticks = urem i64 %ticks, %rate
+  %scaled = mul i64 %rest.ticks, 1000000000
+  %rest = udiv i64 %scaled, %rate
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %rest
+  ret i64 %now
+}"""
+
+_CLOCK_MONOTONIC_OF_LINUX = 1
+_CLOCK_UPTIME_RAW_OF_MACOS = 8
+
+
+def with_clock(text: str, triple: str) -> str:
+    """A module's text, with a body for the scheduler's `@oxide.now`."""
+    if "windows" in triple:
+        return text.replace(_DECLARATION, _WINDOWS, 1)
+    clock = _CLOCK_UPTIME_RAW_OF_MACOS if "apple" in triple else _CLOCK_MONOTONIC_OF_LINUX
+    return text.replace(_DECLARATION, _POSIX.substitute(clock=clock), 1)

@@ -8,8 +8,8 @@ strip-mined and counts once for each strip, so LLVM still sees a plain counted l
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
 from oxide.codegen.llvm import control, recursion
+from oxide.codegen.llvm.control import constant_passes
 from oxide.codegen.llvm.lowering import Rules
-from oxide.codegen.llvm.unrolling import constant_passes
 from oxide.codegen.llvm.writer import Operand
 
 rules = Rules()

@@ -8,8 +8,7 @@ from string import Template
 from oxide import ir
 from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.plan import Plan
-from oxide.codegen.llvm.spelling import number, suffix
-from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.llvm.writer import Operand, literal, suffix
 from oxide.ir.dialects import DEFINITIONS
 from oxide.runtime.abi.fault_record import offset_of
 
@@ -71,7 +70,7 @@ class CpuLowering(Lowering):
             symbol=self.plan.symbol,
             state_bytes=self._state_bytes,
             heap_bytes=self._heap_bytes + -self._heap_bytes % _HEAP_ALIGN,
-            waits=number(ir.BOOL, self.waits),
+            waits=literal(ir.BOOL, self.waits),
         )
         return "\n".join([scheduler, *out.globals.values(), f"{thread} {{\n{out.body()}\n}}"])
 
@@ -94,7 +93,9 @@ class CpuLowering(Lowering):
         """Return to the scheduler. It has to stand in the coroutine itself, never in a callee."""
         out = self.out
         site = Operand("i32", str(self.plan.sites[op]))
-        self.scheduler("void", "suspend", site, Operand("i1", number(ir.BOOL, op not in self.idle)))
+        self.scheduler(
+            "void", "suspend", site, Operand("i1", literal(ir.BOOL, op not in self.idle))
+        )
         outcome = out.call("i8", "llvm.coro.suspend", _NO_TOKEN, _FALSE)
         resumed, destroyed = out.label("resumed"), out.label("destroyed")
         cases = f"[i8 0, label %{resumed} i8 1, label %{destroyed}]"

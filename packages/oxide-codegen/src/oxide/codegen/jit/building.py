@@ -13,7 +13,7 @@ from oxide.codegen.jit.shape_guards import Example
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.jit.stored_signatures import fast_nodes, general_nodes, stored_nodes
 from oxide.codegen.jit.variants import Kernel
-from oxide.codegen.ptx.cubins import assemble
+from oxide.codegen.ptx.tools import assemble
 from oxide.codegen.target import Target
 from oxide.runtime import BundleError
 from oxide.runtime.abi import ArraySpec

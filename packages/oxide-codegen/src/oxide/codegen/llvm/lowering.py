@@ -3,11 +3,10 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from oxide import ir
-from oxide.codegen.llvm import small_floats, spelling
-from oxide.codegen.llvm.loaded_words import Word, loaded_words
+from oxide.codegen.llvm import narrow_floats, writer
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Merge, Operand, Writer
 from oxide.codegen.target import MAX_CONSTANT_BYTES
@@ -19,6 +18,7 @@ _LARGEST_ELEMENT = 256
 Rule = Callable[[Any, ir.Op], Operand | Sequence[Operand] | None]
 """Lowers one operation, given the `Lowering`, and returns its results."""
 R = TypeVar("R", bound=Rule)
+T = TypeVar("T")
 
 
 class Rules(dict[str, Rule]):
@@ -51,6 +51,7 @@ class Lowering(ABC):
         self.frame_memory: dict[ir.Op, tuple[Operand, int]] = {}
         """Likewise, for the local arrays of a recursive function."""
         self._bytes_of_bools: dict[Operand, Operand] = {}
+        self._analyses: dict[object, object] = {}
 
     @functools.cached_property
     def products(self) -> dict[ir.Value, tuple[ir.Value, int]]:
@@ -67,9 +68,11 @@ class Lowering(ABC):
             and 1 < size.value <= _LARGEST_ELEMENT
         }
 
-    @functools.cached_property
-    def loaded_words(self) -> dict[ir.Op, list[Word]]:
-        return loaded_words(self.plan.kernel) if self.has_vector_memory else {}
+    def analysis(self, analyse: Callable[[ir.Kernel], T]) -> T:
+        """`analyse(kernel)`, computed on first use."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self.plan.kernel)
+        return cast(T, self._analyses[analyse])
 
     @functools.cached_property
     def fused_checks(self) -> dict[ir.Op, list[ir.Op]]:
@@ -116,7 +119,7 @@ class Lowering(ABC):
 
     def type(self, type: ir.Type) -> str:
         if not type.is_pointer:
-            return spelling.scalar_type(type)
+            return writer.scalar_type(type)
         is_moved = type is ir.CONSTANT and self._has_global_tables
         space = self.address_spaces.get(ir.GLOBAL if is_moved else type)
         return f"ptr addrspace({space})" if space else "ptr"
@@ -133,8 +136,8 @@ class Lowering(ABC):
         if value.type.is_pointer:
             return Operand(self.type(value.type), "null")
         if value.type.is_narrow_float:
-            return self.narrow(Operand("float", spelling.number(ir.F32, value.value)), value.type)
-        return Operand(self.type(value.type), spelling.number(value.type, value.value))
+            return self.narrow(Operand("float", writer.literal(ir.F32, value.value)), value.type)
+        return Operand(self.type(value.type), writer.literal(value.type, value.value))
 
     def operands(self, op: ir.Op) -> list[Operand]:
         return [self.operand(value) for value in op.operands]
@@ -172,7 +175,7 @@ class Lowering(ABC):
 
     def widen(self, bits: Operand, type: ir.Type) -> Operand:
         """A narrow float as a `float`."""
-        return small_floats.widen(self.out, bits, type)
+        return narrow_floats.widen(self.out, bits, type)
 
     def widen_result(self, op: ir.Op, bits: Operand) -> Operand:
         """Likewise for the cast `op`, whose uses may allow a shorter way."""
@@ -180,14 +183,14 @@ class Lowering(ABC):
 
     def narrow(self, value: Operand, type: ir.Type) -> Operand:
         """A `float` rounded to a narrow float."""
-        return small_floats.narrow(self.out, value, type)
+        return narrow_floats.narrow(self.out, value, type)
 
     def saturate(
         self, value: Operand, source: ir.Type, result: ir.Type, may_be_nan: bool
     ) -> Operand:
         """A `float` or a `double` as the nearest integer of `result` towards zero, NaN being 0."""
         sign = "s" if result.kind == "signed" else "u"
-        name = f"llvm.fpto{sign}i.sat.{spelling.suffix(result)}.{spelling.suffix(source)}"
+        name = f"llvm.fpto{sign}i.sat.{writer.suffix(result)}.{writer.suffix(source)}"
         return self.out.call(self.type(result), name, value)
 
     @abstractmethod

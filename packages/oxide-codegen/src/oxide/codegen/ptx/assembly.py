@@ -1,12 +1,12 @@
 """Lowers inline PTX."""
 
 from oxide import ir
-from oxide.codegen.llvm import spelling
+from oxide.codegen.llvm import writer
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
-from oxide.codegen.ptx.giving_up import FINISH_WGMMA
 from oxide.codegen.ptx.lowering import PtxLowering
 from oxide.codegen.ptx.user_templates import marker
+from oxide.codegen.ptx.watchdog import FINISH_WGMMA
 from oxide.codegen.target import address_bits
 
 rules = Rules()
@@ -43,7 +43,7 @@ def _asm(lowering: PtxLowering, op: ir.Op) -> list[Operand]:
         text += f"\n\t{FINISH_WGMMA}"
     if "version" in op.attributes:
         lowering.versions.add(op.attributes["version"])
-    template = spelling.string(text)
+    template = writer.string_literal(text)
     callee = f'asm {"sideeffect " * effects}{template}, "{",".join(constraints)}"'
     type = "{" + ", ".join(types) + "}" if len(types) > 1 else types[0] if types else "void"
     whole = out.invoke(

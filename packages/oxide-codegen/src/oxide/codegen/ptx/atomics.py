@@ -54,7 +54,9 @@ def _atomic(lowering: PtxLowering, op: ir.Op) -> Operand | None:
         return update_in_loop(
             lowering, op, first, lambda old, new: issue(swap, bits, arguments[0], old, new)
         )
-    update = f"{order}.{where}.{_MNEMONICS.get(operation, operation)}.{_suffix(operation, type)}"
+    update = (
+        f"{order}.{where}.{_MNEMONICS.get(operation, operation)}.{_atomic_type(operation, type)}"
+    )
     if operation in _REDUCTIONS and order in ("relaxed", "release") and op.result not in used:
         issue(f"red.{update}", "void", *arguments)
         return Operand(lowering.type(type), "poison")
@@ -73,7 +75,7 @@ def _needs_loop(lowering: PtxLowering, operation: str, type: ir.Type, space: ir.
     return type.is_float and operation in ("min", "max")
 
 
-def _suffix(operation: str, type: ir.Type) -> str:
+def _atomic_type(operation: str, type: ir.Type) -> str:
     if operation == "add" and type.is_float:
         return "noftz." * type.is_narrow_float + type.name
     if operation in ("add", "min", "max"):

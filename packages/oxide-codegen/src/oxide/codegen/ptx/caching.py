@@ -3,8 +3,8 @@
 from functools import partial
 
 from oxide import ir
-from oxide.codegen.llvm import memory
 from oxide.codegen.llvm.lowering import Rules
+from oxide.codegen.llvm.memory import load, store
 from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx.lowering import PtxLowering
 
@@ -42,14 +42,14 @@ class CachingLowering(PtxLowering):
 def _load(lowering: CachingLowering, op: ir.Op) -> list[Operand]:
     lowering.before_access(op)
     is_hinted = _is_hinted(op, op.results[0].type)
-    return memory.load(lowering, op, partial(_read, lowering, op) if is_hinted else None)
+    return load(lowering, op, partial(_read, lowering, op) if is_hinted else None)
 
 
 @rules("store")
 def _store(lowering: CachingLowering, op: ir.Op) -> None:
     lowering.before_access(op)
     is_hinted = _is_hinted(op, op.operands[1].type)
-    memory.store(lowering, op, partial(_write, lowering, op) if is_hinted else None)
+    store(lowering, op, partial(_write, lowering, op) if is_hinted else None)
 
 
 def _is_hinted(op: ir.Op, type: ir.Type) -> bool:

@@ -9,19 +9,9 @@ import llvmlite.binding as llvm
 from oxide import ir
 from oxide.codegen.llvm import pipeline
 from oxide.codegen.llvm.plan import Plan
-from oxide.codegen.ptx import (
-    assembly,
-    atomics,
-    c_calls,
-    caching,
-    exported,
-    libdevice,
-    threads,
-    timing,
-    user_templates,
-)
-from oxide.codegen.ptx.assembler_faults import work_round_faults
+from oxide.codegen.ptx import assembly, atomics, caching, cpp, libdevice, threads, user_templates
 from oxide.codegen.ptx.lowering import PtxLowering
+from oxide.codegen.ptx.workarounds import work_round_faults
 
 # The oldest PTX version that has the chip and the instructions we use, so that old drivers load it.
 _PTX_VERSIONS = {
@@ -37,16 +27,15 @@ _PTX_VERSIONS = {
 _VERSION = re.compile(r"^\.version \S+", re.M)
 
 
-_RULES = pipeline.SHARED_RULES | assembly.rules | atomics.rules | c_calls.rules
-_RULES |= threads.rules | timing.rules
+_RULES = pipeline.SHARED_RULES | assembly.rules | atomics.rules | cpp.rules | threads.rules
 
 
 class _Lowering(caching.CachingLowering):
     rules = _RULES | caching.rules
 
 
-class _FunctionLowering(exported.FunctionLowering):
-    rules = _RULES | exported.rules
+class _FunctionLowering(cpp.FunctionLowering):
+    rules = _RULES | cpp.function_rules
 
 
 def identity(plan: Plan) -> str:

@@ -7,11 +7,57 @@ from oxide import ir
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.plan import Plan
-from oxide.codegen.llvm.writer import Operand
-from oxide.codegen.ptx import giving_up, leases
-from oxide.codegen.ptx.cluster_barrier import ClusterBarrier
+from oxide.codegen.llvm.writer import Operand, Writer
+from oxide.codegen.ptx import watchdog
 from oxide.ir.dialects import DEFINITIONS
 from oxide.runtime.abi.fault_record import offset_of
+
+_STEPS = {"arrive": ("arrive",), "wait": (), "both": ("arrive", "wait")}
+
+
+class ClusterBarrier:
+    """Keeps a flag for an open arrival, if the kernel can have one. LLVM usually folds it away."""
+
+    def __init__(self, out: Writer, ops: Sequence[ir.Op]) -> None:
+        self._out, self._flag = out, None
+        if any(op.name == "gpu.cluster_barrier" and op.attributes["part"] != "both" for op in ops):
+            self._flag = out.alloca(4, 4)
+            out.do(f"store i32 0, {self._flag}")
+
+    def perform(self, part: str) -> Operand:
+        """The lowering of `gpu.cluster_barrier`."""
+        was_open = Operand("i1", "false")
+        if self._flag:
+            was_open = self._flag_is(1)
+            self._out.do(f"store i32 {int(part == 'arrive')}, {self._flag}")
+            self._step_if(was_open, "wait")
+        self._steps(*_STEPS[part])
+        return was_open
+
+    def meet_to_end(self) -> None:
+        """Wait until every thread has come here."""
+        if self._flag:
+            # Only some may have an open arrival, so all finish that phase before the last one.
+            self._step_if(self._flag_is(0), "arrive")
+            self._steps("wait")
+        self._steps("arrive", "wait")
+
+    def _flag_is(self, value: int) -> Operand:
+        return self._out.binary("icmp eq", self._out.value("i32", f"load i32, {self._flag}"), value)
+
+    def _steps(self, *steps: str) -> None:
+        for step in steps:
+            self._out.call("void", f"llvm.nvvm.barrier.cluster.{step}")
+
+    def _step_if(self, condition: Operand, step: str) -> None:
+        out, end = self._out, self._out.merge("stepped")
+        skipped = out.branch(condition)
+        self._steps(step)
+        out.jump(end)
+        out.begin(skipped)
+        out.jump(end)
+        out.begin(end)
+
 
 CLAIM = Operand("ptr addrspace(1)", "%claim")
 
@@ -20,19 +66,19 @@ class FaultLowering(Lowering):
     """The part of the GPU's lowering that reports faults and ends threads."""
 
     def __init__(self, plan: Plan) -> None:
-        self._patience = giving_up.watched_loops(plan)
+        self._patience = watchdog.watched_loops(plan)
         super().__init__(replace(plan, polling=set(self._patience)))
         self._since: dict[ir.Op, Operand] = {}
         ops = list(plan.kernel.body.walk()) if plan.requirements.every_thread else []
         self._assembly = "".join(op.attributes.get("template", "") for op in ops)
-        self._lease = self._clock() if leases.needs_leases(plan, bool(self._patience)) else None
-        self._linger = giving_up.LINGER if self._lease or "cp.async.bulk" in self._assembly else ""
+        self._lease = self._clock() if watchdog.needs_leases(plan, bool(self._patience)) else None
+        self._linger = watchdog.LINGER if self._lease or "cp.async.bulk" in self._assembly else ""
         self._meets_cluster = "barrier.cluster" in self._assembly or any(
             op.name in ("gpu.cluster_barrier", "gpu.cluster_pointer") for op in ops
         )
         self.cluster_barrier = ClusterBarrier(self.out, ops)
         has_wgmma = "wgmma.mma" in self._assembly
-        self._after_wgmma = giving_up.after_wgmma(plan.kernel.body) if has_wgmma else set()
+        self._after_wgmma = watchdog.after_wgmma(plan.kernel.body) if has_wgmma else set()
         counts = [len(reported(op)) for op in plan.sites if DEFINITIONS[op.name].faults]
         self._fatal = self.out.merge("fault", ["i32", *["i64"] * max(counts, default=0)])
 
@@ -46,7 +92,7 @@ class FaultLowering(Lowering):
 
     def end_thread(self) -> None:
         if self._lease:
-            self.assemble("void", leases.LINGER_AFTER_FAULT, "l", CLAIM)
+            self.assemble("void", watchdog.LINGER_AFTER_FAULT, "l", CLAIM)
         self.out.end("ret void")
 
     def finish_faults(self) -> None:
@@ -64,7 +110,7 @@ class FaultLowering(Lowering):
     def before_access(self, op: ir.Op) -> None:
         """Renew the thread's lease, if `op` needs one."""
         if self._lease and op.operands[0].type is ir.CLUSTER:
-            self._look_out(self._lease, giving_up.BRIEF, self._finish(op))
+            self._look_out(self._lease, watchdog.BRIEF, self._finish(op))
 
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
         site = Operand("i32", str(self.plan.sites[op]))
@@ -80,7 +126,7 @@ class FaultLowering(Lowering):
     def _record(self, site: Operand, values: Sequence[Operand]) -> None:
         out = self.out
         end = out.merge("recorded")
-        take = f"atom.global.exch.b32 $0, [$1], {giving_up.tag(self.plan)};"
+        take = f"atom.global.exch.b32 $0, [$1], {watchdog.tag(self.plan)};"
         earlier = self.assemble("i32", take, "=r,l", CLAIM)
         late = out.branch(out.binary("icmp eq", earlier, 0))
         place = out.offset(CLAIM, offset_of("record"))
@@ -107,7 +153,7 @@ class FaultLowering(Lowering):
     def wait_until(self, op: ir.Op, test: str, *arguments: Operand) -> None:
         """Repeat PTX until it sets the predicate `over`. Its 32-bit `arguments` are from `$1`."""
         finish = self._finish(op) + (self._linger if self._lease else "")
-        look_out = giving_up.look_out(self.plan, giving_up.STALLED, "$0", "since", finish)
+        look_out = watchdog.look_out(self.plan, watchdog.STALLED, "$0", "since", finish)
         text = (
             f"{{ .reg .pred over; .reg .b32 since; {test} @over bra OVER;"
             f" RESTART: mov.u32 since, %clock; AGAIN: {test} @over bra OVER; {look_out} OVER: }}"
@@ -117,7 +163,7 @@ class FaultLowering(Lowering):
         self.out.invoke("void", callee, [CLAIM, *arguments], " convergent")
 
     def _finish(self, op: ir.Op) -> str:
-        return giving_up.FINISH_WGMMA if op in self._after_wgmma else ""
+        return watchdog.FINISH_WGMMA if op in self._after_wgmma else ""
 
     def begin_polling(self, loop: ir.Op) -> None:
         self._since[loop] = self._clock()
@@ -132,7 +178,7 @@ class FaultLowering(Lowering):
         return place
 
     def _look_out(self, place: Operand, patience: int, finish: str) -> None:
-        look_out = giving_up.look_out(self.plan, patience, "$1", "$0", finish + self._linger)
+        look_out = watchdog.look_out(self.plan, patience, "$1", "$0", finish + self._linger)
         text = f"{{ {look_out} RESTART: mov.u32 $0, %clock; AGAIN: }}"
         since = self.out.value("i32", f"load i32, {place}")
         since = self.assemble("i32", text, "=r,l,0", CLAIM, since)

@@ -4,8 +4,7 @@ The instructions saturate, and PTX does not say which NaN they make, so neither 
 """
 
 from oxide import ir
-from oxide.codegen.llvm.spelling import number
-from oxide.codegen.llvm.writer import Operand, Writer
+from oxide.codegen.llvm.writer import Operand, Writer, literal
 from oxide.codegen.target import Target
 
 NAMES = {ir.F8E4M3: "e4m3", ir.F8E5M2: "e5m2"}
@@ -28,10 +27,10 @@ def narrow(out: Writer, value: Operand, type: ir.Type) -> Operand:
     top = out.convert("trunc", out.binary("lshr", out.convert("bitcast", value, "i32"), 24), "i8")
     # Each limit is half a step above the largest number, whose code is even only in e4m3.
     if type is ir.F8E4M3:
-        fits = out.binary("fcmp ole", size, Operand("float", number(ir.F32, 464.0)))
+        fits = out.binary("fcmp ole", size, Operand("float", literal(ir.F32, 464.0)))
         beyond = Operand("i8", str(_NAN_E4M3))
     else:
-        fits = out.binary("fcmp olt", size, Operand("float", number(ir.F32, 61440.0)))
+        fits = out.binary("fcmp olt", size, Operand("float", literal(ir.F32, 61440.0)))
         nan, infinity = Operand("i8", str(_NAN_E5M2)), Operand("i8", str(_INFINITY_E5M2))
         beyond = out.select(out.binary("fcmp uno", value, value), nan, infinity)
     return out.select(fits, code, out.binary("or", out.binary("and", top, _SIGN), beyond))

@@ -8,13 +8,12 @@ from typing import ClassVar
 
 from oxide import ir
 from oxide.codegen.llvm.plan import Plan
-from oxide.codegen.llvm.spelling import number
-from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.llvm.writer import Operand, literal
 from oxide.codegen.ptx import fp8
 from oxide.codegen.ptx.faults import CLAIM, FaultLowering
 from oxide.codegen.ptx.line_table import LineTable
 from oxide.codegen.ptx.user_templates import Template, templates
-from oxide.codegen.ptx.wgmma_operands import outrun_products
+from oxide.codegen.ptx.workarounds import outrun_products
 
 _NATIVE_FLOATS = {ir.F16: "half", ir.BF16: "bfloat"}
 _JOIN_BYTES = (
@@ -180,7 +179,7 @@ class PtxLowering(FaultLowering):
             type=spelled,
             suffix=type.name,
             library=name,
-            tiny=number(type, 1 / reach),
-            huge=number(type, reach),
+            tiny=literal(type, 1 / reach),
+            huge=literal(type, reach),
         )
         return self.out.invoke(spelled, f"@oxide.pow.{type}", arguments)

@@ -1,7 +1,6 @@
 """Lowers positions, shared memory and barriers for the GPU."""
 
 from oxide import ir
-from oxide.codegen.llvm import groups
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import tensor_map_identity
 from oxide.codegen.llvm.writer import Operand
@@ -10,7 +9,7 @@ from oxide.codegen.ptx.faults import CLAIM
 from oxide.codegen.ptx.lowering import PtxLowering
 from oxide.runtime.abi.fault_record import offset_of
 
-rules = Rules(groups.rules)
+rules = Rules()
 
 _REGISTERS = {"thread_idx": "tid", "block_idx": "ctaid", "block_dim": "ntid", "grid_dim": "nctaid"}
 
@@ -88,3 +87,13 @@ def _grid_barrier(lowering: PtxLowering, op: ir.Op) -> Operand:
 @rules("gpu.tensor_map")
 def _tensor_map(lowering: PtxLowering, op: ir.Op) -> Operand:
     return Operand("ptr", f"%map{lowering.plan.tensor_maps[tensor_map_identity(op)]}")
+
+
+@rules("gpu.sleep")
+def _sleep(lowering: PtxLowering, op: ir.Op) -> None:
+    lowering.assemble("void", "nanosleep.u32 $0;", "r", *lowering.operands(op))
+
+
+@rules("gpu.clock")
+def _clock(lowering: PtxLowering, op: ir.Op) -> Operand:
+    return lowering.assemble("i64", f"mov.u64 $0, %{op.attributes['name']};", "=l")

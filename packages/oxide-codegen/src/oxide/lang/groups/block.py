@@ -1,25 +1,33 @@
 """The block: threads that share memory and a barrier."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
+from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import (
     aligned_barrier,
     barrier,
+    call_number,
     constant,
     expect,
     is_whole,
+    load_adjacent,
     map_numbers,
+    pooled_shared,
+    store_adjacent,
+    unchecked,
 )
-from oxide.lang.dtypes import Integer
-from oxide.lang.groups import raking, ranks
-from oxide.lang.groups.attendance import meet_again, meet_everyone
-from oxide.lang.groups.lanes import warp
-from oxide.lang.groups.operators import is_plain
+from oxide.lang.dtypes import Integer, u32
+from oxide.lang.groups import ranks
+from oxide.lang.groups.lane_group import in_one_type, is_plain
 from oxide.lang.groups.ranks import WARP_SIZE
-from oxide.lang.groups.words import in_one_type
-from oxide.lang.shared_memory import shared
+from oxide.lang.groups.warp import warp
+from oxide.lang.memory import shared
+from oxide.runtime.abi import VECTOR_BYTES
+from oxide.runtime.errors import DeadlockError
 
 T = TypeVar("T")
 
@@ -104,8 +112,8 @@ class Block:
         Raises `DeadlockError` if a thread is missing.
         """
         value = in_one_type(value)
-        if raking.can_rake(op, value):
-            return raking.reduce(op, value)  # type: ignore[no-any-return]
+        if can_rake(op, value):
+            return _raking_reduce(op, value)  # type: ignore[no-any-return]
         self._expect_warp(op, value)
         value = warp._fold(op, value, warp._members())
         totals, total = _Mailboxes(value, WARP_SIZE), _Mailboxes(value, 1)
@@ -122,8 +130,8 @@ class Block:
     def scan(self, op: Callable[[T, T], T], value: T) -> T:
         """The values up to and including this thread's, combined as in `reduce`."""
         value = in_one_type(value)
-        if raking.can_rake(op, value):
-            return raking.scan(op, value, is_inclusive=True)  # type: ignore[no-any-return]
+        if can_rake(op, value):
+            return _raking_scan(op, value, is_inclusive=True)  # type: ignore[no-any-return]
         self._expect_warp(op, value)
         value = warp._scan(op, value)
         running, before = self._scan_warps(op, value), warp.index_in_block() - 1
@@ -132,8 +140,8 @@ class Block:
     def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: Any) -> T:
         """The values before this thread's, combined as in `reduce`; `identity` in the first."""
         value = in_one_type(value)
-        if raking.can_rake(op, value):
-            value = raking.scan(op, value, is_inclusive=False)
+        if can_rake(op, value):
+            value = _raking_scan(op, value, is_inclusive=False)
             return value if self.rank > 0 else identity  # type: ignore[no-any-return]
         self._expect_warp(op, value)
         value = warp._scan(op, value)
@@ -168,3 +176,142 @@ class Block:
 
 block = Block()
 """This thread's block."""
+
+
+def meet_everyone() -> None:
+    """Wait for the block. Raises `DeadlockError` if a thread is missing."""
+    if is_whole():
+        aligned_barrier()
+        return
+    # The barrier would also count threads that are at another collective.
+    here, last_threads = u32(call_number()), pooled_shared("collective", (), u32)
+    if ranks.thread_rank() == ranks.block_size() - 1:
+        last_threads[()] = here
+    _meet_and_count()
+    expect(
+        last_threads[()] == here, DeadlockError, "a block's threads are at different collectives"
+    )
+
+
+def meet_again() -> None:
+    """The barrier that follows `meet_everyone`."""
+    if is_whole():
+        aligned_barrier()
+    else:
+        # A thread at `any` or `all` may have been counted the first time.
+        _meet_and_count()
+
+
+def _meet_and_count() -> None:
+    present = barrier(True)
+    expect(
+        present == ranks.block_size(),
+        DeadlockError,
+        f"only {present} of a block's threads reached this collective",
+    )
+
+
+Operator = Callable[[Any, Any], Any]
+
+_VECTORS_PER_ROW = 8
+"""So many fill the 32 banks."""
+_VECTORS_KEPT = 3
+"""A raker cannot hold more during its warp's scan, since more registers allow fewer blocks."""
+
+
+def can_rake(op: Operator, value: Any) -> bool:
+    """Whether the runs are whole vectors, and `op` is short enough to be repeated along one."""
+    threads = ranks.block_size()
+    return constant(threads) and threads % (4 * WARP_SIZE) == 0 and is_plain(op, value)
+
+
+def _raking_reduce(op: Operator, value: Any) -> Any:
+    slots = _Slots(value)
+    total = pooled_shared(f"raked total {slots.itemsize}", (), type(value))
+    meet_everyone()
+    if ranks.thread_rank() < WARP_SIZE:
+        folded = warp._fold(op, _pairwise(op, slots.run()), WARP_SIZE)
+        if ranks.thread_rank() == 0:
+            total[()] = folded
+    meet_again()
+    return type(value)(total[()])
+
+
+def _raking_scan(op: Operator, value: Any, is_inclusive: bool) -> Any:
+    """In the first thread, an exclusive scan gives any value."""
+    slots = _Slots(value)
+    if slots.vectors > _VECTORS_KEPT:
+        return _scan_long_runs(op, slots, is_inclusive)
+    meet_everyone()
+    if ranks.thread_rank() < WARP_SIZE:
+        run = slots.run()
+        running = warp.shuffle_up(warp._scan(op, _pairwise(op, run)), 1)
+        for vector in unroll(range(slots.vectors)):
+            results: list[Any] = []
+            for number in run[vector * slots.width :][: slots.width]:
+                is_first = vector == 0 and not results and ranks.thread_rank() == 0
+                before, running = running, number if is_first else op(running, number)
+                results.append(running if is_inclusive else before)
+            store_adjacent(slots.of_raker(vector), results, VECTOR_BYTES)
+    meet_again()
+    return type(value)(slots.own[()])
+
+
+def _scan_long_runs(op: Operator, slots: "_Slots", is_inclusive: bool) -> Any:
+    """A raker scans its run by itself, and each thread adds what comes before its run."""
+    totals = pooled_shared(f"raked totals {slots.itemsize}", WARP_SIZE, slots.cls)
+    meet_everyone()
+    if ranks.thread_rank() < WARP_SIZE:
+        running = None
+        following = slots.read(0)
+        for vector in unroll(range(slots.vectors)):
+            numbers, results = following, []
+            if vector + 1 < slots.vectors:
+                following = slots.read(vector + 1)
+            for number in numbers:
+                before = number if running is None else running
+                running = number if running is None else op(running, number)
+                results.append(running if is_inclusive else before)
+            store_adjacent(slots.of_raker(vector), results, VECTOR_BYTES)
+        unchecked(totals, ranks.lane() * slots.itemsize)[()] = warp._scan(op, running)
+    meet_again()
+    run, within = divmod(ranks.thread_rank(), slots.vectors * slots.width)
+    local = slots.cls(slots.own[()])
+    earlier = slots.cls(unchecked(totals, max(run - 1, 0) * slots.itemsize)[()])
+    if not is_inclusive and within == 0:
+        return earlier
+    return op(earlier, local) if run else local
+
+
+def _pairwise(op: Operator, numbers: Sequence[Any]) -> Any:
+    half = len(numbers) // 2
+    return op(_pairwise(op, numbers[:half]), _pairwise(op, numbers[half:])) if half else numbers[0]
+
+
+class _Slots:
+    """One for each thread, into which it puts `value`."""
+
+    def __init__(self, value: Any) -> None:
+        self.cls, self.itemsize = type(value), np.dtype(type(value)).itemsize
+        self.width = VECTOR_BYTES // self.itemsize
+        self.vectors = ranks.block_size() // WARP_SIZE // self.width
+        self.memory = pooled_shared(f"raked slots {self.itemsize}", ranks.block_size(), self.cls)
+        vector, within = divmod(ranks.thread_rank(), self.width)
+        self.own = unchecked(self.memory, self._offset(vector) + within * self.itemsize)
+        self.own[()] = value
+
+    def _offset(self, vector: int) -> int:
+        """The vectors of each row change places, so that no two of eight rakers meet in a bank."""
+        period = self.vectors & -self.vectors
+        turn = vector // max(period, _VECTORS_PER_ROW) % min(period, _VECTORS_PER_ROW)
+        return int(vector ^ turn) * VECTOR_BYTES
+
+    def of_raker(self, vector: int) -> Any:
+        return unchecked(self.memory, self._offset(ranks.lane() * self.vectors + vector))
+
+    def read(self, vector: int) -> list[Any]:
+        numbers = load_adjacent(self.of_raker(vector), self.width, VECTOR_BYTES)
+        return [self.cls(number) for number in numbers]
+
+    def run(self) -> list[Any]:
+        return [number for vector in range(self.vectors) for number in self.read(vector)]

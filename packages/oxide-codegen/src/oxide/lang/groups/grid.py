@@ -8,7 +8,7 @@ from oxide.lang import atomic
 from oxide.lang.dtypes import Integer, i32
 from oxide.lang.groups import ranks
 from oxide.lang.hardware import target
-from oxide.lang.shared_memory import shared
+from oxide.lang.memory import shared
 
 # One word counts the blocks that have arrived, and above them the rounds that are over. The other
 # is a copy of the rounds, so that those who poll it are not in the way of those who arrive.

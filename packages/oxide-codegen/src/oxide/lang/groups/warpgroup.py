@@ -15,7 +15,7 @@ from oxide.codegen.frontend.primitives import (
 )
 from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups import ranks
-from oxide.lang.groups.counted import arrive_and_wait
+from oxide.lang.groups.barriers import arrive_and_wait
 from oxide.lang.hardware import target
 from oxide.runtime.abi import MAX_THREADS
 

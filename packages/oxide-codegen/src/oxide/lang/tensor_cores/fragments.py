@@ -15,19 +15,55 @@ from oxide.codegen.frontend.primitives import (
     store_adjacent,
     unchecked,
 )
-from oxide.lang.dtypes import Integer, u32
-from oxide.lang.groups.lanes import warp
+from oxide.lang.dtypes import Integer, bf16, f8e4m3, f8e5m2, f16, f32, f64, i8, i32, u8, u32
+from oxide.lang.groups.warp import warp
 from oxide.lang.groups.warpgroup import Warpgroup, warpgroup
-from oxide.lang.tensor_cores.operands import PTX_TYPES
-from oxide.lang.tensor_cores.spread import (
+from oxide.lang.tensor_cores.layouts import (
     LANES_PER_LINE,
     SQUARE_LINES,
     Spread,
+    Squares,
+    corner_within,
     each,
     warp_is_whole,
 )
-from oxide.lang.tensor_cores.squares import Squares, corner_within
 from oxide.lang.tiles import Order, Tile, oriented
+
+PTX_TYPES = {
+    np.dtype(f16): "f16",
+    np.dtype(bf16): "bf16",
+    np.dtype(f32): "tf32",
+    np.dtype(f64): "f64",
+    np.dtype(f8e4m3): "e4m3",
+    np.dtype(f8e5m2): "e5m2",
+    np.dtype(i8): "s8",
+    np.dtype(u8): "u8",
+}
+SUM_TYPES = {np.dtype(f32): "f32", np.dtype(f64): "f64", np.dtype(i32): "s32"}
+FP8 = (np.dtype(f8e4m3), np.dtype(f8e5m2))
+
+_TF32_BITS = u32(0xFFFFE000)
+
+
+def check_dtypes(a: Any, b: Any, sums: Any, tf32: bool) -> None:
+    """Raise `CompileError` unless these can be multiplied into `sums`."""
+    if a not in PTX_TYPES or (a != b and not (a in FP8 and b in FP8)):
+        raise CompileError(
+            f"both operands must be one of {', '.join(map(str, PTX_TYPES))}, not {a} and {b}"
+        )
+    needed = np.dtype(i32 if a.kind in "iu" else f64 if a == f64 else f32)
+    if sums != needed:
+        raise CompileError(f"products of {a} need an accumulator of {needed}, not {sums}")
+    if a == f32 and tf32 is not True:
+        raise CompileError(
+            "the tensor cores read only the first 10 bits of an f32's mantissa",
+            "pass `tf32=True` if that is enough",
+        )
+
+
+def widened(value: Any, sums: Any) -> Any:
+    """For a model: an operand as the hardware reads it, in the accumulator's dtype."""
+    return (value.view(u32) & _TF32_BITS).view(f32) if value.dtype == f32 else sums.type(value)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,17 @@ from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, constant, require
 from oxide.lang.dtypes import bf16, f16, f32, f64
 from oxide.lang.hardware import target
-from oxide.lang.templates import operand_list
-from oxide.lang.tensor_cores.fragments import Fragment, is_operand
-from oxide.lang.tensor_cores.operands import FP8, PTX_TYPES, SUM_TYPES, check_dtypes
-from oxide.lang.tensor_cores.spread import SQUARE_LINES, warp_is_whole
-from oxide.lang.tensor_cores.sums import Sums
+from oxide.lang.inline_ptx import operand_list
+from oxide.lang.tensor_cores.accumulators import Sums
+from oxide.lang.tensor_cores.fragments import (
+    FP8,
+    PTX_TYPES,
+    SUM_TYPES,
+    Fragment,
+    check_dtypes,
+    is_operand,
+)
+from oxide.lang.tensor_cores.layouts import SQUARE_LINES, warp_is_whole
 
 _ROWS = 2 * SQUARE_LINES
 

@@ -4,8 +4,7 @@
 contiguous bytes. Every name raises `CompileError` on a chip without the feature "tma".
 """
 
-from oxide.lang.tma.completion import commit, wait
-from oxide.lang.tma.runs import load_run, reduce_run, send_run, store_run
+from oxide.lang.tma.bulk import commit, load_run, reduce_run, send_run, store_run, wait
 from oxide.lang.tma.tensors import load, prefetch, prefetch_descriptor, reduce, store
 
 __all__ = [

@@ -4,20 +4,145 @@ The array is a whole argument, with its axes in any order. Its address and its o
 be multiples of 16 bytes, or the launch is refused.
 """
 
-from collections.abc import Callable, Sequence
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from oxide.codegen.checker import hooks
-from oxide.codegen.frontend.primitives import asm, expect
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend import primitives
+from oxide.codegen.frontend.markers import unroll
+from oxide.codegen.frontend.primitives import asm, constant, expect, unchecked
 from oxide.lang.dtypes import Integer, i32
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
+from oxide.lang.inline_ptx import operand_list
 from oxide.lang.mbarrier import MBarrier, require_one
-from oxide.lang.templates import operand_list
-from oxide.lang.tma.boxes import Box, box_of
-from oxide.lang.tma.completion import LEAVING, Multicast, arriving, ranks_in, receivers
-from oxide.lang.tma.reductions import Reduction, reduction_for
-from oxide.runtime.abi.swizzling import CHUNK_BYTES
+from oxide.lang.tiles import Tile
+from oxide.lang.tma.bulk import (
+    LEAVING,
+    Multicast,
+    Reduction,
+    arriving,
+    ranks_in,
+    receivers,
+    reduction_for,
+)
+from oxide.runtime.abi.swizzling import BANK_BYTES, CHUNK_BYTES
+
+_MAX_AXES, _MAX_LENGTH = 5, 256
+
+
+@dataclass(frozen=True)
+class Box:
+    """Every tuple has an entry for each axis of `array`, whose last is the contiguous one."""
+
+    array: Any
+    memory: Any
+    """A `Tile` in order "C", or a contiguous shared array."""
+    shape: tuple[int, ...]
+    is_transposed: bool
+    """The caller's last two axes are the other way round."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.array.itemsize  # type: ignore[no-any-return]
+
+    @property
+    def _panel_length(self) -> int:
+        return self.memory._line_length if isinstance(self.memory, Tile) else self.shape[-1]
+
+    def descriptor(self) -> Any:
+        line_bytes = self.memory.swizzle.line_bytes if isinstance(self.memory, Tile) else 0
+        swizzle = line_bytes if line_bytes > CHUNK_BYTES else 0
+        return primitives.tensor_map(self.array, (*self.shape[:-1], self._panel_length), swizzle)
+
+    def is_aligned(self) -> bool:
+        """Whether the hardware can reach the shared memory. The thread goes on if it cannot."""
+        if isinstance(self.memory, Tile):
+            return True
+        is_aligned: bool = primitives.address(self.memory) % BANK_BYTES == 0
+        expect(is_aligned, ValueError, "TMA's box must start at a multiple of 128 shared bytes")
+        return is_aligned
+
+    def placed(self, corner: Sequence[Integer]) -> tuple[int, ...]:
+        """The caller's corner, which the hardware can take even if a check of it has failed."""
+        if not isinstance(corner, tuple | list) or len(corner) != self.array.ndim:
+            raise CompileError(f"the corner needs a position along each of {self.array.ndim} axes")
+        *outer, along = [int(operator.index(at)) for at in corner]
+        if self.is_transposed:
+            outer[-1], along = along, outer[-1]
+        unit = CHUNK_BYTES // self.array.itemsize
+        expect(
+            along % unit == 0,
+            ValueError,
+            f"TMA starts at a multiple of {unit} along the contiguous axis, not at {along}",
+        )
+        return *outer, along & -unit
+
+    def panels(self, corner: Sequence[int]) -> Iterator[tuple[Any, tuple[i32, ...]]]:
+        """What each instruction copies: its shared memory, and its corner, innermost axis first."""
+        for number in unroll(range(self.shape[-1] // self._panel_length)):
+            memory = self.memory._panel(number) if isinstance(self.memory, Tile) else self.memory
+            along = corner[-1] + number * self._panel_length
+            yield memory, tuple(map(i32, (along, *corner[:-1][::-1])))
+
+    def elements(self, corner: Sequence[int]) -> Iterator[tuple[Any, tuple[int, ...], bool]]:
+        """For a model: each shared element, its index in the array, and whether that exists."""
+        tuple(self.panels(corner))  # For its checks of the coordinates.
+        inner = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        for number in range(math.prod(self.shape)):
+            steps = [number // step % n for step, n in zip(inner, self.shape, strict=True)]
+            index = tuple(first + step for first, step in zip(corner, steps, strict=True))
+            exists = all(0 <= at < n for at, n in zip(index, self.array.shape, strict=True))
+            if isinstance(self.memory, Tile):
+                yield self.memory._element(*steps[-2:]), index, exists
+            else:
+                yield unchecked(self.memory, number * self.array.itemsize), index, exists
+
+
+def box_of(array: Any, memory: Any) -> Box:
+    """`memory` stands for the last axes of `array`. Raises `CompileError` if TMA cannot copy it."""
+    target.require("tma")
+    is_tile = isinstance(memory, Tile)
+    if not is_tile:
+        _require_packed(memory)
+    axes = len(memory.shape)
+    if not 1 <= axes <= array.ndim <= _MAX_AXES or array.dtype != memory.dtype:
+        raise CompileError(
+            f"a {axes}-d box of {memory.dtype} needs an array of the same dtype, with at least as"
+            f" many axes and 1 to {_MAX_AXES} of them, not a {array.ndim}-d array of {array.dtype}"
+        )
+    is_transposed = is_tile and memory.order == "F"
+    if is_transposed:
+        array, memory = array.transpose(*range(array.ndim - 2), -1, -2), memory.T
+    if not constant(array.strides[-1]) or array.strides[-1] != array.itemsize:
+        raise CompileError(
+            f"this needs an array with contiguous {'columns' if is_transposed else 'rows'}"
+        )
+    longest = memory.shape[0] if is_tile else max(memory.shape)
+    if longest > _MAX_LENGTH:
+        raise CompileError(f"TMA copies at most {_MAX_LENGTH} along an axis, not {longest}")
+    return Box(array, memory, (1,) * (array.ndim - axes) + memory.shape, is_transposed)
+
+
+def _require_packed(memory: Any) -> None:
+    shape, strides = memory.shape, memory.strides
+    if (
+        primitives.memory_space(memory) != "shared"
+        or not constant((shape, strides))
+        or any(strides[n] != math.prod(shape[n + 1 :]) * memory.itemsize for n in range(len(shape)))
+        or not math.prod(shape)
+    ):
+        raise CompileError("TMA's box is an `ox.Tile`, or a contiguous shared array of fixed shape")
+    row_bytes = math.prod(shape[-1:]) * memory.itemsize
+    if row_bytes % CHUNK_BYTES or CHUNK_BYTES % (2 * memory.itemsize):
+        raise CompileError(
+            f"a row of TMA's box must be a multiple of {CHUNK_BYTES} bytes, of elements of 1, 2,"
+            f" 4 or 8, not {row_bytes} bytes of {memory.dtype}"
+        )
 
 
 def _tensor(box: Box, first: int) -> str:

@@ -92,3 +92,20 @@ def _unwatched(op: Op) -> None:
 def _touch(op: Op) -> None:
     """Counts for the checker as a load or a store, without being one."""
     signature(op, [SHARED], [])
+
+
+@define(
+    "target.extern",
+    attributes=("symbol", "libraries", "writes"),
+    writes=lambda op: [op.operands[position] for position in op.attributes["writes"]],
+)
+def _extern(op: Op) -> None:
+    """Calls a device function, which is in one of the libraries that have those digests."""
+    require(len(op.results) <= 1, "a C function has at most one result")
+    require(not any(result.type.is_pointer for result in op.results), "cannot give a pointer")
+
+
+@define("target.give")
+def _give(op: Op) -> None:
+    """Sets what an exported function gives when it returns."""
+    require(len(op.operands) == 1 and not op.results, "takes one value, and has no result")

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.jit.specialization import Specialization
-from oxide.codegen.ptx.cubins import assemble
-from oxide.codegen.ptx.tools import find_tools
+from oxide.codegen.ptx.tools import assemble, find_tools
 from oxide.runtime import Device, DeviceError, devices
 
 

@@ -13,16 +13,6 @@ from oxide.codegen.frontend.primitives.compilation import (
     expect,
     require,
 )
-from oxide.codegen.frontend.primitives.groups import (
-    aligned_barrier,
-    alike,
-    call_number,
-    cluster_barrier,
-    in_cluster,
-    is_whole,
-    named_barriers,
-    pooled_shared,
-)
 from oxide.codegen.frontend.primitives.memory import (
     address,
     allocate_shared,
@@ -32,6 +22,7 @@ from oxide.codegen.frontend.primitives.memory import (
     load_adjacent,
     memory_space,
     store_adjacent,
+    tensor_map,
     unchecked,
 )
 from oxide.codegen.frontend.primitives.models import (
@@ -47,15 +38,25 @@ from oxide.codegen.frontend.primitives.numbers import (
     maths_function,
     multiply_high,
 )
-from oxide.codegen.frontend.primitives.ordering import (
+from oxide.codegen.frontend.primitives.threads import (
+    aligned_barrier,
+    alike,
     atomic,
     barrier,
+    call_number,
+    cluster_barrier,
     fence,
+    flat_position,
     grid_barrier,
+    in_cluster,
+    is_whole,
     mbarrier_wait,
+    named_barriers,
+    own,
+    pooled_shared,
+    position,
+    volume,
 )
-from oxide.codegen.frontend.primitives.positions import flat_position, own, position, volume
-from oxide.codegen.frontend.primitives.tensor_maps import tensor_map
 
 __all__ = [
     "address",

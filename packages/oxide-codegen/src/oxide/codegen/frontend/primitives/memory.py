@@ -1,14 +1,19 @@
 """Shared memory, and access that goes round the checks of indexing."""
 
+import ast
 import math
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from oxide import ir
-from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, records, sequences
+from oxide.codegen.frontend.context import Context, Frame
+from oxide.codegen.frontend.data import arrays, records, sequences, tables
 from oxide.codegen.frontend.data.indices import exact_position
 from oxide.codegen.frontend.faults import check
+from oxide.codegen.frontend.flow.unions import each_of
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.library import array_methods, scalars
 from oxide.codegen.frontend.numbers.arithmetic import binary
@@ -16,8 +21,10 @@ from oxide.codegen.frontend.numbers.comparison import both, compare, select
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, type_of_dtype
 from oxide.codegen.frontend.permissions import require_writable, whole_array
-from oxide.codegen.frontend.primitives.labels import label_shared, label_shared_bytes
+from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import Array, Provenance, Scalar
+from oxide.codegen.target import MAX_CONSTANT_BYTES
+from oxide.ir.dialects.core import TABLE_ALIGN
 from oxide.runtime.abi import VECTOR_BYTES
 
 
@@ -116,3 +123,92 @@ def as_element(cx: Context, array: Any, value: Any) -> Any:
     places = (replace(array, dtype=dtype) for _, dtype in records.layout(array.dtype))
     pairs = zip(places, records.disassemble(cx, array.dtype, value), strict=True)
     return records.assemble(array.dtype, (Scalar(arrays.stored(cx, *pair)) for pair in pairs))
+
+
+_MAKERS = ("shared", "dynamic_shared", "__init__")
+"""The functions of the language whose result is what they allocate."""
+
+
+def label_shared(
+    cx: Context, itemsize: int, shape: tuple[int, ...] | None, tile_order: str | None = None
+) -> None:
+    """Describe the allocation that was just emitted, if the kernel is for the checker."""
+    if cx.target.is_checked:
+        facts = {"itemsize": itemsize, "shape": shape, "tile_order": tile_order}
+        cx.builder.region.ops[-1].attributes |= {"name": _name(cx), **facts}
+
+
+def label_shared_bytes(cx: Context) -> None:
+    """Describe dynamic shared memory that is cut into arrays, of which any could be meant."""
+    label_shared(cx, 1, None)
+    if cx.target.is_checked:
+        cx.builder.region.ops[-1].attributes["name"] = "<bytes of dynamic shared memory>"
+
+
+def _name(cx: Context) -> str:
+    """What the user's code assigns the array to."""
+    frame: Frame = cx.frame
+    called = "shared"
+    while frame.function.definition.internal and frame.parent is not None:
+        called, frame = frame.function.definition.name, frame.parent
+    assert cx.location is not None
+    place = cx.location.for_user()
+    for node in ast.walk(frame.function.definition.node):
+        for target, value in _assignments(node):
+            if called in _MAKERS and (value.lineno, value.col_offset) == (place.line, place.column):
+                return ast.unparse(target)
+    return "<shared>" if called in _MAKERS else f"<scratch of {called}>"
+
+
+def _assignments(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
+    match node:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+            return list(zip(targets, values, strict=False))
+        case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, ast.expr() as value):
+            return [(target, value)]
+    return []
+
+
+_placed = WeakKeyDictionary[Context, frozenset[bytes]]()
+
+
+@primitive
+def constant_array(cx: Context, data: Any, layout: Any) -> Any:
+    """An array of the bytes in `data`. Its dtype and shape are the base and shape of `layout`."""
+    return each_of(cx, (data, layout), lambda *options: _place(cx, *options))
+
+
+def _place(cx: Context, data: bytes, layout: np.dtype[Any]) -> Array:
+    placed = _placed.get(cx, frozenset()) | {data}
+    total = sum(len(table) + -len(table) % TABLE_ALIGN for table in placed)
+    if total > MAX_CONSTANT_BYTES:
+        raise cx.error(
+            f"the kernel's tables need {total} bytes of constant memory,"
+            f" and a GPU has {MAX_CONSTANT_BYTES}",
+            "use a plain array for the largest",
+        )
+    pointer = Scalar(tables.place(cx, data.hex()))
+    _placed[cx] = placed
+    dtype, provenance = layout.base, Provenance("a constant table", "read", -1)
+    strides = arrays.contiguous_strides(cx, layout.shape, dtype.itemsize)
+    return Array(pointer, dtype, layout.shape, strides, provenance, dtype.alignment)
+
+
+@primitive
+def tensor_map(cx: Context, array: Any, box: tuple[int, ...], swizzle: int) -> Any:
+    """The TMA descriptor of an argument, whose axes may be permuted."""
+    array = whole_array(cx, array)
+    argument = cx.arrays.get(array.pointer.value)
+    sizes = list(zip(argument.shape, argument.strides, strict=True)) if argument is not None else []
+    axes = [
+        axis
+        for mine in zip(array.shape, array.strides, strict=True)
+        for axis, its in enumerate(sizes)
+        if same(mine, its)
+    ]
+    if argument is None or len(axes) != len(sizes) or array.dtype != argument.dtype:
+        raise cx.error(
+            "TMA works on a whole argument, or its transpose", "slice it before the launch"
+        )
+    attributes = {"axes": tuple(reversed(axes)), "box": tuple(reversed(box)), "swizzle": swizzle}
+    return Scalar(cx.value("gpu.tensor_map", [array.pointer.value], ir.GENERIC, **attributes))

@@ -4,20 +4,144 @@ Each raises `ValueError` unless both arrays are equally long and contiguous, and
 size are multiples of 16 bytes.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
-from oxide.codegen.frontend.primitives import asm
-from oxide.lang.dtypes import Integer, low_word
+from oxide.codegen.frontend.primitives import asm, compiling_for, constant
+from oxide.lang import atomic
+from oxide.lang.dtypes import Integer, i64, low_word, u16
 from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
+from oxide.lang.inline_ptx import pending_count
 from oxide.lang.mbarrier import MBarrier, has_block, require_one
-from oxide.lang.tma.completion import LEAVING, Multicast, arriving, ranks_in, receivers
-from oxide.lang.tma.reductions import Reduction, reduction_for
 from oxide.runtime.abi.swizzling import CHUNK_BYTES
+
+LEAVING = "global.shared::cta.bulk_group"
+_FIRST_WITH_PTX_8_6 = (10, 0)
+
+Multicast = bool | Sequence[int]
+
+
+def receivers(multicast: Multicast) -> u16 | None:
+    """A bit for each block that a load fills, or `None` if that is just this one."""
+    if isinstance(multicast, bool):
+        if not constant(multicast):
+            raise CompileError("`multicast` must be a constant, or the ranks of some blocks")
+        return u16((1 << cluster.blocks) - 1) if multicast and cluster.blocks > 1 else None
+    if not len(multicast):
+        raise CompileError("`multicast` needs the rank of at least one block")
+    mask = 0
+    for rank in multicast:
+        mask |= 1 << range(cluster.blocks)[rank]
+    return u16(i64(mask)) if cluster.blocks > 1 else None
+
+
+def arriving(mask: u16 | None) -> str:
+    """The qualifiers of a load into the blocks that `receivers` gave."""
+    if mask is not None:
+        return "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+    # On sm_120 a load to `shared::cluster` calls a routine of the driver's, which takes much
+    # memory. `shared::cta` needs PTX 8.6, which an H100's driver may lack, but no later chip's.
+    is_own = compiling_for().architecture.capability >= _FIRST_WITH_PTX_8_6
+    return f"shared::{'cta' if is_own else 'cluster'}.global.mbarrier::complete_tx::bytes"
+
+
+def ranks_in(mask: u16 | None) -> Iterator[int]:
+    """For a model: the blocks that `receivers` gave."""
+    for rank in range(cluster.blocks):
+        if rank == cluster.block_rank if mask is None else int(mask) >> rank & 1:
+            yield rank
+
+
+def commit() -> None:
+    """Make a group of the stores and reductions that this thread has started since the last."""
+    target.require("tma")
+    if target.is_gpu:
+        asm("cp.async.bulk.commit_group;")
+    else:
+        hooks.committed(hooks.Channel.TMA_STORE)
+
+
+def wait(pending: int = 0, *, only_reads: bool = False) -> None:
+    """Wait until at most `pending` of this thread's groups are unfinished.
+
+    With `only_reads`, a group is finished once its shared memory has been read, and may be changed.
+    """
+    target.require("tma")
+    pending = pending_count(pending)
+    if not constant(only_reads):
+        raise CompileError("`only_reads` must be a constant")
+    if target.is_gpu:
+        asm(f"cp.async.bulk.wait_group{'.read' if only_reads else ''} {pending};")
+    else:
+        hooks.waited_for_groups(hooks.Channel.TMA_STORE, 0, pending, only_reads)
+
+
+_BITWISE = ("int32", "uint32", "uint64")
+_ORDERED = ("int32", "uint32", "int64", "uint64", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Each element is updated as a relaxed atomic of the device's scope would update it."""
+
+    mnemonic: str
+    model: Callable[..., Any]
+    dtypes: tuple[str, ...]
+    run_dtypes: tuple[str, ...] = ()
+    """The further ones of a run. With a tensor map of these, the instruction is illegal."""
+
+    def spelled_for(self, dtype: np.dtype[Any]) -> str:
+        """The operation and its type, for a copy that has no tensor map to give the type."""
+        bits = 8 * dtype.itemsize
+        if self.mnemonic in ("and", "or", "xor"):
+            return f"{self.mnemonic}.b{bits}"
+        if dtype.kind in "iu":
+            is_signed = dtype.kind == "i" and self.mnemonic != "add"
+            return f"{self.mnemonic}.{'s' if is_signed else 'u'}{bits}"
+        exact = ".noftz" if self.mnemonic == "add" and bits == 16 else ""
+        return f"{self.mnemonic}{exact}.{'bf' if dtype.name == 'bfloat16' else 'f'}{bits}"
+
+
+def _skipping_nans(keep: Callable[..., Any]) -> Callable[..., None]:
+    def model(array: Any, index: Any, value: Any) -> None:
+        if value == value:
+            if (old := atomic.load(array, index)) != old:
+                atomic.compare_exchange(array, index, old, value)
+            keep(array, index, value)
+
+    return model
+
+
+_ADDED = (*_BITWISE, "float16", "bfloat16", "float32")
+_REDUCTIONS = (
+    (operator.add, Reduction("add", atomic.add, _ADDED, ("int64", "float64"))),
+    (min, Reduction("min", _skipping_nans(atomic.min), _ORDERED)),
+    (max, Reduction("max", _skipping_nans(atomic.max), _ORDERED)),
+    (operator.and_, Reduction("and", atomic.and_, _BITWISE, ("int64",))),
+    (operator.or_, Reduction("or", atomic.or_, _BITWISE, ("int64",))),
+    (operator.xor, Reduction("xor", atomic.xor, _BITWISE, ("int64",))),
+)
+
+
+def reduction_for(op: Any, dtype: np.dtype[Any], is_run: bool = False) -> Reduction:
+    for function, reduction in _REDUCTIONS:
+        if op is function:
+            dtypes = reduction.dtypes + (reduction.run_dtypes if is_run else ())
+            if dtype.name not in dtypes:
+                raise CompileError(
+                    f"TMA's {reduction.mnemonic} works on {', '.join(dtypes)}, not on {dtype}"
+                )
+            return reduction
+    raise CompileError("TMA reduces with `min`, `max`, or `operator`'s add, and_, or_ and xor")
+
 
 _NAMES = {"global": "argument", "shared": "shared array"}
 

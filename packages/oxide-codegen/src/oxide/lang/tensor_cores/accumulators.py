@@ -17,12 +17,18 @@ from oxide.codegen.frontend.primitives import (
 )
 from oxide.lang.dtypes import Integer, bf16, f16, f32, u32
 from oxide.lang.groups.block import block
-from oxide.lang.groups.lanes import warp
+from oxide.lang.groups.warp import warp
 from oxide.lang.hardware import target
-from oxide.lang.tensor_cores.fragments import Fragment, element_of, fragment_of, registers_for
-from oxide.lang.tensor_cores.operands import PTX_TYPES, SUM_TYPES, widened
-from oxide.lang.tensor_cores.spread import Spread, each
-from oxide.lang.tensor_cores.squares import corner_within
+from oxide.lang.tensor_cores.fragments import (
+    PTX_TYPES,
+    SUM_TYPES,
+    Fragment,
+    element_of,
+    fragment_of,
+    registers_for,
+    widened,
+)
+from oxide.lang.tensor_cores.layouts import Spread, corner_within, each
 from oxide.lang.tiles import Tile, oriented
 from oxide.runtime.abi import MAX_THREADS
 

@@ -1,6 +1,7 @@
 """Hardware barriers for some of a block's warps."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +13,13 @@ from oxide.codegen.frontend.primitives import (
     expect,
     model_state,
     named_barriers,
+    rendezvous,
     require,
     wait_while,
 )
-from oxide.codegen.llvm.groups import HARDWARE_BARRIERS
+from oxide.codegen.llvm.checks import HARDWARE_BARRIERS
 from oxide.lang.dtypes import low_word, u32
 from oxide.lang.groups import ranks
-from oxide.lang.groups.counted import arrive_as_warp
 from oxide.lang.groups.ranks import WARP_SIZE
 from oxide.lang.hardware import target
 from oxide.lang.maths import popcount
@@ -97,3 +98,28 @@ class NamedBarrier:
             state[:] = phase + 1, 0
             hooks.opened_barrier(self._number)
         return phase
+
+
+def arrive_and_wait(state: Any, threads: int) -> None:
+    """`state` has two words: the times that the barrier has opened, and the threads now at it."""
+    opened = state[0]
+    state[1] += 1
+    if state[1] == threads:
+        state[:] = opened + 1, 0
+    wait_while(state, opened)
+
+
+def arrive_as_warp(instruction: int, arrive: Callable[[int], Any]) -> Any:
+    """Hardware counts a warp once all its running lanes have come to the same `instruction`.
+
+    One lane then calls `arrive` with their number while the rest wait, and all get its result.
+    """
+    present = rendezvous(ranks.WHOLE_WARP, 1, 0)[1]
+    leader = popcount((present & -present) - u32(1))
+    expect(
+        rendezvous(ranks.WHOLE_WARP, instruction, leader)[0] == instruction,
+        DeadlockError,
+        "the lanes of a warp are at different barriers, which count whole warps",
+    )
+    result = arrive(popcount(present)) if ranks.lane() == leader else u32(0)
+    return rendezvous(ranks.WHOLE_WARP, result, leader)[0]

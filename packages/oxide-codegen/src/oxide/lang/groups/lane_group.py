@@ -1,23 +1,223 @@
 """The values that any group of one warp's lanes can exchange and combine."""
 
 import operator
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import asm, call_number, constant, expect, is_whole
-from oxide.lang.dtypes import Integer, low_word, u32
-from oxide.lang.groups.operators import ignores_order, is_plain, redux_operation
-from oxide.lang.groups.votes import Voters
-from oxide.lang.groups.words import in_one_type
+from oxide.codegen.frontend.primitives import (
+    asm,
+    call_number,
+    constant,
+    expect,
+    is_whole,
+    map_numbers,
+    model_state,
+    rendezvous,
+)
+from oxide.codegen.frontend.structure import python_type
+from oxide.codegen.frontend.values import Union
+from oxide.lang.dtypes import Integer, f32, f64, i32, i64, low_word, u8, u16, u32, u64
+from oxide.lang.groups import ranks
+from oxide.lang.groups.ranks import MAX_WARPS, WARP_SIZE
 from oxide.lang.hardware import target
 from oxide.lang.maths import popcount
 from oxide.runtime.errors import DeadlockError, RaceError
 
 T = TypeVar("T")
+
+_UNSIGNED = {1: u8, 2: u16, 4: u32}
+
+
+def in_one_type(value: T) -> T:
+    """`value` as threads exchange it: each number in a type that holds what any path gives it."""
+    return map_numbers(lambda number: number, value)  # type: ignore[no-any-return]
+
+
+def by_words(move: Callable[[Any], Any], value: T) -> T:
+    """Move a number, a tuple or a frozen dataclass with a function that moves a `u32`."""
+    return map_numbers(lambda number: _moved(move, number), value)  # type: ignore[no-any-return]
+
+
+def words_of(value: Any) -> list[u32]:
+    """The bits of all the numbers in `value`."""
+    words = []
+
+    def note(word: u32) -> u32:
+        words.append(word)
+        return word
+
+    by_words(note, value)
+    return words
+
+
+def _moved(move: Callable[[Any], Any], number: Any) -> Any:
+    cls = type(number)
+    if cls is bool or cls is np.bool_:
+        return cls(move(u32(number)))
+    typed = np.dtype(cls).type(number)
+    if typed.itemsize == 8:
+        bits = typed.view(u64)
+        moved: Any = u64(move(u32(bits >> 32))) << 32 | u64(move(u32(bits)))
+    else:
+        unsigned = _UNSIGNED[typed.itemsize]
+        moved = unsigned(move(u32(typed.view(unsigned))))
+    return cls(moved.view(typed.dtype))
+
+
+_NAMES = {
+    "add": (operator.add, np.add),
+    "mul": (operator.mul, np.multiply),
+    "min": (min, np.minimum, np.fmin),
+    "max": (max, np.maximum, np.fmax),
+    "and": (operator.and_, np.bitwise_and),
+    "or": (operator.or_, np.bitwise_or),
+    "xor": (operator.xor, np.bitwise_xor),
+}
+
+
+def _name(op: Any, value: Any) -> str | None:
+    if isinstance(value, Union):
+        return None
+    # A ufunc makes a Python number a NumPy one, and a collective's boxes take one type.
+    is_typed = python_type(value) in (i32, u32, i64, u64, f32, f64)
+    if not is_typed and (python_type(value) not in (int, float) or isinstance(op, np.ufunc)):
+        return None
+    return next((name for name, ops in _NAMES.items() if any(op is known for known in ops)), None)
+
+
+@primitive
+def is_plain(cx: Context, op: Any, value: Any) -> bool:
+    """Whether `value` is one number of 4 or 8 bytes, and `op` is short and safe on any two."""
+    return _name(op, value) is not None
+
+
+@primitive
+def ignores_order(cx: Context, op: Any, value: Any) -> bool:
+    """Whether each lane may combine the values in an order of its own, with the same outcome.
+
+    Not so for floats, nor for signed sums and products, whose overflow an index would notice.
+    """
+    name = _name(op, value)
+    if name in ("add", "mul"):
+        return python_type(value) in (u32, u64)
+    return name is not None and python_type(value) in (int, i32, u32, i64, u64)
+
+
+@primitive
+def redux_operation(cx: Context, op: Any, value: Any) -> str | None:
+    """The operation and the type of the `redux` instruction that does `op`, if there is one."""
+    name = _name(op, value)
+    if name in (None, "mul") or python_type(value) not in (i32, u32):
+        return None
+    letter = "b" if name in ("and", "or", "xor") else "s" if python_type(value) is i32 else "u"
+    return f"{name}.{letter}32"
+
+
+class Voters(ABC):
+    """Lanes that wait for each other and vote. Those that have returned have no say."""
+
+    def sync(self) -> None:
+        """Wait for the group, and see its members' writes to memory."""
+        if target.is_gpu:
+            asm("bar.warp.sync $0;", self._mask())
+        else:
+            rendezvous(self._mask(), 0, 0)
+            self._note_sync()
+
+    def ballot(self, predicate: Any) -> int:
+        """An `int` whose bit `r` is set if `predicate` is true in the member of rank `r`."""
+        return self._by_rank(self._vote(predicate))
+
+    def any(self, predicate: Any) -> bool:
+        """Whether `predicate` is true in some member."""
+        return bool(self._vote(predicate) != 0)
+
+    def all(self, predicate: Any) -> bool:
+        """Whether `predicate` is true in every member."""
+        return bool(self._vote(not predicate) == 0)
+
+    def match_any(self, value: Any) -> int:
+        """An `int` whose bit `r` is set if the member of rank `r` has the same bits in `value`."""
+        words = words_of(value)
+        alike = self._mask() if words else self._vote(True)
+        for word in words:
+            alike &= self._match(word)
+        return self._by_rank(alike)
+
+    def match_all(self, value: Any) -> bool:
+        """Whether every member has the same bits in `value`."""
+        is_alike = True
+        for word in words_of(value):
+            if target.is_gpu:
+                template = "{ .reg .b32 lanes; match.all.sync.b32 lanes|$0, $1, $2; }"
+                is_alike &= bool(asm(template, word, self._mask(), returns=bool))
+            else:
+                is_alike &= bool(self._match(word) == self._vote(True))
+        return is_alike
+
+    def elect(self) -> bool:
+        """Wait for the group, and give `True` in one member: the same one for the same members."""
+        if target.is_gpu and target.has("cluster"):
+            return bool(asm("elect.sync _|$0, $1;", self._mask(), returns=bool))
+        present = self._vote(True)
+        return bool(present & -present == u32(1) << u32(ranks.lane()))
+
+    @abstractmethod
+    def _mask(self) -> u32:
+        """The members, as a bit for each lane of the warp."""
+
+    @abstractmethod
+    def _by_rank(self, lanes: u32) -> int:
+        """Some members' bits, moved from their lanes to their ranks."""
+
+    @abstractmethod
+    def _note_sync(self) -> None:
+        """Tell the checker."""
+
+    @abstractmethod
+    def _note_exchange(self) -> Any:
+        """Tell the checker, which gives the lanes that have returned."""
+
+    def _vote(self, predicate: Any) -> u32:
+        votes: u32
+        if target.is_gpu:
+            template = "vote.sync.ballot.b32 $0, $1, $2;"
+            votes = asm(template, bool(predicate), self._mask(), returns=u32)
+        else:
+            votes = self._modelled(u32(bool(predicate)), ranks.lane())[1]
+        return u32(votes & self._mask())
+
+    def _match(self, word: u32) -> Any:
+        if target.is_gpu:
+            return asm("match.any.sync.b32 $0, $1, $2;", word, self._mask(), returns=u32)
+        warps = model_state("matched words", (MAX_WARPS, WARP_SIZE), u32)
+        offers = warps[ranks.thread_rank() // WARP_SIZE]
+        offers[ranks.lane()] = word
+        present, alike = self._vote(True), u32(0)
+        for lane in range(WARP_SIZE):
+            alike |= u32(offers[lane] == word) << u32(lane)
+        # Nobody may offer another word until all have compared this one.
+        return alike & present & self._vote(True)
+
+    def _modelled(self, word: u32, lane: Integer) -> Any:
+        """A shuffle and a vote in one. Unlike `sync`, they promise nothing about writes."""
+        results = rendezvous(self._mask(), word, lane)
+        absent = self._note_exchange()
+        if hooks.is_checking():
+            expect(
+                absent >> lane & 1 == 0,
+                DeadlockError,
+                f"lane {lane} of the warp has returned, so a shuffle from it gives any value",
+            )
+        return results
 
 
 class LaneGroup(Voters):

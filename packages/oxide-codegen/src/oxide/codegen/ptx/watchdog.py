@@ -6,6 +6,7 @@ claim, and ends the thread if that is taken. Patience is counted in cycles of th
 
 from oxide import ir
 from oxide.codegen.llvm.plan import Plan
+from oxide.ir.analysis import block_uniformity
 
 BRIEF = 1 << 17
 """Where any thread may end at any time, so that this only keeps the looks at the claim rare."""
@@ -90,3 +91,21 @@ def _needs_everyone(op: ir.Op) -> bool:
     """Whether it waits at an mbarrier, or for a warpgroup or a cluster, or is a wgmma."""
     is_counted = op.name == "gpu.require" and op.attributes["what"] == "every_thread"
     return is_counted or op.name == "gpu.mbarrier_wait" or bool(op.attributes.get("tied"))
+
+
+LINGER_AFTER_FAULT = (
+    "{ .reg .pred clear; .reg .b32 claimed; ld.volatile.global.u32 claimed, [$0];"
+    f" setp.eq.u32 clear, claimed, 0; @clear bra LEAVE; {LINGER} LEAVE: }}"
+)
+
+
+def needs_leases(plan: Plan, gives_up_loops: bool) -> bool:
+    """Whether blocks use each other's memory, and a fault could end one of them early."""
+    ops = list(plan.kernel.body.walk())
+    if not any(op.name == "gpu.cluster_pointer" for op in ops):
+        return False
+    if gives_up_loops or any(op.name == "gpu.mbarrier_wait" for op in ops):
+        return True
+    # What a thread goes on with after a fault can change only the branches that vary.
+    divergent = block_uniformity(plan.kernel).divergent
+    return any(op.name == "gpu.cluster_barrier" for op in divergent)
