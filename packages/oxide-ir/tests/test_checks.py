@@ -4,7 +4,7 @@ import pytest
 
 from oxide import ir
 from oxide.ir.analysis import Placement, ShapeGuard, remaining_checks
-from oxide.ir.analysis.ranges.constraints import Knowledge
+from oxide.ir.analysis.ranges.constraints import Constraints
 
 LENGTH = "i64 [range=(0, 1000000)]"
 INDEX = "[axis=0, wrap=True]"
@@ -124,9 +124,9 @@ def test_a_long_conjunction_takes_linear_work(monkeypatch):
             )
         settled = []
         with monkeypatch.context() as patch:
-            patch.setattr(Knowledge, "settle", lambda *args: settled.append(settle(*args)))
+            patch.setattr(Constraints, "assume_bool", lambda *args: settled.append(settle(*args)))
             optimized("\n".join(lines))
         return len(settled)
 
-    settle = Knowledge.settle
+    settle = Constraints.assume_bool
     assert entries(200) < 2.5 * entries(100)

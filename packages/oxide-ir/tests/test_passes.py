@@ -1,7 +1,7 @@
 import pytest
 
 from oxide import ir
-from oxide.ir.passes.check_elimination import decide_presence
+from oxide.ir.passes.check_elimination import elide_participation_checks
 from oxide.ir.passes.cleanup import remove_dead_code
 
 
@@ -65,5 +65,5 @@ def test_a_block_is_whole_unless_some_of_its_threads_may_have_left(position, pat
             store %p, %whole [align=1]"""
         )
     )
-    ir.passes.run_passes(kernel, [decide_presence])
+    ir.passes.run_passes(kernel, [elide_participation_checks])
     assert kernel.body.ops[-2].operands[1].value == is_whole

@@ -1,4 +1,4 @@
-"""Appends operations to a region."""
+"""Emits IR: `Builder`, and helpers for the predicates that passes insert."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -52,7 +52,7 @@ TRUE = Constant(BOOL, 1)
 
 
 def conjunction(builder: Builder, conditions: Sequence[Value]) -> Value:
-    """A bool that is true if they all are."""
+    """Emit the `and` of `conditions`, skipping duplicates and the constant `TRUE`."""
     total: Value = TRUE
     for condition in dict.fromkeys(conditions):
         if condition is not TRUE:
@@ -61,12 +61,12 @@ def conjunction(builder: Builder, conditions: Sequence[Value]) -> Value:
 
 
 def compare(builder: Builder, predicate: str, left: Value, right: Value | int) -> Value:
-    """The bool of a comparison. An `int` takes the type of `left`."""
+    """Emit a comparison. A Python `int` on the right becomes a constant of `left`'s type."""
     operand = Constant(left.type, right) if isinstance(right, int) else right
     return builder.value("compare", [left, operand], BOOL, predicate=predicate)
 
 
 def wrapped(builder: Builder, index: Value, length: Value) -> Value:
-    """`index`, counted from the end if it is negative."""
+    """Emit Python's negative indexing: `index + length` if `index < 0`, else `index`."""
     from_end = builder.value("add", [index, length], index.type)
     return builder.value("select", [compare(builder, "lt", index, 0), from_end, index], index.type)

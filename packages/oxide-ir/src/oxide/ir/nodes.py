@@ -1,4 +1,9 @@
-"""The IR's data structures: values, operations, regions and kernels."""
+"""The IR's data structures: values, operations, regions, kernels and source locations.
+
+The IR is typed SSA with structured control flow. There are no basic blocks: an operation such as
+`if` or `for` owns nested regions, and a value leaves a region only as the operand of a jump to an
+enclosing operation. That operation's results or region arguments play the part of phi nodes.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,10 +25,10 @@ class Location(NamedTuple):
     function: str
     caller: "Location | None" = None
     internal: bool = False
-    """The position is inside the language's own implementation, of no use to a kernel's author."""
+    """True inside Oxide's own library code, which error messages skip."""
 
     def chain(self) -> Iterator["Location"]:
-        """This position, then each caller's."""
+        """This position, then each caller's, from the innermost outwards."""
         location: Location | None = self
         while location is not None:
             yield location
@@ -58,7 +63,8 @@ class Constant(Value):
 
 
 class Parameter(Value):
-    """A kernel's parameter, with what is known of it (`name`, `align`, `noalias`, `range`)."""
+    """A kernel parameter. Its attributes (`name`, `align`, `noalias`, `range`) are facts that hold
+    in every launch."""
 
     __slots__ = ("attributes",)
 
@@ -75,7 +81,7 @@ class Region:
     ops: list["Op"] = field(default_factory=list)
 
     def walk(self) -> Iterator["Op"]:
-        """Every operation in program order, each before those nested in it."""
+        """Every operation in pre-order: each comes before the operations nested in it."""
         stack = [iter(self.ops)]
         while stack:
             for op in stack[-1]:
@@ -97,7 +103,7 @@ class Op:
     attributes: Attributes
     regions: Sequence[Region] = ()
     target: "Op | None" = None
-    """The enclosing operation that a jump leaves or repeats."""
+    """For a jump, the enclosing operation that it exits or continues."""
     location: Location | None = None
 
     @property
@@ -124,7 +130,7 @@ class Kernel:
 
 
 def reachable(start: Iterable[Value], edges: Mapping[Value, Sequence[Value]]) -> set[Value]:
-    """`start`, and every value that some path of `edges` leads to from there."""
+    """The values in `start`, and all that can be reached from them by following `edges`."""
     seen: set[Value] = set()
     pending = list(start)
     while pending:

@@ -1,4 +1,7 @@
-"""Writes a kernel as text that `parser` reads back."""
+"""The IR's text form: a printer, and a parser that reads its output back.
+
+The text is the disk cache's key, what `oxide inspect` shows, and how tests write their input.
+"""
 
 import ast
 import re

@@ -1,4 +1,5 @@
-"""Checks that a kernel obeys the IR's rules."""
+"""The IR verifier: checks SSA dominance, terminators, jump targets and each operation's typing
+rule."""
 
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import falls_through

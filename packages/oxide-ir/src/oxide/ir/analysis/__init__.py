@@ -1,4 +1,4 @@
-"""Questions about a kernel. An analysis reads valid IR and changes nothing."""
+"""Analyses of a kernel. Each reads valid IR and changes nothing."""
 
 from oxide.ir.analysis.memory import (
     SharedLayout,
@@ -8,7 +8,7 @@ from oxide.ir.analysis.memory import (
     stack_frame,
     written_parameters,
 )
-from oxide.ir.analysis.ranges import Finding, Interval, Quantity, Ranges, ShapeGuard, integer_ranges
+from oxide.ir.analysis.ranges import Interval, OpFacts, Quantity, Ranges, ShapeGuard, integer_ranges
 from oxide.ir.analysis.summary import (
     Placement,
     Requirements,
@@ -24,8 +24,8 @@ from oxide.ir.analysis.uniformity import (
 )
 
 __all__ = [
-    "Finding",
     "Interval",
+    "OpFacts",
     "Placement",
     "Quantity",
     "Ranges",

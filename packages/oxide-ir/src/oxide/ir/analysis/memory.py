@@ -1,4 +1,5 @@
-"""Which of its arrays a kernel may write, and which it may read."""
+"""Analyses of a kernel's memory: which array parameters it reads and writes, the layout of its
+shared memory, and the stack frame of a recursive function."""
 
 import itertools
 from collections import defaultdict
@@ -11,12 +12,12 @@ from oxide.ir.nodes import Kernel, Op, Parameter, Region, Value, reachable
 
 
 def written_parameters(kernel: Kernel) -> set[Parameter]:
-    """The pointer parameters from which some written pointer may derive."""
+    """The pointer parameters that the kernel may write through."""
     return _origins(kernel, lambda op: DEFINITIONS[op.name].writes(op))
 
 
 def read_parameters(kernel: Kernel) -> set[Parameter]:
-    """The pointer parameters whose memory may decide what the kernel does."""
+    """The pointer parameters that the kernel may read through."""
     return _origins(kernel, _reads)
 
 
@@ -24,12 +25,13 @@ def _reads(op: Op) -> Sequence[Value]:
     definition = DEFINITIONS[op.name]
     if definition.pure or op.regions or definition.terminator:
         return ()
-    is_blind = not op.results and op.name in ("store", "target.asm")
-    written = definition.writes(op) if is_blind else ()
+    is_write_only = not op.results and op.name in ("store", "target.asm")
+    written = definition.writes(op) if is_write_only else ()
     return [value for value in op.operands if value.type.is_pointer and value not in written]
 
 
 def _origins(kernel: Kernel, accessed: Callable[[Op], Sequence[Value]]) -> set[Parameter]:
+    """The parameters from which any pointer that `accessed` gives may be derived."""
     sources: dict[Value, list[Value]] = defaultdict(list)
     pointers: list[Value] = []
     for op in kernel.body.walk():
@@ -48,18 +50,23 @@ _BOX_ALIGN = 128
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """Offsets in bytes. The launch's dynamic shared memory starts at `size`."""
+    """The byte offset of each static allocation in the block's shared memory. The launch's dynamic
+    shared memory follows them, at `size`."""
 
     offsets: dict[Op, int]
     size: int
     align: int
-    """What the address of the whole must be a multiple of."""
+    """The alignment that the base address needs."""
 
 
 def shared_layout(kernel: Kernel) -> SharedLayout:
-    """Place the most strictly aligned allocations first, which wastes the least."""
+    """Lay out the allocations in order of decreasing alignment, which minimises padding.
+
+    Allocations with the same `pool` attribute overlay one another.
+    """
     ops = list(kernel.body.walk())
-    # TMA may copy to or from any allocation or the dynamic part, unless it moves only tiles.
+    # An unswizzled TMA box may be copied to or from any allocation, or the dynamic part, so all of
+    # them then need its alignment. Swizzled tiles declare their own.
     has_boxes = any(op.name == "gpu.tensor_map" and not op.attributes["swizzle"] for op in ops)
     least = _BOX_ALIGN if has_boxes else 1
     aligns = {op: max(op.attributes["align"], least) for op in ops if op.name == "gpu.shared"}
@@ -82,7 +89,7 @@ _RETURN_BYTES = 4
 
 @dataclass(frozen=True)
 class StackFrame:
-    """Offsets in bytes. The first four are left for saying where the call returns to."""
+    """The byte offsets in one call's frame. The first four bytes hold the return address."""
 
     saved: dict[Value, int]
     arrays: dict[Op, int]
@@ -91,12 +98,13 @@ class StackFrame:
 
 
 def stack_frame(recursion: Op) -> StackFrame:
-    """Give a place to each `local`, and to each value that may be used after a `recurse`."""
-    spans = _Spans(recursion)
+    """Lay out the frame of a `recursion`: its local arrays, and each value that is live across a
+    recursive call."""
+    live = _LiveRanges(recursion)
     saved = [
         v
-        for v, first in spans.first.items()
-        if any(first < call < spans.last[v] for call in spans.calls)
+        for v, first in live.first.items()
+        if any(first < call < live.last[v] for call in live.calls)
     ]
     arrays = [op for op in recursion.body.walk() if op.name == "local"]
     end = _RETURN_BYTES
@@ -114,8 +122,8 @@ def stack_frame(recursion: Op) -> StackFrame:
     )
 
 
-class _Spans:
-    """When each value is defined and last used, in the order of the text."""
+class _LiveRanges:
+    """The live range of each value, from its definition to its last use in program order."""
 
     def __init__(self, recursion: Op) -> None:
         self.recursion, self.clock = recursion, itertools.count()
@@ -134,7 +142,8 @@ class _Spans:
             for nested in op.regions:
                 self._region(nested)
             if op.name in ("for", "loop"):
-                # What the loop uses from outside, it may use again on its next pass.
+                # A value from outside the loop stays live to the loop's end, for the next
+                # iteration.
                 inner = [value for nested in op.body.walk() for value in nested.operands]
                 self._use([value for value in inner if self.first.get(value, start) < start])
                 own = op.body.arguments if op.name == "loop" else op.body.arguments[:1]

@@ -1,4 +1,5 @@
-"""What a kernel needs of its launch and of its own threads."""
+"""Whole-kernel summaries for the back ends and tools: what the kernel requires of its launch, which
+loops are spin-waits, and which run-time checks survived optimisation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,18 +11,20 @@ from oxide.ir.nodes import Kernel, Op, Region
 
 @dataclass(frozen=True)
 class Requirements:
-    """The strictest of the kernel's `gpu.require` operations."""
+    """What a kernel requires of its launch: the strictest of its `gpu.require` operations."""
 
     index_dims: int
-    """The launch must be 1 wide beyond this many axes."""
+    """The grid and the block must have extent 1 in every axis from this one on."""
     every_thread: bool
-    """Others would wait for ever for a thread that ended early, so a fault may not end one."""
+    """A thread that fails a check must keep running, because others would deadlock waiting for
+    it."""
     cooperative: bool
     """All blocks must be resident at once."""
     early_start: bool = False
-    """The kernel itself waits for the stream's previous one, so it may start before that ends."""
+    """Programmatic dependent launch: the kernel may start before the stream's previous one ends,
+    since it waits for that itself."""
     grid_barrier: bool = False
-    """The launch must provide the words of `gpu.grid_barrier`."""
+    """The launch must provide the counters that `gpu.grid_barrier` uses."""
 
 
 def requirements(kernel: Kernel) -> Requirements:
@@ -41,7 +44,7 @@ def requirements(kernel: Kernel) -> Requirements:
 
 
 def polling_loops(kernel: Kernel) -> set[Op]:
-    """The uncounted loops that read memory atomically, or sleep."""
+    """The loops that may be spin-waits: `while` loops that read memory atomically, or sleep."""
     return {op for op in kernel.body.walk() if op.name == "loop" and _polls(op)}
 
 
@@ -56,23 +59,24 @@ _REPEATING = ("for", "loop", "recursion")
 
 
 class Placement(IntEnum):
-    """Where a check stands, from the cheapest place to the dearest."""
+    """Where a check is, from the cheapest place to the most expensive."""
 
     HOISTED = 0
-    """Only in the checked copy of a loop, which runs when a test outside the loop fails."""
+    """Only in the checked fallback of a versioned loop, which runs if the loop's guard fails."""
     OUTSIDE_LOOPS = 1
     IN_LOOP = 2
 
 
 def remaining_checks(kernel: Kernel) -> dict[Op, Placement]:
-    """The operations that can raise. Of the copies of one check in the source, the dearest."""
-    dearest: dict[object, tuple[Op, Placement]] = {}
+    """The operations that can raise, each with its placement. If one check in the source has
+    several copies in the IR, only the most expensive is listed."""
+    worst: dict[object, tuple[Op, Placement]] = {}
     for op, placement in _placed(kernel.body, Placement.OUTSIDE_LOOPS):
         facts = (op.attributes.get(name) for name in ("axis", "exception", "message"))
         origin = (op.location, op.name, *facts) if op.location else op
-        if origin not in dearest or placement > dearest[origin][1]:
-            dearest[origin] = op, placement
-    return dict(dearest.values())
+        if origin not in worst or placement > worst[origin][1]:
+            worst[origin] = op, placement
+    return dict(worst.values())
 
 
 def _placed(region: Region, placement: Placement) -> Iterator[tuple[Op, Placement]]:

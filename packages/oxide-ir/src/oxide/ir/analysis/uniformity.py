@@ -1,4 +1,12 @@
-"""Which values and operations are the same for every thread of the grid, or of a group."""
+"""Uniformity analysis: which values are the same in every thread of a group, and which operations
+all of its threads reach together.
+
+There are two analyses, which err in opposite directions:
+- `grid_uniformity` and `block_uniformity` are conservative: what they cannot prove uniform counts
+  as varying. Optimisations rely on them.
+- `divergent_barriers` is optimistic: what it cannot tell counts as uniform. It feeds a warning,
+  which must have few false alarms.
+"""
 
 import functools
 import math
@@ -15,14 +23,14 @@ _REPEATABLE = ("index", "gpu.dynamic_shared", "gpu.is_whole", "gpu.named_barrier
 
 @dataclass
 class Uniformity:
-    """An over-estimate of what differs between threads."""
+    """The result of the conservative analysis: a superset of what differs between threads."""
 
     within_block: bool = False
     lanes: int | None = None
-    """Only the threads of one aligned run of this many in a block are compared."""
+    """If set, the group is this many consecutive, aligned threads of a block, such as a warp."""
     varying: set[Value] = field(default_factory=set)
     divergent: set[Op] = field(default_factory=set)
-    """Operations that some threads may reach without the others."""
+    """The operations that only some threads of the group may reach."""
 
     def is_uniform(self, op: Op) -> bool:
         """Whether all threads or none reach `op`, and with the same operands."""
@@ -30,20 +38,20 @@ class Uniformity:
 
 
 def grid_uniformity(kernel: Kernel) -> Uniformity:
-    """What differs between any two threads."""
-    return _settled(kernel, Uniformity())
+    """Uniformity across all threads of the grid."""
+    return _fixed_point(kernel, Uniformity())
 
 
 def block_uniformity(kernel: Kernel, lanes: int | None = None) -> Uniformity:
-    """What differs between two threads of one block, or of one run of `lanes` in it.
+    """Uniformity across one block, or across each aligned group of `lanes` threads in it.
 
-    An operation with the attribute `alike` gives one result in each run of that many threads.
+    An operation with the attribute `alike=n` is known to be uniform across groups of `n` threads.
     """
-    return _settled(kernel, Uniformity(within_block=True, lanes=lanes))
+    return _fixed_point(kernel, Uniformity(within_block=True, lanes=lanes))
 
 
-def _settled(kernel: Kernel, facts: Uniformity) -> Uniformity:
-    """Start from everything being uniform, and correct that until nothing changes."""
+def _fixed_point(kernel: Kernel, facts: Uniformity) -> Uniformity:
+    """Iterate to a fixed point, starting from the assumption that everything is uniform."""
     while True:
         before = len(facts.varying), len(facts.divergent)
         _walk(kernel.body, facts, masked=False, skipping=set())
@@ -52,8 +60,11 @@ def _settled(kernel: Kernel, facts: Uniformity) -> Uniformity:
 
 
 def _walk(region: Region, facts: Uniformity, masked: bool, skipping: set[Op | None]) -> None:
-    """`masked` holds under a varying condition. `skipping` has the targets that some threads
-    have jumped to ahead of the rest, with `None` for the kernel's end."""
+    """One sweep over `region`.
+
+    `masked` is true under a varying condition. `skipping` holds the jump targets that some threads
+    have already left for, with `None` for the kernel's end.
+    """
     for op in region.ops:
         divergent = masked or bool(skipping)
         if divergent:
@@ -80,7 +91,7 @@ def _walk_labelled(op: Op, facts: Uniformity, masked: bool, skipping: set[Op | N
     if op.name == "recursion":
         facts.varying.update(op.body.arguments, op.results)
         masked = True
-    # Threads that left a loop on one pass are missing from the whole of the next.
+    # Threads that leave a loop in one iteration are missing from all of the next.
     masked = masked or not facts.divergent.isdisjoint(op.body.ops[:1])
     _walk(op.body, facts, masked, skipping)
     if op.name != "scope" and skipping:
@@ -101,64 +112,79 @@ def _varies(op: Op, facts: Uniformity) -> bool:
     return not is_repeatable or not facts.varying.isdisjoint(op.operands)
 
 
-_SOURCES = {"gpu.barrier": "thread_idx", "gpu.grid_barrier": "block_idx"}
-"""For each kind of barrier, the position in which those who meet at it differ."""
+_VARYING_COORDINATE = {"gpu.barrier": "thread_idx", "gpu.grid_barrier": "block_idx"}
+"""For each kind of barrier, the coordinate that differs between its participants."""
 _WARP_SIZE = 32
 
 
 def divergent_barriers(kernel: Kernel) -> dict[Op, Op]:
-    """Each such barrier, with the `if` or the `for` at which the threads part."""
+    """The barriers that some threads skip while others wait, each with the `if` or `for` at which
+    the threads diverge.
+
+    A thread that has exited counts as arrived, so skipping a barrier on the way to the kernel's end
+    is not divergence.
+    """
     nested = (inner for op in kernel.body.ops for region in op.regions for inner in region.walk())
     found: dict[Op, Op] = {}
-    for barrier in sorted({op.name for op in nested if op.name in _SOURCES}):
-        found |= _Search(kernel, barrier).run()
+    for barrier in sorted({op.name for op in nested if op.name in _VARYING_COORDINATE}):
+        found |= _BarrierSearch(kernel, barrier).run()
     return found
 
 
 class _Summary(NamedTuple):
-    """What some operations may do."""
+    """What a sequence of operations may do: wait at the barrier, have side effects, or jump out."""
 
     waits: bool = False
-    works: bool = False
+    has_effects: bool = False
     jumps: frozenset[Op] = frozenset()
     """The enclosing operations that they jump to."""
 
     def __or__(self, other: "_Summary") -> "_Summary":
         jumps = self.jumps | other.jumps
-        return _Summary(self.waits or other.waits, self.works or other.works, jumps)
+        return _Summary(self.waits or other.waits, self.has_effects or other.has_effects, jumps)
 
 
-class _Search:
+class _BarrierSearch:
+    """Finds the divergent barriers of one kind, by iterating to a fixed point."""
+
     def __init__(self, kernel: Kernel, barrier: str) -> None:
         self.kernel, self.barrier = kernel, barrier
         self.block = kernel.attributes.get("block") if barrier == "gpu.barrier" else None
         self.varying: set[Value] = set()
         self.limits: dict[Value, int] = {}
-        """For a thread's coordinate, the declared block's length."""
+        """For a thread coordinate, its upper bound from the kernel's declared block shape."""
         self.found: dict[Op, Op] = {}
-        self.ends: set[Op] = set()
-        """The scopes after which a thread has nothing left to do."""
-        self.parted: dict[Op, Op] = {}
-        """The loops that threads leave on different passes."""
+        self.final_scopes: set[Op] = set()
+        """The scopes after which a thread has no work left, so that exiting one is like
+        returning."""
+        self.divergent_loops: dict[Op, Op] = {}
+        """The loops whose trip count differs between threads, each with the operation that causes
+        it."""
         self.suffixes = functools.cache(self._suffixes)
 
     def run(self) -> dict[Op, Op]:
         while True:
-            before = len(self.varying), len(self.parted)
+            before = len(self.varying), len(self.divergent_loops)
             self._walk(self.kernel.body, None, {}, is_last=True)
-            if before == (len(self.varying), len(self.parted)):
+            if before == (len(self.varying), len(self.divergent_loops)):
                 return self.found
 
     def _walk(self, region: Region, mask: Op | None, ahead: dict[Op, Op], is_last: bool) -> None:
-        """`mask` has left some threads out of the region. `ahead` has the targets that some have
-        jumped to, and where they parted. With `is_last`, there is nothing to do after it."""
+        """One sweep over `region`.
+
+        `mask` is the operation, if any, that kept some threads out of it. `ahead` maps each target
+        that some threads have jumped to, to where they diverged. `is_last` says that no work
+        follows the region.
+        """
         for at, op in enumerate(region.ops):
             cause = mask or next(iter(ahead.values()), None)
             if op.name == self.barrier and cause:
                 self.found.setdefault(op, cause)
             if op.regions:
                 self._enter(op, region, at + 1, mask, ahead, is_last)
-            elif op.target and cause and op.target not in self.ends and op.name != "recurse":
+            elif (
+                op.target and cause and op.target not in self.final_scopes and op.name != "recurse"
+            ):
                 ahead.setdefault(op.target, cause)
                 if op.name == "exit":
                     self.varying.update(op.target.results)
@@ -171,38 +197,40 @@ class _Search:
         self, op: Op, region: Region, rest: int, mask: Op | None, ahead: dict[Op, Op], is_last: bool
     ) -> None:
         after = self.suffixes(region)[rest]
-        leaves = self._leaves(after) and (is_last or not falls_through(region))
-        is_last = leaves and not after.works
+        exits = self._exits_kernel(after) and (is_last or not falls_through(region))
+        is_last = exits and not after.has_effects
         if op.name == "if":
             for mine, other in (op.regions, op.regions[::-1]):
-                goes_out = is_last if falls_through(mine) else leaves
-                goes_out = goes_out or not falls_through(other)
-                goes_out = goes_out and self._leaves(self.suffixes(other)[0])
-                parts = op.operands[0] in self.varying and not goes_out
-                self._walk(mine, mask or (op if parts else None), ahead, is_last)
-                if parts and (path := self.suffixes(mine)[0]).waits:
-                    # Even on their way out, these threads wait at a barrier of their own first.
+                other_exits = is_last if falls_through(mine) else exits
+                other_exits = other_exits or not falls_through(other)
+                other_exits = other_exits and self._exits_kernel(self.suffixes(other)[0])
+                diverges = op.operands[0] in self.varying and not other_exits
+                self._walk(mine, mask or (op if diverges else None), ahead, is_last)
+                if diverges and (path := self.suffixes(mine)[0]).waits:
+                    # Even if they are about to exit, these threads first wait at a barrier of their
+                    # own.
                     ahead |= dict.fromkeys(path.jumps - ahead.keys(), op)
             return
         if op.name == "scope" and is_last:
-            self.ends.add(op)
+            self.final_scopes.add(op)
         if op.name == "for":
             if not self.varying.isdisjoint(op.operands[:RANGE_OPERANDS:2]):
                 self.varying.add(op.body.arguments[0])
-            if self._lengths_vary(op.operands) and not is_last:
-                self.parted.setdefault(op, op)
+            if self._trip_count_varies(op.operands) and not is_last:
+                self.divergent_loops.setdefault(op, op)
         known = set(ahead)
-        self._walk(op.body, mask or self.parted.get(op), ahead, is_last=False)
+        self._walk(op.body, mask or self.divergent_loops.get(op), ahead, is_last=False)
         ahead.pop(op, None)
         if op.name != "scope":
             for target in ahead.keys() - known:
-                self.parted.setdefault(op, ahead[target])
+                self.divergent_loops.setdefault(op, ahead[target])
 
-    def _leaves(self, path: _Summary) -> bool:
-        return not path.waits and path.jumps <= self.ends
+    def _exits_kernel(self, path: _Summary) -> bool:
+        """Whether a thread on this path can reach the kernel's end without meeting a barrier."""
+        return not path.waits and path.jumps <= self.final_scopes
 
     def _suffixes(self, region: Region) -> list[_Summary]:
-        """What is left of `region` from each position on."""
+        """For each position in `region`, the summary of the operations from there to its end."""
         summaries = [_Summary()]
         for op in reversed(region.ops):
             facts, summary = DEFINITIONS[op.name], summaries[-1]
@@ -212,9 +240,9 @@ class _Search:
             if op.target:
                 summary |= _Summary(jumps=frozenset([op.target]))
             elif op.name == self.barrier:
-                summary |= _Summary(waits=True, works=True)
+                summary |= _Summary(waits=True, has_effects=True)
             elif not (facts.pure or facts.removable or facts.terminator or op.regions):
-                summary |= _Summary(works=op.name != "gpu.require")
+                summary |= _Summary(has_effects=op.name != "gpu.require")
             summaries.append(summary)
         return summaries[::-1]
 
@@ -222,7 +250,7 @@ class _Search:
         if op.name == "gpu.position":
             if self.block:
                 self.limits[op.result] = self.block[op.attributes["axis"]]
-            return bool(op.attributes["name"] == _SOURCES[self.barrier])
+            return bool(op.attributes["name"] == _VARYING_COORDINATE[self.barrier])
         if op.name == "gpu.atomic" and op.attributes["operation"] != "load":
             return True
         if self.varying.isdisjoint(op.operands):
@@ -244,8 +272,9 @@ class _Search:
         size = 2 ** min(divisor.value, 63) if division.name == "shr" else divisor.value
         return bool(size >= math.prod(self.block) if self.block else size > _WARP_SIZE)
 
-    def _lengths_vary(self, bounds: Sequence[Value]) -> bool:
-        """A constant range, such as a tile's, may be shared out evenly."""
+    def _trip_count_varies(self, bounds: Sequence[Value]) -> bool:
+        """Whether a `for` has different trip counts in different threads. A strided loop up to a
+        constant, such as over a tile, is assumed to divide evenly."""
         start, stop, step = bounds[:RANGE_OPERANDS]
         if isinstance(stop, Constant) and step not in self.varying:
             is_uneven = isinstance(step, Constant) and (

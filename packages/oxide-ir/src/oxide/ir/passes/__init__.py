@@ -1,14 +1,14 @@
-"""Transformations. A pass takes valid IR to valid IR, in place.
+"""The IR's passes, and the order in which they run. A pass turns valid IR into valid IR, in place.
 
-Generic optimisation is left to LLVM; a pass belongs here if LLVM cannot do its job, or if the
+Generic optimisation is left to LLVM. A pass belongs here only if LLVM cannot do its job, or if the
 analyses need it done first.
 """
 
 from collections.abc import Callable, Sequence
 
 from oxide.ir.nodes import InvalidIRError, Kernel
-from oxide.ir.passes.check_elimination import decide_presence, optimize_checks
-from oxide.ir.passes.cleanup import merge_common_values, remove_dead_code
+from oxide.ir.passes.check_elimination import elide_participation_checks, optimize_checks
+from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
 from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
 from oxide.ir.verifier import verify
 
@@ -16,12 +16,12 @@ Pass = Callable[[Kernel], None]
 """A function that changes a kernel in place."""
 
 REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code, check_int_overflow)
-"""With only these, a kernel means the same, and keeps every check."""
+"""The passes that are part of a kernel's semantics. With only these, every check remains."""
 
 DEFAULT_PASSES: tuple[Pass, ...] = (
     *REQUIRED_PASSES,
-    decide_presence,
-    merge_common_values,
+    elide_participation_checks,
+    eliminate_common_subexpressions,
     optimize_checks,
     remove_dead_code,
 )

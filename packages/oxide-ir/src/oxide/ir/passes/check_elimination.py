@@ -1,9 +1,14 @@
-"""Makes a kernel's checks cost as little as the ranges of its integers allow."""
+"""Removes run-time checks that cannot fail.
+
+`optimize_checks` is bounds-check elimination: it drives range analysis, loop versioning, the
+simplifier in this file, and narrowing. `elide_participation_checks` does the like for collectives,
+using uniformity analysis.
+"""
 
 import functools
 from collections.abc import Mapping
 
-from oxide.ir.analysis import Finding, Quantity, Ranges, block_uniformity, integer_ranges
+from oxide.ir.analysis import OpFacts, Quantity, Ranges, block_uniformity, integer_ranges
 from oxide.ir.builder import Builder, wrapped
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, falls_through
@@ -14,10 +19,10 @@ from oxide.ir.types import BOOL
 
 
 def optimize_checks(kernel: Kernel) -> None:
-    """Hoist checks out of loops, remove those that cannot fail, and narrow integers.
+    """Hoist checks out of loops, remove those that cannot fail, and narrow integers to 32 bits.
 
-    If the kernel has the attribute `example`, with the quantities of one launch, that is replaced
-    by `shape_guards`: the `ShapeGuard`s that any launch of the result must satisfy.
+    The kernel's `example` attribute, if it has one, holds the quantities of one launch. It is
+    replaced by `shape_guards`: the `ShapeGuard`s that every launch of the result must satisfy.
     """
     example: Mapping[Quantity, int] = dict(kernel.attributes.pop("example", ()))
     ranges = integer_ranges(kernel, example)
@@ -31,7 +36,8 @@ def optimize_checks(kernel: Kernel) -> None:
 
 
 def simplify(kernel: Kernel, ranges: Ranges) -> None:
-    """Also mark the arithmetic that cannot wrap. `ranges` stay true of the result."""
+    """Fold the checks, branches and arithmetic whose outcome `ranges` proves, and mark the
+    arithmetic that cannot wrap. `ranges` stays valid for the result."""
     _Simplifier(ranges).region(kernel.body)
 
 
@@ -46,37 +52,37 @@ class _Simplifier:
 
     def _append(self, builder: Builder, ops: list[Op]) -> None:
         for position, op in enumerate(ops):
-            finding = self.ranges.findings.get(op)
-            if finding is None or not falls_through(builder.region):
-                # The analysis found that control never gets here.
+            facts = self.ranges.op_facts.get(op)
+            if facts is None or not falls_through(builder.region):
+                # Range analysis proved this code unreachable.
                 _keep_requirements(builder, ops[position:])
                 if falls_through(builder.region):
                     builder.emit("return", unreachable=True)
                 return
             builder.location = op.location
             op.operands = [self.renamed.get(operand, operand) for operand in op.operands]
-            if op.name == "if" and finding.condition is not None:
-                taken, other = op.regions[:: 1 if finding.condition else -1]
+            if op.name == "if" and facts.condition is not None:
+                taken, other = op.regions[:: 1 if facts.condition else -1]
                 _keep_requirements(builder, other.ops)
                 self._append(builder, taken.ops)
-            elif (value := self._replacement(builder, op, finding)) is not None:
+            elif (value := self._replacement(builder, op, facts)) is not None:
                 self.renamed[op.result] = value
-            elif not finding.condition:
-                if finding.exact:
+            elif not facts.condition:
+                if facts.exact:
                     op.attributes["exact"] = True
-                    numbers = finding.operands[:RANGE_OPERANDS]
+                    numbers = facts.operands[:RANGE_OPERANDS]
                     if op.name != "sub" and all(bounds and bounds.low >= 0 for bounds in numbers):
                         op.attributes["nonnegative"] = True
                 for nested in op.regions:
                     self.region(nested)
                 builder.region.ops.append(op)
 
-    def _replacement(self, builder: Builder, op: Op, finding: Finding) -> Value | None:
-        if finding.same_as is not None:
-            return self.renamed.get(finding.same_as, finding.same_as)
+    def _replacement(self, builder: Builder, op: Op, facts: OpFacts) -> Value | None:
+        if facts.same_as is not None:
+            return self.renamed.get(facts.same_as, facts.same_as)
         is_plain = DEFINITIONS[op.name].pure or op.name == "gpu.position"
         if op.name == "index":
-            given = finding.operands[0]
+            given = facts.operands[0]
             if given is not None and given.low >= 0:
                 op.attributes["wrap"] = False
             if op.attributes.get("trusted"):
@@ -91,13 +97,17 @@ class _Simplifier:
 
 
 def _keep_requirements(builder: Builder, dead: list[Op]) -> None:
-    """The analysis relied on them, so the launch must still meet them."""
+    """Rescue the `index_dims` requirements from dead code: range analysis relied on them, so the
+    launch must still meet them."""
     needs = [op for op in Region(ops=dead).walk() if op.attributes.get("what") == "index_dims"]
     builder.region.ops[:0] = needs
 
 
-def decide_presence(kernel: Kernel) -> None:
-    """Put a constant in place of each use of a `gpu.is_whole`."""
+def elide_participation_checks(kernel: Kernel) -> None:
+    """Fold each `gpu.is_whole` to a constant: true if all threads of the group provably reach it.
+
+    A collective then needs no participation check, which counts the threads that arrive.
+    """
     ops = list(kernel.body.walk())
     uniformity = functools.cache(functools.partial(block_uniformity, kernel))
     answers: dict[Value, Value] = {
@@ -107,5 +117,5 @@ def decide_presence(kernel: Kernel) -> None:
     }
     for op in ops:
         op.operands = [answers.get(operand, operand) for operand in op.operands]
-        # It has served its purpose, and would keep equal values from being merged.
+        # The hint is no longer needed, and would keep CSE from merging equal values.
         op.attributes.pop("alike", None)

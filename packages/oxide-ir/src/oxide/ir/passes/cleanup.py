@@ -1,4 +1,8 @@
-"""Computes each integer once, so that the analysis of ranges sees that two are the same."""
+"""Common-subexpression elimination (CSE) and dead-code elimination (DCE).
+
+LLVM does both again. They run here so that range analysis sees equal integers as one value, and so
+that unused values get no overflow checks.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -8,21 +12,22 @@ from oxide.ir.dialects.control import RANGE_OPERANDS, carried, flows, initial
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value, reachable
 
 
-def merge_common_values(kernel: Kernel) -> None:
-    """Drop each pure operation or `index` that repeats one which must have run before it."""
-    _merge(kernel.body, {}, {})
+def eliminate_common_subexpressions(kernel: Kernel) -> None:
+    """Remove each pure operation or `index` that repeats one which dominates it. Float results are
+    left alone."""
+    _cse(kernel.body, {}, {})
 
 
 def _key(op: Op) -> Hashable | None:
     is_repeatable = DEFINITIONS[op.name].pure or op.name in ("index", "gpu.position")
     if not is_repeatable or op.result.type.is_float:
         return None
-    # As text, since 0.0 and -0.0 are equal but differ.
+    # Constants are compared as text, since `0.0 == -0.0`.
     operands = [(v.type, repr(v.value)) if isinstance(v, Constant) else v for v in op.operands]
     return op.name, op.result.type, *op.attributes.items(), *operands
 
 
-def _merge(region: Region, known: dict[Hashable, Value], renamed: dict[Value, Value]) -> None:
+def _cse(region: Region, known: dict[Hashable, Value], renamed: dict[Value, Value]) -> None:
     kept, own = [], []
     for op in region.ops:
         op.operands = [renamed.get(operand, operand) for operand in op.operands]
@@ -34,7 +39,7 @@ def _merge(region: Region, known: dict[Hashable, Value], renamed: dict[Value, Va
             known[key] = op.result
             own.append(key)
         for nested in op.regions:
-            _merge(nested, known, renamed)
+            _cse(nested, known, renamed)
         kept.append(op)
     region.ops = kept
     for key in own:
@@ -42,11 +47,11 @@ def _merge(region: Region, known: dict[Hashable, Value], renamed: dict[Value, Va
 
 
 def remove_dead_code(kernel: Kernel) -> None:
-    """Drop unused operations that have no effect, and unused results of scopes and loops."""
+    """Remove unused operations that have no effects, and unused phis and loop-carried values."""
     _sweep(kernel.body, _live_values(kernel))
 
 
-def _is_optional(op: Op) -> bool:
+def _is_removable(op: Op) -> bool:
     definition = DEFINITIONS[op.name]
     return definition.pure or definition.removable
 
@@ -55,7 +60,7 @@ def _live_values(kernel: Kernel) -> set[Value]:
     needs: dict[Value, list[Value]] = defaultdict(list)
     roots: list[Value] = []
     for op in kernel.body.walk():
-        if _is_optional(op):
+        if _is_removable(op):
             for result in op.results:
                 needs[result] = op.operands
         elif op.name in ("exit", "continue", "loop", "for"):
@@ -74,9 +79,10 @@ def _sweep(region: Region, live: set[Value]) -> None:
             value for value, receiver in zip(values, receivers, strict=False) if receiver in live
         ]
 
-    region.ops = [op for op in region.ops if not _is_optional(op) or live.intersection(op.results)]
+    region.ops = [op for op in region.ops if not _is_removable(op) or live.intersection(op.results)]
     for op in region.ops:
-        # Jumps go first: they are matched against their target's values before those shrink.
+        # Sweep nested regions first: their jumps are matched against the target's values before
+        # those are pruned.
         for nested in op.regions:
             _sweep(nested, live)
         if op.name in ("exit", "continue"):

@@ -1,10 +1,13 @@
-"""Computes in 32 bits what is known to fit them. A GPU needs two or more instructions for 64."""
+"""Narrows 64-bit integer arithmetic to 32 bits wherever range analysis proves that it fits.
+
+A Python `int` is an i64, and a GPU needs two or more instructions for each 64-bit operation.
+"""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from oxide.ir.analysis import Finding, Interval, Ranges
+from oxide.ir.analysis import Interval, OpFacts, Ranges
 from oxide.ir.builder import Builder
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
@@ -16,29 +19,30 @@ _SHIFTS = ("shl", "shr")
 
 
 def narrow_integers(kernel: Kernel, ranges: Ranges) -> None:
-    """Narrow arithmetic, comparisons, checks, counters and offsets."""
+    """Narrow arithmetic, comparisons, bounds checks, induction variables and address offsets."""
     _Narrower(ranges).region(kernel.body, Builder(Region()))
 
 
 class _Narrower:
-    """Every 64-bit value stays defined, as a widening cast if need be. Unused ones go later."""
+    """Every 64-bit value stays defined, if need be as a widening cast. DCE removes the unused
+    ones."""
 
     def __init__(self, ranges: Ranges) -> None:
         self.ranges = ranges
-        self.twins: dict[Value, Value] = {}
-        """The low 32 bits of a wide value."""
-        self.addresses = Addresses(lambda builder, value: self._cast(builder, value, I32))
+        self.low_words: dict[Value, Value] = {}
+        """For a 64-bit value, a 32-bit value with the same low bits."""
+        self.addresses = _Addresses(lambda builder, value: self._cast(builder, value, I32))
 
     def region(self, region: Region, builder: Builder) -> None:
-        """`builder` may already hold operations for the region's start."""
+        """Rewrite `region` into `builder`, which may already hold operations to go at its start."""
         for op in region.ops:
             builder.location = op.location
-            finding = self.ranges.findings.get(op)
-            if op.name in ("for", "loop") and finding is not None:
-                self._loop(builder, op, finding)
+            facts = self.ranges.op_facts.get(op)
+            if op.name in ("for", "loop") and facts is not None:
+                self._loop(builder, op, facts)
                 continue
-            if finding is not None:
-                self.addresses.note(op, finding)
+            if facts is not None:
+                self.addresses.note(op, facts)
             if op.name in ("load", "store", "gpu.atomic"):
                 op.operands[0] = self.addresses.flattened(builder, op.operands[0])
             if op.name == "continue" and op.target is not None:
@@ -46,36 +50,36 @@ class _Narrower:
                 op.operands = [self._cast(builder, value, model.type) for value, model in pairs]
             for nested in op.regions:
                 self.region(nested, Builder(Region()))
-            if finding is None or not self._rewrite(builder, op, finding):
+            if facts is None or not self._rewrite(builder, op, facts):
                 builder.region.ops.append(op)
         region.ops = builder.region.ops
 
     def _cast(self, builder: Builder, value: Value, type: Type) -> Value:
-        """`value` as a type that can hold it."""
+        """Convert `value` to `type`, which must be able to hold it."""
         if value.type is type:
             return value
         if isinstance(value, Constant):
-            # One that does not fit is in code that cannot run.
+            # A constant that does not fit is in unreachable code.
             return Constant(type, value.value if type.holds(int(value.value)) else 0)
-        value = self.twins.get(value, value) if type.bits == 32 else value
+        value = self.low_words.get(value, value) if type.bits == 32 else value
         return value if value.type is type else builder.value("cast", [value], type)
 
-    def _has_twin(self, value: Value) -> bool:
-        return value in self.twins or self.ranges.bounds(value).fits(I32)
+    def _has_low_word(self, value: Value) -> bool:
+        return value in self.low_words or self.ranges.bounds(value).fits(I32)
 
-    def _widen(self, builder: Builder, twin: Value, wide: Value) -> None:
-        self.twins[wide] = twin
-        cast = builder.emit("cast", [twin])
+    def _widen(self, builder: Builder, narrow: Value, wide: Value) -> None:
+        self.low_words[wide] = narrow
+        cast = builder.emit("cast", [narrow])
         cast.results = [wide]
         if self.ranges.bounds(wide).low >= 0:
             cast.attributes["nonnegative"] = True
 
-    def _rewrite(self, builder: Builder, op: Op, finding: Finding) -> bool:
+    def _rewrite(self, builder: Builder, op: Op, facts: OpFacts) -> bool:
         if op.name not in (*_ARITHMETIC, *_SHIFTS, "compare", "index", "cast"):
             return False
         if op.operands[0].type is not I64:
             return False
-        bounds = [interval for interval in finding.operands if interval is not None]
+        bounds = [interval for interval in facts.operands if interval is not None]
         fit = all(interval.fits(I32) for interval in bounds)
         if op.name in ("compare", "cast"):
             if fit:
@@ -87,35 +91,36 @@ class _Narrower:
         # Unsigned division needs no correction to floor.
         unsigned = op.name in ("floordiv", "mod") and bounds[0].low >= 0 and bounds[1].low > 0
         if not (fit or unsigned):
-            if op.name in _MODULAR and all(map(self._has_twin, op.operands)):
-                # A later guard may show that the result fits, as it does for a thread's index.
+            if op.name in _MODULAR and all(map(self._has_low_word, op.operands)):
+                # Compute the low word anyway: a later branch, such as `if i < n`, may prove that
+                # the result fits.
                 words = [self._cast(builder, value, I32) for value in op.operands]
-                self.twins[op.result] = builder.value(op.name, words, I32)
+                self.low_words[op.result] = builder.value(op.name, words, I32)
             if op.name == "mul" and all(interval.fits(I32) for interval in bounds):
-                self._multiply_halves(builder, op, bounds)
+                self._widening_multiply(builder, op, bounds)
             return False
         type = (U32 if fit else U64) if unsigned else I32
         operands = [self._cast(builder, value, type) for value in op.operands]
-        twin = builder.value(op.name, operands, type, **op.attributes)
+        narrow = builder.value(op.name, operands, type, **op.attributes)
         if fit:
-            self._widen(builder, twin, op.result)
+            self._widen(builder, narrow, op.result)
         else:
-            builder.emit("cast", [twin]).results = [op.result]
+            builder.emit("cast", [narrow]).results = [op.result]
         return True
 
-    def _multiply_halves(self, builder: Builder, op: Op, bounds: list[Interval]) -> None:
-        """Show that both factors are widened, for which the GPU has one instruction."""
+    def _widening_multiply(self, builder: Builder, op: Op, bounds: list[Interval]) -> None:
+        """Rewrite both factors as widened 32-bit values, so that the GPU can use one `mul.wide`."""
         nonnegative = min(interval.low for interval in bounds) >= 0
         for at, factor in enumerate(op.operands):
             if not isinstance(factor, Constant):
                 half = self._cast(builder, factor, I32)
                 op.operands[at] = builder.value("cast", [half], I64, nonnegative=nonnegative)
 
-    def _loop(self, builder: Builder, op: Op, finding: Finding) -> None:
+    def _loop(self, builder: Builder, op: Op, facts: OpFacts) -> None:
         inside, after = Builder(Region()), Builder(Region())
         inside.location = after.location = op.location
         is_counted = op.name == "for"
-        if is_counted and (type := self._counter_type(op, finding)):
+        if is_counted and (type := self._induction_type(op, facts)):
             op.operands[:RANGE_OPERANDS] = [
                 self._cast(builder, value, type) for value in op.operands[:RANGE_OPERANDS]
             ]
@@ -131,12 +136,12 @@ class _Narrower:
         self.region(op.body, inside)
         builder.region.ops += [op, *after.region.ops]
 
-    def _counter_type(self, op: Op, finding: Finding) -> Type | None:
-        counter = op.body.arguments[0]
-        start, stop, step = filter(None, finding.operands[:RANGE_OPERANDS])
-        reach = self.ranges.bounds(counter)
+    def _induction_type(self, op: Op, facts: OpFacts) -> Type | None:
+        induction = op.body.arguments[0]
+        start, stop, step = filter(None, facts.operands[:RANGE_OPERANDS])
+        reach = self.ranges.bounds(induction)
         beyond = Interval(reach.low + step.low, reach.high + step.high)
-        for type in (I32, U32) if counter.type is I64 else ():
+        for type in (I32, U32) if induction.type is I64 else ():
             if all(interval.fits(type) for interval in (start, stop, step, beyond)):
                 return type
         return None
@@ -150,32 +155,40 @@ _WIDEST_UNIT = 16
 
 
 class _Term(NamedTuple):
+    """One axis's share of an offset: `position * stride` bytes."""
+
     position: Value
     stride: Value
     divisor: int
-    """What the stride is a multiple of."""
+    """A known divisor of the stride."""
 
 
 class _Offset(NamedTuple):
-    """A number of bytes. The constant goes into the instruction, so `a[i, j + 1]` costs nothing."""
+    """A byte offset. The constant becomes the instruction's immediate, so the `+ 1` of
+    `a[i, j + 1]` costs nothing."""
 
     terms: tuple[_Term, ...] = ()
     constant: int = 0
 
 
-class Addresses:
-    """Takes note of the operations that build pointers, before anything rewrites them."""
+class _Addresses:
+    """Computes a multi-dimensional array's offset in 32 bits, and widens only the total.
+
+    A pointer parameter's `span` attribute bounds the distance in bytes to any of its elements. So
+    non-negative offsets that lead to an element are each below `span`, and so is every partial sum.
+    """
 
     def __init__(self, narrow: Callable[[Builder, Value], Value]) -> None:
         self._narrow = narrow
-        self._neighbours: dict[Value, tuple[Value, int]] = {}
+        self._constant_shifts: dict[Value, tuple[Value, int]] = {}
         self._offsets: dict[Value, _Offset] = {}
         self._pointers: dict[Value, tuple[Parameter, _Offset]] = {}
 
-    def note(self, op: Op, finding: Finding) -> None:
-        if op.name != "offset" and not (op.name in ("add", "sub", "mul") and finding.exact):
+    def note(self, op: Op, facts: OpFacts) -> None:
+        """Record `op` if it is part of an address computation. Call this before rewriting it."""
+        if op.name != "offset" and not (op.name in ("add", "sub", "mul") and facts.exact):
             return
-        if any(bounds is not None and bounds.low < 0 for bounds in finding.operands):
+        if any(bounds is not None and bounds.low < 0 for bounds in facts.operands):
             return
         first, second = op.operands
         number = int(second.value) if isinstance(second, Constant) else None
@@ -183,9 +196,9 @@ class Addresses:
             self._move(op, self._offsets.get(second) if number is None else _Offset((), number))
         elif op.name != "mul":
             if number is not None:
-                self._neighbours[op.result] = first, number if op.name == "add" else -number
+                self._constant_shifts[op.result] = first, number if op.name == "add" else -number
         elif number is not None and I32.holds(number):
-            position, shift = self._neighbours.get(first, (first, 0))
+            position, shift = self._constant_shifts.get(first, (first, 0))
             self._offsets[op.result] = _Offset((_Term(position, second, number),), shift * number)
         elif isinstance(second, Parameter) and {"multiple_of", "range"} <= {*second.attributes}:
             term = _Term(first, second, second.attributes["multiple_of"])
@@ -200,7 +213,8 @@ class Addresses:
             self._pointers[op.result] = array, _Offset(terms + step.terms, constant + step.constant)
 
     def flattened(self, builder: Builder, pointer: Value) -> Value:
-        """The same pointer, for an access that is about to be made through it."""
+        """Recompute `pointer` with a 32-bit offset if possible, for an access about to be
+        emitted."""
         if pointer not in self._pointers:
             return pointer
         array, (terms, constant) = self._pointers[pointer]

@@ -1,7 +1,14 @@
-"""Hoists checks out of innermost loops, by giving each loop an unchecked copy.
+"""Loop versioning: hoists checks out of an innermost loop by giving it an unchecked clone.
 
-Tests before the loop choose the copy. If any fails, the original runs instead, and raises exactly
-where it always did, if at all. So no error is invented or lost, and no write is.
+Guards before the loop choose the clone. A value that is monotonic in the induction variable is in
+range throughout if it is in range at both ends, so the guards test the first and last iteration. If
+any fails, the original loop runs instead, and raises exactly where it always did, if at all. So no
+error is invented or lost, and neither is any write.
+
+A check that cannot be hoisted, such as that of `x[at[i]]`, may still be *speculated* if the loop
+only reads. The clone then uses index 0 in place of a bad one and clears a flag, so that its loads
+need not wait for a branch. If the flag ends up cleared, the clone's results are discarded and the
+original loop runs from the start.
 """
 
 from collections.abc import Sequence
@@ -15,165 +22,174 @@ from oxide.ir.dialects.core import WRAPPING
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
 from oxide.ir.types import BOOL, I32, I64, U64
 
-_LONGEST_CHAIN = 64
+_MAX_CHAIN = 64
 
 
-class Motion(IntEnum):
-    """How a value depends on the counter, provided that nothing wraps on the way."""
+class Evolution(IntEnum):
+    """How a value changes with the induction variable, provided that nothing wraps."""
 
-    FIXED = 0
-    LINEAR = 1
-    ONE_WAY = 2
-    """For a bool: true throughout if it is true at both ends."""
-    ANY = 3
+    INVARIANT = 0
+    AFFINE = 1
+    MONOTONIC = 2
+    """For a bool, this means that it is true throughout if it is true at both ends."""
+    UNKNOWN = 3
 
 
-class LoopTests:
-    """Emits the tests for one loop that has none nested in it, and gathers them in `tests`."""
+class LoopGuards:
+    """Emits the guards for one innermost loop, and collects their results in `conditions`."""
 
     def __init__(self, loop: Op, builder: Builder) -> None:
         self.loop, self.builder = loop, builder
-        self.tests: list[Value] = []
+        self.conditions: list[Value] = []
         self._sources: dict[Value, Op] = {}
-        self._ends: dict[Value, tuple[Value, Value]] = {}
+        self._endpoints: dict[Value, tuple[Value, Value]] = {}
         self._chains: dict[Value, int] = {}
-        self._motions = dict.fromkeys(loop.body.arguments, Motion.ANY)
+        self._evolutions = dict.fromkeys(loop.body.arguments, Evolution.UNKNOWN)
         if loop.name == "for":
-            self._motions[loop.body.arguments[0]] = Motion.LINEAR
+            self._evolutions[loop.body.arguments[0]] = Evolution.AFFINE
         for op in loop.body.walk():
             chain = 1 + max((self._chains.get(value, 0) for value in op.operands), default=0)
-            motion = self._motion_of(op) if chain <= _LONGEST_CHAIN else Motion.ANY
+            evolution = self._evolution_of(op) if chain <= _MAX_CHAIN else Evolution.UNKNOWN
             for result in op.results:
-                self._sources[result], self._motions[result] = op, motion
-                self._chains[result] = chain * (motion != Motion.ANY)
+                self._sources[result], self._evolutions[result] = op, evolution
+                self._chains[result] = chain * (evolution != Evolution.UNKNOWN)
 
-    def motion(self, value: Value) -> Motion:
-        return self._motions.get(value, Motion.FIXED)
+    def evolution(self, value: Value) -> Evolution:
+        return self._evolutions.get(value, Evolution.INVARIANT)
 
-    def _motion_of(self, op: Op) -> Motion:
+    def _evolution_of(self, op: Op) -> Evolution:
         if not DEFINITIONS[op.name].pure and op.name not in ("index", "gpu.position"):
-            return Motion.ANY
+            return Evolution.UNKNOWN
         if op.result.type.is_float:
-            # Computed twice, it might be fused differently.
-            return Motion.ANY
-        motions = list(map(self.motion, op.operands))
-        worst = max(motions, default=Motion.FIXED)
-        if worst in (Motion.FIXED, Motion.ANY):
+            # Recomputed before the loop, a float might be fused into FMAs differently.
+            return Evolution.UNKNOWN
+        evolutions = list(map(self.evolution, op.operands))
+        worst = max(evolutions, default=Evolution.INVARIANT)
+        if worst in (Evolution.INVARIANT, Evolution.UNKNOWN):
             return worst
         if op.operands[0].type is BOOL:
-            return Motion.ONE_WAY if op.name == "and" else Motion.ANY
+            return Evolution.MONOTONIC if op.name == "and" else Evolution.UNKNOWN
         name = op.attributes["operation"] if op.name == "fits" else op.name
-        is_single = sum(motion != Motion.FIXED for motion in motions) == 1
+        is_single = sum(evolution != Evolution.INVARIANT for evolution in evolutions) == 1
         by_constant = isinstance(op.operands[-1], Constant) and op.operands[-1].value > 0
-        if name in ("add", "sub") and (is_single or worst == Motion.LINEAR):
+        if name in ("add", "sub") and (is_single or worst == Evolution.AFFINE):
             return worst
         if not is_single:
-            return Motion.ANY
+            return Evolution.UNKNOWN
         if name == "mul" or (name == "shl" and by_constant):
             return worst
         if name == "cast" and op.result.type.is_integer:
             return worst
-        if name == "index" and motions[1] == Motion.FIXED:
+        if name == "index" and evolutions[1] == Evolution.INVARIANT:
             return worst
         if name in ("min", "max") or (name in ("floordiv", "shr") and by_constant):
-            return Motion.ONE_WAY
+            return Evolution.MONOTONIC
         is_order = name == "compare" and op.attributes["predicate"] != "ne"
-        return Motion.ONE_WAY if is_order else Motion.ANY
+        return Evolution.MONOTONIC if is_order else Evolution.UNKNOWN
 
     def can_hoist(self, check: Op) -> bool:
-        return self.motion(check.result if check.results else check.operands[0]) != Motion.ANY
+        return (
+            self.evolution(check.result if check.results else check.operands[0])
+            != Evolution.UNKNOWN
+        )
 
     def hoist(self, check: Op) -> None:
-        """Add the tests under which a `check` or an `index` always passes."""
+        """Add the guards under which a `check` or an `index` passes in every iteration."""
         if check.name == "index":
-            self.ends(check.result)
+            self.endpoints(check.result)
         else:
-            self.tests += self.ends(check.operands[0])
+            self.conditions += self.endpoints(check.operands[0])
 
-    def is_tested(self, index: Op) -> bool:
-        return index.result in self._ends
+    def is_guarded(self, index: Op) -> bool:
+        return index.result in self._endpoints
 
-    def ends(self, value: Value) -> tuple[Value, Value]:
-        """What `value` is at the least and the most that the counter can be."""
-        if value not in self._motions:
+    def endpoints(self, value: Value) -> tuple[Value, Value]:
+        """Emit `value` as it is in the first iteration and in the last."""
+        if value not in self._evolutions:
             return value, value
-        if value not in self._ends:
+        if value not in self._endpoints:
             op = self._sources.get(value)
             if op is None:
-                self._ends[value] = self._counter_ends()
+                self._endpoints[value] = self._induction_endpoints()
             else:
-                self._ends[value] = self._evaluate_twice(op)
-        return self._ends[value]
+                self._endpoints[value] = self._evaluate_twice(op)
+        return self._endpoints[value]
 
     def _evaluate_twice(self, op: Op) -> tuple[Value, Value]:
-        pairs = list(map(self.ends, op.operands))
+        pairs = list(map(self.endpoints, op.operands))
         first = self._evaluate(op, [pair[0] for pair in pairs])
-        if self.motion(op.result) == Motion.FIXED:
+        if self.evolution(op.result) == Evolution.INVARIANT:
             return first, first
         return first, self._evaluate(op, [pair[1] for pair in pairs])
 
     def _evaluate(self, op: Op, operands: list[Value]) -> Value:
         builder, type = self.builder, op.result.type
-        moves = self.motion(op.result) != Motion.FIXED
+        varies = self.evolution(op.result) != Evolution.INVARIANT
         if op.name == "index":
             index, length = operands
-            if op.attributes["wrap"] and not moves:
+            if op.attributes["wrap"] and not varies:
                 index = wrapped(builder, index, length)
-            self.tests += compare(builder, "ge", index, 0), compare(builder, "lt", index, length)
+            self.conditions += (
+                compare(builder, "ge", index, 0),
+                compare(builder, "lt", index, length),
+            )
             return index
-        if moves and op.name in WRAPPING:
-            self.tests.append(builder.value("fits", operands, BOOL, operation=op.name))
-        elif moves and op.name == "cast":
+        if varies and op.name in WRAPPING:
+            self.conditions.append(builder.value("fits", operands, BOOL, operation=op.name))
+        elif varies and op.name == "cast":
             for predicate, bound in zip(("ge", "le"), type.bounds, strict=True):
                 if operands[0].type.holds(bound):
-                    self.tests.append(compare(builder, predicate, operands[0], bound))
+                    self.conditions.append(compare(builder, predicate, operands[0], bound))
         attributes = {key: op.attributes[key] for key in DEFINITIONS[op.name].attributes}
         return builder.value(op.name, operands, type, **attributes)
 
-    def _counter_ends(self) -> tuple[Value, Value]:
-        """If the loop is empty these mean nothing, and either copy of it will do."""
+    def _induction_endpoints(self) -> tuple[Value, Value]:
+        """The first and last value of the induction variable. They are meaningless for an empty
+        loop, but then either version of the loop will do."""
         builder = self.builder
         start, stop, step = self.loop.operands[:RANGE_OPERANDS]
         is_falling = isinstance(step, Constant) and step.value < 0
         last = builder.value("add", [stop, Constant(I64, 1 if is_falling else -1)], I64)
         if not isinstance(step, Constant):
-            self.tests.append(compare(builder, "gt", step, 0))
+            self.conditions.append(compare(builder, "gt", step, 0))
         elif abs(step.value) != 1:
-            self.tests.append(builder.value("fits", [last, start], BOOL, operation="sub"))
+            self.conditions.append(builder.value("fits", [last, start], BOOL, operation="sub"))
             beyond = builder.value("mod", [builder.value("sub", [last, start], I64), step], I64)
             last = builder.value("sub", [last, beyond], I64)
         return start, last
 
 
-# No access to memory relies on these, as it does on the check of a `reshape`.
-_HARMLESS = ("AssertionError", "OverflowError", "ZeroDivisionError")
-_READING = ("load", "gpu.position", "gpu.require", "scope", "exit", "continue")
+# Memory safety never depends on these checks, as it does on that of a `reshape`.
+_DEFERRABLE = ("AssertionError", "OverflowError", "ZeroDivisionError")
+_READ_ONLY = ("load", "gpu.position", "gpu.require", "scope", "exit", "continue")
 
 
 def is_deferrable(check: Op) -> bool:
-    return check.attributes["exception"] in _HARMLESS or "deferrable" in check.attributes
+    return check.attributes["exception"] in _DEFERRABLE or "deferrable" in check.attributes
 
 
-def can_speculate(loop: Op, tests: LoopTests) -> bool:
-    """Whether the loop has no effect, always runs to its end, and is safe with any index 0."""
+def can_speculate(loop: Op, guards: LoopGuards) -> bool:
+    """Whether the loop has no effects and no early exit, and is safe with 0 in place of any
+    index."""
     ops = list(loop.body.walk())
     own = {None, loop, *ops}
 
-    def is_harmless(op: Op) -> bool:
+    def is_speculatable(op: Op) -> bool:
         if op.name == "if":
-            # A value leaves a region only on a jump, and so does the news of a failed check.
+            # The flag, like any value, can leave a region only on a jump.
             return not any(branch.ops and falls_through(branch) for branch in op.regions)
         if op.name == "index":
-            return tests.motion(op.operands[1]) == Motion.FIXED
+            return guards.evolution(op.operands[1]) == Evolution.INVARIANT
         if op.name == "check":
-            return is_deferrable(op) or tests.can_hoist(op)
-        return DEFINITIONS[op.name].pure or (op.name in _READING and op.target in own)
+            return is_deferrable(op) or guards.can_hoist(op)
+        return DEFINITIONS[op.name].pure or (op.name in _READ_ONLY and op.target in own)
 
-    return loop.name == "for" and all(map(is_harmless, ops))
+    return loop.name == "for" and all(map(is_speculatable, ops))
 
 
 def defer_checks(loop: Op) -> Value:
-    """Turn the checks into one more result of the loop, which says whether they all passed."""
+    """Replace the loop's checks by a loop-carried flag. Returns the result that is true if they all
+    passed."""
     passed, result = Value(BOOL), Value(BOOL)
     loop.operands.append(TRUE)
     loop.body.arguments.append(passed)
@@ -209,27 +225,29 @@ def _defer(region: Region, passed: Value) -> None:
 
 
 _MAX_OPS = 600
-_LONGEST_SPECULATION = 2**32
-# Threads in two copies of a loop could not meet at a barrier, and would have two allocations.
-_COPYABLE = {
+_MAX_SPECULATED_TRIPS = 2**32
+# Barriers and allocations are left out: threads in different versions of a loop could not meet at a
+# barrier, and would not share an allocation.
+_CLONABLE = {
     *("load", "store", "index", "check", "raise", "gpu.atomic", "gpu.position", "gpu.require"),
     *("if", "scope", "exit", "continue", "return", "gpu.prefetch"),
 }
 
 
 def version_loops(kernel: Kernel, ranges: Ranges) -> bool:
-    """Say whether any loop got a copy. One may also get it so as to count in 32 bits."""
-    loops = {op for op in kernel.body.walk() if op.name in ("for", "loop") and _can_copy(op)}
-    # Where threads go on after a fault, a new branch could make a uniform check a partial one.
+    """Version the loops that gain from it, and return whether there were any. A loop may also be
+    versioned just to get a 32-bit induction variable."""
+    loops = {op for op in kernel.body.walk() if op.name in ("for", "loop") and _can_clone(op)}
+    # If failed threads keep running, a new branch could make a uniform check divergent.
     if loops and not requirements(kernel).every_thread:
         _Versioner(kernel, loops, ranges).region(kernel.body)
     return any("fallback" in loop.attributes for loop in loops)
 
 
-def _can_copy(loop: Op) -> bool:
+def _can_clone(loop: Op) -> bool:
     for count, op in enumerate(loop.body.walk()):
         is_pure = DEFINITIONS[op.name].pure or op.attributes.get("effects") is False
-        if count > _MAX_OPS or not (op.name in _COPYABLE or is_pure):
+        if count > _MAX_OPS or not (op.name in _CLONABLE or is_pure):
             return False
         if op.name == "gpu.atomic" and loop.name == "loop":
             return False
@@ -245,7 +263,7 @@ class _Versioner:
     def region(self, region: Region) -> None:
         ops, region.ops = region.ops, []
         for op in ops:
-            if op in self.loops and op in self.ranges.findings:
+            if op in self.loops and op in self.ranges.op_facts:
                 region.ops += self._versions(op)
                 continue
             for nested in op.regions:
@@ -253,88 +271,96 @@ class _Versioner:
             region.ops.append(op)
 
     def _may_fail(self, op: Op) -> bool:
-        finding = self.ranges.findings.get(op)
-        if finding is None or op.name not in ("index", "check") or op.attributes.get("trusted"):
+        facts = self.ranges.op_facts.get(op)
+        if facts is None or op.name not in ("index", "check") or op.attributes.get("trusted"):
             return False
-        return not finding.condition and finding.same_as is None
+        return not facts.condition and facts.same_as is None
 
     def _versions(self, loop: Op) -> list[Op]:
         builder = Builder(Region())
         builder.location = loop.location
-        tests, ops = LoopTests(loop, builder), list(loop.body.walk())
+        guards, ops = LoopGuards(loop, builder), list(loop.body.walk())
         checks = list(filter(self._may_fail, ops))
-        hoisted = set(filter(tests.can_hoist, checks))
-        speculates = len(hoisted) < len(checks) and can_speculate(loop, tests)
+        hoisted = set(filter(guards.can_hoist, checks))
+        speculates = len(hoisted) < len(checks) and can_speculate(loop, guards)
         if speculates:
-            hoisted |= self._prepare_to_speculate(tests, ops)
+            hoisted |= self._prepare_to_speculate(guards, ops)
         for check in ops:
             if check in hoisted:
-                tests.hoist(check)
-        # An unrolled loop hardly feels a wide counter, but one that may end early does.
+                guards.hoist(check)
+        # A 64-bit induction variable costs little once LLVM has unrolled the loop, but matters in
+        # one with an early exit.
         own = {None, loop, *ops}
         may_leave = any(op.target not in own for op in ops)
-        if self.expects_narrow and (tests.tests or speculates or may_leave):
-            self._test_limits(tests, ops)
+        if self.expects_narrow and (guards.conditions or speculates or may_leave):
+            self._guard_32_bit_limits(guards, ops)
         if speculates:
-            self._test_length(tests)
-        if not tests.tests and not speculates:
+            self._guard_trip_count(guards)
+        if not guards.conditions and not speculates:
             return [loop]
 
-        twins: dict[Op, Op] = {}
-        fast = _copy(loop, {}, twins)
+        clones: dict[Op, Op] = {}
+        fast = _clone(loop, {}, clones)
         for op in ops:
-            if op.name == "index" and tests.is_tested(op):
-                twins[op].attributes["trusted"] = True
-                twins[op].attributes["wrap"] &= tests.motion(op.result) == Motion.FIXED
+            if op.name == "index" and guards.is_guarded(op):
+                clones[op].attributes["trusted"] = True
+                clones[op].attributes["wrap"] &= guards.evolution(op.result) == Evolution.INVARIANT
             elif op in hoisted:
-                twins[op].operands[0] = TRUE
+                clones[op].operands[0] = TRUE
         loop.attributes["fallback"] = True
-        return _choose(builder, conjunction(builder, tests.tests), fast, loop, speculates)
+        return _select_version(
+            builder, conjunction(builder, guards.conditions), fast, loop, speculates
+        )
 
-    def _prepare_to_speculate(self, tests: LoopTests, ops: list[Op]) -> set[Op]:
-        """Test that each index 0 exists, and give the further checks that must be hoisted."""
+    def _prepare_to_speculate(self, guards: LoopGuards, ops: list[Op]) -> set[Op]:
+        """Guard that no indexed axis is empty, so that index 0 is safe. Returns the checks that
+        cannot be deferred, and so must be hoisted."""
         for op in ops:
             if op.name == "index":
-                tests.tests.append(compare(tests.builder, "gt", tests.ends(op.operands[1])[0], 0))
+                guards.conditions.append(
+                    compare(guards.builder, "gt", guards.endpoints(op.operands[1])[0], 0)
+                )
         return {op for op in ops if op.name == "check" and not is_deferrable(op)}
 
-    def _test_length(self, tests: LoopTests) -> None:
-        """A deferred error waits for the loop's end, so there must be one in sight."""
-        start, stop = limits = tests.loop.operands[:2]
+    def _guard_trip_count(self, guards: LoopGuards) -> None:
+        """Guard the trip count: a deferred error is raised only after the loop, which must
+        therefore end in reasonable time."""
+        start, stop = limits = guards.loop.operands[:2]
         constants = [int(limit.value) for limit in limits if isinstance(limit, Constant)]
         if self.expects_narrow and all(map(I32.holds, constants)):
             return
-        builder = tests.builder
+        builder = guards.builder
         length = builder.value("sub", [stop, start], I64)
-        tests.tests += [
+        guards.conditions += [
             builder.value("fits", [stop, start], BOOL, operation="sub"),
-            compare(builder, "le", length, _LONGEST_SPECULATION),
-            compare(builder, "ge", length, -_LONGEST_SPECULATION),
+            compare(builder, "le", length, _MAX_SPECULATED_TRIPS),
+            compare(builder, "ge", length, -_MAX_SPECULATED_TRIPS),
         ]
 
-    def _test_limits(self, tests: LoopTests, ops: list[Op]) -> None:
-        """Test that what the loop counts from, by and up to fits 32 bits."""
-        loop = tests.loop
+    def _guard_32_bit_limits(self, guards: LoopGuards, ops: list[Op]) -> None:
+        """Guard that the loop's start, step and limit fit in 32 bits."""
+        loop = guards.loop
         counted = loop.name == "for"
         limits = loop.operands[:RANGE_OPERANDS] if counted else []
         starts = dict(zip(carried(loop), loop.operands[len(limits) :], strict=True))
         for op in ops:
             if op.name == "compare" and op.attributes["predicate"] not in ("eq", "ne"):
                 for moving, limit in (op.operands, op.operands[::-1]):
-                    if moving in starts and tests.motion(limit) == Motion.FIXED:
+                    if moving in starts and guards.evolution(limit) == Evolution.INVARIANT:
                         limits += starts[moving], limit
         for limit in dict.fromkeys(limits):
             if limit.type is I64 and not isinstance(limit, Constant):
                 low, high = self.ranges.bounds(limit)
-                value = tests.ends(limit)[0]
+                value = guards.endpoints(limit)[0]
                 if not I32.holds(low):
-                    tests.tests.append(compare(tests.builder, "ge", value, I32.bounds[0]))
+                    guards.conditions.append(compare(guards.builder, "ge", value, I32.bounds[0]))
                 if not I32.holds(high):
-                    tests.tests.append(compare(tests.builder, "le", value, I32.bounds[1]))
+                    guards.conditions.append(compare(guards.builder, "le", value, I32.bounds[1]))
 
 
-def _copy(op: Op, values: dict[Value, Value], ops: dict[Op, Op]) -> Op:
-    """A deep copy, whose operands are renamed by `values`. Both maps gain what was copied."""
+def _clone(op: Op, values: dict[Value, Value], ops: dict[Op, Op]) -> Op:
+    """Deep-copy `op`, mapping its operands through `values`. Adds the copies to `values` and
+    `ops`."""
 
     def fresh(originals: Sequence[Value]) -> list[Value]:
         copies = [Value(original.type) for original in originals]
@@ -343,16 +369,18 @@ def _copy(op: Op, values: dict[Value, Value], ops: dict[Op, Op]) -> Op:
 
     operands = [values.get(operand, operand) for operand in op.operands]
     target = op.target and ops.get(op.target, op.target)
-    twin = ops[op] = Op(op.name, operands, [], dict(op.attributes), (), target, op.location)
-    twin.regions = [
-        Region(fresh(region.arguments), [_copy(nested, values, ops) for nested in region.ops])
+    clone = ops[op] = Op(op.name, operands, [], dict(op.attributes), (), target, op.location)
+    clone.regions = [
+        Region(fresh(region.arguments), [_clone(nested, values, ops) for nested in region.ops])
         for region in op.regions
     ]
-    twin.results = fresh(op.results)
-    return twin
+    clone.results = fresh(op.results)
+    return clone
 
 
-def _choose(builder: Builder, test: Value, fast: Op, slow: Op, speculates: bool) -> list[Op]:
+def _select_version(
+    builder: Builder, test: Value, fast: Op, slow: Op, speculates: bool
+) -> list[Op]:
     """The operations that run `fast` if `test` holds, and otherwise `slow`."""
     branch = Region(ops=[fast])
     if slow.name == "loop":

@@ -1,7 +1,15 @@
-"""What a kernel's integers can be: their bounds, and linear relations among them."""
+"""Range analysis: the bounds of a kernel's integers, and the affine inequalities among them.
+
+Bounds-check elimination, loop versioning and narrowing to 32 bits all rest on it. Read the files in
+this order:
+- `constraints`: the abstract domain, and a small prover.
+- `state`: maps SSA values into that domain, and defines the results.
+- `transfer`: the transfer function of each arithmetic operation.
+- `interpreter`: walks the control flow.
+"""
 
 from oxide.ir.analysis.ranges.constraints import Interval
 from oxide.ir.analysis.ranges.interpreter import integer_ranges
-from oxide.ir.analysis.ranges.state import Finding, Quantity, Ranges, ShapeGuard
+from oxide.ir.analysis.ranges.state import OpFacts, Quantity, Ranges, ShapeGuard
 
-__all__ = ["Finding", "Interval", "Quantity", "Ranges", "ShapeGuard", "integer_ranges"]
+__all__ = ["Interval", "OpFacts", "Quantity", "Ranges", "ShapeGuard", "integer_ranges"]

@@ -1,54 +1,64 @@
-"""The results of the analysis of integers."""
+"""The state of range analysis, which maps SSA values to affine expressions, and its results."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from oxide.ir.analysis.ranges.constraints import Interval, Knowledge, Linear, Point, number
+from oxide.ir.analysis.ranges.constraints import (
+    Affine,
+    Constraints,
+    Interval,
+    Snapshot,
+    affine_constant,
+)
 from oxide.ir.nodes import Constant, Op, Value
 
 Quantity = int | tuple[str, int]
-"""A parameter by its position, or a length of the launch such as `("block_dim", 0)`."""
+"""A number that the host knows at launch: a parameter's position, or an extent of the grid or block
+such as `("block_dim", 0)`."""
 
 
 class ShapeGuard(NamedTuple):
-    """That a sum of multiples of a launch's quantities, and a constant, is not negative."""
+    """An assumption about the launch: `sum(coefficient * quantity) + constant >= 0`.
+
+    The compiled code is valid only for launches that satisfy it, so the host tests it on each.
+    """
 
     terms: tuple[tuple[Quantity, int], ...]
     constant: int
 
     def holds(self, launch: Mapping[Quantity, int]) -> bool:
-        """False if `launch` lacks one of the quantities."""
+        """Whether `launch` satisfies the guard. False if it lacks one of the quantities."""
         if any(quantity not in launch for quantity, _ in self.terms):
             return False
         return self.constant + sum(launch[quantity] * c for quantity, c in self.terms) >= 0
 
 
 @dataclass(slots=True)
-class Finding:
-    """What holds whenever one operation runs."""
+class OpFacts:
+    """What is true every time that one operation runs."""
 
     operands: list[Interval | None]
-    """The bounds of each integer operand, under the conditions that lead here."""
+    """The bounds of each integer operand, given the branch conditions that lead here."""
     same_as: Value | None = None
     """An operand, or a constant, that the result always equals."""
     exact: bool = False
-    """The arithmetic does not wrap. For a `for`, neither does the step past the last value."""
+    """The arithmetic does not wrap. For a `for`: nor does the increment past the last iteration."""
     condition: bool | None = None
     """The value of the condition of an `if` or a `check`, if it is known."""
     shape_guards: tuple[ShapeGuard, ...] = ()
-    """What the launch must satisfy, for this and later findings to be true."""
+    """The assumptions about the launch that these facts, and later operations', depend on."""
 
 
 @dataclass
 class Ranges:
-    """An operation that can never run has no finding."""
+    """The result of range analysis. An unreachable operation has no entry in `op_facts`."""
 
-    findings: dict[Op, Finding] = field(default_factory=dict)
+    op_facts: dict[Op, OpFacts] = field(default_factory=dict)
     defined: dict[Value, Interval] = field(default_factory=dict)
     """The bounds of each integer where it is defined."""
     shape_guards: list[ShapeGuard] = field(default_factory=list)
-    """All that the findings rely on."""
+    """Every assumption about the launch that the facts depend on."""
 
     def bounds(self, value: Value) -> Interval:
         """The bounds of an integer: at worst, those of its type."""
@@ -58,91 +68,94 @@ class Ranges:
 
 
 _MAX_TERMS = 6
-# A bool may be built up over a whole kernel, and each use of it must not go over all that again.
+# A bool may depend on the whole kernel before it. These limit the work of assuming its value.
 _MAX_IMPLIED = 32
-_MAX_RELEARNED = 96
+_MAX_REPLAYED = 96
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "le": "gt", "gt": "le"}
 
 
-class Arrival(NamedTuple):
-    """One way in which a bool got to the end of its scope."""
+class PhiInput(NamedTuple):
+    """One incoming edge of a bool phi: the constraints gathered on that path, and the value."""
 
-    start: Point
-    end: Point
+    start: Snapshot
+    end: Snapshot
     value: Value
     truth: bool | None
 
 
-class State(Knowledge):
-    """Knowledge about the values of one kernel."""
+class State(Constraints):
+    """The constraint store, plus the affine expression of each SSA integer."""
 
     def __init__(self) -> None:
         super().__init__()
         self.ranges = Ranges()
-        self.sources: dict[Value, Op | list[Arrival]] = {}
-        """Where each bool comes from."""
-        self._forms: dict[Value, Linear] = {}
+        self.sources: dict[Value, Op | list[PhiInput]] = {}
+        """The operation, or the phi inputs, that define each bool."""
+        self._forms: dict[Value, Affine] = {}
 
-    def form(self, value: Value) -> Linear:
-        return number(int(value.value)) if isinstance(value, Constant) else self._forms[value]
+    def form(self, value: Value) -> Affine:
+        return (
+            affine_constant(int(value.value)) if isinstance(value, Constant) else self._forms[value]
+        )
 
     def range(self, value: Value) -> Interval:
-        return self.bounds(self.form(value)).meet(value.type.bounds)
+        return self.bounds(self.form(value)).intersect(value.type.bounds)
 
-    def define(self, value: Value, bounds: Interval | None = None) -> Linear:
-        """Give `value` an unknown of its own."""
+    def define(self, value: Value, bounds: Interval | None = None) -> Affine:
+        """Define `value` as a new symbol, or as a constant if `bounds` allow only one."""
         whole = Interval(*value.type.bounds)
-        bounds = self.ranges.defined[value] = whole.meet(bounds or whole)
-        form = number(bounds.low) if bounds.low == bounds.high else self.unknown(bounds)
+        bounds = self.ranges.defined[value] = whole.intersect(bounds or whole)
+        form = affine_constant(bounds.low) if bounds.low == bounds.high else self.symbol(bounds)
         self._forms[value] = form
         return form
 
-    def equate(self, value: Value, form: Linear, bounds: Interval | None = None) -> None:
-        """Define `value` as `form`, which its type can hold."""
-        bounds = self.bounds(form).meet(bounds or value.type.bounds)
+    def equate(self, value: Value, form: Affine, bounds: Interval | None = None) -> None:
+        """Define `value` as `form`, which must be known to fit its type."""
+        bounds = self.bounds(form).intersect(bounds or value.type.bounds)
         if len(form.terms) > _MAX_TERMS:
             self.define(value, bounds)
             return
-        self.restrict(form, *bounds)
+        self.assume_in_range(form, *bounds)
         self._forms[value], self.ranges.defined[value] = form, bounds
 
-    def at_most(self, lesser: Linear, greater: Linear, gap: int = 0) -> bool:
-        """Whether `lesser + gap <= greater` is certain."""
+    def proves_le(self, lesser: Affine, greater: Affine, gap: int = 0) -> bool:
+        """Whether `lesser + gap <= greater` can be proved."""
         below, above = self.bounds(lesser), self.bounds(greater)
         if below.high + gap <= above.low or below.low + gap > above.high:
             return below.high + gap <= above.low
         return self.proves(greater.minus(lesser, gap))
 
-    def decide(self, predicate: str, left: Linear, right: Linear) -> bool | None:
-        """The outcome of a comparison, if it is certain."""
+    def decide(self, predicate: str, left: Affine, right: Affine) -> bool | None:
+        """The outcome of a comparison, or `None` if neither outcome can be proved."""
         if predicate in ("eq", "ne"):
-            if self.at_most(left, right, 1) or self.at_most(right, left, 1):
+            if self.proves_le(left, right, 1) or self.proves_le(right, left, 1):
                 return predicate == "ne"
-            if self.at_most(left, right) and self.at_most(right, left):
+            if self.proves_le(left, right) and self.proves_le(right, left):
                 return predicate == "eq"
             return None
         if predicate in ("gt", "ge"):
             left, right = right, left
         gap = int(predicate in ("lt", "gt"))
-        if self.at_most(left, right, gap):
+        if self.proves_le(left, right, gap):
             return True
-        return False if self.at_most(right, left, 1 - gap) else None
+        return False if self.proves_le(right, left, 1 - gap) else None
 
     def assume(self, condition: Value, truth: bool) -> None:
-        """Learn the value of a bool, and what that implies."""
-        pending, start = [(condition, truth)], self.point.depth
+        """Record the value of a bool, and what that implies about the values it was computed
+        from."""
+        pending, start = [(condition, truth)], self.snapshot.depth
         for _ in range(_MAX_IMPLIED):
-            if not pending or self.point.depth - start > 2 * _MAX_RELEARNED:
+            if not pending or self.snapshot.depth - start > 2 * _MAX_REPLAYED:
                 return
             condition, truth = pending.pop()
             if self.truth(condition) is not None:
                 continue
-            self.settle(condition, truth)
+            self.assume_bool(condition, truth)
             source = self.sources.get(condition)
             if isinstance(source, list):
-                possible = [way for way in source if way.truth in (truth, None)]
+                possible = [edge for edge in source if edge.truth in (truth, None)]
                 if len(possible) == 1:
-                    self.learn_path(possible[0].start, possible[0].end, _MAX_RELEARNED)
+                    self.replay(possible[0].start, possible[0].end, _MAX_REPLAYED)
                     pending.append((possible[0].value, truth))
             elif source is not None:
                 pending += self._implied(source, truth)
@@ -159,13 +172,13 @@ class State(Knowledge):
             return [(op.operands[0], truth != flip)]
         return []
 
-    def _relate(self, predicate: str, left: Linear, right: Linear) -> None:
+    def _relate(self, predicate: str, left: Affine, right: Affine) -> None:
         if predicate == "ne":
-            if self.at_most(left, right):
-                self.order(left, right, 1)
-            elif self.at_most(right, left):
-                self.order(right, left, 1)
+            if self.proves_le(left, right):
+                self.assume_le(left, right, 1)
+            elif self.proves_le(right, left):
+                self.assume_le(right, left, 1)
         if predicate in ("lt", "le", "eq"):
-            self.order(left, right, int(predicate == "lt"))
+            self.assume_le(left, right, int(predicate == "lt"))
         if predicate in ("gt", "ge", "eq"):
-            self.order(right, left, int(predicate == "gt"))
+            self.assume_le(right, left, int(predicate == "gt"))
