@@ -25,8 +25,8 @@ REPEATS = 5
 
 @functools.cache
 def origin_like_cudas():
-    class OnCpuDevice(torch_tensors._TorchOrigin):
-        picks_stream = True
+    class OnCpuDevice(torch_tensors._TorchStorage):
+        has_current_stream = True
 
         def current_handle(self):
             return 0
@@ -34,9 +34,9 @@ def origin_like_cudas():
         def library_queue(self):
             return self.device._backend.default_queue
 
-    origin = OnCpuDevice(None)
-    origin.device = rt.default_device()
-    return origin
+    storage = OnCpuDevice(None)
+    storage.device = rt.default_device()
+    return storage
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def on_device(monkeypatch):
     for routines in ("_by_form", "_by_shape", "_custom"):  # They would outlive the pretence.
         monkeypatch.setattr(remembering, routines, {})
     monkeypatch.setattr(double, "_express", Express())
-    monkeypatch.setattr(torch_tensors, "_host_origin", origin_like_cudas)
+    monkeypatch.setattr(torch_tensors, "_host_storage", origin_like_cudas)
     return torch.full
 
 

@@ -59,7 +59,7 @@ def test_the_tiled_matmul_passes():
 
 
 def test_a_launch_that_matmul_remembers_is_checked_too(monkeypatch):
-    from oxide.runtime.checking.switch import CHECKING
+    from oxide.runtime.scope import CHECKING
 
     a, out = rt.asarray(whole_numbers((8, 8), ox.f64)), rt.empty((8, 8))
     token = CHECKING.set(False)

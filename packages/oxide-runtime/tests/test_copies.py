@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oxide.runtime as rt
-from oxide.runtime.arrays import transfer
+from oxide.runtime import transfer
 
 PLACES = {
     "device": rt.asarray,

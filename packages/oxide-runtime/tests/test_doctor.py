@@ -11,7 +11,6 @@ import pytest
 
 import oxide.runtime as rt
 from oxide.runtime import abi, discovery
-from oxide.runtime.cuda import survey
 from oxide.runtime.doctor import checks, main, probe
 
 
@@ -39,8 +38,8 @@ def fake_driver(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.delenv("OXIDE_CUDA_ARCH", raising=False)
     monkeypatch.setattr("oxide.runtime.cuda.driver._started_by", None)
-    monkeypatch.setattr(survey, "OPEN_BACKENDS", {})
-    for module, name in (survey, "_survey"), (discovery, "_first_device"):
+    monkeypatch.setattr(discovery, "OPEN_BACKENDS", {})
+    for module, name in (discovery, "_list_gpus"), (discovery, "_first_device"):
         monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
 
     def install(*capabilities, version=cu.CUDA_VERSION, pools=True, **failures):

@@ -260,8 +260,8 @@ def test_freed_memory_goes_back_to_the_driver(mocked):
 def test_a_loop_keeps_its_memory_up_to_a_quarter_of_the_gpus(mocked):
     mocked("""
         driver = MockDriver()
-        import oxide.runtime.cuda.retention as retention
-        retention._PERIOD_SECONDS = 3600
+        import oxide.runtime.cuda.pool
+        oxide.runtime.cuda.pool._PERIOD_SECONDS = 3600
 
         def loop(nbytes):
             for n in range(10):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import oxide.runtime as rt
-from oxide.runtime.arrays.raw import aligned_bytes
+from oxide.runtime.layout import aligned_bytes
 
 
 def grid(dtype="i4", offset=0):

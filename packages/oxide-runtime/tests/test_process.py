@@ -129,12 +129,12 @@ def test_fork_while_a_thread_starts_the_driver_advises_spawn(with_fake_gpus):
 
 def test_ptx_too_new_for_the_driver_names_both_versions_and_the_remedy(with_fake_gpus):
     result = with_fake_gpus("""
-        from oxide.runtime.cuda import driver, module
+        from oxide.runtime.cuda import driver, program
         cu.cuDriverGetVersion = lambda: (OK, 12040)
         cu.cuModuleLoadDataEx = lambda *args: (cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION, None)
         context = types.SimpleNamespace(call_beside_capture=driver.checked)
         image = types.SimpleNamespace(name="k", format="ptx", code=b".version 8.5")
-        module.Function(context, image)
+        program.Function(context, image)
     """)
     assert "DeviceError: cannot load kernel k" in result.stderr
     assert "PTX 8.5, which is too new for this driver (CUDA 12.4); update the" in result.stderr

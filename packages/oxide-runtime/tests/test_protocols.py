@@ -58,7 +58,7 @@ def test_read_only_flag_is_honoured():
 
 def test_export_keeps_the_memory_until_the_consumer_lets_go():
     array = rt.full(1000, 3, "i4", "cpu")
-    memory, shared = weakref.ref(rt.view(array)._origin), np.from_dlpack(array)
+    memory, shared = weakref.ref(rt.view(array)._storage), np.from_dlpack(array)
     del array
     assert memory() is not None
     assert (shared == 3).all()

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import oxide.runtime as rt
-from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.host import Repeat
 from oxide.runtime.interop import adapters
-from oxide.runtime.interop.glance import Glance, comparing
+from oxide.runtime.interop.layout_guards import LayoutGuard, comparing
 from oxide.runtime.launching import launch
+from oxide.runtime.storage import Storage
 
 
-class Library(Origin):
-    picks_stream = True
+class Library(Storage):
+    has_current_stream = True
 
     def current_handle(self):
         return 0
@@ -63,11 +63,13 @@ class Tensor(NamedTuple):
 
 @pytest.fixture
 def tensor(monkeypatch):
-    """Makes a view into an array of a library that has a `Glance`."""
+    """Makes a view into an array of a library that has a `LayoutGuard`."""
     read = attrgetter("view")
-    glance = Glance(".view.address", comparing(attrgetter("view._layout")), picks_stream=True)
+    guard = LayoutGuard(
+        ".view.address", comparing(attrgetter("view._layout")), has_current_stream=True
+    )
     monkeypatch.setitem(adapters._adapters, Tensor, read)
-    monkeypatch.setitem(adapters._GLANCES, read, glance)
+    monkeypatch.setitem(adapters._LAYOUT_GUARDS, read, guard)
     return Tensor
 
 

@@ -210,7 +210,7 @@ def test_work_that_another_thread_overtakes_is_still_waited_for(kernels, monkeyp
         launch(*args)
 
     monkeypatch.setattr(program, "launch", overtaken)
-    monkeypatch.setattr(program, "starter", Program.starter)
+    monkeypatch.setattr(program, "bind", Program.bind)
     slow(x[:1], 5) if way == "call" else slow.bind(x[:1], 5)()
     assert x.to_numpy().tolist() == [5, 2]
 
@@ -225,7 +225,7 @@ def test_an_interrupted_write_still_follows_the_readers(kernels, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(x.device._backend.default_queue, "follow", interrupt)
+        patch.setattr(x.device._backend.default_queue, "wait_for", interrupt)
         with pytest.raises(KeyboardInterrupt):
             x[...] = 8
     x[...] = 8
@@ -240,7 +240,7 @@ def test_an_array_forgets_the_streams_that_are_gone(kernels, monkeypatch):
         with rt.Stream() as stream:
             increment(weights, rt.empty(1, "i4"))
         stream.synchronize()
-    assert len(rt.view(weights)._origin._readers) < 50
+    assert len(rt.view(weights)._storage._readers) < 50
 
 
 def test_an_old_event_cannot_take_a_later_streams_fault(kernels):

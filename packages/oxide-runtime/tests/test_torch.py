@@ -136,7 +136,7 @@ def test_only_a_tensor_like_the_first_is_recognised(place, has_guards, monkeypat
     if not has_guards:
         monkeypatch.setattr(torch_tensors, "_has_guards", bool)
     x = torch.ones(2, 2, dtype=torch.complex64, device=place)
-    alive, same = weakref.ref(x), torch_tensors.recogniser([x])
+    alive, same = weakref.ref(x), torch_tensors.matcher([x])
     assert same(x.clone())
     others = [x.T, x[:1], x.conj(), x._neg_view(), x.view(torch.int64), x.to("meta"), x.to_sparse()]
     assert not any(map(same, others))

@@ -13,7 +13,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.cli import main
 from oxide.codegen.frontend.primitives import asm
-from oxide.runtime.checking import session
+from oxide.runtime import checking
 from oxide.runtime.cpu.backend import CPU_DEVICES
 from oxide.runtime.host import Launchable
 
@@ -204,8 +204,8 @@ def hammer(bins: ox.Mut, passes: int):
 
 
 def test_memory_follows_the_bytes_touched_and_not_the_accesses(monkeypatch):
-    monkeypatch.setattr(session, "_MOST_BYTES", 4 << 20)
-    monkeypatch.setattr(session, "_LEAST_BYTES", 4 << 20)
+    monkeypatch.setattr(checking, "_MOST_BYTES", 4 << 20)
+    monkeypatch.setattr(checking, "_LEAST_BYTES", 4 << 20)
     bins, large = np.zeros(64, np.int32), np.zeros(1 << 22, np.float32)
     with rt.Stream("cpu"), rt.check():
         hammer[1, 256](bins, 2000)

@@ -317,7 +317,7 @@ def test_an_assembler_that_is_too_old_blames_nobody(no_assembler, monkeypatch, t
 
 
 def test_the_drivers_log_is_traced_to_the_python_line(no_assembler):
-    module = pytest.importorskip("oxide.runtime.cuda.module")
+    module = pytest.importorskip("oxide.runtime.cuda.program")
     compiled = ox.kernel(good_then_bad).compile(F32, F32, target="sm_80")
     line = compiled.ptx[: compiled.ptx.index("add.f32")].count("\n") + 1
 

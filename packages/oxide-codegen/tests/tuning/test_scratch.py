@@ -126,7 +126,7 @@ def test_only_what_is_written_is_copied_and_only_what_is_also_read_is_restored(m
     monkeypatch.setattr(Scratch, "__init__", lambda *args: made.append(args[0]) or original(*args))
     x, out = rt.view(rt.zeros(8, np.int32)), rt.view(rt.zeros(8, np.int32))
     double.over(8)(x, out)
-    assert x._origin.is_settled_on(x.device._backend.default_queue, written=True)
+    assert x._storage.is_ordered_on(x.device._backend.default_queue, written=True)
     blocks(add_one).over(8)(x)
     assert made[0].stand_in(x).address == x.address
     assert not made[0].stand_in(out).overlaps(out)

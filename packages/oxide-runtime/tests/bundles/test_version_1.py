@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import oxide.runtime as rt
 from oxide.runtime import abi
 from oxide.runtime.abi import cpu_entry, fault_record
-from oxide.runtime.backend import SPARE_BYTES
+from oxide.runtime.abi.parameters import SPARE_BYTES
 from oxide.runtime.bundles import container
 
 Window = namedtuple("Window", ["start", "scale"])

@@ -21,7 +21,7 @@ from oxide.lang.groups.warp import Lanes
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import pending_count
 from oxide.lang.tiles import Tile, oriented
-from oxide.runtime.abi.swizzling import CHUNK_BYTES
+from oxide.runtime.abi.architectures import CHUNK_BYTES
 
 __all__ = ["commit", "gather", "load", "load_vector", "wait"]
 

@@ -16,7 +16,7 @@ from oxide.lang.atomic import Order, Scope
 from oxide.lang.dtypes import Integer
 from oxide.lang.hardware import target
 from oxide.runtime.abi import VECTOR_BYTES
-from oxide.runtime.abi.swizzling import CHUNK_BYTES
+from oxide.runtime.abi.architectures import CHUNK_BYTES
 
 
 def shared(shape: int | Sequence[int], dtype: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import allocate_shared, as_position, constant, unchecked
 from oxide.lang.dtypes import Integer
-from oxide.runtime.abi.swizzling import CHUNK_BYTES, swizzled
+from oxide.runtime.abi.architectures import CHUNK_BYTES, swizzled
 
 Order = Literal["C", "F"]
 

@@ -2,8 +2,7 @@
 
 import sys
 
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.copying import copy, copy_async
+from oxide.runtime.arrays.copying import copy, copy_async, lend
 from oxide.runtime.arrays.creation import (
     asarray,
     empty,
@@ -15,10 +14,9 @@ from oxide.runtime.arrays.creation import (
     zeros_like,
 )
 from oxide.runtime.arrays.device_array import DeviceArray
-from oxide.runtime.arrays.lend import lend
+from oxide.runtime.backend import Device
 from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.bundles.bundle import Bundle, load
-from oxide.runtime.checking.switch import check
 from oxide.runtime.discovery import default_device, device, devices
 from oxide.runtime.errors import (
     AliasError,
@@ -31,14 +29,14 @@ from oxide.runtime.errors import (
     RaceError,
 )
 from oxide.runtime.graphs import Graph, capture
-from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.routine import Routine
 from oxide.runtime.ordering import multiprocessors
-from oxide.runtime.scope import current_device, is_capturing
+from oxide.runtime.scope import check, current_device, is_capturing
 from oxide.runtime.streams import Event, Stream, release_memory, synchronize
+from oxide.runtime.views import ArrayView
 
 __all__ = [
     "AliasError",

@@ -4,20 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property
+from typing import Any, Final, Literal
 
-if TYPE_CHECKING:
-    from oxide.runtime.abi import KernelImage
-    from oxide.runtime.arrays.walk import Walk
-    from oxide.runtime.hardware import Device
-    from oxide.runtime.launching.geometry import Geometry
-    from oxide.runtime.launching.packing import ParameterBuffer
-    from oxide.runtime.launching.tensor_maps import Tiling
-
-ALLOCATION_ALIGNMENT = 256
-
-SPARE_BYTES = 4096
-"""The size of the memory that stands in for every empty array."""
+from oxide.runtime.abi import ARCHITECTURES, KernelImage
+from oxide.runtime.commands import Geometry, ParameterBuffer, StridedCopy, TensorMapFields
 
 PER_THREAD_STREAM = 2
 """The CUDA stream handle that means the calling thread's own default stream."""
@@ -56,7 +47,7 @@ class Queue(ABC):
         """Copy to the host. The data is there once the queue has drained."""
 
     @abstractmethod
-    def copy(self, address: int, source: int, walk: Walk) -> None:
+    def copy(self, address: int, source: int, walk: StridedCopy) -> None:
         """Copy between two arrays on the device, which do not overlap."""
 
     def copy_from_peer(self, address: int, source: int, peer: Any, nbytes: int) -> None:
@@ -72,11 +63,11 @@ class Queue(ABC):
         """Return the point after the work submitted so far."""
 
     @abstractmethod
-    def follow(self, earlier: Any) -> None:
+    def wait_for(self, earlier: Any) -> None:
         """Make later work wait for a marker, or for another queue's work so far."""
 
     @abstractmethod
-    def hold(self, objects: object) -> None:
+    def keep_alive(self, objects: object) -> None:
         """Keep `objects` alive until the work submitted so far is done."""
 
     def is_known_idle(self) -> bool:
@@ -117,18 +108,18 @@ class Program(ABC):
         """
 
     @abstractmethod
-    def encode(self, tiling: Tiling) -> bytes:
+    def encode(self, tiling: TensorMapFields) -> bytes:
         """Return the bytes of a tensor map."""
 
     @abstractmethod
-    def claim_address(self, queue: Any) -> int:
+    def fault_flag_address(self, queue: Any) -> int:
         """Return what to pass in the fault slot of a launch on `queue`."""
 
     @abstractmethod
     def launch(self, config: Any, queue: Any, buffer: ParameterBuffer) -> None:
         """Run the kernel. The buffer may be reused as soon as this returns."""
 
-    def starter(self, config: Any, queue: Any, buffer: ParameterBuffer) -> Callable[[], tuple[int]]:
+    def bind(self, config: Any, queue: Any, buffer: ParameterBuffer) -> Callable[[], tuple[int]]:
         """Return the quickest way to repeat a launch. If it gives a status other than 0, nothing
         has run, and `launch` knows what to do."""
 
@@ -174,7 +165,7 @@ class Backend(ABC):
         """Give back the memory that is kept for later allocations."""
 
     @abstractmethod
-    def fuse(self, enqueue: Callable[[Queue], None]) -> Callable[[Any], None]:
+    def build_graph(self, enqueue: Callable[[Queue], None]) -> Callable[[Any], None]:
         """Return a function that gives a queue the same work as `enqueue` does, but sooner."""
 
     @abstractmethod
@@ -189,10 +180,76 @@ class Backend(ABC):
     def queue_for(self, handle: int) -> Queue:
         """Return the queue of a CUDA stream handle. Raises `LaunchError` for another device's."""
 
-    def partner_for(self, handle: int) -> Queue:
+    def any_queue_for(self, handle: int) -> Queue:
         """As `queue_for`, but only to order work with it, so it may be on any GPU."""
         return self.queue_for(handle)
 
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for every queue, then raise one fault if there is any."""
+
+
+_FEATURES = frozenset[str]().union(*(chip.features for chip in ARCHITECTURES.values()))
+
+
+class Device:
+    """A GPU, or the CPU standing in for one. Get one from `rt.device`; each exists once.
+
+    Attributes:
+        name: The GPU's marketing name, or a description of the CPU device.
+        arch: The newest architecture whose code the chip runs, such as `"sm_90a"`, unless
+            `OXIDE_CUDA_ARCH` names an older one. Its features and limits apply.
+        target: What kernels are compiled for: `arch` on a GPU, `"cpu:" + arch` on the CPU.
+        is_gpu: False for the CPU device.
+        sm_count: The number of multiprocessors.
+        max_shared_bytes: The most shared memory that one block may use.
+    """
+
+    def __init__(
+        self,
+        spelling: str,
+        *,
+        name: str,
+        arch: str,
+        ordinal: int | None,
+        sm_count: int,
+        max_shared_bytes: int,
+        open_backend: Callable[[], Backend],
+        capability: tuple[int, int] | None = None,
+    ) -> None:
+        self.name: Final = name
+        self.arch: Final = arch
+        self.is_gpu: Final = ordinal is not None
+        self.target: Final = arch if self.is_gpu else f"cpu:{arch}"
+        self.sm_count: Final = sm_count
+        self.max_shared_bytes: Final = min(max_shared_bytes, ARCHITECTURES[arch].max_shared_bytes)
+        # The chip's own, which decides what machine code it runs.
+        self._capability = capability or ARCHITECTURES[arch].capability
+        self._spelling = spelling
+        self._ordinal = ordinal
+        self._open_backend = open_backend
+
+    def has(self, feature: str) -> bool:
+        """Say whether the chip has a feature, such as `"tma"` or `"wgmma"`.
+
+        Raises:
+            ValueError: No architecture has a feature of that name.
+        """
+        if feature not in _FEATURES:
+            raise ValueError(f"unknown feature {feature!r}; choose from {sorted(_FEATURES)}")
+        return feature in ARCHITECTURES[self.arch].features
+
+    @cached_property
+    def _backend(self) -> Backend:
+        # Opened on first use, because a context costs memory on a GPU that is merely listed.
+        return self._open_backend()
+
+    def _shares_memory_with(self, other: Device) -> bool:
+        return self._ordinal == other._ordinal
+
+    def __str__(self) -> str:
+        return self._spelling
+
+    def __repr__(self) -> str:
+        chip = f"{self.name}, {self.arch}" if self.is_gpu else self.name
+        return f"<Device {self._spelling}: {chip}, {self.sm_count} SMs>"

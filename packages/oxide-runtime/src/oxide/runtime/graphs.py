@@ -7,12 +7,12 @@ from itertools import groupby
 from typing import Any
 
 from oxide.runtime import scope
-from oxide.runtime.arrays.array_view import Locations, locations_of, reallocated
 from oxide.runtime.backend import Queue
-from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.errors import CaptureError
 from oxide.runtime.ordering import Step, Uses, choose_queue
+from oxide.runtime.scope import CHECKING
 from oxide.runtime.streams import as_stream
+from oxide.runtime.views import Locations, locations_of, reallocated
 
 
 class Graph:
@@ -67,7 +67,7 @@ class Graph:
         if self._steps and not step.device._shares_memory_with(first := self._steps[0].device):
             raise CaptureError(f"the graph is on {first}, so it cannot take work on {step.device}")
         self._steps.append(step)
-        readers = (view._origin.version_reader(view.owner) for view, _ in step.uses)
+        readers = (view._storage.version_reader(view.owner) for view, _ in step.uses)
         self._versions += [(read, read()) for read in readers if read is not None]
 
     def _complete(self) -> None:
@@ -86,7 +86,7 @@ class Graph:
                 continue
             enqueue = partial(_enqueue_all, [step.enqueue for step in steps if step.enqueue])
             device = steps[0].device
-            self._fused.append(Step(device, _merged(steps), device._backend.fuse(enqueue)))
+            self._fused.append(Step(device, _merged(steps), device._backend.build_graph(enqueue)))
         self._uses, self._is_complete = _merged(self._steps), True
         self._locations = locations_of(view for view, _ in self._uses)
 
@@ -101,7 +101,7 @@ def capture() -> Iterator[Graph]:
     """
     scope.refuse_in_capture("begin a capture")
     graph = Graph()
-    scope.enter(graph=graph)
+    scope.enter(graph)
     try:
         yield graph
     finally:
@@ -119,7 +119,7 @@ def _merged(steps: Sequence[Step]) -> Uses:
     """Each array once, and written if any step writes it."""
     uses: dict[Any, Any] = {}
     for view, written in (use for step in steps for use in step.uses):
-        key = view._origin, id(view.owner)
+        key = view._storage, id(view.owner)
         if written or key not in uses:
             uses[key] = view, written
     return list(uses.values())

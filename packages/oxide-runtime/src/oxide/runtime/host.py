@@ -7,11 +7,11 @@ chose. The runtime then checks, lends, packs and launches.
 This joins Oxide's own packages, and may change in any minor release.
 """
 
-from oxide.runtime.arrays.array_view import ArrayView
+from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.adapters import try_view
 from oxide.runtime.interop.dynamo import as_written
-from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.launchable import Launchable
 from oxide.runtime.launching.quick.repeater import Repeat
+from oxide.runtime.views import ArrayView
 
 __all__ = ["ArrayView", "Geometry", "Launchable", "Repeat", "as_written", "try_view"]

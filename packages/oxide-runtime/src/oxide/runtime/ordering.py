@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.backend import Queue
+from oxide.runtime.backend import Device, Queue
 from oxide.runtime.errors import LaunchError
-from oxide.runtime.hardware import Device
 from oxide.runtime.scope import capturing, device_or_current, enclosing_queue
 from oxide.runtime.streams import Stream, as_stream
+from oxide.runtime.views import ArrayView
 
 Uses = Sequence[tuple[ArrayView, bool]]
 """The arrays that some work touches, and whether it writes each."""
@@ -34,7 +33,7 @@ class Step(NamedTuple):
 
 def lasting(uses: Uses) -> list[Any]:
     """Return what work that is kept for later must hold on to."""
-    return [view._origin.lasting(view.owner) for view, _ in uses]
+    return [view._storage.retain(view.owner) for view, _ in uses]
 
 
 def perform(step: Step, stream: Any = None) -> Queue | None:
@@ -59,8 +58,8 @@ def choose_queue(device: Device, uses: Uses, stream: Any) -> Queue:
     if queue is not None:
         return queue
     for view, _ in uses:
-        if view._origin.picks_stream and view._origin.device is device:
-            queue = view._origin.library_queue()
+        if view._storage.has_current_stream and view._storage.device is device:
+            queue = view._storage.library_queue()
             break
     return queue or device._backend.default_queue
 
@@ -88,21 +87,21 @@ def in_order(queue: Queue, uses: Uses, enqueue: Callable[[Queue], None]) -> None
     partners: list[Queue] = []
     unprotected = []
     for view, written in uses:
-        origin = view._origin
-        partner = origin.enter(queue, written)
+        storage = view._storage
+        partner = storage.begin_use(queue, written)
         if partner is not None and partner is not queue and partner not in partners:
             partners.append(partner)
-        if not origin.protect(view.owner, queue):
+        if not storage.record_stream(view.owner, queue):
             unprotected.append(view)
     for partner in partners:
-        queue.follow(partner)
+        queue.wait_for(partner)
     try:
         enqueue(queue)
     finally:
         # This also stops a library's stream-ordered allocator from reusing the memory too early.
         for partner in partners:
-            partner.follow(queue)
+            partner.wait_for(queue)
         for view, written in uses:
-            view._origin.confirm(queue, written)
+            view._storage.end_use(queue, written)
         if unprotected:
-            queue.hold(unprotected)
+            queue.keep_alive(unprotected)

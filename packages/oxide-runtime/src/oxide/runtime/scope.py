@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from oxide.runtime import discovery
-from oxide.runtime.backend import Queue
+from oxide.runtime.backend import Device, Queue
 from oxide.runtime.errors import CaptureError
-from oxide.runtime.hardware import Device
-
-if TYPE_CHECKING:
-    from oxide.runtime.streams import Stream
 
 
 class Scope(NamedTuple):
     """A `with` block of a stream or a capture, and the block around it."""
 
-    stream: Stream | None
+    device: Device | None
+    queue: Queue | None
     graph: Any
     outer: Scope | None
     owner: Any
@@ -27,12 +27,13 @@ class Scope(NamedTuple):
 SCOPE: ContextVar[Scope | None] = ContextVar("oxide_scope", default=None)
 
 
-def enter(stream: Stream | None = None, graph: Any = None) -> None:
-    """Open a block, which inherits what is not given."""
-    outer, owner = SCOPE.get(), stream or graph
-    if outer is not None:
-        stream, graph = stream or outer.stream, graph or outer.graph
-    SCOPE.set(Scope(stream, graph, outer, owner))
+def enter(owner: Any, device: Device | None = None, queue: Queue | None = None) -> None:
+    """Open the block of a stream, given its device and queue, or else that of the graph `owner`."""
+    outer = SCOPE.get()
+    graph = owner if queue is None else outer and outer.graph
+    if queue is None and outer is not None:
+        device, queue = outer.device, outer.queue
+    SCOPE.set(Scope(device, queue, graph, outer, owner))
 
 
 def leave(owner: Any) -> None:
@@ -44,10 +45,10 @@ def leave(owner: Any) -> None:
     if scope is not None:
         SCOPE.set(scope.outer)
         for kept in reversed(inner):
-            if kept.owner is kept.stream:
-                enter(stream=kept.owner)
+            if kept.owner is kept.graph:
+                enter(kept.owner)
             else:
-                enter(graph=kept.owner)
+                enter(kept.owner, kept.device, kept.queue)
 
 
 def is_capturing() -> bool:
@@ -72,7 +73,7 @@ def refuse_in_capture(action: str) -> None:
 def current_device() -> Device:
     """Return the enclosing stream's device, else the default device."""
     scope = SCOPE.get()
-    return scope.stream.device if scope and scope.stream else discovery.default_device()
+    return scope.device if scope and scope.device else discovery.default_device()
 
 
 def device_or_current(device: Device | str | None) -> Device:
@@ -84,8 +85,8 @@ def enclosing_queue(device: Device) -> Queue | None:
     """Return the queue of the innermost enclosing stream on `device`."""
     scope = SCOPE.get()
     while scope is not None:
-        if scope.stream and scope.stream.device._ordinal == device._ordinal:
-            return scope.stream._queue
+        if scope.device and scope.device._ordinal == device._ordinal:
+            return scope.queue
         scope = scope.outer
     return None
 
@@ -93,3 +94,24 @@ def enclosing_queue(device: Device) -> Queue | None:
 def current_queue(device: Device) -> Queue:
     """Return the queue of the enclosing stream on `device`, else its default queue."""
     return enclosing_queue(device) or device._backend.default_queue
+
+
+# Read once, since reading the environment would add a tenth to every launch's host time.
+CHECKING = ContextVar("oxide_check", default=os.environ.get("OXIDE_CHECK", "") not in ("", "0"))
+
+
+@contextmanager
+def check() -> Iterator[None]:
+    """Run the launches of this thread or asyncio task under the race checker.
+
+    Each runs to its end on the CPU's model of the device that it would have used. Arrays on a GPU
+    are copied to the host and back. `OXIDE_CHECK=1` does the same for a whole process.
+
+    A launch then raises `RaceError` for what the checker finds, and `LaunchError` for a kernel
+    that it cannot see into.
+    """
+    token = CHECKING.set(True)
+    try:
+        yield
+    finally:
+        CHECKING.reset(token)

@@ -8,9 +8,8 @@ from collections.abc import Generator
 from typing import Any, Final, NamedTuple, Self
 
 from oxide.runtime import discovery, scope
-from oxide.runtime.backend import Marker, Queue
-from oxide.runtime.cuda.survey import OPEN_BACKENDS
-from oxide.runtime.hardware import Device
+from oxide.runtime.backend import Device, Marker, Queue
+from oxide.runtime.discovery import OPEN_BACKENDS
 from oxide.runtime.scope import current_device, current_queue, device_or_current, refuse_in_capture
 
 # An event loop's timer is no finer than this, so a shorter wait only lets the other tasks run.
@@ -63,12 +62,12 @@ class Stream:
         point = earlier if isinstance(earlier, Event) else Event().record(earlier)
         recording = point._recorded()
         if recording.device.is_gpu == self.device.is_gpu:
-            self._queue.follow(recording.marker)
+            self._queue.wait_for(recording.marker)
         else:
             recording.marker.wait()
 
     def __enter__(self) -> Self:
-        scope.enter(self)
+        scope.enter(self, self.device, self._queue)
         return self
 
     def __exit__(self, *exception: object) -> None:

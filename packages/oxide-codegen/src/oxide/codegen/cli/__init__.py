@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from oxide.codegen.cli import build, cache, check, demo, doctor, inspect, sanitize
 from oxide.runtime import OxideError
 from oxide.runtime.doctor.checks import llvm_problem, oxide_versions
-from oxide.runtime.doctor.terminal import run_command
+from oxide.runtime.doctor.report import run_command
 
 _COMMANDS = (doctor, demo, inspect, build, check, sanitize, cache)
 _EPILOG = "Start with `oxide doctor`. `oxide COMMAND --help` explains a command."

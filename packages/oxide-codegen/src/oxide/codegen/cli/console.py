@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from oxide.runtime.doctor.terminal import is_styled
+from oxide.runtime.doctor.report import is_styled
 
 
 class Output(Console):

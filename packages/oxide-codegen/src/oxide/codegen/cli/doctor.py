@@ -13,8 +13,7 @@ from oxide.codegen.cli import cache
 from oxide.codegen.cli.parsing import Commands, add_parser
 from oxide.runtime import Device, OxideError
 from oxide.runtime.doctor import EXIT_STATUSES, checks
-from oxide.runtime.doctor.findings import Finding, Status, guarded
-from oxide.runtime.doctor.report import report
+from oxide.runtime.doctor.report import Finding, Status, guarded, report
 
 _DESCRIPTION = """\
 Check the driver, the GPUs, LLVM, libdevice and the cache, launch a prebuilt and

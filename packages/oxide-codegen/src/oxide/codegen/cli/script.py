@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 
 from oxide.runtime import OxideError
-from oxide.runtime.doctor.terminal import INTERRUPTED
+from oxide.runtime.doctor.report import INTERRUPTED
 
 
 def run_script(path: str, arguments: Sequence[str]) -> int:

@@ -22,7 +22,7 @@ from oxide.lang.tensor_cores.fragments import (
 )
 from oxide.lang.tensor_cores.layouts import expect_one_instruction
 from oxide.lang.tiles import PATTERN_LINES, Tile, oriented
-from oxide.runtime.abi.swizzling import CHUNK_BYTES, swizzled
+from oxide.runtime.abi.architectures import CHUNK_BYTES, swizzled
 
 STEP_BYTES = 32
 """The depth of one instruction."""

@@ -21,7 +21,7 @@ from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import pending_count
 from oxide.lang.mbarrier import MBarrier, has_block, require_one
-from oxide.runtime.abi.swizzling import CHUNK_BYTES
+from oxide.runtime.abi.architectures import CHUNK_BYTES
 
 LEAVING = "global.shared::cta.bulk_group"
 _FIRST_WITH_PTX_8_6 = (10, 0)

@@ -30,7 +30,7 @@ from oxide.lang.tma.bulk import (
     receivers,
     reduction_for,
 )
-from oxide.runtime.abi.swizzling import BANK_BYTES, CHUNK_BYTES
+from oxide.runtime.abi.architectures import BANK_BYTES, CHUNK_BYTES
 
 _MAX_AXES, _MAX_LENGTH = 5, 256
 

@@ -9,13 +9,17 @@ Its records are named tuples where they can be: a dataclass takes longer to defi
 
 from oxide.runtime.abi import cpu_entry, fault_record
 from oxide.runtime.abi.architectures import ARCHITECTURES, Architecture
+from oxide.runtime.abi.dtypes import as_dtype, from_torch
 from oxide.runtime.abi.image import (
+    LOG_WORDS,
     MAX_THREADS,
     SMALL_GRID,
     Dim3,
     FaultSite,
     KernelImage,
     LaunchContract,
+    PrintFormat,
+    PrintLog,
 )
 from oxide.runtime.abi.parameters import (
     NARROW,
@@ -29,8 +33,6 @@ from oxide.runtime.abi.parameters import (
     TensorMapParam,
     parameter_slots,
 )
-from oxide.runtime.abi.print_log import LOG_WORDS, PrintFormat, PrintLog
-from oxide.runtime.interop.dtype_names import as_dtype, from_torch
 
 __all__ = [
     "ARCHITECTURES",

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from oxide.runtime.abi.parameters import Param, TensorMapParam
-from oxide.runtime.abi.print_log import PrintLog
 
 if TYPE_CHECKING:
     from oxide.runtime.abi.checking import Instrumentation
@@ -78,6 +77,31 @@ class FaultSite(NamedTuple):
     arguments: tuple[tuple[str | None, Any], ...] | None = None
     """If `exception` has a constructor or a text of its own: what to call it with, in place of the
     message. Each has a keyword or `None`, and is a constant, a `ReportedArgument` or a tuple."""
+
+
+LOG_WORDS = 1 << 20
+
+
+class PrintFormat(NamedTuple):
+    """The text of one `print`."""
+
+    template: str
+    """For `str.format`, with one positional field for each of `values`."""
+    values: tuple[type, ...]
+    """The class of each number, Python's or NumPy's. A complex one takes two words."""
+    to_stderr: bool = False
+
+
+class PrintLog(NamedTuple):
+    """How a kernel's `print` calls reach the host, which formats them.
+
+    The log is an array of 64-bit words that the launch passes as an extra argument. Word 0 counts
+    the words reserved so far. A thread reserves room with an atomic add and, if the log is not
+    full, writes the 1-based index of its format and then one word for each real number.
+    """
+
+    position: int
+    formats: tuple[PrintFormat, ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,12 @@ VECTOR_BYTES = 16
 
 TENSOR_MAP_BYTES = 128
 
+
+ALLOCATION_ALIGNMENT = 256
+
+SPARE_BYTES = 4096
+"""The size of the memory that stands in for every empty array."""
+
 NARROW = 2**31 - 2**24
 """A little under the limit of 32 signed bits, so that an index just past the end fits too."""
 

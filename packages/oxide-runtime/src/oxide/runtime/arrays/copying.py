@@ -1,21 +1,23 @@
 """The public copies: their checks, their stream, and whether they wait."""
 
-from functools import partial
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy as shallow_copy
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from oxide.runtime.arrays import transfer
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.layout import c_layout
-from oxide.runtime.backend import Queue
-from oxide.runtime.hardware import Device
-from oxide.runtime.interop import numpy_arrays
+from oxide.runtime import transfer
+from oxide.runtime.arrays.device_array import DeviceArray
+from oxide.runtime.backend import Device, Queue
 from oxide.runtime.interop.adapters import try_view, view
-from oxide.runtime.ordering import Step, choose_queue, in_order, perform
-from oxide.runtime.scope import current_device, current_queue, refuse_in_capture
+from oxide.runtime.scope import current_queue, device_or_current, refuse_in_capture
+from oxide.runtime.storage import Alias
 from oxide.runtime.streams import Event, as_stream
+from oxide.runtime.transfer import overlap_groups, upload_span
+from oxide.runtime.views import ArrayView
 
 
 def copy(target: Any, source: Any, *, stream: Any = None) -> None:
@@ -29,7 +31,7 @@ def copy(target: Any, source: Any, *, stream: Any = None) -> None:
         ValueError: The shapes do not match, or `target` is read-only or repeats its elements.
         LaunchError: `stream` is on another device.
     """
-    _copy(view(target), view(source), as_stream(stream), wait=True)
+    transfer.copy_view(view(target), view(source), as_stream(stream), wait=True)
 
 
 def copy_async(target: Any, source: Any, *, stream: Any = None) -> Event:
@@ -40,111 +42,116 @@ def copy_async(target: Any, source: Any, *, stream: Any = None) -> Event:
     Inside a capture, the event is never recorded. Raises as `copy` does.
     """
     event = Event()
-    device, queue = _copy(view(target), view(source), as_stream(stream), wait=False)
+    device, queue = transfer.copy_view(view(target), view(source), as_stream(stream), wait=False)
     return event if queue is None else event._record(device, queue)
 
 
-def assign(target: ArrayView, value: Any) -> None:
-    """Copy an array, or anything that NumPy can convert to the target's dtype."""
-    source = try_view(value)
-    if source is None or (source.device is None and source.dtype != target.dtype):
-        if source is not None:
-            refuse_in_capture("convert a host array to another dtype")
-        host = np.asarray(value if source is None else transfer.host_array(source), target.dtype)
-        source = view(host)
-        if host.ndim == 0 and target.device is not None:  # A fill waits for nothing.
-            queue = current_queue(target.device)
-            source = transfer.allocate(source._layout, target.device, queue)
-            queue.fill(source.address, host.tobytes(), 1)
-    _copy(target, source, None, wait=True)
+@contextmanager
+def lend(nest: Any, device: Device | str | None = None) -> Iterator[Any]:
+    """Give a copy of `nest` in which each host array is a `DeviceArray` with its contents.
 
+    `nest` is an array, or dataclasses, tuples, lists and dicts of them, to any depth. Arrays that
+    overlap still do. Leaving the block, even by an exception, waits and copies back the arrays
+    that may have been written, and raises the fault of a kernel that failed.
 
-def duplicate(source: ArrayView, device: Device) -> ArrayView:
-    """Copy an array on a device to new memory on that or another."""
-    target = transfer.allocate(transfer.layout_for_copy(source), device, current_queue(device))
-    _copy(target, source, None, wait=True)
-    return target
+    Raises:
+        ValueError: The nest contains itself, or arrays overlap that are not native and aligned.
+        MemoryError: The device has no room.
+    """
+    refuse_in_capture("lend arrays")
+    target = device_or_current(device)
+    hosts: dict[int, ArrayView] = {}
 
+    def note(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
+            return leaf
+        if (found := try_view(leaf)) is not None and found.device is None:
+            hosts[id(leaf)] = found
+        return leaf
 
-def _copy(
-    target: ArrayView, source: ArrayView, stream: Any, wait: bool
-) -> tuple[Device, Queue | None]:
-    _check(target, source)
-    here, there = target.device, source.device
-    if here is not None and there is not None and here._shares_memory_with(there):
-        queue = _copy_within(here, target, source, stream)
-        if queue is not None:  # Else it was only captured, and each replay marks it.
-            target._mark_written()
-        return here, queue
-
-    homes = [home for home in (here, there) if home is not None]
-    device = max(homes, key=lambda home: home.is_gpu) if homes else current_device()
-    uses = [use for use in ((source, False), (target, True)) if use[0].device is device]
-
-    def run(queue: Queue) -> None:
-        target._mark_written()
-        if not homes:
+    _tree_map(nest, note)
+    views = list(hosts.values())
+    mirrors = _mirrors(views, target, current_queue(target))
+    aliases = [Alias(m._storage, target, v.readonly) for m, v in zip(mirrors, views, strict=True)]
+    arrays = {
+        key: DeviceArray(ArrayView(mirror.address, mirror._layout, alias, None), target)
+        for key, mirror, alias in zip(hosts, mirrors, aliases, strict=True)
+    }
+    try:
+        yield _tree_map(nest, lambda leaf: arrays.get(id(leaf), leaf))
+    finally:
+        queue = current_queue(target)
+        try:
+            if any(alias.was_exported for alias in aliases):  # Its streams are unknown.
+                target._backend.synchronize()
+        finally:
+            for host, mirror, alias in zip(views, mirrors, aliases, strict=True):
+                if not host.readonly and (alias.writers or alias.was_exported):
+                    transfer.receive(host, mirror, queue)
+                    host._mark_written()
             queue.synchronize()
-            np.copyto(transfer.host_array(target), transfer.host_array(source))
-        elif len(homes) == 2 and all(home.is_gpu for home in homes):
-            transfer.send_from_peer(target, source, queue)
-        elif here is device:
-            transfer.send(target, _on_host(source, written=False), queue)
-            if wait or there is not None:
-                queue.synchronize()
-        else:
-            if wait:
-                transfer.wait_for_producer(source, queue)
-            transfer.receive(_on_host(target, written=True), source, queue)
-            if wait or here is not None:
-                queue.synchronize()
-
-    return device, perform(Step(device, uses, None, run), stream)
+        for writer in {writer for alias in aliases for writer in alias.writers}:
+            writer.raise_fault()
 
 
-def _copy_within(device: Device, target: ArrayView, source: ArrayView, stream: Any) -> Queue | None:
-    if target.overlaps(source):
-        queue = choose_queue(device, [(target, True)], stream)
-        saved = transfer.allocate(c_layout(source.dtype, source.shape), device, queue)
-        _copy_within(device, saved, source, queue)
-        source = saved
-    source = source.broadcast_to(target.shape)
-    uses = (source, False), (target, True)
-    return perform(Step(device, uses, partial(transfer.enqueue_copy, target, source)), stream)
+def _mirrors(hosts: Sequence[ArrayView], device: Device, queue: Queue) -> list[ArrayView]:
+    mirrors: dict[int, ArrayView] = {}
+    for group in overlap_groups(hosts, [at for at, host in enumerate(hosts) if host.size]):
+        views = [hosts[at] for at in group]
+        if not any(
+            view.overlaps_itself or any(map(view.overlaps, views[:at]))
+            for at, view in enumerate(views)
+        ):
+            continue
+        if all(view._layout.is_native_at(view.address) for view in views):
+            mirrors.update(zip(group, upload_span(views, device, queue), strict=True))
+        elif not all(view.readonly for view in views):
+            raise ValueError(
+                "a misaligned or byte-swapped array is lent as a copy, which cannot overlap memory "
+                "that may be written; pass a native array"
+            )
+    for at, host in enumerate(hosts):
+        if at not in mirrors:
+            mirrors[at] = transfer.allocate(transfer.layout_for_copy(host), device, queue)
+            transfer.send(mirrors[at], host, queue)
+    queue.drain()
+    return [mirrors[at] for at in range(len(hosts))]
 
 
-def _check(target: ArrayView, source: ArrayView) -> None:
-    if target.dtype != source.dtype:
-        raise TypeError(f"cannot copy an array of {source.dtype} into one of {target.dtype}")
-    source.broadcast_to(target.shape)
-    if target.readonly:
-        raise ValueError("cannot copy into an array that is read-only")
-    if target.overlaps_itself:
-        raise ValueError("cannot copy into an array whose elements share memory")
+def _tree_map(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
+    """Return a nest of the same classes, in which each leaf has gone through `replace`.
 
+    No `__init__` or `__post_init__` runs, since it may expect the original kind of array.
 
-def _on_host(array: ArrayView, written: bool) -> ArrayView:
-    """To a GPU, an array of the CPU device is host memory, once its pending work is done."""
-    if array.device is None:
-        return array
-    return numpy_arrays.view_of(_settled(array, array.device, written))
+    Raises:
+        ValueError: The nest contains itself.
+    """
+    if id(value) in within:
+        raise ValueError(f"the {type(value).__name__} contains itself")
 
+    def part(inner: Any) -> Any:
+        return _tree_map(inner, replace, (*within, id(value)))
 
-def shared_with_host(array: ArrayView, device: Device) -> NDArray[Any]:
-    """Implement `DeviceArray.as_numpy`."""
-    if device.is_gpu and not array._origin.is_managed:
-        raise ValueError(
-            f"the host cannot reach this array on {device}; copy it with to_numpy(), "
-            "or allocate it with rt.empty_managed"
-        )
-    refuse_in_capture("read an array")
-    shared = _settled(array, device, not array.readonly)
-    shared.flags.writeable = not array.readonly
-    return shared
-
-
-def _settled(array: ArrayView, device: Device, written: bool) -> NDArray[Any]:
-    queue = current_queue(device)
-    transfer.wait_for_producer(array, queue)
-    in_order(queue, [(array, written)], Queue.synchronize)
-    return transfer.host_array(array)
+    if isinstance(value, tuple):
+        parts = [part(inner) for inner in value]
+        if all(new is old for new, old in zip(parts, value, strict=True)):
+            return value
+        if hasattr(value, "n_sequence_fields"):  # Defined in C, as the result of `torch.max` is.
+            return type(value)(parts)
+        return tuple.__new__(type(value), parts)
+    if isinstance(value, list | dict):
+        twin = shallow_copy(value)
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            twin[key] = part(inner)
+        return twin
+    if isinstance(value, SimpleNamespace):
+        names = [*vars(value)]
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        declared = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        names = [*dict.fromkeys([*declared, *getattr(value, "__dict__", ())])]
+    else:
+        return replace(value)
+    record = shallow_copy(value)
+    for name in names:
+        object.__setattr__(record, name, part(getattr(value, name)))
+    return record

@@ -7,21 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from oxide.runtime import discovery
-from oxide.runtime.arrays import transfer
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.copying import copy, duplicate
+from oxide.runtime import discovery, transfer
+from oxide.runtime.abi.dtypes import as_dtype, from_torch
+from oxide.runtime.arrays.copying import copy
 from oxide.runtime.arrays.device_array import DeviceArray
-from oxide.runtime.arrays.layout import Shape, ShapeLike, as_shape, c_layout, in_native_order
-from oxide.runtime.arrays.memory import Memory
-from oxide.runtime.arrays.origin import Alias
-from oxide.runtime.arrays.raw import array_at
-from oxide.runtime.backend import MemoryKind
-from oxide.runtime.hardware import Device
+from oxide.runtime.backend import Device, MemoryKind
 from oxide.runtime.interop.adapters import try_view, view
-from oxide.runtime.interop.dtype_names import as_dtype, from_torch
+from oxide.runtime.layout import Shape, ShapeLike, array_at, as_shape, c_layout, in_native_order
 from oxide.runtime.ordering import Step, perform
 from oxide.runtime.scope import capturing, current_queue, device_or_current
+from oxide.runtime.storage import Alias, Allocation
+from oxide.runtime.transfer import duplicate
+from oxide.runtime.views import ArrayView
 
 
 def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
@@ -45,9 +42,9 @@ def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
     if target is source.device:
         return x if isinstance(x, DeviceArray) else DeviceArray(_lasting(source), target)
     if target._shares_memory_with(source.device):
-        origin = Alias(source._origin, target, source.readonly)
+        storage = Alias(source._storage, target, source.readonly)
         return DeviceArray(
-            ArrayView(source.address, source._layout, origin, _lasting(source)), target
+            ArrayView(source.address, source._layout, storage, _lasting(source)), target
         )
     return DeviceArray(duplicate(source, target), target)
 
@@ -136,20 +133,20 @@ def zeros_like(x: Any, shape: ShapeLike | None = None, dtype: DTypeLike | None =
 
 def _like(model: ArrayView, shape: ShapeLike | None, dtype: DTypeLike | None, zeroed: bool) -> Any:
     lengths = model.shape if shape is None else as_shape(shape)
-    return maker_like(model, lengths, model.dtype if dtype is None else _native(dtype), zeroed)()
+    return factory_like(model, lengths, model.dtype if dtype is None else _native(dtype), zeroed)()
 
 
-def maker_like(
+def factory_like(
     model: ArrayView, shape: Shape, dtype: np.dtype[Any], zeroed: bool
 ) -> Callable[[], Any]:
     """Return what makes such arrays as `empty_like` or `zeros_like` does, without `model`."""
-    origin = model._origin
-    make = None if isinstance(model.owner, DeviceArray) else origin.maker(shape, dtype, False)
+    storage = model._storage
+    make = None if isinstance(model.owner, DeviceArray) else storage.factory(shape, dtype, False)
     if make is None:
         return partial(zeros if zeroed else empty, shape, dtype, model.device)
     if not zeroed:
         return make
-    make_zeros: Any = origin.maker(shape, dtype, True)
+    make_zeros: Any = storage.factory(shape, dtype, True)
 
     def zeroing() -> Any:
         if capturing() is None:
@@ -167,7 +164,7 @@ def _allocate(
 ) -> DeviceArray:
     target, element = device_or_current(device), _native(dtype)
     layout = c_layout(element.base, as_shape(shape) + element.shape)
-    memory = Memory(target, layout.nbytes, current_queue(target), kind)
+    memory = Allocation(target, layout.nbytes, current_queue(target), kind)
     return DeviceArray(ArrayView(memory.address, layout, memory, None), target)
 
 
@@ -181,8 +178,8 @@ def _fill(array: ArrayView, pattern: bytes) -> None:
 
 
 def _lasting(source: ArrayView) -> ArrayView:
-    origin = source._origin
-    return ArrayView(source.address, source._layout, origin, origin.lasting(source.owner))
+    storage = source._storage
+    return ArrayView(source.address, source._layout, storage, storage.retain(source.owner))
 
 
 def _native(dtype: DTypeLike) -> np.dtype[Any]:

@@ -5,25 +5,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from oxide.runtime.arrays import transfer
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.layout import Shape, ShapeLike
-from oxide.runtime.hardware import Device
-from oxide.runtime.interop import array_interface, dlpack, numpy_arrays
+from oxide.runtime import transfer
+from oxide.runtime.backend import Device
+from oxide.runtime.interop import array_interface, dlpack
+from oxide.runtime.interop.adapters import try_view, view
+from oxide.runtime.layout import Shape, ShapeLike
+from oxide.runtime.scope import current_queue, refuse_in_capture
+from oxide.runtime.views import ArrayView, ViewWrapper, view_of_numpy
 
 
-class DeviceArray:
+class DeviceArray(ViewWrapper):
     """A strided array in a device's memory.
 
     Make one with `rt.asarray`, `rt.empty`, `rt.zeros` or `rt.full`. It has no arithmetic:
     kernels compute with it, and other libraries take it without a copy by DLPack.
     """
 
-    __slots__ = ("__weakref__", "_device", "_view")
-
-    def __init__(self, view: ArrayView, device: Device) -> None:
-        self._view = view
-        self._device = device
+    __slots__ = ("__weakref__",)
 
     @property
     def shape(self) -> Shape:
@@ -92,15 +90,11 @@ class DeviceArray:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Copy into a view, as `rt.copy` does. A value on the host is converted to the dtype."""
-        from oxide.runtime.arrays.copying import assign
-
-        assign(self._view._live()[key], value)
+        _assign(self._view._validated()[key], value)
 
     def copy(self) -> "DeviceArray":
         """Return a copy on the same device, in F order if this is in F order, else in C order."""
-        from oxide.runtime.arrays.copying import duplicate
-
-        return DeviceArray(duplicate(self._view._live(), self._device), self._device)
+        return DeviceArray(transfer.duplicate(self._view._validated(), self._device), self._device)
 
     def as_numpy(self) -> NDArray[Any]:
         """Wait for all work on the array, and return a NumPy array that shares its memory.
@@ -108,9 +102,7 @@ class DeviceArray:
         Raises:
             ValueError: It is on a GPU, and not from `rt.empty_managed`.
         """
-        from oxide.runtime.arrays.copying import shared_with_host
-
-        return shared_with_host(self._view._live(), self._device)
+        return transfer.shared_with_host(self._view._validated(), self._device)
 
     def to_numpy(self) -> NDArray[Any]:
         """Wait for the work that writes the array, and return a copy on the host.
@@ -118,7 +110,7 @@ class DeviceArray:
         Raises the exception of a kernel that failed on the current stream, or on the stream
         that last wrote the array.
         """
-        return transfer.download(self._view._live(), self._device)
+        return transfer.download(self._view._validated(), self._device)
 
     def item(self) -> Any:
         """Return the only element as a Python value, waiting as `to_numpy` does.
@@ -184,17 +176,13 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        return dlpack.export(self._view._live(), self._device, stream, max_version, dl_device, copy)
+        return dlpack.export(
+            self._view._validated(), self._device, stream, max_version, dl_device, copy
+        )
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return array_interface.export(self._view._live(), self._device)
-
-
-def view_of_device_array(array: DeviceArray) -> ArrayView:
-    """Describe a `DeviceArray`. The stored view cannot name it as owner: that would be a cycle."""
-    view = array._view._live()
-    return ArrayView(view.address, view._layout, view._origin, array)
+        return array_interface.export(self._view._validated(), self._device)
 
 
 def _compared_by(other: object, method: str, array: DeviceArray) -> Any:
@@ -212,4 +200,19 @@ def _compared_by(other: object, method: str, array: DeviceArray) -> Any:
 
 
 def _restore(host: NDArray[Any], device: Device) -> DeviceArray:
-    return DeviceArray(transfer.upload(numpy_arrays.view_of(host), device), device)
+    return DeviceArray(transfer.upload(view_of_numpy(host), device), device)
+
+
+def _assign(target: ArrayView, value: Any) -> None:
+    """Copy an array, or anything that NumPy can convert to the target's dtype."""
+    source = try_view(value)
+    if source is None or (source.device is None and source.dtype != target.dtype):
+        if source is not None:
+            refuse_in_capture("convert a host array to another dtype")
+        host = np.asarray(value if source is None else transfer.host_array(source), target.dtype)
+        source = view(host)
+        if host.ndim == 0 and target.device is not None:  # A fill waits for nothing.
+            queue = current_queue(target.device)
+            source = transfer.allocate(source._layout, target.device, queue)
+            queue.fill(source.address, host.tobytes(), 1)
+    transfer.copy_view(target, source, None, wait=True)

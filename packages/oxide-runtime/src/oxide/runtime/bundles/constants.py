@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from oxide.runtime.abi.dtypes import from_torch
 from oxide.runtime.abi.signature import dataclass_fields, is_named_tuple
 from oxide.runtime.bundles.dtypes import read_dtype, read_number_type, write_dtype
 from oxide.runtime.bundles.fields import Field
 from oxide.runtime.calls.numbers import number_type
-from oxide.runtime.interop.dtype_names import from_torch
 
 _TAGS = (
     *("none", "int", "number", "str", "bytes", "type", "dtype"),

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from oxide.runtime.abi.dtypes import dtype_named
 from oxide.runtime.bundles.fields import Field
 from oxide.runtime.calls.numbers import NumberType, number_named
-from oxide.runtime.interop.dtype_names import dtype_named
 
 MAX_AXES = 64
 

@@ -5,15 +5,15 @@ import operator
 from typing import Any
 
 from oxide.runtime.abi import ArrayParam, KernelImage
+from oxide.runtime.backend import Device
 from oxide.runtime.bundles.contents import StoredKernel, Variant
 from oxide.runtime.bundles.layouts import implies, satisfies, spell_layout
 from oxide.runtime.bundles.matching import match, spell_signatures
 from oxide.runtime.bundles.signatures import Constant, Group, stored_signature
 from oxide.runtime.bundles.targets import first_loadable, runnable
 from oxide.runtime.calls.numbers import converted
-from oxide.runtime.hardware import Device
+from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.dynamo import untraced
-from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.launchable import Launchable
 from oxide.runtime.launching.quick.repeater import Repeat
 

@@ -1,8 +1,8 @@
 """Whether an array's layout is one that a variant was compiled for."""
 
 from oxide.runtime.abi import VECTOR_BYTES, ArraySpec
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.backend import SPARE_BYTES
+from oxide.runtime.abi.parameters import SPARE_BYTES
+from oxide.runtime.views import ArrayView
 
 
 def implies(given: ArraySpec, wanted: ArraySpec) -> bool:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from oxide.runtime.abi import ArraySpec
-from oxide.runtime.arrays.array_view import ArrayView
 from oxide.runtime.arrays.creation import asarray
-from oxide.runtime.arrays.layout import c_layout
+from oxide.runtime.backend import Device
 from oxide.runtime.bundles.container import MAX_BYTES, check_size
 from oxide.runtime.bundles.dtypes import read_dtype, read_shape
 from oxide.runtime.bundles.fields import Field
-from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
+from oxide.runtime.layout import c_layout
+from oxide.runtime.views import ArrayView
 
 
 class Snapshot:

@@ -5,9 +5,9 @@ from typing import Any
 
 from oxide.runtime.abi import ARCHITECTURES, Architecture
 from oxide.runtime.abi.cpu_entry import host_platform
+from oxide.runtime.backend import Device
 from oxide.runtime.bundles.contents import Variant
 from oxide.runtime.errors import DeviceError, LaunchError
-from oxide.runtime.hardware import Device
 
 
 def runnable(variants: Sequence[Variant], device: Device) -> list[Variant]:

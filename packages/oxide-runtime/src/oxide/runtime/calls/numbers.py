@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from oxide.runtime.interop.dtype_names import dtype_named
+from oxide.runtime.abi.dtypes import dtype_named
 from oxide.runtime.interop.dynamo import as_written
 
 _PYTHON_CLASSES = {f"python.{cls.__name__}": cls for cls in (bool, int, float, complex)}

@@ -5,11 +5,11 @@ from functools import cache
 
 from oxide.runtime import process_locks
 from oxide.runtime.abi import ARCHITECTURES, KernelImage
-from oxide.runtime.arrays.raw import address_of, aligned_bytes
-from oxide.runtime.backend import SPARE_BYTES, Backend, MemoryKind, Program, Queue
+from oxide.runtime.abi.parameters import SPARE_BYTES
+from oxide.runtime.backend import Backend, Device, MemoryKind, Program, Queue
 from oxide.runtime.cpu.queue import CpuQueue, WorkerQueue, wait_for_workers
 from oxide.runtime.errors import LaunchError
-from oxide.runtime.hardware import Device
+from oxide.runtime.layout import address_of, aligned_bytes
 
 _DEFAULT_ARCH = "sm_90a"
 _SM_COUNT = 4
@@ -38,9 +38,9 @@ class _CpuBackend(Backend):
     def free(self, address: int, writer: Queue, readers: Iterable[Queue], exported: bool) -> None:
         storage = self._allocations.pop(address)
         for queue in (writer, *readers):
-            queue.hold(storage)
+            queue.keep_alive(storage)
 
-    def fuse(self, enqueue: Callable[[Queue], None]) -> Callable[[Queue], None]:
+    def build_graph(self, enqueue: Callable[[Queue], None]) -> Callable[[Queue], None]:
         return enqueue
 
     def acquire_queue(self) -> Queue:

@@ -1,31 +1,91 @@
 """Running a native image."""
 
+import contextlib
 import ctypes
+import importlib
+import itertools
 import math
 import struct
+import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from oxide.runtime import process_locks
 from oxide.runtime.abi import ARCHITECTURES, KernelImage, cpu_entry, fault_record
 from oxide.runtime.abi.cpu_entry import Status
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
-from oxide.runtime.arrays.raw import address_of
-from oxide.runtime.backend import Program, Queue
-from oxide.runtime.checking.session import Session
-from oxide.runtime.cpu.loader import load_entry_point
+from oxide.runtime.backend import Device, Program, Queue
+from oxide.runtime.checking import Session
+from oxide.runtime.commands import Geometry, ParameterBuffer, TensorMapFields, check_residency
 from oxide.runtime.cpu.queue import CpuQueue
+from oxide.runtime.errors import DeviceError
 from oxide.runtime.faults import deadlock_error, fault_exception
-from oxide.runtime.hardware import Device
 from oxide.runtime.host_stack import on_deep_stack
-from oxide.runtime.launching.geometry import Geometry, check_residency
-from oxide.runtime.launching.packing import ParameterBuffer
-from oxide.runtime.launching.tensor_maps import Tiling
+from oxide.runtime.layout import address_of
+
+_EntryPoint = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+
+_library_numbers = itertools.count()  # ORC never lets a library's name be used again
+_LIBRARIES_PER_JIT = 16
+"""A JIT keeps 10 KB for each library that it has ever had, until it is freed itself."""
+
+
+def load_entry_point(image: KernelImage) -> Any:
+    """Return the image's entry point as a function that keeps its code loaded.
+
+    Raises:
+        DeviceError: llvmlite is not installed, or the image cannot be linked.
+    """
+    if image.format != "object":
+        raise DeviceError(f"kernel {image.name} is {image.format}, which the CPU device cannot run")
+    with process_locks.linker:
+        llvm, number = _start_llvm(), next(_library_numbers)
+        jit = _jit(number // _LIBRARIES_PER_JIT)
+        builder = llvm.JITLibraryBuilder().add_object_img(image.code).add_current_process()
+        if image.instrumentation is not None:
+            builder.add_object_img(image.instrumentation.library)
+        try:
+            library = builder.export_symbol(image.symbol).link(jit, f"oxide{number}")
+        except RuntimeError as error:
+            raise DeviceError(f"cannot load kernel {image.name} on the CPU: {error}") from None
+    entry: Any = _EntryPoint(library[image.symbol])
+    weakref.finalize(entry, _unload, library, jit).atexit = False
+    return entry
+
+
+def _unload(library: Any, jit: Any) -> None:
+    """`jit` must outlive `library`, and the garbage collector would free them in any order."""
+    library.close()
+
+
+@lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
+    # The older linker maps each section apart, and aborts if two land over 2 GiB from each other.
+    return _start_llvm().create_lljit_compiler(use_jit_link=sys.platform != "win32")
+
+
+@cache
+def _start_llvm() -> Any:
+    try:
+        llvm = importlib.import_module("llvmlite.binding")
+    except ImportError as error:
+        raise DeviceError(
+            "the CPU device needs llvmlite to run kernels; install oxide-runtime[cpu]"
+        ) from error
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # Only glibc keeps the math functions apart from the C library, and perhaps not global.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libm.so.6", mode=ctypes.RTLD_GLOBAL)
+    return llvm
+
 
 # Between two calls of the entry point, even an image with no safepoints can be stopped.
 _SLICE_SECONDS = 0.02
@@ -66,10 +126,10 @@ class CpuProgram(Program):
             check_residency(geometry, each * self._device.sm_count, self._device, self._name)
         return geometry, shared_bytes
 
-    def encode(self, tiling: Tiling) -> bytes:
+    def encode(self, tiling: TensorMapFields) -> bytes:
         return bytes(TENSOR_MAP_BYTES)
 
-    def claim_address(self, queue: Queue) -> int:
+    def fault_flag_address(self, queue: Queue) -> int:
         # Each launch writes in a claim of its own, since threads may share a queue.
         return 0
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from oxide.runtime.arrays.layout import c_layout, layout_of
-from oxide.runtime.arrays.raw import array_at
-from oxide.runtime.arrays.walk import Walk
 from oxide.runtime.backend import Marker, Queue
+from oxide.runtime.commands import StridedCopy
+from oxide.runtime.faults import report_at_exit
+from oxide.runtime.layout import array_at, c_layout, layout_of
 
 _MAX_PENDING = 1024
 """A caller that gets this far ahead waits, as it would for a GPU."""
@@ -96,11 +96,11 @@ class CpuQueue(Queue):
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         self.run(partial(ctypes.memmove, host_address, address, nbytes))
 
-    def copy(self, address: int, source: int, walk: Walk) -> None:
+    def copy(self, address: int, source: int, walk: StridedCopy) -> None:
         unit = np.dtype(f"V{walk.unit}")
         target = array_at(address, layout_of(unit, walk.lengths, walk.steps))
-        origin = array_at(source, layout_of(unit, walk.lengths, walk.source_steps))
-        self.run(partial(np.copyto, target, origin))
+        start = array_at(source, layout_of(unit, walk.lengths, walk.source_steps))
+        self.run(partial(np.copyto, target, start))
 
     def fill(self, address: int, element: bytes, count: int) -> None:
         if len(set(element)) == 1:
@@ -114,7 +114,7 @@ class CpuQueue(Queue):
         self.run(point.reach)
         return point
 
-    def follow(self, earlier: Any) -> None:
+    def wait_for(self, earlier: Any) -> None:
         if isinstance(earlier, _Point):
             self._follow(earlier)
         elif earlier in _unfinished:
@@ -123,7 +123,7 @@ class CpuQueue(Queue):
     def _follow(self, point: _Point) -> None:
         point.wait()
 
-    def hold(self, objects: object) -> None:
+    def keep_alive(self, objects: object) -> None:
         """No work is ever pending."""
 
     def drain(self) -> None:
@@ -161,7 +161,7 @@ class WorkerQueue(CpuQueue):
     def is_known_idle(self) -> bool:
         return not self._is_busy
 
-    def hold(self, objects: object) -> None:
+    def keep_alive(self, objects: object) -> None:
         with self.lock:
             if self._is_busy:
                 self._tasks.append(lambda: objects)
@@ -218,8 +218,6 @@ def _finish() -> None:
     wait_for_workers()
     for queue in list(_unfinished):
         if queue._fault is not None:
-            from oxide.runtime.faults import report_at_exit  # Kept out of the runtime's import.
-
             report_at_exit(queue._fault)
 
 

@@ -1,31 +1,23 @@
 """One GPU in use: its context, pool, queues and modules."""
 
 import atexit
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
-from oxide.runtime import discovery
 from oxide.runtime.abi import KernelImage
-from oxide.runtime.backend import (
-    PER_THREAD_STREAM,
-    SPARE_BYTES,
-    Backend,
-    MemoryKind,
-    Program,
-    Queue,
-)
+from oxide.runtime.abi.parameters import SPARE_BYTES
+from oxide.runtime.backend import PER_THREAD_STREAM, Backend, Device, MemoryKind, Program, Queue
 from oxide.runtime.cuda.driver import Context, cu, ordinal_of_stream
 from oxide.runtime.cuda.fault_table import FaultTable
-from oxide.runtime.cuda.graph import FusedWork
-from oxide.runtime.cuda.module import Function
 from oxide.runtime.cuda.pool import Pool
-from oxide.runtime.cuda.program import CudaProgram
+from oxide.runtime.cuda.program import CudaProgram, Function
 from oxide.runtime.cuda.queue import LEGACY_HANDLES, CudaQueue, PerThreadQueue
 from oxide.runtime.errors import DeviceError, LaunchError
 from oxide.runtime.faults import report_at_exit
-from oxide.runtime.hardware import Device
 
 _REUSE_ATTEMPTS = 4
 
@@ -52,7 +44,8 @@ class CudaBackend(Backend):
     Its streams are recycled and never destroyed, so memory may safely remember them.
     """
 
-    def __init__(self, ordinal: int) -> None:
+    def __init__(self, ordinal: int, backend_of: Callable[[int], Backend]) -> None:
+        self._backend_of = backend_of
         self._context = context = Context(ordinal)
         self._faults = FaultTable(context)
         self._pool = Pool(context)
@@ -87,7 +80,7 @@ class CudaBackend(Backend):
         self, address: int, writer: CudaQueue, readers: Iterable[CudaQueue], exported: bool
     ) -> None:
         for reader in readers:
-            writer.follow(reader)
+            writer.wait_for(reader)
         self._pool.free(address, writer, exported)
         # There may never be another allocation.
         if self._pool.is_hoarding() and self._may_wait():
@@ -100,8 +93,8 @@ class CudaBackend(Backend):
         """Waiting for the device would spoil another library's capture."""
         return not any(now().is_capturing() for now in self.libraries)
 
-    def fuse(self, enqueue: Callable[[Queue], None]) -> Callable[[CudaQueue], None]:
-        return FusedWork(self._context, enqueue).submit
+    def build_graph(self, enqueue: Callable[[Queue], None]) -> Callable[[CudaQueue], None]:
+        return CudaGraph(self._context, enqueue).submit
 
     def acquire_queue(self) -> CudaQueue:
         if queue := self._reuse(self._released):
@@ -128,10 +121,10 @@ class CudaBackend(Backend):
             raise LaunchError(f"the work is on cuda:{here}, but its stream is on cuda:{there}")
         return self._queues.setdefault(int(handle), self._new_queue(int(handle)))
 
-    def partner_for(self, handle: int) -> Queue:
+    def any_queue_for(self, handle: int) -> Queue:
         is_known = handle in self._queues or handle == PER_THREAD_STREAM
         there = None if is_known else ordinal_of_stream(handle)
-        return (self if there is None else discovery.gpu(there)._backend).queue_for(handle)
+        return (self if there is None else self._backend_of(there)).queue_for(handle)
 
     def _new_queue(self, handle: int) -> CudaQueue:
         return CudaQueue(self._context, self._faults, handle, permanent=False)
@@ -184,3 +177,54 @@ class CudaBackend(Backend):
             report_at_exit(error, f"cuda:{self._context.ordinal} failed")
         finally:
             self._context.close()
+
+
+class CudaGraph:
+    """Has a graph for each stream, since a kernel's parameters name the stream's fault claim."""
+
+    def __init__(self, context: Context, enqueue: Callable[[Queue], None]) -> None:
+        self._context = context
+        self._enqueue = enqueue
+        self._graphs: dict[object, Any] = {}
+        self._destroy = cu.cuGraphExecDestroy  # the module's globals may be gone by `__del__`
+
+    def submit(self, queue: CudaQueue) -> None:
+        """Give `queue` the work."""
+        if queue.is_capturing():  # The driver cannot capture the launch of a graph.
+            self._enqueue(queue)
+            return
+        key = queue.key
+        if key not in self._graphs:
+            self._context.require_usable()
+            with self._context.capture_lock:
+                if key not in self._graphs:
+                    self._graphs[key] = self._capture(queue)
+        self._context.submit(cu.cuGraphLaunch, self._graphs[key], queue.stream)
+
+    def _capture(self, queue: CudaQueue) -> Any:
+        call, stream = self._context.call_beside_capture, _capture_stream(self._context)
+        # The legacy stream cannot capture, and another may be in use by other threads.
+        recorder = copy.copy(queue)
+        recorder.stream, recorder.may_be_captured = stream, False
+        call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            self._enqueue(recorder)
+        finally:
+            graph = call(cu.cuStreamEndCapture, stream)
+        try:
+            return call(cu.cuGraphInstantiate, graph, 0)
+        finally:
+            call(cu.cuGraphDestroy, graph)
+
+    def __del__(self) -> None:
+        # The driver lets a graph that is still running finish.
+        try:
+            for graph in self._graphs.values():
+                self._context.call_beside_capture(self._destroy, graph)
+        except (Exception, SystemExit):
+            pass  # The context is lost, inherited by fork, or closing, and its graphs with it.
+
+
+@cache
+def _capture_stream(context: Context) -> Any:
+    return context.call_beside_capture(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)

@@ -7,10 +7,9 @@ import numpy as np
 
 from oxide.runtime.abi import FaultSite, KernelImage
 from oxide.runtime.abi.fault_record import CLAIM, RECORD
-from oxide.runtime.arrays.layout import c_layout
-from oxide.runtime.arrays.raw import address_of, array_at
 from oxide.runtime.cuda.driver import Context, cu
 from oxide.runtime.faults import fault_exception
+from oxide.runtime.layout import address_of, array_at, c_layout
 
 _SLAB_SLOTS = 256
 
@@ -18,7 +17,7 @@ _SLAB_SLOTS = 256
 class FaultSlot(NamedTuple):
     """A claim in device memory, and the record in mapped host memory that it points to."""
 
-    claim_address: int
+    fault_flag_address: int
     record: Any
 
 
@@ -69,7 +68,7 @@ class FaultTable:
             clear = self._context.submit_beside_capture
             clear(
                 cu.cuMemsetD32Async,
-                slot.claim_address,
+                slot.fault_flag_address,
                 0,
                 1,
                 self._stream if stream is None else stream,

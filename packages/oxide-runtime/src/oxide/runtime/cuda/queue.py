@@ -1,18 +1,19 @@
 """CUDA streams and events."""
 
 import copy
+import ctypes
 import math
 import threading
 from collections import deque
+from functools import cache
+from importlib import resources
 from typing import Any, Self
 
 from oxide.runtime.abi.fault_record import CLAIM, offset_of
-from oxide.runtime.arrays.walk import Walk
-from oxide.runtime.backend import PER_THREAD_STREAM, Marker, Queue
+from oxide.runtime.backend import PER_THREAD_STREAM, Device, Marker, Queue
+from oxide.runtime.commands import StridedCopy
 from oxide.runtime.cuda.driver import Context, DriverError, cu, elapsed_time
 from oxide.runtime.cuda.fault_table import FaultSlot, FaultTable
-from oxide.runtime.cuda.strided_copy import launch_strided_copy
-from oxide.runtime.hardware import Device
 
 LEGACY_HANDLES = (0, 1)
 
@@ -103,7 +104,7 @@ class CudaQueue(Queue):
     def _new_claim(self, edition: int) -> int:
         slot = self._faults.new_slot()
         self._slots.append((edition, slot))
-        return slot.claim_address
+        return slot.fault_flag_address
 
     def multiprocessors(self, device: Device) -> int:
         if self.permanent and not self._is_legacy:  # Oxide made it, in the primary context.
@@ -138,7 +139,7 @@ class CudaQueue(Queue):
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         self._context.submit(cu.cuMemcpyDtoHAsync, host_address, address, nbytes, self.stream)
 
-    def copy(self, address: int, source: int, walk: Walk) -> None:
+    def copy(self, address: int, source: int, walk: StridedCopy) -> None:
         if walk.is_contiguous:
             self._context.submit(cu.cuMemcpyDtoDAsync, address, source, walk.nbytes, self.stream)
         else:
@@ -170,7 +171,7 @@ class CudaQueue(Queue):
     def mark(self) -> Marker:
         return CudaMarker(self._context, self.stream, timed=True)
 
-    def follow(self, earlier: "CudaQueue | CudaMarker") -> None:
+    def wait_for(self, earlier: "CudaQueue | CudaMarker") -> None:
         if isinstance(earlier, CudaQueue):
             # A graph cannot depend on work outside it, and the legacy stream cannot join one.
             if int(self.stream) in LEGACY_HANDLES and earlier.is_capturing():
@@ -181,7 +182,7 @@ class CudaQueue(Queue):
             earlier = CudaMarker(earlier._context, earlier.stream, timed=False)
         self._context.submit(cu.cuStreamWaitEvent, self.stream, earlier.handle, 0)
 
-    def hold(self, objects: object) -> None:
+    def keep_alive(self, objects: object) -> None:
         if self.is_capturing():
             # Nothing says when the graph has been replayed for the last time.
             self._held_by_graphs.append(objects)
@@ -253,3 +254,32 @@ class PerThreadQueue(CudaQueue):
 
     def _is_idle(self) -> bool:
         return self._end is not None and self._end.reached()
+
+
+_THREADS = 256
+_MAX_BLOCKS = 1 << 16
+_SCALARS = 5
+_MAX_LOOPS = 64
+"""Enough for any array, since only one loop can be shorter than 2."""
+
+
+def launch_strided_copy(
+    context: Context, stream: Any, address: int, source: int, walk: StridedCopy
+) -> None:
+    """Copy between two arrays on the device, behind the work on `stream`."""
+    count = math.prod(walk.lengths)
+    loops = list(zip(walk.lengths, walk.steps, walk.source_steps, strict=True))[::-1]
+    scalars = address, source, count, walk.unit, len(loops)
+    words = (ctypes.c_int64 * (_SCALARS + 3 * _MAX_LOOPS))(*scalars, *sum(loops, ()))
+    first = ctypes.addressof(words)
+    pointers = (ctypes.c_void_p * (_SCALARS + 1))(*range(first, first + 8 * (_SCALARS + 1), 8))
+    shape = min(-(-count // _THREADS), _MAX_BLOCKS), 1, 1, _THREADS, 1, 1
+    function = _function(context)
+    context.submit(cu.cuLaunchKernel, function, *shape, 0, stream, ctypes.addressof(pointers), 0)
+
+
+@cache
+def _function(context: Context) -> Any:
+    code = resources.files(__package__).joinpath("strided_copy.ptx").read_bytes()
+    module = context.call_beside_capture(cu.cuModuleLoadData, code + b"\0")
+    return context.call_beside_capture(cu.cuModuleGetFunction, module, b"strided_copy")

@@ -4,8 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from oxide.runtime.doctor.checks import oxide_versions, runtime_findings
-from oxide.runtime.doctor.report import report
-from oxide.runtime.doctor.terminal import run_command
+from oxide.runtime.doctor.report import report, run_command
 
 _DESCRIPTION = """\
 Check the driver, the GPUs and LLVM, launch a prebuilt kernel on each device,

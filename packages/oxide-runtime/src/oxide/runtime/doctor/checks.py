@@ -9,12 +9,12 @@ from importlib import metadata
 
 from oxide.runtime import discovery
 from oxide.runtime.abi.cpu_entry import host_platform
-from oxide.runtime.checking.switch import CHECKING
-from oxide.runtime.cuda.survey import Survey, survey
-from oxide.runtime.doctor import probe, remedies
-from oxide.runtime.doctor.findings import Finding, Status, describe, guarded
+from oxide.runtime.backend import Device
+from oxide.runtime.discovery import GpuList, list_gpus
+from oxide.runtime.doctor import probe
+from oxide.runtime.doctor.report import Finding, Status, describe, guarded
 from oxide.runtime.errors import DeviceError
-from oxide.runtime.hardware import Device
+from oxide.runtime.scope import CHECKING
 
 REINSTALL = "reinstall Oxide in a new virtual environment"
 INSTALL_LLVM = "pip install --force-reinstall --no-deps llvmlite"
@@ -50,7 +50,7 @@ def on_each_device(name: str, kernel: str, run: Callable[[Device], bool]) -> Ite
         if problem is None:
             yield Finding(check, "ok", f"{kernel} gave the right result")
         else:
-            remedy = remedies.for_gpu(problem) if device.is_gpu else _for_cpu()
+            remedy = _for_gpu(problem) if device.is_gpu else _for_cpu()
             yield Finding(check, "error", problem, remedy)
 
 
@@ -76,7 +76,7 @@ def has_gpu() -> bool:
 
 def _gpus() -> list[Device]:
     try:
-        return list(survey().gpus.values())
+        return list(list_gpus().gpus.values())
     except Exception:  # The driver's check reports it.
         return []
 
@@ -98,12 +98,12 @@ def _packages() -> Iterator[Finding]:
 
 
 def _driver() -> Iterator[Finding]:
-    found = survey()
+    found = list_gpus()
     if not found.has_driver:
         # A machine that has no GPU needs no driver.
         status: Status = "error" if found.unusable else "warning"
         detail = found.absence if found.unusable else f"no GPU can be used: {found.absence}"
-        yield Finding("driver", status, detail, remedies.for_gpu(found.absence))
+        yield Finding("driver", status, detail, _for_gpu(found.absence))
         return
     from oxide.runtime.cuda import driver
 
@@ -112,7 +112,7 @@ def _driver() -> Iterator[Finding]:
     yield from _each_gpu(found)
 
 
-def _each_gpu(found: Survey) -> Iterator[Finding]:
+def _each_gpu(found: GpuList) -> Iterator[Finding]:
     ordinals = sorted({*found.gpus, *found.unusable})
     if not ordinals:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -127,7 +127,7 @@ def _each_gpu(found: Survey) -> Iterator[Finding]:
         else:
             problem = found.unusable[ordinal]
             status: Status = "warning" if found.gpus else "error"
-            yield Finding(f"cuda:{ordinal}", status, problem, remedies.for_gpu(problem))
+            yield Finding(f"cuda:{ordinal}", status, problem, _for_gpu(problem))
 
 
 def _llvm(is_needed: bool) -> Iterator[Finding]:
@@ -158,3 +158,32 @@ def _checker() -> Iterator[Finding]:
     if CHECKING.get():
         detail = "OXIDE_CHECK is set, so every launch runs on the CPU under the race checker"
         yield Finding("checker", "warning", detail, "unset OXIDE_CHECK")
+
+
+_UPDATE = "update the NVIDIA driver"
+_UNKNOWN = "see whether `nvidia-smi` works, and if not, reinstall the NVIDIA driver and reboot"
+
+_BY_SYMPTOM = {
+    "cuda-bindings package cannot be imported": "pip install --force-reinstall cuda-bindings",
+    "driver cannot be loaded": (
+        "install the NVIDIA driver, or start a container with `--gpus all`; no toolkit is needed"
+    ),
+    "the driver supports CUDA": _UPDATE,
+    "OXIDE_CUDA_ARCH": "unset OXIDE_CUDA_ARCH",
+    "or newer": "use a newer GPU, or hide this one with CUDA_VISIBLE_DEVICES",
+    "no memory pools": f"{_UPDATE}; on a virtual GPU, have unified memory enabled",
+    "SYSTEM_DRIVER_MISMATCH": "reboot, so that the driver's kernel module matches its library",
+    "COMPAT_NOT_SUPPORTED": "take CUDA's `compat` folder off the library path",
+    "STUB_LIBRARY": "take CUDA's `stubs` folder off the library path",
+    "SYSTEM_NOT_READY": "start the nvidia-fabricmanager service, at the driver's version",
+    "INSUFFICIENT_DRIVER": _UPDATE,
+    "UNSUPPORTED_PTX_VERSION": _UPDATE,
+    "JIT_COMPILER_NOT_FOUND": "install the driver's libnvidia-ptxjitcompiler",
+    "OUT_OF_MEMORY": "free some of the GPU's memory; `nvidia-smi` lists the processes that hold it",
+    "DEVICE_UNAVAILABLE": "another process has the GPU to itself; `nvidia-smi` says which",
+}
+
+
+def _for_gpu(problem: str) -> str:
+    """The remedy for the text of an error."""
+    return next((cure for symptom, cure in _BY_SYMPTOM.items() if symptom in problem), _UNKNOWN)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oxide.runtime import abi
-from oxide.runtime.hardware import Device
+from oxide.runtime.backend import Device
 from oxide.runtime.host import Geometry, Launchable, try_view
 
 _BLOCKS, _THREADS = 4, 64

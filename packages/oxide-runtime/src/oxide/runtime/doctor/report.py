@@ -1,12 +1,40 @@
 """Prints findings, for a person or as JSON."""
 
+import io
 import json
+import os
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple, TextIO
 
-from oxide.runtime.doctor.findings import Finding
-from oxide.runtime.doctor.terminal import is_styled
+Status = Literal["ok", "note", "warning", "error"]
+
+
+class Finding(NamedTuple):
+    """One line of the report, and one object of its JSON."""
+
+    check: str
+    status: Status
+    detail: str
+    remedy: str | None = None
+    """Every warning and error has one."""
+
+
+def guarded(
+    name: str, remedy: str, check: Callable[..., Iterable[Finding]], *arguments: Any
+) -> Iterator[Finding]:
+    """Run a check. What it raises becomes an error with `remedy`, so that the next one runs."""
+    try:
+        yield from check(*arguments)
+    except Exception as error:
+        yield Finding(name, "error", describe(error), remedy)
+
+
+def describe(error: Exception) -> str:
+    """An exception as the last line of its traceback would give it."""
+    return f"{type(error).__name__}: {error}"
+
 
 _COLOURS = {"ok": 32, "note": 36, "warning": 33, "error": 31}
 _STATUS_WIDTH = 9
@@ -41,3 +69,32 @@ def _line(finding: Finding) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number or 'no'} {noun}{'s' * (number != 1)}"
+
+
+# A shell reports a signal as 128 and its number.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def is_styled(stream: TextIO) -> bool:
+    """Whether escape codes may be written: on a terminal that has them, without `NO_COLOR`."""
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def run_command(command: Callable[[], int]) -> int:
+    """Return the command's exit status. Ctrl-C and a closed pipe end it with no traceback."""
+    # Paths and source lines may have characters that the output's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            return command()
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The interpreter flushes again as it exits.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        return PIPE_CLOSED

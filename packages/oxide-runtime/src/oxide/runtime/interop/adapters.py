@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.device_array import DeviceArray, view_of_device_array
-from oxide.runtime.interop import array_interface, cupy_arrays, dlpack, numpy_arrays, torch_tensors
-from oxide.runtime.interop.glance import Glance, comparing
-from oxide.runtime.interop.subclasses import require_plain
+from oxide.runtime.interop import array_interface, cupy_arrays, dlpack, torch_tensors
+from oxide.runtime.interop.layout_guards import LayoutGuard, comparing
+from oxide.runtime.views import ArrayView, ViewWrapper, view_of_numpy, view_of_wrapper
 
 _Adapter = Callable[[Any], ArrayView | None]
 
@@ -24,9 +22,8 @@ def _not_an_array(x: object) -> None:
 
 
 _adapters: dict[type, _Adapter] = {
-    ArrayView: ArrayView._live,
-    DeviceArray: view_of_device_array,
-    np.ndarray: numpy_arrays.view_of,
+    ArrayView: ArrayView._validated,
+    np.ndarray: view_of_numpy,
     **dict.fromkeys(_PLAIN_TYPES, _not_an_array),
 }
 
@@ -63,32 +60,36 @@ def view(x: object) -> ArrayView:
     return described
 
 
-_GLANCES: dict[_Adapter, Glance] = {
-    view_of_device_array: Glance(
-        "._view.address", comparing(attrgetter("_view._layout", "_device")), picks_stream=False
+_LAYOUT_GUARDS: dict[_Adapter, LayoutGuard] = {
+    view_of_wrapper: LayoutGuard(
+        "._view.address",
+        comparing(attrgetter("_view._layout", "_device")),
+        has_current_stream=False,
     ),
-    cupy_arrays.view_of: Glance(
+    cupy_arrays.view_of: LayoutGuard(
         ".data.ptr", comparing(attrgetter("dtype", "shape", "strides", "data.device_id")), True
     ),
-    torch_tensors.view_of: Glance(
-        ".data_ptr()", torch_tensors.recogniser, True, torch_tensors.UNUSUAL
+    torch_tensors.view_of: LayoutGuard(
+        ".data_ptr()", torch_tensors.matcher, True, torch_tensors.UNUSUAL
     ),
 }
 
 
-def glance_at(kind: type) -> Glance | None:
+def layout_guard_for(kind: type) -> LayoutGuard | None:
     """Return the quick way to read a type of array that has been viewed, if it has one."""
-    return _GLANCES.get(_adapters.get(kind, _not_an_array))
+    return _LAYOUT_GUARDS.get(_adapters.get(kind, _not_an_array))
 
 
 def _library_adapter(kind: type) -> _Adapter | None:
+    if issubclass(kind, ViewWrapper):
+        return view_of_wrapper
     if issubclass(kind, np.generic | np.dtype | type):
         return _not_an_array
     if _derives(kind, "numpy.ma", "MaskedArray"):
         raise TypeError("a kernel would ignore the mask of a masked array; pass x.filled(value)")
     if issubclass(kind, np.ndarray):
         require_plain(kind, np.ndarray, "np.asarray(x)")
-        return numpy_arrays.view_of
+        return view_of_numpy
     if _derives(kind, "torch", "Tensor"):
         if torch_tensors.has_own_dispatch(kind):
             return torch_tensors.refuse
@@ -110,3 +111,25 @@ def _by_protocol(x: Any) -> ArrayView | None:
         return dlpack.view_of(x)
     interface = getattr(x, "__cuda_array_interface__", None)
     return None if interface is None else array_interface.view_of(x, interface)
+
+
+_KERNEL_OPERATIONS = (
+    *("__getitem__", "__setitem__", "__len__", "__iter__", "__reversed__", "__contains__"),
+    *("__getattribute__", "shape", "strides", "ndim", "size", "dtype", "itemsize"),
+    *("T", "real", "imag", "transpose", "reshape", "fill"),
+)
+"""What a kernel does to an array's memory itself, without asking the array."""
+
+_NUMPYS_OWN = ("memmap", "recarray")
+"""These redefine some of that, but only to choose the class of a view or to add attributes."""
+
+
+def require_plain(kind: type, base: type, remedy: str) -> None:
+    """Raise `TypeError` if a subclass of `base` redefines something that a kernel would ignore."""
+    for cls in kind.__mro__[: kind.__mro__.index(base)]:
+        redefined = [name for name in _KERNEL_OPERATIONS if name in vars(cls)]
+        if redefined and not any(cls is getattr(np, name) for name in _NUMPYS_OWN):
+            raise TypeError(
+                f"{kind.__name__} has its own `{redefined[0]}`, which a kernel would ignore; "
+                f"for the plain array, pass {remedy}"
+            )

@@ -5,12 +5,17 @@ from typing import Any
 import numpy as np
 
 from oxide.runtime import discovery
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.layout import as_shape, c_layout, layout_of
-from oxide.runtime.cuda.survey import survey
-from oxide.runtime.hardware import Device
-from oxide.runtime.interop.foreign import LEGACY_STREAM, ForeignOrigin, hand_over, require_clean
+from oxide.runtime.backend import Device
+from oxide.runtime.discovery import list_gpus
+from oxide.runtime.interop.foreign import (
+    LEGACY_STREAM,
+    ForeignStorage,
+    order_for_export,
+    require_native,
+)
+from oxide.runtime.layout import as_shape, c_layout, layout_of
 from oxide.runtime.scope import current_device
+from oxide.runtime.views import ArrayView
 
 _USER_DEFINED = 2  # `dtype.isbuiltin` of the ml_dtypes types
 
@@ -23,11 +28,11 @@ def view_of(owner: object, interface: dict[str, Any]) -> ArrayView:
     dtype, shape = _dtype(interface), as_shape(interface["shape"])
     strides = interface.get("strides")
     layout = c_layout(dtype, shape) if strides is None else layout_of(dtype, shape, tuple(strides))
-    require_clean(address, layout)
+    require_native(address, layout)
 
     device = _device_of(address if layout.size else None)
-    origin = ForeignOrigin(device, interface.get("stream"), bool(readonly))
-    return ArrayView(address or 0, layout, origin, owner)
+    storage = ForeignStorage(device, interface.get("stream"), bool(readonly))
+    return ArrayView(address or 0, layout, storage, owner)
 
 
 def export(view: ArrayView, device: Device) -> dict[str, Any]:
@@ -36,7 +41,7 @@ def export(view: ArrayView, device: Device) -> dict[str, Any]:
         raise AttributeError("an array on the CPU device has no CUDA array interface")
     if view.dtype.isbuiltin == _USER_DEFINED:
         raise AttributeError(f"the CUDA array interface cannot name {view.dtype}; use DLPack")
-    hand_over(view, device)
+    order_for_export(view, device)
     c_ordered = view.strides == c_layout(view.dtype, view.shape).strides
     return {
         "version": 3,
@@ -51,7 +56,7 @@ def export(view: ArrayView, device: Device) -> dict[str, Any]:
 
 def _device_of(address: int | None) -> Device:
     """An empty array has no address to tell by, so it is on the GPU that work would go to."""
-    found = survey()
+    found = list_gpus()
     if address is not None and found.has_driver:
         from oxide.runtime.cuda.driver import ordinal_of_pointer
 

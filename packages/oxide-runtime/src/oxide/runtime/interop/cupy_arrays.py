@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from oxide.runtime import discovery
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.layout import Shape, layout_of
-from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.backend import Queue
-from oxide.runtime.interop.foreign import require_clean
+from oxide.runtime.interop.foreign import require_native
+from oxide.runtime.layout import Shape, layout_of
+from oxide.runtime.storage import Storage
+from oxide.runtime.views import ArrayView
 
 
-class _CupyOrigin(Origin):
-    picks_stream = True
+class _CupyStorage(Storage):
+    has_current_stream = True
 
     def __init__(self, ordinal: int) -> None:
         device = discovery.gpu(ordinal)
@@ -30,11 +30,11 @@ class _CupyOrigin(Origin):
     def library_queue(self) -> Queue:
         return self._backend.queue_for(self.current_handle())
 
-    def protect(self, owner: Any, queue: Queue) -> bool:
+    def record_stream(self, owner: Any, queue: Queue) -> bool:
         # The pool reuses memory on the stream that allocated it, and cannot be told of another.
         return self.library_queue() is self._backend.default_queue
 
-    def maker(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
+    def factory(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
         def make() -> Any:
             with self._cupy.cuda.Device(self._ordinal):
                 return (self._cupy.zeros if zeroed else self._cupy.empty)(shape, dtype)
@@ -42,14 +42,14 @@ class _CupyOrigin(Origin):
         return make
 
 
-_origin = cache(_CupyOrigin)
+_storage = cache(_CupyStorage)
 
 
 def view_of(array: Any) -> ArrayView:
     """Describe a CuPy array."""
     pointer = array.data
     layout = layout_of(array.dtype, array.shape, array.strides)
-    require_clean(pointer.ptr, layout)
+    require_native(pointer.ptr, layout)
     # An empty array's null pointer belongs to no device.
     ordinal = pointer.device_id if pointer.ptr else sys.modules["cupy"].cuda.runtime.getDevice()
-    return ArrayView(pointer.ptr, layout, _origin(ordinal), array)
+    return ArrayView(pointer.ptr, layout, _storage(ordinal), array)

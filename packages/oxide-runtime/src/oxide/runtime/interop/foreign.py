@@ -4,17 +4,16 @@ from functools import lru_cache
 from typing import Any
 
 from oxide.runtime.abi import VECTOR_BYTES
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.layout import Layout
-from oxide.runtime.arrays.origin import Origin
-from oxide.runtime.backend import PER_THREAD_STREAM, Queue
-from oxide.runtime.hardware import Device
+from oxide.runtime.backend import PER_THREAD_STREAM, Device, Queue
+from oxide.runtime.layout import Layout
+from oxide.runtime.storage import Storage
+from oxide.runtime.views import ArrayView
 
 LEGACY_STREAM = 1
 """How both protocols spell the legacy default stream."""
 
 
-class ForeignOrigin(Origin):
+class ForeignStorage(Storage):
     """Memory of a library whose allocator knows nothing of Oxide's launches."""
 
     def __init__(
@@ -31,13 +30,13 @@ class ForeignOrigin(Origin):
     def library_queue(self) -> Queue | None:
         if self.device is None or self._stream is None:
             return None
-        return self._queue or self.device._backend.partner_for(self._stream)
+        return self._queue or self.device._backend.any_queue_for(self._stream)
 
-    def protect(self, owner: Any, queue: Queue) -> bool:
+    def record_stream(self, owner: Any, queue: Queue) -> bool:
         return False
 
 
-def require_clean(address: int, layout: Layout) -> None:
+def require_native(address: int, layout: Layout) -> None:
     """Raise `TypeError` for a GPU array that is misaligned or byte-swapped."""
     if not _is_clean(address % VECTOR_BYTES, layout):
         raise TypeError(
@@ -48,14 +47,14 @@ def require_clean(address: int, layout: Layout) -> None:
 
 @lru_cache(maxsize=1024)
 def _is_clean(offset: int, layout: Layout) -> bool:
-    return layout.is_clean_at(offset)
+    return layout.is_native_at(offset)
 
 
-def hand_over(view: ArrayView, device: Device) -> Queue:
+def order_for_export(view: ArrayView, device: Device) -> Queue:
     """Order the array's pending work before the default queue, for another library to follow."""
     queue = device._backend.default_queue
-    view._origin.export()
-    partner = view._origin.enter(queue, written=not view.readonly)
+    view._storage.export()
+    partner = view._storage.begin_use(queue, written=not view.readonly)
     if partner is not None and partner is not queue:
-        queue.follow(partner)
+        queue.wait_for(partner)
     return queue

@@ -8,22 +8,20 @@ from typing import Any, NoReturn
 import numpy as np
 
 from oxide.runtime import discovery
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.device_array import DeviceArray
-from oxide.runtime.arrays.layout import Layout, Shape, layout_of
-from oxide.runtime.arrays.origin import Origin
-from oxide.runtime.backend import Queue
-from oxide.runtime.hardware import Device
-from oxide.runtime.interop.dtype_names import dtype_named
-from oxide.runtime.interop.glance import Recogniser, comparing
+from oxide.runtime.abi.dtypes import dtype_named
+from oxide.runtime.backend import Device, Queue
+from oxide.runtime.interop.layout_guards import Matcher, comparing
+from oxide.runtime.layout import Layout, Shape, layout_of
+from oxide.runtime.storage import Storage
+from oxide.runtime.views import ArrayView, ViewWrapper
 
 _AS_OPERATOR = "wrap the call in a `torch.library.custom_op`"
 
 UNUSUAL = ("library.forward_ad._current_level >= 0", "library.count_dispatch_modes()")
-"""Implements `Glance.unusual`: a tensor's attributes show neither a tangent nor a tracer."""
+"""Implements `LayoutGuard.unusual`: a tensor's attributes show neither a tangent nor a tracer."""
 
 
-class _TorchOrigin(Origin):
+class _TorchStorage(Storage):
     may_move = True
 
     def __init__(self, device: Device | None) -> None:
@@ -34,18 +32,18 @@ class _TorchOrigin(Origin):
         self.forward_ad = self._torch.autograd.forward_ad
         self.count_dispatch_modes = self._torch._C._len_torch_dispatch_stack
 
-    def maker(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
+    def factory(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
         make = self._torch.zeros if zeroed else self._torch.empty
         return partial(make, shape, dtype=_torch_dtype(dtype), device=self._torch_device)
 
-    def lasting(self, owner: Any) -> Any:
+    def retain(self, owner: Any) -> Any:
         # Assigning to `data`, as `Module.to` does, gives a tensor other memory.
         return owner.detach() if isinstance(owner, self._torch.Tensor) else owner
 
-    def locator(self, owner: Any) -> Callable[[], int]:
+    def address_reader(self, owner: Any) -> Callable[[], int]:
         return _tensor_of(owner).untyped_storage().data_ptr  # type: ignore[no-any-return]
 
-    def still_holds(self, owner: Any, address: int, layout: Layout) -> bool:
+    def is_still_allocated(self, owner: Any, address: int, layout: Layout) -> bool:
         tensor = _tensor_of(owner)
         if not layout.size or not isinstance(tensor, self._torch.Tensor):
             return True
@@ -93,8 +91,8 @@ class _TorchOrigin(Origin):
 
 def _tensor_of(owner: Any) -> Any:
     """A view's owner may be another view of the tensor, or what `rt.asarray` made of it."""
-    while type(owner) is ArrayView or type(owner) is DeviceArray:
-        owner = owner._view if isinstance(owner, DeviceArray) else owner.owner
+    while type(owner) is ArrayView or isinstance(owner, ViewWrapper):
+        owner = owner._view if isinstance(owner, ViewWrapper) else owner.owner
     return owner
 
 
@@ -119,8 +117,8 @@ def _overwritten() -> Any:
     return OverwrittenByOxide
 
 
-class _TorchCudaOrigin(_TorchOrigin):
-    picks_stream = True
+class _TorchCudaStorage(_TorchStorage):
+    has_current_stream = True
 
     def __init__(self, ordinal: int) -> None:
         device = discovery.gpu(ordinal)
@@ -140,7 +138,7 @@ class _TorchCudaOrigin(_TorchOrigin):
     def library_queue(self) -> Queue:
         return self._queue_for(self.current_handle())
 
-    def protect(self, owner: Any, queue: Queue) -> bool:
+    def record_stream(self, owner: Any, queue: Queue) -> bool:
         # The allocator reuses memory on the stream that allocated it, unless told of others.
         handle = self.current_handle()
         if not handle:
@@ -155,8 +153,8 @@ class _TorchCudaOrigin(_TorchOrigin):
         return True
 
 
-_cuda_origin = cache(_TorchCudaOrigin)
-_host_origin = cache(lambda: _TorchOrigin(None))
+_cuda_storage = cache(_TorchCudaStorage)
+_host_storage = cache(lambda: _TorchStorage(None))
 
 
 def view_of(tensor: Any) -> ArrayView:
@@ -179,9 +177,9 @@ def view_of(tensor: Any) -> ArrayView:
         )
     if address or not layout.size:
         if tensor.is_cuda:
-            return ArrayView(address, layout, _cuda_origin(tensor.get_device()), tensor)
+            return ArrayView(address, layout, _cuda_storage(tensor.get_device()), tensor)
         if tensor.is_cpu:
-            return ArrayView(address, layout, _host_origin(), tensor)
+            return ArrayView(address, layout, _host_storage(), tensor)
     refuse(tensor)
 
 
@@ -216,8 +214,8 @@ def _why_unusable(tensor: Any) -> str:
     return f"this {kind.__name__} on {tensor.device} has no CPU or CUDA memory"
 
 
-def recogniser(tensors: Sequence[Any]) -> Recogniser:
-    """Implement `Glance.recogniser`."""
+def matcher(tensors: Sequence[Any]) -> Matcher:
+    """Implement `LayoutGuard.matcher`."""
     # PyTorch's own test is four times as quick as reading the attributes, but refuses a repeat.
     if _has_guards() and len({*map(id, tensors)}) == len(tensors):
         return _guards(tensors)
@@ -232,10 +230,10 @@ def _facts(tensor: Any) -> object:
         return None
 
 
-def _guards(tensors: Sequence[Any]) -> Recogniser:
+def _guards(tensors: Sequence[Any]) -> Matcher:
     sizes, strides = [[*t.shape] for t in tensors], [[*t.stride()] for t in tensors]
     kind = sys.modules["torch"]._C._dynamo.guards.TensorGuards
-    check: Recogniser = kind(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    check: Matcher = kind(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     return check
 
 

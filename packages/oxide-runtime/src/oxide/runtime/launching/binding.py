@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from oxide.runtime.arrays.array_view import locations_of, reallocated
-from oxide.runtime.arrays.origin import Origin
 from oxide.runtime.backend import PER_THREAD_STREAM, Queue
-from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.launching.checked import CheckedTwin
 from oxide.runtime.launching.plan import Plan
 from oxide.runtime.launching.submission import enqueue, find_lent, launch_anyhow, submit
 from oxide.runtime.ordering import Step, choose_queue, lasting, perform
-from oxide.runtime.scope import SCOPE
+from oxide.runtime.scope import CHECKING, SCOPE
+from oxide.runtime.storage import Storage
+from oxide.runtime.views import locations_of, reallocated
 
 _MAX_STARTERS = 64
 
@@ -34,7 +33,7 @@ def launch_step(plan: Plan, config: Any, checked: CheckedTwin, leaves: Sequence[
             submit(plan, config, leaves, queue, lent)
 
     if prints or lent:
-        arrays = [(leaf, True) for leaf in leaves if hasattr(leaf, "_origin")]
+        arrays = [(leaf, True) for leaf in leaves if hasattr(leaf, "_storage")]
         return Step(plan.device, arrays, None, run)
     plan.pack(leaves, plan.device._backend.default_queue)
     return Step(plan.device, plan.uses(leaves), partial(enqueue, plan, config, leaves), run)
@@ -46,8 +45,8 @@ def bound_launch(
     """Return a function that performs the step. Where the last launch on the same stream has left
     nothing to order, it only calls the driver."""
     step = step._replace(kept=lasting(step.uses))
-    uses = [(view._origin, written) for view, written in step.uses]
-    origins = list(dict(uses))
+    uses = [(view._storage, written) for view, written in step.uses]
+    storages = list(dict(uses))
     locations = locations_of(view for view, _ in step.uses)
     starters: dict[Any, Callable[[], tuple[int]]] = {}
     is_checking, scope = CHECKING.get, SCOPE.get
@@ -56,7 +55,7 @@ def bound_launch(
         if len(starters) >= _MAX_STARTERS:
             starters.clear()
         buffer = plan.pack(leaves, queue, plan.new_buffer())
-        starters[key] = plan.program.starter(config, queue, buffer)
+        starters[key] = plan.program.bind(config, queue, buffer)
 
     def general() -> None:
         for locate, address in locations:
@@ -64,7 +63,7 @@ def bound_launch(
                 raise reallocated()
         perform(step, stream)
 
-    def with_library(library: Origin, handle: Callable[[], int]) -> Callable[[], None]:
+    def with_library(library: Storage, handle: Callable[[], int]) -> Callable[[], None]:
         targets = tuple(view.owner for view, written in step.uses if written)
         mark = library.write_marker(targets)
 
@@ -78,7 +77,7 @@ def bound_launch(
             start = starters.get(handle())
             if start is None or start()[0]:
                 queue: Any = perform(step)
-                if all(library.protect(view.owner, queue) for view, _ in step.uses):
+                if all(library.record_stream(view.owner, queue) for view, _ in step.uses):
                     learn(handle(), queue)
             elif mark:
                 mark(targets)
@@ -92,16 +91,16 @@ def bound_launch(
                 perform(step, stream)
                 return
             queue = usual if block is None else choose_queue(plan.device, (), stream)
-            for origin, written in uses:
-                if not origin.is_settled_on(queue, written):
+            for storage, written in uses:
+                if not storage.is_ordered_on(queue, written):
                     break
             else:
                 if queue not in starters:
                     learn(queue, queue)
                 if (start := starters.get(queue)) is not None and not start()[0]:
-                    for origin, written in uses:
-                        if not origin.is_settled_on(queue, written):
-                            origin.confirm(queue, written)
+                    for storage, written in uses:
+                        if not storage.is_ordered_on(queue, written):
+                            storage.end_use(queue, written)
                     return
             perform(step, stream)
 
@@ -109,8 +108,8 @@ def bound_launch(
 
     if step.enqueue is None or stream == PER_THREAD_STREAM:
         return general
-    if not any(origin.picks_stream for origin in origins):
+    if not any(storage.has_current_stream for storage in storages):
         return with_own_memory(choose_queue(plan.device, (), stream or 0))
-    if stream is None and len(origins) == 1:
-        return with_library(origins[0], origins[0].current_handle)
+    if stream is None and len(storages) == 1:
+        return with_library(storages[0], storages[0].current_handle)
     return general

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from oxide.runtime.checking.staging import Staging
-from oxide.runtime.checking.switch import CHECKING
+from oxide.runtime.backend import Device
+from oxide.runtime.commands import Geometry
 from oxide.runtime.cpu.backend import model_of
 from oxide.runtime.errors import LaunchError
-from oxide.runtime.hardware import Device
-from oxide.runtime.launching.geometry import Geometry
 from oxide.runtime.launching.plan import PLANS, make_plan
 from oxide.runtime.launching.printing import launch_and_print
+from oxide.runtime.launching.staging import Staging
 from oxide.runtime.launching.submission import find_lent, submit
+from oxide.runtime.scope import CHECKING
 
 if TYPE_CHECKING:
     from oxide.runtime.launching.launchable import Launchable

@@ -3,39 +3,25 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, wraps
 from typing import Any, SupportsIndex
 
 import numpy as np
 
 from oxide.runtime.abi import MAX_THREADS, SMALL_GRID, Dim3, LaunchContract
-from oxide.runtime.arrays.layout import as_integers
+from oxide.runtime.backend import Device
+from oxide.runtime.commands import SINGLE, Geometry
 from oxide.runtime.errors import LaunchError
-from oxide.runtime.hardware import Device
+from oxide.runtime.layout import as_integers
 
 Extent = SupportsIndex | Sequence[SupportsIndex]
 
 WARP_SIZE = 32
-SINGLE: Dim3 = (1, 1, 1)
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_CLUSTER_BLOCKS = 8
 _USUAL_THREADS = 256
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Geometry:
-    """A launch shape that some GPU could take. Interned, so caches key on its identity."""
-
-    grid: Dim3
-    block: Dim3
-    cluster: Dim3
-    shared_bytes: int
-    is_empty: bool
-    is_large: bool
-    """The grid has over `SMALL_GRID` blocks."""
 
 
 def is_plain(value: Any) -> bool:
@@ -133,16 +119,6 @@ def check_geometry(geometry: Geometry, contract: LaunchContract, device: Device,
         raise LaunchError(
             f"kernel {name} needs {shared_bytes} bytes of shared memory; "
             f"the limit on {device} is {device.max_shared_bytes}"
-        )
-
-
-def check_residency(geometry: Geometry, resident: int, place: Device | str, name: str) -> None:
-    """Raise `LaunchError` if a cooperative grid has more than the `resident` blocks that fit."""
-    blocks = math.prod(geometry.grid)
-    if blocks > resident:
-        raise LaunchError(
-            f"the blocks of kernel {name} wait for one another, so all {blocks} must be "
-            f"resident at once; the limit on {place} is {resident}"
         )
 
 

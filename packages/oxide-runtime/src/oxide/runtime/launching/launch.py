@@ -7,19 +7,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from oxide.runtime.abi import Dim3, KernelImage
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.checking.switch import CHECKING
+from oxide.runtime.backend import Device
+from oxide.runtime.commands import SINGLE, Geometry
 from oxide.runtime.errors import AliasError
-from oxide.runtime.hardware import Device
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.binding import bound_launch, launch_step
 from oxide.runtime.launching.checked import CheckedLaunch, CheckedTwin
-from oxide.runtime.launching.geometry import SINGLE, Geometry
 from oxide.runtime.launching.plan import PLANS, Plan, make_plan
 from oxide.runtime.launching.submission import launch_anyhow
 from oxide.runtime.ordering import perform
-from oxide.runtime.scope import SCOPE, capturing, current_device
+from oxide.runtime.scope import CHECKING, SCOPE, capturing, current_device
+from oxide.runtime.views import ArrayView
 
 if TYPE_CHECKING:
     from oxide.runtime.launching.launchable import Launchable
@@ -134,8 +133,8 @@ class Launch:
 
         def launch_if_live(*views: ArrayView) -> None:
             for each in views:
-                if each._origin.may_move:
-                    each._live()
+                if each._storage.may_move:
+                    each._validated()
             launch(*views)
 
         return untraced(launch_if_live)
@@ -217,7 +216,7 @@ def _require_apart(kernel: str, array: ArrayView, named: ArrayView) -> None:
 
 def _device_of(leaves: list[Any]) -> Device:
     for leaf in leaves:
-        if type(leaf) is ArrayView and (device := leaf._origin.device) is not None:
+        if type(leaf) is ArrayView and (device := leaf._storage.device) is not None:
             return device
     return current_device()
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from oxide.runtime import discovery
 from oxide.runtime.abi import Dim3, KernelImage
+from oxide.runtime.backend import Device
+from oxide.runtime.commands import Geometry
 from oxide.runtime.errors import LaunchError
-from oxide.runtime.hardware import Device
-from oxide.runtime.launching.geometry import Extent, Geometry, geometry_of, geometry_over, is_plain
+from oxide.runtime.launching.geometry import Extent, geometry_of, geometry_over, is_plain
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.quick.express import Express
 from oxide.runtime.launching.quick.repeater import Repeat

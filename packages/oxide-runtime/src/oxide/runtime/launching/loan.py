@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from oxide.runtime.abi import VECTOR_BYTES
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.layout import Layout, layout_of
-from oxide.runtime.arrays.mirror import mirror_span, touching_groups
-from oxide.runtime.arrays.raw import aligned_bytes
-from oxide.runtime.arrays.transfer import host_array, receive
 from oxide.runtime.backend import Queue
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.launching.plan import Plan
+from oxide.runtime.layout import Layout, aligned_bytes, layout_of
+from oxide.runtime.transfer import host_array, overlap_groups, receive, upload_span
+from oxide.runtime.views import ArrayView
 
 # Gathering on the host pays once the gaps of an array outweigh its elements by this much.
 _SPARSE_RATIO = 8
@@ -38,10 +36,10 @@ class Loan:
         lent = [position for position in lent if leaves[position].size]
         for position in lent:
             view = self.leaves[position]
-            if not view._layout.is_clean_at(view.address):
+            if not view._layout.is_native_at(view.address):
                 self._replace_with_copy(self._twins(position, leaves))
         if plan.device.is_gpu:
-            for group in touching_groups(self.leaves, lent):
+            for group in overlap_groups(self.leaves, lent):
                 if len(group) == 1 and _is_sparse(self.leaves[group[0]]):
                     self._replace_with_copy(group)
                 self._mirror(group)
@@ -75,8 +73,8 @@ class Loan:
     def _replace_with_copy(self, positions: Sequence[int]) -> None:
         original = self.leaves[positions[0]]
         layout = compact_layout(original)
-        storage = aligned_bytes(layout.high)
-        copy = ArrayView(storage.ctypes.data, layout, original._origin, storage)
+        backing = aligned_bytes(layout.high)
+        copy = ArrayView(backing.ctypes.data, layout, original._storage, backing)
         host_array(copy)[...] = host_array(original)
         for position in positions:
             self.leaves[position] = copy
@@ -85,7 +83,7 @@ class Loan:
 
     def _mirror(self, group: Sequence[int]) -> None:
         views = [self.leaves[position] for position in group]
-        mirrors = mirror_span(views, self._plan.device, self._queue)
+        mirrors = upload_span(views, self._plan.device, self._queue)
         for position, view, mirror in zip(group, views, mirrors, strict=True):
             self.leaves[position] = mirror
             if position in self._plan.written:

@@ -1,14 +1,14 @@
 """Laying a launch's values out as the bytes that the kernel takes."""
 
-import ctypes
 import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from oxide.runtime.abi import ArrayParam, Param, Slot, parameter_slots
+from oxide.runtime.abi import ArrayParam, Param, parameter_slots
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
+from oxide.runtime.commands import ParameterBuffer
 
 _STRUCT_CODES = {np.dtype(code): code for code in "?bBhHiIqQfd"}
 
@@ -21,26 +21,6 @@ def needs_encoding(dtype: np.dtype[Any]) -> bool:
 def scalar_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
     """Convert a number to the bytes of `dtype`."""
     return np.asarray(value).astype(dtype).tobytes()
-
-
-class ParameterBuffer:
-    """Storage for one launch's parameters.
-
-    Attributes:
-        data: The bytes, laid out as `parameter_slots` says.
-        pointers: The address of an array that points to each slot, as the CUDA driver takes it.
-    """
-
-    __slots__ = ("_table", "data", "pointers")
-
-    def __init__(self, slots: Sequence[Slot]) -> None:
-        size = slots[-1].offset + slots[-1].size
-        storage = bytearray(size + TENSOR_MAP_BYTES)
-        base = ctypes.addressof(ctypes.c_char.from_buffer(storage))
-        start = -base % TENSOR_MAP_BYTES
-        self.data = memoryview(storage)[start : start + size]
-        self._table = (ctypes.c_void_p * len(slots))(*(base + start + s.offset for s in slots))
-        self.pointers = ctypes.addressof(self._table)
 
 
 class Packer:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from oxide.runtime.abi import ArrayParam, KernelImage
-from oxide.runtime.arrays.layout import Layout
-from oxide.runtime.backend import Queue
+from oxide.runtime.backend import Device, Queue
+from oxide.runtime.commands import Geometry, ParameterBuffer
 from oxide.runtime.errors import AliasError, LaunchError
-from oxide.runtime.hardware import Device
-from oxide.runtime.launching.geometry import Geometry, check_geometry
-from oxide.runtime.launching.packing import Packer, ParameterBuffer, scalar_bytes
+from oxide.runtime.launching.geometry import check_geometry
+from oxide.runtime.launching.packing import Packer, scalar_bytes
 from oxide.runtime.launching.quick.shortcut import make_shortcut
-from oxide.runtime.launching.tensor_maps import tiling_of
+from oxide.runtime.launching.tensor_maps import tensor_map_fields
+from oxide.runtime.layout import Layout
 
 _CACHE_ENTRIES = 1024
 
@@ -71,7 +71,7 @@ class Plan:
             device=device,
             encoded=self.encoded,
             encode=self.encode,
-            claim_address=self.program.claim_address,
+            fault_flag_address=self.program.fault_flag_address,
             scalar_bytes=scalar_bytes,
             thread_buffer=self.thread_buffer,
             pack_into=self.pack_into,
@@ -98,7 +98,7 @@ class Plan:
     def check_access(self, leaves: Sequence[Any]) -> None:
         """Refuse a write to a read-only array, and a `Disjoint` that overlaps anything."""
         for position in self.written:
-            if leaves[position]._origin.readonly:
+            if leaves[position]._storage.readonly:
                 raise LaunchError(f"{self.subject(position)} is written, but is read-only")
         for position, others in self._disjoint:
             view = leaves[position]
@@ -131,7 +131,7 @@ class Plan:
             view = leaves[source]
             key = (index, view.address, view._layout)
             values.append(self.encoded.get(key) or self.encode(key))
-        values.append(self.program.claim_address(queue))
+        values.append(self.program.fault_flag_address(queue))
         self._packer.pack(buffer, values, leaves)
         return buffer
 
@@ -151,7 +151,7 @@ class Plan:
         """Make a tensor map for an address and a layout, and keep it in `encoded`."""
         index, address, layout = key
         request = self.tensor_maps[index]
-        tiling = tiling_of(request, address, layout, self.subject(request.source))
+        tiling = tensor_map_fields(request, address, layout, self.subject(request.source))
         if len(self.encoded) >= _CACHE_ENTRIES:
             self.encoded.clear()
         encoded = self.encoded[key] = self.program.encode(tiling)

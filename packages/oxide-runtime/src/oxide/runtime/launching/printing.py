@@ -8,7 +8,7 @@ import numpy as np
 
 from oxide.runtime.abi import LOG_WORDS, PrintLog
 from oxide.runtime.arrays.creation import zeros
-from oxide.runtime.hardware import Device
+from oxide.runtime.backend import Device
 from oxide.runtime.interop.adapters import view
 
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from numpy.typing import DTypeLike
 
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.creation import maker_like
-from oxide.runtime.arrays.layout import ShapeLike, as_shape
+from oxide.runtime.abi.dtypes import as_dtype
+from oxide.runtime.arrays.creation import factory_like
 from oxide.runtime.interop.adapters import view
-from oxide.runtime.interop.dtype_names import as_dtype
 from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.quick.unrolling import Cut, Recorded, Unrolled, unroll
+from oxide.runtime.layout import ShapeLike, as_shape
+from oxide.runtime.views import ArrayView
 
 _Follower = Callable[[], Sequence[Any] | None]
 
@@ -46,7 +46,7 @@ class Routine:
         for each in views:
             is_taken = any(each.owner is earlier.owner for earlier in self.views)
             owner = each._with(each._layout) if is_taken else each.owner
-            self.views.append(ArrayView(each.address, each._layout, each._origin, owner))
+            self.views.append(ArrayView(each.address, each._layout, each._storage, owner))
         self._arrays = list(arrays)
         self._forms = [each.form for each in views]
         self._makers: list[Callable[[], Any]] = []
@@ -60,7 +60,7 @@ class Routine:
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike, zeroed: bool = False) -> ArrayView:
         """Allocate as `empty_like` or `zeros_like` of the first array does."""
-        make = maker_like(self.views[0], as_shape(shape), as_dtype(dtype), zeroed)
+        make = factory_like(self.views[0], as_shape(shape), as_dtype(dtype), zeroed)
         self._makers.append(make)
         self.views.append(view(make()))
         return self.views[-1]

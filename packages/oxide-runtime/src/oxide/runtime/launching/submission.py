@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from oxide.runtime.backend import Queue
+from oxide.runtime.backend import Device, Queue
 from oxide.runtime.errors import LaunchError
-from oxide.runtime.hardware import Device
 from oxide.runtime.launching.loan import Loan
 from oxide.runtime.launching.plan import Plan
 from oxide.runtime.launching.printing import launch_and_print
@@ -26,7 +25,7 @@ def find_lent(plan: Plan, leaves: Sequence[Any], device: Device) -> list[int]:
     """Return the positions of the host arrays. Raise `LaunchError` for one on another device."""
     lent = []
     for position in plan.arrays:
-        home = leaves[position]._origin.device
+        home = leaves[position]._storage.device
         if home is None:
             lent.append(position)
         elif home is not device and not home._shares_memory_with(device):
@@ -55,7 +54,7 @@ def submit(
         queue.drain()
     except BaseException:
         # The queue may still be using the caller's memory, and this wait may be interrupted too.
-        queue.hold((leaves, loan))
+        queue.keep_alive((leaves, loan))
         queue.drain()
         raise
     loan.settle()

@@ -1,12 +1,9 @@
 """The driver's rules for TMA descriptors, applied alike on every device."""
 
-from typing import Any, NamedTuple
-
-import numpy as np
-
 from oxide.runtime.abi import TensorMapParam
-from oxide.runtime.arrays.layout import Layout
+from oxide.runtime.commands import SWIZZLES, TensorMapFields
 from oxide.runtime.errors import LaunchError
+from oxide.runtime.layout import Layout
 
 _ALIGNMENT = 16
 _MAX_RANK = 5
@@ -14,22 +11,11 @@ _MAX_LENGTH = 2**31
 _STRIDE_LIMIT = 2**40
 _MAX_BOX = 256
 _ITEM_SIZES = (1, 2, 4, 8)
-SWIZZLES = (0, 32, 64, 128)
 
 
-class Tiling(NamedTuple):
-    """The fields of a valid tensor map, innermost axis first."""
-
-    address: int
-    dtype: np.dtype[Any]
-    lengths: tuple[int, ...]
-    strides: tuple[int, ...]
-    """In bytes, for every axis but the innermost."""
-    box: tuple[int, ...]
-    swizzle: int
-
-
-def tiling_of(request: TensorMapParam, address: int, layout: Layout, subject: str) -> Tiling:
+def tensor_map_fields(
+    request: TensorMapParam, address: int, layout: Layout, subject: str
+) -> TensorMapFields:
     """Describe an array for TMA, or raise `LaunchError` with the value and the limit."""
     problem = _box_problem(request, layout.dtype.itemsize)
     problem = problem or _array_problem(request, address, layout)
@@ -44,7 +30,9 @@ def tiling_of(request: TensorMapParam, address: int, layout: Layout, subject: st
         unused = min(reach + -reach % _ALIGNMENT, _STRIDE_LIMIT - _ALIGNMENT)
         strides.append(layout.strides[axis] if layout.shape[axis] > 1 else unused)
         reach = strides[-1] * layout.shape[axis]
-    return Tiling(address, layout.dtype, lengths, tuple(strides), request.box, request.swizzle)
+    return TensorMapFields(
+        address, layout.dtype, lengths, tuple(strides), request.box, request.swizzle
+    )
 
 
 def _box_problem(request: TensorMapParam, itemsize: int) -> str | None:

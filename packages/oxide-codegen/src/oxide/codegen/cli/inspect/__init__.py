@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from oxide.codegen.cli.parsing import Commands, add_parser, add_script_arguments
 from oxide.codegen.cli.script import run_script, stdout_to_stderr
 from oxide.runtime.abi import ARCHITECTURES
-from oxide.runtime.doctor.terminal import INTERRUPTED
+from oxide.runtime.doctor.report import INTERRUPTED
 
 if TYPE_CHECKING:
     from oxide.codegen.cli.inspect.report import Report, Variant

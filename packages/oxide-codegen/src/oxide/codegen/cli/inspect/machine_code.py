@@ -83,7 +83,7 @@ def from_driver(device: Device, compiled: Specialization) -> Resources:
     # These need cuda-bindings, which a machine with no GPU may lack.
     from oxide.runtime.cuda.backend import CudaBackend
     from oxide.runtime.cuda.driver import cu
-    from oxide.runtime.cuda.module import Function
+    from oxide.runtime.cuda.program import Function
 
     assert isinstance(device._backend, CudaBackend)
     context = device._backend._context

@@ -8,12 +8,12 @@ import numpy as np
 import oxide.runtime as rt
 from oxide.codegen.jit.variants import Kernel
 from oxide.runtime.abi import KernelImage
-from oxide.runtime.arrays.layout import Layout, c_layout
-from oxide.runtime.arrays.mirror import touching_groups
-from oxide.runtime.arrays.origin import Origin
-from oxide.runtime.backend import ALLOCATION_ALIGNMENT
+from oxide.runtime.abi.parameters import ALLOCATION_ALIGNMENT
 from oxide.runtime.host import ArrayView, Geometry, Launchable
 from oxide.runtime.launching.loan import compact_layout
+from oxide.runtime.layout import Layout, c_layout
+from oxide.runtime.storage import Storage
+from oxide.runtime.transfer import overlap_groups
 
 
 class Scratch:
@@ -36,10 +36,10 @@ class Scratch:
         self._stand_ins: dict[tuple[int, Any], ArrayView] = {}
         arrays = [at for at, leaf in enumerate(leaves) if type(leaf) is ArrayView and leaf.size]
         for at in arrays:
-            if not (leaf := leaves[at])._layout.is_clean_at(leaf.address):
+            if not (leaf := leaves[at])._layout.is_native_at(leaf.address):
                 self._convert(leaf)
         clean = [at for at in arrays if _identity(leaves[at]) not in self._stand_ins]
-        for group in touching_groups(leaves, clean):
+        for group in overlap_groups(leaves, clean):
             if any(at in written or leaves[at].device is None for at in group):
                 self._mirror([leaves[at] for at in group])
 
@@ -75,12 +75,12 @@ class Scratch:
         """An array that remembered the trials' stream would lose its quick launches."""
         if not is_on(leaf, self._device):
             return leaf
-        return ArrayView(leaf.address, leaf._layout, Origin(leaf.device), leaf)
+        return ArrayView(leaf.address, leaf._layout, Storage(leaf.device), leaf)
 
     def _allocate(self, layout: Layout, like: int = 0) -> ArrayView:
         offset = like % ALLOCATION_ALIGNMENT
         memory = rt.view(rt.empty(offset + layout.high, np.uint8, self._device))
-        return ArrayView(memory.address + offset, layout, memory._origin, memory.owner)
+        return ArrayView(memory.address + offset, layout, memory._storage, memory.owner)
 
     def _convert(self, view: ArrayView) -> None:
         """A misaligned or byte-swapped array gets the native copy that a launch would make."""
@@ -95,7 +95,7 @@ class Scratch:
             rt.copy(block[span.address - low :][: span.size], span)
         for view in views:
             address = block.address + view.address - low
-            copy = ArrayView(address, view._layout, block._origin, block.owner)
+            copy = ArrayView(address, view._layout, block._storage, block.owner)
             self._stand_ins[_identity(view)] = copy
 
 
@@ -145,4 +145,4 @@ def _bytes(count: int) -> Layout:
 def _span(view: ArrayView) -> ArrayView:
     """Every byte from an array's lowest to its highest."""
     low, high = view._layout.low, view._layout.high
-    return ArrayView(view.address + low, _bytes(high - low), view._origin, view.owner)
+    return ArrayView(view.address + low, _bytes(high - low), view._storage, view.owner)

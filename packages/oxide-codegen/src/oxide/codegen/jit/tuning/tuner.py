@@ -18,8 +18,8 @@ from oxide.codegen.jit.tuning.progress import Progress
 from oxide.codegen.jit.tuning.results import Trial, Tuning, label
 from oxide.codegen.jit.tuning.survey import Survey
 from oxide.codegen.jit.tuning.trials import Call, Trials, none_fits, reason
-from oxide.runtime.checking.switch import CHECKING
 from oxide.runtime.host import ArrayView
+from oxide.runtime.scope import CHECKING
 
 _KEPT_CHOICES = 4096
 

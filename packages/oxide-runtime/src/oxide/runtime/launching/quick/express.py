@@ -7,10 +7,10 @@ that has gone the general way twice gets a function that reads just enough to re
 from collections.abc import Sequence
 from typing import Any
 
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.launching.geometry import Geometry
+from oxide.runtime.commands import Geometry
 from oxide.runtime.launching.plan import Plan
 from oxide.runtime.launching.quick.repeater import Repeat, Repeater, make_repeater
+from oxide.runtime.views import ArrayView
 
 _MAX_ENTRIES = 1024
 _MAX_PER_GEOMETRY = 8

@@ -9,21 +9,25 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from oxide.runtime.abi import VECTOR_BYTES
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.hardware import Device
-from oxide.runtime.interop.glance import Glance
+from oxide.runtime.backend import Device
+from oxide.runtime.interop.layout_guards import LayoutGuard
 from oxide.runtime.launching.plan import Plan
 from oxide.runtime.scope import SCOPE, current_queue
+from oxide.runtime.views import ArrayView
 
 GLOBALS = {"scope": SCOPE.get, "current_queue": current_queue, "thread": threading.get_ident}
 
 _MAX_STARTERS = 64
 
 
-def is_usual(view: ArrayView, glance: Glance, device: Device | None) -> bool:
-    """Say whether an array has elements, is on `device`, and is ordered as `glance` expects."""
-    origin = view._origin
-    return view.size > 0 and origin.device is device and origin.picks_stream == glance.picks_stream
+def is_usual(view: ArrayView, guard: LayoutGuard, device: Device | None) -> bool:
+    """Say whether an array has elements, is on `device`, and is ordered as `guard` expects."""
+    storage = view._storage
+    return (
+        view.size > 0
+        and storage.device is device
+        and storage.has_current_stream == guard.has_current_stream
+    )
 
 
 def alignment_test(i: int, offset: str) -> str:
@@ -42,24 +46,24 @@ def apart_test(i: int, j: int, below: str, above: str) -> str:
 
 
 def stream_lines(
-    glance: Glance, arrays: Sequence[int], written: Container[int], refusal: str
+    guard: LayoutGuard, arrays: Sequence[int], written: Container[int], refusal: str
 ) -> tuple[list[str], list[str]]:
     """Source that sets `stream`, or refuses if the work needs ordering; and what ends the work."""
-    if glance.picks_stream:
-        protected = " and ".join(f"library.protect(x{i}, None)" for i in arrays)
-        unusual = ["scope() is not None", *glance.unusual, f"(stream and not ({protected}))"]
+    if guard.has_current_stream:
+        protected = " and ".join(f"library.record_stream(x{i}, None)" for i in arrays)
+        unusual = ["scope() is not None", *guard.unusual, f"(stream and not ({protected}))"]
         targets = "".join(f"x{i}, " for i in arrays if i in written)
         return (
             ["stream = current_handle()", f"if {' or '.join(unusual)}: return {refusal}"],
             [f"if mark: mark(({targets}))"] if targets else [],
         )
-    uses = [f"x{i}._view._origin.{{}}(stream, {i in written})" for i in arrays]
-    settled = " and ".join(use.format("is_settled_on") for use in uses)
+    uses = [f"x{i}._view._storage.{{}}(stream, {i in written})" for i in arrays]
+    settled = " and ".join(use.format("is_ordered_on") for use in uses)
     return [
         "block = scope()",
         "stream = default_queue if block is None else current_queue(device)",
         f"if (block is not None and block.graph is not None) or not ({settled}): return {refusal}",
-    ], [f"if not ({settled}): {'; '.join(use.format('confirm') for use in uses)}"]
+    ], [f"if not ({settled}): {'; '.join(use.format('end_use') for use in uses)}"]
 
 
 def add_starter(
@@ -70,6 +74,6 @@ def add_starter(
         starters.clear()
     queue = plan.device._backend.queue_for(key[1]) if by_handle else key[1]
     program, buffer = plan.program, plan.thread_buffer()
-    found = buffer.data, program.claim_address(queue), program.starter(config, queue, buffer)
+    found = buffer.data, program.fault_flag_address(queue), program.bind(config, queue, buffer)
     starters[key] = found
     return found

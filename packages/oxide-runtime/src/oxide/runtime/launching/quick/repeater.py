@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oxide.runtime.abi import VECTOR_BYTES, ArrayParam
-from oxide.runtime.interop.adapters import glance_at
-from oxide.runtime.interop.glance import Glance
-from oxide.runtime.launching.geometry import Geometry
+from oxide.runtime.commands import Geometry
+from oxide.runtime.interop.adapters import layout_guard_for
+from oxide.runtime.interop.layout_guards import LayoutGuard
 from oxide.runtime.launching.packing import needs_encoding
 from oxide.runtime.launching.plan import Plan
 from oxide.runtime.launching.quick import fragments
@@ -78,7 +78,7 @@ def make_repeater(
 ) -> Repeater | None:
     """Return the repeater of a launch that has just been made, if it can have one."""
     positions = repeat.positions
-    if (glance := _sole_glance(args, leaves, plan, positions)) is None:
+    if (guard := _sole_guard(args, leaves, plan, positions)) is None:
         return None
     arrays = tuple(positions[at] for at in plan.arrays)
     disjoint = tuple(positions[at] for at in plan.disjoint)
@@ -88,42 +88,42 @@ def make_repeater(
         facts += [leaves[at].address % VECTOR_BYTES, leaves[at]._layout.words]
     for i, j in ((i, j) for i in plan.disjoint for j in plan.arrays if j != i):
         facts += fragments.overlap_bounds(leaves[i], leaves[j])
-    library = leaves[plan.arrays[0]]._origin if glance.picks_stream else None
+    library = leaves[plan.arrays[0]]._storage if guard.has_current_stream else None
     mark = library and library.write_marker([args[at] for at in written])
 
     starters: dict[Any, Any] = {}
     add = partial(fragments.add_starter, plan, config, library is not None, starters)
-    make = _maker(glance, len(args), positions, arrays, disjoint, written)
-    known = map(type, args), glance.recogniser([args[at] for at in arrays]), *repeat[1:], geometry
+    make = _maker(guard, len(args), positions, arrays, disjoint, written)
+    known = map(type, args), guard.matcher([args[at] for at in arrays]), *repeat[1:], geometry
     launching = plan.device, library, mark, plan.pack_into, starters, add
     repeater: Repeater = make(*known, *launching, *facts)
     return repeater
 
 
-def _sole_glance(
+def _sole_guard(
     args: Sequence[Any], leaves: Sequence[Any], plan: Plan, positions: Sequence[int]
-) -> Glance | None:
+) -> LayoutGuard | None:
     if not plan.arrays or plan.tensor_maps or len(positions) != len(plan.params):
         return None
     if max(positions) >= len(args):  # One is a default.
         return None
-    glance = glance_at(type(args[positions[plan.arrays[0]]]))
+    guard = layout_guard_for(type(args[positions[plan.arrays[0]]]))
     for at, param, leaf in zip(positions, plan.params, leaves, strict=True):
         if not isinstance(param, ArrayParam):
             if needs_encoding(param.dtype) or not isinstance(args[at], _NUMBERS):
                 return None
             continue
-        if glance is None or glance_at(type(args[at])) is not glance:
+        if guard is None or layout_guard_for(type(args[at])) is not guard:
             return None
-        if not fragments.is_usual(leaf, glance, plan.device):
+        if not fragments.is_usual(leaf, guard, plan.device):
             return None
     others = (value for at, value in enumerate(args) if at not in positions)
-    return glance if all(isinstance(value, _CONSTANTS) for value in others) else None
+    return guard if all(isinstance(value, _CONSTANTS) for value in others) else None
 
 
 @lru_cache(maxsize=256)
 def _maker(
-    glance: Glance,
+    guard: LayoutGuard,
     count: int,
     positions: tuple[int, ...],
     arrays: tuple[int, ...],
@@ -138,7 +138,7 @@ def _maker(
     placed += [fragments.apart_test(i, j, f"below{i}_{j}", f"above{i}_{j}") for i, j in pairs]
     facts = [f"constant{i}" for i in constants] + [f"offset{i}, words{i}" for i in arrays]
     facts += [f"below{i}_{j}, above{i}_{j}" for i, j in pairs]
-    choose, confirm = fragments.stream_lines(glance, arrays, written, "False")
+    choose, confirm = fragments.stream_lines(guard, arrays, written, "False")
     source = _TEMPLATE.format(
         count=count,
         facts=", ".join(facts),
@@ -147,7 +147,7 @@ def _maker(
         arrays=", ".join(f"x{i}" for i in arrays),
         leaves=", ".join(f"x{i}" for i in positions),
         alike=" and ".join(alike),
-        addresses="; ".join(f"at{i} = x{i}{glance.address}" for i in arrays),
+        addresses="; ".join(f"at{i} = x{i}{guard.address}" for i in arrays),
         placed=" and ".join(placed),
         values=", ".join(f"at{i}, words{i}" if i in arrays else f"x{i}" for i in positions),
         choose_stream="\n        ".join(choose),

@@ -17,13 +17,13 @@ Shortcut = Callable[[Sequence[Any], Any], bool]
 _TEMPLATE = """
 def shortcut(leaves, config):
     {leaves}, = leaves
-    origin = leaf{first}._origin
-    if not origin.picks_stream or origin.readonly or origin.device is not device:
+    storage = leaf{first}._storage
+    if not storage.has_current_stream or storage.readonly or storage.device is not device:
         return False
     {reads}
     if not ({conditions}):
         return False
-    handle = origin.current_handle()
+    handle = storage.current_handle()
     queue = device._backend.queue_for(handle)
     if handle and not ({protected}):
         return False
@@ -41,7 +41,7 @@ def make_shortcut(image: KernelImage, **names: Any) -> Shortcut:
     if not arrays:
         return lambda leaves, config: False
 
-    conditions = [f"leaf{i}._origin is origin and layout{i}.size" for i in arrays]
+    conditions = [f"leaf{i}._storage is storage and layout{i}.size" for i in arrays]
     for i in (i for i, param in arrays.items() if param.access == "disjoint"):
         conditions.append(f"layout{i}.overlaps_itself is False")
         conditions += [
@@ -52,7 +52,10 @@ def make_shortcut(image: KernelImage, **names: Any) -> Shortcut:
         ]
 
     keys = (f"({n}, at{m.source}, layout{m.source})" for n, m in enumerate(image.tensor_maps))
-    values = [*(f"encoded.get({key}) or encode({key})" for key in keys), "claim_address(queue)"]
+    values = [
+        *(f"encoded.get({key}) or encode({key})" for key in keys),
+        "fault_flag_address(queue)",
+    ]
     for i, param in enumerate(image.params):
         if isinstance(param, ArrayParam):
             values.append(f"at{i}, layout{i}.words")
@@ -67,8 +70,10 @@ def make_shortcut(image: KernelImage, **names: Any) -> Shortcut:
         first=min(arrays),
         reads="; ".join(f"at{i} = leaf{i}.address; layout{i} = leaf{i}._layout" for i in arrays),
         conditions=" and ".join(conditions),
-        protected=" and ".join(f"origin.protect(leaf{i}.owner, queue)" for i in arrays),
-        marks="; ".join(f"origin.mark_written(leaf{i}.owner)" for i in arrays if arrays[i].written),
+        protected=" and ".join(f"storage.record_stream(leaf{i}.owner, queue)" for i in arrays),
+        marks="; ".join(
+            f"storage.mark_written(leaf{i}.owner)" for i in arrays if arrays[i].written
+        ),
         values=", ".join(values),
     )
     # Only positions go into the source, never a name or any other text from the image.

@@ -5,13 +5,13 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from oxide.runtime.abi import VECTOR_BYTES, ArrayParam
-from oxide.runtime.arrays.array_view import ArrayView
-from oxide.runtime.arrays.layout import Layout
-from oxide.runtime.checking.switch import CHECKING
-from oxide.runtime.interop.adapters import glance_at
+from oxide.runtime.interop.adapters import layout_guard_for
 from oxide.runtime.launching.packing import needs_encoding, scalar_bytes
 from oxide.runtime.launching.plan import Plan
 from oxide.runtime.launching.quick import fragments
+from oxide.runtime.layout import Layout
+from oxide.runtime.scope import CHECKING
+from oxide.runtime.views import ArrayView
 
 Unrolled = Callable[[Sequence[Any]], list[Any] | None]
 
@@ -25,7 +25,7 @@ class Cut(NamedTuple):
 
     def of(self, wholes: Sequence[ArrayView]) -> ArrayView:
         whole = wholes[self.array]
-        return ArrayView(whole.address + self.offset, self.layout, whole._origin, whole.owner)
+        return ArrayView(whole.address + self.offset, self.layout, whole._storage, whole.owner)
 
 
 class Recorded(NamedTuple):
@@ -44,15 +44,15 @@ def unroll(
     launches: Sequence[Recorded],
 ) -> Unrolled | None:
     """The function, if all the arrays are of one library and all the launches are usual."""
-    glance, device = glance_at(type(arrays[0])), views[0].device
-    if glance is None or any(glance_at(type(array)) is not glance for array in arrays):
+    guard, device = layout_guard_for(type(arrays[0])), views[0].device
+    if guard is None or any(layout_guard_for(type(array)) is not guard for array in arrays):
         return None
-    if not all(fragments.is_usual(each, glance, device) for each in views):
+    if not all(fragments.is_usual(each, guard, device) for each in views):
         return None
     if not all(map(_can_unroll, launches)):
         return None
 
-    library = views[0]._origin if glance.picks_stream else None
+    library = views[0]._storage if guard.has_current_stream else None
     names: dict[str, Any] = {
         **fragments.GLOBALS,
         "checking": CHECKING.get,
@@ -71,21 +71,21 @@ def unroll(
     written = {each.values[at].array for each in launches for at in each.plan.written}
     names["mark"] = library and library.write_marker([arrays[i] for i in given if i in written])
     alike = [f"type(x{i}) is {named(type(arrays[i]))}" for i in given]
-    alike.append(f"{named(glance.recogniser(arrays))}(*arrays)")
+    alike.append(f"{named(guard.matcher(arrays))}(*arrays)")
     placed = [fragments.alignment_test(i, named(views[i].address % VECTOR_BYTES)) for i in given]
     for i, j in ((i, j) for i in written for j in given if j != i and i in given):
         below, above = map(named, fragments.overlap_bounds(views[i], views[j]))
         placed.append(fragments.apart_test(i, j, below, above))
-    choose, confirm = fragments.stream_lines(glance, given, written, "None")
+    choose, confirm = fragments.stream_lines(guard, given, written, "None")
     lines = [
         f"if len(arrays) != {len(given)} or checking(): return None",
         f"{', '.join(f'x{i}' for i in given)}, = arrays",
         f"if not ({' and '.join(alike)}): return None",
-        *(f"at{i} = x{i}{glance.address}" for i in given),
+        *(f"at{i} = x{i}{guard.address}" for i in given),
         f"if not ({' and '.join(placed)}): return None",
         *choose,
         *(
-            f"x{i} = {named(make)}(); at{i} = x{i}{glance.address}"
+            f"x{i} = {named(make)}(); at{i} = x{i}{guard.address}"
             for i, make in zip(made, makers, strict=True)
         ),
         "key = thread(), stream",

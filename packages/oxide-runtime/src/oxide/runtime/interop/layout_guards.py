@@ -3,28 +3,28 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-Recogniser = Callable[..., bool]
+Matcher = Callable[..., bool]
 """Takes arrays of the earlier ones' types. True only if each has that dtype, shape, strides and
 device, and its memory holds its values."""
 
 
-class Glance(NamedTuple):
+class LayoutGuard(NamedTuple):
     """How to read one library's arrays without describing them."""
 
     address: str
     """What follows an array, in Python, to give its address."""
-    recogniser: Callable[[Sequence[Any]], Recogniser]
+    matcher: Callable[[Sequence[Any]], Matcher]
     """Must not keep the arrays alive."""
-    picks_stream: bool
+    has_current_stream: bool
     unusual: tuple[str, ...] = ()
-    """Python conditions on `library`, the arrays' origin, under which they must be described."""
+    """Python conditions on `library`, the arrays' storage, under which they must be described."""
 
 
-def comparing(read: Callable[[Any], Any]) -> Callable[[Sequence[Any]], Recogniser]:
+def comparing(read: Callable[[Any], Any]) -> Callable[[Sequence[Any]], Matcher]:
     """Recognise arrays by what `read` gives for each."""
 
-    def recogniser(arrays: Sequence[Any]) -> Recogniser:
+    def matcher(arrays: Sequence[Any]) -> Matcher:
         known = [*map(read, arrays)]
         return lambda *others: [*map(read, others)] == known
 
-    return recogniser
+    return matcher

@@ -1,16 +1,31 @@
 """The one description of an array that the rest of Oxide works with."""
 
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any, Final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oxide.runtime.abi import VECTOR_BYTES, ArraySpec
-from oxide.runtime.arrays import overlap, reshaping
-from oxide.runtime.arrays.layout import Layout, Shape, ShapeLike, as_integers, as_shape
-from oxide.runtime.arrays.origin import Origin
+from oxide.runtime.backend import Device
 from oxide.runtime.errors import LaunchError
-from oxide.runtime.hardware import Device
+from oxide.runtime.layout import (
+    Layout,
+    Shape,
+    ShapeLike,
+    address_of,
+    as_integers,
+    as_shape,
+    broadcast,
+    indexed,
+    layout_of,
+    overlaps,
+    overlaps_itself,
+    reshaped,
+    transposed,
+)
+from oxide.runtime.storage import Storage
 
 
 class ArrayView:
@@ -23,13 +38,13 @@ class ArrayView:
         owner: The array that was viewed.
     """
 
-    __slots__ = ("_layout", "_origin", "address", "owner")
+    __slots__ = ("_layout", "_storage", "address", "owner")
 
-    def __init__(self, address: int, layout: Layout, origin: Origin, owner: Any) -> None:
+    def __init__(self, address: int, layout: Layout, storage: Storage, owner: Any) -> None:
         self.address: Final = address
         self.owner: Final = owner
         self._layout: Final = layout
-        self._origin: Final = origin
+        self._storage: Final = storage
 
     @property
     def shape(self) -> Shape:
@@ -67,31 +82,31 @@ class ArrayView:
 
         They are also aligned alike, so that the same parts of them have the same `spec`.
         """
-        return self._layout, self.address % VECTOR_BYTES, self._origin.device
+        return self._layout, self.address % VECTOR_BYTES, self._storage.device
 
     @property
     def device(self) -> Device | None:
         """Where the array lives; `None` for a host array, which a launch borrows."""
-        return self._origin.device
+        return self._storage.device
 
     @property
     def readonly(self) -> bool:
         """Whether a launch that writes the array is refused."""
-        return self._origin.readonly
+        return self._storage.readonly
 
     @property
     def requires_grad(self) -> bool:
         """Whether this is a tensor that needs a gradient in grad mode, or that has a tangent."""
-        return self._origin.requires_grad(self.owner)
+        return self._storage.requires_grad(self.owner)
 
     @property
     def overlaps_itself(self) -> bool:
         """Whether two elements share a byte, as in a broadcast array."""
-        return overlap.overlaps_itself(self._layout)
+        return overlaps_itself(self._layout)
 
     def overlaps(self, other: "ArrayView") -> bool:
         """Say whether the views share a byte. Contrived strides, too hard to decide, count."""
-        return overlap.overlaps(self._layout, other._layout, other.address - self.address)
+        return overlaps(self._layout, other._layout, other.address - self.address)
 
     @property
     def T(self) -> "ArrayView":
@@ -105,7 +120,7 @@ class ArrayView:
             ValueError: `axes` does not name each axis once.
         """
         order = None if not axes or axes[0] is None else _spread(axes)
-        return self._with(reshaping.transposed(self._layout, order))
+        return self._with(transposed(self._layout, order))
 
     def reshape(self, *shape: ShapeLike) -> "ArrayView":
         """Return a view of the same elements, in C order, with another shape.
@@ -113,7 +128,7 @@ class ArrayView:
         Raises:
             ValueError: The sizes differ, or the result would need a copy.
         """
-        return self._with(reshaping.reshaped(self._layout, _spread(shape)))
+        return self._with(reshaped(self._layout, _spread(shape)))
 
     def broadcast_to(self, shape: ShapeLike) -> "ArrayView":
         """Return a view that repeats the elements to fill `shape`.
@@ -121,7 +136,7 @@ class ArrayView:
         Raises:
             ValueError: The shapes do not broadcast.
         """
-        return self._with(reshaping.broadcast(self._layout, as_shape(shape)))
+        return self._with(broadcast(self._layout, as_shape(shape)))
 
     def __getitem__(self, key: Any) -> "ArrayView":
         """Return the view chosen by integers, slices, `None` and `...`.
@@ -130,8 +145,8 @@ class ArrayView:
             IndexError: An integer is out of range, or there are too many.
             TypeError: The index is of another kind.
         """
-        offset, layout = reshaping.indexed(self._layout, key)
-        return ArrayView(self.address + offset, layout, self._origin, self.owner)
+        offset, layout = indexed(self._layout, key)
+        return ArrayView(self.address + offset, layout, self._storage, self.owner)
 
     def __len__(self) -> int:
         if not self._layout.shape:
@@ -145,10 +160,12 @@ class ArrayView:
         place = f"on {self.device or 'the host'}{', read-only' * self.readonly}"
         return f"<ArrayView of {type(self.owner).__name__}: {self._layout}, {place}>"
 
-    def _live(self) -> "ArrayView":
+    def _validated(self) -> "ArrayView":
         """Return the view, or raise `LaunchError` if its memory may have been freed."""
-        origin = self._origin
-        if origin.may_move and not origin.still_holds(self.owner, self.address, self._layout):
+        storage = self._storage
+        if storage.may_move and not storage.is_still_allocated(
+            self.owner, self.address, self._layout
+        ):
             raise LaunchError(
                 "a tensor has been given other memory, as by `resize_` or `set_`, since this view "
                 "of it was made; call `rt.view` or `rt.asarray` again"
@@ -156,10 +173,26 @@ class ArrayView:
         return self
 
     def _mark_written(self) -> None:
-        self._origin.mark_written(self.owner)
+        self._storage.mark_written(self.owner)
 
     def _with(self, layout: Layout) -> "ArrayView":
-        return ArrayView(self.address, layout, self._origin, self.owner)
+        return ArrayView(self.address, layout, self._storage, self.owner)
+
+
+class ViewWrapper:
+    """The data of a `DeviceArray`, which is all that the layers below `arrays` know of it."""
+
+    __slots__ = ("_device", "_view")
+
+    def __init__(self, view: ArrayView, device: Device) -> None:
+        self._view = view
+        self._device = device
+
+
+def view_of_wrapper(array: ViewWrapper) -> ArrayView:
+    """Describe a `DeviceArray`. The stored view cannot name it as owner: that would be a cycle."""
+    view = array._view._validated()
+    return ArrayView(view.address, view._layout, view._storage, array)
 
 
 Locations = list[tuple[Callable[[], int], int]]
@@ -168,7 +201,7 @@ Locations = list[tuple[Callable[[], int], int]]
 
 def locations_of(views: Iterable[ArrayView]) -> Locations:
     """Note where arrays are now, for work that is kept for later."""
-    locators = (view._origin.locator(view.owner) for view in views if view.size)
+    locators = (view._storage.address_reader(view.owner) for view in views if view.size)
     return [(locate, locate()) for locate in locators if locate is not None]
 
 
@@ -183,3 +216,19 @@ def reallocated() -> LaunchError:
 def _spread(arguments: tuple[Any, ...]) -> Shape:
     """Accept both `f(2, 3)` and `f((2, 3))`."""
     return as_integers(arguments[0] if len(arguments) == 1 else arguments)
+
+
+class _NumpyStorage(Storage):
+    def factory(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:
+        return partial(np.zeros if zeroed else np.empty, shape, dtype)
+
+
+_WRITABLE = _NumpyStorage(None)
+_READ_ONLY = _NumpyStorage(None, readonly=True)
+
+
+def view_of_numpy(array: NDArray[Any]) -> ArrayView:
+    """Describe a NumPy array."""
+    layout = layout_of(array.dtype, array.shape, array.strides)
+    storage = _WRITABLE if array.flags.writeable else _READ_ONLY
+    return ArrayView(address_of(array), layout, storage, array)

@@ -1,20 +1,28 @@
-"""Turning the checker's report into an exception."""
+"""The arrays of a checked launch: which memory to watch, and whose element an address is."""
 
+import contextlib
 import linecache
 import math
-from collections.abc import Sequence
+import mmap
+import struct
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from oxide.runtime.abi import Dim3
+from oxide.runtime.abi import VECTOR_BYTES, ArrayParam, Dim3, KernelImage, Param, parameter_slots
+from oxide.runtime.abi.architectures import swizzled
 from oxide.runtime.abi.checking import (
+    BLOCK_BITS,
     BLOCK_SHIFT,
     CHANNEL_BITS,
     KIND_BITS,
     RANK_BITS,
+    SESSION,
     SITE_BITS,
+    SPAN,
     TAG_BITS,
     Channel,
     Instrumentation,
@@ -23,10 +31,87 @@ from oxide.runtime.abi.checking import (
     SharedArray,
     SourceLine,
 )
-from oxide.runtime.abi.swizzling import swizzled
-from oxide.runtime.checking.arguments import Argument, elements_at
-from oxide.runtime.errors import RaceError
-from oxide.runtime.launching.geometry import Geometry
+from oxide.runtime.commands import Geometry
+from oxide.runtime.errors import LaunchError, RaceError
+from oxide.runtime.layout import Layout, address_of, group_by_span, layout_of, overlaps
+
+
+class Argument(NamedTuple):
+    """An array as the kernel got it."""
+
+    param: ArrayParam
+    address: int
+    layout: Layout
+
+    @property
+    def low(self) -> int:
+        return self.address + self.layout.low
+
+    @property
+    def high(self) -> int:
+        return self.address + self.layout.high
+
+
+def unpack(params: Sequence[Param], tensor_maps: int, data: memoryview) -> list[Argument]:
+    """The arrays in a parameter buffer that have elements."""
+    slots = [slot for slot in parameter_slots(params, tensor_maps) if slot.kind == "address"]
+    arrays = [param for param in params if isinstance(param, ArrayParam)]
+    arguments = []
+    for param, slot in zip(arrays, slots, strict=True):
+        ndim = param.spec.ndim
+        address, *words = struct.unpack_from(f"Q{2 * ndim}q", data, slot.offset)
+        layout = layout_of(param.spec.dtype, tuple(words[:ndim]), tuple(words[ndim:]))
+        arguments += [Argument(param, address, layout)] * bool(layout.size)
+    return arguments
+
+
+def watched_spans(arguments: Sequence[Argument]) -> list[tuple[int, int, int]]:
+    """The bounds and the granule of each stretch of memory in which something may be written."""
+    spans = []
+    for group in group_by_span(arguments, lambda each: (each.address, each.layout)):
+        if any(argument.param.written for argument in group):
+            low, high = group[0].low, max(argument.high for argument in group)
+            edges = [edge for argument in group for edge in _edges(argument, low)]
+            spans.append((low, high, math.gcd(VECTOR_BYTES, *edges)))
+    return spans
+
+
+def _edges(argument: Argument, low: int) -> Iterator[int]:
+    """Numbers whose common divisor divides where every access to the array begins and ends."""
+    yield argument.address - low
+    yield from argument.layout.strides
+    dtypes: list[np.dtype[Any]] = [argument.layout.dtype]
+    while dtypes:
+        dtype = dtypes.pop().base
+        yield dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+        for inner, offset, *_ in (dtype.fields or {}).values():
+            dtypes.append(inner)
+            yield offset
+
+
+def elements_at(arguments: Sequence[Argument], address: int) -> list[str]:
+    """How each argument that has the byte at `address` would index it."""
+    byte = layout_of(np.dtype(np.uint8), (), ())
+    return [
+        f"{argument.param.name}[{', '.join(map(str, _index(argument, address, byte))) or '()'}]"
+        for argument in arguments
+        if overlaps(argument.layout, byte, address - argument.address)
+    ]
+
+
+def _index(argument: Argument, address: int, byte: Layout) -> list[int]:
+    """Halves each axis in turn, which works for any strides."""
+    dtype, strides = argument.layout.dtype, argument.layout.strides
+    shape, offset, index = list(argument.layout.shape), address - argument.address, []
+    for axis, stride in enumerate(strides):
+        first = 0
+        while (length := shape[axis]) > 1:
+            shape[axis] = half = length // 2
+            if not overlaps(layout_of(dtype, tuple(shape), strides), byte, offset):
+                first, offset, shape[axis] = first + half, offset - half * stride, length - half
+        index.append(first)
+    return index
+
 
 _SCOPES = ("block", "cluster", "device")
 _HARDWARE = {
@@ -202,3 +287,69 @@ def _barrier(first: _Access, second: _Access) -> str:
     if first.rank // 32 == second.rank // 32:
         return "the lanes of a warp need `ox.warp.sync()` or `ox.block.sync()` between the two"
     return "the threads need `ox.block.sync()` between the two"
+
+
+_MAX_BLOCKS = (1 << BLOCK_BITS) - 1
+_MOST_BYTES = 1 << 35
+"""The code links its records by 32-bit counts of words."""
+_LEAST_BYTES = 1 << 28
+_RESERVE_SHARE = 8
+
+
+class Session:
+    """Address space that takes real memory only as the checker uses it, and is freed with this.
+
+    Attributes:
+        address: That of the `SESSION` at its start.
+
+    Raises:
+        LaunchError: The grid has more blocks than the checker can tell apart.
+        MemoryError: The process has no address space left.
+    """
+
+    def __init__(
+        self, image: KernelImage, geometry: Geometry, parameters: memoryview, claim: NDArray[Any]
+    ) -> None:
+        code, blocks = image.instrumentation, math.prod(geometry.grid)
+        assert code is not None
+        if blocks > _MAX_BLOCKS:
+            raise LaunchError(f"the grid has {blocks} blocks; the checker's limit is {_MAX_BLOCKS}")
+        arguments = unpack(image.params, len(image.tensor_maps), parameters)
+        self._reporter = Reporter(image.name, code, geometry, arguments)
+        spans = watched_spans(arguments)
+        if image.contract.grid_barrier:
+            words = claim["grid_barrier"]
+            spans.append((address_of(words), address_of(words) + words.nbytes, words.itemsize))
+        self._spans = np.array(spans, SPAN)
+
+        memory = np.frombuffer(_reserve(), np.uint8)
+        self.address = address_of(memory)
+        record: Any = memory[: SESSION.itemsize].view(SESSION)[0]
+        record["limit"] = self.address + len(memory) - len(memory) // _RESERVE_SHARE
+        record["spans"], record["span_count"] = address_of(self._spans), len(spans)
+        record["shared_granule"], record["scopes"] = code.shared_granule, code.scopes
+        record["has_acquire_fence"] = code.has_acquire_fence
+        self._report = record["report"]
+
+    def raise_report(self) -> None:
+        """Raise what the checker has found, if anything."""
+        if self._report["problem"]:
+            # A traceback keeps this object, and should not keep the memory too.
+            report, self._report = self._report.item(), None
+            raise self._reporter.error(*report)
+
+
+def _reserve() -> mmap.mmap:
+    options = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    size = _MOST_BYTES
+    while size >= _LEAST_BYTES:
+        try:
+            memory = mmap.mmap(-1, size, **options)
+        except OSError:
+            size //= 2
+            continue
+        # Faults on small pages would take longer than the checking.
+        with contextlib.suppress(AttributeError, OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
+    raise MemoryError(f"the checker cannot reserve {_LEAST_BYTES:,} bytes of address space")

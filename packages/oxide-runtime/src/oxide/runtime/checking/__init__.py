@@ -1,1 +1,0 @@
-"""Running launches under the race checker."""

@@ -1,0 +1,118 @@
+"""The fewest loops, over the widest units, that copy one strided array to another."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oxide.runtime.abi import VECTOR_BYTES, Dim3, Slot
+from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
+from oxide.runtime.errors import LaunchError
+from oxide.runtime.layout import Layout, Shape
+
+
+class StridedCopy(NamedTuple):
+    """Nested loops, outermost first, with their steps in bytes."""
+
+    unit: int
+    """The bytes moved at a time: a power of two that divides every address."""
+    lengths: Shape
+    steps: Shape
+    source_steps: Shape
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether it moves one run of bytes."""
+        return self.steps == self.source_steps == (self.unit,)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that it moves."""
+        return self.unit * math.prod(self.lengths)
+
+
+def plan_copy(address: int, layout: Layout, source: int, source_layout: Layout) -> StridedCopy:
+    """Plan the copy between two arrays of one shape and item size, which are not empty."""
+    return _walk(layout, source_layout, math.gcd(address, source, VECTOR_BYTES))
+
+
+@lru_cache(maxsize=1024)
+def _walk(layout: Layout, source: Layout, alignment: int) -> StridedCopy:
+    axes = zip(layout.shape, layout.strides, source.strides, strict=True)
+    loops = [(layout.dtype.itemsize, 1, 1)]
+    for length, step, source_step in sorted(axes, key=lambda axis: abs(axis[1])):
+        inner, inner_step, inner_source_step = loops[-1]
+        if (step, source_step) == (inner * inner_step, inner * inner_source_step):
+            loops[-1] = (inner * length, inner_step, inner_source_step)
+        elif length > 1:
+            loops.append((length, step, source_step))
+    run = loops[0][0]
+    unit = math.gcd(alignment, run, *(step for loop in loops[1:] for step in loop[1:]))
+    loops[:1] = [(run // unit, unit, unit)] if run > unit or len(loops) == 1 else []
+    lengths, steps, source_steps = zip(*reversed(loops), strict=True)
+    return StridedCopy(unit, lengths, steps, source_steps)
+
+
+SINGLE: Dim3 = (1, 1, 1)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Geometry:
+    """A launch shape that some GPU could take. Interned, so caches key on its identity."""
+
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    shared_bytes: int
+    is_empty: bool
+    is_large: bool
+    """The grid has over `SMALL_GRID` blocks."""
+
+
+def check_residency(geometry: Geometry, resident: int, place: object, name: str) -> None:
+    """Raise `LaunchError` if a cooperative grid has more than the `resident` blocks that fit."""
+    blocks = math.prod(geometry.grid)
+    if blocks > resident:
+        raise LaunchError(
+            f"the blocks of kernel {name} wait for one another, so all {blocks} must be "
+            f"resident at once; the limit on {place} is {resident}"
+        )
+
+
+class ParameterBuffer:
+    """Storage for one launch's parameters.
+
+    Attributes:
+        data: The bytes, laid out as `parameter_slots` says.
+        pointers: The address of an array that points to each slot, as the CUDA driver takes it.
+    """
+
+    __slots__ = ("_table", "data", "pointers")
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        size = slots[-1].offset + slots[-1].size
+        storage = bytearray(size + TENSOR_MAP_BYTES)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(storage))
+        start = -base % TENSOR_MAP_BYTES
+        self.data = memoryview(storage)[start : start + size]
+        self._table = (ctypes.c_void_p * len(slots))(*(base + start + s.offset for s in slots))
+        self.pointers = ctypes.addressof(self._table)
+
+
+SWIZZLES = (0, 32, 64, 128)
+
+
+class TensorMapFields(NamedTuple):
+    """The fields of a valid tensor map, innermost axis first."""
+
+    address: int
+    dtype: np.dtype[Any]
+    lengths: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, for every axis but the innermost."""
+    box: tuple[int, ...]
+    swizzle: int
