@@ -1,4 +1,4 @@
-"""The facts about a kernel that its instrumented code and the host must agree on."""
+"""The static facts about a kernel that its instrumented code and the host both rely on."""
 
 import math
 from collections.abc import Iterator
@@ -21,28 +21,30 @@ _SHARED = (ir.SHARED, ir.CLUSTER)
 _EVENTS = ("gpu.barrier", "gpu.fence", "target.call", "return")
 
 _Chain = tuple[tuple[SourceLine, int], ...]
-"""The user's lines that lead to an operation, each with its column."""
+"""The user's source lines that lead to an operation, innermost first, each with its column."""
 
 
 @dataclass(frozen=True)
-class Survey:
-    """A kernel, analysed for the checker."""
+class KernelFacts:
+    """What the checker needs to know about one kernel."""
 
     sites: dict[ir.Op, int]
-    """A number for each operation that the checker hears of. Copies of one share it."""
+    """The site number of each instrumented operation. Unrolled copies of one share it."""
     lines: tuple[tuple[SourceLine, ...], ...]
-    steps: dict[ir.Op, int]
-    """For each access to shared memory, what divides all accesses to its array."""
+    granules: dict[ir.Op, int]
+    """For each shared-memory access, the size of its array's shadow cells: the gcd of the sizes and
+    alignments of all accesses to that array."""
     overwritten: set[ir.Op]
-    """The global loads that need no check, since whatever races with one races with a store."""
+    """The global loads that need no check, because a store to the same address follows: whatever
+    races with the load also races with the store."""
     shared_arrays: tuple[SharedArray, ...]
     scopes: int
     has_acquire_fence: bool
-    has_meetings: bool
-    """Whether it has barriers of any kind, or starts hardware."""
+    has_barriers: bool
+    """Whether the kernel has a barrier of any kind, or starts asynchronous hardware."""
 
 
-_surveys = WeakKeyDictionary[ir.Kernel, Survey]()
+_cache = WeakKeyDictionary[ir.Kernel, KernelFacts]()
 
 
 def is_watched(op: ir.Op) -> bool:
@@ -56,14 +58,14 @@ def access_bytes(op: ir.Op) -> int:
     return sum(value.type.size for value in values)
 
 
-def survey(plan: Plan) -> Survey:
-    """Raises `CompileError` if the kernel is too large to be checked."""
-    if plan.kernel not in _surveys:
-        _surveys[plan.kernel] = _survey(plan)
-    return _surveys[plan.kernel]
+def analyze(plan: Plan) -> KernelFacts:
+    """Analyse a kernel, once. Raises `CompileError` if it has too many sites to be checked."""
+    if plan.kernel not in _cache:
+        _cache[plan.kernel] = _analyze(plan)
+    return _cache[plan.kernel]
 
 
-def _survey(plan: Plan) -> Survey:
+def _analyze(plan: Plan) -> KernelFacts:
     ops = list(plan.kernel.body.walk())
     numbers: dict[_Chain, int] = {}
     sites = {
@@ -79,10 +81,10 @@ def _survey(plan: Plan) -> Survey:
     ordering = [op for op in ops if op.name in ("gpu.atomic", "gpu.fence")]
     acquiring = [op for op in ordering if op.attributes["order"] in ACQUIRING]
     is_ordering = acquiring and any(op.name == "gpu.atomic" for op in ordering)
-    return Survey(
+    return KernelFacts(
         sites=sites,
         lines=tuple(tuple(line for line, _ in chain) for chain in numbers),
-        steps=_steps(ops),
+        granules=_granules(ops),
         overwritten={
             load
             for region in (plan.kernel.body, *(region for op in ops for region in op.regions))
@@ -91,20 +93,21 @@ def _survey(plan: Plan) -> Survey:
         shared_arrays=tuple(_shared_array(plan, op) for op in ops if "itemsize" in op.attributes),
         scopes=sum({1 << SCOPES[op.attributes["scope"]] for op in ordering if is_ordering}),
         has_acquire_fence=any(op.name == "gpu.fence" for op in acquiring),
-        has_meetings=any(op.name in ("gpu.barrier", "target.call") for op in ops),
+        has_barriers=any(op.name in ("gpu.barrier", "target.call") for op in ops),
     )
 
 
 def with_plain_spins_polling(plan: Plan) -> Plan:
-    """A loop that spins on a plain read must let the writer run, or its race is never seen."""
+    """Treat loops that spin on a non-atomic load as spin-waits, which yield to other threads.
+    Otherwise the writer would never run, and the race would never be seen."""
     loops = (op for op in plan.kernel.body.walk() if op.name == "loop")
-    spins = [loop for loop in loops if loop not in plan.polling and _reads_again(loop)]
+    spins = [loop for loop in loops if loop not in plan.polling and _has_invariant_load(loop)]
     sites = {op: number for number, op in enumerate([*plan.sites, *spins])}
     return replace(plan, polling=plan.polling | set(spins), sites=sites)
 
 
-def _reads_again(loop: ir.Op) -> bool:
-    """Whether a load's address owes nothing to the values that the loop carries."""
+def _has_invariant_load(loop: ir.Op) -> bool:
+    """Whether the loop has a load whose address does not depend on any loop-carried value."""
     changing = set(loop.body.arguments)
     for op in loop.body.walk():
         if not changing.isdisjoint(op.operands):
@@ -130,7 +133,8 @@ def _shared_array(plan: Plan, op: ir.Op) -> SharedArray:
 
 
 def _overwritten(region: ir.Region) -> Iterator[ir.Op]:
-    """As in `x[i] += 1`: a store to the same place follows, with no wait or jump between."""
+    """The loads followed by a store to the same address with no wait or jump between, as in
+    `x[i] += 1`."""
     loads: dict[tuple[ir.Value, int], ir.Op] = {}
     for op in region.ops:
         if op.name in ("load", "store"):
@@ -139,17 +143,18 @@ def _overwritten(region: ir.Region) -> Iterator[ir.Op]:
                 loads[place] = op
             elif place in loads:
                 yield loads.pop(place)
-        elif not _is_silent(op):
+        elif not _is_unobservable(op):
             loads.clear()
 
 
-def _is_silent(op: ir.Op) -> bool:
+def _is_unobservable(op: ir.Op) -> bool:
     facts = DEFINITIONS[op.name]
     return facts.pure or facts.removable or facts.faults or op.name == "gpu.require"
 
 
-def _steps(ops: list[ir.Op]) -> dict[ir.Op, int]:
-    """Pointers that may be into one array form a set, by union and find."""
+def _granules(ops: list[ir.Op]) -> dict[ir.Op, int]:
+    """Compute `KernelFacts.granules`. Union-find groups the pointers that may point into one
+    array."""
     parents: dict[object, object] = {}
 
     def root(pointer: object) -> object:
@@ -170,8 +175,8 @@ def _steps(ops: list[ir.Op]) -> dict[ir.Op, int]:
                 parents[root(receiver)] = root(source)
 
     accesses = [op for op in ops if is_watched(op) and op.operands[0].type in _SHARED]
-    steps: dict[object, int] = {}
+    granules: dict[object, int] = {}
     for op in accesses:
         size, array = access_bytes(op), root(op.operands[0])
-        steps[array] = math.gcd(steps.get(array, 0), size, op.attributes.get("align", size))
-    return {op: steps[root(op.operands[0])] for op in accesses}
+        granules[array] = math.gcd(granules.get(array, 0), size, op.attributes.get("align", size))
+    return {op: granules[root(op.operands[0])] for op in accesses}

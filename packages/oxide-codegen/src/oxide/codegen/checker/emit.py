@@ -1,4 +1,4 @@
-"""Compiles a kernel for the checker."""
+"""Compiles an instrumented kernel, and the library of checker routines that it calls."""
 
 import functools
 import inspect
@@ -11,7 +11,7 @@ from oxide import ir
 from oxide.codegen import frontend
 from oxide.codegen.cache import cached, source_digest
 from oxide.codegen.checker import hooks  # noqa: F401 (the library must have all the routines)
-from oxide.codegen.checker.analysis import survey
+from oxide.codegen.checker.analysis import analyze
 from oxide.codegen.checker.lowering import CheckedLowering
 from oxide.codegen.checker.routines import ROUTINES, run_routine
 from oxide.codegen.cpu.emit import KernelLowering, assemble, assemble_kernel, host
@@ -34,13 +34,13 @@ def emit(plan: Plan) -> pipeline.Output:
 
 
 def instrumentation(plan: Plan) -> Instrumentation:
-    """What the host needs besides that object file. Raises `CompileError`."""
-    facts = survey(plan)
+    """What the host needs to run that object file and word its reports. Raises `CompileError`."""
+    facts = analyze(plan)
     return Instrumentation(
         library=library(),
         sites=facts.lines,
         shared_arrays=facts.shared_arrays,
-        shared_granule=math.gcd(VECTOR_BYTES, *facts.steps.values()),
+        shared_granule=math.gcd(VECTOR_BYTES, *facts.granules.values()),
         scopes=facts.scopes,
         has_acquire_fence=facts.has_acquire_fence,
     )
@@ -65,8 +65,10 @@ def _result(lowering: "_RoutineLowering", op: ir.Op) -> None:
 
 
 class _RoutineLowering(KernelLowering):
+    """Lowers one routine to an ordinary LLVM function."""
+
     rules = {**KernelLowering.rules, **control.rules, **_rules}  # noqa: RUF012
-    """A routine always runs to its end, so its loops have no safepoints."""
+    """A routine always runs to completion, so its loops need no safepoints."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
@@ -81,7 +83,8 @@ class _RoutineLowering(KernelLowering):
         self.values |= {parameter: self.out.fresh("i64") for parameter in kernel.parameters}
         parameters = ", ".join(map(str, self.values.values()))
         self.region(kernel.body)
-        # What should be inlined is a plain function. The rest would burden the quick paths.
+        # Code that should be inlined is written as a plain function. Inlining routines too would
+        # bloat the fast paths.
         return (
             f"define i64 @{kernel.name}({parameters}) nounwind noinline {{\n{self.out.body()}\n}}"
         )
@@ -110,6 +113,7 @@ def _compile() -> bytes:
 
 @functools.cache
 def library() -> bytes:
-    """The object file. It is cached by its source, since making its IR takes most of the time."""
+    """The object file with every routine. The cache's key is the source and not the IR, since the
+    frontend takes most of the time."""
     translator = source_digest(Path(frontend.__file__).parent).hex()
     return cached(" ".join([__name__, translator, *host()]), _compile)

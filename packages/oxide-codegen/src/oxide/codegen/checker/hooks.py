@@ -1,13 +1,14 @@
-"""What a hardware feature's model tells the checker. In any other kernel these do nothing.
+"""The interface through which the CPU model of a hardware feature describes itself to the checker.
 
-Loads, stores, atomics, fences and block barriers need no call: the lowering adds theirs.
+In a kernel that is not being checked, all of these compile to nothing. Loads, stores, atomics,
+fences and block barriers need no hook, because the lowering instruments them.
 """
 
 from dataclasses import replace
 from typing import Any
 
 from oxide import ir
-from oxide.codegen.checker.iterations import ASKING
+from oxide.codegen.checker.iterations import ITERATION_HASH
 from oxide.codegen.checker.tracking.async_ops import (
     act_as_thread,
     act_until_group,
@@ -49,15 +50,17 @@ def is_checking(cx: Context) -> bool:
 
 @primitive
 def current_pass(cx: Context) -> Any:
-    """An `int` that differs for threads that are here in different passes of a loop."""
+    """A hash that two threads share only if they are here in the same iteration of every loop."""
     if not cx.target.is_checked:
         return 0
-    return Scalar(cx.value("target.call", [], ir.I64, routine=ASKING, from_kernel=True), weak=True)
+    return Scalar(
+        cx.value("target.call", [], ir.I64, routine=ITERATION_HASH, from_kernel=True), weak=True
+    )
 
 
 @primitive
 def unwatched(cx: Context, array: Any) -> Any:
-    """The same memory, for a model to use without the checker seeing it."""
+    """A view of `array` whose accesses the checker ignores, for a model's own bookkeeping."""
     if not cx.target.is_checked:
         return array
     pointer = cx.value("target.unwatched", [array.pointer.value], ir.GENERIC)
@@ -66,7 +69,7 @@ def unwatched(cx: Context, array: Any) -> Any:
 
 @primitive
 def touch(cx: Context, element: Any, writes: bool = False) -> None:
-    """Count as a read or a write of a 0-d view of shared memory."""
+    """Record a read or a write of `element`, a 0-d view of shared memory, without making one."""
     if cx.target.is_checked:
         size = element.dtype.itemsize
         cx.emit("target.touch", [element.pointer.value], bytes=size, align=size, writes=writes)

@@ -1,8 +1,9 @@
-"""Tells apart the times that a thread comes to one place: which pass of each loop it is in, which
-recursive calls led there, and which copy of an unrolled loop's body it is.
+"""Identifies the dynamic instance of a barrier, so that the checker can report threads that meet at
+the same line in different iterations.
 
-A thread keeps a stack of hashes, one for each loop or call that it is in. Only those around a
-barrier count, so threads may have had any number of passes in other loops.
+An instance is a hash of the iteration of each enclosing loop, the chain of recursive calls, and the
+copy of an unrolled loop's body. Each thread keeps a stack of hashes, one for each level. Only loops
+around a barrier count, so threads may run other loops any number of times.
 """
 
 from collections import Counter, defaultdict
@@ -13,42 +14,42 @@ from oxide.codegen.cpu.lowering import CpuLowering
 from oxide.codegen.llvm.writer import Operand
 from oxide.ir.dialects import DEFINITIONS
 
-ASKING = "passes"
-"""The name of the routine by which a model asks for the hash. The lowering answers in its place."""
+ITERATION_HASH = "iteration_hash"
+"""The pseudo-routine through which a model asks for the hash. The lowering computes it inline."""
 
 _MULTIPLIER = 0x2545F4914F6CDD1D
 _NESTING = ("for", "loop", "recursion")
 
 
-def _asks(op: ir.Op) -> bool:
-    return op.name == "gpu.barrier" or op.attributes.get("routine") == ASKING
+def _needs_hash(op: ir.Op) -> bool:
+    return op.name == "gpu.barrier" or op.attributes.get("routine") == ITERATION_HASH
 
 
-class Passes:
-    """The code that keeps one kernel's hashes."""
+class IterationHashes:
+    """Emits the code that maintains one kernel's hashes."""
 
     def __init__(self, lowering: CpuLowering, sites: Mapping[ir.Op, int]) -> None:
         self._lowering, self._out, self._sites = lowering, lowering.out, sites
         self._levels: dict[ir.Op, int] = {}
-        """How many counted loops and recursions an operation is in."""
+        """How many hashed loops and recursions enclose each operation."""
         self._bodies: dict[ir.Region, ir.Op] = {}
         self._recursive: set[ir.Op] = set()
         self._copies: dict[ir.Op, int] = {}
         self._calls: dict[ir.Op, int] = {}
         body = lowering.plan.kernel.body
-        if any(map(_asks, body.walk())):
+        if any(map(_needs_hash, body.walk())):
             self._find_levels(body, 0, is_recursive=False)
             self._number_copies(body, Counter(), defaultdict(list))
         calls = sum(op.attributes["depth"] for op in self._levels if op.name == "recursion")
         self._size = (max(self._levels.values(), default=0) + 2) * (calls + 1)
 
     def _find_levels(self, region: ir.Region, level: int, is_recursive: bool) -> bool:
-        """Gives whether anything in `region` needs the hashes."""
+        """Fill in `_levels`, and return whether anything in `region` needs a hash."""
         is_needed = False
         for op in region.ops:
             inner = level + (op.name in _NESTING), is_recursive or op.name == "recursion"
             found = [self._find_levels(nested, *inner) for nested in op.regions]
-            if any(found) or _asks(op) or op.name == "recurse":
+            if any(found) or _needs_hash(op) or op.name == "recurse":
                 is_needed, self._levels[op] = True, level
                 if is_recursive:
                     self._recursive.add(op)
@@ -59,11 +60,13 @@ class Passes:
     def _number_copies(
         self, region: ir.Region, seen: Counter[int], jumps: dict[ir.Op, list[Counter[int]]]
     ) -> list[Counter[int]]:
-        """Number each copy of a site by the most that can come before it, so that copies on the
-        two sides of a branch are alike. Gives what has been `seen` at the end, if that is reached.
+        """Number the unrolled copies of each site by the most copies that can precede them on any
+        path, so that copies in the two arms of a branch get the same number.
+
+        Returns the counts at the region's end, or an empty list if that is unreachable.
         """
         for op in region.ops:
-            if _asks(op):
+            if _needs_hash(op):
                 self._copies[op] = seen[self._sites[op]]
                 seen = seen + Counter([self._sites[op]])
             elif DEFINITIONS[op.name].terminator:
@@ -83,13 +86,13 @@ class Passes:
             self._out.do(f"store i64 0, {self._stack}")
 
     def enter(self, op: ir.Op) -> None:
-        """Runs before a loop or a recursion."""
+        """Emit the code that runs before a loop or a recursion."""
         if op in self._levels:
             if op.name == "recursion" and op not in self._recursive:
                 self._out.do(f"store i64 0, {self._base}")
             self._out.do(f"store {self._hash(op, 0)}, {self._place(op, 1)}")
 
-    def begin_pass(self, region: ir.Region) -> None:
+    def begin_iteration(self, region: ir.Region) -> None:
         if (loop := self._bodies.get(region)) is not None:
             self._add(self._place(loop, 1), 1)
 
@@ -104,7 +107,8 @@ class Passes:
             self._add(self._base, -self._depth_of(call))
 
     def at(self, op: ir.Op) -> Operand:
-        """A word that two threads at copies of one site share if they are in the same pass."""
+        """Emit the hash at `op`. Two threads at one site share it if they are in the same
+        iteration."""
         return self._hash(op, self._copies.get(op, 0))
 
     def _depth_of(self, call: ir.Op) -> int:

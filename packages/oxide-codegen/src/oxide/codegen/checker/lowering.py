@@ -1,4 +1,4 @@
-"""The CPU's lowering, with a call to the checker at each access and each barrier."""
+"""Instrumentation: the CPU lowering, plus a call to the checker at each access and barrier."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +9,10 @@ from oxide.codegen.checker.analysis import (
     RELEASING,
     SCOPES,
     access_bytes,
+    analyze,
     is_watched,
-    survey,
 )
-from oxide.codegen.checker.iterations import ASKING, Passes
+from oxide.codegen.checker.iterations import ITERATION_HASH, IterationHashes
 from oxide.codegen.checker.routines import symbol
 from oxide.codegen.checker.tracking import accesses, atomics, barriers, lifecycle
 from oxide.codegen.cpu.emit import KernelLowering
@@ -27,24 +27,26 @@ _rules = Rules()
 
 @_rules("load", "store", "target.touch")
 def _access(lowering: "CheckedLowering", op: ir.Op) -> Any:
-    _visit(lowering, op)
-    if is_watched(op) and op not in lowering.survey.overwritten:
+    _check_remote_block(lowering, op)
+    if is_watched(op) and op not in lowering.facts.overwritten:
         writes = op.attributes.get("writes", op.name == "store")
         place = lowering.operand(op.operands[0]), access_bytes(op)
-        step = lowering.survey.steps.get(op)
-        if step is None:
-            lowering.tell(accesses.write_global if writes else accesses.read_global, op, *place)
-        elif writes or step < access_bytes(op):
+        granule = lowering.facts.granules.get(op)
+        if granule is None:
+            lowering.call_routine(
+                accesses.write_global if writes else accesses.read_global, op, *place
+            )
+        elif writes or granule < access_bytes(op):
             routine = accesses.write_shared if writes else accesses.read_shared
-            lowering.tell(routine, op, *place, step)
+            lowering.call_routine(routine, op, *place, granule)
         else:
-            lowering.tell(accesses.read_shared_cell, op, place[0])
+            lowering.call_routine(accesses.read_shared_cell, op, place[0])
     return None if op.name == "target.touch" else _PLAIN[op.name](lowering, op)
 
 
-def _visit(lowering: "CheckedLowering", op: ir.Op) -> None:
+def _check_remote_block(lowering: "CheckedLowering", op: ir.Op) -> None:
     if op.operands[0].type is ir.CLUSTER:
-        lowering.tell(lifecycle.visit_block, op, lowering.operand(op.operands[0]))
+        lowering.call_routine(lifecycle.access_remote_block, op, lowering.operand(op.operands[0]))
 
 
 def _ordering(op: ir.Op) -> int:
@@ -55,7 +57,7 @@ def _ordering(op: ir.Op) -> int:
 @_rules("gpu.atomic")
 def _atomic(lowering: "CheckedLowering", op: ir.Op) -> Any:
     out, operation = lowering.out, op.attributes["operation"]
-    _visit(lowering, op)
+    _check_remote_block(lowering, op)
     results: Any = _PLAIN[op.name](lowering, op)
     known = _ordering(op) | atomics.READS * (operation != "store")
     effects = _word(known | atomics.WRITES * (operation != "load"))
@@ -63,51 +65,51 @@ def _atomic(lowering: "CheckedLowering", op: ir.Op) -> Any:
         pair = results[0], lowering.operand(op.operands[1])
         old, expected = (out.convert("bitcast", v, f"i{op.result.type.bits}") for v in pair)
         effects = out.select(out.binary("icmp eq", old, expected), effects, _word(known))
-    place = lowering.operand(op.operands[0]), access_bytes(op), lowering.survey.steps.get(op, 0)
-    lowering.tell(atomics.atomic, op, *place, SCOPES[op.attributes["scope"]], effects)
+    place = lowering.operand(op.operands[0]), access_bytes(op), lowering.facts.granules.get(op, 0)
+    lowering.call_routine(atomics.atomic, op, *place, SCOPES[op.attributes["scope"]], effects)
     return results
 
 
 @_rules("gpu.fence")
 def _fence(lowering: "CheckedLowering", op: ir.Op) -> None:
     effects = _ordering(op) | atomics.SEQUENTIAL * (op.attributes["order"] == "seq_cst")
-    lowering.tell(atomics.fence, op, SCOPES[op.attributes["scope"]], effects)
+    lowering.call_routine(atomics.fence, op, SCOPES[op.attributes["scope"]], effects)
 
 
 @_rules("gpu.barrier")
 def _barrier(lowering: "CheckedLowering", op: ir.Op) -> Any:
-    lowering.tell(barriers.reach_block_barrier, op, lowering.passes.at(op))
+    lowering.call_routine(barriers.reach_block_barrier, op, lowering.iterations.at(op))
     count = _PLAIN[op.name](lowering, op)
-    lowering.tell(barriers.pass_block_barrier, op)
+    lowering.call_routine(barriers.pass_block_barrier, op)
     return count
 
 
 @_rules("for", "loop", "recursion")
-def _nest(lowering: "CheckedLowering", op: ir.Op) -> Any:
-    lowering.passes.enter(op)
+def _loop(lowering: "CheckedLowering", op: ir.Op) -> Any:
+    lowering.iterations.enter(op)
     return _PLAIN[op.name](lowering, op)
 
 
 @_rules("recurse")
 def _recurse(lowering: "CheckedLowering", op: ir.Op) -> Any:
-    lowering.passes.begin_call(op)
+    lowering.iterations.begin_call(op)
     results = _PLAIN[op.name](lowering, op)
-    lowering.passes.end_call(op)
+    lowering.iterations.end_call(op)
     return results
 
 
 @_rules("return")
 def _return(lowering: "CheckedLowering", op: ir.Op) -> None:
-    lowering.tell(lifecycle.end_thread, op, lowering.survey.has_meetings)
+    lowering.call_routine(lifecycle.end_thread, op, lowering.facts.has_barriers)
     lowering.stop_if_reported()
     lowering.end_thread()
 
 
 @_rules("target.call")
 def _call(lowering: "CheckedLowering", op: ir.Op) -> Operand:
-    if op.attributes["routine"] == ASKING:
-        return lowering.passes.at(op)
-    return lowering.tell(op.attributes["routine"], op, *lowering.operands(op))
+    if op.attributes["routine"] == ITERATION_HASH:
+        return lowering.iterations.at(op)
+    return lowering.call_routine(op.attributes["routine"], op, *lowering.operands(op))
 
 
 @_rules("target.unwatched")
@@ -120,23 +122,23 @@ def _word(number: int) -> Operand:
 
 
 class CheckedLowering(KernelLowering):
-    """Calls to `oxide.checker.*` go to the library of routines."""
+    """Emits calls to `oxide.checker.*`, which the library of routines defines."""
 
     rules = {**_PLAIN, **_rules}  # noqa: RUF012
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.survey = survey(plan)
-        self.passes = Passes(self, self.survey.sites)
+        self.facts = analyze(plan)
+        self.iterations = IterationHashes(self, self.facts.sites)
 
     def begin_thread(self) -> None:
         launch, shared = self.scheduler("ptr", "launch"), self.scheduler("ptr", "shared")
         pitch = self.scheduler("i64", "block_pitch")
         self._thread = self._call(lifecycle.begin_thread, launch, shared, pitch)
-        self.passes.begin_thread()
+        self.iterations.begin_thread()
 
     def region(self, region: ir.Region, arguments: Sequence[Operand] = ()) -> None:
-        self.passes.begin_pass(region)
+        self.iterations.begin_iteration(region)
         super().region(region, arguments)
 
     def suspend(self, op: ir.Op) -> None:
@@ -144,7 +146,8 @@ class CheckedLowering(KernelLowering):
         super().suspend(op)
 
     def stop_if_reported(self) -> None:
-        """Have the scheduler stop once this thread returns to it, if there is a report."""
+        """If the checker has made a report, tell the scheduler to stop when this thread next
+        yields."""
         out, onwards = self.out, self.out.merge("onwards")
         stopped = out.branch(
             out.binary("icmp eq", self._call(lifecycle.is_stopped, self._thread), 0), likely=True
@@ -156,11 +159,11 @@ class CheckedLowering(KernelLowering):
         out.jump(onwards)
         out.begin(onwards)
 
-    def tell(
+    def call_routine(
         self, routine: Callable[..., Any] | str, op: ir.Op, *arguments: Operand | int
     ) -> Operand:
-        """Call a routine with the thread, the site of `op`, and `arguments`."""
-        return self._call(routine, self._thread, self.survey.sites[op], *arguments)
+        """Call `routine` with the current thread, the site number of `op`, and `arguments`."""
+        return self._call(routine, self._thread, self.facts.sites[op], *arguments)
 
     def _call(self, routine: Callable[..., Any] | str, *arguments: Operand | int) -> Operand:
         words = [

@@ -1,4 +1,9 @@
-"""Records at raw addresses of the host, whose fields read and write that memory."""
+"""What the checker needs in order to be written in the kernel language: structs and real calls.
+
+A `Struct` is a typed pointer into host memory. A `routine` is compiled once, into the checker's
+library, and then called, where any other function is inlined. A `hook` is a routine that kernels
+call.
+"""
 
 import functools
 import inspect
@@ -22,14 +27,16 @@ from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar
 WORD = 8
 
 Half = Annotated[int, ir.U32]
-"""A field that keeps only the low 32 bits."""
+"""The type of a 32-bit field, which keeps only the low bits of what is assigned."""
 
 
 @dataclass(frozen=True)
 class Struct:
-    """A pointer to a record. A subclass lists the fields as annotations, after its base's.
+    """A pointer to a C-like struct. A subclass declares its fields as annotations, after its
+    base's.
 
-    A field is an `int`, a `Half`, a pointer to another struct, or `Annotated[Words, count]`.
+    A field is an `int`, a `Half`, a pointer to another struct, or an inline array, written
+    `Annotated[Words, count]`. `at` is the address, and a null pointer is false.
     """
 
     at: int
@@ -50,13 +57,13 @@ class Struct:
 
 def _field(offset: int, cls: type, detail: Any = ir.I64) -> tuple[property, int]:
     def place(cx: Context, owner: Any) -> Any:
-        return add(cx, address_in(cx, owner), offset)
+        return add(cx, to_word(cx, owner), offset)
 
     if isinstance(detail, int):
-        return _property(lambda cx, owner: wrapped(cls, place(cx, owner))), detail * WORD
+        return _property(lambda cx, owner: from_word(cls, place(cx, owner))), detail * WORD
     return _property(
-        lambda cx, owner: wrapped(cls, _load(cx, place(cx, owner), detail)),
-        lambda cx, owner, value: _store(cx, place(cx, owner), detail, address_in(cx, value)),
+        lambda cx, owner: from_word(cls, _load(cx, place(cx, owner), detail)),
+        lambda cx, owner, value: _store(cx, place(cx, owner), detail, to_word(cx, value)),
     ), detail.size
 
 
@@ -64,13 +71,13 @@ def _property(*handlers: Callable[..., Any]) -> property:
     return property(*map(primitive, handlers))  # type: ignore[arg-type]
 
 
-def wrapped(cls: type, word: Any) -> Any:
-    """A word as a value of `cls`, which is `int` or a struct."""
+def from_word(cls: type, word: Any) -> Any:
+    """Interpret a 64-bit word as a value of `cls`, which is `int` or a struct."""
     return Record(cls, {"at": word}) if issubclass(cls, Struct) else word
 
 
-def address_in(cx: Context, value: Any) -> Any:
-    """The inverse of `wrapped`."""
+def to_word(cx: Context, value: Any) -> Any:
+    """The inverse of `from_word`."""
     return cx.attribute(value, "at") if isinstance(value, Record | Struct) else value
 
 
@@ -100,7 +107,7 @@ def _poke(cx: Context, address: Any, number: Any) -> None:
 
 
 class Words(Struct):
-    """Adjacent `int`s."""
+    """An array of `int`s."""
 
     def __getitem__(self, position: int) -> int:
         return _peek(self.at + WORD * position)  # type: ignore[no-any-return]
@@ -111,7 +118,7 @@ class Words(Struct):
 
 @primitive
 def record_at(cx: Context, address: Any, dtype: np.dtype[Any]) -> Any:
-    """A 0-d view of one of the ABI's records."""
+    """A 0-d view of the record at `address`, which has one of the ABI's structured dtypes."""
     provenance = Provenance("the host's memory", "mut", -1)
     view = Array(Scalar(_pointer(cx, address)), dtype, (), (), provenance, WORD)
     return arrays.load(cx, view)
@@ -129,7 +136,7 @@ def symbol(function: Callable[..., Any]) -> str:
 
 
 def routine(function: F) -> F:
-    """Make a routine, which may call itself. It takes and gives only `int`s and structs."""
+    """Compile `function` as a real, possibly recursive, function of `int`s and structs."""
     ROUTINES[symbol(function)] = cast(FunctionType, function)
 
     @functools.wraps(function)
@@ -140,9 +147,10 @@ def routine(function: F) -> F:
 
 
 def hook(function: Callable[Concatenate[Any, int, P], Any]) -> Callable[P, Any]:
-    """Make a routine for kernels to call, which does nothing unless they are being checked.
+    """Make a routine that kernels call. The call compiles to nothing unless they are being checked.
 
-    It gets the calling `Thread` and the site first, and an array arrives as its address.
+    `function` first receives the calling `Thread` and the site number, which the caller does not
+    pass. An array argument arrives as its address.
     """
     ROUTINES[symbol(function)] = cast(FunctionType, function)
 
@@ -165,17 +173,18 @@ def _call(
         "target.call", operands, ir.I64, routine=symbol(function), from_kernel=from_kernel
     )
     gives = signature.return_annotation
-    return gives and wrapped(gives, Scalar(word, weak=True))
+    return gives and from_word(gives, Scalar(word, weak=True))
 
 
 def _word(cx: Context, value: Any) -> ir.Value:
-    return to_ir(cx, int(value) if isinstance(value, int) else address_in(cx, value), INT)
+    return to_ir(cx, int(value) if isinstance(value, int) else to_word(cx, value), INT)
 
 
 @primitive
 def run_routine(cx: Context, function: FunctionType, words: tuple[Any, ...]) -> None:
-    """Inline a routine's source, with its arguments and its result as words."""
+    """Inline a routine's source as the body of its function, whose arguments and result are
+    words."""
     classes = [p.annotation for p in inspect.signature(function).parameters.values()]
-    result = cx.call(function, *map(wrapped, classes, words))
+    result = cx.call(function, *map(from_word, classes, words))
     if result is not None:
         cx.emit("target.result", [_word(cx, result)])

@@ -1,6 +1,11 @@
-"""The checker as it runs beside a kernel. All of this is in the kernel language.
+"""The race detector that runs beside a kernel. All of it is written in the kernel language.
 
-Every access is stamped with its agent and a time. Each thread has a clock that says, for every
-agent, up to what time that one's accesses are ordered before its own. Barriers and atomics pass
-clocks on. Two accesses race if they conflict, and the later one's clock does not cover the earlier.
+It is a happens-before detector with vector clocks. An *agent* is a thread, or a piece of
+asynchronous hardware that works for one. Every access is stamped with its agent and that agent's
+*epoch*, or logical time. Each thread's vector clock gives, for every agent, the last epoch that
+happens before the thread's next access. Barriers and atomics pass clocks between threads. Two
+accesses race if they conflict and the later one's clock does not cover the earlier one's epoch.
+
+`state` has the data structures, `clocks` the vector clocks, `shadow` the shadow memory, and
+`accesses` the race check. The other files model each kind of synchronisation.
 """

@@ -1,18 +1,28 @@
-"""Checks each access against the earlier ones to its cells, and then records it."""
+"""The race check: tests each access against the earlier ones in its shadow cells, then records it.
+
+The general routines come first. The fast paths at the end handle the loads and stores that kernels
+spend their time in, with no loop and no look-up in a clock. They never report: an access that might
+race goes to the general routines.
+"""
 
 from oxide.codegen.checker.routines import routine
 from oxide.codegen.checker.tracking import clocks, shadow
-from oxide.codegen.checker.tracking.clocks import channel_of, is_ordered, is_synced, time_of_access
+from oxide.codegen.checker.tracking.clocks import (
+    channel_of,
+    epoch_of_access,
+    happens_before,
+    precedes_barrier,
+)
 from oxide.codegen.checker.tracking.shadow import block_of, is_read, scope_of
 from oxide.codegen.checker.tracking.state import (
     BLOCK,
     DEVICE,
     KIND_MASK,
     MBARRIER_KEY,
-    Accesses,
     Cell,
     Checker,
     History,
+    HistoryEntry,
     Region,
     Thread,
     access_of,
@@ -20,7 +30,7 @@ from oxide.codegen.checker.tracking.state import (
 )
 from oxide.runtime.abi.checking import TAG_BITS, Channel, Kind, Problem
 
-# Sets of kinds, as bits.
+# Bit sets of `Kind`s. "Narrow" atomics are those of block or cluster scope.
 _EVERY_KIND = -1
 _ATOMIC_WRITES = 0b111 << Kind.ATOMIC_WRITE
 _NARROW_WRITES = 0b011 << Kind.ATOMIC_WRITE
@@ -28,21 +38,22 @@ _ATOMIC_READS = 0b111 << Kind.ATOMIC_READ
 _NARROW_READS = 0b011 << Kind.ATOMIC_READ
 
 
-def _rivals(kind: int) -> int:
-    """The kinds in a history that an access of this kind may conflict with."""
+def _conflicting_kinds(kind: int) -> int:
+    """The bit set of kinds in a history that an access of `kind` may conflict with."""
     if kind == Kind.WRITE:
         return _EVERY_KIND
     if kind == Kind.READ:
         return _ATOMIC_WRITES
     is_wide = scope_of(kind) == DEVICE
-    rivals = _NARROW_WRITES if is_wide else _ATOMIC_WRITES
+    conflicts = _NARROW_WRITES if is_wide else _ATOMIC_WRITES
     if not is_read(kind):
-        rivals |= 1 << Kind.READ | (_NARROW_READS if is_wide else _ATOMIC_READS)
-    return rivals
+        conflicts |= 1 << Kind.READ | (_NARROW_READS if is_wide else _ATOMIC_READS)
+    return conflicts
 
 
-def _are_atomic_together(checker: Checker, one: int, other: int) -> bool:
-    """Whether both are atomics, and the scope of each includes the other's thread."""
+def _are_morally_strong(checker: Checker, one: int, other: int) -> bool:
+    """Whether both are atomics whose scopes include each other's thread (PTX's "morally
+    strong")."""
     if min(one & KIND_MASK, other & KIND_MASK) < Kind.ATOMIC_READ:
         return False
     if block_of(one) == block_of(other):
@@ -53,18 +64,18 @@ def _are_atomic_together(checker: Checker, one: int, other: int) -> bool:
 
 
 @routine
-def first_rival(thread: Thread, cell: Cell, access: int, kinds: int) -> int:
-    """An access in the cell's history that has one of `kinds` and races with this one, or 0."""
+def find_race(thread: Thread, cell: Cell, access: int, kinds: int) -> int:
+    """An access in the cell's history, of one of `kinds`, that races with `access`; or 0."""
     history = shadow.history_of(thread.checker, cell)
-    entry = Accesses(history.at)
+    entry = HistoryEntry(history.at)
     while entry:
         may_conflict = kinds >> (entry.warp & KIND_MASK) & 1
-        if may_conflict and not _are_atomic_together(thread.checker, entry.warp, access):
-            rival = shadow.unordered(thread, entry)
-            if rival and entry.warp & KIND_MASK >= Kind.ATOMIC_WRITE and history.signals:
-                rival = unobserved(thread, history, entry)
-            if rival:
-                return rival
+        if may_conflict and not _are_morally_strong(thread.checker, entry.warp, access):
+            racing = shadow.first_unordered(thread, entry)
+            if racing and entry.warp & KIND_MASK >= Kind.ATOMIC_WRITE and history.sync_vars:
+                racing = unobserved(thread, history, entry)
+            if racing:
+                return racing
         entry = entry.next
     return 0
 
@@ -74,7 +85,7 @@ def _check_proxy(thread: Thread, cell: Cell, access: int, address: int, is_share
     """TMA and the tensor cores see a thread's write only after a proxy fence."""
     checker, writer = thread.checker, cell.write >> TAG_BITS
     if channel_of(thread.acting) > Channel.ASYNC_COPY >= channel_of(writer):
-        fenced = clocks.time_of(checker, thread.clock, clocks.FENCED, writer)
+        fenced = clocks.epoch_of(checker, thread.clock, clocks.FENCED, writer)
         if not is_shared or cell.time > fenced:
             report(checker, Problem.NO_PROXY_FENCE, cell.write, access, address)
 
@@ -84,32 +95,32 @@ def access_cell(
 ) -> None:
     checker, access = thread.checker, access_of(thread.acting, site, kind)
     is_hardware = thread.acting != thread.agent
-    time = time_of_access(thread)
+    time = epoch_of_access(thread)
     write = cell.write
     if write & KIND_MASK == Kind.WRITE:
-        if not is_ordered(thread, write >> TAG_BITS, cell.time, False):
+        if not happens_before(thread, write >> TAG_BITS, cell.time, False):
             report(checker, Problem.RACE, write, access, address)
         elif is_hardware:
             _check_proxy(thread, cell, access, address, int(is_shared))
-    if cell.history and shadow.history_of(checker, cell).kinds & _rivals(kind):
-        rival = first_rival(thread, cell, access, _rivals(kind))
-        if rival:
-            report(checker, Problem.RACE, rival, access, address)
+    if cell.history and shadow.history_of(checker, cell).kinds & _conflicting_kinds(kind):
+        racing = find_race(thread, cell, access, _conflicting_kinds(kind))
+        if racing:
+            report(checker, Problem.RACE, racing, access, address)
     if kind != Kind.WRITE:
-        shadow.remember(thread, cell, access, time)
+        shadow.record_access(thread, cell, access, time)
         return
     if cell.history:
-        shadow.forget(checker, cell)
+        shadow.clear_history(checker, cell)
     cell.write, cell.time = access, time
 
 
 def shared_cell(thread: Thread, address: int, site: int, kind: int, reads: bool) -> Cell:
-    """The cell of a shared address, rid of what an earlier wave left there."""
+    """The cell of a shared address, cleared of whatever an earlier wave left in it."""
     checker = thread.checker
     cell = shadow.cell_of(checker, checker.shared, address)
     if block_of(cell.write) < checker.first_block:
         if cell.history:
-            shadow.forget(checker, cell)
+            shadow.clear_history(checker, cell)
         cell.write = access_of(thread.agent, site, Kind.NONE)
     if reads and cell.write & KIND_MASK == Kind.NONE:
         report(checker, Problem.UNWRITTEN, 0, access_of(thread.acting, site, kind), address)
@@ -135,7 +146,8 @@ def _access_global(
 
 @routine
 def read_shared(thread: Thread, site: int, address: int, size: int, step: int) -> None:
-    """Every access to this array is a multiple of `step`, so the cells between are not used."""
+    """`step` is the array's granule: every access to it is a multiple of that, so the cells between
+    are unused."""
     _access_shared(thread, site, address, size, step, Kind.READ)
 
 
@@ -155,41 +167,47 @@ def _write_global_slow(thread: Thread, site: int, address: int, size: int, regio
 
 
 @routine
-def unobserved(thread: Thread, history: History, writes: Accesses) -> int:
-    """One of an entry's atomic writes that is neither ordered before the thread nor observed."""
+def unobserved(thread: Thread, history: History, writes: HistoryEntry) -> int:
+    """One of an entry's atomic writes that neither happens before the thread nor was observed; or
+    0.
+
+    The clock of a release fence does not cover a relaxed write that follows the fence. But in PTX's
+    memory model a write also precedes everything after an atomic that reads it. That is what lets
+    the last block to arrive reset a counter.
+    """
     first, is_read = writes.warp >> TAG_BITS, _is_read_since(thread, history, writes)
     for agent in shadow.agents(writes):
-        if not is_ordered(thread, agent, writes.time, False) and not (
+        if not happens_before(thread, agent, writes.time, False) and not (
             is_read and _is_acquired(thread, history, agent)
         ):
             return writes.warp + (agent - first << TAG_BITS)
     return 0
 
 
-def _is_read_since(thread: Thread, history: History, writes: Accesses) -> bool:
-    """Whether an atomic that is no older than the writes is ordered before the thread."""
-    entry = Accesses(history.at)
+def _is_read_since(thread: Thread, history: History, writes: HistoryEntry) -> bool:
+    """Whether an atomic that is no older than `writes` happens before the thread."""
+    entry = HistoryEntry(history.at)
     while entry.at != writes.next.at:
         if entry.warp & KIND_MASK >= Kind.ATOMIC_READ:
             for agent in shadow.agents(entry):
-                if is_ordered(thread, agent, entry.time, False):
+                if happens_before(thread, agent, entry.time, False):
                     return True
         entry = entry.next
     return False
 
 
 def _is_acquired(thread: Thread, history: History, agent: int) -> bool:
-    """Whether the agent has released something at this place, and the thread has seen it."""
-    checker, signal = thread.checker, history.signals
-    while signal:
-        time = clocks.time_of(checker, signal.clock, clocks.ALL, agent)
-        if signal.key != MBARRIER_KEY and time and is_ordered(thread, agent, time, False):
+    """Whether `agent` has released a clock at this location, and the thread has acquired it."""
+    checker, sync_var = thread.checker, history.sync_vars
+    while sync_var:
+        time = clocks.epoch_of(checker, sync_var.clock, clocks.ALL, agent)
+        if sync_var.key != MBARRIER_KEY and time and happens_before(thread, agent, time, False):
             return True
-        signal = signal.next
+        sync_var = sync_var.next
     return False
 
 
-def _cell(thread: Thread, region: Region, address: int) -> Cell:
+def _fast_path_cell(thread: Thread, region: Region, address: int) -> Cell:
     if thread.checker.is_stopped or thread.acting != thread.agent:
         return Cell(0)
     return shadow.existing_cell(region, address)
@@ -197,8 +215,8 @@ def _cell(thread: Thread, region: Region, address: int) -> Cell:
 
 def _follows_write(thread: Thread, cell: Cell) -> bool:
     writer = cell.write >> TAG_BITS
-    is_ordered = writer == thread.agent or is_synced(thread, writer, cell.time)
-    return is_ordered and cell.write & KIND_MASK == Kind.WRITE
+    is_earlier = writer == thread.agent or precedes_barrier(thread, writer, cell.time)
+    return is_earlier and cell.write & KIND_MASK == Kind.WRITE
 
 
 def _has_only_reads(thread: Thread, cell: Cell) -> bool:
@@ -207,9 +225,9 @@ def _has_only_reads(thread: Thread, cell: Cell) -> bool:
 
 @routine
 def read_shared_cell(thread: Thread, site: int, address: int) -> None:
-    cell = _cell(thread, thread.checker.shared, address)
+    cell = _fast_path_cell(thread, thread.checker.shared, address)
     if cell and _follows_write(thread, cell) and _has_only_reads(thread, cell):
-        shadow.remember(thread, cell, access_of(thread.agent, site, Kind.READ), thread.now)
+        shadow.record_access(thread, cell, access_of(thread.agent, site, Kind.READ), thread.epoch)
     else:
         read_shared(thread, site, address, 1, 1)
 
@@ -226,9 +244,9 @@ def _is_one_cell(region: Region, size: int) -> bool:
 
 @routine
 def _read_watched(thread: Thread, site: int, address: int, size: int, region: Region) -> None:
-    cell = _cell(thread, region, address) if _is_one_cell(region, size) else Cell(0)
+    cell = _fast_path_cell(thread, region, address) if _is_one_cell(region, size) else Cell(0)
     if cell and (not cell.write or _follows_write(thread, cell)) and _has_only_reads(thread, cell):
-        shadow.remember(thread, cell, access_of(thread.agent, site, Kind.READ), thread.now)
+        shadow.record_access(thread, cell, access_of(thread.agent, site, Kind.READ), thread.epoch)
     else:
         _read_global_slow(thread, site, address, size, region)
 
@@ -238,8 +256,8 @@ def write_global(thread: Thread, site: int, address: int, size: int) -> None:
     region = shadow.region_of(thread.checker, address)
     if not region:
         return
-    cell = _cell(thread, region, address) if _is_one_cell(region, size) else Cell(0)
+    cell = _fast_path_cell(thread, region, address) if _is_one_cell(region, size) else Cell(0)
     if cell and not cell.history and (not cell.write or _follows_write(thread, cell)):
-        cell.write, cell.time = access_of(thread.agent, site, Kind.WRITE), thread.now
+        cell.write, cell.time = access_of(thread.agent, site, Kind.WRITE), thread.epoch
     else:
         _write_global_slow(thread, site, address, size, region)

@@ -1,18 +1,21 @@
-"""The start and the end of the launch, of its waves, of blocks and of threads."""
+"""The start and end of the launch, and of its waves, blocks and threads.
+
+This also checks that a block is alive whenever another block, or hardware, uses its shared memory.
+"""
 
 from oxide.codegen.checker.routines import Words, record_at, routine
 from oxide.codegen.checker.tracking import clocks, shadow, state
-from oxide.codegen.checker.tracking.accesses import first_rival
-from oxide.codegen.checker.tracking.barriers import gathered, group_of, reset_meeting
-from oxide.codegen.checker.tracking.clocks import acquire, is_ordered, time_of_access
+from oxide.codegen.checker.tracking.accesses import find_race
+from oxide.codegen.checker.tracking.barriers import group_of, join_of_threads, reset_split_barrier
+from oxide.codegen.checker.tracking.clocks import acquire, epoch_of_access, happens_before
 from oxide.codegen.checker.tracking.state import (
-    MEETINGS,
+    NAMED_BARRIERS,
     SCOPES,
     Block,
     Cell,
     Checker,
-    Meeting,
-    Signal,
+    SplitBarrier,
+    SyncVar,
     Thread,
     access_of,
     report,
@@ -49,14 +52,14 @@ def _begin_launch(checker: Checker, launch: int, pitch: int) -> None:
     while _volume(launch, "grid") << BLOCK_SHIFT >> checker.view_shift:
         checker.view_shift += clocks.DIGIT_BITS
 
-    checker.swept_lanes = Words(state.reserve(checker, resident * shadow.SWEEP_BYTES))
-    checker.blocks = state.reserve(checker, resident * Block.SIZE)
-    checker.threads = state.reserve(checker, resident * size * Thread.SIZE)
+    checker.swept_lanes = Words(state.allocate_zeroed(checker, resident * shadow.SWEEP_BYTES))
+    checker.blocks = state.allocate_zeroed(checker, resident * Block.SIZE)
+    checker.threads = state.allocate_zeroed(checker, resident * size * Thread.SIZE)
     checker.last_thread = checker.top - Thread.SIZE
     for number in range(resident * size):
-        thread, (seat, rank) = Thread(checker.threads + number * Thread.SIZE), divmod(number, size)
-        thread.checker, thread.block = checker, Block(checker.blocks + seat * Block.SIZE)
-        thread.seat_agent = seat << BLOCK_SHIFT | rank
+        thread, (slot, rank) = Thread(checker.threads + number * Thread.SIZE), divmod(number, size)
+        thread.checker, thread.block = checker, Block(checker.blocks + slot * Block.SIZE)
+        thread.relative_agent = slot << BLOCK_SHIFT | rank
 
     checker.shared = shadow.new_region(checker, 0, resident * pitch, int(given["shared_granule"]))
     for number in range(given["span_count"]):
@@ -74,30 +77,33 @@ def _begin_wave(checker: Checker, launch: int, shared: int, pitch: int) -> None:
         checker.is_stopped = 1
     checker.first_block += checker.resident
     checker.starting, checker.shared.low = checker.threads, shared
-    for seat in range(checker.resident):
-        block = Block(checker.blocks + seat * Block.SIZE)
-        life = Cell(block.life.at)
-        block.running, life.write = checker.block_size, 0
-        if life.history:
-            shadow.forget(checker, life)
-        for number in range(MEETINGS):
-            if block.meetings[number]:
-                reset_meeting(checker, Meeting(block.meetings[number]))
+    for slot in range(checker.resident):
+        block = Block(checker.blocks + slot * Block.SIZE)
+        lifetime = Cell(block.lifetime.at)
+        block.running, lifetime.write = checker.block_size, 0
+        if lifetime.history:
+            shadow.clear_history(checker, lifetime)
+        for number in range(NAMED_BARRIERS):
+            if block.split_barriers[number]:
+                reset_split_barrier(checker, SplitBarrier(block.split_barriers[number]))
 
 
 @routine
 def begin_thread(launch: int, shared: int, pitch: int) -> Thread:
-    """The scheduler starts the threads of a wave in order, so they need only be counted."""
+    """Set up the next thread. The scheduler starts a wave's threads in order, so a counter finds
+    it."""
     given = record_at(int(record_at(launch, LAUNCH)["session"]), cpu_entry.SESSION)
     checker = Checker(int(given["checker"]) + SESSION.itemsize)
     if not checker.starting:
         _begin_wave(checker, launch, shared, pitch)
     thread = Thread(checker.starting)
     checker.starting = 0 if thread.at == checker.last_thread else thread.at + Thread.SIZE
-    thread.agent = thread.acting = thread.seat_agent + (checker.first_block << BLOCK_SHIFT)
-    clocks.drop(checker, thread.clock)
-    thread.now, thread.started_blocks = 1, 0
-    thread.clock = thread.synced = thread.known_time = thread.is_served = thread.has_ended = 0
+    thread.agent = thread.acting = thread.relative_agent + (checker.first_block << BLOCK_SHIFT)
+    clocks.decref(checker, thread.clock)
+    thread.epoch, thread.started_blocks = 1, 0
+    thread.clock = thread.barrier_epoch = thread.cached_epoch = thread.is_clock_updated = (
+        thread.has_ended
+    ) = 0
     if thread.has_state:
         _reset(thread)
     return thread
@@ -113,19 +119,20 @@ def _reset(thread: Thread) -> None:
             thread.released_by_peers,
             thread.observed_by_peers,
         ):
-            kept[scope] = clocks.replaced(checker, kept[scope], 0)
+            kept[scope] = clocks.reassign(checker, kept[scope], 0)
     for channel in range(Channel.TMA_LOAD):
         thread.groups[channel] = 0
-    shadow.drop_signals(checker, thread.barriers)
-    thread.barriers, thread.has_state = Signal(0), 0
+    shadow.free_sync_vars(checker, thread.barriers)
+    thread.barriers, thread.has_state = SyncVar(0), 0
 
 
 @routine
 def end_thread(thread: Thread, site: int, is_clock_needed: int) -> None:
-    """The others may need its clock at a barrier, or when the block ends."""
+    """With `is_clock_needed`, the thread's clock is kept for a later barrier, or the block's
+    exit."""
     thread.has_ended = 1
     if not is_clock_needed:
-        thread.clock = clocks.replaced(thread.checker, thread.clock, 0)
+        thread.clock = clocks.reassign(thread.checker, thread.clock, 0)
     thread.block.running -= 1
     if not thread.block.running:
         _end_block(thread, site)
@@ -133,47 +140,50 @@ def end_thread(thread: Thread, site: int, is_clock_needed: int) -> None:
 
 @routine
 def _end_block(thread: Thread, site: int) -> None:
-    """A block lasts until its last thread ends, so it is enough that any one of them waited."""
-    checker, life = thread.checker, Cell(thread.block.life.at)
-    life.write = access_of(thread.agent, site, Kind.END)
-    if life.history:
-        clock = gathered(checker, *group_of(thread, RANK_BITS))
+    """Report asynchronous work that may outlive the block. A block lives until its last thread
+    exits, so it is enough that any one thread waited for the work."""
+    checker, lifetime = thread.checker, Cell(thread.block.lifetime.at)
+    lifetime.write = access_of(thread.agent, site, Kind.END)
+    if lifetime.history:
+        clock = join_of_threads(checker, *group_of(thread, RANK_BITS))
         acquire(thread, clock)
-        clocks.drop(checker, clock)
-        unfinished = first_rival(thread, life, 0, -1)
+        clocks.decref(checker, clock)
+        unfinished = find_race(thread, lifetime, 0, -1)
         if unfinished:
-            report(checker, Problem.OUTLIVES_BLOCK, unfinished, life.write, 0)
+            report(checker, Problem.OUTLIVES_BLOCK, unfinished, lifetime.write, 0)
 
 
 @routine
-def need_block(thread: Thread, site: int, block: Block) -> None:
-    """What the thread is acting as must be over before `block` ends."""
-    checker, life = thread.checker, Cell(block.life.at)
+def require_block_alive(thread: Thread, site: int, block: Block) -> None:
+    """Require the current access, the thread's or its hardware's, to finish before `block`
+    exits."""
+    checker, lifetime = thread.checker, Cell(block.lifetime.at)
     access = access_of(thread.acting, site, Kind.READ)
-    if life.write:
-        report(checker, Problem.OUTLIVES_BLOCK, access, life.write, 0)
-    shadow.remember(thread, life, access, time_of_access(thread))
+    if lifetime.write:
+        report(checker, Problem.OUTLIVES_BLOCK, access, lifetime.write, 0)
+    shadow.record_access(thread, lifetime, access, epoch_of_access(thread))
 
 
 @routine
-def visit_block(thread: Thread, site: int, address: int) -> None:
-    """The block that has this shared memory must have started, and must outlast the access."""
+def access_remote_block(thread: Thread, site: int, address: int) -> None:
+    """A distributed-shared-memory access: the block that owns `address` must have started, and must
+    outlive the access."""
     checker = thread.checker
-    seat = (address - checker.shared.low) // checker.pitch
-    home = Block(checker.blocks + seat * Block.SIZE)
+    slot = (address - checker.shared.low) // checker.pitch
+    home = Block(checker.blocks + slot * Block.SIZE)
     if home.at == thread.block.at or checker.is_stopped:
         return
-    first, bit = checker.first_block + seat << BLOCK_SHIFT, 1 << seat % checker.cluster_blocks
-    if not thread.started_blocks & bit and not _has_heard_from(thread, first):
+    first, bit = checker.first_block + slot << BLOCK_SHIFT, 1 << slot % checker.cluster_blocks
+    if not thread.started_blocks & bit and not _happens_after_start(thread, first):
         start = access_of(first, site, Kind.END)
         report(checker, Problem.PRECEDES_BLOCK, access_of(thread.agent, site, Kind.READ), start, 0)
     thread.started_blocks |= bit
-    need_block(thread, site, home)
+    require_block_alive(thread, site, home)
 
 
-def _has_heard_from(thread: Thread, first: int) -> bool:
+def _happens_after_start(thread: Thread, first: int) -> bool:
     agents = range(first, first + thread.checker.block_size)
-    return any(is_ordered(thread, agent, 1, True) for agent in agents)
+    return any(happens_before(thread, agent, 1, True) for agent in agents)
 
 
 @routine

@@ -1,4 +1,4 @@
-"""The structs that the checker keeps."""
+"""The checker's data structures, the arena that they are allocated from, and its report."""
 
 from typing import Annotated, Any
 
@@ -7,70 +7,70 @@ from oxide.runtime.abi.checking import KIND_BITS, SESSION, TAG_BITS, Channel, Pr
 
 BLOCK, CLUSTER, DEVICE = SCOPES = range(3)
 
-WARPS, MEETINGS = 32, 16
-"""The most that a block has."""
+WARPS, NAMED_BARRIERS = 32, 16
+"""The most warps, and the most named barriers, that a block can have."""
 
 MBARRIER_KEY = 0
-"""Marks the `Signal` that is a `Phases`."""
+"""The `key` that marks a `SyncVar` as an `MbarrierState`."""
 
 
-class Signal(Struct):
-    """A clock that has been released to one place in memory, for some of its readers."""
+class SyncVar(Struct):
+    """The clock that has been released to one memory location, for readers within one scope."""
 
-    next: "Signal"
+    next: "SyncVar"
     key: int
     clock: int
 
 
-class Phases(Signal):
-    """What an mbarrier has besides the clock of its current phase."""
+class MbarrierState(SyncVar):
+    """The state of an mbarrier. The inherited `clock` is that of its current phase."""
 
     ended: int
-    """The clock of the last phase that has ended."""
+    """The clock of the last completed phase."""
     covered: int
-    """A clock that need not be joined into the current one again."""
+    """A clock that has already been joined into the current phase's."""
     events: Annotated[Words, 3]
     times: Annotated[Words, 3]
-    """With `events`, the last arrival or copy of the current phase and of the two before."""
+    """With `events`: the last arrival or copy of the current phase, and of the two before it."""
 
 
-class Accesses(Struct):
-    """Accesses of one kind, site and time by some lanes of a warp."""
+class HistoryEntry(Struct):
+    """The accesses that some lanes of one warp made, with the same kind, site and epoch."""
 
-    next: "Accesses"
+    next: "HistoryEntry"
     warp: int
-    """The access as lane 0 would have made it."""
+    """The access word, as it would be for lane 0."""
     time: Half
     lanes: Half
 
 
-class History(Accesses):
-    """The reads and atomics since a cell's last plain write, newest first."""
+class History(HistoryEntry):
+    """The reads and atomics of a cell since its last plain write: a list, with the newest first."""
 
-    signals: Signal
+    sync_vars: SyncVar
     kinds: Half
-    """A bit for each kind that may be among them."""
+    """A bit for each `Kind` that may be in the list."""
     room: Half
-    """How many more can be added before they are thinned out."""
+    """How many more entries can be added before the list is pruned."""
 
 
 class Cell(Struct):
-    """What is known of one granule of memory."""
+    """The shadow cell of one granule of memory: its last plain write, and its history since."""
 
     write: int
     time: Half
     history: Half
-    """The distance of a `History` from the `Checker` in words, or 0."""
+    """The offset of a `History` from the `Checker`, in words, or 0 for none."""
 
 
 class Region(Struct):
-    """A range of addresses, whose cells are made a page at a time."""
+    """A range of watched addresses. Its shadow cells are allocated lazily, a page at a time."""
 
     next: "Region"
     low: int
     size: int
     shift: int
-    """The logarithm of the granule."""
+    """log2 of the granule's size in bytes."""
     pages: Words
 
 
@@ -83,8 +83,8 @@ class Checker(Struct):
 
     top: int
     limit: int
-    free: Annotated[Words, 32]
-    """For each size in words, a list of the pieces that were given back."""
+    free_lists: Annotated[Words, 32]
+    """The arena's free list for each size in words."""
 
     threads: int
     blocks: int
@@ -102,36 +102,38 @@ class Checker(Struct):
     view_shift: int
     last_join: Annotated[Words, 3]
     published: int
-    """The join of all clocks that were released to the whole device."""
+    """The join of all clocks that were released at device scope."""
     scopes: int
     has_acquire_fence: int
     sweeps: int
     swept_lanes: Words
     grid_arrival: int
-    grid_pass: int
-    """With `grid_arrival`, who came first to the grid's barrier, where and when."""
+    grid_iteration: int
+    """With `grid_arrival`: the first arrival at the grid barrier, and its iteration hash."""
 
 
-class Meeting(Struct):
-    """A barrier at which warps may arrive without waiting."""
+class SplitBarrier(Struct):
+    """A barrier at which warps may arrive without waiting: a named barrier, or the cluster's."""
 
     clock: int
-    """All that came before the arrivals so far."""
-    opened: int
-    """What `clock` was when the barrier last opened."""
+    """The join of the clocks of all arrivals so far."""
+    completed: int
+    """The value of `clock` when the barrier last completed."""
     agents: Annotated[Words, 2 * WARPS]
     times: Annotated[Words, 2 * WARPS]
-    """With `agents`, each warp's arrival in the current phase, and then in the last. 0 is none."""
+    """With `agents`: each warp's arrival in the current phase, then in the previous. 0 is none."""
 
 
 class Block(Struct):
     """One resident block."""
 
     running: int
-    life: Annotated[Words, 2]
-    """A `Cell`. Whatever needs the block to be there reads it, and the block's end writes it."""
-    meetings: Annotated[Words, MEETINGS]
-    """A `Meeting` or 0 for each named barrier. In a cluster's first block, 0 is the cluster's."""
+    lifetime: Annotated[Words, 2]
+    """A `Cell` for the block's lifetime. Whatever needs the block alive reads it, and the block's
+    exit writes it, so that a use after exit is found as a race."""
+    split_barriers: Annotated[Words, NAMED_BARRIERS]
+    """A `SplitBarrier`, or 0, for each named barrier. Entry 0 of a cluster's first block is the
+    cluster barrier."""
 
 
 class Thread(Struct):
@@ -139,46 +141,47 @@ class Thread(Struct):
 
     checker: Checker
     block: Block
-    seat_agent: int
-    """Its agent, if the wave's first block were number 0."""
+    relative_agent: int
+    """Its agent number, counting blocks from the first of the wave."""
     agent: int
-    now: int
-    """Its own time, which goes up whenever it passes its clock on."""
+    epoch: int
+    """Its current epoch, which advances whenever it releases its clock."""
     clock: int
-    synced: int
-    """The time of its last block barrier, which spares most looks at the clock."""
-    known_agent: int
-    known_time: int
-    """With `known_agent`, the last thing that was looked up in the clock."""
+    barrier_epoch: int
+    """The epoch of its last block barrier. Testing this avoids most look-ups in the clock."""
+    cached_agent: int
+    cached_epoch: int
+    """With `known_agent`: a cache of the last look-up in the clock."""
     acting: int
-    """The agent that its accesses count for: its own, unless it is modelling hardware."""
-    acting_time: int
-    """The time that they get, if they are the hardware's."""
+    """The agent that its accesses are recorded for: its own, unless it is modelling hardware."""
+    acting_epoch: int
+    """The epoch of the accesses that it makes for hardware."""
 
     barrier_site: int
-    barrier_pass: int
-    """With `barrier_site`, where and when it came to its last block barrier."""
-    is_served: int
-    """Another member of the barrier that it waits at has already given it its new clock."""
+    barrier_iteration: int
+    """With `barrier_site`: the site and iteration hash of its last block barrier."""
+    is_clock_updated: int
+    """Another thread at the same barrier has already updated this one's clock."""
     absent_lanes: int
-    """A bit for each lane of its warp that had ended by its last shuffle."""
+    """A bit for each lane of its warp that had exited by its last shuffle."""
     started_blocks: int
-    """A bit for each block of its cluster that it is known to have heard from."""
+    """A bit for each block of its cluster whose start is known to happen before it."""
     has_ended: int
     has_state: int
-    """Some of the fields below are not zero."""
+    """Some of the fields below are not zero, and must be reset when the slot is reused."""
     released: Annotated[Words, len(SCOPES)]
     """For each scope, its clock at its last release fence."""
     observed: Annotated[Words, len(SCOPES)]
-    """For each scope, what its relaxed reads leave for an acquire fence to pick up."""
+    """For each scope, the clocks that its relaxed reads saw, which an acquire fence will join."""
     released_by_peers: Annotated[Words, len(SCOPES)]
-    """For each scope, the clocks at the `seq_cst` fences of itself and of those that it has met."""
+    """For each scope, the clocks at the `seq_cst` fences of this thread and of those that it has
+    shared a barrier with."""
     observed_by_peers: Annotated[Words, len(SCOPES)]
-    """For each scope, what those that it has met had observed, for a `seq_cst` fence."""
+    """For each scope, those threads' `observed`, which a `seq_cst` fence will join."""
     groups: Annotated[Words, Channel.TMA_LOAD.value]
-    """For each channel, the number of groups that it has committed."""
-    barriers: Signal
-    """The mbarriers that its copies have named: the address is the key, the channel the clock."""
+    """For each channel, its current epoch, which counts the committed groups."""
+    barriers: SyncVar
+    """The mbarriers that its TMA loads have used: `key` is the address, and `clock` the channel."""
 
 
 KIND_MASK = (1 << KIND_BITS) - 1
@@ -194,16 +197,16 @@ def session(checker: Checker) -> Any:
 
 @routine
 def report(checker: Checker, problem: int, earlier: int, later: int, address: int) -> None:
-    """Report a problem, unless there has been one.
+    """Record a problem and stop the launch, unless one has been recorded already.
 
-    A read of unwritten memory stops the launch only when its wave ends, because the write that
-    it should have waited for may still come, and makes the better report. Any other problem
-    until then may only follow from the garbage that was read.
+    A read of uninitialised memory stops the launch only at the end of its wave: the write that it
+    should have waited for may still come, and a race is the more useful report. Any other problem
+    until then is ignored, since it may be caused by the garbage that was read.
     """
     record, shared, block = session(checker)["report"], checker.shared, 0
     if shared and 0 <= address - shared.low < shared.size:
-        seat, address = divmod(address - shared.low, checker.pitch)
-        block = checker.first_block + seat
+        slot, address = divmod(address - shared.low, checker.pitch)
+        block = checker.first_block + slot
     is_same_place = record["address"] == address and record["block"] == block
     is_better = problem == Problem.RACE and is_same_place and not checker.is_stopped
     if record["problem"] == Problem.NONE or is_better:
@@ -214,8 +217,11 @@ def report(checker: Checker, problem: int, earlier: int, later: int, address: in
         checker.is_stopped = 1
 
 
-def reserve(checker: Checker, size: int) -> int:
-    """Zeroed memory. Past the limit the launch stops, and a reserve lasts until it has."""
+def allocate_zeroed(checker: Checker, size: int) -> int:
+    """Allocate zeroed memory from the arena that the host gave the launch.
+
+    Past the limit this stops the launch, and a reserve beyond the limit lasts until it has stopped.
+    """
     at = checker.top
     checker.top = at + size
     if at + size > checker.limit:
@@ -223,15 +229,15 @@ def reserve(checker: Checker, size: int) -> int:
     return at
 
 
-def take(checker: Checker, size: int) -> int:
-    """A small piece with any contents."""
-    at = checker.free[size // WORD]
+def allocate(checker: Checker, size: int) -> int:
+    """Allocate a small, uninitialised block, from its free list if possible."""
+    at = checker.free_lists[size // WORD]
     if not at:
-        return reserve(checker, size)
-    checker.free[size // WORD] = Words(at)[0]
+        return allocate_zeroed(checker, size)
+    checker.free_lists[size // WORD] = Words(at)[0]
     return at
 
 
-def give_back(checker: Checker, at: int, size: int) -> None:
-    Words(at)[0] = checker.free[size // WORD]
-    checker.free[size // WORD] = at
+def free(checker: Checker, at: int, size: int) -> None:
+    Words(at)[0] = checker.free_lists[size // WORD]
+    checker.free_lists[size // WORD] = at
