@@ -5,7 +5,7 @@ import operator
 import numpy as np
 
 import oxide.lang as ox
-from oxide.kernels.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import Unraveller
 from oxide.kernels.reduction.batches import Share
 from oxide.kernels.reduction.monoids import Total
 

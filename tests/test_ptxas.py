@@ -14,7 +14,8 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.ptx import tools
 from oxide.codegen.ptx.tools import find_tools
-from oxide.kernels.copying import copy_elements
+from oxide.kernels.dispatch.frame import plan_call
+from oxide.kernels.dispatch.plan import copy_elements
 from oxide.kernels.matmul.hopper import kernel_for
 from oxide.kernels.matmul.residuals import residuals_of
 from oxide.kernels.matmul.tiled import tiled_matmul
@@ -22,7 +23,6 @@ from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.reduction.columns import reduce_columns
 from oxide.kernels.reduction.rows import reduce_rows
 from oxide.kernels.reduction.short_rows import reduce_short_rows
-from oxide.kernels.work import Work
 from oxide.runtime.abi import ARCHITECTURES
 
 from . import reduction_arguments
@@ -153,46 +153,52 @@ def test_the_whole_sum(assemble, target):
 
 
 @pytest.fixture
-def reports(assemble, monkeypatch):
-    """The library's kernels are assembled, for the arguments that it gives them, and not run."""
-    made = []
+def assemble_calls(assemble):
+    """Plans a function of library calls for a target, and gives the report on each launch."""
 
-    def launch(work, launch, *args):
-        made.append(assemble(launch._kernel, *args, target=work.device.arch))
+    def run(function, target):
+        plan, _ = plan_call(rt.device(f"cpu:{target}").info, function)
+        return [assemble(launch.kernel, *args, target=target) for launch, args in plan.launches]
 
-    monkeypatch.setattr(Work, "launch", launch)
-    return made
+    return run
 
 
 @main_targets
-def test_attention_a_convolution_a_norm_and_quantisation(reports, target):
-    x = rt.zeros((128, 16, 16, 64), ox.bf16, f"cpu:{target}")
+def test_attention_a_convolution_a_norm_and_quantisation(assemble_calls, target):
+    x = rt.placeholder((128, 16, 16, 64), ox.bf16)
     images = x.transpose(0, 3, 1, 2)
-    ok.attention(x, x, x, causal=True)
-    ok.conv2d(images, rt.zeros((64, 3, 3, 64), x.dtype, x.device).transpose(0, 3, 1, 2))
-    ok.softmax(x)
-    ok.quantize(x, ox.f8e4m3, block=32)
+
+    def calls():
+        ok.attention(x, x, x, causal=True)
+        ok.conv2d(images, rt.placeholder((64, 3, 3, 64), x.dtype).transpose(0, 3, 1, 2))
+        ok.softmax(x)
+        ok.quantize(x, ox.f8e4m3, block=32)
+
+    reports = assemble_calls(calls, target)
     assert len(reports) == 4
     for report in reports if target == "sm_90a" else ():
         assert_in_registers(report)
         assert "Potential Performance Loss" not in report
 
 
-def test_the_rescaling_of_rare_rows_costs_the_norms_no_spill(reports):
-    x = rt.zeros((2, 4096), F32, "cpu:sm_90a")
-    ok.rms_norm(x, x[0])
-    ok.layer_norm(x, x[0], x[1])
+def test_the_rescaling_of_rare_rows_costs_the_norms_no_spill(assemble_calls):
+    x = rt.placeholder((2, 4096), F32)
+    reports = assemble_calls(lambda: (ok.rms_norm(x, x[0]), ok.layer_norm(x, x[0], x[1])), "sm_90a")
     assert len(reports) == 2
     for report in reports:
         assert_in_registers(report)
 
 
 @every_target
-def test_the_scans(reports, target):
-    x = rt.zeros((4096, 64), F32, f"cpu:{target}")
-    ok.scan(operator.add, x, 0.0, variant="waves")
-    for variant in ("warps", "blocks", "teams") if target in TUNED_FOR else ():
-        ok.scan(operator.add, x, 0.0, axis=0, variant=variant)
+def test_the_scans(assemble_calls, target):
+    x = rt.placeholder((4096, 64), F32)
+
+    def calls():
+        ok.scan(operator.add, x, 0.0, variant="waves")
+        for variant in ("warps", "blocks", "teams") if target in TUNED_FOR else ():
+            ok.scan(operator.add, x, 0.0, axis=0, variant=variant)
+
+    reports = assemble_calls(calls, target)
     assert len(reports) == (4 if target in TUNED_FOR else 1)
     for report in reports if target == "sm_90a" else reports[:1]:
         assert_in_registers(report)

@@ -11,7 +11,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels import remembering
+from oxide.kernels.dispatch import plan_cache
 from oxide.runtime.interop import torch_tensors
 from oxide.runtime.launching.quick.express import Express
 
@@ -45,7 +45,7 @@ def on_device(monkeypatch):
     if rt.default_device().is_gpu:
         return functools.partial(torch.full, device="cuda")
     for routines in ("_by_form", "_by_shape", "_custom"):  # They would outlive the pretence.
-        monkeypatch.setattr(remembering, routines, {})
+        monkeypatch.setattr(plan_cache, routines, {})
     monkeypatch.setattr(double, "_express", Express())
     monkeypatch.setattr(torch_tensors, "_host_storage", origin_like_cudas)
     return torch.full

@@ -3,6 +3,14 @@
 import ml_dtypes
 import numpy as np
 
+import oxide.runtime as rt
+
+H100, A100, T4 = (
+    rt.DeviceInfo("sm_90a", 132),
+    rt.DeviceInfo("sm_80", 108),
+    rt.DeviceInfo("sm_75", 40),
+)
+
 
 def normal(shape, dtype, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)

@@ -10,9 +10,9 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.work import Work
+from oxide.kernels.dispatch.frame import plan_call
 
-from .reference import assert_same, normal
+from .reference import A100, H100, T4, assert_same, normal
 
 NEEDS = {"wgmma-128": "wgmma", "wgmma-160": "wgmma", "mma": "async_copy"}
 
@@ -156,15 +156,15 @@ def test_the_result_may_replace_an_input():
     assert_attention(ok.attention(q, k, there, out=there).to_numpy(), q, k, v)
 
 
-def test_each_chip_has_its_best_kernel_first_and_none_takes_scratch_memory(monkeypatch):
-    monkeypatch.setattr(Work, "launch", lambda *args: None)
-    monkeypatch.setattr(Work, "scratch", lambda *args: pytest.fail("it took scratch memory"))
-    for device, best in ("cpu", "wgmma-128"), ("cpu:sm_80", "mma"), ("cpu:sm_75", "portable"):
-        x = rt.empty((1, 2, 4096, 64), ox.f16, device)
-        names = ok.variants(ok.attention, x, x, x, causal=True)
+def test_each_chip_has_its_best_kernel_first_and_none_takes_workspace():
+    x = rt.placeholder((1, 2, 4096, 64), ox.f16)
+    for device, best in (H100, "wgmma-128"), (A100, "mma"), (T4, "portable"):
+        _, names = plan_call(device, ok.variants, ok.attention, x, x, x, causal=True)
         assert names[0] == best
         for name in names:
-            ok.attention(x, x, x, causal=True, variant=name)
+            plan, _ = plan_call(device, ok.attention, x, x, x, causal=True, variant=name)
+            assert plan.launches
+            assert not plan.workspaces
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.work import Work
+from oxide.kernels.dispatch.plan import Plan
 
 from .reference import assert_same, integers
 
@@ -42,13 +42,13 @@ SCANS = [("waves", (2**22,)), ("teams", (2**16, 64))]
 
 @pytest.mark.parametrize(("variant", "shape"), SCANS)
 def test_a_scan_is_planned_for_the_multiprocessors_of_its_stream(variant, shape, monkeypatch):
-    x, grids, launch = integers(shape, ox.f32)[: shape[0] // 32], [], Work.launch
+    x, grids, launch = integers(shape, ox.f32)[: shape[0] // 32], [], Plan.launch
 
-    def noted(work, configured, *args):
+    def noted(plan, configured, *args):
         grids.append(np.prod(configured._geometry.grid))
-        launch(work, configured, *args)
+        launch(plan, configured, *args)
 
-    monkeypatch.setattr(Work, "launch", noted)
+    monkeypatch.setattr(Plan, "launch", noted)
     there = rt.asarray(x)
     with monkeypatch.context() as narrowed:
         narrowed.setattr(rt, "multiprocessors", lambda *views, **options: 2)

@@ -10,9 +10,9 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.indexing import Divisor
+from oxide.kernels.dispatch.indexing import Divisor
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.reduction import tuning
-from oxide.kernels.work import Work
 
 from .reference import assert_rounded, assert_same, integers, normal
 
@@ -49,7 +49,7 @@ def check_variants(name, view, x, axis):
 def steps(monkeypatch):
     """The launches and the bytes of scratch memory of the calls on host arrays."""
     seen = {"launches": 0, "scratch": 0}
-    launch, scratch = Work.launch, Work.scratch
+    launch, scratch = Plan.launch, Plan.workspace
 
     def counted_launch(*args):
         seen["launches"] += 1
@@ -60,8 +60,8 @@ def steps(monkeypatch):
         seen["scratch"] += memory.size * memory.dtype.itemsize
         return memory
 
-    monkeypatch.setattr(Work, "launch", counted_launch)
-    monkeypatch.setattr(Work, "scratch", counted_scratch)
+    monkeypatch.setattr(Plan, "launch", counted_launch)
+    monkeypatch.setattr(Plan, "workspace", counted_scratch)
     return seen
 
 

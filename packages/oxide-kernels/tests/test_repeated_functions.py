@@ -15,7 +15,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels import calling, remembering
+from oxide.kernels.dispatch import frame, plan_cache
 
 from .reference import assert_same, integers
 
@@ -49,9 +49,9 @@ def make(request):
 def plans(monkeypatch):
     """Has an entry for each call that was planned, starting with nothing remembered."""
     for name in "_by_form", "_by_shape", "_custom", "_sighted":
-        monkeypatch.setattr(remembering, name, type(getattr(remembering, name))())
-    planned, choose = [], calling._chosen
-    monkeypatch.setattr(calling, "_chosen", lambda *args: planned.append(1) or choose(*args))
+        monkeypatch.setattr(plan_cache, name, type(getattr(plan_cache, name))())
+    planned, choose = [], frame._chosen
+    monkeypatch.setattr(frame, "_chosen", lambda *args: planned.append(1) or choose(*args))
     return planned
 
 
@@ -258,8 +258,8 @@ def test_changing_numbers_evict_no_plain_call(plans, times):
     for factor in range(200):
         for _ in range(times):
             assert_same(host(ok.matmul(a, a, epilogue=scaled(float(factor)))), PRODUCT * factor)
-    assert len(remembering._custom) == (0 if times == 1 else remembering._MOST_CUSTOM)
-    assert len(remembering._by_shape) == len(remembering._custom) + 1
+    assert len(plan_cache._custom) == (0 if times == 1 else plan_cache._MOST_CUSTOM)
+    assert len(plan_cache._by_shape) == len(plan_cache._custom) + 1
     plans.clear()
     ok.matmul(a, a)
     assert not plans

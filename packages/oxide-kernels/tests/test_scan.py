@@ -10,8 +10,8 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.dispatch.frame import plan_call
 from oxide.kernels.scan.lines import scan_lines
-from oxide.kernels.work import Work
 
 from .reference import assert_same, integers, normal
 
@@ -55,13 +55,11 @@ def test_out_may_overlap_the_input(shift):
     assert_same(out, expected)
 
 
-def test_a_small_call_is_one_launch_with_no_scratch(monkeypatch):
-    launches, launch = [], Work.launch
-    monkeypatch.delattr(Work, "scratch")
-    monkeypatch.setattr(Work, "launch", lambda *args: launches.append(launch(*args)))
+def test_a_small_call_is_one_launch_with_no_workspace():
     x = integers(1237, ox.f32)
     assert_same(ok.cumsum(rt.asarray(x)).to_numpy(), x.cumsum())
-    assert len(launches) == 1
+    plan, _ = plan_call(rt.default_device().info, ok.cumsum, x)
+    assert (len(plan.launches), plan.workspaces) == (1, [])
 
 
 def test_a_segmented_scan_is_one_call():

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.scan import tuning
-from oxide.kernels.work import Work
 
 from .reference import assert_rounded, assert_same, integers, normal
 
@@ -154,14 +154,14 @@ def test_negative_zeros_keep_their_sign():
 def test_large_matrices_are_right_and_repeatable_with_under_1_percent_of_scratch(
     width, axis, monkeypatch
 ):
-    sizes, scratch = [], Work.scratch
+    sizes, scratch = [], Plan.workspace
 
     def counted(*args, **kwargs):
         memory = scratch(*args, **kwargs)
         sizes.append(memory.size * memory.dtype.itemsize)
         return memory
 
-    monkeypatch.setattr(Work, "scratch", counted)
+    monkeypatch.setattr(Plan, "workspace", counted)
     x = integers((2**25 // width, width), ox.f32)
     assert_same(ok.cumsum(rt.asarray(x), axis).to_numpy(), x.cumsum(axis))
     assert sum(sizes) < x.nbytes / 100

@@ -1,17 +1,15 @@
-"""A large reduction or scan takes under 1% of its input as scratch, and reads that in place.
-
-Nothing is launched, so the arrays' pages are never touched.
-"""
+"""A large reduction or scan takes under 1% of its input as workspace, and reads it in place."""
 
 import math
 
-import numpy as np
 import pytest
 
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.work import Work
+from oxide.kernels.dispatch.frame import plan_call
+
+from .reference import H100
 
 SIZE = 2**27
 WIDTHS = [2, 3, 4, 16, 37, 128, 1000, 4096, 70_001, 2**20, SIZE // 3]
@@ -23,11 +21,13 @@ SHAPES = [
     (65, 1031, 1001),
 ]
 LAYOUTS = {
-    "packed": lambda shape, dtype: np.empty(shape, dtype),
-    "transposed": lambda shape, dtype: np.empty(shape, dtype, "F"),
-    "unaligned": lambda shape, dtype: np.empty(math.prod(shape) + 1, dtype)[1:].reshape(shape),
-    "padded": lambda shape, dtype: np.empty((*shape[:-1], shape[-1] + 1), dtype)[..., :-1],
-    "stepped": lambda shape, dtype: np.empty((2 * shape[0], *shape[1:]), dtype)[::-2],
+    "packed": rt.placeholder,
+    "transposed": lambda shape, dtype: rt.placeholder(shape[::-1], dtype).T,
+    "unaligned": lambda shape, dtype: rt.placeholder(math.prod(shape) + 1, dtype)[1:].reshape(
+        shape
+    ),
+    "padded": lambda shape, dtype: rt.placeholder((*shape[:-1], shape[-1] + 1), dtype)[..., :-1],
+    "stepped": lambda shape, dtype: rt.placeholder((2 * shape[0], *shape[1:]), dtype)[::-2],
 }
 
 
@@ -53,37 +53,11 @@ def views_in(value):
     return [value] if isinstance(value, rt.ArrayView) else []
 
 
-class Ledger:
-    """What the calls asked of their `Work`."""
-
-    def __init__(self):
-        self.bytes, self.launches = 0, []
-
-    def scratch(self, shape, dtype, zeroed=False):
-        memory = np.empty(shape, dtype)
-        self.bytes += memory.nbytes
-        return rt.view(memory)
-
-    def launch(self, launch, *args):
-        self.launches.append(views_in(args))
-
-
-@pytest.fixture
-def ledger(monkeypatch):
-    """The calls are planned for as many multiprocessors as an H100 has."""
-    ledger, device = Ledger(), rt.device("cpu")
-    monkeypatch.setattr(rt, "current_device", lambda: device)
-    monkeypatch.setattr(device, "sm_count", 132)
-    monkeypatch.setattr(Work, "scratch", ledger.scratch)
-    monkeypatch.setattr(Work, "launch", ledger.launch)
-    return ledger
-
-
 @pytest.mark.parametrize("dtype", [ox.u8, ox.f16, ox.f32, ox.f64])
 @pytest.mark.parametrize(
     "function", [ok.sum, ok.var, ok.argmax, reduce_pairs, ok.cumsum, scan_pairs, scan_in_place]
 )
-def test_every_variant_on_any_shape_and_layout(function, dtype, ledger):
+def test_every_variant_on_any_shape_and_layout(function, dtype):
     arrays = 2 if function in (reduce_pairs, scan_pairs) else 1
     excessive = []
     for shape in SHAPES:
@@ -92,12 +66,12 @@ def test_every_variant_on_any_shape_and_layout(function, dtype, ledger):
             axes += [(0, 1), (0, 2)]
         for layout, make in LAYOUTS.items():
             x = make(shape, dtype)
+            nbytes = x.size * x.dtype.itemsize
             for axis in axes:
-                for variant in ok.variants(function, x, axis):
-                    ledger.bytes, ledger.launches = 0, []
-                    function(x, axis, variant=variant)
+                for variant in plan_call(H100, ok.variants, function, x, axis)[1]:
+                    plan, _ = plan_call(H100, function, x, axis, variant=variant)
                     case = shape, layout, axis, variant
-                    assert any(map(rt.view(x).overlaps, ledger.launches[0])), case
-                    if ledger.bytes >= arrays * x.nbytes / 100:
-                        excessive.append((*case, ledger.bytes / x.nbytes))
+                    assert any(map(x.overlaps, views_in(plan.launches[0].args))), case
+                    if plan.workspace_bytes >= arrays * nbytes / 100:
+                        excessive.append((*case, plan.workspace_bytes / nbytes))
     assert not excessive

@@ -5,8 +5,8 @@ import sys
 import oxide.runtime as rt
 from oxide.kernels import random
 from oxide.kernels.attention.dispatch import attention
-from oxide.kernels.calling import variants
 from oxide.kernels.conv.dispatch import conv2d
+from oxide.kernels.dispatch.frame import variants
 from oxide.kernels.matmul.dispatch import matmul
 from oxide.kernels.norms.dispatch import layer_norm, rms_norm, softmax
 from oxide.kernels.quantizing.dispatch import Quantized, dequantize, quantize

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import oxide.lang as ox
-from oxide.kernels import dtypes
-from oxide.kernels.dtypes import DType
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.structures import Structure, structure_of
 from oxide.kernels.user_operators import is_product, is_sum
 

@@ -16,8 +16,8 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dtypes import DType, is_float, named_dtype, require_out
-from oxide.kernels.operands import as_scalars, output
+from oxide.kernels.dispatch.dtypes import DType, is_float, named_dtype, require_out
+from oxide.kernels.dispatch.operands import as_scalars, output
 from oxide.kernels.sampling.distributions import Bernoulli, Normal, Uniform
 from oxide.kernels.sampling.runs import fill
 

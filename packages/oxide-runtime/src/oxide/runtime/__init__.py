@@ -14,7 +14,8 @@ from oxide.runtime.arrays.creation import (
     zeros_like,
 )
 from oxide.runtime.arrays.device_array import DeviceArray
-from oxide.runtime.backend import Device
+from oxide.runtime.arrays.placeholder import placeholder, placeholder_like, substitute
+from oxide.runtime.backend import Device, DeviceInfo
 from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.bundles.bundle import Bundle, load
 from oxide.runtime.discovery import default_device, device, devices
@@ -49,6 +50,7 @@ __all__ = [
     "Device",
     "DeviceArray",
     "DeviceError",
+    "DeviceInfo",
     "Event",
     "Graph",
     "Launch",
@@ -75,7 +77,10 @@ __all__ = [
     "lend",
     "load",
     "multiprocessors",
+    "placeholder",
+    "placeholder_like",
     "release_memory",
+    "substitute",
     "synchronize",
     "untraced",
     "view",

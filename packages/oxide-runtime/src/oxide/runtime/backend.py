@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Final, Literal
 
@@ -192,6 +193,36 @@ class Backend(ABC):
 _FEATURES = frozenset[str]().union(*(chip.features for chip in ARCHITECTURES.values()))
 
 
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What a plan may depend on of a device, as a plain value. The device need not be present.
+
+    Attributes:
+        arch: An architecture, such as `"sm_90a"`.
+        sm_count: The number of multiprocessors.
+        max_shared_bytes: The most shared memory for one block; by default, the architecture's.
+
+    Raises:
+        ValueError: There is no such architecture.
+    """
+
+    arch: str
+    sm_count: int
+    max_shared_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        if self.arch not in ARCHITECTURES:
+            raise ValueError(f"unknown architecture {self.arch!r}; choose from {[*ARCHITECTURES]}")
+        if not self.max_shared_bytes:
+            object.__setattr__(self, "max_shared_bytes", ARCHITECTURES[self.arch].max_shared_bytes)
+
+    def has(self, feature: str) -> bool:
+        """As `Device.has`."""
+        if feature not in _FEATURES:
+            raise ValueError(f"unknown feature {feature!r}; choose from {sorted(_FEATURES)}")
+        return feature in ARCHITECTURES[self.arch].features
+
+
 class Device:
     """A GPU, or the CPU standing in for one. Get one from `rt.device`; each exists once.
 
@@ -235,9 +266,12 @@ class Device:
         Raises:
             ValueError: No architecture has a feature of that name.
         """
-        if feature not in _FEATURES:
-            raise ValueError(f"unknown feature {feature!r}; choose from {sorted(_FEATURES)}")
-        return feature in ARCHITECTURES[self.arch].features
+        return self.info.has(feature)
+
+    @property
+    def info(self) -> DeviceInfo:
+        """The description of this device that plans are made for."""
+        return DeviceInfo(self.arch, self.sm_count, self.max_shared_bytes)
 
     @cached_property
     def _backend(self) -> Backend:

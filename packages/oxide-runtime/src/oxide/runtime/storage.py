@@ -15,6 +15,7 @@ class Storage:
 
     Attributes:
         device: `None` for host memory, which a launch borrows.
+        has_memory: False for a placeholder, which raises if asked for its device.
         readonly: Kernels may not write it.
         has_current_stream: Launches go by default to the stream that `library_queue` returns.
         current_handle: If so, the quickest way to tell which stream that is.
@@ -22,6 +23,7 @@ class Storage:
         may_move: Its library can give a living array other memory, and free the old.
     """
 
+    has_memory = True
     has_current_stream = False
     is_managed = False
     may_move = False
@@ -30,6 +32,9 @@ class Storage:
     def __init__(self, device: Device | None, *, readonly: bool = False) -> None:
         self.device = device
         self.readonly = readonly
+
+    def __str__(self) -> str:
+        return f"on {self.device or 'the host'}{', read-only' * self.readonly}"
 
     def library_queue(self) -> Queue | None:
         """Return the queue on which the owning library is now using the memory."""

@@ -82,7 +82,8 @@ class ArrayView:
 
         They are also aligned alike, so that the same parts of them have the same `spec`.
         """
-        return self._layout, self.address % VECTOR_BYTES, self._storage.device
+        storage = self._storage
+        return self._layout, self.address % VECTOR_BYTES, storage.has_memory and storage.device
 
     @property
     def device(self) -> Device | None:
@@ -157,8 +158,7 @@ class ArrayView:
         return True
 
     def __repr__(self) -> str:
-        place = f"on {self.device or 'the host'}{', read-only' * self.readonly}"
-        return f"<ArrayView of {type(self.owner).__name__}: {self._layout}, {place}>"
+        return f"<ArrayView of {type(self.owner).__name__}: {self._layout}, {self._storage}>"
 
     def _validated(self) -> "ArrayView":
         """Return the view, or raise `LaunchError` if its memory may have been freed."""

@@ -10,17 +10,17 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels import dtypes
 from oxide.kernels.attention import hopper, portable, warps
 from oxide.kernels.attention.online import LOG2_E
 from oxide.kernels.attention.places import count_blocks
 from oxide.kernels.attention.recomputing import WIDTH
-from oxide.kernels.calling import Job, Variant, call
-from oxide.kernels.dtypes import DType
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, VECTOR_BYTES, divide_up
+from oxide.kernels.dispatch.operands import as_scalars
+from oxide.kernels.dispatch.plan import Candidates, Plan, Variant
 from oxide.kernels.matmul.arranging import aligned_order, arranged
-from oxide.kernels.operands import as_scalars
-from oxide.kernels.sizes import TMA_MAX_LENGTH, VECTOR_BYTES, divide_up
-from oxide.kernels.work import Work
 
 _DIMS = (64, 128)
 """The tensor cores' kernels pad a head to one of these."""
@@ -62,12 +62,12 @@ def attention(
 
 
 def _plan(
-    device: rt.Device,
+    device: rt.DeviceInfo,
     inputs: Sequence[rt.ArrayView],
     out: DType | None,
     causal: bool,
     scale: float | None,
-) -> Job:
+) -> Candidates:
     q, k, v = inputs
     _require_shapes(q.shape, k.shape, v.shape)
     if q.dtype not in dtypes.COMPUTED or not q.dtype == k.dtype == v.dtype:
@@ -89,7 +89,7 @@ def _plan(
         if device.has("async_copy"):
             variants["mma"] = partial(_by_mma, dim, causal, rate)
     variants["portable"] = partial(_portably, causal, real.type(scale))
-    return Job([((*q.shape[:3], v.shape[3]), q.dtype)], variants)
+    return Candidates([((*q.shape[:3], v.shape[3]), q.dtype)], variants)
 
 
 def _require_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
@@ -112,19 +112,19 @@ def _key_tiles(length: int, causal: bool) -> list[int]:
     return sorted(gains, key=lambda keys: divide_up(length, keys) * keys / gains[keys])
 
 
-def _by_wgmma(shape: hopper.Shape, rate: Any, work: Work, *views: rt.ArrayView) -> None:
+def _by_wgmma(shape: hopper.Shape, rate: Any, plan: Plan, *views: rt.ArrayView) -> None:
     *inputs, out = views
-    q, k, v = (arranged(work, x, x.dtype, "C")[0] for x in inputs)
+    q, k, v = (arranged(plan, x, x.dtype, "C")[0] for x in inputs)
     by_tma = aligned_order(out) == "C" and out.shape[3] * out.dtype.itemsize % VECTOR_BYTES == 0
-    blocks = min(hopper.count_shares(q, shape.causal), work.device.sm_count)
-    work.launch(hopper.hopper_attention.configure(blocks), q, k, v, out, rate, shape, by_tma)
+    blocks = min(hopper.count_shares(q, shape.causal), plan.device.sm_count)
+    plan.launch(hopper.hopper_attention.configure(blocks), q, k, v, out, rate, shape, by_tma)
 
 
-def _by_mma(dim: int, causal: bool, rate: Any, work: Work, *views: rt.ArrayView) -> None:
+def _by_mma(dim: int, causal: bool, rate: Any, plan: Plan, *views: rt.ArrayView) -> None:
     launch = warps.warp_attention.configure(count_blocks(views[0], warps.QUERIES))
-    work.launch(launch, *views, rate, dim, causal)
+    plan.launch(launch, *views, rate, dim, causal)
 
 
-def _portably(causal: bool, scale: Any, work: Work, *views: rt.ArrayView) -> None:
+def _portably(causal: bool, scale: Any, plan: Plan, *views: rt.ArrayView) -> None:
     grid = count_blocks(views[0], portable.SIDE), divide_up(views[-1].shape[3], WIDTH)
-    work.launch(portable.portable_attention.configure(grid), *views, scale, causal)
+    plan.launch(portable.portable_attention.configure(grid), *views, scale, causal)

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import oxide.lang as ox
 from oxide.kernels.attention.online import OnlineSoftmax
 from oxide.kernels.attention.recomputing import recompute_rows
+from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.matmul.hopper import consumer_index
 from oxide.kernels.matmul.outboxes import WARP_ROWS, PromptOutbox, Scatter
-from oxide.kernels.sizes import divide_up
 
 CONSUMERS, STAGES = 2, 2
 QUERIES = CONSUMERS * ox.Accumulator.rows

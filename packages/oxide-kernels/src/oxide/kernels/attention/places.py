@@ -3,7 +3,7 @@
 from typing import Any
 
 import oxide.lang as ox
-from oxide.kernels.sizes import divide_up
+from oxide.kernels.dispatch.indexing import divide_up
 
 
 def count_blocks(q: Any, queries: int) -> int:

@@ -7,8 +7,8 @@ import oxide.lang as ox
 from oxide.kernels.attention.online import OnlineSoftmax
 from oxide.kernels.attention.places import place_of_block
 from oxide.kernels.attention.recomputing import recompute_rows
+from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.matmul.outboxes import scatter
-from oxide.kernels.sizes import divide_up
 
 WARPS, ROWS, KEYS, STEP = 4, 16, 64, 16
 QUERIES = WARPS * ROWS

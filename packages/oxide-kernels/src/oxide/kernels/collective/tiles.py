@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
-from oxide.kernels.indexing import Unraveller, unravel
+from oxide.kernels.dispatch.indexing import Unraveller, unravel
 
 Number = Any
 """A NumPy scalar, whose type is known only when the kernel is compiled."""

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from functools import partial
 
 import oxide.runtime as rt
-from oxide.kernels import dtypes
 from oxide.kernels.conv import gathered, methods, packing, pointwise
 from oxide.kernels.conv.hopper import Runs, Schedule
 from oxide.kernels.conv.methods import Convolution, Method
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, divide_up, round_up
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.matmul.warps import tiles_in
-from oxide.kernels.sizes import TMA_MAX_LENGTH, divide_up, round_up
 
 TILINGS = [
     *(Tiling(128, cols, stacked) for cols in (256, 128) for stacked in (1, 2)),
@@ -36,7 +36,7 @@ _TILE, _GATHERED_TILE, _CLUSTER = 200, 600, 600
 _Candidate = tuple[float, str, Method]
 
 
-def methods_for(device: rt.Device, conv: Convolution) -> dict[str, Method]:
+def methods_for(device: rt.DeviceInfo, conv: Convolution) -> dict[str, Method]:
     """By name, with the one that should be fastest first."""
     timed: list[_Candidate] = []
     if _suits_tensor_cores(device, conv):
@@ -45,7 +45,7 @@ def methods_for(device: rt.Device, conv: Convolution) -> dict[str, Method]:
     return pointwise.methods_for(device, conv) | ranked | {"tiled": methods.by_tiles}
 
 
-def _suits_tensor_cores(device: rt.Device, conv: Convolution) -> bool:
+def _suits_tensor_cores(device: rt.DeviceInfo, conv: Convolution) -> bool:
     x, w, y, window = conv
     if not (device.has("async_copy") and x.dtype in dtypes.HALVES and x.size and y.size):
         return False
@@ -54,7 +54,7 @@ def _suits_tensor_cores(device: rt.Device, conv: Convolution) -> bool:
     return max(vectors, x.shape[3], w.size, *conv.matrix, *padded) < TMA_MAX_LENGTH
 
 
-def _by_runs(device: rt.Device, conv: Convolution) -> Iterator[_Candidate]:
+def _by_runs(device: rt.DeviceInfo, conv: Convolution) -> Iterator[_Candidate]:
     if not device.has("wgmma") or packing.vector_for(conv.x.shape[3]) != packing.CHUNK:
         return
     # A box has no stride of its own, so only a run of images can skip columns.
@@ -68,7 +68,7 @@ def _by_runs(device: rt.Device, conv: Convolution) -> Iterator[_Candidate]:
                 yield _time_of_runs(device, conv, tiling, runs), name, method
 
 
-def _time_of_runs(device: rt.Device, conv: Convolution, tiling: Tiling, runs: Runs) -> float:
+def _time_of_runs(device: rt.DeviceInfo, conv: Convolution, tiling: Tiling, runs: Runs) -> float:
     stacks = Schedule.of(conv.y.shape, tiling, runs).stacks
     waves = divide_up(stacks, device.sm_count // tiling.stacked or 1)
     _, rows, cols, channels = conv.w.shape
@@ -78,7 +78,7 @@ def _time_of_runs(device: rt.Device, conv: Convolution, tiling: Tiling, runs: Ru
     return waves * (_TILE + steps * step) + _CLUSTER * (tiling.stacked > 1)
 
 
-def _by_gathering(device: rt.Device, conv: Convolution) -> Iterator[_Candidate]:
+def _by_gathering(device: rt.DeviceInfo, conv: Convolution) -> Iterator[_Candidate]:
     _, rows, cols, channels = conv.w.shape
     vector = packing.vector_for(channels)
     steps = divide_up(rows * cols * round_up(channels, vector), gathered.DEPTH)

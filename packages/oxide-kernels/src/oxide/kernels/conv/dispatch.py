@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.kernels.calling import Job, call, is_listing
 from oxide.kernels.conv import rules
 from oxide.kernels.conv.choice import methods_for
 from oxide.kernels.conv.methods import Convolution, Method
 from oxide.kernels.conv.rules import Pair
-from oxide.kernels.dtypes import DType
-from oxide.kernels.operands import operand
-from oxide.kernels.work import Work
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.operands import operand
+from oxide.kernels.dispatch.plan import Candidates, Plan
 
 _ANY_ELEMENT = rt.view(np.zeros((), np.uint8))
 
@@ -50,34 +50,36 @@ def conv2d(
     # A new array is in C order, so one with its channels last is made that way and then turned.
     is_turned = out is None and rules.is_channels_last(operand(x, "x"))
     result = call(_plan, {"x": x, "w": w}, out, variant, *options, is_turned)
-    if not is_turned or is_listing(variant):
+    if not is_turned:
         return result
     turn = result.permute if hasattr(result, "permute") else result.transpose
     return turn((0, 3, 1, 2) if result.ndim == 4 else (2, 0, 1))
 
 
 def _plan(
-    device: rt.Device,
+    device: rt.DeviceInfo,
     inputs: Sequence[rt.ArrayView],
     out: DType | None,
     stride: Pair,
     padding: Pair | str,
     dilation: Pair,
     is_turned: bool,
-) -> Job:
+) -> Candidates:
     x, w = inputs
     window, shape = rules.geometry(x.shape, w.shape, stride, padding, dilation)
     rules.check_dtypes(x.dtype, w.dtype, out)
 
-    def compute(method: Method, work: Work, x: Any, w: Any, y: Any) -> None:
+    def compute(method: Method, plan: Plan, x: Any, w: Any, y: Any) -> None:
         result = _batched(y) if is_turned else _by_pixels(y)
-        method(work, Convolution(_by_pixels(x), _by_pixels(w), result, window))
+        method(plan, Convolution(_by_pixels(x), _by_pixels(w), result, window))
 
     # Of the result, this has only the shape.
     like_y = _by_pixels(_ANY_ELEMENT.broadcast_to(shape))
     found = methods_for(device, Convolution(_by_pixels(x), _by_pixels(w), like_y, window))
     made = like_y.shape[-x.ndim :] if is_turned else shape
-    return Job([(made, x.dtype)], {name: partial(compute, each) for name, each in found.items()})
+    return Candidates(
+        [(made, x.dtype)], {name: partial(compute, each) for name, each in found.items()}
+    )
 
 
 def _batched(x: rt.ArrayView) -> rt.ArrayView:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import oxide.lang as ox
 from oxide.kernels.conv.rules import Window
 from oxide.kernels.conv.words import word
-from oxide.kernels.indexing import Divisor, Unraveller
+from oxide.kernels.dispatch.indexing import Divisor, Unraveller, divide_up
 from oxide.kernels.matmul.outboxes import scatter
 from oxide.kernels.matmul.warps import STAGES, multiply_slices
-from oxide.kernels.sizes import divide_up
 
 DEPTH = 64
 LANES = 8

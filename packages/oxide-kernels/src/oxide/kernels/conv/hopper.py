@@ -13,12 +13,11 @@ from typing import Any
 import oxide.lang as ox
 from oxide.kernels.conv.rules import Window
 from oxide.kernels.conv.words import signed, word
-from oxide.kernels.indexing import Divisor, Unraveller
+from oxide.kernels.dispatch.indexing import Divisor, Unraveller, divide_up
 from oxide.kernels.matmul.hopper import REGISTERS
 from oxide.kernels.matmul.outboxes import WARP_ROWS, Outbox
 from oxide.kernels.matmul.ring import Ring, multiply
 from oxide.kernels.matmul.tilings import Tiling
-from oxide.kernels.sizes import divide_up
 
 
 @dataclass(frozen=True)

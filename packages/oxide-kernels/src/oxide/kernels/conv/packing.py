@@ -6,13 +6,11 @@ from collections.abc import Iterator
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.copying import copy
-from oxide.kernels.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import Unraveller, round_up
+from oxide.kernels.dispatch.operands import reshaped
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.matmul.arranging import SIDE, copy_tiles, nearest_order, swapped
 from oxide.kernels.matmul.warps import tiles_in
-from oxide.kernels.operands import reshaped
-from oxide.kernels.sizes import round_up
-from oxide.kernels.work import Work
 
 CHUNK = 8
 """The halves in 16 bytes, to which TMA and the widest copies are aligned."""
@@ -25,37 +23,37 @@ def vector_for(channels: int) -> int:
     return next((n for n in (CHUNK, 4) if round_up(channels, n) <= _MOST_GROWTH * channels), 2)
 
 
-def packed_images(work: Work, x: rt.ArrayView) -> rt.ArrayView:
+def packed_images(plan: Plan, x: rt.ArrayView) -> rt.ArrayView:
     """The images, or a copy of them."""
     channels = round_up(x.shape[-1], vector_for(x.shape[-1]))
     if channels == x.shape[-1] and _is_packed(x):
         return x
-    packed = work.scratch((*x.shape[:-1], channels), x.dtype)
-    _pack(work, x, packed)
+    packed = plan.workspace((*x.shape[:-1], channels), x.dtype)
+    _pack(plan, x, packed)
     return packed
 
 
-def packed_filters(work: Work, w: rt.ArrayView) -> rt.ArrayView:
+def packed_filters(plan: Plan, w: rt.ArrayView) -> rt.ArrayView:
     """Likewise, with each filter aligned by itself."""
     shape = *w.shape[:-1], round_up(w.shape[-1], vector_for(w.shape[-1]))
     depth = math.prod(shape[1:])
     if shape == w.shape and depth % CHUNK == 0 and _is_packed(w):
         return w
-    packed = work.scratch((len(w), round_up(depth, CHUNK)), w.dtype)[:, :depth].reshape(shape)
-    _pack(work, w, packed)
+    packed = plan.workspace((len(w), round_up(depth, CHUNK)), w.dtype)[:, :depth].reshape(shape)
+    _pack(plan, w, packed)
     return packed
 
 
 @contextlib.contextmanager
-def packed_result(work: Work, y: rt.ArrayView) -> Iterator[rt.ArrayView]:
+def packed_result(plan: Plan, y: rt.ArrayView) -> Iterator[rt.ArrayView]:
     """`y`, or memory with whole chunks of channels that is afterwards copied to it."""
     if y.shape[-1] % CHUNK == 0 and _is_packed(y):
         yield y
         return
-    packed = work.scratch((*y.shape[:-1], round_up(y.shape[-1], CHUNK)), y.dtype)
+    packed = plan.workspace((*y.shape[:-1], round_up(y.shape[-1], CHUNK)), y.dtype)
     yield packed
-    if not _copy_by_tiles(work, packed[..., : y.shape[-1]], y):
-        copy(work, packed[..., : y.shape[-1]], y)
+    if not _copy_by_tiles(plan, packed[..., : y.shape[-1]], y):
+        plan.copy(packed[..., : y.shape[-1]], y)
 
 
 def _is_packed(x: rt.ArrayView) -> bool:
@@ -63,14 +61,14 @@ def _is_packed(x: rt.ArrayView) -> bool:
     return flat is not None and flat.strides == (x.dtype.itemsize,) and flat.spec.aligned
 
 
-def _pack(work: Work, source: rt.ArrayView, target: rt.ArrayView) -> None:
-    if source.shape != target.shape or not _copy_by_tiles(work, source, target):
+def _pack(plan: Plan, source: rt.ArrayView, target: rt.ArrayView) -> None:
+    if source.shape != target.shape or not _copy_by_tiles(plan, source, target):
         vector = vector_for(source.shape[-1])
         places = Unraveller.of((*target.shape[:-1], target.shape[-1] // vector))
-        work.launch(pad_channels.over(places.size), source, target, places, vector)
+        plan.launch(pad_channels.over(places.size), source, target, places, vector)
 
 
-def _copy_by_tiles(work: Work, source: rt.ArrayView, target: rt.ArrayView) -> bool:
+def _copy_by_tiles(plan: Plan, source: rt.ArrayView, target: rt.ArrayView) -> bool:
     """Transpose each image, as a matrix of pixels by channels, or say that this does not suit."""
     shape = len(source), source.shape[1] * source.shape[2], source.shape[3]
     read, written = reshaped(source, *shape), reshaped(target, *shape)
@@ -79,7 +77,7 @@ def _copy_by_tiles(work: Work, source: rt.ArrayView, target: rt.ArrayView) -> bo
     if nearest_order(written) == "F":
         read, written = swapped(read), swapped(written)
     launch = copy_tiles.configure(len(read) * tiles_in(read.shape, (SIDE, SIDE)))
-    work.launch(launch, read, written, nearest_order(read) == "F")
+    plan.launch(launch, read, written, nearest_order(read) == "F")
     return True
 
 

@@ -3,17 +3,16 @@
 from functools import partial
 
 import oxide.runtime as rt
-from oxide.kernels import dtypes
 from oxide.kernels.conv.methods import Convolution, Method
-from oxide.kernels.copying import copy
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.operands import reshaped
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.matmul import choice, methods
 from oxide.kernels.matmul.arranging import nearest_order, swapped
 from oxide.kernels.matmul.batches import count_matrices
-from oxide.kernels.operands import reshaped
-from oxide.kernels.work import Work
 
 
-def methods_for(device: rt.Device, conv: Convolution) -> dict[str, Method]:
+def methods_for(device: rt.DeviceInfo, conv: Convolution) -> dict[str, Method]:
     """The matmul's own, in its order. There are none unless it can read the images as they lie."""
     x, w, y, window = conv
     is_pointwise = w.shape[1:3] == window.stride == (1, 1) and window.padding == (0, 0)
@@ -45,17 +44,17 @@ def _operands(
     return (w[None, :, 0, 0], matrices) if is_planar else (matrices, w[:, 0, 0].T)
 
 
-def _by_matmul(method: methods.Method, is_planar: bool, work: Work, conv: Convolution) -> None:
+def _by_matmul(method: methods.Method, is_planar: bool, plan: Plan, conv: Convolution) -> None:
     x, w, y, _ = conv
     matrices, c = _matrices(x, is_planar), _matrices(y, is_planar)
     if matrices is None:
-        dense = work.scratch(x.shape, x.dtype)
-        copy(work, x, dense)
-        _by_matmul(method, is_planar, work, conv._replace(x=dense))
+        dense = plan.workspace(x.shape, x.dtype)
+        plan.copy(x, dense)
+        _by_matmul(method, is_planar, plan, conv._replace(x=dense))
     elif c is None:
-        dense = work.scratch(y.shape, y.dtype)
-        _by_matmul(method, is_planar, work, conv._replace(y=dense))
-        copy(work, dense, y)
+        dense = plan.workspace(y.shape, y.dtype)
+        _by_matmul(method, is_planar, plan, conv._replace(y=dense))
+        plan.copy(dense, y)
     else:
         a, b = _operands(matrices, w, is_planar)
-        method(work, methods.Product(a, b, c, None, dtypes.accumulator_dtype(x.dtype), False))
+        method(plan, methods.Product(a, b, c, None, dtypes.accumulator_dtype(x.dtype), False))

@@ -4,9 +4,9 @@ import operator
 from typing import Any, NamedTuple
 
 import oxide.runtime as rt
-from oxide.kernels import dtypes
-from oxide.kernels.dtypes import DType
-from oxide.kernels.work import Shape
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.indexing import Shape
 
 Pair = tuple[int, int]
 

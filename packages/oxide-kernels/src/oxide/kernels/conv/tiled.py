@@ -10,8 +10,7 @@ import numpy as np
 
 import oxide.lang as ox
 from oxide.kernels.conv.rules import Window
-from oxide.kernels.indexing import Unraveller
-from oxide.kernels.sizes import divide_up
+from oxide.kernels.dispatch.indexing import Unraveller, divide_up
 
 SIDE, PATCH, DEPTH = 64, 4, 16
 ACROSS = SIDE // PATCH

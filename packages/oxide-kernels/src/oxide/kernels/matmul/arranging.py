@@ -5,12 +5,11 @@ from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dtypes import DType
-from oxide.kernels.indexing import count_parts
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.indexing import count_parts, divide_up, round_up
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.matmul.batches import matrices_at, split_position
 from oxide.kernels.matmul.warps import tiles_in
-from oxide.kernels.sizes import divide_up, round_up
-from oxide.kernels.work import Work
 
 _LINE_BYTES = 128
 """Of the cache. TMA is a third slower on rows that straddle them."""
@@ -46,7 +45,7 @@ def line_alignment(x: rt.ArrayView) -> int:
 
 
 def arranged(
-    work: Work, x: rt.ArrayView, dtype: DType, order: str | None
+    plan: Plan, x: rt.ArrayView, dtype: DType, order: str | None
 ) -> tuple[rt.ArrayView, str]:
     """The operand, or a copy of it, in `dtype` and an `aligned_order`: the one given, if any."""
     found = aligned_order(x)
@@ -56,10 +55,10 @@ def arranged(
     lines = x if order == "C" else swapped(x)
     *outer, width = lines.shape
     unit = _LINE_BYTES // dtype.itemsize
-    memory = work.scratch((*outer, round_up(width, unit)), dtype)
+    memory = plan.workspace((*outer, round_up(width, unit)), dtype)
     packed = memory[..., :width]
     blocks = count_parts(x, x.ndim - 2) * tiles_in(lines.shape, (SIDE, SIDE))
-    work.launch(copy_tiles.configure(blocks), lines, packed, nearest_order(lines) == "F")
+    plan.launch(copy_tiles.configure(blocks), lines, packed, nearest_order(lines) == "F")
     return packed if order == "C" else swapped(packed), order
 
 

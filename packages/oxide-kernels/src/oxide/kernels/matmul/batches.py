@@ -6,7 +6,7 @@ Operands have as many axes as the result, and broadcast along those of length 1.
 from collections.abc import Callable
 from typing import Any
 
-from oxide.kernels.indexing import count_parts, unravel
+from oxide.kernels.dispatch.indexing import count_parts, unravel
 
 Epilogue = Callable[[Any, int, int], Any] | None
 Batch = tuple[int, ...]

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels import dtypes
-from oxide.kernels.dtypes import DType
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, divide_up
 from oxide.kernels.matmul import estimates, methods, thin
 from oxide.kernels.matmul.arranging import line_alignment, nearest_order, swapped
 from oxide.kernels.matmul.methods import Method
 from oxide.kernels.matmul.tilings import LINE_BYTES, Tiling
 from oxide.kernels.matmul.warps import Warps
-from oxide.kernels.sizes import TMA_MAX_LENGTH, divide_up
 
 _TMA_MAX_AXES = 5
 
@@ -57,7 +57,7 @@ _ranked: dict[object, dict[str, Method]] = {}
 class Problem(NamedTuple):
     """A product, of operands with the same number of axes."""
 
-    device: rt.Device
+    device: rt.DeviceInfo
     a: rt.ArrayView
     b: rt.ArrayView
     matrices: int

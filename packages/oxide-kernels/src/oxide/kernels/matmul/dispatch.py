@@ -9,15 +9,14 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels import dtypes
-from oxide.kernels.calling import Job, call
-from oxide.kernels.copying import copy
-from oxide.kernels.dtypes import DType
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.plan import Candidates, Plan
 from oxide.kernels.matmul import rules
 from oxide.kernels.matmul.batches import Epilogue, count_matrices
 from oxide.kernels.matmul.choice import Problem, methods_for
 from oxide.kernels.matmul.methods import Method, Product
-from oxide.kernels.work import Work
 
 _PRECISIONS = ("highest", "tf32")
 _ANY_ELEMENT = rt.view(np.zeros((), np.uint8))
@@ -54,13 +53,13 @@ def matmul(
 
 
 def _plan(
-    device: rt.Device,
+    device: rt.DeviceInfo,
     inputs: Sequence[rt.ArrayView],
     out: DType | None,
     out_dtype: Any,
     precision: str,
     epilogue: Epilogue = None,
-) -> Job:
+) -> Candidates:
     if precision not in _PRECISIONS:
         raise ValueError(f"`precision` is one of {_PRECISIONS}, not {precision!r}")
     if epilogue is not None and not callable(epilogue):
@@ -82,19 +81,21 @@ def _plan(
     left, right, like_c = _as_matrices(a, b, _ANY_ELEMENT.broadcast_to(shape), may_fold)
     ndim = like_c.ndim
 
-    def compute(method: Method, work: Work, a: Any, b: Any, c: Any) -> None:
+    def compute(method: Method, plan: Plan, a: Any, b: Any, c: Any) -> None:
         matrices = _as_matrices(a, b, c, may_fold)
         if matrices[2].ndim == ndim:
-            method(work, Product(*matrices, epilogue, accumulator, widens))
+            method(plan, Product(*matrices, epilogue, accumulator, widens))
             return
         # The method was chosen for one tall matrix, which `c` cannot be viewed as.
-        dense = work.scratch(c.shape, c.dtype)
-        method(work, Product(*_as_matrices(a, b, dense, may_fold), epilogue, accumulator, widens))
-        copy(work, dense, c)
+        dense = plan.workspace(c.shape, c.dtype)
+        method(plan, Product(*_as_matrices(a, b, dense, may_fold), epilogue, accumulator, widens))
+        plan.copy(dense, c)
 
     problem = Problem(device, left, right, count_matrices(like_c), accumulator, tf32, widens)
     found = methods_for(problem)
-    return Job([(shape, dtype)], {name: partial(compute, method) for name, method in found.items()})
+    return Candidates(
+        [(shape, dtype)], {name: partial(compute, method) for name, method in found.items()}
+    )
 
 
 def _on_truth(epilogue: Callable[[Any, int, int], Any]) -> Epilogue:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES
 from oxide.kernels.matmul.tilings import LINE_BYTES, STAGING_COLS, Tiling
-from oxide.kernels.sizes import VECTOR_BYTES
 
 _LEAST_STEPS = 4
 """For a part of the depth."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dtypes import FP8
+from oxide.kernels.dispatch.dtypes import FP8
 from oxide.kernels.matmul import tails
 from oxide.kernels.matmul.batches import broadcast
 from oxide.kernels.matmul.outboxes import Outbox, Partials, PromptOutbox, Scatter, scatter

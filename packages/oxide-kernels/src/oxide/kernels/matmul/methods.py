@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels import dtypes
-from oxide.kernels.indexing import unravel
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up, unravel
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.matmul import hopper, tails, thin, tiled, warps
 from oxide.kernels.matmul.arranging import (
     aligned_order,
@@ -17,8 +18,6 @@ from oxide.kernels.matmul.arranging import (
 from oxide.kernels.matmul.batches import Epilogue, count_matrices, finished
 from oxide.kernels.matmul.residuals import residuals_of
 from oxide.kernels.matmul.tilings import STAGING_COLS, Tiling
-from oxide.kernels.sizes import VECTOR_BYTES, divide_up
-from oxide.kernels.work import Work
 
 _STEP = 16
 """The parts of a split depth are multiples of this, which keeps them aligned."""
@@ -37,19 +36,19 @@ class Product(NamedTuple):
     """The tensor cores are to take fp8 as f16."""
 
 
-Method = Callable[[Work, Product], None]
+Method = Callable[[Plan, Product], None]
 
 
-def by_wgmma(tiling: Tiling, work: Work, product: Product, parts: int = 1) -> None:
+def by_wgmma(tiling: Tiling, plan: Plan, product: Product, parts: int = 1) -> None:
     """The tiles of the last wave are each cut into so many `parts` along the depth."""
-    a, b, orders = _for_tensor_cores(work, product)
+    a, b, orders = _for_tensor_cores(plan, product)
     c, epilogue = product.c, product.epilogue
-    launch = hopper.launch_for(tiling, c, work.device.sm_count, parts)
+    launch = hopper.launch_for(tiling, c, plan.device.sm_count, parts)
     residuals, way = residuals_of(epilogue, c), way_out(tiling, product)
-    tail = tails.allocate(work, c, tiling, parts, product.accumulator) if parts > 1 else None
-    work.launch(launch, a, b, c, epilogue, tiling, orders, way, residuals, tail)
+    tail = tails.allocate(plan, c, tiling, parts, product.accumulator) if parts > 1 else None
+    plan.launch(launch, a, b, c, epilogue, tiling, orders, way, residuals, tail)
     if tail is not None:
-        tails.finish(work, tail, c, epilogue, tiling, way)
+        tails.finish(plan, tail, c, epilogue, tiling, way)
 
 
 def way_out(tiling: Tiling, product: Product) -> str:
@@ -68,24 +67,24 @@ def way_out(tiling: Tiling, product: Product) -> str:
     return "tma" if by_tma else nearest_order(c)
 
 
-def by_mma(shape: warps.Warps, work: Work, product: Product) -> None:
-    a, b, orders = _for_tensor_cores(work, product)
+def by_mma(shape: warps.Warps, plan: Plan, product: Product) -> None:
+    a, b, orders = _for_tensor_cores(plan, product)
     blocks = count_matrices(product.c) * warps.tiles_in(product.c.shape, shape.tile)
     launch = warps.kernel_for(shape).configure(blocks)
-    work.launch(launch, a, b, product.c, product.epilogue, shape, orders, product.accumulator)
+    plan.launch(launch, a, b, product.c, product.epilogue, shape, orders, product.accumulator)
 
 
-def by_tiles(side: int, work: Work, product: Product) -> None:
+def by_tiles(side: int, plan: Plan, product: Product) -> None:
     a, b, c, epilogue, accumulator, _ = product
     launch = tiled.tiled_matmul.configure(count_matrices(c) * warps.tiles_in(c.shape, (side, side)))
-    work.launch(launch, a, b, c, epilogue, side, nearest_order(a) + nearest_order(b), accumulator)
+    plan.launch(launch, a, b, c, epilogue, side, nearest_order(a) + nearest_order(b), accumulator)
 
 
-def by_lines(work: Work, product: Product) -> None:
+def by_lines(plan: Plan, product: Product) -> None:
     a, b, c, epilogue, accumulator, _ = product
     kernel = thin.down_columns if nearest_order(b) == "F" else thin.along_rows
     launch = kernel.configure(count_matrices(c) * divide_up(c.shape[-1], columns_of_a_block(b)))
-    work.launch(launch, a, b, c, epilogue, 1 if c.shape[-2] == 1 else thin.MOST_ROWS, accumulator)
+    plan.launch(launch, a, b, c, epilogue, 1 if c.shape[-2] == 1 else thin.MOST_ROWS, accumulator)
 
 
 def columns_of_a_block(b: rt.ArrayView) -> int:
@@ -95,31 +94,31 @@ def columns_of_a_block(b: rt.ArrayView) -> int:
     return thin.LANES_ACROSS * thin.vector_length(b.dtype.itemsize)
 
 
-def transposed(method: Method, work: Work, product: Product) -> None:
+def transposed(method: Method, plan: Plan, product: Product) -> None:
     """Compute `c.T = b.T @ a.T`, which turns few rows into few columns and back."""
     a, b, c, epilogue = product[:4]
     turned = None if epilogue is None else lambda value, row, col: epilogue(value, col, row)
-    method(work, Product(swapped(b), swapped(a), swapped(c), turned, *product[4:]))
+    method(plan, Product(swapped(b), swapped(a), swapped(c), turned, *product[4:]))
 
 
-def in_parts(parts: int, method: Method, work: Work, product: Product) -> None:
+def in_parts(parts: int, method: Method, plan: Plan, product: Product) -> None:
     """Compute up to `parts` shares of the depth as a batch, and then add them up in order."""
     a, b, c, epilogue, accumulator, widens = product
     depth = a.shape[-1]
     share = _best_share(depth, parts)
     parts, rest = divmod(depth, share)
-    partials = work.scratch((parts + bool(rest), *c.shape), accumulator)
+    partials = plan.workspace((parts + bool(rest), *c.shape), accumulator)
 
     def shares(x: rt.ArrayView) -> rt.ArrayView:
         cut = x[..., : parts * share].reshape(*x.shape[:-1], parts, share)
         return cut.transpose(x.ndim - 1, *range(x.ndim - 1), x.ndim)
 
     whole = shares(a), swapped(shares(swapped(b))), partials[:parts]
-    method(work, Product(*whole, None, accumulator, widens))
+    method(plan, Product(*whole, None, accumulator, widens))
     if rest:
         last = a[..., -rest:], b[..., -rest:, :], partials[parts]
-        method(work, Product(*last, None, accumulator, widens))
-    work.launch(add_parts.over(c.size), partials.reshape(len(partials), -1), c, epilogue)
+        method(plan, Product(*last, None, accumulator, widens))
+    plan.launch(add_parts.over(c.size), partials.reshape(len(partials), -1), c, epilogue)
 
 
 def _best_share(depth: int, parts: int) -> int:
@@ -145,10 +144,10 @@ def add_parts(partials: ox.Array, c: ox.Mut, epilogue: Any) -> None:
         c[at] = finished(c, epilogue, total, *at[-2:])
 
 
-def _for_tensor_cores(work: Work, product: Product) -> tuple[rt.ArrayView, rt.ArrayView, str]:
+def _for_tensor_cores(plan: Plan, product: Product) -> tuple[rt.ArrayView, rt.ArrayView, str]:
     # Only elements of 2 bytes can be transposed on their way, and those of 8 go one by one.
     left, right = (dtypes.HALVES[0] if product.widens else x.dtype for x in product[:2])
     is_free = left.itemsize in (2, 8)
-    a, order_a = arranged(work, product.a, left, None if is_free else "C")
-    b, order_b = arranged(work, product.b, right, None if is_free else "F")
+    a, order_a = arranged(plan, product.a, left, None if is_free else "C")
+    b, order_b = arranged(plan, product.b, right, None if is_free else "F")
     return a, b, order_a + order_b

@@ -7,10 +7,10 @@ adjacent in the result instead, so that it reads and writes whole vectors.
 from typing import Any
 
 import oxide.lang as ox
+from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.matmul.batches import Batch, Epilogue, finished
 from oxide.kernels.matmul.outboxes import WARP_ROWS
 from oxide.kernels.matmul.tilings import RELAY_PADDING, STAGING_COLS, Tiling
-from oxide.kernels.sizes import divide_up
 
 RUN = 8
 TURNS = WARP_ROWS * STAGING_COLS // (RUN * ox.warp.size)

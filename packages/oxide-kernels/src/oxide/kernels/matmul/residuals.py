@@ -8,7 +8,7 @@ from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels import capturing
+from oxide.kernels.dispatch.plan_cache import key_with_functions
 from oxide.kernels.matmul.batches import Epilogue
 from oxide.kernels.matmul.ring import Ring
 
@@ -18,7 +18,7 @@ LEAD = 8
 
 def residuals_of(epilogue: Epilogue, c: rt.ArrayView) -> tuple[Any, ...]:
     """The arrays that it captures which have packed rows, and the shape of a matrix of `c`."""
-    _, captured = capturing.take_in((epilogue,), [])
+    _, captured = key_with_functions(None, (epilogue,), [])
     return tuple(
         array
         for array, view in zip(captured, map(rt.view, captured), strict=True)

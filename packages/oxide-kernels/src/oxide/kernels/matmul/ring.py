@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import oxide.lang as ox
+from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.matmul.warps import multiply_slices
-from oxide.kernels.sizes import divide_up
 
 
 class Ring:

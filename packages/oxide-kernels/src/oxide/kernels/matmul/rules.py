@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 import oxide.lang as ox
-from oxide.kernels import dtypes
-from oxide.kernels.dtypes import DType
-from oxide.kernels.work import Shape
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.indexing import Shape
 
 _WIDENED: dict[DType, DType] = {np.dtype(ox.i8): np.dtype(ox.i32)} | dict.fromkeys(
     dtypes.FP8, np.dtype(ox.bf16)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
+from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.matmul.batches import Batch, count_matrices, split_position
 from oxide.kernels.matmul.ring import Ring
 from oxide.kernels.matmul.tilings import Tiling
 from oxide.kernels.matmul.warps import tile_corner, tiles_in
-from oxide.kernels.sizes import divide_up
 
 BAND = 16
 """Tiles are taken down bands of this many, so that those in flight share operands in L2."""

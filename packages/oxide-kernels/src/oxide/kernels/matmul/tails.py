@@ -11,13 +11,13 @@ from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dtypes import DType
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.indexing import divide_up
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.matmul.batches import Epilogue, finished
 from oxide.kernels.matmul.outboxes import store_whole
 from oxide.kernels.matmul.schedule import count_spans, span_at
 from oxide.kernels.matmul.tilings import Tiling
-from oxide.kernels.sizes import divide_up
-from oxide.kernels.work import Work
 
 THREADS, RUN = 256, 4
 _FEW_AT_ONCE, _MANY_AT_ONCE = 4, 12
@@ -25,10 +25,10 @@ _TEAM = 8
 """So many threads share a run if one would have to wait for its loads more than twice."""
 
 
-def allocate(work: Work, c: rt.ArrayView, tiling: Tiling, parts: int, dtype: DType) -> rt.ArrayView:
+def allocate(plan: Plan, c: rt.ArrayView, tiling: Tiling, parts: int, dtype: DType) -> rt.ArrayView:
     """For the spans of the last wave."""
-    spans = (count_spans(c, tiling) - 1) % tiling.clusters_on(work.device.sm_count) + 1
-    return work.scratch((parts, spans, math.prod(tiling.span)), dtype)
+    spans = (count_spans(c, tiling) - 1) % tiling.clusters_on(plan.device.sm_count) + 1
+    return plan.workspace((parts, spans, math.prod(tiling.span)), dtype)
 
 
 def leave(
@@ -45,13 +45,13 @@ def leave(
 
 
 def finish(
-    work: Work, tail: rt.ArrayView, c: rt.ArrayView, epilogue: Epilogue, tiling: Tiling, way: str
+    plan: Plan, tail: rt.ArrayView, c: rt.ArrayView, epilogue: Epilogue, tiling: Tiling, way: str
 ) -> None:
     parts, spans, size = tail.shape
     at_once = _FEW_AT_ONCE if parts <= _FEW_AT_ONCE else _MANY_AT_ONCE
     team = _TEAM if parts > 2 * at_once else 1
     launch = add_tail.configure((divide_up(size * team, THREADS * RUN), spans))
-    work.launch(launch, tail, c, epilogue, tiling, way == "F", at_once, team)
+    plan.launch(launch, tail, c, epilogue, tiling, way == "F", at_once, team)
 
 
 @ox.kernel(block=THREADS, negative_indices=False)

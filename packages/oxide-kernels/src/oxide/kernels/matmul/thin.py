@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import oxide.lang as ox
+from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.matmul.batches import matrices_at, put, split_position
-from oxide.kernels.sizes import divide_up
 
 MOST_ROWS = 4
 THREADS = 256

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import oxide.lang as ox
+from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.matmul.batches import matrices_at, put, split_position
 from oxide.kernels.matmul.warps import tile_corner, tiles_in
-from oxide.kernels.sizes import divide_up
 
 SIDE, PATCH, DEPTH = 16, 4, 16
 SPAN = SIDE * PATCH

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import oxide.lang as ox
+from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.matmul.batches import matrices_at, split_position
 from oxide.kernels.matmul.outboxes import scatter
-from oxide.kernels.sizes import divide_up
 
 DEPTH_BYTES, STAGES = 128, 3
 """With tiles of 128 by 128, the ring fits the 99 KiB of the smallest chips."""

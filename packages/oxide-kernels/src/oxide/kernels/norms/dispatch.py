@@ -10,14 +10,14 @@ from numpy.lib.array_utils import normalize_axis_index
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.calling import Job, call
-from oxide.kernels.dtypes import COMPUTED, DType, require_out
+from oxide.kernels.dispatch.dtypes import COMPUTED, DType, require_out
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.operands import as_scalars, integer_axis
+from oxide.kernels.dispatch.plan import Candidates, Plan
 from oxide.kernels.norms.formulas import Formula, LayerNorm, NarrowLayerNorm, RmsNorm, Softmax
 from oxide.kernels.norms.launching import WAYS, Way, ways_for
 from oxide.kernels.norms.sharing import Problem
-from oxide.kernels.operands import as_scalars, integer_axis
 from oxide.kernels.reduction.lines import lines_of
-from oxide.kernels.work import Work
 
 
 def softmax(x: Any, axis: int = -1, *, out: Any = None, variant: str | None = None) -> Any:
@@ -78,21 +78,21 @@ def _norm(kind: type, x: Any, weight: Any, bias: Any, eps: Any, out: Any, varian
 
 
 def _plan_softmax(
-    device: rt.Device, inputs: Sequence[rt.ArrayView], out: DType | None, axis: int
-) -> Job:
+    device: rt.DeviceInfo, inputs: Sequence[rt.ArrayView], out: DType | None, axis: int
+) -> Candidates:
     real = _computing_type(("x",), inputs, out)
     axis = normalize_axis_index(axis, max(inputs[0].ndim, 1))
     return _job(device, Softmax(real), ("x",), inputs, axis)
 
 
 def _plan_norm(
-    device: rt.Device,
+    device: rt.DeviceInfo,
     inputs: Sequence[rt.ArrayView],
     out: DType | None,
     kind: type,
     names: tuple[str, ...],
     eps: float,
-) -> Job:
+) -> Candidates:
     real, shape = _computing_type(names, inputs, out), inputs[0].shape
     if not shape:
         raise ValueError("`x` must have at least one axis, but is a single number")
@@ -118,23 +118,23 @@ def _computing_type(names: Sequence[str], inputs: Sequence[rt.ArrayView], out: D
 
 
 def _job(
-    device: rt.Device,
+    device: rt.DeviceInfo,
     formula: Formula,
     names: Sequence[str],
     inputs: Sequence[rt.ArrayView],
     axis: int,
-) -> Job:
+) -> Candidates:
     def problem(*views: rt.ArrayView) -> Problem:
         given = dict(zip([*names, "out"], views, strict=True))
         both = [view if view.ndim else view[None] for view in (given["x"], given["out"])]
         x, out = lines_of(both, [], (axis,), any_order=False).inputs
         return Problem(formula, x, given.get("weight"), given.get("bias"), out)
 
-    def compute(way: Way, work: Work, *views: rt.ArrayView) -> None:
-        way(work, problem(*views))
+    def compute(way: Way, plan: Plan, *views: rt.ArrayView) -> None:
+        way(plan, problem(*views))
 
     x = inputs[0]
     # A planner does not see the result, which is usually laid out as `x` is.
     ways = ways_for(problem(*inputs, x), device) if x.size else WAYS
     variants = {name: partial(compute, way) for name, way in ways.items()}
-    return Job([(x.shape, x.dtype)], variants, in_place=not any(map(x.overlaps, inputs[1:])))
+    return Candidates([(x.shape, x.dtype)], variants, in_place=not any(map(x.overlaps, inputs[1:])))

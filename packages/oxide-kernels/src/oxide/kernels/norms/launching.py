@@ -6,41 +6,40 @@ from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, Unraveller, divide_up
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.norms import sharing, tuning
 from oxide.kernels.norms.passes import in_passes
 from oxide.kernels.norms.registers import in_registers
 from oxide.kernels.norms.sharing import Problem, Sharing
 from oxide.kernels.norms.teams import Across, Along
-from oxide.kernels.sizes import VECTOR_BYTES, divide_up
-from oxide.kernels.work import Work
 
 TeamKind = type[Along] | type[Across]
 
 
-def by_registers(work: Work, problem: Problem) -> None:
+def by_registers(plan: Plan, problem: Problem) -> None:
     share = sharing.for_registers(problem)
-    if _fits(share, work.device):
-        _in_registers(work, problem, Along, share)
+    if _fits(share, plan.device):
+        _in_registers(plan, problem, Along, share)
     else:
-        by_passes(work, problem)  # The strides are not those that were planned for.
+        by_passes(plan, problem)  # The strides are not those that were planned for.
 
 
-def by_shared(work: Work, problem: Problem) -> None:
-    share = sharing.for_passes(problem, work.device)
-    _in_passes(work, problem, Along, share, sharing.staged_bytes(problem, share, work.device))
+def by_shared(plan: Plan, problem: Problem) -> None:
+    share = sharing.for_passes(problem, plan.device)
+    _in_passes(plan, problem, Along, share, sharing.staged_bytes(problem, share, plan.device))
 
 
-def by_passes(work: Work, problem: Problem) -> None:
-    _in_passes(work, problem, Along, sharing.for_passes(problem, work.device))
+def by_passes(plan: Plan, problem: Problem) -> None:
+    _in_passes(plan, problem, Along, sharing.for_passes(problem, plan.device))
 
 
-def by_columns(work: Work, problem: Problem) -> None:
-    share, is_held = sharing.for_columns(problem, work.device)
-    (_in_registers if is_held else _in_passes)(work, problem, Across, share)
+def by_columns(plan: Plan, problem: Problem) -> None:
+    share, is_held = sharing.for_columns(problem, plan.device)
+    (_in_registers if is_held else _in_passes)(plan, problem, Across, share)
 
 
-Way = Callable[[Work, Problem], None]
+Way = Callable[[Plan, Problem], None]
 
 WAYS: dict[str, Way] = {
     "registers": by_registers,
@@ -50,7 +49,7 @@ WAYS: dict[str, Way] = {
 }
 
 
-def ways_for(problem: Problem, device: rt.Device) -> dict[str, Way]:
+def ways_for(problem: Problem, device: rt.DeviceInfo) -> dict[str, Way]:
     """By name, with the best first."""
     held, staged = sharing.for_registers(problem), sharing.for_passes(problem, device)
     fits = {
@@ -65,7 +64,7 @@ def ways_for(problem: Problem, device: rt.Device) -> dict[str, Way]:
     return {name: WAYS[name] for name in names if fits[name]}
 
 
-def _fits(share: Sharing, device: rt.Device) -> bool:
+def _fits(share: Sharing, device: rt.DeviceInfo) -> bool:
     return share.members <= max(share.threads, sharing.most_members(device))
 
 
@@ -76,25 +75,25 @@ def _is_across(problem: Problem) -> bool:
     return 0 < across < along and (has_neighbours or problem.length <= tuning.NARROW_LOADS)
 
 
-def _in_registers(work: Work, problem: Problem, team: TeamKind, share: Sharing) -> None:
+def _in_registers(plan: Plan, problem: Problem, team: TeamKind, share: Sharing) -> None:
     most = max(tuning.WEIGHT_BYTES // (share.width * max(problem.affine_bytes, 4)), 1)
     # For as many turns, equal ones take the fewest registers.
     stores = divide_up(share.loads, divide_up(share.loads, most)) if problem.affine_bytes else most
-    _launch(work, in_registers, problem, team, share, share.width, share.loads, stores)
+    _launch(plan, in_registers, problem, team, share, share.width, share.loads, stores)
 
 
 def _in_passes(
-    work: Work, problem: Problem, team: TeamKind, share: Sharing, staged_bytes: int = 0
+    plan: Plan, problem: Problem, team: TeamKind, share: Sharing, staged_bytes: int = 0
 ) -> None:
     is_ragged = share.width > 1 and problem.is_ragged
     misalignment = ox.u8(problem.x.address % VECTOR_BYTES) if is_ragged else None
     spares_l1 = staged_bytes > 0 and problem.affine_bytes > 0 and (problem.is_heavy or is_ragged)
     settings = misalignment, share.width, share.loads, staged_bytes > 0, spares_l1
-    _launch(work, in_passes, problem, team, share, *settings, shared_bytes=staged_bytes)
+    _launch(plan, in_passes, problem, team, share, *settings, shared_bytes=staged_bytes)
 
 
 def _launch(
-    work: Work,
+    plan: Plan,
     body: Callable[..., None],
     problem: Problem,
     team: TeamKind,
@@ -106,7 +105,7 @@ def _launch(
     kernel = _kernel(body, threads, divide_up(members, threads), share.resident)
     launch = kernel.configure(divide_up(problem.rows * members, threads), shared_bytes=shared_bytes)
     levels = ox.u8((min(members, threads) - 1).bit_length())
-    work.launch(launch, *problem, Unraveller.of(problem.x.shape[:-1]), team(levels), *settings)
+    plan.launch(launch, *problem, Unraveller.of(problem.x.shape[:-1]), team(levels), *settings)
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import oxide.lang as ox
-from oxide.kernels.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import Unraveller
 from oxide.kernels.norms.batches import Batch, Output, Runs, require_rows
 from oxide.kernels.norms.formulas import Formula, Run, alone
 from oxide.kernels.norms.rescaling import rescale_if

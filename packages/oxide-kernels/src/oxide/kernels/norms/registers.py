@@ -3,7 +3,7 @@
 from typing import Any
 
 import oxide.lang as ox
-from oxide.kernels.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import Unraveller
 from oxide.kernels.norms.batches import Output, Runs, require_rows
 from oxide.kernels.norms.formulas import Formula
 from oxide.kernels.norms.rescaling import rescale_if

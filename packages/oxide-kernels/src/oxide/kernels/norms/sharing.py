@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up, power_of_two
 from oxide.kernels.norms import tuning
 from oxide.kernels.norms.formulas import Formula, NarrowLayerNorm
-from oxide.kernels.sizes import VECTOR_BYTES, divide_up, power_of_two
 
 _BOARD_BYTES = 8 * 1024
 """Shared memory that is left for the warps' summaries."""
@@ -120,7 +120,7 @@ def suits_registers(problem: Problem, sharing: Sharing) -> bool:
     return sharing.members <= (sharing.threads if is_deep else tuning.THREADS)
 
 
-def for_passes(problem: Problem, device: rt.Device) -> Sharing:
+def for_passes(problem: Problem, device: rt.DeviceInfo) -> Sharing:
     width, size = problem.vector, problem.row_bytes
     loads = _pass_loads(problem, width)
     batches = divide_up(problem.length // width, loads)
@@ -137,7 +137,7 @@ def for_passes(problem: Problem, device: rt.Device) -> Sharing:
     return Sharing(width, loads, members, tuning.THREADS, _pass_blocks(problem))
 
 
-def staged_bytes(problem: Problem, sharing: Sharing, device: rt.Device) -> int:
+def staged_bytes(problem: Problem, sharing: Sharing, device: rt.DeviceInfo) -> int:
     """The shared memory in which a block would hold its rows, or 0 if it cannot."""
     if problem.vector == 1 or not device.has("async_copy"):
         return 0
@@ -146,7 +146,7 @@ def staged_bytes(problem: Problem, sharing: Sharing, device: rt.Device) -> int:
     return size if size <= device.max_shared_bytes - _BOARD_BYTES else 0
 
 
-def for_columns(problem: Problem, device: rt.Device) -> tuple[Sharing, bool]:
+def for_columns(problem: Problem, device: rt.DeviceInfo) -> tuple[Sharing, bool]:
     """And whether the threads' registers hold their lines."""
     fills = problem.rows >= tuning.COLUMN_THREADS * tuning.PASS_BLOCKS * device.sm_count
     most = tuning.THREADS // (tuning.COLUMN_THREADS if fills else tuning.FEW_COLUMN_THREADS)
@@ -157,7 +157,7 @@ def for_columns(problem: Problem, device: rt.Device) -> tuple[Sharing, bool]:
     return Sharing(1, _pass_loads(problem, 1), most, tuning.THREADS, _pass_blocks(problem)), False
 
 
-def most_members(device: rt.Device) -> int:
+def most_members(device: rt.DeviceInfo) -> int:
     return tuning.THREADS * (tuning.MOST_BLOCKS if device.has("cluster") else 1)
 
 

@@ -8,13 +8,14 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.calling import Job, Variant, call, is_listing
-from oxide.kernels.dtypes import DType, is_float, named_dtype, require_out
-from oxide.kernels.operands import operand
+from oxide.kernels.dispatch.dtypes import DType, is_float, named_dtype, require_out
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.indexing import Shape
+from oxide.kernels.dispatch.operands import operand
+from oxide.kernels.dispatch.plan import Candidates, Variant
 from oxide.kernels.quantizing import launching, record
 from oxide.kernels.quantizing.formats import FORMATS, code_dtype
 from oxide.kernels.quantizing.record import Quantized
-from oxide.kernels.work import Shape
 
 __all__ = ["Quantized", "dequantize", "quantize"]
 
@@ -37,8 +38,6 @@ def quantize(
     """
     dtype, block = code_dtype(dtype), record.block_length(block)
     made = call(_plan_quantize, {"x": x}, None, variant, dtype, block)
-    if is_listing(variant):
-        return made  # type: ignore[no-any-return]
     scales, values = made
     shape = x.shape if hasattr(x, "shape") else operand(x, "x").shape
     return record.unchecked(values, scales, dtype, tuple(shape), block)
@@ -62,8 +61,12 @@ def dequantize(
 
 
 def _plan_quantize(
-    device: rt.Device, inputs: Sequence[rt.ArrayView], out: None, dtype: DType, block: int | None
-) -> Job:
+    device: rt.DeviceInfo,
+    inputs: Sequence[rt.ArrayView],
+    out: None,
+    dtype: DType,
+    block: int | None,
+) -> Candidates:
     (x,), format = inputs, FORMATS[dtype]
     _require_floats(x.dtype, "x")
     # The scales come first, since a tensor has one even if it is empty.
@@ -75,24 +78,24 @@ def _plan_quantize(
     if block is not None and launching.fits_one_pass(format, block, x.shape[-1]):
         ways["one_pass"] = partial(launching.in_one_pass, format, block)
     ways["two_passes"] = partial(launching.in_two_passes, format, block)
-    return Job(results, ways)
+    return Candidates(results, ways)
 
 
 def _plan_dequantize(
-    device: rt.Device,
+    device: rt.DeviceInfo,
     inputs: Sequence[rt.ArrayView],
     out: DType | None,
     codes: DType,
     shape: Shape,
     block: int | None,
     asked: DType | None,
-) -> Job:
+) -> Candidates:
     if out is not None:
         _require_floats(out, "out")
     dtype = asked if asked is not None else _F32 if out is None else out
     _require_floats(dtype, "dtype")
     require_out(out, dtype, "`dtype`")
-    return Job([(shape, dtype)], {"runs": partial(launching.decode, FORMATS[codes], block)})
+    return Candidates([(shape, dtype)], {"runs": partial(launching.decode, FORMATS[codes], block)})
 
 
 def _require_floats(dtype: DType, name: str) -> None:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
-from oxide.kernels.indexing import Divisor, Unraveller
+from oxide.kernels.dispatch.indexing import Divisor, Unraveller
 from oxide.kernels.quantizing import vectors
 from oxide.kernels.quantizing.formats import Format
 from oxide.kernels.quantizing.scaling import quotients

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 import oxide.lang as ox
-from oxide.kernels.dtypes import FP8, DType, as_dtype
+from oxide.kernels.dispatch.dtypes import FP8, DType, as_dtype
 
 INT4 = np.dtype(ml_dtypes.int4)
 

@@ -6,7 +6,15 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.indexing import Divisor, Unraveller, merged_lengths
+from oxide.kernels.dispatch.indexing import (
+    VECTOR_BYTES,
+    Divisor,
+    Unraveller,
+    divide_up,
+    merged_lengths,
+    power_of_two,
+)
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.quantizing import tuning
 from oxide.kernels.quantizing.elementwise import Cut, decode_runs, encode_runs
 from oxide.kernels.quantizing.formats import Format
@@ -15,8 +23,6 @@ from oxide.kernels.quantizing.scaling import Scale
 from oxide.kernels.quantizing.tuning import THREADS
 from oxide.kernels.reduction import dispatch as reduction
 from oxide.kernels.reduction.axes import Axis, axes_of
-from oxide.kernels.sizes import VECTOR_BYTES, divide_up, power_of_two
-from oxide.kernels.work import Work
 
 
 class Arrays(NamedTuple):
@@ -33,7 +39,7 @@ def fits_one_pass(format: Format, block: int, length: int) -> bool:
     return is_apart and min(block, length) <= THREADS * tuning.MOST_LOADS * tuning.RUN
 
 
-def in_one_pass(format: Format, block: int, work: Work, *views: rt.ArrayView) -> None:
+def in_one_pass(format: Format, block: int, plan: Plan, *views: rt.ArrayView) -> None:
     given = Arrays(*views)
     length = given.x.shape[-1]
     block = min(block, length)
@@ -47,7 +53,7 @@ def in_one_pass(format: Format, block: int, work: Work, *views: rt.ArrayView) ->
     runs = divide_up(block, run)
     members = max(divide_up(runs, tuning.LOADS), min(runs, tuning.FEWEST_MEMBERS))
     members = min(power_of_two(members), THREADS)
-    work.launch(
+    plan.launch(
         quantize_blocks.configure(divide_up(arrays.scales.size * members, THREADS)),
         *(*arrays, Unraveller.of(arrays.scales.shape), cut_at),
         *(format, members, divide_up(runs, members), run),
@@ -55,38 +61,38 @@ def in_one_pass(format: Format, block: int, work: Work, *views: rt.ArrayView) ->
     )
 
 
-def in_two_passes(format: Format, block: int | None, work: Work, *views: rt.ArrayView) -> None:
+def in_two_passes(format: Format, block: int | None, plan: Plan, *views: rt.ArrayView) -> None:
     x, scales, _ = arrays = Arrays(*views)
     if block is None:
-        _find_scales(work, format, x, None, scales)
+        _find_scales(plan, format, x, None, scales)
     else:
         whole = x.shape[-1] // block
         if whole:
             blocks = x[..., : whole * block].reshape(*x.shape[:-1], whole, block)
-            _find_scales(work, format, blocks, -1, scales[..., :whole])
+            _find_scales(plan, format, blocks, -1, scales[..., :whole])
         if whole < scales.shape[-1]:
-            _find_scales(work, format, x[..., whole * block :], -1, scales[..., whole])
+            _find_scales(plan, format, x[..., whole * block :], -1, scales[..., whole])
     if x.size:
-        _by_runs(work, encode_runs, format, block, arrays, tuning.RUN, tuning.LOADS)
+        _by_runs(plan, encode_runs, format, block, arrays, tuning.RUN, tuning.LOADS)
 
 
-def decode(format: Format, block: int | None, work: Work, *views: rt.ArrayView) -> None:
+def decode(format: Format, block: int | None, plan: Plan, *views: rt.ArrayView) -> None:
     values, scales, x = views
     run = min(VECTOR_BYTES // x.dtype.itemsize, tuning.RUN)
     arrays = Arrays(x, scales, values)
-    _by_runs(work, decode_runs, format, block, arrays, run, tuning.DECODING_LOADS)
+    _by_runs(plan, decode_runs, format, block, arrays, run, tuning.DECODING_LOADS)
 
 
 def _find_scales(
-    work: Work, format: Format, x: rt.ArrayView, axis: Axis, scales: rt.ArrayView
+    plan: Plan, format: Format, x: rt.ArrayView, axis: Axis, scales: rt.ArrayView
 ) -> None:
     monoid = Scale((ox.u32(0),), format)
     job = reduction.job(monoid, [x], axes_of(x.shape, axis, False), [np.dtype(ox.f32)])
-    next(iter(job.variants.values()))(work, x, scales)
+    next(iter(job.variants.values()))(plan, x, scales)
 
 
 def _by_runs(
-    work: Work, kernel: Any, format: Format, block: int | None, given: Arrays, run: int, loads: int
+    plan: Plan, kernel: Any, format: Format, block: int | None, given: Arrays, run: int, loads: int
 ) -> None:
     x, scales, values = given
     if not x.ndim:
@@ -102,7 +108,7 @@ def _by_runs(
     straddles = block is not None and block % run != 0
     cut = Cut(run, 1 if straddles else loads, arrays.x.shape[-1] % run != 0, straddles)
     runs = Unraveller.of((*arrays.x.shape[:-1], divide_up(arrays.x.shape[-1], run)))
-    work.launch(
+    plan.launch(
         kernel.configure(divide_up(runs.size, THREADS * cut.loads)),
         *(*arrays, runs, None if block is None else Divisor.of(block), format, cut),
     )

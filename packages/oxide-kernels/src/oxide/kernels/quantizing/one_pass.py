@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import oxide.lang as ox
-from oxide.kernels.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import Unraveller
 from oxide.kernels.quantizing import vectors
 from oxide.kernels.quantizing.formats import Format
 from oxide.kernels.quantizing.scaling import magnitude, quotients, scale_of

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.kernels.dtypes import DType
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.indexing import Shape, divide_up
 from oxide.kernels.quantizing.formats import FORMATS, code_dtype
-from oxide.kernels.sizes import divide_up
-from oxide.kernels.work import Shape
 
 
 @dataclass(frozen=True, eq=False, init=False)

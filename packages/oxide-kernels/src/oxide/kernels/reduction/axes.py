@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from oxide.kernels.operands import integer_axis, one_axis
-from oxide.kernels.work import Shape
+from oxide.kernels.dispatch.indexing import Shape
+from oxide.kernels.dispatch.operands import integer_axis, one_axis
 
 Axis = int | tuple[int, ...] | None
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import oxide.lang as ox
-from oxide.kernels.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import Unraveller
 from oxide.kernels.reduction.batches import Batch, Share, load_elements
 from oxide.kernels.reduction.meeting import meet_in_block
 from oxide.kernels.reduction.monoids import Monoid

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.kernels.calling import Job, call, is_listing
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.plan import Candidates
 from oxide.kernels.identities import accumulated, field_dtypes, is_float_product
 from oxide.kernels.reduction.axes import Axis, axes_of, plain_axis
 from oxide.kernels.reduction.dispatch import job
@@ -67,10 +68,12 @@ def reduce(
     arrays, element = arrays_of(x)
     options = element, plain_axis(axis)
     results = call(_plan, arrays, None, variant, *options, custom=(op, transform, identity))
-    return results if is_listing(variant) else like_identity(identity, results)
+    return like_identity(identity, results)
 
 
-def _plan(device: rt.Device, inputs: list[rt.ArrayView], out: None, *options: Any) -> Job:
+def _plan(
+    device: rt.DeviceInfo, inputs: list[rt.ArrayView], out: None, *options: Any
+) -> Candidates:
     element, axis, op, transform, identity = options
     require_one_shape(inputs)
     axes, value = axes_of(inputs[0].shape, axis, keepdims=False), structure_of(identity)

@@ -12,8 +12,9 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.calling import Job, call
-from oxide.kernels.dtypes import DType, accumulator_dtype, is_float, total_dtype
+from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype, is_float, total_dtype
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.plan import Candidates
 from oxide.kernels.reduction.axes import Axes, Axis, axes_of, plain_axis
 from oxide.kernels.reduction.dispatch import job
 from oxide.kernels.reduction.monoids import (
@@ -193,14 +194,14 @@ def _one_axis(axis: Any) -> Axis:
 
 
 def _plan(
-    device: rt.Device,
+    device: rt.DeviceInfo,
     inputs: list[rt.ArrayView],
     out: DType | None,
     axis: Axis,
     keepdims: bool,
     choose: Callable[..., _Choice],
     *options: Any,
-) -> Job:
+) -> Candidates:
     if choose in (_mean, _variance) and isinstance(axis, int):
         axis = (axis,)  # Only the others let axis 0 or -1 name a number that has no axes.
     axes = axes_of(inputs[0].shape, axis, keepdims)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import oxide.runtime as rt
-from oxide.kernels.indexing import merged_lengths
-from oxide.kernels.work import Shape
+from oxide.kernels.dispatch.indexing import Shape, merged_lengths
 
 Views = tuple[rt.ArrayView, ...]
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import oxide.lang as ox
-from oxide.kernels.dtypes import DType
+from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.products import FloatProduct
 from oxide.kernels.reduction.batches import Batch, Element
 

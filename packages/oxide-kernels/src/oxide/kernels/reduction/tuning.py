@@ -1,6 +1,6 @@
 """The numbers that decide how fast a reduction is. It is right with any of them."""
 
-from oxide.kernels.sizes import VECTOR_BYTES
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES
 
 THREADS = 256
 """In a block: a power of two."""

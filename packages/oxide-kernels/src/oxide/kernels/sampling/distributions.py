@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 import oxide.lang as ox
-from oxide.kernels.dtypes import DType
+from oxide.kernels.dispatch.dtypes import DType
 
 _WORD_BITS = 32
 _PRECISIONS = {

@@ -4,10 +4,9 @@ from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.indexing import Unraveller
-from oxide.kernels.operands import flattened
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, Unraveller, divide_up
+from oxide.kernels.dispatch.operands import flattened
 from oxide.kernels.sampling.distributions import Distribution
-from oxide.kernels.sizes import VECTOR_BYTES, divide_up
 
 THREADS = 256
 TURNS = 8

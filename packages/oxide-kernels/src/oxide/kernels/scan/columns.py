@@ -1,11 +1,11 @@
 """Scans down columns: each strip by one block, or by a team of blocks where strips are few."""
 
 import oxide.lang as ox
+from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.scan import exchange, tuning
 from oxide.kernels.scan.rules import Rule, Value
 from oxide.kernels.scan.runs import Arrays
 from oxide.kernels.scan.strip import Strip, StripShape
-from oxide.kernels.sizes import divide_up
 
 COUNTER_WORDS = 16
 """A counter that every block polls has a line of the cache to itself."""

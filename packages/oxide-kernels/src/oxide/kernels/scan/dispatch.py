@@ -9,11 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 import oxide.runtime as rt
-from oxide.kernels import dtypes
-from oxide.kernels.calling import Job, call, is_listing
-from oxide.kernels.dtypes import DType
+from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.operands import one_axis
+from oxide.kernels.dispatch.plan import Candidates, Plan
 from oxide.kernels.identities import accumulated, field_dtypes, is_float_product
-from oxide.kernels.operands import one_axis
 from oxide.kernels.scan import launching
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.rules import Arithmetic, Custom, Product, Rule
@@ -24,7 +25,6 @@ from oxide.kernels.user_operators import (
     require_functions,
     require_one_shape,
 )
-from oxide.kernels.work import Work
 
 
 def cumsum(
@@ -98,19 +98,21 @@ def scan(
     options = element, one_axis(axis), bool(exclusive), bool(reverse)
     custom = op, transform, identity
     result = call(_plan_custom, arrays, out, variant, *options, custom=custom, cooperative=True)
-    return result if out is not None or is_listing(variant) else like_identity(identity, result)
+    return result if out is not None else like_identity(identity, result)
 
 
 def _plan_arithmetic(
-    device: rt.Device, inputs: Any, out: DType | None, op: Any, axis: int | None, dtype: Any
-) -> Job:
+    device: rt.DeviceInfo, inputs: Any, out: DType | None, op: Any, axis: int | None, dtype: Any
+) -> Candidates:
     result = dtypes.total_dtype(inputs[0].dtype, dtype, out)
     if op is operator.mul and dtypes.is_float(result):
         return _job(Product.of(result), inputs, [result], axis)
     return _job(Arithmetic(op, result, dtypes.accumulator_dtype(result)), inputs, [result], axis)
 
 
-def _plan_custom(device: rt.Device, inputs: Any, out: DType | None, *options: Any) -> Job:
+def _plan_custom(
+    device: rt.DeviceInfo, inputs: Any, out: DType | None, *options: Any
+) -> Candidates:
     element, axis, exclusive, reverse, op, transform, identity = options
     require_one_shape(inputs)
     value = structure_of(identity)
@@ -131,17 +133,19 @@ def _job(
     axis: int | None,
     exclusive: bool = False,
     reverse: bool = False,
-) -> Job:
+) -> Candidates:
     shape, count = inputs[0].shape, len(inputs)
     if axis is not None:
         axis = normalize_axis_index(axis, max(len(shape), 1))
     if axis is None or not shape:
         shape = (inputs[0].size,)
 
-    def compute(way: str | None, work: Work, *views: rt.ArrayView) -> None:
+    def compute(way: str | None, plan: Plan, *views: rt.ArrayView) -> None:
         problem = Problem(rule, views[:count], views[count:], exclusive, reverse)
-        launching.run(work, problem.along(axis), way)
+        launching.run(plan, problem.along(axis), way)
 
     # The best way depends on the results' strides too, which are not known yet.
     variants = {way or "auto": partial(compute, way) for way in (None, *launching.WAYS)}
-    return Job([(shape, np.dtype(dtype)) for dtype in results], variants, in_place=count == 1)
+    return Candidates(
+        [(shape, np.dtype(dtype)) for dtype in results], variants, in_place=count == 1
+    )

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up, power_of_two
 from oxide.kernels.scan import tuning
 from oxide.kernels.scan.exchange import count_words
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.strip import StripShape
-from oxide.kernels.sizes import VECTOR_BYTES, divide_up, power_of_two
 
 _MAX_VECTOR = 4
 _SECTOR_BYTES = 32
@@ -25,13 +25,13 @@ class Cut(NamedTuple):
     reach: int = 0
 
 
-def has_wide_strips(problem: Problem, device: rt.Device) -> bool:
+def has_wide_strips(problem: Problem, device: rt.DeviceInfo) -> bool:
     """Whether blocks can have few edges to share, and still fill the device."""
     strips = problem.lines / tuning.STRIP_THREADS
     return problem.shares_edges and strips >= tuning.WIDE_STRIPS_PER_SM * device.sm_count
 
 
-def for_blocks(problem: Problem, device: rt.Device) -> Cut:
+def for_blocks(problem: Problem, device: rt.DeviceInfo) -> Cut:
     """Strips as wide as still fill the device, and no narrower than their length can use."""
     threads = tuning.STRIP_THREADS
     shape = _shape(problem, device, threads, tuning.STRIP_THREAD_BYTES, is_team=False)
@@ -50,7 +50,7 @@ def for_blocks(problem: Problem, device: rt.Device) -> Cut:
     return Cut(shape._replace(lanes=lanes), divide_up(columns, lanes))
 
 
-def for_teams(problem: Problem, device: rt.Device, blocks: int) -> Cut | None:
+def for_teams(problem: Problem, device: rt.DeviceInfo, blocks: int) -> Cut | None:
     """The strips that keep the most threads busy, if so many `blocks` are enough for any."""
     shape = _shape(problem, device, tuning.TEAM_THREADS, tuning.TEAM_THREAD_BYTES, is_team=True)
     words = count_words(problem.rule.identity)
@@ -86,7 +86,7 @@ def _best_teams(
 
 
 def _shape(
-    problem: Problem, device: rt.Device, threads: int, thread_bytes: int, is_team: bool
+    problem: Problem, device: rt.DeviceInfo, threads: int, thread_bytes: int, is_team: bool
 ) -> StripShape:
     width = problem.width
     value_bytes = sum(max(field.itemsize, _REGISTER_BYTES) for field in problem.rule.identity)

@@ -4,36 +4,35 @@ from collections.abc import Callable
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.copying import copy
-from oxide.kernels.operands import flattened
+from oxide.kernels.dispatch.indexing import divide_up
+from oxide.kernels.dispatch.operands import flattened
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.scan import columns, geometry, lines, tuning, waves
 from oxide.kernels.scan.exchange import count_words
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.ring import RingShape
-from oxide.kernels.sizes import divide_up
-from oxide.kernels.work import Work
 
 _SPARE_BYTES = 1024
 """Shared memory for barriers and alignment."""
 
 
-def in_waves(work: Work, problem: Problem) -> None:
-    device, line = work.device, problem.length if problem.lines > 1 else None
+def in_waves(plan: Plan, problem: Problem) -> None:
+    device, line = plan.device, problem.length if problem.lines > 1 else None
     if (shape := _ring_shape(problem.viewed(flattened), device, line)) is None:
-        problem = _with_lines(work, problem)
-        (by_warps if problem.lines >= device.sm_count else by_blocks)(work, problem)
+        problem = _with_lines(plan, problem)
+        (by_warps if problem.lines >= device.sm_count else by_blocks)(plan, problem)
         return
     problem = problem.viewed(flattened)
     tiles = divide_up(problem.results[0].size, shape.length)
     words = waves.entry_words(problem.rule, line)
-    board = work.scratch((tiles * words,), ox.i64, zeroed=True)
-    launch = waves.scan_waves.configure(min(tiles, work.multiprocessors(problem.views)))
+    board = plan.workspace((tiles * words,), ox.i64, zeroed=True)
+    launch = waves.scan_waves.configure(min(tiles, plan.device.sm_count))
     rule, inputs, results, exclusive, reverse = problem
     reach = divide_up(device.sm_count, ox.warp.size)
-    work.launch(launch, rule, inputs, results, line, board, exclusive, reverse, shape, reach)
+    plan.launch(launch, rule, inputs, results, line, board, exclusive, reverse, shape, reach)
 
 
-def _ring_shape(problem: Problem, device: rt.Device, line: int | None) -> RingShape | None:
+def _ring_shape(problem: Problem, device: rt.DeviceInfo, line: int | None) -> RingShape | None:
     """The largest tiles that fit, if any do, in runs no longer than a line."""
     totals = (tuning.STAGES * tuning.WORKERS + 2) * 4 * waves.entry_words(problem.rule, line)
     room = (device.max_shared_bytes - _SPARE_BYTES - totals) // tuning.STAGES
@@ -47,13 +46,13 @@ def _ring_shape(problem: Problem, device: rt.Device, line: int | None) -> RingSh
     return RingShape(max(1, min(tuning.MAX_ROWS, share // width)), width, by_tma)
 
 
-def _with_lines(work: Work, problem: Problem) -> Problem:
+def _with_lines(plan: Plan, problem: Problem) -> Problem:
     """The same scan, with a copy of each input that no view can flatten."""
 
     def flat(x: rt.ArrayView) -> rt.ArrayView:
         if x.shape == problem.results[0].shape:
             return x
-        copy(work, x, dense := work.scratch(x.shape, x.dtype))
+        plan.copy(x, dense := plan.workspace(x.shape, x.dtype))
         return dense.reshape(-1)
 
     return problem.viewed(flat)
@@ -63,32 +62,32 @@ def _suits_tma(x: rt.ArrayView) -> bool:
     return x.ndim == 1 and x.spec.unit_axis == 0 and x.spec.aligned
 
 
-def by_warps(work: Work, problem: Problem) -> None:
+def by_warps(plan: Plan, problem: Problem) -> None:
     problem = problem.forwards()
     width = tuning.WIDTH if problem.is_vectorial(-1) else 1
     launch = lines.scan_lines.over(problem.lines * ox.warp.size)
-    work.launch(launch, problem.rule, problem.inputs, problem.results, problem.exclusive, width)
+    plan.launch(launch, problem.rule, problem.inputs, problem.results, problem.exclusive, width)
 
 
-def by_blocks(work: Work, problem: Problem) -> None:
-    cut = geometry.for_blocks(problem, work.device)
+def by_blocks(plan: Plan, problem: Problem) -> None:
+    cut = geometry.for_blocks(problem, plan.device)
     rule, inputs, results, exclusive, _ = _in_vectors(problem, cut.shape.vector)
     launch = columns.scan_strips.configure(cut.strips)
-    work.launch(launch, rule, inputs, results, exclusive, cut.shape)
+    plan.launch(launch, rule, inputs, results, exclusive, cut.shape)
 
 
-def by_teams(work: Work, problem: Problem) -> None:
-    blocks = work.multiprocessors(problem.views)
-    if (cut := geometry.for_teams(problem, work.device, blocks)) is None:
-        by_blocks(work, problem)  # The strips do not fit, or could not all be resident.
+def by_teams(plan: Plan, problem: Problem) -> None:
+    blocks = plan.device.sm_count
+    if (cut := geometry.for_teams(problem, plan.device, blocks)) is None:
+        by_blocks(plan, problem)  # The strips do not fit, or could not all be resident.
         return
     shape, strips, members, reach = cut
     rule, inputs, results, exclusive, _ = problem.forwards()
     entries = 2 * strips * members * count_words(rule.identity) * shape.lanes
-    scratch = work.scratch((entries + columns.COUNTER_WORDS,), ox.i64)
+    scratch = plan.workspace((entries + columns.COUNTER_WORDS,), ox.i64)
     keeps_pace = strips > 1 and problem.shares_edges
     launch = columns.scan_strips_in_teams.configure((strips, members))
-    work.launch(launch, rule, inputs, results, scratch, exclusive, shape, reach, keeps_pace)
+    plan.launch(launch, rule, inputs, results, scratch, exclusive, shape, reach, keeps_pace)
 
 
 def _in_vectors(problem: Problem, vector: int) -> Problem:
@@ -99,7 +98,7 @@ def _in_vectors(problem: Problem, vector: int) -> Problem:
     return problem.forwards().viewed(grouped) if vector > 1 else problem.forwards()
 
 
-WAYS: dict[str, Callable[[Work, Problem], None]] = {
+WAYS: dict[str, Callable[[Plan, Problem], None]] = {
     "waves": in_waves,
     "warps": by_warps,
     "blocks": by_blocks,
@@ -107,12 +106,12 @@ WAYS: dict[str, Callable[[Work, Problem], None]] = {
 }
 
 
-def run(work: Work, problem: Problem, way: str | None) -> None:
+def run(plan: Plan, problem: Problem, way: str | None) -> None:
     """Scan in the named way, or the best. Only waves can flatten what no view can."""
-    WAYS[(way or best_way(problem, work.device)) if problem.has_lines else "waves"](work, problem)
+    WAYS[(way or best_way(problem, plan.device)) if problem.has_lines else "waves"](plan, problem)
 
 
-def best_way(problem: Problem, device: rt.Device) -> str:
+def best_way(problem: Problem, device: rt.DeviceInfo) -> str:
     first, length = problem.results[0], problem.length
     is_along = all(abs(first.strides[-1]) <= abs(stride) for stride in first.strides)
     suits_warps = is_along and (length >= tuning.MIN_WARP_LINE or problem.lines == 1)

@@ -1,7 +1,7 @@
 """A scan of many lines, or of a few short ones: a warp walks each, and waits for no other."""
 
 import oxide.lang as ox
-from oxide.kernels.indexing import count_parts, part
+from oxide.kernels.dispatch.indexing import count_parts, part
 from oxide.kernels.scan import runs, tuning
 from oxide.kernels.scan.rules import Rule
 from oxide.kernels.scan.runs import Arrays

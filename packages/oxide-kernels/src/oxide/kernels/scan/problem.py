@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import oxide.runtime as rt
-from oxide.kernels.indexing import merged_lengths
-from oxide.kernels.operands import flattened
+from oxide.kernels.dispatch.indexing import merged_lengths
+from oxide.kernels.dispatch.operands import flattened
 from oxide.kernels.scan import tuning
 from oxide.kernels.scan.rules import Rule
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import oxide.lang as ox
-from oxide.kernels.indexing import load_run
+from oxide.kernels.dispatch.indexing import load_run
 from oxide.kernels.scan import runs, tuning
 from oxide.kernels.scan.rules import Rule, Value
 from oxide.kernels.scan.runs import Arrays

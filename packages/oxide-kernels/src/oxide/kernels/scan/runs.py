@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import oxide.lang as ox
-from oxide.kernels.indexing import load_run, unravel
+from oxide.kernels.dispatch.indexing import load_run, unravel
 from oxide.kernels.scan.rules import Rule, Value
 
 Arrays = tuple[Any, ...]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
-from oxide.kernels.indexing import count_parts, part
+from oxide.kernels.dispatch.indexing import count_parts, part
 from oxide.kernels.scan import tuning
 from oxide.kernels.scan.exchange import Slots
 from oxide.kernels.scan.rules import Rule, Value

@@ -39,6 +39,11 @@ class Launch:
         self._named_checks: tuple[Callable[[ArrayView], object], ...] = ()
 
     @property
+    def kernel(self) -> Launchable:
+        """The kernel that is launched."""
+        return self._kernel
+
+    @property
     def grid(self) -> Dim3:
         """The number of blocks along x, y and z."""
         return self._geometry.grid

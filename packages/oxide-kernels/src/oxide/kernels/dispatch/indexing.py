@@ -1,11 +1,29 @@
-"""In kernels: reaches the elements of an N-d array by their position in C order."""
+"""Integer arithmetic on sizes and on C-order (row-major) positions, on the host or in kernels."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
-from oxide.kernels.sizes import divide_up
+
+Shape = tuple[int, ...]
+
+VECTOR_BYTES = 16
+"""Of the widest load or store, and of the alignment that it and TMA need."""
+TMA_MAX_LENGTH = 2**31 - 2**12
+"""Coordinates have 32 bits, and the last tile reaches past the edge."""
+
+
+def divide_up(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def round_up(count: int, unit: int) -> int:
+    return divide_up(count, unit) * unit
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
 
 
 def unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:

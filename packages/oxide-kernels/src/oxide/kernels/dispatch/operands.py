@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.kernels.dtypes import REAL, require_real
+from oxide.kernels.dispatch.dtypes import REAL, require_real
 
 
 def operand(x: Any, name: str) -> rt.ArrayView:
@@ -15,11 +15,17 @@ def operand(x: Any, name: str) -> rt.ArrayView:
     if view.dtype not in REAL:
         require_real(view.dtype, name)
     if view.requires_grad:
-        refuse_gradient(f"`{name}`")
+        _refuse_gradient(f"`{name}`")
     return view
 
 
-def refuse_gradient(subject: str) -> NoReturn:
+def require_no_gradient(array: rt.ArrayView) -> None:
+    """For an array that a user's function captures, or reads through a global name."""
+    if array.requires_grad:
+        _refuse_gradient(f"a tensor of shape {array.shape} that the call's function reads")
+
+
+def _refuse_gradient(subject: str) -> NoReturn:
     raise RuntimeError(
         f"{subject} requires grad, and Oxide records none: detach it, or use `torch.no_grad()`"
     )

@@ -1,0 +1,118 @@
+"""Planning: from array layouts and a description of the device to workspace and launches.
+
+Planning is a pure function. Every array that it sees is a placeholder (`rt.placeholder`), which
+has a dtype, a shape, strides and an alignment but no memory, and the device is an `rt.DeviceInfo`.
+It has two steps. A family's planner checks the arguments and lists the `Candidates`. The variant
+that is chosen among those then adds its workspace and launches to a `Plan`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.indexing import Shape, unravel
+
+Variant = Callable[..., None]
+"""One algorithm for a call: `variant(plan, *inputs, *outputs)` adds its launches to the `Plan`.
+
+At least one output has elements. It must be right for any strides, since the planner never sees
+those of `out`, nor those of a host array's copy on the device.
+"""
+
+
+class Candidates(NamedTuple):
+    """A planner's answer: the outputs of a call, and the algorithms that can compute them."""
+
+    outputs: Sequence[tuple[Shape, DType]]
+    variants: Mapping[str, Variant]
+    """By name, all that suit these shapes and dtypes. The first is the default."""
+    in_place: bool = False
+    """Every variant allows the output to be the very same view as the first input."""
+
+
+Planner = Callable[..., Candidates]
+"""`planner(device, inputs, dtype of out or None, *options, *custom)`. Raises on bad arguments."""
+
+
+class Workspace(NamedTuple):
+    """Temporary device memory that a plan needs while it runs."""
+
+    view: rt.ArrayView
+    zeroed: bool
+
+
+class KernelCall(NamedTuple):
+    """One launch of a plan: a kernel with its grid, and the arguments."""
+
+    launch: rt.Launch
+    args: tuple[Any, ...]
+
+
+class Plan:
+    """The workspace and the launches of a call, in order. Nothing is allocated or run here."""
+
+    def __init__(self, device: rt.DeviceInfo) -> None:
+        self.device = device
+        self.workspaces: list[Workspace] = []
+        self.launches: list[KernelCall] = []
+
+    def workspace(self, shape: Shape, dtype: Any, zeroed: bool = False) -> rt.ArrayView:
+        """Reserve a temporary array, C-ordered and 16-byte aligned, and give its placeholder."""
+        self.workspaces.append(Workspace(rt.placeholder(shape, dtype), zeroed))
+        return self.workspaces[-1].view
+
+    def launch(self, launch: rt.Launch, *args: Any) -> None:
+        """Append a launch. Placeholders may be nested in tuples and named tuples only."""
+        self.launches.append(KernelCall(launch, args))
+
+    def copy(self, source: rt.ArrayView, destination: rt.ArrayView) -> None:
+        """Append a copy between arrays of one shape, with any strides and dtypes."""
+        if destination.ndim == 2 and destination.spec.unit_axis == 0:
+            source, destination = source.T, destination.T
+        self.launch(copy_elements.over(source.size), source, destination)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(view.size * view.dtype.itemsize for view, _ in self.workspaces)
+
+    def compile(self) -> list[Any]:
+        """Compile each launch's kernel for the device's architecture, as `Kernel.compile` does."""
+        kernels: list[Any] = [launch.kernel for launch, _ in self.launches]
+        return [
+            kernel.compile(*args, target=self.device.arch)
+            for kernel, (_, args) in zip(kernels, self.launches, strict=True)
+        ]
+
+    def bind(
+        self,
+        placeholders: Sequence[rt.ArrayView],
+        arrays: Sequence[rt.ArrayView],
+        allocate: Callable[[Shape, DType, bool], rt.ArrayView],
+    ) -> list[KernelCall]:
+        """The launches with `arrays` for `placeholders`, and with workspace from `allocate`."""
+        bound = {id(view.owner): array for view, array in zip(placeholders, arrays, strict=True)}
+        for view, zeroed in self.workspaces:
+            bound[id(view.owner)] = allocate(view.shape, view.dtype, zeroed)
+        return [KernelCall(launch, _substituted(args, bound)) for launch, args in self.launches]
+
+
+def _substituted(value: Any, bound: Mapping[int, rt.ArrayView]) -> Any:
+    """`value` with its placeholders replaced. A part that has none stays the same object."""
+    if type(value) is rt.ArrayView:
+        array = bound.get(id(value.owner))
+        return value if array is None else rt.substitute(value, array)
+    if isinstance(value, tuple):
+        items = [_substituted(item, bound) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return tuple.__new__(type(value), items)
+    return value
+
+
+@ox.kernel(block=256)
+def copy_elements(source: ox.Array, destination: ox.Mut) -> None:
+    position = ox.index()
+    if position < source.size:
+        at = unravel(position, source.shape)
+        destination[at] = destination.dtype.type(source[at])
