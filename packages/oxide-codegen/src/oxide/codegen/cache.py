@@ -1,4 +1,4 @@
-"""The disk cache. It can only save time: any failure to read or write it counts as a miss."""
+"""The disk cache of machine code. Any failure to read or write it counts as a miss."""
 
 import contextlib
 import functools
@@ -19,7 +19,8 @@ _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", re.I | re.ASCII)
 
 
 def folder() -> CacheFolder | None:
-    """This user's folder in `OXIDE_CACHE_DIR`, else in the home's caches, if there is a home.
+    """This user's cache folder: under `OXIDE_CACHE_DIR`, else in the platform's cache directory, or
+    `None` if there is no home directory.
 
     Raises `ValueError` if `OXIDE_CACHE_SIZE` is not a size.
     """
@@ -51,7 +52,7 @@ def limit() -> int:
 
 
 def cached(key: str, compute: Callable[[], bytes]) -> bytes:
-    """What `compute` gives, which must depend on `key` and the back end alone."""
+    """The cached result of `compute`, which may depend only on `key` and the back end's source."""
     store = folder()
     if store is None or not store.limit:
         return compute()
@@ -67,7 +68,8 @@ def cached(key: str, compute: Callable[[], bytes]) -> bytes:
 
 @functools.cache
 def _compiler_identity() -> bytes:
-    """A digest of all the code between the IR's text and the machine's, versioned or not."""
+    """A digest of all the source between the IR's text and machine code, so that editing the
+    compiler invalidates the cache even if its version stays the same."""
     from oxide import ir
     from oxide.runtime import abi
 

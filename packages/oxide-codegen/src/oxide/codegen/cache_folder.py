@@ -1,7 +1,8 @@
-"""The files of the disk cache, which processes share with no lock that a killed one could keep.
+"""The files of the disk cache. Processes share them without locks, which a killed process could
+keep.
 
-An entry is written in `drafts/` and then renamed, so it is seen whole or not at all. The length of
-`tally` is the number of blocks written, which saves listing the folder until that is full.
+An entry is written in `drafts/` and then renamed, so a reader sees all of it or none. The length of
+the file `tally` counts the blocks written, so the folder is listed only when it may be full.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ _PLAIN_FILE = sum(getattr(os, flag, 0) for flag in ("O_NONBLOCK", "O_NOFOLLOW", 
 
 
 class CacheFile(NamedTuple):
-    """An entry or a draft. They sort with the least recently used first."""
+    """An entry or a draft. These sort with the least recently used first."""
 
     used: float
     size: int
@@ -43,7 +44,7 @@ class CacheFolder:
     limit: int
 
     def read(self, name: str) -> bytes | None:
-        """The entry's content, or `None` if it is damaged or could be someone else's work."""
+        """The entry's content, or `None` if it is corrupt or another user could have written it."""
         _require_private(self.path)
         path = self.path / f"{name}.entry"
         with open(path, "rb", opener=_open_plain) as file:
@@ -90,11 +91,11 @@ class CacheFolder:
             _require_private(path)
 
     def entries(self) -> list[CacheFile]:
-        """Every entry, sound or not."""
+        """Every entry, including corrupt ones."""
         return _files(self.path, _ENTRY)
 
     def clear(self) -> list[CacheFile]:
-        """Remove the entries and drafts, and return the former."""
+        """Remove all entries and drafts, and return the entries."""
         entries = self.entries()
         for entry in entries:
             entry.path.unlink(missing_ok=True)
@@ -137,7 +138,7 @@ class CacheFolder:
 
 
 def _header(name: str, content: bytes) -> bytes:
-    """The digest covers the name, so that no entry can pass for another."""
+    """The length and a digest. The digest covers the name, so a renamed entry counts as corrupt."""
     digest = hashlib.sha256(name.encode() + content).digest()
     return len(content).to_bytes(_LENGTH_BYTES, "little") + digest
 
@@ -151,7 +152,7 @@ def _rounded(size: int) -> int:
 
 
 def _exposure(status: os.stat_result) -> str | None:
-    """How another user could have put code there. Windows keeps no such facts in a status."""
+    """Why another user could have written this file, or `None`. On Windows `stat` cannot tell."""
     if not hasattr(os, "geteuid"):
         return None
     if status.st_uid != os.geteuid():
@@ -167,7 +168,7 @@ def _require_private(folder: Path) -> None:
 
 
 def _files(folder: Path, pattern: re.Pattern[str]) -> list[CacheFile]:
-    """The files that only the cache would have named so. No others are ever removed."""
+    """The files whose names match the cache's own pattern. No others are ever removed."""
     try:
         _require_private(folder)
         names = os.listdir(folder)

@@ -1,4 +1,4 @@
-"""The error that refuses a kernel, and the warning about one that is accepted."""
+"""`CompileError`, with its formatting, and the warning about divergent barriers."""
 
 import linecache
 from typing import Any
@@ -30,7 +30,8 @@ class CompileError(OxideError):
         return self.location and self.location.for_user().line
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The excerpts go along, since the other process may have no such file, or another."""
+        """Pickle the source excerpts too: the other process may lack the file, or have another
+        version."""
         return type(self), self.args, vars(self) | {"_shown": self._places()}
 
     def __str__(self) -> str:

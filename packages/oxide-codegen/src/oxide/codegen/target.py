@@ -1,4 +1,4 @@
-"""What a kernel is compiled for."""
+"""`Target`: the architecture that a kernel is compiled for, and the back end that compiles it."""
 
 from dataclasses import dataclass
 
@@ -22,9 +22,10 @@ class Target:
     architecture: Architecture
     is_gpu: bool
     is_checked: bool = False
-    """The code runs on the CPU device, and tells the checker all that it does."""
+    """The code runs on the CPU device, instrumented for the race checker."""
     is_portable: bool = False
-    """The CPU code uses only what every processor of this machine's architecture has."""
+    """The CPU code uses only baseline instructions, so it runs on any processor of this
+    architecture."""
 
     @classmethod
     def named(cls, name: str) -> "Target":

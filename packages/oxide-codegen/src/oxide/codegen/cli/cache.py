@@ -1,4 +1,4 @@
-"""`oxide cache`: where the disk cache is and how full, or empty it."""
+"""`oxide cache`: shows the disk cache's location and size, or clears it."""
 
 import argparse
 import json
@@ -68,7 +68,7 @@ def facts_of(folder: CacheFolder | None, limit: int) -> dict[str, Any]:
     except OSError as error:
         entries, problem = [], f"the cache is not used: {error}"
     else:
-        problem = _obstacle(folder)
+        problem = _write_problem(folder)
     return facts | {
         "folder": os.path.abspath(folder.path),
         "entries": len(entries),
@@ -78,19 +78,19 @@ def facts_of(folder: CacheFolder | None, limit: int) -> dict[str, Any]:
 
 
 def in_units(size: float) -> str:
-    """A number of bytes, for a person."""
+    """Format a number of bytes as KiB, MiB or GiB."""
     for unit in ("KiB", "MiB"):
         if (size := size / 1024) < 1024:
             return f"{size:.1f} {unit}"
     return f"{size / 1024:.1f} GiB"
 
 
-def _obstacle(folder: CacheFolder) -> str | None:
+def _write_problem(folder: CacheFolder) -> str | None:
     if not folder.limit:
         return "the cache is not used: OXIDE_CACHE_SIZE is 0"
     nearest = next(path for path in (folder.path, *folder.path.parents) if path.exists())
     try:
-        # Permissions would not tell of a full disk.
+        # Write a byte, since checking permissions would not detect a full disk.
         with tempfile.TemporaryFile(dir=nearest) as file:
             file.write(b"\0")
     except OSError as error:

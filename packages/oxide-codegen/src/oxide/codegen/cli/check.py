@@ -1,4 +1,4 @@
-"""`oxide check`: a script, with every launch under the race checker."""
+"""`oxide check`: runs a script with every launch under the race checker."""
 
 import argparse
 import os

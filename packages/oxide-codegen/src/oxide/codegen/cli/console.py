@@ -1,4 +1,4 @@
-"""Colour and progress, on a terminal only."""
+"""Coloured output and progress spinners, which appear only on a terminal."""
 
 import contextlib
 import sys
@@ -24,7 +24,8 @@ class Output(Console):
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[Callable[[str], None]]:
-    """Show the activity and its time on stderr until the block ends. Gives a way to reword it."""
+    """Show a spinner with `activity` on stderr during the block. Yields a function that changes the
+    text."""
     if not is_styled(sys.stderr):
         yield lambda activity: None
         return

@@ -1,4 +1,4 @@
-"""`oxide demo`: a user's kernel and the library's three, each checked against NumPy."""
+"""`oxide demo`: runs a sample kernel and three library calls, and checks each against NumPy."""
 
 import argparse
 import importlib
@@ -40,7 +40,8 @@ def run(options: argparse.Namespace) -> int:
     from oxide.codegen.cli.console import Output, progress
 
     output = Output()
-    cache.settings()  # A bad one would otherwise end the first launch with a traceback.
+    # Reject a bad cache setting here, or the first launch would end in a traceback.
+    cache.settings()
     device = rt.default_device() if options.device is None else rt.device(options.device)
     examples, failures = _examples(), 0
     model = f"{device.name}, {device.arch}" if device.is_gpu else device.name

@@ -1,4 +1,4 @@
-"""`oxide doctor`: the runtime's checks, and then the compiler's."""
+"""`oxide doctor`: checks the installation. It runs the runtime's checks, then the compiler's."""
 
 import argparse
 import contextlib
@@ -110,7 +110,7 @@ def _tools() -> Iterator[Finding]:
 
 @contextlib.contextmanager
 def _without_cache() -> Iterator[None]:
-    """An entry from an earlier day would hide a broken compiler, and a bad limit would stop it."""
+    """Turn the disk cache off: a hit would hide a broken compiler, and a bad size would stop it."""
     limit = os.environ.get("OXIDE_CACHE_SIZE")
     os.environ["OXIDE_CACHE_SIZE"] = "0"
     try:

@@ -1,4 +1,4 @@
-"""`oxide sanitize`: a script, under NVIDIA's compute-sanitizer."""
+"""`oxide sanitize`: runs a script under NVIDIA's compute-sanitizer."""
 
 import argparse
 

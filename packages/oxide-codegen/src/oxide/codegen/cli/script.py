@@ -1,4 +1,4 @@
-"""Runs a user's Python file: as a script here or in another process, or as a module."""
+"""Runs a user's Python file: as a script in this process or a new one, or imported as a module."""
 
 import argparse
 import contextlib
@@ -39,7 +39,7 @@ def run_script(path: str, arguments: Sequence[str]) -> int:
 @contextlib.contextmanager
 def imported(path: str) -> Iterator[ModuleType]:
     """The file as a module, for the length of the block. Raises `OxideError` if that fails."""
-    # It has the name that importing it gives, by which a bundle finds its exceptions.
+    # Use the name that `import` would give it: a bundle finds the file's exception classes by that.
     name = Path(path).stem
     with _as_program(path, ()) as absolute:
         loader = SourceFileLoader(name, absolute)
@@ -78,7 +78,8 @@ def spawn_script(
 
 @contextlib.contextmanager
 def stdout_to_stderr(is_wanted: bool) -> Iterator[None]:
-    """Keep a file's output out of JSON, even what native code and child processes write."""
+    """Send stdout to stderr, even that of native code and child processes, to keep it out of
+    JSON."""
     if not is_wanted:
         yield
         return
@@ -96,7 +97,8 @@ def stdout_to_stderr(is_wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_program(path: str, arguments: Sequence[str]) -> Iterator[str]:
-    """Give the file its arguments and its neighbours, and yield the path to run."""
+    """Set `sys.argv` and `sys.path` as `python path arguments` would, and yield the absolute
+    path."""
     saved = sys.argv, sys.path[:]
     sys.argv = [path, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
@@ -109,7 +111,7 @@ def _as_program(path: str, arguments: Sequence[str]) -> Iterator[str]:
 
 
 def _print_traceback(error: BaseException, file: str) -> None:
-    """Start at the user's file."""
+    """Print the traceback from the first frame in the user's file."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename != file:
         frames = frames.tb_next

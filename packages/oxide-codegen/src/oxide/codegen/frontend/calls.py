@@ -1,4 +1,5 @@
-"""Decides what a call does: inline it, hand it to a native handler, or make it on the host."""
+"""Call dispatch: inlines a Python function, runs an intrinsic's handler, constructs an object, or
+evaluates a pure function of constants at compile time."""
 
 import functools
 import inspect
@@ -42,13 +43,14 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if isinstance(function, Union):
         return each(cx, function, lambda option: call(cx, option, args, kwargs))
     if handler := handler_of(function):
-        return _call_native(cx, function, handler, args, kwargs)
+        return _call_intrinsic(cx, function, handler, args, kwargs)
     if _is_pure(function):
         return call_on_host(cx, function, args, kwargs)
     if is_generated(function) and function.__name__ == "__init__" and isinstance(args[0], Mutable):
         initialize(cx, function, args[0], args[1:], kwargs)
         return None
-    # A proxy passes `isinstance` for what it wraps, and a subclass may have its own `__call__`.
+    # Test the exact class: a proxy passes `isinstance` for what it wraps, and a subclass may
+    # override `__call__`.
     cls = type(function)
     if cls is FunctionType and not _is_foreign(function):
         return inline(cx, closure_of(cx, function), args, kwargs)
@@ -92,7 +94,8 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _is_foreign(function: Any) -> bool:
-    """Host libraries whose Python source would only lead to an error deep inside them."""
+    """Whether `function` is from a host library, where inlining would only fail deep in its
+    source."""
     module = getattr(function, "__module__", None)
     if type(function) is FunctionType:  # `functools.wraps` copies `__module__`.
         module = function.__globals__.get("__name__", module)
@@ -114,6 +117,8 @@ def _is_pure(function: Any) -> bool:
 
 
 def call_on_host(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a pure function at compile time, and guard its result. All arguments must be
+    constants."""
     name = getattr(function, "__name__", "this")
     args = as_host(cx, tuple(args))
     kwargs = {keyword: as_host(cx, value) for keyword, value in kwargs.items()}
@@ -132,7 +137,7 @@ def call_on_host(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[s
     return result
 
 
-def _call_native(
+def _call_intrinsic(
     cx: Context, function: Any, handler: Handler, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     try:

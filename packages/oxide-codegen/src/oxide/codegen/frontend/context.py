@@ -1,4 +1,4 @@
-"""The state of one partial evaluation, which every part of the frontend works on."""
+"""`Context`: the state of one partial evaluation, which every part of the frontend works on."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ from oxide.runtime.abi import SMALL_GRID, PrintFormat
 
 @dataclass(frozen=True)
 class Options:
-    """What `@kernel` was given."""
+    """The settings that a kernel is compiled with, most of them from `@kernel(...)`."""
 
     block: tuple[int, int, int] | None = None
     cluster: tuple[int, int, int] | None = None
@@ -28,9 +28,10 @@ class Options:
     fma: bool = True
     fast_math: bool = False
     max_blocks: int | None = SMALL_GRID
-    """Not a setting: the launch chooses it."""
+    """An upper bound on the grid's size. The launch chooses this, not the user."""
     is_exported: bool = False
-    """Nor is this: C++ calls the code, perhaps from a branch, and with each thread's arguments."""
+    """Set for a device function that C++ calls, perhaps divergently and with per-thread
+    arguments."""
 
 
 @dataclass(eq=False)
@@ -45,11 +46,11 @@ class Frame:
     jumps: dict[str, Callable[[Any], NoReturn]] = field(default_factory=dict)
     """What `return`, `break` and `continue` do here."""
     consumer: Consumer | None = None
-    """In a generator, what is done with each value that it yields."""
+    """In a generator, the consuming loop's body, which is inlined at each `yield`."""
     unrolled: bool = False
     """The consumer needs each value at compile time, so loops that yield are unrolled."""
     recursion: Any = None
-    """The `Recursion` whose body this is."""
+    """The `Recursion` whose body this frame evaluates, if any."""
     recursive_calls: int = 0
     """The calls of the same function that have been inlined inside this one."""
     manages_context: bool = False
@@ -57,37 +58,43 @@ class Frame:
 
 
 MAX_STEPS = 400_000
-"""Nodes evaluated and operations emitted."""
+"""The limit on a kernel's size, in AST nodes evaluated plus operations emitted."""
 
 
 class PathEnded(Exception):
-    """Control cannot get past this point: it jumped or raised. Who opened the path catches it."""
+    """The current control-flow path has jumped or raised. The code that opened the path catches
+    this."""
 
 
 class NotConstant(Exception):
-    """An attempt to run a loop at compile time met something that needs run time."""
+    """A loop that was being run at compile time tried to emit IR."""
 
 
 class PythonError(CompileError):
-    """Python itself would raise `exception` here, whatever the run-time values."""
+    """Python itself would raise `exception` here, whatever the run-time values.
+
+    If it arises for just one member of a union, it becomes a run-time check.
+    """
 
     exception: type[Exception] = TypeError
     control: object = None
-    """`Context.control()` where it arose."""
+    """`Context.control()` at the point where it was raised."""
 
 
 class UnrollError(CompileError):
-    """Something that a run-time loop cannot do, but its unrolled form can."""
+    """An error that unrolling an enclosing loop may cure, so the frontend tries that first."""
 
 
 class Raised(NamedTuple):
-    """What the name of an exception in the IR stands for; see `abi.FaultSite`."""
+    """The exception class, and arguments, behind a name in the IR; see `abi.FaultSite`."""
 
     cls: type[BaseException]
     arguments: tuple[tuple[str | None, Any], ...] | None = None
 
 
 class Checkpoint(NamedTuple):
+    """A point of the evaluation that `Context.restore` can roll back to."""
+
     writes: int
     region: ir.Region
     ops: int
@@ -95,10 +102,11 @@ class Checkpoint(NamedTuple):
 
 
 class Context(ABC):
-    """The IR so far, and what every variable holds at the point being evaluated.
+    """The IR so far, and the value of every variable at the point being evaluated.
 
-    Writes to slots go on a trail, so that a branch or an attempt at a loop can be undone at the
-    cost of what it wrote. The abstract methods are how the frontend's parts reach one another.
+    Variables and the contents of mutable objects live in `Slot`s. Every write to one goes in an
+    undo log, so that a branch, or an attempt at a loop, can be rolled back at the cost of what it
+    wrote. The abstract methods let the frontend's modules call one another without import cycles.
     """
 
     frame: Frame
@@ -108,17 +116,20 @@ class Context(ABC):
         self.builder = ir.Builder(kernel.body)
         self.guards = Guards()
         self.closures: dict[FunctionType, Closure] = {}
-        """The functions of the host that have been read."""
+        """The `Closure` of each Python function that has been called so far."""
         self.exceptions: dict[str, Raised] = {"OverflowError": Raised(OverflowError)}
-        """By their names in the IR. A pass adds the checks for overflow."""
+        """By their names in the IR. `OverflowError` is always here, since a pass adds checks that
+        raise it."""
         self.opened: dict[str, object] = {}
-        """How each `Disjoint` has been indexed."""
+        """How each `Disjoint` array has been indexed. Every access to it must be the same."""
         self.chunks: list[tuple[tuple[Any, ...], int]] = []
-        """The shape of each chunk, which only that chunk shares, and the size that was asked."""
+        """For each `chunk` view, its shape tuple (matched by identity) and the size that was asked
+        for."""
         self.copies: dict[Slot, str] = {}
-        """The slots that hold each thread's copy of a parameter, which it may not change."""
+        """The slots that hold a thread's copy of a mutable argument, which the kernel may not
+        change."""
         self.annotated: dict[Slot, dict[Any, Any]] = {}
-        """The annotations that each list or dict has passed through, for `restriction`."""
+        """The access annotations that apply to each list or dict; see `permissions`."""
         self.arrays: dict[ir.Value, Array] = {}
         """The array that each pointer parameter was passed as."""
         self.libraries: dict[str, tuple[str, bytes]] = {}
@@ -127,24 +138,30 @@ class Context(ABC):
         """The signature with which each C++ function is called."""
         self.print_formats: dict[PrintFormat, int] = {}
         self.promoted_to_f64: dict[ir.Location, str] = {}
-        """The expressions that made an f64 of other numbers, and the kinds of those."""
+        """The expressions that promoted other numbers to f64, with the types of those numbers."""
         self.cluster = options.cluster
         """The cluster shape that the code relies on."""
         self.result_type: Any = None
         """What `ox.result_type` has found."""
         self.numbered_calls = 0
         self.clock = 0
-        self.births: dict[ir.Value, int] = {}
-        self.trail: list[tuple[Slot, Any]] = []
+        """A logical clock. Comparing creation times tells whether a value predates a branch or a
+        loop."""
+        self.creation_times: dict[ir.Value, int] = {}
+        self.undo_log: list[tuple[Slot, Any]] = []
         self.joins: list[Any] = []
         self.jump_log: list[list[Any]] = []
-        """The list of edges that each jump so far was added to."""
+        """For each jump so far, the edge list that it was added to, so that `restore` can remove
+        it."""
         self.loop_site: Slot | None = None
+        """The `site` of the innermost run-time loop."""
         self.visits: dict[int, int] = {}
-        """How often this attempt at the innermost loop has come to each place."""
+        """How often the current attempt at the innermost loop has reached each source location."""
         self.loop_hints: dict[Slot, dict[tuple[Slot, str], Any]] = {}
+        """For each loop's `site`, the phis that it needed in the last attempt at the loop around
+        it."""
         self.folding_budget: int | None = None
-        """While a loop is run at compile time, the passes left before that is given up."""
+        """While a loop is being run at compile time, the iterations left before giving up."""
         self.unfoldable: set[ir.Location | None] = set()
         self._sites: dict[tuple[Slot | None, ir.Location | None], list[Slot]] = {}
         self.steps = 0
@@ -160,7 +177,7 @@ class Context(ABC):
 
     @abstractmethod
     def call_on_host(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a function that has no effects, now. All its arguments must be constants."""
+        """Call a pure function at compile time. All its arguments must be constants."""
 
     @abstractmethod
     def attribute(self, owner: Any, name: str) -> Any: ...
@@ -170,7 +187,7 @@ class Context(ABC):
 
     @abstractmethod
     def truth(self, value: Any) -> Any:
-        """A Python bool, or a run-time one."""
+        """`bool(value)`, as a Python bool or a run-time one."""
 
     @abstractmethod
     def print_log(self) -> Array:
@@ -178,7 +195,8 @@ class Context(ABC):
 
     @abstractmethod
     def lift(self, value: Any, name: str) -> Any:
-        """A Python object that was reached by `name`, as a value."""
+        """Turn a host object, which the kernel reached as `name`, into a value. An array becomes a
+        hidden kernel parameter."""
 
     @property
     def location(self) -> ir.Location | None:
@@ -193,7 +211,8 @@ class Context(ABC):
         return error
 
     def control(self) -> object:
-        """Equal at two points if no run-time branch lets a thread reach just the first."""
+        """A token that is equal at two points if every thread that reaches the first reaches the
+        second."""
         return id(self.builder.region), sum(len(join.edges) for join in self.joins)
 
     def step(self, cost: int = 1) -> None:
@@ -205,7 +224,8 @@ class Context(ABC):
             )
 
     def now(self) -> int:
-        """A time later than the birth of every value and slot so far."""
+        """Advance the clock, and return a time later than the creation of every value and slot so
+        far."""
         self.clock += 1
         return self.clock
 
@@ -222,7 +242,7 @@ class Context(ABC):
         self.steps += 1
         op = self.builder.emit(name, operands, results, **more)
         for result in op.results:
-            self.births[result] = self.clock
+            self.creation_times[result] = self.clock
         return op
 
     def value(
@@ -232,12 +252,13 @@ class Context(ABC):
 
     def new_values(self, types: Sequence[ir.Type]) -> list[ir.Value]:
         values = [ir.Value(type) for type in types]
-        self.births.update(dict.fromkeys(values, self.clock))
+        self.creation_times.update(dict.fromkeys(values, self.clock))
         return values
 
     def site(self) -> Slot:
-        """Stands for this point of the program, the same on each attempt at the loops around it."""
-        # One look-up, since hashing a location takes as long as its chain of callers is.
+        """A slot that identifies this program point, and is the same in each attempt at the
+        enclosing loops."""
+        # Look up only once: hashing a location takes time in proportion to its chain of callers.
         sites = self._sites.setdefault((self.loop_site, self.builder.location), [])
         earlier = self.visits.get(id(sites), 0)
         self.visits[id(sites)] = earlier + 1
@@ -264,11 +285,12 @@ class Context(ABC):
         return value
 
     def write(self, slot: Slot, value: Any) -> None:
-        self.trail.append((slot, slot.value))
+        self.undo_log.append((slot, slot.value))
         slot.value = value
 
     def mutate(self, slot: Slot, value: Any) -> None:
-        """A write that the kernel's source asked for."""
+        """An assignment in the kernel's source. Unlike `write`, it refuses to change an
+        argument."""
         if slot in self.copies:
             raise self.error(
                 f"this changes the argument `{self.copies[slot]}`, of which each thread has a copy",
@@ -277,20 +299,20 @@ class Context(ABC):
         self.write(slot, value)
 
     def written_since(self, length: int) -> dict[Slot, Any]:
-        return {slot: slot.value for slot, _ in self.trail[length:]}
+        return {slot: slot.value for slot, _ in self.undo_log[length:]}
 
     def undo(self, length: int) -> None:
-        """Take back the writes made since the trail had `length` entries."""
-        while len(self.trail) > length:
-            slot, old = self.trail.pop()
+        """Roll back the writes made since the undo log had `length` entries."""
+        while len(self.undo_log) > length:
+            slot, old = self.undo_log.pop()
             slot.value = old
 
     def checkpoint(self) -> Checkpoint:
         region = self.builder.region
-        return Checkpoint(len(self.trail), region, len(region.ops), len(self.jump_log))
+        return Checkpoint(len(self.undo_log), region, len(region.ops), len(self.jump_log))
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Abandon all that was evaluated since `checkpoint`."""
+        """Roll back the writes, operations and jumps since `checkpoint`."""
         self.undo(checkpoint.writes)
         del checkpoint.region.ops[checkpoint.ops :]
         while len(self.jump_log) > checkpoint.jumps:

@@ -1,4 +1,9 @@
-"""Reads what an annotation says of the arrays in a value: `ox.Array`, `ox.Disjoint` or `ox.Mut`."""
+"""Parses access annotations (`ox.Array`, `ox.Disjoint` and `ox.Mut`), wherever they are written.
+
+`declared_by` reads one annotation, through unions, aliases and generic containers.
+`declared_fields` finds what a class declares for each field, in its body or in its methods.
+`signature` applies the results to a kernel's parameters, and `permissions` inside the kernel.
+"""
 
 import ast
 import builtins
@@ -24,7 +29,7 @@ from oxide.runtime.abi import Access, from_torch
 Scope = Mapping[str, Any]
 
 _MAX_DEPTH = 16
-"""An alias may refer to itself."""
+"""Stops the expansion of a recursive type alias."""
 _MARKERS = {marker.__name__: marker for marker in ACCESS}
 _UNIONS = (typing.Union, typing.Optional, UnionType)
 _QUALIFIERS = (typing.Final, typing.ClassVar, typing.Required, typing.NotRequired)
@@ -32,15 +37,16 @@ _NOT_CONTAINERS = (typing.Literal, collections.abc.Callable, type)
 
 
 class Declared(NamedTuple):
-    """An annotation that mentions an access."""
+    """A parsed annotation that mentions at least one access mode."""
 
     accesses: frozenset[Access]
-    """A union allows several. They apply to every array inside that no part below stands for."""
+    """Several for a union. They apply to every array inside that `parts` and `each` do not
+    cover."""
     dtype: np.dtype[Any] | None = None
     parts: tuple[tuple[Any, "Declared | None"], ...] = ()
-    """Those of a tuple by position, or of a `TypedDict` by key."""
+    """The declarations of a tuple's items by position, or of a `TypedDict`'s by key."""
     each: "Declared | None" = None
-    """For every item of a collection."""
+    """The declaration of every item of a collection."""
 
     @property
     def access(self) -> Access:
@@ -54,10 +60,11 @@ class Declared(NamedTuple):
 
 
 def declared_by(annotation: Any, scope: Scope, depth: int = 0) -> Declared | None:
-    """Read an annotation, which may be an object, a string or syntax. Nothing in it is run."""
+    """Parse an annotation, which may be an object, a string or an AST node. Nothing in it is
+    run."""
     if depth > _MAX_DEPTH:
         return None
-    origin, details = _taken_apart(annotation, scope)
+    origin, details = _origin_and_args(annotation, scope)
 
     def read(inner: Any) -> Declared | None:
         return declared_by(inner, scope, depth + 1)
@@ -65,7 +72,7 @@ def declared_by(annotation: Any, scope: Scope, depth: int = 0) -> Declared | Non
     if not isinstance(origin, collections.abc.Hashable) or origin in _NOT_CONTAINERS:
         return None
     if isinstance(origin, type) and origin in ACCESS:
-        element = _taken_apart(details[0], scope)[0] if details else None
+        element = _origin_and_args(details[0], scope)[0] if details else None
         return Declared(frozenset({ACCESS[origin]}), _dtype(element))
     if origin in _UNIONS or origin is Annotated or origin in _QUALIFIERS:
         # A string in the metadata of `Annotated` is only text.
@@ -73,7 +80,7 @@ def declared_by(annotation: Any, scope: Scope, depth: int = 0) -> Declared | Non
             d for at, d in enumerate(details) if origin is not Annotated or not at or _is_code(d)
         ]
         return _any_of(map(read, kept))
-    if (meanings := _stands_for(origin)) is not None:
+    if (meanings := _expansions(origin)) is not None:
         home = getattr(sys.modules.get(getattr(origin, "__module__", "")), "__dict__", scope)
         meant = _any_of(declared_by(meaning, home, depth + 1) for meaning in meanings)
         return all_of([meant, *map(read, details)]) if any(map(read, details)) else meant
@@ -98,7 +105,7 @@ def _of_generic(
 
 
 def all_of(found: Iterable[Declared | None]) -> Declared | None:
-    """For arrays of which it is not known which of these declares them: the strictest."""
+    """The strictest of several declarations, for when it is not known which applies to an array."""
     accesses = [declared.access for declared in found if declared]
     return Declared(frozenset({strictest(accesses)})) if accesses else None
 
@@ -115,8 +122,8 @@ def _with_parts(parts: dict[Any, Declared | None]) -> Declared | None:
     return whole and whole._replace(parts=tuple(parts.items()))
 
 
-def _stands_for(name: Any) -> Sequence[Any] | None:
-    """What an alias, a `NewType`, a `TypeVar` or an `InitVar` allows."""
+def _expansions(name: Any) -> Sequence[Any] | None:
+    """The types that an alias, a `NewType`, a `TypeVar` or an `InitVar` expands to; else `None`."""
     if type(name).__name__ == "TypeAliasType":  # What the `type` statement makes.
         try:
             return [name.__value__]
@@ -129,38 +136,39 @@ def _stands_for(name: Any) -> Sequence[Any] | None:
     return [name.__supertype__] if isinstance(name, typing.NewType) else None
 
 
-def _taken_apart(annotation: Any, scope: Scope) -> tuple[Any, Sequence[Any]]:
-    """What is subscripted, and by what."""
+def _origin_and_args(annotation: Any, scope: Scope) -> tuple[Any, Sequence[Any]]:
+    """Split `origin[arguments]` into those two, as `typing.get_origin` and `get_args` do."""
     match annotation:
         case str() | typing.ForwardRef():
             text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
             try:
-                return _taken_apart(ast.parse(text.strip(), mode="eval").body, scope)
+                return _origin_and_args(ast.parse(text.strip(), mode="eval").body, scope)
             except (SyntaxError, ValueError):
                 return None, ()
         case ast.Constant(value) | ast.Starred(value):
-            return _taken_apart(value, scope)
+            return _origin_and_args(value, scope)
         case ast.BinOp(left, ast.BitOr(), right):
             return UnionType, (left, right)
         case ast.Subscript(value, key):
-            origin, given = _taken_apart(value, scope)
+            origin, given = _origin_and_args(value, scope)
             details = key.elts if isinstance(key, ast.Tuple) else [key]
-            # An alias with type variables is read as a class that is not known.
+            # A generic alias is treated as an unknown generic class.
             is_alias = given and origin not in ACCESS
             return (None, (*given, *details)) if is_alias else (origin, details)
         case ast.Name() | ast.Attribute():
-            if isinstance(found := _named(annotation, scope), str):
+            if isinstance(found := _resolve(annotation, scope), str):
                 return typing.Union, (found,)  # Read one level deeper, since it may name itself.
-            return _taken_apart(found, scope)
+            return _origin_and_args(found, scope)
     return typing.get_origin(annotation) or annotation, typing.get_args(annotation)
 
 
-def _named(node: ast.expr, scope: Scope) -> Any:
-    """A name that exists only for mypy, or in a function that has ended, goes by its spelling."""
+def _resolve(node: ast.expr, scope: Scope) -> Any:
+    """Resolve a name. One that is not in scope, because it is imported only for mypy or was local
+    to a function that has returned, is recognised by its spelling."""
     if isinstance(node, ast.Name):
         return scope.get(node.id, getattr(builtins, node.id, _MARKERS.get(node.id)))
     if isinstance(node, ast.Attribute):
-        owner = _named(node.value, scope)
+        owner = _resolve(node.value, scope)
         return _MARKERS.get(node.attr) if owner is None else getattr(owner, node.attr, None)
     return None
 
@@ -189,9 +197,9 @@ _STORE_ATTR = dis.opmap["STORE_ATTR"]
 
 
 def declared_fields(cls: Any, fields: Collection[Any]) -> dict[Any, Declared]:
-    """What is declared of an instance with these fields.
+    """The declaration of each of these fields of an instance of `cls`.
 
-    A field's own annotation comes first. One that has none takes the annotations of the parameters
+    A field's own annotation wins. A field with none takes the annotations of the method parameters
     that may have been stored in it.
     """
     own: dict[Any, Declared] = {}
@@ -224,7 +232,8 @@ def _setters(cls: type) -> Iterator[FunctionType]:
 def _assignments(
     method: FunctionType, cls: type, fields: Collection[Any]
 ) -> Iterator[tuple[Any, Declared, bool]]:
-    """Fields with what may apply to them, and whether that is the field's own annotation."""
+    """For each field that `method` may assign: its name, a declaration that may apply to it, and
+    whether that is the field's own annotation."""
     scope = method.__globals__
     parameters = {
         name: declared
@@ -272,7 +281,8 @@ def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _fields_assigned(statement: ast.stmt, method: Definition) -> list[tuple[str, ast.expr | None]]:
-    """Each field of `self` with its value, if the statement assigns nothing else."""
+    """Each field of `self` that the statement assigns, with its value; empty if it assigns anything
+    else."""
     if not isinstance(statement, ast.Assign | ast.AnnAssign):
         return []
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
@@ -291,7 +301,8 @@ def _fields_assigned(statement: ast.stmt, method: Definition) -> list[tuple[str,
 
 
 def _arrays_used(node: ast.AST | None) -> set[str]:
-    """The names whose memory a result may share. A length or an array made alike shares none."""
+    """The variables whose memory an expression's result may alias. `len(a)`, a copy and
+    `zeros_like(a)` alias none."""
     match node:
         case None:
             return set()

@@ -1,4 +1,4 @@
-"""Ties the frontend's parts together, and translates one kernel."""
+"""The frontend's entry point: `translate` evaluates one kernel, and runs the IR passes on it."""
 
 import ast
 import contextlib
@@ -30,7 +30,7 @@ from oxide.codegen.target import Target
 from oxide.runtime.abi import ArraySpec, Dim3, Param, PrintLog, from_torch
 
 ArraySpecOf = Callable[[Any], ArraySpec | None]
-"""Describes an object if it is an array."""
+"""Gives the `ArraySpec` of an object, or `None` if it is not an array."""
 
 _NEVER_ARRAYS = (FunctionType, ModuleType, type, int, float, str, np.generic, np.dtype, type(None))
 _LONG_TUPLE = 256
@@ -40,14 +40,15 @@ _new_location = functools.partial(tuple.__new__, ir.Location)  # Twice as fast a
 
 @dataclass(frozen=True)
 class Translation:
-    """A kernel in IR, with what launches need to know of how it was made."""
+    """The frontend's result: a kernel's IR, and what a launch needs to know about it."""
 
     kernel: ir.Kernel
     arguments: Sequence[Argument]
     params: tuple[Param, ...]
     pointers: dict[ir.Parameter, int]
     hidden: list[Any]
-    """The arrays reached by name, which are the last of `params`."""
+    """The arrays that the kernel reached through globals or attributes. They are the last of
+    `params`."""
     guards: Guards
     exceptions: dict[str, Raised]
     print_log: PrintLog | None
@@ -64,7 +65,11 @@ def translate(
     array_spec: ArraySpecOf,
     example: Mapping[ir.analysis.Quantity, int] | None = None,
 ) -> Translation:
-    """Evaluate `function` for one signature, with one launch's `example`. Raises `CompileError`."""
+    """Compile `function` to optimised IR for one signature. Raises `CompileError`.
+
+    `example` holds one launch's lengths, integers and geometry, from which shape guards may be
+    made.
+    """
     facts = ("block", "min_blocks", "max_blocks", "fma", "fast_math")
     kernel = ir.Kernel(
         function.__name__, attributes={name: getattr(options, name) for name in facts}
@@ -79,7 +84,7 @@ def translate(
             raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
         warn_of_divergence(kernel)
         kernel.attributes["example"] = tuple((example or {}).items())
-        # The checker must see just the accesses that the source makes, and none made on a guess.
+        # The checker must see exactly the source's accesses, with none removed or speculated.
         passes = ir.passes.REQUIRED_PASSES if target.is_checked else ir.passes.DEFAULT_PASSES
         ir.passes.run_passes(kernel, passes, verify_each=False)
         kernel.attributes.pop("example", None)
@@ -225,7 +230,8 @@ class _Evaluator(Context):
         return self.hidden[id(value)][1]
 
     def _guard_class(self, value: Any) -> None:
-        """Any part of the frontend may read an object's class, or a frozen one's fields."""
+        """Guard an object's class, and a frozen object's fields, up front: any part of the frontend
+        may read those without a guard of its own."""
         cls = type(value)
         if is_settled(cls) or isinstance(value, Enum | type):
             return
@@ -240,7 +246,7 @@ def _lifted_items(cx: Context, items: tuple[Any, ...], name: str) -> tuple[Any, 
 
 
 def warn_of_divergence(kernel: ir.Kernel) -> None:
-    """Warn once for each of the user's lines, however many barriers it stands for."""
+    """Warn of barriers that only some threads reach, once for each line of the user's source."""
     warned = set()
     for barrier, cause in ir.analysis.divergent_barriers(kernel).items():
         assert barrier.location is not None
@@ -265,6 +271,8 @@ _FRAME_WORDS = 2**17
 
 @contextlib.contextmanager
 def deep_recursion() -> Iterator[None]:
+    """Raise Python's recursion limit: each inlined call or nested statement takes a dozen
+    frames."""
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     try:
@@ -274,9 +282,10 @@ def deep_recursion() -> Iterator[None]:
 
 
 def in_one_chunk(work: Callable[[], None]) -> None:
-    """Run `work` from a frame so large that CPython maps as much again for the frames after it.
+    """Run `work` under a frame so large that CPython allocates one big chunk of its frame stack.
 
-    CPython otherwise maps and unmaps a chunk of 16 KB whenever a call crosses the end of one.
+    Otherwise CPython maps and unmaps a 16 KB chunk whenever a call crosses the end of one, which is
+    slow.
     """
     work()
 

@@ -1,4 +1,4 @@
-"""Emits the exceptions that a kernel raises at run time."""
+"""Emits a kernel's run-time exceptions: unconditional (`fail`) and conditional (`check`)."""
 
 import operator
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from oxide.runtime.abi.fault_record import MAX_VALUES
 
 
 def literal(text: str) -> str:
-    """`text` as a message template with no fields."""
+    """Escape `text` for use as a message template."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
@@ -55,7 +55,8 @@ def _operands(cx: Context, values: Sequence[Scalar]) -> list[ir.Value]:
 
 
 def _name(cx: Context, raised: Raised) -> str:
-    """Arguments are never compared, since `1 == True` and a constant may have any `__eq__`."""
+    """The exception's name in the IR. Arguments are compared by identity, since `1 == True` and a
+    constant may define any `__eq__`."""
     name = raised.cls.__name__
     while not all(map(operator.is_, cx.exceptions.setdefault(name, raised), raised)):
         name += "'"

@@ -1,4 +1,9 @@
-"""The names that a kernel read, kept so that a launch can tell whether any has changed."""
+"""Guards: the Python state that a kernel was specialised on, which every launch checks again.
+
+Whenever the frontend reads a global, a closure cell, an attribute or a container, it records a
+*reading*: a function that reads it, and the value that it gave. If a reading later gives another
+value, the kernel is compiled again.
+"""
 
 import functools
 import operator
@@ -34,7 +39,8 @@ _CONTAINERS = (tuple, MutableSequence, MutableSet, Mapping)
 
 @functools.cache
 def is_trusted(module: object) -> bool:
-    """Whether the module called `module` is taken never to change what its own code reads."""
+    """Whether the module named `module` is assumed never to change the state that its own code
+    reads."""
     return isinstance(module, str) and module.partition(".")[0] in _TRUSTED
 
 
@@ -43,7 +49,7 @@ def is_ours(cls: type) -> bool:
 
 
 def is_settled(value: Any) -> bool:
-    """Whether nothing that can be read from `value` will change, so that it needs no guard."""
+    """Whether `value` is deeply immutable, so that reading from it needs no guard."""
     cls = type(value)
     if cls in _ATOMS:
         return True
@@ -76,7 +82,7 @@ def cell_contents(cell: CellType) -> Any:
 
 
 def equivalent(old: Any, new: Any) -> bool:
-    """Whether no kernel could tell two readings apart."""
+    """Whether a kernel compiled for the value `old` is also right for `new`."""
     if old is new:
         return True
     cls = type(old)
@@ -95,31 +101,31 @@ def equivalent(old: Any, new: Any) -> bool:
 
 
 def places_of(texts: Sequence[str], value: Any) -> tuple[bool, ...]:
-    """For each item of some nested tuples, whether it is one of these very strings."""
+    """For each leaf of some nested tuples, whether it is one of `texts`, by identity."""
     if isinstance(value, tuple):
         return tuple(found for item in value for found in places_of(texts, item))
     return (any(value is text for text in texts),)
 
 
 class Guards:
-    """A set of readings of Python's state, each of which can be taken again."""
+    """The readings of one compilation."""
 
     def __init__(self) -> None:
         self._readings: dict[tuple[int, object], tuple[Callable[[], Any], Any]] = {}
         self._settled: set[int] = set()
         self.pinned: list[str] = []
-        """The strings for which an equal one would not do."""
+        """The strings whose identity, and not just whose value, the kernel depends on."""
         self._test: Callable[[], bool] | None = None
 
     def trust(self, value: Any) -> None:
-        """Take what an object in a trusted module holds never to change."""
+        """Assume that the contents of `value`, which belongs to a trusted module, never change."""
         self._settled.add(id(value))
 
     def is_trusting(self, value: Any) -> bool:
         return id(value) in self._settled
 
     def read(self, owner: object, what: object, reading: Callable[[], Any]) -> Any:
-        """Take a reading and remember it. `owner` and `what` only serve to skip repeats."""
+        """Take a reading and record it. `owner` and `what` form the key that removes duplicates."""
         value = reading()
         self._readings.setdefault((id(owner), what), (reading, value))
         self._test = None
@@ -147,9 +153,9 @@ class Guards:
         return self.read(container, None, functools.partial(tuple, view))
 
     def watch(self, value: Any) -> bool:
-        """Remember what the containers in `value` hold, at any depth: host code will read it.
+        """Guard the contents of every container in `value`, which host code is about to read.
 
-        Returns whether that is all of `value` that can change.
+        Returns whether that covers all of `value` that can change.
         """
         pending, seen, is_all = [value], {}, True
         while pending:
@@ -162,9 +168,10 @@ class Guards:
         return is_all
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Call host code that has no effects, and guard its result or its exception.
+        """Call a pure host function, and guard its result or its exception.
 
-        It may read anything of an object that is not plain data, so each launch then calls it too.
+        If an argument is not plain data, there is no telling what the function reads of it, so
+        every launch repeats the call.
         """
         if not self.watch((function, *args, *kwargs.values())):
             reading = functools.partial(_outcome, function, args, kwargs)
@@ -174,7 +181,7 @@ class Guards:
         return function(*args, **kwargs)
 
     def pin(self, text: str) -> None:
-        """Hold only while the readings that gave this string give the same object."""
+        """Require every reading that gave the string `text` to keep giving that very object."""
         if not any(places_of(self.pinned, text)):
             self.pinned.append(text)
         for (owner, what), (reading, value) in list(self._readings.items()):
@@ -184,7 +191,7 @@ class Guards:
                 self._test = None
 
     def include(self, other: "Guards") -> None:
-        """Also hold only while `other` does."""
+        """Add the readings of `other`."""
         self._readings = other._readings | self._readings
         self._test = None
 
@@ -193,7 +200,7 @@ class Guards:
         return list(self._readings.values())
 
     def hold(self) -> bool:
-        """Whether every reading would still give the same."""
+        """Whether every reading still gives an equivalent value."""
         test = self._test
         if test is None:
             test = self._test = _unrolled(self.readings())
@@ -204,7 +211,7 @@ class Guards:
 
 
 def _key(value: Any) -> object:
-    """The same for a call's arguments each time that an unrolled loop makes them anew."""
+    """A key for a call's arguments that stays equal when an unrolled loop makes them anew."""
     if type(value) is tuple:
         return tuple(map(_key, value))
     if type(value) is BuiltinMethodType:
@@ -224,7 +231,7 @@ def _outcome(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _shown_outcome(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-    """For a call that makes a new object each time."""
+    """The outcome as its `repr`, for a call that returns a new object each time."""
     return repr(_outcome(function, args, kwargs))
 
 

@@ -1,4 +1,7 @@
-"""Inlines the body of a Python function or a generator."""
+"""Inlines Python functions and generators: binds their arguments, and evaluates their bodies.
+
+A function that keeps calling itself is handed to `flow.recursion` instead.
+"""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -22,14 +25,14 @@ _INLINED_DEPTH, _INLINED_CALLS = 24, 512
 
 
 def closure_of(cx: Context, function: FunctionType) -> Closure:
-    """A function of the host, ready to inline."""
+    """The `Closure` of a host function: its AST, its cells and its defaults."""
     if function not in cx.closures:
         cx.closures[function] = _read_function(cx, unobserved(function))
     return cx.closures[function]
 
 
 def guard_function(cx: Context, function: FunctionType) -> None:
-    """A reloader, or anyone, may replace a function's code and defaults."""
+    """Guard a function's code and defaults, which a module reloader can replace."""
     if not is_trusted(function.__globals__.get("__name__")):
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             cx.guards.attribute(function, name)
@@ -88,19 +91,20 @@ def bind(
 
 
 def inline(cx: Context, function: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call `function`. A generator's body waits for the loop that consumes it."""
+    """Inline a call. For a generator function, the body is inlined later, by the loop that consumes
+    it."""
     if isinstance(function.definition.node, ast.AsyncFunctionDef):
         raise cx.error("a kernel cannot call an `async def`", "make it a plain function")
-    arguments = permissions.as_arguments(cx, function, bind(cx, function, args, kwargs))
+    arguments = permissions.restrict_arguments(cx, function, bind(cx, function, args, kwargs))
     if function.definition.is_generator:
         return Generator(function, arguments, cx.new_slots({"state": "new"})["state"])
-    return permissions.as_result(cx, function, _call(cx, function, arguments))
+    return permissions.restrict_result(cx, function, _call(cx, function, arguments))
 
 
 def _call(cx: Context, function: Closure, arguments: dict[str, Any]) -> Any:
     outermost = _outermost_call(cx, function)
     if outermost is not None:
-        return _call_again(cx, outermost, function, arguments)
+        return _recursive_call(cx, outermost, function, arguments)
     if not getattr(function.definition.node, "returns", None):
         return _run(cx, function, arguments)
     start = cx.checkpoint()
@@ -115,7 +119,7 @@ def _call(cx: Context, function: Closure, arguments: dict[str, Any]) -> Any:
 
 
 class _Recursive(Exception):
-    """Inlining a function into itself does not come to an end."""
+    """A recursion does not end on constants, so it must be compiled with a run-time stack."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -130,8 +134,10 @@ def _outermost_call(cx: Context, function: Closure) -> Frame | None:
     return found
 
 
-def _call_again(cx: Context, outermost: Frame, function: Closure, arguments: dict[str, Any]) -> Any:
-    """A recursion is inlined if it soon ends on constants; else it gets a stack at run time."""
+def _recursive_call(
+    cx: Context, outermost: Frame, function: Closure, arguments: dict[str, Any]
+) -> Any:
+    """A recursive call. It is inlined up to a limit, and beyond that gets a run-time stack."""
     if not same(function, outermost.function) or function.definition.internal:
         return _run(cx, function, arguments)
     if outermost.recursion is not None:
@@ -155,14 +161,14 @@ def _frames_inside(cx: Context, outer: Frame) -> Iterator[Frame]:
         frame = frame.parent
 
 
-def drive(
+def inline_generator(
     cx: Context,
     generator: Generator,
     consume: Consumer,
     unroll: bool,
     manages_context: bool = False,
 ) -> Any:
-    """Inline a generator's body, with `consume` at each `yield`, and give what it returns."""
+    """Inline a generator's body, calling `consume` at each `yield`. Returns its return value."""
     state = generator.state.value
     if isinstance(state, str) and state == "done":
         return None
@@ -177,7 +183,7 @@ def drive(
         inner = cx.frame, cx.location
         cx.frame, cx.builder.location = frame, location
         try:
-            consume(permissions.as_result(cx, generator.function, value))
+            consume(permissions.restrict_result(cx, generator.function, value))
         finally:
             cx.frame, cx.builder.location = inner
 
@@ -222,7 +228,7 @@ def _run(cx: Context, function: Closure, arguments: dict[str, Any], **role: Any)
     definition = function.definition
 
     def body(returned: Join) -> None:
-        # Made after the join, so that its variables are not merged there.
+        # The frame is made after the join, so that the callee's variables get no phis there.
         cx.frame = new_frame(cx, function, arguments, caller, **role)
         cx.frame.jumps["return"] = returned.jump
         try:

@@ -1,6 +1,8 @@
-"""The intrinsic protocol: functions that the compiler implements, rather than inlines.
+"""The registry of intrinsics: functions, methods and attributes that the compiler implements.
 
-A handler takes the `Context`, then the call's arguments as values.
+A *handler* runs at compile time. It takes the `Context`, then the call's arguments as values, and
+emits IR. `handles` and `primitive` register one. `substitute` and `replaces` instead name a
+function in the kernel language, which is inlined in the original's place.
 """
 
 import functools
@@ -17,7 +19,7 @@ H = TypeVar("H", bound=Handler)
 ONLY_IN_KERNELS = "this works only inside a kernel: launch one with `k.over(n)(...)`"
 
 _HANDLERS: dict[int, tuple[Any, Handler]] = {}
-"""By the `id` of the function, which is held so that no other object gets that."""
+"""By the function's `id`. The function is kept alive too, so that its `id` is not reused."""
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
 """The methods of built-in classes, as functions of `self`."""
 PROPERTIES: dict[tuple[type, str], Handler] = {}
@@ -56,7 +58,7 @@ def replaces(function: Any) -> Callable[[H], H]:
 
 
 def primitive(handler: Callable[Concatenate[Context, P], Any]) -> Callable[P, Any]:
-    """A function that exists only inside kernels."""
+    """Turn a handler into a function that can be called only inside kernels."""
 
     @functools.wraps(handler)
     def on_host(*args: P.args, **kwargs: P.kwargs) -> Any:

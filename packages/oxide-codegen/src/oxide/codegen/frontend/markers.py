@@ -1,4 +1,5 @@
-"""The annotations and markers that the frontend itself has to understand."""
+"""The annotations and markers that the frontend must recognise: `Array`, `Mut`, `Disjoint`, `Const`
+and `unroll`. `oxide.lang` exports them."""
 
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -69,12 +70,12 @@ ACCESS: dict[Any, Access] = {Array: "read", Mut: "mut", Disjoint: "disjoint"}
 
 
 def strictest(accesses: Iterable[Access]) -> Access:
-    """The one that allows the least, which is the only safe one where several may apply."""
+    """The access mode that allows the least: the only safe choice where several may apply."""
     return max(accesses, key=("mut", "disjoint", "read").index)
 
 
 class _Mark(Enum):
-    """Unlike a string, a member is still itself once it has been unpickled."""
+    """An enum member, unlike a string, keeps its identity through pickling."""
 
     CONSTANT = "oxide.Const"
 

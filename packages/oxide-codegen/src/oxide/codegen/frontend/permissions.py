@@ -1,4 +1,12 @@
-"""Enforces what a parameter's annotation allows: `Array` reads, `Disjoint` owns a part."""
+"""Enforces access modes: an `ox.Array` is read-only, and an `ox.Disjoint` needs an owned index.
+
+The first half checks each use of an array. An *owned* index, such as `ox.index()`, is one that no
+other thread has; indexing a `Disjoint` with one *opens* it, and gives the thread's own part.
+
+The second half applies the annotations inside a kernel, of helper functions, variables and fields.
+`ox.Array` makes an array read-only from there on. `ox.Disjoint` can only be confirmed, since it is
+the launch that checks that nothing overlaps the array.
+"""
 
 import ast
 import weakref
@@ -41,7 +49,7 @@ def require_writable(cx: Context, array: Array) -> None:
 
 
 def require_whole(cx: Context, array: Array) -> None:
-    """Refuse to let a `Disjoint` be used other than through an owned index."""
+    """Refuse a `Disjoint`, which may be used only through an owned index."""
     if array.provenance.access == "disjoint":
         raise _not_opened(cx, array)
 
@@ -54,7 +62,7 @@ def any_array(cx: Context, array: Any) -> Array:
 
 
 def whole_array(cx: Context, value: Any) -> Array:
-    """`value`, which must be an array and no `Disjoint`."""
+    """`value`, which must be an array and not a `Disjoint`."""
     array = any_array(cx, value)
     require_whole(cx, array)
     return array
@@ -72,7 +80,8 @@ def _not_opened(cx: Context, array: Array) -> CompileError:
 def open_disjoint(
     cx: Context, array: Array, keys: Sequence[Any], chunk: int | None = None
 ) -> Array:
-    """`array`, free to be indexed by `keys`, which must begin with a whole owned index."""
+    """Check that `keys` begin with a complete owned index, and return `array` as an indexable
+    one."""
     owners = [key.owned if isinstance(key, Scalar) else None for key in keys]
     first = owners[0] if owners else None
     leading = owners[: first.axes] if first else []
@@ -95,8 +104,8 @@ _HOLDERS = frozenset({Array, tuple, Record, Mutable, Union})
 _variables: weakref.WeakKeyDictionary[Definition, dict[str, ast.expr]] = weakref.WeakKeyDictionary()
 
 
-def as_arguments(cx: Context, function: Closure, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call, as the function's annotations allow it to use them."""
+def restrict_arguments(cx: Context, function: Closure, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, restricted by the annotations of the function's parameters."""
     if _is_ours(function):
         return arguments
     spec, found = function.definition.arguments, dict(arguments)
@@ -111,8 +120,8 @@ def as_arguments(cx: Context, function: Closure, arguments: dict[str, Any]) -> d
     return found
 
 
-def as_result(cx: Context, function: Closure, value: Any) -> Any:
-    """Likewise for what it returns, or for an item that it yields."""
+def restrict_result(cx: Context, function: Closure, value: Any) -> Any:
+    """A returned or yielded value, restricted by the function's return annotation."""
     if type(value) not in _HOLDERS or _is_ours(function):
         return value
     definition = function.definition
@@ -122,8 +131,9 @@ def as_result(cx: Context, function: Closure, value: Any) -> Any:
     return _restricted(cx, value, declared, f"the result of `{definition.name}`")
 
 
-def as_variable(cx: Context, name: str, value: Any) -> Any:
-    """Likewise for a value that is assigned to a variable, wherever that is annotated."""
+def restrict_variable(cx: Context, name: str, value: Any) -> Any:
+    """An assigned value, restricted by the variable's annotation, wherever in the function that
+    is."""
     if type(value) not in _HOLDERS or _is_ours(function := cx.frame.function):
         return value
     if (definition := function.definition) not in _variables:
@@ -136,8 +146,8 @@ def as_variable(cx: Context, name: str, value: Any) -> Any:
     return _restricted(cx, value, declared, f"variable `{name}`", definition)
 
 
-def as_fields(cx: Context, cls: type, fields: dict[str, Any]) -> dict[str, Any]:
-    """Likewise for values that are stored in an object."""
+def restrict_fields(cx: Context, cls: type, fields: dict[str, Any]) -> dict[str, Any]:
+    """Values that are being stored in an object, restricted by the annotations of its fields."""
     if is_trusted(cls.__module__) or _HOLDERS.isdisjoint(map(type, fields.values())):
         return fields
     declared = declared_fields(cls, ())
@@ -147,8 +157,9 @@ def as_fields(cx: Context, cls: type, fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def as_contents(cx: Context, slot: Slot, contents: Any) -> Any:
-    """Likewise for what is put later into a list or a dict that has been annotated."""
+def restrict_contents(cx: Context, slot: Slot, contents: Any) -> Any:
+    """The new contents of a list or a dict, restricted by the annotations that it has passed
+    through."""
     running = set()
     frame: Frame | None = cx.frame
     while frame is not None:
@@ -162,7 +173,7 @@ def as_contents(cx: Context, slot: Slot, contents: Any) -> Any:
 
 
 def _annotate_merged(cx: Context, frame: Frame) -> None:
-    """Where paths meet, a variable may get a new list with no assignment."""
+    """Apply annotations to lists that a join has put in annotated variables, with no assignment."""
     definition = frame.function.definition
     for name, annotation in _variables.get(definition, {}).items():
         value = getattr(frame.variables.get(name), "value", None)
@@ -191,9 +202,10 @@ def _restricted(
     scope: Definition | None = None,
     within: tuple[Slot, ...] = (),
 ) -> Any:
-    """`value` itself, if its arrays already allow no more than is declared.
+    """`value` with its arrays restricted to `declared`; `value` itself if they already comply.
 
-    Arrays that are added to it later are restricted too, but only while `scope`, if any, runs.
+    Arrays that are added to it later are restricted too: while the function `scope` runs, or always
+    if that is `None`.
     """
     if declared is None:
         return value
@@ -229,10 +241,11 @@ def _restricted(
             new = _restricted(cx, slot.value, declared, subject, scope, (*within, slot))
             if new is slot.value:
                 return value
-            if slot not in cx.copies:  # Others must still see what is done to this very object.
+            # Restrict in place: its aliases must still see changes to it.
+            if slot not in cx.copies:
                 cx.write(slot, new)
                 return value
-            cx.copies[copy := Slot(new, slot.born)] = cx.copies[slot]
+            cx.copies[copy := Slot(new, slot.created)] = cx.copies[slot]
             return Mutable(cls, copy)
     return value
 

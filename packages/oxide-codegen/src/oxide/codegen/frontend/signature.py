@@ -142,7 +142,7 @@ class Parameters:
     def _add(self, type: ir.Type, **attributes: Any) -> ir.Parameter:
         parameter = ir.Parameter(type, attributes)
         self.cx.kernel.parameters.append(parameter)
-        self.cx.births[parameter] = -1
+        self.cx.creation_times[parameter] = -1
         return parameter
 
     def finish(self) -> tuple[Param, ...]:

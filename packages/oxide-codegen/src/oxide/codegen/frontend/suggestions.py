@@ -1,4 +1,4 @@
-"""What to write in place of a name that does not exist, or a call that a kernel cannot make."""
+"""Hints for compile errors: what to write in place of an unknown name or an unsupported call."""
 
 import difflib
 import math
@@ -10,7 +10,7 @@ CONSTANT_LENGTH = (
     " a number is a constant if its parameter is an `ox.Const[int]`"
 )
 
-_HABITS = {
+_FROM_OTHER_TOOLS = {
     "threadIdx": "ox.thread_idx",
     "blockIdx": "ox.block_idx",
     "blockDim": "ox.block_dim",
@@ -69,8 +69,8 @@ _MODULES = {
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A hint for `name`, given the names that do exist; empty if there is none."""
-    if habit := _HABITS.get(name.lstrip("_")):
-        return f"in Oxide this is `{habit}`"
+    if equivalent := _FROM_OTHER_TOOLS.get(name.lstrip("_")):
+        return f"in Oxide this is `{equivalent}`"
     if spelling := _WHOLE_ARRAY.get(name):
         return f"a kernel works on elements: write `{spelling}`"
     if len(name) > 2 and not name.startswith("_") and hasattr(math, name):
@@ -80,7 +80,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def instead_of_calling(function: Any, on_constants: bool) -> str:
-    """A hint for host code that a kernel cannot run, given constants or else run-time values."""
+    """A hint for a host function that a kernel cannot call. `on_constants` says whether all of its
+    arguments were constants."""
     name = getattr(function, "__name__", None) or type(function).__name__
     owner = getattr(function, "__self__", None)
     module = str(getattr(function, "__module__", None) or type(owner).__module__)

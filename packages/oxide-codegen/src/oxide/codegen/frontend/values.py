@@ -1,7 +1,7 @@
-"""What an expression evaluates to.
+"""The partial evaluator's values: what an expression evaluates to.
 
-A value is a `Value` if any of it is known only at run time or was made by the kernel, a `tuple`
-of values, or else any Python object, which is then a constant.
+A *constant* is represented by the Python object itself. Anything that is known only at run time,
+even in part, or that the kernel made, is an instance of `Value`. A `tuple` may hold both.
 """
 
 from collections.abc import Callable
@@ -27,12 +27,13 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """A place that assignment changes: a variable, or the contents of a list or an object."""
+    """A mutable location: a variable, or the contents of a list, a dict or an object."""
 
     value: Any
-    born: float
+    created: float
+    """The `Context.clock` when it was made."""
     key: tuple["Slot", str] | None = None
-    """Names the same place across the attempts at an enclosing loop."""
+    """Identifies the same location in each attempt at an enclosing loop."""
 
 
 class _Unbound(Value):
@@ -45,7 +46,7 @@ UNBOUND = _Unbound()
 
 @dataclass(eq=False, slots=True)
 class Conflict(Value):
-    """What a slot holds after paths met with values that have no common type. Reading it fails."""
+    """A slot's value after a join of values with no common type. Only reading it is an error."""
 
     problem: str
     hint: str
@@ -53,22 +54,23 @@ class Conflict(Value):
 
 
 class Ownership(NamedTuple):
-    """How an index is unique to a thread: it is number `axis` of `axes` that together are."""
+    """Marks an owned index: coordinate `axis` of `axes` that together are unique to a thread."""
 
     way: str
     axis: int
     axes: int
     launch_dims: int
-    """The launch must be 1 wide beyond this many axes, or the index would repeat."""
+    """The launch must have extent 1 beyond this many axes, or two threads would share the index."""
 
 
 class Case(NamedTuple):
-    """One of the types that a number may have after paths meet."""
+    """One of the types that a mixed number may have; see `numbers.mixed`."""
 
     condition: ir.Value
-    """Whether it has this one. That is true of exactly one case."""
+    """Whether the number has this type. Exactly one case's condition is true."""
     number: Any
-    """A constant, or a `Scalar` that on the other cases' paths holds their values, converted."""
+    """A constant, or a `Scalar`. When another case applies, it holds that one's value,
+    converted."""
 
 
 @dataclass(eq=False, slots=True)
@@ -77,10 +79,10 @@ class Scalar(Value):
 
     value: ir.Value
     weak: bool = False
-    """It is a Python `int`, `float` or `bool`, not a NumPy scalar."""
+    """It is a Python `int`, `float` or `bool`, which NumPy's promotion rules call weak."""
     owned: Ownership | None = None
     cases: tuple[Case, ...] = ()
-    """If its type depends on the path taken. `value` is then in a type that holds them all."""
+    """Set if its type depends on the path taken. `value` then has a type that holds every case."""
 
     @property
     def type(self) -> ir.Type:
@@ -89,7 +91,7 @@ class Scalar(Value):
 
 @dataclass(eq=False, slots=True)
 class Union(Value):
-    """One of `options`, chosen at run time by the `int` in `tag`."""
+    """A tagged union: the option at the position that the run-time `int` `tag` gives."""
 
     tag: Scalar
     options: tuple[Any, ...]
@@ -113,7 +115,7 @@ class Mutable(Value):
 
 @dataclass(eq=False, slots=True)
 class Fields(Value):
-    """The attributes of an object or the items of a dict, at one moment."""
+    """An immutable snapshot of an object's attributes, or of a dict's items."""
 
     items: dict[Any, Any]
 
@@ -130,7 +132,7 @@ class Closure(Value):
 
 @dataclass(eq=False, slots=True)
 class Partial(Value):
-    """A callable with leading arguments fixed. A bound method is one too."""
+    """A callable with some arguments fixed: a `functools.partial`, or a bound method."""
 
     function: Any
     args: tuple[Any, ...]
@@ -160,12 +162,13 @@ class Provenance(NamedTuple):
 
     name: str
     access: Access
-    born: float = 0
-    """When the newest per-thread array that it may point into was made."""
+    created: float = 0
+    """The creation time of the newest per-thread array that it may point into."""
     cache: tuple[str, str, str] | None = None
     """The `cache` attribute of its loads and stores."""
     restricted_by: str | None = None
-    """What is annotated `ox.Array`, if that is why it is read-only. A `Disjoint` may be too."""
+    """Names the `ox.Array` annotation inside the kernel that made it read-only, if one did. That
+    can apply to a `Disjoint` too."""
 
 
 @dataclass(eq=False, slots=True)
@@ -178,14 +181,15 @@ class Array(Value):
     strides: tuple[Any, ...]
     provenance: Provenance
     align: int
-    """What the address of every element is a multiple of."""
+    """The alignment of every element's address, in bytes."""
 
 
 Consumer = Callable[[Any], object]
 
 
 def is_constant(value: Any) -> bool:
-    """Whether Python itself can compute with `value`."""
+    """Whether `value` is wholly known at compile time, so that Python itself can compute with
+    it."""
     if isinstance(value, tuple):
         return all(map(is_constant, value))
     return not isinstance(value, Value)

@@ -1,4 +1,5 @@
-"""Reads and assigns names, by Python's rules of scope."""
+"""Loads and stores variables, by Python's scoping rules. Reading a global or a host cell adds a
+guard."""
 
 import builtins
 from types import CellType
@@ -12,7 +13,8 @@ from oxide.codegen.frontend.suggestions import suggest
 from oxide.codegen.frontend.values import UNBOUND, Conflict, Slot, Union
 
 MAY_FAIL = frozenset({Conflict, Union, type(UNBOUND)})
-"""What a variable may hold that is not simply the result of reading it."""
+"""The classes of value whose load needs a check, because the variable may be unbound or
+conflicted."""
 
 
 def place_of(cx: Context, name: str) -> Slot | CellType | None:

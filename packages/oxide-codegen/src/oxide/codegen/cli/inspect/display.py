@@ -1,4 +1,8 @@
-"""Shows the reports of `oxide inspect` to a person: coloured on a terminal, plain in a pipe."""
+"""Prints the reports of `oxide inspect`: coloured on a terminal, and plain in a pipe.
+
+Each stage's code is listed with the Python lines that it came from, which are recovered from the
+stage's own line markers.
+"""
 
 import linecache
 import os
@@ -26,7 +30,7 @@ class Origin(NamedTuple):
 
 
 Row = tuple[str, Origin | None]
-"""A line of code, with its origin if it is one that names it."""
+"""A line of a stage's code, with its origin if a line marker applies to it."""
 
 _IR_LOCATION = re.compile(r" #\d+(?=(?: \([^()]*\))? \{$|$)")
 _PTX_FILE = re.compile(r'^\s*\.file\s+(\d+) "(.*)"$', re.M)
@@ -36,7 +40,7 @@ _NO_INSTRUCTION = re.compile(r"\s*(//.*|\S+:\s*(//.*)?|[{}]|)")
 
 
 def rows(stage: str, code: str) -> Iterator[Row]:
-    """The lines of `code`, less the marks and tables that only say where they came from."""
+    """The lines of `code` with their origins, leaving out the line markers and file tables."""
     if stage == "ir":
         return _ir_rows(code)
     if stage == "ptx":
@@ -58,7 +62,7 @@ def _ir_rows(code: str) -> Iterator[Row]:
 
 
 def _marked_rows(code: str, mark: re.Pattern[str], name: Callable[[str], str]) -> Iterator[Row]:
-    """A mark gives the file and line of the instructions that follow it."""
+    """For PTX and SASS, where a marker gives the file and line of the instructions after it."""
     origin = None
     for line in code.strip("\n").split("\n"):
         if found := mark.match(line):
@@ -71,7 +75,8 @@ def _marked_rows(code: str, mark: re.Pattern[str], name: Callable[[str], str]) -
 
 
 def _path(name: str) -> str:
-    """A line table spells as in a URL what PTX cannot, but leaves a `%` as it is."""
+    """Undo a line table's URL quoting. A literal `%` is not quoted there, so try the name as it is
+    first."""
     return name if os.path.exists(name) else unquote(name, errors="surrogateescape")
 
 
@@ -90,7 +95,8 @@ _STYLES = {
 
 
 def listing(stage: str, code: str, is_styled: bool) -> Iterator[Text]:
-    """Each line of a stage. A Python line is a comment beside the first of its instructions."""
+    """The highlighted lines of a stage. Each Python line is a comment beside its first
+    instruction."""
     previous = None
     for line, origin in rows(stage, code):
         text = Text(line.expandtabs(_TAB).rstrip())
@@ -135,7 +141,7 @@ _LABEL_WIDTH = max(len(label) for label, _ in _PLACEMENTS.values())
 
 
 def show(reports: Sequence[Report]) -> None:
-    """Print the stages and then the reports, which so stay on the screen."""
+    """Print the stages first and the summaries last, so that those stay on the screen."""
     output = Output()
     is_styled = output.color_system is not None
     stages = [_stage(report, stage, is_styled) for report in reports for stage in report.stages]
@@ -143,7 +149,8 @@ def show(reports: Sequence[Report]) -> None:
         if number:
             output.print()
         for text in section:
-            # Rich takes far longer over a line, and a large kernel has tens of thousands.
+            # Bypass Rich when there is no colour: it is slow, and a large kernel has tens of
+            # thousands of lines.
             if is_styled:
                 output.print(text)
             else:

@@ -1,4 +1,4 @@
-"""The registers and local memory that a kernel takes once its PTX is assembled."""
+"""Assembles a kernel's PTX, to measure its registers and local memory and to list its SASS."""
 
 import re
 import subprocess
@@ -18,19 +18,20 @@ class ResourcesUnknownError(Exception):
 
 @dataclass(frozen=True)
 class Resources:
-    """What each thread takes."""
+    """The resources that each thread uses."""
 
     registers: int
     local_bytes: int
-    """Its own arrays, its calls' frames, and spilled registers."""
+    """Its local arrays, stack frames and spilled registers."""
     spill_store_bytes: int | None
-    """`None` from the driver, which does not tell spills from other local memory."""
+    """`None` if measured by the driver, which does not tell spills from other local memory."""
     spill_load_bytes: int | None
     measured_by: str
 
 
 def measure(compiled: Specialization) -> Resources:
-    """Ask ptxas, else the driver of a GPU of the target's kind. Raises `ResourcesUnknownError`."""
+    """Measure with ptxas, or else with the driver of a matching GPU. Raises
+    `ResourcesUnknownError`."""
     problems = []
     for ptxas in find_assemblers():
         try:

@@ -1,4 +1,7 @@
-"""What `oxide inspect` finds in a compiled kernel. These classes are also its JSON."""
+"""Records the kernels that a script compiles, and builds the `oxide inspect` report on each.
+
+The `Report` dataclasses are also the schema of `--json`.
+"""
 
 import linecache
 import re
@@ -41,7 +44,7 @@ class Recording:
         self._target, self._wanted = target, wanted
         self._variants: dict[object, Variant] = {}
         self.names: set[str] = set()
-        """Of every kernel that was compiled, wanted or not."""
+        """The names of all kernels that were compiled, wanted or not."""
 
     @property
     def variants(self) -> list[Variant]:
@@ -63,7 +66,7 @@ class Recording:
         target = self._target or default_device().arch
         outcome: Specialization | CompileError = compiled
         if compiled.target != target:
-            # This cannot wait for the script's end, by when the names that it reads may differ.
+            # Compile now: by the script's end, the globals that the kernel reads may have changed.
             try:
                 outcome = kernel._compile(signature, Target.named(target), compiled._example)
             except CompileError as error:
@@ -76,7 +79,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class Check:
-    """Something that can raise."""
+    """A run-time check that remains in the compiled code."""
 
     exception: str
     what: str
@@ -94,7 +97,7 @@ class Line:
     text: str
     checks: list[Check] = field(default_factory=list)
     implicit_f64: list[str] = field(default_factory=list)
-    """The kinds of number that its f64 arithmetic came from."""
+    """The number types that were promoted to f64 on this line."""
 
 
 @dataclass
@@ -113,7 +116,7 @@ class Report:
     resources_unknown: str | None = None
     lines: list[Line] = field(default_factory=list)
     stages: dict[str, str] = field(default_factory=dict)
-    """The text of those that were asked for, in the compiler's order."""
+    """The text of each stage that was asked for, in the compiler's order."""
     sass_unknown: str | None = None
 
 
@@ -162,7 +165,8 @@ def _lines(kernel: ir.Kernel, report: Report) -> list[Line]:
 
 def _describe(op: ir.Op, place: ir.Location) -> tuple[str, str]:
     if op.name != "index":
-        # Primes tell apart the classes that share a name, and fields stand for run-time values.
+        # In the IR, trailing `'`s tell apart exception classes of one name, and `{}` fields stand
+        # for run-time values.
         message = re.sub(r"(\{)\{|(\})\}|\{[^}]*\}", _unescape, op.attributes["message"])
         return op.attributes["exception"].rstrip("'"), message
     # The parser counts columns in bytes of UTF-8.

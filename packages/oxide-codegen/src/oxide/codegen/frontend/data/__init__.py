@@ -1,1 +1,1 @@
-"""What Python's protocols mean for each kind of value: attributes, items, operators, iteration."""
+"""Python's data model for each kind of value: attributes, subscripts, operators and iteration."""

@@ -1,4 +1,5 @@
-"""Loads and stores the elements of arrays."""
+"""Array indexing: views, which only compute an address, a shape and strides; and loads and
+stores."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -31,14 +32,14 @@ def contiguous_strides(cx: Context, shape: Sequence[Any], itemsize: int) -> tupl
 
 
 def moved(cx: Context, pointer: Scalar, offset: Any) -> Scalar:
-    """`pointer`, `offset` bytes further on."""
+    """`pointer` advanced by `offset` bytes."""
     if not isinstance(offset, Scalar) and offset == 0:
         return pointer
     return Scalar(cx.value("offset", [pointer.value, to_ir(cx, offset, INT)], pointer.type))
 
 
 def view(cx: Context, array: Array, key: Any) -> tuple[Array, bool]:
-    """The part of `array` that `key` selects, and whether Python would take that for an element."""
+    """The view that `array[key]` selects, and whether NumPy would give a scalar for it."""
     if isinstance(key, str):
         return field(cx, array, key), not array.shape
     names = array.dtype.names
@@ -78,6 +79,7 @@ def view(cx: Context, array: Array, key: Any) -> tuple[Array, bool]:
 
 
 def field(cx: Context, array: Array, name: str) -> Array:
+    """A view of one field of a structured array."""
     fields: Any = array.dtype.fields or {}
     if name not in fields:
         hint = f"its fields are {', '.join(fields)}" if fields else ""
@@ -153,7 +155,7 @@ def set_item(cx: Context, array: Array, key: Any, value: Any) -> None:
 
 
 def assign(cx: Context, target: Array, value: Any) -> None:
-    """Store `value` in every element of `target`, or each of its items in one."""
+    """`target[...] = value`, with NumPy's broadcasting."""
     require_whole(cx, target)
     if isinstance(value, Union):
         each(cx, value, lambda option: assign(cx, target, option))
@@ -169,7 +171,7 @@ def assign(cx: Context, target: Array, value: Any) -> None:
 
 
 def _axes(cx: Context, target: Array, value: Any) -> int:
-    """How many axes NumPy takes `value` to have. For a structured array a tuple is one element."""
+    """The `ndim` that NumPy would give `value`. For a structured array, a tuple is one element."""
     if isinstance(value, Array):
         return len(value.shape)
     cls = python_type(value)
@@ -180,7 +182,7 @@ def _axes(cx: Context, target: Array, value: Any) -> int:
 
 
 def _read_all(cx: Context, shape: tuple[Any, ...], value: Any) -> Any:
-    """The source is read whole before anything is written, since the two may overlap."""
+    """Load all of `value` before anything is stored, since it may overlap the target."""
     if not shape:
         return load(cx, value) if isinstance(value, Array) and not value.shape else value
     if isinstance(value, Array) and value.shape:
@@ -251,7 +253,7 @@ def _check_length(cx: Context, array: Array, expected: int, message: str) -> Non
 
 
 def unpack(cx: Context, array: Array, count: int) -> tuple[Any, ...]:
-    """The items of an array that has to have `count` of them."""
+    """The items of `array`, after a check that it has `count` of them."""
     if not array.shape:
         return collect(cx, array)
     _check_length(cx, array, count, f"expected {count} values to unpack, got {{}}")

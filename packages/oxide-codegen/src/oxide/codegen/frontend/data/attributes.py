@@ -1,4 +1,4 @@
-"""Reads and assigns attributes."""
+"""Attribute access, with Python's look-up order: descriptors, instance fields, then the class."""
 
 import functools
 from types import FunctionType, ModuleType
@@ -23,8 +23,8 @@ from oxide.codegen.frontend.values import (
 )
 from oxide.runtime.abi.signature import is_frozen_dataclass
 
-_ALWAYS_NATIVE = ("view", "astype", "format", "join", "index", "count")
-"""Methods that the compiler implements even for a constant, whatever their arguments are."""
+_ALWAYS_INTRINSIC = ("view", "astype", "format", "join", "index", "count")
+"""Methods that are intrinsics even on a constant, since their arguments may be run-time values."""
 
 
 def class_attribute(cx: Context, cls: type, name: str, after: type | None = None) -> Any:
@@ -51,7 +51,7 @@ def special_method(cx: Context, owner: Any, name: str) -> FunctionType | None:
 
 
 def fields_of(cx: Context, owner: Any) -> dict[str, Any]:
-    """The attributes that an object made by the kernel has of its own."""
+    """The instance attributes of a `Record` or a `Mutable` object; empty for anything else."""
     if isinstance(owner, Record):
         return owner.fields
     if isinstance(owner, Mutable) and owner.cls not in (list, dict):
@@ -91,11 +91,11 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
         return _host_attribute(cx, owner, name)
     found = class_attribute(cx, cls, name)
     is_builtin = cls.__module__ in ("builtins", "numpy", "ml_dtypes")
-    if not is_builtin and (isinstance(found, property) or _hook(cx, found, "__set__")):
+    if not is_builtin and (isinstance(found, property) or _descriptor_method(cx, found, "__set__")):
         return _bound(cx, found, owner, cls, name)
     if name in fields_of(cx, owner):
         return fields_of(cx, owner)[name]
-    if not is_constant(owner) or isinstance(owner, list | dict) or name in _ALWAYS_NATIVE:
+    if not is_constant(owner) or isinstance(owner, list | dict) or name in _ALWAYS_INTRINSIC:
         for base in cls.__mro__:
             if (base, name) in PROPERTIES:
                 return PROPERTIES[base, name](cx, owner)
@@ -109,20 +109,23 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
     return cx.call(fallback, owner, name) if fallback else MISSING
 
 
-def _hook(cx: Context, found: Any, name: str) -> FunctionType | None:
+def _descriptor_method(cx: Context, found: Any, name: str) -> FunctionType | None:
     """A method of the descriptor protocol, if `found` is a descriptor written in Python."""
     return None if found is MISSING else special_method(cx, found, name)
 
 
 def _bound(cx: Context, found: Any, owner: Any, cls: type, name: str) -> Any:
-    """What an attribute of the class gives when it is reached through `owner`."""
+    """Bind the class attribute `found` to `owner`, as the descriptor protocol does."""
     if isinstance(found, property):
-        if type(found).__get__ is not property.__get__ and (get := _hook(cx, found, "__get__")):
+        if type(found).__get__ is not property.__get__ and (
+            get := _descriptor_method(cx, found, "__get__")
+        ):
             return cx.call(get, found, owner, cls)
         return cx.call(found.fget, owner)
     if isinstance(found, functools.cached_property):
         value = cx.call(found.func, owner)
-        # Only an object that the kernel may change could give another value the next time.
+        # Cache only on an object that the kernel can change. For any other, recomputing gives the
+        # same.
         if isinstance(owner, Mutable) and owner.contents not in cx.copies:
             set_field(cx, owner, name, value)
         return value
@@ -130,7 +133,7 @@ def _bound(cx: Context, found: Any, owner: Any, cls: type, name: str) -> Any:
         return found.__func__
     if isinstance(found, classmethod):
         return Partial(found.__func__, (cls,), {})
-    if not is_trusted(type(found).__module__) and (get := _hook(cx, found, "__get__")):
+    if not is_trusted(type(found).__module__) and (get := _descriptor_method(cx, found, "__get__")):
         return cx.call(get, found, owner, cls)
     if callable(found) and hasattr(type(found), "__get__"):
         return Partial(found, (owner,), {})
@@ -142,7 +145,7 @@ def _bound(cx: Context, found: Any, owner: Any, cls: type, name: str) -> Any:
 def _may_change(cx: Context, owner: Any, name: str) -> bool:
     cls = type(owner)
     if isinstance(owner, ModuleType):
-        # A user may patch a library's module, but not for the sake of a library's own code.
+        # A user may monkeypatch a library's module, but library code need not notice.
         reader = cx.frame.function.namespace.get("__name__")
         return not (is_trusted(owner.__name__) and is_trusted(reader))
     if is_ours(cls):
@@ -172,7 +175,7 @@ def set_attribute(cx: Context, owner: Any, name: str, value: Any) -> None:
         )
     elif method := special_method(cx, owner, "__setattr__"):
         cx.call(method, owner, name, value)
-    elif method := _hook(cx, found, "__set__"):
+    elif method := _descriptor_method(cx, found, "__set__"):
         cx.call(method, found, owner, value)
     else:
         set_field(cx, owner, name, value)

@@ -1,4 +1,4 @@
-"""Comparisons of containers, written in the kernel language."""
+"""Compares and searches containers. Most of this is written in the kernel language."""
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +17,7 @@ from oxide.codegen.frontend.values import Scalar
 
 @primitive
 def is_match(cx: Context, a: Any, b: Any) -> Any:
-    """How a container compares elements: an object matches itself, even one that is a NaN."""
+    """`a is b or a == b`, which is how containers compare elements. So a NaN matches itself."""
 
     def test(a: Any, b: Any) -> Any:
         if a is b:
@@ -38,7 +38,7 @@ def is_match(cx: Context, a: Any, b: Any) -> Any:
 def compare_sequences(
     holds: Callable[[Any, Any], Any], left: tuple[Any, ...], right: tuple[Any, ...]
 ) -> Any:
-    """The first elements that differ decide, or else the lengths do."""
+    """Lexicographic comparison: the first elements that differ decide, or else the lengths."""
     only_equality = holds is operator.eq or holds is operator.ne
     if only_equality and len(left) != len(right):
         return holds is operator.ne
@@ -77,7 +77,7 @@ def equal_ranges(left: range, right: range) -> bool:
 
 
 MOST_COMPARISONS = 64
-"""With no more keys than this, each is compared in turn."""
+"""Up to this many constant keys are searched linearly. More integers get a binary search."""
 
 
 def can_bisect(keys: Sequence[Any], key: Any) -> bool:
@@ -92,7 +92,7 @@ def can_bisect(keys: Sequence[Any], key: Any) -> bool:
 
 
 def position_of(cx: Context, keys: Sequence[Any], key: Any) -> Any:
-    """Where the first of `keys` that equals `key` is, or -1."""
+    """The position of the first of the constant `keys` that equals `key`, or -1."""
     if not can_bisect(keys, key):
         return cx.call(_scan, tuple(keys), key)
     ordered, positions = zip(*sorted((int(n), at) for at, n in enumerate(keys)), strict=True)

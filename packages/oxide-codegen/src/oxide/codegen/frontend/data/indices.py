@@ -1,4 +1,4 @@
-"""Turns numbers and slices into positions along one axis."""
+"""Indices and slices along one axis: conversion to `int`, bounds checks, and clipping."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from oxide.codegen.frontend.values import Scalar, Union
 
 
 def integer(cx: Context, value: Any, what: str, *, allow_bool: bool = False) -> Any:
-    """`value` as an `int`, wherever Python would take it for one."""
+    """`operator.index(value)`. `what` names the value in the error."""
     if isinstance(value, Union):
         return each(cx, value, lambda option: integer(cx, option, what, allow_bool=allow_bool))
     kind = kind_of(value)
@@ -29,7 +29,7 @@ def integer(cx: Context, value: Any, what: str, *, allow_bool: bool = False) -> 
 
 
 def exact_position(cx: Context, value: Any, what: str) -> Any:
-    """`value` as an `int`, which like an index may not have been computed with overflow."""
+    """`value` as an `int`, with the check that an index gets: it must not have overflowed."""
     position = integer(cx, value, what, allow_bool=True)
     if isinstance(position, Scalar) and cx.options.checks:
         cx.emit("no_overflow", [position.value])
@@ -37,7 +37,7 @@ def exact_position(cx: Context, value: Any, what: str) -> Any:
 
 
 def checked_index(cx: Context, key: Any, length: Any, axis: int | None, *, wrap: bool) -> Any:
-    """`key` as a position in `range(length)`. With `wrap`, a negative one counts from the end."""
+    """Bounds-check `key` against `length`. With `wrap`, a negative one counts from the end."""
     index = integer(cx, key, "an index", allow_bool=axis is None)
     if (
         not isinstance(index, Scalar)

@@ -1,4 +1,7 @@
-"""Iteration, turned inside out: the iterable is given the loop's body to call for each item."""
+"""Iteration, by inversion of control: the iterable calls `consume`, the loop's body, for each item.
+
+Depending on the iterable, that runs the loop at compile time, unrolls it, or emits a run-time loop.
+"""
 
 from collections.abc import Callable
 from enum import EnumMeta
@@ -10,13 +13,13 @@ from oxide.codegen.frontend.context import MAX_STEPS, Context, UnrollError
 from oxide.codegen.frontend.data import arrays, sequences, tables
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.flow.loops import (
-    MAX_FOLDED_PASSES,
-    count_pass,
+    MAX_FOLDED_ITERATIONS,
+    count_iteration,
     counted_loop,
     try_folding,
 )
 from oxide.codegen.frontend.flow.unions import each
-from oxide.codegen.frontend.inlining import drive
+from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.markers import Unrolled
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import INT, kind_of
@@ -33,12 +36,13 @@ from oxide.codegen.frontend.values import (
 )
 
 _MOST_UNROLLED = 256
-"""Of the numbers in a tuple or a list, unless the loop's body needs them to be constants."""
+"""A longer tuple or list of constants becomes a table, unless the body needs constant items."""
 _MOST_FOLDED = 2**14
 
 
 def iterate(cx: Context, iterable: Any, consume: Consumer, unroll: bool) -> None:
-    """With `unroll`, a loop over constants is unrolled even though it emits code."""
+    """Call `consume` for each item. With `unroll`, a constant `range` is unrolled even if its body
+    emits IR."""
     cls = python_type(iterable)
     if rows := sequences.Rows.of(cx, iterable):
         _iterate_row(cx, rows, consume, unroll)
@@ -49,7 +53,7 @@ def iterate(cx: Context, iterable: Any, consume: Consumer, unroll: bool) -> None
     elif cls is Unrolled:
         iterate(cx, iterable.fields["iterable"], consume, unroll=True)
     elif isinstance(iterable, Generator):
-        drive(cx, iterable, consume, unroll)
+        inline_generator(cx, iterable, consume, unroll)
     elif isinstance(iterable, Array):
         _iterate_array(cx, iterable, consume, unroll)
     elif method := special_method(cx, iterable, "__iter__"):
@@ -75,7 +79,8 @@ def _iterate_row(cx: Context, rows: sequences.Rows, consume: Consumer, unroll: b
 def _iterate_items(
     cx: Context, read: Callable[[], tuple[Any, ...]], consume: Consumer, unroll: bool
 ) -> None:
-    """Many constants are read from a table in a run-time loop, if the body can do with that."""
+    """Unroll over known items. Many constants become a run-time loop over a table, if the body
+    compiles with a run-time item."""
 
     def unrolled() -> None:
         position = 0
@@ -133,7 +138,7 @@ def _iterate_range(cx: Context, numbers: range | Record, consume: Consumer, unro
         for number in numbers:
             cx.step()
             if not unroll:
-                count_pass(cx)
+                count_iteration(cx)
             consume(number)
 
     if isinstance(numbers, range):
@@ -142,7 +147,7 @@ def _iterate_range(cx: Context, numbers: range | Record, consume: Consumer, unro
         if unroll or not numbers:
             at_compile_time()
             return
-        if not numbers[MAX_FOLDED_PASSES:] and try_folding(cx, at_compile_time):
+        if not numbers[MAX_FOLDED_ITERATIONS:] and try_folding(cx, at_compile_time):
             return
     bounds = as_record(numbers)
     assert bounds is not None

@@ -1,4 +1,5 @@
-"""Makes instances of the user's classes."""
+"""Constructs instances of the user's classes: dataclasses, named tuples, enums and plain
+classes."""
 
 import dataclasses
 import inspect
@@ -46,7 +47,7 @@ def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any
         defaults = _defaults(cx, cls, new)
         names = cls._fields  # type: ignore[attr-defined]
         items = {n: given[n] if n in given else cx.lift(defaults[n], n) for n in names}
-        return Record(cls, permissions.as_fields(cx, cls, items))
+        return Record(cls, permissions.restrict_fields(cx, cls, items))
     if new or cls.__new__ is not object.__new__ or inspect.isabstract(cls):
         raise cx.error(
             f"a kernel cannot make a {cls.__name__}: it is abstract, or has its own `__new__`",
@@ -64,7 +65,8 @@ def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any
 def initialize(
     cx: Context, init: Any, instance: Mutable, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> None:
-    """Run an `__init__`, even one that `dataclasses` wrote."""
+    """Run `init`. One that `dataclasses` generated has no source, so its effect is reproduced
+    here."""
     if not is_generated(init):
         cx.call(init, instance, *args, **kwargs)
         return
@@ -85,9 +87,9 @@ def initialize(
         else:
             continue
         if field in stored:
-            # The `__init__` of a frozen class goes round its `__setattr__`.
+            # The `__init__` of a frozen dataclass bypasses its `__setattr__`.
             store = set_field if is_frozen_dataclass(cls) else set_attribute
-            value = permissions.as_fields(cx, instance.cls, {field.name: value})[field.name]
+            value = permissions.restrict_fields(cx, instance.cls, {field.name: value})[field.name]
             store(cx, instance, field.name, value)
         elif field.name in init.__code__.co_varnames:
             extra.append(value)
@@ -96,7 +98,7 @@ def initialize(
 
 
 def _defaults(cx: Context, cls: type, method: FunctionType) -> dict[str, Any]:
-    """Those of a generated method, by name."""
+    """The default arguments of a generated method, by name."""
     if not is_settled(cls):
         guard_function(cx, method)
     parameters = inspect.signature(method).parameters.values()

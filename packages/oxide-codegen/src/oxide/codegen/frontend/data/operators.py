@@ -1,4 +1,7 @@
-"""Python's operators, for every kind of value. They go by the names that `operator` gives them."""
+"""Python's operators on every kind of value, with its rules for special and reflected methods.
+
+An operator is named as in the `operator` module. Numbers are handed on to `numbers`.
+"""
 
 import dataclasses
 import operator
@@ -46,7 +49,9 @@ def truth(cx: Context, value: Any) -> Any:
     """`bool(value)`."""
     if type(value) is bool:
         return value
-    if kind_of(value) and not (_is_derived(value) and special_method(cx, value, "__bool__")):
+    if kind_of(value) and not (
+        _is_number_subclass(value) and special_method(cx, value, "__bool__")
+    ):
         return convert(cx, value, BOOL)
     if isinstance(value, Union):
         return each(cx, value, lambda option: truth(cx, option))
@@ -87,13 +92,13 @@ def unary(cx: Context, name: str, value: Any) -> Any:
 
 
 def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) -> Any:
-    """Any operator of two operands, comparisons too, apart from `is` and `in`."""
+    """Any binary operator or comparison, other than `is` and `in`."""
     if isinstance(a, Union):
         return each(cx, a, lambda option: binary(cx, name, option, b, in_place=in_place))
     if isinstance(b, Union):
         return each(cx, b, lambda option: binary(cx, name, a, option, in_place=in_place))
     if kind_of(a) and kind_of(b):
-        if _is_derived(a) or _is_derived(b):
+        if _is_number_subclass(a) or _is_number_subclass(b):
             if (result := _by_method(cx, name, a, b, in_place)) is not NotImplemented:
                 return result
             if is_constant((a, b)) and name in ("and", "or", "xor"):
@@ -120,7 +125,8 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
 
 
 def _refuse_broadcasting(cx: Context, name: str, a: Any, b: Any) -> None:
-    """NumPy takes a sequence beside one of its numbers for an array, except to repeat it."""
+    """Refuse a NumPy scalar with a sequence, which NumPy would broadcast to an array. Repeating a
+    tuple or a list is allowed."""
     for number, other in ((a, b), (b, a)):
         cls = python_type(other)
         is_sequence = hasattr(cls, "__len__") and hasattr(cls, "__getitem__")
@@ -139,7 +145,7 @@ def _refuse_broadcasting(cx: Context, name: str, a: Any, b: Any) -> None:
 
 
 def _has_native_eq(value: Any) -> bool:
-    """Whether an extension's C code, which takes only constants, decides what it equals."""
+    """Whether its `__eq__` is a C extension's, which can run only on constants."""
     home = getattr(python_type(value).__eq__, "__objclass__", object)
     return home.__module__ != "builtins" and not issubclass(home, np.generic)
 
@@ -166,7 +172,7 @@ def _of_complexes(cx: Context, name: str, a: Any, b: Any) -> Any:
     return each_type(cx, apply, *left, *right, common=common)
 
 
-def _is_derived(number: Any) -> bool:
+def _is_number_subclass(number: Any) -> bool:
     """Whether it is of a subclass of `int` or `float`, which may have operators of its own."""
     return type(number) is not Scalar and type(number) not in KINDS
 
@@ -287,7 +293,8 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
     if cls is not python_type(b) and not (_may_be_partial(a, b) or _may_be_partial(b, a)):
         return False
     if is_constant(a) and is_constant(b):
-        # Guards and signatures take equal numbers and tuples for one, and so do not know.
+        # Guards and signatures treat equal numbers and tuples as the same, so their identity is not
+        # known here.
         if not (_is_kept_by_value(a) and equivalent(a, b)):
             return a is b
         if cls is str and a is b:
@@ -316,7 +323,8 @@ def _may_be_partial(value: Any, constant: Any) -> bool:
 
 
 def _is_kept_by_value(value: Any) -> bool:
-    """Python has just one object for each small integer, and for the empty tuple."""
+    """Whether guards may swap this constant for an equal one with another identity. Small integers
+    and the empty tuple are singletons."""
     if type(value) is int:
         return not -5 <= value <= 256
     if isinstance(value, tuple):

@@ -1,7 +1,7 @@
-"""Elements that are several numbers: instances of frozen dataclasses, and complex numbers.
+"""Compound array elements: frozen dataclasses, named tuples and complex numbers.
 
-A class is laid out as a C struct, in a structured dtype. The class itself goes in the titles of
-the fields, so that two classes of one layout have different dtypes.
+A class is laid out as a C struct, in a structured dtype. The class itself is stored in the titles
+of the fields, so that two classes with the same layout have different dtypes.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ _FIELD_TYPES = "a field is a number type such as `ox.f32`, a frozen dataclass or
 class _Title(NamedTuple):
     owner: type
     weak: bool
-    """The field is one of Python's own numbers."""
+    """The field is a Python `int`, `float`, `bool` or `complex`."""
 
     def __repr__(self) -> str:
         return self.owner.__name__
@@ -102,7 +102,7 @@ def layout(dtype: np.dtype[Any]) -> list[tuple[int, np.dtype[Any]]]:
 
 
 def assemble(dtype: np.dtype[Any], numbers: Iterator[Scalar], weak: bool = False) -> Any:
-    """The element made of the next of `numbers`. As in a copy, no `__init__` runs."""
+    """Build an element from the next values of `numbers`. As in a copy, no `__init__` runs."""
     if dtype.kind == "c":
         return Record(complex, {part: Scalar(next(numbers).value, weak) for part in _PARTS})
     cls = class_of(dtype)
@@ -116,7 +116,7 @@ def assemble(dtype: np.dtype[Any], numbers: Iterator[Scalar], weak: bool = False
 
 
 def filled(dtype: np.dtype[Any], number: int) -> Any:
-    """What to store so that an element, or each of its class's fields, is `number`."""
+    """The element whose every field is `number`."""
     cls = class_of(dtype)
     if cls is None:
         return number
@@ -125,7 +125,7 @@ def filled(dtype: np.dtype[Any], number: int) -> Any:
 
 
 def disassemble(cx: Context, dtype: np.dtype[Any], value: Any) -> list[Any]:
-    """What is to be stored at each place of `layout`."""
+    """Flatten `value` into one number for each entry of `layout(dtype)`."""
     if isinstance(value, Union) and is_compound(dtype):
         return list(each(cx, value, lambda option: tuple(disassemble(cx, dtype, option))))
     if dtype.kind == "c":

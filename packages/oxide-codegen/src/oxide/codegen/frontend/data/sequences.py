@@ -1,4 +1,5 @@
-"""Tuples, lists and dicts, whose length is always known at compile time."""
+"""Tuples, lists and dicts. Their length is always known at compile time, so each item is an SSA
+value, and a run-time index selects among them."""
 
 import itertools
 import operator
@@ -34,7 +35,7 @@ RUN_TIME: Any = object()
 _RUN_TIME_COUNT = "the number of items here must be a constant, and is known only at run time"
 
 _WIDEST_RECORD = 32
-"""Lists this short may stand for records, whose fields differ in type."""
+"""A row of up to this many items may be a record, whose fields differ in type."""
 
 
 def as_host(cx: Context, value: Any) -> Any:
@@ -79,20 +80,23 @@ def _lifted_entries(cx: Context, mapping: Any) -> dict[Any, Any]:
 
 
 class Rows:
-    """One of many lists of constants that live on the host, as `grid[i]` gives. They are read as
-    one table, where any other `Union` is compiled for each of its options."""
+    """A row of a nested host list, chosen at run time, as `grid[i]` gives.
+
+    It is a `Union` of lists of constants. Any other union is compiled once for each option; this
+    one is read as a single table.
+    """
 
     def __init__(self, cx: Context, union: Union) -> None:
         self._cx, self._row = cx, union.tag
         self._rows: list[Any] = [elements(cx, option) for option in union.options]
         self._lengths = [len(row) for row in self._rows]
         self.items = tuple(itertools.chain.from_iterable(self._rows))
-        """Those of all the lists, end to end."""
+        """The items of all rows, concatenated."""
         self.width = self._lengths[0] if len(set(self._lengths)) == 1 else None
 
     @classmethod
     def of(cls, cx: Context, value: Any) -> "Rows | None":
-        """`None` unless `value` is such a list, and one table can hold all their items."""
+        """`None` unless `value` is such a row, and one table can hold the items of all rows."""
         if not isinstance(value, Union) or not all(type(row) is list for row in value.options):
             return None
         if not tables.has_over(value.options, comparisons.MOST_COMPARISONS):
@@ -123,7 +127,7 @@ class Rows:
 
 
 def collect(cx: Context, iterable: Any) -> tuple[Any, ...]:
-    """All that `iterable` gives. How many that is must be known at compile time."""
+    """All the items of `iterable`, whose count must be known at compile time."""
     known = elements(cx, iterable)
     if known is not None:
         return known
@@ -148,7 +152,7 @@ def collect(cx: Context, iterable: Any) -> tuple[Any, ...]:
     try:
         cx.iterate(iterable, append, unroll=True)
     except UnrollError:
-        if is_looping:  # The loop would blame a list, which the user did not write.
+        if is_looping:  # The loop's own error would be about a list that the user never wrote.
             raise UnrollError(_RUN_TIME_COUNT, CONSTANT_LENGTH, cx.location) from None
         raise
     return so_far()
@@ -160,11 +164,11 @@ def replace_contents(cx: Context, container: Any, contents: tuple[Any, ...] | Fi
             problem = f"a kernel cannot change a {describe(container)} that lives on the host"
             raise cx.error(problem, "copy it first, with `list(...)` or `dict(...)`")
         raise cx.python_error(TypeError, f"{describe(container)} does not support item assignment")
-    cx.mutate(container.contents, permissions.as_contents(cx, container.contents, contents))
+    cx.mutate(container.contents, permissions.restrict_contents(cx, container.contents, contents))
 
 
 def bounded(cls: type, *bounds: Any) -> Any:
-    """A `range` or a `slice`, from its start, stop and step."""
+    """Make a `range` or a `slice` from a start, stop and step that may be run-time values."""
     if is_constant(bounds):
         return cls(*bounds)
     return Record(cls, dict(zip(("start", "stop", "step"), bounds, strict=True)))
@@ -232,7 +236,7 @@ def _is_hashable(key: Any) -> bool:
 
 
 def look_up(cx: Context, items: dict[Any, Any], key: Any, otherwise: Any) -> Any:
-    """`items[key]`, or else what calling `otherwise` gives."""
+    """`items[key]`, or `otherwise()` if the key is missing."""
     if is_constant(key) or not (kind_of(key) or isinstance(key, tuple | Record)):
         key = constant_dict_key(cx, key)
         return items[key] if key in items else otherwise()

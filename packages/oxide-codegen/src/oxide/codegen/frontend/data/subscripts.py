@@ -1,4 +1,4 @@
-"""`a[key]`, for each kind of `a`."""
+"""`a[key]`, `a[key] = value` and `len(a)`: dispatches on the kind of `a`."""
 
 import operator
 from collections import defaultdict
@@ -50,7 +50,7 @@ def get_item(cx: Context, owner: Any, key: Any) -> Any:
 
 
 def _refuse_native(cx: Context, owner: Any, method: str, action: str) -> None:
-    """Python can do this, with C code that a kernel cannot run."""
+    """Refuse a host object that implements `method` in C, which a kernel cannot run."""
     if not isinstance(owner, Value | np.generic) and hasattr(type(owner), method):
         hint = "make a tuple, a dict or an array of it before the launch"
         raise cx.error(f"a kernel cannot {action} a {describe(owner)}", hint)

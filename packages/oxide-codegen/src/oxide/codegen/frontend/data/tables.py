@@ -1,4 +1,5 @@
-"""Long sequences of constants, read at run time from a table in memory and not by branches."""
+"""Look-up tables: a long sequence of constants with a run-time index becomes a load from constant
+memory, in place of a chain of branches."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -20,39 +21,42 @@ from oxide.codegen.frontend.structure import constant_key, take_apart
 from oxide.codegen.frontend.values import Scalar, Union, is_constant
 
 _MOST_BRANCHES = 32
-"""Up to so many numbers, LLVM does as well with branches, and the analyses know more."""
+"""Up to this many numbers, branches compile as well as a table, and range analysis learns more."""
 _MOST_FORMS = 8
 _NARROW_TYPES = (ir.U8, ir.I8, ir.U16, ir.I16, ir.U32, ir.I32)
 
 
 @dataclass
-class _Memory:
-    """What one compilation keeps by `id`, each beside the object, so that no `id` is used again."""
+class _Caches:
+    """One compilation's caches. Each is keyed by `id`, and keeps the object alive so that no `id`
+    is reused."""
 
     results: dict[tuple[int, object], tuple[object, Any]] = field(default_factory=dict)
     rows: dict[int, tuple[object, Sequence[Any], Any]] = field(default_factory=dict)
-    """For a tuple that was read from a table: all that it may be, and the position that chose."""
+    """For a tuple that was loaded from a table: all the rows, and the run-time position of this
+    one."""
 
 
-_memories = WeakKeyDictionary[Context, _Memory]()
+_caches = WeakKeyDictionary[Context, _Caches]()
 
 
-def _memory(cx: Context) -> _Memory:
-    if cx not in _memories:
-        _memories[cx] = _Memory()
-    return _memories[cx]
+def _caches_of(cx: Context) -> _Caches:
+    if cx not in _caches:
+        _caches[cx] = _Caches()
+    return _caches[cx]
 
 
 def once(cx: Context, function: Callable[..., Any], constant: Any, *more: Any) -> Any:
-    """`function(cx, constant, *more)`, for a long constant that every pass of a loop may use."""
-    results, key = _memory(cx).results, (id(constant), function)
+    """Memoised `function(cx, constant, *more)`, for a long constant that an unrolled loop keeps
+    using."""
+    results, key = _caches_of(cx).results, (id(constant), function)
     if key not in results:
         results[key] = constant, function(cx, constant, *more)
     return results[key][1]
 
 
 def has_over(items: Sequence[Any], count: int) -> bool:
-    """Whether there are more than `count` items, with those of nested tuples and lists."""
+    """Whether there are more than `count` items, counting those of nested tuples and lists."""
     pending = [items]
     while pending and (count := count - len(pending[-1])) >= 0:
         pending += [item for item in pending.pop() if isinstance(item, tuple | list)]
@@ -63,8 +67,8 @@ def pick(cx: Context, items: Sequence[Any], position: Any) -> Any:
     """`items[position]`, for a position that is in range and not negative."""
     if not isinstance(position, Scalar):
         return items[position]
-    if id(items) in _memory(cx).rows:
-        _, rows, row = _memory(cx).rows[id(items)]
+    if id(items) in _caches_of(cx).rows:
+        _, rows, row = _caches_of(cx).rows[id(items)]
         flat = tuple(item for row in rows for item in row)
         return pick(cx, flat, add(cx, multiply(cx, row, len(items)), position))
     if has_over(items, _MOST_BRANCHES) and is_constant(tuple(items)):
@@ -80,7 +84,8 @@ def pick(cx: Context, items: Sequence[Any], position: Any) -> Any:
 
 
 def _one_of(cx: Context, items: Sequence[Any], position: Scalar) -> Any:
-    """For objects that have no run-time form, such as strings and the host's lists."""
+    """Select among objects with no run-time representation, such as strings, by making a
+    `Union`."""
     options = {constant_key(item): item for item in items}
     if len(options) == 1:
         return items[0]
@@ -91,16 +96,17 @@ def _one_of(cx: Context, items: Sequence[Any], position: Scalar) -> Any:
 
 
 def _note_rows(cx: Context, value: Any, rows: Sequence[Any], position: Scalar) -> None:
-    """So that `table[i][j]` is one read, whatever the length of a row."""
+    """Remember where a row came from, so that `table[i][j]` is one load, however long the row."""
     if type(value) is tuple:
-        _memory(cx).rows[id(value)] = value, rows, position
+        _caches_of(cx).rows[id(value)] = value, rows, position
         for at, part in enumerate(value):
             if type(part) is tuple:
                 _note_rows(cx, part, [row[at] for row in rows], position)
 
 
 def form_of(item: Any) -> Hashable:
-    """A key that constants share if a table can give any of them with its own types."""
+    """A key for the structure and number types of a constant. Items with one key can share a
+    table."""
     if kind_of(item) or type(item) is list:
         return id(type(item))
     parts = take_apart(item)
@@ -108,7 +114,8 @@ def form_of(item: Any) -> Hashable:
 
 
 def group_by_form(items: Sequence[Any]) -> list[list[int]]:
-    """The positions of each form; no groups if there are too many to compile code for each."""
+    """The positions of the items of each form; empty if there are too many forms to compile code
+    for each."""
     groups: dict[Hashable, list[int]] = {}
     for position, item in enumerate(items):
         groups.setdefault(form_of(item), []).append(position)
@@ -136,7 +143,7 @@ def with_item(
 
 @dataclass(frozen=True)
 class _Table:
-    """A record for each item, with a field for each hole of what paths with them would merge to."""
+    """A record for each item, with a field for each phi that a join of all the items would need."""
 
     template: Template
     types: list[ir.Type]
@@ -192,9 +199,9 @@ def _read(cx: Context, table: _Table, position: Scalar) -> list[ir.Value]:
 
 
 def place(cx: Context, text: str, **facts: bool) -> ir.Value:
-    """The address of some bytes, given in hexadecimal, that become part of the kernel.
+    """Embed some bytes, given in hexadecimal, in the kernel, and return their address.
 
-    A table is `scattered` if the lanes of a warp are likely to read different parts of it.
+    Pass `scattered=True` if the lanes of a warp are likely to read different parts of the table.
     """
     tables = cx.kernel.attributes.get("tables", ())
     tables += (text,) * (text not in tables)

@@ -1,4 +1,8 @@
-"""Strings with run-time numbers in them. The host does the formatting, so it is Python's own."""
+"""f-strings, `str` and `repr` of run-time values.
+
+The result is a `Text`: a template and its numbers. The host fills it in, so the formatting is
+Python's own.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -47,7 +51,7 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
     if is_constant(value):
         return cx.call_on_host(_shown, value, conversion, spec)
     if kind_of(value) or is_complex(value):
-        # A spec that the type does not take is found out now.
+        # Format a zero, so that a bad spec is an error at compile time.
         cx.call_on_host(_shown, python_type(value)(0), conversion, spec)
         if "{" in spec or "}" in spec:
             raise cx.error("a brace cannot be a fill character in a kernel")

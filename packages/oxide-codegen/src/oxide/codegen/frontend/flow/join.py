@@ -74,7 +74,7 @@ class Join:
         )
         arriving = iter(self.scope.results)
         for slot, template, _ in merged:
-            if slot is self.result or slot.born >= self.since:
+            if slot is self.result or slot.created >= self.since:
                 slot.value = fill(template, arriving)
             else:
                 cx.write(slot, fill(template, arriving))
@@ -93,7 +93,7 @@ class Join:
         def read(path: int, slot: Slot) -> Any:
             return self.edges[path].written.get(slot, slot.value)
 
-        older = (slot for edge in self.edges for slot in edge.written if slot.born < self.since)
+        older = (slot for edge in self.edges for slot in edge.written if slot.created < self.since)
         paths = range(len(self.edges))
         roots = [
             (slot, {path: read(path, slot) for path in paths}) for slot in dict.fromkeys(older)
@@ -130,7 +130,7 @@ def divert(cx: Context, condition: Any, path: Callable[[], NoReturn]) -> None:
         if condition:
             path()
         return
-    writes = len(cx.trail)
+    writes = len(cx.undo_log)
     op = cx.emit("if", [condition.value], regions=[ir.Region(), ir.Region()])
     with cx.builder.inside(op.regions[0]), contextlib.suppress(PathEnded):
         path()

@@ -25,7 +25,7 @@ from oxide.codegen.frontend.structure import describe, same
 from oxide.codegen.frontend.values import Conflict, Scalar, Slot
 from oxide.ir.dialects.control import flows
 
-MAX_FOLDED_PASSES = 4096
+MAX_FOLDED_ITERATIONS = 4096
 _MAX_ATTEMPTS = 64
 
 
@@ -37,7 +37,7 @@ def try_folding(cx: Context, run: Callable[[], object]) -> bool:
     if cx.location in cx.unfoldable:
         return False
     start, visits = cx.checkpoint(), cx.visits
-    cx.folding_budget, cx.visits = MAX_FOLDED_PASSES, visits.copy()
+    cx.folding_budget, cx.visits = MAX_FOLDED_ITERATIONS, visits.copy()
     try:
         run()
     except NotConstant:
@@ -51,7 +51,7 @@ def try_folding(cx: Context, run: Callable[[], object]) -> bool:
     return True
 
 
-def count_pass(cx: Context) -> None:
+def count_iteration(cx: Context) -> None:
     assert cx.folding_budget is not None
     cx.folding_budget -= 1
     if cx.folding_budget < 0:
@@ -109,7 +109,7 @@ class _Loop:
         name, results = ("for", types) if self.bounds else ("loop", [])
         op = cx.emit(name, [*self.bounds, *initial], results, regions=[region])
         self.head = self._assign(region.arguments[len(counter) :])
-        writes = len(cx.trail)
+        writes = len(cx.undo_log)
         with cx.builder.inside(region):
             try:
                 self.body(*(Scalar(value, weak=True) for value in counter))
@@ -140,10 +140,10 @@ class _Loop:
 
     def _widen(self, written: dict[Slot, Any]) -> bool:
         """Make the templates cover what the body left in the slots, and say if any changed."""
-        before = dict(reversed(self.cx.trail[self.start.writes :]))
+        before = dict(reversed(self.cx.undo_log[self.start.writes :]))
         changed = False
         for slot, value in written.items():
-            if slot.born >= self.since or same(value, self.head.get(slot, before[slot])):
+            if slot.created >= self.since or same(value, self.head.get(slot, before[slot])):
                 continue
             entry = self.entry[slot] = before[slot]
             template = self.merger.template({0: self.head.get(slot, entry), 1: entry, 2: value})

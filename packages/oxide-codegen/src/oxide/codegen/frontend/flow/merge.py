@@ -135,17 +135,17 @@ class Merger:
         if not isinstance(number, Scalar):
             return True
         values = [number.value, *(case.condition for case in number.cases)]
-        return all(self.cx.births.get(value, 0) < self.since for value in values) and all(
+        return all(self.cx.creation_times.get(value, 0) < self.since for value in values) and all(
             self._is_old(case.number) for case in number.cases
         )
 
     def _slot(self, slots: PerPath) -> Slot:
         first = next(iter(slots.values()))
-        if first.born < self.since and all(slot is first for slot in slots.values()):
+        if first.created < self.since and all(slot is first for slot in slots.values()):
             return first  # type: ignore[no-any-return]
         known = {self._replacements.get(pair) for pair in slots.items()}
         is_fresh = all(
-            isinstance(slot, Slot) and slot.born >= self.since for slot in slots.values()
+            isinstance(slot, Slot) and slot.created >= self.since for slot in slots.values()
         )
         if self.read is None or not is_fresh or len(known) > 1:
             raise _Mismatch(*_SWITCHING)
@@ -159,8 +159,8 @@ class Merger:
 
     def _provenance(self, sources: list[Provenance]) -> Provenance:
         first = sources[0]
-        born = max(source.born for source in sources)
-        if self.read is None and born >= self.since:
+        created = max(source.created for source in sources)
+        if self.read is None and created >= self.since:
             raise _Mismatch(
                 "it would keep a per-thread array from an earlier pass of the loop",
                 "make the arrays before the loop or the recursion, and copy the elements",
@@ -172,7 +172,7 @@ class Merger:
                 "a Disjoint cannot be swapped for another array", "index it in each branch"
             )
         read_only = next((source for source in sources if source.access == "read"), first)
-        return Provenance(read_only.name, read_only.access, born)
+        return Provenance(read_only.name, read_only.access, created)
 
 
 def _may_be_complex(value: Any) -> bool:

@@ -93,11 +93,11 @@ class Recursion:
         return first
 
     def _state(self, first: Any) -> tuple[Any, ...]:
-        before = dict(reversed(self.cx.trail[self.start.writes :]))
+        before = dict(reversed(self.cx.undo_log[self.start.writes :]))
         changed = {
             slot: old
             for slot, old in before.items()
-            if slot.born < self.merger.since
+            if slot.created < self.merger.since
             and slot not in self.outside
             and not same(old, slot.value)
         }

@@ -1,6 +1,7 @@
-"""The built-in functions, `math`, `operator` and NumPy, as a kernel sees them.
+"""The standard library as kernels see it: builtins, `math`, `cmath`, `operator`, `itertools`,
+NumPy.
 
-Importing this package registers them all.
+Importing this package registers all of its intrinsics.
 """
 
 from oxide.codegen.frontend.library import (

@@ -1,4 +1,4 @@
-"""Makes per-thread arrays, and gives every array its attributes and methods."""
+"""NumPy's array constructors, which make per-thread arrays; and array attributes and methods."""
 
 import functools
 import math
@@ -49,7 +49,7 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
         raise UnrollError(f"the shape of {name} must be a constant", CONSTANT_LENGTH, cx.location)
     if min(shape, default=0) < 0:
         raise cx.error(f"there cannot be {name} of shape {shape}")
-    # Never empty: a thread that goes on after a failed bounds check touches the first element.
+    # Never empty: a thread that keeps running after a failed bounds check accesses element 0.
     size = math.prod(max(length, 1) for length in shape) * dtype.itemsize
     space = ir.LOCAL if is_local else ir.SHARED
     pointer = cx.value(operation, [], space, bytes=size, align=max(align, dtype.alignment))
@@ -58,9 +58,12 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
     return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
 
 
-def _inferred(cx: Context, number: Any) -> type:
-    """The class that gives an array its dtype. Where that depends on the path, only floats of at
-    least 32 bits may share one, since the choice then changes nothing but rounding."""
+def _inferred_dtype(cx: Context, number: Any) -> type:
+    """The dtype that NumPy would infer from `number`.
+
+    If its type depends on the path taken, all of them must be floats of at least 32 bits, where the
+    choice changes only the rounding.
+    """
     if is_mixed(number):
         kinds = [number_kind(case.number) for case in number.cases]
         rounds = all(kind.weak or kind.type in (ir.F32, ir.F64) for kind in kinds)
@@ -75,20 +78,22 @@ def _inferred(cx: Context, number: Any) -> type:
 
 @handles(np.full)
 def _full(cx: Context, shape: Any, fill_value: Any, dtype: Any = None) -> Array:
-    array = allocate(cx, "local", shape, _inferred(cx, fill_value) if dtype is None else dtype)
+    array = allocate(
+        cx, "local", shape, _inferred_dtype(cx, fill_value) if dtype is None else dtype
+    )
     arrays.assign(cx, array, fill_value)
     return array
 
 
-def _all(cx: Context, number: int, shape: Any, dtype: Any) -> Array:
+def _filled_with(cx: Context, number: int, shape: Any, dtype: Any) -> Array:
     """An array that has `number` in every element, or in each field of a dataclass."""
     array = allocate(cx, "local", shape, dtype)
     arrays.assign(cx, array, records.filled(array.dtype, number))
     return array
 
 
-handles(np.zeros)(lambda cx, shape, dtype=float: _all(cx, 0, shape, dtype))
-handles(np.ones)(lambda cx, shape, dtype=float: _all(cx, 1, shape, dtype))
+handles(np.zeros)(lambda cx, shape, dtype=float: _filled_with(cx, 0, shape, dtype))
+handles(np.ones)(lambda cx, shape, dtype=float: _filled_with(cx, 1, shape, dtype))
 handles(np.empty)(lambda cx, shape, dtype=float: allocate(cx, "local", shape, dtype))
 handles(np.empty_like)(lambda cx, a, dtype=None: _like(cx, np.empty, a, dtype))
 handles(np.zeros_like)(lambda cx, a, dtype=None: _like(cx, np.zeros, a, dtype))
@@ -114,21 +119,21 @@ def _array(cx: Context, source: Any, dtype: Any = None) -> Array:
         require_whole(cx, source)
         array: Array = _like(cx, np.empty, source, dtype)
     else:
-        shape, numbers = _nest(cx, source)
+        shape, numbers = _shape_and_leaves(cx, source)
         if dtype is None:
-            typed = [cx.call(np.dtype(_inferred(cx, number)).type, 0) for number in numbers]
+            typed = [cx.call(np.dtype(_inferred_dtype(cx, number)).type, 0) for number in numbers]
             dtype = python_type(cx.call(functools.reduce, np.multiply, typed or [0.0]))
         array = allocate(cx, "local", shape, dtype)
     arrays.assign(cx, array, source)
     return array
 
 
-def _nest(cx: Context, source: Any) -> tuple[tuple[int, ...], list[Any]]:
+def _shape_and_leaves(cx: Context, source: Any) -> tuple[tuple[int, ...], list[Any]]:
     """The shape of nested sequences, and the numbers in them."""
     if kind_of(source) or is_complex(source):
         return (), [source]
     items = None if isinstance(source, str) else sequences.elements(cx, source)
-    inner = [_nest(cx, item) for item in items or ()]
+    inner = [_shape_and_leaves(cx, item) for item in items or ()]
     if items is None or len({shape for shape, _ in inner}) > 1:
         raise cx.error("`np.array` needs numbers, in tuples or lists of equal lengths")
     return (len(inner), *(inner[0][0] if inner else ())), [
@@ -184,7 +189,8 @@ def _fill(cx: Context, array: Array, value: Any) -> None:
 
 
 def _wrapping(cx: Context, length: Any) -> Any:
-    """As an i64, so that a product that overflows gets `reshape`'s own error."""
+    """`length` as an i64, which wraps, so that an overflowing product gets `reshape`'s own
+    error."""
     return convert(cx, length, Kind(ir.I64)) if isinstance(length, Scalar) else length
 
 
@@ -221,7 +227,7 @@ def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
         has_gaps = both(cx, matters, compare(cx, "ne", stride, wanted))
         fits = both(cx, fits, negate(cx, has_gaps))
     check(cx, fits, ValueError, "cannot reshape an array that is not contiguous without a copy")
-    # A thread that goes on after those checks must not reach beyond the array.
+    # Zero the strides on failure, so that a thread that keeps running stays inside the array.
     strides = [select(cx, fits, stride, 0) for stride in arrays.contiguous_strides(cx, new, step)]
     return replace(array, shape=tuple(new), strides=tuple(strides))
 

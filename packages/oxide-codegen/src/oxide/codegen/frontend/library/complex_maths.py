@@ -1,4 +1,9 @@
-"""The complex classes, and `cmath`. Like `math`, it computes in the type of its argument."""
+"""The complex number classes, `cmath`, and the elementary functions behind it and NumPy's ufuncs.
+
+The functions are written in the kernel language, and compute in the type of their argument's parts.
+Signed zeros, infinities and NaNs follow Annex G of the C standard. Where that leaves a sign open,
+they follow `cmath`.
+"""
 
 import cmath
 import math
@@ -18,7 +23,7 @@ from oxide.codegen.frontend.structure import describe, is_complex, python_type
 
 _LN2 = math.log(2)
 _HUGE = 2.0**60
-"""Beside this, 1 is lost even in a double, yet its square fits an f32."""
+"""Large enough that adding 1 is lost even in a double, yet its square fits an f32."""
 
 
 def _signed(size: Any, model: Any) -> Any:
@@ -39,7 +44,7 @@ def _over_real(z: Any, divisor: Any) -> Any:
 
 
 def _rescaled(z: Any) -> tuple[Any, Any]:
-    """`z * s * s` and `s`: a power of two that keeps `abs` from overflow and the subnormals."""
+    """`z * s * s` and `s`, a power of two that keeps `abs` clear of overflow and subnormals."""
     real = type(z.real)
     scale = real(0.5) if abs(z.real) > 1 or abs(z.imag) > 1 else real(2**28)
     return make(z.real * (scale * scale), z.imag * (scale * scale)), scale
@@ -157,14 +162,15 @@ def _tanh(z: Any) -> Any:
 
 
 def _two_sum(a: Any, b: Any) -> tuple[Any, Any]:
-    """`a + b`, and what its rounding lost."""
+    """`a + b`, and its rounding error (Knuth's TwoSum)."""
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
 
 
 def _two_square(x: Any) -> tuple[Any, Any]:
-    """`x * x`, and what its rounding lost. A plain product could be fused into a later sum."""
+    """`x * x`, and its rounding error. The square is an FMA so that it cannot be fused into a later
+    sum."""
     square = library_function("fma", x, x, 0.0)
     return square, library_function("fma", x, x, -square)
 

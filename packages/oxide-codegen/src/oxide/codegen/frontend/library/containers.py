@@ -52,8 +52,9 @@ def _dict(cx: Context, source: Any = (), /, **more: Any) -> Any:
     return cx.new_mutable(dict, Fields(items | more))
 
 
-def _editing(name: str, constants: int = 0) -> None:
-    """Define a method of `list` that Python's own can do, given this many leading constants."""
+def _define_list_method(name: str, constants: int = 0) -> None:
+    """Define a mutating `list` method by running Python's own on a copy of the items. Its first
+    `constants` arguments must be constants."""
 
     def edit(cx: Context, owner: Any, *args: Any) -> Any:
         if not is_constant(args[:constants]):
@@ -72,9 +73,9 @@ def _editing(name: str, constants: int = 0) -> None:
 
 
 for _name in ("append", "reverse", "clear"):
-    _editing(_name)
+    _define_list_method(_name)
 for _name in ("insert", "pop"):
-    _editing(_name, constants=1)
+    _define_list_method(_name, constants=1)
 
 
 def _extend(items: list[Any], more: Any) -> None:
@@ -116,7 +117,7 @@ def _as_dict(record: Any) -> dict[str, Any]:
     return dict(zip(type(record)._fields, record, strict=True))
 
 
-_WRITTEN_ABOVE: dict[tuple[type, str], Any] = {
+_IN_KERNEL_LANGUAGE: dict[tuple[type, str], Any] = {
     (dict, "setdefault"): _set_default,
     (tuple, "_asdict"): _as_dict,
     (list, "extend"): _extend,
@@ -128,7 +129,7 @@ _WRITTEN_ABOVE: dict[tuple[type, str], Any] = {
     **{(cls, "count"): _count for cls in (tuple, list)},
     **{(cls, "index"): _index for cls in (tuple, list)},
 }
-METHODS.update(_WRITTEN_ABOVE)
+METHODS.update(_IN_KERNEL_LANGUAGE)
 
 
 def _entries(cx: Context, owner: Any) -> dict[Any, Any]:
@@ -137,7 +138,7 @@ def _entries(cx: Context, owner: Any) -> dict[Any, Any]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DictView:
-    """The keys, values or items of a dict that the kernel may change while it holds this."""
+    """A live view of a dict's keys, values or items, which follows later changes to the dict."""
 
     owner: dict[Any, Any]
     part: str

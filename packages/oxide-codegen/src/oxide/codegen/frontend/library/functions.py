@@ -1,4 +1,5 @@
-"""Built-in functions about objects and functions, and `operator`, `functools` and `dataclasses`."""
+"""Introspection builtins (`type`, `isinstance`, `getattr`, `super`, ...), and the `operator`,
+`functools` and `dataclasses` modules."""
 
 import dataclasses
 import functools
@@ -19,7 +20,7 @@ from oxide.codegen.frontend.values import Closure, Partial, Record, Value
 
 _UNARY = ("neg", "pos", "invert", "abs")
 _PLAIN_METACLASSES = ("type", "ABCMeta", "_ProtocolMeta")
-"""Those for which an object's class decides `isinstance`."""
+"""The metaclasses for which `isinstance` depends only on the object's class."""
 
 for _name in SYMBOLS:
     _function = getattr(operator, f"__{_name}__")

@@ -1,4 +1,8 @@
-"""The built-in functions over iterables, written in the kernel language."""
+"""The builtins over iterables, and `itertools`, written in the kernel language.
+
+`zip` needs most of the machinery. A generator's body is inlined around the loop that consumes it,
+so only one iterable, the *leader*, can drive a `zip`. The others are indexed by position.
+"""
 
 import ast
 import builtins
@@ -57,7 +61,7 @@ def _sum(iterable: Iterable[Any], /, start: Any = 0) -> Any:
 
 
 def _compensated_sum(iterable: Iterable[Any], /, start: Any = 0) -> Any:
-    """Since 3.12, Python keeps what rounding loses in a sum of its own floats (Neumaier)."""
+    """`sum` as of Python 3.12, which uses Neumaier's compensated summation for its own floats."""
     lost = 0.0
     for item in iterable:
         if type(start) is float and type(item) is float:
@@ -135,7 +139,7 @@ handles(max)(functools.partial(_min_or_max, "max"))
 
 @replaces(sorted)
 def _sorted(iterable: Iterable[Any], *, key: Any = None, reverse: bool = False) -> list[Any]:
-    """An insertion sort as a network of exchanges, which is stable and needs no indexing."""
+    """Insertion sort as a sorting network, which is stable and needs no run-time indexing."""
     pairs = [(item if key is None else key(item), item) for item in iterable]
     for end in tuple(range(1, len(pairs))):
         for right in tuple(range(end, 0, -1)):
@@ -188,7 +192,8 @@ def _has_method(cx: Context, owner: Any, name: str) -> bool:
 
 @dataclass(frozen=True)
 class _Computed:
-    """Items that are computed when asked for, from a position and what `sources` have there."""
+    """A lazy sequence: item `i` is `compute(i, *items)`, with the items that `sources` have at
+    `i`."""
 
     compute: Callable[..., Any]
     sources: tuple[Any, ...]
@@ -213,7 +218,8 @@ def _comprehended(comprehension: Callable[..., Any], position: int, item: Any) -
 
 
 def _recipe(cx: Context, generator: Generator) -> tuple[Any, tuple[Any, ...]] | None:
-    """The fields of a `_Computed`, if `generator` gives one item for each of its sources'."""
+    """The fields of a `_Computed`, if `generator` is an `enumerate`, a `map` or a plain generator
+    expression that has not started."""
     function, given = generator.function, generator.arguments
     node = function.definition.node
     if not isinstance(generator.state.value, str) or generator.state.value != "new":
@@ -254,11 +260,11 @@ def indexable(cx: Context, iterable: Any) -> Any:
 
 
 def _run_ahead(cx: Context, generator: Generator) -> tuple[Any, ...]:
-    """All its items, if it makes no difference that they are computed early."""
+    """Run a generator to its end now. It is refused if that could be observed."""
     start, since = cx.checkpoint(), cx.now()
     items = sequences.collect(cx, generator)
     assigns = any(
-        slot.born < since and slot.key and slot.key[1] != "state"
+        slot.created < since and slot.key and slot.key[1] != "state"
         for slot in cx.written_since(start.writes)
     )
     emitted = ir.Region(ops=start.region.ops[start.ops :]).walk()
@@ -291,7 +297,7 @@ def _any_ended(others: list[Any], position: int) -> bool:
 
 @primitive
 def _zipped_at_once(cx: Context, iterables: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """The items, if they come from equally long tuples. That compiles many times faster."""
+    """A fast path for tuples of one length, which compiles many times faster; else `None`."""
     is_simple = all(type(items) is tuple and len(items) == len(iterables[0]) for items in iterables)
     return tuple(zip(*iterables, strict=True)) if is_simple else None
 
@@ -305,7 +311,8 @@ def _zip(*iterables: Any, strict: bool = False) -> Iterator[tuple[Any, ...]]:
     before = [indexable(other) for other in iterables[:leader]]
     after = [indexable(other) for other in iterables[leader + 1 :]]
     position = 0
-    # The leader is not advanced once an iterable ahead of it has ended, since that could raise.
+    # As in Python, the leader is not advanced once an iterable before it has ended: that could
+    # raise.
     if not strict and _any_ended(before, position):
         return
     for item in iterables[leader]:

@@ -1,4 +1,9 @@
-"""The `math` module."""
+"""The `math` module.
+
+Most functions become one `math` operation, which the back end takes from libdevice or the C
+library. `hypot` and `dist` are written here instead, and give the same bits on every device:
+libdevice's `hypot` overflows near the largest double, and Windows has no `hypotf`.
+"""
 
 import cmath
 import functools
@@ -61,7 +66,7 @@ def math_kind(*kinds: Kind) -> Kind:
 def substitute_numeric(
     function: Any, replacement: Callable[..., Any], common: CommonKind | None = None
 ) -> None:
-    """As `substitute`, for a `replacement` that depends on the types of its numbers."""
+    """As `substitute`, but `replacement` is compiled separately for each type of a mixed number."""
 
     @handles(function)
     def call(cx: Context, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,9 +75,9 @@ def substitute_numeric(
 
 @primitive
 def library_function(cx: Context, function: str, /, *numbers: Any, narrow: bool = False) -> Any:
-    """A function of the C maths library, computed in the type of its arguments.
+    """Call a function of the C maths library, in the float type of its arguments, and at least f32.
 
-    That is at least f32. With `narrow`, the arguments and the result are rounded to a narrower one.
+    With `narrow`, a narrower float type is kept: the arguments and the result are rounded to it.
     """
     if len(numbers) != MATH_ARITY[function]:
         problem = f"`{function}` takes {MATH_ARITY[function]} arguments, not {len(numbers)}"
@@ -101,7 +106,7 @@ def _apply(cx: Context, function: str, narrow: bool, *numbers: Any) -> Any:
 
 
 def to_int(function: str, special: str, cx: Context, value: Any, /) -> Any:
-    """`value` rounded to an `int` by a library function, or by its own special method."""
+    """Round `value` to an `int` with the library `function`, or with its own method `special`."""
 
     def one(number: Any) -> Any:
         if method := special_method(cx, number, special):
@@ -202,7 +207,8 @@ def _comb(n: int, k: int, /) -> int:
 
 
 def _on_integers(function: Any, replacement: Callable[..., Any]) -> None:
-    """Constants get Python's exact result, however large, if that is quick."""
+    """Register `replacement` for run-time integers. Constants get Python's exact result, if that is
+    quick."""
 
     @handles(function)
     def call(cx: Context, /, *numbers: Any) -> Any:
@@ -237,7 +243,7 @@ substitute(math.radians, lambda x, /: _real(x) * (math.pi / 180))
 
 @primitive
 def as_floats(cx: Context, name: str, /, *numbers: Any) -> Any:
-    """The arguments of the function `name`, all in the float type that it computes in."""
+    """The arguments of the function `name`, converted to the float type that it computes in."""
     converted = partial(each_type, cx, partial(_converted, cx, name), common=math_kind)
     return each_of(cx, numbers, converted)
 

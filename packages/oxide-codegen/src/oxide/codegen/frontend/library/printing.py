@@ -1,4 +1,8 @@
-"""`print`. A thread appends its numbers to a log, and the host formats them after the launch."""
+"""`print`, `str.join` and `str.format`.
+
+A thread that prints appends a format number and its values to a log in device memory. The host
+formats the log after the launch.
+"""
 
 import string
 import sys
@@ -59,7 +63,8 @@ def _append(cx: Context, line: Text, to_stderr: bool) -> None:
 
 
 def _pieces(line: Text) -> list[Text]:
-    """A number whose type depends on the path is a piece by itself, with a format for each type."""
+    """Split `line` so that each mixed number is a piece of its own, which gets a format for each
+    type."""
     pieces, values = [Text("", ())], iter(line.values)
     for text_before, field, spec, conversion in string.Formatter().parse(line.template):
         pieces[-1].template += literal(text_before)
@@ -74,7 +79,7 @@ def _pieces(line: Text) -> list[Text]:
 
 
 def _record(cx: Context, piece: Text, to_stderr: bool) -> list[Any]:
-    """The words of the log: the number of a format, then its values."""
+    """The words that `piece` adds to the log: the number of its format, then its values."""
 
     def number_of(template: str, values: Sequence[Any]) -> int:
         classes = [np.uint64 if kind_of(value) == UINT else python_type(value) for value in values]

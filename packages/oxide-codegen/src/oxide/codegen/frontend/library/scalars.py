@@ -1,4 +1,7 @@
-"""The number classes as conversions, and the attributes and methods of numbers."""
+"""The number classes as conversions, the attributes and methods of numbers, and `round`.
+
+`round` is exact decimal rounding for a Python `float`, and NumPy's simpler scaling for its types.
+"""
 
 import math
 import operator
@@ -46,7 +49,7 @@ def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:
     if records.is_record_class(value):
         return records.dtype_for(cx, value)
     if isinstance(value, Union) and all(option in NUMBERS for option in value.options):
-        # The `type` of a number that may still be Python's stands for its NumPy type.
+        # `type(x)` of a mixed number is a union of classes. As a dtype, it means the NumPy one.
         kinds = [KINDS[option] for option in value.options]
         value = (meet([kind for kind in kinds if not kind.weak] or kinds, ()) or INT).python_type
     spelling = sequences.as_host(cx, value)
@@ -93,8 +96,8 @@ def _as_int(cx: Context, number: Any) -> Any:
 
 
 def _by_numpy_type(handler: Handler) -> Handler:
-    """For what only NumPy's numbers have. On a path where it is still Python's, the number takes
-    the type of the others."""
+    """Wrap the handler of an attribute that only NumPy's scalars have. On a path where a mixed
+    number is a Python one, it is converted to its NumPy type."""
 
     def split(cx: Context, number: Any, *args: Any, **kwargs: Any) -> Any:
         kinds = {number_kind(case.number) for case in cases_of(number)}
@@ -236,7 +239,7 @@ def _fma(a: float, b: float, c: float) -> Any:
 
 
 def _round_float(x: float, digits: int) -> float:
-    """Works with twice a double's precision, where rounding errors decide ties."""
+    """`round(x, digits)` in double-double arithmetic, since rounding errors decide the ties."""
     if digits > _MOST_DIGITS or not math.isfinite(x):
         return x
     # 10 ** n is (high + low) * 2 ** n.
@@ -258,13 +261,13 @@ def _round_float(x: float, digits: int) -> float:
 
 
 def _product(x: float, high: float, low: float) -> tuple[float, float]:
-    """`x * (high + low)` rounded, and what the rounding lost."""
+    """`x * (high + low)` rounded, and its rounding error."""
     rounded = _fma(x, high, _fma(x, low, 0.0))
     return rounded, _fma(x, low, _fma(x, high, -rounded))
 
 
 def _quotient(x: float, high: float, low: float) -> tuple[float, float]:
-    """`x / (high + low)` rounded, and a number with the sign of what the rounding lost."""
+    """`x / (high + low)` rounded, and a number with the sign of its rounding error."""
     rounded = x / high
     if low != 0:
         rounded += _fma(-rounded, low, _fma(-rounded, high, x)) / high

@@ -1,1 +1,1 @@
-"""From a running function to its syntax tree, and the facts that follow from that alone."""
+"""Recovers the AST of a live function, and analyses its scopes and liveness."""

@@ -1,4 +1,8 @@
-"""A function's syntax, with its names sorted into local and free."""
+"""`Definition`: a function's AST with its scope analysis, and liveness analysis for its loops.
+
+A variable that is dead at a loop's head needs no phi there. Unbinding it lets the loop's types
+converge sooner, and lets each iteration make mutable objects of its own.
+"""
 
 import ast
 import functools
@@ -11,7 +15,7 @@ Comprehension = ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
 Node = TypeVar("Node", bound=ast.AST)
 
 FIRST_ITERABLE = ".0"
-"""The parameter of the generator function that a comprehension stands for."""
+"""The parameter of the generator function that a comprehension desugars to."""
 
 
 class Definition:
@@ -48,7 +52,8 @@ class Definition:
 
         last = self.body[-1] if isinstance(self.body[-1], ast.Return) else None
         self.returns_early = any(isinstance(node, ast.Return) and node is not last for node in own)
-        """If not, a call needs no join: it is `before_return`, and then `result`."""
+        """If false, inlining needs no join: it executes `before_return`, and then evaluates
+        `result`."""
         self.before_return = self.body[:-1] if last else self.body
         self.result = last.value if last else None
 
@@ -60,7 +65,7 @@ class Definition:
 
     @cached_property
     def free(self) -> list[str]:
-        """The names that it, or a function inside it, takes from outside."""
+        """The free variables of this function, including those of functions nested in it."""
         names = [node.id for node in self._own if isinstance(node, ast.Name)]
         names += [name for inner in self._inner() for name in inner.free]
         if "super" in names:
@@ -70,11 +75,12 @@ class Definition:
 
     @cached_property
     def dead(self) -> dict[ast.AST, list[str]]:
-        """For each loop, the variables that it assigns and no later pass or statement reads."""
-        return dead_between_passes(self.body, set(self.locals) - self._captured())
+        """For each loop, the variables that it assigns and that are dead at its head."""
+        return _dead_at_loop_heads(self.body, set(self.locals) - self._captured())
 
     def _captured(self) -> set[str]:
-        """The names that a function made here can read later. A list comprehension ends at once."""
+        """The variables that a nested function may read later. A list comprehension runs at once,
+        so only the functions inside it count."""
         return {
             name
             for inner in self._inner()
@@ -150,10 +156,10 @@ class _Jumps(NamedTuple):
     """What is live where `break` and `continue` land."""
 
     after_loop: set[str]
-    next_pass: set[str]
+    next_iteration: set[str]
 
 
-def dead_between_passes(body: list[ast.stmt], candidates: set[str]) -> dict[ast.AST, list[str]]:
+def _dead_at_loop_heads(body: list[ast.stmt], candidates: set[str]) -> dict[ast.AST, list[str]]:
     """For each loop in `body`, the candidates that it assigns and that are dead at its head."""
     heads: dict[ast.AST, set[str]] = {}
     _live_before(body, set(), _Jumps(set(), set()), heads)
@@ -162,7 +168,7 @@ def dead_between_passes(body: list[ast.stmt], candidates: set[str]) -> dict[ast.
     }
 
 
-# A nested loop's statements are asked about twice for each loop around them.
+# Cached, since a statement is visited twice for each loop around it.
 @functools.lru_cache(maxsize=256)
 def _names(node: ast.AST, context: type[ast.AST] | tuple[type[ast.AST], ...]) -> set[str]:
     return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
@@ -172,13 +178,13 @@ def _reads(node: ast.AST) -> set[str]:
     return _names(node, (ast.Load, ast.Del))
 
 
-def _after_binding(target: ast.expr, live: set[str]) -> set[str]:
+def _live_before_binding(target: ast.expr, live: set[str]) -> set[str]:
     """What is live before `target` is assigned."""
     if isinstance(target, ast.Name):
         return live - {target.id}
     if isinstance(target, ast.Tuple | ast.List):
         for element in reversed(target.elts):
-            live = _after_binding(element, live)
+            live = _live_before_binding(element, live)
         return live
     return live | _reads(target)
 
@@ -190,7 +196,7 @@ def _live_before(
         match statement:
             case ast.Assign(targets, value):
                 for target in reversed(targets):
-                    live = _after_binding(target, live)
+                    live = _live_before_binding(target, live)
                 live = live | _reads(value)
             case ast.If(test, then, otherwise):
                 branches = [
@@ -202,7 +208,11 @@ def _live_before(
             case ast.With(items, inner):
                 live = _live_before(inner, live, jumps, heads)
                 for item in reversed(items):
-                    live = _after_binding(item.optional_vars, live) if item.optional_vars else live
+                    live = (
+                        _live_before_binding(item.optional_vars, live)
+                        if item.optional_vars
+                        else live
+                    )
                     live = live | _reads(item.context_expr)
             case ast.Match(subject, cases):
                 branches = [_live_before(case.body, live, jumps, heads) for case in cases]
@@ -213,7 +223,7 @@ def _live_before(
             case ast.Break():
                 live = jumps.after_loop
             case ast.Continue():
-                live = jumps.next_pass
+                live = jumps.next_iteration
             case ast.AugAssign(target):
                 live = live | _reads(statement) | _names(target, ast.Store)
             case _:
@@ -224,10 +234,12 @@ def _live_before(
 def _live_before_loop(
     loop: ast.For | ast.While, after: set[str], jumps: _Jumps, heads: dict[ast.AST, set[str]] | None
 ) -> set[str]:
-    # One pass finds all that is live at the head; a second tells the inner loops about it.
+    # One sweep finds what is live at the head, and a second passes that to the inner loops.
     head = _live_before(loop.body, set(), _Jumps(after, set()), None)
     head = (
-        _after_binding(loop.target, head) if isinstance(loop, ast.For) else head | _reads(loop.test)
+        _live_before_binding(loop.target, head)
+        if isinstance(loop, ast.For)
+        else head | _reads(loop.test)
     )
     head = head | _live_before(loop.orelse, after, jumps, heads)
     if heads is not None:

@@ -1,7 +1,7 @@
-"""Finds the syntax of a running function, and proves that it is the right one.
+"""Finds the AST of a live function, and verifies that it is the right one.
 
-A file can be edited under a running process, so each text that may hold the function is compiled
-again, and the result compared with the function's own code object.
+A file can be edited under a running process. So each text that may hold the function is compiled
+again, and the result is compared with the function's own code object.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _found: dict[tuple[str, str, CodeType], tuple[Definition, Text]] = {}
 
 
 def remember_source(function: FunctionType) -> None:
-    """Read the function's file now, before anyone has had the time to edit it."""
+    """Load the function's file into `linecache` now, before it can be edited."""
     function = unobserved(function)
     linecache.checkcache(function.__code__.co_filename)
     linecache.getlines(function.__code__.co_filename, function.__globals__)
@@ -42,7 +42,7 @@ def find_definition(code: CodeType, namespace: dict[str, Any]) -> Definition:
 
 
 def find_text(code: CodeType, namespace: dict[str, Any]) -> Text:
-    """The text that holds that definition. Raises likewise."""
+    """The source text that holds that definition. Raises as `find_definition` does."""
     return _find(code, namespace)[1]
 
 
@@ -57,7 +57,8 @@ def _find(code: CodeType, namespace: dict[str, Any]) -> tuple[Definition, Text]:
 
 def _search(code: CodeType, namespace: dict[str, Any]) -> tuple[Text, Match]:
     has_text = False
-    # What was sent comes first: the file here may differ from it in its comments.
+    # For an unpickled function, prefer the text sent with it: the local file may have other
+    # comments.
     if is_copy(namespace):
         for text in other_texts(namespace):
             with contextlib.suppress(CompileError):

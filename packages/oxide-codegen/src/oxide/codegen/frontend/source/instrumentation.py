@@ -1,7 +1,8 @@
-"""The tools that wrap or rewrite functions only to watch them: type checkers and profilers.
+"""Sees through the tools that wrap or rewrite a function only to observe it: run-time type
+checkers, profilers and pytest.
 
 A kernel compiles the function as it was written, and so does not run their checks. Any other
-wrapper is inlined like any other function.
+wrapper is inlined like an ordinary function.
 """
 
 import ast
@@ -48,7 +49,8 @@ def rewrite_asserts(tree: ast.Module, text: str, namespace: dict[str, Any], hook
 def recompiled(
     text: str, code: CodeType, namespace: dict[str, Any]
 ) -> Iterator[tuple[CodeType, str]]:
-    """What each tool that may have made `code` makes of a module's text, and the tool's module."""
+    """Compile a module's text as each tool that may have produced `code` would. Yields the module's
+    code, and the name of the tool's module."""
     # These run other projects' code, and its failure only means that there is no match.
     if "typeguard" in code.co_names:
         with contextlib.suppress(Exception):

@@ -1,4 +1,8 @@
-"""Finds the function in a text that compiles to a given code object."""
+"""Finds the function in a source text that compiles to a given code object.
+
+Each candidate is compiled, and its bytecode compared with the original's, ignoring line numbers,
+columns and padding instructions.
+"""
 
 import __future__
 
@@ -50,7 +54,10 @@ def match(text: Text, code: CodeType, namespace: dict[str, Any]) -> Match | None
     named.sort(key=lambda one: abs(_first_line(one[0]) - code.co_firstlineno))
     for node, owner in [*(one[:2] for one in in_place), *named]:
         node = _with_cell_prefixes(node, code)
-        if any(same_instructions(code, one) for one in _alone(node, owner, text, code, namespace)):
+        if any(
+            same_instructions(code, one)
+            for one in _compile_in_isolation(node, owner, text, code, namespace)
+        ):
             return node, owner
     for node, owner, _ in in_place[:1]:
         if _is_instrumented(node, owner, text, code, namespace):
@@ -67,7 +74,8 @@ class _File:
         self._compiled: dict[tuple[ast.stmt, int], set[CodeType]] = {}
 
     def functions_at(self, line: int) -> Iterator[tuple[FunctionNode, str | None, ast.stmt]]:
-        """Those that start on a line, each with its class's name and its top-level statement."""
+        """The functions that start on `line`, each with its class's name and its top-level
+        statement."""
         for statement in self.tree.body:
             if _first_line(statement) <= line <= (statement.end_lineno or line):
                 if statement not in self._functions:
@@ -77,7 +85,8 @@ class _File:
                         yield node, owner, statement
 
     def compiled(self, statement: ast.stmt, flags: int) -> set[CodeType]:
-        """The functions of one statement. The file's imports decide how Python calls methods."""
+        """The code objects of one top-level statement. It is compiled with the file's imports,
+        which affect the bytecode of method calls."""
         key = (statement, flags)
         if key not in self._compiled:
             imports = [
@@ -120,7 +129,8 @@ def _functions(root: ast.AST) -> Iterator[Match]:
 
 
 def _by_position(candidates: list[Any], code: CodeType) -> list[Any]:
-    """Of several lambdas on a line, those whose bodies span all of `code`, from the smallest."""
+    """Of several lambdas on one line, those whose bodies span all of `code`'s positions, innermost
+    first."""
     spans = [
         ((line, column), (end_line, end_column))
         for line, end_line, column, end_column in code.co_positions()
@@ -152,10 +162,11 @@ def _with_cell_prefixes(node: FunctionNode, code: CodeType) -> FunctionNode:
     return node
 
 
-def _alone(
+def _compile_in_isolation(
     node: FunctionNode, owner: str | None, text: Text, code: CodeType, namespace: dict[str, Any]
 ) -> Iterator[CodeType]:
-    """What `node` may compile to, in a scope that has just the variables that `code` captures."""
+    """The code objects that `node` may compile to, in a scope with exactly `code`'s free
+    variables."""
     statement = ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node
     tree: Any = ast.parse(f"def scope():\n global _\n class {owner or '_'}: pass")
     scope = tree.body[0]
@@ -170,7 +181,8 @@ def _alone(
             rewritten = copy.deepcopy(tree)
             instrumentation.rewrite_asserts(rewritten, text.content, namespace, hook)
             yield rewritten
-        # `%autoreload` compiles unparsed text, and Python's optimiser minds where lines break.
+        # `%autoreload` compiles unparsed text, and CPython's optimiser depends on where lines
+        # break.
         if code.co_firstlineno != _first_line(node):
             (scope.body[1] if owner else scope).body[-1:] = parsed(ast.unparse(statement)).body
             yield tree
@@ -188,14 +200,15 @@ def _alone(
 def _is_instrumented(
     node: FunctionNode, owner: str | None, text: Text, code: CodeType, namespace: dict[str, Any]
 ) -> bool:
-    """Whether a tool makes `code` of the text, by adding what cannot change its result."""
+    """Whether `code` is what a tool makes of the text, by adding code that cannot change its
+    result."""
     for module, tool in instrumentation.recompiled(text.content, code, namespace):
         if not any(
             one.co_firstlineno == code.co_firstlineno and same_instructions(one, code)
             for one in nested_code(module)
         ):
             continue
-        plain = _alone(node, owner, text, code, namespace)
+        plain = _compile_in_isolation(node, owner, text, code, namespace)
         if instrumentation.is_observer(tool) or any(same_but_for_probes(p, code) for p in plain):
             return True
         raise CompileError(
@@ -209,8 +222,8 @@ def _is_instrumented(
 _KINDS = (
     inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 ) | inspect.CO_ASYNC_GENERATOR
-# Python calls `a.b()` in another way if the module imports `a`, with these instructions.
-_WITHOUT_MEANING = frozenset({"NOP", "NOT_TAKEN", "EXTENDED_ARG", "PUSH_NULL", "PRECALL"})
+# Padding, and instructions that differ in `a.b()` depending on whether the module imports `a`.
+_IGNORED = frozenset({"NOP", "NOT_TAKEN", "EXTENDED_ARG", "PUSH_NULL", "PRECALL"})
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _VARIABLES = frozenset(dis.haslocal + dis.hasfree)
 _FUSED = re.compile(r"(?:LOAD|STORE)_FAST")
@@ -218,7 +231,7 @@ _LEAVES = re.compile(r"RETURN|RAISE|RERAISE|YIELD")
 _ENDS_STATEMENT = re.compile(r"POP_TOP|STORE_")
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     """An instruction, or one half of a superinstruction."""
 
     name: str
@@ -237,19 +250,19 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def same_instructions(a: CodeType, b: CodeType) -> bool:
-    """Whether they have the same parameters, and do the same with them."""
+    """Whether two code objects have the same parameters and equivalent bytecode."""
     return a == b or (_header(a) == _header(b) and _listing(a, None) == _listing(b, None))
 
 
 def same_but_for_probes(plain: CodeType, probed: CodeType) -> bool:
-    """Whether `probed` only adds statements with no branch and none of `plain`'s names.
+    """Whether `probed` is `plain` plus probes, as tracers and coverage tools insert.
 
-    Those are what tracers and coverage tools insert.
+    A probe is a statement that has no branch and uses none of `plain`'s variables.
     """
     names = {
         step.argument
         for code in (plain, *nested_code(plain))
-        for step in _steps(code)
+        for step in _instructions(code)
         if _is_variable(step)
     }
     names.update(_header(plain)[0])
@@ -263,11 +276,12 @@ def _header(code: CodeType) -> tuple[Any, ...]:
 
 
 def _listing(code: CodeType, names: set[str] | None) -> list[Any]:
-    """With `names`, the statements that use none of them are left out."""
-    steps = list(_steps(code))
+    """The normalised instructions of `code`. With `names`, probes that use none of them are left
+    out."""
+    steps = list(_instructions(code))
     if names is not None:
         steps = list(_without_probes(steps, names))
-    steps = [step for step in steps if step.name not in _WITHOUT_MEANING]
+    steps = [step for step in steps if step.name not in _IGNORED]
     offsets = [step.offset for step in steps]
 
     def spelled(value: Any) -> Any:
@@ -281,23 +295,27 @@ def _listing(code: CodeType, names: set[str] | None) -> list[Any]:
     ]
 
 
-def _steps(code: CodeType) -> Iterator[_Step]:
+def _instructions(code: CodeType) -> Iterator[_Instruction]:
     for one in dis.get_instructions(code):
         if len(halves := _FUSED.findall(one.opname)) == 2:
             for name, variable in zip(halves, one.argval, strict=True):
-                yield _Step(name, variable, one.opcode, one.offset, 1 if "LOAD" in name else -1)
+                yield _Instruction(
+                    name, variable, one.opcode, one.offset, 1 if "LOAD" in name else -1
+                )
             continue
         name = one.opname.replace("LOAD_METHOD", "LOAD_ATTR").removesuffix("_BORROW")
         # `dis` does not look up the constant of Python 3.11's `KW_NAMES`.
         argument = code.co_consts[one.arg or 0] if one.opcode in dis.hasconst else one.argval
-        yield _Step(name, argument, one.opcode, one.offset, dis.stack_effect(one.opcode, one.arg))
+        yield _Instruction(
+            name, argument, one.opcode, one.offset, dis.stack_effect(one.opcode, one.arg)
+        )
 
 
-def _is_variable(step: _Step) -> bool:
+def _is_variable(step: _Instruction) -> bool:
     return step.opcode in _VARIABLES or step.name.endswith("_GLOBAL")
 
 
-def _without_probes(steps: list[_Step], names: set[str]) -> Iterator[_Step]:
+def _without_probes(steps: list[_Instruction], names: set[str]) -> Iterator[_Instruction]:
     at = 0
     while at < len(steps):
         if (end := _end_of_probe(steps, at, names)) is None:
@@ -305,7 +323,7 @@ def _without_probes(steps: list[_Step], names: set[str]) -> Iterator[_Step]:
         at = at + 1 if end is None else end
 
 
-def _end_of_probe(steps: list[_Step], start: int, names: set[str]) -> int | None:
+def _end_of_probe(steps: list[_Instruction], start: int, names: set[str]) -> int | None:
     depth = 0
     for at in range(start, len(steps)):
         step = steps[at]

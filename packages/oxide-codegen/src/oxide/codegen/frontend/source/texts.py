@@ -1,8 +1,8 @@
-"""The texts that a function's source may be in, when its code names no file that holds it.
+"""Candidate source texts, for a function whose code object names no file that holds it.
 
-It may have been typed at a prompt, or have come from another process: cloudpickle sends a
-function's bytecode without its text, and without the name of its file. So kernels bring texts
-along. Each is only a candidate, until `matching` compiles it to the same code.
+It may have been typed at a prompt or in a notebook, or have come from another process: cloudpickle
+sends a function's bytecode without its source or its file name. So a pickled kernel carries source
+texts along. A text is only a candidate until `matching` has compiled it to the same code.
 """
 
 import ast
@@ -33,14 +33,14 @@ class Text(NamedTuple):
     content: str
 
 
-# Each use of these is a single step, so that threads and forks need no lock.
+# Every operation on these is atomic, so threads and forks need no lock.
 _received: dict[Text, int] = {}
 _sent: set[int] = set()
 _clock = itertools.count()
 
 
 def local_text(name: str, namespace: dict[str, Any] | None = None) -> Text:
-    """What Python has under that name, which is empty if it has nothing."""
+    """The text that `linecache` has under `name`, which is empty if there is none."""
     return Text(name, "".join(linecache.getlines(name, namespace)))
 
 
@@ -67,7 +67,7 @@ def typed_texts(code: CodeType) -> Iterator[Text]:
 
 
 def name_here(text: Text) -> str:
-    """A file name under which messages find this very text, whatever is on the disk."""
+    """A file name under which `linecache`, and so error messages, find exactly this text."""
     if local_text(text.name) == text:
         return text.name
     digest = hashlib.sha256(text.content.encode(errors="surrogatepass")).hexdigest()
@@ -78,9 +78,11 @@ def name_here(text: Text) -> str:
 
 
 def send(needed: Iterable[Text]) -> tuple[Text, ...]:
-    """`needed`, and the texts that a function passed to the kernel is likely to be in.
+    """The texts to pickle with a kernel: `needed`, and those that may define a function passed to
+    it.
 
-    Those are the script, the notebook's cells, and what was received, which a scheduler passes on.
+    Those are the main script, the notebook's cells, and the texts that this process received, since
+    it may be a scheduler that forwards the kernel.
     """
     chosen, room = set(needed), _SPARE_CHARACTERS
     script = getattr(sys.modules.get("__main__"), "__file__", None)
@@ -94,7 +96,8 @@ def send(needed: Iterable[Text]) -> tuple[Text, ...]:
 
 
 def receive(texts: Iterable[Text]) -> None:
-    """Keep what `send` gave. A process's own are left out, or they would change its next pickle."""
+    """Keep the texts that `send` gave. This process's own are skipped, or they would change its
+    next pickle."""
     _received.update({text: next(_clock) for text in texts if hash(text) not in _sent})
     room = _KEPT_CHARACTERS
     for text in _newest_received():
@@ -147,7 +150,7 @@ def _magics(cell: Text) -> Iterator[Text]:
 
 
 def parsed(content: str) -> ast.Module:
-    """The syntax of a text, which is empty if that is not Python."""
+    """Parse `content`. The module is empty if it is not valid Python."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(content)
@@ -161,13 +164,13 @@ def _is_alias_or_module(name: str) -> bool:
 
 
 def is_copy(namespace: dict[str, Any]) -> bool:
-    """Whether these globals are no module's own, as with a function that was unpickled by value."""
+    """Whether these globals belong to no imported module, as for a function unpickled by value."""
     module = sys.modules.get(str(namespace.get("__name__")))
     return getattr(module, "__dict__", None) is not namespace
 
 
 def is_named(value: Any) -> bool:
-    """Whether a function or a class is what its module has under its name."""
+    """Whether a function or a class can be found again by its module and qualified name."""
     try:
         found = functools.reduce(
             getattr, value.__qualname__.split("."), sys.modules[value.__module__]

@@ -1,1 +1,1 @@
-"""What each node of Python's syntax does."""
+"""The evaluation of each kind of AST node."""

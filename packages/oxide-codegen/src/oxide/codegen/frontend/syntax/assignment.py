@@ -1,4 +1,7 @@
-"""Assigns to names, attributes, items and patterns of those."""
+"""Binds values to targets: assignment, unpacking, augmented assignment and `match`.
+
+In a `match`, a pattern that fails jumps to the next case, and one that matches falls through.
+"""
 
 import ast
 from functools import partial
@@ -19,11 +22,11 @@ from oxide.codegen.frontend.values import Array, Fields, Mutable, Union
 def assign(cx: Context, target: ast.expr, value: Any) -> None:
     match target:
         case ast.Name(name):
-            variables.store(cx, name, permissions.as_variable(cx, name, value))
+            variables.store(cx, name, permissions.restrict_variable(cx, name, value))
         case ast.Attribute(holder, private):
             owner, name = cx.evaluate(holder), cx.frame.function.definition.mangle(private)
             if isinstance(owner, Mutable):
-                value = permissions.as_fields(cx, owner.cls, {name: value})[name]
+                value = permissions.restrict_fields(cx, owner.cls, {name: value})[name]
             set_attribute(cx, owner, name, value)
         case ast.Subscript(owner, key):
             subscripts.set_item(cx, cx.evaluate(owner), cx.evaluate(key), value)
@@ -42,17 +45,18 @@ def _unpack(cx: Context, targets: list[ast.expr], value: Any) -> tuple[Any, ...]
         items = arrays.unpack(cx, value, len(targets))
     else:
         items = sequences.collect(cx, value)
-    shared = share_out(cx, items, len(targets), star)
+    shared = _distribute(cx, items, len(targets), star)
     if shared is None:
         expected = f"{len(targets)}" if star is None else f"at least {len(targets) - 1}"
         raise cx.python_error(ValueError, f"expected {expected} values to unpack, got {len(items)}")
     return shared
 
 
-def share_out(
+def _distribute(
     cx: Context, items: tuple[Any, ...], count: int, star: int | None
 ) -> tuple[Any, ...] | None:
-    """One value for each of `count` targets, with a list for the one at `star`; else `None`."""
+    """Distribute `items` over `count` targets, with a list for the starred one; `None` if they do
+    not fit."""
     if star is None:
         return items if len(items) == count else None
     end = len(items) - (count - star - 1)
@@ -97,7 +101,7 @@ def execute_match(cx: Context, node: ast.Match) -> None:
         for case in node.cases:
             joined(cx, partial(one_case, subject, case, done))
 
-    # Taking each option of a union alone shows when the cases cover them all.
+    # Matching each member of a union separately shows when the cases are exhaustive.
     each(cx, cx.evaluate(node.subject), lambda subject: joined(cx, partial(cases, subject)))
 
 
@@ -152,7 +156,7 @@ def _match_sequence(cx: Context, patterns: list[ast.pattern], subject: Any, fail
     if not issubclass(python_type(subject), tuple | list | range):
         failed.jump()
     star = next((at for at, inner in enumerate(patterns) if isinstance(inner, ast.MatchStar)), None)
-    items = share_out(cx, sequences.collect(cx, subject), len(patterns), star)
+    items = _distribute(cx, sequences.collect(cx, subject), len(patterns), star)
     if items is None:
         failed.jump()
     for inner, item in zip(patterns, items, strict=True):

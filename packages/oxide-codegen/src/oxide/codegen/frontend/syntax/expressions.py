@@ -8,7 +8,7 @@ from oxide.codegen.frontend import calls, variables
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import operators, sequences, subscripts, text
 from oxide.codegen.frontend.flow.join import branch
-from oxide.codegen.frontend.inlining import drive
+from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.source.definition import Comprehension, FunctionNode
 from oxide.codegen.frontend.structure import describe
@@ -25,7 +25,8 @@ OPERATORS: dict[type[ast.AST], str] = {
 
 
 def condition(cx: Context, node: ast.expr) -> Any:
-    """The truth of `node`. The operands of `and` and `or` then need no common type."""
+    """Evaluate `node` for its truth only, so that the operands of `and` and `or` need no common
+    type."""
     if not isinstance(node, ast.BoolOp):
         return cx.truth(cx.evaluate(node))
     return _short_circuit(cx, node.op, node.values, lambda operand: condition(cx, operand))
@@ -131,7 +132,8 @@ def _slice(cx: Context, node: ast.Slice) -> Any:
 
 
 def make_closure(cx: Context, node: FunctionNode | Comprehension) -> Closure:
-    """The function that `node` defines, sharing the variables that it names with this frame."""
+    """The closure that `node` defines. It shares the slots of its free variables with this
+    frame."""
     outer = cx.frame.function
     definition = outer.definition.nested(node)
     places = {name: variables.place_of(cx, name) for name in definition.free}
@@ -167,7 +169,7 @@ def _yield(cx: Context, node: ast.Yield | ast.YieldFrom) -> Any:
     if isinstance(node, ast.Yield):
         frame.consumer(value)
     elif isinstance(value, Generator):
-        return drive(cx, value, frame.consumer, frame.unrolled)
+        return inline_generator(cx, value, frame.consumer, frame.unrolled)
     else:
         cx.iterate(value, frame.consumer, unroll=frame.unrolled)
     return None

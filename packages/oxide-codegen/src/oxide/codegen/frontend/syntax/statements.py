@@ -1,4 +1,4 @@
-"""Executes statements."""
+"""Executes statements: loops, `raise` and `assert`, `with`, and the simple ones."""
 
 import ast
 import contextlib
@@ -15,9 +15,9 @@ from oxide.codegen.frontend.data import text
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
-from oxide.codegen.frontend.flow.loops import count_pass, endless_loop, try_folding
+from oxide.codegen.frontend.flow.loops import count_iteration, endless_loop, try_folding
 from oxide.codegen.frontend.flow.unions import each, each_of
-from oxide.codegen.frontend.inlining import drive
+from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.intrinsics import handles
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.structure import describe, python_type
@@ -27,28 +27,28 @@ from oxide.codegen.frontend.syntax.expressions import condition, make_closure
 from oxide.codegen.frontend.values import UNBOUND, Record, Scalar, Text, Union, is_constant
 from oxide.runtime.abi.image import ReportedArgument, has_own_methods
 
-_MAX_UNASKED_UNROLL = 1024
+_MAX_IMPLICIT_UNROLL = 1024
 
 
 def execute_for(cx: Context, node: ast.For) -> None:
     iterable = cx.evaluate(node.iter)
 
-    def passes(after: Join, unroll: bool) -> None:
-        def one_pass(item: object) -> None:
+    def iterations(after: Join, unroll: bool) -> None:
+        def iteration(item: object) -> None:
             assign(cx, node.target, item)
             _body(cx, node, after)
 
-        cx.iterate(iterable, one_pass, unroll=unroll)
+        cx.iterate(iterable, iteration, unroll=unroll)
 
-    too_long = isinstance(iterable, range) and iterable[_MAX_UNASKED_UNROLL:]
+    too_long = isinstance(iterable, range) and iterable[_MAX_IMPLICIT_UNROLL:]
     is_run_time = isinstance(iterable, Record) and iterable.cls is range
-    _loop(cx, node, passes, can_unroll=not too_long and not is_run_time)
+    _loop(cx, node, iterations, can_unroll=not too_long and not is_run_time)
 
 
 def execute_while(cx: Context, node: ast.While) -> None:
-    def passes(after: Join, unroll: bool) -> None:
+    def iterations(after: Join, unroll: bool) -> None:
         def until_false(finished: Join) -> None:
-            def one_pass() -> None:
+            def iteration() -> None:
                 holds = condition(cx, node.test)
                 if unroll and isinstance(holds, Scalar):
                     raise _NotUnrollable
@@ -57,19 +57,19 @@ def execute_while(cx: Context, node: ast.While) -> None:
 
             def at_compile_time() -> None:
                 while True:
-                    count_pass(cx)
-                    one_pass()
+                    count_iteration(cx)
+                    iteration()
 
-            for _ in range(_MAX_UNASKED_UNROLL * unroll):
-                one_pass()
+            for _ in range(_MAX_IMPLICIT_UNROLL * unroll):
+                iteration()
             if unroll:
                 raise _NotUnrollable
             try_folding(cx, at_compile_time)
-            endless_loop(cx, one_pass)
+            endless_loop(cx, iteration)
 
         joined(cx, until_false)
 
-    _loop(cx, node, passes, can_unroll=True)
+    _loop(cx, node, iterations, can_unroll=True)
 
 
 class _NotUnrollable(Exception):
@@ -77,13 +77,16 @@ class _NotUnrollable(Exception):
 
 
 def _loop(
-    cx: Context, node: ast.For | ast.While, passes: Callable[[Join, bool], None], can_unroll: bool
+    cx: Context,
+    node: ast.For | ast.While,
+    iterations: Callable[[Join, bool], None],
+    can_unroll: bool,
 ) -> None:
-    """Try the loop as a loop, and unrolled if its body needs that."""
+    """Compile a loop as a run-time loop, and unroll it if that raises `UnrollError`."""
 
     def attempt(unroll: bool) -> None:
         def whole(after: Join) -> None:
-            passes(after, unroll)
+            iterations(after, unroll)
             cx.execute(node.orelse)
 
         joined(cx, whole)
@@ -111,9 +114,9 @@ def _loop(
 def _body(cx: Context, node: ast.For | ast.While, after: Join) -> None:
     frame = cx.frame
 
-    def body(next_pass: Join) -> None:
+    def body(next_iteration: Join) -> None:
         outer = frame.jumps
-        frame.jumps = outer | {"break": after.jump, "continue": next_pass.jump}
+        frame.jumps = outer | {"break": after.jump, "continue": next_iteration.jump}
         try:
             cx.execute(node.body)
         finally:
@@ -154,21 +157,22 @@ def _throw(cx: Context, exception: Any) -> NoReturn:
     if isinstance(exception, BaseException):
         args = (str(exception),) if has_own_methods(cls) else exception.args
     if cls is CompileError:
-        # How code in the kernel language refuses its caller.
+        # Kernel-language code raises `CompileError` to reject its caller at compile time.
         raise cx.error(*(_message(cx, (arg,)).template.format(*"?" * 8) for arg in args))
     if has_own_methods(cls) and not isinstance(exception, BaseException):
         names, given = (*[None] * len(args), *keywords), (*args, *keywords.values())
-        each_of(cx, given, lambda *options: _throw_own(cx, cls, names, options))
+        each_of(cx, given, lambda *options: _throw_custom(cx, cls, names, options))
     if keywords:
         raise cx.python_error(TypeError, f"{cls.__name__}() takes no keyword arguments")
     message = _message(cx, args)
     fail(cx, cls, message.template, message.values)
 
 
-def _throw_own(
+def _throw_custom(
     cx: Context, cls: type[BaseException], names: tuple[str | None, ...], given: tuple[Any, ...]
 ) -> NoReturn:
-    """The host calls the class with the same arguments, so its methods may be any Python."""
+    """Raise an exception class that has methods of its own. The host constructs it with the same
+    arguments, so those methods may be any Python."""
     values: list[Any] = []
 
     def reported(argument: Any) -> Any:
@@ -197,7 +201,8 @@ def execute_assert(cx: Context, node: ast.Assert) -> None:
             return Text(literal(f"assert {ast.unparse(node.test)}"), ())
         return _message(cx, (cx.evaluate(node.msg),))
 
-    # The message is evaluated only on failure, yet the thread may have to go on after the check.
+    # The message is evaluated only on failure. It is still a `check` and not a `raise`, since a
+    # failed thread may have to keep running.
     def report() -> None:
         reason = message()
         check(cx, holds, AssertionError, reason.template, reason.values)
@@ -212,7 +217,8 @@ _GeneratorContext = contextlib._GeneratorContextManager
 
 
 class _Jump:
-    """The class of a record of how the body ended. Each way has a field of its own name."""
+    """The class of the record that says how a `with` body ended. Its one field names the kind of
+    jump."""
 
 
 @handles(_GeneratorContext)
@@ -222,6 +228,7 @@ def _generator_context(cx: Context, function: Any, args: Any, kwargs: Any) -> Re
 
 
 def execute_with(cx: Context, node: ast.With) -> None:
+    """Execute `with`. A jump out of the body is deferred until the context manager has exited."""
     if cx.frame.function.definition.yields_in(node) and not cx.frame.manages_context:
         raise cx.error(
             "a generator cannot yield inside `with`: a `break` in its consumer would skip the exit",
@@ -240,7 +247,7 @@ def _enter(cx: Context, items: Sequence[ast.withitem], body: list[ast.stmt]) -> 
     def inside(entered: Any) -> None:
         if item.optional_vars is not None:
             assign(cx, item.optional_vars, entered)
-        cx.write(ending, _holding_jumps(cx, partial(_enter, cx, items[1:], body)))
+        cx.write(ending, _deferring_jumps(cx, partial(_enter, cx, items[1:], body)))
 
     def resume(jump: Record | None) -> None:
         for kind, value in jump.fields.items() if jump is not None else ():
@@ -258,7 +265,7 @@ def _manage(cx: Context, manager: Any, inside: Callable[[Any], None]) -> None:
             cx.write(yields, 1 if yields.value == 0 else 2)
             inside(entered)
 
-        drive(cx, manager.fields["generator"], once, unroll=False, manages_context=True)
+        inline_generator(cx, manager.fields["generator"], once, unroll=False, manages_context=True)
         if yields.value != 1:
             raise cx.error("a context manager's generator must yield exactly once on every path")
         return
@@ -273,8 +280,9 @@ def _manage(cx: Context, manager: Any, inside: Callable[[Any], None]) -> None:
         )
 
 
-def _holding_jumps(cx: Context, body: Callable[[], None]) -> Any:
-    """Evaluate `body`, and give a record of the jump that it ended with, or `None`."""
+def _deferring_jumps(cx: Context, body: Callable[[], None]) -> Any:
+    """Evaluate `body`, and return a record of the jump that it ended with, or `None`, without
+    taking it."""
     frame = cx.frame
 
     def held(end: Join) -> None:
