@@ -132,7 +132,7 @@ def test_ptx_too_new_for_the_driver_names_both_versions_and_the_remedy(with_fake
         from oxide.runtime.cuda import driver, program
         cu.cuDriverGetVersion = lambda: (OK, 12040)
         cu.cuModuleLoadDataEx = lambda *args: (cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION, None)
-        context = types.SimpleNamespace(call_beside_capture=driver.checked)
+        context = types.SimpleNamespace(call_relaxed=driver.checked)
         image = types.SimpleNamespace(name="k", format="ptx", code=b".version 8.5")
         program.Function(context, image)
     """)

@@ -204,8 +204,8 @@ def hammer(bins: ox.Mut, passes: int):
 
 
 def test_memory_follows_the_bytes_touched_and_not_the_accesses(monkeypatch):
-    monkeypatch.setattr(checking, "_MOST_BYTES", 4 << 20)
-    monkeypatch.setattr(checking, "_LEAST_BYTES", 4 << 20)
+    monkeypatch.setattr(checking, "_MAX_ARENA_BYTES", 4 << 20)
+    monkeypatch.setattr(checking, "_MIN_ARENA_BYTES", 4 << 20)
     bins, large = np.zeros(64, np.int32), np.zeros(1 << 22, np.float32)
     with rt.Stream("cpu"), rt.check():
         hammer[1, 256](bins, 2000)

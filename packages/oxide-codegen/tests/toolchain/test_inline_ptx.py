@@ -322,7 +322,7 @@ def test_the_drivers_log_is_traced_to_the_python_line(no_assembler):
     line = compiled.ptx[: compiled.ptx.index("add.f32")].count("\n") + 1
 
     class RefusingContext:
-        def call_beside_capture(self, function, code, count, options, values):
+        def call_relaxed(self, function, code, count, options, values):
             assert count == len(options) == len(values)
             log = f"ptxas application ptx input, line {line}; error   : Arguments mismatch"
             log += " for instruction 'add'\nptxas fatal   : Ptx assembly aborted due to errors"

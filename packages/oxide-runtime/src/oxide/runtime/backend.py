@@ -1,4 +1,8 @@
-"""What the CPU and CUDA devices each implement for the rest of the runtime."""
+"""`Device`, and the interface that the CPU and CUDA back ends implement.
+
+A `Backend` owns a memory space, its `Queue`s (streams) and its `Program`s (loaded kernels). A
+parameter that is typed `Any` takes an object of the same back end: its queue, marker or config.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ MemoryKind = Literal["device", "pinned", "managed"]
 
 
 class Marker(ABC):
-    """A point in a queue's work."""
+    """A recorded event: a point in a queue's work."""
 
     @abstractmethod
     def reached(self) -> bool:
@@ -37,7 +41,7 @@ class Queue(ABC):
     """A device's stream: work runs in the order it was submitted."""
 
     permanent: bool = True
-    """False for another library's stream, which may be destroyed once the call is over."""
+    """False for another library's stream, which may be destroyed as soon as our call returns."""
 
     @abstractmethod
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
@@ -48,11 +52,11 @@ class Queue(ABC):
         """Copy to the host. The data is there once the queue has drained."""
 
     @abstractmethod
-    def copy(self, address: int, source: int, walk: StridedCopy) -> None:
+    def copy(self, address: int, source: int, plan: StridedCopy) -> None:
         """Copy between two arrays on the device, which do not overlap."""
 
     def copy_from_peer(self, address: int, source: int, peer: Any, nbytes: int) -> None:
-        """Copy from the GPU that the queue `peer` is on."""
+        """Copy from another GPU. `peer` is any queue on that GPU."""
         raise NotImplementedError("only a GPU has peers")
 
     @abstractmethod
@@ -61,7 +65,7 @@ class Queue(ABC):
 
     @abstractmethod
     def mark(self) -> Marker:
-        """Return the point after the work submitted so far."""
+        """Record an event after the work submitted so far."""
 
     @abstractmethod
     def wait_for(self, earlier: Any) -> None:
@@ -80,7 +84,7 @@ class Queue(ABC):
         return device.sm_count
 
     def is_capturing(self) -> bool:
-        """Say whether another library is recording this queue's work into a graph."""
+        """Say whether another library is capturing this stream into a CUDA graph."""
         return False
 
     @abstractmethod
@@ -102,27 +106,30 @@ class Program(ABC):
 
     @abstractmethod
     def configure(self, geometry: Geometry, shared_bytes: int) -> Any:
-        """Turn a geometry within the chip's limits into what `launch` takes.
+        """Return the launch config for a geometry that is within the chip's limits.
 
         Raises:
             LaunchError: This code cannot run with that geometry.
         """
 
     @abstractmethod
-    def encode(self, tiling: TensorMapFields) -> bytes:
-        """Return the bytes of a tensor map."""
+    def encode(self, fields: TensorMapFields) -> bytes:
+        """Encode a TMA descriptor."""
 
     @abstractmethod
     def fault_flag_address(self, queue: Any) -> int:
-        """Return what to pass in the fault slot of a launch on `queue`."""
+        """Return the address of the fault flag that a launch on `queue` takes."""
 
     @abstractmethod
     def launch(self, config: Any, queue: Any, buffer: ParameterBuffer) -> None:
         """Run the kernel. The buffer may be reused as soon as this returns."""
 
     def bind(self, config: Any, queue: Any, buffer: ParameterBuffer) -> Callable[[], tuple[int]]:
-        """Return the quickest way to repeat a launch. If it gives a status other than 0, nothing
-        has run, and `launch` knows what to do."""
+        """Return a function that repeats this launch with the least host time.
+
+        It returns `(status,)`. On a nonzero status nothing has run, and the caller falls back to
+        `launch`, which retries or raises.
+        """
 
         def start() -> tuple[int]:
             self.launch(config, queue, buffer)
@@ -137,7 +144,7 @@ class Backend(ABC):
     default_queue: Queue
     spare_address: int
     libraries: tuple[Callable[[], Queue], ...] = ()
-    """Each gives the queue on which another library is now working."""
+    """For each other library in use, a function that returns its current stream."""
 
     @abstractmethod
     def load(self, image: KernelImage, device: Device) -> Program:
@@ -149,7 +156,7 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, queue: Any, kind: MemoryKind) -> int:
-        """Return the address of memory that later work on `queue` may use.
+        """Allocate memory in stream order on `queue`, and return its address.
 
         Raises:
             MemoryError: The device has no room.
@@ -157,21 +164,21 @@ class Backend(ABC):
 
     @abstractmethod
     def free(self, address: int, writer: Any, readers: Iterable[Any], exported: bool) -> None:
-        """Release memory after the work on those queues, or after all work if it was `exported`.
+        """Free memory after the work on `writer` and `readers`. Safe to call from a finalizer.
 
-        Safe to call from a finalizer.
+        `exported` memory may be in use on unknown streams, and so waits for the whole device.
         """
 
     def release_memory(self) -> None:  # noqa: B027 (only a GPU keeps any)
-        """Give back the memory that is kept for later allocations."""
+        """Return the pool's free memory to the driver."""
 
     @abstractmethod
     def build_graph(self, enqueue: Callable[[Queue], None]) -> Callable[[Any], None]:
-        """Return a function that gives a queue the same work as `enqueue` does, but sooner."""
+        """Return a function that submits the same work as `enqueue`, as one graph if possible."""
 
     @abstractmethod
     def acquire_queue(self) -> Queue:
-        """Return an idle queue that nobody else holds."""
+        """Return an idle queue for a new `Stream`."""
 
     @abstractmethod
     def release_queue(self, queue: Any) -> None:
@@ -182,7 +189,7 @@ class Backend(ABC):
         """Return the queue of a CUDA stream handle. Raises `LaunchError` for another device's."""
 
     def any_queue_for(self, handle: int) -> Queue:
-        """As `queue_for`, but only to order work with it, so it may be on any GPU."""
+        """As `queue_for`, but accept any GPU's stream. For use with `wait_for` only."""
         return self.queue_for(handle)
 
     @abstractmethod
@@ -224,7 +231,7 @@ class DeviceInfo:
 
 
 class Device:
-    """A GPU, or the CPU standing in for one. Get one from `rt.device`; each exists once.
+    """A GPU, or the CPU device that models one. Get one from `rt.device`; each is a singleton.
 
     Attributes:
         name: The GPU's marketing name, or a description of the CPU device.
@@ -254,7 +261,7 @@ class Device:
         self.target: Final = arch if self.is_gpu else f"cpu:{arch}"
         self.sm_count: Final = sm_count
         self.max_shared_bytes: Final = min(max_shared_bytes, ARCHITECTURES[arch].max_shared_bytes)
-        # The chip's own, which decides what machine code it runs.
+        # The real chip's, even under `OXIDE_CUDA_ARCH`. It decides which cubins can be loaded.
         self._capability = capability or ARCHITECTURES[arch].capability
         self._spelling = spelling
         self._ordinal = ordinal

@@ -1,4 +1,9 @@
-"""The arrays of a checked launch: which memory to watch, and whose element an address is."""
+"""The host's side of the race checker: a launch's arena, the memory to check, and the report's
+text.
+
+The checking itself is done by the instrumented kernel, on the CPU. `abi.checking` has the records
+that the two share.
+"""
 
 import contextlib
 import linecache
@@ -37,7 +42,7 @@ from oxide.runtime.layout import Layout, address_of, group_by_span, layout_of, o
 
 
 class Argument(NamedTuple):
-    """An array as the kernel got it."""
+    """An array argument, as decoded from the parameter buffer."""
 
     param: ArrayParam
     address: int
@@ -53,7 +58,7 @@ class Argument(NamedTuple):
 
 
 def unpack(params: Sequence[Param], tensor_maps: int, data: memoryview) -> list[Argument]:
-    """The arrays in a parameter buffer that have elements."""
+    """Return the non-empty arrays in a parameter buffer."""
     slots = [slot for slot in parameter_slots(params, tensor_maps) if slot.kind == "address"]
     arrays = [param for param in params if isinstance(param, ArrayParam)]
     arguments = []
@@ -66,7 +71,7 @@ def unpack(params: Sequence[Param], tensor_maps: int, data: memoryview) -> list[
 
 
 def watched_spans(arguments: Sequence[Argument]) -> list[tuple[int, int, int]]:
-    """The bounds and the granule of each stretch of memory in which something may be written."""
+    """Return a `SPAN` (low, high, granule) for each address range that the launch may write."""
     spans = []
     for group in group_by_span(arguments, lambda each: (each.address, each.layout)):
         if any(argument.param.written for argument in group):
@@ -77,7 +82,7 @@ def watched_spans(arguments: Sequence[Argument]) -> list[tuple[int, int, int]]:
 
 
 def _edges(argument: Argument, low: int) -> Iterator[int]:
-    """Numbers whose common divisor divides where every access to the array begins and ends."""
+    """Yield offsets and sizes whose GCD divides the start and end of every access to the array."""
     yield argument.address - low
     yield from argument.layout.strides
     dtypes: list[np.dtype[Any]] = [argument.layout.dtype]
@@ -90,7 +95,7 @@ def _edges(argument: Argument, low: int) -> Iterator[int]:
 
 
 def elements_at(arguments: Sequence[Argument], address: int) -> list[str]:
-    """How each argument that has the byte at `address` would index it."""
+    """Return an expression such as `x[3, 4]` for each argument that holds the byte at `address`."""
     byte = layout_of(np.dtype(np.uint8), (), ())
     return [
         f"{argument.param.name}[{', '.join(map(str, _index(argument, address, byte))) or '()'}]"
@@ -100,7 +105,7 @@ def elements_at(arguments: Sequence[Argument], address: int) -> list[str]:
 
 
 def _index(argument: Argument, address: int, byte: Layout) -> list[int]:
-    """Halves each axis in turn, which works for any strides."""
+    """Find the index of an address by bisecting each axis in turn, which works for any strides."""
     dtype, strides = argument.layout.dtype, argument.layout.strides
     shape, offset, index = list(argument.layout.shape), address - argument.address, []
     for axis, stride in enumerate(strides):
@@ -149,7 +154,7 @@ def _low(word: int, bits: int) -> int:
 
 @dataclass(frozen=True)
 class Reporter:
-    """Knows the names of one launch's threads, lines and elements."""
+    """Words a report: it names one launch's threads, source lines and array elements."""
 
     kernel: str
     code: Instrumentation
@@ -157,7 +162,7 @@ class Reporter:
     arguments: Sequence[Argument]
 
     def error(self, problem: int, earlier: int, later: int, address: int, block: int) -> Exception:
-        """The exception that the fields of a `REPORT` stand for."""
+        """Return the exception for the fields of a `REPORT`."""
         if problem == Problem.EXHAUSTED:
             return MemoryError(f"kernel {self.kernel} is too large a launch to check; try less")
         first, second = _Access.of(earlier), _Access.of(later)
@@ -165,7 +170,7 @@ class Reporter:
         match problem:
             case Problem.RACE:
                 heading = f"data race on {self._element(address, block)}"
-                hint = _cure(first, second)
+                hint = _race_hint(first, second)
             case Problem.UNWRITTEN:
                 heading = f"read of unwritten shared memory, {self._element(address, block)}"
                 hint = "shared memory starts with any contents, so write it first"
@@ -224,7 +229,7 @@ class Reporter:
         ]
 
     def _block(self, number: int) -> Dim3:
-        """Blocks are numbered from 1, cluster by cluster."""
+        """Return a block's position in the grid. Blocks are numbered from 1, cluster by cluster."""
         grid, cluster = np.array(self.geometry.grid), self.geometry.cluster
         which, within = divmod(number - 1, math.prod(cluster))
         corner = np.multiply(_position(which, tuple(grid // cluster)), cluster)
@@ -266,7 +271,7 @@ def _shared_index(array: SharedArray, offset: int) -> list[int]:
     return [tile, line, along] if array.tile_order == "C" else [tile, along, line]
 
 
-def _cure(first: _Access, second: _Access) -> str:
+def _race_hint(first: _Access, second: _Access) -> str:
     if min(first.kind, second.kind) >= Kind.ATOMIC_READ:
         scope = _SCOPES[min(first.kind & 3, second.kind & 3)]
         return f'scope="{scope}" does not include both threads, so widen it'
@@ -274,14 +279,13 @@ def _cure(first: _Access, second: _Access) -> str:
         return f"{_HARDWARE[first.channel]} goes on until it is waited for"
     if second.channel:
         return "no barrier or wait comes between the two"
-    if first.site == second.site:  # As in `counts[k] += 1`, which no barrier mends.
-        return (
-            f"if either may come first, use `ox.atomic`; otherwise\n    {_barrier(first, second)}"
-        )
-    return _barrier(first, second)
+    if first.site == second.site:  # As in `counts[k] += 1`, which no barrier fixes.
+        otherwise = _barrier_hint(first, second)
+        return f"if either may come first, use `ox.atomic`; otherwise\n    {otherwise}"
+    return _barrier_hint(first, second)
 
 
-def _barrier(first: _Access, second: _Access) -> str:
+def _barrier_hint(first: _Access, second: _Access) -> str:
     if first.block != second.block:
         return "blocks are ordered only by a grid or cluster barrier, or by release and acquire"
     if first.rank // 32 == second.rank // 32:
@@ -290,17 +294,17 @@ def _barrier(first: _Access, second: _Access) -> str:
 
 
 _MAX_BLOCKS = (1 << BLOCK_BITS) - 1
-_MOST_BYTES = 1 << 35
-"""The code links its records by 32-bit counts of words."""
-_LEAST_BYTES = 1 << 28
+_MAX_ARENA_BYTES = 1 << 35
+"""The kernel links its records by 32-bit offsets in 8-byte words."""
+_MIN_ARENA_BYTES = 1 << 28
 _RESERVE_SHARE = 8
 
 
 class Session:
-    """Address space that takes real memory only as the checker uses it, and is freed with this.
+    """The arena of one checked launch: virtual memory that is committed only as it is touched.
 
     Attributes:
-        address: That of the `SESSION` at its start.
+        address: The address of the arena, which starts with a `SESSION`.
 
     Raises:
         LaunchError: The grid has more blocks than the checker can tell apart.
@@ -341,15 +345,15 @@ class Session:
 
 def _reserve() -> mmap.mmap:
     options = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-    size = _MOST_BYTES
-    while size >= _LEAST_BYTES:
+    size = _MAX_ARENA_BYTES
+    while size >= _MIN_ARENA_BYTES:
         try:
             memory = mmap.mmap(-1, size, **options)
         except OSError:
             size //= 2
             continue
-        # Faults on small pages would take longer than the checking.
+        # Page faults on small pages would take longer than the checking.
         with contextlib.suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
-    raise MemoryError(f"the checker cannot reserve {_LEAST_BYTES:,} bytes of address space")
+    raise MemoryError(f"the checker cannot reserve {_MIN_ARENA_BYTES:,} bytes of address space")

@@ -1,4 +1,5 @@
-"""The fewest loops, over the widest units, that copy one strided array to another."""
+"""The operands of a back end's commands: strided copies, launch geometries, parameters, TMA
+maps."""
 
 import ctypes
 import math
@@ -16,18 +17,18 @@ from oxide.runtime.layout import Layout, Shape
 
 
 class StridedCopy(NamedTuple):
-    """Nested loops, outermost first, with their steps in bytes."""
+    """A copy as a loop nest, outermost loop first, with the strides in bytes."""
 
     unit: int
-    """The bytes moved at a time: a power of two that divides every address."""
+    """The bytes in each element moved: a power of two that divides every address."""
     lengths: Shape
-    steps: Shape
-    source_steps: Shape
+    strides: Shape
+    source_strides: Shape
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether it moves one run of bytes."""
-        return self.steps == self.source_steps == (self.unit,)
+        """Whether it is a plain `memcpy`."""
+        return self.strides == self.source_strides == (self.unit,)
 
     @property
     def nbytes(self) -> int:
@@ -36,12 +37,15 @@ class StridedCopy(NamedTuple):
 
 
 def plan_copy(address: int, layout: Layout, source: int, source_layout: Layout) -> StridedCopy:
-    """Plan the copy between two arrays of one shape and item size, which are not empty."""
-    return _walk(layout, source_layout, math.gcd(address, source, VECTOR_BYTES))
+    """Plan a copy between non-empty arrays of one shape and item size.
+
+    Adjacent axes are coalesced and elements are widened, to get the fewest loops and widest moves.
+    """
+    return _coalesce(layout, source_layout, math.gcd(address, source, VECTOR_BYTES))
 
 
 @lru_cache(maxsize=1024)
-def _walk(layout: Layout, source: Layout, alignment: int) -> StridedCopy:
+def _coalesce(layout: Layout, source: Layout, alignment: int) -> StridedCopy:
     axes = zip(layout.shape, layout.strides, source.strides, strict=True)
     loops = [(layout.dtype.itemsize, 1, 1)]
     for length, step, source_step in sorted(axes, key=lambda axis: abs(axis[1])):
@@ -53,8 +57,8 @@ def _walk(layout: Layout, source: Layout, alignment: int) -> StridedCopy:
     run = loops[0][0]
     unit = math.gcd(alignment, run, *(step for loop in loops[1:] for step in loop[1:]))
     loops[:1] = [(run // unit, unit, unit)] if run > unit or len(loops) == 1 else []
-    lengths, steps, source_steps = zip(*reversed(loops), strict=True)
-    return StridedCopy(unit, lengths, steps, source_steps)
+    lengths, strides, source_strides = zip(*reversed(loops), strict=True)
+    return StridedCopy(unit, lengths, strides, source_strides)
 
 
 SINGLE: Dim3 = (1, 1, 1)
@@ -62,7 +66,7 @@ SINGLE: Dim3 = (1, 1, 1)
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Geometry:
-    """A launch shape that some GPU could take. Interned, so caches key on its identity."""
+    """The grid, block and cluster of a launch. Interned, so caches key on its identity."""
 
     grid: Dim3
     block: Dim3
@@ -84,11 +88,11 @@ def check_residency(geometry: Geometry, resident: int, place: object, name: str)
 
 
 class ParameterBuffer:
-    """Storage for one launch's parameters.
+    """The packed parameters of one launch.
 
     Attributes:
         data: The bytes, laid out as `parameter_slots` says.
-        pointers: The address of an array that points to each slot, as the CUDA driver takes it.
+        pointers: The address of the array of pointers to each slot: CUDA's `kernelParams`.
     """
 
     __slots__ = ("_table", "data", "pointers")
@@ -107,7 +111,7 @@ SWIZZLES = (0, 32, 64, 128)
 
 
 class TensorMapFields(NamedTuple):
-    """The fields of a valid tensor map, innermost axis first."""
+    """The validated arguments of `cuTensorMapEncodeTiled`, innermost axis first."""
 
     address: int
     dtype: np.dtype[Any]

@@ -1,4 +1,7 @@
-"""Finding devices, and choosing the default one."""
+"""Enumerating the GPUs, looking devices up by name, and choosing the default one.
+
+The `cuda` package is imported only when a GPU is asked for, since it needs cuda-bindings.
+"""
 
 import copyreg
 import os
@@ -27,7 +30,7 @@ def device(name: str | Device) -> Device:
     if isinstance(name, Device):
         return name
     if isinstance(name, getattr(sys.modules.get("torch"), "device", ())):
-        name = _spelling_of_torch_device(name)
+        name = _torch_device_name(name)
     if not isinstance(name, str):
         raise TypeError(f"a device is a string such as 'cuda:0' or 'cpu', not {name!r}")
     if name in CPU_DEVICES:
@@ -44,7 +47,7 @@ def device(name: str | Device) -> Device:
 copyreg.pickle(Device, lambda found: (device, (str(found),)))
 
 
-def _spelling_of_torch_device(place: Any) -> str:
+def _torch_device_name(place: Any) -> str:
     cuda = sys.modules["torch"].cuda
     if place.type == "cuda" and place.index is None and cuda.is_initialized():
         return f"cuda:{cuda.current_device()}"
@@ -96,17 +99,17 @@ def _first_device() -> Device:
 
 
 OPEN_BACKENDS: dict[int, Backend] = {}
-"""The GPUs that have been used, by CUDA device number."""
+"""The back end of each GPU that has been used, by CUDA device number."""
 
 
 class GpuList(NamedTuple):
-    """What the driver reported, by CUDA device number."""
+    """The GPUs that the driver reported, by CUDA device number."""
 
     gpus: dict[int, Device]
     unusable: dict[int, str]
     """Why a GPU that is present cannot be used."""
     absence: str
-    """Why there is no GPU with any other number."""
+    """The reason to give when any other number is asked for."""
     has_driver: bool = False
     """Whether the driver started. If not, `absence` says why."""
 
@@ -181,7 +184,7 @@ def _describe(ordinal: int) -> Device:
 
 def _open(ordinal: int) -> Backend:
     with process_locks.driver:
-        # Under the lock, since a fork must not find a module half imported.
+        # Imported under the lock, so that a forked child never sees it half imported.
         from oxide.runtime.cuda.backend import CudaBackend
 
         if ordinal not in OPEN_BACKENDS:

@@ -1,4 +1,8 @@
-"""Turning what failing threads leave behind into Python exceptions."""
+"""Turning a kernel's fault record into a Python exception.
+
+The exception has the class that the kernel raised, which may be the user's, with a constructor and
+a `__str__` of its own. Its text also gives the kernel, line and thread, and survives pickling.
+"""
 
 import contextlib
 import copyreg
@@ -27,25 +31,25 @@ def fault_exception(kernel: str, sites: Sequence[FaultSite], record: Any) -> Bas
     )
     kind, message = site.exception or DeadlockError, site.message.format(*values)
     if site.arguments is not None:
-        given = [(keyword, _filled(part, values)) for keyword, part in site.arguments]
+        given = [(keyword, _fill_in(part, values)) for keyword, part in site.arguments]
         args = [value for keyword, value in given if keyword is None]
         with contextlib.suppress(Exception):
             error = kind(*args, **{keyword: value for keyword, value in given if keyword})
-            return showing(error, _with_place(str(error), place))
+            return _with_text(error, _with_place(str(error), place))
     elif not has_own_methods(kind):
         with contextlib.suppress(TypeError):
             return kind(_with_place(message, place))
-    # Even if the class cannot be called, it must be the one that is raised.
-    return showing(unconstructed(kind), _with_place(message, place))
+    # The constructor failed or cannot be called, but `except` must still match the class.
+    return _with_text(_without_init(kind), _with_place(message, place))
 
 
 def _with_place(message: str, place: str) -> str:
     return f"{message} ({place})" if message else place
 
 
-def _filled(argument: Any, values: Sequence[Any]) -> Any:
+def _fill_in(argument: Any, values: Sequence[Any]) -> Any:
     if type(argument) is tuple:
-        return tuple(_filled(item, values) for item in argument)
+        return tuple(_fill_in(item, values) for item in argument)
     if not isinstance(argument, ReportedArgument):
         return argument
     numbers = [values[position] for position in argument.positions]
@@ -55,7 +59,7 @@ def _filled(argument: Any, values: Sequence[Any]) -> Any:
 
 
 def report_at_exit(error: BaseException, heading: str = "") -> None:
-    """Print an error that it is too late to raise."""
+    """Print an error to stderr, when the interpreter is exiting and it cannot be raised."""
     import traceback
 
     heading = heading or "a kernel failed, and nothing waited for it"
@@ -74,20 +78,20 @@ def deadlock_error(
     return DeadlockError("\n".join([f"threads of kernel {kernel} wait for ever", *lines]))
 
 
-def showing(error: BaseException, text: str) -> BaseException:
-    """`error`, changed as little as it takes for `str` to give `text`."""
+def _with_text(error: BaseException, text: str) -> BaseException:
+    """Return `error`, changed as little as possible so that `str(error)` is `text`."""
     kind = type(error)
     if kind.__str__ is BaseException.__str__ and [*map(type, error.args)] in ([], [str]):
         object.__setattr__(error, "args", (text,))
         if has_own_methods(kind) and kind.__reduce__ is BaseException.__reduce__:
-            # Unpickling would pass those to a constructor that expects something else.
-            copyreg.dispatch_table.setdefault(kind, partial(_reduced, kind, None))
+            # By default, unpickling would pass the new `args` to a constructor that expects others.
+            copyreg.dispatch_table.setdefault(kind, partial(_reduce, kind, None))
         return error
-    # Python looks for `__str__` on the class alone. Pickling would not find this one by its name.
+    # `__str__` is looked up on the class, so make a subclass. Pickle cannot import that by name.
     members = {
         "__str__": lambda self: text,
-        "__reduce__": lambda self: _reduced(kind, text, self),
-        "__reduce_ex__": lambda self, protocol: _reduced(kind, text, self),
+        "__reduce__": lambda self: _reduce(kind, text, self),
+        "__reduce_ex__": lambda self, protocol: _reduce(kind, text, self),
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__slots__": (),
@@ -96,8 +100,8 @@ def showing(error: BaseException, text: str) -> BaseException:
     return error
 
 
-def unconstructed(kind: type[BaseException]) -> BaseException:
-    """An instance of a class that cannot be called."""
+def _without_init(kind: type[BaseException]) -> BaseException:
+    """Make an instance without calling the class's own `__new__` or `__init__`."""
     error: BaseException = _builtin_base(kind).__new__(kind)
     return error
 
@@ -106,20 +110,20 @@ def _builtin_base(kind: type) -> Any:
     return next(base for base in kind.__mro__ if base.__module__ == "builtins")
 
 
-def _reduced(kind: type, text: str | None, error: BaseException) -> tuple[Any, ...]:
+def _reduce(kind: type, text: str | None, error: BaseException) -> tuple[Any, ...]:
     state: Any = object.__getstate__(error)
     fields, slots = state if isinstance(state, tuple) else (state, {})
     args = _builtin_base(kind).__reduce__(error)[1]
-    return _rebuilt, (kind, text, args, (fields or {}) | slots)
+    return _unpickle, (kind, text, args, (fields or {}) | slots)
 
 
-def _rebuilt(
+def _unpickle(
     kind: type, text: str | None, args: tuple[Any, ...], attributes: dict[str, Any]
 ) -> BaseException:
-    """Unpickles a fault without its class's constructor, which has run once already."""
+    """Rebuild an exception without running its constructor a second time."""
     base = _builtin_base(kind)
     error: BaseException = base.__new__(kind, *args)
     base.__init__(error, *args)
     for name, value in attributes.items():
         object.__setattr__(error, name, value)
-    return error if text is None else showing(error, text)
+    return error if text is None else _with_text(error, text)

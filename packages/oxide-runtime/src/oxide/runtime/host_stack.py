@@ -1,4 +1,4 @@
-"""Room on the native stack for the compiler and the linker, whatever thread needs them."""
+"""Running the compiler and the linker on a native stack that is deep enough for them."""
 
 import contextvars
 import ctypes
@@ -13,14 +13,14 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _ENOUGH_BYTES = 7 * 2**20
-"""A little under the usual size on Linux."""
+"""Just under Linux's default of 8 MiB."""
 _STACK_BYTES = 64 * 2**20
 
 _measured = threading.local()
 
 
 def on_deep_stack(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call `work`. A thread with a small stack waits while a new thread does that."""
+    """Call `work`: in this thread if its stack is large enough, else in a new one that it joins."""
     if not hasattr(_measured, "size"):
         _measured.size = _stack_size()
     if _measured.size >= _ENOUGH_BYTES:
@@ -48,7 +48,7 @@ def on_deep_stack(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
 
 
 def _stack_size() -> int:
-    """That of the calling thread, in bytes."""
+    """Return the size in bytes of the calling thread's stack."""
     size = ctypes.c_size_t()
     if sys.platform == "win32":
         low = ctypes.c_size_t()
@@ -66,12 +66,12 @@ def _stack_size() -> int:
 
 
 def _start(thread: threading.Thread) -> bool:
-    """The size is a setting of the whole process, so it is changed only for a moment."""
+    """Start a thread with a large stack. The size is process-wide, so it is restored at once."""
     with process_locks.stack_size:
         usual = threading.stack_size(_STACK_BYTES)
         try:
             thread.start()
-        except RuntimeError:  # No thread can be had, as when the interpreter is exiting.
+        except RuntimeError:  # No thread can start, as when the interpreter is exiting.
             return False
         finally:
             threading.stack_size(usual)

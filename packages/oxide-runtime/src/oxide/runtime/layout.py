@@ -1,4 +1,7 @@
-"""How an array's elements lie in memory, with all that a launch derives from that."""
+"""Strided layouts: what a kernel may assume of one, NumPy's rules for views, and overlap tests.
+
+Nothing here reads an array's memory, so it works for the addresses of any device.
+"""
 
 import math
 import operator
@@ -20,18 +23,17 @@ _LONGEST_DTYPE = 80
 
 
 class Layout:
-    """A dtype, a shape and strides in bytes.
+    """A dtype, a shape and strides in bytes, with the facts that a launch derives from them.
 
-    Layouts come from `layout_of`, which interns them: a launch finds its facts already worked
-    out, and caches can key on a layout's identity.
+    `layout_of` interns layouts, so those facts are computed once and caches can key on identity.
 
     Attributes:
         stored: The dtype as it lies in memory.
         dtype: The same in native byte order, which is what a kernel sees.
         low: The offset of the lowest byte from the first element.
         high: The offset just past the highest byte.
-        words: The lengths, then the strides, as a kernel takes them.
-        specs: What a kernel may assume at an address that is not, and that is, vector-aligned.
+        words: The lengths, then the strides, packed as kernel parameters.
+        specs: The `ArraySpec` at an address that is not 16-byte aligned, then at one that is.
     """
 
     __slots__ = (
@@ -57,7 +59,7 @@ class Layout:
         self.shape = shape
         self.strides = strides
         self.size = math.prod(shape)
-        self.overlaps_itself: bool | None = None  # filled in by `overlap`, when first asked
+        self.overlaps_itself: bool | None = None  # cached by `overlaps_itself`
 
         steps = [s if n > 1 and self.size else 0 for n, s in zip(shape, strides, strict=True)]
         reaches = [(n - 1) * step for n, step in zip(shape, steps, strict=True)]
@@ -71,10 +73,10 @@ class Layout:
         unit = _unit_axis(shape, strides, stored.itemsize)
         longest = max(SPARE_BYTES // stored.itemsize, 1)
         if unit is not None and not self.size and shape[unit] > longest:
-            unit = None  # Its stride would be a constant, which leads beyond the spare memory.
+            unit = None  # A kernel assumes this axis's stride, and would run off the dummy memory.
         aligned = all(s % VECTOR_BYTES == 0 for axis, s in enumerate(steps) if axis != unit)
         narrow = all(0 <= word < NARROW for word in (*shape, *steps))
-        # The code may have been compiled for a record's packed twin; see `_strictest_alignment`.
+        # The code may have been compiled for an equal packed dtype; see `_strictest_alignment`.
         weakest = self.dtype.alignment if self.dtype.fields is None else 1
         narrow = narrow and self.high <= NARROW * weakest
         self.specs = (
@@ -89,7 +91,7 @@ class Layout:
 
     @property
     def is_dense(self) -> bool:
-        """Whether the elements fill their span exactly, going upwards, in some order of axes."""
+        """Whether the array is contiguous, with positive strides, in some order of its axes."""
         step = self.dtype.itemsize
         for stride, length in sorted(zip(self.strides, self.shape, strict=True)):
             if length > 1 and stride != step:
@@ -98,7 +100,8 @@ class Layout:
         return True
 
     def __str__(self) -> str:
-        """For a `repr`: the strides only if they are not C order's, and no endless record."""
+        """The text for a `repr`. It omits C-order strides, and truncates a long structured
+        dtype."""
         dtype = str(self.dtype)
         if len(dtype) > _LONGEST_DTYPE:
             dtype = f"{dtype[:_LONGEST_DTYPE]}..."
@@ -127,7 +130,8 @@ def c_layout(dtype: np.dtype[Any], shape: Shape) -> Layout:
 
 
 def in_native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """Return the very same object if it is so already. `isnative` overlooks subarrays."""
+    """Return the dtype in native byte order: the same object if it already is."""
+    # `isnative` alone overlooks subarrays.
     if dtype.isnative and dtype.fields is None and dtype.subdtype is None:
         return dtype
     native = dtype.newbyteorder("=")
@@ -152,7 +156,7 @@ def as_shape(shape: ShapeLike) -> Shape:
 
 
 def _is_c_ordered(layout: Layout) -> bool:
-    """Not by `c_layout`, which refuses the shape of a broadcast array too large to exist."""
+    """This avoids `c_layout`, which raises for a broadcast shape that is too large to allocate."""
     step = layout.dtype.itemsize
     for length, stride in zip(reversed(layout.shape), reversed(layout.strides), strict=True):
         if length > 1 and stride != step:
@@ -162,7 +166,10 @@ def _is_c_ordered(layout: Layout) -> bool:
 
 
 def _strictest_alignment(dtype: np.dtype[Any]) -> int:
-    """Records that differ only in `align=True` are equal, so one may get the other's code."""
+    """Return the strictest alignment of any dtype that compares equal to this one.
+
+    Structured dtypes that differ only in `align=True` are equal, so they share compiled kernels.
+    """
     record = dtype.base
     if record.fields is None:
         return record.alignment
@@ -171,7 +178,7 @@ def _strictest_alignment(dtype: np.dtype[Any]) -> int:
         wanted = _strictest_alignment(field)
         possible = math.gcd(wanted, offset, record.itemsize)
         if possible < wanted and field.base.fields is None:
-            return record.alignment  # It has no aligned twin.
+            return record.alignment  # No equal dtype has `align=True`.
         strictest = max(strictest, possible)
     return strictest
 
@@ -241,7 +248,7 @@ def reshaped(layout: Layout, wanted: Shape) -> Layout:
     if layout.size <= 1:
         return c_layout(layout.stored, shape)
 
-    # Axes that step through memory as one form a run. A new axis must lie within a single run.
+    # Coalesce the axes into runs of constant stride. Each new axis must lie within one run.
     runs: list[tuple[int, int]] = []
     for length, stride in zip(reversed(layout.shape), reversed(layout.strides), strict=True):
         if runs and stride == runs[-1][0] * runs[-1][1]:
@@ -293,7 +300,7 @@ class _Exporter:
 def array_at(
     address: int, layout: Layout, *, readonly: bool = False, keep: object = None
 ) -> NDArray[Any]:
-    """Wrap memory without reading it. The result keeps `keep` alive."""
+    """Return a NumPy array over an address, without reading it. The array keeps `keep` alive."""
     typestr = f"|V{layout.stored.itemsize}"
     interface = {
         "version": 3,
@@ -339,7 +346,9 @@ def overlaps(first: Layout, second: Layout, distance: int) -> bool:
 def overlaps_itself(layout: Layout) -> bool:
     """Say whether two of an array's elements share a byte."""
     if layout.overlaps_itself is None:
-        layout.overlaps_itself = layout.size > 1 and not layout.is_dense and _repeats(layout)
+        layout.overlaps_itself = (
+            layout.size > 1 and not layout.is_dense and _has_internal_overlap(layout)
+        )
     return layout.overlaps_itself
 
 
@@ -361,20 +370,21 @@ def group_by_span(items: Iterable[T], place: Callable[[T], tuple[int, Layout]]) 
 
 @lru_cache(maxsize=1024)
 def _interleaved_overlap(first: Layout, second: Layout, distance: int) -> bool:
-    return _share(array_at(_ANY_ADDRESS, first), array_at(_ANY_ADDRESS + distance, second))
+    return _shares_memory(array_at(_ANY_ADDRESS, first), array_at(_ANY_ADDRESS + distance, second))
 
 
-def _repeats(layout: Layout) -> bool:
-    # Two indices first differ along some axis. Shifting both puts one of them at 0 there.
+def _has_internal_overlap(layout: Layout) -> bool:
+    # Two overlapping elements first differ along some axis. Translating both puts one at index 0
+    # there, so it is enough to test the first slice against the rest, axis by axis.
     array = array_at(_ANY_ADDRESS, layout)
     while array.ndim:
-        if _share(array[:1], array[1:]):
+        if _shares_memory(array[:1], array[1:]):
             return True
         array = array[0, ...]
     return False
 
 
-def _share(first: NDArray[Any], second: NDArray[Any]) -> bool:
+def _shares_memory(first: NDArray[Any], second: NDArray[Any]) -> bool:
     solve: Any = np.shares_memory  # NumPy's annotation allows no step limit
     try:
         return bool(solve(first, second, max_work=_MAX_STEPS))

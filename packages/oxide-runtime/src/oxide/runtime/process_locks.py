@@ -1,7 +1,7 @@
-"""The locks on state that the whole process shares, which a fork and the exit both wait for.
+"""The locks on process-wide state. `fork` and interpreter exit first acquire all of them.
 
-A child would otherwise inherit a lock that no thread of its own will release, and a daemon thread
-would still be inside LLVM while the exit tears that down.
+Otherwise a child could inherit a lock that none of its threads will release, and a daemon thread
+could still be inside LLVM while the exit tears LLVM down.
 """
 
 import atexit
@@ -11,21 +11,21 @@ import threading
 from typing import Any
 
 compiler = threading.RLock()
-"""Covers LLVM's options, the recursion limit and the pause in garbage collection."""
+"""Guards LLVM's options, the recursion limit and the pause in garbage collection."""
 driver = threading.RLock()
-"""Covers starting the CUDA driver and opening a GPU."""
+"""Guards starting the CUDA driver and opening a GPU."""
 linker = threading.RLock()
-"""Covers linking code for the CPU device."""
+"""Guards linking code for the CPU device."""
 stack_size = threading.RLock()
-"""Covers the size of new threads' stacks."""
+"""Guards the size of new threads' stacks."""
 
-_PATIENCE_AT_EXIT = 30
+_EXIT_TIMEOUT_SECONDS = 30
 
 _held = threading.local()
 
 
-def _in_order() -> list[Any]:
-    """A thread that holds one may take those after it. llvmlite's finalizers take its own alone."""
+def _lock_order() -> list[Any]:
+    """Return the locks in acquisition order. llvmlite's is last: its finalizers take no other."""
     library = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
     llvm = getattr(getattr(library, "_lock", None), "_lock", None)
     return [compiler, driver, linker, stack_size, *([llvm] if llvm else [])]
@@ -33,7 +33,7 @@ def _in_order() -> list[Any]:
 
 def _before_fork() -> None:
     _held.locks = []
-    for lock in _in_order():
+    for lock in _lock_order():
         lock.acquire()
         _held.locks.append(lock)
 
@@ -44,8 +44,11 @@ def _after_fork() -> None:
 
 
 class _LastAtExit:
-    """Takes the locks for good. Other exit handlers may still need threads that compile, so this
-    acts when `atexit` lets go of it, which is once they have all run."""
+    """Acquires the locks at exit, and never releases them.
+
+    Other exit handlers may still need threads that compile. So it acts in `__del__`, which runs
+    when `atexit` drops its handlers after calling them all.
+    """
 
     is_exiting = False
 
@@ -54,8 +57,8 @@ class _LastAtExit:
 
     def __del__(self) -> None:
         if self.is_exiting:
-            for lock in _in_order():
-                lock.acquire(timeout=_PATIENCE_AT_EXIT)
+            for lock in _lock_order():
+                lock.acquire(timeout=_EXIT_TIMEOUT_SECONDS)
 
 
 atexit.register(_LastAtExit())

@@ -1,4 +1,7 @@
-"""What is current in a thread or asyncio task: its streams, and the graph that it is capturing."""
+"""Context-local state: the current stream, the graph being captured, and `rt.check()`.
+
+Each thread and each asyncio task has its own.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,14 @@ from oxide.runtime.errors import CaptureError
 
 
 class Scope(NamedTuple):
-    """A `with` block of a stream or a capture, and the block around it."""
+    """A `with` block of a stream or a capture. It inherits the other fields from `outer`."""
 
     device: Device | None
     queue: Queue | None
     graph: Any
     outer: Scope | None
     owner: Any
-    """The stream or the graph whose block this is."""
+    """The stream or the graph that opened the block."""
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("oxide_scope", default=None)
@@ -37,7 +40,7 @@ def enter(owner: Any, device: Device | None = None, queue: Queue | None = None) 
 
 
 def leave(owner: Any) -> None:
-    """Close a stream's or a graph's block, which a suspended generator may not have innermost."""
+    """Close `owner`'s block. It need not be the innermost, if a generator was suspended in one."""
     scope, inner = SCOPE.get(), []
     while scope is not None and scope.owner is not owner:
         inner.append(scope)
@@ -57,7 +60,7 @@ def is_capturing() -> bool:
 
 
 def capturing() -> Any:
-    """Return the graph that is being captured, if any. A task may outlive the block it began in."""
+    """Return the graph being captured, if any. A task may inherit one whose capture has ended."""
     scope = SCOPE.get()
     return scope.graph if scope and scope.graph and scope.graph._is_open else None
 
@@ -96,7 +99,7 @@ def current_queue(device: Device) -> Queue:
     return enclosing_queue(device) or device._backend.default_queue
 
 
-# Read once, since reading the environment would add a tenth to every launch's host time.
+# Read once, since reading the environment would add 10% to every launch's host time.
 CHECKING = ContextVar("oxide_check", default=os.environ.get("OXIDE_CHECK", "") not in ("", "0"))
 
 

@@ -1,4 +1,7 @@
-"""Where an array's memory comes from, and what that means for ordering and lifetime."""
+"""The memory behind an array: its device, and its owner's rules for stream order and lifetime.
+
+`ordering` applies these rules to launches and copies. `interop` has a `Storage` for each library.
+"""
 
 import threading
 from collections.abc import Callable, Collection, Sequence
@@ -11,16 +14,18 @@ from oxide.runtime.layout import Layout, Shape
 
 
 class Storage:
-    """Memory that needs no ordering. Subclasses add each library's rules.
+    """The base class, and memory that needs no stream ordering.
+
+    One instance may serve all of a library's arrays on a device, so the methods that concern one
+    array take it as `owner`.
 
     Attributes:
-        device: `None` for host memory, which a launch borrows.
-        has_memory: False for a placeholder, which raises if asked for its device.
+        device: `None` for host memory, which a launch stages on its device.
         readonly: Kernels may not write it.
-        has_current_stream: Launches go by default to the stream that `library_queue` returns.
-        current_handle: If so, the quickest way to tell which stream that is.
-        is_managed: It is a GPU's, and the host can reach it too.
-        may_move: Its library can give a living array other memory, and free the old.
+        has_current_stream: The library has a current stream, which launches use by default.
+        current_handle: If so, returns that stream's handle with the least host time.
+        is_managed: It is CUDA managed memory, which the host can access too.
+        may_move: The library can reallocate a live array, as `Tensor.resize_` does.
     """
 
     has_memory = True
@@ -37,52 +42,56 @@ class Storage:
         return f"on {self.device or 'the host'}{', read-only' * self.readonly}"
 
     def library_queue(self) -> Queue | None:
-        """Return the queue on which the owning library is now using the memory."""
+        """Return the stream on which the owning library is now using the memory."""
         return None
 
     def producer(self) -> Queue | None:
-        """Return the queue whose work, and whose fault, a reader on the host waits for."""
+        """Return the queue that a host read must wait for, and whose fault it must raise."""
         return self.library_queue()
 
     def begin_use(self, queue: Queue, written: bool) -> Queue | None:
-        """Announce work on `queue`. Return a queue to order it with, before and after."""
+        """Call this before submitting work on `queue`.
+
+        It may return another queue. The work must then wait for that queue, which must in turn wait
+        for the work.
+        """
         return self.library_queue()
 
     def end_use(self, queue: Queue, written: bool) -> None:
-        """Announce that the work has been given to the queue."""
+        """Call this after submitting the work."""
 
     def retain(self, owner: Any) -> Any:
-        """Return what keeps an array's present memory alive, whatever becomes of the array."""
+        """Return an object that keeps the array's current memory alive, even if the array moves."""
         return owner
 
     def address_reader(self, owner: Any) -> Callable[[], int] | None:
-        """Return what gives the address of that memory, if its library can still reallocate it."""
+        """Return a function that reads that memory's base address, if it can be reallocated."""
         return None
 
     def is_still_allocated(self, owner: Any, address: int, layout: Layout) -> bool:
-        """Say whether the memory that an array once had, if `may_move`, is still its own."""
+        """Say whether a view's bytes still lie in its array's memory. Needed only if `may_move`."""
         return True
 
     def version_reader(self, owner: Any) -> Callable[[], int] | None:
-        """Return what counts the writes to an array, if its library does."""
+        """Return a function that reads the array's version counter, if its library has one."""
         return None
 
     def is_ordered_on(self, queue: Queue, written: bool) -> bool:
-        """Say whether this work on `queue` may skip `enter` and `protect`."""
+        """Say whether work on `queue` needs neither `begin_use` nor `record_stream`."""
         return False
 
     def record_stream(self, owner: Any, queue: Queue) -> bool:
-        """Ask the owning library not to reuse an array's memory before the work on `queue` ends.
+        """Ask the library's allocator not to reuse the memory until the work on `queue` ends.
 
-        If this gives False, the caller must keep `owner` alive until then.
+        If this returns False it cannot, and the caller must keep `owner` alive until then.
         """
         return True
 
     def export(self) -> None:
-        """Announce that the address is being handed to another library."""
+        """Note that another library is getting the address, and may use it on any stream."""
 
     def factory(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Callable[[], Any] | None:
-        """Return what makes a C-ordered array of the owning library, if that is known."""
+        """Return a function that allocates a C-ordered array of the owning library, if it can."""
         return None
 
     def requires_grad(self, owner: Any) -> bool:
@@ -93,15 +102,15 @@ class Storage:
         """Tell the owning library that an array's values are being changed."""
 
     def write_marker(self, owners: Sequence[Any]) -> Callable[[Sequence[Any]], None] | None:
-        """Return the quickest `mark_written` for a tuple of arrays like these, if they need one."""
+        """Return a faster `mark_written` for a tuple of arrays like these, if they need one."""
         return None
 
 
 class Alias(Storage):
-    """Another storage's memory, under another model of the CPU or with other rights.
+    """Another storage's memory, seen from another CPU device or with another `readonly`.
 
     Attributes:
-        writers: Oxide's queues that have been given work that may write it through this alias.
+        writers: The queues with work that may have written the memory through this alias.
         was_exported: Another library has been given its address.
     """
 
@@ -148,10 +157,13 @@ _READERS_BEFORE_PRUNING = 16
 
 
 class Allocation(Storage):
-    """One allocation. A read follows the last write; a write or the release follows every use.
+    """Memory that Oxide allocated. It tracks its users, so that any streams may share it.
 
-    Another thread may come between `enter` and the work, and follow its queue too early. It then
-    unsettles that queue first, so the `confirm` after the work enters again.
+    A read waits for the last write. A write, and the free, wait for every earlier use.
+
+    No lock is held from `begin_use` until the work is submitted, so another thread may wait for
+    that queue too early. Doing so makes the queue no longer `is_ordered_on`, and `end_use` then
+    registers the use again.
 
     Attributes:
         writer: The queue of the last write, or of the allocation.
@@ -164,7 +176,7 @@ class Allocation(Storage):
     ) -> None:
         self.device, self.readonly, self.is_managed = device, False, kind == "managed"
         self._backend = device._backend
-        # Only permanent queues are remembered: another library may destroy its stream at any time.
+        # Only permanent queues are tracked: another library may destroy its stream at any time.
         self.writer = queue if queue.permanent else self._backend.default_queue
         self._readers: frozenset[Queue] = frozenset()
         self._may_write: Queue | None = self.writer
@@ -187,7 +199,7 @@ class Allocation(Storage):
         if not self.is_ordered_on(tracked, written):
             with self._lock:
                 self._may_write, self._may_read = None, ()
-                self._join(tracked, written)
+                self._order(tracked, written)
                 self._may_write = None if self._readers else self.writer
                 self._may_read = self._readers | {self.writer}
         return tracked
@@ -198,8 +210,8 @@ class Allocation(Storage):
     def export(self) -> None:
         self._exported = True
 
-    def _join(self, queue: Queue, written: bool) -> None:
-        """Nothing is forgotten before it has been followed, since a wait may be interrupted."""
+    def _order(self, queue: Queue, written: bool) -> None:
+        """Wait for conflicting uses. They are forgotten only afterwards: Ctrl-C may end a wait."""
         readers = self._readers
         if queue is not self.writer and queue not in readers:
             queue.wait_for(self.writer)

@@ -12,7 +12,7 @@ from oxide.runtime.backend import Device, Marker, Queue
 from oxide.runtime.discovery import OPEN_BACKENDS
 from oxide.runtime.scope import current_device, current_queue, device_or_current, refuse_in_capture
 
-# An event loop's timer is no finer than this, so a shorter wait only lets the other tasks run.
+# The resolution of an event loop's timer. For this long, a wait just yields to the other tasks.
 _POLL_SECONDS = 0.001
 
 _stream_numbers = itertools.count(1)
@@ -136,7 +136,7 @@ class Event:
 
     def __await__(self) -> Generator[Any, None, None]:
         refuse_in_capture("wait for an event")
-        return _reaching(self._recorded()).__await__()
+        return _poll(self._recorded()).__await__()
 
     def elapsed_time(self, end: Event) -> float:
         """Wait for both events, and return the milliseconds from this one to `end`.
@@ -167,14 +167,14 @@ class Event:
         return self._recording
 
 
-async def _reaching(recording: _Recording) -> None:
-    """Polls. A driver's callback would stall the stream for the GIL, and a waiting thread cannot
-    be cancelled."""
+async def _poll(recording: _Recording) -> None:
+    """Wait by polling. A stream callback would stall the stream while it waited for the GIL, and a
+    thread that blocks in the driver cannot be cancelled."""
     import asyncio
 
-    patience = time.monotonic() + _POLL_SECONDS
+    spin_until = time.monotonic() + _POLL_SECONDS
     while not recording.marker.reached():
-        await asyncio.sleep(0 if time.monotonic() < patience else _POLL_SECONDS)
+        await asyncio.sleep(0 if time.monotonic() < spin_until else _POLL_SECONDS)
     recording.queue.raise_fault()
 
 
@@ -212,7 +212,7 @@ def synchronize(device: Device | str | None = None) -> None:
 
 
 def release_memory(device: Device | str | None = None) -> None:
-    """Give back the freed memory that Oxide keeps on `device`, or on every GPU in use.
+    """Return the pool's free memory to the driver, on `device` or on every GPU in use.
 
     This waits for all work on those GPUs, but leaves a kernel's exception to the next wait.
     """

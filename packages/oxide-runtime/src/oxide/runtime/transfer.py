@@ -1,6 +1,8 @@
-"""Copying between any two arrays of one dtype: on a device, on the host, or on another GPU.
+"""Copies between array views of one dtype: within a device, to or from the host, or between GPUs.
 
-A function that takes a queue gives it the work, and of those only `receive` may wait for it.
+The driver copies only contiguous bytes between memory spaces, so a strided array is packed or
+unpacked through a temporary. The functions that take a queue submit their work and return; only
+`receive` and `wait_for_producer` may wait.
 """
 
 from collections.abc import Sequence
@@ -32,10 +34,10 @@ def allocate(layout: Layout, device: Device, queue: Queue) -> ArrayView:
 
 
 def enqueue_copy(target: ArrayView, source: ArrayView, queue: Queue) -> None:
-    """The bare copy between two arrays of one shape on a device, which do not overlap."""
+    """Submit a copy between disjoint arrays of one shape on a device, with no stream ordering."""
     if target.size:
-        walk = plan_copy(target.address, target._layout, source.address, source._layout)
-        queue.copy(target.address, source.address, walk)
+        plan = plan_copy(target.address, target._layout, source.address, source._layout)
+        queue.copy(target.address, source.address, plan)
 
 
 def move(target: ArrayView, source: ArrayView, queue: Queue) -> None:
@@ -51,7 +53,7 @@ def send(target: ArrayView, host: ArrayView, queue: Queue) -> None:
         return
     if not _is_packed(host):
         host = view_of_numpy(np.array(host_array(host), host.dtype, order="C"))
-    first = target if _matches(target, host) else _new_like(host._layout, target, queue)
+    first = target if _same_strides(target, host) else _new_like(host._layout, target, queue)
     nbytes = host._layout.nbytes
     in_order(queue, [(first, True)], lambda _: queue.upload(first.address, host.address, nbytes))
     queue.keep_alive(host)
@@ -82,7 +84,7 @@ def send_from_peer(target: ArrayView, source: ArrayView, queue: Queue) -> None:
     peer = choose_queue(source.device, [(source, False)], None)
     layout = source._layout if _is_packed(source) else c_layout(source.dtype, source.shape)
     last = _arranged_as(layout, source, peer)
-    first = target if _matches(target, last) else _new_like(layout, target, queue)
+    first = target if _same_strides(target, last) else _new_like(layout, target, queue)
 
     def cross(_: Queue) -> None:
         queue.wait_for(peer)
@@ -95,7 +97,7 @@ def send_from_peer(target: ArrayView, source: ArrayView, queue: Queue) -> None:
 
 
 def layout_for_copy(source: ArrayView) -> Layout:
-    """F order if `source` is in F order, else C order."""
+    """Return the layout for a copy of `source`: F order if it is in F order, else C order."""
     dtype, shape = source.dtype, source.shape
     if source.ndim > 1 and source.strides == c_layout(dtype, shape[::-1]).strides[::-1]:
         return layout_of(dtype, shape, source.strides)
@@ -134,7 +136,7 @@ def _is_packed(view: ArrayView) -> bool:
     return view._layout.is_dense and view._layout.stored is view._layout.dtype
 
 
-def _matches(view: ArrayView, packed: ArrayView) -> bool:
+def _same_strides(view: ArrayView, packed: ArrayView) -> bool:
     return view._layout.words == packed._layout.words
 
 
@@ -144,7 +146,7 @@ def _new_like(layout: Layout, neighbour: ArrayView, queue: Queue) -> ArrayView:
 
 
 def _arranged_as(layout: Layout, source: ArrayView, queue: Queue) -> ArrayView:
-    """`source`, or a copy of it on its device, with this dense layout."""
+    """Return `source` if it has this dense layout, else a copy on its device that has."""
     if source._layout.words == layout.words:
         return source
     copy = _new_like(layout, source, queue)
@@ -153,7 +155,7 @@ def _arranged_as(layout: Layout, source: ArrayView, queue: Queue) -> ArrayView:
 
 
 def duplicate(source: ArrayView, device: Device) -> ArrayView:
-    """Copy an array on a device to new memory on that or another."""
+    """Copy an array on a device to a new allocation on `device`, which may be the same."""
     target = allocate(layout_for_copy(source), device, current_queue(device))
     copy_view(target, source, None, wait=True)
     return target
@@ -162,24 +164,25 @@ def duplicate(source: ArrayView, device: Device) -> ArrayView:
 def copy_view(
     target: ArrayView, source: ArrayView, stream: Any, wait: bool
 ) -> tuple[Device, Queue | None]:
-    _check(target, source)
+    """Implement `rt.copy`. Return the device and the queue used; no queue during a capture."""
+    _check_copy(target, source)
     here, there = target.device, source.device
     if here is not None and there is not None and here._shares_memory_with(there):
         queue = _copy_within(here, target, source, stream)
-        if queue is not None:  # Else it was only captured, and each replay marks it.
+        if queue is not None:  # A captured copy is marked at each replay.
             target._mark_written()
         return here, queue
 
-    homes = [home for home in (here, there) if home is not None]
-    device = max(homes, key=lambda home: home.is_gpu) if homes else current_device()
+    devices = [each for each in (here, there) if each is not None]
+    device = max(devices, key=lambda each: each.is_gpu) if devices else current_device()
     uses = [use for use in ((source, False), (target, True)) if use[0].device is device]
 
     def run(queue: Queue) -> None:
         target._mark_written()
-        if not homes:
+        if not devices:
             queue.synchronize()
             np.copyto(host_array(target), host_array(source))
-        elif len(homes) == 2 and all(home.is_gpu for home in homes):
+        elif len(devices) == 2 and all(each.is_gpu for each in devices):
             send_from_peer(target, source, queue)
         elif here is device:
             send(target, _on_host(source, written=False), queue)
@@ -206,7 +209,7 @@ def _copy_within(device: Device, target: ArrayView, source: ArrayView, stream: A
     return perform(Step(device, uses, partial(enqueue_copy, target, source)), stream)
 
 
-def _check(target: ArrayView, source: ArrayView) -> None:
+def _check_copy(target: ArrayView, source: ArrayView) -> None:
     if target.dtype != source.dtype:
         raise TypeError(f"cannot copy an array of {source.dtype} into one of {target.dtype}")
     source.broadcast_to(target.shape)
@@ -217,10 +220,10 @@ def _check(target: ArrayView, source: ArrayView) -> None:
 
 
 def _on_host(array: ArrayView, written: bool) -> ArrayView:
-    """To a GPU, an array of the CPU device is host memory, once its pending work is done."""
+    """Wait for an array of the CPU device and view it as host memory, for a GPU to copy."""
     if array.device is None:
         return array
-    return view_of_numpy(_settled(array, array.device, written))
+    return view_of_numpy(_synchronized(array, array.device, written))
 
 
 def shared_with_host(array: ArrayView, device: Device) -> NDArray[Any]:
@@ -231,12 +234,12 @@ def shared_with_host(array: ArrayView, device: Device) -> NDArray[Any]:
             "or allocate it with rt.empty_managed"
         )
     refuse_in_capture("read an array")
-    shared = _settled(array, device, not array.readonly)
+    shared = _synchronized(array, device, not array.readonly)
     shared.flags.writeable = not array.readonly
     return shared
 
 
-def _settled(array: ArrayView, device: Device, written: bool) -> NDArray[Any]:
+def _synchronized(array: ArrayView, device: Device, written: bool) -> NDArray[Any]:
     queue = current_queue(device)
     wait_for_producer(array, queue)
     in_order(queue, [(array, written)], Queue.synchronize)
@@ -244,7 +247,7 @@ def _settled(array: ArrayView, device: Device, written: bool) -> NDArray[Any]:
 
 
 def overlap_groups(views: Sequence[Any], positions: Sequence[int]) -> list[list[int]]:
-    """Group the positions of the views whose spans intersect."""
+    """Group the `positions` in `views` of those whose address ranges intersect."""
     return group_by_span(positions, lambda at: (views[at].address, views[at]._layout))
 
 
@@ -255,7 +258,10 @@ def span_of(views: Sequence[ArrayView]) -> tuple[int, int]:
 
 
 def upload_span(views: Sequence[ArrayView], device: Device, queue: Queue) -> list[ArrayView]:
-    """Upload the bytes that the views span, to the same address modulo the vector width."""
+    """Upload the address range that host views span, and return the matching device views.
+
+    They keep their offsets and their alignment modulo 16 bytes, and so their overlaps and specs.
+    """
     low, high = span_of(views)
     memory = Allocation(device, high - low + VECTOR_BYTES, queue)
     partner = memory.begin_use(queue, written=True)

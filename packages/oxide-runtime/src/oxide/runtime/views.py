@@ -1,4 +1,4 @@
-"""The one description of an array that the rest of Oxide works with."""
+"""`ArrayView`: the one description of any library's array that the rest of Oxide works with."""
 
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -78,16 +78,16 @@ class ArrayView:
 
     @property
     def form(self) -> Hashable:
-        """A cheap key, equal only for views of one dtype, shape, strides and device.
+        """A cheap key: equal for views of one dtype, shape, strides, device and address modulo 16.
 
-        They are also aligned alike, so that the same parts of them have the same `spec`.
+        Equal slices of such views therefore have the same `spec`.
         """
         storage = self._storage
         return self._layout, self.address % VECTOR_BYTES, storage.has_memory and storage.device
 
     @property
     def device(self) -> Device | None:
-        """Where the array lives; `None` for a host array, which a launch borrows."""
+        """Where the array lives; `None` for a host array, which a launch copies to its device."""
         return self._storage.device
 
     @property
@@ -106,7 +106,7 @@ class ArrayView:
         return overlaps_itself(self._layout)
 
     def overlaps(self, other: "ArrayView") -> bool:
-        """Say whether the views share a byte. Contrived strides, too hard to decide, count."""
+        """Say whether the views share a byte. Strides too contrived to decide give `True`."""
         return overlaps(self._layout, other._layout, other.address - self.address)
 
     @property
@@ -120,7 +120,7 @@ class ArrayView:
         Raises:
             ValueError: `axes` does not name each axis once.
         """
-        order = None if not axes or axes[0] is None else _spread(axes)
+        order = None if not axes or axes[0] is None else _unpack_shape(axes)
         return self._with(transposed(self._layout, order))
 
     def reshape(self, *shape: ShapeLike) -> "ArrayView":
@@ -129,7 +129,7 @@ class ArrayView:
         Raises:
             ValueError: The sizes differ, or the result would need a copy.
         """
-        return self._with(reshaped(self._layout, _spread(shape)))
+        return self._with(reshaped(self._layout, _unpack_shape(shape)))
 
     def broadcast_to(self, shape: ShapeLike) -> "ArrayView":
         """Return a view that repeats the elements to fill `shape`.
@@ -190,30 +190,30 @@ class ViewWrapper:
 
 
 def view_of_wrapper(array: ViewWrapper) -> ArrayView:
-    """Describe a `DeviceArray`. The stored view cannot name it as owner: that would be a cycle."""
+    """Return a view whose owner is the `DeviceArray`. Storing it there would make a cycle."""
     view = array._view._validated()
     return ArrayView(view.address, view._layout, view._storage, array)
 
 
 Locations = list[tuple[Callable[[], int], int]]
-"""For each array whose memory its library may reallocate: what gives the address, and that."""
+"""For each array that its library may reallocate: an `address_reader`, and the address it gave."""
 
 
 def locations_of(views: Iterable[ArrayView]) -> Locations:
-    """Note where arrays are now, for work that is kept for later."""
+    """Record the arrays' addresses, so that a bound launch or a graph can detect reallocation."""
     locators = (view._storage.address_reader(view.owner) for view in views if view.size)
     return [(locate, locate()) for locate in locators if locate is not None]
 
 
 def reallocated() -> LaunchError:
-    """The error for an array that has left its place in `Locations`."""
+    """Return the error for an array whose address no longer matches its entry in `Locations`."""
     return LaunchError(
         "a tensor's memory has been reallocated, as by `resize_`, since this work was bound or "
         "captured; bind or capture it again"
     )
 
 
-def _spread(arguments: tuple[Any, ...]) -> Shape:
+def _unpack_shape(arguments: tuple[Any, ...]) -> Shape:
     """Accept both `f(2, 3)` and `f((2, 3))`."""
     return as_integers(arguments[0] if len(arguments) == 1 else arguments)
 

@@ -1,10 +1,10 @@
-"""The contract between compiled code and the runtime that launches it.
+"""The binary interface between compiled code and the runtime that launches it.
 
-The compiler's front and back ends import only this package and `errors` of the runtime.
-Bundles hold code that was compiled against it, so a change needs a new version of their format.
-It is not public, and may change in any minor release.
+The compiler's front and back ends import only this package and `errors` of the runtime. Bundles
+hold code that was compiled against it, so a change needs a new version of their format. It is not
+public, and may change in any minor release.
 
-Its records are named tuples where they can be: a dataclass takes longer to define, at every import.
+Records are named tuples where possible, because defining a dataclass slows down every import.
 """
 
 from oxide.runtime.abi import cpu_entry, fault_record

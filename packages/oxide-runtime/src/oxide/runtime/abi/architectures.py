@@ -1,4 +1,4 @@
-"""The chips that Oxide compiles for, and that the CPU device can stand in for."""
+"""The GPU architectures that Oxide targets: their features, limits and shared-memory swizzle."""
 
 from typing import NamedTuple
 
@@ -7,16 +7,16 @@ _WARP_SIZE = 32
 
 
 class Multiprocessor(NamedTuple):
-    """What one multiprocessor holds at once."""
+    """The occupancy limits of one multiprocessor (SM)."""
 
     threads: int
     blocks: int
     reserved_shared_bytes: int = _KIB
-    """What the system takes for each resident block."""
+    """The shared memory that CUDA reserves for each resident block."""
 
 
 class Architecture(NamedTuple):
-    """A GPU generation: what it can do, and the shared memory one block may use."""
+    """A GPU generation: its features, and the most shared memory that one block may use."""
 
     name: str
     capability: tuple[int, int]
@@ -26,7 +26,7 @@ class Architecture(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether later chips run its PTX too. Code for an `a` target needs that very chip."""
+        """Whether its PTX is forward-compatible. An `a` target, such as sm_90a, is not."""
         return not self.name.endswith("a")
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
@@ -34,7 +34,7 @@ class Architecture(NamedTuple):
         return self.capability <= capability if self.is_plain else self.capability == capability
 
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
-        """Return how many such blocks fit one multiprocessor, if their registers do."""
+        """Return the occupancy in blocks for each multiprocessor, ignoring the register limit."""
         unit = self.multiprocessor
         by_threads = unit.threads // (threads + -threads % _WARP_SIZE)
         capacity = self.max_shared_bytes + unit.reserved_shared_bytes
@@ -66,9 +66,12 @@ ARCHITECTURES = {
 
 CHUNK_BYTES = 16
 BANK_BYTES = 128
-"""One word in each memory bank."""
+"""The width of shared memory: 32 banks of 4 bytes."""
 
 
 def swizzled(offset: int, line_bytes: int) -> int:
-    """Where the byte goes that would be at `offset`, and the other way round."""
+    """Apply the TMA and wgmma swizzle, which permutes the 16-byte chunks of each line of a tile.
+
+    The function is its own inverse.
+    """
     return offset ^ (offset // BANK_BYTES % (line_bytes // CHUNK_BYTES) * CHUNK_BYTES)

@@ -1,7 +1,8 @@
-"""What an image that was compiled for the checker and the host tell each other.
+"""The records that the host shares with a kernel that is instrumented for the race checker.
 
-The host gives each launch one stretch of zeroed memory, which starts with a `SESSION`. The code
-keeps all its state there, and stops with `Status.REPORTED` once it has filled in the report.
+The host gives each launch a zeroed arena, which starts with a `SESSION`. The kernel keeps all the
+checker's state there. When it finds a problem, it fills in the `REPORT` and returns
+`Status.REPORTED`.
 """
 
 from dataclasses import dataclass
@@ -10,32 +11,33 @@ from typing import Literal
 
 import numpy as np
 
-# An *agent* is a thread, or hardware that works for one. From the top, its bits are the block's
-# number counted from 1, a channel, and the thread's rank. An *access* is an agent, a site and a
-# kind in one word.
+# An *agent* is a thread, or an asynchronous unit (TMA, wgmma, cp.async) that the thread started.
+# From the most significant bit, its id packs the 1-based block number, a `Channel` and the thread's
+# rank. An *access* packs an agent, a source site and a `Kind` into one word.
 KIND_BITS, SITE_BITS, RANK_BITS, CHANNEL_BITS, BLOCK_BITS = 4, 13, 10, 8, 28
 TAG_BITS = SITE_BITS + KIND_BITS
 BLOCK_SHIFT = CHANNEL_BITS + RANK_BITS
 
 
 class Channel(IntEnum):
-    """Who acts for a thread. What is started on one channel finishes in order."""
+    """The unit that makes an access on a thread's behalf. Operations on a channel end in order."""
 
     THREAD = 0
     ASYNC_COPY = 1
-    """Copies that finish in groups and, like the thread itself, need no proxy fence."""
+    """`cp.async`. It uses the generic proxy, as the thread does, and so needs no proxy fence."""
     TMA_STORE = 2
     WGMMA = 3
     TMA_LOAD = 4
-    """This and all the later ones: a channel for each mbarrier that the thread's copies name."""
+    """The first of many: a thread's TMA loads get one channel for each mbarrier that they
+    signal."""
 
 
 class Kind(IntEnum):
-    """What an access does. An atomic's kind has its scope added: block, cluster or device."""
+    """The kind of an access. An atomic adds its scope: 0 for block, 1 cluster or 2 device."""
 
     NONE = 0
     ONLY_ATOMICS = 1
-    """In place of a last write, in shared memory that an atomic store was the first to write."""
+    """Recorded as the last write of shared memory whose first write was an atomic store."""
     WRITE = 2
     READ = 3
     ATOMIC_READ = 4
@@ -70,12 +72,12 @@ REPORT = np.dtype(
 )
 
 SPAN = np.dtype([("low", "i8"), ("high", "i8"), ("granule", "i8")])
-"""Global memory to watch. Every access to it covers whole granules, counted from `low`."""
+"""A range of global memory to check. Every access covers whole granules, counted from `low`."""
 
 SESSION = np.dtype(
     [
         ("report", REPORT),
-        ("limit", "i8"),  # the address beyond which only a reserve is left
+        ("limit", "i8"),  # the end of the arena, less a reserve
         ("spans", "i8"),  # the address of that many `SPAN`s
         ("span_count", "i8"),
         ("shared_granule", "i8"),
@@ -87,7 +89,7 @@ SESSION = np.dtype(
 
 @dataclass(frozen=True)
 class SourceLine:
-    """A line that the kernel's author wrote."""
+    """A line of the user's source."""
 
     file: str
     line: int
@@ -103,9 +105,9 @@ class SharedArray:
     offset: int
     itemsize: int
     shape: tuple[int, ...] | None
-    """`None` for dynamic shared memory, which goes on to the end."""
+    """`None` for dynamic shared memory, which extends to the end of the block's allocation."""
     tile_order: Literal["C", "F"] | None = None
-    """Set for swizzled tiles, whose shape is their count, their panels, and the size of one."""
+    """Set for swizzled tiles. `shape` is then (tiles, panels, lines, elements in a line)."""
 
 
 @dataclass(frozen=True)
@@ -113,9 +115,9 @@ class Instrumentation:
     """The part of an image that only the checker needs."""
 
     library: bytes
-    """The object file with the routines that the code calls."""
+    """The object file of the checker's runtime routines, which the kernel calls."""
     sites: tuple[tuple[SourceLine, ...], ...]
-    """For each site, its line and then its callers'."""
+    """For each access site, its call stack: its own line, then its callers' lines."""
     shared_arrays: tuple[SharedArray, ...]
     shared_granule: int
     """A power of two that divides the address and the size of every access to shared memory."""

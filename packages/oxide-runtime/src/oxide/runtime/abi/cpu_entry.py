@@ -16,7 +16,7 @@ LAUNCH = np.dtype(
         ("grid", "u4", 3),
         ("block", "u4", 3),
         ("cluster", "u4", 3),
-        ("shared_bytes", "u4"),  # the contract's and the launch's together
+        ("shared_bytes", "u4"),  # static and dynamic together
         ("first", "u8"),
         ("count", "u8"),
         ("resident", "u8"),  # the whole grid in a cooperative launch, else one cluster
@@ -29,12 +29,12 @@ LAUNCH = np.dtype(
 SESSION = np.dtype(
     [
         ("checker", "u8"),  # under the checker, the address of `checking.SESSION`
-        ("stop", "u8"),  # the address of a uint32 that any thread may raise to stop the launch
-        ("poll", "u8"),  # 0, or an `int32 (void *argument)` that stops it by not giving 0
+        ("stop", "u8"),  # the address of a uint32 that any thread may set to stop the launch
+        ("poll", "u8"),  # 0, or an `int32 (void *argument)` that returns nonzero to stop it
         ("argument", "u8"),
     ]
 )
-"""A long launch calls `poll` about every 100 ms, on the thread that called the entry point."""
+"""How to interrupt a launch. A long one calls `poll` about every 100 ms, on the calling thread."""
 
 
 class Status(IntEnum):

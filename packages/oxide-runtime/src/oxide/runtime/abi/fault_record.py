@@ -1,11 +1,11 @@
-"""How a failing thread tells the host what went wrong.
+"""How a failing thread reports to the host.
 
-Every kernel gets the address of a `CLAIM` in device memory. The first thread to change its
-`claimed` from 0 fills the `RECORD` that it points to, in host memory, and sets `ready` last.
-The host clears both once the stream has drained.
+Every kernel takes the address of its stream's *fault flag*, a `CLAIM` in device memory. The first
+thread to fail sets `claimed` atomically, fills in the `RECORD` that the flag points to in mapped
+host memory, and sets `ready` last. The host clears both when it collects the fault.
 
-The claim is the only memory that a launch has besides its arguments, so it also holds the words
-of the grid's barrier. They are zero when a kernel that uses them starts.
+The flag is the only global memory that a launch has besides its arguments, so it also holds the two
+words of the grid barrier. They are zero when a kernel that uses them starts.
 """
 
 from typing import Any
@@ -30,6 +30,6 @@ RECORD = np.dtype(
 
 
 def offset_of(name: str) -> int:
-    """Where a field lies in the claim, or else in the record."""
+    """Return the byte offset of a field of `CLAIM`, or else of `RECORD`."""
     layout: Any = CLAIM if name in (CLAIM.names or ()) else RECORD
     return int(layout.fields[name][1])

@@ -28,21 +28,22 @@ class LaunchContract(NamedTuple):
     cluster: Dim3 | None = None
     """The only cluster shape allowed, if the kernel declares one."""
     index_dims: int = 3
-    """The grid and block must be 1 beyond this many axes, or an owned index would repeat."""
+    """The grid and block must be 1 along any further axis, or threads would share an owned
+    index."""
     max_blocks: int | None = None
     """The most blocks that the grid may have, if the code's arithmetic relies on a limit."""
     shared_bytes: int = 0
-    """Shared memory that the code lays out itself. The launch's `shared_bytes` come after it."""
+    """The kernel's static shared memory. The launch's dynamic `shared_bytes` come after it."""
     cooperative: bool = False
     """Blocks wait for one another, so all of them must be resident at once."""
     early_start: bool = False
-    """The code waits for the stream's previous kernel itself, so it may start before that ends."""
+    """Programmatic dependent launch: the kernel may start before the stream's previous one ends."""
     grid_barrier: bool = False
-    """The code uses the claim's `grid_barrier`, which must be zero and this launch's alone."""
+    """The code uses the fault flag's `grid_barrier`, which must be zero and not shared."""
 
 
 def has_own_methods(cls: type) -> bool:
-    """Whether an exception class does more with its arguments than a builtin one."""
+    """Whether an exception class overrides `__new__`, `__init__` or `__str__` of the builtins."""
     return any(
         base.__module__ != "builtins"
         and not {"__new__", "__init__", "__str__"}.isdisjoint(vars(base))
@@ -52,10 +53,10 @@ def has_own_methods(cls: type) -> bool:
 
 @dataclass(frozen=True)
 class ReportedArgument:
-    """An argument of an exception that is made of values in the fault record."""
+    """An argument of an exception that is built from run-time values in the fault record."""
 
     positions: range
-    """Which of the values."""
+    """The indices of those values in the record."""
     template: str | None = None
     """For a string, how to format them. Otherwise the argument is the one value."""
     is_python: bool = False
@@ -75,8 +76,8 @@ class FaultSite(NamedTuple):
     values: tuple[np.dtype[Any], ...] = ()
     """How to read the low bytes of each value in the fault record."""
     arguments: tuple[tuple[str | None, Any], ...] | None = None
-    """If `exception` has a constructor or a text of its own: what to call it with, in place of the
-    message. Each has a keyword or `None`, and is a constant, a `ReportedArgument` or a tuple."""
+    """For an `exception` that `has_own_methods`: its constructor's arguments, used in place of
+    `message`. Each pairs a keyword or `None` with a constant, a `ReportedArgument` or a tuple."""
 
 
 LOG_WORDS = 1 << 20
@@ -120,10 +121,10 @@ class KernelImage:
     contract: LaunchContract
     sites: tuple[FaultSite, ...]
     key: int
-    """The 64 bits by which the code names itself in a fault record."""
+    """A 64-bit id, which the code writes to the fault record to identify itself."""
     print_log: PrintLog | None = None
-    """Present if the kernel prints. The launch itself supplies that one of `params`."""
+    """Present if the kernel prints. The runtime then supplies the log, which is one of `params`."""
     instrumentation: "Instrumentation | None" = None
     """Present if the code was compiled for the checker."""
     explain: Callable[[str], Exception | None] | None = None
-    """Present if the code holds a user's PTX: finds the mistake in that from the driver's log."""
+    """Present if the code has inline PTX. Turns the driver's JIT log into an error at that PTX."""

@@ -14,10 +14,10 @@ TENSOR_MAP_BYTES = 128
 ALLOCATION_ALIGNMENT = 256
 
 SPARE_BYTES = 4096
-"""The size of the memory that stands in for every empty array."""
+"""The size of a device's dummy allocation, whose address is passed for every empty array."""
 
 NARROW = 2**31 - 2**24
-"""A little under the limit of 32 signed bits, so that an index just past the end fits too."""
+"""The bound for 32-bit indexing. It is under 2^31 so that an index just past the end fits too."""
 
 Access = Literal["read", "mut", "disjoint"]
 
@@ -25,27 +25,27 @@ Access = Literal["read", "mut", "disjoint"]
 class ArraySpec(NamedTuple):
     """What compiled code may assume about an array argument.
 
-    The address and every stride are always multiples of the element's alignment. For a
-    record, that is the strictest of any dtype equal to its own.
+    The address and every stride are always multiples of the element's alignment. For a structured
+    dtype, that is the strictest alignment of any dtype that compares equal to it.
     """
 
     dtype: np.dtype[Any]
     ndim: int
     unit_axis: int | None = None
-    """An axis along which elements are adjacent."""
+    """The contiguous axis, if there is one: its stride is the size of an element."""
     aligned: bool = False
     """The address, and the stride of every axis but `unit_axis`, are multiples of 16 bytes."""
     narrow: bool = False
-    """Every length, and every stride as it is passed, is from 0 to below `NARROW`. The array
-    spans at most that many times its element's alignment."""
+    """32-bit indexing is safe: every length and stride that is passed is in `range(NARROW)`, and
+    the array spans at most `NARROW` times its element's alignment."""
 
 
 class ArrayParam(NamedTuple):
     """An array, passed as its address, its lengths, then its strides in bytes.
 
-    Indices that are all zero must be safe to access even when the array is empty, because a
-    thread that cannot exit on a failed bounds check uses them instead. So an empty array is
-    passed with zero strides and the address of spare memory, which holds all of its `unit_axis`.
+    Index 0 must be safe to access even in an empty array, because a thread that fails a bounds
+    check and cannot exit goes on with that index. So an empty array is passed with zero strides and
+    the address of the dummy allocation (`SPARE_BYTES`), which its `unit_axis` must fit.
     """
 
     name: str
@@ -86,7 +86,7 @@ class Slot(NamedTuple):
 
 
 def parameter_slots(params: Sequence[Param], tensor_maps: int) -> list[Slot]:
-    """Lay out the tensor maps, the claim's address, then `params`, each aligned to its size."""
+    """Lay out the tensor maps, the fault flag's address, then `params`, each naturally aligned."""
     sizes: list[tuple[Any, int]] = [("tensor_map", TENSOR_MAP_BYTES)] * tensor_maps
     sizes.append(("fault", 8))
     for param in params:

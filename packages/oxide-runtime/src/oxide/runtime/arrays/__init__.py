@@ -1,1 +1,1 @@
-"""Describing, allocating and copying arrays."""
+"""The public array interface: `DeviceArray`, the functions that make one, and copies."""

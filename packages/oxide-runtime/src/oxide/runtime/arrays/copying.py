@@ -1,4 +1,4 @@
-"""The public copies: their checks, their stream, and whether they wait."""
+"""The public copies: `copy`, `copy_async`, and `lend`, which stages host arrays on a device."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -48,54 +48,56 @@ def copy_async(target: Any, source: Any, *, stream: Any = None) -> Event:
 
 @contextmanager
 def lend(nest: Any, device: Device | str | None = None) -> Iterator[Any]:
-    """Give a copy of `nest` in which each host array is a `DeviceArray` with its contents.
+    """Stage host arrays on a device for a `with` block, and copy them back at its end.
 
-    `nest` is an array, or dataclasses, tuples, lists and dicts of them, to any depth. Arrays that
-    overlap still do. Leaving the block, even by an exception, waits and copies back the arrays
+    `nest` is an array, or dataclasses, tuples, lists and dicts of them, to any depth. The block
+    gets a copy of it in which each host array is a `DeviceArray` with the same contents. Arrays
+    that overlap still do. Leaving the block, even by an exception, waits, copies back the arrays
     that may have been written, and raises the fault of a kernel that failed.
 
     Raises:
-        ValueError: The nest contains itself, or arrays overlap that are not native and aligned.
+        ValueError: `nest` contains itself, or overlapping arrays are misaligned or byte-swapped.
         MemoryError: The device has no room.
     """
     refuse_in_capture("lend arrays")
     target = device_or_current(device)
     hosts: dict[int, ArrayView] = {}
 
-    def note(leaf: Any) -> Any:
+    def collect(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
             return leaf
         if (found := try_view(leaf)) is not None and found.device is None:
             hosts[id(leaf)] = found
         return leaf
 
-    _tree_map(nest, note)
+    _tree_map(nest, collect)
     views = list(hosts.values())
-    mirrors = _mirrors(views, target, current_queue(target))
-    aliases = [Alias(m._storage, target, v.readonly) for m, v in zip(mirrors, views, strict=True)]
+    copies = _stage(views, target, current_queue(target))
+    aliases = [Alias(m._storage, target, v.readonly) for m, v in zip(copies, views, strict=True)]
     arrays = {
-        key: DeviceArray(ArrayView(mirror.address, mirror._layout, alias, None), target)
-        for key, mirror, alias in zip(hosts, mirrors, aliases, strict=True)
+        key: DeviceArray(ArrayView(staged.address, staged._layout, alias, None), target)
+        for key, staged, alias in zip(hosts, copies, aliases, strict=True)
     }
     try:
         yield _tree_map(nest, lambda leaf: arrays.get(id(leaf), leaf))
     finally:
         queue = current_queue(target)
         try:
-            if any(alias.was_exported for alias in aliases):  # Its streams are unknown.
+            if any(alias.was_exported for alias in aliases):  # It may be in use on any stream.
                 target._backend.synchronize()
         finally:
-            for host, mirror, alias in zip(views, mirrors, aliases, strict=True):
+            for host, staged, alias in zip(views, copies, aliases, strict=True):
                 if not host.readonly and (alias.writers or alias.was_exported):
-                    transfer.receive(host, mirror, queue)
+                    transfer.receive(host, staged, queue)
                     host._mark_written()
             queue.synchronize()
         for writer in {writer for alias in aliases for writer in alias.writers}:
             writer.raise_fault()
 
 
-def _mirrors(hosts: Sequence[ArrayView], device: Device, queue: Queue) -> list[ArrayView]:
-    mirrors: dict[int, ArrayView] = {}
+def _stage(hosts: Sequence[ArrayView], device: Device, queue: Queue) -> list[ArrayView]:
+    """Upload host arrays. Those that overlap share one allocation, so that they still do."""
+    copies: dict[int, ArrayView] = {}
     for group in overlap_groups(hosts, [at for at, host in enumerate(hosts) if host.size]):
         views = [hosts[at] for at in group]
         if not any(
@@ -104,27 +106,27 @@ def _mirrors(hosts: Sequence[ArrayView], device: Device, queue: Queue) -> list[A
         ):
             continue
         if all(view._layout.is_native_at(view.address) for view in views):
-            mirrors.update(zip(group, upload_span(views, device, queue), strict=True))
+            copies.update(zip(group, upload_span(views, device, queue), strict=True))
         elif not all(view.readonly for view in views):
             raise ValueError(
                 "a misaligned or byte-swapped array is lent as a copy, which cannot overlap memory "
                 "that may be written; pass a native array"
             )
     for at, host in enumerate(hosts):
-        if at not in mirrors:
-            mirrors[at] = transfer.allocate(transfer.layout_for_copy(host), device, queue)
-            transfer.send(mirrors[at], host, queue)
+        if at not in copies:
+            copies[at] = transfer.allocate(transfer.layout_for_copy(host), device, queue)
+            transfer.send(copies[at], host, queue)
     queue.drain()
-    return [mirrors[at] for at in range(len(hosts))]
+    return [copies[at] for at in range(len(hosts))]
 
 
 def _tree_map(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
-    """Return a nest of the same classes, in which each leaf has gone through `replace`.
+    """Apply `replace` to each leaf of a tree of containers, and rebuild it with the same classes.
 
     No `__init__` or `__post_init__` runs, since it may expect the original kind of array.
 
     Raises:
-        ValueError: The nest contains itself.
+        ValueError: The tree contains itself.
     """
     if id(value) in within:
         raise ValueError(f"the {type(value).__name__} contains itself")
@@ -136,14 +138,14 @@ def _tree_map(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...]
         parts = [part(inner) for inner in value]
         if all(new is old for new, old in zip(parts, value, strict=True)):
             return value
-        if hasattr(value, "n_sequence_fields"):  # Defined in C, as the result of `torch.max` is.
+        if hasattr(value, "n_sequence_fields"):  # A structseq, such as `torch.max` returns.
             return type(value)(parts)
         return tuple.__new__(type(value), parts)
     if isinstance(value, list | dict):
-        twin = shallow_copy(value)
+        mapped = shallow_copy(value)
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            twin[key] = part(inner)
-        return twin
+            mapped[key] = part(inner)
+        return mapped
     if isinstance(value, SimpleNamespace):
         names = [*vars(value)]
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

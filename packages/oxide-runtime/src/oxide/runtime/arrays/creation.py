@@ -31,7 +31,7 @@ def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
         TypeError: The elements are Python objects.
         MemoryError: The device has no room.
     """
-    # As for `np.asarray`, a subclass's ways are given up on purpose. A mask would be lost data.
+    # As `np.asarray` does, drop a subclass's behaviour. A masked array goes on to be refused.
     is_subclass = isinstance(x, np.ndarray) and not hasattr(x, "mask")
     source = try_view(np.asarray(x) if is_subclass else x)
     if source is None or source.device is None:
@@ -40,11 +40,11 @@ def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
 
     target = source.device if device is None else discovery.device(device)
     if target is source.device:
-        return x if isinstance(x, DeviceArray) else DeviceArray(_lasting(source), target)
+        return x if isinstance(x, DeviceArray) else DeviceArray(_retained(source), target)
     if target._shares_memory_with(source.device):
         storage = Alias(source._storage, target, source.readonly)
         return DeviceArray(
-            ArrayView(source.address, source._layout, storage, _lasting(source)), target
+            ArrayView(source.address, source._layout, storage, _retained(source)), target
         )
     return DeviceArray(duplicate(source, target), target)
 
@@ -139,7 +139,7 @@ def _like(model: ArrayView, shape: ShapeLike | None, dtype: DTypeLike | None, ze
 def factory_like(
     model: ArrayView, shape: Shape, dtype: np.dtype[Any], zeroed: bool
 ) -> Callable[[], Any]:
-    """Return what makes such arrays as `empty_like` or `zeros_like` does, without `model`."""
+    """Return a function that does what `empty_like` or `zeros_like` would, and keeps no array."""
     storage = model._storage
     make = None if isinstance(model.owner, DeviceArray) else storage.factory(shape, dtype, False)
     if make is None:
@@ -151,7 +151,7 @@ def factory_like(
     def zeroing() -> Any:
         if capturing() is None:
             return make_zeros()
-        # The library would zero it only now, and a graph must at each replay.
+        # The library's own fill would not be captured, and each replay must zero the array.
         array = make()
         _fill(view(array), b"\0")
         return array
@@ -177,7 +177,7 @@ def _fill(array: ArrayView, pattern: bytes) -> None:
     perform(Step(array.device, uses, lambda queue: queue.fill(array.address, pattern, count)))
 
 
-def _lasting(source: ArrayView) -> ArrayView:
+def _retained(source: ArrayView) -> ArrayView:
     storage = source._storage
     return ArrayView(source.address, source._layout, storage, storage.retain(source.owner))
 

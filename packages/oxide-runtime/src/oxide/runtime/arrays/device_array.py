@@ -147,7 +147,7 @@ class DeviceArray(ViewWrapper):
         return _compared_by(other, "__ne__", self)
 
     def __hash__(self) -> int:
-        """An array is a key by identity. An element is none, or `x[0] in {5}` would be false."""
+        """Hash by identity. A 0-d array is unhashable, or `x[0] in {5}` would silently be false."""
         if not self.ndim:
             raise TypeError("an element of a DeviceArray cannot be hashed; use its item()")
         return object.__hash__(self)
@@ -186,9 +186,9 @@ class DeviceArray(ViewWrapper):
 
 
 def _compared_by(other: object, method: str, array: DeviceArray) -> Any:
-    """The answer of an operand that reads the elements, as NumPy's arrays do.
+    """Defer `==` or `!=` to an operand that compares elements, such as a NumPy array, or raise.
 
-    Where neither has one, Python would compare identities, and `x[0] == x[0]` would be false.
+    Returning `NotImplemented` would compare identities, and `x[0] == x[0]` would be false.
     """
     if other is None:
         return NotImplemented

@@ -1,4 +1,4 @@
-"""The CPU device's memory, and the chips that it models."""
+"""The CPU back end, and its devices: one for each GPU architecture that it can model."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -23,7 +23,7 @@ class _CpuBackend(Backend):
         self.default_queue.fill(self.spare_address, b"\0", SPARE_BYTES)
 
     def load(self, image: KernelImage, device: Device) -> Program:
-        # A GPU's user need not import this, and a fork must not find it half imported.
+        # Slow to import and not needed on a GPU. The lock keeps a fork from seeing it half done.
         with process_locks.linker:
             from oxide.runtime.cpu.program import CpuProgram
 
@@ -47,7 +47,7 @@ class _CpuBackend(Backend):
         return WorkerQueue()
 
     def release_queue(self, queue: Queue) -> None:
-        """An idle queue has no thread."""
+        """There is nothing to release: an idle queue has no thread."""
 
     def queue_for(self, handle: int) -> Queue:
         if handle:
@@ -77,12 +77,12 @@ def _make_devices() -> dict[str, Device]:
 
 
 CPU_DEVICES = _make_devices()
-"""Every spelling of the CPU device. They model different chips over the same memory."""
+"""The CPU devices by name. They model different chips, and share one memory space."""
 
 
 @cache
 def model_of(device: Device) -> Device:
-    """The CPU device that takes the same launches as `device`, with as many multiprocessors."""
+    """Return a CPU device with the features, limits and multiprocessor count of `device`."""
     if not device.is_gpu:
         return device
     return Device(

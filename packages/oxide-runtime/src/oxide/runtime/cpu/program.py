@@ -1,4 +1,4 @@
-"""Running a native image."""
+"""Linking a native image into this process with LLVM's ORC JIT, and running its launches."""
 
 import contextlib
 import ctypes
@@ -34,7 +34,7 @@ _EntryPoint = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 
 _library_numbers = itertools.count()  # ORC never lets a library's name be used again
 _LIBRARIES_PER_JIT = 16
-"""A JIT keeps 10 KB for each library that it has ever had, until it is freed itself."""
+"""An ORC JIT leaks 10 KB for each library until it is itself freed, so JITs are replaced often."""
 
 
 def load_entry_point(image: KernelImage) -> Any:
@@ -61,13 +61,13 @@ def load_entry_point(image: KernelImage) -> Any:
 
 
 def _unload(library: Any, jit: Any) -> None:
-    """`jit` must outlive `library`, and the garbage collector would free them in any order."""
+    """Taking `jit` keeps it alive until `library` is closed. The collector might free it first."""
     library.close()
 
 
 @lru_cache(maxsize=1)
 def _jit(generation: int) -> Any:
-    # The older linker maps each section apart, and aborts if two land over 2 GiB from each other.
+    # RuntimeDyld, the older linker, aborts if it maps two sections more than 2 GiB apart.
     return _start_llvm().create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
@@ -81,18 +81,18 @@ def _start_llvm() -> Any:
         ) from error
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    # Only glibc keeps the math functions apart from the C library, and perhaps not global.
+    # glibc has the math functions in libm, whose symbols may not be globally visible yet.
     with contextlib.suppress(OSError):
         ctypes.CDLL("libm.so.6", mode=ctypes.RTLD_GLOBAL)
     return llvm
 
 
-# Between two calls of the entry point, even an image with no safepoints can be stopped.
+# A grid runs in slices of about this long, so Ctrl-C can stop even a kernel with no safepoints.
 _SLICE_SECONDS = 0.02
 _POINTER = struct.Struct("Q")
 
-# Its argument is a generator. A function would handle a signal on entry, before any `try` of its
-# own, and ctypes would drop the exception.
+# The `poll` callback resumes a generator, `_handling_signals`. A plain function would run signal
+# handlers on entry, outside any `try` of its own, and ctypes would swallow their exception.
 _resume = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)(next)
 _POLL = ctypes.cast(_resume, ctypes.c_void_p).value
 
@@ -106,17 +106,17 @@ class CpuProgram(Program):
         self._name = image.name
         self._sites = image.sites
         self._cooperative = image.contract.cooperative
-        self._claim_offset = len(image.tensor_maps) * TENSOR_MAP_BYTES
+        self._flag_offset = len(image.tensor_maps) * TENSOR_MAP_BYTES
         parts = [
             ("launch", cpu_entry.LAUNCH),
             ("session", cpu_entry.SESSION),
-            ("claim", fault_record.CLAIM),
+            ("flag", fault_record.CLAIM),
             ("record", fault_record.RECORD),
             ("waiting", np.dtype((np.uint32, (len(image.sites) + 1,)))),
         ]
         self._layout = np.dtype(parts, align=True)
         self._offsets = {name: field[1] for name, field in (self._layout.fields or {}).items()}
-        # A plan must not keep its image alive.
+        # A copy, because a program is cached for as long as the original image lives.
         self._checked = image.instrumentation and replace(image)
 
     def configure(self, geometry: Geometry, shared_bytes: int) -> tuple[Geometry, int]:
@@ -126,11 +126,11 @@ class CpuProgram(Program):
             check_residency(geometry, each * self._device.sm_count, self._device, self._name)
         return geometry, shared_bytes
 
-    def encode(self, tiling: TensorMapFields) -> bytes:
+    def encode(self, fields: TensorMapFields) -> bytes:
         return bytes(TENSOR_MAP_BYTES)
 
     def fault_flag_address(self, queue: Queue) -> int:
-        # Each launch writes in a claim of its own, since threads may share a queue.
+        # `_run` patches in a flag for each launch, since host threads may share a queue.
         return 0
 
     def launch(
@@ -144,16 +144,16 @@ class CpuProgram(Program):
         memory: Any = np.zeros((), self._layout)
         base, at = address_of(memory), self._offsets
         parameters = bytearray(data)
-        _POINTER.pack_into(parameters, self._claim_offset, base + at["claim"])
-        launch, record, claim = memory["launch"], memory["record"], memory["claim"]
-        claim["record"] = base + at["record"]
+        _POINTER.pack_into(parameters, self._flag_offset, base + at["flag"])
+        launch, record, flag = memory["launch"], memory["record"], memory["flag"]
+        flag["record"] = base + at["record"]
         launch["grid"], launch["block"] = geometry.grid, geometry.block
         launch["cluster"], launch["shared_bytes"] = geometry.cluster, shared_bytes
         launch["resident"] = math.prod(geometry.grid if self._cooperative else geometry.cluster)
         launch["waiting"], launch["session"] = base + at["waiting"], base + at["session"]
         addresses = ctypes.byref(ctypes.c_char.from_buffer(parameters)), base + at["launch"]
 
-        session = self._checked and Session(self._checked, geometry, data, claim)
+        session = self._checked and Session(self._checked, geometry, data, flag)
         raised: list[BaseException] = []
         signals = _handling_signals(raised)
         next(signals)
@@ -169,7 +169,7 @@ class CpuProgram(Program):
                 raise raised.pop()
             if status == Status.INTERRUPTED:
                 return  # Whoever stopped the queue has the `KeyboardInterrupt`.
-            # Garbage that a race let a thread read may be why it failed, so that comes first.
+            # A race may have caused a fault, by letting a thread read garbage, so it comes first.
             if session:
                 session.raise_report()
             # A thread that failed can leave the others waiting for it, so its fault comes first.
@@ -181,7 +181,8 @@ class CpuProgram(Program):
                 raise MemoryError(f"no host memory for the threads of kernel {self._name}")
 
     def _slices(self, geometry: Geometry) -> Iterator[tuple[int, int]]:
-        """Yield runs of whole clusters, each sized by how long the last one took."""
+        """Yield (first block, count) for slices of whole clusters, growing them while they are
+        fast."""
         blocks = math.prod(geometry.grid)
         first, count = 0, blocks if self._cooperative else math.prod(geometry.cluster)
         while first < blocks:
@@ -193,12 +194,12 @@ class CpuProgram(Program):
 
 
 def _handling_signals(raised: list[BaseException]) -> Iterator[int]:
-    """Python runs the pending signal handlers whenever this is resumed. Gives 1 if one raised."""
+    """Run Python's pending signal handlers at each `next`. Yield 1 once a handler has raised."""
     try:
         while True:
             yield 0
     except GeneratorExit:
         return
     except BaseException as error:
-        raised += [error]  # After a call, such as `append`, a second handler could run.
+        raised += [error]  # Not `append`: a second handler could run after any call.
     yield 1

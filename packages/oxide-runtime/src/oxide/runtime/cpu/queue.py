@@ -1,4 +1,4 @@
-"""The CPU device's queues. The default one works in the caller, and a stream in a thread."""
+"""The CPU device's streams. The default one runs work in the caller, and others in a thread."""
 
 import atexit
 import ctypes
@@ -19,71 +19,71 @@ from oxide.runtime.faults import report_at_exit
 from oxide.runtime.layout import array_at, c_layout, layout_of
 
 _MAX_PENDING = 1024
-"""A caller that gets this far ahead waits, as it would for a GPU."""
+"""The depth of a queue. A caller that submits more waits, as it would on a GPU."""
 
-_LOOK_SECONDS = 0.05
-"""The longest that a wait blocks. Not every system lets Ctrl-C end a wait for a lock."""
+_POLL_SECONDS = 0.05
+"""Waits wake this often, because on some systems Ctrl-C cannot interrupt a wait for a lock."""
 
 _unfinished: set["WorkerQueue"] = set()
 """The queues that have work, or a fault that nobody has collected."""
 
 
-class _Point(Marker):
+class _CpuMarker(Marker):
     def __init__(self, queue: "CpuQueue") -> None:
         self._queue = queue
         self._time = 0.0
         self._reached = threading.Event()
-        self._is_hurried = False
+        self._is_cancelled = False
 
     def reach(self) -> None:
         self._time = time.perf_counter()
         with self._queue.lock:
-            self._queue.stop.value -= self._is_hurried
+            self._queue.stop.value -= self._is_cancelled
             self._reached.set()
 
-    def hurry(self) -> None:
-        """Stop the launches that come before this point, and skip those yet to start."""
+    def cancel(self) -> None:
+        """Stop the running launch before this marker, and skip those that have not started."""
         with self._queue.lock:
-            if not self._is_hurried and not self.reached():
-                self._is_hurried = True
+            if not self._is_cancelled and not self.reached():
+                self._is_cancelled = True
                 self._queue.stop.value += 1
 
     def reached(self) -> bool:
         return self._reached.is_set()
 
     def wait(self) -> None:
-        _wait_for([self])
+        _wait_for_all([self])
 
-    def wait_in(self, follower: "CpuQueue") -> None:
-        """As a task of another queue. Stopping that also stops the work that it waits for."""
-        while not self._reached.wait(_LOOK_SECONDS):
-            if follower.stop.value:
-                self.hurry()
+    def wait_in(self, waiter: "CpuQueue") -> None:
+        """Wait as a task of another queue. Cancelling that queue cancels the awaited work too."""
+        while not self._reached.wait(_POLL_SECONDS):
+            if waiter.stop.value:
+                self.cancel()
 
-    def seconds_until(self, later: "_Point") -> float:
+    def seconds_until(self, later: "_CpuMarker") -> float:
         return later._time - self._time
 
 
-def _wait_for(points: list[_Point]) -> None:
-    """Ctrl-C stops the work that is waited for, and no other."""
+def _wait_for_all(markers: list[_CpuMarker]) -> None:
+    """Wait for the markers. Ctrl-C cancels the work before them, and no other."""
     try:
-        for point in points:
-            while not point._reached.wait(_LOOK_SECONDS):
+        for marker in markers:
+            while not marker._reached.wait(_POLL_SECONDS):
                 pass
     except KeyboardInterrupt:
-        for point in points:
-            point.hurry()
+        for marker in markers:
+            marker.cancel()
         raise
 
 
 class CpuQueue(Queue):
-    """Does each task as it is submitted, so a launch raises its own fault."""
+    """The default stream. It runs each task at once, so a launch raises its own fault."""
 
     def __init__(self) -> None:
-        # Reentrant, because a finalizer may call `hold` at any time.
+        # Reentrant, because a finalizer may call `keep_alive` at any time.
         self.lock = threading.RLock()
         self.stop = ctypes.c_uint32()
-        """The number of points ahead that have been hurried. No launch runs unless it is 0."""
+        """The number of cancelled markers in the queue. Launches run only while it is 0."""
         self.stop_address = ctypes.addressof(self.stop)
 
     def run(self, task: Callable[[], object]) -> None:
@@ -96,11 +96,11 @@ class CpuQueue(Queue):
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         self.run(partial(ctypes.memmove, host_address, address, nbytes))
 
-    def copy(self, address: int, source: int, walk: StridedCopy) -> None:
-        unit = np.dtype(f"V{walk.unit}")
-        target = array_at(address, layout_of(unit, walk.lengths, walk.steps))
-        start = array_at(source, layout_of(unit, walk.lengths, walk.source_steps))
-        self.run(partial(np.copyto, target, start))
+    def copy(self, address: int, source: int, plan: StridedCopy) -> None:
+        unit = np.dtype(f"V{plan.unit}")
+        target = array_at(address, layout_of(unit, plan.lengths, plan.strides))
+        source_array = array_at(source, layout_of(unit, plan.lengths, plan.source_strides))
+        self.run(partial(np.copyto, target, source_array))
 
     def fill(self, address: int, element: bytes, count: int) -> None:
         if len(set(element)) == 1:
@@ -109,19 +109,19 @@ class CpuQueue(Queue):
             value = np.frombuffer(element, f"V{len(element)}")
             self.run(partial(np.copyto, array_at(address, c_layout(value.dtype, (count,))), value))
 
-    def mark(self) -> _Point:
-        point = _Point(self)
-        self.run(point.reach)
-        return point
+    def mark(self) -> _CpuMarker:
+        marker = _CpuMarker(self)
+        self.run(marker.reach)
+        return marker
 
     def wait_for(self, earlier: Any) -> None:
-        if isinstance(earlier, _Point):
-            self._follow(earlier)
+        if isinstance(earlier, _CpuMarker):
+            self._wait_for_marker(earlier)
         elif earlier in _unfinished:
-            self._follow(earlier.mark())
+            self._wait_for_marker(earlier.mark())
 
-    def _follow(self, point: _Point) -> None:
-        point.wait()
+    def _wait_for_marker(self, marker: _CpuMarker) -> None:
+        marker.wait()
 
     def keep_alive(self, objects: object) -> None:
         """No work is ever pending."""
@@ -134,7 +134,7 @@ class CpuQueue(Queue):
 
 
 class WorkerQueue(CpuQueue):
-    """Has a thread for as long as it has tasks. Like a GPU's stream, it keeps its first fault."""
+    """A stream with a worker thread while it has tasks. As on a GPU, it keeps its first fault."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -150,13 +150,13 @@ class WorkerQueue(CpuQueue):
         if not was_busy:
             try:
                 threading.Thread(target=self._work, name="oxide stream", daemon=True).start()
-            except RuntimeError:  # No thread can be had, as when the interpreter is exiting.
+            except RuntimeError:  # No thread can start, as when the interpreter is exiting.
                 self._work()
         elif len(self._tasks) > _MAX_PENDING:
             self.drain()
 
-    def _follow(self, point: _Point) -> None:
-        self.run(partial(point.wait_in, self))
+    def _wait_for_marker(self, marker: _CpuMarker) -> None:
+        self.run(partial(marker.wait_in, self))
 
     def is_known_idle(self) -> bool:
         return not self._is_busy
@@ -167,16 +167,16 @@ class WorkerQueue(CpuQueue):
                 self._tasks.append(lambda: objects)
 
     def drain(self) -> None:
-        _wait_for(self._end())
+        _wait_for_all(self._end())
 
-    def _end(self) -> list[_Point]:
-        """The point after the pending work, if there is any."""
+    def _end(self) -> list[_CpuMarker]:
+        """Return a marker after the pending work, or none if the queue is idle."""
         with self.lock:
             if not self._is_busy:
                 return []
-            point = _Point(self)
-            self._tasks.append(point.reach)
-        return [point]
+            marker = _CpuMarker(self)
+            self._tasks.append(marker.reach)
+        return [marker]
 
     def raise_fault(self) -> None:
         with self.lock:
@@ -205,7 +205,7 @@ class WorkerQueue(CpuQueue):
 def wait_for_workers() -> list[WorkerQueue]:
     """Wait for the work submitted so far, and return the queues that may have a fault."""
     queues = list(_unfinished)
-    _wait_for([point for queue in queues for point in queue._end()])
+    _wait_for_all([marker for queue in queues for marker in queue._end()])
     return queues
 
 
@@ -213,8 +213,8 @@ def wait_for_workers() -> list[WorkerQueue]:
 def _finish() -> None:
     """Wait for the streams, or stop them if Ctrl-C is what ends the program. Report faults."""
     if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
-        for point in [point for queue in list(_unfinished) for point in queue._end()]:
-            point.hurry()
+        for marker in [marker for queue in list(_unfinished) for marker in queue._end()]:
+            marker.cancel()
     wait_for_workers()
     for queue in list(_unfinished):
         if queue._fault is not None:
@@ -222,7 +222,7 @@ def _finish() -> None:
 
 
 def _forget_workers() -> None:
-    """A forked child has none of its parent's threads, and leaves it the faults."""
+    """Reset the queues in a forked child, which has no workers. The parent keeps the faults."""
     while _unfinished:
         WorkerQueue.__init__(_unfinished.pop())
 

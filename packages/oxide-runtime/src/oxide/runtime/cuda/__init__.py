@@ -1,1 +1,1 @@
-"""The CUDA device. Only `survey` may be imported before a GPU is asked for."""
+"""The CUDA back end. It imports cuda-bindings, so `discovery` imports it only when needed."""

@@ -1,4 +1,4 @@
-"""One GPU in use: its context, pool, queues and modules."""
+"""One GPU in use: its context, memory pool, streams, modules and CUDA graphs."""
 
 import atexit
 import copy
@@ -25,7 +25,7 @@ _Q = TypeVar("_Q", bound=CudaQueue)
 
 
 class _ThreadOwner:
-    """A thread's hold on the queue of its default stream. Python drops it as the thread ends."""
+    """A thread-local that recycles the queue of a per-thread default stream as its thread ends."""
 
     def __init__(self, queue: PerThreadQueue, ended: deque[PerThreadQueue]) -> None:
         self.queue, self._ended = queue, ended
@@ -39,9 +39,9 @@ class _ThreadOwner:
 
 
 class CudaBackend(Backend):
-    """The CUDA device.
+    """The back end of one GPU. `backend_of` returns that of another, by its device number.
 
-    Its streams are recycled and never destroyed, so memory may safely remember them.
+    Streams are recycled and never destroyed, so an allocation may safely keep a reference to one.
     """
 
     def __init__(self, ordinal: int, backend_of: Callable[[int], Backend]) -> None:
@@ -56,10 +56,10 @@ class CudaBackend(Backend):
         self._local = threading.local()
 
         default = CudaQueue(context, self._faults, 0, permanent=True)
-        # By handle, except that the threads' default streams, which share one, are by `key`.
+        # By stream handle. Per-thread default streams share a handle, and so are by `key`.
         self._queues: dict[object, CudaQueue] = dict.fromkeys(LEGACY_HANDLES, default)
         self.default_queue = default
-        self.spare_address = int(context.call_beside_capture(cu.cuMemAlloc, SPARE_BYTES))
+        self.spare_address = int(context.call_relaxed(cu.cuMemAlloc, SPARE_BYTES))
         atexit.register(self._close)
 
     def load(self, image: KernelImage, device: Device) -> Program:
@@ -68,11 +68,11 @@ class CudaBackend(Backend):
         with self._loading:
             if key not in self._functions:
                 self._functions[key] = Function(self._context, image)
-        edition = self._faults.register(image)
-        return CudaProgram(self._context, self._functions[key], image, edition, device)
+        site_table = self._faults.register(image)
+        return CudaProgram(self._context, self._functions[key], image, site_table, device)
 
     def allocate(self, nbytes: int, queue: CudaQueue, kind: MemoryKind) -> int:
-        if self._pool.is_overdue() and self._may_wait():
+        if self._pool.should_flush_on_allocate() and self._may_wait():
             self._pool.wait_for_device()
         return self._pool.allocate(nbytes, queue, kind)
 
@@ -82,15 +82,15 @@ class CudaBackend(Backend):
         for reader in readers:
             writer.wait_for(reader)
         self._pool.free(address, writer, exported)
-        # There may never be another allocation.
-        if self._pool.is_hoarding() and self._may_wait():
+        # Deferred frees are usually flushed by an allocation, but there may never be another.
+        if self._pool.should_flush_on_free() and self._may_wait():
             self._pool.wait_unless_busy()
 
     def release_memory(self) -> None:
         self._pool.release()
 
     def _may_wait(self) -> bool:
-        """Waiting for the device would spoil another library's capture."""
+        """Say whether the device may be synchronised. That would invalidate a library's capture."""
         return not any(now().is_capturing() for now in self.libraries)
 
     def build_graph(self, enqueue: Callable[[Queue], None]) -> Callable[[CudaQueue], None]:
@@ -100,7 +100,7 @@ class CudaBackend(Backend):
         if queue := self._reuse(self._released):
             return queue
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
-        handle = int(self._context.call_beside_capture(cu.cuStreamCreate, flags))
+        handle = int(self._context.call_relaxed(cu.cuStreamCreate, flags))
         queue = self._queues.setdefault(handle, self._new_queue(handle))
         queue.permanent = True
         return queue
@@ -140,16 +140,18 @@ class CudaBackend(Backend):
         return owner.queue
 
     def _reuse(self, unused: deque[_Q]) -> _Q | None:
-        """Return a successor to one of the queues, if one of the first few has finished."""
+        """Recycle one of the first few unused queues, if its work has finished."""
         for _ in range(_REUSE_ATTEMPTS):
             try:
                 queue = unused.popleft()
             except IndexError:
                 break
             if queue.is_reusable():
-                heir = queue.successor()
-                self._queues[int(heir.stream) if heir.permanent else heir.key] = heir
-                return heir
+                recycled = queue.recycle()
+                self._queues[int(recycled.stream) if recycled.permanent else recycled.key] = (
+                    recycled
+                )
+                return recycled
             unused.append(queue)
         return None
 
@@ -180,7 +182,10 @@ class CudaBackend(Backend):
 
 
 class CudaGraph:
-    """Has a graph for each stream, since a kernel's parameters name the stream's fault claim."""
+    """Work that is replayed as a CUDA graph.
+
+    It is captured once for each stream, since kernel parameters include the stream's fault flag.
+    """
 
     def __init__(self, context: Context, enqueue: Callable[[Queue], None]) -> None:
         self._context = context
@@ -189,7 +194,7 @@ class CudaGraph:
         self._destroy = cu.cuGraphExecDestroy  # the module's globals may be gone by `__del__`
 
     def submit(self, queue: CudaQueue) -> None:
-        """Give `queue` the work."""
+        """Launch the graph on `queue`, capturing it first if need be."""
         if queue.is_capturing():  # The driver cannot capture the launch of a graph.
             self._enqueue(queue)
             return
@@ -202,8 +207,8 @@ class CudaGraph:
         self._context.submit(cu.cuGraphLaunch, self._graphs[key], queue.stream)
 
     def _capture(self, queue: CudaQueue) -> Any:
-        call, stream = self._context.call_beside_capture, _capture_stream(self._context)
-        # The legacy stream cannot capture, and another may be in use by other threads.
+        call, stream = self._context.call_relaxed, _capture_stream(self._context)
+        # Use a private stream: the legacy one cannot be captured, and any other may be in use.
         recorder = copy.copy(queue)
         recorder.stream, recorder.may_be_captured = stream, False
         call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
@@ -220,11 +225,11 @@ class CudaGraph:
         # The driver lets a graph that is still running finish.
         try:
             for graph in self._graphs.values():
-                self._context.call_beside_capture(self._destroy, graph)
+                self._context.call_relaxed(self._destroy, graph)
         except (Exception, SystemExit):
             pass  # The context is lost, inherited by fork, or closing, and its graphs with it.
 
 
 @cache
 def _capture_stream(context: Context) -> Any:
-    return context.call_beside_capture(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    return context.call_relaxed(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)

@@ -62,7 +62,7 @@ def start() -> int:
     if status:
         raise failure("cuInit", status)
     _started_by = os.getpid()
-    # The bindings look up each function by itself, so newer ones than the driver will do.
+    # The bindings resolve each function separately, so they may be newer than the driver.
     if checked(cu.cuDriverGetVersion) < _OLDEST_DRIVER:
         raise DeviceError(
             f"the driver supports CUDA {version()}, and Oxide needs 12.0; update the NVIDIA driver"
@@ -105,13 +105,13 @@ def ordinal_of_context(context: Any) -> int:
 
 
 def ordinal_of_stream(handle: int) -> int | None:
-    """Return the number of the GPU of a stream that is no default one, if the driver says."""
+    """Return the number of a non-default stream's GPU, or `None` if the driver cannot tell."""
     status, *context = cu.cuStreamGetCtx(handle)
     return None if status or not context else ordinal_of_context(*context)
 
 
 def elapsed_time(start: Any, end: Any) -> tuple[Any, float]:
-    """`cuEventElapsedTime`. The CUDA 13 bindings have only a version that CUDA 12.8 added."""
+    """Call `cuEventElapsedTime`. The CUDA 13 bindings wrap only its v2, which needs CUDA 12.8."""
     if checked(cu.cuDriverGetVersion) >= _ELAPSED_TIME_V2_SINCE:
         result: tuple[Any, float] = cu.cuEventElapsedTime(start, end)
         return result
@@ -126,9 +126,10 @@ class Context:
     """A GPU's primary context, which Oxide shares with every other CUDA library.
 
     Attributes:
-        may_skip_push: A launch may try the thread's current context first. With one GPU that is
-            this context or none, and the driver reports none.
-        capture_lock: Held to capture a graph, and to wait for the device, which would spoil one.
+        may_skip_push: A launch may skip `cuCtxPushCurrent`. With one GPU, the thread has either the
+            right context or none, and with none the launch fails harmlessly and is retried.
+        capture_lock: Held to capture a graph and to synchronise the device, since the second
+            invalidates a capture.
     """
 
     def __init__(self, ordinal: int) -> None:
@@ -150,8 +151,8 @@ class Context:
         finally:
             cu.cuCtxPopCurrent()
 
-    def call_beside_capture(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Make a call that is no part of any graph, and so must not spoil a capture under way."""
+    def call_relaxed(self, function: Callable[..., Any], *args: Any) -> Any:
+        """As `call`, in the relaxed capture mode, so it cannot invalidate a capture in progress."""
         self._push()
         try:
             return _relaxed(function, *args)
@@ -161,22 +162,22 @@ class Context:
     def submit(self, function: Callable[..., Any], *args: Any) -> Any:
         """As `call`, for a function that takes a stream.
 
-        A green context has default streams of its own. While one is current, launches and other
-        libraries use those, so this does too.
+        A green context has default streams of its own. So if one is current it stays current, and
+        this uses the same default stream as launches and other libraries do.
         """
         return checked(function, *args) if self._is_current() else self.call(function, *args)
 
-    def submit_beside_capture(self, function: Callable[..., Any], *args: Any) -> Any:
-        """As `call_beside_capture`, for a function that takes a stream."""
+    def submit_relaxed(self, function: Callable[..., Any], *args: Any) -> Any:
+        """As `call_relaxed`, for a function that takes a stream."""
         if self._is_current():
             return _relaxed(function, *args)
-        return self.call_beside_capture(function, *args)
+        return self.call_relaxed(function, *args)
 
     def green_multiprocessors(self, stream: Any) -> int | None:
         """Return the multiprocessors of a stream's green context, or `None` if it has none.
 
-        The answer cannot be kept: a handle may be reused, and a default stream is that of
-        whichever context is current.
+        The answer cannot be cached: handles are reused, and a default stream belongs to whichever
+        context is current.
         """
         if not self.usable:
             self.require_usable()
@@ -205,11 +206,12 @@ class Context:
             cu.cuCtxPopCurrent()
 
     def require_usable(self) -> None:
-        """Raise after a fork or at the exit. Call it before taking a lock that a fork may copy."""
+        """Raise after a fork or at exit. Call it before taking a lock that a fork may have
+        copied."""
         if not self.usable:
             _refuse_after_fork()
             if threading.current_thread().daemon:
-                raise SystemExit  # It ends without a traceback, as it would a moment later.
+                raise SystemExit  # End the daemon thread quietly, as the exit soon would.
             raise DeviceError("CUDA cannot be used while the interpreter is shutting down")
 
     def _push(self) -> None:
@@ -218,7 +220,7 @@ class Context:
         checked(cu.cuCtxPushCurrent, self.handle)
 
     def adopt_thread(self) -> None:
-        """Make this context current in a thread that has none, if it is the only choice."""
+        """Make this context current in a thread that has none, if there is only one GPU."""
         if self.may_skip_push and not int(checked(cu.cuCtxGetCurrent)):
             checked(cu.cuCtxSetCurrent, self.handle)
 

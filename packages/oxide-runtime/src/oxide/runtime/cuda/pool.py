@@ -1,11 +1,4 @@
-"""How much freed memory a pool keeps from other libraries and processes.
-
-The driver shrinks a pool to its *release threshold* whenever the program synchronises. We keep that
-threshold a little above the memory in use. Mapping memory again is slow, so when a program
-allocates again what it has just freed, the threshold stays at that level for a while.
-
-A program may never synchronise again, so a thread also trims the pool after large frees.
-"""
+"""The stream-ordered memory pool of one GPU, and how much freed memory it keeps."""
 
 import threading
 import time
@@ -19,49 +12,47 @@ from oxide.runtime.cuda.driver import Context, DriverError, cu, device_attribute
 from oxide.runtime.cuda.queue import CudaMarker, CudaQueue
 from oxide.runtime.errors import DeviceError
 
-# How much memory may await release before an allocation stops to wait for the device.
+# Exported, pinned and managed memory is freed only after a device synchronisation. An allocation
+# forces one when this much is deferred.
 _MAX_DEFERRED_BYTES = 1 << 28
 _MAX_DEFERRED_COUNT = 4096
-# Likewise for a free, as a divisor of the GPU's capacity.
+# A free forces one when the GPU's capacity divided by this is deferred.
 _MAX_DEFERRED_SHARE = 16
 
 _PINNED = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
 
 
 class Pool:
-    """A stream-ordered pool of Oxide's own, which keeps some freed memory for later allocations.
-
-    Pinned and managed memory come straight from the driver.
-    """
+    """A `CUmemoryPool` of Oxide's own. Pinned and managed memory come straight from the driver."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._live: dict[int, tuple[int, MemoryKind]] = {}
         self._deferred: deque[tuple[int, int, MemoryKind]] = deque()
         self._deferred_bytes = 0
-        self._capacity = int(context.call_beside_capture(cu.cuDeviceTotalMem, context.ordinal))
+        self._capacity = int(context.call_relaxed(cu.cuDeviceTotalMem, context.ordinal))
 
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = context.ordinal
-        self._handle = context.call_beside_capture(cu.cuMemPoolCreate, properties)
-        self._retention = ReleaseThreshold(context, self._handle, self._capacity)
+        self._handle = context.call_relaxed(cu.cuMemPoolCreate, properties)
+        self._threshold_policy = ReleaseThreshold(context, self._handle, self._capacity)
 
-    def is_overdue(self) -> bool:
-        """Say whether much memory awaits `wait_for_device`."""
+    def should_flush_on_allocate(self) -> bool:
+        """Say whether so many frees are deferred that an allocation should `wait_for_device`."""
         return (
             self._deferred_bytes > _MAX_DEFERRED_BYTES or len(self._deferred) > _MAX_DEFERRED_COUNT
         )
 
-    def is_hoarding(self) -> bool:
-        """Say whether too much awaits `wait_for_device` to be left for the next allocation."""
+    def should_flush_on_free(self) -> bool:
+        """Say whether so much is deferred that it cannot be left until the next allocation."""
         return self._deferred_bytes > self._capacity // _MAX_DEFERRED_SHARE
 
     def allocate(self, nbytes: int, queue: CudaQueue, kind: MemoryKind) -> int:
         """Return memory for later work on `queue`. Raises `MemoryError`."""
         # Without this attribute, as on Windows and Jetson, the host crashes if it touches managed
-        # memory while any kernel runs. Both may use pinned memory at any time.
+        # memory while any kernel runs. Pinned memory is safe on both sides at any time.
         ordinal = self._context.ordinal
         if kind == "managed" and not device_attribute(ordinal, "CONCURRENT_MANAGED_ACCESS"):
             kind = "pinned"
@@ -78,7 +69,7 @@ class Pool:
             raise MemoryError(f"{what} on cuda:{ordinal}: {free:,} of {self._capacity:,} are free")
         self._live[address] = nbytes, kind
         if kind == "device":
-            self._retention.allocated(nbytes)
+            self._threshold_policy.allocated(nbytes)
         return address
 
     def free(self, address: int, queue: CudaQueue, exported: bool) -> None:
@@ -88,12 +79,12 @@ class Pool:
             # Another library may have used it on streams that Oxide has never seen.
             self._deferred.append((address, nbytes, kind))
             self._deferred_bytes += nbytes
-        elif not queue.is_capturing():  # a graph may be replayed at any time, so it keeps its own
-            self._context.submit_beside_capture(cu.cuMemFreeAsync, address, queue.stream)
-            self._retention.freed(nbytes, queue.stream)
+        elif not queue.is_capturing():  # Else it is never freed: the graph may replay at any time.
+            self._context.submit_relaxed(cu.cuMemFreeAsync, address, queue.stream)
+            self._threshold_policy.freed(nbytes, queue.stream)
 
     def wait_for_device(self) -> None:
-        """Wait for every stream, and release the memory that was deferred before."""
+        """Synchronise the device, and free the memory that was deferred until then."""
         call = self._context.call
         self._context.require_usable()
         with self._context.capture_lock:
@@ -103,12 +94,13 @@ class Pool:
                 address, nbytes, kind = self._deferred.popleft()
                 if kind == "device":
                     self._context.submit(cu.cuMemFreeAsync, address, 0)
-                    self._retention.freed(nbytes, 0)
+                    self._threshold_policy.freed(nbytes, 0)
                 else:
                     call(cu.cuMemFreeHost if kind == "pinned" else cu.cuMemFree, address)
 
     def wait_unless_busy(self) -> None:
-        """`wait_for_device` for a finalizer, which may run inside a capture or another wait."""
+        """As `wait_for_device`, for a finalizer. It does nothing during a capture or another
+        wait."""
         lock: Any = self._context.capture_lock
         if not lock._is_owned() and lock.acquire(blocking=False):
             try:
@@ -133,7 +125,7 @@ class Pool:
         else:
             return None
         context = self._context
-        call = context.submit_beside_capture if kind == "device" else context.call_beside_capture
+        call = context.submit_relaxed if kind == "device" else context.call_relaxed
         try:
             return int(call(*request))
         except DriverError as error:
@@ -143,19 +135,24 @@ class Pool:
 
 
 _STEP_BYTES = 64 << 20
-"""A smaller change of the memory in use is only counted, so that small arrays stay cheap."""
+"""The threshold changes only when usage moves by this much, so that small arrays stay cheap."""
 _SPARE_BYTES = 3 * _STEP_BYTES
-"""What the threshold always allows for, beyond the memory in use."""
+"""How far above the memory in use the threshold always is."""
 _MAX_UNUSED_SHARE = 4
-"""A loop's freed memory is kept up to the GPU's capacity divided by this."""
+"""Freed memory that a loop keeps reallocating is kept up to the capacity divided by this."""
 _PERIOD_SECONDS = 0.5
 
 
 class ReleaseThreshold:
-    """Sets one pool's release threshold, and trims the pool.
+    """Decides how much freed memory a pool withholds from other libraries and processes.
 
-    Finalizers call it, so it takes no lock. A race can only misplace the threshold until the next
-    period.
+    At each synchronisation, the driver shrinks a pool to its release threshold. This keeps the
+    threshold a little above the memory in use. Mapping memory again is slow, so when a program
+    reallocates what it has just freed, the threshold stays at that level for up to two periods. A
+    program may never synchronise again, so a background thread also trims after large frees.
+
+    Finalizers call this, so it takes no lock. A race can only leave a wrong threshold until the
+    next period.
     """
 
     def __init__(self, context: Context, pool: Any, capacity: int) -> None:
@@ -165,12 +162,12 @@ class ReleaseThreshold:
         self._level = 0
         """What `_used` was when it last moved by a step."""
         self._peak = 0
-        """The highest level from which it has fallen since the thread was last idle."""
-        self._regained = [0, 0]
-        """The highest levels that it rose back to, in this period and in the last."""
+        """The highest level before a fall, since the background thread was last idle."""
+        self._reused = [0, 0]
+        """The highest level that usage returned to after a fall, in this period and the last."""
         self._threshold = 0
         self._frees: dict[int, CudaMarker] = {}
-        """For each stream, the point after its last large free."""
+        """For each stream, an event after its last large free."""
         self._wakeups: SimpleQueue[None] | None = None
         self._is_awake = False
         self._set_threshold()
@@ -180,7 +177,7 @@ class ReleaseThreshold:
         self._used += nbytes
         if self._used - self._level >= _STEP_BYTES:
             self._level = self._used
-            self._regained[0] = max(self._regained[0], min(self._level, self._peak))
+            self._reused[0] = max(self._reused[0], min(self._level, self._peak))
             self._set_threshold()
             if self._wakeups is None:
                 self._start_thread()
@@ -200,18 +197,18 @@ class ReleaseThreshold:
                 self._wakeups.put(None)
 
     def _set_threshold(self) -> None:
-        wanted = min(max(self._level, *self._regained), self._level + self._max_unused_bytes)
+        wanted = min(max(self._level, *self._reused), self._level + self._max_unused_bytes)
         if wanted + _SPARE_BYTES != self._threshold:
             self._threshold = wanted + _SPARE_BYTES
             attribute = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-            self._context.call_beside_capture(
+            self._context.call_relaxed(
                 cu.cuMemPoolSetAttribute, self._pool, attribute, cu.cuuint64_t(self._threshold)
             )
 
     def _start_thread(self) -> None:
         self._wakeups = SimpleQueue()
         work = threading.Thread(None, self._work, "oxide pool", [self._wakeups], daemon=True)
-        with suppress(RuntimeError):  # No thread can be had, as when the interpreter is exiting.
+        with suppress(RuntimeError):  # No thread can start, as when the interpreter is exiting.
             work.start()
 
     def _work(self, wakeups: SimpleQueue[None]) -> None:
@@ -228,9 +225,9 @@ class ReleaseThreshold:
                 self._peak = 0
 
     def _trim(self) -> bool:
-        """End a period. Say whether nothing is left to release later."""
-        call = self._context.call_beside_capture
-        self._regained = [0, self._regained[0]]
+        """Trim the pool at the end of a period. Return whether nothing is left to release later."""
+        call = self._context.call_relaxed
+        self._reused = [0, self._reused[0]]
         self._set_threshold()
         markers = list(self._frees.values())
         finished = [marker for marker in markers if marker.reached()]
@@ -238,4 +235,4 @@ class ReleaseThreshold:
         for marker in finished:
             call(cu.cuEventSynchronize, marker.handle)
         call(cu.cuMemPoolTrimTo, self._pool, self._threshold)
-        return len(finished) == len(markers) and not any(self._regained)
+        return len(finished) == len(markers) and not any(self._reused)

@@ -1,4 +1,4 @@
-"""Launching a loaded function."""
+"""Loading PTX and cubins, and launching their kernels."""
 
 import ctypes
 import math
@@ -41,24 +41,22 @@ class Function:
 
     def __init__(self, context: Context, image: KernelImage) -> None:
         self._context, self._name = context, image.name
-        # Linked C++ may have shared memory of its own, which comes out of the default.
+        # Linked C++ may use static shared memory, which reduces the default dynamic limit.
         self._shared_limit = 0 if image.format == "cubin" else _DEFAULT_SHARED_LIMIT
         self._lock = threading.Lock()
-        call = context.call_beside_capture
+        call = context.call_relaxed
         self.handle = call(cu.cuModuleGetFunction, _load(context, image), image.symbol.encode())
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         self.max_threads = int(call(cu.cuFuncGetAttribute, attribute, self.handle))
 
     def allow_shared(self, nbytes: int) -> None:
-        """Let launches use this much dynamic shared memory. Raises `LaunchError` if none can."""
+        """Opt in to this much dynamic shared memory. Raises `LaunchError` if it is too much."""
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self._lock:
             if nbytes <= self._shared_limit:
                 return
             try:
-                self._context.call_beside_capture(
-                    cu.cuFuncSetAttribute, self.handle, attribute, nbytes
-                )
+                self._context.call_relaxed(cu.cuFuncSetAttribute, self.handle, attribute, nbytes)
             except DriverError as error:
                 if error.status != cu.CUresult.CUDA_ERROR_INVALID_VALUE:
                     raise
@@ -79,7 +77,7 @@ def _load(context: Context, image: KernelImage) -> object:
         cu.CUjit_option.CU_JIT_GENERATE_LINE_INFO,
     ]
     try:
-        return context.call_beside_capture(
+        return context.call_relaxed(
             cu.cuModuleLoadDataEx, image.code + b"\0", len(options), options, [log, len(log), 1]
         )
     except DriverError as error:
@@ -108,7 +106,7 @@ def _load(context: Context, image: KernelImage) -> object:
 
 
 _Start = Callable[[Any, int, int], tuple[Any]]
-"""The driver's launch call, lacking only the stream, the parameters and the unused extras."""
+"""`cuLaunchKernel` with all but its last arguments bound: the stream, `kernelParams`, `extra`."""
 
 _REDUCED_TYPES = ("int32", "int64", "float16", "bfloat16", "float32")
 
@@ -121,18 +119,23 @@ _REFUSALS = (
 
 
 class CudaProgram(Program):
-    """One image's use of a function."""
+    """A `Function` with one image's contract and site table. Equal code shares the function."""
 
     def __init__(
-        self, context: Context, function: Function, image: KernelImage, edition: int, device: Device
+        self,
+        context: Context,
+        function: Function,
+        image: KernelImage,
+        site_table: int,
+        device: Device,
     ) -> None:
         self._context = context
         self._function = function
-        self._edition = edition
+        self._site_table = site_table
         self._device = device
         self._name = image.name
         self._contract = image.contract
-        self._claim_offset = len(image.tensor_maps) * TENSOR_MAP_BYTES
+        self._flag_offset = len(image.tensor_maps) * TENSOR_MAP_BYTES
 
     def configure(self, geometry: Geometry, shared_bytes: int) -> _Start:
         function, threads = self._function, math.prod(geometry.block)
@@ -149,9 +152,7 @@ class CudaProgram(Program):
         start = _with_attributes(function.handle, geometry, shared_bytes, attributes)
         if self._contract.cooperative:
             occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
-            each = self._context.call_beside_capture(
-                occupancy, function.handle, threads, shared_bytes
-            )
+            each = self._context.call_relaxed(occupancy, function.handle, threads, shared_bytes)
             chip = ARCHITECTURES[self._device.arch]
             if chip.capability != self._device._capability:
                 each = min(each, chip.resident_blocks(threads, shared_bytes))
@@ -159,39 +160,39 @@ class CudaProgram(Program):
             start.residency = geometry, each  # type: ignore[attr-defined]
         return start
 
-    def encode(self, tiling: TensorMapFields) -> bytes:
-        # Only a reduction computes with the elements, so for any other their size is enough.
-        name, bits = tiling.dtype.name, 8 * tiling.dtype.itemsize
+    def encode(self, fields: TensorMapFields) -> bytes:
+        # Only a TMA reduction interprets the elements. Other dtypes are moved as unsigned ints.
+        name, bits = fields.dtype.name, 8 * fields.dtype.itemsize
         element = name.upper() if name in _REDUCED_TYPES else f"UINT{bits}"
         try:
             tensor_map = self._context.call(
                 cu.cuTensorMapEncodeTiled,
                 getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-                len(tiling.lengths),
-                tiling.address,
-                [cu.cuuint64_t(length) for length in tiling.lengths],
+                len(fields.lengths),
+                fields.address,
+                [cu.cuuint64_t(length) for length in fields.lengths],
                 # The driver wants a list of strides even for one axis, which has none.
-                [cu.cuuint64_t(stride) for stride in tiling.strides or (0,)],
-                [cu.cuuint32_t(length) for length in tiling.box],
-                [cu.cuuint32_t(1)] * len(tiling.lengths),
+                [cu.cuuint64_t(stride) for stride in fields.strides or (0,)],
+                [cu.cuuint32_t(length) for length in fields.box],
+                [cu.cuuint32_t(1)] * len(fields.lengths),
                 cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cu.CUtensorMapSwizzle(SWIZZLES.index(tiling.swizzle)),
+                cu.CUtensorMapSwizzle(SWIZZLES.index(fields.swizzle)),
                 cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         except DriverError as error:
-            raise LaunchError(f"kernel {self._name} cannot use {tiling}: {error}") from None
+            raise LaunchError(f"kernel {self._name} cannot use {fields}: {error}") from None
         return ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP_BYTES)
 
     def fault_flag_address(self, queue: CudaQueue) -> int:
-        return queue.claims.get(self._edition) or queue.add_claim(self._edition)
+        return queue.fault_flags.get(self._site_table) or queue.add_fault_flag(self._site_table)
 
     def launch(self, config: _Start, queue: CudaQueue, buffer: ParameterBuffer) -> None:
         if self._contract.cooperative:
             self._check_green_context(config, queue)
         if self._contract.grid_barrier:
-            claim = queue.prepare_grid_barrier(self._edition)
-            struct.pack_into("Q", buffer.data, self._claim_offset, claim)
+            flag = queue.prepare_grid_barrier(self._site_table)
+            struct.pack_into("Q", buffer.data, self._flag_offset, flag)
         first = None
         if self._context.may_skip_push:
             (first,) = config(queue.stream, buffer.pointers, 0)
@@ -207,7 +208,7 @@ class CudaProgram(Program):
             self._context.submit(launch)
         except DriverError as error:
             kind = LaunchError if error.status in _REFUSALS else DeviceError
-            # A first failure may have spoilt a capture, which is all that the second tells.
+            # If the first failure invalidated a capture, the second reports only that.
             earlier = f" (at first with {first.name})" if first and first != error.status else ""
             raise kind(f"kernel {self._name}: {error}{earlier}") from None
 
@@ -225,7 +226,7 @@ class CudaProgram(Program):
         if self._contract.grid_barrier or not self._context.may_skip_push:
             return super().bind(config, queue, buffer)
         start = partial(config, queue.stream, buffer.pointers, 0)
-        start.buffer = buffer  # type: ignore[attr-defined]  # It must outlive its address.
+        start.buffer = buffer  # type: ignore[attr-defined]  # Keeps `pointers` valid.
         return start
 
 
@@ -253,7 +254,7 @@ def _attributes(geometry: Geometry, contract: LaunchContract) -> list[Any]:
 def _with_attributes(
     function: Any, geometry: Geometry, shared_bytes: int, attributes: list[Any]
 ) -> _Start:
-    # The stream is a field of the configuration, so each queue has one of its own.
+    # The stream is a field of `CUlaunchConfig`, so each stream has its own.
     configs: dict[int, Any] = {}
 
     def start(stream: Any, parameters: int, extra: int) -> tuple[Any]:

@@ -1,4 +1,4 @@
-"""CUDA streams and events."""
+"""CUDA streams and events, with the copies and fills that run on them."""
 
 import copy
 import ctypes
@@ -23,7 +23,7 @@ _MEMSETS = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Asyn
 
 def _is_finished(context: Context, query: Any, handle: Any) -> bool:
     try:
-        context.submit_beside_capture(query, handle)
+        context.submit_relaxed(query, handle)
     except DriverError as error:
         if error.status != cu.CUresult.CUDA_ERROR_NOT_READY:
             raise
@@ -32,7 +32,7 @@ def _is_finished(context: Context, query: Any, handle: Any) -> bool:
 
 
 class CudaMarker(Marker):
-    """An event, first recorded when it is made."""
+    """A CUDA event. The constructor records it."""
 
     handle: Any = None
 
@@ -44,7 +44,7 @@ class CudaMarker(Marker):
         self.record(stream)
 
     def record(self, stream: Any) -> None:
-        """Move it to after the work so far on a stream, which must be on its own GPU."""
+        """Record it again, on a stream of the same GPU."""
         self._context.submit(cu.cuEventRecord, self.handle, stream)
 
     def reached(self) -> bool:
@@ -62,19 +62,19 @@ class CudaMarker(Marker):
 
 
 class CudaQueue(Queue):
-    """A CUDA stream, with its fault slots and the objects that its pending work uses.
+    """A CUDA stream, with its fault slots and the objects that its pending work keeps alive.
 
     Attributes:
         stream: The driver's handle.
-        claims: The claim's address for each edition; see `FaultTable`.
-        key: Stands for the stream and its claims, and passes with them to a successor.
-        may_be_captured: Another library could be recording the stream into a graph.
+        fault_flags: The address of the fault flag for each site table; see `FaultTable`.
+        key: Identifies the stream together with its flags. `recycle` preserves it.
+        may_be_captured: Another library could be capturing the stream into a graph.
     """
 
     def __init__(self, context: Context, faults: FaultTable, handle: int, permanent: bool) -> None:
         self.stream = cu.CUstream(handle)
         self.permanent = permanent
-        self.claims: dict[int, int] = {}
+        self.fault_flags: dict[int, int] = {}
         self.key = object()
         self.may_be_captured = handle != 0
         self._is_legacy = handle == 0
@@ -86,25 +86,29 @@ class CudaQueue(Queue):
         self._held_by_graphs: list[object] = []
         self._lock = threading.RLock()
 
-    def add_claim(self, edition: int) -> int:
-        """Give the queue a slot for an edition, and return its claim's address."""
+    def add_fault_flag(self, site_table: int) -> int:
+        """Return the address of the stream's fault flag for a site table, allocating it once."""
         self._context.require_usable()
         with self._lock:
-            if edition not in self.claims:
-                self.claims[edition] = self._new_claim(edition)
-            return self.claims[edition]
+            if site_table not in self.fault_flags:
+                self.fault_flags[site_table] = self._new_fault_flag(site_table)
+            return self.fault_flags[site_table]
 
-    def prepare_grid_barrier(self, edition: int) -> int:
-        """Return a claim whose grid barrier the next launch finds clear, even behind a fault."""
-        # A graph may be replayed on any stream, at the same time as this one's own launches.
-        claim = self._new_claim(edition) if self.is_capturing() else self.add_claim(edition)
-        self.fill(claim + offset_of("grid_barrier"), bytes(CLAIM["grid_barrier"].itemsize), 1)
-        return claim
+    def prepare_grid_barrier(self, site_table: int) -> int:
+        """Zero the grid barrier, which a failed kernel may leave set, and return its fault flag."""
+        # A captured launch gets its own, since it may be replayed beside this stream's launches.
+        flag = (
+            self._new_fault_flag(site_table)
+            if self.is_capturing()
+            else self.add_fault_flag(site_table)
+        )
+        self.fill(flag + offset_of("grid_barrier"), bytes(CLAIM["grid_barrier"].itemsize), 1)
+        return flag
 
-    def _new_claim(self, edition: int) -> int:
+    def _new_fault_flag(self, site_table: int) -> int:
         slot = self._faults.new_slot()
-        self._slots.append((edition, slot))
-        return slot.fault_flag_address
+        self._slots.append((site_table, slot))
+        return slot.flag_address
 
     def multiprocessors(self, device: Device) -> int:
         if self.permanent and not self._is_legacy:  # Oxide made it, in the primary context.
@@ -119,11 +123,15 @@ class CudaQueue(Queue):
     def is_known_idle(self) -> bool:
         return self._is_retired
 
-    def successor(self) -> Self:
-        """Hand the idle stream to a new owner, whose faults old events and arrays cannot take."""
-        heir = copy.copy(self)
-        self.claims, self._slots, self._is_retired = {}, [], True
-        return heir
+    def recycle(self) -> Self:
+        """Move the idle stream and its fault slots to a new queue object, for a new owner.
+
+        Events and arrays that still refer to this one can then never collect the new owner's
+        faults.
+        """
+        recycled = copy.copy(self)
+        self.fault_flags, self._slots, self._is_retired = {}, [], True
+        return recycled
 
     def is_reusable(self) -> bool:
         """Say whether the queue has neither pending work nor an uncollected fault."""
@@ -139,11 +147,11 @@ class CudaQueue(Queue):
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         self._context.submit(cu.cuMemcpyDtoHAsync, host_address, address, nbytes, self.stream)
 
-    def copy(self, address: int, source: int, walk: StridedCopy) -> None:
-        if walk.is_contiguous:
-            self._context.submit(cu.cuMemcpyDtoDAsync, address, source, walk.nbytes, self.stream)
+    def copy(self, address: int, source: int, plan: StridedCopy) -> None:
+        if plan.is_contiguous:
+            self._context.submit(cu.cuMemcpyDtoDAsync, address, source, plan.nbytes, self.stream)
         else:
-            launch_strided_copy(self._context, self.stream, address, source, walk)
+            _launch_strided_copy(self._context, self.stream, address, source, plan)
 
     def copy_from_peer(self, address: int, source: int, peer: "CudaQueue", nbytes: int) -> None:
         places = address, self._context.handle, source, peer._context.handle
@@ -158,8 +166,8 @@ class CudaQueue(Queue):
                 value = int.from_bytes(element[:size], "little")
                 self._context.submit(memset, address, value, total // size, self.stream)
                 return
-        # No memset is this wide, so write one element and keep doubling it. An upload would not
-        # do, since a graph keeps only its address.
+        # No memset is this wide, so write one element and keep doubling it. An upload cannot be
+        # used: a captured graph would keep the host address, and not the bytes.
         done, size = len(element), math.gcd(address, len(element), max(_MEMSETS))
         for at in range(0, done, size):
             self.fill(address + at, element[at : at + size], 1)
@@ -202,8 +210,8 @@ class CudaQueue(Queue):
 
     def take_fault(self, *, device_is_idle: bool) -> BaseException | None:
         """Collect one fault. On an idle device this works even if the stream is gone."""
-        for edition, slot in self._slots:
-            fault = self._faults.collect(slot, edition, None if device_is_idle else self.stream)
+        for site_table, slot in self._slots:
+            fault = self._faults.collect(slot, site_table, None if device_is_idle else self.stream)
             if fault is not None:
                 return fault
         return None
@@ -216,9 +224,10 @@ class CudaQueue(Queue):
 
 
 class PerThreadQueue(CudaQueue):
-    """One thread's own default stream, whose handle means another stream in any other thread.
+    """A per-thread default stream. In any other thread, its handle means a different stream.
 
-    Other threads use the legacy stream in its place, since CUDA orders that with every thread's.
+    So other threads use the legacy stream in its place, which CUDA orders with every per-thread
+    one.
     """
 
     def __init__(self, context: Context, faults: FaultTable) -> None:
@@ -235,15 +244,15 @@ class PerThreadQueue(CudaQueue):
         self._stream = stream
 
     def end(self) -> None:
-        """Note that the thread is ending. Its work may go on, and its identifier be reused."""
+        """Record the end of the thread. Its work may still be running, and its id may be reused."""
         thread, self._thread = self._thread, None
         if thread == threading.get_ident():  # After a fork, another thread clears up.
             self._end = CudaMarker(self._context, self._stream, timed=False)
 
-    def successor(self) -> Self:
-        heir = super().successor()
-        heir._thread, heir._end = threading.get_ident(), None
-        return heir
+    def recycle(self) -> Self:
+        recycled = super().recycle()
+        recycled._thread, recycled._end = threading.get_ident(), None
+        return recycled
 
     def is_capturing(self) -> bool:
         return threading.get_ident() == self._thread and super().is_capturing()
@@ -260,26 +269,26 @@ _THREADS = 256
 _MAX_BLOCKS = 1 << 16
 _SCALARS = 5
 _MAX_LOOPS = 64
-"""Enough for any array, since only one loop can be shorter than 2."""
+"""Enough for any array: all loops but one have a length of at least 2."""
 
 
-def launch_strided_copy(
-    context: Context, stream: Any, address: int, source: int, walk: StridedCopy
+def _launch_strided_copy(
+    context: Context, stream: Any, address: int, source: int, plan: StridedCopy
 ) -> None:
-    """Copy between two arrays on the device, behind the work on `stream`."""
-    count = math.prod(walk.lengths)
-    loops = list(zip(walk.lengths, walk.steps, walk.source_steps, strict=True))[::-1]
-    scalars = address, source, count, walk.unit, len(loops)
+    """Run `strided_copy.ptx`. The driver's copies take only rows with positive strides."""
+    count = math.prod(plan.lengths)
+    loops = list(zip(plan.lengths, plan.strides, plan.source_strides, strict=True))[::-1]
+    scalars = address, source, count, plan.unit, len(loops)
     words = (ctypes.c_int64 * (_SCALARS + 3 * _MAX_LOOPS))(*scalars, *sum(loops, ()))
     first = ctypes.addressof(words)
     pointers = (ctypes.c_void_p * (_SCALARS + 1))(*range(first, first + 8 * (_SCALARS + 1), 8))
     shape = min(-(-count // _THREADS), _MAX_BLOCKS), 1, 1, _THREADS, 1, 1
-    function = _function(context)
+    function = _strided_copy_kernel(context)
     context.submit(cu.cuLaunchKernel, function, *shape, 0, stream, ctypes.addressof(pointers), 0)
 
 
 @cache
-def _function(context: Context) -> Any:
+def _strided_copy_kernel(context: Context) -> Any:
     code = resources.files(__package__).joinpath("strided_copy.ptx").read_bytes()
-    module = context.call_beside_capture(cu.cuModuleLoadData, code + b"\0")
-    return context.call_beside_capture(cu.cuModuleGetFunction, module, b"strided_copy")
+    module = context.call_relaxed(cu.cuModuleLoadData, code + b"\0")
+    return context.call_relaxed(cu.cuModuleGetFunction, module, b"strided_copy")

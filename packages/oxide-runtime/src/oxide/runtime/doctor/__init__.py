@@ -1,4 +1,4 @@
-"""Finds out whether kernels can run here, and what to do if not. Nothing here is public."""
+"""`python -m oxide.runtime`: diagnoses an installation. Nothing here is public."""
 
 import argparse
 from collections.abc import Sequence

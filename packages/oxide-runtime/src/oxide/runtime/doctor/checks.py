@@ -1,4 +1,4 @@
-"""The checks that need only the runtime."""
+"""The checks that need only the runtime, and the remedy for each way that they can fail."""
 
 import importlib
 import os
@@ -23,7 +23,7 @@ _PACKAGES = ("oxide-runtime", "oxide-ir", "oxide-codegen", "oxide-kernels")
 
 
 def runtime_findings(*, needs_llvm: bool = False) -> Iterator[Finding]:
-    """Run every check. Unless it `needs_llvm`, a machine with a GPU can do without."""
+    """Run every check. Missing LLVM is no error on a machine with a GPU, unless `needs_llvm`."""
     yield from guarded("packages", REINSTALL, _packages)
     yield from guarded("driver", REINSTALL, _driver)
     yield from guarded("llvm", INSTALL_LLVM, _llvm, needs_llvm)
@@ -33,13 +33,13 @@ def runtime_findings(*, needs_llvm: bool = False) -> Iterator[Finding]:
 
 
 def on_each_device(name: str, kernel: str, run: Callable[[Device], bool]) -> Iterator[Finding]:
-    """Report on `run`, which launches `kernel` and says whether its result is right."""
+    """Yield a finding for each device. `run` launches `kernel` there and checks its result."""
     for device in [*_gpus(), discovery.device("cpu")]:
         check = f"{name} {device}"
         if not device.is_gpu and llvm_problem():
             yield Finding(check, "note", "not tried, since it needs LLVM")
             continue
-        # The checker would take the launch away from its device.
+        # Under the checker, the launch would run on the CPU and not test the device.
         token = CHECKING.set(False)
         try:
             problem = None if run(device) else f"{kernel} gave a wrong result"
@@ -50,7 +50,7 @@ def on_each_device(name: str, kernel: str, run: Callable[[Device], bool]) -> Ite
         if problem is None:
             yield Finding(check, "ok", f"{kernel} gave the right result")
         else:
-            remedy = _for_gpu(problem) if device.is_gpu else _for_cpu()
+            remedy = _gpu_remedy(problem) if device.is_gpu else _cpu_remedy()
             yield Finding(check, "error", problem, remedy)
 
 
@@ -81,7 +81,7 @@ def _gpus() -> list[Device]:
         return []
 
 
-def _for_cpu() -> str:
+def _cpu_remedy() -> str:
     return f"{INSTALL_LLVM}; a sandbox must also let the process run code that it generates"
 
 
@@ -103,7 +103,7 @@ def _driver() -> Iterator[Finding]:
         # A machine that has no GPU needs no driver.
         status: Status = "error" if found.unusable else "warning"
         detail = found.absence if found.unusable else f"no GPU can be used: {found.absence}"
-        yield Finding("driver", status, detail, _for_gpu(found.absence))
+        yield Finding("driver", status, detail, _gpu_remedy(found.absence))
         return
     from oxide.runtime.cuda import driver
 
@@ -127,7 +127,7 @@ def _each_gpu(found: GpuList) -> Iterator[Finding]:
         else:
             problem = found.unusable[ordinal]
             status: Status = "warning" if found.gpus else "error"
-            yield Finding(f"cuda:{ordinal}", status, problem, _for_gpu(problem))
+            yield Finding(f"cuda:{ordinal}", status, problem, _gpu_remedy(problem))
 
 
 def _llvm(is_needed: bool) -> Iterator[Finding]:
@@ -144,7 +144,7 @@ def _llvm(is_needed: bool) -> Iterator[Finding]:
 def _default_device() -> Iterator[Finding]:
     name = "default device"
     try:
-        with warnings.catch_warnings(action="ignore"):  # Of an unusable GPU, reported already.
+        with warnings.catch_warnings(action="ignore"):  # An unusable GPU is reported already.
             device = discovery.default_device()
     except DeviceError as error:
         remedy = "unset OXIDE_DEVICE, or set it to a device that passes its launch below"
@@ -184,6 +184,6 @@ _BY_SYMPTOM = {
 }
 
 
-def _for_gpu(problem: str) -> str:
-    """The remedy for the text of an error."""
-    return next((cure for symptom, cure in _BY_SYMPTOM.items() if symptom in problem), _UNKNOWN)
+def _gpu_remedy(problem: str) -> str:
+    """Return the remedy for a driver or GPU error, given its text."""
+    return next((remedy for symptom, remedy in _BY_SYMPTOM.items() if symptom in problem), _UNKNOWN)

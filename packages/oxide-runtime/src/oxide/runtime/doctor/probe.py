@@ -104,7 +104,7 @@ class _Probe(Launchable):
 
 
 def _native_code() -> bytes:
-    """The CPU device needs LLVM to load code, so that may as well make it, for any processor."""
+    """Compile the kernel for this host. The CPU device needs LLVM to load code in any case."""
     llvm = importlib.import_module("llvmlite.binding")
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

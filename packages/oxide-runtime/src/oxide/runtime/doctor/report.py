@@ -1,4 +1,5 @@
-"""Prints findings, for a person or as JSON."""
+"""Findings, printing them as text or JSON, and terminal handling shared with the `oxide`
+command."""
 
 import io
 import json
@@ -24,7 +25,7 @@ class Finding(NamedTuple):
 def guarded(
     name: str, remedy: str, check: Callable[..., Iterable[Finding]], *arguments: Any
 ) -> Iterator[Finding]:
-    """Run a check. What it raises becomes an error with `remedy`, so that the next one runs."""
+    """Run a check, and turn any exception into an error finding, so that later checks still run."""
     try:
         yield from check(*arguments)
     except Exception as error:
@@ -48,7 +49,7 @@ def report(findings: Iterable[Finding], *, as_json: bool) -> int:
     for finding in findings:
         found.append(finding)
         if not as_json:
-            # At once, so that a driver that hangs or ends the process leaves the lines before it.
+            # Flushed, so that earlier lines survive a driver that hangs or kills the process.
             print(_line(finding), flush=True)
     counts = Counter(finding.status for finding in found)
     if as_json:

@@ -1,1 +1,1 @@
-"""Exchanging arrays with other libraries, none of which is ever imported here."""
+"""Exchanging arrays with other libraries. They are found in `sys.modules`, and never imported."""

@@ -1,4 +1,4 @@
-"""Choosing how to read an array, by its type."""
+"""`view`: choosing the adapter that describes an array, by its type or else by its protocol."""
 
 import sys
 from collections.abc import Callable
@@ -76,7 +76,7 @@ _LAYOUT_GUARDS: dict[_Adapter, LayoutGuard] = {
 
 
 def layout_guard_for(kind: type) -> LayoutGuard | None:
-    """Return the quick way to read a type of array that has been viewed, if it has one."""
+    """Return the layout guard for an array type that `view` has already seen, if it has one."""
     return _LAYOUT_GUARDS.get(_adapters.get(kind, _not_an_array))
 
 
@@ -88,15 +88,15 @@ def _library_adapter(kind: type) -> _Adapter | None:
     if _derives(kind, "numpy.ma", "MaskedArray"):
         raise TypeError("a kernel would ignore the mask of a masked array; pass x.filled(value)")
     if issubclass(kind, np.ndarray):
-        require_plain(kind, np.ndarray, "np.asarray(x)")
+        _refuse_overrides(kind, np.ndarray, "np.asarray(x)")
         return view_of_numpy
     if _derives(kind, "torch", "Tensor"):
         if torch_tensors.has_own_dispatch(kind):
             return torch_tensors.refuse
-        require_plain(kind, sys.modules["torch"].Tensor, "x.as_subclass(torch.Tensor)")
+        _refuse_overrides(kind, sys.modules["torch"].Tensor, "x.as_subclass(torch.Tensor)")
         return torch_tensors.view_of
     if _derives(kind, "cupy", "ndarray"):
-        require_plain(kind, sys.modules["cupy"].ndarray, "x.view(type=cupy.ndarray)")
+        _refuse_overrides(kind, sys.modules["cupy"].ndarray, "x.view(type=cupy.ndarray)")
         return cupy_arrays.view_of
     return None
 
@@ -118,17 +118,17 @@ _KERNEL_OPERATIONS = (
     *("__getattribute__", "shape", "strides", "ndim", "size", "dtype", "itemsize"),
     *("T", "real", "imag", "transpose", "reshape", "fill"),
 )
-"""What a kernel does to an array's memory itself, without asking the array."""
+"""What a kernel implements directly on the memory, and so would ignore an override of."""
 
-_NUMPYS_OWN = ("memmap", "recarray")
-"""These redefine some of that, but only to choose the class of a view or to add attributes."""
+_PLAIN_SUBCLASSES = ("memmap", "recarray")
+"""Accepted subclasses: their overrides only choose the class of a view, or add attributes."""
 
 
-def require_plain(kind: type, base: type, remedy: str) -> None:
+def _refuse_overrides(kind: type, base: type, remedy: str) -> None:
     """Raise `TypeError` if a subclass of `base` redefines something that a kernel would ignore."""
     for cls in kind.__mro__[: kind.__mro__.index(base)]:
         redefined = [name for name in _KERNEL_OPERATIONS if name in vars(cls)]
-        if redefined and not any(cls is getattr(np, name) for name in _NUMPYS_OWN):
+        if redefined and not any(cls is getattr(np, name) for name in _PLAIN_SUBCLASSES):
             raise TypeError(
                 f"{kind.__name__} has its own `{redefined[0]}`, which a kernel would ignore; "
                 f"for the plain array, pass {remedy}"

@@ -55,7 +55,7 @@ def export(view: ArrayView, device: Device) -> dict[str, Any]:
 
 
 def _device_of(address: int | None) -> Device:
-    """An empty array has no address to tell by, so it is on the GPU that work would go to."""
+    """Return the GPU of an address. An empty array has none, and gets the current or first GPU."""
     found = list_gpus()
     if address is not None and found.has_driver:
         from oxide.runtime.cuda.driver import ordinal_of_pointer

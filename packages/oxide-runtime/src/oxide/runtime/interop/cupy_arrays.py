@@ -31,7 +31,7 @@ class _CupyStorage(Storage):
         return self._backend.queue_for(self.current_handle())
 
     def record_stream(self, owner: Any, queue: Queue) -> bool:
-        # The pool reuses memory on the stream that allocated it, and cannot be told of another.
+        # CuPy's pool reuses memory on the stream that allocated it, and has no `record_stream`.
         return self.library_queue() is self._backend.default_queue
 
     def factory(self, shape: Shape, dtype: np.dtype[Any], zeroed: bool) -> Any:

@@ -1,4 +1,4 @@
-"""DLPack, in both directions."""
+"""DLPack: its C structures, and importing and exporting arrays through them."""
 
 import ctypes
 from typing import Any
@@ -64,7 +64,7 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
-# Private prototypes: the attributes of `ctypes.pythonapi` are shared with every other library.
+# Our own prototypes: setting `argtypes` on `ctypes.pythonapi` would affect every other library.
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
@@ -74,9 +74,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def open_capsule(capsule: object) -> tuple[Tensor, bool]:
-    """Return the tensor in a capsule, which still owns it, and whether it must not be written.
+    """Return the tensor in a capsule, which still owns it, and whether it is read-only.
 
-    A write to a copy that the producer has made would be lost.
+    A copy that the producer made counts as read-only, since a write to it would be lost.
     """
     name = _capsule_name(capsule)
     if name == b"dltensor":
@@ -90,7 +90,7 @@ def open_capsule(capsule: object) -> tuple[Tensor, bool]:
 
 
 def mark_as_copy(capsule: object) -> None:
-    """Say that the tensor is the consumer's alone, if the capsule has flags."""
+    """Set `DLPACK_FLAG_BITMASK_IS_COPIED`, if the capsule is versioned and so has flags."""
     if (name := _capsule_name(capsule)) == b"dltensor_versioned":
         _VersionedTensor.from_address(_capsule_pointer(capsule, name)).flags |= _IS_COPIED
 
@@ -103,7 +103,7 @@ _IMMUTABLE_LIBRARIES = ("jax", "jaxlib")
 
 
 def device_code(device: Device) -> tuple[int, int]:
-    """Return a device as `__dlpack_device__` spells it."""
+    """Return the `(device_type, device_id)` that `__dlpack_device__` gives for a device."""
     return _HOST if device._ordinal is None else (CUDA, device._ordinal)
 
 

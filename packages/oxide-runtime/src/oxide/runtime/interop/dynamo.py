@@ -1,9 +1,9 @@
-"""Keeping `torch.compile` from tracing Oxide, at no cost to any call.
+"""Keeping `torch.compile` from tracing Oxide, with no overhead on calls.
 
-Dynamo inlines the functions that it meets, and compiles each frame that starts after a graph break.
-An attribute of the function stops the first. A flag on its code stops the second, for it and all
-that it calls. Only PyTorch can set that flag, so it waits until Dynamo is imported.
-`torch.compiler.disable` would need that import, and add a microsecond to every launch.
+Dynamo inlines the functions that it meets, unless they have `_torchdynamo_disable`. After a graph
+break it also compiles each new frame, unless the code object has a skip flag, which covers its
+callees too. Only PyTorch can set that flag, so marked functions wait until Dynamo is imported.
+`torch.compiler.disable` would force that import, and add a microsecond to every launch.
 """
 
 import sys
@@ -20,7 +20,7 @@ _DYNAMO = "torch._dynamo"
 _COMPILED_CALL = "_TorchDynamoContext.__call__.<locals>.compile_wrapper"
 
 _waiting: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
-"""By identity, since equal code objects each need the flag."""
+"""Code that still needs the skip flag, by `id`, since code objects that are equal each need it."""
 
 
 def untraced(target: T) -> T:
@@ -47,9 +47,9 @@ def untraced(target: T) -> T:
 
 
 def as_written(value: Any) -> Any:
-    """Return the NumPy scalar that `torch.compile` has made a 0-d array of, else `value`.
+    """Undo `torch.compile`'s conversion of a NumPy scalar to a 0-d array; else return `value`.
 
-    It does so to each scalar that a compiled function computes, such as `ox.f32(2)`.
+    It converts every scalar that a compiled function computes, such as `ox.f32(2)`.
     """
     if type(value) is not np.ndarray or value.ndim or _DYNAMO not in sys.modules:
         return value
@@ -84,7 +84,7 @@ def _flag_waiting() -> None:
 
 
 class _DynamoWatcher:
-    """A finder that finds nothing, and only notices that Dynamo is about to be imported."""
+    """An import hook that loads nothing, and sets the flags when Dynamo is being imported."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> None:

@@ -1,4 +1,4 @@
-"""What DLPack and the CUDA array interface have in common."""
+"""What DLPack and the CUDA array interface share: foreign memory, and ordering an export."""
 
 from functools import lru_cache
 from typing import Any
@@ -10,11 +10,11 @@ from oxide.runtime.storage import Storage
 from oxide.runtime.views import ArrayView
 
 LEGACY_STREAM = 1
-"""How both protocols spell the legacy default stream."""
+"""The legacy default stream's handle in both protocols."""
 
 
 class ForeignStorage(Storage):
-    """Memory of a library whose allocator knows nothing of Oxide's launches."""
+    """Memory of an unknown library. Its allocator cannot be told of our streams."""
 
     def __init__(
         self, device: Device | None, stream: int | None, readonly: bool, keep: object = None
@@ -22,7 +22,7 @@ class ForeignStorage(Storage):
         super().__init__(device, readonly=readonly)
         self._stream = stream
         self._keep = keep
-        # The array may be used later by another thread, to which that handle means its own stream.
+        # Resolve the per-thread handle now: in another thread it would mean a different stream.
         self._queue: Queue | None = None
         if stream == PER_THREAD_STREAM:
             self._queue = self.library_queue()
@@ -38,7 +38,7 @@ class ForeignStorage(Storage):
 
 def require_native(address: int, layout: Layout) -> None:
     """Raise `TypeError` for a GPU array that is misaligned or byte-swapped."""
-    if not _is_clean(address % VECTOR_BYTES, layout):
+    if not _is_native(address % VECTOR_BYTES, layout):
         raise TypeError(
             f"a GPU array must be aligned and in native byte order; this one has dtype "
             f"{layout.stored}, address {address:#x} and strides {layout.strides}"
@@ -46,12 +46,12 @@ def require_native(address: int, layout: Layout) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _is_clean(offset: int, layout: Layout) -> bool:
+def _is_native(offset: int, layout: Layout) -> bool:
     return layout.is_native_at(offset)
 
 
 def order_for_export(view: ArrayView, device: Device) -> Queue:
-    """Order the array's pending work before the default queue, for another library to follow."""
+    """Make the default queue wait for the array's pending work, and return it for the consumer."""
     queue = device._backend.default_queue
     view._storage.export()
     partner = view._storage.begin_use(queue, written=not view.readonly)

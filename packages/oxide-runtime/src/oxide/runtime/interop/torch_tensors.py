@@ -90,7 +90,7 @@ class _TorchStorage(Storage):
 
 
 def _tensor_of(owner: Any) -> Any:
-    """A view's owner may be another view of the tensor, or what `rt.asarray` made of it."""
+    """Unwrap a view's owner, which may be another view or a `DeviceArray` of the tensor."""
     while type(owner) is ArrayView or isinstance(owner, ViewWrapper):
         owner = owner._view if isinstance(owner, ViewWrapper) else owner.owner
     return owner
@@ -98,7 +98,11 @@ def _tensor_of(owner: Any) -> Any:
 
 @cache
 def _overwritten() -> Any:
-    """An in-place operation with no gradient, to end the history of a result that is written."""
+    """Return an in-place autograd function whose backward raises.
+
+    Applying it to a tensor that a kernel overwrites stops gradients from silently flowing through
+    the tensor's old history.
+    """
 
     class OverwrittenByOxide(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
         @staticmethod
@@ -125,7 +129,7 @@ class _TorchCudaStorage(_TorchStorage):
         super().__init__(device)
         self._ordinal = ordinal
         self._queue_for = device._backend.queue_for
-        # The public way builds a Stream object, which takes longer than the launch itself.
+        # `torch.cuda.current_stream` builds a Stream object, which takes longer than the launch.
         handle_on = getattr(
             self._torch._C,
             "_cuda_getCurrentRawStream",
@@ -216,7 +220,8 @@ def _why_unusable(tensor: Any) -> str:
 
 def matcher(tensors: Sequence[Any]) -> Matcher:
     """Implement `LayoutGuard.matcher`."""
-    # PyTorch's own test is four times as quick as reading the attributes, but refuses a repeat.
+    # Dynamo's `TensorGuards` is four times as fast as reading the attributes, but it fails if a
+    # tensor appears twice.
     if _has_guards() and len({*map(id, tensors)}) == len(tensors):
         return _guards(tensors)
     return comparing(_facts)(tensors)
@@ -239,7 +244,7 @@ def _guards(tensors: Sequence[Any]) -> Matcher:
 
 @cache
 def _has_guards() -> bool:
-    """The test is private to PyTorch, so it must first show that it still does its job."""
+    """Test that `TensorGuards`, which is private to PyTorch, still tells layouts apart."""
     torch: Any = sys.modules["torch"]
     try:
         x = torch.empty(2, 2, dtype=torch.complex64, device="cpu")
