@@ -173,9 +173,11 @@ class ArrayView:
         return self
 
     def _mark_written(self) -> None:
+        """Tell the array's library that it is being written."""
         self._storage.mark_written(self.owner)
 
     def _with(self, layout: Layout) -> "ArrayView":
+        """Return a view of the same address with another layout."""
         return ArrayView(self.address, layout, self._storage, self.owner)
 
 
