@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Final, Literal
+from typing import Any, ClassVar, Final, Literal
 
 from oxide.runtime.abi import ARCHITECTURES, KernelImage
 from oxide.runtime.commands import Geometry, ParameterBuffer, StridedCopy, TensorMapFields
@@ -243,6 +243,9 @@ class Device:
         max_shared_bytes: The most shared memory that one block may use.
     """
 
+    _look_up: ClassVar[Callable[[str], Device]]
+    """Set by `discovery`. A device is a singleton, so it is pickled and copied as a lookup."""
+
     def __init__(
         self,
         spelling: str,
@@ -294,3 +297,6 @@ class Device:
     def __repr__(self) -> str:
         chip = f"{self.name}, {self.arch}" if self.is_gpu else self.name
         return f"<Device {self._spelling}: {chip}, {self.sm_count} SMs>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device._look_up, (self._spelling,)

@@ -3,7 +3,6 @@
 The `cuda` package is imported only when a GPU is asked for, since it needs cuda-bindings.
 """
 
-import copyreg
 import os
 import re
 import sys
@@ -43,8 +42,7 @@ def device(name: str | Device) -> Device:
     )
 
 
-# A device is a singleton, so it is pickled and copied as the call that looks it up.
-copyreg.pickle(Device, lambda found: (device, (str(found),)))
+Device._look_up = device
 
 
 def _torch_device_name(place: Any) -> str:
