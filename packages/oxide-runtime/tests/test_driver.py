@@ -191,7 +191,7 @@ def test_each_threads_default_stream_has_its_own_claim_and_graph(mocked):
         def work():
             driver.work.clear()
             meeting(x), bound(), bound(), graph.replay(own)
-            first, second, third, *_ = (claim for _, _, claim in driver.did("launch"))
+            first, second, third, *_ = (flag for _, _, flag in driver.did("launch"))
             assert second == third
             return first, second, driver.did("graph")[0][2]
 

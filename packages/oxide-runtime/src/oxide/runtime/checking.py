@@ -312,7 +312,7 @@ class Session:
     """
 
     def __init__(
-        self, image: KernelImage, geometry: Geometry, parameters: memoryview, claim: NDArray[Any]
+        self, image: KernelImage, geometry: Geometry, parameters: memoryview, flag: NDArray[Any]
     ) -> None:
         code, blocks = image.instrumentation, math.prod(geometry.grid)
         assert code is not None
@@ -322,7 +322,7 @@ class Session:
         self._reporter = Reporter(image.name, code, geometry, arguments)
         spans = watched_spans(arguments)
         if image.contract.grid_barrier:
-            words = claim["grid_barrier"]
+            words = flag["grid_barrier"]
             spans.append((address_of(words), address_of(words) + words.nbytes, words.itemsize))
         self._spans = np.array(spans, SPAN)
 

@@ -156,7 +156,7 @@ class Event:
         return first.marker.seconds_until(last.marker) * 1e3
 
     def __repr__(self) -> str:
-        """Leaves out `done`, since asking a GPU can fail, or spoil another library's capture."""
+        """Omits `done`: querying a GPU can fail, or invalidate another library's capture."""
         if self._recording is None:
             return "<Event, not recorded>"
         return f"<Event recorded on {self._recording.device}>"

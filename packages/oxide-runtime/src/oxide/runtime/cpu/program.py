@@ -110,7 +110,7 @@ class CpuProgram(Program):
         parts = [
             ("launch", cpu_entry.LAUNCH),
             ("session", cpu_entry.SESSION),
-            ("flag", fault_record.CLAIM),
+            ("flag", fault_record.FAULT_FLAG),
             ("record", fault_record.RECORD),
             ("waiting", np.dtype((np.uint32, (len(image.sites) + 1,)))),
         ]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oxide.runtime.abi import FaultSite, KernelImage
-from oxide.runtime.abi.fault_record import CLAIM, RECORD
+from oxide.runtime.abi.fault_record import FAULT_FLAG, RECORD
 from oxide.runtime.cuda.driver import Context, cu
 from oxide.runtime.faults import fault_exception
 from oxide.runtime.layout import address_of, array_at, c_layout
@@ -87,12 +87,12 @@ class FaultTable:
         records.view(np.uint8)[:] = 0
 
         mapped = int(call(cu.cuMemHostGetDevicePointer, host, 0))
-        fault_flags = np.zeros(_SLAB_SLOTS, CLAIM)
+        fault_flags = np.zeros(_SLAB_SLOTS, FAULT_FLAG)
         fault_flags["record"] = range(mapped, mapped + records.nbytes, RECORD.itemsize)
         base = int(call(cu.cuMemAlloc, fault_flags.nbytes))
         call(cu.cuMemcpyHtoDAsync, base, address_of(fault_flags), fault_flags.nbytes, self._stream)
         call(cu.cuStreamSynchronize, self._stream)
         self._free += [
-            FaultSlot(base + index * CLAIM.itemsize, records[index, ...])
+            FaultSlot(base + index * FAULT_FLAG.itemsize, records[index, ...])
             for index in range(_SLAB_SLOTS)
         ]

@@ -9,7 +9,7 @@ from functools import cache
 from importlib import resources
 from typing import Any, Self
 
-from oxide.runtime.abi.fault_record import CLAIM, offset_of
+from oxide.runtime.abi.fault_record import FAULT_FLAG, offset_of
 from oxide.runtime.backend import PER_THREAD_STREAM, Device, Marker, Queue
 from oxide.runtime.commands import StridedCopy
 from oxide.runtime.cuda.driver import Context, DriverError, cu, elapsed_time
@@ -102,7 +102,7 @@ class CudaQueue(Queue):
             if self.is_capturing()
             else self.add_fault_flag(site_table)
         )
-        self.fill(flag + offset_of("grid_barrier"), bytes(CLAIM["grid_barrier"].itemsize), 1)
+        self.fill(flag + offset_of("grid_barrier"), bytes(FAULT_FLAG["grid_barrier"].itemsize), 1)
         return flag
 
     def _new_fault_flag(self, site_table: int) -> int:

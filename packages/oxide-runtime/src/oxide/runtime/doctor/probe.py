@@ -17,7 +17,7 @@ PTX = b"""
 .target sm_75
 .address_size 64
 
-.visible .entry probe(.param .u64 claim, .param .u64 x, .param .u64 length, .param .u64 stride)
+.visible .entry probe(.param .u64 flag, .param .u64 x, .param .u64 length, .param .u64 stride)
 {
     .reg .u32 %block, %width, %thread, %i, %value;
     .reg .u64 %at, %step, %wide;

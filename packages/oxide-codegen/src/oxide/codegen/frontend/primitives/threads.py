@@ -16,7 +16,7 @@ from oxide.codegen.frontend.primitives.memory import allocate_shared
 from oxide.codegen.frontend.values import Array, Ownership, Provenance, Scalar, is_constant
 from oxide.ir.dialects import gpu
 from oxide.runtime.abi import MAX_THREADS
-from oxide.runtime.abi.fault_record import CLAIM
+from oxide.runtime.abi.fault_record import FAULT_FLAG
 
 
 @primitive
@@ -148,7 +148,7 @@ def mbarrier_wait(cx: Context, barrier: Array, parity: Any, scope: str) -> None:
 def grid_barrier(cx: Context) -> Any:
     """The words that the launch provides for the grid's barrier, as an array."""
     cx.emit("gpu.require", what="grid_barrier", value=True)
-    pointer, words = Scalar(cx.value("gpu.grid_barrier", [], ir.GLOBAL)), CLAIM["grid_barrier"]
+    pointer, words = Scalar(cx.value("gpu.grid_barrier", [], ir.GLOBAL)), FAULT_FLAG["grid_barrier"]
     provenance, size = Provenance("the grid's barrier", "mut", -1), words.base.itemsize
     return Array(pointer, words.base, words.shape, (size,), provenance, size)
 
