@@ -192,3 +192,27 @@ def test_printing_a_constant_beyond_64_bits_raises_only_on_its_path():
     agrees(lambda c, n: 10**30 if c else n * 0.5, (False, 1))
     with pytest.raises(OverflowError):
         in_kernel(lambda c, n: 10**30 if c else n * 0.5, True, 1)
+
+
+def test_hashes_that_xor_a_masked_int_with_a_plain_one():
+    def xorshift(s):
+        for _ in range(s % 5 + 20):
+            s ^= (s << 13) & M64
+            s ^= s >> 7
+            s ^= (s << 17) & M64
+        return s
+
+    def crc(byte):
+        c = M64 ^ int(byte)
+        for _ in range(8):
+            c = (c >> 1) ^ 0xC96C5795D7870F42 if c & 1 else c >> 1
+        return c
+
+    agrees(xorshift, 1, 88172645463325252)
+    agrees(crc, ox.u8(1), ox.u8(254))
+    agrees(lambda seed: (seed | 0x9E3779B97F4A7C15) >> 30, 0, 99)
+    agrees(lambda a, b: (a & M64) ^ b, (5, -3), (5, 3), (-5, 3))
+    agrees(lambda a, b: ((a & M64) ^ b * BIG) & M64, (-5, 7), (-5, -7))
+    for b in -1, 4:  # The result is below -2**63, and then above 2**64.
+        with pytest.raises(OverflowError):
+            in_kernel(lambda a, b: ((a & M64) ^ b * BIG) >> 3, -5, b)

@@ -198,3 +198,18 @@ def test_result_type_holds_every_path():
 def test_a_large_float_on_one_path_is_no_overflow_of_the_int_on_another():
     agrees(lambda c, n: ox.f32(1e19 if c else n), (True, 5), (False, 5))
     agrees(lambda c, n, x: ox.f32(1e19 if c else n if n else x), (True, 5, 0.5), (False, 5, 0.5))
+
+
+def test_a_real_number_stays_real_beside_a_complex_one():
+    def uses(y):
+        z = 1j if y < 0 else y
+        return cmath.sqrt(-z), cmath.phase(-z), isinstance(z, complex), z * 2
+
+    agrees(uses, 4.0, math.inf, -1.0)
+
+
+def test_a_type_that_depends_on_the_path_is_no_dtype():
+    def filled(c, x):
+        return np.full(1, 1e-12, type(x if c else 0.0))[0]
+
+    assert "depend on the path" in str(refusal(filled, False, ox.f16(1)))

@@ -1,6 +1,7 @@
 """An access annotation is honoured or refused, wherever it stands."""
 
 import dataclasses
+import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Generic, NamedTuple, NewType, Optional, TypedDict, TypeVar
@@ -351,3 +352,27 @@ def test_a_parameter_does_not_restrict_what_the_caller_adds_afterwards():
 
     with_mut[1, 1](helper, x := np.zeros(1))
     assert x[0] == 1
+
+
+class HasSource(typing.Protocol):
+    source: ox.Array
+    target: np.ndarray
+
+
+def test_a_protocol_and_a_callables_result_are_honoured():
+    @ox.kernel
+    def copy(p: HasSource, backwards: ox.Const[bool]):
+        to, start = (p.source, p.target) if backwards else (p.target, p.source)
+        to[0] = start[0]
+
+    @ox.kernel
+    def write(get: typing.Callable[[], ox.Array]):
+        get()[0] = 5
+
+    pair = types.SimpleNamespace(source=np.ones(1), target=np.zeros(1))
+    copy[1, 1](pair, False)
+    assert pair.target[0] == 1
+    with pytest.raises(ox.CompileError, match="read-only"):
+        copy[1, 1](pair, True)
+    with pytest.raises(ox.CompileError, match="read-only"):
+        write[1, 1](lambda: pair.target)

@@ -33,7 +33,7 @@ _MAX_DEPTH = 16
 _MARKERS = {marker.__name__: marker for marker in ACCESS}
 _UNIONS = (typing.Union, typing.Optional, UnionType)
 _QUALIFIERS = (typing.Final, typing.ClassVar, typing.Required, typing.NotRequired)
-_NOT_CONTAINERS = (typing.Literal, collections.abc.Callable, type)
+_NOT_CONTAINERS = (typing.Literal, type)
 
 
 class Declared(NamedTuple):
@@ -44,7 +44,7 @@ class Declared(NamedTuple):
     cover."""
     dtype: np.dtype[Any] | None = None
     parts: tuple[tuple[Any, "Declared | None"], ...] = ()
-    """The declarations of a tuple's items by position, or of a `TypedDict`'s by key."""
+    """The declarations of a tuple's items by position, or a `TypedDict`'s or protocol's by name."""
     each: "Declared | None" = None
     """The declaration of every item of a collection."""
 
@@ -71,6 +71,10 @@ def declared_by(annotation: Any, scope: Scope, depth: int = 0) -> Declared | Non
 
     if not isinstance(origin, collections.abc.Hashable) or origin in _NOT_CONTAINERS:
         return None
+    if origin is collections.abc.Callable:
+        # Any array that the function captures may be the one that it returns.
+        result = read(details[-1]) if details else None
+        return all_of([result]) if result and result.access == "read" else None
     if isinstance(origin, type) and origin in ACCESS:
         element = _origin_and_args(details[0], scope)[0] if details else None
         return Declared(frozenset({ACCESS[origin]}), _dtype(element))
@@ -84,10 +88,14 @@ def declared_by(annotation: Any, scope: Scope, depth: int = 0) -> Declared | Non
         home = getattr(sys.modules.get(getattr(origin, "__module__", "")), "__dict__", scope)
         meant = _any_of(declared_by(meaning, home, depth + 1) for meaning in meanings)
         return all_of([meant, *map(read, details)]) if any(map(read, details)) else meant
-    if typing.is_typeddict(origin):
+    # The value is not an instance of such a class, so `declared_fields` would not find these.
+    is_protocol = isinstance(origin, type) and typing.Protocol in origin.__bases__
+    if typing.is_typeddict(origin) or (is_protocol and not any(map(read, details))):
         home = getattr(sys.modules.get(origin.__module__), "__dict__", scope)
-        keys = origin.__annotations__.items()
-        return _with_parts({key: declared_by(inner, home, depth + 1) for key, inner in keys})
+        fields = [
+            pair for base in origin.__mro__[::-1] for pair in inspect.get_annotations(base).items()
+        ]
+        return _with_parts({key: declared_by(inner, home, depth + 1) for key, inner in fields})
     return _of_generic(origin, details, [*map(read, details)])
 
 

@@ -178,6 +178,12 @@ def _no_overflow(op: Op) -> None:
     signature(op, [I64], [])
 
 
+@define("is_nonnegative", removable=True)
+def _is_nonnegative(op: Op) -> None:
+    """Whether an `int` is at least 0 and has not overflowed. `check_int_overflow` replaces it."""
+    signature(op, [I64], [BOOL])
+
+
 @define("check", attributes=("exception", "message"), faults=True)
 def _check(op: Op) -> None:
     """Raises unless the first operand is true. The others fill the fields of `message`.

@@ -92,7 +92,7 @@ class _Flags:
         for op in ops:
             builder.location = op.location
             for value in self.demanded(op):
-                if (flag := self.of(value)) is not TRUE:
+                if (flag := self.of(value)) is not TRUE and op.name != "is_nonnegative":
                     holds = self.condition(builder, op, value)
                     builder.emit("check", [holds], exception="OverflowError", message=self.message)
                     own += [flag] * (holds is flag)
@@ -258,4 +258,7 @@ class _IntFlags(_Flags):
 
     def keep(self, builder: Builder, op: Op) -> None:
         op.attributes.pop("unbounded", None)
+        if op.name == "is_nonnegative":
+            (number,) = op.operands
+            op.name, op.operands = "and", [self.of(number), compare(builder, "ge", number, 0)]
         super().keep(builder, op)

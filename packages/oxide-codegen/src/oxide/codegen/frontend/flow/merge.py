@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Mapping
 from enum import Enum
 from typing import Any
 
-from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.templates import (
     COMPLEX,
@@ -13,12 +12,12 @@ from oxide.codegen.frontend.flow.templates import (
     Keep,
     Shape,
     Template,
-    complex_parts,
     group_of,
     parts_of,
 )
-from oxide.codegen.frontend.numbers.kinds import Kind, kind_of, number_kind
-from oxide.codegen.frontend.numbers.mixed import Layout, cases_of
+from oxide.codegen.frontend.numbers import complexes
+from oxide.codegen.frontend.numbers.kinds import Kind, kind_of
+from oxide.codegen.frontend.numbers.mixed import Layout
 from oxide.codegen.frontend.structure import (
     describe,
     is_complex,
@@ -84,7 +83,7 @@ class Merger:
             isinstance(v, Enum) for v in values.values()
         ):
             return self._alike(values)
-        if any(map(is_complex, values.values())) and all(map(_may_be_complex, values.values())):
+        if all(map(is_complex, values.values())):
             return self._complex(values)
         groups: dict[Hashable, dict[int, Any]] = {}
         for path, value in values.items():
@@ -99,9 +98,8 @@ class Merger:
 
     def _complex(self, values: PerPath) -> Template:
         """On each path, both parts have one kind."""
-        first, start = next(iter(values.values())), self.cx.checkpoint()
-        parts = [complex_parts(self.cx, value) for value in values.values()]
-        self.cx.restore(start)
+        first = next(iter(values.values()))
+        parts = [complexes.parts(value) for value in values.values()]
         if all(same(first, value) for value in values.values()) and all(
             isinstance(self._alike({0: part}), Keep) for part in parts[0]
         ):
@@ -173,17 +171,6 @@ class Merger:
             )
         read_only = next((source for source in sources if source.access == "read"), first)
         return Provenance(read_only.name, read_only.access, created)
-
-
-def _may_be_complex(value: Any) -> bool:
-    """Whether it is complex, or computes as a complex number with no imaginary part would."""
-    if kind_of(value) is None:
-        return is_complex(value)
-    return all(
-        number_kind(number).type in (ir.F32, ir.F64)
-        or (type(number) is int and abs(number) < 2**24)
-        for _, number in cases_of(value)
-    )
 
 
 def _check_union(options: list[Any]) -> None:

@@ -4,7 +4,7 @@ Each path fills the holes with `leaves`, and after the merge `fill` builds the v
 values that arrive.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -20,7 +20,6 @@ from oxide.codegen.frontend.structure import (
     Parts,
     constant_key,
     describe,
-    is_complex,
     put_together,
     same,
     take_apart,
@@ -90,11 +89,6 @@ def parts_of(cx: Context, value: Any) -> Parts | None:
     return parts[0], [cx.lift(part, describe(value)) for part in parts[1]]
 
 
-def complex_parts(cx: Context, number: Any) -> Sequence[Any]:
-    """A real number becomes a complex one where it meets one."""
-    return complexes.parts(number if is_complex(number) else cx.call(complexes.make, number, 0.0))
-
-
 def group_of(value: Any) -> Hashable:
     """A key that the values which one option of a `Choice` can stand for share."""
     if kind_of(value) and not isinstance(value, Enum):
@@ -123,7 +117,7 @@ def leaves(cx: Context, template: Template, value: Any) -> list[ir.Value]:
         return [value.value] if is_pointer else template.layout.flatten(cx, value)
     if isinstance(template, Shape):
         parts = (
-            (COMPLEX, complex_parts(cx, value)) if template.key == COMPLEX else parts_of(cx, value)
+            (COMPLEX, complexes.parts(value)) if template.key == COMPLEX else parts_of(cx, value)
         )
         assert parts is not None
         pairs = zip(template.parts, parts[1], strict=True)

@@ -13,7 +13,7 @@ from oxide.codegen.frontend.data import arrays, records, sequences
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.intrinsics import attribute, handles, method
-from oxide.codegen.frontend.library.scalars import dtype_of
+from oxide.codegen.frontend.library.scalars import dtype_of, require_one_dtype
 from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
@@ -59,20 +59,9 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
 
 
 def _inferred_dtype(cx: Context, number: Any) -> type:
-    """The dtype that NumPy would infer from `number`.
-
-    If its type depends on the path taken, all of them must be floats of at least 32 bits, where the
-    choice changes only the rounding.
-    """
+    """The dtype that NumPy would infer from `number`."""
     if is_mixed(number):
-        kinds = [number_kind(case.number) for case in number.cases]
-        rounds = all(kind.weak or kind.type in (ir.F32, ir.F64) for kind in kinds)
-        if len({kind.type for kind in kinds}) > 1 and not (rounds and number.type.is_float):
-            listed = " or ".join(dict.fromkeys(map(str, kinds)))
-            raise cx.error(
-                f"this array's dtype would depend on the path taken, since a number is {listed}",
-                "pass `dtype=`",
-            )
+        require_one_dtype(cx, [number_kind(case.number) for case in number.cases])
     return python_type(number)
 
 

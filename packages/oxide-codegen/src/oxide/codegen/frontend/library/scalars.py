@@ -5,6 +5,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -44,6 +45,18 @@ from oxide.codegen.frontend.values import Array, Scalar, Union, is_constant
 NUMBERS = tuple(KINDS)
 
 
+def require_one_dtype(cx: Context, kinds: Sequence[Kind]) -> None:
+    """Refuse to take a dtype from a mixed number, unless the choice changes only the rounding."""
+    rounds = all(kind.weak or kind.type in (ir.F32, ir.F64) for kind in kinds)
+    types = {kind.type for kind in kinds}
+    if len(types) > 1 and not (rounds and any(type.is_float for type in types)):
+        listed = " or ".join(dict.fromkeys(map(str, kinds)))
+        raise cx.error(
+            f"this dtype would depend on the path taken, since a number is {listed}",
+            "name the dtype, as in `dtype=x.dtype`",
+        )
+
+
 def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:
     """The dtype that a constant such as `ox.f32`, `"float32"` or a frozen dataclass names."""
     if records.is_record_class(value):
@@ -51,6 +64,7 @@ def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:
     if isinstance(value, Union) and all(option in NUMBERS for option in value.options):
         # `type(x)` of a mixed number is a union of classes. As a dtype, it means the NumPy one.
         kinds = [KINDS[option] for option in value.options]
+        require_one_dtype(cx, kinds)
         value = (meet([kind for kind in kinds if not kind.weak] or kinds, ()) or INT).python_type
     spelling = sequences.as_host(cx, value)
     try:

@@ -14,8 +14,9 @@ from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir, unbounded
 from oxide.codegen.frontend.numbers.implicit_f64 import mark, note_promotion
 from oxide.codegen.frontend.numbers.kinds import BOOL, FLOAT, INT, UINT, Kind, number_kind
+from oxide.codegen.frontend.numbers.mixed import none_of
 from oxide.codegen.frontend.numbers.promotion import promote
-from oxide.codegen.frontend.values import Scalar, is_constant
+from oxide.codegen.frontend.values import Case, Scalar, is_constant
 
 SYMBOLS = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"},
@@ -109,11 +110,25 @@ def _unsigned(cx: Context, name: str, a: Any, b: Any) -> Any:
     elif name == "rshift" and is_unsigned(a):
         check(cx, compare(cx, "ge", b, 0), ValueError, "negative shift count")
         b = convert(cx, b, UINT, "wrap")
+    elif name in ("or", "xor") and not (is_unsigned(a) and is_unsigned(b)):
+        other = b if is_unsigned(a) else a
+        return (
+            _unsigned_unless_negative(cx, name, a, b, other) if isinstance(other, Scalar) else None
+        )
     stays_unsigned = name in ("or", "xor", "rshift", "floordiv", "mod")
     if name != "and" and not (stays_unsigned and is_unsigned(a) and is_unsigned(b)):
         return None
     a, b = (convert(cx, number, Kind(ir.U64), "wrap") for number in (a, b))
     return convert(cx, _integer(cx, name, a, b, Kind(ir.U64)), UINT)
+
+
+def _unsigned_unless_negative(cx: Context, name: str, a: Any, b: Any, signed: Scalar) -> Scalar:
+    """`a ^ b` or `a | b`, where one may be 2**63 or more, and the other is `signed`."""
+    result = _emit(cx, name, convert(cx, a, INT), convert(cx, b, INT), INT)
+    is_unsigned = cx.value("is_nonnegative", [signed.value], ir.BOOL)
+    bits = Scalar(to_ir(cx, result, Kind(ir.U64), "wrap"), weak=True)
+    cases = Case(is_unsigned, bits), Case(none_of(cx, [is_unsigned]), result)
+    return Scalar(result.value, weak=True, cases=cases)
 
 
 def _result_kind(cx: Context, name: str, a: Any, b: Any) -> Kind:
