@@ -255,3 +255,8 @@ def test_a_wrong_argument_is_named(call, error, text):
 def test_an_array_that_fills_a_gpu(source, dtype, block):
     x = of_all_sizes((2051, 4096), source)
     check(x, dtype, block, given=rt.asarray(x), back=source)
+
+
+def test_a_stored_pickle_loads():
+    """Pickles name the class by its module."""
+    assert pickle.loads(b"coxide.kernels.quantizing.record\nQuantized\n.") is ok.Quantized

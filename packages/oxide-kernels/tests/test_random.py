@@ -8,7 +8,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.sampling.runs import fill_runs
+from oxide.kernels.random.kernels import fill_random
 
 from .reference import assert_same
 
@@ -95,12 +95,12 @@ def test_the_distributions():
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_an_offset_counts_elements_and_compiles_nothing(function):
     whole = function(100, seed=SEED).to_numpy()
-    compiled = len(fill_runs.specializations)
+    compiled = len(fill_random.specializations)
     for k in range(20):
         assert_same(function(100 - k, seed=SEED, offset=k).to_numpy(), whole[k:])
     assert_same(function(103, seed=SEED, offset=2**64 - 3).to_numpy()[3:], whole)
     assert (function(100, seed=2**64 - 1).to_numpy() != whole).any()
-    assert len(fill_runs.specializations) == compiled
+    assert len(fill_random.specializations) == compiled
 
 
 def test_the_shape_and_the_device_change_nothing():
@@ -141,7 +141,11 @@ def test_there_is_no_race():
         ({"dtype": ox.i32}, TypeError, "must be a float, such as float32, not int32"),
         ({"shape": None}, TypeError, "give a `shape`, or an `out`"),
         ({"shape": -1}, ValueError, "negative"),
-        ({"out": np.zeros(5, ox.f32)}, ValueError, r"shape \(5,\), but `shape` is \(4,\)"),
+        (
+            {"out": np.zeros(5, ox.f32)},
+            ValueError,
+            r"shape \(5,\), but the result has shape \(4,\)",
+        ),
         ({"out": np.zeros(4), "dtype": ox.f32}, TypeError, "`out` must be of float32"),
         ({"out": np.zeros(4), "device": "cpu"}, ValueError, "on the host, but `device` is cpu"),
     ],

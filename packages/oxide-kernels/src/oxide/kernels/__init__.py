@@ -9,7 +9,8 @@ from oxide.kernels.conv.dispatch import conv2d
 from oxide.kernels.dispatch.frame import variants
 from oxide.kernels.matmul.dispatch import matmul
 from oxide.kernels.norms.dispatch import layer_norm, rms_norm, softmax
-from oxide.kernels.quantizing.dispatch import Quantized, dequantize, quantize
+from oxide.kernels.quantizing.api import dequantize, quantize
+from oxide.kernels.quantizing.record import Quantized
 from oxide.kernels.reduction.custom import reduce
 from oxide.kernels.reduction.functions import (
     all,

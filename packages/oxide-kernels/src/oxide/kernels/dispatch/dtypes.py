@@ -1,4 +1,4 @@
-"""The dtypes that the library computes in and returns."""
+"""The library's dtype rules: what it accepts, promotes to, accumulates in and returns."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ DType = np.dtype[Any]
 FP8 = (np.dtype(ox.f8e4m3), np.dtype(ox.f8e5m2))
 HALVES = (np.dtype(ox.f16), np.dtype(ox.bf16))
 COMPUTED = (*HALVES, np.dtype(ox.f32), np.dtype(ox.f64))
-"""What attention, the norms and convolutions take."""
+"""The floats that attention, the norms and convolutions accept."""
 _FLOATS = frozenset((*FP8, *COMPUTED))
 
 REAL = _FLOATS | set(map(np.dtype, "?bhiqBHIQlL"))
@@ -27,14 +27,14 @@ def require_real(dtype: DType, name: str) -> None:
 
 
 def as_dtype(asked: Any) -> DType:
-    """NumPy's dtype for anything that it takes as one, or for one of PyTorch's."""
-    is_torchs = type(asked).__module__ == "torch"
-    dtype: DType = np.dtype(str(asked).removeprefix("torch.") if is_torchs else asked)
+    """`np.dtype(asked)`, which also accepts a PyTorch dtype."""
+    is_torch = type(asked).__module__ == "torch"
+    dtype: DType = np.dtype(str(asked).removeprefix("torch.") if is_torch else asked)
     return dtype
 
 
 def require_out(out: DType | None, result: DType, whose: str) -> None:
-    """For a call that converts nothing, so that a wider `out` never holds narrow results."""
+    """Refuse an `out` of another dtype: a wider one would hide that the result was narrow."""
     if out is not None and out != result:
         raise TypeError(f"`out` must be of {result}, as {whose} is, not {out}")
 
@@ -48,7 +48,7 @@ def named_dtype(asked: Any, name: str) -> DType:
 
 
 def total_dtype(source: DType, asked: Any, out: DType | None) -> DType:
-    """What NumPy's `sum` and `cumsum` convert each element to, and give."""
+    """The dtype that NumPy's `sum` and `cumsum` convert each element to, and return."""
     if asked is not None:
         return named_dtype(asked, "dtype")
     if out is not None:
@@ -57,7 +57,7 @@ def total_dtype(source: DType, asked: Any, out: DType | None) -> DType:
 
 
 def common_dtype(a: DType, b: DType) -> DType:
-    """The dtype of `a + b`, which NumPy can tell only for its own dtypes."""
+    """The promoted dtype of `a + b`. `np.promote_types` does not know bf16 and fp8."""
     if a == b:
         return a
     for narrow, other in ((a, b), (b, a)):
@@ -70,7 +70,7 @@ def common_dtype(a: DType, b: DType) -> DType:
 
 
 def accumulator_dtype(result: DType) -> DType:
-    """At least 32 bits. A narrower integer wraps the same when the total is cast back to it."""
+    """At least 32 bits. Casting the total to a narrower integer wraps as adding in that would."""
     if result.itemsize >= 4:
         return result
     return np.dtype(ox.f32 if is_float(result) else ox.i64 if result.kind == "b" else ox.i32)

@@ -7,7 +7,6 @@ workspace, and launches. `variants` and `plan_call` stop it early, so that nothi
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import oxide.runtime as rt
@@ -21,7 +20,7 @@ from oxide.kernels.dispatch.operands import (
     output,
     require_no_gradient,
 )
-from oxide.kernels.dispatch.plan import Candidates, KernelCall, Plan, Planner, Variant
+from oxide.kernels.dispatch.plan import Allocator, Candidates, KernelCall, Plan, Planner, Variant
 
 Views = Sequence[rt.ArrayView]
 
@@ -69,6 +68,7 @@ def call(
     *options: Any,
     custom: tuple[Any, ...] = (),
     cooperative: bool = False,
+    device: rt.Device | str | None = None,
 ) -> Any:
     """Run a library call, and give `out`, the one output, or a tuple of several.
 
@@ -78,6 +78,7 @@ def call(
         custom: Options for which `==` is not enough, such as a user's functions and numbers.
         cooperative: The grid must be resident all at once. The planner's `sm_count` is then the
             number of SMs that the stream can use, which is lower in a green context.
+        device: For a call with no inputs, where its output is; by default, the current device.
     """
     raw = [*arrays.values()] if out is None else [*arrays.values(), out]
     key: Hashable = planner, variant, out is None, options
@@ -88,114 +89,166 @@ def call(
     if dry_run is None and (made := plan_cache.repeat_if_usual(key, raw)) is not None:
         return out if out is not None else made[0] if len(made) == 1 else tuple(made)
 
-    inputs = [operand(array, name) for name, array in arrays.items()]
-    given = [] if out is None else [output(out)]
-    operands = [*inputs, *given]
-    views = [*operands, *map(rt.view, raw[len(operands) :])]
-    for view in views[len(operands) :]:
-        require_no_gradient(view)
-
-    lookup = None
-    if dry_run is None and not (given and any(map(given[0].overlaps, inputs))):
-        lookup = plan_cache.Lookup(
-            key, raw, views, given[0] if given else None, captured, cooperative
-        )
-        if (made := lookup.replay()) is not None:
-            return out if given else _results(made, inputs)
-
-    if dry_run is None:
-        device = _common_device([*arrays, "out"], operands)
-        info = device.info
-        if cooperative:
-            info = replace(info, sm_count=rt.multiprocessors(*operands, device=device))
-    else:
-        info = dry_run.device
-    layouts = [*map(rt.placeholder_like, inputs)]
-    candidates = planner(
-        info, layouts, given[0].dtype if given else None, *options, *as_scalars(custom)
-    )
-    if given and given[0].shape != (shape := candidates.outputs[0][0]):
-        raise ValueError(f"`out` has shape {given[0].shape}, but the result has shape {shape}")
-    # What a function captures must keep its values until the whole output has been computed.
-    reads_out = bool(given) and (
-        key is None or any(given[0].overlaps(rt.view(array)) for array in captured or ())
-    )
-    frame = _Frame(info, candidates, _chosen(candidates, variant), bool(custom), reads_out)
-
-    if dry_run is not None:
-        outputs = given or [rt.placeholder(*each) for each in candidates.outputs]
-        dry_run.launches += frame.launches(inputs, outputs, dry_run.workspace)
-        return out if given else _results(outputs, inputs)
-
-    routine = None if lookup is None else lookup.recorder()
-    if routine is not None:
-        inputs, given = routine.views[: len(inputs)], routine.views[len(inputs) : len(operands)]
-    allocate = partial(_allocate, device, inputs[0]) if routine is None else routine.empty
-    outputs = given or [allocate(*each, False) for each in candidates.outputs]
-    made = [] if given else [view.owner for view in outputs]
-    try:
-        frame.run(device, inputs, outputs, routine, may_be_named=bool(custom and given))
-    except rt.AliasError:
-        if not (custom and given) or reads_out:
-            raise
-        # The user's function reads `out` through a global name. That shows only once its kernel
-        # is compiled, but no earlier launch writes `out`.
-        frame._replace(reads_out=True).run(device, inputs, outputs, None, may_be_named=False)
-    else:
-        if lookup is not None and routine is not None:
-            lookup.store(routine, len(made))
-    return out if given else _results(made, inputs)
+    frame = _Frame(arrays, out, raw, key is not None, captured)
+    lookup, made = None, None
+    if dry_run is None and frame.is_cacheable():
+        lookup = plan_cache.Lookup(key, raw, frame.views, frame.out, captured, cooperative)
+        made = lookup.replay()
+    if made is None:
+        options += as_scalars(custom)
+        if dry_run is not None:
+            made = frame.trace(frame.select(dry_run.device, planner, options, variant), dry_run)
+        else:
+            device = frame.device(device)
+            info = device.info
+            if cooperative:
+                info = replace(info, sm_count=rt.multiprocessors(*frame.operands, device=device))
+            made = frame.run(frame.select(info, planner, options, variant), device, lookup)
+    if out is not None:
+        return out
+    results = tuple(as_result(array, frame.inputs[0]) for array in made) if arrays else tuple(made)
+    return results[0] if len(results) == 1 else results
 
 
-class _Frame(NamedTuple):
-    """A call whose variant is chosen."""
+class _Selection(NamedTuple):
+    """The variant that a call will use, with what its planner said."""
 
-    info: rt.DeviceInfo
+    device: rt.DeviceInfo
     candidates: Candidates
     variant: Variant
-    has_functions: bool
-    reads_out: bool
-    """A user's function may read the memory of `out`."""
+
+    def must_stage(self, inputs: Views, out: rt.ArrayView) -> bool:
+        """Whether the output goes through workspace: to be converted, or to spare an input."""
+        if out.dtype != self.candidates.outputs[0][1]:
+            return True
+        is_in_place = self.candidates.in_place and _placement(out) == _placement(inputs[0])
+        return not is_in_place and any(map(out.overlaps, inputs))
 
     def launches(
-        self, inputs: Views, outputs: Views, allocate: Callable[[Shape, DType, bool], rt.ArrayView]
+        self, inputs: Views, outputs: Views, staged: bool, allocate: Allocator
     ) -> list[KernelCall]:
         """Plan for these arrays' layouts, and bind the plan to them."""
         if not any(view.size for view in outputs):
             return []
-        plan, arrays = Plan(self.info), [*inputs, *outputs]
+        plan, arrays = Plan(self.device), [*inputs, *outputs]
         placeholders = [*map(rt.placeholder_like, arrays)]
-        if self._writes_directly(inputs, outputs[0]):
-            self.variant(plan, *placeholders)
+        if staged:
+            staging = plan.workspace(*self.candidates.outputs[0])
+            self.variant(plan, *placeholders[:-1], staging)
+            plan.copy(staging, placeholders[-1])
         else:
-            staged = plan.workspace(*self.candidates.outputs[0])
-            self.variant(plan, *placeholders[:-1], staged)
-            plan.copy(staged, placeholders[-1])
+            self.variant(plan, *placeholders)
         return plan.bind(placeholders, arrays, allocate)
 
-    def run(
+
+class _Frame:
+    """The checked arrays of one call, and the steps that depend on where they lie.
+
+    Attributes:
+        operands: The inputs, and then `out` if it is given.
+        views: The operands, and then the arrays that a user's function captures.
+    """
+
+    def __init__(
         self,
+        arrays: Mapping[str, Any],
+        out: Any,
+        raw: Sequence[Any],
+        knows_captures: bool,
+        captured: Sequence[Any] | None,
+    ) -> None:
+        self.inputs = [operand(array, name) for name, array in arrays.items()]
+        self.out = None if out is None else output(out)
+        self.operands = self.inputs if self.out is None else [*self.inputs, self.out]
+        self.views = [*self.operands, *map(rt.view, raw[len(self.operands) :])]
+        for view in self.views[len(self.operands) :]:
+            require_no_gradient(view)
+        self._names, self._has_functions = [*arrays, "out"], captured is not None
+        # What a function captures must keep its values until the whole output has been computed.
+        self._captures_out = self.out is not None and (
+            not knows_captures or any(map(self.out.overlaps, map(rt.view, captured or ())))
+        )
+
+    def is_cacheable(self) -> bool:
+        """A call with no inputs is not: its options, such as a seed, are its data."""
+        return bool(self.inputs) and not (self.out and any(map(self.out.overlaps, self.inputs)))
+
+    def device(self, asked: rt.Device | str | None) -> rt.Device:
+        """Where the call runs. Host arrays go to any device, and all CPU devices share memory."""
+        if asked is not None:
+            if self.out is not None and self.out.device != rt.device(asked):
+                place = self.out.device or "the host"
+                raise ValueError(f"`out` is on {place}, but `device` is {asked}")
+            return rt.device(asked)
+        places = [view.device for view in self.operands]
+        device = next(filter(None, places), None) or rt.current_device()
+        for name, place in zip(self._names, places, strict=False):
+            if place is not None and place is not device and (device.is_gpu or place.is_gpu):
+                raise rt.LaunchError(f"`{name}` is on {place}, but another array is on {device}")
+        return device
+
+    def select(
+        self, device: rt.DeviceInfo, planner: Planner, options: tuple[Any, ...], name: str | None
+    ) -> _Selection:
+        out, inputs = self.out, [*map(rt.placeholder_like, self.inputs)]
+        candidates = planner(device, inputs, None if out is None else out.dtype, *options)
+        if out is not None and out.shape != (shape := candidates.outputs[0][0]):
+            raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
+        return _Selection(device, candidates, _chosen(candidates, name))
+
+    def trace(self, selection: _Selection, plan: Plan) -> list[Any]:
+        """Append the call to a dry run's `plan`, and give placeholders for its outputs."""
+        specs = selection.candidates.outputs
+        outputs = [self.out] if self.out else [rt.placeholder(*each) for each in specs]
+        staged = self._captures_out or selection.must_stage(self.inputs, outputs[0])
+        plan.launches += selection.launches(self.inputs, outputs, staged, plan.workspace)
+        return outputs
+
+    def run(
+        self, selection: _Selection, device: rt.Device, lookup: plan_cache.Lookup | None
+    ) -> list[Any]:
+        """Launch, store the plan if the cache wants it, and give the new outputs."""
+        routine = None if lookup is None else lookup.recorder()
+        operands = self.operands if routine is None else routine.views[: len(self.operands)]
+        inputs, outputs = operands[: len(self.inputs)], operands[len(self.inputs) :]
+        allocate = _allocator(device, inputs[0] if inputs else None, routine)
+        outputs = outputs or [allocate(*each, False) for each in selection.candidates.outputs]
+        made = [] if self.out else [view.owner for view in outputs]
+        try:
+            self._launch(selection, device, inputs, outputs, routine, self._captures_out)
+        except rt.AliasError:
+            if not (self._has_functions and self.out) or self._captures_out:
+                raise
+            # The user's function reads `out` through a global name. That shows only once its
+            # kernel has been compiled, but no earlier launch writes `out`.
+            self._launch(selection, device, inputs, outputs, None, True)
+        else:
+            if lookup is not None and routine is not None:
+                lookup.store(routine, len(made))
+        return made
+
+    def _launch(
+        self,
+        selection: _Selection,
         device: rt.Device,
         inputs: Views,
         outputs: Views,
         routine: rt.Routine | None,
-        may_be_named: bool,
+        staged: bool,
     ) -> None:
-        """With `may_be_named`, raises `AliasError` if a kernel reads `out` by a global name."""
         written = outputs
         if device.is_gpu:
             # Host arrays cross once, where each launch by itself would copy them there and back.
             inputs = [view if view.device else _on_device(view, device, True) for view in inputs]
             written = [view if view.device else _on_device(view, device, False) for view in outputs]
-        # The allocator of an array's own library knows its streams and graphs.
+        staged = staged or selection.must_stage(inputs, written[0])
         like = next((view for view in [*inputs, *written] if view.device), None)
-        allocate = partial(_allocate, device, like) if routine is None else routine.empty
-        guards_output = may_be_named and self._writes_directly(inputs, written[0])
-        for launch, args in self.launches(inputs, written, allocate):
-            if self.has_functions:
+        allocate = _allocator(device, like, routine)
+        for launch, args in selection.launches(inputs, written, staged, allocate):
+            if self._has_functions:
                 launch = launch.checking_named(require_no_gradient)
-            if guards_output:
-                launch = launch.apart_from(written[0])
+                if self.out and not staged:
+                    launch = launch.apart_from(written[0])
             if routine is None:
                 launch(*args)
             else:
@@ -204,25 +257,9 @@ class _Frame(NamedTuple):
             if copy is not host:
                 rt.copy(host, copy)
 
-    def _writes_directly(self, inputs: Views, out: rt.ArrayView) -> bool:
-        """If not, the output is staged: `out` has another dtype, or writing it spoils an input."""
-        if self.reads_out or out.dtype != self.candidates.outputs[0][1]:
-            return False
-        if not any(map(out.overlaps, inputs)):
-            return True
-        return self.candidates.in_place and _placement(out) == _placement(inputs[0])
-
 
 def _placement(view: rt.ArrayView) -> Hashable:
     return view.address, view.dtype, view.shape, view.strides
-
-
-def _common_device(names: Sequence[str], operands: Views) -> rt.Device:
-    device = next((view.device for view in operands if view.device), None) or rt.current_device()
-    for name, view in zip(names, operands, strict=False):
-        if view.device not in (None, device) and (device.is_gpu or view.device.is_gpu):
-            raise rt.LaunchError(f"`{name}` is on {view.device}, but another array is on {device}")
-    return device
 
 
 def _chosen(candidates: Candidates, name: str | None) -> Variant:
@@ -238,12 +275,17 @@ def _chosen(candidates: Candidates, name: str | None) -> Variant:
     return known[name]
 
 
-def _allocate(
-    device: rt.Device, like: rt.ArrayView | None, shape: Shape, dtype: DType, zeroed: bool
-) -> rt.ArrayView:
-    if like is None:
-        return rt.view((rt.zeros if zeroed else rt.empty)(shape, dtype, device))
-    return rt.view((rt.zeros_like if zeroed else rt.empty_like)(like, shape, dtype))
+def _allocator(
+    device: rt.Device, like: rt.ArrayView | None, routine: rt.Routine | None
+) -> Allocator:
+    """It uses the library that `like` is from, whose allocator knows its streams and graphs."""
+
+    def allocate(shape: Shape, dtype: DType, zeroed: bool) -> rt.ArrayView:
+        if like is None:
+            return rt.view((rt.zeros if zeroed else rt.empty)(shape, dtype, device))
+        return rt.view((rt.zeros_like if zeroed else rt.empty_like)(like, shape, dtype))
+
+    return allocate if routine is None else routine.empty
 
 
 def _on_device(host: rt.ArrayView, device: rt.Device, upload: bool) -> rt.ArrayView:
@@ -255,8 +297,3 @@ def _on_device(host: rt.ArrayView, device: rt.Device, upload: bool) -> rt.ArrayV
     if upload:
         rt.copy(memory, single)
     return memory.broadcast_to(host.shape)
-
-
-def _results(made: Sequence[Any], inputs: Views) -> Any:
-    results = tuple(as_result(array, inputs[0]) for array in made)
-    return results[0] if len(results) == 1 else results

@@ -1,4 +1,4 @@
-"""Which arrays and axes a library call takes, and which arrays it gives."""
+"""Checks and converts a library call's arguments (arrays, `out`, axes) and its results."""
 
 import operator
 from typing import Any, NoReturn
@@ -8,9 +8,11 @@ import numpy as np
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import REAL, require_real
 
+_PLAIN = (list, tuple, int, float, np.generic)
+
 
 def operand(x: Any, name: str) -> rt.ArrayView:
-    """Describe an input, which may also be a number or nested lists of them."""
+    """The view of an input, which may also be a number or nested lists of numbers."""
     view = rt.view(np.asarray(x) if isinstance(x, _PLAIN) else x)
     if view.dtype not in REAL:
         require_real(view.dtype, name)
@@ -31,11 +33,8 @@ def _refuse_gradient(subject: str) -> NoReturn:
     )
 
 
-_PLAIN = (list, tuple, int, float, np.generic)
-
-
 def output(out: Any) -> rt.ArrayView:
-    """Describe an `out` argument."""
+    """The view of an `out` argument, which must be writable."""
     view = operand(out, "out")
     if view.owner is not out and isinstance(out, _PLAIN):
         raise TypeError(f"`out` must be an array, not {type(out).__name__}")
@@ -47,14 +46,14 @@ def output(out: Any) -> rt.ArrayView:
 
 
 def as_scalars(value: Any) -> Any:
-    """`value`, with a NumPy scalar for each 0-d array, which `torch.compile` makes of one."""
+    """Turn 0-d arrays back into NumPy scalars, since `torch.compile` does the reverse."""
     if type(value) is tuple:
         return tuple(map(as_scalars, value))
     return value[()] if type(value) is np.ndarray and not value.ndim else value
 
 
 def integer_axis(axis: Any) -> int:
-    """As an `int`, since a recorded call could not tell `1.0` or `True` from `1`."""
+    """`axis` as an `int`. `1.0` and `True` must be refused here: as cache keys they equal `1`."""
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise TypeError(f"`axis` must be an integer, not {type(axis).__name__}")
     return operator.index(axis)
@@ -65,7 +64,7 @@ def one_axis(axis: Any) -> int | None:
 
 
 def as_result(array: Any, first: rt.ArrayView) -> Any:
-    """A new array, as the kind of array that the first input is."""
+    """An output, as the first input's library would return it: NumPy gives scalars for 0-d."""
     if isinstance(array, np.ndarray):
         return array if array.ndim or rt.is_capturing() else array[()]
     if isinstance(array, rt.DeviceArray) and hasattr(first.owner, "__array_namespace__"):
@@ -80,7 +79,7 @@ def flattened(x: rt.ArrayView) -> rt.ArrayView:
 
 
 def reshaped(x: rt.ArrayView, *shape: int) -> rt.ArrayView | None:
-    """`None` if that would take a copy."""
+    """`x.reshape(shape)`, or `None` if that would take a copy."""
     try:
         return x.reshape(shape)
     except ValueError:

@@ -36,6 +36,10 @@ Planner = Callable[..., Candidates]
 """`planner(device, inputs, dtype of out or None, *options, *custom)`. Raises on bad arguments."""
 
 
+Allocator = Callable[[Shape, DType, bool], rt.ArrayView]
+"""`allocate(shape, dtype, zeroed)` gives a new C-ordered array."""
+
+
 class Workspace(NamedTuple):
     """Temporary device memory that a plan needs while it runs."""
 
@@ -89,7 +93,7 @@ class Plan:
         self,
         placeholders: Sequence[rt.ArrayView],
         arrays: Sequence[rt.ArrayView],
-        allocate: Callable[[Shape, DType, bool], rt.ArrayView],
+        allocate: Allocator,
     ) -> list[KernelCall]:
         """The launches with `arrays` for `placeholders`, and with workspace from `allocate`."""
         bound = {id(view.owner): array for view, array in zip(placeholders, arrays, strict=True)}

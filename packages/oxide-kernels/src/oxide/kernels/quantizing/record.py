@@ -1,4 +1,7 @@
-"""A quantised array, and the rules for its parts' shapes."""
+"""`Quantized`, and the rules for the shapes of its codes and scales.
+
+Users' pickles of a `Quantized` name this module, so the class must stay importable from here.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -17,12 +20,12 @@ from oxide.kernels.quantizing.formats import FORMATS, code_dtype
 class Quantized:
     """Codes and their scales: an element stands for its code times its block's scale.
 
-    `quantize` makes one, and so does a call with stored arrays. That needs `dtype="int4"` for
-    packed codes, and then also `shape` if the last axis is odd.
+    `quantize` makes one. To make one from stored arrays, call the class. Packed codes then need
+    `dtype="int4"`, and also `shape` if the last axis is odd.
 
     Attributes:
         values: The codes. Those of int4 are u8s, with the earlier of two in the low half.
-        scales: An f32 for each block, with the blocks along the last axis. A tensor's has no axes.
+        scales: An f32 for each block, with the blocks along the last axis. 0-d with no `block`.
         dtype: Of a code.
         shape: Of the array that this stands for.
         block: The elements in a block, or `None` if the whole tensor is one.
@@ -51,7 +54,7 @@ class Quantized:
         dtype, block = code_dtype(codes.dtype if dtype is None else dtype), block_length(block)
         format = FORMATS[dtype]
         if shape is None:
-            shape = (*codes.shape[:-1], *[n * format.per_byte for n in codes.shape[-1:]])
+            shape = (*codes.shape[:-1], *[n * format.codes_per_byte for n in codes.shape[-1:]])
         shape = tuple(map(operator.index, shape))
         if any(length < 0 for length in shape):
             raise ValueError(f"`shape` must have no negative length, but is {shape}")
@@ -70,7 +73,7 @@ class Quantized:
 
 
 def unchecked(values: Any, scales: Any, dtype: DType, shape: Shape, block: int | None) -> Quantized:
-    """For arrays made to measure, which would take longer to check than to fill."""
+    """Skips the validation, which takes longer than a small `quantize` itself."""
     record = object.__new__(Quantized)
     vars(record).update(values=values, scales=scales, dtype=dtype, shape=shape, block=block)
     return record
@@ -87,7 +90,7 @@ def block_length(block: Any) -> int | None:
 
 
 def values_shape(shape: Shape, dtype: DType) -> Shape:
-    return (*shape[:-1], *[divide_up(n, FORMATS[dtype].per_byte) for n in shape[-1:]])
+    return (*shape[:-1], *[divide_up(n, FORMATS[dtype].codes_per_byte) for n in shape[-1:]])
 
 
 def scales_shape(shape: Shape, block: int | None) -> Shape:

@@ -1,7 +1,6 @@
-"""`quantize` and `dequantize`: what they accept, and which kernels they run."""
+"""`quantize` and `dequantize`: their arguments, and the rules for shapes and dtypes."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,10 @@ from oxide.kernels.dispatch.dtypes import DType, is_float, named_dtype, require_
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.indexing import Shape
 from oxide.kernels.dispatch.operands import operand
-from oxide.kernels.dispatch.plan import Candidates, Variant
-from oxide.kernels.quantizing import launching, record
+from oxide.kernels.dispatch.plan import Candidates
+from oxide.kernels.quantizing import heuristics, record
 from oxide.kernels.quantizing.formats import FORMATS, code_dtype
 from oxide.kernels.quantizing.record import Quantized
-
-__all__ = ["Quantized", "dequantize", "quantize"]
 
 _F32 = np.dtype(ox.f32)
 
@@ -25,20 +22,19 @@ _F32 = np.dtype(ox.f32)
 def quantize(
     x: Any, dtype: Any, *, block: int | None = None, variant: str | None = None
 ) -> Quantized:
-    """The floats `x` as scales, and codes of i8, f8e4m3, f8e5m2 or "int4".
+    """Symmetric (absmax) quantisation of the floats `x` to i8, f8e4m3, f8e5m2 or "int4".
 
-    Each `block` elements along the last axis share a scale, or all do. It is their greatest
-    magnitude over the largest code, and a code is the nearest to `x / scale` in f32, ties to even.
-    A block of zeros has scale 0, and one with a NaN or an infinity has scale NaN. The codes of
-    both are 0.
+    Each `block` elements along the last axis share an f32 scale. With no `block`, the whole tensor
+    shares one. The scale is the block's absolute maximum over the largest code, and each code is
+    the nearest to `x / scale` in f32, ties to even. A block of zeros has scale 0, and one with a
+    NaN or an infinity has scale NaN. The codes of both are 0.
 
     Raises:
-        TypeError: `x` does not hold floats, `dtype` is another, or `block` is not an integer.
+        TypeError: `x` does not hold floats, `dtype` is none of those, or `block` is not an integer.
         ValueError: `block` is not positive, or `x` has no axis for it.
     """
     dtype, block = code_dtype(dtype), record.block_length(block)
-    made = call(_plan_quantize, {"x": x}, None, variant, dtype, block)
-    scales, values = made
+    scales, values = call(_plan_quantize, {"x": x}, None, variant, dtype, block)
     shape = x.shape if hasattr(x, "shape") else operand(x, "x").shape
     return record.unchecked(values, scales, dtype, tuple(shape), block)
 
@@ -69,16 +65,11 @@ def _plan_quantize(
 ) -> Candidates:
     (x,), format = inputs, FORMATS[dtype]
     _require_floats(x.dtype, "x")
-    # The scales come first, since a tensor has one even if it is empty.
-    results = [
+    outputs = [
         (record.scales_shape(x.shape, block), _F32),
         (record.values_shape(x.shape, dtype), format.storage),
     ]
-    ways: dict[str, Variant] = {}
-    if block is not None and launching.fits_one_pass(format, block, x.shape[-1]):
-        ways["one_pass"] = partial(launching.in_one_pass, format, block)
-    ways["two_passes"] = partial(launching.in_two_passes, format, block)
-    return Candidates(results, ways)
+    return Candidates(outputs, heuristics.quantize_variants(format, block, x.shape))
 
 
 def _plan_dequantize(
@@ -95,7 +86,7 @@ def _plan_dequantize(
     dtype = asked if asked is not None else _F32 if out is None else out
     _require_floats(dtype, "dtype")
     require_out(out, dtype, "`dtype`")
-    return Candidates([(shape, dtype)], {"runs": partial(launching.decode, FORMATS[codes], block)})
+    return Candidates([(shape, dtype)], heuristics.dequantize_variants(FORMATS[codes], block))
 
 
 def _require_floats(dtype: DType, name: str) -> None:

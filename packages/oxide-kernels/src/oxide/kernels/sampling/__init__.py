@@ -1,1 +1,0 @@
-"""The kernel behind `ok.random`."""

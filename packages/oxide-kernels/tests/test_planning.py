@@ -1,0 +1,127 @@
+"""Every library function is planned with no arrays, for GPUs that are not there."""
+
+import operator
+
+import numpy as np
+import pytest
+
+import oxide.kernels as ok
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.dispatch.frame import plan_call
+
+from .reference import A100, H100, T4
+
+X = rt.placeholder((2**15, 2**15), ox.bf16)
+ROW, SMALL = X[0], X[:64, :4096]
+HEADS = rt.placeholder((8, 32, 2**14, 128), ox.bf16)
+IMAGES = rt.placeholder((4096, 56, 56, 64), ox.f16).transpose(0, 3, 1, 2)
+FILTERS = rt.placeholder((128, 64, 3, 3), ox.f16)
+CODES, SCALES = rt.placeholder(X.shape, ox.i8), rt.placeholder((2**15, 2**8), ox.f32)
+
+CALLS = {
+    "all": (lambda: ok.all(X), (), bool),
+    "any": (lambda: ok.any(X, 0), ROW.shape, bool),
+    "argmax": (lambda: ok.argmax(X, 1), ROW.shape, ox.i64),
+    "argmin": (lambda: ok.argmin(X), (), ox.i64),
+    "attention": (lambda: ok.attention(HEADS, HEADS, HEADS, causal=True), HEADS.shape, ox.bf16),
+    "bernoulli": (lambda: ok.random.bernoulli(2**40, seed=1), (2**40,), bool),
+    "conv2d": (lambda: ok.conv2d(IMAGES, FILTERS, padding=1), (4096, 128, 56, 56), ox.f16),
+    "cumprod": (lambda: ok.cumprod(X, 0), X.shape, ox.bf16),
+    "cumsum": (lambda: ok.cumsum(X), (X.size,), ox.bf16),
+    "dequantize": (lambda: ok.dequantize(ok.Quantized(CODES, SCALES, block=128)), X.shape, ox.f32),
+    "layer_norm": (lambda: ok.layer_norm(X, ROW, ROW), X.shape, ox.bf16),
+    "matmul": (lambda: ok.matmul(X, X.T, epilogue=lambda v, i, j: v + ROW[j]), X.shape, ox.bf16),
+    "max": (lambda: ok.max(X, 1), ROW.shape, ox.bf16),
+    "mean": (lambda: ok.mean(X.T, 0), ROW.shape, ox.bf16),
+    "min": (lambda: ok.min(X[::2, 1:]), (), ox.bf16),
+    "normal": (lambda: ok.random.normal(seed=1, out=X), X.shape, ox.bf16),
+    "prod": (lambda: ok.prod(X), (), ox.bf16),
+    "quantize": (lambda: ok.quantize(X, "int4").values, (2**15, 2**14), ox.u8),
+    "reduce": (lambda: ok.reduce(operator.add, SCALES, 0.0), (), ox.f32),
+    "rms_norm": (lambda: ok.rms_norm(X, ROW), X.shape, ox.bf16),
+    "scan": (lambda: ok.scan(operator.add, SCALES, 0.0, axis=1), SCALES.shape, ox.f32),
+    "softmax": (lambda: ok.softmax(X, out=X), X.shape, ox.bf16),
+    "sum": (lambda: ok.sum(X, 0), ROW.shape, ox.bf16),
+    "uniform": (lambda: ok.random.uniform(X.shape, seed=1), X.shape, ox.f32),
+    "var": (lambda: ok.var(X), (), ox.bf16),
+}
+
+every_device = pytest.mark.parametrize("device", [H100, A100, T4], ids=lambda device: device.arch)
+
+
+@pytest.fixture
+def no_device(monkeypatch):
+    def fail(*args, **kwargs):
+        pytest.fail("planning used a device")
+
+    for name in "empty", "empty_like", "zeros", "zeros_like", "device", "current_device":
+        monkeypatch.setattr(rt, name, fail)
+    monkeypatch.setattr(rt, "multiprocessors", fail)
+    monkeypatch.setattr(rt.Launch, "__call__", fail)
+
+
+def outline(plan):
+    launches = [(launch.kernel, launch.grid, launch.block) for launch, _ in plan.launches]
+    return launches, [(view.form, zeroed) for view, zeroed in plan.workspaces]
+
+
+def test_every_function_has_a_case():
+    assert set(CALLS) == {*ok.__all__, *ok.random.__all__} - {"Quantized", "random", "variants"}
+
+
+@every_device
+@pytest.mark.parametrize("name", CALLS)
+def test_a_plan_follows_from_layouts_and_the_description_alone(name, device, no_device):
+    function, shape, dtype = CALLS[name]
+    plan, result = plan_call(device, function)
+    assert (result.shape, result.dtype) == (shape, dtype)
+    assert plan.launches
+    assert outline(plan_call(device, function)[0]) == outline(plan)
+
+
+def test_a_persistent_grid_has_a_cta_for_each_sm_of_the_description(no_device):
+    for sm_count in 78, 114, 132:
+        plan, _ = plan_call(rt.DeviceInfo("sm_90a", sm_count), CALLS["attention"][0])
+        assert [launch.grid for launch, _ in plan.launches] == [(sm_count, 1, 1)]
+
+
+@every_device
+def test_several_calls_make_one_plan_that_compiles_for_the_target(device):
+    def layer(x):
+        return ok.dequantize(ok.quantize(ok.softmax(x), ox.i8, block=128))
+
+    plan, result = plan_call(device, layer, SMALL)
+    assert result.shape == SMALL.shape
+    compiled = plan.compile()
+    assert len(compiled) == 3
+    assert all(f".target {device.arch}" in kernel.ptx for kernel in compiled)
+
+
+def test_an_out_that_overlaps_an_input_is_staged_in_workspace():
+    a, apart = SMALL[:, :64], SMALL[:, 64:128]
+    direct, staged = (plan_call(A100, ok.matmul, a, a, out=out)[0] for out in (apart, a))
+    assert staged.workspace_bytes - direct.workspace_bytes == 64 * 64 * 2
+    assert len(staged.launches) == len(direct.launches) + 1
+
+
+def test_a_dry_run_writes_nothing_even_if_the_call_is_in_the_plan_cache():
+    x, out = rt.asarray(np.ones(8, ox.f32)), rt.zeros(8, ox.f32)
+    for _ in range(3):
+        ok.cumsum(x, out=out)
+    out[...] = 0
+    assert plan_call(rt.default_device().info, ok.cumsum, x, out=out)[0].launches
+    assert not out.to_numpy().any()
+
+
+def test_a_dry_run_raises_as_the_call_does_and_then_ends():
+    with pytest.raises(ValueError, match="`out` has shape"):
+        plan_call(T4, ok.cumsum, X, out=ROW)
+    assert ok.sum([1, 2]) == 3
+    with pytest.raises(rt.LaunchError, match="a placeholder has no memory"):
+        ok.sum(X)
+
+
+def test_variants_needs_a_function_that_passes_variant_on():
+    with pytest.raises(TypeError, match="does not pass `variant`"):
+        ok.variants(lambda variant: None)
