@@ -52,7 +52,9 @@ def test_an_unused_result_of_a_scope_goes():
         ("thread_idx", "store %p, %n [align=8]", True),
     ],
 )
-def test_a_block_is_whole_unless_some_of_its_threads_may_have_left(position, path, is_whole):
+def test_a_participation_check_is_elided_unless_some_threads_may_have_exited(
+    position, path, is_whole
+):
     kernel = ir.parse(
         text(
             f"""%i: i64 = gpu.position [name={position!r}, axis=0]

@@ -59,7 +59,7 @@ def rotate_twice(out: ox.Mut, sync: bool):
             ox.block.sync()
 
 
-def test_a_write_must_wait_for_the_reads_of_the_last_pass():
+def test_a_write_must_wait_for_the_reads_of_the_previous_iteration():
     assert marks(rotate_twice, both_ways(rotate_twice[4, 64], ints())) == ["read", "write"]
 
 

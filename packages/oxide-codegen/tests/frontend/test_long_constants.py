@@ -171,7 +171,7 @@ def test_a_row_of_the_host_cannot_be_changed():
         change[1, 1](0)
 
 
-def test_a_long_tuple_is_read_once_for_all_passes(monkeypatch):
+def test_a_long_tuple_is_read_once_for_all_iterations(monkeypatch):
     lifted, lift = [], evaluator._lifted_items
 
     def counting(cx, items, name):

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from ast import expr, stmt
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
@@ -55,6 +55,13 @@ class Frame:
     """The calls of the same function that have been inlined inside this one."""
     manages_context: bool = False
     """The generator is a `contextlib.contextmanager`, and so always runs to its end."""
+
+    def stack(self) -> Iterator["Frame"]:
+        """This frame, then each caller's."""
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.parent
 
 
 MAX_STEPS = 400_000
@@ -136,6 +143,10 @@ class Context(ABC):
         """The name and the content of each C++ library, by its digest."""
         self.symbols: dict[str, object] = {}
         """The signature with which each C++ function is called."""
+        self.memoized: dict[tuple[int, object], tuple[object, Any]] = {}
+        """The results of `tables.once`, by the `id` of a constant that each entry keeps alive."""
+        self.table_rows: dict[int, tuple[object, Sequence[Any], Any]] = {}
+        """By the `id` of a tuple loaded from a table: itself, all the rows, and its position."""
         self.print_formats: dict[PrintFormat, int] = {}
         self.promoted_to_f64: dict[ir.Location, str] = {}
         """The expressions that promoted other numbers to f64, with the types of those numbers."""

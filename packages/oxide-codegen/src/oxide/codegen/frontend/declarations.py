@@ -11,6 +11,7 @@ import collections.abc
 import dataclasses
 import dis
 import inspect
+import re
 import sys
 import typing
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -201,6 +202,7 @@ def _dtype(element: Any) -> np.dtype[Any] | None:
 
 
 _METADATA = ("shape", "ndim", "size", "dtype", "itemsize", "strides", "device")
+_UNALIASED = re.compile(r"len|copy|clone|.*_like")
 _STORE_ATTR = dis.opmap["STORE_ATTR"]
 
 
@@ -268,11 +270,8 @@ def _assignments(
     for name in escaped if code.co_name == "__init__" else ():
         namesakes = [field for field in fields if field in (name, f"_{name}")]
         for field in namesakes or fields:
-            yield (
-                field,
-                parameters[name] if namesakes else Declared(parameters[name].accesses),
-                False,
-            )
+            whole = Declared(parameters[name].accesses)
+            yield field, parameters[name] if namesakes else whole, False
 
 
 def _definition(method: FunctionType) -> Definition | None:
@@ -318,10 +317,6 @@ def _arrays_used(node: ast.AST | None) -> set[str]:
             return {name}
         case ast.Attribute(attr=name) if name in _METADATA:
             return set()
-        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if name in (
-            "len",
-            "copy",
-            "clone",
-        ) or name.endswith("_like"):
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if _UNALIASED.fullmatch(name):
             return set()
     return set().union(*map(_arrays_used, ast.iter_child_nodes(node)))

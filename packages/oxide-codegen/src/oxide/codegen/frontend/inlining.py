@@ -4,8 +4,8 @@ A function that keeps calling itself is handed to `flow.recursion` instead.
 """
 
 import ast
-from collections.abc import Iterator, Sequence
-from types import FunctionType
+from collections.abc import Sequence
+from types import CodeType, FunctionType
 from typing import Any
 
 from oxide.codegen.errors import CompileError
@@ -40,13 +40,17 @@ def guard_function(cx: Context, function: FunctionType) -> None:
             cx.guards.contents(function.__kwdefaults__)
 
 
+def definition_of(cx: Context, code: CodeType, namespace: dict[str, Any]) -> Definition:
+    try:
+        return find_definition(code, namespace)
+    except CompileError as error:
+        raise cx.error(error.problem, error.hint) from None
+
+
 def _read_function(cx: Context, function: FunctionType) -> Closure:
     guard_function(cx, function)
     code = function.__code__
-    try:
-        definition = find_definition(code, function.__globals__)
-    except CompileError as error:
-        raise cx.error(error.problem, error.hint) from None
+    definition = definition_of(cx, code, function.__globals__)
     given = function.__defaults__ or ()
     defaults = dict(zip(reversed(definition.positional), reversed(given), strict=False))
     defaults |= function.__kwdefaults__ or {}
@@ -126,11 +130,9 @@ class _Recursive(Exception):
 
 
 def _outermost_call(cx: Context, function: Closure) -> Frame | None:
-    frame: Frame | None = cx.frame
     found = None
-    while frame is not None:
+    for frame in cx.frame.stack():
         found = frame if frame.function.definition is function.definition else found
-        frame = frame.parent
     return found
 
 
@@ -141,7 +143,7 @@ def _recursive_call(
     if not same(function, outermost.function) or function.definition.internal:
         return _run(cx, function, arguments)
     if outermost.recursion is not None:
-        if any(frame.recursion for frame in _frames_inside(cx, outermost)):
+        if any(frame.recursion for frame in cx.frame.stack() if frame.depth > outermost.depth):
             raise cx.error("two recursive functions cannot call each other", "merge them into one")
         return outermost.recursion.recurse(arguments)
     outermost.recursive_calls += 1
@@ -152,13 +154,6 @@ def _recursive_call(
     if is_endless and outermost.parent and getattr(function.definition.node, "returns", None):
         raise _Recursive(function.definition)
     return _run(cx, function, arguments)
-
-
-def _frames_inside(cx: Context, outer: Frame) -> Iterator[Frame]:
-    frame: Frame | None = cx.frame
-    while frame is not None and frame is not outer:
-        yield frame
-        frame = frame.parent
 
 
 def inline_generator(

@@ -161,11 +161,9 @@ def restrict_contents(cx: Context, slot: Slot, contents: Any) -> Any:
     """The new contents of a list or a dict, restricted by the annotations that it has passed
     through."""
     running = set()
-    frame: Frame | None = cx.frame
-    while frame is not None:
+    for frame in cx.frame.stack():
         running.add(frame.function.definition)
         _annotate_merged(cx, frame)
-        frame = frame.parent
     for (subject, scope), declared in list(cx.annotated.get(slot, {}).items()):
         if scope is None or scope in running:
             contents = _restricted(cx, contents, declared, subject, scope, (slot,))

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oxide import ir
-from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.declarations import Declared, declared_fields
+from oxide.codegen.frontend.inlining import definition_of
 from oxide.codegen.frontend.markers import strictest
 from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
-from oxide.codegen.frontend.source.finder import find_definition
 from oxide.codegen.frontend.values import (
     Array,
     Closure,
@@ -45,7 +44,7 @@ class Argument(NamedTuple):
     node: Node
     access: Access | Declared
     keywords: tuple[str, ...] = ()
-    """The order of the whole call's keywords, if a wrapper can see that."""
+    """The order of all the call's keywords, if a wrapper's `**kwargs` can observe it."""
 
 
 class Parameters:
@@ -103,10 +102,7 @@ class Parameters:
             return Partial(values[0], values[1 : len(values) - len(keywords)], keywords)
         assert node.form == "function"
         code, namespace, captured = node.facts
-        try:
-            definition = find_definition(code.object, namespace.object)
-        except CompileError as error:
-            raise self.cx.error(error.problem, error.hint) from None
+        definition = definition_of(self.cx, code.object, namespace.object)
         cells = {label: self._copy(parts[label], name) for label in node.names[:captured]}
         defaults = {label: parts[label] for label in node.names[captured:]}
         return Closure(definition, namespace.object, dict(cells), defaults)
@@ -146,7 +142,8 @@ class Parameters:
         return parameter
 
     def finish(self) -> tuple[Param, ...]:
-        """Note which arrays are written, and which the compiler may take to be apart."""
+        """Mark the written arrays, add `noalias` where that is sound, and return the ABI's
+        parameters."""
         written = ir.analysis.written_parameters(self.cx.kernel)
         arrays = {}
         for pointer, position in self.pointers.items():

@@ -1,4 +1,8 @@
-"""What every value is made of, for the code that has to treat all values alike."""
+"""The generic structure of values: taking any value apart into children, and rebuilding it.
+
+Joins, loops and constant keys use this to treat tuples, records, arrays and closures alike, much as
+JAX's pytrees do.
+"""
 
 from collections.abc import Hashable, Sequence
 from types import FunctionType, GeneratorType
@@ -25,11 +29,12 @@ from oxide.runtime.abi import signature
 from oxide.runtime.abi.signature import ByIdentity, record_fields
 
 Parts = tuple[tuple[Any, ...], Sequence[Any]]
-"""A key that two values of one shape share, and the values inside."""
+"""A key that describes a value's structure, and its children."""
 
 
 def is_complex(value: Any) -> bool:
-    """A complex number is a `Record` of two floats, whose kind says which class it stands for."""
+    """Whether `value` is complex. A run-time one is a `Record` of two floats, whose type gives its
+    class."""
     return (
         value.cls is complex if isinstance(value, Record) else type(value) in COMPLEX_TYPES.values()
     )
@@ -44,7 +49,7 @@ def as_record(value: Any) -> Record | None:
 
 
 def take_apart(value: Any) -> Parts | None:
-    """The inverse of `put_together`; `None` for a value with nothing inside."""
+    """The inverse of `put_together`; `None` for a value with no children."""
     match value:
         case Array():
             parts = (value.pointer, value.shape, value.strides, value.provenance)
@@ -97,14 +102,14 @@ def put_together(key: tuple[Any, ...], parts: Sequence[Any]) -> Any:
 
 
 def code_of(function: Any) -> Any:
-    """What a callable runs, apart from the values that it holds."""
+    """The code that a callable runs, without the values that it has captured."""
     while isinstance(function, Partial):
         function = function.function
     return function.definition if isinstance(function, Closure) else function
 
 
 def constant_key(value: Any) -> Hashable:
-    """A key that two constants share only if no kernel could tell them apart."""
+    """A key that two constants share only if they are interchangeable in any kernel."""
     return signature.constant_key(value, _constant_parts)
 
 
@@ -113,7 +118,7 @@ def _constant_parts(value: Any) -> Parts | None:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether two values are known to be one."""
+    """Whether two values are known, at compile time, to be identical."""
     if a is b:
         return True
     if isinstance(a, Scalar) and isinstance(b, Scalar):
@@ -127,7 +132,7 @@ def same(a: Any, b: Any) -> bool:
 
 
 def python_type(value: Any) -> type:
-    """What `type(value)` would be in Python. Not for a `Union`."""
+    """What `type(value)` would be in Python. A `Union` must be split first."""
     if isinstance(value, Record) and value.cls is complex:
         return COMPLEX_TYPES[number_kind(value.fields["real"])]
     if isinstance(value, Record | Mutable):

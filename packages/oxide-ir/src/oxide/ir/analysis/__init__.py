@@ -16,12 +16,7 @@ from oxide.ir.analysis.summary import (
     remaining_checks,
     requirements,
 )
-from oxide.ir.analysis.uniformity import (
-    Uniformity,
-    block_uniformity,
-    divergent_barriers,
-    grid_uniformity,
-)
+from oxide.ir.analysis.uniformity import block_uniformity, divergent_barriers, grid_uniformity
 
 __all__ = [
     "Interval",
@@ -33,7 +28,6 @@ __all__ = [
     "ShapeGuard",
     "SharedLayout",
     "StackFrame",
-    "Uniformity",
     "block_uniformity",
     "divergent_barriers",
     "grid_uniformity",

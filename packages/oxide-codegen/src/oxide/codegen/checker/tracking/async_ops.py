@@ -192,10 +192,8 @@ def ended_phase(thread: Thread, site: int, barrier: int) -> None:
     history = shadow.history_of(checker, shadow.existing_cell(checker.shared, barrier))
     phases = MbarrierState(history.sync_vars.at)
     for which in (_PHASE_BEFORE, _LAST_PHASE):
-        phases.events[which], phases.times[which] = (
-            phases.events[which - 1],
-            phases.times[which - 1],
-        )
+        phases.events[which] = phases.events[which - 1]
+        phases.times[which] = phases.times[which - 1]
     phases.ended = clocks.reassign(checker, phases.ended, phases.clock)
 
 

@@ -321,11 +321,8 @@ def opened_barrier(thread: Thread, site: int, number: int) -> None:
     barrier = _split_barrier(thread, number)
     barrier.completed = clocks.reassign(thread.checker, barrier.completed, barrier.clock)
     for at in range(WARPS):
-        barrier.agents[WARPS + at], barrier.times[WARPS + at] = (
-            barrier.agents[at],
-            barrier.times[at],
-        )
-        barrier.agents[at] = 0
+        barrier.agents[WARPS + at], barrier.agents[at] = barrier.agents[at], 0
+        barrier.times[WARPS + at] = barrier.times[at]
 
 
 @hook

@@ -12,8 +12,8 @@ from oxide.codegen.ptx.tools import assemble, find_tools
 from oxide.runtime import Device, DeviceError, devices
 
 
-class ResourcesUnknownError(Exception):
-    """Nothing here could assemble the kernel. The text says what to do."""
+class ToolError(Exception):
+    """No tool here could assemble or disassemble the kernel. The text says what to do."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Resources:
 
 def measure(compiled: Specialization) -> Resources:
     """Measure with ptxas, or else with the driver of a matching GPU. Raises
-    `ResourcesUnknownError`."""
+    `ToolError`."""
     problems = []
     for ptxas in find_assemblers():
         try:
             return from_ptxas(ptxas, compiled)
-        except (OSError, ResourcesUnknownError) as error:  # It may be too old for the PTX.
+        except (OSError, ToolError) as error:  # It may be too old for the PTX.
             problems.append(f"{ptxas} failed: {error}")
     for device in devices():
         if device.target == compiled.target:
@@ -45,7 +45,7 @@ def measure(compiled: Specialization) -> Resources:
             except DeviceError as error:
                 problems.append(f"the driver failed: {error}")
     problem = "; ".join(problems) or f"there is no ptxas, and no {compiled.target} GPU"
-    raise ResourcesUnknownError(f"{problem}; `pip install -U nvidia-cuda-nvcc` gives a ptxas")
+    raise ToolError(f"{problem}; `pip install -U nvidia-cuda-nvcc` gives a ptxas")
 
 
 def find_assemblers() -> list[str]:
@@ -68,7 +68,7 @@ def from_ptxas(ptxas: str, compiled: Specialization) -> Resources:
         return [int(number) for number in re.findall(rf"(\d+) {unit}", log)]
 
     if done.returncode or not numbers("registers"):
-        raise ResourcesUnknownError(log.strip().partition("\n")[0] or "it printed nothing")
+        raise ToolError(log.strip().partition("\n")[0] or "it printed nothing")
     # The log has a frame and spills for the kernel, and for each function that was not inlined.
     return Resources(
         registers=numbers("registers")[-1],
@@ -100,12 +100,8 @@ def from_driver(device: Device, compiled: Specialization) -> Resources:
 _REMEDY = "SASS needs `pip install -U nvidia-cuda-nvcc nvidia-cuda-nvdisasm`"
 
 
-class SassUnknownError(Exception):
-    """Nothing here could assemble the kernel, or disassemble it. The text says what to do."""
-
-
 def disassemble(compiled: Specialization) -> str:
-    """The listing of the first nvdisasm that can read it. Raises `SassUnknownError`."""
+    """The listing of the first nvdisasm that can read it. Raises `ToolError`."""
     problems = []
     if disassemblers := find_tools("nvdisasm"):
         with tempfile.TemporaryDirectory() as folder:
@@ -122,7 +118,7 @@ def disassemble(compiled: Specialization) -> str:
                     return str(done.stdout)
                 problems.append(f"{nvdisasm} failed: {done.stderr.strip()}")
     problem = "; ".join(problems) or "there is no nvdisasm"
-    raise SassUnknownError(f"{problem}; {_REMEDY}")
+    raise ToolError(f"{problem}; {_REMEDY}")
 
 
 def _cubin(compiled: Specialization) -> bytes:
@@ -130,4 +126,4 @@ def _cubin(compiled: Specialization) -> bytes:
     try:
         return image.code if image.format == "cubin" else assemble(image.code, compiled.target)
     except CompileError as error:
-        raise SassUnknownError(f"{error.problem}; {_REMEDY}") from None
+        raise ToolError(f"{error.problem}; {_REMEDY}") from None

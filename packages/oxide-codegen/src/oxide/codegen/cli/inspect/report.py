@@ -11,13 +11,7 @@ from types import CodeType
 from typing import Any, NamedTuple, Self
 
 from oxide import ir
-from oxide.codegen.cli.inspect.machine_code import (
-    Resources,
-    ResourcesUnknownError,
-    SassUnknownError,
-    disassemble,
-    measure,
-)
+from oxide.codegen.cli.inspect.machine_code import Resources, ToolError, disassemble, measure
 from oxide.codegen.errors import CompileError
 from oxide.codegen.jit.node_names import spelled
 from oxide.codegen.jit.specialization import Specialization
@@ -131,13 +125,13 @@ def report_on(variant: Variant, stages: Sequence[str]) -> Report:
     report.lines = _lines(ir.parse(outcome.ir), report)
     try:
         report.resources = measure(outcome)
-    except ResourcesUnknownError as error:
+    except ToolError as error:
         report.resources_unknown = str(error)
     report.stages = {stage: getattr(outcome, stage) for stage in stages if stage != "sass"}
     if "sass" in stages:
         try:
             report.stages["sass"] = disassemble(outcome)
-        except SassUnknownError as error:
+        except ToolError as error:
             report.sass_unknown = str(error)
     return report
 

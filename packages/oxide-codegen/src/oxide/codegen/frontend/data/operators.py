@@ -20,7 +20,7 @@ from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.data.subscripts import length
-from oxide.codegen.frontend.flow.unions import each, each_type
+from oxide.codegen.frontend.flow.unions import each, each_of, each_type
 from oxide.codegen.frontend.guards import equivalent, is_settled
 from oxide.codegen.frontend.numbers import arithmetic, complexes
 from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare, needs_each_type, negate
@@ -93,10 +93,8 @@ def unary(cx: Context, name: str, value: Any) -> Any:
 
 def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) -> Any:
     """Any binary operator or comparison, other than `is` and `in`."""
-    if isinstance(a, Union):
-        return each(cx, a, lambda option: binary(cx, name, option, b, in_place=in_place))
-    if isinstance(b, Union):
-        return each(cx, b, lambda option: binary(cx, name, a, option, in_place=in_place))
+    if isinstance(a, Union) or isinstance(b, Union):
+        return each_of(cx, (a, b), partial(binary, cx, name, in_place=in_place))
     if kind_of(a) and kind_of(b):
         if _is_number_subclass(a) or _is_number_subclass(b):
             if (result := _by_method(cx, name, a, b, in_place)) is not NotImplemented:

@@ -12,7 +12,7 @@ from oxide.codegen.frontend.data import arrays, sequences, text
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import checked_index, range_length
 from oxide.codegen.frontend.faults import fail
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import each, each_of
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.structure import as_record, describe, python_type
@@ -22,10 +22,8 @@ from oxide.codegen.frontend.values import Array, Fields, Union, Value, is_consta
 def get_item(cx: Context, owner: Any, key: Any) -> Any:
     if kind_of(key) and (rows := sequences.Rows.of(cx, owner)):
         return rows.at(checked_index(cx, key, rows.length(), None, wrap=True))
-    if isinstance(owner, Union):
-        return each(cx, owner, lambda option: get_item(cx, option, key))
-    if isinstance(key, Union):
-        return each(cx, key, lambda option: get_item(cx, owner, option))
+    if isinstance(owner, Union) or isinstance(key, Union):
+        return each_of(cx, (owner, key), lambda owner, key: get_item(cx, owner, key))
     if isinstance(owner, Array):
         return arrays.get_item(cx, owner, key)
     if method := special_method(cx, owner, "__getitem__"):
@@ -73,10 +71,8 @@ def _missing_key(cx: Context, key: Any) -> NoReturn:
 
 
 def set_item(cx: Context, owner: Any, key: Any, value: Any) -> None:
-    if isinstance(owner, Union):
-        each(cx, owner, lambda option: set_item(cx, option, key, value))
-    elif isinstance(key, Union):
-        each(cx, key, lambda option: set_item(cx, owner, option, value))
+    if isinstance(owner, Union) or isinstance(key, Union):
+        each_of(cx, (owner, key), lambda owner, key: set_item(cx, owner, key, value))
     elif isinstance(owner, Array):
         arrays.set_item(cx, owner, key, value)
     elif method := special_method(cx, owner, "__setitem__"):

@@ -2,10 +2,9 @@
 memory, in place of a chain of branches."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,30 +25,10 @@ _MOST_FORMS = 8
 _NARROW_TYPES = (ir.U8, ir.I8, ir.U16, ir.I16, ir.U32, ir.I32)
 
 
-@dataclass
-class _Caches:
-    """One compilation's caches. Each is keyed by `id`, and keeps the object alive so that no `id`
-    is reused."""
-
-    results: dict[tuple[int, object], tuple[object, Any]] = field(default_factory=dict)
-    rows: dict[int, tuple[object, Sequence[Any], Any]] = field(default_factory=dict)
-    """For a tuple that was loaded from a table: all the rows, and the run-time position of this
-    one."""
-
-
-_caches = WeakKeyDictionary[Context, _Caches]()
-
-
-def _caches_of(cx: Context) -> _Caches:
-    if cx not in _caches:
-        _caches[cx] = _Caches()
-    return _caches[cx]
-
-
 def once(cx: Context, function: Callable[..., Any], constant: Any, *more: Any) -> Any:
     """Memoised `function(cx, constant, *more)`, for a long constant that an unrolled loop keeps
     using."""
-    results, key = _caches_of(cx).results, (id(constant), function)
+    results, key = cx.memoized, (id(constant), function)
     if key not in results:
         results[key] = constant, function(cx, constant, *more)
     return results[key][1]
@@ -67,8 +46,8 @@ def pick(cx: Context, items: Sequence[Any], position: Any) -> Any:
     """`items[position]`, for a position that is in range and not negative."""
     if not isinstance(position, Scalar):
         return items[position]
-    if id(items) in _caches_of(cx).rows:
-        _, rows, row = _caches_of(cx).rows[id(items)]
+    if id(items) in cx.table_rows:
+        _, rows, row = cx.table_rows[id(items)]
         flat = tuple(item for row in rows for item in row)
         return pick(cx, flat, add(cx, multiply(cx, row, len(items)), position))
     if has_over(items, _MOST_BRANCHES) and is_constant(tuple(items)):
@@ -98,7 +77,7 @@ def _one_of(cx: Context, items: Sequence[Any], position: Scalar) -> Any:
 def _note_rows(cx: Context, value: Any, rows: Sequence[Any], position: Scalar) -> None:
     """Remember where a row came from, so that `table[i][j]` is one load, however long the row."""
     if type(value) is tuple:
-        _caches_of(cx).rows[id(value)] = value, rows, position
+        cx.table_rows[id(value)] = value, rows, position
         for at, part in enumerate(value):
             if type(part) is tuple:
                 _note_rows(cx, part, [row[at] for row in rows], position)

@@ -1,10 +1,9 @@
-"""The standard library as kernels see it: builtins, `math`, `cmath`, `operator`, `itertools`,
-NumPy.
+"""Python's builtins, its standard library and NumPy, as kernels see them.
 
-Importing this package registers all of its intrinsics.
+Importing this package registers all of their intrinsics.
 """
 
-from oxide.codegen.frontend.library import (
+from oxide.codegen.frontend.library import (  # noqa: F401
     array_methods,
     complex_maths,
     containers,
@@ -15,15 +14,3 @@ from oxide.codegen.frontend.library import (
     scalars,
     ufuncs,
 )
-
-__all__ = [
-    "array_methods",
-    "complex_maths",
-    "containers",
-    "functions",
-    "iterators",
-    "maths",
-    "printing",
-    "scalars",
-    "ufuncs",
-]

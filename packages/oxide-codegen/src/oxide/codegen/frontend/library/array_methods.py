@@ -125,9 +125,8 @@ def _shape_and_leaves(cx: Context, source: Any) -> tuple[tuple[int, ...], list[A
     inner = [_shape_and_leaves(cx, item) for item in items or ()]
     if items is None or len({shape for shape, _ in inner}) > 1:
         raise cx.error("`np.array` needs numbers, in tuples or lists of equal lengths")
-    return (len(inner), *(inner[0][0] if inner else ())), [
-        n for _, numbers in inner for n in numbers
-    ]
+    leaves = [number for _, numbers in inner for number in numbers]
+    return (len(inner), *(inner[0][0] if inner else ())), leaves
 
 
 def size(cx: Context, shape: tuple[Any, ...]) -> Any:
@@ -160,9 +159,7 @@ def _transpose(cx: Context, array: Array, *axes: Any) -> Array:
     require_whole(cx, array)
     ndim = len(array.shape)
     order = lengths(cx, axes[0] if len(axes) == 1 else axes) or tuple(reversed(range(ndim)))
-    if not is_constant(order) or sorted(axis + ndim * (axis < 0) for axis in order) != [
-        *range(ndim)
-    ]:
+    if not is_constant(order) or sorted(n + ndim * (n < 0) for n in order) != [*range(ndim)]:
         raise cx.error(f"`transpose` needs each of the {ndim} axes once, as constants")
     shape, strides = (
         tuple(sizes[axis] for axis in order) for sizes in (array.shape, array.strides)

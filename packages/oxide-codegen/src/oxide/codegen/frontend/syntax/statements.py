@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import variables
-from oxide.codegen.frontend.context import Context, UnrollError
+from oxide.codegen.frontend.context import Context, Frame, UnrollError
 from oxide.codegen.frontend.data import text
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.faults import check, fail, literal
@@ -112,18 +112,20 @@ def _loop(
 
 
 def _body(cx: Context, node: ast.For | ast.While, after: Join) -> None:
-    frame = cx.frame
-
     def body(next_iteration: Join) -> None:
-        outer = frame.jumps
-        frame.jumps = outer | {"break": after.jump, "continue": next_iteration.jump}
-        try:
-            cx.execute(node.body)
-        finally:
-            frame.jumps = outer
+        jumps = cx.frame.jumps | {"break": after.jump, "continue": next_iteration.jump}
+        _with_jumps(cx.frame, jumps, lambda: cx.execute(node.body))
 
     joined(cx, body)
     _forget_dead(cx, node)
+
+
+def _with_jumps(frame: Frame, jumps: dict[str, Any], body: Callable[[], None]) -> None:
+    outer, frame.jumps = frame.jumps, jumps
+    try:
+        body()
+    finally:
+        frame.jumps = outer
 
 
 def _forget_dead(cx: Context, node: ast.For | ast.While) -> None:
@@ -283,18 +285,12 @@ def _manage(cx: Context, manager: Any, inside: Callable[[Any], None]) -> None:
 def _deferring_jumps(cx: Context, body: Callable[[], None]) -> Any:
     """Evaluate `body`, and return a record of the jump that it ended with, or `None`, without
     taking it."""
-    frame = cx.frame
 
     def held(end: Join) -> None:
         def hold(kind: str, value: Any) -> NoReturn:
             end.jump(Record(_Jump, {kind: value}))
 
-        outer = frame.jumps
-        frame.jumps = {kind: partial(hold, kind) for kind in outer}
-        try:
-            body()
-        finally:
-            frame.jumps = outer
+        _with_jumps(cx.frame, {kind: partial(hold, kind) for kind in cx.frame.jumps}, body)
 
     return joined(cx, held)
 

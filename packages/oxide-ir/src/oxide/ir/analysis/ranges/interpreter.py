@@ -105,9 +105,9 @@ class LaunchFacts:
                 return False
             terms = tuple((self.quantities[symbol], c) for symbol, c in needed.terms)
             guard = ShapeGuard(terms, needed.constant)
-            if guard.holds(self.example):
+            if holds := guard.holds(self.example):
                 facts.shape_guards += (guard,)
-            return guard.holds(self.example)
+            return holds
 
         return bool(self.example) and self.state.proves(form, oracle)
 

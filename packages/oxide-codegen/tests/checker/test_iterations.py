@@ -1,4 +1,4 @@
-"""Threads must meet at a barrier in the same pass of every loop around it."""
+"""Threads must meet at a barrier in the same iteration of every loop around it."""
 
 import operator
 from dataclasses import dataclass
@@ -77,19 +77,19 @@ def take_turns(loop: ox.Const[object], meet: ox.Const[object], by_block: bool, t
 
 
 @pytest.mark.parametrize("loop", [counted, unrolled, endless, nested, only_the_outer, recursive])
-def test_a_block_barrier_in_different_passes(loop):
+def test_a_block_barrier_in_different_iterations(loop):
     report = both_ways(take_turns[2, 32], lambda: (loop, block_sync, False))
     assert report.startswith("divergent barrier")
     assert "in another pass" in report
 
 
 @pytest.mark.parametrize("meet", [block_reduce, warp_scan, grid_sync])
-def test_a_collective_in_different_passes(meet):
+def test_a_collective_in_different_iterations(meet):
     assert "divergent" in both_ways(take_turns[2, 32], lambda: (counted, meet, False))
 
 
 @pytest.mark.parametrize("loop", [counted, unrolled])
-def test_blocks_at_the_grids_barrier_in_different_passes(loop):
+def test_blocks_at_the_grids_barrier_in_different_iterations(loop):
     assert "all blocks must" in both_ways(take_turns[2, 32], lambda: (loop, grid_sync, True))
     with rt.check():
         take_turns[2, 32](loop, block_sync, True, False)
@@ -124,12 +124,12 @@ def products(by_warpgroup: ox.Const[bool], together: bool):
 
 
 @pytest.mark.parametrize("by_warpgroup", [False, True])
-def test_a_product_in_different_passes(by_warpgroup):
+def test_a_product_in_different_iterations(by_warpgroup):
     launch = products.configure(1, 128, device="cpu")
     assert "divergent use of the tensor cores" in both_ways(launch, lambda: (by_warpgroup,))
 
 
-def test_a_warps_sync_may_be_in_different_passes():
+def test_a_warps_sync_may_be_in_different_iterations():
     def warp_sync():
         ox.warp.sync()
 
