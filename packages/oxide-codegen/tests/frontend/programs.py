@@ -252,6 +252,7 @@ class Program:
     def hashed(self, of):
         factor = self.random.choice([of("int"), "0x100000001B3", "0x9E3779B97F4A7C15"])
         word = f"(({of('int')} * {factor} + int({of('integral')})){self.random.choice(MASKS)})"
+        word = self.random.choice([word, word, f"({word} ^ {of('int')})"])
         return self.random.choice(
             [word, f"({word} >> {of('int')} % 64)", f"({word} % ({of('int')} | 1))"]
         )
