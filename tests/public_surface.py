@@ -22,6 +22,7 @@ from oxide.codegen.jit.tuning.tuned_launch import TunedLaunch
 from oxide.lang.groups.warp import ActiveLanes
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.bundles.kernel import BundledKernel
+from oxide.runtime.host import KernelProvider
 
 PINNED = Path(__file__).with_suffix(".txt")
 
@@ -46,7 +47,10 @@ MADE_BY_OXIDE = {
 }
 """Their constructors are not public."""
 
-INTERNAL = {ArraySpec: ("narrow",)}
+INTERNAL = {
+    ArraySpec: ("narrow",),
+    KernelProvider: ("describe_call", "guard_arguments", "select_checked_image", "select_image"),
+}
 """Members that join Oxide's own packages, though they have no underscore."""
 
 _NOT_PROTOCOLS = {

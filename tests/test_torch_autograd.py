@@ -13,7 +13,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch import plan_cache
 from oxide.runtime.interop import torch_tensors
-from oxide.runtime.launching.quick.express import Express
+from oxide.runtime.launching.fast_path import PlanCache
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch")
@@ -44,9 +44,9 @@ def on_device(monkeypatch):
     """With no GPU, CPU tensors pass for the CPU device's, and so take CUDA tensors' quick paths."""
     if rt.default_device().is_gpu:
         return functools.partial(torch.full, device="cuda")
-    for routines in ("_by_form", "_by_shape", "_custom"):  # They would outlive the pretence.
-        monkeypatch.setattr(plan_cache, routines, {})
-    monkeypatch.setattr(double, "_express", Express())
+    for routines in ("_plain", "_custom"):  # They would outlive the pretence.
+        monkeypatch.setattr(plan_cache, routines, rt.BoundedCache(64))
+    monkeypatch.setattr(double, "_plans", PlanCache())
     monkeypatch.setattr(torch_tensors, "_host_storage", origin_like_cudas)
     return torch.full
 
@@ -176,7 +176,7 @@ def test_a_repeated_launch_still_skips_the_description(on_device, monkeypatch):
     arrays = [on_device((8,), 1.0) for _ in range(3)]
     for _ in range(2):
         double.over(8)(*arrays)
-    monkeypatch.setattr(double, "_describe", None)
+    monkeypatch.setattr(double, "describe_call", None)
     assert_only_the_last_is_marked(lambda: double.over(8)(*arrays), arrays)
 
 

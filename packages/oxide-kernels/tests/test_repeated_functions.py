@@ -48,8 +48,8 @@ def make(request):
 @pytest.fixture(autouse=True)
 def plans(monkeypatch):
     """Has an entry for each call that was planned, starting with nothing remembered."""
-    for name in "_by_form", "_by_shape", "_custom", "_sighted":
-        monkeypatch.setattr(plan_cache, name, type(getattr(plan_cache, name))())
+    for name in "_plain", "_custom", "_seen_once":
+        monkeypatch.setattr(plan_cache, name, rt.BoundedCache(getattr(plan_cache, name)._capacity))
     planned, choose = [], frame._chosen
     monkeypatch.setattr(frame, "_chosen", lambda *args: planned.append(1) or choose(*args))
     return planned
@@ -258,8 +258,8 @@ def test_changing_numbers_evict_no_plain_call(plans, times):
     for factor in range(200):
         for _ in range(times):
             assert_same(host(ok.matmul(a, a, epilogue=scaled(float(factor)))), PRODUCT * factor)
-    assert len(plan_cache._custom) == (0 if times == 1 else plan_cache._MOST_CUSTOM)
-    assert len(plan_cache._by_shape) == len(plan_cache._custom) + 1
+    assert len(plan_cache._custom) == (0 if times == 1 else 64)
+    assert len(plan_cache._plain) == 1
     plans.clear()
     ok.matmul(a, a)
     assert not plans

@@ -12,7 +12,7 @@ import pytest
 
 import oxide.runtime as rt
 from oxide.runtime import abi
-from oxide.runtime.host import Launchable, try_view
+from oxide.runtime.host import Launchable, Selection, try_view
 
 KEY = 0x0123456789ABCDEF
 INDEX_SITE = abi.FaultSite(
@@ -32,15 +32,15 @@ class Provider(Launchable):
         self.block, self.cluster = self.contract.block, self.contract.cluster
         self.images = {}
 
-    def _describe(self, args, kwargs):
+    def describe_call(self, args, kwargs):
         leaves = [try_view(arg) or arg for arg in args]
         return tuple(getattr(leaf, "spec", None) for leaf in leaves), leaves
 
-    def _select(self, signature, leaves, device, geometry, any_shape):
+    def select_image(self, signature, leaves, device, geometry, any_shape):
         self.device = device
         if (signature, device) not in self.images:
             params = tuple(itertools.starmap(self._param, enumerate(signature)))
-            self.images[signature, device] = abi.KernelImage(
+            image = abi.KernelImage(
                 self.name,
                 "entry",
                 "ptx" if device.is_gpu else "object",
@@ -51,6 +51,7 @@ class Provider(Launchable):
                 self.sites,
                 KEY,
             )
+            self.images[signature, device] = Selection(image)
         return self.images[signature, device]
 
     def _param(self, position, spec):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oxide.runtime as rt
-from oxide.runtime.launching.plan import PLANS
+from oxide.runtime.launching.loaded_kernel import LOADED
 
 
 def test_three_forms(kernels):
@@ -97,10 +97,10 @@ def test_arrays_on_two_devices_are_refused(kernels):
 
 def test_dropped_kernel_is_forgotten(kernels):
     gc.collect()
-    before = len(PLANS)
+    before = len(LOADED)
     kernels.echo()[1, 1](np.zeros(1))
     gc.collect()
-    assert len(PLANS) == before
+    assert len(LOADED) == before
 
 
 def test_unloadable_image_is_a_device_error(kernels, device):

@@ -6,7 +6,7 @@ import pytest
 
 import oxide.runtime as rt
 from oxide.runtime.backend import Program
-from oxide.runtime.launching.plan import PLANS
+from oxide.runtime.launching.loaded_kernel import LOADED
 
 
 def test_enclosing_stream_gives_the_device(device):
@@ -201,7 +201,7 @@ def test_work_that_another_thread_overtakes_is_still_waited_for(kernels, monkeyp
     slow, increment = kernels.slow_fill()[1, 1, first], kernels.increment("mut")[1, 1, second]
     increment(x[1:], x[1:])
     slow(x[:1], 1)
-    program = type(next(plan for plan in PLANS.values() if plan.device is x.device).program)
+    program = type(next(each for each in LOADED.values() if each.device is x.device).program)
     launch = program.launch
 
     def overtaken(*args):

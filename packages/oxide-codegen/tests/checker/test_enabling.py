@@ -94,7 +94,8 @@ def test_a_bound_launch_keeps_its_snapshot_or_is_refused(monkeypatch):
 
 class Prebuilt(Launchable):
     name = "prebuilt"
-    _describe, _select = staticmethod(add_step._describe), staticmethod(add_step._select)
+    describe_call = staticmethod(add_step.describe_call)
+    select_image = staticmethod(add_step.select_image)
 
 
 def test_a_prebuilt_kernel_is_refused():

@@ -47,7 +47,7 @@ def test_the_arguments_are_not_described_again(shift, make, monkeypatch):
     x, y, z = make(range(4)), make([0] * 4), make([0] * 4)
     for _ in range(2):
         shift[1, 4](x, y, 4, 2)
-    monkeypatch.setattr(shift, "_describe", None)
+    monkeypatch.setattr(shift, "describe_call", None)
     shift[1, 4](y, z, 3, 2)
     assert listed(z) == [0, 4, 8, 0]
 

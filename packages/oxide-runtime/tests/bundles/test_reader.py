@@ -178,7 +178,7 @@ def test_fuzzing_the_manifest(version_1):
                 outcomes.append("loaded")
                 assert bundle[loaded].signatures
                 with contextlib.suppress(TypeError):
-                    bundle[loaded]._describe((2.0, x, x), {})
+                    bundle[loaded].describe_call((2.0, x, x), {})
                 for site in bundle[loaded]._stored.signatures[0].variants[0].image.sites:
                     assert "thread (0, 0, 0)" in str(fault_exception("k", [site], record))
     assert outcomes.count("refused") > 1000

@@ -38,8 +38,10 @@ def gpu(arch, load=lambda image, device: None, capability=None):
 
 
 def chosen(kernel, device, x=X, blocks=1):
-    signature, leaves = kernel._describe((2.0, x, X), {})
-    return kernel._select(signature, leaves, device, geometry_of(blocks, 32, None, 0), False).symbol
+    signature, leaves = kernel.describe_call((2.0, x, X), {})
+    return kernel.select_image(
+        signature, leaves, device, geometry_of(blocks, 32, None, 0), False
+    ).image.symbol
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,13 @@ class CurrentParameters:
 
     def get(self) -> Parameters:
         guards, parameters = self._state
-        if not guards.hold():
-            _, parameters = self._state = self._read()
-        return parameters
+        return parameters if guards.hold() else self.guarded()[1]
+
+    def guarded(self) -> tuple[Guards, Parameters]:
+        """The parameters, after guards that hold for as long as they are current."""
+        if not self._state[0].hold():
+            self._state = self._read()
+        return self._state
 
     def _read(self) -> tuple[Guards, Parameters]:
         guards, function = Guards(), self._function

@@ -4,19 +4,18 @@
 such things if they are true of the launch that it compiles for, and each later launch tests them.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from oxide.codegen.jit.arguments import Spec
 from oxide.ir.analysis import Quantity, ShapeGuard
+from oxide.runtime import host
 from oxide.runtime.abi import ArrayParam, Param
 from oxide.runtime.host import ArrayView, Geometry
 
-Test = Callable[[Sequence[Any], Geometry], bool]
-
-_EXTENTS = {"grid_dim": "grid", "block_dim": "block"}
+_EXTENTS: dict[str, Literal["grid", "block"]] = {"grid_dim": "grid", "block_dim": "block"}
 
 
 class Example(NamedTuple):
@@ -44,22 +43,23 @@ def example_of(leaves: Sequence[Any], geometry: Geometry | None, any_shape: bool
     return Example(known, geometry.is_large)
 
 
-def make_test(shape_guards: Sequence[ShapeGuard], params: Sequence[Param], small: bool) -> Test:
-    """One expression that tests them all, since it runs at every launch. It holds only numbers."""
-    sources: list[str] = []
-    for at, param in enumerate(params):
-        if isinstance(param, ArrayParam):
-            axes = range(param.spec.ndim)
-            sources += ["", *(f"leaves[{at}].shape[{axis}]" for axis in axes), *("" for _ in axes)]
-        else:
-            sources.append(f"int(leaves[{at}])")
-
-    def term(quantity: Quantity, coefficient: int) -> str:
-        if isinstance(quantity, int):
-            return f"{coefficient} * {sources[quantity]}"
-        return f"{coefficient} * geometry.{_EXTENTS[quantity[0]]}[{quantity[1]}]"
-
-    tests = [f"{' + '.join(term(*t) for t in p.terms)} >= {-p.constant}" for p in shape_guards]
-    tests.append("not geometry.is_large" if small else "True")
-    test: Test = eval(f"lambda leaves, geometry: {' and '.join(tests)}")
-    return test
+def for_runtime(guards: Sequence[ShapeGuard], params: Sequence[Param]) -> list[host.ShapeGuard]:
+    """The guards in terms of a launch's leaves, where the IR numbers its machine parameters."""
+    quantities: dict[Quantity, host.Quantity] = {
+        (name, axis): host.Quantity(extent, axis=axis)
+        for name, extent in _EXTENTS.items()
+        for axis in range(3)
+    }
+    position = 0
+    for leaf, param in enumerate(params):
+        # An array is passed as its address, its lengths, then its strides.
+        ndim = param.spec.ndim if isinstance(param, ArrayParam) else 0
+        quantities[position] = host.Quantity("value", leaf)
+        quantities |= {
+            position + 1 + axis: host.Quantity("length", leaf, axis) for axis in range(ndim)
+        }
+        position += 1 + 2 * ndim
+    return [
+        host.ShapeGuard(tuple((quantities[term], factor) for term, factor in terms), constant)
+        for terms, constant in guards
+    ]

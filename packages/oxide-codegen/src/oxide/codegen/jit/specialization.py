@@ -11,16 +11,17 @@ from oxide.codegen import checker, cpu, ptx
 from oxide.codegen.cache import cached
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
-from oxide.codegen.frontend.guards import places_of
+from oxide.codegen.frontend.guards import Guards, places_of
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
 from oxide.codegen.jit.node_names import spelled
-from oxide.codegen.jit.shape_guards import Example, make_test
+from oxide.codegen.jit.shape_guards import Example, for_runtime
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
 from oxide.ir.analysis import ShapeGuard
 from oxide.runtime import abi
 from oxide.runtime.abi.signature import Compound, Fixed
+from oxide.runtime.host import Geometry, Selection, compile_shape_guards
 from oxide.runtime.host_stack import on_deep_stack
 
 _SEPARATOR = b"\0"
@@ -35,7 +36,8 @@ class Specialization:
         kernel = translation.kernel
         self._example, self._arguments = example, translation.arguments
         self._shape_guards = [ShapeGuard(*p) for p in kernel.attributes.get("shape_guards", ())]
-        self._suits = make_test(self._shape_guards, translation.params, not example.is_large)
+        self._launch_guards = for_runtime(self._shape_guards, translation.params)
+        self._test_shapes = compile_shape_guards(self._launch_guards)
         self._rebuilds: list[Specialization] = []
         """The same source and names, compiled for launches that broke the shape guards."""
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)))
@@ -55,7 +57,6 @@ class Specialization:
         cubin = on_deep_stack(ptx.link_libraries, plan, code, translation.libraries)
         templates = ptx.templates(kernel)
         self._text, self._target, self._result_type = plan.text, target, translation.result_type
-        self._guards, self._hidden = translation.guards, translation.hidden
         self._pinned = translation.guards.pinned
         self._pinned_at = self._pinned_in([argument.node for argument in self._arguments])
         self._image = abi.KernelImage(
@@ -83,6 +84,21 @@ class Specialization:
             else None,
             explain=partial(ptx.refusal, code, templates) if templates else None,
         )
+        self._follow_names(translation.guards, translation.hidden)
+
+    def _follow_names(self, guards: Guards, named_arrays: Sequence[Any]) -> None:
+        """Set the guards on the names that the kernel read, and the arrays among their values."""
+        self._guards = guards
+        # An argument guard compares strings by `==`, which a kernel that used `is` cannot allow.
+        is_reusable = not self._pinned_at
+        self._selection = Selection(
+            self._image, named_arrays, self._launch_guards, guards.hold, is_reusable
+        )
+
+    def _suits(self, leaves: Sequence[Any], geometry: Geometry) -> bool:
+        """Whether a launch passes the shape guards, and has a grid that the code can count."""
+        fits = self._example.is_large or not geometry.is_large
+        return fits and self._test_shapes(leaves, geometry)
 
     def _pinned_in(self, nodes: Sequence[Any]) -> tuple[int, ...]:
         """Where arguments hold the very strings that the kernel compared by `is`."""

@@ -22,6 +22,7 @@ from oxide.codegen.jit.externs import Extern
 from oxide.codegen.jit.pickling import Picklable
 from oxide.codegen.jit.shape_guards import Example
 from oxide.codegen.jit.specialization import Specialization
+from oxide.runtime import BoundedCache
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.signature import ByIdentity, Compound, Fixed
 from oxide.runtime.host import try_view
@@ -37,7 +38,7 @@ _HELD: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
 }
 
-_builds: dict[Hashable, list[tuple[Specialization, "_Likeness"]]] = {}
+_builds = BoundedCache[Hashable, list[tuple[Specialization, "_Likeness"]]](_KEPT)
 
 
 def build_or_borrow(
@@ -51,9 +52,7 @@ def build_or_borrow(
         return build()
     if not likeness.has_copies:
         return build()
-    known = _builds[key] = _builds.pop(key, [])
-    if len(_builds) > _KEPT:
-        del _builds[next(iter(_builds))]
+    known = _builds.put(key, _builds.get(key, []))
     for earlier, its_likeness in known:
         if earlier._covers(example) and (twin := _borrow(earlier, its_likeness, likeness)):
             return twin
@@ -94,8 +93,8 @@ def _borrow(earlier: Specialization, old: "_Likeness", new: "_Likeness") -> Spec
     for reading, _ in earlier._guards.readings():
         new.read(reading, None, reading)
     twin = copy.copy(earlier)
-    twin._guards, twin._rebuilds = new, []
-    twin._hidden = [counterparts.get(id(array), array) for array in earlier._hidden]
+    twin._rebuilds = []
+    twin._follow_names(new, [counterparts.get(id(x), x) for x in earlier._selection.named_arrays])
     return twin
 
 

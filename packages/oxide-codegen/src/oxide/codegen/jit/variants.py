@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -22,10 +21,8 @@ from oxide.codegen.jit.pickling import Picklable
 from oxide.codegen.jit.shape_guards import Example, example_of
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.target import Target
-from oxide.runtime import Device, default_device, process_locks, view
-from oxide.runtime.abi import KernelImage
-from oxide.runtime.abi.signature import Compound, Fixed
-from oxide.runtime.host import Geometry, Launchable, Repeat
+from oxide.runtime import Device, default_device, process_locks
+from oxide.runtime.host import ArgumentGuards, Geometry, Launchable, Selection, guard_call
 
 _KEPT_PER_SIGNATURE = 8
 _WARN_AT_RECOMPILES = 16
@@ -80,70 +77,44 @@ class Kernel(Picklable, Decorated, Launchable):
             ValueError: There is no such target.
         """
         chosen = Target.named(target or default_device().target)
-        try:
-            signature, leaves = self._parameters.describe(args, kwargs)
-            example = example_of(leaves, None, any_shape=False)
-            variant = self._known(signature, chosen.name)
-            return self._build(variant, signature, chosen.name, example)
-        except CompileError as error:
-            raise without_frames(error) from None
+        signature, leaves = self._parameters.describe(args, kwargs)
+        example = example_of(leaves, None, any_shape=False)
+        return self._build(self._known(signature, chosen.name), signature, chosen.name, example)
 
-    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         signature, leaves = self._parameters.describe(args, kwargs)
         if Spec in map(type, leaves):
             raise TypeError(f"a launch of {self.name} needs real arguments, not a spec or a type")
         return signature, leaves
 
-    def _select(
-        self, signature: Any, leaves: list[Any], device: Device, geometry: Geometry, any_shape: bool
-    ) -> KernelImage:
+    def select_image(
+        self,
+        signature: Any,
+        leaves: Sequence[Any],
+        device: Device,
+        geometry: Geometry,
+        any_shape: bool,
+    ) -> Selection:
         variant = self._known(signature, device.target)
-        if variant is None or any_shape or not variant._suits(leaves, geometry):
-            for build in () if variant is None or any_shape else variant._rebuilds:
-                if build._suits(leaves, geometry):
-                    variant = build
-                    break
-            else:
-                example = example_of(leaves, geometry, any_shape)
-                try:
-                    variant = self._build(variant, signature, device.target, example)
-                except CompileError as error:
-                    raise without_frames(error) from None
-        if variant._hidden:
-            leaves += map(view, variant._hidden)
-        return variant._image
-
-    def _select_checked(self, signature: Any, leaves: list[Any], device: Device) -> KernelImage:
-        target, any_launch = f"check:{device.arch}", Example({}, is_large=True)
-        try:
-            variant = self._build(self._known(signature, target), signature, target, any_launch)
-        except CompileError as error:
-            raise without_frames(error) from None
-        leaves += map(view, variant._hidden)
-        return variant._image
-
-    def _repeat(self, signature: Any, device: Device, image: KernelImage) -> Repeat | None:
-        if Compound in map(type, signature):
-            return None
-        positions = tuple(at for at, node in enumerate(signature) if type(node) is not Fixed)
-        has_numbers = any(isinstance(node, type) for node in signature)
-        for variant in self._variants.get((signature, device.target), ()):
+        if variant is not None and not any_shape:
             for build in (variant, *variant._rebuilds):
-                # A repeated launch compares constants with `==`.
-                if build._image is image and not build._pinned_at:
-                    suits = build._suits if has_numbers and build._shape_guards else None
-                    return Repeat(positions, variant._guards.hold, suits)
-        return None
+                if build._suits(leaves, geometry):
+                    return build._selection
+        example = example_of(leaves, geometry, any_shape)
+        return self._build(variant, signature, device.target, example)._selection
 
-    def _follow(
-        self, signature: Any, device: Device, image: KernelImage
-    ) -> Callable[[], Sequence[Any] | None]:
-        variant = self._known(signature, device.target)
-        for build in () if variant is None else (variant, *variant._rebuilds):
-            if build._image is image and not build._pinned_at:
-                # A build holds the arrays that it reached by name, even once they are rebound.
-                return functools.partial(_named_arrays, weakref.ref(build))
-        return lambda: None
+    def select_checked_image(self, signature: Any, device: Device) -> Selection:
+        target, any_launch = f"check:{device.arch}", Example({}, is_large=True)
+        return self._build(self._known(signature, target), signature, target, any_launch)._selection
+
+    def guard_arguments(
+        self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> ArgumentGuards | None:
+        unchanged, parameters = self._declared.guarded()
+        guards = guard_call(parameters, parameters.signature, signature, args, kwargs)
+        return (
+            guards._replace(conditions=[unchanged.hold]) if guards and guards.defaults else guards
+        )
 
     def _known(self, signature: Any, target: str) -> Specialization | None:
         for variant in self._variants.get((signature, target), ()):
@@ -200,17 +171,15 @@ class Kernel(Picklable, Decorated, Launchable):
             )
             return Specialization(translation, target, options, example)
 
-        with compiling():
-            subject = (self._function, tuple(arguments), target.name, options)
-            return twins.build_or_borrow(subject, example, build)
+        try:
+            with compiling():
+                subject = (self._function, tuple(arguments), target.name, options)
+                return twins.build_or_borrow(subject, example, build)
+        except CompileError as error:
+            raise without_frames(error) from None
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"
-
-
-def _named_arrays(reference: weakref.ref[Specialization]) -> Sequence[Any] | None:
-    build = reference()
-    return build._hidden if build is not None and build._guards.hold() else None
 
 
 refuse_in_kernels(Kernel)

@@ -86,7 +86,7 @@ def call(
     if custom:
         key, captured = plan_cache.key_with_functions(key, custom, raw)
     dry_run = _DRY_RUN.get()
-    if dry_run is None and (made := plan_cache.repeat_if_usual(key, raw)) is not None:
+    if dry_run is None and (made := plan_cache.run_fast_path(key, raw, bool(custom))) is not None:
         return out if out is not None else made[0] if len(made) == 1 else tuple(made)
 
     frame = _Frame(arrays, out, raw, key is not None, captured)

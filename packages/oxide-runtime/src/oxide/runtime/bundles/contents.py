@@ -21,7 +21,7 @@ class Variant(NamedTuple):
 
     @property
     def params(self) -> list[Param]:
-        """The parameters that `_select` provides, which are all but the print log."""
+        """All the image's parameters but the print log, which the launch supplies."""
         log = self.image.print_log
         return [p for at, p in enumerate(self.image.params) if log is None or at != log.position]
 

@@ -84,6 +84,13 @@ def leaves_of(nodes: Iterable[Node]) -> Iterator[Any]:
             yield node
 
 
+def has_object_constant(node: Node) -> bool:
+    """Whether a constant in it is a dataclass or a named tuple, or could hold one."""
+    if isinstance(node, Group):
+        return any(map(has_object_constant, node.parts))
+    return isinstance(node, Constant) and node.written[0] in ("object", "tuple", "frozenset")
+
+
 def spell(node: Any) -> str:
     """A node, for a message."""
     if isinstance(node, ArraySpec):

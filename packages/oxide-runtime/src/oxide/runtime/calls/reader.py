@@ -98,13 +98,13 @@ class CallReader:
         Raises `TypeError` or `OverflowError` for what no kernel can take.
         """
         cls: Any = type(value)
-        if cls is int and value not in _INT_RANGE:
-            raise OverflowError(f"{value} does not fit a 64-bit int; pass it as `np.uint64(...)`")
-        if cls is np.ndarray and (scalar := as_written(value)) is not value:
-            return self.split(scalar, leaves)
-        if cls not in (int, float) and (view := try_view(value)) is not None:
+        if (view := try_view(value)) is not None:
+            if cls is np.ndarray and (scalar := as_written(value)) is not value:
+                return self.split(scalar, leaves)
             leaves.append(view)
             return view.spec
+        if cls is int and value not in _INT_RANGE:
+            raise OverflowError(f"{value} does not fit a 64-bit int; pass it as `np.uint64(...)`")
         if cls in (int, float) or ((number := number_type(cls)) and number.family != "complex"):
             leaves.append(value)
             return cast(Node, cls)

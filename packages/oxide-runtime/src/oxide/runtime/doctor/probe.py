@@ -7,7 +7,7 @@ import numpy as np
 
 from oxide.runtime import abi
 from oxide.runtime.backend import Device
-from oxide.runtime.host import Geometry, Launchable, try_view
+from oxide.runtime.host import Geometry, Launchable, Selection, try_view
 
 _BLOCKS, _THREADS = 4, 64
 _X = abi.ArrayParam("x", abi.ArraySpec(np.dtype(np.int32), ndim=1), "mut", written=True)
@@ -94,13 +94,13 @@ class _Probe(Launchable):
             key=int.from_bytes(b"probe"),
         )
 
-    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         return (), [try_view(args[0])]
 
-    def _select(
-        self, signature: Any, leaves: list[Any], device: Device, geometry: Geometry, any_shape: bool
-    ) -> abi.KernelImage:
-        return self._image
+    def select_image(
+        self, signature: Any, leaves: Any, device: Device, geometry: Geometry, any_shape: bool
+    ) -> Selection:
+        return Selection(self._image)
 
 
 def _native_code() -> bytes:

@@ -1,27 +1,142 @@
-"""A kernel together with its geometry, ready to be called."""
+"""`Launchable`, the base class of kernels, and `Launch`, a kernel together with its geometry."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import Any, NoReturn
 
-from oxide.runtime.abi import Dim3, KernelImage
+import numpy as np
+
+from oxide.runtime import discovery
+from oxide.runtime.abi import Dim3
 from oxide.runtime.backend import Device
+from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.commands import SINGLE, Geometry
-from oxide.runtime.errors import AliasError
+from oxide.runtime.errors import AliasError, LaunchError
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.interop.dynamo import untraced
-from oxide.runtime.launching.binding import bound_launch, launch_step
-from oxide.runtime.launching.checked import CheckedLaunch, CheckedTwin
-from oxide.runtime.launching.plan import PLANS, Plan, make_plan
-from oxide.runtime.launching.submission import launch_anyhow
+from oxide.runtime.launching.checked import CheckedLaunch, DeferredCheckedLaunch
+from oxide.runtime.launching.fast_path import PlanCache
+from oxide.runtime.launching.geometry import Extent, geometry_of, geometry_over, is_plain
+from oxide.runtime.launching.loaded_kernel import load_kernel
+from oxide.runtime.launching.plan import plan_call
+from oxide.runtime.launching.prepared import PreparedLaunch
+from oxide.runtime.launching.provider import KernelProvider, Selection
+from oxide.runtime.launching.submission import launch_leaves
 from oxide.runtime.ordering import perform
-from oxide.runtime.scope import CHECKING, SCOPE, capturing, current_device
+from oxide.runtime.scope import CHECKING, capturing, current_device
+from oxide.runtime.streams import Stream, as_stream
 from oxide.runtime.views import ArrayView
 
-if TYPE_CHECKING:
-    from oxide.runtime.launching.launchable import Launchable
+_MUTABLE_EXTENTS = frozenset({list, np.ndarray})
+_KEPT_LAUNCHES = 256
+
+
+class Launchable(KernelProvider):
+    """A provider of code, with the three ways to launch it: `over`, `[...]` and `configure`."""
+
+    @cached_property
+    def _plans(self) -> PlanCache:
+        """By geometry."""
+        return PlanCache()
+
+    @cached_property
+    def _launches(self) -> BoundedCache[Any, Launch]:
+        """What `[grid, block]` has given."""
+        return BoundedCache(_KEPT_LAUNCHES)
+
+    def over(
+        self,
+        shape: Extent,
+        block: Extent | None = None,
+        *,
+        stream: Any = None,
+        device: Device | str | None = None,
+    ) -> Launch:
+        """Return a launch with at least one thread for each element of `shape`.
+
+        `shape` is a count, or up to three lengths in array order, so its last runs along x.
+        `block` is in (x, y, z) order; by default it is the declared one, or whole warps.
+
+        Raises:
+            LaunchError: No GPU can take the geometry, or `stream` is not on `device`.
+        """
+        geometry = geometry_over(
+            _hashable(shape), self.block if block is None else _hashable(block), self.cluster
+        )
+        if stream is None and device is None:
+            return Launch(self, geometry, None, None)
+        return self._placed(geometry, stream, device)
+
+    def __getitem__(self, key: tuple[Any, ...]) -> Launch:
+        """Return the launch `[grid, block]`, `[grid, block, stream]` or with shared bytes last.
+
+        Raises as `configure` does.
+        """
+        try:
+            launch = self._launches.get(key)
+            # A float may equal an integer, and must still be refused.
+            if launch is not None and type(key[0]) is not float is not type(key[1]):
+                return launch
+        except TypeError:
+            pass
+        if type(key) is not tuple or not 2 <= len(key) <= 4:
+            raise TypeError(
+                f"write {self.name}[grid, block], optionally followed by a stream and shared bytes"
+            )
+        if len(key) == 2:
+            try:
+                launch = Launch(self, geometry_of(key[0], key[1], self.cluster, 0), None, None)
+            except TypeError:
+                pass  # `configure` takes lists too, and explains what it cannot take
+            else:
+                return self._launches.put(key, launch) if is_plain(key) else launch
+        grid, block, stream, shared_bytes = key + (None, 0)[len(key) - 2 :]
+        return self.configure(grid, block, None, shared_bytes, stream)
+
+    def configure(
+        self,
+        grid: Extent,
+        block: Extent | None = None,
+        cluster: Extent | None = None,
+        shared_bytes: int = 0,
+        stream: Any = None,
+        device: Device | str | None = None,
+    ) -> Launch:
+        """Return a launch with an explicit geometry, each part in CUDA's (x, y, z) order.
+
+        `stream` is an `rt.Stream`, a stream of PyTorch or CuPy, or 0 for the default stream.
+
+        Raises:
+            TypeError: A length is not an integer, or no block is given or declared.
+            LaunchError: No GPU can take the geometry, or `stream` is not on `device`.
+        """
+        if block is None and (block := self.block) is None:
+            raise TypeError(f"kernel {self.name} declares no block, so the launch must give one")
+        if cluster is None:
+            cluster = self.cluster
+        geometry = geometry_of(_hashable(grid), _hashable(block), _hashable(cluster), shared_bytes)
+        if stream is None and device is None:
+            return Launch(self, geometry, None, None)
+        return self._placed(geometry, stream, device)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        """Raise `TypeError`: a kernel needs a geometry before it can be called."""
+        raise TypeError(
+            f"kernel {self.name} needs to know how many threads to run; write one of\n"
+            f"  {self.name}.over(n)(...)\n"
+            f"  {self.name}[grid, block](...)\n"
+            f"  {self.name}.configure(grid, block, ...)(...)"
+        )
+
+    def _placed(self, geometry: Geometry, stream: Any, device: Device | str | None) -> Launch:
+        target = None if device is None else discovery.device(device)
+        if not isinstance(stream, Stream):
+            return Launch(self, geometry, as_stream(stream), target)
+        if target is not None and not target._shares_memory_with(stream.device):
+            raise LaunchError(f"the launch is on {target}, but its stream is on {stream.device}")
+        return Launch(self, geometry, stream, target or stream.device)
 
 
 class Launch:
@@ -66,32 +181,34 @@ class Launch:
             RaceError: Under `rt.check()`, the checker found a mistake.
         """
         kernel, geometry = self._kernel, self._geometry
-        if self._device is None and self._stream is None and not kwargs and not CHECKING.get():
-            for repeater in kernel._express.repeaters.get(geometry, ()):
-                if repeater(args):
+        has_plans = self._device is None and self._stream is None and not self._named_checks
+        if has_plans:
+            for fast_path in kernel._plans.get(geometry, ()):
+                if fast_path(args, kwargs):
                     return
 
-        signature, leaves = kernel._describe(args, kwargs)
+        signature, leaves = kernel.describe_call(args, kwargs)
         if geometry.is_empty:
             return
         if capturing():
-            perform(launch_step(*self._prepare(signature, leaves, False), leaves))
+            perform(self._prepare(signature, leaves)[1].step(leaves))
             return
-        device = self._device or _device_of(leaves)
+        device = self._device or device_of(leaves)
         if CHECKING.get():
-            checked = CheckedLaunch(kernel, signature, leaves, geometry, device)
-            self._check_named(checked.hidden)
+            checked = CheckedLaunch(kernel, signature, geometry, device)
+            self._check_named(checked.named_arrays)
             checked(leaves)
             return
-        image = self._select(signature, leaves, device, False)
-        plan = PLANS.get((id(image), device)) or make_plan(image, device)
-        config = plan.configs.get(geometry) or plan.configure(geometry)
-        _launch(plan, config, leaves, self._stream)
-        if self._device is None and self._stream is None and not kwargs:
-            express = kernel._express
-            if key := express.wants(args, leaves, geometry, plan):
-                repeat = kernel._repeat(signature, device, image)
-                express.learn(key, args, leaves, plan, config, repeat)
+        selection = self._select(signature, leaves, device, False)
+        loaded = load_kernel(selection.image, device)
+        launch_leaves(loaded, loaded.configure(geometry), leaves, self._stream)
+        if not has_plans:
+            return
+        call = geometry, id(selection), *call_outline(args, kwargs, leaves)
+        if kernel._plans.is_worth_planning(call):
+            guards = kernel.guard_arguments(signature, args, kwargs)
+            plan = guards and plan_call(guards, selection, loaded, geometry, leaves)
+            kernel._plans.add(geometry, call, plan)
 
     def apart_from(self, array: Any) -> Launch:
         """Return a like launch, which refuses a kernel that reaches any of `array` by name.
@@ -116,12 +233,10 @@ class Launch:
         The function keeps the arrays alive. Each call chooses its stream, and borrows host
         arrays, afresh. Raises as calling the launch does.
         """
-        signature, leaves = self._kernel._describe(args, kwargs)
+        signature, leaves = self._kernel.describe_call(args, kwargs)
         if self._geometry.is_empty:
             return lambda: None
-        plan, config, checked = self._prepare(signature, leaves, False)
-        step = launch_step(plan, config, checked, leaves)
-        return untraced(bound_launch(plan, config, step, leaves, self._stream))
+        return untraced(self._prepare(signature, leaves)[1].bind(leaves))
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> Callable[..., None]:
         """Fix all but the arrays, and return a function that launches with others in their place.
@@ -130,26 +245,11 @@ class Launch:
         the search for a specialisation. It keeps none of the arrays given here alive. It raises
         `TypeError` for a view whose `spec` differs, and otherwise as calling the launch does.
         """
-        signature, fixed = self._kernel._describe(args, kwargs)
+        signature, fixed = self._kernel.describe_call(args, kwargs)
         if self._geometry.is_empty:
             return lambda *views: None
-        count = len(fixed)
-        launch = self._replayer(*self._prepare(signature, fixed, True), fixed, count)
-
-        def launch_if_live(*views: ArrayView) -> None:
-            for each in views:
-                if each._storage.may_move:
-                    each._validated()
-            launch(*views)
-
-        return untraced(launch_if_live)
-
-    def _replayer(
-        self, plan: Plan, config: Any, checked: CheckedTwin, leaves: list[Any], count: int
-    ) -> Callable[..., None]:
-        """A function that takes a view for each array among the first `count` leaves."""
-        fixed, stream = leaves.copy(), self._stream
-        specs = [(at, fixed[at].spec) for at in range(count) if type(fixed[at]) is ArrayView]
+        specs = [(at, leaf.spec) for at, leaf in enumerate(fixed) if type(leaf) is ArrayView]
+        prepared = self._prepare(signature, fixed, any_shape=True)[1]
         for at, _ in specs:
             fixed[at] = None
 
@@ -157,45 +257,39 @@ class Launch:
             leaves = fixed.copy()
             for (at, spec), each in zip(specs, views, strict=True):
                 if (found := each.spec) is not spec and found != spec:
-                    raise TypeError(f"{plan.subject(at)} was prepared as {spec}, not {found}")
-                leaves[at] = each
-            if capturing():
-                perform(launch_step(plan, config, checked, leaves))
-            elif CHECKING.get():
-                checked(leaves)
-            else:
-                _launch(plan, config, leaves, stream)
+                    subject = prepared.kernel.subject(at)
+                    raise TypeError(f"{subject} was prepared as {spec}, not {found}")
+                leaves[at] = each._validated() if each._storage.may_move else each
+            prepared.run(leaves)
 
-        return launch
+        return untraced(launch)
 
     def _prepare(
-        self, signature: Any, leaves: list[Any], any_shape: bool
-    ) -> tuple[Plan, Any, CheckedTwin]:
-        return self._prepare_image(signature, leaves, any_shape, True)[1:]
+        self, signature: Any, leaves: list[Any], any_shape: bool = False, is_snapshot: bool = True
+    ) -> tuple[Selection, PreparedLaunch]:
+        """Choose the device and the image, and append the kernel's named arrays to `leaves`."""
+        kernel, geometry, count = self._kernel, self._geometry, len(leaves)
+        device = self._device or device_of(leaves)
+        selection = self._select(signature, leaves, device, any_shape)
+        image = selection.image
+        loaded = load_kernel(image, device)
+        config = loaded.configure(geometry)
 
-    def _prepare_image(
-        self, signature: Any, leaves: list[Any], any_shape: bool, is_snapshot: bool
-    ) -> tuple[KernelImage, Plan, Any, CheckedTwin]:
-        kernel, geometry, given = self._kernel, self._geometry, leaves.copy()
-        device = self._device or _device_of(leaves)
-        image = self._select(signature, leaves, device, any_shape)
-        plan = PLANS.get((id(image), device)) or make_plan(image, device)
-        config = plan.configs.get(geometry) or plan.configure(geometry)
+        def is_current(given: Sequence[Any]) -> bool:
+            return kernel.select_image(signature, given, device, geometry, any_shape).image is image
 
-        def is_current(leaves: Sequence[Any]) -> bool:
-            return kernel._select(signature, list(leaves), device, geometry, any_shape) is image
-
-        twin = CheckedTwin(kernel, signature, given, geometry, device, is_current, is_snapshot)
-        return image, plan, config, twin
+        make = partial(CheckedLaunch, kernel, signature, geometry, device)
+        checked = DeferredCheckedLaunch(kernel.name, make, is_current, count, is_snapshot)
+        return selection, PreparedLaunch(loaded, config, self._stream, checked)
 
     def _select(
         self, signature: Any, leaves: list[Any], device: Device, any_shape: bool
-    ) -> KernelImage:
-        count = len(leaves)
-        image = self._kernel._select(signature, leaves, device, self._geometry, any_shape)
-        if len(leaves) > count:
-            self._check_named(leaves[count:])
-        return image
+    ) -> Selection:
+        selection = self._kernel.select_image(signature, leaves, device, self._geometry, any_shape)
+        if selection.named_arrays:
+            self._check_named(named := [*map(view, selection.named_arrays)])
+            leaves += named
+        return selection
 
     def _check_named(self, named: Sequence[ArrayView]) -> None:
         for check in self._named_checks:
@@ -214,19 +308,26 @@ class Launch:
         return f"<Launch of {self._kernel.name}: grid={self.grid}, block={self.block}{given}>"
 
 
-def _require_apart(kernel: str, array: ArrayView, named: ArrayView) -> None:
-    if array.overlaps(named):
-        raise AliasError(f"kernel {kernel} reaches an array by name that overlaps {array}")
-
-
-def _device_of(leaves: list[Any]) -> Device:
+def device_of(leaves: Sequence[Any]) -> Device:
+    """The device of a launch that names none: its first device array's, else the current one."""
     for leaf in leaves:
         if type(leaf) is ArrayView and (device := leaf._storage.device) is not None:
             return device
     return current_device()
 
 
-def _launch(plan: Plan, config: Any, leaves: list[Any], stream: Any) -> None:
-    is_usual = stream is None and plan.print_log is None and SCOPE.get() is None
-    if not (is_usual and plan.shortcut(leaves, config)):
-        launch_anyhow(plan, config, leaves, stream)
+def call_outline(
+    args: Sequence[Any], kwargs: dict[str, Any], leaves: Sequence[Any]
+) -> tuple[Any, ...]:
+    """A cheap key that calls of one signature share if the same plan would probably take them."""
+    layouts = [leaf._layout for leaf in leaves if type(leaf) is ArrayView]
+    return *map(type, args), *kwargs, *map(type, kwargs.values()), *layouts
+
+
+def _require_apart(kernel: str, array: ArrayView, named: ArrayView) -> None:
+    if array.overlaps(named):
+        raise AliasError(f"kernel {kernel} reaches an array by name that overlaps {array}")
+
+
+def _hashable(extent: Any) -> Any:
+    return tuple(extent) if type(extent) in _MUTABLE_EXTENTS else extent

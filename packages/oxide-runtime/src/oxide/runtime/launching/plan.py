@@ -1,158 +1,282 @@
-"""Everything about launching one image on one device that can be worked out once."""
+"""Launch plans: some allocations and launches, and the guards under which they may be repeated.
 
-import threading
+A plan is data, and `fast_path.compile_plan` turns it into one Python function. A plan is only made
+of work that the general path has checked, and decides nothing: a call that fails a guard goes back
+to the general path, which raises any error.
+
+The values that a plan works on are its *leaves*, and are known by number. They come from the
+call's arguments, from the arrays that kernels reach by name, and from allocations.
+
+| Source of a plan | Takes | Made by |
+|---|---|---|
+| A repeated call of a kernel, compiled or from a bundle | The call's arguments | `plan_call` |
+| A `Routine`, and so a library call | Arrays | `plan_launches` |
+| Any other call, and `prepare` | Views of any layout | `plan_views` |
+| `bind` | Nothing | `plan_bound` |
+| A tuned kernel's choice of configuration | The call's arguments | `plan_choice` |
+"""
+
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
-from oxide.runtime.abi import ArrayParam, KernelImage
-from oxide.runtime.backend import Device, Queue
-from oxide.runtime.commands import Geometry, ParameterBuffer
-from oxide.runtime.errors import AliasError, LaunchError
-from oxide.runtime.launching.geometry import check_geometry
-from oxide.runtime.launching.packing import Packer, scalar_bytes
-from oxide.runtime.launching.quick.shortcut import make_shortcut
-from oxide.runtime.launching.tensor_maps import tensor_map_fields
+import numpy as np
+
+from oxide.runtime.abi import VECTOR_BYTES
+from oxide.runtime.backend import PER_THREAD_STREAM
+from oxide.runtime.calls.guards import ArgumentGuards, Guard
+from oxide.runtime.commands import Geometry
+from oxide.runtime.interop.adapters import layout_guard_for
+from oxide.runtime.interop.layout_guards import LayoutGuard
+from oxide.runtime.launching.loaded_kernel import LoadedKernel
+from oxide.runtime.launching.packing import needs_encoding
+from oxide.runtime.launching.provider import Selection, ShapeGuard
 from oxide.runtime.layout import Layout
+from oxide.runtime.ordering import Ordering
+from oxide.runtime.storage import Storage
+from oxide.runtime.views import ArrayView, locations_of
 
-_CACHE_ENTRIES = 1024
-
-PLANS: dict[tuple[int, Device], "Plan"] = {}
-"""By the image's identity. A plan goes when its image does, so it must not refer to it."""
-
-
-def make_plan(image: KernelImage, device: Device) -> "Plan":
-    """Load an image on a device, and remember the result in `PLANS`."""
-    key = (id(image), device)
-    plan = PLANS[key] = Plan(image, device)
-    weakref.finalize(image, PLANS.pop, key, None).atexit = False
-    return plan
+ALLOCATIONS: Any = object()
+"""As a plan's `result`, stands for the list of the arrays that it has allocated."""
 
 
-class Plan:
-    """A loaded image, with its checks and its packing.
+class Leaf(NamedTuple):
+    """The value of one of the plan's leaves."""
 
-    Attributes:
-        arrays: The positions of the array parameters.
-        written: The positions of those that the kernel writes.
-        disjoint: The positions of those that may overlap nothing.
-        configs: What `configure` returned for each geometry so far.
-        shortcut: Checks, packs and launches in one step, if the arrays allow.
+    leaf: int
+
+
+class Region(NamedTuple):
+    """A view of the array that is one of the plan's leaves."""
+
+    leaf: int
+    offset: int
+    layout: Layout | None
+    """`None` for the whole of a view whose layout may differ from call to call."""
+
+
+class PlannedLaunch(NamedTuple):
+    """One launch. Whatever is neither a `Leaf` nor a `Region` is a constant."""
+
+    kernel: LoadedKernel
+    config: Any
+    values: Sequence[Any]
+    """One for each of the kernel's parameters."""
+
+
+class ArrayGuards(NamedTuple):
+    """Guards for leaves that are the arrays of one library, and must keep their layouts."""
+
+    reader: LayoutGuard
+    have_layouts: Callable[..., bool]
+    """Takes the arrays, in the order of `alignments`."""
+    alignments: Mapping[int, int]
+    """For each array, its address modulo the size of a vector."""
+    separations: Sequence[tuple[int, int, int, int]] = ()
+    """`(i, j, low, high)`: the arrays may overlap if `low < address j - address i < high`."""
+
+
+class ViewGuards(NamedTuple):
+    """Guards for leaves that are `ArrayView`s of any layout: none is empty, all have the storage
+    that the plan's ordering expects, and the `disjoint` ones overlap nothing."""
+
+    views: Sequence[int]
+    disjoint: Sequence[int]
+
+
+class Plan(NamedTuple):
+    """Guards, then work, then a result."""
+
+    parameters: Sequence[Guard] = ()
+    """One for each parameter of the generated function."""
+    constants: Sequence[tuple[Any, Guard]] = ()
+    """Values that the plan itself holds, each with its guard."""
+    selections: Sequence[tuple[weakref.ref[Selection], Sequence[int]]] = ()
+    """Each must be alive and current. Its named arrays become the leaves with these numbers."""
+    arrays: ArrayGuards | ViewGuards | None = None
+    conditions: Sequence[tuple[Callable[[], Any], Any]] = ()
+    """Functions of state that only the user's objects know, each with what it must give."""
+    shape_guards: Sequence[ShapeGuard] = ()
+    """Only on the values of leaves, since the plan fixes the lengths and the geometry."""
+    ordering: Ordering | None = None
+    allocations: Sequence[tuple[int, Callable[[], Any]]] = ()
+    launches: Sequence[PlannedLaunch] = ()
+    result: Any = True
+    fallback: Callable[[], Any] | None = None
+    """What to call if a guard fails. By default the function then returns `None`."""
+
+
+def plan_call(
+    guards: ArgumentGuards,
+    selection: Selection,
+    kernel: LoadedKernel,
+    geometry: Geometry,
+    leaves: Sequence[Any],
+) -> Plan | None:
+    """Plan a launch that has just been made, if the fast path can repeat it."""
+    given = [*guards.leaves, *selection.named_arrays]
+    # With no array among the arguments, the device would depend on the enclosing stream.
+    has_device = bool(kernel.arrays) and kernel.arrays[0] < len(guards.leaves)
+    if not has_device or not selection.is_reusable or kernel.print_log is not None:
+        return None
+    views = {at: leaves[at] for at in kernel.arrays}
+    numbers = [at for at in range(len(leaves)) if at not in views]
+    if not all(_packs_alike(given[at], leaves[at]) for at in numbers):
+        return None
+    values = [
+        Region(at, 0, leaf._layout) if at in views else Leaf(at) for at, leaf in enumerate(leaves)
+    ]
+    launch = PlannedLaunch(kernel, kernel.configure(geometry), values)
+    plan = plan_launches([launch], {at: given[at] for at in views}, views, kernel.disjoint)
+    named = range(len(guards.leaves), len(leaves))
+    return plan and _with_arguments(plan, guards)._replace(
+        selections=[(weakref.ref(selection), named)] if named or selection.is_current else (),
+        shape_guards=_on_values(selection.shape_guards, leaves, geometry),
+    )
+
+
+def plan_launches(
+    launches: Sequence[PlannedLaunch],
+    arrays: Mapping[int, Any],
+    views: Mapping[int, ArrayView],
+    exclusive: Collection[int],
+) -> Plan | None:
+    """Plan launches on regions of one library's arrays. The caller adds where those come from.
+
+    Args:
+        arrays: The leaves that are existing arrays.
+        views: A view of each of those, and of each allocation.
+        exclusive: The leaves that may overlap no other.
     """
+    if (guards := _guard_arrays(arrays, views)) is None:
+        return None
+    storage = views[min(arrays)]._storage
+    for kernel, _, values in launches:
+        if kernel.device is not storage.device or kernel.print_log is not None:
+            return None
+        if not all(type(values[at]) is Region and values[at].layout.size for at in kernel.arrays):
+            return None
+    spans = {at: views[at]._layout for at in arrays}
+    separations = [
+        (i, j, spans[i].low - spans[j].high, spans[i].high - spans[j].low)
+        for i in arrays
+        for j in (arrays if i in exclusive else ())
+        if j != i
+    ]
+    written = written_leaves(launches)
+    assert storage.device is not None
+    ordering = Ordering(storage.device, {at: at in written for at in arrays})
+    if guards.reader.has_current_stream:
+        mark = storage.write_marker([arrays[at] for at in arrays if at in written])
+        ordering = ordering._replace(library=storage, mark=mark, refusals=guards.reader.unusual)
+    guards = guards._replace(separations=separations)
+    return Plan(arrays=guards, ordering=ordering, launches=launches)
 
-    def __init__(self, image: KernelImage, device: Device) -> None:
-        self.name = image.name
-        self.params = image.params
-        self.print_log = image.print_log
-        self.device = device
-        self.program = device._backend.load(image, device)
-        self.configs: dict[Geometry, Any] = {}
 
-        arrays = {i: p for i, p in enumerate(image.params) if isinstance(p, ArrayParam)}
-        self.arrays = tuple(arrays)
-        self.written = tuple(i for i, param in arrays.items() if param.written)
-        self._disjoint = [
-            (i, [other for other in arrays if other != i])
-            for i, param in arrays.items()
-            if param.access == "disjoint"
-        ]
-        self.disjoint = tuple(i for i, _ in self._disjoint)
-        self._contract = image.contract
-        self.tensor_maps = image.tensor_maps
-        self._map_sources = [(i, request.source) for i, request in enumerate(image.tensor_maps)]
-        self.encoded: dict[tuple[int, int, Layout], bytes] = {}
-        self._packer = Packer(image.params, len(image.tensor_maps), device._backend.spare_address)
-        self.pack_into = self._packer.pack_into
-        self._uses = [(i, param.written) for i, param in arrays.items()]
-        # The driver reads the buffer without the GIL, so threads cannot share one.
-        self._local = threading.local()
-        self.shortcut = make_shortcut(
-            image,
-            device=device,
-            encoded=self.encoded,
-            encode=self.encode,
-            fault_flag_address=self.program.fault_flag_address,
-            scalar_bytes=scalar_bytes,
-            thread_buffer=self.thread_buffer,
-            pack_into=self.pack_into,
-            launch=self.program.launch,
-        )
+def plan_views(kernel: LoadedKernel, library: Storage | None) -> Plan:
+    """Plan any launch of a kernel on one library's arrays, or on Oxide's, from its leaves and its
+    configuration."""
+    count = len(kernel.params)
+    leaves = Guard("items", parts=tuple(Guard("leaf", None, at) for at in range(count)))
+    values = [Region(at, 0, None) if at in kernel.arrays else Leaf(at) for at in range(count)]
+    uses = {at: at in kernel.written for at in kernel.arrays}
+    return Plan(
+        parameters=(leaves, Guard("leaf", None, count)),
+        arrays=ViewGuards(kernel.arrays, kernel.disjoint),
+        ordering=Ordering(kernel.device, uses, library, library and partial(_mark_each, library)),
+        launches=[PlannedLaunch(kernel, Leaf(count), values)],
+    )
 
-    def subject(self, position: int) -> str:
-        """Name a parameter, for a message."""
-        return f"argument '{self.params[position].name}' of kernel {self.name}"
 
-    def configure(self, geometry: Geometry) -> Any:
-        """Check a geometry, and return the device's form of it."""
-        check_geometry(geometry, self._contract, self.device, self.name)
-        shared_bytes = self._contract.shared_bytes + geometry.shared_bytes
-        if len(self.configs) >= _CACHE_ENTRIES:
-            self.configs.clear()
-        config = self.configs[geometry] = self.program.configure(geometry, shared_bytes)
-        return config
+def plan_bound(launch: PlannedLaunch, stream: Any, fallback: Callable[[], None]) -> Plan | None:
+    """Plan a launch whose values are all constants, with `ArrayView`s of device memory."""
+    kernel = launch.kernel
+    views: dict[int, ArrayView] = {at: launch.values[at] for at in kernel.arrays}
+    storages = {view._storage for view in views.values()}
+    uses = {at: at in kernel.written for at in views}
+    ordering = Ordering(kernel.device, uses, stream=stream, has_fixed_arrays=True)
+    if any(storage.has_current_stream for storage in storages):
+        if stream is not None or len(storages) > 1:
+            return None
+        (library,) = storages
+        mark = library.write_marker([views[at].owner for at in kernel.written])
+        ordering = ordering._replace(library=library, mark=mark)
+    elif stream == PER_THREAD_STREAM:
+        return None
+    return Plan(
+        constants=[(view, Guard("leaf", None, at)) for at, view in views.items()],
+        conditions=locations_of(views.values()),
+        ordering=ordering,
+        launches=[launch],
+        result=None,
+        fallback=fallback,
+    )
 
-    def uses(self, leaves: Sequence[Any]) -> list[tuple[Any, bool]]:
-        """Return a launch's arrays, and whether it writes each."""
-        return [(leaves[position], written) for position, written in self._uses]
 
-    def check_access(self, leaves: Sequence[Any]) -> None:
-        """Refuse a write to a read-only array, and a `Disjoint` that overlaps anything."""
-        for position in self.written:
-            if leaves[position]._storage.readonly:
-                raise LaunchError(f"{self.subject(position)} is written, but is read-only")
-        for position, others in self._disjoint:
-            view = leaves[position]
-            layout = view._layout
-            if layout.overlaps_itself is not False and view.overlaps_itself:
-                raise AliasError(
-                    f"{self.subject(position)} is Disjoint, but its elements overlap one another "
-                    f"(shape {view.shape}, strides {view.strides})"
-                )
-            low, high = view.address + layout.low, view.address + layout.high
-            for index in others:
-                other = leaves[index]
-                if (
-                    other.address + other._layout.low < high
-                    and other.address + other._layout.high > low
-                    and view.overlaps(other)
-                ):
-                    raise AliasError(
-                        f"{self.subject(position)} is Disjoint, "
-                        f"but overlaps argument '{self.params[index].name}'"
-                    )
+def plan_choice(guards: ArgumentGuards, leaves: Sequence[Any], choice: object) -> Plan | None:
+    """Plan no work: only give `choice` for calls with these arguments and array layouts."""
+    views = {at: leaf for at, leaf in enumerate(leaves) if type(leaf) is ArrayView}
+    arrays = _guard_arrays({at: guards.leaves[at] for at in views}, views) if views else None
+    return arrays and _with_arguments(Plan(arrays=arrays, result=choice), guards)
 
-    def pack(
-        self, leaves: Sequence[Any], queue: Queue, buffer: ParameterBuffer | None = None
-    ) -> ParameterBuffer:
-        """Pack the parameters of a launch on `queue`, by default into this thread's buffer."""
-        buffer = buffer or self.thread_buffer()
-        values: list[Any] = []
-        for index, source in self._map_sources:
-            view = leaves[source]
-            key = (index, view.address, view._layout)
-            values.append(self.encoded.get(key) or self.encode(key))
-        values.append(self.program.fault_flag_address(queue))
-        self._packer.pack(buffer, values, leaves)
-        return buffer
 
-    def new_buffer(self) -> ParameterBuffer:
-        """Return a buffer of the right size that nothing else uses."""
-        return ParameterBuffer(self._packer.slots)
+def written_leaves(launches: Sequence[PlannedLaunch]) -> set[int]:
+    """The leaves that these launches write any region of."""
+    written = (values[at] for kernel, _, values in launches for at in kernel.written)
+    return {region.leaf for region in written if type(region) is Region}
 
-    def thread_buffer(self) -> ParameterBuffer:
-        """Return this thread's buffer."""
-        try:
-            buffer: ParameterBuffer = self._local.buffer
-        except AttributeError:
-            buffer = self._local.buffer = self.new_buffer()
-        return buffer
 
-    def encode(self, key: tuple[int, int, Layout]) -> bytes:
-        """Make a tensor map for an address and a layout, and keep it in `encoded`."""
-        index, address, layout = key
-        request = self.tensor_maps[index]
-        tiling = tensor_map_fields(request, address, layout, self.subject(request.source))
-        if len(self.encoded) >= _CACHE_ENTRIES:
-            self.encoded.clear()
-        encoded = self.encoded[key] = self.program.encode(tiling)
-        return encoded
+def _with_arguments(plan: Plan, guards: ArgumentGuards) -> Plan:
+    return plan._replace(
+        parameters=(guards.args, guards.kwargs),
+        constants=guards.defaults,
+        conditions=[(condition, True) for condition in guards.conditions],
+    )
+
+
+def _guard_arrays(arrays: Mapping[int, Any], views: Mapping[int, ArrayView]) -> ArrayGuards | None:
+    """`None` unless all are of one library and on one device, and none is empty."""
+    reader, *others = {layout_guard_for(type(array)) for array in arrays.values()}
+    device = views[min(arrays)].device
+    if reader is None or others or device is None:
+        return None
+    for view in views.values():
+        storage = view._storage
+        if (
+            not view.size
+            or storage.device is not device
+            or storage.has_current_stream != reader.has_current_stream
+        ):
+            return None
+    alignments = {at: views[at].address % VECTOR_BYTES for at in arrays}
+    return ArrayGuards(reader, reader.matcher([*arrays.values()]), alignments)
+
+
+def _packs_alike(given: Any, leaf: Any) -> bool:
+    """Whether packing any number of the class of `given` converts it as it was to make `leaf`."""
+    if type(given) is type(leaf):
+        return True
+    dtype = np.dtype(type(leaf))
+    is_number = isinstance(given, int | float | np.integer | np.floating)
+    return is_number and dtype.kind != "b" and not needs_encoding(dtype)
+
+
+def _on_values(
+    guards: Sequence[ShapeGuard], leaves: Sequence[Any], geometry: Geometry
+) -> list[ShapeGuard]:
+    """Fold this launch's lengths and geometry into the guards, and drop those left with no term."""
+    folded = []
+    for terms, constant in guards:
+        for (kind, leaf, axis), coefficient in terms:
+            if kind != "value":
+                extents = leaves[leaf].shape if kind == "length" else getattr(geometry, kind)
+                constant += coefficient * extents[axis]
+        if left := tuple(term for term in terms if term[0].kind == "value"):
+            folded.append(ShapeGuard(left, constant))
+    return folded
+
+
+def _mark_each(library: Storage, owners: Sequence[Any]) -> None:
+    for owner in owners:
+        library.mark_written(owner)

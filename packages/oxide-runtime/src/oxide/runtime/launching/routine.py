@@ -1,26 +1,30 @@
 """Several launches and allocations, recorded on some arrays and repeated on others like them."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 from numpy.typing import DTypeLike
 
 from oxide.runtime.abi.dtypes import as_dtype
 from oxide.runtime.arrays.creation import factory_like
+from oxide.runtime.calls.guards import Guard
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.interop.dynamo import untraced
+from oxide.runtime.launching.fast_path import compile_plan
 from oxide.runtime.launching.launch import Launch
-from oxide.runtime.launching.quick.unrolling import Cut, Recorded, Unrolled, unroll
+from oxide.runtime.launching.plan import (
+    ALLOCATIONS,
+    Plan,
+    PlannedLaunch,
+    Region,
+    plan_launches,
+    written_leaves,
+)
+from oxide.runtime.launching.prepared import PreparedLaunch
+from oxide.runtime.launching.provider import Selection
 from oxide.runtime.layout import ShapeLike, as_shape
 from oxide.runtime.views import ArrayView
-
-_Follower = Callable[[], Sequence[Any] | None]
-
-
-class _Step(NamedTuple):
-    launch: Callable[..., None]
-    cuts: list[Cut]
 
 
 class Routine:
@@ -29,8 +33,14 @@ class Routine:
     Call `empty` and `launch` to do the work once, on `views`. Everything but the arrays is then
     fixed, as by `Launch.prepare`. A routine keeps no array alive once `finish` has been called.
 
-    With `follow_names`, what the kernels reach by name is no snapshot: the routine reads such
-    arrays afresh, and is not repeated once a name has changed.
+    By default, what the kernels reach by name is a snapshot. With `follow_names`, the routine
+    reads such arrays afresh, and is not repeated once a name has changed.
+
+    Attributes:
+        views: Of the arrays given, and then of those from `empty`.
+        repeat_if_usual: A quicker `repeat`, which gives `None` for whatever is unusual. That
+            includes other forms, a written array that overlaps another, and a change in whether
+            a tensor requires grad. Some of the work may then have been done.
 
     Raises:
         ValueError: There is no array, or one is on the host.
@@ -40,75 +50,69 @@ class Routine:
         views = [*map(view, arrays)]
         if not views or any(each.device is None for each in views):
             raise ValueError("a routine needs arrays that are on a device")
-        # A view is traced to its array by its owner, which must then be no other's.
+        # A view is traced to its array by its owner, so no two arrays may share one.
         self.views: list[ArrayView] = []
-        """Of the arrays given, and then of those from `empty`."""
         for each in views:
             is_taken = any(each.owner is earlier.owner for earlier in self.views)
             owner = each._with(each._layout) if is_taken else each.owner
             self.views.append(ArrayView(each.address, each._layout, each._storage, owner))
-        self._arrays = list(arrays)
+        self.repeat_if_usual: Callable[[Sequence[Any]], list[Any] | None] = _decline
+        self._arrays, self._follows_names = list(arrays), follow_names
         self._forms = [each.form for each in views]
-        self._makers: list[Callable[[], Any]] = []
-        self._steps: list[_Step] = []
-        self._recorded: list[Recorded] = []
-        self._unrolled: Unrolled | None = None
-        self._follows_names = follow_names
-        self._followers: list[_Follower] = []
-        self._named_forms: list[Any] = []
-        """Of the arrays reached by name. A `Cut` counts those backwards, from -1."""
+        # The plan's leaves are the arrays given, then allocations and named arrays as they come.
+        self._leaves = list(self.views)
+        self._allocations: list[tuple[int, Callable[[], Any]]] = []
+        self._selections: list[tuple[weakref.ref[Selection], Sequence[int]]] = []
+        self._named_forms: dict[int, Hashable] = {}
+        self._launches: list[tuple[PreparedLaunch, list[Any]]] = []
+        self._is_placed_by_arrays = True
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike, zeroed: bool = False) -> ArrayView:
         """Allocate as `empty_like` or `zeros_like` of the first array does."""
-        make = factory_like(self.views[0], as_shape(shape), as_dtype(dtype), zeroed)
-        self._makers.append(make)
-        self.views.append(view(make()))
-        return self.views[-1]
+        allocate = factory_like(self.views[0], as_shape(shape), as_dtype(dtype), zeroed)
+        made = view(allocate())
+        self._allocations.append((len(self._leaves), allocate))
+        self._leaves.append(made)
+        self.views.append(made)
+        return made
 
     def launch(self, launch: Launch, *args: Any) -> None:
-        """Launch with arguments whose arrays are `views`, or are cut from them.
+        """Launch with arguments whose arrays are `views`, or are views of those.
 
         Raises:
-            ValueError: An array is another.
+            ValueError: An array is neither.
         """
-        signature, leaves = launch._kernel._describe(args, {})
+        signature, leaves = launch._kernel.describe_call(args, {})
         if launch._geometry.is_empty:
             return
-        cuts = [self._cut(leaf) for leaf in leaves if type(leaf) is ArrayView]
-        count, is_snapshot = len(leaves), not self._follows_names
+        values = [self._region(leaf) if type(leaf) is ArrayView else leaf for leaf in leaves]
+        is_snapshot = not self._follows_names
         # One that follows names stands for direct calls, and so takes the image that they do.
-        image, plan, config, checked = launch._prepare_image(
-            signature, leaves, is_snapshot, is_snapshot
+        selection, prepared = launch._prepare(signature, leaves, is_snapshot, is_snapshot)
+        prepared.run(leaves)
+        named = leaves[len(values) :]
+        self._launches.append(
+            (prepared, values + (named if is_snapshot else self._follow(selection, named)))
         )
-        if self._follows_names:
-            self._followers.append(launch._kernel._follow(signature, plan.device, image))
-            cuts += map(self._cut_by_name, leaves[count:])
-            count = len(leaves)
-        prepared = launch._replayer(plan, config, checked, leaves, count)
-        prepared(*[leaf for leaf in leaves[:count] if type(leaf) is ArrayView])
-        self._steps.append(_Step(prepared, cuts))
-        order = iter(cuts)
-        values = [next(order, None) if type(leaf) is ArrayView else leaf for leaf in leaves]
-        is_usual = launch._stream is None and launch._device is None
-        self._recorded.append(Recorded(plan, config, values, is_usual))
+        self._is_placed_by_arrays &= launch._stream is None and launch._device is None
 
     def finish(self) -> None:
         """End the recording, and let go of its arrays."""
-        reached = _reached(self._followers)
-        if reached is not None and (named := self._viewed(reached)) is not None:
-            given, arrays = len(self._arrays), [*self._arrays, *reached]
-            views = [*self.views[:given], *named, *self.views[given:]]
-            launches = [_renumbered(each, given, len(named)) for each in self._recorded]
-            self._unrolled = unroll(arrays, views, self._makers, launches)
-        self._arrays, self.views, self._recorded = [], [], []
+        if self._arrays and (plan := self._plan()) is not None:
+            self.repeat_if_usual = untraced(compile_plan(plan))
+        self._arrays, self.views, self._leaves = [], [], []
 
     def named_arrays(self) -> list[ArrayView] | None:
         """The arrays that the kernels reach by name, or `None` if the routine is out of date.
 
         Without `follow_names`, the list is always empty.
         """
-        reached = _reached(self._followers)
-        return None if reached is None else self._viewed(reached)
+        arrays = self._current_named_arrays()
+        if arrays is None:
+            return None
+        # A name's guard lets an array change its lengths in place, but a recording does not.
+        views = [*map(view, arrays.values())]
+        return views if [each.form for each in views] == [*self._named_forms.values()] else None
 
     def repeat(self, arrays: Sequence[Any]) -> list[Any]:
         """Do the work on other arrays, and return those that it has allocated.
@@ -116,69 +120,70 @@ class Routine:
         Raises:
             ValueError: Their forms are not those of the first ones, or the routine is out of date.
         """
-        views = [*map(view, arrays)]
-        if [each.form for each in views] != self._forms:
+        leaves = dict(enumerate(map(view, arrays)))
+        if [each.form for each in leaves.values()] != self._forms:
             raise ValueError("the arrays differ in form from those of the routine's recording")
-        if (named := self.named_arrays() if self._followers else []) is None:
-            raise ValueError("a name that the routine's kernels read has changed")
-        made = [make() for make in self._makers]
-        views += *map(view, made), *reversed(named)
-        for launch, cuts in self._steps:
-            launch(*[cut.of(views) for cut in cuts])
+        if self._selections:
+            if (named := self.named_arrays()) is None:
+                raise ValueError("a name that the routine's kernels read has changed")
+            leaves.update(zip(self._named_forms, named, strict=True))
+        made = []
+        for leaf, allocate in self._allocations:
+            made.append(allocate())
+            leaves[leaf] = view(made[-1])
+        for prepared, values in self._launches:
+            prepared.run([_view_of(v, leaves) if type(v) is Region else v for v in values])
         return made
 
-    @cached_property
-    def repeat_if_usual(self) -> Callable[[Sequence[Any]], list[Any] | None]:
-        """A quicker `repeat`, which gives `None` for whatever is unusual.
-
-        That includes other forms, a written array that overlaps another, and a change in whether
-        a tensor requires grad. Some of the work may then have been done.
-        """
-        if self._unrolled is None:
-            return untraced(lambda arrays: None)
-        if self._followers:
-            return partial(_with_named, self._unrolled, self._followers)
-        return untraced(self._unrolled)
-
-    def _viewed(self, reached: Sequence[Any]) -> list[ArrayView] | None:
-        """A name's guard lets an array change its lengths in place, but a recording does not."""
-        views = [*map(view, reached)]
-        return views if [each.form for each in views] == self._named_forms else None
-
-    def _cut(self, part: ArrayView) -> Cut:
-        for at, whole in enumerate(self.views):
-            if whole.owner is part.owner:
-                return Cut(at, part.address - whole.address, part._layout)
+    def _region(self, part: ArrayView) -> Region:
+        for leaf, whole in enumerate(self._leaves):
+            if whole.owner is part.owner and leaf not in self._named_forms:
+                return Region(leaf, part.address - whole.address, part._layout)
         raise ValueError("a routine launches only on its own `views`, and on views of those")
 
-    def _cut_by_name(self, whole: ArrayView) -> Cut:
-        self._named_forms.append(whole.form)
-        return Cut(-len(self._named_forms), 0, whole._layout)
+    def _follow(self, selection: Selection, named: Sequence[ArrayView]) -> list[Region]:
+        """Make each array that a kernel reaches by name a leaf."""
+        leaves = dict(enumerate(named, len(self._leaves)))
+        self._leaves += named
+        self._named_forms |= {leaf: each.form for leaf, each in leaves.items()}
+        # Weakly, since a selection holds its arrays even once their names are rebound.
+        if named or selection.is_current is not None:
+            self._selections.append((weakref.ref(selection), [*leaves]))
+        return [Region(leaf, 0, each._layout) for leaf, each in leaves.items()]
 
+    def _current_named_arrays(self) -> dict[int, Any] | None:
+        arrays: dict[int, Any] = {}
+        for reference, leaves in self._selections:
+            selection = reference()
+            if selection is None or not selection.is_reusable:
+                return None
+            if selection.is_current is not None and not selection.is_current():
+                return None
+            arrays.update(zip(leaves, selection.named_arrays, strict=True))
+        return arrays
 
-def _reached(followers: Sequence[_Follower]) -> list[Any] | None:
-    arrays: list[Any] = []
-    for follow in followers:
-        if (named := follow()) is None:
+    def _plan(self) -> Plan | None:
+        named = self._current_named_arrays()
+        if named is None or self.named_arrays() is None or not self._is_placed_by_arrays:
             return None
-        arrays += named
-    return arrays
+        launches = [PlannedLaunch(p.kernel, p.config, values) for p, values in self._launches]
+        arrays, views = dict(enumerate(self._arrays)) | named, dict(enumerate(self._leaves))
+        plan = plan_launches(launches, arrays, views, written_leaves(launches))
+        given = (Guard("leaf", type(array), leaf) for leaf, array in enumerate(self._arrays))
+        return plan and plan._replace(
+            parameters=[Guard("items", parts=tuple(given))],
+            selections=self._selections,
+            allocations=self._allocations,
+            result=ALLOCATIONS,
+        )
 
 
 @untraced
-def _with_named(
-    unrolled: Unrolled, followers: Sequence[_Follower], arrays: Sequence[Any]
-) -> list[Any] | None:
-    named = _reached(followers)
-    return None if named is None else unrolled([*arrays, *named])
+def _decline(arrays: Sequence[Any]) -> None:
+    return None
 
 
-def _renumbered(launch: Recorded, given: int, named: int) -> Recorded:
-    """To `unroll`, the arrays reached by name are more that are given."""
-
-    def moved(cut: Cut) -> Cut:
-        if cut.array < 0:
-            return cut._replace(array=given - 1 - cut.array)
-        return cut if cut.array < given else cut._replace(array=cut.array + named)
-
-    return launch._replace(values=[moved(v) if type(v) is Cut else v for v in launch.values])
+def _view_of(region: Region, leaves: Mapping[int, ArrayView]) -> ArrayView:
+    whole = leaves[region.leaf]
+    assert region.layout is not None
+    return ArrayView(whole.address + region.offset, region.layout, whole._storage, whole.owner)

@@ -1,70 +1,126 @@
-"""The general launch, which takes any mixture of arrays on any stream."""
+"""The general path, which launches on any mixture of arrays and any stream, and prints."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from oxide.runtime.backend import Device, Queue
+import numpy as np
+
+from oxide.runtime.abi import LOG_WORDS, PrintLog
+from oxide.runtime.arrays.creation import zeros
+from oxide.runtime.backend import Device
 from oxide.runtime.errors import LaunchError
-from oxide.runtime.launching.loan import Loan
-from oxide.runtime.launching.plan import Plan
-from oxide.runtime.launching.printing import launch_and_print
+from oxide.runtime.interop.adapters import view
+from oxide.runtime.launching.fast_path import compile_plan
+from oxide.runtime.launching.loaded_kernel import LoadedKernel
+from oxide.runtime.launching.plan import plan_views
+from oxide.runtime.launching.staging import HostStaging
 from oxide.runtime.ordering import choose_queue, in_order
 
 
-def launch_anyhow(plan: Plan, config: Any, leaves: Sequence[Any], stream: Any) -> None:
+def launch_leaves(kernel: LoadedKernel, config: Any, leaves: Sequence[Any], stream: Any) -> None:
+    """Launch a call that has been described: by the kernel's plan for views, if that takes it."""
+    if stream is None and kernel.arrays and kernel.print_log is None:
+        storage = leaves[kernel.arrays[0]]._storage
+        if storage.device is kernel.device and not storage.readonly:
+            library, launchers = (
+                storage if storage.has_current_stream else None,
+                kernel.view_launchers,
+            )
+            if library not in launchers:
+                launchers[library] = compile_plan(plan_views(kernel, library))
+            if launchers[library](leaves, config):
+                return
+    launch_general(kernel, config, leaves, stream)
+
+
+def launch_general(kernel: LoadedKernel, config: Any, leaves: Sequence[Any], stream: Any) -> None:
     """Check the arrays, launch, and write out what the kernel prints."""
-    if plan.print_log is None:
-        _check_and_submit(plan, config, stream, leaves)
-    else:
-        launch = partial(_check_and_submit, plan, config, stream)
-        launch_and_print(plan.print_log, plan.device, leaves, launch)
+
+    def launch(leaves: Sequence[Any]) -> None:
+        kernel.check_access(leaves)
+        submit(kernel, config, leaves, stream, find_lent(kernel, leaves, kernel.device))
+
+    launch_and_print(kernel.print_log, kernel.device, leaves, launch)
 
 
-def find_lent(plan: Plan, leaves: Sequence[Any], device: Device) -> list[int]:
+def find_lent(kernel: LoadedKernel, leaves: Sequence[Any], device: Device) -> list[int]:
     """Return the positions of the host arrays. Raise `LaunchError` for one on another device."""
     lent = []
-    for position in plan.arrays:
+    for position in kernel.arrays:
         home = leaves[position]._storage.device
         if home is None:
             lent.append(position)
         elif home is not device and not home._shares_memory_with(device):
             raise LaunchError(
-                f"{plan.subject(position)} is on {home}, but the launch is on {device}; "
+                f"{kernel.subject(position)} is on {home}, but the launch is on {device}; "
                 f"move it with rt.asarray(x, device='{device}')"
             )
     return lent
 
 
 def submit(
-    plan: Plan, config: Any, leaves: Sequence[Any], stream: Any, lent: Sequence[int]
+    kernel: LoadedKernel, config: Any, leaves: Sequence[Any], stream: Any, lent: Sequence[int]
 ) -> None:
-    """Launch with arrays that have been checked. If some are lent, wait and bring them back."""
-    uses = plan.uses(leaves)
-    queue = choose_queue(plan.device, uses, stream)
-    for position in plan.written:
+    """Launch with arrays that have been checked. If some are on the host, wait and copy back."""
+    uses = kernel.uses(leaves)
+    queue = choose_queue(kernel.device, uses, stream)
+    for position in kernel.written:
         leaves[position]._mark_written()
     if not lent:
-        in_order(queue, uses, partial(enqueue, plan, config, leaves))
+        in_order(queue, uses, partial(kernel.enqueue, config, leaves))
         return
-    loan = None
+    staging = None
     try:
-        loan = Loan(plan, leaves, lent, queue)
-        in_order(queue, plan.uses(loan.leaves), partial(enqueue, plan, config, loan.leaves))
+        staging = HostStaging(kernel, leaves, lent, queue)
+        in_order(
+            queue, kernel.uses(staging.leaves), partial(kernel.enqueue, config, staging.leaves)
+        )
         queue.drain()
     except BaseException:
         # The queue may still be using the caller's memory, and this wait may be interrupted too.
-        queue.keep_alive((leaves, loan))
+        queue.keep_alive((leaves, staging))
         queue.drain()
         raise
-    loan.settle()
+    staging.copy_back()
 
 
-def enqueue(plan: Plan, config: Any, leaves: Sequence[Any], queue: Queue) -> None:
-    """Give a queue the bare launch."""
-    plan.program.launch(config, queue, plan.pack(leaves, queue))
+def launch_and_print(
+    log: PrintLog | None,
+    device: Device,
+    leaves: Sequence[Any],
+    launch: Callable[[Sequence[Any]], None],
+) -> None:
+    """Call `launch`. If the kernel prints, add its log to the leaves, wait, and write the log out.
+
+    What the kernel printed before a fault is written out before the fault is raised.
+    """
+    if log is None:
+        launch(leaves)
+        return
+    words = zeros(LOG_WORDS, np.uint64, device)
+    try:
+        launch([*leaves[: log.position], view(words), *leaves[log.position :]])
+        words[:1].to_numpy()
+    finally:
+        asked = int(words[0].item())
+        _write_log(log, iter(words[1 : 1 + asked].to_numpy()))
+        if asked >= LOG_WORDS:
+            print(f"oxide: output beyond {LOG_WORDS} words was dropped", file=sys.stderr)
 
 
-def _check_and_submit(plan: Plan, config: Any, stream: Any, leaves: Sequence[Any]) -> None:
-    plan.check_access(leaves)
-    submit(plan, config, leaves, stream, find_lent(plan, leaves, plan.device))
+def _write_log(log: PrintLog, words: Iterator[np.uint64]) -> None:
+    for number in words:
+        if not number:
+            return
+        format = log.formats[int(number) - 1]
+        text = format.template.format(*[_read_number(cls, words) for cls in format.values])
+        (sys.stderr if format.to_stderr else sys.stdout).write(text)
+
+
+def _read_number(cls: type, words: Iterator[np.uint64]) -> Any:
+    dtype: np.dtype[Any] = np.dtype(cls)
+    parts = 2 if dtype.kind == "c" else 1
+    data = b"".join(next(words).tobytes()[: dtype.itemsize // parts] for _ in range(parts))
+    return cls(np.frombuffer(data, dtype)[0])

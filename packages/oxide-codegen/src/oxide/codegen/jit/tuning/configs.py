@@ -43,7 +43,8 @@ class Space:
     """The configurations of one kernel.
 
     Attributes:
-        names: The parameters that are left for the caller.
+        signature: The parameters that are left for the caller.
+        names: Their names.
         constants: For each configuration, the value of every tuned parameter.
         is_plain: All parameters are positional, and the tuned ones come last.
     """
@@ -56,7 +57,7 @@ class Space:
         left = [one for one in parameters.parameters if one.name not in given]
         self.constants = [{one.name: self._value(c, one) for one in tuned} for c in configs]
         self.names = [one.name for one in left]
-        self._left = self._whole.replace(parameters=left)
+        self.signature = self._whole.replace(parameters=left)
         self._tails = [tuple(constants.values()) for constants in self.constants]
         self._keeps_call = parameters.keeps_call
         self.is_plain = (
@@ -72,7 +73,7 @@ class Space:
         try:
             if taken := kwargs.keys() & self.constants[0].keys():
                 raise TypeError(f"`{min(taken)}` is tuned; to set it, launch the `.kernel`")
-            bound = self._left.bind(*args, **kwargs)
+            bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"kernel {self._kernel}({', '.join(self.names)}): {error}") from None
         bound.apply_defaults()

@@ -7,10 +7,9 @@ import numpy as np
 
 import oxide.runtime as rt
 from oxide.codegen.jit.variants import Kernel
-from oxide.runtime.abi import KernelImage
 from oxide.runtime.abi.parameters import ALLOCATION_ALIGNMENT
-from oxide.runtime.host import ArrayView, Geometry, Launchable
-from oxide.runtime.launching.loan import compact_layout
+from oxide.runtime.host import ArrayView, Geometry, Launchable, Selection
+from oxide.runtime.launching.staging import compact_layout
 from oxide.runtime.layout import Layout, c_layout
 from oxide.runtime.storage import Storage
 from oxide.runtime.transfer import overlap_groups
@@ -106,26 +105,25 @@ class OnScratch(Launchable):
         self.name, self.block, self.cluster = kernel.name, kernel.block, kernel.cluster
         self._kernel, self._scratch = kernel, scratch
 
-    def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+    def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         """The one argument is a signature with its leaves. Reading an array again might move it."""
         ((signature, leaves),) = args
         return signature, [*map(self._scratch.stand_in, leaves)]
 
-    def _select(
+    def select_image(
         self,
         signature: Any,
-        leaves: list[Any],
+        leaves: Sequence[Any],
         device: rt.Device,
         geometry: Geometry,
         any_shape: bool,
-    ) -> KernelImage:
-        given = len(leaves)
-        image = self._kernel._select(signature, leaves, device, geometry, any_shape)
-        leaves[given:] = map(self._scratch.stand_in, leaves[given:])
-        return image
+    ) -> Selection:
+        chosen = self._kernel.select_image(signature, leaves, device, geometry, any_shape)
+        named = [self._scratch.stand_in(rt.view(array)) for array in chosen.named_arrays]
+        return Selection(chosen.image, named)
 
-    def _select_checked(self, signature: Any, leaves: list[Any], device: rt.Device) -> KernelImage:
-        return self._kernel._select_checked(signature, leaves, device)
+    def select_checked_image(self, signature: Any, device: rt.Device) -> Selection:
+        return self._kernel.select_checked_image(signature, device)
 
 
 def is_on(leaf: Any, device: rt.Device) -> bool:

@@ -8,20 +8,22 @@ from typing import Any, NoReturn, Self, SupportsIndex
 from oxide.codegen.frontend.source.texts import is_named
 from oxide.codegen.jit.decorated import Decorated
 from oxide.codegen.jit.nesting import refuse_in_kernels
+from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.pickling import goes_by_name
 from oxide.codegen.jit.tuning.configs import SHAPE_NAMES, Configs, Space, listed
-from oxide.codegen.jit.tuning.recall import Recall
 from oxide.codegen.jit.tuning.results import Tuning
 from oxide.codegen.jit.tuning.tuned_launch import TunedLaunch
 from oxide.codegen.jit.tuning.tuner import Tuner
 from oxide.codegen.jit.variants import Kernel
-from oxide.runtime import Device, process_locks
+from oxide.runtime import BoundedCache, Device, process_locks
+from oxide.runtime.launching.fast_path import PlanCache
 from oxide.runtime.launching.geometry import Extent
 
 Part = Extent | Callable[[dict[str, Any]], Extent]
 """A part of a geometry, or a function from the arguments and the configuration to one."""
 
 _KEPT_SIGNATURES = 256
+_KEPT_SHAPES = 4096
 
 
 def autotune(
@@ -65,8 +67,7 @@ class TunedKernel(Decorated):
         super().__init__()
         functools.update_wrapper(self, kernel._function, updated=())
         self.kernel, self.name, self.configs, self.key = kernel, kernel.name, listed(configs), key
-        self._parameters = kernel._parameters
-        self._space = Space(self._parameters, self.configs)
+        self._reset(kernel._parameters)
         for name in key or ():
             if name not in self._space.names:
                 raise TypeError(
@@ -75,8 +76,6 @@ class TunedKernel(Decorated):
                 )
         self._shapes = [{n: c[n] for n in SHAPE_NAMES if n in c} for c in self.configs]
         self._tuned_shape = {name for shape in self._shapes for name in shape}
-        self._tuners: dict[Hashable, Tuner] = {}
-        self._recall = Recall()
         # The plain kernel pickles as this attribute of whatever has its name.
         self._handle = kernel._handle
 
@@ -149,19 +148,34 @@ class TunedKernel(Decorated):
     def _current_space(self) -> Space:
         """The function's code and defaults may have been replaced since the last call."""
         if (parameters := self.kernel._parameters) is not self._parameters:
-            self._space, self._recall, self._tuners = Space(parameters, self.configs), Recall(), {}
-            self._parameters = parameters
+            self._reset(parameters)
         return self._space
+
+    def _reset(self, parameters: Parameters) -> None:
+        self._space = Space(parameters, self.configs)
+        self._tuners = BoundedCache[Hashable, Tuner](_KEPT_SIGNATURES)
+        self._plans = PlanCache(_KEPT_SHAPES)
+        """By `_plan_key`. Each plan gives the `Choice` of an earlier call."""
+        self._keyed: frozenset[int] = frozenset()
+        """The positions of the arguments whose values, and not just shapes, plans depend on."""
+        self._parameters = parameters
+
+    def _plan_key(self, values: tuple[Any, ...]) -> Hashable:
+        try:
+            key = [getattr(value, "shape", None) for value in values]
+            for at in self._keyed:
+                if at < len(values) and type(values[at]) in (int, str):
+                    key[at] = values[at]
+            return hash(tuple(key))
+        except (TypeError, RuntimeError):  # A `shape` is a list, or a nested tensor has none.
+            return None
 
     def _adopt(self, signature: Hashable, fresh: Tuner, stale: Tuner | None) -> Tuner:
         """Threads that met a new signature together must go on with one tuner."""
         with process_locks.compiler:
             if (known := self._tuners.get(signature)) is not None and known is not stale:
                 return known
-            if len(self._tuners) >= _KEPT_SIGNATURES:
-                del self._tuners[next(iter(self._tuners))]
-            self._tuners[signature] = fresh
-            return fresh
+            return self._tuners.put(signature, fresh)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         qualname = self.kernel._function.__qualname__

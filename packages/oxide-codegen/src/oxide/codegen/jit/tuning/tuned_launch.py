@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import oxide.runtime as rt
 from oxide.codegen.jit.tuning.results import Tuning
 from oxide.codegen.jit.tuning.trials import Call, none_fits
 from oxide.codegen.jit.tuning.tuner import Choice, Tuner
-from oxide.runtime.host import ArrayView
+from oxide.runtime.host import ArgumentGuards, ArrayView, guard_call
+from oxide.runtime.launching.launch import call_outline, device_of
+from oxide.runtime.launching.plan import plan_choice
 from oxide.runtime.streams import as_stream
 
 if TYPE_CHECKING:
@@ -43,13 +45,13 @@ class TunedLaunch:
 
         It is `None` where there is none and nothing can be timed. Raises as a call does.
         """
-        return self._choose(self._tuned._current_space().values(args, kwargs)).tuning
+        return self._choose(args, kwargs, self._tuned._current_space().values(args, kwargs)).tuning
 
     def _with_best(self, act: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         space, errors = self._tuned._current_space(), dict[int, Exception]()
         values = space.values(args, kwargs)
         # One size in a bucket may pass a limit that another is within. Nothing has run by then.
-        for at in self._choose(values).order:
+        for at in self._choose(args, kwargs, values).order:
             args, kwargs = space.arguments(at, values)
             try:
                 return act(self._launch(at, values), *args, **kwargs)
@@ -59,30 +61,56 @@ class TunedLaunch:
                 errors[at] = error
         raise none_fits(space.configs, errors)
 
-    def _choose(self, values: tuple[Any, ...]) -> Choice:
+    def _choose(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], values: tuple[Any, ...]
+    ) -> Choice:
         tuned = self._tuned
-        is_usual = self._device is None and self._stream is None and tuned._space.is_plain
-        if is_usual and (choice := tuned._recall.find(values)):
-            return choice
-        args, kwargs = tuned._space.arguments(0, values)
-        signature, leaves = tuned.kernel._describe(args, kwargs)
+        has_plans = self._device is None and self._stream is None
+        if has_plans:
+            for fast_path in tuned._plans.get(key := tuned._plan_key(values), ()):
+                if (planned := fast_path(args, kwargs)) is not None:
+                    return cast(Choice, planned)
+        signature, leaves = tuned.kernel.describe_call(*tuned._space.arguments(0, values))
         device = self._device_of(leaves)
         tuner = tuned._tuners.get((signature, device))
         if tuner is None or not tuner.survey.guards.hold():
             fresh = Tuner(self._call(values, leaves, device), tuned.key)
             tuner = tuned._adopt((signature, device), fresh, tuner)
         facts = tuner.facts(leaves, self._geometry(values) if tuner.survey.reads_geometry else None)
-        if (choice := tuner.choices.get(facts)) is None:
-            return tuner.choose(self._call(values, leaves, device), facts)
-        if is_usual:
-            tuned._recall.learn(values, signature, tuner, choice)
+        choice = tuner.choices.get(facts) or tuner.choose(self._call(values, leaves, device), facts)
+        # A choice that the tuner has not kept, such as one made in a capture, is provisional.
+        if has_plans and facts in tuner.choices and not tuner.survey.reads_geometry:
+            call = key, id(choice), *call_outline(args, kwargs, leaves)
+            if tuned._plans.is_worth_planning(call):
+                guards = self._guards(tuner, signature, args, kwargs, leaves)
+                plan = guards and plan_choice(guards, leaves, choice)
+                tuned._plans.add(tuned._plan_key(values), call, plan)
         return choice
+
+    def _guards(
+        self,
+        tuner: Tuner,
+        signature: Sequence[Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        leaves: list[Any],
+    ) -> ArgumentGuards | None:
+        """Guards that a call passes only if the tuner would make the same choice for it."""
+        tuned, space = self._tuned, self._tuned._space
+        nodes = dict(zip(tuned._parameters.signature.parameters, signature, strict=False))
+        numbers = {at for at in tuner.deciding_leaves if type(leaves[at]) is not ArrayView}
+        untuned = map(nodes.get, space.names)
+        guards = guard_call(tuned._parameters, space.signature, untuned, args, kwargs, numbers)
+        if guards is None:
+            return None
+        tuned._keyed |= {at for at, one in enumerate(guards.args.parts) if one.kind == "equal"}
+        return guards._replace(conditions=[tuner.survey.guards.hold])
 
     def _call(self, values: tuple[Any, ...], leaves: list[Any], device: rt.Device) -> Call:
         kernel, space = self._tuned.kernel, self._tuned._space
         return Call(
             *(kernel, space.configs, leaves, device, as_stream(self._stream)),
-            signature=lambda at: kernel._describe(*space.arguments(at, values))[0],
+            signature=lambda at: kernel.describe_call(*space.arguments(at, values))[0],
             launch=lambda at: self._launch(at, values),
         )
 
@@ -112,10 +140,7 @@ class TunedLaunch:
             return rt.device(self._device)
         if isinstance(self._stream, rt.Stream):
             return self._stream.device
-        for leaf in leaves:
-            if type(leaf) is ArrayView and (device := leaf.device) is not None:
-                return device
-        return rt.current_device()
+        return device_of(leaves)
 
     def __repr__(self) -> str:
         return f"<TunedLaunch of {self._tuned.name}>"

@@ -43,6 +43,7 @@ class Tuner:
     Attributes:
         choices: By `facts`, for the calls that have been seen.
         tunings: By their saved key.
+        deciding_leaves: The positions of the leaves that are among the `facts`.
     """
 
     def __init__(self, call: Call, key: Sequence[str] | None) -> None:
@@ -57,19 +58,16 @@ class Tuner:
                 raise
         self._sizes = _size_leaves(call, survey.names, key)
         self._tested = sorted(survey.tested)
-        self.choices: dict[Hashable, Choice] = {}
+        self.deciding_leaves = {*self._sizes, *self._tested}
+        self.choices = rt.BoundedCache[Hashable, Choice](_KEPT_CHOICES)
         self.tunings: dict[str, Tuning] = {}
-        self._unfit: dict[Hashable, dict[int, Exception]] = {}
+        self._unfit = rt.BoundedCache[Hashable, dict[int, Exception]](_KEPT_CHOICES)
 
     def facts(self, leaves: list[Any], geometry: Hashable) -> tuple[Hashable, Hashable]:
         """All that a choice depends on: the sizes, and what the preconditions read."""
         sizes = [getattr(leaves[at], "shape", None) or _number(leaves[at]) for at in self._sizes]
         tested = [getattr(leaves[at], "_layout", leaves[at]) for at in self._tested]
         return tuple(sizes), (*tested, geometry)
-
-    def depends_on(self, leaf: int) -> bool:
-        """Whether the leaf at that position is among the `facts`."""
-        return leaf in self._sizes or leaf in self._tested
 
     def choose(self, call: Call, facts: tuple[Hashable, Hashable]) -> Choice:
         """Raises a trial's fault, or the first configuration's error if none fits."""
@@ -79,13 +77,11 @@ class Tuner:
             progress = self._first_progress or Progress(call.kernel.name)
             self._first_progress = None
             trials = Trials(call, self.survey, progress)
-            if len(self.choices) + len(self._unfit) >= _KEPT_CHOICES:
-                self.choices, self._unfit = {}, {}
             try:
                 choice = self._decide(call, facts, trials)
             except MemoryError as error:
                 _warn(call, f"its trials need copies of what it writes: {error}")
-                choice = self.choices[facts] = self._untimed(call, trials)
+                choice = self.choices.put(facts, self._untimed(call, trials))
             if choice.tuning is not None:
                 progress.finish(label(choice.tuning.best))
             return choice
@@ -100,7 +96,7 @@ class Tuner:
             is_sure = True
             # A refused launch may be this call's mistake, and leaves its asserts untried.
             if rt.LaunchError not in map(type, trials.unfit.values()):
-                self._unfit[facts[1]] = dict(trials.unfit)
+                self._unfit.put(facts[1], dict(trials.unfit))
         trials.unfit |= self._unfit.get(facts[1], {})
         untimed = self._untimed(call, trials)
 
@@ -119,7 +115,7 @@ class Tuner:
         self.tunings[key] = tuning
         choice = Choice([at for at in tuning._ranking() if at in untimed.order], tuning)
         if is_sure:
-            self.choices[facts] = choice
+            self.choices.put(facts, choice)
         return choice
 
     def _untimed(self, call: Call, trials: Trials) -> Choice:

@@ -1,4 +1,4 @@
-"""The launches that PyTorch's and CuPy's arrays take, tested with a stand-in on any device."""
+"""The fast paths that PyTorch's and CuPy's arrays take, tested with a stand-in on any device."""
 
 from operator import attrgetter
 from typing import NamedTuple
@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import oxide.runtime as rt
-from oxide.runtime.host import Repeat
+from oxide.runtime.host import ArgumentGuards, Guard
 from oxide.runtime.interop import adapters
 from oxide.runtime.interop.layout_guards import LayoutGuard, comparing
-from oxide.runtime.launching import launch
+from oxide.runtime.launching import submission
 from oxide.runtime.storage import Storage
 
 
@@ -37,7 +37,7 @@ def test_usual_launch_avoids_the_general_path(kernels, library, monkeypatch):
     increment, echo = kernels.increment().over(4), kernels.echo(scalars={1: "f2", 3: "i1"})[1, 1]
     x, y, out = library.zeros(4, "i4"), library.zeros(4, "i4"), library.zeros(5, "u8")
     increment(x, y)
-    monkeypatch.delattr(launch, "launch_anyhow")
+    monkeypatch.delattr(submission, "launch_general")
     increment(y, x)
     echo(out, 1.0, x[::2], 7)
     assert x.owner.to_numpy().tolist() == [2] * 4
@@ -73,12 +73,13 @@ def tensor(monkeypatch):
     return Tensor
 
 
-def repeater_of(kernel, x, out):
-    kernel._repeat = lambda *_: Repeat((0, 1), lambda: True)
+def call_of(kernel, x, out):
+    leaves = Guard("items", parts=(Guard("leaf", Tensor, 0), Guard("leaf", Tensor, 1)))
+    kernel.guard_arguments = lambda _, args, kwargs: ArgumentGuards(leaves, Guard("dict"), args)
     for _ in range(2):
         kernel.over(4)(x, out)
-    ((repeater,),) = kernel._express.repeaters.values()
-    return repeater
+    ((fast_path,),) = kernel._plans.values()
+    return lambda arrays: fast_path(arrays, {})
 
 
 def routine_of(kernel, x, out):
@@ -88,7 +89,7 @@ def routine_of(kernel, x, out):
     return lambda arrays: routine.repeat_if_usual(arrays) is not None
 
 
-@pytest.mark.parametrize("learn", [repeater_of, routine_of])
+@pytest.mark.parametrize("learn", [call_of, routine_of])
 def test_only_arrays_that_are_aligned_alike_and_apart_are_repeated(kernels, library, tensor, learn):
     whole = library.zeros(24, "i4")
 

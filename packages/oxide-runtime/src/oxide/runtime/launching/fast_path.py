@@ -1,0 +1,355 @@
+"""Compiles a plan into one straight-line Python function, and caches such functions.
+
+The general path's loops and descriptions cost several times as much as the driver's launch call.
+A generated function reads each argument once, tests the plan's guards, packs the parameters with
+one `struct` call, and calls the driver.
+
+The plan's objects reach the function as closure variables. Its source holds only numbers and
+attribute names, so plans of one structure share their compiled code.
+"""
+
+import itertools
+import struct
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from oxide.runtime.abi import VECTOR_BYTES, ArrayParam
+from oxide.runtime.abi.signature import constant_key
+from oxide.runtime.backend import Queue
+from oxide.runtime.bounded_cache import BoundedCache
+from oxide.runtime.calls.guards import Guard
+from oxide.runtime.commands import Geometry
+from oxide.runtime.launching.packing import needs_encoding, scalar_bytes
+from oxide.runtime.launching.plan import (
+    ALLOCATIONS,
+    ArrayGuards,
+    Leaf,
+    Plan,
+    PlannedLaunch,
+    Region,
+    ViewGuards,
+)
+from oxide.runtime.launching.provider import Quantity, ShapeGuard
+from oxide.runtime.ordering import ordering_source
+from oxide.runtime.scope import CHECKING
+
+FastPath = Callable[..., Any]
+"""Gives the plan's result, or `None` if a guard has failed or the driver has refused a launch."""
+
+_KEYS = 1024
+_PLANS_PER_KEY = 8
+_REPLAN_EVERY = 256
+"""Rare, since a call that keeps missing because of its stream gains nothing from a new plan."""
+_STARTERS = 64
+
+_GLOBALS = {
+    "checking": CHECKING.get,
+    "thread": threading.get_ident,
+    "constant_key": constant_key,
+    "scalar_bytes": scalar_bytes,
+    "Absent": (AttributeError, ValueError),
+    "OutOfRange": (struct.error, OverflowError),
+}
+
+
+class PlanCache(BoundedCache[Hashable, tuple[FastPath, ...]]):
+    """For each key, the fast paths to try in turn, with the newest first.
+
+    A key need only narrow the search, since each fast path tests its own guards.
+    """
+
+    __slots__ = ("_misses",)
+
+    def __init__(self, capacity: int = _KEYS) -> None:
+        super().__init__(capacity)
+        self._misses = BoundedCache[Hashable, Iterator[int]](capacity)
+
+    def is_worth_planning(self, call: Hashable) -> bool:
+        """Count a call that took the general path. Planning pays only once a like call recurs."""
+        misses = self._misses.get(call) or self._misses.put(call, itertools.count(1))
+        return next(misses) % _REPLAN_EVERY == 2
+
+    def add(self, key: Hashable, call: Hashable, plan: Plan | None) -> None:
+        """Compile the plan, if there is one, in place of any earlier plan for a like call."""
+        if plan is not None:
+            function = compile_plan(plan)
+            vars(function)["call"] = call
+            others = [other for other in self.get(key, ()) if vars(other)["call"] != call]
+            self.put(key, (function, *others[: _PLANS_PER_KEY - 1]))
+
+
+def compile_plan(plan: Plan) -> FastPath:
+    """Generate the function, which takes one argument for each of `plan.parameters`."""
+    return _Generator(plan).function()
+
+
+def compile_shape_guards(guards: Sequence[ShapeGuard]) -> Callable[[Sequence[Any], Geometry], bool]:
+    """Generate the general path's test of the guards, for any leaves and geometry."""
+
+    def read(quantity: Quantity) -> str:
+        kind, leaf, axis = quantity
+        if kind == "length":
+            return f"leaves[{leaf}]._layout.shape[{axis}]"
+        return f"int(leaves[{leaf}])" if kind == "value" else f"geometry.{kind}[{axis}]"
+
+    tests = " and ".join(_inequality(guard, read, str) for guard in guards)
+    return _define(["leaves", "geometry"], [f"return {tests or True}"], {})
+
+
+class _Generator:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._lines: list[str] = []
+        self._closure: dict[str, Any] = {}
+        self._leaves: dict[int, str] = {}
+        """The variable that holds each leaf. Array `n` also has `at{n}`, its address."""
+        self._locals = (f"x{number}" for number in itertools.count())
+        self._miss = "return None"
+        if plan.fallback is not None:
+            self._miss = f"return {self._name(plan.fallback)}()"
+
+    def function(self) -> FastPath:
+        plan = self._plan
+        parameters = [next(self._locals) for _ in plan.parameters]
+        for variable, guard in zip(parameters, plan.parameters, strict=True):
+            self._guard(variable, guard)
+        for value, guard in plan.constants:
+            self._guard(self._name(value), guard)
+        if self._lines:  # A slot or a captured variable may have no value.
+            guards = [f" {line}" for line in self._lines]
+            self._lines = ["try:", *guards, f"except Absent: {self._miss}"]
+        self._guard_state()
+        if plan.ordering is not None:
+            self._work()
+        if plan.result is ALLOCATIONS:
+            result = f"[{', '.join(self._leaves[leaf] for leaf, _ in plan.allocations)}]"
+        else:
+            result = self._name(plan.result)
+        return _define(parameters, [*self._lines, f"return {result}"], self._closure)
+
+    def _name(self, value: Any, name: str = "") -> str:
+        """Make an object a closure variable of the function, unless a literal will do."""
+        if value is None or value is True or (type(value) is int and value == 0):
+            return repr(value)
+        self._closure[name := name or f"c{len(self._closure)}"] = value
+        return name
+
+    def _miss_if(self, condition: str) -> None:
+        self._lines.append(f"if {condition}: {self._miss}")
+
+    def _unpack(self, sequence: str, count: int) -> list[str]:
+        variables = [next(self._locals) for _ in range(count)]
+        if variables:
+            self._lines.append(f"{', '.join(variables)}, = {sequence}")
+        return variables
+
+    def _guard(self, value: str, guard: Guard) -> None:
+        kind, cls, expected, parts = guard
+        if kind == "identity":
+            self._miss_if(f"{value} is not {self._name(expected)}")
+            return
+        if not value.isidentifier():
+            self._lines.append(f"{(variable := next(self._locals))} = {value}")
+            value = variable
+        is_other = cls and f"type({value}) is not {self._name(cls)}"
+        if kind == "equal":
+            wanted = self._name(expected)
+            self._miss_if(f"{value} is not {wanted} and ({is_other} or {value} != {wanted})")
+            return
+        if is_other:
+            self._miss_if(is_other)
+        inner: list[str] = []
+        if kind == "leaf":
+            self._leaves[expected] = value
+        elif kind == "key":
+            self._miss_if(f"constant_key({value}) != {self._name(expected)}")
+        elif kind == "attributes":
+            inner = [f"{value}.{name}" for name in expected]
+        else:
+            count = len(parts) // 2 if kind == "dict" else len(parts)
+            self._miss_if(f"len({value}) != {count}" if count else value)
+            inner = self._unpack(value, count)
+            if kind == "dict":
+                inner += self._unpack(f"{value}.values()", count)
+        for part, part_guard in zip(inner, parts, strict=True):
+            self._guard(part, part_guard)
+
+    def _guard_state(self) -> None:
+        """Test all but the arguments' structure, with the user's own state last."""
+        plan, staleness = self._plan, []
+        for reference, leaves in plan.selections:
+            selection, variable = reference(), next(self._locals)
+            self._miss_if(f"({variable} := {self._name(reference)}()) is None")
+            named = self._unpack(f"{variable}.named_arrays", len(leaves))
+            self._leaves.update(zip(leaves, named, strict=True))
+            if selection is not None and selection.is_current is not None:
+                staleness.append(f"not {variable}.is_current()")
+        if isinstance(plan.arrays, ArrayGuards):
+            self._guard_arrays(plan.arrays)
+        elif plan.arrays is not None:
+            self._guard_views(plan.arrays)
+        for guard in plan.shape_guards:
+            test = _inequality(guard, lambda value: f"int({self._leaves[value.leaf]})", self._name)
+            self._miss_if(f"not {test}")
+        for condition in staleness:
+            self._miss_if(condition)
+        for function, expected in plan.conditions:
+            self._miss_if(f"{self._name(function)}() != {self._name(expected)}")
+
+    def _guard_arrays(self, guards: ArrayGuards) -> None:
+        arrays = ", ".join(self._leaves[leaf] for leaf in guards.alignments)
+        self._miss_if(f"not {self._name(guards.have_layouts)}({arrays})")
+        for leaf, alignment in guards.alignments.items():
+            self._lines.append(f"at{leaf} = {self._leaves[leaf]}{guards.reader.address}")
+            # A tensor whose storage has been freed keeps its shape, with a null address.
+            self._miss_if(
+                f"not at{leaf} or at{leaf} & {VECTOR_BYTES - 1} != {self._name(alignment)}"
+            )
+        for i, j, low, high in guards.separations:
+            self._miss_if(f"{self._name(low)} < at{j} - at{i} < {self._name(high)}")
+
+    def _guard_views(self, guards: ViewGuards) -> None:
+        assert self._plan.ordering is not None
+        device, library = self._plan.ordering.device, self._plan.ordering.library
+        is_foreign = f" is not {self._name(library)}" if library else ".device is not device"
+        self._name(device, "device")
+        for leaf in guards.views:
+            view = self._leaves[leaf]
+            self._lines.append(f"at{leaf} = {view}.address; layout{leaf} = {view}._layout")
+            self._miss_if(f"{view}._storage{is_foreign} or not layout{leaf}.size")
+        for i in guards.disjoint:
+            self._miss_if(f"layout{i}.overlaps_itself is not False")
+            for j in guards.views:
+                if j != i:
+                    low, high = f"layout{i}.low - layout{j}.high", f"layout{i}.high - layout{j}.low"
+                    self._miss_if(f"{low} < at{j} - at{i} < {high}")
+
+    def _work(self) -> None:
+        plan, ordering = self._plan, self._plan.ordering
+        assert ordering is not None
+        reader = plan.arrays.reader if isinstance(plan.arrays, ArrayGuards) else None
+        # Among raw arrays only a `DeviceArray` has a storage to ask, which is in its view.
+        view, owner = ("._view", "") if reader else ("", ".owner")
+        arrays = {
+            leaf: (f"{self._leaves[leaf]}{view}._storage", f"{self._leaves[leaf]}{owner}")
+            for leaf in ordering.uses
+        }
+        choose, before, after = ordering_source(ordering, arrays, self._name, self._miss)
+        self._miss_if("checking()")
+        self._lines += choose
+        for leaf, allocate in plan.allocations:
+            assert reader is not None
+            array = self._leaves[leaf] = next(self._locals)
+            self._lines.append(
+                f"{array} = {self._name(allocate)}(); at{leaf} = {array}{reader.address}"
+            )
+        for launch in plan.launches:
+            start = self._pack(launch, ordering.library is not None)
+            self._lines += *before, start
+            before = []
+        self._lines += after
+
+    def _pack(self, launch: PlannedLaunch, by_handle: bool) -> str:
+        """Write the lines that pack a launch's parameters, and return the line that starts it."""
+        kernel, name = launch.kernel, self._name
+        queue_for = kernel.device._backend.queue_for if by_handle else None
+        if type(launch.config) is Leaf:
+            self._lines += [
+                f"queue = {name(queue_for)}(stream)" if by_handle else "queue = stream",
+                f"buffer = {name(kernel.thread_buffer)}(); data = buffer.data",
+                f"claim = {name(kernel.program.fault_flag_address)}(queue)",
+                self._packing(launch),
+            ]
+            config = self._leaves[launch.config.leaf]
+            return f"{name(kernel.program)}.launch({config}, queue, buffer)"
+
+        starters = BoundedCache[Any, Any](_STARTERS)
+        if any(type(value) in (Leaf, Region) for value in launch.values):
+            add = name(partial(_add_starter, launch, queue_for, starters))
+            self._lines += [
+                "key = thread(), stream",
+                f"data, claim, start = {name(starters.get)}(key) or {add}(key)",
+                f"try: {self._packing(launch)}",
+                f"except OutOfRange: {self._miss}",
+            ]
+        else:
+            add = name(partial(_add_packed_starter, launch, queue_for, starters))
+            self._lines.append(f"start = {name(starters.get)}(stream) or {add}(stream)")
+        return f"if start()[0]: {self._miss}"
+
+    def _packing(self, launch: PlannedLaunch) -> str:
+        kernel, name = launch.kernel, self._name
+
+        def address(region: Region) -> str:
+            return f"at{region.leaf}" + (f" + {name(region.offset)}" if region.offset else "")
+
+        words = []
+        for index, request in enumerate(kernel.tensor_maps):
+            region = launch.values[request.source]
+            layout = name(region.layout) if region.layout else f"layout{region.leaf}"
+            key = f"({index}, {address(region)}, {layout})"
+            words.append(
+                f"{name(kernel.encoded_maps.get)}({key}) or {name(kernel.encode_map)}({key})"
+            )
+        words.append("claim")
+        for param, value in zip(kernel.params, launch.values, strict=True):
+            if isinstance(param, ArrayParam):
+                lengths = name(value.layout.words) if value.layout else f"layout{value.leaf}.words"
+                words += address(value), lengths
+            elif not needs_encoding(param.dtype):
+                words.append(self._leaves[value.leaf] if type(value) is Leaf else name(value))
+            elif type(value) is Leaf:
+                words.append(f"scalar_bytes({self._leaves[value.leaf]}, {name(param.dtype)})")
+            else:
+                words.append(name(scalar_bytes(value, param.dtype)))
+        return f"{name(kernel.pack_into)}(data, 0, {', '.join(words)})"
+
+
+def _add_starter(
+    launch: PlannedLaunch,
+    queue_for: Callable[[int], Queue] | None,
+    starters: BoundedCache[Any, Any],
+    key: tuple[int, Any],
+) -> Any:
+    """Cache, for a thread and a stream: the buffer to pack, the fault slot, and the driver call."""
+    queue = key[1] if queue_for is None else queue_for(key[1])
+    program, buffer = launch.kernel.program, launch.kernel.thread_buffer()
+    start = program.bind(launch.config, queue, buffer)
+    return starters.put(key, (buffer.data, program.fault_flag_address(queue), start))
+
+
+def _add_packed_starter(
+    launch: PlannedLaunch,
+    queue_for: Callable[[int], Queue] | None,
+    starters: BoundedCache[Any, Any],
+    stream: Any,
+) -> Any:
+    """Cache the driver call of a launch whose parameters never change. Threads can share it."""
+    kernel, queue = launch.kernel, stream if queue_for is None else queue_for(stream)
+    buffer = kernel.pack(launch.values, queue, kernel.new_buffer())
+    return starters.put(stream, kernel.program.bind(launch.config, queue, buffer))
+
+
+def _inequality(
+    guard: ShapeGuard, read: Callable[[Quantity], str], number: Callable[[int], str]
+) -> str:
+    terms = (read(term) if n == 1 else f"{n} * {read(term)}" for term, n in guard.terms)
+    return f"{' + '.join(terms) or 0} >= {number(-guard.constant)}"
+
+
+def _define(parameters: Sequence[str], lines: Sequence[str], closure: dict[str, Any]) -> FastPath:
+    body = "".join(f"  {line}\n" for line in lines)
+    source = (
+        f"def make({', '.join(closure)}):\n def run({', '.join(parameters)}):\n{body} return run"
+    )
+    function: FastPath = _compiled(source)(*closure.values())
+    return function
+
+
+@lru_cache(maxsize=512)
+def _compiled(source: str) -> Any:
+    names: dict[str, Any] = dict(_GLOBALS)
+    exec(compile(source, "<oxide fast path>", "exec"), names)
+    return names["make"]

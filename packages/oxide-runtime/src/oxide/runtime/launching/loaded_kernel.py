@@ -1,0 +1,147 @@
+"""An image that is loaded on a device, with its argument checks and its parameter packing."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from oxide.runtime.abi import ArrayParam, KernelImage
+from oxide.runtime.backend import Device, Queue
+from oxide.runtime.bounded_cache import BoundedCache
+from oxide.runtime.commands import Geometry, ParameterBuffer
+from oxide.runtime.errors import AliasError, LaunchError
+from oxide.runtime.launching.geometry import check_geometry
+from oxide.runtime.launching.packing import Packer
+from oxide.runtime.launching.tensor_maps import tensor_map_fields
+from oxide.runtime.layout import Layout
+from oxide.runtime.storage import Storage
+from oxide.runtime.views import ArrayView
+
+_CACHE_ENTRIES = 1024
+
+LOADED: dict[tuple[int, Device], "LoadedKernel"] = {}
+"""By the image's identity. An entry is dropped with its image, and so must not refer to it."""
+
+
+def load_kernel(image: KernelImage, device: Device) -> "LoadedKernel":
+    """Load an image on a device, unless it is there already."""
+    key = (id(image), device)
+    if (kernel := LOADED.get(key)) is None:
+        kernel = LOADED[key] = LoadedKernel(image, device)
+        weakref.finalize(image, LOADED.pop, key, None).atexit = False
+    return kernel
+
+
+class LoadedKernel:
+    """All about launching one image on one device that can be worked out once.
+
+    Attributes:
+        arrays: The positions of the array parameters.
+        written: The positions of those that the kernel writes.
+        disjoint: The positions of those that may overlap nothing.
+        encoded_maps: The TMA descriptors that `encode_map` has made.
+        view_launchers: The fast path that launches on views of any layout, for each library
+            whose arrays have been passed, and under `None` for Oxide's own.
+    """
+
+    def __init__(self, image: KernelImage, device: Device) -> None:
+        self.name = image.name
+        self.params = image.params
+        self.print_log = image.print_log
+        self.tensor_maps = image.tensor_maps
+        self.device = device
+        self.program = device._backend.load(image, device)
+
+        arrays = {i: p for i, p in enumerate(image.params) if isinstance(p, ArrayParam)}
+        self.arrays = tuple(arrays)
+        self.written = tuple(i for i, param in arrays.items() if param.written)
+        self.disjoint = tuple(i for i, param in arrays.items() if param.access == "disjoint")
+        self.encoded_maps = BoundedCache[tuple[int, int, Layout], bytes](_CACHE_ENTRIES)
+        self.view_launchers: dict[Storage | None, Callable[..., bool | None]] = {}
+        self._contract = image.contract
+        self._configs = BoundedCache[Geometry, Any](_CACHE_ENTRIES)
+        self._packer = Packer(image.params, len(image.tensor_maps), device._backend.spare_address)
+        self.pack_into = self._packer.pack_into
+        self._uses = [(i, param.written) for i, param in arrays.items()]
+        # The driver reads the buffer without the GIL, so threads cannot share one.
+        self._local = threading.local()
+
+    def subject(self, position: int) -> str:
+        """Name a parameter, for a message."""
+        return f"argument '{self.params[position].name}' of kernel {self.name}"
+
+    def configure(self, geometry: Geometry) -> Any:
+        """Check a geometry, and return the launch configuration that the device takes for it."""
+        if (config := self._configs.get(geometry)) is None:
+            check_geometry(geometry, self._contract, self.device, self.name)
+            shared_bytes = self._contract.shared_bytes + geometry.shared_bytes
+            config = self._configs.put(geometry, self.program.configure(geometry, shared_bytes))
+        return config
+
+    def uses(self, leaves: Sequence[Any]) -> list[tuple[ArrayView, bool]]:
+        """Return a launch's arrays, and whether it writes each."""
+        return [(leaves[position], written) for position, written in self._uses]
+
+    def check_access(self, leaves: Sequence[Any]) -> None:
+        """Refuse a write to a read-only array, and a `Disjoint` that overlaps anything."""
+        for position in self.written:
+            if leaves[position]._storage.readonly:
+                raise LaunchError(f"{self.subject(position)} is written, but is read-only")
+        for position in self.disjoint:
+            view = leaves[position]
+            layout = view._layout
+            if layout.overlaps_itself is not False and view.overlaps_itself:
+                raise AliasError(
+                    f"{self.subject(position)} is Disjoint, but its elements overlap one another "
+                    f"(shape {view.shape}, strides {view.strides})"
+                )
+            low, high = view.address + layout.low, view.address + layout.high
+            for index in self.arrays:
+                other = leaves[index]
+                if (
+                    index != position
+                    and other.address + other._layout.low < high
+                    and other.address + other._layout.high > low
+                    and view.overlaps(other)
+                ):
+                    raise AliasError(
+                        f"{self.subject(position)} is Disjoint, "
+                        f"but overlaps argument '{self.params[index].name}'"
+                    )
+
+    def enqueue(self, config: Any, leaves: Sequence[Any], queue: Queue) -> None:
+        """Give a queue the launch, with no checks and no ordering."""
+        self.program.launch(config, queue, self.pack(leaves, queue))
+
+    def pack(
+        self, leaves: Sequence[Any], queue: Queue, buffer: ParameterBuffer | None = None
+    ) -> ParameterBuffer:
+        """Pack the parameters of a launch on `queue`, by default into this thread's buffer."""
+        buffer = buffer or self.thread_buffer()
+        values: list[Any] = []
+        for index, request in enumerate(self.tensor_maps):
+            view = leaves[request.source]
+            key = (index, view.address, view._layout)
+            values.append(self.encoded_maps.get(key) or self.encode_map(key))
+        values.append(self.program.fault_flag_address(queue))
+        self._packer.pack(buffer, values, leaves)
+        return buffer
+
+    def new_buffer(self) -> ParameterBuffer:
+        """Return a parameter buffer that nothing else uses."""
+        return ParameterBuffer(self._packer.slots)
+
+    def thread_buffer(self) -> ParameterBuffer:
+        """Return this thread's parameter buffer."""
+        try:
+            buffer: ParameterBuffer = self._local.buffer
+        except AttributeError:
+            buffer = self._local.buffer = self.new_buffer()
+        return buffer
+
+    def encode_map(self, key: tuple[int, int, Layout]) -> bytes:
+        """Make the TMA descriptor with this index, for an address and a layout, and cache it."""
+        index, address, layout = key
+        request = self.tensor_maps[index]
+        tiling = tensor_map_fields(request, address, layout, self.subject(request.source))
+        return self.encoded_maps.put(key, self.program.encode(tiling))

@@ -1,0 +1,75 @@
+"""A launch whose image and geometry are chosen, for `bind`, `prepare`, routines and graphs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from oxide.runtime.backend import Queue
+from oxide.runtime.launching.checked import DeferredCheckedLaunch
+from oxide.runtime.launching.fast_path import compile_plan
+from oxide.runtime.launching.loaded_kernel import LoadedKernel
+from oxide.runtime.launching.plan import PlannedLaunch, plan_bound
+from oxide.runtime.launching.submission import find_lent, launch_general, launch_leaves, submit
+from oxide.runtime.ordering import Step, perform, retained
+from oxide.runtime.scope import CHECKING, capturing
+from oxide.runtime.views import ArrayView, locations_of, reallocated
+
+
+class PreparedLaunch(NamedTuple):
+    """Takes any leaves that suit the kernel's parameters, with its named arrays last."""
+
+    kernel: LoadedKernel
+    config: Any
+    stream: Any
+    checked: DeferredCheckedLaunch
+
+    def run(self, leaves: Sequence[Any]) -> None:
+        """Launch, or do what a capture or the checker needs in place of that."""
+        if capturing():
+            perform(self.step(leaves))
+        elif CHECKING.get():
+            self.checked(leaves)
+        else:
+            launch_leaves(self.kernel, self.config, leaves, self.stream)
+
+    def step(self, leaves: Sequence[Any]) -> Step:
+        """Check the arguments now, and return the launch as a step to perform later."""
+        kernel, config, _, checked = self
+        # A kernel that prints lacks its log until it is launched, and is checked then.
+        prints = kernel.print_log is not None
+        if not prints:
+            kernel.check_access(leaves)
+        lent = [] if prints else find_lent(kernel, leaves, kernel.device)
+
+        def run(queue: Queue) -> None:
+            if CHECKING.get():
+                checked(leaves)
+            elif prints:
+                launch_general(kernel, config, leaves, queue)
+            else:
+                submit(kernel, config, leaves, queue, lent)
+
+        if prints or lent:
+            arrays = [(leaf, True) for leaf in leaves if type(leaf) is ArrayView]
+            return Step(kernel.device, arrays, None, run)
+        kernel.pack(leaves, kernel.device._backend.default_queue)  # TMA may refuse an array.
+        return Step(
+            kernel.device, kernel.uses(leaves), partial(kernel.enqueue, config, leaves), run
+        )
+
+    def bind(self, leaves: Sequence[Any]) -> Callable[[], None]:
+        """Return a function that launches with these leaves, and keeps their memory alive."""
+        step, stream = self.step(leaves), self.stream
+        step = step._replace(kept=retained(step.uses))
+        locations = locations_of(view for view, _ in step.uses)
+
+        def general() -> None:
+            for locate, address in locations:
+                if locate() != address:
+                    raise reallocated()
+            perform(step, stream)
+
+        if step.enqueue is None:
+            return general
+        plan = plan_bound(PlannedLaunch(self.kernel, self.config, leaves), stream, general)
+        return general if plan is None else compile_plan(plan)
