@@ -1,5 +1,6 @@
 """What all the library's calls share."""
 
+import types
 import weakref
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import oxide.kernels as ok
 import oxide.runtime as rt
+from oxide.kernels.dispatch import frame
 
 from .reference import assert_same, integers
 
@@ -64,3 +66,26 @@ def test_a_parameter_is_taken_only_while_grad_mode_is_off():
             assert ok.matmul(x, weight).eq(4).all()
         with pytest.raises(RuntimeError, match="requires grad"):
             ok.matmul(x, weight)
+
+
+def test_host_arrays_cross_to_a_gpu_once_and_keep_their_gaps(monkeypatch):
+    """With no GPU, the CPU device passes for one while the frame decides what to copy."""
+    device, copies, copy = rt.default_device(), [], rt.copy
+    launch = frame._Frame._launch
+
+    def launch_as_on_a_gpu(self, selection, _, *rest):
+        launch(self, selection, types.SimpleNamespace(is_gpu=True), *rest)
+
+    monkeypatch.setattr(frame._Frame, "_launch", launch_as_on_a_gpu)
+    monkeypatch.setattr(rt, "empty", lambda shape, dtype, _: rt.zeros(shape, dtype, device))
+    monkeypatch.setattr(rt, "copy", lambda *args: copies.append(copy(*args)))
+    x, memory = integers((40, 30), "f4"), np.full((30, 60), 7, "f8")
+    ok.matmul(x.T, np.broadcast_to(x[0], x.shape), out=memory[:, ::2])
+    assert len(copies) == 3
+    assert_same(memory[:, ::2], (x.T @ np.broadcast_to(x[0], x.shape)).astype("f8"))
+    assert (memory[:, 1::2] == 7).all()
+    expected = x.cumsum(0)
+    assert_same(ok.cumsum(x, 0, out=x), expected)
+    drawn = ok.random.uniform(seed=1, out=memory[:, ::2])
+    assert len(copies) == 6
+    assert_same(drawn, ok.random.uniform((30, 30), seed=1, dtype="f8").to_numpy())
