@@ -1,5 +1,6 @@
 import gc
 import weakref
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -120,3 +121,21 @@ def test_a_producers_copy_is_not_written():
     copier.__dlpack__ = lambda **options: x.__dlpack__(**options, copy=True)
     assert rt.view(copier).readonly
     assert rt.view(copier).address != rt.view(x).address
+
+
+@pytest.mark.parametrize(
+    "fallback",
+    [dict.__getitem__, dict.get, lambda self, name: 7, lambda self, name: self.setdefault(name, 1)],
+    ids=["raises", "gives None", "gives anything", "adds the key"],
+)
+def test_looking_for_a_protocol_does_not_call_getattr(fallback):
+    config = type("Config", (dict,), {"__getattr__": fallback})(gain=2.0)
+    with pytest.raises(TypeError, match="expected an array, got Config"):
+        rt.view(config)
+    assert config == {"gain": 2.0}
+
+
+def test_a_protocol_may_be_an_attribute_of_the_instance():
+    x = np.arange(3)
+    exporter = SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
+    assert rt.view(exporter).address == x.ctypes.data

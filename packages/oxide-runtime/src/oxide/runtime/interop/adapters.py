@@ -70,7 +70,7 @@ _LAYOUT_GUARDS: dict[_Adapter, LayoutGuard] = {
         ".data.ptr", comparing(attrgetter("dtype", "shape", "strides", "data.device_id")), True
     ),
     torch_tensors.view_of: LayoutGuard(
-        ".data_ptr()", torch_tensors.matcher, True, torch_tensors.UNUSUAL
+        ".data_ptr()", torch_tensors.matcher, True, torch_tensors.REFUSALS
     ),
 }
 
@@ -107,10 +107,22 @@ def _derives(kind: type, module: str, name: str) -> bool:
 
 
 def _by_protocol(x: Any) -> ArrayView | None:
-    if hasattr(x, "__dlpack__") and hasattr(x, "__dlpack_device__"):
+    if _declared(x, "__dlpack__") and _declared(x, "__dlpack_device__"):
         return dlpack.view_of(x)
-    interface = getattr(x, "__cuda_array_interface__", None)
+    interface = _declared(x, "__cuda_array_interface__")
     return None if interface is None else array_interface.view_of(x, interface)
+
+
+def _declared(x: object, name: str) -> Any:
+    """Return an attribute or `None`, without calling `__getattr__`.
+
+    Any object may be tested here, and that of a config class may raise anything, invent a value or
+    add a key.
+    """
+    try:
+        return object.__getattribute__(x, name)
+    except AttributeError:
+        return None
 
 
 _KERNEL_OPERATIONS = (

@@ -1,27 +1,30 @@
-"""The quickest way to tell that arrays are laid out as earlier ones were."""
+"""Layout guards: fast tests that a call's arrays are laid out like those of an earlier call.
+
+A fast path uses them in place of building an `ArrayView` for each array.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 Matcher = Callable[..., bool]
-"""Takes arrays of the earlier ones' types. True only if each has that dtype, shape, strides and
-device, and its memory holds its values."""
+"""Takes arrays of the earlier arrays' types. Returns True only if each also has the same dtype,
+shape, strides and device, and no lazy negation or conjugation."""
 
 
 class LayoutGuard(NamedTuple):
-    """How to read one library's arrays without describing them."""
+    """How a fast path tests one library's arrays and reads their addresses."""
 
     address: str
-    """What follows an array, in Python, to give its address."""
+    """The Python source that gives an array's address when appended to its name."""
     matcher: Callable[[Sequence[Any]], Matcher]
-    """Must not keep the arrays alive."""
+    """Builds the test from the earlier arrays, which it must not keep alive."""
     has_current_stream: bool
-    unusual: tuple[str, ...] = ()
-    """Python conditions on `library`, the arrays' storage, under which they must be described."""
+    refusals: tuple[str, ...] = ()
+    """Python conditions on `library`, the arrays' storage, under which no fast path may run."""
 
 
 def comparing(read: Callable[[Any], Any]) -> Callable[[Sequence[Any]], Matcher]:
-    """Recognise arrays by what `read` gives for each."""
+    """Return a `LayoutGuard.matcher` that compares what `read` returns for each array."""
 
     def matcher(arrays: Sequence[Any]) -> Matcher:
         known = [*map(read, arrays)]

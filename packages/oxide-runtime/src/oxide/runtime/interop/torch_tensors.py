@@ -17,8 +17,8 @@ from oxide.runtime.views import ArrayView, ViewWrapper
 
 _AS_OPERATOR = "wrap the call in a `torch.library.custom_op`"
 
-UNUSUAL = ("library.forward_ad._current_level >= 0", "library.count_dispatch_modes()")
-"""Implements `LayoutGuard.unusual`: a tensor's attributes show neither a tangent nor a tracer."""
+REFUSALS = ("library.forward_ad._current_level >= 0", "library.count_dispatch_modes()")
+"""`LayoutGuard.refusals`: a tensor's attributes reveal neither forward-mode AD nor tracing."""
 
 
 class _TorchStorage(Storage):

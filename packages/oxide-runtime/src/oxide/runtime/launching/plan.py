@@ -169,7 +169,7 @@ def plan_launches(
     ordering = Ordering(storage.device, {at: at in written for at in arrays})
     if guards.reader.has_current_stream:
         mark = storage.write_marker([arrays[at] for at in arrays if at in written])
-        ordering = ordering._replace(library=storage, mark=mark, refusals=guards.reader.unusual)
+        ordering = ordering._replace(library=storage, mark=mark, refusals=guards.reader.refusals)
     guards = guards._replace(separations=separations)
     return Plan(arrays=guards, ordering=ordering, launches=launches)
 
