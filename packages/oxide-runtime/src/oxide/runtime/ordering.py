@@ -119,6 +119,13 @@ def in_order(queue: Queue, uses: Uses, enqueue: Callable[[Queue], None]) -> None
             queue.keep_alive(unrecorded)
 
 
+def acquire(storage: Storage, queue: Queue, written: bool) -> None:
+    """The first half of `in_order`: make later work on `queue` wait for the earlier uses."""
+    other = storage.begin_use(queue, written)
+    if other is not None and other is not queue:
+        queue.wait_for(other)
+
+
 class Ordering(NamedTuple):
     """How a fast path is ordered with other work. It runs only where `in_order` adds no wait."""
 

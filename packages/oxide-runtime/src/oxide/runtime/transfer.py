@@ -16,7 +16,7 @@ from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.backend import Device, Queue
 from oxide.runtime.commands import plan_copy
 from oxide.runtime.layout import Layout, array_at, c_layout, group_by_span, layout_of
-from oxide.runtime.ordering import Step, choose_queue, in_order, perform
+from oxide.runtime.ordering import Step, acquire, choose_queue, in_order, perform
 from oxide.runtime.scope import current_device, current_queue, refuse_in_capture
 from oxide.runtime.storage import Allocation
 from oxide.runtime.views import ArrayView, view_of_numpy
@@ -264,9 +264,7 @@ def upload_span(views: Sequence[ArrayView], device: Device, queue: Queue) -> lis
     """
     low, high = span_of(views)
     memory = Allocation(device, high - low + VECTOR_BYTES, queue)
-    partner = memory.begin_use(queue, written=True)
-    if partner is not None and partner is not queue:
-        queue.wait_for(partner)
+    acquire(memory, queue, written=True)
     start = memory.address + low % VECTOR_BYTES
     queue.upload(start, low, high - low)
     return [ArrayView(start + view.address - low, view._layout, memory, view) for view in views]

@@ -6,6 +6,7 @@ from typing import Any
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.backend import PER_THREAD_STREAM, Device, Queue
 from oxide.runtime.layout import Layout
+from oxide.runtime.ordering import acquire
 from oxide.runtime.storage import Storage
 from oxide.runtime.views import ArrayView
 
@@ -54,7 +55,5 @@ def order_for_export(view: ArrayView, device: Device) -> Queue:
     """Make the default queue wait for the array's pending work, and return it for the consumer."""
     queue = device._backend.default_queue
     view._storage.export()
-    partner = view._storage.begin_use(queue, written=not view.readonly)
-    if partner is not None and partner is not queue:
-        queue.wait_for(partner)
+    acquire(view._storage, queue, written=not view.readonly)
     return queue
