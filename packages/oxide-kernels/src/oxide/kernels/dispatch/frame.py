@@ -177,8 +177,8 @@ class _Frame:
         """Where the call runs. Host arrays go to any device, and all CPU devices share memory."""
         if asked is not None:
             if self.out is not None and self.out.device != rt.device(asked):
-                place = self.out.device or "the host"
-                raise ValueError(f"`out` is on {place}, but `device` is {asked}")
+                where = self.out.device or "the host"
+                raise ValueError(f"`out` is on {where}, but `device` is {asked}")
             return rt.device(asked)
         places = [view.device for view in self.operands]
         device = next(filter(None, places), None) or rt.current_device()
