@@ -18,7 +18,7 @@ from oxide import ir
 from oxide.codegen import jit
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.jit.tuning.results import Trial
-from oxide.codegen.jit.tuning.tuned_launch import TunedLaunch
+from oxide.codegen.jit.tuning.tuned_kernel import TunedLaunch
 from oxide.lang.groups.warp import ActiveLanes
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.bundles.kernel import BundledKernel

@@ -7,7 +7,7 @@ import pytest
 
 import oxide.runtime as rt
 from oxide.codegen.cli.inspect.machine_code import find_assemblers, from_ptxas
-from oxide.codegen.jit import variants
+from oxide.codegen.jit import dispatcher
 from oxide.codegen.ptx import linker
 from oxide.codegen.ptx.tools import find_tools
 from oxide.codegen.target import Target
@@ -36,7 +36,7 @@ def assembled(request, monkeypatch):
                 build = kernel._compile(signature, Target.named(chip), compiled._example)
                 from_ptxas(assemblers[0], build)
 
-    monkeypatch.setattr(variants, "observers", [*variants.observers, assemble])
+    monkeypatch.setattr(dispatcher, "observers", [*dispatcher.observers, assemble])
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.codegen.jit.variants import observers
+from oxide.codegen.jit.dispatcher import observers
 from oxide.kernels.matmul import hopper, methods, schedule, tiled
 from oxide.kernels.matmul.tilings import Tiling
 

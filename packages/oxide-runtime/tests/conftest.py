@@ -12,7 +12,7 @@ import pytest
 
 import oxide.runtime as rt
 from oxide.runtime import abi
-from oxide.runtime.host import Launchable, Selection, try_view
+from oxide.runtime.host import ArgumentGuards, Guard, Launchable, Selection, try_view
 
 KEY = 0x0123456789ABCDEF
 INDEX_SITE = abi.FaultSite(
@@ -53,6 +53,10 @@ class Provider(Launchable):
             )
             self.images[signature, device] = Selection(image)
         return self.images[signature, device]
+
+    def guard_arguments(self, signature, args, kwargs):
+        leaves = tuple(Guard("leaf", type(arg), at) for at, arg in enumerate(args))
+        return ArgumentGuards(Guard("items", parts=leaves), Guard("dict"), args)
 
     def _param(self, position, spec):
         if spec is None:

@@ -276,3 +276,148 @@ def test_a_loop_keeps_its_memory_up_to_a_quarter_of_the_gpus(mocked):
         loop(60 << 30)
         assert 20 << 30 <= driver.pools[0].reserved < 21 << 30
     """)
+
+
+LIBRARY = """
+import ctypes, operator
+from oxide.runtime import abi
+from oxide.runtime.interop import adapters
+from oxide.runtime.interop.layout_guards import LayoutGuard, comparing
+from oxide.runtime.launching import submission
+from oxide.runtime.storage import Storage
+
+class Recording(MockDriver):
+    words, refuses = 1, False
+
+    def cuLaunchKernel(self, function, *rest):
+        if self.refuses:
+            raise RefusedError("LAUNCH_OUT_OF_RESOURCES")
+        super().cuLaunchKernel(function, *rest)
+        first = ctypes.c_void_p.from_address(rest[-2]).value
+        self.packed = struct.unpack(f"{self.words}q", ctypes.string_at(first, 8 * self.words))
+
+class Library(Storage):
+    has_current_stream, handle, can_record, events = True, 0, True, []
+    current_handle = lambda self: self.handle
+    library_queue = lambda self: self.device._backend.queue_for(self.handle)
+    mark_written = lambda self, owner: self.events.append(("write", owner))
+    write_marker = lambda self, _: lambda owners: [*map(self.mark_written, owners)]
+
+    def record_stream(self, owner, queue):
+        if self.handle:
+            self.events.append(("record", owner))
+        return self.can_record or not self.handle
+
+class Tensor:
+    def __init__(self):
+        self.memory = rt.view(rt.empty(4, "i4"))
+        self.address = self.memory.address
+
+def view_of(x):
+    return rt.ArrayView(x.address, x.memory._layout, library, x)
+
+driver = Recording()
+library = Library(rt.default_device())
+adapters._adapters[Tensor] = view_of
+same_layouts = comparing(operator.attrgetter("memory._layout"))
+adapters._LAYOUT_GUARDS[view_of] = LayoutGuard(".address", same_layouts, True)
+general, submit = [], submission.submit
+submission.submit = lambda *args: general.append(1) or submit(*args)
+
+def ways(kernel, *arrays):
+    routine = rt.Routine(arrays)
+    routine.launch(kernel[1, 4], *routine.views)
+    routine.finish()
+    prepared = kernel[1, 4].prepare(*arrays)
+    return {
+        "call": lambda: kernel[1, 4](*arrays),
+        "prepare": lambda: prepared(*map(rt.view, arrays)),
+        "routine": lambda: routine.repeat_if_usual(arrays) is None and routine.repeat(arrays),
+        "bind": kernel[1, 4].bind(*arrays),
+    }
+"""
+
+
+def test_fast_paths_pack_what_the_general_path_does(mocked):
+    script = """
+        echo, driver.words = kernels.echo(), 8
+        for make in Tensor, lambda: rt.empty(4, "i4"):
+            for number in range(4):
+                out, x = make(), make()
+                echo[1, 4, 0](out, number, x)  # An explicit stream takes the general path.
+                expected, driver.packed, general[:] = driver.packed, None, []
+                addresses = rt.view(out).address, rt.view(x).address
+                assert expected[1:] == (addresses[0], 4, 4, number, addresses[1], 4, 4)
+                echo[1, 4](out, number, x)
+                assert (driver.packed, general) == (expected, [])
+        assert [len(plans) for plans in echo._plans.values()] == [2]
+        echo.describe_call = None
+        echo[1, 4](x, -5, out)
+        assert driver.packed[4] == -5
+    """
+    mocked(LIBRARY + dedent(script))
+
+
+@pytest.mark.parametrize("way", ["call", "prepare", "routine", "bind"])
+def test_fast_paths_follow_the_current_stream_of_a_library(mocked, way):
+    script = f"""
+        x, out = Tensor(), Tensor()
+        run = ways(kernels.increment(), x, out)[{way!r}]
+        run(), run()
+        for handle in 0, driver.foreign_stream(driver.primaries[0]).cuda_stream, 0:
+            library.handle, library.events[:], driver.work[:], general[:] = handle, [], [], []
+            run()
+            recorded = [("record", x), ("record", out)] if handle else []
+            assert library.events == [*recorded, ("write", out)]
+            ((_, stream, _),) = driver.did("launch", "wait")
+            assert (stream.name, general) == (handle or "legacy", [])
+        in_thread("new", run)  # It has no current context yet.
+        assert len(driver.did("launch")) == 2
+
+        driver.work[:] = []
+        with rt.Stream():
+            run()
+        kinds = [kind for kind, *_ in driver.did("launch", "wait")]
+        assert kinds == ["wait", "launch", "wait"], kinds
+        with rt.capture() as graph:
+            run()
+            assert len(driver.did("launch")) == 1
+        assert "1 step" in repr(graph)
+
+        driver.refuses = True
+        assert "OUT_OF_RESOURCES" in refusal(run)
+    """
+    mocked(LIBRARY + dedent(script))
+
+
+@pytest.mark.parametrize("way", ["call", "prepare", "routine", "bind"])
+def test_fast_paths_never_skip_a_wait(mocked, way):
+    script = f"""
+        x, out, side = rt.empty(4, "i4"), rt.empty(4, "i4"), rt.Stream()
+        run = ways(kernels.increment(), x, out)[{way!r}]
+        run(), run()
+        for scope, waits in (side, 2), (side, 0), (contextlib.nullcontext(), 1), (side, 1):
+            driver.work[:] = []
+            with scope:
+                run()
+            kinds = [kind for kind, *_ in driver.did("launch", "wait")]
+            assert kinds == ["wait"] * waits + ["launch"], kinds
+    """
+    mocked(LIBRARY + "import contextlib\n" + dedent(script))
+
+
+def test_a_repeated_launch_encodes_each_tma_descriptor_once(mocked):
+    script = """
+        encoded = []
+        def encode(dtype, rank, address, *rest):
+            encoded.append(ctypes.create_string_buffer(struct.pack("q", address), 128))
+            return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(encoded[-1]))
+        driver.cuTensorMapEncodeTiled = encode
+        maps = (abi.TensorMapParam(0, (0,), (4,), 0),)
+        kernel, arrays = kernels.provider(lambda *_: b"", ["mut"], maps=maps), [Tensor(), Tensor()]
+        for x in arrays * 3:
+            kernel[1, 4](x)
+            assert driver.packed == (x.address,)
+        assert (len(encoded), len(kernel._plans)) == (2, 1)
+    """
+    mocked(LIBRARY + dedent(script))

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import oxide.runtime as rt
-from oxide.runtime.host import ArgumentGuards, Guard
 from oxide.runtime.interop import adapters
 from oxide.runtime.interop.layout_guards import LayoutGuard, comparing
 from oxide.runtime.launching import submission
@@ -74,8 +73,6 @@ def tensor(monkeypatch):
 
 
 def call_of(kernel, x, out):
-    leaves = Guard("items", parts=(Guard("leaf", Tensor, 0), Guard("leaf", Tensor, 1)))
-    kernel.guard_arguments = lambda _, args, kwargs: ArgumentGuards(leaves, Guard("dict"), args)
     for _ in range(2):
         kernel.over(4)(x, out)
     ((fast_path,),) = kernel._plans.values()

@@ -1,4 +1,4 @@
-"""`ox.fingerprint`: equal keys only for what no kernel could tell apart."""
+"""`ox.fingerprint` and argument guards: they confuse nothing that a kernel could tell apart."""
 
 import dataclasses
 import enum
@@ -14,6 +14,10 @@ import pytest
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.runtime.launching.fast_path import compile_plan
+from oxide.runtime.launching.plan import Plan
+
+pytestmark = pytest.mark.filterwarnings("error::SyntaxWarning")
 
 
 @dataclasses.dataclass
@@ -98,3 +102,49 @@ def test_what_no_kernel_takes_is_refused():
     for value in endless, {1}, object():
         with pytest.raises(TypeError, match="cannot be passed to a kernel"):
             ox.fingerprint(lambda value=value: value)
+
+
+@ox.kernel
+def takes(a=0, b: ox.Const = 0, *rest, **named): ...
+
+
+def assert_guards_agree_with_signatures(calls):
+    signatures = [takes.describe_call(*call)[0] for call in calls]
+    for example, signature in zip(calls, signatures, strict=True):
+        guards = takes.guard_arguments(signature, *example)
+        passes = compile_plan(Plan((guards.args, guards.kwargs), guards.defaults))
+        assert passes(*example)
+        for call, other in zip(calls, signatures, strict=True):
+            assert other == signature or not passes(*call), (example, call)
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_argument_guards_pass_only_calls_of_one_signature(hold):
+    assert_guards_agree_with_signatures([((hold(value),), {}) for value in VALUES])
+
+
+def test_argument_guards_tell_constants_and_ways_of_calling_apart():
+    constants = [value for value in VALUES if type(value) not in (list, dict)]
+    constants += Frozen(0.0), Frozen(-0.0), (0.0,), (-0.0,), frozenset({1}), frozenset({1.0})
+    calls = [((), {"b": value}) for value in constants]
+    calls += [((1,) * count, {}) for count in range(5)]
+    calls += [((), named) for named in ({"a": 1.0}, {"x": 1, "y": 1}, {"y": 1, "x": 1}, {"x": 1})]
+    assert_guards_agree_with_signatures(calls)
+
+
+def test_argument_guards_notice_what_is_added_or_deleted():
+    class Slotted:
+        __slots__ = ("x",)
+
+    def closure(is_bound):
+        if is_bound:
+            x = 1
+        return lambda: x
+
+    bare, full, extended = Slotted(), Slotted(), Scale(1)
+    full.x = extended.extra = 1
+    assert_guards_agree_with_signatures([((Scale(1),), {}), ((extended,), {})])
+    for complete, partial in (full, bare), (closure(True), closure(False)):
+        assert takes.guard_arguments(takes.describe_call((partial,), {})[0], (partial,), {}) is None
+        guards = takes.guard_arguments(takes.describe_call((complete,), {})[0], (complete,), {})
+        assert compile_plan(Plan([guards.args]))((partial,)) is None

@@ -59,7 +59,7 @@ def test_a_routine_keeps_no_array_that_was_reached_by_name():
     with rt.check():
         routine.repeat([rt.zeros(2, "i4")])
     names.table = None
-    launch._kernel._variants.clear()
+    launch._kernel._specializations.clear()
     rt.synchronize()
     gc.collect()
     assert alive() is None

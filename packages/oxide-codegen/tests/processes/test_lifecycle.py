@@ -19,7 +19,7 @@ last_words = []
 atexit.register(lambda: [say() for say in last_words])  # Runs after any handler of Oxide's.
 
 import numpy as np, oxide.lang as ox, oxide.runtime as rt
-from oxide.codegen.jit import compilation, variants
+from oxide.codegen.jit import dispatcher, specialization
 
 warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning)
 
@@ -111,7 +111,7 @@ def test_a_fork_while_another_thread_is_inside_the_compiler(run):
                 inside.set()
                 forking.wait()
 
-        pause_in(variants, "translate")
+        pause_in(dispatcher, "translate")
         for value, work in enumerate([filled, filled, hold_llvm]):
             if value == 1:
                 pause_in(llvm.JITLibraryBuilder, "link")
@@ -155,7 +155,7 @@ def test_exit_is_clean_with_daemon_threads_at_work(run):
         # LLVM aborts now and then if it is torn down under a thread, so the exit must wait.
         def compile_slowly():
             last.wait()
-            with compilation.compiling():
+            with specialization.compiling():
                 inside.set()
                 time.sleep(0.5)
                 print("waited for")

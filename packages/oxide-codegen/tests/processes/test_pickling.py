@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
-from oxide.codegen.jit import variants
+from oxide.codegen.jit import dispatcher
 
 cloudpickle = pytest.importorskip("cloudpickle")
 
@@ -153,8 +153,8 @@ def sent(library):
 
 @pytest.fixture
 def translations(monkeypatch):
-    calls, translate = [], variants.translate
-    monkeypatch.setattr(variants, "translate", lambda *a: calls.append(a) or translate(*a))
+    calls, translate = [], dispatcher.translate
+    monkeypatch.setattr(dispatcher, "translate", lambda *a: calls.append(a) or translate(*a))
     return calls
 
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from oxide.codegen.jit.tuning import progress, timing
+from oxide.codegen.jit.tuning import timing
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("OXIDE_TUNING_DIR", str(tmp_path / "tunings"))
-    monkeypatch.setattr(progress, "clock", lambda: 0.0)
+    monkeypatch.setattr(timing, "clock", lambda: 0.0)
     return tmp_path / "tunings"
 
 

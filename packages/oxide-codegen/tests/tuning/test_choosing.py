@@ -14,7 +14,7 @@ import pytest
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.codegen.jit.tuning import progress, scratch, trials
+from oxide.codegen.jit.tuning import scratch, timing, tuner
 
 pytestmark = pytest.mark.usefixtures("stopwatch")
 
@@ -266,7 +266,7 @@ def test_a_capture_takes_the_first_until_there_is_a_tuning():
 
 def test_another_librarys_capture_is_not_waited_for(monkeypatch):
     queue = types.SimpleNamespace(is_capturing=lambda: True)
-    monkeypatch.setattr(trials, "choose_queue", lambda *_: queue)
+    monkeypatch.setattr(tuner, "choose_queue", lambda *_: queue)
     with pytest.warns(RuntimeWarning, match="in a capture"):
         assert chosen(tags()) == 1
 
@@ -300,7 +300,7 @@ def test_threads_share_one_tuning(stopwatch):
 def test_progress_shows_only_when_slow(monkeypatch, capsys):
     chosen(tags())
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(progress, "clock", itertools.count(step=5).__next__)
+    monkeypatch.setattr(timing, "clock", itertools.count(step=5).__next__)
     chosen(tags(), 100)
     lines = capsys.readouterr().err.splitlines()
     assert lines[0] == "oxide: tuning mark: compiling 1 of 2"

@@ -14,7 +14,7 @@ import pytest
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen import cache
-from oxide.codegen.jit.tuning import store
+from oxide.codegen.jit.tuning.results import load
 
 FIXTURE = Path(__file__).with_name("version-1.json")
 PAGE = Path(__file__).parents[4] / "docs/tuning.md"
@@ -38,7 +38,7 @@ def tune(tuned=None, **place):
 
 def test_version_1_opens_whole():
     configs = [{"STEP": 1, "block": 64}, {"STEP": 4, "block": 64}, {"STEP": 4, "block": 2048}]
-    tuning = store.load(FIXTURE, "5d0f1c6e9a7b4c21b3e8f04a6d92c7e1", configs)
+    tuning = load(FIXTURE, "5d0f1c6e9a7b4c21b3e8f04a6d92c7e1", configs)
     assert (tuning.kernel, tuning.device) == ("row_sums", "NVIDIA H100 80GB HBM3")
     assert tuning.sizes == {"x": (1024, 512), "out": (1024,)}
     assert [trial.seconds for trial in tuning.trials] == [4.1e-05, 2.5e-05, None]

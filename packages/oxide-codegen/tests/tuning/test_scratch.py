@@ -107,7 +107,7 @@ def test_stand_ins_keep_layout_alignment_and_overlap(place):
     views = [whole[1:, 1::2].T, whole[::-1, 3], whole[2].broadcast_to((3, 8))]
     expected = [values[1:, 1::2].T, values[::-1, 3], np.broadcast_to(values[2], (3, 8))]
     scratch = Scratch(views, {0}, {1}, rt.default_device())
-    copies = [scratch.stand_in(view) for view in views]
+    copies = [scratch.substitute(view) for view in views]
     assert len({copy.address - view.address for copy, view in zip(copies, views, strict=True)}) == 1
     for copy, view, content in zip(copies, views, expected, strict=True):
         assert (copy.strides, copy.address % 256) == (view.strides, view.address % 256)

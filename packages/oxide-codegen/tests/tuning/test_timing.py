@@ -7,7 +7,7 @@ import pytest
 
 import oxide.runtime as rt
 from oxide.codegen.jit.tuning import timing
-from oxide.codegen.jit.tuning.progress import Progress
+from oxide.codegen.jit.tuning.timing import Progress
 
 
 class Chip:

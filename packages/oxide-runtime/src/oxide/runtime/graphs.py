@@ -1,4 +1,4 @@
-"""Recording launches and copies once, to replay them with little work for the host."""
+"""Records launches and copies once, and replays them as a CUDA graph with little host time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -48,7 +48,7 @@ class Graph:
         elif self._steps:
             queue = choose_queue(self._steps[0].device, self._uses, as_stream(stream))
             for step in self._steps if CHECKING.get() else self._fused:
-                if step.run is None:  # Otherwise that marks them.
+                if step.run is None:  # Otherwise `run` marks the written arrays.
                     for view, written in step.uses:
                         if written:
                             view._mark_written()
@@ -71,7 +71,7 @@ class Graph:
         self._versions += [(read, read()) for read in readers if read is not None]
 
     def _complete(self) -> None:
-        # Our own work changes no version until it is replayed.
+        # Recorded work bumps no tensor's version until a replay, so any change is PyTorch's.
         if any(read() != version for read, version in self._versions):
             raise CaptureError(
                 "a tensor that the graph uses was changed in place during the capture, by an "

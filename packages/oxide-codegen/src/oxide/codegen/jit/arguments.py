@@ -49,16 +49,16 @@ def spec(dtype: DTypeLike, ndim: int = 1, *, order: Literal["C", "F"] | None = N
 
 
 def is_fixed_function(function: FunctionType) -> bool:
-    """Whether it is one of the language's or a library's own, and so part of the signature."""
+    """Whether it is an intrinsic or a trusted library's function, which is keyed by identity."""
     is_library = is_trusted(function.__module__) and not function.__closure__
     return is_library or handler_of(function) is not None
 
 
 def fingerprint(value: Any) -> tuple[Hashable, list[Any]]:
-    """A key for all that a kernel would get in `value` but its arrays, and those arrays in order.
+    """A key for everything in `value` except its arrays, and a list of those arrays.
 
-    Two values have equal keys only if they are built alike, of the same code and constants, and
-    of numbers with the same types and bits. So a new closure over other arrays has the same key.
+    Two values have equal keys only if they have the same structure, code and constants, and
+    numbers of the same types and bits. So a new closure over other arrays has the same key.
     What a function reaches by name is not in the key.
 
     Raises:
@@ -66,11 +66,11 @@ def fingerprint(value: Any) -> tuple[Hashable, list[Any]]:
     """
     key: list[Any] = []
     arrays: list[Any] = []
-    _note((value,), key, arrays, ())
+    _flatten((value,), key, arrays, ())
     return tuple(key), arrays
 
 
-def _note(
+def _flatten(
     values: Iterable[Any], key: list[Any], arrays: list[Any], within: tuple[int, ...]
 ) -> None:
     """Visits what `CallReader.split` does, but makes a flat key, which is quicker to hash."""
@@ -82,9 +82,9 @@ def _note(
             key += cls, _bits(value)
         elif cls is tuple:
             key += cls, len(value)
-            _note(value, key, arrays, within)
+            _flatten(value, key, arrays, within)
         elif cls is FunctionType:
-            _note_function(unobserved(value), key, arrays, within)
+            _flatten_function(unobserved(value), key, arrays, within)
         elif cls in KINDS:
             key += cls, value.tobytes()
         elif try_view(value) is not None:
@@ -99,10 +99,10 @@ def _note(
         else:
             parts = take_apart(value)[2]
             key += cls, tuple(map(constant_key, parts) if cls is dict else parts)
-            _note(parts.values(), key, arrays, (*within, id(value)))
+            _flatten(parts.values(), key, arrays, (*within, id(value)))
 
 
-def _note_function(
+def _flatten_function(
     function: FunctionType, key: list[Any], arrays: list[Any], within: tuple[int, ...]
 ) -> None:
     if id(function) in within or is_fixed_function(function):
@@ -111,4 +111,4 @@ def _note_function(
     key += FunctionType, ByIdentity(function.__code__), ByIdentity(function.__globals__)
     cells = map(cell_contents, function.__closure__ or ())
     parts = *cells, function.__defaults__, function.__kwdefaults__
-    _note(parts, key, arrays, (*within, id(function)))
+    _flatten(parts, key, arrays, (*within, id(function)))

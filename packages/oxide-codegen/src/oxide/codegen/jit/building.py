@@ -1,4 +1,4 @@
-"""Compiles kernels ahead of time, into a file that needs only the runtime."""
+"""`ox.build`: compiles kernels ahead of time, into a bundle that needs only the runtime."""
 
 import dataclasses
 import os
@@ -7,22 +7,35 @@ from pathlib import Path
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.jit.compilation import compiling, translate, without_frames
-from oxide.codegen.jit.publishing import publish
-from oxide.codegen.jit.shape_guards import Example
-from oxide.codegen.jit.specialization import Specialization
-from oxide.codegen.jit.stored_signatures import fast_nodes, general_nodes, stored_nodes
-from oxide.codegen.jit.variants import Kernel
+from oxide.codegen.jit.arguments import Spec
+from oxide.codegen.jit.dispatcher import Kernel
+from oxide.codegen.jit.parameters import Parameters
+from oxide.codegen.jit.specialization import (
+    Example,
+    Specialization,
+    compiling,
+    translate,
+    without_frames,
+)
 from oxide.codegen.ptx.tools import assemble
 from oxide.codegen.target import Target
 from oxide.runtime import BundleError
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.cpu_entry import host_platform
-from oxide.runtime.abi.signature import Node
-from oxide.runtime.bundles.contents import Signature, StoredKernel, Variant
-from oxide.runtime.bundles.manifest import read_bundle, write_bundle
-from oxide.runtime.bundles.parameters import write_parameters
-from oxide.runtime.bundles.snapshots import Snapshot, stored_spec, take_snapshot
+from oxide.runtime.abi.signature import Compound, Fixed, Node
+from oxide.runtime.bundles.manifest import (
+    BuiltSignature,
+    Snapshot,
+    StoredKernel,
+    Variant,
+    read_bundle,
+    stored_spec,
+    take_snapshot,
+    write_bundle,
+)
+from oxide.runtime.bundles.signatures import stored_signature, write_parameters
+from oxide.runtime.calls.numbers import number_type
+from oxide.runtime.calls.reader import VARIADIC
 from oxide.runtime.host import try_view
 
 
@@ -57,7 +70,7 @@ def build(
         read_bundle(data)
     except BundleError as error:
         raise BundleError(f"cannot build {os.fspath(path)}: {error}") from None
-    publish(Path(path), data)
+    write_atomically(Path(path), data)
 
 
 def _targets(names: Sequence[str]) -> list[Target]:
@@ -99,7 +112,7 @@ class _Builder:
 
     def __init__(self, targets: Sequence[Target], cubins: bool) -> None:
         self._targets, self._cubins = targets, cubins
-        # Holding each array keeps its identity from being used again.
+        # By `id`. Each entry holds its array, so that the `id` cannot be reused.
         self._snapshots: dict[int, tuple[Any, Snapshot]] = {}
 
     def kernel(self, kernel: Kernel, signatures: Sequence[Any]) -> StoredKernel:
@@ -108,7 +121,7 @@ class _Builder:
         for nodes in dict.fromkeys(general_nodes(parameters, each) for each in signatures):
             stored = stored_nodes(parameters, nodes)
             variants = (v for t in self._targets for v in self._variants(kernel, nodes, t))
-            built.append(Signature(stored, tuple(variants)))
+            built.append(BuiltSignature(stored, tuple(variants)))
         return StoredKernel(parameters, kernel.block, kernel.cluster, tuple(built))
 
     def _variants(
@@ -148,3 +161,95 @@ class _Builder:
 def _snapshot_spec(value: Any) -> ArraySpec | None:
     view = try_view(value)
     return None if view is None else stored_spec(view.dtype, view.shape)
+
+
+def general_nodes(parameters: Parameters, signature: Any) -> tuple[Node, ...]:
+    """The signature that assumes only the layout that each `spec` demands. Raises `TypeError`."""
+    if type(signature) is not tuple and not isinstance(signature, Mapping):
+        raise TypeError(
+            f"a signature of kernel {parameters.kernel} is a tuple of its arguments, or a dict of"
+            f" them by name, not {signature!r}; write {{{parameters.kernel}: [(first, second)]}}"
+        )
+    args, kwargs = (signature, {}) if type(signature) is tuple else ((), dict(signature))
+    bound = parameters.bind(args, kwargs)
+    given = set(bound.arguments)
+    # A class such as `ox.f32` stands for a number, except as a `Const` or as a default.
+    numeric = [
+        parameter.name in given and declared.form != "constant"
+        for parameter, declared in zip(parameters.parameters, parameters.declarations, strict=True)
+    ]
+    for parameter, is_numeric in zip(parameters.parameters, numeric, strict=True):
+        if is_numeric and parameter.kind not in VARIADIC:
+            bound.arguments[parameter.name] = _sample(bound.arguments[parameter.name])
+    nodes, leaves = parameters.describe(bound.args, bound.kwargs)
+    arrays = (leaf for leaf in leaves if not _is_number(leaf))
+
+    def general(node: Node, is_numeric: bool) -> Node:
+        if isinstance(node, ArraySpec):
+            return node if isinstance(next(arrays), Spec) else ArraySpec(node.dtype, node.ndim)
+        if isinstance(node, Fixed):
+            is_class = is_numeric and _sample(node.value) is not node.value
+            return parameters.split(_sample(node.value), []) if is_class else node
+        if not isinstance(node, Compound):
+            return node
+        parts = tuple(general(part, is_numeric) for part in node.parts)
+        return _in_declared_order(node._replace(parts=parts))
+
+    return tuple(map(general, nodes, numeric))
+
+
+def fast_nodes(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+    """The same signature for the common arrays: contiguous, aligned, and indexed in 32 bits."""
+
+    def fast(node: Node) -> Node:
+        if isinstance(node, Compound):
+            return node._replace(parts=fast_nodes(node.parts))
+        if not isinstance(node, ArraySpec):
+            return node
+        unit_axis = node.ndim - 1 if node.unit_axis is None and node.ndim else node.unit_axis
+        return node._replace(unit_axis=unit_axis, aligned=True, narrow=True)
+
+    return tuple(map(fast, nodes))
+
+
+def stored_nodes(parameters: Parameters, nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+    """Raises `TypeError`, naming the parameter, for an argument that a bundle cannot describe."""
+    try:
+        return stored_signature(parameters, nodes)
+    except TypeError as error:
+        raise TypeError(f"{error}; build a kernel that reaches it by name instead") from None
+
+
+def _sample(value: Any) -> Any:
+    number = number_type(value) if isinstance(value, type) else None
+    return value if number is None else number.cls(0)
+
+
+def _is_number(leaf: Any) -> bool:
+    return leaf.array is None if isinstance(leaf, Spec) else number_type(type(leaf)) is not None
+
+
+def _in_declared_order(node: Compound) -> Compound:
+    """Put a dataclass's fields in declared order, which is how a loaded kernel passes them."""
+    if node.form != "mutable" or not dataclasses.is_dataclass(node.facts):
+        return node
+    parts = dict(zip(node.names, node.parts, strict=True))
+    declared = [field.name for field in dataclasses.fields(node.facts) if field.name in parts]
+    parts = {name: parts[name] for name in declared} | parts
+    return node._replace(names=tuple(parts), parts=tuple(parts.values()))
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace a file, so that a concurrent reader sees all of the old content or all of the new."""
+    draft = path.parent / f".{os.urandom(8).hex()}.draft"
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()

@@ -19,8 +19,8 @@ from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.primitives.foreign import as_declared
 from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.jit.compilation import array_spec, compiling, translate
-from oxide.codegen.jit.prototype import Prototype, read_prototype
+from oxide.codegen.jit.externs import Prototype, read_prototype
+from oxide.codegen.jit.specialization import array_spec, compiling, translate
 from oxide.codegen.llvm.plan import make_plan
 from oxide.codegen.target import Target
 from oxide.runtime.abi import ARCHITECTURES, ArraySpec

@@ -1,18 +1,23 @@
-"""Reads a kernel's annotations, and turns each call into a signature for the frontend."""
+"""A kernel's parameters: reads their annotations, and turns each call into a signature."""
 
+import ast
+import functools
 import inspect
 import typing
 from collections import ChainMap
 from types import FunctionType, NoneType, UnionType
 from typing import Annotated, Any, TypeVar
 
+from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.declarations import Declared, declared_by
+from oxide.codegen.frontend.guards import Guards, cell_contents
 from oxide.codegen.frontend.markers import ACCESS, CONSTANT
 from oxide.codegen.frontend.numbers.kinds import KINDS
 from oxide.codegen.frontend.signature import Argument
+from oxide.codegen.frontend.source.finder import find_definition
 from oxide.codegen.frontend.source.instrumentation import unobserved
-from oxide.codegen.jit.annotations import evaluated
 from oxide.codegen.jit.arguments import CONSTANT_TYPES, Spec, is_fixed_function
+from oxide.codegen.jit.decorators import evaluated
 from oxide.runtime.abi import Access, ArraySpec, as_dtype, from_torch
 from oxide.runtime.abi.signature import Fixed, Node
 from oxide.runtime.calls.reader import VARIADIC, CallReader, Declaration, Parts, take_apart
@@ -66,7 +71,7 @@ class Parameters(CallReader):
 
 
 class WrapperParameters(Parameters):
-    """Those of a function whose wrapper looks into its `*args` or `**kwargs`.
+    """The parameters of a function whose wrapper inspects its `*args` or `**kwargs`.
 
     A signature has one more node: the count of positional arguments, and the keywords.
     """
@@ -121,8 +126,85 @@ def _declare(annotation: Any, variables: dict[str, TypeVar]) -> Declaration:
 
 
 def _name(variable: TypeVar, variables: dict[str, TypeVar]) -> str:
-    """Two modules may each have a variable called `T`."""
+    """A unique name for a type variable, since two modules may each have one called `T`."""
     name = variable.__name__
     while variables.setdefault(name, variable) is not variable:
         name += "'"
     return name
+
+
+class CurrentParameters:
+    """A function's parameters, which are read again if its code or its defaults are replaced."""
+
+    def __init__(self, function: FunctionType, scope: dict[str, Any]) -> None:
+        self._function, self._scope = function, scope
+        self._state = self._read()
+
+    def get(self) -> Parameters:
+        guards, parameters = self._state
+        return parameters if guards.hold() else self.guarded()[1]
+
+    def guarded(self) -> tuple[Guards, Parameters]:
+        """The parameters, after guards that hold for as long as they are current."""
+        if not self._state[0].hold():
+            self._state = self._read()
+        return self._state
+
+    def _read(self) -> tuple[Guards, Parameters]:
+        guards, function = Guards(), self._function
+        declaring = inspect.unwrap(function, stop=_has_own_parameters)
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            guards.attribute(declaring, name)
+        for name in getattr(declaring, "__kwdefaults__", None) or ():
+            guards.item(declaring.__kwdefaults__, name)
+        looking = inspect.unwrap(function, stop=lambda f: f is declaring or _inspects_call(f))
+        reader = Parameters if looking is declaring else WrapperParameters
+        if hasattr(declaring, "__wrapped__"):
+            function = _with_signature(function, inspect.signature(declaring, follow_wrapped=False))
+        return guards, reader(function, self._scope)
+
+
+def _has_own_parameters(wrapper: Any) -> bool:
+    """Whether a wrapper's parameters or defaults differ from the wrapped function's."""
+    if type(wrapper) is not FunctionType or unobserved(wrapper) is not wrapper:
+        return False
+    own = inspect.signature(wrapper, follow_wrapped=False).parameters.values()
+    wrapped = inspect.signature(wrapper).parameters
+    if len(own) != len(wrapped) and not any(one.kind in VARIADIC for one in own):
+        return True
+    optional = (one for one in own if one.default is not one.empty)
+    return any(
+        one.name not in wrapped or wrapped[one.name].default is not one.default for one in optional
+    )
+
+
+def _inspects_call(wrapper: Any) -> bool:
+    """Whether a wrapper does more with `*args` or `**kwargs` than forward both."""
+    if type(wrapper) is not FunctionType or unobserved(wrapper) is not wrapper:
+        return False
+    try:
+        definition = find_definition(wrapper.__code__, wrapper.__globals__)
+    except CompileError:  # Compiling the kernel reports this, with its location.
+        return False
+    spec = definition.arguments
+    rest = [one.arg for one in (spec.vararg, spec.kwarg) if one]
+    captured = map(cell_contents, wrapper.__closure__ or ())
+    cells = zip(wrapper.__code__.co_freevars, captured, strict=True)
+    wrapped = [name for name, value in cells if value is vars(wrapper)["__wrapped__"]]
+    ending = [mark + one.arg for mark, one in (("*", spec.vararg), ("**", spec.kwarg)) if one]
+
+    def passes_on(call: ast.Call) -> bool:
+        given = [ast.unparse(one) for one in (*call.args, *call.keywords)]
+        return ast.unparse(call.func) in wrapped and given[len(definition.positional) :] == ending
+
+    nodes = [node for statement in definition.body for node in ast.walk(statement)]
+    calls = sum(isinstance(node, ast.Call) and passes_on(node) for node in nodes)
+    return sum(isinstance(node, ast.Name) and node.id in rest for node in nodes) > calls * len(rest)
+
+
+def _with_signature(function: FunctionType, signature: inspect.Signature) -> Any:
+    @functools.wraps(function)
+    def stand_in() -> None: ...
+
+    vars(stand_in)["__signature__"] = signature
+    return stand_in

@@ -1,4 +1,4 @@
-"""A kernel pickles as a function would: by name if it can, else by value with its text."""
+"""A kernel pickles as a function would: by name if possible, else by value with its source."""
 
 import contextlib
 import copyreg
@@ -31,8 +31,8 @@ class Picklable:
             function, options, _annotation_scope(function, scope), weakref.ref(self)
         )
 
-        # `__reduce__` is not told who is pickling. So it gives this function, which the pickler
-        # sends by name or by value, as it would have the undecorated one.
+        # `__reduce__` is not told who is pickling. So it returns this proxy, which the pickler
+        # sends by name or by value, just as it would send the undecorated function.
         def handle() -> None: ...
 
         handle.__module__ = function.__module__
@@ -44,7 +44,7 @@ class Picklable:
         if not is_named(self._handle):
             # In two steps, since the function may lead back to the kernel.
             return copyreg.__newobj__, (type(self),), self._recipe  # type: ignore[attr-defined]
-        if int(protocol) < 4:  # These cannot name an attribute of the kernel without the kernel.
+        if int(protocol) < 4:  # These protocols cannot pickle a dotted name without its parent.
             return self._recipe.function.__qualname__
         # A function that is passed to the kernel may be travelling beside it, by value.
         spare = (
@@ -115,7 +115,7 @@ def _from_handle(cls: type[Picklable], handle: FunctionType, sent: tuple[texts.T
 
 
 def _annotation_scope(function: FunctionType, scope: dict[str, Any]) -> dict[str, Any]:
-    """What annotations that are strings name, which a function does not take along."""
+    """The objects that string annotations refer to, which a pickled function does not include."""
     function, found = inspect.unwrap(function), {}
     annotations = getattr(function, "__annotations__", {})
     generics = {one.__name__: one for one in getattr(function, "__type_params__", ())}
@@ -147,7 +147,7 @@ def _texts_reached(function: FunctionType) -> set[texts.Text]:
 
 
 def _functions_reached(function: FunctionType) -> Iterator[FunctionType]:
-    """Those that are pickled by value along with `function`."""
+    """The functions that are pickled by value along with `function`."""
     pending: list[Any] = [function]
     seen: dict[int, Any] = {}
     for value in pending:

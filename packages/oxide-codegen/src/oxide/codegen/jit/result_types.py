@@ -10,7 +10,7 @@ from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES, kind_of
 from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type
-from oxide.codegen.jit.decorator import kernel
+from oxide.codegen.jit.dispatcher import kernel
 from oxide.runtime.abi import as_dtype
 from oxide.runtime.abi.signature import is_named_tuple
 

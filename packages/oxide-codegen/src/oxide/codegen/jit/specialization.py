@@ -1,34 +1,132 @@
-"""One kernel, compiled for one signature and target."""
+"""One kernel, compiled for one signature and target, and the shape guards of that code.
 
-from collections.abc import Sequence
+`x[i]` under `if i < len(y)` needs no bounds check if `x` is no shorter than `y`. The compiler
+assumes such a fact if it is true of the launch that it compiles for, the `Example`. The assumption
+is a *shape guard*, which every later launch must pass.
+"""
+
+import contextlib
+import gc
+import reprlib
+import threading
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from oxide import ir
 from oxide.codegen import checker, cpu, ptx
 from oxide.codegen.cache import cached
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend import evaluator
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import Guards, places_of
-from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES
-from oxide.codegen.jit.node_names import spelled
-from oxide.codegen.jit.shape_guards import Example, for_runtime
+from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES, type_of_dtype
+from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
-from oxide.ir.analysis import ShapeGuard
-from oxide.runtime import abi
-from oxide.runtime.abi.signature import Compound, Fixed
-from oxide.runtime.host import Geometry, Selection, compile_shape_guards
+from oxide.ir.analysis import Quantity, ShapeGuard
+from oxide.runtime import abi, host, process_locks
+from oxide.runtime.abi import ArrayParam, ArraySpec, Param
+from oxide.runtime.abi.signature import Compound, Fixed, Node
+from oxide.runtime.host import ArrayView, Geometry, Selection, compile_shape_guards, try_view
 from oxide.runtime.host_stack import on_deep_stack
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Hold the compiler's lock, and pause garbage collection, which would find little to free."""
+    with process_locks.compiler:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
+def translate(*arguments: Any) -> evaluator.Translation:
+    """Run the frontend, on another thread if this one's stack is too small."""
+    caller = threading.get_ident()
+
+    def attempt() -> tuple[evaluator.Translation, bool]:
+        return evaluator.translate(*arguments), threading.get_ident() == caller
+
+    translation, was_here = on_deep_stack(attempt)
+    # That thread saw its own values in any `threading.local`. If that matters, compile here.
+    return translation if was_here or translation.guards.hold() else attempt()[0]
+
+
+def without_frames(error: CompileError) -> CompileError:
+    """A copy of the error without the compiler's traceback, which would bury the message."""
+    return CompileError(error.problem, error.hint, error.location)
+
+
+def array_spec(value: Any) -> ArraySpec | None:
+    """Describes an array that a kernel reaches by name; `None` for any other object."""
+    described = try_view(value)
+    return None if described is None else described.spec
+
+
+_EXTENTS: dict[str, Literal["grid", "block"]] = {"grid_dim": "grid", "block_dim": "block"}
+
+
+class Example(NamedTuple):
+    """What is known of the launch that a kernel is compiled for."""
+
+    quantities: dict[Quantity, int]
+    is_large: bool = False
+
+
+def example_of(leaves: Sequence[Any], geometry: Geometry | None, any_shape: bool) -> Example:
+    numbers: list[int | None] = []
+    for leaf in leaves:
+        spec = leaf.spec if type(leaf) is ArrayView else leaf.array if type(leaf) is Spec else None
+        if spec is None:
+            numbers.append(int(leaf) if isinstance(leaf, int | np.integer) else None)
+        else:
+            unknown = [None] * spec.ndim
+            numbers += [None, *(unknown if any_shape or type(leaf) is Spec else leaf.shape)]
+            numbers += unknown
+    known: dict[Quantity, int] = {at: n for at, n in enumerate(numbers) if n is not None}
+    if geometry is None:
+        return Example(known)
+    for name, extent in _EXTENTS.items():
+        known |= {(name, axis): length for axis, length in enumerate(getattr(geometry, extent))}
+    return Example(known, geometry.is_large)
+
+
+def for_runtime(guards: Sequence[ShapeGuard], params: Sequence[Param]) -> list[host.ShapeGuard]:
+    """The guards in terms of a launch's leaves, where the IR numbers its machine parameters."""
+    quantities: dict[Quantity, host.Quantity] = {
+        (name, axis): host.Quantity(extent, axis=axis)
+        for name, extent in _EXTENTS.items()
+        for axis in range(3)
+    }
+    position = 0
+    for leaf, param in enumerate(params):
+        # An array is passed as its address, its lengths, then its strides.
+        ndim = param.spec.ndim if isinstance(param, ArrayParam) else 0
+        quantities[position] = host.Quantity("value", leaf)
+        quantities |= {
+            position + 1 + axis: host.Quantity("length", leaf, axis) for axis in range(ndim)
+        }
+        position += 1 + 2 * ndim
+    return [
+        host.ShapeGuard(tuple((quantities[term], factor) for term, factor in terms), constant)
+        for terms, constant in guards
+    ]
+
 
 _SEPARATOR = b"\0"
 
 
 class Specialization:
-    """A compiled variant of a kernel, with each stage of its compilation as text."""
+    """A kernel compiled for one signature and target, with the text of each compilation stage."""
 
     def __init__(
         self, translation: Translation, target: Target, options: Options, example: Example
@@ -39,7 +137,7 @@ class Specialization:
         self._launch_guards = for_runtime(self._shape_guards, translation.params)
         self._test_shapes = compile_shape_guards(self._launch_guards)
         self._rebuilds: list[Specialization] = []
-        """The same source and names, compiled for launches that broke the shape guards."""
+        """Builds of the same source and names, for launches that failed the shape guards."""
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)))
         plan = on_deep_stack(make_plan, kernel, target, slots)
         back_end = ptx if target.is_gpu else checker if target.is_checked else cpu
@@ -101,14 +199,14 @@ class Specialization:
         return fits and self._test_shapes(leaves, geometry)
 
     def _pinned_in(self, nodes: Sequence[Any]) -> tuple[int, ...]:
-        """Where arguments hold the very strings that the kernel compared by `is`."""
+        """Where the constants hold the string objects that the kernel compared by `is`."""
         if not self._pinned:
             return ()
         places = places_of(self._pinned, tuple(map(_keys, nodes)))
         return tuple(at for at, found in enumerate(places) if found)
 
     def _is_current(self, signature: Sequence[Any]) -> bool:
-        """Whether it suits the names as they are now, and a signature that equals its own."""
+        """Whether its staleness guards hold, and this signature has the same pinned strings."""
         if (
             self._pinned_at
             and self._pinned_in(signature[: len(self._arguments)]) != self._pinned_at
@@ -117,7 +215,7 @@ class Specialization:
         return self._guards.hold()
 
     def _covers(self, example: Example) -> bool:
-        """Whether it suits every launch that agrees with what is known."""
+        """Whether its shape guards hold for every launch that agrees with `example`."""
         holds = all(guard.holds(example.quantities) for guard in self._shape_guards)
         return holds and (self._example.is_large or not example.is_large)
 
@@ -150,7 +248,7 @@ class Specialization:
         return self._image.contract.shared_bytes
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{one.name}: {spelled(one.node)}" for one in self._arguments)
+        arguments = ", ".join(f"{one.name}: {format_node(one.node)}" for one in self._arguments)
         return f"<Specialization of {self._image.name}({arguments}) for {self.target}>"
 
 
@@ -184,3 +282,20 @@ def _site(translation: Translation, op: ir.Op) -> abi.FaultSite:
     return abi.FaultSite(
         place.file, place.line, place.function, exception, message, dtypes, arguments
     )
+
+
+def format_node(node: Node) -> str:
+    """As in `f32[:, ::1] aligned` for an array, `int` for a number, and `64` for a constant."""
+    if isinstance(node, ArraySpec):
+        axes = ", ".join("::1" if axis == node.unit_axis else ":" for axis in range(node.ndim))
+        return f"{type_of_dtype(node.dtype) or node.dtype}[{axes}]{' aligned' * node.aligned}"
+    if isinstance(node, Fixed):
+        return str(getattr(node.value, "__name__", None) or reprlib.repr(node.value))
+    if isinstance(node, Compound):
+        if node.form == "function":
+            name = node.facts[0].object.co_name
+        else:
+            name = node.facts.__name__ if node.facts else node.form
+        return f"{name}({', '.join(map(format_node, node.parts))})"
+    assert isinstance(node, type)
+    return str(KINDS.get(node, node.__name__))

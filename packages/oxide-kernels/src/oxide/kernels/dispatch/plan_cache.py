@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
     needs_no_grad: bool
     """One of its tensors requires grad, so that the call is refused in grad mode."""
     routine: rt.Routine
-    forms: Hashable
+    forms: tuple[Any, ...]
     """Each array's type, layout and device, and whether it requires grad."""
 
 

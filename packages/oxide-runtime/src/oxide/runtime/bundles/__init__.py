@@ -1,1 +1,1 @@
-"""Files of prebuilt kernels. Only `bundle.py` is imported before one is loaded."""
+"""Files of prebuilt kernels. For a quick start, only `bundle.py` is imported until one loads."""

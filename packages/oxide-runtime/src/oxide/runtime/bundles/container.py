@@ -12,7 +12,7 @@ VERSION = 1
 MAX_BYTES = 256 * 2**20
 _MAX_SECTIONS = 2**16
 
-# Like PNG's, it does not survive a transfer as text.
+# As in PNG, the line endings make a text-mode transfer corrupt the magic, where it is noticed.
 _MAGIC = b"\x89OXK\r\n\x1a\n"
 _HEADER = struct.Struct("<8sII32s")  # the magic, the version, the file's size, the checksum
 _SECTION = struct.Struct("<II")  # the sizes of the name and of the content, which follow

@@ -1,7 +1,16 @@
-"""Kernel images in the manifest. A launch trusts an image, so each is checked in full here."""
+"""Kernel images in a manifest, with the exceptions that they raise and the text that they print.
 
+A launch trusts an image, so each is validated in full here. Finding an exception's class imports
+nothing, and runs none of its code.
+"""
+
+import builtins
+import inspect
 import re
+import string
+import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,17 +20,28 @@ from oxide.runtime.abi import (
     ArrayParam,
     ArraySpec,
     Dim3,
+    FaultSite,
     KernelImage,
     LaunchContract,
     Param,
+    PrintFormat,
     PrintLog,
     ScalarParam,
     TensorMapParam,
     parameter_slots,
 )
-from oxide.runtime.bundles.dtypes import MAX_AXES, read_dtype, read_number_type, write_dtype
-from oxide.runtime.bundles.fields import Field
-from oxide.runtime.bundles.messages import read_format, read_site, write_format, write_site
+from oxide.runtime.abi.fault_record import MAX_VALUES
+from oxide.runtime.abi.image import ReportedArgument
+from oxide.runtime.bundles.values import (
+    MAX_AXES,
+    Field,
+    read_constant,
+    read_dtype,
+    read_number_type,
+    write_constant,
+    write_dtype,
+)
+from oxide.runtime.calls.numbers import number_type
 
 _MAX_PARAMS = 1024
 _SYMBOL = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -127,3 +147,139 @@ def _read_log(field: Field, params: Sequence[Param]) -> PrintLog:
     is_log = isinstance(log, ArrayParam) and log.spec == _LOG_SPEC
     field["position"].require(is_log, "must be that of an array of 64-bit words")
     return PrintLog(position, tuple(read_format(item) for item in field["formats"].items()))
+
+
+# A nested field, or a width or a precision that could exhaust memory.
+_UNSAFE_SPEC = re.compile(r"[{}]|\d{5}")
+
+
+def write_site(site: FaultSite) -> dict[str, Any]:
+    try:
+        arguments = site.arguments and [(k, _write_argument(part)) for k, part in site.arguments]
+    except TypeError:
+        arguments = None  # The class is still raised, with the arguments as its text.
+    return {
+        "file": site.file,
+        "line": site.line,
+        "function": site.function,
+        "exception": site.exception and write_exception(site.exception),
+        "message": site.message,
+        "values": [dtype.name for dtype in site.values],
+        "arguments": arguments,
+    }
+
+
+def read_site(field: Field) -> FaultSite:
+    exception, is_real = field["exception"].optional(read_exception) or (None, False)
+    numbers = [read_number_type(item, real=True) for item in field["values"].items(most=MAX_VALUES)]
+    samples = [number.dtype.type(0) for number in numbers]
+
+    def read_arguments(arguments: Field) -> tuple[tuple[str | None, Any], ...]:
+        rows = (item.row(2) for item in arguments.items())
+        return tuple((k.optional(Field.text), _read_argument(part, samples)) for k, part in rows)
+
+    arguments = field["arguments"].optional(read_arguments)
+    return FaultSite(
+        file=field["file"].text(),
+        line=field["line"].integer(),
+        function=field["function"].text(),
+        exception=exception,
+        message=_read_template(field["message"], samples),
+        values=tuple(number.dtype for number in numbers),
+        arguments=arguments if is_real else None,
+    )
+
+
+def write_format(format: PrintFormat) -> dict[str, Any]:
+    names = [number.name for number in map(number_type, format.values) if number]
+    return {"template": format.template, "values": names, "to_stderr": format.to_stderr}
+
+
+def read_format(field: Field) -> PrintFormat:
+    classes = tuple(read_number_type(item).cls for item in field["values"].items())
+    template = _read_template(field["template"], [cls(0) for cls in classes])
+    return PrintFormat(template, classes, field["to_stderr"].flag())
+
+
+def _write_argument(argument: Any) -> tuple[Any, ...]:
+    if type(argument) is tuple:
+        return "tuple", [_write_argument(item) for item in argument]
+    if isinstance(argument, ReportedArgument):
+        at = argument.positions
+        return "reported", at.start, at.stop, argument.template, argument.is_python
+    return "constant", write_constant(argument, objects=False)
+
+
+def _read_argument(field: Field, samples: Sequence[np.generic]) -> Any:
+    tag = field.items(1)[0].choice(("tuple", "reported", "constant"))
+    if tag == "tuple":
+        return tuple(_read_argument(item, samples) for item in field.row(2)[1].items())
+    if tag == "constant":
+        return read_constant(field.row(2)[1])
+    _, first, last, text, is_python = field.row(5)
+    start = first.integer(0, len(samples))
+    stop = last.integer(start, len(samples))
+    template = text.optional(lambda given: _read_template(given, samples[start:stop]))
+    field.require(template is not None or stop == start + 1, "must report one value")
+    return ReportedArgument(range(start, stop), template, is_python.flag())
+
+
+def _read_template(field: Field, samples: Sequence[Any]) -> str:
+    """A format string for values like `samples`, checked to access none of their attributes."""
+    template = field.text()
+    try:
+        for _, name, spec, _ in string.Formatter().parse(template):
+            if name or _UNSAFE_SPEC.search(spec or ""):
+                raise ValueError("a field has a name, or a width or a precision over 4 digits")
+        template.format(*samples)
+    except (TypeError, ValueError, IndexError) as error:
+        raise field.error(f"cannot format its values: {error}") from None
+    return template
+
+
+_BUILTINS = {
+    name: cls
+    for name, cls in vars(builtins).items()
+    if isinstance(cls, type) and issubclass(cls, BaseException)
+}
+
+
+def write_exception(cls: type[BaseException]) -> dict[str, Any]:
+    known = [base for base in cls.__mro__ if _BUILTINS.get(base.__name__) is base]
+    nearest = [base for base in known if sum(issubclass(other, base) for other in known) == 1]
+    bases = [base.__name__ for base in nearest]
+    return {"module": cls.__module__, "name": cls.__qualname__, "bases": bases}
+
+
+def read_exception(field: Field) -> tuple[type[BaseException], bool]:
+    """The class, and whether it is the real one rather than a stand-in."""
+    module, name = field["module"].text(), field["name"].text()
+    bases: Any = tuple(_BUILTINS[base.choice(_BUILTINS)] for base in field["bases"].items(1, 8))
+    found: Any = sys.modules.get(module)
+    for part in name.split(".", 16):
+        # Unlike `getattr`, this does not wake a lazy module.
+        found = inspect.getattr_static(found, part, None)
+    if issubclass(type(found), type) and all(issubclass(found, base) for base in bases):
+        return found, True
+    try:
+        return _stand_in(module, name, bases), False
+    except (TypeError, ValueError) as error:
+        raise field.error(f"is not an exception class: {error}") from None
+
+
+@cache
+def _stand_in(module: str, name: str, bases: Any) -> type[BaseException]:
+    members = {
+        "__module__": module,
+        "__qualname__": name,
+        # Pickling would otherwise import the module, to find the class by its name.
+        "__reduce__": lambda self: (_unpickled, (module, name, bases, self.args)),
+    }
+    return type(name.rpartition(".")[2], bases, members)
+
+
+def _unpickled(module: str, name: str, bases: Any, args: tuple[Any, ...]) -> BaseException:
+    cls = _stand_in(module, name, bases)
+    error = cls.__new__(cls)
+    error.args = args
+    return error

@@ -8,11 +8,16 @@ from typing import Any
 from oxide.runtime.abi import ArrayParam, KernelImage
 from oxide.runtime.backend import Device
 from oxide.runtime.bounded_cache import BoundedCache
-from oxide.runtime.bundles.contents import StoredKernel, Variant
-from oxide.runtime.bundles.layouts import implies, satisfies, spell_layout
-from oxide.runtime.bundles.matching import match, spell_signatures
+from oxide.runtime.bundles.manifest import StoredKernel, Variant, implies
+from oxide.runtime.bundles.selection import (
+    first_loadable,
+    format_layout,
+    format_signatures,
+    match,
+    runnable,
+    satisfies,
+)
 from oxide.runtime.bundles.signatures import has_object_constant, stored_signature
-from oxide.runtime.bundles.targets import first_loadable, runnable
 from oxide.runtime.calls.guards import ArgumentGuards, guard_call
 from oxide.runtime.calls.numbers import converted
 from oxide.runtime.commands import Geometry
@@ -51,7 +56,7 @@ class BundledKernel(Launchable):
     @property
     def signatures(self) -> tuple[str, ...]:
         """The arguments that it was built for, as text."""
-        return spell_signatures(self._stored)
+        return format_signatures(self._stored)
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -91,7 +96,7 @@ class BundledKernel(Launchable):
         param, view = _unsuited(variants[-1], leaves, any_shape)
         raise TypeError(
             f"argument `{param.name}` of kernel {self.name}: the bundle was built for "
-            f"{spell_layout(param.spec)}; got shape {view.shape} and strides {view.strides} "
+            f"{format_layout(param.spec)}; got shape {view.shape} and strides {view.strides} "
             f"at {view.address:#x}"
         )
 

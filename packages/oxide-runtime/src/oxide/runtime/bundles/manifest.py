@@ -1,21 +1,119 @@
-"""The section of JSON that describes all the others."""
+"""A bundle's contents, and the manifest: the JSON section that describes all the others."""
 
+import contextvars
 import json
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from oxide.runtime.abi import ARCHITECTURES, ArrayParam, ArraySpec, Param
+import numpy as np
+
+from oxide.runtime.abi import ARCHITECTURES, ArrayParam, ArraySpec, Dim3, KernelImage, Param
+from oxide.runtime.abi.signature import Node
+from oxide.runtime.arrays.creation import asarray
+from oxide.runtime.backend import Device
 from oxide.runtime.bundles import container
-from oxide.runtime.bundles.contents import Signature, StoredKernel, Variant
-from oxide.runtime.bundles.dtypes import write_dtype
-from oxide.runtime.bundles.fields import Field
+from oxide.runtime.bundles.container import MAX_BYTES, check_size
 from oxide.runtime.bundles.images import read_dim3, read_image, write_image
-from oxide.runtime.bundles.layouts import implies
-from oxide.runtime.bundles.parameters import read_parameters, write_parameters
-from oxide.runtime.bundles.signatures import leaves_of, read_node, write_node
-from oxide.runtime.bundles.snapshots import Snapshot, read_snapshot
+from oxide.runtime.bundles.signatures import (
+    leaves_of,
+    read_node,
+    read_parameters,
+    write_node,
+    write_parameters,
+)
+from oxide.runtime.bundles.values import Field, read_dtype, read_shape, write_dtype
 from oxide.runtime.calls.numbers import number_named
+from oxide.runtime.calls.reader import CallReader
 from oxide.runtime.errors import BundleError
+from oxide.runtime.interop.adapters import view
+from oxide.runtime.layout import c_layout
+from oxide.runtime.views import ArrayView
+
+
+class Snapshot:
+    """An array that a kernel reaches by name, in C order, with a copy for each device."""
+
+    def __init__(self, dtype: np.dtype[Any], shape: tuple[int, ...], data: bytes) -> None:
+        self.dtype, self.shape, self.data = dtype, shape, data
+        self.spec = stored_spec(dtype, shape)
+        self._copies: dict[Device, ArrayView] = {}
+
+    def on(self, device: Device) -> ArrayView:
+        """The array, in the device's memory."""
+        if device not in self._copies:
+            host = np.frombuffer(self.data, self.dtype).reshape(self.shape)
+            # Copy in an empty context, outside any stream or capture of the first launch.
+            self._copies[device] = view(contextvars.Context().run(asarray, host, device))
+        return self._copies[device]
+
+
+def stored_spec(dtype: np.dtype[Any], shape: Sequence[int]) -> ArraySpec:
+    """What code may assume of a snapshot, whatever the layout of the array that it is taken of."""
+    if 0 in shape:
+        return ArraySpec(dtype, len(shape))
+    return c_layout(dtype, tuple(shape)).specs[True]
+
+
+def implies(given: ArraySpec, wanted: ArraySpec) -> bool:
+    """Whether every array of one spec has the layout of another."""
+    if wanted.narrow and not given.narrow:
+        return False
+    if wanted.aligned:
+        return given.aligned and given.unit_axis == wanted.unit_axis
+    return wanted.unit_axis in (None, given.unit_axis)
+
+
+def take_snapshot(array: Any) -> Snapshot:
+    """Copy any library's array. Raises `BundleError` if no bundle could hold it."""
+    source = view(array)
+    check_size(source.size * source.dtype.itemsize)
+    host = asarray(source, source.device or "cpu").to_numpy()
+    return Snapshot(source.dtype, source.shape, host.tobytes())
+
+
+def read_snapshot(field: Field, data: bytes) -> Snapshot:
+    dtype, shape = read_dtype(field["dtype"]), read_shape(field["shape"])
+    field["dtype"].require(dtype.subdtype is None, "must be that of one element")
+    span = math.prod(max(length, 1) for length in shape) * dtype.itemsize
+    fits = span <= MAX_BYTES and math.prod(shape) * dtype.itemsize == len(data)
+    field.require(fits, f"does not describe the {len(data):,} bytes of its section")
+    return Snapshot(dtype, shape, data)
+
+
+class Variant(NamedTuple):
+    """The code for one signature, target and class of layouts."""
+
+    target: str
+    """As `Device.target` names it."""
+    platform: str | None
+    """The operating system and architecture of CPU code; `None` for a GPU's."""
+    image: KernelImage
+    snapshots: tuple[Snapshot, ...]
+    """The arrays that the kernel reaches by name. Their parameters follow the call's leaves."""
+
+    @property
+    def params(self) -> list[Param]:
+        """All the image's parameters but the print log, which the launch supplies."""
+        log = self.image.print_log
+        return [p for at, p in enumerate(self.image.params) if log is None or at != log.position]
+
+
+class BuiltSignature(NamedTuple):
+    """One stored signature, with the code that was built for it."""
+
+    nodes: tuple[Node, ...]
+    variants: tuple[Variant, ...]
+
+
+class StoredKernel(NamedTuple):
+    """A kernel's parameters, its declared geometry, and its code."""
+
+    reader: CallReader
+    block: Dim3 | None
+    cluster: Dim3 | None
+    signatures: tuple[BuiltSignature, ...]
+
 
 MAX_MANIFEST_BYTES = 16 * 2**20
 
@@ -98,7 +196,7 @@ def _read_kernel(
             _read_variant(item, reader.kernel, leaves, sections, arrays)
             for item in signature["variants"].items(1)
         )
-        signatures.append(Signature(nodes, variants))
+        signatures.append(BuiltSignature(nodes, variants))
     block, cluster = (field[name].optional(read_dim3) for name in ("block", "cluster"))
     return StoredKernel(reader, block, cluster, tuple(signatures))
 

@@ -1,4 +1,4 @@
-"""The stored form of a signature, which is the same in every process.
+"""The stored form of a kernel's parameters and signatures, which is the same in every process.
 
 It holds no live object: a class is known by its name and its fields, and a constant by its value.
 A node is an `ArraySpec`, the name of a `NumberType`, a `Constant`, or a `Group` of more nodes.
@@ -6,16 +6,25 @@ A node is an `ArraySpec`, the name of a `NumberType`, a `Constant`, or a `Group`
 """
 
 import dataclasses
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.signature import Compound, Fixed, Node, Signature, is_named_tuple
-from oxide.runtime.bundles.constants import read_constant, write_constant
-from oxide.runtime.bundles.dtypes import MAX_AXES, read_dtype, read_number_type, write_dtype
-from oxide.runtime.bundles.fields import Field
+from oxide.runtime.bundles.values import (
+    MAX_AXES,
+    Field,
+    StoredMember,
+    as_object,
+    read_constant,
+    read_dtype,
+    read_number_type,
+    write_constant,
+    write_dtype,
+)
 from oxide.runtime.calls.numbers import number_named, number_type
-from oxide.runtime.calls.reader import CallReader
+from oxide.runtime.calls.reader import CallReader, Declaration, Parts, take_apart
 
 _FORMS = ("tuple", "list", "dict", "complex", "object")
 
@@ -91,7 +100,7 @@ def has_object_constant(node: Node) -> bool:
     return isinstance(node, Constant) and node.written[0] in ("object", "tuple", "frozenset")
 
 
-def spell(node: Any) -> str:
+def format_node(node: Any) -> str:
     """A node, for a message."""
     if isinstance(node, ArraySpec):
         return f"{node.dtype}[{', '.join(':' * node.ndim)}]"
@@ -100,14 +109,14 @@ def spell(node: Any) -> str:
         return value.__name__ if isinstance(value, type) else repr(value)
     if not isinstance(node, Group):
         return str(number_named(node))
-    parts = [spell(part) for part in node.parts]
+    parts = [format_node(part) for part in node.parts]
     if node.labels:
         parts = [f"{label}={part}" for label, part in zip(node.labels, parts, strict=True)]
     return f"{node.name or node.form}({', '.join(parts)})"
 
 
 def write_node(node: Any) -> tuple[Any, ...]:
-    """An array's layout is left out, since each variant has its own."""
+    """A node as JSON. An array's layout is left out, since each variant has its own."""
     if isinstance(node, ArraySpec):
         return "array", write_dtype(node.dtype), node.ndim
     if isinstance(node, Constant):
@@ -130,3 +139,75 @@ def read_node(field: Field) -> Node:
     nodes = tuple(read_node(part) for part in parts.items())
     named = labels.row(0 if tag in ("tuple", "list") else len(nodes))
     return Group(tag, name.text(), tuple(label.text() for label in named), nodes)
+
+
+_KINDS = {
+    "positional_only": inspect.Parameter.POSITIONAL_ONLY,
+    "positional_or_keyword": inspect.Parameter.POSITIONAL_OR_KEYWORD,
+    "var_positional": inspect.Parameter.VAR_POSITIONAL,
+    "keyword_only": inspect.Parameter.KEYWORD_ONLY,
+    "var_keyword": inspect.Parameter.VAR_KEYWORD,
+}
+_MAX_PARAMETERS = 1024
+
+
+class StoredParameters(CallReader):
+    """Knows a dataclass or a named tuple by its class's name, and a bundle's stand-ins too."""
+
+    constant_types = (*CallReader.constant_types, StoredMember)
+
+    def take_apart(self, value: Any) -> Parts:
+        found = as_object(value)
+        return take_apart(value) if found is None else ("record", *found)
+
+
+def write_parameters(reader: CallReader) -> list[dict[str, Any]]:
+    """Raises `TypeError`, naming the parameter, for a default that is not data."""
+    written = []
+    for at, parameter in enumerate(reader.parameters):
+        declared, has_default = reader.declarations[at], parameter.default is not parameter.empty
+        try:
+            default = write_constant(parameter.default) if has_default else None
+        except TypeError as error:
+            raise reader.blame(at, TypeError(f"{error}, which is its default")) from None
+        identity = {"name": parameter.name, "kind": parameter.kind.name.lower(), "default": default}
+        written.append(identity | declared._asdict() | {"type": _write_type(declared)})
+    return written
+
+
+def read_parameters(field: Field, kernel: str) -> StoredParameters:
+    items = field.items(most=_MAX_PARAMETERS)
+    try:
+        signature = inspect.Signature([_read_parameter(item) for item in items])
+    except ValueError as error:
+        raise field.error(f"are not a function's: {error}") from None
+    return StoredParameters(kernel, signature, [_read_declaration(item) for item in items])
+
+
+def _write_type(declared: Declaration) -> Any:
+    if declared.type is None:
+        return None
+    if declared.form == "array":
+        return write_dtype(declared.type)
+    number = number_type(declared.type)
+    return number and number.name
+
+
+def _read_parameter(field: Field) -> inspect.Parameter:
+    name, default = field["name"], field["default"]
+    name.require(name.text().isidentifier(), "must be an identifier")
+    return inspect.Parameter(
+        name.text(),
+        _KINDS[field["kind"].choice(_KINDS)],
+        default=inspect.Parameter.empty if default.value is None else read_constant(default),
+    )
+
+
+def _read_declaration(field: Field) -> Declaration:
+    form, demanded = field["form"].choice(("any", "array", "number", "constant")), field["type"]
+    type: Any = None
+    if form == "array":
+        type = demanded.optional(read_dtype)
+    elif form == "number" or demanded.value is not None:
+        type = read_number_type(demanded, real=True).cls
+    return Declaration(form, type, field["optional"].flag(), field["variable"].optional(Field.text))

@@ -131,7 +131,7 @@ class _Generator:
 
     def _name(self, value: Any, name: str = "") -> str:
         """Make an object a closure variable of the function, unless a literal will do."""
-        if value is None or value is True or (type(value) is int and value == 0):
+        if value is None or value is True:
             return repr(value)
         self._closure[name := name or f"c{len(self._closure)}"] = value
         return name

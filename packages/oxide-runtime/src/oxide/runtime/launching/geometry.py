@@ -21,11 +21,11 @@ WARP_SIZE = 32
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_CLUSTER_BLOCKS = 8
-_USUAL_THREADS = 256
+_DEFAULT_THREADS = 256
 
 
 def is_plain(value: Any) -> bool:
-    """Say whether it may be a key. An integer that is a tensor could change afterwards."""
+    """Say whether an extent may be a cache key. A tensor that holds an integer could change."""
     if type(value) is tuple:
         return all(map(is_plain, value))
     return value is None or isinstance(value, int | np.integer)
@@ -35,7 +35,7 @@ class _NotPlainError(Exception):
     pass
 
 
-def _remembered(function: Callable[..., Geometry]) -> Callable[..., Geometry]:
+def _cached_if_plain(function: Callable[..., Geometry]) -> Callable[..., Geometry]:
     @lru_cache(maxsize=1024, typed=True)
     def cached(*args: Any) -> Geometry:
         if not is_plain(args):
@@ -53,7 +53,7 @@ def _remembered(function: Callable[..., Geometry]) -> Callable[..., Geometry]:
     return lookup
 
 
-@_remembered
+@_cached_if_plain
 def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geometry:
     """Check an explicit launch shape against the limits that all GPUs share."""
     grid, block = _dim3("grid", grid, 0), _dim3("block", block, 1)
@@ -78,7 +78,7 @@ def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geome
     return Geometry(grid, block, cluster, shared_bytes, is_empty, math.prod(grid) > SMALL_GRID)
 
 
-@_remembered
+@_cached_if_plain
 def geometry_over(shape: Any, block: Any, cluster: Any) -> Geometry:
     """Choose a launch shape with a thread for every element of `shape`, in array order."""
     lengths = _integers("shape", shape)
@@ -125,14 +125,15 @@ def check_geometry(geometry: Geometry, contract: LaunchContract, device: Device,
 def _block_for(threads: Dim3) -> Dim3:
     columns, rows, planes = (max(count, 1) for count in threads)
     if rows == planes == 1:
-        return min(_divide_up(columns, WARP_SIZE) * WARP_SIZE, _USUAL_THREADS), 1, 1
-    # A warp along x makes accesses coalesce, but y and z must first fit the grid's short axes.
+        return min(_divide_up(columns, WARP_SIZE) * WARP_SIZE, _DEFAULT_THREADS), 1, 1
+    # A warp along x coalesces accesses. But y and z are chosen first, since the grid has at most
+    # 65,535 blocks along each of them.
     z = min(_power_of_two(_divide_up(planes, _MAX_GRID[2])), _MAX_BLOCK[2])
     y = min(_power_of_two(_divide_up(rows, _MAX_GRID[1])), MAX_THREADS // z)
     x = min(_power_of_two(columns), WARP_SIZE, MAX_THREADS // (y * z))
-    y = max(y, min(_power_of_two(rows), _USUAL_THREADS // (x * z)))
-    z = max(z, min(_power_of_two(planes), _USUAL_THREADS // (x * y), _MAX_BLOCK[2]))
-    x = max(x, min(_power_of_two(columns), _USUAL_THREADS // (y * z)), WARP_SIZE // (y * z))
+    y = max(y, min(_power_of_two(rows), _DEFAULT_THREADS // (x * z)))
+    z = max(z, min(_power_of_two(planes), _DEFAULT_THREADS // (x * y), _MAX_BLOCK[2]))
+    x = max(x, min(_power_of_two(columns), _DEFAULT_THREADS // (y * z)), WARP_SIZE // (y * z))
     return x, y, z
 
 

@@ -211,15 +211,15 @@ class Launch:
             kernel._plans.add(geometry, call, plan)
 
     def apart_from(self, array: Any) -> Launch:
-        """Return a like launch, which refuses a kernel that reaches any of `array` by name.
+        """Return a copy of the launch that refuses a kernel that reaches any of `array` by name.
 
-        It raises `AliasError` before anything runs. This is for a caller who passes on another's
+        It raises `AliasError` before anything runs. This is for a library that passes on its user's
         function, and so cannot know which arrays the kernel reads.
         """
         return self.checking_named(partial(_require_apart, self._kernel.name, view(array)))
 
     def checking_named(self, check: Callable[[ArrayView], object]) -> Launch:
-        """Return a like launch, which first calls `check` with each array that it reaches by name.
+        """Return a copy of the launch that first calls `check` on each array reached by name.
 
         `check` refuses one by raising, and then nothing runs.
         """

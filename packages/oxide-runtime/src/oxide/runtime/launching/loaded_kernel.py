@@ -11,8 +11,7 @@ from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.commands import Geometry, ParameterBuffer
 from oxide.runtime.errors import AliasError, LaunchError
 from oxide.runtime.launching.geometry import check_geometry
-from oxide.runtime.launching.packing import Packer
-from oxide.runtime.launching.tensor_maps import tensor_map_fields
+from oxide.runtime.launching.packing import Packer, tensor_map_fields
 from oxide.runtime.layout import Layout
 from oxide.runtime.storage import Storage
 from oxide.runtime.views import ArrayView

@@ -181,10 +181,11 @@ def plan_views(kernel: LoadedKernel, library: Storage | None) -> Plan:
     leaves = Guard("items", parts=tuple(Guard("leaf", None, at) for at in range(count)))
     values = [Region(at, 0, None) if at in kernel.arrays else Leaf(at) for at in range(count)]
     uses = {at: at in kernel.written for at in kernel.arrays}
+    mark = None if library is None else partial(_mark_each, library)
     return Plan(
         parameters=(leaves, Guard("leaf", None, count)),
         arrays=ViewGuards(kernel.arrays, kernel.disjoint),
-        ordering=Ordering(kernel.device, uses, library, library and partial(_mark_each, library)),
+        ordering=Ordering(kernel.device, uses, library, mark),
         launches=[PlannedLaunch(kernel, Leaf(count), values)],
     )
 

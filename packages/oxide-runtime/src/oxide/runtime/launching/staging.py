@@ -12,12 +12,12 @@ from oxide.runtime.storage import Storage
 from oxide.runtime.transfer import host_array, overlap_groups, receive, span_of, upload_span
 from oxide.runtime.views import ArrayView
 
-# Gathering on the host pays once the gaps of an array outweigh its elements by this much.
+# An array whose span exceeds its elements by this factor is compacted before it is uploaded.
 _SPARSE_RATIO = 8
 
 
 class HostStaging:
-    """The host arrays of a launch, made usable by the device.
+    """The host arrays of a launch, copied where the device cannot use them in place.
 
     Every staged copy satisfies its original's `ArraySpec`, and arrays that overlap still do.
 
@@ -55,7 +55,7 @@ class HostStaging:
             host_array(original)[...] = host_array(copy)
 
     def _duplicates(self, position: int, leaves: Sequence[Any]) -> list[int]:
-        """Return the arguments that can share one copy, having refused any other overlap."""
+        """Return the arguments that are this same array, and refuse any other written overlap."""
         view, written = leaves[position], self._kernel.written
         duplicates, clash = [], position in written and view.overlaps_itself
         for index in self._kernel.arrays:

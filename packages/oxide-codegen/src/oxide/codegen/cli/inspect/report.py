@@ -13,9 +13,8 @@ from typing import Any, NamedTuple, Self
 from oxide import ir
 from oxide.codegen.cli.inspect.machine_code import Resources, ToolError, disassemble, measure
 from oxide.codegen.errors import CompileError
-from oxide.codegen.jit.node_names import spelled
-from oxide.codegen.jit.specialization import Specialization
-from oxide.codegen.jit.variants import Kernel, observers
+from oxide.codegen.jit.dispatcher import Kernel, observers
+from oxide.codegen.jit.specialization import Specialization, format_node
 from oxide.codegen.target import Target
 from oxide.ir.analysis import remaining_checks
 from oxide.runtime import default_device
@@ -65,7 +64,7 @@ class Recording:
                 outcome = kernel._compile(signature, Target.named(target), compiled._example)
             except CompileError as error:
                 outcome = error
-        arguments = {a.name: spelled(a.node) for a in kernel._parameters.arguments(signature)}
+        arguments = {a.name: format_node(a.node) for a in kernel._parameters.arguments(signature)}
         variant = Variant(kernel.name, kernel._function.__code__, arguments, target, outcome)
         text = outcome.ir if isinstance(outcome, Specialization) else str(outcome)
         self._variants.setdefault((text, *arguments.items()), variant)

@@ -1,7 +1,6 @@
-"""Finds the fastest constants and launch shape of a kernel by trial, and remembers them."""
+"""Finds the fastest constants and launch shape of a kernel by timing them, and saves the result."""
 
 from oxide.codegen.jit.tuning.results import Trial, Tuning
-from oxide.codegen.jit.tuning.tuned_kernel import TunedKernel, autotune
-from oxide.codegen.jit.tuning.tuned_launch import TunedLaunch
+from oxide.codegen.jit.tuning.tuned_kernel import TunedKernel, TunedLaunch, autotune
 
 __all__ = ["Trial", "TunedKernel", "TunedLaunch", "Tuning", "autotune"]

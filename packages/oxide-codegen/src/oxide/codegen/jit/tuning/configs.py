@@ -34,12 +34,12 @@ def listed(configs: Configs) -> tuple[Config, ...]:
 
 
 class _ValuesOfCall(tuple[Any, ...]):
-    """Values that remember how they were passed, for a kernel whose wrapper can tell."""
+    """Argument values, with the original call, for a kernel whose wrapper inspects `*args`."""
 
     call: tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Space:
+class ConfigSpace:
     """The configurations of one kernel.
 
     Attributes:
@@ -58,7 +58,7 @@ class Space:
         self.constants = [{one.name: self._value(c, one) for one in tuned} for c in configs]
         self.names = [one.name for one in left]
         self.signature = self._whole.replace(parameters=left)
-        self._tails = [tuple(constants.values()) for constants in self.constants]
+        self._tuned_values = [tuple(constants.values()) for constants in self.constants]
         self._keeps_call = parameters.keeps_call
         self.is_plain = (
             parameters.parameters == left + tuned
@@ -90,7 +90,7 @@ class Space:
     def arguments(self, at: int, values: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The kernel's own `args` and `kwargs` under one configuration."""
         if self.is_plain:
-            return values + self._tails[at], {}
+            return values + self._tuned_values[at], {}
         if isinstance(values, _ValuesOfCall):
             args, kwargs = values.call
             return args, kwargs | self.constants[at]

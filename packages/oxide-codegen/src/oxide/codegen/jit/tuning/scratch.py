@@ -1,4 +1,4 @@
-"""The copies that trials run on, in place of the caller's arrays."""
+"""Scratch copies that trials run on, so that tuning never changes the caller's arrays."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.codegen.jit.variants import Kernel
+from oxide.codegen.jit.dispatcher import Kernel
 from oxide.runtime.abi.parameters import ALLOCATION_ALIGNMENT
 from oxide.runtime.host import ArrayView, Geometry, Launchable, Selection
 from oxide.runtime.launching.staging import compact_layout
@@ -16,7 +16,7 @@ from oxide.runtime.transfer import overlap_groups
 
 
 class Scratch:
-    """Stand-ins on `device` for the arrays that are written, overlap those, or are on the host.
+    """Copies on `device` of the arrays that are written, overlap those, or are on the host.
 
     Each has its original's strides and alignment, and they overlap as the originals do. The copies
     are made on the current stream, which the caller must order with the originals' other uses.
@@ -32,22 +32,22 @@ class Scratch:
     ) -> None:
         self._device = device
         leaves = [*map(self._untracked, leaves)]
-        self._stand_ins: dict[tuple[int, Any], ArrayView] = {}
+        self._substitutes: dict[tuple[int, Any], ArrayView] = {}
         arrays = [at for at, leaf in enumerate(leaves) if type(leaf) is ArrayView and leaf.size]
         for at in arrays:
             if not (leaf := leaves[at])._layout.is_native_at(leaf.address):
                 self._convert(leaf)
-        clean = [at for at in arrays if _identity(leaves[at]) not in self._stand_ins]
+        clean = [at for at in arrays if _identity(leaves[at]) not in self._substitutes]
         for group in overlap_groups(leaves, clean):
             if any(at in written or leaves[at].device is None for at in group):
-                self._mirror([leaves[at] for at in group])
+                self._copy_spans([leaves[at] for at in group])
 
         self._saved: list[tuple[ArrayView, ArrayView]] = []
         inputs = [leaves[at] for at in arrays if at in read]
         changed = {_identity(leaves[at]): leaves[at] for at in arrays if at in written}
         for original in changed.values():
             if any(map(original.overlaps, inputs)):
-                live = _span(self.stand_in(original))
+                live = _span(self.substitute(original))
                 saved = self._allocate(live._layout)
                 rt.copy(saved, live)
                 self._saved.append((live, saved))
@@ -62,16 +62,17 @@ class Scratch:
         for live, saved in self._saved:
             rt.copy(live, saved)
 
-    def stand_in(self, leaf: Any) -> Any:
+    def substitute(self, leaf: Any) -> Any:
         """The copy of a leaf, or its own memory if trials may share it."""
         if type(leaf) is not ArrayView:
             return leaf
-        if not leaf.size and leaf.device is None:  # It would make every launch wait.
+        if not leaf.size and leaf.device is None:  # A host array makes a launch synchronise.
             return self._allocate(leaf._layout, leaf.address)
-        return self._stand_ins.get(_identity(leaf)) or self._untracked(leaf)
+        return self._substitutes.get(_identity(leaf)) or self._untracked(leaf)
 
     def _untracked(self, leaf: Any) -> Any:
-        """An array that remembered the trials' stream would lose its quick launches."""
+        """A view with no stream tracking. An array that had recorded a use on the trials' stream
+        would miss the fast path afterwards."""
         if not is_on(leaf, self._device):
             return leaf
         return ArrayView(leaf.address, leaf._layout, Storage(leaf.device), leaf)
@@ -83,10 +84,10 @@ class Scratch:
 
     def _convert(self, view: ArrayView) -> None:
         """A misaligned or byte-swapped array gets the native copy that a launch would make."""
-        copy = self._stand_ins[_identity(view)] = self._allocate(compact_layout(view))
+        copy = self._substitutes[_identity(view)] = self._allocate(compact_layout(view))
         rt.copy(copy, view)
 
-    def _mirror(self, views: Sequence[ArrayView]) -> None:
+    def _copy_spans(self, views: Sequence[ArrayView]) -> None:
         spans = {_identity(span): span for span in map(_span, views)}.values()
         low = min(span.address for span in spans)
         block = self._allocate(_bytes(max(span.address + span.size for span in spans) - low), low)
@@ -95,20 +96,21 @@ class Scratch:
         for view in views:
             address = block.address + view.address - low
             copy = ArrayView(address, view._layout, block._storage, block.owner)
-            self._stand_ins[_identity(view)] = copy
+            self._substitutes[_identity(view)] = copy
 
 
 class OnScratch(Launchable):
-    """A kernel whose launches take stand-ins, wherever in the arguments the arrays are."""
+    """A kernel that runs on the scratch copies, however deep in the arguments its arrays are."""
 
     def __init__(self, kernel: Kernel, scratch: Scratch) -> None:
         self.name, self.block, self.cluster = kernel.name, kernel.block, kernel.cluster
         self._kernel, self._scratch = kernel, scratch
 
     def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        """The one argument is a signature with its leaves. Reading an array again might move it."""
+        """The one argument is a signature with its leaves, since viewing an array again could
+        give it another address."""
         ((signature, leaves),) = args
-        return signature, [*map(self._scratch.stand_in, leaves)]
+        return signature, [*map(self._scratch.substitute, leaves)]
 
     def select_image(
         self,
@@ -119,7 +121,7 @@ class OnScratch(Launchable):
         any_shape: bool,
     ) -> Selection:
         chosen = self._kernel.select_image(signature, leaves, device, geometry, any_shape)
-        named = [self._scratch.stand_in(rt.view(array)) for array in chosen.named_arrays]
+        named = [self._scratch.substitute(rt.view(array)) for array in chosen.named_arrays]
         return Selection(chosen.image, named)
 
     def select_checked_image(self, signature: Any, device: rt.Device) -> Selection:

@@ -1,10 +1,40 @@
-"""Times launches against one another, on the current stream."""
+"""Times launches against one another on the current stream, and reports progress meanwhile."""
 
+import contextlib
 import statistics
+import sys
+import time
 from collections.abc import Callable, Mapping
 
 import oxide.runtime as rt
-from oxide.codegen.jit.tuning.progress import Progress
+
+_QUIET_SECONDS = 2.0
+
+clock = time.monotonic
+
+
+class Progress:
+    """Writes a line to stderr every two seconds, so a quick tuning shows nothing."""
+
+    def __init__(self, kernel: str) -> None:
+        self._kernel, self._last, self._has_printed = kernel, clock(), False
+
+    def step(self, activity: str, done: int, total: int) -> None:
+        """Note that one more of `total` steps is about to be taken."""
+        if (now := clock()) - self._last >= _QUIET_SECONDS:
+            self._last, self._has_printed = now, True
+            self._print(f"{activity} {done + 1} of {total}")
+
+    def finish(self, choice: str) -> None:
+        """Print the result, if any progress was printed."""
+        if self._has_printed:
+            self._print(f"chose {choice}")
+
+    def _print(self, text: str) -> None:
+        # A missing or closed stderr must not fail a launch.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stderr.write(f"oxide: tuning {self._kernel}: {text}\n")
+
 
 Work = Callable[[], None]
 
@@ -24,11 +54,11 @@ def elapsed(work: Work) -> float:
 
 
 class _Batch:
-    """A graph that repeats some work for about a millisecond, so the host's speed cannot show."""
+    """A graph that repeats some work for about a millisecond, to hide the host's launch time."""
 
     def __init__(self, work: Work) -> None:
         self._count, wanted = 0, 1
-        # The time of one short launch is mostly the host's, so a longer batch is sized again.
+        # A short batch mostly measures the host, so size the batch again after each growth.
         while wanted > self._count * _WORTH_GROWING:
             self._count, self._graph = wanted, _repeated(work, wanted)
             # A pause of the host in a single timing would leave the batch too short for good.
@@ -55,7 +85,7 @@ def compare(
     quickest = min(batches[at].estimate for at in launches)
     rounds = max(_FEWEST_ROUNDS, int(_SECONDS_EACH / max(quickest, _SECONDS_EACH / _ROUNDS)))
 
-    # A card's speed drifts as it warms, so the contenders take turns, forwards and then backwards.
+    # A GPU's clock drifts as it warms, so interleave the candidates, reversing the order.
     samples: dict[int | None, list[float]] = {at: [] for at in batches}
     turns = [at for n in range(rounds) for at in list(batches)[:: -1 if n % 2 else 1]]
     for done, turn in enumerate(turns):

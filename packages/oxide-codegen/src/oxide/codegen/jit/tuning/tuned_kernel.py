@@ -1,23 +1,28 @@
-"""The `autotune` decorator, and the kernel that it makes."""
+"""The `autotune` decorator, the kernel that it makes, and that kernel's launches."""
+
+from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NoReturn, Self, SupportsIndex
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NoReturn, Self, SupportsIndex, cast
 
+import oxide.runtime as rt
 from oxide.codegen.frontend.source.texts import is_named
-from oxide.codegen.jit.decorated import Decorated
-from oxide.codegen.jit.nesting import refuse_in_kernels
+from oxide.codegen.jit.decorators import Decorated, refuse_in_kernels
+from oxide.codegen.jit.dispatcher import Kernel
 from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.pickling import goes_by_name
-from oxide.codegen.jit.tuning.configs import SHAPE_NAMES, Configs, Space, listed
+from oxide.codegen.jit.tuning.configs import SHAPE_NAMES, Configs, ConfigSpace, listed
 from oxide.codegen.jit.tuning.results import Tuning
-from oxide.codegen.jit.tuning.tuned_launch import TunedLaunch
-from oxide.codegen.jit.tuning.tuner import Tuner
-from oxide.codegen.jit.variants import Kernel
+from oxide.codegen.jit.tuning.tuner import Call, Choice, Tuner, none_fits
 from oxide.runtime import BoundedCache, Device, process_locks
+from oxide.runtime.host import ArgumentGuards, ArrayView, guard_call
 from oxide.runtime.launching.fast_path import PlanCache
 from oxide.runtime.launching.geometry import Extent
+from oxide.runtime.launching.launch import call_outline, device_of
+from oxide.runtime.launching.plan import plan_choice
+from oxide.runtime.streams import as_stream
 
 Part = Extent | Callable[[dict[str, Any]], Extent]
 """A part of a geometry, or a function from the arguments and the configuration to one."""
@@ -28,7 +33,7 @@ _KEPT_SHAPES = 4096
 
 def autotune(
     configs: Configs, *, key: Iterable[str] | None = None
-) -> Callable[[Kernel], "TunedKernel"]:
+) -> Callable[[Kernel], TunedKernel]:
     """Make a kernel launch with the fastest of some configurations. It goes above `@kernel`.
 
     Args:
@@ -82,7 +87,7 @@ class TunedKernel(Decorated):
     @property
     def tunings(self) -> tuple[Tuning, ...]:
         """Those that this process has made or loaded, for the code as it now is."""
-        tuners = [tuner for tuner in list(self._tuners.values()) if tuner.survey.guards.hold()]
+        tuners = [tuner for tuner in list(self._tuners.values()) if tuner.analysis.guards.hold()]
         return tuple(tuning for tuner in tuners for tuning in list(tuner.tunings.values()))
 
     def over(
@@ -145,14 +150,14 @@ class TunedKernel(Decorated):
             raise TypeError(f"kernel {self.name} tunes its {name}, so a launch gives none{hint}")
         return TunedLaunch(self, given, stream, device)
 
-    def _current_space(self) -> Space:
+    def _current_space(self) -> ConfigSpace:
         """The function's code and defaults may have been replaced since the last call."""
         if (parameters := self.kernel._parameters) is not self._parameters:
             self._reset(parameters)
         return self._space
 
     def _reset(self, parameters: Parameters) -> None:
-        self._space = Space(parameters, self.configs)
+        self._space = ConfigSpace(parameters, self.configs)
         self._tuners = BoundedCache[Hashable, Tuner](_KEPT_SIGNATURES)
         self._plans = PlanCache(_KEPT_SHAPES)
         """By `_plan_key`. Each plan gives the `Choice` of an earlier call."""
@@ -171,7 +176,7 @@ class TunedKernel(Decorated):
             return None
 
     def _adopt(self, signature: Hashable, fresh: Tuner, stale: Tuner | None) -> Tuner:
-        """Threads that met a new signature together must go on with one tuner."""
+        """Cache `fresh`, unless another thread has meanwhile cached a tuner for the signature."""
         with process_locks.compiler:
             if (known := self._tuners.get(signature)) is not None and known is not stale:
                 return known
@@ -202,8 +207,140 @@ class TunedKernel(Decorated):
 
 
 def _imported(module: str, qualname: str, kernel: Kernel) -> Any:
-    """The plain kernel is in the pickle for the source text that it brings."""
+    """`kernel` is unused. It is in the pickle because unpickling it delivers its source text."""
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
 
 
 refuse_in_kernels(TunedKernel)
+
+
+@rt.untraced
+class TunedLaunch:
+    """A reusable launch, from `over(...)`, `[...]` or `configure(...)` of a tuned kernel."""
+
+    __slots__ = ("_device", "_shape", "_stream", "_tuned")
+
+    def __init__(self, tuned: TunedKernel, shape: dict[str, Any], stream: Any, device: Any) -> None:
+        self._tuned, self._shape, self._stream, self._device = tuned, shape, stream, device
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        """Run the fastest configuration, after trials if no similar call has been tuned.
+
+        Raises as an untuned launch does. That includes a trial's fault, and the first
+        configuration's error if none fits.
+        """
+        self._with_best(rt.Launch.__call__, args, kwargs)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
+        """Tune as a call would, and bind the result as `rt.Launch.bind` does. Raises as a call."""
+        bound: Callable[[], None] = self._with_best(rt.Launch.bind, args, kwargs)
+        return bound
+
+    def tune(self, /, *args: Any, **kwargs: Any) -> Tuning | None:
+        """Return the tuning that a call would use, making it if need be, and write no argument.
+
+        It is `None` where there is none and nothing can be timed. Raises as a call does.
+        """
+        return self._choose(args, kwargs, self._tuned._current_space().values(args, kwargs)).tuning
+
+    def _with_best(self, act: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        space, errors = self._tuned._current_space(), dict[int, Exception]()
+        values = space.values(args, kwargs)
+        # The best for a bucket may exceed a limit at this size. A refused launch has run nothing.
+        for at in self._choose(args, kwargs, values).order:
+            args, kwargs = space.arguments(at, values)
+            try:
+                return act(self._launch(at, values), *args, **kwargs)
+            except rt.LaunchError as error:
+                if type(error) is not rt.LaunchError:
+                    raise
+                errors[at] = error
+        raise none_fits(space.configs, errors)
+
+    def _choose(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], values: tuple[Any, ...]
+    ) -> Choice:
+        tuned = self._tuned
+        has_plans = self._device is None and self._stream is None
+        if has_plans:
+            for fast_path in tuned._plans.get(key := tuned._plan_key(values), ()):
+                if (planned := fast_path(args, kwargs)) is not None:
+                    return cast(Choice, planned)
+        signature, leaves = tuned.kernel.describe_call(*tuned._space.arguments(0, values))
+        device = self._device_of(leaves)
+        tuner = tuned._tuners.get((signature, device))
+        if tuner is None or not tuner.analysis.guards.hold():
+            fresh = Tuner(self._call(values, leaves, device), tuned.key)
+            tuner = tuned._adopt((signature, device), fresh, tuner)
+        choice_key = tuner.choice_key(
+            leaves, self._geometry(values) if tuner.analysis.reads_geometry else None
+        )
+        choice = tuner.choices.get(choice_key) or tuner.choose(
+            self._call(values, leaves, device), choice_key
+        )
+        # A choice that the tuner has not kept, such as one made in a capture, is provisional.
+        if has_plans and choice_key in tuner.choices and not tuner.analysis.reads_geometry:
+            call = key, id(choice), *call_outline(args, kwargs, leaves)
+            if tuned._plans.is_worth_planning(call):
+                guards = self._guards(tuner, signature, args, kwargs, leaves)
+                plan = guards and plan_choice(guards, leaves, choice)
+                tuned._plans.add(tuned._plan_key(values), call, plan)
+        return choice
+
+    def _guards(
+        self,
+        tuner: Tuner,
+        signature: Sequence[Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        leaves: list[Any],
+    ) -> ArgumentGuards | None:
+        """Guards that a call passes only if the tuner would make the same choice for it."""
+        tuned, space = self._tuned, self._tuned._space
+        nodes = dict(zip(tuned._parameters.signature.parameters, signature, strict=False))
+        numbers = {at for at in tuner.deciding_leaves if type(leaves[at]) is not ArrayView}
+        untuned = map(nodes.get, space.names)
+        guards = guard_call(tuned._parameters, space.signature, untuned, args, kwargs, numbers)
+        if guards is None:
+            return None
+        tuned._keyed |= {at for at, one in enumerate(guards.args.parts) if one.kind == "equal"}
+        return guards._replace(conditions=[tuner.analysis.guards.hold])
+
+    def _call(self, values: tuple[Any, ...], leaves: list[Any], device: rt.Device) -> Call:
+        kernel, space = self._tuned.kernel, self._tuned._space
+        return Call(
+            *(kernel, space.configs, leaves, device, as_stream(self._stream)),
+            signature=lambda at: kernel.describe_call(*space.arguments(at, values))[0],
+            launch=lambda at: self._launch(at, values),
+        )
+
+    def _launch(self, at: int, values: tuple[Any, ...]) -> rt.Launch:
+        tuned = self._tuned
+        shape = tuned._shapes[at].copy()
+        for name, part in self._shape.items():
+            if callable(part):
+                part = part(tuned._space.named(at, values) | tuned._shapes[at])
+            shape[name] = part
+        if "shape" in shape:
+            return tuned.kernel.over(**shape, stream=self._stream, device=self._device)
+        return tuned.kernel.configure(**shape, stream=self._stream, device=self._device)
+
+    def _geometry(self, values: tuple[Any, ...]) -> Hashable:
+        """The grid and block of the first valid configuration, which represents them all."""
+        for at in range(len(self._tuned.configs)):
+            try:
+                launch = self._launch(at, values)
+            except rt.LaunchError:
+                continue
+            return launch.grid, launch.block
+        return None
+
+    def _device_of(self, leaves: list[Any]) -> rt.Device:
+        if self._device is not None:
+            return rt.device(self._device)
+        if isinstance(self._stream, rt.Stream):
+            return self._stream.device
+        return device_of(leaves)
+
+    def __repr__(self) -> str:
+        return f"<TunedLaunch of {self._tuned.name}>"

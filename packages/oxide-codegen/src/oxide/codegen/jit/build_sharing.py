@@ -1,8 +1,8 @@
-"""Lets copies of a function share what was compiled.
+"""Lets unpickled copies of a function share what was compiled.
 
-A worker unpickles new functions, with new globals, for every task. Each copy must follow its own
-names, so kernels cannot be merged. Instead a copy borrows the build of an earlier one that looked
-just the same, under guards of its own.
+A Dask worker unpickles new functions, with new globals, for every task. Each copy must follow its
+own globals, so their kernels cannot be merged. Instead, a copy reuses the build of an earlier one
+whose code and globals were equal by value, and gets staleness guards of its own.
 """
 
 import copy
@@ -20,8 +20,7 @@ from oxide.codegen.frontend.source.texts import global_names, is_copy, is_named
 from oxide.codegen.frontend.structure import as_record, constant_key
 from oxide.codegen.jit.externs import Extern
 from oxide.codegen.jit.pickling import Picklable
-from oxide.codegen.jit.shape_guards import Example
-from oxide.codegen.jit.specialization import Specialization
+from oxide.codegen.jit.specialization import Example, Specialization
 from oxide.runtime import BoundedCache
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.signature import ByIdentity, Compound, Fixed
@@ -38,37 +37,37 @@ _HELD: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
 }
 
-_builds = BoundedCache[Hashable, list[tuple[Specialization, "_Likeness"]]](_KEPT)
+_builds = BoundedCache[Hashable, list[tuple[Specialization, "_ValueKeys"]]](_KEPT)
 
 
 def build_or_borrow(
     subject: tuple[Any, ...], example: Example, build: Callable[[], Specialization]
 ) -> Specialization:
-    """What `build` gives, which depends on `subject` alone. The compiler's lock must be held."""
-    likeness = _Likeness()
+    """Call `build`, or reuse its result for an equal `subject`. Needs the compiler's lock."""
+    keys = _ValueKeys()
     try:
-        key = likeness.of(subject)
+        key = keys.of(subject)
     except RecursionError:
         return build()
-    if not likeness.has_copies:
+    if not keys.has_copies:
         return build()
     known = _builds.put(key, _builds.get(key, []))
-    for earlier, its_likeness in known:
-        if earlier._covers(example) and (twin := _borrow(earlier, its_likeness, likeness)):
-            return twin
-    known[:] = [(build(), likeness), *known[:3]]
+    for earlier, its_keys in known:
+        if earlier._covers(example) and (shared := _borrow(earlier, its_keys, keys)):
+            return shared
+    known[:] = [(build(), keys), *known[:3]]
     return known[0][0]
 
 
-def is_borrowed(variant: Specialization) -> bool:
-    return isinstance(variant._guards, _Likeness)
+def is_borrowed(build: Specialization) -> bool:
+    return isinstance(build._guards, _ValueKeys)
 
 
-def forget_old_copies(variants: dict[tuple[Any, str], Any]) -> None:
-    """Each copy of a function that is passed to a kernel makes a signature of its own."""
-    if len(variants) > _KEPT:
-        for key in [key for key in variants if any(map(_passes_copy, key[0]))][:-_KEPT]:
-            del variants[key]
+def forget_old_copies(specializations: dict[tuple[Any, str], Any]) -> None:
+    """Evict the oldest signatures that hold copies of functions, since each copy adds one."""
+    if len(specializations) > _KEPT:
+        for key in [key for key in specializations if any(map(_passes_copy, key[0]))][:-_KEPT]:
+            del specializations[key]
 
 
 def _passes_copy(node: Any) -> bool:
@@ -80,10 +79,10 @@ def _passes_copy(node: Any) -> bool:
     )
 
 
-def _borrow(earlier: Specialization, old: "_Likeness", new: "_Likeness") -> Specialization | None:
+def _borrow(earlier: Specialization, old: "_ValueKeys", new: "_ValueKeys") -> Specialization | None:
     pairs = zip(old.objects, new.objects, strict=True)
     counterparts = {id(theirs): ours for theirs, ours in pairs}
-    # The build also read names that no likeness shows, such as those of imported modules.
+    # The build also read names that no key includes, such as those of imported modules.
     for reading, value in earlier._guards.readings():
         now = reading()
         # Unpickling a class that is there already gives it new copies of its methods.
@@ -92,24 +91,24 @@ def _borrow(earlier: Specialization, old: "_Likeness", new: "_Likeness") -> Spec
             return None
     for reading, _ in earlier._guards.readings():
         new.read(reading, None, reading)
-    twin = copy.copy(earlier)
-    twin._rebuilds = []
-    twin._follow_names(new, [counterparts.get(id(x), x) for x in earlier._selection.named_arrays])
-    return twin
+    shared = copy.copy(earlier)
+    shared._rebuilds = []
+    shared._follow_names(new, [counterparts.get(id(x), x) for x in earlier._selection.named_arrays])
+    return shared
 
 
 def _unbound(value: Any) -> Any:
     return value.__func__ if isinstance(value, MethodType) else value
 
 
-class _Likeness(Guards):
-    """Makes keys that copies share, and guards all that it read to make them."""
+class _ValueKeys(Guards):
+    """Makes keys that compare functions by value, and guards everything that it read to do so."""
 
     def __init__(self) -> None:
         super().__init__()
         self.has_copies = False
         self.objects: list[Any] = []
-        """Those whose place another may take, in the order that they were met."""
+        """The objects that were keyed by value, in order, to pair with those of another copy."""
         self._positions: dict[int, int] = {}
 
     def of(self, value: Any) -> Hashable:
@@ -135,7 +134,7 @@ class _Likeness(Guards):
         return cls, inside()
 
     def _inside(self, value: Any) -> Callable[[], Hashable] | None:
-        """How to describe a value by what it holds, unless it is like nothing but itself."""
+        """A function that keys a value by its contents, or `None` to key it by identity."""
         cls = type(value)
         if cls is FunctionType and is_copy(value.__globals__):
             return lambda: self._function(value)

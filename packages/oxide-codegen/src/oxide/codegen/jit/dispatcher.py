@@ -1,0 +1,254 @@
+"""`@kernel`, and the `Kernel` that compiles and caches a specialisation for each signature."""
+
+import dataclasses
+import functools
+import math
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, TypedDict, Unpack, overload
+
+from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.context import Options
+from oxide.codegen.frontend.source.finder import remember_source
+from oxide.codegen.jit import build_sharing
+from oxide.codegen.jit.arguments import Spec
+from oxide.codegen.jit.decorators import Decorated, refuse_in_kernels
+from oxide.codegen.jit.parameters import CurrentParameters, Parameters
+from oxide.codegen.jit.pickling import Picklable
+from oxide.codegen.jit.specialization import (
+    Example,
+    Specialization,
+    array_spec,
+    compiling,
+    example_of,
+    translate,
+    without_frames,
+)
+from oxide.codegen.target import Target
+from oxide.runtime import Device, default_device, process_locks
+from oxide.runtime.abi import MAX_THREADS, Dim3
+from oxide.runtime.host import ArgumentGuards, Geometry, Launchable, Selection, guard_call
+
+_KEPT_PER_SIGNATURE = 8
+_WARN_AT_RECOMPILES = 16
+
+_compiling = process_locks.compiler
+
+observers: list[Callable[["Kernel", Any, Specialization], None]] = []
+"""Each is called with the kernel, the signature and the result of every compilation."""
+
+
+class Kernel(Picklable, Decorated, Launchable):
+    """A Python function that runs on a device, compiled once for each signature it is called with.
+
+    Launch it with `k.over(n)(...)`, `k[grid, block](...)` or `k.configure(...)(...)`. It pickles
+    and copies as a function does.
+    """
+
+    def __init__(
+        self, function: Callable[..., None], options: Options, scope: dict[str, Any]
+    ) -> None:
+        if type(function) is not FunctionType:
+            raise TypeError(f"`kernel` decorates a plain function, not {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        remember_source(function)
+        self.name, self.block, self.cluster = function.__name__, options.block, options.cluster
+        self._function, self._options = function, options
+        self._declared = CurrentParameters(function, scope)
+        self._specializations: dict[tuple[Any, str], list[Specialization]] = {}
+        """For each signature and target, a primary build for each recent state of the names."""
+        self._recompiles = 0
+        Picklable.__init__(self, function, options, scope)
+        Decorated.__init__(self)
+
+    @property
+    def _parameters(self) -> Parameters:
+        """Read afresh if the function's code or defaults have been replaced."""
+        return self._declared.get()
+
+    @property
+    def specializations(self) -> tuple[Specialization, ...]:
+        """The specialisations compiled so far."""
+        return tuple(one for known in list(self._specializations.values()) for one in known)
+
+    def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Specialization:
+        """Compile for these arguments without launching, which needs no GPU.
+
+        `ox.spec(...)` may stand for an array, and a class such as `ox.f32` for a number whose
+        parameter is annotated as one. `target` is by default the default device's.
+
+        Raises:
+            CompileError: The source cannot be compiled.
+            TypeError: The arguments do not suit the parameters.
+            ValueError: There is no such target.
+        """
+        chosen = Target.named(target or default_device().target)
+        signature, leaves = self._parameters.describe(args, kwargs)
+        example = example_of(leaves, None, any_shape=False)
+        return self._build(self._lookup(signature, chosen.name), signature, chosen.name, example)
+
+    def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        signature, leaves = self._parameters.describe(args, kwargs)
+        if Spec in map(type, leaves):
+            raise TypeError(f"a launch of {self.name} needs real arguments, not a spec or a type")
+        return signature, leaves
+
+    def select_image(
+        self,
+        signature: Any,
+        leaves: Sequence[Any],
+        device: Device,
+        geometry: Geometry,
+        any_shape: bool,
+    ) -> Selection:
+        primary = self._lookup(signature, device.target)
+        if primary is not None and not any_shape:
+            for build in (primary, *primary._rebuilds):
+                if build._suits(leaves, geometry):
+                    return build._selection
+        example = example_of(leaves, geometry, any_shape)
+        return self._build(primary, signature, device.target, example)._selection
+
+    def select_checked_image(self, signature: Any, device: Device) -> Selection:
+        target, any_launch = f"check:{device.arch}", Example({}, is_large=True)
+        primary = self._lookup(signature, target)
+        return self._build(primary, signature, target, any_launch)._selection
+
+    def guard_arguments(
+        self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> ArgumentGuards | None:
+        unchanged, parameters = self._declared.guarded()
+        guards = guard_call(parameters, parameters.signature, signature, args, kwargs)
+        if guards is not None and guards.defaults:  # A function's defaults can be replaced.
+            return guards._replace(conditions=[unchanged.hold])
+        return guards
+
+    def _lookup(self, signature: Any, target: str) -> Specialization | None:
+        for primary in self._specializations.get((signature, target), ()):
+            if primary._is_current(signature) if primary._pinned_at else primary._guards.hold():
+                return primary
+        return None
+
+    def _build(
+        self, primary: Specialization | None, signature: Any, target: str, example: Example
+    ) -> Specialization:
+        """The signature's primary build, or a rebuild of it whose shape guards `example` meets."""
+        primary = primary or self._specialize(signature, target, example)
+        for build in (primary, *primary._rebuilds):
+            if build._covers(example):
+                return build
+        with _compiling:
+            for build in primary._rebuilds:  # Another thread may have made it by now.
+                if build._covers(example):
+                    return build
+            # Assuming nothing the second time puts an end to rebuilding.
+            example = Example({}, example.is_large) if primary._rebuilds else example
+            build = self._compile(signature, Target.named(target), example)
+            primary._rebuilds.append(build)
+        return build
+
+    def _specialize(self, signature: Any, target: str, example: Example) -> Specialization:
+        with _compiling:
+            known = self._specializations.get((signature, target), [])
+            if known and known[0]._is_current(signature):
+                return known[0]
+            primary = self._compile(signature, Target.named(target), example)
+            self._specializations[signature, target] = [primary, *known[: _KEPT_PER_SIGNATURE - 1]]
+            build_sharing.forget_old_copies(self._specializations)
+            self._recompiles += bool(known) and not build_sharing.is_borrowed(primary)
+            for observe in observers:
+                observe(self, signature, primary)
+        if known and self._recompiles == _WARN_AT_RECOMPILES:
+            warnings.warn(
+                f"kernel {self.name} keeps recompiling, because a name that it reads keeps"
+                " changing; pass that value as an argument",
+                RuntimeWarning,
+                stacklevel=6,
+            )
+        return primary
+
+    def _compile(self, signature: Any, target: Target, example: Example) -> Specialization:
+        arguments, options = self._parameters.arguments(signature), self._options
+        if example.is_large:
+            options = dataclasses.replace(options, max_blocks=None)
+
+        def build() -> Specialization:
+            translation = translate(
+                self._function, arguments, target, options, array_spec, example.quantities
+            )
+            return Specialization(translation, target, options, example)
+
+        try:
+            with compiling():
+                subject = (self._function, tuple(arguments), target.name, options)
+                return build_sharing.build_or_borrow(subject, example, build)
+        except CompileError as error:
+            raise without_frames(error) from None
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"
+
+
+refuse_in_kernels(Kernel)
+
+
+class _Settings(TypedDict, total=False):
+    block: int | Sequence[int] | None
+    cluster: int | Sequence[int] | None
+    min_blocks: int | None
+    checks: bool
+    negative_indices: bool
+    fma: bool
+    fast_math: bool
+
+
+@overload
+def kernel(function: Callable[..., None], /, **settings: Unpack[_Settings]) -> Kernel: ...
+@overload
+def kernel(**settings: Unpack[_Settings]) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(function: Callable[..., None] | None = None, /, **settings: Any) -> Any:
+    """Make a function a `Kernel`, as `@kernel` or `@kernel(block=256, ...)`.
+
+    Args:
+        block: The only block shape that it may be launched with, in (x, y, z) order.
+        cluster: Likewise, the only cluster shape.
+        min_blocks: How many blocks must fit on one multiprocessor, which limits registers.
+        checks: Whether to check indices, divisors, conversions and `assert`s. True by default.
+        negative_indices: Whether they count from the end of an array, or raise. True by default.
+        fma: Whether `a * b + c` may round once. True by default.
+        fast_math: Whether f32 division and `math` functions may be approximate on a GPU.
+
+    Raises:
+        TypeError: A setting is unknown.
+        ValueError: No GPU could launch the block or the cluster.
+    """
+    if unknown := settings.keys() - _Settings.__annotations__.keys():
+        choices = ", ".join(_Settings.__annotations__)
+        raise TypeError(f"`kernel` has no setting {min(unknown)!r}; it has {choices}")
+    shapes = {name: _dim3(name, settings.get(name)) for name in ("block", "cluster")}
+    settings.update(shapes)
+    options = Options(**settings)
+    if options.min_blocks is not None and (
+        operator.index(options.min_blocks) < 1 or not options.block
+    ):
+        raise ValueError("`min_blocks` must be positive, and needs `block` to be declared too")
+    # Annotations that are strings may name the locals of the function around the kernel.
+    scope = dict(sys._getframe(1).f_locals)
+    if function is None:
+        return lambda decorated: Kernel(decorated, options, scope)
+    return Kernel(function, options, scope)
+
+
+def _dim3(what: str, shape: Any) -> Dim3 | None:
+    if shape is None:
+        return None
+    lengths = [operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    if not 1 <= len(lengths) <= 3 or min(lengths) < 1 or math.prod(lengths) > MAX_THREADS:
+        raise ValueError(
+            f"{what}={shape} must be 1 to 3 positive lengths, with a product up to {MAX_THREADS}"
+        )
+    x, y, z, *_ = (*lengths, 1, 1)
+    return x, y, z
