@@ -16,9 +16,9 @@ from oxide.codegen import ptx
 from oxide.codegen.llvm.plan import make_plan
 from oxide.codegen.ptx.tools import find_tools
 from oxide.codegen.target import Target
+from oxide.kernels.collective.device_reduce import reduce_rows
 from oxide.kernels.matmul.hopper import kernel_for
 from oxide.kernels.matmul.tilings import Tiling
-from oxide.kernels.reduction.rows import reduce_rows
 
 from . import reduction_arguments
 from .benchmarks.everyday import oxide_kernels as everyday

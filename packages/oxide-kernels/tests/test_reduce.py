@@ -12,8 +12,8 @@ import pytest
 
 import oxide.kernels as ok
 import oxide.lang as ox
+from oxide.kernels.collective.device_reduce import reduce_rows
 from oxide.kernels.reduction import tuning
-from oxide.kernels.reduction.rows import reduce_rows
 
 from .reference import assert_same, integers
 

@@ -8,11 +8,10 @@ from oxide.kernels.attention.dispatch import attention
 from oxide.kernels.conv.dispatch import conv2d
 from oxide.kernels.dispatch.frame import variants
 from oxide.kernels.matmul.dispatch import matmul
-from oxide.kernels.norms.dispatch import layer_norm, rms_norm, softmax
+from oxide.kernels.norms.api import layer_norm, rms_norm, softmax
 from oxide.kernels.quantizing.api import dequantize, quantize
 from oxide.kernels.quantizing.record import Quantized
-from oxide.kernels.reduction.custom import reduce
-from oxide.kernels.reduction.functions import (
+from oxide.kernels.reduction.api import (
     all,
     any,
     argmax,
@@ -24,7 +23,8 @@ from oxide.kernels.reduction.functions import (
     sum,
     var,
 )
-from oxide.kernels.scan.dispatch import cumprod, cumsum, scan
+from oxide.kernels.reduction.custom import reduce
+from oxide.kernels.scan.api import cumprod, cumsum, scan
 
 __all__ = [
     "Quantized",

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import oxide.lang as ox
+from oxide.kernels.collective.exponents import exponent_of, joined, split, two_to_the
 from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype
-from oxide.kernels.exponents import exponent_of, joined, split, two_to_the
 from oxide.kernels.structures import Structure
 from oxide.kernels.user_operators import Numbers
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
-from oxide.kernels.norms.formulas import Run
+from oxide.kernels.norms.monoids import Run
 
 
 class Runs(NamedTuple):

@@ -6,13 +6,14 @@ from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.block import Across, Along
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, Unraveller, divide_up
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.norms import sharing, tuning
-from oxide.kernels.norms.passes import in_passes
+from oxide.kernels.norms import heuristics as sharing
+from oxide.kernels.norms import tuning
+from oxide.kernels.norms.heuristics import Problem, Sharing
 from oxide.kernels.norms.registers import in_registers
-from oxide.kernels.norms.sharing import Problem, Sharing
-from oxide.kernels.norms.teams import Across, Along
+from oxide.kernels.norms.rows import in_passes
 
 TeamKind = type[Along] | type[Across]
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 import oxide.lang as ox
+from oxide.kernels.collective.block import Team
 from oxide.kernels.dispatch.indexing import Unraveller
 from oxide.kernels.norms.batches import Output, Runs, require_rows
-from oxide.kernels.norms.formulas import Formula
+from oxide.kernels.norms.monoids import Formula
 from oxide.kernels.norms.rescaling import rescale_if
-from oxide.kernels.norms.teams import Team
 
 
 def in_registers(

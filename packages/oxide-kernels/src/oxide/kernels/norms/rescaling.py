@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import oxide.lang as ox
+from oxide.kernels.collective.exponents import exponent_of, two_to_the
 from oxide.kernels.dispatch.indexing import Unraveller
-from oxide.kernels.exponents import exponent_of, two_to_the
 from oxide.kernels.norms.batches import Batch, Output
-from oxide.kernels.norms.formulas import Among, Formula, alone
+from oxide.kernels.norms.monoids import Among, Formula, alone
 
 
 class Peak(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective import heuristics as reduction
 from oxide.kernels.dispatch.indexing import (
     VECTOR_BYTES,
     Divisor,
@@ -23,7 +24,6 @@ from oxide.kernels.dispatch.plan import Plan, Variant
 from oxide.kernels.quantizing import kernels
 from oxide.kernels.quantizing.formats import AbsmaxScale, Format
 from oxide.kernels.quantizing.kernels import THREADS, ThreadTile
-from oxide.kernels.reduction import dispatch as reduction
 from oxide.kernels.reduction.axes import Axis, axes_of
 
 WIDTH = 16

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 import oxide.runtime as rt
+from oxide.kernels.collective.heuristics import job
+from oxide.kernels.collective.user_operators import accumulated, field_dtypes, is_float_product
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.plan import Candidates
-from oxide.kernels.identities import accumulated, field_dtypes, is_float_product
 from oxide.kernels.reduction.axes import Axis, axes_of, plain_axis
-from oxide.kernels.reduction.dispatch import job
 from oxide.kernels.reduction.monoids import Monoid, Product
 from oxide.kernels.structures import Structure, structure_of
 from oxide.kernels.user_operators import (

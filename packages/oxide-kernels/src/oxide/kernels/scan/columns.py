@@ -1,8 +1,9 @@
 """Scans down columns: each strip by one block, or by a team of blocks where strips are few."""
 
 import oxide.lang as ox
+from oxide.kernels.collective import tile_status as exchange
 from oxide.kernels.dispatch.indexing import divide_up
-from oxide.kernels.scan import exchange, tuning
+from oxide.kernels.scan import tuning
 from oxide.kernels.scan.rules import Rule, Value
 from oxide.kernels.scan.runs import Arrays
 from oxide.kernels.scan.strip import Strip, StripShape

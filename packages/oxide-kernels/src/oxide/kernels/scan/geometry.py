@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.tile_status import count_words
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up, power_of_two
 from oxide.kernels.scan import tuning
-from oxide.kernels.scan.exchange import count_words
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.strip import StripShape
 

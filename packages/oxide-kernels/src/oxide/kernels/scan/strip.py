@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
+from oxide.kernels.collective.tile_status import Slots
 from oxide.kernels.dispatch.indexing import count_parts, part
 from oxide.kernels.scan import tuning
-from oxide.kernels.scan.exchange import Slots
 from oxide.kernels.scan.rules import Rule, Value
 from oxide.kernels.scan.runs import Arrays
 

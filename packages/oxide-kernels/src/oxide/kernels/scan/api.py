@@ -9,13 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 import oxide.runtime as rt
+from oxide.kernels.collective.user_operators import accumulated, field_dtypes, is_float_product
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.operands import one_axis
 from oxide.kernels.dispatch.plan import Candidates, Plan
-from oxide.kernels.identities import accumulated, field_dtypes, is_float_product
-from oxide.kernels.scan import launching
+from oxide.kernels.scan import heuristics as launching
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.rules import Arithmetic, Custom, Product, Rule
 from oxide.kernels.structures import structure_of

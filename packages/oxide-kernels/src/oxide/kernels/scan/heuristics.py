@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.tile_status import count_words
 from oxide.kernels.dispatch.indexing import divide_up
 from oxide.kernels.dispatch.operands import flattened
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.scan import columns, geometry, lines, tuning, waves
-from oxide.kernels.scan.exchange import count_words
+from oxide.kernels.scan import columns, geometry, lines, tuning
+from oxide.kernels.scan import rows as waves
 from oxide.kernels.scan.problem import Problem
 from oxide.kernels.scan.ring import RingShape
 

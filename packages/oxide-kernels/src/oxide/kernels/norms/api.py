@@ -14,9 +14,9 @@ from oxide.kernels.dispatch.dtypes import COMPUTED, DType, require_out
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.operands import as_scalars, integer_axis
 from oxide.kernels.dispatch.plan import Candidates, Plan
-from oxide.kernels.norms.formulas import Formula, LayerNorm, NarrowLayerNorm, RmsNorm, Softmax
+from oxide.kernels.norms.heuristics import Problem
 from oxide.kernels.norms.launching import WAYS, Way, ways_for
-from oxide.kernels.norms.sharing import Problem
+from oxide.kernels.norms.monoids import Formula, LayerNorm, NarrowLayerNorm, RmsNorm, Softmax
 from oxide.kernels.reduction.lines import lines_of
 
 

@@ -7,8 +7,9 @@ fixed order. No result depends on which block was faster, as it does with look-b
 """
 
 import oxide.lang as ox
+from oxide.kernels.collective import tile_status as exchange
 from oxide.kernels.dispatch.indexing import divide_up
-from oxide.kernels.scan import exchange, runs, tuning
+from oxide.kernels.scan import runs, tuning
 from oxide.kernels.scan.line_ends import LineEnds
 from oxide.kernels.scan.ring import Ring, RingShape
 from oxide.kernels.scan.rules import Restarting, Rule, Value

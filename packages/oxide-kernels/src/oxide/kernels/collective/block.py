@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import oxide.lang as ox
-from oxide.kernels.norms.formulas import Among, Formula, Operator, alone
+from oxide.kernels.norms.monoids import Among, Formula, Operator, alone
 
 _WARP_LEVELS = 5
 

@@ -6,7 +6,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up, power_of_two
 from oxide.kernels.norms import tuning
-from oxide.kernels.norms.formulas import Formula, NarrowLayerNorm
+from oxide.kernels.norms.monoids import Formula, NarrowLayerNorm
 
 _BOARD_BYTES = 8 * 1024
 """Shared memory that is left for the warps' summaries."""

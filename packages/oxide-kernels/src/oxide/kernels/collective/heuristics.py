@@ -7,6 +7,7 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.device_reduce import reduce_rows
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, Unraveller, divide_up, power_of_two
 from oxide.kernels.dispatch.plan import Candidates, Plan
@@ -16,7 +17,6 @@ from oxide.kernels.reduction.batches import Share
 from oxide.kernels.reduction.columns import reduce_columns
 from oxide.kernels.reduction.lines import Lines, Views, lines_of
 from oxide.kernels.reduction.monoids import Monoid, Resumed
-from oxide.kernels.reduction.rows import reduce_rows
 from oxide.kernels.reduction.short_rows import reduce_short_rows
 from oxide.kernels.reduction.tuning import THREADS
 

@@ -12,11 +12,11 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.heuristics import job
 from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype, is_float, total_dtype
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.plan import Candidates
 from oxide.kernels.reduction.axes import Axes, Axis, axes_of, plain_axis
-from oxide.kernels.reduction.dispatch import job
 from oxide.kernels.reduction.monoids import (
     Extreme,
     Mean,

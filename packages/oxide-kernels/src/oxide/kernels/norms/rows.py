@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import oxide.lang as ox
+from oxide.kernels.collective.block import Team
 from oxide.kernels.dispatch.indexing import Unraveller
 from oxide.kernels.norms.batches import Batch, Output, Runs, require_rows
-from oxide.kernels.norms.formulas import Formula, Run, alone
+from oxide.kernels.norms.monoids import Formula, Run, alone
 from oxide.kernels.norms.rescaling import rescale_if
-from oxide.kernels.norms.teams import Team
 
 _MOST_TURNS = 1023
 """More runs than shared memory has room for, for each thread of a block."""
