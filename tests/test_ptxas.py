@@ -14,15 +14,13 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.ptx import tools
 from oxide.codegen.ptx.tools import find_tools
-from oxide.kernels.collective.device_reduce import reduce_rows
+from oxide.kernels.collective.device_reduce import reduce_columns, reduce_rows, reduce_short_rows
 from oxide.kernels.dispatch.frame import plan_call
 from oxide.kernels.dispatch.plan import copy_elements
 from oxide.kernels.matmul.hopper import kernel_for
 from oxide.kernels.matmul.residuals import residuals_of
 from oxide.kernels.matmul.tiled import tiled_matmul
 from oxide.kernels.matmul.tilings import Tiling
-from oxide.kernels.reduction.columns import reduce_columns
-from oxide.kernels.reduction.short_rows import reduce_short_rows
 from oxide.runtime.abi import ARCHITECTURES
 
 from . import reduction_arguments

@@ -235,6 +235,17 @@ def test_any_operator_that_adds_gets_room(dtype):
     assert_same(sums, np.concatenate([x[:120].cumsum(dtype=int), x[120:].cumsum(dtype=int)]))
 
 
+@pytest.mark.parametrize("dtype", [ox.i32, ox.u32])
+def test_so_does_one_that_multiplies(dtype):
+    def add_and_multiply(a, b):
+        return a[0] + b[0], a[1] * b[1]
+
+    x, prime = np.full(3, 2 * 10**9, dtype), 1_000_000_007
+    assert_same(ok.reduce(lambda a, b: a * b % prime, x, 1), ox.i64(8 * 10**27 % prime))
+    found = ok.reduce(add_and_multiply, x[:2], (0, 1), transform=lambda v: (v, v))
+    assert found == (4 * 10**9, 4 * 10**18)
+
+
 def test_the_dtype_follows_from_what_the_operator_does():
     x = np.uint8([200, 250, 3, 7])
     assert_same(ok.reduce(max, x, 0), ox.u8(250))

@@ -12,12 +12,14 @@ import pytest
 
 import oxide.kernels as ok
 import oxide.lang as ox
+from oxide.kernels.collective import heuristics
 from oxide.kernels.collective.device_reduce import reduce_rows
-from oxide.kernels.reduction import tuning
 
 from .reference import assert_same, integers
 
-SPLIT = 2 * tuning.ONE_LAUNCH_BYTES // 4
+SPLIT = 2 * heuristics.ONE_LAUNCH_BYTES // 4
+SAME = ox.u32(1), ox.u32(0)
+"""The identity of `compose`, whose arithmetic wraps at 32 bits."""
 
 
 def compose(first, second):
@@ -38,8 +40,8 @@ def composed(scale, shift, axis):
 
 def check_variants(x, axis):
     expected = composed(*x, axis)
-    for variant in ok.variants(ok.reduce, compose, x, (1, 0), axis=axis):
-        result = ok.reduce(compose, x, (1, 0), axis=axis, variant=variant)
+    for variant in ok.variants(ok.reduce, compose, x, SAME, axis=axis):
+        result = ok.reduce(compose, x, SAME, axis=axis, variant=variant)
         assert_same(result[0], expected[0])
         assert_same(result[1], expected[1])
 
@@ -55,14 +57,14 @@ def test_every_variant_keeps_the_order(height, width, axis):
 )
 def test_pieces_and_odd_lengths_keep_the_order(shape, axis):
     x = maps(shape)
-    assert_same(ok.reduce(compose, x, (1, 0), axis=axis)[1], composed(*x, axis)[1])
+    assert_same(ok.reduce(compose, x, SAME, axis=axis)[1], composed(*x, axis)[1])
 
 
 def test_a_whole_array_is_taken_in_c_order_whatever_the_layout():
     scale, shift = maps((30, 50))
     for x in [(scale[::-1], np.asfortranarray(shift)), (scale.ravel()[:-1], shift.ravel()[:-1])]:
         expected = composed(*(array.reshape(-1, 1) for array in x), 0)[1][0]
-        assert ok.reduce(compose, x, (1, 0), axis=tuple(range(x[0].ndim))[::-1])[1] == expected
+        assert ok.reduce(compose, x, SAME, axis=tuple(range(x[0].ndim))[::-1])[1] == expected
 
 
 def test_a_transform_of_arrays_of_different_dtypes():
@@ -126,7 +128,7 @@ def test_the_result_has_the_structure_of_the_identity():
 
 
 def test_nothing_gives_the_identity():
-    assert ok.reduce(compose, maps((0,)), (1, 0)) == (1, 0)
+    assert ok.reduce(compose, maps((0,)), SAME) == (1, 0)
 
 
 def test_an_exception_in_the_operator_reaches_the_caller():

@@ -10,14 +10,14 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective import heuristics
 from oxide.kernels.dispatch.indexing import Divisor
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.reduction import tuning
 
 from .reference import assert_rounded, assert_same, integers, normal
 
-TILE = tuning.TILE_BYTES // 4
-SPLIT = 2 * tuning.ONE_LAUNCH_BYTES // 4
+TILE = heuristics.STAGED_BYTES // 4
+SPLIT = 2 * heuristics.ONE_LAUNCH_BYTES // 4
 """A line of so many f32 is cut into pieces."""
 
 LAYOUTS = {
@@ -126,9 +126,9 @@ def test_long_lines_are_cut_into_pieces_with_little_scratch(shape, axis, steps):
 
 
 def test_as_many_pieces_as_a_large_gpu_takes(monkeypatch, steps):
-    monkeypatch.setattr(tuning, "BLOCKS_PER_SM", tuning.MANY_PIECES)
+    monkeypatch.setattr(heuristics, "CTAS_PER_SM", heuristics.MANY_SPLITS)
     check("sum", integers((2**19 + 1, 8), ox.f32), 0)
-    assert steps["scratch"] > tuning.MANY_PIECES * 8 * 4
+    assert steps["scratch"] > heuristics.MANY_SPLITS * 8 * 4
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])
@@ -138,7 +138,7 @@ def test_a_small_call_is_one_launch_with_no_scratch(axis, steps):
 
 
 def test_several_waves_are_accurate_and_repeatable(sm_count):
-    x = abs(normal(2 * sm_count * tuning.BLOCKS_PER_SM * TILE + 77, ox.f32))
+    x = abs(normal(2 * sm_count * heuristics.CTAS_PER_SM * TILE + 77, ox.f32))
     result, exact = ok.sum(x), x.sum(dtype=np.float64)
     # As tight as two launches of trees: over 16 values, 3 turns of a loop, and 512 threads.
     assert_rounded(result, exact, exact, steps=2 * (4 + 3 + 9))

@@ -11,7 +11,7 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.frame import plan_call
-from oxide.kernels.scan.lines import scan_lines
+from oxide.kernels.scan.rows import warp_per_row_scan
 
 from .reference import assert_same, integers, normal
 
@@ -95,7 +95,7 @@ def test_new_captured_values_do_not_recompile():
     for limit in (1.0, -2.0):
         counts = ok.scan(operator.add, x, 0, exclusive=True, transform=lambda v, at=limit: v > at)
         assert_same(counts, (x > limit).cumsum() - (x > limit))
-        compiled.append(len(scan_lines.specializations))
+        compiled.append(len(warp_per_row_scan.specializations))
     assert compiled[0] == compiled[1]
 
 

@@ -11,11 +11,12 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.scan import tuning
+from oxide.kernels.scan import heuristics
+from oxide.kernels.scan.rows import STAGES
 
 from .reference import assert_rounded, assert_same, integers, normal
 
-TILE = tuning.MAX_TILE_BYTES // 4
+TILE = heuristics.MAX_TILE_BYTES // 4
 
 
 def plain(shape, dtype):
@@ -86,11 +87,11 @@ def composed(a, b, axis, exclusive, reverse):
 def test_order_is_kept_and_there_is_no_race(
     variant, device, shape, axis, exclusive, reverse, monkeypatch
 ):
-    monkeypatch.setattr(tuning, "TEAM_POLLED_WORDS", 4)  # So that several threads share the wait.
+    monkeypatch.setattr(heuristics, "POLLED_WORDS", 4)  # So that several threads share the wait.
     a, b = np.random.default_rng(0).integers(0, 2**32, (2, *shape), ox.u32) | 1
     options = {"axis": axis, "exclusive": exclusive, "reverse": reverse}
     with rt.Stream(device), rt.check():
-        results = ok.scan(then, (a, b), (1, 0), variant=variant, **options)
+        results = ok.scan(then, (a, b), (ox.u32(1), ox.u32(0)), variant=variant, **options)
     for result, expected in zip(results, composed(a, b, **options), strict=True):
         assert_same(result, expected)
 
@@ -100,7 +101,7 @@ def test_bulk_copies_go_round_their_ring_in_place_and_no_function_sees_padding()
         assert v != 0
         return v
 
-    x = integers((tuning.STAGES + 2) * rt.device("cpu").sm_count * TILE + 77, ox.i32) | 1
+    x = integers((STAGES + 2) * rt.device("cpu").sm_count * TILE + 77, ox.i32) | 1
     expected = x[::-1].cumsum(dtype=ox.i32)[::-1]
     with rt.Stream("cpu"), rt.check():
         ok.scan(operator.add, x, 0, reverse=True, transform=checked, out=x)
@@ -119,7 +120,7 @@ def test_sizes_around_a_tile(size):
     assert_same(ok.cumsum(x, variant="waves"), x.cumsum())
 
 
-@pytest.mark.parametrize(("waves", "extra"), [(1, 0), (1, 1), (2 * tuning.STAGES + 1, TILE + 5)])
+@pytest.mark.parametrize(("waves", "extra"), [(1, 0), (1, 1), (2 * STAGES + 1, TILE + 5)])
 def test_sizes_around_a_wave(sm_count, waves, extra):
     x = integers(waves * sm_count * TILE + extra, ox.f32)
     assert_same(ok.cumsum(x, variant="waves"), x.cumsum())

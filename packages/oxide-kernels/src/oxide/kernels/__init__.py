@@ -20,10 +20,10 @@ from oxide.kernels.reduction.api import (
     mean,
     min,
     prod,
+    reduce,
     sum,
     var,
 )
-from oxide.kernels.reduction.custom import reduce
 from oxide.kernels.scan.api import cumprod, cumsum, scan
 
 __all__ = [

@@ -155,6 +155,7 @@ class Specialization:
         cubin = on_deep_stack(ptx.link_libraries, plan, code, translation.libraries)
         templates = ptx.templates(kernel)
         self._text, self._target, self._result_type = plan.text, target, translation.result_type
+        self._wrapping = {op.result.type for op in kernel.body.walk() if _may_wrap(op)}
         self._pinned = translation.guards.pinned
         self._pinned_at = self._pinned_in([argument.node for argument in self._arguments])
         self._image = abi.KernelImage(
@@ -247,6 +248,14 @@ class Specialization:
         """The shared memory that each block needs, apart from what its launch adds."""
         return self._image.contract.shared_bytes
 
+    @property
+    def wrapping_dtypes(self) -> set[np.dtype[Any]]:
+        """The integer dtypes of up to 32 bits in which some `+`, `-`, `*` or `<<` may wrap round.
+
+        An operation does not count if the compiler has proved that its result fits.
+        """
+        return {np.dtype(NUMPY_TYPES[each]) for each in self._wrapping}
+
     def __repr__(self) -> str:
         arguments = ", ".join(f"{one.name}: {format_node(one.node)}" for one in self._arguments)
         return f"<Specialization of {self._image.name}({arguments}) for {self.target}>"
@@ -260,6 +269,12 @@ def _keys(node: Any) -> Any:
 
 def _tensor_map(translation: Translation, pointer: Any, *layout: Any) -> abi.TensorMapParam:
     return abi.TensorMapParam(translation.pointers[pointer], *layout)
+
+
+def _may_wrap(op: ir.Op) -> bool:
+    if op.name not in ("add", "sub", "mul", "shl") or op.attributes.get("exact"):
+        return False
+    return op.result.type.is_integer and op.result.type.bits <= 32
 
 
 def _site(translation: Translation, op: ir.Op) -> abi.FaultSite:

@@ -1,136 +1,225 @@
-"""In kernels: which threads share a row, and how they merge their summaries."""
+"""Reductions and scans of a monoid's partials over a warp, a CTA or a cluster.
 
+Unlike the language's groups, the groups of threads here may have a size that is known only at run
+time, so that one compiled kernel serves every shape. All combine in a fixed order.
+
+| Collective | Monoid | Who gets the result |
+|---|---|---|
+| `warp_reduce`, `block_reduce` | Any | The group's first thread |
+| `RowGroup.all_reduce`, `ColumnGroup.all_reduce` | Commutative, of one float type | Every thread |
+| `warp_scan` | Any | Each lane, for its own elements |
+"""
+
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import oxide.lang as ox
-from oxide.kernels.norms.monoids import Among, Formula, Operator, alone
+from oxide.kernels.collective.monoid import AllReduce, Monoid, Operator, Partial
+from oxide.kernels.collective.tiles import Number
 
-_WARP_LEVELS = 5
+WARP_LEVELS = 5
+"""The levels of a binary tree over threads that lie within a warp."""
+
+
+class SharedPartials:
+    """An array of partials in shared memory, stored as one array for each field."""
+
+    def __init__(self, shape: int | tuple[int, ...], monoid: Monoid) -> None:
+        self.arrays = [ox.shared(shape, type(field)) for field in monoid.identity]
+
+    def __getitem__(self, at: int | tuple[int, ...]) -> Partial:
+        return tuple(array[at] for array in self.arrays)
+
+    def __setitem__(self, at: int | tuple[int, ...], partial: Partial) -> None:
+        for array, field in ox.unroll(zip(self.arrays, partial, strict=True)):
+            array[at] = field
+
+
+def warp_reduce(monoid: Monoid, partial: Partial, rank: int, levels: int) -> Partial:
+    """A shuffle tree over `2**levels` adjacent threads, or over each warp if they are more."""
+    for level in ox.unroll(range(WARP_LEVELS)):
+        if level < levels:
+            later = ox.warp.shuffle_down(partial, 1 << level)
+            if rank % (2 << level) == 0:
+                partial = monoid.combine(partial, later)
+    return partial
+
+
+def block_reduce(
+    monoid: Monoid,
+    partials: Sequence[Partial],
+    rank: int,
+    size: int,
+    stride: int = 1,
+    first_level: int = 0,
+) -> tuple[Partial, ...]:
+    """A tree in shared memory over groups of `size` threads that are `stride` apart.
+
+    Each thread has one partial for each of several independent reductions. The levels below
+    `first_level` have been done already. Every thread of the CTA calls this.
+    """
+    partials, each, threads = tuple(partials), range(len(partials)), ox.block.size
+    shared = SharedPartials((len(partials), threads), monoid)
+    for level in range(first_level, threads.bit_length()):
+        distance = 1 << level
+        if distance >= size:
+            break
+        place = rank & (2 * distance - 1)
+        if place == distance:
+            for n in ox.unroll(each):
+                shared[n, ox.block.rank] = partials[n]
+        ox.block.sync()
+        sender = ox.block.rank + distance * stride
+        if place == 0 and rank + distance < size and sender < threads:
+            later = [shared[n, sender] for n in each]
+            partials = tuple(monoid.combine(partials[n], later[n]) for n in each)
+    return partials
+
+
+def warp_scan(
+    monoid: Monoid, partials: Sequence[Partial], prefix: Partial, exclusive: bool
+) -> tuple[list[Partial], Partial]:
+    """Scan the lanes' consecutive `partials`, lane after lane, starting from `prefix`.
+
+    Gives this lane's results, and the prefix for whatever follows the warp's last.
+    """
+    running = list(itertools.accumulate(partials, monoid.combine))
+    through = ox.warp.scan(monoid.combine, running[-1])
+    earlier = ox.warp.shuffle_up(through, 1)
+    before = monoid.combine(prefix, earlier) if ox.warp.rank > 0 else prefix
+    results = [monoid.combine(before, partial) for partial in running]
+    prefix = monoid.combine(prefix, ox.warp.broadcast(through, ox.warp.size - 1))
+    return [before, *results[:-1]] if exclusive else results, prefix
 
 
 @dataclass(frozen=True)
-class Along:
-    """Adjacent threads share a row: part of a warp, some warps, or all of a cluster's blocks."""
+class RowGroup:
+    """Adjacent threads that share a row: part of a warp, some warps, or all of a cluster."""
 
     levels: ox.u8
-    """A block has `2**levels` of them."""
+    """One CTA has `2**levels` of the group's threads."""
 
     @property
-    def _blocks(self) -> int:
+    def _ctas(self) -> int:
         return ox.cluster.blocks
 
     @property
     def _shift(self) -> int:
-        if self._blocks > 1:
+        if self._ctas > 1:
             return (ox.block.size - 1).bit_length()
         return int(self.levels & 15)  # A bound that the compiler can see keeps the indices narrow.
 
     @property
     def size(self) -> int:
-        return self._blocks << self._shift
+        return self._ctas << self._shift
 
     @property
     def row(self) -> int:
-        if self._blocks > 1:
-            return ox.block_idx.x // self._blocks
+        """Which group of the grid this is."""
+        if self._ctas > 1:
+            return ox.block_idx.x // self._ctas
         return (ox.block_idx.x * ox.block.size + ox.block.rank) >> self._shift
 
     @property
-    def member(self) -> int:
-        return ox.cluster.rank if self._blocks > 1 else ox.block.rank & (self.size - 1)
+    def rank(self) -> int:
+        return ox.cluster.rank if self._ctas > 1 else ox.block.rank & (self.size - 1)
 
-    def turn(self, number: int) -> int:
-        """`number // size`: how many runs its thread has before that one."""
-        return number >> self._shift + (self._blocks - 1).bit_length()
+    def divide(self, number: int) -> int:
+        """`number // size`, as a shift."""
+        return number >> self._shift + (self._ctas - 1).bit_length()
 
-    def announce(self) -> None:
-        """Comes before `merge`, which writes to other blocks and so must know them to be there."""
-        if self._blocks > 1:
+    def arrive(self) -> None:
+        """Call this before `all_reduce`, which may write only to CTAs known to have started."""
+        if self._ctas > 1:
             ox.cluster.arrive()
 
-    def in_block(self) -> "InBlock":
-        return InBlock(self.levels)
+    def in_cta(self) -> "CtaRowGroup":
+        return CtaRowGroup(self.levels)
 
-    def merge(self, formula: Formula, summary: Any) -> Any:
-        """The summary of the whole row. Every thread of the cluster calls this."""
-        summary = formula.merge([summary], _among_lanes(self._shift, ox.warp.size))
-        if self._shift > _WARP_LEVELS or self._blocks > 1:
-            summary = self._merge_warps(formula, summary)
-        return summary
+    def all_reduce(self, monoid: Monoid, partial: Partial) -> Partial:
+        """The total for the whole row. Every thread of the cluster calls this."""
+        partial = monoid.all_reduce([partial], _butterfly(self._shift, ox.warp.size))
+        if self._shift > WARP_LEVELS or self._ctas > 1:
+            partial = self._across_warps(monoid, partial)
+        return partial
 
-    def _merge_warps(self, formula: Formula, summary: Any) -> Any:
-        """Each warp posts its summary to every block, and then merges all of its row's."""
-        blocks, lane = self._blocks, ox.warp.rank
-        warps = blocks * ox.block.size // ox.warp.size
-        board = ox.shared((warps, len(summary)), formula.real)
-        if blocks == 1:
-            warp, levels = ox.warp.index_in_block(), self._shift - _WARP_LEVELS
+    def _across_warps(self, monoid: Monoid, partial: Partial) -> Partial:
+        """Each warp writes its partial to every CTA's shared memory, then reduces its row's."""
+        ctas, lane, fields = self._ctas, ox.warp.rank, len(partial)
+        warps = ctas * ox.block.size // ox.warp.size
+        shared = ox.shared((warps, fields), type(partial[0]))
+        if ctas == 1:
+            warp, levels = ox.warp.index_in_block(), self._shift - WARP_LEVELS
             if lane == 0:
-                ox.store_vector(board[warp], 0, summary)
+                ox.store_vector(shared[warp], 0, partial)
             ox.block.sync()
-            places = [(warp ^ (lane & (self.size - 1) >> _WARP_LEVELS)) % warps]
+            sources = [(warp ^ (lane & (self.size - 1) >> WARP_LEVELS)) % warps]
         else:
             ox.cluster.wait()
-            if lane < blocks:
-                theirs = ox.cluster.remote(board, lane)
-                ox.store_vector(theirs[self.member // ox.warp.size], 0, summary)
+            if lane < ctas:
+                remote = ox.cluster.remote(shared, lane)
+                ox.store_vector(remote[self.rank // ox.warp.size], 0, partial)
             ox.cluster.sync()
             levels = (warps - 1).bit_length()
-            places = [(first + lane) % warps for first in range(0, warps, ox.warp.size)]
-        parts = [_read(board[at], summary) for at in places]
-        return formula.merge(parts, _among_lanes(levels, min(warps, ox.warp.size)))
+            sources = [(first + lane) % warps for first in range(0, warps, ox.warp.size)]
+        partials = [ox.load_vector(shared[source], 0, fields) for source in sources]
+        return monoid.all_reduce(partials, _butterfly(levels, min(warps, ox.warp.size)))
 
 
 @dataclass(frozen=True)
-class InBlock(Along):
-    """Those threads of a row that are in one block, by themselves."""
+class CtaRowGroup(RowGroup):
+    """Those threads of a `RowGroup` that are in this CTA, as a group of their own."""
 
     @property
-    def _blocks(self) -> int:
+    def _ctas(self) -> int:
         return 1
 
     def sync(self) -> None:
-        """Comes before a `merge` in a loop, which must not overwrite the last one's board."""
-        if self._shift > _WARP_LEVELS:
+        """Call this between two runs of one `all_reduce`, which use the same shared memory."""
+        if self._shift > WARP_LEVELS:
             ox.block.sync()
 
     def any(self, condition: bool) -> bool:
-        """Whether `condition` holds for any thread that takes part in the same `merge`."""
-        return ox.block.any(condition) if self._shift > _WARP_LEVELS else ox.warp.any(condition)
+        """Whether `condition` holds in any thread that must call `all_reduce` if this one does."""
+        return ox.block.any(condition) if self._shift > WARP_LEVELS else ox.warp.any(condition)
 
 
 @dataclass(frozen=True)
-class Across:
-    """Adjacent threads have adjacent rows, for rows that run across memory."""
+class ColumnGroup:
+    """Threads of one CTA that share a row which runs across memory, as a matrix's column does.
+
+    Adjacent threads have adjacent rows, so that a warp's accesses coalesce. The methods are those
+    of `CtaRowGroup`.
+    """
 
     levels: ox.u8
-    """`2**levels` threads of one block share a row."""
+    """The group has `2**levels` threads."""
 
     @property
     def size(self) -> int:
         return 1 << int(self.levels & 15)
 
     @property
-    def _rows(self) -> int:
+    def _rows_per_cta(self) -> int:
         return ox.block.size >> int(self.levels & 15)
 
     @property
-    def _place(self) -> int:
-        return ox.block.rank & (self._rows - 1)
+    def _row_in_cta(self) -> int:
+        return ox.block.rank & (self._rows_per_cta - 1)
 
     @property
     def row(self) -> int:
-        return ox.block_idx.x * self._rows + self._place
+        return ox.block_idx.x * self._rows_per_cta + self._row_in_cta
 
     @property
-    def member(self) -> int:
+    def rank(self) -> int:
         return ox.block.rank * self.size // ox.block.size
 
-    def announce(self) -> None:
-        """One block needs no notice."""
+    def arrive(self) -> None:
+        """There is no other CTA to tell."""
 
-    def in_block(self) -> "Across":
+    def in_cta(self) -> "ColumnGroup":
         return self
 
     def sync(self) -> None:
@@ -139,32 +228,29 @@ class Across:
     def any(self, condition: bool) -> bool:
         return ox.block.any(condition)
 
-    def merge(self, formula: Formula, summary: Any) -> Any:
-        """The summary of the whole row. Every thread of the block calls this."""
-        board = ox.shared((ox.block.size, len(summary)), formula.real)
-        ox.store_vector(board[ox.block.rank], 0, summary)
+    def all_reduce(self, monoid: Monoid, partial: Partial) -> Partial:
+        """Each thread reads all its group's partials from shared memory, in order."""
+        fields = len(partial)
+        shared = ox.shared((ox.block.size, fields), type(partial[0]))
+        ox.store_vector(shared[ox.block.rank], 0, partial)
         ox.block.sync()
-        whole = _read(board[self._place], summary)
-        for member in range(1, self.size):
-            theirs = _read(board[(member * self._rows + self._place) % ox.block.size], summary)
-            whole = formula.merge([whole, theirs], alone)
-        return whole
+        total = ox.load_vector(shared[self._row_in_cta], 0, fields)
+        for rank in range(1, self.size):
+            source = (rank * self._rows_per_cta + self._row_in_cta) % ox.block.size
+            total = monoid.combine(total, ox.load_vector(shared[source], 0, fields))
+        return total
 
 
-Team = Along | Across
+Group = RowGroup | ColumnGroup
 
 
-def _among_lanes(levels: int, most: int) -> Among:
-    """Groups of `2**levels` lanes, or of `most`. Operators commute, so all get the same bits."""
+def _butterfly(levels: int, most: int) -> AllReduce:
+    """Over `2**levels` lanes, or the constant `most`. All get the same bits if `op` commutes."""
 
-    def among(op: Operator, number: Any) -> Any:
+    def all_reduce(op: Operator, number: Number) -> Number:
         for level in ox.unroll(range((most - 1).bit_length())):
             other = ox.warp.shuffle_xor(number, 1 << level)
             number = op(number, other) if level < levels else number
         return number
 
-    return among
-
-
-def _read(place: Any, like: Any) -> Any:
-    return type(like)(*ox.load_vector(place, 0, len(like)))
+    return all_reduce

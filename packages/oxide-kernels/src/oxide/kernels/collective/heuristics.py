@@ -1,182 +1,321 @@
-"""Chooses a kernel for some lines, and how its threads share them."""
+"""Plans the reduction of whole arrays: which kernel, how many threads to a row, how many splits.
 
+The constants decide only the speed. The result is right with any values.
+"""
+
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.collective.device_reduce import reduce_rows
-from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import VECTOR_BYTES, Unraveller, divide_up, power_of_two
-from oxide.kernels.dispatch.plan import Candidates, Plan
-from oxide.kernels.reduction import tuning
-from oxide.kernels.reduction.axes import Axes
-from oxide.kernels.reduction.batches import Share
-from oxide.kernels.reduction.columns import reduce_columns
-from oxide.kernels.reduction.lines import Lines, Views, lines_of
-from oxide.kernels.reduction.monoids import Monoid, Resumed
-from oxide.kernels.reduction.short_rows import reduce_short_rows
-from oxide.kernels.reduction.tuning import THREADS
+from oxide.kernels.collective.device_reduce import (
+    THREADS,
+    VECTOR_LOADS,
+    Arrangement,
+    reduce_columns,
+    reduce_rows,
+    reduce_short_rows,
+)
+from oxide.kernels.collective.monoid import Monoid, Partial
+from oxide.kernels.collective.tiles import Number
+from oxide.kernels.dispatch.indexing import (
+    VECTOR_BYTES,
+    Shape,
+    Unraveller,
+    divide_up,
+    merged_lengths,
+    power_of_two,
+)
+from oxide.kernels.dispatch.plan import Plan, Variant
 
-_MOST_PIECES = 65_535
+CTAS_PER_SM = 24
+"""Rows are split until there are this many CTAs, which is several waves of them."""
+NARROW_LOADS = 8
+"""The loads that a thread has in flight, if they are under 16 bytes each."""
+FRAGMENT_BYTES = 256
+"""The most that their elements may take once they are widened, or they would spill. A product
+of floats needs this to be under 512."""
+
+ROW_THREADS = 8
+"""The fewest that share a row with work for them all, so that a load takes whole cache lines."""
+TILES_PER_THREAD = 4
+"""A row gets as many threads as leave each about this many tiles, if the rows fill the device."""
+BLOCKED_TILES = 2
+"""The most tiles for a thread in a blocked arrangement, whose loads coalesce less with more."""
+MOST_TILES = 256
+"""The most tiles for any other thread, which limits the rounding error of its partial."""
+
+COLUMNS_PER_THREAD = 4
+"""Each has a partial in registers."""
+LARGE_PARTIAL_BYTES = 24
+"""A thread takes only one column if a partial is larger."""
+COLUMN_THREADS = 32
+"""The threads side by side over a wide array. Up to twice as many span a narrow one."""
+FEW_COLUMN_THREADS = 8
+"""The same for a small array, which needs more CTAs and deeper ones."""
+
+STAGED_BYTES = THREADS * VECTOR_LOADS * VECTOR_BYTES
+"""The short rows of one input that a CTA copies to shared memory."""
+MOST_STAGED_INPUTS = 2
+"""More would leave room for too few CTAs."""
+SHORT_ALIGNED_BYTES = 48
+SHORT_UNALIGNED_BYTES = 1024
+"""The longest rows that go through shared memory, by whether they are whole vectors."""
+
+ONE_LAUNCH_BYTES = 128 * 1024
+"""A CTA reads this much in about the time of a second launch."""
+MANY_SPLITS = 256
+"""With more than this, the second launch uses `reduce_rows` whatever the partials' layout."""
+WORKSPACE_RATIO = 128
+"""The input is at least this many times larger than the splits' partials."""
+_MOST_SPLITS = 65_535
 """The limit of a grid's y."""
 
-
-def job(
-    monoid: Monoid, inputs: Sequence[rt.ArrayView], axes: Axes, dtypes: Sequence[DType]
-) -> Candidates:
-    """The ways to reduce `inputs` over `axes`, into a result of each of `dtypes`."""
-    any_order = monoid.is_commutative and not monoid.counts_positions
-
-    def compute(way: Callable[..., None], plan: Plan, *views: rt.ArrayView) -> None:
-        given, results = views[: len(inputs)], views[len(inputs) :]
-        way(plan, monoid, lines_of(given, results, axes.reduced, any_order))
-
-    results = [(axes.result_shape, dtype) for dtype in dtypes]
-    if 0 in axes.result_shape:
-        return Candidates(results, {"rows": partial(compute, _by_rows)})
-    lines = lines_of(inputs, [], axes.reduced, any_order)
-    ways: dict[str, Callable[..., None]] = {"rows": _by_rows, "columns": _by_columns}
-    if not lines.runs_along_memory:
-        ways = dict(reversed(ways.items()))
-    if _rows_per_tile(lines):
-        short = {"short_rows": _by_short_rows}
-        ways = short | ways if _prefers_short_rows(lines) else ways | short
-    return Candidates(results, {name: partial(compute, way) for name, way in ways.items()})
+Views = tuple[rt.ArrayView, ...]
 
 
-def _by_rows(plan: Plan, monoid: Monoid, lines: Lines) -> None:
-    width = VECTOR_BYTES // lines.itemsize
-    if not _has_vectors(lines.inputs) or (len(lines.reduced) > 1 and lines.reduced[-1] % width):
+class Rows(NamedTuple):
+    """Any arrays and reduced axes, seen as rows with as few axes as their strides allow.
+
+    The inputs have the `kept` axes and then the `reduced` ones: at least one of each.
+    """
+
+    inputs: Views
+    results: Views
+    kept: Shape
+    reduced: Shape
+
+    @property
+    def number(self) -> int:
+        return math.prod(self.kept)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.reduced)
+
+    @property
+    def itemsize(self) -> int:
+        """That of the widest input."""
+        return max(x.dtype.itemsize for x in self.inputs)
+
+    @property
+    def run_along_memory(self) -> bool:
+        """Whether an element is nearer to the next in its row than to the next row."""
+        strides = self.inputs[0].strides
+        along, across = abs(strides[-1]), abs(strides[len(self.kept) - 1])
+        return self.number == 1 or (self.length > 1 and (along <= across or not across))
+
+
+def rows_of(
+    inputs: Sequence[rt.ArrayView],
+    axes: Shape,
+    results: Sequence[rt.ArrayView] = (),
+    any_order: bool = False,
+) -> Rows:
+    """The rows over `axes`, whose elements are in C order unless `any_order` will do."""
+    shape, strides = inputs[0].shape, inputs[0].strides
+    others = [n for n in range(len(shape)) if n not in axes]
+
+    def outermost_first(axis: int) -> float:
+        return -abs(strides[axis]) or -math.inf
+
+    kept = sorted(others, key=outermost_first)
+    reduced = sorted(axes, key=outermost_first if any_order else None)
+    steps = [-1 if s < 0 and (any_order or n in others) else 1 for n, s in enumerate(strides)]
+
+    def forwards(x: rt.ArrayView, its_axes: Sequence[int]) -> rt.ArrayView:
+        return x[(*(slice(None, None, steps[n]) for n in its_axes), ...)]
+
+    inputs = [forwards(x.transpose(kept + reduced), kept + reduced) for x in inputs]
+    results = [x.reshape([shape[n] for n in others]) for x in results]
+    results = [forwards(x.transpose([others.index(n) for n in kept]), kept) for x in results]
+    outer = merged_lengths([*inputs, *results], range(len(kept))) or (1,)
+    inner = merged_lengths(inputs, range(len(kept), len(shape))) if inputs[0].size else (0,)
+    inner = inner or (1,)
+    return Rows(
+        tuple(x.reshape(outer + inner) for x in inputs),
+        tuple(x.reshape(outer) for x in results),
+        outer,
+        inner,
+    )
+
+
+_Method = Callable[[Plan, Monoid, Rows], None]
+
+
+def reduction_variants(
+    monoid: Monoid, inputs: Sequence[rt.ArrayView], axes: Shape
+) -> dict[str, Variant]:
+    """The ways to reduce `inputs` over `axes`, by name and with the fastest first."""
+    any_order, count = monoid.is_commutative and not monoid.uses_positions, len(inputs)
+
+    def variant(method: _Method, plan: Plan, *views: rt.ArrayView) -> None:
+        method(plan, monoid, rows_of(views[:count], axes, views[count:], any_order))
+
+    if any(n not in axes and not length for n, length in enumerate(inputs[0].shape)):
+        return {"rows": partial(variant, _by_rows)}
+    rows = rows_of(inputs, axes, any_order=any_order)
+    methods: dict[str, _Method] = {"rows": _by_rows, "columns": _by_columns}
+    if not rows.run_along_memory:
+        methods = dict(reversed(methods.items()))
+    if _short_rows_per_cta(rows):
+        size, short = rows.length * rows.itemsize, {"short_rows": _by_short_rows}
+        longest = SHORT_UNALIGNED_BYTES if size % VECTOR_BYTES else SHORT_ALIGNED_BYTES
+        methods = short | methods if size <= longest else methods | short
+    return {name: partial(variant, method) for name, method in methods.items()}
+
+
+def device_reduce(
+    plan: Plan, monoid: Monoid, x: rt.ArrayView, axes: Shape, result: rt.ArrayView
+) -> None:
+    """Reduce `x` over `axes` in the fastest way, as a step of another family's call."""
+    next(iter(reduction_variants(monoid, [x], axes).values()))(plan, x, result)
+
+
+@dataclass(frozen=True)
+class _SecondPass(Monoid):
+    """Its elements are the partials that another monoid left for the splits of a row."""
+
+    identity: Partial
+    inner: Monoid
+
+    @property
+    def is_commutative(self) -> bool:
+        return self.inner.is_commutative
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return self.inner.combine(earlier, later)
+
+    def finish(self, partial: Partial) -> tuple[Number, ...]:
+        return self.inner.finish(partial)
+
+
+def _by_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
+    width = VECTOR_BYTES // rows.itemsize
+    if not _has_vectors(rows.inputs) or (len(rows.reduced) > 1 and rows.reduced[-1] % width):
         width = 1
-    loads, runs = _loads(monoid, lines, width), lines.length // width
-    batches = divide_up(runs, loads)
-    turns = tuning.ROW_TURNS if _fills(plan, lines.count * batches) else 1
-    wanted = max(divide_up(batches, turns), min(batches, tuning.ROW_THREADS), 1)
+    loads, vectors = _loads(monoid, rows, width), rows.length // width
+    tiles = divide_up(vectors, loads)
+    each = TILES_PER_THREAD if _fills_device(plan, rows.number * tiles) else 1
+    wanted = max(divide_up(tiles, each), min(tiles, ROW_THREADS), 1)
     levels = (min(wanted, THREADS) - 1).bit_length()
-    members = 1 << levels
-    blocks = divide_up(lines.count * members, THREADS)
-    in_order = not monoid.is_commutative
-    pieces = _pieces(plan, monoid, lines, blocks, divide_up(batches, members), in_order)
-    outputs = _outputs(plan, monoid, lines, pieces)
-    share = _share(runs, pieces, members, loads, in_order)
+    threads = 1 << levels
+    ctas = divide_up(rows.number * threads, THREADS)
+    splits = _splits(plan, monoid, rows, ctas, divide_up(tiles, threads), monoid.is_commutative)
+    outputs = _outputs(plan, monoid, rows, splits)
     plan.launch(
-        reduce_rows.configure((blocks, pieces)),
-        *(monoid, lines.inputs, outputs, Unraveller.of(lines.kept), Unraveller.of(lines.reduced)),
-        *(share, ox.u8(levels), width, loads, pieces == 1),
+        reduce_rows.configure((ctas, splits)),
+        *(monoid, rows.inputs, outputs, Unraveller.of(rows.kept), Unraveller.of(rows.reduced)),
+        _arrangement(monoid, vectors, splits, threads, loads),
+        *(ox.u8(levels), width, loads, splits == 1),
     )
-    _gather(plan, monoid, lines, outputs)
+    _reduce_splits(plan, monoid, rows, outputs)
 
 
-def _by_columns(plan: Plan, monoid: Monoid, lines: Lines) -> None:
-    kept, ndim = len(lines.kept), lines.inputs[0].ndim
-    inputs = tuple(x.transpose([*range(kept, ndim), *range(kept)]) for x in lines.inputs)
-    width = min(VECTOR_BYTES // lines.itemsize, tuning.COLUMNS_PER_THREAD)
-    if (
-        not _has_vectors(inputs)
-        or lines.kept[-1] % width
-        or monoid.nbytes > tuning.LARGE_STATE_BYTES
-    ):
+def _by_columns(plan: Plan, monoid: Monoid, rows: Rows) -> None:
+    kept, ndim = len(rows.kept), rows.inputs[0].ndim
+    inputs = tuple(x.transpose([*range(kept, ndim), *range(kept)]) for x in rows.inputs)
+    width = min(VECTOR_BYTES // rows.itemsize, COLUMNS_PER_THREAD)
+    if not _has_vectors(inputs) or rows.kept[-1] % width or monoid.nbytes > LARGE_PARTIAL_BYTES:
         width = 1
-    loads = _loads(monoid, lines, width)
-    adjacent, threads = lines.kept[-1] // width, lines.count // width
-    batches = divide_up(lines.length, loads)
-    is_large = _fills(plan, threads * batches)
-    side_by_side = tuning.COLUMN_THREADS if is_large else tuning.FEW_COLUMN_THREADS
+    loads = _loads(monoid, rows, width)
+    adjacent, columns = rows.kept[-1] // width, rows.number // width
+    tiles = divide_up(rows.length, loads)
+    is_large = _fills_device(plan, columns * tiles)
+    side_by_side = COLUMN_THREADS if is_large else FEW_COLUMN_THREADS
     deepest = THREADS // (adjacent if adjacent <= 2 * side_by_side else side_by_side)
-    wanted = max(divide_up(batches, tuning.COLUMN_TURNS if is_large else 1), 1)
-    members = min(power_of_two(wanted), deepest)
-    across = min(THREADS // members, threads)
-    blocks, in_order = divide_up(threads, across), not monoid.is_commutative
-    # A thread that reads whole cache lines with its neighbours loses nothing by a long share.
-    strays = in_order and adjacent < tuning.COLUMN_THREADS
-    pieces = _pieces(plan, monoid, lines, blocks, divide_up(batches, members), strays)
-    outputs = _outputs(plan, monoid, lines, pieces)
-    share = _share(lines.length, pieces, members, loads, in_order)
+    wanted = max(divide_up(tiles, TILES_PER_THREAD if is_large else 1), 1)
+    down = min(power_of_two(wanted), deepest)
+    across = min(THREADS // down, columns)
+    ctas = divide_up(columns, across)
+    # Even a blocked arrangement coalesces, if the threads side by side read whole cache lines.
+    coalesces = monoid.is_commutative or adjacent >= COLUMN_THREADS
+    splits = _splits(plan, monoid, rows, ctas, divide_up(tiles, down), coalesces)
+    outputs = _outputs(plan, monoid, rows, splits)
     plan.launch(
-        reduce_columns.configure((blocks, pieces)),
-        *(monoid, inputs, outputs, Unraveller.of(lines.kept), Unraveller.of(lines.reduced)),
-        *(share, ox.u16(members), ox.u16(across), width, loads, pieces == 1),
+        reduce_columns.configure((ctas, splits)),
+        *(monoid, inputs, outputs, Unraveller.of(rows.kept), Unraveller.of(rows.reduced)),
+        _arrangement(monoid, rows.length, splits, down, loads),
+        *(ox.u16(down), ox.u16(across), width, loads, splits == 1),
     )
-    _gather(plan, monoid, lines, outputs)
+    _reduce_splits(plan, monoid, rows, outputs)
 
 
-def _by_short_rows(plan: Plan, monoid: Monoid, lines: Lines) -> None:
-    rows, width = _rows_per_tile(lines), VECTOR_BYTES // lines.itemsize
-    if not rows:  # The strides are not those that were planned for.
-        _by_rows(plan, monoid, lines)
+def _by_short_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
+    each, width = _short_rows_per_cta(rows), VECTOR_BYTES // rows.itemsize
+    if not each:  # The strides are not those that were planned for.
+        _by_rows(plan, monoid, rows)
         return
     plan.launch(
-        reduce_short_rows.configure(divide_up(lines.count, rows)),
-        *(monoid, tuple(x.reshape(-1) for x in lines.inputs), lines.results),
-        *(ox.u16(lines.length), ox.u16(rows), width, lines.length % width == 0),
+        reduce_short_rows.configure(divide_up(rows.number, each)),
+        *(monoid, tuple(x.reshape(-1) for x in rows.inputs), rows.results),
+        *(ox.u16(rows.length), ox.u16(each), width, rows.length % width == 0),
     )
 
 
-def _rows_per_tile(lines: Lines) -> int:
-    """How many short rows a block takes, or 0 unless the arrays are packed and some fit."""
-    shape = lines.inputs[0].shape
-    if len(shape) != 2 or min(shape) < 2 or len(lines.inputs) > tuning.MOST_TILES:
+def _short_rows_per_cta(rows: Rows) -> int:
+    """0 unless the arrays are packed, and some rows fit in shared memory."""
+    shape = rows.inputs[0].shape
+    if len(shape) != 2 or min(shape) < 2 or len(rows.inputs) > MOST_STAGED_INPUTS:
         return 0
-    if any(x.strides != (shape[1] * x.dtype.itemsize, x.dtype.itemsize) for x in lines.inputs):
+    if any(x.strides != (shape[1] * x.dtype.itemsize, x.dtype.itemsize) for x in rows.inputs):
         return 0
-    rows = tuning.TILE_BYTES // (lines.length * lines.itemsize)
-    return rows - rows % (VECTOR_BYTES // lines.itemsize)  # So each tile starts at a whole vector.
-
-
-def _prefers_short_rows(lines: Lines) -> bool:
-    size = lines.length * lines.itemsize
-    longest = tuning.SHORT_UNALIGNED_BYTES if size % VECTOR_BYTES else tuning.SHORT_ALIGNED_BYTES
-    return size <= longest
+    fit = STAGED_BYTES // (rows.length * rows.itemsize)
+    return fit - fit % (VECTOR_BYTES // rows.itemsize)  # So that each CTA's first row is aligned.
 
 
 def _has_vectors(arrays: Views) -> bool:
     return all(x.spec.aligned and x.spec.unit_axis == x.ndim - 1 for x in arrays)
 
 
-def _loads(monoid: Monoid, lines: Lines, width: int) -> int:
-    is_vector = width * lines.itemsize == VECTOR_BYTES
-    widened = max(monoid.identity[0].itemsize, lines.itemsize)
-    fit: int = tuning.BATCH_BYTES // (width * widened)
-    return max(min(tuning.VECTOR_LOADS if is_vector else tuning.NARROW_LOADS, fit), 1)
+def _loads(monoid: Monoid, rows: Rows, width: int) -> int:
+    """The vectors in a thread's tile."""
+    widened = max(monoid.identity[0].itemsize, rows.itemsize)
+    fit: int = FRAGMENT_BYTES // (width * widened)
+    return max(min(VECTOR_LOADS if width * rows.itemsize == VECTOR_BYTES else NARROW_LOADS, fit), 1)
 
 
-def _fills(plan: Plan, batches: int) -> bool:
-    """Whether threads can take several of the `batches` each, and still occupy the device."""
-    return batches >= THREADS * tuning.BLOCKS_PER_SM * plan.device.sm_count
+def _fills_device(plan: Plan, tiles: int) -> bool:
+    """Whether threads can take several of the `tiles` each, and still occupy every SM."""
+    return tiles >= THREADS * CTAS_PER_SM * plan.device.sm_count
 
 
-def _pieces(plan: Plan, monoid: Monoid, lines: Lines, blocks: int, turns: int, strays: bool) -> int:
-    """How many blocks share a line, where one alone would take so many `turns` at it."""
-    size = lines.length * sum(x.dtype.itemsize for x in lines.inputs)
-    if isinstance(monoid, Resumed) or size * lines.count <= blocks * tuning.ONE_LAUNCH_BYTES:
+def _splits(plan: Plan, monoid: Monoid, rows: Rows, ctas: int, tiles: int, coalesces: bool) -> int:
+    """How many CTAs share a row, given the `ctas` and each thread's `tiles` with no split."""
+    size = rows.length * sum(x.dtype.itemsize for x in rows.inputs)
+    if isinstance(monoid, _SecondPass) or size * rows.number <= ctas * ONE_LAUNCH_BYTES:
         return 1
-    to_fill = tuning.BLOCKS_PER_SM * plan.device.sm_count // blocks
-    to_shorten = divide_up(turns, tuning.ORDERED_TURNS if strays else tuning.LONGEST_TURNS)
-    affordable = size // (tuning.SCRATCH_SHARE * monoid.nbytes)
-    return max(min(max(to_fill, to_shorten), turns, affordable, _MOST_PIECES), 1)
+    to_fill = CTAS_PER_SM * plan.device.sm_count // ctas
+    to_shorten = divide_up(tiles, MOST_TILES if coalesces else BLOCKED_TILES)
+    affordable = size // (WORKSPACE_RATIO * monoid.nbytes)
+    return max(min(max(to_fill, to_shorten), tiles, affordable, _MOST_SPLITS), 1)
 
 
-def _share(runs: int, pieces: int, members: int, loads: int, in_order: bool) -> Share:
-    if in_order:
-        reach = divide_up(runs, pieces * members * loads) * loads
-        return Share(ox.u32(members * reach), ox.u32(reach), ox.u32(1), ox.u32(loads), reach)
-    tile = members * loads
-    return Share(ox.u32(tile), ox.u32(1), ox.u32(members), ox.u32(pieces * tile), runs)
+def _arrangement(
+    monoid: Monoid, vectors: int, splits: int, threads: int, loads: int
+) -> Arrangement:
+    """Striped, which coalesces, if the order is free. Otherwise blocked, which keeps it."""
+    if monoid.is_commutative:
+        tile = threads * loads
+        return Arrangement(ox.u32(tile), ox.u32(1), ox.u32(threads), ox.u32(splits * tile), vectors)
+    span = divide_up(vectors, splits * threads * loads) * loads
+    return Arrangement(ox.u32(threads * span), ox.u32(span), ox.u32(1), ox.u32(loads), span)
 
 
-def _outputs(plan: Plan, monoid: Monoid, lines: Lines, pieces: int) -> Views:
-    if pieces == 1:
-        return tuple(result[None] for result in lines.results)
-    return tuple(plan.workspace((pieces, *lines.kept), np.dtype(type(n))) for n in monoid.identity)
+def _outputs(plan: Plan, monoid: Monoid, rows: Rows, splits: int) -> Views:
+    if splits == 1:
+        return tuple(result[None] for result in rows.results)
+    return tuple(plan.workspace((splits, *rows.kept), np.dtype(type(n))) for n in monoid.identity)
 
 
-def _gather(plan: Plan, monoid: Monoid, lines: Lines, states: Views) -> None:
-    """If the lines were cut into pieces, a second launch reduces those."""
-    if len(states[0]) > 1:
-        pieces = lines_of(states, lines.results, (0,), any_order=False)
-        is_long = pieces.length > tuning.MANY_PIECES
-        way = _by_rows if is_long or pieces.runs_along_memory else _by_columns
-        way(plan, Resumed(monoid.identity, monoid), pieces)
+def _reduce_splits(plan: Plan, monoid: Monoid, rows: Rows, partials: Views) -> None:
+    """The second launch, if the rows were split."""
+    if len(partials[0]) > 1:
+        splits = rows_of(partials, (0,), rows.results)
+        method = _by_rows if splits.length > MANY_SPLITS or splits.run_along_memory else _by_columns
+        method(plan, _SecondPass(monoid.identity, monoid), splits)

@@ -1,65 +1,57 @@
-"""Hands values to other threads: through shared memory in a block, and a board between blocks."""
+"""Hands partials from one CTA to others within a launch, through status words in global memory.
 
-from collections.abc import Sequence
-from typing import Any
+A tile's status is a few 64-bit words. Each holds 32 bits of the partial and a nonzero flag, and is
+written and read atomically. A reader that sees the flag in every word has the whole partial, so
+neither side needs a fence.
+"""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 import oxide.lang as ox
-from oxide.kernels.scan.rules import Value
+from oxide.kernels.collective.monoid import Monoid, Partial
+from oxide.kernels.collective.tiles import Number
 
 _WORD_BYTES, _WORD_BITS = 4, 32
 
 
-class Slots:
-    """Shared memory for values like `model`, with an array for each field."""
-
-    def __init__(self, shape: int | tuple[int, ...], model: Value) -> None:
-        self.arrays = [ox.shared(shape, type(field)) for field in model]
-
-    def __getitem__(self, at: Any) -> Value:
-        return tuple(array[at] for array in self.arrays)
-
-    def __setitem__(self, at: Any, value: Value) -> None:
-        for array, field in ox.unroll(zip(self.arrays, value, strict=True)):
-            array[at] = field
+def count_words(monoid: Monoid) -> int:
+    """The words in one status, which is also the registers that a partial takes."""
+    return sum(2 if field.itemsize > _WORD_BYTES else 1 for field in monoid.identity)
 
 
-def count_words(model: Value) -> int:
-    """The length of a board's entry for such a value."""
-    return sum(2 if field.itemsize > _WORD_BYTES else 1 for field in model)
-
-
-def clear(board: ox.Mut) -> None:
-    """For the whole grid: make a board of any contents ready for use."""
-    for entry in ox.grid.stride(len(board)):
-        board[entry].fill(0)
+def clear(statuses: ox.Mut) -> None:
+    """Zero the statuses, and wait until all are. Every thread of the grid calls this."""
+    for status in ox.grid.stride(len(statuses)):
+        statuses[status].fill(0)
     ox.grid.sync()
 
 
-def publish(entry: ox.Mut, value: Value, stamp: int) -> None:
-    """Each word carries the nonzero stamp with 32 bits of the value, and so needs no fence."""
-    for at, word in ox.unroll(enumerate([word for field in value for word in _split(field)])):
-        ox.atomic.store(entry, at, stamp << _WORD_BITS | int(word))
+def publish(status: ox.Mut, partial: Partial, flag: int) -> None:
+    for at, word in ox.unroll(enumerate([word for field in partial for word in _words(field)])):
+        ox.atomic.store(status, at, flag << _WORD_BITS | int(word))
 
 
-def wait_for(entries: Sequence[Any], model: Value, stamp: int, agree: Any = bool) -> list[Value]:
-    """The values in some entries of a board, once all have been published with `stamp`.
+def wait_for(
+    statuses: Sequence[ox.Mut], monoid: Monoid, flag: int, vote: Callable[[bool], bool] = bool
+) -> list[Partial]:
+    """Spin until all the statuses have been published with `flag`, and give their partials.
 
-    A warp that passes its `all` as `agree` leaves together.
+    A warp that passes `ox.warp.all` as `vote` leaves the loop together.
     """
     # Indexed ahead of the loop, so that no bounds check comes between the loads and stalls them.
-    cells = [[entry[at, ...] for at in range(count_words(model))] for entry in entries]
+    cells = [[status[at, ...] for at in range(count_words(monoid))] for status in statuses]
     while True:
         found = [[ox.atomic.load(cell, ()) for cell in row] for row in cells]
         stale = ox.u32(0)
         for word in ox.unroll([word for row in found for word in row]):
-            stale |= ox.u32(word >> _WORD_BITS) ^ ox.u32(stamp)
-        if agree(stale == 0):
-            return [_join([ox.u32(word) for word in row], model) for row in found]
+            stale |= ox.u32(word >> _WORD_BITS) ^ ox.u32(flag)
+        if vote(bool(stale == 0)):
+            return [_partial([ox.u32(word) for word in row], monoid) for row in found]
 
 
-def _split(field: Any) -> list[Any]:
+def _words(field: Number) -> list[Number]:
     if field.itemsize < _WORD_BYTES:
         return [ox.u32(field)]
     if field.itemsize == _WORD_BYTES:
@@ -67,9 +59,9 @@ def _split(field: Any) -> list[Any]:
     return [ox.u32(field.view(ox.u64)), ox.u32(field.view(ox.u64) >> _WORD_BITS)]
 
 
-def _join(words: list[Any], model: Value) -> Value:
+def _partial(words: list[Number], monoid: Monoid) -> Partial:
     fields = []
-    for like in ox.unroll(model):
+    for like in ox.unroll(monoid.identity):
         bits = words.pop(0)
         if like.itemsize > _WORD_BYTES:
             bits = ox.u64(words.pop(0)) << _WORD_BITS | ox.u64(bits)

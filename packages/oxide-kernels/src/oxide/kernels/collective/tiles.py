@@ -77,6 +77,12 @@ def store_vector(
             ox.store_vector(array, start, [*map(kind, values)])
 
 
+def assume_same_shape(arrays: Sequence[ox.Array]) -> None:
+    """Assert once what the host has ensured, so that one array's bounds check covers them all."""
+    for array in ox.unroll(arrays[1:]):
+        assert array.shape == arrays[0].shape
+
+
 class Tile(NamedTuple):
     """Where the vectors lie that one thread loads or stores together."""
 

@@ -1,60 +1,207 @@
-"""The dtypes in which `reduce` and `scan` work, from the identity, the operands and `op`."""
+"""Makes a monoid of the functions and the identity that a user gives to `reduce` or `scan`.
 
-import functools
-import re
+The user's values are numbers, or nested tuples and dataclasses of them, and the kernels' partials
+are flat tuples. The dtype of each number follows from the identity, the operands and `op`.
+"""
+
+import dataclasses
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.collective.exponents import FloatProduct
+from oxide.kernels.collective.monoid import Element, Monoid, Operator, Partial
+from oxide.kernels.collective.tiles import Number
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.structures import Structure, structure_of
-from oxide.kernels.user_operators import is_product, is_sum
+
+Transform = Callable[[Any], Any]
+
+_NUMBERS = (int, float, np.generic)
+_SUMS = operator.add, np.add, lambda a, b: a + b, lambda a, b: b + a
+_PRODUCTS = operator.mul, np.multiply, lambda a, b: a * b, lambda a, b: b * a
+_COMMUTATIVE = (
+    *(operator.add, operator.mul, operator.and_, operator.or_, operator.xor),
+    *(np.add, np.multiply, np.minimum, np.maximum, np.fmin, np.fmax),
+)
 
 
-def accumulated(identity: Any, results: Sequence[DType]) -> tuple[Any, ...]:
-    """The identity's numbers, each in the type in which its result is accumulated."""
-    pairs = zip(results, structure_of(identity).numbers(identity), strict=True)
-    return tuple(_accumulator(dtype).type(number) for dtype, number in pairs)
+class Structure(NamedTuple):
+    """How a value's numbers are nested. It holds none itself, so a kernel has it as a constant."""
+
+    kind: Any = None
+    """The value's class, or `None` for a number."""
+    parts: tuple["Structure", ...] = ()
+    names: tuple[str, ...] = ()
+    """The names of the parts, in a dataclass."""
+
+    def fits(self, value: Any) -> bool:
+        if self.names:
+            return isinstance(value, self.kind)
+        if self.kind is None or not isinstance(value, tuple | list):
+            return self.kind is None and not isinstance(value, tuple | list)
+        return len(value) == len(self.parts)
+
+    def items(self, value: Any) -> Any:
+        return [getattr(value, name) for name in self.names] if self.names else value
+
+    def flatten(self, value: Any) -> tuple[Any, ...]:
+        """Raises `CompileError` for a value with another structure."""
+        if not self.fits(value):
+            raise ox.CompileError("`op` and `transform` must give the structure of `identity`")
+        if self.kind is None:
+            return (value,)
+        pairs = zip(self.parts, self.items(value), strict=True)
+        return tuple(number for part, item in pairs for number in part.flatten(item))
+
+    @property
+    def size(self) -> int:
+        return 1 if self.kind is None else sum(part.size for part in self.parts)
+
+    def unflatten(self, numbers: Sequence[Any]) -> Any:
+        if self.kind is None:
+            return numbers[0]
+        sizes = [part.size for part in self.parts]
+        items = [part.unflatten(numbers[sum(sizes[:n]) :]) for n, part in enumerate(self.parts)]
+        if self.names:
+            return self.kind(**dict(zip(self.names, items, strict=True)))
+        return tuple(items) if self.kind is tuple else self.kind(*items)
+
+
+def structure_of(value: Any) -> Structure:
+    if isinstance(value, tuple):
+        return Structure(type(value), tuple(map(structure_of, value)))
+    if dataclasses.is_dataclass(value):
+        names = tuple(field.name for field in dataclasses.fields(value))
+        parts = tuple(structure_of(getattr(value, name)) for name in names)
+        return Structure(type(value), parts, names)
+    return Structure()
+
+
+_NUMBER = Structure()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operand:
+    """Gives what `op` takes for one element: that in the user's structure, or its `transform`."""
+
+    transform: Transform | None
+    element: Structure
+
+    def __call__(self, numbers: Element) -> Any:
+        element = self.element.unflatten(numbers)
+        return element if self.transform is None else self.transform(element)
+
+
+@dataclasses.dataclass(frozen=True)
+class _UserMonoid(Monoid):
+    identity: Partial
+    op: Operator
+    operand: _Operand
+    value: Structure
+    commutes: ox.Const[bool]
+
+    @property
+    def is_commutative(self) -> bool:
+        return self.commutes
+
+    def lift(self, element: Element) -> Partial:
+        return self._partial(self.operand(element))
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return self._partial(self.op(self.value.unflatten(earlier), self.value.unflatten(later)))
+
+    def _partial(self, value: Any) -> Partial:
+        pairs = zip(self.identity, self.value.flatten(value), strict=True)
+        return tuple(type(model)(number) for model, number in pairs)
+
+
+def user_monoid(
+    custom: Sequence[Any],
+    element: Structure,
+    inputs: Sequence[rt.ArrayView],
+    out: DType | None = None,
+    keeps_order: bool = False,
+) -> tuple[Monoid, list[DType]]:
+    """The monoid for `custom`, which is `(op, transform, identity)`, and each result's dtype.
+
+    With `keeps_order`, even an `op` that is known to commute gets its operands in order, which
+    decides a tie between 0.0 and -0.0.
+    """
+    op, transform, identity = custom
+    value, operand = structure_of(identity), _Operand(transform, element)
+    if any(x.shape != inputs[0].shape for x in inputs):
+        raise ValueError(f"the arrays of `x` differ in shape: {[x.shape for x in inputs]}")
+    if out is not None and value.size > 1:
+        raise TypeError(f"`out` is one array, but `identity` has {value.size} numbers")
+    results = _result_dtypes(op, identity, operand, [x.dtype for x in inputs], out)
+    pairs = zip(results, value.flatten(identity), strict=True)
+    partial = tuple(_accumulator(dtype).type(number) for dtype, number in pairs)
+    is_one = isinstance(identity, _NUMBERS) and bool(identity == 1)
+    if is_one and _is_one_of(op, _PRODUCTS) and dtypes.is_float(results[0]):
+        return FloatProduct.of(partial[0].dtype, operand), results
+    # Only on numbers: a class of the user's may give these operators any meaning.
+    commutes = value.kind is None and any(op is known for known in _COMMUTATIVE)
+    return _UserMonoid(partial, op, operand, value, commutes and not keeps_order), results
+
+
+def require_functions(op: object, transform: object) -> None:
+    if not callable(op) or not (transform is None or callable(transform)):
+        raise TypeError("`op` and `transform` must be functions")
+
+
+def arrays_of(x: Any) -> tuple[dict[str, Any], Structure]:
+    """The arrays of `x` by name, and the structure in which their elements arrive."""
+    if not isinstance(x, tuple):
+        return {"x": x}, _NUMBER
+    element = structure_of(x)
+    if not element.size:
+        raise ValueError("`x` is an empty tuple, and must hold at least one array")
+    return {f"x[{n}]": array for n, array in enumerate(element.flatten(x))}, element
+
+
+def like_identity(identity: Any, results: Any) -> Any:
+    """A call's one result or several, in the structure of `identity`."""
+    return structure_of(identity).unflatten(results if type(results) is tuple else (results,))
+
+
+def _is_one_of(op: Operator, models: Sequence[Operator]) -> bool:
+    """The models read no name or constant, so a function with the same bytecode does the same."""
+    if type(op) is not FunctionType:
+        return any(op is model for model in models)
+    codes = [model.__code__.co_code for model in models if type(model) is FunctionType]
+    return op.__code__.co_argcount == 2 and op.__code__.co_code in codes
 
 
 def _accumulator(result: DType) -> DType:
     return dtypes.accumulator_dtype(result) if dtypes.is_float(result) else result
 
 
-def is_float_product(op: Any, identity: Any, results: Sequence[DType]) -> bool:
-    """Whether the call is a `prod` or a `cumprod` of floats by another name."""
-    is_one = isinstance(identity, _NUMBERS) and bool(identity == 1)
-    return is_one and is_product(op) and dtypes.is_float(results[0])
-
-
-def field_dtypes(
-    op: Any,
-    identity: Any,
-    element: Structure,
-    sources: Sequence[DType],
-    transform: Any,
-    out: DType | None = None,
+def _result_dtypes(
+    op: Operator, identity: Any, operand: _Operand, sources: Sequence[DType], out: DType | None
 ) -> list[DType]:
     """A NumPy scalar keeps its dtype. A Python number is weak, and takes that of its operands.
 
     It takes a wider one if `op` could outgrow that, or if a float `out` is wider.
     """
     value = structure_of(identity)
-    numbers = value.numbers(identity)
+    numbers = value.flatten(identity)
     if not numbers or not all(isinstance(number, _NUMBERS) for number in numbers):
         raise TypeError(
             f"`identity` must be a number, or a tuple or dataclass of them, not {identity!r}"
         )
     operands: Sequence[DType] = sources
-    if transform is None:
-        _require_alike(value, element)
+    if operand.transform is None:
+        _require_alike(value, operand.element)
     elif all(isinstance(number, np.generic) for number in numbers):
         operands = [number.dtype for number in numbers]
     else:
-        operands = _transformed(transform, value, element, sources)
+        operands = _transformed(operand, value, sources)
     found = [_promoted(number, dtype) for number, dtype in zip(numbers, operands, strict=True)]
     for dtype in found:
         dtypes.require_real(dtype, "identity")
@@ -62,17 +209,14 @@ def field_dtypes(
     if value.kind is None and weak[0]:
         if dtypes.is_float(found[0]) and out is not None and dtypes.is_float(out):
             return [dtypes.common_dtype(found[0], out)]
-        if found[0].kind != "b" and (is_sum(op) or is_product(op)):
+        if found[0].kind != "b" and _is_one_of(op, _SUMS + _PRODUCTS):
             # These wrap the same in a narrow `out` as they would on their way into it.
             wraps = found[0].kind in "iu" and out is not None and out.kind in "iu"
             return [dtypes.total_dtype(found[0], out if wraps else None, None)]
-    return _with_room(op, value, found, weak)
+    return _widened(op, value, found, weak)
 
 
-_NUMBERS = (int, float, np.generic)
-
-
-def _promoted(number: Any, operand: DType) -> DType:
+def _promoted(number: Number, operand: DType) -> DType:
     if isinstance(number, np.generic):
         return number.dtype
     if isinstance(number, float) and not dtypes.is_float(operand):
@@ -80,17 +224,15 @@ def _promoted(number: Any, operand: DType) -> DType:
     return np.dtype(ox.i64) if operand.kind == "b" and not isinstance(number, bool) else operand
 
 
-def _transformed(
-    transform: Callable[[Any], Any], value: Structure, element: Structure, sources: Sequence[DType]
-) -> list[DType]:
+def _transformed(operand: _Operand, value: Structure, sources: Sequence[DType]) -> list[DType]:
     """The dtypes that `transform` gives in a kernel. A trial on the host would see one branch."""
     widest = max(
         filter(dtypes.is_float, sources), key=lambda d: d.itemsize, default=np.dtype(float)
     )
     one = widest.type(1)
 
-    def operands(*numbers: Any) -> Any:
-        given = _numbers_in(value, transform(element.build(numbers)))
+    def operands(*numbers: Number) -> Any:
+        given = _numbers_in(value, operand(numbers))
         return [(number, number * one) for number in given]
 
     found = ox.result_type(operands, *sources)
@@ -98,11 +240,13 @@ def _transformed(
         return [sources[0]] * value.size
     if len(found) != value.size:
         raise TypeError("the results of `transform` do not have the structure of `identity`")
-    # A Python float is weak, as it would be if it met the elements.
+    # An f64 may be a Python float, which is weak: its product with an element's float tells.
     return [product if dtype == ox.f64 else dtype for dtype, product in found]
 
 
-def _with_room(op: Any, value: Structure, found: list[DType], weak: Sequence[bool]) -> list[DType]:
+def _widened(
+    op: Operator, value: Structure, found: list[DType], weak: Sequence[bool]
+) -> list[DType]:
     """Widens the `weak` integers and bools, unless they hold all that `op` can give.
 
     So a maximum keeps the dtype of its operands, and a sum gets 64 bits.
@@ -111,22 +255,19 @@ def _with_room(op: Any, value: Structure, found: list[DType], weak: Sequence[boo
     if not free:
         return found
 
-    def results(*numbers: Any) -> Any:
-        return _numbers_in(value, op(value.build(numbers), value.build(numbers[value.size :])))
+    def results(*numbers: Number) -> Any:
+        return _numbers_in(
+            value, op(value.unflatten(numbers), value.unflatten(numbers[value.size :]))
+        )
 
     both = [_accumulator(dtype) for dtype in found] * 2
     given = ox.result_type(results, *both)
     if given is None or len(given) != value.size:  # The launch will report it.
         return found
     sinks = tuple(np.zeros((), ox.f64) for _ in found)
-    steps = _wrapping_steps(store_results.compile(results, [d.type(1) for d in both], sinks).ir)
-    is_hash = not steps.get("u32", set()).isdisjoint({"mul", "shl"})
-    free = [n for n in free if not (is_hash and found[n] == given[n] == ox.u32)]
-    # One field can feed another, so all get room if any needs it.
-    grows = any(
-        f"{found[n].kind}{8 * found[n].itemsize}" in steps or not np.can_cast(given[n], found[n])
-        for n in free
-    )
+    wrapping = _store_results.compile(results, [d.type(1) for d in both], sinks).wrapping_dtypes
+    # One field can feed another, so all are widened if any needs it.
+    grows = any(found[n] in wrapping or not np.can_cast(given[n], found[n]) for n in free)
     widened = list(found)
     for n in free:
         if dtypes.is_float(given[n]):
@@ -137,23 +278,16 @@ def _with_room(op: Any, value: Structure, found: list[DType], weak: Sequence[boo
 
 
 @ox.kernel
-def store_results(function: Any, numbers: Any, sinks: Any) -> None:
-    """It is never launched. The stores keep the arithmetic of `function` in the IR."""
+def _store_results(
+    function: Callable[..., Any], numbers: Sequence[Number], sinks: Sequence[ox.Mut]
+) -> None:
+    """Compiled but never launched. The stores keep the arithmetic of `function` alive."""
     for sink, number in ox.unroll(zip(sinks, function(*numbers), strict=True)):
         sink[()] = ox.f64(number)
 
 
-@functools.lru_cache(maxsize=256)
-def _wrapping_steps(ir: str) -> dict[str, set[str]]:
-    """For each type of integer, the operations on it that the compiler cannot show to be exact."""
-    steps: dict[str, set[str]] = {}
-    for kind, step in re.findall(r": ([iu](?:8|16|32)) = (add|sub|mul|shl) (?!.*exact=True)", ir):
-        steps.setdefault(kind, set()).add(step)
-    return steps
-
-
 def _numbers_in(value: Structure, result: Any) -> tuple[Any, ...]:
-    """In a kernel. There are too few if `result` does not have the structure `value`."""
+    """`value.flatten(result)`, but with too few numbers in place of an error."""
     if not value.fits(result):
         return ()
     if value.kind is None:

@@ -44,20 +44,6 @@ def count_parts(array: Any, axes: int) -> int:
     return math.prod(array.shape[:axes])
 
 
-def element(array: Any, position: int) -> Any:
-    return array[unravel(position, array.shape)]
-
-
-def load_run(array: Any, start: int, count: int) -> tuple[Any, ...]:
-    """`count` consecutive elements, with zeros for those beyond the end."""
-    if array.ndim == 1:
-        return ox.load_vector(array, start, count, fill=0)
-    zero = array.dtype.type(0)
-    return tuple(
-        element(array, start + k) if start + k < array.size else zero for k in range(count)
-    )
-
-
 def merged_lengths(arrays: Sequence[Any], axes: Iterable[int]) -> tuple[int, ...]:
     """The lengths over 1 of `axes`, where neighbours that step as one in every array are one."""
     shape = arrays[0].shape

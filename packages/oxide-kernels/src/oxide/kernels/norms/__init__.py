@@ -1,1 +1,1 @@
-"""softmax, rms_norm and layer_norm."""
+"""Softmax, RMSNorm and LayerNorm: each reduces a row by a monoid, and then rescales the row."""

@@ -1,4 +1,4 @@
-"""`softmax`, `rms_norm` and `layer_norm`: their arguments, and what is wrong with them."""
+"""`softmax`, `rms_norm` and `layer_norm`: their arguments' checks, and the monoid of each."""
 
 import numbers
 from collections.abc import Sequence
@@ -10,20 +10,26 @@ from numpy.lib.array_utils import normalize_axis_index
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.heuristics import rows_of
 from oxide.kernels.dispatch.dtypes import COMPUTED, DType, require_out
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.operands import as_scalars, integer_axis
 from oxide.kernels.dispatch.plan import Candidates, Plan
-from oxide.kernels.norms.heuristics import Problem
-from oxide.kernels.norms.launching import WAYS, Way, ways_for
-from oxide.kernels.norms.monoids import Formula, LayerNorm, NarrowLayerNorm, RmsNorm, Softmax
-from oxide.kernels.reduction.lines import lines_of
+from oxide.kernels.norms.heuristics import VARIANTS, Method, Problem, variants_for
+from oxide.kernels.norms.monoids import (
+    HalfLayerNorm,
+    LayerNorm,
+    Norm,
+    OnlineSoftmax,
+    RmsNorm,
+    RowStatistics,
+)
 
 
 def softmax(x: Any, axis: int = -1, *, out: Any = None, variant: str | None = None) -> Any:
     """`exp(x) / sum(exp(x))` along `axis`, in the dtype of `x`. `out` may be `x`.
 
-    -inf gives 0. A line that has a NaN or +inf, or nothing but -inf, is all NaN.
+    -inf gives 0. A row that has a NaN or +inf, or nothing but -inf, is all NaN.
 
     Raises:
         TypeError: `x` is not f16, bf16, f32 or f64, `out` differs, or `axis` is not an integer.
@@ -64,7 +70,9 @@ def layer_norm(
     return _norm(LayerNorm, x, weight, bias, eps, out, variant)
 
 
-def _norm(kind: type, x: Any, weight: Any, bias: Any, eps: Any, out: Any, variant: Any) -> Any:
+def _norm(
+    kind: type[Norm], x: Any, weight: Any, bias: Any, eps: Any, out: Any, variant: str | None
+) -> Any:
     if type(eps) is not float and not isinstance(eps := as_scalars(eps), numbers.Real):
         raise TypeError(f"`eps` must be a real number, not {type(eps).__name__}")
     if not float(eps) >= 0:
@@ -82,14 +90,14 @@ def _plan_softmax(
 ) -> Candidates:
     real = _computing_type(("x",), inputs, out)
     axis = normalize_axis_index(axis, max(inputs[0].ndim, 1))
-    return _job(device, Softmax(real), ("x",), inputs, axis)
+    return _candidates(device, OnlineSoftmax(real), ("x",), inputs, axis)
 
 
 def _plan_norm(
     device: rt.DeviceInfo,
     inputs: Sequence[rt.ArrayView],
     out: DType | None,
-    kind: type,
+    kind: type[Norm],
     names: tuple[str, ...],
     eps: float,
 ) -> Candidates:
@@ -105,11 +113,15 @@ def _plan_norm(
     if eps and not float(np.finfo(real).tiny) <= eps <= float(np.finfo(real).max):
         raise ValueError(f"`eps` must be 0 or a normal {real.__name__}, not {eps}")
     if kind is LayerNorm and inputs[0].dtype.itemsize < np.dtype(real).itemsize:
-        kind = NarrowLayerNorm
-    return _job(device, kind(real, real(shape[-1]), real(eps)), names, inputs, len(shape) - 1)
+        kind = HalfLayerNorm
+    return _candidates(
+        device, kind(real, real(shape[-1]), real(eps)), names, inputs, len(shape) - 1
+    )
 
 
-def _computing_type(names: Sequence[str], inputs: Sequence[rt.ArrayView], out: DType | None) -> Any:
+def _computing_type(
+    names: Sequence[str], inputs: Sequence[rt.ArrayView], out: DType | None
+) -> type:
     for name, view in zip(names, inputs, strict=True):
         if view.dtype not in COMPUTED:
             raise TypeError(f"`{name}` must be f16, bf16, f32 or f64, not {view.dtype}")
@@ -117,9 +129,9 @@ def _computing_type(names: Sequence[str], inputs: Sequence[rt.ArrayView], out: D
     return ox.f64 if inputs[0].dtype == ox.f64 else ox.f32
 
 
-def _job(
+def _candidates(
     device: rt.DeviceInfo,
-    formula: Formula,
+    monoid: RowStatistics,
     names: Sequence[str],
     inputs: Sequence[rt.ArrayView],
     axis: int,
@@ -127,14 +139,14 @@ def _job(
     def problem(*views: rt.ArrayView) -> Problem:
         given = dict(zip([*names, "out"], views, strict=True))
         both = [view if view.ndim else view[None] for view in (given["x"], given["out"])]
-        x, out = lines_of(both, [], (axis,), any_order=False).inputs
-        return Problem(formula, x, given.get("weight"), given.get("bias"), out)
+        x, out = rows_of(both, (axis,)).inputs
+        return Problem(monoid, x, given.get("weight"), given.get("bias"), out)
 
-    def compute(way: Way, plan: Plan, *views: rt.ArrayView) -> None:
-        way(plan, problem(*views))
+    def variant(method: Method, plan: Plan, *views: rt.ArrayView) -> None:
+        method(plan, problem(*views))
 
     x = inputs[0]
     # A planner does not see the result, which is usually laid out as `x` is.
-    ways = ways_for(problem(*inputs, x), device) if x.size else WAYS
-    variants = {name: partial(compute, way) for name, way in ways.items()}
+    methods = variants_for(problem(*inputs, x), device) if x.size else VARIANTS
+    variants = {name: partial(variant, method) for name, method in methods.items()}
     return Candidates([(x.shape, x.dtype)], variants, in_place=not any(map(x.overlaps, inputs[1:])))

@@ -1,208 +1,222 @@
-"""In kernels: the arithmetic of each function, whichever way a row is read.
+"""The arithmetic of softmax and the norms, whichever way a kernel reads a row.
 
-Any part of a row has a *summary*, and summaries merge, so a row's threads meet only once. A
-*scaler* turns elements into results, given the summaries of their part and of the whole row. It
-starts with the same steps as `summarise`, which the compiler then does once.
-
-A norm's summary may be out of range. Its row then goes through `rescaling.py`.
+Each is a monoid over a row's statistics, so the row's threads need only one all-reduce: online
+softmax, a sum of squares, and Chan's parallel form of Welford's update.
 """
 
 import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
 import oxide.lang as ox
+from oxide.kernels.collective.monoid import (
+    AllReduce,
+    Element,
+    Fragment,
+    Monoid,
+    Operator,
+    Partial,
+    single_thread,
+)
+from oxide.kernels.collective.tiles import Number, Vector
 
-Run = Sequence[Any]
-"""Adjacent elements of a row."""
-Operator = Callable[[Any, Any], Any]
-Among = Callable[[Operator, Any], Any]
-"""Combines a number from each thread that takes part in a merge, and gives all of them that."""
+Scaler = Callable[[Number], Number]
 
 _LOG2_E = math.log2(math.e)
-_LOWEST: dict[type, Any] = {real: np.finfo(real).min for real in (ox.f32, ox.f64)}
-_TINY: dict[type, Any] = {real: np.finfo(real).tiny for real in (ox.f32, ox.f64)}
-_LEAST_SPREAD: dict[type, Any] = {real: 32 * np.finfo(real).eps for real in (ox.f32, ox.f64)}
-"""Over the mean. Below this, the rounding of a centre is a large part of the deviations."""
-
-
-def alone(op: Operator, number: Any) -> Any:
-    """The `Among` of a thread that merges by itself."""
-    return number
-
-
-def _fold(op: Operator, numbers: Sequence[Any]) -> Any:
-    half = len(numbers) // 2
-    return op(_fold(op, numbers[:half]), _fold(op, numbers[half:])) if half else numbers[0]
-
-
-def _sum(numbers: Sequence[Any], among: Among = alone) -> Any:
-    return among(operator.add, _fold(operator.add, numbers))
-
-
-def _sum_present(totals: Sequence[Any], present: Sequence[bool]) -> Any:
-    return _sum([t if exists else type(t)(0) for t, exists in zip(totals, present, strict=True)])
-
-
-def _total(runs: Sequence[Run], present: Sequence[bool]) -> Any:
-    return _sum_present([_sum(run) for run in runs], present)
-
-
-def _sum_squares(run: Run) -> Any:
-    total = run[0] * run[0]
-    for number in ox.unroll(run[1:]):
-        total = ox.fma(number, number, total)
-    return total
-
-
-def _exp(number: Any) -> Any:
-    return math.exp(number) if isinstance(number, ox.f64) else math.exp2(number * _LOG2_E)
-
-
-class Exponentials(NamedTuple):
-    top: Any
-    """The greatest element, but never -inf, which could not be subtracted from itself."""
-    total: Any
-    """Of `exp(x - top)`."""
+_LOWEST: dict[type, Number] = {real: np.finfo(real).min for real in (ox.f32, ox.f64)}
+_TINY: dict[type, Number] = {real: np.finfo(real).tiny for real in (ox.f32, ox.f64)}
+_LEAST_SPREAD: dict[type, Number] = {real: 32 * np.finfo(real).eps for real in (ox.f32, ox.f64)}
+"""Relative to the mean. Below this, the rounding of a centre is a large part of the deviations."""
 
 
 @dataclass(frozen=True)
-class Softmax:
-    real: Any
+class RowStatistics(Monoid):
+    """A subclass gives `fold` and `all_reduce`, which round less often than pairwise steps would.
+
+    A fragment's elements have the type `real`. A vector that is not valid repeats a valid one.
+    """
+
+    real: type
     """The type to compute in."""
 
-    may_rescale: ClassVar[bool] = False
+    is_commutative = True
 
-    def nothing(self) -> Exponentials:
-        return Exponentials(_LOWEST[self.real], self.real(0))
+    def lift(self, element: Element) -> Partial:
+        return self.fold(Fragment([[element]], [True]))
 
-    def summarise(self, runs: Sequence[Run], present: Sequence[bool]) -> Exponentials:
-        """A run that is not `present` repeats one that is."""
-        top = np.fmax(_fold(np.fmax, [x for run in runs for x in run]), _LOWEST[self.real])
-        totals = [_sum([_exp(x - top) for x in run]) for run in runs]
-        return Exponentials(top, _sum_present(totals, present))
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return self.all_reduce([earlier, later])
 
-    def merge(self, parts: Sequence[Exponentials], among: Among) -> Exponentials:
-        top = among(np.fmax, _fold(np.fmax, [part.top for part in parts]))
-        return Exponentials(top, _sum([p.total * _exp(p.top - top) for p in parts], among))
+    def scaler(self, partial: Partial, total: Partial) -> Scaler:
+        """What turns an element into its result, given its fragment's partial and the row's total.
 
-    def scaler(self, part: Exponentials, whole: Exponentials) -> Callable[[Any], Any]:
-        factor = _exp(part.top - whole.top) / whole.total
-        return lambda x: _exp(x - part.top) * factor
-
-
-class Squares(NamedTuple):
-    total: Any
+        It starts with the same steps as `fold`, which the compiler then does only once.
+        """
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Norm:
-    real: Any
-    length: Any
-    eps: Any
+class OnlineSoftmax(RowStatistics):
+    """A partial is the maximum, and the sum of `exp(x - maximum)`.
 
-    may_rescale: ClassVar[bool] = True
+    The maximum is never -inf, which could not be subtracted from itself.
+    """
 
-    def is_in_range(self, mean_square: Any) -> bool:
-        """Whether no square has overflowed, and those that have underflowed do not matter."""
-        return bool((mean_square >= _TINY[self.real] * 2**16) & (mean_square < math.inf))
+    @property
+    def identity(self) -> Partial:
+        return _LOWEST[self.real], self.real(0)
 
-    def scaled(self, scale: Any) -> Any:
-        """The formula for a row times `scale`. A constant row still needs some of `eps`."""
+    def fold(self, fragment: Fragment) -> Partial:
+        (vectors,) = fragment.inputs
+        top = np.fmax(_tree(np.fmax, [x for vector in vectors for x in vector]), _LOWEST[self.real])
+        sums = [_sum([_exp(x - top) for x in vector]) for vector in vectors]
+        return top, _sum_valid(sums, fragment.valid)
+
+    def all_reduce(self, partials: Sequence[Partial], group: AllReduce = single_thread) -> Partial:
+        top = group(np.fmax, _tree(np.fmax, [its_top for its_top, _ in partials]))
+        return top, _sum([its_sum * _exp(its_top - top) for its_top, its_sum in partials], group)
+
+    def scaler(self, partial: Partial, total: Partial) -> Scaler:
+        (own_top, _), (top, whole_sum) = partial, total
+        factor = _exp(own_top - top) / whole_sum
+        return lambda x: _exp(x - own_top) * factor
+
+
+@dataclass(frozen=True)
+class Norm(RowStatistics):
+    """Its total may overflow or underflow. The kernel then computes that row again, rescaled."""
+
+    length: Number
+    eps: Number
+
+    fallback_passes: ClassVar[int] = 1
+    """How often a rescaled row is reduced, each time about the `mean` that the last time gave."""
+
+    def mean(self, total: Partial) -> Number:
+        """What is subtracted from each element."""
+        return self.real(0)
+
+    def is_reliable(self, total: Partial) -> bool:
+        raise NotImplementedError
+
+    def scaled(self, scale: Number) -> "Norm":
+        """The norm for a row times `scale`. A constant row still needs some of `eps`."""
         eps = np.fmax(self.eps * scale * scale, _TINY[self.real]) if self.eps else self.eps
         return type(self)(self.real, self.length, eps)
+
+    def _is_in_range(self, mean_square: Number) -> bool:
+        """Whether no square has overflowed, and those that have underflowed do not matter."""
+        return bool((mean_square >= _TINY[self.real] * 2**16) & (mean_square < math.inf))
 
 
 @dataclass(frozen=True)
 class RmsNorm(Norm):
-    rounds: ClassVar[int] = 1
-    """How often a rescaled row is summarised, each time about the last one's `mean`."""
+    """A partial is the sum of squares."""
 
-    def nothing(self) -> Squares:
-        return Squares(self.real(0))
+    @property
+    def identity(self) -> Partial:
+        return (self.real(0),)
 
-    def summarise(self, runs: Sequence[Run], present: Sequence[bool]) -> Squares:
-        return Squares(_sum_present([_sum_squares(run) for run in runs], present))
+    def fold(self, fragment: Fragment) -> Partial:
+        return (_sum_valid([*map(_sum_squares, fragment.inputs[0])], fragment.valid),)
 
-    def merge(self, parts: Sequence[Squares], among: Among) -> Squares:
-        return Squares(_sum([part.total for part in parts], among))
+    def all_reduce(self, partials: Sequence[Partial], group: AllReduce = single_thread) -> Partial:
+        return (_sum([squares for (squares,) in partials], group),)
 
-    def mean(self, whole: Squares) -> Any:
-        return self.real(0)
+    def is_reliable(self, total: Partial) -> bool:
+        return self._is_in_range(total[0] / self.length + self.eps)
 
-    def is_reliable(self, whole: Squares) -> bool:
-        return self.is_in_range(whole.total / self.length + self.eps)
-
-    def scaler(self, part: Squares, whole: Squares) -> Callable[[Any], Any]:
-        factor = ox.rsqrt(whole.total / self.length + self.eps)
+    def scaler(self, partial: Partial, total: Partial) -> Scaler:
+        factor = ox.rsqrt(total[0] / self.length + self.eps)
         return lambda x: x * factor
-
-
-class Moments(NamedTuple):
-    size: Any
-    centre: Any
-    """Near the mean. Rounding it costs nothing, since `first` has the rest."""
-    first: Any
-    """The sum of `x - centre`."""
-    second: Any
-    """The sum of their squares."""
 
 
 @dataclass(frozen=True)
 class LayerNorm(Norm):
-    rounds: ClassVar[int] = 2
+    """A partial is a count, a centre, the sum of `x - centre`, and the sum of their squares (M2).
 
-    def nothing(self) -> Moments:
-        zero = self.real(0)
-        return Moments(zero, zero, zero, zero)
+    The centre is near the mean. Its rounding costs nothing, since the first sum has the rest.
+    """
 
-    def summarise(self, runs: Sequence[Run], present: Sequence[bool]) -> Moments:
-        size = _sum_present([self.real(len(run)) for run in runs], present)
-        centre = _total(runs, present) / size
-        centred = [[x - centre for x in run] for run in runs]
-        second = _sum_present([_sum_squares(run) for run in centred], present)
-        return Moments(size, centre, _total(centred, present), second)
+    fallback_passes: ClassVar[int] = 2
+    has_exact_sum: ClassVar[bool] = False
 
-    def merge(self, parts: Sequence[Moments], among: Among) -> Moments:
-        size = _sum([part.size for part in parts], among)
-        centre = _sum([part.size * part.centre for part in parts], among) / np.fmax(size, 1)
-        firsts = [p.first + p.size * (p.centre - centre) for p in parts]
-        seconds = [
-            p.second + (p.first + first) * (p.centre - centre)
-            for p, first in zip(parts, firsts, strict=True)
+    @property
+    def identity(self) -> Partial:
+        return (self.real(0),) * 4
+
+    def fold(self, fragment: Fragment) -> Partial:
+        (vectors,), valid = fragment.inputs, fragment.valid
+        count = _sum_valid([self.real(len(vector)) for vector in vectors], valid)
+        whole = _sum_valid([*map(_sum, vectors)], valid)
+        centre = whole / count
+        centred = [[x - centre for x in vector] for vector in vectors]
+        m2 = _sum_valid([*map(_sum_squares, centred)], valid)
+        if self.has_exact_sum:
+            return count, centre, ox.fma(-count, centre, whole), m2
+        return count, centre, _sum_valid([*map(_sum, centred)], valid), m2
+
+    def all_reduce(self, partials: Sequence[Partial], group: AllReduce = single_thread) -> Partial:
+        """Chan's update, for any number of partials: each is moved to their common centre."""
+        count = _sum([n for n, _, _, _ in partials], group)
+        centre = _sum([n * own for n, own, _, _ in partials], group) / np.fmax(count, 1)
+        residuals = [residual + n * (own - centre) for n, own, residual, _ in partials]
+        m2s = [
+            m2 + (residual + moved) * (own - centre)
+            for (_, own, residual, m2), moved in zip(partials, residuals, strict=True)
         ]
-        return Moments(size, centre, _sum(firsts, among), _sum(seconds, among))
+        return count, centre, _sum(residuals, group), _sum(m2s, group)
 
-    def mean(self, whole: Moments) -> Any:
-        return whole.centre + whole.first / self.length
+    def mean(self, total: Partial) -> Number:
+        _, centre, residual, _ = total
+        return centre + residual / self.length
 
-    def is_reliable(self, whole: Moments) -> bool:
-        square = whole.second / self.length + self.eps
-        least = whole.centre * _LEAST_SPREAD[self.real]
-        return self.is_in_range(square) & bool(square >= least * least)
+    def is_reliable(self, total: Partial) -> bool:
+        _, centre, _, m2 = total
+        square, least = m2 / self.length + self.eps, centre * _LEAST_SPREAD[self.real]
+        return self._is_in_range(square) & bool(square >= least * least)
 
-    def scaler(self, part: Moments, whole: Moments) -> Callable[[Any], Any]:
-        rest = whole.first / self.length
-        factor = ox.rsqrt(max(whole.second / self.length - rest * rest, 0) + self.eps)
-        offset = (part.centre - whole.centre - rest) * factor
-        return lambda x: ox.fma(x - part.centre, factor, offset)
+    def scaler(self, partial: Partial, total: Partial) -> Scaler:
+        own, (_, centre, residual, m2) = partial[1], total
+        rest = residual / self.length
+        factor = ox.rsqrt(max(m2 / self.length - rest * rest, 0) + self.eps)
+        offset = (own - centre - rest) * factor
+        return lambda x: ox.fma(x - own, factor, offset)
 
 
 @dataclass(frozen=True)
-class NarrowLayerNorm(LayerNorm):
+class HalfLayerNorm(LayerNorm):
     """For 16-bit elements, which need not be added up again once they are centred.
 
     Their sum in f32 is exact unless their sizes differ, and then its error is far below the spread.
     """
 
-    def summarise(self, runs: Sequence[Run], present: Sequence[bool]) -> Moments:
-        size, centre, _, second = LayerNorm.summarise(self, runs, present)
-        return Moments(size, centre, ox.fma(-size, centre, _total(runs, present)), second)
+    has_exact_sum: ClassVar[bool] = True
 
 
-Formula = Any
-"""A `Softmax`, an `RmsNorm` or a `LayerNorm`, each of which takes only its own summaries."""
+def _tree(op: Operator, numbers: Sequence[Number]) -> Number:
+    half = len(numbers) // 2
+    return op(_tree(op, numbers[:half]), _tree(op, numbers[half:])) if half else numbers[0]
+
+
+def _sum(numbers: Sequence[Number], group: AllReduce = single_thread) -> Number:
+    return group(operator.add, _tree(operator.add, numbers))
+
+
+def _sum_valid(numbers: Sequence[Number], valid: Sequence[bool]) -> Number:
+    return _sum([x if is_valid else type(x)(0) for x, is_valid in zip(numbers, valid, strict=True)])
+
+
+def _sum_squares(vector: Vector) -> Number:
+    total = vector[0] * vector[0]
+    for number in ox.unroll(vector[1:]):
+        total = ox.fma(number, number, total)
+    return total
+
+
+def _exp(number: Number) -> Number:
+    return math.exp(number) if isinstance(number, ox.f64) else math.exp2(number * _LOG2_E)

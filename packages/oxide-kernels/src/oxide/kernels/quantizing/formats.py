@@ -12,10 +12,9 @@ import ml_dtypes
 import numpy as np
 
 import oxide.lang as ox
+from oxide.kernels.collective.monoid import Element, Monoid, Partial
 from oxide.kernels.collective.tiles import Number, Vector
 from oxide.kernels.dispatch.dtypes import FP8, DType, as_dtype
-from oxide.kernels.reduction.batches import Element
-from oxide.kernels.reduction.monoids import Monoid, State
 
 INT4 = np.dtype(ml_dtypes.int4)
 
@@ -178,13 +177,16 @@ def _divide(number: Number, scale: Number, reciprocal: Number) -> Number:
 class AbsmaxScale(Monoid):
     """Reduces a block to its absmax, and gives the block's scale."""
 
+    identity: Partial
     format: ox.Const[Format]
 
-    def lift(self, element: Element) -> State:
+    is_commutative = True
+
+    def lift(self, element: Element) -> Partial:
         return (abs_bits(element[0]),)
 
-    def combine(self, earlier: State, later: State) -> State:
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
         return (max(earlier[0], later[0]),)
 
-    def finish(self, state: State) -> tuple[Any, ...]:
-        return (scale_of(state[0], self.format),)
+    def finish(self, partial: Partial) -> tuple[Any, ...]:
+        return (scale_of(partial[0], self.format),)

@@ -6,11 +6,9 @@ The constants here decide only the speed: every choice gives the same bits.
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.collective import heuristics as reduction
+from oxide.kernels.collective.heuristics import device_reduce
 from oxide.kernels.dispatch.indexing import (
     VECTOR_BYTES,
     Divisor,
@@ -24,7 +22,6 @@ from oxide.kernels.dispatch.plan import Plan, Variant
 from oxide.kernels.quantizing import kernels
 from oxide.kernels.quantizing.formats import AbsmaxScale, Format
 from oxide.kernels.quantizing.kernels import THREADS, ThreadTile
-from oxide.kernels.reduction.axes import Axis, axes_of
 
 WIDTH = 16
 """The elements of a vector that is quantised: a power of two, at least 2."""
@@ -105,11 +102,10 @@ def _two_passes(format: Format, block: int | None, plan: Plan, *views: rt.ArrayV
 
 
 def _find_scales(
-    plan: Plan, format: Format, x: rt.ArrayView, axis: Axis, scales: rt.ArrayView
+    plan: Plan, format: Format, x: rt.ArrayView, axis: int | None, scales: rt.ArrayView
 ) -> None:
-    monoid = AbsmaxScale((ox.u32(0),), format)
-    job = reduction.job(monoid, [x], axes_of(x.shape, axis, False), [np.dtype(ox.f32)])
-    next(iter(job.variants.values()))(plan, x, scales)
+    axes = tuple(range(x.ndim)) if axis is None else (axis % x.ndim,)
+    device_reduce(plan, AbsmaxScale((ox.u32(0),), format), x, axes, scales)
 
 
 def _elementwise(

@@ -1,31 +1,38 @@
-"""NumPy's reductions: the dtypes and the monoid of each.
+"""NumPy's reductions and `reduce`: their arguments, and the dtype and the monoid of each.
 
 Each gives `out`, or a new array of the same kind as `x`, with the same bits on every run.
 """
 
 import builtins
+import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.collective.heuristics import job
+from oxide.kernels.collective.exponents import FloatProduct
+from oxide.kernels.collective.heuristics import reduction_variants
+from oxide.kernels.collective.monoid import Monoid, Total
+from oxide.kernels.collective.tiles import Number
+from oxide.kernels.collective.user_operators import (
+    Structure,
+    arrays_of,
+    like_identity,
+    require_functions,
+    user_monoid,
+)
 from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype, is_float, total_dtype
 from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.indexing import Shape
+from oxide.kernels.dispatch.operands import integer_axis, one_axis
 from oxide.kernels.dispatch.plan import Candidates
-from oxide.kernels.reduction.axes import Axes, Axis, axes_of, plain_axis
-from oxide.kernels.reduction.monoids import (
-    Extreme,
-    Mean,
-    Monoid,
-    Product,
-    Total,
-    Variance,
-    WideMean,
-)
+from oxide.kernels.reduction.monoids import ArgExtreme, Mean, Variance, WideMean
+
+Axis = int | tuple[int, ...] | None
 
 _Choice = tuple[Monoid, DType]
 """What to compute, and the dtype of the result."""
@@ -53,7 +60,7 @@ def sum(
         ValueError: An axis is repeated, or `out` has the wrong shape or cannot be written.
         TypeError: An axis is not an integer, or a dtype is not real.
     """
-    return call(_plan, {"x": x}, out, variant, plain_axis(axis), keepdims, _sum, dtype)
+    return call(_plan, {"x": x}, out, variant, _plain_axis(axis), keepdims, _sum, dtype)
 
 
 def prod(
@@ -69,7 +76,7 @@ def prod(
 
     A product of floats overflows or underflows only if the whole of it does.
     """
-    return call(_plan, {"x": x}, out, variant, plain_axis(axis), keepdims, _product, dtype)
+    return call(_plan, {"x": x}, out, variant, _plain_axis(axis), keepdims, _product, dtype)
 
 
 def mean(
@@ -82,7 +89,7 @@ def mean(
     variant: str | None = None,
 ) -> Any:
     """The mean over `axis`: f64 for integers, and NaN for no elements. Raises as `sum` does."""
-    return call(_plan, {"x": x}, out, variant, plain_axis(axis), keepdims, _mean, dtype)
+    return call(_plan, {"x": x}, out, variant, _plain_axis(axis), keepdims, _mean, dtype)
 
 
 def var(
@@ -100,7 +107,7 @@ def var(
     It reads `x` once, and is as accurate far from zero as near it. Raises as `sum` does, and
     `TypeError` for a `dtype` that is not a float.
     """
-    return call(_plan, {"x": x}, out, variant, plain_axis(axis), keepdims, _variance, dtype, ddof)
+    return call(_plan, {"x": x}, out, variant, _plain_axis(axis), keepdims, _variance, dtype, ddof)
 
 
 def min(
@@ -115,7 +122,7 @@ def min(
 
     Raises as `sum` does, and `ValueError` if there are no elements to choose from.
     """
-    return call(_plan, {"x": x}, out, variant, plain_axis(axis), keepdims, _extreme, False)
+    return call(_plan, {"x": x}, out, variant, _plain_axis(axis), keepdims, _extreme, False)
 
 
 def max(
@@ -130,7 +137,7 @@ def max(
 
     Raises as `sum` does, and `ValueError` if there are no elements to choose from.
     """
-    return call(_plan, {"x": x}, out, variant, plain_axis(axis), keepdims, _extreme, True)
+    return call(_plan, {"x": x}, out, variant, _plain_axis(axis), keepdims, _extreme, True)
 
 
 def any(
@@ -142,7 +149,7 @@ def any(
     variant: str | None = None,
 ) -> Any:
     """Whether some element over `axis` is not zero. Raises as `sum` does."""
-    return call(_plan, {"x": x}, out, variant, plain_axis(axis), keepdims, _truth, False)
+    return call(_plan, {"x": x}, out, variant, _plain_axis(axis), keepdims, _truth, False)
 
 
 def all(
@@ -154,7 +161,7 @@ def all(
     variant: str | None = None,
 ) -> Any:
     """Whether no element over `axis` is zero. Raises as `sum` does."""
-    return call(_plan, {"x": x}, out, variant, plain_axis(axis), keepdims, _truth, True)
+    return call(_plan, {"x": x}, out, variant, _plain_axis(axis), keepdims, _truth, True)
 
 
 def argmin(
@@ -187,15 +194,63 @@ def argmax(
     return call(_plan, {"x": x}, out, variant, _one_axis(axis), keepdims, _position, True)
 
 
+def reduce(
+    op: Callable[[Any, Any], Any],
+    x: Any,
+    identity: Any,
+    *,
+    axis: Axis = None,
+    transform: Callable[[Any], Any] | None = None,
+    variant: str | None = None,
+) -> Any:
+    """Combine `transform` of each element over `axis`, by an associative `op(earlier, later)`.
+
+    `x` is an array, or a tuple of arrays of one shape, whose elements arrive as one tuple. The
+    result has the structure of `identity`, with an array for each of its numbers.
+
+    Raises:
+        AxisError: An axis is out of range.
+        ValueError: An axis is repeated, or the arrays differ in shape or there are none.
+        TypeError: `op` or `transform` is not a function, or `identity` does not suit the elements.
+        CompileError: `op` or `transform` cannot run in a kernel.
+    """
+    require_functions(op, transform)
+    arrays, element = arrays_of(x)
+    options = element, _plain_axis(axis)
+    results = call(_plan_custom, arrays, None, variant, *options, custom=(op, transform, identity))
+    return like_identity(identity, results)
+
+
+class _Axes(NamedTuple):
+    reduced: Shape
+    result_shape: Shape
+    length: int
+    """The number of elements that go into each element of the result."""
+
+
+def _plain_axis(axis: Any) -> Axis:
+    return tuple(map(integer_axis, axis)) if isinstance(axis, tuple) else one_axis(axis)
+
+
+def _axes_of(shape: Shape, axis: Axis, keepdims: bool) -> _Axes:
+    if axis is None or (not shape and axis in (0, -1)):
+        axis = tuple(range(len(shape)))
+    reduced = normalize_axis_tuple(axis, len(shape))
+    lengths = [
+        1 if n in reduced else shape[n] for n in range(len(shape)) if keepdims or n not in reduced
+    ]
+    return _Axes(reduced, tuple(lengths), math.prod(shape[n] for n in reduced))
+
+
 def _one_axis(axis: Any) -> Axis:
     if isinstance(axis, tuple):
         raise TypeError("`argmin` and `argmax` take one axis or none, not a tuple")
-    return plain_axis(axis)
+    return _plain_axis(axis)
 
 
 def _plan(
     device: rt.DeviceInfo,
-    inputs: list[rt.ArrayView],
+    inputs: Sequence[rt.ArrayView],
     out: DType | None,
     axis: Axis,
     keepdims: bool,
@@ -203,38 +258,54 @@ def _plan(
     *options: Any,
 ) -> Candidates:
     if choose in (_mean, _variance) and isinstance(axis, int):
-        axis = (axis,)  # Only the others let axis 0 or -1 name a number that has no axes.
-    axes = axes_of(inputs[0].shape, axis, keepdims)
+        axis = (axis,)  # Unlike the others, NumPy's two refuse axis 0 or -1 of a 0-d array.
+    axes = _axes_of(inputs[0].shape, axis, keepdims)
     monoid, dtype = choose(inputs[0].dtype, out, axes, *options)
-    return job(monoid, inputs, axes, [dtype])
+    return Candidates(
+        [(axes.result_shape, dtype)], reduction_variants(monoid, inputs, axes.reduced)
+    )
 
 
-def _sum(source: DType, out: DType | None, axes: Axes, asked: Any) -> _Choice:
+def _plan_custom(
+    device: rt.DeviceInfo,
+    inputs: Sequence[rt.ArrayView],
+    out: None,
+    element: Structure,
+    axis: Axis,
+    *custom: Any,
+) -> Candidates:
+    monoid, dtypes = user_monoid(custom, element, inputs)
+    axes = _axes_of(inputs[0].shape, axis, keepdims=False)
+    outputs = [(axes.result_shape, dtype) for dtype in dtypes]
+    return Candidates(outputs, reduction_variants(monoid, inputs, axes.reduced))
+
+
+def _sum(source: DType, out: DType | None, axes: _Axes, asked: Any) -> _Choice:
     dtype = total_dtype(source, asked, out)
-    return Total((accumulator_dtype(dtype).type(0),), operator.add, dtype), dtype
+    return Total(operator.add, dtype, (accumulator_dtype(dtype).type(0),)), dtype
 
 
-def _product(source: DType, out: DType | None, axes: Axes, asked: Any) -> _Choice:
+def _product(source: DType, out: DType | None, axes: _Axes, asked: Any) -> _Choice:
     dtype = total_dtype(source, asked, out)
     if is_float(dtype):
-        return Product.of(dtype), dtype
-    return Total((accumulator_dtype(dtype).type(1),), operator.mul, dtype), dtype
+        return FloatProduct.of(dtype), dtype
+    return Total(operator.mul, dtype, (accumulator_dtype(dtype).type(1),)), dtype
 
 
 def _average_dtype(source: DType, out: DType | None, asked: Any) -> DType:
     return total_dtype(source, ox.f64 if asked is None and not is_float(source) else asked, out)
 
 
-def _mean(source: DType, out: DType | None, axes: Axes, asked: Any) -> _Choice:
+def _mean(source: DType, out: DType | None, axes: _Axes, asked: Any) -> _Choice:
     dtype = _average_dtype(source, out, asked)
     number = accumulator_dtype(dtype).type
     count = number(axes.length) if is_float(dtype) else ox.f64(axes.length)
     if is_float(dtype) and source in (ox.bf16, ox.f32, ox.f64):
         return WideMean((number(0),) * 2, dtype, count), dtype
-    return Mean((number(0),), operator.add, dtype, count), dtype
+    return Mean(operator.add, dtype, (number(0),), count), dtype
 
 
-def _variance(source: DType, out: DType | None, axes: Axes, asked: Any, ddof: float) -> _Choice:
+def _variance(source: DType, out: DType | None, axes: _Axes, asked: Any, ddof: float) -> _Choice:
     dtype = _average_dtype(source, out, asked)
     if not is_float(dtype):
         raise TypeError(f"the `dtype` of a variance must be a float, not {dtype}")
@@ -242,26 +313,26 @@ def _variance(source: DType, out: DType | None, axes: Axes, asked: Any, ddof: fl
     return Variance((real(0),) * 4, real(builtins.max(axes.length - ddof, 0))), dtype
 
 
-def _truth(source: DType, out: DType | None, axes: Axes, every: bool) -> _Choice:
+def _truth(source: DType, out: DType | None, axes: _Axes, every: bool) -> _Choice:
     dtype = np.dtype(bool)
-    return Total((ox.i32(every),), operator.and_ if every else operator.or_, dtype), dtype
+    return Total(operator.and_ if every else operator.or_, dtype, (ox.i32(every),)), dtype
 
 
-def _extreme(source: DType, out: DType | None, axes: Axes, greatest: bool) -> _Choice:
+def _extreme(source: DType, out: DType | None, axes: _Axes, greatest: bool) -> _Choice:
     op = np.maximum if greatest else np.minimum
-    return Total((_worst(source, axes, greatest),), op, source), source
+    return Total(op, source, (_worst(source, axes, greatest),)), source
 
 
-def _position(source: DType, out: DType | None, axes: Axes, greatest: bool) -> _Choice:
+def _position(source: DType, out: DType | None, axes: _Axes, greatest: bool) -> _Choice:
     if out is not None and (is_float(out) or not np.can_cast(out, ox.i64)):
         raise TypeError(f"`out` must hold integers that fit an i64, not {out}")
     if out is not None and axes.length - 1 > (1 if out.kind == "b" else np.iinfo(out).max):
         raise TypeError(f"`out` is of {out}, which cannot hold the index {axes.length - 1}")
     identity = _worst(source, axes, greatest), ox.i64(np.iinfo(ox.i64).max)
-    return Extreme(identity, operator.le if greatest else operator.ge), np.dtype(ox.i64)
+    return ArgExtreme(identity, operator.le if greatest else operator.ge), np.dtype(ox.i64)
 
 
-def _worst(source: DType, axes: Axes, greatest: bool) -> Any:
+def _worst(source: DType, axes: _Axes, greatest: bool) -> Number:
     """The value of `source` that beats no other, as an accumulator holds it."""
     if not axes.length:
         raise ValueError(f"a zero-size axis has no {'greatest' if greatest else 'least'} element")

@@ -2,29 +2,27 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 import oxide.runtime as rt
-from oxide.kernels.collective.user_operators import accumulated, field_dtypes, is_float_product
-from oxide.kernels.dispatch import dtypes
-from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.frame import call
-from oxide.kernels.dispatch.operands import one_axis
-from oxide.kernels.dispatch.plan import Candidates, Plan
-from oxide.kernels.scan import heuristics as launching
-from oxide.kernels.scan.problem import Problem
-from oxide.kernels.scan.rules import Arithmetic, Custom, Product, Rule
-from oxide.kernels.structures import structure_of
-from oxide.kernels.user_operators import (
+from oxide.kernels.collective.exponents import FloatProduct
+from oxide.kernels.collective.monoid import Arithmetic, Monoid, Operator, Partial
+from oxide.kernels.collective.user_operators import (
+    Structure,
     arrays_of,
     like_identity,
     require_functions,
-    require_one_shape,
+    user_monoid,
 )
+from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype, is_float, total_dtype
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.operands import one_axis
+from oxide.kernels.dispatch.plan import Candidates, Plan
+from oxide.kernels.scan.heuristics import VARIANTS, Problem, launch_scan
 
 
 def cumsum(
@@ -101,35 +99,50 @@ def scan(
     return result if out is not None else like_identity(identity, result)
 
 
+@dataclass(frozen=True)
+class _RunningTotal(Arithmetic):
+    """A sum or a product whose identity is a constant, so that the compiler folds it away."""
+
+    accumulator: DType
+
+    @property
+    def identity(self) -> Partial:
+        # Adding -0.0 changes nothing, not even the sign of a zero.
+        return (self.accumulator.type(-0.0 if self.op is operator.add else 1),)
+
+
 def _plan_arithmetic(
-    device: rt.DeviceInfo, inputs: Any, out: DType | None, op: Any, axis: int | None, dtype: Any
+    device: rt.DeviceInfo,
+    inputs: Sequence[rt.ArrayView],
+    out: DType | None,
+    op: Operator,
+    axis: int | None,
+    asked: Any,
 ) -> Candidates:
-    result = dtypes.total_dtype(inputs[0].dtype, dtype, out)
-    if op is operator.mul and dtypes.is_float(result):
-        return _job(Product.of(result), inputs, [result], axis)
-    return _job(Arithmetic(op, result, dtypes.accumulator_dtype(result)), inputs, [result], axis)
+    dtype = total_dtype(inputs[0].dtype, asked, out)
+    if op is operator.mul and is_float(dtype):
+        return _candidates(FloatProduct.of(dtype), inputs, [dtype], axis)
+    return _candidates(_RunningTotal(op, dtype, accumulator_dtype(dtype)), inputs, [dtype], axis)
 
 
 def _plan_custom(
-    device: rt.DeviceInfo, inputs: Any, out: DType | None, *options: Any
-) -> Candidates:
-    element, axis, exclusive, reverse, op, transform, identity = options
-    require_one_shape(inputs)
-    value = structure_of(identity)
-    if out is not None and value.size > 1:
-        raise TypeError(f"`out` is one array, but `identity` has {value.size} numbers")
-    results = field_dtypes(op, identity, element, [x.dtype for x in inputs], transform, out)
-    state = accumulated(identity, results)
-    rule: Rule = Custom(op, transform, state, element, value)
-    if is_float_product(op, identity, results):
-        rule = Product.of(state[0].dtype, transform, element)
-    return _job(rule, inputs, results if out is None else [out], axis, exclusive, reverse)
-
-
-def _job(
-    rule: Rule,
+    device: rt.DeviceInfo,
     inputs: Sequence[rt.ArrayView],
-    results: Sequence[DType],
+    out: DType | None,
+    element: Structure,
+    axis: int | None,
+    exclusive: bool,
+    reverse: bool,
+    *custom: Any,
+) -> Candidates:
+    monoid, dtypes = user_monoid(custom, element, inputs, out, keeps_order=True)
+    return _candidates(monoid, inputs, dtypes if out is None else [out], axis, exclusive, reverse)
+
+
+def _candidates(
+    monoid: Monoid,
+    inputs: Sequence[rt.ArrayView],
+    dtypes: Sequence[DType],
     axis: int | None,
     exclusive: bool = False,
     reverse: bool = False,
@@ -140,12 +153,9 @@ def _job(
     if axis is None or not shape:
         shape = (inputs[0].size,)
 
-    def compute(way: str | None, plan: Plan, *views: rt.ArrayView) -> None:
-        problem = Problem(rule, views[:count], views[count:], exclusive, reverse)
-        launching.run(plan, problem.along(axis), way)
+    def variant(name: str, plan: Plan, *views: rt.ArrayView) -> None:
+        problem = Problem(monoid, views[:count], views[count:], exclusive, reverse)
+        launch_scan(plan, problem.along(axis), name)
 
-    # The best way depends on the results' strides too, which are not known yet.
-    variants = {way or "auto": partial(compute, way) for way in (None, *launching.WAYS)}
-    return Candidates(
-        [(shape, np.dtype(dtype)) for dtype in results], variants, in_place=count == 1
-    )
+    variants = {name: partial(variant, name) for name in VARIANTS}
+    return Candidates([(shape, dtype) for dtype in dtypes], variants, in_place=count == 1)

@@ -1,53 +1,208 @@
-"""The ways to run a scan, and which of them suits a problem best."""
+"""Plans a scan: which kernel suits it, and the shape of that kernel's tiles.
 
+The constants decide only the speed. Any that keep to the stated limits give right results.
+"""
+
+import functools
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.monoid import Monoid
 from oxide.kernels.collective.tile_status import count_words
-from oxide.kernels.dispatch.indexing import divide_up
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up, merged_lengths, power_of_two
 from oxide.kernels.dispatch.operands import flattened
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.scan import columns, geometry, lines, tuning
-from oxide.kernels.scan import rows as waves
-from oxide.kernels.scan.problem import Problem
-from oxide.kernels.scan.ring import RingShape
+from oxide.kernels.scan import columns, rows
+from oxide.kernels.scan.columns import SPLIT_THREADS, THREADS, PanelShape
+from oxide.kernels.scan.rows import SCAN_WARPS, STAGES, TileShape
+
+WIDTH = 4
+"""The most elements in a thread's vector: a power of two."""
+
+# single_pass_scan
+MAX_LOADS = 4
+"""The vectors that a thread has in a tile."""
+MAX_TILE_BYTES = 32 * 1024
+MAX_THREAD_WORDS = 32
+"""The registers that a thread's partials may take, which also bounds the size of the code."""
+
+# column_scan and split_column_scan
+THREAD_BYTES = 128
+"""What a thread holds of a tile."""
+NARROW_SPLIT_THREAD_BYTES = 176
+"""The same in `split_column_scan`, for a narrow panel."""
+PANELS_PER_SM = 8
+"""Panels are made narrower until there are this many, but not below `MIN_PANEL_BYTES`."""
+MIN_PANEL_BYTES = 128
+NARROW_BYTES = 128
+"""Shorter rows go through shared memory, so that a warp's accesses still coalesce."""
+SHARED_EDGE_BYTES = 64
+"""Unless rows start at multiples of this, neighbouring panels share sectors. Those are moved twice
+if the panels drift apart, so split panels run in lockstep, and others are made wide."""
+WIDE_PANELS_PER_SM = 1.5
+"""With this many panels as wide as a CTA, those that share sectors need not be split."""
+POLLED_WORDS = 9
+"""The most status words that one thread waits for."""
+LEAST_POLLS = 3
+"""A narrow panel has threads to spare, so each waits for as few CTAs as this."""
+WORKSPACE_RATIO = 128
+"""The input is about this many times larger than the statuses, or more."""
+
+# The choice of a kernel
+SMALL_SIZE = 32 * 1024
+"""Up to here the launch costs more than the scan, so a call takes no workspace."""
+SMALL_ROW = 4096
+"""The most that one warp scans in a small call."""
+MIN_WARP_ROW = 32
+MIN_FAST_WARP_ROW = 256
+WARP_ROWS_PER_SM = 128
+"""With this many aligned rows of at least `MIN_FAST_WARP_ROW`, a warp takes each."""
+MIN_SPLITS = 2
+"""Fewer CTAs to a panel are not worth a workspace and a cooperative launch."""
+MIN_UNSPLIT_LENGTH = 1024
+"""From this length even one is worth it, if panels share sectors or are too few for the device."""
 
 _SPARE_BYTES = 1024
 """Shared memory for barriers and alignment."""
+_SECTOR_BYTES = 32
+_REGISTER_BYTES = 4
+
+Views = tuple[rt.ArrayView, ...]
 
 
-def in_waves(plan: Plan, problem: Problem) -> None:
-    device, line = plan.device, problem.length if problem.lines > 1 else None
-    if (shape := _ring_shape(problem.viewed(flattened), device, line)) is None:
-        problem = _with_lines(plan, problem)
-        (by_warps if problem.lines >= device.sm_count else by_blocks)(plan, problem)
+class Problem(NamedTuple):
+    """A scan along the last axis of the results. Each line along that axis is a *row*."""
+
+    monoid: Monoid
+    inputs: Views
+    """Of the results' shape, or of several axes if they are to be flattened and no view can be."""
+    results: Views
+    exclusive: bool
+    reverse: bool
+
+    @property
+    def length(self) -> int:
+        return self.results[0].shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.results[0].shape[:-1])
+
+    @property
+    def views(self) -> Views:
+        return *self.inputs, *self.results
+
+    @property
+    def adjacent(self) -> int:
+        """The rows that lie side by side in the results' memory, as a matrix's columns do."""
+        first = self.results[0]
+        is_across = first.ndim > 1 and abs(first.strides[-2]) < abs(first.strides[-1])
+        return first.shape[-2] if is_across else 1
+
+    @property
+    def shares_sectors(self) -> bool:
+        """Whether neighbouring panels of those rows would."""
+        first = self.results[0]
+        is_wide = self.adjacent * first.dtype.itemsize >= NARROW_BYTES
+        return is_wide and first.strides[-1] % SHARED_EDGE_BYTES != 0
+
+    def has_vectors(self, axis: int) -> bool:
+        """Whether 16-byte accesses along an axis are possible in every array."""
+        return all(x.spec.aligned and x.spec.unit_axis == axis % x.ndim for x in self.views)
+
+    def viewed(self, change: Callable[[rt.ArrayView], rt.ArrayView]) -> "Problem":
+        inputs, results = tuple(map(change, self.inputs)), tuple(map(change, self.results))
+        return self._replace(inputs=inputs, results=results)
+
+    def forwards(self) -> "Problem":
+        """The same scan, with reversed views in place of `reverse`."""
+        return self.viewed(lambda x: x[..., ::-1])._replace(reverse=False) if self.reverse else self
+
+    def along(self, axis: int | None) -> "Problem":
+        """Bring `axis` last, and the others into the results' order in memory, and merge those."""
+        if axis is None or self.results[0].size == self.results[0].shape[axis]:
+            return self.viewed(flattened)
+        shape, strides = self.results[0].shape, self.results[0].strides
+        others = sorted(set(range(len(shape))) - {axis}, key=lambda n: -abs(strides[n]))
+        merged = merged_lengths(self.views, others)
+        return self.viewed(lambda x: x.transpose([*others, axis]).reshape(*merged, shape[axis]))
+
+
+def launch_scan(plan: Plan, problem: Problem, variant: str) -> None:
+    """Scan by one of `VARIANTS`. Only `single_pass_scan` can flatten what no view can."""
+    if any(x.shape != problem.results[0].shape for x in problem.inputs):
+        variant = "waves"
+    VARIANTS[variant](plan, problem)
+
+
+def _by_fastest(plan: Plan, problem: Problem) -> None:
+    _fastest(problem, plan.device)(plan, problem)
+
+
+def _fastest(problem: Problem, device: rt.DeviceInfo) -> Callable[[Plan, Problem], None]:
+    first, length = problem.results[0], problem.length
+    is_along = all(abs(first.strides[-1]) <= abs(stride) for stride in first.strides)
+    suits_warps = is_along and (length >= MIN_WARP_ROW or problem.rows == 1)
+    if first.size <= SMALL_SIZE:
+        return _by_warps if suits_warps and length <= SMALL_ROW else _by_columns
+    if is_along:
+        are_many = problem.rows >= WARP_ROWS_PER_SM * device.sm_count
+        is_fast = length >= MIN_FAST_WARP_ROW and problem.forwards().has_vectors(-1)
+        if all(flattened(x).ndim == 1 for x in problem.views) and not (are_many and is_fast):
+            return _by_single_pass
+        if suits_warps and (are_many or length <= SMALL_ROW):
+            return _by_warps
+    if _has_wide_panels(problem, device) or not (split := _split(problem, device, device.sm_count)):
+        return _by_columns
+    are_few = problem.rows * first.dtype.itemsize < 2 * device.sm_count * MIN_PANEL_BYTES
+    suits_one = (problem.shares_sectors or are_few) and length >= MIN_UNSPLIT_LENGTH
+    return _by_split_columns if split.splits >= MIN_SPLITS or suits_one else _by_columns
+
+
+def _by_single_pass(plan: Plan, problem: Problem) -> None:
+    device, row_length = plan.device, problem.length if problem.rows > 1 else None
+    flat = problem.viewed(flattened)
+    words = count_words(rows.segmented_if(problem.monoid, row_length))
+    if (shape := _tile_shape(flat, device, row_length, words)) is None:
+        problem = _with_flat_copies(plan, problem)
+        (_by_warps if problem.rows >= device.sm_count else _by_columns)(plan, problem)
         return
-    problem = problem.viewed(flattened)
-    tiles = divide_up(problem.results[0].size, shape.length)
-    words = waves.entry_words(problem.rule, line)
-    board = plan.workspace((tiles * words,), ox.i64, zeroed=True)
-    launch = waves.scan_waves.configure(min(tiles, plan.device.sm_count))
-    rule, inputs, results, exclusive, reverse = problem
-    reach = divide_up(device.sm_count, ox.warp.size)
-    plan.launch(launch, rule, inputs, results, line, board, exclusive, reverse, shape, reach)
+    monoid, inputs, results, exclusive, reverse = flat
+    tiles = divide_up(results[0].size, shape.length)
+    plan.launch(
+        rows.single_pass_scan.configure(min(tiles, plan.device.sm_count)),
+        *(
+            monoid,
+            inputs,
+            results,
+            row_length,
+            plan.workspace((tiles * words,), ox.i64, zeroed=True),
+        ),
+        *(exclusive, reverse, shape, divide_up(device.sm_count, ox.warp.size)),
+    )
 
 
-def _ring_shape(problem: Problem, device: rt.DeviceInfo, line: int | None) -> RingShape | None:
-    """The largest tiles that fit, if any do, in runs no longer than a line."""
-    totals = (tuning.STAGES * tuning.WORKERS + 2) * 4 * waves.entry_words(problem.rule, line)
-    room = (device.max_shared_bytes - _SPARE_BYTES - totals) // tuning.STAGES
-    element = sum(x.dtype.itemsize for x in problem.inputs)
-    if room < tuning.WORKERS * ox.warp.size * element:
+def _tile_shape(
+    problem: Problem, device: rt.DeviceInfo, row_length: int | None, words: int
+) -> TileShape | None:
+    """The largest tiles that fit in shared memory, if any do, with no vector longer than a row."""
+    aggregates = (STAGES * SCAN_WARPS + 2) * _REGISTER_BYTES * words
+    room = (device.max_shared_bytes - _SPARE_BYTES - aggregates) // STAGES
+    least = SCAN_WARPS * ox.warp.size * sum(x.dtype.itemsize for x in problem.inputs)
+    if room < least:
         return None
-    share = min(room, tuning.MAX_TILE_BYTES) // (tuning.WORKERS * ox.warp.size * element)
-    share = min(share, tuning.MAX_THREAD_WORDS // count_words(problem.rule.identity))
-    width = 1 << max(1, min(tuning.WIDTH, share, line or share)).bit_length() - 1
-    by_tma = device.has("tma") and all(map(_suits_tma, problem.inputs))
-    return RingShape(max(1, min(tuning.MAX_ROWS, share // width)), width, by_tma)
+    each = min(min(room, MAX_TILE_BYTES) // least, MAX_THREAD_WORDS // count_words(problem.monoid))
+    width = 1 << max(1, min(WIDTH, each, row_length or each)).bit_length() - 1
+    suits_tma = all(
+        x.ndim == 1 and x.spec.unit_axis == 0 and x.spec.aligned for x in problem.inputs
+    )
+    return TileShape(max(1, min(MAX_LOADS, each // width)), width, device.has("tma") and suits_tma)
 
 
-def _with_lines(plan: Plan, problem: Problem) -> Problem:
+def _with_flat_copies(plan: Plan, problem: Problem) -> Problem:
     """The same scan, with a copy of each input that no view can flatten."""
 
     def flat(x: rt.ArrayView) -> rt.ArrayView:
@@ -59,76 +214,126 @@ def _with_lines(plan: Plan, problem: Problem) -> Problem:
     return problem.viewed(flat)
 
 
-def _suits_tma(x: rt.ArrayView) -> bool:
-    return x.ndim == 1 and x.spec.unit_axis == 0 and x.spec.aligned
+def _by_warps(plan: Plan, problem: Problem) -> None:
+    monoid, inputs, results, exclusive, _ = problem = problem.forwards()
+    launch = rows.warp_per_row_scan.over(problem.rows * ox.warp.size)
+    plan.launch(launch, monoid, inputs, results, exclusive, WIDTH if problem.has_vectors(-1) else 1)
 
 
-def by_warps(plan: Plan, problem: Problem) -> None:
-    problem = problem.forwards()
-    width = tuning.WIDTH if problem.is_vectorial(-1) else 1
-    launch = lines.scan_lines.over(problem.lines * ox.warp.size)
-    plan.launch(launch, problem.rule, problem.inputs, problem.results, problem.exclusive, width)
-
-
-def by_blocks(plan: Plan, problem: Problem) -> None:
-    cut = geometry.for_blocks(problem, plan.device)
-    rule, inputs, results, exclusive, _ = _in_vectors(problem, cut.shape.vector)
-    launch = columns.scan_strips.configure(cut.strips)
-    plan.launch(launch, rule, inputs, results, exclusive, cut.shape)
-
-
-def by_teams(plan: Plan, problem: Problem) -> None:
-    blocks = plan.device.sm_count
-    if (cut := geometry.for_teams(problem, plan.device, blocks)) is None:
-        by_blocks(plan, problem)  # The strips do not fit, or could not all be resident.
-        return
-    shape, strips, members, reach = cut
-    rule, inputs, results, exclusive, _ = problem.forwards()
-    entries = 2 * strips * members * count_words(rule.identity) * shape.lanes
-    scratch = plan.workspace((entries + columns.COUNTER_WORDS,), ox.i64)
-    keeps_pace = strips > 1 and problem.shares_edges
-    launch = columns.scan_strips_in_teams.configure((strips, members))
-    plan.launch(launch, rule, inputs, results, scratch, exclusive, shape, reach, keeps_pace)
-
-
-def _in_vectors(problem: Problem, vector: int) -> Problem:
-    def grouped(x: rt.ArrayView) -> rt.ArrayView:
-        split = x.reshape(*x.shape[:-2], x.shape[-2] // vector, vector, x.shape[-1])
-        return split.transpose([*range(x.ndim - 1), x.ndim, x.ndim - 1])
-
-    return problem.forwards().viewed(grouped) if vector > 1 else problem.forwards()
-
-
-WAYS: dict[str, Callable[[Plan, Problem], None]] = {
-    "waves": in_waves,
-    "warps": by_warps,
-    "blocks": by_blocks,
-    "teams": by_teams,
-}
-
-
-def run(plan: Plan, problem: Problem, way: str | None) -> None:
-    """Scan in the named way, or the best. Only waves can flatten what no view can."""
-    WAYS[(way or best_way(problem, plan.device)) if problem.has_lines else "waves"](plan, problem)
-
-
-def best_way(problem: Problem, device: rt.DeviceInfo) -> str:
-    first, length = problem.results[0], problem.length
-    is_along = all(abs(first.strides[-1]) <= abs(stride) for stride in first.strides)
-    suits_warps = is_along and (length >= tuning.MIN_WARP_LINE or problem.lines == 1)
-    if first.size <= tuning.SMALL_SIZE:
-        return "warps" if suits_warps and length <= tuning.SMALL_LINE else "blocks"
-    if is_along:
-        are_many = problem.lines >= tuning.WARP_LINES_PER_SM * device.sm_count
-        is_fast = length >= tuning.MIN_FAST_WARP_LINE and problem.forwards().is_vectorial(-1)
-        if all(flattened(x).ndim == 1 for x in problem.views) and not (are_many and is_fast):
-            return "waves"
-        if suits_warps and (are_many or length <= tuning.SMALL_LINE):
-            return "warps"
-    if geometry.has_wide_strips(problem, device) or not (
-        cut := geometry.for_teams(problem, device, device.sm_count)
+def _by_columns(plan: Plan, problem: Problem) -> None:
+    """Panels as wide as still fill the device, and no narrower than their length can use."""
+    shape = _panel_shape(problem, plan.device, is_split=False)
+    width, across = shape.width, THREADS
+    vectors = problem.rows // width
+    fewest = MIN_PANEL_BYTES // (width * problem.results[0].dtype.itemsize)
+    if _has_wide_panels(problem, plan.device):
+        fewest = THREADS // width
+    while (
+        across > max(fewest, 1)
+        and vectors < across * plan.device.sm_count * PANELS_PER_SM
+        and THREADS // across * shape.depth < problem.length
     ):
-        return "blocks"
-    are_few = problem.lines * first.dtype.itemsize < 2 * device.sm_count * tuning.MIN_STRIP_BYTES
-    suits_one = (problem.shares_edges or are_few) and length >= tuning.MIN_LONE_LINE
-    return "teams" if cut.members >= tuning.MIN_TEAM or suits_one else "blocks"
+        across //= 2
+    # Each value is compiled separately, so only a narrow panel has exactly a thread for a column.
+    across = shape.across if shape.is_narrow else min(across, power_of_two(vectors))
+
+    def in_vectors(x: rt.ArrayView) -> rt.ArrayView:
+        grouped = x.reshape(*x.shape[:-2], x.shape[-2] // width, width, x.shape[-1])
+        return grouped.transpose([*range(x.ndim - 1), x.ndim, x.ndim - 1])
+
+    problem = problem.forwards()
+    monoid, inputs, results, exclusive, _ = problem.viewed(in_vectors) if width > 1 else problem
+    launch = columns.column_scan.configure(divide_up(vectors, across))
+    plan.launch(launch, monoid, inputs, results, exclusive, shape._replace(across=across))
+
+
+def _has_wide_panels(problem: Problem, device: rt.DeviceInfo) -> bool:
+    """Whether panels can be so wide that they share few sectors, and still fill the device."""
+    return problem.shares_sectors and problem.rows / THREADS >= WIDE_PANELS_PER_SM * device.sm_count
+
+
+def _by_split_columns(plan: Plan, problem: Problem) -> None:
+    if (split := _split(problem, plan.device, plan.device.sm_count)) is None:
+        _by_columns(plan, problem)  # The tiles do not fit, or the CTAs could not all be resident.
+        return
+    shape, panels, splits, polls = split
+    monoid, inputs, results, exclusive, _ = problem.forwards()
+    words = 2 * panels * splits * count_words(monoid) * shape.across + columns.COUNTER_WORDS
+    plan.launch(
+        columns.split_column_scan.configure((panels, splits)),
+        *(monoid, inputs, results, plan.workspace((words,), ox.i64), exclusive, shape, polls),
+        panels > 1 and problem.shares_sectors,
+    )
+
+
+class _Split(NamedTuple):
+    shape: PanelShape
+    panels: int
+    splits: int
+    """The CTAs that share a panel."""
+    polls: int
+
+
+def _split(problem: Problem, device: rt.DeviceInfo, ctas: int) -> _Split | None:
+    """The panels that keep the most threads busy, if this many `ctas` are enough for any."""
+    shape, words = _panel_shape(problem, device, is_split=True), count_words(problem.monoid)
+    # Each thread has two partials to exchange, and its rows of two tiles.
+    if SPLIT_THREADS * 2 * (1 + shape.depth) * _REGISTER_BYTES * words > device.max_shared_bytes:
+        return None
+    sector = max(1, _SECTOR_BYTES // problem.results[0].dtype.itemsize)
+    # Each column of each CTA has two statuses, whose words are 8 bytes.
+    room = sum(x.size * x.dtype.itemsize for x in problem.inputs) // WORKSPACE_RATIO
+    widest = min(max(room // (16 * words * ctas), 2 * ox.warp.size), SPLIT_THREADS)
+    widths = range(sector, widest + 1, sector)
+    return _busiest_split(shape, problem.rows, problem.length, widths, words, ctas)
+
+
+@functools.lru_cache(256)
+def _busiest_split(
+    shape: PanelShape, count: int, length: int, widths: range, words: int, ctas: int
+) -> _Split | None:
+    polls, best, most = divide_up(POLLED_WORDS, words), None, 0.0
+    for across in [shape.across] if shape.is_narrow else widths:
+        candidate = shape._replace(across=across)
+        panels, down = divide_up(count, across), candidate.down(SPLIT_THREADS)
+        splits = min(ctas // panels, down * polls, divide_up(length, down * shape.depth))
+        # A warp that has parts of two rows of a tile touches more cache lines.
+        waste = 1 if across % ox.warp.size == 0 or panels == 1 else 1.1 + ox.warp.size / across / 4
+        if (busy := count * splits * down / waste) > most:
+            needed = ctas // panels
+            if shape.is_narrow:
+                needed = max(divide_up(needed, down), LEAST_POLLS)
+            best, most = _Split(candidate, panels, splits, min(polls, needed)), busy
+    return best
+
+
+def _panel_shape(problem: Problem, device: rt.DeviceInfo, is_split: bool) -> PanelShape:
+    """Unless the panel is narrow, its `across` is left for the caller to choose."""
+    adjacent, threads = problem.adjacent, SPLIT_THREADS if is_split else THREADS
+    partial_bytes = sum(max(field.itemsize, _REGISTER_BYTES) for field in problem.monoid.identity)
+    held = max(partial_bytes, sum(x.dtype.itemsize for x in problem.inputs))
+    width = min(WIDTH, VECTOR_BYTES // max(x.dtype.itemsize for x in problem.views))
+    fits = adjacent > 1 and adjacent % width == 0 and problem.has_vectors(-2)
+    if is_split or not (fits and width * held <= THREAD_BYTES // 2):
+        width = 1
+    depth = max(1, THREAD_BYTES // (width * held))
+    is_narrow = adjacent * problem.results[0].dtype.itemsize < NARROW_BYTES
+    is_narrow = is_narrow and 4 * problem.length >= threads // (adjacent // width) * depth
+    if is_narrow and is_split:
+        depth = max(1, NARROW_SPLIT_THREAD_BYTES // held)
+    if buffers := 2 if is_split else int(is_narrow):
+        # Besides the tiles, shared memory has two partials for each thread to exchange.
+        fit = device.max_shared_bytes * 7 // 8 // (threads * width * partial_bytes)
+        # With an odd depth, the rows of neighbouring threads start in different banks.
+        depth = max(1, min(depth, (fit - 2) // buffers - 1)) | 1
+    return PanelShape(width, depth, adjacent // width if is_narrow else 0, is_narrow, buffers)
+
+
+VARIANTS: dict[str, Callable[[Plan, Problem], None]] = {
+    "auto": _by_fastest,
+    "waves": _by_single_pass,
+    "warps": _by_warps,
+    "blocks": _by_columns,
+    "teams": _by_split_columns,
+}
+"""The default chooses late, since the fastest kernel depends on the results' strides too."""

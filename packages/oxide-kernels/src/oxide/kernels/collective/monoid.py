@@ -1,0 +1,146 @@
+"""The one protocol for an associative operator, which every reduction, scan and norm is given.
+
+A monoid says what is computed, and a kernel says which thread computes it. A monoid is an argument
+of the kernel, so its numbers are run-time values, and its dtypes and its code are constants.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import oxide.lang as ox
+from oxide.kernels.collective.tiles import Number, Vector
+from oxide.kernels.dispatch.dtypes import DType
+
+Element = tuple[Number, ...]
+"""One number from each input array."""
+Partial = tuple[Number, ...]
+"""The result for some of the elements, as a flat tuple with the types of the identity."""
+Operator = Callable[[Any, Any], Any]
+AllReduce = Callable[[Operator, Any], Any]
+"""Combines one value from each thread of a group and gives all the result: `ox.warp.reduce`."""
+
+
+def single_thread(op: Operator, value: Any) -> Any:
+    """The `AllReduce` of a group of one thread."""
+    return value
+
+
+class Fragment(NamedTuple):
+    """The elements of one row that a thread holds in registers."""
+
+    inputs: Sequence[Sequence[Vector]]
+    """For each input array, the same number of vectors."""
+    valid: Sequence[bool]
+    """For each vector, whether it lies within the row. The first always does."""
+    first: int = 0
+    """The position of the first element in the row."""
+    stride: int = 1
+    """The distance in the row from the start of one vector to that of the next."""
+
+    @property
+    def width(self) -> int:
+        return len(self.inputs[0][0])
+
+    def elements(self) -> list[tuple[Element, bool]]:
+        """In the row's order, each with whether it is valid."""
+        return [
+            (element, valid)
+            for valid, *vectors in zip(self.valid, *self.inputs, strict=True)
+            for element in zip(*vectors, strict=True)
+        ]
+
+    def position(self, k: int) -> int:
+        """Where the `k`th element lies in the row."""
+        return self.first + k // self.width * self.stride + k % self.width
+
+
+class Monoid:
+    """An associative `combine` with an `identity`, and the conversions to and from its partials.
+
+    A subclass gives those two. `fold` and `all_reduce` follow from them, and are overridden where
+    many values can be combined faster or more accurately at once than in pairs.
+    """
+
+    if TYPE_CHECKING:  # A subclass has it as a field, or as a property if it is a constant.
+
+        @property
+        def identity(self) -> Partial: ...
+
+    @property
+    def is_commutative(self) -> bool:
+        """Whether a kernel may combine partials in any order."""
+        return False
+
+    @property
+    def uses_positions(self) -> bool:
+        """Whether `fold` reads `Fragment.position`, which must then count in C order."""
+        return False
+
+    @property
+    def accepts_padding(self) -> bool:
+        """Whether `lift` may be given the zeros from beyond an array's end."""
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        """The size of a partial."""
+        return sum(number.itemsize for number in self.identity)
+
+    def lift(self, element: Element) -> Partial:
+        """The partial for one element."""
+        return element
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        raise NotImplementedError
+
+    def finish(self, partial: Partial) -> tuple[Number, ...]:
+        """A number for each result array, which the kernel casts to that array's dtype."""
+        return partial
+
+    def padding(self, array: ox.Array) -> Number:
+        """What a reduction puts in the vectors of a fragment that are not valid."""
+        return array.dtype.type(0)
+
+    def fold(self, fragment: Fragment) -> Partial:
+        """The partial for a fragment's valid elements."""
+        (first, _), *rest = fragment.elements()
+        partial = self.lift(first)
+        for element, valid in ox.unroll(rest):
+            if valid:
+                partial = self.combine(partial, self.lift(element))
+        return partial
+
+    def all_reduce(self, partials: Sequence[Partial], group: AllReduce = single_thread) -> Partial:
+        """Combine this thread's `partials` in order, and then those of all the threads."""
+        total: Partial = group(self.combine, functools.reduce(self.combine, partials))
+        return total
+
+
+@dataclass(frozen=True)
+class Arithmetic(Monoid):
+    """A commutative `op` on single numbers. Each element is cast to `term` first, as in NumPy."""
+
+    op: Operator
+    term: DType
+
+    is_commutative = True
+    accepts_padding = True
+
+    def lift(self, element: Element) -> Partial:
+        return (type(self.identity[0])(self.term.type(element[0])),)
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return (self.op(earlier[0], later[0]),)
+
+    def all_reduce(self, partials: Sequence[Partial], group: AllReduce = single_thread) -> Partial:
+        # A collective on a bare number with a known `op` may be one instruction.
+        return (group(self.op, functools.reduce(self.combine, partials)[0]),)
+
+
+@dataclass(frozen=True)
+class Total(Arithmetic):
+    """`Arithmetic` from a given identity, whose type is the accumulator's."""
+
+    identity: Partial
