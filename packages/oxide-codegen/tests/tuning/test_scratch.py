@@ -128,6 +128,6 @@ def test_only_what_is_written_is_copied_and_only_what_is_also_read_is_restored(m
     double.over(8)(x, out)
     assert x._storage.is_ordered_on(x.device._backend.default_queue, written=True)
     blocks(add_one).over(8)(x)
-    assert made[0].stand_in(x).address == x.address
-    assert not made[0].stand_in(out).overlaps(out)
+    assert made[0].substitute(x).address == x.address
+    assert not made[0].substitute(out).overlaps(out)
     assert [scratch.needs_restoring for scratch in made] == [False, True]
