@@ -216,3 +216,8 @@ def test_hashes_that_xor_a_masked_int_with_a_plain_one():
     for b in -1, 4:  # The result is below -2**63, and then above 2**64.
         with pytest.raises(OverflowError):
             in_kernel(lambda a, b: ((a & M64) ^ b * BIG) >> 3, -5, b)
+
+
+def test_a_large_unsigned_int_is_divided_with_one_rounding():
+    agrees(lambda a, b: (a & M64) / b, *[(5184 - 2**63 + 997 * n, 73 + n) for n in range(12)])
+    agrees(lambda a, b: a / b, *[(True, 2**62 + 997 * n) for n in range(12)])

@@ -197,6 +197,7 @@ def test_result_type_holds_every_path():
 
 def test_a_large_float_on_one_path_is_no_overflow_of_the_int_on_another():
     agrees(lambda c, n: ox.f32(1e19 if c else n), (True, 5), (False, 5))
+    agrees(lambda c, n: abs(-1e19 if c else n), (True, 5), (False, 5))
     agrees(lambda c, n, x: ox.f32(1e19 if c else n if n else x), (True, 5, 0.5), (False, 5, 0.5))
 
 

@@ -143,7 +143,13 @@ def _without_branch(
     with contextlib.suppress(PathEnded, CompileError):
         for combination in constants:
             plain = [case.number for case in combination]
-            exact, typed = (_numbers_in(operation(*each)) for each in (plain, converted(plain)))
+            operands = converted(plain)
+            if any(
+                type(old) is float and _overflows(new)
+                for old, new in zip(plain, operands, strict=True)
+            ):
+                break
+            exact, typed = (_numbers_in(operation(*each)) for each in (plain, operands))
             if not (exact and len(exact) == len(typed) and is_constant((*exact, *typed))):
                 break
             pairs = zip(exact, typed, strict=True)
@@ -166,6 +172,10 @@ def _without_branch(
         return None
     parts = take_apart(result)
     return put_together(parts[0], numbers) if parts else numbers[0]
+
+
+def _overflows(constant: Any) -> bool:
+    return type(constant) is int and not ir.I64.holds(constant)
 
 
 def _numbers_in(value: Any) -> Sequence[Any]:

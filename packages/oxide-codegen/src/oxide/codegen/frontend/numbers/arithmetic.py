@@ -58,7 +58,7 @@ def binary(cx: Context, name: str, a: Any, b: Any) -> Any:
         check(cx, compare(cx, "ne", divisor, 0), ZeroDivisionError, "division by zero")
         if name == "truediv" and isinstance(a, int) and isinstance(b, int):
             return a / b
-        if name == "truediv" and all(map(_is_signed_int, (a, b))):
+        if name == "truediv" and all(map(_fits_64_bits, (a, b))):
             return cx.call(algorithms.true_divide, a, b)
     elif name == "pow" and kind.weak:
         _refuse_complex_power(cx, a, b)
@@ -78,8 +78,8 @@ def common_kind(name: str, left: Kind, right: Kind) -> Kind | None:
     return Kind(ir.F64) if name == "truediv" and not kind.type.is_float else kind
 
 
-def _is_signed_int(number: Any) -> bool:
-    return number_kind(number) == INT and (isinstance(number, Scalar) or ir.I64.holds(number))
+def _fits_64_bits(integer: Any) -> bool:
+    return isinstance(integer, Scalar) or ir.I64.holds(int(integer)) or ir.U64.holds(int(integer))
 
 
 def _refuse_complex_power(cx: Context, base: Any, exponent: Any) -> None:
