@@ -63,7 +63,7 @@ def test_a_participation_check_is_elided_unless_some_threads_may_have_exited(
               {path}
             }} {{
             }}
-            %whole: bool = gpu.is_whole
+            %whole: bool = gpu.is_convergent
             store %p, %whole [align=1]"""
         )
     )

@@ -25,7 +25,7 @@ from oxide.runtime.abi.architectures import CHUNK_BYTES
 
 __all__ = ["commit", "gather", "load", "load_vector", "wait"]
 
-_SMALLEST = 4
+_MIN_COPY_BYTES = 4
 
 
 def load_vector(destination: Any, at: Integer, source: Any, start: Integer, count: int) -> None:
@@ -49,7 +49,7 @@ def load_vector(destination: Any, at: Integer, source: Any, start: Integer, coun
     if not fits & (start >= 0):
         return
     size, there = min(count * itemsize & -(count * itemsize), CHUNK_BYTES), len(source) - start
-    if target.is_gpu and size >= _SMALLEST:
+    if target.is_gpu and size >= _MIN_COPY_BYTES:
         first, origin = unchecked(destination, at * itemsize), unchecked(source, start * itemsize)
         is_packed = (destination.strides[0] == itemsize) & (source.strides[0] == itemsize)
         if is_packed & ((address(first) | address(origin)) % size == 0):
@@ -112,7 +112,7 @@ def gather(tile: Tile, corner: Sequence[Integer], source: Any, number: Integer, 
     """
     _require_tile(tile)
     _require_source(source, 1, tile.dtype)
-    if not constant(count) or count * source.itemsize not in (_SMALLEST, 8, CHUNK_BYTES):
+    if not constant(count) or count * source.itemsize not in (_MIN_COPY_BYTES, 8, CHUNK_BYTES):
         raise CompileError(f"`count` must be a constant that comes to 4, 8 or {CHUNK_BYTES} bytes")
     row, col = map(primitives.as_position, corner)
     number, size = primitives.as_position(number), count * source.itemsize

@@ -27,7 +27,7 @@ from oxide.lang.memory import fence_async, shared
 # The model keeps two words. One has the phase's parity in bit 0, and above it the arrivals that
 # each phase needs. The other has the arrivals still missing, and above them the bytes.
 _ARRIVAL_BITS = 11
-_MOST = (1 << 20) - 1
+_MAX_COUNT = (1 << 20) - 1
 """The hardware's limit on a phase's arrivals, and on its bytes."""
 
 
@@ -45,7 +45,7 @@ class MBarrier:
         With `block`, arrive at this barrier in that block of the cluster, which may not have ended.
         Raises `IndexError` if there is none, and `ValueError` for bytes outside 0 to 2**20 - 1.
         """
-        finish_reads()
+        fence_shared_reads()
         self._arrive(expect_bytes, block)
 
     def _arrive(self, expect_bytes: Integer | None = None, block: Integer | None = None) -> None:
@@ -72,7 +72,7 @@ class MBarrier:
 
     def arrive_everywhere(self) -> None:
         """Count one arrival here in each block of the cluster. None of them may have ended."""
-        finish_reads()
+        fence_shared_reads()
         self._arrive_everywhere()
 
     def _arrive_everywhere(self) -> None:
@@ -127,7 +127,7 @@ class MBarrier:
             phase, missing = self._words()
             phase[()], missing[()] = arrivals << 1, arrivals
 
-    def _give_up(self, nbytes: int) -> None:
+    def _cancel_copy(self, nbytes: int) -> None:
         """After a fault, in place of a copy: those who wait for it must not wait for ever."""
         if target.is_gpu:
             asm("mbarrier.complete_tx.shared.b64 [$0], $1;", self._memory, low_word(nbytes))
@@ -153,7 +153,7 @@ class MBarrier:
             hooks.ended_phase(self._memory)
 
 
-def finish_reads() -> None:
+def fence_shared_reads() -> None:
     """An arrival can overtake loads from shared memory, and so let TMA overwrite what they read."""
     if target.is_gpu and target.has("tma"):
         fence_async()
@@ -172,8 +172,10 @@ def has_block(block: Integer) -> bool:
 def _byte_count(nbytes: Integer) -> u32:
     target.require("tma")
     nbytes = as_position(nbytes)
-    expect((nbytes >= 0) & (nbytes <= _MOST), ValueError, f"a phase cannot expect {nbytes} bytes")
-    return low_word(nbytes & _MOST)
+    expect(
+        (nbytes >= 0) & (nbytes <= _MAX_COUNT), ValueError, f"a phase cannot expect {nbytes} bytes"
+    )
+    return low_word(nbytes & _MAX_COUNT)
 
 
 class MBarriers:
@@ -199,7 +201,7 @@ class MBarriers:
                 self[number]._initialize(int(operator.index(arrivals)))
             if target.is_gpu:
                 # `arrive_after_copies` raises the count for a while.
-                MBarrier(self._spare)._initialize(_MOST // 2)
+                MBarrier(self._spare)._initialize(_MAX_COUNT // 2)
             if target.has("tma"):
                 fence_async()
 

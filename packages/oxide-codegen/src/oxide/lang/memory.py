@@ -74,10 +74,10 @@ def fence_async() -> None:
         hooks.fenced_proxy()
 
 
-def wide_run(array: Any, start: int, count: int) -> tuple[Any, int, bool]:
+def locate_vector(array: Any, start: int, count: int) -> tuple[Any, int, bool]:
     """Where `array[start : start + count]` begins, the alignment that wide accesses to it need,
     and whether it is whole and has that."""
-    is_uniform = primitives.is_uniform(array)
+    is_homogeneous = primitives.is_homogeneous(array)
     if array.ndim != 1 or not primitives.constant(count) or count < 1:
         raise CompileError("a vector is a constant, positive number of elements of a 1-d array")
     size = count * array.itemsize
@@ -86,7 +86,7 @@ def wide_run(array: Any, start: int, count: int) -> tuple[Any, int, bool]:
     adjacent = array.strides[0] == array.itemsize
     aligned = primitives.address(first) % align == 0
     whole = (start >= 0) & (start <= len(array) - count)
-    return first, align, is_uniform and adjacent & aligned & whole
+    return first, align, is_homogeneous and adjacent & aligned & whole
 
 
 def load_vector(array: Any, start: Integer, count: int, fill: Any = None) -> tuple[Any, ...]:
@@ -96,13 +96,13 @@ def load_vector(array: Any, start: Integer, count: int, fill: Any = None) -> tup
     `start`. Raises `CompileError` unless `count` is a positive constant.
     """
     start, count = primitives.as_position(start), primitives.as_position(count)
-    first, align, is_wide = wide_run(array, start, count)
-    if is_wide:
+    first, align, can_vectorize = locate_vector(array, start, count)
+    if can_vectorize:
         return primitives.load_adjacent(first, count, align)  # type: ignore[no-any-return]
-    return load_singly(array, start, count, fill)
+    return load_elements(array, start, count, fill)
 
 
-def load_singly(array: Any, start: int, count: int, fill: Any) -> tuple[Any, ...]:
+def load_elements(array: Any, start: int, count: int, fill: Any) -> tuple[Any, ...]:
     primitives.expect(start >= 0, IndexError, f"a vector cannot start at {start}")
     if fill is None:
         return tuple(array[start + k] for k in range(count))
@@ -118,14 +118,14 @@ def store_vector(array: Any, start: Integer, values: Iterable[Any], clip: bool =
     """
     # All are read before any is written, since they may be a view of the same array.
     start, items = primitives.as_position(start), tuple(values)
-    first, align, is_wide = wide_run(array, start, len(items))
-    if is_wide:
+    first, align, can_vectorize = locate_vector(array, start, len(items))
+    if can_vectorize:
         primitives.store_adjacent(first, items, align)
     else:
-        store_singly(array, start, items, clip)
+        store_elements(array, start, items, clip)
 
 
-def store_singly(array: Any, start: int, items: Sequence[Any], clip: bool) -> None:
+def store_elements(array: Any, start: int, items: Sequence[Any], clip: bool) -> None:
     _require_room(array, len(items))
     primitives.expect(start >= 0, IndexError, f"a vector cannot start at {start}")
     for k in unroll(range(len(items))):
@@ -159,7 +159,7 @@ _HINTS = {
 _HINT_LIST = ", ".join(_HINTS)
 _LINE_BYTES = 128
 # A warp issues its lanes' bulk prefetches one at a time, so short runs go line by line.
-_LEAST_BULK, _MOST_BULK = 1024, 16 * 1024
+_MIN_BULK_BYTES, _MAX_BULK_BYTES = 1024, 16 * 1024
 
 
 def cache_hint(array: A, hint: Hint) -> A:
@@ -224,10 +224,10 @@ def _requests(
     # Rounding to a chunk or a line stays in the array's pages.
     base, nbytes = address(array), count * array.itemsize
     begin = base + row + first * stride
-    if has_bulk and nbytes >= _LEAST_BULK:
+    if has_bulk and nbytes >= _MIN_BULK_BYTES:
         end = (begin + nbytes + CHUNK_BYTES - 1) & -CHUNK_BYTES
-        for at in range(begin & -CHUNK_BYTES, end, _MOST_BULK):
-            yield at - base, (min(end - at, _MOST_BULK),)
+        for at in range(begin & -CHUNK_BYTES, end, _MAX_BULK_BYTES):
+            yield at - base, (min(end - at, _MAX_BULK_BYTES),)
     else:
         for at in range(begin & -_LINE_BYTES, begin + nbytes, _LINE_BYTES):
             yield at - base, ()

@@ -27,7 +27,7 @@ def _is_native(feature: str | None, *operands: Any) -> bool:
     return False
 
 
-def _lacks_bf16_sums() -> bool:
+def _has_only_bf16_fma() -> bool:
     """Whether `fma` is the only arithmetic that the chip has for bf16, as before Hopper."""
     return False
 
@@ -38,7 +38,7 @@ substitute(
         target.is_gpu and (feature is None or target.has(feature)) and not constant(operands)
     ),
 )
-substitute(_lacks_bf16_sums, lambda: target.has("bf16") and not target.has("cluster"))
+substitute(_has_only_bf16_fma, lambda: target.has("bf16") and not target.has("cluster"))
 
 
 def _instruction(head: str, cls: Any, *operands: Any, tail: str = "") -> Any:
@@ -83,7 +83,7 @@ def _fma(cls: Any, a: u32, b: u32, c: u32) -> Any:
 
 def _arithmetic(name: str, cls: Any, a: u32, b: u32) -> Any:
     """`name` is "add", "sub" or "mul"."""
-    if cls is not f16 and _lacks_bf16_sums():
+    if cls is not f16 and _has_only_bf16_fma():
         if name == "mul":
             # Adding -0 keeps the sign of a zero.
             return _fma(cls, a, b, _SIGNS)
@@ -135,10 +135,10 @@ class _Pair:
         Raises `CompileError` if `count` is odd, or the array's dtype is another.
         """
         start = primitives.as_position(start)
-        words, align, is_wide = cls._run(array, start, count)
-        if is_wide:
+        words, align, can_vectorize = cls._locate(array, start, count)
+        if can_vectorize:
             return tuple(cls(bits=w) for w in primitives.load_adjacent(words, count // 2, align))
-        numbers = memory.load_singly(array, start, count, fill)
+        numbers = memory.load_elements(array, start, count, fill)
         return tuple(cls(*numbers[at : at + 2]) for at in range(0, count, 2))
 
     @classmethod
@@ -152,18 +152,18 @@ class _Pair:
         start, items = primitives.as_position(start), tuple(pairs)
         if not all(type(item) is cls for item in items):
             raise CompileError(f"this stores only {cls.__name__} pairs")
-        words, align, is_wide = cls._run(array, start, 2 * len(items))
-        if is_wide:
+        words, align, can_vectorize = cls._locate(array, start, 2 * len(items))
+        if can_vectorize:
             primitives.store_adjacent(words, [item.bits for item in items], align)
         else:
-            memory.store_singly(array, start, [n for item in items for n in item], clip)
+            memory.store_elements(array, start, [n for item in items for n in item], clip)
 
     @classmethod
-    def _run(cls, array: Any, start: int, count: int) -> tuple[Any, int, bool]:
-        first, align, is_wide = memory.wide_run(array, start, count)
+    def _locate(cls, array: Any, start: int, count: int) -> tuple[Any, int, bool]:
+        first, align, can_vectorize = memory.locate_vector(array, start, count)
         if array.dtype != np.dtype(cls._number) or count % 2:
             raise CompileError(f"this moves an even number of {np.dtype(cls._number)} elements")
-        return primitives.unchecked(first, 0, u32), align, is_wide
+        return primitives.unchecked(first, 0, u32), align, can_vectorize
 
     @property
     def low(self) -> Any:

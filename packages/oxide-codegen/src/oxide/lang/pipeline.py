@@ -8,7 +8,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.primitives import constant
 from oxide.lang.dtypes import Integer, u32
 from oxide.lang.groups.cluster import cluster
-from oxide.lang.mbarrier import MBarrier, MBarriers, finish_reads, publish_barriers
+from oxide.lang.mbarrier import MBarrier, MBarriers, fence_shared_reads, publish_barriers
 
 
 class _Barriers(MBarriers):
@@ -18,19 +18,19 @@ class _Barriers(MBarriers):
         self._make(count, arrivals, "block")
 
 
-class _Cursor:
+class _PipelineState:
     """A position in the ring, and the parity of the laps completed."""
 
     def __init__(self, stages: int) -> None:
-        self.last, self.stage, self.lap = u32(stages - 1), u32(0), u32(0)
+        self.last, self.stage, self.phase = u32(stages - 1), u32(0), u32(0)
 
     def advance(self) -> tuple[int, int]:
         """Move on, and give the position before."""
         # `min` changes nothing, but shows the compiler that indexing by the stage needs no check.
-        stage, lap = min(self.stage, self.last), self.lap
+        stage, phase = min(self.stage, self.last), self.phase
         is_last = stage == self.last
-        self.stage, self.lap = u32(0) if is_last else stage + u32(1), lap ^ u32(is_last)
-        return int(stage), int(lap)
+        self.stage, self.phase = u32(0) if is_last else stage + u32(1), phase ^ u32(is_last)
+        return int(stage), int(phase)
 
 
 class Pipeline:
@@ -60,7 +60,7 @@ class Pipeline:
         self._full = _Barriers(stages, producers)
         self._free = _Barriers(stages, consumers * (cluster.blocks if multicast else 1))
         publish_barriers()
-        self._producer, self._consumer = _Cursor(stages), _Cursor(stages)
+        self._producer, self._consumer = _PipelineState(stages), _PipelineState(stages)
         self._kept = u32(stages)
         """A stage that has been used and not handed back, or else one past the last."""
 
@@ -71,8 +71,8 @@ class Pipeline:
         This thread's loads must come to exactly `nbytes`. With no `nbytes`, it fills the stage with
         stores or `ox.cp_async` copies instead.
         """
-        stage, lap = self._producer.advance()
-        self._free[stage].wait(lap ^ 1)
+        stage, phase = self._producer.advance()
+        self._free[stage].wait(phase ^ 1)
         full = self._full[stage]
         if nbytes is not None:
             full._arrive(nbytes)
@@ -91,8 +91,8 @@ class Pipeline:
         """
         if not constant((keep, sync)) or (keep and len(self._full) == 1):
             raise CompileError("`keep` and `sync` must be constants, and `keep` needs two stages")
-        stage, lap = self._consumer.advance()
-        self._full[stage].wait(lap)
+        stage, phase = self._consumer.advance()
+        self._full[stage].wait(phase)
         yield stage
         self.release(sync=sync)
         self._kept = u32(stage)
@@ -102,7 +102,7 @@ class Pipeline:
     def release(self, *, sync: bool = True) -> None:
         """Hand back the stage that `consume` kept, if there is one."""
         if sync:
-            finish_reads()
+            fence_shared_reads()
             if self._group is not None:
                 self._group.sync()
         is_leader = self._group is None or self._group.rank == 0

@@ -8,7 +8,7 @@ strip-mined and counts once for each strip, so LLVM still sees a plain counted l
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
 from oxide.codegen.llvm import control, recursion
-from oxide.codegen.llvm.control import constant_passes
+from oxide.codegen.llvm.control import constant_trip_count
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
 
@@ -17,13 +17,17 @@ rules = Rules()
 _BUDGET = 2**14
 """The operations between two safepoints."""
 _SHORTEST_STRIP = 64
-_GUESSED_PASSES = 32
+_ASSUMED_TRIP_COUNT = 32
 
 
 def _is_short(loop: ir.Op) -> bool:
     """Whether it ends so soon that the code around it can count its operations."""
-    passes = constant_passes(loop)
-    return passes is not None and not _counts(loop.body) and passes * _cost(loop.body) <= _BUDGET
+    trip_count = constant_trip_count(loop)
+    return (
+        trip_count is not None
+        and not _counts(loop.body)
+        and trip_count * _cost(loop.body) <= _BUDGET
+    )
 
 
 def _counts(region: ir.Region) -> bool:
@@ -38,17 +42,17 @@ def _counts(region: ir.Region) -> bool:
 
 def _cost(region: ir.Region) -> int:
     """Roughly the operations in one pass."""
-    cost = sum(1 + _passes(op) * sum(map(_cost, op.regions)) for op in region.ops)
+    cost = sum(1 + _trip_count(op) * sum(map(_cost, op.regions)) for op in region.ops)
     return min(cost, _BUDGET + 1)
 
 
-def _passes(op: ir.Op) -> int:
+def _trip_count(op: ir.Op) -> int:
     """A loop of unknown length is a guess: its last strip is left for the code around it to count.
 
     The guess is far below a strip, so that safepoints stay rare where such loops are short.
     """
-    passes = constant_passes(op)
-    return passes if passes is not None else _GUESSED_PASSES if op.name == "for" else 1
+    trip_count = constant_trip_count(op)
+    return trip_count if trip_count is not None else _ASSUMED_TRIP_COUNT if op.name == "for" else 1
 
 
 def _count(lowering: CpuLowering, operations: int) -> None:
@@ -61,9 +65,9 @@ def _count(lowering: CpuLowering, operations: int) -> None:
     out.begin(spent)
     out.do(f"store i64 0, {lowering.operations}")
     run = lowering.scheduler("ptr", "run")
-    goes_on = out.branch(out.invoke("i1", "@oxide.safepoint", [run, Operand("i64", "1")]))
+    keep_running = out.branch(out.invoke("i1", "@oxide.safepoint", [run, Operand("i64", "1")]))
     lowering.end_thread()
-    out.begin(goes_on)
+    out.begin(keep_running)
     out.jump(onwards)
     out.begin(onwards)
 
@@ -95,7 +99,7 @@ def _for(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
 
 
 def _in_strips(lowering: CpuLowering, op: ir.Op, cost: int) -> list[Operand]:
-    out, passes = lowering.out, _BUDGET >> (cost - 1).bit_length()
+    out, trip_count = lowering.out, _BUDGET >> (cost - 1).bit_length()
     start, stop, step, *initial = lowering.operands(op)
     head = out.merge("strip", [start.type, *lowering.types(op.results)])
     end = out.merge("end", lowering.types(op.results))
@@ -108,9 +112,9 @@ def _in_strips(lowering: CpuLowering, op: ir.Op, cost: int) -> list[Operand]:
     first, *carried = head.phis
     distance, size = control.distance_and_step(lowering, op, first, stop, step)
     is_last = out.binary(
-        "icmp ult", out.binary("udiv", out.binary("sub", distance, 1), passes), size
+        "icmp ult", out.binary("udiv", out.binary("sub", distance, 1), trip_count), size
     )
-    limit = out.select(is_last, stop, out.binary("add", first, out.binary("mul", step, passes)))
+    limit = out.select(is_last, stop, out.binary("add", first, out.binary("mul", step, trip_count)))
     results = control.counted_loop(lowering, op, strip=[first, limit, step, *carried])
     more = out.branch(is_last, likely=True)
     out.jump(end, results)

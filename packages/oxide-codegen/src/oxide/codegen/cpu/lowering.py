@@ -118,25 +118,25 @@ class CpuLowering(Lowering):
         return self.out.offset(self.scheduler("ptr", "state"), self._state[name])
 
     def math(self, function: str, type: ir.Type, arguments: Sequence[Operand]) -> Operand:
-        spelled = self.type(type)
+        llvm_type = self.type(type)
         if function == "rsqrt":
-            root = self.out.call(spelled, f"llvm.sqrt.{suffix(type)}", *arguments)
-            return self.out.binary("fdiv", Operand(spelled, "1.0"), root)
-        return self.out.call(spelled, function + "f" * (type is ir.F32), *arguments)
+            root = self.out.call(llvm_type, f"llvm.sqrt.{suffix(type)}", *arguments)
+            return self.out.binary("fdiv", Operand(llvm_type, "1.0"), root)
+        return self.out.call(llvm_type, function + "f" * (type is ir.F32), *arguments)
 
     def end_thread(self) -> None:
         self.out.jump(self._finished)
 
-    def claim(self) -> Operand:
+    def fault_flag(self) -> Operand:
         slot = next(slot for slot in self.plan.slots if slot.kind == "fault")
         place = self.out.offset(_PARAMETERS, slot.offset)
         return self.out.value("ptr", f"load ptr, {place}, align 1")
 
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
         """The first fault ends the whole launch, so no thread has to go on."""
-        out, claim = self.out, self.claim()
+        out, fault_flag = self.out, self.fault_flag()
         site, key = Operand("i32", str(self.plan.sites[op])), Operand("i64", str(self.plan.key))
-        record = self.scheduler("ptr", "fault", claim, site, key)
+        record = self.scheduler("ptr", "fault", fault_flag, site, key)
         for position, value in enumerate(values):
             out.do(f"store {value}, {out.offset(record, offset_of('values') + 8 * position)}")
         self.end_thread()

@@ -66,7 +66,7 @@ def _barrier(lowering: CpuLowering, op: ir.Op) -> Operand | None:
 
 @rules("gpu.grid_barrier")
 def _grid_barrier(lowering: CpuLowering, op: ir.Op) -> Operand:
-    return lowering.out.offset(lowering.claim(), offset_of("grid_barrier"))
+    return lowering.out.offset(lowering.fault_flag(), offset_of("grid_barrier"))
 
 
 @rules("target.wait")
@@ -124,10 +124,12 @@ def _atomic(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
     out, operation = lowering.out, op.attributes["operation"]
     pointer, *values = lowering.operands(op)
     type = (op.results or op.operands)[-1].type
-    spelled = lowering.type(type)
+    llvm_type = lowering.type(type)
 
     def load() -> Operand:
-        return out.value(spelled, f"load atomic {spelled}, {pointer} seq_cst, align {type.size}")
+        return out.value(
+            llvm_type, f"load atomic {llvm_type}, {pointer} seq_cst, align {type.size}"
+        )
 
     def bits(value: Operand) -> Operand:
         return out.convert("bitcast", value, f"i{type.bits}")
@@ -141,12 +143,12 @@ def _atomic(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
     if operation == "load":
         return [load()]
     if operation == "compare_exchange":
-        old = out.convert("bitcast", swap(*map(bits, values)), spelled)
+        old = out.convert("bitcast", swap(*map(bits, values)), llvm_type)
     elif _needs_loop(op, type):
         old = update_in_loop(lowering, op, bits(load()), swap)
     else:
         old = out.value(
-            spelled, f"atomicrmw {_opcode(operation, type)} {pointer}, {values[0]} seq_cst"
+            llvm_type, f"atomicrmw {_opcode(operation, type)} {pointer}, {values[0]} seq_cst"
         )
     if lowering.plan.polling:
         lowering.note_change(type, old, load())

@@ -70,8 +70,8 @@ def _divide(lowering: Lowering, op: ir.Op) -> Operand:
         divisor = out.select(out.binary("icmp eq", right, 0), one, right)
         return out.binary("urem" if op.name == "mod" else "udiv", left, divisor)
     # Dividing by 0 or -1 can trap, so both divide by 1; the quotient for -1 is then negated.
-    awkward = out.binary("icmp ule", out.binary("add", right, 1), 1)
-    divisor = out.select(awkward, one, right)
+    may_trap = out.binary("icmp ule", out.binary("add", right, 1), 1)
+    divisor = out.select(may_trap, one, right)
     remainder = out.binary("srem", left, divisor)
     signs_differ = out.binary("icmp slt", out.binary("xor", remainder, divisor), 0)
     rounded_up = out.binary("and", out.binary("icmp ne", remainder, 0), signs_differ)
@@ -80,7 +80,7 @@ def _divide(lowering: Lowering, op: ir.Op) -> Operand:
     quotient = out.binary(
         "sub", out.binary("sdiv", left, divisor), out.select(rounded_up, one, zero)
     )
-    return out.select(awkward, out.binary("sub", zero, left), quotient)
+    return out.select(may_trap, out.binary("sub", zero, left), quotient)
 
 
 @rules("shl", "shr")

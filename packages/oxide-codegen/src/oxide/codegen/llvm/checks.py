@@ -23,7 +23,7 @@ def _fault(lowering: Lowering, op: ir.Op) -> None:
     lowering.fault(op, words)
 
 
-def _unless(
+def _fault_unless(
     lowering: Lowering,
     op: ir.Op,
     holds: Operand,
@@ -40,7 +40,7 @@ def _unless(
     out.jump(end, results)
     out.begin(failed)
     for check, condition in zip(fused, conditions, strict=True):
-        _unless(lowering, check, condition)
+        _fault_unless(lowering, check, condition)
     _fault(lowering, op)
     out.jump(end, fallback)
     out.begin(end)
@@ -50,7 +50,7 @@ def _unless(
 @rules("check")
 def _check(lowering: Lowering, op: ir.Op) -> None:
     if lowering.fused_checks.get(op) != []:
-        _unless(lowering, op, lowering.operand(op.operands[0]))
+        _fault_unless(lowering, op, lowering.operand(op.operands[0]))
 
 
 @rules("index")
@@ -63,7 +63,7 @@ def _index(lowering: Lowering, op: ir.Op) -> list[Operand]:
     if op.attributes.get("trusted"):
         return [index]
     inside = out.binary("icmp ult", index, length)
-    return _unless(lowering, op, inside, [index], [Operand(index.type, "0")])
+    return _fault_unless(lowering, op, inside, [index], [Operand(index.type, "0")])
 
 
 @rules("raise")
@@ -80,8 +80,8 @@ HARDWARE_BARRIERS = 16
 """A block has so many. Number 0 is that of `gpu.barrier`."""
 
 
-@rules("gpu.is_whole")
-def _is_whole(lowering: Lowering, op: ir.Op) -> Operand:
+@rules("gpu.is_convergent")
+def _is_convergent(lowering: Lowering, op: ir.Op) -> Operand:
     return Operand("i1", "false")
 
 

@@ -56,7 +56,7 @@ def _return(lowering: Lowering, op: ir.Op) -> None:
 
 @rules("loop")
 def endless_loop(
-    lowering: Lowering, op: ir.Op, after_pass: Callable[[], None] = lambda: None
+    lowering: Lowering, op: ir.Op, after_iteration: Callable[[], None] = lambda: None
 ) -> None:
     out, types = lowering.out, lowering.types(op.operands)
     head, latch = out.merge("loop", types), out.merge("again", types)
@@ -67,7 +67,7 @@ def endless_loop(
     out.begin(head)
     lowering.region(op.body, head.phis)
     out.begin(latch)
-    after_pass()
+    after_iteration()
     if op in lowering.plan.polling:
         lowering.poll(op, [lowering.operand(value) for value in op.body.arguments], latch.phis)
     out.jump(head, latch.phis, _hints(lowering, op))
@@ -77,7 +77,7 @@ def endless_loop(
 def counted_loop(
     lowering: Lowering,
     op: ir.Op,
-    after_pass: Callable[[], None] = lambda: None,
+    after_iteration: Callable[[], None] = lambda: None,
     strip: Sequence[Operand] = (),
 ) -> list[Operand]:
     """A `strip` takes the place of the loop's operands, and has at least one pass."""
@@ -98,7 +98,7 @@ def counted_loop(
     out.begin(head)
     lowering.region(op.body, head.phis)
     out.begin(latch)
-    after_pass()
+    after_iteration()
     # Read again, since a recursive call in the body moves them to its frame.
     counter = lowering.operand(op.body.arguments[0])
     stop, step = strip[1:3] or map(lowering.operand, op.operands[1:3])
@@ -124,7 +124,7 @@ def is_entered(
 ) -> Operand:
     """Whether a `for` has a first pass."""
     out, enters = lowering.out, _is_before(lowering, loop, start, stop, step)
-    if lowering.plan.going_on and _may_be_zero(loop.operands[2]):
+    if lowering.plan.nonfatal_faults and _may_be_zero(loop.operands[2]):
         # A thread that went on after the check of its step would never come out.
         return out.binary("and", enters, out.binary("icmp ne", step, 0))
     return enters
@@ -192,8 +192,8 @@ def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
             return '!"llvm.loop.unroll.disable"'
     if not plan.target.is_gpu or loop.name != "for":
         return None
-    if constant_passes(loop) is not None and _size(loop) <= _UNROLLED_SIZE:
-        return None if plan.is_plain else '!"llvm.loop.unroll.full"'
+    if constant_trip_count(loop) is not None and _size(loop) <= _UNROLLED_SIZE:
+        return None if plan.optimize_lightly else '!"llvm.loop.unroll.full"'
     is_simple = all(op.target is loop or not (op.regions or op.target) for op in ops)
     is_simple &= not any(op.name in ("index", "check") or "." in op.name for op in ops)
     is_simple &= isinstance(loop.operands[2], ir.Constant)
@@ -202,7 +202,7 @@ def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
     return None
 
 
-def constant_passes(loop: ir.Op) -> int | None:
+def constant_trip_count(loop: ir.Op) -> int | None:
     """How often a `for` with constant bounds runs; `None` for any other operation."""
     operands = loop.operands[:3] if loop.name == "for" else ()
     bounds = [int(value.value) for value in operands if isinstance(value, ir.Constant)]
@@ -216,6 +216,6 @@ def _size(op: ir.Op) -> int:
     """With every loop in it unrolled."""
     inner = sum(_size(nested) for region in op.regions for nested in region.ops)
     if op.name in ("for", "loop", "recursion"):
-        passes = constant_passes(op)
+        passes = constant_trip_count(op)
         return _UNROLLED_SIZE + 1 if passes is None else passes * max(inner, 1)
     return inner + (op.name not in _FREE) * _COSTS.get(op.name, 1)

@@ -46,7 +46,7 @@ class Lowering(ABC):
         self.merges: dict[ir.Op, Merge] = {}
         """Where a jump to each enclosing scope or loop lands."""
         self.stacks: dict[ir.Op | None, Any] = {}
-        self.homes: dict[ir.Value, tuple[Operand, int]] = {}
+        self.saved_in_frame: dict[ir.Value, tuple[Operand, int]] = {}
         """For what outlives a recursive call: where its frame's address is, and an offset."""
         self.frame_memory: dict[ir.Op, tuple[Operand, int]] = {}
         """Likewise, for the local arrays of a recursive function."""
@@ -54,7 +54,7 @@ class Lowering(ABC):
         self._analyses: dict[object, object] = {}
 
     @functools.cached_property
-    def products(self) -> dict[ir.Value, tuple[ir.Value, int]]:
+    def scaled_indices(self) -> dict[ir.Value, tuple[ir.Value, int]]:
         """The values that are another times an element's size."""
         ops = list(self.plan.kernel.body.walk())
         # A recursive call keeps only the values that the IR shows to be needed after it.
@@ -128,9 +128,11 @@ class Lowering(ABC):
         return [self.type(value.type) for value in values]
 
     def operand(self, value: ir.Value) -> Operand:
-        if value in self.homes:
+        if value in self.saved_in_frame:
             type = self.type(value.type)
-            return self.out.value(type, f"load {type}, {self.in_frame(*self.homes[value])}")
+            return self.out.value(
+                type, f"load {type}, {self.in_frame(*self.saved_in_frame[value])}"
+            )
         if not isinstance(value, ir.Constant):
             return self.values[value]
         if value.type.is_pointer:
@@ -166,8 +168,8 @@ class Lowering(ABC):
     def _define(self, values: Sequence[ir.Value], operands: Sequence[Operand]) -> None:
         for value, operand in zip(values, operands, strict=True):
             self.values[value] = operand
-            if value in self.homes:
-                self.out.do(f"store {operand}, {self.in_frame(*self.homes[value])}")
+            if value in self.saved_in_frame:
+                self.out.do(f"store {operand}, {self.in_frame(*self.saved_in_frame[value])}")
 
     def vector(self, values: Sequence[Operand]) -> Operand:
         """`values` side by side, as they would be in memory."""

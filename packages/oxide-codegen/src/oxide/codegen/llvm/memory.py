@@ -24,7 +24,7 @@ def _local(lowering: Lowering, op: ir.Op) -> Operand:
 
 @rules("offset")
 def _offset(lowering: Lowering, op: ir.Op) -> Operand:
-    product = lowering.products.get(op.operands[1])
+    product = lowering.scaled_indices.get(op.operands[1])
     if product is None:
         return lowering.out.offset(*lowering.operands(op))
     # Only in this form does LLVM move the constant of `a[i + 1]` into the instruction.
@@ -55,16 +55,16 @@ def load(lowering: Lowering, op: ir.Op, read: Read | None = None) -> list[Operan
     element = "i8" if type is ir.BOOL else lowering.type(type)
     values = []
     for place, align, width in _pieces(lowering, op, type, len(op.results)):
-        spelled = element if width == 1 else f"<{width} x {element}>"
+        llvm_type = element if width == 1 else f"<{width} x {element}>"
         if read is None:
-            whole = out.value(spelled, f"load {spelled}, {place}, align {align}")
+            whole = out.value(llvm_type, f"load {llvm_type}, {place}, align {align}")
         else:
-            whole = read(spelled, place, align)
+            whole = read(llvm_type, place, align)
         if width == 1:
             values.append(whole)
             continue
         # Without this, LLVM splits the load wherever only some elements are used at once.
-        vector = out.value(spelled, f"freeze {whole}")
+        vector = out.value(llvm_type, f"freeze {whole}")
         values += [out.element(vector, at) for at in range(width)]
     return [lowering.from_memory(value, type) for value in values]
 

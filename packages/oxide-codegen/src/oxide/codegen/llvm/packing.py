@@ -10,72 +10,74 @@ from oxide import ir
 from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.writer import Operand
 
-WORD_BYTES = 4
+REGISTER_BYTES = 4
 
-Word = dict[int, int]
+PackedRegister = dict[int, int]
 """The position among a scope's results of what each lane of one word holds."""
 
 
-def loaded_words(kernel: ir.Kernel) -> dict[ir.Op, list[Word]]:
+def packed_registers(kernel: ir.Kernel) -> dict[ir.Op, list[PackedRegister]]:
     """The words of each scope that some path leaves with narrow elements of a vector load."""
     # The load or scope that gives a value, which of its words that is in, and the lane there.
     places: dict[ir.Value, tuple[ir.Op, int, int]] = {}
-    words: dict[ir.Op, list[Word]] = defaultdict(list)
+    registers: dict[ir.Op, list[PackedRegister]] = defaultdict(list)
     for op in kernel.body.walk():
-        if op.name == "load" and _is_of_words(op):
+        if op.name == "load" and _loads_whole_registers(op):
             for position, value in enumerate(op.results):
-                places[value] = op, *divmod(position, WORD_BYTES // value.type.size)
+                places[value] = op, *divmod(position, REGISTER_BYTES // value.type.size)
         elif op.name == "exit" and (scope := op.target):
-            found: dict[tuple[ir.Op, int], Word] = defaultdict(dict)
+            found: dict[tuple[ir.Op, int], PackedRegister] = defaultdict(dict)
             for position, value in enumerate(op.operands):
                 if value in places and scope.results[position] not in places:
                     source, number, lane = places[value]
                     found[source, number][lane] = position
-            for word in found.values():
-                for lane, position in word.items():
-                    places[scope.results[position]] = scope, len(words[scope]), lane
-                words[scope].append(word)
-    return dict(words)
+            for register in found.values():
+                for lane, position in register.items():
+                    places[scope.results[position]] = scope, len(registers[scope]), lane
+                registers[scope].append(register)
+    return dict(registers)
 
 
-def _is_of_words(load: ir.Op) -> bool:
+def _loads_whole_registers(load: ir.Op) -> bool:
     type = load.results[0].type
-    if load.operands[0].type is ir.LOCAL or type.is_pointer or type.size >= WORD_BYTES:
+    if load.operands[0].type is ir.LOCAL or type.is_pointer or type.size >= REGISTER_BYTES:
         return False
     size = len(load.results) * type.size
-    return bool(load.attributes["align"] >= WORD_BYTES and size % WORD_BYTES == 0)
+    return bool(load.attributes["align"] >= REGISTER_BYTES and size % REGISTER_BYTES == 0)
 
 
 class Packing:
     """How one scope's results cross to its end: the words first, and then all that is in none."""
 
     def __init__(self, lowering: Lowering, scope: ir.Op) -> None:
-        words = lowering.analysis(loaded_words).get(scope, []) if lowering.has_vector_memory else []
-        self._lowering, self._results, self._words = lowering, scope.results, words
-        packed = {position for word in words for position in word.values()}
-        self._loose = [at for at in range(len(scope.results)) if at not in packed]
-        self.types = [f"<{count} x {type}>" for count, type in map(self._lanes, words)]
-        self.types += lowering.types([scope.results[position] for position in self._loose])
+        registers = (
+            lowering.analysis(packed_registers).get(scope, []) if lowering.has_vector_memory else []
+        )
+        self._lowering, self._results, self._registers = lowering, scope.results, registers
+        packed = {position for register in registers for position in register.values()}
+        self._unpacked = [at for at in range(len(scope.results)) if at not in packed]
+        self.types = [f"<{count} x {type}>" for count, type in map(self._lanes, registers)]
+        self.types += lowering.types([scope.results[position] for position in self._unpacked])
 
     def pack(self, values: Sequence[Operand]) -> list[Operand]:
         lowering, vectors = self._lowering, []
-        for word in self._words:
-            count, type = self._lanes(word)
+        for register in self._registers:
+            count, type = self._lanes(register)
             lanes = [Operand(type, "poison")] * count
-            for lane, position in word.items():
+            for lane, position in register.items():
                 lanes[lane] = lowering.as_loaded(values[position])
             vectors.append(lowering.vector(lanes))
-        return [*vectors, *[values[position] for position in self._loose]]
+        return [*vectors, *[values[position] for position in self._unpacked]]
 
     def unpack(self, phis: Sequence[Operand]) -> list[Operand]:
         lowering = self._lowering
-        values = dict(zip(self._loose, phis[len(self._words) :], strict=True))
-        for word, vector in zip(self._words, phis, strict=False):
-            for lane, position in word.items():
+        values = dict(zip(self._unpacked, phis[len(self._registers) :], strict=True))
+        for register, vector in zip(self._registers, phis, strict=False):
+            for lane, position in register.items():
                 element = lowering.out.element(vector, lane)
                 values[position] = lowering.from_memory(element, self._results[position].type)
         return [values[position] for position in range(len(values))]
 
-    def _lanes(self, word: Word) -> tuple[int, str]:
-        size = self._results[next(iter(word.values()))].type.size
-        return WORD_BYTES // size, f"i{8 * size}"
+    def _lanes(self, register: PackedRegister) -> tuple[int, str]:
+        size = self._results[next(iter(register.values()))].type.size
+        return REGISTER_BYTES // size, f"i{8 * size}"

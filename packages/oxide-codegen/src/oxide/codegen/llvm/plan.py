@@ -31,10 +31,10 @@ class Plan:
     polling: set[ir.Op]
     sites: dict[ir.Op, int]
     """A number for each operation that can fault or wait."""
-    going_on: set[ir.Op]
+    nonfatal_faults: set[ir.Op]
     """The checks after whose failure a GPU thread must go on, since others will wait for it."""
     tensor_maps: dict[tuple[object, ...], int]
-    is_plain: bool
+    optimize_lightly: bool
     """ptxas can make up for all that LLVM leaves undone, so LLVM need not take long over it."""
 
     @property
@@ -75,13 +75,13 @@ def make_plan(kernel: ir.Kernel, target: Target, slots: list[Slot]) -> Plan:
         shared=shared,
         polling=polling,
         sites={op: number for number, op in enumerate(sites)},
-        going_on=_going_on(kernel, faulting) if requirements.every_thread else set(),
+        nonfatal_faults=_nonfatal_faults(kernel, faulting) if requirements.every_thread else set(),
         tensor_maps=distinct_tensor_maps(kernel),
-        is_plain=not any(op.name in _HARD_FOR_PTXAS for op in ops),
+        optimize_lightly=not any(op.name in _HARD_FOR_PTXAS for op in ops),
     )
 
 
-def _going_on(kernel: ir.Kernel, faulting: list[ir.Op]) -> set[ir.Op]:
+def _nonfatal_faults(kernel: ir.Kernel, faulting: list[ir.Op]) -> set[ir.Op]:
     uniformity = analysis.grid_uniformity(kernel)
     partial = [op for op in faulting if not uniformity.is_uniform(op)]
     for op in partial:

@@ -38,7 +38,9 @@ def _recursion(lowering: Lowering, op: ir.Op) -> list[Operand]:
         out.merge("unwind", lowering.types(op.results)),
     )
     stack = lowering.stacks[op] = _Stack(layout, out.alloca(8, 8), entry, unwinding)
-    lowering.homes |= {value: (stack.top, offset) for value, offset in layout.saved.items()}
+    lowering.saved_in_frame |= {
+        value: (stack.top, offset) for value, offset in layout.saved.items()
+    }
     lowering.frame_memory |= {local: (stack.top, offset) for local, offset in layout.arrays.items()}
     bottom = lowering.local_memory(layout.size * op.attributes["depth"], layout.align)
     out.do(f"store i32 0, {bottom}")

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from oxide import ir
 from oxide.codegen.llvm import pipeline
 from oxide.codegen.llvm.plan import Plan
-from oxide.codegen.ptx import assembly, atomics, caching, cpp, libdevice, threads, user_templates
+from oxide.codegen.ptx import assembly, atomics, cpp, libdevice, memory, threads, user_templates
 from oxide.codegen.ptx.lowering import PtxLowering
 from oxide.codegen.ptx.workarounds import work_round_faults
 
@@ -30,8 +30,8 @@ _VERSION = re.compile(r"^\.version \S+", re.M)
 _RULES = pipeline.SHARED_RULES | assembly.rules | atomics.rules | cpp.rules | threads.rules
 
 
-class _Lowering(caching.CachingLowering):
-    rules = _RULES | caching.rules
+class _Lowering(memory.MemoryLowering):
+    rules = _RULES | memory.rules
 
 
 class _FunctionLowering(cpp.FunctionLowering):
@@ -68,7 +68,7 @@ def _compile(lowering: PtxLowering) -> pipeline.Output:
     machine = _machine(plan.target.architecture.name)
     with pipeline.parse(lowering.module(), machine) as module:
         libdevice.link(module, lowering.libdevice_calls)
-        pipeline.optimize(module, machine, lightly=plan.is_plain)
+        pipeline.optimize(module, machine, lightly=plan.optimize_lightly)
         optimized = str(module)
         ptx = lowering.lines.finish(work_round_faults(machine.emit_assembly(module)))
     # LLVM need not know of a version that only a template uses.

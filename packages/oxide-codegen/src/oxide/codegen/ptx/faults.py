@@ -34,7 +34,7 @@ class ClusterBarrier:
         self._steps(*_STEPS[part])
         return was_open
 
-    def meet_to_end(self) -> None:
+    def sync_before_exit(self) -> None:
         """Wait until every thread has come here."""
         if self._flag:
             # Only some may have an open arrival, so all finish that phase before the last one.
@@ -59,7 +59,7 @@ class ClusterBarrier:
         out.begin(end)
 
 
-CLAIM = Operand("ptr addrspace(1)", "%claim")
+FAULT_FLAG = Operand("ptr addrspace(1)", "%fault_flag")
 
 
 class FaultLowering(Lowering):
@@ -92,7 +92,7 @@ class FaultLowering(Lowering):
 
     def end_thread(self) -> None:
         if self._lease:
-            self.assemble("void", watchdog.LINGER_AFTER_FAULT, "l", CLAIM)
+            self.assemble("void", watchdog.LINGER_AFTER_FAULT, "l", FAULT_FLAG)
         self.out.end("ret void")
 
     def finish_faults(self) -> None:
@@ -102,7 +102,7 @@ class FaultLowering(Lowering):
         # In a kernel that has these, a fault is fatal only if every thread meets it. Until they
         # all have, other blocks may still signal this one or copy into it.
         if self._meets_cluster:
-            self.cluster_barrier.meet_to_end()
+            self.cluster_barrier.sync_before_exit()
         if self._linger:
             self.assemble("void", self._linger, "")
         self.end_thread()
@@ -114,7 +114,7 @@ class FaultLowering(Lowering):
 
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
         site = Operand("i32", str(self.plan.sites[op]))
-        if op in self.plan.going_on:
+        if op in self.plan.nonfatal_faults:
             # Inline, since any call makes the assembler serialise wgmma instructions.
             self._record(site, values)
         else:
@@ -127,10 +127,10 @@ class FaultLowering(Lowering):
         out = self.out
         end = out.merge("recorded")
         take = f"atom.global.exch.b32 $0, [$1], {watchdog.tag(self.plan)};"
-        earlier = self.assemble("i32", take, "=r,l", CLAIM)
+        earlier = self.assemble("i32", take, "=r,l", FAULT_FLAG)
         late = out.branch(out.binary("icmp eq", earlier, 0))
-        place = out.offset(CLAIM, offset_of("record"))
-        record = out.value(CLAIM.type, f"load {CLAIM.type}, {place}, align 8")
+        place = out.offset(FAULT_FLAG, offset_of("record"))
+        record = out.value(FAULT_FLAG.type, f"load {FAULT_FLAG.type}, {place}, align 8")
         fields = {
             "site": [site],
             "key": [Operand("i64", str(self.plan.key))],
@@ -160,7 +160,7 @@ class FaultLowering(Lowering):
         )
         constraints = ",".join(["l", *"r" * len(arguments), "~{memory}"])
         callee = f'asm sideeffect "{text}", "{constraints}"'
-        self.out.invoke("void", callee, [CLAIM, *arguments], " convergent")
+        self.out.invoke("void", callee, [FAULT_FLAG, *arguments], " convergent")
 
     def _finish(self, op: ir.Op) -> str:
         return watchdog.FINISH_WGMMA if op in self._after_wgmma else ""
@@ -181,5 +181,5 @@ class FaultLowering(Lowering):
         look_out = watchdog.look_out(self.plan, patience, "$1", "$0", finish + self._linger)
         text = f"{{ {look_out} RESTART: mov.u32 $0, %clock; AGAIN: }}"
         since = self.out.value("i32", f"load i32, {place}")
-        since = self.assemble("i32", text, "=r,l,0", CLAIM, since)
+        since = self.assemble("i32", text, "=r,l,0", FAULT_FLAG, since)
         self.out.do(f"store {since}, {place}")

@@ -47,7 +47,7 @@ def widen_to_any_nan(out: Writer, code: Operand, type: ir.Type) -> Operand:
     return out.convert("fpext", out.convert("bitcast", bits, "half"), "float")
 
 
-def values_whose_nan_shows(kernel: ir.Kernel) -> set[ir.Value]:
+def values_with_observable_nan(kernel: ir.Kernel) -> set[ir.Value]:
     """Those used by anything but a comparison, or f32 arithmetic, which has one NaN on a GPU."""
     return {value for op in kernel.body.walk() if not _hides_nans(op) for value in op.operands}
 

@@ -10,7 +10,7 @@ from oxide import ir
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Operand, literal
 from oxide.codegen.ptx import fp8
-from oxide.codegen.ptx.faults import CLAIM, FaultLowering
+from oxide.codegen.ptx.faults import FAULT_FLAG, FaultLowering
 from oxide.codegen.ptx.line_table import LineTable
 from oxide.codegen.ptx.user_templates import Template, templates
 from oxide.codegen.ptx.workarounds import outrun_products
@@ -59,7 +59,7 @@ class PtxLowering(FaultLowering):
 
     @functools.cached_property
     def _nan_shows(self) -> set[ir.Value]:
-        return fp8.values_whose_nan_shows(self.plan.kernel)
+        return fp8.values_with_observable_nan(self.plan.kernel)
 
     @functools.cached_property
     def templates(self) -> list[Template]:
@@ -71,7 +71,7 @@ class PtxLowering(FaultLowering):
             f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{position}'
             for position in self.plan.tensor_maps.values()
         ]
-        parameters += [str(CLAIM), *map(self._parameter, self.plan.kernel.parameters)]
+        parameters += [str(FAULT_FLAG), *map(self._parameter, self.plan.kernel.parameters)]
         self.region(self.plan.kernel.body)
         self.finish_faults()
         head = f"define ptx_kernel void @{self.plan.symbol}({', '.join(parameters)})"
@@ -173,13 +173,13 @@ class PtxLowering(FaultLowering):
         self.libdevice_calls.add(name)
         if function != "pow" or self.plan.kernel.attributes.get("fast_math"):
             return self.out.call(self.type(type), name, *arguments)
-        spelled, reach = self.type(type), 2.0 ** (100 if type is ir.F32 else 960)
-        self.out.declare(spelled, name, [spelled] * 2)
+        llvm_type, reach = self.type(type), 2.0 ** (100 if type is ir.F32 else 960)
+        self.out.declare(llvm_type, name, [llvm_type] * 2)
         self.out.globals[f"power of {type}"] = _power_template().substitute(
-            type=spelled,
+            type=llvm_type,
             suffix=type.name,
             library=name,
             tiny=literal(type, 1 / reach),
             huge=literal(type, reach),
         )
-        return self.out.invoke(spelled, f"@oxide.pow.{type}", arguments)
+        return self.out.invoke(llvm_type, f"@oxide.pow.{type}", arguments)

@@ -5,7 +5,7 @@ from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import tensor_map_identity
 from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx.assembly import in_register
-from oxide.codegen.ptx.faults import CLAIM
+from oxide.codegen.ptx.faults import FAULT_FLAG
 from oxide.codegen.ptx.lowering import PtxLowering
 from oxide.runtime.abi.fault_record import offset_of
 
@@ -81,7 +81,7 @@ def _mbarrier_wait(lowering: PtxLowering, op: ir.Op) -> None:
 
 @rules("gpu.grid_barrier")
 def _grid_barrier(lowering: PtxLowering, op: ir.Op) -> Operand:
-    return lowering.out.offset(CLAIM, offset_of("grid_barrier"))
+    return lowering.out.offset(FAULT_FLAG, offset_of("grid_barrier"))
 
 
 @rules("gpu.tensor_map")

@@ -31,12 +31,12 @@ def tag(plan: Plan) -> int:
     return plan.key % (1 << 31) | 1
 
 
-def look_out(plan: Plan, patience: int, claim: str, since: str, before_exit: str) -> str:
+def look_out(plan: Plan, patience: int, fault_flag: str, since: str, before_exit: str) -> str:
     """PTX that ends the thread, or jumps to `AGAIN`, or to `RESTART` if `since` is to be reset."""
     return (
         f"{{ .reg .pred keep; .reg .b32 waited, claimed; mov.u32 waited, %clock;"
         f" sub.u32 waited, waited, {since}; setp.lt.u32 keep, waited, {patience}; @keep bra AGAIN;"
-        f" ld.volatile.global.u32 claimed, [{claim}]; setp.eq.u32 keep, claimed, 0;"
+        f" ld.volatile.global.u32 claimed, [{fault_flag}]; setp.eq.u32 keep, claimed, 0;"
         f" @keep bra RESTART; setp.ne.u32 keep, claimed, {tag(plan)};"
         f" setp.lt.and.u32 keep, waited, {LONG}, keep; @keep bra AGAIN; {before_exit} exit; }}"
     )
@@ -57,7 +57,7 @@ def watched_loops(plan: Plan) -> dict[ir.Op, int]:
                 watched[loop] = LONG
         elif polls:
             watched[loop] = STALLED
-        elif listens or not plan.going_on.isdisjoint(body):
+        elif listens or not plan.nonfatal_faults.isdisjoint(body):
             # In Python a failed check would have ended the loop.
             watched[loop] = LONG
     return watched

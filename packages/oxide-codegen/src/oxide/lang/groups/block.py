@@ -10,10 +10,10 @@ from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import (
     aligned_barrier,
     barrier,
-    call_number,
+    call_site_id,
     constant,
     expect,
-    is_whole,
+    is_convergent,
     load_adjacent,
     map_numbers,
     pooled_shared,
@@ -22,7 +22,7 @@ from oxide.codegen.frontend.primitives import (
 )
 from oxide.lang.dtypes import Integer, u32
 from oxide.lang.groups import ranks
-from oxide.lang.groups.lane_group import in_one_type, is_plain
+from oxide.lang.groups.lane_group import is_builtin_op, with_unified_types
 from oxide.lang.groups.ranks import WARP_SIZE
 from oxide.lang.groups.warp import warp
 from oxide.lang.memory import shared
@@ -32,15 +32,15 @@ from oxide.runtime.errors import DeadlockError
 T = TypeVar("T")
 
 
-class _Mailboxes:
-    """Places in shared memory for values like `model`."""
+class _SharedValues:
+    """Places in shared memory for values like `example`."""
 
-    def __init__(self, model: Any, count: int) -> None:
-        self.model = model
-        self.arrays = map_numbers(lambda number: shared(count, type(number)), model)
+    def __init__(self, example: Any, count: int) -> None:
+        self.example = example
+        self.arrays = map_numbers(lambda number: shared(count, type(number)), example)
 
     def __getitem__(self, at: int) -> Any:
-        return map_numbers(lambda number, array: type(number)(array[at]), self.model, self.arrays)
+        return map_numbers(lambda number, array: type(number)(array[at]), self.example, self.arrays)
 
     def __setitem__(self, at: int, value: Any) -> None:
         map_numbers(lambda number, array: operator.setitem(array, at, number), value, self.arrays)
@@ -68,11 +68,11 @@ class Block:
 
     def stride(self, n: Integer) -> Iterator[int]:
         """This thread's share of `range(n)`."""
-        return ranks.group_share("block", self.rank, n, self.size)
+        return ranks.group_stride("block", self.rank, n, self.size)
 
     def sync(self) -> None:
         """Wait for every thread that has not returned, and see their writes to memory."""
-        if is_whole():
+        if is_convergent():
             aligned_barrier()
         else:
             barrier()
@@ -91,12 +91,12 @@ class Block:
         Raises `IndexError` if there is none, and `ValueError` unless all threads ask for the same.
         """
         rank = operator.index(rank)
-        letter = value, None if constant(rank) else rank
-        box, is_sender = _Mailboxes(letter, 1), self.rank == rank
+        message = value, None if constant(rank) else rank
+        buffer, is_sender = _SharedValues(message, 1), self.rank == rank
         if is_sender:
-            box[0] = letter
+            buffer[0] = message
         expect(self.any(is_sender), IndexError, f"no running thread of the block has rank {rank}")
-        value, sender = box[0]
+        value, sender = buffer[0]
         self.sync()
         if sender is not None:
             expect(
@@ -111,39 +111,41 @@ class Block:
 
         Raises `DeadlockError` if a thread is missing.
         """
-        value = in_one_type(value)
-        if can_rake(op, value):
+        value = with_unified_types(value)
+        if _can_rake(op, value):
             return _raking_reduce(op, value)  # type: ignore[no-any-return]
-        self._expect_warp(op, value)
-        value = warp._fold(op, value, warp._members())
-        totals, total = _Mailboxes(value, WARP_SIZE), _Mailboxes(value, 1)
+        self._check_warp(op, value)
+        value = warp._reduce_to_first(op, value, warp._members())
+        totals, total = _SharedValues(value, WARP_SIZE), _SharedValues(value, 1)
         if warp.rank == 0:
             totals[warp.index_in_block()] = value
-        meet_everyone()
+        _first_barrier()
         if self.rank < WARP_SIZE:
-            value = warp._fold(op, totals[min(self.rank, self._warps() - 1)], self._warps())
+            value = warp._reduce_to_first(
+                op, totals[min(self.rank, self._warps() - 1)], self._warps()
+            )
             if self.rank == 0:
                 total[0] = value
-        meet_again()
+        _second_barrier()
         return total[0]  # type: ignore[no-any-return]
 
     def scan(self, op: Callable[[T, T], T], value: T) -> T:
         """The values up to and including this thread's, combined as in `reduce`."""
-        value = in_one_type(value)
-        if can_rake(op, value):
+        value = with_unified_types(value)
+        if _can_rake(op, value):
             return _raking_scan(op, value, is_inclusive=True)  # type: ignore[no-any-return]
-        self._expect_warp(op, value)
+        self._check_warp(op, value)
         value = warp._scan(op, value)
         running, before = self._scan_warps(op, value), warp.index_in_block() - 1
         return op(running[before], value) if before >= 0 else value
 
     def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: Any) -> T:
         """The values before this thread's, combined as in `reduce`; `identity` in the first."""
-        value = in_one_type(value)
-        if can_rake(op, value):
+        value = with_unified_types(value)
+        if _can_rake(op, value):
             value = _raking_scan(op, value, is_inclusive=False)
             return value if self.rank > 0 else identity  # type: ignore[no-any-return]
-        self._expect_warp(op, value)
+        self._check_warp(op, value)
         value = warp._scan(op, value)
         earlier = warp.shuffle_up(value, 1)
         running, before = self._scan_warps(op, value), warp.index_in_block() - 1
@@ -154,23 +156,23 @@ class Block:
     def _warps(self) -> int:
         return (self.size + WARP_SIZE - 1) // WARP_SIZE
 
-    def _expect_warp(self, op: Callable[[T, T], T], value: T) -> None:
+    def _check_warp(self, op: Callable[[T, T], T], value: T) -> None:
         """The barrier finds a missing thread too, but only after `op` has had garbage from it."""
-        if not is_plain(op, value):
-            warp._expect_everyone()
+        if not is_builtin_op(op, value):
+            warp._check_participation()
 
-    def _scan_warps(self, op: Callable[[T, T], T], value: T) -> _Mailboxes:
+    def _scan_warps(self, op: Callable[[T, T], T], value: T) -> _SharedValues:
         """The running totals of the warps, each of whose last lane has that warp's in `value`."""
         # With two sets of boxes, the next call cannot overwrite what a slow thread is reading.
-        totals, running = _Mailboxes(value, WARP_SIZE), _Mailboxes(value, WARP_SIZE)
+        totals, running = _SharedValues(value, WARP_SIZE), _SharedValues(value, WARP_SIZE)
         if warp.rank == warp._members() - 1:
             totals[warp.index_in_block()] = value
-        meet_everyone()
+        _first_barrier()
         if self.rank < WARP_SIZE:
             running[self.rank] = warp._scan(
                 op, totals[min(self.rank, self._warps() - 1)], self._warps()
             )
-        meet_again()
+        _second_barrier()
         return running
 
 
@@ -178,31 +180,29 @@ block = Block()
 """This thread's block."""
 
 
-def meet_everyone() -> None:
+def _first_barrier() -> None:
     """Wait for the block. Raises `DeadlockError` if a thread is missing."""
-    if is_whole():
+    if is_convergent():
         aligned_barrier()
         return
     # The barrier would also count threads that are at another collective.
-    here, last_threads = u32(call_number()), pooled_shared("collective", (), u32)
+    site, last_site = u32(call_site_id()), pooled_shared("collective", (), u32)
     if ranks.thread_rank() == ranks.block_size() - 1:
-        last_threads[()] = here
-    _meet_and_count()
-    expect(
-        last_threads[()] == here, DeadlockError, "a block's threads are at different collectives"
-    )
+        last_site[()] = site
+    _counted_barrier()
+    expect(last_site[()] == site, DeadlockError, "a block's threads are at different collectives")
 
 
-def meet_again() -> None:
-    """The barrier that follows `meet_everyone`."""
-    if is_whole():
+def _second_barrier() -> None:
+    """The barrier that follows `_first_barrier`."""
+    if is_convergent():
         aligned_barrier()
     else:
         # A thread at `any` or `all` may have been counted the first time.
-        _meet_and_count()
+        _counted_barrier()
 
 
-def _meet_and_count() -> None:
+def _counted_barrier() -> None:
     present = barrier(True)
     expect(
         present == ranks.block_size(),
@@ -219,76 +219,80 @@ _VECTORS_KEPT = 3
 """A raker cannot hold more during its warp's scan, since more registers allow fewer blocks."""
 
 
-def can_rake(op: Operator, value: Any) -> bool:
+def _can_rake(op: Operator, value: Any) -> bool:
     """Whether the runs are whole vectors, and `op` is short enough to be repeated along one."""
     threads = ranks.block_size()
-    return constant(threads) and threads % (4 * WARP_SIZE) == 0 and is_plain(op, value)
+    return constant(threads) and threads % (4 * WARP_SIZE) == 0 and is_builtin_op(op, value)
 
 
 def _raking_reduce(op: Operator, value: Any) -> Any:
-    slots = _Slots(value)
-    total = pooled_shared(f"raked total {slots.itemsize}", (), type(value))
-    meet_everyone()
+    grid = _RakingGrid(value)
+    total = pooled_shared(f"raked total {grid.itemsize}", (), type(value))
+    _first_barrier()
     if ranks.thread_rank() < WARP_SIZE:
-        folded = warp._fold(op, _pairwise(op, slots.run()), WARP_SIZE)
+        folded = warp._reduce_to_first(op, _tree_reduce(op, grid.segment()), WARP_SIZE)
         if ranks.thread_rank() == 0:
             total[()] = folded
-    meet_again()
+    _second_barrier()
     return type(value)(total[()])
 
 
 def _raking_scan(op: Operator, value: Any, is_inclusive: bool) -> Any:
     """In the first thread, an exclusive scan gives any value."""
-    slots = _Slots(value)
-    if slots.vectors > _VECTORS_KEPT:
-        return _scan_long_runs(op, slots, is_inclusive)
-    meet_everyone()
+    grid = _RakingGrid(value)
+    if grid.vectors > _VECTORS_KEPT:
+        return _scan_long_segments(op, grid, is_inclusive)
+    _first_barrier()
     if ranks.thread_rank() < WARP_SIZE:
-        run = slots.run()
-        running = warp.shuffle_up(warp._scan(op, _pairwise(op, run)), 1)
-        for vector in unroll(range(slots.vectors)):
+        segment = grid.segment()
+        running = warp.shuffle_up(warp._scan(op, _tree_reduce(op, segment)), 1)
+        for vector in unroll(range(grid.vectors)):
             results: list[Any] = []
-            for number in run[vector * slots.width :][: slots.width]:
+            for number in segment[vector * grid.width :][: grid.width]:
                 is_first = vector == 0 and not results and ranks.thread_rank() == 0
                 before, running = running, number if is_first else op(running, number)
                 results.append(running if is_inclusive else before)
-            store_adjacent(slots.of_raker(vector), results, VECTOR_BYTES)
-    meet_again()
-    return type(value)(slots.own[()])
+            store_adjacent(grid.lane_vector(vector), results, VECTOR_BYTES)
+    _second_barrier()
+    return type(value)(grid.own_slot[()])
 
 
-def _scan_long_runs(op: Operator, slots: "_Slots", is_inclusive: bool) -> Any:
+def _scan_long_segments(op: Operator, grid: "_RakingGrid", is_inclusive: bool) -> Any:
     """A raker scans its run by itself, and each thread adds what comes before its run."""
-    totals = pooled_shared(f"raked totals {slots.itemsize}", WARP_SIZE, slots.cls)
-    meet_everyone()
+    totals = pooled_shared(f"raked totals {grid.itemsize}", WARP_SIZE, grid.cls)
+    _first_barrier()
     if ranks.thread_rank() < WARP_SIZE:
         running = None
-        following = slots.read(0)
-        for vector in unroll(range(slots.vectors)):
+        following = grid.read(0)
+        for vector in unroll(range(grid.vectors)):
             numbers, results = following, []
-            if vector + 1 < slots.vectors:
-                following = slots.read(vector + 1)
+            if vector + 1 < grid.vectors:
+                following = grid.read(vector + 1)
             for number in numbers:
                 before = number if running is None else running
                 running = number if running is None else op(running, number)
                 results.append(running if is_inclusive else before)
-            store_adjacent(slots.of_raker(vector), results, VECTOR_BYTES)
-        unchecked(totals, ranks.lane() * slots.itemsize)[()] = warp._scan(op, running)
-    meet_again()
-    run, within = divmod(ranks.thread_rank(), slots.vectors * slots.width)
-    local = slots.cls(slots.own[()])
-    earlier = slots.cls(unchecked(totals, max(run - 1, 0) * slots.itemsize)[()])
+            store_adjacent(grid.lane_vector(vector), results, VECTOR_BYTES)
+        unchecked(totals, ranks.lane() * grid.itemsize)[()] = warp._scan(op, running)
+    _second_barrier()
+    segment, within = divmod(ranks.thread_rank(), grid.vectors * grid.width)
+    local = grid.cls(grid.own_slot[()])
+    earlier = grid.cls(unchecked(totals, max(segment - 1, 0) * grid.itemsize)[()])
     if not is_inclusive and within == 0:
         return earlier
-    return op(earlier, local) if run else local
+    return op(earlier, local) if segment else local
 
 
-def _pairwise(op: Operator, numbers: Sequence[Any]) -> Any:
+def _tree_reduce(op: Operator, numbers: Sequence[Any]) -> Any:
     half = len(numbers) // 2
-    return op(_pairwise(op, numbers[:half]), _pairwise(op, numbers[half:])) if half else numbers[0]
+    return (
+        op(_tree_reduce(op, numbers[:half]), _tree_reduce(op, numbers[half:]))
+        if half
+        else numbers[0]
+    )
 
 
-class _Slots:
+class _RakingGrid:
     """One for each thread, into which it puts `value`."""
 
     def __init__(self, value: Any) -> None:
@@ -297,21 +301,21 @@ class _Slots:
         self.vectors = ranks.block_size() // WARP_SIZE // self.width
         self.memory = pooled_shared(f"raked slots {self.itemsize}", ranks.block_size(), self.cls)
         vector, within = divmod(ranks.thread_rank(), self.width)
-        self.own = unchecked(self.memory, self._offset(vector) + within * self.itemsize)
-        self.own[()] = value
+        self.own_slot = unchecked(self.memory, self._offset(vector) + within * self.itemsize)
+        self.own_slot[()] = value
 
     def _offset(self, vector: int) -> int:
         """The vectors of each row change places, so that no two of eight rakers meet in a bank."""
         period = self.vectors & -self.vectors
-        turn = vector // max(period, _VECTORS_PER_ROW) % min(period, _VECTORS_PER_ROW)
-        return int(vector ^ turn) * VECTOR_BYTES
+        swizzle = vector // max(period, _VECTORS_PER_ROW) % min(period, _VECTORS_PER_ROW)
+        return int(vector ^ swizzle) * VECTOR_BYTES
 
-    def of_raker(self, vector: int) -> Any:
+    def lane_vector(self, vector: int) -> Any:
         return unchecked(self.memory, self._offset(ranks.lane() * self.vectors + vector))
 
     def read(self, vector: int) -> list[Any]:
-        numbers = load_adjacent(self.of_raker(vector), self.width, VECTOR_BYTES)
+        numbers = load_adjacent(self.lane_vector(vector), self.width, VECTOR_BYTES)
         return [self.cls(number) for number in numbers]
 
-    def run(self) -> list[Any]:
+    def segment(self) -> list[Any]:
         return [number for vector in range(self.vectors) for number in self.read(vector)]

@@ -13,8 +13,8 @@ from oxide.codegen.frontend.primitives import (
     cluster_barrier,
     declared_cluster,
     expect,
-    in_cluster,
     in_other_block,
+    map_to_cluster,
     memory_space,
     model_state,
     require,
@@ -63,7 +63,7 @@ class Cluster:
 
     def stride(self, n: Integer) -> Iterator[int]:
         """This thread's share of `range(n)`."""
-        return ranks.group_share("cluster", self.rank, n, self.size)
+        return ranks.group_stride("cluster", self.rank, n, self.size)
 
     def sync(self) -> None:
         """Wait for every thread of the cluster, and see their writes. None may have returned.
@@ -112,7 +112,7 @@ class Cluster:
             return array
         target.require("cluster")
         require("every_thread")
-        return in_cluster(array, safe_rank, self.block_rank)
+        return map_to_cluster(array, safe_rank, self.block_rank)
 
     def _barrier(self, part: str) -> Any:
         if self.blocks > 1 or part != "both":
@@ -171,12 +171,12 @@ class ClusterBarrier:
     def _state(self) -> Any:
         return in_other_block(model_state("cluster barrier", (4,), u32), -self.block_rank)
 
-    def _count(self, lanes: int, goes_on: bool) -> Any:
+    def _count(self, lanes: int, is_split: bool) -> Any:
         state = self._state()
         phase = state[_PHASE]
         hooks.warp_arrived(hooks.CLUSTER_BARRIER)
         state[_ARRIVED] += lanes
-        if goes_on:
+        if is_split:
             state[_IS_SPLIT] = 1
         if state[_ARRIVED] == self.threads:
             state[_PHASE], state[_ARRIVED] = phase + 1, 0

@@ -16,7 +16,7 @@ _ARRIVALS, _ROUNDS = 0, 1
 _ROUND = 1 << 32
 
 
-def _gather_block() -> bool:
+def _sync_and_elect() -> bool:
     """Wait for the block's running threads, and give `True` in one of them."""
     rank = ranks.thread_rank()
     if barrier(rank == 0):
@@ -27,7 +27,7 @@ def _gather_block() -> bool:
     return bool(atomic.load(chosen, 0, scope="block") == rank)
 
 
-def _meet_other_blocks() -> None:
+def _sync_blocks() -> None:
     words, blocks = grid_barrier(), ranks.block_count()
     rounds, earlier = divmod(atomic.add(words, _ARRIVALS, 1, "acq_rel"), _ROUND)
     hooks.reached_grid_barrier(earlier, hooks.current_pass())
@@ -68,8 +68,8 @@ class Grid:
         The launch is cooperative, and raises `LaunchError` if the blocks do not all fit.
         """
         self.require_resident()
-        if _gather_block():
-            _meet_other_blocks()
+        if _sync_and_elect():
+            _sync_blocks()
         barrier()
 
     def require_resident(self) -> None:

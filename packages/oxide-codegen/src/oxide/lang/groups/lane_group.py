@@ -14,10 +14,10 @@ from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import (
     asm,
-    call_number,
+    call_site_id,
     constant,
     expect,
-    is_whole,
+    is_convergent,
     map_numbers,
     model_state,
     rendezvous,
@@ -36,17 +36,17 @@ T = TypeVar("T")
 _UNSIGNED = {1: u8, 2: u16, 4: u32}
 
 
-def in_one_type(value: T) -> T:
+def with_unified_types(value: T) -> T:
     """`value` as threads exchange it: each number in a type that holds what any path gives it."""
     return map_numbers(lambda number: number, value)  # type: ignore[no-any-return]
 
 
-def by_words(move: Callable[[Any], Any], value: T) -> T:
+def map_registers(move: Callable[[Any], Any], value: T) -> T:
     """Move a number, a tuple or a frozen dataclass with a function that moves a `u32`."""
-    return map_numbers(lambda number: _moved(move, number), value)  # type: ignore[no-any-return]
+    return map_numbers(lambda number: _map_number(move, number), value)  # type: ignore[no-any-return]
 
 
-def words_of(value: Any) -> list[u32]:
+def registers_of(value: Any) -> list[u32]:
     """The bits of all the numbers in `value`."""
     words = []
 
@@ -54,11 +54,11 @@ def words_of(value: Any) -> list[u32]:
         words.append(word)
         return word
 
-    by_words(note, value)
+    map_registers(note, value)
     return words
 
 
-def _moved(move: Callable[[Any], Any], number: Any) -> Any:
+def _map_number(move: Callable[[Any], Any], number: Any) -> Any:
     cls = type(number)
     if cls is bool or cls is np.bool_:
         return cls(move(u32(number)))
@@ -72,7 +72,7 @@ def _moved(move: Callable[[Any], Any], number: Any) -> Any:
     return cls(moved.view(typed.dtype))
 
 
-_NAMES = {
+_OPERATORS = {
     "add": (operator.add, np.add),
     "mul": (operator.mul, np.multiply),
     "min": (min, np.minimum, np.fmin),
@@ -83,29 +83,31 @@ _NAMES = {
 }
 
 
-def _name(op: Any, value: Any) -> str | None:
+def _operator_name(op: Any, value: Any) -> str | None:
     if isinstance(value, Union):
         return None
     # A ufunc makes a Python number a NumPy one, and a collective's boxes take one type.
     is_typed = python_type(value) in (i32, u32, i64, u64, f32, f64)
     if not is_typed and (python_type(value) not in (int, float) or isinstance(op, np.ufunc)):
         return None
-    return next((name for name, ops in _NAMES.items() if any(op is known for known in ops)), None)
+    return next(
+        (name for name, ops in _OPERATORS.items() if any(op is known for known in ops)), None
+    )
 
 
 @primitive
-def is_plain(cx: Context, op: Any, value: Any) -> bool:
+def is_builtin_op(cx: Context, op: Any, value: Any) -> bool:
     """Whether `value` is one number of 4 or 8 bytes, and `op` is short and safe on any two."""
-    return _name(op, value) is not None
+    return _operator_name(op, value) is not None
 
 
 @primitive
-def ignores_order(cx: Context, op: Any, value: Any) -> bool:
+def is_order_independent(cx: Context, op: Any, value: Any) -> bool:
     """Whether each lane may combine the values in an order of its own, with the same outcome.
 
     Not so for floats, nor for signed sums and products, whose overflow an index would notice.
     """
-    name = _name(op, value)
+    name = _operator_name(op, value)
     if name in ("add", "mul"):
         return python_type(value) in (u32, u64)
     return name is not None and python_type(value) in (int, i32, u32, i64, u64)
@@ -114,14 +116,14 @@ def ignores_order(cx: Context, op: Any, value: Any) -> bool:
 @primitive
 def redux_operation(cx: Context, op: Any, value: Any) -> str | None:
     """The operation and the type of the `redux` instruction that does `op`, if there is one."""
-    name = _name(op, value)
+    name = _operator_name(op, value)
     if name in (None, "mul") or python_type(value) not in (i32, u32):
         return None
     letter = "b" if name in ("and", "or", "xor") else "s" if python_type(value) is i32 else "u"
     return f"{name}.{letter}32"
 
 
-class Voters(ABC):
+class VoteGroup(ABC):
     """Lanes that wait for each other and vote. Those that have returned have no say."""
 
     def sync(self) -> None:
@@ -130,7 +132,7 @@ class Voters(ABC):
             asm("bar.warp.sync $0;", self._mask())
         else:
             rendezvous(self._mask(), 0, 0)
-            self._note_sync()
+            self._record_sync()
 
     def ballot(self, predicate: Any) -> int:
         """An `int` whose bit `r` is set if `predicate` is true in the member of rank `r`."""
@@ -146,22 +148,22 @@ class Voters(ABC):
 
     def match_any(self, value: Any) -> int:
         """An `int` whose bit `r` is set if the member of rank `r` has the same bits in `value`."""
-        words = words_of(value)
-        alike = self._mask() if words else self._vote(True)
+        words = registers_of(value)
+        matching = self._mask() if words else self._vote(True)
         for word in words:
-            alike &= self._match(word)
-        return self._by_rank(alike)
+            matching &= self._match(word)
+        return self._by_rank(matching)
 
     def match_all(self, value: Any) -> bool:
         """Whether every member has the same bits in `value`."""
-        is_alike = True
-        for word in words_of(value):
+        all_equal = True
+        for word in registers_of(value):
             if target.is_gpu:
                 template = "{ .reg .b32 lanes; match.all.sync.b32 lanes|$0, $1, $2; }"
-                is_alike &= bool(asm(template, word, self._mask(), returns=bool))
+                all_equal &= bool(asm(template, word, self._mask(), returns=bool))
             else:
-                is_alike &= bool(self._match(word) == self._vote(True))
-        return is_alike
+                all_equal &= bool(self._match(word) == self._vote(True))
+        return all_equal
 
     def elect(self) -> bool:
         """Wait for the group, and give `True` in one member: the same one for the same members."""
@@ -179,11 +181,11 @@ class Voters(ABC):
         """Some members' bits, moved from their lanes to their ranks."""
 
     @abstractmethod
-    def _note_sync(self) -> None:
+    def _record_sync(self) -> None:
         """Tell the checker."""
 
     @abstractmethod
-    def _note_exchange(self) -> Any:
+    def _record_exchange(self) -> Any:
         """Tell the checker, which gives the lanes that have returned."""
 
     def _vote(self, predicate: Any) -> u32:
@@ -192,25 +194,25 @@ class Voters(ABC):
             template = "vote.sync.ballot.b32 $0, $1, $2;"
             votes = asm(template, bool(predicate), self._mask(), returns=u32)
         else:
-            votes = self._modelled(u32(bool(predicate)), ranks.lane())[1]
+            votes = self._model_exchange(u32(bool(predicate)), ranks.lane())[1]
         return u32(votes & self._mask())
 
     def _match(self, word: u32) -> Any:
         if target.is_gpu:
             return asm("match.any.sync.b32 $0, $1, $2;", word, self._mask(), returns=u32)
         warps = model_state("matched words", (MAX_WARPS, WARP_SIZE), u32)
-        offers = warps[ranks.thread_rank() // WARP_SIZE]
-        offers[ranks.lane()] = word
-        present, alike = self._vote(True), u32(0)
+        values = warps[ranks.thread_rank() // WARP_SIZE]
+        values[ranks.lane()] = word
+        present, matching = self._vote(True), u32(0)
         for lane in range(WARP_SIZE):
-            alike |= u32(offers[lane] == word) << u32(lane)
+            matching |= u32(values[lane] == word) << u32(lane)
         # Nobody may offer another word until all have compared this one.
-        return alike & present & self._vote(True)
+        return matching & present & self._vote(True)
 
-    def _modelled(self, word: u32, lane: Integer) -> Any:
+    def _model_exchange(self, word: u32, lane: Integer) -> Any:
         """A shuffle and a vote in one. Unlike `sync`, they promise nothing about writes."""
         results = rendezvous(self._mask(), word, lane)
-        absent = self._note_exchange()
+        absent = self._record_exchange()
         if hooks.is_checking():
             expect(
                 absent >> lane & 1 == 0,
@@ -220,7 +222,7 @@ class Voters(ABC):
         return results
 
 
-class LaneGroup(Voters):
+class LaneGroup(VoteGroup):
     """Lanes of one warp, every one of which must make the same calls.
 
     Values are numbers, tuples or frozen dataclasses.
@@ -258,7 +260,7 @@ class LaneGroup(Voters):
 
         Raises `DeadlockError` if a member is missing.
         """
-        return self._collect(LaneGroup._total, op, value)
+        return self._run_collective(LaneGroup._all_reduce, op, value)
 
     def redux(self, op: Callable[[T, T], T], value: T) -> T:
         """As `reduce`, and always by the chip's one instruction for it.
@@ -274,12 +276,12 @@ class LaneGroup(Voters):
             )
         if not target.is_gpu:
             return self.reduce(op, value)
-        self._expect_everyone()
-        return self._redux(op, in_one_type(value))
+        self._check_participation()
+        return self._redux(op, with_unified_types(value))
 
     def scan(self, op: Callable[[T, T], T], value: T) -> T:
         """The values up to and including this member's, combined as in `reduce`."""
-        return self._collect(LaneGroup._scan, op, value)
+        return self._run_collective(LaneGroup._scan, op, value)
 
     def exclusive_scan(self, op: Callable[[T, T], T], value: T, identity: Any) -> T:
         """The values before this member's, combined as in `reduce`; `identity` in the first."""
@@ -306,22 +308,22 @@ class LaneGroup(Voters):
     def _prefers_redux(self) -> bool:
         """Whether that instruction is faster than shuffles."""
 
-    def _collect(self, how: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
-        """Run the method `how`, from which no member may be missing."""
-        self._expect_everyone()
-        return how(self, op, in_one_type(value))
+    def _run_collective(self, algorithm: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
+        """Run the method `algorithm`, from which no member may be missing."""
+        self._check_participation()
+        return algorithm(self, op, with_unified_types(value))
 
-    def _total(self, op: Callable[[T, T], T], value: T) -> T:
+    def _all_reduce(self, op: Callable[[T, T], T], value: T) -> T:
         count = self._members()
-        if self._folds_at_once(op, value):
-            return self._fold(op, value, count)
-        if constant(count) and count == self._span() and ignores_order(op, value):
+        if self._uses_redux(op, value):
+            return self._reduce_to_first(op, value, count)
+        if constant(count) and count == self._span() and is_order_independent(op, value):
             for distance in unroll(self._distances()):
                 value = op(value, self.shuffle_xor(value, distance))
             return value
-        return self._exchange(self._fold(op, value, count), "idx", 0, 0)
+        return self._exchange(self._reduce_to_first(op, value, count), "idx", 0, 0)
 
-    def _folds_at_once(self, op: Any, value: Any) -> bool:
+    def _uses_redux(self, op: Any, value: Any) -> bool:
         has_instruction = target.has("redux") and redux_operation(op, value) is not None
         return target.is_gpu and has_instruction and self._prefers_redux()
 
@@ -329,22 +331,22 @@ class LaneGroup(Voters):
         template = f"redux.sync.{redux_operation(op, value)} $0, $1, $2;"
         return asm(template, value, self._mask(), returns=type(value))  # type: ignore[no-any-return]
 
-    def _fold(self, op: Callable[[T, T], T], value: T, count: int) -> T:
+    def _reduce_to_first(self, op: Callable[[T, T], T], value: T, count: int) -> T:
         """For the first member, the first `count` members' values combined.
 
         Any others must have the value of the last of those.
         """
-        if self._folds_at_once(op, value):
+        if self._uses_redux(op, value):
             is_idempotent = not redux_operation(op, value).startswith(("add", "xor"))
             counts = is_idempotent or self.rank < count
             return self._redux(op, value if counts else type(value)(0))  # type: ignore[call-arg]
         # What the lanes near the end then compute is of no use, but does no harm either.
-        is_free = constant(count) and count & count - 1 == 0 and is_plain(op, value)
+        needs_no_predicate = constant(count) and count & count - 1 == 0 and is_builtin_op(op, value)
         for distance in unroll(self._distances()):
             if constant(count) and distance >= count:
                 break
             later = self.shuffle_down(value, distance)
-            if is_free or self.rank + distance < count:
+            if needs_no_predicate or self.rank + distance < count:
                 value = op(value, later)
         return value
 
@@ -358,11 +360,11 @@ class LaneGroup(Voters):
                 value = op(earlier, value)
         return value
 
-    def _expect_everyone(self) -> None:
-        if not is_whole(lanes=self._span()):
-            self._count_members()
+    def _check_participation(self) -> None:
+        if not is_convergent(lanes=self._span()):
+            self._count_participants()
 
-    def _count_members(self) -> None:
+    def _count_participants(self) -> None:
         voters = self._vote(True)
         present = popcount(voters)
         expect(
@@ -371,21 +373,21 @@ class LaneGroup(Voters):
             f"only {present} of a group's lanes reached this collective",
         )
         # The vote would also count lanes that are at another collective.
-        here = u32(call_number())
+        site = u32(call_site_id())
         if hooks.is_checking():
             # One exchange serves unless something is wrong.
-            if self._is_alike(here ^ low_word(hooks.current_pass()), voters):
+            if self._all_equal(site ^ low_word(hooks.current_pass()), voters):
                 return
             expect(
-                not self._is_alike(here, voters),
+                not self._all_equal(site, voters),
                 RaceError,
                 "divergent collective: a group's lanes are in different passes of a loop",
             )
         expect(
-            self._is_alike(here, voters),
+            self._all_equal(site, voters),
             DeadlockError,
             "a group's lanes are at different collectives",
         )
 
-    def _is_alike(self, word: u32, voters: u32) -> bool:
+    def _all_equal(self, word: u32, voters: u32) -> bool:
         return bool(self._vote(self._exchange(word, "idx", 0, 0) == word) == voters)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from oxide.codegen.frontend.primitives import alike, flat_position, own, volume
+from oxide.codegen.frontend.primitives import assume_uniform, flat_position, own, volume
 from oxide.lang.dtypes import Integer
 from oxide.runtime.abi import MAX_THREADS
 
@@ -17,25 +17,25 @@ block_size: Callable[[], int] = partial(volume, "block_dim")
 block_count: Callable[[], int] = partial(volume, "grid_dim")
 
 
-def group_index(way: str, index: int) -> int:
+def group_index(group_kind: str, index: int) -> int:
     """Which group this is: the first of the two indices that open a `Disjoint`."""
-    return own(index, way, 0, 2, 3)  # type: ignore[no-any-return]
+    return own(index, group_kind, 0, 2, 3)  # type: ignore[no-any-return]
 
 
-def group_share(way: str, rank: int, n: Integer, members: int) -> Iterator[int]:
+def group_stride(group_kind: str, rank: int, n: Integer, members: int) -> Iterator[int]:
     """A member's share of `range(n)`: the second of the two."""
     for i in range(rank, n, members):
-        yield own(i, way, 1, 2, 3)
+        yield own(i, group_kind, 1, 2, 3)
 
 
-def part_of_block(size: int) -> int:
+def group_in_block(size: int) -> int:
     """Which of its block's runs of `size` threads this is."""
-    return alike(thread_rank() // size, size)  # type: ignore[no-any-return]
+    return assume_uniform(thread_rank() // size, size)  # type: ignore[no-any-return]
 
 
-def index_of_part(size: int) -> int:
+def group_in_grid(size: int) -> int:
     """Which of the grid's runs of `size` threads this is, where each block begins a new one."""
-    return block_rank() * ((block_size() + size - 1) // size) + part_of_block(size)
+    return block_rank() * ((block_size() + size - 1) // size) + group_in_block(size)
 
 
 def lane() -> int:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import asm, constant, is_whole, model_state, wait_while
+from oxide.codegen.frontend.primitives import asm, constant, is_convergent, model_state, wait_while
 from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups import ranks
-from oxide.lang.groups.lane_group import LaneGroup, by_words, in_one_type, is_plain
+from oxide.lang.groups.lane_group import LaneGroup, is_builtin_op, map_registers, with_unified_types
 from oxide.lang.groups.ranks import MAX_WARPS, WARP_SIZE
 from oxide.lang.hardware import target
 from oxide.lang.maths import popcount
@@ -27,17 +27,17 @@ def converged_lanes() -> Any:
     if target.is_gpu:
         return asm("activemask.b32 $0;", returns=u32)
     warp, lane = ranks.thread_rank() // WARP_SIZE, ranks.lane()
-    here = model_state(None, (MAX_WARPS,), u32)
-    answers = model_state("converged lanes", (MAX_WARPS, WARP_SIZE), u32)[warp]
-    here[warp] |= u32(1) << u32(lane)
-    answers[lane] = 0
+    arrived = model_state(None, (MAX_WARPS,), u32)
+    masks = model_state("converged lanes", (MAX_WARPS, WARP_SIZE), u32)[warp]
+    arrived[warp] |= u32(1) << u32(lane)
+    masks[lane] = 0
     wait_while(model_state("zero", (), u32), 1)
-    if not answers[lane]:
+    if not masks[lane]:
         for other in range(WARP_SIZE):
-            if here[warp] >> u32(other) & 1:
-                answers[other] = here[warp]
-        here[warp] = 0
-    return answers[lane]
+            if arrived[warp] >> u32(other) & 1:
+                masks[other] = arrived[warp]
+        arrived[warp] = 0
+    return masks[lane]
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,10 @@ class ActiveLanes(LaneGroup):
             lanes &= lanes - u32(1)
         return int(bits)
 
-    def _note_sync(self) -> None:
+    def _record_sync(self) -> None:
         hooks.synced_with_lanes(int(self._lanes))
 
-    def _note_exchange(self) -> Any:
+    def _record_exchange(self) -> Any:
         return hooks.exchanged_with_lanes(int(self._lanes))
 
     def _prefers_redux(self) -> bool:
@@ -101,11 +101,11 @@ class ActiveLanes(LaneGroup):
 
         def move(word: u32) -> Any:
             if not target.is_gpu:
-                return self._modelled(word, int(lane))[0]
+                return self._model_exchange(word, int(lane))[0]
             template = f"shfl.sync.idx.b32 $0, $1, $2, {WARP_SIZE - 1}, $3;"
             return asm(template, word, lane, self._lanes, returns=u32)
 
-        return by_words(move, value)
+        return map_registers(move, value)
 
 
 _EVERY_LANE = u32(ranks.WHOLE_WARP)
@@ -128,15 +128,15 @@ class Lanes(LaneGroup):
 
     def index(self) -> int:
         """Which group of the grid this is. With `stride`, it opens a `Disjoint`."""
-        return ranks.group_index(f"lanes{self.size}", ranks.index_of_part(self.size))
+        return ranks.group_index(f"lanes{self.size}", ranks.group_in_grid(self.size))
 
     def index_in_block(self) -> int:
         """Which group of its block this is."""
-        return ranks.part_of_block(self.size)
+        return ranks.group_in_block(self.size)
 
     def stride(self, n: Integer) -> Iterator[int]:
         """This thread's share of `range(n)`."""
-        return ranks.group_share(f"lanes{self.size}", self.rank, n, self._members())
+        return ranks.group_stride(f"lanes{self.size}", self.rank, n, self._members())
 
     def tile(self, size: int) -> "Lanes":
         """This thread's part, when the group is cut into parts of `size` adjacent lanes.
@@ -155,15 +155,15 @@ class Lanes(LaneGroup):
         """
         return ActiveLanes(converged_lanes() & self._mask())
 
-    def _collect(self, how: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
-        is_sure, value = is_whole(lanes=self.size), in_one_type(value)
+    def _run_collective(self, algorithm: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
+        is_proven, value = is_convergent(lanes=self.size), with_unified_types(value)
         # A tile may wait for the others only if they are here, since one may be waiting for it.
-        is_short = target.is_gpu and 1 < self.size < WARP_SIZE and is_plain(op, value)
-        if is_short and converged_lanes() == _EVERY_LANE:
-            return how(_InStep(self.size), op, value)
-        if not is_sure:
-            self._count_members()
-        return how(self, op, value)
+        may_use_full_mask = target.is_gpu and 1 < self.size < WARP_SIZE and is_builtin_op(op, value)
+        if may_use_full_mask and converged_lanes() == _EVERY_LANE:
+            return algorithm(_ConvergedTile(self.size), op, value)
+        if not is_proven:
+            self._count_participants()
+        return algorithm(self, op, value)
 
     @property
     def _bits(self) -> int:
@@ -190,10 +190,10 @@ class Lanes(LaneGroup):
     def _by_rank(self, lanes: u32) -> int:
         return int(lanes >> low_word(self._first_lane()))
 
-    def _note_sync(self) -> None:
+    def _record_sync(self) -> None:
         hooks.synced_with(self._bits)
 
-    def _note_exchange(self) -> Any:
+    def _record_exchange(self) -> Any:
         return hooks.exchanged_with(self._bits)
 
     def _prefers_redux(self) -> bool:
@@ -208,15 +208,15 @@ class Lanes(LaneGroup):
 
         def move(word: u32) -> Any:
             if not target.is_gpu:
-                return self._modelled(word, self._first_lane() + operand)[0]
+                return self._model_exchange(word, self._first_lane() + operand)[0]
             operands = word, low_word(operand), low_word(limit), self._mask()
             return asm(f"shfl.sync.{mode}.b32 $0, $1, $2, $3, $4;", *operands, returns=u32)
 
-        return by_words(move, value)
+        return map_registers(move, value)
 
 
 @dataclass(frozen=True)
-class _InStep(Lanes):
+class _ConvergedTile(Lanes):
     """A tile that shuffles with the whole warp's mask. For a mask that differs between lanes, the
     assembler adds a `match` and a `redux` to find out whether they are together."""
 

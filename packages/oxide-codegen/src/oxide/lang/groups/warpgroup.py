@@ -8,7 +8,7 @@ from oxide.codegen.frontend.primitives import (
     asm,
     constant,
     declared_block,
-    is_whole,
+    is_convergent,
     model_state,
     named_barriers,
     require,
@@ -40,30 +40,30 @@ class Warpgroup:
 
     def index(self) -> int:
         """Which warpgroup of the grid this is. With `stride`, it opens a `Disjoint`."""
-        return ranks.group_index("warpgroup", ranks.index_of_part(_SIZE))
+        return ranks.group_index("warpgroup", ranks.group_in_grid(_SIZE))
 
     def stride(self, n: Integer) -> Iterator[int]:
         """This thread's share of `range(n)`."""
         self._require_multiple()
-        return ranks.group_share("warpgroup", self.rank, n, _SIZE)
+        return ranks.group_stride("warpgroup", self.rank, n, _SIZE)
 
     def index_in_block(self) -> int:
         """Which warpgroup of its block this is."""
-        return ranks.part_of_block(_SIZE)
+        return ranks.group_in_block(_SIZE)
 
     def sync(self) -> None:
         """Wait for all 128 threads, and see their writes to memory."""
-        self._require_whole()
+        self._require_all_threads()
         first = named_barriers(ranks.block_size() // _SIZE, pool="warpgroups")
         if target.is_gpu:
             number = low_word(first + self.index_in_block())
             # `bar.sync` is `.aligned`: all lanes of a warp must come to the same instruction.
-            if is_whole(lanes=ranks.WARP_SIZE):
+            if is_convergent(lanes=ranks.WARP_SIZE):
                 asm(f"bar.sync $0, {_SIZE};", number)
             else:
                 asm(f"barrier.sync $0, {_SIZE};", number)
             return
-        self._meet("warpgroup barriers")
+        self._model_barrier("warpgroup barriers")
         hooks.synced_with(self._bits)
 
     def set_registers(self, count: int) -> None:
@@ -75,18 +75,18 @@ class Warpgroup:
         of 8 from 24 to 256.
         """
         target.require("setmaxnreg")
-        self._require_whole()
+        self._require_all_threads()
         if not constant(count) or count not in _REGISTER_COUNTS:
             raise CompileError("a register count must be a constant multiple of 8 from 24 to 256")
         if target.is_gpu:
             at_entry = _REGISTERS_PER_BLOCK // ranks.block_size() // 8 * 8
             asm(f"setmaxnreg.{'inc' if count > at_entry else 'dec'}.sync.aligned.u32 {count};")
 
-    def _meet(self, name: str) -> None:
+    def _model_barrier(self, name: str) -> None:
         """For a model: wait for all 128 threads, which orders none of their accesses."""
         arrive_and_wait(model_state(name, (_MAX_PER_BLOCK, 2), u32)[self.index_in_block()], _SIZE)
 
-    def _require_whole(self) -> None:
+    def _require_all_threads(self) -> None:
         self._require_multiple()
         require("every_thread")
 

@@ -20,52 +20,52 @@ from oxide.lang.groups.block import block
 from oxide.lang.groups.warp import warp
 from oxide.lang.hardware import target
 from oxide.lang.tensor_cores.fragments import (
+    ACCUMULATOR_TYPES,
     PTX_TYPES,
-    SUM_TYPES,
     Fragment,
     element_of,
     fragment_of,
     registers_for,
     widened,
 )
-from oxide.lang.tensor_cores.layouts import Spread, corner_within, each
+from oxide.lang.tensor_cores.layouts import FragmentLayout, checked_corner, register_range
 from oxide.lang.tiles import Tile, oriented
 from oxide.runtime.abi import MAX_THREADS
 
 _HALVES = (np.dtype(f16), np.dtype(bf16))
-_ROW_MATES = (1, 2)
+_QUAD_XOR_MASKS = (1, 2)
 """A lane's number XOR these gives those that have the rest of its rows."""
 
 
-class Sums:
+class AccumulatorBase:
     """A matrix in registers, zero at first. Iterating gives this thread's `(row, col, value)`s."""
 
     def __init__(self, warps: int, rows: int, cols: int, dtype: Any) -> None:
         self.dtype = np.dtype(dtype)
         """The type of the sums."""
-        if self.dtype not in SUM_TYPES:
+        if self.dtype not in ACCUMULATOR_TYPES:
             raise CompileError(f"an accumulator is of f32, f64 or i32, not {self.dtype}")
         self.shape = rows, cols
         """The rows and the columns of the whole matrix: constants."""
-        self._spread = Spread(warps, rows // warps, cols, run=2)
-        self._values = np.empty(self._spread.count, dtype)
-        self._set((0,) * self._spread.count)
+        self._layout = FragmentLayout(warps, rows // warps, cols, per_lane=2)
+        self._values = np.empty(self._layout.count, dtype)
+        self._set((0,) * self._layout.count)
 
     def __iter__(self) -> Iterator[tuple[int, int, Any]]:
         self._before_use()
-        for number in each(self._spread.count):
-            yield *self._spread.place(number), self._values[number]
+        for number in register_range(self._layout.count):
+            yield *self._layout.coordinates(number), self._values[number]
 
     def update(self, function: Callable[[Any, int, int], Any]) -> None:
         """Replace each of this thread's values with `function(value, row, col)`."""
         self._before_use()
-        for number in each(self._spread.count):
-            self._values[number] = function(self._values[number], *self._spread.place(number))
+        for number in register_range(self._layout.count):
+            self._values[number] = function(self._values[number], *self._layout.coordinates(number))
 
     def fold_rows(self, op: Callable[[Any, Any], Any]) -> tuple[Any, ...]:
         """For each row in which this thread has values, those combined by `op`, in any order."""
         self._before_use()
-        values, period = self._get(), 2 * self._spread.down
+        values, period = self._get(), 2 * self._layout.down
         # Two chains for each row, so that neither waits for its last step.
         chains = [functools.reduce(op, values[first::period]) for first in range(period)]
         return tuple(map(op, chains[::2], chains[1::2]))
@@ -74,7 +74,7 @@ class Sums:
         """Combine, by a commutative `op`, what the threads of each row got from `fold_rows`."""
         self._require_rows(shares)
         joined = tuple(shares)
-        for distance in unroll(_ROW_MATES):
+        for distance in unroll(_QUAD_XOR_MASKS):
             joined = tuple(op(share, warp.shuffle_xor(share, distance)) for share in joined)
         return joined
 
@@ -85,20 +85,20 @@ class Sums:
         """
         self._require_rows(per_row)
         self._before_use()
-        entries = [entry for entry in per_row for _ in range(2)] * self._spread.across
+        entries = [entry for entry in per_row for _ in range(2)] * self._layout.across
         self._set(tuple(map(function, self._get(), entries)))
 
     def _require_rows(self, entries: Sequence[Any]) -> None:
-        if len(entries) != self._spread.down:
-            raise CompileError(f"each thread has {self._spread.down} rows, not {len(entries)}")
+        if len(entries) != self._layout.down:
+            raise CompileError(f"each thread has {self._layout.down} rows, not {len(entries)}")
 
-    def add(self, other: "Sums") -> None:
+    def add(self, other: "AccumulatorBase") -> None:
         """`self += other`. Raises `CompileError` unless that is an accumulator just like this."""
         if type(other) is not type(self) or (other.shape, other.dtype) != (self.shape, self.dtype):
             raise CompileError(f"this adds another accumulator of {self.shape} and {self.dtype}")
         self._before_use()
         other._before_use()
-        for number in each(self._spread.count):
+        for number in register_range(self._layout.count):
             self._values[number] += other._values[number]
 
     def rounded(self, dtype: Any) -> Fragment:
@@ -113,11 +113,11 @@ class Sums:
             pack, wide = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;", self._get()
             pairs = zip(wide[::2], wide[1::2], strict=True)
             registers = tuple(asm(pack, *pair, returns=u32, effects=False) for pair in pairs)
-            return Fragment(dtype, "C", self._spread, registers)
-        words = registers_for(self._spread, dtype)
-        for number in each(self._spread.count):
-            element_of(words, number, dtype)[()] = self._values[number]
-        return fragment_of(words, dtype, "C", self._spread)
+            return Fragment(dtype, "C", self._layout, registers)
+        registers = registers_for(self._layout, dtype)
+        for number in register_range(self._layout.count):
+            element_of(registers, number, dtype)[()] = self._values[number]
+        return fragment_of(registers, dtype, "C", self._layout)
 
     def store(self, tile: Tile, corner: Sequence[Integer] = (0, 0)) -> None:
         """Write to a tile, in its dtype, from `corner`. Raises as `Fragment.store` does."""
@@ -126,7 +126,7 @@ class Sums:
         if tile.dtype in _HALVES:
             self.rounded(tile.dtype).store(tile, corner)
             return
-        top, left = corner_within(tile, corner, self.shape)
+        top, left = checked_corner(tile, corner, self.shape)
         for row, col, value in self:
             tile._element(top + row, left + col)[()] = value
 
@@ -141,13 +141,13 @@ class Sums:
 
     def _gathered(self, fragment: Fragment) -> Any:
         """For a model: this warp's lines of a fragment, where each of its lanes can read them."""
-        spread, threads = fragment._spread, block.size if constant(block.size) else MAX_THREADS
-        shape = (threads + warp.size - 1) // warp.size, spread.lines, spread.length
+        layout, threads = fragment._layout, block.size if constant(block.size) else MAX_THREADS
+        shape = (threads + warp.size - 1) // warp.size, layout.lines, layout.length
         name = f"operand {fragment.order} {shape} {self.dtype}"
         lines = model_state(name, shape, self.dtype)[warp.index_in_block()]
         warp.ballot(True)
         for row, col, value in fragment:
             line, along = oriented((row, col), fragment.order)
-            lines[line - spread.first_line, along] = widened(value, self.dtype)
+            lines[line - layout.first_line, along] = widened(value, self.dtype)
         warp.ballot(True)
         return lines

@@ -20,12 +20,12 @@ from oxide.lang.groups.warp import warp
 from oxide.lang.groups.warpgroup import Warpgroup, warpgroup
 from oxide.lang.tensor_cores.layouts import (
     LANES_PER_LINE,
-    SQUARE_LINES,
-    Spread,
-    Squares,
-    corner_within,
-    each,
-    warp_is_whole,
+    SUBTILE_LINES,
+    FragmentLayout,
+    MatrixCopy,
+    check_full_warp,
+    checked_corner,
+    register_range,
 )
 from oxide.lang.tiles import Order, Tile, oriented
 
@@ -39,21 +39,21 @@ PTX_TYPES = {
     np.dtype(i8): "s8",
     np.dtype(u8): "u8",
 }
-SUM_TYPES = {np.dtype(f32): "f32", np.dtype(f64): "f64", np.dtype(i32): "s32"}
+ACCUMULATOR_TYPES = {np.dtype(f32): "f32", np.dtype(f64): "f64", np.dtype(i32): "s32"}
 FP8 = (np.dtype(f8e4m3), np.dtype(f8e5m2))
 
 _TF32_BITS = u32(0xFFFFE000)
 
 
-def check_dtypes(a: Any, b: Any, sums: Any, tf32: bool) -> None:
-    """Raise `CompileError` unless these can be multiplied into `sums`."""
+def check_dtypes(a: Any, b: Any, accumulator: Any, tf32: bool) -> None:
+    """Raise `CompileError` unless these can be multiplied into `accumulator`."""
     if a not in PTX_TYPES or (a != b and not (a in FP8 and b in FP8)):
         raise CompileError(
             f"both operands must be one of {', '.join(map(str, PTX_TYPES))}, not {a} and {b}"
         )
     needed = np.dtype(i32 if a.kind in "iu" else f64 if a == f64 else f32)
-    if sums != needed:
-        raise CompileError(f"products of {a} need an accumulator of {needed}, not {sums}")
+    if accumulator != needed:
+        raise CompileError(f"products of {a} need an accumulator of {needed}, not {accumulator}")
     if a == f32 and tf32 is not True:
         raise CompileError(
             "the tensor cores read only the first 10 bits of an f32's mantissa",
@@ -61,9 +61,11 @@ def check_dtypes(a: Any, b: Any, sums: Any, tf32: bool) -> None:
         )
 
 
-def widened(value: Any, sums: Any) -> Any:
+def widened(value: Any, accumulator: Any) -> Any:
     """For a model: an operand as the hardware reads it, in the accumulator's dtype."""
-    return (value.view(u32) & _TF32_BITS).view(f32) if value.dtype == f32 else sums.type(value)
+    return (
+        (value.view(u32) & _TF32_BITS).view(f32) if value.dtype == f32 else accumulator.type(value)
+    )
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ class Fragment:
     """The type of the elements."""
     order: Order
     """A left operand's is "C", since each register holds a part of a row, and a right one's "F"."""
-    _spread: Spread
+    _layout: FragmentLayout
     _registers: tuple[Any, ...]
 
     @staticmethod
@@ -95,7 +97,7 @@ class Fragment:
         if not isinstance(group, Warpgroup) and group != warp:
             raise CompileError("a fragment belongs to `ox.warp` or `ox.warpgroup`")
         if isinstance(group, Warpgroup):
-            warpgroup._require_whole()
+            warpgroup._require_all_threads()
         return _read(source, corner, shape, "C", group.size // warp.size)
 
     @staticmethod
@@ -106,7 +108,7 @@ class Fragment:
     @property
     def shape(self) -> tuple[int, int]:
         """The rows and the columns of the whole matrix: constants."""
-        return oriented((self._spread.warps * self._spread.lines, self._spread.length), self.order)
+        return oriented((self._layout.warps * self._layout.lines, self._layout.length), self.order)
 
     @property
     def T(self) -> "Fragment":
@@ -116,63 +118,65 @@ class Fragment:
     def columns(self, first: int, count: int) -> "Fragment":
         """`count` columns of a left operand, from `first`. Raises `CompileError` unless they exist,
         and both are constant multiples of 16 bytes (32 of f64)."""
-        spread, unit = self._spread, self._spread.square_length
+        layout, unit = self._layout, self._layout.subtile_length
         if self.order != "C":
             raise CompileError("only a left operand is cut into columns")
         if (
             not constant((first, count))
             or (first | count) % unit
-            or not 0 <= first < first + count <= spread.length
+            or not 0 <= first < first + count <= layout.length
         ):
             raise CompileError(
-                f"a fragment's {spread.length} columns are cut at constant multiples of {unit}"
+                f"a fragment's {layout.length} columns are cut at constant multiples of {unit}"
             )
-        start, stop = spread.square(0, first // unit), spread.square(0, (first + count) // unit)
-        return Fragment(self.dtype, "C", replace(spread, length=count), self._registers[start:stop])
+        start, stop = layout.subtile(0, first // unit), layout.subtile(0, (first + count) // unit)
+        return Fragment(self.dtype, "C", replace(layout, length=count), self._registers[start:stop])
 
     def store(self, tile: Tile, corner: Sequence[Integer] = (0, 0)) -> None:
         """Write to a tile of this dtype, from `corner`. Raises as `left` does."""
         if not isinstance(tile, Tile) or tile.dtype != self.dtype:
             raise CompileError(f"this needs a tile of {self.dtype}")
-        top, left = corner_within(tile, corner, self.shape)
+        top, left = checked_corner(tile, corner, self.shape)
         lines = tile if self.order == "C" else tile.T
-        if Squares.can_move(lines):
+        if MatrixCopy.can_move(lines):
             start = oriented((top, left), self.order)
-            Squares(lines, start, self._spread, self.order == "F").store(self._words())
+            MatrixCopy(lines, start, self._layout, self.order == "F").store(self._register_array())
             return
-        if self._spread.warps == 1:
-            warp_is_whole()
+        if self._layout.warps == 1:
+            check_full_warp()
         for row, col, value in self:
             tile._element(top + row, left + col)[()] = value
 
     def __iter__(self) -> Iterator[tuple[int, int, Any]]:
-        words = self._words()
-        for number in each(self._spread.count):
-            row, col = oriented(self._spread.place(number), self.order)
-            yield row, col, element_of(words, number, self.dtype)[()]
+        registers = self._register_array()
+        for number in register_range(self._layout.count):
+            row, col = oriented(self._layout.coordinates(number), self.order)
+            yield row, col, element_of(registers, number, self.dtype)[()]
 
-    def _words(self) -> Any:
-        words = registers_for(self._spread, self.dtype)
-        store_adjacent(words, self._registers, words.itemsize)
-        return words
+    def _register_array(self) -> Any:
+        registers = registers_for(self._layout, self.dtype)
+        store_adjacent(registers, self._registers, registers.itemsize)
+        return registers
 
 
 def is_operand(value: Any, order: str, warps: int) -> bool:
     """Whether `value` is a fragment in that order, which so many warps hold."""
-    return isinstance(value, Fragment) and (value.order, value._spread.warps) == (order, warps)
+    return isinstance(value, Fragment) and (value.order, value._layout.warps) == (order, warps)
 
 
-def registers_for(spread: Spread, dtype: Any) -> Any:
+def registers_for(layout: FragmentLayout, dtype: Any) -> Any:
     """A thread's array with one uninitialised register for each square."""
-    return np.empty(spread.down * spread.across, dtype if dtype.itemsize > 4 else u32)
+    return np.empty(layout.down * layout.across, dtype if dtype.itemsize > 4 else u32)
 
 
-def element_of(words: Any, number: int, dtype: Any) -> Any:
-    return unchecked(words, number * dtype.itemsize, dtype)
+def element_of(registers: Any, number: int, dtype: Any) -> Any:
+    return unchecked(registers, number * dtype.itemsize, dtype)
 
 
-def fragment_of(words: Any, dtype: Any, order: Order, spread: Spread) -> Fragment:
-    return Fragment(dtype, order, spread, load_adjacent(words, len(words), words.itemsize))
+def fragment_of(registers: Any, dtype: Any, order: Order, layout: FragmentLayout) -> Fragment:
+    return Fragment(
+        dtype, order, layout, load_adjacent(registers, len(registers), registers.itemsize)
+    )
 
 
 def _read(
@@ -183,22 +187,25 @@ def _read(
         raise CompileError(f"the tensor cores take {', '.join(map(str, PTX_TYPES))}, not {dtype}")
     if not constant(shape) or len(shape) != 2:
         raise CompileError("a fragment needs a constant shape of two lengths")
-    (lines, length), run = oriented(shape, order), max(4 // dtype.itemsize, 1)
-    units = warps * SQUARE_LINES, LANES_PER_LINE * run
+    (lines, length), per_lane = oriented(shape, order), max(4 // dtype.itemsize, 1)
+    units = warps * SUBTILE_LINES, LANES_PER_LINE * per_lane
     if min(shape) < 1 or lines % units[0] or length % units[1]:
         raise CompileError(
             f"this fragment of {dtype} is made of parts of {oriented(units, order)},"
             f" and so cannot be {shape}"
         )
-    spread, is_tile = Spread(warps, lines // warps, length, run), isinstance(source, Tile)
-    words = registers_for(spread, dtype)
-    top, left = corner_within(source, corner, shape) if is_tile else map(as_position, corner)
+    layout, is_tile = (
+        FragmentLayout(warps, lines // warps, length, per_lane),
+        isinstance(source, Tile),
+    )
+    registers = registers_for(layout, dtype)
+    top, left = checked_corner(source, corner, shape) if is_tile else map(as_position, corner)
     if isinstance(source, np.ndarray):
         expect((top >= 0) & (left >= 0), IndexError, f"a matrix cannot start at ({top}, {left})")
-    if is_tile and Squares.can_move(tile := source if order == "C" else source.T):
-        Squares(tile, oriented((top, left), order), spread, order == "F").load(words)
+    if is_tile and MatrixCopy.can_move(tile := source if order == "C" else source.T):
+        MatrixCopy(tile, oriented((top, left), order), layout, order == "F").load(registers)
     else:
-        for number in each(spread.count):
-            row, col = oriented(spread.place(number), order)
-            element_of(words, number, dtype)[()] = source[top + row, left + col]
-    return fragment_of(words, dtype, order, spread)
+        for number in register_range(layout.count):
+            row, col = oriented(layout.coordinates(number), order)
+            element_of(registers, number, dtype)[()] = source[top + row, left + col]
+    return fragment_of(registers, dtype, order, layout)

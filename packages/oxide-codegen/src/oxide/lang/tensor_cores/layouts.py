@@ -12,9 +12,9 @@ from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import (
     as_position,
     asm,
-    call_number,
+    call_site_id,
     expect,
-    is_whole,
+    is_convergent,
     require,
     unchecked,
 )
@@ -27,63 +27,67 @@ from oxide.lang.inline_ptx import operand_list
 from oxide.lang.tiles import Tile, oriented
 from oxide.runtime.errors import DeadlockError, RaceError
 
-SQUARE_LINES = 8
+SUBTILE_LINES = 8
 LANES_PER_LINE = 4
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Each warp has a band of `lines`, cut into *squares* of 8 lines. Four adjacent lanes share a
-    line of a square, each with a `run` of adjacent elements. Squares are counted down the band."""
+class FragmentLayout:
+    """Which elements of a matrix each lane holds.
+
+    Each of `warps` warps has a band of `lines` lines of `length` elements. The band is cut into
+    subtiles of 8 lines, numbered down the band first. Four adjacent lanes (a quad) share one line
+    of a subtile, and each holds `per_lane` adjacent elements of it.
+    """
 
     warps: int
     lines: int
     length: int
-    run: int
+    per_lane: int
 
     @property
     def down(self) -> int:
         """Squares from a band's top to its bottom."""
-        return self.lines // SQUARE_LINES
+        return self.lines // SUBTILE_LINES
 
     @property
     def across(self) -> int:
-        return self.length // self.square_length
+        return self.length // self.subtile_length
 
     @property
-    def square_length(self) -> int:
-        return LANES_PER_LINE * self.run
+    def subtile_length(self) -> int:
+        return LANES_PER_LINE * self.per_lane
 
     @property
     def count(self) -> int:
         """The elements that each thread has."""
-        return self.down * self.across * self.run
+        return self.down * self.across * self.per_lane
 
     @property
     def first_line(self) -> int:
         """Where this warp's band starts."""
         return warpgroup.rank // warp.size * self.lines if self.warps > 1 else 0
 
-    def square(self, down: int, across: int) -> int:
+    def subtile(self, down: int, across: int) -> int:
         return across * self.down + down
 
-    def place(self, number: int) -> tuple[int, int]:
+    def coordinates(self, number: int) -> tuple[int, int]:
         """The line of one of this thread's elements, and its position along that."""
-        across, down = divmod(number // self.run, self.down)
+        across, down = divmod(number // self.per_lane, self.down)
         line, part = divmod(warp.rank, LANES_PER_LINE)
-        along = across * self.square_length + part * self.run + number % self.run
-        return self.first_line + down * SQUARE_LINES + line, along
+        along = across * self.subtile_length + part * self.per_lane + number % self.per_lane
+        return self.first_line + down * SUBTILE_LINES + line, along
 
 
-def each(count: int) -> Iterable[int]:
+def register_range(count: int) -> Iterable[int]:
     """Registers have no addresses. The CPU has no such limit, and compiles a loop faster."""
     return unroll(range(count)) if target.is_gpu else range(count)
 
 
-def warp_is_whole() -> bool:
+def check_full_warp() -> bool:
     """Raises `DeadlockError` if not. A thread that goes on must then skip the warp's instruction,
     which is undefined with a lane missing."""
-    if is_whole(lanes=WARP_SIZE) and block_size() % WARP_SIZE == 0:
+    if is_convergent(lanes=WARP_SIZE) and block_size() % WARP_SIZE == 0:
         return True
     lanes = warp.ballot(True)
     expect(
@@ -98,7 +102,7 @@ def warp_is_whole() -> bool:
 def expect_one_instruction() -> None:
     """For the checker: the tensor cores need a warp's lanes at one place, in one pass of a loop."""
     if hooks.is_checking():
-        here = low_word(call_number() ^ hooks.current_pass())
+        here = low_word(call_site_id() ^ hooks.current_pass())
         expect(
             warp.shuffle(here, 0) == here,
             RaceError,
@@ -107,7 +111,9 @@ def expect_one_instruction() -> None:
         )
 
 
-def corner_within(tile: Tile, corner: Sequence[Integer], shape: tuple[int, int]) -> tuple[int, int]:
+def checked_corner(
+    tile: Tile, corner: Sequence[Integer], shape: tuple[int, int]
+) -> tuple[int, int]:
     """A corner at which `shape` fits, even in a thread that goes on after a failed check."""
     row, col = map(as_position, corner)
     spare_rows, spare_cols = tile.shape[0] - shape[0], tile.shape[1] - shape[1]
@@ -126,12 +132,12 @@ def corner_within(tile: Tile, corner: Sequence[Integer], shape: tuple[int, int])
 
 
 @dataclass(frozen=True)
-class Squares:
+class MatrixCopy:
     """The part of `tile` from `corner` that a matrix covers. The tile's rows are its lines."""
 
     tile: Tile
     corner: tuple[int, int]
-    spread: Spread
+    layout: FragmentLayout
     is_right: bool
     """An instruction wants a right operand's squares in adjacent registers along their lines."""
 
@@ -140,77 +146,79 @@ class Squares:
         """A register has 4 bytes, and only their halves can be transposed."""
         return bool(tile.dtype.itemsize <= 4 if tile.order == "C" else tile.dtype.itemsize == 2)
 
-    def load(self, words: Any) -> None:
+    def load(self, registers: Any) -> None:
         """Fill a thread's array of a register for each square."""
-        if not self._join():
+        if not self._check_warp():
             return
         if not target.is_gpu:
-            for register, memory in self._modelled(words):
+            for register, memory in self._model_parts(registers):
                 register[()] = memory[()]
             return
-        for patch in unroll(range(len(words) // self._count)):
+        for group in unroll(range(len(registers) // self._count)):
             template = f"ldmatrix{self._suffix} {operand_list(0, self._count)}, [${self._count}];"
-            loaded = asm(template, self._row(patch, warp.rank), returns=(u32,) * self._count)
+            loaded = asm(template, self._row(group, warp.rank), returns=(u32,) * self._count)
             for which in unroll(range(self._count)):
-                words[self.spread.square(*self._square(patch, which))] = loaded[which]
+                registers[self.layout.subtile(*self._subtile(group, which))] = loaded[which]
 
-    def store(self, words: Any) -> None:
-        if not self._join():
+    def store(self, registers: Any) -> None:
+        if not self._check_warp():
             return
         if not target.is_gpu or not target.has("stmatrix"):
-            for register, memory in self._modelled(words):
+            for register, memory in self._model_parts(registers):
                 memory[()] = register[()]
             return
-        for patch in unroll(range(len(words) // self._count)):
-            squares = [self.spread.square(*self._square(patch, n)) for n in range(self._count)]
+        for group in unroll(range(len(registers) // self._count)):
+            subtiles = [self.layout.subtile(*self._subtile(group, n)) for n in range(self._count)]
             template = f"stmatrix{self._suffix} [$0], {operand_list(1, self._count)};"
-            asm(template, self._row(patch, warp.rank), *[words[square] for square in squares])
+            asm(
+                template, self._row(group, warp.rank), *[registers[subtile] for subtile in subtiles]
+            )
 
-    def _join(self) -> bool:
+    def _check_warp(self) -> bool:
         require("every_thread")
-        return self.spread.warps > 1 or warp_is_whole()
+        return self.layout.warps > 1 or check_full_warp()
 
     @property
-    def _patch(self) -> tuple[int, int]:
+    def _group_shape(self) -> tuple[int, int]:
         """The squares that one instruction moves, down and across."""
-        return 2 - self.spread.down % 2, 2 - self.spread.across % 2
+        return 2 - self.layout.down % 2, 2 - self.layout.across % 2
 
     @property
     def _count(self) -> int:
-        return self._patch[0] * self._patch[1]
+        return self._group_shape[0] * self._group_shape[1]
 
     @property
     def _suffix(self) -> str:
         transposed = ".trans" if self.tile.order == "F" else ""
         return f".sync.aligned.m8n8.x{self._count}{transposed}.shared.b16"
 
-    def _square(self, patch: int, which: int) -> tuple[int, int]:
-        tall, wide = self._patch
-        across, down = divmod(patch, self.spread.down // tall)
+    def _subtile(self, group: int, which: int) -> tuple[int, int]:
+        tall, wide = self._group_shape
+        across, down = divmod(group, self.layout.down // tall)
         lower, further = divmod(which, wide) if self.is_right else divmod(which, tall)[::-1]
         return down * tall + lower, across * wide + further
 
-    def _row(self, patch: int, lane: int) -> Any:
+    def _row(self, group: int, lane: int) -> Any:
         """The 16 bytes that a lane names: each 8 lanes name the rows of a square in memory."""
-        down, across = self._square(patch, lane // SQUARE_LINES % self._count)
-        lower, further = oriented((lane % SQUARE_LINES, 0), self.tile.order)
-        line = self.corner[0] + self.spread.first_line + down * SQUARE_LINES + lower
-        along = self.corner[1] + across * self.spread.square_length + further
+        down, across = self._subtile(group, lane // SUBTILE_LINES % self._count)
+        lower, further = oriented((lane % SUBTILE_LINES, 0), self.tile.order)
+        line = self.corner[0] + self.layout.first_line + down * SUBTILE_LINES + lower
+        along = self.corner[1] + across * self.layout.subtile_length + further
         return self.tile._element(line, along)
 
-    def _modelled(self, words: Any) -> Iterator[tuple[Any, Any]]:
+    def _model_parts(self, registers: Any) -> Iterator[tuple[Any, Any]]:
         """Each part of a register with its place in the tile, found as the instructions find it."""
         line, part = divmod(warp.rank, LANES_PER_LINE)
-        numbers = range(len(words))
+        numbers = range(len(registers))
         for number in unroll(numbers) if target.is_gpu else numbers:
-            patch, which = divmod(number, self._count)
-            at, first = self.spread.square(*self._square(patch, which)), which * SQUARE_LINES
+            group, which = divmod(number, self._count)
+            at, first = self.layout.subtile(*self._subtile(group, which)), which * SUBTILE_LINES
             if self.tile.order == "C":
-                yield words[at, ...], unchecked(self._row(patch, first + line), 4 * part, u32)
+                yield registers[at, ...], unchecked(self._row(group, first + line), 4 * part, u32)
                 continue
             for half in unroll(range(2)):
-                row, size = self._row(patch, first + 2 * part + half), np.dtype(u16).itemsize
+                row, size = self._row(group, first + 2 * part + half), np.dtype(u16).itemsize
                 yield (
-                    unchecked(words, (2 * at + half) * size, u16),
+                    unchecked(registers, (2 * at + half) * size, u16),
                     unchecked(row, line * size, u16),
                 )

@@ -9,18 +9,18 @@ from oxide.codegen.frontend.primitives import asm, constant, require
 from oxide.lang.dtypes import bf16, f16, f32, f64
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import operand_list
-from oxide.lang.tensor_cores.accumulators import Sums
+from oxide.lang.tensor_cores.accumulators import AccumulatorBase
 from oxide.lang.tensor_cores.fragments import (
+    ACCUMULATOR_TYPES,
     FP8,
     PTX_TYPES,
-    SUM_TYPES,
     Fragment,
     check_dtypes,
     is_operand,
 )
-from oxide.lang.tensor_cores.layouts import SQUARE_LINES, warp_is_whole
+from oxide.lang.tensor_cores.layouts import SUBTILE_LINES, check_full_warp
 
-_ROWS = 2 * SQUARE_LINES
+_M = 2 * SUBTILE_LINES
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,12 @@ class _Instruction:
     down: int
     across: int
 
-    def template(self, dtype: Any, sums: Any, depth: int) -> str:
+    def template(self, dtype: Any, accumulator: Any, k: int) -> str:
         counts = 2 * self.down, self.down * self.across, self.across
         total, a, b = [operand_list(sum(counts[:at]), counts[at]) for at in range(3)]
-        shape = f"m{self.down * SQUARE_LINES}n{SQUARE_LINES}k{self.across * depth}"
-        types = f"{SUM_TYPES[sums]}.{PTX_TYPES[dtype]}.{PTX_TYPES[dtype]}.{SUM_TYPES[sums]}"
+        shape = f"m{self.down * SUBTILE_LINES}n{SUBTILE_LINES}k{self.across * k}"
+        c_type, ab_type = ACCUMULATOR_TYPES[accumulator], PTX_TYPES[dtype]
+        types = f"{c_type}.{ab_type}.{ab_type}.{c_type}"
         return f"mma.sync.aligned.{shape}.row.col.{types} {total}, {a}, {b}, {total};"
 
 
@@ -50,7 +51,7 @@ def _largest_instruction(dtype: Any) -> _Instruction:
     return _Instruction(2, 1) if dtype == f16 else _Instruction(1, 1)
 
 
-class WarpAccumulator(Sums):
+class WarpAccumulator(AccumulatorBase):
     """A matrix of zeros in the registers of a warp. All 32 lanes make the same calls.
 
     Its `shape` is a constant multiple of (16, 8), or this raises `CompileError`. A product from
@@ -62,10 +63,10 @@ class WarpAccumulator(Sums):
             not constant(shape)
             or len(shape) != 2
             or min(shape) < 1
-            or shape[0] % _ROWS
-            or shape[1] % SQUARE_LINES
+            or shape[0] % _M
+            or shape[1] % SUBTILE_LINES
         ):
-            raise CompileError(f"the shape must be a constant multiple of {(_ROWS, SQUARE_LINES)}")
+            raise CompileError(f"the shape must be a constant multiple of {(_M, SUBTILE_LINES)}")
         super().__init__(1, shape[0], shape[1], dtype)
 
     def multiply(self, a: Fragment, b: Fragment, *, tf32: bool = False) -> None:
@@ -78,37 +79,37 @@ class WarpAccumulator(Sums):
             if not is_operand(operand, order, warps=1):
                 raise CompileError("a warp multiplies its `Fragment.left` by its `Fragment.right`")
         check_dtypes(a.dtype, b.dtype, self.dtype, tf32)
-        instruction, depth = _largest_instruction(a.dtype), a.shape[1]
-        if (a.shape[0], *b.shape) != (self.shape[0], depth, self.shape[1]) or a._spread.across % 2:
+        instruction, k = _largest_instruction(a.dtype), a.shape[1]
+        if (a.shape[0], *b.shape) != (self.shape[0], k, self.shape[1]) or a._layout.across % 2:
             raise CompileError(
                 f"cannot multiply {a.shape} by {b.shape} into {self.shape};"
-                f" the depth must also be a multiple of {2 * a._spread.square_length}"
+                f" the depth must also be a multiple of {2 * a._layout.subtile_length}"
             )
         require("every_thread")
-        if not warp_is_whole():
+        if not check_full_warp():
             return
         if target.is_gpu:
             self._issue(instruction, a, b)
             return
         left, right = self._gathered(a), self._gathered(b)
         for number in range(len(self._values)):
-            row, col = self._spread.place(number)
-            for along in range(depth):
+            row, col = self._layout.coordinates(number)
+            for along in range(k):
                 self._values[number] += left[row, along] * right[col, along]
 
     def _issue(self, instruction: _Instruction, a: Fragment, b: Fragment) -> None:
-        template = instruction.template(a.dtype, self.dtype, a._spread.square_length)
+        template = instruction.template(a.dtype, self.dtype, a._layout.subtile_length)
         values, downs, steps = list(self._get()), range(instruction.down), range(instruction.across)
-        for depth in unroll(range(0, a._spread.across, instruction.across)):
-            for col in unroll(range(b._spread.down)):
-                right = [b._registers[b._spread.square(col, depth + step)] for step in steps]
-                for row in unroll(range(0, a._spread.down, instruction.down)):
+        for k in unroll(range(0, a._layout.across, instruction.across)):
+            for col in unroll(range(b._layout.down)):
+                right = [b._registers[b._layout.subtile(col, k + step)] for step in steps]
+                for row in unroll(range(0, a._layout.down, instruction.down)):
                     left = [
-                        a._registers[a._spread.square(row + down, depth + step)]
+                        a._registers[a._layout.subtile(row + down, k + step)]
                         for step in steps
                         for down in downs
                     ]
-                    first = 2 * self._spread.square(row, col)
+                    first = 2 * self._layout.subtile(row, col)
                     part = slice(first, first + 2 * instruction.down)
                     values[part] = asm(template, *left, *right, updates=values[part])
         self._set(values)

@@ -11,10 +11,10 @@ from oxide.lang.groups.warp import warp
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import operand_list, pending_count
-from oxide.lang.tensor_cores.accumulators import Sums
+from oxide.lang.tensor_cores.accumulators import AccumulatorBase
 from oxide.lang.tensor_cores.fragments import (
+    ACCUMULATOR_TYPES,
     PTX_TYPES,
-    SUM_TYPES,
     Fragment,
     check_dtypes,
     is_operand,
@@ -24,7 +24,7 @@ from oxide.lang.tensor_cores.layouts import expect_one_instruction
 from oxide.lang.tiles import PATTERN_LINES, Tile, oriented
 from oxide.runtime.abi.architectures import CHUNK_BYTES, swizzled
 
-STEP_BYTES = 32
+K_STEP_BYTES = 32
 """The depth of one instruction."""
 
 # There are three byte counts, each in 14 bits and in units of 16, and then the swizzle's number.
@@ -42,49 +42,49 @@ def _fields(tile: Tile) -> tuple[int, int]:
 def descriptors(tile: Tile) -> list[int]:
     """One for each step along the depth."""
     panels, patterns = _fields(tile)
-    layout = _LINE_BYTES.index(tile.swizzle.line_bytes) << _SWIZZLE
-    layout |= tile._panel_bytes // CHUNK_BYTES << panels
-    layout |= tile.swizzle._pattern_bytes // CHUNK_BYTES << patterns
-    signed = layout - (layout >> 63 << 64)
+    fields = _LINE_BYTES.index(tile.swizzle.line_bytes) << _SWIZZLE
+    fields |= tile._panel_bytes // CHUNK_BYTES << panels
+    fields |= tile.swizzle._pattern_bytes // CHUNK_BYTES << patterns
+    signed = fields - (fields >> 63 << 64)
     first = signed | (address(tile._start) // CHUNK_BYTES & _FIELD_MASK) << _START
-    depths = range(0, tile.shape[1], STEP_BYTES // tile.dtype.itemsize)
-    return [first + tile._offset(0, depth) // CHUNK_BYTES for depth in depths]
+    k_offsets = range(0, tile.shape[1], K_STEP_BYTES // tile.dtype.itemsize)
+    return [first + tile._offset(0, k) // CHUNK_BYTES for k in k_offsets]
 
 
-def read_through(descriptor: int, tile: Tile, row: int, depth: int) -> Any:
+def read_through(descriptor: int, tile: Tile, row: int, k: int) -> Any:
     """The model decodes a descriptor as the hardware does, so that tests check its encoding."""
     start, panel_bytes, pattern_bytes = [
         (descriptor >> field & _FIELD_MASK) * CHUNK_BYTES for field in (_START, *_fields(tile))
     ]
     line_bytes = tile.swizzle.line_bytes
-    line, along = oriented((row, depth), tile.order)
+    line, along = oriented((row, k), tile.order)
     panel, within = divmod(along * tile.dtype.itemsize, line_bytes)
     at = start + line // PATTERN_LINES * pattern_bytes + line % PATTERN_LINES * line_bytes
     at = swizzled(at + panel * panel_bytes + within, line_bytes)
     return hooks.unwatched(shared_at(at, tile.dtype))[()]
 
 
-_ROWS, _MAX_COLS = 64, 256
+_M, _MAX_N = 64, 256
 _WARPS = warpgroup.size // warp.size
 _REGISTERS_PER_STEP = 4
 
 
-class Accumulator(Sums):
+class Accumulator(AccumulatorBase):
     """A matrix of zeros with 64 rows in the registers of a warpgroup, which makes the same calls.
 
     `cols` is a multiple of 8 up to 256; for i32, one above 32 is a multiple of 16. Raises
     `CompileError` otherwise, and on any chip but sm_90a.
     """
 
-    rows = _ROWS
+    rows = _M
     """The rows of every accumulator: 64."""
 
     def __init__(self, cols: int, dtype: Any = f32) -> None:
         target.require("wgmma")
-        warpgroup._require_whole()
-        if not constant(cols) or cols % 8 or not 0 < cols <= _MAX_COLS:
-            raise CompileError(f"`cols` must be a constant multiple of 8, at most {_MAX_COLS}")
-        super().__init__(_WARPS, _ROWS, cols, dtype)
+        warpgroup._require_all_threads()
+        if not constant(cols) or cols % 8 or not 0 < cols <= _MAX_N:
+            raise CompileError(f"`cols` must be a constant multiple of 8, at most {_MAX_N}")
+        super().__init__(_WARPS, _M, cols, dtype)
         if self.dtype == f64:
             raise CompileError("a warpgroup cannot multiply f64", "use `ox.WarpAccumulator`")
         if self.dtype == i32 and cols > 32 and cols % 16:
@@ -127,7 +127,7 @@ class Accumulator(Sums):
             # Tying the registers keeps the compiler from reading them any earlier.
             self._set(asm(f"wgmma.wait_group.sync.aligned {pending};", updates=self._get()))
             return
-        warpgroup._meet("wgmma waits")
+        warpgroup._model_barrier("wgmma waits")
         over = hooks.waited_for_groups(hooks.Channel.WGMMA, warpgroup._bits, pending, False)
         if self._last_group <= over:
             self._in_use = 0
@@ -147,8 +147,8 @@ class Accumulator(Sums):
             )
         self._before_use()
         source._before_use()
-        skipped = first * _ROWS // warpgroup.size
-        self._set(source._get()[skipped : skipped + self._spread.count])
+        skipped = first * _M // warpgroup.size
+        self._set(source._get()[skipped : skipped + self._layout.count])
 
     def _before_use(self) -> None:
         hooks.read_registers(self._in_use)
@@ -157,8 +157,8 @@ class Accumulator(Sums):
         if not (is_operand(a, "C", _WARPS) or isinstance(a, Tile)) or not isinstance(b, Tile):
             raise CompileError("a warpgroup multiplies a tile, or its `Fragment.left`, by a tile")
         check_dtypes(a.dtype, b.dtype, self.dtype, tf32)
-        depth, step = a.shape[1], STEP_BYTES // a.dtype.itemsize
-        if (a.shape[0], *b.shape) != (_ROWS, depth, self.cols) or depth % step:
+        k, step = a.shape[1], K_STEP_BYTES // a.dtype.itemsize
+        if (a.shape[0], *b.shape) != (_M, k, self.cols) or k % step:
             raise CompileError(
                 f"cannot multiply {a.shape} by {b.shape} into {self.shape};"
                 f" the depth must also be a multiple of {step}"
@@ -171,8 +171,8 @@ class Accumulator(Sums):
     def _issue(self, a: Tile | Fragment, b: Tile, accumulate: bool) -> None:
         count, rights = len(self._values), descriptors(b.T)
         lefts = descriptors(a) if isinstance(a, Tile) else a._registers
-        shape = f"m{_ROWS}n{self.cols}k{STEP_BYTES // a.dtype.itemsize}"
-        types = f"{SUM_TYPES[self.dtype]}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}"
+        shape = f"m{_M}n{self.cols}k{K_STEP_BYTES // a.dtype.itemsize}"
+        types = f"{ACCUMULATOR_TYPES[self.dtype]}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}"
         options = ", 1, 1" if self.dtype == f32 else ""  # The signs of the operands.
         if a.dtype.itemsize == 2:
             transposed = [a.order == "F"] * isinstance(a, Tile) + [b.order == "C"]
@@ -192,25 +192,25 @@ class Accumulator(Sums):
 
     def _model(self, a: Tile | Fragment, b_transposed: Tile, accumulate: bool) -> None:
         lefts: Any = descriptors(a) if isinstance(a, Tile) else self._gathered(a)
-        rights, step_depth = descriptors(b_transposed), STEP_BYTES // a.dtype.itemsize
+        rights, step_k = descriptors(b_transposed), K_STEP_BYTES // a.dtype.itemsize
         for number in range(len(self._values)):
-            row, col = self._spread.place(number)
+            row, col = self._layout.coordinates(number)
             total = self._values[number] if accumulate else self.dtype.type(0)
             for step in unroll(range(len(rights))):
-                for depth in range(step_depth):
+                for k in range(step_k):
                     if isinstance(a, Tile):
-                        left = widened(read_through(lefts[step], a, row, depth), self.dtype)
+                        left = widened(read_through(lefts[step], a, row, k), self.dtype)
                     else:
-                        left = lefts[row - self._spread.first_line][step * step_depth + depth]
-                    right = read_through(rights[step], b_transposed, col, depth)
+                        left = lefts[row - self._layout.first_line][step * step_k + k]
+                    right = read_through(rights[step], b_transposed, col, k)
                     total += left * widened(right, self.dtype)
             self._values[number] = total
 
     def _touch(self, a: Tile | Fragment, b: Tile) -> None:
         """For the checker: each warp reads its own rows of `a`, and the warpgroup all of `b`."""
-        depth, spread = b.shape[0], self._spread
+        k, layout = b.shape[0], self._layout
         if isinstance(a, Tile):
-            for at in range(warp.rank, spread.lines * depth, warp.size):
-                hooks.touch(a._element(spread.first_line + at // depth, at % depth))
-        for at in range(warpgroup.rank, depth * self.cols, warpgroup.size):
+            for at in range(warp.rank, layout.lines * k, warp.size):
+                hooks.touch(a._element(layout.first_line + at // k, at % k))
+        for at in range(warpgroup.rank, k * self.cols, warpgroup.size):
             hooks.touch(b._element(*divmod(at, self.cols)))

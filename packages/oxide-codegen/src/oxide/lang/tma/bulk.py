@@ -23,13 +23,13 @@ from oxide.lang.inline_ptx import pending_count
 from oxide.lang.mbarrier import MBarrier, has_block, require_one
 from oxide.runtime.abi.architectures import CHUNK_BYTES
 
-LEAVING = "global.shared::cta.bulk_group"
+STORE_QUALIFIERS = "global.shared::cta.bulk_group"
 _FIRST_WITH_PTX_8_6 = (10, 0)
 
 Multicast = bool | Sequence[int]
 
 
-def receivers(multicast: Multicast) -> u16 | None:
+def multicast_mask(multicast: Multicast) -> u16 | None:
     """A bit for each block that a load fills, or `None` if that is just this one."""
     if isinstance(multicast, bool):
         if not constant(multicast):
@@ -43,8 +43,8 @@ def receivers(multicast: Multicast) -> u16 | None:
     return u16(i64(mask)) if cluster.blocks > 1 else None
 
 
-def arriving(mask: u16 | None) -> str:
-    """The qualifiers of a load into the blocks that `receivers` gave."""
+def load_qualifiers(mask: u16 | None) -> str:
+    """The qualifiers of a load into the blocks that `multicast_mask` gave."""
     if mask is not None:
         return "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
     # On sm_120 a load to `shared::cluster` calls a routine of the driver's, which takes much
@@ -54,7 +54,7 @@ def arriving(mask: u16 | None) -> str:
 
 
 def ranks_in(mask: u16 | None) -> Iterator[int]:
-    """For a model: the blocks that `receivers` gave."""
+    """For a model: the blocks that `multicast_mask` gave."""
     for rank in range(cluster.blocks):
         if rank == cluster.block_rank if mask is None else int(mask) >> rank & 1:
             yield rank
@@ -95,10 +95,10 @@ class Reduction:
     mnemonic: str
     model: Callable[..., Any]
     dtypes: tuple[str, ...]
-    run_dtypes: tuple[str, ...] = ()
+    bulk_dtypes: tuple[str, ...] = ()
     """The further ones of a run. With a tensor map of these, the instruction is illegal."""
 
-    def spelled_for(self, dtype: np.dtype[Any]) -> str:
+    def typed_mnemonic(self, dtype: np.dtype[Any]) -> str:
         """The operation and its type, for a copy that has no tensor map to give the type."""
         bits = 8 * dtype.itemsize
         if self.mnemonic in ("and", "or", "xor"):
@@ -131,10 +131,10 @@ _REDUCTIONS = (
 )
 
 
-def reduction_for(op: Any, dtype: np.dtype[Any], is_run: bool = False) -> Reduction:
+def reduction_for(op: Any, dtype: np.dtype[Any], is_bulk: bool = False) -> Reduction:
     for function, reduction in _REDUCTIONS:
         if op is function:
-            dtypes = reduction.dtypes + (reduction.run_dtypes if is_run else ())
+            dtypes = reduction.dtypes + (reduction.bulk_dtypes if is_bulk else ())
             if dtype.name not in dtypes:
                 raise CompileError(
                     f"TMA's {reduction.mnemonic} works on {', '.join(dtypes)}, not on {dtype}"
@@ -146,7 +146,7 @@ def reduction_for(op: Any, dtype: np.dtype[Any], is_run: bool = False) -> Reduct
 _NAMES = {"global": "argument", "shared": "shared array"}
 
 
-def _measure(destination: Any, source: Any, to: str, origin: str) -> tuple[int, bool]:
+def _check_bulk_copy(destination: Any, source: Any, to: str, origin: str) -> tuple[int, bool]:
     """The bytes to copy, and whether the hardware can. The thread goes on if it cannot."""
     target.require("tma")
     if (
@@ -185,11 +185,11 @@ def load_run(
     """Start to copy a run of an argument to shared memory, with `barrier` and `multicast` as in
     `load`."""
     require_one(barrier)
-    nbytes, is_valid = _measure(destination, source, "shared", "global")
-    mask = receivers(multicast)
+    nbytes, is_valid = _check_bulk_copy(destination, source, "shared", "global")
+    mask = multicast_mask(multicast)
     operands = destination, source, low_word(nbytes), barrier._memory
     if not is_valid:
-        barrier._give_up(nbytes)
+        barrier._cancel_copy(nbytes)
     elif not nbytes:
         # No phase would wait for an empty copy, so it could outlive its block.
         return
@@ -197,9 +197,9 @@ def load_run(
         for rank in ranks_in(mask):
             _model_arrival(destination, source, barrier, rank)
     elif mask is None:
-        asm(f"cp.async.bulk.{arriving(mask)} [$0], [$1], $2, [$3];", *operands)
+        asm(f"cp.async.bulk.{load_qualifiers(mask)} [$0], [$1], $2, [$3];", *operands)
     else:
-        asm(f"cp.async.bulk.{arriving(mask)} [$0], [$1], $2, [$3], $4;", *operands, mask)
+        asm(f"cp.async.bulk.{load_qualifiers(mask)} [$0], [$1], $2, [$3], $4;", *operands, mask)
 
 
 def send_run(destination: Any, source: Any, barrier: MBarrier, block: Integer) -> None:
@@ -210,7 +210,7 @@ def send_run(destination: Any, source: Any, barrier: MBarrier, block: Integer) -
     `ValueError` if it is this one.
     """
     require_one(barrier)
-    nbytes, is_valid = _measure(destination, source, "shared", "shared")
+    nbytes, is_valid = _check_bulk_copy(destination, source, "shared", "shared")
     exists, block = has_block(block), range(cluster.blocks)[block]
     is_other = block != cluster.block_rank
     primitives.expect(is_other, ValueError, f"block {block} cannot send a run to itself")
@@ -235,17 +235,19 @@ def store_run(destination: Any, source: Any) -> None:
 
 def reduce_run(op: Callable[[Any, Any], Any], destination: Any, source: Any) -> None:
     """As `store_run`, but combining the elements as `reduce` does. It can also add i64 and f64."""
-    _write(destination, source, reduction_for(op, source.dtype, is_run=True))
+    _write(destination, source, reduction_for(op, source.dtype, is_bulk=True))
 
 
 def _write(destination: Any, source: Any, reduction: Reduction | None) -> None:
-    nbytes, is_valid = _measure(destination, source, "global", "shared")
+    nbytes, is_valid = _check_bulk_copy(destination, source, "global", "shared")
     if not is_valid:
         return
     if target.is_gpu:
-        name = f"cp.async.bulk.{LEAVING}"
+        name = f"cp.async.bulk.{STORE_QUALIFIERS}"
         if reduction is not None:
-            name = f"cp.reduce.async.bulk.{LEAVING}.{reduction.spelled_for(source.dtype)}"
+            name = (
+                f"cp.reduce.async.bulk.{STORE_QUALIFIERS}.{reduction.typed_mnemonic(source.dtype)}"
+            )
         asm(f"{name} [$0], [$1], $2;", destination, source, low_word(nbytes), writes=(0,))
         return
     hooks.act_until_group(hooks.Channel.TMA_STORE, 0)

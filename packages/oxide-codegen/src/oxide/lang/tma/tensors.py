@@ -22,12 +22,12 @@ from oxide.lang.inline_ptx import operand_list
 from oxide.lang.mbarrier import MBarrier, require_one
 from oxide.lang.tiles import Tile
 from oxide.lang.tma.bulk import (
-    LEAVING,
+    STORE_QUALIFIERS,
     Multicast,
     Reduction,
-    arriving,
+    load_qualifiers,
+    multicast_mask,
     ranks_in,
-    receivers,
     reduction_for,
 )
 from oxide.runtime.abi.architectures import BANK_BYTES, CHUNK_BYTES
@@ -67,7 +67,7 @@ class Box:
         expect(is_aligned, ValueError, "TMA's box must start at a multiple of 128 shared bytes")
         return is_aligned
 
-    def placed(self, corner: Sequence[Integer]) -> tuple[int, ...]:
+    def checked_corner(self, corner: Sequence[Integer]) -> tuple[int, ...]:
         """The caller's corner, which the hardware can take even if a check of it has failed."""
         if not isinstance(corner, tuple | list) or len(corner) != self.array.ndim:
             raise CompileError(f"the corner needs a position along each of {self.array.ndim} axes")
@@ -103,7 +103,7 @@ class Box:
                 yield unchecked(self.memory, number * self.array.itemsize), index, exists
 
 
-def box_of(array: Any, memory: Any) -> Box:
+def make_box(array: Any, memory: Any) -> Box:
     """`memory` stands for the last axes of `array`. Raises `CompileError` if TMA cannot copy it."""
     target.require("tma")
     is_tile = isinstance(memory, Tile)
@@ -167,13 +167,13 @@ def load(
     contiguous axis, and the destination starts at a multiple of 128.
     """
     require_one(barrier)
-    box, mask = box_of(array, destination), receivers(multicast)
-    descriptor, corner = box.descriptor(), box.placed(corner)
+    box, mask = make_box(array, destination), multicast_mask(multicast)
+    descriptor, corner = box.descriptor(), box.checked_corner(corner)
     if not box.is_aligned():
-        barrier._give_up(box.nbytes)
+        barrier._cancel_copy(box.nbytes)
     elif target.is_gpu:
         last = "" if mask is None else f", ${3 + len(corner)}"
-        name = f"cp.async.bulk.tensor.{len(corner)}d.{arriving(mask)}"
+        name = f"cp.async.bulk.tensor.{len(corner)}d.{load_qualifiers(mask)}"
         for panel, position in box.panels(corner):
             operands = panel, barrier._memory, descriptor, *position, *[mask] * (mask is not None)
             asm(f"{name} [$0], {_tensor(box, 2)}, [$1]{last};", *operands)
@@ -194,7 +194,7 @@ def store(array: Any, corner: Sequence[Integer], source: Any) -> None:
     hardware writes whole 16-byte chunks, so it is a `ValueError` unless the array's contiguous axis
     spans a whole number of them.
     """
-    _send(box_of(array, source), corner, None)
+    _store_box(make_box(array, source), corner, None)
 
 
 def reduce(
@@ -205,32 +205,32 @@ def reduce(
     `op` is `min`, `max`, or `operator`'s `add`, `and_`, `or_` or `xor`. Raises `CompileError` if
     the hardware lacks it for this dtype.
     """
-    _send(box_of(array, source), corner, reduction_for(op, array.dtype))
+    _store_box(make_box(array, source), corner, reduction_for(op, array.dtype))
 
 
-def _send(box: Box, corner: Sequence[Integer], reduction: Reduction | None) -> None:
-    descriptor, placed = box.descriptor(), box.placed(corner)
-    expect(min(placed) >= 0, IndexError, f"TMA cannot store at {tuple(corner)}")
+def _store_box(box: Box, corner: Sequence[Integer], reduction: Reduction | None) -> None:
+    descriptor, start = box.descriptor(), box.checked_corner(corner)
+    expect(min(start) >= 0, IndexError, f"TMA cannot store at {tuple(corner)}")
     width = box.array.shape[-1] * box.array.itemsize
-    is_whole = width % CHUNK_BYTES == 0
+    has_whole_chunks = width % CHUNK_BYTES == 0
     expect(
-        is_whole,
+        has_whole_chunks,
         ValueError,
         f"TMA stores whole chunks of 16 bytes, and would write past lines of {width}",
     )
-    if not is_whole & box.is_aligned():
+    if not has_whole_chunks & box.is_aligned():
         return
     if target.is_gpu:
-        name = f"cp.async.bulk.tensor.{len(placed)}d.{LEAVING}"
+        name = f"cp.async.bulk.tensor.{len(start)}d.{STORE_QUALIFIERS}"
         if reduction is not None:
             name = f"cp.reduce{name.removeprefix('cp')}.{reduction.mnemonic}"
-        for panel, position in box.panels(placed):
+        for panel, position in box.panels(start):
             # The thread goes on after a fault, and a negative corner would end the CUDA context.
             operands = box.array, panel, descriptor, *[max(at, i32(0)) for at in position]
             asm(f"{name} {_tensor(box, 2)}, [$1];", *operands, writes=(0,))
         return
     hooks.act_until_group(hooks.Channel.TMA_STORE, 0)
-    for element, index, exists in box.elements(placed):
+    for element, index, exists in box.elements(start):
         if exists and reduction is not None:
             reduction.model(box.array, index, element[()])
         elif exists:
@@ -240,9 +240,9 @@ def _send(box: Box, corner: Sequence[Integer], reduction: Reduction | None) -> N
 
 def prefetch(array: Any, corner: Sequence[Integer], like: Any) -> None:
     """Start to bring into L2 the box that a `load` into `like` would read."""
-    box = box_of(array, like)
+    box = make_box(array, like)
     descriptor = box.descriptor()
-    for _, position in box.panels(box.placed(corner)):
+    for _, position in box.panels(box.checked_corner(corner)):
         if target.is_gpu:
             name = f"cp.async.bulk.prefetch.tensor.{len(position)}d.L2.global"
             asm(f"{name} {_tensor(box, 0)};", descriptor, *position)
@@ -250,6 +250,6 @@ def prefetch(array: Any, corner: Sequence[Integer], like: Any) -> None:
 
 def prefetch_descriptor(array: Any, like: Any) -> None:
     """Fetch the tensor map for copies between `array` and memory such as `like`, ahead of time."""
-    descriptor = box_of(array, like).descriptor()
+    descriptor = make_box(array, like).descriptor()
     if target.is_gpu:
         asm("prefetch.tensormap [$0];", descriptor)

@@ -18,7 +18,7 @@ from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried, falls_through, flows
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
 
-_REPEATABLE = ("index", "gpu.dynamic_shared", "gpu.is_whole", "gpu.named_barriers")
+_REPEATABLE = ("index", "gpu.dynamic_shared", "gpu.is_convergent", "gpu.named_barriers")
 
 
 @dataclass
@@ -45,7 +45,7 @@ def grid_uniformity(kernel: Kernel) -> Uniformity:
 def block_uniformity(kernel: Kernel, lanes: int | None = None) -> Uniformity:
     """Uniformity across one block, or across each aligned group of `lanes` threads in it.
 
-    An operation with the attribute `alike=n` is known to be uniform across groups of `n` threads.
+    An operation with the attribute `uniform_across=n` gives one result in each group of `n`.
     """
     return _fixed_point(kernel, Uniformity(within_block=True, lanes=lanes))
 
@@ -101,7 +101,11 @@ def _walk_labelled(op: Op, facts: Uniformity, masked: bool, skipping: set[Op | N
 
 
 def _varies(op: Op, facts: Uniformity) -> bool:
-    if facts.lanes and "alike" in op.attributes and op.attributes["alike"] % facts.lanes == 0:
+    if (
+        facts.lanes
+        and "uniform_across" in op.attributes
+        and op.attributes["uniform_across"] % facts.lanes == 0
+    ):
         return False
     if op.name == "gpu.position":
         name = op.attributes["name"]

@@ -67,8 +67,8 @@ def _cluster_pointer(op: Op) -> None:
     signature(op, [SHARED, I64, I64], [CLUSTER])
 
 
-@define("gpu.is_whole", removable=True)
-def _is_whole(op: Op) -> None:
+@define("gpu.is_convergent", removable=True)
+def _is_convergent(op: Op) -> None:
     """True only if all threads of the block come here together, unless one has faulted. With the
     attribute `lanes`, that is of this thread's aligned run of so many. It is false wherever
     `passes.check_elimination` has not proved it."""

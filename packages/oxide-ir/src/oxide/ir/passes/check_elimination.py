@@ -104,7 +104,7 @@ def _keep_requirements(builder: Builder, dead: list[Op]) -> None:
 
 
 def elide_participation_checks(kernel: Kernel) -> None:
-    """Fold each `gpu.is_whole` to a constant: true if all threads of the group provably reach it.
+    """Fold each `gpu.is_convergent` to a constant: true if the whole group provably reaches it.
 
     A collective then needs no participation check, which counts the threads that arrive.
     """
@@ -113,9 +113,9 @@ def elide_participation_checks(kernel: Kernel) -> None:
     answers: dict[Value, Value] = {
         op.result: Constant(BOOL, int(op not in uniformity(op.attributes.get("lanes")).divergent))
         for op in ops
-        if op.name == "gpu.is_whole"
+        if op.name == "gpu.is_convergent"
     }
     for op in ops:
         op.operands = [answers.get(operand, operand) for operand in op.operands]
         # The hint is no longer needed, and would keep CSE from merging equal values.
-        op.attributes.pop("alike", None)
+        op.attributes.pop("uniform_across", None)

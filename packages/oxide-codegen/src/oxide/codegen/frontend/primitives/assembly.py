@@ -44,11 +44,11 @@ def asm(
         for dtype in (returns if type(returns) is tuple else [returns])
     ]
     tied = sequences.collect(cx, updates)
-    op = emit_asm(cx, template, operands, types, tied, writes, effects=effects, version=version)
+    op = _emit_asm(cx, template, operands, types, tied, writes, effects=effects, version=version)
     return tuple(map(Scalar, op.results)) if type(returns) is tuple else Scalar(op.result)
 
 
-def emit_asm(
+def _emit_asm(
     cx: Context,
     template: str,
     operands: Sequence[Any],
@@ -68,12 +68,12 @@ def emit_asm(
     for number in re.findall(r"\$([0-9]*)", template):
         if not number or int(number) >= len(types) + len(operands):
             raise cx.error(f"in this PTX, `${number}` is no result or operand")
-    more = {} if version is None else {"version": ptx_version(cx, version)}
+    more = {} if version is None else {"version": _ptx_version(cx, version)}
     facts = {"template": template, "effects": effects, "writes": writes, "tied": len(updates)}
     return cx.emit("target.asm", values, types, **facts, **more)
 
 
-def ptx_version(cx: Context, version: Any) -> tuple[int, ...]:
+def _ptx_version(cx: Context, version: Any) -> tuple[int, ...]:
     if version is None:
         return ()
     if not isinstance(version, str) or not re.fullmatch(r"[0-9]{1,2}\.[0-9]", version):
@@ -115,25 +115,25 @@ def inline_ptx(
         raise cx.python_error(TypeError, "`pure` must be the constant True or False")
     if returns is not None and updates is not None:
         raise cx.error("PTX has either `returns` or `updates`, not both")
-    ptx_version(cx, version)
-    tied = _several(cx, updates)
-    types = [scalars.scalar_type(cx, dtype) for dtype in _several(cx, returns)]
+    _ptx_version(cx, version)
+    tied = _as_tuple(cx, updates)
+    types = [scalars.scalar_type(cx, dtype) for dtype in _as_tuple(cx, returns)]
     types += [_number(cx, value).type for value in tied]
     if len(types) + len(operands) > _MAX_VALUES:
         raise cx.error(f"PTX takes at most {_MAX_VALUES} results and operands")
-    code = checked(cx, template, len(types) + len(operands))
-    require_results_set(cx, code, len(types) - len(tied))
+    code = _checked_template(cx, template, len(types) + len(operands))
+    _require_results_set(cx, code, len(types) - len(tied))
     if pure:
-        require_pure(cx, code)
-    spellings = [_spelling(cx, operand) for operand in operands]
+        _require_pure(cx, code)
+    forms = [_register_or_immediate(cx, operand) for operand in operands]
     written = _written(cx, code, operands, writes, len(types))
 
     if cx.target.is_gpu:
-        kept = [at for at, spelling in enumerate(spellings) if not isinstance(spelling, str)]
-        values = [*types, *spellings]
-        op = emit_asm(
+        kept = [at for at, form in enumerate(forms) if not isinstance(form, str)]
+        values = [*types, *forms]
+        op = _emit_asm(
             cx,
-            with_typed_registers(code, values, len(types), in_place=bool(tied)),
+            _with_typed_registers(code, values, len(types), in_place=bool(tied)),
             [operands[at] for at in kept],
             types[: len(types) - len(tied)],
             tied,
@@ -150,7 +150,7 @@ def inline_ptx(
     else:
         moved = [at + len(tied) for at in written]
         given = foreign.call_model(cx, model, (*tied, *operands), moved, "name it in `writes`")
-        results = _modelled(cx, given, types, _is_sequence(returns) or _is_sequence(updates))
+        results = _model_results(cx, given, types, _is_sequence(returns) or _is_sequence(updates))
     if _is_sequence(returns) or _is_sequence(updates):
         return results
     return results[0] if results else None
@@ -160,7 +160,7 @@ def _is_sequence(value: Any) -> bool:
     return issubclass(python_type(value), tuple | list)
 
 
-def _several(cx: Context, value: Any) -> tuple[Any, ...]:
+def _as_tuple(cx: Context, value: Any) -> tuple[Any, ...]:
     if _is_sequence(value):
         return tuple(sequences.collect(cx, value))
     return () if value is None else (value,)
@@ -172,7 +172,7 @@ def _number(cx: Context, value: Any) -> Kind:
     return number_kind(value)
 
 
-def _spelling(cx: Context, operand: Any) -> ir.Type | str:
+def _register_or_immediate(cx: Context, operand: Any) -> ir.Type | str:
     """The type of an operand's register, or its text as an immediate."""
     if isinstance(operand, Array):
         return foreign.addressable(cx, operand).pointer.type
@@ -200,16 +200,16 @@ def _written(cx: Context, code: str, operands: Sequence[Any], writes: Any, first
     """The positions of the operands that are parts of the arrays in `writes`."""
     arrays = {at: value for at, value in enumerate(operands) if isinstance(value, Array)}
     names = set()
-    for array in _several(cx, writes):
+    for array in _as_tuple(cx, writes):
         if not isinstance(array, Array):
             raise cx.python_error(TypeError, f"`writes` takes arrays, not {describe(array)}")
         names.add(array.provenance.name)
-    if strangers := names - {array.provenance.name for array in arrays.values()}:
-        raise cx.error(f"`{min(strangers)}` is in `writes`, but no part of it is an operand")
+    if unknown := names - {array.provenance.name for array in arrays.values()}:
+        raise cx.error(f"`{min(unknown)}` is in `writes`, but no part of it is an operand")
     written = [at for at, array in arrays.items() if array.provenance.name in names]
     for at in written:
         require_writable(cx, arrays[at])
-    for number in stores(code):
+    for number in _store_operands(code):
         if number is not None and number - first in arrays.keys() - written:
             name = arrays[number - first].provenance.name
             raise cx.error(f"this PTX stores to `{name}`", "name that array in `writes`")
@@ -219,8 +219,10 @@ def _written(cx: Context, code: str, operands: Sequence[Any], writes: Any, first
     return written
 
 
-def _modelled(cx: Context, given: Any, types: Sequence[ir.Type], as_tuple: bool) -> tuple[Any, ...]:
-    values = _several(cx, given)
+def _model_results(
+    cx: Context, given: Any, types: Sequence[ir.Type], as_tuple: bool
+) -> tuple[Any, ...]:
+    values = _as_tuple(cx, given)
     if len(values) != len(types) or (bool(types) and as_tuple != _is_sequence(given)):
         wanted = f"a tuple of {len(types)}" if as_tuple else "a number" if types else "None"
         raise cx.python_error(TypeError, f"the model must return {wanted}, not {describe(given)}")
@@ -252,7 +254,7 @@ _STORE = re.compile(
 _REGISTERS = {1: "%p", 8: "%rs", 16: "%rs", 32: "%r", 64: "%rd"}
 
 
-def checked(cx: Context, template: str, count: int) -> str:
+def _checked_template(cx: Context, template: str, count: int) -> str:
     """The template without its comments, if it suits `count` results and operands."""
     code = _COMMENT_OR_STRING.sub(lambda found: found[1] or " ", template)
     for pattern, problem, hint in _MISTAKES:
@@ -276,7 +278,7 @@ def checked(cx: Context, template: str, count: int) -> str:
     return " ".join(code.split())
 
 
-def require_results_set(cx: Context, code: str, results: int) -> None:
+def _require_results_set(cx: Context, code: str, results: int) -> None:
     if unset := set(range(results)) - set(map(int, _OPERAND.findall(code))):
         raise cx.error(
             f"this PTX never sets its result `${min(unset)}`",
@@ -284,7 +286,7 @@ def require_results_set(cx: Context, code: str, results: int) -> None:
         )
 
 
-def require_pure(cx: Context, code: str) -> None:
+def _require_pure(cx: Context, code: str) -> None:
     if found := _IMPURE.search(code):
         what = "memory" if found[0] == "[" else f"`{found[0]}`"
         raise cx.error(
@@ -292,12 +294,12 @@ def require_pure(cx: Context, code: str) -> None:
         )
 
 
-def stores(code: str) -> list[int | None]:
+def _store_operands(code: str) -> list[int | None]:
     """The operand that each store goes through, or `None` if its address is computed."""
     return [int(number) if number else None for number in _STORE.findall(code)]
 
 
-def with_typed_registers(
+def _with_typed_registers(
     code: str, values: Sequence[ir.Type | str], results: int, in_place: bool
 ) -> str:
     """`code`, in a scope that has a register for each of `values` that is not an immediate.

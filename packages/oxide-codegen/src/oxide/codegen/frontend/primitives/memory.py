@@ -89,7 +89,7 @@ def memory_space(cx: Context, array: Any) -> str:
 
 
 @primitive
-def is_uniform(cx: Context, array: Any) -> bool:
+def is_homogeneous(cx: Context, array: Any) -> bool:
     """Whether each element is numbers of one type, as `load_adjacent` needs."""
     dtypes = {dtype for _, dtype in records.layout(whole_array(cx, array).dtype)}
     return len(dtypes) == 1 and type_of_dtype(dtypes.pop()) is not None

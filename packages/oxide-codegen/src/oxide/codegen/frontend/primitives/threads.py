@@ -58,32 +58,34 @@ def _bounded(cx: Context, count: Any, lengths: str, extra: int) -> Any:
 
 
 @primitive
-def own(cx: Context, index: Any, way: str, axis: int, axes: int, launch_dims: int) -> Any:
+def own(cx: Context, index: Any, group_kind: str, axis: int, axes: int, launch_dims: int) -> Any:
     """`index`, marked as unique to this thread."""
-    return Scalar(to_ir(cx, index, INT), weak=True, owned=Ownership(way, axis, axes, launch_dims))
+    return Scalar(
+        to_ir(cx, index, INT), weak=True, owned=Ownership(group_kind, axis, axes, launch_dims)
+    )
 
 
 @primitive
-def is_whole(cx: Context, /, **lanes: int) -> Any:
+def is_convergent(cx: Context, /, **lanes: int) -> Any:
     """True only if the compiler can prove that no thread of the block misses this place, or none
     of this thread's run of `lanes`."""
     if cx.options.is_exported:
         return False
-    return Scalar(cx.value("gpu.is_whole", [], ir.BOOL, **lanes), weak=True)
+    return Scalar(cx.value("gpu.is_convergent", [], ir.BOOL, **lanes), weak=True)
 
 
 @primitive
-def alike(cx: Context, number: Any, lanes: int) -> Any:
+def assume_uniform(cx: Context, number: Any, lanes: int) -> Any:
     """A `number` that was just computed, and is the same in each aligned run of `lanes` threads."""
     if isinstance(number, Scalar):
         for op in cx.builder.region.ops[-1:]:
             if number.value in op.results:
-                op.attributes["alike"] = lanes
+                op.attributes["uniform_across"] = lanes
     return number
 
 
 @primitive
-def call_number(cx: Context) -> int:
+def call_site_id(cx: Context) -> int:
     """A constant that no other place in the kernel gets, even one in another copy of this code."""
     cx.numbered_calls += 1
     return cx.numbered_calls
@@ -91,7 +93,7 @@ def call_number(cx: Context) -> int:
 
 @primitive
 def aligned_barrier(cx: Context) -> None:
-    """A block's barrier, for where `is_whole`."""
+    """A block's barrier, for where `is_convergent`."""
     cx.emit("gpu.barrier", aligned=True)
 
 
@@ -115,7 +117,7 @@ def cluster_barrier(cx: Context, part: str) -> Any:
 
 
 @primitive
-def in_cluster(cx: Context, array: Any, rank: Any, own_rank: Any) -> Any:
+def map_to_cluster(cx: Context, array: Any, rank: Any, own_rank: Any) -> Any:
     """A shared array's counterpart in the block of that `rank`, which must exist."""
     array = whole_array(cx, array)
     operands = [array.pointer.value, to_ir(cx, rank, INT), to_ir(cx, own_rank, INT)]

@@ -10,11 +10,11 @@ from oxide.codegen.ptx.lowering import PtxLowering
 
 rules = Rules()
 
-_WORD = 4
+_REGISTER_BYTES = 4
 _LOW_BYTE = ".reg .b16 low; and.b16 low, $1, 255; "
 
 
-class CachingLowering(PtxLowering):
+class MemoryLowering(PtxLowering):
     """What the hinted accesses of one kernel share."""
 
     def module(self) -> str:
@@ -29,24 +29,24 @@ class CachingLowering(PtxLowering):
         callee = f'asm "createpolicy.fractional.L2::{priority}.b64 $0, 1.0;", "=l"'
         return self.out.invoke("i64", callee, [], " nounwind memory(none)")
 
-    def never_changes(self, pointer: ir.Value) -> bool:
+    def is_read_only(self, pointer: ir.Value) -> bool:
         """Whether a load may be `.nc`, as LLVM makes a plain one, and so move above stores."""
         while pointer in self._moved_from:
             pointer = self._moved_from[pointer]
-        is_read_only = isinstance(pointer, ir.Parameter) and pointer.attributes.get("readonly")
+        is_declared = isinstance(pointer, ir.Parameter) and pointer.attributes.get("readonly")
         # The previous kernel may still be writing when one that starts early begins.
-        return bool(is_read_only) and not self.plan.requirements.early_start
+        return bool(is_declared) and not self.plan.requirements.early_start
 
 
 @rules("load")
-def _load(lowering: CachingLowering, op: ir.Op) -> list[Operand]:
+def _load(lowering: MemoryLowering, op: ir.Op) -> list[Operand]:
     lowering.before_access(op)
     is_hinted = _is_hinted(op, op.results[0].type)
     return load(lowering, op, partial(_read, lowering, op) if is_hinted else None)
 
 
 @rules("store")
-def _store(lowering: CachingLowering, op: ir.Op) -> None:
+def _store(lowering: MemoryLowering, op: ir.Op) -> None:
     lowering.before_access(op)
     is_hinted = _is_hinted(op, op.operands[1].type)
     store(lowering, op, partial(_write, lowering, op) if is_hinted else None)
@@ -58,9 +58,9 @@ def _is_hinted(op: ir.Op, type: ir.Type) -> bool:
     return "cache" in op.attributes and is_global and op.attributes["align"] >= type.size
 
 
-def _read(lowering: CachingLowering, op: ir.Op, type: str, place: Operand, size: int) -> Operand:
+def _read(lowering: MemoryLowering, op: ir.Op, type: str, place: Operand, size: int) -> Operand:
     out, qualifier = lowering.out, op.attributes["cache"][0]
-    if qualifier != ".lu" and lowering.never_changes(op.operands[0]):
+    if qualifier != ".lu" and lowering.is_read_only(op.operands[0]):
         qualifier = f".nc{qualifier}" if "::" in qualifier else f"{qualifier}.nc"
     count, register, letter = _registers(size)
     suffix, tail, policy = _ending(lowering, op, size, count + 1)
@@ -74,7 +74,7 @@ def _read(lowering: CachingLowering, op: ir.Op, type: str, place: Operand, size:
     return out.convert("bitcast", out.convert("trunc", whole, "i8") if size == 1 else whole, type)
 
 
-def _write(lowering: CachingLowering, op: ir.Op, value: Operand, place: Operand, size: int) -> None:
+def _write(lowering: MemoryLowering, op: ir.Op, value: Operand, place: Operand, size: int) -> None:
     out, qualifier = lowering.out, op.attributes["cache"][1]
     count, register, letter = _registers(size)
     if count == 1:
@@ -92,7 +92,7 @@ def _write(lowering: CachingLowering, op: ir.Op, value: Operand, place: Operand,
 
 def _registers(size: int) -> tuple[int, str, str]:
     """How many registers hold `size` bytes, their type and their constraint. None has 8 bits."""
-    return (size // _WORD, "i32", "r") if size >= _WORD else (1, "i16", "h")
+    return (size // _REGISTER_BYTES, "i32", "r") if size >= _REGISTER_BYTES else (1, "i16", "h")
 
 
 def _list(first: int, count: int) -> str:
@@ -101,17 +101,17 @@ def _list(first: int, count: int) -> str:
 
 
 def _ending(
-    lowering: CachingLowering, op: ir.Op, size: int, position: int
+    lowering: MemoryLowering, op: ir.Op, size: int, position: int
 ) -> tuple[str, str, list[Operand]]:
     """How the instruction's name ends, how its operands do, and any policy, at that `position`."""
-    shape = f".v{size // _WORD}.b32" if size > _WORD else f".b{8 * size}"
+    shape = f".v{size // _REGISTER_BYTES}.b32" if size > _REGISTER_BYTES else f".b{8 * size}"
     if priority := op.attributes["cache"][2]:
         return f".L2::cache_hint{shape}", f", ${position}", [lowering.policies[priority]]
     return shape, "", []
 
 
 @rules("gpu.prefetch")
-def _prefetch(lowering: CachingLowering, op: ir.Op) -> None:
+def _prefetch(lowering: MemoryLowering, op: ir.Op) -> None:
     if len(op.operands) == 1:
         text, constraints = f"prefetch.global.{op.attributes['level']} [$0];", "l"
     else:
