@@ -12,7 +12,6 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.frontend import primitives
 from oxide.codegen.ptx import linker, user_templates
-from oxide.codegen.ptx.workarounds import work_round_faults
 
 F32 = ox.spec(ox.f32, order="C")
 
@@ -371,8 +370,3 @@ def test_no_text_ends_the_process(no_assembler):
         assert "this PTX" in outcome or (outcome.isascii() and "mov.b32 %f_0, %f_1;" in outcome)
 
     compiles_or_is_refused()
-
-
-def test_only_the_stored_value_is_masked():
-    store = "\tst.global.L2::cache_hint.b16 [%rd1], %r_2, %rd3;\n"
-    assert "[%rd1], %low0, %rd3;" in work_round_faults(store)

@@ -9,13 +9,12 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.target import Target
 from oxide.ir import analysis
 from oxide.ir.dialects import DEFINITIONS
+from oxide.ir.dialects.definition import has_trait
 from oxide.runtime.abi import Slot
 
 MAX_LOCAL_BYTES = 256 * 1024
 
-_ACCESSES = ("load", "store", "gpu.atomic", "gpu.prefetch", "target.asm", "target.extern")
 _HARD_FOR_PTXAS = ("local", "recursion", "target.asm")
-_WAITS = ("gpu.barrier", "target.wait", "target.rendezvous", "gpu.sleep")
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def make_plan(kernel: ir.Kernel, target: Target, slots: list[Slot]) -> Plan:
     _check_early_start(kernel, ops)
     polling = analysis.polling_loops(kernel)
     faulting = [op for op in ops if DEFINITIONS[op.name].faults]
-    sites = faulting + [op for op in ops if op.name in _WAITS or op in polling]
+    sites = faulting + [op for op in ops if has_trait(op, "yields") or op in polling]
     return Plan(
         kernel=kernel,
         target=target,
@@ -108,7 +107,7 @@ def _check_early_start(kernel: ir.Kernel, ops: list[ir.Op]) -> None:
         # A tensor map with shared memory is a copy; alone, it is only being prefetched.
         is_access = ir.GLOBAL in spaces or {ir.GENERIC, ir.SHARED} <= spaces
         ends = op.name == "return" and "unreachable" not in op.attributes
-        if ends or (is_access and op.name in _ACCESSES):
+        if ends or (is_access and has_trait(op, "memory")):
             problem = "this comes before `wait_for_previous`, while the previous kernel still runs"
             raise CompileError(problem, "wait first", op.location)
 

@@ -4,9 +4,9 @@ from oxide import ir
 from oxide.codegen.llvm import writer
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx import workarounds
 from oxide.codegen.ptx.lowering import PtxLowering
 from oxide.codegen.ptx.user_templates import marker
-from oxide.codegen.ptx.watchdog import FINISH_WGMMA
 from oxide.codegen.target import address_bits
 
 rules = Rules()
@@ -39,8 +39,8 @@ def _asm(lowering: PtxLowering, op: ir.Op) -> list[Operand]:
     text = op.attributes["template"]
     if "legend" in op.attributes:
         text = f"{marker(op, lowering.templates)}\n\t{text}"
-    elif "wgmma.mma" in text and op in lowering.outrun_products:
-        text += f"\n\t{FINISH_WGMMA}"
+    elif op in lowering.analysis(workarounds.wgmma_operand_reuse.apply):
+        text += f"\n\t{op.attributes['drain']}"
     if "version" in op.attributes:
         lowering.versions.add(op.attributes["version"])
     template = writer.string_literal(text)

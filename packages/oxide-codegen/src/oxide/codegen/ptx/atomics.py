@@ -4,6 +4,7 @@ from oxide import ir
 from oxide.codegen.llvm.atomic_loops import update_in_loop
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.ptx import workarounds
 from oxide.codegen.ptx.assembly import REGISTER_CLASSES, in_register
 from oxide.codegen.ptx.lowering import PtxLowering
 
@@ -25,7 +26,7 @@ def _fence(lowering: PtxLowering, op: ir.Op) -> None:
 
 @rules("gpu.atomic")
 def _atomic(lowering: PtxLowering, op: ir.Op) -> Operand | None:
-    operation, order, used = op.attributes["operation"], op.attributes["order"], lowering.used
+    operation, order = op.attributes["operation"], op.attributes["order"]
     type = (op.results or op.operands)[-1].type
     if order == "seq_cst":
         _fence(lowering, op)
@@ -48,7 +49,7 @@ def _atomic(lowering: PtxLowering, op: ir.Op) -> Operand | None:
         return None
     if operation == "load":
         return issue(f"ld.{order}.{where}.b{type.bits}", lowering.type(type), *arguments)
-    if _needs_loop(lowering, operation, type, op.operands[0].type):
+    if _needs_loop(lowering, op, type):
         bits, swap = f"i{type.bits}", f"atom.{order}.{where}.cas.b{type.bits}"
         first = issue(f"ld.relaxed.{where}.b{type.bits}", bits, arguments[0])
         return update_in_loop(
@@ -57,21 +58,26 @@ def _atomic(lowering: PtxLowering, op: ir.Op) -> Operand | None:
     update = (
         f"{order}.{where}.{_MNEMONICS.get(operation, operation)}.{_atomic_type(operation, type)}"
     )
-    if operation in _REDUCTIONS and order in ("relaxed", "release") and op.result not in used:
+    is_unused = op.result not in lowering.analysis(_used_values)
+    if operation in _REDUCTIONS and order in ("relaxed", "release") and is_unused:
         issue(f"red.{update}", "void", *arguments)
         return Operand(lowering.type(type), "poison")
     return issue(f"atom.{update}", lowering.type(type), *arguments)
 
 
-def _needs_loop(lowering: PtxLowering, operation: str, type: ir.Type, space: ir.Type) -> bool:
+def _used_values(kernel: ir.Kernel) -> set[ir.Value]:
+    return {value for op in kernel.body.walk() for value in op.operands}
+
+
+def _needs_loop(lowering: PtxLowering, op: ir.Op, type: ir.Type) -> bool:
+    operation = op.attributes["operation"]
+    if op in lowering.analysis(workarounds.remote_64_bit_atomic.apply):
+        return True
     if operation == "add":
         chip = lowering.plan.target.architecture
         return type is ir.BF16 and chip.capability < _FIRST_WITH_BF16_ADD
     if operation == "exchange":
         return type.is_narrow_float
-    if space is ir.CLUSTER and type.bits == 64:
-        # In another block's memory, the assembler makes these a plain load and store.
-        return operation in ("min", "max", "and", "or", "xor")
     return type.is_float and operation in ("min", "max")
 
 

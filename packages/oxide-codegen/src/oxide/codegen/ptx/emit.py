@@ -9,9 +9,17 @@ import llvmlite.binding as llvm
 from oxide import ir
 from oxide.codegen.llvm import pipeline
 from oxide.codegen.llvm.plan import Plan
-from oxide.codegen.ptx import assembly, atomics, cpp, libdevice, memory, threads, user_templates
+from oxide.codegen.ptx import (
+    assembly,
+    atomics,
+    cpp,
+    libdevice,
+    memory,
+    threads,
+    user_templates,
+    workarounds,
+)
 from oxide.codegen.ptx.lowering import PtxLowering
-from oxide.codegen.ptx.workarounds import work_round_faults
 
 # The oldest PTX version that has the chip and the instructions we use, so that old drivers load it.
 _PTX_VERSIONS = {
@@ -70,7 +78,7 @@ def _compile(lowering: PtxLowering) -> pipeline.Output:
         libdevice.link(module, lowering.libdevice_calls)
         pipeline.optimize(module, machine, lightly=plan.optimize_lightly)
         optimized = str(module)
-        ptx = lowering.lines.finish(work_round_faults(machine.emit_assembly(module)))
+        ptx = lowering.lines.finish(workarounds.rewrite(machine.emit_assembly(module)))
     # LLVM need not know of a version that only a template uses.
     major, minor = max([divmod(_PTX_VERSIONS[plan.target.name], 10), *lowering.versions])
     ptx = _VERSION.sub(f".version {major}.{minor}", ptx, count=1)
@@ -89,5 +97,5 @@ def _machine(chip: str) -> Any:
         machine = target.create_target_machine(cpu=chip, features=features, opt=2)
     finally:
         llvm.set_option("oxide", "-nvptx-short-ptr=false")
-    machine.set_asm_verbosity(True)  # The comments on loops are for `work_round_faults`.
+    machine.set_asm_verbosity(True)  # The ptxas workarounds find loops by LLVM's comments.
     return machine

@@ -10,6 +10,7 @@ from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Operand, Writer
 from oxide.codegen.ptx import watchdog
 from oxide.ir.dialects import DEFINITIONS
+from oxide.ir.dialects.definition import has_trait
 from oxide.runtime.abi.fault_record import offset_of
 
 _STEPS = {"arrive": ("arrive",), "wait": (), "both": ("arrive", "wait")}
@@ -66,19 +67,20 @@ class FaultLowering(Lowering):
     """The part of the GPU's lowering that reports faults and ends threads."""
 
     def __init__(self, plan: Plan) -> None:
-        self._patience = watchdog.watched_loops(plan)
-        super().__init__(replace(plan, polling=set(self._patience)))
+        self._timeouts = watchdog.loop_timeouts(plan)
+        super().__init__(replace(plan, polling=set(self._timeouts)))
         self._since: dict[ir.Op, Operand] = {}
+        # In any other kernel a faulted thread exits at once, with nothing to finish first.
         ops = list(plan.kernel.body.walk()) if plan.requirements.every_thread else []
-        self._assembly = "".join(op.attributes.get("template", "") for op in ops)
-        self._lease = self._clock() if watchdog.needs_leases(plan, bool(self._patience)) else None
-        self._linger = watchdog.LINGER if self._lease or "cp.async.bulk" in self._assembly else ""
-        self._meets_cluster = "barrier.cluster" in self._assembly or any(
-            op.name in ("gpu.cluster_barrier", "gpu.cluster_pointer") for op in ops
-        )
+        is_guarded = watchdog.needs_exit_guard(plan, bool(self._timeouts))
+        self._exit_guard = self._start_timer() if is_guarded else None
+        """Holds the time at which the thread last saw the fault flag clear."""
+        is_delayed = is_guarded or any(has_trait(op, "bulk_copy") for op in ops)
+        self._exit_delay = watchdog.EXIT_DELAY if is_delayed else ""
+        self._uses_cluster = any(has_trait(op, "cluster") for op in ops)
         self.cluster_barrier = ClusterBarrier(self.out, ops)
-        has_wgmma = "wgmma.mma" in self._assembly
-        self._after_wgmma = watchdog.after_wgmma(plan.kernel.body) if has_wgmma else set()
+        has_mma = any(has_trait(op, "async_mma") for op in ops)
+        self._drains = watchdog.exit_drains(plan.kernel.body) if has_mma else {}
         counts = [len(reported(op)) for op in plan.sites if DEFINITIONS[op.name].faults]
         self._fatal = self.out.merge("fault", ["i32", *["i64"] * max(counts, default=0)])
 
@@ -91,8 +93,8 @@ class FaultLowering(Lowering):
         return self.out.invoke(type, callee, arguments)
 
     def end_thread(self) -> None:
-        if self._lease:
-            self.assemble("void", watchdog.LINGER_AFTER_FAULT, "l", FAULT_FLAG)
+        if self._exit_guard:
+            self.assemble("void", watchdog.EXIT_DELAY_IF_FAULTED, "l", FAULT_FLAG)
         self.out.end("ret void")
 
     def finish_faults(self) -> None:
@@ -101,16 +103,16 @@ class FaultLowering(Lowering):
         self._record(self._fatal.phis[0], self._fatal.phis[1:])
         # In a kernel that has these, a fault is fatal only if every thread meets it. Until they
         # all have, other blocks may still signal this one or copy into it.
-        if self._meets_cluster:
+        if self._uses_cluster:
             self.cluster_barrier.sync_before_exit()
-        if self._linger:
-            self.assemble("void", self._linger, "")
+        if self._exit_delay:
+            self.assemble("void", self._exit_delay, "")
         self.end_thread()
 
     def before_access(self, op: ir.Op) -> None:
         """Renew the thread's lease, if `op` needs one."""
-        if self._lease and op.operands[0].type is ir.CLUSTER:
-            self._look_out(self._lease, watchdog.BRIEF, self._finish(op))
+        if self._exit_guard and op.operands[0].type is ir.CLUSTER:
+            self._check_timeout(self._exit_guard, watchdog.SHORT_TIMEOUT, self._drains.get(op, ""))
 
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
         site = Operand("i32", str(self.plan.sites[op]))
@@ -126,9 +128,9 @@ class FaultLowering(Lowering):
     def _record(self, site: Operand, values: Sequence[Operand]) -> None:
         out = self.out
         end = out.merge("recorded")
-        take = f"atom.global.exch.b32 $0, [$1], {watchdog.tag(self.plan)};"
-        earlier = self.assemble("i32", take, "=r,l", FAULT_FLAG)
-        late = out.branch(out.binary("icmp eq", earlier, 0))
+        set_flag = f"atom.global.exch.b32 $0, [$1], {watchdog.kernel_tag(self.plan)};"
+        earlier = self.assemble("i32", set_flag, "=r,l", FAULT_FLAG)
+        lost = out.branch(out.binary("icmp eq", earlier, 0))
         place = out.offset(FAULT_FLAG, offset_of("record"))
         record = out.value(FAULT_FLAG.type, f"load {FAULT_FLAG.type}, {place}, align 8")
         fields = {
@@ -146,40 +148,37 @@ class FaultLowering(Lowering):
                 place = out.offset(record, offset_of(name) + position * int(word.type[1:]) // 8)
                 out.do(f"store volatile {word}, {place}")
         out.jump(end)
-        out.begin(late)
+        out.begin(lost)
         out.jump(end)
         out.begin(end)
 
     def wait_until(self, op: ir.Op, test: str, *arguments: Operand) -> None:
         """Repeat PTX until it sets the predicate `over`. Its 32-bit `arguments` are from `$1`."""
-        finish = self._finish(op) + (self._linger if self._lease else "")
-        look_out = watchdog.look_out(self.plan, watchdog.STALLED, "$0", "since", finish)
+        drain = self._drains.get(op, "") + (self._exit_delay if self._exit_guard else "")
+        check = watchdog.timeout_check(self.plan, watchdog.STALL_TIMEOUT, "$0", "since", drain)
         text = (
             f"{{ .reg .pred over; .reg .b32 since; {test} @over bra OVER;"
-            f" RESTART: mov.u32 since, %clock; AGAIN: {test} @over bra OVER; {look_out} OVER: }}"
+            f" RESTART: mov.u32 since, %clock; AGAIN: {test} @over bra OVER; {check} OVER: }}"
         )
         constraints = ",".join(["l", *"r" * len(arguments), "~{memory}"])
         callee = f'asm sideeffect "{text}", "{constraints}"'
         self.out.invoke("void", callee, [FAULT_FLAG, *arguments], " convergent")
 
-    def _finish(self, op: ir.Op) -> str:
-        return watchdog.FINISH_WGMMA if op in self._after_wgmma else ""
-
     def begin_polling(self, loop: ir.Op) -> None:
-        self._since[loop] = self._clock()
+        self._since[loop] = self._start_timer()
 
     def poll(self, loop: ir.Op, before: Sequence[Operand], after: Sequence[Operand]) -> None:
-        self._look_out(self._since[loop], self._patience[loop], self._finish(loop))
+        self._check_timeout(self._since[loop], self._timeouts[loop], self._drains.get(loop, ""))
 
-    def _clock(self) -> Operand:
+    def _start_timer(self) -> Operand:
         """A variable that has the time."""
         place = self.out.alloca(4, 4)
         self.out.do(f"store {self.special_register('clock')}, {place}")
         return place
 
-    def _look_out(self, place: Operand, patience: int, finish: str) -> None:
-        look_out = watchdog.look_out(self.plan, patience, "$1", "$0", finish + self._linger)
-        text = f"{{ {look_out} RESTART: mov.u32 $0, %clock; AGAIN: }}"
+    def _check_timeout(self, place: Operand, timeout: int, drain: str) -> None:
+        check = watchdog.timeout_check(self.plan, timeout, "$1", "$0", drain + self._exit_delay)
+        text = f"{{ {check} RESTART: mov.u32 $0, %clock; AGAIN: }}"
         since = self.out.value("i32", f"load i32, {place}")
         since = self.assemble("i32", text, "=r,l,0", FAULT_FLAG, since)
         self.out.do(f"store {since}, {place}")

@@ -13,7 +13,6 @@ from oxide.codegen.ptx import fp8
 from oxide.codegen.ptx.faults import FAULT_FLAG, FaultLowering
 from oxide.codegen.ptx.line_table import LineTable
 from oxide.codegen.ptx.user_templates import Template, templates
-from oxide.codegen.ptx.workarounds import outrun_products
 
 _NATIVE_FLOATS = {ir.F16: "half", ir.BF16: "bfloat"}
 _JOIN_BYTES = (
@@ -48,18 +47,6 @@ class PtxLowering(FaultLowering):
 
     def mark(self, location: ir.Location) -> str:
         return self.lines.mark(location)
-
-    @functools.cached_property
-    def outrun_products(self) -> set[ir.Op]:
-        return outrun_products(self.plan.kernel)
-
-    @functools.cached_property
-    def used(self) -> set[ir.Value]:
-        return {value for op in self.plan.kernel.body.walk() for value in op.operands}
-
-    @functools.cached_property
-    def _nan_shows(self) -> set[ir.Value]:
-        return fp8.values_with_observable_nan(self.plan.kernel)
 
     @functools.cached_property
     def templates(self) -> list[Template]:
@@ -129,7 +116,9 @@ class PtxLowering(FaultLowering):
     def widen_result(self, op: ir.Op, bits: Operand) -> Operand:
         type = op.operands[0].type
         any_nan = (
-            type in fp8.NAMES and op.result.type is ir.F32 and op.result not in self._nan_shows
+            type in fp8.NAMES
+            and op.result.type is ir.F32
+            and op.result not in self.analysis(fp8.values_with_observable_nan)
         )
         if any_nan and (type is ir.F8E5M2 or self._converts_fp8(bits)):
             return fp8.widen_to_any_nan(self.out, bits, type)

@@ -1,111 +1,109 @@
-"""When a GPU thread stops waiting, since the thread that it waits for may have failed.
+"""The spin-wait watchdog and the cluster exit guard, which let a kernel end after a fault.
 
-A wait or a loop notes when it began. Each time that its patience runs out it looks at the fault
-claim, and ends the thread if that is taken. Patience is counted in cycles of the multiprocessor.
+A fault may end the thread that another is waiting for, or send it down another branch. So every
+wait, and every loop that may be one, records when it began. After a timeout it reads the stream's
+fault flag, and exits if that is set. Timeouts are in SM clock cycles.
+
+A block must not exit while another block accesses its shared memory, which would kill the CUDA
+context. A correct kernel's barriers prevent that, but after a fault a thread may leave a wait or
+skip a barrier. The cluster exit guard has two halves: a thread accesses remote shared memory only
+if it has seen the fault flag clear in the last `SHORT_TIMEOUT` cycles, and a thread that finds the
+flag set delays its exit for longer than that.
 """
 
 from oxide import ir
 from oxide.codegen.llvm.plan import Plan
 from oxide.ir.analysis import block_uniformity
+from oxide.ir.dialects.definition import has_trait
 
-BRIEF = 1 << 17
-"""Where any thread may end at any time, so that this only keeps the looks at the claim rare."""
-STALLED = 1 << 26
-"""Where a failed thread goes on. Only a wait that it has broken should last so long, and by then
-no copy is in flight."""
-LONG = 1 << 31
-"""For a kernel that is queued behind the failed one, or a loop that may be doing real work."""
+SHORT_TIMEOUT = 1 << 17
+"""For kernels in which any thread may safely exit at any time. It only keeps the reads rare."""
+STALL_TIMEOUT = 1 << 26
+"""For kernels in which a faulted thread keeps running. Only a wait that the fault has broken should
+last this long, and by then no copy is in flight."""
+LONG_TIMEOUT = 1 << 31
+"""For a kernel that is queued behind the failed one, and for a loop that may be doing real work."""
 
-LINGER = (
-    "{ .reg .pred early; .reg .b32 since, now; mov.u32 since, %clock; LINGER: mov.u32 now, %clock;"
-    f" sub.u32 now, now, since; setp.lt.u32 early, now, {1 << 20}; @early bra LINGER; }}"
+EXIT_DELAY = (
+    "{ .reg .pred early; .reg .b32 since, now; mov.u32 since, %clock; DELAY: mov.u32 now, %clock;"
+    f" sub.u32 now, now, since; setp.lt.u32 early, now, {1 << 20}; @early bra DELAY; }}"
 )
-"""Lets copies in flight land, which they must before their block ends."""
+"""Spins until copies in flight have had time to land, as they must before their block exits."""
 
-FINISH_WGMMA = "wgmma.wait_group.sync.aligned 0;"
-"""Else the assembler puts its own before the exit, and may then serialise all the others."""
+EXIT_DELAY_IF_FAULTED = (
+    "{ .reg .pred clear; .reg .b32 flag; ld.volatile.global.u32 flag, [$0];"
+    f" setp.eq.u32 clear, flag, 0; @clear bra LEAVE; {EXIT_DELAY} LEAVE: }}"
+)
 
 
-def tag(plan: Plan) -> int:
-    """What a failing thread leaves in the claim, so that other kernels know it is not theirs."""
+def kernel_tag(plan: Plan) -> int:
+    """What a faulting thread writes to the flag, so that a kernel can tell its own faults."""
     return plan.key % (1 << 31) | 1
 
 
-def look_out(plan: Plan, patience: int, fault_flag: str, since: str, before_exit: str) -> str:
-    """PTX that ends the thread, or jumps to `AGAIN`, or to `RESTART` if `since` is to be reset."""
+def timeout_check(plan: Plan, timeout: int, flag: str, since: str, before_exit: str) -> str:
+    """PTX that exits, or jumps to `AGAIN`, or to `RESTART` if the start time is to be reset."""
     return (
-        f"{{ .reg .pred keep; .reg .b32 waited, claimed; mov.u32 waited, %clock;"
-        f" sub.u32 waited, waited, {since}; setp.lt.u32 keep, waited, {patience}; @keep bra AGAIN;"
-        f" ld.volatile.global.u32 claimed, [{fault_flag}]; setp.eq.u32 keep, claimed, 0;"
-        f" @keep bra RESTART; setp.ne.u32 keep, claimed, {tag(plan)};"
-        f" setp.lt.and.u32 keep, waited, {LONG}, keep; @keep bra AGAIN; {before_exit} exit; }}"
+        f"{{ .reg .pred keep; .reg .b32 waited, flag; mov.u32 waited, %clock;"
+        f" sub.u32 waited, waited, {since}; setp.lt.u32 keep, waited, {timeout}; @keep bra AGAIN;"
+        f" ld.volatile.global.u32 flag, [{flag}]; setp.eq.u32 keep, flag, 0;"
+        f" @keep bra RESTART; setp.ne.u32 keep, flag, {kernel_tag(plan)};"
+        f" setp.lt.and.u32 keep, waited, {LONG_TIMEOUT}, keep; @keep bra AGAIN;"
+        f" {before_exit} exit; }}"
     )
 
 
-def watched_loops(plan: Plan) -> dict[ir.Op, int]:
-    """The loops that a fault could make endless, each with its patience."""
-    watched = {}
+def loop_timeouts(plan: Plan) -> dict[ir.Op, int]:
+    """The loops that a fault could make infinite, each with its timeout."""
+    timeouts = {}
     for loop in (op for op in plan.kernel.body.walk() if op.name == "loop"):
         body, polls = list(loop.body.walk()), loop in plan.polling
-        listens = any(map(_hears_others, body))
+        communicates = any(has_trait(op, "communicates") for op in body)
         if not plan.requirements.every_thread:
-            if polls or listens:
-                watched[loop] = BRIEF
-        elif any(map(_needs_everyone, body)):
-            # To leave such a loop alone is the greater risk, unless it polls.
+            if polls or communicates:
+                timeouts[loop] = SHORT_TIMEOUT
+        elif any(map(_needs_peers, body)):
+            # One thread's exit from such a loop would hang the rest, so it is a last resort.
             if polls:
-                watched[loop] = LONG
+                timeouts[loop] = LONG_TIMEOUT
         elif polls:
-            watched[loop] = STALLED
-        elif listens or not plan.nonfatal_faults.isdisjoint(body):
+            timeouts[loop] = STALL_TIMEOUT
+        elif communicates or not plan.nonfatal_faults.isdisjoint(body):
             # In Python a failed check would have ended the loop.
-            watched[loop] = LONG
-    return watched
+            timeouts[loop] = LONG_TIMEOUT
+    return timeouts
 
 
-def after_wgmma(region: ir.Region, has_started: bool = False) -> set[ir.Op]:
-    """The operations at which a thread may have started a wgmma."""
-    found = set()
+def _needs_peers(op: ir.Op) -> bool:
+    if op.name == "gpu.require":
+        return bool(op.attributes["what"] == "every_thread")
+    return has_trait(op, "needs_peers")
+
+
+def exit_drains(region: ir.Region, drain: str = "") -> dict[ir.Op, str]:
+    """For each operation, the PTX that waits for any asynchronous MMA that may be running there.
+
+    An exit runs it first. Otherwise ptxas adds its own wait, and may then serialise every wgmma.
+    """
+    found = {}
     for op in region.ops:
-        starts = any(
-            "wgmma.mma" in inner.attributes.get("template", "")
-            for inner in ir.Region([], [op]).walk()
-        )
-        has_started |= starts and op.name not in ("if", "scope")
-        if has_started:
-            found.add(op)
+        mmas = (inner for inner in ir.Region([], [op]).walk() if has_trait(inner, "async_mma"))
+        after = next((mma.attributes["drain"] for mma in mmas), drain)
+        # Anywhere in a loop, an earlier iteration may have started one.
+        found[op] = drain if op.name in ("if", "scope") else after
         for nested in op.regions:
-            found |= after_wgmma(nested, has_started)
-        has_started |= starts
+            found |= exit_drains(nested, found[op])
+        drain = after
     return found
 
 
-def _hears_others(op: ir.Op) -> bool:
-    """Whether it is a block's barrier, or a warp's shuffle or vote."""
-    if op.name == "target.asm":
-        return bool(op.results and op.attributes["effects"])
-    return op.name == "gpu.barrier"
-
-
-def _needs_everyone(op: ir.Op) -> bool:
-    """Whether it waits at an mbarrier, or for a warpgroup or a cluster, or is a wgmma."""
-    is_counted = op.name == "gpu.require" and op.attributes["what"] == "every_thread"
-    return is_counted or op.name == "gpu.mbarrier_wait" or bool(op.attributes.get("tied"))
-
-
-LINGER_AFTER_FAULT = (
-    "{ .reg .pred clear; .reg .b32 claimed; ld.volatile.global.u32 claimed, [$0];"
-    f" setp.eq.u32 clear, claimed, 0; @clear bra LEAVE; {LINGER} LEAVE: }}"
-)
-
-
-def needs_leases(plan: Plan, gives_up_loops: bool) -> bool:
-    """Whether blocks use each other's memory, and a fault could end one of them early."""
+def needs_exit_guard(plan: Plan, has_loop_timeouts: bool) -> bool:
+    """Whether blocks access each other's shared memory, and a fault could end one of them early."""
     ops = list(plan.kernel.body.walk())
     if not any(op.name == "gpu.cluster_pointer" for op in ops):
         return False
-    if gives_up_loops or any(op.name == "gpu.mbarrier_wait" for op in ops):
+    if has_loop_timeouts or any(op.name == "gpu.mbarrier_wait" for op in ops):
         return True
-    # What a thread goes on with after a fault can change only the branches that vary.
+    # The substitute values with which a faulted thread runs on can change only divergent branches.
     divergent = block_uniformity(plan.kernel).divergent
     return any(op.name == "gpu.cluster_barrier" for op in divergent)

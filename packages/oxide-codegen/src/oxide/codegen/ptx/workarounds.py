@@ -1,75 +1,85 @@
-"""Works round faults of the assembler, which is also part of the driver.
+"""Workarounds for miscompilations by ptxas, which is also the driver's JIT compiler.
 
-LLVM would undo any of these changes, so they are made to the finished PTX.
+Each is one entry of `WORKAROUNDS`, and has a reproducer in `tests/lang/test_ptxas_workarounds.py`.
+Most rewrite the finished PTX, since LLVM would optimise the change away. The others select IR
+operations that the lowering must emit differently.
 """
 
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from oxide import ir
+from oxide.ir.dialects.definition import has_trait
 
-_STORE = re.compile(
-    r"^\t(?P<head>(?:@\S+\s+)?st\.[\w.:]*\.[bus](?P<bits>\d+)\s+\[[^\]]*\],)"
-    r"(?P<sources>\s*\{[^};]*\}|[^,;]*)(?P<rest>[^;]*);",
-    re.M,
-)
-_SELECT = re.compile(r"^\tselp\.[bsuf]64\s+(%\w+), (%\w+), (%\w+), (%\w+);", re.M)
-_UNALIGNED_BARRIER = re.compile(r"^\tbarrier\.(?:sync|red\.\w+\.\w+)\s", re.M)
-_WAIT = re.compile(r"^\twgmma\.wait_group\.sync\.aligned \d+;", re.M)
+F = TypeVar("F", Callable[[str], str], Callable[[ir.Kernel], set[ir.Op]])
+
+
+@dataclass
+class Workaround(Generic[F]):
+    """One miscompilation. The docstring of `apply` says what goes wrong, and how it is avoided."""
+
+    apply: F
+    seen_in: tuple[str, ...]
+    """The ptxas versions in which it has been seen. The user's driver may have any version, so
+    every workaround is always applied."""
+
+
+WORKAROUNDS: dict[str, Workaround[Any]] = {}
+
+
+def _workaround(*seen_in: str) -> Callable[[F], Workaround[F]]:
+    def declare(apply: F) -> Workaround[F]:
+        entry = WORKAROUNDS[apply.__name__] = Workaround(apply, seen_in)
+        return entry
+
+    return declare
+
+
+def rewrite(ptx: str) -> str:
+    """Apply the workarounds that edit PTX. The first two need LLVM's basic blocks untouched."""
+    for workaround in (
+        merged_64_bit_value,
+        countdown_loop,
+        early_accumulator_read,
+        divergent_barrier,
+        narrowing_store,
+        select_64_bit,
+    ):
+        ptx = workaround.apply(ptx)
+    return ptx
+
+
 _BLOCK = re.compile(
     r"^(?:\$L__(?P<label>BB\w+)|// %bb\.\d+):(?P<comments>.*\n(?: +//.*\n)*)"
     r"(?P<code>(?:(?!\$L__BB|// %bb\.).*\n)*)",
     re.M,
 )
-_DECREMENT = re.compile(r"\badd\.s\d+\s+(%\w+), (%\w+), -\d+;")
-_CARRYING = re.compile(r"\b(?:add|sub|mov|cvt)(?:\.[bsu]\d+)+\s+(%\w+), (%\w+)")
-_ORDER = re.compile(r"\bsetp\.[lg][te]\.[su]\d+\s+%\w+, (\S+), (\S+);")
+_NO_UNROLL = '\t.pragma "nounroll";\n'
 _WIDE = re.compile(r"%rd\d+\b")
-_SETTING = re.compile(r"^\t[a-z][\w.:]*\s+(%rd\d+),(.*)", re.M)
+_DEFINITION = re.compile(r"^\t[a-z][\w.:]*\s+(%rd\d+),(.*)", re.M)
 _JUMP = re.compile(r"^(?:\t(?:@\S+ )?(?:bra|brx|ret)\b|\t?\$L_brx|\})", re.M)
-_ROLLED = '\t.pragma "nounroll";\n'
-_REGISTER = re.compile(r"%(rs|rd|r)_?\d+")
-_WIDTHS = {"rs": 16, "r": 32, "rd": 64}
 
 
-def work_round_faults(ptx: str) -> str:
-    ptx = _keep_falling_loops_rolled(_merge_by_halves(ptx))
-    ptx = _UNALIGNED_BARRIER.sub(_after_its_warp, _WAIT.sub(_ending_its_block, ptx))
-    return _SELECT.sub(_halved, _STORE.sub(_masked, ptx))
-
-
-def _after_its_warp(barrier: re.Match[str]) -> str:
-    """If a warp comes to such a barrier in parts, as after some lanes have spun, other warps may
-    pass one barrier too many, with CUDA 13.0. All its lanes must come in any case."""
-    return f"\tbar.warp.sync 0xffffffff; {barrier[0].lstrip()}"
-
-
-def _ending_its_block(wait: re.Match[str]) -> str:
-    """Where the assembler joins two conversions of a wgmma's results into one, it may schedule that
-    ahead of the wait, in CUDA 13.0 to 13.5 at least. It moves nothing over a branch that it cannot
-    see is never taken."""
-    return (
-        f"{wait[0]} {{ .reg .pred none; .reg .b32 lanes; AGAIN: activemask.b32 lanes;"
-        " setp.eq.u32 none, lanes, 0; @none bra.uni AGAIN; }"
+@_workaround("13.0")
+def merged_64_bit_value(ptx: str) -> str:
+    """Where paths give a 64-bit register different values, ptxas may turn the merge into a select
+    in its uniform registers, which loses the high word. So such values cross basic blocks as two
+    32-bit halves. A register that is set once and then only incremented is no such merge."""
+    definitions = Counter(
+        name for name, rest in _DEFINITION.findall(ptx) if name not in _WIDE.findall(rest)
     )
-
-
-def _merge_by_halves(ptx: str) -> str:
-    """Where paths give a 64-bit register different values, the assembler may make that a choice in
-    its uniform registers, and there it loses the high word. So such values cross from one block to
-    the next in halves. A register that is set once and then only stepped is no such choice."""
-    choices = Counter(
-        name for name, rest in _SETTING.findall(ptx) if name not in _WIDE.findall(rest)
-    )
-    merged = {name for name, count in choices.items() if count > 1}
+    merged = {name for name, count in definitions.items() if count > 1}
     if not merged:
         return ptx
 
-    def bracket(block: re.Match[str]) -> str:
+    def join_and_split(block: re.Match[str]) -> str:
         code = block["code"]
         names = sorted(merged.intersection(_WIDE.findall(code)))
-        start = len(_ROLLED) * code.startswith(_ROLLED)
+        start = len(_NO_UNROLL) * code.startswith(_NO_UNROLL)
         jump = _JUMP.search(code, code.rfind("// end inline asm") + 1)
         end = jump.start() if jump else len(code)
         join = "".join(f"\tmov.b64 {name}, {{{name}_low, {name}_high}};\n" for name in names)
@@ -78,12 +88,19 @@ def _merge_by_halves(ptx: str) -> str:
         return head + code[:start] + join + code[start:end] + split + code[end:]
 
     halves = ", ".join(f"{name}_low, {name}_high" for name in sorted(merged))
-    return _BLOCK.sub(bracket, ptx).replace("// %bb.0:", f"\t.reg .b32 {halves};\n// %bb.0:")
+    return _BLOCK.sub(join_and_split, ptx).replace("// %bb.0:", f"\t.reg .b32 {halves};\n// %bb.0:")
 
 
-def _keep_falling_loops_rolled(ptx: str) -> str:
-    """In unrolling a loop that counts down, the assembler takes its limit for a lower one. That is
-    wrong for `while 0 <= i < 100`, which LLVM tests as one unsigned comparison with 100."""
+_DECREMENT = re.compile(r"\badd\.s\d+\s+(%\w+), (%\w+), -\d+;")
+_COPY_OR_STEP = re.compile(r"\b(?:add|sub|mov|cvt)(?:\.[bsu]\d+)+\s+(%\w+), (%\w+)")
+_COMPARISON = re.compile(r"\bsetp\.[lg][te]\.[su]\d+\s+%\w+, (\S+), (\S+);")
+
+
+@_workaround("13.0")
+def countdown_loop(ptx: str) -> str:
+    """When ptxas unrolls a loop that counts down, it takes the loop's bound for a lower bound. That
+    is wrong for `while 0 <= i < 100`, which LLVM tests as one unsigned comparison with 100. So an
+    innermost loop that compares a decremented value is marked `nounroll`."""
     headers: dict[str, int] = {}
     bodies: dict[str, str] = defaultdict(str)
     for block in _BLOCK.finditer(ptx):
@@ -93,29 +110,60 @@ def _keep_falling_loops_rolled(ptx: str) -> str:
         elif loop := re.search(r"in Loop: Header=(\w+)", block["comments"]):
             bodies[loop[1]] += block["code"]
     for label, start in reversed(headers.items()):
-        falling = {name for pair in _DECREMENT.findall(bodies[label]) for name in pair}
-        for result, source in _CARRYING.findall(bodies[label]) * 2:
-            if source in falling:
-                falling.add(result)
-        if not falling.isdisjoint(name for pair in _ORDER.findall(bodies[label]) for name in pair):
-            ptx = ptx[:start] + _ROLLED + ptx[start:]
+        decremented = {name for pair in _DECREMENT.findall(bodies[label]) for name in pair}
+        for result, source in _COPY_OR_STEP.findall(bodies[label]) * 2:
+            if source in decremented:
+                decremented.add(result)
+        if not decremented.isdisjoint(
+            name for pair in _COMPARISON.findall(bodies[label]) for name in pair
+        ):
+            ptx = ptx[:start] + _NO_UNROLL + ptx[start:]
     return ptx
 
 
-def _halved(select: re.Match[str]) -> str:
-    """Choosing between two 64-bit parameters by comparing their low words loses the high word, in
-    CUDA 13.0 to 13.5 at least. The GPU chooses each half separately in any case."""
-    result, first, second, condition = select.groups()
-    return (
-        f"\t{{ .reg .b32 low, high, low2, high2; mov.b64 {{low, high}}, {first};"
-        f" mov.b64 {{low2, high2}}, {second}; selp.b32 low, low, low2, {condition};"
-        f" selp.b32 high, high, high2, {condition}; mov.b64 {result}, {{low, high}}; }}"
-    )
+_WAIT = re.compile(r"^\twgmma\.wait_group\.sync\.aligned \d+;", re.M)
+_OPAQUE_BRANCH = (
+    "{ .reg .pred none; .reg .b32 lanes; AGAIN: activemask.b32 lanes;"
+    " setp.eq.u32 none, lanes, 0; @none bra.uni AGAIN; }"
+)
+
+
+@_workaround("13.0", "13.5")
+def early_accumulator_read(ptx: str) -> str:
+    """When ptxas fuses two conversions of a wgmma's accumulators into one instruction, it may
+    schedule that before the wait. So each wait is followed by a branch that is never taken: ptxas
+    cannot prove that, and moves nothing across it."""
+    return _WAIT.sub(lambda wait: f"{wait[0]} {_OPAQUE_BRANCH}", ptx)
+
+
+_UNALIGNED_BARRIER = re.compile(r"^\tbarrier\.(?:sync|red\.\w+\.\w+)\s", re.M)
+
+
+@_workaround("13.0")
+def divergent_barrier(ptx: str) -> str:
+    """If a warp reaches a barrier without `.aligned` in parts, as after some lanes have spun, other
+    warps may pass one barrier too many. So the warp reconverges first, which is always right, since
+    the barrier needs all its lanes."""
+    return _UNALIGNED_BARRIER.sub(lambda found: f"\tbar.warp.sync 0xffffffff; {found[0][1:]}", ptx)
+
+
+_STORE = re.compile(
+    r"^\t(?P<head>(?:@\S+\s+)?st\.[\w.:]*\.[bus](?P<bits>\d+)\s+\[[^\]]*\],)"
+    r"(?P<sources>\s*\{[^};]*\}|[^,;]*)(?P<rest>[^;]*);",
+    re.M,
+)
+_REGISTER = re.compile(r"%(rs|rd|r)_?\d+")
+_WIDTHS = {"rs": 16, "r": 32, "rd": 64}
+
+
+@_workaround("13.0")
+def narrowing_store(ptx: str) -> str:
+    """A store from a wider register should write its low bits. If a float instruction wrote that
+    register, ptxas converts the float to an integer instead. A mask hides the value's origin."""
+    return _STORE.sub(_masked, ptx)
 
 
 def _masked(store: re.Match[str]) -> str:
-    """A store from a wider register should write its low bits. If a float instruction filled that
-    register, CUDA 13.0 converts the float to an integer instead. A mask hides its origin."""
     bits = int(store["bits"])
     masks: list[str] = []
 
@@ -133,48 +181,79 @@ def _masked(store: re.Match[str]) -> str:
     return f"\t{{ {' '.join(masks)} {masked} }}" if masks else store[0]
 
 
-_WAIT2 = re.compile(r"wgmma\.wait_group\.sync\.aligned ([0-9]+);")
+_SELECT = re.compile(r"^\tselp\.[bsuf]64\s+(%\w+), (%\w+), (%\w+), (%\w+);", re.M)
+
+
+@_workaround("13.0", "13.5")
+def select_64_bit(ptx: str) -> str:
+    """A select between two 64-bit parameters, on a comparison of their low words, loses the high
+    word. So each half is selected separately, as the GPU does in any case."""
+    return _SELECT.sub(_select_by_halves, ptx)
+
+
+def _select_by_halves(select: re.Match[str]) -> str:
+    result, first, second, condition = select.groups()
+    return (
+        f"\t{{ .reg .b32 low, high, low2, high2; mov.b64 {{low, high}}, {first};"
+        f" mov.b64 {{low2, high2}}, {second}; selp.b32 low, low, low2, {condition};"
+        f" selp.b32 high, high, high2, {condition}; mov.b64 {result}, {{low, high}}; }}"
+    )
+
+
+@_workaround("13.0")
+def remote_64_bit_atomic(kernel: ir.Kernel) -> set[ir.Op]:
+    """ptxas turns a 64-bit atomic min, max, and, or or xor on another block's shared memory into a
+    plain load and store, which loses updates. These are emitted as compare-and-swap loops."""
+    return {
+        op
+        for op in kernel.body.walk()
+        if op.name == "gpu.atomic"
+        and op.attributes["operation"] in ("min", "max", "and", "or", "xor")
+        and op.operands[0].type is ir.CLUSTER
+        and op.result.type.bits == 64
+    }
+
+
 _FINISHED = math.inf
 
 
-def outrun_products(kernel: ir.Kernel) -> set[ir.Op]:
-    """Those that may be unfinished at the end of a pass, in a loop that makes their operand."""
+@_workaround("13.0")
+def wgmma_operand_reuse(kernel: ir.Kernel) -> set[ir.Op]:
+    """ptxas keeps a wgmma's A fragment in its registers until the wait, but not into a loop's next
+    iteration, which loads the next fragment into the same ones. So an MMA that may still be running
+    at the end of the loop that makes its fragment is followed at once by its `drain`."""
     found = set()
     for loop in (op for op in kernel.body.walk() if op.name in ("for", "loop", "recursion")):
         ops = list(loop.body.walk())
         made = {value for op in ops for value in op.results}
         made.update(value for op in (loop, *ops) for part in op.regions for value in part.arguments)
-        for op in ops:
-            # Of a wgmma's operands, only a left one in registers is of this type.
-            registers = [value for value in op.operands if value.type is ir.U32]
-            if "wgmma.mma" in op.attributes.get("template", "") and not made.isdisjoint(registers):
+        for mma in (op for op in ops if has_trait(op, "async_mma")):
+            # Of a wgmma's operands, only the registers of an A fragment are u32.
+            if not made.isdisjoint(value for value in mma.operands if value.type is ir.U32):
                 jumps: dict[ir.Op, float] = {}
-                _follow(loop.body, op, _FINISHED, jumps)
+                _least_age(loop.body, mma, _FINISHED, jumps)
                 if jumps.get(loop, _FINISHED) < _FINISHED:
-                    found.add(op)
+                    found.add(mma)
     return found
 
 
-def _follow(region: ir.Region, product: ir.Op, age: float, jumps: dict[ir.Op, float]) -> float:
-    """The least age of `product` at the region's end: how many groups have followed its own.
-
-    `jumps` gets the least at the jumps to each target.
-    """
+def _least_age(region: ir.Region, mma: ir.Op, age: float, jumps: dict[ir.Op, float]) -> float:
+    """The fewest commit groups that can have followed `mma`'s at the end of `region`, or
+    `_FINISHED` if every path has waited for it. `jumps` gets the same for each jump's target."""
     for op in region.ops:
-        template = op.attributes.get("template", "")
-        if op is product:
+        if op is mma:
             age = 0
-        elif "wgmma.commit_group" in template:
+        elif has_trait(op, "mma_commit"):
             age += 1
-        elif (wait := _WAIT2.fullmatch(template)) and age >= int(wait[1]):
+        elif has_trait(op, "mma_wait") and age >= op.attributes["pending"]:
             age = _FINISHED
         elif op.name == "if":
-            age = min(_follow(side, product, age, jumps) for side in op.regions)
+            age = min(_least_age(side, mma, age, jumps) for side in op.regions)
         elif op.regions:
-            _follow(op.body, product, age, jumps)
+            _least_age(op.body, mma, age, jumps)
             later = jumps.get(op, _FINISHED)
             if op.name != "scope" and later < age:
-                _follow(op.body, product, later, jumps)
+                _least_age(op.body, mma, later, jumps)
             age = later if op.name == "scope" else min(age, later)
         elif op.target is not None:
             jumps[op.target] = min(jumps.get(op.target, _FINISHED), age)

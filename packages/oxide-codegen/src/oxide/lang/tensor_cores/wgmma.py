@@ -6,6 +6,7 @@ from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import address, asm, constant, shared_at
+from oxide.codegen.frontend.primitives.assembly import WGMMA_DRAIN
 from oxide.lang.dtypes import f32, f64, i32
 from oxide.lang.groups.warp import warp
 from oxide.lang.groups.warpgroup import warpgroup
@@ -125,7 +126,8 @@ class Accumulator(AccumulatorBase):
         pending = pending_count(pending)
         if target.is_gpu:
             # Tying the registers keeps the compiler from reading them any earlier.
-            self._set(asm(f"wgmma.wait_group.sync.aligned {pending};", updates=self._get()))
+            text = f"wgmma.wait_group.sync.aligned {pending};"
+            self._set(asm(text, updates=self._get(), traits=("mma_wait",), pending=pending))
             return
         warpgroup._model_barrier("wgmma waits")
         over = hooks.waited_for_groups(hooks.Channel.WGMMA, warpgroup._bits, pending, False)
@@ -188,7 +190,8 @@ class Accumulator(AccumulatorBase):
                 f" ${count + 1 + step}, {'1' if step else f'${count}'}{options};"
             )
         text += "\n\twgmma.commit_group.sync.aligned;"
-        self._set(asm(text, accumulate, *rights, *lefts, updates=self._get()))
+        operands, traits = (accumulate, *rights, *lefts), ("async_mma", "mma_commit")
+        self._set(asm(text, *operands, updates=self._get(), traits=traits, drain=WGMMA_DRAIN))
 
     def _model(self, a: Tile | Fragment, b_transposed: Tile, accumulate: bool) -> None:
         lefts: Any = descriptors(a) if isinstance(a, Tile) else self._gathered(a)

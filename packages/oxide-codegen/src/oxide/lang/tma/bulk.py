@@ -29,6 +29,11 @@ _FIRST_WITH_PTX_8_6 = (10, 0)
 Multicast = bool | Sequence[int]
 
 
+def bulk_asm(template: str, *operands: Any, writes: tuple[int, ...] = ()) -> None:
+    """An instruction of the `cp.async.bulk` family."""
+    asm(template, *operands, writes=writes, traits=("bulk_copy",))
+
+
 def multicast_mask(multicast: Multicast) -> u16 | None:
     """A bit for each block that a load fills, or `None` if that is just this one."""
     if isinstance(multicast, bool):
@@ -64,7 +69,7 @@ def commit() -> None:
     """Make a group of the stores and reductions that this thread has started since the last."""
     target.require("tma")
     if target.is_gpu:
-        asm("cp.async.bulk.commit_group;")
+        bulk_asm("cp.async.bulk.commit_group;")
     else:
         hooks.committed(hooks.Channel.TMA_STORE)
 
@@ -79,7 +84,7 @@ def wait(pending: int = 0, *, only_reads: bool = False) -> None:
     if not constant(only_reads):
         raise CompileError("`only_reads` must be a constant")
     if target.is_gpu:
-        asm(f"cp.async.bulk.wait_group{'.read' if only_reads else ''} {pending};")
+        bulk_asm(f"cp.async.bulk.wait_group{'.read' if only_reads else ''} {pending};")
     else:
         hooks.waited_for_groups(hooks.Channel.TMA_STORE, 0, pending, only_reads)
 
@@ -197,9 +202,11 @@ def load_run(
         for rank in ranks_in(mask):
             _model_arrival(destination, source, barrier, rank)
     elif mask is None:
-        asm(f"cp.async.bulk.{load_qualifiers(mask)} [$0], [$1], $2, [$3];", *operands)
+        bulk_asm(f"cp.async.bulk.{load_qualifiers(mask)} [$0], [$1], $2, [$3];", *operands)
     else:
-        asm(f"cp.async.bulk.{load_qualifiers(mask)} [$0], [$1], $2, [$3], $4;", *operands, mask)
+        bulk_asm(
+            f"cp.async.bulk.{load_qualifiers(mask)} [$0], [$1], $2, [$3], $4;", *operands, mask
+        )
 
 
 def send_run(destination: Any, source: Any, barrier: MBarrier, block: Integer) -> None:
@@ -217,7 +224,7 @@ def send_run(destination: Any, source: Any, barrier: MBarrier, block: Integer) -
     if not is_valid & exists & is_other & (nbytes > 0):
         return
     if target.is_gpu:
-        asm(
+        bulk_asm(
             "{ .reg .b32 there, its_barrier; mapa.shared::cluster.u32 there, $0, $4;"
             " mapa.shared::cluster.u32 its_barrier, $3, $4;"
             " cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
@@ -248,7 +255,7 @@ def _write(destination: Any, source: Any, reduction: Reduction | None) -> None:
             name = (
                 f"cp.reduce.async.bulk.{STORE_QUALIFIERS}.{reduction.typed_mnemonic(source.dtype)}"
             )
-        asm(f"{name} [$0], [$1], $2;", destination, source, low_word(nbytes), writes=(0,))
+        bulk_asm(f"{name} [$0], [$1], $2;", destination, source, low_word(nbytes), writes=(0,))
         return
     hooks.act_until_group(hooks.Channel.TMA_STORE, 0)
     for at in range(len(source)):

@@ -25,6 +25,7 @@ from oxide.lang.tma.bulk import (
     STORE_QUALIFIERS,
     Multicast,
     Reduction,
+    bulk_asm,
     load_qualifiers,
     multicast_mask,
     ranks_in,
@@ -176,7 +177,7 @@ def load(
         name = f"cp.async.bulk.tensor.{len(corner)}d.{load_qualifiers(mask)}"
         for panel, position in box.panels(corner):
             operands = panel, barrier._memory, descriptor, *position, *[mask] * (mask is not None)
-            asm(f"{name} [$0], {_tensor(box, 2)}, [$1]{last};", *operands)
+            bulk_asm(f"{name} [$0], {_tensor(box, 2)}, [$1]{last};", *operands)
     else:
         for rank in ranks_in(mask):
             barrier._in_block(rank)._begin_copy()
@@ -227,7 +228,7 @@ def _store_box(box: Box, corner: Sequence[Integer], reduction: Reduction | None)
         for panel, position in box.panels(start):
             # The thread goes on after a fault, and a negative corner would end the CUDA context.
             operands = box.array, panel, descriptor, *[max(at, i32(0)) for at in position]
-            asm(f"{name} {_tensor(box, 2)}, [$1];", *operands, writes=(0,))
+            bulk_asm(f"{name} {_tensor(box, 2)}, [$1];", *operands, writes=(0,))
         return
     hooks.act_until_group(hooks.Channel.TMA_STORE, 0)
     for element, index, exists in box.elements(start):
@@ -245,7 +246,7 @@ def prefetch(array: Any, corner: Sequence[Integer], like: Any) -> None:
     for _, position in box.panels(box.checked_corner(corner)):
         if target.is_gpu:
             name = f"cp.async.bulk.prefetch.tensor.{len(position)}d.L2.global"
-            asm(f"{name} {_tensor(box, 0)};", descriptor, *position)
+            bulk_asm(f"{name} {_tensor(box, 0)};", descriptor, *position)
 
 
 def prefetch_descriptor(array: Any, like: Any) -> None:

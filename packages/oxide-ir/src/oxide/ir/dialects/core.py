@@ -149,7 +149,7 @@ def _address(op: Op) -> None:
     signature(op, [leading_pointer(op)], [U64])
 
 
-@define("load", attributes=("align",), removable=True)
+@define("load", attributes=("align",), removable=True, traits=("memory",))
 def _load(op: Op) -> None:
     """One or more adjacent values of one type. Here and in `store`, `cache` is a hint: the PTX
     qualifiers for a load and for a store, and the priority in L2."""
@@ -157,7 +157,7 @@ def _load(op: Op) -> None:
     signature(op, [leading_pointer(op)], [type] * len(op.results))
 
 
-@define("store", attributes=("align",), writes=lambda op: op.operands[:1])
+@define("store", attributes=("align",), writes=lambda op: op.operands[:1], traits=("memory",))
 def _store(op: Op) -> None:
     """Writes the operands after the first to adjacent places."""
     type = leading_type(op.operands[1:], "values")

@@ -2,12 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from oxide.ir.nodes import InvalidIRError, Op, Value
 from oxide.ir.types import Type
 
 Rule = Callable[[Op], None]
+
+Trait = Literal[
+    # It may read or write memory through its pointer operands.
+    "memory",
+    # On the CPU device it suspends the thread, so that others can run.
+    "yields",
+    # Its outcome depends on other threads, as a barrier's, a shuffle's or a vote's does.
+    "communicates",
+    # It cannot finish if another thread that takes part has exited: an mbarrier wait, an MMA.
+    "needs_peers",
+    # It waits for other blocks of the cluster, or lets the thread access their shared memory.
+    "cluster",
+    # It starts, commits or waits for bulk (TMA) copies, which must land before the block exits.
+    "bulk_copy",
+    # It starts an asynchronous MMA. The attribute `drain` is the PTX that waits for all of those.
+    "async_mma",
+    # It closes a commit group of asynchronous MMAs.
+    "mma_commit",
+    # It waits until at most `pending` (an attribute) of those groups are unfinished.
+    "mma_wait",
+]
+"""A fact about an operation that generic code asks for with `has_trait`."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +50,8 @@ class Definition:
     """It can raise an exception in the thread that runs it."""
     writes: Callable[[Op], Sequence[Value]] = lambda op: ()
     """The pointers that it may write through."""
+    traits: tuple[Trait, ...] = ()
+    """The traits of every such operation. One may list more in its attribute `traits`."""
 
 
 DEFINITIONS: dict[str, Definition] = {}
@@ -42,6 +66,11 @@ def define(*names: str, **facts: Any) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def has_trait(op: Op, trait: Trait) -> bool:
+    """Whether `op` has `trait`, by its definition or by its own attribute `traits`."""
+    return trait in DEFINITIONS[op.name].traits or trait in op.attributes.get("traits", ())
 
 
 def require(condition: object, problem: str) -> None:

@@ -60,7 +60,7 @@ def _dynamic_shared(op: Op) -> None:
     signature(op, [], [SHARED, I64])
 
 
-@define("gpu.cluster_pointer", pure=True)
+@define("gpu.cluster_pointer", pure=True, traits=("cluster",))
 def _cluster_pointer(op: Op) -> None:
     """Takes a pointer, a block's rank in the cluster and this block's own. Gives the same place in
     that block's shared memory."""
@@ -75,7 +75,7 @@ def _is_convergent(op: Op) -> None:
     signature(op, [], [BOOL])
 
 
-@define("gpu.barrier")
+@define("gpu.barrier", traits=("yields", "communicates"))
 def _barrier(op: Op) -> None:
     """Waits for every thread of the block that has not ended. Given a bool, it counts the
     threads for which that is true. If it is `aligned`, they all wait at this very one."""
@@ -89,7 +89,7 @@ def _named_barriers(op: Op) -> None:
     signature(op, [], [I64])
 
 
-@define("gpu.cluster_barrier", attributes=("part",))
+@define("gpu.cluster_barrier", attributes=("part",), traits=("cluster",))
 def _cluster_barrier(op: Op) -> None:
     """Gives whether the thread has an open arrival, and waits for the cluster if so. `arrive` then
     opens a new one, and `both` waits for that too. Only GPUs have it."""
@@ -97,7 +97,7 @@ def _cluster_barrier(op: Op) -> None:
     signature(op, [], [BOOL])
 
 
-@define("gpu.mbarrier_wait", attributes=("scope",))
+@define("gpu.mbarrier_wait", attributes=("scope",), traits=("needs_peers",))
 def _mbarrier_wait(op: Op) -> None:
     """Waits until an mbarrier's phase of that parity is over. Only GPUs have it: the CPU's model
     waits with `target.wait`."""
@@ -120,6 +120,7 @@ def _ordering(op: Op) -> None:
     "gpu.atomic",
     attributes=("operation", "order", "scope"),
     writes=lambda op: op.operands[: op.attributes["operation"] != "load"],
+    traits=("memory",),
 )
 def _atomic(op: Op) -> None:
     """An atomic access. All but `store` give the old value; `compare_exchange` compares bits.
@@ -159,7 +160,7 @@ CACHE_LEVELS = ("L1", "L2")
 CLOCKS = ("clock64", "globaltimer")
 
 
-@define("gpu.prefetch", attributes=("level",))
+@define("gpu.prefetch", attributes=("level",), traits=("memory",))
 def _prefetch(op: Op) -> None:
     """Starts to fetch the cache line at a pointer. Given a size, it fetches that many bytes to L2,
     and both are multiples of 16. Only GPUs have it."""
@@ -168,7 +169,7 @@ def _prefetch(op: Op) -> None:
     signature(op, [GLOBAL, *[U32] * is_bulk], [])
 
 
-@define("gpu.sleep")
+@define("gpu.sleep", traits=("yields",))
 def _sleep(op: Op) -> None:
     """Lets other threads run: on a GPU for about the operand's nanoseconds. The CPU's has none."""
     signature(op, [U32][: len(op.operands)], [])

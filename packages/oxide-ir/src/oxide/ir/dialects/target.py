@@ -3,8 +3,12 @@
 A hardware feature is written twice in the kernel language, once over each half of this dialect.
 """
 
+from typing import get_args
+
 from oxide.ir.dialects.definition import (
+    Trait,
     define,
+    has_trait,
     leading_pointer,
     require,
     require_types,
@@ -18,11 +22,20 @@ from oxide.ir.types import GENERIC, I64, SHARED, U32
     "target.asm",
     attributes=("template", "effects", "writes"),
     writes=lambda op: [op.operands[position] for position in op.attributes["writes"]],
+    traits=("memory",),
 )
 def _asm(op: Op) -> None:
-    """PTX, in which `$0`, `$1`... name the results and then the operands. With `tied`, that many
-    final operands share their registers with the final results. Without `effects`, it may be moved.
-    It needs the PTX `version`, if any. A user's has a `legend` of its operands, for errors."""
+    """Inline PTX, in whose `template` `$0`, `$1`... name the results and then the operands.
+
+    No pass reads the template: the attributes say what it does. Without `effects` it is pure, and
+    may be moved. `writes` has the positions of the pointers that it stores through, and `traits`
+    its other facts. The last `tied` operands share their registers with the last results. `version`
+    is the PTX version that it needs. A user's PTX has a `legend` of its operands, for errors.
+    """
+    for trait in op.attributes.get("traits", ()):
+        require(trait in get_args(Trait), f"there is no trait {trait!r}")
+    require("drain" in op.attributes or not has_trait(op, "async_mma"), "needs `drain`")
+    require("pending" in op.attributes or not has_trait(op, "mma_wait"), "needs `pending`")
     tied = op.attributes.get("tied", 0)
     require(tied <= min(len(op.operands), len(op.results)), "ties more values than it has")
     pairs = zip(op.operands[::-1][:tied], op.results[::-1], strict=False)
@@ -42,13 +55,13 @@ def _shared_pointer(op: Op) -> None:
     signature(op, [I64], [SHARED])
 
 
-@define("target.wait")
+@define("target.wait", traits=("yields",))
 def _wait(op: Op) -> None:
     """Lets other threads run until the word at the pointer differs from the second operand."""
     signature(op, [leading_pointer(op), U32], [])
 
 
-@define("target.rendezvous")
+@define("target.rendezvous", traits=("yields",))
 def _rendezvous(op: Op) -> None:
     """Takes a lane mask, a value and a lane, and waits for the warp's live lanes in the mask.
     Gives that lane's value, and the mask of the lanes whose value is not zero."""
@@ -98,6 +111,7 @@ def _touch(op: Op) -> None:
     "target.extern",
     attributes=("symbol", "libraries", "writes"),
     writes=lambda op: [op.operands[position] for position in op.attributes["writes"]],
+    traits=("memory",),
 )
 def _extern(op: Op) -> None:
     """Calls a device function, which is in one of the libraries that have those digests."""

@@ -14,15 +14,19 @@ from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.kinds import Kind, is_python_constant, kind_of, number_kind
 from oxide.codegen.frontend.permissions import require_writable, whole_array
 from oxide.codegen.frontend.primitives import foreign
-from oxide.codegen.frontend.primitives.foreign import without_model
 from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.values import Array, Scalar
 from oxide.codegen.target import address_bits
+from oxide.ir.dialects.definition import Trait
+
+WGMMA_DRAIN = "wgmma.wait_group.sync.aligned 0;"
+"""Waits for all of the warpgroup's wgmmas."""
 
 
 @primitive
 def asm(
     cx: Context,
+    /,
     template: str,
     *operands: Any,
     returns: Any = (),
@@ -30,21 +34,26 @@ def asm(
     writes: tuple[int, ...] = (),
     effects: bool = True,
     version: str | None = None,
+    **facts: Any,
 ) -> Any:
-    """PTX, in which `$0`, `$1`... are the results and then the operands; arrays are addresses.
+    """PTX, in which `$0`, `$1`... are the results and then the operands; an array is its address.
 
-    The results have the dtypes in `returns`, and then are new values of the numbers in `updates`.
-    `writes` are the positions of the arrays that it writes to. `version`, such as "8.4", is the
-    PTX version that it needs, if that is newer than the chip's first.
+    The results have the dtypes in `returns`, followed by new values of the numbers in `updates`.
+    `writes` has the positions of the arrays that it stores to. `version`, such as "8.4", is the PTX
+    version that it needs, if that is newer than the chip's first. `facts` are the `traits` that the
+    back end must know of, and the attributes that go with them: see `Trait` in the IR's dialects.
     """
     if not cx.target.is_gpu:
-        raise without_model(cx, "raw PTX", "give it a model, under `if not ox.target.is_gpu`")
+        advice = "give it a model, under `if not ox.target.is_gpu`"
+        raise foreign.without_model(cx, "raw PTX", advice)
     types = [
         scalars.scalar_type(cx, dtype)
         for dtype in (returns if type(returns) is tuple else [returns])
     ]
     tied = sequences.collect(cx, updates)
-    op = _emit_asm(cx, template, operands, types, tied, writes, effects=effects, version=version)
+    op = _emit_asm(
+        cx, template, operands, types, tied, writes, effects=effects, version=version, **facts
+    )
     return tuple(map(Scalar, op.results)) if type(returns) is tuple else Scalar(op.result)
 
 
@@ -58,19 +67,30 @@ def _emit_asm(
     *,
     effects: bool,
     version: str | None,
+    traits: tuple[Trait, ...] = (),
+    **facts: object,
 ) -> ir.Op:
     for at in writes:
         if isinstance(operands[at], Array):
             require_writable(cx, operands[at])
     values = [_asm_operand(cx, operand) for operand in (*operands, *updates)]
     types = [*returns, *(value.type for value in values[len(operands) :])]
-    # LLVM would end the process.
+    # LLVM aborts the process on an operand that does not exist.
     for number in re.findall(r"\$([0-9]*)", template):
         if not number or int(number) >= len(types) + len(operands):
             raise cx.error(f"in this PTX, `${number}` is no result or operand")
-    more = {} if version is None else {"version": _ptx_version(cx, version)}
-    facts = {"template": template, "effects": effects, "writes": writes, "tied": len(updates)}
-    return cx.emit("target.asm", values, types, **facts, **more)
+    # Two traits follow from the signature: an impure result may come from another thread, and
+    # registers that are updated in place are taken for an MMA's accumulator.
+    if effects and types:
+        traits += ("communicates",)
+    if updates:
+        traits += ("needs_peers",)
+    if traits:
+        facts["traits"] = traits
+    if version is not None:
+        facts["version"] = _ptx_version(cx, version)
+    required = {"template": template, "effects": effects, "writes": writes, "tied": len(updates)}
+    return cx.emit("target.asm", values, types, **required, **facts)
 
 
 def _ptx_version(cx: Context, version: Any) -> tuple[int, ...]:
@@ -140,8 +160,9 @@ def inline_ptx(
             tuple(map(kept.index, written)),
             effects=not pure,
             version=version,
+            legend=", ".join(f"${n} is {_legend(v)}" for n, v in enumerate(values)),
+            **facts_from_text(code),
         )
-        op.attributes["legend"] = ", ".join(f"${n} is {_legend(v)}" for n, v in enumerate(values))
         results = tuple(map(Scalar, op.results))
     elif model is None:
         raise foreign.without_model(
@@ -251,7 +272,20 @@ _IMPURE = re.compile(r"\[|\.sync\b|\bactivemask\b|%(?:clock|globaltimer|smid|war
 _STORE = re.compile(
     r"(?<![\w.])(?:st|stmatrix|atom|red|cp)\.(?![\w.]*prefetch)[^;\[]*\[\s*(?:\$([0-9]+))?"
 )
+# A user's wait is no "mma_wait": it may be predicated, and so cannot be relied on.
+_TRAITS: dict[Trait, str] = {
+    "async_mma": r"wgmma\.mma",
+    "mma_commit": r"wgmma\.commit_group",
+    "bulk_copy": r"cp\.(?:reduce\.)?async\.bulk",
+    "cluster": r"barrier\.cluster",
+}
 _REGISTERS = {1: "%p", 8: "%rs", 16: "%rs", 32: "%r", 64: "%rd"}
+
+
+def facts_from_text(code: str) -> dict[str, Any]:
+    """The `facts` of a user's PTX, which has no other way to declare them."""
+    traits = tuple(trait for trait, pattern in _TRAITS.items() if re.search(pattern, code))
+    return {"traits": traits, **({"drain": WGMMA_DRAIN} if "async_mma" in traits else {})}
 
 
 def _checked_template(cx: Context, template: str, count: int) -> str:
