@@ -230,3 +230,23 @@ def test_rows_are_folded_joined_and_updated():
     np.testing.assert_array_equal(out, x - x.max(1, keepdims=True))
     with pytest.raises(ox.CompileError, match="has 4 rows, not 2"):
         too_few.compile()
+
+
+def test_a_warps_lanes_may_not_be_at_different_products():
+    @ox.kernel(block=32)
+    def split(x: ox.Array, lanes: int, out: ox.Mut):
+        a, b = ox.Fragment.left(x, (0, 0), (16, 16)), ox.Fragment.right(x, (0, 0), (16, 8))
+        first, second = ox.WarpAccumulator((16, 8)), ox.WarpAccumulator((16, 8))
+        if ox.warp.rank < lanes:
+            first.multiply(a, b)
+        else:
+            second.multiply(a, b)
+        first.add(second)
+        for row, col, value in first:
+            out[row, col] = value
+
+    x, out = np.ones((16, 16), ox.f16), np.zeros((16, 8), np.float32)
+    with pytest.raises(rt.DeadlockError, match="at the same call"):
+        split[1, 32](x, 16, out)
+    split[1, 32](x, 32, out)
+    assert (out == 16).all()

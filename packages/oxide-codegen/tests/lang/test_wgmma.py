@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import oxide.lang as ox
+import oxide.runtime as rt
 
 from .matrices import SUMS, cells, filled, operands
 
@@ -293,3 +294,52 @@ def test_misuse_is_refused(misuse, message):
 
     with pytest.raises(ox.CompileError, match=message):
         run.compile(target="sm_90a")
+
+
+@ox.kernel(block=128, min_blocks=1)
+def diverge(x: ox.Array, threads: int, out: ox.Mut, call: ox.Const[str]):
+    tile, total = filled(x, (64, 64), "C"), ox.Accumulator(64)
+    takes_part = ox.block.rank < threads
+    if call != "set_registers" or takes_part:
+        ox.warpgroup.set_registers(128)
+    if call == "Fragment.left" and takes_part:
+        ox.Fragment.left(tile, (0, 0), (64, 16), ox.warpgroup)
+    if call == "two calls" and not takes_part:
+        total.multiply(tile.T, tile)
+    elif call not in ("multiply", "two calls") or takes_part:
+        total.multiply(tile, tile)
+    if call != "wait" or takes_part:
+        total.wait()
+    for row, col, value in total:
+        out[row, col] = value
+
+
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize(
+    "call", ["multiply", "wait", "set_registers", "Fragment.left", "two calls"]
+)
+def test_a_call_that_some_threads_miss_raises(call):
+    x, out = operands(64, 64, 1, ox.f16)[0], np.zeros((64, 64), np.float32)
+    diverge[1, 128](x, 128, out, call)
+    assert_array_equal(out, x.astype(int) @ x.astype(int))
+    assert "match.all.sync" in diverge.compile(x, 128, out, call, target="sm_90a").ptx
+    # A GPU may hang instead. Each warp loads its own part of a fragment, so one may be missing.
+    for threads in (112,) if call == "Fragment.left" else (112, 96):
+        with pytest.raises(rt.DeadlockError):
+            diverge.configure(1, device="cpu")(x, threads, out, call)
+
+
+@pytest.mark.needs("wgmma")
+def test_a_branch_on_the_warpgroups_index_needs_no_participation_check():
+    @ox.kernel(block=256, min_blocks=1)
+    def second_only(x: ox.Array, steps: int, out: ox.Mut):
+        tile, total = filled(x, (64, 64), "C"), ox.Accumulator(64)
+        if ox.warpgroup.index_in_block() == 1:
+            ox.warpgroup.set_registers(128)
+            for _ in range(steps):
+                total.multiply(ox.Fragment.left(tile, (0, 0), (64, 64), ox.warpgroup), tile)
+                total.wait()
+            out[ox.warpgroup.rank] = total.fold_rows(max)[0]
+
+    arguments = ox.spec(ox.f16, 2), 3, ox.spec(ox.f32)
+    assert not re.search("match|vote", second_only.compile(*arguments, target="sm_90a").ptx)

@@ -8,13 +8,23 @@ from typing import Any, TypeVar
 from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import asm, constant, is_convergent, model_state, wait_while
+from oxide.codegen.frontend.primitives import (
+    asm,
+    call_site_id,
+    constant,
+    expect,
+    is_convergent,
+    model_state,
+    rendezvous,
+    wait_while,
+)
 from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups import ranks
 from oxide.lang.groups.lane_group import LaneGroup, is_builtin_op, map_registers, with_unified_types
 from oxide.lang.groups.ranks import MAX_WARPS, WARP_SIZE
 from oxide.lang.hardware import target
 from oxide.lang.maths import popcount
+from oxide.runtime.errors import DeadlockError, RaceError
 
 T = TypeVar("T")
 
@@ -229,3 +239,33 @@ class _ConvergedTile(Lanes):
 
 warp = Lanes(WARP_SIZE)
 """This thread's warp."""
+
+
+def check_full_warp() -> bool:
+    """The participation check of an `.aligned` instruction, which all 32 lanes must run together.
+
+    Raises `DeadlockError` if they do not. A thread that runs on after that fault must skip the
+    instruction, whose behaviour would be undefined. Provably convergent code pays nothing.
+    """
+    if is_convergent(lanes=WARP_SIZE) and ranks.block_size() % WARP_SIZE == 0:
+        return True
+    # Comparing call sites finds the lanes that are at the check of another instruction.
+    site = u32(call_site_id())
+    if target.is_gpu:
+        lanes = asm("match.all.sync.b32 $0, $1, -1;", site, returns=u32)
+    elif hooks.is_checking():
+        lanes = warp._vote(True)
+    else:
+        lanes = rendezvous(_EVERY_LANE, rendezvous(_EVERY_LANE, site, 0)[0] == site, 0)[1]
+    is_full = bool(lanes == _EVERY_LANE)
+    problem = f"this needs all 32 lanes of a warp at the same call, and had {lanes:#010x}"
+    expect(is_full, DeadlockError, problem)
+    if hooks.is_checking():
+        here = site ^ low_word(hooks.current_pass())
+        expect(
+            warp.shuffle(here, 0) == here,
+            RaceError,
+            "divergent use of the tensor cores: a warp's lanes are at different calls, or in"
+            " different passes of a loop",
+        )
+    return is_full

@@ -16,6 +16,7 @@ from oxide.codegen.frontend.primitives import (
 from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups import ranks
 from oxide.lang.groups.barriers import arrive_and_wait
+from oxide.lang.groups.warp import check_full_warp
 from oxide.lang.hardware import target
 from oxide.runtime.abi import MAX_THREADS
 
@@ -78,11 +79,21 @@ class Warpgroup:
         self._require_all_threads()
         if not constant(count) or count not in _REGISTER_COUNTS:
             raise CompileError("a register count must be a constant multiple of 8 from 24 to 256")
-        if target.is_gpu:
+        if self._check_participation() and target.is_gpu:
             at_entry = _REGISTERS_PER_BLOCK // ranks.block_size() // 8 * 8
             asm(f"setmaxnreg.{'inc' if count > at_entry else 'dec'}.sync.aligned.u32 {count};")
 
-    def _model_barrier(self, name: str) -> None:
+    def _check_participation(self) -> bool:
+        """As `check_full_warp`, for an instruction that all four warps must run.
+
+        Only the CPU device finds a whole warp missing, since on a GPU that would take a barrier.
+        """
+        is_full = check_full_warp()
+        if not target.is_gpu and not is_convergent(lanes=_SIZE):
+            self._model_barrier(None)
+        return is_full
+
+    def _model_barrier(self, name: str | None) -> None:
         """For a model: wait for all 128 threads, which orders none of their accesses."""
         arrive_and_wait(model_state(name, (_MAX_PER_BLOCK, 2), u32)[self.index_in_block()], _SIZE)
 

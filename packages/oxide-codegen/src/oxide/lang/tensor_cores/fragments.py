@@ -16,14 +16,13 @@ from oxide.codegen.frontend.primitives import (
     unchecked,
 )
 from oxide.lang.dtypes import Integer, bf16, f8e4m3, f8e5m2, f16, f32, f64, i8, i32, u8, u32
-from oxide.lang.groups.warp import warp
+from oxide.lang.groups.warp import check_full_warp, warp
 from oxide.lang.groups.warpgroup import Warpgroup, warpgroup
 from oxide.lang.tensor_cores.layouts import (
     LANES_PER_LINE,
     SUBTILE_LINES,
     FragmentLayout,
     MatrixCopy,
-    check_full_warp,
     checked_corner,
     register_range,
 )

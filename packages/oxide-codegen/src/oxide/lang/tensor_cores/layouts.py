@@ -6,26 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from oxide.codegen.checker import hooks
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import (
     as_position,
     asm,
-    call_site_id,
     expect,
-    is_convergent,
     require,
     unchecked,
 )
-from oxide.lang.dtypes import Integer, low_word, u16, u32
-from oxide.lang.groups.ranks import WARP_SIZE, WHOLE_WARP, block_size
-from oxide.lang.groups.warp import warp
+from oxide.lang.dtypes import Integer, u16, u32
+from oxide.lang.groups.warp import check_full_warp, warp
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import operand_list
 from oxide.lang.tiles import Tile, oriented
-from oxide.runtime.errors import DeadlockError, RaceError
 
 SUBTILE_LINES = 8
 LANES_PER_LINE = 4
@@ -82,33 +77,6 @@ class FragmentLayout:
 def register_range(count: int) -> Iterable[int]:
     """Registers have no addresses. The CPU has no such limit, and compiles a loop faster."""
     return unroll(range(count)) if target.is_gpu else range(count)
-
-
-def check_full_warp() -> bool:
-    """Raises `DeadlockError` if not. A thread that goes on must then skip the warp's instruction,
-    which is undefined with a lane missing."""
-    if is_convergent(lanes=WARP_SIZE) and block_size() % WARP_SIZE == 0:
-        return True
-    lanes = warp.ballot(True)
-    expect(
-        lanes == WHOLE_WARP,
-        DeadlockError,
-        f"the tensor cores need all 32 lanes of a warp, and had only {lanes:#010x}",
-    )
-    expect_one_instruction()
-    return lanes == WHOLE_WARP
-
-
-def expect_one_instruction() -> None:
-    """For the checker: the tensor cores need a warp's lanes at one place, in one pass of a loop."""
-    if hooks.is_checking():
-        here = low_word(call_site_id() ^ hooks.current_pass())
-        expect(
-            warp.shuffle(here, 0) == here,
-            RaceError,
-            "divergent use of the tensor cores: a warp's lanes are at different calls, or in"
-            " different passes of a loop",
-        )
 
 
 def checked_corner(
@@ -176,7 +144,7 @@ class MatrixCopy:
 
     def _check_warp(self) -> bool:
         require("every_thread")
-        return self.layout.warps > 1 or check_full_warp()
+        return check_full_warp()
 
     @property
     def _group_shape(self) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, constant, require
 from oxide.lang.dtypes import bf16, f16, f32, f64
+from oxide.lang.groups.warp import check_full_warp
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import operand_list
 from oxide.lang.tensor_cores.accumulators import AccumulatorBase
@@ -18,7 +19,7 @@ from oxide.lang.tensor_cores.fragments import (
     check_dtypes,
     is_operand,
 )
-from oxide.lang.tensor_cores.layouts import SUBTILE_LINES, check_full_warp
+from oxide.lang.tensor_cores.layouts import SUBTILE_LINES
 
 _M = 2 * SUBTILE_LINES
 

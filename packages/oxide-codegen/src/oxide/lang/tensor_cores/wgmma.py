@@ -21,7 +21,6 @@ from oxide.lang.tensor_cores.fragments import (
     is_operand,
     widened,
 )
-from oxide.lang.tensor_cores.layouts import expect_one_instruction
 from oxide.lang.tiles import PATTERN_LINES, Tile, oriented
 from oxide.runtime.abi.architectures import CHUNK_BYTES, swizzled
 
@@ -106,7 +105,8 @@ class Accumulator(AccumulatorBase):
         that the product is finished. Raises `CompileError` if the operands do not suit.
         """
         self._check(a, b, tf32)
-        expect_one_instruction()
+        if not warpgroup._check_participation():
+            return
         if target.is_gpu:
             self._issue(a, b, bool(accumulate))
         else:
@@ -124,6 +124,8 @@ class Accumulator(AccumulatorBase):
         The values may be used if none of those is this accumulator's.
         """
         pending = pending_count(pending)
+        if not warpgroup._check_participation():
+            return
         if target.is_gpu:
             # Tying the registers keeps the compiler from reading them any earlier.
             text = f"wgmma.wait_group.sync.aligned {pending};"
