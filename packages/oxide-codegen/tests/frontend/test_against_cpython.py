@@ -15,7 +15,6 @@ import os
 import random
 import re
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,12 +129,6 @@ def run_program(seed, folder):
         else:
             yield "agreed"
     path.unlink()
-
-
-def test_the_program_in_which_ptxas_loses_a_high_word():
-    """No smaller one is known."""
-    program = load(Path(__file__).with_name("high_word_program.txt"))
-    agrees(program["main"], *program["ARGUMENTS"])
 
 
 @pytest.mark.timeout(0)

@@ -83,7 +83,7 @@ def _write(lowering: MemoryLowering, op: ir.Op, value: Operand, place: Operand, 
         vector = out.convert("bitcast", value, f"<{count} x {register}>")
         words = [out.value(register, f"extractelement {vector}, i32 {at}") for at in range(count)]
     suffix, tail, policy = _ending(lowering, op, size, count + 1)
-    # The braces keep `assembler_faults` from masking the policy, and a byte is masked here instead.
+    # The braces keep `narrowing_store` from masking the policy, and a byte is masked here instead.
     mask, sources = ("", _list(1, count)) if size > 1 else (_LOW_BYTE, "low")
     text = f"{{ {mask}st.global{qualifier}{suffix} [$0], {sources}{tail}; }}"
     constraints = "l" + f",{letter}" * count + ",l" * len(policy)

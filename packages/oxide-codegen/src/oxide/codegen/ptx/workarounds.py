@@ -96,11 +96,11 @@ _COPY_OR_STEP = re.compile(r"\b(?:add|sub|mov|cvt)(?:\.[bsu]\d+)+\s+(%\w+), (%\w
 _COMPARISON = re.compile(r"\bsetp\.[lg][te]\.[su]\d+\s+%\w+, (\S+), (\S+);")
 
 
-@_workaround("13.0")
+@_workaround("12.8", "13.0", "13.3", "13.5")
 def countdown_loop(ptx: str) -> str:
     """When ptxas unrolls a loop that counts down, it takes the loop's bound for a lower bound. That
-    is wrong for `while 0 <= i < 100`, which LLVM tests as one unsigned comparison with 100. So an
-    innermost loop that compares a decremented value is marked `nounroll`."""
+    is wrong if it ends by wrapping, as `while 0 <= i < 100` does once LLVM has made it one unsigned
+    comparison. So an innermost loop that compares a decremented value is marked `nounroll`."""
     headers: dict[str, int] = {}
     bodies: dict[str, str] = defaultdict(str)
     for block in _BLOCK.finditer(ptx):
@@ -128,7 +128,7 @@ _OPAQUE_BRANCH = (
 )
 
 
-@_workaround("13.0", "13.5")
+@_workaround("12.8", "13.0", "13.3", "13.5")
 def early_accumulator_read(ptx: str) -> str:
     """When ptxas fuses two conversions of a wgmma's accumulators into one instruction, it may
     schedule that before the wait. So each wait is followed by a branch that is never taken: ptxas
@@ -156,10 +156,11 @@ _REGISTER = re.compile(r"%(rs|rd|r)_?\d+")
 _WIDTHS = {"rs": 16, "r": 32, "rd": 64}
 
 
-@_workaround("13.0")
+@_workaround("12.8", "13.0")
 def narrowing_store(ptx: str) -> str:
     """A store from a wider register should write its low bits. If a float instruction wrote that
-    register, ptxas converts the float to an integer instead. A mask hides the value's origin."""
+    register, ptxas converts the float to an integer instead. A mask hides the value's origin.
+    13.3 and 13.5 compile the reproducer correctly."""
     return _STORE.sub(_masked, ptx)
 
 
@@ -184,7 +185,7 @@ def _masked(store: re.Match[str]) -> str:
 _SELECT = re.compile(r"^\tselp\.[bsuf]64\s+(%\w+), (%\w+), (%\w+), (%\w+);", re.M)
 
 
-@_workaround("13.0", "13.5")
+@_workaround("12.8", "13.0", "13.3", "13.5")
 def select_64_bit(ptx: str) -> str:
     """A select between two 64-bit parameters, on a comparison of their low words, loses the high
     word. So each half is selected separately, as the GPU does in any case."""
@@ -203,7 +204,8 @@ def _select_by_halves(select: re.Match[str]) -> str:
 @_workaround("13.0")
 def remote_64_bit_atomic(kernel: ir.Kernel) -> set[ir.Op]:
     """ptxas turns a 64-bit atomic min, max, and, or or xor on another block's shared memory into a
-    plain load and store, which loses updates. These are emitted as compare-and-swap loops."""
+    plain load and store, which loses updates. These are emitted as compare-and-swap loops.
+    The SASS has that load and store in 12.8, 13.3 and 13.5 too."""
     return {
         op
         for op in kernel.body.walk()
@@ -217,7 +219,7 @@ def remote_64_bit_atomic(kernel: ir.Kernel) -> set[ir.Op]:
 _FINISHED = math.inf
 
 
-@_workaround("13.0")
+@_workaround("12.8", "13.0", "13.3", "13.5")
 def wgmma_operand_reuse(kernel: ir.Kernel) -> set[ir.Op]:
     """ptxas keeps a wgmma's A fragment in its registers until the wait, but not into a loop's next
     iteration, which loads the next fragment into the same ones. So an MMA that may still be running
