@@ -31,21 +31,21 @@ Scope = Literal["block", "cluster", "device", "system"]
 def add(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> Any:
-    """Add `value`. For f32 in an argument, subnormal operands and sums count as zeros."""
+    """Add `value`. An f32 add in global memory flushes subnormal operands and sums to zero."""
     return _atomic("add", array, index, value, order=order, scope=scope)
 
 
 def min(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> Any:
-    """Keep the lesser of it and `value`. A NaN in either is kept, and -0.0 is less than 0.0."""
+    """Store the minimum of the element and `value`. A NaN propagates, and -0.0 is less than 0.0."""
     return _atomic("min", array, index, value, order=order, scope=scope)
 
 
 def max(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> Any:
-    """Keep the greater of it and `value`. A NaN in either is kept, and -0.0 is less than 0.0."""
+    """Store the maximum of the element and `value`. A NaN propagates, and -0.0 is less than 0.0."""
     return _atomic("max", array, index, value, order=order, scope=scope)
 
 
@@ -73,7 +73,7 @@ def xor(
 def exchange(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> Any:
-    """Replace it with `value`."""
+    """Replace the element with `value`."""
     return _atomic("exchange", array, index, value, order=order, scope=scope)
 
 
@@ -92,17 +92,17 @@ def compare_exchange(
     order: Order = "relaxed",
     scope: Scope = "device",
 ) -> Any:
-    """Replace it with `new` if it has the same bits as `expected`."""
+    """Compare and swap: replace the element with `new` if it has the same bits as `expected`."""
     return _atomic("compare_exchange", array, index, expected, new, order=order, scope=scope)
 
 
 def load(array: Any, index: Any, order: Order = "relaxed", scope: Scope = "device") -> Any:
-    """Read it. Unlike a plain read, this sees other threads' writes when it is repeated."""
+    """Read the element. Unlike a plain read, a repeated `load` sees other threads' writes."""
     return _atomic("load", array, index, order=order, scope=scope)
 
 
 def store(
     array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
 ) -> None:
-    """Write it."""
+    """Write the element."""
     _atomic("store", array, index, value, order=order, scope=scope)

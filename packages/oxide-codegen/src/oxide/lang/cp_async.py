@@ -1,8 +1,9 @@
-"""Copies from global to shared memory that each thread starts for itself, and need no registers.
+"""`cp.async`: asynchronous copies from global to shared memory, which bypass the registers.
 
-They finish in groups: `commit`, then `wait`, then a barrier before another thread reads them. Or
-they count at an mbarrier, through `MBarrier.arrive_after_copies`. What is not whole, contiguous and
-aligned is copied at once, element by element. Every name raises `CompileError` before sm_80.
+Each thread issues its own. They complete in commit groups: `commit`, then `wait`, then a barrier
+before another thread reads the data. Or they arrive at an mbarrier, through
+`MBarrier.arrive_after_copies`. A copy that is partial, strided or misaligned falls back to
+synchronous element copies. Every name raises `CompileError` before sm_80.
 """
 
 from collections.abc import Sequence
@@ -29,10 +30,10 @@ _MIN_COPY_BYTES = 4
 
 
 def load_vector(destination: Any, at: Integer, source: Any, start: Integer, count: int) -> None:
-    """Start to copy the constant `count` elements of a 1-d argument from `start`, to a 1-d shared
-    array from `at`.
+    """Start to copy `source[start : start + count]` to `destination[at : at + count]`.
 
-    Those beyond the source's end read as zero. Raises `IndexError` if `start` is negative, or if
+    The source is a 1-d argument, the destination a 1-d shared array, and `count` a constant.
+    Elements beyond the source's end read as zero. Raises `IndexError` if `start` is negative, or if
     they do not all fit the destination.
     """
     if primitives.memory_space(destination) != "shared" or destination.ndim != 1:
@@ -104,11 +105,12 @@ def load(tile: Tile, matrix: Any, corner: Sequence[Integer], group: Any = block)
 
 
 def gather(tile: Tile, corner: Sequence[Integer], source: Any, number: Integer, count: int) -> None:
-    """Start to copy one run of a 1-d argument into a line of `tile`, from its `(row, col)` corner.
+    """Start to copy vector `number` of a 1-d argument into `tile`, at the `(row, col)` in `corner`.
 
-    The source is cut into runs of the constant `count` elements, which come to 4, 8 or 16 bytes.
-    Unless it has a whole run of this `number`, such as -1, zeros are copied. Raises `IndexError`
-    for a corner outside the tile, and `ValueError` unless it is a multiple of `count` along a line.
+    The source is cut into vectors of the constant `count` elements, which make 4, 8 or 16 bytes. If
+    it has no whole vector of that number, such as -1, zeros are copied. The vector lies along the
+    tile's contiguous axis. Raises `IndexError` for a corner outside the tile, and `ValueError`
+    unless the corner is a multiple of `count` along that axis.
     """
     _require_tile(tile)
     _require_source(source, 1, tile.dtype)
@@ -134,7 +136,7 @@ def gather(tile: Tile, corner: Sequence[Integer], source: Any, number: Integer, 
 
 
 def commit() -> None:
-    """Make a group of the copies that this thread has started since its last `commit`."""
+    """Close a commit group: the copies that this thread has started since its last `commit`."""
     target.require("async_copy")
     if target.is_gpu:
         asm("cp.async.commit_group;")
@@ -143,7 +145,7 @@ def commit() -> None:
 
 
 def wait(pending: int = 0) -> None:
-    """Wait until at most the constant `pending` of this thread's groups are unfinished."""
+    """Wait until at most the constant `pending` of this thread's commit groups are unfinished."""
     target.require("async_copy")
     pending = pending_count(pending)
     if target.is_gpu:
@@ -165,7 +167,7 @@ def _require_source(source: Any, ndim: int, dtype: Any) -> None:
 
 def _start(first: Any, source: Any, offset: int, size: int, available: int) -> None:
     """Write `size` bytes, of which at most `available` are read and the rest are zero."""
-    # Only copies of a whole chunk can go past L1. One that reads nothing needs no real address.
+    # Only 16-byte copies can bypass L1 (`.cg`). A copy that reads nothing needs no valid address.
     name = f"cp.async.{'cg' if size == CHUNK_BYTES else 'ca'}.shared.global"
     read = low_word(min(max(available, 0), size))
     asm(f"{name} [$0], [$1], {size}, $2;", first, unchecked(source, offset), read)

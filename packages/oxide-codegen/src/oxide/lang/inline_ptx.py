@@ -1,4 +1,4 @@
-"""Instructions that have no name under `ox`."""
+"""Inline PTX for instructions that have no name under `ox`, and helpers for the language's own."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -58,7 +58,8 @@ def operand_list(cx: Context, first: int, count: int) -> str:
 
 
 def pending_count(pending: int) -> int:
-    """The groups that a wait may leave unfinished, which its instruction takes as a literal."""
+    """The commit groups that a wait may leave unfinished, which the instruction takes as an
+    immediate."""
     if not constant(pending) or pending < 0:
         raise CompileError("`pending` must be a constant count")
     return int(operator.index(pending))

@@ -49,7 +49,8 @@ def mulhi(a: Any, b: Any) -> Any:
 
 
 def _kept_narrow(result: Any, *operands: Any) -> Any:
-    """ml_dtypes 0.6 makes an f32 of a narrow float and a Python one, and a kernel does not."""
+    """Undo ml_dtypes 0.6's promotion of a narrow float and a Python float to f32, as kernels do not
+    promote."""
     types = {type(number) for number in operands if isinstance(number, np.generic)}
     return types.pop()(result) if len(types) == 1 and types <= _NARROW else result
 

@@ -1,4 +1,5 @@
-"""Barriers in shared memory that count arrivals and the bytes of asynchronous copies."""
+"""mbarriers: barriers in shared memory that count arrivals, and the bytes of asynchronous
+copies."""
 
 import operator
 from dataclasses import dataclass, replace
@@ -24,8 +25,8 @@ from oxide.lang.groups.cluster import cluster
 from oxide.lang.hardware import target
 from oxide.lang.memory import fence_async, shared
 
-# The model keeps two words. One has the phase's parity in bit 0, and above it the arrivals that
-# each phase needs. The other has the arrivals still missing, and above them the bytes.
+# The CPU's model keeps two 32-bit words. The first has the phase's parity in bit 0, and above it
+# the expected arrivals. The second has the pending arrivals, and above them the pending bytes.
 _ARRIVAL_BITS = 11
 _MAX_COUNT = (1 << 20) - 1
 """The hardware's limit on a phase's arrivals, and on its bytes."""
@@ -33,17 +34,20 @@ _MAX_COUNT = (1 << 20) - 1
 
 @dataclass(frozen=True)
 class MBarrier:
-    """One barrier. A phase ends once its arrivals, and the bytes they announced, have all come."""
+    """One mbarrier. A phase completes when all its arrivals have come, and all its expected bytes
+    (the transaction count)."""
 
     _memory: Any
     _scope: str = "block"
-    """The threads among which it orders writes: those of the block, or of the cluster."""
+    """The scope of its release and acquire: "block" or "cluster"."""
 
     def arrive(self, expect_bytes: Integer | None = None, *, block: Integer | None = None) -> None:
-        """Count one arrival, and have the phase also wait for copies of `expect_bytes` in all.
+        """Arrive, and add `expect_bytes` to the bytes that the phase waits for
+        (`arrive.expect_tx`).
 
-        With `block`, arrive at this barrier in that block of the cluster, which may not have ended.
-        Raises `IndexError` if there is none, and `ValueError` for bytes outside 0 to 2**20 - 1.
+        With `block`, arrive at this barrier in the cluster's block of that rank, which must not
+        have exited. Raises `IndexError` if there is none, and `ValueError` for bytes outside 0 to
+        2**20 - 1.
         """
         fence_shared_reads()
         self._arrive(expect_bytes, block)
@@ -71,7 +75,7 @@ class MBarrier:
             )
 
     def arrive_everywhere(self) -> None:
-        """Count one arrival here in each block of the cluster. None of them may have ended."""
+        """Arrive at this barrier in every block of the cluster. None of them may have exited."""
         fence_shared_reads()
         self._arrive_everywhere()
 
@@ -80,7 +84,7 @@ class MBarrier:
             self._arrive(block=rank)
 
     def arrive_after_copies(self) -> None:
-        """Count one arrival, and have the phase wait for this thread's `ox.cp_async` copies."""
+        """Arrive, and make the phase also wait for this thread's `ox.cp_async` copies."""
         if target.is_gpu:
             asm("cp.async.mbarrier.arrive.shared.b64 [$0];", self._memory)
         else:
@@ -88,16 +92,16 @@ class MBarrier:
         self.arrive()
 
     def wait(self, parity: Integer) -> None:
-        """Wait for the end of the current phase if its number is odd or even as `parity` is.
+        """Wait until the phase whose number has this `parity` (its low bit) is complete.
 
-        Phases count from 0, so on a new barrier `wait(1)` returns at once.
+        Phases count from 0, so on a new barrier `wait(0)` blocks, and `wait(1)` returns at once.
         """
         if not target.is_gpu:
             phase, _ = self._words()
             wait_while(phase, phase[()] & ~1 | i32(i64(parity & 1)))
             hooks.waited_at(self._memory)
             return
-        # The back end writes the loop, since it must look out for faults.
+        # The back end emits the spin loop, since it needs the watchdog.
         mbarrier_wait(self._memory, low_word(parity & 1), self._scope)
 
     def test(self, parity: Integer) -> bool:
@@ -128,7 +132,8 @@ class MBarrier:
             phase[()], missing[()] = arrivals << 1, arrivals
 
     def _cancel_copy(self, nbytes: int) -> None:
-        """After a fault, in place of a copy: those who wait for it must not wait for ever."""
+        """Complete the bytes of a copy that a fault has prevented, so that its waiters do not
+        hang."""
         if target.is_gpu:
             asm("mbarrier.complete_tx.shared.b64 [$0], $1;", self._memory, low_word(nbytes))
 
@@ -137,7 +142,7 @@ class MBarrier:
         return unchecked(memory, 0, i32), unchecked(memory, 4, i32)
 
     def _begin_copy(self) -> None:
-        """For a model: the accesses until `_end_copy` are over only when this phase is."""
+        """For the checker: the accesses until `_end_copy` complete only when this phase does."""
         hooks.act_until_phase(self._memory)
 
     def _end_copy(self, nbytes: int) -> None:
@@ -154,7 +159,8 @@ class MBarrier:
 
 
 def fence_shared_reads() -> None:
-    """An arrival can overtake loads from shared memory, and so let TMA overwrite what they read."""
+    """Fence before an arrival, which could otherwise overtake earlier loads from shared memory, and
+    so let TMA overwrite their data."""
     if target.is_gpu and target.has("tma"):
         fence_async()
 
@@ -165,7 +171,8 @@ def require_one(barrier: Any) -> None:
 
 
 def has_block(block: Integer) -> bool:
-    """A thread goes on after naming a block that is not there, and must not signal another."""
+    """Whether the rank exists. A thread keeps running after that fault, and must not signal another
+    block."""
     return -cluster.blocks <= int(block) < cluster.blocks
 
 
@@ -179,9 +186,9 @@ def _byte_count(nbytes: Integer) -> u32:
 
 
 class MBarriers:
-    """`count` barriers in shared memory, each of whose phases needs `arrivals`. Index it for one.
+    """An array of `count` mbarriers, each of whose phases needs `arrivals` arrivals.
 
-    The whole cluster must make them together. Raises `CompileError` before sm_80.
+    Every thread of the cluster must construct it together. Raises `CompileError` before sm_80.
     """
 
     def __init__(self, count: int, arrivals: int = 1) -> None:
@@ -211,14 +218,14 @@ class MBarriers:
     def __getitem__(self, number: Integer) -> MBarrier:
         memory = self._memory[operator.index(number), ...]
         if target.is_gpu and not -len(self) <= int(number) < len(self):
-            # The thread goes on after that fault. One arrival too many at a barrier that is in
-            # use could end the CUDA context.
+            # The thread keeps running after that `IndexError`, so it gets a spare. One arrival too
+            # many at a barrier that is in use could kill the CUDA context.
             memory = self._spare[0, ...]
         return MBarrier(memory, self._scope)
 
 
 def publish_barriers() -> None:
-    """Wait until every thread of the cluster may use the barriers that have been made."""
+    """Synchronise, so that every thread of the cluster sees the barriers initialised."""
     if cluster.blocks > 1:
         cluster.sync()
     else:

@@ -1,4 +1,4 @@
-"""Hints to the GPU's caches. They change no result, and the CPU device has no use for them."""
+"""Shared memory, fences, vector loads and stores, cache hints and prefetches."""
 
 import math
 import operator
@@ -62,10 +62,10 @@ def fence(order: Order = "seq_cst", scope: Scope = "device") -> None:
 
 
 def fence_async() -> None:
-    """Make this thread's writes to shared memory visible to TMA and the tensor cores.
+    """The async-proxy fence: make this thread's writes to shared memory visible to TMA and wgmma.
 
-    Each thread that wrote calls it, before the barrier that precedes their use of the data.
-    Raises `CompileError` on a chip without the feature "tma".
+    Each thread that wrote calls it, before the barrier that precedes their use of the data. Raises
+    `CompileError` on a chip without the feature "tma".
     """
     target.require("tma")
     if target.is_gpu:
@@ -75,8 +75,8 @@ def fence_async() -> None:
 
 
 def locate_vector(array: Any, start: int, count: int) -> tuple[Any, int, bool]:
-    """Where `array[start : start + count]` begins, the alignment that wide accesses to it need,
-    and whether it is whole and has that."""
+    """The start of `array[start : start + count]`, the alignment that a vector access to it needs,
+    and whether it is in bounds, contiguous and so aligned."""
     is_homogeneous = primitives.is_homogeneous(array)
     if array.ndim != 1 or not primitives.constant(count) or count < 1:
         raise CompileError("a vector is a constant, positive number of elements of a 1-d array")
@@ -158,7 +158,7 @@ _HINTS = {
 }
 _HINT_LIST = ", ".join(_HINTS)
 _LINE_BYTES = 128
-# A warp issues its lanes' bulk prefetches one at a time, so short runs go line by line.
+# A warp issues its lanes' bulk prefetches one at a time, so a short range goes by cache lines.
 _MIN_BULK_BYTES, _MAX_BULK_BYTES = 1024, 16 * 1024
 
 
@@ -182,11 +182,11 @@ def prefetch(
     count: Integer = 1,
     level: Literal["L1", "L2"] = "L2",
 ) -> None:
-    """Start to fetch `count` elements into a cache, from `array[index]` along the last axis.
+    """Prefetch `count` elements into a cache, from `array[index]` along the last axis.
 
-    Those that do not exist are skipped, and a negative index does not count from the end. This is
-    no access, so it cannot race. Raises `CompileError` unless `array` is in global memory and
-    `index` has an integer for each axis.
+    Elements that do not exist are skipped, and a negative index does not count from the end. A
+    prefetch is not an access, so it cannot race. Raises `CompileError` unless `array` is in global
+    memory and `index` has an integer for each axis.
     """
     array = hints.read_only(array)
     indices = tuple(map(operator.index, index if isinstance(index, tuple) else (index,)))

@@ -1,4 +1,8 @@
-"""Two f16 or two bf16 in one register, on which one instruction works at once."""
+"""Packed `f16x2` and `bf16x2`: two numbers in one 32-bit register, the first in its low half.
+
+Each operation is one instruction where the chip has it. Elsewhere, and on the host, it is done
+element by element, to the same bits.
+"""
 
 import operator
 from collections.abc import Iterable, Iterator
@@ -16,7 +20,7 @@ from oxide.lang.dtypes import Integer, bf16, f16, f32, u16, u32
 from oxide.lang.hardware import target
 
 _SIGNS = u32(0x8000_8000)
-# A GPU has one NaN for all results.
+# The canonical NaN, which every packed instruction gives for any NaN result.
 _NAN = u16(0x7FFF)
 _HIGH_HALF = u32(0xFFFF_0000)
 _BF16_ONES = u32(0x3F80_3F80)
@@ -59,7 +63,7 @@ def _widened(cls: Any, word: u32) -> tuple[f32, f32]:
 
 
 def _packed(cls: Any, low: Any, high: Any) -> Any:
-    """Two real numbers, each rounded unless it is a `cls` already."""
+    """Pack two numbers, rounding each unless it is already a `cls`."""
     if type(low) is f32 and type(high) is f32 and _is_native("bf16", low, high):
         return _instruction("cvt.rn", cls, high, low, tail=".f32")
     codes = [n.view(u16) if type(n) is cls else _result(cls(n)) for n in (low, high)]
@@ -89,7 +93,7 @@ def _arithmetic(name: str, cls: Any, a: u32, b: u32) -> Any:
             return _fma(cls, a, b, _SIGNS)
         return _fma(cls, b, _BF16_ONES if name == "add" else _BF16_ONES | _SIGNS, a)
     if _is_native(None if cls is f16 else "cluster", a, b):
-        # Naming the rounding keeps the assembler from fusing a product with a sum.
+        # An explicit rounding mode keeps ptxas from fusing a multiply and an add.
         return _instruction(f"{name}.rn", cls, a, b)
     return _by_halves(getattr(operator, name), cls, a, b)
 

@@ -1,4 +1,4 @@
-"""A ring of stages that some threads fill with asynchronous copies while others use them."""
+"""A multistage producer-consumer pipeline, with a full and an empty mbarrier for each stage."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,20 +12,21 @@ from oxide.lang.mbarrier import MBarrier, MBarriers, fence_shared_reads, publish
 
 
 class _Barriers(MBarriers):
-    """They hand on no writes between blocks but TMA's, which spares a fence at each arrival."""
+    """mbarriers of block scope even in a cluster, which saves a cluster fence at each arrival. That
+    is enough, since only TMA's writes cross between blocks."""
 
     def __init__(self, count: int, arrivals: int) -> None:
         self._make(count, arrivals, "block")
 
 
 class _PipelineState:
-    """A position in the ring, and the parity of the laps completed."""
+    """A stage index, and the phase bit, which flips each time the index wraps."""
 
     def __init__(self, stages: int) -> None:
         self.last, self.stage, self.phase = u32(stages - 1), u32(0), u32(0)
 
     def advance(self) -> tuple[int, int]:
-        """Move on, and give the position before."""
+        """Advance, and give the stage and phase from before."""
         # `min` changes nothing, but shows the compiler that indexing by the stage needs no check.
         stage, phase = min(self.stage, self.last), self.phase
         is_last = stage == self.last
@@ -34,15 +35,15 @@ class _PipelineState:
 
 
 class Pipeline:
-    """Hands `stages` buffers back and forth between producers and consumers, in order.
+    """A circular pipeline of `stages` buffers, which producers fill and consumers release in order.
 
-    It holds only the barriers: the buffers are the caller's, indexed by stage. Each stage is filled
-    by `producers` threads, and used by `consumers` threads, or by that many of a `group` such as
-    `ox.warp`. The whole cluster must make it together.
+    It holds only the mbarriers: the buffers are the caller's, indexed by stage. Each stage is
+    filled by `producers` threads, and used by `consumers` threads, or by that many of a `group`
+    such as `ox.warp`. Every thread of the cluster must construct it together.
 
-    With `multicast`, producers also copy into other blocks, so a stage is free only once it has
-    been used in the whole cluster. The kernel must then end with `ox.cluster.sync()`.
-    Raises `CompileError` before sm_80, and unless the numbers are positive constants.
+    With `multicast`, producers also copy into other blocks (CTAs), so a stage is free only once the
+    whole cluster has released it. The kernel must then end with `ox.cluster.sync()`. Raises
+    `CompileError` before sm_80, and unless the numbers are positive constants.
     """
 
     def __init__(
@@ -62,13 +63,13 @@ class Pipeline:
         publish_barriers()
         self._producer, self._consumer = _PipelineState(stages), _PipelineState(stages)
         self._kept = u32(stages)
-        """A stage that has been used and not handed back, or else one past the last."""
+        """The stage that has been consumed and not yet released, or `stages` if there is none."""
 
     @contextmanager
     def produce(self, nbytes: Integer | None = None) -> Iterator[tuple[int, MBarrier]]:
-        """Wait until the next stage is free, and give it with the barrier that TMA's loads name.
+        """Wait until the next stage is free, and give its index and the mbarrier for its TMA loads.
 
-        This thread's loads must come to exactly `nbytes`. With no `nbytes`, it fills the stage with
+        This thread's loads must total exactly `nbytes`. With no `nbytes`, it fills the stage with
         stores or `ox.cp_async` copies instead.
         """
         stage, phase = self._producer.advance()
@@ -82,11 +83,11 @@ class Pipeline:
 
     @contextmanager
     def consume(self, *, keep: bool = False, sync: bool = True) -> Iterator[int]:
-        """Wait until the next stage is full, give it, and hand it back afterwards.
+        """Wait until the next stage is full, give its index, and release it afterwards.
 
-        With the constant `keep`, it is handed back only at the end of the next `consume`, or by
-        `release`, so that a wgmma may go on reading it. A group waits for its members before that,
-        unless `sync` is false, which is right if only finished wgmmas have read the stage. Raises
+        With the constant `keep`, the stage is released only at the end of the next `consume`, or by
+        `release`, so that a wgmma may go on reading it. A group synchronises before it releases a
+        stage, unless `sync` is false, which is right if only completed wgmmas have read it. Raises
         `CompileError` for `keep` with only one stage.
         """
         if not constant((keep, sync)) or (keep and len(self._full) == 1):
@@ -100,7 +101,7 @@ class Pipeline:
             self.release(sync=False)
 
     def release(self, *, sync: bool = True) -> None:
-        """Hand back the stage that `consume` kept, if there is one."""
+        """Release the stage that `consume` kept, if there is one."""
         if sync:
             fence_shared_reads()
             if self._group is not None:

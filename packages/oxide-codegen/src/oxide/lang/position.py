@@ -1,4 +1,4 @@
-"""Where a thread is, and the indices that are its alone."""
+"""`threadIdx`, `blockIdx`, `blockDim` and `gridDim`, and the owned indices made from them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,21 +46,21 @@ def _owned(axis: int, axes: int) -> int:
 
 
 def index() -> int:
-    """This thread's position in a one-dimensional launch. It opens a `Disjoint`."""
+    """This thread's global index in a 1-d launch. It is owned, so it may index a `Disjoint`."""
     return _owned(0, 1)
 
 
 def index_2d() -> tuple[int, int]:
-    """This thread's `(row, col)`, where `col` runs along x. The pair opens a `Disjoint`."""
+    """This thread's `(row, col)`, where `col` runs along x. The pair may index a `Disjoint`."""
     return _owned(1, 2), _owned(0, 2)
 
 
 def index_3d() -> tuple[int, int, int]:
-    """This thread's position along z, y and x. The three open a `Disjoint`."""
+    """This thread's global indices along z, y and x. The three together may index a `Disjoint`."""
     return _owned(2, 3), _owned(1, 3), _owned(0, 3)
 
 
 def grid_stride(n: Integer) -> Iterator[int]:
-    """This thread's share of `range(n)` in a one-dimensional launch. Each opens a `Disjoint`."""
+    """A grid-stride loop over `range(n)` in a 1-d launch. Each index may index a `Disjoint`."""
     for i in range(index(), n, grid_dim.x * block_dim.x):
         yield own(i, "thread", 0, 1, 1)

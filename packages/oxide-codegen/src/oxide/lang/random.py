@@ -109,7 +109,14 @@ _SIGN, _ONE = u32(1 << 31), f32(1).view(u32)
 
 
 def normal_quantile(word: u32) -> f32:
-    """The quantile of `(word + 0.5) / 2**32`."""
+    """The normal quantile of `p = (word + 0.5) / 2**32`, to the same bits everywhere.
+
+    With `v = 2p - 1` and `w = -log2(1 - v * v)`, the quantile is `v` times a smooth function of
+    `w`. The polynomials are minimax fits, with the highest power first.
+
+    Each step is an `fma`, a conversion or a bit operation, so no library, option or assembler can
+    change the result. Changing a step or a coefficient changes every user's numbers.
+    """
     # As a signed number, a word is its distance from the nearer end, which the tails need exactly.
     # The scale makes this 2**-94 * (1 - |v|), so that the top two bits of its exponent are clear.
     distance = abs(fma(f32(i32(word)), 2.0**-125, 2.0**-126))

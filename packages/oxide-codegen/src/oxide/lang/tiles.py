@@ -19,10 +19,11 @@ _LINE_BYTES = (128, 64, 32, 16)
 
 @dataclass(frozen=True)
 class Swizzle:
-    """A layout in which a column is spread over all memory banks, as a row is.
+    """A shared-memory swizzle, which spreads a column over all banks as a row is.
 
-    A matrix is cut along its contiguous axis into panels of `line_bytes`: 128, 64, 32 or 16. Each
-    panel is stored line by line, with the 16-byte chunks of a line in an order that repeats every
+    A matrix is cut along its contiguous axis into panels that are `line_bytes` wide: 128, 64, 32,
+    or 16 for no swizzle. A line is one row of a panel, or one column in order "F". Each panel is
+    stored line by line, with the 16-byte chunks of a line permuted in a pattern that repeats every
     8 lines. Raises `CompileError` for any other width.
     """
 
@@ -34,17 +35,17 @@ class Swizzle:
             raise CompileError(f"a swizzle's lines have a constant {_LINE_BYTES} bytes")
 
     def __call__(self, offset: int) -> int:
-        """Where the byte goes that would be at `offset` from the start of a panel."""
+        """The swizzled offset of the byte that would be at `offset` from the start of a panel."""
         return swizzled(offset, self.line_bytes)
 
     @property
     def _pattern_bytes(self) -> int:
-        """The size of 8 lines, of which a panel's address must be a multiple."""
+        """The size of the swizzle atom (8 lines), to which a panel must be aligned."""
         return PATTERN_LINES * self.line_bytes
 
 
 def oriented(pair: tuple[Any, Any], order: Order) -> tuple[Any, Any]:
-    """A `(row, col)` as a line and a place along it, and the other way round."""
+    """Convert `(row, col)` to (line, position along the contiguous axis), or back."""
     first, second = pair
     return (first, second) if order == "C" else (second, first)
 
@@ -62,7 +63,7 @@ class Tile:
     order: Order
     """Whether rows ("C") or columns ("F") are contiguous."""
     swizzle: Swizzle
-    """Its layout in the banks."""
+    """Its swizzle."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -76,7 +77,7 @@ class Tile:
 
     @property
     def nbytes(self) -> int:
-        """The bytes that the elements take, which is what a copy into it announces."""
+        """The size in bytes, which is what an mbarrier must expect for a TMA load into it."""
         return self._lines * self._width * self._start.itemsize  # type: ignore[no-any-return]
 
     @property

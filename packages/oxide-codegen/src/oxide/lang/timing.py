@@ -19,12 +19,13 @@ def nanosleep(nanoseconds: Integer) -> None:
     if target.is_gpu:
         hints.sleep(max(0, min(duration, _LONGEST_SLEEP)))
     else:
-        # With no use for the duration, a growing one is not taken for progress in a deadlock.
+        # The duration is left unused, so that the deadlock detector does not take a growing backoff
+        # for progress.
         hints.sleep()
 
 
 def clock() -> int:
-    """The cycles that this thread's multiprocessor has counted. Each has a count of its own."""
+    """The cycle counter of this thread's SM (`clock64`). Each SM has its own."""
     return hints.read_clock("clock64")  # type: ignore[no-any-return]
 
 

@@ -1,4 +1,4 @@
-"""Runs LLVM's back end for this machine."""
+"""Runs LLVM's optimiser and back end for the host, and supplies the operating system's clock."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from oxide.codegen.llvm.pipeline import run_passes
 from oxide.codegen.llvm.plan import Plan
 
 _LONG_LINES = 1600
-"""Of LLVM's IR, half of which are the scheduler's."""
+"""Lines of LLVM's IR above which a kernel is long. Half of that many are the scheduler's."""
 
 
 class KernelLowering(CpuLowering):
@@ -34,7 +34,11 @@ def emit(plan: Plan) -> pipeline.Output:
 
 
 def assemble_kernel(text: str, is_portable: bool = False) -> pipeline.Output:
-    """As `assemble`, but a long kernel that a launch waits for is only tidied."""
+    """As `assemble`, but a long kernel gets only a few of LLVM's passes, unless it is for a bundle.
+
+    Such a kernel mostly runs on a test's small data, so compiling takes longer than running. And
+    LLVM's standard pipelines optimise a coroutine in full both before and after splitting it.
+    """
     is_long = text.count("\n") > _LONG_LINES
     return assemble(
         text, is_portable, optimize_quickly if is_long and not is_portable else pipeline.optimize

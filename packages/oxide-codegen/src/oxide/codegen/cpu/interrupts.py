@@ -21,7 +21,7 @@ _ASSUMED_TRIP_COUNT = 32
 
 
 def _is_short(loop: ir.Op) -> bool:
-    """Whether it ends so soon that the code around it can count its operations."""
+    """Whether the loop is so short that the enclosing code can count its operations for it."""
     trip_count = constant_trip_count(loop)
     return (
         trip_count is not None
@@ -41,22 +41,24 @@ def _counts(region: ir.Region) -> bool:
 
 
 def _cost(region: ir.Region) -> int:
-    """Roughly the operations in one pass."""
+    """Roughly the operations in one iteration."""
     cost = sum(1 + _trip_count(op) * sum(map(_cost, op.regions)) for op in region.ops)
     return min(cost, _BUDGET + 1)
 
 
 def _trip_count(op: ir.Op) -> int:
-    """A loop of unknown length is a guess: its last strip is left for the code around it to count.
+    """How often the enclosing code takes `op` to run its body.
 
-    The guess is far below a strip, so that safepoints stay rare where such loops are short.
+    A strip-mined loop does not count its last strip, so the enclosing code adds a guess. The guess
+    is far below a full strip, which keeps safepoints rare when such loops are short.
     """
     trip_count = constant_trip_count(op)
     return trip_count if trip_count is not None else _ASSUMED_TRIP_COUNT if op.name == "for" else 1
 
 
 def _count(lowering: CpuLowering, operations: int) -> None:
-    """Count operations, and end the thread if they reach a safepoint that says so."""
+    """Add to the count. At the budget, call the safepoint, and exit if the launch is
+    interrupted."""
     out, onwards = lowering.out, lowering.out.merge("onwards")
     total = out.binary("add", out.value("i64", f"load i64, {lowering.operations}"), operations)
     out.do(f"store {total}, {lowering.operations}")

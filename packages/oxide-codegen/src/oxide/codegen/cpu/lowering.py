@@ -35,9 +35,10 @@ class CpuLowering(Lowering):
         self._state: dict[object, int] = {}
         self._state_bytes = self._stack_bytes = self._heap_bytes = 0
         self.operations = self.out.alloca(8, 8)
-        """Holds how many the thread has run since its last safepoint."""
+        """Holds the number of operations that the thread has run since its last safepoint."""
         self._finished, self._suspended = self.out.merge("finished"), self.out.merge("suspended")
-        # Waiting here is no sign of life: these loops change nothing that another thread can see.
+        # Polling loops with no store change nothing that another thread can see, so the deadlock
+        # detector does not count their iterations as progress.
         self.idle = {
             op
             for loop in plan.polling
@@ -90,7 +91,8 @@ class CpuLowering(Lowering):
         return self.out.invoke(type, f"@oxide.{function}", [THREAD, *arguments])
 
     def suspend(self, op: ir.Op) -> None:
-        """Return to the scheduler. It has to stand in the coroutine itself, never in a callee."""
+        """Return to the scheduler. `llvm.coro.suspend` must be in the coroutine itself, not in a
+        callee."""
         out = self.out
         site = Operand("i32", str(self.plan.sites[op]))
         self.scheduler(
@@ -133,7 +135,7 @@ class CpuLowering(Lowering):
         return self.out.value("ptr", f"load ptr, {place}, align 1")
 
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
-        """The first fault ends the whole launch, so no thread has to go on."""
+        """The first fault ends the whole launch, so no thread has to keep running."""
         out, fault_flag = self.out, self.fault_flag()
         site, key = Operand("i32", str(self.plan.sites[op])), Operand("i64", str(self.plan.key))
         record = self.scheduler("ptr", "fault", fault_flag, site, key)
@@ -142,7 +144,7 @@ class CpuLowering(Lowering):
         self.end_thread()
 
     def begin_polling(self, loop: ir.Op) -> None:
-        """The scheduler needs no warning."""
+        """The CPU needs no timer: its scheduler detects deadlock."""
 
     def poll(self, loop: ir.Op, before: Sequence[Operand], after: Sequence[Operand]) -> None:
         for value, old, new in zip(loop.operands, before, after, strict=True):
@@ -151,7 +153,7 @@ class CpuLowering(Lowering):
         self.suspend(loop)
 
     def note_change(self, type: ir.Type, old: Operand, new: Operand) -> None:
-        """Tell the scheduler that the launch is alive if the two differ."""
+        """Report progress to the deadlock detector if the two values differ."""
         if type.is_float:
             old, new = (self.out.convert("bitcast", value, f"i{type.bits}") for value in (old, new))
         self.scheduler("void", "progress", self.out.binary("icmp ne", old, new))

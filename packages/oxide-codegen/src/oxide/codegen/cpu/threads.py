@@ -1,4 +1,7 @@
-"""Lowers positions, shared memory and waiting for the CPU."""
+"""Lowers the `gpu` dialect and the scheduler's primitives for the CPU.
+
+Every atomic and fence is sequentially consistent, whatever order it asks for.
+"""
 
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
@@ -100,7 +103,8 @@ def _blocks_further(lowering: CpuLowering, pointer: Operand, distance: Operand) 
 
 @rules("gpu.sleep")
 def _sleep(lowering: CpuLowering, op: ir.Op) -> None:
-    """An idle loop yields between its passes. More yields in it would only look like deadlock."""
+    """An idle loop already yields in each iteration. A second yield would only look like
+    deadlock."""
     if op not in lowering.idle:
         lowering.scheduler("void", "yield")
         lowering.suspend(op)

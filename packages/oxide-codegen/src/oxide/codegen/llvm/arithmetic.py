@@ -1,4 +1,8 @@
-"""Lowers arithmetic, comparisons and casts. None is undefined in LLVM, but as the IR promises."""
+"""Lowers arithmetic, comparisons and casts.
+
+The LLVM that it writes has no undefined behaviour or poison, unless the operation carries a promise
+such as `exact` and breaks it.
+"""
 
 from collections.abc import Sequence
 
@@ -115,7 +119,7 @@ def _integer_intrinsic(lowering: Lowering, op: ir.Op) -> Operand:
 def _multiply_high(lowering: Lowering, op: ir.Op) -> Operand:
     out, type = lowering.out, op.result.type
     if lowering.plan.target.is_gpu and type.bits == 32:
-        # LLVM would keep a chain of these in 64 bits, at an instruction more for each.
+        # LLVM would compute a chain of these in 64 bits, at one more instruction for each.
         name = f"llvm.nvvm.mulhi.{'i' if type.kind == 'signed' else 'ui'}"
         return out.call("i32", name, *lowering.operands(op))
     extend = "sext" if type.kind == "signed" else "zext"
@@ -205,7 +209,8 @@ def narrow_fma(lowering: Lowering, type: ir.Type, operands: Sequence[Operand]) -
 
 
 def _sum_to_odd(out: Writer, a: Operand, b: Operand) -> Operand:
-    """The sum if a double holds it, and else whichever of its two neighbours is odd."""
+    """`a + b` rounded to odd: exact if a double holds it, else the neighbour whose last bit is
+    1."""
     nearest = out.binary("fadd", a, b)
     of_b = out.binary("fsub", nearest, a)
     of_a = out.binary("fsub", nearest, of_b)

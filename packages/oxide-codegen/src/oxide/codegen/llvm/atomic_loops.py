@@ -18,8 +18,8 @@ def update_in_loop(
     first: Operand,
     swap: Callable[[Operand, Operand], Operand],
 ) -> Operand:
-    """The old value of a `gpu.atomic`. `first` is what a relaxed load has found, and `swap`
-    compares and swaps, and gives what it found."""
+    """Emit the loop for a `gpu.atomic`, and give the old value. `first` is the result of a relaxed
+    load, and `swap(expected, new)` emits a compare-and-swap and gives the value that it found."""
     out, type = lowering.out, op.operands[1].type
     value = out.convert("bitcast", lowering.operand(op.operands[1]), first.type)
     attempt, done = out.merge("attempt", [first.type]), out.merge("updated", [first.type])
@@ -28,7 +28,8 @@ def update_in_loop(
     old = attempt.phis[0]
     new = _updated(lowering, op, old, value)
     if op.attributes["order"] == "relaxed":
-        # Nobody could tell this write from none, and most attempts at a maximum end here.
+        # A relaxed write of the same value is unobservable, so skip it. Most min and max updates
+        # end here.
         differs = out.branch(out.binary("icmp eq", new, old))
         out.jump(done, [old])
         out.begin(differs)
@@ -56,7 +57,7 @@ def _updated(lowering: Lowering, op: ir.Op, old: Operand, value: Operand) -> Ope
     if operation != "add":
         return value
     if type.is_narrow_float:
-        # An f32 has over twice their digits, so rounding twice is the same as rounding once.
+        # f32 has over twice their precision, so double rounding gives the correctly rounded sum.
         wide = out.binary("fadd", lowering.widen(old, type), lowering.widen(value, type))
         return lowering.narrow(wide, type)
     assert flushes(op)
@@ -65,7 +66,7 @@ def _updated(lowering: Lowering, op: ir.Op, old: Operand, value: Operand) -> Ope
 
 
 def flushes(op: ir.Op) -> bool:
-    """Whether it is the one atomic in which a GPU takes subnormal numbers for zeros."""
+    """Whether it is an f32 add in global memory, the one atomic that flushes subnormals to zero."""
     types = [operand.type for operand in op.operands]
     return bool(op.attributes["operation"] == "add" and types == [ir.GLOBAL, ir.F32])
 

@@ -1,4 +1,4 @@
-"""Lowers the operations that can raise."""
+"""Lowers checks, and the other operations that every back end resolves at compile time."""
 
 from collections.abc import Sequence
 
@@ -73,11 +73,11 @@ def _raise(lowering: Lowering, op: ir.Op) -> None:
 
 @rules("gpu.require")
 def _require(lowering: Lowering, op: ir.Op) -> None:
-    """The plan has taken note of it."""
+    """It emits nothing: the plan has already collected the requirements."""
 
 
 HARDWARE_BARRIERS = 16
-"""A block has so many. Number 0 is that of `gpu.barrier`."""
+"""The barrier ids of a block. Id 0 is that of `gpu.barrier`."""
 
 
 @rules("gpu.is_convergent")
@@ -91,7 +91,8 @@ def _pool(op: ir.Op) -> object:
 
 @rules("gpu.named_barriers")
 def _named_barriers(lowering: Lowering, op: ir.Op) -> Operand:
-    """The numbers are packed, since a block that uses fewer leaves room for more blocks."""
+    """Ids are allocated densely, since a block that uses fewer leaves room for more blocks on an
+    SM."""
     users = [user for user in lowering.plan.kernel.body.walk() if user.name == op.name]
     users.sort(key=lambda user: "pool" not in user.attributes)
     counts = {_pool(user): user.attributes["count"] for user in users}

@@ -1,4 +1,4 @@
-"""Lowers structured control flow to blocks and phis."""
+"""Lowers structured control flow to basic blocks and phis, and decides which loops to unroll."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -80,7 +80,8 @@ def counted_loop(
     after_iteration: Callable[[], None] = lambda: None,
     strip: Sequence[Operand] = (),
 ) -> list[Operand]:
-    """A `strip` takes the place of the loop's operands, and has at least one pass."""
+    """Lower a `for`. With `strip`, lower one strip of a strip-mined loop: those operands replace
+    the loop's own, and it runs at least once."""
     out, types = lowering.out, lowering.types(op.results)
     start, stop, step, *initial = strip or lowering.operands(op)
     head, latch, end = (
@@ -104,7 +105,8 @@ def counted_loop(
     stop, step = strip[1:3] or map(lowering.operand, op.operands[1:3])
     advance = "add" + (no_wrap(op, op.body.arguments[0].type) or " nsw")
     if strip and _is_single(op.operands[2]):
-        # LLVM cannot see that a strip is not empty, and only so finds its length cheap to compute.
+        # LLVM cannot prove that a strip is not empty, and only with `ne` does it find the trip
+        # count cheap to compute.
         more = out.binary("icmp ne", out.binary(advance, counter, step), stop)
     elif op.attributes.get("exact") or _is_single(op.operands[2]):
         more = _is_before(lowering, op, out.binary(advance, counter, step), stop, step)
@@ -122,10 +124,10 @@ def counted_loop(
 def is_entered(
     lowering: Lowering, loop: ir.Op, start: Operand, stop: Operand, step: Operand
 ) -> Operand:
-    """Whether a `for` has a first pass."""
+    """Whether a `for` runs at least once."""
     out, enters = lowering.out, _is_before(lowering, loop, start, stop, step)
     if lowering.plan.nonfatal_faults and _may_be_zero(loop.operands[2]):
-        # A thread that went on after the check of its step would never come out.
+        # A thread that keeps running after the failed check for a zero step would loop for ever.
         return out.binary("and", enters, out.binary("icmp ne", step, 0))
     return enters
 
@@ -143,7 +145,8 @@ def _is_before(
 def distance_and_step(
     lowering: Lowering, loop: ir.Op, counter: Operand, stop: Operand, step: Operand
 ) -> tuple[Operand, Operand]:
-    """How far a `for` has yet to go, and the size of its step. Both are unsigned."""
+    """The distance from the counter to the loop's stop, and the magnitude of its step, both
+    unsigned."""
     out = lowering.out
     ahead = out.binary("sub", stop, counter)
     if _is_unsigned(loop):
@@ -174,7 +177,7 @@ def _hints(lowering: Lowering, loop: ir.Op) -> str:
     return f", !llvm.loop {name}"
 
 
-# In operations, apart from those that cost nothing once the counter is a constant.
+# Sizes count IR operations, except those that cost nothing once the counter is a constant.
 _UNROLLED_SIZE = 512
 _SMALL_BODY = 48
 _COPIES = 4
@@ -183,7 +186,8 @@ _COSTS = {"index": 4, "check": 4, "math": 12, "div": 8}
 
 
 def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
-    """The operands of a loop's metadata, or `None` to leave it to LLVM."""
+    """The loop's unrolling metadata, or `None` to leave it to LLVM. LLVM's own thresholds suit a
+    CPU, and a GPU needs more loads in flight."""
     ops = list(loop.body.walk())
     if loop.attributes.get("fallback"):
         # It seldom runs, and is worth unrolling only to keep a local array in registers.
@@ -203,17 +207,17 @@ def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
 
 
 def constant_trip_count(loop: ir.Op) -> int | None:
-    """How often a `for` with constant bounds runs; `None` for any other operation."""
+    """The trip count of a `for` with constant bounds; `None` for any other operation."""
     operands = loop.operands[:3] if loop.name == "for" else ()
     bounds = [int(value.value) for value in operands if isinstance(value, ir.Constant)]
     if len(bounds) < 3:
         return None
-    # The passes may find that a step is 0, in a loop that follows the failed check of it.
+    # Constant folding can leave a zero step, in a loop that follows the failed check for one.
     return len(range(*bounds)[: sys.maxsize]) if bounds[2] else 0
 
 
 def _size(op: ir.Op) -> int:
-    """With every loop in it unrolled."""
+    """The size of `op` with every loop in it unrolled."""
     inner = sum(_size(nested) for region in op.regions for nested in region.ops)
     if op.name in ("for", "loop", "recursion"):
         passes = constant_trip_count(op)

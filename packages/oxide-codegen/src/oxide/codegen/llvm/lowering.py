@@ -44,10 +44,11 @@ class Lowering(ABC):
         self.out = Writer()
         self.values: dict[ir.Value, Operand] = {}
         self.merges: dict[ir.Op, Merge] = {}
-        """Where a jump to each enclosing scope or loop lands."""
+        """The basic block that a jump to each enclosing scope or loop goes to."""
         self.stacks: dict[ir.Op | None, Any] = {}
         self.saved_in_frame: dict[ir.Value, tuple[Operand, int]] = {}
-        """For what outlives a recursive call: where its frame's address is, and an offset."""
+        """For each value that is live across a recursive call: the variable that holds the frame's
+        address, and the value's offset in the frame."""
         self.frame_memory: dict[ir.Op, tuple[Operand, int]] = {}
         """Likewise, for the local arrays of a recursive function."""
         self._bytes_of_bools: dict[Operand, Operand] = {}
@@ -55,9 +56,9 @@ class Lowering(ABC):
 
     @functools.cached_property
     def scaled_indices(self) -> dict[ir.Value, tuple[ir.Value, int]]:
-        """The values that are another times an element's size."""
+        """The byte offsets that are an index times an element size, each with those two."""
         ops = list(self.plan.kernel.body.walk())
-        # A recursive call keeps only the values that the IR shows to be needed after it.
+        # A recursive call saves only the values that are live in the IR, and the index may not be.
         if any(op.name == "recursion" for op in ops):
             return {}
         return {
@@ -96,7 +97,8 @@ class Lowering(ABC):
 
     @functools.cached_property
     def _has_global_tables(self) -> bool:
-        """A GPU's constant memory is small, and serves a warp one address at a time."""
+        """Whether tables go in global memory: if they do not fit constant memory, or if lanes index
+        them all divergently, since constant memory serves a warp one address at a time."""
         kernel = self.plan.kernel
         ops = [op for op in kernel.body.walk() if op.name == "constant_table"]
         tables = {kernel.attributes["tables"][op.attributes["number"]] for op in ops}
@@ -104,7 +106,7 @@ class Lowering(ABC):
         return total > MAX_CONSTANT_BYTES or all("scattered" in op.attributes for op in ops)
 
     def from_memory(self, value: Operand, type: ir.Type) -> Operand:
-        """A value of `type`, from what memory holds, where a bool is a byte."""
+        """Convert a loaded value to `type`. In memory a bool is a byte."""
         if type is not ir.BOOL:
             return value
         truth = self.out.binary("icmp ne", value, 0)
@@ -112,7 +114,7 @@ class Lowering(ABC):
         return truth
 
     def as_loaded(self, value: Operand) -> Operand:
-        """The reverse of `from_memory`. A true byte need not be 1."""
+        """The inverse of `from_memory`. A true bool may be any byte but 0."""
         if value.type != "i1":
             return value
         return self._bytes_of_bools.get(value) or self.out.convert("zext", value, "i8")
@@ -159,7 +161,7 @@ class Lowering(ABC):
         return ""
 
     def local_memory(self, size: int, align: int) -> Operand:
-        """Bytes that are the thread's own."""
+        """Allocate thread-local memory."""
         return self.out.alloca(size, align)
 
     def in_frame(self, top: Operand, offset: int) -> Operand:
@@ -172,7 +174,7 @@ class Lowering(ABC):
                 self.out.do(f"store {operand}, {self.in_frame(*self.saved_in_frame[value])}")
 
     def vector(self, values: Sequence[Operand]) -> Operand:
-        """`values` side by side, as they would be in memory."""
+        """`values` as one vector, in memory order."""
         return self.out.vector(values)
 
     def widen(self, bits: Operand, type: ir.Type) -> Operand:
@@ -180,7 +182,7 @@ class Lowering(ABC):
         return narrow_floats.widen(self.out, bits, type)
 
     def widen_result(self, op: ir.Op, bits: Operand) -> Operand:
-        """Likewise for the cast `op`, whose uses may allow a shorter way."""
+        """As `widen`, for the cast `op`, whose uses may allow a cheaper conversion."""
         return self.widen(bits, op.operands[0].type)
 
     def narrow(self, value: Operand, type: ir.Type) -> Operand:
@@ -201,16 +203,17 @@ class Lowering(ABC):
 
     @abstractmethod
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
-        """Record a fault with 64-bit `values`, and end the block unless the thread goes on."""
+        """Record a fault with 64-bit `values`. A fatal one also terminates the basic block."""
 
     @abstractmethod
     def begin_polling(self, loop: ir.Op) -> None:
-        """Runs before a polling loop."""
+        """Emit what precedes a polling loop."""
 
     @abstractmethod
     def poll(self, loop: ir.Op, before: Sequence[Operand], after: Sequence[Operand]) -> None:
-        """Runs between two passes of a polling loop, whose carried values are given."""
+        """Emit the back edge of a polling loop, given its carried values before and after an
+        iteration."""
 
     @abstractmethod
     def end_thread(self) -> None:
-        """End the thread, and the current block."""
+        """Emit the thread's exit, which terminates the basic block."""

@@ -27,7 +27,7 @@ def _offset(lowering: Lowering, op: ir.Op) -> Operand:
     product = lowering.scaled_indices.get(op.operands[1])
     if product is None:
         return lowering.out.offset(*lowering.operands(op))
-    # Only in this form does LLVM move the constant of `a[i + 1]` into the instruction.
+    # Only from a typed GEP does LLVM fold the constant of `a[i + 1]` into the addressing mode.
     pointer, count = lowering.operand(op.operands[0]), lowering.operand(product[0])
     return lowering.out.value(
         pointer.type, f"getelementptr [{product[1]} x i8], {pointer}, {count}"
@@ -37,8 +37,8 @@ def _offset(lowering: Lowering, op: ir.Op) -> Operand:
 def _pieces(
     lowering: Lowering, op: ir.Op, type: ir.Type, count: int
 ) -> list[tuple[Operand, int, int]]:
-    """Split an access into those that the machine makes: each one's address, its alignment, and
-    how many values it moves. Local memory stays scalar, so that LLVM can keep it in registers."""
+    """Split an access into machine accesses: the address, alignment and vector width of each. Local
+    memory stays scalar, so that LLVM can promote it to registers."""
     pointer, align = lowering.operand(op.operands[0]), op.attributes["align"]
     vectors = lowering.has_vector_memory and op.operands[0].type is not ir.LOCAL
     width = min(max(align // type.size, 1), count & -count) if vectors else 1

@@ -36,7 +36,7 @@ def widen(out: Writer, code: Operand, type: ir.Type) -> Operand:
     if type is ir.BF16:
         return _float(out, out.binary("shl", out.convert("zext", code, "i32"), 16))
     dropped = _MANTISSA - format.mantissa
-    # Extending the sign takes it to the top bit, and the mask clears its other copies.
+    # Sign extension puts the sign in the top bit, and the mask clears the other copies of it.
     moved = out.binary("shl", out.convert("sext", code, "i32"), dropped)
     moved = out.binary("and", moved, _SIGN | (1 << type.bits - 1) - 1 << dropped)
     # Multiplying corrects the exponent's bias, and normalises subnormals on the way.
@@ -60,7 +60,7 @@ def narrow(out: Writer, value: Operand, type: ir.Type) -> Operand:
     rounded = out.binary("add", out.binary("add", magnitude, adjustment), odd)
     normal = out.binary("lshr", rounded, dropped)
 
-    # Adding a float whose last place is the smallest subnormal makes the hardware do the rounding.
+    # Adding a float whose ulp is the smallest subnormal makes the hardware do the rounding.
     anchor = (_BIAS - format.bias + dropped + 1) << _MANTISSA
     anchored = out.binary("fadd", _float(out, magnitude), _float(out, anchor))
     subnormal = out.binary("sub", out.convert("bitcast", anchored, "i32"), anchor)

@@ -1,6 +1,7 @@
-"""Keeps the narrow elements of a vector load in their 32-bit words where paths meet.
+"""Keeps the 8- and 16-bit elements of a vector load packed in 32-bit registers across phis.
 
-To unpack them on the load's own path would wait for the load there, before the next could start.
+Unpacking them in the load's own basic block would stall there until the load returned, before the
+next load could be issued.
 """
 
 from collections import defaultdict
@@ -13,12 +14,13 @@ from oxide.codegen.llvm.writer import Operand
 REGISTER_BYTES = 4
 
 PackedRegister = dict[int, int]
-"""The position among a scope's results of what each lane of one word holds."""
+"""For each element of one 32-bit register, its position among a scope's results."""
 
 
 def packed_registers(kernel: ir.Kernel) -> dict[ir.Op, list[PackedRegister]]:
-    """The words of each scope that some path leaves with narrow elements of a vector load."""
-    # The load or scope that gives a value, which of its words that is in, and the lane there.
+    """For each scope, the results that some path to its end loaded together in one register."""
+    # For each value: the load or scope that gives it, which of that one's registers it is in, and
+    # its element there.
     places: dict[ir.Value, tuple[ir.Op, int, int]] = {}
     registers: dict[ir.Op, list[PackedRegister]] = defaultdict(list)
     for op in kernel.body.walk():
@@ -47,7 +49,7 @@ def _loads_whole_registers(load: ir.Op) -> bool:
 
 
 class Packing:
-    """How one scope's results cross to its end: the words first, and then all that is in none."""
+    """The phis at the end of one scope: first its packed registers, then its other results."""
 
     def __init__(self, lowering: Lowering, scope: ir.Op) -> None:
         registers = (

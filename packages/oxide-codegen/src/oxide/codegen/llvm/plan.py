@@ -19,7 +19,7 @@ _HARD_FOR_PTXAS = ("local", "recursion", "target.asm")
 
 @dataclass(frozen=True)
 class Plan:
-    """A finished kernel, analysed."""
+    """A kernel's final IR, with the results of the analyses that the back ends need."""
 
     kernel: ir.Kernel
     target: Target
@@ -31,14 +31,17 @@ class Plan:
     sites: dict[ir.Op, int]
     """A number for each operation that can fault or wait."""
     nonfatal_faults: set[ir.Op]
-    """The checks after whose failure a GPU thread must go on, since others will wait for it."""
+    """The checks after whose failure a GPU thread must keep running, since others will wait for
+    it."""
     tensor_maps: dict[tuple[object, ...], int]
     optimize_lightly: bool
-    """ptxas can make up for all that LLVM leaves undone, so LLVM need not take long over it."""
+    """LLVM need only run at level 1, since ptxas optimises such a kernel as well as level 2
+    would."""
 
     @property
     def symbol(self) -> str:
-        """The kernel's name in the few characters that PTX allows, and clear of every library's."""
+        """The kernel's name in characters that PTX allows, prefixed so that it clashes with no
+        library's."""
         return "oxide_" + re.sub(r"\W", "_", self.kernel.name, flags=re.ASCII)
 
     @property
@@ -95,7 +98,8 @@ def _nonfatal_faults(kernel: ir.Kernel, faulting: list[ir.Op]) -> set[ir.Op]:
 
 
 def _check_early_start(kernel: ir.Kernel, ops: list[ir.Op]) -> None:
-    """Until it has waited, a kernel that starts early might see its arguments half written."""
+    """With programmatic dependent launch, the previous kernel may still be writing the arguments
+    until `wait_for_previous`. So refuse any access, or exit, before that call."""
     wait = next((op for op in ops if op.attributes.get("what") == "early_start"), None)
     if wait is None:
         return
@@ -104,7 +108,8 @@ def _check_early_start(kernel: ir.Kernel, ops: list[ir.Op]) -> None:
         raise CompileError(problem, "", wait.location)
     for op in ops[: ops.index(wait)]:
         spaces = {operand.type for operand in op.operands}
-        # A tensor map with shared memory is a copy; alone, it is only being prefetched.
+        # An operation on a tensor map and shared memory is a TMA copy. On the map alone, it is a
+        # prefetch.
         is_access = ir.GLOBAL in spaces or {ir.GENERIC, ir.SHARED} <= spaces
         ends = op.name == "return" and "unreachable" not in op.attributes
         if ends or (is_access and has_trait(op, "memory")):

@@ -17,7 +17,7 @@ rules = Rules()
 class _Stack:
     layout: StackFrame
     top: Operand
-    """Holds the address of the running call's frame, whose first word says where it returns to."""
+    """Holds the address of the current frame, whose first word is the number of its return site."""
     entry: Merge
     unwinding: Merge
     resumptions: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Accumulates the text of one LLVM function, and what it needs around it."""
+"""Writes LLVM's text: types, literals, and the instructions and basic blocks of one function."""
 
 import struct
 from collections.abc import Sequence
@@ -11,12 +11,13 @@ _FLOATS = {ir.F32: "float", ir.F64: "double"}
 
 
 def scalar_type(type: ir.Type) -> str:
-    """Narrow floats travel as their bits, so neither back end depends on LLVM's support of them."""
+    """Narrow floats are held as integers, so that neither back end depends on LLVM's support for
+    them."""
     return _FLOATS.get(type) or f"i{type.bits}"
 
 
 def suffix(type: ir.Type) -> str:
-    """The type as the name of an overloaded intrinsic spells it."""
+    """The suffix for the type in the name of an overloaded intrinsic."""
     return type.name if type in _FLOATS else f"i{type.bits}"
 
 
@@ -47,7 +48,7 @@ class Operand(NamedTuple):
 
 @dataclass
 class Merge:
-    """A block that several others jump to, each with values for its phis."""
+    """A basic block that several others jump to, each with values for its phis."""
 
     label: str
     phis: list[Operand]
@@ -71,7 +72,7 @@ class Writer:
         self.mark = ""
         """The source position that is attached to each instruction."""
         self.elements: set[Operand] = set()
-        """The values that are, on some path, just some bits of a vector."""
+        """The values that, on some path, were extracted from a vector with no arithmetic since."""
         self._allocas: list[str] = []
         self._lines: list[str | Merge] = []
         self._count = 0
@@ -178,7 +179,8 @@ class Writer:
             self.end(f"br label %{merge.label}{tail}")
 
     def branch(self, condition: Operand, *, likely: bool = False) -> str:
-        """Go on in the block where `condition` holds, and return the label of the other."""
+        """Branch, and continue in the basic block where `condition` is true. Gives the other's
+        label."""
         taken, other = self.label("then"), self.label("else")
         if likely:
             condition = self.call("i1", "llvm.expect.i1", condition, Operand("i1", "true"))

@@ -15,7 +15,7 @@ REGISTER_CLASSES = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f",
 
 
 def in_register(lowering: PtxLowering, value: ir.Value) -> Operand:
-    """`value` as PTX instructions take it. Shared addresses fit 32 bits, and no register has 8."""
+    """`value` as an operand of inline PTX. A shared address has 32 bits, and no register has 8."""
     out, operand = lowering.out, lowering.operand(value)
     if value.type.is_pointer:
         address = out.convert("ptrtoint", operand, "i64")
@@ -31,7 +31,8 @@ def _asm(lowering: PtxLowering, op: ir.Op) -> list[Operand]:
     arguments = [in_register(lowering, value) for value in op.operands]
     wanted = lowering.types(op.results)
     types = ["i16" if type == "i8" else type for type in wanted]
-    # A template may write a result before it has read every operand, hence `&`.
+    # A template may write a result before it has read every operand, so results are early-clobber
+    # (`&`).
     free = len(types) - tied
     constraints = [f"={'&' * (at < free)}{REGISTER_CLASSES[type]}" for at, type in enumerate(types)]
     constraints += [REGISTER_CLASSES[value.type] for value in arguments[: len(arguments) - tied]]

@@ -1,4 +1,4 @@
-"""A function that C++ calls: it has no launch, and so no fault record."""
+"""Calls between kernels and CUDA C++: the calling convention, exported functions, and linking."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,8 @@ rules, function_rules = Rules(), Rules()
 
 
 def c_type(type: ir.Type) -> str:
-    """A pointer is generic, and a narrow float is a struct, as `__half` is."""
+    """The LLVM type in the C++ ABI: a pointer is generic, and a narrow float is a struct like
+    `__half`."""
     if type.is_pointer:
         return "ptr"
     plain = writer.scalar_type(type)
@@ -27,7 +28,7 @@ def c_type(type: ir.Type) -> str:
 
 
 def extension(type: ir.Type) -> str:
-    """The attribute by which an integer of under 32 bits fills its 32."""
+    """The attribute that extends an integer of under 32 bits to 32."""
     if type.bits >= 32 or type.is_float:
         return ""
     return "signext" if type.kind == "signed" else "zeroext"
@@ -51,7 +52,8 @@ def _extern(lowering: Lowering, op: ir.Op) -> Operand | None:
     out, symbol = lowering.out, op.attributes["symbol"]
     parameters = [f"{c_type(value.type)} {extension(value.type)}" for value in op.operands]
     result = f"{extension(op.result.type)} {c_type(op.result.type)}" if op.results else "void"
-    # It may hold a barrier or a shuffle, and need not be the C library's function of that name.
+    # `convergent`, since it may contain a barrier or a shuffle; `nobuiltin`, since it need not be
+    # the C library's function of that name.
     out.globals[f"extern {symbol}"] = (
         f'declare {result} @"{symbol}"({", ".join(parameters)}) convergent nobuiltin nounwind'
     )
@@ -63,7 +65,11 @@ def _extern(lowering: Lowering, op: ir.Op) -> Operand | None:
 
 
 class FunctionLowering(PtxLowering):
-    """Its arrays are generic pointers, since the caller may keep them in any memory."""
+    """Lowers a device function that C++ calls.
+
+    It has no launch of ours, and so no fault record. Its arrays are generic pointers, since the
+    caller may keep them in any memory.
+    """
 
     address_spaces: ClassVar[Mapping[ir.Type, int]] = {ir.SHARED: 3, ir.CONSTANT: 4}
 
@@ -122,7 +128,7 @@ class FunctionLowering(PtxLowering):
         return self.out.convert("addrspacecast", Operand("ptr addrspace(1)", name), "ptr")
 
     def begin_polling(self, loop: ir.Op) -> None:
-        """A fault stops every thread, so none has to give up waiting."""
+        """A fault traps, which stops every thread, so no wait needs a watchdog."""
 
     def poll(self, loop: ir.Op, before: Sequence[Operand], after: Sequence[Operand]) -> None:
         """Likewise."""
@@ -140,7 +146,8 @@ def _prefetch(lowering: FunctionLowering, op: ir.Op) -> None:
 
 @function_rules("gpu.atomic", "target.asm")
 def _in_global_memory(lowering: FunctionLowering, op: ir.Op) -> Operand | Sequence[Operand] | None:
-    """These instructions name their memory space, and were written for a kernel's arguments."""
+    """These instructions name the global space, so check at run time that their arrays are in
+    it."""
     out = lowering.out
     for pointer in (value for value in op.operands if value.type is ir.GLOBAL):
         is_global = out.call("i1", "llvm.nvvm.isspacep.global", lowering.operand(pointer))

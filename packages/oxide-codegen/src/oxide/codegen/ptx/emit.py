@@ -56,7 +56,7 @@ def emit(plan: Plan) -> pipeline.Output:
     """Compile a kernel to PTX. Raises `CompileError` if an assembler refuses a user's template."""
     lowering = _Lowering(plan)
     output = _compile(lowering)
-    # One that calls C++ goes to the linker, which assembles it.
+    # A kernel that calls C++ is assembled by the linker, which reports such errors itself.
     if lowering.templates and not any(op.name == "target.extern" for op in plan.kernel.body.walk()):
         user_templates.verify(output.code, plan.target.name, lowering.templates, whole=True)
     return output
@@ -79,7 +79,7 @@ def _compile(lowering: PtxLowering) -> pipeline.Output:
         pipeline.optimize(module, machine, lightly=plan.optimize_lightly)
         optimized = str(module)
         ptx = lowering.lines.finish(workarounds.rewrite(machine.emit_assembly(module)))
-    # LLVM need not know of a version that only a template uses.
+    # Patched in afterwards, since LLVM need not support a version that only inline PTX uses.
     major, minor = max([divmod(_PTX_VERSIONS[plan.target.name], 10), *lowering.versions])
     ptx = _VERSION.sub(f".version {major}.{minor}", ptx, count=1)
     return pipeline.Output(optimized, ptx.encode())

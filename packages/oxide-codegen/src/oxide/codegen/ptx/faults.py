@@ -1,4 +1,5 @@
-"""What a GPU thread does when it fails, or when another has."""
+"""How a GPU thread records a fault and exits, and how it waits for threads that may have
+faulted."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +18,11 @@ _STEPS = {"arrive": ("arrive",), "wait": (), "both": ("arrive", "wait")}
 
 
 class ClusterBarrier:
-    """Keeps a flag for an open arrival, if the kernel can have one. LLVM usually folds it away."""
+    """Lowers the cluster barrier, at which a thread may arrive only once in each phase.
+
+    If the kernel splits the barrier, a variable says whether the thread has arrived and not yet
+    waited. LLVM usually folds it away.
+    """
 
     def __init__(self, out: Writer, ops: Sequence[ir.Op]) -> None:
         self._out, self._flag = out, None
@@ -36,9 +41,10 @@ class ClusterBarrier:
         return was_open
 
     def sync_before_exit(self) -> None:
-        """Wait until every thread has come here."""
+        """Wait until every thread of the cluster is about to exit."""
         if self._flag:
-            # Only some may have an open arrival, so all finish that phase before the last one.
+            # Only some threads may have arrived already. All complete that phase, and then one
+            # more.
             self._step_if(self._flag_is(0), "arrive")
             self._steps("wait")
         self._steps("arrive", "wait")
@@ -88,7 +94,7 @@ class FaultLowering(Lowering):
         return self.out.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}")
 
     def assemble(self, type: str, text: str, constraints: str, *arguments: Operand) -> Operand:
-        """PTX that reads or writes memory, and so stays where it is."""
+        """Emit PTX that may read or write memory, so that LLVM does not move it."""
         callee = f'asm sideeffect "{text}", "{",".join(filter(None, [constraints, "~{memory}"]))}"'
         return self.out.invoke(type, callee, arguments)
 
@@ -98,11 +104,11 @@ class FaultLowering(Lowering):
         self.out.end("ret void")
 
     def finish_faults(self) -> None:
-        """Write the block that every fatal fault jumps to."""
+        """Emit the basic block that every fatal fault jumps to."""
         self.out.begin(self._fatal)
         self._record(self._fatal.phis[0], self._fatal.phis[1:])
-        # In a kernel that has these, a fault is fatal only if every thread meets it. Until they
-        # all have, other blocks may still signal this one or copy into it.
+        # In a kernel with clusters or bulk copies, a fault is fatal only if every thread raises it.
+        # Until they all have, other blocks may still signal this one or copy into it.
         if self._uses_cluster:
             self.cluster_barrier.sync_before_exit()
         if self._exit_delay:
@@ -110,17 +116,19 @@ class FaultLowering(Lowering):
         self.end_thread()
 
     def before_access(self, op: ir.Op) -> None:
-        """Renew the thread's lease, if `op` needs one."""
+        """The cluster exit guard: check the fault flag before an access to another block's
+        memory."""
         if self._exit_guard and op.operands[0].type is ir.CLUSTER:
             self._check_timeout(self._exit_guard, watchdog.SHORT_TIMEOUT, self._drains.get(op, ""))
 
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
         site = Operand("i32", str(self.plan.sites[op]))
         if op in self.plan.nonfatal_faults:
-            # Inline, since any call makes the assembler serialise wgmma instructions.
+            # Inline, since any call makes ptxas serialise the kernel's wgmmas.
             self._record(site, values)
         else:
-            # Something that cannot run early, or the assembler gathers the values on the fast path.
+            # An instruction that cannot be hoisted. Without it, ptxas moves the copies of the
+            # fault's values to the fast path.
             self.assemble("void", "membar.cta;", "")
             unused = [Operand("i64", "0")] * (len(self._fatal.phis) - 1 - len(values))
             self.out.jump(self._fatal, [site, *values, *unused])
@@ -153,7 +161,8 @@ class FaultLowering(Lowering):
         out.begin(end)
 
     def wait_until(self, op: ir.Op, test: str, *arguments: Operand) -> None:
-        """Repeat PTX until it sets the predicate `over`. Its 32-bit `arguments` are from `$1`."""
+        """Spin, under the watchdog, until the PTX `test` sets the predicate `over`. Its 32-bit
+        `arguments` are numbered from `$1`."""
         drain = self._drains.get(op, "") + (self._exit_delay if self._exit_guard else "")
         check = watchdog.timeout_check(self.plan, watchdog.STALL_TIMEOUT, "$0", "since", drain)
         text = (
@@ -171,7 +180,7 @@ class FaultLowering(Lowering):
         self._check_timeout(self._since[loop], self._timeouts[loop], self._drains.get(loop, ""))
 
     def _start_timer(self) -> Operand:
-        """A variable that has the time."""
+        """A new variable that holds the current clock."""
         place = self.out.alloca(4, 4)
         self.out.do(f"store {self.special_register('clock')}, {place}")
         return place

@@ -1,6 +1,7 @@
-"""Conversions of fp8 by the chip's instructions, to the bits that `small_floats` gives.
+"""Converts to and from fp8 with the chip's instructions, to the same bits as `narrow_floats`.
 
-The instructions saturate, and PTX does not say which NaN they make, so neither result is used.
+The instructions saturate, and PTX does not specify which NaN they give. So overflow and NaN get
+their codes from a comparison instead.
 """
 
 from oxide import ir
@@ -25,7 +26,8 @@ def narrow(out: Writer, value: Operand, type: ir.Type) -> Operand:
     code = out.convert("trunc", _instruction(out, "i16", text, "=h,f", value), "i8")
     size = out.call("float", "llvm.fabs.f32", value)
     top = out.convert("trunc", out.binary("lshr", out.convert("bitcast", value, "i32"), 24), "i8")
-    # Each limit is half a step above the largest number, whose code is even only in e4m3.
+    # Each limit is half an ulp above the largest finite value. A tie rounds down only in e4m3,
+    # where that value's code is even.
     if type is ir.F8E4M3:
         fits = out.binary("fcmp ole", size, Operand("float", literal(ir.F32, 464.0)))
         beyond = Operand("i8", str(_NAN_E4M3))
@@ -48,7 +50,8 @@ def widen_to_any_nan(out: Writer, code: Operand, type: ir.Type) -> Operand:
 
 
 def values_with_observable_nan(kernel: ir.Kernel) -> set[ir.Value]:
-    """Those used by anything but a comparison, or f32 arithmetic, which has one NaN on a GPU."""
+    """The values whose NaN's bits may show: those with any use but a comparison or f32 arithmetic,
+    which on a GPU always gives the canonical NaN."""
     return {value for op in kernel.body.walk() if not _hides_nans(op) for value in op.operands}
 
 

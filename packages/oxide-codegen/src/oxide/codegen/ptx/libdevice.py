@@ -1,4 +1,4 @@
-"""NVIDIA's maths library, cut into one small module for each function."""
+"""libdevice, NVIDIA's maths library, cut into one small cached module for each function."""
 
 import functools
 import os

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from oxide import ir
 
-# PTX strings are ASCII and have no escapes, so other characters are spelled as in a URL.
+# PTX strings are ASCII and have no escapes, so other characters are percent-encoded.
 _SPELLABLE = string.punctuation.replace('"', "") + " "
 _UNUSED = re.compile(r"^(?:\$L__(?:tmp|func_)\w+:|\t\.section\t\.debug_\w+\t\{\t\})\n", re.M)
 _COMMENTED = re.compile(r"^(\t\.loc\t\d+ \d+ \d+) +//.*", re.M)
@@ -24,7 +24,7 @@ class LineTable:
         self._scopes: dict[str, str] = {}
         self._marks: dict[tuple[str, int], str] = {}
         self.function = ""
-        """What follows the function's attributes."""
+        """The `!dbg` attachment of the function."""
         first = next((op.location for op in kernel.body.walk() if op.location), None)
         if first is None:
             return
@@ -44,7 +44,7 @@ class LineTable:
         self.function = f" !dbg {self._root}"
 
     def mark(self, location: ir.Location) -> str:
-        """What follows an instruction that came from `location`."""
+        """The `!dbg` attachment of an instruction that came from `location`."""
         file, line, *_ = location.for_user()
         if (file, line) not in self._marks:
             if file not in self._scopes:

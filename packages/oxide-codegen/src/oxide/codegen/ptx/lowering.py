@@ -73,7 +73,7 @@ class PtxLowering(FaultLowering):
             given = out.fresh("i8")
             value = out.binary("icmp ne", given, 0)
         elif "range" in facts and ir.I32.holds(facts["range"][1]):
-            # The same 8 bytes, of which the assembler then knows that only 4 are read.
+            # The parameter keeps its 8 bytes, but ptxas then knows that only the low 4 are read.
             given = out.fresh("<2 x i32>")
             low = out.value("i32", f"extractelement {given}, i32 0")
             value = out.convert("zext nneg", low, "i64")
@@ -95,8 +95,9 @@ class PtxLowering(FaultLowering):
         return " ".join(attributes)
 
     def vector(self, values: Sequence[Operand]) -> Operand:
-        """LLVM joins bytes from 32-bit registers, at an instruction to extend each. It is left
-        those that came out of a vector, and constants, since it may not need to join them."""
+        """Pack computed bytes with `prmt`, since LLVM spends an instruction to extend each one.
+        Constants, and bytes that came out of a vector, are left to LLVM, which may not need to pack
+        them."""
         out = self.out
         is_computed = all(v.name.startswith("%") and v not in out.elements for v in values)
         if values[0].type != "i8" or len(values) % 4 or not is_computed:

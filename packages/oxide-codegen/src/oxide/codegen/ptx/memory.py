@@ -15,7 +15,7 @@ _LOW_BYTE = ".reg .b16 low; and.b16 low, $1, 255; "
 
 
 class MemoryLowering(PtxLowering):
-    """What the hinted accesses of one kernel share."""
+    """Adds the L2 cache policies that a kernel's hinted accesses share."""
 
     def module(self) -> str:
         ops = list(self.plan.kernel.body.walk())
@@ -30,11 +30,12 @@ class MemoryLowering(PtxLowering):
         return self.out.invoke("i64", callee, [], " nounwind memory(none)")
 
     def is_read_only(self, pointer: ir.Value) -> bool:
-        """Whether a load may be `.nc`, as LLVM makes a plain one, and so move above stores."""
+        """Whether a load may use the non-coherent path (`.nc`), as LLVM's own loads of a read-only
+        parameter do. It can then move above stores."""
         while pointer in self._moved_from:
             pointer = self._moved_from[pointer]
         is_declared = isinstance(pointer, ir.Parameter) and pointer.attributes.get("readonly")
-        # The previous kernel may still be writing when one that starts early begins.
+        # With programmatic dependent launch, the previous kernel may still be writing it.
         return bool(is_declared) and not self.plan.requirements.early_start
 
 
@@ -53,7 +54,7 @@ def _store(lowering: MemoryLowering, op: ir.Op) -> None:
 
 
 def _is_hinted(op: ir.Op, type: ir.Type) -> bool:
-    """LLVM cuts up a misaligned access, for which there is no one instruction."""
+    """A misaligned access drops its hint: it is no single instruction, so LLVM must split it."""
     is_global = op.operands[0].type is ir.GLOBAL
     return "cache" in op.attributes and is_global and op.attributes["align"] >= type.size
 
@@ -83,7 +84,7 @@ def _write(lowering: MemoryLowering, op: ir.Op, value: Operand, place: Operand, 
         vector = out.convert("bitcast", value, f"<{count} x {register}>")
         words = [out.value(register, f"extractelement {vector}, i32 {at}") for at in range(count)]
     suffix, tail, policy = _ending(lowering, op, size, count + 1)
-    # The braces keep `narrowing_store` from masking the policy, and a byte is masked here instead.
+    # The braces hide the store from the `narrowing_store` workaround, so a byte is masked here.
     mask, sources = ("", _list(1, count)) if size > 1 else (_LOW_BYTE, "low")
     text = f"{{ {mask}st.global{qualifier}{suffix} [$0], {sources}{tail}; }}"
     constraints = "l" + f",{letter}" * count + ",l" * len(policy)
@@ -103,7 +104,8 @@ def _list(first: int, count: int) -> str:
 def _ending(
     lowering: MemoryLowering, op: ir.Op, size: int, position: int
 ) -> tuple[str, str, list[Operand]]:
-    """How the instruction's name ends, how its operands do, and any policy, at that `position`."""
+    """The opcode's suffix, the text of the last operand, and that operand: the L2 policy, if there
+    is one, as number `position`."""
     shape = f".v{size // _REGISTER_BYTES}.b32" if size > _REGISTER_BYTES else f".b{8 * size}"
     if priority := op.attributes["cache"][2]:
         return f".L2::cache_hint{shape}", f", ${position}", [lowering.policies[priority]]

@@ -1,4 +1,4 @@
-"""Lowers positions, shared memory and barriers for the GPU."""
+"""Lowers positions, shared memory, barriers, sleep and clocks for the GPU."""
 
 from oxide import ir
 from oxide.codegen.llvm.lowering import Rules

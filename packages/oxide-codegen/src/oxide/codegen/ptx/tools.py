@@ -1,4 +1,4 @@
-"""Finds NVIDIA's programs, none of which Oxide needs."""
+"""Finds and runs NVIDIA's command-line tools, all of which are optional."""
 
 import importlib.util
 import os

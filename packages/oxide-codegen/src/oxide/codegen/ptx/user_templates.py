@@ -1,4 +1,4 @@
-"""Finds the mistakes in a user's PTX, by asking an assembler, and says which line made them."""
+"""Checks a user's inline PTX with ptxas or nvJitLink, and maps an error to its Python line."""
 
 import re
 import subprocess
@@ -27,7 +27,7 @@ class Template(NamedTuple):
 
 
 def templates(kernel: ir.Kernel) -> list[Template]:
-    """In the order of the numbers that mark them in the PTX."""
+    """The kernel's calls of `ox.ptx`, in the order of the numbers that mark them in the PTX."""
     ops = (op for op in kernel.body.walk() if "legend" in op.attributes)
     return list(dict.fromkeys(Template(op.location, op.attributes["legend"]) for op in ops))
 
@@ -56,13 +56,13 @@ def verify(ptx: bytes, chip: str, known: Sequence[Template], *, whole: bool) -> 
     except linker.NoLinkerError:
         pass
     except linker.LinkFailedError as failure:
-        # What is not whole cannot be linked alone, though it can be assembled.
+        # A device function cannot be linked alone, so only the errors of assembling it count.
         if "PTX_COMPILE" in str(failure) and (error := refusal(ptx, known, str(failure))):
             raise error from None
 
 
 def refusal(ptx: bytes, known: Sequence[Template], log: str) -> CompileError | None:
-    """The error for an assembler's log, unless that says nothing against the templates."""
+    """The `CompileError` for an assembler's log, or `None` if that does not blame a template."""
     first = _MESSAGE.search(log)
     if first is None or not known or _TOO_OLD.search(log):
         return None

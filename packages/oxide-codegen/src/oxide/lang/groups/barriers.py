@@ -1,4 +1,5 @@
-"""Hardware barriers for some of a block's warps."""
+"""Named barriers (`bar.sync`, `bar.arrive`), and the CPU's model of barriers with a thread
+count."""
 
 import operator
 from collections.abc import Callable
@@ -31,11 +32,12 @@ _COUNTS = range(WARP_SIZE, MAX_THREADS + 1, WARP_SIZE)
 
 @dataclass(frozen=True)
 class NamedBarrier:
-    """A barrier that opens each time that `threads` threads have arrived, in whole warps.
+    """A named hardware barrier that completes each time `threads` threads have arrived, in whole
+    warps.
 
-    Each place that makes one gets its own, however often it runs. A block has 15, less one for
-    each warpgroup if those call `sync`. Raises `CompileError` beyond that, or unless `threads` is a
-    constant multiple of 32, and `ValueError` if the block has too few warps.
+    Each call site that constructs one gets its own id, however often it runs. A block has 15, less
+    one for each warpgroup if those call `sync`. Raises `CompileError` beyond that, or unless
+    `threads` is a constant multiple of 32, and `ValueError` if the block has too few warps.
     """
 
     threads: int
@@ -57,11 +59,11 @@ class NamedBarrier:
         object.__setattr__(self, "_number", named_barriers(1))
 
     def sync(self) -> None:
-        """Arrive, wait until the barrier opens, and see the writes of all who arrived."""
+        """Arrive, wait until the barrier completes, and see the writes of all who arrived."""
         self._arrive(waits=True)
 
     def arrive(self) -> None:
-        """Arrive and go on. The warp may not come to this barrier again until it has opened."""
+        """Arrive without waiting. The warp may not arrive again until the barrier has completed."""
         self._arrive(waits=False)
 
     def _arrive(self, waits: bool) -> None:
@@ -69,7 +71,7 @@ class NamedBarrier:
         if target.is_gpu:
             # Not `.aligned`: the lanes may have taken different paths to get here.
             instruction = f"barrier.{'sync' if waits else 'arrive'} $0, $1;"
-            # A thread goes on after the fault for too few warps, and must not wait for them.
+            # A thread keeps running after the fault for too few warps, and must not wait for them.
             if self.threads - WARP_SIZE < ranks.block_size():
                 asm(instruction, low_word(self._number), low_word(self.threads))
             return
@@ -80,7 +82,8 @@ class NamedBarrier:
             hooks.left_barrier(self._number)
 
     def _count_warp(self, state: Any) -> Any:
-        """`state` has the times that the barrier has opened, and a bit for each warp now at it."""
+        """Count a warp's arrival. `state` has the completed phases, and a bit for each warp that
+        has arrived."""
         warp = ranks.thread_rank() // WARP_SIZE
         is_early = hooks.warp_arrived(self._number)
         phase, bit = state[0], u32(1) << u32(warp)
@@ -101,7 +104,8 @@ class NamedBarrier:
 
 
 def arrive_and_wait(state: Any, threads: int) -> None:
-    """`state` has two words: the times that the barrier has opened, and the threads now at it."""
+    """The model of a counted barrier. `state` has its completed phases, and the arrivals in this
+    one."""
     opened = state[0]
     state[1] += 1
     if state[1] == threads:

@@ -1,4 +1,14 @@
-"""The block: threads that share memory and a barrier."""
+"""The thread block (CTA), and its collectives.
+
+A reduction or scan has two algorithms. In general, each warp reduces by shuffles, and the first
+warp then combines the warps' results.
+
+A builtin operator on one number uses raking, as CUB's does. Each thread stores its number in shared
+memory, and each lane of the first warp reduces one contiguous segment with vector loads. The other
+warps then need one store and one load in place of five shuffles, and an SM does only one of either
+in a cycle. A slot is accessed only by its own thread, or by the first warp between the two
+barriers. So no third barrier is needed, and all of a kernel's calls share the slots.
+"""
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +43,7 @@ T = TypeVar("T")
 
 
 class _SharedValues:
-    """Places in shared memory for values like `example`."""
+    """An array in shared memory of `count` values like `example`, as one array for each field."""
 
     def __init__(self, example: Any, count: int) -> None:
         self.example = example
@@ -47,7 +57,7 @@ class _SharedValues:
 
 
 class Block:
-    """The class of `ox.block`.
+    """The class of `ox.block`: the thread block, or CTA.
 
     Every thread must make the same calls. Values are numbers, tuples or frozen dataclasses.
     """
@@ -63,7 +73,8 @@ class Block:
         return ranks.block_size()
 
     def index(self) -> int:
-        """Which block of the grid this is. With `stride`, it opens a `Disjoint`."""
+        """This block's flat index in the grid. With one from `stride`, it may index a
+        `Disjoint`."""
         return ranks.group_index("block", ranks.block_rank())
 
     def stride(self, n: Integer) -> Iterator[int]:
@@ -71,7 +82,7 @@ class Block:
         return ranks.group_stride("block", self.rank, n, self.size)
 
     def sync(self) -> None:
-        """Wait for every thread that has not returned, and see their writes to memory."""
+        """Wait for every thread that has not returned, and see their writes (`__syncthreads`)."""
         if is_convergent():
             aligned_barrier()
         else:
@@ -157,13 +168,15 @@ class Block:
         return (self.size + WARP_SIZE - 1) // WARP_SIZE
 
     def _check_warp(self, op: Callable[[T, T], T], value: T) -> None:
-        """The barrier finds a missing thread too, but only after `op` has had garbage from it."""
+        """Check participation in the warp. The barrier would find a missing thread too, but only
+        after `op` had been given garbage from it."""
         if not is_builtin_op(op, value):
             warp._check_participation()
 
     def _scan_warps(self, op: Callable[[T, T], T], value: T) -> _SharedValues:
-        """The running totals of the warps, each of whose last lane has that warp's in `value`."""
-        # With two sets of boxes, the next call cannot overwrite what a slow thread is reading.
+        """The inclusive scan of the warps' totals. Each warp's last lane has its total in
+        `value`."""
+        # With two arrays, the next call cannot overwrite what a slow thread is still reading.
         totals, running = _SharedValues(value, WARP_SIZE), _SharedValues(value, WARP_SIZE)
         if warp.rank == warp._members() - 1:
             totals[warp.index_in_block()] = value
@@ -181,7 +194,8 @@ block = Block()
 
 
 def _first_barrier() -> None:
-    """Wait for the block. Raises `DeadlockError` if a thread is missing."""
+    """A collective's first barrier, with the participation check. Raises `DeadlockError` if a
+    thread is missing."""
     if is_convergent():
         aligned_barrier()
         return
@@ -194,7 +208,7 @@ def _first_barrier() -> None:
 
 
 def _second_barrier() -> None:
-    """The barrier that follows `_first_barrier`."""
+    """A collective's second barrier."""
     if is_convergent():
         aligned_barrier()
     else:
@@ -214,13 +228,14 @@ def _counted_barrier() -> None:
 Operator = Callable[[Any, Any], Any]
 
 _VECTORS_PER_ROW = 8
-"""So many fill the 32 banks."""
+"""The 16-byte vectors that fill the 32 banks."""
 _VECTORS_KEPT = 3
-"""A raker cannot hold more during its warp's scan, since more registers allow fewer blocks."""
+"""The most vectors that a raking lane keeps in registers during the warp's scan. More would lower
+occupancy."""
 
 
 def _can_rake(op: Operator, value: Any) -> bool:
-    """Whether the runs are whole vectors, and `op` is short enough to be repeated along one."""
+    """Whether each segment is whole vectors, and `op` is cheap enough to be unrolled along one."""
     threads = ranks.block_size()
     return constant(threads) and threads % (4 * WARP_SIZE) == 0 and is_builtin_op(op, value)
 
@@ -238,7 +253,7 @@ def _raking_reduce(op: Operator, value: Any) -> Any:
 
 
 def _raking_scan(op: Operator, value: Any, is_inclusive: bool) -> Any:
-    """In the first thread, an exclusive scan gives any value."""
+    """A raking scan. An exclusive one gives an unspecified value in the first thread."""
     grid = _RakingGrid(value)
     if grid.vectors > _VECTORS_KEPT:
         return _scan_long_segments(op, grid, is_inclusive)
@@ -258,7 +273,8 @@ def _raking_scan(op: Operator, value: Any, is_inclusive: bool) -> Any:
 
 
 def _scan_long_segments(op: Operator, grid: "_RakingGrid", is_inclusive: bool) -> Any:
-    """A raker scans its run by itself, and each thread adds what comes before its run."""
+    """Each raking lane scans its segment alone, and each thread then adds the prefix of its
+    segment."""
     totals = pooled_shared(f"raked totals {grid.itemsize}", WARP_SIZE, grid.cls)
     _first_barrier()
     if ranks.thread_rank() < WARP_SIZE:
@@ -293,7 +309,7 @@ def _tree_reduce(op: Operator, numbers: Sequence[Any]) -> Any:
 
 
 class _RakingGrid:
-    """One for each thread, into which it puts `value`."""
+    """A slot in shared memory for each thread. Constructing it stores `value` there."""
 
     def __init__(self, value: Any) -> None:
         self.cls, self.itemsize = type(value), np.dtype(type(value)).itemsize
@@ -305,7 +321,8 @@ class _RakingGrid:
         self.own_slot[()] = value
 
     def _offset(self, vector: int) -> int:
-        """The vectors of each row change places, so that no two of eight rakers meet in a bank."""
+        """The vectors of each row are swizzled, so that eight raking lanes have no bank
+        conflict."""
         period = self.vectors & -self.vectors
         swizzle = vector // max(period, _VECTORS_PER_ROW) % min(period, _VECTORS_PER_ROW)
         return int(vector ^ swizzle) * VECTOR_BYTES

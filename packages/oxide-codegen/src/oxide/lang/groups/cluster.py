@@ -1,4 +1,4 @@
-"""The cluster: a few blocks that run at once, and can reach one another's shared memory."""
+"""The thread block cluster: a few co-scheduled blocks (CTAs) with distributed shared memory."""
 
 import math
 import operator
@@ -56,7 +56,7 @@ class Cluster:
         return self.blocks * ranks.block_size()
 
     def index(self) -> int:
-        """Which cluster of the grid this is. With `stride`, it opens a `Disjoint`."""
+        """This cluster's index in the grid. With one from `stride`, it may index a `Disjoint`."""
         x, y, z = _shape()
         rows = block_idx.y // y + grid_dim.y // y * (block_idx.z // z)
         return ranks.group_index("cluster", block_idx.x // x + grid_dim.x // x * rows)
@@ -77,10 +77,10 @@ class Cluster:
             asm("barrier.sync 0;")
 
     def arrive(self) -> None:
-        """The first half of `sync`, which waits only for the warp.
+        """The first half of `sync`: arrive at the cluster barrier, waiting only for this warp.
 
-        If the thread's last arrival is still open, this and `sync` first wait for that one.
-        Raises `CompileError` before sm_90.
+        If the thread has not yet waited for its last arrival, this and `sync` do that first. Raises
+        `CompileError` before sm_90.
         """
         self._barrier("arrive")
 
@@ -93,9 +93,9 @@ class Cluster:
         expect(has_arrived, DeadlockError, "`ox.cluster.wait()` needs an `arrive()` before it")
 
     def remote(self, array: Any, block_rank: Integer) -> Any:
-        """The counterpart of a shared array, or of a view of one, in the block of that rank.
+        """Distributed shared memory: a shared array, or a view of one, in the block of that rank.
 
-        That block must have started and not ended, as a `sync` before the first access and after
+        That block must have started and not exited, as a `sync` before the first access and after
         the last ensures. Raises `IndexError` if there is no such block, `CompileError` for any
         other array, and `CompileError` before sm_90 unless the cluster is one block.
         """
@@ -105,7 +105,8 @@ class Cluster:
             )
         rank = operator.index(block_rank)
         exists = (rank >= 0) & (rank < self.blocks)
-        # The thread goes on after a fault, and a block that is not there would end the context.
+        # The thread keeps running after a fault, and a rank that does not exist would kill the CUDA
+        # context.
         safe_rank = rank if exists else 0
         expect(exists, IndexError, f"a cluster of {self.blocks} has no block of rank {rank}")
         if self.blocks == 1:
@@ -136,23 +137,23 @@ cluster = Cluster()
 """This thread's cluster of blocks."""
 
 _PHASE, _ARRIVED, _IS_SPLIT, _WAS_SPLIT = range(4)
-"""The words of the first block: the times that the barrier has opened, the threads that have come
-since, whether one of those went on without waiting, and whether one did in the phase before."""
+"""The barrier's state, which the first block holds: the completed phases, the arrivals in this
+phase, whether one of those was split from its wait, and whether one was in the last phase."""
 
 _ARRIVAL, _WAIT = range(2)
-"""The instructions, whose numbers no named barrier's have."""
+"""Instruction ids for `arrive_as_warp`, which differ from those of every named barrier."""
 
 
 @dataclass(frozen=True)
 class ClusterBarrier:
-    """As one thread sees it."""
+    """The CPU's model of the split cluster barrier, as one thread sees it."""
 
     block_rank: int
     threads: int
 
     def perform(self, part: str) -> bool:
         """What `gpu.cluster_barrier` does."""
-        # For each thread, 0 or one more than the phase that it has yet to wait for.
+        # For each thread: 0, or one more than the phase that it has arrived in and not waited for.
         noted = model_state("open cluster arrivals", (MAX_THREADS,), u32)[ranks.thread_rank(), ...]
         was_open = bool(noted[()])
         if was_open:
@@ -189,5 +190,6 @@ class ClusterBarrier:
         if self._state()[_WAS_SPLIT]:
             hooks.left_barrier(hooks.CLUSTER_BARRIER)
         else:
-            # All are still here, so the checker can also pass on what their fences released.
+            # Every thread is still at the barrier, so the checker can also propagate what their
+            # fences released.
             hooks.synced_with_cluster()

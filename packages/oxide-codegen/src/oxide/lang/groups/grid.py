@@ -10,8 +10,9 @@ from oxide.lang.groups import ranks
 from oxide.lang.hardware import target
 from oxide.lang.memory import shared
 
-# One word counts the blocks that have arrived, and above them the rounds that are over. The other
-# is a copy of the rounds, so that those who poll it are not in the way of those who arrive.
+# The barrier has two words. The first counts the blocks that have arrived, and above them the
+# completed rounds. The second is a copy of the rounds, so that polling does not contend with
+# arrivals.
 _ARRIVALS, _ROUNDS = 0, 1
 _ROUND = 1 << 32
 
@@ -57,7 +58,7 @@ class Grid:
         return 0
 
     def stride(self, n: Integer) -> Iterator[int]:
-        """This thread's share of `range(n)`. Each opens a `Disjoint`."""
+        """A grid-stride loop over `range(n)`. Each index may index a `Disjoint`."""
         for i in range(self.rank, n, self.size):
             yield own(i, "grid", 0, 1, 3)
 
@@ -73,18 +74,19 @@ class Grid:
         barrier()
 
     def require_resident(self) -> None:
-        """Have all blocks run at once, so that any of them may wait for any other.
+        """Require all blocks to be co-resident, so that any of them may wait for any other.
 
         The launch is then cooperative, and raises `LaunchError` if the blocks do not all fit.
         """
         require("cooperative")
 
     def wait_for_previous(self) -> None:
-        """Let the kernel start while the stream's previous one is ending, and wait for that here.
+        """Programmatic dependent launch: wait here for the stream's previous kernel.
 
-        What comes before, such as making barriers, then overlaps it. Raises `CompileError` if that
-        touches an argument's elements, or if a thread could skip this call. Before Hopper it does
-        nothing, and the kernel starts as usual.
+        The kernel may then start while that one is ending, so its prologue, such as initialising
+        mbarriers, overlaps it. Raises `CompileError` if the prologue touches an argument's
+        elements, or if a thread could skip this call. Before Hopper it does nothing, and the kernel
+        starts as usual.
         """
         is_possible = target.has("early_start")
         require("early_start", is_possible)

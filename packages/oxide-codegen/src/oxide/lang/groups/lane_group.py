@@ -1,4 +1,4 @@
-"""The values that any group of one warp's lanes can exchange and combine."""
+"""The collectives of any group of one warp's lanes: votes, shuffles, reductions and scans."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -37,12 +37,14 @@ _UNSIGNED = {1: u8, 2: u16, 4: u32}
 
 
 def with_unified_types(value: T) -> T:
-    """`value` as threads exchange it: each number in a type that holds what any path gives it."""
+    """`value` with each number in one type that holds what any path gives it, so that threads
+    agree."""
     return map_numbers(lambda number: number, value)  # type: ignore[no-any-return]
 
 
 def map_registers(move: Callable[[Any], Any], value: T) -> T:
-    """Move a number, a tuple or a frozen dataclass with a function that moves a `u32`."""
+    """Apply `move`, a shuffle of one `u32`, to each 32 bits of a number, tuple or frozen
+    dataclass."""
     return map_numbers(lambda number: _map_number(move, number), value)  # type: ignore[no-any-return]
 
 
@@ -86,7 +88,8 @@ _OPERATORS = {
 def _operator_name(op: Any, value: Any) -> str | None:
     if isinstance(value, Union):
         return None
-    # A ufunc makes a Python number a NumPy one, and a collective's boxes take one type.
+    # A ufunc turns a Python number into a NumPy one, but a collective's scratch memory has one
+    # type.
     is_typed = python_type(value) in (i32, u32, i64, u64, f32, f64)
     if not is_typed and (python_type(value) not in (int, float) or isinstance(op, np.ufunc)):
         return None
@@ -97,7 +100,8 @@ def _operator_name(op: Any, value: Any) -> str | None:
 
 @primitive
 def is_builtin_op(cx: Context, op: Any, value: Any) -> bool:
-    """Whether `value` is one number of 4 or 8 bytes, and `op` is short and safe on any two."""
+    """Whether `value` is one 4- or 8-byte number, and `op` is a builtin that is cheap and cannot
+    fault."""
     return _operator_name(op, value) is not None
 
 
@@ -124,10 +128,10 @@ def redux_operation(cx: Context, op: Any, value: Any) -> str | None:
 
 
 class VoteGroup(ABC):
-    """Lanes that wait for each other and vote. Those that have returned have no say."""
+    """Lanes that synchronise and vote. Lanes that have exited do not count."""
 
     def sync(self) -> None:
-        """Wait for the group, and see its members' writes to memory."""
+        """Wait for the group, and see its members' writes to memory (`__syncwarp`)."""
         if target.is_gpu:
             asm("bar.warp.sync $0;", self._mask())
         else:
@@ -178,15 +182,16 @@ class VoteGroup(ABC):
 
     @abstractmethod
     def _by_rank(self, lanes: u32) -> int:
-        """Some members' bits, moved from their lanes to their ranks."""
+        """Convert a mask of lanes to a mask of ranks."""
 
     @abstractmethod
     def _record_sync(self) -> None:
-        """Tell the checker."""
+        """Record a `sync` with the checker."""
 
     @abstractmethod
     def _record_exchange(self) -> Any:
-        """Tell the checker, which gives the lanes that have returned."""
+        """Record a shuffle or a vote with the checker, which gives the mask of the lanes that have
+        exited."""
 
     def _vote(self, predicate: Any) -> u32:
         votes: u32
@@ -206,11 +211,12 @@ class VoteGroup(ABC):
         present, matching = self._vote(True), u32(0)
         for lane in range(WARP_SIZE):
             matching |= u32(values[lane] == word) << u32(lane)
-        # Nobody may offer another word until all have compared this one.
+        # The second vote keeps any lane from writing its next value before all have compared this
+        # one.
         return matching & present & self._vote(True)
 
     def _model_exchange(self, word: u32, lane: Integer) -> Any:
-        """A shuffle and a vote in one. Unlike `sync`, they promise nothing about writes."""
+        """The CPU's model of a shuffle and a vote. Unlike `sync`, they order no memory accesses."""
         results = rendezvous(self._mask(), word, lane)
         absent = self._record_exchange()
         if hooks.is_checking():
@@ -290,26 +296,27 @@ class LaneGroup(VoteGroup):
 
     @abstractmethod
     def _members(self) -> int:
-        """How many there are."""
+        """The number of members."""
 
     @abstractmethod
     def _span(self) -> int:
-        """The constant length of the aligned run of lanes in which the members lie."""
+        """The constant size of the aligned group of lanes that contains all the members."""
 
     @abstractmethod
     def _distances(self) -> tuple[int, ...]:
-        """The powers of two below the most members that there can be."""
+        """The shuffle distances of a tree reduction: the powers of two below the largest size."""
 
     @abstractmethod
     def _exchange(self, value: T, mode: str, operand: Integer, source: int) -> T:
-        """The value of rank `source`, which is what `shfl` makes of `mode` and `operand`."""
+        """Shuffle from rank `source`, which is the rank that `shfl` computes from `mode` and
+        `operand`."""
 
     @abstractmethod
     def _prefers_redux(self) -> bool:
-        """Whether that instruction is faster than shuffles."""
+        """Whether `redux.sync` is faster than shuffles for this group."""
 
     def _run_collective(self, algorithm: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
-        """Run the method `algorithm`, from which no member may be missing."""
+        """Run the method `algorithm`, after the participation check."""
         self._check_participation()
         return algorithm(self, op, with_unified_types(value))
 
@@ -332,15 +339,15 @@ class LaneGroup(VoteGroup):
         return asm(template, value, self._mask(), returns=type(value))  # type: ignore[no-any-return]
 
     def _reduce_to_first(self, op: Callable[[T, T], T], value: T, count: int) -> T:
-        """For the first member, the first `count` members' values combined.
+        """Reduce the first `count` members' values into the first member.
 
-        Any others must have the value of the last of those.
+        Any later members must hold the value of member `count - 1`.
         """
         if self._uses_redux(op, value):
             is_idempotent = not redux_operation(op, value).startswith(("add", "xor"))
             counts = is_idempotent or self.rank < count
             return self._redux(op, value if counts else type(value)(0))  # type: ignore[call-arg]
-        # What the lanes near the end then compute is of no use, but does no harm either.
+        # Without the predicate, the last lanes compute garbage, which is harmless and never used.
         needs_no_predicate = constant(count) and count & count - 1 == 0 and is_builtin_op(op, value)
         for distance in unroll(self._distances()):
             if constant(count) and distance >= count:
@@ -375,7 +382,7 @@ class LaneGroup(VoteGroup):
         # The vote would also count lanes that are at another collective.
         site = u32(call_site_id())
         if hooks.is_checking():
-            # One exchange serves unless something is wrong.
+            # One shuffle checks both the call site and the loop iteration, unless one differs.
             if self._all_equal(site ^ low_word(hooks.current_pass()), voters):
                 return
             expect(

@@ -1,4 +1,4 @@
-"""Positions counted in one dimension, with x running fastest, as the hardware makes warps."""
+"""Flat ranks of threads, blocks and groups. x varies fastest, as when the hardware forms warps."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,23 +18,23 @@ block_count: Callable[[], int] = partial(volume, "grid_dim")
 
 
 def group_index(group_kind: str, index: int) -> int:
-    """Which group this is: the first of the two indices that open a `Disjoint`."""
+    """A group's index in the grid, marked as the first of the two owned indices of a `Disjoint`."""
     return own(index, group_kind, 0, 2, 3)  # type: ignore[no-any-return]
 
 
 def group_stride(group_kind: str, rank: int, n: Integer, members: int) -> Iterator[int]:
-    """A member's share of `range(n)`: the second of the two."""
+    """A group-stride loop over `range(n)`, which gives the second of those two indices."""
     for i in range(rank, n, members):
         yield own(i, group_kind, 1, 2, 3)
 
 
 def group_in_block(size: int) -> int:
-    """Which of its block's runs of `size` threads this is."""
+    """The index within the block of this thread's group of `size` consecutive threads."""
     return assume_uniform(thread_rank() // size, size)  # type: ignore[no-any-return]
 
 
 def group_in_grid(size: int) -> int:
-    """Which of the grid's runs of `size` threads this is, where each block begins a new one."""
+    """That group's index within the grid. No group spans two blocks."""
     return block_rank() * ((block_size() + size - 1) // size) + group_in_block(size)
 
 

@@ -1,4 +1,4 @@
-"""A warp, or a tile of one: adjacent lanes that exchange values through registers."""
+"""The warp, its tiles (as in cooperative groups), and the group of its active lanes."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -30,9 +30,9 @@ T = TypeVar("T")
 
 
 def converged_lanes() -> Any:
-    """A bit for each lane that runs this call with this one.
+    """`activemask`: a bit for each lane that runs this call together with this one.
 
-    In the model, they are those that come here before the first of them runs again.
+    In the CPU's model, they are the lanes that get here before the first of them is resumed.
     """
     if target.is_gpu:
         return asm("activemask.b32 $0;", returns=u32)
@@ -52,7 +52,8 @@ def converged_lanes() -> Any:
 
 @dataclass(frozen=True)
 class ActiveLanes(LaneGroup):
-    """What `ox.warp.active()` gives. Its members stay the same wherever they go."""
+    """What `ox.warp.active()` gives: a coalesced group. Its members stay the same wherever they
+    go."""
 
     _lanes: u32
 
@@ -137,11 +138,12 @@ class Lanes(LaneGroup):
         return ranks.thread_rank() % self.size
 
     def index(self) -> int:
-        """Which group of the grid this is. With `stride`, it opens a `Disjoint`."""
+        """This group's index in the grid. With one from `stride`, it may index a `Disjoint`."""
         return ranks.group_index(f"lanes{self.size}", ranks.group_in_grid(self.size))
 
     def index_in_block(self) -> int:
-        """Which group of its block this is."""
+        """This group's index in its block. The compiler knows that it is uniform across the
+        group."""
         return ranks.group_in_block(self.size)
 
     def stride(self, n: Integer) -> Iterator[int]:
@@ -167,7 +169,8 @@ class Lanes(LaneGroup):
 
     def _run_collective(self, algorithm: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
         is_proven, value = is_convergent(lanes=self.size), with_unified_types(value)
-        # A tile may wait for the others only if they are here, since one may be waiting for it.
+        # A tile may use the whole warp's mask only if the other tiles are here too, since one of
+        # them may be waiting for it.
         may_use_full_mask = target.is_gpu and 1 < self.size < WARP_SIZE and is_builtin_op(op, value)
         if may_use_full_mask and converged_lanes() == _EVERY_LANE:
             return algorithm(_ConvergedTile(self.size), op, value)
@@ -211,7 +214,7 @@ class Lanes(LaneGroup):
         return self.size == WARP_SIZE
 
     def _exchange(self, value: T, mode: str, operand: Integer, source: int) -> T:
-        # The instruction applies the same rule itself, but reads only five bits of its operand.
+        # `shfl` clamps the source lane in the same way, but reads only five bits of its operand.
         if not (target.is_gpu and constant(operand) and 0 <= operand < self.size):
             mode, operand = "idx", source if 0 <= source < self._members() else self.rank
         limit = (WARP_SIZE - self.size) << 8 | (0 if mode == "up" else self._members() - 1)
@@ -227,8 +230,8 @@ class Lanes(LaneGroup):
 
 @dataclass(frozen=True)
 class _ConvergedTile(Lanes):
-    """A tile that shuffles with the whole warp's mask. For a mask that differs between lanes, the
-    assembler adds a `match` and a `redux` to find out whether they are together."""
+    """A tile of a converged warp, which shuffles with the full mask. For a mask that differs
+    between lanes, ptxas adds a `match` and a `redux` to test for convergence."""
 
     def _members(self) -> int:
         return self.size

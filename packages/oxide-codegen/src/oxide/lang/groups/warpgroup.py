@@ -1,4 +1,4 @@
-"""The warpgroup: four adjacent warps, which drive Hopper's tensor cores together."""
+"""The warpgroup: four consecutive warps, which issue Hopper's wgmma together."""
 
 from collections.abc import Iterator
 
@@ -40,7 +40,7 @@ class Warpgroup:
         return ranks.thread_rank() % _SIZE
 
     def index(self) -> int:
-        """Which warpgroup of the grid this is. With `stride`, it opens a `Disjoint`."""
+        """This warpgroup's index in the grid. With one from `stride`, it may index a `Disjoint`."""
         return ranks.group_index("warpgroup", ranks.group_in_grid(_SIZE))
 
     def stride(self, n: Integer) -> Iterator[int]:
@@ -49,7 +49,7 @@ class Warpgroup:
         return ranks.group_stride("warpgroup", self.rank, n, _SIZE)
 
     def index_in_block(self) -> int:
-        """Which warpgroup of its block this is."""
+        """This warpgroup's index in its block. A branch on it needs no participation check."""
         return ranks.group_in_block(_SIZE)
 
     def sync(self) -> None:
@@ -68,12 +68,12 @@ class Warpgroup:
         hooks.synced_with(self._bits)
 
     def set_registers(self, count: int) -> None:
-        """Give each thread `count` registers, trading with the block's other warpgroups.
+        """`setmaxnreg`: give each thread `count` registers, trading with the other warpgroups.
 
         All warpgroups call it, each at the start of its own branch, and together may not ask for
         more than the block began with. The kernel must declare `min_blocks=1`. Raises
-        `CompileError` without the feature "setmaxnreg", or unless `count` is a constant multiple
-        of 8 from 24 to 256.
+        `CompileError` without the feature "setmaxnreg", or unless `count` is a constant multiple of
+        8 from 24 to 256, and `DeadlockError` if a thread of the warpgroup is missing.
         """
         target.require("setmaxnreg")
         self._require_all_threads()
@@ -94,7 +94,8 @@ class Warpgroup:
         return is_full
 
     def _model_barrier(self, name: str | None) -> None:
-        """For a model: wait for all 128 threads, which orders none of their accesses."""
+        """For a model: wait for all 128 threads, ordering no accesses. With no `name`, each call
+        site has its own barrier."""
         arrive_and_wait(model_state(name, (_MAX_PER_BLOCK, 2), u32)[self.index_in_block()], _SIZE)
 
     def _require_all_threads(self) -> None:

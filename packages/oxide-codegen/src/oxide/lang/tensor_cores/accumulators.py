@@ -34,15 +34,16 @@ from oxide.runtime.abi import MAX_THREADS
 
 _HALVES = (np.dtype(f16), np.dtype(bf16))
 _QUAD_XOR_MASKS = (1, 2)
-"""A lane's number XOR these gives those that have the rest of its rows."""
+"""XOR with these reaches the other lanes of a quad, which hold the rest of a lane's rows."""
 
 
 class AccumulatorBase:
-    """A matrix in registers, zero at first. Iterating gives this thread's `(row, col, value)`s."""
+    """An MMA accumulator in registers, zero at first. Iterating gives this thread's
+    `(row, col, value)`s."""
 
     def __init__(self, warps: int, rows: int, cols: int, dtype: Any) -> None:
         self.dtype = np.dtype(dtype)
-        """The type of the sums."""
+        """The accumulator's dtype."""
         if self.dtype not in ACCUMULATOR_TYPES:
             raise CompileError(f"an accumulator is of f32, f64 or i32, not {self.dtype}")
         self.shape = rows, cols
@@ -63,15 +64,17 @@ class AccumulatorBase:
             self._values[number] = function(self._values[number], *self._layout.coordinates(number))
 
     def fold_rows(self, op: Callable[[Any, Any], Any]) -> tuple[Any, ...]:
-        """For each row in which this thread has values, those combined by `op`, in any order."""
+        """Reduce this thread's values in each of its rows by `op`, in any order: one result a
+        row."""
         self._before_use()
         values, period = self._get(), 2 * self._layout.down
-        # Two chains for each row, so that neither waits for its last step.
+        # Two independent chains for each row, to hide the latency of `op`.
         chains = [functools.reduce(op, values[first::period]) for first in range(period)]
         return tuple(map(op, chains[::2], chains[1::2]))
 
     def join_rows(self, op: Callable[[Any, Any], Any], shares: Sequence[Any]) -> tuple[Any, ...]:
-        """Combine, by a commutative `op`, what the threads of each row got from `fold_rows`."""
+        """Finish a row reduction: combine the results of `fold_rows` across each row's four lanes
+        (a quad), by a commutative `op`."""
         self._require_rows(shares)
         joined = tuple(shares)
         for distance in unroll(_QUAD_XOR_MASKS):
@@ -102,7 +105,7 @@ class AccumulatorBase:
             self._values[number] += other._values[number]
 
     def rounded(self, dtype: Any) -> Fragment:
-        """A copy in f16 or bf16, which takes half the registers and is a left operand."""
+        """A copy rounded to f16 or bf16: an A fragment, which takes half the registers."""
         dtype = np.dtype(dtype)
         if dtype not in _HALVES:
             raise CompileError(
@@ -131,7 +134,8 @@ class AccumulatorBase:
             tile._element(top + row, left + col)[()] = value
 
     def _before_use(self) -> None:
-        """Checks that the values are what the products should have given."""
+        """For the checker: report a use of the values while an asynchronous MMA may be writing
+        them."""
 
     def _get(self) -> tuple[Any, ...]:
         return load_adjacent(self._values, len(self._values), self.dtype.itemsize)  # type: ignore[no-any-return]
@@ -140,7 +144,8 @@ class AccumulatorBase:
         store_adjacent(self._values, values, self.dtype.itemsize)
 
     def _gathered(self, fragment: Fragment) -> Any:
-        """For a model: this warp's lines of a fragment, where each of its lanes can read them."""
+        """For a model: this warp's band of a fragment, gathered where each of its lanes can read
+        it."""
         layout, threads = fragment._layout, block.size if constant(block.size) else MAX_THREADS
         shape = (threads + warp.size - 1) // warp.size, layout.lines, layout.length
         name = f"operand {fragment.order} {shape} {self.dtype}"

@@ -1,4 +1,4 @@
-"""The operands of a product, in the registers of a warp or a warpgroup."""
+"""Fragments: the A and B operands of an MMA, in the registers of a warp or a warpgroup."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -61,7 +61,8 @@ def check_dtypes(a: Any, b: Any, accumulator: Any, tf32: bool) -> None:
 
 
 def widened(value: Any, accumulator: Any) -> Any:
-    """For a model: an operand as the hardware reads it, in the accumulator's dtype."""
+    """For a model: an operand as the tensor cores read it (f32 truncated to tf32), in the
+    accumulator's dtype."""
     return (
         (value.view(u32) & _TF32_BITS).view(f32) if value.dtype == f32 else accumulator.type(value)
     )
@@ -69,16 +70,16 @@ def widened(value: Any, accumulator: Any) -> Any:
 
 @dataclass(frozen=True)
 class Fragment:
-    """A matrix in registers. Iterating gives this thread's `(row, col, value)`s.
+    """An MMA operand in registers. Iterating gives this thread's `(row, col, value)`s.
 
-    `left`, `right` and an accumulator's `rounded` make one. All its threads make the same calls,
-    with the same arguments.
+    `left` loads an A operand and `right` a B operand, and an accumulator's `rounded` gives an A.
+    All the threads that hold it make the same calls, with the same arguments.
     """
 
     dtype: Any
     """The type of the elements."""
     order: Order
-    """A left operand's is "C", since each register holds a part of a row, and a right one's "F"."""
+    """"C" for an A operand, whose registers each hold part of a row, and "F" for a B operand."""
     _layout: FragmentLayout
     _registers: tuple[Any, ...]
 
@@ -86,12 +87,13 @@ class Fragment:
     def left(
         source: Any, corner: Sequence[Integer], shape: tuple[int, int], group: Any = warp
     ) -> "Fragment":
-        """The part of `source` from `corner`, as a left operand for `ox.warp` or `ox.warpgroup`.
+        """Load the A operand (M x K) at `corner` of `source`, for `ox.warp` or `ox.warpgroup`.
 
-        `source` is a `Tile`, a 2-d array, or anything with a `dtype` and `[row, col]`. Each warp
-        gets a multiple of 8 rows, and a row is a multiple of 16 bytes (32 of f64), or this raises
-        `CompileError`. Raises `IndexError` if the part leaves the source, and `ValueError` unless
-        it starts at a multiple of 16 bytes along a tile's contiguous axis.
+        `source` is a `Tile`, which `ldmatrix` reads, a 2-d array, or anything with a `dtype` and
+        `[row, col]`. Each warp gets a multiple of 8 rows, and a row is a multiple of 16 bytes (32
+        of f64), or this raises `CompileError`. Raises `IndexError` if the operand leaves the
+        source, and `ValueError` unless it starts at a multiple of 16 bytes along a tile's
+        contiguous axis.
         """
         if not isinstance(group, Warpgroup) and group != warp:
             raise CompileError("a fragment belongs to `ox.warp` or `ox.warpgroup`")
@@ -101,7 +103,7 @@ class Fragment:
 
     @staticmethod
     def right(source: Any, corner: Sequence[Integer], shape: tuple[int, int]) -> "Fragment":
-        """As `left`, but a warp's right operand, for which the rules are those of the transpose."""
+        """Load a warp's B operand (K x N). The rules are those of `left` for its transpose."""
         return _read(source, corner, shape, "F", 1)
 
     @property
@@ -111,12 +113,12 @@ class Fragment:
 
     @property
     def T(self) -> "Fragment":
-        """The transpose, in the same registers: a left operand's is a right one."""
+        """The transpose, in the same registers: that of an A operand is a B operand."""
         return replace(self, order="F" if self.order == "C" else "C")
 
     def columns(self, first: int, count: int) -> "Fragment":
-        """`count` columns of a left operand, from `first`. Raises `CompileError` unless they exist,
-        and both are constant multiples of 16 bytes (32 of f64)."""
+        """A slice along K of an A operand: `count` columns from `first`. Raises `CompileError`
+        unless they exist, and both are constant multiples of 16 bytes (32 of f64)."""
         layout, unit = self._layout, self._layout.subtile_length
         if self.order != "C":
             raise CompileError("only a left operand is cut into columns")
@@ -132,7 +134,8 @@ class Fragment:
         return Fragment(self.dtype, "C", replace(layout, length=count), self._registers[start:stop])
 
     def store(self, tile: Tile, corner: Sequence[Integer] = (0, 0)) -> None:
-        """Write to a tile of this dtype, from `corner`. Raises as `left` does."""
+        """Store to a tile of this dtype at `corner`, by `stmatrix` if possible. Raises as `left`
+        does."""
         if not isinstance(tile, Tile) or tile.dtype != self.dtype:
             raise CompileError(f"this needs a tile of {self.dtype}")
         top, left = checked_corner(tile, corner, self.shape)
@@ -164,7 +167,7 @@ def is_operand(value: Any, order: str, warps: int) -> bool:
 
 
 def registers_for(layout: FragmentLayout, dtype: Any) -> Any:
-    """A thread's array with one uninitialised register for each square."""
+    """A thread's array with one uninitialised register for each subtile."""
     return np.empty(layout.down * layout.across, dtype if dtype.itemsize > 4 else u32)
 
 

@@ -1,4 +1,9 @@
-"""Moves up to four squares between a tile and a warp's registers: `ldmatrix` and `stmatrix`."""
+"""The register layout of fragments and accumulators, and `ldmatrix` and `stmatrix`.
+
+A *subtile* is the 8x8 tile of 16-bit elements that `ldmatrix` moves, or as many bytes of another
+dtype: one register in each lane. A *line* is a row of an A operand or an accumulator, or a column
+of a B operand.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -42,7 +47,7 @@ class FragmentLayout:
 
     @property
     def down(self) -> int:
-        """Squares from a band's top to its bottom."""
+        """The subtiles from a band's top to its bottom."""
         return self.lines // SUBTILE_LINES
 
     @property
@@ -67,7 +72,7 @@ class FragmentLayout:
         return across * self.down + down
 
     def coordinates(self, number: int) -> tuple[int, int]:
-        """The line of one of this thread's elements, and its position along that."""
+        """The line of this thread's element `number`, and its position along that line."""
         across, down = divmod(number // self.per_lane, self.down)
         line, part = divmod(warp.rank, LANES_PER_LINE)
         along = across * self.subtile_length + part * self.per_lane + number % self.per_lane
@@ -75,14 +80,15 @@ class FragmentLayout:
 
 
 def register_range(count: int) -> Iterable[int]:
-    """Registers have no addresses. The CPU has no such limit, and compiles a loop faster."""
+    """A range over registers: unrolled on a GPU, where they cannot be indexed, and a loop on the
+    CPU, which compiles faster."""
     return unroll(range(count)) if target.is_gpu else range(count)
 
 
 def checked_corner(
     tile: Tile, corner: Sequence[Integer], shape: tuple[int, int]
 ) -> tuple[int, int]:
-    """A corner at which `shape` fits, even in a thread that goes on after a failed check."""
+    """Check that `shape` fits `tile` at `corner`. The result is safe even after a failed check."""
     row, col = map(as_position, corner)
     spare_rows, spare_cols = tile.shape[0] - shape[0], tile.shape[1] - shape[1]
     if min(spare_rows, spare_cols) < 0:
@@ -101,21 +107,23 @@ def checked_corner(
 
 @dataclass(frozen=True)
 class MatrixCopy:
-    """The part of `tile` from `corner` that a matrix covers. The tile's rows are its lines."""
+    """A copy between a fragment's registers and the part of `tile` at `corner`, by `ldmatrix` or
+    `stmatrix`. The tile's rows are the fragment's lines."""
 
     tile: Tile
     corner: tuple[int, int]
     layout: FragmentLayout
     is_right: bool
-    """An instruction wants a right operand's squares in adjacent registers along their lines."""
+    """It is a B operand, whose subtiles an MMA needs in consecutive registers along K."""
 
     @staticmethod
     def can_move(tile: Tile) -> bool:
-        """A register has 4 bytes, and only their halves can be transposed."""
+        """Whether the instructions apply: an element must fit a register, and `.trans` needs 16
+        bits."""
         return bool(tile.dtype.itemsize <= 4 if tile.order == "C" else tile.dtype.itemsize == 2)
 
     def load(self, registers: Any) -> None:
-        """Fill a thread's array of a register for each square."""
+        """Fill the thread's array of one register for each subtile."""
         if not self._check_warp():
             return
         if not target.is_gpu:
@@ -148,7 +156,8 @@ class MatrixCopy:
 
     @property
     def _group_shape(self) -> tuple[int, int]:
-        """The squares that one instruction moves, down and across."""
+        """The group of subtiles that one instruction moves (`.x1`, `.x2` or `.x4`), down and
+        across."""
         return 2 - self.layout.down % 2, 2 - self.layout.across % 2
 
     @property
@@ -167,7 +176,8 @@ class MatrixCopy:
         return down * tall + lower, across * wide + further
 
     def _row(self, group: int, lane: int) -> Any:
-        """The 16 bytes that a lane names: each 8 lanes name the rows of a square in memory."""
+        """The 16-byte row whose address `lane` supplies. Each 8 lanes supply the rows of one
+        subtile."""
         down, across = self._subtile(group, lane // SUBTILE_LINES % self._count)
         lower, further = oriented((lane % SUBTILE_LINES, 0), self.tile.order)
         line = self.corner[0] + self.layout.first_line + down * SUBTILE_LINES + lower
@@ -175,7 +185,8 @@ class MatrixCopy:
         return self.tile._element(line, along)
 
     def _model_parts(self, registers: Any) -> Iterator[tuple[Any, Any]]:
-        """Each part of a register with its place in the tile, found as the instructions find it."""
+        """Each part of a register with its address in the tile, derived from the lanes' addresses
+        as the hardware does. Chips without `stmatrix` store this way too."""
         line, part = divmod(warp.rank, LANES_PER_LINE)
         numbers = range(len(registers))
         for number in unroll(numbers) if target.is_gpu else numbers:

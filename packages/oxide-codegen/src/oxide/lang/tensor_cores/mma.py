@@ -1,4 +1,4 @@
-"""The tensor cores of every chip: a warp multiplies fragments, with `mma.sync`."""
+"""`mma.sync`: a warp multiplies fragments on the tensor cores of any chip."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +26,8 @@ _M = 2 * SUBTILE_LINES
 
 @dataclass(frozen=True)
 class _Instruction:
-    """It takes this many squares of the left operand, and gives 8 columns."""
+    """The shape of one `mma.sync`: its A operand in subtiles, down M and across K. N is always
+    8."""
 
     down: int
     across: int
@@ -53,9 +54,9 @@ def _largest_instruction(dtype: Any) -> _Instruction:
 
 
 class WarpAccumulator(AccumulatorBase):
-    """A matrix of zeros in the registers of a warp. All 32 lanes make the same calls.
+    """The accumulator of `mma.sync`, zero at first. All 32 lanes of its warp make the same calls.
 
-    Its `shape` is a constant multiple of (16, 8), or this raises `CompileError`. A product from
+    Its `shape` (M, N) is a constant multiple of (16, 8), or this raises `CompileError`. An MMA from
     which a lane is missing raises `DeadlockError`.
     """
 
@@ -71,9 +72,9 @@ class WarpAccumulator(AccumulatorBase):
         super().__init__(1, shape[0], shape[1], dtype)
 
     def multiply(self, a: Fragment, b: Fragment, *, tf32: bool = False) -> None:
-        """`self += a @ b`, for a warp's left and right operands of f16, bf16, f32, f64, i8 or u8.
+        """`self += a @ b`, for a warp's A and B fragments of f16, bf16, f32, f64, i8 or u8.
 
-        The depth is a multiple of 32 bytes (64 of f64). f32 needs `tf32`, and is cut to 10 bits of
+        K is a multiple of 32 bytes (64 of f64). f32 needs `tf32`, and is truncated to 10 bits of
         mantissa. Raises `CompileError` if the operands, the accumulator or the chip do not suit.
         """
         for operand, order in unroll(((a, "C"), (b, "F"))):

@@ -1,4 +1,8 @@
-"""Hopper's tensor cores: a warpgroup starts a product of tiles, and later waits for it."""
+"""wgmma: Hopper's asynchronous MMA, which a warpgroup issues on tiles in shared memory.
+
+The instruction finds a tile by a 64-bit shared-memory matrix descriptor. In the functions that
+encode and decode those, a tile's columns are K, so B is passed transposed.
+"""
 
 from typing import Any
 
@@ -25,22 +29,23 @@ from oxide.lang.tiles import PATTERN_LINES, Tile, oriented
 from oxide.runtime.abi.architectures import CHUNK_BYTES, swizzled
 
 K_STEP_BYTES = 32
-"""The depth of one instruction."""
+"""The K of one instruction, in bytes."""
 
-# There are three byte counts, each in 14 bits and in units of 16, and then the swizzle's number.
+# A descriptor has the start address and the leading and stride byte offsets, each in 14 bits and in
+# units of 16 bytes, and then the swizzle mode.
 _FIELD_MASK = (1 << 14) - 1
 _START, _LEADING, _STRIDE, _SWIZZLE = 0, 16, 32, 62
 _LINE_BYTES = (16, 128, 64, 32)
 
 
 def _fields(tile: Tile) -> tuple[int, int]:
-    """Those for the distances between panels, and between patterns of 8 lines."""
+    """The fields that hold the offset between panels, and that between swizzle atoms of 8 lines."""
     is_swapped = tile.order == "F" and tile.swizzle.line_bytes == CHUNK_BYTES
     return (_STRIDE, _LEADING) if is_swapped else (_LEADING, _STRIDE)
 
 
 def descriptors(tile: Tile) -> list[int]:
-    """One for each step along the depth."""
+    """The descriptor of each instruction's slice of `tile` along K."""
     panels, patterns = _fields(tile)
     fields = _LINE_BYTES.index(tile.swizzle.line_bytes) << _SWIZZLE
     fields |= tile._panel_bytes // CHUNK_BYTES << panels
@@ -70,10 +75,12 @@ _REGISTERS_PER_STEP = 4
 
 
 class Accumulator(AccumulatorBase):
-    """A matrix of zeros with 64 rows in the registers of a warpgroup, which makes the same calls.
+    """The accumulator of wgmma: 64 rows (M) by `cols` (N) in a warpgroup's registers, zero at
+    first.
 
     `cols` is a multiple of 8 up to 256; for i32, one above 32 is a multiple of 16. Raises
-    `CompileError` otherwise, and on any chip but sm_90a.
+    `CompileError` otherwise, and on any chip but sm_90a. All 128 threads make the same calls, or
+    `multiply` and `wait` raise `DeadlockError`.
     """
 
     rows = _M
@@ -92,17 +99,17 @@ class Accumulator(AccumulatorBase):
         self.cols = cols
         """The number of columns: a constant."""
         self._in_use = self._last_group = 0
-        """For the checker: not 0 from a product until the wait for it, and the group of that."""
+        """For the checker: not 0 from an MMA until the wait for it; and that MMA's commit group."""
 
     def multiply(
         self, a: Tile | Fragment, b: Tile, accumulate: bool = True, *, tf32: bool = False
     ) -> None:
-        """Start `self += a @ b`, or `self = a @ b` if not `accumulate`.
+        """Issue `self += a @ b`, or `self = a @ b` if not `accumulate`, as one wgmma commit group.
 
         `a` is a tile or the warpgroup's fragment. The operands are f16, bf16, fp8, i8, u8, or f32
-        with `tf32`, and their depth is a multiple of 32 bytes. Unless they are f16 or bf16, that is
-        their contiguous axis. The tiles may not change, nor the values be used, until `wait` says
-        that the product is finished. Raises `CompileError` if the operands do not suit.
+        with `tf32`, and K is a multiple of 32 bytes. Unless they are f16 or bf16 they must be
+        K-major. The tiles may not change, nor the accumulator be used, until `wait` says that the
+        group is complete. Raises `CompileError` if the operands do not suit.
         """
         self._check(a, b, tf32)
         if not warpgroup._check_participation():
@@ -119,9 +126,9 @@ class Accumulator(AccumulatorBase):
             self._last_group = hooks.committed(hooks.Channel.WGMMA)
 
     def wait(self, pending: int = 0) -> None:
-        """Wait until at most the warpgroup's last `pending` products are unfinished.
+        """Wait until at most the warpgroup's last `pending` calls of `multiply` are unfinished.
 
-        The values may be used if none of those is this accumulator's.
+        This accumulator may then be used, if none of those is its own.
         """
         pending = pending_count(pending)
         if not warpgroup._check_participation():

@@ -1,7 +1,8 @@
-"""The tensor memory accelerator: one thread starts a copy, and the hardware carries it out.
+"""TMA, the tensor memory accelerator: one thread issues a copy, and the hardware carries it out.
 
-`load`, `store` and `reduce` move a box of an array with 1 to 5 axes, and the `_run` forms move
-contiguous bytes. Every name raises `CompileError` on a chip without the feature "tma".
+`load`, `store` and `reduce` move a box of an array with 1 to 5 axes, through a tensor map. The
+`_run` forms are bulk copies of contiguous bytes. Every name raises `CompileError` on a chip without
+the feature "tma".
 """
 
 from oxide.lang.tma.bulk import commit, load_run, reduce_run, send_run, store_run, wait

@@ -1,7 +1,8 @@
-"""Copies of contiguous 1-d arrays, which need no tensor map.
+"""Bulk copies (`cp.async.bulk`), and the multicast, completion and reductions of all TMA copies.
 
-Each raises `ValueError` unless both arrays are equally long and contiguous, and their addresses and
-size are multiples of 16 bytes.
+A copy into shared memory completes at an mbarrier, and one into global memory in a commit group. A
+bulk copy needs no tensor map. It raises `ValueError` unless its two 1-d arrays are equally long and
+contiguous, and their addresses and size are multiples of 16 bytes.
 """
 
 import operator
@@ -52,8 +53,8 @@ def load_qualifiers(mask: u16 | None) -> str:
     """The qualifiers of a load into the blocks that `multicast_mask` gave."""
     if mask is not None:
         return "shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-    # On sm_120 a load to `shared::cluster` calls a routine of the driver's, which takes much
-    # memory. `shared::cta` needs PTX 8.6, which an H100's driver may lack, but no later chip's.
+    # On sm_120 a load to `shared::cluster` calls a driver routine, which takes much memory.
+    # `shared::cta` needs PTX 8.6, which an H100's driver may lack but a later chip's has.
     is_own = compiling_for().architecture.capability >= _FIRST_WITH_PTX_8_6
     return f"shared::{'cta' if is_own else 'cluster'}.global.mbarrier::complete_tx::bytes"
 
@@ -66,7 +67,8 @@ def ranks_in(mask: u16 | None) -> Iterator[int]:
 
 
 def commit() -> None:
-    """Make a group of the stores and reductions that this thread has started since the last."""
+    """Close a commit group: the stores and reductions that this thread has issued since the
+    last."""
     target.require("tma")
     if target.is_gpu:
         bulk_asm("cp.async.bulk.commit_group;")
@@ -75,9 +77,9 @@ def commit() -> None:
 
 
 def wait(pending: int = 0, *, only_reads: bool = False) -> None:
-    """Wait until at most `pending` of this thread's groups are unfinished.
+    """Wait until at most `pending` of this thread's commit groups are unfinished.
 
-    With `only_reads`, a group is finished once its shared memory has been read, and may be changed.
+    With `only_reads`, a group is finished once its shared memory has been read, and may be reused.
     """
     target.require("tma")
     pending = pending_count(pending)
@@ -101,7 +103,8 @@ class Reduction:
     model: Callable[..., Any]
     dtypes: tuple[str, ...]
     bulk_dtypes: tuple[str, ...] = ()
-    """The further ones of a run. With a tensor map of these, the instruction is illegal."""
+    """The dtypes that only a bulk copy takes. With a tensor map of these, the instruction is
+    illegal."""
 
     def typed_mnemonic(self, dtype: np.dtype[Any]) -> str:
         """The operation and its type, for a copy that has no tensor map to give the type."""
@@ -152,7 +155,8 @@ _NAMES = {"global": "argument", "shared": "shared array"}
 
 
 def _check_bulk_copy(destination: Any, source: Any, to: str, origin: str) -> tuple[int, bool]:
-    """The bytes to copy, and whether the hardware can. The thread goes on if it cannot."""
+    """The bytes to copy, and whether the copy is valid. If not, the thread faults but keeps
+    running."""
     target.require("tma")
     if (
         (primitives.memory_space(destination), primitives.memory_space(source)) != (to, origin)
@@ -187,7 +191,7 @@ def _model_arrival(destination: Any, source: Any, barrier: MBarrier, rank: int) 
 def load_run(
     destination: Any, source: Any, barrier: MBarrier, *, multicast: Multicast = False
 ) -> None:
-    """Start to copy a run of an argument to shared memory, with `barrier` and `multicast` as in
+    """Start a bulk copy from global to shared memory. `barrier` and `multicast` are as in
     `load`."""
     require_one(barrier)
     nbytes, is_valid = _check_bulk_copy(destination, source, "shared", "global")
@@ -210,11 +214,11 @@ def load_run(
 
 
 def send_run(destination: Any, source: Any, barrier: MBarrier, block: Integer) -> None:
-    """Start to copy a run of this block's shared memory to another block of the cluster.
+    """Start a bulk copy from this block's shared memory to another block of the cluster.
 
-    It lands in that block's `destination`, and counts at its `barrier`. Neither block may end, nor
-    the source change, before that phase has. Raises `IndexError` if there is no such `block`, and
-    `ValueError` if it is this one.
+    It lands in that block's `destination`, and completes at that block's `barrier`. Neither block
+    may exit, nor the source change, before that phase is complete. Raises `IndexError` if there is
+    no such `block`, and `ValueError` if it is this one.
     """
     require_one(barrier)
     nbytes, is_valid = _check_bulk_copy(destination, source, "shared", "shared")
@@ -236,7 +240,7 @@ def send_run(destination: Any, source: Any, barrier: MBarrier, block: Integer) -
 
 
 def store_run(destination: Any, source: Any) -> None:
-    """Start to copy a run of shared memory to an argument. Follow it as a `store` is followed."""
+    """Start a bulk copy from shared to global memory. Follow it with `commit` and `wait`."""
     _write(destination, source, None)
 
 

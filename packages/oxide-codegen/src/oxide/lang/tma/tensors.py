@@ -1,7 +1,7 @@
-"""Copies between shared memory and a box of an array, which a tensor map describes.
+"""TMA's tiled copies, between shared memory and a box of the array that a tensor map describes.
 
-The array is a whole argument, with its axes in any order. Its address and its outer strides must
-be multiples of 16 bytes, or the launch is refused.
+The array is a whole argument, with its axes in any order. Its address and its outer strides must be
+multiples of 16 bytes, or the launch is refused.
 """
 
 import math
@@ -38,7 +38,8 @@ _MAX_AXES, _MAX_LENGTH = 5, 256
 
 @dataclass(frozen=True)
 class Box:
-    """Every tuple has an entry for each axis of `array`, whose last is the contiguous one."""
+    """The TMA box that one call copies, and its layout in shared memory. `shape` and every corner
+    have an entry for each axis of `array`, whose last axis is the contiguous one."""
 
     array: Any
     memory: Any
@@ -61,7 +62,8 @@ class Box:
         return primitives.tensor_map(self.array, (*self.shape[:-1], self._panel_length), swizzle)
 
     def is_aligned(self) -> bool:
-        """Whether the hardware can reach the shared memory. The thread goes on if it cannot."""
+        """Whether the shared memory is aligned for TMA. If not, the thread faults but keeps
+        running."""
         if isinstance(self.memory, Tile):
             return True
         is_aligned: bool = primitives.address(self.memory) % BANK_BYTES == 0
@@ -69,7 +71,7 @@ class Box:
         return is_aligned
 
     def checked_corner(self, corner: Sequence[Integer]) -> tuple[int, ...]:
-        """The caller's corner, which the hardware can take even if a check of it has failed."""
+        """Check the caller's corner. The result is legal for TMA even after a failed check."""
         if not isinstance(corner, tuple | list) or len(corner) != self.array.ndim:
             raise CompileError(f"the corner needs a position along each of {self.array.ndim} axes")
         *outer, along = [int(operator.index(at)) for at in corner]
@@ -91,7 +93,8 @@ class Box:
             yield memory, tuple(map(i32, (along, *corner[:-1][::-1])))
 
     def elements(self, corner: Sequence[int]) -> Iterator[tuple[Any, tuple[int, ...], bool]]:
-        """For a model: each shared element, its index in the array, and whether that exists."""
+        """For a model: each shared element, its index in the array, and whether that is in
+        bounds."""
         tuple(self.panels(corner))  # For its checks of the coordinates.
         inner = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         for number in range(math.prod(self.shape)):
@@ -226,7 +229,8 @@ def _store_box(box: Box, corner: Sequence[Integer], reduction: Reduction | None)
         if reduction is not None:
             name = f"cp.reduce{name.removeprefix('cp')}.{reduction.mnemonic}"
         for panel, position in box.panels(start):
-            # The thread goes on after a fault, and a negative corner would end the CUDA context.
+            # The thread keeps running after a fault, and a negative coordinate would kill the CUDA
+            # context.
             operands = box.array, panel, descriptor, *[max(at, i32(0)) for at in position]
             bulk_asm(f"{name} {_tensor(box, 2)}, [$1];", *operands, writes=(0,))
         return
@@ -240,7 +244,7 @@ def _store_box(box: Box, corner: Sequence[Integer], reduction: Reduction | None)
 
 
 def prefetch(array: Any, corner: Sequence[Integer], like: Any) -> None:
-    """Start to bring into L2 the box that a `load` into `like` would read."""
+    """Prefetch into L2 the box that a `load` into `like` would read."""
     box = make_box(array, like)
     descriptor = box.descriptor()
     for _, position in box.panels(box.checked_corner(corner)):
@@ -250,7 +254,8 @@ def prefetch(array: Any, corner: Sequence[Integer], like: Any) -> None:
 
 
 def prefetch_descriptor(array: Any, like: Any) -> None:
-    """Fetch the tensor map for copies between `array` and memory such as `like`, ahead of time."""
+    """Prefetch the TMA descriptor (tensor map) for copies between `array` and memory like
+    `like`."""
     descriptor = make_box(array, like).descriptor()
     if target.is_gpu:
         asm("prefetch.tensormap [$0];", descriptor)

@@ -1,6 +1,7 @@
 """The `core` dialect's structured control flow.
 
-Values leave a region only on a jump, so every merge point is a `scope` or a loop's head.
+A value leaves a region only as an operand of a jump. So control flow merges only at the end of a
+`scope` or at a loop's head, whose results and arguments take the place of phis.
 """
 
 from oxide.ir.dialects.definition import (
@@ -31,17 +32,18 @@ def _continues(op: Op) -> bool:
 
 
 def carried(loop: Op) -> list[Value]:
-    """The arguments of a loop's body that `continue` gives new values."""
+    """A loop's loop-carried values: the arguments of its body that `continue` sets."""
     return loop.body.arguments[loop.name == "for" :]
 
 
 def initial(loop: Op) -> list[Value]:
-    """What `carried(loop)` hold on the first pass."""
+    """The values of `carried(loop)` in the first iteration."""
     return loop.operands[RANGE_OPERANDS if loop.name == "for" else 0 :]
 
 
 def flows(op: Op) -> list[tuple[Value, Value]]:
-    """The pairs (from, to) of values that `op` hands on unchanged."""
+    """The (source, destination) pairs of values that a control-flow operation forwards
+    unchanged."""
     if op.name in ("loop", "for"):
         pairs = list(zip(initial(op), carried(op), strict=True))
         return pairs + list(zip(carried(op), op.results, strict=False))
@@ -83,9 +85,11 @@ def _loop(op: Op) -> None:
 
 @define("for", regions=1)
 def _for(op: Op) -> None:
-    """Runs its body for each value of Python's `range` (the step is never 0), and gives the
-    carried values when those run out. `exact` promises that no step wraps. Any loop may be marked
-    as the `fallback` of a copy that has fewer checks."""
+    """Runs its body for each value of Python's `range`, and gives the final carried values.
+
+    The step is never 0. `exact` promises that the counter does not wrap. Any loop may be marked
+    `fallback`: it is the fully checked version of a loop that has a faster copy.
+    """
     counter = leading_type(op.body.arguments, "the counter and carried values")
     require(counter in (I64, I32, U32), f"the counter must be i64, i32 or u32, not {counter}")
     require(counter is not U32 or "exact" in op.attributes, "a u32 counter must be `exact`")
@@ -103,21 +107,21 @@ def _exit(op: Op) -> None:
 
 @define("continue", terminator=True, jumps_to=("loop", "for"))
 def _continue(op: Op) -> None:
-    """Starts the next pass of an enclosing loop."""
+    """Starts the next iteration of an enclosing loop."""
     assert op.target is not None
     signature(op, types_of(carried(op.target)), [])
 
 
 @define("return", terminator=True)
 def _return(op: Op) -> None:
-    """Ends the thread. One marked `unreachable` never runs, and only closes its region."""
+    """Ends the thread. With `unreachable` it never runs, and only terminates its region."""
     signature(op, [], [])
 
 
 @define("recursion", attributes=("depth",), regions=1)
 def _recursion(op: Op) -> None:
-    """Calls its body, which may call itself, nested at most `depth` deep. It gives the operands
-    of the `unwind` that ends the outermost call."""
+    """A recursive function and the first call of it, nested at most `depth` deep. Its results are
+    the operands of the `unwind` that ends that first call."""
     require_types(op.operands, types_of(op.body.arguments), "operands")
     _closed_body(op)
 
@@ -131,5 +135,5 @@ def _recurse(op: Op) -> None:
 
 @define("unwind", terminator=True, jumps_to=("recursion",))
 def _unwind(op: Op) -> None:
-    """Ends one call of an enclosing `recursion`."""
+    """Returns from the current call of an enclosing `recursion`."""
     _exit(op)

@@ -34,9 +34,12 @@ def _uniform(op: Op, arity: int) -> Type:
 
 @define("add", "sub", "mul", pure=True)
 def _arithmetic(op: Op) -> None:
-    """Integers wrap, unless `exact` promises that they need not, and `nonnegative` that the
-    operands are that too. Floats are IEEE. Here and in other operations on an i64, `unbounded`
-    says that it is the low bits of a Python `int`, for `check_int_overflow`."""
+    """IEEE arithmetic on floats, and wrapping arithmetic on integers.
+
+    `exact` promises that an integer result does not wrap, and `nonnegative` that the operands are
+    not negative. On this or any other i64 operation, `unbounded` marks the result as the low 64
+    bits of a Python `int`, for the pass `check_int_overflow`.
+    """
     type = _uniform(op, 2)
     require(type.is_integer or type in (F32, F64), f"there is no arithmetic on {type}")
 
@@ -77,7 +80,7 @@ def _count_bits(op: Op) -> None:
 
 @define("and", "or", "xor", pure=True)
 def _bitwise(op: Op) -> None:
-    """Bit by bit."""
+    """Bitwise logic, on integers or bools."""
     type = _uniform(op, 2)
     require(type.is_integer or type is BOOL, "needs integers or bools")
 
@@ -125,13 +128,13 @@ def _bitcast(op: Op) -> None:
 
 @define("local", attributes=("bytes", "align"), removable=True)
 def _local(op: Op) -> None:
-    """Uninitialised memory of this thread's own: the same bytes each time the operation runs."""
+    """Uninitialised thread-local memory: the same bytes each time the operation runs."""
     signature(op, [], [LOCAL])
 
 
 @define("constant_table", attributes=("number",), pure=True)
 def _constant_table(op: Op) -> None:
-    """The bytes that one of the kernel's `tables` spells in hexadecimal, at a multiple of
+    """The address of one of the kernel's `tables` (hexadecimal strings), aligned to
     `TABLE_ALIGN`."""
     signature(op, [], [CONSTANT])
 
@@ -151,30 +154,32 @@ def _address(op: Op) -> None:
 
 @define("load", attributes=("align",), removable=True, traits=("memory",))
 def _load(op: Op) -> None:
-    """One or more adjacent values of one type. Here and in `store`, `cache` is a hint: the PTX
-    qualifiers for a load and for a store, and the priority in L2."""
+    """Loads one or more adjacent values of one type. Here and in `store`, the optional `cache` is a
+    hint: (PTX load qualifier, PTX store qualifier, L2 eviction priority)."""
     type = leading_type(op.results, "results")
     signature(op, [leading_pointer(op)], [type] * len(op.results))
 
 
 @define("store", attributes=("align",), writes=lambda op: op.operands[:1], traits=("memory",))
 def _store(op: Op) -> None:
-    """Writes the operands after the first to adjacent places."""
+    """Stores the operands after the first to adjacent addresses."""
     type = leading_type(op.operands[1:], "values")
     signature(op, [leading_pointer(op), *[type] * (len(op.operands) - 1)], [])
 
 
 @define("index", attributes=("axis", "wrap"), faults=True)
 def _index(op: Op) -> None:
-    """An index checked against a length; with `wrap`, a negative one counts from the end.
-    Out of range, it raises `IndexError`, and a thread that has to go on gets 0. With `trusted`
-    it is known to be in range."""
+    """A bounds check: takes an index and a length, and gives the index.
+
+    With `wrap`, a negative index counts from the end. One that is out of range raises `IndexError`,
+    and gives 0 to a thread that must keep running. With `trusted` it is known to be in range.
+    """
     require(_uniform(op, 2) in (I32, I64), "needs i32 or i64")
 
 
 @define("no_overflow", removable=True)
 def _no_overflow(op: Op) -> None:
-    """Marks a number for which, as for an index, `check_index_overflow` is to add a check."""
+    """Marks a number that `check_index_overflow` must check for overflow, as it does an index."""
     signature(op, [I64], [])
 
 

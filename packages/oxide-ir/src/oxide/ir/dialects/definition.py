@@ -43,7 +43,7 @@ class Definition:
     pure: bool = False
     """The results depend on the operands alone, and nothing else happens."""
     removable: bool = False
-    """Not pure, yet of no effect if its results are unused."""
+    """It is not pure, but may be deleted if its results are unused."""
     terminator: bool = False
     jumps_to: tuple[str, ...] = ()
     faults: bool = False

@@ -1,4 +1,4 @@
-"""The `gpu` dialect: threads, shared memory, barriers and atomics, on any back end."""
+"""The `gpu` dialect: threads, shared memory, barriers, atomics and clocks, on any back end."""
 
 from oxide.ir.dialects.definition import (
     define,
@@ -49,8 +49,8 @@ def _position(op: Op) -> None:
 
 @define("gpu.shared", attributes=("bytes", "align"), removable=True)
 def _shared(op: Op) -> None:
-    """Uninitialised memory that the block shares: the same bytes each time the operation runs.
-    Operations with one `pool` all give the same bytes."""
+    """Uninitialised shared memory: the same bytes each time the operation runs. Operations with the
+    same `pool` share their bytes."""
     signature(op, [], [SHARED])
 
 
@@ -62,37 +62,40 @@ def _dynamic_shared(op: Op) -> None:
 
 @define("gpu.cluster_pointer", pure=True, traits=("cluster",))
 def _cluster_pointer(op: Op) -> None:
-    """Takes a pointer, a block's rank in the cluster and this block's own. Gives the same place in
-    that block's shared memory."""
+    """Maps a shared pointer into another block of the cluster (`mapa`). The operands are the
+    pointer, that block's rank, and this block's."""
     signature(op, [SHARED, I64, I64], [CLUSTER])
 
 
 @define("gpu.is_convergent", removable=True)
 def _is_convergent(op: Op) -> None:
-    """True only if all threads of the block come here together, unless one has faulted. With the
-    attribute `lanes`, that is of this thread's aligned run of so many. It is false wherever
-    `passes.check_elimination` has not proved it."""
+    """True only if all threads of the block reach this together, faults aside. With the attribute
+    `lanes`, the group is this thread's aligned group of that many threads. It is false unless the
+    pass `elide_participation_checks` proves it."""
     signature(op, [], [BOOL])
 
 
 @define("gpu.barrier", traits=("yields", "communicates"))
 def _barrier(op: Op) -> None:
-    """Waits for every thread of the block that has not ended. Given a bool, it counts the
-    threads for which that is true. If it is `aligned`, they all wait at this very one."""
+    """Waits for every thread of the block that has not exited. Given a bool, it gives the number of
+    threads in which that is true. `aligned` promises that they all wait at this same operation."""
     signature(op, *(([BOOL], [I64]) if op.operands else ([], [])))
 
 
 @define("gpu.named_barriers", attributes=("count",))
 def _named_barriers(op: Op) -> None:
-    """The first of `count` adjacent numbers of hardware barriers, which no other operation gives
-    unless it has the same `pool`."""
+    """Allocates `count` consecutive named-barrier ids, and gives the first. Operations with the
+    same `pool` share their ids."""
     signature(op, [], [I64])
 
 
 @define("gpu.cluster_barrier", attributes=("part",), traits=("cluster",))
 def _cluster_barrier(op: Op) -> None:
-    """Gives whether the thread has an open arrival, and waits for the cluster if so. `arrive` then
-    opens a new one, and `both` waits for that too. Only GPUs have it."""
+    """The split cluster barrier. Only GPUs have it.
+
+    If the thread has arrived and not yet waited, every `part` first waits, and the result says
+    whether that was so. `arrive` then arrives, and `both` arrives and waits.
+    """
     one_of(op, "part", ("arrive", "wait", "both"))
     signature(op, [], [BOOL])
 
@@ -107,7 +110,8 @@ def _mbarrier_wait(op: Op) -> None:
 
 @define("gpu.grid_barrier", removable=True)
 def _grid_barrier(op: Op) -> None:
-    """Two 64-bit words that the whole launch shares, zero at its start."""
+    """The address of the grid barrier's two 64-bit counters, which are zero when the launch
+    starts."""
     signature(op, [], [GLOBAL])
 
 
@@ -123,9 +127,9 @@ def _ordering(op: Op) -> None:
     traits=("memory",),
 )
 def _atomic(op: Op) -> None:
-    """An atomic access. All but `store` give the old value; `compare_exchange` compares bits.
-    `min` and `max` of floats keep a NaN, and put -0.0 below 0.0. An `add` of f32 in global memory
-    takes subnormal operands and results for zeros."""
+    """An atomic access. All but `store` give the old value, and `compare_exchange` compares bits.
+    Float `min` and `max` propagate a NaN, and order -0.0 below 0.0. An f32 `add` in global memory
+    flushes subnormal operands and results to zero."""
     _ordering(op)
     one_of(op, "operation", list(ATOMIC_INPUTS))
     operation, pointer = op.attributes["operation"], leading_pointer(op)
@@ -162,8 +166,8 @@ CLOCKS = ("clock64", "globaltimer")
 
 @define("gpu.prefetch", attributes=("level",), traits=("memory",))
 def _prefetch(op: Op) -> None:
-    """Starts to fetch the cache line at a pointer. Given a size, it fetches that many bytes to L2,
-    and both are multiples of 16. Only GPUs have it."""
+    """Prefetches the cache line at a pointer. Given a size, it is a bulk prefetch to L2, and both
+    address and size are multiples of 16. Only GPUs have it."""
     is_bulk = len(op.operands) > 1
     one_of(op, "level", CACHE_LEVELS[is_bulk:])
     signature(op, [GLOBAL, *[U32] * is_bulk], [])
@@ -171,7 +175,8 @@ def _prefetch(op: Op) -> None:
 
 @define("gpu.sleep", traits=("yields",))
 def _sleep(op: Op) -> None:
-    """Lets other threads run: on a GPU for about the operand's nanoseconds. The CPU's has none."""
+    """Lets other threads run. On a GPU it sleeps for about the operand's nanoseconds; on the CPU it
+    has no operand."""
     signature(op, [U32][: len(op.operands)], [])
 
 

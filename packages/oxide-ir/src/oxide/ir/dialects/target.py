@@ -1,6 +1,7 @@
-"""The `target` dialect: assembly for the GPU, and the scheduler's primitives for the CPU.
+"""The `target` dialect: the operations that only one back end has.
 
-A hardware feature is written twice in the kernel language, once over each half of this dialect.
+The GPU has inline PTX and calls to and from C++. The CPU has the scheduler's primitives and the
+checker's calls. `oxide.lang` writes each hardware feature twice, once over each half.
 """
 
 from typing import get_args
@@ -44,8 +45,8 @@ def _asm(op: Op) -> None:
 
 @define("target.state", attributes=("name", "bytes"), removable=True)
 def _state(op: Op) -> None:
-    """Memory for a hardware model: one zeroed piece for each block and `name`. With no name, it is
-    this operation's alone."""
+    """State for the CPU's model of some hardware: zeroed memory, one piece for each block and
+    `name`. With no name, this operation has a piece of its own."""
     signature(op, [], [GENERIC])
 
 
@@ -63,14 +64,16 @@ def _wait(op: Op) -> None:
 
 @define("target.rendezvous", traits=("yields",))
 def _rendezvous(op: Op) -> None:
-    """Takes a lane mask, a value and a lane, and waits for the warp's live lanes in the mask.
-    Gives that lane's value, and the mask of the lanes whose value is not zero."""
+    """A shuffle and a ballot in one. It takes a lane mask, a value and a source lane, and waits for
+    the mask's lanes that have not exited. It gives the source's value, and the mask of the lanes
+    whose value is not zero."""
     signature(op, [U32, U32, U32], [U32, U32])
 
 
 @define("target.other_block", pure=True)
 def _other_block(op: Op) -> None:
-    """The same place of shared memory or state, a number of blocks further on in the cluster."""
+    """Maps a pointer to shared memory or model state into the block that is a given number of ranks
+    further on in the cluster."""
     pointer = leading_pointer(op)
     signature(op, [pointer, I64], [pointer])
 
@@ -85,7 +88,7 @@ def _call(op: Op) -> None:
 
 @define("target.result")
 def _result(op: Op) -> None:
-    """Sets what a routine of the checker gives when it returns."""
+    """Sets the return value of one of the checker's routines."""
     signature(op, [I64], [])
 
 
@@ -97,13 +100,13 @@ def _host_pointer(op: Op) -> None:
 
 @define("target.unwatched", pure=True)
 def _unwatched(op: Op) -> None:
-    """The same place, as a pointer whose loads and stores the checker does not see."""
+    """The same address, as a pointer whose loads and stores the checker ignores."""
     signature(op, [leading_pointer(op)], [GENERIC])
 
 
 @define("target.touch", attributes=("bytes", "writes"))
 def _touch(op: Op) -> None:
-    """Counts for the checker as a load or a store, without being one."""
+    """Records a load or a store with the checker, without accessing memory."""
     signature(op, [SHARED], [])
 
 
@@ -114,12 +117,13 @@ def _touch(op: Op) -> None:
     traits=("memory",),
 )
 def _extern(op: Op) -> None:
-    """Calls a device function, which is in one of the libraries that have those digests."""
+    """Calls a C++ device function. `libraries` has the digests of the libraries that may define
+    it."""
     require(len(op.results) <= 1, "a C function has at most one result")
     require(not any(result.type.is_pointer for result in op.results), "cannot give a pointer")
 
 
 @define("target.give")
 def _give(op: Op) -> None:
-    """Sets what an exported function gives when it returns."""
+    """Sets the return value of an exported function."""
     require(len(op.operands) == 1 and not op.results, "takes one value, and has no result")

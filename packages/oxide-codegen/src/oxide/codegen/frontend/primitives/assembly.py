@@ -1,4 +1,8 @@
-"""The GPU's side of a hardware feature: inline PTX."""
+"""Inline PTX: the primitive `asm`, and a user's `ox.ptx`, which checks its template first.
+
+This is the only place that reads a template to learn what it does. From here on, the attributes of
+the `target.asm` operation say so.
+"""
 
 import re
 import struct
@@ -218,7 +222,7 @@ def _legend(value: ir.Type | str) -> str:
 
 
 def _written(cx: Context, code: str, operands: Sequence[Any], writes: Any, first: int) -> list[int]:
-    """The positions of the operands that are parts of the arrays in `writes`."""
+    """The positions of the operands that are views of the arrays in `writes`."""
     arrays = {at: value for at, value in enumerate(operands) if isinstance(value, Array)}
     names = set()
     for array in _as_tuple(cx, writes):
@@ -349,7 +353,8 @@ def _with_typed_registers(
             names.append(value)
             continue
         if in_place and at < results:
-            # An asynchronous instruction may still be writing it, so it cannot be copied.
+            # An asynchronous instruction may still be writing this register, so it cannot be
+            # copied.
             names.append(f"${position}")
         else:
             name, declared, moved = _register(value)
@@ -366,7 +371,7 @@ def _with_typed_registers(
 
 
 def _register(type: ir.Type) -> tuple[str, str, str]:
-    """The stem of its name, its type, and the type of a move."""
+    """The register's name prefix, its declared type, and the type of a `mov` to or from it."""
     if type is ir.BOOL:
         return "%p", "pred", "pred"
     bits = address_bits(type) if type.is_pointer else max(type.bits, 16)

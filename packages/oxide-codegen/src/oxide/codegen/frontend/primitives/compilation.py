@@ -23,7 +23,7 @@ def declared_block(cx: Context) -> Any:
 
 @primitive
 def declared_cluster(cx: Context) -> Any:
-    """Without a declaration the code takes a block to be alone, and the launch must agree."""
+    """The declared cluster shape, or else one block. The launch must then have that shape."""
     cx.cluster = cx.options.cluster or (1, 1, 1)
     return cx.cluster
 
@@ -47,6 +47,7 @@ def as_position(cx: Context, number: Any) -> Any:
 
 @primitive
 def expect(cx: Context, condition: Any, exception: type[BaseException], message: Any) -> None:
-    """Like `assert`, with any exception: the thread can go on after it if others need it to."""
+    """Like `assert`, with any exception. The thread keeps running after it if others depend on
+    that."""
     text = as_text(message)
     check(cx, cx.truth(condition), exception, text.template, text.values)

@@ -17,7 +17,7 @@ from oxide.codegen.frontend.values import Array
 
 
 def addressable(cx: Context, value: Any) -> Array:
-    """An array whose address says where all its elements are. The thread checks that it is."""
+    """An array that can be passed as a bare address. The thread checks that it is C-contiguous."""
     array = whole_array(cx, value)
     packed = contiguous_strides(cx, array.shape, array.dtype.itemsize)
     has_no_gaps = cx.truth(cx.call(_is_packed, array.shape, array.strides, packed))
@@ -54,7 +54,8 @@ def as_declared(cx: Context, number: Any, kind: Kind, what: str, *, wrap: bool =
 def call_model(
     cx: Context, model: Any, arguments: Sequence[Any], written: Collection[int], advice: str
 ) -> Any:
-    """A model may write only what the GPU's code is declared to, so that a CPU finds omissions."""
+    """Call the Python model of some PTX or C++. It may write only the arrays that the GPU's code is
+    declared to write, so that a run on the CPU finds a missing declaration."""
     given, guarded = list(arguments), set()
     for at, value in enumerate(arguments):
         if isinstance(value, Array) and at not in written:

@@ -1,4 +1,4 @@
-"""Shared memory, and access that goes round the checks of indexing."""
+"""Shared and constant memory, tensor maps, and accesses that bypass the checks of indexing."""
 
 import ast
 import math
@@ -63,7 +63,7 @@ def _checked_offset(cx: Context, offset: Any, size: Scalar, align: int) -> Any:
     aligned = compare(cx, "eq", binary(cx, "mod", offset, align), 0)
     message = f"offset {{}} is not a multiple of {align} bytes, as this dtype needs"
     check(cx, aligned, ValueError, message, [offset])
-    # A thread that goes on after those checks must not reach beyond the memory.
+    # A thread that keeps running after those checks must still stay inside the memory.
     return select(cx, both(cx, inside, aligned), offset, 0) if cx.options.checks else offset
 
 
@@ -126,27 +126,28 @@ def as_element(cx: Context, array: Any, value: Any) -> Any:
 
 
 _MAKERS = ("shared", "dynamic_shared", "__init__")
-"""The functions of the language whose result is what they allocate."""
+"""The language's functions that return their allocation. Any other's is its scratch memory."""
 
 
 def label_shared(
     cx: Context, itemsize: int, shape: tuple[int, ...] | None, tile_order: str | None = None
 ) -> None:
-    """Describe the allocation that was just emitted, if the kernel is for the checker."""
+    """Name the allocation that was just emitted, for the checker's reports."""
     if cx.target.is_checked:
         facts = {"itemsize": itemsize, "shape": shape, "tile_order": tile_order}
         cx.builder.region.ops[-1].attributes |= {"name": _name(cx), **facts}
 
 
 def label_shared_bytes(cx: Context) -> None:
-    """Describe dynamic shared memory that is cut into arrays, of which any could be meant."""
+    """Label dynamic shared memory that is cut into arrays. They may overlap, so reports count
+    bytes."""
     label_shared(cx, 1, None)
     if cx.target.is_checked:
         cx.builder.region.ops[-1].attributes["name"] = "<bytes of dynamic shared memory>"
 
 
 def _name(cx: Context) -> str:
-    """What the user's code assigns the array to."""
+    """The variable that the user's code assigns the array to."""
     frame: Frame = cx.frame
     called = "shared"
     while frame.function.definition.internal and frame.parent is not None:
@@ -174,7 +175,8 @@ _placed = WeakKeyDictionary[Context, frozenset[bytes]]()
 
 @primitive
 def constant_array(cx: Context, data: Any, layout: Any) -> Any:
-    """An array of the bytes in `data`. Its dtype and shape are the base and shape of `layout`."""
+    """An array of `data` in constant memory. Its dtype and shape are those of the subarray dtype
+    `layout`."""
     return each_of(cx, (data, layout), lambda *options: _place(cx, *options))
 
 

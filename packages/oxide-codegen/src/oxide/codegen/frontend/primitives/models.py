@@ -1,4 +1,4 @@
-"""The CPU's side of a hardware feature: the state of its model, and waiting."""
+"""What the CPU's models of hardware features are built from: per-block state, and waiting."""
 
 import math
 from dataclasses import replace

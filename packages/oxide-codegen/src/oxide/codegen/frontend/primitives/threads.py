@@ -1,4 +1,5 @@
-"""What orders threads: barriers, atomics and fences."""
+"""Threads: their positions, their convergence, and the barriers, atomics and fences that order
+them."""
 
 from dataclasses import replace
 from typing import Any
@@ -49,7 +50,8 @@ def volume(cx: Context, lengths: str) -> Any:
 
 
 def _bounded(cx: Context, count: Any, lengths: str, extra: int) -> Any:
-    """Tell the passes the limit on a whole block or grid, which those on its axes do not show."""
+    """Tell the range analysis the limit on a whole block or grid, which the limits of its axes do
+    not imply."""
     limit = MAX_THREADS if lengths == "block_dim" else cx.options.max_blocks
     if limit is None or not isinstance(count, Scalar):
         return count
@@ -59,7 +61,7 @@ def _bounded(cx: Context, count: Any, lengths: str, extra: int) -> Any:
 
 @primitive
 def own(cx: Context, index: Any, group_kind: str, axis: int, axes: int, launch_dims: int) -> Any:
-    """`index`, marked as unique to this thread."""
+    """`index`, marked as owned by this thread, so that it may index a `Disjoint`."""
     return Scalar(
         to_ir(cx, index, INT), weak=True, owned=Ownership(group_kind, axis, axes, launch_dims)
     )
@@ -67,8 +69,8 @@ def own(cx: Context, index: Any, group_kind: str, axis: int, axes: int, launch_d
 
 @primitive
 def is_convergent(cx: Context, /, **lanes: int) -> Any:
-    """True only if the compiler can prove that no thread of the block misses this place, or none
-    of this thread's run of `lanes`."""
+    """True only if the compiler can prove that all threads of the block reach this call together,
+    or with `lanes`, all those of this thread's aligned group of that many."""
     if cx.options.is_exported:
         return False
     return Scalar(cx.value("gpu.is_convergent", [], ir.BOOL, **lanes), weak=True)
@@ -76,7 +78,8 @@ def is_convergent(cx: Context, /, **lanes: int) -> Any:
 
 @primitive
 def assume_uniform(cx: Context, number: Any, lanes: int) -> Any:
-    """A `number` that was just computed, and is the same in each aligned run of `lanes` threads."""
+    """Promise that `number`, just computed, is uniform across each aligned group of `lanes`
+    threads."""
     if isinstance(number, Scalar):
         for op in cx.builder.region.ops[-1:]:
             if number.value in op.results:
@@ -86,20 +89,20 @@ def assume_uniform(cx: Context, number: Any, lanes: int) -> Any:
 
 @primitive
 def call_site_id(cx: Context) -> int:
-    """A constant that no other place in the kernel gets, even one in another copy of this code."""
+    """A constant that identifies this call site. Each inlined or unrolled copy gets its own."""
     cx.numbered_calls += 1
     return cx.numbered_calls
 
 
 @primitive
 def aligned_barrier(cx: Context) -> None:
-    """A block's barrier, for where `is_convergent`."""
+    """An `.aligned` block barrier, which is valid only where `is_convergent()`."""
     cx.emit("gpu.barrier", aligned=True)
 
 
 @primitive
 def pooled_shared(cx: Context, pool: str, shape: Any, dtype: Any) -> Any:
-    """A shared array whose bytes are the same wherever `pool` is."""
+    """A shared array that all calls with the same `pool` share."""
     array = cx.call(allocate_shared, shape, dtype)
     cx.builder.region.ops[-1].attributes["pool"] = pool
     return array
@@ -107,7 +110,7 @@ def pooled_shared(cx: Context, pool: str, shape: Any, dtype: Any) -> Any:
 
 @primitive
 def named_barriers(cx: Context, /, count: int, **pool: str) -> Any:
-    """The first of `count` numbers of hardware barriers: this call's own, or else its `pool`'s."""
+    """The first of `count` named-barrier ids, which are this call's own or else its `pool`'s."""
     return Scalar(cx.value("gpu.named_barriers", [], ir.I64, count=count, **pool), weak=True)
 
 
@@ -148,7 +151,7 @@ def mbarrier_wait(cx: Context, barrier: Array, parity: Any, scope: str) -> None:
 
 @primitive
 def grid_barrier(cx: Context) -> Any:
-    """The words that the launch provides for the grid's barrier, as an array."""
+    """The grid barrier's two counters, which the launch provides, as an array."""
     cx.emit("gpu.require", what="grid_barrier", value=True)
     pointer, words = Scalar(cx.value("gpu.grid_barrier", [], ir.GLOBAL)), FAULT_FLAG["grid_barrier"]
     provenance, size = Provenance("the grid's barrier", "mut", -1), words.base.itemsize
