@@ -60,7 +60,7 @@ def test_the_high_bf16_of_a_pair_is_widened_by_a_mask(sass):
     assert "0xffff0000" in sass(product, ox.u32, ox.f32)
 
 
-def test_tiles_in_step_reduce_by_shuffles_alone(sass):
+def test_converged_tiles_reduce_by_shuffles_alone(sass):
     def greatest(x: ox.Array, out: ox.Mut):
         out[ox.index()] = ox.warp.tile(4).reduce(max, x[ox.index()])
 

@@ -179,7 +179,7 @@ def test_misuse_is_refused(misuse, blocks, target, message):
 
 
 @needs_clusters
-def test_only_a_kernel_that_a_fault_could_end_unevenly_looks_out_for_one():
+def test_only_a_kernel_that_a_fault_could_end_unevenly_has_the_exit_guard():
     @ox.kernel(block=32, cluster=2)
     def visit(x: ox.Mut, may_skip: ox.Const[bool]):
         cells = ox.shared(32, ox.i32)
@@ -188,6 +188,6 @@ def test_only_a_kernel_that_a_fault_could_end_unevenly_looks_out_for_one():
         if not may_skip or x[ox.block_idx.x]:
             ox.cluster.sync()
 
-    plain, leased = (visit.compile(ox.spec(ox.i32), s, target="sm_90a").ptx for s in (False, True))
+    plain, guarded = (visit.compile(ox.spec(ox.i32), s, target="sm_90a").ptx for s in (False, True))
     assert "%clock" not in plain
-    assert leased.index("%clock") < leased.index("st.shared::cluster") < leased.rindex("LINGER")
+    assert guarded.index("%clock") < guarded.index("st.shared::cluster") < guarded.rindex("DELAY")

@@ -83,7 +83,7 @@ def gathered(x: ox.Array, numbers: ox.Array, count: ox.Const[int], shift: int, o
 
 
 @pytest.mark.parametrize("count", [2, 8])
-def test_a_gathered_run_is_zeros_unless_it_is_wholly_there(count):
+def test_a_gathered_vector_is_zeros_unless_it_is_wholly_there(count):
     values = np.arange(1, 201).astype(ox.f16)
     memory, numbers = rt.asarray(values), np.random.default_rng(0).integers(-2, 60, 512 // count)
     numbers[:3] = 2**61, -(2**61), 2**32
@@ -95,7 +95,7 @@ def test_a_gathered_run_is_zeros_unless_it_is_wholly_there(count):
 
 
 @pytest.mark.parametrize(("shift", "error"), [(8, IndexError), (-8, IndexError), (2, ValueError)])
-def test_a_gathered_run_outside_its_tile_or_off_its_place_raises(shift, error):
+def test_a_gathered_vector_outside_its_tile_or_off_its_place_raises(shift, error):
     with pytest.raises(error):
         gathered[1, 32](np.ones(8, ox.f16), np.zeros(8, int), 8, shift, np.ones((8, 64), ox.f16))
 

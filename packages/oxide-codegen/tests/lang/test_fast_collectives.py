@@ -93,7 +93,7 @@ def test_every_operator_of_redux_in_a_ragged_block(dtype, ops):
 @pytest.mark.parametrize("threads", [64, 44])
 @pytest.mark.parametrize("size", [2, 4, 16])
 @pytest.mark.parametrize(("op", "dtype"), [(max, ox.i32), (operator.add, ox.u64), (min, ox.f32)])
-def test_tiles_agree_whether_or_not_their_warp_is_in_step(op, dtype, size, threads):
+def test_tiles_agree_whether_or_not_their_warp_is_converged(op, dtype, size, threads):
     @ox.kernel(block=threads)
     def totals(x: ox.Array, out: ox.Mut):
         i, tile = ox.index(), ox.warp.tile(size)

@@ -98,7 +98,7 @@ def fetch(x: ox.Array, start: int, step: int, count: int, out: ox.Disjoint):
     [(1, 1, 8), (0, 1, 7), (0, 2, 8), (60, 1, 8)],
     ids=["misaligned", "part-of-a-chunk", "strided", "too-short"],
 )
-def test_a_run_that_the_hardware_cannot_copy_is_a_value_error(start, step, count):
+def test_a_bulk_copy_that_the_hardware_cannot_copy_is_a_value_error(start, step, count):
     x, out = np.arange(64, dtype=np.float32), np.zeros(8, np.float32)
     with pytest.raises(ValueError, match="16-byte"):
         fetch[1, 32](x, start, step, count, out)
@@ -107,7 +107,7 @@ def test_a_run_that_the_hardware_cannot_copy_is_a_value_error(start, step, count
 
 
 @pytest.mark.needs("tma")
-def test_an_empty_run_leaves_nothing_in_flight():
+def test_an_empty_bulk_copy_leaves_nothing_in_flight():
     out = np.ones(8, np.float32)
     with rt.check():
         fetch[1, 32](np.zeros(64, np.float32), 4, 1, 0, out)

@@ -138,7 +138,7 @@ def test_blocks_reduce_into_one_box_and_one_run(op, reference, dtype):
 
 
 @pytest.mark.parametrize("op", BITWISE)
-def test_only_a_run_of_i64_has_bitwise_reductions(op):
+def test_only_a_bulk_copy_of_i64_has_bitwise_reductions(op):
     @ox.kernel(block=1)
     def combine_run(x: ox.Array, run: ox.Mut):
         ox.tma.reduce_run(op, run, fetched(ox.shared(16, x.dtype), 128, x, (0,)))
@@ -163,7 +163,7 @@ def test_min_and_max_prefer_a_number_to_a_nan(op, reference):
 
 
 @pytest.mark.parametrize("dtype", [ox.f64, ox.i64])
-def test_a_run_is_stored_and_added_to(dtype):
+def test_a_bulk_store_and_a_bulk_reduction(dtype):
     @ox.kernel(block=1)
     def double(x: ox.Array, start: int, out: ox.Mut):
         memory = fetched(ox.shared(16, x.dtype), 128, x, (0,))
@@ -214,7 +214,7 @@ def pass_on(x: ox.Array, distance: int, out: ox.Mut):
     ox.cluster.sync()
 
 
-def test_a_run_is_sent_to_the_next_block_with_an_arrival_there():
+def test_a_bulk_copy_is_sent_to_the_next_block_with_an_arrival_there():
     x, out = numbers(256, "i4"), np.zeros(256, "i4")
     for distance, error in [(0, ValueError), (4, IndexError)]:
         with pytest.raises(error):

@@ -52,14 +52,14 @@ def move(x: ox.Array, source: int, out: ox.Mut, destination: int):
 
 
 @pytest.mark.parametrize(("source", "destination"), [(0, 4), (3, 1), (6, 6)])
-def test_a_run_may_start_anywhere(source, destination):
+def test_a_vector_may_start_anywhere(source, destination):
     x, out = np.arange(1, 11, dtype=np.float32), np.zeros(10, np.float32)
     move[1, 1](x, source, out, destination)
     assert_array_equal(out, np.pad(x[source : source + 4], (destination, 6 - destination)))
 
 
 @pytest.mark.parametrize("start", [7, 8, -4, -1, 2**62])
-def test_a_run_that_leaves_the_array_is_an_index_error(start):
+def test_a_vector_that_leaves_the_array_is_an_index_error(start):
     x, out = np.ones(10, np.float32), np.zeros(10, np.float32)
     with pytest.raises(IndexError):
         move[1, 1](x, start, out, 0)
@@ -82,7 +82,7 @@ def test_values_are_read_before_any_is_written(start):
     assert_array_equal(out, expected)
 
 
-def test_whole_runs_take_one_instruction():
+def test_whole_vectors_take_one_instruction():
     ptx = move.compile(np.ones(8, np.float32), 0, np.ones(8, np.float32), 0, target="sm_90a").ptx
     assert re.search(r"ld\.global\S*\.(v4\.[bfu]32|v2\.[bu]64)", ptx)
     assert re.search(r"st\.global\S*\.(v4\.[bfu]32|v2\.[bu]64)", ptx)

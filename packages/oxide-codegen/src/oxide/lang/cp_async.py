@@ -121,7 +121,7 @@ def gather(tile: Tile, corner: Sequence[Integer], source: Any, number: Integer, 
     _, along = oriented((row, col), tile.order)
     fits = (row >= 0) & (row < tile.shape[0]) & (col >= 0) & (col < tile.shape[1])
     expect(fits, IndexError, f"({row}, {col}) is outside a tile of shape {tile.shape}")
-    expect(along % count == 0, ValueError, f"a run starts at a multiple of {count}, not at {along}")
+    expect(along % count == 0, ValueError, f"a copy starts at a multiple of {count}, not {along}")
     if not fits & (along % count == 0):
         return
     first, exists = tile._element(row, col), (number >= 0) & (number < len(source) // count)

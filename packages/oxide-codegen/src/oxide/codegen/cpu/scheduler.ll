@@ -17,7 +17,7 @@
   ptr         ; 8 session
 }
 %Session = type { ptr, ptr, ptr, ptr }  ; checker, stop, poll, argument
-%Claim = type { i32, ptr }
+%FaultFlag = type { i32, ptr }
 %Record = type { i32, i32, i64, [3 x i32], [3 x i32] }  ; ready, site, key, block, thread
 
 %Run = type {
@@ -227,11 +227,11 @@ allocate:
 }
 
 ; Stops the launch, and gives the record for the caller to add its values to.
-define internal ptr @oxide.fault(ptr %thread, ptr %claim, i32 %site, i64 %key) cold noinline {
+define internal ptr @oxide.fault(ptr %thread, ptr %fault_flag, i32 %site, i64 %key) cold noinline {
   %run = call ptr @oxide.run(ptr %thread)
   call void @oxide.stop(ptr %run, i32 1)
-  store i32 1, ptr %claim
-  %record.place = getelementptr %Claim, ptr %claim, i32 0, i32 1
+  store i32 1, ptr %fault_flag
+  %record.place = getelementptr %FaultFlag, ptr %fault_flag, i32 0, i32 1
   %record = load ptr, ptr %record.place
   store i32 1, ptr %record
   %site.place = getelementptr %Record, ptr %record, i32 0, i32 1
@@ -609,7 +609,7 @@ visited:
 ended:
   br i1 %alive.next, label %judge, label %done
 judge:
-  ; One pass of a polling loop may take many quiet rounds, one for each wait in it.
+  ; One iteration of a polling loop may take many quiet rounds, one for each wait in it.
   %progress = load i1, ptr %progress.place
   %quieter = add i32 %quiet, 1
   %quiet.next = select i1 %progress, i32 0, i32 %quieter

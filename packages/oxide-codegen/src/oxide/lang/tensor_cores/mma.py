@@ -85,7 +85,7 @@ class WarpAccumulator(AccumulatorBase):
         if (a.shape[0], *b.shape) != (self.shape[0], k, self.shape[1]) or a._layout.across % 2:
             raise CompileError(
                 f"cannot multiply {a.shape} by {b.shape} into {self.shape};"
-                f" the depth must also be a multiple of {2 * a._layout.subtile_length}"
+                f" K must also be a multiple of {2 * a._layout.subtile_length}"
             )
         require("every_thread")
         if not check_full_warp():

@@ -172,7 +172,7 @@ class Accumulator(AccumulatorBase):
         if (a.shape[0], *b.shape) != (_M, k, self.cols) or k % step:
             raise CompileError(
                 f"cannot multiply {a.shape} by {b.shape} into {self.shape};"
-                f" the depth must also be a multiple of {step}"
+                f" K must also be a multiple of {step}"
             )
         if a.dtype.itemsize != 2 and (a.order, b.order) != ("C", "F"):
             raise CompileError(

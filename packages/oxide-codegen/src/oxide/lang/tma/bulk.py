@@ -173,7 +173,7 @@ def _check_bulk_copy(destination: Any, source: Any, to: str, origin: str) -> tup
     primitives.expect(
         is_valid,
         ValueError,
-        "a bulk copy needs equally long, contiguous runs of whole, aligned 16-byte chunks",
+        "a bulk copy needs equally long, contiguous arrays of whole, aligned 16-byte chunks",
     )
     return nbytes, is_valid
 
@@ -224,7 +224,7 @@ def send_run(destination: Any, source: Any, barrier: MBarrier, block: Integer) -
     nbytes, is_valid = _check_bulk_copy(destination, source, "shared", "shared")
     exists, block = has_block(block), range(cluster.blocks)[block]
     is_other = block != cluster.block_rank
-    primitives.expect(is_other, ValueError, f"block {block} cannot send a run to itself")
+    primitives.expect(is_other, ValueError, f"block {block} cannot send a copy to itself")
     if not is_valid & exists & is_other & (nbytes > 0):
         return
     if target.is_gpu:

@@ -342,7 +342,7 @@ def _with_typed_registers(
 ) -> str:
     """`code`, in a scope that has a register for each of `values` that is not an immediate.
 
-    LLVM's registers are bare bits. With typed ones the assembler refuses an `i32` in `add.f32`,
+    LLVM's registers are bare bits. With typed ones ptxas refuses an `i32` in `add.f32`,
     and a template that changes an operand changes only its copy.
     """
     names: list[str] = []
