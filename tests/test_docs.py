@@ -6,7 +6,7 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide import ir
-from oxide.codegen.frontend.numbers.kinds import FLOAT, INT, Kind
+from oxide.codegen.frontend.kinds import FLOAT, INT, Kind
 from oxide.codegen.frontend.numbers.promotion import promote
 
 from .manual import PAGES, read

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
-from oxide.codegen.frontend.numbers.kinds import KINDS
+from oxide.codegen.frontend.kinds import KINDS
 from oxide.codegen.frontend.numbers.promotion import promote
 
 from .oracle import agrees, in_kernel, refusal, within

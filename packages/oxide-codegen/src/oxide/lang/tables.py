@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.intrinsics import handles, substitute
-from oxide.codegen.frontend.numbers.kinds import type_of_dtype
+from oxide.codegen.frontend.kinds import type_of_dtype
 from oxide.codegen.frontend.primitives.memory import constant_array
 from oxide.runtime.abi import from_torch
 

@@ -19,9 +19,9 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import INT
 from oxide.codegen.frontend.numbers.arithmetic import add
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT
 from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar
 
 WORD = 8

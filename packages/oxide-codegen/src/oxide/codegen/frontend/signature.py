@@ -9,8 +9,8 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.declarations import Declared, declared_fields
 from oxide.codegen.frontend.inlining import definition_of
+from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.markers import strictest
-from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.values import (
     Array,
     Closure,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from oxide.codegen.frontend.numbers.kinds import COMPLEX_TYPES, kind_of, number_kind
+from oxide.codegen.frontend.kinds import COMPLEX_TYPES, kind_of, number_kind
 from oxide.codegen.frontend.values import (
     UNBOUND,
     Array,

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
 from oxide.codegen.frontend.intrinsics import handler_of
-from oxide.codegen.frontend.numbers.kinds import KINDS
+from oxide.codegen.frontend.kinds import KINDS
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.jit.externs import Extern
 from oxide.runtime.abi import ArraySpec, as_dtype, from_torch

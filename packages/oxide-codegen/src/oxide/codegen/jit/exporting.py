@@ -14,8 +14,8 @@ from oxide.codegen import ptx
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, Options
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES
 from oxide.codegen.frontend.primitives.foreign import as_declared
 from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.frontend.structure import describe

@@ -20,15 +20,9 @@ from oxide import ir
 from oxide.codegen.frontend import inlining
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.intrinsics import ONLY_IN_KERNELS, handles
+from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES, Kind, number_kind, type_of_dtype
 from oxide.codegen.frontend.markers import ACCESS
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import (
-    KINDS,
-    NUMPY_TYPES,
-    Kind,
-    number_kind,
-    type_of_dtype,
-)
 from oxide.codegen.frontend.permissions import require_writable
 from oxide.codegen.frontend.primitives import foreign
 from oxide.codegen.frontend.source.finder import remember_source

@@ -11,8 +11,8 @@ from typing import Annotated, Any, TypeVar
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.declarations import Declared, declared_by
 from oxide.codegen.frontend.guards import Guards, cell_contents
+from oxide.codegen.frontend.kinds import KINDS
 from oxide.codegen.frontend.markers import ACCESS, CONSTANT
-from oxide.codegen.frontend.numbers.kinds import KINDS
 from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.frontend.source.finder import find_definition
 from oxide.codegen.frontend.source.instrumentation import unobserved

@@ -8,7 +8,7 @@ import numpy as np
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.intrinsics import primitive
-from oxide.codegen.frontend.numbers.kinds import NUMPY_TYPES, kind_of
+from oxide.codegen.frontend.kinds import NUMPY_TYPES, kind_of
 from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type
 from oxide.codegen.jit.dispatcher import kernel
 from oxide.runtime.abi import as_dtype

@@ -23,7 +23,7 @@ from oxide.codegen.frontend import evaluator
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import Guards, places_of
-from oxide.codegen.frontend.numbers.kinds import KINDS, NUMPY_TYPES, type_of_dtype
+from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES, type_of_dtype
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan

@@ -15,10 +15,10 @@ from oxide.codegen.frontend.data.indices import checked_index, slice_axis
 from oxide.codegen.frontend.data.sequences import collect
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.kinds import INT, Kind, kind_of, type_of_dtype
 from oxide.codegen.frontend.numbers.arithmetic import multiply
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of, type_of_dtype
 from oxide.codegen.frontend.permissions import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.structure import as_record, describe, python_type
 from oxide.codegen.frontend.values import Array, Scalar, Union

@@ -10,7 +10,7 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each_of
 from oxide.codegen.frontend.intrinsics import primitive
-from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.structure import python_type
 from oxide.codegen.frontend.values import Scalar
 

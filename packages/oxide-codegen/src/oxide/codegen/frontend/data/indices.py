@@ -7,10 +7,10 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.kinds import INT, kind_of, number_kind
 from oxide.codegen.frontend.numbers.arithmetic import add, binary
 from oxide.codegen.frontend.numbers.comparison import compare, extreme, select
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, kind_of, number_kind
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Scalar, Union
 

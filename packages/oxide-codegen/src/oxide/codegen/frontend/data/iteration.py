@@ -20,9 +20,9 @@ from oxide.codegen.frontend.flow.loops import (
 )
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.inlining import inline_generator
+from oxide.codegen.frontend.kinds import INT, kind_of
 from oxide.codegen.frontend.markers import Unrolled
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, kind_of
 from oxide.codegen.frontend.permissions import require_whole
 from oxide.codegen.frontend.structure import as_record, describe, python_type
 from oxide.codegen.frontend.values import (

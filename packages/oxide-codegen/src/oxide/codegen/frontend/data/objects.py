@@ -22,8 +22,8 @@ from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.join import Join, divert, joined
 from oxide.codegen.frontend.guards import is_settled
 from oxide.codegen.frontend.inlining import guard_function
+from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.comparison import compare
-from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.values import Fields, Mutable, Record, Scalar
 from oxide.runtime.abi.signature import is_frozen_dataclass, is_named_tuple

@@ -22,10 +22,10 @@ from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.data.subscripts import length
 from oxide.codegen.frontend.flow.unions import each, each_of, each_type
 from oxide.codegen.frontend.guards import equivalent, is_settled
+from oxide.codegen.frontend.kinds import BOOL, KINDS, Kind, kind_of
 from oxide.codegen.frontend.numbers import arithmetic, complexes
 from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare, needs_each_type, negate
 from oxide.codegen.frontend.numbers.conversion import convert
-from oxide.codegen.frontend.numbers.kinds import BOOL, KINDS, Kind, kind_of
 from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import describe, is_complex, python_type, same
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH

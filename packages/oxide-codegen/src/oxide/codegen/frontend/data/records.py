@@ -14,7 +14,7 @@ import numpy as np
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.guards import is_settled
-from oxide.codegen.frontend.numbers.kinds import COMPLEX_TYPES, KINDS, kind_of
+from oxide.codegen.frontend.kinds import COMPLEX_TYPES, KINDS, kind_of
 from oxide.codegen.frontend.structure import as_record, describe, is_complex
 from oxide.codegen.frontend.values import Record, Scalar, Union
 from oxide.runtime.abi.signature import is_frozen_dataclass, is_named_tuple

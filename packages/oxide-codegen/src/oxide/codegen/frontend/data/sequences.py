@@ -13,9 +13,9 @@ from oxide.codegen.frontend.data import comparisons, tables
 from oxide.codegen.frontend.data.indices import checked_index, integer
 from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
+from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.arithmetic import add
 from oxide.codegen.frontend.numbers.comparison import compare
-from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import (

@@ -13,8 +13,8 @@ from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import checked_index, range_length
 from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.unions import each, each_of
+from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
-from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.structure import as_record, describe, python_type
 from oxide.codegen.frontend.values import Array, Fields, Union, Value, is_constant
 

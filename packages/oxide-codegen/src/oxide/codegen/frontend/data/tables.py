@@ -11,11 +11,10 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.join import switch
-from oxide.codegen.frontend.flow.merge import Merger
-from oxide.codegen.frontend.flow.templates import Template, fill, is_conflict, leaves
+from oxide.codegen.frontend.flow.merge import Merger, Template, fill, is_conflict, leaves
+from oxide.codegen.frontend.kinds import INT, NUMPY_TYPES, kind_of
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, NUMPY_TYPES, kind_of
 from oxide.codegen.frontend.structure import constant_key, take_apart
 from oxide.codegen.frontend.values import Scalar, Union, is_constant
 

@@ -14,7 +14,7 @@ from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.faults import literal
 from oxide.codegen.frontend.flow.unions import each, each_of
-from oxide.codegen.frontend.numbers.kinds import kind_of
+from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import describe, is_complex, python_type
 from oxide.codegen.frontend.values import Text, Union, is_constant

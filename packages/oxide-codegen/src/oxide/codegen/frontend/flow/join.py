@@ -7,8 +7,15 @@ from typing import Any, NoReturn
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context, PathEnded, UnrollError
-from oxide.codegen.frontend.flow.merge import Merger, PerPath
-from oxide.codegen.frontend.flow.templates import Template, blanks, fill, hole_types, leaves
+from oxide.codegen.frontend.flow.merge import (
+    Merger,
+    PerPath,
+    Template,
+    blanks,
+    fill,
+    hole_types,
+    leaves,
+)
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.values import UNBOUND, Conflict, Scalar, Slot
 

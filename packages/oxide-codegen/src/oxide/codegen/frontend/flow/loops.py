@@ -10,17 +10,17 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
-from oxide.codegen.frontend.flow.merge import Merger
-from oxide.codegen.frontend.flow.templates import (
+from oxide.codegen.frontend.flow.merge import (
     Hole,
     Keep,
+    Merger,
     Template,
     fill,
     is_conflict,
     leaves,
     reopened,
 )
-from oxide.codegen.frontend.numbers.kinds import FLOAT, is_python_constant, kind_of, number_kind
+from oxide.codegen.frontend.kinds import FLOAT, is_python_constant, kind_of, number_kind
 from oxide.codegen.frontend.structure import describe, same
 from oxide.codegen.frontend.values import Conflict, Scalar, Slot
 from oxide.ir.dialects.control import flows

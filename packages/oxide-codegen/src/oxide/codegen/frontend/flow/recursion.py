@@ -12,8 +12,7 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context, PathEnded
 from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.join import divert
-from oxide.codegen.frontend.flow.merge import Merger
-from oxide.codegen.frontend.flow.templates import Keep, Template, fill, hole_types, leaves
+from oxide.codegen.frontend.flow.merge import Keep, Merger, Template, fill, hole_types, leaves
 from oxide.codegen.frontend.numbers.arithmetic import add
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.structure import same

@@ -11,10 +11,10 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, PathEnded, PythonError
 from oxide.codegen.frontend.faults import check, literal
 from oxide.codegen.frontend.flow.join import switch
+from oxide.codegen.frontend.kinds import Kind, kind_of, number_kind
 from oxide.codegen.frontend.numbers import mixed
 from oxide.codegen.frontend.numbers.comparison import compare, select
 from oxide.codegen.frontend.numbers.conversion import convert
-from oxide.codegen.frontend.numbers.kinds import Kind, kind_of, number_kind
 from oxide.codegen.frontend.structure import put_together, same, take_apart
 from oxide.codegen.frontend.values import Case, Scalar, Union, is_constant
 

@@ -13,11 +13,11 @@ from oxide.codegen.frontend.data import arrays, records, sequences
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.intrinsics import attribute, handles, method
+from oxide.codegen.frontend.kinds import INT, Kind, kind_of, number_kind
 from oxide.codegen.frontend.library.scalars import dtype_of, require_one_dtype
 from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of, number_kind
 from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.permissions import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.structure import is_complex, python_type

@@ -16,9 +16,9 @@ import numpy as np
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each
 from oxide.codegen.frontend.intrinsics import METHODS, attribute, handles, substitute
+from oxide.codegen.frontend.kinds import COMPLEX_TYPES, Kind, kind_of
 from oxide.codegen.frontend.library.maths import as_floats, library_function, substitute_numeric
 from oxide.codegen.frontend.numbers.complexes import assemble, make, parts, python_divide
-from oxide.codegen.frontend.numbers.kinds import COMPLEX_TYPES, Kind, kind_of
 from oxide.codegen.frontend.structure import describe, is_complex, python_type
 
 _LN2 = math.log(2)

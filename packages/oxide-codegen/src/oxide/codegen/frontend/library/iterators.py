@@ -24,8 +24,8 @@ from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.inlining import closure_of
 from oxide.codegen.frontend.intrinsics import handles, primitive, replaces
+from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.comparison import extreme
-from oxide.codegen.frontend.numbers.kinds import kind_of
 from oxide.codegen.frontend.source.definition import FIRST_ITERABLE
 from oxide.codegen.frontend.structure import python_type
 from oxide.codegen.frontend.values import Array, Generator, Partial, Record

@@ -20,11 +20,10 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.flow.unions import CommonKind, each, each_of, each_type
 from oxide.codegen.frontend.intrinsics import handles, primitive, substitute
+from oxide.codegen.frontend.kinds import FLOAT, Kind, kind_of, number_kind
 from oxide.codegen.frontend.numbers import algorithms
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
-from oxide.codegen.frontend.numbers.implicit_f64 import mark, note_promotion
-from oxide.codegen.frontend.numbers.kinds import FLOAT, Kind, kind_of, number_kind
-from oxide.codegen.frontend.numbers.promotion import promote
+from oxide.codegen.frontend.numbers.promotion import mark, note_promotion, promote
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Scalar, is_constant
 from oxide.ir.dialects.core import MATH_ARITY

@@ -18,10 +18,10 @@ from oxide.codegen.frontend.faults import literal
 from oxide.codegen.frontend.flow.join import branch
 from oxide.codegen.frontend.flow.unions import each, each_type
 from oxide.codegen.frontend.intrinsics import handles, method
+from oxide.codegen.frontend.kinds import INT, UINT, integer_type, kind_of, number_kind
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.conversion import reinterpret, to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, UINT, integer_type, kind_of, number_kind
 from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.values import Record, Scalar, Text, Union, is_constant

@@ -25,18 +25,10 @@ from oxide.codegen.frontend.intrinsics import (
     method,
     substitute,
 )
+from oxide.codegen.frontend.kinds import INT, KINDS, UINT, Kind, kind_of, number_kind, type_of_dtype
 from oxide.codegen.frontend.library.maths import library_function, substitute_numeric, to_int
 from oxide.codegen.frontend.numbers import algorithms, arithmetic
 from oxide.codegen.frontend.numbers.conversion import convert, reinterpret, to_ir
-from oxide.codegen.frontend.numbers.kinds import (
-    INT,
-    KINDS,
-    UINT,
-    Kind,
-    kind_of,
-    number_kind,
-    type_of_dtype,
-)
 from oxide.codegen.frontend.numbers.mixed import cases_of, in_one_type
 from oxide.codegen.frontend.numbers.promotion import meet
 from oxide.codegen.frontend.structure import describe

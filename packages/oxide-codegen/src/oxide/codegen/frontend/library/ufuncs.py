@@ -13,12 +13,11 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each_of, each_type
 from oxide.codegen.frontend.intrinsics import primitive, substitute
+from oxide.codegen.frontend.kinds import Kind, kind_of, number_kind
 from oxide.codegen.frontend.library import complex_maths, maths
 from oxide.codegen.frontend.numbers import algorithms, complexes
 from oxide.codegen.frontend.numbers.conversion import convert
-from oxide.codegen.frontend.numbers.implicit_f64 import note_promotion
-from oxide.codegen.frontend.numbers.kinds import Kind, kind_of, number_kind
-from oxide.codegen.frontend.numbers.promotion import float_for
+from oxide.codegen.frontend.numbers.promotion import float_for, note_promotion
 from oxide.codegen.frontend.structure import is_complex
 from oxide.codegen.frontend.values import Array
 from oxide.ir.dialects.core import MATH_ARITY

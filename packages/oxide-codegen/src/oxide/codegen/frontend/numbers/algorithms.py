@@ -9,8 +9,8 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import FLOAT
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import FLOAT
 from oxide.codegen.frontend.values import Scalar
 
 

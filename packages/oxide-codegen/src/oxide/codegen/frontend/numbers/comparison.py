@@ -7,10 +7,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.numbers import mixed
-from oxide.codegen.frontend.numbers.conversion import convert, to_ir
-from oxide.codegen.frontend.numbers.implicit_f64 import mark, note_promotion
-from oxide.codegen.frontend.numbers.kinds import (
+from oxide.codegen.frontend.kinds import (
     BOOL,
     FLOAT,
     INT,
@@ -19,7 +16,9 @@ from oxide.codegen.frontend.numbers.kinds import (
     is_python_constant,
     number_kind,
 )
-from oxide.codegen.frontend.numbers.promotion import promote
+from oxide.codegen.frontend.numbers import mixed
+from oxide.codegen.frontend.numbers.conversion import convert, to_ir
+from oxide.codegen.frontend.numbers.promotion import mark, note_promotion, promote
 from oxide.codegen.frontend.values import Case, Scalar
 
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}

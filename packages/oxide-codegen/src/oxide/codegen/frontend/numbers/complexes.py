@@ -11,11 +11,10 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import FLOAT, Kind, kind_of, number_kind
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
 from oxide.codegen.frontend.numbers.conversion import convert
-from oxide.codegen.frontend.numbers.implicit_f64 import note_promotion
-from oxide.codegen.frontend.numbers.kinds import FLOAT, Kind, kind_of, number_kind
-from oxide.codegen.frontend.numbers.promotion import promote
+from oxide.codegen.frontend.numbers.promotion import note_promotion, promote
 from oxide.codegen.frontend.structure import as_record
 from oxide.codegen.frontend.values import Record
 

@@ -9,14 +9,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.faults import check, fail
-from oxide.codegen.frontend.numbers.kinds import (
-    INT,
-    KINDS,
-    NUMPY_TYPES,
-    Kind,
-    integer_type,
-    number_kind,
-)
+from oxide.codegen.frontend.kinds import INT, KINDS, NUMPY_TYPES, Kind, integer_type, number_kind
 from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import Case, Scalar
 

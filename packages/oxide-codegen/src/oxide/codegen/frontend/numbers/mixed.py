@@ -12,8 +12,8 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.kinds import INT, UINT, Kind, is_python_constant, number_kind
 from oxide.codegen.frontend.numbers.conversion import convert, convert_cases, to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, UINT, Kind, is_python_constant, number_kind
 from oxide.codegen.frontend.numbers.promotion import meet
 from oxide.codegen.frontend.structure import constant_key
 from oxide.codegen.frontend.values import Case, Scalar

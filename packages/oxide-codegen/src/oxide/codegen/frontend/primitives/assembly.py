@@ -13,9 +13,9 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import Kind, is_python_constant, kind_of, number_kind
 from oxide.codegen.frontend.library import scalars
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import Kind, is_python_constant, kind_of, number_kind
 from oxide.codegen.frontend.permissions import require_writable, whole_array
 from oxide.codegen.frontend.primitives import foreign
 from oxide.codegen.frontend.structure import describe, python_type

@@ -9,8 +9,8 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.arrays import contiguous_strides
 from oxide.codegen.frontend.faults import check, literal
+from oxide.codegen.frontend.kinds import INT, Kind, kind_of
 from oxide.codegen.frontend.numbers.conversion import convert
-from oxide.codegen.frontend.numbers.kinds import INT, Kind, kind_of
 from oxide.codegen.frontend.permissions import whole_array
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array

@@ -6,8 +6,8 @@ from typing import Any
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import Kind
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import Kind
 from oxide.codegen.frontend.permissions import any_array
 from oxide.codegen.frontend.values import Array, Scalar
 

@@ -15,11 +15,11 @@ from oxide.codegen.frontend.data.indices import exact_position
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.flow.unions import each_of
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import INT, type_of_dtype
 from oxide.codegen.frontend.library import array_methods, scalars
 from oxide.codegen.frontend.numbers.arithmetic import binary
 from oxide.codegen.frontend.numbers.comparison import both, compare, select
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, type_of_dtype
 from oxide.codegen.frontend.permissions import require_writable, whole_array
 from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import Array, Provenance, Scalar

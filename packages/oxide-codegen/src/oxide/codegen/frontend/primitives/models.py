@@ -8,9 +8,9 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import INT, Kind
 from oxide.codegen.frontend.library import scalars
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, Kind
 from oxide.codegen.frontend.values import Array, Provenance, Scalar
 
 _U32 = Kind(ir.U32)

@@ -6,9 +6,9 @@ from typing import Any
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import each_type
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import INT, UINT, kind_of
 from oxide.codegen.frontend.library import maths, scalars
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import INT, UINT, kind_of
 from oxide.codegen.frontend.numbers.mixed import in_one_type
 from oxide.codegen.frontend.structure import as_record, describe, put_together, take_apart
 from oxide.codegen.frontend.values import Scalar, Union, is_constant

@@ -8,10 +8,10 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import BOOL, INT, Kind
 from oxide.codegen.frontend.library import array_methods
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.kinds import BOOL, INT, Kind
 from oxide.codegen.frontend.permissions import require_writable, whole_array
 from oxide.codegen.frontend.primitives.memory import allocate_shared
 from oxide.codegen.frontend.values import Array, Ownership, Provenance, Scalar, is_constant
