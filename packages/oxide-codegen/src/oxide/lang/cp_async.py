@@ -58,10 +58,10 @@ def load_vector(destination: Any, at: Integer, source: Any, start: Integer, coun
                 left = min(max(there, 0), count) * itemsize - done
                 _start(unchecked(first, done), source, start * itemsize + done, size, left)
             return
-    hooks.act_until_group(hooks.Channel.ASYNC_COPY, 0)
+    hooks.begin_async_in_group(hooks.Channel.ASYNC_COPY, 0)
     for k in range(count):
         destination[at + k] = source[start + k] if k < there else source.dtype.type(0)
-    hooks.act_as_thread()
+    hooks.end_async()
 
 
 def load(tile: Tile, matrix: Any, corner: Sequence[Integer], group: Any = block) -> None:
@@ -94,14 +94,14 @@ def load(tile: Tile, matrix: Any, corner: Sequence[Integer], group: Any = block)
                 offset = row * matrix.strides[0] + col * itemsize
                 _start(tile._element(down, chunk * unit), matrix, offset, CHUNK_BYTES, nbytes)
         return
-    hooks.act_until_group(hooks.Channel.ASYNC_COPY, 0)
+    hooks.begin_async_in_group(hooks.Channel.ASYNC_COPY, 0)
     for number in range(group.rank, chunks, members):
         down, chunk = divmod(number, across)
         for along in range(chunk * unit, chunk * unit + unit):
             row, col = top + down, left + along
             is_inside = 0 <= row < rows and 0 <= col < cols
             tile._element(down, along)[()] = matrix[row, col] if is_inside else matrix.dtype.type(0)
-    hooks.act_as_thread()
+    hooks.end_async()
 
 
 def gather(tile: Tile, corner: Sequence[Integer], source: Any, number: Integer, count: int) -> None:
@@ -128,11 +128,11 @@ def gather(tile: Tile, corner: Sequence[Integer], source: Any, number: Integer, 
     if target.is_gpu and (source.strides[0] == source.itemsize) & (address(source) % size == 0):
         _start(first, source, number * size, size, size if exists else 0)
         return
-    hooks.act_until_group(hooks.Channel.ASYNC_COPY, 0)
+    hooks.begin_async_in_group(hooks.Channel.ASYNC_COPY, 0)
     for k in range(count):
         value = source[number * count + k] if exists else source.dtype.type(0)
         unchecked(first, k * source.itemsize)[()] = value
-    hooks.act_as_thread()
+    hooks.end_async()
 
 
 def commit() -> None:
@@ -141,7 +141,7 @@ def commit() -> None:
     if target.is_gpu:
         asm("cp.async.commit_group;")
     else:
-        hooks.committed(hooks.Channel.ASYNC_COPY)
+        hooks.committed_group(hooks.Channel.ASYNC_COPY)
 
 
 def wait(pending: int = 0) -> None:

@@ -59,7 +59,7 @@ class MBarrier:
         count = ", $1" if operands else ""
         if not target.is_gpu:
             barrier = self if rank is None else self._in_block(rank)
-            hooks.arrived_at(barrier._memory)
+            hooks.arrived_at_mbarrier(barrier._memory)
             barrier._account(arrivals=-1, pending_bytes=operands[0] if operands else 0)
         elif block is not None and not has_block(block):
             return
@@ -88,7 +88,7 @@ class MBarrier:
         if target.is_gpu:
             asm("cp.async.mbarrier.arrive.shared.b64 [$0];", self._memory)
         else:
-            hooks.copies_count_at(self._memory)
+            hooks.cp_async_arrived(self._memory)
         self.arrive()
 
     def wait(self, parity: Integer) -> None:
@@ -99,7 +99,7 @@ class MBarrier:
         if not target.is_gpu:
             phase, _ = self._words()
             wait_while(phase, phase[()] & ~1 | i32(i64(parity & 1)))
-            hooks.waited_at(self._memory)
+            hooks.waited_at_mbarrier(self._memory)
             return
         # The back end emits the spin loop, since it needs the watchdog.
         mbarrier_wait(self._memory, low_word(parity & 1), self._scope)
@@ -114,7 +114,7 @@ class MBarrier:
         if self._words()[0][()] & 1 == parity & 1:
             hints.sleep()
             return False
-        hooks.waited_at(self._memory)
+        hooks.waited_at_mbarrier(self._memory)
         return True
 
     def _ordered(self, order: str) -> str:
@@ -143,10 +143,10 @@ class MBarrier:
 
     def _begin_copy(self) -> None:
         """For the checker: the accesses until `_end_copy` complete only when this phase does."""
-        hooks.act_until_phase(self._memory)
+        hooks.begin_async_on_mbarrier(self._memory)
 
     def _end_copy(self, nbytes: int) -> None:
-        hooks.act_as_thread()
+        hooks.end_async()
         self._account(arrivals=0, pending_bytes=-nbytes)
 
     def _account(self, arrivals: int, pending_bytes: Any) -> None:
@@ -155,7 +155,7 @@ class MBarrier:
         if missing[()] == 0:
             phase[()] ^= 1
             missing[()] = phase[()] >> 1
-            hooks.ended_phase(self._memory)
+            hooks.completed_mbarrier_phase(self._memory)
 
 
 def fence_shared_reads() -> None:

@@ -10,26 +10,26 @@ from typing import Any
 from oxide import ir
 from oxide.codegen.checker.iterations import ITERATION_HASH
 from oxide.codegen.checker.tracking.async_ops import (
-    act_as_thread,
-    act_until_group,
-    act_until_phase,
-    arrived_at,
-    committed,
-    copies_count_at,
-    ended_phase,
+    arrived_at_mbarrier,
+    begin_async_in_group,
+    begin_async_on_mbarrier,
+    committed_group,
+    completed_mbarrier_phase,
+    cp_async_arrived,
+    end_async,
     fenced_proxy,
     needs_own_block,
     read_registers,
     registers_in_use,
-    waited_at,
+    waited_at_mbarrier,
     waited_for_groups,
 )
 from oxide.codegen.checker.tracking.barriers import (
     CLUSTER_BARRIER,
+    completed_barrier,
     exchanged_with,
     exchanged_with_lanes,
     left_barrier,
-    opened_barrier,
     reached_grid_barrier,
     synced_with,
     synced_with_cluster,
@@ -49,7 +49,7 @@ def is_checking(cx: Context) -> bool:
 
 
 @primitive
-def current_pass(cx: Context) -> Any:
+def iteration_hash(cx: Context) -> Any:
     """A hash that two threads share only if they are here in the same iteration of every loop."""
     if not cx.target.is_checked:
         return 0
@@ -78,21 +78,21 @@ def touch(cx: Context, element: Any, writes: bool = False) -> None:
 __all__ = [
     "CLUSTER_BARRIER",
     "Channel",
-    "act_as_thread",
-    "act_until_group",
-    "act_until_phase",
-    "arrived_at",
-    "committed",
-    "copies_count_at",
-    "current_pass",
-    "ended_phase",
+    "arrived_at_mbarrier",
+    "begin_async_in_group",
+    "begin_async_on_mbarrier",
+    "committed_group",
+    "completed_barrier",
+    "completed_mbarrier_phase",
+    "cp_async_arrived",
+    "end_async",
     "exchanged_with",
     "exchanged_with_lanes",
     "fenced_proxy",
     "is_checking",
+    "iteration_hash",
     "left_barrier",
     "needs_own_block",
-    "opened_barrier",
     "reached_grid_barrier",
     "read_registers",
     "registers_in_use",
@@ -101,7 +101,7 @@ __all__ = [
     "synced_with_lanes",
     "touch",
     "unwatched",
-    "waited_at",
+    "waited_at_mbarrier",
     "waited_for_groups",
     "warp_arrived",
 ]

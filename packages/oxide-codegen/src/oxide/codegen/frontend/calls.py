@@ -17,7 +17,7 @@ from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.objects import construct, initialize, is_generated
 from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.faults import fail, literal
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.inlining import closure_of, inline
 from oxide.codegen.frontend.intrinsics import Handler, handler_of
 from oxide.codegen.frontend.structure import describe
@@ -41,7 +41,7 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if isinstance(function, Partial):
         return call(cx, function.function, (*function.args, *args), function.kwargs | kwargs)
     if isinstance(function, Union):
-        return each(cx, function, lambda option: call(cx, option, args, kwargs))
+        return split_union(cx, function, lambda option: call(cx, option, args, kwargs))
     if handler := handler_of(function):
         return _call_intrinsic(cx, function, handler, args, kwargs)
     if _is_pure(function):

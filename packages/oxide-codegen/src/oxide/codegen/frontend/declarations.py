@@ -93,9 +93,8 @@ def declared_by(annotation: Any, scope: Scope, depth: int = 0) -> Declared | Non
     is_protocol = isinstance(origin, type) and typing.Protocol in origin.__bases__
     if typing.is_typeddict(origin) or (is_protocol and not any(map(read, details))):
         home = getattr(sys.modules.get(origin.__module__), "__dict__", scope)
-        fields = [
-            pair for base in origin.__mro__[::-1] for pair in inspect.get_annotations(base).items()
-        ]
+        bases = typing.cast(type, origin).__mro__[::-1]
+        fields = [pair for base in bases for pair in inspect.get_annotations(base).items()]
         return _with_parts({key: declared_by(inner, home, depth + 1) for key, inner in fields})
     return _of_generic(origin, details, [*map(read, details)])
 

@@ -196,11 +196,7 @@ def inline_generator(
 
 
 def new_frame(
-    cx: Context,
-    function: Closure,
-    arguments: dict[str, Any],
-    parent: Frame | None,
-    **role: Any,
+    cx: Context, function: Closure, arguments: dict[str, Any], parent: Frame | None, **role: Any
 ) -> Frame:
     variables = cx.new_slots(
         {name: arguments.get(name, UNBOUND) for name in function.definition.locals}

@@ -1,4 +1,4 @@
-"""The types that a number can have, as Python, NumPy and the IR each name them."""
+"""Number types, and their correspondence between Python, NumPy and the IR."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,11 @@ from oxide.codegen.frontend.values import Scalar
 
 
 class Kind(NamedTuple):
-    """An IR type, and whether it stands for a Python number, which adapts to a NumPy one."""
+    """The type of a number: an IR type, and whether the number is *weak*.
+
+    A weak number is Python's `bool`, `int` or `float`. In NumPy's promotion it adapts to the other
+    operand's type.
+    """
 
     type: ir.Type
     weak: bool = False
@@ -86,7 +90,7 @@ def number_kind(value: Any) -> Kind:
 
 
 def is_python_constant(value: Any) -> bool:
-    """Whether a number is a constant that has not met a type yet."""
+    """Whether a number is a constant of one of Python's own types, and not a NumPy scalar."""
     return not isinstance(value, Scalar | np.generic)
 
 

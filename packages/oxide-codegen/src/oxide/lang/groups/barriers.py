@@ -99,7 +99,7 @@ class NamedBarrier:
         state[1] |= bit
         if popcount(state[1]) * WARP_SIZE == self.threads:
             state[:] = phase + 1, 0
-            hooks.opened_barrier(self._number)
+            hooks.completed_barrier(self._number)
         return phase
 
 

@@ -182,7 +182,7 @@ class ClusterBarrier:
         if state[_ARRIVED] == self.threads:
             state[_PHASE], state[_ARRIVED] = phase + 1, 0
             state[_WAS_SPLIT], state[_IS_SPLIT] = state[_IS_SPLIT], 0
-            hooks.opened_barrier(hooks.CLUSTER_BARRIER)
+            hooks.completed_barrier(hooks.CLUSTER_BARRIER)
         return phase
 
     def _finish_sync(self, phase: Any) -> None:

@@ -31,7 +31,7 @@ def _sync_and_elect() -> bool:
 def _sync_blocks() -> None:
     words, blocks = grid_barrier(), ranks.block_count()
     rounds, earlier = divmod(atomic.add(words, _ARRIVALS, 1, "acq_rel"), _ROUND)
-    hooks.reached_grid_barrier(earlier, hooks.current_pass())
+    hooks.reached_grid_barrier(earlier, hooks.iteration_hash())
     if earlier == blocks - 1:
         atomic.add(words, _ARRIVALS, _ROUND - blocks)
         atomic.store(words, _ROUNDS, rounds + 1, "release")

@@ -383,7 +383,7 @@ class LaneGroup(VoteGroup):
         site = u32(call_site_id())
         if hooks.is_checking():
             # One shuffle checks both the call site and the loop iteration, unless one differs.
-            if self._all_equal(site ^ low_word(hooks.current_pass()), voters):
+            if self._all_equal(site ^ low_word(hooks.iteration_hash()), voters):
                 return
             expect(
                 not self._all_equal(site, voters),

@@ -264,7 +264,7 @@ def check_full_warp() -> bool:
     problem = f"this needs all 32 lanes of a warp at the same call, and had {lanes:#010x}"
     expect(is_full, DeadlockError, problem)
     if hooks.is_checking():
-        here = site ^ low_word(hooks.current_pass())
+        here = site ^ low_word(hooks.iteration_hash())
         expect(
             warp.shuffle(here, 0) == here,
             RaceError,

@@ -119,11 +119,11 @@ class Accumulator(AccumulatorBase):
         else:
             self._model(a, b.T, bool(accumulate))
         if hooks.is_checking():
-            hooks.act_until_group(hooks.Channel.WGMMA, warpgroup._bits)
+            hooks.begin_async_in_group(hooks.Channel.WGMMA, warpgroup._bits)
             self._touch(a, b)
             self._in_use = hooks.registers_in_use()
-            hooks.act_as_thread()
-            self._last_group = hooks.committed(hooks.Channel.WGMMA)
+            hooks.end_async()
+            self._last_group = hooks.committed_group(hooks.Channel.WGMMA)
 
     def wait(self, pending: int = 0) -> None:
         """Wait until at most the warpgroup's last `pending` calls of `multiply` are unfinished.

@@ -73,7 +73,7 @@ def commit() -> None:
     if target.is_gpu:
         bulk_asm("cp.async.bulk.commit_group;")
     else:
-        hooks.committed(hooks.Channel.TMA_STORE)
+        hooks.committed_group(hooks.Channel.TMA_STORE)
 
 
 def wait(pending: int = 0, *, only_reads: bool = False) -> None:
@@ -261,10 +261,10 @@ def _write(destination: Any, source: Any, reduction: Reduction | None) -> None:
             )
         bulk_asm(f"{name} [$0], [$1], $2;", destination, source, low_word(nbytes), writes=(0,))
         return
-    hooks.act_until_group(hooks.Channel.TMA_STORE, 0)
+    hooks.begin_async_in_group(hooks.Channel.TMA_STORE, 0)
     for at in range(len(source)):
         if reduction is None:
             destination[at] = source[at]
         else:
             reduction.model(destination, at, source[at])
-    hooks.act_as_thread()
+    hooks.end_async()

@@ -234,13 +234,13 @@ def _store_box(box: Box, corner: Sequence[Integer], reduction: Reduction | None)
             operands = box.array, panel, descriptor, *[max(at, i32(0)) for at in position]
             bulk_asm(f"{name} {_tensor(box, 2)}, [$1];", *operands, writes=(0,))
         return
-    hooks.act_until_group(hooks.Channel.TMA_STORE, 0)
+    hooks.begin_async_in_group(hooks.Channel.TMA_STORE, 0)
     for element, index, exists in box.elements(start):
         if exists and reduction is not None:
             reduction.model(box.array, index, element[()])
         elif exists:
             box.array[index] = element[()]
-    hooks.act_as_thread()
+    hooks.end_async()
 
 
 def prefetch(array: Any, corner: Sequence[Integer], like: Any) -> None:

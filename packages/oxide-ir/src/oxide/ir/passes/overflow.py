@@ -1,7 +1,9 @@
-"""Makes integer overflow raise `OverflowError` where it would change a result.
+"""Inserts the checks that make integer overflow raise `OverflowError` where it would change a
+result.
 
-Each value that may have overflowed gets a bool that says whether it is exact. Only the operations
-that need all of its bits test that, so a hash may overflow on the way to its mask.
+Each value that may have overflowed gets a flag, true if it is exact, which follows it through
+arithmetic and phis. Only the operations that need all of its bits check the flag, so a hash may
+overflow on the way to its mask.
 """
 
 from collections import defaultdict
@@ -15,17 +17,17 @@ from oxide.ir.types import BOOL, I64, U64
 
 
 def check_index_overflow(kernel: Kernel) -> None:
-    """Raise if a signed integer of a fixed width wrapped on the way to an array's index.
+    """Raise if a fixed-width signed integer wrapped while an array index was computed.
 
-    A mask or an unsigned type ends the way, since those ask for the low bits.
+    A mask or an unsigned type clears the overflow, since those ask for only the low bits.
     """
     _IndexFlags(kernel).add_to(kernel.body)
 
 
 def check_int_overflow(kernel: Kernel) -> None:
-    """Raise if an `unbounded` operation lost bits that a later operation depends on.
+    """Raise if an `unbounded` operation, on Python `int`s, lost bits that a later operation needs.
 
-    Any use may be such a one, so dead code must be removed first.
+    Even an unused operation would count, so dead code must be removed first.
     """
     _IntFlags(kernel).add_to(kernel.body)
 
@@ -35,7 +37,7 @@ def _is_control(op: Op) -> bool:
 
 
 def _may_wrap(op: Op) -> bool:
-    """A quotient does only for the least integer and -1."""
+    """Whether `op` can overflow. A division can only for the least integer and -1."""
     if op.name != "floordiv":
         return op.name in WRAPPING
     divisor = op.operands[1]
@@ -43,16 +45,17 @@ def _may_wrap(op: Op) -> bool:
 
 
 class _Flags:
-    """Adds the bools and their checks. A subclass says where overflow arises, flows and shows."""
+    """Adds the flags and their checks. A subclass says where overflow arises, how it propagates,
+    and which operands must be exact."""
 
     message: str
 
     def overflows(self, op: Op) -> bool:
-        """Whether its result may be inexact though its operands are not."""
+        """Whether `op` can overflow, even if its operands are exact."""
         raise NotImplementedError
 
     def inherited(self, op: Op) -> list[Value]:
-        """The operands whose overflow the result takes on."""
+        """The operands whose overflow propagates to the result."""
         raise NotImplementedError
 
     def demanded(self, op: Op) -> list[Value]:
@@ -105,7 +108,7 @@ class _Flags:
         self.checked.difference_update(own)
 
     def condition(self, builder: Builder, op: Op, operand: Value) -> Value:
-        """What must hold for `op` to use an operand that it demands."""
+        """The condition to check before `op` uses `operand`, which it needs exact."""
         return self.of(operand)
 
     def keep(self, builder: Builder, op: Op) -> None:
@@ -121,7 +124,8 @@ class _Flags:
         return conjunction(builder, flags)
 
     def _thread_through(self, builder: Builder, op: Op) -> None:
-        """Wherever a suspect is handed on, hand its flag on after all the other values."""
+        """Give each phi that may have overflowed a second phi for its flag, after all the
+        others."""
         target = op.target or op
         if op.name == "for" and op.body.arguments[0] in self.suspects:
             self.flags[op.body.arguments[0]] = self.all_of(builder, op.operands[0:3:2])
@@ -191,7 +195,7 @@ class _IndexFlags(_Flags):
         return op.operands if op.name in self._COMPUTING else []
 
     def demanded(self, op: Op) -> list[Value]:
-        """A list or a tuple has no axis, and takes an integer that has wrapped, as in Python."""
+        """An index into a list or a tuple, which has no `axis`, may have wrapped, as in Python."""
         is_array = op.name == "index" and op.attributes["axis"] is not None
         is_demanding = (is_array and not op.attributes.get("trusted")) or op.name == "no_overflow"
         return op.operands[:is_demanding]

@@ -34,7 +34,7 @@ def _agent(thread: Thread, channel: int, bits: int) -> int:
 
 
 @hook
-def act_until_group(thread: Thread, site: int, channel: int, bits: int) -> None:
+def begin_async_in_group(thread: Thread, site: int, channel: int, bits: int) -> None:
     """Record the thread's next accesses as hardware's, in the next group that it commits on
     `channel`.
 
@@ -45,7 +45,7 @@ def act_until_group(thread: Thread, site: int, channel: int, bits: int) -> None:
 
 
 @hook
-def act_as_thread(thread: Thread, site: int) -> None:
+def end_async(thread: Thread, site: int) -> None:
     """Record the thread's next accesses as its own again."""
     thread.acting = thread.agent
 
@@ -58,7 +58,7 @@ def needs_own_block(thread: Thread, site: int) -> None:
 
 
 @hook
-def committed(thread: Thread, site: int, channel: int) -> int:
+def committed_group(thread: Thread, site: int, channel: int) -> int:
     """The thread has committed a group on `channel`. Returns the group's epoch."""
     thread.groups[channel], thread.has_state = (thread.groups[channel] | _GROUP - 1) + 1, 1
     if thread.groups[channel] >> 32:
@@ -163,7 +163,7 @@ def _record_arrival(thread: Thread, site: int, barrier: int, phases: MbarrierSta
 
 
 @hook
-def arrived_at(thread: Thread, site: int, barrier: int) -> None:
+def arrived_at_mbarrier(thread: Thread, site: int, barrier: int) -> None:
     """An mbarrier arrival: all that the thread has done happens before any wait for this phase."""
     checker, phases = thread.checker, _use(thread, site, barrier)
     if not phases:
@@ -177,14 +177,14 @@ def arrived_at(thread: Thread, site: int, barrier: int) -> None:
 
 
 @hook
-def copies_count_at(thread: Thread, site: int, barrier: int) -> None:
+def cp_async_arrived(thread: Thread, site: int, barrier: int) -> None:
     """The `cp.async` copies that the thread has issued happen before any wait for this phase."""
     if phases := _use(thread, site, barrier):
         phases.clock = join_issued(thread, Channel.ASYNC_COPY.value, phases.clock)
 
 
 @hook
-def ended_phase(thread: Thread, site: int, barrier: int) -> None:
+def completed_mbarrier_phase(thread: Thread, site: int, barrier: int) -> None:
     """The last arrival or copy has completed the mbarrier's phase."""
     checker = thread.checker
     if checker.is_stopped:
@@ -198,7 +198,7 @@ def ended_phase(thread: Thread, site: int, barrier: int) -> None:
 
 
 @hook
-def waited_at(thread: Thread, site: int, barrier: int) -> None:
+def waited_at_mbarrier(thread: Thread, site: int, barrier: int) -> None:
     """The thread has seen the mbarrier's previous phase complete."""
     if phases := _use(thread, site, barrier):
         access = access_of(thread.agent, site, Kind.READ)
@@ -207,7 +207,7 @@ def waited_at(thread: Thread, site: int, barrier: int) -> None:
 
 
 @hook
-def act_until_phase(thread: Thread, site: int, barrier: int) -> None:
+def begin_async_on_mbarrier(thread: Thread, site: int, barrier: int) -> None:
     """Record the thread's next accesses as a TMA load's, which completes with this phase.
 
     Completion shows that the thread got this far, but makes none of its writes visible.

@@ -316,7 +316,7 @@ def _is_early(barrier: SplitBarrier, first: Thread, count: int) -> bool:
 
 
 @hook
-def opened_barrier(thread: Thread, site: int, number: int) -> None:
+def completed_barrier(thread: Thread, site: int, number: int) -> None:
     """The last arrival has completed the split barrier's phase."""
     barrier = _split_barrier(thread, number)
     barrier.completed = clocks.reassign(thread.checker, barrier.completed, barrier.clock)

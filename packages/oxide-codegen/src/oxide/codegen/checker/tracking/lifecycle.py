@@ -22,15 +22,7 @@ from oxide.codegen.checker.tracking.state import (
     session,
 )
 from oxide.runtime.abi import cpu_entry
-from oxide.runtime.abi.checking import (
-    BLOCK_SHIFT,
-    RANK_BITS,
-    SESSION,
-    SPAN,
-    Channel,
-    Kind,
-    Problem,
-)
+from oxide.runtime.abi.checking import BLOCK_SHIFT, RANK_BITS, SESSION, SPAN, Channel, Kind, Problem
 from oxide.runtime.abi.cpu_entry import LAUNCH
 
 

@@ -14,7 +14,7 @@ from oxide.codegen.frontend.data import records
 from oxide.codegen.frontend.data.indices import checked_index, slice_axis
 from oxide.codegen.frontend.data.sequences import collect
 from oxide.codegen.frontend.faults import check
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.kinds import INT, Kind, kind_of, type_of_dtype
 from oxide.codegen.frontend.numbers.arithmetic import multiply
 from oxide.codegen.frontend.numbers.comparison import compare
@@ -158,7 +158,7 @@ def assign(cx: Context, target: Array, value: Any) -> None:
     """`target[...] = value`, with NumPy's broadcasting."""
     require_whole(cx, target)
     if isinstance(value, Union):
-        each(cx, value, lambda option: assign(cx, target, option))
+        split_union(cx, value, lambda option: assign(cx, target, option))
     elif not target.shape:
         _store(cx, target, value)
     else:
@@ -238,7 +238,9 @@ def stored(cx: Context, array: Array, value: Any) -> ir.Value:
     """`value` converted to an element of `array`."""
     if isinstance(value, Union):
         kind = Kind(element_type(cx, array))
-        return to_ir(cx, each(cx, value, lambda option: Scalar(stored(cx, array, option))), kind)
+        return to_ir(
+            cx, split_union(cx, value, lambda option: Scalar(stored(cx, array, option))), kind
+        )
     if kind_of(value) is None:
         problem = f"cannot store {describe(value)} in an element of `{array.provenance.name}`"
         raise cx.python_error(TypeError, problem)

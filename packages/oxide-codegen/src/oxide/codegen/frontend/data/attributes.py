@@ -5,7 +5,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.guards import MISSING, is_ours, is_settled, is_trusted
 from oxide.codegen.frontend.intrinsics import METHODS, PROPERTIES
 from oxide.codegen.frontend.source.instrumentation import unobserved
@@ -61,7 +61,7 @@ def fields_of(cx: Context, owner: Any) -> dict[str, Any]:
 
 def get_attribute(cx: Context, owner: Any, name: str) -> Any:
     if isinstance(owner, Union):
-        return each(cx, owner, lambda option: get_attribute(cx, option, name))
+        return split_union(cx, owner, lambda option: get_attribute(cx, option, name))
     value = find_attribute(cx, owner, name)
     if value is not MISSING:
         return value
@@ -162,7 +162,7 @@ def _host_attribute(cx: Context, owner: Any, name: str) -> Any:
 
 def set_attribute(cx: Context, owner: Any, name: str, value: Any) -> None:
     if isinstance(owner, Union):
-        each(cx, owner, lambda option: set_attribute(cx, option, name, value))
+        split_union(cx, owner, lambda option: set_attribute(cx, option, name, value))
         return
     cls = python_type(owner)
     found = class_attribute(cx, cls, name)

@@ -8,7 +8,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import each_of
+from oxide.codegen.frontend.flow.unions import split_unions
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.structure import python_type
@@ -32,7 +32,7 @@ def is_match(cx: Context, a: Any, b: Any) -> Any:
                 )
         return cx.truth(cx.call(operator.eq, a, b))
 
-    return True if a is b else each_of(cx, (a, b), test)
+    return True if a is b else split_unions(cx, (a, b), test)
 
 
 def compare_sequences(

@@ -6,7 +6,7 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.faults import check
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.kinds import INT, kind_of, number_kind
 from oxide.codegen.frontend.numbers.arithmetic import add, binary
 from oxide.codegen.frontend.numbers.comparison import compare, extreme, select
@@ -18,7 +18,9 @@ from oxide.codegen.frontend.values import Scalar, Union
 def integer(cx: Context, value: Any, what: str, *, allow_bool: bool = False) -> Any:
     """`operator.index(value)`. `what` names the value in the error."""
     if isinstance(value, Union):
-        return each(cx, value, lambda option: integer(cx, option, what, allow_bool=allow_bool))
+        return split_union(
+            cx, value, lambda option: integer(cx, option, what, allow_bool=allow_bool)
+        )
     kind = kind_of(value)
     if kind is None and (method := special_method(cx, value, "__index__")):
         return integer(cx, cx.call(method, value), what)

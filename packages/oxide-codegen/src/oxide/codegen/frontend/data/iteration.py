@@ -18,7 +18,7 @@ from oxide.codegen.frontend.flow.loops import (
     counted_loop,
     try_folding,
 )
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.kinds import INT, kind_of
 from oxide.codegen.frontend.markers import Unrolled
@@ -47,7 +47,7 @@ def iterate(cx: Context, iterable: Any, consume: Consumer, unroll: bool) -> None
     if rows := sequences.Rows.of(cx, iterable):
         _iterate_row(cx, rows, consume, unroll)
     elif isinstance(iterable, Union):
-        each(cx, iterable, lambda option: iterate(cx, option, consume, unroll))
+        split_union(cx, iterable, lambda option: iterate(cx, option, consume, unroll))
     elif cls is range:
         _iterate_range(cx, iterable, consume, unroll)
     elif cls is Unrolled:

@@ -20,7 +20,7 @@ from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.data.subscripts import length
-from oxide.codegen.frontend.flow.unions import each, each_of, each_type
+from oxide.codegen.frontend.flow.unions import split_types, split_union, split_unions
 from oxide.codegen.frontend.guards import equivalent, is_settled
 from oxide.codegen.frontend.kinds import BOOL, KINDS, Kind, kind_of
 from oxide.codegen.frontend.numbers import arithmetic, complexes
@@ -54,7 +54,7 @@ def truth(cx: Context, value: Any) -> Any:
     ):
         return convert(cx, value, BOOL)
     if isinstance(value, Union):
-        return each(cx, value, lambda option: truth(cx, option))
+        return split_union(cx, value, lambda option: truth(cx, option))
     if is_complex(value):
         return truth(cx, complexes.binary(cx, "ne", value, 0))
     if isinstance(value, Array | Text):
@@ -78,13 +78,13 @@ def _has_own_truth(value: Any) -> bool:
 
 def unary(cx: Context, name: str, value: Any) -> Any:
     if isinstance(value, Union):
-        return each(cx, value, lambda option: unary(cx, name, option))
+        return split_union(cx, value, lambda option: unary(cx, name, option))
     if method := special_method(cx, value, f"__{name}__"):
         return cx.call(method, value)
     if isinstance(value, Flag):
         return cx.call_on_host(getattr(operator, f"__{name}__"), value)
     if kind_of(value):
-        return each_type(cx, partial(arithmetic.unary, cx, name), value)
+        return split_types(cx, partial(arithmetic.unary, cx, name), value)
     if is_complex(value) and name in complexes.UNARY:
         return cx.call(complexes.UNARY[name], value)
     problem = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(value)}"
@@ -94,7 +94,7 @@ def unary(cx: Context, name: str, value: Any) -> Any:
 def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) -> Any:
     """Any binary operator or comparison, other than `is` and `in`."""
     if isinstance(a, Union) or isinstance(b, Union):
-        return each_of(cx, (a, b), partial(binary, cx, name, in_place=in_place))
+        return split_unions(cx, (a, b), partial(binary, cx, name, in_place=in_place))
     if kind_of(a) and kind_of(b):
         if _is_number_subclass(a) or _is_number_subclass(b):
             if (result := _by_method(cx, name, a, b, in_place)) is not NotImplemented:
@@ -153,7 +153,7 @@ def _of_reals(cx: Context, name: str, a: Any, b: Any) -> Any:
     if not (is_mixed(a) or is_mixed(b)) or (name in MIRRORED and not needs_each_type(a, b)):
         return operation(cx, name, a, b)
     common = partial(arithmetic.common_kind, name)
-    return each_type(cx, partial(operation, cx, name), a, b, common=common)
+    return split_types(cx, partial(operation, cx, name), a, b, common=common)
 
 
 def _of_complexes(cx: Context, name: str, a: Any, b: Any) -> Any:
@@ -167,7 +167,7 @@ def _of_complexes(cx: Context, name: str, a: Any, b: Any) -> Any:
     def common(*kinds: Kind) -> Kind:
         return complexes.part_kind(*(kind.python_type(0) for kind in kinds))
 
-    return each_type(cx, apply, *left, *right, common=common)
+    return split_types(cx, apply, *left, *right, common=common)
 
 
 def _is_number_subclass(number: Any) -> bool:
@@ -282,11 +282,11 @@ def _repeats(cx: Context, length: int, count: Any) -> int:
 def identical(cx: Context, a: Any, b: Any) -> Any:
     """`a is b`."""
     if isinstance(a, Union):
-        return each(cx, a, lambda option: identical(cx, option, b))
+        return split_union(cx, a, lambda option: identical(cx, option, b))
     if isinstance(b, Union):
         return identical(cx, b, a)
     if kind_of(a) and kind_of(b) and (is_mixed(a) or is_mixed(b)):
-        return each_type(cx, partial(identical, cx), a, b)
+        return split_types(cx, partial(identical, cx), a, b)
     cls = python_type(a)
     if cls is not python_type(b) and not (_may_be_partial(a, b) or _may_be_partial(b, a)):
         return False
@@ -334,11 +334,11 @@ def _is_kept_by_value(value: Any) -> bool:
 def contains(cx: Context, container: Any, item: Any) -> Any:
     """`item in container`."""
     if isinstance(container, Union) and not sequences.Rows.of(cx, container):
-        return each(cx, container, lambda option: contains(cx, option, item))
+        return split_union(cx, container, lambda option: contains(cx, option, item))
     if method := special_method(cx, container, "__contains__"):
         return truth(cx, cx.call(method, container, item))
     if isinstance(container, str | bytes | Flag):
-        return each(cx, item, partial(cx.call_on_host, operator.contains, container))
+        return split_union(cx, item, partial(cx.call_on_host, operator.contains, container))
     is_plain = type(item) is str and type(container) in (tuple, frozenset)
     if is_plain and all(type(name) is str for name in container):
         return item in container

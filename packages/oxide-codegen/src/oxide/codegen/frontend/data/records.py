@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.guards import is_settled
 from oxide.codegen.frontend.kinds import COMPLEX_TYPES, KINDS, kind_of
 from oxide.codegen.frontend.structure import as_record, describe, is_complex
@@ -127,7 +127,7 @@ def filled(dtype: np.dtype[Any], number: int) -> Any:
 def disassemble(cx: Context, dtype: np.dtype[Any], value: Any) -> list[Any]:
     """Flatten `value` into one number for each entry of `layout(dtype)`."""
     if isinstance(value, Union) and is_compound(dtype):
-        return list(each(cx, value, lambda option: tuple(disassemble(cx, dtype, option))))
+        return list(split_union(cx, value, lambda option: tuple(disassemble(cx, dtype, option))))
     if dtype.kind == "c":
         if not (is_complex(value) or kind_of(value)):
             raise cx.python_error(TypeError, f"cannot store {describe(value)} in place of {dtype}")

@@ -12,7 +12,7 @@ from oxide.codegen.frontend.data import arrays, sequences, text
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import checked_index, range_length
 from oxide.codegen.frontend.faults import fail
-from oxide.codegen.frontend.flow.unions import each, each_of
+from oxide.codegen.frontend.flow.unions import split_union, split_unions
 from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.structure import as_record, describe, python_type
@@ -23,7 +23,7 @@ def get_item(cx: Context, owner: Any, key: Any) -> Any:
     if kind_of(key) and (rows := sequences.Rows.of(cx, owner)):
         return rows.at(checked_index(cx, key, rows.length(), None, wrap=True))
     if isinstance(owner, Union) or isinstance(key, Union):
-        return each_of(cx, (owner, key), lambda owner, key: get_item(cx, owner, key))
+        return split_unions(cx, (owner, key), lambda owner, key: get_item(cx, owner, key))
     if isinstance(owner, Array):
         return arrays.get_item(cx, owner, key)
     if method := special_method(cx, owner, "__getitem__"):
@@ -72,7 +72,7 @@ def _missing_key(cx: Context, key: Any) -> NoReturn:
 
 def set_item(cx: Context, owner: Any, key: Any, value: Any) -> None:
     if isinstance(owner, Union) or isinstance(key, Union):
-        each_of(cx, (owner, key), lambda owner, key: set_item(cx, owner, key, value))
+        split_unions(cx, (owner, key), lambda owner, key: set_item(cx, owner, key, value))
     elif isinstance(owner, Array):
         arrays.set_item(cx, owner, key, value)
     elif method := special_method(cx, owner, "__setitem__"):
@@ -91,7 +91,7 @@ def length(cx: Context, value: Any) -> Any:
     if rows := sequences.Rows.of(cx, value):
         return rows.length()
     if isinstance(value, Union):
-        return each(cx, value, lambda option: length(cx, option))
+        return split_union(cx, value, lambda option: length(cx, option))
     if isinstance(value, Array) and (value.shape or value.dtype.names):
         return value.shape[0] if value.shape else len(value.dtype.names or ())
     if method := special_method(cx, value, "__len__"):

@@ -11,7 +11,13 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.join import switch
-from oxide.codegen.frontend.flow.merge import Merger, Template, fill, is_conflict, leaves
+from oxide.codegen.frontend.flow.merge import (
+    Merger,
+    Template,
+    incoming_values,
+    instantiate,
+    is_conflict,
+)
 from oxide.codegen.frontend.kinds import INT, NUMPY_TYPES, kind_of
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.conversion import to_ir
@@ -53,7 +59,7 @@ def pick(cx: Context, items: Sequence[Any], position: Any) -> Any:
         if len(items) > 1 and all(not (kind_of(item) or take_apart(item)) for item in items):
             return _one_of(cx, items, position)
         if table := once(cx, _lay_out, items):
-            value = fill(table.template, iter(_read(cx, table, position)))
+            value = instantiate(table.template, iter(_read(cx, table, position)))
             _note_rows(cx, value, items, position)
             return value
         if len(groups := group_by_form(items)) > 1:
@@ -133,7 +139,7 @@ class _Table:
 def _lay_out(cx: Context, items: Sequence[Any]) -> _Table | None:
     start = cx.checkpoint()
     template = Merger(cx, cx.now()).template(dict(enumerate(items)))
-    rows = [] if is_conflict(template) else [leaves(cx, template, item) for item in items]
+    rows = [] if is_conflict(template) else [incoming_values(cx, template, item) for item in items]
     nans = {
         op.result: np.array(bits.value, NUMPY_TYPES[bits.type]).view(NUMPY_TYPES[op.result.type])
         for op in start.region.ops[start.ops :]

@@ -13,7 +13,7 @@ from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.objects import is_generated
 from oxide.codegen.frontend.faults import literal
-from oxide.codegen.frontend.flow.unions import each, each_of
+from oxide.codegen.frontend.flow.unions import split_union, split_unions
 from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import describe, is_complex, python_type
@@ -28,7 +28,7 @@ def as_text(piece: str | Text) -> Text:
 
 
 def concatenate(cx: Context, pieces: Sequence[Any]) -> Any:
-    return each_of(cx, pieces, _concatenate)
+    return split_unions(cx, pieces, _concatenate)
 
 
 def _concatenate(*pieces: str | Text) -> str | Text:
@@ -47,7 +47,7 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
     if not isinstance(spec, str):
         raise cx.error("a format spec must be a constant")
     if isinstance(value, Union):
-        return each(cx, value, lambda option: formatted(cx, option, conversion, spec))
+        return split_union(cx, value, lambda option: formatted(cx, option, conversion, spec))
     if is_constant(value):
         return cx.call_on_host(_shown, value, conversion, spec)
     if kind_of(value) or is_complex(value):

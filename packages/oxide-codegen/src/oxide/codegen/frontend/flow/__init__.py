@@ -1,1 +1,1 @@
-"""Run-time control flow: what becomes of the variables where paths part and meet."""
+"""SSA construction for run-time control flow: joins, loops, recursion, and splitting on unions."""

@@ -1,4 +1,8 @@
-"""Paths that part and meet again. Every `if`, `break`, `return` and `and` goes through here."""
+"""Control-flow joins. Every `if`, `break`, `return` and `and` is compiled as a jump to a `Join`.
+
+The paths are evaluated one after another, and each is rolled back once it has jumped. The join then
+wraps their IR in a `scope`, whose results are the phis of the slots that differ between the paths.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -11,10 +15,10 @@ from oxide.codegen.frontend.flow.merge import (
     Merger,
     PerPath,
     Template,
-    blanks,
-    fill,
-    hole_types,
-    leaves,
+    incoming_values,
+    instantiate,
+    phi_types,
+    undef_values,
 )
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.values import UNBOUND, Conflict, Scalar, Slot
@@ -24,8 +28,10 @@ Path = Callable[[], Any]
 
 @dataclass
 class _Edge:
+    """One incoming path of a join, with the slots that it wrote."""
+
     region: ir.Region
-    """Where the jump is the last operation."""
+    """The region that ends with the jump."""
     jump: ir.Op
     written: dict[Slot, Any]
 
@@ -43,11 +49,11 @@ class Join:
         self.reached_directly = False
 
     def jump(self, value: Any = None) -> NoReturn:
-        """End the current path here."""
+        """End the current path with a jump to this join."""
         cx = self.cx
         inner = cx.joins[cx.joins.index(self) :]
         if cx.builder.region is self.start.region and not any(join.edges for join in inner):
-            # No run-time control flow lies between, so evaluation simply goes on from this state.
+            # No run-time branch lies between the join's start and here, so no IR is needed.
             self.result.value, self.reached_directly = value, True
         else:
             written = cx.written_since(self.start.writes)
@@ -57,7 +63,8 @@ class Join:
         raise PathEnded
 
     def merge(self) -> Any:
-        """Wrap what was emitted since the start in a scope, and go on after it."""
+        """Wrap the IR since the start in a `scope`, assign its phis to the slots, and return the
+        value."""
         cx, start = self.cx, self.start
         cx.undo(start.writes)
         body = ir.Region(ops=start.region.ops[start.ops :])
@@ -73,18 +80,20 @@ class Join:
                 for _, template, values in merged:
                     present = path in values
                     edge.jump.operands += (
-                        leaves(cx, template, values[path]) if present else blanks(template)
+                        incoming_values(cx, template, values[path])
+                        if present
+                        else undef_values(template)
                     )
             edge.region.ops.append(edge.jump)
         self.scope.results = cx.new_values(
-            [t for _, template, _ in merged for t in hole_types(template)]
+            [t for _, template, _ in merged for t in phi_types(template)]
         )
         arriving = iter(self.scope.results)
         for slot, template, _ in merged:
             if slot is self.result or slot.created >= self.since:
-                slot.value = fill(template, arriving)
+                slot.value = instantiate(template, arriving)
             else:
-                cx.write(slot, fill(template, arriving))
+                cx.write(slot, instantiate(template, arriving))
         if isinstance(self.result.value, Conflict):
             conflict = self.result.value
             problem = f"this value has no single type: {conflict.problem}"
@@ -92,7 +101,7 @@ class Join:
         return self.result.value
 
     def _follow(self, body: ir.Region) -> None:
-        """The last jump, if it ended the region that was just wrapped, has moved with it."""
+        """If the last jump was among the operations just moved into `body`, update its edge."""
         if self.edges and body.ops[-1] is self.edges[-1].jump:
             self.edges[-1].region = body
 
@@ -105,7 +114,8 @@ class Join:
         roots = [
             (slot, {path: read(path, slot) for path in paths}) for slot in dict.fromkeys(older)
         ]
-        # A variable that only some paths bind is likely dead, so it gets the last pick of objects.
+        # A variable that only some paths bind is probably dead, so it is merged last: the others
+        # get first claim on the objects that were made on those paths.
         roots.sort(key=lambda root: any(value is UNBOUND for value in root[1].values()))
         merger = Merger(self.cx, self.since, read)
         merger.pending += roots
@@ -113,7 +123,8 @@ class Join:
 
 
 def joined(cx: Context, body: Callable[[Join], Any]) -> Any:
-    """Evaluate `body`, whose paths jump to the join or run off its end, and give their value."""
+    """Evaluate `body` with a new join, which its paths jump to or fall through to, and return their
+    merged value."""
     join = Join(cx)
     cx.joins.append(join)
     try:
@@ -132,7 +143,7 @@ def joined(cx: Context, body: Callable[[Join], Any]) -> Any:
 
 
 def divert(cx: Context, condition: Any, path: Callable[[], NoReturn]) -> None:
-    """Take a path that never comes back, if the bool `condition` is true."""
+    """If the bool `condition` is true, take `path`, which must end by jumping or raising."""
     if not isinstance(condition, Scalar):
         if condition:
             path()
@@ -145,7 +156,7 @@ def divert(cx: Context, condition: Any, path: Callable[[], NoReturn]) -> None:
 
 
 def branch(cx: Context, condition: Any, if_true: Path, if_false: Path) -> Any:
-    """Evaluate one path or the other, as the bool `condition` decides, and give its value."""
+    """An if-else on the bool `condition`. Returns the merged value of the two paths."""
     if not isinstance(condition, Scalar):
         return if_true() if condition else if_false()
 
@@ -157,7 +168,7 @@ def branch(cx: Context, condition: Any, if_true: Path, if_false: Path) -> Any:
 
 
 def switch(cx: Context, selector: Any, paths: Mapping[int, Path]) -> Any:
-    """Evaluate the path whose key is the `int` `selector`. There must be one."""
+    """Take the path whose key equals the `int` `selector`, which must be one of the keys."""
     *tested, (_, last) = paths.items()
 
     def chain(join: Join) -> Any:

@@ -1,7 +1,8 @@
-"""Loops: run at compile time if that needs no IR, else evaluated until their types settle.
+"""Loops: run at compile time if they emit no IR, and otherwise evaluated to a fixed point.
 
-The first attempt at a run-time loop takes every variable to keep the value that it entered with.
-Whatever the body changed becomes a hole, and the loop is evaluated again from a checkpoint.
+The first attempt at a run-time loop assumes that every variable keeps its value on entry. Each one
+that the body changes becomes loop-carried, with a phi, and the loop is evaluated again from a
+checkpoint, until no template changes.
 """
 
 from collections import defaultdict
@@ -11,14 +12,14 @@ from typing import Any
 from oxide import ir
 from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
 from oxide.codegen.frontend.flow.merge import (
-    Hole,
     Keep,
     Merger,
+    Phi,
     Template,
-    fill,
+    incoming_values,
+    instantiate,
     is_conflict,
-    leaves,
-    reopened,
+    with_fresh_phis,
 )
 from oxide.codegen.frontend.kinds import FLOAT, is_python_constant, kind_of, number_kind
 from oxide.codegen.frontend.structure import describe, same
@@ -30,7 +31,10 @@ _MAX_ATTEMPTS = 64
 
 
 def try_folding(cx: Context, run: Callable[[], object]) -> bool:
-    """Evaluate `run` if it needs no IR at all, and say whether it did. It calls `count_pass`."""
+    """Try to run a loop at compile time, and return whether that succeeded without emitting IR.
+
+    `run` must call `count_iteration` in each iteration.
+    """
     if cx.folding_budget is not None:
         run()
         return True
@@ -60,16 +64,19 @@ def count_iteration(cx: Context) -> None:
 
 def counted_loop(cx: Context, bounds: Sequence[ir.Value], body: Callable[[Scalar], object]) -> None:
     """Emit a loop over the `range` with the given start, stop and step."""
-    _Loop(cx, bounds, body).settle()
+    _Loop(cx, bounds, body).emit()
 
 
 def endless_loop(cx: Context, body: Callable[[], object]) -> None:
     """Emit a loop that only a jump in `body` can leave."""
-    _Loop(cx, (), body).settle()
+    _Loop(cx, (), body).emit()
     raise PathEnded
 
 
 class _Loop:
+    """One run-time loop. For each loop-carried slot, `entry` has its value before the loop, and
+    `head` its value at the start of an iteration."""
+
     def __init__(
         self, cx: Context, bounds: Sequence[ir.Value], body: Callable[..., object]
     ) -> None:
@@ -84,7 +91,7 @@ class _Loop:
         self.entry: dict[Slot, Any] = {}
         self.head: dict[Slot, Any] = {}
 
-    def settle(self) -> None:
+    def emit(self) -> None:
         cx = self.cx
         self._take_hints()
         outer, steps = (cx.loop_site, cx.visits), cx.steps
@@ -95,14 +102,14 @@ class _Loop:
                     self._leave_hints()
                     return
                 cx.restore(self.start)
-                cx.steps = steps  # The limit is on the kernel's size, to which this adds nothing.
+                cx.steps = steps  # A discarded attempt does not count towards the kernel's size.
         finally:
             cx.loop_site, cx.visits = outer
         raise UnrollError("the types of this loop's variables never settle", "", cx.location)
 
     def _attempt(self) -> bool:
         cx = self.cx
-        initial = self._leaves(self.entry)
+        initial = self._incoming(self.entry)
         types = [value.type for value in initial]
         counter = cx.new_values([ir.I64] if self.bounds else [])
         region = ir.Region([*counter, *cx.new_values(types)])
@@ -118,28 +125,33 @@ class _Loop:
             else:
                 if self._widen(cx.written_since(writes)):
                     return False
-                cx.emit("continue", self._leaves({s: s.value for s in self.templates}), target=op)
-                self._refuse_narrow_totals(op)
+                cx.emit("continue", self._incoming({s: s.value for s in self.templates}), target=op)
+                self._refuse_narrow_accumulators(op)
         cx.undo(self.start.writes)
         if self.bounds:
             self._assign(op.results)
         return True
 
-    def _leaves(self, values: dict[Slot, Any]) -> list[ir.Value]:
+    def _incoming(self, values: dict[Slot, Any]) -> list[ir.Value]:
         pairs = self.templates.items()
         return [
-            leaf for slot, template in pairs for leaf in leaves(self.cx, template, values[slot])
+            leaf
+            for slot, template in pairs
+            for leaf in incoming_values(self.cx, template, values[slot])
         ]
 
     def _assign(self, values: Sequence[ir.Value]) -> dict[Slot, Any]:
         remaining = iter(values)
-        filled = {slot: fill(template, remaining) for slot, template in self.templates.items()}
+        filled = {
+            slot: instantiate(template, remaining) for slot, template in self.templates.items()
+        }
         for slot, value in filled.items():
             self.cx.write(slot, value)
         return filled
 
     def _widen(self, written: dict[Slot, Any]) -> bool:
-        """Make the templates cover what the body left in the slots, and say if any changed."""
+        """Widen the templates to cover what the body left in the slots, and return whether any
+        changed."""
         before = dict(reversed(self.cx.undo_log[self.start.writes :]))
         changed = False
         for slot, value in written.items():
@@ -158,8 +170,8 @@ class _Loop:
         return changed
 
     def _take_hints(self) -> None:
-        """Start from where the last attempt at an enclosing loop got to, or else the work would
-        double with each level of nesting."""
+        """Start from the templates that this loop reached in the last attempt at an enclosing loop.
+        Otherwise the work would double with each level of nesting."""
         linked = []
         for (site, name), (entry, head, old) in self.cx.loop_hints.get(self.site, {}).items():
             slot = (site.value or {}).get(name)
@@ -167,15 +179,17 @@ class _Loop:
                 is_python_constant(entry) or describe(entry) == describe(slot.value)
             ):
                 continue
-            # Nothing of the abandoned attempt may be kept, so all of it counts as new.
+            # No IR value of the abandoned attempt may survive, so all of them count as new.
             template = Merger(self.cx, since=0).template({0: head, 1: slot.value})
             if not is_conflict(template):
                 self.entry[slot], self.templates[slot] = slot.value, template
             else:
                 linked.append((slot, old))
-        # An object that holds other objects must go on holding this attempt's.
+        # An object that refers to other objects must keep referring to this attempt's.
         for slot, old in linked:
-            template = self.merger.template({0: reopened(self.cx, old, slot.value), 1: slot.value})
+            template = self.merger.template(
+                {0: with_fresh_phis(self.cx, old, slot.value), 1: slot.value}
+            )
             if not isinstance(template, Keep):
                 self.entry[slot], self.templates[slot] = slot.value, template
 
@@ -187,10 +201,12 @@ class _Loop:
         }
         self.cx.loop_hints[self.site] = hints
 
-    def _refuse_narrow_totals(self, loop: ir.Op) -> None:
+    def _refuse_narrow_accumulators(self, loop: ir.Op) -> None:
+        """Refuse an accumulator that starts as a Python number, and that NumPy's promotion would
+        make narrower than 32 bits."""
         for slot, template in self.templates.items():
             entry, kind = self.entry[slot], kind_of(self.entry[slot])
-            if not isinstance(template, Hole) or not (is_python_constant(entry) or kind == FLOAT):
+            if not isinstance(template, Phi) or not (is_python_constant(entry) or kind == FLOAT):
                 continue
             for _, number in self.head[slot].cases:
                 type = number_kind(number).type

@@ -1,4 +1,10 @@
-"""Finds the one template that stands for several values, where paths meet."""
+"""Phi placement for structured values.
+
+Where paths meet, a variable may hold a tuple, an object or a closure, of which only some numbers
+differ between the paths. A *template* is the structure that those values share, with a `Phi` for
+each number that differs. `Merger` finds it. `incoming_values` then gives each path's operands for
+its jump, and `instantiate` builds the merged value from the IR values that arrive.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -41,7 +47,7 @@ COMPLEX = (Record, complex, "real", "imag")
 
 @dataclass(frozen=True, eq=False)
 class Keep:
-    """The same on every path."""
+    """A value that is the same on every path, and so needs no phi."""
 
     value: Any
 
@@ -53,16 +59,16 @@ class Keep:
 
 
 @dataclass(frozen=True)
-class Hole:
-    """A number or a pointer that differs."""
+class Phi:
+    """A number or a pointer that differs between the paths."""
 
     layout: Layout
     owned: Ownership | None = None
 
 
 @dataclass(frozen=True)
-class Shape:
-    """A value that `take_apart` gives one key on every path, with a template for each part."""
+class Aggregate:
+    """A value with the same structure on every path, and a template for each child."""
 
     key: tuple[Any, ...]
     parts: tuple["Template", ...]
@@ -70,13 +76,13 @@ class Shape:
 
 @dataclass(frozen=True)
 class Choice:
-    """A `Union`: a hole for its tag, then a template for each group of options."""
+    """A `Union`: a phi for its tag, then a template for each group of options."""
 
     groups: tuple[Hashable, ...]
     parts: tuple["Template", ...]
 
 
-Template = Keep | Hole | Shape | Choice
+Template = Keep | Phi | Aggregate | Choice
 
 
 def is_conflict(template: Template) -> bool:
@@ -85,7 +91,8 @@ def is_conflict(template: Template) -> bool:
 
 
 def parts_of(cx: Context, value: Any) -> Parts | None:
-    """A constant of the host may have arrays inside, which become arguments only when reached."""
+    """`take_apart`, which also lifts a host constant's children: arrays in it become kernel
+    parameters only once they are reached."""
     parts = take_apart(value)
     if parts is None or isinstance(value, Value) or type(value) is tuple:
         return parts
@@ -93,7 +100,7 @@ def parts_of(cx: Context, value: Any) -> Parts | None:
 
 
 def group_of(value: Any) -> Hashable:
-    """A key that the values which one option of a `Choice` can stand for share."""
+    """A key that is equal for values that can share one option of a `Choice`."""
     if kind_of(value) and not isinstance(value, Enum):
         return Kind
     if isinstance(value, Scalar):
@@ -102,29 +109,30 @@ def group_of(value: Any) -> Hashable:
     return constant_key(value) if parts is None else parts[0]
 
 
-def hole_types(template: Template) -> list[ir.Type]:
+def phi_types(template: Template) -> list[ir.Type]:
+    """The IR types of the template's phis, in order."""
     if isinstance(template, Keep):
         return []
-    if isinstance(template, Hole):
+    if isinstance(template, Phi):
         return template.layout.types
-    inner = [type for part in template.parts for type in hole_types(part)]
+    inner = [type for part in template.parts for type in phi_types(part)]
     return [INT.type, *inner] if isinstance(template, Choice) else inner
 
 
-def leaves(cx: Context, template: Template, value: Any) -> list[ir.Value]:
-    """What one path's `value` puts in the holes. Emits the conversions that this takes."""
+def incoming_values(cx: Context, template: Template, value: Any) -> list[ir.Value]:
+    """The phi operands for one path's `value`. Emits the conversions that they need."""
     if isinstance(template, Keep):
         return []
-    if isinstance(template, Hole):
+    if isinstance(template, Phi):
         is_pointer = template.layout.kind.type.is_pointer
         return [value.value] if is_pointer else template.layout.flatten(cx, value)
-    if isinstance(template, Shape):
+    if isinstance(template, Aggregate):
         parts = (
             (COMPLEX, complexes.parts(value)) if template.key == COMPLEX else parts_of(cx, value)
         )
         assert parts is not None
         pairs = zip(template.parts, parts[1], strict=True)
-        return [leaf for part, inner in pairs for leaf in leaves(cx, part, inner)]
+        return [leaf for part, inner in pairs for leaf in incoming_values(cx, part, inner)]
     options = value.options if isinstance(value, Union) else (value,)
     numbers = [template.groups.index(group_of(option)) for option in options]
     tag: Any = numbers[0]
@@ -136,39 +144,39 @@ def leaves(cx: Context, template: Template, value: Any) -> list[ir.Value]:
     result = [to_ir(cx, tag, INT)]
     for number, part in enumerate(template.parts):
         if number in numbers:
-            result += leaves(cx, part, options[numbers.index(number)])
+            result += incoming_values(cx, part, options[numbers.index(number)])
         else:
-            result += blanks(part)
+            result += undef_values(part)
     return result
 
 
-def blanks(template: Template) -> list[ir.Value]:
-    """What a path puts in the holes of a value that it does not have."""
-    return [ir.Constant(type, 0.0 if type.is_float else 0) for type in hole_types(template)]
+def undef_values(template: Template) -> list[ir.Value]:
+    """Placeholder operands, for a path that does not have the value."""
+    return [ir.Constant(type, 0.0 if type.is_float else 0) for type in phi_types(template)]
 
 
-def fill(template: Template, values: Iterator[ir.Value]) -> Any:
-    """The value that has the next of `values` in its holes."""
+def instantiate(template: Template, values: Iterator[ir.Value]) -> Any:
+    """Build the template's value, taking its phis from the next of `values`."""
     if isinstance(template, Keep):
         return template.value
-    if isinstance(template, Hole):
+    if isinstance(template, Phi):
         number = template.layout.assemble(values)
         number.owned = template.owned
         return number
-    if isinstance(template, Shape):
-        return put_together(template.key, [fill(part, values) for part in template.parts])
+    if isinstance(template, Aggregate):
+        return put_together(template.key, [instantiate(part, values) for part in template.parts])
     tag = Scalar(next(values), weak=True)
-    return Union(tag, tuple(fill(part, values) for part in template.parts))
+    return Union(tag, tuple(instantiate(part, values) for part in template.parts))
 
 
-def reopened(cx: Context, template: Template, value: Any) -> Any:
-    """`value`, with an unknown number wherever the template of a like value has a hole."""
-    if isinstance(template, Hole) and (isinstance(value, Scalar) or kind_of(value)):
-        return fill(template, iter(cx.new_values(hole_types(template))))
-    parts = parts_of(cx, value) if isinstance(template, Shape) else None
-    if not isinstance(template, Shape) or parts is None or parts[0] != template.key:
+def with_fresh_phis(cx: Context, template: Template, value: Any) -> Any:
+    """`value`, with a fresh IR value wherever `template`, made for a similar value, has a phi."""
+    if isinstance(template, Phi) and (isinstance(value, Scalar) or kind_of(value)):
+        return instantiate(template, iter(cx.new_values(phi_types(template))))
+    parts = parts_of(cx, value) if isinstance(template, Aggregate) else None
+    if not isinstance(template, Aggregate) or parts is None or parts[0] != template.key:
         return value
-    inner = [reopened(cx, *pair) for pair in zip(template.parts, parts[1], strict=True)]
+    inner = [with_fresh_phis(cx, *pair) for pair in zip(template.parts, parts[1], strict=True)]
     return put_together(template.key, inner)
 
 
@@ -187,10 +195,10 @@ class _Mismatch(Exception):
 
 
 class Merger:
-    """Makes templates for paths that parted at time `since`.
+    """Finds templates for the values of paths that diverged at time `since`.
 
-    Objects made after that are replaced by new ones, if `read` says what a slot holds on a path.
-    Their contents are then added to `pending`, to be merged in turn.
+    Mutable objects made after `since` are merged into a new object, provided that `read` is given,
+    to say what a slot holds on a path. Their contents are added to `pending`, to be merged in turn.
     """
 
     def __init__(
@@ -201,7 +209,8 @@ class Merger:
         self._replacements: dict[tuple[int, Slot], Slot] = {}
 
     def template(self, values: PerPath) -> Template:
-        """A template for `values`, which keeps a `Conflict` if there can be none."""
+        """The template for `values`. If they have no common type, it is a `Keep` of a
+        `Conflict`."""
         try:
             return self._template(values)
         except _Mismatch as mismatch:
@@ -218,7 +227,7 @@ class Merger:
         if all(map(kind_of, values.values())) and not all(
             isinstance(v, Enum) for v in values.values()
         ):
-            return self._alike(values)
+            return self._within_group(values)
         if all(map(is_complex, values.values())):
             return self._complex(values)
         groups: dict[Hashable, dict[int, Any]] = {}
@@ -230,26 +239,27 @@ class Merger:
         if len(groups) > 1:
             _check_union([next(iter(group.values())) for group in groups.values()])
             return Choice(tuple(groups), tuple(map(self._template, groups.values())))
-        return self._alike(values)
+        return self._within_group(values)
 
     def _complex(self, values: PerPath) -> Template:
-        """On each path, both parts have one kind."""
+        """The template for complex numbers, whose two parts must have the same type on each
+        path."""
         first = next(iter(values.values()))
         parts = [complexes.parts(value) for value in values.values()]
         if all(same(first, value) for value in values.values()) and all(
-            isinstance(self._alike({0: part}), Keep) for part in parts[0]
+            isinstance(self._within_group({0: part}), Keep) for part in parts[0]
         ):
             return Keep(first)
-        hole = _hole([part for pair in parts for part in pair])
-        return Shape(COMPLEX, (hole, hole))
+        phi = _phi([part for pair in parts for part in pair])
+        return Aggregate(COMPLEX, (phi, phi))
 
-    def _alike(self, values: PerPath) -> Template:
+    def _within_group(self, values: PerPath) -> Template:
         """The template for values of one group."""
         first, *others = values.values()
         if isinstance(first, Scalar) or kind_of(first):
-            if self._is_old(first) and all(same(first, other) for other in others):
+            if self._dominates_join(first) and all(same(first, other) for other in others):
                 return Keep(first)
-            return _hole([first, *others])
+            return _phi([first, *others])
         parts = {path: parts_of(self.cx, value) for path, value in values.items()}
         key = next(iter(parts.values()))
         if key is None:
@@ -262,15 +272,15 @@ class Merger:
             isinstance(new, Keep) and new.value is old
             for new, old in zip(inner, key[1], strict=True)
         )
-        return Keep(first) if all(kept) else Shape(key[0], inner)
+        return Keep(first) if all(kept) else Aggregate(key[0], inner)
 
-    def _is_old(self, number: Any) -> bool:
-        """Whether it was computed before the paths parted."""
+    def _dominates_join(self, number: Any) -> bool:
+        """Whether `number` was computed before the paths diverged, and so dominates the join."""
         if not isinstance(number, Scalar):
             return True
         values = [number.value, *(case.condition for case in number.cases)]
         return all(self.cx.creation_times.get(value, 0) < self.since for value in values) and all(
-            self._is_old(case.number) for case in number.cases
+            self._dominates_join(case.number) for case in number.cases
         )
 
     def _slot(self, slots: PerPath) -> Slot:
@@ -329,12 +339,12 @@ def _check_union(options: list[Any]) -> None:
             raise _Mismatch(f"it is {listed}", _ONE_TYPE)
 
 
-def _hole(numbers: list[Any]) -> Hole:
+def _phi(numbers: list[Any]) -> Phi:
     first = numbers[0]
     if isinstance(first, Scalar) and first.type.is_pointer:
-        return Hole(Layout(Kind(first.type)))
+        return Phi(Layout(Kind(first.type)))
     layout = Layout.of(numbers)
     if layout is None:
         raise _Mismatch("it is a float, or a constant too large for one", _ONE_TYPE)
     owners = {getattr(number, "owned", None) for number in numbers}
-    return Hole(layout, owners.pop() if len(owners) == 1 else None)
+    return Phi(layout, owners.pop() if len(owners) == 1 else None)

@@ -1,7 +1,7 @@
-"""A function that calls itself to a depth that is known only at run time.
+"""Recursion to a run-time depth, as a `recursion` operation with an explicit stack.
 
-Its body is evaluated once, as a loop's is: again and again until the types of what goes in and
-what comes out have settled. At first nothing is known to come out, so only base cases return.
+As with a loop, the body is evaluated repeatedly until the templates of its arguments and its result
+reach a fixed point. At first no result is known, so only the base cases return.
 """
 
 import contextlib
@@ -12,7 +12,14 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context, PathEnded
 from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.join import divert
-from oxide.codegen.frontend.flow.merge import Keep, Merger, Template, fill, hole_types, leaves
+from oxide.codegen.frontend.flow.merge import (
+    Keep,
+    Merger,
+    Template,
+    incoming_values,
+    instantiate,
+    phi_types,
+)
 from oxide.codegen.frontend.numbers.arithmetic import add
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.structure import same
@@ -26,16 +33,17 @@ class _Widened(Exception):
 
 
 class Recursion:
-    """Outer variables that the function assigns go in and out with its arguments and result."""
+    """One recursive function. Outer variables that it assigns are passed in with its arguments, and
+    out with its result."""
 
     def __init__(self, cx: Context, arguments: dict[str, Any]) -> None:
         self.cx, self.arguments = cx, Fields(arguments)
         self.start = cx.checkpoint()
         self.merger = Merger(cx, cx.now())
         self.outside: dict[Slot, Any] = {}
-        """The variables that it assigns, with what they held before."""
-        self.inward: Template = Keep((self.arguments,))
-        self.outward: Template | None = None
+        """The outer variables that it assigns, with their values before the outermost call."""
+        self.argument_template: Template = Keep((self.arguments,))
+        self.result_template: Template | None = None
 
     def evaluate(self, body: Callable[[dict[str, Any]], Any]) -> Any:
         """The result of the outermost call."""
@@ -46,47 +54,52 @@ class Recursion:
                 self.cx.restore(self.start)
 
     def recurse(self, arguments: dict[str, Any]) -> Any:
-        """The result of a call from inside."""
+        """Emit a recursive call, and return its result."""
         cx, state = self.cx, self._state(Fields(arguments))
-        inward = self._widen(self.inward, state)
-        if inward != self.inward:
-            self.inward = inward
+        argument_template = self._widen(self.argument_template, state)
+        if argument_template != self.argument_template:
+            self.argument_template = argument_template
             raise _Widened
         depth = add(cx, self.depth, 1)
         message = f"calls are nested over {MAX_DEPTH} deep"
         divert(cx, compare(cx, "ge", depth, MAX_DEPTH), lambda: fail(cx, RecursionError, message))
-        operands = [depth.value, *leaves(cx, self.inward, state)]
+        operands = [depth.value, *incoming_values(cx, self.argument_template, state)]
         return self._receive(cx.emit("recurse", operands, self._result_types(), target=self.op))
 
     def _attempt(self, body: Callable[[dict[str, Any]], Any]) -> Any:
         cx = self.cx
-        operands = [ir.Constant(ir.I64, 0), *leaves(cx, self.inward, self._state(self.arguments))]
+        operands = [
+            ir.Constant(ir.I64, 0),
+            *incoming_values(cx, self.argument_template, self._state(self.arguments)),
+        ]
         region = ir.Region(cx.new_values([operand.type for operand in operands]))
         self.op = cx.emit(
             "recursion", operands, self._result_types(), regions=[region], depth=MAX_DEPTH
         )
         self.depth = Scalar(region.arguments[0], weak=True)
         with cx.builder.inside(region), contextlib.suppress(PathEnded):
-            state = self._state(body(self._unpack(self.inward, region.arguments[1:]).items))
-            outward = self._widen(self.outward, state)
-            if outward != self.outward:
-                self.outward = outward
+            state = self._state(
+                body(self._unpack(self.argument_template, region.arguments[1:]).items)
+            )
+            result_template = self._widen(self.result_template, state)
+            if result_template != self.result_template:
+                self.result_template = result_template
                 raise _Widened
-            cx.emit("unwind", leaves(cx, outward, state), target=self.op)
+            cx.emit("unwind", incoming_values(cx, result_template, state), target=self.op)
         cx.undo(self.start.writes)
         return self._receive(self.op)
 
     def _result_types(self) -> list[ir.Type]:
-        return [] if self.outward is None else hole_types(self.outward)
+        return [] if self.result_template is None else phi_types(self.result_template)
 
     def _receive(self, op: ir.Op) -> Any:
-        if self.outward is None:
-            self.cx.emit("return")  # No call is known to come back, so this is never reached.
+        if self.result_template is None:
+            self.cx.emit("return")  # No call is known to return yet, so this is unreachable.
             raise PathEnded
-        return self._unpack(self.outward, op.results)
+        return self._unpack(self.result_template, op.results)
 
     def _unpack(self, template: Template, values: list[ir.Value]) -> Any:
-        first, *assigned = fill(template, iter(values))
+        first, *assigned = instantiate(template, iter(values))
         for slot, value in zip(self.outside, assigned, strict=True):
             self.cx.write(slot, value)
         return first
@@ -102,14 +115,17 @@ class Recursion:
         }
         if changed:
             self.outside |= changed
-            self.inward, self.outward = Keep((self.arguments, *self.outside.values())), None
+            self.argument_template, self.result_template = (
+                Keep((self.arguments, *self.outside.values())),
+                None,
+            )
             raise _Widened
         return (first, *(slot.value for slot in self.outside))
 
     def _widen(self, template: Template | None, state: tuple[Any, ...]) -> Template:
         values = [state]
         if template is not None:
-            values.insert(0, fill(template, iter(self.cx.new_values(hole_types(template)))))
+            values.insert(0, instantiate(template, iter(self.cx.new_values(phi_types(template)))))
         wider = self.merger.template(dict(enumerate(values)))
         if isinstance(wider, Keep) and isinstance(wider.value, Conflict):
             problem = "what this recursive function takes or returns has no single type"

@@ -1,4 +1,4 @@
-"""Applies an operation to a value whose type is chosen at run time."""
+"""Union splitting: compiles an operation once for each type that a value may have at run time."""
 
 import contextlib
 import itertools
@@ -19,10 +19,10 @@ from oxide.codegen.frontend.structure import put_together, same, take_apart
 from oxide.codegen.frontend.values import Case, Scalar, Union, is_constant
 
 
-def each(cx: Context, value: Any, operation: Callable[[Any], Any]) -> Any:
-    """`operation(value)`, compiled for each option if `value` is a `Union`.
+def split_union(cx: Context, value: Any, operation: Callable[[Any], Any]) -> Any:
+    """`operation(value)`, compiled separately for each option if `value` is a `Union`.
 
-    An option that Python would reject, such as `None` in a sum, becomes a run-time check.
+    If Python would reject an option, such as `None` in a sum, that becomes a run-time check.
     """
     if not isinstance(value, Union):
         return operation(value)
@@ -40,7 +40,7 @@ def each(cx: Context, value: Any, operation: Callable[[Any], Any]) -> Any:
             return switch(cx, value.tag, {number: partial(attempt, number) for number in remaining})
         except PythonError as error:
             if error.control != control:
-                raise  # Only some threads with this option would get there.
+                raise  # Only some threads with this option would reach the error.
             del remaining[trying]
             cx.restore(start)
             if not remaining:
@@ -49,25 +49,28 @@ def each(cx: Context, value: Any, operation: Callable[[Any], Any]) -> Any:
             check(cx, compare(cx, "ne", value.tag, trying), error.exception, literal(error.problem))
 
 
-def each_of(cx: Context, values: Sequence[Any], operation: Callable[..., Any]) -> Any:
+def split_unions(cx: Context, values: Sequence[Any], operation: Callable[..., Any]) -> Any:
     """`operation(*values)`, compiled for each combination of their options."""
     at = next((at for at, value in enumerate(values) if isinstance(value, Union)), None)
     if at is None:
         return operation(*values)
     before, after = values[:at], values[at + 1 :]
-    return each(cx, values[at], lambda option: each_of(cx, [*before, option, *after], operation))
+    return split_union(
+        cx, values[at], lambda option: split_unions(cx, [*before, option, *after], operation)
+    )
 
 
 CommonKind = Callable[..., Kind | None]
-"""From the kinds of an operation's operands, the one that it converts them all to, if any."""
+"""Given the kinds of an operation's operands, the one that it converts them all to, if any."""
 
 _Combination = tuple[Case, ...]
 
 
-def each_type(
+def split_types(
     cx: Context, operation: Callable[..., Any], *values: Any, common: CommonKind | None = None
 ) -> Any:
-    """`operation(*values)`, compiled for each combination of the types that the values may have.
+    """`operation(*values)`, compiled for each combination of the types of the mixed numbers among
+    them.
 
     Combinations with the same `common` kind share their code. `operation` must have no effects.
     """
@@ -97,11 +100,12 @@ def each_type(
     for number, (_, combinations) in enumerate(options[:-1]):
         holds = mixed.any_of(cx, [_condition(cx, each) for each in combinations])
         tag = select(cx, Scalar(holds), number, tag)
-    return each(cx, Union(tag, tuple(options)), apply)
+    return split_union(cx, Union(tag, tuple(options)), apply)
 
 
 def _combinations(values: Sequence[Any]) -> list[_Combination]:
-    """A case excludes the others of its number, also where they recur, as in `x * x`."""
+    """The possible combinations of cases. A number that occurs twice, as in `x * x`, has the same
+    case both times."""
     siblings = [{case.condition for case in mixed.cases_of(value)} for value in values]
     return [
         combination
@@ -115,7 +119,8 @@ def _condition(cx: Context, combination: _Combination) -> ir.Value:
 
 
 def _narrowed(cx: Context, value: Any, kind: Kind | None, possible: Sequence[Case]) -> Any:
-    """`value`, on a path where it is one of the `possible` cases, and is wanted as a `kind`."""
+    """`value` on a path where it is one of the `possible` cases, converted to `kind` if there are
+    several."""
     cases = tuple({case.condition: case for case in possible}.values())
     if len(cases) == 1:
         return cases[0].number
@@ -130,9 +135,11 @@ def _without_branch(
     kinds: Sequence[Kind | None],
     constants: Sequence[_Combination],
 ) -> Any:
-    """The result, if the code for the run-time types also suits the constants; else `None`.
+    """The result with no branch, if the code for the run-time type also suits the constant cases;
+    else `None`.
 
-    It does if it gives their exact result, converted. So `max(x, 0.0) * 2` is one multiplication.
+    It suits them if it gives their exact result, converted. So `max(x, 0.0) * 2` is one
+    multiplication.
     """
 
     def converted(numbers: Iterable[Any]) -> list[Any]:
@@ -179,7 +186,8 @@ def _overflows(constant: Any) -> bool:
 
 
 def _numbers_in(value: Any) -> Sequence[Any]:
-    """A number itself, or the parts of a complex number or a tuple; else none."""
+    """The number itself, or the parts of a complex number or of a tuple of numbers; else
+    nothing."""
     parts = take_apart(value)
     numbers = parts[1] if parts else [value]
     return numbers if all(map(kind_of, numbers)) else []
@@ -188,7 +196,7 @@ def _numbers_in(value: Any) -> Sequence[Any]:
 def without(
     cx: Context, value: Union, option: Any, exception: type[Exception], message: str
 ) -> Any:
-    """`value`, after a check that it is not `option`."""
+    """Narrow a union: check at run time that it is not `option`, and remove that."""
     number = next((n for n, candidate in enumerate(value.options) if candidate is option), None)
     if number is None:
         return value

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.intrinsics import METHODS, attribute, handles, substitute
 from oxide.codegen.frontend.kinds import COMPLEX_TYPES, Kind, kind_of
 from oxide.codegen.frontend.library.maths import as_floats, library_function, substitute_numeric
@@ -300,7 +300,7 @@ def _construct(kind: Kind, cx: Context, real: Any = 0, imag: Any = None) -> Any:
             raise cx.python_error(TypeError, "the two parts of a complex number must be real")
         return assemble(cx, number, imag, kind)
 
-    return each(cx, real, one)
+    return split_union(cx, real, one)
 
 
 for _kind, _cls in COMPLEX_TYPES.items():

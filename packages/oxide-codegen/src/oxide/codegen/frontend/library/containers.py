@@ -10,7 +10,7 @@ from oxide.codegen.frontend.data import sequences, subscripts
 from oxide.codegen.frontend.data.comparisons import is_match
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.faults import check, fail, literal
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.intrinsics import METHODS, handles, method
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.values import UNBOUND, Fields, Record, is_constant
@@ -33,7 +33,7 @@ def _slice(cx: Context, first: Any, /, *rest: Any) -> Any:
 
 @handles(tuple)
 def _tuple(cx: Context, iterable: Any = (), /) -> Any:
-    return each(cx, iterable, lambda option: sequences.collect(cx, option))
+    return split_union(cx, iterable, lambda option: sequences.collect(cx, option))
 
 
 @handles(list)
@@ -175,7 +175,9 @@ for _name in ("keys", "values", "items"):
 @method(dict, "get")
 def _get(cx: Context, owner: Any, key: Any, default: Any = None, /) -> Any:
     items = _entries(cx, owner)
-    return each(cx, key, lambda option: sequences.look_up(cx, items, option, lambda: default))
+    return split_union(
+        cx, key, lambda option: sequences.look_up(cx, items, option, lambda: default)
+    )
 
 
 @method(dict, "pop")

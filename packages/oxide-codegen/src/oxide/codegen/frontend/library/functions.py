@@ -10,7 +10,7 @@ from typing import Any
 from oxide.codegen.frontend import variables
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import attributes, operators, subscripts, text
-from oxide.codegen.frontend.flow.unions import each, each_type
+from oxide.codegen.frontend.flow.unions import split_types, split_union
 from oxide.codegen.frontend.guards import MISSING
 from oxide.codegen.frontend.intrinsics import handles, substitute
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
@@ -77,7 +77,7 @@ for _cls, _maker in _GETTERS.items():
 
 @handles(type)
 def _type(cx: Context, value: Any, /) -> Any:
-    return each(cx, value, functools.partial(each_type, cx, python_type))
+    return split_union(cx, value, functools.partial(split_types, cx, python_type))
 
 
 @handles(isinstance)
@@ -93,7 +93,7 @@ def _isinstance(cx: Context, value: Any, classes: Any, /) -> Any:
                 )
         return cx.call_on_host(issubclass, python_type(option), classes)
 
-    return each(cx, value, functools.partial(each_type, cx, test))
+    return split_union(cx, value, functools.partial(split_types, cx, test))
 
 
 def _classes_in(classes: Any) -> list[type]:
@@ -109,7 +109,7 @@ def _callable(cx: Context, value: Any, /) -> Any:
             return True
         return attributes.class_attribute(cx, python_type(option), "__call__") is not MISSING
 
-    return each(cx, value, test)
+    return split_union(cx, value, test)
 
 
 def _attribute_name(cx: Context, name: Any) -> str:
@@ -127,14 +127,14 @@ def _getattr(cx: Context, owner: Any, name: Any, default: Any = MISSING, /) -> A
     return (
         cx.attribute(owner, _attribute_name(cx, name))
         if default is MISSING
-        else each(cx, owner, find)
+        else split_union(cx, owner, find)
     )
 
 
 @handles(hasattr)
 def _hasattr(cx: Context, owner: Any, name: Any, /) -> Any:
     name = _attribute_name(cx, name)
-    return each(
+    return split_union(
         cx, owner, lambda option: attributes.find_attribute(cx, option, name) is not MISSING
     )
 
@@ -163,4 +163,4 @@ def _replace(cx: Context, instance: Any, /, **changes: Any) -> Any:
         kept = {f.name: cx.attribute(option, f.name) for f in dataclasses.fields(cls) if f.init}
         return cx.call(cls, **kept | changes)
 
-    return each(cx, instance, copy)
+    return split_union(cx, instance, copy)

@@ -18,7 +18,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data.attributes import special_method
-from oxide.codegen.frontend.flow.unions import CommonKind, each, each_of, each_type
+from oxide.codegen.frontend.flow.unions import CommonKind, split_types, split_union, split_unions
 from oxide.codegen.frontend.intrinsics import handles, primitive, substitute
 from oxide.codegen.frontend.kinds import FLOAT, Kind, kind_of, number_kind
 from oxide.codegen.frontend.numbers import algorithms
@@ -69,7 +69,7 @@ def substitute_numeric(
 
     @handles(function)
     def call(cx: Context, /, *args: Any, **kwargs: Any) -> Any:
-        return each_type(cx, partial(cx.call, replacement, **kwargs), *args, common=common)
+        return split_types(cx, partial(cx.call, replacement, **kwargs), *args, common=common)
 
 
 @primitive
@@ -82,7 +82,9 @@ def library_function(cx: Context, function: str, /, *numbers: Any, narrow: bool 
         problem = f"`{function}` takes {MATH_ARITY[function]} arguments, not {len(numbers)}"
         raise cx.python_error(TypeError, problem)
     apply, common = partial(_apply, cx, function, narrow), promoted if narrow else math_kind
-    return each_of(cx, numbers, lambda *options: each_type(cx, apply, *options, common=common))
+    return split_unions(
+        cx, numbers, lambda *options: split_types(cx, apply, *options, common=common)
+    )
 
 
 def _apply(cx: Context, function: str, narrow: bool, *numbers: Any) -> Any:
@@ -114,7 +116,7 @@ def to_int(function: str, special: str, cx: Context, value: Any, /) -> Any:
             number = cx.call(library_function, function, number)
         return cx.call(int, number)
 
-    return each(cx, value, partial(each_type, cx, one))
+    return split_union(cx, value, partial(split_types, cx, one))
 
 
 for _name, _ours in _IN_MATH.items():
@@ -243,8 +245,8 @@ substitute(math.radians, lambda x, /: _real(x) * (math.pi / 180))
 @primitive
 def as_floats(cx: Context, name: str, /, *numbers: Any) -> Any:
     """The arguments of the function `name`, converted to the float type that it computes in."""
-    converted = partial(each_type, cx, partial(_converted, cx, name), common=math_kind)
-    return each_of(cx, numbers, converted)
+    converted = partial(split_types, cx, partial(_converted, cx, name), common=math_kind)
+    return split_unions(cx, numbers, converted)
 
 
 def _converted(cx: Context, name: str, *numbers: Any) -> tuple[Any, ...]:
@@ -255,7 +257,9 @@ def _converted(cx: Context, name: str, *numbers: Any) -> tuple[Any, ...]:
 
 @handles(math.hypot)
 def _hypot(cx: Context, /, *sides: Any) -> Any:
-    return each_type(cx, partial(_norm, cx), *cx.call(as_floats, "hypot", *sides), common=math_kind)
+    return split_types(
+        cx, partial(_norm, cx), *cx.call(as_floats, "hypot", *sides), common=math_kind
+    )
 
 
 def _norm(cx: Context, *sides: Any) -> Any:

@@ -16,7 +16,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, sequences, text
 from oxide.codegen.frontend.faults import literal
 from oxide.codegen.frontend.flow.join import branch
-from oxide.codegen.frontend.flow.unions import each, each_type
+from oxide.codegen.frontend.flow.unions import split_types, split_union
 from oxide.codegen.frontend.intrinsics import handles, method
 from oxide.codegen.frontend.kinds import INT, UINT, integer_type, kind_of, number_kind
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
@@ -42,7 +42,7 @@ def _print(
     line = text.concatenate(
         cx, [text.join(cx, sep, [text.formatted(cx, v, "s") for v in values]), end]
     )
-    each(cx, line, lambda option: _append(cx, text.as_text(option), file is sys.stderr))
+    split_union(cx, line, lambda option: _append(cx, text.as_text(option), file is sys.stderr))
 
 
 def _append(cx: Context, line: Text, to_stderr: bool) -> None:
@@ -96,7 +96,7 @@ def _record(cx: Context, piece: Text, to_stderr: bool) -> list[Any]:
         return number_of(template, [number]), Scalar(cx.value("cast", [bits.value], ir.U64))
 
     if any(map(is_mixed, piece.values)):
-        return list(each_type(cx, as_words, *piece.values))
+        return list(split_types(cx, as_words, *piece.values))
     words = [number_of(piece.template, piece.values)]
     for value in piece.values:
         words += value.fields.values() if isinstance(value, Record) else [value]

@@ -16,7 +16,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, records, sequences
 from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
-from oxide.codegen.frontend.flow.unions import each, each_type
+from oxide.codegen.frontend.flow.unions import split_types, split_union
 from oxide.codegen.frontend.intrinsics import (
     METHODS,
     Handler,
@@ -88,7 +88,7 @@ def _cast(kind: Kind, cx: Context, value: Any = 0, /, *more: Any) -> Any:
             raise cx.python_error(TypeError, f"cannot convert {describe(option)} to {kind}")
         return _as_int(cx, option) if kind == INT else convert(cx, option, kind)
 
-    return each(cx, value, one)
+    return split_union(cx, value, one)
 
 
 def _as_int(cx: Context, number: Any) -> Any:
@@ -98,7 +98,7 @@ def _as_int(cx: Context, number: Any) -> Any:
     def one(plain: Any) -> Any:
         return convert(cx, plain, UINT if number_kind(plain).type is ir.U64 else INT)
 
-    return each_type(cx, one, number)
+    return split_types(cx, one, number)
 
 
 def _by_numpy_type(handler: Handler) -> Handler:
@@ -110,7 +110,7 @@ def _by_numpy_type(handler: Handler) -> Handler:
         typed = [kind for kind in kinds if not kind.weak]
         if len(typed) == 1:
             return handler(cx, convert(cx, number, typed[0]), *args, **kwargs)
-        return each_type(cx, lambda plain: handler(cx, plain, *args, **kwargs), number)
+        return split_types(cx, lambda plain: handler(cx, plain, *args, **kwargs), number)
 
     return split
 
@@ -146,7 +146,7 @@ def _item(cx: Context, number: Any) -> Any:
         type = number_kind(plain).type
         return cx.call(float if type.is_float else int if type.is_integer else bool, plain)
 
-    return each_type(cx, one, number)
+    return split_types(cx, one, number)
 
 
 def count_bits(cx: Context, operation: str, number: Any) -> Any:
@@ -167,7 +167,7 @@ def _bit_count(cx: Context, number: Any) -> Any:
             return plain.bit_count()
         return count_bits(cx, "popcount", arithmetic.unary(cx, "abs", plain))
 
-    return each_type(cx, one, number)
+    return split_types(cx, one, number)
 
 
 @method(int, "bit_length")
@@ -206,7 +206,7 @@ def _round(cx: Context, number: Any, ndigits: Any = None) -> Any:
         return to_int("rint", "__round__", cx, number)
     if method := special_method(cx, number, "__round__"):
         return cx.call(method, number, ndigits)
-    return each_type(cx, lambda plain: _round_number(cx, plain, ndigits), number)
+    return split_types(cx, lambda plain: _round_number(cx, plain, ndigits), number)
 
 
 def _round_number(cx: Context, number: Any, ndigits: Any) -> Any:

@@ -1,4 +1,4 @@
-"""NumPy's ufuncs, and a few of its functions, on single numbers."""
+"""NumPy's ufuncs, and a few of its other functions, on scalars."""
 
 import cmath
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import each_of, each_type
+from oxide.codegen.frontend.flow.unions import split_types, split_unions
 from oxide.codegen.frontend.intrinsics import primitive, substitute
 from oxide.codegen.frontend.kinds import Kind, kind_of, number_kind
 from oxide.codegen.frontend.library import complex_maths, maths
@@ -25,9 +25,9 @@ from oxide.ir.dialects.core import MATH_ARITY
 
 @primitive
 def _typed(cx: Context, *numbers: Any, floats: bool = False) -> Any:
-    """The numbers as a ufunc takes them: all of one NumPy type, and with `floats` not integers."""
-    promote = partial(each_type, cx, partial(_promoted, cx, floats), common=maths.promoted)
-    return each_of(cx, numbers, promote)
+    """Promote `numbers` to one NumPy type, as a ufunc does. With `floats`, that is a float type."""
+    promote = partial(split_types, cx, partial(_promoted, cx, floats), common=maths.promoted)
+    return split_unions(cx, numbers, promote)
 
 
 def _promoted(cx: Context, floats: bool, *numbers: Any) -> Any:
@@ -61,7 +61,8 @@ def _on_floats(function: Callable[..., Any], /, *numbers: Any) -> Any:
 
 
 def _in_own_type(function: Callable[..., Any], /, x: Any, *more: Any) -> Any:
-    """`math` gives an f32 for a narrower float, where NumPy keeps its type."""
+    """Call a `math` function, and keep the argument's type as NumPy does: `math` widens it to
+    f32."""
     return type(x)(function(x, *more))
 
 
@@ -101,7 +102,8 @@ def _may_take_either_zero(cx: Context, x: Any) -> bool:
 
 
 def _skipping_nan(name: str, choose: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """A GPU has one instruction for this, but it puts -0.0 below 0.0."""
+    """`np.fmin` or `np.fmax`. A GPU has one instruction for this, but that orders -0.0 below 0.0,
+    so only `fast_math` uses it."""
     if not _is_complex(a) and _may_take_either_zero(a):
         return maths.library_function(name, a, b)
     return b if a != a else choose(a, b)

@@ -53,7 +53,7 @@ def _fma(cx: Context, *factors_and_term: Any) -> Any:
 
 
 def unsigned_divmod(a: int, b: int) -> tuple[int, int]:
-    """For an `a` that may be 2**63 or more."""
+    """`divmod` for an `a` that may be 2**63 or more."""
     if b < 0:
         quotient, remainder = divmod(np.uint64(a), np.uint64(-np.int64(b)))
         return -int(quotient) - int(remainder != 0), int(np.int64(remainder)) % b
@@ -62,11 +62,8 @@ def unsigned_divmod(a: int, b: int) -> tuple[int, int]:
 
 
 def modular_power(base: int, exponent: int, modulus: int) -> int:
-    base, exponent, modulus = (
-        operator.index(base),
-        operator.index(exponent),
-        operator.index(modulus),
-    )
+    base, exponent = operator.index(base), operator.index(exponent)
+    modulus = operator.index(modulus)
     if modulus == 0:
         raise ValueError("pow() 3rd argument cannot be 0")
     size = abs(modulus)
@@ -83,7 +80,7 @@ def modular_power(base: int, exponent: int, modulus: int) -> int:
 def _modular_product(a: int, b: int, size: int) -> int:
     if size <= 1 << 31:
         return a * b % size
-    # By doubling and adding, with each sum kept below `size` so that none overflows.
+    # Double and add, keeping each sum below `size` so that none overflows.
     total = 0
     while b:
         if b & 1:

@@ -1,4 +1,4 @@
-"""The arithmetic operators on real numbers, by the names that `operator` gives them."""
+"""The arithmetic operators on real numbers, named as in the `operator` module."""
 
 import math
 import operator
@@ -28,16 +28,8 @@ _BITWISE = ("and", "or", "xor")
 _MODULAR = ("add", "sub", "mul", "lshift", *_BITWISE)
 """The low bits of the result depend only on those of the operands."""
 _DIVISIONS = ("floordiv", "mod")
-_IDENTITIES = {
-    "add": 0,
-    "sub": 0,
-    "or": 0,
-    "xor": 0,
-    "lshift": 0,
-    "rshift": 0,
-    "mul": 1,
-    "floordiv": 1,
-}
+_IDENTITIES = dict.fromkeys(("add", "sub", "or", "xor", "lshift", "rshift"), 0)
+_IDENTITIES |= {"mul": 1, "floordiv": 1}
 _NEVER_FAILING = {name: getattr(operator, f"__{name}__") for name in ("add", "sub", *_BITWISE)}
 _MAX_CONSTANT_BITS = 1 << 16
 
@@ -82,7 +74,8 @@ def _fits_64_bits(integer: Any) -> bool:
 
 
 def _refuse_complex_power(cx: Context, base: Any, exponent: Any) -> None:
-    """Python's own floats give a complex number there, and NumPy's give NaN."""
+    """Raise for a negative Python float to a fractional power, where Python gives a complex number.
+    NumPy's floats give NaN, and need no check."""
     if number_kind(exponent) != FLOAT or (not isinstance(base, Scalar) and not base < 0):
         return
     if isinstance(exponent, Scalar) or (math.isfinite(exponent) and exponent % 1):
@@ -92,7 +85,8 @@ def _refuse_complex_power(cx: Context, base: Any, exponent: Any) -> None:
 
 
 def _unsigned(cx: Context, name: str, a: Any, b: Any) -> Any:
-    """The operators that are exact on `int`s up to 2**64, where one needs that; else `None`."""
+    """An operator with an `int` operand of 2**63 or more, computed exactly in u64; `None` if there
+    is no such operand, or the operator cannot be."""
 
     def is_unsigned(number: Any, least: int = 0) -> bool:
         if isinstance(number, Scalar):

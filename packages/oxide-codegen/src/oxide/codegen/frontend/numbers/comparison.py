@@ -1,4 +1,4 @@
-"""Comparisons of numbers, and the bools that come of them."""
+"""Comparisons of numbers, boolean logic, `select`, `min` and `max`."""
 
 import operator
 from typing import Any
@@ -42,8 +42,8 @@ def compare(cx: Context, predicate: str, a: Any, b: Any) -> Any:
 
 
 def needs_each_type(a: Any, b: Any) -> bool:
-    """Whether `compare` must be given one case of each at a time. Integers that one type holds
-    compare the same in that."""
+    """Whether mixed operands must be split into their cases before `compare`. Integers that one
+    type holds need not be."""
     for number in (a, b):
         types = {number_kind(case.number).type for case in mixed.cases_of(number)}
         if number_kind(number).type.is_float or (ir.U64 in types and len(types) > 1):
@@ -55,7 +55,8 @@ def needs_each_type(a: Any, b: Any) -> bool:
 
 
 def _compare_mixed(cx: Context, predicate: str, a: Any, b: Any) -> Any:
-    """The bool is Python's on the paths where both numbers are, and otherwise NumPy's."""
+    """The result is a Python bool on the paths where both numbers are Python's, and otherwise
+    NumPy's."""
     result = compare(cx, predicate, mixed.in_one_type(cx, a), mixed.in_one_type(cx, b))
     weak = [[case for case in mixed.cases_of(n) if number_kind(case.number).weak] for n in (a, b)]
     if not all(weak):
@@ -178,7 +179,7 @@ def extreme(cx: Context, which: str, a: Any, b: Any) -> Any:
     layout = _layout(cx, a, b)
     if not layout.kind.type.is_integer or ir.U64 in layout.types:
         return select(cx, takes_second(), b, a)
-    # One operation gives the value, so that the analysis of ranges knows its bounds.
+    # Emit `min` or `max` and not a `select`, so that range analysis knows the result's bounds.
     (first, *rest), (second, *others) = layout.flatten(cx, a), layout.flatten(cx, b)
     values = [cx.value(which, [first, second], first.type)]
     if layout.options:

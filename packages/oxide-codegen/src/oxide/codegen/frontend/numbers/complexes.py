@@ -12,6 +12,7 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import FLOAT, Kind, kind_of, number_kind
+from oxide.codegen.frontend.numbers.algorithms import integer_power
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.promotion import note_promotion, promote
@@ -146,12 +147,7 @@ def _is_small_whole(exponent: Any, limit: int) -> Any:
 
 def _whole_power(base: Any, exponent: Any) -> Any:
     """Multiplied out, which keeps it exact where it can be."""
-    result, count = type(base)(1), abs(np.int32(exponent))
-    while count:
-        if count & 1:
-            result *= base
-        base *= base
-        count >>= 1
+    result = integer_power(base, abs(np.int32(exponent)))
     return type(base)(1) / result if exponent < 0 else result
 
 
@@ -193,7 +189,7 @@ def _numpy_power(base: Any, exponent: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    """Python and NumPy use different formulas, which part at zeros and infinities."""
+    """Python and NumPy use different formulas, which disagree at zeros and infinities."""
     return (_python_power if type(base) is complex else _numpy_power)(base, exponent)
 
 

@@ -1,4 +1,4 @@
-"""Gives a number another type."""
+"""Converts numbers between types, with the range checks that Python and NumPy make."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,11 @@ from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import Case, Scalar
 
 Overflow = Literal["python", "store", "wrap"]
-"""Which integers must fit their new type: Python's `int`s, as in a cast or in arithmetic; also
-NumPy's if the new type is signed, as when NumPy stores an element; or none, and then nothing raises
-for a float either."""
+"""Which integers are checked to fit their new type.
+- `"python"`: Python's `int`s, as in a cast or in arithmetic.
+- `"store"`: also NumPy's if the new type is signed, as when NumPy stores an element.
+- `"wrap"`: none, and a float raises nothing either.
+"""
 
 _NAN = "cannot convert float NaN to integer"
 
@@ -51,12 +53,14 @@ def convert(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python")
 
 
 def unbounded(cx: Context, is_python_int: bool = True) -> dict[str, bool]:
-    """The attributes of an operation on the low bits of an `int`, which may have overflowed."""
+    """The attribute that marks an operation as needing only the low bits of an `int`, which may
+    have overflowed; see `ir.passes.overflow`."""
     return {"unbounded": True} if is_python_int and cx.options.checks else {}
 
 
 def _is_checked(source: Kind, kind: Kind, overflow: Overflow) -> bool:
-    """An `int` from 2**63 up becomes an `INT` unchecked, and raises only where that would show."""
+    """Whether the conversion needs a range check. An `int` of 2**63 or more becomes an `INT`
+    without one: it counts as overflowed, and raises only where that would show."""
     if overflow == "wrap" or not kind.type.is_integer or source.type is ir.BOOL:
         return False
     if source.type.is_float or (overflow == "store" and kind.type.kind == "signed"):
@@ -102,9 +106,10 @@ def _check_case(cx: Context, case: Case, kind: Kind, overflow: Overflow) -> None
 
 
 def convert_cases(cx: Context, cases: Sequence[Case], base: Scalar, kind: Kind) -> ir.Value:
-    """Whichever of `cases` holds, as a `kind` and unchecked. `base` is the same in some type.
+    """The value of whichever of `cases` holds, converted to `kind` with no check.
 
-    This needs no `select`, and so no condition, where a value of that type is already at hand.
+    `base` is the same number in a type that holds every case. No `select` is needed if some case is
+    already carried in `kind`'s type.
     """
     held = [*(case.number for case in cases if isinstance(case.number, Scalar)), base]
     # As an `INT`, a large u64 counts as an overflow, and as an i64 it does not.
@@ -132,7 +137,8 @@ def _zero_if(cx: Context, condition: ir.Value, truth: bool, number: Any) -> Any:
 
 
 def _converts_alike(number: Any, via: Kind, kind: Kind) -> bool:
-    """Whether it becomes the same `kind` by way of `via` as it does directly."""
+    """Whether converting `number` to `kind` through `via` gives the same as converting it
+    directly."""
     if not isinstance(number, Scalar):
         between = _convert_constant(number, Kind(via.type))
         return same(_convert_constant(between, kind), _convert_constant(number, kind))
@@ -207,7 +213,7 @@ def to_ir(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python") -
     low_bits = ir.Constant(type, int(_convert_constant(number, Kind(type))))
     if type is ir.U64:
         return low_bits
-    # Twice 2**63 is an overflow whose low bits are 0.
+    # Make an overflowed `int` with these low bits: `-2**63 + -2**63` overflows, with low bits 0.
     least = ir.Constant(type, type.bounds[0])
     overflowed = cx.value("add", [least, least], type, **unbounded(cx))
     return cx.value("add", [overflowed, low_bits], type, **unbounded(cx))

@@ -1,6 +1,7 @@
-"""Numbers whose type depends on the path taken, as that of `x[i] if i < n else 0` does.
+"""Mixed numbers: those whose type depends on the path taken, as that of `x[i] if i < n else 0`
+does.
 
-Such a number keeps each path's own type, as in Python. It is carried as a condition for each type,
+As in Python, such a number keeps each path's own type. It is carried as a condition for each type,
 and as its value converted to each of them. Most uses need just one of those values, and dead-code
 elimination removes the rest: a sum that starts at `0.0` and adds f32s is one f32 register.
 """
@@ -21,7 +22,7 @@ from oxide.codegen.frontend.values import Case, Scalar
 TRUE, FALSE = ir.Constant(ir.BOOL, 1), ir.Constant(ir.BOOL, 0)
 
 _MAX_CONSTANTS = 3
-"""With more of one type, they become a run-time number of that type."""
+"""More constants than this, of one type, become a run-time number of that type."""
 
 
 def is_mixed(value: Any) -> bool:
@@ -33,7 +34,8 @@ def cases_of(value: Any) -> tuple[Case, ...]:
 
 
 def in_one_type(cx: Context, value: Any) -> Any:
-    """A number as hardware must take it: in the type that holds all of its cases."""
+    """Convert a mixed number to the one type that holds all its cases, as a hardware operation
+    needs."""
     return convert(cx, value, number_kind(value)) if is_mixed(value) else value
 
 
@@ -68,10 +70,8 @@ _Option = Kind | _Constant
 
 
 def _option(number: Any, kinds: Iterable[_Option] = ()) -> _Option:
-    """A constant goes with the run-time numbers of its own class, if `kinds` has any.
-
-    One beyond 64 bits then becomes an `int` that has overflowed.
-    """
+    """The option of a `Layout` that `number` belongs to. A constant joins the run-time numbers of
+    its own class, if `kinds` has any; one beyond 64 bits then becomes an overflowed `int`."""
     kind = number_kind(number)
     if isinstance(number, Scalar):
         return kind
@@ -82,10 +82,10 @@ def _option(number: Any, kinds: Iterable[_Option] = ()) -> _Option:
 
 @dataclass(frozen=True)
 class Layout:
-    """The IR values that carry a number past the point where paths meet."""
+    """The phis that carry a number, mixed or not, through a join."""
 
     kind: Kind
-    """It holds every option."""
+    """A kind that holds every option."""
     options: tuple[_Option, ...] = ()
     """The kinds and the constants that the number may be, if they are of several types."""
 
@@ -119,11 +119,12 @@ class Layout:
 
     @property
     def types(self) -> list[ir.Type]:
-        """The first is that of `kind`."""
+        """The type of each phi: one value for each type, starting with `kind`'s, then the
+        conditions."""
         return [*self._held, *[ir.BOOL] * len(self.options)]
 
     def flatten(self, cx: Context, number: Any) -> list[ir.Value]:
-        """One path's `number`, as a value of each of `types`."""
+        """One path's `number`, as an operand for each phi."""
         if not self.options:
             return [to_ir(cx, number, self.kind, "wrap" if type(number) is int else "python")]
         conditions: dict[_Option, list[ir.Value]] = {option: [] for option in self.options}
@@ -133,7 +134,7 @@ class Layout:
         return values + [any_of(cx, each) for each in conditions.values()]
 
     def assemble(self, values: Iterator[ir.Value]) -> Scalar:
-        """The number that the next of `values` carry."""
+        """The inverse of `flatten`, from the next of `values`."""
         held = {type: next(values) for type in self._held}
         cases = tuple(
             Case(next(values), Scalar(held[o.type], o.weak) if isinstance(o, Kind) else o.value)
@@ -143,7 +144,11 @@ class Layout:
 
 
 def with_constants(cx: Context, number: Any, constants: Sequence[Case]) -> Scalar | None:
-    """`number`, but for the paths of `constants`, on which it is those converted to its type."""
+    """A mixed number that is one of `constants` where its condition holds, and otherwise `number`.
+
+    On those paths `number` must already hold the constant, converted. `None` if there is no such
+    mix.
+    """
     if not isinstance(number, Scalar) or number.cases:
         return None
     conditions: dict[_Option, list[ir.Value]] = {}

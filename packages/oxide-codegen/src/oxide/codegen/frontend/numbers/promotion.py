@@ -1,7 +1,8 @@
-"""The type that two numbers have together: in arithmetic, and where paths meet.
+"""Type promotion: the common type of two numbers, in arithmetic (`promote`) and at a join (`meet`).
 
-The table is NumPy 2's with ml_dtypes 0.7. It is spelled out here because ml_dtypes 0.6 differs,
-and a kernel's results must not depend on which is installed.
+The table is NumPy 2's with ml_dtypes 0.7. It is spelled out here because ml_dtypes 0.6 differs, and
+a kernel's results must not depend on which is installed. Promotions to f64 that the author did not
+ask for are marked in the IR, for `oxide inspect` to list.
 """
 
 import math
@@ -91,7 +92,8 @@ def _meet_kinds(a: Kind, b: Kind) -> Kind:
 
 
 def _fits(constant: Any, type: ir.Type) -> bool:
-    """An f32 may round a float, but not flush it. Anything narrower must hold it exactly."""
+    """Whether `type` can carry `constant`. An f32 may round a float, but not flush it to zero; a
+    narrower float must hold it exactly."""
     if isinstance(constant, bool):
         return True
     if not type.is_float:
@@ -111,10 +113,10 @@ _F64 = Kind(ir.F64)
 
 
 def note_promotion(cx: Context, kind: Kind, numbers: Sequence[Any]) -> None:
-    """Remember this expression if it makes an f64 of `numbers`, none of which is one.
+    """Record this expression if it promotes `numbers`, none of which is an f64, to f64.
 
-    It is remembered by its place, since a loop that widens a variable is evaluated again, and
-    finds it an f64 already. That also covers the library code that the expression calls.
+    The record is by source location. A loop that widens a variable is evaluated again, and then
+    finds it an f64 already; and the location also covers library code that the expression calls.
     """
     if kind != _F64 or cx.location is None:
         return
@@ -124,7 +126,7 @@ def note_promotion(cx: Context, kind: Kind, numbers: Sequence[Any]) -> None:
 
 
 def mark(cx: Context, kind: Kind) -> dict[str, str]:
-    """The attributes of an operation that computes in `kind` here."""
+    """The `implicit_f64` attribute, if any, for an operation here that computes in `kind`."""
     if kind.type is not ir.F64 or cx.location is None:
         return {}
     cause = "Python numbers" if kind.weak else cx.promoted_to_f64.get(cx.location.for_user())

@@ -13,7 +13,7 @@ from oxide.codegen.frontend.context import Context, Frame
 from oxide.codegen.frontend.data import arrays, records, sequences, tables
 from oxide.codegen.frontend.data.indices import exact_position
 from oxide.codegen.frontend.faults import check
-from oxide.codegen.frontend.flow.unions import each_of
+from oxide.codegen.frontend.flow.unions import split_unions
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import INT, type_of_dtype
 from oxide.codegen.frontend.library import array_methods, scalars
@@ -177,7 +177,7 @@ _placed = WeakKeyDictionary[Context, frozenset[bytes]]()
 def constant_array(cx: Context, data: Any, layout: Any) -> Any:
     """An array of `data` in constant memory. Its dtype and shape are those of the subarray dtype
     `layout`."""
-    return each_of(cx, (data, layout), lambda *options: _place(cx, *options))
+    return split_unions(cx, (data, layout), lambda *options: _place(cx, *options))
 
 
 def _place(cx: Context, data: bytes, layout: np.dtype[Any]) -> Array:

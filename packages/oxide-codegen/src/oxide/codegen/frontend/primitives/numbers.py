@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import each_type
+from oxide.codegen.frontend.flow.unions import split_types
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import INT, UINT, kind_of
 from oxide.codegen.frontend.library import maths, scalars
@@ -42,12 +42,12 @@ def maths_function(cx: Context, function: str, *numbers: Any) -> Any:
 
 @primitive
 def count_bits(cx: Context, operation: str, number: Any) -> Any:
-    return each_type(cx, partial(scalars.count_bits, cx, operation), number)
+    return split_types(cx, partial(scalars.count_bits, cx, operation), number)
 
 
 @primitive
 def multiply_high(cx: Context, a: Any, b: Any) -> Any:
-    return each_type(cx, partial(_high_half, cx), a, b, common=maths.promoted)
+    return split_types(cx, partial(_high_half, cx), a, b, common=maths.promoted)
 
 
 def _high_half(cx: Context, a: Any, b: Any) -> Any:

@@ -12,7 +12,7 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, operators, sequences, subscripts
 from oxide.codegen.frontend.data.attributes import set_attribute
 from oxide.codegen.frontend.flow.join import Join, divert, joined
-from oxide.codegen.frontend.flow.unions import each
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.structure import python_type
 from oxide.codegen.frontend.syntax.expressions import OPERATORS, condition
@@ -39,7 +39,7 @@ def _unpack(cx: Context, targets: list[ast.expr], value: Any) -> tuple[Any, ...]
     if rows := sequences.Rows.of(cx, value):
         value = rows.unpacked() or value
     if isinstance(value, Union):
-        return each(cx, value, lambda option: _unpack(cx, targets, option))  # type: ignore[no-any-return]
+        return split_union(cx, value, lambda option: _unpack(cx, targets, option))  # type: ignore[no-any-return]
     star = next((at for at, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
     if star is None and isinstance(value, Array):
         items = arrays.unpack(cx, value, len(targets))
@@ -102,7 +102,7 @@ def execute_match(cx: Context, node: ast.Match) -> None:
             joined(cx, partial(one_case, subject, case, done))
 
     # Matching each member of a union separately shows when the cases are exhaustive.
-    each(cx, cx.evaluate(node.subject), lambda subject: joined(cx, partial(cases, subject)))
+    split_union(cx, cx.evaluate(node.subject), lambda subject: joined(cx, partial(cases, subject)))
 
 
 def _require(cx: Context, holds: Any, failed: Join) -> None:
@@ -111,7 +111,7 @@ def _require(cx: Context, holds: Any, failed: Join) -> None:
 
 def _match(cx: Context, pattern: ast.pattern, subject: Any, failed: Join) -> None:
     if isinstance(subject, Union) and not isinstance(pattern, ast.MatchAs):
-        each(cx, subject, lambda option: _match(cx, pattern, option, failed))
+        split_union(cx, subject, lambda option: _match(cx, pattern, option, failed))
         return
     match pattern:
         case ast.MatchValue(value):

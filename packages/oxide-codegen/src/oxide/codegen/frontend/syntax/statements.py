@@ -16,7 +16,7 @@ from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
 from oxide.codegen.frontend.flow.loops import count_iteration, endless_loop, try_folding
-from oxide.codegen.frontend.flow.unions import each, each_of
+from oxide.codegen.frontend.flow.unions import split_union, split_unions
 from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.intrinsics import handles
 from oxide.codegen.frontend.numbers.comparison import negate
@@ -147,7 +147,7 @@ def _message(cx: Context, args: tuple[Any, ...]) -> Text:
 def execute_raise(cx: Context, node: ast.Raise) -> None:
     if node.exc is None:
         raise cx.error("a bare `raise` has nothing to raise again: a kernel has no `try`")
-    each(cx, cx.evaluate(node.exc), lambda exception: _throw(cx, exception))
+    split_union(cx, cx.evaluate(node.exc), lambda exception: _throw(cx, exception))
 
 
 def _throw(cx: Context, exception: Any) -> NoReturn:
@@ -163,7 +163,7 @@ def _throw(cx: Context, exception: Any) -> NoReturn:
         raise cx.error(*(_message(cx, (arg,)).template.format(*"?" * 8) for arg in args))
     if has_own_methods(cls) and not isinstance(exception, BaseException):
         names, given = (*[None] * len(args), *keywords), (*args, *keywords.values())
-        each_of(cx, given, lambda *options: _throw_custom(cx, cls, names, options))
+        split_unions(cx, given, lambda *options: _throw_custom(cx, cls, names, options))
     if keywords:
         raise cx.python_error(TypeError, f"{cls.__name__}() takes no keyword arguments")
     message = _message(cx, args)
@@ -255,8 +255,8 @@ def _enter(cx: Context, items: Sequence[ast.withitem], body: list[ast.stmt]) -> 
         for kind, value in jump.fields.items() if jump is not None else ():
             frame.jumps[kind](value)
 
-    each(cx, cx.evaluate(item.context_expr), lambda manager: _manage(cx, manager, inside))
-    each(cx, cx.read(ending, "the value returned"), resume)
+    split_union(cx, cx.evaluate(item.context_expr), lambda manager: _manage(cx, manager, inside))
+    split_union(cx, cx.read(ending, "the value returned"), resume)
 
 
 def _manage(cx: Context, manager: Any, inside: Callable[[Any], None]) -> None:
