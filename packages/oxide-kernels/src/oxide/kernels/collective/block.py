@@ -167,22 +167,48 @@ class RowGroup:
         return monoid.all_reduce(partials, _butterfly(levels, min(warps, ox.warp.size)))
 
 
+def _butterfly(levels: int, most: int) -> AllReduce:
+    """Over `2**levels` lanes, at most the constant `most`. All lanes get the same bits."""
+
+    def all_reduce(op: Operator, number: Number) -> Number:
+        for level in ox.unroll(range((most - 1).bit_length())):
+            other = ox.warp.shuffle_xor(number, 1 << level)
+            number = op(number, other) if level < levels else number
+        return number
+
+    return all_reduce
+
+
 @dataclass(frozen=True)
 class CtaRowGroup(RowGroup):
-    """Those threads of a `RowGroup` that are in this CTA, as a group of their own."""
+    """Those threads of a `RowGroup` that are in this CTA, for code that rarely runs."""
 
     @property
     def _ctas(self) -> int:
         return 1
 
-    def sync(self) -> None:
-        """Call this between two runs of one `all_reduce`, which use the same shared memory."""
-        if self._shift > WARP_LEVELS:
-            ox.block.sync()
-
     def any(self, condition: bool) -> bool:
-        """Whether `condition` holds in any thread that must call `all_reduce` if this one does."""
-        return ox.block.any(condition) if self._shift > WARP_LEVELS else ox.warp.any(condition)
+        """Whether this thread must join an `all_reduce`, given whether its row needs one.
+
+        The warps of other rows may go on, since a barrier does not wait for those that return.
+        """
+        return ox.warp.any(condition)
+
+    def all_reduce(self, monoid: Monoid, partial: Partial) -> Partial:
+        """One rolled loop, which is slower than `RowGroup`'s but takes little code to compile."""
+        warps, warp = ox.block.size // ox.warp.size, ox.warp.index_in_block()
+        shared = SharedPartials(warps, monoid)
+        for level in range(self._shift):
+            if level < WARP_LEVELS:
+                other = ox.warp.shuffle_xor(partial, 1 << level)
+            else:
+                if ox.warp.rank == 0:
+                    shared[warp] = partial
+                ox.block.sync()
+                other = shared[(warp ^ 1 << level - WARP_LEVELS) % warps]
+                ox.block.sync()
+            partial = monoid.combine(partial, other)
+        return partial
 
 
 @dataclass(frozen=True)
@@ -195,6 +221,8 @@ class ColumnGroup:
 
     levels: ox.u8
     """The group has `2**levels` threads."""
+    may_loop: ox.Const[bool] = False
+    """One call of `all_reduce` may run again, and reuse its shared memory."""
 
     @property
     def size(self) -> int:
@@ -220,10 +248,7 @@ class ColumnGroup:
         """There is no other CTA to tell."""
 
     def in_cta(self) -> "ColumnGroup":
-        return self
-
-    def sync(self) -> None:
-        ox.block.sync()
+        return ColumnGroup(self.levels, may_loop=True)
 
     def any(self, condition: bool) -> bool:
         return ox.block.any(condition)
@@ -238,19 +263,9 @@ class ColumnGroup:
         for rank in range(1, self.size):
             source = (rank * self._rows_per_cta + self._row_in_cta) % ox.block.size
             total = monoid.combine(total, ox.load_vector(shared[source], 0, fields))
+        if self.may_loop:
+            ox.block.sync()
         return total
 
 
 Group = RowGroup | ColumnGroup
-
-
-def _butterfly(levels: int, most: int) -> AllReduce:
-    """Over `2**levels` lanes, or the constant `most`. All get the same bits if `op` commutes."""
-
-    def all_reduce(op: Operator, number: Number) -> Number:
-        for level in ox.unroll(range((most - 1).bit_length())):
-            other = ox.warp.shuffle_xor(number, 1 << level)
-            number = op(number, other) if level < levels else number
-        return number
-
-    return all_reduce

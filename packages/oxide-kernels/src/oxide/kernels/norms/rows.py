@@ -201,6 +201,8 @@ def two_pass_norm(
     total = group.all_reduce(monoid, partial)
 
     is_unreliable = isinstance(monoid, Norm) and not monoid.is_reliable(total)
+    if isinstance(monoid, Norm):
+        _rescale_if(is_unreliable, monoid, x, Epilogue(out, weight, bias), rows, group)
     if exists and not is_unreliable:
         row = ox.cache_hint(out[(*at, ...)], "no_allocate") if bypasses_l1 else out[(*at, ...)]
         epilogue, scaler = Epilogue(row, weight, bias), monoid.scaler(total, total)
@@ -208,8 +210,6 @@ def two_pass_norm(
             epilogue.store(tile, vectors, scaler)
         for tile, vectors in reader.edges(monoid.real):
             epilogue.store(tile, vectors, scaler)
-    if isinstance(monoid, Norm):
-        _rescale_if(is_unreliable, monoid, x, Epilogue(out, weight, bias), rows, group)
 
 
 def _assume_shapes(x: ox.Array, others: Sequence[ox.Array | None], width: int) -> None:
@@ -231,8 +231,8 @@ def _rescale_if(
     """The fallback for a row whose squares overflow or underflow, or whose mean dwarfs its spread.
 
     The row is read again, scaled by a power of two and moved to its mean, neither of which changes
-    its result. This comes last in a kernel and holds one element at a time, so that it costs other
-    rows no registers. Every thread calls it, with an `epilogue` for all the rows.
+    its result. Every thread calls this, with an `epilogue` for all the rows. It holds one element
+    at a time, and comes where a kernel has the fewest live values, so it costs no registers.
     """
     # A cluster's first CTA works alone: cluster barriers in a branch would slow every remote store.
     is_wanted = is_unreliable and group.row < rows.size and ox.cluster.block_rank == 0
@@ -243,9 +243,10 @@ def _rescale_if(
     row, epilogue = x[at], Epilogue(epilogue.row[at], *epilogue[1:])
 
     def elements() -> Iterator[tuple[int, Number]]:
-        # To start at `rank` would keep that in a register throughout the kernel.
-        for n in range(local.size - 1 - local.rank, len(row) if is_wanted else 0, local.size):
-            yield n, real(row[n])
+        # The ranks are reversed, since to start at `rank` would keep that in a register.
+        for n in range(~local.rank & local.size - 1, len(row) if is_wanted else 0, local.size):
+            position = RowVectors(len(row), 1).start(n)
+            yield position, real(row[position])
 
     peak = real(0)
     for _, number in elements():
@@ -261,7 +262,6 @@ def _rescale_if(
         partial = norm.identity
         for _, number in elements():
             partial = norm.combine(partial, norm.lift((ox.fma(number, scale, -pivot),)))
-        local.sync()
         total = local.all_reduce(norm, partial)
 
     scaler = norm.scaler(total, total)
