@@ -122,7 +122,7 @@ class _Selection(NamedTuple):
         if out.dtype != self.candidates.outputs[0][1]:
             return True
         is_in_place = self.candidates.in_place and _placement(out) == _placement(inputs[0])
-        return not is_in_place and any(map(out.overlaps, inputs))
+        return any(map(out.overlaps, inputs[1:] if is_in_place else inputs))
 
     def launches(
         self, inputs: Views, outputs: Views, staged: bool, allocate: Allocator

@@ -149,4 +149,4 @@ def _candidates(
     # A planner does not see the result, which is usually laid out as `x` is.
     methods = variants_for(problem(*inputs, x), device) if x.size else VARIANTS
     variants = {name: partial(variant, method) for name, method in methods.items()}
-    return Candidates([(x.shape, x.dtype)], variants, in_place=not any(map(x.overlaps, inputs[1:])))
+    return Candidates([(x.shape, x.dtype)], variants, in_place=True)
