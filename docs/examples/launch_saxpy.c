@@ -19,7 +19,7 @@ typedef struct {
     uint32_t claimed;
     uint64_t record;
     int64_t grid_barrier[2];
-} Claim;
+} FaultFlag;
 
 typedef struct {
     uint32_t ready, site;
@@ -66,10 +66,10 @@ static char *read_section(const char *path, const char *wanted) {
 
 enum { N = 1000, BLOCK = 256 };
 
-static void launch(CUfunction saxpy, CUdeviceptr claim, float a, CUdeviceptr x, int64_t x_length,
+static void launch(CUfunction saxpy, CUdeviceptr flag, float a, CUdeviceptr x, int64_t x_length,
                    CUdeviceptr y, int64_t y_length) {
     int64_t stride = sizeof(float);
-    void *slots[] = {&claim, &a, &x, &x_length, &stride, &y, &y_length, &stride};
+    void *slots[] = {&flag, &a, &x, &x_length, &stride, &y, &y_length, &stride};
     unsigned blocks = (unsigned)((y_length + BLOCK - 1) / BLOCK);
     check(cuLaunchKernel(saxpy, blocks, 1, 1, BLOCK, 1, 1, 0, NULL, slots, NULL));
     check(cuStreamSynchronize(NULL));
@@ -91,15 +91,15 @@ int main(int count, char **arguments) {
     check(cuModuleGetFunction(&saxpy, module, "oxide_saxpy"));
     free(code);
 
-    /* A failing thread takes the claim, in device memory, and fills the record, in host memory. */
+    /* A failing thread sets the flag, in device memory, and fills the record, in host memory. */
     void *pinned;
-    CUdeviceptr mapped, claim;
+    CUdeviceptr mapped, flag;
     check(cuMemHostAlloc(&pinned, sizeof(Record), CU_MEMHOSTALLOC_DEVICEMAP));
     Record *record = memset(pinned, 0, sizeof(Record));
     check(cuMemHostGetDevicePointer(&mapped, pinned, 0));
-    Claim unclaimed = {.record = mapped};
-    check(cuMemAlloc(&claim, sizeof unclaimed));
-    check(cuMemcpyHtoD(claim, &unclaimed, sizeof unclaimed));
+    FaultFlag clear = {.record = mapped};
+    check(cuMemAlloc(&flag, sizeof clear));
+    check(cuMemcpyHtoD(flag, &clear, sizeof clear));
 
     float values[N];
     for (int i = 0; i < N; i++) values[i] = (float)i;
@@ -109,14 +109,14 @@ int main(int count, char **arguments) {
     check(cuMemcpyHtoD(x, values, sizeof values));
     check(cuMemcpyHtoD(y, values, sizeof values));
 
-    launch(saxpy, claim, 2.0f, x, N, y, N);
+    launch(saxpy, flag, 2.0f, x, N, y, N);
     require(!record->ready, "the kernel failed");
     check(cuMemcpyDtoH(values, y, sizeof values));
     for (int i = 0; i < N; i++) require(values[i] == 3.0f * i, "the result is wrong");
     printf("y[%d] = %g\n", N - 1, values[N - 1]);
 
     /* With `x` too short, the last thread fails. The manifest has the message of each site. */
-    launch(saxpy, claim, 2.0f, x, N - 1, y, N);
+    launch(saxpy, flag, 2.0f, x, N - 1, y, N);
     require(record->ready, "the kernel did not fail");
     printf("block %u, thread %u: index %lld, length %lld\n", record->block[0], record->thread[0],
            (long long)record->values[0], (long long)record->values[1]);

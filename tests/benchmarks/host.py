@@ -5,6 +5,7 @@ Needs an NVIDIA GPU, PyTorch, Triton and CuPy. Contenders take turns, and result
 
 import argparse
 import ctypes
+import dataclasses
 import os
 import statistics
 import subprocess
@@ -42,6 +43,27 @@ def add(a: ox.Array, b: ox.Array, c: ox.Disjoint):
     i = ox.index()
     if i < len(c):
         c[i] = a[i] + b[i]
+
+
+@dataclasses.dataclass
+class Operands:
+    a: ox.Array
+    b: ox.Array
+    c: ox.Disjoint
+
+
+@ox.kernel
+def add_fields(x: Operands):
+    i = ox.index()
+    if i < len(x.c):
+        x.c[i] = x.a[i] + x.b[i]
+
+
+@ox.kernel
+def apply(f, a: ox.Array, c: ox.Disjoint):
+    i = ox.index()
+    if i < len(c):
+        c[i] = f(a[i], i)
 
 
 @triton.jit
@@ -83,12 +105,22 @@ def launches() -> Iterator[str]:
     function, stream = cu.CUfunction(raw.kernel.ptr), cu.CUstream(0)
     address, start = ctypes.addressof(pointers), cu.cuLaunchKernel
     bound, arguments = add[grid, THREADS].bind(a, b, c), (*theirs, count)
+    operands, tuned = Operands(a, b, c), ox.autotune({"block": [128, 256]})(add)
+    with tempfile.TemporaryDirectory() as folder:
+        signatures, target = [(ox.spec(ox.f32),) * 3], rt.default_device().target
+        ox.build(path := Path(folder, "add.oxk"), {add: signatures}, targets=[target])
+        prebuilt = rt.load(path).add
     with rt.capture() as graph:
         for _ in range(20):
             add[grid, THREADS](a, b, c)
     calls = {
-        "tensors": lambda: add[grid, THREADS](a, b, c),
+        "the positional launch": lambda: add[grid, THREADS](a, b, c),
         "own": lambda: add[grid, THREADS](*own),
+        "keywords": lambda: add[grid, THREADS](a=a, b=b, c=c),
+        "closure": lambda: apply[grid, THREADS](lambda value, i: value + b[i], a, c),
+        "dataclass": lambda: add_fields[grid, THREADS](operands),
+        "bundle": lambda: prebuilt[grid, THREADS](a, b, c),
+        "tuned": lambda: tuned.over(LENGTH)(a, b, c),
         "bound": lambda: bound(),
         "Triton": lambda: add_triton[(grid,)](a, b, c),
         "CuPy's `RawKernel`": lambda: raw((grid,), (THREADS,), arguments),
@@ -97,15 +129,20 @@ def launches() -> Iterator[str]:
     }
     for name, call in calls.items():
         out = torch.from_dlpack(own[2]) if name == "own" else c
-        for _ in range(2):
+        for _ in range(3):  # The third takes the fast path.
             out.zero_()
             call()
             assert torch.equal(out, a + b), name
     del calls["graph"]
     times = medians(calls, 200, 101) | medians({"graph": graph.replay}, 20, 51)
     for work, ours, peer, target in [
-        ("`k[grid, block](a, b, c)` on tensors", "tensors", "Triton", 0.65),
+        ("`k[grid, block](a, b, c)` on tensors", "the positional launch", "Triton", 0.65),
         ("The same on `DeviceArray`s", "own", "Triton", None),
+        ("The same with keywords", "keywords", "the positional launch", 1.5),
+        ("The same with a new closure over `b`", "closure", "the positional launch", 1.5),
+        ("The same with a dataclass of the arrays", "dataclass", "the positional launch", 1.5),
+        ("The same from a bundle", "bundle", "the positional launch", None),
+        ("The same of a tuned kernel", "tuned", "the positional launch", None),
         ("A bound launch", "bound", "the driver", 1.15),
         ("A bound launch", "bound", "CuPy's `RawKernel`", 1),
         ("Replaying a graph of 20 launches", "graph", "the driver", None),

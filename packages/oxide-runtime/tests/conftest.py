@@ -26,6 +26,7 @@ class Provider(Launchable):
     name = "sample"
 
     def __init__(self, generate, access, *, maps=(), sites=(), scalars=None, **contract):
+        super().__init__()
         self.generate, self.access, self.maps, self.sites = generate, access, maps, sites
         self.scalars = scalars or {}
         self.contract = abi.LaunchContract(**contract)

@@ -64,8 +64,8 @@ def test_cubins(machine_code, tmp_path):
     kernel.over(2)(1.5, out)
     assert out.tolist() == [1.5, 1.5]
     (call,) = kernel._calls.values()
-    (variant,) = call.chosen.values()
-    assert variant.image.format == ("cubin" if rt.default_device().is_gpu else "object")
+    (selection,) = call.selections.values()
+    assert selection.image.format == ("cubin" if rt.default_device().is_gpu else "object")
 
 
 def test_cubins_need_ptxas(tmp_path, monkeypatch):

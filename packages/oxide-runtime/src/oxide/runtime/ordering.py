@@ -140,6 +140,8 @@ class Ordering(NamedTuple):
     """Python conditions on `library` under which the fast path must not run."""
     stream: Any = None
     """The stream that the caller chose, which only Oxide's own arrays may have."""
+    has_any_arrays: bool = False
+    """No guard says whether the arrays require grad, so `mark_written` replaces `mark`."""
     has_fixed_arrays: bool = False
     """Every call has the same arrays, which then need `record_stream` only once for each stream."""
 
@@ -172,16 +174,21 @@ def ordering_source(
             recorded = f"stream in {known} or ({recorded} and {known}.put(stream, True))"
         # A library's allocator needs no telling of the default stream, whose handle is 0.
         choose.append(f"if stream and not ({recorded}): {miss}")
-        written = "".join(f"{arrays[n][1]}, " for n in uses if uses[n])
-        return choose, [f"{name(ordering.mark)}(({written}))"] * bool(ordering.mark and written), []
+        written = [arrays[n][1] for n in uses if uses[n]]
+        if ordering.has_any_arrays:
+            return choose, [f"library.mark_written({owner})" for owner in written], []
+        if ordering.mark is None or not written:
+            return choose, [], []
+        return choose, [f"{name(ordering.mark)}(({', '.join(written)},))"], []
 
     queue = name(choose_queue(device, (), 0 if ordering.stream is None else ordering.stream))
     if ordering.stream is None:
         queue += f" if block is None else {name(current_queue)}({name(device)})"
-    calls = [f"{arrays[n][0]}.{{}}(stream, {written})" for n, written in uses.items()]
+    calls = [f"storage{n}.{{}}(stream, {written})" for n, written in uses.items()]
     is_ordered = " and ".join(call.format("is_ordered_on") for call in calls) or "True"
     end_use = "; ".join(call.format("end_use") for call in calls) or "pass"
     choose = [
+        *(f"storage{n} = {arrays[n][0]}" for n in uses),
         f"block = {name(SCOPE.get)}()",
         f"stream = {queue}",
         f"if (block is not None and block.graph is not None) or not ({is_ordered}): {miss}",

@@ -201,10 +201,12 @@ class Guards:
 
     def hold(self) -> bool:
         """Whether every reading still gives an equivalent value."""
-        test = self._test
-        if test is None:
-            test = self._test = _unrolled(self.readings())
-        return test()
+        return (self._test or self.compiled())()
+
+    def compiled(self) -> Callable[[], bool]:
+        """`hold` for the readings so far, as a function that saves a launch one call."""
+        test = self._test = self._test or _unrolled(self.readings())
+        return test
 
     def __len__(self) -> int:
         return len(self._readings)

@@ -63,6 +63,7 @@ class Kernel(Picklable, Decorated, Launchable):
         self._recompiles = 0
         Picklable.__init__(self, function, options, scope)
         Decorated.__init__(self)
+        Launchable.__init__(self)
 
     @property
     def _parameters(self) -> Parameters:
@@ -123,12 +124,12 @@ class Kernel(Picklable, Decorated, Launchable):
         unchanged, parameters = self._declared.guarded()
         guards = guard_call(parameters, parameters.signature, signature, args, kwargs)
         if guards is not None and guards.defaults:  # A function's defaults can be replaced.
-            return guards._replace(conditions=[unchanged.hold])
+            return guards._replace(conditions=[unchanged.compiled()])
         return guards
 
     def _lookup(self, signature: Any, target: str) -> Specialization | None:
         for primary in self._specializations.get((signature, target), ()):
-            if primary._is_current(signature) if primary._pinned_at else primary._guards.hold():
+            if primary._is_current(signature) if primary._pinned_at else primary._names_hold():
                 return primary
         return None
 

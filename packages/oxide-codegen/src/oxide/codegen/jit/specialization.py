@@ -135,7 +135,8 @@ class Specialization:
         self._example, self._arguments = example, translation.arguments
         self._shape_guards = [ShapeGuard(*p) for p in kernel.attributes.get("shape_guards", ())]
         self._launch_guards = for_runtime(self._shape_guards, translation.params)
-        self._test_shapes = compile_shape_guards(self._launch_guards)
+        self._suits = compile_shape_guards(self._launch_guards, example.is_large)
+        """Whether a launch's leaves and geometry pass the shape guards."""
         self._rebuilds: list[Specialization] = []
         """Builds of the same source and names, for launches that failed the shape guards."""
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)))
@@ -187,17 +188,12 @@ class Specialization:
 
     def _follow_names(self, guards: Guards, named_arrays: Sequence[Any]) -> None:
         """Set the guards on the names that the kernel read, and the arrays among their values."""
-        self._guards = guards
+        self._guards, self._names_hold = guards, guards.compiled()
         # An argument guard compares strings by `==`, which a kernel that used `is` cannot allow.
         is_reusable = not self._pinned_at
         self._selection = Selection(
-            self._image, named_arrays, self._launch_guards, guards.hold, is_reusable
+            self._image, named_arrays, self._launch_guards, self._names_hold, is_reusable
         )
-
-    def _suits(self, leaves: Sequence[Any], geometry: Geometry) -> bool:
-        """Whether a launch passes the shape guards, and has a grid that the code can count."""
-        fits = self._example.is_large or not geometry.is_large
-        return fits and self._test_shapes(leaves, geometry)
 
     def _pinned_in(self, nodes: Sequence[Any]) -> tuple[int, ...]:
         """Where the constants hold the string objects that the kernel compared by `is`."""
@@ -213,7 +209,7 @@ class Specialization:
             and self._pinned_in(signature[: len(self._arguments)]) != self._pinned_at
         ):
             return False
-        return self._guards.hold()
+        return self._names_hold()
 
     def _covers(self, example: Example) -> bool:
         """Whether its shape guards hold for every launch that agrees with `example`."""

@@ -7,16 +7,20 @@ decline, as they do in a capture or under the checker, `Lookup` replays a routin
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.operands import require_no_gradient
 
 _ENTRIES_PER_KEY = 32
+_shape = attrgetter("shape")
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     """A recorded call."""
 
     fast_path: Callable[[Sequence[Any]], list[Any] | None]
@@ -64,16 +68,16 @@ def key_with_functions(
 def run_fast_path(call: Hashable, arrays: Sequence[Any], is_custom: bool) -> list[Any] | None:
     """Run the call and give the outputs that it has allocated, if a cached plan takes `arrays`."""
     try:
-        key = call, *[array.shape for array in arrays]
+        key = call, *map(_shape, arrays)
         entries = (_custom if is_custom else _plain).get(key, ())
     except (AttributeError, TypeError, RuntimeError):  # A list, as an array or as an option.
         return None
-    for fast_path, outputs, needs_no_grad, _, _ in entries:
-        if needs_no_grad and sys.modules["torch"].is_grad_enabled():
+    for entry in entries:
+        if entry.needs_no_grad and sys.modules["torch"].is_grad_enabled():
             continue
         try:
-            if (made := fast_path(arrays)) is not None:
-                return made[:outputs]
+            if (made := entry.fast_path(arrays)) is not None:
+                return made[: entry.outputs]
         except rt.LaunchError:  # A grid that was planned for more multiprocessors.
             return None
     return None
@@ -155,7 +159,7 @@ class Lookup:
 
 def _key_of(call: Hashable, views: Sequence[rt.ArrayView]) -> Hashable:
     """`None` for a call that cannot be cached: it has a host array or an unhashable option."""
-    key = call, *[view.shape for view in views]
+    key = call, *map(_shape, views)
     try:
         hash(key)
     except TypeError:

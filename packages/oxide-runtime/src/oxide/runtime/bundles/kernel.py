@@ -35,7 +35,7 @@ class _Call:
         self.variants, self.conversions = match(kernel, nodes)
         self.selections: dict[tuple[Device, bool], Selection] = {}
         """By device and by whether the grid is large, where the arrays' specs alone decide."""
-        # A constant is matched by its fields, which a guard on its identity would not notice.
+        # A bundle matches an object by its fields, but a live signature may key it by identity.
         self.is_guardable = not any(map(has_object_constant, nodes))
 
 
@@ -48,6 +48,7 @@ class BundledKernel(Launchable):
     """
 
     def __init__(self, stored: StoredKernel, bundle: Any) -> None:
+        super().__init__()
         self.name, self.block, self.cluster = stored.reader.kernel, stored.block, stored.cluster
         self._stored, self._reader, self._bundle = stored, stored.reader, bundle
         self._calls = BoundedCache[tuple[Any, ...], _Call](_KEPT_CALLS)
@@ -65,8 +66,10 @@ class BundledKernel(Launchable):
 
     def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         signature, leaves = self._reader.describe(args, kwargs)
-        nodes = stored_signature(self._reader, signature)
-        call = self._calls.get(nodes) or self._calls.put(nodes, _Call(self._stored, nodes))
+        if (call := self._calls.get(signature)) is None:
+            nodes = stored_signature(self._reader, signature)
+            call = self._calls.get(nodes) or _Call(self._stored, nodes)
+            self._calls.put(signature if call.is_guardable else nodes, call)
         for leaf, argument, cls, _ in call.conversions:
             try:
                 leaves[leaf] = converted(cls, leaves[leaf])

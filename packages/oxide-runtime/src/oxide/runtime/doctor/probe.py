@@ -82,6 +82,7 @@ class _Probe(Launchable):
     name = "probe"
 
     def __init__(self, device: Device) -> None:
+        super().__init__()
         self._image = abi.KernelImage(
             name=self.name,
             symbol=self.name,

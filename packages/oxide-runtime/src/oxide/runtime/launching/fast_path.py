@@ -85,7 +85,9 @@ def compile_plan(plan: Plan) -> FastPath:
     return _Generator(plan).function()
 
 
-def compile_shape_guards(guards: Sequence[ShapeGuard]) -> Callable[[Sequence[Any], Geometry], bool]:
+def compile_shape_guards(
+    guards: Sequence[ShapeGuard], allows_large_grids: bool
+) -> Callable[[Sequence[Any], Geometry], bool]:
     """Generate the general path's test of the guards, for any leaves and geometry."""
 
     def read(quantity: Quantity) -> str:
@@ -94,8 +96,9 @@ def compile_shape_guards(guards: Sequence[ShapeGuard]) -> Callable[[Sequence[Any
             return f"leaves[{leaf}]._layout.shape[{axis}]"
         return f"int(leaves[{leaf}])" if kind == "value" else f"geometry.{kind}[{axis}]"
 
-    tests = " and ".join(_inequality(guard, read, str) for guard in guards)
-    return _define(["leaves", "geometry"], [f"return {tests or True}"], {})
+    tests = [_inequality(guard, read, str) for guard in guards]
+    tests.append("True" if allows_large_grids else "not geometry.is_large")
+    return _define(["leaves", "geometry"], [f"return {' and '.join(tests)}"], {})
 
 
 class _Generator:
@@ -259,7 +262,7 @@ class _Generator:
             self._lines += [
                 f"queue = {name(queue_for)}(stream)" if by_handle else "queue = stream",
                 f"buffer = {name(kernel.thread_buffer)}(); data = buffer.data",
-                f"claim = {name(kernel.program.fault_flag_address)}(queue)",
+                f"fault_flag = {name(kernel.program.fault_flag_address)}(queue)",
                 self._packing(launch),
             ]
             config = self._leaves[launch.config.leaf]
@@ -270,7 +273,7 @@ class _Generator:
             add = name(partial(_add_starter, launch, queue_for, starters))
             self._lines += [
                 "key = thread(), stream",
-                f"data, claim, start = {name(starters.get)}(key) or {add}(key)",
+                f"data, fault_flag, start = {name(starters.get)}(key) or {add}(key)",
                 f"try: {self._packing(launch)}",
                 f"except OutOfRange: {self._miss}",
             ]
@@ -293,7 +296,7 @@ class _Generator:
             words.append(
                 f"{name(kernel.encoded_maps.get)}({key}) or {name(kernel.encode_map)}({key})"
             )
-        words.append("claim")
+        words.append("fault_flag")
         for param, value in zip(kernel.params, launch.values, strict=True):
             if isinstance(param, ArrayParam):
                 lengths = name(value.layout.words) if value.layout else f"layout{value.leaf}.words"

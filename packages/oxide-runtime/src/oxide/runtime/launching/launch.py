@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -36,15 +36,11 @@ _KEPT_LAUNCHES = 256
 class Launchable(KernelProvider):
     """A provider of code, with the three ways to launch it: `over`, `[...]` and `configure`."""
 
-    @cached_property
-    def _plans(self) -> PlanCache:
+    def __init__(self) -> None:
+        self._plans = PlanCache()
         """By geometry."""
-        return PlanCache()
-
-    @cached_property
-    def _launches(self) -> BoundedCache[Any, Launch]:
+        self._launches = BoundedCache[Any, Launch](_KEPT_LAUNCHES)
         """What `[grid, block]` has given."""
-        return BoundedCache(_KEPT_LAUNCHES)
 
     def over(
         self,
@@ -181,8 +177,7 @@ class Launch:
             RaceError: Under `rt.check()`, the checker found a mistake.
         """
         kernel, geometry = self._kernel, self._geometry
-        has_plans = self._device is None and self._stream is None and not self._named_checks
-        if has_plans:
+        if has_plans := self._device is None and self._stream is None and not self._named_checks:
             for fast_path in kernel._plans.get(geometry, ()):
                 if fast_path(args, kwargs):
                     return
@@ -321,7 +316,8 @@ def call_outline(
 ) -> tuple[Any, ...]:
     """A cheap key that calls of one signature share if the same plan would probably take them."""
     layouts = [leaf._layout for leaf in leaves if type(leaf) is ArrayView]
-    return *map(type, args), *kwargs, *map(type, kwargs.values()), *layouts
+    keywords = (*kwargs, *map(type, kwargs.values())) if kwargs else ()
+    return *map(type, args), *keywords, *layouts
 
 
 def _require_apart(kernel: str, array: ArrayView, named: ArrayView) -> None:

@@ -53,7 +53,7 @@ class Packer:
         self.pack_into = struct.Struct("".join(codes)).pack_into
 
     def pack(self, buffer: ParameterBuffer, values: list[Any], leaves: Sequence[Any]) -> None:
-        """Fill the buffer. `values` holds the tensor maps and the claim, and is extended."""
+        """Fill the buffer. `values` holds the tensor maps and the fault flag, and is extended."""
         for kind, leaf in zip(self._kinds, leaves):  # noqa: B905 (a keyword triples zip's cost)
             if kind is True:
                 layout = leaf._layout

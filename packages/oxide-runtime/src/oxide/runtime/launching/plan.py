@@ -18,7 +18,6 @@ call's arguments, from the arrays that kernels reach by name, and from allocatio
 
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -181,11 +180,10 @@ def plan_views(kernel: LoadedKernel, library: Storage | None) -> Plan:
     leaves = Guard("items", parts=tuple(Guard("leaf", None, at) for at in range(count)))
     values = [Region(at, 0, None) if at in kernel.arrays else Leaf(at) for at in range(count)]
     uses = {at: at in kernel.written for at in kernel.arrays}
-    mark = None if library is None else partial(_mark_each, library)
     return Plan(
         parameters=(leaves, Guard("leaf", None, count)),
         arrays=ViewGuards(kernel.arrays, kernel.disjoint),
-        ordering=Ordering(kernel.device, uses, library, mark),
+        ordering=Ordering(kernel.device, uses, library, has_any_arrays=True),
         launches=[PlannedLaunch(kernel, Leaf(count), values)],
     )
 
@@ -276,8 +274,3 @@ def _on_values(
         if left := tuple(term for term in terms if term[0].kind == "value"):
             folded.append(ShapeGuard(left, constant))
     return folded
-
-
-def _mark_each(library: Storage, owners: Sequence[Any]) -> None:
-    for owner in owners:
-        library.mark_written(owner)

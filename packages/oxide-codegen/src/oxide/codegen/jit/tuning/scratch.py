@@ -103,6 +103,7 @@ class OnScratch(Launchable):
     """A kernel that runs on the scratch copies, however deep in the arguments its arrays are."""
 
     def __init__(self, kernel: Kernel, scratch: Scratch) -> None:
+        super().__init__()
         self.name, self.block, self.cluster = kernel.name, kernel.block, kernel.cluster
         self._kernel, self._scratch = kernel, scratch
 

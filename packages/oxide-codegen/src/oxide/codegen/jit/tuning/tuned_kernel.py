@@ -304,7 +304,7 @@ class TunedLaunch:
         if guards is None:
             return None
         tuned._keyed |= {at for at, one in enumerate(guards.args.parts) if one.kind == "equal"}
-        return guards._replace(conditions=[tuner.analysis.guards.hold])
+        return guards._replace(conditions=[tuner.analysis.guards.compiled()])
 
     def _call(self, values: tuple[Any, ...], leaves: list[Any], device: rt.Device) -> Call:
         kernel, space = self._tuned.kernel, self._tuned._space
