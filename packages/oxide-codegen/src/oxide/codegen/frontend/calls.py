@@ -13,8 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data.attributes import special_method
-from oxide.codegen.frontend.data.objects import construct, initialize, is_generated
+from oxide.codegen.frontend.data.objects import construct, initialize, is_generated, special_method
 from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.unions import split_union

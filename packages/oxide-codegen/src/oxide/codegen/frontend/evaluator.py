@@ -16,13 +16,14 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.errors import CompileError, DivergenceWarning
-from oxide.codegen.frontend import calls, inlining, library, variables  # noqa: F401
+from oxide.codegen.frontend import calls, inlining
 from oxide.codegen.frontend.context import Context, Options, PathEnded, Raised
-from oxide.codegen.frontend.data import attributes, iteration, operators, tables
+from oxide.codegen.frontend.data import iteration, objects, operators, tables
 from oxide.codegen.frontend.guards import Guards, is_settled
 from oxide.codegen.frontend.signature import Argument, Parameters
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import as_record, describe
+from oxide.codegen.frontend.syntax import expressions
 from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
 from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
 from oxide.codegen.frontend.values import Array, Consumer
@@ -157,7 +158,7 @@ class _Evaluator(Context):
         # Half of all nodes are constants and plain variables, which need no location.
         if type(node) is ast.Name:
             slot = frame.variables.get(node.id)
-            if slot is not None and type(slot.value) not in variables.MAY_FAIL:
+            if slot is not None and type(slot.value) not in expressions.MAY_FAIL:
                 self.steps += 1
                 return slot.value
         elif type(node) is ast.Constant:
@@ -191,7 +192,7 @@ class _Evaluator(Context):
         return calls.call_on_host(self, function, args, kwargs)
 
     def attribute(self, owner: Any, name: str) -> Any:
-        return attributes.get_attribute(self, owner, name)
+        return objects.get_attribute(self, owner, name)
 
     def iterate(self, iterable: Any, consume: Consumer, *, unroll: bool = False) -> None:
         iteration.iterate(self, iterable, consume, unroll)

@@ -8,7 +8,9 @@ from oxide.ir.analysis.memory import (
     stack_frame,
     written_parameters,
 )
-from oxide.ir.analysis.ranges import Interval, OpFacts, Quantity, Ranges, ShapeGuard, integer_ranges
+from oxide.ir.analysis.ranges.constraints import Interval
+from oxide.ir.analysis.ranges.interpreter import integer_ranges
+from oxide.ir.analysis.ranges.state import OpFacts, Quantity, Ranges, ShapeGuard
 from oxide.ir.analysis.summary import (
     Placement,
     Requirements,

@@ -4,7 +4,7 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.kinds import INT, kind_of, number_kind

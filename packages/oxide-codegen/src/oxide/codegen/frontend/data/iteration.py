@@ -11,7 +11,7 @@ from typing import Any
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import MAX_STEPS, Context, UnrollError
 from oxide.codegen.frontend.data import arrays, sequences, tables
-from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.flow.loops import (
     MAX_FOLDED_ITERATIONS,
     count_iteration,

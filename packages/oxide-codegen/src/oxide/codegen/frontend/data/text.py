@@ -10,8 +10,7 @@ from typing import Any
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
-from oxide.codegen.frontend.data.attributes import special_method
-from oxide.codegen.frontend.data.objects import is_generated
+from oxide.codegen.frontend.data.objects import is_generated, special_method
 from oxide.codegen.frontend.faults import literal
 from oxide.codegen.frontend.flow.unions import split_union, split_unions
 from oxide.codegen.frontend.kinds import kind_of

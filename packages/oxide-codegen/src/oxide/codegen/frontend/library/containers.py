@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from oxide.codegen.frontend.context import Context, UnrollError
-from oxide.codegen.frontend.data import sequences, subscripts
+from oxide.codegen.frontend.data import operators, sequences
 from oxide.codegen.frontend.data.comparisons import is_match
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.faults import check, fail, literal
@@ -15,7 +15,7 @@ from oxide.codegen.frontend.intrinsics import METHODS, handles, method
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.values import UNBOUND, Fields, Record, is_constant
 
-handles(len)(subscripts.length)
+handles(len)(operators.length)
 
 
 @handles(range)
@@ -184,7 +184,7 @@ def _get(cx: Context, owner: Any, key: Any, default: Any = None, /) -> Any:
 def _pop(cx: Context, owner: Any, key: Any, /, *default: Any) -> Any:
     items = dict(_entries(cx, owner))
     if sequences.constant_dict_key(cx, key) not in items:
-        return default[0] if default else subscripts.get_item(cx, owner, key)
+        return default[0] if default else operators.get_item(cx, owner, key)
     value = items.pop(key)
     sequences.replace_contents(cx, owner, Fields(items))
     return value

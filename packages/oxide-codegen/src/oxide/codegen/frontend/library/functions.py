@@ -7,15 +7,15 @@ import operator
 import typing
 from typing import Any
 
-from oxide.codegen.frontend import variables
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import attributes, operators, subscripts, text
+from oxide.codegen.frontend.data import objects, operators, text
 from oxide.codegen.frontend.flow.unions import split_types, split_union
 from oxide.codegen.frontend.guards import MISSING
 from oxide.codegen.frontend.intrinsics import handles, substitute
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.structure import describe, python_type
+from oxide.codegen.frontend.syntax import expressions
 from oxide.codegen.frontend.values import Closure, Partial, Record, Value
 
 _UNARY = ("neg", "pos", "invert", "abs")
@@ -39,8 +39,8 @@ handles(operator.not_)(lambda cx, value, /: negate(cx, cx.truth(value)))
 handles(operator.is_)(operators.identical)
 handles(operator.is_not)(lambda cx, a, b, /: negate(cx, operators.identical(cx, a, b)))
 handles(operator.contains)(operators.contains)
-handles(operator.getitem)(subscripts.get_item)
-handles(operator.setitem)(subscripts.set_item)
+handles(operator.getitem)(operators.get_item)
+handles(operator.setitem)(operators.set_item)
 handles(operator.call)(lambda cx, function, /, *args, **kwargs: cx.call(function, *args, **kwargs))
 handles(functools.partial)(lambda cx, function, /, *args, **kwargs: Partial(function, args, kwargs))
 handles(functools.update_wrapper)(lambda cx, wrapper, wrapped, **copied: wrapper)
@@ -49,7 +49,7 @@ handles(str)(lambda cx, value="", /: text.formatted(cx, value, "s"))
 handles(repr)(lambda cx, value, /: text.formatted(cx, value, "r"))
 handles(format)(lambda cx, value, spec="", /: text.formatted(cx, value, "", spec))
 handles(object.__init__)(lambda cx, instance, /: None)
-handles(object.__setattr__)(attributes.set_field)
+handles(object.__setattr__)(objects.set_field)
 
 
 def _getter(get: Any, *keys: Any) -> Any:
@@ -107,7 +107,7 @@ def _callable(cx: Context, value: Any, /) -> Any:
     def test(option: Any) -> bool:
         if isinstance(option, Closure | Partial):
             return True
-        return attributes.class_attribute(cx, python_type(option), "__call__") is not MISSING
+        return objects.class_attribute(cx, python_type(option), "__call__") is not MISSING
 
     return split_union(cx, value, test)
 
@@ -121,7 +121,7 @@ def _attribute_name(cx: Context, name: Any) -> str:
 @handles(getattr)
 def _getattr(cx: Context, owner: Any, name: Any, default: Any = MISSING, /) -> Any:
     def find(option: Any) -> Any:
-        found = attributes.find_attribute(cx, option, _attribute_name(cx, name))
+        found = objects.find_attribute(cx, option, _attribute_name(cx, name))
         return default if found is MISSING else found
 
     return (
@@ -135,22 +135,25 @@ def _getattr(cx: Context, owner: Any, name: Any, default: Any = MISSING, /) -> A
 def _hasattr(cx: Context, owner: Any, name: Any, /) -> Any:
     name = _attribute_name(cx, name)
     return split_union(
-        cx, owner, lambda option: attributes.find_attribute(cx, option, name) is not MISSING
+        cx, owner, lambda option: objects.find_attribute(cx, option, name) is not MISSING
     )
 
 
 @handles(setattr)
 def _setattr(cx: Context, owner: Any, name: Any, value: Any, /) -> None:
-    attributes.set_attribute(cx, owner, _attribute_name(cx, name), value)
+    objects.set_attribute(cx, owner, _attribute_name(cx, name), value)
 
 
 @handles(super)
 def _super(cx: Context, after: Any = None, instance: Any = None, /) -> Record:
     if after is None:
         parameters = cx.frame.function.definition.positional
-        if not parameters or variables.place_of(cx, "__class__") is None:
+        if not parameters or expressions.place_of(cx, "__class__") is None:
             raise cx.error("`super()` needs arguments outside a method")
-        after, instance = variables.load(cx, "__class__"), variables.load(cx, parameters[0])
+        after, instance = (
+            expressions.load_variable(cx, "__class__"),
+            expressions.load_variable(cx, parameters[0]),
+        )
     return Record(super, {"after": after, "self": instance})
 
 

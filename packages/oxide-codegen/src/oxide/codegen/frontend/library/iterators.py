@@ -21,7 +21,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
-from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.inlining import closure_of
 from oxide.codegen.frontend.intrinsics import handles, primitive, replaces
 from oxide.codegen.frontend.kinds import kind_of

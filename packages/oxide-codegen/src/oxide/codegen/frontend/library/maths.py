@@ -17,7 +17,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.flow.unions import CommonKind, split_types, split_union, split_unions
 from oxide.codegen.frontend.intrinsics import handles, primitive, substitute
 from oxide.codegen.frontend.kinds import FLOAT, Kind, kind_of, number_kind

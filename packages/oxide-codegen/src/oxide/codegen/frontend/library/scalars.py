@@ -14,8 +14,8 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, records, sequences
-from oxide.codegen.frontend.data.attributes import special_method
 from oxide.codegen.frontend.data.indices import integer
+from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.flow.unions import split_types, split_union
 from oxide.codegen.frontend.intrinsics import (
     METHODS,

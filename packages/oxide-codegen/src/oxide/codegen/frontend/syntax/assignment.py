@@ -7,14 +7,15 @@ import ast
 from functools import partial
 from typing import Any
 
-from oxide.codegen.frontend import permissions, variables
+from oxide.codegen.frontend import permissions
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, operators, sequences, subscripts
-from oxide.codegen.frontend.data.attributes import set_attribute
+from oxide.codegen.frontend.data import arrays, operators, sequences
+from oxide.codegen.frontend.data.objects import set_attribute
 from oxide.codegen.frontend.flow.join import Join, divert, joined
 from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.structure import python_type
+from oxide.codegen.frontend.syntax import expressions
 from oxide.codegen.frontend.syntax.expressions import OPERATORS, condition
 from oxide.codegen.frontend.values import Array, Fields, Mutable, Union
 
@@ -22,14 +23,14 @@ from oxide.codegen.frontend.values import Array, Fields, Mutable, Union
 def assign(cx: Context, target: ast.expr, value: Any) -> None:
     match target:
         case ast.Name(name):
-            variables.store(cx, name, permissions.restrict_variable(cx, name, value))
+            expressions.store_variable(cx, name, permissions.restrict_variable(cx, name, value))
         case ast.Attribute(holder, private):
             owner, name = cx.evaluate(holder), cx.frame.function.definition.mangle(private)
             if isinstance(owner, Mutable):
                 value = permissions.restrict_fields(cx, owner.cls, {name: value})[name]
             set_attribute(cx, owner, name, value)
         case ast.Subscript(owner, key):
-            subscripts.set_item(cx, cx.evaluate(owner), cx.evaluate(key), value)
+            operators.set_item(cx, cx.evaluate(owner), cx.evaluate(key), value)
         case ast.Tuple(targets) | ast.List(targets):
             for inner, item in zip(targets, _unpack(cx, targets, value), strict=True):
                 assign(cx, inner.value if isinstance(inner, ast.Starred) else inner, item)
@@ -73,7 +74,7 @@ def augment(cx: Context, node: ast.AugAssign) -> None:
 
     match node.target:
         case ast.Name(name):
-            variables.store(cx, name, updated(variables.load(cx, name)))
+            expressions.store_variable(cx, name, updated(expressions.load_variable(cx, name)))
         case ast.Attribute(value, private):
             owner, name = cx.evaluate(value), cx.frame.function.definition.mangle(private)
             set_attribute(cx, owner, name, updated(cx.attribute(owner, name)))
@@ -83,7 +84,7 @@ def augment(cx: Context, node: ast.AugAssign) -> None:
                 # Indexed once, so that it is checked once.
                 part, is_element = arrays.view(cx, owner, key)
                 owner, key = part, () if is_element else ...
-            subscripts.set_item(cx, owner, key, updated(subscripts.get_item(cx, owner, key)))
+            operators.set_item(cx, owner, key, updated(operators.get_item(cx, owner, key)))
 
 
 _MATCH_THEMSELVES = (bool, int, float, str, bytes, tuple, list, dict)
@@ -136,7 +137,7 @@ def _match(cx: Context, pattern: ast.pattern, subject: Any, failed: Join) -> Non
 
 def _capture(cx: Context, name: str | None, value: Any) -> None:
     if name is not None:
-        variables.store(cx, name, value)
+        expressions.store_variable(cx, name, value)
 
 
 def _match_any(cx: Context, alternatives: list[ast.pattern], subject: Any, failed: Join) -> None:

@@ -1,18 +1,87 @@
-"""Evaluates expressions."""
+"""Evaluates expressions, and loads and stores variables by Python's scoping rules.
+
+Reading a global, or a cell of a host function, adds a guard.
+"""
 
 import ast
+import builtins
 from collections.abc import Callable, Sequence
+from types import CellType
 from typing import Any
 
-from oxide.codegen.frontend import calls, variables
+from oxide.codegen.frontend import calls
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import operators, sequences, subscripts, text
+from oxide.codegen.frontend.data import operators, sequences, text
+from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.join import branch
+from oxide.codegen.frontend.flow.unions import without
+from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
 from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.source.definition import Comprehension, FunctionNode
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Closure, Fields, Generator, is_constant
+from oxide.codegen.frontend.suggestions import suggest
+from oxide.codegen.frontend.values import (
+    UNBOUND,
+    Closure,
+    Conflict,
+    Fields,
+    Generator,
+    Slot,
+    Union,
+    is_constant,
+)
+
+MAY_FAIL = frozenset({Conflict, Union, type(UNBOUND)})
+"""The classes of value whose load needs a check, because the variable may be unbound or
+conflicted."""
+
+
+def place_of(cx: Context, name: str) -> Slot | CellType | None:
+    """Where a local or captured variable is kept; `None` for a global."""
+    return cx.frame.variables.get(name) or cx.frame.function.cells.get(name)
+
+
+def load_variable(cx: Context, name: str) -> Any:
+    place = place_of(cx, name)
+    if isinstance(place, Slot):
+        return _load_slot(cx, place, name)
+    namespace = cx.frame.function.namespace
+    trusted = is_trusted(namespace.get("__name__"))
+    if place is not None:
+        value = cell_contents(place) if trusted else cx.guards.cell(place)
+    else:
+        name = cx.frame.function.definition.mangle(name)
+        value = namespace.get(name, MISSING) if trusted else cx.guards.item(namespace, name)
+        if value is MISSING:
+            everywhere = vars(builtins)
+            value = everywhere.get(name, MISSING) if trusted else cx.guards.item(everywhere, name)
+    if value is MISSING:
+        known = [*cx.frame.variables, *namespace, *dir(builtins)]
+        raise cx.error(f"name `{name}` is not defined", suggest(name, known))
+    if trusted and place is None:
+        cx.guards.trust(value)
+    return cx.lift(value, name)
+
+
+def _load_slot(cx: Context, slot: Slot, name: str) -> Any:
+    if type(slot.value) not in MAY_FAIL:
+        return slot.value
+    value, problem = cx.read(slot, f"`{name}`"), f"`{name}` is read before it is assigned"
+    if not isinstance(value, Union):
+        fail(cx, UnboundLocalError, literal(problem))
+    return without(cx, value, UNBOUND, UnboundLocalError, problem)
+
+
+def store_variable(cx: Context, name: str, value: Any) -> None:
+    place = place_of(cx, name)
+    if not isinstance(place, Slot):
+        raise cx.error(
+            f"a kernel cannot assign `{name}`, which lives on the host",
+            "write results to an array argument",
+        )
+    cx.mutate(place, value)
+
 
 OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
@@ -136,7 +205,7 @@ def make_closure(cx: Context, node: FunctionNode | Comprehension) -> Closure:
     frame."""
     outer = cx.frame.function
     definition = outer.definition.nested(node)
-    places = {name: variables.place_of(cx, name) for name in definition.free}
+    places = {name: place_of(cx, name) for name in definition.free}
     spec = definition.arguments
     names = definition.positional[len(definition.positional) - len(spec.defaults) :]
     given = zip(
@@ -158,7 +227,7 @@ def _comprehension(cx: Context, node: Comprehension) -> Any:
 
 def _walrus(cx: Context, node: ast.NamedExpr) -> Any:
     value = cx.evaluate(node.value)
-    variables.store(cx, node.target.id, value)
+    store_variable(cx, node.target.id, value)
     return value
 
 
@@ -183,11 +252,11 @@ def _formatted(cx: Context, node: ast.FormattedValue) -> Any:
 
 
 EXPRESSIONS: dict[type[ast.AST], Callable[[Context, Any], Any]] = {
-    ast.Name: lambda cx, node: variables.load(cx, node.id),
+    ast.Name: lambda cx, node: load_variable(cx, node.id),
     ast.Attribute: lambda cx, node: cx.attribute(
         cx.evaluate(node.value), cx.frame.function.definition.mangle(node.attr)
     ),
-    ast.Subscript: lambda cx, node: subscripts.get_item(
+    ast.Subscript: lambda cx, node: operators.get_item(
         cx, cx.evaluate(node.value), cx.evaluate(node.slice)
     ),
     ast.BinOp: lambda cx, node: operators.binary(

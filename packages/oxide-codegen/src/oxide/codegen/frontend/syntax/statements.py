@@ -9,10 +9,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend import variables
 from oxide.codegen.frontend.context import Context, Frame, UnrollError
 from oxide.codegen.frontend.data import text
-from oxide.codegen.frontend.data.attributes import special_method
+from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
 from oxide.codegen.frontend.flow.loops import count_iteration, endless_loop, try_folding
@@ -21,7 +20,7 @@ from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.intrinsics import handles
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.structure import describe, python_type
-from oxide.codegen.frontend.syntax import assignment
+from oxide.codegen.frontend.syntax import assignment, expressions
 from oxide.codegen.frontend.syntax.assignment import assign, augment
 from oxide.codegen.frontend.syntax.expressions import condition, make_closure
 from oxide.codegen.frontend.values import UNBOUND, Record, Scalar, Text, Union, is_constant
@@ -325,15 +324,15 @@ def _define(cx: Context, node: ast.FunctionDef) -> None:
     function = make_closure(cx, node)
     for decorator in reversed(decorators):
         function = cx.call(decorator, function)
-    variables.store(cx, node.name, function)
+    expressions.store_variable(cx, node.name, function)
 
 
 def _delete(cx: Context, node: ast.Delete) -> None:
     for target in node.targets:
         if not isinstance(target, ast.Name):
             raise cx.error("a kernel can `del` only names", "use the list's or the dict's `pop`")
-        variables.load(cx, target.id)
-        variables.store(cx, target.id, UNBOUND)
+        expressions.load_variable(cx, target.id)
+        expressions.store_variable(cx, target.id, UNBOUND)
 
 
 def _import(cx: Context, node: ast.Import | ast.ImportFrom) -> None:
@@ -348,7 +347,7 @@ def _import(cx: Context, node: ast.Import | ast.ImportFrom) -> None:
                 name, value = alias.asname or alias.name, cx.attribute(module, alias.name)
         except ImportError as error:
             raise cx.error(str(error)) from None
-        variables.store(cx, name, value)
+        expressions.store_variable(cx, name, value)
 
 
 def _module(cx: Context, name: str) -> Any:

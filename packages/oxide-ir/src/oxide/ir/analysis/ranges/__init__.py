@@ -7,9 +7,3 @@ this order:
 - `transfer`: the transfer function of each arithmetic operation.
 - `interpreter`: walks the control flow.
 """
-
-from oxide.ir.analysis.ranges.constraints import Interval
-from oxide.ir.analysis.ranges.interpreter import integer_ranges
-from oxide.ir.analysis.ranges.state import OpFacts, Quantity, Ranges, ShapeGuard
-
-__all__ = ["Interval", "OpFacts", "Quantity", "Ranges", "ShapeGuard", "integer_ranges"]
