@@ -75,6 +75,20 @@ def test_so_is_each_running_product(variant, dtype):
     assert_within_a_step(ok.cumprod(lines, 1, out=out, variant=variant).T, running_products(x))
 
 
+@pytest.mark.parametrize("device", ["cpu:sm_90a", "cpu:sm_86"], ids=["fast f64", "slow f64"])
+def test_unbroken_runs_of_the_largest_and_smallest_factors(device):
+    """Each chip has its own form of partial product, and neither may leave its range."""
+    info = np.finfo(ox.f32)
+    tiny, huge = [info.smallest_subnormal] * 128, [2.0**127] * 149 + [2.0**127, 2.0**22]
+    x = np.float32((tiny + huge + [1.5] + huge + tiny + [0.75]) * 20)
+    hard = hard_factors(ox.f32)
+    with rt.Stream(device):
+        assert_within_a_step(ok.prod(x, keepdims=True), running_products(x)[-1:])
+        assert_within_a_step(ok.cumprod(x, variant="waves"), running_products(x))
+        assert_within_a_step(ok.prod(hard, 0), running_products(hard)[-1])
+        assert_within_a_step(ok.cumprod(hard.T.copy(), 1).T, running_products(hard))
+
+
 @pytest.mark.parametrize("op", [np.multiply, lambda left, right: left * right])
 def test_multiplication_as_an_operator_is_such_a_product(op):
     x = hard_factors(ox.f32)

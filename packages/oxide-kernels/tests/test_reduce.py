@@ -55,7 +55,7 @@ def test_every_variant_keeps_the_order(height, width, axis):
 @pytest.mark.parametrize(
     ("shape", "axis"), [((SPLIT + 1, 4), 0), ((2, SPLIT + 4), 1), ((99, 7), 1)]
 )
-def test_pieces_and_odd_lengths_keep_the_order(shape, axis):
+def test_splits_and_odd_lengths_keep_the_order(shape, axis):
     x = maps(shape)
     assert_same(ok.reduce(compose, x, SAME, axis=axis)[1], composed(*x, axis)[1])
 

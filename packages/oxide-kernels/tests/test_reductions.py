@@ -118,14 +118,14 @@ def test_sizes_around_a_tile(size):
 @pytest.mark.parametrize(
     ("shape", "axis"), [((3, SPLIT), 1), ((SPLIT, 4), 0), ((SPLIT, 5), 0), ((4100, 132), 0)]
 )
-def test_long_lines_are_cut_into_pieces_with_little_scratch(shape, axis, steps):
+def test_long_rows_are_split_with_little_scratch(shape, axis, steps):
     x = integers(shape, ox.f32)
     check("sum", x, axis)
     assert steps["launches"] == 2
     assert 0 < steps["scratch"] < x.nbytes / 100
 
 
-def test_as_many_pieces_as_a_large_gpu_takes(monkeypatch, steps):
+def test_as_many_splits_as_a_large_gpu_takes(monkeypatch, steps):
     monkeypatch.setattr(heuristics, "CTAS_PER_SM", heuristics.MANY_SPLITS)
     check("sum", integers((2**19 + 1, 8), ox.f32), 0)
     assert steps["scratch"] > heuristics.MANY_SPLITS * 8 * 4
@@ -200,7 +200,7 @@ def test_every_triple_of_special_values(name):
 
 
 @pytest.mark.parametrize("special", [9, np.nan, -np.inf])
-def test_the_first_of_tied_positions_wins_across_threads_and_pieces(special):
+def test_the_first_of_tied_positions_wins_across_threads_and_splits(special):
     x = np.full((SPLIT, 4), -np.inf, ox.f32)
     for column in range(4):
         x[np.random.default_rng(column).integers(0, SPLIT, 4**column), column] = special

@@ -96,7 +96,7 @@ def test_order_is_kept_and_there_is_no_race(
         assert_same(result, expected)
 
 
-def test_bulk_copies_go_round_their_ring_in_place_and_no_function_sees_padding():
+def test_bulk_copies_cycle_through_the_pipeline_in_place_and_no_function_sees_padding():
     def checked(v):
         assert v != 0
         return v
@@ -201,6 +201,6 @@ def test_lengths_that_each_fit_32_bits_leave_no_stale_memory_in_the_result():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [4, 7])
-def test_a_team_in_which_only_a_part_of_a_warp_waits(width):
+def test_a_split_panel_in_which_only_a_part_of_a_warp_waits(width):
     x = np.random.default_rng(0).integers(-4, 5, (1 << 21, width)).astype(np.float32)
     np.testing.assert_array_equal(ok.cumsum(x, 0, variant="teams"), x.cumsum(0))

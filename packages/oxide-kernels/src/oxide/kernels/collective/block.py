@@ -82,13 +82,14 @@ def warp_scan(
 ) -> tuple[list[Partial], Partial]:
     """Scan the lanes' consecutive `partials`, lane after lane, starting from `prefix`.
 
-    Gives this lane's results, and the prefix for whatever follows the warp's last.
+    Each lane has at most `CHAIN` lifted elements. Gives this lane's results, which are ready for
+    `finish`, and the prefix for whatever follows the warp's last.
     """
-    running = list(itertools.accumulate(partials, monoid.combine))
-    through = ox.warp.scan(monoid.combine, running[-1])
+    running = list(itertools.accumulate(partials, monoid.extend))
+    through = ox.warp.scan(monoid.combine, monoid.normalise(running[-1]))
     earlier = ox.warp.shuffle_up(through, 1)
     before = monoid.combine(prefix, earlier) if ox.warp.rank > 0 else prefix
-    results = [monoid.combine(before, partial) for partial in running]
+    results = [monoid.extend(before, partial) for partial in running]
     prefix = monoid.combine(prefix, ox.warp.broadcast(through, ox.warp.size - 1))
     return [before, *results[:-1]] if exclusive else results, prefix
 

@@ -1,4 +1,4 @@
-"""Floats as a mantissa and an exponent, in kernels: `frexp`, `ldexp`, and the product monoid.
+"""Floats as a mantissa and an exponent, in kernels: `frexp`, `ldexp`, and the product monoids.
 
 The functions take an f32 or an f64 and work on its bits, with no arithmetic in f64 for an f32.
 """
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 import oxide.lang as ox
+import oxide.runtime as rt
 from oxide.kernels.collective.monoid import Element, Fragment, Monoid, Partial
 from oxide.kernels.collective.tiles import Number
 from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype
@@ -33,6 +34,8 @@ _ENCODINGS: dict[type, _Encoding] = {
 }
 _BOOST = 64
 """Any subnormal number times `2**_BOOST` is normal."""
+_FAST_F64 = ("sm_80", "sm_90a", "sm_100", "sm_100a")
+"""The chips whose f64 runs at half the speed of f32. On the others it is a 32nd or a 64th."""
 
 
 def exponent_of(number: Number) -> Number:
@@ -73,45 +76,80 @@ def _ldexp(mantissa: Number, exponent: Number) -> Number:
     return mantissa * two_to_the(half, real) * two_to_the(whole - half, real)
 
 
-@dataclass(frozen=True)
-class FloatProduct(Monoid):
-    """A product of floats that is right in any order of multiplying.
+def float_product(
+    device: rt.DeviceInfo, term: DType, operand: Callable[[Element], Number] | None = None
+) -> Monoid:
+    """The product of each element, or of `operand` of it, once that is cast to the float `term`.
 
-    Plain multiplication is not. A partial product can overflow or underflow although the whole
-    does not, and a tree over numbers near 1 rounds every pair the same way, so its errors add up.
-    Here a partial is `(high + low) * 2**exponent`: a double-word mantissa, and an i64. `high` alone
-    holds the sign, and a zero, an infinity or a NaN.
+    Plain multiplication is not right in every order. A partial product can overflow or underflow
+    although the whole does not, and a tree over numbers near 1 rounds every pair the same way, so
+    its errors add up. So a partial has a mantissa of twice the precision, and an i64 exponent.
     """
+    real = accumulator_dtype(term).type
+    if real is ox.f32 and device.arch in _FAST_F64:
+        return WideProduct((ox.f64(1), ox.i64(0)), term, operand)
+    return DoubleWordProduct((real(1), real(0), ox.i64(0)), term, operand)
 
+
+@dataclass(frozen=True)
+class _Product(Monoid):
     identity: Partial
     term: DType
-    """Each factor is cast to this first."""
     operand: Callable[[Element], Number] | None
-    """Gives an element's factor, if that is not the element itself."""
 
     is_commutative = True
 
-    @staticmethod
-    def of(term: DType, operand: Callable[[Element], Number] | None = None) -> "FloatProduct":
-        real = accumulator_dtype(term).type
-        return FloatProduct((real(1), real(0), ox.i64(0)), term, operand)
-
-    def _factor(self, element: Element) -> tuple[Number, Number]:
+    def _factor(self, element: Element) -> Number:
         number = element[0] if self.operand is None else self.operand(element)
-        return _frexp(type(self.identity[0])(self.term.type(number)))
+        return type(self.identity[0])(self.term.type(number))
+
+
+@dataclass(frozen=True)
+class WideProduct(_Product):
+    """For factors of up to 32 bits. A partial is an f64 times two to the power of an i64.
+
+    An f64 has the range for six such factors, so its exponent is moved out only now and then.
+    """
 
     def lift(self, element: Element) -> Partial:
-        mantissa, exponent = self._factor(element)
+        return self._factor(element), ox.i64(0)
+
+    def extend(self, earlier: Partial, later: Partial) -> Partial:
+        return earlier[0] * later[0], earlier[1] + later[1]
+
+    def normalise(self, partial: Partial) -> Partial:
+        """A zero, an infinity or a NaN stays what it is, whatever its exponent becomes."""
+        shift = exponent_of(partial[0])
+        return partial[0] * two_to_the(-shift, ox.f64), partial[1] + ox.i64(shift)
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return self.normalise(self.extend(earlier, later))
+
+    def finish(self, partial: Partial) -> tuple[Number, ...]:
+        """Where the exponent is clamped, the product is far outside the range of f32 either way."""
+        exponent = ox.i32(np.clip(partial[1], -1022, 1022))
+        return (ox.f32(partial[0] * two_to_the(exponent, ox.f64)),)
+
+
+@dataclass(frozen=True)
+class DoubleWordProduct(_Product):
+    """A partial is `(high + low) * 2**exponent`, with no float wider than the factors' own.
+
+    `high` alone holds the sign, and a zero, an infinity or a NaN.
+    """
+
+    def lift(self, element: Element) -> Partial:
+        mantissa, exponent = _frexp(self._factor(element))
         return mantissa, type(mantissa)(0), ox.i64(exponent)
 
     def fold(self, fragment: Fragment) -> Partial:
         """A fragment has too few mantissas to overflow, so only `combine` has to renormalise."""
         (first, _), *rest = fragment.elements()
-        high, exponent = self._factor(first)
+        high, exponent = _frexp(self._factor(first))
         low = type(high)(0)
         for element, valid in ox.unroll(rest):
             if valid:
-                mantissa, more = self._factor(element)
+                mantissa, more = _frexp(self._factor(element))
                 rounded = high * mantissa
                 low = ox.fma(low, mantissa, ox.fma(high, mantissa, -rounded))
                 high, exponent = rounded, exponent + more

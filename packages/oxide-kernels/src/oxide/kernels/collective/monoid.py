@@ -22,6 +22,10 @@ AllReduce = Callable[[Operator, Any], Any]
 """Combines one value from each thread of a group and gives all the result: `ox.warp.reduce`."""
 
 
+CHAIN = 4
+"""The most elements that `Monoid.extend` may be given before a `normalise`."""
+
+
 def single_thread(op: Operator, value: Any) -> Any:
     """The `AllReduce` of a group of one thread."""
     return value
@@ -95,6 +99,17 @@ class Monoid:
     def combine(self, earlier: Partial, later: Partial) -> Partial:
         raise NotImplementedError
 
+    def extend(self, earlier: Partial, later: Partial) -> Partial:
+        """`combine`, for a monoid that can put off some of that work until `normalise`.
+
+        The result may stand for one normalised partial and up to `CHAIN` lifted elements. It is
+        fit only for `extend`, `normalise` and `finish`.
+        """
+        return self.combine(earlier, later)
+
+    def normalise(self, partial: Partial) -> Partial:
+        return partial
+
     def finish(self, partial: Partial) -> tuple[Number, ...]:
         """A number for each result array, which the kernel casts to that array's dtype."""
         return partial
@@ -107,10 +122,12 @@ class Monoid:
         """The partial for a fragment's valid elements."""
         (first, _), *rest = fragment.elements()
         partial = self.lift(first)
-        for element, valid in ox.unroll(rest):
+        for count, (element, valid) in ox.unroll(enumerate(rest, 1)):
+            if count % CHAIN == 0:
+                partial = self.normalise(partial)
             if valid:
-                partial = self.combine(partial, self.lift(element))
-        return partial
+                partial = self.extend(partial, self.lift(element))
+        return self.normalise(partial)
 
     def all_reduce(self, partials: Sequence[Partial], group: AllReduce = single_thread) -> Partial:
         """Combine this thread's `partials` in order, and then those of all the threads."""

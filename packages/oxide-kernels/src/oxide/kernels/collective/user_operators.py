@@ -14,7 +14,7 @@ import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.collective.exponents import FloatProduct
+from oxide.kernels.collective.exponents import float_product
 from oxide.kernels.collective.monoid import Element, Monoid, Operator, Partial
 from oxide.kernels.collective.tiles import Number
 from oxide.kernels.dispatch import dtypes
@@ -122,6 +122,7 @@ class _UserMonoid(Monoid):
 
 
 def user_monoid(
+    device: rt.DeviceInfo,
     custom: Sequence[Any],
     element: Structure,
     inputs: Sequence[rt.ArrayView],
@@ -144,7 +145,7 @@ def user_monoid(
     partial = tuple(_accumulator(dtype).type(number) for dtype, number in pairs)
     is_one = isinstance(identity, _NUMBERS) and bool(identity == 1)
     if is_one and _is_one_of(op, _PRODUCTS) and dtypes.is_float(results[0]):
-        return FloatProduct.of(partial[0].dtype, operand), results
+        return float_product(device, partial[0].dtype, operand), results
     # Only on numbers: a class of the user's may give these operators any meaning.
     commutes = value.kind is None and any(op is known for known in _COMMUTATIVE)
     return _UserMonoid(partial, op, operand, value, commutes and not keeps_order), results

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 import oxide.runtime as rt
-from oxide.kernels.collective.exponents import FloatProduct
+from oxide.kernels.collective.exponents import float_product
 from oxide.kernels.collective.monoid import Arithmetic, Monoid, Operator, Partial
 from oxide.kernels.collective.user_operators import (
     Structure,
@@ -121,7 +121,7 @@ def _plan_arithmetic(
 ) -> Candidates:
     dtype = total_dtype(inputs[0].dtype, asked, out)
     if op is operator.mul and is_float(dtype):
-        return _candidates(FloatProduct.of(dtype), inputs, [dtype], axis)
+        return _candidates(float_product(device, dtype), inputs, [dtype], axis)
     return _candidates(_RunningTotal(op, dtype, accumulator_dtype(dtype)), inputs, [dtype], axis)
 
 
@@ -135,7 +135,7 @@ def _plan_custom(
     reverse: bool,
     *custom: Any,
 ) -> Candidates:
-    monoid, dtypes = user_monoid(custom, element, inputs, out, keeps_order=True)
+    monoid, dtypes = user_monoid(device, custom, element, inputs, out, keeps_order=True)
     return _candidates(monoid, inputs, dtypes if out is None else [out], axis, exclusive, reverse)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.exponents import WideProduct
 from oxide.kernels.collective.monoid import Monoid
 from oxide.kernels.collective.tile_status import count_words
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up, merged_lengths, power_of_two
@@ -20,7 +21,7 @@ from oxide.kernels.scan.columns import SPLIT_THREADS, THREADS, PanelShape
 from oxide.kernels.scan.rows import SCAN_WARPS, STAGES, TileShape
 
 WIDTH = 4
-"""The most elements in a thread's vector: a power of two."""
+"""The most elements in a thread's vector: a power of two, and at most `monoid.CHAIN`."""
 
 # single_pass_scan
 MAX_LOADS = 4
@@ -194,7 +195,10 @@ def _tile_shape(
     least = SCAN_WARPS * ox.warp.size * sum(x.dtype.itemsize for x in problem.inputs)
     if room < least:
         return None
-    each = min(min(room, MAX_TILE_BYTES) // least, MAX_THREAD_WORDS // count_words(problem.monoid))
+    # Unless it is segmented, a `WideProduct` has no exponent in registers for each element.
+    is_light = isinstance(problem.monoid, WideProduct) and row_length is None
+    held = 2 if is_light else count_words(problem.monoid)
+    each = min(min(room, MAX_TILE_BYTES) // least, MAX_THREAD_WORDS // held)
     width = 1 << max(1, min(WIDTH, each, row_length or each)).bit_length() - 1
     suits_tma = all(
         x.ndim == 1 and x.spec.unit_axis == 0 and x.spec.aligned for x in problem.inputs

@@ -9,6 +9,7 @@ aggregates of each wave in one fixed order. So every run gives the same bits. To
 the aggregates, a tile stays in shared memory for `LAG` steps between being reduced and scanned.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -262,7 +263,7 @@ def single_pass_scan(
 
 def _warp_aggregate(monoid: Monoid, vectors: Sequence[Sequence[Partial]]) -> Partial:
     """The total of every lane's first vector, then of every lane's second, and so on."""
-    totals = [monoid.all_reduce(vector) for vector in vectors]
+    totals = [monoid.normalise(functools.reduce(monoid.extend, vector)) for vector in vectors]
     if monoid.is_commutative:
         return monoid.all_reduce(totals, ox.warp.reduce)
 
