@@ -4,13 +4,12 @@ maps."""
 import ctypes
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from oxide.runtime.abi import VECTOR_BYTES, Dim3, Slot
+from oxide.runtime.abi import SMALL_GRID, VECTOR_BYTES, Dim3, Slot
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.layout import Layout, Shape
@@ -64,17 +63,18 @@ def _coalesce(layout: Layout, source: Layout, alignment: int) -> StridedCopy:
 SINGLE: Dim3 = (1, 1, 1)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
 class Geometry:
     """The grid, block and cluster of a launch. Interned, so caches key on its identity."""
 
-    grid: Dim3
-    block: Dim3
-    cluster: Dim3
-    shared_bytes: int
-    is_empty: bool
-    is_large: bool
-    """The grid has over `SMALL_GRID` blocks."""
+    __slots__ = ("block", "cluster", "grid", "is_empty", "is_large", "shared_bytes")
+
+    def __init__(self, grid: Dim3, block: Dim3, cluster: Dim3, shared_bytes: int) -> None:
+        self.grid: Final = grid
+        self.block: Final = block
+        self.cluster: Final = cluster
+        self.shared_bytes: Final = shared_bytes
+        self.is_empty: Final = 0 in grid
+        self.is_large: Final = math.prod(grid) > SMALL_GRID
 
 
 def check_residency(geometry: Geometry, resident: int, place: object, name: str) -> None:

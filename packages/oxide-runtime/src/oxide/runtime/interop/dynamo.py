@@ -7,7 +7,6 @@ callees too. Only PyTorch can set that flag, so marked functions wait until Dyna
 """
 
 import sys
-import traceback
 import weakref
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
@@ -55,8 +54,10 @@ def as_written(value: Any) -> Any:
         return value
     if not isinstance(value.base, sys.modules["torch"].Tensor):
         return value
-    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(sys._getframe()))
-    return value[()] if _COMPILED_CALL in callers else value
+    frame = sys._getframe().f_back
+    while frame is not None and frame.f_code.co_qualname != _COMPILED_CALL:
+        frame = frame.f_back
+    return value if frame is None else value[()]
 
 
 def _package(value: Any) -> str:

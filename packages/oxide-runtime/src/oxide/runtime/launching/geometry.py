@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from oxide.runtime.abi import MAX_THREADS, SMALL_GRID, Dim3, LaunchContract
+from oxide.runtime.abi import MAX_THREADS, Dim3, LaunchContract
 from oxide.runtime.backend import Device
 from oxide.runtime.commands import SINGLE, Geometry
 from oxide.runtime.errors import LaunchError
@@ -75,7 +75,7 @@ def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geome
         _check_axes("grid", grid, _MAX_GRID)
         if any(blocks % size for blocks, size in zip(grid, cluster, strict=True)):
             raise LaunchError(f"grid {grid} is not a whole number of clusters of {cluster}")
-    return Geometry(grid, block, cluster, shared_bytes, is_empty, math.prod(grid) > SMALL_GRID)
+    return Geometry(grid, block, cluster, shared_bytes)
 
 
 @_cached_if_plain
