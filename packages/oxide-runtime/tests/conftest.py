@@ -12,6 +12,7 @@ import pytest
 
 import oxide.runtime as rt
 from oxide.runtime import abi
+from oxide.runtime.abi import cpu_entry, fault_record
 from oxide.runtime.host import ArgumentGuards, Guard, Launchable, Selection, try_view
 
 KEY = 0x0123456789ABCDEF
@@ -130,7 +131,7 @@ done:
 def launch_fields():
     return "\n".join(
         f"%launch.{name} = getelementptr i8, ptr %launch, i64 {offset}"
-        for name, (_, offset) in abi.cpu_entry.LAUNCH.fields.items()
+        for name, (_, offset) in cpu_entry.LAUNCH.fields.items()
     )
 
 
@@ -193,7 +194,7 @@ def echo_body(params, slots):
 
 
 def fail_body(params, slots):
-    fields = {name: offset for name, (_, offset) in abi.fault_record.RECORD.fields.items()}
+    fields = {name: offset for name, (_, offset) in fault_record.RECORD.fields.items()}
     stores = [
         ("i32 0", fields["site"]),
         (f"i64 {KEY}", fields["key"]),

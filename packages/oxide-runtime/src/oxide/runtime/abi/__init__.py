@@ -7,7 +7,6 @@ public, and may change in any minor release.
 Records are named tuples where possible, because defining a dataclass slows down every import.
 """
 
-from oxide.runtime.abi import cpu_entry, fault_record
 from oxide.runtime.abi.architectures import ARCHITECTURES, Architecture
 from oxide.runtime.abi.dtypes import as_dtype, from_torch
 from oxide.runtime.abi.image import (
@@ -56,8 +55,6 @@ __all__ = [
     "Slot",
     "TensorMapParam",
     "as_dtype",
-    "cpu_entry",
-    "fault_record",
     "from_torch",
     "parameter_slots",
 ]

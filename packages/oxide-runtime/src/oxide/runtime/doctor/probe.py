@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oxide.runtime import abi
+from oxide.runtime.abi import cpu_entry
 from oxide.runtime.backend import Device
 from oxide.runtime.host import Geometry, Launchable, Selection, try_view
 
@@ -110,7 +111,7 @@ def _native_code() -> bytes:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
-    offsets = {name: field[1] for name, field in (abi.cpu_entry.LAUNCH.fields or {}).items()}
+    offsets = {name: field[1] for name, field in (cpu_entry.LAUNCH.fields or {}).items()}
     with llvm.parse_assembly(_LLVM.format(threads=_THREADS, **offsets)) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         return bytes(machine.emit_object(module))
