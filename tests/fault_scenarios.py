@@ -9,7 +9,6 @@ import operator
 import sys
 import time
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,8 +17,11 @@ from numpy.testing import assert_array_equal
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.matmul import hopper
-from oxide.kernels.matmul.tilings import Tiling
+from oxide.kernels.gemm import sm90
+from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.epilogues import TmaStoreEpilogue
+from oxide.kernels.gemm.loaders import TmaLoader
+from oxide.kernels.gemm.schedulers import PersistentScheduler, count_tiles, persistent_grid
 
 HANG_SECONDS = 20
 BLOCKS, THREADS, VICTIM = 4, 128, 37
@@ -366,38 +368,39 @@ def in_every_thread_with_copies_in_flight(x):
 
 INJECTION = np.zeros(2, np.int64)
 """The warpgroup that fails, and whether it then leaves out a tile."""
-sound_tiles = hopper.tasks_of_block
 
 
-def failing_tiles(c, ring, tail):
-    for number, corner in enumerate(sound_tiles(c, ring, tail)):
-        is_hit = (ox.block_idx.x, ox.warpgroup.index_in_block(), number) == (1, INJECTION[0], 1)
-        assert not is_hit, "injected"
-        if not (is_hit and INJECTION[1]):
-            yield corner
+class FailingScheduler(PersistentScheduler):
+    def tiles(self):
+        for number, work in enumerate(super().tiles()):
+            is_hit = (ox.block_idx.x, ox.warpgroup.index_in_block(), number) == (1, INJECTION[0], 1)
+            assert not is_hit, "injected"
+            if not (is_hit and INJECTION[1]):
+                yield work
 
 
-def in_the_matmul(warpgroup, skips, stacked):
+def in_the_matmul(warpgroup, skips, multicast):
     device = rt.default_device()
     rows, cols, blocks = (4096, 4096, device.sm_count) if device.is_gpu else (512, 256, 2)
     depth = 512 if device.is_gpu else 64
     a, b = rt.full((rows, depth), 1, ox.bf16), rt.full((depth, cols), 1, ox.bf16)
-    tiling, c = Tiling(128, 256, stacked), rt.empty((rows, cols), ox.bf16)
-    launch, settings = hopper.launch_for(tiling, c, blocks), (None, tiling, "CC", "tma")
-    with mock.patch.object(hopper, "tasks_of_block", failing_tiles):
-        INJECTION[:] = warpgroup, skips
-        with pytest.raises(AssertionError, match=r"injected .* block \(1, 0, 0\)"):
-            launch_and_wait(launch, a, b, c, *settings)
-        INJECTION[:], c = -1, rt.zeros((rows, cols), ox.bf16)
-        launch(a, b, c, *settings)
+    config, c = GemmConfig(128, 256, multicast), rt.empty((rows, cols), ox.bf16)
+    grid = persistent_grid(count_tiles(c, config.cluster_tile), config, blocks)
+    launch = sm90.kernel_for(config).configure(grid)
+    settings = config, partial(TmaLoader, "CC"), FailingScheduler, TmaStoreEpilogue
+    INJECTION[:] = warpgroup, skips
+    with pytest.raises(AssertionError, match=r"injected .* block \(1, 0, 0\)"):
+        launch_and_wait(launch, a, b, c, *settings)
+    INJECTION[:], c = -1, rt.zeros((rows, cols), ox.bf16)
+    launch(a, b, c, *settings)
     assert (c.to_numpy().astype(np.float32) == depth).all()
 
 
-for stacked in (1, 2):
+for multicast in (1, 2):
     for skips in (False, True):
         for warpgroup, role in enumerate(["producer", "consumer"]):
-            name = f"matmul_{role}{'_skipping_a_tile' * skips}{'_in_a_cluster' * (stacked > 1)}"
-            scenario(partial(in_the_matmul, warpgroup, skips, stacked), name, "wgmma")
+            name = f"matmul_{role}{'_skipping_a_tile' * skips}{'_in_a_cluster' * (multicast > 1)}"
+            scenario(partial(in_the_matmul, warpgroup, skips, multicast), name, "wgmma")
 
 
 def assert_usable(torch):

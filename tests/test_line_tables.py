@@ -6,6 +6,7 @@ import inspect
 import re
 import struct
 import subprocess
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,13 +18,17 @@ from oxide.codegen.llvm.plan import make_plan
 from oxide.codegen.ptx.tools import find_tools
 from oxide.codegen.target import Target
 from oxide.kernels.collective.device_reduce import reduce_rows
-from oxide.kernels.matmul.hopper import kernel_for
-from oxide.kernels.matmul.tilings import Tiling
+from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.epilogues import TmaStoreEpilogue
+from oxide.kernels.gemm.loaders import TmaLoader
+from oxide.kernels.gemm.schedulers import PersistentScheduler
+from oxide.kernels.gemm.sm90 import kernel_for
 
 from . import reduction_arguments
 from .benchmarks.everyday import oxide_kernels as everyday
 
 F32 = np.dtype(ox.f32)
+SM90_COMPONENTS = partial(TmaLoader, "CC"), PersistentScheduler, TmaStoreEpilogue
 VECTOR, MATRIX, HALVES = (
     ox.spec(dtype, ndim, order="C") for dtype, ndim in [(F32, 1), (F32, 2), (ox.bf16, 2)]
 )
@@ -77,8 +82,8 @@ def needs_each_workaround(x, narrow, a: ox.i64, b: ox.i64):
         (everyday.softmax, [MATRIX] * 2, []),
         (reduce_rows, reduction_arguments.ROWS, []),
         (
-            kernel_for(Tiling(128, 256, 2)),
-            [*[HALVES] * 3, None, Tiling(128, 256, 2), "CC", "tma"],
+            kernel_for(GemmConfig(128, 256, 2)),
+            [*[HALVES] * 3, GemmConfig(128, 256, 2), *SM90_COMPONENTS],
             [],
         ),
         (

@@ -4,6 +4,7 @@ import math
 import operator
 import re
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,15 +18,25 @@ from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.collective.device_reduce import reduce_columns, reduce_rows, reduce_short_rows
 from oxide.kernels.dispatch.frame import plan_call
 from oxide.kernels.dispatch.plan import copy_elements
-from oxide.kernels.matmul.hopper import kernel_for
-from oxide.kernels.matmul.residuals import residuals_of
-from oxide.kernels.matmul.tiled import tiled_matmul
-from oxide.kernels.matmul.tilings import Tiling
+from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.epilogues import (
+    DirectEpilogue,
+    PredicatedEpilogue,
+    StagedEpilogue,
+    TmaStoreEpilogue,
+)
+from oxide.kernels.gemm.loaders import StridedLoader, TmaLoader
+from oxide.kernels.gemm.schedulers import PersistentScheduler, SwizzledScheduler
+from oxide.kernels.gemm.simt import gemm_simt
+from oxide.kernels.gemm.sm90 import kernel_for
+from oxide.kernels.gemm.split_k import ClusterSplitKScheduler
+from oxide.kernels.matmul.variants import residuals_of
 from oxide.runtime.abi import ARCHITECTURES
 
 from . import reduction_arguments
 
 F32, I64 = np.dtype(ox.f32), np.dtype(ox.i64)
+SIMT_COMPONENTS = partial(StridedLoader, "CC", F32), SwizzledScheduler, PredicatedEpilogue
 TUNED_FOR = ("sm_80", "sm_90a")
 
 main_targets = pytest.mark.parametrize("target", TUNED_FOR)
@@ -60,63 +71,57 @@ def packed(dtype, ndim=1):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "orders", "result", "tiling"),
+    ("dtype", "orders", "result", "config"),
     [
-        (ox.bf16, "CC", ox.bf16, Tiling(128, 256)),
-        (ox.bf16, "CF", ox.bf16, Tiling(128, 256, stacked=2)),
-        (ox.f16, "FC", ox.f16, Tiling(64, 64, split=4)),
-        (ox.f16, "FF", ox.f32, Tiling(64, 16, split=2)),
-        (ox.f8e4m3, "CF", ox.bf16, Tiling(128, 128)),
-        (ox.bf16, "CF", ox.f32, Tiling(128, 208, stacked=2)),
+        (ox.bf16, "CC", ox.bf16, GemmConfig(128, 256)),
+        (ox.bf16, "CF", ox.bf16, GemmConfig(128, 256, multicast=2)),
+        (ox.f16, "FC", ox.f16, GemmConfig(64, 64, split_k=4)),
+        (ox.f16, "FF", ox.f32, GemmConfig(64, 16, split_k=2)),
+        (ox.f8e4m3, "CF", ox.bf16, GemmConfig(128, 128)),
+        (ox.bf16, "CF", ox.f32, GemmConfig(128, 208, multicast=2)),
     ],
 )
-def test_the_hopper_matmul_keeps_the_tensor_cores_asynchronous(
-    assemble, dtype, orders, result, tiling
-):
+def test_the_sm90_gemm_keeps_the_tensor_cores_asynchronous(assemble, dtype, orders, result, config):
     a, b = (ox.spec(dtype, 2, order=order) for order in orders)
-    way = "scatter" if tiling.cols < 64 else "C" if result is ox.f32 else "tma"
-    arguments = a, b, packed(result, 2), None, tiling, orders, way
-    report = assemble(kernel_for(tiling), *arguments, target="sm_90a")
+    wide = StagedEpilogue if result is ox.f32 else TmaStoreEpilogue
+    scheduler = partial(ClusterSplitKScheduler, F32) if config.split_k > 1 else PersistentScheduler
+    components = partial(TmaLoader, orders), scheduler, DirectEpilogue if config.n < 64 else wide
+    arguments = a, b, packed(result, 2), config, *components
+    report = assemble(kernel_for(config), *arguments, target="sm_90a")
     assert_in_registers(report)
     assert "Potential Performance Loss" not in report
 
 
 def test_prefetching_a_residual_keeps_the_tensor_cores_asynchronous(assemble, tmp_path):
     a, b, c, residual = (rt.zeros((128, 128), ox.bf16, "cpu") for _ in range(4))
-    bias, turned, tiling = residual[0], residual.T, Tiling(128, 64)
+    bias, turned, config = residual[0], residual.T, GemmConfig(128, 64)
 
     def epilogue(value, row, col):
         return value + ox.f32(bias[col]) + ox.f32(residual[row, col]) + ox.f32(turned[row, col])
 
     found = residuals_of(epilogue, rt.view(c))
     assert [array is residual for array in found] == [True]
-    arguments = a, b, c, epilogue, tiling, "CC", "C", found
-    report = assemble(kernel_for(tiling), *arguments, target="sm_90a")
+    components = partial(TmaLoader, "CC"), PersistentScheduler, StagedEpilogue
+    arguments = a, b, c, config, *components, (epilogue,), found
+    report = assemble(kernel_for(config), *arguments, target="sm_90a")
     assert "Potential Performance Loss" not in report
     assert "prefetch.global.L2" in (tmp_path / "kernel.ptx").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
-    ("dtype", "way"), [(ox.f16, "scatter"), (ox.bf16, "scatter"), (ox.bf16, "tma")]
+    ("dtype", "epilogue"),
+    [(ox.f16, DirectEpilogue), (ox.bf16, DirectEpilogue), (ox.bf16, TmaStoreEpilogue)],
 )
-def test_no_sum_is_read_before_its_wait(assemble, tmp_path, dtype, way):
+def test_no_sum_is_read_before_its_wait(assemble, tmp_path, dtype, epilogue):
     """The assembler would round some of these early, and lose the last step of the product."""
     nvdisasm = next(iter(find_tools("nvdisasm")), None)
     if nvdisasm is None:
         pytest.skip("needs nvdisasm, from the nvidia-cuda-nvdisasm wheel or on PATH")
     a, b, c = (rt.zeros((256, 256), dtype, "cpu") for _ in range(3))
-    tiling = Tiling(64, 128, stacked=2)
-    assemble(
-        kernel_for(tiling),
-        a,
-        b.T,
-        c if way == "tma" else c.T,
-        None,
-        tiling,
-        "CF",
-        way,
-        target="sm_90a",
-    )
+    config = GemmConfig(64, 128, multicast=2)
+    components = partial(TmaLoader, "CF"), PersistentScheduler, epilogue
+    result = c if epilogue is TmaStoreEpilogue else c.T
+    assemble(kernel_for(config), a, b.T, result, config, *components, target="sm_90a")
     code = subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
     unfinished, wait, _ = code[code.rindex("HGMMA") :].partition("DEPBAR.LE gsb0, 0x0")
     assert wait
@@ -225,12 +230,12 @@ def test_a_load_into_the_blocks_own_memory_calls_no_routine_of_the_drivers(
 @pytest.mark.parametrize(
     ("kernel", "args"),
     [
-        (tiled_matmul, (*[ox.spec(ox.bf16, 3)] * 3, None, 64, "CC", F32)),
+        (gemm_simt, (*[ox.spec(ox.bf16, 3)] * 3, GemmConfig(64, 64), *SIMT_COMPONENTS)),
         (reduce_columns, reduction_arguments.COLUMNS),
         (reduce_short_rows, reduction_arguments.SHORT_ROWS),
         (copy_elements, (ox.spec(ox.f64, 2), ox.spec(ox.bf16, 2))),
     ],
-    ids=["tiled_matmul", "columns", "short_rows", "copy_elements"],
+    ids=["gemm_simt", "columns", "short_rows", "copy_elements"],
 )
 def test_the_general_kernels(assemble, kernel, args, target):
     assert_in_registers(assemble(kernel, *args, target=target))

@@ -1,9 +1,10 @@
-"""Every kernel passes the race checker, which misses none of the Hopper matmul's waits."""
+"""Every kernel passes the race checker, which misses none of the sm90 GEMM's waits."""
 
-import importlib.util
+import importlib
 import inspect
 import re
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.matmul import hopper, outboxes, relay, ring
-from oxide.kernels.matmul.tilings import Tiling
+from oxide.kernels.gemm import epilogues, loaders, pipeline, sm90, split_k
+from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.schedulers import PersistentScheduler
 from oxide.runtime.host import Launchable
 
 
@@ -27,25 +29,42 @@ def whole_numbers(shape, dtype):
     return np.random.default_rng(0).integers(-1, 2, shape).astype(dtype)
 
 
-def run_hopper(module, tiling, dtype=ox.f16, result=ox.f16):
-    """A block that does not split takes two tiles, and goes round its ring in each."""
-    depth = (tiling.stages(by_tma=result is ox.f16) + 1) * 128 // np.dtype(dtype).itemsize
-    a = whole_numbers((tiling.rows * tiling.stacked, depth), dtype)
-    b = whole_numbers((2 * tiling.cols, depth), dtype).T
+MODULES = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (epilogues, loaders, pipeline, sm90, split_k)
+}
+
+
+def run_sm90(modules, config, dtype=ox.f16, result=ox.f16):
+    """Without split-K a CTA takes two tiles, and goes round its pipeline in each."""
+    stores = "TmaStore" if result is ox.f16 else "Direct" if result is ox.f64 else "Staged"
+    epilogue = getattr(modules["epilogues"], f"{stores}Epilogue")
+    k = (config.stages(epilogue.shared_bytes(config)) + 1) * 128 // np.dtype(dtype).itemsize
+    a = whole_numbers((config.cluster_tile[0], k), dtype)
+    b = whole_numbers((2 * config.n, k), dtype).T
     c = rt.zeros((len(a), b.shape[1]), result)
-    launch = module.launch_for(tiling, c, tiling.stacked)
-    launch(rt.asarray(a), rt.asarray(b), c, None, tiling, "CF", "tma" if result is ox.f16 else "C")
+    grid, scheduler = config.multicast, PersistentScheduler
+    if config.split_k > 1:
+        grid = 2 * config.split_k
+        scheduler = partial(modules["split_k"].ClusterSplitKScheduler, np.dtype(ox.f32))
+    loader = partial(modules["loaders"].TmaLoader, "CF")
+    launch = modules["sm90"].kernel_for(config).configure(grid)
+    launch(rt.asarray(a), rt.asarray(b), c, config, loader, scheduler, epilogue)
     np.testing.assert_array_equal(c.to_numpy(), a.astype("f4") @ b.astype("f4"))
 
 
-PLAIN, STACKED, SPLIT = Tiling(128, 256), Tiling(128, 128, stacked=2), Tiling(64, 64, split=2)
-
-
-@pytest.mark.parametrize(
-    "case", [(PLAIN,), (STACKED,), (SPLIT,), (SPLIT, ox.f8e4m3), (PLAIN, ox.f16, ox.f32)], ids=str
+PLAIN = GemmConfig(128, 256)
+MULTICAST, SPLIT_K = GemmConfig(128, 128, multicast=2), GemmConfig(64, 64, split_k=2)
+FP8, F64, STAGED = (
+    (SPLIT_K, ox.f8e4m3),
+    (GemmConfig(128, 64), ox.f64, ox.f64),
+    (PLAIN, ox.f16, ox.f32),
 )
-def test_the_hopper_matmul_passes(case):
-    run_hopper(hopper, *case)
+
+
+@pytest.mark.parametrize("case", [(PLAIN,), (MULTICAST,), (SPLIT_K,), FP8, F64, STAGED], ids=str)
+def test_the_sm90_gemm_passes(case):
+    run_sm90(MODULES, *case)
 
 
 def test_matmul_passes_with_operands_that_are_transposed_ragged_and_copied():
@@ -53,7 +72,7 @@ def test_matmul_passes_with_operands_that_are_transposed_ragged_and_copied():
     np.testing.assert_array_equal(ok.matmul(a, b), a.astype("f4") @ b.astype("f4"))
 
 
-def test_the_tiled_matmul_passes():
+def test_the_simt_gemm_passes():
     a, b = whole_numbers((2, 70, 40), ox.f32), whole_numbers((40, 90), ox.f32)
     np.testing.assert_array_equal(ok.matmul(a, b), a @ b)
 
@@ -106,51 +125,61 @@ class Unwaited(ox.MBarrier):
 
 def unchecked(pipeline, barriers):
     setattr(pipeline, barriers, Open(getattr(pipeline, barriers)))
-    return pipeline
 """
-PIPELINE = "ox.Pipeline(stages, consumers, group, multicast=self.is_shared)"
-WAITS_INSIDE = {"ring.pipeline.produce(": "_free", "ring.pipeline.consume(": "_full"}
-SOURCE = [
-    line
-    for module in (outboxes, ring, relay, hopper)
-    for line in inspect.getsource(module).splitlines()
-    if not re.match(r"from oxide.kernels.matmul.(outboxes|ring|relay) ", line)
-]
+WAITS_INSIDE = {"pipeline.produce(": "_free", "pipeline.consume(": "_full"}
 ORDERING = (".sync(", ".wait(", *WAITS_INSIDE, "fence_async(", ".commit(")
-NEEDED = [number for number, line in enumerate(SOURCE) if any(call in line for call in ORDERING)]
+SOURCES = {name: inspect.getsource(module).splitlines() for name, module in MODULES.items()}
+CASES = {
+    "StagedEpilogue": STAGED,
+    "Fp8Mainloop": (PLAIN, ox.f8e4m3),
+    "F64Mainloop": F64,
+    "ClusterSplitKScheduler": (SPLIT_K,),
+    "warp_specialize": (MULTICAST,),
+}
+OF_THE_SM80_KERNEL = ("CpAsyncLoader", "InPlaceTmaStoreEpilogue")
 
 
-def without(number):
-    line = SOURCE[number]
-    for call, barriers in WAITS_INSIDE.items():
-        if call in line:
-            return "\n".join(SOURCE).replace(PIPELINE, f"unchecked({PIPELINE}, {barriers!r})")
-    return "\n".join([*SOURCE[:number], line.replace(line.strip(), "pass"), *SOURCE[number + 1 :]])
+def owner(name, number):
+    """The class or function that a line is in."""
+    found = (re.match(r"(?:class|def) (\w+)", line) for line in SOURCES[name][number::-1])
+    return next(filter(None, found))[1]
 
 
-def case_that_needs(number):
-    line = SOURCE[number]
-    owner = next(text for text in SOURCE[number::-1] if text.startswith(("class ", "def ")))
-    is_in_partials = owner == "class Partials:"
-    if owner == "class Relay:":
-        return PLAIN, ox.f16, ox.f32
-    if owner.startswith("def multiply_fp8"):
-        return PLAIN, ox.f8e4m3
-    if owner.startswith("def multiply_f64"):
-        return PLAIN, ox.f64
-    return (SPLIT if is_in_partials else STACKED if "cluster" in line else PLAIN,)
+NEEDED = {
+    f"{name}:{number + 1} {line.strip()[:40]}": (name, number)
+    for name, lines in SOURCES.items()
+    for number, line in enumerate(lines)
+    if any(call in line for call in ORDERING) and owner(name, number) not in OF_THE_SM80_KERNEL
+}
+
+
+def without(name, number):
+    """The source of each module, with the wait on that line taken out."""
+    sources, line = {each: list(lines) for each, lines in SOURCES.items()}, SOURCES[name][number]
+    barriers = next((barriers for call, barriers in WAITS_INSIDE.items() if call in line), None)
+    if barriers is None:
+        sources[name][number] = line.replace(line.strip(), "pass")
+    else:
+        at = next(n for n, text in enumerate(sources["sm90"]) if "= make_scheduler(" in text)
+        sources["sm90"].insert(at, f"    unchecked(pipeline, {barriers!r})")
+        sources["sm90"].append(STAND_INS)
+    imports = rf"oxide\.kernels\.gemm\.({'|'.join(MODULES)})\b"
+    return {each: re.sub(imports, r"mutant_\1", "\n".join(text)) for each, text in sources.items()}
 
 
 def test_the_mutations_find_the_waits():
     assert len(NEEDED) >= 16
 
 
-@pytest.mark.parametrize("number", NEEDED, ids=lambda n: f"{n + 1}: {SOURCE[n].strip()[:40]}")
-def test_the_hopper_matmul_is_caught_without(number, tmp_path, monkeypatch):
-    path = tmp_path / "mutant.py"
-    path.write_text(without(number) + STAND_INS)
-    spec = importlib.util.spec_from_file_location("mutant", path)
-    monkeypatch.setitem(sys.modules, "mutant", importlib.util.module_from_spec(spec))
-    spec.loader.exec_module(sys.modules["mutant"])
-    with pytest.raises(rt.RaceError, match=r"mutant\.py"):
-        run_hopper(sys.modules["mutant"], *case_that_needs(number))
+@pytest.mark.parametrize(("name", "number"), NEEDED.values(), ids=NEEDED)
+def test_the_sm90_gemm_is_caught_without(name, number, tmp_path, monkeypatch):
+    for each, source in without(name, number).items():
+        (tmp_path / f"mutant_{each}.py").write_text(source, encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        mutants = {each: importlib.import_module(f"mutant_{each}") for each in MODULES}
+        with pytest.raises(rt.RaceError, match=r"mutant_\w+\.py"):
+            run_sm90(mutants, *CASES.get(owner(name, number), (PLAIN,)))
+    finally:
+        for each in MODULES:
+            sys.modules.pop(f"mutant_{each}", None)

@@ -9,12 +9,11 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.conv.choice import TILINGS
-from oxide.kernels.conv.hopper import Runs, Schedule, hopper_conv
-from oxide.kernels.conv.rules import Window
-from oxide.kernels.matmul.hopper import kernel_for
+from oxide.kernels.conv.heuristics import SM90_TILES
+from oxide.kernels.dispatch.frame import plan_call
+from oxide.kernels.gemm.config import GemmConfig
 
-from .reference import assert_rounded, assert_same, integers, normal
+from .reference import H100, assert_rounded, assert_same, integers, normal
 
 
 def reference(x, w, stride=1, padding=0, dilation=1):
@@ -72,23 +71,21 @@ def test_each_variant_with_ragged_edges(variant):
     ("variant", "x_shape"),
     [("images-128x64", (120, 72, 3, 3)), ("columns-64x64", (2, 72, 3, 128))],
 )
-def test_long_runs_with_several_steps_for_each_tap(variant, x_shape):
+def test_long_boxes_with_several_k_tiles_for_each_tap(variant, x_shape):
     assert_exact(*operands(x_shape, (8, 72, 2, 3), ox.bf16), variant, padding=(0, 1))
 
 
-@pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: tiling.name)
-def test_no_room_is_left_for_another_stage(tiling):
+@pytest.mark.parametrize("tile", SM90_TILES, ids=str)
+def test_no_room_is_left_for_another_stage(tile):
     """With three stages in place of four, tiles of 256 by 64 are a tenth slower."""
-    array, runs = rt.empty((64,) * 4, ox.f16), Runs(True, 64)
-    window, schedule = Window((1, 1), (0, 0), (1, 1)), Schedule.of(array.shape, tiling, runs)
-    arguments = array, rt.view(array).transpose(1, 2, 3, 0), array, window, schedule, tiling, runs
-    taken = kernel_for(tiling, hopper_conv).compile(*arguments, target="sm_90a").shared_bytes
-    room = 228 * 1024 // tiling.blocks_per_multiprocessor - 1024  # The system has 1 KiB a block.
-    assert 0 <= room - taken < (tiling.rows + tiling.cols) * tiling.depth_bytes
+    config, x = GemmConfig(*tile), rt.placeholder((64,) * 4, ox.f16).transpose(0, 3, 1, 2)
+    (compiled,) = plan_call(H100, ok.conv2d, x, x, variant=f"images-{config.name}")[0].compile()
+    room = 228 * 1024 // config.ctas_per_sm - 1024  # The system takes 1 KiB for each CTA.
+    assert 0 <= room - compiled.shared_bytes < (config.m + config.n) * config.k_bytes
 
 
 @pytest.mark.parametrize("channels", [1, 3, 7, 9, 16])
-def test_few_channels_in_planes(channels):
+def test_few_channels_in_nchw(channels):
     x, w = integers((2, channels, 9, 8), ox.f16), integers((5, channels, 7, 7), ox.f16, seed=1)
     variant = "gathered-64x64" if rt.default_device().has("async_copy") else None
     with checked():

@@ -5,8 +5,9 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.jit.dispatcher import observers
-from oxide.kernels.matmul import hopper, methods, schedule, tiled
-from oxide.kernels.matmul.tilings import Tiling
+from oxide.kernels.gemm import simt
+from oxide.kernels.gemm.schedulers import PersistentScheduler
+from oxide.kernels.matmul.variants import k_slice_length
 
 from .reference import assert_product, assert_same, integers, normal
 
@@ -17,8 +18,8 @@ def exact_product(a, b, dtype):
 
 @pytest.fixture
 def on_tensor_cores(monkeypatch):
-    """Makes the test fail if the tiled kernel is chosen."""
-    monkeypatch.delattr(tiled, "tiled_matmul")
+    """Makes the test fail if the SIMT kernel is chosen."""
+    monkeypatch.delattr(simt, "gemm_simt")
 
 
 @pytest.mark.needs("wgmma")
@@ -44,17 +45,10 @@ class TestHopper:
         assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
 
     @pytest.mark.parametrize("variant", ["wgmma-128x256", "wgmma-128x256-stack2"])
-    def test_more_tiles_than_multiprocessors_and_than_one_band(self, sm_count, variant):
-        down = max(schedule.BAND, sm_count // 2) + 3
+    def test_more_tiles_than_multiprocessors_and_than_one_raster_group(self, sm_count, variant):
+        down = max(PersistentScheduler.group_m, sm_count // 2) + 3
         a, b = integers((down * 128 - 5, 24), ox.bf16), integers((24, 264), ox.bf16, seed=1)
         assert_same(ok.matmul(a, b, variant=variant), exact_product(a, b, ox.bf16))
-
-    @pytest.mark.parametrize(("cols", "steps"), [(256, 3), (256, 5), (192, 1)])
-    def test_a_tile_leaves_while_the_next_is_multiplied(self, cols, steps):
-        a, b = integers((264, steps * 64), ox.bf16), integers((steps * 64, cols), ox.bf16, seed=1)
-        c, tiling = np.empty((len(a), cols), ox.bf16), Tiling(128, cols)
-        hopper.launch_for(tiling, c, multiprocessors=1)(a, b, c, None, tiling, "CC", "tma")
-        assert_same(c, exact_product(a, b, ox.bf16))
 
     @pytest.mark.parametrize("part", [np.s_[1:, 1:65], np.s_[::-1, ::2]], ids=["offset", "stepped"])
     def test_operands_that_tma_cannot_reach(self, part):
@@ -166,8 +160,8 @@ def test_a_batch_that_both_operands_repeat_is_not_taken_for_one_matrix(sm_count)
 
 
 @pytest.mark.parametrize(("depth", "parts"), [(11256, 11), (1100, 2), (300_001, 528), (2**31, 3)])
-def test_what_is_left_over_from_the_parts_of_a_depth_is_short(depth, parts):
-    share = methods._best_share(depth, parts)
+def test_the_remainder_of_a_split_k_is_short(depth, parts):
+    share = k_slice_length(depth, parts)
     assert parts / 2 < depth // share <= parts
     assert depth % share < share / 8
 

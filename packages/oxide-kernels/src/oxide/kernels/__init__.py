@@ -4,10 +4,10 @@ import sys
 
 import oxide.runtime as rt
 from oxide.kernels import random
-from oxide.kernels.attention.dispatch import attention
-from oxide.kernels.conv.dispatch import conv2d
+from oxide.kernels.attention.api import attention
+from oxide.kernels.conv.api import conv2d
 from oxide.kernels.dispatch.frame import variants
-from oxide.kernels.matmul.dispatch import matmul
+from oxide.kernels.matmul.api import matmul
 from oxide.kernels.norms.api import layer_norm, rms_norm, softmax
 from oxide.kernels.quantizing.api import dequantize, quantize
 from oxide.kernels.quantizing.record import Quantized

@@ -1,6 +1,8 @@
-"""Convolutions: `dispatch` applies PyTorch's `rules`, `choice` ranks the `methods`, and those
-launch the kernels in `hopper`, `gathered` and `tiled`, or for `pointwise` ones a matmul.
+"""Convolution as an implicit GEMM.
 
-Below `dispatch` the axes are (image, row, column, channel), whatever their order in memory. The
-weights' are (filter, row, column, channel), and each of their pixels is a *tap*.
+`api` applies PyTorch's rules, `heuristics` ranks the `variants`, and each variant launches a kernel
+of `gemm` with a loader from `implicit_gemm`.
+
+Below `api` the axes are NHWC, whatever their order in memory. The weights' axes are (filter, row,
+column, channel), and each position in a filter is a *tap*.
 """

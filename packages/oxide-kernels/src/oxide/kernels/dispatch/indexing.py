@@ -72,7 +72,7 @@ class Divisor(NamedTuple):
 
     def divide(self, number: int) -> tuple[int, int]:
         """`divmod`, of a number that is not negative."""
-        high = ox.mulhi(ox.u64(number) << ox.u64(1), self.reciprocal)
+        high = ox.mulhi(ox.u64(ox.i64(number)) << ox.u64(1), self.reciprocal)
         quotient = int(ox.i64(high >> ox.u64(self.shift & 63)))
         return quotient, int(number - ox.i64(quotient) * self.value)
 

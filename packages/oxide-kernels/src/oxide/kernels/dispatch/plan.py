@@ -7,6 +7,7 @@ that is chosen among those then adds its workspace and launches to a `Plan`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
@@ -68,7 +69,7 @@ class Plan:
         return self.workspaces[-1].view
 
     def launch(self, launch: rt.Launch, *args: Any) -> None:
-        """Append a launch. Placeholders may be nested in tuples and named tuples only."""
+        """Append a launch. Placeholders may be nested in tuples, and in a `partial`'s `args`."""
         self.launches.append(KernelCall(launch, args))
 
     def copy(self, source: rt.ArrayView, destination: rt.ArrayView) -> None:
@@ -107,6 +108,8 @@ def _substituted(value: Any, bound: Mapping[int, rt.ArrayView]) -> Any:
     if type(value) is rt.ArrayView:
         array = bound.get(id(value.owner))
         return value if array is None else rt.substitute(value, array)
+    if type(value) is partial and (args := _substituted(value.args, bound)) is not value.args:
+        return partial(value.func, *args, **value.keywords)
     if isinstance(value, tuple):
         items = [_substituted(item, bound) for item in value]
         if any(new is not old for new, old in zip(items, value, strict=True)):

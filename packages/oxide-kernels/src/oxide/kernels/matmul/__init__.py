@@ -1,2 +1,5 @@
-"""Matrix products: `dispatch` applies NumPy's rules, `choice` ranks the `methods`, and those
-launch the kernels in `hopper`, `warps`, `tiled` and `thin`."""
+"""Matrix products on the GEMM core.
+
+`api` applies NumPy's rules, `heuristics` ranks the `variants` by the `cost_model`, and each variant
+launches a kernel of `gemm` or `gemv`.
+"""

@@ -1,0 +1,83 @@
+"""A GEMM's tile and cluster shape, the resources that those take on Hopper, and its operands."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import oxide.lang as ox
+
+LINE_BYTES = 128
+"""A cache line, and the widest swizzle. A K tile has this many bytes of each row of A."""
+SPLIT_K_PADDING = 8
+"""Elements after each row of a split-K partial in shared memory, against bank conflicts."""
+
+_SHARED_BYTES = 228 * 1024
+_RESERVED_BYTES = 2 * 1024
+"""For the system and the mbarriers."""
+_MAX_STAGES = 8
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """A CTA computes an `m` x `n` tile of C. At most one of the other two exceeds 1."""
+
+    m: int
+    n: int
+    multicast: int = 1
+    """This many CTAs form a cluster along M, and share each tile of B by TMA multicast."""
+    split_k: int = 1
+    """This many CTAs form a cluster, and each computes a slice of K for the same tile."""
+
+    @property
+    def name(self) -> str:
+        """As it appears in a variant's name."""
+        kinds = {"stack": self.multicast, "split": self.split_k}
+        cluster = "".join(f"-{kind}{ctas}" for kind, ctas in kinds.items() if ctas > 1)
+        return f"{self.m}x{self.n}{cluster}"
+
+    @property
+    def cluster_size(self) -> int:
+        return self.multicast * self.split_k
+
+    @property
+    def cluster_tile(self) -> tuple[int, int]:
+        """The rows and columns of C that one cluster covers."""
+        return self.m * self.multicast, self.n
+
+    @property
+    def consumers(self) -> int:
+        """The warpgroups that run wgmma, each on 64 rows of the tile."""
+        return self.m // ox.Accumulator.rows
+
+    @property
+    def k_bytes(self) -> int:
+        """The length of a K tile. Narrow tiles double it, or barriers would dominate their time."""
+        return LINE_BYTES * (2 if self.n < 64 else 1)
+
+    @property
+    def ctas_per_sm(self) -> int:
+        """Small CTAs run in pairs, so that one's prologue overlaps the other's epilogue."""
+        return 2 if self.m * self.n <= 64 * 64 else 1
+
+    def resident_clusters(self, sm_count: int) -> int:
+        """How many clusters run at once, which is the size of a wave.
+
+        A cluster cannot span GPCs, so clusters of four can use only 120 of an H200's 132 SMs.
+        """
+        if self.cluster_size > 2:
+            sm_count -= sm_count // 11
+        return max(sm_count * self.ctas_per_sm // self.cluster_size, 1)
+
+    def stages(self, epilogue_bytes: int) -> int:
+        """As many pipeline stages as fit in shared memory beside the epilogue's buffers."""
+        free = _SHARED_BYTES // self.ctas_per_sm - _RESERVED_BYTES - epilogue_bytes
+        free -= (self.split_k - 1) * self.m * (self.n + SPLIT_K_PADDING) * 4
+        return min(free // ((self.m + self.n) * self.k_bytes), _MAX_STAGES)
+
+
+class Operands(NamedTuple):
+    """What a kernel tells its loader and its scheduler."""
+
+    a: ox.Array
+    b: ox.Array
+    c: ox.Mut
+    config: GemmConfig

@@ -1,0 +1,378 @@
+"""Epilogues, which take the accumulators from registers to C.
+
+A new store path is a subclass of `Epilogue` with a constructor and a `store` method. The host
+chooses it by passing the class to a kernel.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.dispatch.dtypes import HALVES
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up
+from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.layouts import Order, aligned_order, oriented, tma_origin, wrapped
+from oxide.kernels.gemm.schedulers import Batch, MmaAccumulator
+
+EpilogueOp = Callable[[Any, int, int], Any] | None
+"""The user's fused function, `op(value, row, col)`."""
+
+WARP_M = ox.Accumulator.rows * ox.warp.size // ox.warpgroup.size
+"""The rows of a wgmma accumulator that one warp holds."""
+SUBTILE_N = 64
+"""Accumulators pass through shared memory in subtiles of this many columns."""
+
+
+class EpilogueContext(NamedTuple):
+    """What a kernel tells its epilogue."""
+
+    c: ox.Mut
+    matrix: Callable[[Batch], ox.Mut]
+    """The scheduler's `matrix`."""
+    config: GemmConfig
+    consumer: int = 0
+    """With wgmma, which 64 rows of the tile this warpgroup has."""
+    has_spare_registers: bool = False
+    """Whether the epilogue may keep results in registers during the next tile's mainloop."""
+    a_stages: ox.Tiles | None = None
+    """The stages of A, if the kernel has finished with them when the epilogue runs."""
+
+
+class Epilogue(Protocol):
+    """Stores an accumulator. The kernel passes a context, the accumulator and `epilogue_args`."""
+
+    order: ClassVar[Order] = "C"
+    """Whether adjacent threads store along the rows or the columns of C."""
+    max_n: ClassVar[int] = 208
+    """With wider tiles, it spills unless the consumers take `MAX_REGISTERS`."""
+
+    def __init__(self, context: EpilogueContext, acc: Any, /, *args: Any) -> None: ...
+
+    @staticmethod
+    def shared_bytes(config: GemmConfig) -> int:
+        """What the constructor allocates. The sm90 kernel fills the rest with pipeline stages."""
+        return 0
+
+    def store(self, batch: Batch, m: int, n: int) -> None:
+        """Take the accumulator, whose first element belongs at (`m`, `n`) of matrix `batch`."""
+
+    def overlap(self) -> None:
+        """Do a little deferred work. The sm90 mainloop calls this while each wgmma is running."""
+        return
+
+    def close(self) -> None:
+        """Finish all deferred work, after the CTA's last tile."""
+        return
+
+
+def apply_op(c: ox.Mut, op: EpilogueOp, value: Any, row: int, col: int) -> Any:
+    """The element of `c` for an accumulated `value`."""
+    return c.dtype.type(value if op is None else op(value, row, col))
+
+
+def store_element(c: ox.Mut, op: EpilogueOp, value: Any, row: int, col: int) -> None:
+    """Write one element of the matrix `c`, unless it lies outside."""
+    if (row >= 0) & (row < c.shape[0]) & (col >= 0) & (col < c.shape[1]):
+        c[row, col] = apply_op(c, op, value, row, col)
+
+
+def store_interior(c: ox.Mut, op: EpilogueOp, acc: MmaAccumulator, m: int, n: int) -> None:
+    """Write an accumulator that lies wholly inside `c`, in the pairs in which threads hold it."""
+    even = c.dtype.type(0)
+    for row, col, value in acc:
+        result = apply_op(c, op, value, m + row, n + col)
+        if col % 2:
+            ox.store_vector(c[m + row], n + col - 1, (even, result))
+        even = result
+
+
+class PredicatedEpilogue(Epilogue):
+    """Each thread stores its own elements, and tests each against the edges of C."""
+
+    def __init__(
+        self, context: EpilogueContext, acc: Iterable[tuple[int, int, Any]], op: EpilogueOp = None
+    ) -> None:
+        self.matrix, self.elements, self.op = context.matrix, acc, op
+
+    def store(self, batch: Batch, m: int, n: int) -> None:
+        self.store_predicated(self.matrix(batch), m, n)
+
+    def store_predicated(self, c: ox.Mut, m: int, n: int) -> None:
+        for row, col, value in self.elements:
+            store_element(c, self.op, value, m + row, n + col)
+
+
+class DirectEpilogue(PredicatedEpilogue):
+    """Like its base, but with no tests in interior tiles, so that the op's loads can overlap."""
+
+    elements: MmaAccumulator
+
+    def store(self, batch: Batch, m: int, n: int) -> None:
+        c, acc = self.matrix(batch), self.elements
+        if 0 <= m <= c.shape[0] - acc.shape[0] and 0 <= n <= c.shape[1] - acc.shape[1]:
+            store_interior(c, self.op, acc, m, n)
+        else:
+            self.store_predicated(c, m, n)
+
+
+class TmaStoreEpilogue(Epilogue):
+    """Rounds to 16 bits, and stores subtiles through a double buffer in shared memory by TMA.
+
+    Given spare registers, it keeps the rounded tile in those and stores one subtile during each K
+    tile of the next mainloop, so that the tensor cores never wait for it.
+    """
+
+    max_n = 256
+    _BUFFERS = 2
+
+    @staticmethod
+    def can_store(c: rt.ArrayView) -> bool:
+        is_whole_vectors = c.shape[-1] * c.dtype.itemsize % VECTOR_BYTES == 0
+        return c.dtype in HALVES and is_whole_vectors and aligned_order(c) == "C"
+
+    @staticmethod
+    def shared_bytes(config: GemmConfig) -> int:
+        return TmaStoreEpilogue._BUFFERS * config.m * SUBTILE_N * 2
+
+    def __init__(self, context: EpilogueContext, acc: ox.Accumulator) -> None:
+        self.c, self.acc, self.consumer = context.c, acc, context.consumer
+        self.defers, buffers = context.has_spare_registers, context.config.consumers * self._BUFFERS
+        self.buffers = ox.Tiles(buffers, (acc.rows, SUBTILE_N), self.c.dtype)
+        self.subtiles, self.pending, self.stored = self._round(), ox.u32(0), ox.u32(0)
+        self.batch, self.m, self.n = (ox.u32(0),) * (self.c.ndim - 2), ox.u32(0), ox.u32(0)
+
+    def store(self, batch: Batch, m: int, n: int) -> None:
+        if self.defers:
+            self._flush()
+            self.subtiles, self.pending = self._round(), ox.u32(len(self.subtiles))
+        self.batch, self.m, self.n = tuple(map(wrapped, batch)), wrapped(m), wrapped(n)
+        for subtile in ox.unroll(() if self.defers else self._round()):
+            self._store_subtile(subtile)
+
+    def overlap(self) -> None:
+        if self.defers and self.pending:
+            self._store_subtile(self.subtiles[0])
+            # Registers cannot be indexed at run time, so the subtiles shift down.
+            self.subtiles = *self.subtiles[1:], self.subtiles[-1]
+            self.pending -= 1
+
+    def close(self) -> None:
+        self._flush()
+        ox.tma.wait(only_reads=True)
+
+    def _flush(self) -> None:
+        while self.defers and self.pending:
+            self.overlap()
+
+    def _round(self) -> tuple[ox.Fragment, ...]:
+        whole = self.acc.rounded(self.c.dtype)
+        return tuple(whole.columns(n, SUBTILE_N) for n in range(0, self.acc.cols, SUBTILE_N))
+
+    def _store_subtile(self, subtile: ox.Fragment) -> None:
+        """Each warp stores its own rows, so that no warp waits for another."""
+        buffer = self.buffers[self.consumer * self._BUFFERS + int(self.stored % self._BUFFERS)]
+        if ox.warp.rank == 0:
+            ox.tma.wait(pending=self._BUFFERS - 1, only_reads=True)
+        ox.warp.sync()
+        subtile.store(buffer)
+        ox.fence_async()
+        ox.warp.sync()
+        if ox.warp.rank == 0:
+            warp = ox.warpgroup.rank // ox.warp.size
+            origin = tma_origin(*self.batch, self.m + warp * WARP_M, self.n)
+            ox.tma.store(self.c, origin, buffer.band(warp, WARP_M))
+            ox.tma.commit()
+        self.n += SUBTILE_N
+        self.stored += 1
+
+
+class InPlaceTmaStoreEpilogue(Epilogue):
+    """A TMA store that needs no shared memory of its own, for a kernel with one tile per CTA.
+
+    Each warpgroup reuses its own rows of the stages of A, which no other warpgroup reads.
+    """
+
+    def __init__(self, context: EpilogueContext, acc: ox.Accumulator) -> None:
+        assert context.a_stages is not None
+        self.c, self.acc = context.c, acc
+        self.buffers = [
+            context.a_stages[i].band(context.consumer, acc.rows)
+            for i in range(acc.cols // SUBTILE_N)
+        ]
+
+    def store(self, batch: Batch, m: int, n: int) -> None:
+        whole = self.acc.rounded(self.c.dtype)
+        ox.warpgroup.sync()
+        for i, buffer in ox.unroll(enumerate(self.buffers)):
+            whole.columns(i * SUBTILE_N, SUBTILE_N).store(buffer)
+        ox.fence_async()
+        ox.warpgroup.sync()
+        if ox.warpgroup.rank == 0:
+            for i, buffer in ox.unroll(enumerate(self.buffers)):
+                origin = *map(wrapped, (*batch, m)), wrapped(n) + i * SUBTILE_N
+                ox.tma.store(self.c, tma_origin(*origin), buffer)
+            ox.tma.commit()
+            ox.tma.wait(only_reads=True)
+
+
+_VECTOR = 8
+_PASSES = WARP_M * SUBTILE_N // (_VECTOR * ox.warp.size)
+"""A warp stores a subtile in this many passes, each with one vector for each thread."""
+
+
+class StagedEpilogue(Epilogue):
+    """Applies the op and stores any dtype and strides, overlapped with the next tile's mainloop.
+
+    A thread's accumulators are scattered over the tile in pairs. Each warp passes its subtiles
+    through shared memory, so that each thread gets 8 elements that are adjacent in C, and both the
+    op's loads and the stores are vectors.
+
+    The first subtile is the narrow one, if N is not a multiple of 64. The last one or two wait in
+    spare registers, the one before them waits in shared memory, and any others are stored at once.
+
+    With no op, `overlap` does one pass for each K tile. An op's loads delay the next wgmma, so with
+    one it does a whole subtile every `_PERIOD` K tiles, and the two consumers alternate so that one
+    of them keeps the tensor cores busy.
+    """
+
+    _PADDING = 4
+    """Against bank conflicts."""
+    _PERIOD = 4
+
+    @staticmethod
+    def shared_bytes(config: GemmConfig) -> int:
+        return config.m * (SUBTILE_N + StagedEpilogue._PADDING) * 4
+
+    def __init__(
+        self, context: EpilogueContext, acc: ox.Accumulator, op: EpilogueOp = None
+    ) -> None:
+        self.matrix, self.acc, self.op = context.matrix, acc, op
+        shape = context.config.m // WARP_M, WARP_M, SUBTILE_N + self._PADDING
+        self.buffer = ox.shared(shape, acc.dtype)[ox.warp.index_in_block() % shape[0]]
+        self.subtiles, self.missing_n = divide_up(acc.cols, SUBTILE_N), -acc.cols % SUBTILE_N
+        self.passes_at_once = 1 if op is None else _PASSES
+        held = min((2 if op is None else 1) * context.has_spare_registers, self.subtiles - 1)
+        self.held = [ox.Accumulator(SUBTILE_N, acc.dtype) for _ in range(held)]
+        self.clock = ox.u32(context.consumer * self._PERIOD // 2)
+        self.batch, self.origin = (0,) * (context.c.ndim - 2), (ox.u32(0), ox.u32(0))
+        """This warp's first line, and its start there in vectors, which proves the alignment."""
+        self.passes_done = ox.u32(self.subtiles * _PASSES)
+
+    def first_column(self, subtile: int) -> int:
+        return max(subtile * SUBTILE_N - self.missing_n, 0)
+
+    def store(self, batch: Batch, m: int, n: int) -> None:
+        while self.passes_done < self.subtiles * _PASSES:
+            self._advance(self.passes_at_once)
+        line, at = oriented(self.order, m + ox.warpgroup.rank // ox.warp.size * WARP_M, n)
+        assert at % _VECTOR == 0
+        self.batch, self.origin = batch, (ox.u32(line), ox.u32(at // _VECTOR))
+        staged = self.subtiles - len(self.held) - 1
+        for i, subtile in ox.unroll(enumerate(self.held, staged + 1)):
+            subtile.copy_columns(self.acc, self.first_column(i))
+        subtile = ox.Accumulator(SUBTILE_N, self.acc.dtype)
+        for i in ox.unroll(range(staged + 1)):
+            subtile.copy_columns(self.acc, self.first_column(i))
+            self._stage(subtile)
+            if i < staged:
+                self._run_passes(i, 0, _PASSES)
+        self.passes_done = ox.u32(staged * _PASSES)
+
+    def overlap(self) -> None:
+        self.clock += 1
+        is_due = self.op is None or self.clock % self._PERIOD == 0
+        if is_due and self.passes_done < self.subtiles * _PASSES:
+            self._advance(self.passes_at_once)
+
+    def close(self) -> None:
+        while self.passes_done < self.subtiles * _PASSES:
+            self._advance(_PASSES)
+
+    def _advance(self, count: int) -> None:
+        """Run `count` passes from a multiple of `count`. With no op, that may repeat a pass."""
+        subtile, first = divmod(int(self.passes_done), _PASSES)
+        self._run_passes(subtile, first // count * count, count)
+        self.passes_done = (self.passes_done // count + 1) * count
+        if self.held and self.passes_done % _PASSES == 0:
+            self._stage(self.held[0])
+            # Registers cannot be indexed at run time, so the subtiles shift down.
+            for i in ox.unroll(range(1, len(self.held))):
+                self.held[i - 1].copy_columns(self.held[i], 0)
+
+    def _stage(self, subtile: ox.Accumulator) -> None:
+        ox.warp.sync()
+        for row, col, value in subtile:
+            self.buffer[row % WARP_M, col] = value
+        ox.warp.sync()
+
+    def _run_passes(self, subtile: int, first: int, count: int) -> None:
+        """If the last vector is inside C then all are, and no branch separates their loads."""
+        vector = _StagedVector(self, subtile, first)
+        if vector.is_whole(count):
+            results = [vector.results(later) for later in range(count)]
+            for later in ox.unroll(range(count)):
+                vector.store(later, results[later])
+            return
+        for each in range(first, first + count):
+            vector = _StagedVector(self, subtile, each)
+            if count > 1 and vector.is_whole(1):
+                vector.store(0, vector.results(0))
+            else:
+                vector.store_clipped()
+
+
+class ColumnMajorStagedEpilogue(StagedEpilogue):
+    order = "F"
+
+
+class _StagedVector:
+    """A thread's vector in one pass over a subtile. Each `later` pass is `pitch` lines further."""
+
+    def __init__(self, epilogue: StagedEpilogue, subtile: int, index: int) -> None:
+        self.op, self.order, order = epilogue.op, epilogue.order, epilogue.order
+        lanes = (WARP_M if order == "F" else SUBTILE_N) // _VECTOR
+        self.pitch = ox.warp.size // lanes
+        line, at = (
+            index % _PASSES * self.pitch + ox.warp.rank // lanes,
+            ox.warp.rank % lanes * _VECTOR,
+        )
+        self.buffer = epilogue.buffer.T if order == "F" else epilogue.buffer
+        self.buffer_line, self.buffer_at = line, at
+        c = epilogue.matrix(epilogue.batch)
+        self.lines = c.T if order == "F" else c
+        first_line, first_vector = epilogue.origin
+        skipped_lines, skipped = oriented(order, 0, epilogue.first_column(subtile))
+        self.line = int(first_line + ox.u32(skipped_lines) + ox.u32(line))
+        self.at = int(first_vector + ox.u32(skipped // _VECTOR) + ox.u32(at // _VECTOR)) * _VECTOR
+        self.column = oriented(order, line, at)[1]
+        self.width = SUBTILE_N - epilogue.missing_n * (subtile == 0)
+
+    def is_whole(self, passes: int) -> bool:
+        return self._is_inside((passes - 1) * self.pitch, _VECTOR)
+
+    def results(self, later: int) -> list[Any]:
+        lines = later * self.pitch
+        values = ox.load_vector(self.buffer[self.buffer_line + lines], self.buffer_at, _VECTOR)
+        return [self._result(values[i], lines, i) for i in range(_VECTOR)]
+
+    def store(self, later: int, results: list[Any]) -> None:
+        ox.store_vector(self.lines[self.line + later * self.pitch], self.at, results)
+
+    def store_clipped(self) -> None:
+        if self._is_inside(0, 1):
+            for i in range(min(self.lines.shape[1] - self.at, _VECTOR)):
+                value = self.buffer[self.buffer_line, self.buffer_at + i]
+                self.lines[self.line, self.at + i] = self._result(value, 0, i)
+
+    def _is_inside(self, lines: int, length: int) -> bool:
+        """Whether `length` elements, so many `lines` further, lie in both the subtile and C."""
+        count, limit = self.lines.shape
+        in_subtile = self.column + lines * (self.order == "F") < self.width
+        return bool(
+            in_subtile and 0 <= self.line < count - lines and 0 <= self.at <= limit - length
+        )
+
+    def _result(self, value: Any, lines: int, i: int) -> Any:
+        row, col = oriented(self.order, self.line + lines, self.at + i)
+        return apply_op(self.lines, self.op, value, row, col)

@@ -1,0 +1,37 @@
+"""Warp specialisation: the producer and consumer roles of every Hopper kernel in the library."""
+
+from collections.abc import Callable
+
+import oxide.lang as ox
+
+REGISTERS, MAX_REGISTERS = (56, 224), (40, 232)
+"""Two ways to divide the register file: for the producer, and for each of two consumers."""
+
+
+def warp_specialize(
+    produce: Callable[[], None],
+    consume: Callable[[int], None],
+    registers: tuple[int, int],
+    producer_threads: int = 1,
+) -> None:
+    """Run `produce()` in the first threads of warpgroup 0, and `consume(i)` in warpgroup i + 1.
+
+    The two sides talk through `ox.Pipeline`s, which the whole CTA must already have made. All that
+    precedes this call overlaps the previous kernel, and so may not touch global memory.
+    """
+    consumers = ox.block.size // ox.warpgroup.size - 1
+    # One consumer has all that it can address, and more have narrow tiles that fit an equal share.
+    reallocates = consumers == 2
+    ox.grid.wait_for_previous()
+    if ox.warpgroup.index_in_block() == 0:
+        if reallocates:
+            ox.warpgroup.set_registers(registers[0])
+        if ox.block.rank < producer_threads:
+            produce()
+    else:
+        if reallocates:
+            ox.warpgroup.set_registers(registers[1])
+        # The broadcast shows ptxas that the index is warp-uniform, so it uses uniform registers.
+        consume(int(ox.warp.broadcast(ox.u32(ox.warpgroup.index_in_block() - 1), 0) % consumers))
+    if ox.cluster.blocks > 1:
+        ox.cluster.sync()  # No CTA may exit while another can still reach its shared memory.

@@ -1,0 +1,195 @@
+"""Split-K: several CTAs each sum a slice of K, and their partial sums are added in a fixed order.
+
+The partial sums meet in a cluster's shared memory (`ClusterSplitKScheduler`), or in a workspace
+that a second kernel reduces (`LastWaveSplitKScheduler`, and `reduce_partials` for any kernel).
+"""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.indexing import divide_up, unravel
+from oxide.kernels.dispatch.plan import Plan
+from oxide.kernels.gemm.config import SPLIT_K_PADDING, GemmConfig, Operands
+from oxide.kernels.gemm.epilogues import EpilogueOp, apply_op, store_interior
+from oxide.kernels.gemm.layouts import Order, oriented
+from oxide.kernels.gemm.schedulers import (
+    MmaAccumulator,
+    PersistentScheduler,
+    WorkTile,
+    cluster_positions,
+    count_tiles,
+)
+
+_THREADS, _VECTOR = 256, 4
+
+
+class ClusterSplitKScheduler(PersistentScheduler):
+    """A cluster has one tile, and its CTAs send their partial sums, of `dtype`, to the first.
+
+    There is shared memory for only one tile's partials, so the grid has a cluster for each tile.
+    """
+
+    def __init__(self, dtype: DType, operands: Operands, k_tiles: int) -> None:
+        config = operands.config
+        super().__init__(operands, max(divide_up(k_tiles, config.split_k), 1))
+        senders = config.split_k - 1, config.consumers
+        shape = *senders, ox.Accumulator.rows, config.n + SPLIT_K_PADDING
+        self.partials, self.received = (
+            ox.shared(shape, dtype),
+            ox.MBarriers(1, math.prod(senders))[0],
+        )
+
+    def tiles(self) -> Iterator[WorkTile]:
+        k_first = ox.cluster.block_rank * self.k_tiles
+        yield self.work_at(ox.block_idx.x // ox.cluster.blocks, k_first, self.k_tiles)
+
+    def fixup(self, acc: MmaAccumulator, work: WorkTile, consumer: int) -> bool:
+        if ox.cluster.block_rank:
+            self._send(acc, self.partials[ox.cluster.block_rank - 1, consumer])
+            return False
+        self.received.wait(0)
+        partials = [self.partials[sender, consumer] for sender in range(len(self.partials))]
+        acc.update(lambda value, row, col: sum((each[row, col] for each in partials), value))
+        return True
+
+    def _send(self, acc: MmaAccumulator, partial: ox.Mut) -> None:
+        """By one bulk copy, since single stores to distributed shared memory are serialised."""
+        for row, col, value in acc:
+            partial[row, col] = value
+        for at in ox.warpgroup.stride(acc.shape[0] * SPLIT_K_PADDING):
+            partial[at // SPLIT_K_PADDING, acc.shape[1] + at % SPLIT_K_PADDING] = 0
+        ox.fence_async()
+        ox.warpgroup.sync()
+        if ox.warpgroup.rank == 0:
+            self.received.arrive(expect_bytes=partial.size * partial.itemsize, block=0)
+            ox.tma.send_run(partial.reshape(-1), partial.reshape(-1), self.received, 0)
+
+
+class LastWaveSplitKScheduler(PersistentScheduler):
+    """Splits K only for the tiles of a last wave that would otherwise leave SMs idle.
+
+    Their partial sums go to `workspace`, which is indexed by split, cluster tile and element, with
+    the elements in `order`. `reduce_last_wave` must follow.
+    """
+
+    def __init__(self, workspace: ox.Mut, order: Order, operands: Operands, k_tiles: int) -> None:
+        super().__init__(operands, k_tiles)
+        self.workspace, self.order = workspace, order
+
+    def tiles(self) -> Iterator[WorkTile]:
+        splits, last_wave = self.workspace.shape[:2]
+        unsplit = count_tiles(self.c, self.config.cluster_tile) - last_wave
+        for index in cluster_positions(unsplit + splits * last_wave):
+            position, k_first, k_tiles = index, 0, self.k_tiles
+            if index >= unsplit:
+                split, tile = divmod(index - unsplit, max(last_wave, 1))
+                k_tiles = max(divide_up(k_tiles, max(splits, 1)), 1)
+                position, k_first = unsplit + tile, split * k_tiles
+            yield self.work_at(position, k_first, k_tiles, index - unsplit)
+
+    def fixup(self, acc: MmaAccumulator, work: WorkTile, consumer: int) -> bool:
+        if work.slot < 0:
+            return True
+        config = self.config
+        tile = self.workspace.reshape(-1, math.prod(config.cluster_tile))[work.slot]
+        consumers = config.multicast * config.consumers
+        consumer += ox.cluster.block_rank * config.consumers
+        if self.order == "F":
+            partial = tile.reshape(config.n, consumers, acc.shape[0])[:, consumer].T
+        else:
+            partial = tile.reshape(consumers, acc.shape[0], config.n)[consumer]
+        store_interior(partial, None, acc, 0, 0)
+        return False
+
+
+def last_wave_workspace(
+    plan: Plan, c: rt.ArrayView, config: GemmConfig, splits: int, dtype: DType
+) -> rt.ArrayView:
+    wave = config.resident_clusters(plan.device.sm_count)
+    last_wave = (count_tiles(c, config.cluster_tile) - 1) % wave + 1
+    return plan.workspace((splits, last_wave, math.prod(config.cluster_tile)), dtype)
+
+
+def reduce_last_wave(
+    plan: Plan,
+    workspace: rt.ArrayView,
+    c: rt.ArrayView,
+    op: EpilogueOp,
+    config: GemmConfig,
+    order: Order,
+) -> None:
+    splits, tiles, size = workspace.shape
+    in_flight = 4 if splits <= 4 else 12
+    # Lanes share a vector if a single thread would have to wait for its loads more than twice.
+    lanes = 8 if splits > 2 * in_flight else 1
+    launch = reduce_tiles.configure((divide_up(size * lanes, _THREADS * _VECTOR), tiles))
+    plan.launch(launch, workspace, c, op, config, order, in_flight, lanes)
+
+
+@ox.kernel(block=_THREADS, negative_indices=False)
+def reduce_tiles(
+    workspace: ox.Array,
+    c: ox.Mut,
+    op: EpilogueOp,
+    config: ox.Const[GemmConfig],
+    order: ox.Const[Order],
+    in_flight: ox.Const[int],
+    lanes: ox.Const[int],
+) -> None:
+    """Each group of `lanes` threads adds the splits of one vector, applies `op` and stores it."""
+    tile, (vector, lane) = ox.block_idx.y, divmod(ox.block_idx.x * _THREADS + ox.block.rank, lanes)
+    position = count_tiles(c, config.cluster_tile) - workspace.shape[1] + tile
+    batch, m, n = LastWaveSplitKScheduler.locate(position, c, config)
+    matrix, (first_line, first_at) = c[(*batch, ...)], oriented(order, m, n)
+    lines = matrix.T if order == "F" else matrix
+    line, at = divmod(vector, oriented(order, *config.cluster_tile)[1] // _VECTOR)
+    line, at = first_line + line, (first_at // _VECTOR + at) * _VECTOR
+    ox.grid.wait_for_previous()
+    is_inside = 0 <= line < lines.shape[0] and 0 <= at < lines.shape[1]
+    if not is_inside or vector * _VECTOR > workspace.shape[2] - _VECTOR:
+        return
+    sums = _sum_rows(workspace[lane::lanes, tile], vector * _VECTOR, in_flight)
+    if lanes > 1:
+        sums = tuple(ox.warp.tile(lanes).reduce(operator.add, each) for each in sums)
+        if lane:
+            return
+
+    def result(i: int) -> Any:
+        return apply_op(c, op, sums[i], *oriented(order, line, at + i))
+
+    if at <= lines.shape[1] - _VECTOR:
+        ox.store_vector(lines[line], at, [result(i) for i in range(_VECTOR)])
+        return
+    for i in ox.unroll(range(_VECTOR - 1)):
+        if at + i < lines.shape[1]:
+            lines[line, at + i] = result(i)
+
+
+def _sum_rows(rows: ox.Array, start: int, in_flight: int) -> tuple[Any, ...]:
+    """The vectors at `start` of all the rows, added from first to last."""
+    sums = zeros = (rows.dtype.type(0),) * _VECTOR
+    for first in range(0, len(rows), in_flight):
+        vectors = [
+            ox.load_vector(rows[first + i], start, _VECTOR) if first + i < len(rows) else zeros
+            for i in range(in_flight)
+        ]
+        sums = tuple(sum((vector[i] for vector in vectors), sums[i]) for i in range(_VECTOR))
+    return sums
+
+
+@ox.kernel(block=128, negative_indices=False)
+def reduce_partials(partials: ox.Array, c: ox.Mut, op: EpilogueOp) -> None:
+    """`partials` has one row for each split, which holds all the elements of `c` in C order."""
+    in_flight = 16
+    ox.grid.wait_for_previous()
+    if (position := ox.index()) < min(c.size, partials.shape[1]):
+        at, splits = unravel(position, c.shape), partials[:, position]
+        total = partials.dtype.type(0)
+        for first in range(0, len(splits), in_flight):
+            total = sum(ox.load_vector(splits, first, in_flight, fill=0), total)
+        c[at] = apply_op(c, op, total, *at[-2:])
