@@ -274,6 +274,18 @@ def test_backward_refuses_to_pass_through_an_overwritten_result(full, part):
             y.sum().backward()
 
 
+@pytest.mark.parametrize("earlier_calls", [0, REPEATS])
+def test_a_bound_launch_notices_a_history_that_began_later(full, earlier_calls):
+    weight, x, out = full((4,), 1.0, requires_grad=True), full((4,), 3.0), full((4,), 0.0)
+    write = double.over(4).bind(x, x, out)
+    for _ in range(earlier_calls):
+        write()
+    out += weight
+    write()
+    with pytest.raises(RuntimeError, match="inplace operation of Oxide"):
+        out.sum().backward()
+
+
 def test_a_kernel_may_update_a_parameter(full):
     weight, x = torch.nn.Parameter(full((4,), 1.0)), full((4,), 3.0)
     assert_only_the_last_is_marked(lambda: double.over(4)(x, x, weight), [x, weight])
@@ -360,6 +372,8 @@ def test_a_forward_mode_tangent_is_neither_dropped_nor_left_stale(full):
             ok.cumsum(dual)
         with pytest.raises(RuntimeError, match="tangent"):
             double.over(4)(x, x, dual)
+        with pytest.raises(RuntimeError, match="tangent"):
+            double.over(4).bind(x, x, dual)()
         assert ok.cumsum(x).tolist() == [1, 2, 3, 4]
 
 

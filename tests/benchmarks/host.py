@@ -106,6 +106,7 @@ def launches() -> Iterator[str]:
     address, start = ctypes.addressof(pointers), cu.cuLaunchKernel
     bound, arguments = add[grid, THREADS].bind(a, b, c), (*theirs, count)
     operands, tuned = Operands(a, b, c), ox.autotune({"block": [128, 256]})(add)
+    by_keyword = ox.kernel(add.__wrapped__)  # The other launches need not try its plan first.
     with tempfile.TemporaryDirectory() as folder:
         signatures, target = [(ox.spec(ox.f32),) * 3], rt.default_device().target
         ox.build(path := Path(folder, "add.oxk"), {add: signatures}, targets=[target])
@@ -116,7 +117,7 @@ def launches() -> Iterator[str]:
     calls = {
         "the positional launch": lambda: add[grid, THREADS](a, b, c),
         "own": lambda: add[grid, THREADS](*own),
-        "keywords": lambda: add[grid, THREADS](a=a, b=b, c=c),
+        "keywords": lambda: by_keyword[grid, THREADS](a=a, b=b, c=c),
         "closure": lambda: apply[grid, THREADS](lambda value, i: value + b[i], a, c),
         "dataclass": lambda: add_fields[grid, THREADS](operands),
         "bundle": lambda: prebuilt[grid, THREADS](a, b, c),

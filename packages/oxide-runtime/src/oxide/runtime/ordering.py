@@ -140,8 +140,8 @@ class Ordering(NamedTuple):
     """Python conditions on `library` under which the fast path must not run."""
     stream: Any = None
     """The stream that the caller chose, which only Oxide's own arrays may have."""
-    has_any_arrays: bool = False
-    """No guard says whether the arrays require grad, so `mark_written` replaces `mark`."""
+    slow_mark_if: str = ""
+    """A Python condition on a written array, `{}`, under which `mark_written` replaces `mark`."""
     has_fixed_arrays: bool = False
     """Every call has the same arrays, which then need `record_stream` only once for each stream."""
 
@@ -175,11 +175,15 @@ def ordering_source(
         # A library's allocator needs no telling of the default stream, whose handle is 0.
         choose.append(f"if stream and not ({recorded}): {miss}")
         written = [arrays[n][1] for n in uses if uses[n]]
-        if ordering.has_any_arrays:
-            return choose, [f"library.mark_written({owner})" for owner in written], []
-        if ordering.mark is None or not written:
-            return choose, [], []
-        return choose, [f"{name(ordering.mark)}(({', '.join(written)},))"], []
+        marks = []
+        if written and ordering.slow_mark_if:
+            is_slow = " or ".join(map(ordering.slow_mark_if.format, written))
+            marks.append(
+                f"if {is_slow}: {'; '.join(f'library.mark_written({x})' for x in written)}"
+            )
+        if written and ordering.mark is not None:
+            marks.append(f"{'else: ' * len(marks)}{name(ordering.mark)}(({', '.join(written)},))")
+        return choose, marks, []
 
     queue = name(choose_queue(device, (), 0 if ordering.stream is None else ordering.stream))
     if ordering.stream is None:

@@ -70,7 +70,11 @@ _LAYOUT_GUARDS: dict[_Adapter, LayoutGuard] = {
         ".data.ptr", comparing(attrgetter("dtype", "shape", "strides", "data.device_id")), True
     ),
     torch_tensors.view_of: LayoutGuard(
-        ".data_ptr()", torch_tensors.matcher, True, torch_tensors.REFUSALS
+        ".data_ptr()",
+        torch_tensors.matcher,
+        True,
+        torch_tensors.REFUSALS,
+        torch_tensors.HAS_GRADIENT,
     ),
 }
 

@@ -21,6 +21,8 @@ class LayoutGuard(NamedTuple):
     has_current_stream: bool
     refusals: tuple[str, ...] = ()
     """Python conditions on `library`, the arrays' storage, under which no fast path may run."""
+    has_gradient: str = ""
+    """A Python condition on an array, `{}`, under which autograd may be tracking it."""
 
 
 def comparing(read: Callable[[Any], Any]) -> Callable[[Sequence[Any]], Matcher]:

@@ -19,6 +19,7 @@ _AS_OPERATOR = "wrap the call in a `torch.library.custom_op`"
 
 REFUSALS = ("library.forward_ad._current_level >= 0", "library.count_dispatch_modes()")
 """`LayoutGuard.refusals`: a tensor's attributes reveal neither forward-mode AD nor tracing."""
+HAS_GRADIENT = "{}.requires_grad or library.forward_ad._current_level >= 0"
 
 
 class _TorchStorage(Storage):

@@ -183,7 +183,7 @@ def plan_views(kernel: LoadedKernel, library: Storage | None) -> Plan:
     return Plan(
         parameters=(leaves, Guard("leaf", None, count)),
         arrays=ViewGuards(kernel.arrays, kernel.disjoint),
-        ordering=Ordering(kernel.device, uses, library, has_any_arrays=True),
+        ordering=Ordering(kernel.device, uses, library, slow_mark_if="True"),
         launches=[PlannedLaunch(kernel, Leaf(count), values)],
     )
 
@@ -199,8 +199,12 @@ def plan_bound(launch: PlannedLaunch, stream: Any, fallback: Callable[[], None])
         if stream is not None or len(storages) > 1:
             return None
         (library,) = storages
-        mark = library.write_marker([views[at].owner for at in kernel.written])
-        ordering = ordering._replace(library=library, mark=mark)
+        written = [views[at].owner for at in kernel.written]
+        ordering = ordering._replace(library=library, mark=library.write_marker(written))
+        # Nothing guards these arrays, and a tensor can begin to require grad at any time.
+        guards = {layout_guard_for(type(owner)) for owner in written}
+        if len(guards) == 1 and (guard := guards.pop()) is not None:
+            ordering = ordering._replace(slow_mark_if=guard.has_gradient)
     elif stream == PER_THREAD_STREAM:
         return None
     return Plan(
