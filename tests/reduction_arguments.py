@@ -7,11 +7,11 @@ import numpy as np
 import oxide.lang as ox
 from oxide.kernels.collective.device_reduce import Arrangement
 from oxide.kernels.collective.monoid import Total
-from oxide.kernels.dispatch.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import FastUnravel
 
 _SUM = Total(operator.add, np.dtype(ox.f32), (ox.f32(0),))
 _VECTOR, _MATRIX = ((ox.spec(ox.f32, ndim, order="C"),) for ndim in (1, 2))
-_AXIS = Unraveller.of((64,))
+_AXIS = FastUnravel.of((64,))
 _SHARED = _SUM, _MATRIX, _MATRIX, _AXIS, _AXIS, Arrangement(*[ox.u32(1)] * 4, span=64)
 
 ROWS = (*_SHARED, 3, 4, 4, True)

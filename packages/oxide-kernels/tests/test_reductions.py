@@ -11,7 +11,7 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective import heuristics
-from oxide.kernels.dispatch.indexing import Divisor
+from oxide.kernels.dispatch.indexing import FastDivmod
 from oxide.kernels.dispatch.plan import Plan
 
 from .reference import assert_rounded, assert_same, integers, normal
@@ -281,7 +281,7 @@ def test_every_variant_passes_the_race_checker(axis):
 
 @hypothesis.given(st.integers(0, 2**63 - 1), st.integers(1, 2**63 - 1) | st.integers(1, 99))
 def test_a_prepared_divisor_is_exact(number, divisor):
-    assert Divisor.of(divisor).divide(number) == divmod(number, divisor)
+    assert FastDivmod.of(divisor).divmod(number) == divmod(number, divisor)
 
 
 @pytest.mark.parametrize(

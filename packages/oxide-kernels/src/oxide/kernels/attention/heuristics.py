@@ -8,7 +8,7 @@ from oxide.kernels.attention import simt, sm80, sm90
 from oxide.kernels.attention.schedulers import count_tiles
 from oxide.kernels.attention.softmax import LOG2_E, WARP_COLS
 from oxide.kernels.dispatch import dtypes
-from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, divide_up
+from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div
 from oxide.kernels.dispatch.plan import Plan, Variant
 from oxide.kernels.gemm.epilogues import DirectEpilogue, TmaStoreEpilogue
 from oxide.kernels.gemm.layouts import aligned_operand
@@ -34,7 +34,7 @@ def rank_variants(
     if dim and q.dtype in dtypes.HALVES and k.size and _MIN_SCALE <= scale <= _MAX_SCALE:
         scale_log2 = ox.f32(scale * LOG2_E)
         fits_tma = max(*q.shape, *k.shape) < TMA_MAX_LENGTH and min(q.shape[3], v.shape[3]) > 1
-        tiles = sorted(_KEY_RATES, key=lambda n: divide_up(k.shape[2], n) * n / _KEY_RATES[n])
+        tiles = sorted(_KEY_RATES, key=lambda n: ceil_div(k.shape[2], n) * n / _KEY_RATES[n])
         if device.has("wgmma") and fits_tma:
             for n in [sm90.TILE_M] if causal else tiles:
                 variants[f"wgmma-{n}"] = partial(_run_sm90, sm90.Config(n, dim, causal), scale_log2)
@@ -58,5 +58,5 @@ def _run_sm80(dim: int, causal: bool, scale_log2: ox.f32, plan: Plan, *views: rt
 
 
 def _run_simt(causal: bool, scale: ox.f32 | ox.f64, plan: Plan, *views: rt.ArrayView) -> None:
-    grid = count_tiles(views[0], simt.TILE), divide_up(views[-1].shape[3], WARP_COLS)
+    grid = count_tiles(views[0], simt.TILE), ceil_div(views[-1].shape[3], WARP_COLS)
     plan.launch(simt.attention_simt.configure(grid), *views, scale, causal)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dispatch.indexing import divide_up
+from oxide.kernels.dispatch.indexing import ceil_div
 
 
 class Head(NamedTuple):
@@ -37,7 +37,7 @@ def head_at(q: ox.Array, k: ox.Array, v: ox.Array, out: ox.Mut, batch: int, head
 
 
 def count_tiles(q: ox.Array | rt.ArrayView, tile_m: int) -> int:
-    return int(ox.i64(q.shape[0]) * q.shape[1] * divide_up(q.shape[2], tile_m))
+    return int(ox.i64(q.shape[0]) * q.shape[1] * ceil_div(q.shape[2], tile_m))
 
 
 def tile_of_cta(
@@ -47,7 +47,7 @@ def tile_of_cta(
 
     A head's last queries come first, since under a causal mask they take longest.
     """
-    tiles = divide_up(q.shape[2], tile_m)
+    tiles = ceil_div(q.shape[2], tile_m)
     matrix, tile = divmod(ox.block_idx.x, max(tiles, 1))
     return head_at(q, k, v, out, *divmod(matrix, max(q.shape[1], 1))), (tiles - 1 - tile) * tile_m
 
@@ -60,9 +60,9 @@ def persistent_tiles(
     Under a causal mask a CTA takes tiles in pairs, a late one with an early one. All pairs then
     take the same time, so a static schedule stays balanced.
     """
-    tiles, key_tiles = divide_up(q.shape[2], tile_m), divide_up(k.shape[2], tile_n)
+    tiles, key_tiles = ceil_div(q.shape[2], tile_m), ceil_div(k.shape[2], tile_n)
     for position in range(ox.block_idx.x, count_tiles(q, tile_m * (1 + causal)), ox.grid_dim.x):
-        matrix, early = divmod(position, max(divide_up(tiles, 1 + causal), 1))
+        matrix, early = divmod(position, max(ceil_div(tiles, 1 + causal), 1))
         batch, head = divmod(matrix, max(q.shape[1], 1))
         late = tiles - 1 - early
         for second in range(1 + (causal and late > early)):

@@ -5,7 +5,7 @@ import operator
 import oxide.lang as ox
 from oxide.kernels.attention.schedulers import tile_of_cta
 from oxide.kernels.attention.softmax import OnlineSoftmax, recompute_rows
-from oxide.kernels.dispatch.indexing import divide_up
+from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import DirectEpilogue, EpilogueContext
 
@@ -46,7 +46,7 @@ def attention_sm80(
     queries = ox.Fragment.left(values, (row, 0), (WARP_M, dim))
     scores, acc = ox.WarpAccumulator((WARP_M, TILE_N)), ox.WarpAccumulator((WARP_M, dim))
     softmax, length = OnlineSoftmax(scores, scale_log2), len(head.k)
-    key_tiles = divide_up(min(length, first_query + TILE_M) if causal else length, TILE_N)
+    key_tiles = ceil_div(min(length, first_query + TILE_M) if causal else length, TILE_N)
     for tile in range(key_tiles):
         wait()
         load(values, head.v, tile * TILE_N)

@@ -13,7 +13,7 @@ import oxide.lang as ox
 from oxide.kernels.collective.block import WARP_LEVELS, block_reduce, warp_reduce
 from oxide.kernels.collective.monoid import Fragment, Monoid
 from oxide.kernels.collective.tiles import Vector, assume_same_shape, load_vector, store_vector
-from oxide.kernels.dispatch.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import FastUnravel
 
 THREADS = 256
 """In a CTA: a power of two."""
@@ -54,8 +54,8 @@ def reduce_rows(
     monoid: Monoid,
     inputs: Sequence[ox.Array],
     outputs: Sequence[ox.Mut],
-    kept: Unraveller,
-    reduced: Unraveller,
+    kept: FastUnravel,
+    reduced: FastUnravel,
     arrangement: Arrangement,
     levels: ox.u8,
     width: ox.Const[int],
@@ -111,8 +111,8 @@ def reduce_columns(
     monoid: Monoid,
     inputs: Sequence[ox.Array],
     outputs: Sequence[ox.Mut],
-    kept: Unraveller,
-    reduced: Unraveller,
+    kept: FastUnravel,
+    reduced: FastUnravel,
     arrangement: Arrangement,
     down: ox.u16,
     across: ox.u16,

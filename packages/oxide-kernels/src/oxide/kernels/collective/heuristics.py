@@ -25,11 +25,11 @@ from oxide.kernels.collective.monoid import Monoid, Partial
 from oxide.kernels.collective.tiles import Number
 from oxide.kernels.dispatch.indexing import (
     VECTOR_BYTES,
+    FastUnravel,
     Shape,
-    Unraveller,
-    divide_up,
-    merged_lengths,
-    power_of_two,
+    ceil_div,
+    coalesced_shape,
+    next_power_of_2,
 )
 from oxide.kernels.dispatch.plan import Plan, Variant
 
@@ -134,8 +134,8 @@ def rows_of(
     inputs = [forwards(x.transpose(kept + reduced), kept + reduced) for x in inputs]
     results = [x.reshape([shape[n] for n in others]) for x in results]
     results = [forwards(x.transpose([others.index(n) for n in kept]), kept) for x in results]
-    outer = merged_lengths([*inputs, *results], range(len(kept))) or (1,)
-    inner = merged_lengths(inputs, range(len(kept), len(shape))) if inputs[0].size else (0,)
+    outer = coalesced_shape([*inputs, *results], range(len(kept))) or (1,)
+    inner = coalesced_shape(inputs, range(len(kept), len(shape))) if inputs[0].size else (0,)
     inner = inner or (1,)
     return Rows(
         tuple(x.reshape(outer + inner) for x in inputs),
@@ -200,17 +200,17 @@ def _by_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
     if not _has_vectors(rows.inputs) or (len(rows.reduced) > 1 and rows.reduced[-1] % width):
         width = 1
     loads, vectors = _loads(monoid, rows, width), rows.length // width
-    tiles = divide_up(vectors, loads)
+    tiles = ceil_div(vectors, loads)
     each = TILES_PER_THREAD if _fills_device(plan, rows.number * tiles) else 1
-    wanted = max(divide_up(tiles, each), min(tiles, ROW_THREADS), 1)
+    wanted = max(ceil_div(tiles, each), min(tiles, ROW_THREADS), 1)
     levels = (min(wanted, THREADS) - 1).bit_length()
     threads = 1 << levels
-    ctas = divide_up(rows.number * threads, THREADS)
-    splits = _splits(plan, monoid, rows, ctas, divide_up(tiles, threads), monoid.is_commutative)
+    ctas = ceil_div(rows.number * threads, THREADS)
+    splits = _splits(plan, monoid, rows, ctas, ceil_div(tiles, threads), monoid.is_commutative)
     outputs = _outputs(plan, monoid, rows, splits)
     plan.launch(
         reduce_rows.configure((ctas, splits)),
-        *(monoid, rows.inputs, outputs, Unraveller.of(rows.kept), Unraveller.of(rows.reduced)),
+        *(monoid, rows.inputs, outputs, FastUnravel.of(rows.kept), FastUnravel.of(rows.reduced)),
         _arrangement(monoid, vectors, splits, threads, loads),
         *(ox.u8(levels), width, loads, splits == 1),
     )
@@ -225,21 +225,21 @@ def _by_columns(plan: Plan, monoid: Monoid, rows: Rows) -> None:
         width = 1
     loads = _loads(monoid, rows, width)
     adjacent, columns = rows.kept[-1] // width, rows.number // width
-    tiles = divide_up(rows.length, loads)
+    tiles = ceil_div(rows.length, loads)
     is_large = _fills_device(plan, columns * tiles)
     side_by_side = COLUMN_THREADS if is_large else FEW_COLUMN_THREADS
     deepest = THREADS // (adjacent if adjacent <= 2 * side_by_side else side_by_side)
-    wanted = max(divide_up(tiles, TILES_PER_THREAD if is_large else 1), 1)
-    down = min(power_of_two(wanted), deepest)
+    wanted = max(ceil_div(tiles, TILES_PER_THREAD if is_large else 1), 1)
+    down = min(next_power_of_2(wanted), deepest)
     across = min(THREADS // down, columns)
-    ctas = divide_up(columns, across)
+    ctas = ceil_div(columns, across)
     # Even a blocked arrangement coalesces, if the threads side by side read whole cache lines.
     coalesces = monoid.is_commutative or adjacent >= COLUMN_THREADS
-    splits = _splits(plan, monoid, rows, ctas, divide_up(tiles, down), coalesces)
+    splits = _splits(plan, monoid, rows, ctas, ceil_div(tiles, down), coalesces)
     outputs = _outputs(plan, monoid, rows, splits)
     plan.launch(
         reduce_columns.configure((ctas, splits)),
-        *(monoid, inputs, outputs, Unraveller.of(rows.kept), Unraveller.of(rows.reduced)),
+        *(monoid, inputs, outputs, FastUnravel.of(rows.kept), FastUnravel.of(rows.reduced)),
         _arrangement(monoid, rows.length, splits, down, loads),
         *(ox.u16(down), ox.u16(across), width, loads, splits == 1),
     )
@@ -252,7 +252,7 @@ def _by_short_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
         _by_rows(plan, monoid, rows)
         return
     plan.launch(
-        reduce_short_rows.configure(divide_up(rows.number, each)),
+        reduce_short_rows.configure(ceil_div(rows.number, each)),
         *(monoid, tuple(x.reshape(-1) for x in rows.inputs), rows.results),
         *(ox.u16(rows.length), ox.u16(each), width, rows.length % width == 0),
     )
@@ -291,7 +291,7 @@ def _splits(plan: Plan, monoid: Monoid, rows: Rows, ctas: int, tiles: int, coale
     if isinstance(monoid, _SecondPass) or size * rows.number <= ctas * ONE_LAUNCH_BYTES:
         return 1
     to_fill = CTAS_PER_SM * plan.device.sm_count // ctas
-    to_shorten = divide_up(tiles, MOST_TILES if coalesces else BLOCKED_TILES)
+    to_shorten = ceil_div(tiles, MOST_TILES if coalesces else BLOCKED_TILES)
     affordable = size // (WORKSPACE_RATIO * monoid.nbytes)
     return max(min(max(to_fill, to_shorten), tiles, affordable, _MOST_SPLITS), 1)
 
@@ -303,7 +303,7 @@ def _arrangement(
     if monoid.is_commutative:
         tile = threads * loads
         return Arrangement(ox.u32(tile), ox.u32(1), ox.u32(threads), ox.u32(splits * tile), vectors)
-    span = divide_up(vectors, splits * threads * loads) * loads
+    span = ceil_div(vectors, splits * threads * loads) * loads
     return Arrangement(ox.u32(threads * span), ox.u32(span), ox.u32(1), ox.u32(loads), span)
 
 

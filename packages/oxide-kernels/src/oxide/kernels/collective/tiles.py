@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
-from oxide.kernels.dispatch.indexing import Unraveller, unravel
+from oxide.kernels.dispatch.indexing import FastUnravel, unravel
 
 Number = Any
 """A NumPy scalar, whose type is known only when the kernel is compiled."""
@@ -52,7 +52,7 @@ def store_vector(
     start: int,
     values: Vector,
     masked: bool = False,
-    positions: Unraveller | None = None,
+    positions: FastUnravel | None = None,
 ) -> None:
     """Cast `values` to the array's dtype, and write them from position `start` in C order.
 

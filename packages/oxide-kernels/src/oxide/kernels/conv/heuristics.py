@@ -9,7 +9,7 @@ from oxide.kernels.conv import variants
 from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig
 from oxide.kernels.conv.variants import MAX_VECTOR, Convolution, ConvVariant, vector_for
 from oxide.kernels.dispatch import dtypes
-from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, divide_up, round_up
+from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div, round_up
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.schedulers import tiles_per_matrix
@@ -69,7 +69,7 @@ def _suits_tensor_cores(device: rt.DeviceInfo, conv: Convolution) -> bool:
     x, w, y, window = conv
     if not (device.has("async_copy") and x.dtype in dtypes.HALVES and x.size and y.size):
         return False
-    vectors = math.prod(x.shape[:3]) * divide_up(x.shape[3], vector_for(x.shape[3]))
+    vectors = math.prod(x.shape[:3]) * ceil_div(x.shape[3], vector_for(x.shape[3]))
     padded = (x.shape[1 + axis] + 2 * window.padding[axis] + 1 for axis in (0, 1))
     return max(vectors, x.shape[3], w.size, *conv.mn, *padded) < TMA_MAX_LENGTH
 
@@ -78,11 +78,11 @@ def _sm90_variants(device: rt.DeviceInfo, conv: Convolution) -> Iterator[_Timed]
     if not device.has("wgmma") or vector_for(conv.x.shape[3]) != MAX_VECTOR:
         return
     _, rows, cols, channels = conv.w.shape
-    k_tiles = rows * cols * divide_up(channels, _TILE_K)
+    k_tiles = rows * cols * ceil_div(channels, _TILE_K)
 
     def time(config: BoxConfig) -> float:
         wave = device.sm_count // config.multicast or 1
-        waves = divide_up(variants.count_box_tiles(config, conv), wave)
+        waves = ceil_div(variants.count_box_tiles(config, conv), wave)
         loads = _TMA_LINE * (config.m + config.n / config.multicast)
         k_tile = _k_tile_time(config, loads) + _TMA_BOX * (config.m // config.box)
         return waves * (_SM90_TILE + k_tiles * k_tile) + _CLUSTER_LAUNCH * (config.multicast > 1)
@@ -101,10 +101,10 @@ def _sm90_variants(device: rt.DeviceInfo, conv: Convolution) -> Iterator[_Timed]
 def _sm80_variants(device: rt.DeviceInfo, conv: Convolution) -> Iterator[_Timed]:
     _, rows, cols, channels = conv.w.shape
     vector = vector_for(channels)
-    k_tiles = divide_up(rows * cols * round_up(channels, vector), _TILE_K)
+    k_tiles = ceil_div(rows * cols * round_up(channels, vector), _TILE_K)
     for m, n in _SM80_TILES:
         config = GatherConfig(m, n, vector=vector)
-        waves = divide_up(tiles_per_matrix(conv.mn, (m, n)), device.sm_count)
+        waves = ceil_div(tiles_per_matrix(conv.mn, (m, n)), device.sm_count)
         k_tile = _k_tile_time(config, _GATHERED_LINE * (m * MAX_VECTOR / vector + n))
         time = waves * (_SM80_TILE + k_tiles * k_tile)
         yield time, f"gathered-{config.name}", partial(variants.run_sm80, config)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import accumulator_dtype
-from oxide.kernels.dispatch.indexing import Unraveller, divide_up
+from oxide.kernels.dispatch.indexing import FastUnravel, ceil_div
 from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import WARP_M, Epilogue, EpilogueContext, TmaStoreEpilogue
 from oxide.kernels.gemm.layouts import tma_origin, wrapped
@@ -65,14 +65,14 @@ class BoxConfig(GemmConfig):
     along_images: bool = True
     box: int = WARP_M
 
-    def boxes(self, shape: tuple[int, ...]) -> Unraveller:
+    def boxes(self, shape: tuple[int, ...]) -> FastUnravel:
         """The grid of boxes that covers the images, rows and columns of an output."""
         images, rows, cols, _ = shape
         if self.along_images:
-            return Unraveller.of((divide_up(images, self.box), rows, cols))
-        return Unraveller.of((images, rows, divide_up(cols, self.box)))
+            return FastUnravel.of((ceil_div(images, self.box), rows, cols))
+        return FastUnravel.of((images, rows, ceil_div(cols, self.box)))
 
-    def first_pixel(self, boxes: Unraveller, m: int, later: int) -> tuple[int, int, int]:
+    def first_pixel(self, boxes: FastUnravel, m: int, later: int) -> tuple[int, int, int]:
         """Of a box of the tile at row `m`. Boxes after the last lie beyond the last image."""
         image, row, col = boxes.indices(_i64(m) // self.box + later)
         if self.along_images:
@@ -89,7 +89,7 @@ class BoxLoader(TmaLoader):
 
     config: BoxConfig
 
-    def __init__(self, window: Window, boxes: Unraveller, operands: Operands, stages: int) -> None:
+    def __init__(self, window: Window, boxes: FastUnravel, operands: Operands, stages: int) -> None:
         super().__init__(("C", "F"), operands, stages)
         self.window, self.boxes = window, boxes
 
@@ -130,7 +130,7 @@ class BoxLoader(TmaLoader):
 class BoxEpilogue(TmaStoreEpilogue):
     """Stores each warp's rows to the box that they are in. C is in `box_last` order."""
 
-    def __init__(self, context: EpilogueContext, acc: ox.Accumulator, boxes: Unraveller) -> None:
+    def __init__(self, context: EpilogueContext, acc: ox.Accumulator, boxes: FastUnravel) -> None:
         super().__init__(context, acc)
         assert isinstance(context.config, BoxConfig)
         self.config, self.boxes = context.config, boxes
@@ -157,9 +157,9 @@ class GatherIndex(NamedTuple):
     window: Window
     image: tuple[int, int, int]
     """An image's rows and columns, and the vectors in a pixel."""
-    pixels: Unraveller
+    pixels: FastUnravel
     """M as the output's image, row and column."""
-    taps: Unraveller
+    taps: FastUnravel
     """K as a tap's row and column, and a vector."""
 
     def locate(self, image: int, row: ox.i64, col: ox.i64, vector: int) -> tuple[ox.u32, ...]:
@@ -192,7 +192,7 @@ class GatherLoader(CpAsyncLoader):
 
     @property
     def k_tiles(self) -> int:
-        return divide_up(len(self.b), self.tile_k)
+        return ceil_div(len(self.b), self.tile_k)
 
     def seek(self, work: WorkTile) -> None:
         index, self.n = self.index, int(wrapped(work.n))
@@ -231,7 +231,12 @@ class ElementLoader(CooperativeLoader[ox.Mut]):
     """
 
     def __init__(
-        self, window: Window, pixels: Unraveller, taps: Unraveller, operands: Operands, stages: int
+        self,
+        window: Window,
+        pixels: FastUnravel,
+        taps: FastUnravel,
+        operands: Operands,
+        stages: int,
     ) -> None:
         self.x, self.w, _, config = operands
         assert self.x.shape[3] == self.w.shape[3]
@@ -243,7 +248,7 @@ class ElementLoader(CooperativeLoader[ox.Mut]):
 
     @property
     def k_tiles(self) -> int:
-        return divide_up(self.taps.size, SIMT_K)
+        return ceil_div(self.taps.size, SIMT_K)
 
     def seek(self, work: WorkTile) -> None:
         # Pixels and filters after the last are clamped, since their results are not stored.
@@ -276,7 +281,7 @@ class PixelEpilogue(Epilogue):
     """Stores a 64 x 64 SIMT tile to an NHWC output with any strides."""
 
     def __init__(
-        self, context: EpilogueContext, acc: ThreadAccumulator, pixels: Unraveller
+        self, context: EpilogueContext, acc: ThreadAccumulator, pixels: FastUnravel
     ) -> None:
         self.y, self.acc, self.pixels = context.c, acc, pixels
 

@@ -10,7 +10,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.conv import implicit_gemm
 from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig, GatherIndex, Window
-from oxide.kernels.dispatch.indexing import Divisor, Unraveller, divide_up, round_up
+from oxide.kernels.dispatch.indexing import FastDivmod, FastUnravel, ceil_div, round_up
 from oxide.kernels.dispatch.operands import reshaped
 from oxide.kernels.dispatch.plan import Plan, Variant
 from oxide.kernels.gemm import simt, sm80, sm90
@@ -62,7 +62,7 @@ def run_sm90(config: BoxConfig, plan: Plan, conv: Convolution) -> None:
 def run_sm80(config: GatherConfig, plan: Plan, conv: Convolution) -> None:
     x, w = _packed_images(plan, conv.x), _packed_filters(plan, conv.w)
     vectors = x.shape[3] // config.vector
-    pixels, taps = Unraveller.of(conv.y.shape[:3]), Unraveller.of((*w.shape[1:3], vectors))
+    pixels, taps = FastUnravel.of(conv.y.shape[:3]), FastUnravel.of((*w.shape[1:3], vectors))
     index = GatherIndex(conv.window, (x.shape[1], x.shape[2], vectors), pixels, taps)
     loader, has_wgmma = partial(implicit_gemm.GatherLoader, index), plan.device.has("wgmma")
     mma = sm80.WarpgroupMma if has_wgmma else sm80.WarpMma
@@ -78,8 +78,8 @@ def run_sm80(config: GatherConfig, plan: Plan, conv: Convolution) -> None:
 def run_simt(plan: Plan, conv: Convolution) -> None:
     (x, w, y, window), config = conv, GemmConfig(64, 64)
     # With no channels K is 0, but no divisor may be.
-    taps = Unraveller.of((*w.shape[1:3], max(w.shape[3], 1)))._replace(size=w[0].size)
-    pixels = Unraveller.of(y.shape[:3])
+    taps = FastUnravel.of((*w.shape[1:3], max(w.shape[3], 1)))._replace(size=w[0].size)
+    pixels = FastUnravel.of(y.shape[:3])
     loader = partial(implicit_gemm.ElementLoader, window, pixels, taps)
     components = loader, _scheduler(config, conv), implicit_gemm.PixelEpilogue, (pixels,)
     launch = simt.gemm_simt.configure(tiles_per_matrix(conv.mn, config.cluster_tile))
@@ -89,7 +89,7 @@ def run_simt(plan: Plan, conv: Convolution) -> None:
 def _scheduler(
     config: GemmConfig, conv: Convolution, total: int | None = None
 ) -> partial[RowMajorScheduler]:
-    return partial(RowMajorScheduler, Divisor.of(divide_up(len(conv.w), config.n)), total)
+    return partial(RowMajorScheduler, FastDivmod.of(ceil_div(len(conv.w), config.n)), total)
 
 
 def run_matmul(matmul: Variant, is_nchw: bool, plan: Plan, conv: Convolution) -> None:
@@ -166,7 +166,7 @@ def _is_packed(x: rt.ArrayView) -> bool:
 def _pack(plan: Plan, source: rt.ArrayView, target: rt.ArrayView) -> rt.ArrayView:
     if source.shape != target.shape or not _copy_as_matrices(plan, source, target):
         width = vector_for(source.shape[-1])
-        vectors = Unraveller.of((*target.shape[:-1], target.shape[-1] // width))
+        vectors = FastUnravel.of((*target.shape[:-1], target.shape[-1] // width))
         plan.launch(pad_channels.over(vectors.size), source, target, vectors, width)
     return target
 
@@ -185,7 +185,7 @@ def _copy_as_matrices(plan: Plan, source: rt.ArrayView, target: rt.ArrayView) ->
 
 @ox.kernel(block=256, negative_indices=False)
 def pad_channels(
-    source: ox.Array, target: ox.Mut, vectors: Unraveller, width: ox.Const[int]
+    source: ox.Array, target: ox.Mut, vectors: FastUnravel, width: ox.Const[int]
 ) -> None:
     """Each thread writes one vector, with zeros for the channels that `source` lacks."""
     ox.grid.wait_for_previous()

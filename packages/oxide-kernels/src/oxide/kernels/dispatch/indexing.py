@@ -5,24 +5,25 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import oxide.lang as ox
+import oxide.runtime as rt
 
 Shape = tuple[int, ...]
 
 VECTOR_BYTES = 16
-"""Of the widest load or store, and of the alignment that it and TMA need."""
+"""The size of the widest load or store, and the alignment that it and TMA need."""
 TMA_MAX_LENGTH = 2**31 - 2**12
-"""Coordinates have 32 bits, and the last tile reaches past the edge."""
+"""The longest axis for TMA: its coordinates are i32s, and the last tile reaches past the edge."""
 
 
-def divide_up(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
 def round_up(count: int, unit: int) -> int:
-    return divide_up(count, unit) * unit
+    return ceil_div(count, unit) * unit
 
 
-def power_of_two(least: int) -> int:
+def next_power_of_2(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
@@ -35,17 +36,20 @@ def unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (position, *indices) if shape else ()
 
 
-def part(array: Any, position: int, axes: int) -> Any:
-    """The view at `position` of the first `axes` axes taken together."""
+def subarray(array: Any, position: int, axes: int) -> Any:
+    """The view at flat index `position` of the first `axes` axes, with the remaining axes."""
     return array[(*unravel(position, array.shape[:axes]), ...)]
 
 
-def count_parts(array: Any, axes: int) -> int:
+def count_subarrays(array: Any, axes: int) -> int:
     return math.prod(array.shape[:axes])
 
 
-def merged_lengths(arrays: Sequence[Any], axes: Iterable[int]) -> tuple[int, ...]:
-    """The lengths over 1 of `axes`, where neighbours that step as one in every array are one."""
+def coalesced_shape(arrays: Sequence[rt.ArrayView], axes: Iterable[int]) -> tuple[int, ...]:
+    """The shape of `axes` without lengths of 1, after merging adjacent axes where strides allow.
+
+    Two axes merge only if they do in every array, so all can be reshaped to this without a copy.
+    """
     shape = arrays[0].shape
     lengths: list[int] = []
     last = 0
@@ -58,38 +62,38 @@ def merged_lengths(arrays: Sequence[Any], axes: Iterable[int]) -> tuple[int, ...
     return tuple(lengths)
 
 
-class Divisor(NamedTuple):
-    """A positive number that the host has prepared, so that a kernel divides by multiplying."""
+class FastDivmod(NamedTuple):
+    """A positive divisor and its magic number, with which a kernel divides by multiplying."""
 
     value: int
-    reciprocal: Any
+    reciprocal: ox.u64
     shift: int
 
     @staticmethod
-    def of(value: int) -> "Divisor":
+    def of(value: int) -> "FastDivmod":
         shift = (value - 1).bit_length()
-        return Divisor(value, ox.u64(divide_up(1 << (63 + shift), value)), shift)
+        return FastDivmod(value, ox.u64(ceil_div(1 << (63 + shift), value)), shift)
 
-    def divide(self, number: int) -> tuple[int, int]:
-        """`divmod`, of a number that is not negative."""
+    def divmod(self, number: int) -> tuple[int, int]:
+        """`divmod(number, self.value)`, for a number that is not negative."""
         high = ox.mulhi(ox.u64(ox.i64(number)) << ox.u64(1), self.reciprocal)
         quotient = int(ox.i64(high >> ox.u64(self.shift & 63)))
         return quotient, int(number - ox.i64(quotient) * self.value)
 
 
-class Unraveller(NamedTuple):
-    """`unravel` for a shape that the host knows, with no division."""
+class FastUnravel(NamedTuple):
+    """`unravel` for a shape that the host knows, with a `FastDivmod` for each division."""
 
     size: int
-    inner: tuple[Divisor, ...]
+    inner: tuple[FastDivmod, ...]
 
     @staticmethod
-    def of(shape: tuple[int, ...]) -> "Unraveller":
-        return Unraveller(math.prod(shape), tuple(map(Divisor.of, shape[1:])))
+    def of(shape: tuple[int, ...]) -> "FastUnravel":
+        return FastUnravel(math.prod(shape), tuple(map(FastDivmod.of, shape[1:])))
 
     def indices(self, position: int) -> tuple[int, ...]:
         indices: tuple[int, ...] = ()
         for length in reversed(self.inner):
-            position, index = length.divide(position)
+            position, index = length.divmod(position)
             indices = (index, *indices)
         return (position, *indices)

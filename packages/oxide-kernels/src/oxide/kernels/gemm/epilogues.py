@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import HALVES
-from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import Order, aligned_order, oriented, tma_origin, wrapped
 from oxide.kernels.gemm.schedulers import Batch, MmaAccumulator
@@ -250,7 +250,7 @@ class StagedEpilogue(Epilogue):
         self.matrix, self.acc, self.op = context.matrix, acc, op
         shape = context.config.m // WARP_M, WARP_M, SUBTILE_N + self._PADDING
         self.buffer = ox.shared(shape, acc.dtype)[ox.warp.index_in_block() % shape[0]]
-        self.subtiles, self.missing_n = divide_up(acc.cols, SUBTILE_N), -acc.cols % SUBTILE_N
+        self.subtiles, self.missing_n = ceil_div(acc.cols, SUBTILE_N), -acc.cols % SUBTILE_N
         self.passes_at_once = 1 if op is None else _PASSES
         held = min((2 if op is None else 1) * context.has_spare_registers, self.subtiles - 1)
         self.held = [ox.Accumulator(SUBTILE_N, acc.dtype) for _ in range(held)]

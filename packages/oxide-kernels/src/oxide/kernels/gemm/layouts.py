@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import divide_up, round_up
+from oxide.kernels.dispatch.indexing import ceil_div, round_up
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm.config import LINE_BYTES
 from oxide.kernels.gemm.schedulers import count_tiles, matrix_at, split_batch, tiles_per_matrix
@@ -99,7 +99,7 @@ def copy_tiles(source: ox.Array, target: ox.Mut, source_order: ox.Const[Order]) 
     assert source.shape == target.shape
     side = COPY_TILE
     batch, at = split_batch(target, ox.block_idx.x, tiles_per_matrix(target.shape, (side, side)))
-    tile_m, tile_n = divmod(at, max(divide_up(target.shape[-1], side), 1))
+    tile_m, tile_n = divmod(at, max(ceil_div(target.shape[-1], side), 1))
     source, target = matrix_at(source, batch), matrix_at(target, batch)
     tile = ox.shared((side, side + max(4 // source.itemsize, 1)), source.dtype)
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeVar
 
 import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import divide_up
+from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.gemm.config import Operands
 from oxide.kernels.gemm.layouts import Order, oriented
 from oxide.kernels.gemm.schedulers import WorkTile, broadcast_batch, matrix_at
@@ -74,7 +74,7 @@ class _SwizzledStages(OperandLoader[ox.Tiles]):
 
     @property
     def k_tiles(self) -> int:
-        return divide_up(self.a.shape[-1], self.tile_k)
+        return ceil_div(self.a.shape[-1], self.tile_k)
 
 
 class TmaLoader(_SwizzledStages, ProducerLoader):
@@ -148,7 +148,7 @@ class StridedLoader(CooperativeLoader[ox.Mut]):
 
     @property
     def k_tiles(self) -> int:
-        return divide_up(self.a.shape[-1], SIMT_K)
+        return ceil_div(self.a.shape[-1], SIMT_K)
 
     def seek(self, work: WorkTile) -> None:
         a, b = matrix_at(self.a, work.batch), matrix_at(self.b, work.batch)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dispatch.indexing import Divisor, count_parts, divide_up, unravel
+from oxide.kernels.dispatch.indexing import FastDivmod, ceil_div, count_subarrays, unravel
 from oxide.kernels.gemm.config import GemmConfig, Operands
 
 Batch = tuple[int, ...]
@@ -70,7 +70,7 @@ class SwizzledScheduler(TileScheduler):
         """The matrix and the origin of the cluster tile at a position in the raster."""
         (m, n), height = config.cluster_tile, cls.group_m // config.multicast
         batch, position = split_batch(c, position, tiles_per_matrix(c.shape, (m, n)))
-        tiles_m, tiles_n = divide_up(c.shape[-2], m), divide_up(c.shape[-1], n)
+        tiles_m, tiles_n = ceil_div(c.shape[-2], m), ceil_div(c.shape[-1], n)
         group, within = divmod(position, max(height * tiles_n, 1))
         col, row = divmod(within, max(min(height, tiles_m - group * height), 1))
         return batch, (group * height + row) * m, col * n
@@ -107,7 +107,7 @@ class RowMajorScheduler(TileScheduler):
     """
 
     def __init__(
-        self, tiles_n: Divisor, total: int | None, operands: Operands, k_tiles: int
+        self, tiles_n: FastDivmod, total: int | None, operands: Operands, k_tiles: int
     ) -> None:
         self.c, self.config, self.k_tiles = operands.c, operands.config, k_tiles
         self.tiles_n, self.total = tiles_n, total
@@ -116,7 +116,7 @@ class RowMajorScheduler(TileScheduler):
         config = self.config
         for position in (ox.block_idx.x,) if self.total is None else cluster_positions(self.total):
             # Unlike an `int`, an i64 has no overflow checks.
-            row, col = map(ox.i64, self.tiles_n.divide(position))
+            row, col = map(ox.i64, self.tiles_n.divmod(position))
             if config.multicast > 1:
                 row = row * config.multicast + ox.cluster.block_rank
             yield WorkTile((), int(row * config.m), int(col * config.n), 0, self.k_tiles)
@@ -133,11 +133,11 @@ def persistent_grid(total: int, config: GemmConfig, sm_count: int) -> int:
 
 
 def tiles_per_matrix(shape: tuple[int, ...], tile: tuple[int, int]) -> int:
-    return divide_up(shape[-2], tile[0]) * divide_up(shape[-1], tile[1])
+    return ceil_div(shape[-2], tile[0]) * ceil_div(shape[-1], tile[1])
 
 
 def count_tiles(c: ox.Array | rt.ArrayView, tile: tuple[int, int]) -> int:
-    return count_parts(c, c.ndim - 2) * tiles_per_matrix(c.shape, tile)
+    return count_subarrays(c, c.ndim - 2) * tiles_per_matrix(c.shape, tile)
 
 
 def split_batch(c: ox.Array, position: int, per_matrix: int) -> tuple[Batch, int]:

@@ -12,7 +12,7 @@ from typing import Any
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import divide_up, unravel
+from oxide.kernels.dispatch.indexing import ceil_div, unravel
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm.config import SPLIT_K_PADDING, GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import EpilogueOp, apply_op, store_interior
@@ -36,7 +36,7 @@ class ClusterSplitKScheduler(PersistentScheduler):
 
     def __init__(self, dtype: DType, operands: Operands, k_tiles: int) -> None:
         config = operands.config
-        super().__init__(operands, max(divide_up(k_tiles, config.split_k), 1))
+        super().__init__(operands, max(ceil_div(k_tiles, config.split_k), 1))
         senders = config.split_k - 1, config.consumers
         shape = *senders, ox.Accumulator.rows, config.n + SPLIT_K_PADDING
         self.partials, self.received = (
@@ -88,7 +88,7 @@ class LastWaveSplitKScheduler(PersistentScheduler):
             position, k_first, k_tiles = index, 0, self.k_tiles
             if index >= unsplit:
                 split, tile = divmod(index - unsplit, max(last_wave, 1))
-                k_tiles = max(divide_up(k_tiles, max(splits, 1)), 1)
+                k_tiles = max(ceil_div(k_tiles, max(splits, 1)), 1)
                 position, k_first = unsplit + tile, split * k_tiles
             yield self.work_at(position, k_first, k_tiles, index - unsplit)
 
@@ -127,7 +127,7 @@ def reduce_last_wave(
     in_flight = 4 if splits <= 4 else 12
     # Lanes share a vector if a single thread would have to wait for its loads more than twice.
     lanes = 8 if splits > 2 * in_flight else 1
-    launch = reduce_tiles.configure((divide_up(size * lanes, _THREADS * _VECTOR), tiles))
+    launch = reduce_tiles.configure((ceil_div(size * lanes, _THREADS * _VECTOR), tiles))
     plan.launch(launch, workspace, c, op, config, order, in_flight, lanes)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div
 from oxide.kernels.gemm.epilogues import EpilogueOp, store_element
 from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.schedulers import matrix_at, split_batch
@@ -36,7 +36,7 @@ def gemv_k_major(
 ) -> None:
     """One warp for each column of a column-major B. A has at most `m` rows; sums are in `dtype`."""
     assert a.shape[-1] == b.shape[-2]
-    batch, position = split_batch(c, ox.block_idx.x, divide_up(c.shape[-1], _WARPS))
+    batch, position = split_batch(c, ox.block_idx.x, ceil_div(c.shape[-1], _WARPS))
     a, b, c = (matrix_at(x, batch) for x in (a, b, c))
     col, width = position * _WARPS + ox.warp.index_in_block(), _vector_width(b.dtype)
     column, acc = b[:, min(col, b.shape[1] - 1)], np.zeros(m, dtype)
@@ -63,7 +63,7 @@ def gemv_n_major(
     assert a.shape[-1] == b.shape[-2]
     width, groups = _vector_width(b.dtype), _THREADS // _LANES_N
     strip = _LANES_N * width
-    batch, position = split_batch(c, ox.block_idx.x, divide_up(c.shape[-1], strip))
+    batch, position = split_batch(c, ox.block_idx.x, ceil_div(c.shape[-1], strip))
     a, b, c = (matrix_at(x, batch) for x in (a, b, c))
     group, lane = divmod(ox.block.rank, _LANES_N)
     col, acc = position * strip + lane * width, np.zeros((m, width), dtype)

@@ -10,7 +10,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, divide_up
+from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div
 from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig
 from oxide.kernels.gemm.layouts import line_alignment, nearest_order, transposed
 from oxide.kernels.matmul import gemv, variants
@@ -147,7 +147,7 @@ def _estimates(
     (m, n, k), a, b, itemsize = problem.mnk, problem.a, problem.b, problem.dtype.itemsize
     nbytes = (a.size + b.size) * itemsize + problem.batch * m * n * 2
     k_tiles, alignments = (
-        divide_up(k * itemsize, LINE_BYTES),
+        ceil_div(k * itemsize, LINE_BYTES),
         (line_alignment(a), line_alignment(b)),
     )
     shape = Shape(problem.batch, m, n, k_tiles, nbytes, alignments, is_transposed)
@@ -221,15 +221,15 @@ def _tiled(
     problem: Problem, kind: str, config: GemmConfig, variant: GemmVariant, rate: float
 ) -> _Candidate:
     (m, n, k), area = problem.mnk, config.m * config.n
-    ctas = max(problem.batch * divide_up(m, config.m) * divide_up(n, config.n), 1)
-    waves = divide_up(ctas, problem.device.sm_count)
+    ctas = max(problem.batch * ceil_div(m, config.m) * ceil_div(n, config.n), 1)
+    waves = ceil_div(ctas, problem.device.sm_count)
     fixed_time = 1.5 * COSTS.launch + waves * area / 10
     return _Candidate(f"{kind}-{config.name}", variant, ctas, fixed_time, waves * k * area / rate)
 
 
 def _gemv(problem: Problem, name: str, variant: GemmVariant) -> _Candidate:
     (m, n, k), tile_n = problem.mnk, gemv.tile_n(problem.b)
-    ctas, itemsize = max(problem.batch * divide_up(n, tile_n), 1), max(problem.b.dtype.itemsize, 2)
+    ctas, itemsize = max(problem.batch * ceil_div(n, tile_n), 1), max(problem.b.dtype.itemsize, 2)
     cta_time = k * tile_n * itemsize / (30 if m == 1 else 13) * (4 / itemsize) ** 0.5
     # One CTA cannot keep enough loads in flight to use its SM's share of the bandwidth.
     waves = max(ctas / problem.device.sm_count, 2)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective.block import ColumnGroup, Group, RowGroup
-from oxide.kernels.dispatch.indexing import VECTOR_BYTES, Unraveller, divide_up, power_of_two
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, FastUnravel, ceil_div, next_power_of_2
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.norms.monoids import HalfLayerNorm, RowStatistics
 from oxide.kernels.norms.rows import one_pass_norm, two_pass_norm
@@ -205,11 +205,11 @@ def _register_config(problem: Problem) -> Config:
 
 def _held(problem: Problem, width: int, loads: int) -> Config:
     """With as many threads as it takes to hold a row in `loads` vectors each."""
-    row_threads = power_of_two(divide_up(problem.length // width, loads))
+    row_threads = next_power_of_2(ceil_div(problem.length // width, loads))
     if width == 1 or row_threads > WIDE_THREADS:
         threads, elements = THREADS, REGISTER_ELEMENTS
     else:
-        threads = max(row_threads, power_of_two(divide_up(CTA_VECTORS, loads)), ox.warp.size)
+        threads = max(row_threads, next_power_of_2(ceil_div(CTA_VECTORS, loads)), ox.warp.size)
         elements = width * loads
     resident = max(n for most, n in RESIDENT_THREADS.items() if elements <= most)
     if problem.is_f64:
@@ -233,16 +233,16 @@ def _suits_registers(problem: Problem, config: Config) -> bool:
 def _two_pass_config(problem: Problem, device: rt.DeviceInfo) -> Config:
     width, size = problem.width, problem.row_bytes
     loads = _pass_loads(problem, width)
-    tiles = divide_up(problem.length // width, loads)
+    tiles = ceil_div(problem.length // width, loads)
     to_fill = THREADS * device.sm_count // problem.rows
-    wanted = max(divide_up(size, PASS_BYTES), min(max(to_fill, ROW_THREADS), tiles))
-    row_threads = min(power_of_two(wanted), _most_row_threads(device))
+    wanted = max(ceil_div(size, PASS_BYTES), min(max(to_fill, ROW_THREADS), tiles))
+    row_threads = min(next_power_of_2(wanted), _most_row_threads(device))
     widest = device.max_shared_bytes // WIDE_CTAS - _REDUCTION_BYTES
     is_wide = WIDE_ROW_BYTES <= size <= widest and row_threads <= WIDE_THREADS
     # A wide CTA's threads have fewer registers.
     would_spill = problem.is_f64 or (problem.is_ragged and problem.bias is not None)
     if is_wide and width > 1 and not would_spill:
-        doubled = power_of_two(divide_up(2 * size, PASS_BYTES))
+        doubled = next_power_of_2(ceil_div(2 * size, PASS_BYTES))
         row_threads = min(max(row_threads, doubled), WIDE_THREADS)
         return Config(width, loads, row_threads, WIDE_THREADS, WIDE_CTAS)
     return Config(width, loads, row_threads, THREADS, _pass_ctas(problem))
@@ -252,7 +252,7 @@ def _staged_bytes(problem: Problem, config: Config, device: rt.DeviceInfo) -> in
     """The shared memory in which a CTA would hold its rows, or 0 if it cannot."""
     if problem.width == 1 or not device.has("async_copy"):
         return 0
-    each = divide_up(problem.length // problem.width, config.row_threads)
+    each = ceil_div(problem.length // problem.width, config.row_threads)
     size = each * config.cta_threads * VECTOR_BYTES
     return size if size <= device.max_shared_bytes - _REDUCTION_BYTES else 0
 
@@ -279,7 +279,7 @@ def _launch_one_pass(plan: Plan, problem: Problem, group: type[Group], config: C
     width, loads = config.width, config.loads
     most = max(WEIGHT_BYTES // (width * max(problem.affine_bytes, 4)), 1)
     # For the same number of rounds of stores, equal rounds take the fewest registers.
-    stores = divide_up(loads, divide_up(loads, most)) if problem.affine_bytes else most
+    stores = ceil_div(loads, ceil_div(loads, most)) if problem.affine_bytes else most
     _launch(plan, one_pass_norm, problem, group, config, (width, loads, stores))
 
 
@@ -303,12 +303,12 @@ def _launch(
     shared_bytes: int = 0,
 ) -> None:
     row_threads, threads = config.row_threads, config.cta_threads
-    kernel = _kernel(body, threads, divide_up(row_threads, threads), config.min_ctas)
-    ctas = divide_up(problem.rows * row_threads, threads)
+    kernel = _kernel(body, threads, ceil_div(row_threads, threads), config.min_ctas)
+    ctas = ceil_div(problem.rows * row_threads, threads)
     levels = ox.u8((min(row_threads, threads) - 1).bit_length())
     plan.launch(
         kernel.configure(ctas, shared_bytes=shared_bytes),
-        *(*problem, Unraveller.of(problem.x.shape[:-1]), group(levels), *settings),
+        *(*problem, FastUnravel.of(problem.x.shape[:-1]), group(levels), *settings),
     )
 
 

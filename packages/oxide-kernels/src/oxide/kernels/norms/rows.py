@@ -15,7 +15,7 @@ from oxide.kernels.collective.block import Group, RowGroup
 from oxide.kernels.collective.exponents import exponent_of, two_to_the
 from oxide.kernels.collective.monoid import Fragment, Total
 from oxide.kernels.collective.tiles import Number, Tile, Vector
-from oxide.kernels.dispatch.indexing import Unraveller
+from oxide.kernels.dispatch.indexing import FastUnravel
 from oxide.kernels.norms.monoids import Norm, RowStatistics, Scaler
 
 _MOST_STAGED = 1023
@@ -77,7 +77,7 @@ def one_pass_norm(
     weight: ox.Array | None,
     bias: ox.Array | None,
     out: ox.Mut,
-    rows: Unraveller,
+    rows: FastUnravel,
     group: Group,
     width: ox.Const[int],
     loads: ox.Const[int],
@@ -158,7 +158,7 @@ def two_pass_norm(
     weight: ox.Array | None,
     bias: ox.Array | None,
     out: ox.Mut,
-    rows: Unraveller,
+    rows: FastUnravel,
     group: Group,
     misalignment: ox.u8 | None,
     width: ox.Const[int],
@@ -226,7 +226,12 @@ def _head(x: ox.Array, at: tuple[int, ...], misalignment: int, width: int) -> in
 
 
 def _rescale_if(
-    is_unreliable: bool, norm: Norm, x: ox.Array, epilogue: Epilogue, rows: Unraveller, group: Group
+    is_unreliable: bool,
+    norm: Norm,
+    x: ox.Array,
+    epilogue: Epilogue,
+    rows: FastUnravel,
+    group: Group,
 ) -> None:
     """The fallback for a row whose squares overflow or underflow, or whose mean dwarfs its spread.
 

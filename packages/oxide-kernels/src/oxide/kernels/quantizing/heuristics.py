@@ -11,12 +11,12 @@ import oxide.runtime as rt
 from oxide.kernels.collective.heuristics import device_reduce
 from oxide.kernels.dispatch.indexing import (
     VECTOR_BYTES,
-    Divisor,
+    FastDivmod,
+    FastUnravel,
     Shape,
-    Unraveller,
-    divide_up,
-    merged_lengths,
-    power_of_two,
+    ceil_div,
+    coalesced_shape,
+    next_power_of_2,
 )
 from oxide.kernels.dispatch.plan import Plan, Variant
 from oxide.kernels.quantizing import kernels
@@ -73,15 +73,15 @@ def _one_pass(format: Format, block: int, plan: Plan, *views: rt.ArrayView) -> N
         operands = Operands(x.reshape(*scales.shape, -1), scales, values.reshape(*scales.shape, -1))
     operands = _collapsed(operands, operands.x.ndim - 1)
 
-    width = max(min(WIDTH, power_of_two(block)), format.codes_per_byte)
-    vectors = divide_up(block, width)
-    group_size = max(divide_up(vectors, VECTORS), min(vectors, MIN_GROUP_SIZE))
-    group_size = min(power_of_two(group_size), THREADS)
+    width = max(min(WIDTH, next_power_of_2(block)), format.codes_per_byte)
+    vectors = ceil_div(block, width)
+    group_size = max(ceil_div(vectors, VECTORS), min(vectors, MIN_GROUP_SIZE))
+    group_size = min(next_power_of_2(group_size), THREADS)
     masked = length % width != 0 or block % width != 0
     plan.launch(
-        kernels.quantize_blocks.configure(divide_up(scales.size * group_size, THREADS)),
-        *(*operands, Unraveller.of(operands.scales.shape), None if is_whole_blocks else block),
-        *(format, group_size, ThreadTile(width, divide_up(vectors, group_size), masked)),
+        kernels.quantize_blocks.configure(ceil_div(scales.size * group_size, THREADS)),
+        *(*operands, FastUnravel.of(operands.scales.shape), None if is_whole_blocks else block),
+        *(format, group_size, ThreadTile(width, ceil_div(vectors, group_size), masked)),
     )
 
 
@@ -124,7 +124,7 @@ def _elementwise(
     operands = _collapsed(Operands(x, scales, values), x.ndim - 1)
     # Rows can be joined only where no byte and no block would span two of them.
     can_join = length % format.codes_per_byte == 0 and (block is None or length % block == 0)
-    if can_join and all(len(merged_lengths([a], range(a.ndim))) <= 1 for a in operands):
+    if can_join and all(len(coalesced_shape([a], range(a.ndim))) <= 1 for a in operands):
         operands = Operands(*(a.reshape(-1) if a.ndim else a for a in operands))
     elif block is not None and block >= length:
         operands, block = operands._replace(scales=operands.scales[..., 0]), None
@@ -132,15 +132,15 @@ def _elementwise(
     *rows, length = operands.x.shape
     straddles = block is not None and block % width != 0
     tile = ThreadTile(width, 1 if straddles else vectors, length % width != 0)
-    positions = Unraveller.of((*rows, divide_up(length, width)))
+    positions = FastUnravel.of((*rows, ceil_div(length, width)))
     plan.launch(
-        kernel.configure(divide_up(positions.size, THREADS * tile.vectors)),
-        *(*operands, positions, None if block is None else Divisor.of(block)),
+        kernel.configure(ceil_div(positions.size, THREADS * tile.vectors)),
+        *(*operands, positions, None if block is None else FastDivmod.of(block)),
         *(format, tile, straddles),
     )
 
 
 def _collapsed(operands: Operands, axes: int) -> Operands:
     """With the first `axes` axes merged into as few as possible. A 0-d scale stays as it is."""
-    lengths = merged_lengths([a for a in operands if a.ndim], range(axes)) or (1,)
+    lengths = coalesced_shape([a for a in operands if a.ndim], range(axes)) or (1,)
     return Operands(*(a.reshape(*lengths, *a.shape[axes:]) if a.ndim else a for a in operands))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 from oxide.kernels.collective.tiles import Number, Vector, load_vector, store_vector
-from oxide.kernels.dispatch.indexing import Divisor, Unraveller
+from oxide.kernels.dispatch.indexing import FastDivmod, FastUnravel
 from oxide.kernels.quantizing.formats import Format, abs_bits, divide_by_scale, scale_of
 
 THREADS = 256
@@ -30,7 +30,7 @@ def quantize_blocks(
     x: ox.Array,
     scales: ox.Mut,
     values: ox.Mut,
-    blocks: Unraveller,
+    blocks: FastUnravel,
     block: int | None,
     format: ox.Const[Format],
     group_size: ox.Const[int],
@@ -97,8 +97,8 @@ def encode_elements(
     x: ox.Array,
     scales: ox.Array,
     values: ox.Mut,
-    vectors: Unraveller,
-    block: Divisor | None,
+    vectors: FastUnravel,
+    block: FastDivmod | None,
     format: ox.Const[Format],
     tile: ox.Const[ThreadTile],
     straddles: ox.Const[bool],
@@ -129,8 +129,8 @@ def decode_elements(
     x: ox.Mut,
     scales: ox.Array,
     values: ox.Array,
-    vectors: Unraveller,
-    block: Divisor | None,
+    vectors: FastUnravel,
+    block: FastDivmod | None,
     format: ox.Const[Format],
     tile: ox.Const[ThreadTile],
     straddles: ox.Const[bool],
@@ -150,7 +150,7 @@ def decode_elements(
             store_vector(x[(*at.row, ...)], at.start, numbers, tile.masked)
 
 
-def _positions(vectors: Unraveller, tile: ThreadTile) -> list[_Position]:
+def _positions(vectors: FastUnravel, tile: ThreadTile) -> list[_Position]:
     """A thread's vectors are `THREADS` apart, so that a warp's accesses coalesce."""
     positions = []
     for n in ox.unroll(range(tile.vectors)):
@@ -161,12 +161,12 @@ def _positions(vectors: Unraveller, tile: ThreadTile) -> list[_Position]:
 
 
 def _scales_at(
-    at: _Position, scales: ox.Array, block: Divisor | None, width: int, straddles: bool
+    at: _Position, scales: ox.Array, block: FastDivmod | None, width: int, straddles: bool
 ) -> Vector:
     """The scale of each element of a vector."""
     if block is None:
         return (scales[at.row if scales.ndim else ()],) * width
     row = scales[(*at.row, ...)]
     if not straddles:
-        return (row[block.divide(at.start)[0]],) * width
-    return tuple(row[min(block.divide(at.start + k)[0], len(row) - 1)] for k in range(width))
+        return (row[block.divmod(at.start)[0]],) * width
+    return tuple(row[min(block.divmod(at.start + k)[0], len(row) - 1)] for k in range(width))

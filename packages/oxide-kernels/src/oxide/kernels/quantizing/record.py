@@ -12,7 +12,7 @@ import numpy as np
 
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import Shape, divide_up
+from oxide.kernels.dispatch.indexing import Shape, ceil_div
 from oxide.kernels.quantizing.formats import FORMATS, code_dtype
 
 
@@ -90,7 +90,7 @@ def block_length(block: Any) -> int | None:
 
 
 def values_shape(shape: Shape, dtype: DType) -> Shape:
-    return (*shape[:-1], *[divide_up(n, FORMATS[dtype].codes_per_byte) for n in shape[-1:]])
+    return (*shape[:-1], *[ceil_div(n, FORMATS[dtype].codes_per_byte) for n in shape[-1:]])
 
 
 def scales_shape(shape: Shape, block: int | None) -> Shape:
@@ -98,7 +98,7 @@ def scales_shape(shape: Shape, block: int | None) -> Shape:
         return ()
     if not shape:
         raise ValueError("`block` needs an array with at least one axis")
-    return (*shape[:-1], divide_up(shape[-1], block))
+    return (*shape[:-1], ceil_div(shape[-1], block))
 
 
 def _view(array: Any) -> rt.ArrayView:

@@ -13,7 +13,7 @@ import numpy as np
 import oxide.lang as ox
 from oxide.kernels.collective.tiles import Number, Vector, store_vector
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import Unraveller, divide_up
+from oxide.kernels.dispatch.indexing import FastUnravel, ceil_div
 
 THREADS = 256
 PHILOX_WORDS = 4
@@ -91,7 +91,7 @@ class Bernoulli(Distribution):
 @ox.kernel(block=THREADS, negative_indices=False)
 def fill_random(
     out: ox.Mut,
-    positions: Unraveller | None,
+    positions: FastUnravel | None,
     distribution: Distribution,
     seed: ox.u64,
     first_counter: ox.u64,
@@ -116,7 +116,7 @@ def fill_random(
         values = [out.dtype.type(distribution.finish(each)) for each in drawn]
         store_vector(out, start, values, masked=True, positions=positions)
 
-    for vector in ox.grid_stride(divide_up(out.size, width)):
+    for vector in ox.grid_stride(ceil_div(out.size, width)):
         counter = first_counter + ox.u64(vector * counters)
         drawn = tuple(each for k in ox.unroll(range(counters)) for each in draws(counter + k))
         if skipped:

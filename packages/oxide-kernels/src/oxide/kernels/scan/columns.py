@@ -15,7 +15,7 @@ from oxide.kernels.collective import tile_status
 from oxide.kernels.collective.block import SharedPartials
 from oxide.kernels.collective.monoid import Element, Monoid, Partial
 from oxide.kernels.collective.tiles import Vector, load_vector, store_vector
-from oxide.kernels.dispatch.indexing import count_parts, divide_up, part
+from oxide.kernels.dispatch.indexing import ceil_div, count_subarrays, subarray
 
 THREADS = 256
 """In a CTA of `column_scan`."""
@@ -94,11 +94,14 @@ class Panel:
         for array in ox.unroll((*inputs, *results)):
             assert shape.width == 1 or array.shape[-1] == shape.width
         leading = inputs[0].ndim - (1 if shape.width == 1 else 2)
-        column, columns = ox.block_idx.x * shape.across + self.x, count_parts(inputs[0], leading)
+        column, columns = (
+            ox.block_idx.x * shape.across + self.x,
+            count_subarrays(inputs[0], leading),
+        )
         self.length = inputs[0].shape[leading]
         self.is_active = column < columns and self.y < self.down
-        self.sources = tuple(part(x, min(column, columns - 1), leading) for x in inputs)
-        self.targets = tuple(part(out, min(column, columns - 1), leading) for out in results)
+        self.sources = tuple(subarray(x, min(column, columns - 1), leading) for x in inputs)
+        self.targets = tuple(subarray(out, min(column, columns - 1), leading) for out in results)
 
         self.exchange, self.phase = SharedPartials((2, ox.block.size), self.monoid), 0
         if shape.buffers:
@@ -292,7 +295,7 @@ def split_column_scan(
         return 1 + step // 2 % 2
 
     earlier_waves = prefix = monoid.identity
-    for step in range(divide_up(panel.length, splits * panel.tile_rows) + 2):
+    for step in range(ceil_div(panel.length, splits * panel.tile_rows) + 2):
         loaded, buffer = panel.load(top(step)), step % 2
         if not in_lockstep:  # Where panels share sectors, it only slows the scan.
             panel.prefetch(top(step + 1))
@@ -325,5 +328,5 @@ def _wave_aggregates(
         for k, found in ox.unroll(enumerate(tile_status.wait_for(polled, monoid, flag))):
             before = whole if k == split - first else before
             whole = monoid.combine(whole, found) if k < len(mine) else whole
-    above, whole = panel.scan_down(whole, divide_up(splits, polls))
+    above, whole = panel.scan_down(whole, ceil_div(splits, polls))
     return panel.broadcast(monoid.combine(above, before), split // polls), whole

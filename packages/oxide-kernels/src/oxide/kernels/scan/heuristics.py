@@ -13,7 +13,7 @@ import oxide.runtime as rt
 from oxide.kernels.collective.exponents import WideProduct
 from oxide.kernels.collective.monoid import Monoid
 from oxide.kernels.collective.tile_status import count_words
-from oxide.kernels.dispatch.indexing import VECTOR_BYTES, divide_up, merged_lengths, power_of_two
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div, coalesced_shape, next_power_of_2
 from oxide.kernels.dispatch.operands import flattened
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.scan import columns, rows
@@ -128,7 +128,7 @@ class Problem(NamedTuple):
             return self.viewed(flattened)
         shape, strides = self.results[0].shape, self.results[0].strides
         others = sorted(set(range(len(shape))) - {axis}, key=lambda n: -abs(strides[n]))
-        merged = merged_lengths(self.views, others)
+        merged = coalesced_shape(self.views, others)
         return self.viewed(lambda x: x.transpose([*others, axis]).reshape(*merged, shape[axis]))
 
 
@@ -172,7 +172,7 @@ def _by_single_pass(plan: Plan, problem: Problem) -> None:
         (_by_warps if problem.rows >= device.sm_count else _by_columns)(plan, problem)
         return
     monoid, inputs, results, exclusive, reverse = flat
-    tiles = divide_up(results[0].size, shape.length)
+    tiles = ceil_div(results[0].size, shape.length)
     plan.launch(
         rows.single_pass_scan.configure(min(tiles, plan.device.sm_count)),
         *(
@@ -182,7 +182,7 @@ def _by_single_pass(plan: Plan, problem: Problem) -> None:
             row_length,
             plan.workspace((tiles * words,), ox.i64, zeroed=True),
         ),
-        *(exclusive, reverse, shape, divide_up(device.sm_count, ox.warp.size)),
+        *(exclusive, reverse, shape, ceil_div(device.sm_count, ox.warp.size)),
     )
 
 
@@ -239,7 +239,7 @@ def _by_columns(plan: Plan, problem: Problem) -> None:
     ):
         across //= 2
     # Each value is compiled separately, so only a narrow panel has exactly a thread for a column.
-    across = shape.across if shape.is_narrow else min(across, power_of_two(vectors))
+    across = shape.across if shape.is_narrow else min(across, next_power_of_2(vectors))
 
     def in_vectors(x: rt.ArrayView) -> rt.ArrayView:
         grouped = x.reshape(*x.shape[:-2], x.shape[-2] // width, width, x.shape[-1])
@@ -247,7 +247,7 @@ def _by_columns(plan: Plan, problem: Problem) -> None:
 
     problem = problem.forwards()
     monoid, inputs, results, exclusive, _ = problem.viewed(in_vectors) if width > 1 else problem
-    launch = columns.column_scan.configure(divide_up(vectors, across))
+    launch = columns.column_scan.configure(ceil_div(vectors, across))
     plan.launch(launch, monoid, inputs, results, exclusive, shape._replace(across=across))
 
 
@@ -296,17 +296,17 @@ def _split(problem: Problem, device: rt.DeviceInfo, ctas: int) -> _Split | None:
 def _busiest_split(
     shape: PanelShape, count: int, length: int, widths: range, words: int, ctas: int
 ) -> _Split | None:
-    polls, best, most = divide_up(POLLED_WORDS, words), None, 0.0
+    polls, best, most = ceil_div(POLLED_WORDS, words), None, 0.0
     for across in [shape.across] if shape.is_narrow else widths:
         candidate = shape._replace(across=across)
-        panels, down = divide_up(count, across), candidate.down(SPLIT_THREADS)
-        splits = min(ctas // panels, down * polls, divide_up(length, down * shape.depth))
+        panels, down = ceil_div(count, across), candidate.down(SPLIT_THREADS)
+        splits = min(ctas // panels, down * polls, ceil_div(length, down * shape.depth))
         # A warp that has parts of two rows of a tile touches more cache lines.
         waste = 1 if across % ox.warp.size == 0 or panels == 1 else 1.1 + ox.warp.size / across / 4
         if (busy := count * splits * down / waste) > most:
             needed = ctas // panels
             if shape.is_narrow:
-                needed = max(divide_up(needed, down), LEAST_POLLS)
+                needed = max(ceil_div(needed, down), LEAST_POLLS)
             best, most = _Split(candidate, panels, splits, min(polls, needed)), busy
     return best
 

@@ -21,7 +21,7 @@ from oxide.kernels.collective import tile_status
 from oxide.kernels.collective.block import SharedPartials, warp_scan
 from oxide.kernels.collective.monoid import Element, Monoid, Partial
 from oxide.kernels.collective.tiles import Number, load_vector, store_vector
-from oxide.kernels.dispatch.indexing import count_parts, divide_up, part
+from oxide.kernels.dispatch.indexing import ceil_div, count_subarrays, subarray
 
 SCAN_WARPS = 16
 """The warps of `single_pass_scan` that reduce and scan: at most 31."""
@@ -222,7 +222,7 @@ def single_pass_scan(
     warp_aggregates = SharedPartials((STAGES, SCAN_WARPS), monoid)
     tile_prefixes = SharedPartials(2, monoid)
     warp, lane = ox.warp.index_in_block(), ox.warp.rank
-    scans, steps = warp < SCAN_WARPS, divide_up(len(statuses) - ox.block_idx.x, ox.grid_dim.x)
+    scans, steps = warp < SCAN_WARPS, ceil_div(len(statuses) - ox.block_idx.x, ox.grid_dim.x)
 
     def total_of_warps(step: int, count: int) -> Partial:
         aggregate = warp_aggregates[step % STAGES, lane] if lane < count else monoid.identity
@@ -306,10 +306,10 @@ def warp_per_row_scan(
     one after another by shuffles, with the prefix in registers.
     """
     row, leading, stripe = ox.warp.index(), inputs[0].ndim - 1, ox.warp.size * width
-    if row >= count_parts(inputs[0], leading):
+    if row >= count_subarrays(inputs[0], leading):
         return
-    sources = tuple(part(x, row, leading) for x in inputs)
-    targets = tuple(part(out, row, leading) for out in results)
+    sources = tuple(subarray(x, row, leading) for x in inputs)
+    targets = tuple(subarray(out, row, leading) for out in results)
     length, prefix = len(sources[0]), monoid.identity
     for first in range(0, length, _ROW_LOADS * stripe):
         starts = [first + n * stripe + ox.warp.rank * width for n in range(_ROW_LOADS)]
