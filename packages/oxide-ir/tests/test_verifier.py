@@ -2,6 +2,8 @@ import pytest
 
 from oxide import ir
 
+ASM = "target.asm [template='', effects=True, writes=(), traits="
+
 
 def kernel(body):
     return ir.parse(f"kernel 'k'(%p: ptr.global, %n: i64, %x: f32, %c: bool) {{\n{body}\n}}")
@@ -35,6 +37,9 @@ def kernel(body):
             "for ^l u32(0), u32(9), u32(2) (%i: u32) {\ncontinue ^l\n}\nreturn",
             "u32 counter must be `exact`",
         ),
+        (f"{ASM}('fast',)]\nreturn", "there is no trait 'fast'"),
+        (f"{ASM}('async_mma',)]\nreturn", "needs `drain`"),
+        (f"{ASM}('mma_wait',)]\nreturn", "needs `pending`"),
         ("return\nreturn", "a terminator must end its region"),
         ("gpu.barrier", "must end with a terminator"),
     ],
