@@ -330,11 +330,12 @@ def test_a_call_that_some_threads_miss_raises(call):
 
 
 @pytest.mark.needs("wgmma")
-def test_a_branch_on_the_warpgroups_index_needs_no_participation_check():
+@pytest.mark.parametrize("role", [int, lambda index: ox.warp.broadcast(ox.i32(index), 0)])
+def test_a_branch_on_the_warpgroups_index_needs_no_participation_check(role):
     @ox.kernel(block=256, min_blocks=1)
     def second_only(x: ox.Array, steps: int, out: ox.Mut):
         tile, total = filled(x, (64, 64), "C"), ox.Accumulator(64)
-        if ox.warpgroup.index_in_block() == 1:
+        if role(ox.warpgroup.index_in_block()) == 1:
             ox.warpgroup.set_registers(128)
             for _ in range(steps):
                 total.multiply(ox.Fragment.left(tile, (0, 0), (64, 64), ox.warpgroup), tile)

@@ -14,6 +14,7 @@ from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import (
     asm,
+    assume_uniform,
     call_site_id,
     constant,
     expect,
@@ -247,7 +248,11 @@ class LaneGroup(VoteGroup):
 
     def broadcast(self, value: T, rank: Integer) -> T:
         """The `value` of the member with that `rank`. Raises `IndexError` if there is none."""
-        return self.shuffle(value, rank)
+        value = self.shuffle(value, rank)
+        if constant(rank) and constant(self._members()) and self._members() == self._span():
+            # So a branch on it, as on a warp's role, needs no participation check.
+            value = map_numbers(lambda number: assume_uniform(number, self._span()), value)
+        return value
 
     def shuffle_up(self, value: T, distance: Integer) -> T:
         """The `value` of the member `distance` ranks lower, or this thread's if there is none."""
