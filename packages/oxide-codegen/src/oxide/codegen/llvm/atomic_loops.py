@@ -13,10 +13,7 @@ _INFINITIES = {ir.F16: 0x7C00, ir.BF16: 0x7F80, ir.F32: 0xFF << 23, ir.F64: 0x7F
 
 
 def update_in_loop(
-    lowering: Lowering,
-    op: ir.Op,
-    first: Operand,
-    swap: Callable[[Operand, Operand], Operand],
+    lowering: Lowering, op: ir.Op, first: Operand, swap: Callable[[Operand, Operand], Operand]
 ) -> Operand:
     """Emit the loop for a `gpu.atomic`, and give the old value. `first` is the result of a relaxed
     load, and `swap(expected, new)` emits a compare-and-swap and gives the value that it found."""

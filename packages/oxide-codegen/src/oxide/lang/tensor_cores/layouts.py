@@ -13,13 +13,7 @@ import numpy as np
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import (
-    as_position,
-    asm,
-    expect,
-    require,
-    unchecked,
-)
+from oxide.codegen.frontend.primitives import as_position, asm, expect, require, unchecked
 from oxide.lang.dtypes import Integer, u16, u32
 from oxide.lang.groups.warp import check_full_warp, warp
 from oxide.lang.groups.warpgroup import warpgroup

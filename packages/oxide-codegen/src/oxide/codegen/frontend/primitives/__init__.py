@@ -3,6 +3,7 @@
 They check only what the IR needs; the names that `lang` builds on them check the rest.
 """
 
+# ruff: noqa: F401
 from oxide.codegen.frontend.primitives.assembly import asm
 from oxide.codegen.frontend.primitives.compilation import (
     as_position,
@@ -57,50 +58,3 @@ from oxide.codegen.frontend.primitives.threads import (
     position,
     volume,
 )
-
-__all__ = [
-    "address",
-    "aligned_barrier",
-    "allocate_shared",
-    "as_element",
-    "as_position",
-    "asm",
-    "assume_uniform",
-    "atomic",
-    "barrier",
-    "call_site_id",
-    "cluster_barrier",
-    "compiling_for",
-    "constant",
-    "count_bits",
-    "declared_block",
-    "declared_cluster",
-    "dynamic_shared",
-    "expect",
-    "fence",
-    "flat_position",
-    "grid_barrier",
-    "in_other_block",
-    "is_convergent",
-    "is_homogeneous",
-    "load_adjacent",
-    "map_numbers",
-    "map_to_cluster",
-    "maths_function",
-    "mbarrier_wait",
-    "memory_space",
-    "model_state",
-    "multiply_high",
-    "named_barriers",
-    "own",
-    "pooled_shared",
-    "position",
-    "rendezvous",
-    "require",
-    "shared_at",
-    "store_adjacent",
-    "tensor_map",
-    "unchecked",
-    "volume",
-    "wait_while",
-]
