@@ -111,6 +111,8 @@ def _unsigned(cx: Context, name: str, a: Any, b: Any) -> Any:
     stays_unsigned = name in ("or", "xor", "rshift", "floordiv", "mod")
     if name != "and" and not (stays_unsigned and is_unsigned(a) and is_unsigned(b)):
         return None
+    if name == "and" and any(type(mask) is int and 0 <= mask < 2**63 for mask in (a, b)):
+        return None  # A signed `and` gives the same, and an ordinary `int`.
     a, b = (convert(cx, number, Kind(ir.U64), "wrap") for number in (a, b))
     return convert(cx, _integer(cx, name, a, b, Kind(ir.U64)), UINT)
 

@@ -119,21 +119,21 @@ def convert_cases(cx: Context, cases: Sequence[Case], base: Scalar, kind: Kind) 
             return number.value
     base = held[0] if len(held) == 2 else Scalar(base.value, base.weak)
     others = [case for case in cases if not _converts_alike(case.number, number_kind(base), kind)]
+
+    def zero_if(condition: ir.Value, truth: bool, number: Any) -> Any:
+        """On another case's path an `int` may look overflowed, and converting it must not raise."""
+        if kind.type.is_integer or not isinstance(number, Scalar) or number_kind(number) != INT:
+            return number
+        choices = [ir.Constant(ir.I64, 0), number.value][:: 1 if truth else -1]
+        return Scalar(cx.value("select", [condition, *choices], ir.I64), weak=True)
+
     for condition, _ in others:
-        base = _zero_if(cx, condition, True, base)
+        base = zero_if(condition, True, base)
     value = to_ir(cx, base, kind, "wrap")
     for condition, number in others:
-        converted = to_ir(cx, _zero_if(cx, condition, False, number), kind, "wrap")
+        converted = to_ir(cx, zero_if(condition, False, number), kind, "wrap")
         value = cx.value("select", [condition, converted, value], kind.type)
     return value
-
-
-def _zero_if(cx: Context, condition: ir.Value, truth: bool, number: Any) -> Any:
-    """On another case's path an `int` may look overflowed, and converting it must not raise."""
-    if not isinstance(number, Scalar) or number_kind(number) != INT:
-        return number
-    choices = [ir.Constant(ir.I64, 0), number.value][:: 1 if truth else -1]
-    return Scalar(cx.value("select", [condition, *choices], ir.I64), weak=True)
 
 
 def _converts_alike(number: Any, via: Kind, kind: Kind) -> bool:
