@@ -247,6 +247,6 @@ def test_a_warps_lanes_may_not_be_at_different_products():
 
     x, out = np.ones((16, 16), ox.f16), np.zeros((16, 8), np.float32)
     with pytest.raises(rt.DeadlockError, match="at the same call"):
-        split[1, 32](x, 16, out)
+        split.configure(1, device="cpu")(x, 16, out)  # A GPU may hang instead.
     split[1, 32](x, 32, out)
     assert (out == 16).all()

@@ -322,7 +322,7 @@ def test_a_call_that_some_threads_miss_raises(call):
     x, out = operands(64, 64, 1, ox.f16)[0], np.zeros((64, 64), np.float32)
     diverge[1, 128](x, 128, out, call)
     assert_array_equal(out, x.astype(int) @ x.astype(int))
-    assert "match.all.sync" in diverge.compile(x, 128, out, call, target="sm_90a").ptx
+    assert "vote.sync.ballot" in diverge.compile(x, 128, out, call, target="sm_90a").ptx
     # A GPU may hang instead. Each warp loads its own part of a fragment, so one may be missing.
     for threads in (112,) if call == "Fragment.left" else (112, 96):
         with pytest.raises(rt.DeadlockError):
@@ -343,4 +343,4 @@ def test_a_branch_on_the_warpgroups_index_needs_no_participation_check(role):
             out[ox.warpgroup.rank] = total.fold_rows(max)[0]
 
     arguments = ox.spec(ox.f16, 2), 3, ox.spec(ox.f32)
-    assert not re.search("match|vote", second_only.compile(*arguments, target="sm_90a").ptx)
+    assert "vote" not in second_only.compile(*arguments, target="sm_90a").ptx

@@ -120,6 +120,10 @@ class ActiveLanes(LaneGroup):
 
 
 _EVERY_LANE = u32(ranks.WHOLE_WARP)
+_LANES_AT_SITE = (
+    "{ .reg .b32 first; .reg .pred same; shfl.sync.idx.b32 first, $1, 0, 31, -1;"
+    " setp.eq.b32 same, first, $1; vote.sync.ballot.b32 $0, same, -1; }"
+)
 
 
 @dataclass(frozen=True)
@@ -255,7 +259,7 @@ def check_full_warp() -> bool:
     # Comparing call sites finds the lanes that are at the check of another instruction.
     site = u32(call_site_id())
     if target.is_gpu:
-        lanes = asm("match.all.sync.b32 $0, $1, -1;", site, returns=u32)
+        lanes = asm(_LANES_AT_SITE, site, returns=u32)
     elif hooks.is_checking():
         lanes = warp._vote(True)
     else:
