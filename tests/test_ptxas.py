@@ -192,6 +192,12 @@ def test_the_rescaling_of_rare_rows_costs_the_norms_no_spill(assemble_calls):
         assert_in_registers(report)
 
 
+def test_nor_does_it_cost_a_long_row_a_resident_cta(assemble_calls):
+    x = rt.placeholder((1024, 131_072), F32)
+    (report,) = assemble_calls(lambda: ok.rms_norm(x, x[0]), "sm_90a")
+    assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64
+
+
 @every_target
 def test_the_scans(assemble_calls, target):
     x = rt.placeholder((4096, 64), F32)

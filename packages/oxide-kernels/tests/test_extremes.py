@@ -174,7 +174,16 @@ def test_a_norm_of_f64_is_the_same_at_any_scale():
 
 
 @pytest.mark.parametrize(
-    ("variant", "length"), [("registers", 2000), ("shared", 20_001), ("columns", 600)]
+    ("variant", "length"),
+    [
+        ("registers", 2000),
+        ("shared", 20_001),
+        ("columns", 600),
+        # In these, a rescaled row shares its CTA or its warp with an ordinary one.
+        ("registers", 512),
+        ("passes", 512),
+        ("passes", 64),
+    ],
 )
 def test_no_race_in_rescaled_rows(variant, length):
     x = hard_rows(ox.f32, length)[:3]

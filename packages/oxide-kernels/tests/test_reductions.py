@@ -18,7 +18,7 @@ from .reference import assert_rounded, assert_same, integers, normal
 
 TILE = heuristics.STAGED_BYTES // 4
 SPLIT = 2 * heuristics.ONE_LAUNCH_BYTES // 4
-"""A line of so many f32 is cut into pieces."""
+"""A row of this many f32 is split among CTAs."""
 
 LAYOUTS = {
     "packed": lambda x: x,

@@ -214,3 +214,16 @@ def test_a_type_that_depends_on_the_path_is_no_dtype():
         return np.full(1, 1e-12, type(x if c else 0.0))[0]
 
     assert "depend on the path" in str(refusal(filled, False, ox.f16(1)))
+
+
+def test_wrapping_dtypes_are_those_whose_arithmetic_is_not_proved_to_fit():
+    @ox.kernel
+    def update(added: ox.Mut, shifted: ox.Mut, bounded: ox.Mut, compared: ox.Mut, wide: ox.Mut):
+        added[0] += added[1]
+        shifted[0] <<= 3
+        bounded[0] = (bounded[0] >> 4) * 3
+        compared[0] = max(compared[0], compared[1])
+        wide[0] *= wide[1]
+
+    compiled = update.compile(*map(ox.spec, (ox.i8, ox.u16, ox.u32, ox.u8, ox.i64)))
+    assert compiled.wrapping_dtypes == {np.dtype(ox.i8), np.dtype(ox.u16)}

@@ -222,8 +222,6 @@ class ColumnGroup:
 
     levels: ox.u8
     """The group has `2**levels` threads."""
-    may_loop: ox.Const[bool] = False
-    """One call of `all_reduce` may run again, and reuse its shared memory."""
 
     @property
     def size(self) -> int:
@@ -249,7 +247,7 @@ class ColumnGroup:
         """There is no other CTA to tell."""
 
     def in_cta(self) -> "ColumnGroup":
-        return ColumnGroup(self.levels, may_loop=True)
+        return _LoopedColumnGroup(self.levels)
 
     def any(self, condition: bool) -> bool:
         return ox.block.any(condition)
@@ -264,8 +262,16 @@ class ColumnGroup:
         for rank in range(1, self.size):
             source = (rank * self._rows_per_cta + self._row_in_cta) % ox.block.size
             total = monoid.combine(total, ox.load_vector(shared[source], 0, fields))
-        if self.may_loop:
-            ox.block.sync()
+        return total
+
+
+@dataclass(frozen=True)
+class _LoopedColumnGroup(ColumnGroup):
+    """Its `all_reduce` may be in a loop, and so frees its shared memory for the next iteration."""
+
+    def all_reduce(self, monoid: Monoid, partial: Partial) -> Partial:
+        total = ColumnGroup.all_reduce(self, monoid, partial)
+        ox.block.sync()
         return total
 
 

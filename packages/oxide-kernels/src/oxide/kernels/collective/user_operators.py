@@ -104,11 +104,6 @@ class _UserMonoid(Monoid):
     op: Operator
     operand: _Operand
     value: Structure
-    commutes: ox.Const[bool]
-
-    @property
-    def is_commutative(self) -> bool:
-        return self.commutes
 
     def lift(self, element: Element) -> Partial:
         return self._partial(self.operand(element))
@@ -119,6 +114,11 @@ class _UserMonoid(Monoid):
     def _partial(self, value: Any) -> Partial:
         pairs = zip(self.identity, self.value.flatten(value), strict=True)
         return tuple(type(model)(number) for model, number in pairs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _CommutativeUserMonoid(_UserMonoid):
+    is_commutative = True
 
 
 def user_monoid(
@@ -148,7 +148,8 @@ def user_monoid(
         return float_product(device, partial[0].dtype, operand), results
     # Only on numbers: a class of the user's may give these operators any meaning.
     commutes = value.kind is None and any(op is known for known in _COMMUTATIVE)
-    return _UserMonoid(partial, op, operand, value, commutes and not keeps_order), results
+    kind = _CommutativeUserMonoid if commutes and not keeps_order else _UserMonoid
+    return kind(partial, op, operand, value), results
 
 
 def require_functions(op: object, transform: object) -> None:
