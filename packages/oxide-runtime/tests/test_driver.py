@@ -287,11 +287,25 @@ from oxide.runtime.launching import submission
 from oxide.runtime.storage import Storage
 
 class Recording(MockDriver):
-    words, refuses = 1, False
+    words, refuses, is_recording_graph = 1, False, False
+
+    def cuStreamBeginCapture(self, *_):
+        self.is_recording_graph = True
+
+    def cuStreamEndCapture(self, _):
+        self.is_recording_graph = False
+        return self._new_handle()
+
+    def cuGraphLaunch(self, graph, stream):
+        if self.refuses:
+            raise RefusedError("LAUNCH_OUT_OF_RESOURCES")
+        self._submit("launch", stream)
 
     def cuLaunchKernel(self, function, *rest):
         if self.refuses:
             raise RefusedError("LAUNCH_OUT_OF_RESOURCES")
+        if self.is_recording_graph:
+            return
         super().cuLaunchKernel(function, *rest)
         first = ctypes.c_void_p.from_address(rest[-2]).value
         self.packed = struct.unpack(f"{self.words}q", ctypes.string_at(first, 8 * self.words))
@@ -329,13 +343,17 @@ def ways(kernel, *arrays):
     routine.launch(kernel[1, 4], *routine.views)
     routine.finish()
     prepared = kernel[1, 4].prepare(*arrays)
+    with rt.capture() as graph:
+        kernel[1, 4](*arrays)
     return {
+        "graph": graph.replay,
         "call": lambda: kernel[1, 4](*arrays),
         "prepare": lambda: prepared(*map(rt.view, arrays)),
         "routine": lambda: routine.repeat_if_usual(arrays) is None and routine.repeat(arrays),
         "bind": kernel[1, 4].bind(*arrays),
     }
 """
+WAYS = ["call", "prepare", "routine", "bind", "graph"]
 
 
 def test_fast_paths_pack_what_the_general_path_does(mocked):
@@ -358,7 +376,7 @@ def test_fast_paths_pack_what_the_general_path_does(mocked):
     mocked(LIBRARY + dedent(script))
 
 
-@pytest.mark.parametrize("way", ["call", "prepare", "routine", "bind"])
+@pytest.mark.parametrize("way", WAYS)
 def test_fast_paths_follow_the_current_stream_of_a_library(mocked, way):
     script = f"""
         x, out = Tensor(), Tensor()
@@ -390,7 +408,7 @@ def test_fast_paths_follow_the_current_stream_of_a_library(mocked, way):
     mocked(LIBRARY + dedent(script))
 
 
-@pytest.mark.parametrize("way", ["call", "prepare", "routine", "bind"])
+@pytest.mark.parametrize("way", WAYS)
 def test_fast_paths_never_skip_a_wait(mocked, way):
     script = f"""
         x, out, side = rt.empty(4, "i4"), rt.empty(4, "i4"), rt.Stream()

@@ -7,6 +7,7 @@ import re
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import cloudpickle
 import numpy as np
@@ -352,3 +353,34 @@ def test_a_modules_kernel_pickles_by_name(tmp_path, monkeypatch):
 def test_misuse_is_explained(misuse, message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         misuse()
+
+
+@pytest.mark.parametrize("shape", [8, lambda given: len(given["out"])], ids=["fixed", "function"])
+def test_a_repeated_launch_is_not_described_and_notices_every_change(shape, monkeypatch):
+    names = SimpleNamespace(offset=0)
+
+    @ox.autotune({"STEP": [4, 1]})
+    @ox.kernel
+    def fill(out: ox.Disjoint, n: int, value=1, *, STEP: ox.Const[int]):
+        assert n % STEP == 0
+        if (i := ox.index()) < len(out):
+            out[i] = value + names.offset + 100 * STEP
+
+    monkeypatch.setattr(timing, "compare", lambda launches, *_: {at: 1.0 + at for at in launches})
+
+    def result(*args, **kwargs):
+        for _ in range(4):
+            fill.over(shape)(out := rt.zeros(8, "i4"), *args, **kwargs)
+        return out[7].item()
+
+    assert (result(8), result(8, value=2)) == (401, 402)
+    with monkeypatch.context() as patch:
+        patch.setattr(fill.kernel, "describe_call", None)
+        assert (result(8), result(8, value=3)) == (401, 403)
+    assert result(7) == 101
+    names.offset = 10
+    assert result(8) == 411
+    fill.kernel.__wrapped__.__defaults__ = (5,)
+    assert result(8) == 415
+    with pytest.raises(TypeError, match="integer"):
+        fill.over(8.0)(rt.zeros(8, "i4"), 8)

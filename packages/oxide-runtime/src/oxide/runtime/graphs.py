@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
 from oxide.runtime import scope
 from oxide.runtime.backend import Queue
 from oxide.runtime.errors import CaptureError
+from oxide.runtime.launching.fast_path import FastPath, compile_plan
+from oxide.runtime.launching.plan import plan_bound
 from oxide.runtime.ordering import Step, Uses, choose_queue
 from oxide.runtime.scope import CHECKING
 from oxide.runtime.streams import as_stream
@@ -39,6 +41,8 @@ class Graph:
         """
         if not self._is_complete:
             raise CaptureError("the graph's capture has not ended, or ended with an exception")
+        if stream is None and self._fast_path is not None and self._fast_path():
+            return
         for locate, address in self._locations:
             if locate() != address:
                 raise reallocated()
@@ -62,6 +66,14 @@ class Graph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a Graph cannot be copied or pickled")
+
+    @cached_property
+    def _fast_path(self) -> FastPath | None:
+        """Only for a graph in which the host has no part, and so is a single step."""
+        if len(self._fused) != 1 or (step := self._fused[0]).enqueue is None:
+            return None
+        plan = plan_bound(step.device, step.uses, None)
+        return None if plan is None else compile_plan(plan._replace(enqueue=step.enqueue))
 
     def _record(self, step: Step) -> None:
         if self._steps and not step.device._shares_memory_with(first := self._steps[0].device):

@@ -87,9 +87,13 @@ class Kernel(Picklable, Decorated, Launchable):
             ValueError: There is no such target.
         """
         chosen = Target.named(target or default_device().target)
-        signature, leaves = self._parameters.describe(args, kwargs)
-        example = example_of(leaves, None, any_shape=False)
-        return self._build(self._lookup(signature, chosen.name), signature, chosen.name, example)
+        try:
+            signature, leaves = self._parameters.describe(args, kwargs)
+            example = example_of(leaves, None, any_shape=False)
+            primary = self._lookup(signature, chosen.name)
+            return self._build(primary, signature, chosen.name, example)
+        except CompileError as error:
+            raise without_frames(error) from None
 
     def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         signature, leaves = self._parameters.describe(args, kwargs)
@@ -111,12 +115,18 @@ class Kernel(Picklable, Decorated, Launchable):
                 if build._suits(leaves, geometry):
                     return build._selection
         example = example_of(leaves, geometry, any_shape)
-        return self._build(primary, signature, device.target, example)._selection
+        try:
+            return self._build(primary, signature, device.target, example)._selection
+        except CompileError as error:
+            raise without_frames(error) from None
 
     def select_checked_image(self, signature: Any, device: Device) -> Selection:
         target, any_launch = f"check:{device.arch}", Example({}, is_large=True)
         primary = self._lookup(signature, target)
-        return self._build(primary, signature, target, any_launch)._selection
+        try:
+            return self._build(primary, signature, target, any_launch)._selection
+        except CompileError as error:
+            raise without_frames(error) from None
 
     def guard_arguments(
         self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -182,12 +192,9 @@ class Kernel(Picklable, Decorated, Launchable):
             )
             return Specialization(translation, target, options, example)
 
-        try:
-            with compiling():
-                subject = (self._function, tuple(arguments), target.name, options)
-                return build_sharing.build_or_borrow(subject, example, build)
-        except CompileError as error:
-            raise without_frames(error) from None
+        with compiling():
+            subject = (self._function, tuple(arguments), target.name, options)
+            return build_sharing.build_or_borrow(subject, example, build)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"

@@ -22,7 +22,7 @@ class Guard(NamedTuple):
 
     | Kind | Passes if the value |
     |---|---|
-    | `leaf` | is any value; it becomes the plan's leaf number `expected` |
+    | `leaf` | passes `parts` itself. It becomes the plan's leaf number `expected` |
     | `identity` | is `expected` |
     | `equal` | equals `expected` |
     | `key` | has the `constant_key` `expected` |
@@ -105,9 +105,8 @@ class _GuardBuilder:
             return self._compound(value, node)
         position = len(self.leaves)
         self.leaves.append(value)
-        if position in self._pinned:
-            return _constant_guard(value)
-        return Guard("leaf", type(value), position)
+        same_value = (_constant_guard(value),) if position in self._pinned else ()
+        return Guard("leaf", type(value), position, same_value)
 
     def _compound(self, value: Any, node: Compound) -> Guard:
         found = self._reader.take_apart(value) if self._reader.unwrap(value) is value else None

@@ -38,6 +38,9 @@ from oxide.runtime.scope import CHECKING
 FastPath = Callable[..., Any]
 """Gives the plan's result, or `None` if a guard has failed or the driver has refused a launch."""
 
+_QueueFor = Callable[[int], Queue] | None
+"""Gives the queue of a library's stream handle. `None` where `stream` is a queue already."""
+
 _KEYS = 1024
 _PLANS_PER_KEY = 8
 _REPLAN_EVERY = 256
@@ -165,7 +168,7 @@ class _Generator:
             self._miss_if(is_other)
         inner: list[str] = []
         if kind == "leaf":
-            self._leaves[expected] = value
+            self._leaves[expected], inner = value, [value] * len(parts)
         elif kind == "key":
             self._miss_if(f"constant_key({value}) != {self._name(expected)}")
         elif kind == "attributes":
@@ -233,12 +236,15 @@ class _Generator:
         plan, ordering = self._plan, self._plan.ordering
         assert ordering is not None
         reader = plan.arrays.reader if isinstance(plan.arrays, ArrayGuards) else None
-        # Among raw arrays only a `DeviceArray` has a storage to ask, which is in its view.
-        view, owner = ("._view", "") if reader else ("", ".owner")
-        arrays = {
-            leaf: (f"{self._leaves[leaf]}{view}._storage", f"{self._leaves[leaf]}{owner}")
-            for leaf in ordering.uses
-        }
+        arrays = {}
+        for leaf in ordering.uses:
+            array = self._leaves[leaf]
+            if reader is not None:  # Only a `DeviceArray`'s storage is ever read.
+                arrays[leaf] = f"{array}._view._storage", array
+            elif (view := self._closure.get(array)) is not None:
+                arrays[leaf] = self._name(view._storage), self._name(view.owner)
+            else:
+                arrays[leaf] = f"{array}._storage", f"{array}.owner"
         choose, before, after = ordering_source(ordering, arrays, self._name, self._miss)
         self._miss_if("checking()")
         self._lines += choose
@@ -248,19 +254,24 @@ class _Generator:
             self._lines.append(
                 f"{array} = {self._name(allocate)}(); at{leaf} = {array}{reader.address}"
             )
+        queue_for = ordering.device._backend.queue_for if ordering.library else None
         for launch in plan.launches:
-            start = self._pack(launch, ordering.library is not None)
+            start = self._pack(launch, queue_for)
             self._lines += *before, start
             before = []
+        if plan.enqueue is not None:
+            self._lines += *before, f"{self._name(plan.enqueue)}({self._queue(queue_for)})"
         self._lines += after
 
-    def _pack(self, launch: PlannedLaunch, by_handle: bool) -> str:
+    def _queue(self, queue_for: _QueueFor) -> str:
+        return f"{self._name(queue_for)}(stream)" if queue_for else "stream"
+
+    def _pack(self, launch: PlannedLaunch, queue_for: _QueueFor) -> str:
         """Write the lines that pack a launch's parameters, and return the line that starts it."""
         kernel, name = launch.kernel, self._name
-        queue_for = kernel.device._backend.queue_for if by_handle else None
         if type(launch.config) is Leaf:
             self._lines += [
-                f"queue = {name(queue_for)}(stream)" if by_handle else "queue = stream",
+                f"queue = {self._queue(queue_for)}",
                 f"buffer = {name(kernel.thread_buffer)}(); data = buffer.data",
                 f"fault_flag = {name(kernel.program.fault_flag_address)}(queue)",
                 self._packing(launch),
@@ -312,7 +323,7 @@ class _Generator:
 
 def _add_starter(
     launch: PlannedLaunch,
-    queue_for: Callable[[int], Queue] | None,
+    queue_for: _QueueFor,
     starters: BoundedCache[Any, Any],
     key: tuple[int, Any],
 ) -> Any:
@@ -325,7 +336,7 @@ def _add_starter(
 
 def _add_packed_starter(
     launch: PlannedLaunch,
-    queue_for: Callable[[int], Queue] | None,
+    queue_for: _QueueFor,
     starters: BoundedCache[Any, Any],
     stream: Any,
 ) -> Any:

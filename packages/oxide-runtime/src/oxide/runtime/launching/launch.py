@@ -312,7 +312,7 @@ def device_of(leaves: Sequence[Any]) -> Device:
 
 
 def call_outline(
-    args: Sequence[Any], kwargs: dict[str, Any], leaves: Sequence[Any]
+    args: Sequence[Any], kwargs: dict[str, Any], leaves: Sequence[Any] = ()
 ) -> tuple[Any, ...]:
     """A cheap key that calls of one signature share if the same plan would probably take them."""
     layouts = [leaf._layout for leaf in leaves if type(leaf) is ArrayView]

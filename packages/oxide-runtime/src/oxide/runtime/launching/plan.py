@@ -9,11 +9,11 @@ call's arguments, from the arrays that kernels reach by name, and from allocatio
 
 | Source of a plan | Takes | Made by |
 |---|---|---|
-| A repeated call of a kernel, compiled or from a bundle | The call's arguments | `plan_call` |
+| A repeated call of a JIT, tuned or prebuilt kernel | The call's arguments | `plan_call` |
 | A `Routine`, and so a library call | Arrays | `plan_launches` |
 | Any other call, and `prepare` | Views of any layout | `plan_views` |
-| `bind` | Nothing | `plan_bound` |
-| A tuned kernel's choice of configuration | The call's arguments | `plan_choice` |
+| `bind`, and a graph | Nothing | `plan_bound` |
+| A tuned kernel's choice alone, for any geometry | The call's arguments | `plan_choice` |
 """
 
 import weakref
@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oxide.runtime.abi import VECTOR_BYTES
-from oxide.runtime.backend import PER_THREAD_STREAM
+from oxide.runtime.backend import PER_THREAD_STREAM, Device, Queue
 from oxide.runtime.calls.guards import ArgumentGuards, Guard
 from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.adapters import layout_guard_for
@@ -32,7 +32,7 @@ from oxide.runtime.launching.loaded_kernel import LoadedKernel
 from oxide.runtime.launching.packing import needs_encoding
 from oxide.runtime.launching.provider import Selection, ShapeGuard
 from oxide.runtime.layout import Layout
-from oxide.runtime.ordering import Ordering
+from oxide.runtime.ordering import Ordering, Uses
 from oxide.runtime.storage import Storage
 from oxide.runtime.views import ArrayView, locations_of
 
@@ -101,6 +101,8 @@ class Plan(NamedTuple):
     ordering: Ordering | None = None
     allocations: Sequence[tuple[int, Callable[[], Any]]] = ()
     launches: Sequence[PlannedLaunch] = ()
+    enqueue: Callable[[Queue], None] | None = None
+    """Work other than launches, such as a CUDA graph."""
     result: Any = True
     fallback: Callable[[], Any] | None = None
     """What to call if a guard fails. By default the function then returns `None`."""
@@ -188,18 +190,17 @@ def plan_views(kernel: LoadedKernel, library: Storage | None) -> Plan:
     )
 
 
-def plan_bound(launch: PlannedLaunch, stream: Any, fallback: Callable[[], None]) -> Plan | None:
-    """Plan a launch whose values are all constants, with `ArrayView`s of device memory."""
-    kernel = launch.kernel
-    views: dict[int, ArrayView] = {at: launch.values[at] for at in kernel.arrays}
-    storages = {view._storage for view in views.values()}
-    uses = {at: at in kernel.written for at in views}
-    ordering = Ordering(kernel.device, uses, stream=stream, has_fixed_arrays=True)
+def plan_bound(device: Device, uses: Uses, stream: Any) -> Plan | None:
+    """Plan work whose arrays never change, and are on a device. The caller adds the work."""
+    views = [view for view, _ in uses]
+    storages = {view._storage for view in views}
+    writes = {at: is_written for at, (_, is_written) in enumerate(uses)}
+    ordering = Ordering(device, writes, stream=stream, has_fixed_arrays=True)
     if any(storage.has_current_stream for storage in storages):
-        if stream is not None or len(storages) > 1:
+        library = storages.pop()
+        if stream is not None or storages or library.device is not device:
             return None
-        (library,) = storages
-        written = [views[at].owner for at in kernel.written]
+        written = [view.owner for view, is_written in uses if is_written]
         ordering = ordering._replace(library=library, mark=library.write_marker(written))
         # Nothing guards these arrays, and a tensor can begin to require grad at any time.
         guards = {layout_guard_for(type(owner)) for owner in written}
@@ -207,14 +208,8 @@ def plan_bound(launch: PlannedLaunch, stream: Any, fallback: Callable[[], None])
             ordering = ordering._replace(slow_mark_if=guard.has_gradient)
     elif stream == PER_THREAD_STREAM:
         return None
-    return Plan(
-        constants=[(view, Guard("leaf", None, at)) for at, view in views.items()],
-        conditions=locations_of(views.values()),
-        ordering=ordering,
-        launches=[launch],
-        result=None,
-        fallback=fallback,
-    )
+    constants = [(view, Guard("leaf", None, at)) for at, view in enumerate(views)]
+    return Plan(constants=constants, conditions=locations_of(views), ordering=ordering)
 
 
 def plan_choice(guards: ArgumentGuards, leaves: Sequence[Any], choice: object) -> Plan | None:

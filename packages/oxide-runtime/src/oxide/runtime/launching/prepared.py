@@ -69,7 +69,7 @@ class PreparedLaunch(NamedTuple):
                     raise reallocated()
             perform(step, stream)
 
-        if step.enqueue is None:
+        if step.enqueue is None or (plan := plan_bound(step.device, step.uses, stream)) is None:
             return general
-        plan = plan_bound(PlannedLaunch(self.kernel, self.config, leaves), stream, general)
-        return general if plan is None else compile_plan(plan)
+        launch = PlannedLaunch(self.kernel, self.config, leaves)
+        return compile_plan(plan._replace(launches=[launch], result=None, fallback=general))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NoReturn, Self, SupportsIndex, cast
 
 import oxide.runtime as rt
+from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.frontend.source.texts import is_named
 from oxide.codegen.jit.decorators import Decorated, refuse_in_kernels
 from oxide.codegen.jit.dispatcher import Kernel
@@ -17,11 +18,12 @@ from oxide.codegen.jit.tuning.configs import SHAPE_NAMES, Configs, ConfigSpace, 
 from oxide.codegen.jit.tuning.results import Tuning
 from oxide.codegen.jit.tuning.tuner import Call, Choice, Tuner, none_fits
 from oxide.runtime import BoundedCache, Device, process_locks
-from oxide.runtime.host import ArgumentGuards, ArrayView, guard_call
+from oxide.runtime.host import ArgumentGuards, ArrayView, Selection, guard_call
 from oxide.runtime.launching.fast_path import PlanCache
-from oxide.runtime.launching.geometry import Extent
+from oxide.runtime.launching.geometry import Extent, is_plain
 from oxide.runtime.launching.launch import call_outline, device_of
-from oxide.runtime.launching.plan import plan_choice
+from oxide.runtime.launching.plan import Plan, plan_call, plan_choice
+from oxide.runtime.scope import CHECKING
 from oxide.runtime.streams import as_stream
 
 Part = Extent | Callable[[dict[str, Any]], Extent]
@@ -72,6 +74,7 @@ class TunedKernel(Decorated):
         super().__init__()
         functools.update_wrapper(self, kernel._function, updated=())
         self.kernel, self.name, self.configs, self.key = kernel, kernel.name, listed(configs), key
+        self._launches = BoundedCache[Hashable, TunedLaunch](_KEPT_SHAPES)
         self._reset(kernel._parameters)
         for name in key or ():
             if name not in self._space.names:
@@ -103,9 +106,7 @@ class TunedKernel(Decorated):
         Raises:
             TypeError: The configurations set `block` too, or any other part of the geometry.
         """
-        if others := self._tuned_shape - {"block"}:
-            raise TypeError(f"kernel {self.name} tunes its {min(others)}; launch it by `configure`")
-        return self._placed({"shape": shape, "block": block}, stream, device)
+        return self._launch_of((shape, None, block, None, None), stream, device)
 
     def configure(
         self,
@@ -121,10 +122,7 @@ class TunedKernel(Decorated):
         Raises:
             TypeError: The configurations set one of these parts too, or nothing gives the grid.
         """
-        if grid is None and not all("grid" in shape for shape in self._shapes):
-            raise TypeError(f"kernel {self.name} needs a grid, in the launch or each configuration")
-        parts = {"grid": grid, "block": block, "cluster": cluster, "shared_bytes": shared_bytes}
-        return self._placed(parts, stream, device)
+        return self._launch_of((None, grid, block, cluster, shared_bytes), stream, device)
 
     def __getitem__(self, key: Any) -> TunedLaunch:
         """Return the launch `[grid]` or `[grid, block]`, then optionally a stream and shared bytes.
@@ -142,13 +140,26 @@ class TunedKernel(Decorated):
         """Raise `TypeError`: a kernel needs a geometry before it can be called."""
         self.kernel()
 
-    def _placed(self, parts: dict[str, Any], stream: Any, device: Any) -> TunedLaunch:
-        given = {name: part for name, part in parts.items() if part is not None}
+    def _launch_of(self, parts: tuple[Any, ...], stream: Any, device: Any) -> TunedLaunch:
+        """`parts` are `over`'s shape and then the `SHAPE_NAMES`, each `None` if not given."""
+        key = None
+        if stream is None and device is None:
+            try:  # The types are in the key since a float may equal an integer, but is refused.
+                if launch := self._launches.get(key := (parts, *map(type, parts))):
+                    return launch
+            except TypeError:
+                key = None
+        given = {n: p for n, p in zip(("shape", *SHAPE_NAMES), parts, strict=True) if p is not None}
+        if "shape" in given and (others := self._tuned_shape - {"block"}):
+            raise TypeError(f"kernel {self.name} tunes its {min(others)}; launch it by `configure`")
+        if not ("shape" in given or "grid" in given or all("grid" in s for s in self._shapes)):
+            raise TypeError(f"kernel {self.name} needs a grid, in the launch or each configuration")
         if not self._tuned_shape.isdisjoint(given):
             name = min(self._tuned_shape.intersection(given))
             hint = "; write a grid of two axes as a list" * (name == "block" and "grid" in given)
             raise TypeError(f"kernel {self.name} tunes its {name}, so a launch gives none{hint}")
-        return TunedLaunch(self, given, stream, device)
+        launch = TunedLaunch(self, given, stream, device, key is not None and is_plain(parts))
+        return self._launches.put(key, launch) if launch._is_fixed else launch
 
     def _current_space(self) -> ConfigSpace:
         """The function's code and defaults may have been replaced since the last call."""
@@ -160,7 +171,8 @@ class TunedKernel(Decorated):
         self._space = ConfigSpace(parameters, self.configs)
         self._tuners = BoundedCache[Hashable, Tuner](_KEPT_SIGNATURES)
         self._plans = PlanCache(_KEPT_SHAPES)
-        """By `_plan_key`. Each plan gives the `Choice` of an earlier call."""
+        """Under a fixed `TunedLaunch`, plans that launch. Under a `_plan_key`, plans that only
+        give an earlier call's `Choice` and `Tuner`."""
         self._keyed: frozenset[int] = frozenset()
         """The positions of the arguments whose values, and not just shapes, plans depend on."""
         self._parameters = parameters
@@ -218,10 +230,14 @@ refuse_in_kernels(TunedKernel)
 class TunedLaunch:
     """A reusable launch, from `over(...)`, `[...]` or `configure(...)` of a tuned kernel."""
 
-    __slots__ = ("_device", "_shape", "_stream", "_tuned")
+    __slots__ = ("_device", "_is_fixed", "_shape", "_stream", "_tuned")
 
-    def __init__(self, tuned: TunedKernel, shape: dict[str, Any], stream: Any, device: Any) -> None:
+    def __init__(
+        self, tuned: TunedKernel, shape: dict[str, Any], stream: Any, device: Any, is_fixed: bool
+    ) -> None:
         self._tuned, self._shape, self._stream, self._device = tuned, shape, stream, device
+        self._is_fixed = is_fixed
+        """The geometry is plain integers, and there is no stream or device."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         """Run the fastest configuration, after trials if no similar call has been tuned.
@@ -229,6 +245,13 @@ class TunedLaunch:
         Raises as an untuned launch does. That includes a trial's fault, and the first
         configuration's error if none fits.
         """
+        try:
+            for fast_path in self._tuned._plans.get(self, ()):
+                if fast_path(args, kwargs):
+                    return
+        except rt.LaunchError as error:  # Another configuration may fit, as in a green context.
+            if type(error) is not rt.LaunchError:
+                raise
         self._with_best(rt.Launch.__call__, args, kwargs)
 
     def bind(self, /, *args: Any, **kwargs: Any) -> Callable[[], None]:
@@ -241,51 +264,98 @@ class TunedLaunch:
 
         It is `None` where there is none and nothing can be timed. Raises as a call does.
         """
-        return self._choose(args, kwargs, self._tuned._current_space().values(args, kwargs)).tuning
+        values = self._tuned._current_space().values(args, kwargs)
+        return self._choose(args, kwargs, values)[0].tuning
 
     def _with_best(self, act: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         space, errors = self._tuned._current_space(), dict[int, Exception]()
         values = space.values(args, kwargs)
+        choice, tuner = self._choose(args, kwargs, values)
         # The best for a bucket may exceed a limit at this size. A refused launch has run nothing.
-        for at in self._choose(args, kwargs, values).order:
-            args, kwargs = space.arguments(at, values)
+        for at in choice.order:
+            kernel_args, kernel_kwargs = space.arguments(at, values)
             try:
-                return act(self._launch(at, values), *args, **kwargs)
+                result = act(self._launch(at, values), *kernel_args, **kernel_kwargs)
             except rt.LaunchError as error:
                 if type(error) is not rt.LaunchError:
                     raise
                 errors[at] = error
+                continue
+            has_launched = act is rt.Launch.__call__ and not (CHECKING.get() or rt.is_capturing())
+            if tuner is not None and self._is_fixed and has_launched and not errors:
+                plans, key = self._tuned._plans, self._tuned._plan_key(values)
+                if plans.is_worth_planning(
+                    call := (self, key, id(choice), *call_outline(args, kwargs))
+                ):
+                    plans.add(self, call, self._plan_launch(tuner, at, args, kwargs, values))
+            return result
         raise none_fits(space.configs, errors)
 
     def _choose(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], values: tuple[Any, ...]
-    ) -> Choice:
+    ) -> tuple[Choice, Tuner | None]:
+        """The choice, and its tuner if every call with the same argument guards would get it."""
         tuned = self._tuned
         has_plans = self._device is None and self._stream is None
         if has_plans:
             for fast_path in tuned._plans.get(key := tuned._plan_key(values), ()):
                 if (planned := fast_path(args, kwargs)) is not None:
-                    return cast(Choice, planned)
+                    return cast(tuple[Choice, Tuner], planned)
         signature, leaves = tuned.kernel.describe_call(*tuned._space.arguments(0, values))
         device = self._device_of(leaves)
         tuner = tuned._tuners.get((signature, device))
         if tuner is None or not tuner.analysis.guards.hold():
             fresh = Tuner(self._call(values, leaves, device), tuned.key)
             tuner = tuned._adopt((signature, device), fresh, tuner)
-        choice_key = tuner.choice_key(
-            leaves, self._geometry(values) if tuner.analysis.reads_geometry else None
-        )
-        choice = tuner.choices.get(choice_key) or tuner.choose(
-            self._call(values, leaves, device), choice_key
-        )
+        reads_geometry = tuner.analysis.reads_geometry
+        choice_key = tuner.choice_key(leaves, self._geometry(values) if reads_geometry else None)
+        if (choice := tuner.choices.get(choice_key)) is None:
+            choice = tuner.choose(self._call(values, leaves, device), choice_key)
         # A choice that the tuner has not kept, such as one made in a capture, is provisional.
-        if has_plans and choice_key in tuner.choices and not tuner.analysis.reads_geometry:
-            call = key, id(choice), *call_outline(args, kwargs, leaves)
-            if tuned._plans.is_worth_planning(call):
-                guards = self._guards(tuner, signature, args, kwargs, leaves)
-                plan = guards and plan_choice(guards, leaves, choice)
+        if not has_plans or choice_key not in tuner.choices or reads_geometry:
+            return choice, None
+        call = key, id(choice), *call_outline(args, kwargs, leaves)
+        if tuned._plans.is_worth_planning(call):
+            guards = self._guards(tuner, signature, args, kwargs, leaves)
+            if guards is not None:
+                guards = guards._replace(conditions=[tuner.analysis.guards.compiled()])
+                plan = plan_choice(guards, leaves, (choice, tuner))
                 tuned._plans.add(tuned._plan_key(values), call, plan)
-        return choice
+        return choice, tuner
+
+    def _plan_launch(
+        self,
+        tuner: Tuner,
+        at: int,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        values: tuple[Any, ...],
+    ) -> Plan | None:
+        """Plan the launch of configuration `at` straight from the caller's arguments."""
+        kernel, launch = self._tuned.kernel, self._launch(at, values)
+        signature, leaves = kernel.describe_call(*self._tuned._space.arguments(at, values))
+        guards = self._guards(tuner, signature, args, kwargs, leaves)
+        if guards is None or launch._geometry.is_empty:
+            return None
+        chosen, prepared = launch._prepare(signature, leaves)
+        build = kernel._lookup(signature, prepared.kernel.device.target)
+        if build is None or all(
+            each._selection is not chosen for each in (build, *build._rebuilds)
+        ):
+            return None  # Another thread has just changed a name.
+        # These read mostly the same names, which one merged test then reads only once.
+        names = Guards()
+        for each in build._guards, tuner.analysis.guards, kernel._declared.guarded()[0]:
+            names.include(each)
+        selection = Selection(
+            chosen.image,
+            chosen.named_arrays,
+            chosen.shape_guards,
+            names.compiled(),
+            chosen.is_reusable,
+        )
+        plan = plan_call(guards, selection, prepared.kernel, launch._geometry, leaves)
+        return plan and plan._replace(result=selection)  # That keeps the selection alive.
 
     def _guards(
         self,
@@ -303,8 +373,10 @@ class TunedLaunch:
         guards = guard_call(tuned._parameters, space.signature, untuned, args, kwargs, numbers)
         if guards is None:
             return None
-        tuned._keyed |= {at for at, one in enumerate(guards.args.parts) if one.kind == "equal"}
-        return guards._replace(conditions=[tuner.analysis.guards.compiled()])
+        tuned._keyed |= {
+            at for at, one in enumerate(guards.args.parts) if one.kind == "equal" or one.parts
+        }
+        return guards
 
     def _call(self, values: tuple[Any, ...], leaves: list[Any], device: rt.Device) -> Call:
         kernel, space = self._tuned.kernel, self._tuned._space
