@@ -26,6 +26,8 @@ class BoundedCache(dict[K, V]):
         while len(self) > self._capacity:
             try:
                 del self[next(iter(self))]
-            except (KeyError, RuntimeError, StopIteration):  # Another thread changed the dict.
+            except (RuntimeError, StopIteration):  # Another thread changed the dict.
                 continue
+            except KeyError:  # Another thread is evicting, or the key's hash has changed.
+                break
         return value
