@@ -80,7 +80,7 @@ def words():
 def is_blocked(thread):
     """In a kernel, or in a wait for one. Anywhere else, Ctrl-C leaves the streams alone."""
     frames = traceback.walk_stack(sys._current_frames()[thread.ident])
-    return any(frame.f_code.co_name in ("_run", "_wait_for") for frame, _ in frames)
+    return any(frame.f_code.co_name in ("_run", "_wait_for_all") for frame, _ in frames)
 
 
 @contextlib.contextmanager
