@@ -4,12 +4,16 @@ import importlib
 import json
 import math
 import os
+import random
+import re
 import shutil
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+import oxide.runtime as rt
 
 ROOT = Path(__file__).parent.parent
 MIB = 2**20
@@ -226,3 +230,43 @@ def test_a_case_is_checked_rotated_and_timed_without_the_host(load, monkeypatch)
         timed = [x for whose, x in turns if whose == name][1:-1]
         assert len(set(timed)) == kernel["sets"] == 3
         assert timed[3:] == timed[:-3]
+
+
+class ModelledWorker:
+    """Stands for a worker on a GPU whose kernels take the time that the model gives for `costs`."""
+
+    def __init__(self, script, costs, noise):
+        self.script, self.costs, self.noise, self.chance = script, costs, noise, random.Random(0)
+
+    def call(self, timeout, function, *arguments):
+        script, device = self.script, rt.DeviceInfo("sm_90a", 132)
+        if function is script.draw:
+            lengths = [8 * round(2 ** self.chance.uniform(1, 11)) for _ in range(3 * arguments[0])]
+            shapes = zip(*[iter(lengths)] * 3, strict=True)
+            return [script.Product(*shape, self.chance.random() < 0.5) for shape in shapes], device
+        product, names, is_timed = arguments
+        options = {option.name: option for option in script.options_for(product, device)}
+        samples = [script.Sample(product, *options[name][1:], 0) for name in names]
+        times = script.predictor(samples, device.sm_count)(self.costs) if is_timed else []
+        return [time * self.chance.lognormvariate(0, self.noise) for time in times]
+
+
+@pytest.mark.parametrize(("noise", "tolerance"), [(0, 0.02), (0.02, 0.3)])
+def test_the_matmuls_fit_recovers_the_constants_of_synthetic_timings(load, noise, tolerance):
+    script, chance = load("fit_matmul"), random.Random(1)
+    true = script.Costs(*(cost * 2 ** chance.uniform(-0.5, 0.5) for cost in script.COSTS))
+    samples, sm_count = script.measure(150, 0, [ModelledWorker(script, true, noise)] * 2)
+    fitted = script.fit(samples, sm_count)
+    assert script.quality(samples, sm_count, script.COSTS)[0] > 0.05
+    assert script.quality(samples, sm_count, fitted)[0] < noise + 0.001
+    assert fitted._asdict() == pytest.approx(true._asdict(), rel=tolerance)
+
+
+def test_the_matmuls_fit_reads_the_timings_that_it_saved(load, tmp_path, capsys):
+    script = load("fit_matmul")
+    worker = ModelledWorker(script, script.COSTS._replace(tile=1200), 0)
+    script.save(tmp_path / "timings.json", *script.measure(20, 0, [worker]))
+    script.main(["--load", str(tmp_path / "timings.json")])
+    printed = capsys.readouterr().out
+    assert float(re.search(r"^tile: float = (\S+)", printed, re.M)[1]) == pytest.approx(1200, 0.01)
+    assert "fitted: error 0.0%" in printed
