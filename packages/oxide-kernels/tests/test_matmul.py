@@ -37,11 +37,11 @@ class TestHopper:
         assert ok.matmul(a, b).tobytes() == result.tobytes()
 
     @pytest.mark.parametrize(
-        ("rows", "depth", "cols"),
+        ("rows", "k", "cols"),
         [(128, 64, 256), (2, 8, 8), (65, 72, 136), (129, 67, 257), (3, 5, 7), (1, 1, 1)],
     )
-    def test_ragged_and_unaligned_sizes(self, rows, depth, cols):
-        a, b = integers((rows, depth), ox.bf16), integers((depth, cols), ox.bf16, seed=1)
+    def test_ragged_and_unaligned_sizes(self, rows, k, cols):
+        a, b = integers((rows, k), ox.bf16), integers((k, cols), ox.bf16, seed=1)
         assert_same(ok.matmul(a, b), exact_product(a, b, ox.bf16))
 
     @pytest.mark.parametrize("variant", ["wgmma-128x256", "wgmma-128x256-stack2"])
@@ -107,8 +107,8 @@ def test_floats(dtype):
     ],
 )
 def test_result_dtypes(left, right, dtype):
-    depth = 3 if dtype is np.bool_ else 200
-    a, b = integers((9, depth), left), integers((depth, 5), right, seed=1)
+    k = 3 if dtype is np.bool_ else 200
+    a, b = integers((9, k), left), integers((k, 5), right, seed=1)
     assert_same(ok.matmul(a, b), exact_product(a, b, np.int64).astype(dtype))
 
 
@@ -159,11 +159,11 @@ def test_a_batch_that_both_operands_repeat_is_not_taken_for_one_matrix(sm_count)
     )
 
 
-@pytest.mark.parametrize(("depth", "parts"), [(11256, 11), (1100, 2), (300_001, 528), (2**31, 3)])
-def test_the_remainder_of_a_split_k_is_short(depth, parts):
-    share = k_slice_length(depth, parts)
-    assert parts / 2 < depth // share <= parts
-    assert depth % share < share / 8
+@pytest.mark.parametrize(("k", "splits"), [(11256, 11), (1100, 2), (300_001, 528), (2**31, 3)])
+def test_the_remainder_of_a_split_k_is_short(k, splits):
+    length = k_slice_length(k, splits)
+    assert splits / 2 < k // length <= splits
+    assert k % length < length / 8
 
 
 def test_a_chip_without_wgmma(on_ampere):
@@ -210,8 +210,8 @@ def test_f32_is_exact_unless_tf32_is_asked_for():
 
 
 def test_fp8_accumulates_in_f32():
-    depth = 1 << 15 if rt.default_device().is_gpu else 256
-    a, b = abs(normal((64, depth), ox.f8e4m3)), abs(normal((64, depth), ox.f8e4m3, seed=1)).T
+    k = 1 << 15 if rt.default_device().is_gpu else 256
+    a, b = abs(normal((64, k), ox.f8e4m3)), abs(normal((64, k), ox.f8e4m3, seed=1)).T
     name = next(name for name in ok.variants(ok.matmul, a, b) if name.count("-") == 1)
     result = ok.matmul(a, b, out_dtype=ox.f32, variant=name)
     np.testing.assert_allclose(result, exact_product(a, b, ox.f64), rtol=2**-10)

@@ -25,9 +25,9 @@ def checked():
     return contextlib.nullcontext() if rt.default_device().is_gpu else rt.check()
 
 
-def variants_of(rows, depth, cols):
-    a, b = np.zeros((rows, depth), ox.bf16), np.zeros((depth, cols), ox.bf16)
-    return dict.fromkeys(ok.variants(ok.matmul, a, b), (rows, depth, cols))
+def variants_of(rows, k, cols):
+    a, b = np.zeros((rows, k), ox.bf16), np.zeros((k, cols), ox.bf16)
+    return dict.fromkeys(ok.variants(ok.matmul, a, b), (rows, k, cols))
 
 
 VARIANTS = variants_of(3, 600, 72) | variants_of(72, 300, 3) | variants_of(136, 72, 200)
@@ -35,8 +35,8 @@ VARIANTS = variants_of(3, 600, 72) | variants_of(72, 300, 3) | variants_of(136, 
 
 @pytest.mark.parametrize("variant", [name for name in VARIANTS if "-parts" not in name])
 def test_each_variant_with_ragged_edges(variant):
-    rows, depth, cols = VARIANTS[variant]
-    a, b = integers((rows, depth), ox.bf16), integers((depth, cols), ox.bf16, seed=1)
+    rows, k, cols = VARIANTS[variant]
+    a, b = integers((rows, k), ox.bf16), integers((k, cols), ox.bf16, seed=1)
     with checked():
         assert_same(ok.matmul(a, b, variant=variant), exact(a, b, ox.bf16))
 
@@ -59,8 +59,8 @@ def test_each_variant_with_ragged_edges(variant):
     ],
 )
 def test_the_epilogue_sees_each_element_of_a_batch_once(variant, dtype, shape):
-    rows, depth, cols = shape
-    a, b = integers((2, rows, depth), dtype), integers((depth, cols), dtype, seed=1)
+    rows, k, cols = shape
+    a, b = integers((2, rows, k), dtype), integers((k, cols), dtype, seed=1)
     bias, visits = np.arange(cols, dtype=np.int16), np.zeros((rows, cols), np.int32)
 
     def epilogue(value, row, col):
@@ -80,8 +80,8 @@ def test_the_epilogue_sees_each_element_of_a_batch_once(variant, dtype, shape):
     "variant", [name for name in VARIANTS if name.startswith("wgmma") and "-parts" not in name]
 )
 def test_each_variant_when_the_whole_gpu_is_busy(variant):
-    for rows, depth, cols in (1025, 1024, 2051), (48, 2048, 8193), (8193, 2048, 48):
-        a, b = integers((rows, depth), ox.f16), integers((cols, depth), ox.f16, seed=1).T
+    for rows, k, cols in (1025, 1024, 2051), (48, 2048, 8193), (8193, 2048, 48):
+        a, b = integers((rows, k), ox.f16), integers((cols, k), ox.f16, seed=1).T
         there = rt.asarray(a), rt.asarray(b)
         if variant in ok.variants(ok.matmul, *there):
             expected = (a.astype(ox.f32) @ b.astype(ox.f32)).astype(ox.f16)
@@ -91,9 +91,9 @@ def test_each_variant_when_the_whole_gpu_is_busy(variant):
 
 
 @pytest.mark.needs("wgmma")
-def test_fp8_with_odd_and_even_numbers_of_steps():
-    for depth in (112, 240, 368, 496, 624):
-        a, b = integers((130, depth), ox.f8e4m3), integers((72, depth), ox.f8e4m3, seed=1).T
+def test_fp8_with_odd_and_even_numbers_of_k_tiles():
+    for k in (112, 240, 368, 496, 624):
+        a, b = integers((130, k), ox.f8e4m3), integers((72, k), ox.f8e4m3, seed=1).T
         assert_same(ok.matmul(a, b, variant="wgmma-128x128"), exact(a, b, ox.bf16))
 
 
@@ -128,14 +128,14 @@ def test_random_products(shard):
     for trial in range(shard, TRIALS, SHARDS):
         random = np.random.default_rng(trial)
         rows, cols = random.choice([1, 2, 4, 17, 64, 80, 130], 2)
-        depth, dtype = (
+        k, dtype = (
             random.choice([1, 7, 64, 200, 1100 if rows * cols < 1000 else 130]),
             DTYPES[trial % len(DTYPES)],
         )
         batch = random.choice([1, 2, 3], random.choice([0, 0, 1, 2]))
         of_a, of_b = ([n if random.integers(3) else 1 for n in batch] for _ in range(2))
-        a = integers((*of_a, rows, depth), dtype, trial)
-        b = integers((*of_b[random.integers(2) :], depth, cols), dtype, trial + 1)
+        a = integers((*of_a, rows, k), dtype, trial)
+        b = integers((*of_b[random.integers(2) :], k, cols), dtype, trial + 1)
         natural = {ox.f8e4m3: ox.bf16, ox.i8: ox.i32}.get(dtype, dtype)
         expected = exact(a, b, natural)
         arrays, options = [laid_out(random, x) for x in (a, b)], {}

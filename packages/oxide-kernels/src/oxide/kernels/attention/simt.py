@@ -53,9 +53,8 @@ def attention_simt(
     for first_key in range(0, min(len(k), first_query + TILE) if causal else len(k), TILE):
         weights = dot_products(q, k, first_query, first_key, rows, dtype)
         for n, row in ox.unroll(enumerate(rows)):
-            is_seen = first_key + lane < len(k) and not (
-                causal and first_key + lane > first_query + row
-            )
+            key = first_key + lane
+            is_seen = key < len(k) and not (causal and key > first_query + row)
             score = weights[n] * scale if is_seen else -math.inf
             maximum = np.fmax(maxima[n], ox.warp.reduce(np.fmax, score))
             rescale, weights[n] = math.exp(maxima[n] - maximum), math.exp(score - maximum)
@@ -75,7 +74,5 @@ def attention_simt(
         for m, col in ox.unroll(enumerate(cols)):
             if first_query + row < len(out) and col < out.shape[1]:
                 out[first_query + row, col] = out.dtype.type(acc[n, m] / total)
-    scale_log2 = ox.f64(scale) * LOG2_E
-    recompute_rows(
-        head, first_query + rows[0], WARP_M, ox.block_idx.y * WARP_COLS, scale_log2, causal
-    )
+    first_row, first_col = first_query + rows[0], ox.block_idx.y * WARP_COLS
+    recompute_rows(head, first_row, WARP_M, first_col, ox.f64(scale) * LOG2_E, causal)

@@ -61,9 +61,8 @@ def attention_sm80(
         wait()
         load(keys, head.k, (tile + 1) * TILE_N)
         for at in ox.unroll(range(0, TILE_N, MMA_K)):
-            acc.multiply(
-                weights.columns(at, MMA_K), ox.Fragment.right(values, (at, 0), (MMA_K, dim))
-            )
+            right = ox.Fragment.right(values, (at, 0), (MMA_K, dim))
+            acc.multiply(weights.columns(at, MMA_K), right)
     ox.cp_async.wait()
     is_finite = softmax.normalise(acc, out.dtype)
     context = EpilogueContext(head.out, lambda _: head.out, GemmConfig(TILE_M, dim))

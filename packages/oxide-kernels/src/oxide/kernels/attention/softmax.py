@@ -57,20 +57,17 @@ class OnlineSoftmax:
 
     def update(self) -> tuple[float, ...]:
         """Turn a tile's scores into weights, and return the factors that rescale earlier tiles."""
-        scores, scale_log2 = self.scores, self.scale_log2
+        scores, scale = self.scores, self.scale_log2
         highest = scores.join_rows(np.fmax, scores.fold_rows(np.fmax))
         maxima = tuple(map(np.fmax, self.maxima, highest))
         rescale = tuple(
-            math.exp2((old - new) * scale_log2)
-            for old, new in zip(self.maxima, maxima, strict=True)
+            math.exp2((old - new) * scale) for old, new in zip(self.maxima, maxima, strict=True)
         )
-        offsets = tuple(maximum * scale_log2 for maximum in maxima)
+        offsets = tuple(maximum * scale for maximum in maxima)
         if max(map(abs, offsets)) > _LARGEST_FUSED:
             scores.update_rows(operator.sub, maxima)
             offsets = (ox.f32(0),) * len(maxima)
-        scores.update_rows(
-            lambda score, offset: math.exp2(ox.fma(score, scale_log2, -offset)), offsets
-        )
+        scores.update_rows(lambda score, offset: math.exp2(ox.fma(score, scale, -offset)), offsets)
         sums = tuple(map(ox.fma, self.sums, rescale, scores.fold_rows(operator.add)))
         self.maxima, self.sums = maxima, sums
         return rescale

@@ -81,9 +81,8 @@ def _plan(
     like_y = _nhwc(rt.placeholder(shape, x.dtype))
     ranked = rank_variants(device, Convolution(_nhwc(x), _nhwc(w), like_y, window))
     made = like_y.shape[-x.ndim :] if makes_nhwc else shape
-    return Candidates(
-        [(made, x.dtype)], {name: partial(compute, each) for name, each in ranked.items()}
-    )
+    variants = {name: partial(compute, variant) for name, variant in ranked.items()}
+    return Candidates([(made, x.dtype)], variants)
 
 
 def _batched(x: rt.ArrayView) -> rt.ArrayView:

@@ -90,10 +90,8 @@ def _sm90_variants(device: rt.DeviceInfo, conv: Convolution) -> Iterator[_Timed]
     # A box has no stride of its own, so only boxes along the images can skip columns.
     for along_images in (True, False) if conv.window.stride[1] == 1 else (True,):
         for m, n, multicast in SM90_TILES:
-            boxes = [box for box in _BOXES if m % box == 0]
-            config = min(
-                (BoxConfig(m, n, multicast, 1, along_images, box) for box in boxes), key=time
-            )
+            tile = partial(BoxConfig, m, n, multicast, along_images=along_images)
+            config = min((tile(box=box) for box in _BOXES if m % box == 0), key=time)
             name = f"{'images' if along_images else 'columns'}-{config.name}"
             yield time(config), name, partial(variants.run_sm90, config)
 

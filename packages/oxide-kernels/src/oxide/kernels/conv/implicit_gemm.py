@@ -111,9 +111,8 @@ class BoxLoader(TmaLoader):
             down, right = map(wrapped, self.window.offset(*tap))
             with pipeline.produce(self.stage_bytes) as (stage, barrier):
                 for i, (image, row, col) in ox.unroll(enumerate(origins)):
-                    at = tma_origin(
-                        *config.box_last(image, row + down, col + right), wrapped(channel)
-                    )
+                    pixel = config.box_last(image, row + down, col + right)
+                    at = tma_origin(*pixel, wrapped(channel))
                     ox.tma.load(self.a_stages[stage].band(i, config.box), self.a, at, barrier)
                 b_slice = self.b_slice(stage)
                 n = ox.i64(work.n) + ox.cluster.block_rank * b_slice.shape[1]
@@ -165,10 +164,8 @@ class GatherIndex(NamedTuple):
     def locate(self, image: int, row: ox.i64, col: ox.i64, vector: int) -> tuple[ox.u32, ...]:
         """A row, a column and a flat index. They wrap, so an origin and an offset can be added."""
         rows, cols, vectors = map(wrapped, self.image)
-        flat = ((wrapped(image) * rows + wrapped(row)) * cols + wrapped(col)) * vectors + wrapped(
-            vector
-        )
-        return wrapped(row), wrapped(col), flat
+        y, x = wrapped(row), wrapped(col)
+        return y, x, ((wrapped(image) * rows + y) * cols + x) * vectors + wrapped(vector)
 
 
 class GatherLoader(CpAsyncLoader):

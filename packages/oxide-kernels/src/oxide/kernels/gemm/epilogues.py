@@ -333,10 +333,8 @@ class _StagedVector:
         self.op, self.order, order = epilogue.op, epilogue.order, epilogue.order
         lanes = (WARP_M if order == "F" else SUBTILE_N) // _VECTOR
         self.pitch = ox.warp.size // lanes
-        line, at = (
-            index % _PASSES * self.pitch + ox.warp.rank // lanes,
-            ox.warp.rank % lanes * _VECTOR,
-        )
+        line = index % _PASSES * self.pitch + ox.warp.rank // lanes
+        at = ox.warp.rank % lanes * _VECTOR
         self.buffer = epilogue.buffer.T if order == "F" else epilogue.buffer
         self.buffer_line, self.buffer_at = line, at
         c = epilogue.matrix(epilogue.batch)
@@ -368,10 +366,8 @@ class _StagedVector:
     def _is_inside(self, lines: int, length: int) -> bool:
         """Whether `length` elements, so many `lines` further, lie in both the subtile and C."""
         count, limit = self.lines.shape
-        in_subtile = self.column + lines * (self.order == "F") < self.width
-        return bool(
-            in_subtile and 0 <= self.line < count - lines and 0 <= self.at <= limit - length
-        )
+        fits = self.column + lines * (self.order == "F") < self.width
+        return bool(fits and 0 <= self.line < count - lines and 0 <= self.at <= limit - length)
 
     def _result(self, value: Any, lines: int, i: int) -> Any:
         row, col = oriented(self.order, self.line + lines, self.at + i)

@@ -80,9 +80,8 @@ def aligned_operand(
     lines = x if order == "C" else transposed(x)
     *outer, width = lines.shape
     # TMA is a third slower on lines that straddle cache lines.
-    copy = plan.workspace((*outer, round_up(width, LINE_BYTES // dtype.itemsize)), dtype)[
-        ..., :width
-    ]
+    pitch = round_up(width, LINE_BYTES // dtype.itemsize)
+    copy = plan.workspace((*outer, pitch), dtype)[..., :width]
     copy_matrices(plan, lines, copy)
     return copy if order == "C" else transposed(copy), order
 

@@ -39,10 +39,8 @@ class ClusterSplitKScheduler(PersistentScheduler):
         super().__init__(operands, max(ceil_div(k_tiles, config.split_k), 1))
         senders = config.split_k - 1, config.consumers
         shape = *senders, ox.Accumulator.rows, config.n + SPLIT_K_PADDING
-        self.partials, self.received = (
-            ox.shared(shape, dtype),
-            ox.MBarriers(1, math.prod(senders))[0],
-        )
+        self.partials = ox.shared(shape, dtype)
+        self.received = ox.MBarriers(1, math.prod(senders))[0]
 
     def tiles(self) -> Iterator[WorkTile]:
         k_first = ox.cluster.block_rank * self.k_tiles

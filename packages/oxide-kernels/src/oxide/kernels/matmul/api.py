@@ -68,13 +68,11 @@ def plan_matmul(
         raise ValueError(f"`precision` is one of {_PRECISIONS}, not {precision!r}")
     if epilogue is not None and not callable(epilogue):
         raise TypeError(f"`epilogue` must be a function, not {type(epilogue).__name__}")
-    a, b = inputs
+    (a, b), is_fused = inputs, epilogue is not None
     shape = _result_shape(a.shape, b.shape)
-    dtype = _result_dtype(a.dtype, b.dtype, out_dtype, out, epilogue is not None)
-    tf32, may_fold = precision == "tf32" and a.dtype == b.dtype == ox.f32, epilogue is None
-    accumulator = _accumulator_dtype(
-        a.dtype, b.dtype, a.shape[-1], dtype, epilogue is not None, tf32
-    )
+    dtype = _result_dtype(a.dtype, b.dtype, out_dtype, out, is_fused)
+    tf32, may_fold = precision == "tf32" and a.dtype == b.dtype == ox.f32, not is_fused
+    accumulator = _accumulator_dtype(a.dtype, b.dtype, a.shape[-1], dtype, is_fused, tf32)
     # wgmma accumulates fp8 with only about bf16's precision.
     keeps_fp8 = dtype in (ox.bf16, *dtypes.FP8) and device.has("wgmma")
     fp8_as_f16 = a.dtype in dtypes.FP8 and b.dtype in dtypes.FP8 and not keeps_fp8
@@ -99,9 +97,8 @@ def plan_matmul(
 
     batch = math.prod(like_c.shape[:-2])
     ranked = rank_variants(Problem(device, left, right, batch, accumulator, tf32, fp8_as_f16))
-    return Candidates(
-        [(shape, dtype)], {name: partial(compute, each) for name, each in ranked.items()}
-    )
+    variants = {name: partial(compute, variant) for name, variant in ranked.items()}
+    return Candidates([(shape, dtype)], variants)
 
 
 def _on_bools(epilogue: Callable[[Any, int, int], Any]) -> EpilogueOp:

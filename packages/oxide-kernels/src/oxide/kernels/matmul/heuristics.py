@@ -146,10 +146,8 @@ def _estimates(
     problem = problem.transposed if is_transposed else problem
     (m, n, k), a, b, itemsize = problem.mnk, problem.a, problem.b, problem.dtype.itemsize
     nbytes = (a.size + b.size) * itemsize + problem.batch * m * n * 2
-    k_tiles, alignments = (
-        ceil_div(k * itemsize, LINE_BYTES),
-        (line_alignment(a), line_alignment(b)),
-    )
+    k_tiles = ceil_div(k * itemsize, LINE_BYTES)
+    alignments = line_alignment(a), line_alignment(b)
     shape = Shape(problem.batch, m, n, k_tiles, nbytes, alignments, is_transposed)
     max_n = 128 if problem.dtype in dtypes.FP8 else math.inf  # fp8 needs three accumulators.
     # TMA is slow on an N-major B unless the tile is whole lines wide.
@@ -212,9 +210,8 @@ def _candidates(problem: Problem) -> Iterator[_Candidate]:
     # The larger tile has the registers only for 4-byte accumulators.
     for side, rate in ((128, 182), (64, 125)) if itemsize == 4 else ((64, 125),):
         config = GemmConfig(side, side)
-        yield _tiled(
-            problem, "tiled", config, partial(variants.run_simt, config), rate * 4 / itemsize
-        )
+        run = partial(variants.run_simt, config)
+        yield _tiled(problem, "tiled", config, run, rate * 4 / itemsize)
 
 
 def _tiled(
