@@ -295,4 +295,6 @@ def test_the_library_holds_no_raw_ptx():
     raw = re.compile(r"\basm\b|ox\.ptx|ox\.extern|\$\d|\.sync\.aligned|cp\.async|mbarrier\.\w")
     sources = list(Path(ok.__file__).parent.rglob("*.py"))
     assert sources
-    assert [path.name for path in sources if raw.search(path.read_text(encoding="utf-8"))] == []
+    # Docstrings name instructions, in backquotes.
+    code = {str(path): re.sub("`.*?`", "", path.read_text(encoding="utf-8")) for path in sources}
+    assert [name for name, text in code.items() if raw.search(text)] == []

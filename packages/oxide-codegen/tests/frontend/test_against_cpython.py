@@ -1,7 +1,7 @@
 """Random programs give what CPython gives, in value and in type, or raise what it raises.
 
 A kernel may also raise `OverflowError`, but only if CPython's own run shows why. It may refuse only
-a total that NumPy would accumulate in a narrow type.
+a total that NumPy would accumulate in a narrow type, and a division by a constant beyond 64 bits.
 
 `OXIDE_FUZZ_PROGRAMS` sets how many to try, and `OXIDE_FUZZ_SEED` which.
 """
@@ -29,6 +29,7 @@ SEED = int(os.environ.get("OXIDE_FUZZ_SEED", "0"))
 SHARDS = 16
 SIZES = [4, 8, 8, 16, 16, 32, 32, 64, 128]
 SHARES_OF_EXTREMES = [0, 0, 0.15, 0.15, 0.4, 0.4, 0.8, 1]
+REFUSALS = ("NumPy would accumulate", "does not fit the 64 signed bits of a run-time int")
 MODULAR = (ast.Add, ast.Sub, ast.Mult, ast.BitXor, ast.BitOr, ast.LShift)
 
 
@@ -119,7 +120,7 @@ def run_program(seed, folder):
         except TooLong:
             yield "too long for CPython"
         except BaseException as error:
-            if isinstance(error, ox.CompileError) and "NumPy would accumulate" in str(error):
+            if isinstance(error, ox.CompileError) and any(t in str(error) for t in REFUSALS):
                 yield "refused"
                 break
             if not (isinstance(error, OverflowError) and any(t in str(error) for t in allowed)):
