@@ -68,8 +68,7 @@ def cached(key: str, compute: Callable[[], bytes]) -> bytes:
 
 @functools.cache
 def _compiler_identity() -> bytes:
-    """A digest of all the source between the IR's text and machine code, so that editing the
-    compiler invalidates the cache even if its version stays the same."""
+    """A digest of the source from IR text to machine code, so any edit invalidates the cache."""
     from oxide import ir
     from oxide.runtime import abi
 

@@ -1,5 +1,4 @@
-"""The files of the disk cache. Processes share them without locks, which a killed process could
-keep.
+"""The disk cache's files, which processes share with no lock that a killed one could keep.
 
 An entry is written in `drafts/` and then renamed, so a reader sees all of it or none. The length of
 the file `tally` counts the blocks written, so the folder is listed only when it may be full.

@@ -30,8 +30,7 @@ class CompileError(OxideError):
         return self.location and self.location.for_user().line
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle the source excerpts too: the other process may lack the file, or have another
-        version."""
+        """Pickle the source excerpts too: the other process may not have the same file."""
         return type(self), self.args, vars(self) | {"_shown": self._places()}
 
     def __str__(self) -> str:

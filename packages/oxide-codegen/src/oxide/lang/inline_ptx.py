@@ -58,8 +58,7 @@ def operand_list(cx: Context, first: int, count: int) -> str:
 
 
 def pending_count(pending: int) -> int:
-    """The commit groups that a wait may leave unfinished, which the instruction takes as an
-    immediate."""
+    """The commit groups that a wait may leave unfinished, as the instruction's immediate."""
     if not constant(pending) or pending < 0:
         raise CompileError("`pending` must be a constant count")
     return int(operator.index(pending))

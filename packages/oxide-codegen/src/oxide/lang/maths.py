@@ -49,8 +49,7 @@ def mulhi(a: Any, b: Any) -> Any:
 
 
 def _kept_narrow(result: Any, *operands: Any) -> Any:
-    """Undo ml_dtypes 0.6's promotion of a narrow float and a Python float to f32, as kernels do not
-    promote."""
+    """Undo ml_dtypes 0.6's promotion of a narrow float and a Python float, which kernels lack."""
     types = {type(number) for number in operands if isinstance(number, np.generic)}
     return types.pop()(result) if len(types) == 1 and types <= _NARROW else result
 

@@ -1,5 +1,4 @@
-"""mbarriers: barriers in shared memory that count arrivals, and the bytes of asynchronous
-copies."""
+"""mbarriers: barriers in shared memory that count arrivals and asynchronous copies' bytes."""
 
 import operator
 from dataclasses import dataclass, replace
@@ -34,8 +33,7 @@ _MAX_COUNT = (1 << 20) - 1
 
 @dataclass(frozen=True)
 class MBarrier:
-    """One mbarrier. A phase completes when all its arrivals have come, and all its expected bytes
-    (the transaction count)."""
+    """One mbarrier. A phase completes once all its arrivals and expected bytes have come."""
 
     _memory: Any
     _scope: str = "block"
@@ -132,8 +130,7 @@ class MBarrier:
             phase[()], missing[()] = arrivals << 1, arrivals
 
     def _cancel_copy(self, nbytes: int) -> None:
-        """Complete the bytes of a copy that a fault has prevented, so that its waiters do not
-        hang."""
+        """Complete the bytes of a copy that a fault prevented, so that waiters do not hang."""
         if target.is_gpu:
             asm("mbarrier.complete_tx.shared.b64 [$0], $1;", self._memory, low_word(nbytes))
 
@@ -159,8 +156,7 @@ class MBarrier:
 
 
 def fence_shared_reads() -> None:
-    """Fence before an arrival, which could otherwise overtake earlier loads from shared memory, and
-    so let TMA overwrite their data."""
+    """Keep an arrival from overtaking earlier shared loads, whose data TMA could overwrite."""
     if target.is_gpu and target.has("tma"):
         fence_async()
 
@@ -171,8 +167,7 @@ def require_one(barrier: Any) -> None:
 
 
 def has_block(block: Integer) -> bool:
-    """Whether the rank exists. A thread keeps running after that fault, and must not signal another
-    block."""
+    """Whether the rank exists. A thread runs on after that fault, and must not signal a block."""
     return -cluster.blocks <= int(block) < cluster.blocks
 
 

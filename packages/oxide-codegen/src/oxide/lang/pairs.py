@@ -149,10 +149,7 @@ class _Pair:
     def store_vector(
         cls, array: Any, start: Integer, pairs: Iterable[Self], clip: bool = False
     ) -> None:
-        """As `ox.store_vector`, with two elements for each pair.
-
-        Raises `CompileError` if the array's dtype is another.
-        """
+        """As `ox.store_vector`, from pairs. An array of another dtype is a `CompileError`."""
         start, items = primitives.as_position(start), tuple(pairs)
         if not all(type(item) is cls for item in items):
             raise CompileError(f"this stores only {cls.__name__} pairs")

@@ -52,8 +52,7 @@ def oriented(pair: tuple[Any, Any], order: Order) -> tuple[Any, Any]:
 
 @dataclass(frozen=True)
 class Tile:
-    """One matrix of a `Tiles`, or a part of one. Index it with `[row, col]`, which raises
-    `IndexError` outside it."""
+    """One matrix of a `Tiles`, or a part of one. `[row, col]` outside it raises `IndexError`."""
 
     _start: Any
     _lines: int

@@ -19,8 +19,7 @@ def nanosleep(nanoseconds: Integer) -> None:
     if target.is_gpu:
         hints.sleep(max(0, min(duration, _LONGEST_SLEEP)))
     else:
-        # The duration is left unused, so that the deadlock detector does not take a growing backoff
-        # for progress.
+        # The duration is unused, or deadlock detection would take a growing backoff for progress.
         hints.sleep()
 
 

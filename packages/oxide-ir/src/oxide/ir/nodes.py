@@ -63,8 +63,7 @@ class Constant(Value):
 
 
 class Parameter(Value):
-    """A kernel parameter. Its attributes (`name`, `align`, `noalias`, `range`) are facts that hold
-    in every launch."""
+    """A kernel parameter. Its `name`, `align`, `noalias` and `range` hold in every launch."""
 
     __slots__ = ("attributes",)
 

@@ -1,5 +1,4 @@
-"""The IR verifier: checks SSA dominance, terminators, jump targets and each operation's typing
-rule."""
+"""The IR verifier: checks SSA dominance, terminators, jump targets and typing rules."""
 
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import falls_through

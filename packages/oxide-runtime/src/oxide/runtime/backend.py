@@ -106,11 +106,7 @@ class Program(ABC):
 
     @abstractmethod
     def configure(self, geometry: Geometry, shared_bytes: int) -> Any:
-        """Return the launch config for a geometry that is within the chip's limits.
-
-        Raises:
-            LaunchError: This code cannot run with that geometry.
-        """
+        """The config for a geometry within the chip's limits; `LaunchError` if it cannot run."""
 
     @abstractmethod
     def encode(self, fields: TensorMapFields) -> bytes:
@@ -148,19 +144,11 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, image: KernelImage, device: Device) -> Program:
-        """Make an image ready to launch.
-
-        Raises:
-            DeviceError: The device cannot load it.
-        """
+        """Make an image ready to launch. Raises `DeviceError` if the device cannot load it."""
 
     @abstractmethod
     def allocate(self, nbytes: int, queue: Any, kind: MemoryKind) -> int:
-        """Allocate memory in stream order on `queue`, and return its address.
-
-        Raises:
-            MemoryError: The device has no room.
-        """
+        """Allocate in stream order on `queue`, and return the address. Raises `MemoryError`."""
 
     @abstractmethod
     def free(self, address: int, writer: Any, readers: Iterable[Any], exported: bool) -> None:
@@ -204,13 +192,8 @@ _FEATURES = frozenset[str]().union(*(chip.features for chip in ARCHITECTURES.val
 class DeviceInfo:
     """What a plan may depend on of a device, as a plain value. The device need not be present.
 
-    Attributes:
-        arch: An architecture, such as `"sm_90a"`.
-        sm_count: The number of multiprocessors.
-        max_shared_bytes: The most shared memory for one block; by default, the architecture's.
-
-    Raises:
-        ValueError: There is no such architecture.
+    `arch` is an architecture such as `"sm_90a"`, or this raises `ValueError`. `sm_count` counts the
+    multiprocessors. `max_shared_bytes` is the limit for one block, by default the architecture's.
     """
 
     arch: str
@@ -273,8 +256,7 @@ class Device:
     def has(self, feature: str) -> bool:
         """Say whether the chip has a feature, such as `"tma"` or `"wgmma"`.
 
-        Raises:
-            ValueError: No architecture has a feature of that name.
+        Raises `ValueError` if no architecture has a feature of that name.
         """
         return self.info.has(feature)
 

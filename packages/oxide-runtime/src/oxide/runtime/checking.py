@@ -1,8 +1,6 @@
-"""The host's side of the race checker: a launch's arena, the memory to check, and the report's
-text.
+"""The host's side of the race checker: a launch's arena, the memory to check, and the report.
 
-The checking itself is done by the instrumented kernel, on the CPU. `abi.checking` has the records
-that the two share.
+The instrumented kernel does the checking, on the CPU. `abi.checking` has the shared records.
 """
 
 import contextlib
@@ -303,12 +301,8 @@ _RESERVE_SHARE = 8
 class Session:
     """The arena of one checked launch: virtual memory that is committed only as it is touched.
 
-    Attributes:
-        address: The address of the arena, which starts with a `SESSION`.
-
-    Raises:
-        LaunchError: The grid has more blocks than the checker can tell apart.
-        MemoryError: The process has no address space left.
+    It starts with a `SESSION`, at `address`. Raises `LaunchError` if the grid has more blocks than
+    the checker can tell apart, and `MemoryError` if the process has no address space left.
     """
 
     def __init__(

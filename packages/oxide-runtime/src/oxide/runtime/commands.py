@@ -1,5 +1,4 @@
-"""The operands of a back end's commands: strided copies, launch geometries, parameters, TMA
-maps."""
+"""The operands of a back end's commands: copies, launch geometries, parameters and TMA maps."""
 
 import ctypes
 import math
@@ -90,9 +89,7 @@ def check_residency(geometry: Geometry, resident: int, place: object, name: str)
 class ParameterBuffer:
     """The packed parameters of one launch.
 
-    Attributes:
-        data: The bytes, laid out as `parameter_slots` says.
-        pointers: The address of the array of pointers to each slot: CUDA's `kernelParams`.
+    `data` is laid out as `parameter_slots` says, and `pointers` is CUDA's `kernelParams` for it.
     """
 
     __slots__ = ("_table", "data", "pointers")

@@ -1,7 +1,4 @@
-"""Enumerating the GPUs, looking devices up by name, and choosing the default one.
-
-The `cuda` package is imported only when a GPU is asked for, since it needs cuda-bindings.
-"""
+"""Enumerating, naming and choosing devices. `cuda` needs cuda-bindings, so is imported lazily."""
 
 import os
 import re
@@ -20,11 +17,8 @@ from oxide.runtime.errors import DeviceError
 def device(name: str | Device) -> Device:
     """Return the device called `"cuda"`, `"cuda:N"`, `"cpu"` or `"cpu:ARCH"`.
 
-    It may be a `torch.device`. One with no index is PyTorch's current GPU.
-
-    Raises:
-        DeviceError: There is no such device, or it cannot be used.
-        TypeError: `name` is neither a string nor a device.
+    It may be a `torch.device`. One with no index is PyTorch's current GPU. Raises `DeviceError` if
+    there is no such usable device, and `TypeError` if `name` is neither a string nor a device.
     """
     if isinstance(name, Device):
         return name
@@ -69,10 +63,8 @@ def devices() -> list[Device]:
 def default_device() -> Device:
     """Return the device named by `OXIDE_DEVICE`, else the first GPU, else the CPU device.
 
-    Warns, once, if a GPU is present but cannot be used.
-
-    Raises:
-        DeviceError: `OXIDE_DEVICE` names no usable device.
+    Warns, once, if a GPU is present but cannot be used. Raises `DeviceError` if `OXIDE_DEVICE`
+    names no usable device.
     """
     name = os.environ.get("OXIDE_DEVICE")
     if not name:

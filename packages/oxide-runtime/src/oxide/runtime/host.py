@@ -1,9 +1,7 @@
-"""The interface for kernel providers, such as a JIT compiler.
+"""The interface for kernel providers, such as a JIT compiler. It may change in any minor release.
 
 A provider subclasses `Launchable`, and implements the methods of `KernelProvider`. The runtime then
 checks the arguments, stages host arrays, packs the parameters and launches.
-
-This joins Oxide's own packages, and may change in any minor release.
 """
 
 from oxide.runtime.calls.guards import ArgumentGuards, Guard, guard_call

@@ -1,7 +1,4 @@
-"""Strided layouts: what a kernel may assume of one, NumPy's rules for views, and overlap tests.
-
-Nothing here reads an array's memory, so it works for the addresses of any device.
-"""
+"""Strided layouts on any device: what a kernel may assume, NumPy's views, and overlap tests."""
 
 import math
 import operator
@@ -100,8 +97,7 @@ class Layout:
         return True
 
     def __str__(self) -> str:
-        """The text for a `repr`. It omits C-order strides, and truncates a long structured
-        dtype."""
+        """The text for a `repr`, without C-order strides, and with a long dtype truncated."""
         dtype = str(self.dtype)
         if len(dtype) > _LONGEST_DTYPE:
             dtype = f"{dtype[:_LONGEST_DTYPE]}..."

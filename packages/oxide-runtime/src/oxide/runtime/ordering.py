@@ -79,10 +79,8 @@ def multiprocessors(
     """Return how many multiprocessors a launch with these arrays, from `rt.view`, could now use.
 
     Its device and stream are chosen as a launch's are. The answer is the device's `sm_count`,
-    unless that stream belongs to a green context, which has only some of them.
-
-    Raises:
-        LaunchError: `stream` is on another device.
+    unless that stream belongs to a green context, which has only some of them. Raises `LaunchError`
+    if `stream` is on another device.
     """
     if device is None and isinstance(stream, Stream):
         device = stream.device

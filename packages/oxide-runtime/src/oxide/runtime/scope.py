@@ -1,7 +1,4 @@
-"""Context-local state: the current stream, the graph being captured, and `rt.check()`.
-
-Each thread and each asyncio task has its own.
-"""
+"""The state of each thread or asyncio task: its current stream, capture and `rt.check()`."""
 
 from __future__ import annotations
 

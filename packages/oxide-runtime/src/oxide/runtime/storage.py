@@ -159,14 +159,12 @@ _READERS_BEFORE_PRUNING = 16
 class Allocation(Storage):
     """Memory that Oxide allocated. It tracks its users, so that any streams may share it.
 
-    A read waits for the last write. A write, and the free, wait for every earlier use.
+    A read waits for `writer`: the queue of the last write, or of the allocation. A write, and the
+    free, wait for every earlier use.
 
     No lock is held from `begin_use` until the work is submitted, so another thread may wait for
     that queue too early. Doing so makes the queue no longer `is_ordered_on`, and `end_use` then
     registers the use again.
-
-    Attributes:
-        writer: The queue of the last write, or of the allocation.
     """
 
     address = 0

@@ -21,11 +21,8 @@ _stream_numbers = itertools.count(1)
 class Stream:
     """A sequence of work on one device that may run alongside other streams' work.
 
-    `with stream:` makes it current in this thread or asyncio task. Leaving the block does not
-    wait. `await stream` is `synchronize` for an asyncio task.
-
-    Raises:
-        DeviceError: There is no such device.
+    `with stream:` makes it current in this thread or asyncio task. Leaving the block does not wait.
+    `await stream` is `synchronize` for an asyncio task. Raises `DeviceError` for an unknown device.
     """
 
     def __init__(self, device: Device | str | None = None) -> None:
@@ -49,9 +46,7 @@ class Stream:
     def wait(self, earlier: Event | Stream) -> None:
         """Make later work on this stream wait for an event, or another stream's work so far.
 
-        Raises:
-            TypeError: `earlier` is neither.
-            RuntimeError: The event has not been recorded.
+        Raises `TypeError` for anything else, and `RuntimeError` for an event not yet recorded.
         """
         if not isinstance(earlier, Event | Stream):
             raise TypeError(f"expected an rt.Event or an rt.Stream, got {earlier!r}")
@@ -105,8 +100,7 @@ class Event:
     def record(self, stream: Stream | None = None) -> Self:
         """Move the event to after the work so far on `stream`, or on the current stream.
 
-        Raises:
-            TypeError: `stream` is not an `rt.Stream`.
+        Raises `TypeError` if `stream` is not an `rt.Stream`.
         """
         if not isinstance(stream, Stream | None):
             raise TypeError(f"expected an rt.Stream, got {stream!r}")
@@ -126,8 +120,7 @@ class Event:
     def synchronize(self) -> None:
         """Wait for the work before the event, and raise the exception of a kernel that failed.
 
-        Raises:
-            RuntimeError: The event has not been recorded.
+        Raises `RuntimeError` if the event has not been recorded.
         """
         refuse_in_capture("wait for an event")
         recording = self._recorded()

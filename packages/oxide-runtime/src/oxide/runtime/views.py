@@ -31,11 +31,8 @@ from oxide.runtime.storage import Storage
 class ArrayView:
     """An immutable, zero-copy description of any library's array. `rt.view` makes one.
 
-    It keeps the array alive, and a launch treats it exactly as it would the array.
-
-    Attributes:
-        address: The address of the first element.
-        owner: The array that was viewed.
+    It keeps that array, its `owner`, alive, and a launch treats it exactly as it would the array.
+    `address` is that of the first element.
     """
 
     __slots__ = ("_layout", "_storage", "address", "owner")
@@ -117,8 +114,7 @@ class ArrayView:
     def transpose(self, *axes: ShapeLike | None) -> "ArrayView":
         """Return the view with its axes in the given order, or reversed.
 
-        Raises:
-            ValueError: `axes` does not name each axis once.
+        Raises `ValueError` unless `axes` names each axis once.
         """
         order = None if not axes or axes[0] is None else _unpack_shape(axes)
         return self._with(transposed(self._layout, order))
@@ -126,25 +122,18 @@ class ArrayView:
     def reshape(self, *shape: ShapeLike) -> "ArrayView":
         """Return a view of the same elements, in C order, with another shape.
 
-        Raises:
-            ValueError: The sizes differ, or the result would need a copy.
+        Raises `ValueError` if the sizes differ, or the result would need a copy.
         """
         return self._with(reshaped(self._layout, _unpack_shape(shape)))
 
     def broadcast_to(self, shape: ShapeLike) -> "ArrayView":
-        """Return a view that repeats the elements to fill `shape`.
-
-        Raises:
-            ValueError: The shapes do not broadcast.
-        """
+        """Return a view that repeats the elements to fill `shape`, or raise `ValueError`."""
         return self._with(broadcast(self._layout, as_shape(shape)))
 
     def __getitem__(self, key: Any) -> "ArrayView":
         """Return the view chosen by integers, slices, `None` and `...`.
 
-        Raises:
-            IndexError: An integer is out of range, or there are too many.
-            TypeError: The index is of another kind.
+        Raises `IndexError` for too many or one out of range, and `TypeError` for any other index.
         """
         offset, layout = indexed(self._layout, key)
         return ArrayView(self.address + offset, layout, self._storage, self.owner)

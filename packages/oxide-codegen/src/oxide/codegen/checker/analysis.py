@@ -98,8 +98,7 @@ def _analyze(plan: Plan) -> KernelFacts:
 
 
 def with_plain_spins_polling(plan: Plan) -> Plan:
-    """Treat loops that spin on a non-atomic load as spin-waits, which yield to other threads.
-    Otherwise the writer would never run, and the race would never be seen."""
+    """Make loops that spin on a non-atomic load yield, so the writer runs and the race shows."""
     loops = (op for op in plan.kernel.body.walk() if op.name == "loop")
     spins = [loop for loop in loops if loop not in plan.polling and _has_invariant_load(loop)]
     sites = {op: number for number, op in enumerate([*plan.sites, *spins])}
@@ -133,8 +132,7 @@ def _shared_array(plan: Plan, op: ir.Op) -> SharedArray:
 
 
 def _overwritten(region: ir.Region) -> Iterator[ir.Op]:
-    """The loads followed by a store to the same address with no wait or jump between, as in
-    `x[i] += 1`."""
+    """Loads followed by a store to their address, with no wait or jump between: `x[i] += 1`."""
     loads: dict[tuple[ir.Value, int], ir.Op] = {}
     for op in region.ops:
         if op.name in ("load", "store"):
@@ -153,8 +151,7 @@ def _is_unobservable(op: ir.Op) -> bool:
 
 
 def _granules(ops: list[ir.Op]) -> dict[ir.Op, int]:
-    """Compute `KernelFacts.granules`. Union-find groups the pointers that may point into one
-    array."""
+    """`KernelFacts.granules`, by union-find over the pointers that may point into one array."""
     parents: dict[object, object] = {}
 
     def root(pointer: object) -> object:

@@ -83,8 +83,7 @@ class _RoutineLowering(KernelLowering):
         self.values |= {parameter: self.out.fresh("i64") for parameter in kernel.parameters}
         parameters = ", ".join(map(str, self.values.values()))
         self.region(kernel.body)
-        # Code that should be inlined is written as a plain function. Inlining routines too would
-        # bloat the fast paths.
+        # Inlining routines would bloat the fast paths. Code to inline is a plain function.
         return (
             f"define i64 @{kernel.name}({parameters}) nounwind noinline {{\n{self.out.body()}\n}}"
         )
@@ -113,7 +112,6 @@ def _compile() -> bytes:
 
 @functools.cache
 def library() -> bytes:
-    """The object file with every routine. The cache's key is the source and not the IR, since the
-    frontend takes most of the time."""
+    """The object file of all routines. It is cached by source, as making the IR is the cost."""
     translator = source_digest(Path(frontend.__file__).parent).hex()
     return cached(" ".join([__name__, translator, *host()]), _compile)

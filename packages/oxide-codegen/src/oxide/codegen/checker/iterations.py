@@ -107,8 +107,7 @@ class IterationHashes:
             self._add(self._base, -self._depth_of(call))
 
     def at(self, op: ir.Op) -> Operand:
-        """Emit the hash at `op`. Two threads at one site share it if they are in the same
-        iteration."""
+        """Emit the hash at `op`, which threads at one site share if in the same iteration."""
         return self._hash(op, self._copies.get(op, 0))
 
     def _depth_of(self, call: ir.Op) -> int:

@@ -146,8 +146,7 @@ class CheckedLowering(KernelLowering):
         super().suspend(op)
 
     def stop_if_reported(self) -> None:
-        """If the checker has made a report, tell the scheduler to stop when this thread next
-        yields."""
+        """If the checker has reported, tell the scheduler to stop at this thread's next yield."""
         out, onwards = self.out, self.out.merge("onwards")
         stopped = out.branch(
             out.binary("icmp eq", self._call(lifecycle.is_stopped, self._thread), 0), likely=True

@@ -1,8 +1,7 @@
-"""What the checker needs in order to be written in the kernel language: structs and real calls.
+"""Structs and real calls, which the checker needs in order to be written in the kernel language.
 
-A `Struct` is a typed pointer into host memory. A `routine` is compiled once, into the checker's
-library, and then called, where any other function is inlined. A `hook` is a routine that kernels
-call.
+A `routine` is compiled once, into the checker's library, and then called; any other function is
+inlined.
 """
 
 import functools
@@ -182,8 +181,7 @@ def _word(cx: Context, value: Any) -> ir.Value:
 
 @primitive
 def run_routine(cx: Context, function: FunctionType, words: tuple[Any, ...]) -> None:
-    """Inline a routine's source as the body of its function, whose arguments and result are
-    words."""
+    """Inline a routine's source into its function, whose arguments and result are words."""
     classes = [p.annotation for p in inspect.signature(function).parameters.values()]
     result = cx.call(function, *map(from_word, classes, words))
     if result is not None:

@@ -24,8 +24,7 @@ class Output(Console):
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[Callable[[str], None]]:
-    """Show a spinner with `activity` on stderr during the block. Yields a function that changes the
-    text."""
+    """Show a spinner with `activity` on stderr. Yields a function that changes the text."""
     if not is_styled(sys.stderr):
         yield lambda activity: None
         return

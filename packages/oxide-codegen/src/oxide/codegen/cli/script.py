@@ -78,8 +78,7 @@ def spawn_script(
 
 @contextlib.contextmanager
 def stdout_to_stderr(is_wanted: bool) -> Iterator[None]:
-    """Send stdout to stderr, even that of native code and child processes, to keep it out of
-    JSON."""
+    """Send all stdout to stderr, even from native code and children, to keep it out of JSON."""
     if not is_wanted:
         yield
         return
@@ -97,8 +96,7 @@ def stdout_to_stderr(is_wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_program(path: str, arguments: Sequence[str]) -> Iterator[str]:
-    """Set `sys.argv` and `sys.path` as `python path arguments` would, and yield the absolute
-    path."""
+    """Set `sys.argv` and `sys.path` as `python path arguments` would; yield the absolute path."""
     saved = sys.argv, sys.path[:]
     sys.argv = [path, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))

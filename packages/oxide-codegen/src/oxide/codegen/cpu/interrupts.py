@@ -57,8 +57,7 @@ def _trip_count(op: ir.Op) -> int:
 
 
 def _count(lowering: CpuLowering, operations: int) -> None:
-    """Add to the count. At the budget, call the safepoint, and exit if the launch is
-    interrupted."""
+    """Add to the count. At the budget, call the safepoint, and exit if interrupted."""
     out, onwards = lowering.out, lowering.out.merge("onwards")
     total = out.binary("add", out.value("i64", f"load i64, {lowering.operations}"), operations)
     out.do(f"store {total}, {lowering.operations}")

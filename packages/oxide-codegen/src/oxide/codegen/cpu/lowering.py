@@ -91,8 +91,7 @@ class CpuLowering(Lowering):
         return self.out.invoke(type, f"@oxide.{function}", [THREAD, *arguments])
 
     def suspend(self, op: ir.Op) -> None:
-        """Return to the scheduler. `llvm.coro.suspend` must be in the coroutine itself, not in a
-        callee."""
+        """Return to the scheduler. `llvm.coro.suspend` must be in the coroutine, not a callee."""
         out = self.out
         site = Operand("i32", str(self.plan.sites[op]))
         self.scheduler(

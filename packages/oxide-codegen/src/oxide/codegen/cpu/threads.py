@@ -1,7 +1,4 @@
-"""Lowers the `gpu` dialect and the scheduler's primitives for the CPU.
-
-Every atomic and fence is sequentially consistent, whatever order it asks for.
-"""
+"""Lowers the `gpu` dialect and the scheduler's primitives. All atomics and fences are `seq_cst`."""
 
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
@@ -103,8 +100,7 @@ def _blocks_further(lowering: CpuLowering, pointer: Operand, distance: Operand) 
 
 @rules("gpu.sleep")
 def _sleep(lowering: CpuLowering, op: ir.Op) -> None:
-    """An idle loop already yields in each iteration. A second yield would only look like
-    deadlock."""
+    """An idle loop already yields in each iteration. A second yield would look like deadlock."""
     if op not in lowering.idle:
         lowering.scheduler("void", "yield")
         lowering.suspend(op)

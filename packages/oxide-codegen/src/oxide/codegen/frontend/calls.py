@@ -1,5 +1,4 @@
-"""Call dispatch: inlines a Python function, runs an intrinsic's handler, constructs an object, or
-evaluates a pure function of constants at compile time."""
+"""Call dispatch: inlining, intrinsics, constructors, and pure calls made at compile time."""
 
 import functools
 import inspect
@@ -48,8 +47,7 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     if is_generated(function) and function.__name__ == "__init__" and isinstance(args[0], Mutable):
         initialize(cx, function, args[0], args[1:], kwargs)
         return None
-    # Test the exact class: a proxy passes `isinstance` for what it wraps, and a subclass may
-    # override `__call__`.
+    # The exact class: a proxy passes `isinstance`, and a subclass may override `__call__`.
     cls = type(function)
     if cls is FunctionType and not _is_foreign(function):
         return inline(cx, closure_of(cx, function), args, kwargs)
@@ -93,8 +91,7 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _is_foreign(function: Any) -> bool:
-    """Whether `function` is from a host library, where inlining would only fail deep in its
-    source."""
+    """Whether `function` is a host library's, where inlining would fail deep in its source."""
     module = getattr(function, "__module__", None)
     if type(function) is FunctionType:  # `functools.wraps` copies `__module__`.
         module = function.__globals__.get("__name__", module)
@@ -116,8 +113,7 @@ def _is_pure(function: Any) -> bool:
 
 
 def call_on_host(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Call a pure function at compile time, and guard its result. All arguments must be
-    constants."""
+    """Call a pure function on constant arguments at compile time, and guard its result."""
     name = getattr(function, "__name__", "this")
     args = as_host(cx, tuple(args))
     kwargs = {keyword: as_host(cx, value) for keyword, value in kwargs.items()}

@@ -69,8 +69,7 @@ MAX_STEPS = 400_000
 
 
 class PathEnded(Exception):
-    """The current control-flow path has jumped or raised. The code that opened the path catches
-    this."""
+    """The current control-flow path has jumped or raised. The code that opened it catches this."""
 
 
 class NotConstant(Exception):
@@ -206,8 +205,7 @@ class Context(ABC):
 
     @abstractmethod
     def lift(self, value: Any, name: str) -> Any:
-        """Turn a host object, which the kernel reached as `name`, into a value. An array becomes a
-        hidden kernel parameter."""
+        """The value of a host object reached as `name`. An array becomes a hidden parameter."""
 
     @property
     def location(self) -> ir.Location | None:
@@ -222,8 +220,7 @@ class Context(ABC):
         return error
 
     def control(self) -> object:
-        """A token that is equal at two points if every thread that reaches the first reaches the
-        second."""
+        """A token that two points share if every thread that reaches one reaches the next."""
         return id(self.builder.region), sum(len(join.edges) for join in self.joins)
 
     def step(self, cost: int = 1) -> None:
@@ -235,8 +232,7 @@ class Context(ABC):
             )
 
     def now(self) -> int:
-        """Advance the clock, and return a time later than the creation of every value and slot so
-        far."""
+        """Advance the clock, and return a time later than every value and slot made so far."""
         self.clock += 1
         return self.clock
 
@@ -267,8 +263,7 @@ class Context(ABC):
         return values
 
     def site(self) -> Slot:
-        """A slot that identifies this program point, and is the same in each attempt at the
-        enclosing loops."""
+        """A slot for this program point, the same in each attempt at the enclosing loops."""
         # Look up only once: hashing a location takes time in proportion to its chain of callers.
         sites = self._sites.setdefault((self.loop_site, self.builder.location), [])
         earlier = self.visits.get(id(sites), 0)
@@ -300,8 +295,7 @@ class Context(ABC):
         slot.value = value
 
     def mutate(self, slot: Slot, value: Any) -> None:
-        """An assignment in the kernel's source. Unlike `write`, it refuses to change an
-        argument."""
+        """An assignment in the kernel's source. Unlike `write`, it cannot change an argument."""
         if slot in self.copies:
             raise self.error(
                 f"this changes the argument `{self.copies[slot]}`, of which each thread has a copy",

@@ -1,7 +1,5 @@
 """Parses access annotations (`ox.Array`, `ox.Disjoint` and `ox.Mut`), wherever they are written.
 
-`declared_by` reads one annotation, through unions, aliases and generic containers.
-`declared_fields` finds what a class declares for each field, in its body or in its methods.
 `signature` applies the results to a kernel's parameters, and `permissions` inside the kernel.
 """
 
@@ -61,8 +59,7 @@ class Declared(NamedTuple):
 
 
 def declared_by(annotation: Any, scope: Scope, depth: int = 0) -> Declared | None:
-    """Parse an annotation, which may be an object, a string or an AST node. Nothing in it is
-    run."""
+    """Parse an annotation (an object, a string or an AST node) without running any of it."""
     if depth > _MAX_DEPTH:
         return None
     origin, details = _origin_and_args(annotation, scope)
@@ -171,8 +168,7 @@ def _origin_and_args(annotation: Any, scope: Scope) -> tuple[Any, Sequence[Any]]
 
 
 def _resolve(node: ast.expr, scope: Scope) -> Any:
-    """Resolve a name. One that is not in scope, because it is imported only for mypy or was local
-    to a function that has returned, is recognised by its spelling."""
+    """Resolve a name. One out of scope (mypy-only, or a dead local) is known by its spelling."""
     if isinstance(node, ast.Name):
         return scope.get(node.id, getattr(builtins, node.id, _MARKERS.get(node.id)))
     if isinstance(node, ast.Attribute):
@@ -287,8 +283,7 @@ def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _fields_assigned(statement: ast.stmt, method: Definition) -> list[tuple[str, ast.expr | None]]:
-    """Each field of `self` that the statement assigns, with its value; empty if it assigns anything
-    else."""
+    """The fields of `self` that the statement assigns, with values; empty if it assigns more."""
     if not isinstance(statement, ast.Assign | ast.AnnAssign):
         return []
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
@@ -307,8 +302,7 @@ def _fields_assigned(statement: ast.stmt, method: Definition) -> list[tuple[str,
 
 
 def _arrays_used(node: ast.AST | None) -> set[str]:
-    """The variables whose memory an expression's result may alias. `len(a)`, a copy and
-    `zeros_like(a)` alias none."""
+    """The variables that a result may alias: none for `len(a)`, a copy or `zeros_like(a)`."""
     match node:
         case None:
             return set()

@@ -231,8 +231,7 @@ class _Evaluator(Context):
         return self.hidden[id(value)][1]
 
     def _guard_class(self, value: Any) -> None:
-        """Guard an object's class, and a frozen object's fields, up front: any part of the frontend
-        may read those without a guard of its own."""
+        """Guard an object's class and frozen fields up front: the frontend reads them freely."""
         cls = type(value)
         if is_settled(cls) or isinstance(value, Enum | type):
             return
@@ -272,8 +271,7 @@ _FRAME_WORDS = 2**17
 
 @contextlib.contextmanager
 def deep_recursion() -> Iterator[None]:
-    """Raise Python's recursion limit: each inlined call or nested statement takes a dozen
-    frames."""
+    """Raise Python's recursion limit: an inlined call or nested statement takes a dozen frames."""
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
     try:

@@ -55,8 +55,7 @@ def _operands(cx: Context, values: Sequence[Scalar]) -> list[ir.Value]:
 
 
 def _name(cx: Context, raised: Raised) -> str:
-    """The exception's name in the IR. Arguments are compared by identity, since `1 == True` and a
-    constant may define any `__eq__`."""
+    """The exception's IR name. Arguments compare by identity: `1 == True`, and `__eq__` varies."""
     name = raised.cls.__name__
     while not all(map(operator.is_, cx.exceptions.setdefault(name, raised), raised)):
         name += "'"

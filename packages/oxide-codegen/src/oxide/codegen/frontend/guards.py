@@ -39,8 +39,7 @@ _CONTAINERS = (tuple, MutableSequence, MutableSet, Mapping)
 
 @functools.cache
 def is_trusted(module: object) -> bool:
-    """Whether the module named `module` is assumed never to change the state that its own code
-    reads."""
+    """Whether the module named `module` is assumed never to change state that its code reads."""
     return isinstance(module, str) and module.partition(".")[0] in _TRUSTED
 
 

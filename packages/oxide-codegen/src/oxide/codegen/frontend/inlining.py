@@ -1,7 +1,4 @@
-"""Inlines Python functions and generators: binds their arguments, and evaluates their bodies.
-
-A function that keeps calling itself is handed to `flow.recursion` instead.
-"""
+"""Inlines Python functions and generators. One that keeps recursing goes to `flow.recursion`."""
 
 import ast
 from collections.abc import Sequence
@@ -95,8 +92,7 @@ def bind(
 
 
 def inline(cx: Context, function: Closure, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Inline a call. For a generator function, the body is inlined later, by the loop that consumes
-    it."""
+    """Inline a call. A generator's body is inlined later, by the loop that consumes it."""
     if isinstance(function.definition.node, ast.AsyncFunctionDef):
         raise cx.error("a kernel cannot call an `async def`", "make it a plain function")
     arguments = permissions.restrict_arguments(cx, function, bind(cx, function, args, kwargs))

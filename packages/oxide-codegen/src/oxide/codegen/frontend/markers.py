@@ -1,5 +1,4 @@
-"""The annotations and markers that the frontend must recognise: `Array`, `Mut`, `Disjoint`, `Const`
-and `unroll`. `oxide.lang` exports them."""
+"""The markers that the frontend recognises: `Array`, `Mut`, `Disjoint`, `Const` and `unroll`."""
 
 from collections.abc import Iterable, Iterator
 from enum import Enum

@@ -80,8 +80,7 @@ def _not_opened(cx: Context, array: Array) -> CompileError:
 def open_disjoint(
     cx: Context, array: Array, keys: Sequence[Any], chunk: int | None = None
 ) -> Array:
-    """Check that `keys` begin with a complete owned index, and return `array` as an indexable
-    one."""
+    """Check that `keys` begin with a complete owned index, and return `array` made indexable."""
     owners = [key.owned if isinstance(key, Scalar) else None for key in keys]
     first = owners[0] if owners else None
     leading = owners[: first.axes] if first else []
@@ -132,8 +131,7 @@ def restrict_result(cx: Context, function: Closure, value: Any) -> Any:
 
 
 def restrict_variable(cx: Context, name: str, value: Any) -> Any:
-    """An assigned value, restricted by the variable's annotation, wherever in the function that
-    is."""
+    """An assigned value, restricted by the variable's annotation anywhere in the function."""
     if type(value) not in _HOLDERS or _is_ours(function := cx.frame.function):
         return value
     if (definition := function.definition) not in _variables:
@@ -158,8 +156,7 @@ def restrict_fields(cx: Context, cls: type, fields: dict[str, Any]) -> dict[str,
 
 
 def restrict_contents(cx: Context, slot: Slot, contents: Any) -> Any:
-    """The new contents of a list or a dict, restricted by the annotations that it has passed
-    through."""
+    """A list's or dict's new contents, restricted by the annotations it has passed through."""
     running = set()
     for frame in cx.frame.stack():
         running.add(frame.function.definition)

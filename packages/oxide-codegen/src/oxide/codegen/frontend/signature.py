@@ -142,8 +142,7 @@ class Parameters:
         return parameter
 
     def finish(self) -> tuple[Param, ...]:
-        """Mark the written arrays, add `noalias` where that is sound, and return the ABI's
-        parameters."""
+        """Mark the written arrays, add `noalias` where sound, and return the ABI's parameters."""
         written = ir.analysis.written_parameters(self.cx.kernel)
         arrays = {}
         for pointer, position in self.pointers.items():

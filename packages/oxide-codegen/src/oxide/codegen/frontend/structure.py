@@ -33,8 +33,7 @@ Parts = tuple[tuple[Any, ...], Sequence[Any]]
 
 
 def is_complex(value: Any) -> bool:
-    """Whether `value` is complex. A run-time one is a `Record` of two floats, whose type gives its
-    class."""
+    """Whether `value` is complex. A run-time one is a `Record` of two floats of its precision."""
     return (
         value.cls is complex if isinstance(value, Record) else type(value) in COMPLEX_TYPES.values()
     )

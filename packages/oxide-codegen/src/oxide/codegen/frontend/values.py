@@ -188,8 +188,7 @@ Consumer = Callable[[Any], object]
 
 
 def is_constant(value: Any) -> bool:
-    """Whether `value` is wholly known at compile time, so that Python itself can compute with
-    it."""
+    """Whether `value` is wholly known at compile time, so that Python can compute with it."""
     if isinstance(value, tuple):
         return all(map(is_constant, value))
     return not isinstance(value, Value)

@@ -57,12 +57,9 @@ def is_fixed_function(function: FunctionType) -> bool:
 def fingerprint(value: Any) -> tuple[Hashable, list[Any]]:
     """A key for everything in `value` except its arrays, and a list of those arrays.
 
-    Two values have equal keys only if they have the same structure, code and constants, and
-    numbers of the same types and bits. So a new closure over other arrays has the same key.
-    What a function reaches by name is not in the key.
-
-    Raises:
-        TypeError: No kernel can take the value.
+    Two values have equal keys only if they have the same structure, code and constants, and numbers
+    of the same types and bits. So a new closure over other arrays has the same key. What a function
+    reaches by name is not in the key. Raises `TypeError` if no kernel can take the value.
     """
     key: list[Any] = []
     arrays: list[Any] = []

@@ -20,10 +20,8 @@ def result_type(f: Callable[..., Any], /, *dtypes: Any) -> Any:
 
     That is a dtype, or a tuple or frozen dataclass of them as `f` has its numbers. Where a type
     depends on the path taken, it is one that holds them all. The classes `int`, `float` and `bool`
-    stand for Python's own numbers. The result is `None` if `f` always raises.
-
-    Raises:
-        CompileError: `f` cannot be compiled, or gives something other than numbers.
+    stand for Python's own numbers. The result is `None` if `f` always raises. Raises `CompileError`
+    if `f` cannot be compiled, or gives something other than numbers.
     """
     python = (int, float, bool, complex)
     classes = [d if any(d is cls for cls in python) else as_dtype(d).type for d in dtypes]

@@ -1,4 +1,1 @@
-"""The lowering from Oxide's IR to LLVM's that both back ends share.
-
-It writes LLVM's text directly, which is several times faster than building `llvmlite.ir` objects.
-"""
+"""The lowering to LLVM that both back ends share. It writes text, as `llvmlite.ir` is slow."""

@@ -209,8 +209,7 @@ def narrow_fma(lowering: Lowering, type: ir.Type, operands: Sequence[Operand]) -
 
 
 def _sum_to_odd(out: Writer, a: Operand, b: Operand) -> Operand:
-    """`a + b` rounded to odd: exact if a double holds it, else the neighbour whose last bit is
-    1."""
+    """`a + b` rounded to odd: exact if a double holds it, else the neighbour with last bit 1."""
     nearest = out.binary("fadd", a, b)
     of_b = out.binary("fsub", nearest, a)
     of_a = out.binary("fsub", nearest, of_b)

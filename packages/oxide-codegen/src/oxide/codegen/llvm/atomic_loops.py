@@ -1,7 +1,4 @@
-"""The atomic updates that a machine has no instruction for, as loops of compare-and-swap.
-
-Values are their bits throughout, so that a NaN equals itself.
-"""
+"""Compare-and-swap loops for atomics with no instruction. They compare bits, so NaN == NaN."""
 
 from collections.abc import Callable
 
@@ -25,8 +22,7 @@ def update_in_loop(
     old = attempt.phis[0]
     new = _updated(lowering, op, old, value)
     if op.attributes["order"] == "relaxed":
-        # A relaxed write of the same value is unobservable, so skip it. Most min and max updates
-        # end here.
+        # A relaxed write of the same value is unobservable. Most min and max updates end here.
         differs = out.branch(out.binary("icmp eq", new, old))
         out.jump(done, [old])
         out.begin(differs)

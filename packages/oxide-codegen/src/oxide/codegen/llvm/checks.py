@@ -91,8 +91,7 @@ def _pool(op: ir.Op) -> object:
 
 @rules("gpu.named_barriers")
 def _named_barriers(lowering: Lowering, op: ir.Op) -> Operand:
-    """Ids are allocated densely, since a block that uses fewer leaves room for more blocks on an
-    SM."""
+    """Ids are dense, since a block that uses fewer leaves room for more blocks on an SM."""
     users = [user for user in lowering.plan.kernel.body.walk() if user.name == op.name]
     users.sort(key=lambda user: "pool" not in user.attributes)
     counts = {_pool(user): user.attributes["count"] for user in users}

@@ -80,8 +80,7 @@ def counted_loop(
     after_iteration: Callable[[], None] = lambda: None,
     strip: Sequence[Operand] = (),
 ) -> list[Operand]:
-    """Lower a `for`. With `strip`, lower one strip of a strip-mined loop: those operands replace
-    the loop's own, and it runs at least once."""
+    """Lower a `for`; or, given `strip`'s operands, one non-empty strip of a strip-mined loop."""
     out, types = lowering.out, lowering.types(op.results)
     start, stop, step, *initial = strip or lowering.operands(op)
     head, latch, end = (
@@ -145,8 +144,7 @@ def _is_before(
 def distance_and_step(
     lowering: Lowering, loop: ir.Op, counter: Operand, stop: Operand, step: Operand
 ) -> tuple[Operand, Operand]:
-    """The distance from the counter to the loop's stop, and the magnitude of its step, both
-    unsigned."""
+    """The unsigned distance from the counter to the loop's stop, and its step's magnitude."""
     out = lowering.out
     ahead = out.binary("sub", stop, counter)
     if _is_unsigned(loop):
@@ -186,8 +184,7 @@ _COSTS = {"index": 4, "check": 4, "math": 12, "div": 8}
 
 
 def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
-    """The loop's unrolling metadata, or `None` to leave it to LLVM. LLVM's own thresholds suit a
-    CPU, and a GPU needs more loads in flight."""
+    """The loop's unrolling metadata, or `None` for LLVM's, which keeps too few loads in flight."""
     ops = list(loop.body.walk())
     if loop.attributes.get("fallback"):
         # It seldom runs, and is worth unrolling only to keep a local array in registers.

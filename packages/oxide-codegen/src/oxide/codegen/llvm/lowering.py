@@ -211,8 +211,7 @@ class Lowering(ABC):
 
     @abstractmethod
     def poll(self, loop: ir.Op, before: Sequence[Operand], after: Sequence[Operand]) -> None:
-        """Emit the back edge of a polling loop, given its carried values before and after an
-        iteration."""
+        """Emit a polling loop's back edge, given its carried values before and after the body."""
 
     @abstractmethod
     def end_thread(self) -> None:

@@ -19,8 +19,7 @@ PackedRegister = dict[int, int]
 
 def packed_registers(kernel: ir.Kernel) -> dict[ir.Op, list[PackedRegister]]:
     """For each scope, the results that some path to its end loaded together in one register."""
-    # For each value: the load or scope that gives it, which of that one's registers it is in, and
-    # its element there.
+    # For each value: the load or scope that gives it, its register there, and its element.
     places: dict[ir.Value, tuple[ir.Op, int, int]] = {}
     registers: dict[ir.Op, list[PackedRegister]] = defaultdict(list)
     for op in kernel.body.walk():

@@ -56,10 +56,7 @@ def optimize(module: Any, machine: Any, lightly: bool = False) -> None:
 
 
 def run_passes(passes: Any, module: Any, builder: Any) -> None:
-    """Run a pass manager once, and free it.
-
-    llvmlite would not: the manager's first base class hides the destructor of its second.
-    """
+    """Run a pass manager once, and free it: llvmlite's first base class hides the destructor."""
     try:
         passes.run(module, builder)
     finally:

@@ -40,8 +40,7 @@ class Plan:
 
     @property
     def symbol(self) -> str:
-        """The kernel's name in characters that PTX allows, prefixed so that it clashes with no
-        library's."""
+        """The kernel's name in PTX's characters, prefixed so that it clashes with no library's."""
         return "oxide_" + re.sub(r"\W", "_", self.kernel.name, flags=re.ASCII)
 
     @property
@@ -108,8 +107,7 @@ def _check_early_start(kernel: ir.Kernel, ops: list[ir.Op]) -> None:
         raise CompileError(problem, "", wait.location)
     for op in ops[: ops.index(wait)]:
         spaces = {operand.type for operand in op.operands}
-        # An operation on a tensor map and shared memory is a TMA copy. On the map alone, it is a
-        # prefetch.
+        # With shared memory, an operation on a tensor map is a TMA copy; without, a prefetch.
         is_access = ir.GLOBAL in spaces or {ir.GENERIC, ir.SHARED} <= spaces
         ends = op.name == "return" and "unreachable" not in op.attributes
         if ends or (is_access and has_trait(op, "memory")):

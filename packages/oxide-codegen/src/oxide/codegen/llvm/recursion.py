@@ -1,7 +1,4 @@
-"""Lowers recursion to jumps and a stack of its own, in the thread's local memory.
-
-Real calls would need a bigger stack for the whole CUDA context, and could not wait on the CPU.
-"""
+"""Lowers recursion to jumps and a stack in local memory; docs/architecture.md says why."""
 
 from dataclasses import dataclass, field
 

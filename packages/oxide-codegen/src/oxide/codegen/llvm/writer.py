@@ -11,8 +11,7 @@ _FLOATS = {ir.F32: "float", ir.F64: "double"}
 
 
 def scalar_type(type: ir.Type) -> str:
-    """Narrow floats are held as integers, so that neither back end depends on LLVM's support for
-    them."""
+    """Narrow floats are held as integers, so neither back end needs LLVM to support them."""
     return _FLOATS.get(type) or f"i{type.bits}"
 
 
@@ -179,8 +178,7 @@ class Writer:
             self.end(f"br label %{merge.label}{tail}")
 
     def branch(self, condition: Operand, *, likely: bool = False) -> str:
-        """Branch, and continue in the basic block where `condition` is true. Gives the other's
-        label."""
+        """Branch, and continue where `condition` is true. Gives the other basic block's label."""
         taken, other = self.label("then"), self.label("else")
         if likely:
             condition = self.call("i1", "llvm.expect.i1", condition, Operand("i1", "true"))

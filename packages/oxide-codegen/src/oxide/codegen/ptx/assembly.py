@@ -31,8 +31,7 @@ def _asm(lowering: PtxLowering, op: ir.Op) -> list[Operand]:
     arguments = [in_register(lowering, value) for value in op.operands]
     wanted = lowering.types(op.results)
     types = ["i16" if type == "i8" else type for type in wanted]
-    # A template may write a result before it has read every operand, so results are early-clobber
-    # (`&`).
+    # A template may write a result before reading every operand, hence early-clobber (`&`).
     free = len(types) - tied
     constraints = [f"={'&' * (at < free)}{REGISTER_CLASSES[type]}" for at, type in enumerate(types)]
     constraints += [REGISTER_CLASSES[value.type] for value in arguments[: len(arguments) - tied]]

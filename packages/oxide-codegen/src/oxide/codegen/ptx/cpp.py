@@ -19,8 +19,7 @@ rules, function_rules = Rules(), Rules()
 
 
 def c_type(type: ir.Type) -> str:
-    """The LLVM type in the C++ ABI: a pointer is generic, and a narrow float is a struct like
-    `__half`."""
+    """The LLVM type in the C++ ABI: pointers are generic, narrow floats structs like `__half`."""
     if type.is_pointer:
         return "ptr"
     plain = writer.scalar_type(type)
@@ -146,8 +145,7 @@ def _prefetch(lowering: FunctionLowering, op: ir.Op) -> None:
 
 @function_rules("gpu.atomic", "target.asm")
 def _in_global_memory(lowering: FunctionLowering, op: ir.Op) -> Operand | Sequence[Operand] | None:
-    """These instructions name the global space, so check at run time that their arrays are in
-    it."""
+    """These instructions name the global space, so check at run time that the arrays are in it."""
     out = lowering.out
     for pointer in (value for value in op.operands if value.type is ir.GLOBAL):
         is_global = out.call("i1", "llvm.nvvm.isspacep.global", lowering.operand(pointer))
@@ -184,10 +182,7 @@ _COMPLAINTS = (
 def link_libraries(
     plan: Plan, ptx: bytes, libraries: Mapping[str, tuple[str, bytes]]
 ) -> bytes | None:
-    """The cubin, if the kernel calls C++. `libraries` has the name and content for each digest.
-
-    Raises `CompileError`.
-    """
+    """The cubin, if the kernel calls C++, from each digest's library. Raises `CompileError`."""
     calls = [op for op in plan.kernel.body.walk() if op.name == "target.extern"]
     if not calls:
         return None

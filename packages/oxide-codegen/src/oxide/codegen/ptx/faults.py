@@ -1,5 +1,4 @@
-"""How a GPU thread records a fault and exits, and how it waits for threads that may have
-faulted."""
+"""How a GPU thread records a fault and exits, and waits for threads that may have faulted."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,8 +42,7 @@ class ClusterBarrier:
     def sync_before_exit(self) -> None:
         """Wait until every thread of the cluster is about to exit."""
         if self._flag:
-            # Only some threads may have arrived already. All complete that phase, and then one
-            # more.
+            # Only some threads may have arrived. All complete that phase, and then one more.
             self._step_if(self._flag_is(0), "arrive")
             self._steps("wait")
         self._steps("arrive", "wait")
@@ -116,8 +114,7 @@ class FaultLowering(Lowering):
         self.end_thread()
 
     def before_access(self, op: ir.Op) -> None:
-        """The cluster exit guard: check the fault flag before an access to another block's
-        memory."""
+        """The cluster exit guard: check the fault flag before accessing another block's memory."""
         if self._exit_guard and op.operands[0].type is ir.CLUSTER:
             self._check_timeout(self._exit_guard, watchdog.SHORT_TIMEOUT, self._drains.get(op, ""))
 
@@ -161,8 +158,7 @@ class FaultLowering(Lowering):
         out.begin(end)
 
     def wait_until(self, op: ir.Op, test: str, *arguments: Operand) -> None:
-        """Spin, under the watchdog, until the PTX `test` sets the predicate `over`. Its 32-bit
-        `arguments` are numbered from `$1`."""
+        """Spin under the watchdog until PTX `test` sets `over`. 32-bit `arguments` are `$1`..."""
         drain = self._drains.get(op, "") + (self._exit_delay if self._exit_guard else "")
         check = watchdog.timeout_check(self.plan, watchdog.STALL_TIMEOUT, "$0", "since", drain)
         text = (

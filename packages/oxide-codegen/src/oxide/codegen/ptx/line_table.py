@@ -14,10 +14,7 @@ _FILE = re.compile(r'^(\t\.file\t\d+) "source(\d+)"$', re.M)
 
 
 class LineTable:
-    """The debug metadata of one function.
-
-    LLVM knows files only by number, so that no name can be mistaken for code in its output.
-    """
+    """One function's debug metadata. LLVM sees files by number, so no name is taken for code."""
 
     def __init__(self, definitions: dict[str, str], kernel: ir.Kernel) -> None:
         self._definitions = definitions

@@ -40,10 +40,7 @@ def identity() -> str:
 
 
 def link(ptx: bytes, libraries: Mapping[str, bytes], chip: str) -> bytes:
-    """The cubin of a kernel and libraries, whose keys are file names for the log.
-
-    Raises `LinkFailedError` or `NoLinkerError`.
-    """
+    """Link a kernel with libraries, by file name. Raises `LinkFailedError` or `NoLinkerError`."""
     inputs, options = {KERNEL: ptx, **libraries}, [f"-arch={chip}", "-lineinfo"]
     try:
         return _run(inputs, options)

@@ -104,8 +104,7 @@ def _list(first: int, count: int) -> str:
 def _ending(
     lowering: MemoryLowering, op: ir.Op, size: int, position: int
 ) -> tuple[str, str, list[Operand]]:
-    """The opcode's suffix, the text of the last operand, and that operand: the L2 policy, if there
-    is one, as number `position`."""
+    """The opcode's suffix, and any L2 policy's text and value, as operand number `position`."""
     shape = f".v{size // _REGISTER_BYTES}.b32" if size > _REGISTER_BYTES else f".b{8 * size}"
     if priority := op.attributes["cache"][2]:
         return f".L2::cache_hint{shape}", f", ${position}", [lowering.policies[priority]]

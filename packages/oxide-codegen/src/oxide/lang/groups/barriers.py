@@ -1,5 +1,4 @@
-"""Named barriers (`bar.sync`, `bar.arrive`), and the CPU's model of barriers with a thread
-count."""
+"""Named barriers (`bar.sync`, `bar.arrive`), and the CPU's model of counted barriers."""
 
 import operator
 from collections.abc import Callable
@@ -82,8 +81,7 @@ class NamedBarrier:
             hooks.left_barrier(self._number)
 
     def _count_warp(self, state: Any) -> Any:
-        """Count a warp's arrival. `state` has the completed phases, and a bit for each warp that
-        has arrived."""
+        """Count a warp's arrival. `state` has the completed phases, and a bit per arrived warp."""
         warp = ranks.thread_rank() // WARP_SIZE
         is_early = hooks.warp_arrived(self._number)
         phase, bit = state[0], u32(1) << u32(warp)
@@ -104,8 +102,7 @@ class NamedBarrier:
 
 
 def arrive_and_wait(state: Any, threads: int) -> None:
-    """The model of a counted barrier. `state` has its completed phases, and the arrivals in this
-    one."""
+    """The model of a counted barrier. `state` has its completed phases, and this one's arrivals."""
     opened = state[0]
     state[1] += 1
     if state[1] == threads:

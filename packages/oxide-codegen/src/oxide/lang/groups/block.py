@@ -73,8 +73,7 @@ class Block:
         return ranks.block_size()
 
     def index(self) -> int:
-        """This block's flat index in the grid. With one from `stride`, it may index a
-        `Disjoint`."""
+        """This block's flat index in the grid. With one from `stride`, it indexes a `Disjoint`."""
         return ranks.group_index("block", ranks.block_rank())
 
     def stride(self, n: Integer) -> Iterator[int]:
@@ -168,14 +167,12 @@ class Block:
         return (self.size + WARP_SIZE - 1) // WARP_SIZE
 
     def _check_warp(self, op: Callable[[T, T], T], value: T) -> None:
-        """Check participation in the warp. The barrier would find a missing thread too, but only
-        after `op` had been given garbage from it."""
+        """Check the warp's participation before `op` gets garbage; the barrier is too late."""
         if not is_builtin_op(op, value):
             warp._check_participation()
 
     def _scan_warps(self, op: Callable[[T, T], T], value: T) -> _SharedValues:
-        """The inclusive scan of the warps' totals. Each warp's last lane has its total in
-        `value`."""
+        """The inclusive scan of the warps' totals, which are each last lane's `value`."""
         # With two arrays, the next call cannot overwrite what a slow thread is still reading.
         totals, running = _SharedValues(value, WARP_SIZE), _SharedValues(value, WARP_SIZE)
         if warp.rank == warp._members() - 1:
@@ -194,8 +191,7 @@ block = Block()
 
 
 def _first_barrier() -> None:
-    """A collective's first barrier, with the participation check. Raises `DeadlockError` if a
-    thread is missing."""
+    """A collective's first barrier, which raises `DeadlockError` if a thread is missing."""
     if is_convergent():
         aligned_barrier()
         return
@@ -273,8 +269,7 @@ def _raking_scan(op: Operator, value: Any, is_inclusive: bool) -> Any:
 
 
 def _scan_long_segments(op: Operator, grid: "_RakingGrid", is_inclusive: bool) -> Any:
-    """Each raking lane scans its segment alone, and each thread then adds the prefix of its
-    segment."""
+    """Each raking lane scans its segment alone, and each thread then adds its segment's prefix."""
     totals = pooled_shared(f"raked totals {grid.itemsize}", WARP_SIZE, grid.cls)
     _first_barrier()
     if ranks.thread_rank() < WARP_SIZE:
@@ -321,8 +316,7 @@ class _RakingGrid:
         self.own_slot[()] = value
 
     def _offset(self, vector: int) -> int:
-        """The vectors of each row are swizzled, so that eight raking lanes have no bank
-        conflict."""
+        """Each row's vectors are swizzled, so that eight raking lanes have no bank conflict."""
         period = self.vectors & -self.vectors
         swizzle = vector // max(period, _VECTORS_PER_ROW) % min(period, _VECTORS_PER_ROW)
         return int(vector ^ swizzle) * VECTOR_BYTES

@@ -105,8 +105,7 @@ class Cluster:
             )
         rank = operator.index(block_rank)
         exists = (rank >= 0) & (rank < self.blocks)
-        # The thread keeps running after a fault, and a rank that does not exist would kill the CUDA
-        # context.
+        # A faulted thread keeps running, and a nonexistent rank would kill the CUDA context.
         safe_rank = rank if exists else 0
         expect(exists, IndexError, f"a cluster of {self.blocks} has no block of rank {rank}")
         if self.blocks == 1:
@@ -190,6 +189,5 @@ class ClusterBarrier:
         if self._state()[_WAS_SPLIT]:
             hooks.left_barrier(hooks.CLUSTER_BARRIER)
         else:
-            # Every thread is still at the barrier, so the checker can also propagate what their
-            # fences released.
+            # All threads are still at the barrier, so the checker can share their fences too.
             hooks.synced_with_cluster()

@@ -10,9 +10,8 @@ from oxide.lang.groups import ranks
 from oxide.lang.hardware import target
 from oxide.lang.memory import shared
 
-# The barrier has two words. The first counts the blocks that have arrived, and above them the
-# completed rounds. The second is a copy of the rounds, so that polling does not contend with
-# arrivals.
+# The barrier's first word counts the blocks that have arrived, and above them the completed rounds.
+# The second is a copy of the rounds, so that polling does not contend with arrivals.
 _ARRIVALS, _ROUNDS = 0, 1
 _ROUND = 1 << 32
 

@@ -38,14 +38,12 @@ _UNSIGNED = {1: u8, 2: u16, 4: u32}
 
 
 def with_unified_types(value: T) -> T:
-    """`value` with each number in one type that holds what any path gives it, so that threads
-    agree."""
+    """`value` with each number in one type that holds all its cases, so that threads agree."""
     return map_numbers(lambda number: number, value)  # type: ignore[no-any-return]
 
 
 def map_registers(move: Callable[[Any], Any], value: T) -> T:
-    """Apply `move`, a shuffle of one `u32`, to each 32 bits of a number, tuple or frozen
-    dataclass."""
+    """Apply `move`, a `u32` shuffle, to each 32 bits of a number, tuple or frozen dataclass."""
     return map_numbers(lambda number: _map_number(move, number), value)  # type: ignore[no-any-return]
 
 
@@ -89,8 +87,7 @@ _OPERATORS = {
 def _operator_name(op: Any, value: Any) -> str | None:
     if isinstance(value, Union):
         return None
-    # A ufunc turns a Python number into a NumPy one, but a collective's scratch memory has one
-    # type.
+    # A ufunc makes a Python number a NumPy one, but a collective's scratch memory has one type.
     is_typed = python_type(value) in (i32, u32, i64, u64, f32, f64)
     if not is_typed and (python_type(value) not in (int, float) or isinstance(op, np.ufunc)):
         return None
@@ -101,8 +98,7 @@ def _operator_name(op: Any, value: Any) -> str | None:
 
 @primitive
 def is_builtin_op(cx: Context, op: Any, value: Any) -> bool:
-    """Whether `value` is one 4- or 8-byte number, and `op` is a builtin that is cheap and cannot
-    fault."""
+    """Whether `value` is one 4- or 8-byte number, and `op` a cheap builtin that cannot fault."""
     return _operator_name(op, value) is not None
 
 
@@ -191,8 +187,7 @@ class VoteGroup(ABC):
 
     @abstractmethod
     def _record_exchange(self) -> Any:
-        """Record a shuffle or a vote with the checker, which gives the mask of the lanes that have
-        exited."""
+        """Record a shuffle or vote with the checker, which gives the mask of exited lanes."""
 
     def _vote(self, predicate: Any) -> u32:
         votes: u32
@@ -212,8 +207,7 @@ class VoteGroup(ABC):
         present, matching = self._vote(True), u32(0)
         for lane in range(WARP_SIZE):
             matching |= u32(values[lane] == word) << u32(lane)
-        # The second vote keeps any lane from writing its next value before all have compared this
-        # one.
+        # The second vote keeps a lane from writing its next value before all have compared this.
         return matching & present & self._vote(True)
 
     def _model_exchange(self, word: u32, lane: Integer) -> Any:
@@ -313,8 +307,7 @@ class LaneGroup(VoteGroup):
 
     @abstractmethod
     def _exchange(self, value: T, mode: str, operand: Integer, source: int) -> T:
-        """Shuffle from rank `source`, which is the rank that `shfl` computes from `mode` and
-        `operand`."""
+        """Shuffle from rank `source`, which is what `shfl` computes from `mode` and `operand`."""
 
     @abstractmethod
     def _prefers_redux(self) -> bool:

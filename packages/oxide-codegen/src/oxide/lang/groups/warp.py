@@ -52,8 +52,7 @@ def converged_lanes() -> Any:
 
 @dataclass(frozen=True)
 class ActiveLanes(LaneGroup):
-    """What `ox.warp.active()` gives: a coalesced group. Its members stay the same wherever they
-    go."""
+    """What `ox.warp.active()` gives: a coalesced group, whose members never change."""
 
     _lanes: u32
 
@@ -146,8 +145,7 @@ class Lanes(LaneGroup):
         return ranks.group_index(f"lanes{self.size}", ranks.group_in_grid(self.size))
 
     def index_in_block(self) -> int:
-        """This group's index in its block. The compiler knows that it is uniform across the
-        group."""
+        """This group's index in its block, which the compiler knows to be uniform in it."""
         return ranks.group_in_block(self.size)
 
     def stride(self, n: Integer) -> Iterator[int]:
@@ -173,8 +171,7 @@ class Lanes(LaneGroup):
 
     def _run_collective(self, algorithm: Callable[..., T], op: Callable[[T, T], T], value: T) -> T:
         is_proven, value = is_convergent(lanes=self.size), with_unified_types(value)
-        # A tile may use the whole warp's mask only if the other tiles are here too, since one of
-        # them may be waiting for it.
+        # A tile may use the full mask only if the other tiles are here, since one may wait for it.
         may_use_full_mask = target.is_gpu and 1 < self.size < WARP_SIZE and is_builtin_op(op, value)
         if may_use_full_mask and converged_lanes() == _EVERY_LANE:
             return algorithm(_ConvergedTile(self.size), op, value)

@@ -38,8 +38,7 @@ _QUAD_XOR_MASKS = (1, 2)
 
 
 class AccumulatorBase:
-    """An MMA accumulator in registers, zero at first. Iterating gives this thread's
-    `(row, col, value)`s."""
+    """An MMA accumulator in registers, zero at first. Yields this thread's `(row, col, value)`s."""
 
     def __init__(self, warps: int, rows: int, cols: int, dtype: Any) -> None:
         self.dtype = np.dtype(dtype)
@@ -64,8 +63,7 @@ class AccumulatorBase:
             self._values[number] = function(self._values[number], *self._layout.coordinates(number))
 
     def fold_rows(self, op: Callable[[Any, Any], Any]) -> tuple[Any, ...]:
-        """Reduce this thread's values in each of its rows by `op`, in any order: one result a
-        row."""
+        """Reduce this thread's values in each row by `op`, in any order: one result a row."""
         self._before_use()
         values, period = self._get(), 2 * self._layout.down
         # Two independent chains for each row, to hide the latency of `op`.
@@ -73,8 +71,7 @@ class AccumulatorBase:
         return tuple(map(op, chains[::2], chains[1::2]))
 
     def join_rows(self, op: Callable[[Any, Any], Any], shares: Sequence[Any]) -> tuple[Any, ...]:
-        """Finish a row reduction: combine the results of `fold_rows` across each row's four lanes
-        (a quad), by a commutative `op`."""
+        """Combine `fold_rows`'s results across each row's four lanes, by a commutative `op`."""
         self._require_rows(shares)
         joined = tuple(shares)
         for distance in unroll(_QUAD_XOR_MASKS):
@@ -134,8 +131,7 @@ class AccumulatorBase:
             tile._element(top + row, left + col)[()] = value
 
     def _before_use(self) -> None:
-        """For the checker: report a use of the values while an asynchronous MMA may be writing
-        them."""
+        """For the checker: report a use while an asynchronous MMA may be writing the values."""
 
     def _get(self) -> tuple[Any, ...]:
         return load_adjacent(self._values, len(self._values), self.dtype.itemsize)  # type: ignore[no-any-return]
@@ -144,8 +140,7 @@ class AccumulatorBase:
         store_adjacent(self._values, values, self.dtype.itemsize)
 
     def _gathered(self, fragment: Fragment) -> Any:
-        """For a model: this warp's band of a fragment, gathered where each of its lanes can read
-        it."""
+        """For a model: this warp's band of a fragment, gathered where all its lanes can read it."""
         layout, threads = fragment._layout, block.size if constant(block.size) else MAX_THREADS
         shape = (threads + warp.size - 1) // warp.size, layout.lines, layout.length
         name = f"operand {fragment.order} {shape} {self.dtype}"

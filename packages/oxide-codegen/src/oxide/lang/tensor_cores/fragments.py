@@ -61,8 +61,7 @@ def check_dtypes(a: Any, b: Any, accumulator: Any, tf32: bool) -> None:
 
 
 def widened(value: Any, accumulator: Any) -> Any:
-    """For a model: an operand as the tensor cores read it (f32 truncated to tf32), in the
-    accumulator's dtype."""
+    """For a model: an operand as tensor cores read it (f32 as tf32), in the accumulator's dtype."""
     return (
         (value.view(u32) & _TF32_BITS).view(f32) if value.dtype == f32 else accumulator.type(value)
     )
@@ -134,8 +133,7 @@ class Fragment:
         return Fragment(self.dtype, "C", replace(layout, length=count), self._registers[start:stop])
 
     def store(self, tile: Tile, corner: Sequence[Integer] = (0, 0)) -> None:
-        """Store to a tile of this dtype at `corner`, by `stmatrix` if possible. Raises as `left`
-        does."""
+        """Store to a tile of this dtype at `corner`, by `stmatrix` if it can. Raises as `left`."""
         if not isinstance(tile, Tile) or tile.dtype != self.dtype:
             raise CompileError(f"this needs a tile of {self.dtype}")
         top, left = checked_corner(tile, corner, self.shape)

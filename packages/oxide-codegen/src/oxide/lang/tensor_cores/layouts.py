@@ -74,8 +74,7 @@ class FragmentLayout:
 
 
 def register_range(count: int) -> Iterable[int]:
-    """A range over registers: unrolled on a GPU, where they cannot be indexed, and a loop on the
-    CPU, which compiles faster."""
+    """Unrolled on a GPU, which cannot index registers; a loop on the CPU, to compile faster."""
     return unroll(range(count)) if target.is_gpu else range(count)
 
 
@@ -101,8 +100,7 @@ def checked_corner(
 
 @dataclass(frozen=True)
 class MatrixCopy:
-    """A copy between a fragment's registers and the part of `tile` at `corner`, by `ldmatrix` or
-    `stmatrix`. The tile's rows are the fragment's lines."""
+    """An `ldmatrix` or `stmatrix` between a fragment's lines and `tile`'s rows, from `corner`."""
 
     tile: Tile
     corner: tuple[int, int]
@@ -112,8 +110,7 @@ class MatrixCopy:
 
     @staticmethod
     def can_move(tile: Tile) -> bool:
-        """Whether the instructions apply: an element must fit a register, and `.trans` needs 16
-        bits."""
+        """Whether the instructions apply: an element must fit a register, 16 bits for `.trans`."""
         return bool(tile.dtype.itemsize <= 4 if tile.order == "C" else tile.dtype.itemsize == 2)
 
     def load(self, registers: Any) -> None:
@@ -150,8 +147,7 @@ class MatrixCopy:
 
     @property
     def _group_shape(self) -> tuple[int, int]:
-        """The group of subtiles that one instruction moves (`.x1`, `.x2` or `.x4`), down and
-        across."""
+        """The subtiles that one instruction moves (`.x1`, `.x2` or `.x4`), down and across."""
         return 2 - self.layout.down % 2, 2 - self.layout.across % 2
 
     @property
@@ -170,8 +166,7 @@ class MatrixCopy:
         return down * tall + lower, across * wide + further
 
     def _row(self, group: int, lane: int) -> Any:
-        """The 16-byte row whose address `lane` supplies. Each 8 lanes supply the rows of one
-        subtile."""
+        """The 16-byte row whose address `lane` supplies. Each 8 lanes supply one subtile."""
         down, across = self._subtile(group, lane // SUBTILE_LINES % self._count)
         lower, further = oriented((lane % SUBTILE_LINES, 0), self.tile.order)
         line = self.corner[0] + self.layout.first_line + down * SUBTILE_LINES + lower

@@ -26,8 +26,7 @@ _M = 2 * SUBTILE_LINES
 
 @dataclass(frozen=True)
 class _Instruction:
-    """The shape of one `mma.sync`: its A operand in subtiles, down M and across K. N is always
-    8."""
+    """The shape of one `mma.sync`: its A operand in subtiles, down M and across K. N is 8."""
 
     down: int
     across: int

@@ -67,8 +67,7 @@ def ranks_in(mask: u16 | None) -> Iterator[int]:
 
 
 def commit() -> None:
-    """Close a commit group: the stores and reductions that this thread has issued since the
-    last."""
+    """Close a commit group: this thread's stores and reductions since the last one."""
     target.require("tma")
     if target.is_gpu:
         bulk_asm("cp.async.bulk.commit_group;")
@@ -155,8 +154,7 @@ _NAMES = {"global": "argument", "shared": "shared array"}
 
 
 def _check_bulk_copy(destination: Any, source: Any, to: str, origin: str) -> tuple[int, bool]:
-    """The bytes to copy, and whether the copy is valid. If not, the thread faults but keeps
-    running."""
+    """The bytes to copy, and whether the copy is valid. If not, the thread faults but runs on."""
     target.require("tma")
     if (
         (primitives.memory_space(destination), primitives.memory_space(source)) != (to, origin)
@@ -191,8 +189,7 @@ def _model_arrival(destination: Any, source: Any, barrier: MBarrier, rank: int) 
 def load_run(
     destination: Any, source: Any, barrier: MBarrier, *, multicast: Multicast = False
 ) -> None:
-    """Start a bulk copy from global to shared memory. `barrier` and `multicast` are as in
-    `load`."""
+    """Start a bulk copy from global to shared memory, with `load`'s `barrier` and `multicast`."""
     require_one(barrier)
     nbytes, is_valid = _check_bulk_copy(destination, source, "shared", "global")
     mask = multicast_mask(multicast)

@@ -62,8 +62,7 @@ class Box:
         return primitives.tensor_map(self.array, (*self.shape[:-1], self._panel_length), swizzle)
 
     def is_aligned(self) -> bool:
-        """Whether the shared memory is aligned for TMA. If not, the thread faults but keeps
-        running."""
+        """Whether the shared memory is aligned for TMA. If not, the thread faults but runs on."""
         if isinstance(self.memory, Tile):
             return True
         is_aligned: bool = primitives.address(self.memory) % BANK_BYTES == 0
@@ -93,8 +92,7 @@ class Box:
             yield memory, tuple(map(i32, (along, *corner[:-1][::-1])))
 
     def elements(self, corner: Sequence[int]) -> Iterator[tuple[Any, tuple[int, ...], bool]]:
-        """For a model: each shared element, its index in the array, and whether that is in
-        bounds."""
+        """For a model: each shared element, its index in the array, and if that is in bounds."""
         tuple(self.panels(corner))  # For its checks of the coordinates.
         inner = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         for number in range(math.prod(self.shape)):
@@ -229,8 +227,7 @@ def _store_box(box: Box, corner: Sequence[Integer], reduction: Reduction | None)
         if reduction is not None:
             name = f"cp.reduce{name.removeprefix('cp')}.{reduction.mnemonic}"
         for panel, position in box.panels(start):
-            # The thread keeps running after a fault, and a negative coordinate would kill the CUDA
-            # context.
+            # A faulted thread keeps running, and a negative coordinate would kill the CUDA context.
             operands = box.array, panel, descriptor, *[max(at, i32(0)) for at in position]
             bulk_asm(f"{name} {_tensor(box, 2)}, [$1];", *operands, writes=(0,))
         return
@@ -254,8 +251,7 @@ def prefetch(array: Any, corner: Sequence[Integer], like: Any) -> None:
 
 
 def prefetch_descriptor(array: Any, like: Any) -> None:
-    """Prefetch the TMA descriptor (tensor map) for copies between `array` and memory like
-    `like`."""
+    """Prefetch the TMA descriptor for copies between `array` and shared memory like `like`."""
     descriptor = make_box(array, like).descriptor()
     if target.is_gpu:
         asm("prefetch.tensormap [$0];", descriptor)

@@ -1,5 +1,4 @@
-"""Analyses of a kernel's memory: which array parameters it reads and writes, the layout of its
-shared memory, and the stack frame of a recursive function."""
+"""Memory analyses: the arrays read and written, shared memory's layout, and stack frames."""
 
 import itertools
 from collections import defaultdict
@@ -50,8 +49,7 @@ _BOX_ALIGN = 128
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """The byte offset of each static allocation in the block's shared memory. The launch's dynamic
-    shared memory follows them, at `size`."""
+    """Each static allocation's byte offset in shared memory. Dynamic memory follows, at `size`."""
 
     offsets: dict[Op, int]
     size: int
@@ -60,10 +58,7 @@ class SharedLayout:
 
 
 def shared_layout(kernel: Kernel) -> SharedLayout:
-    """Lay out the allocations in order of decreasing alignment, which minimises padding.
-
-    Allocations with the same `pool` attribute overlay one another.
-    """
+    """Lay out allocations by decreasing alignment, for least padding. One `pool`'s overlay."""
     ops = list(kernel.body.walk())
     # An unswizzled TMA box may be copied to or from any allocation, or the dynamic part, so all of
     # them then need its alignment. Swizzled tiles declare their own.
@@ -98,8 +93,7 @@ class StackFrame:
 
 
 def stack_frame(recursion: Op) -> StackFrame:
-    """Lay out the frame of a `recursion`: its local arrays, and each value that is live across a
-    recursive call."""
+    """Lay out a `recursion`'s frame: its local arrays, and the values live across its calls."""
     live = _LiveRanges(recursion)
     saved = [
         v
@@ -142,8 +136,7 @@ class _LiveRanges:
             for nested in op.regions:
                 self._region(nested)
             if op.name in ("for", "loop"):
-                # A value from outside the loop stays live to the loop's end, for the next
-                # iteration.
+                # A value from outside the loop stays live to its end, for the next iteration.
                 inner = [value for nested in op.body.walk() for value in nested.operands]
                 self._use([value for value in inner if self.first.get(value, start) < start])
                 own = op.body.arguments if op.name == "loop" else op.body.arguments[:1]

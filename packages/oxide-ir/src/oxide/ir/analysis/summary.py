@@ -1,5 +1,4 @@
-"""Whole-kernel summaries for the back ends and tools: what the kernel requires of its launch, which
-loops are spin-waits, and which run-time checks survived optimisation."""
+"""Whole-kernel summaries: launch requirements, spin-waits, and the run-time checks that remain."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,8 +67,7 @@ class Placement(IntEnum):
 
 
 def remaining_checks(kernel: Kernel) -> dict[Op, Placement]:
-    """The operations that can raise, each with its placement. If one check in the source has
-    several copies in the IR, only the most expensive is listed."""
+    """The operations that can raise, with placements: the costliest copy of each source check."""
     worst: dict[object, tuple[Op, Placement]] = {}
     for op, placement in _placed(kernel.body, Placement.OUTSIDE_LOOPS):
         facts = (op.attributes.get(name) for name in ("axis", "exception", "message"))

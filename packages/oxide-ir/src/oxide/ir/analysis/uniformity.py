@@ -211,8 +211,7 @@ class _BarrierSearch:
                 diverges = op.operands[0] in self.varying and not other_exits
                 self._walk(mine, mask or (op if diverges else None), ahead, is_last)
                 if diverges and (path := self.suffixes(mine)[0]).waits:
-                    # Even if they are about to exit, these threads first wait at a barrier of their
-                    # own.
+                    # Even if about to exit, these threads first wait at a barrier of their own.
                     ahead |= dict.fromkeys(path.jumps - ahead.keys(), op)
             return
         if op.name == "scope" and is_last:

@@ -42,8 +42,7 @@ def initial(loop: Op) -> list[Value]:
 
 
 def flows(op: Op) -> list[tuple[Value, Value]]:
-    """The (source, destination) pairs of values that a control-flow operation forwards
-    unchanged."""
+    """The (source, destination) pairs of values that a control-flow operation forwards as is."""
     if op.name in ("loop", "for"):
         pairs = list(zip(initial(op), carried(op), strict=True))
         return pairs + list(zip(carried(op), op.results, strict=False))

@@ -134,8 +134,7 @@ def _local(op: Op) -> None:
 
 @define("constant_table", attributes=("number",), pure=True)
 def _constant_table(op: Op) -> None:
-    """The address of one of the kernel's `tables` (hexadecimal strings), aligned to
-    `TABLE_ALIGN`."""
+    """The address of one of the kernel's hexadecimal `tables`, aligned to `TABLE_ALIGN`."""
     signature(op, [], [CONSTANT])
 
 

@@ -49,8 +49,7 @@ def _position(op: Op) -> None:
 
 @define("gpu.shared", attributes=("bytes", "align"), removable=True)
 def _shared(op: Op) -> None:
-    """Uninitialised shared memory: the same bytes each time the operation runs. Operations with the
-    same `pool` share their bytes."""
+    """Uninitialised shared memory: the same bytes on each run, and for all with one `pool`."""
     signature(op, [], [SHARED])
 
 
@@ -62,8 +61,7 @@ def _dynamic_shared(op: Op) -> None:
 
 @define("gpu.cluster_pointer", pure=True, traits=("cluster",))
 def _cluster_pointer(op: Op) -> None:
-    """Maps a shared pointer into another block of the cluster (`mapa`). The operands are the
-    pointer, that block's rank, and this block's."""
+    """`mapa`: maps a shared pointer to another block. Takes it, that rank and this block's."""
     signature(op, [SHARED, I64, I64], [CLUSTER])
 
 
@@ -84,8 +82,7 @@ def _barrier(op: Op) -> None:
 
 @define("gpu.named_barriers", attributes=("count",))
 def _named_barriers(op: Op) -> None:
-    """Allocates `count` consecutive named-barrier ids, and gives the first. Operations with the
-    same `pool` share their ids."""
+    """Gives the first of `count` consecutive named-barrier ids, shared by all with one `pool`."""
     signature(op, [], [I64])
 
 
@@ -102,16 +99,14 @@ def _cluster_barrier(op: Op) -> None:
 
 @define("gpu.mbarrier_wait", attributes=("scope",), traits=("needs_peers",))
 def _mbarrier_wait(op: Op) -> None:
-    """Waits until an mbarrier's phase of that parity is over. Only GPUs have it: the CPU's model
-    waits with `target.wait`."""
+    """Waits out an mbarrier's phase of that parity. GPU only: the CPU's model has `target.wait`."""
     one_of(op, "scope", ("block", "cluster"))
     signature(op, [SHARED, U32], [])
 
 
 @define("gpu.grid_barrier", removable=True)
 def _grid_barrier(op: Op) -> None:
-    """The address of the grid barrier's two 64-bit counters, which are zero when the launch
-    starts."""
+    """The address of the grid barrier's two 64-bit counters, which start each launch at zero."""
     signature(op, [], [GLOBAL])
 
 
@@ -175,8 +170,7 @@ def _prefetch(op: Op) -> None:
 
 @define("gpu.sleep", traits=("yields",))
 def _sleep(op: Op) -> None:
-    """Lets other threads run. On a GPU it sleeps for about the operand's nanoseconds; on the CPU it
-    has no operand."""
+    """Lets other threads run: on a GPU for about its operand's nanoseconds. The CPU's has none."""
     signature(op, [U32][: len(op.operands)], [])
 
 

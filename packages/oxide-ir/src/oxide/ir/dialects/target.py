@@ -45,8 +45,7 @@ def _asm(op: Op) -> None:
 
 @define("target.state", attributes=("name", "bytes"), removable=True)
 def _state(op: Op) -> None:
-    """State for the CPU's model of some hardware: zeroed memory, one piece for each block and
-    `name`. With no name, this operation has a piece of its own."""
+    """Zeroed state for a CPU model: one piece for each block and `name`, or else operation."""
     signature(op, [], [GENERIC])
 
 
@@ -72,8 +71,7 @@ def _rendezvous(op: Op) -> None:
 
 @define("target.other_block", pure=True)
 def _other_block(op: Op) -> None:
-    """Maps a pointer to shared memory or model state into the block that is a given number of ranks
-    further on in the cluster."""
+    """Maps a shared or model-state pointer into the block a given number of ranks further on."""
     pointer = leading_pointer(op)
     signature(op, [pointer, I64], [pointer])
 
@@ -117,8 +115,7 @@ def _touch(op: Op) -> None:
     traits=("memory",),
 )
 def _extern(op: Op) -> None:
-    """Calls a C++ device function. `libraries` has the digests of the libraries that may define
-    it."""
+    """Calls a C++ device function. `libraries` has the digests of those that may define it."""
     require(len(op.results) <= 1, "a C function has at most one result")
     require(not any(result.type.is_pointer for result in op.results), "cannot give a pointer")
 

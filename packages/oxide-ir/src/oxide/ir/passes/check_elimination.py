@@ -97,8 +97,7 @@ class _Simplifier:
 
 
 def _keep_requirements(builder: Builder, dead: list[Op]) -> None:
-    """Rescue the `index_dims` requirements from dead code: range analysis relied on them, so the
-    launch must still meet them."""
+    """Keep dead code's `index_dims` requirements, since range analysis relied on them."""
     needs = [op for op in Region(ops=dead).walk() if op.attributes.get("what") == "index_dims"]
     builder.region.ops[:0] = needs
 

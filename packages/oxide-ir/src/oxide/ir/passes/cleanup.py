@@ -13,8 +13,7 @@ from oxide.ir.nodes import Constant, Kernel, Op, Region, Value, reachable
 
 
 def eliminate_common_subexpressions(kernel: Kernel) -> None:
-    """Remove each pure operation or `index` that repeats one which dominates it. Float results are
-    left alone."""
+    """Remove each pure non-float operation or `index` that repeats one which dominates it."""
     _cse(kernel.body, {}, {})
 
 
@@ -81,8 +80,7 @@ def _sweep(region: Region, live: set[Value]) -> None:
 
     region.ops = [op for op in region.ops if not _is_removable(op) or live.intersection(op.results)]
     for op in region.ops:
-        # Sweep nested regions first: their jumps are matched against the target's values before
-        # those are pruned.
+        # Nested regions first: their jumps are matched to the target's values before pruning.
         for nested in op.regions:
             _sweep(nested, live)
         if op.name in ("exit", "continue"):

@@ -1,7 +1,4 @@
-"""Narrows 64-bit integer arithmetic to 32 bits wherever range analysis proves that it fits.
-
-A Python `int` is an i64, and a GPU needs two or more instructions for each 64-bit operation.
-"""
+"""Narrows i64 arithmetic that provably fits to 32 bits, where a GPU needs fewer instructions."""
 
 import math
 from collections.abc import Callable
@@ -24,8 +21,7 @@ def narrow_integers(kernel: Kernel, ranges: Ranges) -> None:
 
 
 class _Narrower:
-    """Every 64-bit value stays defined, if need be as a widening cast. DCE removes the unused
-    ones."""
+    """Every 64-bit value stays defined, if need be as a widening cast that DCE may remove."""
 
     def __init__(self, ranges: Ranges) -> None:
         self.ranges = ranges
@@ -92,8 +88,7 @@ class _Narrower:
         unsigned = op.name in ("floordiv", "mod") and bounds[0].low >= 0 and bounds[1].low > 0
         if not (fit or unsigned):
             if op.name in _MODULAR and all(map(self._has_low_word, op.operands)):
-                # Compute the low word anyway: a later branch, such as `if i < n`, may prove that
-                # the result fits.
+                # Compute the low word anyway: a later `if i < n` may prove that the result fits.
                 words = [self._cast(builder, value, I32) for value in op.operands]
                 self.low_words[op.result] = builder.value(op.name, words, I32)
             if op.name == "mul" and all(interval.fits(I32) for interval in bounds):
@@ -164,8 +159,7 @@ class _Term(NamedTuple):
 
 
 class _Offset(NamedTuple):
-    """A byte offset. The constant becomes the instruction's immediate, so the `+ 1` of
-    `a[i, j + 1]` costs nothing."""
+    """A byte offset. The constant becomes an immediate, so the `+ 1` of `a[i, j + 1]` is free."""
 
     terms: tuple[_Term, ...] = ()
     constant: int = 0
@@ -213,8 +207,7 @@ class _Addresses:
             self._pointers[op.result] = array, _Offset(terms + step.terms, constant + step.constant)
 
     def flattened(self, builder: Builder, pointer: Value) -> Value:
-        """Recompute `pointer` with a 32-bit offset if possible, for an access about to be
-        emitted."""
+        """Recompute `pointer` with a 32-bit offset if possible, for the access emitted next."""
         if pointer not in self._pointers:
             return pointer
         array, (terms, constant) = self._pointers[pointer]

@@ -45,8 +45,7 @@ def _may_wrap(op: Op) -> bool:
 
 
 class _Flags:
-    """Adds the flags and their checks. A subclass says where overflow arises, how it propagates,
-    and which operands must be exact."""
+    """Adds flags and checks. Subclasses say where overflow arises, propagates and is refused."""
 
     message: str
 
@@ -124,8 +123,7 @@ class _Flags:
         return conjunction(builder, flags)
 
     def _thread_through(self, builder: Builder, op: Op) -> None:
-        """Give each phi that may have overflowed a second phi for its flag, after all the
-        others."""
+        """Give each phi that may have overflowed a phi for its flag, after all the others."""
         target = op.target or op
         if op.name == "for" and op.body.arguments[0] in self.suspects:
             self.flags[op.body.arguments[0]] = self.all_of(builder, op.operands[0:3:2])
@@ -151,10 +149,7 @@ class _Flags:
 
 
 def _counters(ops: list[Op], users: dict[Value, list[Value]]) -> set[Value]:
-    """The values that start within 32 bits and only ever change by 1.
-
-    One would take centuries to overflow, so it needs no flag.
-    """
+    """Values that start within 32 bits and only change by 1, so take centuries to overflow."""
     casts = {op.result: op.operands[0].type for op in ops if op.name == "cast"}
 
     def is_within(value: Value, bits: int) -> bool:

@@ -144,8 +144,7 @@ class LoopGuards:
         return builder.value(op.name, operands, type, **attributes)
 
     def _induction_endpoints(self) -> tuple[Value, Value]:
-        """The first and last value of the induction variable. They are meaningless for an empty
-        loop, but then either version of the loop will do."""
+        """The induction variable's first and last value. An empty loop may run either version."""
         builder = self.builder
         start, stop, step = self.loop.operands[:RANGE_OPERANDS]
         is_falling = isinstance(step, Constant) and step.value < 0
@@ -169,8 +168,7 @@ def is_deferrable(check: Op) -> bool:
 
 
 def can_speculate(loop: Op, guards: LoopGuards) -> bool:
-    """Whether the loop has no effects and no early exit, and is safe with 0 in place of any
-    index."""
+    """Whether the loop has no effects or early exit, and is safe with 0 in place of any index."""
     ops = list(loop.body.walk())
     own = {None, loop, *ops}
 
@@ -188,8 +186,7 @@ def can_speculate(loop: Op, guards: LoopGuards) -> bool:
 
 
 def defer_checks(loop: Op) -> Value:
-    """Replace the loop's checks by a loop-carried flag. Returns the result that is true if they all
-    passed."""
+    """Replace the loop's checks by a carried flag, and return it: true if they all passed."""
     passed, result = Value(BOOL), Value(BOOL)
     loop.operands.append(TRUE)
     loop.body.arguments.append(passed)
@@ -235,8 +232,7 @@ _CLONABLE = {
 
 
 def version_loops(kernel: Kernel, ranges: Ranges) -> bool:
-    """Version the loops that gain from it, and return whether there were any. A loop may also be
-    versioned just to get a 32-bit induction variable."""
+    """Version the loops that gain, if only a 32-bit induction variable; say whether any did."""
     loops = {op for op in kernel.body.walk() if op.name in ("for", "loop") and _can_clone(op)}
     # If failed threads keep running, a new branch could make a uniform check divergent.
     if loops and not requirements(kernel).every_thread:
@@ -288,8 +284,7 @@ class _Versioner:
         for check in ops:
             if check in hoisted:
                 guards.hoist(check)
-        # A 64-bit induction variable costs little once LLVM has unrolled the loop, but matters in
-        # one with an early exit.
+        # A 64-bit induction variable is cheap in an unrolled loop, but not with an early exit.
         own = {None, loop, *ops}
         may_leave = any(op.target not in own for op in ops)
         if self.expects_narrow and (guards.conditions or speculates or may_leave):
@@ -323,8 +318,7 @@ class _Versioner:
         return {op for op in ops if op.name == "check" and not is_deferrable(op)}
 
     def _guard_trip_count(self, guards: LoopGuards) -> None:
-        """Guard the trip count: a deferred error is raised only after the loop, which must
-        therefore end in reasonable time."""
+        """Guard the trip count: a deferred error is raised only once the loop has ended."""
         start, stop = limits = guards.loop.operands[:2]
         constants = [int(limit.value) for limit in limits if isinstance(limit, Constant)]
         if self.expects_narrow and all(map(I32.holds, constants)):
@@ -359,8 +353,7 @@ class _Versioner:
 
 
 def _clone(op: Op, values: dict[Value, Value], ops: dict[Op, Op]) -> Op:
-    """Deep-copy `op`, mapping its operands through `values`. Adds the copies to `values` and
-    `ops`."""
+    """Deep-copy `op`, with operands mapped by `values`. Adds the copies to `values` and `ops`."""
 
     def fresh(originals: Sequence[Value]) -> list[Value]:
         copies = [Value(original.type) for original in originals]

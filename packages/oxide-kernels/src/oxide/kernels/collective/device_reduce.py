@@ -28,10 +28,7 @@ _STAGED_LOADS = 4
 
 
 class Arrangement(NamedTuple):
-    """Which of a row's vectors each thread loads. The fields are distances, in vectors.
-
-    They are u32 so that the compiler can prove every index to be in bounds.
-    """
+    """Which of a row's vectors each thread loads: distances in vectors, u32 for provable bounds."""
 
     split: ox.u32
     thread: ox.u32

@@ -1,7 +1,4 @@
-"""Plans the reduction of whole arrays: which kernel, how many threads to a row, how many splits.
-
-The constants decide only the speed. The result is right with any values.
-"""
+"""Plans a whole-array reduction: kernel, threads per row, splits. Constants affect only speed."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,4 @@
-"""Plans softmax or a norm: where a row is kept, how many threads share it, and the CTA's size.
-
-The constants decide only the speed. The result is right with any values.
-"""
+"""Plans softmax or a norm: a row's memory and threads, and the CTA. Constants affect only speed."""
 
 import functools
 from collections.abc import Callable

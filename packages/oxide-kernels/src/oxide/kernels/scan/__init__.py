@@ -1,9 +1,5 @@
 """Prefix scans by any monoid, in one pass over memory and with the same bits on every run.
 
-| Variant | Kernel |
-|---|---|
-| `waves` | `rows.single_pass_scan` |
-| `warps` | `rows.warp_per_row_scan` |
-| `blocks` | `columns.column_scan` |
-| `teams` | `columns.split_column_scan` |
+The variants `waves` and `warps` are `single_pass_scan` and `warp_per_row_scan`, in `rows`. `blocks`
+and `teams` are `column_scan` and `split_column_scan`, in `columns`.
 """

@@ -70,8 +70,5 @@ BANK_BYTES = 128
 
 
 def swizzled(offset: int, line_bytes: int) -> int:
-    """Apply the TMA and wgmma swizzle, which permutes the 16-byte chunks of each line of a tile.
-
-    The function is its own inverse.
-    """
+    """Apply the TMA and wgmma swizzle, a self-inverse permutation of a line's 16-byte chunks."""
     return offset ^ (offset // BANK_BYTES % (line_bytes // CHUNK_BYTES) * CHUNK_BYTES)

@@ -123,10 +123,8 @@ def _stage(hosts: Sequence[ArrayView], device: Device, queue: Queue) -> list[Arr
 def _tree_map(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
     """Apply `replace` to each leaf of a tree of containers, and rebuild it with the same classes.
 
-    No `__init__` or `__post_init__` runs, since it may expect the original kind of array.
-
-    Raises:
-        ValueError: The tree contains itself.
+    No `__init__` or `__post_init__` runs, since it may expect the original kind of array. Raises
+    `ValueError` if the tree contains itself.
     """
     if id(value) in within:
         raise ValueError(f"the {type(value).__name__} contains itself")

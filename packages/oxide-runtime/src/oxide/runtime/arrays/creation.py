@@ -25,11 +25,8 @@ def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
     """Return `x` as a `DeviceArray`, sharing its memory if it is already on the device.
 
     Anything else that NumPy can read is copied. Without `device`, an array that is on a device
-    stays there, and others go to the enclosing stream's device or the default one.
-
-    Raises:
-        TypeError: The elements are Python objects.
-        MemoryError: The device has no room.
+    stays there, and others go to the enclosing stream's device or the default one. Raises
+    `TypeError` if the elements are Python objects, and `MemoryError` if the device has no room.
     """
     # As `np.asarray` does, drop a subclass's behaviour. A masked array goes on to be refused.
     is_subclass = isinstance(x, np.ndarray) and not hasattr(x, "mask")
@@ -54,9 +51,7 @@ def empty(
 ) -> DeviceArray:
     """Return a C-ordered array whose elements are not initialised.
 
-    Raises:
-        ValueError: A length is negative.
-        MemoryError: The device has no room.
+    Raises `ValueError` if a length is negative, and `MemoryError` if the device has no room.
     """
     return _allocate(shape, dtype, device, "device")
 
@@ -99,10 +94,8 @@ def full(
 ) -> DeviceArray:
     """Return a C-ordered array with `value` in every element; by default of `value`'s dtype.
 
-    Raises:
-        ValueError: A length is negative, or `value` is not a single value.
-        OverflowError: `value` does not fit an integer dtype.
-        MemoryError: The device has no room.
+    Raises as `empty` does, `ValueError` unless `value` is a single value, and `OverflowError` if it
+    does not fit an integer dtype.
     """
     # NumPy checks the range only of Python's integers.
     is_cast = dtype is not None and isinstance(value, np.integer)
@@ -117,11 +110,8 @@ def full(
 def empty_like(x: Any, shape: ShapeLike | None = None, dtype: DTypeLike | None = None) -> Any:
     """Return an uninitialised C-ordered array of the same library and device as `x`.
 
-    The shape and dtype default to `x`'s. For a library other than NumPy, PyTorch or CuPy the
-    result is a `DeviceArray`.
-
-    Raises:
-        TypeError: `x` is not an array, or its library has no such dtype.
+    The shape and dtype default to `x`'s. For a library other than NumPy, PyTorch or CuPy the result
+    is a `DeviceArray`. Raises `TypeError` if `x` is no array, or its library has no such dtype.
     """
     return _like(view(x), shape, dtype, zeroed=False)
 

@@ -66,25 +66,21 @@ class DeviceArray(ViewWrapper):
     def transpose(self, *axes: ShapeLike | None) -> "DeviceArray":
         """Return a view with the axes in the given order, or reversed.
 
-        Raises:
-            ValueError: `axes` does not name each axis once.
+        Raises `ValueError` unless `axes` names each axis once.
         """
         return DeviceArray(self._view.transpose(*axes), self._device)
 
     def reshape(self, *shape: ShapeLike) -> "DeviceArray":
         """Return a view of the same elements, in C order, with another shape.
 
-        Raises:
-            ValueError: The sizes differ, or the result would need a copy.
+        Raises `ValueError` if the sizes differ, or the result would need a copy.
         """
         return DeviceArray(self._view.reshape(*shape), self._device)
 
     def __getitem__(self, key: Any) -> "DeviceArray":
         """Return the view chosen by integers, slices, `None` and `...`.
 
-        Raises:
-            IndexError: An integer is out of range, or there are too many.
-            TypeError: The index is of another kind.
+        Raises `IndexError` for too many or one out of range, and `TypeError` for any other index.
         """
         return DeviceArray(self._view[key], self._device)
 
@@ -99,8 +95,7 @@ class DeviceArray(ViewWrapper):
     def as_numpy(self) -> NDArray[Any]:
         """Wait for all work on the array, and return a NumPy array that shares its memory.
 
-        Raises:
-            ValueError: It is on a GPU, and not from `rt.empty_managed`.
+        Raises `ValueError` if it is on a GPU, and not from `rt.empty_managed`.
         """
         return transfer.shared_with_host(self._view._validated(), self._device)
 
@@ -115,8 +110,7 @@ class DeviceArray(ViewWrapper):
     def item(self) -> Any:
         """Return the only element as a Python value, waiting as `to_numpy` does.
 
-        Raises:
-            ValueError: The array does not have exactly one element.
+        Raises `ValueError` unless the array has exactly one element.
         """
         if self.size != 1:
             raise ValueError(f"an array of shape {self.shape} is not a single value")

@@ -50,8 +50,7 @@ def placeholder_like(view: ArrayView) -> ArrayView:
 def substitute(part: ArrayView, array: ArrayView) -> ArrayView:
     """Return the view of `array` that `part` is of its placeholder.
 
-    Raises:
-        ValueError: `part` is not a view of a placeholder whose layout and alignment `array` has.
+    Raises `ValueError` unless `part` views a placeholder with `array`'s layout and alignment.
     """
     whole, layout = part.owner, array._layout
     if (

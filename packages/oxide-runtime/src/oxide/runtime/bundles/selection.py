@@ -27,10 +27,7 @@ class Conversion(NamedTuple):
 
 
 def match(stored: StoredKernel, call: Sequence[Node]) -> tuple[list[Variant], list[Conversion]]:
-    """The variants of the signature that needs fewest conversions.
-
-    Raises `TypeError` if none fits.
-    """
+    """The variants of the signature that needs fewest conversions; `TypeError` if none fits."""
     held = [signature.nodes for signature in stored.signatures]
     options = [(nodes, _conversions(nodes, call)) for nodes in held if all(map(_fits, nodes, call))]
     if not options:

@@ -61,9 +61,8 @@ def guard_call(
 ) -> ArgumentGuards | None:
     """The guards of a call that `reader` has described, or `None` if no guard can express it.
 
-    Args:
-        nodes: The node of each of `parameters`.
-        pinned: The positions of leaves that are numbers, and must keep their values.
+    `nodes` has the node of each parameter, and `pinned` the positions of the leaves that are
+    numbers and must keep their values.
     """
     builder, defaults = _GuardBuilder(reader, pinned), []
     guards: dict[int | str, Guard] = {}

@@ -70,9 +70,8 @@ def _described(cls: Any) -> NumberType | None:
 def converted(cls: Any, value: Any) -> Any:
     """Convert an argument to a real class, as an annotation asks.
 
-    Raises:
-        TypeError: It is no real number, or is a float where an integer or a bool is wanted.
-        OverflowError: It does not fit.
+    Raises `TypeError` for a non-real, or a float where an integer or a bool is wanted, and
+    `OverflowError` if it does not fit.
     """
     value = as_written(value)
     wanted, given = _described(cls), number_type(type(value))

@@ -38,10 +38,9 @@ _LIBRARIES_PER_JIT = 16
 
 
 def load_entry_point(image: KernelImage) -> Any:
-    """Return the image's entry point as a function that keeps its code loaded.
+    """The image's entry point, as a function that keeps its code loaded.
 
-    Raises:
-        DeviceError: llvmlite is not installed, or the image cannot be linked.
+    Raises `DeviceError` if llvmlite is not installed, or the image cannot be linked.
     """
     if image.format != "object":
         raise DeviceError(f"kernel {image.name} is {image.format}, which the CPU device cannot run")
@@ -181,8 +180,7 @@ class CpuProgram(Program):
                 raise MemoryError(f"no host memory for the threads of kernel {self._name}")
 
     def _slices(self, geometry: Geometry) -> Iterator[tuple[int, int]]:
-        """Yield (first block, count) for slices of whole clusters, growing them while they are
-        fast."""
+        """Yield (first block, count) for slices of whole clusters, which grow while fast."""
         blocks = math.prod(geometry.grid)
         first, count = 0, blocks if self._cooperative else math.prod(geometry.cluster)
         while first < blocks:

@@ -206,8 +206,7 @@ class Context:
             cu.cuCtxPopCurrent()
 
     def require_usable(self) -> None:
-        """Raise after a fork or at exit. Call it before taking a lock that a fork may have
-        copied."""
+        """Raise after a fork or at exit. Call it before taking a lock that a fork may copy."""
         if not self.usable:
             _refuse_after_fork()
             if threading.current_thread().daemon:

@@ -99,8 +99,7 @@ class Pool:
                     call(cu.cuMemFreeHost if kind == "pinned" else cu.cuMemFree, address)
 
     def wait_unless_busy(self) -> None:
-        """As `wait_for_device`, for a finalizer. It does nothing during a capture or another
-        wait."""
+        """`wait_for_device` for a finalizer: it does nothing during a capture or another wait."""
         lock: Any = self._context.capture_lock
         if not lock._is_owned() and lock.acquire(blocking=False):
             try:

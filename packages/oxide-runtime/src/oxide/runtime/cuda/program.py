@@ -30,13 +30,9 @@ _DEFAULT_SHARED_LIMIT = 48 * 1024
 
 
 class Function:
-    """The entry point of a loaded module.
+    """A `CUfunction`'s `handle`, and `max_threads`: the largest block that its registers allow.
 
     Modules are never unloaded: a graph captured by another library may refer to one.
-
-    Attributes:
-        handle: The driver's `CUfunction`.
-        max_threads: The largest block that the function's registers allow.
     """
 
     def __init__(self, context: Context, image: KernelImage) -> None:

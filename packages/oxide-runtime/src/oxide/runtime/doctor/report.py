@@ -1,5 +1,4 @@
-"""Findings, printing them as text or JSON, and terminal handling shared with the `oxide`
-command."""
+"""Findings, their text and JSON forms, and terminal handling shared with the `oxide` command."""
 
 import io
 import json

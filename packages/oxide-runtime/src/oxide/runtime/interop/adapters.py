@@ -29,12 +29,9 @@ _adapters: dict[type, _Adapter] = {
 
 
 def try_view(x: object) -> ArrayView | None:
-    """Describe an array as `rt.view` does, but return `None` for something that is no array.
+    """As `rt.view`, but `None` for something that is no array, such as a NumPy scalar.
 
-    NumPy scalars are not arrays.
-
-    Raises:
-        TypeError: `x` is an array that kernels cannot use, such as a sparse tensor.
+    Raises `TypeError` for an array that kernels cannot use, such as a sparse tensor.
     """
     adapter = _adapters.get(type(x))
     if adapter is None:
@@ -49,10 +46,7 @@ def view(x: object) -> ArrayView:
     """Describe an array without copying it.
 
     Takes a `DeviceArray`, an `ArrayView`, an array of NumPy, PyTorch or CuPy, or anything with
-    DLPack or the CUDA array interface.
-
-    Raises:
-        TypeError: `x` is not an array, or is one that kernels cannot use.
+    DLPack or the CUDA array interface. Raises `TypeError` unless it is one that kernels can use.
     """
     described = try_view(x)
     if described is None:

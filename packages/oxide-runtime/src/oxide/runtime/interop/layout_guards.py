@@ -1,7 +1,4 @@
-"""Layout guards: fast tests that a call's arrays are laid out like those of an earlier call.
-
-A fast path uses them in place of building an `ArrayView` for each array.
-"""
+"""Layout guards: tests that a call's arrays match an earlier call's, with no `ArrayView` built."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -221,8 +221,7 @@ def _why_unusable(tensor: Any) -> str:
 
 def matcher(tensors: Sequence[Any]) -> Matcher:
     """Implement `LayoutGuard.matcher`."""
-    # Dynamo's `TensorGuards` is four times as fast as reading the attributes, but it fails if a
-    # tensor appears twice.
+    # Dynamo's `TensorGuards` is four times as fast as attributes, but fails on a repeated tensor.
     if _has_guards() and len({*map(id, tensors)}) == len(tensors):
         return _guards(tensors)
     return comparing(_facts)(tensors)

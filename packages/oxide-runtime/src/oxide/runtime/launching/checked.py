@@ -19,8 +19,7 @@ from oxide.runtime.scope import CHECKING
 class CheckedLaunch:
     """A kernel's instrumented image for one signature, to be called with leaves of that signature.
 
-    Raises:
-        LaunchError: The kernel has no such image, or cannot take the geometry.
+    Raises `LaunchError` if the kernel has no such image, or cannot take the geometry.
     """
 
     def __init__(

@@ -58,10 +58,7 @@ _GLOBALS = {
 
 
 class PlanCache(BoundedCache[Hashable, tuple[FastPath, ...]]):
-    """For each key, the fast paths to try in turn, with the newest first.
-
-    A key need only narrow the search, since each fast path tests its own guards.
-    """
+    """The fast paths to try for each key, newest first. A key only narrows: each has guards."""
 
     __slots__ = ("_misses",)
 

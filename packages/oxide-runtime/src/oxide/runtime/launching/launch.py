@@ -52,11 +52,9 @@ class Launchable(KernelProvider):
     ) -> Launch:
         """Return a launch with at least one thread for each element of `shape`.
 
-        `shape` is a count, or up to three lengths in array order, so its last runs along x.
-        `block` is in (x, y, z) order; by default it is the declared one, or whole warps.
-
-        Raises:
-            LaunchError: No GPU can take the geometry, or `stream` is not on `device`.
+        `shape` is a count, or up to three lengths in array order, so its last runs along x. `block`
+        is in (x, y, z) order; by default it is the declared one, or whole warps. Raises
+        `LaunchError` if no GPU can take the geometry, or `stream` is not on `device`.
         """
         geometry = geometry_over(
             _hashable(shape), self.block if block is None else _hashable(block), self.cluster
@@ -66,10 +64,7 @@ class Launchable(KernelProvider):
         return self._placed(geometry, stream, device)
 
     def __getitem__(self, key: tuple[Any, ...]) -> Launch:
-        """Return the launch `[grid, block]`, `[grid, block, stream]` or with shared bytes last.
-
-        Raises as `configure` does.
-        """
+        """As `configure`, from `[grid, block]`, then optionally a stream and shared bytes."""
         try:
             launch = self._launches.get(key)
             # A float may equal an integer, and must still be refused.

@@ -2,18 +2,10 @@
 
 A plan is data, and `fast_path.compile_plan` turns it into one Python function. A plan is only made
 of work that the general path has checked, and decides nothing: a call that fails a guard goes back
-to the general path, which raises any error.
+to the general path, which raises any error. docs/architecture.md lists their sources.
 
-The values that a plan works on are its *leaves*, and are known by number. They come from the
-call's arguments, from the arrays that kernels reach by name, and from allocations.
-
-| Source of a plan | Takes | Made by |
-|---|---|---|
-| A repeated call of a JIT, tuned or prebuilt kernel | The call's arguments | `plan_call` |
-| A `Routine`, and so a library call | Arrays | `plan_launches` |
-| Any other call, and `prepare` | Views of any layout | `plan_views` |
-| `bind`, and a graph | Nothing | `plan_bound` |
-| A tuned kernel's choice alone, for any geometry | The call's arguments | `plan_choice` |
+The values that a plan works on are its *leaves*, and are known by number. They come from the call's
+arguments, from the arrays that kernels reach by name, and from allocations.
 """
 
 import weakref
@@ -176,8 +168,7 @@ def plan_launches(
 
 
 def plan_views(kernel: LoadedKernel, library: Storage | None) -> Plan:
-    """Plan any launch of a kernel on one library's arrays, or on Oxide's, from its leaves and its
-    configuration."""
+    """Plan any launch on one library's arrays, or Oxide's, from its leaves and configuration."""
     count = len(kernel.params)
     leaves = Guard("items", parts=tuple(Guard("leaf", None, at) for at in range(count)))
     values = [Region(at, 0, None) if at in kernel.arrays else Leaf(at) for at in range(count)]

@@ -100,8 +100,7 @@ class KernelProvider(ABC):
     def select_checked_image(self, signature: Any, device: Device) -> Selection:
         """Choose an image with `instrumentation`, for any launch under the checker.
 
-        Raises:
-            LaunchError: There is none, which is the default.
+        Raises `LaunchError` if there is none, which is the default.
         """
         raise LaunchError(
             f"the checker cannot see into kernel {self.name}, which is prebuilt; "

@@ -77,11 +77,7 @@ class Routine:
         return made
 
     def launch(self, launch: Launch, *args: Any) -> None:
-        """Launch with arguments whose arrays are `views`, or are views of those.
-
-        Raises:
-            ValueError: An array is neither.
-        """
+        """Launch with arguments whose arrays are `views` or views of those; else `ValueError`."""
         signature, leaves = launch._kernel.describe_call(args, {})
         if launch._geometry.is_empty:
             return
@@ -117,8 +113,7 @@ class Routine:
     def repeat(self, arrays: Sequence[Any]) -> list[Any]:
         """Do the work on other arrays, and return those that it has allocated.
 
-        Raises:
-            ValueError: Their forms are not those of the first ones, or the routine is out of date.
+        Raises `ValueError` if their forms are not the first ones', or the routine is out of date.
         """
         leaves = dict(enumerate(map(view, arrays)))
         if [each.form for each in leaves.values()] != self._forms:

@@ -19,10 +19,7 @@ _SPARSE_RATIO = 8
 class HostStaging:
     """The host arrays of a launch, copied where the device cannot use them in place.
 
-    Every staged copy satisfies its original's `ArraySpec`, and arrays that overlap still do.
-
-    Attributes:
-        leaves: The launch's values, with each host array replaced by its staged copy.
+    `leaves` has the copies. Each satisfies its original's `ArraySpec`, and overlaps as that does.
     """
 
     def __init__(
@@ -118,10 +115,7 @@ def compact_layout(view: ArrayView) -> Layout:
 class CheckerStaging:
     """The arrays of a launch on `gpu`, copied to the host once all the GPU's work is done.
 
-    Every copy satisfies its original's `ArraySpec`, and arrays that overlap still do.
-
-    Attributes:
-        leaves: The launch's values, with each of the GPU's arrays replaced by its copy.
+    `leaves` has the copies. Each satisfies its original's `ArraySpec`, and overlaps as that does.
     """
 
     def __init__(self, kernel: LoadedKernel, leaves: Sequence[Any], gpu: Device) -> None:

@@ -52,8 +52,7 @@ def _conflicting_kinds(kind: int) -> int:
 
 
 def _are_morally_strong(checker: Checker, one: int, other: int) -> bool:
-    """Whether both are atomics whose scopes include each other's thread (PTX's "morally
-    strong")."""
+    """PTX's "morally strong": both are atomics, and each one's scope has the other's thread."""
     if min(one & KIND_MASK, other & KIND_MASK) < Kind.ATOMIC_READ:
         return False
     if block_of(one) == block_of(other):
@@ -146,8 +145,7 @@ def _access_global(
 
 @routine
 def read_shared(thread: Thread, site: int, address: int, size: int, step: int) -> None:
-    """`step` is the array's granule: every access to it is a multiple of that, so the cells between
-    are unused."""
+    """Every access is a multiple of `step`, the array's granule, so cells between are unused."""
     _access_shared(thread, site, address, size, step, Kind.READ)
 
 

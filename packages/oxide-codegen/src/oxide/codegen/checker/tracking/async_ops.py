@@ -52,8 +52,7 @@ def end_async(thread: Thread, site: int) -> None:
 
 @hook
 def needs_own_block(thread: Thread, site: int) -> None:
-    """The current asynchronous operation reads this block's shared memory, so the block must
-    outlive it."""
+    """The current async operation reads this block's shared memory: the block must outlive it."""
     require_block_alive(thread, site, thread.block)
 
 
@@ -67,8 +66,7 @@ def committed_group(thread: Thread, site: int, channel: int) -> int:
 
 
 def join_issued(thread: Thread, channel: int, owned: int) -> int:
-    """Join into `owned` all the work that the thread has issued on `channel` so far, and none
-    later."""
+    """Join into `owned` exactly the work that the thread has issued on `channel` so far."""
     time = thread.groups[channel] + 1
     thread.groups[channel], thread.has_state = time, 1
     return clocks.join_range(thread.checker, owned, clocks.ALL, _agent(thread, channel, 0), 0, time)
@@ -92,8 +90,7 @@ def waited_for_groups(
 
 @hook
 def fenced_proxy(thread: Thread, site: int) -> None:
-    """A proxy fence: TMA and the tensor cores may now see every write that happens before the
-    thread."""
+    """A proxy fence: TMA and tensor cores may see every write that happens before the thread."""
     clock = release(thread, thread.clock)
     thread.clock = clocks.join_view(thread.checker, clock, clocks.FENCED, clock, clocks.ALL)
 
@@ -106,8 +103,7 @@ def registers_in_use(thread: Thread, site: int) -> int:
 
 @hook
 def read_registers(thread: Thread, site: int, token: int) -> None:
-    """The thread reads registers. Their `token` must be 0, which means that it has waited for
-    them."""
+    """The thread reads registers. Their `token` must be 0, meaning that it waited for them."""
     if token:
         access = access_of(thread.agent, site, Kind.READ)
         report(thread.checker, Problem.UNFINISHED_REGISTERS, token, access, 0)

@@ -183,8 +183,7 @@ def channel_of(agent: int) -> int:
 
 
 def tick(thread: Thread) -> int:
-    """End the thread's current epoch, and return it. It covers all of the thread's past
-    accesses."""
+    """End the thread's epoch, which covers all of its past accesses, and return it."""
     time = thread.epoch
     thread.epoch = time + 1
     if time == _LAST_TIME:

@@ -1,7 +1,4 @@
-"""The start and end of the launch, and of its waves, blocks and threads.
-
-This also checks that a block is alive whenever another block, or hardware, uses its shared memory.
-"""
+"""Starts and ends the launch, waves, blocks and threads. Checks that a block outlives its use."""
 
 from oxide.codegen.checker.routines import Words, record_at, routine
 from oxide.codegen.checker.tracking import clocks, shadow, state
@@ -82,8 +79,7 @@ def _begin_wave(checker: Checker, launch: int, shared: int, pitch: int) -> None:
 
 @routine
 def begin_thread(launch: int, shared: int, pitch: int) -> Thread:
-    """Set up the next thread. The scheduler starts a wave's threads in order, so a counter finds
-    it."""
+    """Set up the next thread, found by a counter, since a wave's threads start in order."""
     given = record_at(int(record_at(launch, LAUNCH)["session"]), cpu_entry.SESSION)
     checker = Checker(int(given["checker"]) + SESSION.itemsize)
     if not checker.starting:
@@ -120,8 +116,7 @@ def _reset(thread: Thread) -> None:
 
 @routine
 def end_thread(thread: Thread, site: int, is_clock_needed: int) -> None:
-    """With `is_clock_needed`, the thread's clock is kept for a later barrier, or the block's
-    exit."""
+    """With `is_clock_needed`, keep the thread's clock for a later barrier or the block's exit."""
     thread.has_ended = 1
     if not is_clock_needed:
         thread.clock = clocks.reassign(thread.checker, thread.clock, 0)
@@ -132,8 +127,7 @@ def end_thread(thread: Thread, site: int, is_clock_needed: int) -> None:
 
 @routine
 def _end_block(thread: Thread, site: int) -> None:
-    """Report asynchronous work that may outlive the block. A block lives until its last thread
-    exits, so it is enough that any one thread waited for the work."""
+    """Report async work that may outlive the block. A wait by any one of its threads suffices."""
     checker, lifetime = thread.checker, Cell(thread.block.lifetime.at)
     lifetime.write = access_of(thread.agent, site, Kind.END)
     if lifetime.history:
@@ -147,8 +141,7 @@ def _end_block(thread: Thread, site: int) -> None:
 
 @routine
 def require_block_alive(thread: Thread, site: int, block: Block) -> None:
-    """Require the current access, the thread's or its hardware's, to finish before `block`
-    exits."""
+    """Require the current access, by the thread or its hardware, to end before `block` exits."""
     checker, lifetime = thread.checker, Cell(block.lifetime.at)
     access = access_of(thread.acting, site, Kind.READ)
     if lifetime.write:
@@ -158,8 +151,7 @@ def require_block_alive(thread: Thread, site: int, block: Block) -> None:
 
 @routine
 def access_remote_block(thread: Thread, site: int, address: int) -> None:
-    """A distributed-shared-memory access: the block that owns `address` must have started, and must
-    outlive the access."""
+    """Require the block that owns the remote `address` to have started and outlive the access."""
     checker = thread.checker
     slot = (address - checker.shared.low) // checker.pitch
     home = Block(checker.blocks + slot * Block.SIZE)

@@ -84,8 +84,7 @@ def free_sync_vars(checker: Checker, sync_var: SyncVar) -> None:
 
 @routine
 def sync_var_for(checker: Checker, history: History, key: int) -> SyncVar:
-    """Find or create the sync variable with this key. One whose key is a block of an earlier wave
-    is dead, and is reused."""
+    """Find or create the sync variable for `key`, reusing one of an earlier wave's block."""
     sync_var, dead = history.sync_vars, SyncVar(0)
     while sync_var:
         if sync_var.key == key:
@@ -220,8 +219,7 @@ def _is_subsumed(thread: Thread, entry: HistoryEntry, newest: int) -> bool:
 
 
 def _has_latest_access(checker: Checker, entry: HistoryEntry) -> bool:
-    """Whether the entry holds the latest access of some lane of a resident warp. Entries must be
-    visited newest first."""
+    """Whether the entry has a resident lane's latest access. Visit entries newest first."""
     agent = entry.warp >> TAG_BITS
     if channel_of(agent):
         return True
@@ -235,8 +233,7 @@ def _has_latest_access(checker: Checker, entry: HistoryEntry) -> bool:
 
 
 def _is_published(checker: Checker, entry: HistoryEntry) -> bool:
-    """Whether the entry's accesses were released at device scope, so that a block which starts
-    later could come to happen after them."""
+    """Whether the entry was released at device scope, so a later block may come after it."""
     for agent in agents(entry):
         time = clocks.epoch_of(checker, checker.published, clocks.ALL, agent)
         if time < entry.time and is_read(entry.warp & KIND_MASK):

@@ -75,8 +75,7 @@ def _marked_rows(code: str, mark: re.Pattern[str], name: Callable[[str], str]) -
 
 
 def _path(name: str) -> str:
-    """Undo a line table's URL quoting. A literal `%` is not quoted there, so try the name as it is
-    first."""
+    """Undo a line table's URL quoting. A literal `%` is not quoted, so try the raw name first."""
     return name if os.path.exists(name) else unquote(name, errors="surrogateescape")
 
 
@@ -95,8 +94,7 @@ _STYLES = {
 
 
 def listing(stage: str, code: str, is_styled: bool) -> Iterator[Text]:
-    """The highlighted lines of a stage. Each Python line is a comment beside its first
-    instruction."""
+    """A stage's highlighted lines, with each Python line beside its first instruction."""
     previous = None
     for line, origin in rows(stage, code):
         text = Text(line.expandtabs(_TAB).rstrip())
@@ -149,8 +147,7 @@ def show(reports: Sequence[Report]) -> None:
         if number:
             output.print()
         for text in section:
-            # Bypass Rich when there is no colour: it is slow, and a large kernel has tens of
-            # thousands of lines.
+            # With no colour, bypass Rich: it is slow on a large kernel's 10,000s of lines.
             if is_styled:
                 output.print(text)
             else:

@@ -30,8 +30,7 @@ class Resources:
 
 
 def measure(compiled: Specialization) -> Resources:
-    """Measure with ptxas, or else with the driver of a matching GPU. Raises
-    `ToolError`."""
+    """Measure with ptxas, or else with a matching GPU's driver. Raises `ToolError`."""
     problems = []
     for ptxas in find_assemblers():
         try:

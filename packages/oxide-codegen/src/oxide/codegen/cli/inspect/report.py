@@ -1,7 +1,4 @@
-"""Records the kernels that a script compiles, and builds the `oxide inspect` report on each.
-
-The `Report` dataclasses are also the schema of `--json`.
-"""
+"""Records a script's kernels, and builds a `Report` on each, which is also `--json`'s schema."""
 
 import linecache
 import re
@@ -158,8 +155,7 @@ def _lines(kernel: ir.Kernel, report: Report) -> list[Line]:
 
 def _describe(op: ir.Op, place: ir.Location) -> tuple[str, str]:
     if op.name != "index":
-        # In the IR, trailing `'`s tell apart exception classes of one name, and `{}` fields stand
-        # for run-time values.
+        # In the IR, trailing `'`s tell apart classes of one name, and `{}` is a run-time value.
         message = re.sub(r"(\{)\{|(\})\}|\{[^}]*\}", _unescape, op.attributes["message"])
         return op.attributes["exception"].rstrip("'"), message
     # The parser counts columns in bytes of UTF-8.

@@ -1,5 +1,4 @@
-"""Array indexing: views, which only compute an address, a shape and strides; and loads and
-stores."""
+"""Array indexing: loads, stores, and views, which only compute an address, shape and strides."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -41,8 +41,7 @@ _MOST_FOLDED = 2**14
 
 
 def iterate(cx: Context, iterable: Any, consume: Consumer, unroll: bool) -> None:
-    """Call `consume` for each item. With `unroll`, a constant `range` is unrolled even if its body
-    emits IR."""
+    """Call `consume` for each item. `unroll` unrolls a constant `range` even if that emits IR."""
     cls = python_type(iterable)
     if rows := sequences.Rows.of(cx, iterable):
         _iterate_row(cx, rows, consume, unroll)

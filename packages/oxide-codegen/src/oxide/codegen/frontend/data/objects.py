@@ -1,5 +1,4 @@
-"""Python's object model: attribute look-up and assignment, and constructing instances of the user's
-dataclasses, named tuples, enums and plain classes."""
+"""Python's object model: attributes, and constructing instances of the user's classes."""
 
 import dataclasses
 import functools
@@ -137,8 +136,7 @@ def _bound(cx: Context, found: Any, owner: Any, cls: type, name: str) -> Any:
         return cx.call(found.fget, owner)
     if isinstance(found, functools.cached_property):
         value = cx.call(found.func, owner)
-        # Cache only on an object that the kernel can change. For any other, recomputing gives the
-        # same.
+        # Cache only on an object that the kernel can change. Any other recomputes the same value.
         if isinstance(owner, Mutable) and owner.contents not in cx.copies:
             set_field(cx, owner, name, value)
         return value
@@ -247,8 +245,7 @@ def construct(cx: Context, cls: type, args: Sequence[Any], kwargs: dict[str, Any
 def initialize(
     cx: Context, init: Any, instance: Mutable, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> None:
-    """Run `init`. One that `dataclasses` generated has no source, so its effect is reproduced
-    here."""
+    """Run `init`. One that `dataclasses` generated has no source, so it is emulated here."""
     if not is_generated(init):
         cx.call(init, instance, *args, **kwargs)
         return

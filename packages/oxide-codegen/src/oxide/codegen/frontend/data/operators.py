@@ -126,8 +126,7 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
 
 
 def _refuse_broadcasting(cx: Context, name: str, a: Any, b: Any) -> None:
-    """Refuse a NumPy scalar with a sequence, which NumPy would broadcast to an array. Repeating a
-    tuple or a list is allowed."""
+    """Refuse a NumPy scalar with a sequence, which would broadcast. Repetition is allowed."""
     for number, other in ((a, b), (b, a)):
         cls = python_type(other)
         is_sequence = hasattr(cls, "__len__") and hasattr(cls, "__getitem__")
@@ -294,8 +293,7 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
     if cls is not python_type(b) and not (_may_be_partial(a, b) or _may_be_partial(b, a)):
         return False
     if is_constant(a) and is_constant(b):
-        # Guards and signatures treat equal numbers and tuples as the same, so their identity is not
-        # known here.
+        # Guards and signatures compare numbers and tuples by value, so their identity is unknown.
         if not (_is_kept_by_value(a) and equivalent(a, b)):
             return a is b
         if cls is str and a is b:
@@ -324,8 +322,7 @@ def _may_be_partial(value: Any, constant: Any) -> bool:
 
 
 def _is_kept_by_value(value: Any) -> bool:
-    """Whether guards may swap this constant for an equal one with another identity. Small integers
-    and the empty tuple are singletons."""
+    """Whether guards may swap this constant for an equal one. Small ints and `()` are unique."""
     if type(value) is int:
         return not -5 <= value <= 256
     if isinstance(value, tuple):

@@ -1,5 +1,4 @@
-"""Tuples, lists and dicts. Their length is always known at compile time, so each item is an SSA
-value, and a run-time index selects among them."""
+"""Tuples, lists and dicts, of constant length: a run-time index selects among SSA values."""
 
 import itertools
 import operator

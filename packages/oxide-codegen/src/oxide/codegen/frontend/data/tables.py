@@ -1,5 +1,4 @@
-"""Look-up tables: a long sequence of constants with a run-time index becomes a load from constant
-memory, in place of a chain of branches."""
+"""Look-up tables: a run-time index into many constants loads from constant memory, unbranched."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -31,8 +30,7 @@ _NARROW_TYPES = (ir.U8, ir.I8, ir.U16, ir.I16, ir.U32, ir.I32)
 
 
 def once(cx: Context, function: Callable[..., Any], constant: Any, *more: Any) -> Any:
-    """Memoised `function(cx, constant, *more)`, for a long constant that an unrolled loop keeps
-    using."""
+    """Memoised `function(cx, constant, *more)`, for a long constant in an unrolled loop."""
     results, key = cx.memoized, (id(constant), function)
     if key not in results:
         results[key] = constant, function(cx, constant, *more)
@@ -68,8 +66,7 @@ def pick(cx: Context, items: Sequence[Any], position: Any) -> Any:
 
 
 def _one_of(cx: Context, items: Sequence[Any], position: Scalar) -> Any:
-    """Select among objects with no run-time representation, such as strings, by making a
-    `Union`."""
+    """Select among objects with no run-time representation, such as strings, as a `Union`."""
     options = {constant_key(item): item for item in items}
     if len(options) == 1:
         return items[0]
@@ -89,8 +86,7 @@ def _note_rows(cx: Context, value: Any, rows: Sequence[Any], position: Scalar) -
 
 
 def form_of(item: Any) -> Hashable:
-    """A key for the structure and number types of a constant. Items with one key can share a
-    table."""
+    """A key for a constant's structure and number types. Items with one key can share a table."""
     if kind_of(item) or type(item) is list:
         return id(type(item))
     parts = take_apart(item)
@@ -98,8 +94,7 @@ def form_of(item: Any) -> Hashable:
 
 
 def group_by_form(items: Sequence[Any]) -> list[list[int]]:
-    """The positions of the items of each form; empty if there are too many forms to compile code
-    for each."""
+    """The positions of the items of each form; empty if there are too many forms to compile."""
     groups: dict[Hashable, list[int]] = {}
     for position, item in enumerate(items):
         groups.setdefault(form_of(item), []).append(position)

@@ -63,8 +63,7 @@ class Join:
         raise PathEnded
 
     def merge(self) -> Any:
-        """Wrap the IR since the start in a `scope`, assign its phis to the slots, and return the
-        value."""
+        """Wrap the IR since the start in a `scope`, put its phis in the slots, give the value."""
         cx, start = self.cx, self.start
         cx.undo(start.writes)
         body = ir.Region(ops=start.region.ops[start.ops :])
@@ -123,8 +122,7 @@ class Join:
 
 
 def joined(cx: Context, body: Callable[[Join], Any]) -> Any:
-    """Evaluate `body` with a new join, which its paths jump to or fall through to, and return their
-    merged value."""
+    """Evaluate `body` with a new join for its paths to end at, and return their merged value."""
     join = Join(cx)
     cx.joins.append(join)
     try:

@@ -150,8 +150,7 @@ class _Loop:
         return filled
 
     def _widen(self, written: dict[Slot, Any]) -> bool:
-        """Widen the templates to cover what the body left in the slots, and return whether any
-        changed."""
+        """Widen the templates to cover what the body left in the slots; say if any changed."""
         before = dict(reversed(self.cx.undo_log[self.start.writes :]))
         changed = False
         for slot, value in written.items():

@@ -209,8 +209,7 @@ class Merger:
         self._replacements: dict[tuple[int, Slot], Slot] = {}
 
     def template(self, values: PerPath) -> Template:
-        """The template for `values`. If they have no common type, it is a `Keep` of a
-        `Conflict`."""
+        """The template for `values`: a `Keep` of a `Conflict` if they have no common type."""
         try:
             return self._template(values)
         except _Mismatch as mismatch:
@@ -242,8 +241,7 @@ class Merger:
         return self._within_group(values)
 
     def _complex(self, values: PerPath) -> Template:
-        """The template for complex numbers, whose two parts must have the same type on each
-        path."""
+        """The template for complex numbers, whose parts must have one type on each path."""
         first = next(iter(values.values()))
         parts = [complexes.parts(value) for value in values.values()]
         if all(same(first, value) for value in values.values()) and all(

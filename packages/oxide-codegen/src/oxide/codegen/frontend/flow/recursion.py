@@ -33,8 +33,7 @@ class _Widened(Exception):
 
 
 class Recursion:
-    """One recursive function. Outer variables that it assigns are passed in with its arguments, and
-    out with its result."""
+    """A recursive function. Outer variables that it assigns go in and out with each call."""
 
     def __init__(self, cx: Context, arguments: dict[str, Any]) -> None:
         self.cx, self.arguments = cx, Fields(arguments)

@@ -104,8 +104,7 @@ def split_types(
 
 
 def _combinations(values: Sequence[Any]) -> list[_Combination]:
-    """The possible combinations of cases. A number that occurs twice, as in `x * x`, has the same
-    case both times."""
+    """The possible combinations of cases. A repeated number, as in `x * x`, keeps one case."""
     siblings = [{case.condition for case in mixed.cases_of(value)} for value in values]
     return [
         combination
@@ -119,8 +118,7 @@ def _condition(cx: Context, combination: _Combination) -> ir.Value:
 
 
 def _narrowed(cx: Context, value: Any, kind: Kind | None, possible: Sequence[Case]) -> Any:
-    """`value` on a path where it is one of the `possible` cases, converted to `kind` if there are
-    several."""
+    """`value` on a path where it is one of the `possible` cases, as `kind` if they are several."""
     cases = tuple({case.condition: case for case in possible}.values())
     if len(cases) == 1:
         return cases[0].number
@@ -186,8 +184,7 @@ def _overflows(constant: Any) -> bool:
 
 
 def _numbers_in(value: Any) -> Sequence[Any]:
-    """The number itself, or the parts of a complex number or of a tuple of numbers; else
-    nothing."""
+    """The number itself, or the parts of a complex number or a tuple of numbers; else nothing."""
     parts = take_apart(value)
     numbers = parts[1] if parts else [value]
     return numbers if all(map(kind_of, numbers)) else []

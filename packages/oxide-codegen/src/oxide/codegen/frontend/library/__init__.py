@@ -1,7 +1,4 @@
-"""Python's builtins, its standard library and NumPy, as kernels see them.
-
-Importing this package registers all of their intrinsics.
-"""
+"""Registers, on import, the intrinsics for Python's builtins, its standard library and NumPy."""
 
 from oxide.codegen.frontend.library import (  # noqa: F401
     array_methods,

@@ -175,8 +175,7 @@ def _fill(cx: Context, array: Array, value: Any) -> None:
 
 
 def _wrapping(cx: Context, length: Any) -> Any:
-    """`length` as an i64, which wraps, so that an overflowing product gets `reshape`'s own
-    error."""
+    """`length` as a wrapping i64, so that an overflowing product gets `reshape`'s own error."""
     return convert(cx, length, Kind(ir.I64)) if isinstance(length, Scalar) else length
 
 

@@ -169,8 +169,7 @@ def _two_sum(a: Any, b: Any) -> tuple[Any, Any]:
 
 
 def _two_square(x: Any) -> tuple[Any, Any]:
-    """`x * x`, and its rounding error. The square is an FMA so that it cannot be fused into a later
-    sum."""
+    """`x * x` and its rounding error. The square is an FMA, so no later sum can fuse with it."""
     square = library_function("fma", x, x, 0.0)
     return square, library_function("fma", x, x, -square)
 

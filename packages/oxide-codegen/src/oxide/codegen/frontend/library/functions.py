@@ -1,5 +1,4 @@
-"""Introspection builtins (`type`, `isinstance`, `getattr`, `super`, ...), and the `operator`,
-`functools` and `dataclasses` modules."""
+"""Introspection builtins (`type`, `getattr`, ...), `operator`, `functools` and `dataclasses`."""
 
 import dataclasses
 import functools

@@ -192,8 +192,7 @@ def _has_method(cx: Context, owner: Any, name: str) -> bool:
 
 @dataclass(frozen=True)
 class _Computed:
-    """A lazy sequence: item `i` is `compute(i, *items)`, with the items that `sources` have at
-    `i`."""
+    """A lazy sequence: item `i` is `compute(i, *items)`, with the items of `sources` at `i`."""
 
     compute: Callable[..., Any]
     sources: tuple[Any, ...]
@@ -218,8 +217,7 @@ def _comprehended(comprehension: Callable[..., Any], position: int, item: Any) -
 
 
 def _recipe(cx: Context, generator: Generator) -> tuple[Any, tuple[Any, ...]] | None:
-    """The fields of a `_Computed`, if `generator` is an `enumerate`, a `map` or a plain generator
-    expression that has not started."""
+    """The `_Computed` fields of an unstarted `enumerate`, `map` or plain generator expression."""
     function, given = generator.function, generator.arguments
     node = function.definition.node
     if not isinstance(generator.state.value, str) or generator.state.value != "new":
@@ -311,8 +309,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Iterator[tuple[Any, ...]]:
     before = [indexable(other) for other in iterables[:leader]]
     after = [indexable(other) for other in iterables[leader + 1 :]]
     position = 0
-    # As in Python, the leader is not advanced once an iterable before it has ended: that could
-    # raise.
+    # As in Python, the leader is not advanced after an earlier iterable ends: that could raise.
     if not strict and _any_ended(before, position):
         return
     for item in iterables[leader]:

@@ -208,8 +208,7 @@ def _comb(n: int, k: int, /) -> int:
 
 
 def _on_integers(function: Any, replacement: Callable[..., Any]) -> None:
-    """Register `replacement` for run-time integers. Constants get Python's exact result, if that is
-    quick."""
+    """Register `replacement` for run-time integers. Constants get Python's result, if quick."""
 
     @handles(function)
     def call(cx: Context, /, *numbers: Any) -> Any:

@@ -63,8 +63,7 @@ def _append(cx: Context, line: Text, to_stderr: bool) -> None:
 
 
 def _pieces(line: Text) -> list[Text]:
-    """Split `line` so that each mixed number is a piece of its own, which gets a format for each
-    type."""
+    """Split `line` so that each mixed number is its own piece, with a format for each type."""
     pieces, values = [Text("", ())], iter(line.values)
     for text_before, field, spec, conversion in string.Formatter().parse(line.template):
         pieces[-1].template += literal(text_before)

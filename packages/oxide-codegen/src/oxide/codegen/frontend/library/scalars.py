@@ -102,8 +102,7 @@ def _as_int(cx: Context, number: Any) -> Any:
 
 
 def _by_numpy_type(handler: Handler) -> Handler:
-    """Wrap the handler of an attribute that only NumPy's scalars have. On a path where a mixed
-    number is a Python one, it is converted to its NumPy type."""
+    """Wrap the handler of a NumPy-only attribute, to convert a mixed number's Python cases."""
 
     def split(cx: Context, number: Any, *args: Any, **kwargs: Any) -> Any:
         kinds = {number_kind(case.number) for case in cases_of(number)}

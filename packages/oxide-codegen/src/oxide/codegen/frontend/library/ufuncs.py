@@ -61,8 +61,7 @@ def _on_floats(function: Callable[..., Any], /, *numbers: Any) -> Any:
 
 
 def _in_own_type(function: Callable[..., Any], /, x: Any, *more: Any) -> Any:
-    """Call a `math` function, and keep the argument's type as NumPy does: `math` widens it to
-    f32."""
+    """Call a `math` function, keeping the argument's type as NumPy does, not widening to f32."""
     return type(x)(function(x, *more))
 
 
@@ -102,8 +101,7 @@ def _may_take_either_zero(cx: Context, x: Any) -> bool:
 
 
 def _skipping_nan(name: str, choose: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    """`np.fmin` or `np.fmax`. A GPU has one instruction for this, but that orders -0.0 below 0.0,
-    so only `fast_math` uses it."""
+    """`np.fmin` or `np.fmax`. Only `fast_math` uses the GPU's, which orders -0.0 below 0.0."""
     if not _is_complex(a) and _may_take_either_zero(a):
         return maths.library_function(name, a, b)
     return b if a != a else choose(a, b)

@@ -74,8 +74,7 @@ def _fits_64_bits(integer: Any) -> bool:
 
 
 def _refuse_complex_power(cx: Context, base: Any, exponent: Any) -> None:
-    """Raise for a negative Python float to a fractional power, where Python gives a complex number.
-    NumPy's floats give NaN, and need no check."""
+    """Raise where a Python float's power would be complex. NumPy's give NaN, and need no check."""
     if number_kind(exponent) != FLOAT or (not isinstance(base, Scalar) and not base < 0):
         return
     if isinstance(exponent, Scalar) or (math.isfinite(exponent) and exponent % 1):
@@ -85,8 +84,7 @@ def _refuse_complex_power(cx: Context, base: Any, exponent: Any) -> None:
 
 
 def _unsigned(cx: Context, name: str, a: Any, b: Any) -> Any:
-    """An operator with an `int` operand of 2**63 or more, computed exactly in u64; `None` if there
-    is no such operand, or the operator cannot be."""
+    """The operator in exact u64, for an `int` operand of 2**63 or more; else `None`."""
 
     def is_unsigned(number: Any, least: int = 0) -> bool:
         if isinstance(number, Scalar):

@@ -42,8 +42,7 @@ def compare(cx: Context, predicate: str, a: Any, b: Any) -> Any:
 
 
 def needs_each_type(a: Any, b: Any) -> bool:
-    """Whether mixed operands must be split into their cases before `compare`. Integers that one
-    type holds need not be."""
+    """Whether `compare` needs mixed operands split by case; not integers that one type holds."""
     for number in (a, b):
         types = {number_kind(case.number).type for case in mixed.cases_of(number)}
         if number_kind(number).type.is_float or (ir.U64 in types and len(types) > 1):
@@ -55,8 +54,7 @@ def needs_each_type(a: Any, b: Any) -> bool:
 
 
 def _compare_mixed(cx: Context, predicate: str, a: Any, b: Any) -> Any:
-    """The result is a Python bool on the paths where both numbers are Python's, and otherwise
-    NumPy's."""
+    """The result is a Python bool on paths where both numbers are Python's, else NumPy's."""
     result = compare(cx, predicate, mixed.in_one_type(cx, a), mixed.in_one_type(cx, b))
     weak = [[case for case in mixed.cases_of(n) if number_kind(case.number).weak] for n in (a, b)]
     if not all(weak):

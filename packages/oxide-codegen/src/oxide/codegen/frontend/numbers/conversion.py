@@ -53,8 +53,7 @@ def convert(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python")
 
 
 def unbounded(cx: Context, is_python_int: bool = True) -> dict[str, bool]:
-    """The attribute that marks an operation as needing only the low bits of an `int`, which may
-    have overflowed; see `ir.passes.overflow`."""
+    """The attribute for needing only the low bits of an `int`; see `ir.passes.overflow`."""
     return {"unbounded": True} if is_python_int and cx.options.checks else {}
 
 
@@ -137,8 +136,7 @@ def convert_cases(cx: Context, cases: Sequence[Case], base: Scalar, kind: Kind) 
 
 
 def _converts_alike(number: Any, via: Kind, kind: Kind) -> bool:
-    """Whether converting `number` to `kind` through `via` gives the same as converting it
-    directly."""
+    """Whether converting `number` to `kind` through `via` equals converting it directly."""
     if not isinstance(number, Scalar):
         between = _convert_constant(number, Kind(via.type))
         return same(_convert_constant(between, kind), _convert_constant(number, kind))

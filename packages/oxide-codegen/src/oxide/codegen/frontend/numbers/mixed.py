@@ -34,8 +34,7 @@ def cases_of(value: Any) -> tuple[Case, ...]:
 
 
 def in_one_type(cx: Context, value: Any) -> Any:
-    """Convert a mixed number to the one type that holds all its cases, as a hardware operation
-    needs."""
+    """Convert a mixed number to one type that holds all its cases, for a hardware operation."""
     return convert(cx, value, number_kind(value)) if is_mixed(value) else value
 
 
@@ -119,8 +118,7 @@ class Layout:
 
     @property
     def types(self) -> list[ir.Type]:
-        """The type of each phi: one value for each type, starting with `kind`'s, then the
-        conditions."""
+        """The phis' types: a value for each type, `kind`'s first, and then the conditions."""
         return [*self._held, *[ir.BOOL] * len(self.options)]
 
     def flatten(self, cx: Context, number: Any) -> list[ir.Value]:

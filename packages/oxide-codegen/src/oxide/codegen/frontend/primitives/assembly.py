@@ -1,8 +1,4 @@
-"""Inline PTX: the primitive `asm`, and a user's `ox.ptx`, which checks its template first.
-
-This is the only place that reads a template to learn what it does. From here on, the attributes of
-the `target.asm` operation say so.
-"""
+"""Inline PTX (`asm`, `ox.ptx`). Only this module reads a template; the rest use its traits."""
 
 import re
 import struct
@@ -353,8 +349,7 @@ def _with_typed_registers(
             names.append(value)
             continue
         if in_place and at < results:
-            # An asynchronous instruction may still be writing this register, so it cannot be
-            # copied.
+            # An asynchronous instruction may still be writing this register: do not copy it.
             names.append(f"${position}")
         else:
             name, declared, moved = _register(value)

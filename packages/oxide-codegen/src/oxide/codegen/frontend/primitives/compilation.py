@@ -47,7 +47,6 @@ def as_position(cx: Context, number: Any) -> Any:
 
 @primitive
 def expect(cx: Context, condition: Any, exception: type[BaseException], message: Any) -> None:
-    """Like `assert`, with any exception. The thread keeps running after it if others depend on
-    that."""
+    """Like `assert`, with any exception. The thread keeps running if others depend on that."""
     text = as_text(message)
     check(cx, cx.truth(condition), exception, text.template, text.values)

@@ -18,8 +18,7 @@ def _words(cx: Context, *numbers: Any) -> list[ir.Value]:
 
 @primitive
 def with_cache(cx: Context, array: Any, cache: tuple[str, str, str]) -> Any:
-    """The same array, even a `Disjoint` not yet indexed, whose loads and stores carry the hint
-    `cache`."""
+    """The same array, even an unindexed `Disjoint`, whose accesses carry the hint `cache`."""
     provenance = any_array(cx, array).provenance._replace(cache=cache)
     return replace(array, provenance=provenance)
 

@@ -139,8 +139,7 @@ def label_shared(
 
 
 def label_shared_bytes(cx: Context) -> None:
-    """Label dynamic shared memory that is cut into arrays. They may overlap, so reports count
-    bytes."""
+    """Label dynamic shared memory cut into arrays. They may overlap, so reports count bytes."""
     label_shared(cx, 1, None)
     if cx.target.is_checked:
         cx.builder.region.ops[-1].attributes["name"] = "<bytes of dynamic shared memory>"
@@ -175,8 +174,7 @@ _placed = WeakKeyDictionary[Context, frozenset[bytes]]()
 
 @primitive
 def constant_array(cx: Context, data: Any, layout: Any) -> Any:
-    """An array of `data` in constant memory. Its dtype and shape are those of the subarray dtype
-    `layout`."""
+    """`data` in constant memory, as an array with the dtype and shape of the subarray `layout`."""
     return split_unions(cx, (data, layout), lambda *options: _place(cx, *options))
 
 

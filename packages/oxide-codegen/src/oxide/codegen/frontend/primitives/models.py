@@ -18,10 +18,7 @@ _U32 = Kind(ir.U32)
 
 @primitive
 def model_state(cx: Context, name: str | None, shape: tuple[int, ...], dtype: Any) -> Any:
-    """An array that starts as zeros in each block, and is the same wherever `name` is.
-
-    With no name, each place that calls this gets its own.
-    """
+    """An array that starts as zeros in each block: one for each `name`, or else each call site."""
     dtype = scalars.dtype_of(cx, dtype)
     pointer = cx.value(
         "target.state", [], ir.GENERIC, name=name, bytes=math.prod(shape) * dtype.itemsize

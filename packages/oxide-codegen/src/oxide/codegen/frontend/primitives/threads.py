@@ -1,5 +1,4 @@
-"""Threads: their positions, their convergence, and the barriers, atomics and fences that order
-them."""
+"""Threads: their positions and convergence, and the barriers, atomics and fences among them."""
 
 from dataclasses import replace
 from typing import Any
@@ -50,8 +49,7 @@ def volume(cx: Context, lengths: str) -> Any:
 
 
 def _bounded(cx: Context, count: Any, lengths: str, extra: int) -> Any:
-    """Tell the range analysis the limit on a whole block or grid, which the limits of its axes do
-    not imply."""
+    """Tell range analysis a whole block's or grid's limit, which those of its axes do not imply."""
     limit = MAX_THREADS if lengths == "block_dim" else cx.options.max_blocks
     if limit is None or not isinstance(count, Scalar):
         return count
@@ -78,8 +76,7 @@ def is_convergent(cx: Context, /, **lanes: int) -> Any:
 
 @primitive
 def assume_uniform(cx: Context, number: Any, lanes: int) -> Any:
-    """Promise that `number`, just computed, is uniform across each aligned group of `lanes`
-    threads."""
+    """Promise that `number`, just computed, is uniform in each aligned group of `lanes` threads."""
     if isinstance(number, Scalar):
         for op in cx.builder.region.ops[-1:]:
             if number.value in op.results:

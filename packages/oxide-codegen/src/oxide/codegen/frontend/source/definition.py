@@ -79,8 +79,7 @@ class Definition:
         return _dead_at_loop_heads(self.body, set(self.locals) - self._captured())
 
     def _captured(self) -> set[str]:
-        """The variables that a nested function may read later. A list comprehension runs at once,
-        so only the functions inside it count."""
+        """The variables that a nested function may read later. List comprehensions run at once."""
         return {
             name
             for inner in self._inner()

@@ -57,8 +57,7 @@ def _find(code: CodeType, namespace: dict[str, Any]) -> tuple[Definition, Text]:
 
 def _search(code: CodeType, namespace: dict[str, Any]) -> tuple[Text, Match]:
     has_text = False
-    # For an unpickled function, prefer the text sent with it: the local file may have other
-    # comments.
+    # Prefer the text sent with an unpickled function: the local file may have other comments.
     if is_copy(namespace):
         for text in other_texts(namespace):
             with contextlib.suppress(CompileError):

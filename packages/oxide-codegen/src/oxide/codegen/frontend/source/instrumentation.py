@@ -49,8 +49,7 @@ def rewrite_asserts(tree: ast.Module, text: str, namespace: dict[str, Any], hook
 def recompiled(
     text: str, code: CodeType, namespace: dict[str, Any]
 ) -> Iterator[tuple[CodeType, str]]:
-    """Compile a module's text as each tool that may have produced `code` would. Yields the module's
-    code, and the name of the tool's module."""
+    """Yield a module's code as each tool that may have made `code` would, and the tool's module."""
     # These run other projects' code, and its failure only means that there is no match.
     if "typeguard" in code.co_names:
         with contextlib.suppress(Exception):

@@ -74,8 +74,7 @@ class _File:
         self._compiled: dict[tuple[ast.stmt, int], set[CodeType]] = {}
 
     def functions_at(self, line: int) -> Iterator[tuple[FunctionNode, str | None, ast.stmt]]:
-        """The functions that start on `line`, each with its class's name and its top-level
-        statement."""
+        """The functions that start on `line`, each with its class name and top-level statement."""
         for statement in self.tree.body:
             if _first_line(statement) <= line <= (statement.end_lineno or line):
                 if statement not in self._functions:
@@ -85,8 +84,7 @@ class _File:
                         yield node, owner, statement
 
     def compiled(self, statement: ast.stmt, flags: int) -> set[CodeType]:
-        """The code objects of one top-level statement. It is compiled with the file's imports,
-        which affect the bytecode of method calls."""
+        """A top-level statement's code objects. The file's imports affect its method calls."""
         key = (statement, flags)
         if key not in self._compiled:
             imports = [
@@ -129,8 +127,7 @@ def _functions(root: ast.AST) -> Iterator[Match]:
 
 
 def _by_position(candidates: list[Any], code: CodeType) -> list[Any]:
-    """Of several lambdas on one line, those whose bodies span all of `code`'s positions, innermost
-    first."""
+    """The lambdas on one line whose bodies span all of `code`'s positions, innermost first."""
     spans = [
         ((line, column), (end_line, end_column))
         for line, end_line, column, end_column in code.co_positions()
@@ -165,8 +162,7 @@ def _with_cell_prefixes(node: FunctionNode, code: CodeType) -> FunctionNode:
 def _compile_in_isolation(
     node: FunctionNode, owner: str | None, text: Text, code: CodeType, namespace: dict[str, Any]
 ) -> Iterator[CodeType]:
-    """The code objects that `node` may compile to, in a scope with exactly `code`'s free
-    variables."""
+    """The code objects that `node` may compile to, given exactly `code`'s free variables."""
     statement = ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node
     tree: Any = ast.parse(f"def scope():\n global _\n class {owner or '_'}: pass")
     scope = tree.body[0]
@@ -181,8 +177,7 @@ def _compile_in_isolation(
             rewritten = copy.deepcopy(tree)
             instrumentation.rewrite_asserts(rewritten, text.content, namespace, hook)
             yield rewritten
-        # `%autoreload` compiles unparsed text, and CPython's optimiser depends on where lines
-        # break.
+        # `%autoreload` compiles unparsed text, and CPython's optimiser depends on line breaks.
         if code.co_firstlineno != _first_line(node):
             (scope.body[1] if owner else scope).body[-1:] = parsed(ast.unparse(statement)).body
             yield tree
@@ -200,8 +195,7 @@ def _compile_in_isolation(
 def _is_instrumented(
     node: FunctionNode, owner: str | None, text: Text, code: CodeType, namespace: dict[str, Any]
 ) -> bool:
-    """Whether `code` is what a tool makes of the text, by adding code that cannot change its
-    result."""
+    """Whether `code` is the text plus a tool's added code, which cannot change its result."""
     for module, tool in instrumentation.recompiled(text.content, code, namespace):
         if not any(
             one.co_firstlineno == code.co_firstlineno and same_instructions(one, code)
@@ -276,8 +270,7 @@ def _header(code: CodeType) -> tuple[Any, ...]:
 
 
 def _listing(code: CodeType, names: set[str] | None) -> list[Any]:
-    """The normalised instructions of `code`. With `names`, probes that use none of them are left
-    out."""
+    """The normalised instructions of `code`. With `names`, without probes that use none of them."""
     steps = list(_instructions(code))
     if names is not None:
         steps = list(_without_probes(steps, names))

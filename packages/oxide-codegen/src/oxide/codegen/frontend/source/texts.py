@@ -96,8 +96,7 @@ def send(needed: Iterable[Text]) -> tuple[Text, ...]:
 
 
 def receive(texts: Iterable[Text]) -> None:
-    """Keep the texts that `send` gave. This process's own are skipped, or they would change its
-    next pickle."""
+    """Keep the texts from `send`, except this process's own, which would change its next pickle."""
     _received.update({text: next(_clock) for text in texts if hash(text) not in _sent})
     room = _KEPT_CHARACTERS
     for text in _newest_received():

@@ -1,7 +1,4 @@
-"""Binds values to targets: assignment, unpacking, augmented assignment and `match`.
-
-In a `match`, a pattern that fails jumps to the next case, and one that matches falls through.
-"""
+"""Binds targets: assignment, unpacking, and `match`, where a mismatch jumps to the next case."""
 
 import ast
 from functools import partial
@@ -56,8 +53,7 @@ def _unpack(cx: Context, targets: list[ast.expr], value: Any) -> tuple[Any, ...]
 def _distribute(
     cx: Context, items: tuple[Any, ...], count: int, star: int | None
 ) -> tuple[Any, ...] | None:
-    """Distribute `items` over `count` targets, with a list for the starred one; `None` if they do
-    not fit."""
+    """Distribute `items` over `count` targets, a list for the starred one; `None` on a misfit."""
     if star is None:
         return items if len(items) == count else None
     end = len(items) - (count - star - 1)

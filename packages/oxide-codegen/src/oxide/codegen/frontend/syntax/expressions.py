@@ -1,7 +1,4 @@
-"""Evaluates expressions, and loads and stores variables by Python's scoping rules.
-
-Reading a global, or a cell of a host function, adds a guard.
-"""
+"""Evaluates expressions, and variables by Python's scoping rules. Host variables get guards."""
 
 import ast
 import builtins
@@ -94,8 +91,7 @@ OPERATORS: dict[type[ast.AST], str] = {
 
 
 def condition(cx: Context, node: ast.expr) -> Any:
-    """Evaluate `node` for its truth only, so that the operands of `and` and `or` need no common
-    type."""
+    """Evaluate `node` for its truth only, so operands of `and` and `or` need no common type."""
     if not isinstance(node, ast.BoolOp):
         return cx.truth(cx.evaluate(node))
     return _short_circuit(cx, node.op, node.values, lambda operand: condition(cx, operand))
@@ -201,8 +197,7 @@ def _slice(cx: Context, node: ast.Slice) -> Any:
 
 
 def make_closure(cx: Context, node: FunctionNode | Comprehension) -> Closure:
-    """The closure that `node` defines. It shares the slots of its free variables with this
-    frame."""
+    """The closure that `node` defines, sharing its free variables' slots with this frame."""
     outer = cx.frame.function
     definition = outer.definition.nested(node)
     places = {name: place_of(cx, name) for name in definition.free}

@@ -172,8 +172,7 @@ def _throw(cx: Context, exception: Any) -> NoReturn:
 def _throw_custom(
     cx: Context, cls: type[BaseException], names: tuple[str | None, ...], given: tuple[Any, ...]
 ) -> NoReturn:
-    """Raise an exception class that has methods of its own. The host constructs it with the same
-    arguments, so those methods may be any Python."""
+    """Raise an exception class with methods, which may be any Python: the host constructs it."""
     values: list[Any] = []
 
     def reported(argument: Any) -> Any:
@@ -218,8 +217,7 @@ _GeneratorContext = contextlib._GeneratorContextManager
 
 
 class _Jump:
-    """The class of the record that says how a `with` body ended. Its one field names the kind of
-    jump."""
+    """The record class that says how a `with` body ended. Its one field names the kind of jump."""
 
 
 @handles(_GeneratorContext)
@@ -282,8 +280,7 @@ def _manage(cx: Context, manager: Any, inside: Callable[[Any], None]) -> None:
 
 
 def _deferring_jumps(cx: Context, body: Callable[[], None]) -> Any:
-    """Evaluate `body`, and return a record of the jump that it ended with, or `None`, without
-    taking it."""
+    """Evaluate `body`, and return a record of its final jump, or `None`, without taking it."""
 
     def held(end: Join) -> None:
         def hold(kind: str, value: Any) -> NoReturn:

@@ -71,8 +71,7 @@ class Scratch:
         return self._substitutes.get(_identity(leaf)) or self._untracked(leaf)
 
     def _untracked(self, leaf: Any) -> Any:
-        """A view with no stream tracking. An array that had recorded a use on the trials' stream
-        would miss the fast path afterwards."""
+        """A view with no stream tracking: a use on the trials' stream would lose the fast path."""
         if not is_on(leaf, self._device):
             return leaf
         return ArrayView(leaf.address, leaf._layout, Storage(leaf.device), leaf)
@@ -108,8 +107,7 @@ class OnScratch(Launchable):
         self._kernel, self._scratch = kernel, scratch
 
     def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        """The one argument is a signature with its leaves, since viewing an array again could
-        give it another address."""
+        """The one argument is a signature and its leaves: a new view could have a new address."""
         ((signature, leaves),) = args
         return signature, [*map(self._scratch.substitute, leaves)]
 

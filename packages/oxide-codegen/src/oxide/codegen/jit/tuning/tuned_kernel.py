@@ -103,8 +103,7 @@ class TunedKernel(Decorated):
     ) -> TunedLaunch:
         """Return a launch with a thread for each element of `shape`, as `Kernel.over` does.
 
-        Raises:
-            TypeError: The configurations set `block` too, or any other part of the geometry.
+        Raises `TypeError` if the configurations set `block` too, or any other part of the geometry.
         """
         return self._launch_of((shape, None, block, None, None), stream, device)
 
@@ -119,8 +118,7 @@ class TunedKernel(Decorated):
     ) -> TunedLaunch:
         """Return a launch with an explicit geometry, as `Kernel.configure` does.
 
-        Raises:
-            TypeError: The configurations set one of these parts too, or nothing gives the grid.
+        Raises `TypeError` if the configurations set one of these parts too, or there is no grid.
         """
         return self._launch_of((None, grid, block, cluster, shared_bytes), stream, device)
 

@@ -49,11 +49,7 @@ class Call(NamedTuple):
 
 
 class Trials:
-    """Trial launches for one call. A kernel's fault is raised; a misfit is only recorded.
-
-    Attributes:
-        unfit: The error of each configuration that does not suit this call.
-    """
+    """Trial launches for one call. A kernel's fault is raised; a misfit's error goes in `unfit`."""
 
     def __init__(self, call: Call, analysis: ConfigAnalysis, progress: Progress) -> None:
         self._call, self._analysis, self._progress = call, analysis, progress

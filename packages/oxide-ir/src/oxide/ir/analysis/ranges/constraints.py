@@ -150,8 +150,7 @@ class Constraints:
         return self._proves(form, _DEPTH)
 
     def _proves(self, form: Affine, depth: int) -> bool:
-        """Eliminate the newest symbol using a known inequality, or else its bound, as
-        Fourier-Motzkin elimination does."""
+        """Fourier-Motzkin: eliminate the newest symbol by a known inequality, or else its bound."""
         low, high = self.bounds(form)
         if low >= 0 or high < 0:
             return low >= 0

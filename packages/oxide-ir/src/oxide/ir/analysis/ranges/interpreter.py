@@ -79,8 +79,7 @@ class LaunchFacts:
             self._name(self.state.define(parameter, bounds and Interval(*bounds)), position)
 
     def _assume_one_axis(self, kernel: Kernel) -> bool:
-        """Guard that the launch is 1-d, if the example is. A thread's linear rank is then just its
-        x coordinate."""
+        """Guard that the launch is 1-d, if the example is, so that a thread's rank is its x."""
         flat = ShapeGuard(tuple(((name, axis), -1) for name in _MAX_EXTENTS for axis in (1, 2)), 4)
         positions = (op for op in kernel.body.walk() if op.name == "gpu.position")
         if flat.holds(self.example) and any(op.attributes["axis"] == 2 for op in positions):
@@ -97,8 +96,7 @@ class LaunchFacts:
         self.state.equate(op.result, self.forms[op.attributes["name"], op.attributes["axis"]])
 
     def assume(self, form: Affine, facts: OpFacts) -> bool:
-        """Whether `form >= 0` can be proved with the help of a new shape guard that the example
-        satisfies. The guard is added to `facts`."""
+        """Whether a new shape guard true of the example proves `form >= 0`. Adds it to `facts`."""
 
         def oracle(needed: Affine) -> bool:
             if needed.terms[0][0] not in self.quantities:
@@ -113,8 +111,7 @@ class LaunchFacts:
 
 
 def _index_like_values(kernel: Kernel) -> set[Value]:
-    """The values that flow into indices, comparisons and loop bounds, as opposed to data such as a
-    random seed."""
+    """The values that flow into indices, comparisons and loop bounds, unlike data such as seeds."""
     index_like: set[Value] = set()
     for op in reversed(list(kernel.body.walk())):
         if op.name in _INDEX_USERS or (op.name in _ARITHMETIC and op.result in index_like):
@@ -146,8 +143,7 @@ class Invariant(NamedTuple):
 
 
 def candidate_invariants(state: State, initial: Value) -> list[Invariant]:
-    """The candidate invariants that hold on entry, for a loop-carried value that starts as
-    `initial`."""
+    """The candidate invariants that hold for a loop-carried value that starts as `initial`."""
     if initial.type is BOOL:
         return [Invariant("stays true")] if state.truth(initial) else []
     if initial.type.kind != "signed":

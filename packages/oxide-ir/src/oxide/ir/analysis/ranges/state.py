@@ -141,8 +141,7 @@ class State(Constraints):
         return False if self.proves_le(right, left, 1 - gap) else None
 
     def assume(self, condition: Value, truth: bool) -> None:
-        """Record the value of a bool, and what that implies about the values it was computed
-        from."""
+        """Record a bool's value, and what that implies about the values it was computed from."""
         pending, start = [(condition, truth)], self.snapshot.depth
         for _ in range(_MAX_IMPLIED):
             if not pending or self.snapshot.depth - start > 2 * _MAX_REPLAYED:

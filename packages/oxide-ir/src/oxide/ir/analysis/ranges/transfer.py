@@ -21,8 +21,7 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def _exact_result(state: State, name: str, op: Op) -> tuple[Affine | None, Interval] | None:
-    """If the operation provably does not wrap: its result's affine form (`None` if it is not
-    affine) and bounds. Otherwise `None`."""
+    """The result's affine form (if any) and bounds, if it provably does not wrap; else `None`."""
     type = op.operands[0].type
     (left, right), (a, b) = map(state.form, op.operands), map(state.range, op.operands)
     if name == "shl":
