@@ -78,7 +78,6 @@ def _compiler_identity() -> bytes:
 
 
 def source_digest(*folders: Path) -> bytes:
-    """A digest of the code in some folders."""
     digest = hashlib.sha256()
     for package in folders:
         for path in sorted([*package.rglob("*.py"), *package.glob("*.ll")]):

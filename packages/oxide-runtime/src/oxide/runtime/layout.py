@@ -117,7 +117,6 @@ layout_of = lru_cache(maxsize=4096)(Layout)
 
 @lru_cache(maxsize=4096)
 def c_layout(dtype: np.dtype[Any], shape: Shape) -> Layout:
-    """Return the layout of a C-ordered array."""
     strides, step = [], dtype.itemsize
     for length in reversed(shape):
         strides.append(step)

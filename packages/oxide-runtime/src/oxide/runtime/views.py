@@ -219,7 +219,6 @@ _READ_ONLY = _NumpyStorage(None, readonly=True)
 
 
 def view_of_numpy(array: NDArray[Any]) -> ArrayView:
-    """Describe a NumPy array."""
     layout = layout_of(array.dtype, array.shape, array.strides)
     storage = _WRITABLE if array.flags.writeable else _READ_ONLY
     return ArrayView(address_of(array), layout, storage, array)

@@ -22,7 +22,6 @@ example:
 
 
 def add_command(commands: Commands) -> argparse.ArgumentParser:
-    """Add `build` to argparse's subcommands."""
     summary = "compile a file's kernels into a bundle"
     parser = add_parser(commands, "build", summary, _DESCRIPTION, _EPILOG)
     parser.add_argument("file", type=existing_file, help="the Python file with the kernels")

@@ -18,7 +18,6 @@ environment:
 
 
 def add_command(commands: Commands) -> argparse.ArgumentParser:
-    """Add `cache` to argparse's subcommands."""
     parser = add_parser(commands, "cache", "show or clear the disk cache", _DESCRIPTION, _EPILOG)
     parser.add_argument(
         "action", nargs="?", choices=["show", "clear"], default="show", help="by default show"

@@ -18,7 +18,6 @@ example:
 
 
 def add_command(commands: Commands) -> argparse.ArgumentParser:
-    """Add `check` to argparse's subcommands."""
     summary = "run a script under the race checker"
     parser = add_parser(commands, "check", summary, _DESCRIPTION, _EPILOG)
     add_script_arguments(parser)

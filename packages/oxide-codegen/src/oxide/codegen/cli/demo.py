@@ -26,7 +26,6 @@ class _Example(NamedTuple):
 
 
 def add_command(commands: Commands) -> argparse.ArgumentParser:
-    """Add `demo` to argparse's subcommands."""
     summary = "run four kernels, and check each against NumPy"
     parser = add_parser(commands, "demo", summary, _DESCRIPTION, _EPILOG)
     parser.add_argument(

@@ -28,7 +28,6 @@ _TOOLS = {
 
 
 def add_command(commands: Commands) -> argparse.ArgumentParser:
-    """Add `doctor` to argparse's subcommands."""
     summary = "check this machine, and say how to fix what is wrong"
     parser = add_parser(commands, "doctor", summary, _DESCRIPTION, EXIT_STATUSES)
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")

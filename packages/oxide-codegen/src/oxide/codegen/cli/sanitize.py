@@ -19,7 +19,6 @@ examples:
 
 
 def add_command(commands: Commands) -> argparse.ArgumentParser:
-    """Add `sanitize` to argparse's subcommands."""
     summary = "run a script under NVIDIA's compute-sanitizer"
     parser = add_parser(commands, "sanitize", summary, _DESCRIPTION, _EPILOG)
     parser.add_argument("--tool", choices=_TOOLS, default=_TOOLS[0], help="by default memcheck")

@@ -190,7 +190,6 @@ class Guards:
                 self._test = None
 
     def include(self, other: "Guards") -> None:
-        """Add the readings of `other`."""
         self._readings = other._readings | self._readings
         self._test = None
 

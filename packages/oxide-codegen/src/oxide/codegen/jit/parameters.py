@@ -26,8 +26,6 @@ _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 class Parameters(CallReader):
-    """The parameters of one kernel function."""
-
     constant_types = CONSTANT_TYPES
     keeps_call = False
     """Whether the function can tell how each argument was passed, and which were left out."""

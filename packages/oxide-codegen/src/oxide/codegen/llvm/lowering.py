@@ -161,7 +161,6 @@ class Lowering(ABC):
         return ""
 
     def local_memory(self, size: int, align: int) -> Operand:
-        """Allocate thread-local memory."""
         return self.out.alloca(size, align)
 
     def in_frame(self, top: Operand, offset: int) -> Operand:

@@ -204,7 +204,6 @@ def _first_barrier() -> None:
 
 
 def _second_barrier() -> None:
-    """A collective's second barrier."""
     if is_convergent():
         aligned_barrier()
     else:

@@ -27,7 +27,6 @@ class Requirements:
 
 
 def requirements(kernel: Kernel) -> Requirements:
-    """Collect the kernel's requirements."""
     stated = [op.attributes for op in kernel.body.walk() if op.name == "gpu.require"]
 
     def values(what: str) -> list[int]:

@@ -38,7 +38,6 @@ class Uniformity:
 
 
 def grid_uniformity(kernel: Kernel) -> Uniformity:
-    """Uniformity across all threads of the grid."""
     return _fixed_point(kernel, Uniformity())
 
 

@@ -39,8 +39,6 @@ class Guard(NamedTuple):
 
 
 class ArgumentGuards(NamedTuple):
-    """The guards of a whole call."""
-
     args: Guard
     kwargs: Guard
     leaves: Sequence[Any]

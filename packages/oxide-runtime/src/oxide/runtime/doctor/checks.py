@@ -70,7 +70,6 @@ def llvm_problem() -> str | None:
 
 
 def has_gpu() -> bool:
-    """Whether any GPU can be used."""
     return bool(_gpus())
 
 

@@ -46,7 +46,6 @@ _storage = cache(_CupyStorage)
 
 
 def view_of(array: Any) -> ArrayView:
-    """Describe a CuPy array."""
     pointer = array.data
     layout = layout_of(array.dtype, array.shape, array.strides)
     require_native(pointer.ptr, layout)

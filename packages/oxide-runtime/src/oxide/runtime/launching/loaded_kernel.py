@@ -131,7 +131,6 @@ class LoadedKernel:
         return ParameterBuffer(self._packer.slots)
 
     def thread_buffer(self) -> ParameterBuffer:
-        """Return this thread's parameter buffer."""
         try:
             buffer: ParameterBuffer = self._local.buffer
         except AttributeError:

@@ -24,7 +24,6 @@ def needs_encoding(dtype: np.dtype[Any]) -> bool:
 
 
 def scalar_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
-    """Convert a number to the bytes of `dtype`."""
     return np.asarray(value).astype(dtype).tobytes()
 
 

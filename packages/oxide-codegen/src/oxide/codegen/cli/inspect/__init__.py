@@ -37,7 +37,6 @@ exit status:
 
 
 def add_command(commands: Commands) -> argparse.ArgumentParser:
-    """Add `inspect` to argparse's subcommands."""
     summary = "show the code, checks and registers of a script's kernels"
     parser = add_parser(commands, "inspect", summary, _DESCRIPTION, _EPILOG)
     parser.add_argument(

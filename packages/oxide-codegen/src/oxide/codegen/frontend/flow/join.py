@@ -49,7 +49,6 @@ class Join:
         self.reached_directly = False
 
     def jump(self, value: Any = None) -> NoReturn:
-        """End the current path with a jump to this join."""
         cx = self.cx
         inner = cx.joins[cx.joins.index(self) :]
         if cx.builder.region is self.start.region and not any(join.edges for join in inner):

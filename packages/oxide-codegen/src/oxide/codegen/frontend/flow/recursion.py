@@ -53,7 +53,6 @@ class Recursion:
                 self.cx.restore(self.start)
 
     def recurse(self, arguments: dict[str, Any]) -> Any:
-        """Emit a recursive call, and return its result."""
         cx, state = self.cx, self._state(Fields(arguments))
         argument_template = self._widen(self.argument_template, state)
         if argument_template != self.argument_template:

@@ -59,7 +59,6 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
 
 
 def _inferred_dtype(cx: Context, number: Any) -> type:
-    """The dtype that NumPy would infer from `number`."""
     if is_mixed(number):
         require_one_dtype(cx, [number_kind(case.number) for case in number.cases])
     return python_type(number)

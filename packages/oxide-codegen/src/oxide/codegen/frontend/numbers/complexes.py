@@ -24,7 +24,6 @@ _FOLLOWS_ANNEX_G = sys.version_info >= (3, 14)
 
 
 def parts(number: Any) -> tuple[Any, Any]:
-    """The real and the imaginary part of any number."""
     record = None if kind_of(number) else as_record(number)
     return (number, False) if record is None else (record.fields["real"], record.fields["imag"])
 

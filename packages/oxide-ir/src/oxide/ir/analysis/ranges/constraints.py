@@ -120,7 +120,6 @@ class Constraints:
         self.snapshot.depth = 0
 
     def symbol(self, bounds: Interval) -> Affine:
-        """A new symbol with the given bounds."""
         self._symbols += 1
         terms = ((self._symbols, 1),)
         self._bounds[terms] = bounds
@@ -208,7 +207,6 @@ class Constraints:
                 )
 
     def assume_bool(self, value: Value, truth: bool) -> None:
-        """Record the value of a bool."""
         self._enter(self._truths, value, truth, (self.assume_bool, (value, truth)))
 
     def _enter(self, table: dict[Any, Any], key: Any, new: Any, statement: Any) -> None:
