@@ -24,8 +24,7 @@ class Target:
     is_checked: bool = False
     """The code runs on the CPU device, instrumented for the race checker."""
     is_portable: bool = False
-    """The CPU code uses only baseline instructions, so it runs on any processor of this
-    architecture."""
+    """The CPU code uses only baseline instructions, so any such processor runs it."""
 
     @classmethod
     def named(cls, name: str) -> "Target":

@@ -40,12 +40,10 @@ class MBarrier:
     """The scope of its release and acquire: "block" or "cluster"."""
 
     def arrive(self, expect_bytes: Integer | None = None, *, block: Integer | None = None) -> None:
-        """Arrive, and add `expect_bytes` to the bytes that the phase waits for
-        (`arrive.expect_tx`).
+        """Arrive, and make the phase wait for `expect_bytes` more (`arrive.expect_tx`).
 
-        With `block`, arrive at this barrier in the cluster's block of that rank, which must not
-        have exited. Raises `IndexError` if there is none, and `ValueError` for bytes outside 0 to
-        2**20 - 1.
+        With `block`, arrive in the cluster's block of that rank, which must not have exited. Raises
+        `IndexError` if there is none, and `ValueError` for bytes outside 0 to 2**20 - 1.
         """
         fence_shared_reads()
         self._arrive(expect_bytes, block)

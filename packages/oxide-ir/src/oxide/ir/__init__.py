@@ -1,7 +1,6 @@
 """Oxide's intermediate representation: typed SSA with structured control flow.
 
-`analysis`, and what `dialects` and `passes` hold beyond their `__all__`, serve the compiler and may
-change in any release.
+`analysis`, and what `dialects` and `passes` hold beyond their `__all__`, may change in any release.
 """
 
 from oxide.ir import dialects, passes

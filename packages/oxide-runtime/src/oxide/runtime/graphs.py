@@ -32,8 +32,7 @@ class Graph:
     def replay(self, stream: Any = None) -> None:
         """Run the work in the order of its capture, on a stream chosen as for a launch.
 
-        This waits only for a launch that would wait by itself. Inside another capture, it adds the
-        work to that graph.
+        This waits only for a launch that would wait by itself. In a capture, it is recorded.
 
         Raises:
             CaptureError: The capture has not ended, or ended with an exception.

@@ -16,8 +16,7 @@ from oxide.runtime.layout import Layout, Shape
 class Storage:
     """The base class, and memory that needs no stream ordering.
 
-    One instance may serve all of a library's arrays on a device, so the methods that concern one
-    array take it as `owner`.
+    One instance may serve all of a library's arrays on a device, so methods take one as `owner`.
 
     Attributes:
         device: `None` for host memory, which a launch stages on its device.
@@ -52,8 +51,7 @@ class Storage:
     def begin_use(self, queue: Queue, written: bool) -> Queue | None:
         """Call this before submitting work on `queue`.
 
-        It may return another queue. The work must then wait for that queue, which must in turn wait
-        for the work.
+        It may return another queue. The work must wait for that, and then that for the work.
         """
         return self.library_queue()
 

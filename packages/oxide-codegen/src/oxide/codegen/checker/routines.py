@@ -1,7 +1,6 @@
 """Structs and real calls, which the checker needs in order to be written in the kernel language.
 
-A `routine` is compiled once, into the checker's library, and then called; any other function is
-inlined.
+A `routine` is compiled once, into the checker's library, and called; other functions are inlined.
 """
 
 import functools
@@ -31,8 +30,7 @@ Half = Annotated[int, ir.U32]
 
 @dataclass(frozen=True)
 class Struct:
-    """A pointer to a C-like struct. A subclass declares its fields as annotations, after its
-    base's.
+    """A pointer to a C-like struct. A subclass annotates its fields, after its base's.
 
     A field is an `int`, a `Half`, a pointer to another struct, or an inline array, written
     `Annotated[Words, count]`. `at` is the address, and a null pointer is false.

@@ -30,8 +30,7 @@ class Options:
     max_blocks: int | None = SMALL_GRID
     """An upper bound on the grid's size. The launch chooses this, not the user."""
     is_exported: bool = False
-    """Set for a device function that C++ calls, perhaps divergently and with per-thread
-    arguments."""
+    """A device function that C++ calls, perhaps divergently, with per-thread arguments."""
 
 
 @dataclass(eq=False)
@@ -124,16 +123,13 @@ class Context(ABC):
         self.closures: dict[FunctionType, Closure] = {}
         """The `Closure` of each Python function that has been called so far."""
         self.exceptions: dict[str, Raised] = {"OverflowError": Raised(OverflowError)}
-        """By their names in the IR. `OverflowError` is always here, since a pass adds checks that
-        raise it."""
+        """By IR name. `OverflowError` is always here, since a pass adds checks that raise it."""
         self.opened: dict[str, object] = {}
         """How each `Disjoint` array has been indexed. Every access to it must be the same."""
         self.chunks: list[tuple[tuple[Any, ...], int]] = []
-        """For each `chunk` view, its shape tuple (matched by identity) and the size that was asked
-        for."""
+        """For each `chunk` view, its shape tuple (matched by identity) and the size asked for."""
         self.copies: dict[Slot, str] = {}
-        """The slots that hold a thread's copy of a mutable argument, which the kernel may not
-        change."""
+        """The slots with a thread's copy of a mutable argument, which may not be changed."""
         self.annotated: dict[Slot, dict[Any, Any]] = {}
         """The access annotations that apply to each list or dict; see `permissions`."""
         self.arrays: dict[ir.Value, Array] = {}
@@ -155,21 +151,18 @@ class Context(ABC):
         """What `ox.result_type` has found."""
         self.numbered_calls = 0
         self.clock = 0
-        """A logical clock. Comparing creation times tells whether a value predates a branch or a
-        loop."""
+        """A logical clock. Creation times tell whether a value predates a branch or a loop."""
         self.creation_times: dict[ir.Value, int] = {}
         self.undo_log: list[tuple[Slot, Any]] = []
         self.joins: list[Any] = []
         self.jump_log: list[list[Any]] = []
-        """For each jump so far, the edge list that it was added to, so that `restore` can remove
-        it."""
+        """For each jump so far, its edge list, so that `restore` can remove it."""
         self.loop_site: Slot | None = None
         """The `site` of the innermost run-time loop."""
         self.visits: dict[int, int] = {}
         """How often the current attempt at the innermost loop has reached each source location."""
         self.loop_hints: dict[Slot, dict[tuple[Slot, str], Any]] = {}
-        """For each loop's `site`, the phis that it needed in the last attempt at the loop around
-        it."""
+        """For each loop's `site`, its phis in the last attempt at the loop around it."""
         self.folding_budget: int | None = None
         """While a loop is being run at compile time, the iterations left before giving up."""
         self.unfoldable: set[ir.Location | None] = set()

@@ -39,8 +39,7 @@ class Declared(NamedTuple):
     """A parsed annotation that mentions at least one access mode."""
 
     accesses: frozenset[Access]
-    """Several for a union. They apply to every array inside that `parts` and `each` do not
-    cover."""
+    """Several for a union. They apply to the inner arrays that `parts` and `each` omit."""
     dtype: np.dtype[Any] | None = None
     parts: tuple[tuple[Any, "Declared | None"], ...] = ()
     """The declarations of a tuple's items by position, or a `TypedDict`'s or protocol's by name."""

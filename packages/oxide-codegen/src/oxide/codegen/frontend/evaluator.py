@@ -48,8 +48,7 @@ class Translation:
     params: tuple[Param, ...]
     pointers: dict[ir.Parameter, int]
     hidden: list[Any]
-    """The arrays that the kernel reached through globals or attributes. They are the last of
-    `params`."""
+    """The arrays reached through globals or attributes. They are the last of `params`."""
     guards: Guards
     exceptions: dict[str, Raised]
     print_log: PrintLog | None
@@ -68,8 +67,7 @@ def translate(
 ) -> Translation:
     """Compile `function` to optimised IR for one signature. Raises `CompileError`.
 
-    `example` holds one launch's lengths, integers and geometry, from which shape guards may be
-    made.
+    `example` holds one launch's lengths, integers and geometry, for making shape guards.
     """
     facts = ("block", "min_blocks", "max_blocks", "fma", "fast_math")
     kernel = ir.Kernel(
@@ -283,8 +281,7 @@ def deep_recursion() -> Iterator[None]:
 def in_one_chunk(work: Callable[[], None]) -> None:
     """Run `work` under a frame so large that CPython allocates one big chunk of its frame stack.
 
-    Otherwise CPython maps and unmaps a 16 KB chunk whenever a call crosses the end of one, which is
-    slow.
+    Otherwise CPython slowly maps and unmaps a 16 KB chunk whenever a call crosses one's end.
     """
     work()
 

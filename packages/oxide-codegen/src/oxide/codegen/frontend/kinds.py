@@ -12,8 +12,7 @@ from oxide.codegen.frontend.values import Scalar
 class Kind(NamedTuple):
     """The type of a number: an IR type, and whether the number is *weak*.
 
-    A weak number is Python's `bool`, `int` or `float`. In NumPy's promotion it adapts to the other
-    operand's type.
+    A weak one, Python's `bool`, `int` or `float`, adapts to the other operand in promotion.
     """
 
     type: ir.Type

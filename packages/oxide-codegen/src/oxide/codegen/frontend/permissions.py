@@ -199,8 +199,7 @@ def _restricted(
 ) -> Any:
     """`value` with its arrays restricted to `declared`; `value` itself if they already comply.
 
-    Arrays that are added to it later are restricted too: while the function `scope` runs, or always
-    if that is `None`.
+    Arrays added later are restricted too: while the function `scope` runs, or always if `None`.
     """
     if declared is None:
         return value

@@ -69,8 +69,7 @@ class Case(NamedTuple):
     condition: ir.Value
     """Whether the number has this type. Exactly one case's condition is true."""
     number: Any
-    """A constant, or a `Scalar`. When another case applies, it holds that one's value,
-    converted."""
+    """A constant, or a `Scalar`. Where another case applies, it has that value, converted."""
 
 
 @dataclass(eq=False, slots=True)

@@ -15,8 +15,7 @@ _RELOADERS = ("IPython.extensions.autoreload", "marimo._runtime.reload.autoreloa
 class Decorated:
     """The base class of a decorated function, which reloaders and type checkers must respect.
 
-    `%autoreload` gives an old instance the state of its replacement, so that a name imported
-    earlier runs the new code.
+    `%autoreload` gives an old instance its replacement's state, so earlier imports run new code.
     """
 
     __no_type_check__ = True

@@ -104,8 +104,7 @@ def counted_loop(
     stop, step = strip[1:3] or map(lowering.operand, op.operands[1:3])
     advance = "add" + (no_wrap(op, op.body.arguments[0].type) or " nsw")
     if strip and _is_single(op.operands[2]):
-        # LLVM cannot prove that a strip is not empty, and only with `ne` does it find the trip
-        # count cheap to compute.
+        # LLVM cannot prove a strip non-empty, and finds the trip count cheap only with `ne`.
         more = out.binary("icmp ne", out.binary(advance, counter, step), stop)
     elif op.attributes.get("exact") or _is_single(op.operands[2]):
         more = _is_before(lowering, op, out.binary(advance, counter, step), stop, step)

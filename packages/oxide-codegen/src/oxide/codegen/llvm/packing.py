@@ -1,7 +1,6 @@
 """Keeps the 8- and 16-bit elements of a vector load packed in 32-bit registers across phis.
 
-Unpacking them in the load's own basic block would stall there until the load returned, before the
-next load could be issued.
+Unpacking them in the load's own basic block would stall there, before the next load is issued.
 """
 
 from collections import defaultdict

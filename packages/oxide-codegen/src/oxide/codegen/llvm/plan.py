@@ -31,12 +31,10 @@ class Plan:
     sites: dict[ir.Op, int]
     """A number for each operation that can fault or wait."""
     nonfatal_faults: set[ir.Op]
-    """The checks after whose failure a GPU thread must keep running, since others will wait for
-    it."""
+    """The checks after whose failure a GPU thread keeps running, since others wait for it."""
     tensor_maps: dict[tuple[object, ...], int]
     optimize_lightly: bool
-    """LLVM need only run at level 1, since ptxas optimises such a kernel as well as level 2
-    would."""
+    """LLVM's level 1 suffices, since ptxas optimises such a kernel as well as level 2 would."""
 
     @property
     def symbol(self) -> str:

@@ -31,8 +31,7 @@ _COUNTS = range(WARP_SIZE, MAX_THREADS + 1, WARP_SIZE)
 
 @dataclass(frozen=True)
 class NamedBarrier:
-    """A named hardware barrier that completes each time `threads` threads have arrived, in whole
-    warps.
+    """A named hardware barrier that completes when `threads` threads have arrived, in whole warps.
 
     Each call site that constructs one gets its own id, however often it runs. A block has 15, less
     one for each warpgroup if those call `sync`. Raises `CompileError` beyond that, or unless

@@ -225,8 +225,7 @@ Operator = Callable[[Any, Any], Any]
 _VECTORS_PER_ROW = 8
 """The 16-byte vectors that fill the 32 banks."""
 _VECTORS_KEPT = 3
-"""The most vectors that a raking lane keeps in registers during the warp's scan. More would lower
-occupancy."""
+"""The most vectors in a raking lane's registers during the warp's scan, to keep occupancy up."""
 
 
 def _can_rake(op: Operator, value: Any) -> bool:

@@ -84,8 +84,7 @@ class Grid:
 
         The kernel may then start while that one is ending, so its prologue, such as initialising
         mbarriers, overlaps it. Raises `CompileError` if the prologue touches an argument's
-        elements, or if a thread could skip this call. Before Hopper it does nothing, and the kernel
-        starts as usual.
+        elements, or if a thread could skip this call. Before Hopper it does nothing.
         """
         is_possible = target.has("early_start")
         require("early_start", is_possible)

@@ -90,9 +90,8 @@ class Fragment:
 
         `source` is a `Tile`, which `ldmatrix` reads, a 2-d array, or anything with a `dtype` and
         `[row, col]`. Each warp gets a multiple of 8 rows, and a row is a multiple of 16 bytes (32
-        of f64), or this raises `CompileError`. Raises `IndexError` if the operand leaves the
-        source, and `ValueError` unless it starts at a multiple of 16 bytes along a tile's
-        contiguous axis.
+        of f64), else `CompileError`. Raises `IndexError` if the operand leaves the source, and
+        `ValueError` unless it is 16-byte aligned along a tile's contiguous axis.
         """
         if not isinstance(group, Warpgroup) and group != warp:
             raise CompileError("a fragment belongs to `ox.warp` or `ox.warpgroup`")

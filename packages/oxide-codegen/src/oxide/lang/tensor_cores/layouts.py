@@ -1,8 +1,7 @@
 """The register layout of fragments and accumulators, and `ldmatrix` and `stmatrix`.
 
 A *subtile* is the 8x8 tile of 16-bit elements that `ldmatrix` moves, or as many bytes of another
-dtype: one register in each lane. A *line* is a row of an A operand or an accumulator, or a column
-of a B operand.
+dtype: one register in each lane. A *line* is a row of A or of an accumulator, or a column of B.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

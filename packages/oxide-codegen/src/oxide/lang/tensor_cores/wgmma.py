@@ -75,8 +75,7 @@ _REGISTERS_PER_STEP = 4
 
 
 class Accumulator(AccumulatorBase):
-    """The accumulator of wgmma: 64 rows (M) by `cols` (N) in a warpgroup's registers, zero at
-    first.
+    """wgmma's accumulator: 64 (M) by `cols` (N) in a warpgroup's registers, zero at first.
 
     `cols` is a multiple of 8 up to 256; for i32, one above 32 is a multiple of 16. Raises
     `CompileError` otherwise, and on any chip but sm_90a. All 128 threads make the same calls, or
@@ -146,8 +145,7 @@ class Accumulator(AccumulatorBase):
     def copy_columns(self, source: "Accumulator", first: int) -> None:
         """Become a copy of as many columns of `source`, from `first`.
 
-        Raises `CompileError` unless those exist and have this dtype, and `first` is a constant
-        multiple of 8.
+        Raises `CompileError` unless those exist in this dtype, from a constant multiple of 8.
         """
         if not isinstance(source, Accumulator) or source.dtype != self.dtype:
             raise CompileError(f"this copies from another `ox.Accumulator` of {self.dtype}")

@@ -102,8 +102,7 @@ class Reduction:
     model: Callable[..., Any]
     dtypes: tuple[str, ...]
     bulk_dtypes: tuple[str, ...] = ()
-    """The dtypes that only a bulk copy takes. With a tensor map of these, the instruction is
-    illegal."""
+    """The dtypes that only a bulk copy takes. With a tensor map, they are illegal."""
 
     def typed_mnemonic(self, dtype: np.dtype[Any]) -> str:
         """The operation and its type, for a copy that has no tensor map to give the type."""

@@ -15,8 +15,7 @@ class Requirements:
     index_dims: int
     """The grid and the block must have extent 1 in every axis from this one on."""
     every_thread: bool
-    """A thread that fails a check must keep running, because others would deadlock waiting for
-    it."""
+    """A thread that fails a check must keep running, or others would deadlock waiting for it."""
     cooperative: bool
     """All blocks must be resident at once."""
     early_start: bool = False

@@ -121,11 +121,9 @@ _WARP_SIZE = 32
 
 
 def divergent_barriers(kernel: Kernel) -> dict[Op, Op]:
-    """The barriers that some threads skip while others wait, each with the `if` or `for` at which
-    the threads diverge.
+    """The barriers that only some threads skip, each with the `if` or `for` where they diverge.
 
-    A thread that has exited counts as arrived, so skipping a barrier on the way to the kernel's end
-    is not divergence.
+    An exited thread counts as arrived, so skipping a barrier on the way out is not divergence.
     """
     nested = (inner for op in kernel.body.ops for region in op.regions for inner in region.walk())
     found: dict[Op, Op] = {}
@@ -158,11 +156,9 @@ class _BarrierSearch:
         """For a thread coordinate, its upper bound from the kernel's declared block shape."""
         self.found: dict[Op, Op] = {}
         self.final_scopes: set[Op] = set()
-        """The scopes after which a thread has no work left, so that exiting one is like
-        returning."""
+        """The scopes that no work follows, so that exiting one is like returning."""
         self.divergent_loops: dict[Op, Op] = {}
-        """The loops whose trip count differs between threads, each with the operation that causes
-        it."""
+        """The loops whose trip count varies by thread, each with the operation that causes it."""
         self.suffixes = functools.cache(self._suffixes)
 
     def run(self) -> dict[Op, Op]:
@@ -175,9 +171,8 @@ class _BarrierSearch:
     def _walk(self, region: Region, mask: Op | None, ahead: dict[Op, Op], is_last: bool) -> None:
         """One sweep over `region`.
 
-        `mask` is the operation, if any, that kept some threads out of it. `ahead` maps each target
-        that some threads have jumped to, to where they diverged. `is_last` says that no work
-        follows the region.
+        `mask` is any operation that kept some threads out. `ahead` maps each target that some
+        threads have jumped to, to where they diverged. `is_last` says no work follows.
         """
         for at, op in enumerate(region.ops):
             cause = mask or next(iter(ahead.values()), None)

@@ -1,5 +1,4 @@
-"""Inserts the checks that make integer overflow raise `OverflowError` where it would change a
-result.
+"""Inserts checks that raise `OverflowError` where integer overflow would change a result.
 
 Each value that may have overflowed gets a flag, true if it is exact, which follows it through
 arithmetic and phis. Only the operations that need all of its bits check the flag, so a hash may

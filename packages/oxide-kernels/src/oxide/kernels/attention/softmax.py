@@ -31,8 +31,7 @@ WARP_COLS = LANE_COLS * ox.warp.size
 class OnlineSoftmax:
     """For each of a thread's rows: the running maximum, and this thread's part of the running sum.
 
-    A weight is `2 ** (scale_log2 * (score - maximum))`, where `scale_log2` is the
-    positive scale times log2(e).
+    A weight is `2 ** (scale_log2 * (score - maximum))`, with `scale_log2 = scale * log2(e) > 0`.
     """
 
     def __init__(self, scores: MmaAccumulator, scale_log2: ox.f32) -> None:

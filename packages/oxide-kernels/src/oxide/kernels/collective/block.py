@@ -216,8 +216,7 @@ class CtaRowGroup(RowGroup):
 class ColumnGroup:
     """Threads of one CTA that share a row which runs across memory, as a matrix's column does.
 
-    Adjacent threads have adjacent rows, so that a warp's accesses coalesce. The methods are those
-    of `CtaRowGroup`.
+    Adjacent threads have adjacent rows, so accesses coalesce. The methods are `CtaRowGroup`'s.
     """
 
     levels: ox.u8

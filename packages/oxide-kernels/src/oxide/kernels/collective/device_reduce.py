@@ -1,9 +1,8 @@
 """The kernels that reduce whole arrays by any monoid. `heuristics.py` chooses and launches them.
 
-A *row* is the elements that go into one result, whichever axes they lie along. Where there are too
-few rows to fill the device, each is *split* among the CTAs along the grid's y. Those write their
-partials to a workspace, and a second launch reduces that. There are no atomics, so every run gives
-the same bits.
+A *row* is the elements that go into one result, whichever axes they lie along. Rows too few to fill
+the device are each *split* among the CTAs along the grid's y. Those write their partials to a
+workspace, and a second launch reduces that. With no atomics, every run gives the same bits.
 """
 
 from collections.abc import Sequence
@@ -66,8 +65,7 @@ def reduce_rows(
     and shared memory the warps'. The first thread writes the result, or the partial unless the
     launch `is_final`.
 
-    An input's axes are the kept ones and then the reduced ones. An output's are the splits and
-    then the kept ones.
+    An input's axes are (kept..., reduced...), and an output's are (splits, kept...).
     """
     assume_same_shape(inputs)
     ox.grid.wait_for_previous()

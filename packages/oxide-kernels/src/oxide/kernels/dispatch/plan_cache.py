@@ -35,8 +35,7 @@ class _Entry:
 
 _plain = rt.BoundedCache[Hashable, tuple[_Entry, ...]](1024)
 _custom = rt.BoundedCache[Hashable, tuple[_Entry, ...]](64)
-"""Calls with a user's function. Its captured numbers may keep changing, which must not evict the
-plain calls."""
+"""Calls with a user's function. Its changing captures must not evict the plain calls."""
 _seen_once = rt.BoundedCache[int, None](64)
 """The hashes of such calls, which are recorded only when they recur."""
 

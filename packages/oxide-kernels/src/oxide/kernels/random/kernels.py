@@ -1,7 +1,6 @@
 """The kernel that fills an array from Philox, and the distributions that it can draw from.
 
-A draw depends only on the seed and on its own number. Changing any step of a distribution changes
-every user's arrays.
+A draw depends only on the seed and its number. Changing any step changes every user's arrays.
 """
 
 import math

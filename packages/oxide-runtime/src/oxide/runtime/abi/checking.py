@@ -1,8 +1,7 @@
 """The records that the host shares with a kernel that is instrumented for the race checker.
 
-The host gives each launch a zeroed arena, which starts with a `SESSION`. The kernel keeps all the
-checker's state there. When it finds a problem, it fills in the `REPORT` and returns
-`Status.REPORTED`.
+The host gives each launch a zeroed arena, which starts with a `SESSION`. It holds all the checker's
+state. On a problem, the kernel fills in the `REPORT` and returns `Status.REPORTED`.
 """
 
 from dataclasses import dataclass
@@ -28,8 +27,7 @@ class Channel(IntEnum):
     TMA_STORE = 2
     WGMMA = 3
     TMA_LOAD = 4
-    """The first of many: a thread's TMA loads get one channel for each mbarrier that they
-    signal."""
+    """The first of many: a thread's TMA loads get a channel for each mbarrier they signal."""
 
 
 class Kind(IntEnum):

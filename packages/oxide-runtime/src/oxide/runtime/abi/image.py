@@ -28,8 +28,7 @@ class LaunchContract(NamedTuple):
     cluster: Dim3 | None = None
     """The only cluster shape allowed, if the kernel declares one."""
     index_dims: int = 3
-    """The grid and block must be 1 along any further axis, or threads would share an owned
-    index."""
+    """The grid and block must be 1 in further axes, or threads would share an owned index."""
     max_blocks: int | None = None
     """The most blocks that the grid may have, if the code's arithmetic relies on a limit."""
     shared_bytes: int = 0

@@ -43,8 +43,7 @@ class Compound(NamedTuple):
     """An argument with others inside."""
 
     form: Form
-    """A record is immutable. A mutable is a list, a dict or any other object. A partial may also
-    be a bound method."""
+    """Records are immutable, and other objects mutable. A partial may also be a bound method."""
     facts: Any
     """The class of a record or a mutable. For a function: its code, its globals, and how many of
     its parts are captured variables, which precede its defaults."""

@@ -102,8 +102,7 @@ class DeviceArray(ViewWrapper):
     def to_numpy(self) -> NDArray[Any]:
         """Wait for the work that writes the array, and return a copy on the host.
 
-        Raises the exception of a kernel that failed on the current stream, or on the stream
-        that last wrote the array.
+        Raises the fault of a kernel on the current stream, or on the one that last wrote it.
         """
         return transfer.download(self._view._validated(), self._device)
 

@@ -176,8 +176,7 @@ class Context:
     def green_multiprocessors(self, stream: Any) -> int | None:
         """Return the multiprocessors of a stream's green context, or `None` if it has none.
 
-        The answer cannot be cached: handles are reused, and a default stream belongs to whichever
-        context is current.
+        It is not cached: handles are reused, and a default stream follows the current context.
         """
         if not self.usable:
             self.require_usable()

@@ -150,8 +150,7 @@ class ReleaseThreshold:
     reallocates what it has just freed, the threshold stays at that level for up to two periods. A
     program may never synchronise again, so a background thread also trims after large frees.
 
-    Finalizers call this, so it takes no lock. A race can only leave a wrong threshold until the
-    next period.
+    Finalizers call this, so it takes no lock. A race leaves a wrong threshold for one period.
     """
 
     def __init__(self, context: Context, pool: Any, capacity: int) -> None:

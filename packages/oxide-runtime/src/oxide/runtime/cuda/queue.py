@@ -126,8 +126,7 @@ class CudaQueue(Queue):
     def recycle(self) -> Self:
         """Move the idle stream and its fault slots to a new queue object, for a new owner.
 
-        Events and arrays that still refer to this one can then never collect the new owner's
-        faults.
+        Events and arrays that still refer to this one never collect the new owner's faults.
         """
         recycled = copy.copy(self)
         self.fault_flags, self._slots, self._is_retired = {}, [], True
@@ -226,8 +225,7 @@ class CudaQueue(Queue):
 class PerThreadQueue(CudaQueue):
     """A per-thread default stream. In any other thread, its handle means a different stream.
 
-    So other threads use the legacy stream in its place, which CUDA orders with every per-thread
-    one.
+    So other threads use the legacy stream instead, which CUDA orders with every per-thread one.
     """
 
     def __init__(self, context: Context, faults: FaultTable) -> None:

@@ -114,8 +114,7 @@ def _by_protocol(x: Any) -> ArrayView | None:
 def _declared(x: object, name: str) -> Any:
     """Return an attribute or `None`, without calling `__getattr__`.
 
-    Any object may be tested here, and that of a config class may raise anything, invent a value or
-    add a key.
+    Any object gets here, and a config class's may raise anything, invent a value or add a key.
     """
     try:
         return object.__getattribute__(x, name)

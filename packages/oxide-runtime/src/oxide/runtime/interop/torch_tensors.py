@@ -101,8 +101,7 @@ def _tensor_of(owner: Any) -> Any:
 def _overwritten() -> Any:
     """Return an in-place autograd function whose backward raises.
 
-    Applying it to a tensor that a kernel overwrites stops gradients from silently flowing through
-    the tensor's old history.
+    It keeps gradients from silently flowing through the old history of an overwritten tensor.
     """
 
     class OverwrittenByOxide(sys.modules["torch"].autograd.Function):  # type: ignore[misc]

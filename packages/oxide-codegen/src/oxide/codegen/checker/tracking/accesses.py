@@ -166,8 +166,7 @@ def _write_global_slow(thread: Thread, site: int, address: int, size: int, regio
 
 @routine
 def unobserved(thread: Thread, history: History, writes: HistoryEntry) -> int:
-    """One of an entry's atomic writes that neither happens before the thread nor was observed; or
-    0.
+    """An entry's atomic write that neither happens before the thread nor was observed; or 0.
 
     The clock of a release fence does not cover a relaxed write that follows the fence. But in PTX's
     memory model a write also precedes everything after an atomic that reads it. That is what lets

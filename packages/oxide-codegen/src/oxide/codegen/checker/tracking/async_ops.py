@@ -4,9 +4,8 @@ A CPU model does the hardware's work at once, between a hook that begins it and 
 Those accesses are checked with the thread's clock, but recorded for a separate agent, which only
 the right wait adds to any clock. A missing wait therefore shows up as an ordinary race.
 
-Work completes either in commit groups, or with a phase of an mbarrier, which passes the clocks of
-its arrivals and copies to those who wait. Each mbarrier hook takes the barrier's address, and
-counts as a read of it.
+Work completes in commit groups, or with a phase of an mbarrier, which passes the clocks of its
+arrivals and copies to waiters. Each mbarrier hook takes the barrier's address, and reads it.
 """
 
 from oxide.codegen.checker.routines import WORD, Words, hook, routine
@@ -35,8 +34,7 @@ def _agent(thread: Thread, channel: int, bits: int) -> int:
 
 @hook
 def begin_async_in_group(thread: Thread, site: int, channel: int, bits: int) -> None:
-    """Record the thread's next accesses as hardware's, in the next group that it commits on
-    `channel`.
+    """Record the thread's next accesses as hardware's, in its next commit group on `channel`.
 
     The `1 << bits` consecutive threads that issue the work together share their groups.
     """

@@ -158,8 +158,7 @@ def synced_with_cluster(thread: Thread, site: int) -> None:
 
 @hook
 def exchanged_with(thread: Thread, site: int, bits: int) -> int:
-    """The thread has shuffled or voted with `1 << bits` lanes. That orders their reads, but not
-    their writes.
+    """A shuffle or vote among `1 << bits` lanes. That orders their reads, not their writes.
 
     Returns a mask of the lanes among them that had already exited.
     """
@@ -276,8 +275,7 @@ def reset_split_barrier(checker: Checker, barrier: SplitBarrier) -> None:
 
 @hook
 def warp_arrived(thread: Thread, site: int, number: int) -> int:
-    """A warp has arrived at a split barrier. One lane calls this, while the others are suspended or
-    have exited.
+    """A warp arrives at a split barrier. One lane calls this, with the others suspended or exited.
 
     Returns whether, on another schedule, the warp could have arrived before some arrival of the
     previous phase, and so have been counted for that phase.

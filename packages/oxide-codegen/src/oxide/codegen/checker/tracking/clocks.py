@@ -1,10 +1,9 @@
 """Vector clocks, and the happens-before test.
 
 A grid has millions of agents, so a clock is a reference-counted trie that shares subtrees with
-other clocks. It is held in an `int`. A non-negative one is a single epoch for every key below it,
-which is how a barrier covers a whole warp or block with one slot. A negative one is minus the
-address of a `_Node`. A join visits only the subtrees that differ, so it is cheap between threads
-that synchronise often.
+other clocks. It is an `int`: if non-negative, one epoch for every key below it, which is how a
+barrier covers a whole warp or block with one slot; if negative, minus the address of a `_Node`. A
+join visits only the subtrees that differ, so it is cheap between threads that synchronise often.
 
 The top digit of a key selects a *view*, and the rest is the agent. A parameter called `owned` hands
 over one reference, and the result comes with one.
@@ -18,9 +17,8 @@ from oxide.codegen.checker.tracking.state import Checker, Thread, report
 from oxide.runtime.abi.checking import CHANNEL_BITS, RANK_BITS, Problem
 
 ALL, READS, FENCED = range(3)
-"""The views. `ALL`: the agent's accesses that happen before this clock. `READS`: those whose reads
-have finished, though their writes may not be visible. `FENCED`: those that have passed a proxy
-fence."""
+"""The views. `ALL`: the agent's accesses that happen before this clock. `READS`: those that have
+read, though their writes may not be visible. `FENCED`: those that have passed a proxy fence."""
 
 DIGIT_BITS = 4
 _SLOTS = 1 << DIGIT_BITS

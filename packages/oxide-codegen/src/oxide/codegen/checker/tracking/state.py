@@ -132,8 +132,7 @@ class Block(Struct):
     """A `Cell` for the block's lifetime. Whatever needs the block alive reads it, and the block's
     exit writes it, so that a use after exit is found as a race."""
     split_barriers: Annotated[Words, NAMED_BARRIERS]
-    """A `SplitBarrier`, or 0, for each named barrier. Entry 0 of a cluster's first block is the
-    cluster barrier."""
+    """Each named barrier's `SplitBarrier`, or 0. The cluster's is its first block's entry 0."""
 
 
 class Thread(Struct):
@@ -174,8 +173,7 @@ class Thread(Struct):
     observed: Annotated[Words, len(SCOPES)]
     """For each scope, the clocks that its relaxed reads saw, which an acquire fence will join."""
     released_by_peers: Annotated[Words, len(SCOPES)]
-    """For each scope, the clocks at the `seq_cst` fences of this thread and of those that it has
-    shared a barrier with."""
+    """By scope, the clocks at the `seq_cst` fences of this thread and its barrier partners."""
     observed_by_peers: Annotated[Words, len(SCOPES)]
     """For each scope, those threads' `observed`, which a `seq_cst` fence will join."""
     groups: Annotated[Words, Channel.TMA_LOAD.value]

@@ -1,7 +1,6 @@
 """Prints the reports of `oxide inspect`: coloured on a terminal, and plain in a pipe.
 
-Each stage's code is listed with the Python lines that it came from, which are recovered from the
-stage's own line markers.
+Each stage's code is listed with the Python lines that its own line markers name.
 """
 
 import linecache

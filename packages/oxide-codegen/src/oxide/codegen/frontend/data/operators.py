@@ -1,5 +1,4 @@
-"""Python's operators on every kind of value, with subscripts and `len`, by its rules for special
-and reflected methods.
+"""Operators, subscripts and `len` on any value, by Python's special and reflected methods.
 
 An operator is named as in the `operator` module. Numbers are handed on to `numbers`.
 """

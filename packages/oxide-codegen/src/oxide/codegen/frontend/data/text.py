@@ -1,7 +1,6 @@
 """f-strings, `str` and `repr` of run-time values.
 
-The result is a `Text`: a template and its numbers. The host fills it in, so the formatting is
-Python's own.
+The result is a `Text`: a template and its numbers, which the host's own Python formats.
 """
 
 import dataclasses

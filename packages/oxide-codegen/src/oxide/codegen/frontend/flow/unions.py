@@ -69,8 +69,7 @@ _Combination = tuple[Case, ...]
 def split_types(
     cx: Context, operation: Callable[..., Any], *values: Any, common: CommonKind | None = None
 ) -> Any:
-    """`operation(*values)`, compiled for each combination of the types of the mixed numbers among
-    them.
+    """`operation(*values)`, compiled for each combination of the mixed numbers' types.
 
     Combinations with the same `common` kind share their code. `operation` must have no effects.
     """
@@ -133,11 +132,9 @@ def _without_branch(
     kinds: Sequence[Kind | None],
     constants: Sequence[_Combination],
 ) -> Any:
-    """The result with no branch, if the code for the run-time type also suits the constant cases;
-    else `None`.
+    """The result with no branch, if the run-time type's code suits the constant cases; else `None`.
 
-    It suits them if it gives their exact result, converted. So `max(x, 0.0) * 2` is one
-    multiplication.
+    It must give their exact result, converted. So `max(x, 0.0) * 2` is one multiplication.
     """
 
     def converted(numbers: Iterable[Any]) -> list[Any]:

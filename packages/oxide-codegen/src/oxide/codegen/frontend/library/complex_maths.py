@@ -1,8 +1,7 @@
 """The complex number classes, `cmath`, and the elementary functions behind it and NumPy's ufuncs.
 
-The functions are written in the kernel language, and compute in the type of their argument's parts.
-Signed zeros, infinities and NaNs follow Annex G of the C standard. Where that leaves a sign open,
-they follow `cmath`.
+They are written in the kernel language, and compute in the type of their argument's parts. Signed
+zeros, infinities and NaNs follow C's Annex G, or `cmath` where that leaves a sign open.
 """
 
 import cmath

@@ -1,5 +1,4 @@
-"""Mixed numbers: those whose type depends on the path taken, as that of `x[i] if i < n else 0`
-does.
+"""Mixed numbers, whose type depends on the path taken, as in `x[i] if i < n else 0`.
 
 As in Python, such a number keeps each path's own type. It is carried as a condition for each type,
 and as its value converted to each of them. Most uses need just one of those values, and dead-code
@@ -144,8 +143,7 @@ class Layout:
 def with_constants(cx: Context, number: Any, constants: Sequence[Case]) -> Scalar | None:
     """A mixed number that is one of `constants` where its condition holds, and otherwise `number`.
 
-    On those paths `number` must already hold the constant, converted. `None` if there is no such
-    mix.
+    On those paths `number` must already hold the constant, converted. `None` if it cannot be.
     """
     if not isinstance(number, Scalar) or number.cases:
         return None

@@ -52,8 +52,7 @@ class Definition:
 
         last = self.body[-1] if isinstance(self.body[-1], ast.Return) else None
         self.returns_early = any(isinstance(node, ast.Return) and node is not last for node in own)
-        """If false, inlining needs no join: it executes `before_return`, and then evaluates
-        `result`."""
+        """If false, inlining needs no join: it runs `before_return`, then evaluates `result`."""
         self.before_return = self.body[:-1] if last else self.body
         self.result = last.value if last else None
 

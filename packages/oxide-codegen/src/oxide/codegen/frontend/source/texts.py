@@ -78,8 +78,7 @@ def name_here(text: Text) -> str:
 
 
 def send(needed: Iterable[Text]) -> tuple[Text, ...]:
-    """The texts to pickle with a kernel: `needed`, and those that may define a function passed to
-    it.
+    """The texts to pickle with a kernel: `needed`, and any that may define a function argument.
 
     Those are the main script, the notebook's cells, and the texts that this process received, since
     it may be a scheduler that forwards the kernel.

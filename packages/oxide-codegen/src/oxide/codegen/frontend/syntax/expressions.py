@@ -30,8 +30,7 @@ from oxide.codegen.frontend.values import (
 )
 
 MAY_FAIL = frozenset({Conflict, Union, type(UNBOUND)})
-"""The classes of value whose load needs a check, because the variable may be unbound or
-conflicted."""
+"""The values whose load needs a check, since the variable may be unbound or conflicted."""
 
 
 def place_of(cx: Context, name: str) -> Slot | CellType | None:

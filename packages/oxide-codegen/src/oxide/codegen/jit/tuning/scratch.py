@@ -18,9 +18,8 @@ from oxide.runtime.transfer import overlap_groups
 class Scratch:
     """Copies on `device` of the arrays that are written, overlap those, or are on the host.
 
-    Each has its original's strides and alignment, and they overlap as the originals do. The copies
-    are made on the current stream, which the caller must order with the originals' other uses.
-    Raises `MemoryError`.
+    They keep the originals' strides, alignment and overlaps. They are made on the current stream,
+    which the caller must order with the originals' other uses. Raises `MemoryError`.
     """
 
     def __init__(

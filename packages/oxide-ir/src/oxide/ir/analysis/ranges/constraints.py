@@ -110,8 +110,7 @@ class Constraints:
         self._bounds: dict[Terms, Interval] = {}
         """The bounds of sums of terms, normalised so that the first coefficient is positive."""
         self._inequalities: dict[tuple[int, bool], tuple[Affine, ...]] = defaultdict(tuple)
-        """Expressions known to be >= 0, by their newest symbol and whether its coefficient is
-        positive."""
+        """Expressions known to be >= 0, by their newest symbol and the sign of its coefficient."""
         self._truths: dict[Value, bool] = {}
         self._symbols = 0
         self._steps = 0

@@ -32,8 +32,7 @@ _INDEX_USERS = ("compare", "index", "for")
 
 
 class LaunchFacts:
-    """Defines the symbols for the kernel's parameters and thread coordinates, and makes shape
-    guards about them.
+    """The symbols for parameters and thread coordinates, and the shape guards about them.
 
     A launch has extent 1 in every axis from `index_dims` on, or it is refused. `example` holds the
     quantities of the launch being compiled for; only what is true of it may become a guard.
@@ -166,9 +165,8 @@ _MAX_ROUNDS = 5
 def integer_ranges(kernel: Kernel, example: Mapping[Quantity, int] | None = None) -> Ranges:
     """Run range analysis. The facts at an operation assume that every check before it has passed.
 
-    `example` holds the quantities of one launch. The analysis may then add shape guards that it
-    satisfies, such as that two arrays have equal lengths, and the facts hold for every launch that
-    satisfies those.
+    `example` holds one launch's quantities. The analysis may then add shape guards that it
+    satisfies, such as equal lengths, and the facts hold for every launch that satisfies those.
     """
     interpreter = _Interpreter(kernel, example or {})
     interpreter.region(kernel.body)
