@@ -4,6 +4,7 @@ In a kernel that is not being checked, all of these compile to nothing. Loads, s
 fences and block barriers need no hook, because the lowering instruments them.
 """
 
+# ruff: noqa: F401
 from dataclasses import replace
 from typing import Any
 
@@ -73,35 +74,3 @@ def touch(cx: Context, element: Any, writes: bool = False) -> None:
     if cx.target.is_checked:
         size = element.dtype.itemsize
         cx.emit("target.touch", [element.pointer.value], bytes=size, align=size, writes=writes)
-
-
-__all__ = [
-    "CLUSTER_BARRIER",
-    "Channel",
-    "arrived_at_mbarrier",
-    "begin_async_in_group",
-    "begin_async_on_mbarrier",
-    "committed_group",
-    "completed_barrier",
-    "completed_mbarrier_phase",
-    "cp_async_arrived",
-    "end_async",
-    "exchanged_with",
-    "exchanged_with_lanes",
-    "fenced_proxy",
-    "is_checking",
-    "iteration_hash",
-    "left_barrier",
-    "needs_own_block",
-    "reached_grid_barrier",
-    "read_registers",
-    "registers_in_use",
-    "synced_with",
-    "synced_with_cluster",
-    "synced_with_lanes",
-    "touch",
-    "unwatched",
-    "waited_at_mbarrier",
-    "waited_for_groups",
-    "warp_arrived",
-]

@@ -1,28 +1,10 @@
 """Compiles a kernel when it is first launched with a new signature, and caches the result."""
 
-from oxide.codegen.jit.arguments import Spec, fingerprint, spec
+# ruff: noqa: F401
+from oxide.codegen.jit.arguments import fingerprint, spec
 from oxide.codegen.jit.building import build
 from oxide.codegen.jit.dispatcher import Kernel, kernel
 from oxide.codegen.jit.exporting import Export, export
 from oxide.codegen.jit.externs import Extern, extern
 from oxide.codegen.jit.result_types import result_type
 from oxide.codegen.jit.specialization import Specialization
-from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
-
-__all__ = [
-    "Export",
-    "Extern",
-    "Kernel",
-    "Spec",
-    "Specialization",
-    "TunedKernel",
-    "Tuning",
-    "autotune",
-    "build",
-    "export",
-    "extern",
-    "fingerprint",
-    "kernel",
-    "result_type",
-    "spec",
-]

@@ -1,5 +1,6 @@
 """Analyses of a kernel. Each reads valid IR and changes nothing."""
 
+# ruff: noqa: F401
 from oxide.ir.analysis.memory import (
     SharedLayout,
     StackFrame,
@@ -19,26 +20,3 @@ from oxide.ir.analysis.summary import (
     requirements,
 )
 from oxide.ir.analysis.uniformity import block_uniformity, divergent_barriers, grid_uniformity
-
-__all__ = [
-    "Interval",
-    "OpFacts",
-    "Placement",
-    "Quantity",
-    "Ranges",
-    "Requirements",
-    "ShapeGuard",
-    "SharedLayout",
-    "StackFrame",
-    "block_uniformity",
-    "divergent_barriers",
-    "grid_uniformity",
-    "integer_ranges",
-    "polling_loops",
-    "read_parameters",
-    "remaining_checks",
-    "requirements",
-    "shared_layout",
-    "stack_frame",
-    "written_parameters",
-]

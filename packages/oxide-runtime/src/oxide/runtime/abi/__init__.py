@@ -7,6 +7,7 @@ public, and may change in any minor release.
 Records are named tuples where possible, because defining a dataclass slows down every import.
 """
 
+# ruff: noqa: F401
 from oxide.runtime.abi.architectures import ARCHITECTURES, Architecture
 from oxide.runtime.abi.dtypes import as_dtype, from_torch
 from oxide.runtime.abi.image import (
@@ -32,29 +33,3 @@ from oxide.runtime.abi.parameters import (
     TensorMapParam,
     parameter_slots,
 )
-
-__all__ = [
-    "ARCHITECTURES",
-    "LOG_WORDS",
-    "MAX_THREADS",
-    "NARROW",
-    "SMALL_GRID",
-    "VECTOR_BYTES",
-    "Access",
-    "Architecture",
-    "ArrayParam",
-    "ArraySpec",
-    "Dim3",
-    "FaultSite",
-    "KernelImage",
-    "LaunchContract",
-    "Param",
-    "PrintFormat",
-    "PrintLog",
-    "ScalarParam",
-    "Slot",
-    "TensorMapParam",
-    "as_dtype",
-    "from_torch",
-    "parameter_slots",
-]
