@@ -33,7 +33,8 @@ _MAX_COUNT = (1 << 20) - 1
 
 @dataclass(frozen=True)
 class MBarrier:
-    """One mbarrier. A phase completes once all its arrivals and expected bytes have come."""
+    """One mbarrier. A phase completes when all its arrivals have come, and all its expected bytes
+    (the transaction count)."""
 
     _memory: Any
     _scope: str = "block"

@@ -1,8 +1,7 @@
 """The IR's data structures: values, operations, regions, kernels and source locations.
 
-The IR is typed SSA with structured control flow. There are no basic blocks: an operation such as
-`if` or `for` owns nested regions, and a value leaves a region only as the operand of a jump to an
-enclosing operation. That operation's results or region arguments play the part of phi nodes.
+There are no basic blocks: an `if` or a `for` owns nested regions, which a value leaves only as the
+operand of a jump to an enclosing operation. Its results or region arguments are the phi nodes.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence

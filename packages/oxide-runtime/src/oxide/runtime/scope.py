@@ -107,7 +107,7 @@ def check() -> Iterator[None]:
     Each runs to its end on the CPU's model of the device that it would have used. Arrays on a GPU
     are copied to the host and back. `OXIDE_CHECK=1` does the same for a whole process.
 
-    A launch then raises `RaceError` for a finding, and `LaunchError` for a kernel opaque to it.
+    A launch raises `RaceError` for a finding, and `LaunchError` if the checker cannot see into it.
     """
     token = CHECKING.set(True)
     try:

@@ -1,5 +1,4 @@
-"""Identifies the dynamic instance of a barrier, so that the checker can report threads that meet at
-the same line in different iterations.
+"""Identifies a barrier's dynamic instance, to report threads that meet in different iterations.
 
 An instance is a hash of the iteration of each enclosing loop, the chain of recursive calls, and the
 copy of an unrolled loop's body. Each thread keeps a stack of hashes, one for each level. Only loops

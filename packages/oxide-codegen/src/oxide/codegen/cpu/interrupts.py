@@ -1,8 +1,7 @@
 """Lowers loops and recursion so that Ctrl-C can stop them.
 
-A thread counts its operations in a register. Whenever they reach a budget it calls the
-scheduler's safepoint, which says whether the launch is to stop. A small innermost `for` is
-strip-mined and counts once for each strip, so LLVM still sees a plain counted loop.
+A thread counts its operations in a register, and calls the scheduler's safepoint at a budget. A
+small innermost `for` is strip-mined and counts once a strip, so LLVM still sees a counted loop.
 """
 
 from oxide import ir

@@ -1,4 +1,4 @@
-"""Lowers the `gpu` dialect and the scheduler's primitives. All atomics and fences are `seq_cst`."""
+"""Lowers `gpu` and the scheduler's primitives for the CPU. All atomics and fences are `seq_cst`."""
 
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering

@@ -167,7 +167,8 @@ def _origin_and_args(annotation: Any, scope: Scope) -> tuple[Any, Sequence[Any]]
 
 
 def _resolve(node: ast.expr, scope: Scope) -> Any:
-    """Resolve a name. One out of scope (mypy-only, or a dead local) is known by its spelling."""
+    """Resolve a name. One that is not in scope, because it is imported only for mypy or was local
+    to a function that has returned, is recognised by its spelling."""
     if isinstance(node, ast.Name):
         return scope.get(node.id, getattr(builtins, node.id, _MARKERS.get(node.id)))
     if isinstance(node, ast.Attribute):
@@ -282,7 +283,8 @@ def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _fields_assigned(statement: ast.stmt, method: Definition) -> list[tuple[str, ast.expr | None]]:
-    """The fields of `self` that the statement assigns, with values; empty if it assigns more."""
+    """Each field of `self` that the statement assigns, with its value; empty if it assigns anything
+    else."""
     if not isinstance(statement, ast.Assign | ast.AnnAssign):
         return []
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]

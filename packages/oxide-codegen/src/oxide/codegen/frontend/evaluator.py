@@ -229,7 +229,8 @@ class _Evaluator(Context):
         return self.hidden[id(value)][1]
 
     def _guard_class(self, value: Any) -> None:
-        """Guard an object's class and frozen fields up front: the frontend reads them freely."""
+        """Guard an object's class, and a frozen object's fields, up front: any part of the frontend
+        may read those without a guard of its own."""
         cls = type(value)
         if is_settled(cls) or isinstance(value, Enum | type):
             return

@@ -55,7 +55,8 @@ def _operands(cx: Context, values: Sequence[Scalar]) -> list[ir.Value]:
 
 
 def _name(cx: Context, raised: Raised) -> str:
-    """The exception's IR name. Arguments compare by identity: `1 == True`, and `__eq__` varies."""
+    """The exception's name in the IR. Arguments are compared by identity, since `1 == True` and a
+    constant may define any `__eq__`."""
     name = raised.cls.__name__
     while not all(map(operator.is_, cx.exceptions.setdefault(name, raised), raised)):
         name += "'"

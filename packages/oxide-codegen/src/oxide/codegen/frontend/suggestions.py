@@ -80,7 +80,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def instead_of_calling(function: Any, on_constants: bool) -> str:
-    """A hint for a host function that kernels cannot call, here with only constants or not."""
+    """A hint for a host function that a kernel cannot call. `on_constants` says whether all of its
+    arguments were constants."""
     name = getattr(function, "__name__", None) or type(function).__name__
     owner = getattr(function, "__self__", None)
     module = str(getattr(function, "__module__", None) or type(owner).__module__)

@@ -1,8 +1,7 @@
 """One kernel, compiled for one signature and target, and the shape guards of that code.
 
-`x[i]` under `if i < len(y)` needs no bounds check if `x` is no shorter than `y`. The compiler
-assumes such a fact if it is true of the launch that it compiles for, the `Example`. The assumption
-is a *shape guard*, which every later launch must pass.
+`x[i]` under `if i < len(y)` needs no bounds check if `x` is no shorter than `y`. If that is true of
+the launch compiled for, the `Example`, it becomes a *shape guard* that later launches must pass.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Compare-and-swap loops for atomics with no instruction. They compare bits, so NaN == NaN."""
+"""Compare-and-swap loops for atomics with no instruction. They use bits, so a NaN equals itself."""
 
 from collections.abc import Callable
 

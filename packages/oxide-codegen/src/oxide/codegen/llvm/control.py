@@ -183,7 +183,8 @@ _COSTS = {"index": 4, "check": 4, "math": 12, "div": 8}
 
 
 def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
-    """The loop's unrolling metadata, or `None` for LLVM's, which keeps too few loads in flight."""
+    """The loop's unrolling metadata, or `None` to leave it to LLVM. LLVM's own thresholds suit a
+    CPU, and a GPU needs more loads in flight."""
     ops = list(loop.body.walk())
     if loop.attributes.get("fallback"):
         # It seldom runs, and is worth unrolling only to keep a local array in registers.

@@ -58,7 +58,10 @@ class SharedLayout:
 
 
 def shared_layout(kernel: Kernel) -> SharedLayout:
-    """Lay out allocations by decreasing alignment, for least padding. One `pool`'s overlay."""
+    """Lay out the allocations in order of decreasing alignment, which minimises padding.
+
+    Allocations with the same `pool` attribute overlay one another.
+    """
     ops = list(kernel.body.walk())
     # An unswizzled TMA box may be copied to or from any allocation, or the dynamic part, so all of
     # them then need its alignment. Swizzled tiles declare their own.

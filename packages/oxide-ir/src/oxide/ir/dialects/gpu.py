@@ -49,7 +49,8 @@ def _position(op: Op) -> None:
 
 @define("gpu.shared", attributes=("bytes", "align"), removable=True)
 def _shared(op: Op) -> None:
-    """Uninitialised shared memory: the same bytes on each run, and for all with one `pool`."""
+    """Uninitialised shared memory: the same bytes each time the operation runs. Operations with the
+    same `pool` share their bytes."""
     signature(op, [], [SHARED])
 
 
@@ -61,7 +62,8 @@ def _dynamic_shared(op: Op) -> None:
 
 @define("gpu.cluster_pointer", pure=True, traits=("cluster",))
 def _cluster_pointer(op: Op) -> None:
-    """`mapa`: maps a shared pointer to another block. Takes it, that rank and this block's."""
+    """Maps a shared pointer into another block of the cluster (`mapa`). The operands are the
+    pointer, that block's rank, and this block's."""
     signature(op, [SHARED, I64, I64], [CLUSTER])
 
 

@@ -45,7 +45,8 @@ def _asm(op: Op) -> None:
 
 @define("target.state", attributes=("name", "bytes"), removable=True)
 def _state(op: Op) -> None:
-    """Zeroed state for a CPU model: one piece for each block and `name`, or else operation."""
+    """State for the CPU's model of some hardware: zeroed memory, one piece for each block and
+    `name`. With no name, this operation has a piece of its own."""
     signature(op, [], [GENERIC])
 
 

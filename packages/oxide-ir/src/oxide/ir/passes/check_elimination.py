@@ -1,8 +1,7 @@
 """Removes run-time checks that cannot fail.
 
-`optimize_checks` is bounds-check elimination: it drives range analysis, loop versioning, the
-simplifier in this file, and narrowing. `elide_participation_checks` does the like for collectives,
-using uniformity analysis.
+`optimize_checks` drives range analysis, loop versioning, the simplifier here, and narrowing.
+`elide_participation_checks` does the like for collectives, using uniformity analysis.
 """
 
 import functools

@@ -1,8 +1,7 @@
 """Inserts checks that raise `OverflowError` where integer overflow would change a result.
 
-Each value that may have overflowed gets a flag, true if it is exact, which follows it through
-arithmetic and phis. Only the operations that need all of its bits check the flag, so a hash may
-overflow on the way to its mask.
+A value that may have overflowed gets a flag, true if exact, which follows it through arithmetic and
+phis. Only uses that need all its bits check that, so a hash may overflow before its mask.
 """
 
 from collections import defaultdict
@@ -44,7 +43,8 @@ def _may_wrap(op: Op) -> bool:
 
 
 class _Flags:
-    """Adds flags and checks. Subclasses say where overflow arises, propagates and is refused."""
+    """Adds the flags and their checks. A subclass says where overflow arises, how it propagates,
+    and which operands must be exact."""
 
     message: str
 

@@ -144,7 +144,8 @@ class LoopGuards:
         return builder.value(op.name, operands, type, **attributes)
 
     def _induction_endpoints(self) -> tuple[Value, Value]:
-        """The induction variable's first and last value. An empty loop may run either version."""
+        """The first and last value of the induction variable. They are meaningless for an empty
+        loop, but then either version of the loop will do."""
         builder = self.builder
         start, stop, step = self.loop.operands[:RANGE_OPERANDS]
         is_falling = isinstance(step, Constant) and step.value < 0

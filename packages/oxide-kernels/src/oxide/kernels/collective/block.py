@@ -1,13 +1,8 @@
-"""Reductions and scans of a monoid's partials over a warp, a CTA or a cluster.
+"""Reductions and scans of a monoid's partials over a warp, a CTA or a cluster, in a fixed order.
 
-Unlike the language's groups, the groups of threads here may have a size that is known only at run
-time, so that one compiled kernel serves every shape. All combine in a fixed order.
-
-| Collective | Monoid | Who gets the result |
-|---|---|---|
-| `warp_reduce`, `block_reduce` | Any | The group's first thread |
-| `RowGroup.all_reduce`, `ColumnGroup.all_reduce` | Commutative, of one float type | Every thread |
-| `warp_scan` | Any | Each lane, for its own elements |
+Unlike the language's groups, these may have a run-time size, so one kernel serves every shape.
+`warp_reduce` and `block_reduce` give the result to the group's first thread. `all_reduce` gives it
+to every thread, but needs a commutative monoid of one float type.
 """
 
 import itertools

@@ -52,7 +52,10 @@ def two_to_the(exponent: Number, real: type) -> Number:
 
 
 def _frexp(number: Number) -> tuple[Number, Number]:
-    """A mantissa of magnitude in [1, 2), and an i32 exponent. 0, inf and NaN are their own."""
+    """A mantissa whose magnitude is in [1, 2), and an i32 exponent.
+
+    A zero, an infinity or a NaN is its own mantissa, with some exponent.
+    """
     real = type(number)
     code = _ENCODINGS[real]
     is_subnormal = abs(number) < 2.0 ** (1 - code.bias)

@@ -1,7 +1,6 @@
 """The one protocol for an associative operator, which every reduction, scan and norm is given.
 
-A monoid says what is computed, and a kernel says which thread computes it. A monoid is an argument
-of the kernel, so its numbers are run-time values, and its dtypes and its code are constants.
+A monoid is a kernel argument: its numbers are run-time values, and its dtypes and code constants.
 """
 
 import functools

@@ -1,8 +1,7 @@
 """Hands partials from one CTA to others within a launch, through status words in global memory.
 
-A tile's status is a few 64-bit words. Each holds 32 bits of the partial and a nonzero flag, and is
-written and read atomically. A reader that sees the flag in every word has the whole partial, so
-neither side needs a fence.
+Each atomic 64-bit word of a tile's status holds 32 bits of the partial and a nonzero flag. A reader
+that sees the flag in every word has the whole partial, so neither side needs a fence.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,7 +1,6 @@
 """The call frame: what every library function does around its kernels.
 
-`call` checks the operands, looks in the plan cache, plans on a miss, allocates the outputs and the
-workspace, and launches. `variants` and `plan_call` stop it early, so that nothing runs.
+`call` runs all the steps. `variants` and `plan_call` stop it early, so that nothing runs.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence

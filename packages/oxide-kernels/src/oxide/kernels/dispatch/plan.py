@@ -1,9 +1,7 @@
-"""Planning: from array layouts and a description of the device to workspace and launches.
+"""Planning: a pure function from array layouts and an `rt.DeviceInfo` to workspace and launches.
 
-Planning is a pure function. Every array that it sees is a placeholder (`rt.placeholder`), which
-has a dtype, a shape, strides and an alignment but no memory, and the device is an `rt.DeviceInfo`.
-It has two steps. A family's planner checks the arguments and lists the `Candidates`. The variant
-that is chosen among those then adds its workspace and launches to a `Plan`.
+Its arrays are `rt.placeholder`s, with no memory. A family's planner checks the arguments and lists
+the `Candidates`, and the chosen variant adds its workspace and launches to a `Plan`.
 """
 
 from collections.abc import Callable, Mapping, Sequence

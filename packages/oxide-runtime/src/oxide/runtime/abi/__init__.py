@@ -1,10 +1,8 @@
-"""The binary interface between compiled code and the runtime that launches it.
+"""The binary interface between compiled code and the runtime. It may change in any minor release.
 
 The compiler's front and back ends import only this package and `errors` of the runtime. Bundles
-hold code that was compiled against it, so a change needs a new version of their format. It is not
-public, and may change in any minor release.
-
-Records are named tuples where possible, because defining a dataclass slows down every import.
+hold code that was compiled against it, so a change needs a new version of their format. Records are
+named tuples where possible, because defining a dataclass slows down every import.
 """
 
 # ruff: noqa: F401

@@ -1,11 +1,8 @@
 """Compiles a plan into one straight-line Python function, and caches such functions.
 
-The general path's loops and descriptions cost several times as much as the driver's launch call.
-A generated function reads each argument once, tests the plan's guards, packs the parameters with
-one `struct` call, and calls the driver.
-
-The plan's objects reach the function as closure variables. Its source holds only numbers and
-attribute names, so plans of one structure share their compiled code.
+The general path costs several times as much as the driver's launch call. A generated function reads
+each argument once, tests the guards, packs with one `struct` call, and calls the driver. The plan's
+objects are closure variables, so plans of one structure share their compiled code.
 """
 
 import itertools

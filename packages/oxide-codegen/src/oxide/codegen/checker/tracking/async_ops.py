@@ -5,7 +5,7 @@ Those accesses are checked with the thread's clock, but recorded for a separate 
 the right wait adds to any clock. A missing wait therefore shows up as an ordinary race.
 
 Work completes in commit groups, or with a phase of an mbarrier, which passes the clocks of its
-arrivals and copies to waiters. Each mbarrier hook takes the barrier's address, and reads it.
+arrivals and copies to waiters. Each mbarrier hook counts as a read of the barrier's address.
 """
 
 from oxide.codegen.checker.routines import WORD, Words, hook, routine

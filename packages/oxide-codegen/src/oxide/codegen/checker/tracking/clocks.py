@@ -1,9 +1,10 @@
 """Vector clocks, and the happens-before test.
 
 A grid has millions of agents, so a clock is a reference-counted trie that shares subtrees with
-other clocks. It is an `int`: if non-negative, one epoch for every key below it, which is how a
-barrier covers a whole warp or block with one slot; if negative, minus the address of a `_Node`. A
-join visits only the subtrees that differ, so it is cheap between threads that synchronise often.
+other clocks. It is held in an `int`. A non-negative one is a single epoch for every key below it,
+which is how a barrier covers a whole warp or block with one slot. A negative one is minus the
+address of a `_Node`. A join visits only the subtrees that differ, so it is cheap between threads
+that synchronise often.
 
 The top digit of a key selects a *view*, and the rest is the agent. A parameter called `owned` hands
 over one reference, and the result comes with one.

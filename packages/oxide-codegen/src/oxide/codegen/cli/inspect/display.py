@@ -146,7 +146,7 @@ def show(reports: Sequence[Report]) -> None:
         if number:
             output.print()
         for text in section:
-            # With no colour, bypass Rich: it is slow on a large kernel's 10,000s of lines.
+            # With no colour, bypass Rich: it is slow on a large kernel's many lines.
             if is_styled:
                 output.print(text)
             else:

@@ -321,7 +321,8 @@ def _may_be_partial(value: Any, constant: Any) -> bool:
 
 
 def _is_kept_by_value(value: Any) -> bool:
-    """Whether guards may swap this constant for an equal one. Small ints and `()` are unique."""
+    """Whether guards may swap this constant for an equal one with another identity. Small integers
+    and the empty tuple are singletons."""
     if type(value) is int:
         return not -5 <= value <= 256
     if isinstance(value, tuple):

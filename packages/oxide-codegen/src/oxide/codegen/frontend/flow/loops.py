@@ -1,8 +1,7 @@
 """Loops: run at compile time if they emit no IR, and otherwise evaluated to a fixed point.
 
-The first attempt at a run-time loop assumes that every variable keeps its value on entry. Each one
-that the body changes becomes loop-carried, with a phi, and the loop is evaluated again from a
-checkpoint, until no template changes.
+The first attempt assumes that every variable keeps its value on entry. Each one that the body
+changes gets a phi, and the loop is evaluated again from a checkpoint until no template changes.
 """
 
 from collections import defaultdict

@@ -1,8 +1,4 @@
-"""`print`, `str.join` and `str.format`.
-
-A thread that prints appends a format number and its values to a log in device memory. The host
-formats the log after the launch.
-"""
+"""`print`, `str.join` and `str.format`. A thread prints to a `PrintLog`, which the host formats."""
 
 import string
 import sys

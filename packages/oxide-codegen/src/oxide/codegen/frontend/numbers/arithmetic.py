@@ -84,7 +84,8 @@ def _refuse_complex_power(cx: Context, base: Any, exponent: Any) -> None:
 
 
 def _unsigned(cx: Context, name: str, a: Any, b: Any) -> Any:
-    """The operator in exact u64, for an `int` operand of 2**63 or more; else `None`."""
+    """An operator with an `int` operand of 2**63 or more, computed exactly in u64; `None` if there
+    is no such operand, or the operator cannot be."""
 
     def is_unsigned(number: Any, least: int = 0) -> bool:
         if isinstance(number, Scalar):

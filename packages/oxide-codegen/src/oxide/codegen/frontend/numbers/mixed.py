@@ -1,8 +1,7 @@
 """Mixed numbers, whose type depends on the path taken, as in `x[i] if i < n else 0`.
 
-As in Python, such a number keeps each path's own type. It is carried as a condition for each type,
-and as its value converted to each of them. Most uses need just one of those values, and dead-code
-elimination removes the rest: a sum that starts at `0.0` and adds f32s is one f32 register.
+As in Python, each path keeps its own type: the number has a condition and a value for each type.
+Dead-code elimination removes most: a sum that starts at `0.0` and adds f32s is one f32 register.
 """
 
 import functools

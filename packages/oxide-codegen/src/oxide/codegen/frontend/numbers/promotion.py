@@ -92,7 +92,8 @@ def _meet_kinds(a: Kind, b: Kind) -> Kind:
 
 
 def _fits(constant: Any, type: ir.Type) -> bool:
-    """Whether `type` can carry `constant`: an f32 may round but not flush; narrower is exact."""
+    """Whether `type` can carry `constant`. An f32 may round a float, but not flush it to zero; a
+    narrower float must hold it exactly."""
     if isinstance(constant, bool):
         return True
     if not type.is_float:

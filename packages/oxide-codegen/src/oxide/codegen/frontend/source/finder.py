@@ -1,7 +1,6 @@
 """Finds the AST of a live function, and verifies that it is the right one.
 
-A file can be edited under a running process. So each text that may hold the function is compiled
-again, and the result is compared with the function's own code object.
+A file can be edited under a running process, so each text must compile to the function's code.
 """
 
 import contextlib

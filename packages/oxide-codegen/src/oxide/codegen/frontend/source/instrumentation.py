@@ -1,8 +1,6 @@
-"""Sees through the tools that wrap or rewrite a function only to observe it: run-time type
-checkers, profilers and pytest.
+"""Sees through wrappers and rewrites that only observe: type checkers, profilers and pytest.
 
-A kernel compiles the function as it was written, and so does not run their checks. Any other
-wrapper is inlined like an ordinary function.
+A kernel compiles the function as written, without their checks. Any other wrapper is inlined.
 """
 
 import ast

@@ -1,7 +1,6 @@
 """Finds the function in a source text that compiles to a given code object.
 
-Each candidate is compiled, and its bytecode compared with the original's, ignoring line numbers,
-columns and padding instructions.
+The comparison of bytecode ignores line numbers, columns and padding instructions.
 """
 
 import __future__
@@ -84,7 +83,8 @@ class _File:
                         yield node, owner, statement
 
     def compiled(self, statement: ast.stmt, flags: int) -> set[CodeType]:
-        """A top-level statement's code objects. The file's imports affect its method calls."""
+        """The code objects of one top-level statement. It is compiled with the file's imports,
+        which affect the bytecode of method calls."""
         key = (statement, flags)
         if key not in self._compiled:
             imports = [

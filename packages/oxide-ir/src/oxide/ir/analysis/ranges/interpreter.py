@@ -1,8 +1,7 @@
 """The driver of range analysis: an abstract interpreter over structured control flow.
 
-It starts from what every launch guarantees (`LaunchFacts`), and adds constraints as it enters
-branches and loops and passes checks. For each loop-carried value it assumes candidate invariants
-(monotonic, non-negative, fits 32 bits), and drops those that one iteration can violate.
+It starts from `LaunchFacts`, and adds constraints at branches, loops and checks. It assumes each
+loop's candidate `Invariant`s, and drops those that one iteration can violate.
 """
 
 import functools
