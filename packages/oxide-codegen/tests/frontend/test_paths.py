@@ -227,3 +227,11 @@ def test_wrapping_dtypes_are_those_whose_arithmetic_is_not_proved_to_fit():
 
     compiled = update.compile(*map(ox.spec, (ox.i8, ox.u16, ox.u32, ox.u8, ox.i64)))
     assert compiled.wrapping_dtypes == {np.dtype(ox.i8), np.dtype(ox.u16)}
+
+
+def test_a_negative_constant_keeps_its_sign_beside_an_unsigned_int():
+    def uses(n):
+        number = -1 if n else n & 2**64 - 1
+        return number / 1, number >> 1, number // 2, float(number), number < 0, abs(number)
+
+    agrees(uses, 0, 5)

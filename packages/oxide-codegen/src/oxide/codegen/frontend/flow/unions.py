@@ -146,10 +146,7 @@ def _without_branch(
         for combination in constants:
             plain = [case.number for case in combination]
             operands = converted(plain)
-            if any(
-                type(old) is float and _overflows(new)
-                for old, new in zip(plain, operands, strict=True)
-            ):
+            if not all(map(_is_carried_exactly, values, kinds, operands)):
                 break
             exact, typed = (_numbers_in(operation(*each)) for each in (plain, operands))
             if not (exact and len(exact) == len(typed) and is_constant((*exact, *typed))):
@@ -176,8 +173,11 @@ def _without_branch(
     return put_together(parts[0], numbers) if parts else numbers[0]
 
 
-def _overflows(constant: Any) -> bool:
-    return type(constant) is int and not ir.I64.holds(constant)
+def _is_carried_exactly(value: Any, kind: Kind | None, constant: Any) -> bool:
+    """A constant `int` is unbounded, but its run-time form has only the bits of `kind`."""
+    return not (kind and mixed.is_mixed(value) and type(constant) is int) or kind.type.holds(
+        constant
+    )
 
 
 def _numbers_in(value: Any) -> Sequence[Any]:
