@@ -221,3 +221,16 @@ def test_no_mainloop_checks_for_overflow(name, device):
     loops = mainloops(launch.kernel.compile(*args, target=device.arch).ir)
     assert loops
     assert not any("overflowed" in loop for loop in loops)
+
+
+def test_components_that_would_give_wrong_sums_together_are_refused(monkeypatch):
+    a, b = rt.placeholder((64, 16384), ox.f16), rt.placeholder((16384, 64), ox.f16)
+    monkeypatch.setattr(variants, "_sm90_epilogue", lambda *_: (AddingEpilogue, ()))
+    with pytest.raises(ValueError, match="would bypass AddingEpilogue"):
+        plan_call(H100, ok.matmul, a, b, variant="wgmma-64x64-parts")
+
+    a, b = integers((64, 128), ox.f16), integers((128, 64), ox.i8)
+    c, config = np.ones((64, 64), ox.f32), GemmConfig(64, 64, split_k=2)
+    launch = sm90.kernel_for(config).configure(2, device="cpu:sm_90a")
+    with pytest.raises((AssertionError, ox.CompileError), match="needs ClusterSplitKScheduler"):
+        launch(a, b, c, config, ConvertingLoader, PersistentScheduler, AddingEpilogue)

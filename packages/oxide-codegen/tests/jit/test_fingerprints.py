@@ -15,7 +15,7 @@ import pytest
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.runtime.launching.fast_path import compile_plan
-from oxide.runtime.launching.plan import Plan
+from oxide.runtime.launching.plan import LaunchPlan
 
 pytestmark = pytest.mark.filterwarnings("error::SyntaxWarning")
 
@@ -112,7 +112,7 @@ def assert_guards_agree_with_signatures(calls):
     signatures = [takes.describe_call(*call)[0] for call in calls]
     for example, signature in zip(calls, signatures, strict=True):
         guards = takes.guard_arguments(signature, *example)
-        passes = compile_plan(Plan((guards.args, guards.kwargs), guards.defaults))
+        passes = compile_plan(LaunchPlan((guards.args, guards.kwargs), guards.defaults))
         assert passes(*example)
         for call, other in zip(calls, signatures, strict=True):
             assert other == signature or not passes(*call), (example, call)
@@ -147,4 +147,4 @@ def test_argument_guards_notice_what_is_added_or_deleted():
     for complete, partial in (full, bare), (closure(True), closure(False)):
         assert takes.guard_arguments(takes.describe_call((partial,), {})[0], (partial,), {}) is None
         guards = takes.guard_arguments(takes.describe_call((complete,), {})[0], (complete,), {})
-        assert compile_plan(Plan([guards.args]))((partial,)) is None
+        assert compile_plan(LaunchPlan([guards.args]))((partial,)) is None

@@ -18,7 +18,7 @@ _MAX_STAGES = 8
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """A CTA computes an `m` x `n` tile of C. At most one of the other two exceeds 1."""
+    """A CTA computes an `m` x `n` tile of C. `multicast` and `split_k` exclude each other."""
 
     m: int
     n: int

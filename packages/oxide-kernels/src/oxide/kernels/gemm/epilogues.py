@@ -29,7 +29,7 @@ class EpilogueContext(NamedTuple):
 
     c: ox.Mut
     matrix: Callable[[Batch], ox.Mut]
-    """The scheduler's `matrix`."""
+    """Gives the 2-d view of C for a batch index."""
     config: GemmConfig
     consumer: int = 0
     """With wgmma, which 64 rows of the tile this warpgroup has."""
@@ -40,12 +40,19 @@ class EpilogueContext(NamedTuple):
 
 
 class Epilogue(Protocol):
-    """Stores an accumulator. The kernel passes a context, the accumulator and `epilogue_args`."""
+    """Stores an accumulator. Each consumer thread constructs one before its first tile.
+
+    The constructor gets a context, the accumulator and the kernel's `epilogue_args`. Iterating over
+    the accumulator gives this thread's `(row, col, value)`s, and every tile reuses it.
+    """
 
     order: ClassVar[Order] = "C"
     """Whether adjacent threads store along the rows or the columns of C."""
     max_n: ClassVar[int] = 208
-    """With wider tiles, it spills unless the consumers take `MAX_REGISTERS`."""
+    """The widest tile that it stores without spills, unless the consumers get `MAX_REGISTERS`."""
+    only_applies_op: ClassVar[bool] = False
+    """Whether it just stores the op's value. Split-K through a workspace needs that, since the
+    second kernel stores those tiles in its place."""
 
     def __init__(self, context: EpilogueContext, acc: Any, /, *args: Any) -> None: ...
 
@@ -55,7 +62,10 @@ class Epilogue(Protocol):
         return 0
 
     def store(self, batch: Batch, m: int, n: int) -> None:
-        """Take the accumulator, whose first element belongs at (`m`, `n`) of matrix `batch`."""
+        """Store this thread's elements of the accumulator at (`m`, `n`) of matrix `batch`.
+
+        Every consumer thread calls it. Edge tiles reach beyond C, so it must clip them.
+        """
 
     def overlap(self) -> None:
         """Do a little deferred work. The sm90 mainloop calls this while each wgmma is running."""
@@ -106,6 +116,7 @@ class PredicatedEpilogue(Epilogue):
 class DirectEpilogue(PredicatedEpilogue):
     """Like its base, but with no tests in interior tiles, so that the op's loads can overlap."""
 
+    only_applies_op = True
     elements: MmaAccumulator
 
     def store(self, batch: Batch, m: int, n: int) -> None:
@@ -123,6 +134,7 @@ class TmaStoreEpilogue(Epilogue):
     tile of the next mainloop, so that the tensor cores never wait for it.
     """
 
+    only_applies_op = True
     max_n = 256
     _BUFFERS = 2
 
@@ -236,6 +248,7 @@ class StagedEpilogue(Epilogue):
     of them keeps the tensor cores busy.
     """
 
+    only_applies_op = True
     _PADDING = 4
     """Against bank conflicts."""
     _PERIOD = 4

@@ -89,6 +89,7 @@ class PersistentScheduler(SwizzledScheduler):
     matrix = TileScheduler.matrix
 
     def tiles(self) -> Iterator[WorkTile]:
+        assert self.config.split_k == 1, "a config with split-K needs ClusterSplitKScheduler"
         for position in cluster_positions(count_tiles(self.c, self.config.cluster_tile)):
             yield self.work_at(position, 0, self.k_tiles)
 

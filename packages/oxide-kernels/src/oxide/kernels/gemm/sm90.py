@@ -78,8 +78,8 @@ def gemm_sm90(
                 epilogue.store(work.batch, m, n)
         epilogue.close()
 
-    is_roomy = has_spare_registers and config.n <= epilogue_type.max_n
-    warp_specialize(produce, consume, REGISTERS if is_roomy else MAX_REGISTERS, loader.threads)
+    fits = has_spare_registers and config.n <= epilogue_type.max_n
+    warp_specialize(produce, consume, REGISTERS if fits else MAX_REGISTERS, loader.threads)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 The partial sums meet in a cluster's shared memory (`ClusterSplitKScheduler`), or in a workspace
 that a second kernel reduces (`LastWaveSplitKScheduler`, and `reduce_partials` for any kernel).
+`matmul/heuristics.py` decides when to split, by the estimates of `matmul/cost_model.py`.
 """
 
 import math

@@ -35,7 +35,7 @@ RARE = tuple(
 """Listed only for a shape that the others fit badly, and at most `_MAX_RARE` of them."""
 CONFIGS = *COMMON, *NARROW, *RARE
 _MAX_RARE = 3
-_GAIN, _SAVING = 1.03, 1000
+_MIN_SPEEDUP, _MIN_SAVING_NS = 1.03, 1000
 """A rare config or a split last wave must promise both, since it is another kernel to compile."""
 _TMA_MAX_AXES = 5
 
@@ -132,7 +132,7 @@ def sm90_options(problem: Problem) -> list[Sm90Option]:
         for time, config, splits, shape in _estimates(problem, is_transposed):
             is_usual = config in configs
             for _ in range((splits > 1) + (not is_usual)):
-                time = time * _GAIN + _SAVING
+                time = time * _MIN_SPEEDUP + _MIN_SAVING_NS
             (listed if is_usual else rare).append(Sm90Option(time, config, splits, shape))
     to_beat = min(option.time for option in listed)
     best = heapq.nsmallest(_MAX_RARE, rare, key=lambda option: option.time)

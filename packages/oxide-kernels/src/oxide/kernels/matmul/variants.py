@@ -52,6 +52,8 @@ def run_sm90(config: GemmConfig, splits: int, plan: Plan, gemm: Gemm) -> None:
         scheduler = partial(split_k.ClusterSplitKScheduler, gemm.accumulator)
         grid = tiles * config.split_k
     elif splits > 1:
+        if not epilogue.only_applies_op:
+            raise ValueError(f"split-K through a workspace would bypass {epilogue.__name__}")
         workspace = split_k.last_wave_workspace(plan, c, config, splits, gemm.accumulator)
         scheduler = partial(split_k.LastWaveSplitKScheduler, workspace, epilogue.order)
     components = partial(TmaLoader, orders), scheduler, epilogue, epilogue_args

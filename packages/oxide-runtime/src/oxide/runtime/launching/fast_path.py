@@ -22,8 +22,8 @@ from oxide.runtime.launching.packing import needs_encoding, scalar_bytes
 from oxide.runtime.launching.plan import (
     ALLOCATIONS,
     ArrayGuards,
+    LaunchPlan,
     Leaf,
-    Plan,
     PlannedLaunch,
     Region,
     ViewGuards,
@@ -68,7 +68,7 @@ class PlanCache(BoundedCache[Hashable, tuple[FastPath, ...]]):
         misses = self._misses.get(call) or self._misses.put(call, itertools.count(1))
         return next(misses) % _REPLAN_EVERY == 2
 
-    def add(self, key: Hashable, call: Hashable, plan: Plan | None) -> None:
+    def add(self, key: Hashable, call: Hashable, plan: LaunchPlan | None) -> None:
         """Compile the plan, if there is one, in place of any earlier plan for a like call."""
         if plan is not None:
             function = compile_plan(plan)
@@ -77,7 +77,7 @@ class PlanCache(BoundedCache[Hashable, tuple[FastPath, ...]]):
             self.put(key, (function, *others[: _PLANS_PER_KEY - 1]))
 
 
-def compile_plan(plan: Plan) -> FastPath:
+def compile_plan(plan: LaunchPlan) -> FastPath:
     """Generate the function, which takes one argument for each of `plan.parameters`."""
     return _Generator(plan).function()
 
@@ -99,7 +99,7 @@ def compile_shape_guards(
 
 
 class _Generator:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LaunchPlan) -> None:
         self._plan = plan
         self._lines: list[str] = []
         self._closure: dict[str, Any] = {}

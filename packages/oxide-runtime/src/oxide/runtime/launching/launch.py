@@ -20,7 +20,7 @@ from oxide.runtime.launching.checked import CheckedLaunch, DeferredCheckedLaunch
 from oxide.runtime.launching.fast_path import PlanCache
 from oxide.runtime.launching.geometry import Extent, geometry_of, geometry_over, is_plain
 from oxide.runtime.launching.loaded_kernel import load_kernel
-from oxide.runtime.launching.plan import plan_call
+from oxide.runtime.launching.plan import plan_kernel_call
 from oxide.runtime.launching.prepared import PreparedLaunch
 from oxide.runtime.launching.provider import KernelProvider, Selection
 from oxide.runtime.launching.submission import launch_leaves
@@ -197,7 +197,7 @@ class Launch:
         call = geometry, id(selection), *call_outline(args, kwargs, leaves)
         if kernel._plans.is_worth_planning(call):
             guards = kernel.guard_arguments(signature, args, kwargs)
-            plan = guards and plan_call(guards, selection, loaded, geometry, leaves)
+            plan = guards and plan_kernel_call(guards, selection, loaded, geometry, leaves)
             kernel._plans.add(geometry, call, plan)
 
     def apart_from(self, array: Any) -> Launch:

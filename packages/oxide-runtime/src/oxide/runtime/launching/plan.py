@@ -76,7 +76,7 @@ class ViewGuards(NamedTuple):
     disjoint: Sequence[int]
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     """Guards, then work, then a result."""
 
     parameters: Sequence[Guard] = ()
@@ -100,13 +100,13 @@ class Plan(NamedTuple):
     """What to call if a guard fails. By default the function then returns `None`."""
 
 
-def plan_call(
+def plan_kernel_call(
     guards: ArgumentGuards,
     selection: Selection,
     kernel: LoadedKernel,
     geometry: Geometry,
     leaves: Sequence[Any],
-) -> Plan | None:
+) -> LaunchPlan | None:
     """Plan a launch that has just been made, if the fast path can repeat it."""
     given = [*guards.leaves, *selection.named_arrays]
     # With no array among the arguments, the device would depend on the enclosing stream.
@@ -134,7 +134,7 @@ def plan_launches(
     arrays: Mapping[int, Any],
     views: Mapping[int, ArrayView],
     exclusive: Collection[int],
-) -> Plan | None:
+) -> LaunchPlan | None:
     """Plan launches on regions of one library's arrays. The caller adds where those come from.
 
     Args:
@@ -164,16 +164,16 @@ def plan_launches(
         mark = storage.write_marker([arrays[at] for at in arrays if at in written])
         ordering = ordering._replace(library=storage, mark=mark, refusals=guards.reader.refusals)
     guards = guards._replace(separations=separations)
-    return Plan(arrays=guards, ordering=ordering, launches=launches)
+    return LaunchPlan(arrays=guards, ordering=ordering, launches=launches)
 
 
-def plan_views(kernel: LoadedKernel, library: Storage | None) -> Plan:
+def plan_views(kernel: LoadedKernel, library: Storage | None) -> LaunchPlan:
     """Plan any launch on one library's arrays, or Oxide's, from its leaves and configuration."""
     count = len(kernel.params)
     leaves = Guard("items", parts=tuple(Guard("leaf", None, at) for at in range(count)))
     values = [Region(at, 0, None) if at in kernel.arrays else Leaf(at) for at in range(count)]
     uses = {at: at in kernel.written for at in kernel.arrays}
-    return Plan(
+    return LaunchPlan(
         parameters=(leaves, Guard("leaf", None, count)),
         arrays=ViewGuards(kernel.arrays, kernel.disjoint),
         ordering=Ordering(kernel.device, uses, library, slow_mark_if="True"),
@@ -181,7 +181,7 @@ def plan_views(kernel: LoadedKernel, library: Storage | None) -> Plan:
     )
 
 
-def plan_bound(device: Device, uses: Uses, stream: Any) -> Plan | None:
+def plan_bound(device: Device, uses: Uses, stream: Any) -> LaunchPlan | None:
     """Plan work whose arrays never change, and are on a device. The caller adds the work."""
     views = [view for view, _ in uses]
     storages = {view._storage for view in views}
@@ -200,14 +200,14 @@ def plan_bound(device: Device, uses: Uses, stream: Any) -> Plan | None:
     elif stream == PER_THREAD_STREAM:
         return None
     constants = [(view, Guard("leaf", None, at)) for at, view in enumerate(views)]
-    return Plan(constants=constants, conditions=locations_of(views), ordering=ordering)
+    return LaunchPlan(constants=constants, conditions=locations_of(views), ordering=ordering)
 
 
-def plan_choice(guards: ArgumentGuards, leaves: Sequence[Any], choice: object) -> Plan | None:
+def plan_choice(guards: ArgumentGuards, leaves: Sequence[Any], choice: object) -> LaunchPlan | None:
     """Plan no work: only give `choice` for calls with these arguments and array layouts."""
     views = {at: leaf for at, leaf in enumerate(leaves) if type(leaf) is ArrayView}
     arrays = _guard_arrays({at: guards.leaves[at] for at in views}, views) if views else None
-    return arrays and _with_arguments(Plan(arrays=arrays, result=choice), guards)
+    return arrays and _with_arguments(LaunchPlan(arrays=arrays, result=choice), guards)
 
 
 def written_leaves(launches: Sequence[PlannedLaunch]) -> set[int]:
@@ -216,7 +216,7 @@ def written_leaves(launches: Sequence[PlannedLaunch]) -> set[int]:
     return {region.leaf for region in written if type(region) is Region}
 
 
-def _with_arguments(plan: Plan, guards: ArgumentGuards) -> Plan:
+def _with_arguments(plan: LaunchPlan, guards: ArgumentGuards) -> LaunchPlan:
     return plan._replace(
         parameters=(guards.args, guards.kwargs),
         constants=guards.defaults,

@@ -15,7 +15,7 @@ from oxide.runtime.launching.fast_path import compile_plan
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.plan import (
     ALLOCATIONS,
-    Plan,
+    LaunchPlan,
     PlannedLaunch,
     Region,
     plan_launches,
@@ -157,7 +157,7 @@ class Routine:
             arrays.update(zip(leaves, selection.named_arrays, strict=True))
         return arrays
 
-    def _plan(self) -> Plan | None:
+    def _plan(self) -> LaunchPlan | None:
         named = self._current_named_arrays()
         if named is None or self.named_arrays() is None or not self._is_placed_by_arrays:
             return None

@@ -22,7 +22,7 @@ from oxide.runtime.host import ArgumentGuards, ArrayView, Selection, guard_call
 from oxide.runtime.launching.fast_path import PlanCache
 from oxide.runtime.launching.geometry import Extent, is_plain
 from oxide.runtime.launching.launch import call_outline, device_of
-from oxide.runtime.launching.plan import Plan, plan_call, plan_choice
+from oxide.runtime.launching.plan import LaunchPlan, plan_choice, plan_kernel_call
 from oxide.runtime.scope import CHECKING
 from oxide.runtime.streams import as_stream
 
@@ -328,7 +328,7 @@ class TunedLaunch:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         values: tuple[Any, ...],
-    ) -> Plan | None:
+    ) -> LaunchPlan | None:
         """Plan the launch of configuration `at` straight from the caller's arguments."""
         kernel, launch = self._tuned.kernel, self._launch(at, values)
         signature, leaves = kernel.describe_call(*self._tuned._space.arguments(at, values))
@@ -352,7 +352,7 @@ class TunedLaunch:
             names.compiled(),
             chosen.is_reusable,
         )
-        plan = plan_call(guards, selection, prepared.kernel, launch._geometry, leaves)
+        plan = plan_kernel_call(guards, selection, prepared.kernel, launch._geometry, leaves)
         return plan and plan._replace(result=selection)  # That keeps the selection alive.
 
     def _guards(
