@@ -453,3 +453,8 @@ def test_the_sign_where_zeros_tie(dtype):
         return np.maximum(a, b), np.minimum(a, b), np.clip(a, b, 1), np.clip(a, b, None)
 
     agrees(extremes, (dtype(0.0), dtype(-0.0)), (dtype(-0.0), dtype(0.0)))
+
+
+def test_a_remainder_by_a_nan_that_is_known_not_to_be_zero():
+    agrees(lambda n: (n // math.nan, n % math.nan, math.fmod(n, math.nan)), 78)
+    agrees(lambda n, x: math.isnan(math.fmod(n, abs(x) + 1.0)), (78, math.nan), (78, 4.0))

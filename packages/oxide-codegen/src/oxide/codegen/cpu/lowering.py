@@ -123,6 +123,9 @@ class CpuLowering(Lowering):
         if function == "rsqrt":
             root = self.out.call(llvm_type, f"llvm.sqrt.{suffix(type)}", *arguments)
             return self.out.binary("fdiv", Operand(llvm_type, "1.0"), root)
+        if function == "fmod":
+            # LLVM would turn the call into an `frem` that it assumes never to meet a NaN.
+            return self.out.binary("frem", *arguments)
         return self.out.call(llvm_type, function + "f" * (type is ir.F32), *arguments)
 
     def end_thread(self) -> None:
