@@ -45,9 +45,16 @@ FLOOR_TESTS = (
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run every test. Arguments after `--` go to pytest."""
+    """Run every test but the slow ones. Arguments after `--` go to pytest."""
     session.install(*_group("test"), *_editable(*PACKAGES))
-    _pytest(session)
+    _pytest(session, "-m", "not slow")
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the tests marked `slow`: the fuzzers, and the sweeps over the library's variants."""
+    session.install(*_group("test"), *_editable(*PACKAGES))
+    _pytest(session, "-m", "slow")
 
 
 @nox.session

@@ -252,6 +252,7 @@ class ModelledWorker:
 
 
 @pytest.mark.parametrize(("noise", "tolerance"), [(0, 0.02), (0.02, 0.3)])
+@pytest.mark.slow
 def test_the_matmuls_fit_recovers_the_constants_of_synthetic_timings(load, noise, tolerance):
     script, chance = load("fit_matmul"), random.Random(1)
     true = script.Costs(*(cost * 2 ** chance.uniform(-0.5, 0.5) for cost in script.COSTS))

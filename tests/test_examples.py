@@ -56,6 +56,7 @@ def test_an_example_runs_and_writes_only_where_told(name, checked, tmp_path):
 
 @pytest.mark.parametrize("checked", MODES)
 @pytest.mark.parametrize("name", examples(matmuls=True))
+@pytest.mark.slow
 def test_a_matmul_runs_and_is_as_lean_as_its_page_says(name, checked, tmp_path):
     command = ["-m", "oxide.codegen.cli", "inspect", "--json", "--stage=none", path_of(name)]
     result = run(command, checked, tmp_path)

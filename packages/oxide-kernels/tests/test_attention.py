@@ -65,6 +65,7 @@ def assert_attention(result, q, k, v, causal=False, scale=None):
         case("portable", ox.f64, False, (1, 3, 3, 33, 65, 5)),
     ],
 )
+@pytest.mark.slow
 def test_ragged_unequal_and_grouped(variant, dtype, causal, shape):
     q, k, v = inputs(dtype, *shape)
     with checked():
@@ -73,12 +74,14 @@ def test_ragged_unequal_and_grouped(variant, dtype, causal, shape):
 
 @pytest.mark.parametrize("variant", EACH_KERNEL)
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (128, 128), (129, 2), (2, 129), (385, 257)])
+@pytest.mark.slow
 def test_lengths_around_a_tile(variant, queries, keys):
     q, k, v = inputs(ox.bf16, 1, 3, 1, queries, keys, 64)
     assert_attention(ok.attention(q, k, v, causal=True, variant=variant), q, k, v, True)
 
 
 @pytest.mark.parametrize("variant", EACH_KERNEL)
+@pytest.mark.slow
 def test_views_of_one_projection_and_a_misaligned_result(variant):
     packed = normal((2, 70, 3, 2, 64), ox.bf16)
     there, memory = rt.asarray(packed), rt.full((2, 70, 2, 65), 7, ox.bf16)

@@ -17,6 +17,8 @@ from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.schedulers import PersistentScheduler
 from oxide.runtime.host import Launchable
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def checked():

@@ -55,6 +55,7 @@ def variants_of(x_shape, w_shape, **options):
 
 
 @pytest.mark.parametrize("variant", variants_of((1, 8, 4, 4), (8, 8, 2, 2)))
+@pytest.mark.slow
 def test_each_variant_with_ragged_edges(variant):
     """Each has more than one tile of pixels, and of filters or else a part of its last piece."""
     kind, *tile = re.split("[-x]", variant)
@@ -76,6 +77,7 @@ def test_long_boxes_with_several_k_tiles_for_each_tap(variant, x_shape):
 
 
 @pytest.mark.parametrize("tile", SM90_TILES, ids=str)
+@pytest.mark.slow
 def test_no_room_is_left_for_another_stage(tile):
     """With three stages in place of four, tiles of 256 by 64 are a tenth slower."""
     config, x = GemmConfig(*tile), rt.placeholder((64,) * 4, ox.f16).transpose(0, 3, 1, 2)
@@ -97,6 +99,7 @@ def test_few_channels_in_nchw(channels):
     ("variant", "channels", "dtype"),
     [("gathered-128x128", 24, ox.bf16), ("gathered-128x64", 3, ox.f16)],
 )
+@pytest.mark.slow
 def test_an_older_chip(on_ampere, variant, channels, dtype):
     x, w = operands((3, channels, 7, 7), (72, channels, 3, 3), dtype)
     arrays = on_ampere(x), on_ampere(w)

@@ -15,6 +15,8 @@ import oxide.runtime as rt
 from .reference import assert_same, normal
 from .test_norms import SHARED, assert_norm
 
+pytestmark = pytest.mark.slow
+
 EXACT = decimal.Context(prec=60, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX, traps=[])
 
 

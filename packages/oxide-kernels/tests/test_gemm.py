@@ -56,6 +56,7 @@ def beyond_one_wave(config, is_transposed, k, dtype):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_whole_tiles_and_then_a_split_last_wave(forced, config, is_transposed, splits, k):
     a, b = beyond_one_wave(config, is_transposed, k, ox.f16)
     with checked():
@@ -215,6 +216,7 @@ HOT_CALLS = {
 
 @pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.arch)
 @pytest.mark.parametrize("name", HOT_CALLS)
+@pytest.mark.slow
 def test_no_mainloop_checks_for_overflow(name, device):
     """Such checks made a 7x7 convolution a quarter slower."""
     launch, args = plan_call(device, HOT_CALLS[name])[0].launches[-1]

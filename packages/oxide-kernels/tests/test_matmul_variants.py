@@ -12,6 +12,8 @@ import oxide.runtime as rt
 
 from .reference import assert_same, integers
 
+pytestmark = pytest.mark.slow
+
 TRIALS = int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "9"))
 SHARDS = 4
 

@@ -16,6 +16,8 @@ from oxide.kernels.scan.rows import STAGES
 
 from .reference import assert_rounded, assert_same, integers, normal
 
+pytestmark = pytest.mark.slow
+
 TILE = heuristics.MAX_TILE_BYTES // 4
 
 

@@ -77,6 +77,7 @@ def launcher(main):
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.slow
 def test_random_programs(shard, tmp_path, monkeypatch):
     outcomes = collections.Counter()
 

@@ -134,6 +134,7 @@ def run_program(seed, folder):
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.slow
 def test_random_programs(shard, tmp_path):
     seeds = [f"{SEED} {number}" for number in range(shard, max(PROGRAMS, 4 * SHARDS), SHARDS)]
     outcomes = collections.Counter(end for seed in seeds for end in run_program(seed, tmp_path))
