@@ -130,7 +130,7 @@ def test_no_sum_is_read_before_its_wait(assemble, tmp_path, dtype, epilogue):
     assert "F2FP" not in unfinished
 
 
-def test_giving_up_a_wait_keeps_the_tensor_cores_asynchronous(assemble):
+def test_a_waits_watchdog_keeps_the_tensor_cores_asynchronous(assemble):
     """The assembler cannot tell that a warp's threads agree on this loop's length."""
 
     @ox.kernel(block=128)
