@@ -10,6 +10,7 @@ from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Operand, literal, suffix
 from oxide.ir.dialects import DEFINITIONS
+from oxide.ir.dialects.control import carried
 from oxide.runtime.abi.fault_record import offset_of
 
 THREAD = Operand("ptr", "%thread")
@@ -22,8 +23,17 @@ _HEAP_ALIGN = 1024
 
 
 @functools.cache
-def _scheduler() -> Template:
-    return Template(resources.files(__package__).joinpath("scheduler.ll").read_text())
+def _source(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
+
+
+def _innermost_fors(region: ir.Region, loop: ir.Op | None = None) -> list[ir.Op | None]:
+    """The innermost `for` around each `gpu.logical_position`, outer ones first."""
+    found = [loop for op in region.ops if op.name == "gpu.logical_position"]
+    for op in region.ops:
+        for nested in op.regions:
+            found += _innermost_fors(nested, op if op.name == "for" else loop)
+    return found
 
 
 class CpuLowering(Lowering):
@@ -37,6 +47,11 @@ class CpuLowering(Lowering):
         self.operations = self.out.alloca(8, 8)
         """Holds the number of operations that the thread has run since its last safepoint."""
         self._finished, self._suspended = self.out.merge("finished"), self.out.merge("suspended")
+        loops = _innermost_fors(plan.kernel.body)
+        self._logical = self.out.alloca(24, 4) if loops else None
+        """Holds the operands of the last `gpu.logical_position`."""
+        self._logical_loops = {op: loop for loop in loops if loop for op in loop.body.walk()}
+        """For an operation in a loop over logical threads, that loop."""
         # Polling loops with no store change nothing that another thread can see, so the deadlock
         # detector does not count their iterations as progress.
         self.idle = {
@@ -55,6 +70,9 @@ class CpuLowering(Lowering):
             type, place = self.type(parameter.type), out.offset(_PARAMETERS, slot.offset)
             self.values[parameter] = out.value(type, f"load {type}, {place}, align 1")
         out.do(f"store i64 0, {self.operations}")
+        if self._logical:
+            self._store_logical(self._physical_position())
+            out.globals["logical faults"] = _source("logical_faults.ll")
         self.begin_thread()
         self.region(self.plan.kernel.body)
         out.begin(self._finished)
@@ -67,7 +85,7 @@ class CpuLowering(Lowering):
         out.end(f"ret {handle}")
         kind = "presplitcoroutine" if self.waits else "alwaysinline"
         thread = f"define internal ptr @oxide.thread({THREAD}, {_PARAMETERS}) nounwind {kind}"
-        scheduler = _scheduler().substitute(
+        scheduler = Template(_source("scheduler.ll")).substitute(
             symbol=self.plan.symbol,
             state_bytes=self._state_bytes,
             heap_bytes=self._heap_bytes + -self._heap_bytes % _HEAP_ALIGN,
@@ -137,13 +155,54 @@ class CpuLowering(Lowering):
         return self.out.value("ptr", f"load ptr, {place}, align 1")
 
     def fault(self, op: ir.Op, values: Sequence[Operand]) -> None:
-        """The first fault ends the whole launch, so no thread has to keep running."""
+        """The first fault ends the whole launch, so no thread has to keep running. In a coarsened
+        kernel it ends only the logical thread, since a lower one may be still to run."""
         out, fault_flag = self.out, self.fault_flag()
+        if self._logical:
+            self._skip_unless_lowest(op, self._logical)
         site, key = Operand("i32", str(self.plan.sites[op])), Operand("i64", str(self.plan.key))
         record = self.scheduler("ptr", "fault", fault_flag, site, key)
         for position, value in enumerate(values):
             out.do(f"store {value}, {out.offset(record, offset_of('values') + 8 * position)}")
-        self.end_thread()
+        if self._logical:
+            lengths = self.plan.kernel.attributes.get("tile", (1, 1, 1))
+            tile = out.vector([Operand("i64", str(length)) for length in lengths])
+            self.scheduler("void", "logical_fault", record, self._logical, tile)
+        self._end_logical_thread(op)
+
+    def begin_logical_thread(self, op: ir.Op) -> None:
+        """The lowering of `gpu.logical_position`."""
+        assert self._logical
+        self._store_logical([self.out.convert("trunc", word, "i32") for word in self.operands(op)])
+        self._skip_unless_lowest(op, self._logical)
+
+    def _store_logical(self, words: Sequence[Operand]) -> None:
+        self.out.do(f"store {self.out.vector(words)}, {self._logical}, align 4")
+
+    def _physical_position(self) -> list[Operand]:
+        out, axes = self.out, [Operand("i32", str(axis)) for axis in range(3)]
+        block, lengths, thread = (
+            [self.scheduler("i32", name, axis) for axis in axes]
+            for name in ("block_idx", "block_dim", "thread_idx")
+        )
+        starts = [out.binary("mul", *pair) for pair in zip(block, lengths, strict=True)]
+        return [*(out.binary("add", *pair) for pair in zip(starts, thread, strict=True)), *lengths]
+
+    def _skip_unless_lowest(self, op: ir.Op, logical: Operand) -> None:
+        """A thread after one that has faulted would not have run, and might never end."""
+        out, onwards = self.out, self.out.merge("lowest")
+        precedes = out.invoke("i1", "@oxide.precedes_faults", [self.fault_flag(), logical])
+        skipped = out.branch(precedes, likely=True)
+        out.jump(onwards)
+        out.begin(skipped)
+        self._end_logical_thread(op)
+        out.begin(onwards)
+
+    def _end_logical_thread(self, op: ir.Op) -> None:
+        if loop := self._logical_loops.get(op):
+            self.out.jump(self.merges[loop], [self.operand(value) for value in carried(loop)])
+        else:
+            self.end_thread()
 
     def begin_polling(self, loop: ir.Op) -> None:
         """The CPU needs no timer: its scheduler detects deadlock."""

@@ -653,9 +653,7 @@ entry:
   %depth = extractvalue %Launch %fields, 1, 2
   %shared.word = extractvalue %Launch %fields, 3
   %first = extractvalue %Launch %fields, 4
-  %count = extractvalue %Launch %fields, 5
   %resident = extractvalue %Launch %fields, 6
-  %last = add i64 %first, %count
   %area = mul i32 %width, %height
   %size.word = mul i32 %area, %depth
   %size = zext i32 %size.word to i64
@@ -721,6 +719,10 @@ wave:
   %flat = phi i64 [%first, %place], [%flat.next, %wave.end]
   %status = load i32, ptr %status.place
   %healthy = icmp eq i32 %status, 0
+  ; Read each time, since a fault in a coarsened kernel changes it.
+  %count.place = getelementptr %Launch, ptr %launch, i32 0, i32 5
+  %count = load i64, ptr %count.place
+  %last = add i64 %first, %count
   %unfinished = icmp ult i64 %flat, %last
   %go = and i1 %healthy, %unfinished
   br i1 %go, label %admit, label %release

@@ -17,6 +17,11 @@ def _position(lowering: CpuLowering, op: ir.Op) -> Operand:
     return lowering.out.convert("zext", position, "i64")
 
 
+@rules("gpu.logical_position")
+def _logical_position(lowering: CpuLowering, op: ir.Op) -> None:
+    lowering.begin_logical_thread(op)
+
+
 @rules("gpu.shared")
 def _shared(lowering: CpuLowering, op: ir.Op) -> Operand:
     return lowering.out.offset(

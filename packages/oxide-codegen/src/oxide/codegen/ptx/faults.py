@@ -87,6 +87,32 @@ class FaultLowering(Lowering):
         self._drains = watchdog.exit_drains(plan.kernel.body) if has_mma else {}
         counts = [len(reported(op)) for op in plan.sites if DEFINITIONS[op.name].faults]
         self._fatal = self.out.merge("fault", ["i32", *["i64"] * max(counts, default=0)])
+        self._logical: list[Operand] = []
+        """Variables that hold the operands of the last `gpu.logical_position`."""
+        if any(op.name == "gpu.logical_position" for op in plan.kernel.body.walk()):
+            self._logical = [self.out.alloca(4, 4) for _ in range(6)]
+            block, lengths, thread = map(self._registers, ("ctaid", "ntid", "tid"))
+            starts = [self.out.binary("mul", *pair) for pair in zip(block, lengths, strict=True)]
+            own = [self.out.binary("add", *pair) for pair in zip(starts, thread, strict=True)]
+            self.set_logical_position([*own, *lengths])
+
+    def set_logical_position(self, words: Sequence[Operand]) -> None:
+        for word, place in zip(words, self._logical, strict=True):
+            self.out.do(f"store {word}, {place}")
+
+    def _reported_position(self) -> dict[str, list[Operand]]:
+        """The record's `block` and `thread`."""
+        if not self._logical:
+            return {"block": self._registers("ctaid"), "thread": self._registers("tid")}
+        words = [self.out.value("i32", f"load i32, {place}") for place in self._logical]
+        axes = list(zip(words[:3], words[3:], strict=True))
+        return {
+            "block": [self.out.binary("udiv", *axis) for axis in axes],
+            "thread": [self.out.binary("urem", *axis) for axis in axes],
+        }
+
+    def _registers(self, name: str) -> list[Operand]:
+        return [self.special_register(f"{name}.{axis}") for axis in "xyz"]
 
     def special_register(self, name: str) -> Operand:
         return self.out.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}")
@@ -141,8 +167,7 @@ class FaultLowering(Lowering):
         fields = {
             "site": [site],
             "key": [Operand("i64", str(self.plan.key))],
-            "block": [self.special_register(f"ctaid.{axis}") for axis in "xyz"],
-            "thread": [self.special_register(f"tid.{axis}") for axis in "xyz"],
+            **self._reported_position(),
             "values": values,
             "ready": [Operand("i32", "1")],
         }

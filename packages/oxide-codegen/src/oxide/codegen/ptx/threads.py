@@ -20,6 +20,12 @@ def _position(lowering: PtxLowering, op: ir.Op) -> Operand:
     return lowering.out.convert("zext", lowering.special_register(register), "i64")
 
 
+@rules("gpu.logical_position")
+def _logical_position(lowering: PtxLowering, op: ir.Op) -> None:
+    words = [lowering.out.convert("trunc", word, "i32") for word in lowering.operands(op)]
+    lowering.set_logical_position(words)
+
+
 def _shared_at(lowering: PtxLowering, offset: int) -> Operand:
     """All shared memory is dynamic, since static allocations stop at 48 KB."""
     lowering.out.globals["shared"] = (

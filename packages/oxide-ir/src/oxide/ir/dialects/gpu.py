@@ -47,6 +47,19 @@ def _position(op: Op) -> None:
     signature(op, [], [I64])
 
 
+@define("gpu.logical_position")
+def _logical_position(op: Op) -> None:
+    """Names the logical thread that this one now runs: its global x, y and z, and its block's three
+    lengths, all below 2^31. Later faults report that thread in place of the hardware's.
+
+    The innermost `for` around it, if there is one, must run one logical thread in each iteration.
+    The CPU device reports the lowest thread that faults, so there a fault ends only that iteration.
+    It takes a block to run the box of `tile * block` logical threads (the kernel's attributes) at
+    its place in the grid.
+    """
+    signature(op, [I64] * 6, [])
+
+
 @define("gpu.shared", attributes=("bytes", "align"), removable=True)
 def _shared(op: Op) -> None:
     """Uninitialised shared memory: the same bytes each time the operation runs. Operations with the
