@@ -26,10 +26,10 @@ class Provider(Launchable):
 
     name = "sample"
 
-    def __init__(self, generate, access, *, maps=(), sites=(), scalars=None, **contract):
+    def __init__(self, generate, access, *, maps=(), sites=(), scalars=None, hidden=(), **contract):
         super().__init__()
         self.generate, self.access, self.maps, self.sites = generate, access, maps, sites
-        self.scalars = scalars or {}
+        self.scalars, self.hidden = scalars or {}, hidden
         self.contract = abi.LaunchContract(**contract)
         self.block, self.cluster = self.contract.block, self.contract.cluster
         self.images = {}
@@ -52,6 +52,7 @@ class Provider(Launchable):
                 self.contract,
                 self.sites,
                 KEY,
+                self.hidden,
             )
             self.images[signature, device] = Selection(image)
         return self.images[signature, device]
@@ -135,11 +136,11 @@ def launch_fields():
     )
 
 
-def per_thread(write_body):
+def per_thread(write_body, hidden=()):
     """Run a body once for each thread along x. It sees `%i`, and each slot as `%s0`, `%s1`, ..."""
 
     def generate(params, device):
-        slots = abi.parameter_slots(params, 0)
+        slots = abi.parameter_slots(params, 0, hidden)
         arguments = ", ".join(f"i{8 * slot.size} %s{n}" for n, slot in enumerate(slots))
         loads = launch_fields() + "".join(
             f"\n%at{n} = getelementptr i8, ptr %parameters, i64 {slot.offset}"
@@ -290,11 +291,13 @@ class Kernels:
 
     def increment(self, access="disjoint", **options):
         """`(x, out)`: `out = x + 1`, on the bits of the elements, with any strides."""
-        return Provider(per_thread(increment_body), ["read", access], **options)
+        generate = per_thread(increment_body, options.get("hidden", ()))
+        return Provider(generate, ["read", access], **options)
 
     def echo(self, **options):
         """`(out, *args)`: write each slot of `args` to a word of `out`."""
-        return Provider(per_thread(echo_body), ["mut", *["read"] * 8], **options)
+        generate = per_thread(echo_body, options.get("hidden", ()))
+        return Provider(generate, ["mut", *["read"] * 8], **options)
 
     def fail(self, site=INDEX_SITE):
         """`(n, *arrays)`: the threads from `n` on raise, and the arrays count as written."""

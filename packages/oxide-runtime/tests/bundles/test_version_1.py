@@ -154,10 +154,10 @@ def test_the_launch_abi_is_that_of_version_1():
 def test_the_manifest_knows_every_fact_of_an_image():
     """A field that is added to one of these would be lost on its way through a bundle."""
     known = {
-        abi.KernelImage: "name symbol format code params tensor_maps contract sites key print_log"
-        " instrumentation explain",
+        abi.KernelImage: "name symbol format code params tensor_maps contract sites key hidden"
+        " print_log instrumentation explain",
         abi.LaunchContract: "block cluster index_dims max_blocks shared_bytes cooperative"
-        " early_start grid_barrier",
+        " early_start grid_barrier tiling",
         abi.FaultSite: "file line function exception message values arguments",
         abi.ArrayParam: "name spec access written",
         abi.ScalarParam: "name dtype",

@@ -65,7 +65,7 @@ SINGLE: Dim3 = (1, 1, 1)
 class Geometry:
     """The grid, block and cluster of a launch. Interned, so caches key on its identity."""
 
-    __slots__ = ("block", "cluster", "grid", "is_empty", "is_large", "shared_bytes")
+    __slots__ = ("block", "cluster", "grid", "is_empty", "is_large", "shared_bytes", "threads")
 
     def __init__(self, grid: Dim3, block: Dim3, cluster: Dim3, shared_bytes: int) -> None:
         self.grid: Final = grid
@@ -74,6 +74,7 @@ class Geometry:
         self.shared_bytes: Final = shared_bytes
         self.is_empty: Final = 0 in grid
         self.is_large: Final = math.prod(grid) > SMALL_GRID
+        self.threads: Final = grid[0] * block[0], grid[1] * block[1], grid[2] * block[2]
 
 
 def check_residency(geometry: Geometry, resident: int, place: object, name: str) -> None:

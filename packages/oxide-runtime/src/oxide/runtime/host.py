@@ -8,8 +8,10 @@ from oxide.runtime.calls.guards import ArgumentGuards, Guard, guard_call
 from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.adapters import try_view
 from oxide.runtime.launching.fast_path import compile_shape_guards
+from oxide.runtime.launching.geometry import SizeClass, size_class, why_untiled
 from oxide.runtime.launching.launch import Launchable
-from oxide.runtime.launching.provider import KernelProvider, Quantity, Selection, ShapeGuard
+from oxide.runtime.launching.provider import KernelProvider, Selection
+from oxide.runtime.launching.staging import passed_strides
 from oxide.runtime.views import ArrayView
 
 __all__ = [
@@ -19,10 +21,12 @@ __all__ = [
     "Guard",
     "KernelProvider",
     "Launchable",
-    "Quantity",
     "Selection",
-    "ShapeGuard",
+    "SizeClass",
     "compile_shape_guards",
     "guard_call",
+    "passed_strides",
+    "size_class",
     "try_view",
+    "why_untiled",
 ]

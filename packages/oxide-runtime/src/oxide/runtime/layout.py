@@ -29,7 +29,8 @@ class Layout:
         dtype: The same in native byte order, which is what a kernel sees.
         low: The offset of the lowest byte from the first element.
         high: The offset just past the highest byte.
-        words: The lengths, then the strides, packed as kernel parameters.
+        steps: The strides that a kernel is passed: 0 for an axis that is never stepped along.
+        words: The lengths, then those strides, packed as kernel parameters.
         specs: The `ArraySpec` at an address that is not 16-byte aligned, then at one that is.
     """
 
@@ -42,6 +43,7 @@ class Layout:
         "shape",
         "size",
         "specs",
+        "steps",
         "stored",
         "strides",
         "words",
@@ -65,6 +67,7 @@ class Layout:
         self.high += stored.itemsize if self.size else 0
         if max((self.high - self.low, *shape)) >= 2**63:
             raise MemoryError(f"an array of shape {shape} and dtype {stored} is too large")
+        self.steps = steps
         self.words = struct.pack(f"{2 * len(shape)}q", *shape, *steps)
 
         unit = _unit_axis(shape, strides, stored.itemsize)

@@ -27,8 +27,11 @@ class Options:
     negative_indices: bool = True
     fma: bool = True
     fast_math: bool = False
+    coarsen: bool | None = None
+    size_class: tuple[int, int, int, int] | None = None
+    """The limits to coarsen within, or `None` not to. The launch chooses this, not the user."""
     max_blocks: int | None = SMALL_GRID
-    """An upper bound on the grid's size. The launch chooses this, not the user."""
+    """An upper bound on the grid's size, which the launch chooses too."""
     is_exported: bool = False
     """A device function that C++ calls, perhaps divergently, with per-thread arguments."""
 

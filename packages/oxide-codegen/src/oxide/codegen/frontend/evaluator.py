@@ -73,6 +73,10 @@ def translate(
     kernel = ir.Kernel(
         function.__name__, attributes={name: getattr(options, name) for name in facts}
     )
+    if options.size_class is not None:
+        kernel.attributes["coarsen"] = tuple(options.size_class)
+        if options.coarsen:
+            kernel.attributes["coarsen_forced"] = True
     cx = _Evaluator(kernel, target, options, array_spec)
     code = unobserved(function).__code__
     cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)

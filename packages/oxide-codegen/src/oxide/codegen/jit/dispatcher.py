@@ -30,15 +30,26 @@ from oxide.codegen.jit.specialization import (
 from oxide.codegen.target import Target
 from oxide.runtime import Device, default_device, process_locks
 from oxide.runtime.abi import MAX_THREADS, Dim3
-from oxide.runtime.host import ArgumentGuards, Geometry, Launchable, Selection, guard_call
+from oxide.runtime.host import (
+    ArgumentGuards,
+    Geometry,
+    Launchable,
+    Selection,
+    SizeClass,
+    guard_call,
+    size_class,
+    why_untiled,
+)
 
 _KEPT_PER_SIGNATURE = 8
 _WARN_AT_RECOMPILES = 16
+_FORCED = SizeClass(64, 1024, 1024, 64)
+"""What `coarsen=True` takes every launch to be."""
 
 _compiling = process_locks.compiler
 
 observers: list[Callable[["Kernel", Any, Specialization], None]] = []
-"""Each is called with the kernel, the signature and the result of every compilation."""
+"""Each is called with the kernel, the signature and the first build for each size class."""
 
 
 class Kernel(Picklable, Decorated, Launchable):
@@ -89,7 +100,7 @@ class Kernel(Picklable, Decorated, Launchable):
         chosen = Target.named(target or default_device().target)
         try:
             signature, leaves = self._parameters.describe(args, kwargs)
-            example = example_of(leaves, None, any_shape=False)
+            example = example_of(leaves, None, False, _FORCED if self._options.coarsen else None)
             primary = self._lookup(signature, chosen.name)
             return self._build(primary, signature, chosen.name, example)
         except CompileError as error:
@@ -109,16 +120,11 @@ class Kernel(Picklable, Decorated, Launchable):
         geometry: Geometry,
         any_shape: bool,
     ) -> Selection:
-        primary = self._lookup(signature, device.target)
-        if primary is not None and not any_shape:
-            for build in (primary, *primary._rebuilds):
-                if build._suits(leaves, geometry):
-                    return build._selection
-        example = example_of(leaves, geometry, any_shape)
-        try:
-            return self._build(primary, signature, device.target, example)._selection
-        except CompileError as error:
-            raise without_frames(error) from None
+        size, target = self._size_class(geometry), device.target
+        build = self._select(signature, leaves, target, geometry, any_shape, size)
+        if build._tiling is not None and why_untiled(geometry, build._tiling):
+            build = self._select(signature, leaves, target, geometry, any_shape, None)
+        return build._selection
 
     def select_checked_image(self, signature: Any, device: Device) -> Selection:
         target, any_launch = f"check:{device.arch}", Example({}, is_large=True)
@@ -137,6 +143,31 @@ class Kernel(Picklable, Decorated, Launchable):
             return guards._replace(conditions=[unchanged.compiled()])
         return guards
 
+    def _size_class(self, geometry: Geometry) -> SizeClass | None:
+        coarsen = self._options.coarsen
+        size = size_class(geometry) if coarsen is None else _FORCED if coarsen else None
+        return None if size is None or why_untiled(geometry) else size
+
+    def _select(
+        self,
+        signature: Any,
+        leaves: Sequence[Any],
+        target: str,
+        geometry: Geometry,
+        any_shape: bool,
+        size: SizeClass | None,
+    ) -> Specialization:
+        primary = self._lookup(signature, target)
+        if primary is not None and not any_shape:
+            for build in (primary, *primary._rebuilds):
+                if build._serves(size) and build._suits(leaves, geometry):
+                    return build
+        example = example_of(leaves, geometry, any_shape, size)
+        try:
+            return self._build(primary, signature, target, example)
+        except CompileError as error:
+            raise without_frames(error) from None
+
     def _lookup(self, signature: Any, target: str) -> Specialization | None:
         for primary in self._specializations.get((signature, target), ()):
             if primary._is_current(signature) if primary._pinned_at else primary._names_hold():
@@ -146,7 +177,7 @@ class Kernel(Picklable, Decorated, Launchable):
     def _build(
         self, primary: Specialization | None, signature: Any, target: str, example: Example
     ) -> Specialization:
-        """The signature's primary build, or a rebuild of it whose shape guards `example` meets."""
+        """The signature's primary build, or else a rebuild of it, that suits `example`."""
         primary = primary or self._specialize(signature, target, example)
         for build in (primary, *primary._rebuilds):
             if build._covers(example):
@@ -155,10 +186,16 @@ class Kernel(Picklable, Decorated, Launchable):
             for build in primary._rebuilds:  # Another thread may have made it by now.
                 if build._covers(example):
                     return build
-            # Assuming nothing the second time puts an end to rebuilding.
-            example = Example({}, example.is_large) if primary._rebuilds else example
+            # Assuming nothing the third time puts an end to rebuilding for this size class.
+            earlier = sum(
+                build._example.size == example.size or build._is_never_coarsened
+                for build in (primary, *primary._rebuilds)
+            )
+            example = example._replace(quantities={}) if earlier > 1 else example
             build = self._compile(signature, Target.named(target), example)
             primary._rebuilds.append(build)
+            for observe in () if earlier else observers:
+                observe(self, signature, build)
         return build
 
     def _specialize(self, signature: Any, target: str, example: Example) -> Specialization:
@@ -183,6 +220,8 @@ class Kernel(Picklable, Decorated, Launchable):
 
     def _compile(self, signature: Any, target: Target, example: Example) -> Specialization:
         arguments, options = self._parameters.arguments(signature), self._options
+        if example.size is not None:
+            options = dataclasses.replace(options, size_class=example.size)
         if example.is_large:
             options = dataclasses.replace(options, max_blocks=None)
 
@@ -211,6 +250,7 @@ class _Settings(TypedDict, total=False):
     negative_indices: bool
     fma: bool
     fast_math: bool
+    coarsen: bool | None
 
 
 @overload
@@ -228,9 +268,11 @@ def kernel(function: Callable[..., None] | None = None, /, **settings: Any) -> A
         negative_indices: Whether they count from the end of an array, or raise. True by default.
         fma: Whether `a * b + c` may round once. True by default.
         fast_math: Whether f32 division and `math` functions may be approximate on a GPU.
+        coarsen: Whether one GPU thread may run several of the kernel's, which changes no result.
+            By default the compiler decides. True coarsens wherever it can, even a small launch.
 
     Raises:
-        TypeError: A setting is unknown.
+        TypeError: A setting is unknown, or `coarsen` is not a bool or `None`.
         ValueError: No GPU could launch the block or the cluster.
     """
     if unknown := settings.keys() - _Settings.__annotations__.keys():
@@ -239,6 +281,8 @@ def kernel(function: Callable[..., None] | None = None, /, **settings: Any) -> A
     shapes = {name: _dim3(name, settings.get(name)) for name in ("block", "cluster")}
     settings.update(shapes)
     options = Options(**settings)
+    if not isinstance(options.coarsen, bool | None):
+        raise TypeError(f"`coarsen` is True, False or None, not {options.coarsen!r}")
     if options.min_blocks is not None and (
         operator.index(options.min_blocks) < 1 or not options.block
     ):

@@ -28,10 +28,18 @@ from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
 from oxide.ir.analysis import Quantity, ShapeGuard
-from oxide.runtime import abi, host, process_locks
+from oxide.runtime import abi, process_locks
 from oxide.runtime.abi import ArrayParam, ArraySpec, Param
 from oxide.runtime.abi.signature import Compound, Fixed, Node
-from oxide.runtime.host import ArrayView, Geometry, Selection, compile_shape_guards, try_view
+from oxide.runtime.host import (
+    ArrayView,
+    Geometry,
+    Selection,
+    SizeClass,
+    compile_shape_guards,
+    passed_strides,
+    try_view,
+)
 from oxide.runtime.host_stack import on_deep_stack
 
 
@@ -79,9 +87,13 @@ class Example(NamedTuple):
 
     quantities: dict[Quantity, int]
     is_large: bool = False
+    size: SizeClass | None = None
+    """The limits to coarsen within, or `None` not to."""
 
 
-def example_of(leaves: Sequence[Any], geometry: Geometry | None, any_shape: bool) -> Example:
+def example_of(
+    leaves: Sequence[Any], geometry: Geometry | None, any_shape: bool, size: SizeClass | None = None
+) -> Example:
     numbers: list[int | None] = []
     for leaf in leaves:
         spec = leaf.spec if type(leaf) is ArrayView else leaf.array if type(leaf) is Spec else None
@@ -89,20 +101,22 @@ def example_of(leaves: Sequence[Any], geometry: Geometry | None, any_shape: bool
             numbers.append(int(leaf) if isinstance(leaf, int | np.integer) else None)
         else:
             unknown = [None] * spec.ndim
-            numbers += [None, *(unknown if any_shape or type(leaf) is Spec else leaf.shape)]
-            numbers += unknown
+            if any_shape or type(leaf) is Spec:
+                numbers += [None, *unknown, *unknown]
+            else:
+                numbers += [None, *leaf.shape, *(passed_strides(leaf) or unknown)]
     known: dict[Quantity, int] = {at: n for at, n in enumerate(numbers) if n is not None}
     if geometry is None:
-        return Example(known)
+        return Example(known, size=size)
     for name, extent in _EXTENTS.items():
         known |= {(name, axis): length for axis, length in enumerate(getattr(geometry, extent))}
-    return Example(known, geometry.is_large)
+    return Example(known, geometry.is_large, size)
 
 
-def for_runtime(guards: Sequence[ShapeGuard], params: Sequence[Param]) -> list[host.ShapeGuard]:
+def for_runtime(guards: Sequence[ShapeGuard], params: Sequence[Param]) -> list[abi.ShapeGuard]:
     """The guards in terms of a launch's leaves, where the IR numbers its machine parameters."""
-    quantities: dict[Quantity, host.Quantity] = {
-        (name, axis): host.Quantity(extent, axis=axis)
+    quantities: dict[Quantity, abi.Quantity] = {
+        (name, axis): abi.Quantity(extent, axis=axis)
         for name, extent in _EXTENTS.items()
         for axis in range(3)
     }
@@ -110,13 +124,13 @@ def for_runtime(guards: Sequence[ShapeGuard], params: Sequence[Param]) -> list[h
     for leaf, param in enumerate(params):
         # An array is passed as its address, its lengths, then its strides.
         ndim = param.spec.ndim if isinstance(param, ArrayParam) else 0
-        quantities[position] = host.Quantity("value", leaf)
-        quantities |= {
-            position + 1 + axis: host.Quantity("length", leaf, axis) for axis in range(ndim)
-        }
+        quantities[position] = abi.Quantity("value", leaf)
+        for axis in range(ndim):
+            quantities[position + 1 + axis] = abi.Quantity("length", leaf, axis)
+            quantities[position + 1 + ndim + axis] = abi.Quantity("stride", leaf, axis)
         position += 1 + 2 * ndim
     return [
-        host.ShapeGuard(tuple((quantities[term], factor) for term, factor in terms), constant)
+        abi.ShapeGuard(tuple((quantities[term], factor) for term, factor in terms), constant)
         for terms, constant in guards
     ]
 
@@ -137,8 +151,12 @@ class Specialization:
         self._suits = compile_shape_guards(self._launch_guards, example.is_large)
         """Whether a launch's leaves and geometry pass the shape guards."""
         self._rebuilds: list[Specialization] = []
-        """Builds of the same source and names, for launches that failed the shape guards."""
-        slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)))
+        """Builds of the same source and names, for other size classes and shape guards."""
+        tile = kernel.attributes.get("tile")
+        self._tiling = abi.Tiling(tile, kernel.attributes["block"]) if tile else None
+        self._is_never_coarsened = bool(kernel.attributes.get("never_coarsened"))
+        hidden = abi.LOGICAL_GEOMETRY if tile else ()
+        slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)), hidden)
         plan = on_deep_stack(make_plan, kernel, target, slots)
         back_end = ptx if target.is_gpu else checker if target.is_checked else cpu
         if target.is_checked:
@@ -174,9 +192,11 @@ class Specialization:
                 cooperative=plan.requirements.cooperative,
                 early_start=plan.requirements.early_start,
                 grid_barrier=plan.requirements.grid_barrier,
+                tiling=self._tiling,
             ),
             sites=tuple(_site(translation, op) for op in plan.sites),
             key=plan.key,
+            hidden=hidden,
             print_log=translation.print_log,
             instrumentation=on_deep_stack(checker.instrumentation, plan)
             if target.is_checked
@@ -210,8 +230,16 @@ class Specialization:
             return False
         return self._names_hold()
 
+    def _serves(self, size: SizeClass | None) -> bool:
+        """Whether compiling for this size class would coarsen the kernel no differently."""
+        if size == self._example.size:
+            return True
+        return self._tiling is None and (size is None or self._is_never_coarsened)
+
     def _covers(self, example: Example) -> bool:
-        """Whether its shape guards hold for every launch that agrees with `example`."""
+        """Whether it suits every launch that agrees with `example`."""
+        if not self._serves(example.size):
+            return False
         holds = all(guard.holds(example.quantities) for guard in self._shape_guards)
         return holds and (self._example.is_large or not example.is_large)
 

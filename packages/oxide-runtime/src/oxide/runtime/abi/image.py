@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from oxide.runtime.abi.parameters import Param, TensorMapParam
+from oxide.runtime.abi.parameters import HiddenParam, Param, TensorMapParam
 
 if TYPE_CHECKING:
     from oxide.runtime.abi.checking import Instrumentation
@@ -20,8 +20,17 @@ SMALL_GRID = 2**21 - 1
 """With at most this many blocks, a thread's index in the grid fits 32 signed bits."""
 
 
+class Tiling(NamedTuple):
+    """How coarsened code is launched. The caller's geometry counts *logical* threads, and each
+    *physical* thread runs a tile of them. The physical grid is the least that covers them all."""
+
+    tile: Dim3
+    block: Dim3
+    """The physical block."""
+
+
 class LaunchContract(NamedTuple):
-    """What a launch must satisfy for the compiled code to be right."""
+    """What a launch, with its logical geometry, must satisfy for the compiled code to be right."""
 
     block: Dim3 | None = None
     """The only block shape allowed, if the kernel declares one."""
@@ -39,6 +48,8 @@ class LaunchContract(NamedTuple):
     """Programmatic dependent launch: the kernel may start before the stream's previous one ends."""
     grid_barrier: bool = False
     """The code uses the fault flag's `grid_barrier`, which must be zero and not shared."""
+    tiling: Tiling | None = None
+    """Present if the code is coarsened."""
 
 
 def has_own_methods(cls: type) -> bool:
@@ -121,6 +132,8 @@ class KernelImage:
     sites: tuple[FaultSite, ...]
     key: int
     """A 64-bit id, which the code writes to the fault record to identify itself."""
+    hidden: tuple[HiddenParam, ...] = ()
+    """They follow `params`. With a `tiling`, they end with `LOGICAL_GEOMETRY`."""
     print_log: PrintLog | None = None
     """Present if the kernel prints. The runtime then supplies the log, which is one of `params`."""
     instrumentation: "Instrumentation | None" = None

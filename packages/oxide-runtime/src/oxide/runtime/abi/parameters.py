@@ -77,16 +77,50 @@ class TensorMapParam(NamedTuple):
     """The shared-memory swizzle in bytes: 0, 32, 64 or 128."""
 
 
+class Quantity(NamedTuple):
+    """A number of a launch: a leaf's value, an array's length or its stride in bytes as that is
+    passed, or an extent of the geometry that the caller gave."""
+
+    kind: Literal["value", "length", "stride", "grid", "block"]
+    leaf: int = 0
+    axis: int = 0
+
+
+class ShapeGuard(NamedTuple):
+    """The inequality `sum(quantity * coefficient for ... in terms) + constant >= 0`."""
+
+    terms: tuple[tuple[Quantity, int], ...]
+    constant: int
+
+
+class HiddenParam(NamedTuple):
+    """A number that the caller does not pass: the launch derives it from what the caller gave."""
+
+    dtype: np.dtype[Any]
+    value: Quantity
+
+
+LOGICAL_GEOMETRY = tuple(
+    HiddenParam(np.dtype(np.int64), Quantity(extent, axis=axis))
+    for extent in ("grid", "block")
+    for axis in range(3)
+)
+"""The last hidden parameters of a coarsened kernel, which is launched with another geometry."""
+
+
 class Slot(NamedTuple):
     """One machine-level parameter: a `.param` in PTX, a field of the buffer on the CPU."""
 
-    kind: Literal["tensor_map", "fault", "address", "length", "stride", "scalar"]
+    kind: Literal["tensor_map", "fault", "address", "length", "stride", "scalar", "hidden"]
     offset: int
     size: int
 
 
-def parameter_slots(params: Sequence[Param], tensor_maps: int) -> list[Slot]:
-    """Lay out the tensor maps, the fault flag's address, then `params`, each naturally aligned."""
+def parameter_slots(
+    params: Sequence[Param], tensor_maps: int, hidden: Sequence[HiddenParam] = ()
+) -> list[Slot]:
+    """Lay out the tensor maps, the fault flag's address, `params`, then the `hidden` parameters,
+    each naturally aligned."""
     sizes: list[tuple[Any, int]] = [("tensor_map", TENSOR_MAP_BYTES)] * tensor_maps
     sizes.append(("fault", 8))
     for param in params:
@@ -95,6 +129,7 @@ def parameter_slots(params: Sequence[Param], tensor_maps: int) -> list[Slot]:
             sizes += [("address", 8), *[("length", 8)] * ndim, *[("stride", 8)] * ndim]
         else:
             sizes.append(("scalar", param.dtype.itemsize))
+    sizes += [("hidden", param.dtype.itemsize) for param in hidden]
     slots, offset = [], 0
     for kind, size in sizes:
         offset += -offset % size

@@ -59,7 +59,7 @@ def write_image(image: KernelImage) -> dict[str, Any]:
         "params": [_write_param(param) for param in image.params],
         "tensor_maps": [request._asdict() for request in image.tensor_maps],
         "slots": slots,
-        "contract": image.contract._asdict(),
+        "contract": {k: v for k, v in image.contract._asdict().items() if k != "tiling"},
         "sites": [write_site(site) for site in image.sites],
         "print_log": log
         and {"position": log.position, "formats": [write_format(each) for each in log.formats]},

@@ -12,12 +12,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from oxide.runtime.abi import VECTOR_BYTES, ArrayParam
+from oxide.runtime.abi import VECTOR_BYTES, ArrayParam, Quantity, ShapeGuard
 from oxide.runtime.abi.signature import constant_key
 from oxide.runtime.backend import Queue
 from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.calls.guards import Guard
 from oxide.runtime.commands import Geometry
+from oxide.runtime.launching.loaded_kernel import Config, LoadedKernel
 from oxide.runtime.launching.packing import needs_encoding, scalar_bytes
 from oxide.runtime.launching.plan import (
     ALLOCATIONS,
@@ -28,7 +29,7 @@ from oxide.runtime.launching.plan import (
     Region,
     ViewGuards,
 )
-from oxide.runtime.launching.provider import Quantity, ShapeGuard
+from oxide.runtime.launching.staging import passed_strides
 from oxide.runtime.ordering import ordering_source
 from oxide.runtime.scope import CHECKING
 
@@ -49,6 +50,7 @@ _GLOBALS = {
     "thread": threading.get_ident,
     "constant_key": constant_key,
     "scalar_bytes": scalar_bytes,
+    "passed_strides": passed_strides,
     "Absent": (AttributeError, ValueError),
     "OutOfRange": (struct.error, OverflowError),
 }
@@ -91,9 +93,13 @@ def compile_shape_guards(
         kind, leaf, axis = quantity
         if kind == "length":
             return f"leaves[{leaf}]._layout.shape[{axis}]"
+        if kind == "stride":
+            return f"strides{leaf}[{axis}]"
         return f"int(leaves[{leaf}])" if kind == "value" else f"geometry.{kind}[{axis}]"
 
-    tests = [_inequality(guard, read, str) for guard in guards]
+    strided = {term.leaf for guard in guards for term, _ in guard.terms if term.kind == "stride"}
+    tests = [f"(strides{at} := passed_strides(leaves[{at}])) is not None" for at in sorted(strided)]
+    tests += [_inequality(guard, read, str) for guard in guards]
     tests.append("True" if allows_large_grids else "not geometry.is_large")
     return _define(["leaves", "geometry"], [f"return {' and '.join(tests)}"], {})
 
@@ -263,19 +269,19 @@ class _Generator:
     def _pack(self, launch: PlannedLaunch, queue_for: _QueueFor) -> str:
         """Write the lines that pack a launch's parameters, and return the line that starts it."""
         kernel, name = launch.kernel, self._name
-        if type(launch.config) is Leaf:
+        if isinstance(launch.config, Leaf):
+            config = self._leaves[launch.config.leaf]
             self._lines += [
                 f"queue = {self._queue(queue_for)}",
                 f"buffer = {name(kernel.thread_buffer)}(); data = buffer.data",
                 f"fault_flag = {name(kernel.program.fault_flag_address)}(queue)",
                 self._packing(launch),
             ]
-            config = self._leaves[launch.config.leaf]
-            return f"{name(kernel.program)}.launch({config}, queue, buffer)"
+            return f"{name(kernel.program)}.launch({config}.native, queue, buffer)"
 
         starters = BoundedCache[Any, Any](_STARTERS)
         if any(type(value) in (Leaf, Region) for value in launch.values):
-            add = name(partial(_add_starter, launch, queue_for, starters))
+            add = name(partial(_add_starter, kernel, launch.config, queue_for, starters))
             self._lines += [
                 "key = thread(), stream",
                 f"data, fault_flag, start = {name(starters.get)}(key) or {add}(key)",
@@ -283,7 +289,11 @@ class _Generator:
                 f"except OutOfRange: {self._miss}",
             ]
         else:
-            add = name(partial(_add_packed_starter, launch, queue_for, starters))
+            add = name(
+                partial(
+                    _add_packed_starter, kernel, launch.config, launch.values, queue_for, starters
+                )
+            )
             self._lines.append(f"start = {name(starters.get)}(stream) or {add}(stream)")
         return f"if start()[0]: {self._miss}"
 
@@ -312,32 +322,42 @@ class _Generator:
                 words.append(f"scalar_bytes({self._leaves[value.leaf]}, {name(param.dtype)})")
             else:
                 words.append(name(scalar_bytes(value, param.dtype)))
+        if kernel.tiling is not None:
+            config = launch.config
+            words.append(
+                f"{self._leaves[config.leaf]}.logical"
+                if isinstance(config, Leaf)
+                else name(config.logical)
+            )
         return f"{name(kernel.pack_into)}(data, 0, {', '.join(words)})"
 
 
 def _add_starter(
-    launch: PlannedLaunch,
+    kernel: LoadedKernel,
+    config: Config,
     queue_for: _QueueFor,
     starters: BoundedCache[Any, Any],
     key: tuple[int, Any],
 ) -> Any:
     """Cache, for a thread and a stream: the buffer to pack, the fault slot, and the driver call."""
     queue = key[1] if queue_for is None else queue_for(key[1])
-    program, buffer = launch.kernel.program, launch.kernel.thread_buffer()
-    start = program.bind(launch.config, queue, buffer)
+    program, buffer = kernel.program, kernel.thread_buffer()
+    start = program.bind(config.native, queue, buffer)
     return starters.put(key, (buffer.data, program.fault_flag_address(queue), start))
 
 
 def _add_packed_starter(
-    launch: PlannedLaunch,
+    kernel: LoadedKernel,
+    config: Config,
+    leaves: Sequence[Any],
     queue_for: _QueueFor,
     starters: BoundedCache[Any, Any],
     stream: Any,
 ) -> Any:
     """Cache the driver call of a launch whose parameters never change. Threads can share it."""
-    kernel, queue = launch.kernel, stream if queue_for is None else queue_for(stream)
-    buffer = kernel.pack(launch.values, queue, kernel.new_buffer())
-    return starters.put(stream, kernel.program.bind(launch.config, queue, buffer))
+    queue = stream if queue_for is None else queue_for(stream)
+    buffer = kernel.pack(config, leaves, queue, kernel.new_buffer())
+    return starters.put(stream, kernel.program.bind(config.native, queue, buffer))
 
 
 def _inequality(

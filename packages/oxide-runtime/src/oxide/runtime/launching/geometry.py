@@ -4,11 +4,11 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from oxide.runtime.abi import MAX_THREADS, Dim3, LaunchContract
+from oxide.runtime.abi import MAX_THREADS, NARROW, Dim3, LaunchContract, Tiling
 from oxide.runtime.backend import Device
 from oxide.runtime.commands import SINGLE, Geometry
 from oxide.runtime.errors import LaunchError
@@ -120,6 +120,59 @@ def check_geometry(geometry: Geometry, contract: LaunchContract, device: Device,
             f"kernel {name} needs {shared_bytes} bytes of shared memory; "
             f"the limit on {device} is {device.max_shared_bytes}"
         )
+
+
+class SizeClass(NamedTuple):
+    """A coarse description of a launch's size. The launches of one class share coarsened code."""
+
+    lanes: int
+    """The most logical threads that a tile may hold, and still leave enough to fill a GPU."""
+    x: int
+    """A lower bound on the logical threads along x, as `y` and `z` are for their axes."""
+    y: int
+    z: int
+
+
+_LANES = ((2**22, 64), (2**20, 16), (2**18, 4))
+_AXIS_BOUNDS = (1024, 32, 4, 1)
+
+
+def size_class(geometry: Geometry) -> SizeClass | None:
+    """`None` for a launch that is too small to gain from coarsening."""
+    x, y, z = geometry.threads
+    if (threads := x * y * z) < _LANES[-1][0]:
+        return None
+    return _size_class(threads.bit_length(), x.bit_length(), y.bit_length(), z.bit_length())
+
+
+@lru_cache(maxsize=1024)
+def _size_class(threads_bits: int, *axis_bits: int) -> SizeClass:
+    lanes = next(lanes for least, lanes in _LANES if least < 1 << threads_bits)
+    return SizeClass(lanes, *(next(n for n in _AXIS_BOUNDS if n < 1 << bits) for bits in axis_bits))
+
+
+def why_untiled(geometry: Geometry, tiling: Tiling | None = None) -> str | None:
+    """What keeps a launch from taking any coarsened code, or that with `tiling`; else `None`."""
+    if geometry.cluster != SINGLE:
+        return "the launch has clusters"
+    if geometry.shared_bytes:
+        return "the launch has dynamic shared memory"
+    _, y, z = geometry.threads
+    if max(geometry.threads) >= NARROW:
+        return "the launch has too many threads along one axis to count in 32 bits"
+    if tiling is not None:
+        tile, block = tiling
+        if y > _MAX_GRID[1] * tile[1] * block[1] or z > _MAX_GRID[2] * tile[2] * block[2]:
+            return f"the coarsened grid would have over {_MAX_GRID[1]:,} blocks along y or z"
+    return None
+
+
+def physical_geometry(geometry: Geometry, tiling: Tiling, name: str) -> Geometry:
+    """The launch of coarsened code that runs these logical threads. Raises `LaunchError`."""
+    if problem := why_untiled(geometry, tiling):
+        raise LaunchError(f"this build of kernel {name} is coarsened, but {problem}")
+    x, y, z = map(_divide_up, geometry.threads, map(operator.mul, *tiling))
+    return Geometry((x, y, z), tiling.block, SINGLE, 0)
 
 
 def _block_for(threads: Dim3) -> Dim3:

@@ -3,15 +3,15 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from oxide.runtime.abi import ArrayParam, KernelImage
 from oxide.runtime.backend import Device, Queue
 from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.commands import Geometry, ParameterBuffer
 from oxide.runtime.errors import AliasError, LaunchError
-from oxide.runtime.launching.geometry import check_geometry
-from oxide.runtime.launching.packing import Packer, tensor_map_fields
+from oxide.runtime.launching.geometry import check_geometry, physical_geometry
+from oxide.runtime.launching.packing import Packer, geometry_bytes, tensor_map_fields
 from oxide.runtime.layout import Layout
 from oxide.runtime.storage import Storage
 from oxide.runtime.views import ArrayView
@@ -31,6 +31,15 @@ def load_kernel(image: KernelImage, device: Device) -> "LoadedKernel":
     return kernel
 
 
+class Config(NamedTuple):
+    """All about one geometry of one kernel that can be worked out once."""
+
+    native: Any
+    """What the device takes, for the physical geometry."""
+    logical: bytes
+    """For coarsened code, the hidden parameters that hold the caller's geometry; else empty."""
+
+
 class LoadedKernel:
     """All about launching one image on one device that can be worked out once.
 
@@ -48,6 +57,7 @@ class LoadedKernel:
         self.params = image.params
         self.print_log = image.print_log
         self.tensor_maps = image.tensor_maps
+        self.tiling = image.contract.tiling
         self.device = device
         self.program = device._backend.load(image, device)
 
@@ -58,8 +68,8 @@ class LoadedKernel:
         self.encoded_maps = BoundedCache[tuple[int, int, Layout], bytes](_CACHE_ENTRIES)
         self.view_launchers: dict[Storage | None, Callable[..., bool | None]] = {}
         self._contract = image.contract
-        self._configs = BoundedCache[Geometry, Any](_CACHE_ENTRIES)
-        self._packer = Packer(image.params, len(image.tensor_maps), device._backend.spare_address)
+        self._configs = BoundedCache[Geometry, Config](_CACHE_ENTRIES)
+        self._packer = Packer(image, device._backend.spare_address)
         self.pack_into = self._packer.pack_into
         self._uses = [(i, param.written) for i, param in arrays.items()]
         # The driver reads the buffer without the GIL, so threads cannot share one.
@@ -69,12 +79,17 @@ class LoadedKernel:
         """Name a parameter, for a message."""
         return f"argument '{self.params[position].name}' of kernel {self.name}"
 
-    def configure(self, geometry: Geometry) -> Any:
-        """Check a geometry, and return the launch configuration that the device takes for it."""
+    def configure(self, geometry: Geometry) -> Config:
+        """Check a geometry, and return the configuration of its launches."""
         if (config := self._configs.get(geometry)) is None:
             check_geometry(geometry, self._contract, self.device, self.name)
             shared_bytes = self._contract.shared_bytes + geometry.shared_bytes
-            config = self._configs.put(geometry, self.program.configure(geometry, shared_bytes))
+            physical, logical = geometry, b""
+            if self.tiling is not None:
+                physical = physical_geometry(geometry, self.tiling, self.name)
+                logical = geometry_bytes(geometry)
+            native = self.program.configure(physical, shared_bytes)
+            config = self._configs.put(geometry, Config(native, logical))
         return config
 
     def uses(self, leaves: Sequence[Any]) -> list[tuple[ArrayView, bool]]:
@@ -108,12 +123,16 @@ class LoadedKernel:
                         f"but overlaps argument '{self.params[index].name}'"
                     )
 
-    def enqueue(self, config: Any, leaves: Sequence[Any], queue: Queue) -> None:
+    def enqueue(self, config: Config, leaves: Sequence[Any], queue: Queue) -> None:
         """Give a queue the launch, with no checks and no ordering."""
-        self.program.launch(config, queue, self.pack(leaves, queue))
+        self.program.launch(config.native, queue, self.pack(config, leaves, queue))
 
     def pack(
-        self, leaves: Sequence[Any], queue: Queue, buffer: ParameterBuffer | None = None
+        self,
+        config: Config,
+        leaves: Sequence[Any],
+        queue: Queue,
+        buffer: ParameterBuffer | None = None,
     ) -> ParameterBuffer:
         """Pack the parameters of a launch on `queue`, by default into this thread's buffer."""
         buffer = buffer or self.thread_buffer()
@@ -123,7 +142,7 @@ class LoadedKernel:
             key = (index, view.address, view._layout)
             values.append(self.encoded_maps.get(key) or self.encode_map(key))
         values.append(self.program.fault_flag_address(queue))
-        self._packer.pack(buffer, values, leaves)
+        self._packer.pack(buffer, values, leaves, config.logical)
         return buffer
 
     def new_buffer(self) -> ParameterBuffer:

@@ -9,13 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from oxide.runtime.abi import ArrayParam, Param, TensorMapParam, parameter_slots
+from oxide.runtime.abi import (
+    LOGICAL_GEOMETRY,
+    ArrayParam,
+    KernelImage,
+    TensorMapParam,
+    parameter_slots,
+)
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
-from oxide.runtime.commands import SWIZZLES, ParameterBuffer, TensorMapFields
+from oxide.runtime.commands import SWIZZLES, Geometry, ParameterBuffer, TensorMapFields
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.layout import Layout
 
 _STRUCT_CODES = {np.dtype(code): code for code in "?bBhHiIqQfd"}
+_GEOMETRY = struct.Struct(f"{len(LOGICAL_GEOMETRY)}q")
 
 
 def needs_encoding(dtype: np.dtype[Any]) -> bool:
@@ -27,11 +34,17 @@ def scalar_bytes(value: Any, dtype: np.dtype[Any]) -> bytes:
     return np.asarray(value).astype(dtype).tobytes()
 
 
+def geometry_bytes(geometry: Geometry) -> bytes:
+    """The hidden parameters `LOGICAL_GEOMETRY`, packed."""
+    return _GEOMETRY.pack(*geometry.grid, *geometry.block)
+
+
 class Packer:
     """Writes the parameters of one kernel image with a single precompiled `struct` call."""
 
-    def __init__(self, params: Sequence[Param], tensor_maps: int, spare_address: int) -> None:
-        self.slots = parameter_slots(params, tensor_maps)
+    def __init__(self, image: KernelImage, spare_address: int) -> None:
+        params, tensor_maps = image.params, len(image.tensor_maps)
+        self.slots = parameter_slots(params, tensor_maps, image.hidden)
         self._spare_address = spare_address
         # True for an array, None for a scalar that `struct` converts, else the scalar's dtype.
         self._kinds: list[Any] = []
@@ -49,9 +62,13 @@ class Packer:
                 codes.append(_STRUCT_CODES.get(param.dtype, f"{slot.size}s"))
                 self._kinds.append(param.dtype if needs_encoding(param.dtype) else None)
                 position += 1
+        if image.contract.tiling is not None:
+            codes.append(f"0q{_GEOMETRY.size}s")  # A count of 0 only aligns.
         self.pack_into = struct.Struct("".join(codes)).pack_into
 
-    def pack(self, buffer: ParameterBuffer, values: list[Any], leaves: Sequence[Any]) -> None:
+    def pack(
+        self, buffer: ParameterBuffer, values: list[Any], leaves: Sequence[Any], geometry: bytes
+    ) -> None:
         """Fill the buffer. `values` holds the tensor maps and the fault flag, and is extended."""
         for kind, leaf in zip(self._kinds, leaves):  # noqa: B905 (a keyword triples zip's cost)
             if kind is True:
@@ -62,6 +79,8 @@ class Packer:
                 values.append(leaf)
             else:
                 values.append(scalar_bytes(leaf, kind))
+        if geometry:
+            values.append(geometry)
         self.pack_into(buffer.data, 0, *values)
 
 

@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oxide.runtime.abi import VECTOR_BYTES
+from oxide.runtime.abi import VECTOR_BYTES, ShapeGuard
 from oxide.runtime.backend import PER_THREAD_STREAM, Device, Queue
 from oxide.runtime.calls.guards import ArgumentGuards, Guard
 from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.adapters import layout_guard_for
 from oxide.runtime.interop.layout_guards import LayoutGuard
-from oxide.runtime.launching.loaded_kernel import LoadedKernel
+from oxide.runtime.launching.loaded_kernel import Config, LoadedKernel
 from oxide.runtime.launching.packing import needs_encoding
-from oxide.runtime.launching.provider import Selection, ShapeGuard
+from oxide.runtime.launching.provider import Selection
 from oxide.runtime.layout import Layout
 from oxide.runtime.ordering import Ordering, Uses
 from oxide.runtime.storage import Storage
@@ -51,7 +51,7 @@ class PlannedLaunch(NamedTuple):
     """One launch. Whatever is neither a `Leaf` nor a `Region` is a constant."""
 
     kernel: LoadedKernel
-    config: Any
+    config: Config | Leaf
     values: Sequence[Any]
     """One for each of the kernel's parameters."""
 
@@ -89,7 +89,7 @@ class LaunchPlan(NamedTuple):
     conditions: Sequence[tuple[Callable[[], Any], Any]] = ()
     """Functions of state that only the user's objects know, each with what it must give."""
     shape_guards: Sequence[ShapeGuard] = ()
-    """Only on the values of leaves, since the plan fixes the lengths and the geometry."""
+    """Only on the values of leaves, since the plan fixes the layouts and the geometry."""
     ordering: Ordering | None = None
     allocations: Sequence[tuple[int, Callable[[], Any]]] = ()
     launches: Sequence[PlannedLaunch] = ()
@@ -254,13 +254,15 @@ def _packs_alike(given: Any, leaf: Any) -> bool:
 def _on_values(
     guards: Sequence[ShapeGuard], leaves: Sequence[Any], geometry: Geometry
 ) -> list[ShapeGuard]:
-    """Fold this launch's lengths and geometry into the guards, and drop those left with no term."""
+    """Fold this launch's layouts and geometry into the guards, and drop those left with no term."""
     folded = []
     for terms, constant in guards:
         for (kind, leaf, axis), coefficient in terms:
-            if kind != "value":
-                extents = leaves[leaf].shape if kind == "length" else getattr(geometry, kind)
-                constant += coefficient * extents[axis]
+            if kind in ("grid", "block"):
+                constant += coefficient * getattr(geometry, kind)[axis]
+            elif kind != "value":
+                layout = leaves[leaf]._layout
+                constant += coefficient * (layout.shape if kind == "length" else layout.steps)[axis]
         if left := tuple(term for term in terms if term[0].kind == "value"):
             folded.append(ShapeGuard(left, constant))
     return folded

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from oxide.runtime.backend import Queue
 from oxide.runtime.launching.checked import DeferredCheckedLaunch
 from oxide.runtime.launching.fast_path import compile_plan
-from oxide.runtime.launching.loaded_kernel import LoadedKernel
+from oxide.runtime.launching.loaded_kernel import Config, LoadedKernel
 from oxide.runtime.launching.plan import PlannedLaunch, plan_bound
 from oxide.runtime.launching.submission import find_lent, launch_general, launch_leaves, submit
 from oxide.runtime.ordering import Step, perform, retained
@@ -19,7 +19,7 @@ class PreparedLaunch(NamedTuple):
     """Takes any leaves that suit the kernel's parameters, with its named arrays last."""
 
     kernel: LoadedKernel
-    config: Any
+    config: Config
     stream: Any
     checked: DeferredCheckedLaunch
 
@@ -52,7 +52,8 @@ class PreparedLaunch(NamedTuple):
         if prints or lent:
             arrays = [(leaf, True) for leaf in leaves if type(leaf) is ArrayView]
             return Step(kernel.device, arrays, None, run)
-        kernel.pack(leaves, kernel.device._backend.default_queue)  # TMA may refuse an array.
+        # TMA may refuse an array.
+        kernel.pack(config, leaves, kernel.device._backend.default_queue)
         return Step(
             kernel.device, kernel.uses(leaves), partial(kernel.enqueue, config, leaves), run
         )

@@ -2,28 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from oxide.runtime.abi import Dim3, KernelImage
+from oxide.runtime.abi import Dim3, KernelImage, ShapeGuard
 from oxide.runtime.backend import Device
 from oxide.runtime.calls.guards import ArgumentGuards
 from oxide.runtime.commands import Geometry
 from oxide.runtime.errors import LaunchError
-
-
-class Quantity(NamedTuple):
-    """An integer of a launch: a leaf's value, an array's length, or an extent of the geometry."""
-
-    kind: Literal["value", "length", "grid", "block"]
-    leaf: int = 0
-    axis: int = 0
-
-
-class ShapeGuard(NamedTuple):
-    """The inequality `sum(quantity * coefficient for ... in terms) + constant >= 0`."""
-
-    terms: tuple[tuple[Quantity, int], ...]
-    constant: int
 
 
 class Selection:

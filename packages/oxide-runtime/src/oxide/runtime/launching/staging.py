@@ -88,6 +88,14 @@ class HostStaging:
                 self._uploads.append((view, upload))
 
 
+def passed_strides(view: ArrayView) -> Sequence[int] | None:
+    """The strides that a kernel gets, or `None` for a host array that staging may compact."""
+    layout = view._layout
+    if view._storage.device is None and (not layout.is_native_at(view.address) or _is_sparse(view)):
+        return None
+    return layout.steps
+
+
 def _is_sparse(view: ArrayView) -> bool:
     layout = view._layout
     return layout.high - layout.low > _SPARSE_RATIO * layout.nbytes and not view.overlaps_itself

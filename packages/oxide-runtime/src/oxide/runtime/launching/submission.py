@@ -13,13 +13,13 @@ from oxide.runtime.backend import Device
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.fast_path import compile_plan
-from oxide.runtime.launching.loaded_kernel import LoadedKernel
+from oxide.runtime.launching.loaded_kernel import Config, LoadedKernel
 from oxide.runtime.launching.plan import plan_views
 from oxide.runtime.launching.staging import HostStaging
 from oxide.runtime.ordering import choose_queue, in_order
 
 
-def launch_leaves(kernel: LoadedKernel, config: Any, leaves: Sequence[Any], stream: Any) -> None:
+def launch_leaves(kernel: LoadedKernel, config: Config, leaves: Sequence[Any], stream: Any) -> None:
     """Launch a call that has been described: by the kernel's plan for views, if that takes it."""
     if stream is None and kernel.arrays and kernel.print_log is None:
         storage = leaves[kernel.arrays[0]]._storage
@@ -35,7 +35,9 @@ def launch_leaves(kernel: LoadedKernel, config: Any, leaves: Sequence[Any], stre
     launch_general(kernel, config, leaves, stream)
 
 
-def launch_general(kernel: LoadedKernel, config: Any, leaves: Sequence[Any], stream: Any) -> None:
+def launch_general(
+    kernel: LoadedKernel, config: Config, leaves: Sequence[Any], stream: Any
+) -> None:
     """Check the arrays, launch, and write out what the kernel prints."""
 
     def launch(leaves: Sequence[Any]) -> None:
@@ -61,7 +63,7 @@ def find_lent(kernel: LoadedKernel, leaves: Sequence[Any], device: Device) -> li
 
 
 def submit(
-    kernel: LoadedKernel, config: Any, leaves: Sequence[Any], stream: Any, lent: Sequence[int]
+    kernel: LoadedKernel, config: Config, leaves: Sequence[Any], stream: Any, lent: Sequence[int]
 ) -> None:
     """Launch with arrays that have been checked. If some are on the host, wait and copy back."""
     uses = kernel.uses(leaves)
