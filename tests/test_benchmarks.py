@@ -44,7 +44,7 @@ def document(**benchmarks):
     }
 
 
-EVERYDAY = [
+PLAIN = [
     result("slow", 0.8),
     result("even", 1.0),
     result("outlier", 5.0),
@@ -54,7 +54,7 @@ EVERYDAY = [
 
 
 def test_a_summary_is_the_median_and_lowest_of_the_cases_that_are_not_host_bound(load):
-    text = load("tables").section(document(everyday=EVERYDAY), "everyday")
+    text = load("tables").section(document(plain=PLAIN), "plain")
     kernels, apart = text.split("Host-bound")
     assert "- Against nvcc, over 3 cases: median 1.000x; lowest 0.800x (slow)." in kernels
     assert "| slow | 1,234 GB/s | 0.800x, **missed** |  |" in kernels
@@ -63,10 +63,24 @@ def test_a_summary_is_the_median_and_lowest_of_the_cases_that_are_not_host_bound
     assert text.endswith("Measured on X1, commit abc1234, with driver 1.2.")
 
 
+def test_groups_are_reported_apart_with_a_capped_geometric_mean(load):
+    large = [result(name, ratio) | {"group": "Large"} for name, ratio in (("a", 0.8), ("b", 100))]
+    small = [result(name, 1.0) | {"group": "Small"} for name in "cd"]
+    run = document(plain=large + small)
+    run["benchmarks"]["plain"]["mean_targets"] = {"Large": {"nvcc": 2.5}}
+    first, second = load("tables").section(run, "plain").split("**Small**")
+    assert "capped at 5x, 2.000x (target 2.50x), **missed**; median 50.400x" in first
+    assert "over 2 cases: median 1.000x" in second
+    assert "| c |" not in first
+    assert "| a |" not in second
+    headline = load("tables").headline(run, "Label", "plain", "nvcc")
+    assert headline[2:5] == ["50.40x (geometric mean 2.00x)", "0.80x", "2"]
+
+
 def test_a_table_admits_to_cases_that_failed(load):
-    run = document(everyday=EVERYDAY)
-    run["benchmarks"]["everyday"]["cases"] = 6
-    assert "Not measured: 2 of 6 cases" in load("tables").section(run, "everyday")
+    run = document(plain=PLAIN)
+    run["benchmarks"]["plain"]["cases"] = 6
+    assert "Not measured: 2 of 6 cases" in load("tables").section(run, "plain")
 
 
 @pytest.fixture
@@ -79,9 +93,9 @@ def pages(tmp_path):
 
 
 def test_publishing_changes_only_the_chosen_benchmarks(load, pages, tmp_path):
-    run, (old_readme, old_page) = document(everyday=EVERYDAY, conv=EVERYDAY), pages()
+    run, (old_readme, old_page) = document(plain=PLAIN, conv=PLAIN), pages()
     for _ in range(2):
-        load("publish").publish(run, ["everyday"], tmp_path)
+        load("publish").publish(run, ["plain"], tmp_path)
     readme, page = pages()
     changes = [
         new
@@ -92,17 +106,17 @@ def test_publishing_changes_only_the_chosen_benchmarks(load, pages, tmp_path):
         "nvcc | 1.00x | 0.80x | 3 | X1, commit abc1234 |",
         "Numba | 1.50x | 1.50x | 1 | X1, commit abc1234 |",
     ]
-    before, after = old_page.split("<!-- everyday -->")[0], old_page.split("<!-- /everyday -->")[1]
-    section = load("tables").section(run, "everyday")
-    assert page == f"{before}<!-- everyday -->\n\n{section}\n\n<!-- /everyday -->{after}"
+    before, after = old_page.split("<!-- plain -->")[0], old_page.split("<!-- /plain -->")[1]
+    section = load("tables").section(run, "plain")
+    assert page == f"{before}<!-- plain -->\n\n{section}\n\n<!-- /plain -->{after}"
 
 
 def test_an_unfinished_benchmark_is_not_published(load, pages, tmp_path):
-    run, before = document(everyday=EVERYDAY, conv=EVERYDAY), pages()
+    run, before = document(plain=PLAIN, conv=PLAIN), pages()
     run["benchmarks"]["conv"]["finished"] = False
-    assert load("publish").complete(run) == ["everyday"]
+    assert load("publish").complete(run) == ["plain"]
     with pytest.raises(ValueError, match="did not finish conv"):
-        load("publish").publish(run, ["everyday", "conv"], tmp_path)
+        load("publish").publish(run, ["plain", "conv"], tmp_path)
     assert pages() == before
 
 
@@ -112,9 +126,9 @@ def test_every_benchmark_has_its_place_in_the_manual(load):
 
 
 def test_a_comparison_tells_the_cards_drift_from_a_slower_kernel(load):
-    before = document(everyday=[result("drifted", 1.0), result("slower", 1.1)])
+    before = document(plain=[result("drifted", 1.0), result("slower", 1.1)])
     after = [result("drifted", 1.0, seconds=1.05e-4), result("slower", 1.0, seconds=1.1e-4)]
-    text = load("compare").compare(before, document(everyday=after))
+    text = load("compare").compare(before, document(plain=after))
     assert "| drifted | 100.0 | 105.0 | +5.0% | +0.0% |" in text
     assert "| Worst |  |  | +10.0% | +10.0% |" in text
 
@@ -149,7 +163,7 @@ def test_a_failure_loses_only_its_case_and_results_are_saved_as_they_come(load, 
     def call(timeout, job, *arguments):
         match job.__name__, arguments:
             case "outline", _:
-                return {"cases": 4}
+                return {"cases": 4, "chosen": [0, 1, 2, 3]}
             case "compile_case", (_, 1):
                 raise workers.WorkerLostError("crashed")
             case "measure", (_, 2):
@@ -186,20 +200,32 @@ class SimulatedGpu:
         return event
 
 
-@pytest.mark.torch
-def test_a_case_is_checked_rotated_and_timed_without_the_host(load, monkeypatch):
+@pytest.fixture
+def gpu(load, monkeypatch):
+    """Makes the harness keep its tensors on the host, and take its times from a `SimulatedGpu`."""
     import torch
 
-    harness, gpu, turns, failures = load("harness"), SimulatedGpu(), [], []
+    gpu = SimulatedGpu()
     monkeypatch.setattr(load("timing"), "time", SimpleNamespace(perf_counter=lambda: gpu.host))
+    monkeypatch.setattr(load("harness"), "DEVICE", "cpu")
     for name, value in {
         "Event": gpu.event,
         "_sleep": lambda cycles: gpu.queue(cycles / 2e9),
         "current_stream": lambda: None,
         "current_device": lambda: 0,
-        "get_device_properties": lambda _: SimpleNamespace(L2_cache_size=128),
+        "get_device_properties": lambda _: SimpleNamespace(
+            L2_cache_size=128, multi_processor_count=1
+        ),
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
+    return gpu
+
+
+@pytest.mark.torch
+def test_a_case_is_checked_rotated_and_timed_without_the_host(load, monkeypatch, gpu):
+    import torch
+
+    harness, turns, failures = load("harness"), [], []
     monkeypatch.setattr(harness, "CHECKED_AT_ONCE", 5)
 
     def make_case():
@@ -230,6 +256,48 @@ def test_a_case_is_checked_rotated_and_timed_without_the_host(load, monkeypatch)
         timed = [x for whose, x in turns if whose == name][1:-1]
         assert len(set(timed)) == kernel["sets"] == 3
         assert timed[3:] == timed[:-3]
+
+
+@pytest.fixture
+def untimed(load, monkeypatch, gpu):
+    """Measures a case with its checks and no timing, and gives the results and the failures."""
+    timing = load("timing").Timing((1e-6, 1e-6), (1e-5, 1e-5))
+    monkeypatch.setattr(load("harness"), "interleave", lambda calls, _: [timing] * len(calls))
+
+    def measure(make_case):
+        failures = []
+        return load("harness").measure(make_case, failures.append), failures
+
+    return measure
+
+
+@pytest.mark.torch
+def test_a_baseline_may_have_to_give_the_same_bits(load, untimed):
+    import torch
+
+    harness, out = load("harness"), torch.empty(4)
+    baselines = [
+        harness.Baseline("equal", lambda: out.fill_(0.0), None, same_bits=True),
+        harness.Baseline("signed", lambda: out.fill_(-0.0), None, same_bits=True),
+    ]
+    case = harness.Case("zero", 1, "GB/s", out.zero_, baselines, [], out, torch.zeros(4))
+    (result,), (failure,) = untimed(lambda: case)
+    assert result["baseline"]["name"] == "equal"
+    assert "bits differ from those of signed" in str(failure)
+
+
+@pytest.mark.torch
+def test_each_plain_kernel_passes_the_harness_on_tensors(load, monkeypatch, untimed):
+    bench = load("bench_plain")
+    assert (bench.SIZES | bench.UNSEEN_SIZES).keys() == bench.PROBLEMS.keys()
+    # A C++ kernel that does nothing, which the harness must notice.
+    monkeypatch.setattr(bench.nvcc, "bind", lambda *_: lambda: None)
+    for name in bench.PROBLEMS:
+        layout = "misaligned" * (name in bench.MISALIGNED)
+        results, (failure,) = untimed(bench.Plain(name, 45**2, layout=layout))
+        assert "nvcc's element" in str(failure)
+        assert results[0]["baseline"]["name"] == "`coarsen=False`"
+        assert not results[0]["host_bound"]
 
 
 class ModelledWorker:

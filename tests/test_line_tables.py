@@ -25,7 +25,7 @@ from oxide.kernels.gemm.schedulers import PersistentScheduler
 from oxide.kernels.gemm.sm90 import kernel_for
 
 from . import reduction_arguments
-from .benchmarks.everyday import oxide_kernels as everyday
+from .benchmarks.plain import oxide_kernels as plain
 
 F32 = np.dtype(ox.f32)
 SM90_COMPONENTS = partial(TmaLoader, "CC"), PersistentScheduler, TmaStoreEpilogue
@@ -78,8 +78,8 @@ def needs_each_workaround(x, narrow, a: ox.i64, b: ox.i64):
 @pytest.mark.parametrize(
     ("kernel", "args", "edits"),
     [
-        (everyday.tiled_matmul, [MATRIX] * 3, []),
-        (everyday.softmax, [MATRIX] * 2, []),
+        (plain.tiled_matmul, [MATRIX] * 3, []),
+        (plain.softmax, [MATRIX] * 2, []),
         (reduce_rows, reduction_arguments.ROWS, []),
         (
             kernel_for(GemmConfig(128, 256, 2)),

@@ -18,7 +18,7 @@ import numpy as np
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from everyday import oxide_kernels as everyday
+from plain import oxide_kernels as plain
 
 ROUNDS = 5
 LEAST_SECONDS = 0.1
@@ -80,19 +80,19 @@ def vector(length: int) -> np.ndarray:
 
 def saxpy(scale: int) -> Case:
     x, y = vector(scale << 21), vector(scale << 21)
-    return lambda: everyday.saxpy.over(len(x))(0.5, x, y), y.nbytes
+    return lambda: plain.saxpy.over(len(x))(0.5, x, y), y.nbytes
 
 
-def tiled_matmul(scale: int, kernel: ox.Kernel = everyday.tiled_matmul) -> Case:
+def tiled_matmul(scale: int, kernel: ox.Kernel = plain.tiled_matmul) -> Case:
     side = 512 * math.isqrt(scale)
     a, b = vector(side * 64).reshape(side, 64), vector(side * 64).reshape(64, side)
     c = np.empty((side, side), np.float32)
-    launch = kernel.over(c.shape, (everyday.TILE, everyday.TILE))
+    launch = kernel.over(c.shape, (plain.TILE, plain.TILE))
     return lambda: launch(a, b, c), c.nbytes
 
 
 def naive_matmul(scale: int) -> Case:
-    return tiled_matmul(scale, everyday.naive_matmul)
+    return tiled_matmul(scale, plain.naive_matmul)
 
 
 def stencil_in_shared_memory(scale: int) -> Case:
@@ -101,19 +101,19 @@ def stencil_in_shared_memory(scale: int) -> Case:
 
 
 def histogram_in_shared_memory(scale: int) -> Case:
-    x, counts = vector(scale << 20), np.zeros(everyday.BINS, np.int32)
-    return lambda: everyday.histogram[64, 256](x, counts), counts.nbytes
+    x, counts = vector(scale << 20), np.zeros(plain.BINS, np.int32)
+    return lambda: plain.histogram[64, 256](x, counts), counts.nbytes
 
 
 def histogram_in_global_memory(scale: int) -> Case:
-    x, counts = vector(scale << 20), np.zeros(everyday.BINS, np.int32)
+    x, counts = vector(scale << 20), np.zeros(plain.BINS, np.int32)
     return lambda: global_histogram.over(len(x))(x, counts), counts.nbytes
 
 
 def softmax_with_shuffles(scale: int) -> Case:
     x = vector(scale << 19).reshape(-1, 1024)
     out = np.empty_like(x)
-    return lambda: everyday.softmax[len(x), 256](x, out), out.nbytes
+    return lambda: plain.softmax[len(x), 256](x, out), out.nbytes
 
 
 def fence_and_last_block(scale: int) -> Case:

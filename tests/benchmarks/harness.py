@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -11,7 +11,8 @@ import oxide.runtime as rt
 from rotation import rotated, sets_needed
 from timing import SECONDS, Call, Timing, interleave
 
-UNITS = {"TFLOP/s": 1e12, "GFLOP/s": 1e9, "GB/s": 1e9, "G steps/s": 1e9}
+DEVICE = "cuda"
+UNITS = {"TFLOP/s": 1e12, "GFLOP/s": 1e9, "GB/s": 1e9, "G steps/s": 1e9, "G elements/s": 1e9}
 CHECKED_AT_ONCE = 2**25
 """Elements. Whole temporaries in f64 would not fit beside those of the other workers."""
 
@@ -30,6 +31,8 @@ class Baseline:
     expected: torch.Tensor | None = None  # For a yardstick that computes something else.
     allocates: bool = False  # It gives its result, and so is timed without a copy to `out`.
     tunes: bool = False  # Its first call times its kernels, and so needs the GPU to itself.
+    same_bits: bool = False  # Oxide's output must equal its output bit for bit.
+    checked: bool = True  # False for a yardstick that does not write `out`.
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,28 @@ class Case:
     baselines: Sequence[Baseline]
     inputs: Sequence[torch.Tensor]  # What a call reads. Its size decides the number of sets.
     out: torch.Tensor
-    expected: torch.Tensor  # In a higher precision than `out`.
-    atol: float | torch.Tensor  # For all elements, or for each.
+    # In a higher precision than `out`. Or a function that gives it and `atol`, which is called
+    # only for the set that is checked.
+    expected: torch.Tensor | Callable[[], tuple[torch.Tensor, float | torch.Tensor]]
+    atol: float | torch.Tensor = 0.0  # For all elements, or for each.
     rtol: float = 0.0
     initial: torch.Tensor | None = None  # What `out` starts as, if the work updates it.
     seconds: float = SECONDS
+    repeatable: bool = True  # False where float atomics make the bits vary.
+    device_only: bool = False  # The GPU's time counts even if a call takes longer to return.
+    group: str = ""  # The tables report each group apart.
+
+
+def copy_baseline(nbytes: int, target: float | None) -> Baseline:
+    """A kernel that reads and writes `nbytes` in all, as fast as the memory allows."""
+    source = torch.rand(nbytes // 8, device=DEVICE)
+    out = torch.empty_like(source)
+    return Baseline("copy", lambda: torch.neg(source, out=out), target, checked=False)
 
 
 def compile_case(make_case: Callable[[], Case]) -> None:
     """Run each contender, so that all is compiled and loaded. `measure` reports any failure."""
-    case = make_case()
+    case = _with_reference(make_case())
     torch.cuda.empty_cache()  # The reference's temporaries.
     own = Baseline("Oxide", case.oxide, None)
     for contender in (own, *(baseline for baseline in case.baselines if not baseline.tunes)):
@@ -70,15 +85,15 @@ def measure(make_case: Callable[[], Case], on_failure: Callable[[Exception], Non
 
     Raises WrongResultError if Oxide's output is wrong, or if its bits differ on a rerun.
     """
-    case, kept = make_case(), []
+    case, kept = _with_reference(make_case()), []
+    first_bits = _bits(_check(case, "Oxide", case.oxide, case.expected))
     for at, baseline in enumerate(case.baselines):
         try:
-            _check_baseline(case, baseline)
+            _check_baseline(case, baseline, first_bits)
         except Exception as error:
             on_failure(error)
         else:
             kept.append(at)
-    first_bits = _bits(_check(case, "Oxide", case.oxide, case.expected))
 
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     count = sets_needed(sum(x.nbytes for x in case.inputs), case.out.nbytes, l2_bytes)
@@ -91,12 +106,20 @@ def measure(make_case: Callable[[], Case], on_failure: Callable[[Exception], Non
     ours, *theirs = interleave(calls, case.seconds)
 
     # Checking again after the timing also catches state that back-to-back calls leave behind.
-    if not torch.equal(first_bits, _bits(_check(case, "Oxide", case.oxide, case.expected))):
+    last_bits = _bits(_check(case, "Oxide", case.oxide, case.expected))
+    if case.repeatable and not torch.equal(first_bits, last_bits):
         raise WrongResultError(f"{case.name}: Oxide gave different bits on a rerun")
     return [
         _result(case, count, ours, case.baselines[at], timing)
         for at, timing in zip(kept, theirs, strict=True)
     ]
+
+
+def _with_reference(case: Case) -> Case:
+    if not callable(case.expected):
+        return case
+    expected, atol = case.expected()
+    return replace(case, expected=expected, atol=atol)
 
 
 def _result(case: Case, sets: int, ours: Timing, baseline: Baseline, theirs: Timing) -> dict:
@@ -113,6 +136,7 @@ def _result(case: Case, sets: int, ours: Timing, baseline: Baseline, theirs: Tim
     ratio = theirs.seconds / ours.seconds
     return {
         "case": case.name,
+        "group": case.group,
         "unit": case.unit,
         "sets": sets,
         "oxide": side("Oxide", ours),
@@ -120,14 +144,19 @@ def _result(case: Case, sets: int, ours: Timing, baseline: Baseline, theirs: Tim
         "ratio": ratio,
         "target": baseline.target,
         "met": None if baseline.target is None else ratio >= baseline.target,
-        "host_bound": ours.host_bound or theirs.host_bound,
+        "host_bound": not case.device_only and (ours.host_bound or theirs.host_bound),
     }
 
 
-def _check_baseline(case: Case, baseline: Baseline) -> None:
+def _check_baseline(case: Case, baseline: Baseline, our_bits: torch.Tensor | None = None) -> None:
+    if not baseline.checked:
+        baseline.call()
+        return
     expected = case.expected if baseline.expected is None else baseline.expected
     call = partial(_copied, case.out, baseline.call) if baseline.allocates else baseline.call
-    _check(case, baseline.name, call, expected)
+    bits = _bits(_check(case, baseline.name, call, expected))
+    if baseline.same_bits and our_bits is not None and not torch.equal(bits, our_bits):
+        raise WrongResultError(f"{case.name}: Oxide's bits differ from those of {baseline.name}")
 
 
 def _copied(out: torch.Tensor, call: Call) -> None:

@@ -55,9 +55,15 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def outline(benchmark: str) -> dict:
+def outline(benchmark: str, pattern: str) -> dict:
+    """Its targets, its number of cases, and those in whose `str` the pattern is found."""
     module = importlib.import_module(f"bench_{benchmark}")
-    return {"cases": len(module.CASES), "median_targets": getattr(module, "MEDIAN_TARGETS", {})}
+    return {
+        "cases": len(module.CASES),
+        "chosen": [at for at, case in enumerate(module.CASES) if re.search(pattern, str(case))],
+        "median_targets": getattr(module, "MEDIAN_TARGETS", {}),
+        "mean_targets": getattr(module, "MEAN_TARGETS", {}),
+    }
 
 
 def compile_case(benchmark: str, index: int) -> None:

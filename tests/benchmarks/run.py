@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import queue
+import re
 import sys
 import tempfile
 import time
@@ -24,7 +25,7 @@ from workers import Worker, WorkerError, WorkerLostError
 # The headlines come first, in case a run is cut short.
 BENCHMARKS = sorted(
     (path.stem.removeprefix("bench_") for path in Path(__file__).parent.glob("bench_*.py")),
-    key=lambda name: (name not in {benchmark for _, benchmark, _ in tables.HEADLINES}, name),
+    key=lambda name: (name not in {benchmark for _, benchmark, *_ in tables.HEADLINES}, name),
 )
 MAX_WORKERS = 12
 COMPILE_TIMEOUT, MEASURE_TIMEOUT = 120, 60
@@ -35,7 +36,9 @@ CaseKey = tuple[str, int]
 _began = time.monotonic()
 
 
-def run(names: Sequence[str], workers: Sequence[Worker], path: Path | None) -> dict:
+def run(
+    names: Sequence[str], workers: Sequence[Worker], path: Path | None, pattern: str = ""
+) -> dict:
     """The results, which are also saved at `path` after each case."""
     try:
         with ThreadPoolExecutor(len(workers)) as threads:
@@ -43,10 +46,12 @@ def run(names: Sequence[str], workers: Sequence[Worker], path: Path | None) -> d
     except WorkerError as error:
         sys.exit(f"The benchmarks need an NVIDIA GPU and PyTorch built for CUDA. {error}")
     environment = workers[0].call(COMPILE_TIMEOUT, jobs.environment)
-    benchmarks = {name: _outline(workers[0], name) for name in names}
+    benchmarks = {name: _outline(workers[0], name, pattern) for name in names}
     document = {"environment": environment, "benchmarks": benchmarks}
 
-    cases = [(name, index) for name in names for index in range(benchmarks[name]["cases"])]
+    cases = [(name, index) for name in names for index in benchmarks[name]["chosen"]]
+    if not cases and not any(each["failures"] for each in benchmarks.values()):
+        sys.exit(f"No case matches {pattern!r}.")
     _progress(f"compiling {len(cases)} cases in {len(workers)} processes")
     owners = _compile(cases, workers)
     for name, index in cases:
@@ -59,7 +64,7 @@ def run(names: Sequence[str], workers: Sequence[Worker], path: Path | None) -> d
         benchmark = benchmarks[name]
         benchmark["results"] += results
         benchmark["failures"] += failures
-        benchmark["finished"] = index + 1 == benchmark["cases"]
+        benchmark["finished"] = index + 1 == benchmark["cases"] == len(benchmark["chosen"])
         ratios = [f"{r['ratio']:.3f}x {r['baseline']['name']}" for r in results]
         _progress(f"{results[0]['case'] if results else name}: {', '.join(ratios + failures)}")
         if path is not None:
@@ -69,10 +74,10 @@ def run(names: Sequence[str], workers: Sequence[Worker], path: Path | None) -> d
     return document
 
 
-def _outline(worker: Worker, name: str) -> dict:
-    empty = {"cases": 0, "median_targets": {}, "results": [], "failures": [], "finished": False}
+def _outline(worker: Worker, name: str, pattern: str) -> dict:
+    empty = {"cases": 0, "chosen": [], "results": [], "failures": [], "finished": False}
     try:
-        return empty | worker.call(COMPILE_TIMEOUT, jobs.outline, name)
+        return empty | worker.call(COMPILE_TIMEOUT, jobs.outline, name, pattern)
     except WorkerError as error:
         return empty | {"failures": [str(error)]}
 
@@ -132,6 +137,9 @@ def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     choices = ", ".join(BENCHMARKS)
     parser.add_argument("benchmarks", nargs="*", help=f"any of {choices} (default: all)")
+    parser.add_argument(
+        "-k", default="", metavar="REGEX", help="only the cases whose function or arguments match"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save every sample here")
     parser.add_argument(
         "--workers",
@@ -147,6 +155,10 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error(f"the folder {arguments.json.parent} does not exist")
     if arguments.workers < 1:
         parser.error("--workers must be at least 1")
+    try:
+        re.compile(arguments.k)
+    except re.error as error:
+        parser.error(f"-k is not a regular expression: {error}")
     return arguments
 
 
@@ -161,7 +173,7 @@ def main() -> int:
         for worker in workers:
             stack.callback(worker.stop)
         names = list(dict.fromkeys(arguments.benchmarks or BENCHMARKS))
-        document = run(names, workers, arguments.json)
+        document = run(names, workers, arguments.json, arguments.k)
 
     benchmarks = document["benchmarks"]
     for name in benchmarks:

@@ -9,11 +9,14 @@ HEADLINES = (
     ("f32 sum, max and argmax of 2^28", "reduce", "CUB"),
     ("f32 cumsum of 2^28", "scan", "CUB"),
     ("bf16 attention", "attention", "cuDNN"),
-    ("Everyday kernels, in unchecked CUDA C++", "everyday", "nvcc"),
-    ("Everyday kernels, in Numba", "everyday", "Numba"),
+    ("Plain kernels, the same naive source in unchecked CUDA C++", "plain", "nvcc"),
+    ("Plain kernels, the same in Numba", "plain", "Numba"),
 )
-"""The README's rows: a label, a benchmark and a baseline."""
+"""The README's rows: a label, a benchmark and a baseline. A row has the first group's cases."""
 HEADLINE_COLUMNS = ("Work", "Against", "Median", "Lowest", "Cases", "Measured on")
+
+CAP = 5
+"""A ratio counts for no more than this in a geometric mean."""
 
 # A tutorial's steps are not alternatives, so their median means nothing.
 _NOT_SUMMARISED = {"example"}
@@ -30,13 +33,13 @@ def table(header: Sequence[str], *rows: Sequence[str]) -> str:
 def section(document: dict, name: str) -> str:
     """A benchmark's summaries, its table, its host-bound cases, and where it was measured."""
     benchmark = document["benchmarks"][name]
-    results, columns = benchmark["results"], _kernel_results(benchmark)
-    parts = []
-    if name not in _NOT_SUMMARISED:
-        targets = benchmark["median_targets"]
-        summaries = [_summary(c, targets.get(peer)) for peer, c in columns.items() if len(c) > 1]
-        parts.append("\n".join(summaries))
-    if columns:
+    results, parts = benchmark["results"], []
+    for group in dict.fromkeys(result.get("group", "") for result in results):
+        if not (columns := _kernel_results(benchmark, group)):
+            continue
+        parts.append(f"**{group}**" if group else "")
+        if name not in _NOT_SUMMARISED:
+            parts.append("\n".join(_summary(benchmark, c) for c in columns.values() if len(c) > 1))
         parts.append(_kernel_table(results, columns))
     if host_bound := [result for result in results if result["host_bound"]]:
         parts += ["Host-bound, and so in no summary:", _host_bound_table(host_bound)]
@@ -52,27 +55,39 @@ def section(document: dict, name: str) -> str:
 def headline(document: dict, label: str, name: str, baseline: str) -> list[str]:
     """The cells of a row of the README. Raises LookupError if there is no kernel figure for it."""
     benchmark = document["benchmarks"][name]
-    ratios = [result["ratio"] for result in _kernel_results(benchmark)[baseline]]
-    figures = f"{statistics.median(ratios):.2f}x", f"{min(ratios):.2f}x"
+    group = benchmark["results"][0].get("group", "")
+    ratios = [result["ratio"] for result in _kernel_results(benchmark, group)[baseline]]
+    figures = [f"{statistics.median(ratios):.2f}x", f"{min(ratios):.2f}x"]
+    if baseline in benchmark.get("mean_targets", {}).get(group, {}):
+        figures[0] += f" (geometric mean {_mean(ratios):.2f}x)"
     return [label, baseline, *figures, str(len(ratios)), _origin(document["environment"])]
 
 
-def _kernel_results(benchmark: dict) -> dict[str, list[dict]]:
-    """For each baseline, the results that are not host-bound."""
+def _kernel_results(benchmark: dict, group: str) -> dict[str, list[dict]]:
+    """For each baseline, the group's results that are not host-bound."""
     columns: dict[str, list[dict]] = {}
     for result in benchmark["results"]:
-        if not result["host_bound"]:
+        if not result["host_bound"] and result.get("group", "") == group:
             columns.setdefault(result["baseline"]["name"], []).append(result)
     return columns
 
 
-def _summary(results: Sequence[dict], target: float | None) -> str:
-    median = statistics.median(result["ratio"] for result in results)
+def _summary(benchmark: dict, results: Sequence[dict]) -> str:
+    ratios = [result["ratio"] for result in results]
     lowest = min(results, key=lambda result: result["ratio"])
+    peer, mean = lowest["baseline"]["name"], ""
+    if peer in (targets := benchmark.get("mean_targets", {}).get(lowest.get("group", ""), {})):
+        figure = _ratio(_mean(ratios), targets[peer], True)
+        mean = f"geometric mean, with each ratio capped at {CAP}x, {figure}; "
+    median = _ratio(statistics.median(ratios), benchmark.get("median_targets", {}).get(peer), True)
     return (
-        f"- Against {lowest['baseline']['name']}, over {len(results)} cases: "
-        f"median {_ratio(median, target, True)}; lowest {lowest['ratio']:.3f}x ({lowest['case']})."
+        f"- Against {peer}, over {len(results)} cases: "
+        f"{mean}median {median}; lowest {lowest['ratio']:.3f}x ({lowest['case']})."
     )
+
+
+def _mean(ratios: Sequence[float]) -> float:
+    return statistics.geometric_mean(min(ratio, CAP) for ratio in ratios)
 
 
 def _kernel_table(results: Sequence[dict], columns: dict[str, list[dict]]) -> str:
@@ -82,7 +97,7 @@ def _kernel_table(results: Sequence[dict], columns: dict[str, list[dict]]) -> st
         headings.append(f"Against {peer}" + ("" if others else _target(target)))
         for r in column:
             cells[r["case"], peer] = _ratio(r["ratio"], r["target"], bool(others))
-    rates = {r["case"]: _rate(r) for r in results if not r["host_bound"]}
+    rates = {r["case"]: _rate(r) for r in results if (r["case"], r["baseline"]["name"]) in cells}
     rows = [
         [case, rate, *(cells.get((case, peer), "") for peer in columns)]
         for case, rate in rates.items()

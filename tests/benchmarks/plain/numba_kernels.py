@@ -1,4 +1,4 @@
-"""The kernels of oxide_kernels.py in Numba, which checks nothing.
+"""The first ten kernels of oxide_kernels.py in Numba, which checks nothing.
 
 Numba makes f64 of an f32 that meets a Python number, so every such number is cast.
 """
