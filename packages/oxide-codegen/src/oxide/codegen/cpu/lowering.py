@@ -144,7 +144,13 @@ class CpuLowering(Lowering):
         if function == "fmod":
             # LLVM would turn the call into an `frem` that it assumes never to meet a NaN.
             return self.out.binary("frem", *arguments)
-        return self.out.call(llvm_type, function + "f" * (type is ir.F32), *arguments)
+        name = function + "f" * (type is ir.F32)
+        if not self.plan.kernel.attributes.get("plain"):
+            return self.out.call(llvm_type, name, *arguments)
+        # LLVM's value for a call whose arguments become constants may not be the library's.
+        self.out.declare(llvm_type, name, [llvm_type] * len(arguments))
+        facts = " nobuiltin nounwind willreturn memory(none)"
+        return self.out.invoke(llvm_type, f"@{name}", arguments, facts)
 
     def end_thread(self) -> None:
         self.out.jump(self._finished)

@@ -34,6 +34,7 @@ _NEEDS_A_LAUNCH = {
     "gpu.grid_barrier": "synchronise the grid",
     "gpu.named_barriers": "take a named barrier, whose number the C++ may also use",
 }
+_MET_BY_ANY_LAUNCH = ("every_thread", "real_threads")
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def _translate(name: str, arguments: list[Argument], chip: Target, options: Opti
     kernel.name = name
     for op in kernel.body.walk():
         what = _NEEDS_A_LAUNCH.get(op.name)
-        if op.name == "gpu.require" and op.attributes["what"] != "every_thread":
+        if op.name == "gpu.require" and op.attributes["what"] not in _MET_BY_ANY_LAUNCH:
             what = "set conditions on the launch"
         if op.name == "target.extern" and op.attributes["symbol"] == kernel.name:
             what = "call a C++ function of its own name"
@@ -150,6 +151,7 @@ def _entry(function: Any, result: Any, *arguments: Any) -> None:
 
 @primitive
 def _give(cx: Context, value: Any, result: Any) -> None:
+    cx.emit("gpu.require", what="real_threads", value=True)
     if result is not None:
         kind = KINDS[result]
         cx.emit("target.give", [to_ir(cx, as_declared(cx, value, kind, "the result"), kind)])

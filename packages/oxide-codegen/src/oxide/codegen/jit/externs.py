@@ -188,6 +188,7 @@ def _call(cx: Context, self: Extern[Any, Any], /, *args: Any, **kwargs: Any) -> 
         if all(map(_does_nothing, model.definition.body)):
             advice = "give its Python function a body, which does the same"
             raise foreign.without_model(cx, f"the C++ function `{symbol}`", advice)
+        cx.emit("gpu.require", what="real_threads", value=True)
         given = foreign.call_model(cx, model, arguments, written, "annotate it as `ox.Mut`")
         if result:
             return foreign.as_declared(cx, given, result, "the model's result", wrap=True)

@@ -4,12 +4,16 @@ The LLVM that it writes has no undefined behaviour or poison, unless the operati
 such as `exact` and breaks it.
 """
 
+import functools
 from collections.abc import Sequence
+
+import llvmlite.binding as llvm
 
 from oxide import ir
 from oxide.codegen.llvm import narrow_floats
 from oxide.codegen.llvm.lowering import Lowering, Rules
 from oxide.codegen.llvm.writer import Operand, Writer, suffix
+from oxide.codegen.target import Target
 
 rules = Rules()
 
@@ -33,13 +37,26 @@ def no_wrap(op: ir.Op, type: ir.Type) -> str:
 
 def _float_flags(lowering: Lowering) -> str:
     options = lowering.plan.kernel.attributes
+    if options.get("plain"):
+        # With no flags, NVPTX writes `.rn`, which keeps ptxas too from fusing anything.
+        return ""
     return " contract" * bool(options.get("fma")) + " arcp afn" * bool(options.get("fast_math"))
 
 
-@rules("add", "sub", "mul", "div", "and", "or", "xor")
+@rules("add", "sub", "mul", "and", "or", "xor")
 def _binary(lowering: Lowering, op: ir.Op) -> Operand:
     opcode = f"f{op.name}{_float_flags(lowering)}" if op.result.type.is_float else op.name
     return lowering.out.binary(opcode + no_wrap(op, op.result.type), *lowering.operands(op))
+
+
+@rules("div")
+def _quotient(lowering: Lowering, op: ir.Op) -> Operand:
+    options = lowering.plan.kernel.attributes
+    is_approximate = options.get("fast_math") and lowering.plan.target.is_gpu
+    if is_approximate and options.get("plain") and op.result.type is ir.F32:
+        # With `arcp`, the result would depend on how many quotients share the divisor.
+        return lowering.out.call("float", "llvm.nvvm.div.approx.f", *lowering.operands(op))
+    return _binary(lowering, op)
 
 
 @rules("fits")
@@ -131,6 +148,8 @@ def _multiply_high(lowering: Lowering, op: ir.Op) -> Operand:
 @rules("math")
 def _math(lowering: Lowering, op: ir.Op) -> Operand:
     function, type, operands = op.attributes["function"], op.result.type, lowering.operands(op)
+    if op.attributes.get("contracted") and not _has_fma(lowering.plan.target, type):
+        return _multiply_then_add(lowering, type, operands)
     if type.is_narrow_float:
         return narrow_fma(lowering, type, operands)
     if function not in _EXACT_INTRINSICS:
@@ -195,10 +214,33 @@ def _convert(lowering: Lowering, value: Operand, source: ir.Type, result: ir.Typ
     return out.convert("trunc" if result.bits < source.bits else extend, value, type)
 
 
+def _has_fma(target: Target, type: ir.Type) -> bool:
+    """Whether there is an instruction. For narrow floats, the CPU device models its chip's."""
+    if type.is_narrow_float:
+        return type is ir.F16 or (type is ir.BF16 and "bf16" in target.architecture.features)
+    return target.is_gpu or _host_has_fma(target.is_portable)
+
+
+@functools.cache
+def _host_has_fma(is_portable: bool) -> bool:
+    if not llvm.get_process_triple().startswith("x86"):
+        return True
+    return not is_portable and bool(llvm.get_host_cpu_features().get("fma"))
+
+
+def _multiply_then_add(lowering: Lowering, type: ir.Type, operands: Sequence[Operand]) -> Operand:
+    def rounded(opcode: str, *numbers: Operand) -> Operand:
+        if not type.is_narrow_float:
+            return lowering.out.binary(opcode, *numbers)
+        wide = (lowering.widen(number, type) for number in numbers)
+        return lowering.narrow(lowering.out.binary(opcode, *wide), type)
+
+    return rounded("fadd", rounded("fmul", *operands[:2]), operands[2])
+
+
 def narrow_fma(lowering: Lowering, type: ir.Type, operands: Sequence[Operand]) -> Operand:
     out, target = lowering.out, lowering.plan.target
-    has_it = type is ir.F16 or (type is ir.BF16 and "bf16" in target.architecture.features)
-    if target.is_gpu and has_it:
+    if target.is_gpu and _has_fma(target, type):
         native = "half" if type is ir.F16 else "bfloat"
         numbers = [out.convert("bitcast", operand, native) for operand in operands]
         return out.convert("bitcast", out.call(native, f"llvm.fma.{type}", *numbers), "i16")

@@ -219,4 +219,6 @@ def _size(op: ir.Op) -> int:
     if op.name in ("for", "loop", "recursion"):
         passes = constant_trip_count(op)
         return _UNROLLED_SIZE + 1 if passes is None else passes * max(inner, 1)
+    if op.attributes.get("contracted"):
+        return 2  # Its multiply and its add.
     return inner + (op.name not in _FREE) * _COSTS.get(op.name, 1)

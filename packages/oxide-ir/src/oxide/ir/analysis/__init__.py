@@ -15,6 +15,7 @@ from oxide.ir.analysis.ranges.state import OpFacts, Quantity, Ranges, ShapeGuard
 from oxide.ir.analysis.summary import (
     Placement,
     Requirements,
+    first_cooperation,
     polling_loops,
     remaining_checks,
     requirements,

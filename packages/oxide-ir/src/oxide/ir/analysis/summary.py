@@ -1,11 +1,11 @@
-"""Whole-kernel summaries: launch requirements, spin-waits, and the run-time checks that remain."""
+"""Whole-kernel summaries: launch requirements, cooperation, spin-waits, and remaining checks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
 from oxide.ir.dialects import DEFINITIONS
-from oxide.ir.nodes import Kernel, Op, Region
+from oxide.ir.nodes import Kernel, Op, Region, Value
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,28 @@ def requirements(kernel: Kernel) -> Requirements:
         early_start=any(values("early_start")),
         grid_barrier=any(values("grid_barrier")),
     )
+
+
+def first_cooperation(kernel: Kernel) -> Op | None:
+    """The first operation that needs a real thread, or could tell that threads have been merged.
+
+    A kernel with none is *plain*: its threads never wait for each other, or learn of each other's
+    progress. A kernel is plain on the CPU device if it is on a GPU. Dead code counts.
+    """
+    ops = list(kernel.body.walk())
+    used = {value for op in ops for value in op.operands}
+    return next((op for op in ops if _cooperates(op, used)), None)
+
+
+def _cooperates(op: Op, used: set[Value]) -> bool:
+    if op.name == "gpu.atomic":
+        return op.attributes["order"] != "relaxed" or not used.isdisjoint(op.results)
+    if op.name == "gpu.require":
+        return bool(op.attributes["what"] != "index_dims")
+    if op.name == "target.asm":
+        return bool(op.attributes["effects"])
+    # Only the operations of the `core` dialect have no prefix.
+    return "." in op.name and op.name not in ("gpu.position", "gpu.prefetch")
 
 
 def polling_loops(kernel: Kernel) -> set[Op]:

@@ -87,7 +87,8 @@ def _bitwise(op: Op) -> None:
 
 @define("math", attributes=("function",), pure=True)
 def _math(op: Op) -> None:
-    """The C library's function of that name. Only `fma` takes narrow floats."""
+    """The C library's function of that name. Only `fma` takes narrow floats. If it is
+    `contracted`, a target with no such instruction multiplies and adds instead."""
     one_of(op, "function", list(MATH_ARITY))
     function = op.attributes["function"]
     type = _uniform(op, MATH_ARITY[function])

@@ -28,7 +28,10 @@ from oxide.ir.types import (
 POSITIONS = ("thread_idx", "block_idx", "block_dim", "grid_dim")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
 SCOPES = ("block", "cluster", "device", "system")
-REQUIREMENTS = ("index_dims", "every_thread", "cooperative", "early_start", "grid_barrier")
+REQUIREMENTS = (
+    *("index_dims", "every_thread", "cooperative", "early_start", "grid_barrier"),
+    "real_threads",
+)
 
 ATOMIC_INPUTS = {
     "load": 0,
@@ -165,7 +168,8 @@ def _tensor_map(op: Op) -> None:
 
 @define("gpu.require", attributes=("what", "value"))
 def _require(op: Op) -> None:
-    """States something that the kernel as a whole needs; see `analysis.requirements`."""
+    """States something that the kernel as a whole needs; see `analysis.requirements`.
+    `real_threads` stands for foreign code that could tell if threads were merged."""
     one_of(op, "what", REQUIREMENTS)
     signature(op, [], [])
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from oxide.ir.nodes import InvalidIRError, Kernel
 from oxide.ir.passes.check_elimination import elide_participation_checks, optimize_checks
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
+from oxide.ir.passes.contraction import contract_fma
 from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
 from oxide.ir.verifier import verify
 
@@ -21,6 +22,7 @@ REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code, che
 DEFAULT_PASSES: tuple[Pass, ...] = (
     *REQUIRED_PASSES,
     elide_participation_checks,
+    contract_fma,
     eliminate_common_subexpressions,
     optimize_checks,
     remove_dead_code,

@@ -147,6 +147,9 @@ def inline_ptx(
         _require_pure(cx, code)
     forms = [_register_or_immediate(cx, operand) for operand in operands]
     written = _written(cx, code, operands, writes, len(types))
+    # A pure template may read a special register, and a model does not show a template's effects.
+    if "%" in code if pure else not cx.target.is_gpu:
+        cx.emit("gpu.require", what="real_threads", value=True)
 
     if cx.target.is_gpu:
         kept = [at for at, form in enumerate(forms) if not isinstance(form, str)]
