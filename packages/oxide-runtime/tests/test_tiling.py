@@ -102,3 +102,10 @@ def test_a_stride_guard_fails_for_a_host_array_that_is_compacted():
     }
     for expected, each in arrays.items():
         assert [suits([rt.view(array)], None) for array in each] == [expected] * len(each)
+
+
+def test_a_guard_on_the_address_holds_where_the_strides_are_not_aligned():
+    guard = abi.ShapeGuard(((abi.Quantity("misalignment", 0), -1),), 0)
+    suits, pixels = compile_shape_guards([guard], True), rt.view(rt.zeros((8, 3), "f4"))
+    assert not pixels.spec.aligned
+    assert [suits([pixels[row:]], None) for row in range(5)] == [True, False, False, False, True]

@@ -288,3 +288,28 @@ def test_with_no_ptxas_the_driver_answers(monkeypatch):
     assert used.measured_by == "the driver"
     assert used.registers > 0
     assert used.local_bytes >= 400
+
+
+def test_a_tile_or_the_line_that_prevents_one_is_shown(capsys):
+    tiled = {"tile": (4, 2, 1), "physical_block": (32, 8, 1), "optimizations": ("4 loads merged",)}
+    obstacle = {"reason": "it has a barrier", "file": __file__, "line": 1}
+    facts = "k", "k.py", 1, {}, "sm_80", None, 0
+    show([Report(*facts, **tiled), Report(*facts, not_coarsened=obstacle)])
+    out = capsys.readouterr().out
+    assert "Coarsened: a tile of 4 x 2 x 1 for each thread, in blocks of 32 x 8 x 1\n" in out
+    assert "Optimised: 4 loads merged\n" in out
+    assert "Not coarsened: it has a barrier\n" in out
+    assert "test_inspect.py:1  import json\n" in out
+
+
+def test_each_size_of_launch_has_a_report(kernels):
+    small, large = kernels("""
+        @ox.kernel
+        def fill(x: ox.Disjoint):
+            if (i := ox.index()) < len(x):
+                x[i] = 1
+        for n in (8, 16, 2**18):
+            fill.over(n)(np.zeros(n, np.int8))
+    """)
+    reason = {"reason": "the launch is too small to gain", "file": None, "line": None}
+    assert small["not_coarsened"] == reason != large["not_coarsened"]

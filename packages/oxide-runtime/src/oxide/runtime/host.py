@@ -8,7 +8,7 @@ from oxide.runtime.calls.guards import ArgumentGuards, Guard, guard_call
 from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.adapters import try_view
 from oxide.runtime.launching.fast_path import compile_shape_guards
-from oxide.runtime.launching.geometry import SizeClass, size_class, why_untiled
+from oxide.runtime.launching.geometry import SizeClass, geometry_over, size_class, why_untiled
 from oxide.runtime.launching.launch import Launchable
 from oxide.runtime.launching.provider import KernelProvider, Selection
 from oxide.runtime.launching.staging import passed_strides
@@ -24,6 +24,7 @@ __all__ = [
     "Selection",
     "SizeClass",
     "compile_shape_guards",
+    "geometry_over",
     "guard_call",
     "passed_strides",
     "size_class",

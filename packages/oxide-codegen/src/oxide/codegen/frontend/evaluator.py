@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 from inspect import Parameter
 from types import FunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -39,6 +39,15 @@ _HANDLERS = EXPRESSIONS | STATEMENTS
 _new_location = functools.partial(tuple.__new__, ir.Location)  # Twice as fast as the class.
 
 
+class Outline(NamedTuple):
+    """What a kernel's source shows of the shape that it is to be launched over."""
+
+    axes: int
+    """How many of the launch's axes it takes a position along."""
+    has_atomics: bool
+    params: tuple[Param, ...]
+
+
 @dataclass(frozen=True)
 class Translation:
     """The frontend's result: a kernel's IR, and what a launch needs to know about it."""
@@ -55,6 +64,7 @@ class Translation:
     cluster: Dim3 | None
     libraries: dict[str, tuple[str, bytes]]
     result_type: Any
+    outline: Outline
 
 
 def translate(
@@ -69,22 +79,9 @@ def translate(
 
     `example` holds one launch's lengths, integers and geometry, for making shape guards.
     """
-    facts = ("block", "min_blocks", "max_blocks", "fma", "fast_math")
-    kernel = ir.Kernel(
-        function.__name__, attributes={name: getattr(options, name) for name in facts}
-    )
-    if options.size_class is not None:
-        kernel.attributes["coarsen"] = tuple(options.size_class)
-        if options.coarsen:
-            kernel.attributes["coarsen_forced"] = True
-    cx = _Evaluator(kernel, target, options, array_spec)
-    code = unobserved(function).__code__
-    cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)
+    cx = _evaluate(function, arguments, target, options, array_spec)
+    kernel, survey = cx.kernel, _survey(cx.kernel)
     with deep_recursion():
-        try:
-            in_one_chunk(lambda: cx.run(function, arguments))
-        except RecursionError:
-            raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
         warn_of_divergence(kernel)
         kernel.attributes["example"] = tuple((example or {}).items())
         # The checker must see exactly the source's accesses, with none removed or speculated.
@@ -105,7 +102,57 @@ def translate(
         cx.cluster,
         cx.libraries,
         cx.result_type,
+        Outline(*survey, params),
     )
+
+
+def outline_of(
+    function: FunctionType,
+    arguments: Sequence[Argument],
+    target: Target,
+    options: Options,
+    array_spec: ArraySpecOf,
+) -> Outline:
+    """The `outline` that `translate` would give, without running the passes."""
+    cx = _evaluate(function, arguments, target, options, array_spec)
+    return Outline(*_survey(cx.kernel), cx.parameters.finish())
+
+
+def _survey(kernel: ir.Kernel) -> tuple[int, bool]:
+    axes, limit, has_atomics = 1, 3, False
+    for op in kernel.body.walk():
+        if op.name == "gpu.position":
+            axes = max(axes, op.attributes["axis"] + 1)
+        elif op.name == "gpu.require" and op.attributes["what"] == "index_dims":
+            limit = min(limit, op.attributes["value"])
+        has_atomics |= op.name == "gpu.atomic"
+    return min(axes, limit), has_atomics
+
+
+def _evaluate(
+    function: FunctionType,
+    arguments: Sequence[Argument],
+    target: Target,
+    options: Options,
+    array_spec: ArraySpecOf,
+) -> "_Evaluator":
+    facts = ("block", "min_blocks", "max_blocks", "fma", "fast_math")
+    kernel = ir.Kernel(
+        function.__name__, attributes={name: getattr(options, name) for name in facts}
+    )
+    if options.size_class is not None:
+        kernel.attributes["coarsen"] = tuple(options.size_class)
+        if options.coarsen:
+            kernel.attributes["coarsen_forced"] = True
+    cx = _Evaluator(kernel, target, options, array_spec)
+    code = unobserved(function).__code__
+    cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)
+    with deep_recursion():
+        try:
+            in_one_chunk(lambda: cx.run(function, arguments))
+        except RecursionError:
+            raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
+    return cx
 
 
 class _Evaluator(Context):

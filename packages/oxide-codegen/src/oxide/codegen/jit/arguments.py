@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import struct
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from types import FunctionType, NoneType
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ from oxide.codegen.frontend.intrinsics import handler_of
 from oxide.codegen.frontend.kinds import KINDS
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.jit.externs import Extern
-from oxide.runtime.abi import ArraySpec, as_dtype, from_torch
+from oxide.runtime.abi import VECTOR_BYTES, ArraySpec, as_dtype, from_torch
 from oxide.runtime.abi.signature import ByIdentity, constant_key
 from oxide.runtime.calls.reader import CallReader, take_apart
 from oxide.runtime.host import try_view
@@ -33,19 +33,64 @@ class Spec:
 
     array: ArraySpec | None
     """`None` for a number."""
+    shape: tuple[int | range | None, ...] = ()
+    """For each axis: its length, the range of its lengths, or `None` for any."""
+    is_dense: bool = False
+    """The array is expected to have no gaps, and to start at a multiple of 16 bytes."""
 
 
-def spec(dtype: DTypeLike, ndim: int = 1, *, order: Literal["C", "F"] | None = None) -> Spec:
-    """Stand for an array of `dtype` with `ndim` axes, in `Kernel.compile` and `build`.
+def spec(
+    dtype: DTypeLike,
+    ndim: int | None = None,
+    *,
+    order: Literal["C", "F"] | None = None,
+    shape: Sequence[int | range | None] | None = None,
+) -> Spec:
+    """Stand for an array of `dtype`, in `Kernel.compile` and `build`.
 
-    By default the array may have any layout. With `order`, its last ("C") or first ("F") axis
-    has adjacent elements, and its address and other strides are multiples of 16 bytes.
-    Raises `ValueError` for a negative `ndim` or another `order`.
+    Args:
+        ndim: The number of axes: by default those of `shape`, or else one.
+        order: By default the array may have any layout. With this, its last ("C") or first ("F")
+            axis has adjacent elements, and its address and other strides are multiples of 16 bytes.
+            Where `shape` gives that axis a length that rules this out, as in `(None, 3)` of f32,
+            the strides are expected to leave no gaps instead.
+        shape: For each axis, its length, a `range` that holds it, or `None` for any length.
+
+    Raises:
+        TypeError: `shape` holds something else.
+        ValueError: No array is like that.
     """
-    if operator.index(ndim) < 0 or order not in (None, "C", "F"):
-        raise ValueError(f"there is no array with ndim={ndim} and order={order!r}")
-    unit_axis = None if order is None or ndim == 0 else 0 if order == "F" else ndim - 1
-    return Spec(ArraySpec(as_dtype(dtype), ndim, unit_axis, aligned=order is not None))
+    if shape is None:
+        count = 1 if ndim is None else operator.index(ndim)
+        lengths: tuple[int | range | None, ...] = (None,) * count
+    else:
+        lengths = _lengths(shape)
+        count = len(lengths) if ndim is None else operator.index(ndim)
+    if count != len(lengths) or order not in (None, "C", "F"):
+        shown = "" if shape is None else f", shape={shape}"
+        raise ValueError(f"there is no array with ndim={count}{shown} and order={order!r}")
+    element = as_dtype(dtype)
+    unit_axis = None if order is None or count == 0 else 0 if order == "F" else count - 1
+    row = None if unit_axis is None or count == 1 else lengths[unit_axis]
+    has_short_rows = type(row) is int and row * element.itemsize % VECTOR_BYTES != 0
+    array = ArraySpec(element, count, unit_axis, order is not None and not has_short_rows)
+    return Spec(array, lengths, is_dense=order is not None and shape is not None)
+
+
+def _lengths(shape: Iterable[Any]) -> tuple[int | range | None, ...]:
+    try:
+        lengths = [n if n is None or type(n) is range else operator.index(n) for n in shape]
+    except TypeError:
+        raise TypeError(
+            f"a spec's shape is a tuple of integers, ranges and Nones, not {shape!r}"
+        ) from None
+    for at, length in enumerate(lengths):
+        options = range(length, length + 1) if isinstance(length, int) else length
+        if options is not None:
+            if not options or min(options[0], options[-1]) < 0:
+                raise ValueError(f"no array has a length of {length}")
+            lengths[at] = options[0] if options[0] == options[-1] else length
+    return tuple(lengths)
 
 
 def is_fixed_function(function: FunctionType) -> bool:

@@ -18,9 +18,10 @@ import numpy as np
 from oxide.codegen.frontend.guards import Guards, equivalent
 from oxide.codegen.frontend.source.texts import global_names, is_copy, is_named
 from oxide.codegen.frontend.structure import as_record, constant_key
+from oxide.codegen.jit.examples import Example
 from oxide.codegen.jit.externs import Extern
 from oxide.codegen.jit.pickling import Picklable
-from oxide.codegen.jit.specialization import Example, Specialization
+from oxide.codegen.jit.specialization import Specialization
 from oxide.runtime import BoundedCache
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.signature import ByIdentity, Compound, Fixed

@@ -9,9 +9,9 @@ from typing import Any
 from oxide.codegen.errors import CompileError
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.dispatcher import Kernel
+from oxide.codegen.jit.examples import Example
 from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.specialization import (
-    Example,
     Specialization,
     compiling,
     translate,

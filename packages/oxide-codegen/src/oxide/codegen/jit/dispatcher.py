@@ -12,18 +12,18 @@ from typing import Any, TypedDict, Unpack, overload
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Options
+from oxide.codegen.frontend.evaluator import Outline, outline_of
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit import build_sharing
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.decorators import Decorated, refuse_in_kernels
+from oxide.codegen.jit.examples import Example, example_of, expected_example, size_of
 from oxide.codegen.jit.parameters import CurrentParameters, Parameters
 from oxide.codegen.jit.pickling import Picklable
 from oxide.codegen.jit.specialization import (
-    Example,
     Specialization,
     array_spec,
     compiling,
-    example_of,
     translate,
     without_frames,
 )
@@ -35,16 +35,13 @@ from oxide.runtime.host import (
     Geometry,
     Launchable,
     Selection,
-    SizeClass,
     guard_call,
-    size_class,
     why_untiled,
 )
+from oxide.runtime.host_stack import on_deep_stack
 
 _KEPT_PER_SIGNATURE = 8
 _WARN_AT_RECOMPILES = 16
-_FORCED = SizeClass(64, 1024, 1024, 64)
-"""What `coarsen=True` takes every launch to be."""
 
 _compiling = process_locks.compiler
 
@@ -89,6 +86,8 @@ class Kernel(Picklable, Decorated, Launchable):
     def compile(self, /, *args: Any, target: str | None = None, **kwargs: Any) -> Specialization:
         """Compile for these arguments without launching, which needs no GPU.
 
+        The result is what `over` would launch on the shape of the largest output, cut to the axes
+        that the kernel takes its index along. A spec with open lengths counts as a large array.
         `ox.spec(...)` may stand for an array, and a class such as `ox.f32` for a number whose
         parameter is annotated as one. `target` is by default the default device's.
 
@@ -100,8 +99,9 @@ class Kernel(Picklable, Decorated, Launchable):
         chosen = Target.named(target or default_device().target)
         try:
             signature, leaves = self._parameters.describe(args, kwargs)
-            example = example_of(leaves, None, False, _FORCED if self._options.coarsen else None)
             primary = self._lookup(signature, chosen.name)
+            outline = functools.partial(self._outline, primary, signature, chosen)
+            example = expected_example(leaves, self._options, outline)
             return self._build(primary, signature, chosen.name, example)
         except CompileError as error:
             raise without_frames(error) from None
@@ -120,10 +120,9 @@ class Kernel(Picklable, Decorated, Launchable):
         geometry: Geometry,
         any_shape: bool,
     ) -> Selection:
-        size, target = self._size_class(geometry), device.target
-        build = self._select(signature, leaves, target, geometry, any_shape, size)
-        if build._tiling is not None and why_untiled(geometry, build._tiling):
-            build = self._select(signature, leaves, target, geometry, any_shape, None)
+        build = self._select(signature, leaves, device.target, geometry, any_shape, None)
+        if build._tiling is not None and (obstacle := why_untiled(geometry, build._tiling)):
+            build = self._select(signature, leaves, device.target, geometry, any_shape, obstacle)
         return build._selection
 
     def select_checked_image(self, signature: Any, device: Device) -> Selection:
@@ -143,11 +142,6 @@ class Kernel(Picklable, Decorated, Launchable):
             return guards._replace(conditions=[unchanged.compiled()])
         return guards
 
-    def _size_class(self, geometry: Geometry) -> SizeClass | None:
-        coarsen = self._options.coarsen
-        size = size_class(geometry) if coarsen is None else _FORCED if coarsen else None
-        return None if size is None or why_untiled(geometry) else size
-
     def _select(
         self,
         signature: Any,
@@ -155,18 +149,30 @@ class Kernel(Picklable, Decorated, Launchable):
         target: str,
         geometry: Geometry,
         any_shape: bool,
-        size: SizeClass | None,
+        obstacle: str | None,
     ) -> Specialization:
+        """The build for a launch. With an `obstacle`, that is one that is not coarsened."""
+        size = None if obstacle else size_of(geometry, self._options)
         primary = self._lookup(signature, target)
         if primary is not None and not any_shape:
             for build in (primary, *primary._rebuilds):
                 if build._serves(size) and build._suits(leaves, geometry):
                     return build
-        example = example_of(leaves, geometry, any_shape, size)
+        example = example_of(leaves, geometry, self._options, any_shape)
+        example = example._replace(size=None, obstacle=obstacle) if obstacle else example
         try:
             return self._build(primary, signature, target, example)
         except CompileError as error:
             raise without_frames(error) from None
+
+    def _outline(self, primary: Specialization | None, signature: Any, target: Target) -> Outline:
+        if primary is not None:
+            return primary._outline
+        arguments = self._parameters.arguments(signature)
+        with compiling():
+            return on_deep_stack(
+                outline_of, self._function, arguments, target, self._options, array_spec
+            )
 
     def _lookup(self, signature: Any, target: str) -> Specialization | None:
         for primary in self._specializations.get((signature, target), ()):

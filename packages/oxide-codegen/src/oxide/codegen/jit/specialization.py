@@ -1,8 +1,4 @@
-"""One kernel, compiled for one signature and target, and the shape guards of that code.
-
-`x[i]` under `if i < len(y)` needs no bounds check if `x` is no shorter than `y`. If that is true of
-the launch compiled for, the `Example`, it becomes a *shape guard* that later launches must pass.
-"""
+"""One kernel, compiled for one signature, target and `Example`."""
 
 import contextlib
 import gc
@@ -10,7 +6,7 @@ import reprlib
 import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,21 +19,18 @@ from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import Guards, places_of
 from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES, type_of_dtype
-from oxide.codegen.jit.arguments import Spec
+from oxide.codegen.jit.examples import Example, for_runtime
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
-from oxide.ir.analysis import Quantity, ShapeGuard
+from oxide.ir.analysis import ShapeGuard
 from oxide.runtime import abi, process_locks
-from oxide.runtime.abi import ArrayParam, ArraySpec, Param
+from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.signature import Compound, Fixed, Node
 from oxide.runtime.host import (
-    ArrayView,
-    Geometry,
     Selection,
     SizeClass,
     compile_shape_guards,
-    passed_strides,
     try_view,
 )
 from oxide.runtime.host_stack import on_deep_stack
@@ -79,62 +72,28 @@ def array_spec(value: Any) -> ArraySpec | None:
     return None if described is None else described.spec
 
 
-_EXTENTS: dict[str, Literal["grid", "block"]] = {"grid_dim": "grid", "block_dim": "block"}
+class Obstacle(NamedTuple):
+    """Why a kernel is not coarsened, and the line that prevents it if there is one."""
+
+    reason: str
+    file: str | None = None
+    line: int | None = None
 
 
-class Example(NamedTuple):
-    """What is known of the launch that a kernel is compiled for."""
-
-    quantities: dict[Quantity, int]
-    is_large: bool = False
-    size: SizeClass | None = None
-    """The limits to coarsen within, or `None` not to."""
-
-
-def example_of(
-    leaves: Sequence[Any], geometry: Geometry | None, any_shape: bool, size: SizeClass | None = None
-) -> Example:
-    numbers: list[int | None] = []
-    for leaf in leaves:
-        spec = leaf.spec if type(leaf) is ArrayView else leaf.array if type(leaf) is Spec else None
-        if spec is None:
-            numbers.append(int(leaf) if isinstance(leaf, int | np.integer) else None)
-        else:
-            unknown = [None] * spec.ndim
-            if any_shape or type(leaf) is Spec:
-                numbers += [None, *unknown, *unknown]
-            else:
-                numbers += [None, *leaf.shape, *(passed_strides(leaf) or unknown)]
-    known: dict[Quantity, int] = {at: n for at, n in enumerate(numbers) if n is not None}
-    if geometry is None:
-        return Example(known, size=size)
-    for name, extent in _EXTENTS.items():
-        known |= {(name, axis): length for axis, length in enumerate(getattr(geometry, extent))}
-    return Example(known, geometry.is_large, size)
+def _obstacle(kernel: ir.Kernel, target: Target, options: Options, example: Example) -> Obstacle:
+    if options.coarsen is False:
+        return Obstacle("it has coarsen=False")
+    if target.is_checked:
+        return Obstacle("the checker runs every thread by itself")
+    found = kernel.attributes.get("not_coarsened")
+    if found and (example.size is not None or kernel.attributes.get("never_coarsened")):
+        return Obstacle(*found)
+    if example.size is not None:
+        return Obstacle("there is nothing to gain")
+    return Obstacle(example.obstacle or "the launch is too small to gain")
 
 
-def for_runtime(guards: Sequence[ShapeGuard], params: Sequence[Param]) -> list[abi.ShapeGuard]:
-    """The guards in terms of a launch's leaves, where the IR numbers its machine parameters."""
-    quantities: dict[Quantity, abi.Quantity] = {
-        (name, axis): abi.Quantity(extent, axis=axis)
-        for name, extent in _EXTENTS.items()
-        for axis in range(3)
-    }
-    position = 0
-    for leaf, param in enumerate(params):
-        # An array is passed as its address, its lengths, then its strides.
-        ndim = param.spec.ndim if isinstance(param, ArrayParam) else 0
-        quantities[position] = abi.Quantity("value", leaf)
-        for axis in range(ndim):
-            quantities[position + 1 + axis] = abi.Quantity("length", leaf, axis)
-            quantities[position + 1 + ndim + axis] = abi.Quantity("stride", leaf, axis)
-        position += 1 + 2 * ndim
-    return [
-        abi.ShapeGuard(tuple((quantities[term], factor) for term, factor in terms), constant)
-        for terms, constant in guards
-    ]
-
-
+_REPORTED = ("coarsening", "short_axes", "aggregated_atomics")
 _SEPARATOR = b"\0"
 
 
@@ -155,6 +114,9 @@ class Specialization:
         tile = kernel.attributes.get("tile")
         self._tiling = abi.Tiling(tile, kernel.attributes["block"]) if tile else None
         self._is_never_coarsened = bool(kernel.attributes.get("never_coarsened"))
+        self._obstacle = None if tile else _obstacle(kernel, target, options, example)
+        self._notes = tuple(note for name in _REPORTED for note in kernel.attributes.get(name, ()))
+        self._outline = translation.outline
         hidden = abi.LOGICAL_GEOMETRY if tile else ()
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)), hidden)
         plan = on_deep_stack(make_plan, kernel, target, slots)
@@ -270,6 +232,32 @@ class Specialization:
     def shared_bytes(self) -> int:
         """The shared memory that each block needs, apart from what its launch adds."""
         return self._image.contract.shared_bytes
+
+    @property
+    def tile(self) -> tuple[int, int, int] | None:
+        """How many of the kernel's threads one GPU thread runs, along x, y and z.
+
+        `None` if the code is not coarsened, and then `not_coarsened` says why.
+        """
+        return self._tiling and self._tiling.tile
+
+    @property
+    def physical_block(self) -> tuple[int, int, int] | None:
+        """The block that coarsened code runs in, whatever block its launch names; else `None`."""
+        return self._tiling and self._tiling.block
+
+    @property
+    def not_coarsened(self) -> str | None:
+        """Why the code is not coarsened, with any line that prevents it; `None` if it is."""
+        if self._obstacle is None:
+            return None
+        reason, file, line = self._obstacle
+        return f"{reason} ({file}:{line})" if file else reason
+
+    @property
+    def optimizations(self) -> tuple[str, ...]:
+        """A sentence on each thing that was done for this launch, such as merging loads."""
+        return self._notes
 
     @property
     def wrapping_dtypes(self) -> set[np.dtype[Any]]:

@@ -78,10 +78,10 @@ class TensorMapParam(NamedTuple):
 
 
 class Quantity(NamedTuple):
-    """A number of a launch: a leaf's value, an array's length or its stride in bytes as that is
-    passed, or an extent of the geometry that the caller gave."""
+    """A number of a launch: a leaf's value; an array's length, its stride in bytes as that is
+    passed, or its address modulo `VECTOR_BYTES`; or an extent of the caller's geometry."""
 
-    kind: Literal["value", "length", "stride", "grid", "block"]
+    kind: Literal["value", "length", "stride", "misalignment", "grid", "block"]
     leaf: int = 0
     axis: int = 0
 

@@ -93,11 +93,14 @@ def compile_shape_guards(
         kind, leaf, axis = quantity
         if kind == "length":
             return f"leaves[{leaf}]._layout.shape[{axis}]"
+        if kind == "misalignment":
+            return f"(leaves[{leaf}].address % {VECTOR_BYTES})"
         if kind == "stride":
             return f"strides{leaf}[{axis}]"
         return f"int(leaves[{leaf}])" if kind == "value" else f"geometry.{kind}[{axis}]"
 
-    strided = {term.leaf for guard in guards for term, _ in guard.terms if term.kind == "stride"}
+    terms = [term for guard in guards for term, _ in guard.terms]
+    strided = {term.leaf for term in terms if term.kind in ("stride", "misalignment")}
     tests = [f"(strides{at} := passed_strides(leaves[{at}])) is not None" for at in sorted(strided)]
     tests += [_inequality(guard, read, str) for guard in guards]
     tests.append("True" if allows_large_grids else "not geometry.is_large")

@@ -260,6 +260,8 @@ def _on_values(
         for (kind, leaf, axis), coefficient in terms:
             if kind in ("grid", "block"):
                 constant += coefficient * getattr(geometry, kind)[axis]
+            elif kind == "misalignment":
+                constant += coefficient * (leaves[leaf].address % VECTOR_BYTES)
             elif kind != "value":
                 layout = leaves[leaf]._layout
                 constant += coefficient * (layout.shape if kind == "length" else layout.steps)[axis]

@@ -172,6 +172,7 @@ def _report(report: Report) -> Iterator[Text]:
         return
     yield Text(f"  Each thread: {_resources(report)}")
     yield Text(f"  Each block: {report.shared_bytes:,} bytes of shared memory")
+    yield from _coarsening(report)
     counts = Counter(check.placement for line in report.lines for check in line.checks)
     yield Text(
         f"  Checks: {counts['in_loop']} in loops, {counts['outside_loops']} outside loops,"
@@ -185,6 +186,19 @@ def _report(report: Report) -> Iterator[Text]:
         yield Text()
     for line in report.lines:
         yield from _line(line)
+
+
+def _coarsening(report: Report) -> Iterator[Text]:
+    if report.tile and report.physical_block:
+        tile, block = (" x ".join(map(str, each)) for each in (report.tile, report.physical_block))
+        yield Text(f"  Coarsened: a tile of {tile} for each thread, in blocks of {block}")
+    elif obstacle := report.not_coarsened:
+        yield Text(f"  Not coarsened: {obstacle['reason']}")
+        if file := obstacle["file"]:
+            text = linecache.getline(file, obstacle["line"]).strip()
+            yield Text.assemble("      ", (_place(file, obstacle["line"]), "cyan"), f"  {text}")
+    for sentence in report.optimizations:
+        yield Text(f"  Optimised: {sentence}")
 
 
 def _resources(report: Report) -> str:

@@ -102,6 +102,12 @@ class Report:
     error: str | None = None
     """Why it does not compile for the target, in which case nothing more is known."""
     shared_bytes: int | None = None
+    tile: tuple[int, int, int] | None = None
+    """The kernel's threads that one GPU thread runs, if the code is coarsened."""
+    physical_block: tuple[int, int, int] | None = None
+    not_coarsened: dict[str, Any] | None = None
+    """The `reason`, and the `file` and `line` that prevent it, which may be `None`."""
+    optimizations: tuple[str, ...] = ()
     resources: Resources | None = None
     resources_unknown: str | None = None
     lines: list[Line] = field(default_factory=list)
@@ -118,6 +124,9 @@ def report_on(variant: Variant, stages: Sequence[str]) -> Report:
         report.error = str(outcome)
         return report
     report.shared_bytes = outcome.shared_bytes
+    report.tile, report.physical_block = outcome.tile, outcome.physical_block
+    report.not_coarsened = outcome._obstacle and outcome._obstacle._asdict()
+    report.optimizations = outcome.optimizations
     report.lines = _lines(ir.parse(outcome.ir), report)
     try:
         report.resources = measure(outcome)

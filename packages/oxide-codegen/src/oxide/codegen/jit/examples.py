@@ -1,0 +1,183 @@
+"""The launch that a kernel is compiled for, its `Example`: a real one, or the one to expect.
+
+`x[i]` under `if i < len(y)` needs no bounds check if `x` is no shorter than `y`. If that is true of
+the example, it becomes a *shape guard* that later launches must pass. The example's size class
+decides how the kernel is coarsened.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from oxide.codegen.frontend.context import Options
+from oxide.codegen.frontend.evaluator import Outline
+from oxide.codegen.jit.arguments import Spec
+from oxide.ir.analysis import Quantity, ShapeGuard
+from oxide.runtime import LaunchError, abi
+from oxide.runtime.host import (
+    ArrayView,
+    Geometry,
+    SizeClass,
+    geometry_over,
+    passed_strides,
+    size_class,
+    why_untiled,
+)
+
+_EXTENTS: dict[str, Literal["grid", "block"]] = {"grid_dim": "grid", "block_dim": "block"}
+_FORCED = SizeClass(64, 1024, 1024, 64)
+"""What `coarsen=True` takes every launch to be."""
+_LARGE_BITS = 24
+"""A `spec` whose lengths are open stands for an array of about 2 to this power elements."""
+
+
+class Example(NamedTuple):
+    """What is known of the launch that a kernel is compiled for."""
+
+    quantities: dict[Quantity, int]
+    is_large: bool = False
+    size: SizeClass | None = None
+    """The limits to coarsen within, or `None` not to."""
+    obstacle: str | None = None
+    """What keeps this launch from being coarsened, other than a small size."""
+
+
+def size_of(geometry: Geometry, options: Options) -> SizeClass | None:
+    """The limits within which to coarsen a kernel for this launch, or `None` not to."""
+    coarsen = options.coarsen
+    size = size_class(geometry) if coarsen is None else _FORCED if coarsen else None
+    return None if size is None or why_untiled(geometry) else size
+
+
+def example_of(
+    leaves: Sequence[Any], geometry: Geometry, options: Options, any_shape: bool
+) -> Example:
+    """A real launch. With `any_shape`, nothing is known of the arrays but their specs."""
+    known = _of_leaves(leaves, any_shape) | _of_geometry(geometry)
+    return Example(known, geometry.is_large, size_of(geometry, options), why_untiled(geometry))
+
+
+def expected_example(
+    leaves: Sequence[Any], options: Options, outline: Callable[[], Outline]
+) -> Example:
+    """The launch that `over` would make on these arguments, of which some may be `Spec`s.
+
+    Its shape is that of the largest output, cut to the axes along which the kernel takes its index.
+    `outline` is slow, and is called only if the answer depends on it.
+    """
+    known = _of_leaves(leaves, any_shape=False)
+    shapes = {at: _shape(leaf) for at, leaf in enumerate(leaves) if _array_spec(leaf) is not None}
+    is_exact = not any(type(leaves[at]) is Spec for at in shapes)
+
+    def over(shape: tuple[int, ...]) -> Example:
+        try:
+            geometry = geometry_over(shape or 1, options.block, options.cluster)
+        except LaunchError:
+            return Example(known)
+        if (size := size_of(geometry, options)) is None:
+            # Assume nothing of the geometry, so that any small launch can use the code.
+            return Example(known, obstacle=why_untiled(geometry))
+        quantities = known | _of_geometry(geometry) if is_exact and size_class(geometry) else known
+        return Example(quantities, geometry.is_large, size)
+
+    if options.coarsen is False or not shapes:
+        return over(())
+    first, *others = [over(shape[:axes]) for shape in shapes.values() for axes in (1, 2, 3)]
+    if all(other == first for other in others):
+        return first
+    axes, has_atomics, params = outline()
+
+    def rank(at: int) -> tuple[int, ...]:
+        param, shape = params[at], shapes[at]
+        assert isinstance(param, abi.ArrayParam)
+        # What atomics write, such as a histogram's bins, says nothing of the launch.
+        is_output = param.written and not has_atomics
+        return len(shape) >= axes, param.access == "disjoint", is_output, math.prod(shape[:axes])
+
+    return over(shapes[max(shapes, key=rank)][:axes])
+
+
+def _array_spec(leaf: Any) -> abi.ArraySpec | None:
+    return leaf.spec if type(leaf) is ArrayView else leaf.array if type(leaf) is Spec else None
+
+
+def _shape(array: ArrayView | Spec) -> tuple[int, ...]:
+    """The lengths of an array, or those of a large one that fits a spec."""
+    if isinstance(array, ArrayView):
+        return array.shape
+    large = 1 << _LARGE_BITS // max(sum(type(length) is not int for length in array.shape), 1)
+
+    def chosen(length: int | range | None) -> int:
+        if isinstance(length, range):
+            return min(max(large, min(length[0], length[-1])), max(length[0], length[-1]))
+        return large if length is None else length
+
+    return tuple(map(chosen, array.shape))
+
+
+def _of_leaves(leaves: Sequence[Any], any_shape: bool) -> dict[Quantity, int]:
+    """By the position of each machine parameter. An address counts as its misalignment."""
+    numbers: list[int | None] = []
+    for leaf in leaves:
+        if (spec := _array_spec(leaf)) is None:
+            numbers.append(int(leaf) if isinstance(leaf, int | np.integer) else None)
+        elif any_shape:
+            numbers += [None] * (1 + 2 * spec.ndim)
+        elif type(leaf) is Spec:
+            numbers += _of_spec(leaf, spec)
+        elif (strides := passed_strides(leaf)) is None:
+            numbers += None, *leaf.shape, *[None] * spec.ndim
+        else:
+            numbers += leaf.address % abi.VECTOR_BYTES, *leaf.shape, *strides
+    return {at: number for at, number in enumerate(numbers) if number is not None}
+
+
+def _of_spec(leaf: Spec, spec: abi.ArraySpec) -> list[int | None]:
+    lengths = [length if type(length) is int else None for length in leaf.shape]
+    strides: list[int | None] = [None] * spec.ndim
+    if not leaf.is_dense or 0 in lengths:
+        return [None, *lengths, *strides]
+    step: int | None = spec.dtype.itemsize
+    for axis in range(spec.ndim)[:: 1 if spec.unit_axis == 0 else -1]:
+        length = lengths[axis]
+        strides[axis] = 0 if length == 1 else step
+        step = step and length and step * length
+    return [0, *lengths, *strides]
+
+
+def _of_geometry(geometry: Geometry) -> dict[Quantity, int]:
+    return {
+        (name, axis): length
+        for name, extent in _EXTENTS.items()
+        for axis, length in enumerate(getattr(geometry, extent))
+    }
+
+
+def runtime_quantities(params: Sequence[abi.Param]) -> dict[Quantity, abi.Quantity]:
+    """What the runtime calls each of the IR's quantities, which number the machine parameters."""
+    quantities: list[abi.Quantity] = []
+    for leaf, param in enumerate(params):
+        if isinstance(param, abi.ScalarParam):
+            quantities.append(abi.Quantity("value", leaf))
+        else:
+            axes = range(param.spec.ndim)
+            quantities.append(abi.Quantity("misalignment", leaf))
+            quantities += [abi.Quantity("length", leaf, axis) for axis in axes]
+            quantities += [abi.Quantity("stride", leaf, axis) for axis in axes]
+    extents: dict[Quantity, abi.Quantity] = {
+        (name, axis): abi.Quantity(extent, axis=axis)
+        for name, extent in _EXTENTS.items()
+        for axis in range(3)
+    }
+    return extents | dict(enumerate(quantities))
+
+
+def for_runtime(guards: Sequence[ShapeGuard], params: Sequence[abi.Param]) -> list[abi.ShapeGuard]:
+    """The guards in terms of a launch's leaves."""
+    quantities = runtime_quantities(params) if guards else {}
+    return [
+        abi.ShapeGuard(tuple((quantities[term], factor) for term, factor in terms), constant)
+        for terms, constant in guards
+    ]
