@@ -120,9 +120,13 @@ class Kernel(Picklable, Decorated, Launchable):
         geometry: Geometry,
         any_shape: bool,
     ) -> Selection:
-        build = self._select(signature, leaves, device.target, geometry, any_shape, None)
-        if build._tiling is not None and (obstacle := why_untiled(geometry, build._tiling)):
-            build = self._select(signature, leaves, device.target, geometry, any_shape, obstacle)
+        target = device.target
+        try:
+            build = self._select(signature, leaves, target, geometry, any_shape, None)
+            if build._tiling is not None and (obstacle := why_untiled(geometry, build._tiling)):
+                build = self._select(signature, leaves, target, geometry, any_shape, obstacle)
+        except CompileError as error:
+            raise without_frames(error) from None
         return build._selection
 
     def select_checked_image(self, signature: Any, device: Device) -> Selection:
@@ -160,10 +164,7 @@ class Kernel(Picklable, Decorated, Launchable):
                     return build
         example = example_of(leaves, geometry, self._options, any_shape)
         example = example._replace(size=None, obstacle=obstacle) if obstacle else example
-        try:
-            return self._build(primary, signature, target, example)
-        except CompileError as error:
-            raise without_frames(error) from None
+        return self._build(primary, signature, target, example)
 
     def _outline(self, primary: Specialization | None, signature: Any, target: Target) -> Outline:
         if primary is not None:
@@ -220,7 +221,7 @@ class Kernel(Picklable, Decorated, Launchable):
                 f"kernel {self.name} keeps recompiling, because a name that it reads keeps"
                 " changing; pass that value as an argument",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=7,
             )
         return primary
 
