@@ -30,6 +30,8 @@ class Options:
     coarsen: bool | None = None
     size_class: tuple[int, int, int, int] | None = None
     """The limits to coarsen within, or `None` not to. The launch chooses this, not the user."""
+    any_axes: bool = False
+    """Whether not to specialise on short axes. The launch chooses this too."""
     max_blocks: int | None = SMALL_GRID
     """An upper bound on the grid's size, which the launch chooses too."""
     is_exported: bool = False

@@ -144,6 +144,8 @@ def _evaluate(
         kernel.attributes["coarsen"] = tuple(options.size_class)
         if options.coarsen:
             kernel.attributes["coarsen_forced"] = True
+        if options.any_axes:
+            kernel.attributes["any_axes"] = True
     cx = _Evaluator(kernel, target, options, array_spec)
     code = unobserved(function).__code__
     cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)

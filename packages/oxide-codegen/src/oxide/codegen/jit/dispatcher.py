@@ -42,6 +42,8 @@ from oxide.runtime.host_stack import on_deep_stack
 
 _KEPT_PER_SIGNATURE = 8
 _WARN_AT_RECOMPILES = 16
+_SHORT_AXIS_BUILDS = 4
+"""Only this many of a size class's first builds may be specialised on short axes."""
 
 _compiling = process_locks.compiler
 
@@ -193,12 +195,15 @@ class Kernel(Picklable, Decorated, Launchable):
             for build in primary._rebuilds:  # Another thread may have made it by now.
                 if build._covers(example):
                     return build
-            # Assuming nothing the third time puts an end to rebuilding for this size class.
-            earlier = sum(
-                build._example.size == example.size or build._is_never_coarsened
+            earlier = [
+                build
                 for build in (primary, *primary._rebuilds)
-            )
-            example = example._replace(quantities={}) if earlier > 1 else example
+                if build._example.size == example.size or build._is_never_coarsened
+            ]
+            example = example._replace(any_axes=len(earlier) >= _SHORT_AXIS_BUILDS)
+            # Assuming nothing the third time puts an end to rebuilding for this size class.
+            if sum(not build._has_short_axes for build in earlier) > 1:
+                example = example._replace(quantities={})
             build = self._compile(signature, Target.named(target), example)
             primary._rebuilds.append(build)
             for observe in () if earlier else observers:
@@ -228,7 +233,9 @@ class Kernel(Picklable, Decorated, Launchable):
     def _compile(self, signature: Any, target: Target, example: Example) -> Specialization:
         arguments, options = self._parameters.arguments(signature), self._options
         if example.size is not None:
-            options = dataclasses.replace(options, size_class=example.size)
+            options = dataclasses.replace(
+                options, size_class=example.size, any_axes=example.any_axes
+            )
         if example.is_large:
             options = dataclasses.replace(options, max_blocks=None)
 

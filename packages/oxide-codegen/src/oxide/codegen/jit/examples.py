@@ -42,6 +42,8 @@ class Example(NamedTuple):
     """The limits to coarsen within, or `None` not to."""
     obstacle: str | None = None
     """What keeps this launch from being coarsened, other than a small size."""
+    any_axes: bool = False
+    """Whether to leave short axes as they are, since this kernel has met too many."""
 
 
 def size_of(geometry: Geometry, options: Options) -> SizeClass | None:

@@ -113,6 +113,7 @@ class Specialization:
         """Builds of the same source and names, for other size classes and shape guards."""
         tile = kernel.attributes.get("tile")
         self._tiling = abi.Tiling(tile, kernel.attributes["block"]) if tile else None
+        self._has_short_axes = "short_axes" in kernel.attributes
         self._is_never_coarsened = bool(kernel.attributes.get("never_coarsened"))
         self._obstacle = None if tile else _obstacle(kernel, target, options, example)
         self._notes = tuple(note for name in _REPORTED for note in kernel.attributes.get(name, ()))

@@ -14,13 +14,11 @@ from oxide.codegen.llvm import narrow_floats
 from oxide.codegen.llvm.lowering import Lowering, Rules
 from oxide.codegen.llvm.writer import Operand, Writer, suffix
 from oxide.codegen.target import Target
+from oxide.ir.dialects.core import EXACT_MATH
 
 rules = Rules()
 
-_EXACT_INTRINSICS = {
-    **{"abs": "fabs", "fmin": "minnum", "fmax": "maxnum"},
-    **{name: name for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fma")},
-}
+_LLVM_NAMES = {"abs": "fabs", "fmin": "minnum", "fmax": "maxnum"}
 
 
 def _sign(type: ir.Type) -> str:
@@ -152,9 +150,9 @@ def _math(lowering: Lowering, op: ir.Op) -> Operand:
         return _multiply_then_add(lowering, type, operands)
     if type.is_narrow_float:
         return narrow_fma(lowering, type, operands)
-    if function not in _EXACT_INTRINSICS:
+    if function not in EXACT_MATH:
         return lowering.math(function, type, operands)
-    name = f"llvm.{_EXACT_INTRINSICS[function]}.{suffix(type)}"
+    name = f"llvm.{_LLVM_NAMES.get(function, function)}.{suffix(type)}"
     return lowering.out.call(operands[0].type, name, *operands)
 
 

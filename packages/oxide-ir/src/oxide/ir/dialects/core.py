@@ -15,6 +15,8 @@ from oxide.ir.types import BOOL, CONSTANT, F32, F64, I32, I64, LOCAL, U64, Type
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
 WRAPPING = ("add", "sub", "mul", "shl")
 TABLE_ALIGN = 16
+VECTOR_BYTES = 16
+"""The size of the widest machine access."""
 
 _UNARY_MATH = """abs sqrt rsqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan
     sinh cosh tanh asinh acosh atanh erf erfc lgamma tgamma floor ceil trunc rint"""
@@ -24,6 +26,8 @@ MATH_ARITY = {
     **dict.fromkeys(("fmin", "fmax"), 2),
     "fma": 3,
 }
+EXACT_MATH = ("abs", "fmin", "fmax", "sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fma")
+"""The functions that are correctly rounded everywhere, and need no library."""
 
 
 def _uniform(op: Op, arity: int) -> Type:

@@ -11,6 +11,7 @@ from oxide.ir.passes.check_elimination import elide_participation_checks, optimi
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
 from oxide.ir.passes.contraction import contract_fma
 from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
+from oxide.ir.passes.short_axes import specialize_short_axes
 from oxide.ir.verifier import verify
 
 Pass = Callable[[Kernel], None]
@@ -23,6 +24,7 @@ DEFAULT_PASSES: tuple[Pass, ...] = (
     *REQUIRED_PASSES,
     elide_participation_checks,
     contract_fma,
+    specialize_short_axes,
     eliminate_common_subexpressions,
     optimize_checks,
     remove_dead_code,
