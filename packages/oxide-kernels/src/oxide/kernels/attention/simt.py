@@ -9,6 +9,7 @@ import oxide.lang as ox
 from oxide.kernels.attention.schedulers import tile_of_cta
 from oxide.kernels.attention.softmax import LANE_COLS, LOG2_E, WARP_COLS, Real, recompute_rows
 from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.plan import hand_tuned
 
 WARPS, WARP_M = 8, 4
 TILE = ox.warp.size
@@ -34,7 +35,7 @@ def dot_products(
     return dots
 
 
-@ox.kernel(block=WARPS * TILE, negative_indices=False)
+@hand_tuned(block=WARPS * TILE)
 def attention_simt(
     q: ox.Array, k: ox.Array, v: ox.Array, out: ox.Mut, scale: Real, causal: ox.Const[bool]
 ) -> None:

@@ -6,6 +6,7 @@ import oxide.lang as ox
 from oxide.kernels.attention.schedulers import tile_of_cta
 from oxide.kernels.attention.softmax import OnlineSoftmax, recompute_rows
 from oxide.kernels.dispatch.indexing import ceil_div
+from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import DirectEpilogue, EpilogueContext
 
@@ -13,7 +14,7 @@ WARPS, WARP_M, TILE_N, MMA_K = 4, 16, 64, 16
 TILE_M = WARPS * WARP_M
 
 
-@ox.kernel(block=WARPS * ox.warp.size, min_blocks=2, negative_indices=False, fast_math=True)
+@hand_tuned(block=WARPS * ox.warp.size, min_blocks=2, fast_math=True)
 def attention_sm80(
     q: ox.Array,
     k: ox.Array,

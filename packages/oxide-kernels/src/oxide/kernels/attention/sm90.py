@@ -9,6 +9,7 @@ from typing import NamedTuple
 import oxide.lang as ox
 from oxide.kernels.attention.schedulers import QueryTile, gqa_group, head_at, persistent_tiles
 from oxide.kernels.attention.softmax import OnlineSoftmax, recompute_rows
+from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import WARP_M, Epilogue, EpilogueContext
 from oxide.kernels.gemm.pipeline import MAX_REGISTERS, warp_specialize
@@ -42,9 +43,7 @@ class TilePipeline:
             yield self.stages[stage]
 
 
-@ox.kernel(
-    block=(1 + CONSUMERS) * ox.warpgroup.size, min_blocks=1, negative_indices=False, fast_math=True
-)
+@hand_tuned(block=(1 + CONSUMERS) * ox.warpgroup.size, min_blocks=1, fast_math=True)
 def attention_sm90(
     q: ox.Array,
     k: ox.Array,

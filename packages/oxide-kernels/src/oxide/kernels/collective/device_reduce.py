@@ -13,6 +13,7 @@ from oxide.kernels.collective.block import WARP_LEVELS, block_reduce, warp_reduc
 from oxide.kernels.collective.monoid import Fragment, Monoid
 from oxide.kernels.collective.tiles import Vector, assume_same_shape, load_vector, store_vector
 from oxide.kernels.dispatch.indexing import FastUnravel
+from oxide.kernels.dispatch.plan import hand_tuned
 
 THREADS = 256
 """In a CTA: a power of two."""
@@ -45,7 +46,7 @@ class Arrangement(NamedTuple):
         return range(first, stop, max(int(self.tile), 1) * width)
 
 
-@ox.kernel(block=THREADS, min_blocks=_MIN_CTAS, negative_indices=False)
+@hand_tuned(block=THREADS, min_blocks=_MIN_CTAS)
 def reduce_rows(
     monoid: Monoid,
     inputs: Sequence[ox.Array],
@@ -101,7 +102,7 @@ def reduce_rows(
             output[(split, *at)] = output.dtype.type(number)
 
 
-@ox.kernel(block=THREADS, min_blocks=_MIN_CTAS, negative_indices=False)
+@hand_tuned(block=THREADS, min_blocks=_MIN_CTAS)
 def reduce_columns(
     monoid: Monoid,
     inputs: Sequence[ox.Array],
@@ -153,7 +154,7 @@ def reduce_columns(
             ox.store_vector(output[(split, *at[:-1], ...)], at[-1], numbers)
 
 
-@ox.kernel(block=THREADS, negative_indices=False)
+@hand_tuned(block=THREADS)
 def reduce_short_rows(
     monoid: Monoid,
     inputs: Sequence[ox.Array],

@@ -12,7 +12,7 @@ from oxide.kernels.conv import implicit_gemm
 from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig, GatherIndex, Window
 from oxide.kernels.dispatch.indexing import FastDivmod, FastUnravel, ceil_div, round_up
 from oxide.kernels.dispatch.operands import reshaped
-from oxide.kernels.dispatch.plan import Plan, Variant
+from oxide.kernels.dispatch.plan import Plan, Variant, hand_tuned
 from oxide.kernels.gemm import simt, sm80, sm90
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import WARP_M, DirectEpilogue, InPlaceTmaStoreEpilogue
@@ -183,7 +183,7 @@ def _copy_as_matrices(plan: Plan, source: rt.ArrayView, target: rt.ArrayView) ->
     return True
 
 
-@ox.kernel(block=256, negative_indices=False)
+@hand_tuned(block=256)
 def pad_channels(
     source: ox.Array, target: ox.Mut, vectors: FastUnravel, width: ox.Const[int]
 ) -> None:

@@ -101,6 +101,11 @@ class Plan:
         return [KernelCall(launch, _substituted(args, bound)) for launch, args in self.launches]
 
 
+def hand_tuned(**settings: Any) -> Callable[[Callable[..., None]], ox.Kernel]:
+    """`ox.kernel` for code that chooses each thread's work itself, and uses no negative index."""
+    return ox.kernel(coarsen=False, negative_indices=False, **settings)
+
+
 def _substituted(value: Any, bound: Mapping[int, rt.ArrayView]) -> Any:
     """`value` with its placeholders replaced. A part that has none stays the same object."""
     if type(value) is rt.ArrayView:

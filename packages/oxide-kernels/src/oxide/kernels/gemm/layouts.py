@@ -12,7 +12,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import ceil_div, round_up
-from oxide.kernels.dispatch.plan import Plan
+from oxide.kernels.dispatch.plan import Plan, hand_tuned
 from oxide.kernels.gemm.config import LINE_BYTES
 from oxide.kernels.gemm.schedulers import count_tiles, matrix_at, split_batch, tiles_per_matrix
 
@@ -92,7 +92,7 @@ def copy_matrices(plan: Plan, source: rt.ArrayView, target: rt.ArrayView) -> Non
     plan.launch(launch, source, target, nearest_order(source))
 
 
-@ox.kernel(block=_COPY_THREADS, negative_indices=False)
+@hand_tuned(block=_COPY_THREADS)
 def copy_tiles(source: ox.Array, target: ox.Mut, source_order: ox.Const[Order]) -> None:
     """A tile goes through shared memory, so that both the loads and the stores are coalesced."""
     assert source.shape == target.shape

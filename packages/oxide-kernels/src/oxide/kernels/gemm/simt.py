@@ -7,6 +7,7 @@ import numpy as np
 
 import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import Epilogue, EpilogueContext
 from oxide.kernels.gemm.loaders import SIMT_K, SIMT_VECTOR, CooperativeLoader, LoaderFactory
@@ -44,7 +45,7 @@ class ThreadAccumulator:
                 yield row, self.cols[j // SIMT_VECTOR] + j % SIMT_VECTOR, self.values[i, j]
 
 
-@ox.kernel(block=THREADS, min_blocks=2, negative_indices=False)
+@hand_tuned(block=THREADS, min_blocks=2)
 def gemm_simt(
     a: ox.Array,
     b: ox.Array,

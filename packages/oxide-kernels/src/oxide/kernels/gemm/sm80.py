@@ -7,6 +7,7 @@ from typing import Any
 
 import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype
+from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import Epilogue, EpilogueContext
 from oxide.kernels.gemm.loaders import CooperativeLoader, LoaderFactory
@@ -87,7 +88,7 @@ def gemm_sm80(
 @functools.cache
 def kernel_for(warps: int, min_ctas: int = 1) -> ox.Kernel:
     threads = warps * ox.warp.size
-    return ox.kernel(gemm_sm80, block=threads, min_blocks=min_ctas, negative_indices=False)
+    return hand_tuned(block=threads, min_blocks=min_ctas)(gemm_sm80)
 
 
 def mma_k_tile(

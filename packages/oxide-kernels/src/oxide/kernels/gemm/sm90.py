@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import FP8, accumulator_dtype
+from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import Epilogue, EpilogueContext
 from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
@@ -84,13 +85,11 @@ def gemm_sm90(
 
 @functools.cache
 def kernel_for(config: GemmConfig) -> ox.Kernel:
-    return ox.kernel(
-        gemm_sm90,
+    return hand_tuned(
         block=(1 + config.consumers) * ox.warpgroup.size,
         cluster=config.cluster_size,
         min_blocks=config.ctas_per_sm,
-        negative_indices=False,
-    )
+    )(gemm_sm90)
 
 
 def _prefetch(residuals: tuple[ox.Array, ...], m: int, n: int, tile_n: int) -> None:

@@ -14,7 +14,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import ceil_div, unravel
-from oxide.kernels.dispatch.plan import Plan
+from oxide.kernels.dispatch.plan import Plan, hand_tuned
 from oxide.kernels.gemm.config import SPLIT_K_PADDING, GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import EpilogueOp, apply_op, store_interior
 from oxide.kernels.gemm.layouts import Order, oriented
@@ -130,7 +130,7 @@ def reduce_last_wave(
     plan.launch(launch, workspace, c, op, config, order, in_flight, lanes)
 
 
-@ox.kernel(block=_THREADS, negative_indices=False)
+@hand_tuned(block=_THREADS)
 def reduce_tiles(
     workspace: ox.Array,
     c: ox.Mut,
@@ -181,7 +181,7 @@ def _sum_rows(rows: ox.Array, start: int, in_flight: int) -> tuple[Any, ...]:
     return sums
 
 
-@ox.kernel(block=128, negative_indices=False)
+@hand_tuned(block=128)
 def reduce_partials(partials: ox.Array, c: ox.Mut, op: EpilogueOp) -> None:
     """`partials` has one row for each split, which holds all the elements of `c` in C order."""
     in_flight = 16

@@ -8,6 +8,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div
+from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.epilogues import EpilogueOp, store_element
 from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.schedulers import matrix_at, split_batch
@@ -30,7 +31,7 @@ def _vector_width(dtype: DType) -> int:
     return min(VECTOR_BYTES // dtype.itemsize, 8)
 
 
-@ox.kernel(block=_THREADS, negative_indices=False)
+@hand_tuned(block=_THREADS)
 def gemv_k_major(
     a: ox.Array, b: ox.Array, c: ox.Mut, op: EpilogueOp, m: ox.Const[int], dtype: ox.Const[DType]
 ) -> None:
@@ -55,7 +56,7 @@ def gemv_k_major(
             store_element(c, op, total, i, col)
 
 
-@ox.kernel(block=_THREADS, negative_indices=False)
+@hand_tuned(block=_THREADS)
 def gemv_n_major(
     a: ox.Array, b: ox.Array, c: ox.Mut, op: EpilogueOp, m: ox.Const[int], dtype: ox.Const[DType]
 ) -> None:

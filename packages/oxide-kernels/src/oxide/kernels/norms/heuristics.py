@@ -8,7 +8,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective.block import ColumnGroup, Group, RowGroup
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, FastUnravel, ceil_div, next_power_of_2
-from oxide.kernels.dispatch.plan import Plan
+from oxide.kernels.dispatch.plan import Plan, hand_tuned
 from oxide.kernels.norms.monoids import HalfLayerNorm, RowStatistics
 from oxide.kernels.norms.rows import one_pass_norm, two_pass_norm
 
@@ -311,13 +311,11 @@ def _launch(
 
 @functools.cache
 def _kernel(body: Callable[..., None], threads: int, cluster: int, min_ctas: int) -> ox.Kernel:
-    return ox.kernel(
-        body,
+    return hand_tuned(
         block=threads,
         cluster=cluster if cluster > 1 else None,
         min_blocks=min_ctas,
-        negative_indices=False,
         fast_math=True,
         # A lane would fuse its own product into an all-reduce, and so get a different centre.
         fma=False,
-    )
+    )(body)

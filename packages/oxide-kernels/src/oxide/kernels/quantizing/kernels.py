@@ -10,6 +10,7 @@ from typing import NamedTuple
 import oxide.lang as ox
 from oxide.kernels.collective.tiles import Number, Vector, load_vector, store_vector
 from oxide.kernels.dispatch.indexing import FastDivmod, FastUnravel
+from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.quantizing.formats import Format, abs_bits, divide_by_scale, scale_of
 
 THREADS = 256
@@ -25,7 +26,7 @@ class ThreadTile(NamedTuple):
     """A vector may reach past the end of its row or block."""
 
 
-@ox.kernel(block=THREADS, negative_indices=False, fma=False)
+@hand_tuned(block=THREADS, fma=False)
 def quantize_blocks(
     x: ox.Array,
     scales: ox.Mut,
@@ -92,7 +93,7 @@ class _Position(NamedTuple):
     start: int
 
 
-@ox.kernel(block=THREADS, negative_indices=False, fma=False)
+@hand_tuned(block=THREADS, fma=False)
 def encode_elements(
     x: ox.Array,
     scales: ox.Array,
@@ -124,7 +125,7 @@ def encode_elements(
             store_vector(values[(*at.row, ...)], start, format.encode(quotients), tile.masked)
 
 
-@ox.kernel(block=THREADS, negative_indices=False, fma=False)
+@hand_tuned(block=THREADS, fma=False)
 def decode_elements(
     x: ox.Mut,
     scales: ox.Array,

@@ -13,6 +13,7 @@ import oxide.lang as ox
 from oxide.kernels.collective.tiles import Number, Vector, store_vector
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import FastUnravel, ceil_div
+from oxide.kernels.dispatch.plan import hand_tuned
 
 THREADS = 256
 PHILOX_WORDS = 4
@@ -87,7 +88,7 @@ class Bernoulli(Distribution):
         return (drawn <= self.threshold) & self.is_possible
 
 
-@ox.kernel(block=THREADS, negative_indices=False)
+@hand_tuned(block=THREADS)
 def fill_random(
     out: ox.Mut,
     positions: FastUnravel | None,

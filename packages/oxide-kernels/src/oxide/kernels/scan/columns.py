@@ -16,6 +16,7 @@ from oxide.kernels.collective.block import SharedPartials
 from oxide.kernels.collective.monoid import Element, Monoid, Partial
 from oxide.kernels.collective.tiles import Vector, load_vector, store_vector
 from oxide.kernels.dispatch.indexing import ceil_div, count_subarrays, subarray
+from oxide.kernels.dispatch.plan import hand_tuned
 
 THREADS = 256
 """In a CTA of `column_scan`."""
@@ -231,7 +232,7 @@ def _store_rows(view: ox.Mut, vectors: Sequence[Vector]) -> None:
                 store_vector(*_vector_at(view, n), vector)
 
 
-@ox.kernel(block=THREADS, min_blocks=3, negative_indices=False)
+@hand_tuned(block=THREADS, min_blocks=3)
 def column_scan(
     monoid: Monoid,
     inputs: Sequence[ox.Array],
@@ -255,7 +256,7 @@ def column_scan(
         prefix = panel.monoid.combine(prefix, aggregate)
 
 
-@ox.kernel(block=SPLIT_THREADS, min_blocks=1, negative_indices=False)
+@hand_tuned(block=SPLIT_THREADS, min_blocks=1)
 def split_column_scan(
     monoid: Monoid,
     inputs: Sequence[ox.Array],

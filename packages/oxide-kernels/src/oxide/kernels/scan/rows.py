@@ -22,6 +22,7 @@ from oxide.kernels.collective.block import SharedPartials, warp_scan
 from oxide.kernels.collective.monoid import Element, Monoid, Partial
 from oxide.kernels.collective.tiles import Number, load_vector, store_vector
 from oxide.kernels.dispatch.indexing import ceil_div, count_subarrays, subarray
+from oxide.kernels.dispatch.plan import hand_tuned
 
 SCAN_WARPS = 16
 """The warps of `single_pass_scan` that reduce and scan: at most 31."""
@@ -183,7 +184,7 @@ class RowHeads:
         return (*(monoid.identity if self.exclusive and is_head else partial), np.bool_(is_head))
 
 
-@ox.kernel(block=(SCAN_WARPS + 1) * ox.warp.size, min_blocks=1, negative_indices=False)
+@hand_tuned(block=(SCAN_WARPS + 1) * ox.warp.size, min_blocks=1)
 def single_pass_scan(
     monoid: Monoid,
     inputs: Sequence[ox.Array],
@@ -292,7 +293,7 @@ def _wave_aggregates(
     return monoid.all_reduce(before, ox.warp.reduce), monoid.all_reduce(whole, ox.warp.reduce)
 
 
-@ox.kernel(block=256, negative_indices=False)
+@hand_tuned(block=256)
 def warp_per_row_scan(
     monoid: Monoid,
     inputs: Sequence[ox.Array],
