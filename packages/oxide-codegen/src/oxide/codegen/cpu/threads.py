@@ -9,6 +9,8 @@ from oxide.runtime.abi.fault_record import offset_of
 
 rules = Rules()
 
+_ALL_LANES = Operand("i32", "-1")
+
 
 @rules("gpu.position")
 def _position(lowering: CpuLowering, op: ir.Op) -> Operand:
@@ -82,9 +84,27 @@ def _wait(lowering: CpuLowering, op: ir.Op) -> None:
 
 @rules("target.rendezvous")
 def _rendezvous(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
-    lowering.scheduler("void", "rendezvous", *lowering.operands(op))
+    return _meet(lowering, op, *lowering.operands(op))
+
+
+def _meet(lowering: CpuLowering, op: ir.Op, *operands: Operand) -> list[Operand]:
+    lowering.scheduler("void", "rendezvous", *operands)
     lowering.suspend(op)
     return [lowering.scheduler("i32", "received"), lowering.scheduler("i32", "ballot")]
+
+
+@rules("gpu.ballot")
+def _ballot(lowering: CpuLowering, op: ir.Op) -> Operand:
+    vote = lowering.out.convert("zext", lowering.operand(op.operands[0]), "i32")
+    return _meet(lowering, op, _ALL_LANES, vote, Operand("i32", "0"))[1]
+
+
+@rules("gpu.shuffle_down")
+def _shuffle_down(lowering: CpuLowering, op: ir.Op) -> Operand:
+    source = lowering.out.binary(
+        "add", lowering.scheduler("i32", "lane"), op.attributes["distance"]
+    )
+    return _meet(lowering, op, _ALL_LANES, *lowering.operands(op), source)[0]
 
 
 @rules("target.other_block")

@@ -116,6 +116,7 @@ class Parameters:
         itemsize, alignment = spec.dtype.itemsize, spec.dtype.alignment
         align = math.lcm(VECTOR_BYTES, alignment) if spec.aligned else alignment
         pointer = self._add(ir.GLOBAL, name=name, align=align)
+        pointer.attributes |= {"ndim": spec.ndim, "itemsize": itemsize, "access": access}
         if spec.narrow:
             pointer.attributes["span"] = NARROW * alignment
         self.pointers[pointer] = len(self.params)

@@ -12,6 +12,7 @@ from oxide.runtime.abi.fault_record import offset_of
 rules = Rules()
 
 _REGISTERS = {"thread_idx": "tid", "block_idx": "ctaid", "block_dim": "ntid", "grid_dim": "nctaid"}
+_ALL_LANES = Operand("i32", "-1")
 
 
 @rules("gpu.position")
@@ -70,6 +71,20 @@ def _barrier(lowering: PtxLowering, op: ir.Op) -> Operand | None:
         return None
     count = out.call("i32", "llvm.nvvm.barrier.cta.red.popc.all", number, *lowering.operands(op))
     return out.convert("zext", count, "i64")
+
+
+@rules("gpu.ballot")
+def _ballot(lowering: PtxLowering, op: ir.Op) -> Operand:
+    out = lowering.out
+    out.call("void", "llvm.nvvm.bar.warp.sync", _ALL_LANES)
+    return out.call("i32", "llvm.nvvm.vote.ballot.sync", _ALL_LANES, *lowering.operands(op))
+
+
+@rules("gpu.shuffle_down")
+def _shuffle_down(lowering: PtxLowering, op: ir.Op) -> Operand:
+    distance, last_lane = Operand("i32", str(op.attributes["distance"])), Operand("i32", "31")
+    arguments = _ALL_LANES, *lowering.operands(op), distance, last_lane
+    return lowering.out.call("i32", "llvm.nvvm.shfl.sync.down.i32", *arguments)
 
 
 @rules("gpu.cluster_barrier")

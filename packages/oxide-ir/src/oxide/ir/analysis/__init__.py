@@ -4,6 +4,7 @@
 from oxide.ir.analysis.memory import (
     SharedLayout,
     StackFrame,
+    accessed_parameters,
     read_parameters,
     shared_layout,
     stack_frame,

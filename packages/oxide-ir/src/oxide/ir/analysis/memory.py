@@ -12,12 +12,12 @@ from oxide.ir.nodes import Kernel, Op, Parameter, Region, Value, reachable
 
 def written_parameters(kernel: Kernel) -> set[Parameter]:
     """The pointer parameters that the kernel may write through."""
-    return _origins(kernel, lambda op: DEFINITIONS[op.name].writes(op))
+    return accessed_parameters(kernel, lambda op: DEFINITIONS[op.name].writes(op))
 
 
 def read_parameters(kernel: Kernel) -> set[Parameter]:
     """The pointer parameters that the kernel may read through."""
-    return _origins(kernel, _reads)
+    return accessed_parameters(kernel, _reads)
 
 
 def _reads(op: Op) -> Sequence[Value]:
@@ -29,7 +29,9 @@ def _reads(op: Op) -> Sequence[Value]:
     return [value for value in op.operands if value.type.is_pointer and value not in written]
 
 
-def _origins(kernel: Kernel, accessed: Callable[[Op], Sequence[Value]]) -> set[Parameter]:
+def accessed_parameters(
+    kernel: Kernel, accessed: Callable[[Op], Sequence[Value]]
+) -> set[Parameter]:
     """The parameters from which any pointer that `accessed` gives may be derived."""
     sources: dict[Value, list[Value]] = defaultdict(list)
     pointers: list[Value] = []

@@ -98,6 +98,20 @@ def _barrier(op: Op) -> None:
     signature(op, *(([BOOL], [I64]) if op.operands else ([], [])))
 
 
+@define("gpu.ballot", traits=("yields", "communicates"))
+def _ballot(op: Op) -> None:
+    """Waits for every lane of the warp that has not exited, and orders their accesses. It gives the
+    mask of those in which the operand is true."""
+    signature(op, [BOOL], [U32])
+
+
+@define("gpu.shuffle_down", attributes=("distance",), traits=("yields", "communicates"))
+def _shuffle_down(op: Op) -> None:
+    """Waits for every lane of the warp that has not exited, and gives the operand of the one that
+    is `distance` higher. If there is no such lane, the result is unspecified."""
+    signature(op, [U32], [U32])
+
+
 @define("gpu.named_barriers", attributes=("count",))
 def _named_barriers(op: Op) -> None:
     """Gives the first of `count` consecutive named-barrier ids, shared by all with one `pool`."""

@@ -7,6 +7,7 @@ analyses need it done first.
 from collections.abc import Callable, Sequence
 
 from oxide.ir.nodes import InvalidIRError, Kernel
+from oxide.ir.passes.atomics import aggregate_atomics
 from oxide.ir.passes.check_elimination import elide_participation_checks, optimize_checks
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
 from oxide.ir.passes.contraction import contract_fma
@@ -25,6 +26,7 @@ DEFAULT_PASSES: tuple[Pass, ...] = (
     elide_participation_checks,
     contract_fma,
     specialize_short_axes,
+    aggregate_atomics,
     eliminate_common_subexpressions,
     optimize_checks,
     remove_dead_code,
