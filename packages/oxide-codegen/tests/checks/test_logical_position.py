@@ -18,7 +18,8 @@ def name_logical_threads(kernel):
     op = next(op for op in kernel.body.walk() if op.attributes.get("exception") == "AssertionError")
     op.name, op.attributes = "gpu.logical_position", {}
     op.operands = [*op.operands[1:], *(ir.Constant(ir.I64, n) for n in LOGICAL_BLOCK)]
-    kernel.attributes["tile"] = TILE
+    kernel.attributes |= {"tile": TILE, "block": BLOCK}
+    kernel.parameters += [ir.Parameter(ir.I64) for _ in range(6)]
 
 
 def tiled(at: ox.Array, table: ox.Array, out: ox.Mut):
@@ -40,7 +41,7 @@ def kernel():
 
 def run(kernel, grid, at):
     out = np.zeros(SHAPE)
-    kernel[grid, BLOCK](at, np.ones(1), out)
+    kernel[tuple(np.multiply(grid, TILE).tolist()), BLOCK](at, np.ones(1), out)
     rt.synchronize()
     return out
 
@@ -87,5 +88,5 @@ def test_the_cpu_reports_the_lowest(kernel):
 def test_the_cpu_skips_blocks_that_cannot_be_lower(kernel):
     if rt.default_device().is_gpu:
         pytest.skip("a GPU runs every block")
-    assert reported(kernel, [(7, 1, 0)], (2**27, 1, 1)) == expected(0, (7, 1, 0))
+    assert reported(kernel, [(7, 1, 0)], (2**26, 1, 1)) == expected(0, (7, 1, 0))
     assert reported(kernel, [(7, 1, 0)], (4, 3, 60_000)) == expected(0, (7, 1, 0))

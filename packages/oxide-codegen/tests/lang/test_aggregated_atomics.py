@@ -34,7 +34,9 @@ def run(function, geometry, *args, coarsen=True):
     (kernel[tuple(geometry)] if isinstance(geometry, list) else kernel.over(geometry))(*args)
     rt.synchronize()
     first = kernel.specializations[-1]
-    return "\n".join(note for note in [first, *first._rebuilds][-1].optimizations if "atomics on" in note)
+    return "\n".join(
+        note for note in [first, *first._rebuilds][-1].optimizations if "atomics on" in note
+    )
 
 
 def numbers(dtype, shape=N, seed=0):
