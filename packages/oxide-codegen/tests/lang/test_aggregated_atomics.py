@@ -9,6 +9,7 @@ import pytest
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide import ir
 
 N = 5003
 BF16 = ml_dtypes.bfloat16
@@ -274,6 +275,15 @@ def test_the_number_of_bins_is_guarded(builds):
     reversed_bins = rt.zeros(10, np.int32)[::-1]
     run(histogram, [2, 256], labels(10), reversed_bins)
     assert reversed_bins.to_numpy().tolist() == np.bincount(labels(10)).tolist()
+
+
+def test_what_a_gpu_assumes_of_each_stride_is_true():
+    """The number of bins is computed from the strides, of which the CPU device assumes nothing."""
+    x, bins = labels(4), np.zeros((4, 4), np.int32)
+    build = built(joint).compile(x, x, x, bins, bins, target="sm_90a")
+    parameters = ir.parse(build.ir).parameters
+    at = next(at for at, p in enumerate(parameters) if p.attributes.get("name") == "counts")
+    assert [p.attributes["multiple_of"] for p in parameters[at + 3 : at + 5]] == [16, 4]
 
 
 def running(x: ox.Array, total, seen: ox.Mut):

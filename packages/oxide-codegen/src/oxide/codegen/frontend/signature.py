@@ -124,8 +124,9 @@ class Parameters:
         lengths = (0, NARROW - 1 if spec.narrow else ir.I64.bounds[1])
         steps = {"range": lengths} if spec.narrow else {}
         shape = [Scalar(self._add(ir.I64, range=lengths), weak=True) for _ in range(spec.ndim)]
+        units = [math.gcd(align, itemsize * (axis == spec.unit_axis)) for axis in range(spec.ndim)]
         strides: list[Any] = [
-            Scalar(self._add(ir.I64, multiple_of=align, **steps), weak=True) for _ in shape
+            Scalar(self._add(ir.I64, multiple_of=unit, **steps), weak=True) for unit in units
         ]
         if spec.unit_axis is not None:
             strides[spec.unit_axis] = itemsize
