@@ -99,6 +99,7 @@ nav:
       - processes.md
   - The kernel library:
       - Using the library: library.md
+      - map.md
       - matmul.md
       - reductions.md
       - scans.md

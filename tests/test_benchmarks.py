@@ -300,6 +300,15 @@ def test_each_plain_kernel_passes_the_harness_on_tensors(load, monkeypatch, unti
         assert not results[0]["host_bound"]
 
 
+@pytest.mark.torch
+def test_each_case_of_map_passes_the_harness(load, monkeypatch, untimed):
+    bench = load("bench_map")
+    monkeypatch.setattr(bench, "_compiled", lambda: bench.expression)
+    for case in bench.CASES:
+        results, failures = untimed(lambda case=case: case(side=64))
+        assert (results[0]["baseline"]["name"], failures) == ("copy", [])
+
+
 class ModelledWorker:
     """Stands for a worker on a GPU whose kernels take the time that the model gives for `costs`."""
 

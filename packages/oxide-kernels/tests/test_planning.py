@@ -31,6 +31,7 @@ CALLS = {
     "cumsum": (lambda: ok.cumsum(X), (X.size,), ox.bf16),
     "dequantize": (lambda: ok.dequantize(ok.Quantized(CODES, SCALES, block=128)), X.shape, ox.f32),
     "layer_norm": (lambda: ok.layer_norm(X, ROW, ROW), X.shape, ox.bf16),
+    "map": (lambda: ok.map(operator.add, X.T, ROW), X.shape, ox.bf16),
     "matmul": (lambda: ok.matmul(X, X.T, epilogue=lambda v, i, j: v + ROW[j]), X.shape, ox.bf16),
     "max": (lambda: ok.max(X, 1), ROW.shape, ox.bf16),
     "mean": (lambda: ok.mean(X.T, 0), ROW.shape, ox.bf16),

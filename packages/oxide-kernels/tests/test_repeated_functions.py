@@ -263,3 +263,48 @@ def test_changing_numbers_evict_no_plain_call(plans, times):
     plans.clear()
     ok.matmul(a, a)
     assert not plans
+
+
+def test_a_map_is_recorded_with_its_numbers_and_the_structure_of_its_result(make, plans):
+    x = make(X)
+    for factor in 2, 2.0, -3:
+        for _ in range(TIMES):
+            (scaled,) = ok.map(lambda v, by: (v * by,), x, factor)
+            assert_same(host(scaled), X * factor)
+    assert len(plans) == 3 * 2
+
+
+def test_a_map_in_place_is_recorded_and_tells_which_array_is_its_out(make, plans):
+    a, b, expected = make(X), make(X.T.copy()), [X.copy(), X.T.copy()]
+    for step in range(2 * TIMES):
+        ok.map(operator.sub, a, b, out=(a, b)[step % 2])
+        expected[step % 2] = expected[0] - expected[1]
+        assert_same(np.stack([host(a), host(b)]), np.stack(expected))
+    assert len(plans) == 2 * 2
+
+
+def test_a_map_follows_a_name_that_changes_its_dtype_or_is_its_out(make, rebind):
+    def shifted(value):
+        return value + SHIFT
+
+    def looked_up(index):
+        return TABLE[-1 - index]
+
+    for x in X.astype("i4"), X[:0].astype("i4"):
+        for shift in 1, 0.5:
+            rebind("SHIFT", shift)
+            repeatedly(x + shift, ok.map, shifted, make(x))
+    indices, out = make(np.arange(300)), make(np.arange(300))
+    rebind("TABLE", indices)
+    repeatedly(np.arange(300)[::-1], ok.map, looked_up, indices, out=out)
+    rebind("TABLE", out)
+    assert_same(host(ok.map(looked_up, indices, out=out)), np.arange(300))
+
+
+def test_a_call_whose_out_is_its_input_is_recorded(make, plans):
+    x, expected = make(np.eye(8, k=1, dtype="f4")), np.eye(8, k=1, dtype="f4")
+    other = make(np.eye(8, k=-1, dtype="f4") + 1)
+    for _ in range(TIMES):
+        expected = expected @ host(other)
+        assert_same(host(ok.matmul(x, other, out=x)), expected)
+    assert len(plans) == 1

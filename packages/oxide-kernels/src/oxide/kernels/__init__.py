@@ -7,6 +7,7 @@ from oxide.kernels import random
 from oxide.kernels.attention.api import attention
 from oxide.kernels.conv.api import conv2d
 from oxide.kernels.dispatch.frame import variants
+from oxide.kernels.elementwise.api import map
 from oxide.kernels.matmul.api import matmul
 from oxide.kernels.norms.api import layer_norm, rms_norm, softmax
 from oxide.kernels.quantizing.api import dequantize, quantize
@@ -38,6 +39,7 @@ __all__ = [
     "cumsum",
     "dequantize",
     "layer_norm",
+    "map",
     "matmul",
     "max",
     "mean",

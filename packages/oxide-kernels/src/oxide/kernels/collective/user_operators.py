@@ -23,6 +23,7 @@ from oxide.kernels.dispatch.dtypes import DType
 Transform = Callable[[Any], Any]
 
 _NUMBERS = (int, float, np.generic)
+_MISFIT = "`op` and `transform` must give the structure of `identity`"
 _SUMS = operator.add, np.add, lambda a, b: a + b, lambda a, b: b + a
 _PRODUCTS = operator.mul, np.multiply, lambda a, b: a * b, lambda a, b: b * a
 _COMMUTATIVE = (
@@ -50,14 +51,14 @@ class Structure(NamedTuple):
     def items(self, value: Any) -> Any:
         return [getattr(value, name) for name in self.names] if self.names else value
 
-    def flatten(self, value: Any) -> tuple[Any, ...]:
-        """Raises `CompileError` for a value with another structure."""
+    def flatten(self, value: Any, misfit: str = _MISFIT) -> tuple[Any, ...]:
+        """Raises `CompileError(misfit)` for a value with another structure."""
         if not self.fits(value):
-            raise ox.CompileError("`op` and `transform` must give the structure of `identity`")
+            raise ox.CompileError(misfit)
         if self.kind is None:
             return (value,)
         pairs = zip(self.parts, self.items(value), strict=True)
-        return tuple(number for part, item in pairs for number in part.flatten(item))
+        return tuple(number for part, item in pairs for number in part.flatten(item, misfit))
 
     @property
     def size(self) -> int:
@@ -228,22 +229,27 @@ def _promoted(number: Number, operand: DType) -> DType:
 
 def _transformed(operand: _Operand, value: Structure, sources: Sequence[DType]) -> list[DType]:
     """The dtypes that `transform` gives in a kernel. A trial on the host would see one branch."""
-    widest = max(
-        filter(dtypes.is_float, sources), key=lambda d: d.itemsize, default=np.dtype(float)
-    )
-    one = widest.type(1)
-
-    def operands(*numbers: Number) -> Any:
-        given = _numbers_in(value, operand(numbers))
-        return [(number, number * one) for number in given]
-
-    found = ox.result_type(operands, *sources)
+    found = weak_result_dtypes(lambda *numbers: _numbers_in(value, operand(numbers)), sources)
     if found is None:  # It always raises, as the launch will report.
         return [sources[0]] * value.size
     if len(found) != value.size:
         raise TypeError("the results of `transform` do not have the structure of `identity`")
+    return found
+
+
+def weak_result_dtypes(
+    function: Callable[..., Sequence[Any]], sources: Sequence[DType | type]
+) -> list[DType] | None:
+    """As `ox.result_type`, but a Python float takes the widest float dtype among `sources`."""
+    floats = [each for each in sources if isinstance(each, np.dtype) and dtypes.is_float(each)]
+    one = max(floats, key=lambda d: d.itemsize, default=np.dtype(float)).type(1)
+
+    def with_products(*numbers: Number) -> Any:
+        return [(number, number * one) for number in function(*numbers)]
+
+    found = ox.result_type(with_products, *sources)
     # An f64 may be a Python float, which is weak: its product with an element's float tells.
-    return [product if dtype == ox.f64 else dtype for dtype, product in found]
+    return found and [product if dtype == ox.f64 else dtype for dtype, product in found]
 
 
 def _widened(

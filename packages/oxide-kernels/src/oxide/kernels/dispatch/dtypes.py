@@ -1,5 +1,6 @@
 """The library's dtype rules: what it accepts, promotes to, accumulates in and returns."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 import oxide.lang as ox
 
 DType = np.dtype[Any]
+DTypeCheck = Callable[[DType, str], None]
+"""Raises `TypeError` unless it accepts the dtype, for the argument of that name."""
 
 FP8 = (np.dtype(ox.f8e4m3), np.dtype(ox.f8e5m2))
 HALVES = (np.dtype(ox.f16), np.dtype(ox.bf16))
@@ -26,6 +29,11 @@ def require_real(dtype: DType, name: str) -> None:
         raise TypeError(f"`{name}` must hold bools, integers or real floats, not {dtype}")
 
 
+def require_number(dtype: DType, name: str) -> None:
+    if dtype.kind not in "biu" and dtype not in _FLOATS and dtype not in (ox.c64, ox.c128):
+        raise TypeError(f"`{name}` must hold bools, integers, floats or complexes, not {dtype}")
+
+
 def as_dtype(asked: Any) -> DType:
     """`np.dtype(asked)`, which also accepts a PyTorch dtype."""
     is_torch = type(asked).__module__ == "torch"
@@ -39,11 +47,11 @@ def require_out(out: DType | None, result: DType, whose: str) -> None:
         raise TypeError(f"`out` must be of {result}, as {whose} is, not {out}")
 
 
-def named_dtype(asked: Any, name: str) -> DType:
+def named_dtype(asked: Any, name: str, require: DTypeCheck = require_real) -> DType:
     """The dtype that the option `name` asks for, in the machine's byte order."""
     dtype = as_dtype(asked)
     dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
-    require_real(dtype, name)
+    require(dtype, name)
     return dtype
 
 

@@ -3,6 +3,7 @@
 `call` runs all the steps. `variants` and `plan_call` stop it early, so that nothing runs.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import oxide.runtime as rt
 from oxide.kernels.dispatch import plan_cache
-from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.dtypes import DType, DTypeCheck, require_real
 from oxide.kernels.dispatch.indexing import Shape
 from oxide.kernels.dispatch.operands import (
     as_result,
@@ -25,6 +26,10 @@ Views = Sequence[rt.ArrayView]
 
 _LIST_VARIANTS: Any = object()
 _DRY_RUN: ContextVar[Plan | None] = ContextVar("dry_run", default=None)
+
+
+class Outputs(tuple[Any, ...]):
+    """An `out` of several arrays. The planner gets a tuple of their dtypes."""
 
 
 class _Listed(BaseException):
@@ -68,6 +73,7 @@ def call(
     custom: tuple[Any, ...] = (),
     cooperative: bool = False,
     device: rt.Device | str | None = None,
+    require: DTypeCheck = require_real,
 ) -> Any:
     """Run a library call, and give `out`, the one output, or a tuple of several.
 
@@ -78,35 +84,38 @@ def call(
         cooperative: The grid must be resident all at once. The planner's `sm_count` is then the
             number of SMs that the stream can use, which is lower in a green context.
         device: For a call with no inputs, where its output is; by default, the current device.
+        require: Checks the dtype of each array that is not of a real one.
     """
-    raw = [*arrays.values()] if out is None else [*arrays.values(), out]
-    key: Hashable = planner, variant, out is None, options
+    raw, is_several = [*arrays.values()], type(out) is Outputs
+    places = () if out is None else plan_cache.places_in(raw, out if is_several else (out,))
+    key: Hashable = planner, variant, places, is_several, options
     captured: Sequence[Any] | None = None
     if custom:
         key, captured = plan_cache.key_with_functions(key, custom, raw)
     dry_run = _DRY_RUN.get()
-    if dry_run is None and (made := plan_cache.run_fast_path(key, raw, bool(custom))) is not None:
-        return out if out is not None else made[0] if len(made) == 1 else tuple(made)
+    if dry_run is None and (result := plan_cache.run_fast_path(key, raw, bool(custom))) is not None:
+        return result if out is None else out
 
-    frame = _Frame(arrays, out, raw, key is not None, captured)
-    lookup, made = None, None
+    frame = _Frame(arrays, out, raw, places, key is not None, captured, require)
+    lookup, replayed = None, None
     if dry_run is None and frame.is_cacheable():
-        lookup = plan_cache.Lookup(key, raw, frame.views, frame.out, captured, cooperative)
-        made = lookup.replay()
-    if made is None:
-        options += as_scalars(custom)
-        if dry_run is not None:
-            made = frame.trace(frame.select(dry_run.device, planner, options, variant), dry_run)
-        else:
-            device = frame.device(device)
-            info = device.info
-            if cooperative:
-                info = replace(info, sm_count=rt.multiprocessors(*frame.operands, device=device))
-            made = frame.run(frame.select(info, planner, options, variant), device, lookup)
+        lookup = plan_cache.Lookup(key, raw, frame.views, frame.outs, captured, cooperative)
+        replayed = lookup.replay()
+    if replayed is not None:
+        made, pack = replayed
+    elif dry_run is not None:
+        selection = frame.select(dry_run.device, planner, options + as_scalars(custom), variant)
+        made, pack = frame.trace(selection, dry_run), selection.candidates.pack
+    else:
+        device = frame.device(device)
+        info = device.info
+        if cooperative:
+            info = replace(info, sm_count=rt.multiprocessors(*frame.operands, device=device))
+        selection = frame.select(info, planner, options + as_scalars(custom), variant)
+        made, pack = frame.run(selection, device, lookup), selection.candidates.pack
     if out is not None:
         return out
-    results = tuple(as_result(array, frame.inputs[0]) for array in made) if arrays else tuple(made)
-    return results[0] if len(results) == 1 else results
+    return pack([as_result(array, frame.inputs[0]) for array in made] if arrays else made)
 
 
 class _Selection(NamedTuple):
@@ -116,12 +125,17 @@ class _Selection(NamedTuple):
     candidates: Candidates
     variant: Variant
 
-    def must_stage(self, inputs: Views, out: rt.ArrayView) -> bool:
-        """Whether the output goes through workspace: to be converted, or to spare an input."""
-        if out.dtype != self.candidates.outputs[0][1]:
-            return True
-        is_in_place = self.candidates.in_place and _placement(out) == _placement(inputs[0])
-        return any(map(out.overlaps, inputs[1:] if is_in_place else inputs))
+    def must_stage(self, inputs: Views, outputs: Views) -> bool:
+        """Whether the outputs go through workspace: to be converted, or to spare an input."""
+        found = self.candidates
+        in_place = len(inputs) if found.is_elementwise else int(found.in_place)
+        for out, (_, dtype) in zip(outputs, found.outputs, strict=True):
+            if out.dtype != dtype:
+                return True
+            for place, x in enumerate(inputs):
+                if out.overlaps(x) and (place >= in_place or _placement(out) != _placement(x)):
+                    return True
+        return False
 
     def launches(
         self, inputs: Views, outputs: Views, staged: bool, allocate: Allocator
@@ -132,9 +146,11 @@ class _Selection(NamedTuple):
         plan, arrays = Plan(self.device), [*inputs, *outputs]
         placeholders = [*map(rt.placeholder_like, arrays)]
         if staged:
-            staging = plan.workspace(*self.candidates.outputs[0])
-            self.variant(plan, *placeholders[:-1], staging)
-            plan.copy(staging, placeholders[-1])
+            pairs = [*zip(placeholders[len(inputs) :], self.candidates.outputs, strict=True)]
+            stages = [plan.workspace(out.shape, dtype) for out, (_, dtype) in pairs]
+            self.variant(plan, *placeholders[: len(inputs)], *stages)
+            for stage, (out, _) in zip(stages, pairs, strict=True):
+                plan.copy(stage, out)
         else:
             self.variant(plan, *placeholders)
         return plan.bind(placeholders, arrays, allocate)
@@ -144,7 +160,8 @@ class _Frame:
     """The checked arrays of one call, and the steps that depend on where they lie.
 
     Attributes:
-        operands: The inputs, and then `out` if it is given.
+        operands: The inputs, and then those arrays of `out` that are not among them.
+        outs: The arrays of `out`, if it is given.
         views: The operands, and then the arrays that a user's function captures.
     """
 
@@ -153,31 +170,41 @@ class _Frame:
         arrays: Mapping[str, Any],
         out: Any,
         raw: Sequence[Any],
+        places: Sequence[int],
         knows_captures: bool,
         captured: Sequence[Any] | None,
+        require: DTypeCheck,
     ) -> None:
-        self.inputs = [operand(array, name) for name, array in arrays.items()]
-        self.out = None if out is None else output(out)
-        self.operands = self.inputs if self.out is None else [*self.inputs, self.out]
+        self.inputs = [operand(array, name, require) for name, array in arrays.items()]
+        outs = {place: output(raw[place], require) for place in places}
+        self.operands = [*self.inputs, *(outs[at] for at in outs if at >= len(self.inputs))]
+        self.outs = [self.operands[place] for place in places]
+        self._places, self._is_several = places, type(out) is Outputs
+        if self._is_several and not places:
+            raise ValueError("`out` is an empty tuple")
+        if any(a.overlaps(b) for a, b in itertools.combinations(self.outs, 2)):
+            raise ValueError("the arrays of `out` share memory")
         self.views = [*self.operands, *map(rt.view, raw[len(self.operands) :])]
         for view in self.views[len(self.operands) :]:
             require_no_gradient(view)
-        self._names, self._has_functions = [*arrays, "out"], captured is not None
+        self._names, self._has_functions = [*arrays, *["out"] * len(outs)], captured is not None
         # What a function captures must keep its values until the whole output has been computed.
-        self._captures_out = self.out is not None and (
-            not knows_captures or any(map(self.out.overlaps, map(rt.view, captured or ())))
+        self._captures_out = any(
+            not knows_captures or any(map(each.overlaps, map(rt.view, captured or ())))
+            for each in self.outs
         )
 
     def is_cacheable(self) -> bool:
         """A call with no inputs is not: its options, such as a seed, are its data."""
-        return bool(self.inputs) and not (self.out and any(map(self.out.overlaps, self.inputs)))
+        return bool(self.inputs) and not plan_cache.overlaps_others(self.outs, self.inputs)
 
     def device(self, asked: rt.Device | str | None) -> rt.Device:
         """Where the call runs. Host arrays go to any device, and all CPU devices share memory."""
         if asked is not None:
-            if self.out is not None and self.out.device != rt.device(asked):
-                where = self.out.device or "the host"
-                raise ValueError(f"`out` is on {where}, but `device` is {asked}")
+            for out in self.outs:
+                if out.device != rt.device(asked):
+                    where = out.device or "the host"
+                    raise ValueError(f"`out` is on {where}, but `device` is {asked}")
             return rt.device(asked)
         places = [view.device for view in self.operands]
         device = next(filter(None, places), None) or rt.current_device()
@@ -189,17 +216,20 @@ class _Frame:
     def select(
         self, device: rt.DeviceInfo, planner: Planner, options: tuple[Any, ...], name: str | None
     ) -> _Selection:
-        out, inputs = self.out, [*map(rt.placeholder_like, self.inputs)]
-        candidates = planner(device, inputs, None if out is None else out.dtype, *options)
-        if out is not None and out.shape != (shape := candidates.outputs[0][0]):
-            raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
+        dtypes = tuple(out.dtype for out in self.outs)
+        wanted = dtypes if self._is_several else dtypes[0] if dtypes else None
+        candidates = planner(device, [*map(rt.placeholder_like, self.inputs)], wanted, *options)
+        for out, (shape, _) in zip(self.outs, candidates.outputs, strict=False):
+            if out.shape != self.outs[0].shape:
+                raise ValueError(f"`out` has arrays of shapes {self.outs[0].shape} and {out.shape}")
+            if out.shape != shape and not (candidates.is_elementwise and _fills(shape, out.shape)):
+                raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
         return _Selection(device, candidates, _chosen(candidates, name))
 
     def trace(self, selection: _Selection, plan: Plan) -> list[Any]:
         """Append the call to a dry run's `plan`, and give placeholders for its outputs."""
-        specs = selection.candidates.outputs
-        outputs = [self.out] if self.out else [rt.placeholder(*each) for each in specs]
-        staged = self._captures_out or selection.must_stage(self.inputs, outputs[0])
+        outputs = self.outs or [rt.placeholder(*each) for each in selection.candidates.outputs]
+        staged = self._captures_out or selection.must_stage(self.inputs, outputs)
         plan.launches += selection.launches(self.inputs, outputs, staged, plan.workspace)
         return outputs
 
@@ -208,22 +238,22 @@ class _Frame:
     ) -> list[Any]:
         """Launch, store the plan if the cache wants it, and give the new outputs."""
         routine = None if lookup is None else lookup.recorder()
-        operands = self.operands if routine is None else routine.views[: len(self.operands)]
-        inputs, outputs = operands[: len(self.inputs)], operands[len(self.inputs) :]
+        operands = self.operands if routine is None else routine.views
+        inputs, outputs = operands[: len(self.inputs)], [operands[at] for at in self._places]
         allocate = _allocator(device, inputs[0] if inputs else None, routine)
         outputs = outputs or [allocate(*each, False) for each in selection.candidates.outputs]
-        made = [] if self.out else [view.owner for view in outputs]
+        made = [] if self.outs else [view.owner for view in outputs]
         try:
             self._launch(selection, device, inputs, outputs, routine, self._captures_out)
         except rt.AliasError:
-            if not (self._has_functions and self.out) or self._captures_out:
+            if not (self._has_functions and self.outs) or self._captures_out:
                 raise
             # The user's function reads `out` through a global name. That shows only once its
             # kernel has been compiled, but no earlier launch writes `out`.
             self._launch(selection, device, inputs, outputs, None, True)
         else:
             if lookup is not None and routine is not None:
-                lookup.store(routine, len(made))
+                lookup.store(routine, len(made), selection.candidates.pack)
         return made
 
     def _launch(
@@ -240,14 +270,14 @@ class _Frame:
             # Host arrays cross once, where each launch by itself would copy them there and back.
             inputs = [view if view.device else _on_device(view, device, True) for view in inputs]
             written = [view if view.device else _on_device(view, device, False) for view in outputs]
-        staged = staged or selection.must_stage(inputs, written[0])
+        staged = staged or selection.must_stage(inputs, written)
         like = next((view for view in [*inputs, *written] if view.device), None)
         allocate = _allocator(device, like, routine)
         for launch, args in selection.launches(inputs, written, staged, allocate):
             if self._has_functions:
                 launch = launch.checking_named(require_no_gradient)
-                if self.out and not staged:
-                    launch = launch.apart_from(written[0])
+                for out in written if self.outs and not staged else ():
+                    launch = launch.apart_from(out)
             if routine is None:
                 launch(*args)
             else:
@@ -259,6 +289,12 @@ class _Frame:
 
 def _placement(view: rt.ArrayView) -> Hashable:
     return view.address, view.dtype, view.shape, view.strides
+
+
+def _fills(shape: Shape, whole: Shape) -> bool:
+    """Whether `shape` broadcasts to `whole`."""
+    pairs = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(length in (1, wanted) for length, wanted in pairs)
 
 
 def _chosen(candidates: Candidates, name: str | None) -> Variant:

@@ -6,16 +6,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.kernels.dispatch.dtypes import REAL, require_real
+from oxide.kernels.dispatch.dtypes import REAL, DTypeCheck, require_real
 
 _PLAIN = (list, tuple, int, float, np.generic)
 
 
-def operand(x: Any, name: str) -> rt.ArrayView:
+def operand(x: Any, name: str, require: DTypeCheck = require_real) -> rt.ArrayView:
     """The view of an input, which may also be a number or nested lists of numbers."""
     view = rt.view(np.asarray(x) if isinstance(x, _PLAIN) else x)
     if view.dtype not in REAL:
-        require_real(view.dtype, name)
+        require(view.dtype, name)
     if view.requires_grad:
         _refuse_gradient(f"`{name}`")
     return view
@@ -33,9 +33,9 @@ def _refuse_gradient(subject: str) -> NoReturn:
     )
 
 
-def output(out: Any) -> rt.ArrayView:
+def output(out: Any, require: DTypeCheck = require_real) -> rt.ArrayView:
     """The view of an `out` argument, which must be writable."""
-    view = operand(out, "out")
+    view = operand(out, "out", require)
     if view.owner is not out and isinstance(out, _PLAIN):
         raise TypeError(f"`out` must be an array, not {type(out).__name__}")
     if view.readonly:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.elementwise import map_launch
 from oxide.kernels.dispatch.indexing import Shape, unravel
 
 Variant = Callable[..., None]
@@ -21,6 +22,14 @@ those of `out`, nor those of a host array's copy on the device.
 """
 
 
+Pack = Callable[[Sequence[Any]], Any]
+"""Makes a call's result of the outputs that it has allocated."""
+
+
+def _one_or_tuple(outputs: Sequence[Any]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
 class Candidates(NamedTuple):
     """A planner's answer: the outputs of a call, and the algorithms that can compute them."""
 
@@ -29,6 +38,9 @@ class Candidates(NamedTuple):
     """By name, all that suit these shapes and dtypes. The first is the default."""
     in_place: bool = False
     """Every variant allows the output to be the very same view as the first input."""
+    is_elementwise: bool = False
+    """Any output may be the very same view as any input, or have a shape that it broadcasts to."""
+    pack: Pack = _one_or_tuple
 
 
 Planner = Callable[..., Candidates]
@@ -69,6 +81,15 @@ class Plan:
     def launch(self, launch: rt.Launch, *args: Any) -> None:
         """Append a launch. Placeholders may be nested in tuples, and in a `partial`'s `args`."""
         self.launches.append(KernelCall(launch, args))
+
+    def map(
+        self,
+        f: Callable[..., Sequence[Any]],
+        operands: Sequence[Any],
+        outputs: Sequence[rt.ArrayView],
+    ) -> None:
+        """Append a kernel that casts each of `f(*elements)` to its output, for any strides."""
+        self.launches.append(KernelCall(*map_launch(f, operands, outputs)))
 
     def copy(self, source: rt.ArrayView, destination: rt.ArrayView) -> None:
         """Append a copy between arrays of one shape, with any strides and dtypes."""

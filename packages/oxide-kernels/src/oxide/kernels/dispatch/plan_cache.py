@@ -14,6 +14,7 @@ from typing import Any
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.operands import require_no_gradient
+from oxide.kernels.dispatch.plan import Pack
 
 _ENTRIES_PER_KEY = 32
 _shape = attrgetter("shape")
@@ -26,6 +27,7 @@ class _Entry:
     fast_path: Callable[[Sequence[Any]], list[Any] | None]
     outputs: int
     """How many of the routine's allocations, counting from the first, are the call's outputs."""
+    pack: Pack
     needs_no_grad: bool
     """One of its tensors requires grad, so that the call is refused in grad mode."""
     routine: rt.Routine
@@ -52,8 +54,13 @@ def key_with_functions(
         key, captured = ox.fingerprint(custom)
     except TypeError:  # The planner or the launch says what is wrong.
         return None, []
+    return (call, key, places_in(arrays, captured) if captured else ()), captured
+
+
+def places_in(arrays: list[Any], wanted: Sequence[Any]) -> tuple[int, ...]:
+    """Where each of `wanted` is in `arrays`, which gains those that it lacks."""
     places = []
-    for array in captured:
+    for array in wanted:
         for place, known in enumerate(arrays):
             if known is array:
                 places.append(place)
@@ -61,11 +68,11 @@ def key_with_functions(
         else:
             places.append(len(arrays))
             arrays.append(array)
-    return (call, (key, *places)), captured
+    return tuple(places)
 
 
-def run_fast_path(call: Hashable, arrays: Sequence[Any], is_custom: bool) -> list[Any] | None:
-    """Run the call and give the outputs that it has allocated, if a cached plan takes `arrays`."""
+def run_fast_path(call: Hashable, arrays: Sequence[Any], is_custom: bool) -> Any:
+    """Run the call and give its packed outputs, or `None` if no cached plan takes `arrays`."""
     try:
         key = call, *map(_shape, arrays)
         entries = (_custom if is_custom else _plain).get(key, ())
@@ -76,7 +83,7 @@ def run_fast_path(call: Hashable, arrays: Sequence[Any], is_custom: bool) -> lis
             continue
         try:
             if (made := entry.fast_path(arrays)) is not None:
-                return made[: entry.outputs]
+                return entry.pack(made[: entry.outputs])
         except rt.LaunchError:  # A grid that was planned for more multiprocessors.
             return None
     return None
@@ -85,8 +92,8 @@ def run_fast_path(call: Hashable, arrays: Sequence[Any], is_custom: bool) -> lis
 class Lookup:
     """One call's use of the cache, after its fast path has missed.
 
-    `views` describe `arrays`: the inputs, then `out`, then what a user's function captures.
-    `captured` is `None` for a call with no such function.
+    `views` describe `arrays`: the inputs, then `outs`, then what a user's function captures.
+    An array that is an input is not listed again. `captured` is `None` for a call with no function.
     """
 
     def __init__(
@@ -94,11 +101,11 @@ class Lookup:
         call: Hashable,
         arrays: Sequence[Any],
         views: Sequence[rt.ArrayView],
-        out: rt.ArrayView | None,
+        outs: Sequence[rt.ArrayView],
         captured: Sequence[Any] | None,
         cooperative: bool,
     ) -> None:
-        self._arrays, self._views, self._out = arrays, views, out
+        self._arrays, self._views, self._outs = arrays, views, outs
         self._cache = _plain if captured is None else _custom
         self._key = _key_of(call, views)
         if captured is not None and not self._may_record(call, captured):
@@ -111,17 +118,17 @@ class Lookup:
             for array, view in zip(arrays, views, strict=True)
         )
 
-    def replay(self) -> list[Any] | None:
+    def replay(self) -> tuple[list[Any], Pack] | None:
         """Run the cached plan, if there is one, and give the outputs that it has allocated."""
         entry = next((e for e in self._cache.get(self._key, ()) if e.forms == self._forms), None)
         if entry is None or (named := entry.routine.named_arrays()) is None:
             return None
         for view in named:
             require_no_gradient(view)
-        if self._out is not None and any(map(self._out.overlaps, named)):
+        if any(out.overlaps(view) for out in self._outs for view in named):
             self._key = None
             return None
-        return entry.routine.repeat(self._views)[: entry.outputs]
+        return entry.routine.repeat(self._views)[: entry.outputs], entry.pack
 
     def recorder(self) -> rt.Routine | None:
         """What to run the call through so that it can be stored, unless it cannot be."""
@@ -129,31 +136,35 @@ class Lookup:
             return None
         return rt.Routine(self._arrays, follow_names=self._cache is _custom)
 
-    def store(self, routine: rt.Routine, outputs: int) -> None:
+    def store(self, routine: rt.Routine, outputs: int, pack: Pack) -> None:
         """Keep a recording, whose first allocations are so many `outputs`."""
         named = [view.owner for view in routine.named_arrays() or ()]
         needs_no_grad = "torch" in sys.modules and any(
             getattr(array, "requires_grad", False) for array in (*self._arrays, *named)
         )
         routine.finish()
-        entry = _Entry(routine.repeat_if_usual, outputs, needs_no_grad, routine, self._forms)
+        entry = _Entry(routine.repeat_if_usual, outputs, pack, needs_no_grad, routine, self._forms)
         others = [e for e in self._cache.get(self._key, ()) if e.forms != self._forms]
         self._cache.put(self._key, (entry, *others[: _ENTRIES_PER_KEY - 1]))
 
     def _may_record(self, call: Hashable, captured: Sequence[Any]) -> bool:
         """Whether a call with a user's function has recurred, and a routine could repeat it."""
-        key, views, out = self._key, self._views, self._out
+        key, views = self._key, self._views
         # With no elements there may be no launch, to notice a name that changes the output's dtype.
-        if call is None or key is None or not views[0].size:
+        if call is None or key is None or not all(view.size for view in views):
             return False
         if key not in _custom and (mark := hash(key)) not in _seen_once:
             _seen_once.put(mark, None)
             return False
         # A key says whether the function captures `out` itself, but not whether a view of it.
-        if out is not None and any(view is not out and out.overlaps(view) for view in views):
+        if overlaps_others(self._outs, views):
             return False
         # A routine knows a captured array by its owner, which an `ArrayView` shares with others.
         return not captured or all(v.owner is x for x, v in zip(self._arrays, views, strict=True))
+
+
+def overlaps_others(outs: Sequence[rt.ArrayView], views: Sequence[rt.ArrayView]) -> bool:
+    return any(view is not out and out.overlaps(view) for out in outs for view in views)
 
 
 def _key_of(call: Hashable, views: Sequence[rt.ArrayView]) -> Hashable:

@@ -1,0 +1,1 @@
+"""`map`: a function of the user's on each element."""

@@ -1,0 +1,123 @@
+"""`map`: its arguments, and the rules for the shapes and dtypes of its results."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.collective.user_operators import Structure, structure_of, weak_result_dtypes
+from oxide.kernels.dispatch.dtypes import DType, named_dtype, require_number, require_out
+from oxide.kernels.dispatch.frame import Outputs, call
+from oxide.kernels.dispatch.plan import Candidates, Plan
+
+_NUMBERS = int, float, complex, np.generic
+_ON_THE_HOST = {"": np.zeros((), bool)}
+"""The input of a call that has only numbers, whose result is then NumPy's. `f` does not get it."""
+
+
+def map(f: Callable[..., Any], /, *arrays: Any, out: Any = None, dtype: Any = None) -> Any:
+    """`f` of the arrays' elements, with NumPy's broadcasting, in one kernel.
+
+    Args:
+        f: Takes one number from each array, and gives a number. A tuple gives a tuple of arrays.
+        arrays: A number may stand for one, and reaches `f` as it is.
+        out: An array, or a tuple with one for each result. It may be one of `arrays`.
+        dtype: What each result is cast to. By default that of `out`, or else what `f` gives.
+
+    Raises:
+        TypeError: `f` is not a function or does not give numbers, an array holds something else,
+            or `dtype` is not that of `out`.
+        ValueError: The shapes do not broadcast together, or to that of `out`.
+        CompileError: `f` cannot be compiled for these arguments, or its results do not fit `out`.
+    """
+    if not callable(f):
+        raise TypeError(f"`f` must be a function, not {type(f).__name__}")
+    if isinstance(dtype, tuple):
+        raise TypeError("`dtype` is one dtype for all results: convert each of several in `f`")
+    if dtype is not None:
+        dtype = named_dtype(dtype, "dtype", require_number)
+    numbers = [x if isinstance(x, _NUMBERS) else None for x in arrays]
+    places = [place for place, number in enumerate(numbers) if number is None]
+    # The first input decides the result's kind, and `torch.compile` makes 0-d arrays of scalars.
+    if places and type(first := arrays[places[0]]) is np.ndarray and not first.ndim:
+        places.sort(key=lambda at: type(arrays[at]) is np.ndarray and not arrays[at].ndim)
+    named = {f"arrays[{place}]": arrays[place] for place in places}
+    if not named and out is None:
+        named = _ON_THE_HOST
+    outputs = Outputs(out) if isinstance(out, tuple) else out
+    result = call(
+        _plan,
+        named,
+        outputs,
+        None,
+        dtype,
+        tuple(places),
+        custom=(f, *numbers),
+        require=require_number,
+    )
+    return result if out is None else out
+
+
+def _plan(
+    device: rt.DeviceInfo,
+    inputs: Sequence[rt.ArrayView],
+    out: DType | tuple[DType, ...] | None,
+    asked: DType | None,
+    places: tuple[int, ...],
+    f: Callable[..., Any],
+    *numbers: Any,
+) -> Candidates:
+    """`numbers` are the arguments of `f`, but for those at `places`, which are `inputs`."""
+
+    def operands(arrays: Sequence[rt.ArrayView]) -> list[Any]:
+        given = dict(zip(places, arrays, strict=False))
+        return [given.get(place, number) for place, number in enumerate(numbers)]
+
+    try:
+        shape = np.broadcast_shapes(*(x.shape for x in inputs))
+    except ValueError:
+        shapes = ", ".join(str(x.shape) for x in inputs)
+        raise ValueError(f"arrays of shapes {shapes} cannot be broadcast together") from None
+    if out is None:
+        structure, dtypes = _results(f, operands(inputs), asked)
+    else:
+        structure = structure_of(out)
+        dtypes = list(structure.flatten(out))
+        for dtype in dtypes:
+            require_out(dtype, dtype if asked is None else asked, "`dtype`")
+
+    def results(*elements: Any) -> tuple[Any, ...]:
+        return structure.flatten(f(*elements), "`f` must give one number for each array of `out`")
+
+    def by_elements(plan: Plan, *arrays: rt.ArrayView) -> None:
+        plan.map(results, operands(arrays), arrays[len(inputs) :])
+
+    outputs = [(shape, dtype) for dtype in dtypes]
+    found = Candidates(outputs, {"elements": by_elements}, is_elementwise=True)
+    return found._replace(pack=structure.unflatten) if out is None else found
+
+
+def _results(
+    f: Callable[..., Any], operands: Sequence[Any], asked: DType | None
+) -> tuple[Structure, list[DType]]:
+    """How `f` nests its numbers, and the dtype of each."""
+    sources = [x.dtype if hasattr(x, "dtype") else _python_type(x) for x in operands]
+    found = ox.result_type(f, *sources)
+    if found is None:  # It always raises, as the launch will report.
+        return Structure(), [np.dtype(float) if asked is None else asked]
+    structure = structure_of(found)
+    dtypes = [] if isinstance(found, list) else list(structure.flatten(found))
+    if not dtypes or not all(isinstance(dtype, np.dtype) for dtype in dtypes):
+        raise TypeError("`f` must give a number, or a tuple of at least one")
+    if asked is not None:
+        return structure, [asked] * len(dtypes)
+    if ox.f64 in dtypes:
+        weak = weak_result_dtypes(lambda *numbers: structure.flatten(f(*numbers)), sources)
+        return structure, weak or dtypes
+    return structure, dtypes
+
+
+def _python_type(number: complex) -> type:
+    return next(cls for cls in (bool, int, float, complex) if isinstance(number, cls))
