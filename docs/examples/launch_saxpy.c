@@ -47,7 +47,7 @@ static char *read_section(const char *path, const char *wanted) {
     Header header;
     require(fread(&header, sizeof header, 1, file) == 1, "the bundle is truncated");
     require(!memcmp(header.magic, "\x89OXK\r\n\x1a\n", 8), "not an Oxide bundle");
-    require(header.version == 1, "the bundle is not of version 1");
+    require(header.version == 1 || header.version == 2, "the bundle is of an unknown version");
     for (;;) {
         uint32_t sizes[2]; /* of the name, and of the content */
         require(fread(sizes, sizeof sizes, 1, file) == 1, "the bundle has no such section");

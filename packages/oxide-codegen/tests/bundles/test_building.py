@@ -21,7 +21,7 @@ from oxide.runtime.bundles import container
 F64 = ox.spec(ox.f64)
 
 
-@ox.kernel
+@ox.kernel(coarsen=False)
 def fill(value, out: ox.Disjoint):
     i = ox.index()
     if i < len(out):

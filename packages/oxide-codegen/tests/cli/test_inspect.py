@@ -151,11 +151,11 @@ def test_the_target_decides_what_is_compiled(kernels):
         @ox.kernel
         def k(x):
             if ox.target.is_gpu and ox.target.arch == "sm_80":
-                x[0] = len(x) / 3
+                x[0] = ox.index() / 3
         k[1, 1](x)
     """
     (old,), (new,) = (kernels(source, "--target", chip) for chip in ("sm_80", "sm_90a"))
-    assert line(old, "x[0] = len(x) / 3")["implicit_f64"] == ["Python numbers"]
+    assert line(old, "x[0] = ox.index() / 3")["implicit_f64"] == ["Python numbers"]
     assert (old["target"], new["target"], new["lines"]) == ("sm_80", "sm_90a", [])
 
 

@@ -1,6 +1,7 @@
 """Runs a plain function in a kernel and in CPython, and compares what comes out."""
 
 import contextlib
+import dataclasses
 import io
 import math
 import warnings
@@ -12,21 +13,33 @@ import oxide.lang as ox
 import oxide.runtime as rt
 
 
-def make_runner(**settings):
+def make_runner(may_use_host=False, **settings):
     @ox.kernel(**settings)
     def show(function: ox.Const[object], arguments):
         print(repr(function(*arguments)))
 
+    show._options = dataclasses.replace(show._options, may_use_host=may_use_host)
     return show
 
 
-_show = make_runner(fma=False)
+_show = make_runner(may_use_host=True, fma=False)
+_show_from_device = make_runner(fma=False)
 
 
-def in_kernel(function, *arguments):
+def runners(function, arguments):
+    """The usual kernel; then, if the host did some of its arithmetic, one that does it all."""
+    yield _show
+    with contextlib.suppress(OverflowError, TypeError):  # The call itself was refused.
+        signature, _ = _show.describe_call((function, arguments), {})
+        build = _show._lookup(signature, rt.default_device().target)
+        if build is not None and build._image.hidden:
+            yield _show_from_device
+
+
+def in_kernel(function, *arguments, runner=_show):
     """The repr of the result, with the arguments as run-time values."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        _show[1, 1](function, arguments)
+        runner[1, 1](function, arguments)
         rt.synchronize()
     return output.getvalue().removesuffix("\n")
 
@@ -53,14 +66,16 @@ def agrees(function, *cases, compare=None):
         try:
             expected = in_python(function, *arguments)
         except Exception as error:
-            with pytest.raises(type(error)):
-                in_kernel(function, *arguments)
+            for runner in runners(function, arguments):
+                with pytest.raises(type(error)):
+                    in_kernel(function, *arguments, runner=runner)
             continue
-        actual = in_kernel(function, *arguments)
-        if compare is None:
-            assert actual == expected, f"{actual} is not {expected}, for {arguments}"
-        else:
-            compare(value_of(actual), value_of(expected), arguments)
+        for runner in runners(function, arguments):
+            actual = in_kernel(function, *arguments, runner=runner)
+            if compare is None:
+                assert actual == expected, f"{actual} is not {expected}, for {arguments}"
+            else:
+                compare(value_of(actual), value_of(expected), arguments)
 
 
 def equal_values(actual, expected, arguments):

@@ -1,5 +1,6 @@
 """The frontend marks the f64 arithmetic that the author did not ask for, and no other."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -19,6 +20,7 @@ def causes(function):
         i = ox.index()
         x[i] = function(i, a, n[i], x[i], d[i])
 
+    kernel._options = dataclasses.replace(kernel._options, may_use_host=False)
     specs = map(ox.spec, (ox.i32, ox.f32, ox.f64))
     ops = ir.parse(kernel.compile(1.0, *specs, target="sm_90a").ir).body.walk()
     return {op.attributes["implicit_f64"] for op in ops if "implicit_f64" in op.attributes}

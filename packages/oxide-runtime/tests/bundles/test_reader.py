@@ -52,7 +52,7 @@ def nested(depth):
         (lambda data: data[:-1] + b"\xff", "the checksum does not match"),
         (lambda data: data.replace(b"\r\n", b"\n"), "not an Oxide bundle"),
         (lambda data: b"version https://git-lfs", "not an Oxide bundle"),
-        (lambda data: sealed(data[48:], version=2), "version 2, .* up to version 1; install a"),
+        (lambda data: sealed(data[48:], version=3), "version 3, .* up to version 2; install a"),
         (lambda data: sealed(data[48:-1]), "section 'arrays/0' is cut short"),
         (lambda data: sealed(data[48:] * 2), "section 'manifest' is cut short or repeated"),
         (lambda data: sealed(data[48:] + b"\0"), "no section starts at byte"),

@@ -123,9 +123,9 @@ def layout(dtype):
     return {name: dtype.fields[name][1] for name in dtype.names}, dtype.itemsize
 
 
-def test_the_launch_abi_is_that_of_version_1():
-    """Code in users' files relies on all this. A change needs a new version, and support for 1."""
-    assert container.VERSION == 1
+def test_the_launch_abi_is_that_of_versions_1_and_2():
+    """Code in users' files relies on all this. A change needs a new version beside these."""
+    assert container.VERSION == 2
     assert layout(fault_record.FAULT_FLAG) == ({"claimed": 0, "record": 8, "grid_barrier": 16}, 32)
     assert layout(fault_record.RECORD) == (
         {"ready": 0, "site": 4, "key": 8, "block": 16, "thread": 28, "values": 40},

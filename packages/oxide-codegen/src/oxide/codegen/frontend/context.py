@@ -34,6 +34,8 @@ class Options:
     """Whether not to specialise on short axes. The launch chooses this too."""
     max_blocks: int | None = SMALL_GRID
     """An upper bound on the grid's size, which the launch chooses too."""
+    may_use_host: bool = True
+    """Whether arithmetic on the arguments may move to the host, and become hidden parameters."""
     is_exported: bool = False
     """A device function that C++ calls, perhaps divergently, with per-thread arguments."""
 

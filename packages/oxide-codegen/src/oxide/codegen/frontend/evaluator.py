@@ -84,10 +84,15 @@ def translate(
     with deep_recursion():
         warn_of_divergence(kernel)
         kernel.attributes["example"] = tuple((example or {}).items())
+        # The library's hand-tuned kernels were measured with their arithmetic where it is.
+        is_tuned = options.coarsen is False and str(function.__module__).startswith("oxide.")
+        if options.may_use_host and not options.is_exported and not is_tuned:
+            kernel.attributes["may_use_host"] = True
         # The checker must see exactly the source's accesses, with none removed or speculated.
         passes = ir.passes.REQUIRED_PASSES if target.is_checked else ir.passes.DEFAULT_PASSES
         ir.passes.run_passes(kernel, passes, verify_each=False)
         kernel.attributes.pop("example", None)
+        kernel.attributes.pop("may_use_host", None)
     params, hidden = cx.parameters.finish(), [array for array, _ in cx.hidden.values()]
     log = cx.log and PrintLog(cx.log[0], tuple(cx.print_formats))
     return Translation(

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.jit.arguments import Spec
+from oxide.codegen.jit.arguments import Spec, spec
 from oxide.codegen.jit.dispatcher import Kernel
-from oxide.codegen.jit.examples import Example
+from oxide.codegen.jit.examples import Example, options_for, typical_example
 from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.specialization import (
     Specialization,
@@ -117,45 +117,63 @@ class _Builder:
 
     def kernel(self, kernel: Kernel, signatures: Sequence[Any]) -> StoredKernel:
         parameters = kernel._parameters
+        shapes: dict[tuple[Node, ...], list[list[Any]]] = {}
+        for nodes, leaves in (read_signature(parameters, each) for each in signatures):
+            if leaves not in shapes.setdefault(nodes, []):
+                shapes[nodes].append(leaves)
         built = []
-        for nodes in dict.fromkeys(general_nodes(parameters, each) for each in signatures):
+        for nodes, calls in shapes.items():
             stored = stored_nodes(parameters, nodes)
-            variants = (v for t in self._targets for v in self._variants(kernel, nodes, t))
+            variants = (v for t in self._targets for v in self._variants(kernel, nodes, calls, t))
             built.append(BuiltSignature(stored, tuple(variants)))
         return StoredKernel(parameters, kernel.block, kernel.cluster, tuple(built))
 
     def _variants(
-        self, kernel: Kernel, nodes: tuple[Node, ...], target: Target
-    ) -> Iterator[Variant]:
-        for is_general in (False, True):
-            try:
-                variant = self._compile(kernel, nodes, target, is_general)
-            except CompileError as error:
-                refusal = without_frames(error)
-                layouts = ", where a `spec` with no `order` has any layout" * is_general
-                refusal.add_note(f"while building {kernel.name} for {target.name}{layouts}")
-                raise refusal from None
-            yield variant
-            if self._cubins and (image := variant.image).format == "ptx":
-                code = assemble(image.code, target.name)
-                yield variant._replace(image=dataclasses.replace(image, format="cubin", code=code))
+        self, kernel: Kernel, nodes: tuple[Node, ...], calls: Sequence[list[Any]], target: Target
+    ) -> list[Variant]:
+        """`calls` has the leaves of each signature with these nodes, which differ in shapes."""
+        # With no example of a launch, the code assumes nothing that a launch would have to test.
+        fast, plain = self._compile(kernel, with_specs(nodes, calls[0]), target, Example({}))
+        variants = [fast, self._compile(kernel, nodes, target, Example({}, is_large=True))[0]]
+        for leaves in () if plain._is_never_coarsened else calls:
+            example = typical_example(leaves, kernel._options, lambda: plain._outline)
+            if example.size is not None:
+                variant, build = self._compile(kernel, with_specs(nodes, leaves), target, example)
+                variants += [variant] if build.tile else []
+        return [each for variant in variants for each in self._with_cubin(variant)]
+
+    def _with_cubin(self, variant: Variant) -> Iterator[Variant]:
+        yield variant
+        if self._cubins and (image := variant.image).format == "ptx":
+            code = assemble(image.code, variant.target)
+            yield variant._replace(image=dataclasses.replace(image, format="cubin", code=code))
 
     def _compile(
-        self, kernel: Kernel, nodes: tuple[Node, ...], target: Target, is_general: bool
-    ) -> Variant:
-        arguments = kernel._parameters.arguments(nodes if is_general else fast_nodes(nodes))
-        options = kernel._options
-        if is_general:
-            options = dataclasses.replace(options, max_blocks=None)
-        # With no example of a launch, the code assumes nothing that a launch would have to test.
-        with compiling():
-            translation = translate(kernel._function, arguments, target, options, _snapshot_spec)
-            image = Specialization(translation, target, options, Example({}, is_general))._image
+        self, kernel: Kernel, nodes: tuple[Node, ...], target: Target, example: Example
+    ) -> tuple[Variant, Specialization]:
+        arguments, options = (
+            kernel._parameters.arguments(nodes),
+            options_for(kernel._options, example),
+        )
+        try:
+            with compiling():
+                translation = translate(
+                    kernel._function, arguments, target, options, _snapshot_spec, example.quantities
+                )
+                build = Specialization(translation, target, options, example)
+        except CompileError as error:
+            refusal = without_frames(error)
+            layouts = ", where a `spec` with no `order` has any layout" * example.is_large
+            refusal.add_note(f"while building {kernel.name} for {target.name}{layouts}")
+            raise refusal from None
         for array in translation.hidden:
             if id(array) not in self._snapshots:
                 self._snapshots[id(array)] = array, take_snapshot(array)
         snapshots = tuple(self._snapshots[id(array)][1] for array in translation.hidden)
-        return Variant(target.name, None if target.is_gpu else host_platform(), image, snapshots)
+        platform = None if target.is_gpu else host_platform()
+        any_size = bool(build.tile and options.coarsen)
+        guards = build._launch_guards
+        return Variant(target.name, platform, build._image, snapshots, guards, any_size), build
 
 
 def _snapshot_spec(value: Any) -> ArraySpec | None:
@@ -163,8 +181,9 @@ def _snapshot_spec(value: Any) -> ArraySpec | None:
     return None if view is None else stored_spec(view.dtype, view.shape)
 
 
-def general_nodes(parameters: Parameters, signature: Any) -> tuple[Node, ...]:
-    """The signature that assumes only the layout that each `spec` demands. Raises `TypeError`."""
+def read_signature(parameters: Parameters, signature: Any) -> tuple[tuple[Node, ...], list[Any]]:
+    """The nodes that assume only the layout that each `spec` demands, and their leaves: a `Spec` of
+    the usual layout for each array, and a zero for each number. Raises `TypeError`."""
     if type(signature) is not tuple and not isinstance(signature, Mapping):
         raise TypeError(
             f"a signature of kernel {parameters.kernel} is a tuple of its arguments, or a dict of"
@@ -184,32 +203,49 @@ def general_nodes(parameters: Parameters, signature: Any) -> tuple[Node, ...]:
     nodes, leaves = parameters.describe(bound.args, bound.kwargs)
     arrays = (leaf for leaf in leaves if not _is_number(leaf))
 
-    def general(node: Node, is_numeric: bool) -> Node:
+    # Until the fields are in their final order, each array's node is its `Spec`.
+    def described(node: Node, is_numeric: bool) -> Node:
         if isinstance(node, ArraySpec):
-            return node if isinstance(next(arrays), Spec) else ArraySpec(node.dtype, node.ndim)
+            return leaf if isinstance(leaf := next(arrays), Spec) else spec(node.dtype, node.ndim)
         if isinstance(node, Fixed):
             is_class = is_numeric and _sample(node.value) is not node.value
             return parameters.split(_sample(node.value), []) if is_class else node
         if not isinstance(node, Compound):
             return node
-        parts = tuple(general(part, is_numeric) for part in node.parts)
+        parts = tuple(described(part, is_numeric) for part in node.parts)
         return _in_declared_order(node._replace(parts=parts))
 
-    return tuple(map(general, nodes, numeric))
+    usual: list[Any] = []
 
-
-def fast_nodes(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
-    """The same signature for the common arrays: contiguous, aligned, and indexed in 32 bits."""
-
-    def fast(node: Node) -> Node:
+    def general(node: Node) -> Node:
         if isinstance(node, Compound):
-            return node._replace(parts=fast_nodes(node.parts))
-        if not isinstance(node, ArraySpec):
-            return node
-        unit_axis = node.ndim - 1 if node.unit_axis is None and node.ndim else node.unit_axis
-        return node._replace(unit_axis=unit_axis, aligned=True, narrow=True)
+            return node._replace(parts=tuple(map(general, node.parts)))
+        if not isinstance(node, Fixed):
+            usual.append(_usual(node) if isinstance(node, Spec) else _sample(node))
+        return node.array if isinstance(node, Spec) else node
 
-    return tuple(map(fast, nodes))
+    return tuple(map(general, map(described, nodes, numeric))), usual
+
+
+def _usual(given: Spec) -> Spec:
+    """The common arrays: contiguous, as aligned as their shape allows, and indexed in 32 bits."""
+    assert given.array is not None
+    order: Any = "F" if given.array.unit_axis == 0 else "C"
+    usual = spec(given.array.dtype, order=order, shape=given.shape)
+    assert usual.array is not None
+    return dataclasses.replace(usual, array=usual.array._replace(narrow=True))
+
+
+def with_specs(nodes: tuple[Node, ...], leaves: Sequence[Any]) -> tuple[Node, ...]:
+    """The same signature, for the arrays that the `Spec`s among its leaves stand for."""
+    arrays = (leaf.array for leaf in leaves if isinstance(leaf, Spec))
+
+    def replaced(node: Node) -> Node:
+        if isinstance(node, Compound):
+            return node._replace(parts=tuple(map(replaced, node.parts)))
+        return next(arrays) if isinstance(node, ArraySpec) else node
+
+    return tuple(map(replaced, nodes))
 
 
 def stored_nodes(parameters: Parameters, nodes: tuple[Node, ...]) -> tuple[Node, ...]:

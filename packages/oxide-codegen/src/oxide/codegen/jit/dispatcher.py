@@ -1,6 +1,5 @@
 """`@kernel`, and the `Kernel` that compiles and caches a specialisation for each signature."""
 
-import dataclasses
 import functools
 import math
 import operator
@@ -17,7 +16,7 @@ from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit import build_sharing
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.decorators import Decorated, refuse_in_kernels
-from oxide.codegen.jit.examples import Example, example_of, expected_example, size_of
+from oxide.codegen.jit.examples import Example, example_of, expected_example, options_for, size_of
 from oxide.codegen.jit.parameters import CurrentParameters, Parameters
 from oxide.codegen.jit.pickling import Picklable
 from oxide.codegen.jit.specialization import (
@@ -231,13 +230,8 @@ class Kernel(Picklable, Decorated, Launchable):
         return primary
 
     def _compile(self, signature: Any, target: Target, example: Example) -> Specialization:
-        arguments, options = self._parameters.arguments(signature), self._options
-        if example.size is not None:
-            options = dataclasses.replace(
-                options, size_class=example.size, any_axes=example.any_axes
-            )
-        if example.is_large:
-            options = dataclasses.replace(options, max_blocks=None)
+        arguments = self._parameters.arguments(signature)
+        options = options_for(self._options, example)
 
         def build() -> Specialization:
             translation = translate(

@@ -5,6 +5,7 @@ the example, it becomes a *shape guard* that later launches must pass. The examp
 decides how the kernel is coarsened.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -44,6 +45,13 @@ class Example(NamedTuple):
     """What keeps this launch from being coarsened, other than a small size."""
     any_axes: bool = False
     """Whether to leave short axes as they are, since this kernel has met too many."""
+
+
+def options_for(options: Options, example: Example) -> Options:
+    """A kernel's options, with those that its launch chooses."""
+    if example.size is not None:
+        options = dataclasses.replace(options, size_class=example.size, any_axes=example.any_axes)
+    return dataclasses.replace(options, max_blocks=None) if example.is_large else options
 
 
 def size_of(geometry: Geometry, options: Options) -> SizeClass | None:
@@ -101,15 +109,36 @@ def expected_example(
     return over(shapes[max(shapes, key=rank)][:axes])
 
 
+def typical_example(
+    leaves: Sequence[Any], options: Options, outline: Callable[[], Outline]
+) -> Example:
+    """The launch that a bundle's signature most likely gets: a large one, in which the lengths that
+    the `Spec`s leave open are equal, to one another and to the integer arguments."""
+    specs = [leaf for leaf in leaves if _array_spec(leaf) is not None]
+    length = min(map(_large_length, specs), default=1)
+
+    def typical(leaf: Any) -> Any:
+        if _array_spec(leaf) is not None:
+            return Spec(leaf.array, _shape(leaf, length), is_dense=True)
+        return length if type(leaf) in (int, np.int32, np.int64) else None
+
+    known = _of_leaves([*map(typical, leaves)], any_shape=False)
+    return expected_example(leaves, options, outline)._replace(quantities=known)
+
+
 def _array_spec(leaf: Any) -> abi.ArraySpec | None:
     return leaf.spec if type(leaf) is ArrayView else leaf.array if type(leaf) is Spec else None
 
 
-def _shape(array: ArrayView | Spec) -> tuple[int, ...]:
-    """The lengths of an array, or those of a large one that fits a spec."""
+def _large_length(spec: Spec) -> int:
+    return 1 << _LARGE_BITS // max(sum(type(length) is not int for length in spec.shape), 1)
+
+
+def _shape(array: ArrayView | Spec, length: int | None = None) -> tuple[int, ...]:
+    """An array's lengths, or those of one that fits a spec: open ones large, or near `length`."""
     if isinstance(array, ArrayView):
         return array.shape
-    large = 1 << _LARGE_BITS // max(sum(type(length) is not int for length in array.shape), 1)
+    large = length or _large_length(array)
 
     def chosen(length: int | range | None) -> int:
         if isinstance(length, range):

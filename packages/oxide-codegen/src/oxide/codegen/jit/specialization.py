@@ -19,7 +19,7 @@ from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import Guards, places_of
 from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES, type_of_dtype
-from oxide.codegen.jit.examples import Example, for_runtime
+from oxide.codegen.jit.examples import Example, for_runtime, runtime_quantities
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
@@ -118,7 +118,10 @@ class Specialization:
         self._obstacle = None if tile else _obstacle(kernel, target, options, example)
         self._notes = tuple(note for name in _REPORTED for note in kernel.attributes.get(name, ()))
         self._outline = translation.outline
-        hidden = abi.LOGICAL_GEOMETRY if tile else ()
+        hidden = _host_values(translation)
+        if hidden:
+            self._notes += (f"the host computes {len(hidden)} of its values from the arguments",)
+        hidden += abi.LOGICAL_GEOMETRY if tile else ()
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)), hidden)
         plan = on_deep_stack(make_plan, kernel, target, slots)
         back_end = ptx if target.is_gpu else checker if target.is_checked else cpu
@@ -277,6 +280,25 @@ def _keys(node: Any) -> Any:
     if isinstance(node, Compound):
         return tuple(map(_keys, node.parts))
     return node.key if isinstance(node, Fixed) else None
+
+
+def _host_values(translation: Translation) -> tuple[abi.HiddenParam, ...]:
+    """The hidden parameters that `move_arithmetic_to_host` has put after the declared ones."""
+    kernel = translation.kernel
+    if not (trees := kernel.attributes.get("host_values")):
+        return ()
+    quantities = runtime_quantities(translation.params)
+
+    def convert(tree: abi.Expression) -> abi.Expression:
+        if tree[0] == "parameter":
+            return quantities[tree[1]]
+        return tuple(convert(part) if type(part) is tuple else part for part in tree)
+
+    added = [each for at, each in enumerate(kernel.parameters) if at not in quantities]
+    return tuple(
+        abi.HiddenParam(np.dtype(NUMPY_TYPES[parameter.type]), convert(tree))
+        for parameter, tree in zip(added, trees, strict=False)
+    )
 
 
 def _tensor_map(translation: Translation, pointer: Any, *layout: Any) -> abi.TensorMapParam:

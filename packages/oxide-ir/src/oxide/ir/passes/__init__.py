@@ -11,6 +11,7 @@ from oxide.ir.passes.atomics import aggregate_atomics
 from oxide.ir.passes.check_elimination import elide_participation_checks, optimize_checks
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
 from oxide.ir.passes.contraction import contract_fma
+from oxide.ir.passes.host_arithmetic import move_arithmetic_to_host
 from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
 from oxide.ir.passes.short_axes import specialize_short_axes
 from oxide.ir.verifier import verify
@@ -23,6 +24,7 @@ REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code, che
 
 DEFAULT_PASSES: tuple[Pass, ...] = (
     *REQUIRED_PASSES,
+    move_arithmetic_to_host,
     elide_participation_checks,
     contract_fma,
     specialize_short_axes,

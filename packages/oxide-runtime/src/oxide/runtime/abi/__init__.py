@@ -27,6 +27,7 @@ from oxide.runtime.abi.parameters import (
     Access,
     ArrayParam,
     ArraySpec,
+    Expression,
     HiddenParam,
     Param,
     Quantity,

@@ -93,11 +93,17 @@ class ShapeGuard(NamedTuple):
     constant: int
 
 
+Expression = tuple[Any, ...]
+"""A `Quantity`; a constant: `("f64", hex)`, `("i64", n)` or `("bool", n)`; or `(name, *operands)`,
+for one of the `OPERATIONS` of `launching.expressions`."""
+
+
 class HiddenParam(NamedTuple):
     """A number that the caller does not pass: the launch derives it from what the caller gave."""
 
     dtype: np.dtype[Any]
-    value: Quantity
+    value: Expression
+    """Its quantities number the kernel's `params`. Only `LOGICAL_GEOMETRY` reads the geometry."""
 
 
 LOGICAL_GEOMETRY = tuple(

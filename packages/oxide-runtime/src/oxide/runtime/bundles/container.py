@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from oxide.runtime.errors import BundleError
 
-VERSION = 1
+VERSION = 2
 """Covers the container, the manifest, and all of `oxide.runtime.abi` that the code relies on."""
 
 MAX_BYTES = 256 * 2**20

@@ -6,6 +6,7 @@ nothing, and runs none of its code.
 
 import builtins
 import inspect
+import math
 import re
 import string
 import sys
@@ -16,18 +17,24 @@ from typing import Any
 import numpy as np
 
 from oxide.runtime.abi import (
+    LOGICAL_GEOMETRY,
     MAX_THREADS,
     ArrayParam,
     ArraySpec,
     Dim3,
+    Expression,
     FaultSite,
+    HiddenParam,
     KernelImage,
     LaunchContract,
     Param,
     PrintFormat,
     PrintLog,
+    Quantity,
     ScalarParam,
+    ShapeGuard,
     TensorMapParam,
+    Tiling,
     parameter_slots,
 )
 from oxide.runtime.abi.fault_record import MAX_VALUES
@@ -42,24 +49,28 @@ from oxide.runtime.bundles.values import (
     write_dtype,
 )
 from oxide.runtime.calls.numbers import number_type
+from oxide.runtime.launching.expressions import OPERATIONS
 
 _MAX_PARAMS = 1024
+_MAX_TERMS = 64
+_MAX_FACTOR = 2**256
 _SYMBOL = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _LOG_SPEC = ArraySpec(np.dtype(np.uint64), 1, unit_axis=0)
 
 
 def write_image(image: KernelImage) -> dict[str, Any]:
     """All of an image but its name and its code."""
-    log = image.print_log
-    slots = parameter_slots(image.params, len(image.tensor_maps))
+    log, tiling = image.print_log, image.contract.tiling
+    slots = parameter_slots(image.params, len(image.tensor_maps), image.hidden)
     return {
         "format": image.format,
         "symbol": image.symbol,
         "key": f"{image.key:016x}",
         "params": [_write_param(param) for param in image.params],
         "tensor_maps": [request._asdict() for request in image.tensor_maps],
+        "hidden": [{"dtype": param.dtype.name, "value": param.value} for param in image.hidden],
         "slots": slots,
-        "contract": {k: v for k, v in image.contract._asdict().items() if k != "tiling"},
+        "contract": image.contract._asdict() | {"tiling": tiling and tiling._asdict()},
         "sites": [write_site(site) for site in image.sites],
         "print_log": log
         and {"position": log.position, "formats": [write_format(each) for each in log.formats]},
@@ -72,7 +83,9 @@ def read_image(field: Field, name: str, code: bytes) -> KernelImage:
     key.require(re.fullmatch("[0-9a-f]{16}", key.text()), "must be 16 hexadecimal digits")
     params = tuple(_read_param(item) for item in field["params"].items(most=_MAX_PARAMS))
     maps = tuple(_read_map(item, params) for item in field["tensor_maps"].items(most=_MAX_PARAMS))
-    slots = [list(slot) for slot in parameter_slots(params, len(maps))]
+    contract = _read_contract(field["contract"])
+    hidden = _read_hidden(field.get("hidden", []), params, contract.tiling is not None)
+    slots = [list(slot) for slot in parameter_slots(params, len(maps), hidden)]
     field["slots"].require(field["slots"].value == slots, "must be those of the parameters")
     return KernelImage(
         name=name,
@@ -81,9 +94,10 @@ def read_image(field: Field, name: str, code: bytes) -> KernelImage:
         code=code,
         params=params,
         tensor_maps=maps,
-        contract=_read_contract(field["contract"]),
+        contract=contract,
         sites=tuple(read_site(item) for item in field["sites"].items()),
         key=int(key.text(), 16),
+        hidden=hidden,
         print_log=field["print_log"].optional(lambda log: _read_log(log, params)),
     )
 
@@ -138,7 +152,87 @@ def _read_contract(field: Field) -> LaunchContract:
         cooperative=field["cooperative"].flag(),
         early_start=field["early_start"].flag(),
         grid_barrier=field["grid_barrier"].flag(),
+        tiling=field.get("tiling", None).optional(_read_tiling),
     )
+
+
+def _read_tiling(field: Field) -> Tiling:
+    block = read_dim3(field["block"])
+    field["block"].require(math.prod(block) <= MAX_THREADS, "has too many threads")
+    return Tiling(read_dim3(field["tile"]), block)
+
+
+_TYPES = {"float32": "f", "float64": "f", "bool": "b"}
+_OPERAND_TYPES = {"float64": "f", "bool": "b"}
+_I64 = -(2**63), 2**63 - 1
+
+
+def _read_hidden(field: Field, params: Sequence[Param], is_tiled: bool) -> tuple[HiddenParam, ...]:
+    geometry = LOGICAL_GEOMETRY if is_tiled else ()
+    items = field.items(len(geometry), _MAX_PARAMS)
+    count = len(items) - len(geometry)
+    hidden = []
+    for item in items[:count]:
+        dtype = item["dtype"].choice(_TYPES)
+        value, found = _read_expression(item["value"], params)
+        item["value"].require(found == _TYPES[dtype], f"must give a {dtype}")
+        hidden.append(HiddenParam(np.dtype(dtype), value))
+    for item, param in zip(items[count:], geometry, strict=True):
+        is_same = item["dtype"].value == "int64" and item["value"].value == list(param.value)
+        item.require(is_same, "must be the logical geometry's")
+    return *hidden, *geometry
+
+
+def _read_expression(field: Field, params: Sequence[Param]) -> tuple[Expression, str]:
+    """The expression, and its type as `Operation.types` spells that."""
+    name = field.items(1)[0].choice(
+        ("value", "length", "stride", "f64", "i64", "bool", *OPERATIONS)
+    )
+    if name == "f64":
+        try:
+            return (name, float.fromhex(field.row(2)[1].text()).hex()), "f"
+        except (ValueError, OverflowError):
+            raise field.error("must hold a float in hexadecimal") from None
+    if name in ("i64", "bool"):
+        return (name, field.row(2)[1].integer(*(_I64 if name == "i64" else (0, 1)))), name[0]
+    if name not in OPERATIONS:
+        quantity = _read_quantity(field, params)
+        param = params[quantity.leaf]
+        if isinstance(param, ArrayParam) or param.dtype.kind in "iu":
+            return quantity, "i"
+        field.require(param.dtype.name in _OPERAND_TYPES, "must be an integer, a bool or an f64")
+        return quantity, _OPERAND_TYPES[param.dtype.name]
+    types = OPERATIONS[name].types
+    operands, found = zip(
+        *(_read_expression(x, params) for x in field.row(len(types))[1:]), strict=True
+    )
+    if "T" in types:
+        types = types.replace("T", found[types.index("T")])
+    field.require("".join(found) == types[:-1], "has operands of the wrong types")
+    return (name, *operands), types[-1]
+
+
+def _read_quantity(field: Field, params: Sequence[Param]) -> Quantity:
+    name, leaf, axis = field.row(3)
+    kind = name.choice(("value", "length", "stride", "misalignment", "grid", "block"))
+    if kind in ("grid", "block"):
+        return Quantity(kind, leaf.integer(0, 0), axis.integer(0, 2))
+    param = params[leaf.integer(0, len(params) - 1)]
+    leaf.require(isinstance(param, ScalarParam) == (kind == "value"), f"has no {kind}")
+    last = param.spec.ndim - 1 if isinstance(param, ArrayParam) and kind != "misalignment" else 0
+    return Quantity(kind, leaf.value, axis.integer(0, last))
+
+
+def read_shape_guard(field: Field, params: Sequence[Param]) -> ShapeGuard:
+    """`params` are those of the call's own leaves."""
+    terms = []
+    for term in field["terms"].items(most=_MAX_TERMS):
+        what, coefficient = term.row(2)
+        quantity = _read_quantity(what, params)
+        number: Any = params[quantity.leaf] if quantity.kind == "value" else None
+        what.require(number is None or number.dtype.kind in "iu", "must be an integer")
+        terms.append((quantity, coefficient.integer(-_MAX_FACTOR, _MAX_FACTOR)))
+    return ShapeGuard(tuple(terms), field["constant"].integer(-_MAX_FACTOR, _MAX_FACTOR))
 
 
 def _read_log(field: Field, params: Sequence[Param]) -> PrintLog:

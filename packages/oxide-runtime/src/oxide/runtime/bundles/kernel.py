@@ -22,6 +22,8 @@ from oxide.runtime.calls.guards import ArgumentGuards, guard_call
 from oxide.runtime.calls.numbers import converted
 from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.dynamo import untraced
+from oxide.runtime.launching.fast_path import compile_shape_guards
+from oxide.runtime.launching.geometry import size_class, why_untiled
 from oxide.runtime.launching.launch import Launchable
 from oxide.runtime.launching.provider import Selection
 
@@ -32,7 +34,14 @@ class _Call:
     """What is known of the calls that have one stored signature, layouts included."""
 
     def __init__(self, kernel: StoredKernel, nodes: tuple[Any, ...]) -> None:
-        self.variants, self.conversions = match(kernel, nodes)
+        variants, self.conversions = match(kernel, nodes)
+        self.variants = [each for each in variants if each.image.contract.tiling is None]
+        self.coarsened = [
+            (each, compile_shape_guards(each.shape_guards, allows_large_grids=True))
+            for each in variants
+            if each.image.contract.tiling is not None
+        ]
+        """With the test of each one's shape guards."""
         self.selections: dict[tuple[Device, bool], Selection] = {}
         """By device and by whether the grid is large, where the arrays' specs alone decide."""
         # A bundle matches an object by its fields, but a live signature may key it by identity.
@@ -86,6 +95,8 @@ class BundledKernel(Launchable):
         any_shape: bool,
     ) -> Selection:
         call: _Call = signature[1]
+        if call.coarsened and (tiled := _coarsened(call, leaves, device, geometry, any_shape)):
+            return self._selection(tiled, device)
         if (known := call.selections.get((device, geometry.is_large))) is not None:
             return known
         variants = runnable(call.variants, device)
@@ -115,7 +126,7 @@ class BundledKernel(Launchable):
         variant = first_loadable(variants, device)
         if (key := (variant.image, device)) not in self._selections:
             arrays = [snapshot.on(device) for snapshot in variant.snapshots]
-            self._selections.setdefault(key, Selection(variant.image, arrays))
+            self._selections.setdefault(key, Selection(variant.image, arrays, variant.shape_guards))
         return self._selections[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,6 +135,42 @@ class BundledKernel(Launchable):
     def __repr__(self) -> str:
         parameters = ", ".join(self._reader.signature.parameters)
         return f"<prebuilt kernel {self.name}({parameters}) for {', '.join(self.targets)}>"
+
+
+def _coarsened(
+    call: _Call, leaves: Sequence[Any], device: Device, geometry: Geometry, any_shape: bool
+) -> list[Variant]:
+    """The coarsened variants that suit a launch, for the device's best target, best first."""
+    found = [
+        variant
+        for variant, passes in call.coarsened
+        if _gains(variant, geometry)
+        and _allows(variant, geometry)
+        and not (any_shape and _guards_layouts(variant))
+        and _unsuited(variant, leaves, any_shape) is None
+        and passes(leaves, geometry)
+    ]
+    if not found:
+        return found
+    ranked = runnable([*call.variants, *found], device)
+    return [v for v in ranked if v.image.contract.tiling and v.target == ranked[0].target]
+
+
+def _gains(variant: Variant, geometry: Geometry) -> bool:
+    """Whether the launch can be tiled so, and has enough threads to fill a GPU if it is."""
+    tiling, size = variant.image.contract.tiling, size_class(geometry)
+    assert tiling is not None
+    is_enough = (
+        size is not None
+        and size.lanes >= math.prod(tiling.tile)
+        and all(map(operator.ge, geometry.threads, map(operator.mul, *tiling)))
+    )
+    return (is_enough or variant.any_size) and why_untiled(geometry, tiling) is None
+
+
+def _guards_layouts(variant: Variant) -> bool:
+    kinds = {quantity.kind for guard in variant.shape_guards for quantity, _ in guard.terms}
+    return not kinds <= {"value", "grid", "block"}
 
 
 def _allows(variant: Variant, geometry: Geometry) -> bool:

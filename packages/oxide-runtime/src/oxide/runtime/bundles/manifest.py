@@ -1,6 +1,7 @@
 """A bundle's contents, and the manifest: the JSON section that describes all the others."""
 
 import contextvars
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -8,13 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oxide.runtime.abi import ARCHITECTURES, ArrayParam, ArraySpec, Dim3, KernelImage, Param
+from oxide.runtime.abi import (
+    ARCHITECTURES,
+    ArrayParam,
+    ArraySpec,
+    Dim3,
+    KernelImage,
+    Param,
+    ShapeGuard,
+)
 from oxide.runtime.abi.signature import Node
 from oxide.runtime.arrays.creation import asarray
 from oxide.runtime.backend import Device
 from oxide.runtime.bundles import container
 from oxide.runtime.bundles.container import MAX_BYTES, check_size
-from oxide.runtime.bundles.images import read_dim3, read_image, write_image
+from oxide.runtime.bundles.images import read_dim3, read_image, read_shape_guard, write_image
 from oxide.runtime.bundles.signatures import (
     leaves_of,
     read_node,
@@ -91,6 +100,10 @@ class Variant(NamedTuple):
     image: KernelImage
     snapshots: tuple[Snapshot, ...]
     """The arrays that the kernel reaches by name. Their parameters follow the call's leaves."""
+    shape_guards: Sequence[ShapeGuard] = ()
+    """What coarsened code assumes of a launch."""
+    any_size: bool = False
+    """Coarsened code takes even a launch that is too small to gain, as `coarsen=True` asks."""
 
     @property
     def params(self) -> list[Param]:
@@ -117,6 +130,7 @@ class StoredKernel(NamedTuple):
 
 MAX_MANIFEST_BYTES = 16 * 2**20
 
+_MAX_GUARDS = 4096
 _TARGETS = (*ARCHITECTURES, *(f"cpu:{chip}" for chip in ARCHITECTURES))
 
 
@@ -132,11 +146,17 @@ def write_bundle(kernels: Sequence[StoredKernel]) -> bytes:
     def write_variant(prefix: str, variant: Variant) -> dict[str, Any]:
         image = variant.image
         kind = "general" if image.contract.max_blocks is None else "fast"
+        kind = "coarsened" if image.contract.tiling else kind
+        # A signature has a coarsened variant for each set of shapes that it was given with.
+        kinds = itertools.chain([kind], (f"{kind}-{number}" for number in itertools.count(2)))
+        names = (f"{prefix}/{variant.target}/{each}.{image.format}" for each in kinds)
         return {
             "target": variant.target,
             "platform": variant.platform,
-            "code": add(f"{prefix}/{variant.target}/{kind}.{image.format}", image.code),
+            "code": add(next(name for name in names if name not in sections), image.code),
             "arrays": [snapshots.setdefault(each, len(snapshots)) for each in variant.snapshots],
+            "shape_guards": [guard._asdict() for guard in variant.shape_guards],
+            "any_size": variant.any_size,
         } | write_image(image)
 
     def write_kernel(kernel: StoredKernel) -> dict[str, Any]:
@@ -196,6 +216,8 @@ def _read_kernel(
             _read_variant(item, reader.kernel, leaves, sections, arrays)
             for item in signature["variants"].items(1)
         )
+        has_plain = any(variant.image.contract.tiling is None for variant in variants)
+        signature["variants"].require(has_plain, "must have one that is not coarsened")
         signatures.append(BuiltSignature(nodes, variants))
     block, cluster = (field[name].optional(read_dim3) for name in ("block", "cluster"))
     return StoredKernel(reader, block, cluster, tuple(signatures))
@@ -225,7 +247,12 @@ def _read_variant(
         and all(map(_reads, params[len(leaves) :], snapshots)),
         "must be the signature's arrays and numbers, and then the stored arrays",
     )
-    return variant
+    guards = field.get("shape_guards", []).items(most=_MAX_GUARDS)
+    field.require(not guards or variant.image.contract.tiling, "has shape guards, but no tiling")
+    return variant._replace(
+        shape_guards=[read_shape_guard(guard, params[: len(leaves)]) for guard in guards],
+        any_size=field.get("any_size", False).flag(),
+    )
 
 
 def _takes(param: Param, leaf: object) -> bool:

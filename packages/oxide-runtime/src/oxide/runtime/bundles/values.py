@@ -50,6 +50,11 @@ class Field:
             raise self.error(f"must be an object with {key!r}")
         return Field(self.value[key], self, key)
 
+    def get(self, key: str, default: Any) -> "Field":
+        """For a key that version 1 of the format lacks."""
+        is_absent = type(self.value) is dict and key not in self.value
+        return Field(default, self, key) if is_absent else self[key]
+
     def items(self, least: int = 0, most: int = _MAX_COUNT) -> list["Field"]:
         self.require(type(self.value) in (list, tuple), "must be a list")
         if not least <= len(self.value) <= most:

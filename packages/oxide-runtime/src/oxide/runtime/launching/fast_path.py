@@ -18,6 +18,7 @@ from oxide.runtime.backend import Queue
 from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.calls.guards import Guard
 from oxide.runtime.commands import Geometry
+from oxide.runtime.launching import expressions
 from oxide.runtime.launching.loaded_kernel import Config, LoadedKernel
 from oxide.runtime.launching.packing import needs_encoding, scalar_bytes
 from oxide.runtime.launching.plan import (
@@ -45,7 +46,7 @@ _REPLAN_EVERY = 256
 """Rare, since a call that keeps missing because of its stream gains nothing from a new plan."""
 _STARTERS = 64
 
-_GLOBALS = {
+_GLOBALS = expressions.GLOBALS | {
     "checking": CHECKING.get,
     "thread": threading.get_ident,
     "constant_key": constant_key,
@@ -278,7 +279,7 @@ class _Generator:
                 f"queue = {self._queue(queue_for)}",
                 f"buffer = {name(kernel.thread_buffer)}(); data = buffer.data",
                 f"fault_flag = {name(kernel.program.fault_flag_address)}(queue)",
-                self._packing(launch),
+                *self._packing(launch),
             ]
             return f"{name(kernel.program)}.launch({config}.native, queue, buffer)"
 
@@ -288,7 +289,8 @@ class _Generator:
             self._lines += [
                 "key = thread(), stream",
                 f"data, fault_flag, start = {name(starters.get)}(key) or {add}(key)",
-                f"try: {self._packing(launch)}",
+                "try:",
+                *(f" {line}" for line in self._packing(launch)),
                 f"except OutOfRange: {self._miss}",
             ]
         else:
@@ -300,17 +302,22 @@ class _Generator:
             self._lines.append(f"start = {name(starters.get)}(stream) or {add}(stream)")
         return f"if start()[0]: {self._miss}"
 
-    def _packing(self, launch: PlannedLaunch) -> str:
+    def _packing(self, launch: PlannedLaunch) -> list[str]:
         kernel, name = launch.kernel, self._name
 
         def address(region: Region) -> str:
             return f"at{region.leaf}" + (f" + {name(region.offset)}" if region.offset else "")
 
+        def argument(position: int) -> str:
+            """The source of a parameter's number, or of its array's layout."""
+            value = launch.values[position]
+            if type(value) is Region:
+                return name(value.layout) if value.layout else f"layout{value.leaf}"
+            return self._leaves[value.leaf] if type(value) is Leaf else name(value)
+
         words = []
         for index, request in enumerate(kernel.tensor_maps):
-            region = launch.values[request.source]
-            layout = name(region.layout) if region.layout else f"layout{region.leaf}"
-            key = f"({index}, {address(region)}, {layout})"
+            key = f"({index}, {address(launch.values[request.source])}, {argument(request.source)})"
             words.append(
                 f"{name(kernel.encoded_maps.get)}({key}) or {name(kernel.encode_map)}({key})"
             )
@@ -325,6 +332,10 @@ class _Generator:
                 words.append(f"scalar_bytes({self._leaves[value.leaf]}, {name(param.dtype)})")
             else:
                 words.append(name(scalar_bytes(value, param.dtype)))
+        lines, computed = expressions.expression_source(
+            kernel.computed, kernel.params, argument, self._locals
+        )
+        words += computed
         if kernel.tiling is not None:
             config = launch.config
             words.append(
@@ -332,7 +343,7 @@ class _Generator:
                 if isinstance(config, Leaf)
                 else name(config.logical)
             )
-        return f"{name(kernel.pack_into)}(data, 0, {', '.join(words)})"
+        return [*lines, f"{name(kernel.pack_into)}(data, 0, {', '.join(words)})"]
 
 
 def _add_starter(

@@ -47,6 +47,7 @@ class LoadedKernel:
         arrays: The positions of the array parameters.
         written: The positions of those that the kernel writes.
         disjoint: The positions of those that may overlap nothing.
+        computed: The hidden parameters that depend on the leaves.
         encoded_maps: The TMA descriptors that `encode_map` has made.
         view_launchers: The fast path that launches on views of any layout, for each library
             whose arrays have been passed, and under `None` for Oxide's own.
@@ -70,7 +71,7 @@ class LoadedKernel:
         self._contract = image.contract
         self._configs = BoundedCache[Geometry, Config](_CACHE_ENTRIES)
         self._packer = Packer(image, device._backend.spare_address)
-        self.pack_into = self._packer.pack_into
+        self.pack_into, self.computed = self._packer.pack_into, self._packer.computed
         self._uses = [(i, param.written) for i, param in arrays.items()]
         # The driver reads the buffer without the GIL, so threads cannot share one.
         self._local = threading.local()

@@ -19,6 +19,7 @@ from oxide.runtime.abi import (
 from oxide.runtime.abi.parameters import TENSOR_MAP_BYTES
 from oxide.runtime.commands import SWIZZLES, Geometry, ParameterBuffer, TensorMapFields
 from oxide.runtime.errors import LaunchError
+from oxide.runtime.launching.expressions import compile_expressions
 from oxide.runtime.layout import Layout
 
 _STRUCT_CODES = {np.dtype(code): code for code in "?bBhHiIqQfd"}
@@ -62,7 +63,12 @@ class Packer:
                 codes.append(_STRUCT_CODES.get(param.dtype, f"{slot.size}s"))
                 self._kinds.append(param.dtype if needs_encoding(param.dtype) else None)
                 position += 1
-        if image.contract.tiling is not None:
+        is_tiled = image.contract.tiling is not None
+        self.computed = image.hidden[: len(image.hidden) - is_tiled * len(LOGICAL_GEOMETRY)]
+        """The hidden parameters that depend on the leaves, and so are computed for each launch."""
+        self._compute = compile_expressions(self.computed, params) if self.computed else None
+        codes += [_STRUCT_CODES[param.dtype] for param in self.computed]
+        if is_tiled:
             codes.append(f"0q{_GEOMETRY.size}s")  # A count of 0 only aligns.
         self.pack_into = struct.Struct("".join(codes)).pack_into
 
@@ -79,6 +85,8 @@ class Packer:
                 values.append(leaf)
             else:
                 values.append(scalar_bytes(leaf, kind))
+        if self._compute is not None:
+            values += self._compute(leaves)
         if geometry:
             values.append(geometry)
         self.pack_into(buffer.data, 0, *values)

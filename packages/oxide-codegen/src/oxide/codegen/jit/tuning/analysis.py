@@ -161,7 +161,7 @@ class ConfigAnalysis:
     def _translate(self, signature: Any) -> Translation:
         # With no example and no limit on the grid, the IR is the same for every size.
         kernel = self._kernel
-        options = dataclasses.replace(kernel._options, max_blocks=None)
+        options = dataclasses.replace(kernel._options, max_blocks=None, may_use_host=False)
         arguments = kernel._parameters.arguments(signature)
         try:
             with compiling():
