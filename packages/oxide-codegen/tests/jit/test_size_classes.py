@@ -145,3 +145,11 @@ def test_a_spec_gives_lengths_and_with_an_order_strides():
 def test_a_spec_of_no_array(arguments, error):
     with pytest.raises(error, match=r"no array|shape is a tuple"):
         ox.spec(ox.f32, **arguments)
+
+
+def test_a_placeholder_compiles_as_the_array_that_it_stands_for():
+    arrays = [
+        [make((LARGE, 2), np.int32), make(LARGE, np.int32)] for make in (rt.placeholder, rt.zeros)
+    ]
+    planned, real = (ox.kernel(row_sums).compile(*each) for each in arrays)
+    assert planned._example == real._example

@@ -91,8 +91,9 @@ class HostStaging:
 def passed_strides(view: ArrayView) -> Sequence[int] | None:
     """The strides that a kernel gets, or `None` for a host array that staging may compact,
     which changes its alignment too."""
-    layout = view._layout
-    if view._storage.device is None and (not layout.is_native_at(view.address) or _is_sparse(view)):
+    layout, storage = view._layout, view._storage
+    is_on_host = storage.has_memory and storage.device is None
+    if is_on_host and (not layout.is_native_at(view.address) or _is_sparse(view)):
         return None
     return layout.steps
 
