@@ -66,6 +66,12 @@ def _index(lowering: Lowering, op: ir.Op) -> list[Operand]:
     return _fault_unless(lowering, op, inside, [index], [Operand(index.type, "0")])
 
 
+@rules("clamp_index")
+def _clamp_index(lowering: Lowering, op: ir.Op) -> Operand:
+    out, (index, length) = lowering.out, lowering.operands(op)
+    return out.select(out.binary("icmp ult", index, length), index, Operand(index.type, "0"))
+
+
 @rules("raise")
 def _raise(lowering: Lowering, op: ir.Op) -> None:
     _fault(lowering, op)

@@ -181,6 +181,12 @@ def _index(op: Op) -> None:
     require(_uniform(op, 2) in (I32, I64), "needs i32 or i64")
 
 
+@define("clamp_index", pure=True)
+def _clamp_index(op: Op) -> None:
+    """Takes an index and a positive length. Gives the index if it is in range, and otherwise 0."""
+    require(_uniform(op, 2) in (I32, I64), "needs i32 or i64")
+
+
 @define("no_overflow", removable=True)
 def _no_overflow(op: Op) -> None:
     """Marks a number that `check_index_overflow` must check for overflow, as it does an index."""

@@ -10,6 +10,7 @@ from oxide.ir.nodes import InvalidIRError, Kernel
 from oxide.ir.passes.atomics import aggregate_atomics
 from oxide.ir.passes.check_elimination import elide_participation_checks, optimize_checks
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
+from oxide.ir.passes.coarsening import coarsen
 from oxide.ir.passes.contraction import contract_fma
 from oxide.ir.passes.host_arithmetic import move_arithmetic_to_host
 from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
@@ -28,6 +29,7 @@ DEFAULT_PASSES: tuple[Pass, ...] = (
     elide_participation_checks,
     contract_fma,
     specialize_short_axes,
+    coarsen,
     aggregate_atomics,
     eliminate_common_subexpressions,
     optimize_checks,

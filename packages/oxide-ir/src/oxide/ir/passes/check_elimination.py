@@ -25,7 +25,8 @@ def optimize_checks(kernel: Kernel) -> None:
     """
     example: Mapping[Quantity, int] = dict(kernel.attributes.pop("example", ()))
     ranges = integer_ranges(kernel, example)
-    if version_loops(kernel, ranges):
+    # In a coarsened kernel, only the fallback has checks.
+    if "tile" not in kernel.attributes and version_loops(kernel, ranges):
         ranges = integer_ranges(kernel, example)
     simplify(kernel, ranges)
     narrow_integers(kernel, ranges)

@@ -71,7 +71,7 @@ class _Narrower:
             cast.attributes["nonnegative"] = True
 
     def _rewrite(self, builder: Builder, op: Op, facts: OpFacts) -> bool:
-        if op.name not in (*_ARITHMETIC, *_SHIFTS, "compare", "index", "cast"):
+        if op.name not in (*_ARITHMETIC, *_SHIFTS, "compare", "index", "clamp_index", "cast"):
             return False
         if op.operands[0].type is not I64:
             return False

@@ -100,7 +100,7 @@ def load_adjacent(cx: Context, first: Any, count: int, align: int) -> Any:
     """`count` elements from the start of `first`, whose address is a multiple of `align`."""
     places = records.layout(first.dtype)
     types = [arrays.element_type(cx, replace(first, dtype=places[0][1]))] * len(places) * count
-    op = cx.emit("load", [first.pointer.value], types, **arrays.access(first, align))
+    op = cx.emit("load", [first.pointer.value], types, vector=True, **arrays.access(first, align))
     numbers = map(Scalar, op.results)
     return tuple(records.assemble(first.dtype, numbers) for _ in range(count))
 

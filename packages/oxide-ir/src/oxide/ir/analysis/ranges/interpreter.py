@@ -206,6 +206,7 @@ class _Interpreter:
             "loop": self._loop_nest,
             "continue": self._continue,
             "index": self._index,
+            "clamp_index": self._clamp_index,
             "check": self._check,
         }
 
@@ -288,6 +289,17 @@ class _Interpreter:
         state.assume_le(affine_constant(0), position)
         state.assume_le(position, length, 1)
         state.equate(op.result, position)
+        return True
+
+    def _clamp_index(self, op: Op, facts: OpFacts) -> bool:
+        state = self.state
+        index, length = map(state.form, op.operands)
+        room = length.minus(index, 1)
+        if state.proves(index) and (state.proves(room) or self.launch.assume(room, facts)):
+            facts.same_as = op.operands[0]
+            state.equate(op.result, index)
+        else:
+            state.define(op.result, Interval(0, max(state.range(op.operands[1]).high - 1, 0)))
         return True
 
     def _if(self, op: Op, facts: OpFacts) -> bool:

@@ -1,0 +1,270 @@
+"""Thread coarsening: one GPU thread runs a tile of the kernel's logical threads, in lockstep.
+
+| File | Job |
+|---|---|
+| `accesses.py` | Reads the access pattern from the scalar kernel |
+| `tiles.py` | Chooses the tile, the block and the unrolling from that |
+| `lockstep.py` | Emits the tile's code, with `masks.py`, `memory.py` and `numbering.py` |
+| this one | Tries tiles until one fits, and adds the scalar fallback |
+
+The kernel's attribute `coarsen` holds `Limits`. The result has the attributes `tile` and `block`,
+and six more parameters: the logical grid and block. Otherwise `not_coarsened` has the reason.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from oxide.ir.analysis import Quantity, ShapeGuard, first_cooperation, integer_ranges, requirements
+from oxide.ir.builder import Builder
+from oxide.ir.dialects.control import RANGE_OPERANDS
+from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
+from oxide.ir.passes.check_elimination import simplify
+from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
+from oxide.ir.passes.coarsening.accesses import Pattern, RefusalError
+from oxide.ir.passes.coarsening.lockstep import Lockstep
+from oxide.ir.passes.coarsening.numbering import DATA, THREAD, Numbering
+from oxide.ir.passes.coarsening.tiles import Limits, Planner, Tile
+from oxide.ir.types import BOOL, I32, I64
+
+_MAX_INDEX = 2**31 - 2**23
+"""A launch has under 2^31 - 2^24 logical threads along an axis, and tiles overhang a little."""
+_MAX_REGISTERS = 112
+
+
+def coarsen(kernel: Kernel) -> None:
+    """Give each GPU thread a tile of logical threads, or record why not."""
+    attributes = kernel.attributes
+    try:
+        if not attributes.get("plain"):
+            raise RefusalError("its threads work together", first_cooperation(kernel))
+        if attributes.get("coarsen"):
+            _Coarsener(kernel).run()
+    except RefusalError as refusal:
+        place = refusal.op and refusal.op.location and refusal.op.location.for_user()
+        attributes["not_coarsened"] = refusal.reason, *(place[:2] if place else (None, None))
+        attributes["never_coarsened"] = refusal.is_final
+
+
+class _Coarsener:
+    def __init__(self, kernel: Kernel) -> None:
+        eliminate_common_subexpressions(kernel)
+        self._kernel = kernel
+        self._example: Mapping[Quantity, int] = dict(kernel.attributes.get("example", ()))
+        self._ranges = integer_ranges(kernel, self._example)
+        self._pattern = Pattern(kernel, self._ranges)
+        self._axes = requirements(kernel).index_dims
+        limits = {"grid": I32.bounds[1], "block": 1024}
+        self._geometry = [
+            Parameter(I64, {"name": f"{name}_{axis}", "range": (1, limit)})
+            for name, limit in limits.items()
+            for axis in "xyz"
+        ]
+        self._guards = list(self._ranges.shape_guards)
+        self._block = kernel.attributes.get("block") or self._assumed_block()
+
+    def _assumed_block(self) -> list[int] | None:
+        """If the kernel reads its geometry, a constant block shows which accesses are aligned."""
+        quantities = [("block_dim", axis) for axis in range(3)]
+        if not self._pattern.reads_geometry or not self._example.keys() >= set(quantities):
+            return None
+        for quantity in quantities:
+            length = self._example[quantity]
+            self._guards += (ShapeGuard(((quantity, s),), -s * length) for s in (1, -1))
+        return [self._example[quantity] for quantity in quantities]
+
+    def run(self) -> None:
+        accesses = list(self._pattern.accesses.values())
+        planner = Planner(accesses, Limits(*self._kernel.attributes["coarsen"]), self._axes)
+        while True:
+            tile = planner.tile()
+            try:
+                lockstep = self._emit(tile)
+            except RefusalError as refusal:
+                if refusal.is_final or not planner.shrink(tile):
+                    raise
+                continue
+            memory = lockstep.memory
+            if planner.narrow(tile, memory.traffic, memory.is_scattered):
+                continue
+            if self._registers() <= _MAX_REGISTERS or not planner.shrink(tile):
+                break
+        traffic = memory.traffic
+        moved = [
+            sum(count for (_, kind), count in traffic.items() if kind in kinds)
+            for kinds in (("loaded", "stored"), ("loads", "stores"))
+        ]
+        if tile.lanes == 1 and moved[0] == moved[1]:
+            raise RefusalError("its threads have no accesses to merge or share", is_final=False)
+        self._install(tile, lockstep)
+
+    def _emit(self, tile: Tile) -> Lockstep:
+        self._body = Region()
+        out = self._out = Numbering(self._body)
+        out.location = self._location = self._kernel.body.ops[-1].location
+        self._origin = [self._first_index(tile, axis) for axis in range(3)]
+        indices = [
+            tuple(out.shifted(self._origin[axis], offset[axis]) for offset in tile.offsets)
+            for axis in range(3)
+        ]
+        exists = [
+            tuple(out.compare("lt", index, self._threads(axis)) for index in indices[axis])
+            for axis in range(3)
+            if tile.shape[axis] * tile.block[axis] > 1
+        ]
+        self._scope = out.emit("scope", regions=[Region()])
+        lockstep = Lockstep(out, self._pattern, self._ranges, tile, self._position)
+        with out.inside(self._scope.body):
+            lockstep.run(self._kernel.body, self._scope, indices, exists)
+        return lockstep
+
+    def _first_index(self, tile: Tile, axis: int) -> Value:
+        """The logical index of the tile's first lane."""
+        out = self._out
+        if axis >= self._axes:
+            return out.constant(0)
+        steps = {"block_idx": tile.shape[axis] * tile.block[axis]}
+        if tile.block[axis] > 1:
+            steps["thread_idx"] = (tile.width, tile.rows, tile.planes)[axis]
+        index: Value = out.constant(0)
+        for name, step in steps.items():
+            position = out.value("gpu.position", (), I64, name=name, axis=axis)
+            out.dependence[position] = THREAD
+            index = out.pure(
+                "add", (index, out.pure("mul", (position, out.constant(step)), I64)), I64
+            )
+        return self._bounded(index)
+
+    def _bounded(self, index: Value) -> Value:
+        """The same value, with the promise that it fits 32 bits."""
+        out = self._out
+        operands = index, out.constant(_MAX_INDEX)
+        result = out.pure("index", operands, I64, axis=None, wrap=False, trusted=True)
+        out.multiples[result] = out.multiple(index)
+        return result
+
+    def _threads(self, axis: int) -> Value:
+        lengths = self._geometry[axis], self._block_length(axis)
+        return self._bounded(self._out.pure("mul", lengths, I64))
+
+    def _block_length(self, axis: int) -> Value:
+        return self._out.constant(self._block[axis]) if self._block else self._geometry[3 + axis]
+
+    def _position(self, name: str, axis: int, index: Value) -> Value:
+        """A `gpu.position` of the logical thread with that index along the axis."""
+        if name in ("grid_dim", "block_dim"):
+            return self._geometry[axis] if name == "grid_dim" else self._block_length(axis)
+        operation = "floordiv" if name == "block_idx" else "mod"
+        result = self._out.pure(operation, (index, self._block_length(axis)), I64)
+        self._out.dependence[result] = self._out.dependence[
+            self._out.split(result)[0] or result
+        ] = THREAD
+        return result
+
+    def _registers(self) -> int:
+        """About how many registers the tile's data need at once."""
+        first: dict[Value, int] = {}
+        last: dict[Value, int] = {}
+        ops = list(self._scope.body.walk())
+        for time, op in enumerate(ops):
+            if op.name != "exit" or op.target is not self._scope:
+                last.update(dict.fromkeys(op.operands, time))
+            inner = sum(1 for region in op.regions for _ in region.walk())
+            first.update(dict.fromkeys(op.results, time + inner))
+            first.update({value: time for region in op.regions for value in region.arguments})
+        changes = [0.0] * (len(ops) + 1)
+        for value, start in first.items():
+            if value.type is not BOOL and self._out.dependence.get(value, 0) & DATA:
+                # Narrow elements stay packed, and most integers will be narrowed to 32 bits.
+                size = (value.type.size if value.type.is_float else min(value.type.size, 4)) / 4
+                changes[start] += size
+                changes[max(last.get(value, start), start)] -= size
+        return int(max(itertools.accumulate(changes)))
+
+    def _install(self, tile: Tile, lockstep: Lockstep) -> None:
+        kernel, out = self._kernel, self._out
+        simplify(kernel, self._ranges)
+        out.location = self._location
+        self._emit_fallback(tile, lockstep.resumed)
+        out.emit("return")
+        kernel.body = self._body
+        kernel.parameters += self._geometry
+        remove_dead_code(kernel)
+        kernel.attributes |= {
+            "tile": tile.shape,
+            "block": tile.block,
+            "min_blocks": None,
+            "max_blocks": None,
+            "coarsening": tuple(_describe(lockstep)),
+            "shape_guards": (*kernel.attributes.get("shape_guards", ()), *map(tuple, self._guards)),
+            # Later passes see the physical geometry, of which the example says nothing.
+            "example": tuple(item for item in self._example.items() if isinstance(item[0], int)),
+        }
+
+    def _emit_fallback(self, tile: Tile, resumed: Op | None) -> None:
+        """A loop that runs the scalar kernel for each lane, and so raises exactly as that does."""
+        out, lane = self._out, Value(I64)
+        bounds = [out.constant(number) for number in (0, tile.lanes, 1)]
+        loop = out.emit("for", bounds, regions=[Region([lane])], fallback=True)
+        with out.inside(loop.body):
+            rest, digits = lane, []
+            for length in map(out.constant, (tile.width, tile.repeats, tile.rows, tile.planes)):
+                digits.append(out.pure("mod", (rest, length), I64))
+                rest = out.pure("floordiv", (rest, length), I64)
+            gap = out.pure("mul", (digits[1], out.constant(tile.block[0] * tile.width)), I64)
+            offsets = out.pure("add", (gap, digits[0]), I64), *digits[2:]
+            indices = [
+                out.pure("add", pair, I64) for pair in zip(self._origin, offsets, strict=True)
+            ]
+            exists = (out.compare("lt", indices[axis], self._threads(axis)) for axis in range(3))
+            with out.branch(out.conjunction(exists), is_taken=False):
+                out.emit("continue", target=loop)
+            out.emit("gpu.logical_position", [*indices, *map(self._block_length, range(3))])
+            renamed = {value: indices[axis] for value, axis in self._pattern.indices.items()}
+            for op in self._kernel.body.walk():
+                if op.name == "gpu.position":
+                    name, axis = op.attributes["name"], op.attributes["axis"]
+                    renamed[op.result] = self._position(name, axis, indices[axis])
+            self._move(self._kernel.body.ops, renamed, loop, resumed)
+
+    def _move(
+        self, ops: Sequence[Op], renamed: Mapping[Value, Value], loop: Op, resumed: Op | None
+    ) -> None:
+        """Move the scalar kernel's operations into the fallback's `loop`."""
+        out = self._out
+        for op in ops:
+            op.operands = [renamed.get(value, value) for value in op.operands]
+            if op.name == "return":
+                op.name, op.target, op.attributes = "continue", loop, {}
+            elif op.name == "for":
+                op.attributes["fallback"] = True
+            if op is resumed:
+                _resume(out, op, loop, self._scope.results)
+            for region in op.regions:
+                inner, region.ops = region.ops, []
+                with out.inside(region):
+                    self._move(inner, renamed, loop, resumed)
+            out.region.ops.append(op)
+
+
+def _resume(out: Builder, loop: Op, lanes: Op, state: Sequence[Value]) -> None:
+    """Start `loop` where the tile left it, with this lane's carried values."""
+    has_started, progress, *values = state
+    lane, count = lanes.body.arguments[0], len(values) // max(len(loop.results), 1)
+    loop.operands[0] = out.value("add", (loop.operands[0], progress), I64)
+    for at, value in enumerate(values):
+        position, number = RANGE_OPERANDS + at // count, Constant(I64, at % count)
+        is_mine = out.value("compare", (lane, number), BOOL, predicate="eq")
+        is_taken = out.value("and", (has_started, is_mine), BOOL)
+        choices = is_taken, value, loop.operands[position]
+        loop.operands[position] = out.value("select", choices, value.type)
+
+
+def _describe(lockstep: Lockstep) -> Iterator[str]:
+    traffic = lockstep.memory.traffic
+    for array, kind in traffic:
+        if kind in ("loaded", "stored") and isinstance(array, Parameter):
+            noun = "load" if kind == "loaded" else "store"
+            elements, count = traffic[array, kind], traffic[array, f"{noun}s"]
+            if count < elements:
+                name, plural = array.attributes["name"], "s" * (count > 1)
+                yield f"{elements} elements of {name} are {kind} by {count} {noun}{plural}"

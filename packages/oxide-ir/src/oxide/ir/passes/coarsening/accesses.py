@@ -1,0 +1,205 @@
+"""What the coarsening reads from the scalar kernel: its coordinates, accesses and their strides."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from oxide.ir.analysis import Ranges
+from oxide.ir.dialects.control import RANGE_OPERANDS, carried, flows
+from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
+from oxide.ir.types import Type
+
+ACCESSES = ("load", "store", "gpu.atomic")
+
+FAR = 1 << 20
+"""The slope of an address that moves by a row, or by more than is worth telling apart."""
+
+Variable = int | Op | None
+"""What a value may vary with: an axis of the launch, a loop's counter, or (`None`) memory."""
+Slopes = dict[Variable, float]
+"""About how much a value grows with each variable. They guide the choice of tile, and no more."""
+
+
+class RefusalError(Exception):
+    """The kernel is left as it is. With `is_final`, no other tile or launch would fare better."""
+
+    def __init__(self, reason: str, op: Op | None = None, is_final: bool = True) -> None:
+        self.reason, self.op, self.is_final = reason, op, is_final
+
+
+class Subscript(NamedTuple):
+    """One axis's share of an address: `position * stride`, where `0 <= position < length`."""
+
+    position: Value
+    length: Value
+    stride: Value
+
+
+@dataclass(frozen=True)
+class Access:
+    """A load, a store or an atomic, as the subscripts of an array and a constant offset."""
+
+    op: Op
+    array: Value
+    subscripts: tuple[Subscript, ...]
+    offset: int
+    slopes: Slopes
+    """Of the address, in bytes."""
+    loops: tuple[Op, ...]
+    """The loops around it, from the outermost."""
+
+    @property
+    def type(self) -> Type:
+        return (self.op.results or self.op.operands[1:])[0].type
+
+
+class Pattern:
+    """The access pattern of a kernel. Raises `RefusalError` if an address is not of that form.
+
+    Attributes:
+        indices: The values that are `block_idx * block_dim + thread_idx`, each with its axis.
+        reads_geometry: Whether the kernel otherwise uses its position or the grid's length.
+    """
+
+    def __init__(self, kernel: Kernel, ranges: Ranges) -> None:
+        self._ranges, self._block = ranges, kernel.attributes.get("block")
+        self._sources: dict[Value, Op] = {}
+        self._slopes: dict[Value, Slopes] = defaultdict(dict)
+        self._geometric: set[Value] = set()
+        self.indices: dict[Value, int] = {}
+        self.accesses: dict[Op, Access] = {}
+        self.reads_geometry = False
+        self._region(kernel.body, ())
+
+    def _region(self, region: Region, loops: tuple[Op, ...]) -> None:
+        for op in region.ops:
+            if op not in self._ranges.op_facts:
+                return
+            self._sources.update(dict.fromkeys(op.results, op))
+            if op.name == "for":
+                counter = op.body.arguments[0]
+                self._sources[counter] = op
+                step = _number(op.operands[2])
+                self._slopes[counter] = self._slopes[op.operands[0]] | {op: step or FAR}
+                self._slopes.update({value: {None: FAR} for value in carried(op)})
+            elif op.name in ACCESSES:
+                self.accesses[op] = self._access(op, loops)
+            elif op.results and not op.regions:
+                self._slopes[op.results[0]] = self._slopes_of(op)
+            if op.name == "load" or op.name == "for":
+                self._slopes.update({value: {None: FAR} for value in op.results})
+            for source, receiver in flows(op) if op.name == "exit" else ():
+                self._slopes[receiver] = self._slopes[source] | self._slopes[receiver]
+            if op.name != "fits" and not self._geometric.isdisjoint(op.operands):
+                self.reads_geometry |= not op.results or op.results[0] not in self.indices
+            for nested in op.regions:
+                self._region(nested, (*loops, op) if op.name == "for" else loops)
+
+    def _slopes_of(self, op: Op) -> Slopes:
+        if op.name == "gpu.position":
+            name, axis = op.attributes["name"], op.attributes["axis"]
+            if name in ("thread_idx", "grid_dim"):
+                self._geometric.add(op.result)
+            return {axis: 1} if name == "thread_idx" else {}
+        if op.name == "add":
+            for pair in (op.operands, op.operands[::-1]):
+                if (axis := self._index_axis(*pair)) is not None:
+                    self.indices[op.result] = axis
+        parts = [self._slopes[value] for value in op.operands]
+        factors = [_number(value) for value in op.operands]
+        if op.name in ("add", "sub", "offset"):
+            sign = -1 if op.name == "sub" else 1
+            return {v: parts[0].get(v, 0) + sign * parts[1].get(v, 0) for v in parts[0] | parts[1]}
+        if op.name == "mul":
+            return _scaled(parts[0], factors[1] or FAR) | _scaled(parts[1], factors[0] or FAR)
+        if op.name in ("shl", "shr") and 0 <= factors[1] < 64:
+            return _scaled(parts[0], 2.0 ** (factors[1] if op.name == "shl" else -factors[1]))
+        if op.name == "floordiv":
+            return _scaled(parts[0], 1 / (factors[1] or FAR))
+        # A clamp, a remainder or a bounds check mostly passes its operand on.
+        return {v: slope for part in parts[op.name == "select" :] for v, slope in part.items()}
+
+    def _index_axis(self, product: Value, thread: Value) -> int | None:
+        multiply = self._sources.get(product)
+        name, axis = self._position(thread)
+        if name != "thread_idx" or multiply is None or multiply.name != "mul":
+            return None
+        for block, length in (multiply.operands, multiply.operands[::-1]):
+            is_declared = self._block and _number(length) == self._block[axis]
+            is_length = is_declared or self._position(length) == ("block_dim", axis)
+            if is_length and self._position(block) == ("block_idx", axis):
+                return axis
+        return None
+
+    def _position(self, value: Value) -> tuple[str, int]:
+        op = self._sources.get(value)
+        if op is None or op.name != "gpu.position":
+            return "", 0
+        return op.attributes["name"], op.attributes["axis"]
+
+    def _access(self, op: Op, loops: tuple[Op, ...]) -> Access:
+        if "vector" in op.attributes or (op.name == "store" and len(op.operands) > 2):
+            raise RefusalError("it loads or stores vectors itself", op)
+        pointer, offset, subscripts = op.operands[0], 0, []
+        while (source := self._sources.get(pointer)) and source.name == "offset":
+            pointer, step = source.operands
+            if isinstance(step, Constant):
+                offset += int(step.value)
+            else:
+                subscripts.append(self._subscript(step, op))
+        if not isinstance(pointer, Parameter) and (not source or source.name != "constant_table"):
+            is_local = source and source.name == "local"
+            what = "has a per-thread array" if is_local else "chooses an array at run time"
+            raise RefusalError(f"it {what}", op)
+        slopes = {v: abs(slope) for v, slope in self._slopes[op.operands[0]].items() if slope}
+        return Access(op, pointer, tuple(reversed(subscripts)), offset, slopes, loops)
+
+    def _subscript(self, step: Value, access: Op) -> Subscript:
+        """A lane that is masked off may load any element of a whole axis. It could not safely load
+        from a slice, whose bounds are themselves computed under the mask."""
+        product = self._sources.get(step)
+        pairs: list[Sequence[Value]] = [(step, Constant(step.type, 1))]
+        if product and product.name == "mul":
+            pairs = [product.operands, product.operands[::-1]]
+        for position, stride in pairs:
+            source = self._sources.get(position)
+            if source and source.name == "for" and position is source.body.arguments[0]:
+                start, _, by = source.operands[:RANGE_OPERANDS]
+                is_whole = isinstance(start, Constant) and (start.value, _number(by)) == (0, 1)
+            else:
+                is_whole = source is not None and source.name == "index"
+            if source and is_whole and _is_fixed(source.operands[1]) and _is_fixed(stride):
+                return Subscript(position, source.operands[1], stride)
+        raise RefusalError("it indexes a slice of an array", access)
+
+
+def _number(value: Value) -> int:
+    """An integer constant's value, and otherwise 0."""
+    return int(value.value) if isinstance(value, Constant) and value.type.is_integer else 0
+
+
+def _is_fixed(value: Value) -> bool:
+    return isinstance(value, Constant | Parameter)
+
+
+def _scaled(slopes: Slopes, factor: float) -> Slopes:
+    return {variable: slope * factor for variable, slope in slopes.items()}
+
+
+_CHEAP_MATH = ("abs", "fma", "fmin", "fmax", "copysign", "floor", "ceil", "trunc", "rint")
+_FREE = ("fits", "index", "check", "offset", "bitcast", "gpu.require", "gpu.position")
+
+
+def weight(op: Op) -> float:
+    """About how many instructions a copy of `op` takes in each lane, apart from its regions."""
+    if op.name in ACCESSES:
+        return 1
+    if op.name in _FREE or op.regions or not op.results:
+        return 0
+    if op.name == "math" and op.attributes["function"] not in _CHEAP_MATH:
+        return op.result.type.bits * 0.75
+    if op.name == "div" or (op.name in ("floordiv", "mod") and not _number(op.operands[1])):
+        return 12
+    # Most integer and boolean operations are on indices, and are shared or folded away.
+    return 1 if op.results[0].type.is_float else 0.25
