@@ -114,7 +114,9 @@ def _is_inside(out, kernel, array, access):
     for order in (axes, axes[::-1]):
         tests = []
         for element in range(len(values)):
-            rest = integer("add", integer("sub", address, start), _number(element * values[0].type.size))
+            rest = integer(
+                "add", integer("sub", address, start), _number(element * values[0].type.size)
+            )
             tests.append(compare(out, "ge", rest, 0))
             for length, stride in order:
                 choices = compare(out, "gt", length, 1), stride, _number(2**62)

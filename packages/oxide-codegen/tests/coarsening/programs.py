@@ -104,7 +104,13 @@ class Program:
     def test(self, counters, names):
         choose, name = self.chance.choice, self.chance.choice([*self.own, *counters])
         data = f"{self.element(counters)} {choose('<>')} {choose(names)}"
-        simple = [data, data, f"{name} % 3 == 1", f"{name} > {choose(['m', '5', self.own[0]])}", "m > 1"]
+        simple = [
+            data,
+            data,
+            f"{name} % 3 == 1",
+            f"{name} > {choose(['m', '5', self.own[0]])}",
+            "m > 1",
+        ]
         return choose([*simple, f"({choose(simple)} {choose(['and', 'or'])} {choose(simple)})"])
 
     def block(self, counters, names, depth, in_loop, count=None):
@@ -153,7 +159,9 @@ class Program:
     def launches(self, count):
         """Geometries and arguments. They keep their layouts, so that few builds serve them all."""
         chance = self.chance
-        layouts = [chance.choice(["dense"] * 4 + ["padded", "shifted", "transposed"]) for _ in range(5)]
+        layouts = [
+            chance.choice(["dense"] * 4 + ["padded", "shifted", "transposed"]) for _ in range(5)
+        ]
         is_whole, is_aliased = chance.random() < 0.6, chance.random() < 0.3
         for _ in range(count):
             random = np.random.default_rng(chance.getrandbits(32))
@@ -176,7 +184,13 @@ class Program:
             at = array("i4", layouts[2], high=table + (chance.random() < 0.1) * 0.01)
             out, first, second = (array(d, layouts[3]) for d in (self.dtypes[2], "f4", "f4"))
             arguments = [
-                *(a, b, array("f4", "dense", (max(shape), 3)), array("f4", layouts[4], (table,)), at),
+                *(
+                    a,
+                    b,
+                    array("f4", "dense", (max(shape), 3)),
+                    array("f4", layouts[4], (table,)),
+                    at,
+                ),
                 *(out, first, first if is_aliased else second, np.zeros(80, "i4")),
                 *(chance.choice([-1, 0, 1, 2, 4, 5]), np.float32(chance.random() * 9)),
             ]

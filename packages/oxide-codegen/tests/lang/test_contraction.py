@@ -154,7 +154,7 @@ def shuffle(x):
     x[0] = ox.warp.broadcast(x[1], 0)
 
 
-@ox.kernel
+@ox.kernel(coarsen=False)
 def call(function, x: ox.Mut):
     function(x)
 

@@ -146,7 +146,7 @@ class Pattern:
             pointer, step = source.operands
             if isinstance(step, Constant):
                 offset += int(step.value)
-            else:
+            elif not self._is_zero(step):
                 subscripts.append(self._subscript(step, op))
         if not isinstance(pointer, Parameter) and (not source or source.name != "constant_table"):
             is_local = source and source.name == "local"
@@ -154,6 +154,11 @@ class Pattern:
             raise RefusalError(f"it {what}", op)
         slopes = {v: abs(slope) for v, slope in self._slopes[op.operands[0]].items() if slope}
         return Access(op, pointer, tuple(reversed(subscripts)), offset, slopes, loops)
+
+    def _is_zero(self, step: Value) -> bool:
+        product = self._sources.get(step)
+        factors = product.operands if product and product.name == "mul" else ()
+        return any(isinstance(factor, Constant) and not factor.value for factor in factors)
 
     def _subscript(self, step: Value, access: Op) -> Subscript:
         """A lane that is masked off may load any element of a whole axis. It could not safely load

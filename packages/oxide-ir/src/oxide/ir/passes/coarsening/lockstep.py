@@ -5,7 +5,7 @@ active lane, the tile *bails out* to the scalar fallback, which runs each logica
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from oxide.ir.analysis import OpFacts, Ranges
 from oxide.ir.dialects import DEFINITIONS
@@ -63,6 +63,9 @@ class Lockstep:
         """For each condition, the instructions that run under it."""
         self._entered: Mask = frozenset()
         self._branches: dict[int, Op] = {}
+        self._clamps = {_clamp(op) for op, facts in self._facts.items() if not facts.same_as}
+        self._clamps.discard(None)
+        """Where a stencil clamps some indices, it clamps all, so that its lanes share them."""
 
     def run(self, body: Region, scope: Op, indices: list[Lanes], exists: list[Lanes]) -> None:
         """`indices` has the lanes' logical index along each axis, and `exists` their conditions."""
@@ -135,7 +138,7 @@ class Lockstep:
             raise RefusalError(_OBSTACLES.get(op.name, f"it uses `{op.name}`"), op)
         if op.result in self._pattern.indices:
             lanes = self._indices[self._pattern.indices[op.result]]
-        elif facts.same_as is not None:
+        elif facts.same_as is not None and _clamp(op) not in self._clamps:
             lanes = self._lanes(facts.same_as)
         else:
             kept = {key: value for key, value in op.attributes.items() if key not in _PROMISES}
@@ -288,7 +291,7 @@ class Lockstep:
         lengths = [stop - start for (_, start), (_, stop) in ends]
         bases = {(first, last) for (first, _), (last, _) in ends}
         is_bounded = all(
-            bounds and -_COUNTER_LIMIT < bounds.low and bounds.high < _COUNTER_LIMIT
+            bounds and max(map(abs, bounds)) < _COUNTER_LIMIT
             for bounds in facts.operands[:RANGE_OPERANDS]
         )
         if len(set(steps)) > 1 or not is_bounded or starts[0].type is not I64:
@@ -296,7 +299,8 @@ class Lockstep:
         is_constant = isinstance(steps[0], Constant) and all(a is b for a, b in bases)
         if is_constant and len(set(lengths)) == 1 and (step := out.split(steps[0])[1]):
             trips = range(0, lengths[0], step)[: _MAX_UNROLLED + 1]
-            if len(trips) * max(_size(loop.body), 0.25) <= _MAX_UNROLLED / self._count:
+            size = len(trips) * max(_size(loop.body), 0.25) * self._count
+            if size <= _MAX_UNROLLED:
                 after: Mask | None = mask
                 for offset in trips:
                     if after is not None:
@@ -427,6 +431,14 @@ _HANDLERS: dict[str, Callable[[Lockstep, Op, OpFacts, Mask], Mask | None]] = {
     **dict.fromkeys(("load", "store", "gpu.atomic"), Lockstep._access),
     **dict.fromkeys(("exit", "continue", "return"), Lockstep._jump),
 }
+
+
+def _clamp(op: Op) -> Hashable:
+    """What the `min`s or `max`s that one line applies to a stencil's indices have in common."""
+    if op.name not in ("min", "max"):
+        return None
+    limit = op.operands[1]
+    return op.name, limit.value if isinstance(limit, Constant) else limit
 
 
 def _size(region: Region) -> float:

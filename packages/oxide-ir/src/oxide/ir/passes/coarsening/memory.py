@@ -62,7 +62,8 @@ class _Write:
 
 
 class Traffic(Counter[tuple[Value, str]]):
-    """For each array, the `loaded` and `stored` elements, and the `loads` and `stores` for them."""
+    """For each array: the elements that the lanes `read`, those `loaded` and `stored`, and the
+    `loads` and `stores` that move them."""
 
 
 def may_overlap(first: Value, second: Value) -> bool:
@@ -130,6 +131,7 @@ class Memory:
         gates = frozenset(n for n in mask if not self._masks.is_boundary(n))
         found = {place: self._element(access, place, gates) for place in dict.fromkeys(places)}
         values = tuple(found[place] for place in places)
+        self.traffic[access.array, "read"] += len(found)
         if not earlier or written is None:
             return values
         chosen = self._masks.lanes(written - mask)
@@ -212,8 +214,8 @@ class Memory:
             for place, value in load.values.items():
                 # A key is never overwritten, since leaving a region could not undo that.
                 out.known.setdefault((place, type), (value, load.mask))
-            self.traffic.update({(row.array, "loaded"): len(load.values)})
-            self.traffic.update({(row.array, "loads"): len(vectors)})
+            self.traffic[row.array, "loaded"] += len(load.values)
+            self.traffic[row.array, "loads"] += len(vectors)
             size += len(load.values) * type.size
         self._loads = {}
         return ops if size <= _HOISTED_BYTES else []

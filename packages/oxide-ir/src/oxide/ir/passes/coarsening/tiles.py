@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from oxide.ir.dialects.core import VECTOR_BYTES
-from oxide.ir.nodes import Op, Value
+from oxide.ir.nodes import Op
 from oxide.ir.passes.coarsening.accesses import Access, RefusalError, Variable
 from oxide.ir.passes.coarsening.memory import Traffic
 
@@ -107,20 +107,30 @@ class Planner:
     def narrow(self, tile: Tile, traffic: Traffic, is_scattered: bool) -> bool:
         """Give up adjacent lanes if their accesses did not merge, since single elements a vector
         apart waste most of each cache line. False if the tile is good as it is."""
-        width = 1 if is_scattered else tile.width
-        for access in self._accesses:
-            if _is_near(access, 0) and access.slopes[0] >= access.type.size:
-                if _is_scalar(traffic, access.array, "stored", "stores"):
-                    width = 1
-                elif _is_scalar(traffic, access.array, "loaded", "loads"):
-                    width = min(width, max(4 // access.type.size, 1))
+        width, near = tile.width, {a.array: a for a in self._accesses if _is_near(a, 0)}
+        wide = single = 0.0  # The sectors that a warp's stores touch, with this width and with 1.
+        for array, access in near.items():
+            slope, size = access.slopes[0], access.type.size
+            wide += traffic[array, "stores"] * min(slope * tile.width, _WARP)
+            single += traffic[array, "stored"] * min(slope, _WARP)
+            if slope == size and 2 * traffic[array, "loaded"] < 3 * traffic[array, "loads"]:
+                width = min(width, max(4 // size, 1))
+            # Adjacent lanes share most of a sliding window, which pays even with scalar loads.
+            if tile.lanes == tile.width and traffic[array, "read"] > 3 * traffic[array, "loaded"]:
+                return False
+        if is_scattered or wide > 2 * single:
+            width = 1
         self._width = width if width < tile.width else self._width
         return width < tile.width
 
     def tile(self) -> Tile:
-        width = min(self._width, self._budget)
         used = {variable for access in self._accesses for variable in access.slopes}
         down = next((axis for axis in (1, 2) if axis in used and self._lengths[axis] >= 4), None)
+        across = [a for a in self._accesses if a.slopes.get(0, 0) > _NEAR and None not in a.slopes]
+        if down is None and any(_is_near(a, loop) for a in across for loop in a.loops):
+            # Each thread walks along a row of its own, and more rows would only crowd the cache.
+            return Tile(1, 1, 1, 1, (min(128, self._lengths[0]), 1, 1))
+        width = min(self._width, self._budget)
         depth = min(self._depth(width, down), self._budget // width)
         has_loops = any(variable in used for a in self._accesses for variable in a.loops)
         if down is None:
@@ -129,13 +139,15 @@ class Planner:
             return Tile(width, depth, 1, 1, (min(threads, self._lengths[0]), 1, 1))
         depth = min(depth, self._lengths[down])
         # A warp spans fewer columns if each column has a cache line of its own.
-        is_across = any(a.slopes.get(0, 0) > _NEAR and None not in a.slopes for a in self._accesses)
-        x = 8 if is_across else 16 if self._is_contraction(down) else _WARP
+        x = 8 if across else 16 if self._is_contraction(down) else _WARP
         x = max(min(x, self._lengths[0] // width), 8)
         y = max(min((128 if has_loops else 256) // x, self._lengths[down] // depth), _WARP // x)
+        repeats = 1
+        if self._is_contraction(down):  # The squarer the tile, the more its lanes share.
+            repeats = max(min(4, self._budget // depth, self._lengths[0] // x) // width, 1)
         if down == 1:
-            return Tile(width, 1, depth, 1, (x, y, 1))
-        return Tile(width, 1, 1, depth, (x, 1, y))
+            return Tile(width, repeats, depth, 1, (x, y, 1))
+        return Tile(width, repeats, 1, depth, (x, 1, y))
 
     def _depth(self, width: int, down: int | None) -> int:
         """How many vectors of `width` lanes the tile should have."""
@@ -162,7 +174,3 @@ class Planner:
         return any(0 in s and down not in s for s in looped) and any(
             down in s and 0 not in s for s in looped
         )
-
-
-def _is_scalar(traffic: Traffic, array: Value, elements: str, instructions: str) -> bool:
-    return 2 * traffic[array, elements] < 3 * traffic[array, instructions]
