@@ -1,6 +1,8 @@
 """Aggregating atomics changes nothing but the order of float additions."""
 
 import functools
+import os
+import random
 import re
 
 import ml_dtypes
@@ -373,3 +375,76 @@ def test_a_large_launch_is_aggregated_by_default():
     assert BINS in run(pairs, len(x), ox.atomic.add, x, x, bins, coarsen=None)
     assert bins.tolist() == (np.bincount(x) * np.arange(256)).tolist()
     assert run(pairs, 1000, ox.atomic.add, x, x, np.zeros(256, np.int32), coarsen=None) == ""
+
+
+def random_statements(chance, kinds, depth, names):
+    """Lines that branch, loop and leave early around atomics on the arrays `a`, `b` and `m`."""
+
+    def number():
+        return chance.choice([*names, "v", "v", "3", "c // 7", "r", "c", "ox.block_idx.x"])
+
+    def index(length):
+        return chance.choice(["0", "1", "-1", "n", "r", "c // 9", "c", f"{number()} % {length}"])
+
+    for _ in range(chance.randint(1, 3)):
+        form = chance.choice(["atomic"] * 3 + ["if", "if", "for", "while"] * (depth < 3))
+        if form == "atomic":
+            array = chance.choice("abm")
+            at = f"({index(3)}) % 3, {index(5)}" if array == "m" else index(chance.choice([4, 300]))
+            yield f"ox.atomic.{chance.choice(kinds[array])}({array}, ({at}), {number()} - 2)"
+            continue
+        name, inner = f"k{depth}", names
+        if form == "if":
+            yield f"if {number()} % {chance.randint(2, 4)}:"
+        elif form == "for":
+            yield f"for {name} in range({chance.choice(['3', 'n', 'v % 4'])}):"
+        else:
+            yield from (f"{name} = v % 3", f"while {name} > 0:", f"    {name} -= 1")
+        inner = names + [name] * (form != "if")
+        yield from (f"    {line}" for line in random_statements(chance, kinds, depth + 1, inner))
+        if form == "if" and chance.random() < 0.4:
+            yield "    " + chance.choice(["return", *["break", "continue"] * bool(names)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(4))
+def test_random_programs(shard, tmp_path):
+    """`OXIDE_FUZZ_PROGRAMS` sets how many to try, and `OXIDE_FUZZ_SEED` which."""
+    aggregated = 0
+    for number in range(shard, int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "24")), 4):
+        chance = random.Random(f"{os.environ.get('OXIDE_FUZZ_SEED', '0')} {number}")
+        dtype = chance.choice([np.int32, np.int64, np.float32, np.float64])
+        operations = ["add", "add", "min", "max", *["xor", "or_"] * (np.dtype(dtype).kind == "i")]
+        kinds = {array: [chance.choice(operations)] for array in "abm"}
+        lines = [
+            "r, c = ox.index_2d()",
+            "if r >= x.shape[0] or c >= x.shape[1]: return",
+            "v = int(x[r, c])",
+            *random_statements(chance, kinds, 0, []),
+            *random_statements(chance, kinds, 0, []),
+        ]
+        source = "\n    ".join(["def program(x: ox.Array, a, b, m, n):", *lines]) + "\n"
+        path, namespace = tmp_path / f"program_{number}.py", {"ox": ox, "__name__": "__main__"}
+        path.write_text(source)
+        exec(compile(source, path, "exec"), namespace)
+        x = labels(9, chance.choice([(3, 1100), (37, 61), (130, 5)]), seed=number)
+        lengths = [chance.choice([1200] * 4 + [4, 100]) for _ in range(3)]
+        block = chance.choice([(32, 4), (7, 3), (256, 1)])
+        grid = tuple(-(-n // size) for n, size in zip(x.shape[::-1], block, strict=True))
+        outcomes = []
+        for coarsen in (False, True):
+            arrays = [numbers(dtype, shape) for shape in (*lengths[:2], (3, lengths[2]))]
+            try:
+                notes = run(namespace["program"], [grid, block], x, *arrays, 2, coarsen=coarsen)
+            except IndexError as error:
+                # A `while` loop with an atomic lets other threads run, so any of them may be first.
+                is_ordered = not rt.default_device().is_gpu and "while" not in source
+                outcomes.append(str(error) if is_ordered else "IndexError")
+            else:
+                aggregated += BINS in notes or "combined into" in notes
+                outcomes.append(np.concatenate([array.ravel() for array in arrays]))
+        # Large sums of f32 depend on their order.
+        if not isinstance(outcomes[0], str) and dtype is np.float32:
+            outcomes = [np.where(abs(outcomes[0]) < 2**22, each, 0) for each in outcomes]
+        assert np.array_equal(*outcomes), source
+    assert aggregated

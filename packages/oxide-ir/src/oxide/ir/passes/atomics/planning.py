@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from oxide.ir.analysis import Quantity, ShapeGuard, accessed_parameters
+from oxide.ir.analysis import Quantity, ShapeGuard, accessed_parameters, requirements
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS
 from oxide.ir.dialects.definition import has_trait
@@ -346,11 +346,13 @@ class _Planner:
         return math.prod(self.kernel.attributes.get("block") or block) or _ASSUMED_BLOCK
 
     def _blocks_along_x(self) -> int:
-        """How many blocks of a coarsened kernel the example has along x, or a guess at that."""
+        """A guess at how many blocks a coarsened kernel has along x, from its size class."""
         attributes = self.kernel.attributes
         if "tile" not in attributes:
             return 1
-        threads = self.example.get(("grid_dim", 0), 2**31) * self.example.get(("block_dim", 0), 1)
+        _, x, y, z = attributes["coarsen"]
+        is_flat = y * z == 1 or requirements(self.kernel).index_dims == 1
+        threads = 2**31 if is_flat else int(x)
         return math.ceil(threads / int(attributes["tile"][0] * attributes["block"][0]))
 
     def _most_blocks(self) -> int:
