@@ -2,7 +2,7 @@
 
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
-from oxide.codegen.llvm.atomic_loops import flushes, update_in_loop
+from oxide.codegen.llvm.atomic_loops import flushed_sum, flushes, update_in_loop
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
 from oxide.runtime.abi.fault_record import offset_of
@@ -137,6 +137,13 @@ def _clock(lowering: CpuLowering, op: ir.Op) -> Operand:
     # A loop that watches the time may end though no other thread does anything.
     lowering.scheduler("void", "progress", Operand("i1", "true"))
     return lowering.out.invoke("i64", "@oxide.now", [])
+
+
+@rules("gpu.add_ftz")
+def _add_ftz(lowering: CpuLowering, op: ir.Op) -> Operand:
+    return lowering.out.convert(
+        "bitcast", flushed_sum(lowering.out, *lowering.operands(op)), "float"
+    )
 
 
 @rules("gpu.fence")

@@ -54,7 +54,13 @@ def _updated(lowering: Lowering, op: ir.Op, old: Operand, value: Operand) -> Ope
         wide = out.binary("fadd", lowering.widen(old, type), lowering.widen(value, type))
         return lowering.narrow(wide, type)
     assert flushes(op)
-    terms = (out.convert("bitcast", _flushed(out, bits), "float") for bits in (old, value))
+    return flushed_sum(out, old, value)
+
+
+def flushed_sum(out: Writer, *operands: Operand) -> Operand:
+    """The bits of the sum of two f32s, or of their bits, with subnormals flushed to zero."""
+    words = (_flushed(out, out.convert("bitcast", operand, "i32")) for operand in operands)
+    terms = (out.convert("bitcast", word, "float") for word in words)
     return _flushed(out, out.convert("bitcast", out.binary("fadd", *terms), "i32"))
 
 

@@ -18,6 +18,11 @@ _STRONGEST = {"load": "acquire", "store": "release"}
 _FIRST_WITH_BF16_ADD = (9, 0)
 
 
+@rules("gpu.add_ftz")
+def _add_ftz(lowering: PtxLowering, op: ir.Op) -> Operand:
+    return lowering.out.call("float", "llvm.nvvm.add.rn.ftz.f", *lowering.operands(op))
+
+
 @rules("gpu.fence")
 def _fence(lowering: PtxLowering, op: ir.Op) -> None:
     strength = "sc" if op.attributes["order"] == "seq_cst" else "acq_rel"

@@ -167,6 +167,12 @@ def _atomic(op: Op) -> None:
     signature(op, [pointer, *[type] * ATOMIC_INPUTS[operation]], [type] * (operation != "store"))
 
 
+@define("gpu.add_ftz", pure=True)
+def _add_ftz(op: Op) -> None:
+    """An f32 sum that flushes subnormals to zero, as an atomic's in global memory does."""
+    signature(op, [F32, F32], [F32])
+
+
 @define("gpu.fence", attributes=("order", "scope"))
 def _fence(op: Op) -> None:
     """Orders this thread's accesses as the threads of `scope` see them."""

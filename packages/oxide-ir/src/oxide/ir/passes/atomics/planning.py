@@ -44,6 +44,7 @@ class Invariant(NamedTuple):
     """Equal for two values that are computed in the same way."""
     variation: Variation = Variation.NONE
     uses_block_x: bool = False
+    constant: float | None = None
 
 
 class Site(NamedTuple):
@@ -123,7 +124,8 @@ class _Survey:
         if isinstance(value, Parameter):
             return Invariant(self._number(value))
         if isinstance(value, Constant):
-            return Invariant(self._number((value.type, repr(value.value))))
+            number = self._number((value.type, repr(value.value)))
+            return Invariant(number, constant=value.value)
         return self._invariants.get(value)
 
     def _number(self, key: Hashable) -> int:
@@ -158,6 +160,9 @@ class _Survey:
         operands = [found for value in op.operands if (found := self.invariant(value))]
         if len(operands) < len(op.operands) or op.result.type.is_float:
             return
+        if same := self._simplified(op, operands):
+            self._invariants[op.result] = same
+            return
         facts = tuple(op.attributes[name] for name in DEFINITIONS[op.name].attributes)
         variation = max((operand.variation for operand in operands), default=Variation.NONE)
         uses_block_x = any(operand.uses_block_x for operand in operands)
@@ -170,6 +175,18 @@ class _Survey:
             variation = Variation.RUNS if divides else Variation.SCATTERED
         number = self._number((op.name, op.result.type, facts, *operands))
         self._invariants[op.result] = Invariant(number, variation, uses_block_x)
+
+    def _simplified(self, op: Op, operands: Sequence[Invariant]) -> Invariant | None:
+        """Sees through an element's address, which a tile and its fallback compute differently."""
+        if op.name not in ("index", "mul"):
+            return None
+        first, second = (operand.constant for operand in operands)
+        if op.name == "index":
+            may_wrap = op.attributes["wrap"] and (first is None or first < 0)
+            return None if may_wrap else operands[0]
+        if first is not None and second is not None and op.result.type.holds(int(first * second)):
+            return self.invariant(Constant(op.result.type, first * second))
+        return operands[int(first)] if first in (0, 1) else None
 
 
 def _trip_count(op: Op) -> int:
@@ -256,7 +273,7 @@ class _Planner:
         for site in self.survey.sites[reduction]:
             address = tuple(filter(None, map(self.survey.invariant, site.offsets)))
             if len(address) == len(site.offsets):
-                found[address].append(site)
+                found[tuple(part for part in address if part.constant != 0)].append(site)
         for address, sites in found.items():
             accumulator = Accumulator(reduction, address, sites)
             is_repeated = sum(site.repeats for site in sites) > 1

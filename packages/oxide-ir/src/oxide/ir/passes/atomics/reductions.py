@@ -40,19 +40,12 @@ class Reduction(NamedTuple):
         low, high = type.bounds
         return Constant(type, {"min": high, "max": low, "and": low | high}.get(self.operation, 0))
 
-    def lift(self, builder: Builder, operand: Value) -> Value:
-        """The partial result of one atomic."""
+    def accumulate(self, builder: Builder, partial: Value, operand: Value) -> Value:
+        """The partial result after one more atomic."""
         if self._has_keys:
             bits = builder.value("bitcast", [operand], _SIGNED[self.type.bits])
             operand = apply(builder, "add", _ordinal(builder, bits), self._rotation)
-        elif self.type is F32:
-            # The atomic in global memory would have flushed a subnormal to a zero of its sign.
-            size = builder.value("math", [operand], F32, function="abs")
-            sign = apply(builder, "and", builder.value("bitcast", [operand], U32), 2**31)
-            is_subnormal = compare(builder, "lt", size, Constant(F32, 2.0**-126))
-            zero = builder.value("bitcast", [sign], F32)
-            operand = builder.value("select", [is_subnormal, zero, operand], F32)
-        return cast(builder, operand, self.partial_type)
+        return self.combine(builder, partial, cast(builder, operand, self.partial_type))
 
     @property
     def _rotation(self) -> int:
@@ -60,7 +53,8 @@ class Reduction(NamedTuple):
         return _NANS_OF_EACH_SIGN[self.type] * (1 if self.operation == "min" else -1)
 
     def combine(self, builder: Builder, left: Value, right: Value) -> Value:
-        return apply(builder, self.operation, left, right)
+        flushes = (self.operation, self.type) == ("add", F32)
+        return apply(builder, "gpu.add_ftz" if flushes else self.operation, left, right)
 
     def differs_from_identity(self, builder: Builder, partial: Value) -> Value:
         """True only if some thread ran an atomic, and so has checked its address."""

@@ -17,6 +17,8 @@ from oxide.ir.types import BOOL, I32, I64, SHARED, U32, U64
 
 _ZERO, _ONE = Constant(I64, 0), Constant(I64, 1)
 _WARP_SIZE = 32
+_TRUSTED = {"axis": None, "wrap": False, "trusted": True}
+"""The attributes of an `index` that only tells range analysis of a bound."""
 
 Partials = dict[Accumulator, Value]
 Span = tuple[Value, Value]
@@ -70,9 +72,11 @@ class _Rewriter:
         builder, attributes, blocks = self.builder, self.kernel.attributes, self.plan.blocks
         # A coarsened kernel's last six parameters are its logical grid and block.
         threads = apply(builder, "mul", self.kernel.parameters[-6], self.kernel.parameters[-3])
+        threads = builder.value("index", [threads, Constant(I64, I32.bounds[1])], I64, **_TRUSTED)
         width = attributes["tile"][0] * attributes["block"][0]
         total = apply(builder, "floordiv", apply(builder, "add", threads, width - 1), width)
         first = apply(builder, "mul", self._position("block_idx", 0), blocks)
+        first = builder.value("index", [first, total], I64, **_TRUSTED)
         stop = apply(builder, "min", apply(builder, "add", first, blocks), total)
         attributes["tile"] = (attributes["tile"][0] * blocks, *attributes["tile"][1:])
 
@@ -80,8 +84,7 @@ class _Rewriter:
         for op in body.body.walk():
             if op.name == "gpu.position" and op.attributes == {"name": "block_idx", "axis": 0}:
                 # Range analysis still needs the bound that it had for the block's index.
-                op.name, op.operands = "index", [block, limit]
-                op.attributes = {"axis": None, "wrap": False, "trusted": True}
+                op.name, op.operands, op.attributes = "index", [block, limit], dict(_TRUSTED)
         loop = Op(
             "for", [first, stop, _ONE], [], {}, [Region([block], [body])], None, self.location
         )
@@ -228,13 +231,12 @@ class _Rewriter:
         for op in ops:
             builder.location = op.location
             if accumulator := self.accumulators.get(op):
-                reduction = accumulator.reduction
-                lifted = reduction.lift(builder, op.operands[1])
-                partials[accumulator] = reduction.combine(builder, partials[accumulator], lifted)
+                reduction, partial = accumulator.reduction, partials[accumulator]
+                partials[accumulator] = reduction.accumulate(builder, partial, op.operands[1])
             elif op in self.binned:
                 reduction, site = self.binned[op]
-                lifted = reduction.lift(builder, op.operands[1])
-                self._update(reduction, self._sum(site.offsets), lifted)
+                partial = reduction.accumulate(builder, reduction.identity, op.operands[1])
+                self._update(reduction, self._sum(site.offsets), partial)
             elif op.regions:
                 partials |= self._append_nested(op, partials)
             else:
