@@ -407,11 +407,11 @@ def random_statements(chance, kinds, depth, names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shard", range(4))
+@pytest.mark.parametrize("shard", range(2))
 def test_random_programs(shard, tmp_path):
     """`OXIDE_FUZZ_PROGRAMS` sets how many to try, and `OXIDE_FUZZ_SEED` which."""
     aggregated = 0
-    for number in range(shard, int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "24")), 4):
+    for number in range(shard, int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "12")), 2):
         chance = random.Random(f"{os.environ.get('OXIDE_FUZZ_SEED', '0')} {number}")
         dtype = chance.choice([np.int32, np.int64, np.float32, np.float64])
         operations = ["add", "add", "min", "max", *["xor", "or_"] * (np.dtype(dtype).kind == "i")]

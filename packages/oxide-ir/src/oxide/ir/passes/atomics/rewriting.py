@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from oxide.ir.analysis import requirements
@@ -83,6 +84,7 @@ class _Rewriter:
         block, limit = Value(I64), Constant(I64, attributes.get("max_blocks") or I32.bounds[1])
         for op in body.body.walk():
             if op.name == "gpu.position" and op.attributes == {"name": "block_idx", "axis": 0}:
+                self.plan.definitions[op.result] = replace(op)  # For use outside the loop.
                 # Range analysis still needs the bound that it had for the block's index.
                 op.name, op.operands, op.attributes = "index", [block, limit], dict(_TRUSTED)
         loop = Op(
