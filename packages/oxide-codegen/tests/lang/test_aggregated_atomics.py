@@ -377,6 +377,15 @@ def test_a_large_launch_is_aggregated_by_default():
     assert run(pairs, 1000, ox.atomic.add, x, x, np.zeros(256, np.int32), coarsen=None) == ""
 
 
+@pytest.mark.parametrize("n", [1, 4095, 4097, 16_384, 50_001])
+def test_a_persistent_block_runs_each_thread_once(n):
+    x, bins = labels(256, n).astype(np.uint8), np.zeros(256, np.int32)
+    assert BINS in run(pairs, n, ox.atomic.add, x, x, bins)
+    assert bins.tolist() == (np.bincount(x, minlength=256) * np.arange(256)).tolist()
+    # Four times the 16 bytes that one load brings.
+    assert built(pairs).compile(ox.atomic.add, x, x, bins).tile == (64, 1, 1)
+
+
 def random_statements(chance, kinds, depth, names):
     """Lines that branch, loop and leave early around atomics on the arrays `a`, `b` and `m`."""
 

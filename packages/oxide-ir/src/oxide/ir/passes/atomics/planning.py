@@ -15,6 +15,8 @@ from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.passes.atomics.reductions import OPERATIONS, Reduction
 
 _MAX_ACCUMULATORS = 24
+_MAX_ACCUMULATORS_IN_ANY_BLOCK = 8
+"""ptxas fits the registers only to a declared block, and one of 1,024 threads allows just 64."""
 _MAX_SHARED_BYTES = 32 * 1024
 _MIN_BINS_BYTES = 4 * 1024
 """Room to spare, so that one build serves arrays of most lengths."""
@@ -107,7 +109,7 @@ def plan_aggregation(kernel: Kernel) -> Plan:
     return _Planner(kernel).finish()
 
 
-_LINEAR = ("add", "sub", "mul", "shl", "cast", "index", "min", "max")
+_LINEAR = ("add", "sub", "mul", "shl", "cast", "index", "clamp_index", "min", "max")
 
 
 class _Survey:
@@ -283,7 +285,9 @@ class _Planner:
     def _plan_accumulators(self, kinds: Sequence[Reduction]) -> bool:
         """Plan for all the kinds of atomic on one array. False if they may share an element."""
         found = [accumulator for kind in kinds for accumulator in self._candidates(kind)]
-        found = found[: _MAX_ACCUMULATORS - len(self.plan.accumulators)]
+        has_block = self.kernel.attributes.get("block")
+        most = _MAX_ACCUMULATORS if has_block else _MAX_ACCUMULATORS_IN_ANY_BLOCK
+        found = found[: most - len(self.plan.accumulators)]
         if len(kinds) > 1:
             # Such as a minimum in `out[0]` and a maximum in `out[1]`.
             uniform = [site for each in found if not each.variation for site in each.sites]
