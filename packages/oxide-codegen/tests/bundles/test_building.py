@@ -46,6 +46,26 @@ def test_one_file_has_every_target_and_is_reproducible(tmp_path):
     ]
 
 
+def test_each_shape_of_a_plain_kernel_has_a_coarsened_variant(tmp_path):
+    @ox.kernel
+    def total(x: ox.Array, out: ox.Disjoint):
+        if (i := ox.index()) < len(out):
+            out[i] = sum(x[i, k] for k in range(x.shape[1]))
+
+    @ox.kernel
+    def swap(x: ox.Mut):
+        other = x[ox.thread_idx.x ^ 1]
+        ox.block.sync()
+        x[ox.thread_idx.x] = other
+
+    rows = [(ox.spec(ox.f32, shape=(None, n)), ox.spec(ox.f32)) for n in (2, 3, 3)]
+    ox.build(tmp_path / "ops.oxk", {total: rows, swap: [(F64,)]}, targets=["sm_80"])
+    assert list(sections(tmp_path / "ops.oxk"))[1:] == [
+        *(f"total/0/sm_80/{name}.ptx" for name in ("fast", "general", "coarsened", "coarsened-2")),
+        *(f"swap/0/sm_80/{name}.ptx" for name in ("fast", "general")),
+    ]
+
+
 def test_code_for_an_older_chip_runs_on_a_newer_one(bundled):
     kernel, out = bundled(fill, (float, F64), targets=["sm_75", "cpu:sm_75"]), np.zeros(2)
     kernel.over(2)(1.5, out)

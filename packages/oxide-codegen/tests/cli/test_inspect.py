@@ -312,4 +312,18 @@ def test_each_size_of_launch_has_a_report(kernels):
             fill.over(n)(np.zeros(n, np.int8))
     """)
     reason = {"reason": "the launch is too small to gain", "file": None, "line": None}
-    assert small["not_coarsened"] == reason != large["not_coarsened"]
+    assert (small["tile"], small["not_coarsened"]) == (None, reason)
+    assert (large["tile"], large["not_coarsened"]) == ([4, 1, 1], None)
+    assert large["optimizations"]
+
+
+def test_the_line_that_prevents_coarsening_is_named(inspect):
+    _, out, _ = inspect("""
+        @ox.kernel
+        def swap(x):
+            other = x[ox.thread_idx.x ^ 1]
+            ox.block.sync()
+            x[ox.thread_idx.x] = other
+        swap.compile(ox.spec(ox.f32))
+    """)
+    assert out.split("Not coarsened: ")[1].splitlines()[1] == "      main.py:10  ox.block.sync()"

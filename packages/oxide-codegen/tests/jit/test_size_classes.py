@@ -153,3 +153,40 @@ def test_a_placeholder_compiles_as_the_array_that_it_stands_for():
     ]
     planned, real = (ox.kernel(row_sums).compile(*each) for each in arrays)
     assert planned._example == real._example
+
+
+def test_a_kernel_that_is_never_coarsened_has_one_build_for_all_sizes(builds):
+    @ox.kernel(block=32)
+    def swap(x: ox.Mut):
+        other = x[ox.index() ^ 1]
+        ox.block.sync()
+        x[ox.index()] = other
+
+    for n in (64, LARGE, 32):
+        swap.over(n)(x := np.arange(n, dtype=np.int32))
+        assert np.array_equal(x, np.arange(n) ^ 1)
+    assert len(builds) == 1
+    assert f"({__file__}:" in builds[0].not_coarsened
+
+
+def test_a_launch_too_tall_for_the_physical_grid_is_not_coarsened(builds):
+    kernel, x = ox.kernel(coarsen=True)(transpose), rt.view(rt.zeros((8, 8), np.float32))
+    signature, leaves = kernel.describe_call((x, x), {})
+    images = [
+        kernel.select_image(
+            signature, leaves, x.device, kernel[grid, (1, 1024)]._geometry, False
+        ).image
+        for grid in [(1, 65535), (1, 1), (1, 65535)]
+    ]
+    assert [image.contract.tiling is None for image in images] == [True, False, True]
+    assert "over 65,535 blocks" in builds[1].not_coarsened
+    assert len(builds) == 2
+
+
+def test_a_tuned_kernel_is_coarsened(builds):
+    tuned = ox.autotune({"block": [32, 64]})(ox.kernel(coarsen=True)(shifted))
+    x = rt.asarray(np.arange(1001, dtype=np.int32))
+    for _ in range(4):
+        tuned.over(1000)(x, y := rt.zeros(1000, np.int32), 1)
+        assert np.array_equal(y.to_numpy(), np.arange(1, 1001))
+    assert {build.tile is None for build in builds} == {False}

@@ -16,7 +16,11 @@ import oxide.runtime as rt
 from oxide.runtime.abi.fault_record import RECORD
 from oxide.runtime.bundles import container
 from oxide.runtime.bundles.manifest import MAX_MANIFEST_BYTES, read_bundle
+from oxide.runtime.commands import ParameterBuffer
 from oxide.runtime.faults import fault_exception
+from oxide.runtime.host import compile_shape_guards, geometry_over
+from oxide.runtime.launching.expressions import OPERATIONS
+from oxide.runtime.launching.packing import Packer, geometry_bytes
 
 SAXPY, LOOKUP, SWAP = (f"kernels.{at}" for at in range(3))
 FAST = "signatures.0.variants.0"
@@ -143,6 +147,51 @@ def test_a_wrong_manifest_with_a_good_checksum(edited, path, value, message):
         rt.Bundle(edited(setting(path, value)))
 
 
+BLEND, COARSENED = "kernels.0.signatures.0", "kernels.0.signatures.0.variants.2"
+ONE = ["f64", "0x1p0"]
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        ("contract.tiling.tile", [0, 1, 1], "from 1 to 1024"),
+        ("contract.tiling.block", [1024, 2, 1], "too many threads"),
+        ("contract.tiling", None, "dtype must be one of float32"),
+        ("hidden", [], "has 0 items"),
+        ("hidden.1.value", ["grid", 0, 1], "must be the logical geometry's"),
+        ("hidden.0.dtype", "bool", "must give a bool"),
+        ("hidden.0.value", ["grid", 0, 0], "must be one of value"),
+        ("hidden.0.value", ["print", ONE], "must be one of value"),
+        ("hidden.0.value", ["f64", "1 or print()"], "in hexadecimal"),
+        ("hidden.0.value", ["f64", "0x1p9999"], "in hexadecimal"),
+        ("hidden.0.value", ["float", ["i64", 2**63]], "must be an integer"),
+        ("hidden.0.value", ["add", ONE], "has 2 items"),
+        ("hidden.0.value", ["add", ONE, ["value", 3, 0]], "wrong types"),
+        ("hidden.0.value", ["select", ["bool", 1], ONE, ["i64", 1]], "wrong types"),
+        ("hidden.0.value", ["value", 0, 0], "has no value"),
+        ("hidden.0.value", ["float", ["length", 0, 1]], "from 0 to 0"),
+        ("shape_guards.0.terms.0.0", ["length", 4, 0], "from 0 to 3"),
+        ("shape_guards.0.terms.0.0", ["stride", 2, 0], "has no stride"),
+        ("shape_guards.0.terms.0.0", ["value", 2, 0], "must be an integer"),
+        ("shape_guards.0.terms.0.1", "1 or print()", "must be an integer"),
+    ],
+)
+def test_a_wrong_coarsened_variant(edited, version_2, path, value, message):
+    with pytest.raises(rt.BundleError, match=message):
+        rt.Bundle(edited(setting(f"{COARSENED}.{path}", value), version_2))
+
+
+def test_a_signature_has_code_that_assumes_nothing(edited, version_2):
+    def only_coarsened(manifest):
+        signature = manifest["kernels"][0]["signatures"][0]
+        signature["variants"] = signature["variants"][2:3]
+
+    guarded = setting(f"{BLEND}.variants.0.shape_guards", [{"terms": [], "constant": -1}])
+    for change, message in [(only_coarsened, "is not coarsened"), (guarded, "but no tiling")]:
+        with pytest.raises(rt.BundleError, match=message):
+            rt.Bundle(edited(change, version_2))
+
+
 def paths(node, prefix=""):
     for key, child in node.items() if isinstance(node, dict) else enumerate(node):
         yield f"{prefix}{key}", child
@@ -183,6 +232,37 @@ def test_fuzzing_the_manifest(version_1):
                     assert "thread (0, 0, 0)" in str(fault_exception("k", [site], record))
     assert outcomes.count("refused") > 1000
     assert outcomes.count("loaded") > 100
+
+
+def test_fuzzing_a_coarsened_variant(version_2):
+    """What still loads must test its guards and compute its hidden parameters, or refuse a call."""
+    sections, rng = container.unpack(version_2.read_bytes()), random.Random(0)
+    manifest = json.loads(sections["manifest"])
+    del manifest["kernels"][1:]
+    variants = manifest["kernels"][0]["signatures"][0]["variants"]
+    variants[:] = [each | {"sites": []} for each in variants[1:3]]
+    kept = {each["code"]: b"" for each in variants}
+    new = ("hidden", "shape_guards", "any_size", "contract.tiling")
+    found = [(path, value) for path, value in paths(variants[1]) if path.startswith(new)]
+    x, outcomes = rt.view(np.ones(4, np.float32)), []
+    for path, original in found:
+        others = json.loads(json.dumps([value for _, value in rng.sample(found, 9)]))
+        for value in (*rng.sample(JUNK, 3), *others, rng.choice([*OPERATIONS])):
+            setting(path, value)(variants[1])
+            data = container.pack(kept | {"manifest": json.dumps(manifest).encode()})
+            setting(path, original)(variants[1])
+            try:
+                variant = read_bundle(data)[0].signatures[0].variants[1]
+            except rt.BundleError:
+                outcomes.append("refused")
+                continue
+            outcomes.append("loaded")
+            leaves, geometry = [x, x, 0.0, -1], geometry_over(4, None, None)
+            assert compile_shape_guards(variant.shape_guards, True)(leaves, geometry) in (0, 1)
+            packer = Packer(variant.image, 0)
+            packer.pack(ParameterBuffer(packer.slots), [0], leaves, geometry_bytes(geometry))
+    assert outcomes.count("refused") > 500
+    assert outcomes.count("loaded") > 50
 
 
 def exception_named(edited, module, name):
