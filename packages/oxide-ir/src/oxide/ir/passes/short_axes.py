@@ -18,12 +18,14 @@ from oxide.ir.types import I64
 
 _LONGEST_AXIS = 64
 _LONGEST_STRIDE = 1024
+_LARGEST_COUNT = 16
 
 
 def specialize_short_axes(kernel: Kernel) -> None:
     """Replace short lengths, and the strides of short rows, by their values in the `example`.
 
     A length is replaced if it bounds a loop or an unpacking, and the threads do not run over it.
+    So is a small `int` argument that bounds a loop, such as a window's radius.
     An array whose strides are not multiples of 16 gets `align=16` if its address is. Only a plain
     kernel that may be coarsened is changed, and not one with `any_axes`. The attribute `short_axes`
     says what was done.
@@ -41,10 +43,21 @@ def specialize_short_axes(kernel: Kernel) -> None:
         for length in array.lengths
         if 0 < known.get(length, 0) <= _LONGEST_AXIS and length not in uses.run_over
     }
-    lengths = uses.worth_fixing(short)
+    counts = [p for p in known if p.type is I64 and "name" in p.attributes]
+    lengths = uses.worth_fixing(short | {p for p in counts if 0 <= known[p] <= _LARGEST_COUNT})
     constants: dict[Value, Value] = {}
     guards: list[ShapeGuard] = []
     notes = []
+
+    def fix(parameter: Parameter, what: str) -> None:
+        at, number = positions[parameter], known[parameter]
+        constants[parameter] = Constant(I64, number)
+        guards.extend(ShapeGuard(((at, sign),), -sign * number) for sign in (1, -1))
+        notes.append(f"`{what}` is taken to be {number}")
+
+    for parameter in counts:
+        if parameter in lengths:
+            fix(parameter, parameter.attributes["name"])
     for array in arrays:
         name = array.pointer.attributes["name"]
         fixed = {p: f"shape[{axis}]" for axis, p in enumerate(array.lengths) if p in lengths}
@@ -52,10 +65,7 @@ def specialize_short_axes(kernel: Kernel) -> None:
             if stride in uses.used and array.has_short_rows(axis, short, known):
                 fixed[stride] = f"strides[{axis}]"
         for parameter, what in fixed.items():
-            at, number = positions[parameter], known[parameter]
-            constants[parameter] = Constant(I64, number)
-            guards += ShapeGuard(((at, 1),), -number), ShapeGuard(((at, -1),), number)
-            notes.append(f"`{name}.{what}` is taken to be {number}")
+            fix(parameter, f"{name}.{what}")
         # In the example, an address is its remainder by `VECTOR_BYTES`.
         pointer = array.pointer
         is_aligned = known.get(pointer) == 0 and len(array.lengths) > 1 and pointer in uses.used

@@ -22,13 +22,12 @@ from oxide.ir.passes.check_elimination import simplify
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
 from oxide.ir.passes.coarsening.accesses import Pattern, RefusalError
 from oxide.ir.passes.coarsening.lockstep import Lockstep
-from oxide.ir.passes.coarsening.numbering import DATA, THREAD, Numbering
+from oxide.ir.passes.coarsening.numbering import BOUNDS, DATA, Numbering
 from oxide.ir.passes.coarsening.tiles import Limits, Planner, Tile
-from oxide.ir.types import BOOL, I32, I64
+from oxide.ir.types import BOOL, F64, I32, I64
 
 _MAX_INDEX = 2**31 - 2**23
 """A launch has under 2^31 - 2^24 logical threads along an axis, and tiles overhang a little."""
-_MAX_REGISTERS = 112
 
 
 def coarsen(kernel: Kernel) -> None:
@@ -86,7 +85,7 @@ class _Coarsener:
             memory = lockstep.memory
             if planner.narrow(tile, memory.traffic, memory.is_scattered):
                 continue
-            if self._registers() <= _MAX_REGISTERS or not planner.shrink(tile):
+            if self._registers() <= planner.registers or not planner.shrink(tile):
                 break
         traffic = memory.traffic
         moved = [
@@ -101,6 +100,8 @@ class _Coarsener:
         self._body = Region()
         out = self._out = Numbering(self._body)
         out.location = self._location = self._kernel.body.ops[-1].location
+        lengths = (p for p in self._kernel.parameters if "range" in p.attributes)
+        out.dependence.update(dict.fromkeys(lengths, BOUNDS))
         self._origin = [self._first_index(tile, axis) for axis in range(3)]
         indices = [
             tuple(out.shifted(self._origin[axis], offset[axis]) for offset in tile.offsets)
@@ -128,7 +129,7 @@ class _Coarsener:
         index: Value = out.constant(0)
         for name, step in steps.items():
             position = out.value("gpu.position", (), I64, name=name, axis=axis)
-            out.dependence[position] = THREAD
+            out.dependence[position] = BOUNDS
             index = out.pure(
                 "add", (index, out.pure("mul", (position, out.constant(step)), I64)), I64
             )
@@ -157,7 +158,7 @@ class _Coarsener:
         result = self._out.pure(operation, (index, self._block_length(axis)), I64)
         self._out.dependence[result] = self._out.dependence[
             self._out.split(result)[0] or result
-        ] = THREAD
+        ] = BOUNDS
         return result
 
     def _registers(self) -> int:
@@ -171,11 +172,12 @@ class _Coarsener:
             inner = sum(1 for region in op.regions for _ in region.walk())
             first.update(dict.fromkeys(op.results, time + inner))
             first.update({value: time for region in op.regions for value in region.arguments})
+        packed = {v for op in ops if op.name == "load" and len(op.results) > 1 for v in op.results}
         changes = [0.0] * (len(ops) + 1)
         for value, start in first.items():
             if value.type is not BOOL and self._out.dependence.get(value, 0) & DATA:
-                # Narrow elements stay packed, and most integers will be narrowed to 32 bits.
-                size = (value.type.size if value.type.is_float else min(value.type.size, 4)) / 4
+                # A vector's narrow elements stay packed, and most integers are narrowed to 32 bits.
+                size = value.type.size / 4 if value in packed or value.type is F64 else 1
                 changes[start] += size
                 changes[max(last.get(value, start), start)] -= size
         return int(max(itertools.accumulate(changes)))

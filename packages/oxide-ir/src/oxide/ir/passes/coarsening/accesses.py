@@ -8,9 +8,11 @@ from typing import NamedTuple
 from oxide.ir.analysis import Ranges
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried, flows
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
-from oxide.ir.types import Type
+from oxide.ir.types import LOCAL, Type
 
 ACCESSES = ("load", "store", "gpu.atomic")
+
+_ALLOCATIONS = ("constant_table", "local")
 
 FAR = 1 << 20
 """The slope of an address that moves by a row, or by more than is worth telling apart."""
@@ -59,6 +61,7 @@ class Pattern:
 
     Attributes:
         indices: The values that are `block_idx * block_dim + thread_idx`, each with its axis.
+        local_accesses: Those of per-thread arrays, which are not among `accesses`.
         reads_geometry: Whether the kernel otherwise uses its position or the grid's length.
     """
 
@@ -69,6 +72,7 @@ class Pattern:
         self._geometric: set[Value] = set()
         self.indices: dict[Value, int] = {}
         self.accesses: dict[Op, Access] = {}
+        self.local_accesses: dict[Op, Access] = {}
         self.reads_geometry = False
         self._region(kernel.body, ())
 
@@ -84,7 +88,8 @@ class Pattern:
                 self._slopes[counter] = self._slopes[op.operands[0]] | {op: step or FAR}
                 self._slopes.update({value: {None: FAR} for value in carried(op)})
             elif op.name in ACCESSES:
-                self.accesses[op] = self._access(op, loops)
+                found = self.local_accesses if op.operands[0].type is LOCAL else self.accesses
+                found[op] = self._access(op, loops)
             elif op.results and not op.regions:
                 self._slopes[op.results[0]] = self._slopes_of(op)
             if op.name == "load" or op.name == "for":
@@ -107,7 +112,7 @@ class Pattern:
                 if (axis := self._index_axis(*pair)) is not None:
                     self.indices[op.result] = axis
         parts = [self._slopes[value] for value in op.operands]
-        factors = [_number(value) for value in op.operands]
+        factors = [v.value if isinstance(v, Constant) else 0 for v in op.operands]
         if op.name in ("add", "sub", "offset"):
             sign = -1 if op.name == "sub" else 1
             return {v: parts[0].get(v, 0) + sign * parts[1].get(v, 0) for v in parts[0] | parts[1]}
@@ -115,7 +120,7 @@ class Pattern:
             return _scaled(parts[0], factors[1] or FAR) | _scaled(parts[1], factors[0] or FAR)
         if op.name in ("shl", "shr") and 0 <= factors[1] < 64:
             return _scaled(parts[0], 2.0 ** (factors[1] if op.name == "shl" else -factors[1]))
-        if op.name == "floordiv":
+        if op.name in ("floordiv", "div"):
             return _scaled(parts[0], 1 / (factors[1] or FAR))
         # A clamp, a remainder or a bounds check mostly passes its operand on.
         return {v: slope for part in parts[op.name == "select" :] for v, slope in part.items()}
@@ -148,10 +153,8 @@ class Pattern:
                 offset += int(step.value)
             elif not self._is_zero(step):
                 subscripts.append(self._subscript(step, op))
-        if not isinstance(pointer, Parameter) and (not source or source.name != "constant_table"):
-            is_local = source and source.name == "local"
-            what = "has a per-thread array" if is_local else "chooses an array at run time"
-            raise RefusalError(f"it {what}", op)
+        if not isinstance(pointer, Parameter) and not (source and source.name in _ALLOCATIONS):
+            raise RefusalError("it chooses an array at run time", op)
         slopes = {v: abs(slope) for v, slope in self._slopes[op.operands[0]].items() if slope}
         return Access(op, pointer, tuple(reversed(subscripts)), offset, slopes, loops)
 
@@ -189,7 +192,7 @@ def _is_fixed(value: Value) -> bool:
 
 
 def _scaled(slopes: Slopes, factor: float) -> Slopes:
-    return {variable: slope * factor for variable, slope in slopes.items()}
+    return {v: max(-FAR, min(slope * factor, FAR)) for v, slope in slopes.items()}
 
 
 _CHEAP_MATH = ("abs", "fma", "fmin", "fmax", "copysign", "floor", "ceil", "trunc", "rint")

@@ -11,10 +11,10 @@ from oxide.ir.analysis import OpFacts, Ranges
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS
 from oxide.ir.nodes import Constant, Op, Parameter, Region, Value
-from oxide.ir.passes.coarsening.accesses import Pattern, RefusalError, weight
+from oxide.ir.passes.coarsening.accesses import Access, Pattern, RefusalError, weight
 from oxide.ir.passes.coarsening.masks import Mask, Masks, shared
 from oxide.ir.passes.coarsening.memory import Memory, may_overlap, schedule
-from oxide.ir.passes.coarsening.numbering import DATA, THREAD, Lanes, Numbering
+from oxide.ir.passes.coarsening.numbering import BOUNDS, DATA, Lanes, Numbering
 from oxide.ir.passes.coarsening.tiles import Tile, unroll_factor
 from oxide.ir.types import I64
 
@@ -56,6 +56,9 @@ class Lockstep:
         self._loops: list[Op] = []
         self._outside: set[Op | None] = set()
         """The jump targets beyond the innermost loop that is not unrolled."""
+        self._rolled_loop: Op | None = None
+        self._locals: dict[Value, tuple[Op | None, Mask, dict[int, Lanes]]] = {}
+        """For each per-thread array: the loop and the mask it is made in, and its elements."""
         self._start = 0
         self._needed: list[Mask] = []
         """The mask of everything that has an effect, or can fail."""
@@ -142,11 +145,38 @@ class Lockstep:
             lanes = self._lanes(facts.same_as)
         else:
             kept = {key: value for key, value in op.attributes.items() if key not in _PROMISES}
+            operands = self._operands(op)
             lanes = self._each(
-                lambda *row: out.pure(op.name, row, op.result.type, **kept), *self._operands(op)
+                lambda *row: out.pure(op.name, row, op.result.type, **kept), *operands
             )
+            if _clamp(op) and op.result.type is I64:
+                lanes = self._unclamped(op, lanes, mask)
         self._values[op.result] = lanes
         return mask
+
+    def _unclamped(self, op: Op, results: Lanes, mask: Mask) -> Lanes:
+        """Drop a stencil's `max(c + 1, 0)`, `min(c + 1, n - 1)` or `(c + 1) % n` where `c + 1` is
+        the index of a lane that runs only if it is under `n`, so that the loads are adjacent."""
+        out, name, lanes = self._out, op.name, list(results)
+        holds: list[Value] = [out.true] * self._count
+        owners = {index: lane for lane, index in enumerate(self._indices[0])}
+        for lane, (index, limit) in enumerate(zip(*self._operands(op), strict=True)):
+            if index not in owners or self._tile.width == 1:
+                continue
+            if name == "max":
+                lanes[lane] = index if limit is out.constant(0) else lanes[lane]
+                continue
+            is_inside = out.compare("lt", index, out.shifted(limit, name == "min"))
+            if self.masks.requires(mask, owners[index], is_inside):
+                lanes[lane], holds[lane] = index, is_inside
+        self._require(mask, tuple(holds))
+        return tuple(lanes)
+
+    def _require(self, mask: Mask, passes: Lanes) -> None:
+        """Bail out, at the next checkpoint, unless each lane of `mask` passes."""
+        if set(passes) != {self._out.true}:
+            self._checks.append((mask, passes))
+            self._needed.append(mask)
 
     def _assembly(self, op: Op, facts: OpFacts, mask: Mask) -> Mask:
         """Inline PTX with no effects. `first_cooperation` has ruled out any other."""
@@ -169,15 +199,17 @@ class Lockstep:
 
     def _check(self, op: Op, facts: OpFacts, mask: Mask) -> Mask | None:
         if op.name == "raise" or not facts.condition:
-            passes = self._lanes(op.operands[0] if op.name == "check" else self._out.false)
-            self._checks.append((mask, passes))
-            self._needed.append(mask)
+            self._require(
+                mask, self._lanes(op.operands[0] if op.name == "check" else self._out.false)
+            )
         return mask if op.name == "check" else None
 
     def _index(self, op: Op, facts: OpFacts, mask: Mask) -> Mask:
         out, (positions, lengths) = self._out, self._operands(op)
 
         def wrapped(index: Value, length: Value) -> Value:
+            if any(index in indices for indices in self._indices):
+                return index
             is_negative = out.compare("lt", index, out.constant(0))
             return out.select(is_negative, out.pure("add", (index, length), I64), index)
 
@@ -195,6 +227,8 @@ class Lockstep:
         return mask
 
     def _access(self, op: Op, facts: OpFacts, mask: Mask) -> Mask:
+        if op in self._pattern.local_accesses:
+            return self._local_access(self._pattern.local_accesses[op], mask)
         access, memory = self._pattern.accesses[op], self.memory
         array = self._lanes(access.array)[0]
         columns = [self._lanes(subscript.position) for subscript in access.subscripts]
@@ -210,11 +244,38 @@ class Lockstep:
             raise RefusalError("its code would be too long", op, is_final=False)
         return mask
 
+    def _local(self, op: Op, facts: OpFacts, mask: Mask) -> Mask:
+        self._locals[op.result] = self._rolled_loop, mask, {}
+        return mask
+
+    def _local_access(self, access: Access, mask: Mask) -> Mask:
+        """Each lane's copy of a per-thread array is kept in SSA values, one for each element."""
+        out, op, offset = self._out, access.op, access.offset
+        for position, _, stride in access.subscripts:
+            first, *others = set(self._lanes(position))
+            if others or not (isinstance(first, Constant) and isinstance(stride, Constant)):
+                raise RefusalError("it indexes a per-thread array at run time", op, is_final=False)
+            offset += int(first.value * stride.value)
+        loop, alive, elements = self._locals[access.array]
+        old = elements.get(offset) or (out.zero(access.type),) * self._count
+        if op.name == "load":
+            self._values[op.result] = old
+        elif loop is self._rolled_loop:
+            chosen = self.masks.lanes(mask - alive)
+            elements[offset] = self._each(out.select, chosen, self._lanes(op.operands[1]), old)
+        else:
+            raise RefusalError("a long loop writes a per-thread array", op, is_final=False)
+        return mask
+
     def _checkpoint(self) -> None:
         """End a stretch of straight-line code: emit its loads, and bail out if anything failed."""
         out, masks, memory = self._out, self.masks, self.memory
         location, first = out.location, memory.emit_loads()
-        out.region.ops[self._start :] = schedule(out.region.ops[self._start :], first)
+        ops = out.region.ops[self._start :]
+        # Finishing one lane's result before the next one's takes the fewest registers.
+        used = {value for op in ops for value in op.operands}
+        results = (op for op in ops if used.isdisjoint(op.results))
+        out.region.ops[self._start :] = schedule(ops, [*first, *results])
         out.location = location
         checks = self._checks
         for (mask, lengths, bases), offsets in self._bounds.items():
@@ -310,8 +371,9 @@ class Lockstep:
                 return after
         if len(bases) > 1:
             raise RefusalError("this loop's bounds differ between threads", loop)
-        if not (by := facts.operands[2]) or by.low < 1:
-            raise RefusalError("this loop may count down", loop, is_final=False)
+        by = facts.operands[2]
+        if not by or not (by.low > 0 or (by.high < 0 and len(set(lengths)) == 1)):
+            raise RefusalError("this loop may count either way", loop, is_final=False)
         self._rolled(loop, mask, lengths)
         return mask
 
@@ -364,7 +426,8 @@ class Lockstep:
 
         is_needed = out.disjunction(masks.lanes(mask))
         guard = out.emit("scope", (), [value.type for value in state], regions=[Region()])
-        outside, self._outside = self._outside, set(self._jumps)
+        outside = self._outside, self._rolled_loop
+        self._outside, self._rolled_loop = set(self._jumps), loop
         saved, self._spent, self._entered = (self._spent, self._entered), Counter(), mask
         with out.inside(guard.body):
             with out.branch(is_needed, is_taken=False):
@@ -376,7 +439,7 @@ class Lockstep:
             state = self._emit_loop(state, stop, step, 1, spread > 0, iterate)
             out.emit("exit", state, target=guard)
         self._limit_waste()
-        self._outside, self._start = outside, len(out.region.ops)
+        (self._outside, self._rolled_loop), self._start = outside, len(out.region.ops)
         self._spent, self._entered = saved
         out.dependence.update(dict.fromkeys(guard.results, DATA))
         self._note_progress(loop, start, guard.results[0], guard.results[1:])
@@ -399,7 +462,7 @@ class Lockstep:
         op = out.emit("for", [state[0], stop, stride, *state], types, regions=[body], unrolled=True)
         for value in (counter, op.results[0]):
             out.multiples[value] = min(out.multiple(state[0]), out.multiple(stride))
-            out.dependence[value] = out.dependence.get(state[0], 0) & (THREAD | DATA)
+            out.dependence[value] = out.dependence.get(state[0], 0) & (BOUNDS | DATA)
         out.dependence.update(dict.fromkeys((*values, *op.results[1:]), DATA))
         with out.inside(body):
             self._start = 0
@@ -423,6 +486,7 @@ _HANDLERS: dict[str, Callable[[Lockstep, Op, OpFacts, Mask], Mask | None]] = {
     "gpu.position": Lockstep._gpu_position,
     # An access computes its own address, and the fallback keeps the requirements.
     **dict.fromkeys(("offset", "gpu.require"), lambda self, op, facts, mask: mask),
+    "local": Lockstep._local,
     "index": Lockstep._index,
     "if": Lockstep._if,
     "scope": Lockstep._scope_op,
@@ -434,8 +498,8 @@ _HANDLERS: dict[str, Callable[[Lockstep, Op, OpFacts, Mask], Mask | None]] = {
 
 
 def _clamp(op: Op) -> Hashable:
-    """What the `min`s or `max`s that one line applies to a stencil's indices have in common."""
-    if op.name not in ("min", "max"):
+    """What the clamps or remainders of a stencil's indices along one axis have in common."""
+    if op.name not in ("min", "max", "mod"):
         return None
     limit = op.operands[1]
     return op.name, limit.value if isinstance(limit, Constant) else limit

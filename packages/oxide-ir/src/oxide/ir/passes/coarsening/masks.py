@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from oxide.ir.nodes import Value
-from oxide.ir.passes.coarsening.numbering import DATA, THREAD, Lanes, Numbering
+from oxide.ir.passes.coarsening.numbering import BOUNDS, DATA, Lanes, Numbering
 from oxide.ir.types import I64
 
 Mask = frozenset[int]
@@ -61,13 +61,21 @@ class Masks:
         return self._out.conjunction(self._some(self._condition(n)) for n in sorted(mask))
 
     def dependence(self, condition: int) -> int:
-        """What a condition depends on, in `THREAD` and `DATA` bits."""
+        """What a condition depends on, in `BOUNDS` and `DATA` bits."""
         lanes = self._conditions[max(condition, ~condition)]
         return reduce(int.__or__, (self._out.dependence.get(value, 0) for value in lanes))
 
     def is_boundary(self, condition: int) -> bool:
         """Whether it is like `i < n`, which most tiles pass or fail as a whole."""
-        return self.dependence(condition) == THREAD
+        return self.dependence(condition) == BOUNDS
+
+    def requires(self, mask: Mask, lane: int, predicate: Value) -> bool:
+        """Whether `predicate` is one of the terms of that lane's conjunction."""
+        terms = [self._condition(number)[lane] for number in mask]
+        for term in terms:
+            if (op := self._out.sources.get(term)) and op.name == "and":
+                terms += op.operands
+        return predicate in terms
 
     def is_scattered(self, condition: int) -> bool:
         """Whether it is like `x[i] > 0`, on which neighbouring lanes may well disagree."""

@@ -62,8 +62,8 @@ class _Write:
 
 
 class Traffic(Counter[tuple[Value, str]]):
-    """For each array: the elements that the lanes `read`, those `loaded` and `stored`, and the
-    `loads` and `stores` that move them."""
+    """For each array: the elements that the lanes `read`, those `loaded` (some of them
+    `alone`) and `stored`, and the `loads` and `stores` that move them."""
 
 
 def may_overlap(first: Value, second: Value) -> bool:
@@ -205,17 +205,21 @@ class Memory:
         for (row, type, _), load in self._loads.items():
             out.location = load.access.op.location
             vectors = []
-            for first, places in self._periods(row, load.values):
+            for first, needed in self._periods(row, load.values):
+                places = self._widened(row, load.access, first, needed)
                 start = self._clamped(row, first, [place.steps - first for place in places])
                 for run, align in self._runs(row, load.access, places):
                     pointer = self._moved(start, run[0].distance - first * row.stride)
-                    vectors.append((pointer, [load.values[place] for place in run], align))
+                    vectors.append(
+                        (pointer, [load.values.get(p) or Value(type) for p in run], align)
+                    )
             ops += self._emit_vectors(load, vectors)
             for place, value in load.values.items():
                 # A key is never overwritten, since leaving a region could not undo that.
                 out.known.setdefault((place, type), (value, load.mask))
             self.traffic[row.array, "loaded"] += len(load.values)
             self.traffic[row.array, "loads"] += len(vectors)
+            self.traffic[row.array, "alone"] += sum(len(values) == 1 for _, values, _ in vectors)
             size += len(load.values) * type.size
         self._loads = {}
         return ops if size <= _HOISTED_BYTES else []
@@ -271,6 +275,14 @@ class Memory:
                 count //= 2
             yield places[:count], count * size if count > 1 else access.op.attributes["align"]
             places = places[count:]
+
+    def _widened(self, row: Row, access: Access, first: int, places: list[Place]) -> list[Place]:
+        """The whole vector from `first`, if `places` would take several loads from it."""
+        size, runs = access.type.size, list(self._runs(row, access, places))
+        if len(runs) == 1 or row.stride != size or len({place.offset for place in places}) > 1:
+            return places
+        count = self._alignment(row) // size
+        return [Place(row, first + step, places[0].offset) for step in range(count)]
 
     def _clamped(self, row: Row, first: int, steps: list[int]) -> Value:
         """The address of position `base + first`, or of position 0 if any of `steps` beyond that

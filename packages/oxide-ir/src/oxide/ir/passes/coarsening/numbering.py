@@ -18,8 +18,8 @@ from oxide.ir.types import BOOL, I64, Type
 Lanes = tuple[Value, ...]
 """One value for each logical thread of the tile."""
 
-THREAD, DATA = 1, 2
-"""Bits that say what a value depends on: the thread's position, and memory or a remainder."""
+BOUNDS, DATA = 1, 2
+"""Bits for what a value depends on: a thread's position or a length; and memory or a remainder."""
 
 _MAX_MULTIPLE = 1 << 16
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "le": "gt", "gt": "le"}
@@ -220,8 +220,12 @@ class Numbering(Builder):
             return self.constant(offset % divisor if name == "mod" else offset // divisor)
         common = math.gcd(self.multiple(base), divisor)
         rest = offset % common
-        if name == "mod" and common == divisor:
-            return self.constant(rest)
+        if common == divisor:
+            if name == "mod":
+                return self.constant(rest)
+            quotient = self._numbered(name, (base, self.constant(divisor)), I64, {})
+            self.multiples[quotient] = self.multiple(base) // divisor
+            return self.shifted(quotient, offset // divisor)
         operands = self.shifted(base, offset - rest), self.constant(divisor)
         result = self._numbered(name, operands, I64, {})
         if name == "floordiv":

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from oxide.ir.dialects.core import VECTOR_BYTES
-from oxide.ir.nodes import Op
+from oxide.ir.nodes import Constant, Op
 from oxide.ir.passes.coarsening.accesses import Access, RefusalError, Variable
 from oxide.ir.passes.coarsening.memory import Traffic
 
@@ -72,13 +72,16 @@ def _vector_width(accesses: Iterable[Access], variable: Variable) -> int:
     widest = 0
     for access in accesses:
         if _is_near(access, variable) and access.op.name != "gpu.atomic":
-            slope = int(access.slopes[variable])
+            slope = math.ceil(access.slopes[variable])
             widest = max(widest, slope if slope.bit_count() == 1 else 0, access.type.size)
     return max(VECTOR_BYTES // widest, 1) if widest else 1
 
 
 def unroll_factor(loop: Op, accesses: Sequence[Access], lanes: int, size: float) -> int:
     """The iterations to run at once: a vector's worth, or four, as far as the code stays small."""
+    inner = (op for op in loop.body.walk() if op.name == "for")
+    if any(not isinstance(op.operands[1], Constant) for op in inner):
+        return 1
     width = _vector_width(accesses, loop)
     # A thread that walks along a row of its own should take whole cache lines from it.
     factor = max(4, min(4 * width, 32) if lanes == 1 else width)
@@ -99,6 +102,11 @@ class Planner:
         if self._lengths[0] < _WARP:
             raise RefusalError("the launch is narrower than a warp", is_final=False)
 
+    @property
+    def registers(self) -> int:
+        """The most that a tile's data may take. Only much reuse makes up for fewer warps."""
+        return 112 if self._is_contraction(1) or self._is_contraction(2) else 96
+
     def shrink(self, tile: Tile) -> bool:
         """Allow half as many lanes. False if there was only one."""
         self._budget = tile.lanes // 2
@@ -113,7 +121,7 @@ class Planner:
             slope, size = access.slopes[0], access.type.size
             wide += traffic[array, "stores"] * min(slope * tile.width, _WARP)
             single += traffic[array, "stored"] * min(slope, _WARP)
-            if slope == size and 2 * traffic[array, "loaded"] < 3 * traffic[array, "loads"]:
+            if slope <= size and 0 < traffic[array, "loaded"] <= 2 * traffic[array, "alone"]:
                 width = min(width, max(4 // size, 1))
             # Adjacent lanes share most of a sliding window, which pays even with scalar loads.
             if tile.lanes == tile.width and traffic[array, "read"] > 3 * traffic[array, "loaded"]:
