@@ -4,6 +4,7 @@ import collections
 import math
 import operator
 import random
+import re
 
 import numpy as np
 import pytest
@@ -89,10 +90,11 @@ def test_more_random_layouts(seed, coarsening):
     [
         ((1100,), (1100,), 2, (0, 256)),
         ((2, 1100), (1100,), 3, (1, 256)),
-        ((300, 3), (3,), 3, (0, 256)),
-        ((2, 300, 3), (300, 1), 3, (1, 256)),
-        ((300, 2, 3), (2, 1), 3, (1, 256)),
-        ((3,) * 8, (3, 1) * 4, 1, None),
+        ((300, 9), (9,), 3, (0, 256)),
+        ((2, 300, 9), (300, 1), 3, (1, 256)),
+        ((300, 2, 9), (2, 1), 3, (1, 256)),
+        ((1100, 3), (3,), 2, (0, 256)),
+        ((3,) * 9, (3, 1) * 4, 1, None),
     ],
 )
 def test_axes_that_are_too_long_for_a_grid(shape, other, rank, split, monkeypatch):
@@ -109,10 +111,11 @@ def test_axes_that_are_too_long_for_a_grid(shape, other, rank, split, monkeypatc
     ("shape", "other"),
     [((2**33 + 5,), ()), ((10**9, 3), (3,)), ((10**7, 2, 64), (2, 1)), ((2,) * 30, (2, 1) * 15)],
 )
-def test_a_huge_array_takes_one_launch_with_a_thread_for_each_element(shape, other):
+def test_a_huge_array_takes_one_launch_with_few_idle_threads(shape, other):
     x, y = rt.placeholder(shape, ox.u8), rt.placeholder(other, ox.u8)
-    ((launch, _),) = plan_call(H100, ok.map, operator.add, x, y)[0].launches
-    assert x.size <= math.prod(launch.grid + launch.block) < 1.5 * x.size
+    ((launch, args),) = plan_call(H100, ok.map, operator.add, x, y)[0].launches
+    taken = math.prod(launch.grid + launch.block) * (args[-1].unrolled or 1)
+    assert x.size <= taken < 1.5 * x.size
 
 
 @pytest.mark.gpu
@@ -132,7 +135,25 @@ def test_axes_are_merged_and_a_transposed_operand_is_contiguous_along_y():
     x, out = rt.placeholder((8, 16, 32, 64), ox.f32), rt.placeholder((8, 16, 32, 64), ox.f32)
     assert planned(x.T[::-1], x.T[::-1], out=out.T[::-1]) == ([(x.size,)] * 2, [0, 0, 0])
     assert planned(x, x[0, 0, 0]) == ([(4096, 64), (64,)], [1, 0, 1])
-    assert planned(x.T, x[0, 0, 0, 0]) == ([(32, 16, 64, 8), ()], [2, None, 3])
+    assert planned(x.T, x[0, 0, 0, 0]) == ([(32, 64, 16, 8), ()], [1, None, 3])
+
+
+@pytest.mark.parametrize(
+    ("x", "other"),
+    [
+        (rt.placeholder((2**24 + 1,), ox.bf16), ()),
+        (rt.placeholder((2**12, 2**12), ox.f32).T, (2**12,)),
+        (rt.placeholder((2**20, 64), ox.f32), (64,)),
+        (rt.placeholder((2**23, 3), ox.u8), (3,)),
+        (rt.placeholder((32, 2048, 16, 64), ox.f16).transpose(0, 2, 1, 3), ()),
+    ],
+    ids=["flat", "transposed", "tall", "rows of 3", "four axes"],
+)
+def test_a_large_call_moves_vectors(x, other):
+    plan, _ = plan_call(H100, ok.map, operator.add, x, rt.placeholder(other, x.dtype))
+    (compiled,) = plan.compile()
+    for instruction in "ld", "st":
+        assert re.search(rf"{instruction}\.global\S*\.(v4\.b32|v2\.b64)", compiled.ptx)
 
 
 @pytest.mark.parametrize("number", [3, 2.5, True, 2j, np.float64(2), np.int8(3), np.array(1.5)])
