@@ -145,6 +145,8 @@ def _evaluate(
     kernel = ir.Kernel(
         function.__name__, attributes={name: getattr(options, name) for name in facts}
     )
+    if options.coarsen is not False and not target.is_checked:
+        kernel.attributes["vectorize"] = True
     if options.size_class is not None:
         kernel.attributes["coarsen"] = tuple(options.size_class)
         if options.coarsen:

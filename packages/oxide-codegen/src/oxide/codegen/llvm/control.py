@@ -186,8 +186,8 @@ def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
     """The loop's unrolling metadata, or `None` to leave it to LLVM. LLVM's own thresholds suit a
     CPU, and a GPU needs more loads in flight."""
     ops = list(loop.body.walk())
-    if loop.attributes.get("fallback"):
-        # It seldom runs, and is worth unrolling only to keep a local array in registers.
+    if loop.attributes.get("fallback") or loop.attributes.get("unrolled"):
+        # Such a loop is worth unrolling only to keep a local array in registers.
         has_locals = any(value.type is ir.LOCAL for op in ops for value in op.operands)
         if not has_locals:
             return '!"llvm.loop.unroll.disable"'

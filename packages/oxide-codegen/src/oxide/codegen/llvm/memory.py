@@ -47,7 +47,7 @@ def _pieces(
         pointer,
         *(lowering.out.offset(pointer, at * size) for at in range(1, count // width)),
     ]
-    return [(place, min(align, size), width) for place in places]
+    return [(place, align if count == 1 else min(align, size), width) for place in places]
 
 
 def load(lowering: Lowering, op: ir.Op, read: Read | None = None) -> list[Operand]:
@@ -61,7 +61,8 @@ def load(lowering: Lowering, op: ir.Op, read: Read | None = None) -> list[Operan
         else:
             whole = read(llvm_type, place, align)
         if width == 1:
-            values.append(whole)
+            is_pinned = op.attributes.get("pinned")
+            values.append(out.value(llvm_type, f"freeze {whole}") if is_pinned else whole)
             continue
         # Without this, LLVM splits the load wherever only some elements are used at once.
         vector = out.value(llvm_type, f"freeze {whole}")

@@ -87,7 +87,8 @@ def _for(op: Op) -> None:
     """Runs its body for each value of Python's `range`, and gives the final carried values.
 
     The step is never 0. `exact` promises that the counter does not wrap. Any loop may be marked
-    `fallback`: it is the fully checked version of a loop that has a faster copy.
+    `fallback`: it is the fully checked version of a loop that has a faster copy. One marked
+    `unrolled` has been unrolled already, or does the iterations that such a loop leaves.
     """
     counter = leading_type(op.body.arguments, "the counter and carried values")
     require(counter in (I64, I32, U32), f"the counter must be i64, i32 or u32, not {counter}")

@@ -159,7 +159,8 @@ def _address(op: Op) -> None:
 @define("load", attributes=("align",), removable=True, traits=("memory",))
 def _load(op: Op) -> None:
     """Loads one or more adjacent values of one type. Here and in `store`, the optional `cache` is a
-    hint: (PTX load qualifier, PTX store qualifier, L2 eviction priority)."""
+    hint: (PTX load qualifier, PTX store qualifier, L2 eviction priority). `pinned` is a hint not to
+    sink the load into a later basic block."""
     type = leading_type(op.results, "results")
     signature(op, [leading_pointer(op)], [type] * len(op.results))
 

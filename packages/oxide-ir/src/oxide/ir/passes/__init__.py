@@ -7,6 +7,7 @@ analyses need it done first.
 from collections.abc import Callable, Sequence
 
 from oxide.ir.nodes import InvalidIRError, Kernel
+from oxide.ir.passes.adjacent_accesses import merge_adjacent_accesses
 from oxide.ir.passes.atomics import aggregate_atomics
 from oxide.ir.passes.check_elimination import elide_participation_checks, optimize_checks
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
@@ -34,6 +35,7 @@ DEFAULT_PASSES: tuple[Pass, ...] = (
     eliminate_common_subexpressions,
     optimize_checks,
     remove_dead_code,
+    merge_adjacent_accesses,
 )
 """What the compiler runs, in order, unless the kernel is for the checker."""
 
