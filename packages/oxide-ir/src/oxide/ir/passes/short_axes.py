@@ -4,7 +4,6 @@ A constant length lets loops unroll, and a constant stride shows that adjacent r
 memory. Each holds behind shape guards, so a launch with another shape gets another build.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -99,12 +98,11 @@ class _Array(NamedTuple):
 
 
 def _arrays(kernel: Kernel) -> Iterator[_Array]:
-    """An array is passed as its address, then its lengths and its strides, which have no names."""
+    """An array is passed as its address, then its lengths, then its strides."""
     for at, pointer in enumerate(kernel.parameters):
-        if pointer.type.is_pointer:
-            after = kernel.parameters[at + 1 :]
-            words = list(itertools.takewhile(lambda p: "name" not in p.attributes, after))
-            yield _Array(pointer, words[: len(words) // 2], words[len(words) // 2 :])
+        if ndim := pointer.attributes.get("ndim"):
+            words = kernel.parameters[at + 1 : at + 1 + 2 * ndim]
+            yield _Array(pointer, words[:ndim], words[ndim:])
 
 
 _Sources = frozenset[Parameter | str]
