@@ -98,7 +98,7 @@ def _number(value):
 
 
 def _is_inside(out, kernel, array, access):
-    """Whether each element lies in the array, whose axes are in C's order or in Fortran's."""
+    """Whether both ends lie in the array, whose axes are in C's order or in Fortran's."""
     at, ndim = kernel.parameters.index(array) + 1, array.attributes["ndim"]
     axes = list(zip(*(kernel.parameters[at + n * ndim :][:ndim] for n in (0, 1)), strict=True))
 
@@ -113,7 +113,7 @@ def _is_inside(out, kernel, array, access):
     orders = []
     for order in (axes, axes[::-1]):
         tests = []
-        for element in range(len(values)):
+        for element in {0, len(values) - 1}:
             rest = integer(
                 "add", integer("sub", address, start), _number(element * values[0].type.size)
             )

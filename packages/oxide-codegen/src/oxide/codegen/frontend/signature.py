@@ -117,8 +117,6 @@ class Parameters:
         align = math.lcm(VECTOR_BYTES, alignment) if spec.aligned else alignment
         pointer = self._add(ir.GLOBAL, name=name, align=align)
         pointer.attributes |= {"ndim": spec.ndim, "itemsize": itemsize, "access": access}
-        if access == "disjoint":
-            pointer.attributes["disjoint"] = True
         if spec.narrow:
             pointer.attributes["span"] = NARROW * alignment
         self.pointers[pointer] = len(self.params)

@@ -151,6 +151,7 @@ def _shape(array: ArrayView | Spec, length: int | None = None) -> tuple[int, ...
 def _of_leaves(leaves: Sequence[Any], any_shape: bool) -> dict[Quantity, int]:
     """By the position of each machine parameter. An address counts as its misalignment."""
     numbers: list[int | None] = []
+    known: dict[Quantity, int] = {}
     for leaf in leaves:
         if (spec := _array_spec(leaf)) is None:
             numbers.append(int(leaf) if isinstance(leaf, int | np.integer) else None)
@@ -162,7 +163,10 @@ def _of_leaves(leaves: Sequence[Any], any_shape: bool) -> dict[Quantity, int]:
             numbers += None, *leaf.shape, *[None] * spec.ndim
         else:
             numbers += leaf.address % abi.VECTOR_BYTES, *leaf.shape, *strides
-    return {at: number for at, number in enumerate(numbers) if number is not None}
+        for at in range(len(numbers) - (spec.ndim if spec else 0), len(numbers)):
+            if (stride := numbers[at]) is not None:
+                known["alignment", at] = math.gcd(stride, abi.VECTOR_BYTES)
+    return known | {at: number for at, number in enumerate(numbers) if number is not None}
 
 
 def _of_spec(leaf: Spec, spec: abi.ArraySpec) -> list[int | None]:
@@ -202,6 +206,9 @@ def runtime_quantities(params: Sequence[abi.Param]) -> dict[Quantity, abi.Quanti
         for name, extent in _EXTENTS.items()
         for axis in range(3)
     }
+    for at, quantity in enumerate(quantities):
+        if quantity.kind == "stride":
+            extents["alignment", at] = quantity._replace(kind="pitch_alignment")
     return extents | dict(enumerate(quantities))
 
 

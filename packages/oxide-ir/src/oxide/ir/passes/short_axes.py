@@ -25,7 +25,8 @@ def specialize_short_axes(kernel: Kernel) -> None:
 
     A length is replaced if it bounds a loop or an unpacking, and the threads do not run over it.
     So is a small `int` argument that bounds a loop, such as a window's radius.
-    An array whose strides are not multiples of 16 gets `align=16` if its address is. Only a plain
+    An array whose strides are not multiples of 16 gets `align=16` if its address is, and each
+    stride the `multiple_of` that it has. Only a plain
     kernel that may be coarsened is changed, and not one with `any_axes`. The attribute `short_axes`
     says what was done.
     """
@@ -72,6 +73,14 @@ def specialize_short_axes(kernel: Kernel) -> None:
             pointer.attributes["align"] = VECTOR_BYTES
             guards.append(ShapeGuard(((positions[pointer], -1),), 0))
             notes.append(f"`{name}` is taken to start at a multiple of {VECTOR_BYTES} bytes")
+        for axis, stride in enumerate(array.strides):
+            quantity = "alignment", positions[stride]
+            align = min(example.get(quantity, 1), pointer.attributes["align"])
+            is_finer = align > max(stride.attributes["multiple_of"], pointer.attributes["itemsize"])
+            if is_finer and stride in uses.used and stride not in fixed:
+                stride.attributes["multiple_of"] = align
+                guards.append(ShapeGuard(((quantity, 1),), -align))
+                notes.append(f"`{name}.strides[{axis}]` is taken to be a multiple of {align}")
     if not guards:
         return
     for op in kernel.body.walk():

@@ -79,9 +79,10 @@ class TensorMapParam(NamedTuple):
 
 class Quantity(NamedTuple):
     """A number of a launch: a leaf's value; an array's length, its stride in bytes as that is
-    passed, or its address modulo `VECTOR_BYTES`; or an extent of the caller's geometry."""
+    passed, the greatest common divisor of that and `VECTOR_BYTES` (`pitch_alignment`), or its
+    address modulo `VECTOR_BYTES`; or an extent of the caller's geometry."""
 
-    kind: Literal["value", "length", "stride", "misalignment", "grid", "block"]
+    kind: Literal["value", "length", "stride", "pitch_alignment", "misalignment", "grid", "block"]
     leaf: int = 0
     axis: int = 0
 

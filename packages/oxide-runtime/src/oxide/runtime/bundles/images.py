@@ -214,7 +214,9 @@ def _read_expression(field: Field, params: Sequence[Param]) -> tuple[Expression,
 
 def _read_quantity(field: Field, params: Sequence[Param]) -> Quantity:
     name, leaf, axis = field.row(3)
-    kind = name.choice(("value", "length", "stride", "misalignment", "grid", "block"))
+    kind = name.choice(
+        ("value", "length", "stride", "pitch_alignment", "misalignment", "grid", "block")
+    )
     if kind in ("grid", "block"):
         return Quantity(kind, leaf.integer(0, 0), axis.integer(0, 2))
     param = params[leaf.integer(0, len(params) - 1)]

@@ -6,6 +6,7 @@ objects are closure variables, so plans of one structure share their compiled co
 """
 
 import itertools
+import math
 import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -50,6 +51,7 @@ _GLOBALS = expressions.GLOBALS | {
     "checking": CHECKING.get,
     "thread": threading.get_ident,
     "constant_key": constant_key,
+    "gcd": math.gcd,
     "scalar_bytes": scalar_bytes,
     "passed_strides": passed_strides,
     "Absent": (AttributeError, ValueError),
@@ -98,10 +100,14 @@ def compile_shape_guards(
             return f"(leaves[{leaf}].address % {VECTOR_BYTES})"
         if kind == "stride":
             return f"strides{leaf}[{axis}]"
+        if kind == "pitch_alignment":
+            return f"gcd(strides{leaf}[{axis}], {VECTOR_BYTES})"
         return f"int(leaves[{leaf}])" if kind == "value" else f"geometry.{kind}[{axis}]"
 
     terms = [term for guard in guards for term, _ in guard.terms]
-    strided = {term.leaf for term in terms if term.kind in ("stride", "misalignment")}
+    strided = {
+        term.leaf for term in terms if term.kind in ("stride", "pitch_alignment", "misalignment")
+    }
     tests = [f"(strides{at} := passed_strides(leaves[{at}])) is not None" for at in sorted(strided)]
     tests += [_inequality(guard, read, str) for guard in guards]
     tests.append("True" if allows_large_grids else "not geometry.is_large")

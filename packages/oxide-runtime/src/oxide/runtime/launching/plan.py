@@ -8,6 +8,7 @@ The values that a plan works on are its *leaves*, and are known by number. They 
 arguments, from the arrays that kernels reach by name, and from allocations.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -262,6 +263,8 @@ def _on_values(
                 constant += coefficient * getattr(geometry, kind)[axis]
             elif kind == "misalignment":
                 constant += coefficient * (leaves[leaf].address % VECTOR_BYTES)
+            elif kind == "pitch_alignment":
+                constant += coefficient * math.gcd(leaves[leaf]._layout.steps[axis], VECTOR_BYTES)
             elif kind != "value":
                 layout = leaves[leaf]._layout
                 constant += coefficient * (layout.shape if kind == "length" else layout.steps)[axis]

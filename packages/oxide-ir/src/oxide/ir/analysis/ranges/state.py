@@ -14,8 +14,8 @@ from oxide.ir.analysis.ranges.constraints import (
 from oxide.ir.nodes import Constant, Op, Value
 
 Quantity = int | tuple[str, int]
-"""A number that the host knows at launch: a parameter's position, or an extent of the grid or block
-such as `("block_dim", 0)`."""
+"""A number that the host knows at launch: a parameter's position; an extent of the grid or block
+such as `("block_dim", 0)`; or `("alignment", position)`, the part of 16 that divides a stride."""
 
 
 class ShapeGuard(NamedTuple):

@@ -56,7 +56,7 @@ class Site(NamedTuple):
     offsets: tuple[Value, ...]
     """Their sum is the element's distance in bytes from the array's address."""
     repeats: int
-    """A guess at how often a thread runs it. It is 0 in a coarsened kernel's fallback."""
+    """A guess at how often a thread runs it. It is 0 in a fallback, or at a tile's edge."""
 
 
 @dataclass(eq=False)
@@ -143,7 +143,8 @@ class _Survey:
                 self.definitions[op.result] = op
                 self._classify(op)
             for nested in op.regions:
-                self._region(nested, repeats * _trip_count(op))
+                is_rare = "likely" in op.attributes and nested is op.regions[1]
+                self._region(nested, 0 if is_rare else repeats * _trip_count(op))
 
     def _atomic(self, op: Op, repeats: int) -> None:
         operation, scope = op.attributes["operation"], op.attributes["scope"]

@@ -8,6 +8,7 @@ to that point the tile has changed nothing, and the scalar fallback can start ag
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ def may_overlap(first: Value, second: Value) -> bool:
     """Whether two arrays may share memory. The launch proves that a `Disjoint` shares none."""
     if not (isinstance(first, Parameter) and isinstance(second, Parameter)):
         return False
-    return first is second or not any("disjoint" in p.attributes for p in (first, second))
+    return first is second or all(p.attributes["access"] != "disjoint" for p in (first, second))
 
 
 class Memory:
@@ -346,16 +347,20 @@ class Memory:
                 self.is_scattered |= any(map(masks.is_scattered, mask))
             else:
                 atomics.append((mask, write))
-        for mask, writes in by_mask.items():
-            branch = out.emit(
-                "if", [masks.has_all(mask)], regions=[Region(), Region()], likely=True
-            )
-            with out.inside(branch.regions[0]):
-                self._store_vectors(writes)
-            with out.inside(branch.regions[1]):
+        for mask, writes in [*by_mask.items(), *((mask, [write]) for mask, write in atomics)]:
+            is_atomic = writes[0].access.op.name == "gpu.atomic"
+            if is_atomic and any(map(masks.is_scattered, mask)):
                 self._write_each(mask, writes)
-        for mask, write in atomics:
-            self._write_each(mask, [write])
+                continue
+            whole, partial = Region(), Region()
+            out.emit("if", [masks.has_all(mask)], regions=[whole, partial], likely=True)
+            with out.inside(whole):
+                if is_atomic:
+                    self._write_each(frozenset(), writes)
+                else:
+                    self._store_vectors(writes)
+            with out.inside(partial):
+                self._write_each(mask, writes)
         self.writes = []
 
     def _store_vectors(self, writes: list[_Write]) -> None:
@@ -380,7 +385,7 @@ class Memory:
     def _write_each(self, mask: Mask, writes: list[_Write]) -> None:
         out = self._out
         for lane, is_active in enumerate(self._masks.lanes(mask)):
-            with out.branch(is_active):
+            with out.branch(is_active) if mask else nullcontext():
                 for write in writes:
                     op, place = write.access.op, write.places[lane]
                     out.location = op.location

@@ -123,11 +123,15 @@ class Planner:
             single += traffic[array, "stored"] * min(slope, _WARP)
             if slope <= size and 0 < traffic[array, "loaded"] <= 2 * traffic[array, "alone"]:
                 width = min(width, max(4 // size, 1))
+            if slope == size and (stores := traffic[array, "stores"]):
+                width = min(width, 1 << (traffic[array, "stored"] // stores).bit_length() - 1)
             # Adjacent lanes share most of a sliding window, which pays even with scalar loads.
             if tile.lanes == tile.width and traffic[array, "read"] > 3 * traffic[array, "loaded"]:
                 return False
-        if is_scattered or wide > 2 * single:
+        if is_scattered:
             width = 1
+        elif wide > 2 * single:
+            width = min(width, max(tile.width // 2, 1))
         self._width = width if width < tile.width else self._width
         return width < tile.width
 
