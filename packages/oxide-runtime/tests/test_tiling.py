@@ -79,7 +79,9 @@ def test_a_geometry_that_cannot_be_tiled_is_refused(kernels, geometry, message):
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [
-        (2**18 - 256, None),
+        (2**13 - 256, None),
+        (2**13, (1, 1024, 1, 1)),
+        (2**18 - 256, (1, 1024, 1, 1)),
         (2**18, (4, 1024, 1, 1)),
         (2**20 - 256, (4, 1024, 1, 1)),
         (2**20, (16, 1024, 1, 1)),

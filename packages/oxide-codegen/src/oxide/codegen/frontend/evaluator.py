@@ -149,8 +149,9 @@ def _evaluate(
         kernel.attributes["vectorize"] = True
     if options.size_class is not None:
         kernel.attributes["coarsen"] = tuple(options.size_class)
-        if options.coarsen:
-            kernel.attributes["coarsen_forced"] = True
+        # The CPU device's atomics never contend, so there only a test gains from aggregating them.
+        if target.is_gpu or options.coarsen:
+            kernel.attributes["aggregate"] = True
         if options.any_axes:
             kernel.attributes["any_axes"] = True
     cx = _Evaluator(kernel, target, options, array_spec)

@@ -191,7 +191,7 @@ def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
         has_locals = any(value.type is ir.LOCAL for op in ops for value in op.operands)
         if not has_locals:
             return '!"llvm.loop.unroll.disable"'
-    if not plan.target.is_gpu or loop.name != "for":
+    if not plan.target.is_gpu or loop.name != "for" or loop.attributes.get("unrolled"):
         return None
     if constant_trip_count(loop) is not None and _size(loop) <= _UNROLLED_SIZE:
         return None if plan.optimize_lightly else '!"llvm.loop.unroll.full"'

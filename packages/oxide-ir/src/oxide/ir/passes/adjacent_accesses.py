@@ -22,7 +22,7 @@ from oxide.ir.dialects.core import VECTOR_BYTES
 from oxide.ir.dialects.definition import types_of
 from oxide.ir.nodes import Attributes, Constant, Kernel, Op, Region, Value
 from oxide.ir.passes.cleanup import remove_dead_code
-from oxide.ir.passes.versioning import LoopGuards, _clone
+from oxide.ir.passes.versioning import LoopGuards, clone
 from oxide.ir.types import GLOBAL, I64
 
 _MAX_CLONED = 512
@@ -204,11 +204,11 @@ def _iteration(builder: Builder, loop: Op, copies: dict[Value, Value]) -> list[V
     """Emit a copy of the loop's body, and give the values that it carries on."""
     head = _head(loop)
     rest = loop.body.ops[len(head) :]
-    builder.region.ops += [_clone(op, copies, {}) for op in head]
+    builder.region.ops += [clone(op, copies, {}) for op in head]
     if rest[0].name == "continue":
         return [copies.get(value, value) for value in rest[0].operands]
     scope = builder.emit("scope", [], types_of(loop.results), regions=[Region()])
-    scope.body.ops = [_clone(op, copies, {loop: scope}) for op in rest]
+    scope.body.ops = [clone(op, copies, {loop: scope}) for op in rest]
     for jump in scope.body.walk():
         jump.name = "exit" if jump.target is scope else jump.name
     return scope.results
@@ -220,7 +220,7 @@ def _versions(ops: list[Op]) -> list[Op] | None:
     if len(ops) > _MAX_CLONED:
         return None
     copies: dict[Value, Value] = {}
-    fast = Region(ops=[_clone(op, copies, {}) for op in ops])
+    fast = Region(ops=[clone(op, copies, {}) for op in ops])
     builder = Builder(Region())
     builder.location = ops[0].location
     # To these guards, straight-line code is a loop in which nothing varies.
@@ -242,7 +242,7 @@ def _versions(ops: list[Op]) -> list[Op] | None:
     # are instead computed again after it, since no analysis would see through its phis.
     scope = builder.emit("scope", regions=[Region()])
     slow: dict[Value, Value] = {}
-    fallback = [_clone(op, slow, {}) for op in ops]
+    fallback = [clone(op, slow, {}) for op in ops]
     for op in ops:
         if op.name == "load" or any(result.type.is_float for result in op.results):
             scope.results += op.results

@@ -296,7 +296,7 @@ class _Versioner:
             return [loop]
 
         clones: dict[Op, Op] = {}
-        fast = _clone(loop, {}, clones)
+        fast = clone(loop, {}, clones)
         for op in ops:
             if op.name == "index" and guards.is_guarded(op):
                 clones[op].attributes["trusted"] = True
@@ -353,7 +353,7 @@ class _Versioner:
                     guards.conditions.append(compare(guards.builder, "le", value, I32.bounds[1]))
 
 
-def _clone(op: Op, values: dict[Value, Value], ops: dict[Op, Op]) -> Op:
+def clone(op: Op, values: dict[Value, Value], ops: dict[Op, Op]) -> Op:
     """Deep-copy `op`, with operands mapped by `values`. Adds the copies to `values` and `ops`."""
 
     def fresh(originals: Sequence[Value]) -> list[Value]:
@@ -363,13 +363,13 @@ def _clone(op: Op, values: dict[Value, Value], ops: dict[Op, Op]) -> Op:
 
     operands = [values.get(operand, operand) for operand in op.operands]
     target = op.target and ops.get(op.target, op.target)
-    clone = ops[op] = Op(op.name, operands, [], dict(op.attributes), (), target, op.location)
-    clone.regions = [
-        Region(fresh(region.arguments), [_clone(nested, values, ops) for nested in region.ops])
+    copy = ops[op] = Op(op.name, operands, [], dict(op.attributes), (), target, op.location)
+    copy.regions = [
+        Region(fresh(region.arguments), [clone(nested, values, ops) for nested in region.ops])
         for region in op.regions
     ]
-    clone.results = fresh(op.results)
-    return clone
+    copy.results = fresh(op.results)
+    return copy
 
 
 def _select_version(

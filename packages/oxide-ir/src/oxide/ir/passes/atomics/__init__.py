@@ -13,13 +13,13 @@ from oxide.ir.passes.atomics.rewriting import rewrite
 
 
 def aggregate_atomics(kernel: Kernel) -> None:
-    """Aggregate the atomics of a `plain` kernel that has the attribute `coarsen`.
+    """Aggregate the atomics of a `plain` kernel that has the attributes `coarsen` and `aggregate`.
 
     No thread of such a kernel waits for another or reads an atomic's result, so a delay can show
     only in the same thread's later accesses. The attribute `aggregated_atomics` says what was done
     to each array, or why nothing was. A coarsened kernel's `tile` may grow along x.
     """
-    if "coarsen" not in kernel.attributes or not kernel.attributes.get("plain"):
+    if not all(map(kernel.attributes.get, ("coarsen", "aggregate", "plain"))):
         return
     names = {op.name for op in kernel.body.walk()}
     if "gpu.atomic" not in names or "recursion" in names:

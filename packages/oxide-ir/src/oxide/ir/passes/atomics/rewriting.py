@@ -13,7 +13,7 @@ from oxide.ir.dialects.control import falls_through
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.passes.atomics.planning import Accumulator, Plan, Variation, axes_of
 from oxide.ir.passes.atomics.reductions import Reduction, apply, cast, join_words, split_words, when
-from oxide.ir.passes.versioning import _clone
+from oxide.ir.passes.versioning import clone
 from oxide.ir.types import BOOL, I32, I64, SHARED, U32, U64
 
 _ZERO, _ONE = Constant(I64, 0), Constant(I64, 1)
@@ -109,7 +109,7 @@ class _Rewriter:
                 compare(builder, "le", a[1], b[0]) for a, b in ((first, second), (second, first))
             ]
             are_apart.append(builder.value("or", orders, BOOL))
-        aliased = Region(ops=[_clone(body, {}, {})])
+        aliased = Region(ops=[clone(body, {}, {})])
         Builder(aliased).emit("return")
         builder.emit(
             "if", [conjunction(builder, are_apart)], regions=[Region(), aliased], likely=True

@@ -4,7 +4,8 @@
 |---|---|
 | `accesses.py` | Reads the access pattern from the scalar kernel |
 | `tiles.py` | Chooses the tile, the block and the unrolling from that |
-| `lockstep.py` | Emits the tile's code, with `masks.py`, `memory.py` and `numbering.py` |
+| `lockstep.py` | If-converts the kernel, on `masks.py`, `memory.py` and `numbering.py` |
+| `loops.py` | Adds loops to that: unrolled, or jammed into one loop for the tile |
 | this one | Tries tiles until one fits, and adds the scalar fallback |
 
 The kernel's attribute `coarsen` holds `Limits`. The result has the attributes `tile` and `block`,
@@ -21,7 +22,7 @@ from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.passes.check_elimination import simplify
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
 from oxide.ir.passes.coarsening.accesses import Pattern, RefusalError
-from oxide.ir.passes.coarsening.lockstep import Lockstep
+from oxide.ir.passes.coarsening.loops import LoopingLockstep
 from oxide.ir.passes.coarsening.numbering import BOUNDS, DATA, Numbering
 from oxide.ir.passes.coarsening.tiles import Limits, Planner, Tile
 from oxide.ir.types import BOOL, F64, I32, I64
@@ -36,8 +37,12 @@ def coarsen(kernel: Kernel) -> None:
     try:
         if not attributes.get("plain"):
             raise RefusalError("its threads work together", first_cooperation(kernel))
-        if attributes.get("coarsen"):
-            _Coarsener(kernel).run()
+        if not (limits := attributes.get("coarsen")):
+            return
+        # A tile of one thread gains only by unrolling loops, so that their loads overlap.
+        if limits[0] == 1 and not any(op.name == "for" for op in kernel.body.walk()):
+            raise RefusalError("the launch is too small to gain", is_final=False)
+        _Coarsener(kernel).run()
     except RefusalError as refusal:
         place = refusal.op and refusal.op.location and refusal.op.location.for_user()
         attributes["not_coarsened"] = refusal.reason, *(place[:2] if place else (None, None))
@@ -85,18 +90,20 @@ class _Coarsener:
             memory = lockstep.memory
             if planner.narrow(tile, memory.traffic, memory.is_scattered):
                 continue
-            if self._registers() <= planner.registers or not planner.shrink(tile):
+            is_large = planner.is_oversized(tile, memory.traffic)
+            if not ((is_large or self._registers() > planner.registers) and planner.shrink(tile)):
                 break
         traffic = memory.traffic
         moved = [
             sum(count for (_, kind), count in traffic.items() if kind in kinds)
             for kinds in (("loaded", "stored"), ("loads", "stores"))
         ]
-        if tile.lanes == 1 and moved[0] == moved[1]:
+        is_unrolled = any(access.loops for access in accesses) and not lockstep.resumed
+        if tile.lanes == 1 and moved[0] == moved[1] and not is_unrolled:
             raise RefusalError("its threads have no accesses to merge or share", is_final=False)
         self._install(tile, lockstep)
 
-    def _emit(self, tile: Tile) -> Lockstep:
+    def _emit(self, tile: Tile) -> LoopingLockstep:
         self._body = Region()
         out = self._out = Numbering(self._body)
         out.location = self._location = self._kernel.body.ops[-1].location
@@ -113,10 +120,23 @@ class _Coarsener:
             if tile.shape[axis] * tile.block[axis] > 1
         ]
         self._scope = out.emit("scope", regions=[Region()])
-        lockstep = Lockstep(out, self._pattern, self._ranges, tile, self._position)
+        lockstep = LoopingLockstep(out, self._pattern, self._ranges, tile, self._position)
         with out.inside(self._scope.body):
             lockstep.run(self._kernel.body, self._scope, indices, exists)
+            lockstep.finish(self._unguarded(lockstep.memory.least_lengths))
         return lockstep
+
+    def _unguarded(self, least_lengths: Mapping[Value, int]) -> dict[Value, int]:
+        """Make shape guards of the lengths that speculative loads need. Returns the others.
+
+        Were the kernel to test them, an unused dummy array would send every tile to the fallback.
+        """
+        positions: dict[Value, int] = {p: at for at, p in enumerate(self._kernel.parameters)}
+        known = {n: least for n, least in least_lengths.items() if positions[n] in self._example}
+        self._length_guards = [ShapeGuard(((positions[n], 1),), -known[n]) for n in known]
+        if not all(guard.holds(self._example) for guard in self._length_guards):
+            raise RefusalError("one of its arrays is too short to load ahead from", is_final=False)
+        return {length: least for length, least in least_lengths.items() if length not in known}
 
     def _first_index(self, tile: Tile, axis: int) -> Value:
         """The logical index of the tile's first lane."""
@@ -182,9 +202,10 @@ class _Coarsener:
                 changes[max(last.get(value, start), start)] -= size
         return int(max(itertools.accumulate(changes)))
 
-    def _install(self, tile: Tile, lockstep: Lockstep) -> None:
+    def _install(self, tile: Tile, lockstep: LoopingLockstep) -> None:
         kernel, out = self._kernel, self._out
         simplify(kernel, self._ranges)
+        self._guards += self._length_guards
         out.location = self._location
         self._emit_fallback(tile, lockstep.resumed)
         out.emit("return")
@@ -261,7 +282,7 @@ def _resume(out: Builder, loop: Op, lanes: Op, state: Sequence[Value]) -> None:
         loop.operands[position] = out.value("select", choices, value.type)
 
 
-def _describe(lockstep: Lockstep) -> Iterator[str]:
+def _describe(lockstep: LoopingLockstep) -> Iterator[str]:
     traffic = lockstep.memory.traffic
     for array, kind in traffic:
         if kind in ("loaded", "stored") and isinstance(array, Parameter):

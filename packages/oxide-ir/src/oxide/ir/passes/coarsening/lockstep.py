@@ -1,36 +1,38 @@
-"""Runs a kernel's body for all lanes of a tile at once, by if-conversion and unroll-and-jam.
+"""Runs a kernel's body for all lanes of a tile at once, by if-conversion.
 
 Branches become masks, and their phis become selects. A check does not raise here: if it fails in an
 active lane, the tile *bails out* to the scalar fallback, which runs each logical thread in turn.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from oxide.ir.analysis import OpFacts, Ranges
 from oxide.ir.dialects import DEFINITIONS
-from oxide.ir.dialects.control import RANGE_OPERANDS
 from oxide.ir.nodes import Constant, Op, Parameter, Region, Value
-from oxide.ir.passes.coarsening.accesses import Access, Pattern, RefusalError, weight
+from oxide.ir.passes.coarsening.accesses import ACCESSES, Access, Pattern, RefusalError, weight
 from oxide.ir.passes.coarsening.masks import Mask, Masks, shared
-from oxide.ir.passes.coarsening.memory import Memory, may_overlap, schedule
-from oxide.ir.passes.coarsening.numbering import BOUNDS, DATA, Lanes, Numbering
-from oxide.ir.passes.coarsening.tiles import Tile, unroll_factor
+from oxide.ir.passes.coarsening.memory import Memory, schedule
+from oxide.ir.passes.coarsening.numbering import DATA, Lanes, Numbering
+from oxide.ir.passes.coarsening.tiles import Tile
 from oxide.ir.types import I64
 
 _PROMISES = ("exact", "nonnegative", "unbounded")
 """They were proved for the lanes that are active, and the others compute too."""
-_MAX_UNROLLED = 3000
 _MAX_OPS = 12000
 _MAX_WASTED = 100
 """The most instructions that a lane may spend on branches that it does not take."""
-_COUNTER_LIMIT = 2**56
+_OBSTACLES = {
+    "loop": "it has a `while` loop, in which threads diverge",
+    "recursion": "it is recursive",
+}
 
 Position = Callable[[str, int, Value], Value]
 """Gives a `gpu.position` from its name, its axis, and the logical thread's index along that."""
 
 
-class Lockstep:
+class Lockstep(ABC):
     """Emits one tile's code into a scope, which it exits only to bail out.
 
     Attributes:
@@ -66,13 +68,27 @@ class Lockstep:
         """For each condition, the instructions that run under it."""
         self._entered: Mask = frozenset()
         self._branches: dict[int, Op] = {}
+        self._handlers: dict[str, Callable[[Op, OpFacts, Mask], Mask | None]] = {
+            "target.asm": self._assembly,
+            "gpu.position": self._gpu_position,
+            # An access computes its own address, and the fallback keeps the requirements.
+            **dict.fromkeys(("offset", "gpu.require"), lambda op, facts, mask: mask),
+            "local": self._local,
+            "index": self._index,
+            "if": self._if,
+            "scope": self._scope_op,
+            "for": self._for,
+            **dict.fromkeys(("check", "raise"), self._check),
+            **dict.fromkeys(ACCESSES, self._access),
+            **dict.fromkeys(("exit", "continue", "return"), self._jump),
+        }
         self._clamps = {_clamp(op) for op, facts in self._facts.items() if not facts.same_as}
         self._clamps.discard(None)
         """Where a stencil clamps some indices, it clamps all, so that its lanes share them."""
 
     def run(self, body: Region, scope: Op, indices: list[Lanes], exists: list[Lanes]) -> None:
         """`indices` has the lanes' logical index along each axis, and `exists` their conditions."""
-        out, self._scope, self._indices = self._out, scope, indices
+        self._scope, self._indices = scope, indices
         mask: Mask | None = frozenset()
         for condition in exists:
             mask = self.masks.narrowed(mask or frozenset(), condition)
@@ -80,25 +96,24 @@ class Lockstep:
         self._checkpoint()
         self._limit_waste()
         self.memory.flush()
-        self._guard_entry()
-        out.emit("return")
-        scope.results = [Value(value.type) for value in self._state]
-        for jump in self.bailouts:
-            jump.operands = jump.operands or [out.zero(value.type) for value in self._state]
 
-    def _guard_entry(self) -> None:
-        """Return at once if no lane has work, and bail out if an axis is too short to clamp to."""
+    def finish(self, least_lengths: Mapping[Value, int]) -> None:
+        """Add the entry's tests: return if no lane has work, and bail out if an axis is short."""
         out, masks, count = self._out, self.masks, len(self._out.region.ops)
         common = shared(self._needed) if self._needed else frozenset()
         boundaries = frozenset(n for n in common if not masks.dependence(n) & DATA)
         with out.branch(masks.may_have_any(boundaries), is_taken=False):
             out.emit("return")
-        lengths = self.memory.least_lengths.items()
+        lengths = least_lengths.items()
         fit = out.conjunction(out.compare("ge", n, out.constant(least)) for n, least in lengths)
         with out.branch(fit, is_taken=False):
             self.bailouts.append(out.emit("exit", target=self._scope))
         guards = [op for op in out.region.ops[count:] if op.name == "if"]
         out.region.ops = schedule(out.region.ops, guards)
+        out.emit("return")
+        self._scope.results = [Value(value.type) for value in self._state]
+        for jump in self.bailouts:
+            jump.operands = jump.operands or [out.zero(value.type) for value in self._state]
 
     def _limit_waste(self) -> None:
         for number, branch in self._branches.items():
@@ -127,7 +142,7 @@ class Lockstep:
             self._out.location = op.location
             if cost := weight(op):
                 self._spent.update(dict.fromkeys(mask - self._entered, cost))
-            mask = _HANDLERS.get(op.name, Lockstep._pure)(self, op, facts, mask)
+            mask = self._handlers.get(op.name, self._pure)(op, facts, mask)
         return mask
 
     def _operands(self, op: Op) -> list[Lanes]:
@@ -331,170 +346,14 @@ class Lockstep:
             later &= taken
         return self.masks.union([taken for taken, _ in jumps]), values
 
+    @abstractmethod
+    def _for(self, loop: Op, facts: OpFacts, mask: Mask) -> Mask | None:
+        """Returns the lanes that go on after the loop."""
+
     def _scope_op(self, op: Op, facts: OpFacts, mask: Mask) -> Mask | None:
         after, values = self._joined(op, mask)
         self._values.update(zip(op.results, values, strict=False))
         return after
-
-    def _iteration(
-        self, loop: Op, mask: Mask, counter: Lanes, values: list[Lanes]
-    ) -> tuple[Mask | None, list[Lanes]]:
-        self._values.update(zip(loop.body.arguments, (counter, *values), strict=True))
-        self._loops.append(loop)
-        after, results = self._joined(loop, mask)
-        self._loops.pop()
-        return after, results or values
-
-    def _for(self, loop: Op, facts: OpFacts, mask: Mask) -> Mask | None:
-        out = self._out
-        starts, stops, steps, *values = self._operands(loop)
-        ends = list(zip(map(out.split, starts), map(out.split, stops), strict=True))
-        lengths = [stop - start for (_, start), (_, stop) in ends]
-        bases = {(first, last) for (first, _), (last, _) in ends}
-        is_bounded = all(
-            bounds and max(map(abs, bounds)) < _COUNTER_LIMIT
-            for bounds in facts.operands[:RANGE_OPERANDS]
-        )
-        if len(set(steps)) > 1 or not is_bounded or starts[0].type is not I64:
-            raise RefusalError("this loop's bounds may differ between threads", loop)
-        is_constant = isinstance(steps[0], Constant) and all(a is b for a, b in bases)
-        if is_constant and len(set(lengths)) == 1 and (step := out.split(steps[0])[1]):
-            trips = range(0, lengths[0], step)[: _MAX_UNROLLED + 1]
-            size = len(trips) * max(_size(loop.body), 0.25) * self._count
-            if size <= _MAX_UNROLLED:
-                after: Mask | None = mask
-                for offset in trips:
-                    if after is not None:
-                        counter = tuple(out.shifted(start, offset) for start in starts)
-                        after, values = self._iteration(loop, after, counter, values)
-                self._values.update(zip(loop.results, values, strict=True))
-                return after
-        if len(bases) > 1:
-            raise RefusalError("this loop's bounds differ between threads", loop)
-        by = facts.operands[2]
-        if not by or not (by.low > 0 or (by.high < 0 and len(set(lengths)) == 1)):
-            raise RefusalError("this loop may count either way", loop, is_final=False)
-        self._rolled(loop, mask, lengths)
-        return mask
-
-    def _rolled(self, loop: Op, mask: Mask, lengths: list[int]) -> None:
-        """One loop for all lanes, which runs only if some lane is active.
-
-        It follows the lane with the longest range. An unrolled copy runs for as long as every
-        lane is in range, and then a remainder loop masks off those that have finished.
-        """
-        out, masks, memory = self._out, self.masks, self.memory
-        if self._count > 1 and any(masks.dependence(n) & DATA for n in mask):
-            raise RefusalError("the data decide which threads run this loop", loop)
-        accesses = [a for a in self._pattern.accesses.values() if loop in a.loops]
-        if not accesses:
-            raise RefusalError("this loop only computes, so its threads share nothing", loop)
-        self._checkpoint()
-        if written := [access.array for access in accesses if access.op.name != "load"]:
-            is_stale = any(may_overlap(a, b) for a in written for b in memory.arrays_read)
-            if self._loops or self.resumed or memory.writes or is_stale:
-                reason = "this loop writes memory that other code may access"
-                raise RefusalError(reason, loop, is_final=False)
-            self.resumed = loop
-        self._needed.append(mask)
-        starts, stops, (step, *_), *values = self._operands(loop)
-        leader = lengths.index(max(lengths))
-        start, stop, spread = starts[leader], stops[leader], max(lengths) - min(lengths)
-        shifts = [out.split(value)[1] - out.split(start)[1] for value in starts]
-        factor = unroll_factor(loop, accesses, self._count, _size(loop.body))
-        state = [start, *(value for lanes in values for value in lanes)]
-
-        def iterate(counter: Value, flat: Sequence[Value], copies: int, is_masked: bool) -> Lanes:
-            """Returns the next counter, and then the carried values."""
-            given = self._grouped(flat)
-            self._note_progress(loop, start, counter, flat)
-            for _ in range(copies):
-                counters = tuple(out.shifted(counter, shift) for shift in shifts)
-                in_range = self._compared("lt", counters, stops) if is_masked else ()
-                inner = masks.narrowed(mask, in_range) if is_masked else mask
-                results = (
-                    given if inner is None else self._iteration(loop, inner, counters, given)[1]
-                )
-                if is_masked:
-                    pairs = zip(results, given, strict=True)
-                    results = [self._each(out.select, in_range, *pair) for pair in pairs]
-                given, counter = results, out.pure("add", (counter, step), I64)
-            self._checkpoint()
-            if written:
-                memory.flush()
-            return counter, *(value for lanes in given for value in lanes)
-
-        is_needed = out.disjunction(masks.lanes(mask))
-        guard = out.emit("scope", (), [value.type for value in state], regions=[Region()])
-        outside = self._outside, self._rolled_loop
-        self._outside, self._rolled_loop = set(self._jumps), loop
-        saved, self._spent, self._entered = (self._spent, self._entered), Counter(), mask
-        with out.inside(guard.body):
-            with out.branch(is_needed, is_taken=False):
-                out.emit("exit", state, target=guard)
-            if factor > 1:
-                reach = out.shifted(out.pure("mul", (step, out.constant(factor - 1)), I64), spread)
-                bounds = out.pure("sub", (stop, reach), I64), step
-                state = self._emit_loop(state, *bounds, factor, False, iterate)
-            state = self._emit_loop(state, stop, step, 1, spread > 0, iterate)
-            out.emit("exit", state, target=guard)
-        self._limit_waste()
-        (self._outside, self._rolled_loop), self._start = outside, len(out.region.ops)
-        self._spent, self._entered = saved
-        out.dependence.update(dict.fromkeys(guard.results, DATA))
-        self._note_progress(loop, start, guard.results[0], guard.results[1:])
-        self._values.update(zip(loop.results, self._grouped(guard.results[1:]), strict=True))
-
-    def _emit_loop(
-        self,
-        state: list[Value],
-        stop: Value,
-        step: Value,
-        copies: int,
-        is_masked: bool,
-        iterate: Callable[[Value, Sequence[Value], int, bool], Lanes],
-    ) -> list[Value]:
-        """`state` and the result are the counter, and then the carried values."""
-        out, types = self._out, [value.type for value in state]
-        stride = out.pure("mul", (step, out.constant(copies)), I64)
-        body = Region([Value(type) for type in (I64, *types)])
-        counter, _, *values = body.arguments
-        op = out.emit("for", [state[0], stop, stride, *state], types, regions=[body], unrolled=True)
-        for value in (counter, op.results[0]):
-            out.multiples[value] = min(out.multiple(state[0]), out.multiple(stride))
-            out.dependence[value] = out.dependence.get(state[0], 0) & (BOUNDS | DATA)
-        out.dependence.update(dict.fromkeys((*values, *op.results[1:]), DATA))
-        with out.inside(body):
-            self._start = 0
-            out.emit("continue", iterate(counter, values, copies, is_masked), target=op)
-        return op.results
-
-    def _grouped(self, flat: Sequence[Value]) -> list[Lanes]:
-        return [tuple(flat[at : at + self._count]) for at in range(0, len(flat), self._count)]
-
-    def _note_progress(self, loop: Op, start: Value, counter: Value, flat: Sequence[Value]) -> None:
-        if loop is self.resumed:
-            self._state = [self._out.true, self._out.pure("sub", (counter, start), I64), *flat]
-
-
-_OBSTACLES = {
-    "loop": "it has a `while` loop, in which threads diverge",
-    "recursion": "it is recursive",
-}
-_HANDLERS: dict[str, Callable[[Lockstep, Op, OpFacts, Mask], Mask | None]] = {
-    "target.asm": Lockstep._assembly,
-    "gpu.position": Lockstep._gpu_position,
-    # An access computes its own address, and the fallback keeps the requirements.
-    **dict.fromkeys(("offset", "gpu.require"), lambda self, op, facts, mask: mask),
-    "local": Lockstep._local,
-    "index": Lockstep._index,
-    "if": Lockstep._if,
-    "scope": Lockstep._scope_op,
-    "for": Lockstep._for,
-    **dict.fromkeys(("check", "raise"), Lockstep._check),
-    **dict.fromkeys(("load", "store", "gpu.atomic"), Lockstep._access),
-    **dict.fromkeys(("exit", "continue", "return"), Lockstep._jump),
-}
 
 
 def _clamp(op: Op) -> Hashable:
@@ -503,14 +362,3 @@ def _clamp(op: Op) -> Hashable:
         return None
     limit = op.operands[1]
     return op.name, limit.value if isinstance(limit, Constant) else limit
-
-
-def _size(region: Region) -> float:
-    """The weight of a region's operations, with its loops of constant length unrolled."""
-    total = 0.0
-    for op in region.ops:
-        bounds = [int(v.value) for v in op.operands[:RANGE_OPERANDS] if isinstance(v, Constant)]
-        is_counted = op.name == "for" and len(bounds) == RANGE_OPERANDS and bounds[2]
-        trips = len(range(*bounds)[:_MAX_UNROLLED]) if is_counted else 8 if op.name == "for" else 1
-        total += weight(op) + trips * sum(map(_size, op.regions))
-    return total

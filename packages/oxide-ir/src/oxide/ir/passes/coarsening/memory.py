@@ -79,6 +79,7 @@ class Memory:
 
     Attributes:
         hazards: Conditions under which the tile's results would be wrong, so that it must bail out.
+        counters: The counters of an unrolled loop's copies, which are known to differ.
         least_lengths: What each length must be at least, for speculative loads to be in bounds.
         is_scattered: Whether some store is made by a data-dependent subset of the lanes.
     """
@@ -88,6 +89,7 @@ class Memory:
         self._loads: dict[tuple[Row, Type, object], _Load] = {}
         self.writes: list[_Write] = []
         self.hazards: list[Value] = []
+        self.counters: set[Value | None] = set()
         self.least_lengths: dict[Value, int] = {}
         self.arrays_read: set[Value] = set()
         self.traffic = Traffic()
@@ -174,16 +176,31 @@ class Memory:
                 same = write
                 continue
             for pair in dict.fromkeys(zip(places, write.places, strict=True)):
-                self._require_apart(access, *pair, write.access.type.size)
+                self._require_apart(access, write.access, *pair)
         return same
 
-    def _require_apart(self, access: Access, place: Place, other: Place, other_size: int) -> None:
-        out, size = self._out, access.type.size
+    def _require_apart(self, access: Access, earlier: Access, place: Place, other: Place) -> None:
+        out, size, other_size = self._out, access.type.size, earlier.type.size
         distance = place.distance - other.distance
         if place.row == other.row:
             if -size < distance < other_size:
                 raise RefusalError("it accesses one element in two ways", access.op)
             return
+        if (
+            {place.row.base, other.row.base} <= self.counters
+            and place._replace(row=place.row._replace(base=other.row.base)) == other
+            and max(size, other_size) <= place.row.stride
+        ):
+            return
+        is_in_step = access.slopes == earlier.slopes and None not in access.slopes
+        if access.array is earlier.array and not is_in_step:
+            first, second = (
+                [row.base, *(out.split(subscript.position)[0] for subscript in row.outer)]
+                for row in (place.row, other.row)
+            )
+            # As in `x[i, k] = 0` and then `x[i, label] = 1`, where every tile would bail out.
+            if {*first, None} != {*second, None}:
+                raise RefusalError("it may access an element that it has just written", access.op)
         rows = out.pure("sub", (self._start(place.row), self._start(other.row)), I64)
         gap = out.pure("cast", (out.shifted(rows, distance + size - 1),), U64)
         self.hazards.append(out.compare("lt", gap, out.constant(size + other_size - 1, U64)))

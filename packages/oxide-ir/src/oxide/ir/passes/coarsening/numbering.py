@@ -218,17 +218,16 @@ class Numbering(Builder):
         """The lanes of an aligned vector have one quotient, and consecutive remainders."""
         if base is None:
             return self.constant(offset % divisor if name == "mod" else offset // divisor)
-        common = math.gcd(self.multiple(base), divisor)
-        rest = offset % common
-        if common == divisor:
-            if name == "mod":
-                return self.constant(rest)
-            quotient = self._numbered(name, (base, self.constant(divisor)), I64, {})
-            self.multiples[quotient] = self.multiple(base) // divisor
-            return self.shifted(quotient, offset // divisor)
+        # Only the part of the constant that is under the base's alignment is sure not to wrap.
+        multiple = self.multiple(base)
+        common, inner = math.gcd(multiple, divisor), offset % multiple
+        if common == divisor and name == "mod":
+            return self.constant(inner % divisor)
+        rest = inner if common == divisor else inner % common
         operands = self.shifted(base, offset - rest), self.constant(divisor)
         result = self._numbered(name, operands, I64, {})
-        if name == "floordiv":
-            return result
-        self.multiples[result] = common
-        return self.shifted(result, rest)
+        if name == "mod":
+            self.multiples[result] = common
+        elif common == divisor:
+            self.multiples[result] = multiple // divisor
+        return self.shifted(result, rest if name == "mod" else rest // divisor)

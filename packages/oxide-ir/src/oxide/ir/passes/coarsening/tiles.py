@@ -112,6 +112,19 @@ class Planner:
         self._budget = tile.lanes // 2
         return self._budget > 0
 
+    def is_oversized(self, tile: Tile, traffic: Traffic) -> bool:
+        """Whether its rows share nothing, and half of them would keep enough bytes in flight."""
+        sizes = {access.array: access.type.size for access in self._accesses}
+        loaded = sum(traffic[array, "loaded"] * size for array, size in sizes.items())
+        shares = any(traffic[array, "read"] > traffic[array, "loaded"] for array in sizes)
+        is_plain = all(a.slopes.get(0, 0) in range(1, _NEAR + 1) for a in self._accesses)
+        return (
+            tile.lanes > tile.shape[0]
+            and is_plain
+            and not shares
+            and loaded >= 2 * _BYTES_IN_FLIGHT
+        )
+
     def narrow(self, tile: Tile, traffic: Traffic, is_scattered: bool) -> bool:
         """Give up adjacent lanes if their accesses did not merge, since single elements a vector
         apart waste most of each cache line. False if the tile is good as it is."""
@@ -141,14 +154,14 @@ class Planner:
         across = [a for a in self._accesses if a.slopes.get(0, 0) > _NEAR and None not in a.slopes]
         if down is None and any(_is_near(a, loop) for a in across for loop in a.loops):
             # Each thread walks along a row of its own, and more rows would only crowd the cache.
-            return Tile(1, 1, 1, 1, (min(128, self._lengths[0]), 1, 1))
+            return Tile(1, 1, 1, 1, (128, 1, 1))
         width = min(self._width, self._budget)
         depth = min(self._depth(width, down), self._budget // width)
         has_loops = any(variable in used for a in self._accesses for variable in a.loops)
         if down is None:
             threads = 128 if has_loops else 256
             depth = depth if self._lengths[0] >= threads * 4 else 1
-            return Tile(width, depth, 1, 1, (min(threads, self._lengths[0]), 1, 1))
+            return Tile(width, depth, 1, 1, (min(threads, self._lengths[0] * 2), 1, 1))
         depth = min(depth, self._lengths[down])
         # A warp spans fewer columns if each column has a cache line of its own.
         x = 8 if across else 16 if self._is_contraction(down) else _WARP

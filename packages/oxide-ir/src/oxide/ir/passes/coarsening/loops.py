@@ -1,0 +1,180 @@
+"""A tile's `for` loops: unrolled in full, or else fused into one loop (unroll-and-jam)."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from oxide.ir.analysis import OpFacts
+from oxide.ir.dialects.control import RANGE_OPERANDS
+from oxide.ir.nodes import Constant, Op, Region, Value
+from oxide.ir.passes.coarsening.accesses import RefusalError, weight
+from oxide.ir.passes.coarsening.lockstep import Lockstep
+from oxide.ir.passes.coarsening.masks import Mask
+from oxide.ir.passes.coarsening.memory import may_overlap
+from oxide.ir.passes.coarsening.numbering import DATA, Lanes
+from oxide.ir.passes.coarsening.tiles import unroll_factor
+from oxide.ir.types import I64
+
+_MAX_UNROLLED = 3000
+"""The most instructions that unrolling one loop in full may give, over all lanes."""
+_COUNTER_LIMIT = 2**56
+"""Bounds and steps under this cannot wrap in any lane, even one that is masked off."""
+
+
+class LoopingLockstep(Lockstep):
+    """`Lockstep`, for a kernel whose loops have the same bounds in each lane, up to a constant."""
+
+    def _iteration(
+        self, loop: Op, mask: Mask, counter: Lanes, values: list[Lanes]
+    ) -> tuple[Mask | None, list[Lanes]]:
+        self._values.update(zip(loop.body.arguments, (counter, *values), strict=True))
+        self._loops.append(loop)
+        after, results = self._joined(loop, mask)
+        self._loops.pop()
+        return after, results or values
+
+    def _for(self, loop: Op, facts: OpFacts, mask: Mask) -> Mask | None:
+        out = self._out
+        starts, stops, steps, *values = self._operands(loop)
+        ends = list(zip(map(out.split, starts), map(out.split, stops), strict=True))
+        lengths = [stop - start for (_, start), (_, stop) in ends]
+        bases = {(first, last) for (first, _), (last, _) in ends}
+        is_bounded = all(
+            bounds and max(map(abs, bounds)) < _COUNTER_LIMIT
+            for bounds in facts.operands[:RANGE_OPERANDS]
+        )
+        if len(set(steps)) > 1 or not is_bounded or starts[0].type is not I64:
+            raise RefusalError("this loop's bounds may differ between threads", loop)
+        is_constant = isinstance(steps[0], Constant) and all(a is b for a, b in bases)
+        if is_constant and len(set(lengths)) == 1 and (step := out.split(steps[0])[1]):
+            trips = range(0, lengths[0], step)[: _MAX_UNROLLED + 1]
+            size = len(trips) * max(_size(loop.body), 0.25) * self._count
+            if size <= _MAX_UNROLLED:
+                after: Mask | None = mask
+                for offset in trips:
+                    if after is not None:
+                        counter = tuple(out.shifted(start, offset) for start in starts)
+                        after, values = self._iteration(loop, after, counter, values)
+                self._values.update(zip(loop.results, values, strict=True))
+                return after
+        if len(bases) > 1 or any(out.dependence.get(v[0], 0) & DATA for v in (starts, stops)):
+            raise RefusalError("this loop's bounds differ between threads", loop)
+        by = facts.operands[2]
+        if not by or not (by.low > 0 or (by.high < 0 and len(set(lengths)) == 1)):
+            raise RefusalError("this loop may count either way", loop, is_final=False)
+        self._rolled(loop, mask, lengths)
+        return mask
+
+    def _rolled(self, loop: Op, mask: Mask, lengths: list[int]) -> None:
+        """One loop for all lanes, which runs only if some lane is active.
+
+        It follows the lane with the longest range. An unrolled copy runs for as long as every
+        lane is in range, and then a remainder loop masks off those that have finished.
+        """
+        out, masks, memory = self._out, self.masks, self.memory
+        if self._count > 1 and any(masks.dependence(n) & DATA for n in mask):
+            raise RefusalError("the data decide which threads run this loop", loop)
+        accesses = [a for a in self._pattern.accesses.values() if loop in a.loops]
+        if not accesses:
+            raise RefusalError("this loop only computes, so its threads share nothing", loop)
+        self._checkpoint()
+        if written := [access.array for access in accesses if access.op.name != "load"]:
+            is_stale = any(may_overlap(a, b) for a in written for b in memory.arrays_read)
+            if self._loops or self.resumed or memory.writes or is_stale:
+                reason = "this loop writes memory that other code may access"
+                raise RefusalError(reason, loop, is_final=False)
+            self.resumed = loop
+        self._needed.append(mask)
+        starts, stops, (step, *_), *values = self._operands(loop)
+        leader = lengths.index(max(lengths))
+        start, stop, spread = starts[leader], stops[leader], max(lengths) - min(lengths)
+        shifts = [out.split(value)[1] - out.split(start)[1] for value in starts]
+        factor = unroll_factor(loop, accesses, self._count, _size(loop.body))
+        state = [start, *(value for lanes in values for value in lanes)]
+
+        def iterate(counter: Value, flat: Sequence[Value], copies: int, is_masked: bool) -> Lanes:
+            """Returns the next counter, and then the carried values."""
+            given = self._grouped(flat)
+            self._note_progress(loop, start, counter, flat)
+            for _ in range(copies):
+                counters = tuple(out.shifted(counter, shift) for shift in shifts)
+                if written:
+                    memory.counters.add(out.split(counter)[0])
+                in_range = self._compared("lt", counters, stops) if is_masked else ()
+                inner = masks.narrowed(mask, in_range) if is_masked else mask
+                results = (
+                    given if inner is None else self._iteration(loop, inner, counters, given)[1]
+                )
+                if is_masked:
+                    pairs = zip(results, given, strict=True)
+                    results = [self._each(out.select, in_range, *pair) for pair in pairs]
+                given, counter = results, out.pure("add", (counter, step), I64)
+            self._checkpoint()
+            if written:
+                memory.flush()
+                memory.counters.clear()
+            return counter, *(value for lanes in given for value in lanes)
+
+        is_needed = out.disjunction(masks.lanes(mask))
+        guard = out.emit("scope", (), [value.type for value in state], regions=[Region()])
+        outside = self._outside, self._rolled_loop
+        self._outside, self._rolled_loop = set(self._jumps), loop
+        saved, self._spent, self._entered = (self._spent, self._entered), Counter(), mask
+        with out.inside(guard.body):
+            with out.branch(is_needed, is_taken=False):
+                out.emit("exit", state, target=guard)
+            if factor > 1:
+                reach = out.shifted(out.pure("mul", (step, out.constant(factor - 1)), I64), spread)
+                bounds = out.pure("sub", (stop, reach), I64), step
+                state = self._emit_loop(state, *bounds, factor, False, iterate)
+            state = self._emit_loop(state, stop, step, 1, spread > 0, iterate)
+            out.emit("exit", state, target=guard)
+        self._limit_waste()
+        (self._outside, self._rolled_loop), self._start = outside, len(out.region.ops)
+        self._spent, self._entered = saved
+        out.dependence.update(dict.fromkeys(guard.results, DATA))
+        self._note_progress(loop, start, guard.results[0], guard.results[1:])
+        self._values.update(zip(loop.results, self._grouped(guard.results[1:]), strict=True))
+
+    def _emit_loop(
+        self,
+        state: list[Value],
+        stop: Value,
+        step: Value,
+        copies: int,
+        is_masked: bool,
+        iterate: Callable[[Value, Sequence[Value], int, bool], Lanes],
+    ) -> list[Value]:
+        """`state` and the result are the counter, and then the carried values."""
+        out, types = self._out, [value.type for value in state]
+        stride = out.pure("mul", (step, out.constant(copies)), I64)
+        body = Region([Value(type) for type in (I64, *types)])
+        counter, _, *values = body.arguments
+        op = out.emit(
+            "for", [state[0], stop, stride, *state], types, regions=[body], unrolled=copies > 1
+        )
+        for value in (counter, op.results[0]):
+            out.multiples[value] = min(out.multiple(state[0]), out.multiple(stride))
+            out.dependence[value] = out.dependence.get(state[0], 0)
+        out.dependence.update(dict.fromkeys((*values, *op.results[1:]), DATA))
+        with out.inside(body):
+            self._start = 0
+            out.emit("continue", iterate(counter, values, copies, is_masked), target=op)
+        return op.results
+
+    def _grouped(self, flat: Sequence[Value]) -> list[Lanes]:
+        return [tuple(flat[at : at + self._count]) for at in range(0, len(flat), self._count)]
+
+    def _note_progress(self, loop: Op, start: Value, counter: Value, flat: Sequence[Value]) -> None:
+        if loop is self.resumed:
+            self._state = [self._out.true, self._out.pure("sub", (counter, start), I64), *flat]
+
+
+def _size(region: Region) -> float:
+    """The weight of a region's operations, with its loops of constant length unrolled."""
+    total = 0.0
+    for op in region.ops:
+        bounds = [int(v.value) for v in op.operands[:RANGE_OPERANDS] if isinstance(v, Constant)]
+        is_counted = op.name == "for" and len(bounds) == RANGE_OPERANDS and bounds[2]
+        trips = len(range(*bounds)[:_MAX_UNROLLED]) if is_counted else 8 if op.name == "for" else 1
+        total += weight(op) + trips * sum(map(_size, op.regions))
+    return total
