@@ -1,4 +1,5 @@
-"""A kernel raises exactly when CPython would, having written the same, with the passes on and off.
+"""A kernel raises exactly when CPython would, having written the same, with the passes on and off,
+and coarsened.
 
 `OXIDE_FUZZ_PROGRAMS` sets how many programs to try, and `OXIDE_FUZZ_SEED` which.
 """
@@ -67,12 +68,12 @@ def on_device(kernel, given, thread):
     return None, out.to_numpy()
 
 
-def launcher(main):
+def launcher(main, coarsen):
     def run(x: ox.Array, y: ox.Array, at: ox.Array, grid: ox.Array, out, m, n, chosen):
         if ox.index() == chosen:
             main(x, y, at, grid, out, m, n, ox.index())
 
-    return ox.kernel(run)
+    return ox.kernel(run, coarsen=coarsen)
 
 
 @pytest.mark.timeout(0)
@@ -96,10 +97,11 @@ def test_random_programs(shard, tmp_path, monkeypatch):
         for namespace in (host, device):
             exec(compile(source, path, "exec"), namespace)
         launches = [(arguments(chance), chance.randrange(4)) for _ in range(LAUNCHES)]
-        for passes in (ir.passes.DEFAULT_PASSES, ir.passes.REQUIRED_PASSES):
+        default, required = ir.passes.DEFAULT_PASSES, ir.passes.REQUIRED_PASSES
+        for passes, coarsen in (default, None), (default, True), (required, False):
             with monkeypatch.context() as patch:
                 patch.setattr(ir.passes, "DEFAULT_PASSES", passes)
-                kernel = launcher(device["main"])
+                kernel = launcher(device["main"], coarsen)
                 for given, thread in launches:
                     try:
                         error, written = on_host(host["main"], given, thread)

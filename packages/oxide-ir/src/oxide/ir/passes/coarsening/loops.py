@@ -97,7 +97,7 @@ class LoopingLockstep(Lockstep):
             self._note_progress(loop, start, counter, flat)
             for _ in range(copies):
                 counters = tuple(out.shifted(counter, shift) for shift in shifts)
-                if written:
+                if written and not out.split(step)[1]:
                     memory.counters.add(out.split(counter)[0])
                 in_range = self._compared("lt", counters, stops) if is_masked else ()
                 inner = masks.narrowed(mask, in_range) if is_masked else mask

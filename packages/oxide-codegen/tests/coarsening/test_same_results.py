@@ -1,0 +1,183 @@
+"""A coarsened kernel's results and exceptions, where tiles meet edges, faults and aliases."""
+
+import math
+
+import numpy as np
+import pytest
+
+import oxide.lang as ox
+
+from .both_ways import BothWays, View
+
+RANDOM = np.random.default_rng(0)
+
+
+def numbers(*shape, dtype="f4"):
+    return (RANDOM.random(shape) * 9).astype(dtype)
+
+
+def is_coarsened(kernel):
+    return all(build.tile for build in kernel.builds)
+
+
+def test_every_tail_of_a_vector():
+    @BothWays
+    def kernel(x: ox.Array, out: ox.Disjoint):
+        i = ox.index()
+        if i < len(out):
+            out[i] = x[i] // 2
+
+    for n in range(4096 - 1, 4096 + 17):
+        x = numbers(n, dtype="u1")
+        found = kernel.agree(n, x, View(np.full(n + 32, 99, "u1"), slice(n)))
+        assert found[1] == (x // 2).tobytes() + b"\x63" * 32
+    assert is_coarsened(kernel)
+
+
+def test_threads_beyond_the_launch_do_not_run():
+    @BothWays
+    def kernel(out: ox.Disjoint):
+        out[ox.index()] = ox.block_idx.x * 1000 + ox.thread_idx.x
+
+    (found,) = kernel.agree([3, 7], np.full(64, -1, "i4"))
+    expected = [block * 1000 + thread for block in range(3) for thread in range(7)]
+    assert np.frombuffer(found, "i4").tolist() == expected + [-1] * 43
+    assert is_coarsened(kernel)
+
+
+@pytest.mark.parametrize("shape", [(9, 16), (33, 144), (6, 21), (40, 130)])
+def test_the_edges_of_stencils(shape):
+    @BothWays
+    def kernel(u: ox.Array, out: ox.Disjoint):
+        r, c = ox.index_2d()
+        rows, cols = u.shape
+        if r < rows and c < cols:
+            total = u[r - 1, c - 1] + u[(r + 1) % rows, min(c + 1, cols - 1)]
+            for k in range(-2, 3):
+                if 0 <= c + k < cols:
+                    total += u[r, c + k]
+            out[r, c] = total
+
+    kernel.agree(shape, numbers(*shape), numbers(*shape))
+    padded = [View(numbers(shape[0], 160), np.s_[:, : shape[1]]) for _ in range(2)]
+    kernel.agree(shape, *padded)
+    assert is_coarsened(kernel)
+
+
+def gather(table: ox.Array, at: ox.Array, out: ox.Disjoint):
+    r, c = ox.index_2d()
+    if r < out.shape[0] and c < out.shape[1]:
+        out[r, c] = table[at[r, c]]
+
+
+@pytest.mark.parametrize("place", [(0, 0), (21, 38), (39, 63)])
+def test_an_exception_names_the_logical_thread(place):
+    at = np.zeros((40, 64), "i4")
+    at[place] = 77
+    kernel = ox.kernel(gather, coarsen=True)
+    block = place[1] // 16, place[0] // 5, 0
+    thread = place[1] % 16, place[0] % 5, 0
+    with pytest.raises(IndexError, match="index 77 is out of bounds") as caught:
+        kernel[(4, 8), (16, 5)](numbers(20), at, numbers(40, 64))
+    assert f"block {block}, thread {thread}" in str(caught.value)
+    assert kernel.specializations[0].tile
+
+
+def test_a_check_that_fails_only_in_masked_lanes_raises_nothing():
+    @BothWays
+    def kernel(x: ox.Array, at: ox.Array, out: ox.Disjoint):
+        i = ox.index()
+        if i < len(out):
+            out[i] = x[at[i]] + 100 // int(at[i]) if 0 < at[i] < len(x) else -1
+
+    at = RANDOM.integers(-(2**31), 2**31, 999, "i4") % np.array([20, 2**31 - 1, 1] * 333, "i4")
+    assert type(kernel.agree(999, numbers(20), at, numbers(999))) is list
+    assert is_coarsened(kernel)
+
+
+@pytest.mark.parametrize("n", [0, 3, 255, 256 * 9 + 2, 256 * 12])
+def test_a_grid_stride_loop_resumes_with_its_carried_values(n):
+    @BothWays
+    def kernel(x: ox.Array, y: ox.Disjoint, totals: ox.Disjoint):
+        total = ox.f32(1)
+        for i in ox.grid_stride(len(y)):
+            total = total * 0.5 + x[i]
+            y[i] += total
+        totals[ox.index()] = total
+
+    assert type(kernel.agree([4, 64], numbers(n), numbers(n), numbers(256))) is list
+    assert is_coarsened(kernel) or n < 4
+
+
+def test_a_load_sees_the_store_before_it_through_an_alias():
+    @BothWays
+    def kernel(x, y, z):
+        i = ox.index()
+        if i < len(x):
+            y[i] = x[i] * 2
+            z[i] += x[i]
+
+    x = numbers(1000)
+    assert kernel.agree(1000, x, x, x) == [(x * 4).tobytes()]
+    kernel.agree(1000, x, numbers(1000), numbers(1000))
+    assert is_coarsened(kernel)
+
+
+def test_a_wrapped_sum_is_shifted_as_a_whole():
+    @BothWays
+    def kernel(x: ox.Array, out: ox.Disjoint):
+        i = ox.index()
+        if i < len(out):
+            out[i] = ((x[i] << 32) + 0x61C8864680B583EB) >> 16
+
+    x = RANDOM.integers(0, 2**32, 512)
+    expected = ((x << 32) + 0x61C8864680B583EB) >> 16
+    assert kernel.agree(512, x, np.zeros_like(x))[1] == expected.tobytes()
+    assert is_coarsened(kernel)
+
+
+def test_an_array_too_short_to_load_ahead_from_gets_another_build():
+    @BothWays
+    def kernel(x: ox.Array, bias: ox.Array, has_bias: bool, out: ox.Disjoint):
+        i = ox.index()
+        if i < len(out):
+            out[i] = x[i] + bias[i] if has_bias else x[i]
+
+    kernel.agree(512, numbers(512), numbers(512), True, numbers(512))
+    kernel.agree(512, numbers(512), numbers(0), False, numbers(512))
+    assert [bool(build.tile) for build in kernel.builds] == [True, False]
+
+
+def test_a_per_thread_array_is_kept_for_each_lane():
+    @BothWays
+    def kernel(points: ox.Array, turn: ox.Array, out: ox.Disjoint):
+        i = ox.index()
+        if i < len(out):
+            total = np.zeros(3, ox.f32)
+            for r in range(3):
+                for c in range(3):
+                    if points[i, c] > 2:
+                        total[r] += turn[r, c] * points[i, c]
+            out[i] = total
+
+    kernel.agree(1001, numbers(1001, 3), numbers(3, 3), numbers(1001, 3))
+    assert is_coarsened(kernel)
+
+
+@pytest.mark.parametrize("fast_math", [False, True])
+@pytest.mark.parametrize("number", [ox.f32, ox.f64])
+def test_functions_of_an_unrolled_counter_give_the_same_bits(number, fast_math):
+    """Unrolling makes their arguments constants, which a compiler might evaluate its own way."""
+
+    def gaussian(x: ox.Array, out: ox.Disjoint):
+        i = ox.index()
+        if i + 9 <= len(x):
+            total = number(0)
+            for k in range(9):
+                weight = math.exp(number(k - 4) ** 2 / -7) / math.sqrt(number(k + 1))
+                total += weight * math.log2(number(k + 3)) * x[i + k]
+            out[i] = total
+
+    kernel = BothWays(gaussian, fast_math=fast_math)
+    kernel.agree(500, numbers(500, dtype=number), numbers(500, dtype=number))
+    assert is_coarsened(kernel)

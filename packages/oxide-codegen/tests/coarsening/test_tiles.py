@@ -1,0 +1,201 @@
+"""Which tile a kernel gets, what its code then loads and stores, and why some get none."""
+
+import math
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import oxide.lang as ox
+from oxide import ir
+
+N, SIDE = 2**22, 2048
+
+
+def empty(*shape, dtype="f4"):
+    """An array that starts at a multiple of 16 bytes. It is never touched, so takes no memory."""
+    return np.empty(shape, dtype)
+
+
+def compiled(function, *arguments, **settings):
+    return ox.kernel(function, **settings).compile(*arguments, target="sm_90a")
+
+
+def accesses(build, name):
+    """How many of the tile's loads or stores move each number of bytes, at its edges aside."""
+    found = Counter()
+
+    def visit(region):
+        for op in region.ops:
+            if op.name == name:
+                values = op.results or op.operands[1:]
+                found[len(values) * values[0].type.size] += 1
+            for nested in op.regions[:1] * (not op.attributes.get("fallback")):
+                visit(nested)
+
+    visit(ir.parse(build.ir).body)
+    return found
+
+
+def add(a: ox.Array, b: ox.Array, out: ox.Disjoint):
+    i = ox.index()
+    if i < len(out):
+        out[i] = a[i] + b[i]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
+def test_an_elementwise_kernel_moves_16_bytes_a_thread(dtype):
+    build = compiled(add, *(empty(N, dtype=dtype) for _ in range(3)))
+    assert build.tile == (16 // np.dtype(dtype).itemsize, 1, 1)
+    assert (accesses(build, "load"), accesses(build, "store")) == ({16: 2}, {16: 1})
+    assert len(re.findall(r"ld\.global(?:\.nc)?\.(?:v4\.[bfu]32|v2\.[bfu]64)", build.ptx)) == 2
+
+
+def test_misaligned_arrays_get_coalesced_scalar_accesses():
+    build = compiled(add, *(empty(N + 1, dtype="f2")[1:] for _ in range(3)))
+    assert build.tile == (8, 1, 1)
+    assert (accesses(build, "load"), accesses(build, "store")) == ({2: 16}, {2: 8})
+
+
+def by_hand(x, out):
+    i = ox.block_dim.x * ox.block_idx.x + ox.thread_idx.x
+    if i >= len(out):
+        return
+    if x[i] > 0:
+        out[i] = x[i]
+    elif x[i] < -1:
+        out[i] = -1
+    else:
+        out[i] = 0
+
+
+def test_a_store_on_every_branch_is_one_vector():
+    build = compiled(by_hand, empty(N), empty(N))
+    assert accesses(build, "load").keys() == accesses(build, "store").keys() == {16}
+
+
+def blur(u: ox.Array, w: ox.Array, out: ox.Disjoint):
+    r, c = ox.index_2d()
+    if r < u.shape[0] - 4 and c < u.shape[1] - 4:
+        out[r, c] = sum(w[i, j] * u[r + i, c + j] for i in range(5) for j in range(5))
+
+
+def test_a_stencil_loads_each_element_of_its_tile_once():
+    build = compiled(blur, empty(SIDE, SIDE), empty(5, 5), empty(SIDE, SIDE))
+    assert build.tile == (4, 4, 1)
+    assert "64 elements of u are loaded by 16 loads" in build.optimizations
+
+
+def clamped(u: ox.Array, out: ox.Disjoint):
+    r, c = ox.index_2d()
+    rows, cols = u.shape
+    if r < rows and c < cols:
+        out[r, c] = u[r, max(c - 1, 0)] + u[r, min(c + 1, cols - 1)] + u[r, (c + 1) % cols]
+
+
+def test_only_the_ends_of_a_clamped_row_are_loaded_alone():
+    build = compiled(clamped, *(empty(SIDE, SIDE, dtype="u1") for _ in range(2)))
+    rows = build.tile[1]
+    assert accesses(build, "load") == {16: rows, 1: 3 * rows}
+
+
+def transpose(x: ox.Array, out: ox.Disjoint):
+    r, c = ox.index_2d()
+    if r < out.shape[0] and c < out.shape[1]:
+        out[r, c] = x[c, r]
+
+
+def test_a_transpose_is_made_in_registers():
+    build = compiled(transpose, empty(SIDE, SIDE), empty(SIDE, SIDE))
+    assert (accesses(build, "load"), accesses(build, "store")) == ({16: 4}, {16: 4})
+
+
+def product(a: ox.Array, b: ox.Array, out: ox.Disjoint):
+    r, c = ox.index_2d()
+    if r < out.shape[0] and c < out.shape[1]:
+        out[r, c] = sum(a[r, k] * b[k, c] for k in range(a.shape[1]))
+
+
+def test_a_contraction_has_vectors_along_its_loop_too():
+    build = compiled(product, *(empty(SIDE, SIDE) for _ in range(3)))
+    assert build.tile == (4, 8, 1)
+    assert accesses(build, "load")[16] == 8 + 4 + 1  # Four iterations at once, and the remainder.
+
+
+def brighten(rgb: ox.Array, out: ox.Disjoint):
+    r, c = ox.index_2d()
+    if r < out.shape[0] and c < out.shape[1]:
+        for k in range(3):
+            out[r, c, k] = min(int(rgb[r, c, k]) + 20, 255)
+
+
+@pytest.mark.parametrize(("width", "vector"), [(2048, 16), (2056, 8), (2052, 4)])
+def test_rows_get_the_vectors_that_their_pitch_allows(width, vector):
+    build = compiled(brighten, *(empty(SIDE, width, 3, dtype="u1") for _ in range(2)))
+    assert accesses(build, "load").keys() == accesses(build, "store").keys() == {vector}
+
+
+def test_a_smaller_launch_gets_a_smaller_tile():
+    tiles = [
+        compiled(product, *(empty(side, side) for _ in range(3))).tile
+        for side in (64, 128, 512, 1024)
+    ]
+    assert [tile and math.prod(tile) for tile in tiles] == [None, 1, 4, 16]
+    assert compiled(add, *(empty(2**17) for _ in range(3))).tile is None
+
+
+def with_barrier(x, out):
+    ox.block.sync()  # Here.
+    out[ox.index()] = x[ox.index()]
+
+
+def with_while(x, out):
+    i = ox.index()
+    while x[i] < out[i]:  # Here.
+        out[i] /= 2
+
+
+def with_break(x, out):
+    for k in range(len(x)):
+        if x[k] > out[ox.index()]:
+            break  # Here.
+    else:
+        out[ox.index()] = 0
+
+
+def with_own_bounds(x, out):
+    i = ox.index()
+    out[i] = sum(x[k] for k in range(int(x[i])))  # Here.
+
+
+def with_costly_branch(x, out):
+    i = ox.index()
+    if x[i] > 3:  # Here.
+        out[i] = sum(math.lgamma(x[i] + k) for k in range(8))
+
+
+def reading_back(x, out):
+    i = ox.index()
+    out[i] = 0
+    out[int(x[i])] = 1  # Here.
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (with_barrier, "work together"),
+        (with_while, "`while` loop"),
+        (with_break, "leave a loop"),
+        (with_own_bounds, "bounds"),
+        (with_costly_branch, "costly branch"),
+        (reading_back, "has just written"),
+    ],
+)
+def test_a_kernel_that_is_left_alone_has_the_reason_and_the_line(function, reason):
+    build = compiled(function, empty(N), empty(N))
+    assert build.tile is None
+    assert reason in build.not_coarsened
+    path, line = re.search(r"\((.*):(\d+)\)$", build.not_coarsened).groups()
+    with open(path) as file:
+        assert file.readlines()[int(line) - 1].endswith("# Here.\n")
