@@ -16,8 +16,8 @@ import oxide.runtime as rt
 from oxide.codegen.ptx import tools
 from oxide.codegen.ptx.tools import find_tools
 from oxide.kernels.collective.device_reduce import reduce_columns, reduce_rows, reduce_short_rows
+from oxide.kernels.dispatch.elementwise import Indexing, map_elements
 from oxide.kernels.dispatch.frame import plan_call
-from oxide.kernels.dispatch.plan import copy_elements
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import (
     DirectEpilogue,
@@ -234,6 +234,9 @@ def test_a_load_into_the_blocks_own_memory_calls_no_routine_of_the_drivers(
     assert b"__cuda_syscall" not in cubin
 
 
+CAST = (ox.spec(ox.f64, 2),), (ox.spec(ox.bf16, 2),)
+
+
 @main_targets
 @pytest.mark.parametrize(
     ("kernel", "args"),
@@ -241,9 +244,9 @@ def test_a_load_into_the_blocks_own_memory_calls_no_routine_of_the_drivers(
         (gemm_simt, (*[ox.spec(ox.bf16, 3)] * 3, GemmConfig(64, 64), *SIMT_COMPONENTS)),
         (reduce_columns, reduction_arguments.COLUMNS),
         (reduce_short_rows, reduction_arguments.SHORT_ROWS),
-        (copy_elements, (ox.spec(ox.f64, 2), ox.spec(ox.bf16, 2))),
+        (map_elements, (lambda v: (v,), *CAST, (1,), Indexing(2, None, 0, ((0, 1),)))),
     ],
-    ids=["gemm_simt", "columns", "short_rows", "copy_elements"],
+    ids=["gemm_simt", "columns", "short_rows", "map_elements"],
 )
 def test_the_general_kernels(assemble, kernel, args, target):
     assert_in_registers(assemble(kernel, *args, target=target))

@@ -12,7 +12,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.elementwise import map_launch
-from oxide.kernels.dispatch.indexing import Shape, unravel
+from oxide.kernels.dispatch.indexing import Shape
 
 Variant = Callable[..., None]
 """One algorithm for a call: `variant(plan, *inputs, *outputs)` adds its launches to the `Plan`.
@@ -89,13 +89,12 @@ class Plan:
         outputs: Sequence[rt.ArrayView],
     ) -> None:
         """Append a kernel that casts each of `f(*elements)` to its output, for any strides."""
-        self.launches.append(KernelCall(*map_launch(f, operands, outputs)))
+        if outputs[0].size:
+            self.launches.append(KernelCall(*map_launch(f, operands, outputs)))
 
     def copy(self, source: rt.ArrayView, destination: rt.ArrayView) -> None:
         """Append a copy between arrays of one shape, with any strides and dtypes."""
-        if destination.ndim == 2 and destination.spec.unit_axis == 0:
-            source, destination = source.T, destination.T
-        self.launch(copy_elements.over(source.size), source, destination)
+        self.map(_unchanged, [source], [destination])
 
     @property
     def workspace_bytes(self) -> int:
@@ -141,9 +140,5 @@ def _substituted(value: Any, bound: Mapping[int, rt.ArrayView]) -> Any:
     return value
 
 
-@ox.kernel(block=256)
-def copy_elements(source: ox.Array, destination: ox.Mut) -> None:
-    position = ox.index()
-    if position < source.size:
-        at = unravel(position, source.shape)
-        destination[at] = destination.dtype.type(source[at])
+def _unchanged(element: Any) -> tuple[Any]:
+    return (element,)
