@@ -20,6 +20,8 @@ Order = Literal["C", "F"]
 T = TypeVar("T")
 
 COPY_TILE, _COPY_THREADS = 64, 256
+_LARGE_COPY = 2**22
+"""From so many elements, the compiler transposes whole vectors in registers."""
 
 
 def oriented(order: Order, row: T, col: T) -> tuple[T, T]:
@@ -88,13 +90,18 @@ def aligned_operand(
 
 def copy_matrices(plan: Plan, source: rt.ArrayView, target: rt.ArrayView) -> None:
     """Copy a batch of matrices in either order to a row-major one, and convert the elements."""
-    launch = copy_tiles.configure(count_tiles(source, (COPY_TILE, COPY_TILE)))
-    plan.launch(launch, source, target, nearest_order(source))
+    has_vectors = aligned_order(source) is not None and aligned_order(target) is not None
+    is_large = source.size >= _LARGE_COPY and min(source.shape[-2:]) >= COPY_TILE
+    if nearest_order(source) == "C" or (has_vectors and is_large):
+        plan.copy(source, target)
+    else:
+        launch = transpose_tiles.configure(count_tiles(source, (COPY_TILE, COPY_TILE)))
+        plan.launch(launch, source, target)
 
 
 @hand_tuned(block=_COPY_THREADS)
-def copy_tiles(source: ox.Array, target: ox.Mut, source_order: ox.Const[Order]) -> None:
-    """A tile goes through shared memory, so that both the loads and the stores are coalesced."""
+def transpose_tiles(source: ox.Array, target: ox.Mut) -> None:
+    """A tile of a column-major `source` goes through shared memory, so that both sides coalesce."""
     assert source.shape == target.shape
     side = COPY_TILE
     batch, at = split_batch(target, ox.block_idx.x, tiles_per_matrix(target.shape, (side, side)))
@@ -109,8 +116,8 @@ def copy_tiles(source: ox.Array, target: ox.Mut, source_order: ox.Const[Order]) 
             yield row, col, tile_m * side + row, tile_n * side + col
 
     rows, cols = source.shape
-    loaded = [source[min(i, rows - 1), min(j, cols - 1)] for *_, i, j in elements(source_order)]
-    for (row, col, *_), value in zip(elements(source_order), loaded, strict=True):
+    loaded = [source[min(i, rows - 1), min(j, cols - 1)] for *_, i, j in elements("F")]
+    for (row, col, *_), value in zip(elements("F"), loaded, strict=True):
         tile[row, col] = value
     ox.block.sync()
     for row, col, i, j in elements("C"):
