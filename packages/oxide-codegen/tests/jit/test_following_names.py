@@ -75,3 +75,41 @@ def test_a_launch_is_kept_apart_from_an_array(mode):
         with pytest.raises(rt.AliasError, match="by name"):
             launch.apart_from(names.table[1:])(x, names.table)
     assert np.all(names.table.to_numpy() == 10)
+
+
+@ox.kernel
+def fill_first(out: ox.Mut, count, values):
+    for i in ox.grid_stride(count):
+        out[i] = sum(values)
+
+
+def test_a_routine_takes_other_numbers_within_its_shape_guards():
+    out = rt.zeros(4, "f4")
+    routine = rt.Routine([out], numbers=[1, ox.f32(1)], follow_names=True)
+    count, value = routine.numbers
+    routine.launch(fill_first.over(8), routine.views[0], count, (1, value, value))
+    routine.finish()
+    assert routine.repeat_if_usual([out, 3, ox.f32(2)]) == []
+    routine.repeat([out, 2, ox.f32(4)])
+    assert out.to_numpy().tolist() == [9, 9, 5, 0]
+
+    assert routine.repeat_if_usual([out, 3, 2.0]) is None
+    with pytest.raises(ValueError, match="differ in type"):
+        routine.repeat([out, 3, 2.0])
+    assert routine.repeat_if_usual([out, 5, ox.f32(2)]) is None
+    with pytest.raises(IndexError):
+        routine.repeat([out, 5, ox.f32(2)]), rt.synchronize()
+
+
+def test_a_routine_refuses_a_number_that_it_could_not_replace():
+    @ox.kernel
+    def store(out: ox.Mut, value: ox.f32):
+        out[0] = value
+
+    routine = rt.Routine([rt.zeros(4, "f4")], numbers=[1.0])
+    with pytest.raises(ValueError, match="unconverted"):
+        routine.launch(store.over(1), *routine.views, *routine.numbers)
+    with pytest.raises(TypeError, match="cannot be passed"):
+        routine.launch(fill_first.over(1), *routine.views, 1, routine.numbers)
+    with pytest.raises(TypeError, match="integers and real floats"):
+        rt.Routine(routine.views, numbers=[True])

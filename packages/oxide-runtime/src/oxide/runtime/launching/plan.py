@@ -126,7 +126,7 @@ def plan_kernel_call(
     named = range(len(guards.leaves), len(leaves))
     return plan and _with_arguments(plan, guards)._replace(
         selections=[(weakref.ref(selection), named)] if named or selection.is_current else (),
-        shape_guards=_on_values(selection.shape_guards, leaves, geometry),
+        shape_guards=guards_on_values(selection.shape_guards, leaves, geometry, values),
     )
 
 
@@ -252,13 +252,15 @@ def _packs_alike(given: Any, leaf: Any) -> bool:
     return is_number and dtype.kind != "b" and not needs_encoding(dtype)
 
 
-def _on_values(
-    guards: Sequence[ShapeGuard], leaves: Sequence[Any], geometry: Geometry
+def guards_on_values(
+    guards: Sequence[ShapeGuard], leaves: Sequence[Any], geometry: Geometry, values: Sequence[Any]
 ) -> list[ShapeGuard]:
-    """Fold this launch's layouts and geometry into the guards, and drop those left with no term."""
+    """The guards on those of a launch's `values` that are `Leaf`s, with all else folded in."""
     folded = []
     for terms, constant in guards:
-        for (kind, leaf, axis), coefficient in terms:
+        left = []
+        for quantity, coefficient in terms:
+            kind, leaf, axis = quantity
             if kind in ("grid", "block"):
                 constant += coefficient * getattr(geometry, kind)[axis]
             elif kind == "misalignment":
@@ -268,6 +270,10 @@ def _on_values(
             elif kind != "value":
                 layout = leaves[leaf]._layout
                 constant += coefficient * (layout.shape if kind == "length" else layout.steps)[axis]
-        if left := tuple(term for term in terms if term[0].kind == "value"):
-            folded.append(ShapeGuard(left, constant))
+            elif type(value := values[leaf]) is Leaf:
+                left.append((quantity._replace(leaf=value.leaf), coefficient))
+            else:
+                constant += coefficient * int(value)
+        if left:
+            folded.append(ShapeGuard(tuple(left), constant))
     return folded

@@ -1,23 +1,31 @@
 """Several launches and allocations, recorded on some arrays and repeated on others like them."""
 
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
+from oxide.runtime.abi import ShapeGuard
 from oxide.runtime.abi.dtypes import as_dtype
 from oxide.runtime.arrays.creation import factory_like
 from oxide.runtime.calls.guards import Guard
+from oxide.runtime.calls.numbers import number_type
+from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.interop.dynamo import untraced
-from oxide.runtime.launching.fast_path import compile_plan
+from oxide.runtime.launching.fast_path import compile_plan, compile_shape_guards
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.plan import (
     ALLOCATIONS,
     LaunchPlan,
+    Leaf,
     PlannedLaunch,
     Region,
+    guards_on_values,
     plan_launches,
     written_leaves,
 )
@@ -27,29 +35,51 @@ from oxide.runtime.layout import ShapeLike, as_shape
 from oxide.runtime.views import ArrayView
 
 
+class _Variable:
+    """Stands for one of a routine's numbers. No kernel takes it, so none can get a stale value."""
+
+    leaf: int
+
+    def __new__(cls, leaf: int) -> "_Variable":
+        variable = super().__new__(cls)
+        variable.leaf = leaf
+        return variable
+
+
 class Routine:
     """What a function does with its arrays, to do again without the function's own host time.
 
-    Call `empty` and `launch` to do the work once, on `views`. Everything but the arrays is then
-    fixed, as by `Launch.prepare`. A routine keeps no array alive once `finish` has been called.
+    Call `empty` and `launch` to do the work once, on `views`. Everything but the arrays and
+    `numbers` is then fixed, as by `Launch.prepare`. A finished routine keeps no array alive.
 
     By default, what the kernels reach by name is a snapshot. With `follow_names`, the routine
     reads such arrays afresh, and is not repeated once a name has changed.
 
     Attributes:
         views: Of the arrays given, and then of those from `empty`.
+        numbers: Stand-ins for the numbers given, to pass to `launch` as they are or in tuples.
         repeat_if_usual: A quicker `repeat`, which gives `None` for whatever is unusual. That
             includes other forms, a written array that overlaps another, and a change in whether
             a tensor requires grad. Some of the work may then have been done.
 
     Raises:
         ValueError: There is no array, or one is on the host.
+        TypeError: A number is not an `int`, a `float`, or one of NumPy's integers or real floats.
     """
 
-    def __init__(self, arrays: Sequence[Any], *, follow_names: bool = False) -> None:
+    def __init__(
+        self, arrays: Sequence[Any], *, numbers: Sequence[Any] = (), follow_names: bool = False
+    ) -> None:
         views = [*map(view, arrays)]
         if not views or any(each.device is None for each in views):
             raise ValueError("a routine needs arrays that are on a device")
+        for cls in map(type, numbers):
+            if (kind := number_type(cls)) is None or kind.family in ("bool", "complex"):
+                raise TypeError(f"a routine's numbers are integers and real floats, not {cls}")
+        # Their leaves are negative, and so apart from the arrays'.
+        self._numbers = {~at: _in_range(number) for at, number in enumerate(numbers)}
+        self.numbers: list[Any] = [*map(_Variable, self._numbers)]
+        self._value_guards: list[ShapeGuard] = []
         # A view is traced to its array by its owner, so no two arrays may share one.
         self.views: list[ArrayView] = []
         for each in views:
@@ -64,7 +94,7 @@ class Routine:
         self._allocations: list[tuple[int, Callable[[], Any]]] = []
         self._selections: list[tuple[weakref.ref[Selection], Sequence[int]]] = []
         self._named_forms: dict[int, Hashable] = {}
-        self._launches: list[tuple[PreparedLaunch, list[Any]]] = []
+        self._launches: list[tuple[PreparedLaunch, list[Any], Callable[[list[Any]], None]]] = []
         self._is_placed_by_arrays = True
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike, zeroed: bool = False) -> ArrayView:
@@ -78,18 +108,31 @@ class Routine:
 
     def launch(self, launch: Launch, *args: Any) -> None:
         """Launch with arguments whose arrays are `views` or views of those; else `ValueError`."""
-        signature, leaves = launch._kernel.describe_call(args, {})
+        marks: list[tuple[Any, int]] = []
+        signature, leaves = launch._kernel.describe_call(self._marked(args, marks), {})
         if launch._geometry.is_empty:
             return
         values = [self._region(leaf) if type(leaf) is ArrayView else leaf for leaf in leaves]
-        is_snapshot = not self._follows_names
+        for mark, leaf in marks:
+            place = next((at for at, each in enumerate(leaves) if each is mark), None)
+            if place is None:
+                raise ValueError("a kernel must take a routine's number at run time, unconverted")
+            leaves[place], values[place] = self._numbers[leaf], Leaf(leaf)
+        is_snapshot, count = not self._follows_names, len(leaves)
         # One that follows names stands for direct calls, and so takes the image that they do.
         selection, prepared = launch._prepare(signature, leaves, is_snapshot, is_snapshot)
         prepared.run(leaves)
-        named = leaves[len(values) :]
-        self._launches.append(
-            (prepared, values + (named if is_snapshot else self._follow(selection, named)))
-        )
+        guards = guards_on_values(selection.shape_guards, leaves, launch._geometry, values)
+        self._value_guards += guards
+        named = leaves[count:]
+        values += named if is_snapshot else self._follow(selection, named)
+        run = prepared.run
+        if guards:
+            holds = compile_shape_guards(selection.shape_guards, True)
+            # Without its checks of named arrays, which may keep one of the routine's alive.
+            bare = Launch(launch._kernel, launch._geometry, launch._stream, launch._device)
+            run = partial(_run_guarded, prepared, holds, bare, signature, count)
+        self._launches.append((prepared, values, run))
         self._is_placed_by_arrays &= launch._stream is None and launch._device is None
 
     def finish(self) -> None:
@@ -113,11 +156,17 @@ class Routine:
     def repeat(self, arrays: Sequence[Any]) -> list[Any]:
         """Do the work on other arrays, and return those that it has allocated.
 
-        Raises `ValueError` if their forms are not the first ones', or the routine is out of date.
+        Any numbers follow the arrays. Raises `ValueError` if the arrays' forms or the numbers'
+        types are not the first ones', or the routine is out of date.
         """
-        leaves = dict(enumerate(map(view, arrays)))
+        count = len(arrays) - len(self._numbers)
+        leaves: dict[int, Any] = dict(enumerate(map(view, arrays[:count])))
         if [each.form for each in leaves.values()] != self._forms:
             raise ValueError("the arrays differ in form from those of the routine's recording")
+        for (leaf, first), number in zip(self._numbers.items(), arrays[count:], strict=True):
+            if type(number) is not type(first):
+                raise ValueError("the numbers differ in type from those of the routine's recording")
+            leaves[leaf] = _in_range(number)
         if self._selections:
             if (named := self.named_arrays()) is None:
                 raise ValueError("a name that the routine's kernels read has changed")
@@ -126,9 +175,22 @@ class Routine:
         for leaf, allocate in self._allocations:
             made.append(allocate())
             leaves[leaf] = view(made[-1])
-        for prepared, values in self._launches:
-            prepared.run([_view_of(v, leaves) if type(v) is Region else v for v in values])
+        for _, values, run in self._launches:
+            run([_value_of(value, leaves) for value in values])
         return made
+
+    def _marked(self, value: Any, marks: list[tuple[Any, int]]) -> Any:
+        """`value` with a new number for each stand-in, by whose identity its leaf is found."""
+        if type(value) is _Variable and value in self.numbers:
+            cls = type(self._numbers[value.leaf])
+            # Small `int`s are shared.
+            mark = cls(2**32 + len(marks)) if cls in (int, float) else np.zeros(1, cls)[0]
+            marks.append((mark, value.leaf))
+            return mark
+        if not (self.numbers and isinstance(value, tuple)):
+            return value
+        items = [self._marked(item, marks) for item in value]
+        return value if all(map(operator.is_, items, value)) else tuple.__new__(type(value), items)
 
     def _region(self, part: ArrayView) -> Region:
         for leaf, whole in enumerate(self._leaves):
@@ -161,13 +223,15 @@ class Routine:
         named = self._current_named_arrays()
         if named is None or self.named_arrays() is None or not self._is_placed_by_arrays:
             return None
-        launches = [PlannedLaunch(p.kernel, p.config, values) for p, values in self._launches]
+        launches = [PlannedLaunch(p.kernel, p.config, values) for p, values, _ in self._launches]
         arrays, views = dict(enumerate(self._arrays)) | named, dict(enumerate(self._leaves))
         plan = plan_launches(launches, arrays, views, written_leaves(launches))
-        given = (Guard("leaf", type(array), leaf) for leaf, array in enumerate(self._arrays))
+        items = *enumerate(self._arrays), *self._numbers.items()
+        given = (Guard("leaf", type(item), leaf) for leaf, item in items)
         return plan and plan._replace(
             parameters=[Guard("items", parts=tuple(given))],
             selections=self._selections,
+            shape_guards=self._value_guards,
             allocations=self._allocations,
             result=ALLOCATIONS,
         )
@@ -178,7 +242,30 @@ def _decline(arrays: Sequence[Any]) -> None:
     return None
 
 
-def _view_of(region: Region, leaves: Mapping[int, ArrayView]) -> ArrayView:
-    whole = leaves[region.leaf]
-    assert region.layout is not None
-    return ArrayView(whole.address + region.offset, region.layout, whole._storage, whole.owner)
+def _in_range(number: Any) -> Any:
+    if type(number) is int and not -(2**63) <= number < 2**63:
+        raise OverflowError(f"{number} does not fit a 64-bit int; pass it as `np.uint64(...)`")
+    return number
+
+
+def _run_guarded(
+    prepared: PreparedLaunch,
+    holds: Callable[[Sequence[Any], Geometry], bool],
+    launch: Launch,
+    signature: Any,
+    count: int,
+    leaves: list[Any],
+) -> None:
+    """Numbers that fail a shape guard take the build that a direct call would."""
+    if not holds(leaves, launch._geometry):
+        del leaves[count:]
+        prepared = launch._prepare(signature, leaves, False, False)[1]
+    prepared.run(leaves)
+
+
+def _value_of(value: Any, leaves: Mapping[int, Any]) -> Any:
+    if type(value) is not Region:
+        return leaves[value.leaf] if type(value) is Leaf else value
+    whole = leaves[value.leaf]
+    assert value.layout is not None
+    return ArrayView(whole.address + value.offset, value.layout, whole._storage, whole.owner)
