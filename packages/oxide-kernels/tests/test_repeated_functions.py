@@ -265,13 +265,38 @@ def test_changing_numbers_evict_no_plain_call(plans, times):
     assert not plans
 
 
-def test_a_map_is_recorded_with_its_numbers_and_the_structure_of_its_result(make, plans):
+def test_a_map_is_recorded_once_for_each_type_of_number(make, plans):
     x = make(X)
-    for factor in 2, 2.0, -3:
-        for _ in range(TIMES):
-            (scaled,) = ok.map(lambda v, by: (v * by,), x, factor)
-            assert_same(host(scaled), X * factor)
-    assert len(plans) == 3 * 2
+    for kind in int, float, ox.f64, ox.bf16:
+        for factor in map(kind, range(TIMES)):
+            (scaled,) = ok.map(lambda v, by, plus: (v * by + plus,), x, factor, True)
+            assert_same(host(scaled), X * factor + 1)
+    assert len(plans) == 4 * 2
+
+
+def test_a_recorded_map_checks_each_new_number(make):
+    table, x = make(np.arange(4)), make(X)
+
+    def looked_up(at):
+        return host(ok.map(lambda v, i: table[i], x, at))[0, 0]
+
+    assert [looked_up(at) for at in (0, 1, 2, 3, -1, -4, 2)] == [0, 1, 2, 3, 3, 0, 2]
+    with pytest.raises(IndexError):
+        looked_up(4)
+    with pytest.raises(OverflowError):
+        looked_up(2**64)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_random_numbers_are_planned_once_for_any_seed_and_offset(make, plans, dtype):
+    starts = [{"seed": 2**64 - 1 - n, "offset": 3**n} for n in range(6)]
+    expected = [ok.random.uniform(out=np.empty((3, 5), dtype), **start) for start in starts]
+    plans.clear()
+    out = make(np.empty((3, 5), dtype))
+    for start, drawn in zip(starts, expected, strict=True):
+        assert_same(host(ok.random.uniform(out=out, **start)), drawn)
+        assert_same(host(ok.random.uniform((3, 5), dtype=dtype, **start)), drawn)
+    assert len(plans) == 2
 
 
 def test_a_map_in_place_is_recorded_and_tells_which_array_is_its_out(make, plans):

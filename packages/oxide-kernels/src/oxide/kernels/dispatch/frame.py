@@ -64,6 +64,13 @@ def plan_call(
         _DRY_RUN.reset(token)
 
 
+def new_output(shape: Shape, dtype: DType, device: rt.Device | str | None) -> Any:
+    """An array to pass as the `out` of a call that has no input."""
+    return (
+        rt.empty(shape, dtype, device) if _DRY_RUN.get() is None else rt.placeholder(shape, dtype)
+    )
+
+
 def call(
     planner: Planner,
     arrays: Mapping[str, Any],
@@ -72,34 +79,41 @@ def call(
     *options: Any,
     custom: tuple[Any, ...] = (),
     cooperative: bool = False,
-    device: rt.Device | str | None = None,
+    numbers: Sequence[Any] = (),
     require: DTypeCheck = require_real,
 ) -> Any:
-    """Run a library call, and give `out`, the one output, or a tuple of several.
+    """Run a library call, and give `out`, or the outputs as the planner packs them.
 
     Args:
-        arrays: The inputs, by the names that error messages give them.
+        arrays: The inputs, by the names that error messages give them. With none, `out` is needed.
         options: For the planner, and part of the plan cache's key: equal ones must mean the same.
         custom: Options for which `==` is not enough, such as a user's functions and numbers.
         cooperative: The grid must be resident all at once. The planner's `sm_count` is then the
             number of SMs that the stream can use, which is lower in a green context.
-        device: For a call with no inputs, where its output is; by default, the current device.
+        numbers: Integers and floats that only kernels see, as `Plan.numbers`. They may change from
+            call to call with no new plan, so only their types are in the key.
         require: Checks the dtype of each array that is not of a real one.
     """
     raw, is_several = [*arrays.values()], type(out) is Outputs
     places = () if out is None else plan_cache.places_in(raw, out if is_several else (out,))
     key: Hashable = planner, variant, places, is_several, options
+    if numbers:
+        key = key, *map(type, numbers)
     captured: Sequence[Any] | None = None
     if custom:
         key, captured = plan_cache.key_with_functions(key, custom, raw)
     dry_run = _DRY_RUN.get()
-    if dry_run is None and (result := plan_cache.run_fast_path(key, raw, bool(custom))) is not None:
-        return result if out is None else out
+    if dry_run is None:
+        result = plan_cache.run_fast_path(key, raw, numbers, bool(custom))
+        if result is not None:
+            return result if out is None else out
 
-    frame = _Frame(arrays, out, raw, places, key is not None, captured, require)
+    frame = _Frame(arrays, out, raw, places, numbers, key is not None, captured, require)
     lookup, replayed = None, None
     if dry_run is None and frame.is_cacheable():
-        lookup = plan_cache.Lookup(key, raw, frame.views, frame.outs, captured, cooperative)
+        lookup = plan_cache.Lookup(
+            key, raw, numbers, frame.views, frame.outs, captured, cooperative
+        )
         replayed = lookup.replay()
     if replayed is not None:
         made, pack = replayed
@@ -107,7 +121,7 @@ def call(
         selection = frame.select(dry_run.device, planner, options + as_scalars(custom), variant)
         made, pack = frame.trace(selection, dry_run), selection.candidates.pack
     else:
-        device = frame.device(device)
+        device = frame.device()
         info = device.info
         if cooperative:
             info = replace(info, sm_count=rt.multiprocessors(*frame.operands, device=device))
@@ -115,7 +129,7 @@ def call(
         made, pack = frame.run(selection, device, lookup), selection.candidates.pack
     if out is not None:
         return out
-    return pack([as_result(array, frame.inputs[0]) for array in made] if arrays else made)
+    return pack([as_result(array, frame.inputs[0]) for array in made])
 
 
 class _Selection(NamedTuple):
@@ -138,12 +152,17 @@ class _Selection(NamedTuple):
         return False
 
     def launches(
-        self, inputs: Views, outputs: Views, staged: bool, allocate: Allocator
+        self,
+        inputs: Views,
+        outputs: Views,
+        numbers: Sequence[Any],
+        staged: bool,
+        allocate: Allocator,
     ) -> list[KernelCall]:
         """Plan for these arrays' layouts, and bind the plan to them."""
         if not any(view.size for view in outputs):
             return []
-        plan, arrays = Plan(self.device), [*inputs, *outputs]
+        plan, arrays = Plan(self.device, numbers), [*inputs, *outputs]
         placeholders = [*map(rt.placeholder_like, arrays)]
         if staged:
             pairs = [*zip(placeholders[len(inputs) :], self.candidates.outputs, strict=True)]
@@ -171,6 +190,7 @@ class _Frame:
         out: Any,
         raw: Sequence[Any],
         places: Sequence[int],
+        numbers: Sequence[Any],
         knows_captures: bool,
         captured: Sequence[Any] | None,
         require: DTypeCheck,
@@ -179,7 +199,7 @@ class _Frame:
         outs = {place: output(raw[place], require) for place in places}
         self.operands = [*self.inputs, *(outs[at] for at in outs if at >= len(self.inputs))]
         self.outs = [self.operands[place] for place in places]
-        self._places, self._is_several = places, type(out) is Outputs
+        self._places, self._numbers, self._is_several = places, numbers, type(out) is Outputs
         if self._is_several and not places:
             raise ValueError("`out` is an empty tuple")
         if any(a.overlaps(b) for a, b in itertools.combinations(self.outs, 2)):
@@ -195,17 +215,10 @@ class _Frame:
         )
 
     def is_cacheable(self) -> bool:
-        """A call with no inputs is not: its options, such as a seed, are its data."""
-        return bool(self.inputs) and not plan_cache.overlaps_others(self.outs, self.inputs)
+        return not plan_cache.overlaps_others(self.outs, self.inputs)
 
-    def device(self, asked: rt.Device | str | None) -> rt.Device:
+    def device(self) -> rt.Device:
         """Where the call runs. Host arrays go to any device, and all CPU devices share memory."""
-        if asked is not None:
-            for out in self.outs:
-                if out.device != rt.device(asked):
-                    where = out.device or "the host"
-                    raise ValueError(f"`out` is on {where}, but `device` is {asked}")
-            return rt.device(asked)
         places = [view.device for view in self.operands]
         device = next(filter(None, places), None) or rt.current_device()
         for name, place in zip(self._names, places, strict=False):
@@ -230,7 +243,9 @@ class _Frame:
         """Append the call to a dry run's `plan`, and give placeholders for its outputs."""
         outputs = self.outs or [rt.placeholder(*each) for each in selection.candidates.outputs]
         staged = self._captures_out or selection.must_stage(self.inputs, outputs)
-        plan.launches += selection.launches(self.inputs, outputs, staged, plan.workspace)
+        plan.launches += selection.launches(
+            self.inputs, outputs, self._numbers, staged, plan.workspace
+        )
         return outputs
 
     def run(
@@ -273,7 +288,8 @@ class _Frame:
         staged = staged or selection.must_stage(inputs, written)
         like = next((view for view in [*inputs, *written] if view.device), None)
         allocate = _allocator(device, like, routine)
-        for launch, args in selection.launches(inputs, written, staged, allocate):
+        numbers = self._numbers if routine is None else routine.numbers
+        for launch, args in selection.launches(inputs, written, numbers, staged, allocate):
             if self._has_functions:
                 launch = launch.checking_named(require_no_gradient)
                 for out in written if self.outs and not staged else ():

@@ -66,10 +66,14 @@ class KernelCall(NamedTuple):
 
 
 class Plan:
-    """The workspace and the launches of a call, in order. Nothing is allocated or run here."""
+    """The workspace and the launches of a call, in order. Nothing is allocated or run here.
 
-    def __init__(self, device: rt.DeviceInfo) -> None:
-        self.device = device
+    Attributes:
+        numbers: What to pass to a kernel for each of the call's `numbers`. They may be stand-ins.
+    """
+
+    def __init__(self, device: rt.DeviceInfo, numbers: Sequence[Any] = ()) -> None:
+        self.device, self.numbers = device, numbers
         self.workspaces: list[Workspace] = []
         self.launches: list[KernelCall] = []
 

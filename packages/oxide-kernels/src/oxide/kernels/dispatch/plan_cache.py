@@ -71,7 +71,9 @@ def places_in(arrays: list[Any], wanted: Sequence[Any]) -> tuple[int, ...]:
     return tuple(places)
 
 
-def run_fast_path(call: Hashable, arrays: Sequence[Any], is_custom: bool) -> Any:
+def run_fast_path(
+    call: Hashable, arrays: list[Any], numbers: Sequence[Any], is_custom: bool
+) -> Any:
     """Run the call and give its packed outputs, or `None` if no cached plan takes `arrays`."""
     try:
         key = call, *map(_shape, arrays)
@@ -82,7 +84,7 @@ def run_fast_path(call: Hashable, arrays: Sequence[Any], is_custom: bool) -> Any
         if entry.needs_no_grad and sys.modules["torch"].is_grad_enabled():
             continue
         try:
-            if (made := entry.fast_path(arrays)) is not None:
+            if (made := entry.fast_path([*arrays, *numbers] if numbers else arrays)) is not None:
                 return entry.pack(made[: entry.outputs])
         except rt.LaunchError:  # A grid that was planned for more multiprocessors.
             return None
@@ -100,12 +102,14 @@ class Lookup:
         self,
         call: Hashable,
         arrays: Sequence[Any],
+        numbers: Sequence[Any],
         views: Sequence[rt.ArrayView],
         outs: Sequence[rt.ArrayView],
         captured: Sequence[Any] | None,
         cooperative: bool,
     ) -> None:
         self._arrays, self._views, self._outs = arrays, views, outs
+        self._numbers = numbers
         self._cache = _plain if captured is None else _custom
         self._key = _key_of(call, views)
         if captured is not None and not self._may_record(call, captured):
@@ -128,13 +132,13 @@ class Lookup:
         if any(out.overlaps(view) for out in self._outs for view in named):
             self._key = None
             return None
-        return entry.routine.repeat(self._views)[: entry.outputs], entry.pack
+        return entry.routine.repeat([*self._views, *self._numbers])[: entry.outputs], entry.pack
 
     def recorder(self) -> rt.Routine | None:
         """What to run the call through so that it can be stored, unless it cannot be."""
         if self._key is None:
             return None
-        return rt.Routine(self._arrays, follow_names=self._cache is _custom)
+        return rt.Routine(self._arrays, numbers=self._numbers, follow_names=self._cache is _custom)
 
     def store(self, routine: rt.Routine, outputs: int, pack: Pack) -> None:
         """Keep a recording, whose first allocations are so many `outputs`."""

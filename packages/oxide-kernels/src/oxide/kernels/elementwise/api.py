@@ -1,6 +1,6 @@
 """`map`: its arguments, and the rules for the shapes and dtypes of its results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,13 @@ import numpy as np
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective.user_operators import Structure, structure_of, weak_result_dtypes
-from oxide.kernels.dispatch.dtypes import DType, named_dtype, require_number, require_out
+from oxide.kernels.dispatch.dtypes import REAL, DType, named_dtype, require_number, require_out
 from oxide.kernels.dispatch.frame import Outputs, call
 from oxide.kernels.dispatch.plan import Candidates, Plan
 
 _NUMBERS = int, float, complex, np.generic
+_VARYING = frozenset({int, float, *(dtype.type for dtype in REAL if dtype.kind != "b")})
+"""The classes of number whose value is no part of the plan cache's key."""
 _ON_THE_HOST = {"": np.zeros((), bool)}
 """The input of a call that has only numbers, whose result is then NumPy's. `f` does not get it."""
 
@@ -38,8 +40,16 @@ def map(f: Callable[..., Any], /, *arrays: Any, out: Any = None, dtype: Any = No
         raise TypeError("`dtype` is one dtype for all results: convert each of several in `f`")
     if dtype is not None:
         dtype = named_dtype(dtype, "dtype", require_number)
-    numbers = [x if isinstance(x, _NUMBERS) else None for x in arrays]
-    places = [place for place, number in enumerate(numbers) if number is None]
+    places, numbers, fixed = [], [], []
+    kinds: list[type | None] = []
+    for place, x in enumerate(arrays):
+        if type(x) in _VARYING:
+            numbers.append(x)
+        elif isinstance(x, _NUMBERS):
+            fixed.append(x)
+        else:
+            places.append(place)
+        kinds.append(type(x) if isinstance(x, _NUMBERS) else None)
     # The first input decides the result's kind, and `torch.compile` makes 0-d arrays of scalars.
     if places and type(first := arrays[places[0]]) is np.ndarray and not first.ndim:
         places.sort(key=lambda at: type(arrays[at]) is np.ndarray and not arrays[at].ndim)
@@ -48,13 +58,9 @@ def map(f: Callable[..., Any], /, *arrays: Any, out: Any = None, dtype: Any = No
         named = _ON_THE_HOST
     outputs = Outputs(out) if isinstance(out, tuple) else out
     result = call(
-        _plan,
-        named,
-        outputs,
-        None,
-        dtype,
-        tuple(places),
-        custom=(f, *numbers),
+        *(_plan, named, outputs, None, dtype, tuple(places), tuple(kinds)),
+        custom=(f, *fixed),
+        numbers=numbers,
         require=require_number,
     )
     return result if out is None else out
@@ -66,14 +72,18 @@ def _plan(
     out: DType | tuple[DType, ...] | None,
     asked: DType | None,
     places: tuple[int, ...],
+    kinds: tuple[type | None, ...],
     f: Callable[..., Any],
-    *numbers: Any,
+    *fixed: Any,
 ) -> Candidates:
-    """`numbers` are the arguments of `f`, but for those at `places`, which are `inputs`."""
+    """`kinds` has the class of each argument that is a number. `inputs` are those at `places`."""
 
-    def operands(arrays: Sequence[rt.ArrayView]) -> list[Any]:
-        given = dict(zip(places, arrays, strict=False))
-        return [given.get(place, number) for place, number in enumerate(numbers)]
+    def operands(arrays: Sequence[rt.ArrayView], numbers: Iterable[Any]) -> list[Any]:
+        given, varying, others = dict(zip(places, arrays, strict=False)), iter(numbers), iter(fixed)
+        return [
+            given[place] if kind is None else next(varying if kind in _VARYING else others)
+            for place, kind in enumerate(kinds)
+        ]
 
     try:
         shape = np.broadcast_shapes(*(x.shape for x in inputs))
@@ -81,7 +91,8 @@ def _plan(
         shapes = ", ".join(str(x.shape) for x in inputs)
         raise ValueError(f"arrays of shapes {shapes} cannot be broadcast together") from None
     if out is None:
-        structure, dtypes = _results(f, operands(inputs), asked)
+        samples = [kind(1) for kind in kinds if kind is not None and kind in _VARYING]
+        structure, dtypes = _results(f, operands(inputs, samples), asked)
     else:
         structure = structure_of(out)
         dtypes = list(structure.flatten(out))
@@ -92,7 +103,7 @@ def _plan(
         return structure.flatten(f(*elements), "`f` must give one number for each array of `out`")
 
     def by_elements(plan: Plan, *arrays: rt.ArrayView) -> None:
-        plan.map(results, operands(arrays), arrays[len(inputs) :])
+        plan.map(results, operands(arrays, plan.numbers), arrays[len(inputs) :])
 
     outputs = [(shape, dtype) for dtype in dtypes]
     found = Candidates(outputs, {"elements": by_elements}, is_elementwise=True)

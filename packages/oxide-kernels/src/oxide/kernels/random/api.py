@@ -11,7 +11,7 @@ import numpy as np
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType, is_float, named_dtype, require_out
-from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.frame import call, new_output
 from oxide.kernels.dispatch.indexing import Shape
 from oxide.kernels.dispatch.operands import as_scalars, output
 from oxide.kernels.dispatch.plan import Candidates
@@ -56,7 +56,7 @@ def normal(
 
     They are f32, converted to any other `dtype`. Raises as `uniform` does.
     """
-    return _sample(lambda _: Normal(), _F32, shape, seed, offset, dtype, device, out)
+    return _sample(Normal(), _F32, shape, seed, offset, dtype, device, out)
 
 
 def bernoulli(
@@ -79,11 +79,11 @@ def bernoulli(
         raise TypeError(f"`p` must be a real number, not {type(p).__name__}")
     if not 0 <= float(p) <= 1:
         raise ValueError(f"`p` must be from 0 to 1, not {p}")
-    return _sample(lambda _: Bernoulli.of(float(p)), _BOOL, shape, seed, offset, dtype, device, out)
+    return _sample(Bernoulli.of(float(p)), _BOOL, shape, seed, offset, dtype, device, out)
 
 
 def _sample(
-    distribution: Callable[[DType], Distribution],
+    distribution: Distribution | Callable[[DType], Distribution],
     default: DType,
     shape: Any,
     seed: int,
@@ -93,33 +93,40 @@ def _sample(
     out: Any,
 ) -> Any:
     """The result must hold floats if the `default` dtype is one."""
-    start = _unsigned(seed, "seed"), _unsigned(offset, "offset")
+    seed, offset = _unsigned(seed, "seed"), _unsigned(offset, "offset")
     if shape is not None:
         shape = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-    elif out is not None:
-        shape = output(out).shape
-    else:
-        raise TypeError("give a `shape`, or an `out` to fill")
     dtype = None if dtype is None else named_dtype(dtype, "dtype")
-    return call(_plan, {}, out, None, distribution, default, shape, dtype, start, device=device)
+    if out is None:
+        if shape is None:
+            raise TypeError("give a `shape`, or an `out` to fill")
+        out = new_output(shape, _result_dtype(default, dtype, None), device)
+    elif device is not None and (place := output(out).device) != rt.device(device):
+        raise ValueError(f"`out` is on {place or 'the host'}, but `device` is {device}")
+    numbers = heuristics.numbers_for(seed, offset)
+    return call(_plan, {}, out, None, distribution, default, shape, dtype, numbers=numbers)
 
 
 def _plan(
     device: rt.DeviceInfo,
     inputs: Sequence[rt.ArrayView],
-    out: DType | None,
-    distribution: Callable[[DType], Distribution],
+    out: DType,
+    distribution: Distribution | Callable[[DType], Distribution],
     default: DType,
-    shape: Shape,
+    shape: Shape | None,
     asked: DType | None,
-    start: tuple[int, int],
 ) -> Candidates:
+    dtype = _result_dtype(default, asked, out)
+    fill = partial(heuristics.fill, distribution(dtype) if callable(distribution) else distribution)
+    return Candidates([(shape or (), dtype)], {"philox": fill}, is_elementwise=shape is None)
+
+
+def _result_dtype(default: DType, asked: DType | None, out: DType | None) -> DType:
     dtype = asked if asked is not None else default if out is None else out
     if is_float(default) and not is_float(dtype):
         raise TypeError(f"the dtype must be a float, such as float32, not {dtype}")
     require_out(out, dtype, "`dtype`")
-    fill = partial(heuristics.fill, distribution(dtype), *start)
-    return Candidates([(shape, dtype)], {"philox": fill})
+    return dtype
 
 
 def _unsigned(number: Any, name: str) -> int:

@@ -13,15 +13,22 @@ CTAS_PER_SM = 8
 """A thread takes more than one vector only once the grid has this many CTAs for each SM."""
 
 
-def fill(distribution: Distribution, seed: int, offset: int, plan: Plan, out: rt.ArrayView) -> None:
-    """Write the draws from number `offset` on, in C order."""
+def numbers_for(seed: int, offset: int) -> tuple[ox.u64 | ox.u32, ...]:
+    """The seed; then the first counter and the draws to skip, for draws of one word and of two."""
+    by_one, by_two = divmod(offset, PHILOX_WORDS), divmod(offset, PHILOX_WORDS // 2)
+    return ox.u64(seed), ox.u64(by_one[0]), ox.u32(by_one[1]), ox.u64(by_two[0]), ox.u32(by_two[1])
+
+
+def fill(distribution: Distribution, plan: Plan, out: rt.ArrayView) -> None:
+    """Write the draws in C order, from where the plan's numbers say: those of `numbers_for`."""
     out, per_counter = flattened(out), PHILOX_WORDS // distribution.words
     width = max(VECTOR_BYTES // out.dtype.itemsize, per_counter)
     ctas = ceil_div(out.size, width * THREADS)
     ctas = max(min(ctas, plan.device.sm_count * CTAS_PER_SM), ceil_div(ctas, MAX_VECTORS))
-    first_counter, skipped = divmod(offset, per_counter)
+    seed, *starts = plan.numbers
+    first_counter, skipped = starts[:2] if distribution.words == 1 else starts[2:]
     plan.launch(
         fill_random.configure(ctas),
         *(out, None if out.ndim == 1 else FastUnravel.of(out.shape), distribution),
-        *(ox.u64(seed), ox.u64(first_counter), ox.u32(skipped), width),
+        *(seed, first_counter, skipped, width),
     )
