@@ -52,6 +52,15 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
                 item.add_marker(pytest.mark.skip(reason=f"needs a device with {feature}"))
 
 
+@pytest.fixture(autouse=True)
+def _own_warm_starts() -> Iterator[None]:
+    """A test may patch the compiler, which a warm start would skip. Every `OXIDE_` variable is part
+    of a stored key, so with this one a test finds only its own builds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OXIDE_TEST", os.environ.get("OXIDE_TEST") or os.urandom(8).hex())
+        yield
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _set_survivors_aside() -> None:
     """Compiled kernels live to the end, and would make each full collection take a second."""

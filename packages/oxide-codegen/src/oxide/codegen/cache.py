@@ -3,18 +3,29 @@
 import contextlib
 import functools
 import hashlib
+import locale
 import os
 import re
-from collections.abc import Callable
+import site
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import llvmlite
+import ml_dtypes
+import numpy as np
 
+import oxide
+from oxide import ir
+from oxide.codegen import IMPORTED_AT
 from oxide.codegen.cache_folder import CacheFolder
+from oxide.runtime import abi
 
 DEFAULT_LIMIT = 2**30
 
 _BACK_END = ("llvm", "ptx", "cpu", "checker")
+_TOOLKITS = ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")
+_NO_EFFECT_ON_CODE = ("OXIDE_CACHE_", "OXIDE_TUNING_DIR", "OXIDE_DEVICE")
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", re.I | re.ASCII)
 
 
@@ -51,27 +62,42 @@ def limit() -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
 
 
+def is_on() -> bool:
+    store = folder()
+    return store is not None and store.limit > 0
+
+
+def read(key: str) -> bytes | None:
+    """What was last written under `key`, if that is still there and intact."""
+    if (store := folder()) is not None and store.limit:
+        with contextlib.suppress(OSError):
+            return store.read(_name(key))
+    return None
+
+
+def write(key: str, content: bytes) -> None:
+    if (store := folder()) is not None and store.limit:
+        with contextlib.suppress(OSError):
+            store.write(_name(key), content)
+
+
+def _name(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
+
+
 def cached(key: str, compute: Callable[[], bytes]) -> bytes:
     """The cached result of `compute`, which may depend only on `key` and the back end's source."""
-    store = folder()
-    if store is None or not store.limit:
+    if not is_on():
         return compute()
-    name = hashlib.sha256(_compiler_identity() + key.encode(errors="surrogatepass")).hexdigest()
-    with contextlib.suppress(OSError):
-        if (content := store.read(name)) is not None:
-            return content
-    content = compute()
-    with contextlib.suppress(OSError):
-        store.write(name, content)
+    key = f"{_compiler_identity().hex()} {key}"
+    if (content := read(key)) is None:
+        write(key, content := compute())
     return content
 
 
 @functools.cache
 def _compiler_identity() -> bytes:
     """A digest of the source from IR text to machine code, so any edit invalidates the cache."""
-    from oxide import ir
-    from oxide.runtime import abi
-
     folders = [Path(__file__).parent / name for name in _BACK_END]
     folders += [Path(ir.__file__).parent, Path(abi.__file__).parent]
     return str(llvmlite.__version__).encode() + source_digest(*folders)
@@ -80,6 +106,92 @@ def _compiler_identity() -> bytes:
 def source_digest(*folders: Path) -> bytes:
     digest = hashlib.sha256()
     for package in folders:
-        for path in sorted([*package.rglob("*.py"), *package.glob("*.ll")]):
-            digest.update(path.read_bytes())
+        for entry in _sources(str(package)):
+            digest.update(os.fsencode(entry.name) + Path(entry.path).read_bytes())
     return digest.digest()
+
+
+@functools.cache
+def _packages() -> tuple[str, ...]:
+    """The folder of each package in the namespace `oxide`. An earlier one hides a later one."""
+    entries = [entry for root in oxide.__path__ for entry in _listing(root) if entry.is_dir()]
+    folders = {entry.name: os.path.join(entry.path, "") for entry in reversed(entries)}
+    return tuple(sorted(folders.values()))
+
+
+def is_own_file(path: str) -> bool:
+    """Whether `environment` covers the text of this file."""
+    return path.startswith(_packages())
+
+
+def environment() -> str | None:
+    """All that a kernel's code depends on outside the user's program, or `None` if not known."""
+    installed = _installation()
+    settings = sorted(
+        (name, os.environ[name])
+        for name in os.environ
+        if name in _TOOLKITS
+        or (name.startswith("OXIDE_") and not name.startswith(_NO_EFFECT_ON_CODE))
+    )
+    formats = np.get_printoptions()["legacy"], locale.setlocale(locale.LC_NUMERIC)
+    return installed and repr((installed, settings, formats))
+
+
+@functools.cache
+def _installation() -> str | None:
+    if (versions := source_versions()) is None:
+        return None
+    # As in git's index, files whose status is the same as before need not be read.
+    if (digest := read(key := repr(versions))) is None:
+        digest = source_digest(*map(Path, _packages()))
+        if source_versions() != versions:
+            return None
+        write(key, digest)
+    libraries = [(llvmlite, "binding"), (np, "_core"), (ml_dtypes, "")]
+    folders = [os.path.join(library.__path__[0], inner) for library, inner in libraries]
+    for packages in (*site.getsitepackages(), site.getusersitepackages()):
+        folders += map(str, Path(packages, "nvidia").glob("*/nvvm/libdevice"))
+    files = [(e.path, *stamp(e.path)) for path in folders for e in _listing(path) if e.is_file()]
+    releases = [sys.version, sys.flags.optimize, *(one.__version__ for one, _ in libraries)]
+    return _name(repr((_packages(), digest, releases, files)))
+
+
+def source_versions() -> list[tuple[object, ...]] | None:
+    """The status of each of Oxide's source files, or `None` if they may not be what is running."""
+    versions: list[tuple[object, ...]] = []
+    try:
+        for entry in (entry for root in _packages() for entry in _sources(root)):
+            status = entry.stat()
+            times = status.st_mtime_ns, status.st_ctime_ns
+            if max(times) >= IMPORTED_AT:
+                return None
+            versions.append((entry.path, status.st_ino, status.st_size, *times))
+    except OSError:
+        return None
+    # A program may be frozen or zipped, or find a package by an import hook.
+    is_whole = {__file__, ir.__file__, abi.__file__} <= {version[0] for version in versions}
+    return versions if is_whole else None
+
+
+def stamp(path: str) -> tuple[int, ...]:
+    """Changes when an installed file does, and survives being copied into a container's image."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns
+
+
+def _sources(path: str) -> Iterator[os.DirEntry[str]]:
+    for entry in _listing(path):
+        if entry.name.endswith((".py", ".ll")):
+            yield entry
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry.path)
+
+
+def _listing(path: str) -> list[os.DirEntry[str]]:
+    try:
+        return sorted(os.scandir(path), key=lambda entry: entry.name)
+    except OSError:
+        return []

@@ -11,10 +11,10 @@ from oxide import ir
 from oxide.codegen import frontend
 from oxide.codegen.cache import cached, source_digest
 from oxide.codegen.checker import hooks  # noqa: F401 (the library must have all the routines)
-from oxide.codegen.checker.analysis import analyze
+from oxide.codegen.checker.analysis import analyze, with_plain_spins_polling
 from oxide.codegen.checker.lowering import CheckedLowering
 from oxide.codegen.checker.routines import ROUTINES, run_routine
-from oxide.codegen.cpu.emit import KernelLowering, assemble, assemble_kernel, host
+from oxide.codegen.cpu.emit import KernelLowering, assemble, assemble_kernel, host, identity
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import translate
 from oxide.codegen.frontend.signature import Argument
@@ -26,6 +26,8 @@ from oxide.codegen.target import Target
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.abi.checking import Instrumentation
 from oxide.runtime.abi.signature import Compound, Fixed
+
+__all__ = ["emit", "identity", "instrumentation", "with_plain_spins_polling"]
 
 
 def emit(plan: Plan) -> pipeline.Output:

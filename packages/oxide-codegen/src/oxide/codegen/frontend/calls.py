@@ -42,7 +42,7 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         return split_union(cx, function, lambda option: call(cx, option, args, kwargs))
     if handler := handler_of(function):
         return _call_intrinsic(cx, function, handler, args, kwargs)
-    if _is_pure(function):
+    if is_pure(function):
         return call_on_host(cx, function, args, kwargs)
     if is_generated(function) and function.__name__ == "__init__" and isinstance(args[0], Mutable):
         initialize(cx, function, args[0], args[1:], kwargs)
@@ -100,7 +100,7 @@ def _is_foreign(function: Any) -> bool:
     return not is_exception and str(module).partition(".")[0] in libraries
 
 
-def _is_pure(function: Any) -> bool:
+def is_pure(function: Any) -> bool:
     if type(function) is BuiltinFunctionType:
         if function.__module__ in _PURE_MODULES or isinstance(function.__self__, _IMMUTABLE):
             return True

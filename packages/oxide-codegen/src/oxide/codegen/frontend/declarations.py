@@ -19,7 +19,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.guards import is_trusted
+from oxide.codegen.frontend.guards import is_trusted, reader
 from oxide.codegen.frontend.markers import ACCESS, strictest
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.source.finder import find_definition
@@ -201,7 +201,8 @@ _UNALIASED = re.compile(r"len|copy|clone|.*_like")
 _STORE_ATTR = dis.opmap["STORE_ATTR"]
 
 
-def declared_fields(cls: Any, fields: Collection[Any]) -> dict[Any, Declared]:
+@reader
+def declared_fields(cls: type, fields: Collection[Any]) -> tuple[tuple[Any, Declared], ...]:
     """The declaration of each of these fields of an instance of `cls`.
 
     A field's own annotation wins. A field with none takes the annotations of the method parameters
@@ -209,7 +210,7 @@ def declared_fields(cls: Any, fields: Collection[Any]) -> dict[Any, Declared]:
     """
     own: dict[Any, Declared] = {}
     stored: dict[Any, list[Declared]] = {}
-    for base in cls.__mro__[:-1] if isinstance(cls, type) else ():
+    for base in cls.__mro__[:-1]:
         scope = getattr(sys.modules.get(base.__module__), "__dict__", {})
         for name, annotation in inspect.get_annotations(base).items():
             if declared := declared_by(annotation, scope):
@@ -221,7 +222,8 @@ def declared_fields(cls: Any, fields: Collection[Any]) -> dict[Any, Declared]:
                 else:
                     stored.setdefault(field, []).append(declared)
     inferred = {f: found[0] if len({*found}) == 1 else all_of(found) for f, found in stored.items()}
-    return {field: declared for field, declared in (inferred | own).items() if declared}
+    known = {field: declared for field, declared in (inferred | own).items() if declared}
+    return tuple(sorted(known.items(), key=lambda pair: repr(pair[0])))
 
 
 def _setters(cls: type) -> Iterator[FunctionType]:

@@ -39,6 +39,10 @@ _HANDLERS = EXPRESSIONS | STATEMENTS
 _new_location = functools.partial(tuple.__new__, ir.Location)  # Twice as fast as the class.
 
 
+Divergence = tuple[str, str, int]
+"""A warning's text, file and line."""
+
+
 class Outline(NamedTuple):
     """What a kernel's source shows of the shape that it is to be launched over."""
 
@@ -65,6 +69,7 @@ class Translation:
     libraries: dict[str, tuple[str, bytes]]
     result_type: Any
     outline: Outline
+    warnings: tuple[Divergence, ...]
 
 
 def translate(
@@ -82,7 +87,7 @@ def translate(
     cx = _evaluate(function, arguments, target, options, array_spec)
     kernel, survey = cx.kernel, _survey(cx.kernel)
     with deep_recursion():
-        warn_of_divergence(kernel)
+        warn_of_divergence(divergences := _divergences(kernel))
         kernel.attributes["example"] = tuple((example or {}).items())
         # The library's hand-tuned kernels were measured with their arithmetic where it is.
         is_tuned = options.coarsen is False and str(function.__module__).startswith("oxide.")
@@ -108,6 +113,7 @@ def translate(
         cx.libraries,
         cx.result_type,
         Outline(*survey, params),
+        divergences,
     )
 
 
@@ -117,10 +123,10 @@ def outline_of(
     target: Target,
     options: Options,
     array_spec: ArraySpecOf,
-) -> Outline:
-    """The `outline` that `translate` would give, without running the passes."""
+) -> tuple[Outline, Guards]:
+    """The `outline` that `translate` would give, and its guards, without running the passes."""
     cx = _evaluate(function, arguments, target, options, array_spec)
-    return Outline(*_survey(cx.kernel), cx.parameters.finish())
+    return Outline(*_survey(cx.kernel), cx.parameters.finish()), cx.guards
 
 
 def _survey(kernel: ir.Kernel) -> tuple[int, bool]:
@@ -283,9 +289,11 @@ class _Evaluator(Context):
         except TypeError as error:
             raise self.error(f"`{name}` cannot be used in a kernel: {error}") from None
         if spec is None:
+            if not is_settled(type(value)):
+                self.guards.note(self.array_spec, value)
             self._guard_class(value)
             return from_torch(value)
-        self.guards.read(value, ArraySpec, lambda: self.array_spec(value))
+        self.guards.read(self.array_spec, value)
         self.hidden[id(value)] = value, self.parameters.array(spec, name, "read")
         return self.hidden[id(value)][1]
 
@@ -295,7 +303,7 @@ class _Evaluator(Context):
         cls = type(value)
         if is_settled(cls) or isinstance(value, Enum | type):
             return
-        self.guards.read(value, type, functools.partial(type, value))
+        self.guards.read(type, value)
         if not isinstance(value, tuple) and (record := as_record(value)) is not None:
             for name in record.fields:
                 self._guard_class(self.guards.attribute(value, name))
@@ -305,24 +313,26 @@ def _lifted_items(cx: Context, items: tuple[Any, ...], name: str) -> tuple[Any, 
     return tuple(cx.lift(item, f"{name}[{at}]") for at, item in enumerate(items))
 
 
-def warn_of_divergence(kernel: ir.Kernel) -> None:
-    """Warn of barriers that only some threads reach, once for each line of the user's source."""
-    warned = set()
+def _divergences(kernel: ir.Kernel) -> tuple[Divergence, ...]:
+    """The barriers that only some threads reach, one for each line of the user's source."""
+    found: dict[object, Divergence] = {}
     for barrier, cause in ir.analysis.divergent_barriers(kernel).items():
         assert barrier.location is not None
         assert cause.location is not None
         place, parting = barrier.location.for_user(), cause.location.for_user()
-        if place[:2] not in warned:
-            warned.add(place[:2])
-            members = "threads of a block" if barrier.name == "gpu.barrier" else "blocks"
-            warnings.warn_explicit(
-                f"in kernel {kernel.name}, only some {members} may reach the barrier at"
-                f" {place.file}:{place.line}, since they part at {parting.file}:{parting.line};"
-                " move the barrier to where all of them pass",
-                DivergenceWarning,
-                place.file,
-                place.line,
-            )
+        members = "threads of a block" if barrier.name == "gpu.barrier" else "blocks"
+        text = (
+            f"in kernel {kernel.name}, only some {members} may reach the barrier at"
+            f" {place.file}:{place.line}, since they part at {parting.file}:{parting.line};"
+            " move the barrier to where all of them pass"
+        )
+        found.setdefault(place[:2], (text, place.file, place.line))
+    return tuple(found.values())
+
+
+def warn_of_divergence(divergences: Sequence[Divergence]) -> None:
+    for text, file, line in divergences:
+        warnings.warn_explicit(text, DivergenceWarning, file, line)
 
 
 _RECURSION_LIMIT = 20_000

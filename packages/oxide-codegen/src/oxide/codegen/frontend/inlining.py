@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
+from oxide.codegen.cache import is_own_file
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import permissions
 from oxide.codegen.frontend.context import Context, Frame
@@ -12,7 +13,12 @@ from oxide.codegen.frontend.flow.join import Join, joined
 from oxide.codegen.frontend.flow.recursion import Recursion
 from oxide.codegen.frontend.guards import is_trusted
 from oxide.codegen.frontend.source.definition import Definition
-from oxide.codegen.frontend.source.finder import find_definition
+from oxide.codegen.frontend.source.finder import (
+    find_definition,
+    find_text,
+    source_name,
+    text_digest,
+)
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import UNBOUND, Closure, Consumer, Fields, Generator
@@ -39,9 +45,12 @@ def guard_function(cx: Context, function: FunctionType) -> None:
 
 def definition_of(cx: Context, code: CodeType, namespace: dict[str, Any]) -> Definition:
     try:
-        return find_definition(code, namespace)
+        definition = find_definition(code, namespace)
     except CompileError as error:
         raise cx.error(error.problem, error.hint) from None
+    if not is_own_file(code.co_filename):
+        cx.guards.note(source_name, code, namespace, text_digest(find_text(code, namespace)))
+    return definition
 
 
 def _read_function(cx: Context, function: FunctionType) -> Closure:

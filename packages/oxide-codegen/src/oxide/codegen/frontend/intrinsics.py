@@ -18,15 +18,16 @@ H = TypeVar("H", bound=Handler)
 
 ONLY_IN_KERNELS = "this works only inside a kernel: launch one with `k.over(n)(...)`"
 
-_HANDLERS: dict[int, tuple[Any, Handler]] = {}
-"""By the function's `id`. The function is kept alive too, so that its `id` is not reused."""
+HANDLERS: dict[int, tuple[Any, Handler, int]] = {}
+"""By the function's `id`: the function, kept so that its `id` is not reused, its handler, and a
+number that identifies it in every process."""
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
 """The methods of built-in classes, as functions of `self`."""
 PROPERTIES: dict[tuple[type, str], Handler] = {}
 
 
 def handler_of(function: Any) -> Handler | None:
-    found = _HANDLERS.get(id(function))
+    found = HANDLERS.get(id(function))
     if found is None and (inner := unobserved(function)) is not function:
         return lambda cx, /, *args, **kwargs: cx.call(inner, *args, **kwargs)
     return found[1] if found else None
@@ -36,7 +37,8 @@ def handles(*functions: Any) -> Callable[[H], H]:
     """In a kernel, calling any of `functions` runs the decorated handler."""
 
     def register(handler: H) -> H:
-        _HANDLERS.update({id(function): (function, handler) for function in functions})
+        for function in functions:
+            HANDLERS[id(function)] = function, handler, len(HANDLERS)
         return handler
 
     return register

@@ -19,7 +19,7 @@ from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, Frame
 from oxide.codegen.frontend.declarations import Declared, declared_by, declared_fields
-from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
+from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted, reader
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import (
@@ -111,7 +111,7 @@ def restrict_arguments(cx: Context, function: Closure, arguments: dict[str, Any]
     for parameter in (*spec.posonlyargs, *spec.args, *spec.kwonlyargs, spec.vararg, spec.kwarg):
         if parameter is None or type(value := arguments[parameter.arg]) not in _HOLDERS:
             continue
-        if declared := _declared(function, parameter.annotation):
+        if declared := _declared(cx, function, parameter.annotation):
             if parameter in (spec.vararg, spec.kwarg):
                 declared = Declared(declared.accesses, each=declared)
             subject = f"parameter `{parameter.arg}` of `{function.definition.name}`"
@@ -124,7 +124,7 @@ def restrict_result(cx: Context, function: Closure, value: Any) -> Any:
     if type(value) not in _HOLDERS or _is_ours(function):
         return value
     definition = function.definition
-    declared = _declared(function, getattr(definition.node, "returns", None))
+    declared = _declared(cx, function, getattr(definition.node, "returns", None))
     if declared and definition.is_generator:
         declared = declared.part(0, 0)
     return _restricted(cx, value, declared, f"the result of `{definition.name}`")
@@ -140,7 +140,7 @@ def restrict_variable(cx: Context, name: str, value: Any) -> Any:
             for node in definition._own
             if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
         }
-    declared = _declared(function, _variables[definition].get(name))
+    declared = _declared(cx, function, _variables[definition].get(name))
     return _restricted(cx, value, declared, f"variable `{name}`", definition)
 
 
@@ -148,7 +148,7 @@ def restrict_fields(cx: Context, cls: type, fields: dict[str, Any]) -> dict[str,
     """Values that are being stored in an object, restricted by the annotations of its fields."""
     if is_trusted(cls.__module__) or _HOLDERS.isdisjoint(map(type, fields.values())):
         return fields
-    declared = declared_fields(cls, ())
+    declared = dict(cx.guards.note(declared_fields, cls, ()))
     return {
         name: _restricted(cx, value, declared.get(name), f"field `{name}` of {cls.__name__}")
         for name, value in fields.items()
@@ -173,7 +173,7 @@ def _annotate_merged(cx: Context, frame: Frame) -> None:
     for name, annotation in _variables.get(definition, {}).items():
         value = getattr(frame.variables.get(name), "value", None)
         if isinstance(value, Mutable) and value.contents not in cx.annotated:
-            declared = _declared(frame.function, annotation)
+            declared = _declared(cx, frame.function, annotation)
             _restricted(cx, value, declared, f"variable `{name}`", definition)
 
 
@@ -181,12 +181,22 @@ def _is_ours(function: Closure) -> bool:
     return is_trusted(function.namespace.get("__name__"))
 
 
-def _declared(function: Closure, annotation: ast.expr | None) -> Declared | None:
+def _declared(cx: Context, function: Closure, annotation: ast.expr | None) -> Declared | None:
     if annotation is None:
         return None
-    cells = {n: cell_contents(c) for n, c in function.cells.items() if isinstance(c, CellType)}
-    captured = {name: value for name, value in cells.items() if value is not MISSING}
-    return declared_by(annotation, function.namespace | captured if cells else function.namespace)
+    cells = tuple(pair for pair in function.cells.items() if isinstance(pair[1], CellType))
+    declared: Declared | None = cx.guards.note(declaration, annotation, function.namespace, cells)
+    return declared
+
+
+@reader
+def declaration(
+    annotation: ast.expr | str, namespace: dict[str, Any], cells: Sequence[tuple[str, CellType]]
+) -> Declared | None:
+    captured = {
+        name: value for name, cell in cells if (value := cell_contents(cell)) is not MISSING
+    }
+    return declared_by(annotation, namespace | captured if captured else namespace)
 
 
 def _restricted(

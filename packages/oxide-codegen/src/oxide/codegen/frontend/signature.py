@@ -79,7 +79,9 @@ class Parameters:
         labels = [
             from_torch(label.value) if isinstance(label, Fixed) else label for label in node.names
         ]
-        fields = declared_fields(node.facts, labels) if _holds_arrays(node) else {}
+        fields = {}
+        if isinstance(node.facts, type) and _holds_arrays(node):
+            fields = dict(self.cx.guards.note(declared_fields, node.facts, tuple(labels)))
         parts = {}
         for position, (label, part) in enumerate(zip(labels, node.parts, strict=True)):
             inner = [fields.get(label), *(outer.part(label, position) for outer in declarations)]

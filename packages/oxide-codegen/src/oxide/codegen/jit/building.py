@@ -17,7 +17,6 @@ from oxide.codegen.jit.specialization import (
     translate,
     without_frames,
 )
-from oxide.codegen.ptx.tools import assemble
 from oxide.codegen.target import Target
 from oxide.runtime import BundleError
 from oxide.runtime.abi import ArraySpec
@@ -145,6 +144,8 @@ class _Builder:
     def _with_cubin(self, variant: Variant) -> Iterator[Variant]:
         yield variant
         if self._cubins and (image := variant.image).format == "ptx":
+            from oxide.codegen.ptx.tools import assemble  # It imports LLVM.
+
             code = assemble(image.code, variant.target)
             yield variant._replace(image=dataclasses.replace(image, format="cubin", code=code))
 

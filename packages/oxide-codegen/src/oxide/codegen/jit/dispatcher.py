@@ -13,7 +13,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Outline, outline_of
 from oxide.codegen.frontend.source.finder import remember_source
-from oxide.codegen.jit import build_sharing
+from oxide.codegen.jit import warm_start
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.decorators import Decorated, refuse_in_kernels
 from oxide.codegen.jit.examples import Example, example_of, expected_example, options_for, size_of
@@ -170,10 +170,11 @@ class Kernel(Picklable, Decorated, Launchable):
     def _outline(self, primary: Specialization | None, signature: Any, target: Target) -> Outline:
         if primary is not None:
             return primary._outline
-        arguments = self._parameters.arguments(signature)
+        arguments = tuple(self._parameters.arguments(signature))
+        subject = warm_start.Subject(self._function, arguments, target, self._options)
         with compiling():
-            return on_deep_stack(
-                outline_of, self._function, arguments, target, self._options, array_spec
+            return warm_start.find_outline(
+                subject, lambda: on_deep_stack(outline_of, *subject, array_spec)
             )
 
     def _lookup(self, signature: Any, target: str) -> Specialization | None:
@@ -216,8 +217,8 @@ class Kernel(Picklable, Decorated, Launchable):
                 return known[0]
             primary = self._compile(signature, Target.named(target), example)
             self._specializations[signature, target] = [primary, *known[: _KEPT_PER_SIGNATURE - 1]]
-            build_sharing.forget_old_copies(self._specializations)
-            self._recompiles += bool(known) and not build_sharing.is_borrowed(primary)
+            warm_start.forget_old_copies(self._specializations)
+            self._recompiles += bool(known) and not primary._is_shared
             for observe in observers:
                 observe(self, signature, primary)
         if known and self._recompiles == _WARN_AT_RECOMPILES:
@@ -240,8 +241,8 @@ class Kernel(Picklable, Decorated, Launchable):
             return Specialization(translation, target, options, example)
 
         with compiling():
-            subject = (self._function, tuple(arguments), target.name, options)
-            return build_sharing.build_or_borrow(subject, example, build)
+            subject = warm_start.Subject(self._function, tuple(arguments), target, options)
+            return warm_start.find_or_build(subject, example, build)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"

@@ -10,7 +10,6 @@ from typing import Any, cast
 import numpy as np
 
 from oxide import ir
-from oxide.codegen import ptx
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, Options
 from oxide.codegen.frontend.intrinsics import primitive
@@ -87,6 +86,8 @@ def export(
             for op in kernel.body.walk():
                 op.location = _or_heading(op.location, heading).for_user()._replace(caller=None)
             result = prototype.result.type if prototype.result else None
+            from oxide.codegen import ptx  # It imports LLVM, which a warm start does without.
+
             text = on_deep_stack(lambda: ptx.emit_function(make_plan(kernel, chip, []), result))
     except CompileError as error:
         raise CompileError(

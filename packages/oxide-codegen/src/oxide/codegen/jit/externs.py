@@ -19,6 +19,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend import inlining
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.guards import reader
 from oxide.codegen.frontend.intrinsics import ONLY_IN_KERNELS, handles
 from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES, Kind, number_kind, type_of_dtype
 from oxide.codegen.frontend.markers import ACCESS
@@ -178,7 +179,8 @@ def extern(
 
 @handles(Extern.__call__)
 def _call(cx: Context, self: Extern[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
-    prototype = self._prototype
+    prototype = cx.guards.attribute(self, "_prototype", as_note=True)
+    libraries = cx.guards.attribute(self, "_libraries", as_note=True)
     model = inlining.closure_of(cx, cx.guards.attribute(self, "_function"))
     symbol, result = prototype.symbol, prototype.result
     bound = inlining.bind(cx, model, args, kwargs)
@@ -204,7 +206,7 @@ def _call(cx: Context, self: Extern[Any, Any], /, *args: Any, **kwargs: Any) -> 
         value.pointer.value if isinstance(value, Array) else to_ir(cx, value, number_kind(value))
         for value in arguments
     ]
-    digests = tuple(_load(cx, library) for library in self._libraries)
+    digests = tuple(_load(cx, library) for library in libraries)
     types = [result.type] if result else []
     op = cx.emit("target.extern", values, types, symbol=symbol, libraries=digests, writes=written)
     return Scalar(op.result, result.weak) if result else None
@@ -234,7 +236,7 @@ def _load(cx: Context, library: Path | bytes) -> str:
     if isinstance(library, bytes):
         name, content = "library", library
     else:
-        cx.guards.read(library, "file version", functools.partial(_file_version, str(library)))
+        cx.guards.read(file_version, str(library))
         try:
             name, content = library.name, library.read_bytes()
         except OSError as error:
@@ -244,7 +246,8 @@ def _load(cx: Context, library: Path | bytes) -> str:
     return digest
 
 
-def _file_version(path: str) -> tuple[int, ...]:
+@reader
+def file_version(path: str) -> tuple[int, ...]:
     try:
         status = os.stat(path)
     except OSError:

@@ -4,21 +4,22 @@ import contextlib
 import gc
 import reprlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oxide import ir
-from oxide.codegen import checker, cpu, ptx
-from oxide.codegen.cache import cached
+from oxide.codegen.cache import cached, stamp
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import evaluator
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
-from oxide.codegen.frontend.guards import Guards, places_of
+from oxide.codegen.frontend.guards import Guards, places_of, reader
 from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES, type_of_dtype
+from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.jit.examples import Example, for_runtime, runtime_quantities
 from oxide.codegen.llvm.checks import reported
 from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
@@ -66,6 +67,7 @@ def without_frames(error: CompileError) -> CompileError:
     return CompileError(error.problem, error.hint, error.location)
 
 
+@reader
 def array_spec(value: Any) -> ArraySpec | None:
     """Describes an array that a kernel reaches by name; `None` for any other object."""
     described = try_view(value)
@@ -95,6 +97,7 @@ def _obstacle(kernel: ir.Kernel, target: Target, options: Options, example: Exam
 
 _REPORTED = ("coarsening", "short_axes", "aggregated_atomics")
 _SEPARATOR = b"\0"
+_STORED_APART = ("_image", "_code", "_stages", "_result_type")
 
 
 class Specialization:
@@ -103,45 +106,40 @@ class Specialization:
     def __init__(
         self, translation: Translation, target: Target, options: Options, example: Example
     ) -> None:
-        kernel = translation.kernel
-        self._example, self._arguments = example, translation.arguments
+        kernel, back_end = translation.kernel, on_deep_stack(back_end_of, target)
         self._shape_guards = [ShapeGuard(*p) for p in kernel.attributes.get("shape_guards", ())]
-        self._launch_guards = for_runtime(self._shape_guards, translation.params)
-        self._suits = compile_shape_guards(self._launch_guards, example.is_large)
-        """Whether a launch's leaves and geometry pass the shape guards."""
-        self._rebuilds: list[Specialization] = []
-        """Builds of the same source and names, for other size classes and shape guards."""
         tile = kernel.attributes.get("tile")
         self._tiling = abi.Tiling(tile, kernel.attributes["block"]) if tile else None
         self._has_short_axes = "short_axes" in kernel.attributes
         self._is_never_coarsened = bool(kernel.attributes.get("never_coarsened"))
         self._obstacle = None if tile else _obstacle(kernel, target, options, example)
         self._notes = tuple(note for name in _REPORTED for note in kernel.attributes.get(name, ()))
-        self._outline = translation.outline
+        self._outline, self._warnings = translation.outline, translation.warnings
         hidden = _host_values(translation)
         if hidden:
             self._notes += (f"the host computes {len(hidden)} of its values from the arguments",)
         hidden += abi.LOGICAL_GEOMETRY if tile else ()
         slots = abi.parameter_slots(translation.params, len(distinct_tensor_maps(kernel)), hidden)
         plan = on_deep_stack(make_plan, kernel, target, slots)
-        back_end = ptx if target.is_gpu else checker if target.is_checked else cpu
         if target.is_checked:
-            plan = checker.with_plain_spins_polling(plan)
+            plan = back_end.with_plain_spins_polling(plan)
 
         def emit() -> bytes:
             output = on_deep_stack(back_end.emit, plan)
             return _SEPARATOR.join([output.llvm.encode(), output.code])
 
-        self._llvm, _, code = cached(back_end.identity(plan) + plan.text, emit).partition(
-            _SEPARATOR
-        )
-        self._code = code
-        cubin = on_deep_stack(ptx.link_libraries, plan, code, translation.libraries)
-        templates = ptx.templates(kernel)
-        self._text, self._target, self._result_type = plan.text, target, translation.result_type
-        self._wrapping = {op.result.type for op in kernel.body.walk() if _may_wrap(op)}
-        self._pinned = translation.guards.pinned
-        self._pinned_at = self._pinned_in([argument.node for argument in self._arguments])
+        llvm, _, code = cached(back_end.identity(plan) + plan.text, emit).partition(_SEPARATOR)
+        stages = _SEPARATOR.join([llvm, plan.text.encode(errors="surrogatepass")])
+        self._stages: Callable[[], bytes] = lambda: stages
+        self._code, self._result_type, cubin = code, translation.result_type, None
+        self._templates: tuple[Any, ...] = ()
+        if target.is_gpu:
+            cubin = on_deep_stack(back_end.link_libraries, plan, code, translation.libraries)
+            self._templates = tuple(map(tuple, back_end.templates(kernel)))
+            for path in back_end.files_read(plan):
+                translation.guards.note(stamp, path)
+        wrapping = {op.result.type for op in kernel.body.walk() if _may_wrap(op)}
+        self._wrapping = tuple(np.dtype(NUMPY_TYPES[each]) for each in wrapping)
         self._image = abi.KernelImage(
             name=kernel.name,
             symbol=plan.symbol,
@@ -164,16 +162,37 @@ class Specialization:
             key=plan.key,
             hidden=hidden,
             print_log=translation.print_log,
-            instrumentation=on_deep_stack(checker.instrumentation, plan)
+            instrumentation=on_deep_stack(back_end.instrumentation, plan)
             if target.is_checked
             else None,
-            explain=partial(ptx.refusal, code, templates) if templates else None,
+            explain=self._explainer(),
         )
-        self._follow_names(translation.guards, translation.hidden)
+        self._facts = [name for name in vars(self) if name not in _STORED_APART]
+        """The attributes that a warm start stores as they are: all that have been set so far."""
+        self._attach(translation.arguments, target, example, translation.guards, translation.hidden)
 
-    def _follow_names(self, guards: Guards, named_arrays: Sequence[Any]) -> None:
-        """Set the guards on the names that the kernel read, and the arrays among their values."""
-        self._guards, self._names_hold = guards, guards.compiled()
+    def _explainer(self) -> Callable[[str], CompileError | None] | None:
+        return partial(_refusal, self._code, self._templates) if self._templates else None
+
+    def _attach(
+        self,
+        arguments: Sequence[Argument],
+        target: Target,
+        example: Example,
+        guards: Guards,
+        named_arrays: Sequence[Any],
+    ) -> None:
+        """Tie the code to a call, the names that the kernel read, and the arrays among those."""
+        self._arguments, self._target, self._example = arguments, target, example
+        self._launch_guards = for_runtime(self._shape_guards, self._image.params)
+        self._suits = compile_shape_guards(self._launch_guards, example.is_large)
+        """Whether a launch's leaves and geometry pass the shape guards."""
+        self._rebuilds: list[Specialization] = []
+        """Builds of the same source and names, for other size classes and shape guards."""
+        self._is_shared = False
+        """Whether it is the build of an earlier copy of an unpickled function."""
+        self._guards, self._names_hold, self._pinned = guards, guards.compiled(), guards.pinned
+        self._pinned_at = self._pinned_in([argument.node for argument in arguments])
         # An argument guard compares strings by `==`, which a kernel that used `is` cannot allow.
         is_reusable = not self._pinned_at
         self._selection = Selection(
@@ -214,15 +233,15 @@ class Specialization:
         """The name of what it was compiled for, such as `sm_90a` or `cpu:sm_90a`."""
         return self._target.name
 
-    @property
+    @cached_property
     def ir(self) -> str:
         """Oxide's IR, after its passes."""
-        return self._text
+        return self._stages().partition(_SEPARATOR)[2].decode(errors="surrogatepass")
 
     @cached_property
     def llvm(self) -> str:
         """LLVM's IR, after optimisation."""
-        return self._llvm.decode()
+        return self._stages().partition(_SEPARATOR)[0].decode()
 
     @property
     def ptx(self) -> str:
@@ -269,11 +288,29 @@ class Specialization:
 
         An operation does not count if the compiler has proved that its result fits.
         """
-        return {np.dtype(NUMPY_TYPES[each]) for each in self._wrapping}
+        return set(self._wrapping)
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{one.name}: {format_node(one.node)}" for one in self._arguments)
         return f"<Specialization of {self._image.name}({arguments}) for {self.target}>"
+
+
+def back_end_of(target: Target) -> ModuleType:
+    """Imported only now, since a warm start needs neither it nor LLVM."""
+    if target.is_gpu:
+        from oxide.codegen import ptx
+
+        return ptx
+    from oxide.codegen.checker import emit as checker
+    from oxide.codegen.cpu import emit as cpu
+
+    return checker if target.is_checked else cpu
+
+
+def _refusal(code: bytes, templates: Sequence[Any], log: str) -> CompileError | None:
+    from oxide.codegen import ptx
+
+    return ptx.refusal(code, [ptx.Template(*template) for template in templates], log)
 
 
 def _keys(node: Any) -> Any:

@@ -48,8 +48,16 @@ class _FunctionLowering(cpp.FunctionLowering):
 
 def identity(plan: Plan) -> str:
     """All that the output depends on, besides the IR and the compiler's own code."""
-    uses_math = any(op.name == "math" for op in plan.kernel.body.walk())
-    return plan.target.name + (libdevice.identity() if uses_math else "")
+    return plan.target.name + (libdevice.identity() if _uses_math(plan) else "")
+
+
+def files_read(plan: Plan) -> list[str]:
+    """The files that the output may depend on, other than those of Oxide and of LLVM."""
+    return libdevice.files() if _uses_math(plan) else []
+
+
+def _uses_math(plan: Plan) -> bool:
+    return any(op.name == "math" for op in plan.kernel.body.walk())
 
 
 def emit(plan: Plan) -> pipeline.Output:

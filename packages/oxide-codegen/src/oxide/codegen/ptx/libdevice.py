@@ -8,7 +8,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from oxide.codegen.cache import cached
+from oxide.codegen.cache import cached, stamp
 from oxide.codegen.errors import CompileError
 
 
@@ -39,14 +39,18 @@ def _places() -> list[str]:
     ]
 
 
+def files() -> list[str]:
+    """The library, if it is there. A kernel that only calls `sqrt` and the like needs none."""
+    try:
+        return [_path()]
+    except CompileError:
+        return []
+
+
 @functools.cache
 def identity() -> str:
-    """Changes when the library does. A kernel that only calls `sqrt` and the like needs none."""
-    try:
-        status = os.stat(_path())
-    except CompileError:
-        return "missing"
-    return f"{_path()}:{status.st_size}:{status.st_mtime_ns}"
+    """Changes when the library does."""
+    return repr([(path, stamp(path)) for path in files()])
 
 
 def link(module: Any, functions: Iterable[str]) -> None:

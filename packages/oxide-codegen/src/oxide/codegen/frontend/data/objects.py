@@ -14,7 +14,14 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.join import Join, divert, joined
 from oxide.codegen.frontend.flow.unions import split_union
-from oxide.codegen.frontend.guards import MISSING, is_ours, is_settled, is_trusted
+from oxide.codegen.frontend.guards import (
+    MISSING,
+    is_immutable,
+    is_ours,
+    is_settled,
+    is_trusted,
+    member_of,
+)
 from oxide.codegen.frontend.inlining import guard_function
 from oxide.codegen.frontend.intrinsics import METHODS, PROPERTIES
 from oxide.codegen.frontend.kinds import kind_of
@@ -33,7 +40,7 @@ from oxide.codegen.frontend.values import (
     Value,
     is_constant,
 )
-from oxide.runtime.abi.signature import is_frozen_dataclass, is_named_tuple
+from oxide.runtime.abi.signature import is_frozen_dataclass, is_named_tuple, record_fields
 
 _ALWAYS_INTRINSIC = ("view", "astype", "format", "join", "index", "count")
 """Methods that are intrinsics even on a constant, since their arguments may be run-time values."""
@@ -43,12 +50,14 @@ def class_attribute(cx: Context, cls: type, name: str, after: type | None = None
     """What `cls` or a base defines under `name`, or `MISSING`. `after` is as for `super`."""
     classes = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
     for base in classes:
-        members = vars(base)
-        if not is_settled(base):
-            cx.guards.attribute(cls, "__mro__")
-            cx.guards.read(base, name, functools.partial(members.get, name, MISSING))
-        if name in members:
-            return unobserved(members[name])
+        if is_immutable(base):
+            found = member_of(base, name)
+        else:
+            if not (as_note := is_settled(base)):
+                cx.guards.attribute(cls, "__mro__")
+            found = cx.guards.named(member_of, base, name, as_note)
+        if found is not MISSING:
+            return unobserved(found)
     return MISSING
 
 
@@ -166,8 +175,13 @@ def _may_change(cx: Context, owner: Any, name: str) -> bool:
 
 
 def _host_attribute(cx: Context, owner: Any, name: str) -> Any:
-    may_change = _may_change(cx, owner, name)
-    value = cx.guards.attribute(owner, name) if may_change else getattr(owner, name, MISSING)
+    has_state = isinstance(owner, ModuleType | type | FunctionType) or (
+        is_ours(type(owner)) and record_fields(owner) is None
+    )
+    if (may_change := _may_change(cx, owner, name)) or has_state:
+        value = cx.guards.attribute(owner, name, as_note=not may_change)
+    else:
+        value = getattr(owner, name, MISSING)
     return value if value is MISSING else cx.lift(value, name)
 
 

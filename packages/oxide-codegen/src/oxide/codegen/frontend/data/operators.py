@@ -21,7 +21,7 @@ from oxide.codegen.frontend.data.indices import checked_index, integer, range_le
 from oxide.codegen.frontend.data.objects import is_generated, special_method
 from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.unions import split_types, split_union, split_unions
-from oxide.codegen.frontend.guards import equivalent, is_settled
+from oxide.codegen.frontend.guards import equivalent, is_settled, set_order
 from oxide.codegen.frontend.kinds import BOOL, KINDS, Kind, kind_of
 from oxide.codegen.frontend.numbers import arithmetic, complexes
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
@@ -70,7 +70,7 @@ def truth(cx: Context, value: Any) -> Any:
     ):
         return truth(cx, length(cx, value))
     if not is_settled(value) and (isinstance(value, Sized) or _has_own_truth(value)):
-        return cx.guards.read(value, bool, partial(bool, value))
+        return cx.guards.read(bool, value)
     return isinstance(value, Value) or bool(value)
 
 
@@ -342,6 +342,8 @@ def contains(cx: Context, container: Any, item: Any) -> Any:
     is_plain = type(item) is str and type(container) in (tuple, frozenset)
     if is_plain and all(type(name) is str for name in container):
         return item in container
+    if type(container) is frozenset:  # So that the code is the same in every process.
+        container = cx.lift(tuple(sorted(container, key=set_order)), "item")
     kind = kind_of(item)
     if python_type(container) is range and kind is not None and not kind.type.is_float:
         return cx.call(comparisons.in_range, container, item)

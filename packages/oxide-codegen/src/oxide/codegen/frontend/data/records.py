@@ -13,7 +13,7 @@ import numpy as np
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import split_union
-from oxide.codegen.frontend.guards import is_settled
+from oxide.codegen.frontend.guards import is_settled, reader
 from oxide.codegen.frontend.kinds import COMPLEX_TYPES, KINDS, kind_of
 from oxide.codegen.frontend.structure import as_record, describe, is_complex
 from oxide.codegen.frontend.values import Record, Scalar, Union
@@ -56,11 +56,16 @@ def dtype_for(cx: Context, cls: Any, within: tuple[Any, ...] = ()) -> np.dtype[A
     return np.dtype({"names": list(members), "formats": formats, "titles": titles}, align=True)
 
 
+@reader
+def type_hints(cls: type) -> tuple[tuple[str, Any], ...]:
+    return tuple(typing.get_type_hints(cls).items())
+
+
 def _members(cx: Context, cls: Any) -> dict[str, Any]:
     if typing.get_origin(cls) is tuple:
         return {str(at): member for at, member in enumerate(typing.get_args(cls))}
     try:
-        annotations = typing.get_type_hints(cls)
+        annotations = dict(cx.guards.note(type_hints, cls))
     except Exception as error:
         raise cx.error(f"the annotations of {cls.__name__} cannot be read: {error}") from None
     names = cls._fields if is_named_tuple(cls) else [f.name for f in dataclasses.fields(cls)]

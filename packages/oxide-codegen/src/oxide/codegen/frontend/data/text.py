@@ -47,10 +47,10 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
     if isinstance(value, Union):
         return split_union(cx, value, lambda option: formatted(cx, option, conversion, spec))
     if is_constant(value):
-        return cx.call_on_host(_shown, value, conversion, spec)
+        return cx.call_on_host(shown, value, conversion, spec)
     if kind_of(value) or is_complex(value):
         # Format a zero, so that a bad spec is an error at compile time.
-        cx.call_on_host(_shown, python_type(value)(0), conversion, spec)
+        cx.call_on_host(shown, python_type(value)(0), conversion, spec)
         if "{" in spec or "}" in spec:
             raise cx.error("a brace cannot be a fill character in a kernel")
         # The host reads every number as a NumPy scalar, whose `repr` names its type.
@@ -69,7 +69,7 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
     return _repr(cx, value)
 
 
-def _shown(value: Any, conversion: str, spec: str) -> str:
+def shown(value: Any, conversion: str, spec: str) -> str:
     return format(_CONVERSIONS[conversion](value) if conversion else value, spec)
 
 
@@ -80,19 +80,19 @@ def _repr(cx: Context, value: Any) -> Any:
     if is_default or is_generated(getattr(method, "__wrapped__", None)):
         is_tuple = is_named_tuple(cls)
         names = cls._fields if is_tuple else [f.name for f in dataclasses.fields(cls) if f.repr]
-        shown = [
+        parts = [
             concatenate(cx, [f"{n}=", formatted(cx, cx.attribute(value, n), "r")]) for n in names
         ]
         name = cls.__name__ if is_tuple else cls.__qualname__
-        return concatenate(cx, [f"{name}(", join(cx, ", ", shown), ")"])
+        return concatenate(cx, [f"{name}(", join(cx, ", ", parts), ")"])
     if method is not None:
         return cx.call(method, value)
     if cls is dict:
-        shown = [
+        parts = [
             concatenate(cx, [formatted(cx, key, "r"), ": ", formatted(cx, item, "r")])
             for key, item in (sequences.entries(cx, value) or {}).items()
         ]
-        return concatenate(cx, ["{", join(cx, ", ", shown), "}"])
+        return concatenate(cx, ["{", join(cx, ", ", parts), "}"])
     items = sequences.elements(cx, value)
     if items is None:
         raise cx.error(f"a kernel cannot format {describe(value)}", "format its numbers one by one")

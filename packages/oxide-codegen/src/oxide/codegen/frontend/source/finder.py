@@ -4,6 +4,9 @@ A file can be edited under a running process, so each text must compile to the f
 """
 
 import contextlib
+import functools
+import hashlib
+import itertools
 import linecache
 import os
 import sys
@@ -11,6 +14,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.guards import reader
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.source.matching import Match, match
@@ -25,7 +29,10 @@ from oxide.codegen.frontend.source.texts import (
 
 _UNPICKLED = "<dynamic-code>"  # What cloudpickle puts in place of a file's name.
 _INTERNAL_MODULES = ("oxide.lang", "oxide.codegen.frontend", "oxide.codegen.jit", "oxide.runtime")
-_found: dict[tuple[str, str, CodeType], tuple[Definition, Text]] = {}
+_Key = tuple[str, str, CodeType]
+_found: dict[_Key, tuple[Definition, Text]] = {}
+_vouched: dict[_Key, Text] = {}
+"""The texts that another process has matched, kept in case their files are edited."""
 
 
 def remember_source(function: FunctionType) -> None:
@@ -45,9 +52,34 @@ def find_text(code: CodeType, namespace: dict[str, Any]) -> Text:
     return _find(code, namespace)[1]
 
 
+@functools.lru_cache(maxsize=16)
+def text_digest(text: Text) -> str:
+    return hashlib.sha256(text.content.encode(errors="surrogatepass")).hexdigest()
+
+
+@reader
+def source_name(code: CodeType, namespace: dict[str, Any], digest: str) -> str | None:
+    """The file of the definition of `code`, or `None` unless its text has this digest.
+
+    Such a text is known to compile to `code`, so if it is the first candidate it is not parsed.
+    """
+    if (key := _key(code, namespace)) not in _found:
+        sent = other_texts(namespace) if is_copy(namespace) else ()
+        first = _vouched.get(key) or next(
+            itertools.chain(sent, versions(code.co_filename, namespace))
+        )
+        if text_digest(first) == digest:
+            return name_here(_vouched.setdefault(key, first))
+    definition, text = _find(code, namespace)
+    return definition.file if text_digest(text) == digest else None
+
+
+def _key(code: CodeType, namespace: dict[str, Any]) -> _Key:
+    return code.co_filename, str(namespace.get("__file__")), code
+
+
 def _find(code: CodeType, namespace: dict[str, Any]) -> tuple[Definition, Text]:
-    key = (code.co_filename, str(namespace.get("__file__")), code)
-    if key not in _found:
+    if (key := _key(code, namespace)) not in _found:
         text, (node, owner) = _search(code, namespace)
         internal = str(namespace.get("__name__")).startswith(_INTERNAL_MODULES)
         _found[key] = Definition(node, name_here(text), owner, internal), text
@@ -55,7 +87,9 @@ def _find(code: CodeType, namespace: dict[str, Any]) -> tuple[Definition, Text]:
 
 
 def _search(code: CodeType, namespace: dict[str, Any]) -> tuple[Text, Match]:
-    has_text = False
+    has_text, text = False, _vouched.get(_key(code, namespace))
+    if text and (found := match(text, code, namespace)):
+        return text, found
     # Prefer the text sent with an unpickled function: the local file may have other comments.
     if is_copy(namespace):
         for text in other_texts(namespace):

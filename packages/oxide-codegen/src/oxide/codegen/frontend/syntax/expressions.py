@@ -45,13 +45,12 @@ def load_variable(cx: Context, name: str) -> Any:
     namespace = cx.frame.function.namespace
     trusted = is_trusted(namespace.get("__name__"))
     if place is not None:
-        value = cell_contents(place) if trusted else cx.guards.cell(place)
+        value = cell_contents(place) if trusted else cx.guards.read(cell_contents, place)
     else:
         name = cx.frame.function.definition.mangle(name)
-        value = namespace.get(name, MISSING) if trusted else cx.guards.item(namespace, name)
+        value = cx.guards.item(namespace, name, as_note=trusted)
         if value is MISSING:
-            everywhere = vars(builtins)
-            value = everywhere.get(name, MISSING) if trusted else cx.guards.item(everywhere, name)
+            value = cx.guards.item(vars(builtins), name, as_note=trusted)
     if value is MISSING:
         known = [*cx.frame.variables, *namespace, *dir(builtins)]
         raise cx.error(f"name `{name}` is not defined", suggest(name, known))
