@@ -7,9 +7,9 @@ small innermost `for` is strip-mined and counts once a strip, so LLVM still sees
 from oxide import ir
 from oxide.codegen.cpu.lowering import CpuLowering
 from oxide.codegen.llvm import control, recursion
-from oxide.codegen.llvm.control import constant_trip_count
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
+from oxide.ir.dialects.control import constant_trip_count
 
 rules = Rules()
 

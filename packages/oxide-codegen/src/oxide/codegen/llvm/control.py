@@ -1,6 +1,5 @@
 """Lowers structured control flow to basic blocks and phis, and decides which loops to unroll."""
 
-import sys
 from collections.abc import Callable, Sequence
 
 from oxide import ir
@@ -9,6 +8,7 @@ from oxide.codegen.llvm.lowering import Lowering, Rules
 from oxide.codegen.llvm.packing import Packing
 from oxide.codegen.llvm.plan import Plan
 from oxide.codegen.llvm.writer import Operand
+from oxide.ir.dialects.control import constant_trip_count
 
 rules = Rules()
 
@@ -201,16 +201,6 @@ def unrolling_hint(loop: ir.Op, plan: Plan) -> str | None:
     if is_simple and sum(map(_size, ops)) <= _SMALL_BODY:
         return f'!"llvm.loop.unroll.count", i32 {_COPIES}'
     return None
-
-
-def constant_trip_count(loop: ir.Op) -> int | None:
-    """The trip count of a `for` with constant bounds; `None` for any other operation."""
-    operands = loop.operands[:3] if loop.name == "for" else ()
-    bounds = [int(value.value) for value in operands if isinstance(value, ir.Constant)]
-    if len(bounds) < 3:
-        return None
-    # Constant folding can leave a zero step, in a loop that follows the failed check for one.
-    return len(range(*bounds)[: sys.maxsize]) if bounds[2] else 0
 
 
 def _size(op: ir.Op) -> int:

@@ -4,6 +4,8 @@ A value leaves a region only as an operand of a jump. So control flow merges onl
 `scope` or at a loop's head, whose results and arguments take the place of phis.
 """
 
+import sys
+
 from oxide.ir.dialects.definition import (
     DEFINITIONS,
     define,
@@ -13,7 +15,7 @@ from oxide.ir.dialects.definition import (
     signature,
     types_of,
 )
-from oxide.ir.nodes import Op, Region, Value
+from oxide.ir.nodes import Constant, Op, Region, Value
 from oxide.ir.types import BOOL, I32, I64, U32
 
 RANGE_OPERANDS = 3
@@ -39,6 +41,16 @@ def carried(loop: Op) -> list[Value]:
 def initial(loop: Op) -> list[Value]:
     """The values of `carried(loop)` in the first iteration."""
     return loop.operands[RANGE_OPERANDS if loop.name == "for" else 0 :]
+
+
+def constant_trip_count(op: Op) -> int | None:
+    """The trip count of a `for` with constant bounds; `None` for any other operation."""
+    operands = op.operands[:RANGE_OPERANDS] if op.name == "for" else ()
+    bounds = [int(value.value) for value in operands if isinstance(value, Constant)]
+    if len(bounds) < RANGE_OPERANDS:
+        return None
+    # Constant folding can leave a zero step, in a loop that follows the failed check for one.
+    return len(range(*bounds)[: sys.maxsize]) if bounds[2] else 0
 
 
 def flows(op: Op) -> list[tuple[Value, Value]]:

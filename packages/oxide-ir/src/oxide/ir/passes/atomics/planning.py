@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from oxide.ir.analysis import Quantity, ShapeGuard, accessed_parameters, requirements
 from oxide.ir.dialects import DEFINITIONS
-from oxide.ir.dialects.control import RANGE_OPERANDS
+from oxide.ir.dialects.control import constant_trip_count
 from oxide.ir.dialects.definition import has_trait
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.passes.atomics.reductions import OPERATIONS, Reduction
@@ -195,10 +195,8 @@ class _Survey:
 def _trip_count(op: Op) -> int:
     if op.name not in ("for", "loop"):
         return 1
-    bounds = [int(v.value) for v in op.operands[:RANGE_OPERANDS] if isinstance(v, Constant)]
-    if op.name == "loop" or len(bounds) < RANGE_OPERANDS or not bounds[2]:
-        return _ASSUMED_TRIP_COUNT
-    return max(0, -((bounds[0] - bounds[1]) // bounds[2]))
+    trips = constant_trip_count(op)
+    return _ASSUMED_TRIP_COUNT if trips is None else trips
 
 
 class _ProgramOrder:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from oxide.ir.analysis import OpFacts
-from oxide.ir.dialects.control import RANGE_OPERANDS
+from oxide.ir.dialects.control import RANGE_OPERANDS, constant_trip_count
 from oxide.ir.nodes import Constant, Op, Region, Value
 from oxide.ir.passes.coarsening.accesses import RefusalError, weight
 from oxide.ir.passes.coarsening.lockstep import Lockstep
@@ -14,6 +14,7 @@ from oxide.ir.passes.coarsening.numbering import DATA, Lanes
 from oxide.ir.passes.coarsening.tiles import unroll_factor
 from oxide.ir.types import I64
 
+_ASSUMED_TRIP_COUNT = 8
 _MAX_UNROLLED = 3000
 """The most instructions that unrolling one loop in full may give, over all lanes."""
 _COUNTER_LIMIT = 2**56
@@ -173,8 +174,8 @@ def _size(region: Region) -> float:
     """The weight of a region's operations, with its loops of constant length unrolled."""
     total = 0.0
     for op in region.ops:
-        bounds = [int(v.value) for v in op.operands[:RANGE_OPERANDS] if isinstance(v, Constant)]
-        is_counted = op.name == "for" and len(bounds) == RANGE_OPERANDS and bounds[2]
-        trips = len(range(*bounds)[:_MAX_UNROLLED]) if is_counted else 8 if op.name == "for" else 1
-        total += weight(op) + trips * sum(map(_size, op.regions))
+        trips = constant_trip_count(op)
+        if trips is None:
+            trips = _ASSUMED_TRIP_COUNT if op.name == "for" else 1
+        total += weight(op) + min(trips, _MAX_UNROLLED) * sum(map(_size, op.regions))
     return total
