@@ -343,7 +343,8 @@ def _tensor_map(translation: Translation, pointer: Any, *layout: Any) -> abi.Ten
 
 
 def _may_wrap(op: ir.Op) -> bool:
-    if op.name not in ("add", "sub", "mul", "shl") or op.attributes.get("exact"):
+    is_exact = op.attributes.get("exact") or op.attributes.get("low_word")
+    if op.name not in ("add", "sub", "mul", "shl") or is_exact:
         return False
     return op.result.type.is_integer and op.result.type.bits <= 32
 

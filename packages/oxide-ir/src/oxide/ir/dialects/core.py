@@ -42,7 +42,8 @@ def _arithmetic(op: Op) -> None:
 
     `exact` promises that an integer result does not wrap, and `nonnegative` that the operands are
     not negative. On this or any other i64 operation, `unbounded` marks the result as the low 64
-    bits of a Python `int`, for the pass `check_int_overflow`.
+    bits of a Python `int`, for the pass `check_int_overflow`. `low_word` marks the low 32 bits of
+    an i64 operation, which wrap where the source's arithmetic does not.
     """
     type = _uniform(op, 2)
     require(type.is_integer or type in (F32, F64), f"there is no arithmetic on {type}")

@@ -90,7 +90,7 @@ class _Narrower:
             if op.name in _MODULAR and all(map(self._has_low_word, op.operands)):
                 # Compute the low word anyway: a later `if i < n` may prove that the result fits.
                 words = [self._cast(builder, value, I32) for value in op.operands]
-                self.low_words[op.result] = builder.value(op.name, words, I32)
+                self.low_words[op.result] = builder.value(op.name, words, I32, low_word=True)
             if op.name == "mul" and all(interval.fits(I32) for interval in bounds):
                 self._widening_multiply(builder, op, bounds)
             return False
