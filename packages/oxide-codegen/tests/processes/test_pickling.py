@@ -77,6 +77,15 @@ def cyclic(line, x, out):
     if (i := index()) < len(x):
         out[i] = Line(2.0).at(line.at(x[i]))
 
+@dataclasses.dataclass(frozen=True)
+class Shift:
+    by: float
+
+@kernel
+def shifted(x, out):
+    if (i := index()) < len(x):
+        out[i] = x[i] + Shift(1.0).by
+
 @kernel
 def external(x):
     x[0] = twice(x[0])
@@ -106,6 +115,7 @@ tasks = {
     "made in a function": task(made(100), 2),
     "imported": task(sent_library.apply, 2),
     "dataclass": Line(3.0).launch,
+    "shifted": lambda x, out: shifted.over(4)(x, out),
     "cyclic": cyclic,
     "external": external,
     "refused": refused,
@@ -209,6 +219,21 @@ def test_tasks_run_from_the_text_that_was_sent_and_compile_once(sent, translatio
     for _ in range(20):
         assert result_of(pickle.loads(sent[name])) == RESULTS[name]
     assert not translations
+
+
+def test_a_build_serves_later_copies_though_its_class_was_unpickled_meanwhile(sent, monkeypatch):
+    calls, translate = [], dispatcher.translate
+
+    def interrupted(*arguments):
+        calls.append(translate(*arguments))
+        pickle.loads(sent["shifted"])  # It gives the same class new copies of its methods.
+        return calls[-1]
+
+    monkeypatch.setattr(dispatcher, "translate", interrupted)
+    for _ in range(3):
+        task, _another = (pickle.loads(sent["shifted"]) for _ in range(2))
+        assert result_of(task) == [2, -1, 4, -3]
+    assert len(calls) == 1
 
 
 def test_a_kernel_whose_function_leads_back_to_it(sent):

@@ -113,11 +113,13 @@ class Keys:
         self.numbers = {id(one): number for number, one in enumerate(self.objects)}
         self.has_copies = False
         """Whether a function belongs to no imported module, as one unpickled by value."""
+        self._of_operators: Keys | None = None
 
     def copy(self) -> "Keys":
         other = Keys()
         other.objects, other.numbers = self.objects.copy(), self.numbers.copy()
         other.has_copies = self.has_copies
+        other._of_operators = self._of_operators and self._of_operators.copy()
         return other
 
     def of(self, value: Any) -> str:
@@ -245,13 +247,21 @@ class Keys:
         members = vars(cls)
         # Only an operator's method is ever compared with another, unguarded.
         shape = [
-            (key, self._form(one) if _is_operator(key, one) else type(one).__name__)
+            (key, self._operator(one) if _is_operator(key, one) else type(one).__name__)
             for key, one in sorted(members.items(), key=lambda pair: set_order(pair[0]))
             if key not in _MADE_ON_USE
         ]
         stored = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else ()
         facts = is_frozen_dataclass(cls), stored, *map(members.get, _CLASS_FACTS)
         return name, self._form((type(cls), cls.__mro__)), shape, self._contents(facts)
+
+    def _operator(self, method: Any) -> Any:
+        """Numbered apart, so that a guard's key is the same if the method has since been replaced
+        by a copy. Unpickling a class again does that, perhaps while another thread compiles."""
+        keys = self._of_operators = self._of_operators or Keys()
+        form = keys._form(method)
+        self.has_copies |= keys.has_copies
+        return form
 
 
 def find(module: str, qualname: str) -> Any:
