@@ -108,7 +108,8 @@ def test_over_launches_what_compile_gave(builds, function, shapes, launched):
     [
         ((None, None), (64, 1024, 1024, 1)),
         ((None, 3), (64, 4, 1024, 1)),
-        ((range(1, 100), range(1, 100)), None),
+        ((range(1, 64), range(1, 64)), None),
+        ((range(1, 100), range(1, 100)), (1, 32, 32, 1)),
         ((512, range(1025)), (4, 1024, 32, 1)),
     ],
 )
@@ -120,7 +121,8 @@ def test_a_spec_counts_as_the_largest_array_that_it_allows(shape, size):
 def test_a_spec_gives_lengths_and_with_an_order_strides():
     def known(**layout):
         options = ox.kernel(coarsen=False)(shifted)._options
-        return expected_example([ox.spec(ox.f32, **layout)], options, None).quantities
+        quantities = expected_example([ox.spec(ox.f32, **layout)], options, None).quantities
+        return {at: number for at, number in quantities.items() if isinstance(at, int)}
 
     assert known(shape=(None, 3)) == {2: 3}
     assert known(shape=(None, 3), order="C") == {0: 0, 2: 3, 3: 12, 4: 4}

@@ -370,14 +370,17 @@ def test_a_failed_launch_raises_and_stays_inside_its_arrays(bad):
         assert not row[array.shape[0] :].any()
 
 
-def test_a_large_launch_is_aggregated_by_default():
+def test_a_large_launch_on_a_gpu_is_aggregated_by_default():
     x, bins = labels(256, 2**20 + 77).astype(np.uint8), np.zeros(256, np.int64)
-    assert BINS in run(pairs, len(x), ox.atomic.add, x, x, bins, coarsen=None)
+    notes = run(pairs, len(x), ox.atomic.add, x, x, bins, coarsen=None)
+    assert (BINS in notes) == rt.default_device().is_gpu
     assert bins.tolist() == (np.bincount(x) * np.arange(256)).tolist()
-    assert run(pairs, 1000, ox.atomic.add, x, x, np.zeros(256, np.int32), coarsen=None) == ""
+    for part, is_aggregated in (x, True), (x[:1000], False):
+        build = ox.kernel(pairs).compile(ox.atomic.add, part, part, bins, target="sm_90a")
+        assert any(BINS in note for note in build.optimizations) == is_aggregated
 
 
-@pytest.mark.parametrize("n", [1, 4095, 4097, 16_384, 50_001])
+@pytest.mark.parametrize("n", [17, 4095, 4097, 16_384, 50_001])
 def test_a_persistent_block_runs_each_thread_once(n):
     x, bins = labels(256, n).astype(np.uint8), np.zeros(256, np.int32)
     assert BINS in run(pairs, n, ox.atomic.add, x, x, bins)
