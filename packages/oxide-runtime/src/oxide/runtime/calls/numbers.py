@@ -9,6 +9,7 @@ from oxide.runtime.abi.dtypes import dtype_named
 from oxide.runtime.interop.dynamo import as_written
 
 _PYTHON_CLASSES = {f"python.{cls.__name__}": cls for cls in (bool, int, float, complex)}
+_INT_RANGE = range(-(2**63), 2**63)
 _BASES: Any = (int, float, complex, np.generic)
 _SHORT_FLOAT_NAMES = {"bfloat16": "bf16", "float8_e4m3fn": "f8e4m3", "float8_e5m2": "f8e5m2"}
 
@@ -87,3 +88,10 @@ def converted(cls: Any, value: Any) -> Any:
     if wanted.values is not None and int(value) not in wanted.values:
         raise OverflowError(f"{value} is out of bounds for {wanted}")
     return cls(int(value))
+
+
+def in_range(number: Any) -> Any:
+    """The same number. Raises `OverflowError` if it is an `int` that no kernel can take."""
+    if type(number) is int and number not in _INT_RANGE:
+        raise OverflowError(f"{number} does not fit a 64-bit int; pass it as `np.uint64(...)`")
+    return number

@@ -30,7 +30,7 @@ from oxide.runtime.abi.signature import (
     Signature,
     record_fields,
 )
-from oxide.runtime.calls.numbers import converted, number_type
+from oxide.runtime.calls.numbers import converted, in_range, number_type
 from oxide.runtime.interop.adapters import try_view
 from oxide.runtime.interop.dynamo import as_written
 
@@ -43,7 +43,6 @@ Parts = tuple[Form, Any, dict[Any, Any]]
 MAX_LEAVES = 512
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_INT_RANGE = range(-(2**63), 2**63)
 
 
 class Declaration(NamedTuple):
@@ -103,10 +102,8 @@ class CallReader:
                 return self.split(scalar, leaves)
             leaves.append(view)
             return view.spec
-        if cls is int and value not in _INT_RANGE:
-            raise OverflowError(f"{value} does not fit a 64-bit int; pass it as `np.uint64(...)`")
         if cls in (int, float) or ((number := number_type(cls)) and number.family != "complex"):
-            leaves.append(value)
+            leaves.append(in_range(value))
             return cast(Node, cls)
         if isinstance(value := from_torch(value), self.constant_types):
             return Fixed(value)

@@ -13,7 +13,7 @@ from oxide.runtime.abi import ShapeGuard
 from oxide.runtime.abi.dtypes import as_dtype
 from oxide.runtime.arrays.creation import factory_like
 from oxide.runtime.calls.guards import Guard
-from oxide.runtime.calls.numbers import number_type
+from oxide.runtime.calls.numbers import in_range, number_type
 from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.interop.dynamo import untraced
@@ -77,7 +77,7 @@ class Routine:
             if (kind := number_type(cls)) is None or kind.family in ("bool", "complex"):
                 raise TypeError(f"a routine's numbers are integers and real floats, not {cls}")
         # Their leaves are negative, and so apart from the arrays'.
-        self._numbers = {~at: _in_range(number) for at, number in enumerate(numbers)}
+        self._numbers = {~at: in_range(number) for at, number in enumerate(numbers)}
         self.numbers: list[Any] = [*map(_Variable, self._numbers)]
         self._value_guards: list[ShapeGuard] = []
         # A view is traced to its array by its owner, so no two arrays may share one.
@@ -166,7 +166,7 @@ class Routine:
         for (leaf, first), number in zip(self._numbers.items(), arrays[count:], strict=True):
             if type(number) is not type(first):
                 raise ValueError("the numbers differ in type from those of the routine's recording")
-            leaves[leaf] = _in_range(number)
+            leaves[leaf] = in_range(number)
         if self._selections:
             if (named := self.named_arrays()) is None:
                 raise ValueError("a name that the routine's kernels read has changed")
@@ -240,12 +240,6 @@ class Routine:
 @untraced
 def _decline(arrays: Sequence[Any]) -> None:
     return None
-
-
-def _in_range(number: Any) -> Any:
-    if type(number) is int and not -(2**63) <= number < 2**63:
-        raise OverflowError(f"{number} does not fit a 64-bit int; pass it as `np.uint64(...)`")
-    return number
 
 
 def _run_guarded(
