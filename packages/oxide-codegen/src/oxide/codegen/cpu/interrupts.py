@@ -9,7 +9,7 @@ from oxide.codegen.cpu.lowering import CpuLowering
 from oxide.codegen.llvm import control, recursion
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
-from oxide.ir.dialects.control import constant_trip_count
+from oxide.ir.dialects.control import constant_trip_count, estimated_trip_count
 
 rules = Rules()
 
@@ -51,8 +51,7 @@ def _trip_count(op: ir.Op) -> int:
     A strip-mined loop does not count its last strip, so the enclosing code adds a guess. The guess
     is far below a full strip, which keeps safepoints rare when such loops are short.
     """
-    trip_count = constant_trip_count(op)
-    return trip_count if trip_count is not None else _ASSUMED_TRIP_COUNT if op.name == "for" else 1
+    return estimated_trip_count(op, _ASSUMED_TRIP_COUNT)
 
 
 def _count(lowering: CpuLowering, operations: int) -> None:

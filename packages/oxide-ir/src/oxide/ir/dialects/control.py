@@ -53,6 +53,12 @@ def constant_trip_count(op: Op) -> int | None:
     return len(range(*bounds)[: sys.maxsize]) if bounds[2] else 0
 
 
+def estimated_trip_count(op: Op, assumed: int) -> int:
+    """The trip count of a `for`, `assumed` unless it is constant; 1 for any other operation."""
+    trips = constant_trip_count(op)
+    return trips if trips is not None else assumed if op.name == "for" else 1
+
+
 def flows(op: Op) -> list[tuple[Value, Value]]:
     """The (source, destination) pairs of values that a control-flow operation forwards as is."""
     if op.name in ("loop", "for"):

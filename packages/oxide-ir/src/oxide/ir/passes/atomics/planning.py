@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from oxide.ir.analysis import Quantity, ShapeGuard, accessed_parameters, requirements
 from oxide.ir.dialects import DEFINITIONS
-from oxide.ir.dialects.control import constant_trip_count
+from oxide.ir.dialects.control import estimated_trip_count
 from oxide.ir.dialects.definition import has_trait
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.passes.atomics.reductions import OPERATIONS, Reduction
@@ -193,10 +193,9 @@ class _Survey:
 
 
 def _trip_count(op: Op) -> int:
-    if op.name not in ("for", "loop"):
-        return 1
-    trips = constant_trip_count(op)
-    return _ASSUMED_TRIP_COUNT if trips is None else trips
+    if op.name == "loop":
+        return _ASSUMED_TRIP_COUNT
+    return estimated_trip_count(op, _ASSUMED_TRIP_COUNT)
 
 
 class _ProgramOrder:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from oxide.ir.analysis import OpFacts
-from oxide.ir.dialects.control import RANGE_OPERANDS, constant_trip_count
+from oxide.ir.dialects.control import RANGE_OPERANDS, estimated_trip_count
 from oxide.ir.nodes import Constant, Op, Region, Value
 from oxide.ir.passes.coarsening.accesses import RefusalError, weight
 from oxide.ir.passes.coarsening.lockstep import Lockstep
@@ -174,8 +174,6 @@ def _size(region: Region) -> float:
     """The weight of a region's operations, with its loops of constant length unrolled."""
     total = 0.0
     for op in region.ops:
-        trips = constant_trip_count(op)
-        if trips is None:
-            trips = _ASSUMED_TRIP_COUNT if op.name == "for" else 1
+        trips = estimated_trip_count(op, _ASSUMED_TRIP_COUNT)
         total += weight(op) + min(trips, _MAX_UNROLLED) * sum(map(_size, op.regions))
     return total
