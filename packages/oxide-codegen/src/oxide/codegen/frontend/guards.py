@@ -41,7 +41,7 @@ READERS: dict[str, Reader] = {cls.__name__: cls for cls in (bool, len, tuple, ty
 """The readers that a stored guard may name. A kernel that needed any other is not stored."""
 
 _TRUSTED = {"oxide", "numpy", "ml_dtypes", "math", "cmath", "operator", "builtins", "functools"}
-_BASE_CLASS_MODULES = ("abc", "enum", "typing")
+BASE_CLASS_MODULES = ("abc", "enum", "typing")
 _IMMUTABLE_TYPE = 1 << 8  # CPython's Py_TPFLAGS_IMMUTABLETYPE.
 _EXACT = frozenset({int, str, bytes})
 _ATOMS = _EXACT | {NoneType, type(...), bool, float, complex, range, np.ufunc, MethodDescriptorType}
@@ -70,7 +70,7 @@ def is_settled(value: Any) -> bool:
     if cls in _ATOMS:
         return True
     if issubclass(cls, type):
-        is_library = is_ours(value) or value.__module__ in _BASE_CLASS_MODULES
+        is_library = is_ours(value) or value.__module__ in BASE_CLASS_MODULES
         return is_library or is_immutable(value) or _is_numpy_number(value)
     if cls is tuple or cls is frozenset:
         return all(map(is_settled, value))

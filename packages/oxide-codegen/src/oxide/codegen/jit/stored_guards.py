@@ -21,7 +21,14 @@ import numpy as np
 from oxide.codegen.cache import stamp
 from oxide.codegen.frontend.calls import is_pure
 from oxide.codegen.frontend.data.text import shown
-from oxide.codegen.frontend.guards import READERS, Guards, is_trusted, outcome, reader
+from oxide.codegen.frontend.guards import (
+    BASE_CLASS_MODULES,
+    READERS,
+    Guards,
+    is_trusted,
+    outcome,
+    reader,
+)
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
 from oxide.codegen.jit.structural_key import Keys, UnstorableError, find
 from oxide.runtime.abi.signature import dataclass_fields
@@ -146,5 +153,5 @@ def _namespace(name: str) -> dict[str, Any] | None:
 
 
 def _named(module: str, qualname: str) -> Any:
-    is_library = is_trusted(module) or module in ("_operator", "abc", "enum", "typing")
+    is_library = is_trusted(module) or module in ("_operator", *BASE_CLASS_MODULES)
     return find(module, qualname) if is_library else None

@@ -40,6 +40,7 @@ import numpy as np
 
 from oxide.codegen.cache import is_own_file
 from oxide.codegen.frontend.guards import (
+    BASE_CLASS_MODULES,
     MISSING,
     cell_contents,
     is_immutable,
@@ -279,7 +280,7 @@ def _is_installed(cls: type) -> bool:
         return False
     if module.startswith("oxide."):
         return is_own_file(str(vars(sys.modules[module]).get("__file__")))
-    return is_trusted(module) or module in ("abc", "enum", "typing")
+    return is_trusted(module) or module in BASE_CLASS_MODULES
 
 
 def _fixed_fields(value: Any, native: type) -> dict[str, Any] | None:
