@@ -121,12 +121,12 @@ def test_a_spec_counts_as_the_largest_array_that_it_allows(shape, size):
 def test_a_spec_gives_lengths_and_with_an_order_strides():
     def known(**layout):
         options = ox.kernel(coarsen=False)(shifted)._options
-        quantities = expected_example([ox.spec(ox.f32, **layout)], options, None).quantities
-        return {at: number for at, number in quantities.items() if isinstance(at, int)}
+        return expected_example([ox.spec(ox.f32, **layout)], options, None).quantities
 
     assert known(shape=(None, 3)) == {2: 3}
-    assert known(shape=(None, 3), order="C") == {0: 0, 2: 3, 3: 12, 4: 4}
-    assert known(shape=(range(3, 4), None), order="F") == {0: 0, 1: 3, 3: 4, 4: 12}
+    aligned = {("alignment", 3): 4, ("alignment", 4): 4}
+    assert known(shape=(None, 3), order="C") == {0: 0, 2: 3, 3: 12, 4: 4} | aligned
+    assert known(shape=(range(3, 4), None), order="F") == {0: 0, 1: 3, 3: 4, 4: 12} | aligned
     assert ox.spec(ox.f32, shape=(None, 3), order="C").array == rt.view(
         rt.zeros((5, 3), "f4")
     ).spec._replace(narrow=False)

@@ -389,6 +389,12 @@ def test_a_persistent_block_runs_each_thread_once(n):
     assert built(pairs).compile(ox.atomic.add, x, x, bins).tile == (64, 1, 1)
 
 
+def test_a_forced_launch_of_one_thread_adds_once():
+    x, bins = np.array([7], np.uint8), np.zeros(256, np.int32)
+    ox.kernel(pairs, coarsen=True).over(1)(ox.atomic.add, x, x, bins)
+    assert bins.tolist() == [7 * (at == 7) for at in range(256)]
+
+
 def random_statements(chance, kinds, depth, names):
     """Lines that branch, loop and leave early around atomics on the arrays `a`, `b` and `m`."""
 

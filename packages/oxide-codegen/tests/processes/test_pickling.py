@@ -221,19 +221,21 @@ def test_tasks_run_from_the_text_that_was_sent_and_compile_once(sent, translatio
     assert not translations
 
 
-def test_a_build_serves_later_copies_though_its_class_was_unpickled_meanwhile(sent, monkeypatch):
-    calls, translate = [], dispatcher.translate
+def test_a_build_serves_later_copies_though_its_class_was_unpickled_meanwhile(
+    sent, translations, monkeypatch
+):
+    translate = dispatcher.translate
 
     def interrupted(*arguments):
-        calls.append(translate(*arguments))
+        translation = translate(*arguments)
         pickle.loads(sent["shifted"])  # It gives the same class new copies of its methods.
-        return calls[-1]
+        return translation
 
     monkeypatch.setattr(dispatcher, "translate", interrupted)
     for _ in range(3):
         task, _another = (pickle.loads(sent["shifted"]) for _ in range(2))
         assert result_of(task) == [2, -1, 4, -3]
-    assert len(calls) == 1
+    assert len(translations) == 1
 
 
 def test_a_kernel_whose_function_leads_back_to_it(sent):
