@@ -7,6 +7,7 @@ fails names one:
 """
 
 import functools
+import math
 import os
 import re
 import subprocess
@@ -56,6 +57,23 @@ def choose_by_the_low_word():
 
     arguments = 7 << 32 | 1, 8 << 32 | 2, 9 << 32 | 1, np.zeros(2, np.int64)
     return choose, arguments, check
+
+
+@reproduces("folded_approximation", symptom=r"\A(?!.*MUFU.EX2.*MUFU.EX2)")
+def exponentials_of_constants():
+    @ox.kernel(checks=False)
+    def exponentials(step: ox.f32, out: ox.Mut):
+        zero = ox.index() * 0  # LLVM folds this, but the frontend would fold the whole `exp`.
+        for k in ox.unroll(range(1, 9)):
+            out[0, k] = math.exp(ox.f32(zero + k) * ox.f32(-0.3))
+        out[1, ox.index()] = math.exp(ox.f32(ox.index()) * step)
+
+    def check():
+        exponentials[1, 9](*arguments)
+        assert_array_equal(*arguments[-1][:, 1:])
+
+    arguments = -0.3, np.zeros((2, 9), np.float32)
+    return exponentials, arguments, check
 
 
 @reproduces("merged_64_bit_value")

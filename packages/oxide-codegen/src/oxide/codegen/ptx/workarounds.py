@@ -48,6 +48,7 @@ def rewrite(ptx: str) -> str:
         divergent_barrier,
         narrowing_store,
         select_64_bit,
+        folded_approximation,
     ):
         ptx = workaround.apply(ptx)
     return ptx
@@ -199,6 +200,44 @@ def _select_by_halves(select: re.Match[str]) -> str:
         f" mov.b64 {{low2, high2}}, {second}; selp.b32 low, low, low2, {condition};"
         f" selp.b32 high, high, high2, {condition}; mov.b64 {result}, {{low, high}}; }}"
     )
+
+
+_ASSIGNMENT = re.compile(r"^\t(?!ld|atom)[a-z][\w.:]*\s+(%\w+),([^;]*);", re.M)
+_APPROXIMATION = re.compile(
+    r"^\t(?P<head>\w+\.approx(?:\.ftz)?\.f(?P<bits>32|64)\s[^;]*, )(?P<last>[%\w]+);", re.M
+)
+
+
+@_workaround("13.0", "13.5")
+def folded_approximation(ptx: str) -> str:
+    """ptxas evaluates `ex2.approx` and the like of a constant itself, to other bits than the GPU
+    gives. A result would then depend on which loops were unrolled. So such an operand gets a zero
+    that ptxas cannot see, in an exclusive or."""
+    if not _APPROXIMATION.search(ptx):
+        return ptx
+    users, assigned = defaultdict(list), set()
+    for result, operands in _ASSIGNMENT.findall(ptx):
+        assigned.add(result)
+        for source in re.findall(r"%\w+", operands):
+            users[source].append(result)
+    pending = [name for name in users if name not in assigned]
+    constants = set(assigned)
+    while pending:
+        found = constants.intersection(users[pending.pop()])
+        constants -= found
+        pending += found
+
+    def hidden(match: re.Match[str]) -> str:
+        head, bits, last = match.groups()
+        if last.startswith("%") and last not in constants:
+            return match[0]
+        return (
+            f"\t{{ .reg .b32 size; .reg .b{bits} operand; mov.b32 size, %dynamic_smem_size;"
+            f" shr.u32 size, size, 31; cvt.u{bits}.u32 operand, size;"
+            f" xor.b{bits} operand, operand, {last}; {head}operand; }}"
+        )
+
+    return _APPROXIMATION.sub(hidden, ptx)
 
 
 @_workaround("13.0")
