@@ -178,6 +178,16 @@ def test_a_constant_that_outgrows_64_bits_in_a_loop_overflows_as_any_int_does():
         in_kernel(power, True, 3)
 
 
+@pytest.mark.parametrize("large", [2.0**63, -1e19, 2**70, ox.f32(1e30)])
+def test_the_int_of_a_large_constant_that_meets_a_float(large):
+    def whole(c):
+        return int(large if c else ox.f16(0.5))
+
+    agrees(lambda c: whole(c) & 0xFFFF_FFFF_FFFF_FFF, True, False)
+    with pytest.raises(OverflowError):
+        in_kernel(whole, True)
+
+
 def test_a_large_unsigned_int_divided_by_a_negative_one():
     divisors = [-1, -3, -(2**40), -(2**63), 0, 7]
     agrees(lambda b: (M64 % b, 2**63 % b), *divisors)

@@ -138,8 +138,10 @@ def convert_cases(cx: Context, cases: Sequence[Case], base: Scalar, kind: Kind) 
 def _converts_alike(number: Any, via: Kind, kind: Kind) -> bool:
     """Whether converting `number` to `kind` through `via` equals converting it directly."""
     if not isinstance(number, Scalar):
-        between = _convert_constant(number, Kind(via.type))
-        return same(_convert_constant(between, kind), _convert_constant(number, kind))
+        between, direct = _convert_constant(number, Kind(via.type)), _convert_constant(number, kind)
+        # A constant `int` has any size, but a conversion at run time saturates.
+        fits = kind != INT or ir.I64.holds(direct)
+        return fits and same(_convert_constant(between, kind), direct)
     source, wider = number.type, via.type
     if number_kind(number) == via or source is ir.BOOL:
         return True
