@@ -114,6 +114,14 @@ class WideProduct(_Product):
     def lift(self, element: Element) -> Partial:
         return self._factor(element), ox.i64(0)
 
+    def padding(self, array: ox.Array) -> Number:
+        return array.dtype.type(1)
+
+    def fold(self, fragment: Fragment) -> Partial:
+        """Multiplying by the padding is quicker than leaving it out."""
+        valid = [True] * len(fragment.valid) if self.operand is None else fragment.valid
+        return super().fold(Fragment(fragment.inputs, valid))
+
     def extend(self, earlier: Partial, later: Partial) -> Partial:
         return earlier[0] * later[0], earlier[1] + later[1]
 
