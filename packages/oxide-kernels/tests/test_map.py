@@ -144,10 +144,10 @@ def test_axes_are_merged_and_a_transposed_operand_is_contiguous_along_y():
         (rt.placeholder((2**24 + 1,), ox.bf16), ()),
         (rt.placeholder((2**12, 2**12), ox.f32).T, (2**12,)),
         (rt.placeholder((2**20, 64), ox.f32), (64,)),
-        (rt.placeholder((2**23, 3), ox.u8), (3,)),
+        (rt.placeholder((2**23, 4), ox.u8), (4,)),
         (rt.placeholder((32, 2048, 16, 64), ox.f16).transpose(0, 2, 1, 3), ()),
     ],
-    ids=["flat", "transposed", "tall", "rows of 3", "four axes"],
+    ids=["flat", "transposed", "tall", "rows of 4", "four axes"],
 )
 def test_a_large_call_moves_vectors(x, other):
     plan, _ = plan_call(H100, ok.map, operator.add, x, rt.placeholder(other, x.dtype))

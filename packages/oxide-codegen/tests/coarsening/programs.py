@@ -30,6 +30,7 @@ class Program:
         body += self.indented([f"out[{self.here}] = {self.value([], ['total'], 1)}"])
         if self.is_strided:
             lines = ["total = ox.f32(0)", "for c in ox.grid_stride(len(out)):", *body]
+            lines += ["ox.block.sync()"] * (chance.random() < 0.4)
             lines += ["ox.atomic.add(counts, 0, int(total > 9))"] * chance.randint(0, 1)
         else:
             lines = [self.position(), "total = ox.f32(0)", *self.guarded(body)]
@@ -65,7 +66,10 @@ class Program:
             [
                 *[(near, f"0 <= {near} < {length}")] * 3,
                 (f"min(max({near}, 0), {length} - 1)", None),
+                (f"max(0, min({length} - 1, {near}))", None),
                 (f"({near}) % {length}", None),
+                (f"max({near}, 0) % {length}", None),
+                (f"min({near}, out.shape[-1] - 1)", f"0 <= {near} and out.shape[-1] <= {length}"),
             ]
         )
 
@@ -142,6 +146,8 @@ class Program:
             return [f"{choose(['out', 'first', 'second'])}[{self.here}] = {value}"]
         if pick < 0.77:
             return [f"ox.atomic.add(counts, {choose(['1', f'at[{self.here}]'])}, 1)"]
+        if pick < 0.85:
+            return [f"total = {choose(['min', 'max', 'np.fmin'])}(total, ox.f32({value}))"]
         return [f"total += {value}"]
 
     def loop(self, counters, names, depth):
@@ -151,10 +157,14 @@ class Program:
             [
                 *["3", "-1, 2", "4", "2, -1, -1", f"{name} - 1, {name} + 2", "len(table)"],
                 *["len(table)", "m", "1, len(table), 2", f"{name}, {name} + m", f"{name}, 20, 8"],
+                *[f"max({name} - 2, 0), min({name} + 2, len(out))", f"{name}, min(m, {name} + 3)"],
+                f"at[{self.here}], len(table)",
             ]
         )
         body = self.block([*counters, counter], names, depth + 1, True)
-        return [f"for {counter} in range({bounds}):", *body, f"    total += table[{counter} % 2]"]
+        last = choose(["total += {}", "total += {}", "total = min(total, {})"])
+        body += self.indented([last.format(f"table[{counter} % 2]")])
+        return [f"for {counter} in range({bounds}):", *body]
 
     def launches(self, count):
         """Geometries and arguments. They keep their layouts, so that few builds serve them all."""

@@ -31,7 +31,7 @@ def run_program(seed, folder):
     program = Program(random.Random(seed))
     path = folder / f"program_{seed.replace(' ', '_')}.py"
     path.write_text(program.source)
-    namespace = {"__name__": "__main__", "ox": ox, "math": math}
+    namespace = {"__name__": "__main__", "ox": ox, "math": math, "np": np}
     exec(compile(program.source, path, "exec"), namespace)
     kernel = BothWays(namespace["main"])
     try:

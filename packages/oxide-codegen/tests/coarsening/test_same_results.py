@@ -181,3 +181,51 @@ def test_functions_of_an_unrolled_counter_give_the_same_bits(number, fast_math):
     kernel = BothWays(gaussian, fast_math=fast_math)
     kernel.agree(500, numbers(500, dtype=number), numbers(500, dtype=number))
     assert is_coarsened(kernel)
+
+
+@pytest.mark.parametrize(
+    ("choose", "dtype"), [(min, "f4"), (min, "f8"), (max, "f4"), (np.fmin, "f4"), (np.fmax, "f4")]
+)
+def test_a_running_extreme_of_zeros_and_nans(choose, dtype):
+    @BothWays
+    def kernel(first: ox.Array, x: ox.Array, out: ox.Disjoint):
+        c = ox.index()
+        if c < len(out):
+            best = first[c]
+            for r in range(len(x)):
+                best = choose(best, x[r, c])
+            out[c] = best
+
+    x = numbers(101, 512, dtype=dtype) * (1 if choose in (min, np.fmin) else -1)
+    x[:, :256] = RANDOM.choice([0.0, -0.0, math.nan, x[0, 0]], (101, 256))
+    x[0, 300:304] = math.nan
+    found = np.frombuffer(kernel.agree(512, x[0], x[1:], numbers(512, dtype=dtype))[-1], dtype)
+    if choose in (min, max):
+        expected = np.array([choose(column) for column in x.T])
+        assert found.tobytes() == np.nan_to_num(expected, nan=7).tobytes()
+    assert is_coarsened(kernel)
+
+
+@pytest.mark.parametrize("cols", [64, 67, 4])
+def test_boundary_conditions_that_differ_on_one_array(cols):
+    @BothWays
+    def kernel(u: ox.Array, out: ox.Disjoint):
+        r, c = ox.index_2d()
+        rows, cols = out.shape
+        if r < rows and c < cols:
+            clamped = sum(u[r, min(max(c + k, 0), cols - 1)] for k in range(-5, 6))
+            wrapped = sum(u[r, (c + k) % cols] for k in range(-5, 6))
+            cut = sum(u[r, k] for k in range(max(c - 2, 0), min(c + 3, cols)))
+            out[r, c] = clamped - 2 * wrapped + 4 * cut
+
+    for wider in 0, 8:
+        u = numbers(9, cols + wider, dtype="i4")
+        found = kernel.agree((9, cols), u, numbers(9, cols, dtype="i4"))[-1]
+
+        def window(mode, radius, u=u[:, :cols]):
+            padded = np.pad(u, ((0, 0), (radius, radius)), mode)
+            return sum(padded[:, k : k + cols] for k in range(2 * radius + 1))
+
+        expected = window("edge", 5) - 2 * window("wrap", 5) + 4 * window("constant", 2)
+        assert found == expected.tobytes()
+    assert is_coarsened(kernel)

@@ -87,17 +87,24 @@ def test_a_stencil_loads_each_element_of_its_tile_once():
     assert "64 elements of u are loaded by 16 loads" in build.optimizations
 
 
-def clamped(u: ox.Array, out: ox.Disjoint):
-    r, c = ox.index_2d()
-    rows, cols = u.shape
-    if r < rows and c < cols:
-        out[r, c] = u[r, max(c - 1, 0)] + u[r, min(c + 1, cols - 1)] + u[r, (c + 1) % cols]
+def test_a_row_with_a_boundary_condition_is_loaded_in_vectors():
+    def smooth(u: ox.Array, out: ox.Disjoint):
+        r, c = ox.index_2d()
+        rows, cols = u.shape
+        if r < rows and c < cols:
+            out[r, c] = sum(u[r, min(max(c + k, 0), cols - 1)] for k in range(-4, 5))
+
+    build = compiled(smooth, empty(SIDE, SIDE), empty(SIDE, SIDE))
+    assert accesses(build, "load") == {16: 3 * build.tile[1]}
 
 
-def test_only_the_ends_of_a_clamped_row_are_loaded_alone():
-    build = compiled(clamped, *(empty(SIDE, SIDE, dtype="u1") for _ in range(2)))
-    rows = build.tile[1]
-    assert accesses(build, "load") == {16: rows, 1: 3 * rows}
+def test_a_window_that_is_cut_at_the_edges_is_unrolled():
+    def moving_sum(x: ox.Array, out: ox.Disjoint):
+        i = ox.index()
+        if i < len(x):
+            out[i] = sum(x[k] for k in range(max(i - 4, 0), min(i + 5, len(x))))
+
+    assert accesses(compiled(moving_sum, empty(N), empty(N)), "load") == {16: 4}
 
 
 def transpose(x: ox.Array, out: ox.Disjoint):
@@ -120,28 +127,42 @@ def product(a: ox.Array, b: ox.Array, out: ox.Disjoint):
 def test_a_contraction_has_vectors_along_its_loop_too():
     build = compiled(product, *(empty(SIDE, SIDE) for _ in range(3)))
     assert build.tile == (4, 8, 1)
-    assert accesses(build, "load")[16] == 8 + 4 + 1  # Four iterations at once, and the remainder.
+    assert accesses(build, "load")[16] == 16 + 8 + 1  # Eight iterations, and the remainder.
+
+
+@pytest.mark.parametrize("smaller", [min, np.fmin])
+def test_a_running_minimum_is_one_instruction(smaller):
+    def min_plus(a: ox.Array, b: ox.Array, out: ox.Disjoint):
+        r, c = ox.index_2d()
+        if r < out.shape[0] and c < out.shape[1]:
+            best = ox.f32(math.inf)
+            for k in range(a.shape[1]):
+                best = smaller(best, a[r, k] + b[k, c])
+            out[r, c] = best
+
+    build = compiled(min_plus, *(empty(SIDE, SIDE) for _ in range(3)))
+    assert build.ptx.count("min.f32") == math.prod(build.tile) * (8 + 1)
 
 
 def brighten(rgb: ox.Array, out: ox.Disjoint):
     r, c = ox.index_2d()
     if r < out.shape[0] and c < out.shape[1]:
-        for k in range(3):
+        for k in range(4):
             out[r, c, k] = min(int(rgb[r, c, k]) + 20, 255)
 
 
-@pytest.mark.parametrize(("width", "vector"), [(2048, 16), (2056, 8), (2052, 4)])
+@pytest.mark.parametrize(("width", "vector"), [(2048, 16), (2050, 8), (2049, 4)])
 def test_rows_get_the_vectors_that_their_pitch_allows(width, vector):
-    build = compiled(brighten, *(empty(SIDE, width, 3, dtype="u1") for _ in range(2)))
+    build = compiled(brighten, *(empty(SIDE, width, 4, dtype="u1") for _ in range(2)))
     assert accesses(build, "load").keys() == accesses(build, "store").keys() == {vector}
 
 
 def test_a_smaller_launch_gets_a_smaller_tile():
     tiles = [
         compiled(product, *(empty(side, side) for _ in range(3))).tile
-        for side in (64, 128, 512, 1024)
+        for side in (8, 128, 512, 1024)
     ]
-    assert [tile and math.prod(tile) for tile in tiles] == [None, 1, 4, 16]
+    assert [tile and math.prod(tile) for tile in tiles] == [None, 4, 8, 32]
     assert compiled(add, *(empty(2**17) for _ in range(3))).tile is None
 
 

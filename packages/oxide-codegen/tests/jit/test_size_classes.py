@@ -108,9 +108,9 @@ def test_over_launches_what_compile_gave(builds, function, shapes, launched):
     [
         ((None, None), (64, 1024, 1024, 1)),
         ((None, 3), (64, 4, 1024, 1)),
-        ((range(1, 64), range(1, 64)), None),
-        ((range(1, 100), range(1, 100)), (1, 32, 32, 1)),
-        ((512, range(1025)), (4, 1024, 32, 1)),
+        ((range(1, 8), range(1, 32)), None),
+        ((range(1, 100), range(1, 100)), (1, 64, 64, 1)),
+        ((512, range(1025)), (4, 1024, 64, 1)),
     ],
 )
 def test_a_spec_counts_as_the_largest_array_that_it_allows(shape, size):

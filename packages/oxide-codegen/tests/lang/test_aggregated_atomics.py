@@ -375,7 +375,7 @@ def test_a_large_launch_on_a_gpu_is_aggregated_by_default():
     notes = run(pairs, len(x), ox.atomic.add, x, x, bins, coarsen=None)
     assert (BINS in notes) == rt.default_device().is_gpu
     assert bins.tolist() == (np.bincount(x) * np.arange(256)).tolist()
-    for part, is_aggregated in (x, True), (x[:1000], False):
+    for part, is_aggregated in (x, True), (x[:256], False):
         build = ox.kernel(pairs).compile(ox.atomic.add, part, part, bins, target="sm_90a")
         assert any(BINS in note for note in build.optimizations) == is_aggregated
 

@@ -153,6 +153,8 @@ def _evaluate(
     )
     if options.coarsen is not False and not target.is_checked:
         kernel.attributes["vectorize"] = True
+        if target.is_gpu or options.coarsen:
+            kernel.attributes["hoist_loads"] = True
     if options.size_class is not None:
         kernel.attributes["coarsen"] = tuple(options.size_class)
         # The CPU device's atomics never contend, so there only a test gains from aggregating them.

@@ -46,6 +46,7 @@ T = TypeVar("T")
 
 _KEPT = 64
 _KEPT_PER_KEY = 16
+_GRID = [("grid_dim", axis) for axis in range(3)]
 _SHORT = 64
 _MOST_ALIGNED = 1024
 
@@ -216,14 +217,15 @@ def _likeness(example: Example) -> tuple[Any, ...]:
 
     The guards alone make that right. But a build for an awkward launch assumes little, and so would
     serve every later one, slowly. Compiling turns on short lengths, alignment, 32-bit ranges, and
-    which quantities are equal to or greater than others.
+    which quantities are equal to or greater than others. Of the grid, its size class is enough.
     """
-    ranks = {number: at for at, number in enumerate(sorted({*example.quantities.values()}))}
+    known = {name: n for name, n in example.quantities.items() if name not in _GRID}
+    ranks = {number: at for at, number in enumerate(sorted({*known.values()}))}
     return tuple(
         (name, n)
         if abs(n) <= _SHORT
         else (name, ranks[n], min(n & -n, _MOST_ALIGNED), n >> 31 == 0)
-        for name, n in example.quantities.items()
+        for name, n in known.items()
     )
 
 

@@ -18,7 +18,7 @@ from oxide.ir.dialects.core import EXACT_MATH
 
 rules = Rules()
 
-_LLVM_NAMES = {"abs": "fabs", "fmin": "minnum", "fmax": "maxnum"}
+_LLVM_NAMES = {"abs": "fabs", "fmin": "minimumnum", "fmax": "maximumnum"}
 
 
 def _sign(type: ir.Type) -> str:

@@ -10,6 +10,7 @@ from oxide.codegen.ptx.lowering import PtxLowering
 
 rules = Rules()
 
+_NO_HINT = "", "", ""
 _REGISTER_BYTES = 4
 _LOW_BYTE = ".reg .b16 low; and.b16 low, $1, 255; "
 
@@ -56,16 +57,19 @@ def _store(lowering: MemoryLowering, op: ir.Op) -> None:
 def _is_hinted(op: ir.Op, type: ir.Type) -> bool:
     """A misaligned access drops its hint: it is no single instruction, so LLVM must split it."""
     is_global = op.operands[0].type is ir.GLOBAL
-    return "cache" in op.attributes and is_global and op.attributes["align"] >= type.size
+    has_hint = "cache" in op.attributes or bool(op.attributes.get("early"))
+    return has_hint and is_global and op.attributes["align"] >= type.size
 
 
 def _read(lowering: MemoryLowering, op: ir.Op, type: str, place: Operand, size: int) -> Operand:
-    out, qualifier = lowering.out, op.attributes["cache"][0]
+    out, qualifier = lowering.out, op.attributes.get("cache", _NO_HINT)[0]
     if qualifier != ".lu" and lowering.is_read_only(op.operands[0]):
         qualifier = f".nc{qualifier}" if "::" in qualifier else f"{qualifier}.nc"
+    # ptxas sinks a plain load to its first use, but not a relaxed one, which L1 serves too.
+    opcode = f"ld.global{qualifier}" if "cache" in op.attributes else "ld.relaxed.cta.global"
     count, register, letter = _registers(size)
     suffix, tail, policy = _ending(lowering, op, size, count + 1)
-    text = f"ld.global{qualifier}{suffix} {_list(0, count)}, [${count}]{tail};"
+    text = f"{opcode}{suffix} {_list(0, count)}, [${count}]{tail};"
     results = register if count == 1 else "{" + ", ".join([register] * count) + "}"
     constraints = f"={letter}," * count + "l" + ",l" * len(policy)
     whole = lowering.assemble(results, text, constraints, place, *policy)
@@ -106,7 +110,7 @@ def _ending(
 ) -> tuple[str, str, list[Operand]]:
     """The opcode's suffix, and any L2 policy's text and value, as operand number `position`."""
     shape = f".v{size // _REGISTER_BYTES}.b32" if size > _REGISTER_BYTES else f".b{8 * size}"
-    if priority := op.attributes["cache"][2]:
+    if priority := op.attributes.get("cache", _NO_HINT)[2]:
         return f".L2::cache_hint{shape}", f", ${position}", [lowering.policies[priority]]
     return shape, "", []
 

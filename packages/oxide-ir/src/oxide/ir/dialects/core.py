@@ -93,7 +93,8 @@ def _bitwise(op: Op) -> None:
 @define("math", attributes=("function",), pure=True)
 def _math(op: Op) -> None:
     """The C library's function of that name. Only `fma` takes narrow floats. If it is
-    `contracted`, a target with no such instruction multiplies and adds instead."""
+    `contracted`, a target with no such instruction multiplies and adds instead. `fmin` and `fmax`
+    put -0.0 below 0.0."""
     one_of(op, "function", list(MATH_ARITY))
     function = op.attributes["function"]
     type = _uniform(op, MATH_ARITY[function])
@@ -160,8 +161,9 @@ def _address(op: Op) -> None:
 @define("load", attributes=("align",), removable=True, traits=("memory",))
 def _load(op: Op) -> None:
     """Loads one or more adjacent values of one type. Here and in `store`, the optional `cache` is a
-    hint: (PTX load qualifier, PTX store qualifier, L2 eviction priority). `pinned` is a hint not to
-    sink the load into a later basic block."""
+    hint: (PTX load qualifier, PTX store qualifier, L2 eviction priority). `pinned` is a hint that
+    keeps LLVM from sinking the load into a later basic block. `early` keeps ptxas from that too,
+    but prevents merging."""
     type = leading_type(op.results, "results")
     signature(op, [leading_pointer(op)], [type] * len(op.results))
 

@@ -14,6 +14,7 @@ from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead
 from oxide.ir.passes.coarsening import coarsen
 from oxide.ir.passes.contraction import contract_fma
 from oxide.ir.passes.host_arithmetic import move_arithmetic_to_host
+from oxide.ir.passes.load_hoisting import hoist_loads
 from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
 from oxide.ir.passes.short_axes import specialize_short_axes
 from oxide.ir.verifier import verify
@@ -36,6 +37,7 @@ DEFAULT_PASSES: tuple[Pass, ...] = (
     optimize_checks,
     remove_dead_code,
     merge_adjacent_accesses,
+    hoist_loads,
 )
 """What the compiler runs, in order, unless the kernel is for the checker."""
 

@@ -11,24 +11,22 @@ It merges only accesses of one basic block that it can see are adjacent and alig
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import takewhile
 
 from oxide.ir.analysis import requirements
 from oxide.ir.analysis.addresses import Addresses, Congruence
 from oxide.ir.builder import Builder, conjunction
 from oxide.ir.dialects import DEFINITIONS
-from oxide.ir.dialects.control import RANGE_OPERANDS, flows, initial
+from oxide.ir.dialects.control import RANGE_OPERANDS, initial
 from oxide.ir.dialects.core import VECTOR_BYTES
 from oxide.ir.dialects.definition import types_of
 from oxide.ir.nodes import Attributes, Constant, Kernel, Op, Region, Value
 from oxide.ir.passes.cleanup import remove_dead_code
+from oxide.ir.passes.unrolling import CHECKS, Rounding, emit_iteration, first_block, is_straight
 from oxide.ir.passes.versioning import LoopGuards, clone
 from oxide.ir.types import GLOBAL, I64
 
 _MAX_CLONED = 512
-_CHECKS = ("index", "check")
 _CHOOSING = ("if", "scope", "exit", "continue")
-_STRAIGHT = ("load", "store", "gpu.position", "gpu.require", *_CHECKS)
 
 
 def merge_adjacent_accesses(kernel: Kernel) -> None:
@@ -79,18 +77,9 @@ def _rebase(region: Region, addresses: Addresses) -> bool:
     return has_any
 
 
-def _is_straight(op: Op) -> bool:
-    return DEFINITIONS[op.name].pure or op.name in _STRAIGHT
-
-
-def _head(loop: Op) -> list[Op]:
-    """The operations of the body's first basic block."""
-    return list(takewhile(lambda op: _is_straight(op) and op.name not in _CHECKS, loop.body.ops))
-
-
 class _Merger:
     def __init__(self, kernel: Kernel) -> None:
-        self.addresses, self.rounding = Addresses(kernel, is_optimistic=True), _Rounding(kernel)
+        self.addresses, self.rounding = Addresses(kernel, is_optimistic=True), Rounding(kernel)
         # If failed threads keep running, a new branch could make a uniform check divergent.
         self.may_clone = not requirements(kernel).every_thread
         self.has_cloned = False
@@ -114,7 +103,7 @@ class _Merger:
 
     def _vector_width(self, loop: Op) -> int:
         """The most iterations whose accesses would make one aligned vector."""
-        ops, counter, step = _head(loop), loop.body.arguments[0], loop.operands[2]
+        ops, counter, step = first_block(loop), loop.body.arguments[0], loop.operands[2]
         # The rest may only choose among values, for which LLVM needs no branch.
         own = {None, loop}
         for op in Region(ops=loop.body.ops[len(ops) :]).walk():
@@ -149,15 +138,15 @@ class _Merger:
         return slices
 
     def _checked_pairs(self, ops: Sequence[Op]) -> Iterator[tuple[int, int]]:
-        if sum(op.name in _CHECKS for op in ops) < 2:
+        if sum(op.name in CHECKS for op in ops) < 2:
             return
         checks: list[int] = []
         # For each access so far: where its own check is, and how many checks come before it.
         seen: dict[Hashable, tuple[int, int]] = {}
         for at, op in enumerate(ops):
-            if op.name in _CHECKS:
+            if op.name in CHECKS:
                 checks.append(at)
-            elif not _is_straight(op):
+            elif not is_straight(op):
                 checks, seen = [], {}
             elif vector := _vector(op, self.addresses):
                 offset = self.addresses.of(op.operands[0]).constant
@@ -191,27 +180,13 @@ def _unrolled(loop: Op, width: int) -> list[Op]:
         for at in range(width):
             count = builder.value("add", [counter, Constant(type, at)], type, **facts)
             copies = dict(zip(loop.body.arguments, [count, *values], strict=True))
-            values = _iteration(builder, loop, copies)
+            values = emit_iteration(builder, loop, copies)
         builder.emit("continue", values, target=main)
     loop.operands[0], loop.operands[RANGE_OPERANDS:] = split, main.results
     loop.attributes["unrolled"] = True
     if not isinstance(split, Constant):
         main.attributes["unrolled"] = True
     return [*builder.region.ops, loop]
-
-
-def _iteration(builder: Builder, loop: Op, copies: dict[Value, Value]) -> list[Value]:
-    """Emit a copy of the loop's body, and give the values that it carries on."""
-    head = _head(loop)
-    rest = loop.body.ops[len(head) :]
-    builder.region.ops += [clone(op, copies, {}) for op in head]
-    if rest[0].name == "continue":
-        return [copies.get(value, value) for value in rest[0].operands]
-    scope = builder.emit("scope", [], types_of(loop.results), regions=[Region()])
-    scope.body.ops = [clone(op, copies, {loop: scope}) for op in rest]
-    for jump in scope.body.walk():
-        jump.name = "exit" if jump.target is scope else jump.name
-    return scope.results
 
 
 def _versions(ops: list[Op]) -> list[Op] | None:
@@ -225,7 +200,7 @@ def _versions(ops: list[Op]) -> list[Op] | None:
     builder.location = ops[0].location
     # To these guards, straight-line code is a loop in which nothing varies.
     guards = LoopGuards(Op("loop", [], [], {}, [fast]), builder)
-    checks = [op for op in fast.ops if op.name in _CHECKS]
+    checks = [op for op in fast.ops if op.name in CHECKS]
     if not all(map(guards.can_hoist, checks)):
         return None
     for check in checks:
@@ -256,48 +231,3 @@ def _versions(ops: list[Op]) -> list[Op] | None:
         scope.body.ops += fallback
         builder.emit("exit", [slow[value] for value in scope.results], target=scope)
     return builder.region.ops
-
-
-class _Rounding:
-    """Says where basic blocks can be joined without changing a result's bits.
-
-    In a kernel that is not plain, LLVM fuses a product into a sum of the same block, and with
-    `fast_math` shares a reciprocal among the block's divisions.
-    """
-
-    def __init__(self, kernel: Kernel) -> None:
-        ops, is_fixed = list(kernel.body.walk()), kernel.attributes.get("plain")
-        self._is_fast = kernel.attributes.get("fast_math") and not is_fixed
-        self._positions = {op: at for at, op in enumerate(ops)}
-        self._products: dict[Value, int] = {}
-        """The position of the multiplication that each of these is, but for its sign or width."""
-        self._unfused: list[tuple[int, int]] = []
-        """The positions of each product and its sum, where they are in different blocks."""
-        block = 0
-        for at, op in enumerate(ops if kernel.attributes.get("fma") and not is_fixed else ()):
-            if op.name in _CHECKS or op.regions or DEFINITIONS[op.name].terminator:
-                block = at
-            elif op.results and op.results[0].type.is_float:
-                products = [self._products[v] for v in op.operands if v in self._products]
-                if op.name == "mul" or (op.name == "div" and isinstance(op.operands[1], Constant)):
-                    self._products[op.result] = at
-                elif op.name in ("neg", "cast") and products:
-                    self._products[op.result] = products[0]
-                elif op.name in ("add", "sub"):
-                    self._unfused += [(product, at) for product in products if product < block]
-
-    def allows_joining(self, ops: Sequence[Op]) -> bool:
-        if self._is_fast and any(op.name == "div" for op in ops):
-            return False
-        first, last = self._positions[ops[0]], self._positions[ops[-1]]
-        return not any(product <= last and first <= total for product, total in self._unfused)
-
-    def allows_unrolling(self, loop: Op) -> bool:
-        """No product may enter an iteration from outside it, even by being hoisted."""
-        ops, varying = [loop, *loop.body.walk()], set(loop.body.arguments)
-        for op in ops[1:]:
-            if not varying.isdisjoint(op.operands):
-                varying.update(op.results)
-        outside = [source for op in ops for source, _ in flows(op)]
-        outside += [result for op in ops[1:] for result in op.results if result not in varying]
-        return self._products.keys().isdisjoint(outside) and self.allows_joining(ops)

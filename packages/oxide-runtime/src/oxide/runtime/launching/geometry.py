@@ -133,8 +133,8 @@ class SizeClass(NamedTuple):
     z: int
 
 
-_LANES = ((2**22, 64), (2**20, 16), (2**18, 4), (2**13, 1))
-_AXIS_BOUNDS = (1024, 32, 4, 1)
+_LANES = ((2**22, 64), (2**20, 16), (2**18, 4), (2**9, 1))
+_AXIS_BOUNDS = (1024, 64, 32, 4, 1)
 
 
 def size_class(geometry: Geometry) -> SizeClass | None:
@@ -148,7 +148,8 @@ def size_class(geometry: Geometry) -> SizeClass | None:
 @lru_cache(maxsize=1024)
 def _size_class(threads_bits: int, *axis_bits: int) -> SizeClass:
     lanes = next(lanes for least, lanes in _LANES if least < 1 << threads_bits)
-    return SizeClass(lanes, *(next(n for n in _AXIS_BOUNDS if n < 1 << bits) for bits in axis_bits))
+    bounds = _AXIS_BOUNDS[lanes == 1 :]  # The smallest tiles need no long axis.
+    return SizeClass(lanes, *(next(n for n in bounds if n < 1 << bits) for bits in axis_bits))
 
 
 def why_untiled(geometry: Geometry, tiling: Tiling | None = None) -> str | None:

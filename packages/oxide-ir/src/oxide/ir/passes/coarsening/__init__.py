@@ -4,8 +4,10 @@
 |---|---|
 | `accesses.py` | Reads the access pattern from the scalar kernel |
 | `tiles.py` | Chooses the tile, the block and the unrolling from that |
-| `lockstep.py` | If-converts the kernel, on `masks.py`, `memory.py` and `numbering.py` |
+| `lockstep.py` | If-converts the kernel, on `masks.py` and `numbering.py` |
+| `memory.py` | Shares, merges and delays its accesses, on `addressing.py` |
 | `loops.py` | Adds loops to that: unrolled, or jammed into one loop for the tile |
+| `extremes.py` | Makes such a loop's running minimum one instruction |
 | this one | Tries tiles until one fits, and adds the scalar fallback |
 
 The kernel's attribute `coarsen` holds `Limits`. The result has the attributes `tile` and `block`,
@@ -13,10 +15,12 @@ and six more parameters: the logical grid and block. Otherwise `not_coarsened` h
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from oxide.ir.analysis import Quantity, ShapeGuard, first_cooperation, integer_ranges, requirements
 from oxide.ir.builder import Builder
+from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.passes.check_elimination import simplify
@@ -25,10 +29,13 @@ from oxide.ir.passes.coarsening.accesses import Pattern, RefusalError
 from oxide.ir.passes.coarsening.loops import LoopingLockstep
 from oxide.ir.passes.coarsening.numbering import BOUNDS, DATA, Numbering
 from oxide.ir.passes.coarsening.tiles import Limits, Planner, Tile
+from oxide.ir.passes.versioning import clone
 from oxide.ir.types import BOOL, F64, I32, I64
 
 _MAX_INDEX = 2**31 - 2**23
 """A launch has under 2^31 - 2^24 logical threads along an axis, and tiles overhang a little."""
+_LEAST_THREADS = 384
+"""That an SM must have registers for, which leaves each thread 168."""
 
 
 def coarsen(kernel: Kernel) -> None:
@@ -52,6 +59,7 @@ def coarsen(kernel: Kernel) -> None:
 class _Coarsener:
     def __init__(self, kernel: Kernel) -> None:
         eliminate_common_subexpressions(kernel)
+        remove_dead_code(kernel)
         self._kernel = kernel
         self._example: Mapping[Quantity, int] = dict(kernel.attributes.get("example", ()))
         self._ranges = integer_ranges(kernel, self._example)
@@ -88,7 +96,7 @@ class _Coarsener:
                     raise
                 continue
             memory = lockstep.memory
-            if planner.narrow(tile, memory.traffic, memory.is_scattered):
+            if planner.reshape(tile, memory.traffic, memory.is_scattered):
                 continue
             is_large = planner.is_oversized(tile, memory.traffic)
             if not ((is_large or self._registers() > planner.registers) and planner.shrink(tile)):
@@ -212,16 +220,56 @@ class _Coarsener:
         kernel.body = self._body
         kernel.parameters += self._geometry
         remove_dead_code(kernel)
+        self._sink_into_unlikely_paths()
+        # Left to itself, ptxas saves registers by starting a loop's loads one at a time.
+        is_greedy = tile.lanes == 1 or lockstep.has_reading_loop
         kernel.attributes |= {
             "tile": tile.shape,
             "block": tile.block,
-            "min_blocks": None,
+            "min_blocks": max(_LEAST_THREADS // math.prod(tile.block), 1) if is_greedy else None,
             "max_blocks": None,
             "coarsening": tuple(_describe(lockstep)),
             "shape_guards": (*kernel.attributes.get("shape_guards", ()), *map(tuple, self._guards)),
             # Later passes see the physical geometry, of which the example says nothing.
             "example": tuple(item for item in self._example.items() if isinstance(item[0], int)),
         }
+
+    def _sink_into_unlikely_paths(self) -> None:
+        """Recompute there the lanes' own indices and masks, if a whole tile has no use for them."""
+        likely: list[Op] = []
+        unlikely: list[Region] = []
+
+        def divide(region: Region) -> None:
+            for op in region.ops:
+                likely.append(op)
+                count = 1 if "likely" in op.attributes else None
+                unlikely.extend(op.regions[1:] if count else ())
+                for nested in op.regions[:count]:
+                    divide(nested)
+
+        divide(self._scope.body)
+        needed: set[Value] = set()
+        sunk: list[Op] = []
+        for op in reversed(likely):
+            is_cheap = DEFINITIONS[op.name].pure and not op.result.type.is_float
+            if is_cheap and not (
+                op.result in needed or self._out.dependence.get(op.result, 0) & DATA
+            ):
+                sunk.append(op)
+            else:
+                needed.update(op.operands)
+        for region in unlikely:
+            used, ops = {value for op in region.walk() for value in op.operands}, []
+            for op in sunk:
+                if op.result in used:
+                    used.update(op.operands)
+                    ops.append(op)
+            copies: dict[Value, Value] = {}
+            clones = [clone(op, copies, {}) for op in reversed(ops)]
+            for op in region.walk():
+                op.operands = [copies.get(value, value) for value in op.operands]
+            region.ops[:0] = clones
+        remove_dead_code(self._kernel)
 
     def _emit_fallback(self, tile: Tile, resumed: Op | None) -> None:
         """A loop that runs the scalar kernel for each lane, and so raises exactly as that does."""

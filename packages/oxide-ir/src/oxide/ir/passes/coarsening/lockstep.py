@@ -39,6 +39,7 @@ class Lockstep(ABC):
         resumed: The loop that writes memory, if there is one. A tile may bail out after some of its
             iterations, so the scope gives: whether the loop has started, how far its counter has
             moved, and each carried value for each lane.
+        has_reading_loop: Whether some loop that only reads memory is not unrolled in full.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Lockstep(ABC):
         self.masks = Masks(out, tile.lanes)
         self.memory = Memory(out, self.masks)
         self.resumed: Op | None = None
+        self.has_reading_loop = False
         self.bailouts: list[Op] = []
         self._values: dict[Value, Lanes] = {}
         self._jumps: dict[Op | None, list[tuple[Mask, list[Lanes]]]] = {None: []}
@@ -165,27 +167,29 @@ class Lockstep(ABC):
                 lambda *row: out.pure(op.name, row, op.result.type, **kept), *operands
             )
             if _clamp(op) and op.result.type is I64:
-                lanes = self._unclamped(op, lanes, mask)
+                self._note_edges(op, lanes, mask)
         self._values[op.result] = lanes
         return mask
 
-    def _unclamped(self, op: Op, results: Lanes, mask: Mask) -> Lanes:
-        """Drop a stencil's `max(c + 1, 0)`, `min(c + 1, n - 1)` or `(c + 1) % n` where `c + 1` is
-        the index of a lane that runs only if it is under `n`, so that the loads are adjacent."""
-        out, name, lanes = self._out, op.name, list(results)
-        holds: list[Value] = [out.true] * self._count
-        owners = {index: lane for lane, index in enumerate(self._indices[0])}
-        for lane, (index, limit) in enumerate(zip(*self._operands(op), strict=True)):
-            if index not in owners or self._tile.width == 1:
-                continue
+    def _note_edges(self, op: Op, results: Lanes, mask: Mask) -> None:
+        """Note a stencil's `max(c + k, 0)`, `min(c + k, n - 1)` or `(c + k) % n`, where the threads
+        run for `c < n`. Away from the edges it is `c + k`, so that the loads are adjacent."""
+        out, edges, name = self._out, self.memory.edges, op.name
+        operands = self._operands(op)
+        sides = [operands] if name == "mod" else [operands, operands[::-1]]
+        for indices, limits in sides:
+            limit, column = limits[0], self._indices[0][0]
             if name == "max":
-                lanes[lane] = index if limit is out.constant(0) else lanes[lane]
+                is_edge = limit is out.constant(0)
+            else:
+                is_inside = out.compare("lt", column, out.shifted(limit, name == "min"))
+                is_edge = self.masks.requires(mask, 0, is_inside)
+            if not is_edge or len(set(limits)) > 1 or self._tile.width == 1:
                 continue
-            is_inside = out.compare("lt", index, out.shifted(limit, name == "min"))
-            if self.masks.requires(mask, owners[index], is_inside):
-                lanes[lane], holds[lane] = index, is_inside
-        self._require(mask, tuple(holds))
-        return tuple(lanes)
+            for index, result in zip(indices, results, strict=True):
+                position, rules = edges.get(index, (index, ()))
+                if result is not index and out.split(position)[0] is out.split(column)[0]:
+                    edges[result] = position, (*rules, (name, limit))
 
     def _require(self, mask: Mask, passes: Lanes) -> None:
         """Bail out, at the next checkpoint, unless each lane of `mask` passes."""
@@ -248,7 +252,7 @@ class Lockstep(ABC):
         array = self._lanes(access.array)[0]
         columns = [self._lanes(subscript.position) for subscript in access.subscripts]
         rows = list(zip(*columns, strict=True)) or [()] * self._count
-        found = {row: memory.place(access, array, row) for row in dict.fromkeys(rows)}
+        found = {row: memory.place(access, array, row, mask) for row in dict.fromkeys(rows)}
         places = tuple(found[row] for row in rows)
         if op.name == "load":
             self._values[op.result] = memory.load(access, places, mask)
@@ -285,7 +289,7 @@ class Lockstep(ABC):
     def _checkpoint(self) -> None:
         """End a stretch of straight-line code: emit its loads, and bail out if anything failed."""
         out, masks, memory = self._out, self.masks, self.memory
-        location, first = out.location, memory.emit_loads()
+        location, first = out.location, memory.emit_loads(self._rolled_loop is not None)
         ops = out.region.ops[self._start :]
         # Finishing one lane's result before the next one's takes the fewest registers.
         used = {value for op in ops for value in op.operands}

@@ -1,17 +1,21 @@
 """A tile's `for` loops: unrolled in full, or else fused into one loop (unroll-and-jam)."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from oxide.ir.analysis import OpFacts
 from oxide.ir.dialects.control import RANGE_OPERANDS, estimated_trip_count
-from oxide.ir.nodes import Constant, Op, Region, Value
-from oxide.ir.passes.coarsening.accesses import RefusalError, weight
+from oxide.ir.nodes import Op, Region, Value
+from oxide.ir.passes.coarsening.accesses import Access, RefusalError, weight
+from oxide.ir.passes.coarsening.extremes import Assumption, holds, speculate_extremes
 from oxide.ir.passes.coarsening.lockstep import Lockstep
 from oxide.ir.passes.coarsening.masks import Mask
 from oxide.ir.passes.coarsening.memory import may_overlap
 from oxide.ir.passes.coarsening.numbering import DATA, Lanes
-from oxide.ir.passes.coarsening.tiles import unroll_factor
+from oxide.ir.passes.coarsening.tiles import unroll_factors
 from oxide.ir.types import I64
 
 _ASSUMED_TRIP_COUNT = 8
@@ -19,6 +23,14 @@ _MAX_UNROLLED = 3000
 """The most instructions that unrolling one loop in full may give, over all lanes."""
 _COUNTER_LIMIT = 2**56
 """Bounds and steps under this cannot wrap in any lane, even one that is masked off."""
+
+
+class _Window(NamedTuple):
+    """Each lane's counter is its first plus one of `trips`, as far as it passes the comparisons."""
+
+    firsts: Lanes
+    trips: range
+    limits: list[tuple[str, Lanes]]
 
 
 class LoopingLockstep(Lockstep):
@@ -35,7 +47,7 @@ class LoopingLockstep(Lockstep):
 
     def _for(self, loop: Op, facts: OpFacts, mask: Mask) -> Mask | None:
         out = self._out
-        starts, stops, steps, *values = self._operands(loop)
+        starts, stops, steps, *_ = self._operands(loop)
         ends = list(zip(map(out.split, starts), map(out.split, stops), strict=True))
         lengths = [stop - start for (_, start), (_, stop) in ends]
         bases = {(first, last) for (first, _), (last, _) in ends}
@@ -45,27 +57,67 @@ class LoopingLockstep(Lockstep):
         )
         if len(set(steps)) > 1 or not is_bounded or starts[0].type is not I64:
             raise RefusalError("this loop's bounds may differ between threads", loop)
-        is_constant = isinstance(steps[0], Constant) and all(a is b for a, b in bases)
-        if is_constant and len(set(lengths)) == 1 and (step := out.split(steps[0])[1]):
-            trips = range(0, lengths[0], step)[: _MAX_UNROLLED + 1]
-            size = len(trips) * max(_size(loop.body), 0.25) * self._count
+        if window := self._window(starts, stops, steps[0]):
+            size = len(window.trips) * max(_size(loop.body), 0.25) * self._count
             if size <= _MAX_UNROLLED:
-                after: Mask | None = mask
-                for offset in trips:
-                    if after is not None:
-                        counter = tuple(out.shifted(start, offset) for start in starts)
-                        after, values = self._iteration(loop, after, counter, values)
-                self._values.update(zip(loop.results, values, strict=True))
-                return after
+                return self._unrolled(loop, mask, window)
+        # With fewer lanes, a loop of constant length may be unrolled after all.
+        is_final = not window
         if len(bases) > 1 or any(out.dependence.get(v[0], 0) & DATA for v in (starts, stops)):
-            raise RefusalError("this loop's bounds differ between threads", loop)
+            raise RefusalError("this loop's bounds differ between threads", loop, is_final)
         by = facts.operands[2]
         if not by or not (by.low > 0 or (by.high < 0 and len(set(lengths)) == 1)):
             raise RefusalError("this loop may count either way", loop, is_final=False)
-        self._rolled(loop, mask, lengths)
+        accesses = [a for a in self._pattern.accesses.values() if loop in a.loops]
+        if not accesses:
+            reason = "this loop only computes, so its threads share nothing"
+            raise RefusalError(reason, loop, is_final)
+        self._rolled(loop, mask, lengths, accesses)
         return mask
 
-    def _rolled(self, loop: Op, mask: Mask, lengths: list[int]) -> None:
+    def _window(self, starts: Lanes, stops: Lanes, step: Value) -> _Window | None:
+        """The range as one of constant length, if it is, or if `max` and `min` cut it from one."""
+        out, (base, by) = self._out, self._out.split(step)
+        if base is not None or not by:
+            return None
+        lows, highs = self._cut_by("max", starts, by), self._cut_by("min", stops, by)
+        for (firsts, low), (ends, high) in itertools.product(lows, highs):
+            pairs = zip(map(out.split, firsts), map(out.split, ends), strict=True)
+            length, *others = {j - i if a is b else None for (a, i), (b, j) in pairs}
+            if length is not None and not others:
+                limits = [(test, lanes) for test, lanes in (("ge", low), ("lt", high)) if lanes]
+                return _Window(firsts, range(0, length, by)[: _MAX_UNROLLED + 1], limits)
+        return None
+
+    def _cut_by(self, name: str, bounds: Lanes, step: int) -> list[tuple[Lanes, Lanes]]:
+        """The ways to see a loop's bound as an uncut one and its limit, starting with no limit."""
+        ops = [op for op in map(self._out.sources.get, bounds) if op and op.name == name]
+        if len(ops) < len(bounds) or step != 1:
+            return [(bounds, ())]
+        left, right = zip(*(op.operands for op in ops), strict=True)
+        return [(bounds, ()), (left, right), (right, left)]
+
+    def _unrolled(self, loop: Op, mask: Mask, window: _Window) -> Mask | None:
+        """An iteration beyond a lane's limits leaves that lane as it was."""
+        out, masks, (firsts, trips, limits) = self._out, self.masks, window
+        values = self._operands(loop)[RANGE_OPERANDS:]
+        after: Mask | None = mask
+        for offset in trips:
+            if after is None:
+                break
+            counter = tuple(out.shifted(first, offset) for first in firsts)
+            tests = [self._compared(test, counter, limit) for test, limit in limits]
+            runs = self._each(lambda *row: out.conjunction(row), *tests)
+            if (inner := masks.narrowed(after, runs)) is not None:
+                skipping = masks.narrowed(after, runs, False)
+                ended, results = self._iteration(loop, inner, counter, values)
+                after = masks.union([end for end in (ended, skipping) if end is not None])
+                pairs = zip(results, values, strict=True)
+                values = [self._each(out.select, runs, *pair) for pair in pairs]
+        self._values.update(zip(loop.results, values, strict=True))
+        return after
+
+    def _rolled(self, loop: Op, mask: Mask, lengths: list[int], accesses: list[Access]) -> None:
         """One loop for all lanes, which runs only if some lane is active.
 
         It follows the lane with the longest range. An unrolled copy runs for as long as every
@@ -74,9 +126,6 @@ class LoopingLockstep(Lockstep):
         out, masks, memory = self._out, self.masks, self.memory
         if self._count > 1 and any(masks.dependence(n) & DATA for n in mask):
             raise RefusalError("the data decide which threads run this loop", loop)
-        accesses = [a for a in self._pattern.accesses.values() if loop in a.loops]
-        if not accesses:
-            raise RefusalError("this loop only computes, so its threads share nothing", loop)
         self._checkpoint()
         if written := [access.array for access in accesses if access.op.name != "load"]:
             is_stale = any(may_overlap(a, b) for a in written for b in memory.arrays_read)
@@ -84,12 +133,13 @@ class LoopingLockstep(Lockstep):
                 reason = "this loop writes memory that other code may access"
                 raise RefusalError(reason, loop, is_final=False)
             self.resumed = loop
+        self.has_reading_loop |= not written
         self._needed.append(mask)
         starts, stops, (step, *_), *values = self._operands(loop)
         leader = lengths.index(max(lengths))
         start, stop, spread = starts[leader], stops[leader], max(lengths) - min(lengths)
         shifts = [out.split(value)[1] - out.split(start)[1] for value in starts]
-        factor = unroll_factor(loop, accesses, self._count, _size(loop.body))
+        factors = unroll_factors(loop, accesses, self._tile, _size(loop.body))
         state = [start, *(value for lanes in values for value in lanes)]
 
         def iterate(counter: Value, flat: Sequence[Value], copies: int, is_masked: bool) -> Lanes:
@@ -115,7 +165,7 @@ class LoopingLockstep(Lockstep):
                 memory.counters.clear()
             return counter, *(value for lanes in given for value in lanes)
 
-        is_needed = out.disjunction(masks.lanes(mask))
+        is_needed = masks.has_any(mask)
         guard = out.emit("scope", (), [value.type for value in state], regions=[Region()])
         outside = self._outside, self._rolled_loop
         self._outside, self._rolled_loop = set(self._jumps), loop
@@ -123,18 +173,27 @@ class LoopingLockstep(Lockstep):
         with out.inside(guard.body):
             with out.branch(is_needed, is_taken=False):
                 out.emit("exit", state, target=guard)
-            if factor > 1:
+            for factor in factors:
                 reach = out.shifted(out.pure("mul", (step, out.constant(factor - 1)), I64), spread)
                 bounds = out.pure("sub", (stop, reach), I64), step
                 state = self._emit_loop(state, *bounds, factor, False, iterate)
             state = self._emit_loop(state, stop, step, 1, spread > 0, iterate)
             out.emit("exit", state, target=guard)
+        speculated: list[set[Assumption]] = [set() for _ in values]
+        for op in guard.body.ops:
+            if op.name == "for" and not written:
+                for at, needs in enumerate(speculate_extremes(op)[1:]):
+                    speculated[at // self._count] |= needs
         self._limit_waste()
         (self._outside, self._rolled_loop), self._start = outside, len(out.region.ops)
         self._spent, self._entered = saved
         out.dependence.update(dict.fromkeys(guard.results, DATA))
         self._note_progress(loop, start, guard.results[0], guard.results[1:])
-        self._values.update(zip(loop.results, self._grouped(guard.results[1:]), strict=True))
+        results = self._grouped(guard.results[1:])
+        self._values.update(zip(loop.results, results, strict=True))
+        for first, last, needs in zip(values, results, speculated, strict=True):
+            for need in sorted(needs):
+                self._require(mask, self._each(partial(holds, out, need), first, last))
 
     def _emit_loop(
         self,

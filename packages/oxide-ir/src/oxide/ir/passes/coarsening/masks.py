@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from oxide.ir.nodes import Value
+from oxide.ir.nodes import Region, Value
 from oxide.ir.passes.coarsening.numbering import BOUNDS, DATA, Lanes, Numbering
-from oxide.ir.types import I64
+from oxide.ir.types import BOOL, I64
 
 Mask = frozenset[int]
 """A conjunction of conditions, each known by a number `n`. `~n` is its negation."""
@@ -55,6 +55,19 @@ class Masks:
     def has_all(self, mask: Mask) -> Value:
         """True only if every lane is in `mask`. It may be false if an index is about to wrap."""
         return self._out.conjunction(self.every(self._condition(n)) for n in sorted(mask))
+
+    def has_any(self, mask: Mask) -> Value:
+        """Whether some lane is in `mask`. Most tiles have all, and so test no single lane."""
+        out = self._out
+        if self._count <= 2 or not mask:
+            return out.disjunction(self.lanes(mask))
+        is_whole = self.has_all(mask)
+        scope = out.emit("scope", (), [BOOL], regions=[Region()])
+        with out.inside(scope.body):
+            with out.branch(is_whole, is_taken=False):
+                out.emit("exit", [out.disjunction(self.lanes(mask))], target=scope)
+            out.emit("exit", [out.true], target=scope)
+        return scope.result
 
     def may_have_any(self, mask: Mask) -> Value:
         """True if any lane is in `mask`, and perhaps otherwise."""

@@ -5,50 +5,36 @@ into the array. A store waits until `flush`, by which time every check before it
 to that point the tile has changed nothing, and the scalar fallback can start again from the top.
 """
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from oxide.ir.dialects.core import VECTOR_BYTES
+from oxide.ir.dialects.definition import types_of
 from oxide.ir.nodes import Attributes, Constant, Op, Parameter, Region, Value
 from oxide.ir.passes.coarsening.accesses import Access, RefusalError, Subscript
+from oxide.ir.passes.coarsening.addressing import Addressing, EdgeRules, Place, Row
 from oxide.ir.passes.coarsening.masks import Mask, Masks, shared, simplified
 from oxide.ir.passes.coarsening.numbering import DATA, Lanes, Numbering
-from oxide.ir.types import I64, U64, Type
+from oxide.ir.types import BOOL, I64, U64, Type
 
 _HOISTED_BYTES = 256
 """Loads of up to this many bytes all start before anything waits for one of them."""
+_MANY_CLAMPS = 8
 
 
-class Row(NamedTuple):
-    """Addresses that differ by constants: `base + n` is their subscript along the last axis."""
-
-    array: Value
-    outer: tuple[Subscript, ...]
-    base: Value | None = None
-    length: Value | None = None
-    stride: int = 0
+class _Vector(NamedTuple):
+    pointer: Value
+    values: list[Value]
+    attributes: Attributes
 
 
-class Place(NamedTuple):
-    """An address: `steps` positions along a row, and then `offset` bytes further."""
-
-    row: Row
-    steps: int
-    offset: int
-
-    @property
-    def distance(self) -> int:
-        return self.steps * self.row.stride + self.offset
-
-
-@dataclass
+@dataclass(eq=False)
 class _Load:
     """The elements of one row that have been asked for, and the conditions that all askers had."""
 
+    row: Row
     access: Access
     mask: Mask
     values: dict[Place, Value] = field(default_factory=dict)
@@ -74,28 +60,27 @@ def may_overlap(first: Value, second: Value) -> bool:
     return first is second or all(p.attributes["access"] != "disjoint" for p in (first, second))
 
 
-class Memory:
+class Memory(Addressing):
     """Collects the accesses of a stretch of straight-line code, and then emits them.
 
     Attributes:
-        hazards: Conditions under which the tile's results would be wrong, so that it must bail out.
         counters: The counters of an unrolled loop's copies, which are known to differ.
-        least_lengths: What each length must be at least, for speculative loads to be in bounds.
+        edges: For a subscript that has a boundary condition, that and its value away from the edge.
         is_scattered: Whether some store is made by a data-dependent subset of the lanes.
     """
 
     def __init__(self, out: Numbering, masks: Masks) -> None:
-        self._out, self._masks = out, masks
+        super().__init__(out)
+        self._masks = masks
         self._loads: dict[tuple[Row, Type, object], _Load] = {}
         self.writes: list[_Write] = []
-        self.hazards: list[Value] = []
         self.counters: set[Value | None] = set()
-        self.least_lengths: dict[Value, int] = {}
+        self.edges: dict[Value, tuple[Value, EdgeRules]] = {}
         self.arrays_read: set[Value] = set()
         self.traffic = Traffic()
         self.is_scattered = False
 
-    def place(self, access: Access, array: Value, positions: Sequence[Value]) -> Place:
+    def place(self, access: Access, array: Value, positions: Sequence[Value], mask: Mask) -> Place:
         """Where one lane's access is, given its subscripts' positions."""
         outer, offset = [], access.offset
         for (_, length, stride), position in zip(access.subscripts, positions, strict=True):
@@ -111,18 +96,24 @@ class Memory:
         if inner is None or isinstance(inner.position, Constant):
             return Place(Row(array, tuple(outer)), 0, offset)
         outer.remove(inner)
-        base, steps = self._out.split(inner.position)
-        return Place(Row(array, tuple(outer), base, inner.length, strides[inner]), steps, offset)
+        position, rules = inner.position, EdgeRules()
+        if position in self.edges and self._only_reads(access) and not self._gates(mask):
+            position, rules = self.edges[position]
+        base, steps = self._out.split(position)
+        row = Row(array, tuple(outer), base, inner.length, strides[inner], rules)
+        return Place(row, steps, offset)
+
+    def _only_reads(self, access: Access) -> bool:
+        """Whether it is a load that no delayed store can affect."""
+        overlaps = (may_overlap(access.array, write.access.array) for write in self.writes)
+        return access.op.name == "load" and not any(overlaps)
+
+    def _gates(self, mask: Mask) -> Mask:
+        """The conditions that may spare a whole tile its loads, even away from the edges."""
+        return frozenset(n for n in mask if not self._masks.is_boundary(n))
 
     def _own(self, value: Value) -> Value:
         return self._out.constant(value.value) if isinstance(value, Constant) else value
-
-    def _is_within(self, position: int, length: Value) -> bool:
-        """Whether an axis has that position, which the tile then requires of it."""
-        if isinstance(length, Constant) or position < 0:
-            return isinstance(length, Constant) and 0 <= position < length.value
-        self.least_lengths[length] = max(self.least_lengths.get(length, 0), position + 1)
-        return True
 
     def load(self, access: Access, places: tuple[Place, ...], mask: Mask) -> Lanes:
         """The values at `places`, as each lane's own delayed stores would have left them."""
@@ -131,7 +122,7 @@ class Memory:
         written = self._masks.union(earlier.masks) if earlier else None
         if earlier and written is not None and written <= mask:
             return earlier.operands[0]
-        gates = frozenset(n for n in mask if not self._masks.is_boundary(n))
+        gates = self._gates(mask)
         found = {place: self._element(access, place, gates) for place in dict.fromkeys(places)}
         values = tuple(found[place] for place in places)
         self.traffic[access.array, "read"] += len(found)
@@ -145,7 +136,7 @@ class Memory:
         if loaded and loaded[1] <= gates:
             return loaded[0]
         key = place.row, access.type, access.op.attributes.get("cache")
-        load = self._loads.get(key) or self._loads.setdefault(key, _Load(access, gates))
+        load = self._loads.get(key) or self._loads.setdefault(key, _Load(place.row, access, gates))
         load.mask &= gates
         if place not in load.values:
             load.values[place] = Value(access.type)
@@ -205,151 +196,149 @@ class Memory:
         gap = out.pure("cast", (out.shifted(rows, distance + size - 1),), U64)
         self.hazards.append(out.compare("lt", gap, out.constant(size + other_size - 1, U64)))
 
-    def _start(self, row: Row) -> Value:
-        """The address of a row's base, as an integer."""
-        out = self._out
-        address = out.pure("cast", (out.pure("address", (row.array,), U64),), I64)
-        terms = [(position, stride) for position, _, stride in row.outer]
-        for term in (*terms, (row.base or out.constant(0), out.constant(row.stride))):
-            address = out.pure("add", (address, out.pure("mul", term, I64)), I64)
-        return address
-
-    def emit_loads(self) -> list[Op]:
+    def emit_loads(self, is_in_loop: bool) -> list[Op]:
         """Emit the loads that have been asked for, after their uses: the caller must reorder them.
 
         Returns those to start first.
         """
-        out, ops, size = self._out, [], 0
+        out, size = self._out, 0
+        spanned = self._worth_one_test(is_in_loop)
+        ops = [self._emit_both_ways(spanned)] if spanned else []
         for (row, type, _), load in self._loads.items():
-            out.location = load.access.op.location
-            vectors = []
-            for first, needed in self._periods(row, load.values):
-                places = self._widened(row, load.access, first, needed)
-                start = self._clamped(row, first, [place.steps - first for place in places])
-                for run, align in self._runs(row, load.access, places):
-                    pointer = self._moved(start, run[0].distance - first * row.stride)
-                    vectors.append(
-                        (pointer, [load.values.get(p) or Value(type) for p in run], align)
-                    )
-            ops += self._emit_vectors(load, vectors)
+            if load not in spanned:
+                ops += self._emit_vectors(load, self._vectors(load))
+            runs = [
+                run
+                for part in self._parts(load)
+                for run, _ in self._runs(row, load.access, part[1])
+            ]
             for place, value in load.values.items():
                 # A key is never overwritten, since leaving a region could not undo that.
                 out.known.setdefault((place, type), (value, load.mask))
             self.traffic[row.array, "loaded"] += len(load.values)
-            self.traffic[row.array, "loads"] += len(vectors)
-            self.traffic[row.array, "alone"] += sum(len(values) == 1 for _, values, _ in vectors)
+            self.traffic[row.array, "loads"] += len(runs)
+            self.traffic[row.array, "alone"] += sum(len(run) == 1 for run in runs)
             size += len(load.values) * type.size
         self._loads = {}
         return ops if size <= _HOISTED_BYTES else []
 
-    def _emit_vectors(self, load: _Load, vectors: list[tuple[Value, list[Value], int]]) -> list[Op]:
+    def _parts(self, load: _Load) -> list[tuple[int, list[Place]]]:
+        """The places to load, in parts that are each clamped as a whole, after its first step."""
+        periods = self._periods(load.row, load.values)
+        return [(at, self._widened(load.row, load.access, at, some)) for at, some in periods]
+
+    def _vectors(self, load: _Load, is_exact: bool = False) -> list[_Vector]:
+        """Emit the addresses of a row's loads."""
+        row, vectors = load.row, []
+        self._out.location = load.access.op.location
+        if row.edge_rules and not is_exact:
+            return [self._at_edge(load, place) for place in load.values]
+        parts = self._parts(load)
+        for first, places in parts:
+            if is_exact:
+                first = parts[0][0]
+                start = self._exact(row, first)
+            else:
+                start = self._clamped(row, first, [place.steps - first for place in places])
+            for run, align in self._runs(row, load.access, places):
+                pointer = self._moved(start, run[0].distance - first * row.stride)
+                values = [load.values.get(place) or Value(load.access.type) for place in run]
+                vectors.append(_Vector(pointer, values, _aligned(load.access, align)))
+        return vectors
+
+    def _at_edge(self, load: _Load, place: Place) -> _Vector:
+        out, position = self._out, self._out.shifted(place.row.base, place.steps)
+        for name, limit in place.row.edge_rules:
+            position = out.pure(name, (position, limit), I64)
+        pointer = self._clamped(place.row._replace(base=position), 0, [0])
+        attributes = load.access.op.attributes
+        return _Vector(self._moved(pointer, place.offset), [load.values[place]], attributes)
+
+    def _loaded(self, vectors: Iterable[_Vector], **hints: Any) -> list[Value]:
+        """Emit loads whose results are new values."""
+        loads = (
+            self._out.emit("load", [pointer], types_of(values), **attributes, **hints)
+            for pointer, values, attributes in vectors
+        )
+        return [value for op in loads for value in op.results]
+
+    def _emit_vectors(self, load: _Load, vectors: list[_Vector]) -> list[Op]:
         """If the data decide whether the row is needed, it is loaded only if some lane needs it."""
         out = self._out
-
-        def emit(results: Callable[[list[Value]], list[Value]]) -> list[Op]:
-            ops = [out.emit("load", [at], **_aligned(load.access, a)) for at, _, a in vectors]
-            for op, (_, values, _) in zip(ops, vectors, strict=True):
-                op.results = results(values)
-            return ops
-
         if not load.mask:
-            return emit(list)
+            ops = [out.emit("load", [vector.pointer], **vector.attributes) for vector in vectors]
+            for op, vector in zip(ops, vectors, strict=True):
+                op.results = vector.values
+            return ops
         is_needed = self._masks.may_have_any(load.mask)
         scope = out.emit("scope", regions=[Region()])
-        scope.results = [value for _, values, _ in vectors for value in values]
+        scope.results = [value for vector in vectors for value in vector.values]
         with out.inside(scope.body):
             with out.branch(is_needed):
-                loads = emit(lambda values: [Value(value.type) for value in values])
-                out.emit("exit", [value for op in loads for value in op.results], target=scope)
+                out.emit("exit", self._loaded(vectors), target=scope)
             out.emit("exit", [out.zero(value.type) for value in scope.results], target=scope)
         return [scope]
 
-    def _alignment(self, row: Row) -> int:
-        """Of the row's base."""
-        out = self._out
-        align = row.array.attributes["align"] if isinstance(row.array, Parameter) else 1
-        strides = (out.multiple(stride) for _, _, stride in row.outer)
-        return math.gcd(VECTOR_BYTES, align, *strides, out.multiple(row.base) * row.stride)
+    def _spans(self, loads: Iterable[_Load]) -> dict[tuple[Value | None, Value], set[int]]:
+        """For each base and length among the subscripts, the constants that are added to it."""
+        spans = defaultdict(set)
+        for load in loads:
+            for position, length, _ in load.row.outer:
+                base, offset = self._out.split(position)
+                spans[base, length].add(offset)
+            if load.row.length is not None:
+                for first, places in self._parts(load):
+                    ends = first, max(place.steps for place in places)
+                    for length in (load.row.length, *self._edge_lengths(load.row)):
+                        spans[load.row.base, length].update(ends)
+        return spans
 
-    def _periods(self, row: Row, places: Iterable[Place]) -> Iterator[tuple[int, list[Place]]]:
-        """Split places at the positions whose address is as aligned as the base's. No vector
-        crosses one of those, so each part can be clamped as a whole. Gives each part's first."""
-        align = self._alignment(row)
-        period = align // math.gcd(align, row.stride)
-        parts: dict[int, list[Place]] = defaultdict(list)
-        for place in sorted(places, key=lambda place: (place.distance, place.steps)):
-            parts[place.steps - place.steps % period].append(place)
-        return iter(parts.items())
+    def _edge_lengths(self, row: Row) -> list[Value]:
+        """From 0 up to each of these, the row's boundary condition changes no subscript."""
+        shifted = self._out.shifted
+        return [shifted(limit, name == "min") for name, limit in row.edge_rules if name != "max"]
 
-    def _runs(
-        self, row: Row, access: Access, places: list[Place]
-    ) -> Iterator[tuple[list[Place], int]]:
-        """Cover exactly these sorted places with the fewest aligned vectors."""
-        size, align = access.type.size, self._alignment(row)
-        while places:
-            start = places[0].distance
-            count = max(math.gcd(align, start) // size, 1)
-            while [p.distance for p in places[:count]] != [start + n * size for n in range(count)]:
-                count //= 2
-            yield places[:count], count * size if count > 1 else access.op.attributes["align"]
-            places = places[count:]
+    def _worth_one_test(self, is_in_loop: bool) -> list[_Load]:
+        """The loads whose clamps a test of the tile's corners should replace: those that have a
+        boundary condition, and the rest if they have many. In a loop, most clamps are invariant."""
+        out, loads = self._out, []
+        for load in () if is_in_loop else self._loads.values():
+            bases = [base for base, _ in self._spans([load]) if base is not None]
+            if bases and not load.mask and not any(out.dependence.get(b, 0) & DATA for b in bases):
+                loads.append(load)
+        size = sum(len(load.values) * load.access.type.size for load in loads)
+        saved = sum(len(self._parts(load)) - 1 for load in loads)
+        saved += sum(max(len(offsets) - 2, 0) for offsets in self._spans(loads).values())
+        if saved < _MANY_CLAMPS or size > _HOISTED_BYTES:
+            loads = []
+        return [load for load in self._loads.values() if load.row.edge_rules or load in loads]
 
-    def _widened(self, row: Row, access: Access, first: int, places: list[Place]) -> list[Place]:
-        """The whole vector from `first`, if `places` would take several loads from it."""
-        size, runs = access.type.size, list(self._runs(row, access, places))
-        if len(runs) == 1 or row.stride != size or len({place.offset for place in places}) > 1:
-            return places
-        count = self._alignment(row) // size
-        return [Place(row, first + step, places[0].offset) for step in range(count)]
+    def _emit_both_ways(self, loads: list[_Load]) -> Op:
+        """Load with no clamps if every subscript is in bounds, as it is away from the edges."""
+        out, tests = self._out, list[Value]()
+        for (base, length), offsets in self._spans(loads).items():
+            least, most = (out.shifted(base, end(offsets)) for end in (min, max))
+            tests += out.compare("ge", least, out.constant(0)), out.compare("le", least, most)
+            tests.append(out.compare("lt", most, length))
+        is_inside = out.conjunction(tests)
+        scope = out.emit("scope", regions=[Region()])
+        scope.results = [*(value for load in loads for value in load.values.values()), Value(BOOL)]
+        hazards, self.hazards = self.hazards, []
 
-    def _clamped(self, row: Row, first: int, steps: list[int]) -> Value:
-        """The address of position `base + first`, or of position 0 if any of `steps` beyond that
-        is out of bounds. A vector that is only partly in bounds is a hazard."""
-        out = self._out
+        def give(vectors: list[_Vector], **hints: bool) -> None:
+            wanted = (value for vector in vectors for value in vector.values)
+            found = dict(zip(wanted, self._loaded(vectors, **hints), strict=True))
+            values = [found[value] for value in scope.results[:-1]]
+            out.emit("exit", [*values, out.disjunction(self.hazards)], target=scope)
 
-        def clamp(position: Value, length: Value, reach: int = 0) -> Value:
-            if isinstance(position, Constant) and self._is_within(int(position.value), length):
-                return position
-            if not self._is_within(reach, length):
-                raise RefusalError("an axis is shorter than a vector", is_final=False)
-            return out.pure("clamp_index", (position, out.shifted(length, -reach)), I64)
-
-        pointer = self._pointer(row, clamp)
-        if row.length is None:
-            return pointer
-        position = out.shifted(row.base, first)
-        clamped = clamp(position, row.length, max(steps))
-        if min(steps) < max(steps):
-            begins = out.compare("lt", position, out.shifted(row.length, -min(steps)))
-            was_moved = out.compare("gt", position, clamped)
-            self.hazards.append(out.conjunction((was_moved, begins)))
-        return self._along(pointer, clamped, out.constant(row.stride))
-
-    def _exact(self, row: Row, first: int) -> Value:
-        """The address of position `base + first`, where that is known to be in bounds."""
-        out = self._out
-
-        def trust(position: Value, length: Value) -> Value:
-            return out.pure("index", (position, length), I64, axis=None, wrap=False, trusted=True)
-
-        pointer = self._pointer(row, trust)
-        if row.length is None:
-            return pointer
-        position = trust(out.shifted(row.base, first), row.length)
-        return self._along(pointer, position, out.constant(row.stride))
-
-    def _pointer(self, row: Row, bound: Callable[[Value, Value], Value]) -> Value:
-        pointer = row.array
-        for position, length, stride in row.outer:
-            pointer = self._along(pointer, bound(position, length), stride)
-        return pointer
-
-    def _along(self, pointer: Value, position: Value, stride: Value) -> Value:
-        step = self._out.pure("mul", (position, stride), I64)
-        return self._out.pure("offset", (pointer, step), pointer.type)
-
-    def _moved(self, pointer: Value, distance: int) -> Value:
-        return self._along(pointer, self._out.constant(distance), self._out.constant(1))
+        with out.inside(scope.body):
+            with out.branch(is_inside, is_taken=False):
+                give([vector for load in loads for vector in self._vectors(load)])
+            hazards, self.hazards = hazards + scope.results[-1:] * bool(self.hazards), []
+            # Unless they are pinned, LLVM joins each pair of loads, behind a phi of the addresses.
+            give([v for load in loads for v in self._vectors(load, is_exact=True)], pinned=True)
+        self.hazards = hazards
+        return scope
 
     def flush(self) -> None:
         """Emit the delayed stores, and then the atomics in their order."""

@@ -17,9 +17,11 @@ from oxide.ir.passes.coarsening.memory import Traffic
 _NEAR = 64
 """Threads whose addresses are at most this many bytes apart share cache lines."""
 _BYTES_IN_FLIGHT = 32
+_FEW_THREADS_BYTES = 512
+"""What a thread's loop has in flight, if the launch is latency-bound."""
 _MAX_STREAMED = 16
 """The most lanes that a tile takes only to have more loads in flight."""
-_MAX_LOOP_BODY = 1100
+_MAX_LOOP_BODY = 1500
 _WARP = 32
 
 Dim3 = tuple[int, int, int]
@@ -46,6 +48,8 @@ class Tile(NamedTuple):
     rows: int
     planes: int
     block: Dim3
+    is_latency_bound: bool = False
+    """Whether the launch has too few threads to hide the wait for a load."""
 
     @property
     def shape(self) -> Dim3:
@@ -73,21 +77,33 @@ def _vector_width(accesses: Iterable[Access], variable: Variable) -> int:
     for access in accesses:
         if _is_near(access, variable) and access.op.name != "gpu.atomic":
             slope = math.ceil(access.slopes[variable])
-            widest = max(widest, slope if slope.bit_count() == 1 else 0, access.type.size)
+            if slope.bit_count() > 1:
+                # A warp's stores are slow if its threads are more than a vector apart.
+                slope = 1 << slope.bit_length() if access.op.name == "store" else 0
+            widest = max(widest, slope, access.type.size)
     return max(VECTOR_BYTES // widest, 1) if widest else 1
 
 
-def unroll_factor(loop: Op, accesses: Sequence[Access], lanes: int, size: float) -> int:
-    """The iterations to run at once: a vector's worth, or four, as far as the code stays small."""
+def unroll_factors(loop: Op, accesses: Sequence[Access], tile: Tile, size: float) -> list[int]:
+    """The iterations to run at once, in each of the loops that come before the remainder's."""
     inner = (op for op in loop.body.walk() if op.name == "for")
     if any(not isinstance(op.operands[1], Constant) for op in inner):
-        return 1
-    width = _vector_width(accesses, loop)
-    # A thread that walks along a row of its own should take whole cache lines from it.
-    factor = max(4, min(4 * width, 32) if lanes == 1 else width)
+        return []
+    width, lanes = _vector_width(accesses, loop), tile.lanes
+    if tile.is_latency_bound:
+        loaded = sum(access.type.size for access in accesses) * math.isqrt(lanes)
+        factor = min(1 << max(_FEW_THREADS_BYTES // loaded, 4).bit_length() - 1, 64)
+    elif lanes == 1:
+        factor = min(max(8 * width, 16), 32)  # Whole cache lines, from a row of its own.
+    elif any(access.op.name == "store" for access in accesses):
+        factor = max(2 if lanes >= 4 else 4, width)
+    else:
+        walked = {a.array for a in accesses if _is_near(a, loop) and not _is_near(a, 0)}
+        factor = max(4 if len(walked) > 1 else 8, width)
     while factor > 1 and factor * lanes * size > _MAX_LOOP_BODY:
         factor //= 2
-    return factor
+    second = max(4, width, factor // 8)
+    return [factor, second] if factor >= 4 * second else [factor] * (factor > 1)
 
 
 class Planner:
@@ -96,16 +112,41 @@ class Planner:
     def __init__(self, accesses: Sequence[Access], limits: Limits, axes: int) -> None:
         """`axes` is how many axes of the launch may be longer than 1."""
         self._accesses = accesses
+        loads = (access for access in accesses if access.op.name == "load")
+        distinct = {(a.array, a.offset, *(s.position for s in a.subscripts)): a for a in loads}
+        self._loads = list(distinct.values())
         self._lengths = [length if axis < axes else 1 for axis, length in enumerate(limits[1:])]
-        self._budget = limits.lanes
-        self._width = min(_vector_width(accesses, 0), max(self._lengths[0] // 4, 1))
         if self._lengths[0] < _WARP:
             raise RefusalError("the launch is narrower than a warp", is_final=False)
+        used = {variable for access in accesses for variable in access.slopes}
+        self._has_loops = any(loop in used for access in accesses for loop in access.loops)
+        self._down = next((n for n in (1, 2) if n in used and self._lengths[n] >= 4), None)
+        """The axis along which the tile has rows."""
+        self._across = [a for a in accesses if a.slopes.get(0, 0) > _NEAR and None not in a.slopes]
+        """The accesses in which each thread along x has a cache line of its own."""
+        self._is_contraction = self._down is not None and self._contracts(self._down)
+        along = [access for access in self._loads if access.slopes.get(0) == access.type.size]
+        self._is_window = len({access.array for access in along}) < len(along) or any(
+            _is_near(access, loop) for access in along for loop in access.loops
+        )
+        """Whether threads that are adjacent along x load some of the same elements."""
+        self._budget, self._has_few_threads = limits.lanes, limits.lanes == 1
+        if self._is_contraction:
+            self._budget = max(2 * limits.lanes, 4)  # Its threads are long, so fewer will do.
+        elif limits.lanes <= 4 and any(None in access.slopes for access in self._loads):
+            self._budget = min(self._budget, 2)  # A second wave overlaps a gather's two waits.
+        self._width = min(_vector_width(accesses, 0), max(self._lengths[0] // 4, 1))
+        if self._is_window and self._down is not None:
+            self._width = min(self._width, 4)  # A taller tile shares more than a wider one.
+        if self._is_contraction and self._has_few_threads:
+            self._width = min(self._width, 2)
+        self._is_vectorized = True
+        self._is_settled = False
 
     @property
     def registers(self) -> int:
         """The most that a tile's data may take. Only much reuse makes up for fewer warps."""
-        return 112 if self._is_contraction(1) or self._is_contraction(2) else 96
+        return 144 if self._is_contraction else 96
 
     def shrink(self, tile: Tile) -> bool:
         """Allow half as many lanes. False if there was only one."""
@@ -125,67 +166,97 @@ class Planner:
             and loaded >= 2 * _BYTES_IN_FLIGHT
         )
 
-    def narrow(self, tile: Tile, traffic: Traffic, is_scattered: bool) -> bool:
-        """Give up adjacent lanes if their accesses did not merge, since single elements a vector
-        apart waste most of each cache line. False if the tile is good as it is."""
+    def reshape(self, tile: Tile, traffic: Traffic, is_scattered: bool) -> bool:
+        """Choose the width again, now that it is known what merged. False if it is good as it is.
+
+        Single elements a vector apart waste most of each cache line, so lanes are adjacent only
+        where their accesses merge or where they share a window.
+        """
+        if self._is_settled:
+            return False
         width, near = tile.width, {a.array: a for a in self._accesses if _is_near(a, 0)}
         wide = single = 0.0  # The sectors that a warp's stores touch, with this width and with 1.
+        reuse, itemsize = 1.0, VECTOR_BYTES
         for array, access in near.items():
             slope, size = access.slopes[0], access.type.size
             wide += traffic[array, "stores"] * min(slope * tile.width, _WARP)
             single += traffic[array, "stored"] * min(slope, _WARP)
             if slope <= size and 0 < traffic[array, "loaded"] <= 2 * traffic[array, "alone"]:
-                width = min(width, max(4 // size, 1))
+                is_shared = slope < size or (self._is_window and self._down is None)
+                width = min(width, 4 if is_shared else max(4 // size, 1))
+                self._is_vectorized &= slope < size
             if slope == size and (stores := traffic[array, "stores"]):
                 width = min(width, 1 << (traffic[array, "stored"] // stores).bit_length() - 1)
-            # Adjacent lanes share most of a sliding window, which pays even with scalar loads.
-            if tile.lanes == tile.width and traffic[array, "read"] > 3 * traffic[array, "loaded"]:
-                return False
+            reuse = max(reuse, traffic[array, "read"] / max(traffic[array, "loaded"], 1))
+            itemsize = min(itemsize, size)
+        self._is_vectorized &= width == tile.width
         if is_scattered:
             width = 1
+        elif self._is_window and self._down is None and reuse > 2:
+            # With an odd width, the single elements of a warp lie in different banks of L1.
+            width = max(tile.width, 8) - (not self._is_vectorized)
+            self._is_settled = True
+        elif self._is_window and self._down is not None and width == 1 < tile.width:
+            width, self._is_settled = 3 if itemsize >= 4 else 5, True
         elif wide > 2 * single:
             width = min(width, max(tile.width // 2, 1))
-        self._width = width if width < tile.width else self._width
-        return width < tile.width
+        self._width = width if width != tile.width else self._width
+        return width != tile.width
 
     def tile(self) -> Tile:
-        used = {variable for access in self._accesses for variable in access.slopes}
-        down = next((axis for axis in (1, 2) if axis in used and self._lengths[axis] >= 4), None)
-        across = [a for a in self._accesses if a.slopes.get(0, 0) > _NEAR and None not in a.slopes]
+        return self._shaped()._replace(is_latency_bound=self._has_few_threads)
+
+    def _shaped(self) -> Tile:
+        down, across, columns = self._down, self._across, self._lengths[0]
         if down is None and any(_is_near(a, loop) for a in across for loop in a.loops):
             # Each thread walks along a row of its own, and more rows would only crowd the cache.
             return Tile(1, 1, 1, 1, (128, 1, 1))
         width = min(self._width, self._budget)
-        depth = min(self._depth(width, down), self._budget // width)
-        has_loops = any(variable in used for a in self._accesses for variable in a.loops)
+        depth = min(self._depth(width), self._budget // width)
+        is_streamed = not (self._has_loops or self._is_window)
+        threads = 256 if is_streamed and self._is_vectorized else 128
         if down is None:
-            threads = 128 if has_loops else 256
-            depth = depth if self._lengths[0] >= threads * 4 else 1
-            return Tile(width, depth, 1, 1, (min(threads, self._lengths[0] * 2), 1, 1))
+            depth = depth if columns >= 1024 else 1
+            return Tile(width, depth, 1, 1, (min(threads, columns * 2), 1, 1))
+        x, repeats = _WARP, 1
+        if self._is_contraction:
+            # The squarer the tile, the more its lanes share.
+            x = 4 if across else 16
+            repeats = max(min(4, self._budget // depth, columns // x) // width, 1)
+        elif across and self._is_vectorized:
+            x = 8
+        elif across:
+            # A block writes long pieces of rows, so that few sectors are written in two parts.
+            x, threads, depth = 16, 256, min(depth, 2)
+            repeats = max(min(8, self._budget // depth, columns // x) // width, 1)
+        elif not self._is_vectorized:
+            x = threads  # For the same reason.
+            if is_streamed and not self._shares_rows() and columns >= 1024:
+                repeats, depth = depth, 1
         depth = min(depth, self._lengths[down])
-        # A warp spans fewer columns if each column has a cache line of its own.
-        x = 8 if across else 16 if self._is_contraction(down) else _WARP
-        x = max(min(x, self._lengths[0] // width), 8)
-        y = max(min((128 if has_loops else 256) // x, self._lengths[down] // depth), _WARP // x)
-        repeats = 1
-        if self._is_contraction(down):  # The squarer the tile, the more its lanes share.
-            repeats = max(min(4, self._budget // depth, self._lengths[0] // x) // width, 1)
+        # A stencil gains more from wide warps than it loses by their idle threads.
+        spanned = columns * (2 if self._is_window else 1) // width
+        x = min(x, max(1 << spanned.bit_length() - 1, 8))
+        y = max(min(threads // x, self._lengths[down] // depth), _WARP // x, 1)
         if down == 1:
             return Tile(width, repeats, depth, 1, (x, y, 1))
         return Tile(width, repeats, 1, depth, (x, 1, y))
 
-    def _depth(self, width: int, down: int | None) -> int:
+    def _depth(self, width: int) -> int:
         """How many vectors of `width` lanes the tile should have."""
-        loads = [access for access in self._accesses if access.op.name == "load"]
+        loads, down = self._loads, self._down
         if down is not None:
-            if self._is_contraction(down):
+            if self._is_contraction:
                 return 8
             if (transposed := _vector_width(self._accesses, down)) > 1:
                 return transposed
-            moving = [access for access in loads if down in access.slopes]
-            arrays = {access.array for access in moving}
-            if len(arrays) < len(moving) or any(access.loops for access in moving):
-                return 4 if width > 1 else 8  # Neighbouring rows share a stencil's loads.
+            if self._shares_rows():
+                if any({1, 2} <= access.slopes.keys() for access in loads):
+                    return 2 if self._is_window else 4
+                is_wide = width > 4 or (width == 4 and min(a.type.size for a in loads) >= 4)
+                return 4 if is_wide else 8
+        if self._is_settled or (self._is_window and down is None and width >= 4):
+            return 1
         if looped := [access for access in loads if access.loops]:
             is_shared = any(0 not in a.slopes and None not in a.slopes for a in looped)
             return max(4 // width, 1) if is_shared or _is_near(looped[0], 0) else 1
@@ -193,7 +264,12 @@ class Planner:
         wanted = _BYTES_IN_FLIGHT / max(sum(sizes.values()) * width, 1) if sizes else 4 / width
         return min(1 << max(math.ceil(math.log2(wanted)), 0), max(_MAX_STREAMED // width, 1))
 
-    def _is_contraction(self, down: int) -> bool:
+    def _shares_rows(self) -> bool:
+        """Whether adjacent rows of threads load some of the same elements, as in a stencil."""
+        moving = [access for access in self._loads if self._down in access.slopes]
+        return len({a.array for a in moving}) < len(moving) or any(a.loops for a in moving)
+
+    def _contracts(self, down: int) -> bool:
         """Whether a loop loads some values for whole rows of threads, and others for columns."""
         looped = [a.slopes for a in self._accesses if any(loop in a.slopes for loop in a.loops)]
         return any(0 in s and down not in s for s in looped) and any(
