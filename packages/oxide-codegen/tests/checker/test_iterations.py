@@ -80,7 +80,7 @@ def take_turns(loop: ox.Const[object], meet: ox.Const[object], by_block: bool, t
 def test_a_block_barrier_in_different_iterations(loop):
     report = both_ways(take_turns[2, 32], lambda: (loop, block_sync, False))
     assert report.startswith("divergent barrier")
-    assert "in another pass" in report
+    assert "in another loop iteration" in report
 
 
 @pytest.mark.parametrize("meet", [block_reduce, warp_scan, grid_sync])

@@ -122,7 +122,7 @@ CASES = {
     changes_type: ("`value` has no single type", "one type on every path"),
     grows_a_list: ("a list changes length", "np.zeros(n, dtype)"),
     switches_lists: ("switch between mutable objects", "in place"),
-    keeps_an_old_array: ("from an earlier pass", "before the loop"),
+    keeps_an_old_array: ("from an earlier iteration", "before the loop"),
     resumes_a_generator: ("partly consumed", "call the generator function again"),
     writes_a_global_array: ("`X` is read-only", "ox.Disjoint"),
     (lambda x: HOST_LIST.append(1)): ("list that lives on the host", "copy it first"),

@@ -184,8 +184,8 @@ class Reporter:
                 who = "running threads of a block" if first.block == second.block else "blocks"
                 hint = f"all {who} must meet at the same barrier"
                 if first.site == second.site:
-                    verbs = "waits here", "waits here in another pass of a loop, or another call"
-                    hint += ", in the same pass"
+                    verbs = "waits here", "waits here in another loop iteration, or another call"
+                    hint += ", in the same iteration"
             case Problem.UNKNOWN_PHASE:
                 heading = f"race on the phase of the mbarrier {self._element(address, block)}"
                 does = "waits for" if second.kind == Kind.READ else "counts towards"

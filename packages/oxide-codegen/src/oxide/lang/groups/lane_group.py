@@ -386,7 +386,7 @@ class LaneGroup(VoteGroup):
             expect(
                 not self._all_equal(site, voters),
                 RaceError,
-                "divergent collective: a group's lanes are in different passes of a loop",
+                "divergent collective: a group's lanes are in different iterations of a loop",
             )
         expect(
             self._all_equal(site, voters),

@@ -270,6 +270,6 @@ def check_full_warp() -> bool:
             warp.shuffle(here, 0) == here,
             RaceError,
             "divergent use of the tensor cores: a warp's lanes are at different calls, or in"
-            " different passes of a loop",
+            " different iterations of a loop",
         )
     return is_full

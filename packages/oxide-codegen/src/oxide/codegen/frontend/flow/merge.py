@@ -304,7 +304,7 @@ class Merger:
         created = max(source.created for source in sources)
         if self.read is None and created >= self.since:
             raise _Mismatch(
-                "it would keep a per-thread array from an earlier pass of the loop",
+                "it would keep a per-thread array from an earlier iteration of the loop",
                 "make the arrays before the loop or the recursion, and copy the elements",
             )
         if all(source == first for source in sources):
