@@ -55,7 +55,18 @@ SIZES = IN_NUMBA | {
     "gather": 50_000_000,
 }
 """Each kernel's large size."""
-UNSEEN_SIZES: dict[str, int] = {}
+UNSEEN_SIZES = {
+    "alpha_blend": 6000**2,
+    "demosaic": 6000**2,
+    "bilateral": 4000**2,
+    "decibels": 50_000_000,
+    "beamform": 32_000_000,
+    "gray_scott": 4096**2,
+    "lattice_boltzmann": 9 * 2048**2,
+    "lorenz": 10_000_000,
+    "batch_norm": 256 * 64 * 56**2,
+    "rotary": 8192 * 32 * 128,
+}
 """The same for kernels that the compiler was not tuned on."""
 ODD_SIZES = {"jacobi": 8001**2, "blur": 8001**2, "naive_transpose": 8001**2, "sobel": 9999**2}
 MISALIGNED = ("add_f32", "add_bf16", "threshold", "fir")

@@ -12,6 +12,12 @@ constexpr int BINS = 256;
 constexpr float SOFTENING = 0.01f;
 constexpr int TAPS = 32;
 constexpr float GRAVITY = 9.81f;
+constexpr int RADIUS = 2;
+constexpr double SIGMA = 10.0, RHO = 28.0, BETA = 8.0 / 3;
+__device__ constexpr int CX[] = {0, 1, 0, -1, 0, 1, -1, -1, 1};
+__device__ constexpr int CY[] = {0, 0, 1, 0, -1, 1, 1, -1, -1};
+__device__ constexpr float WEIGHTS[] = {4.0f / 9,  1.0f / 9,  1.0f / 9,  1.0f / 9, 1.0f / 9,
+                                        1.0f / 36, 1.0f / 36, 1.0f / 36, 1.0f / 36};
 
 template <typename Op>
 __device__ float warp_reduce(Op op, float value) {
@@ -346,6 +352,163 @@ __global__ void gather(const float* __restrict__ table, const int* __restrict__ 
                        float* __restrict__ out, int n) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) out[i] = table[indices[i]];
+}
+
+__global__ void alpha_blend(const u8* __restrict__ overlay, const u8* __restrict__ background,
+                            u8* __restrict__ out, int rows, int cols) {
+  int r = blockIdx.y * blockDim.y + threadIdx.y, c = blockIdx.x * blockDim.x + threadIdx.x;
+  if (r < rows && c < cols) {
+    int at = r * cols + c;
+    int alpha = overlay[4 * at + 3];
+    for (int k = 0; k < 3; k++) {
+      int mixed = alpha * overlay[4 * at + k] + (255 - alpha) * background[3 * at + k];
+      out[3 * at + k] = (mixed + 127) / 255;
+    }
+  }
+}
+
+__global__ void demosaic(const u8* __restrict__ raw, u8* __restrict__ rgb, int rows, int cols) {
+  int r = blockIdx.y * blockDim.y + threadIdx.y, c = blockIdx.x * blockDim.x + threadIdx.x;
+  if (0 < r && r < rows - 1 && 0 < c && c < cols - 1) {
+    int at = r * cols + c;
+    int here = raw[at];
+    int across = raw[at - 1] + raw[at + 1];
+    int down = raw[at - cols] + raw[at + cols];
+    int corners = raw[at - cols - 1] + raw[at - cols + 1];
+    corners += raw[at + cols - 1] + raw[at + cols + 1];
+    int red, green, blue;
+    if (r % 2 == 0 && c % 2 == 0) {
+      red = here, green = (across + down) / 4, blue = corners / 4;
+    } else if (r % 2 == 0) {
+      red = across / 2, green = here, blue = down / 2;
+    } else if (c % 2 == 0) {
+      red = down / 2, green = here, blue = across / 2;
+    } else {
+      red = corners / 4, green = (across + down) / 4, blue = here;
+    }
+    rgb[3 * at] = red;
+    rgb[3 * at + 1] = green;
+    rgb[3 * at + 2] = blue;
+  }
+}
+
+__global__ void bilateral(float sigma_space, float sigma_value, const float* __restrict__ image,
+                          float* __restrict__ out, int rows, int cols) {
+  int r = blockIdx.y * blockDim.y + threadIdx.y, c = blockIdx.x * blockDim.x + threadIdx.x;
+  if (r < rows && c < cols) {
+    float total = 0.0f, weights = 0.0f;
+    for (int i = -RADIUS; i <= RADIUS; i++) {
+      for (int j = -RADIUS; j <= RADIUS; j++) {
+        if (0 <= r + i && r + i < rows && 0 <= c + j && c + j < cols) {
+          float value = image[(r + i) * cols + c + j], apart = value - image[r * cols + c];
+          float far = (i * i + j * j) / (2 * sigma_space * sigma_space);
+          float unlike = apart * apart / (2 * sigma_value * sigma_value);
+          float weight = expf(-far - unlike);
+          total += weight * value;
+          weights += weight;
+        }
+      }
+    }
+    out[r * cols + c] = total / weights;
+  }
+}
+
+__global__ void decibels(const float2* __restrict__ spectrum, float* __restrict__ out, int n) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) out[i] = 20 * log10f(hypotf(spectrum[i].x, spectrum[i].y) + 1e-10f);
+}
+
+__global__ void beamform(const short* __restrict__ signals, const int* __restrict__ delays,
+                         const float* __restrict__ gains, float* __restrict__ out, int beams,
+                         int samples, int microphones, int recorded) {
+  int beam = blockIdx.y * blockDim.y + threadIdx.y, t = blockIdx.x * blockDim.x + threadIdx.x;
+  if (beam < beams && t < samples) {
+    float total = 0.0f;
+    for (int m = 0; m < microphones; m++) {
+      total += gains[m] * signals[m * recorded + t + delays[beam * microphones + m]];
+    }
+    out[beam * samples + t] = total;
+  }
+}
+
+__global__ void gray_scott(float du, float dv, float feed, float kill, const float* __restrict__ u,
+                           const float* __restrict__ v, float* __restrict__ new_u,
+                           float* __restrict__ new_v, int rows, int cols) {
+  int r = blockIdx.y * blockDim.y + threadIdx.y, c = blockIdx.x * blockDim.x + threadIdx.x;
+  if (r < rows && c < cols) {
+    int up = (r - 1 + rows) % rows, down = (r + 1) % rows;
+    int left = (c - 1 + cols) % cols, right = (c + 1) % cols;
+    int at = r * cols + c;
+    auto laplacian = [&](const float* a) {
+      return a[up * cols + c] + a[down * cols + c] + a[r * cols + left] + a[r * cols + right] -
+             4 * a[at];
+    };
+    float reaction = u[at] * v[at] * v[at];
+    new_u[at] = u[at] + du * laplacian(u) - reaction + feed * (1 - u[at]);
+    new_v[at] = v[at] + dv * laplacian(v) + reaction - (feed + kill) * v[at];
+  }
+}
+
+__global__ void lattice_boltzmann(float omega, const float* __restrict__ cells,
+                                  float* __restrict__ out, int rows, int cols) {
+  int r = blockIdx.y * blockDim.y + threadIdx.y, c = blockIdx.x * blockDim.x + threadIdx.x;
+  if (r < rows && c < cols) {
+    float f[9], density = 0.0f, ux = 0.0f, uy = 0.0f;
+    for (int k = 0; k < 9; k++) {
+      f[k] = cells[((r - CY[k] + rows) % rows * cols + (c - CX[k] + cols) % cols) * 9 + k];
+      density += f[k];
+      ux += CX[k] * f[k];
+      uy += CY[k] * f[k];
+    }
+    ux /= density;
+    uy /= density;
+    for (int k = 0; k < 9; k++) {
+      float along = CX[k] * ux + CY[k] * uy;
+      float series = 1 + 3 * along + 4.5f * along * along - 1.5f * (ux * ux + uy * uy);
+      out[(r * cols + c) * 9 + k] = f[k] + omega * (WEIGHTS[k] * density * series - f[k]);
+    }
+  }
+}
+
+__global__ void lorenz(float step, double* __restrict__ state, int n) {
+  auto slope = [](double x, double y, double z) {
+    return double3{SIGMA * (y - x), x * (RHO - z) - y, x * y - BETA * z};
+  };
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) {
+    double dt = step, x = state[3 * i], y = state[3 * i + 1], z = state[3 * i + 2];
+    double3 a = slope(x, y, z);
+    double3 b = slope(x + dt / 2 * a.x, y + dt / 2 * a.y, z + dt / 2 * a.z);
+    double3 c = slope(x + dt / 2 * b.x, y + dt / 2 * b.y, z + dt / 2 * b.z);
+    double3 d = slope(x + dt * c.x, y + dt * c.y, z + dt * c.z);
+    state[3 * i] = x + dt / 6 * (a.x + 2 * b.x + 2 * c.x + d.x);
+    state[3 * i + 1] = y + dt / 6 * (a.y + 2 * b.y + 2 * c.y + d.y);
+    state[3 * i + 2] = z + dt / 6 * (a.z + 2 * b.z + 2 * c.z + d.z);
+  }
+}
+
+__global__ void batch_norm(float eps, const __half* __restrict__ x, const float* __restrict__ mean,
+                           const float* __restrict__ variance, const float* __restrict__ gamma,
+                           const float* __restrict__ beta, __half* __restrict__ out, int batch,
+                           int channels, int pixels) {
+  int n = blockIdx.z * blockDim.z + threadIdx.z, c = blockIdx.y * blockDim.y + threadIdx.y;
+  int p = blockIdx.x * blockDim.x + threadIdx.x;
+  if (n < batch && c < channels && p < pixels) {
+    int at = (n * channels + c) * pixels + p;
+    out[at] = (float(x[at]) - mean[c]) / sqrtf(variance[c] + eps) * gamma[c] + beta[c];
+  }
+}
+
+__global__ void rotary(const __nv_bfloat16* __restrict__ x, const float* __restrict__ cos,
+                       const float* __restrict__ sin, __nv_bfloat16* __restrict__ out, int tokens,
+                       int heads, int width) {
+  int t = blockIdx.z * blockDim.z + threadIdx.z, h = blockIdx.y * blockDim.y + threadIdx.y;
+  int d = blockIdx.x * blockDim.x + threadIdx.x;
+  if (t < tokens && h < heads && d < width) {
+    int half = width / 2, at = (t * heads + h) * width + d;
+    float other = d < half ? -x[at + half] : x[at - half];
+    out[at] = float(x[at]) * cos[t * width + d] + other * sin[t * width + d];
+  }
 }
 
 }

@@ -13,6 +13,11 @@ BINS = 256
 SOFTENING = 0.01
 TAPS = 32
 GRAVITY = 9.81
+RADIUS = 2
+SIGMA, RHO, BETA = 10.0, 28.0, 8 / 3
+CX = (0, 1, 0, -1, 0, 1, -1, -1, 1)
+CY = (0, 0, 1, 0, -1, 1, 1, -1, -1)
+WEIGHTS = (4 / 9, 1 / 9, 1 / 9, 1 / 9, 1 / 9, 1 / 36, 1 / 36, 1 / 36, 1 / 36)
 
 
 @ox.kernel
@@ -329,3 +334,157 @@ def gather(table: ox.Array, indices: ox.Array, out: ox.Disjoint):
     i = ox.index()
     if i < len(out):
         out[i] = table[indices[i]]
+
+
+@ox.kernel
+def alpha_blend(overlay: ox.Array, background: ox.Array, out: ox.Disjoint):
+    r, c = ox.index_2d()
+    if r < out.shape[0] and c < out.shape[1]:
+        alpha = int(overlay[r, c, 3])
+        for k in range(3):
+            mixed = alpha * int(overlay[r, c, k]) + (255 - alpha) * int(background[r, c, k])
+            out[r, c, k] = (mixed + 127) // 255
+
+
+@ox.kernel
+def demosaic(raw: ox.Array, rgb: ox.Disjoint):
+    rows, cols = raw.shape
+    r, c = ox.index_2d()
+    if 0 < r < rows - 1 and 0 < c < cols - 1:
+        here = int(raw[r, c])
+        across = int(raw[r, c - 1]) + int(raw[r, c + 1])
+        down = int(raw[r - 1, c]) + int(raw[r + 1, c])
+        corners = int(raw[r - 1, c - 1]) + int(raw[r - 1, c + 1])
+        corners += int(raw[r + 1, c - 1]) + int(raw[r + 1, c + 1])
+        if r % 2 == 0 and c % 2 == 0:
+            red, green, blue = here, (across + down) // 4, corners // 4
+        elif r % 2 == 0:
+            red, green, blue = across // 2, here, down // 2
+        elif c % 2 == 0:
+            red, green, blue = down // 2, here, across // 2
+        else:
+            red, green, blue = corners // 4, (across + down) // 4, here
+        rgb[r, c] = red, green, blue
+
+
+@ox.kernel
+def bilateral(sigma_space: float, sigma_value: float, image: ox.Array, out: ox.Disjoint):
+    rows, cols = image.shape
+    r, c = ox.index_2d()
+    if r < rows and c < cols:
+        total = weights = 0.0
+        for i in range(-RADIUS, RADIUS + 1):
+            for j in range(-RADIUS, RADIUS + 1):
+                if 0 <= r + i < rows and 0 <= c + j < cols:
+                    value = image[r + i, c + j]
+                    far = (i * i + j * j) / (2 * sigma_space**2)
+                    unlike = (value - image[r, c]) ** 2 / (2 * sigma_value**2)
+                    weight = math.exp(-far - unlike)
+                    total += weight * value
+                    weights += weight
+        out[r, c] = total / weights
+
+
+@ox.kernel
+def decibels(spectrum: ox.Array, out: ox.Disjoint):
+    i = ox.index()
+    if i < len(out):
+        out[i] = 20 * math.log10(abs(spectrum[i]) + 1e-10)
+
+
+@ox.kernel
+def beamform(signals: ox.Array, delays: ox.Array, gains: ox.Array, out: ox.Disjoint):
+    beam, t = ox.index_2d()
+    if beam < out.shape[0] and t < out.shape[1]:
+        total = 0.0
+        for m in range(len(signals)):
+            total += gains[m] * signals[m, t + delays[beam, m]]
+        out[beam, t] = total
+
+
+@ox.kernel
+def gray_scott(
+    du: float,
+    dv: float,
+    feed: float,
+    kill: float,
+    u: ox.Array,
+    v: ox.Array,
+    new_u: ox.Disjoint,
+    new_v: ox.Disjoint,
+):
+    rows, cols = u.shape
+    r, c = ox.index_2d()
+    if r < rows and c < cols:
+        up, down = (r - 1) % rows, (r + 1) % rows
+        left, right = (c - 1) % cols, (c + 1) % cols
+
+        def laplacian(a):
+            return a[up, c] + a[down, c] + a[r, left] + a[r, right] - 4 * a[r, c]
+
+        reaction = u[r, c] * v[r, c] * v[r, c]
+        new_u[r, c] = u[r, c] + du * laplacian(u) - reaction + feed * (1 - u[r, c])
+        new_v[r, c] = v[r, c] + dv * laplacian(v) + reaction - (feed + kill) * v[r, c]
+
+
+@ox.kernel
+def lattice_boltzmann(omega: float, cells: ox.Array, out: ox.Disjoint):
+    rows, cols, _ = cells.shape
+    r, c = ox.index_2d()
+    if r < rows and c < cols:
+        f = np.empty(9, np.float32)
+        density = ux = uy = 0.0
+        for k in range(9):
+            f[k] = cells[(r - CY[k]) % rows, (c - CX[k]) % cols, k]
+            density += f[k]
+            ux += CX[k] * f[k]
+            uy += CY[k] * f[k]
+        ux /= density
+        uy /= density
+        for k in range(9):
+            along = CX[k] * ux + CY[k] * uy
+            series = 1 + 3 * along + 4.5 * along * along - 1.5 * (ux * ux + uy * uy)
+            out[r, c, k] = f[k] + omega * (WEIGHTS[k] * density * series - f[k])
+
+
+@ox.kernel
+def lorenz(dt: float, state: ox.Disjoint):
+    def slope(x, y, z):
+        return SIGMA * (y - x), x * (RHO - z) - y, x * y - BETA * z
+
+    i = ox.index()
+    if i < len(state):
+        x, y, z = state[i, 0], state[i, 1], state[i, 2]
+        ax, ay, az = slope(x, y, z)
+        bx, by, bz = slope(x + dt / 2 * ax, y + dt / 2 * ay, z + dt / 2 * az)
+        cx, cy, cz = slope(x + dt / 2 * bx, y + dt / 2 * by, z + dt / 2 * bz)
+        dx, dy, dz = slope(x + dt * cx, y + dt * cy, z + dt * cz)
+        state[i, 0] = x + dt / 6 * (ax + 2 * bx + 2 * cx + dx)
+        state[i, 1] = y + dt / 6 * (ay + 2 * by + 2 * cy + dy)
+        state[i, 2] = z + dt / 6 * (az + 2 * bz + 2 * cz + dz)
+
+
+@ox.kernel
+def batch_norm(
+    eps: float,
+    x: ox.Array,
+    mean: ox.Array,
+    variance: ox.Array,
+    gamma: ox.Array,
+    beta: ox.Array,
+    out: ox.Disjoint,
+):
+    batch, channels, pixels = x.shape
+    n, c, p = ox.index_3d()
+    if n < batch and c < channels and p < pixels:
+        out[n, c, p] = (x[n, c, p] - mean[c]) / math.sqrt(variance[c] + eps) * gamma[c] + beta[c]
+
+
+@ox.kernel
+def rotary(x: ox.Array, cos: ox.Array, sin: ox.Array, out: ox.Disjoint):
+    tokens, heads, width = x.shape
+    t, h, d = ox.index_3d()
+    if t < tokens and h < heads and d < width:
+        half = width // 2
+        other = -x[t, h, d + half] if d < half else x[t, h, d - half]
+        out[t, h, d] = x[t, h, d] * cos[t, d] + other * sin[t, d]

@@ -4,142 +4,22 @@
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 import oxide.lang as ox
 
 from . import oxide_kernels as kernels
+from .common import ROUNDING, THREADS, Arrays, Problem, covering, linear, square, vector
 from .oxide_kernels import BINS, GRAVITY, SOFTENING, SQUARE, TAPS, TILE
 from .rounding import escape_counts, sum_error
-
-THREADS = 256
-BLOCKS = {1: (THREADS,), 2: (32, 8), 3: (32, 4, 2)}
-"""For each rank, the C++'s block where Oxide's launch is `over`."""
-ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
-
-Geometry = tuple[tuple[int, ...], tuple[int, ...]]
-
-
-class Arrays:
-    """Makes NumPy arrays. A misaligned one starts 1, 3 or 5 elements into its buffer."""
-
-    xp: Any = np
-    sm_count = 132
-
-    def __init__(self, misaligned: bool = False) -> None:
-        self._offsets = itertools.cycle((1, 3, 5) if misaligned else (0,))
-        self._rng = np.random.default_rng(0)
-
-    def buffer(self, count: int, dtype: str):
-        return np.zeros(count, dtype)
-
-    def arange(self, count: int):
-        return np.arange(count)
-
-    def cast(self, x, dtype: str):
-        return x.astype(dtype)
-
-    def draw(self, shape: tuple[int, ...], normal: bool):
-        return (self._rng.standard_normal if normal else self._rng.random)(shape, np.float32)
-
-    def zeros(self, *shape: int, dtype: str = "float32"):
-        offset = next(self._offsets)
-        return self.buffer(offset + math.prod(shape), dtype)[offset:].reshape(shape)
-
-    def placed(self, values, dtype: str = "float32"):
-        """A copy, of that dtype."""
-        array = self.zeros(*values.shape, dtype=dtype)
-        array[...] = values
-        return array
-
-    def uniform(self, *shape: int, dtype: str = "float32"):
-        return self.placed(self.draw(shape, False), dtype)
-
-    def normal(self, *shape: int, dtype: str = "float32"):
-        return self.placed(self.draw(shape, True), dtype)
-
-    def integers(self, stop: int, *shape: int, dtype: str = "uint8"):
-        """In `range(stop)`, for a `stop` of at most 2^24."""
-        return self.placed((self.draw(shape, False) * stop).clip(0, stop - 1), dtype)
-
-    def wide(self, x):
-        return self.cast(x, "float64")
-
-
-@dataclass
-class Problem:
-    """A launch. The C++ kernel takes `arguments`, and then `lengths`."""
-
-    kernel: ox.Kernel
-    arguments: Sequence[Any]
-    lengths: Sequence[int]
-    size: str
-    reference: Callable[[], tuple[Any, Any]]  # Gives `out`'s values, and the error allowed in each.
-    over: tuple[int, ...] = ()  # Oxide's launch. With none, it is `kernel[geometry]`.
-    geometry: Geometry = ((), ())  # The C++'s launch.
-    out: Any = None  # All that the kernel writes. By default it is the last argument.
-    initial: Any = None  # What `out` must start as, unless the kernel overwrites all of it.
-    work: float = 0  # In `unit`s. By default, the arrays' bytes.
-    unit: str = "GB/s"
-    elementwise: bool = False  # It should run at the speed of a copy.
-    transposed: bool = False
-    repeatable: bool = True  # False where float atomics make the bits vary.
-
-    def __post_init__(self) -> None:
-        self.work = self.work or sum(array.nbytes for array in self.arrays)
-        if self.over:
-            self.geometry = _covering(self.over[::-1], BLOCKS[len(self.over)])
-        if self.out is None:
-            self.out = self.arguments[-1]
-        if self.initial is not None:
-            self.out[...] = self.initial
-
-    @property
-    def arrays(self) -> list:
-        return [argument for argument in self.arguments if hasattr(argument, "nbytes")]
-
-    def run(self, **options) -> None:
-        """Launch the kernel, with these options of `ox.kernel` in place of the defaults."""
-        kernel = _with_options(self.kernel, **options) if options else self.kernel
-        (kernel.over(self.over) if self.over else kernel[self.geometry])(*self.arguments)
-
-
-@functools.cache
-def _with_options(kernel: ox.Kernel, **options) -> ox.Kernel:
-    return ox.kernel(**options)(kernel.__wrapped__)
-
-
-def _covering(threads: tuple[int, ...], block: tuple[int, ...]) -> Geometry:
-    return tuple(-(-n // size) for n, size in zip(threads, block, strict=True)), block
-
-
-def _vector(kernel: ox.Kernel, n: int, arguments: Sequence, reference: Callable, **more) -> Problem:
-    return Problem(kernel, arguments, (n,), f"{n:,} elements", reference, **{"over": (n,)} | more)
-
-
-def _square(kernel: ox.Kernel, n: int, arguments: Sequence, reference: Callable, **more) -> Problem:
-    details = {"lengths": (n, n), "size": f"{n:,} squared", "over": (n, n)} | more
-    return Problem(kernel, arguments, reference=reference, **details)
+from .unseen_problems import UNSEEN_PROBLEMS
 
 
 def _launch(threads: tuple[int, ...], block: tuple[int, ...]) -> dict:
-    return {"over": (), "geometry": _covering(threads, block)}
-
-
-def _linear(make: Arrays, terms: int, function: Callable, *inputs) -> Callable:
-    """The reference of a sum of products of the inputs."""
-
-    def reference():
-        magnitude = function(*map(abs, inputs))
-        return function(*map(make.wide, inputs)), sum_error(terms, magnitude)
-
-    return reference
+    return {"over": (), "geometry": covering(threads, block)}
 
 
 def _window(make: Arrays, x, w):
@@ -154,11 +34,11 @@ def _window(make: Arrays, x, w):
 def saxpy(make: Arrays, n: int, grid_stride: bool = False) -> Problem:
     x, y = make.normal(n), make.normal(n)
     threads = min(n, 8 * make.sm_count * THREADS) if grid_stride else n
-    return _vector(
+    return vector(
         kernels.grid_stride_saxpy if grid_stride else kernels.saxpy,
         n,
         (2.5, x, make.zeros(n)),
-        _linear(make, 2, lambda x, y: 2.5 * x + y, x, y),
+        linear(make, 2, lambda x, y: 2.5 * x + y, x, y),
         **_launch((threads,), (THREADS,)),
         initial=y,
         work=3 * x.nbytes,
@@ -169,11 +49,11 @@ def saxpy(make: Arrays, n: int, grid_stride: bool = False) -> Problem:
 def matmul(kernel: ox.Kernel, make: Arrays, n: int) -> Problem:
     n = math.isqrt(n)
     a, b = make.normal(n, n), make.normal(n, n)
-    return _square(
+    return square(
         kernel,
         n,
         (a, b, make.zeros(n, n)),
-        _linear(make, n, lambda a, b: a @ b, a, b),
+        linear(make, n, lambda a, b: a @ b, a, b),
         **_launch((n, n), (TILE, TILE)),
         lengths=(n, n, n),
         size=f"{n:,} cubed",
@@ -191,20 +71,20 @@ def stencil(make: Arrays, n: int) -> Problem:
 
     n = math.isqrt(n)
     u, launch = make.normal(n, n), _launch((n, n), (32, 8))
-    reference = _linear(make, 5, smoothed, u)
-    return _square(kernels.stencil, n, (u, make.zeros(n, n)), reference, **launch)
+    reference = linear(make, 5, smoothed, u)
+    return square(kernels.stencil, n, (u, make.zeros(n, n)), reference, **launch)
 
 
 def transpose(make: Arrays, n: int) -> Problem:
     n = math.isqrt(n)
-    a, (grid, _) = make.normal(n, n), _covering((n, n), (SQUARE, SQUARE))
+    a, (grid, _) = make.normal(n, n), covering((n, n), (SQUARE, SQUARE))
     launch = {"over": (), "geometry": (grid, (SQUARE, 8))}
-    return _square(kernels.transpose, n, (a, make.zeros(n, n)), lambda: (a.T, 0.0), **launch)
+    return square(kernels.transpose, n, (a, make.zeros(n, n)), lambda: (a.T, 0.0), **launch)
 
 
 def histogram(make: Arrays, n: int) -> Problem:
     x = make.uniform(n)
-    return _vector(
+    return vector(
         kernels.histogram,
         n,
         (x, make.zeros(BINS, dtype="int32")),
@@ -232,7 +112,7 @@ def csr_matvec(make: Arrays, n: int, longest: int = 32) -> Problem:
         (starts, columns, values, x, make.zeros(rows)),
         (rows,),
         f"{rows:,} rows of 0 to {longest}",
-        _linear(make, longest, product, values, x),
+        linear(make, longest, product, values, x),
         **_launch((rows,), (THREADS,)),
     )
 
@@ -268,7 +148,7 @@ def mandelbrot(make: Arrays, n: int, limit: int = 256) -> Problem:
     left, top, step = -2.25, -1.5, 3 / 2 ** (n - 1).bit_length()  # Every point is exact in f32.
     arguments = left, top, step, limit, make.zeros(n, n, dtype="int32")
     launch, speed = _launch((n, n), (32, 8)), {"work": n * n, "unit": "G elements/s"}
-    return _square(kernels.mandelbrot, n, arguments, reference, **launch, **speed)
+    return square(kernels.mandelbrot, n, arguments, reference, **launch, **speed)
 
 
 def softmax(make: Arrays, n: int) -> Problem:
@@ -289,7 +169,7 @@ def add(dtype: str, make: Arrays, n: int) -> Problem:
         return total, abs(total) * ROUNDING[dtype]
 
     a, b = make.normal(n, dtype=dtype), make.normal(n, dtype=dtype)
-    return _vector(kernels.add, n, (a, b, make.zeros(n, dtype=dtype)), reference, elementwise=True)
+    return vector(kernels.add, n, (a, b, make.zeros(n, dtype=dtype)), reference, elementwise=True)
 
 
 def silu(make: Arrays, n: int) -> Problem:
@@ -300,7 +180,7 @@ def silu(make: Arrays, n: int) -> Problem:
         return v, abs(v) * (ROUNDING["float16"] + sum_error(1, 1)) + 2.0**-25
 
     x, out = make.normal(n, dtype="float16"), make.zeros(n, dtype="float16")
-    return _vector(kernels.silu, n, (x, out), reference, elementwise=True)
+    return vector(kernels.silu, n, (x, out), reference, elementwise=True)
 
 
 def threshold(make: Arrays, n: int) -> Problem:
@@ -308,7 +188,7 @@ def threshold(make: Arrays, n: int) -> Problem:
         return make.cast(x > 100, "int16") * 255, 0
 
     x, out = make.integers(256, n), make.zeros(n, dtype="uint8")
-    return _vector(kernels.threshold, n, (x, out), reference, elementwise=True)
+    return vector(kernels.threshold, n, (x, out), reference, elementwise=True)
 
 
 def grey(make: Arrays, n: int) -> Problem:
@@ -317,7 +197,7 @@ def grey(make: Arrays, n: int) -> Problem:
         return (77 * r + 150 * g + 29 * b) // 256, 0
 
     rgb, out = make.integers(256, n, 3), make.zeros(n, dtype="uint8")
-    return _vector(kernels.grey, n, (rgb, out), reference, elementwise=True)
+    return vector(kernels.grey, n, (rgb, out), reference, elementwise=True)
 
 
 def jacobi(make: Arrays, n: int) -> Problem:
@@ -328,8 +208,8 @@ def jacobi(make: Arrays, n: int) -> Problem:
 
     n = math.isqrt(n)
     u, out = make.normal(n, n), make.zeros(n, n)
-    reference = _linear(make, 4, smoothed, u)
-    return _square(kernels.jacobi, n, (u, out), reference, initial=make.zeros(n, n))
+    reference = linear(make, 4, smoothed, u)
+    return square(kernels.jacobi, n, (u, out), reference, initial=make.zeros(n, n))
 
 
 def blur(make: Arrays, n: int) -> Problem:
@@ -340,14 +220,14 @@ def blur(make: Arrays, n: int) -> Problem:
 
     n = math.isqrt(n)
     u, w, out = make.normal(n, n), make.uniform(5, 5), make.zeros(n, n)
-    reference = _linear(make, 25, blurred, u, w)
-    return _square(kernels.blur, n, (u, w, out), reference, initial=make.zeros(n, n))
+    reference = linear(make, 25, blurred, u, w)
+    return square(kernels.blur, n, (u, w, out), reference, initial=make.zeros(n, n))
 
 
 def naive_transpose(make: Arrays, n: int) -> Problem:
     n = math.isqrt(n)
     x, kind = make.normal(n, n), {"elementwise": True, "transposed": True}
-    return _square(kernels.naive_transpose, n, (x, make.zeros(n, n)), lambda: (x.T, 0.0), **kind)
+    return square(kernels.naive_transpose, n, (x, make.zeros(n, n)), lambda: (x.T, 0.0), **kind)
 
 
 def min_plus(make: Arrays, n: int) -> Problem:
@@ -357,7 +237,7 @@ def min_plus(make: Arrays, n: int) -> Problem:
     n = math.isqrt(n)
     a, b = make.uniform(n, n), make.uniform(n, n)
     details = {"lengths": (n, n, n), "size": f"{n:,} cubed", "work": n**3, "unit": "G steps/s"}
-    return _square(kernels.min_plus, n, (a, b, make.zeros(n, n)), reference, **details)
+    return square(kernels.min_plus, n, (a, b, make.zeros(n, n)), reference, **details)
 
 
 def distances(make: Arrays, n: int, depth: int = 64) -> Problem:
@@ -369,13 +249,13 @@ def distances(make: Arrays, n: int, depth: int = 64) -> Problem:
     n = math.isqrt(n)
     p, q = make.normal(n, depth), make.normal(n, depth)
     details = {"lengths": (n, n, depth), "work": n * n * depth, "unit": "G steps/s"}
-    return _square(kernels.distances, n, (p, q, make.zeros(n, n)), reference, **details)
+    return square(kernels.distances, n, (p, q, make.zeros(n, n)), reference, **details)
 
 
 def row_norms(make: Arrays, n: int, cols: int = 96) -> Problem:
     rows = n // cols
     x, size = make.normal(rows, cols), f"{rows:,} rows of {cols}"
-    reference = _linear(make, cols, lambda x: (x * x).sum(1) ** 0.5, x)
+    reference = linear(make, cols, lambda x: (x * x).sum(1) ** 0.5, x)
     return Problem(kernels.row_norms, (x, make.zeros(rows)), (rows, cols), size, reference, (rows,))
 
 
@@ -384,7 +264,7 @@ def count_bytes(make: Arrays, n: int) -> Problem:
         return make.xp.bincount(make.cast(x, "int32"), minlength=256), 0
 
     x, (bins, zeros) = make.integers(256, n), (make.zeros(256, dtype="int32") for _ in range(2))
-    return _vector(kernels.count_bytes, n, (x, bins), reference, initial=zeros)
+    return vector(kernels.count_bytes, n, (x, bins), reference, initial=zeros)
 
 
 def atomic_dot(make: Arrays, n: int) -> Problem:
@@ -394,13 +274,13 @@ def atomic_dot(make: Arrays, n: int) -> Problem:
 
     a, b = make.uniform(n, dtype="float64"), make.uniform(n, dtype="float64")
     out, zero = make.zeros(1, dtype="float64"), make.zeros(1, dtype="float64")
-    return _vector(kernels.atomic_dot, n, (a, b, out), reference, initial=zero, repeatable=False)
+    return vector(kernels.atomic_dot, n, (a, b, out), reference, initial=zero, repeatable=False)
 
 
 def fir(make: Arrays, n: int) -> Problem:
     x, taps = make.normal(n + TAPS - 1), make.normal(TAPS)
-    reference = _linear(make, TAPS, lambda x, taps: _window(make, x[None], taps[None])[0], x, taps)
-    return _vector(kernels.fir, n, (x, taps, make.zeros(n)), reference)
+    reference = linear(make, TAPS, lambda x, taps: _window(make, x[None], taps[None])[0], x, taps)
+    return vector(kernels.fir, n, (x, taps, make.zeros(n)), reference)
 
 
 def sobel(make: Arrays, n: int) -> Problem:
@@ -414,7 +294,7 @@ def sobel(make: Arrays, n: int) -> Problem:
 
     n = math.isqrt(n)
     image = make.integers(96, n, n)  # With more contrast, most results would be 255.
-    return _square(kernels.sobel, n, (image, make.zeros(n, n, dtype="uint8")), reference)
+    return square(kernels.sobel, n, (image, make.zeros(n, n, dtype="uint8")), reference)
 
 
 def padded_conv(make: Arrays, n: int) -> Problem:
@@ -425,8 +305,8 @@ def padded_conv(make: Arrays, n: int) -> Problem:
 
     n = math.isqrt(n)
     x, w = make.normal(n, n), make.normal(3, 3)
-    reference = _linear(make, 9, convolved, x, w)
-    return _square(kernels.padded_conv, n, (x, w, make.zeros(n, n)), reference)
+    reference = linear(make, 9, convolved, x, w)
+    return square(kernels.padded_conv, n, (x, w, make.zeros(n, n)), reference)
 
 
 def heat_3d(make: Arrays, n: int, rate: float = 0.125) -> Problem:
@@ -466,7 +346,7 @@ def particles(make: Arrays, n: int, dt: float = 0.01) -> Problem:
 
     initial, state, parts = _stacked(make, 2, n, 3)
     details = {"out": state, "initial": initial, "work": 2 * parts.nbytes, "elementwise": True}
-    return _vector(kernels.particles, n, (dt, *parts), reference, **details)
+    return vector(kernels.particles, n, (dt, *parts), reference, **details)
 
 
 def adamw(make: Arrays, n: int) -> Problem:
@@ -487,14 +367,14 @@ def adamw(make: Arrays, n: int) -> Problem:
     grad, (initial, state, parts) = make.normal(n), _stacked(make, 3, n)
     initial[2] = abs(initial[2])
     details = {"out": state, "initial": initial, "work": 7 * grad.nbytes, "elementwise": True}
-    return _vector(kernels.adamw, n, (*numbers, grad, *parts), reference, **details)
+    return vector(kernels.adamw, n, (*numbers, grad, *parts), reference, **details)
 
 
 def gather(make: Arrays, n: int) -> Problem:
     table = make.normal(min(n, 2**20))
     indices = make.integers(len(table), n, dtype="int32")
     arguments = table, indices, make.zeros(n)
-    return _vector(kernels.gather, n, arguments, lambda: (table[indices], 0.0))
+    return vector(kernels.gather, n, arguments, lambda: (table[indices], 0.0))
 
 
 PROBLEMS: dict[str, Callable[[Arrays, int], Problem]] = {
@@ -510,6 +390,7 @@ PROBLEMS: dict[str, Callable[[Arrays, int], Problem]] = {
         (stencil, transpose, histogram, csr_matvec, nbody, mandelbrot, softmax, silu, threshold),
         (grey, jacobi, blur, naive_transpose, min_plus, distances, row_norms, count_bytes),
         (atomic_dot, fir, sobel, padded_conv, heat_3d, particles, adamw, gather),
+        UNSEEN_PROBLEMS,
     )
     for problem in family
 }

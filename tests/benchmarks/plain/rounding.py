@@ -3,15 +3,16 @@
 import math
 
 UNIT = 2.0**-24
+F64_UNIT = 2.0**-53
 
 
-def sum_error(terms: int, magnitude):
+def sum_error(terms: int, magnitude, unit: float = UNIT):
     """For a sum of `terms` numbers, in any order, whose absolute values add up to `magnitude`.
 
     The additions' errors are a random walk, and this is over ten of its standard deviations. The
     constant part covers the few roundings that went into each term.
     """
-    return (4 * math.sqrt(terms) + 32) * UNIT * magnitude
+    return (4 * math.sqrt(terms) + 32) * unit * magnitude
 
 
 def escape_counts(cx, cy, limit: int):
