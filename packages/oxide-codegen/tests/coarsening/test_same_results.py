@@ -229,3 +229,25 @@ def test_boundary_conditions_that_differ_on_one_array(cols):
         expected = window("edge", 5) - 2 * window("wrap", 5) + 4 * window("constant", 2)
         assert found == expected.tobytes()
     assert is_coarsened(kernel)
+
+
+def test_rows_whose_places_come_from_other_rows():
+    @BothWays
+    def kernel(x: ox.Array, shifts: ox.Array, out: ox.Disjoint):
+        r, c = ox.index_2d()
+        rows, cols = out.shape
+        if r < rows and c < cols:
+            row = shifts[r, min(c + 1, cols - 1)] % rows
+            total = x[row, max(c - 1, 0)]
+            for k in range(12):
+                total += x[shifts[0, k] % rows, c + shifts[r, k]]
+            out[r, c] = total
+
+    x, shifts = numbers(8, 80, dtype="i4"), numbers(8, 64, dtype="i4")
+    for lowest in 0, -4:
+        found = kernel.agree((8, 64), x, moved := shifts + lowest, numbers(8, 64, dtype="i4"))[-1]
+        r, c = np.indices((8, 64))
+        expected = x[moved[r, np.minimum(c + 1, 63)] % 8, np.maximum(c - 1, 0)]
+        expected += sum(x[moved[0, k] % 8, c + moved[r, k]] for k in range(12))
+        assert found == expected.tobytes()
+    assert is_coarsened(kernel)

@@ -137,11 +137,16 @@ class _Loop:
 
         # It is skipped if the loop counts down, or if the counter could wrap.
         (least, most), copies = type.bounds, self._copies
-        room = compute("sub", Constant(type, most), compute("max", stop, 0))
-        usable = compute("max", compute("min", step, compute("floordiv", room, copies)), 1)
+        is_signed = "nonnegative" not in loop.attributes
+        room = compute("sub", Constant(type, most), compute("max", stop, 0) if is_signed else stop)
+        tests = [compare(builder, "le", step, compute("floordiv", room, copies))]
+        usable = compute("min", step, most // copies)
+        if is_signed:
+            tests.append(compare(builder, "gt", step, 0))
+            usable = compute("max", usable, 1)
         reach, stride = (compute("mul", usable, count) for count in (_COPIES - 1, copies))
-        limit = compute("sub", compute("max", stop, compute("add", reach, least)), reach)
-        tests = compare(builder, "eq", usable, step), compare(builder, "ge", room, copies)
+        lowest = compute("add", reach, least) if is_signed else reach
+        limit = compute("sub", compute("max", stop, lowest), reach)
         limit = builder.value("select", [conjunction(builder, tests), limit, start], type)
         state = [start, *initial(loop)]
         body = Region([Value(value.type) for value in (start, *state)])

@@ -77,16 +77,18 @@ def _ldexp(mantissa: Number, exponent: Number) -> Number:
 
 
 def float_product(
-    device: rt.DeviceInfo, term: DType, operand: Callable[[Element], Number] | None = None
+    device: rt.DeviceInfo | None, term: DType, operand: Callable[[Element], Number] | None = None
 ) -> Monoid:
     """The product of each element, or of `operand` of it, once that is cast to the float `term`.
 
     Plain multiplication is not right in every order. A partial product can overflow or underflow
     although the whole does not, and a tree over numbers near 1 rounds every pair the same way, so
     its errors add up. So a partial has a mantissa of twice the precision, and an i64 exponent.
+
+    A scan gives its `device`, since it gains from f64 where that is fast. A reduction does not.
     """
     real = accumulator_dtype(term).type
-    if real is ox.f32 and device.arch in _FAST_F64:
+    if real is ox.f32 and device is not None and device.arch in _FAST_F64:
         return WideProduct((ox.f64(1), ox.i64(0)), term, operand)
     return DoubleWordProduct((real(1), real(0), ox.i64(0)), term, operand)
 
@@ -113,14 +115,6 @@ class WideProduct(_Product):
 
     def lift(self, element: Element) -> Partial:
         return self._factor(element), ox.i64(0)
-
-    def padding(self, array: ox.Array) -> Number:
-        return array.dtype.type(1)
-
-    def fold(self, fragment: Fragment) -> Partial:
-        """Multiplying by the padding is quicker than leaving it out."""
-        valid = [True] * len(fragment.valid) if self.operand is None else fragment.valid
-        return super().fold(Fragment(fragment.inputs, valid))
 
     def extend(self, earlier: Partial, later: Partial) -> Partial:
         return earlier[0] * later[0], earlier[1] + later[1]

@@ -123,7 +123,7 @@ class _CommutativeUserMonoid(_UserMonoid):
 
 
 def user_monoid(
-    device: rt.DeviceInfo,
+    device: rt.DeviceInfo | None,
     custom: Sequence[Any],
     element: Structure,
     inputs: Sequence[rt.ArrayView],

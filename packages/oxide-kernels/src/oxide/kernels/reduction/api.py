@@ -259,8 +259,6 @@ def _plan(
 ) -> Candidates:
     if choose in (_mean, _variance) and isinstance(axis, int):
         axis = (axis,)  # Unlike the others, NumPy's two refuse axis 0 or -1 of a 0-d array.
-    if choose is _product:
-        options += (device,)
     axes = _axes_of(inputs[0].shape, axis, keepdims)
     monoid, dtype = choose(inputs[0].dtype, out, axes, *options)
     return Candidates(
@@ -276,7 +274,7 @@ def _plan_custom(
     axis: Axis,
     *custom: Any,
 ) -> Candidates:
-    monoid, dtypes = user_monoid(device, custom, element, inputs)
+    monoid, dtypes = user_monoid(None, custom, element, inputs)
     axes = _axes_of(inputs[0].shape, axis, keepdims=False)
     outputs = [(axes.result_shape, dtype) for dtype in dtypes]
     return Candidates(outputs, reduction_variants(monoid, inputs, axes.reduced))
@@ -287,12 +285,10 @@ def _sum(source: DType, out: DType | None, axes: _Axes, asked: Any) -> _Choice:
     return Total(operator.add, dtype, (accumulator_dtype(dtype).type(0),)), dtype
 
 
-def _product(
-    source: DType, out: DType | None, axes: _Axes, asked: Any, device: rt.DeviceInfo
-) -> _Choice:
+def _product(source: DType, out: DType | None, axes: _Axes, asked: Any) -> _Choice:
     dtype = total_dtype(source, asked, out)
     if is_float(dtype):
-        return float_product(device, dtype), dtype
+        return float_product(None, dtype), dtype
     return Total(operator.mul, dtype, (accumulator_dtype(dtype).type(1),)), dtype
 
 

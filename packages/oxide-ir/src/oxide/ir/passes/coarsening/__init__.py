@@ -203,7 +203,9 @@ class _Coarsener:
         packed = {v for op in ops if op.name == "load" and len(op.results) > 1 for v in op.results}
         changes = [0.0] * (len(ops) + 1)
         for value, start in first.items():
-            if value.type is not BOOL and self._out.dependence.get(value, 0) & DATA:
+            # A base plus a constant becomes part of an address, or is needed only at an edge.
+            is_own = value.type is not BOOL and self._out.split(value)[0] is value
+            if is_own and self._out.dependence.get(value, 0) & DATA:
                 # A vector's narrow elements stay packed, and most integers are narrowed to 32 bits.
                 size = value.type.size / 4 if value in packed or value.type is F64 else 1
                 changes[start] += size
@@ -251,10 +253,7 @@ class _Coarsener:
         needed: set[Value] = set()
         sunk: list[Op] = []
         for op in reversed(likely):
-            is_cheap = DEFINITIONS[op.name].pure and not op.result.type.is_float
-            if is_cheap and not (
-                op.result in needed or self._out.dependence.get(op.result, 0) & DATA
-            ):
+            if self._is_cheap_to_sink(op) and op.result not in needed:
                 sunk.append(op)
             else:
                 needed.update(op.operands)
@@ -270,6 +269,15 @@ class _Coarsener:
                 op.operands = [copies.get(value, value) for value in op.operands]
             region.ops[:0] = clones
         remove_dead_code(self._kernel)
+
+    def _is_cheap_to_sink(self, op: Op) -> bool:
+        """Whether that keeps none of the data alive, other than the base of an index."""
+        out = self._out
+        if not DEFINITIONS[op.name].pure or op.result.type.is_float:
+            return False
+        is_of_index = op.name in ("add", "compare") and op.operands[0].type is I64
+        is_shifted = is_of_index and any(out.split(v)[1] for v in (op.result, op.operands[0]))
+        return is_shifted or not out.dependence.get(op.result, 0) & DATA
 
     def _emit_fallback(self, tile: Tile, resumed: Op | None) -> None:
         """A loop that runs the scalar kernel for each lane, and so raises exactly as that does."""

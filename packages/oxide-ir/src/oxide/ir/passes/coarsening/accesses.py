@@ -52,6 +52,11 @@ class Access:
     """The loops around it, from the outermost."""
 
     @property
+    def is_shifted(self) -> bool:
+        """Whether adjacent threads take adjacent elements, from a place that the data give."""
+        return None in self.slopes and self.slopes.get(0) == self.type.size
+
+    @property
     def type(self) -> Type:
         return (self.op.results or self.op.operands[1:])[0].type
 
@@ -60,6 +65,7 @@ class Pattern:
     """The access pattern of a kernel. Raises `RefusalError` if an address is not of that form.
 
     Attributes:
+        sources: The operation that gives each value.
         indices: The values that are `block_idx * block_dim + thread_idx`, each with its axis.
         local_accesses: Those of per-thread arrays, which are not among `accesses`.
         reads_geometry: Whether the kernel otherwise uses its position or the grid's length.
@@ -67,7 +73,7 @@ class Pattern:
 
     def __init__(self, kernel: Kernel, ranges: Ranges) -> None:
         self._ranges, self._block = ranges, kernel.attributes.get("block")
-        self._sources: dict[Value, Op] = {}
+        self.sources: dict[Value, Op] = {}
         self._slopes: dict[Value, Slopes] = defaultdict(dict)
         self._geometric: set[Value] = set()
         self.indices: dict[Value, int] = {}
@@ -80,10 +86,10 @@ class Pattern:
         for op in region.ops:
             if op not in self._ranges.op_facts:
                 return
-            self._sources.update(dict.fromkeys(op.results, op))
+            self.sources.update(dict.fromkeys(op.results, op))
             if op.name == "for":
                 counter = op.body.arguments[0]
-                self._sources[counter] = op
+                self.sources[counter] = op
                 step = _number(op.operands[2])
                 self._slopes[counter] = self._slopes[op.operands[0]] | {op: step or FAR}
                 self._slopes.update({value: {None: FAR} for value in carried(op)})
@@ -126,7 +132,7 @@ class Pattern:
         return {v: slope for part in parts[op.name == "select" :] for v, slope in part.items()}
 
     def _index_axis(self, product: Value, thread: Value) -> int | None:
-        multiply = self._sources.get(product)
+        multiply = self.sources.get(product)
         name, axis = self._position(thread)
         if name != "thread_idx" or multiply is None or multiply.name != "mul":
             return None
@@ -138,7 +144,7 @@ class Pattern:
         return None
 
     def _position(self, value: Value) -> tuple[str, int]:
-        op = self._sources.get(value)
+        op = self.sources.get(value)
         if op is None or op.name != "gpu.position":
             return "", 0
         return op.attributes["name"], op.attributes["axis"]
@@ -147,7 +153,7 @@ class Pattern:
         if "vector" in op.attributes or (op.name == "store" and len(op.operands) > 2):
             raise RefusalError("it loads or stores vectors itself", op)
         pointer, offset, subscripts = op.operands[0], 0, []
-        while (source := self._sources.get(pointer)) and source.name == "offset":
+        while (source := self.sources.get(pointer)) and source.name == "offset":
             pointer, step = source.operands
             if isinstance(step, Constant):
                 offset += int(step.value)
@@ -159,19 +165,19 @@ class Pattern:
         return Access(op, pointer, tuple(reversed(subscripts)), offset, slopes, loops)
 
     def _is_zero(self, step: Value) -> bool:
-        product = self._sources.get(step)
+        product = self.sources.get(step)
         factors = product.operands if product and product.name == "mul" else ()
         return any(isinstance(factor, Constant) and not factor.value for factor in factors)
 
     def _subscript(self, step: Value, access: Op) -> Subscript:
         """A lane that is masked off may load any element of a whole axis. It could not safely load
         from a slice, whose bounds are themselves computed under the mask."""
-        product = self._sources.get(step)
+        product = self.sources.get(step)
         pairs: list[Sequence[Value]] = [(step, Constant(step.type, 1))]
         if product and product.name == "mul":
             pairs = [product.operands, product.operands[::-1]]
         for position, stride in pairs:
-            source = self._sources.get(position)
+            source = self.sources.get(position)
             if source and source.name == "for" and position is source.body.arguments[0]:
                 start, _, by = source.operands[:RANGE_OPERANDS]
                 is_whole = isinstance(start, Constant) and (start.value, _number(by)) == (0, 1)

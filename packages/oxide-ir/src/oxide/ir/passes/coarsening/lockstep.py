@@ -16,7 +16,7 @@ from oxide.ir.passes.coarsening.masks import Mask, Masks, shared
 from oxide.ir.passes.coarsening.memory import Memory, schedule
 from oxide.ir.passes.coarsening.numbering import DATA, Lanes, Numbering
 from oxide.ir.passes.coarsening.tiles import Tile
-from oxide.ir.types import I64
+from oxide.ir.types import I32, I64
 
 _PROMISES = ("exact", "nonnegative", "unbounded")
 """They were proved for the lanes that are active, and the others compute too."""
@@ -77,6 +77,7 @@ class Lockstep(ABC):
             **dict.fromkeys(("offset", "gpu.require"), lambda op, facts, mask: mask),
             "local": self._local,
             "index": self._index,
+            "fits": self._fits,
             "if": self._if,
             "scope": self._scope_op,
             "for": self._for,
@@ -227,22 +228,54 @@ class Lockstep(ABC):
         out, (positions, lengths) = self._out, self._operands(op)
 
         def wrapped(index: Value, length: Value) -> Value:
-            if any(index in indices for indices in self._indices):
+            # An index from the data is seldom negative. If it is, the tile bails out.
+            is_data = out.dependence.get(index, 0) & DATA and not op.attributes.get("trusted")
+            if is_data or any(index in indices for indices in self._indices):
                 return index
             is_negative = out.compare("lt", index, out.constant(0))
             return out.select(is_negative, out.pure("add", (index, length), I64), index)
 
-        given = facts.operands[0]
-        if op.attributes["wrap"] and (given is None or given.low < 0):
+        given, length = facts.operands
+        is_checked = facts.same_as is None and not op.attributes.get("trusted")
+        cast = self._pattern.sources.get(op.operands[0])
+        is_widened = cast and cast.name == "cast" and cast.operands[0].type is I32
+        if is_checked and cast and is_widened and length and I32.holds(length.high):
+            # If this passes the check, then so does the i32, and the two are equal.
+            positions = self._in_64_bits(cast.operands[0])
+        elif op.attributes["wrap"] and (given is None or given.low < 0):
             positions = self._each(wrapped, positions, lengths)
         self._values[op.result] = positions
-        if facts.same_as is None and not op.attributes.get("trusted"):
+        if is_checked:
             # Of the positions that one lane has at constant distances, the two ends are checked.
             bases, offsets = zip(*map(out.split, positions), strict=True)
             seen = self._bounds.setdefault((mask, lengths, bases), [set() for _ in bases])
             for constants, offset in zip(seen, offsets, strict=True):
                 constants.add(offset)
             self._needed.append(mask)
+        return mask
+
+    def _in_64_bits(self, value: Value) -> Lanes:
+        """An i32 that is a sum, added up with no wrapping, so that adjacent lanes have one base."""
+        out, op = self._out, self._pattern.sources.get(value)
+        if op and op.name in ("add", "sub"):
+            terms = map(self._in_64_bits, op.operands)
+            return self._each(lambda *row: out.pure(op.name, row, I64), *terms)
+        if op and op.name == "cast" and op.operands[0].type is I64:
+            return self._lanes(op.operands[0])
+        return self._each(lambda lane: out.pure("cast", (lane,), I64), self._lanes(value))
+
+    def _fits(self, op: Op, facts: OpFacts, mask: Mask) -> Mask:
+        """Speculate that a sum of i32s does not overflow, which the tile tests at its corners."""
+        out, name = self._out, op.attributes["operation"]
+        if op.operands[0].type is not I32 or name not in ("add", "sub") or self._count < 3:
+            return self._pure(op, facts, mask)
+        terms = list(map(self._in_64_bits, op.operands))
+        total = self._each(lambda *row: out.pure(name, row, I64), *terms)
+        for lanes in (*terms, total):
+            for predicate, bound in zip(("ge", "le"), I32.bounds, strict=True):
+                limit = self._lanes(out.constant(bound))
+                self._require(mask, self._compared(predicate, lanes, limit))
+        self._values[op.result] = self._lanes(out.true)
         return mask
 
     def _access(self, op: Op, facts: OpFacts, mask: Mask) -> Mask:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from oxide.ir.analysis import OpFacts
 from oxide.ir.dialects.control import RANGE_OPERANDS, estimated_trip_count
-from oxide.ir.nodes import Op, Region, Value
+from oxide.ir.nodes import Constant, Op, Region, Value
 from oxide.ir.passes.coarsening.accesses import Access, RefusalError, weight
 from oxide.ir.passes.coarsening.extremes import Assumption, holds, speculate_extremes
 from oxide.ir.passes.coarsening.lockstep import Lockstep
@@ -57,7 +57,9 @@ class LoopingLockstep(Lockstep):
         )
         if len(set(steps)) > 1 or not is_bounded or starts[0].type is not I64:
             raise RefusalError("this loop's bounds may differ between threads", loop)
-        if window := self._window(starts, stops, steps[0]):
+        accesses = [a for a in self._pattern.accesses.values() if loop in a.loops]
+        window = self._window(starts, stops, steps[0])
+        if window and not self._is_better_rolled(loop, mask, window, accesses):
             size = len(window.trips) * max(_size(loop.body), 0.25) * self._count
             if size <= _MAX_UNROLLED:
                 return self._unrolled(loop, mask, window)
@@ -68,12 +70,29 @@ class LoopingLockstep(Lockstep):
         by = facts.operands[2]
         if not by or not (by.low > 0 or (by.high < 0 and len(set(lengths)) == 1)):
             raise RefusalError("this loop may count either way", loop, is_final=False)
-        accesses = [a for a in self._pattern.accesses.values() if loop in a.loops]
         if not accesses:
             reason = "this loop only computes, so its threads share nothing"
             raise RefusalError(reason, loop, is_final)
         self._rolled(loop, mask, lengths, accesses)
         return mask
+
+    def _is_better_rolled(
+        self, loop: Op, mask: Mask, window: _Window, accesses: list[Access]
+    ) -> bool:
+        """Whether it reads many rows at places that the data give, and so would need too many
+        registers if unrolled; and nothing keeps it from being one loop for the tile."""
+        ops = list(loop.body.walk())
+        own = {None, loop, *ops}
+        return (
+            len(window.trips) > _ASSUMED_TRIP_COUNT
+            and self._count > 1
+            and any(access.is_shifted for access in accesses)
+            and all(access.op.name == "load" for access in accesses)
+            and all(op.target in own and op not in self._pattern.local_accesses for op in ops)
+            and not any(op.name in ("return", "for") for op in ops)
+            and not (window.limits or any(self.masks.dependence(n) & DATA for n in mask))
+            and all(isinstance(bound, Constant) for bound in loop.operands[:RANGE_OPERANDS])
+        )
 
     def _window(self, starts: Lanes, stops: Lanes, step: Value) -> _Window | None:
         """The range as one of constant length, if it is, or if `max` and `min` cut it from one."""

@@ -52,6 +52,10 @@ class Masks:
         columns = map(self._condition, sorted(mask))
         return tuple(map(self._out.conjunction, zip(*columns, strict=True)))
 
+    def terms(self, mask: Mask) -> list[Value]:
+        """The values that decide `mask`. Nothing is emitted."""
+        return [value for n in mask for value in self._conditions[max(n, ~n)]]
+
     def has_all(self, mask: Mask) -> Value:
         """True only if every lane is in `mask`. It may be false if an index is about to wrap."""
         return self._out.conjunction(self.every(self._condition(n)) for n in sorted(mask))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from oxide.ir.dialects.definition import types_of
-from oxide.ir.nodes import Attributes, Constant, Op, Parameter, Region, Value
+from oxide.ir.nodes import Attributes, Constant, Op, Parameter, Region, Value, reachable
 from oxide.ir.passes.coarsening.accesses import Access, RefusalError, Subscript
 from oxide.ir.passes.coarsening.addressing import Addressing, EdgeRules, Place, Row
 from oxide.ir.passes.coarsening.masks import Mask, Masks, shared, simplified
@@ -202,10 +202,10 @@ class Memory(Addressing):
         Returns those to start first.
         """
         out, size = self._out, 0
-        spanned = self._worth_one_test(is_in_loop)
-        ops = [self._emit_both_ways(spanned)] if spanned else []
+        groups = self._groups(is_in_loop)
+        ops = list(map(self._emit_both_ways, groups))
         for (row, type, _), load in self._loads.items():
-            if load not in spanned:
+            if not any(load in group for group in groups):
                 ops += self._emit_vectors(load, self._vectors(load))
             runs = [
                 run
@@ -298,20 +298,43 @@ class Memory(Addressing):
         shifted = self._out.shifted
         return [shifted(limit, name == "min") for name, limit in row.edge_rules if name != "max"]
 
-    def _worth_one_test(self, is_in_loop: bool) -> list[_Load]:
-        """The loads whose clamps a test of the tile's corners should replace: those that have a
-        boundary condition, and the rest if they have many. In a loop, most clamps are invariant."""
-        out, loads = self._out, []
-        for load in () if is_in_loop else self._loads.values():
-            bases = [base for base, _ in self._spans([load]) if base is not None]
-            if bases and not load.mask and not any(out.dependence.get(b, 0) & DATA for b in bases):
-                loads.append(load)
+    def _groups(self, is_in_loop: bool) -> list[list[_Load]]:
+        """The sets of loads whose clamps a test of the tile's corners should replace: those with a
+        boundary condition, and others if they have many. In a loop, most clamps are invariant."""
+        groups = []
+        for level, loads in enumerate(self._levels()):
+            # Behind an index from the data, only `x[i + delays[k]]` and the like have a span.
+            group = [
+                load
+                for load in loads
+                if not load.mask and self._bases(load)
+                if (len(self._parts(load)) > 1 if level else not is_in_loop)
+            ]
+            group *= self._has_many_clamps(group)
+            groups.append([load for load in loads if load in group or load.row.edge_rules])
+        return list(filter(None, groups))
+
+    def _bases(self, load: _Load) -> list[Value]:
+        return [base for base, _ in self._spans([load]) if base is not None]
+
+    def _levels(self) -> list[list[_Load]]:
+        """The loads, in sets of which each needs only the values of earlier sets."""
+        out, levels = self._out, defaultdict[int, list[_Load]](list)
+        inputs = {value: op.operands for op in out.region.ops for value in op.results}
+        level_of: dict[Value, int] = {}
+        for load in self._loads.values():
+            roots = [*self._bases(load), *self._masks.terms(load.mask)]
+            needed = reachable((v for v in roots if out.dependence.get(v, 0) & DATA), inputs)
+            level = max((level_of.get(value, -1) for value in needed), default=-1) + 1
+            level_of.update(dict.fromkeys(load.values.values(), level))
+            levels[level].append(load)
+        return list(levels.values())
+
+    def _has_many_clamps(self, loads: list[_Load]) -> bool:
         size = sum(len(load.values) * load.access.type.size for load in loads)
         saved = sum(len(self._parts(load)) - 1 for load in loads)
         saved += sum(max(len(offsets) - 2, 0) for offsets in self._spans(loads).values())
-        if saved < _MANY_CLAMPS or size > _HOISTED_BYTES:
-            loads = []
-        return [load for load in self._loads.values() if load.row.edge_rules or load in loads]
+        return saved >= _MANY_CLAMPS and size <= _HOISTED_BYTES
 
     def _emit_both_ways(self, loads: list[_Load]) -> Op:
         """Load with no clamps if every subscript is in bounds, as it is away from the edges."""

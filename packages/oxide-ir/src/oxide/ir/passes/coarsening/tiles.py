@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from oxide.ir.dialects.control import estimated_trip_count
 from oxide.ir.dialects.core import VECTOR_BYTES
 from oxide.ir.nodes import Constant, Op
 from oxide.ir.passes.coarsening.accesses import Access, RefusalError, Variable
@@ -20,7 +21,7 @@ _BYTES_IN_FLIGHT = 32
 _FEW_THREADS_BYTES = 512
 """What a thread's loop has in flight, if the launch is latency-bound."""
 _MAX_STREAMED = 16
-"""The most lanes that a tile takes only to have more loads in flight."""
+"""The most lanes that a tile takes only to have more loads in flight, if those are vectors."""
 _MAX_LOOP_BODY = 1500
 _WARP = 32
 
@@ -71,6 +72,11 @@ def _is_near(access: Access, variable: Variable) -> bool:
     return None not in access.slopes and 0 < access.slopes.get(variable, 0) <= _NEAR
 
 
+def _is_long(loop: Op) -> bool:
+    """Whether it is over more than the components of a point or a pixel."""
+    return estimated_trip_count(loop, 5) > 4
+
+
 def _vector_width(accesses: Iterable[Access], variable: Variable) -> int:
     """How many consecutive values of `variable` make a vector of the widest elements."""
     widest = 0
@@ -97,6 +103,8 @@ def unroll_factors(loop: Op, accesses: Sequence[Access], tile: Tile, size: float
         factor = min(max(8 * width, 16), 32)  # Whole cache lines, from a row of its own.
     elif any(access.op.name == "store" for access in accesses):
         factor = max(2 if lanes >= 4 else 4, width)
+    elif any(access.is_shifted for access in accesses):
+        factor = max(32 // lanes, 2)
     else:
         walked = {a.array for a in accesses if _is_near(a, loop) and not _is_near(a, 0)}
         factor = max(4 if len(walked) > 1 else 8, width)
@@ -174,7 +182,8 @@ class Planner:
         """
         if self._is_settled:
             return False
-        width, near = tile.width, {a.array: a for a in self._accesses if _is_near(a, 0)}
+        width = tile.width
+        near = {a.array: a for a in self._accesses if 0 < a.slopes.get(0, 0) <= _NEAR}
         wide = single = 0.0  # The sectors that a warp's stores touch, with this width and with 1.
         reuse, itemsize = 1.0, VECTOR_BYTES
         for array, access in near.items():
@@ -213,8 +222,10 @@ class Planner:
             return Tile(1, 1, 1, 1, (128, 1, 1))
         width = min(self._width, self._budget)
         depth = min(self._depth(width), self._budget // width)
-        is_streamed = not (self._has_loops or self._is_window)
+        is_streamed = not (self._has_loops or self._is_window or self._shares_rows())
         threads = 256 if is_streamed and self._is_vectorized else 128
+        if is_streamed and not self._is_vectorized and width * depth >= _MAX_STREAMED:
+            threads = 64
         if down is None:
             depth = depth if columns >= 1024 else 1
             return Tile(width, depth, 1, 1, (min(threads, columns * 2), 1, 1))
@@ -231,7 +242,7 @@ class Planner:
             repeats = max(min(8, self._budget // depth, columns // x) // width, 1)
         elif not self._is_vectorized:
             x = threads  # For the same reason.
-            if is_streamed and not self._shares_rows() and columns >= 1024:
+            if not (self._is_window or self._shares_rows()) and columns >= 1024:
                 repeats, depth = depth, 1
         depth = min(depth, self._lengths[down])
         # A stencil gains more from wide warps than it loses by their idle threads.
@@ -257,21 +268,24 @@ class Planner:
                 return 4 if is_wide else 8
         if self._is_settled or (self._is_window and down is None and width >= 4):
             return 1
-        if looped := [access for access in loads if access.loops]:
+        if looped := [access for access in loads if any(map(_is_long, access.loops))]:
             is_shared = any(0 not in a.slopes and None not in a.slopes for a in looped)
-            return max(4 // width, 1) if is_shared or _is_near(looped[0], 0) else 1
+            lanes = 8 if is_shared and not self._is_vectorized else 4
+            return max(lanes // width, 1) if is_shared or _is_near(looped[0], 0) else 1
         sizes = {a.array: min(a.slopes[0], _NEAR) for a in loads if 0 in a.slopes}
         wanted = _BYTES_IN_FLIGHT / max(sum(sizes.values()) * width, 1) if sizes else 4 / width
-        return min(1 << max(math.ceil(math.log2(wanted)), 0), max(_MAX_STREAMED // width, 1))
+        most = _MAX_STREAMED * (1 if self._is_vectorized else 2)
+        return min(1 << max(round(math.log2(wanted)), 0), max(most // width, 1))
 
     def _shares_rows(self) -> bool:
         """Whether adjacent rows of threads load some of the same elements, as in a stencil."""
-        moving = [access for access in self._loads if self._down in access.slopes]
+        moving = [access for access in self._loads if {0, self._down} <= access.slopes.keys()]
         return len({a.array for a in moving}) < len(moving) or any(a.loops for a in moving)
 
     def _contracts(self, down: int) -> bool:
         """Whether a loop loads some values for whole rows of threads, and others for columns."""
         looped = [a.slopes for a in self._accesses if any(loop in a.slopes for loop in a.loops)]
+        looped = [slopes for slopes in looped if None not in slopes]
         return any(0 in s and down not in s for s in looped) and any(
             down in s and 0 not in s for s in looped
         )
