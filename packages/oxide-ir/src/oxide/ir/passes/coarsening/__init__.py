@@ -34,6 +34,7 @@ from oxide.ir.types import BOOL, F64, I32, I64
 
 _MAX_INDEX = 2**31 - 2**23
 """A launch has under 2^31 - 2^24 logical threads along an axis, and tiles overhang a little."""
+_SECTOR = 32
 _LEAST_THREADS = 384
 """That an SM must have registers for, which leaves each thread 168."""
 
@@ -106,7 +107,10 @@ class _Coarsener:
             sum(count for (_, kind), count in traffic.items() if kind in kinds)
             for kinds in (("loaded", "stored"), ("loads", "stores"))
         ]
-        is_unrolled = any(access.loops for access in accesses) and not lockstep.resumed
+        # Unrolling lets loads overlap. But stores that are a sector apart are slower back to back.
+        looped = [access for access in accesses if access.loops]
+        is_sparse = any(a.op.name == "store" and a.slopes.get(0, 0) > _SECTOR for a in looped)
+        is_unrolled = bool(looped) and not (lockstep.resumed or is_sparse)
         if tile.lanes == 1 and moved[0] == moved[1] and not is_unrolled:
             raise RefusalError("its threads have no accesses to merge or share", is_final=False)
         self._install(tile, lockstep)
@@ -224,7 +228,8 @@ class _Coarsener:
         remove_dead_code(kernel)
         self._sink_into_unlikely_paths()
         # Left to itself, ptxas saves registers by starting a loop's loads one at a time.
-        is_greedy = tile.lanes == 1 or lockstep.has_reading_loop
+        is_shifted = any(access.is_shifted for access in self._pattern.accesses.values())
+        is_greedy = tile.lanes == 1 or (lockstep.has_reading_loop and not is_shifted)
         kernel.attributes |= {
             "tile": tile.shape,
             "block": tile.block,

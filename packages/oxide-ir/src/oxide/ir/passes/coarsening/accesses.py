@@ -50,6 +50,8 @@ class Access:
     """Of the address, in bytes."""
     loops: tuple[Op, ...]
     """The loops around it, from the outermost."""
+    indices: tuple[Value, ...]
+    """Its subscripts before their bounds checks, which two branches would each make."""
 
     @property
     def is_shifted(self) -> bool:
@@ -162,7 +164,10 @@ class Pattern:
         if not isinstance(pointer, Parameter) and not (source and source.name in _ALLOCATIONS):
             raise RefusalError("it chooses an array at run time", op)
         slopes = {v: abs(slope) for v, slope in self._slopes[op.operands[0]].items() if slope}
-        return Access(op, pointer, tuple(reversed(subscripts)), offset, slopes, loops)
+        subscripts.reverse()
+        checks = ((s.position, self.sources[s.position]) for s in subscripts)
+        indices = tuple(check.operands[0] if check.name == "index" else at for at, check in checks)
+        return Access(op, pointer, tuple(subscripts), offset, slopes, loops, indices)
 
     def _is_zero(self, step: Value) -> bool:
         product = self.sources.get(step)

@@ -104,7 +104,7 @@ def unroll_factors(loop: Op, accesses: Sequence[Access], tile: Tile, size: float
     elif any(access.op.name == "store" for access in accesses):
         factor = max(2 if lanes >= 4 else 4, width)
     elif any(access.is_shifted for access in accesses):
-        factor = max(32 // lanes, 2)
+        factor = max(16 // lanes, 2)
     else:
         walked = {a.array for a in accesses if _is_near(a, loop) and not _is_near(a, 0)}
         factor = max(4 if len(walked) > 1 else 8, width)
@@ -121,7 +121,7 @@ class Planner:
         """`axes` is how many axes of the launch may be longer than 1."""
         self._accesses = accesses
         loads = (access for access in accesses if access.op.name == "load")
-        distinct = {(a.array, a.offset, *(s.position for s in a.subscripts)): a for a in loads}
+        distinct = {(a.array, a.offset, a.indices): a for a in loads}
         self._loads = list(distinct.values())
         self._lengths = [length if axis < axes else 1 for axis, length in enumerate(limits[1:])]
         if self._lengths[0] < _WARP:
@@ -141,7 +141,7 @@ class Planner:
         self._budget, self._has_few_threads = limits.lanes, limits.lanes == 1
         if self._is_contraction:
             self._budget = max(2 * limits.lanes, 4)  # Its threads are long, so fewer will do.
-        elif limits.lanes <= 4 and any(None in access.slopes for access in self._loads):
+        elif limits.lanes <= 4 and any(None in a.slopes and not a.is_shifted for a in self._loads):
             self._budget = min(self._budget, 2)  # A second wave overlaps a gather's two waits.
         self._width = min(_vector_width(accesses, 0), max(self._lengths[0] // 4, 1))
         if self._is_window and self._down is not None:
@@ -223,8 +223,8 @@ class Planner:
         width = min(self._width, self._budget)
         depth = min(self._depth(width), self._budget // width)
         is_streamed = not (self._has_loops or self._is_window or self._shares_rows())
-        threads = 256 if is_streamed and self._is_vectorized else 128
-        if is_streamed and not self._is_vectorized and width * depth >= _MAX_STREAMED:
+        threads = 256 if is_streamed and (self._is_vectorized or width > 2) else 128
+        if is_streamed and width == 1 and depth >= _MAX_STREAMED:
             threads = 64
         if down is None:
             depth = depth if columns >= 1024 else 1
@@ -262,8 +262,10 @@ class Planner:
             if (transposed := _vector_width(self._accesses, down)) > 1:
                 return transposed
             if self._shares_rows():
-                if any({1, 2} <= access.slopes.keys() for access in loads):
-                    return 2 if self._is_window else 4
+                solid = [a for a in loads if {0, 1, 2} <= a.slopes.keys() and a.indices]
+                planes = {(a.array, a.indices[0]) for a in solid}
+                if solid:  # A stencil in three dimensions has many rows in registers already.
+                    return 2 if len(planes) > len({a.array for a in solid}) else 4
                 is_wide = width > 4 or (width == 4 and min(a.type.size for a in loads) >= 4)
                 return 4 if is_wide else 8
         if self._is_settled or (self._is_window and down is None and width >= 4):
@@ -272,6 +274,8 @@ class Planner:
             is_shared = any(0 not in a.slopes and None not in a.slopes for a in looped)
             lanes = 8 if is_shared and not self._is_vectorized else 4
             return max(lanes // width, 1) if is_shared or _is_near(looped[0], 0) else 1
+        if self._budget <= 4 and width > 1 and self._is_vectorized:
+            return 1  # A small launch gains more from threads than from a second vector.
         sizes = {a.array: min(a.slopes[0], _NEAR) for a in loads if 0 in a.slopes}
         wanted = _BYTES_IN_FLIGHT / max(sum(sizes.values()) * width, 1) if sizes else 4 / width
         most = _MAX_STREAMED * (1 if self._is_vectorized else 2)
