@@ -16,7 +16,7 @@ from oxide.codegen.frontend.data.objects import construct, initialize, is_genera
 from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.unions import split_union
-from oxide.codegen.frontend.inlining import closure_of, inline
+from oxide.codegen.frontend.inlining import inline, inline_function
 from oxide.codegen.frontend.intrinsics import Handler, handler_of
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.suggestions import instead_of_calling, suggest
@@ -50,7 +50,7 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     # The exact class: a proxy passes `isinstance`, and a subclass may override `__call__`.
     cls = type(function)
     if cls is FunctionType and not _is_foreign(function):
-        return inline(cx, closure_of(cx, function), args, kwargs)
+        return inline_function(cx, function, args, kwargs)
     if cls is MethodType:
         return call(cx, function.__func__, (cx.lift(function.__self__, "self"), *args), kwargs)
     if issubclass(cls, functools.partial) and cls.__call__ is functools.partial.__call__:

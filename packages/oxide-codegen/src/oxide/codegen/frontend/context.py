@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from ast import expr, stmt
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.guards import Guards
-from oxide.codegen.frontend.values import Array, Closure, Conflict, Consumer, Fields, Mutable, Slot
+from oxide.codegen.frontend.values import Array, Closure, Conflict, Consumer, Fields, Mutable, Record, Slot
 from oxide.codegen.target import Target
 from oxide.runtime.abi import SMALL_GRID, PrintFormat
 
@@ -147,6 +147,9 @@ class Context(ABC):
         """The signature with which each C++ function is called."""
         self.memoized: dict[tuple[int, object], tuple[object, Any]] = {}
         """The results of `tables.once`, by the `id` of a constant that each entry keeps alive."""
+        self.constant_calls: dict[Hashable, tuple[object, Any]] = {}
+        """The results of `inlining.inline_function`, each after the arguments that it keeps alive."""
+        self.immutable_records: dict[Record, bool] = {}
         self.table_rows: dict[int, tuple[object, Sequence[Any], Any]] = {}
         """By the `id` of a tuple loaded from a table: itself, all the rows, and its position."""
         self.print_formats: dict[PrintFormat, int] = {}
@@ -164,8 +167,10 @@ class Context(ABC):
         self.joins: list[Any] = []
         self.jump_log: list[list[Any]] = []
         """For each jump so far, its edge list, so that `restore` can remove it."""
+        self.loop: Any = None
+        """The innermost run-time loop."""
         self.loop_site: Slot | None = None
-        """The `site` of the innermost run-time loop."""
+        """Its `site`."""
         self.visits: dict[int, int] = {}
         """How often the current attempt at the innermost loop has reached each source location."""
         self.loop_hints: dict[Slot, dict[tuple[Slot, str], Any]] = {}
@@ -174,7 +179,7 @@ class Context(ABC):
         """While a loop is being run at compile time, the iterations left before giving up."""
         self.unfoldable: set[ir.Location | None] = set()
         self._sites: dict[tuple[Slot | None, ir.Location | None], list[Slot]] = {}
-        self.steps = 0
+        self.steps = self.emitted = 0
 
     @abstractmethod
     def evaluate(self, node: expr) -> Any: ...
@@ -247,6 +252,7 @@ class Context(ABC):
         if self.folding_budget is not None:
             raise NotConstant
         self.steps += 1
+        self.emitted += 1
         op = self.builder.emit(name, operands, results, **more)
         for result in op.results:
             self.creation_times[result] = self.clock

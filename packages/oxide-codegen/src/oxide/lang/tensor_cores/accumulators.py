@@ -85,7 +85,7 @@ class AccumulatorBase:
         """
         self._require_rows(per_row)
         self._before_use()
-        entries = [entry for entry in per_row for _ in range(2)] * self._layout.across
+        entries = tuple(entry for entry in per_row for _ in range(2)) * self._layout.across
         self._set(tuple(map(function, self._get(), entries)))
 
     def _require_rows(self, entries: Sequence[Any]) -> None:

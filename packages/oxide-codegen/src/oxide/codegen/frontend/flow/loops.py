@@ -2,6 +2,9 @@
 
 The first attempt assumes that every variable keeps its value on entry. Each one that the body
 changes gets a phi, and the loop is evaluated again from a checkpoint until no template changes.
+
+A loop inside an attempt that will be discarded does not seek its fixed point. It leaves its phis as
+hints for the next attempt, and so a nest of loops is evaluated about twice, whatever its depth.
 """
 
 from collections import defaultdict
@@ -9,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oxide import ir
+from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
 from oxide.codegen.frontend.flow.merge import (
     Keep,
@@ -89,22 +93,46 @@ class _Loop:
         self.templates: dict[Slot, Template] = {}
         self.entry: dict[Slot, Any] = {}
         self.head: dict[Slot, Any] = {}
+        self.is_first = True
+        self.is_incomplete = False
+        """Whether this attempt has skipped an inner loop, so that neither its IR nor errors count."""
 
     def emit(self) -> None:
         cx = self.cx
         self._take_hints()
-        outer, steps = (cx.loop_site, cx.visits), cx.steps
+        outer, steps = (cx.loop, cx.loop_site, cx.visits), cx.steps
         try:
-            for _ in range(_MAX_ATTEMPTS):
-                cx.loop_site, cx.visits = self.site, {}
-                if self._attempt():
+            for count in range(_MAX_ATTEMPTS):
+                cx.loop, cx.loop_site, cx.visits = self, self.site, {}
+                self.is_first, self.is_incomplete = count == 0, False
+                try:
+                    is_settled = self._attempt()
+                except CompileError:
+                    if not self.is_incomplete:
+                        raise
+                if not self.is_incomplete and is_settled:
                     self._leave_hints()
                     return
                 cx.restore(self.start)
                 cx.steps = steps  # A discarded attempt does not count towards the kernel's size.
+                if outer[0] is not None and self._dooms(outer[0]):
+                    outer[0].is_incomplete = True
+                    self._skip()
+                    return
         finally:
-            cx.loop_site, cx.visits = outer
+            cx.loop, cx.loop_site, cx.visits = outer
         raise UnrollError("the types of this loop's variables never settle", "", cx.location)
+
+    def _dooms(self, outer: "_Loop") -> bool:
+        """Whether the first attempt at the enclosing loop lacks a phi that this loop has."""
+        lacks = (slot.created < outer.since and slot not in outer.templates for slot in self.templates)
+        return bool(self.bounds) and outer.is_first and (outer.is_incomplete or any(lacks))
+
+    def _skip(self) -> None:
+        """Go on after the loop with unknown values, as far as its phis have been found."""
+        types = [value.type for value in self._incoming(self.entry)]
+        self.head = self._assign(self.cx.new_values(types))
+        self._leave_hints()
 
     def _attempt(self) -> bool:
         cx = self.cx
