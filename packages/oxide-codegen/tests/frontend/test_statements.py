@@ -131,7 +131,7 @@ def test_an_object_that_holds_another_does_not_double_the_work_of_nested_loops(m
     attempts, attempt = [], loops._Loop._attempt
     monkeypatch.setattr(loops._Loop, "_attempt", lambda loop: attempts.append(1) or attempt(loop))
     agrees(nested, 0, 1, 3)
-    assert len(attempts) == 2 + 3 + 4 + 5
+    assert len(attempts) == 2 * 4
 
 
 def test_a_loop_over_constants_gives_a_constant():

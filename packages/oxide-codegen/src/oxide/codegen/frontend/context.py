@@ -11,7 +11,16 @@ from typing import Any, NamedTuple, NoReturn
 from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.guards import Guards
-from oxide.codegen.frontend.values import Array, Closure, Conflict, Consumer, Fields, Mutable, Record, Slot
+from oxide.codegen.frontend.values import (
+    Array,
+    Closure,
+    Conflict,
+    Consumer,
+    Fields,
+    Mutable,
+    Record,
+    Slot,
+)
 from oxide.codegen.target import Target
 from oxide.runtime.abi import SMALL_GRID, PrintFormat
 
@@ -148,7 +157,7 @@ class Context(ABC):
         self.memoized: dict[tuple[int, object], tuple[object, Any]] = {}
         """The results of `tables.once`, by the `id` of a constant that each entry keeps alive."""
         self.constant_calls: dict[Hashable, tuple[object, Any]] = {}
-        """The results of `inlining.inline_function`, each after the arguments that it keeps alive."""
+        """The results of `inlining.inline_function`, each with its arguments, kept alive."""
         self.immutable_records: dict[Record, bool] = {}
         self.table_rows: dict[int, tuple[object, Sequence[Any], Any]] = {}
         """By the `id` of a tuple loaded from a table: itself, all the rows, and its position."""

@@ -21,7 +21,18 @@ from oxide.codegen.frontend.source.finder import (
 )
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import same
-from oxide.codegen.frontend.values import UNBOUND, Array, Closure, Consumer, Fields, Generator, Record, Scalar, Value, is_constant
+from oxide.codegen.frontend.values import (
+    UNBOUND,
+    Array,
+    Closure,
+    Consumer,
+    Fields,
+    Generator,
+    Record,
+    Scalar,
+    Value,
+    is_constant,
+)
 
 MAX_DEPTH = 100
 _INLINED_DEPTH, _INLINED_CALLS = 24, 512

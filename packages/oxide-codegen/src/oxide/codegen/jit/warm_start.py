@@ -12,8 +12,10 @@ earlier copy with guards of its own.
 import contextlib
 import copy
 import dataclasses
+import functools
 import hashlib
 import json
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
@@ -199,10 +201,16 @@ class _Lookup:
         return self.find([record], lambda *_: record)
 
     def add(self, record: _Record) -> None:
-        # A back end that was imported just now may have been edited since its digest was taken.
-        if self.place and cache.source_versions() is not None:
+        if self.place and _is_unedited(len(sys.modules)):
             lines = dict.fromkeys([json.dumps(record).encode(), *self._lines()])
             cache.write(self.place, b"\n".join([*lines][:_KEPT_PER_KEY]))
+
+
+@functools.lru_cache(maxsize=1)
+def _is_unedited(modules: int) -> bool:
+    """A back end that was imported just now may have been edited since its digest was taken. So
+    this looks at the files again whenever the number of modules has changed."""
+    return cache.source_versions() is not None
 
 
 def _place(key: str, target: Target) -> str | None:

@@ -95,7 +95,7 @@ class _Loop:
         self.head: dict[Slot, Any] = {}
         self.is_first = True
         self.is_incomplete = False
-        """Whether this attempt has skipped an inner loop, so that neither its IR nor errors count."""
+        """Whether this attempt has skipped an inner loop, so that its IR and errors are void."""
 
     def emit(self) -> None:
         cx = self.cx
@@ -125,7 +125,9 @@ class _Loop:
 
     def _dooms(self, outer: "_Loop") -> bool:
         """Whether the first attempt at the enclosing loop lacks a phi that this loop has."""
-        lacks = (slot.created < outer.since and slot not in outer.templates for slot in self.templates)
+        lacks = (
+            slot.created < outer.since and slot not in outer.templates for slot in self.templates
+        )
         return bool(self.bounds) and outer.is_first and (outer.is_incomplete or any(lacks))
 
     def _skip(self) -> None:
