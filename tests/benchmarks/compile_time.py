@@ -110,15 +110,19 @@ def compare() -> None:
     a, c, two = x.reshape(SIDE, SIDE), y.reshape(SIDE, SIDE), np.float32(2)
     geometry = (SIDE // 16, SIDE // 16), (16, 16)
 
-    def small_oxide(unique):
-        function = define(SMALL, unique)
-        return lambda: ox.kernel(function)[SIDE, SIDE](two, x, y)
+    def small(n):
+        given, out = cupy.random.rand(n, dtype="f4"), cupy.empty(n, "f4")
 
-    def small_cupy(unique):
-        source = SMALL_CUDA.replace("UNIQUE", f"{unique:.7f}")
-        return lambda: cupy.RawKernel(source, "kernel")(
-            (SIDE,), (SIDE,), (two, x, y, np.int32(y.size))
-        )
+        def oxide(unique):
+            function = define(SMALL, unique)
+            return lambda: ox.kernel(function)[n // SIDE, SIDE](two, given, out)
+
+        def raw(unique):
+            source = SMALL_CUDA.replace("UNIQUE", f"{unique:.7f}")
+            arguments = two, given, out, np.int32(n)
+            return lambda: cupy.RawKernel(source, "kernel")((n // SIDE,), (SIDE,), arguments)
+
+        return race({"Oxide": oxide, "CuPy": raw}, expect(out, 2 * given.get()))
 
     def tiled(source, decorator):
         def prepare(unique):
@@ -127,16 +131,19 @@ def compare() -> None:
 
         return prepare
 
-    def expect(values):
-        return lambda unique: np.testing.assert_allclose(y.get(), values + unique, rtol=1e-5)
+    def expect(out, values):
+        return lambda unique: np.testing.assert_allclose(out.get(), values + unique, rtol=1e-5)
 
     host = a.get().astype(np.float64)
-    small = race({"Oxide": small_oxide, "CuPy": small_cupy}, expect(2 * host.ravel()))
     contenders = {"Oxide": tiled(TILED_OXIDE, ox.kernel), "Numba": tiled(TILED_NUMBA, cuda.jit)}
-    matmul = race(contenders, expect((host @ host).ravel()))
+    races = (
+        ("a small kernel, on 2^16 elements", small(2**16), 1),
+        ("the same, coarsened for 2^20", small(2**20), 1),
+        ("a tiled matmul", race(contenders, expect(y, (host @ host).ravel())), 3),
+    )
     print(f"On {rt.default_device().name}:\n")
     print("| First launch of | Oxide | Peer | Speed-up | Target |\n|---|---|---|---|---|")
-    for work, times, target in (("a small kernel", small, 1), ("a tiled matmul", matmul, 3)):
+    for work, times, target in races:
         (_, ours), (peer, theirs) = times.items()
         verdict = "met" if theirs / ours >= target else "missed"
         print(f"| {work} | {ours * 1e3:.1f} ms | {peer} {theirs * 1e3:.1f} ms", end=" ")

@@ -88,7 +88,7 @@ ALIGNED = " to start at a multiple of 16 bytes"
         (fir, [(400,), (100,), (301,)], []),
         (blur, [(12, 12), (5, 5), (8, 8)], ["w.strides[0] to be 20", "w" + ALIGNED]),
         (all_pairs, [(8,), (8,)], []),
-        (gaussian, [(8, 4), (8,)], ["x.strides[0] to be 16"]),
+        (gaussian, [(8, 4), (8,)], ["x.shape[1] to be 4", "x.strides[0] to be 16"]),
         (cooperating, [(8, 3), (8,)], []),
     ],
 )

@@ -12,6 +12,27 @@ _PARAMETERS = (
 )
 
 
+def clamped(i, n):
+    if i < 0:
+        return 0
+    return n - 1 if i >= n else i
+
+
+def reflected(i, n):
+    return abs(i) if abs(i) < n else 2 * n - 2 - abs(i)
+
+
+BOUNDARY_CONDITIONS = (
+    clamped,
+    reflected,
+    lambda i, n: min(max(i, 0), n - 1),
+    lambda i, n: max(1, min(n - 3, i)),
+    lambda i, n: i % n,
+    lambda i, n: (i + n) % n,
+    lambda i, n: i if 0 < i <= n - 1 else 2,
+)
+
+
 class Program:
     """The source of a kernel `main`.
 
@@ -69,6 +90,7 @@ class Program:
                 (f"max(0, min({length} - 1, {near}))", None),
                 (f"({near}) % {length}", None),
                 (f"max({near}, 0) % {length}", None),
+                *[(f"edges[{choose(range(7))}]({near}, out.shape[-1])", None)] * (name == "c"),
                 (f"min({near}, out.shape[-1] - 1)", f"0 <= {near} and out.shape[-1] <= {length}"),
             ]
         )

@@ -17,7 +17,7 @@ import oxide.runtime as rt
 from ..frontend import programs as scalar_programs
 from ..frontend.test_against_cpython import REFUSALS, TooLong, excuses, load
 from .both_ways import FAULTS, BothWays
-from .programs import Program
+from .programs import BOUNDARY_CONDITIONS, Program
 
 PROGRAMS = int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "32"))
 SEED = int(os.environ.get("OXIDE_FUZZ_SEED", "0"))
@@ -31,7 +31,13 @@ def run_program(seed, folder):
     program = Program(random.Random(seed))
     path = folder / f"program_{seed.replace(' ', '_')}.py"
     path.write_text(program.source)
-    namespace = {"__name__": "__main__", "ox": ox, "math": math, "np": np}
+    namespace = {
+        "__name__": "__main__",
+        "ox": ox,
+        "math": math,
+        "np": np,
+        "edges": BOUNDARY_CONDITIONS,
+    }
     exec(compile(program.source, path, "exec"), namespace)
     kernel = BothWays(namespace["main"])
     try:

@@ -8,6 +8,7 @@ import pytest
 import oxide.lang as ox
 
 from .both_ways import BothWays, View
+from .programs import BOUNDARY_CONDITIONS
 
 RANDOM = np.random.default_rng(0)
 
@@ -250,4 +251,19 @@ def test_rows_whose_places_come_from_other_rows():
         expected = x[moved[r, np.minimum(c + 1, 63)] % 8, np.maximum(c - 1, 0)]
         expected += sum(x[moved[0, k] % 8, c + moved[r, k]] for k in range(12))
         assert found == expected.tobytes()
+    assert is_coarsened(kernel)
+
+
+@pytest.mark.parametrize("inside", BOUNDARY_CONDITIONS)
+def test_each_spelling_of_a_boundary_condition(inside):
+    @BothWays
+    def kernel(x: ox.Array, out: ox.Disjoint):
+        i = ox.index()
+        if i < len(out):
+            out[i] = sum((k + 5) * x[inside(i + k, len(out))] for k in range(-4, 4))
+
+    for n in range(60, 69):
+        x = numbers(80, dtype="i4")
+        expected = [sum((k + 5) * x[inside(i + k, n)] for k in range(-4, 4)) for i in range(n)]
+        assert kernel.agree(n, x, numbers(n, dtype="i4"))[-1] == np.int32(expected).tobytes()
     assert is_coarsened(kernel)

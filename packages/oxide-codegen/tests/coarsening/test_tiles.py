@@ -10,6 +10,8 @@ import pytest
 import oxide.lang as ox
 from oxide import ir
 
+from .programs import BOUNDARY_CONDITIONS
+
 N, SIDE = 2**22, 2048
 
 
@@ -87,24 +89,25 @@ def test_a_stencil_loads_each_element_of_its_tile_once():
     assert "64 elements of u are loaded by 16 loads" in build.optimizations
 
 
-def test_a_row_with_a_boundary_condition_is_loaded_in_vectors():
+@pytest.mark.parametrize("inside", BOUNDARY_CONDITIONS)
+def test_a_row_with_a_boundary_condition_is_loaded_in_vectors(inside):
     def smooth(u: ox.Array, out: ox.Disjoint):
         r, c = ox.index_2d()
         rows, cols = u.shape
         if r < rows and c < cols:
-            out[r, c] = sum(u[r, min(max(c + k, 0), cols - 1)] for k in range(-4, 5))
+            out[r, c] = sum(u[r, inside(c + k, cols)] for k in range(-4, 5))
 
     build = compiled(smooth, empty(SIDE, SIDE), empty(SIDE, SIDE))
     assert accesses(build, "load") == {16: 3 * build.tile[1]}
 
 
 def test_a_window_that_is_cut_at_the_edges_is_unrolled():
-    def moving_sum(x: ox.Array, out: ox.Disjoint):
+    def moving_sum(x: ox.Array, radius: int, out: ox.Disjoint):
         i = ox.index()
         if i < len(x):
-            out[i] = sum(x[k] for k in range(max(i - 4, 0), min(i + 5, len(x))))
+            out[i] = sum(x[k] for k in range(max(i - radius, 0), min(i + radius + 1, len(x))))
 
-    assert accesses(compiled(moving_sum, empty(N), empty(N)), "load") == {16: 4}
+    assert accesses(compiled(moving_sum, empty(N), 4, empty(N)), "load") == {16: 4}
 
 
 def transpose(x: ox.Array, out: ox.Disjoint):

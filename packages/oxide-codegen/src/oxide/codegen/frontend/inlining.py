@@ -154,7 +154,7 @@ def _key(cx: Context, values: Sequence[Any]) -> Hashable:
                 return None
             parts.append(part)
         elif cls is not Scalar and _is_immutable(cx, value):
-            parts.append((cls, id(value)))
+            parts.append((None, id(value)))
         else:
             return None
     return tuple(parts)

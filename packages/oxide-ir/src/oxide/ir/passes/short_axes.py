@@ -11,7 +11,7 @@ from typing import NamedTuple
 from oxide.ir.analysis import Quantity, ShapeGuard
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, flows
-from oxide.ir.dialects.core import EXACT_MATH, VECTOR_BYTES
+from oxide.ir.dialects.core import VECTOR_BYTES
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.types import I64
 
@@ -128,21 +128,16 @@ class _Uses:
         """The lengths that a thread's position is tested against."""
         self._bounds: list[_Sources] = []
         """For each loop and unpacking, what its number of elements depends on."""
-        self._approximated: list[_Sources] = []
-        self._is_fast = kernel.attributes.get("fast_math")
+        self._windows: list[_Sources] = []
         self._sources: dict[Value, _Sources] = defaultdict(frozenset)
         self._sources |= {parameter: frozenset([parameter]) for parameter in kernel.parameters}
         self._region(kernel.body)
 
     def worth_fixing(self, short: set[Parameter]) -> set[Parameter | str]:
-        """The lengths among `short` whose values would make a trip count constant.
-
-        ptxas evaluates an approximate instruction whose operand is a constant, and need not get
-        the hardware's bits. So a length that could make one constant stays as it is.
-        """
-        risky = {length for sources in self._approximated if sources <= short for length in sources}
-        safe = short - risky
-        return {length for sources in self._bounds if sources <= safe for length in sources}
+        """The lengths among `short` whose values would make a trip count constant."""
+        # A window may be cut off at the length that the threads run over.
+        bounds = (*self._bounds, *(sources - self.run_over for sources in self._windows))
+        return {length for sources in bounds if sources <= short for length in sources}
 
     def _region(self, region: Region) -> None:
         sources = self._sources
@@ -153,8 +148,9 @@ class _Uses:
                 counting = self._union(op.operands[:RANGE_OPERANDS])
                 sources |= dict.fromkeys(op.body.arguments, counting)
             elif op.name == "gpu.position":
-                is_index = op.attributes["name"].endswith("_idx")
-                sources[op.result] = frozenset([_THREAD if is_index else _DATA])
+                name = op.attributes["name"]
+                if name != "block_dim":  # That is a factor of every thread's index.
+                    sources[op.result] = frozenset([_THREAD if name.endswith("_idx") else _DATA])
             elif op.name == "index":
                 sources[op.result] = sources[op.operands[0]]
             elif DEFINITIONS[op.name].pure or op.name == "target.asm":
@@ -181,12 +177,7 @@ class _Uses:
             self.run_over.update(limit for index, limit in pairs if _THREAD in sources[index])
             if op.name == "for" and (_THREAD in sources[first]) == (_THREAD in sources[second]):
                 # If both ends move with the thread, the loop is over a window.
-                self._bounds.append(self._union(op.operands[:RANGE_OPERANDS]) - {_THREAD})
+                found = self._windows if _THREAD in sources[first] else self._bounds
+                found.append(self._union(op.operands[:RANGE_OPERANDS]) - {_THREAD})
             elif op.attributes.get("predicate") == "eq" and isinstance(second, Constant):
                 self._bounds.append(sources[first])
-        elif op.name == "div" and self._is_fast:
-            self._approximated.append(sources[op.operands[1]])
-        elif op.name == "target.asm" or (
-            op.name == "math" and op.attributes["function"] not in EXACT_MATH
-        ):
-            self._approximated += [sources[operand] for operand in op.operands]

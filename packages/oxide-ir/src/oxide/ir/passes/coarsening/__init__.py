@@ -6,6 +6,7 @@
 | `tiles.py` | Chooses the tile, the block and the unrolling from that |
 | `lockstep.py` | If-converts the kernel, on `masks.py` and `numbering.py` |
 | `memory.py` | Shares, merges and delays its accesses, on `addressing.py` |
+| `edges.py` | Finds what a clamped or wrapped subscript is away from the edges |
 | `loops.py` | Adds loops to that: unrolled, or jammed into one loop for the tile |
 | `extremes.py` | Makes such a loop's running minimum one instruction |
 | this one | Tries tiles until one fits, and adds the scalar fallback |
@@ -28,7 +29,7 @@ from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead
 from oxide.ir.passes.coarsening.accesses import Pattern, RefusalError
 from oxide.ir.passes.coarsening.loops import LoopingLockstep
 from oxide.ir.passes.coarsening.numbering import BOUNDS, DATA, Numbering
-from oxide.ir.passes.coarsening.tiles import Limits, Planner, Tile
+from oxide.ir.passes.coarsening.tiles import Limits, Planner, Tile, shares_loads
 from oxide.ir.passes.versioning import clone
 from oxide.ir.types import BOOL, F64, I32, I64
 
@@ -228,8 +229,9 @@ class _Coarsener:
         remove_dead_code(kernel)
         self._sink_into_unlikely_paths()
         # Left to itself, ptxas saves registers by starting a loop's loads one at a time.
-        is_shifted = any(access.is_shifted for access in self._pattern.accesses.values())
-        is_greedy = tile.lanes == 1 or (lockstep.has_reading_loop and not is_shifted)
+        accesses = self._pattern.accesses.values()
+        has_reuse = shares_loads(accesses) and not any(access.is_shifted for access in accesses)
+        is_greedy = tile.lanes == 1 or (lockstep.has_reading_loop and has_reuse)
         kernel.attributes |= {
             "tile": tile.shape,
             "block": tile.block,

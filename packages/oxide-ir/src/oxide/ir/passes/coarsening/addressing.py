@@ -11,20 +11,17 @@ from oxide.ir.passes.coarsening.accesses import Access, RefusalError, Subscript
 from oxide.ir.passes.coarsening.numbering import Numbering
 from oxide.ir.types import I64, U64
 
-EdgeRules = tuple[tuple[str, Value], ...]
-"""A stencil's boundary condition: each `min`, `max` or `mod` of a subscript, with its limit."""
-
 
 class Row(NamedTuple):
-    """Addresses that differ by constants: `base + n` is their subscript along the last axis,
-    unless `edge_rules` change that."""
+    """Addresses that differ by constants: `base + n` is their subscript along the last axis."""
 
     array: Value
     outer: tuple[Subscript, ...]
     base: Value | None = None
     length: Value | None = None
     stride: int = 0
-    edge_rules: EdgeRules = ()
+    boundary: int = 0
+    """If not 0, that holds only away from the edges. Each boundary condition has its own number."""
 
 
 class Place(NamedTuple):

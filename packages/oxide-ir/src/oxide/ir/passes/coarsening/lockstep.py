@@ -12,6 +12,7 @@ from oxide.ir.analysis import OpFacts, Ranges
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.nodes import Constant, Op, Parameter, Region, Value
 from oxide.ir.passes.coarsening.accesses import ACCESSES, Access, Pattern, RefusalError, weight
+from oxide.ir.passes.coarsening.edges import Interior, interior_of
 from oxide.ir.passes.coarsening.masks import Mask, Masks, shared
 from oxide.ir.passes.coarsening.memory import Memory, schedule
 from oxide.ir.passes.coarsening.numbering import DATA, Lanes, Numbering
@@ -48,7 +49,7 @@ class Lockstep(ABC):
         self._out, self._pattern, self._facts = out, pattern, ranges.op_facts
         self._tile, self._count, self._position = tile, tile.lanes, position
         self.masks = Masks(out, tile.lanes)
-        self.memory = Memory(out, self.masks)
+        self.memory = Memory(out, self.masks, self._interior)
         self.resumed: Op | None = None
         self.has_reading_loop = False
         self.bailouts: list[Op] = []
@@ -167,30 +168,18 @@ class Lockstep(ABC):
             lanes = self._each(
                 lambda *row: out.pure(op.name, row, op.result.type, **kept), *operands
             )
-            if _clamp(op) and op.result.type is I64:
-                self._note_edges(op, lanes, mask)
         self._values[op.result] = lanes
         return mask
 
-    def _note_edges(self, op: Op, results: Lanes, mask: Mask) -> None:
-        """Note a stencil's `max(c + k, 0)`, `min(c + k, n - 1)` or `(c + k) % n`, where the threads
-        run for `c < n`. Away from the edges it is `c + k`, so that the loads are adjacent."""
-        out, edges, name = self._out, self.memory.edges, op.name
-        operands = self._operands(op)
-        sides = [operands] if name == "mod" else [operands, operands[::-1]]
-        for indices, limits in sides:
-            limit, column = limits[0], self._indices[0][0]
-            if name == "max":
-                is_edge = limit is out.constant(0)
-            else:
-                is_inside = out.compare("lt", column, out.shifted(limit, name == "min"))
-                is_edge = self.masks.requires(mask, 0, is_inside)
-            if not is_edge or len(set(limits)) > 1 or self._tile.width == 1:
-                continue
-            for index, result in zip(indices, results, strict=True):
-                position, rules = edges.get(index, (index, ()))
-                if result is not index and out.split(position)[0] is out.split(column)[0]:
-                    edges[result] = position, (*rules, (name, limit))
+    def _interior(self, subscript: Value, mask: Mask) -> Interior | None:
+        """What a subscript with a boundary condition is away from the edges."""
+        column = self._indices[0][0]
+        if self._tile.width == 1 or (base := self._out.split(column)[0]) is None:
+            return None
+        found = (
+            interior_of(self._out, subscript, base, n) for n in self.masks.limits(mask, column)
+        )
+        return next(filter(None, found), None)
 
     def _require(self, mask: Mask, passes: Lanes) -> None:
         """Bail out, at the next checkpoint, unless each lane of `mask` passes."""

@@ -86,13 +86,15 @@ class Masks:
         """Whether it is like `i < n`, which most tiles pass or fail as a whole."""
         return self.dependence(condition) == BOUNDS
 
-    def requires(self, mask: Mask, lane: int, predicate: Value) -> bool:
-        """Whether `predicate` is one of the terms of that lane's conjunction."""
-        terms = [self._condition(number)[lane] for number in mask]
-        for term in terms:
-            if (op := self._out.sources.get(term)) and op.name == "and":
+    def limits(self, mask: Mask, index: Value) -> list[Value]:
+        """Each `n` for which `index < n` is a term of the first lane's conjunction."""
+        terms, found = [self._condition(number)[0] for number in sorted(mask)], []
+        for op in map(self._out.sources.get, terms):
+            if op and op.name == "and":
                 terms += op.operands
-        return predicate in terms
+            elif op and op.attributes.get("predicate") == "lt" and op.operands[0] is index:
+                found.append(op.operands[1])
+        return found
 
     def is_scattered(self, condition: int) -> bool:
         """Whether it is like `x[i] > 0`, on which neighbouring lanes may well disagree."""

@@ -5,8 +5,9 @@ into the array. A store waits until `flush`, by which time every check before it
 to that point the tile has changed nothing, and the scalar fallback can start again from the top.
 """
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 from oxide.ir.dialects.definition import types_of
 from oxide.ir.nodes import Attributes, Constant, Op, Parameter, Region, Value, reachable
 from oxide.ir.passes.coarsening.accesses import Access, RefusalError, Subscript
-from oxide.ir.passes.coarsening.addressing import Addressing, EdgeRules, Place, Row
+from oxide.ir.passes.coarsening.addressing import Addressing, Place, Row
+from oxide.ir.passes.coarsening.edges import Interior
 from oxide.ir.passes.coarsening.masks import Mask, Masks, shared, simplified
 from oxide.ir.passes.coarsening.numbering import DATA, Lanes, Numbering
 from oxide.ir.types import BOOL, I64, U64, Type
@@ -65,17 +67,19 @@ class Memory(Addressing):
 
     Attributes:
         counters: The counters of an unrolled loop's copies, which are known to differ.
-        edges: For a subscript that has a boundary condition, that and its value away from the edge.
         is_scattered: Whether some store is made by a data-dependent subset of the lanes.
     """
 
-    def __init__(self, out: Numbering, masks: Masks) -> None:
+    def __init__(
+        self, out: Numbering, masks: Masks, interior: Callable[[Value, Mask], Interior | None]
+    ) -> None:
         super().__init__(out)
-        self._masks = masks
+        self._masks, self._interior = masks, interior
         self._loads: dict[tuple[Row, Type, object], _Load] = {}
         self.writes: list[_Write] = []
         self.counters: set[Value | None] = set()
-        self.edges: dict[Value, tuple[Value, EdgeRules]] = {}
+        self._edges: dict[Place, tuple[Value, Interior]] = {}
+        """For a place with a boundary condition: its real subscript, and when the two agree."""
         self.arrays_read: set[Value] = set()
         self.traffic = Traffic()
         self.is_scattered = False
@@ -96,12 +100,15 @@ class Memory(Addressing):
         if inner is None or isinstance(inner.position, Constant):
             return Place(Row(array, tuple(outer)), 0, offset)
         outer.remove(inner)
-        position, rules = inner.position, EdgeRules()
-        if position in self.edges and self._only_reads(access) and not self._gates(mask):
-            position, rules = self.edges[position]
-        base, steps = self._out.split(position)
-        row = Row(array, tuple(outer), base, inner.length, strides[inner], rules)
-        return Place(row, steps, offset)
+        base, steps = self._out.split(inner.position)
+        row = Row(array, tuple(outer), base, inner.length, strides[inner])
+        may_differ = self._only_reads(access) and not self._gates(mask)
+        if not (interior := may_differ and self._interior(inner.position, mask)):
+            return Place(row, steps, offset)
+        rows = (row._replace(base=interior.base, boundary=n) for n in itertools.count(1))
+        places = (Place(each, interior.steps, offset) for each in rows)
+        edge = inner.position, interior
+        return next(place for place in places if self._edges.setdefault(place, edge) == edge)
 
     def _only_reads(self, access: Access) -> bool:
         """Whether it is a load that no delayed store can affect."""
@@ -231,7 +238,7 @@ class Memory(Addressing):
         """Emit the addresses of a row's loads."""
         row, vectors = load.row, []
         self._out.location = load.access.op.location
-        if row.edge_rules and not is_exact:
+        if row.boundary and not is_exact:
             return [self._at_edge(load, place) for place in load.values]
         parts = self._parts(load)
         for first, places in parts:
@@ -247,10 +254,7 @@ class Memory(Addressing):
         return vectors
 
     def _at_edge(self, load: _Load, place: Place) -> _Vector:
-        out, position = self._out, self._out.shifted(place.row.base, place.steps)
-        for name, limit in place.row.edge_rules:
-            position = out.pure(name, (position, limit), I64)
-        pointer = self._clamped(place.row._replace(base=position), 0, [0])
+        pointer = self._clamped(place.row._replace(base=self._edges[place][0]), 0, [0])
         attributes = load.access.op.attributes
         return _Vector(self._moved(pointer, place.offset), [load.values[place]], attributes)
 
@@ -289,14 +293,12 @@ class Memory(Addressing):
             if load.row.length is not None:
                 for first, places in self._parts(load):
                     ends = first, max(place.steps for place in places)
-                    for length in (load.row.length, *self._edge_lengths(load.row)):
-                        spans[load.row.base, length].update(ends)
+                    spans[load.row.base, load.row.length].update(ends)
+            for _, interior in map(
+                self._edges.__getitem__, load.values if load.row.boundary else ()
+            ):
+                spans[interior.base, interior.length] |= interior.reach
         return spans
-
-    def _edge_lengths(self, row: Row) -> list[Value]:
-        """From 0 up to each of these, the row's boundary condition changes no subscript."""
-        shifted = self._out.shifted
-        return [shifted(limit, name == "min") for name, limit in row.edge_rules if name != "max"]
 
     def _groups(self, is_in_loop: bool) -> list[list[_Load]]:
         """The sets of loads whose clamps a test of the tile's corners should replace: those with a
@@ -311,7 +313,7 @@ class Memory(Addressing):
                 if (len(self._parts(load)) > 1 if level else not is_in_loop)
             ]
             group *= self._has_many_clamps(group)
-            groups.append([load for load in loads if load in group or load.row.edge_rules])
+            groups.append([load for load in loads if load in group or load.row.boundary])
         return list(filter(None, groups))
 
     def _bases(self, load: _Load) -> list[Value]:
@@ -324,6 +326,7 @@ class Memory(Addressing):
         level_of: dict[Value, int] = {}
         for load in self._loads.values():
             roots = [*self._bases(load), *self._masks.terms(load.mask)]
+            roots += (self._edges[place][0] for place in load.values if load.row.boundary)
             needed = reachable((v for v in roots if out.dependence.get(v, 0) & DATA), inputs)
             level = max((level_of.get(value, -1) for value in needed), default=-1) + 1
             level_of.update(dict.fromkeys(load.values.values(), level))

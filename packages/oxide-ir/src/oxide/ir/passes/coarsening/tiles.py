@@ -90,6 +90,11 @@ def _vector_width(accesses: Iterable[Access], variable: Variable) -> int:
     return max(VECTOR_BYTES // widest, 1) if widest else 1
 
 
+def shares_loads(accesses: Iterable[Access]) -> bool:
+    """Whether a loop loads something for all the lanes of a row, as a filter's taps are."""
+    return any(a.loops and 0 not in a.slopes and None not in a.slopes for a in accesses)
+
+
 def unroll_factors(loop: Op, accesses: Sequence[Access], tile: Tile, size: float) -> list[int]:
     """The iterations to run at once, in each of the loops that come before the remainder's."""
     inner = (op for op in loop.body.walk() if op.name == "for")
@@ -103,6 +108,9 @@ def unroll_factors(loop: Op, accesses: Sequence[Access], tile: Tile, size: float
         factor = min(max(8 * width, 16), 32)  # Whole cache lines, from a row of its own.
     elif any(access.op.name == "store" for access in accesses):
         factor = max(2 if lanes >= 4 else 4, width)
+    elif not shares_loads(accesses):
+        loaded = lanes * sum(access.type.size for access in accesses)
+        factor = max(4 if loaded <= VECTOR_BYTES else 2, width)
     elif any(access.is_shifted for access in accesses):
         factor = max(16 // lanes, 2)
     else:
@@ -271,7 +279,7 @@ class Planner:
         if self._is_settled or (self._is_window and down is None and width >= 4):
             return 1
         if looped := [access for access in loads if any(map(_is_long, access.loops))]:
-            is_shared = any(0 not in a.slopes and None not in a.slopes for a in looped)
+            is_shared = shares_loads(looped)
             lanes = 8 if is_shared and not self._is_vectorized else 4
             return max(lanes // width, 1) if is_shared or _is_near(looped[0], 0) else 1
         if self._budget <= 4 and width > 1 and self._is_vectorized:
