@@ -93,7 +93,8 @@ def pages(tmp_path):
 
 
 def test_publishing_changes_only_the_chosen_benchmarks(load, pages, tmp_path):
-    run, (old_readme, old_page) = document(plain=PLAIN, conv=PLAIN), pages()
+    later = [result("later", 1.25) | {"group": "Later"}]
+    run, (old_readme, old_page) = document(plain=PLAIN + later, conv=PLAIN), pages()
     for _ in range(2):
         load("publish").publish(run, ["plain"], tmp_path)
     readme, page = pages()
@@ -104,6 +105,7 @@ def test_publishing_changes_only_the_chosen_benchmarks(load, pages, tmp_path):
     ]
     assert [line.split(" | ", 1)[1] for line in changes] == [
         "nvcc | 1.00x | 0.80x | 3 | X1, commit abc1234 |",
+        "nvcc | 1.25x | 1.25x | 1 | X1, commit abc1234 |",
         "Numba | 1.50x | 1.50x | 1 | X1, commit abc1234 |",
     ]
     before, after = old_page.split("<!-- plain -->")[0], old_page.split("<!-- /plain -->")[1]

@@ -28,12 +28,12 @@ def publish(document: dict, names: Sequence[str], root: Path = ROOT) -> None:
     start, end = _place(front, "headlines")
     old = {cells[0]: cells for cells in map(_cells, front[start:end].strip().splitlines())}
     rows = []
-    for label, name, baseline in tables.HEADLINES:
+    for label, name, baseline, *group in tables.HEADLINES:
         if name not in names:
             rows += [old[label]] if label in old else []
             continue
         try:
-            rows.append(tables.headline(document, label, name, baseline))
+            rows.append(tables.headline(document, label, name, baseline, *group))
         except LookupError:
             print(f"The README loses a row: {name} has no kernel figure against {baseline}.")
     front = f"{front[:start]}\n{tables.table(tables.HEADLINE_COLUMNS, *rows)}\n\n{front[end:]}"

@@ -4,15 +4,16 @@ import statistics
 from collections.abc import Sequence
 
 HEADLINES = (
+    ("Plain kernels, with the same naive source in unchecked CUDA C++", "plain", "nvcc"),
+    ("Ten more, written after the compiler was tuned", "plain", "nvcc", 1),
+    ("The first ten, with the same source in Numba", "plain", "Numba"),
     ("bf16 and f16 matmul", "matmul", "cuBLAS"),
     ("The same on shapes drawn at random", "matmul_drawn", "cuBLAS"),
     ("f32 sum, max and argmax of 2^28", "reduce", "CUB"),
     ("f32 cumsum of 2^28", "scan", "CUB"),
     ("bf16 attention", "attention", "cuDNN"),
-    ("Plain kernels, the same naive source in unchecked CUDA C++", "plain", "nvcc"),
-    ("Plain kernels, the same in Numba", "plain", "Numba"),
 )
-"""The README's rows: a label, a benchmark and a baseline. A row has the first group's cases."""
+"""The README's rows: a label, a benchmark, a baseline, and any group of cases but the first."""
 HEADLINE_COLUMNS = ("Work", "Against", "Median", "Lowest", "Cases", "Measured on")
 
 CAP = 5
@@ -52,10 +53,10 @@ def section(document: dict, name: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def headline(document: dict, label: str, name: str, baseline: str) -> list[str]:
+def headline(document: dict, label: str, name: str, baseline: str, at: int = 0) -> list[str]:
     """The cells of a row of the README. Raises LookupError if there is no kernel figure for it."""
     benchmark = document["benchmarks"][name]
-    group = benchmark["results"][0].get("group", "")
+    group = [*dict.fromkeys(result.get("group", "") for result in benchmark["results"])][at]
     ratios = [result["ratio"] for result in _kernel_results(benchmark, group)[baseline]]
     figures = [f"{statistics.median(ratios):.2f}x", f"{min(ratios):.2f}x"]
     if baseline in benchmark.get("mean_targets", {}).get(group, {}):
