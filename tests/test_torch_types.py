@@ -115,3 +115,38 @@ def test_a_subclass_is_taken_only_if_its_memory_is_its_values(place):
         ok.sum(torch.Tensor._make_subclass(Doubled, x))
     with pytest.raises(TypeError, match="nested"):
         ok.sum(torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, at, by: x[at[0] - by],
+        lambda x, at, by: x[at[0] // (1 + by)],
+        lambda x, at, by: x[at] * 2 if by else x[at],
+    ],
+    ids=["shifted", "repeated", "scaled"],
+)
+def test_indexing_redefined_by_torch_function_is_refused(place, read):
+    class Indexed(torch.Tensor):
+        by = 0
+
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.__getitem__:
+                return read(args[0].as_subclass(torch.Tensor), args[1], args[0].by)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    @ox.kernel
+    def last(x: ox.Array, out: ox.Mut):
+        out[0] = x[2]
+
+    x = torch.arange(3.0, device=place).as_subclass(Indexed)
+    out = torch.zeros(1, device=place).as_subclass(Indexed)
+    for _ in range(3):
+        last[1, 1](x, out)
+        assert out.item() == 2 and ok.sum(x).item() == 3
+    x.by = 1
+    with pytest.raises(TypeError, match="__torch_function__"):
+        last[1, 1](x, out)
+    with pytest.raises(TypeError, match="__torch_function__"):
+        ok.sum(x)

@@ -329,6 +329,22 @@ def test_ufuncs_on_integers(dtype):
     assert_like_numpy(ufuncs(f"{BINARY} {BINARY_FLOAT} {bits}"), *pairs(values, dtype), ulps=8)
 
 
+def test_ufuncs_that_do_not_compute_in_the_integer_type_take_any_python_int():
+    names = "divide equal less logical_and arctan2 hypot copysign logaddexp heaviside float_power"
+
+    def beside(ufunc, n):
+        return lambda x: ufunc(x, n), lambda x: ufunc(n, x)
+
+    functions = [f for ufunc in ufuncs(names) for n in (300, -1) for f in beside(ufunc, n)]
+    assert_like_numpy(functions, np.array([0, 1, 3], ox.u8), ulps=8)
+
+
+def test_float_power_does_not_round_a_python_number_to_the_other_type():
+    functions = [lambda x: np.float_power(x, 0.1), lambda x: np.float_power(0.1, x)]
+    for dtype in ox.f16, ox.f32, ox.c64:
+        assert_like_numpy(functions, np.array([0.5, 3], dtype), ulps=8)
+
+
 def test_numpy_functions_on_numbers():
     def use(x, n):
         return (

@@ -92,6 +92,8 @@ def _library_adapter(kind: type) -> _Adapter | None:
         if torch_tensors.has_own_dispatch(kind):
             return torch_tensors.refuse
         _refuse_overrides(kind, sys.modules["torch"].Tensor, "x.as_subclass(torch.Tensor)")
+        if torch_tensors.has_own_functions(kind):
+            return torch_tensors.view_of_intercepting
         return torch_tensors.view_of
     if _derives(kind, "cupy", "ndarray"):
         _refuse_overrides(kind, sys.modules["cupy"].ndarray, "x.view(type=cupy.ndarray)")

@@ -187,6 +187,45 @@ def view_of(tensor: Any) -> ArrayView:
     refuse(tensor)
 
 
+def view_of_intercepting(tensor: Any) -> ArrayView:
+    """Describe a tensor with its own `__torch_function__`, if that leaves its indexing alone.
+
+    Most such subclasses only carry metadata. The answer may depend on the instance, so each is
+    asked for its shape and for its first and last elements.
+    """
+    torch: Any = sys.modules["torch"]
+    with torch._C.DisableTorchFunctionSubclass():
+        described = view_of(tensor)
+        expected = _corners(tensor)
+    try:
+        is_plain = _corners(tensor) == expected
+    except Exception:
+        is_plain = False
+    if not is_plain:
+        raise TypeError(
+            f"{type(tensor).__name__} has its own indexing in `__torch_function__`, which a kernel "
+            "would ignore; for the plain array, pass x.as_subclass(torch.Tensor)"
+        )
+    return described
+
+
+def _corners(tensor: Any) -> object:
+    """The layout of a tensor, and the addresses that indexing gives for its two ends."""
+    shape = tuple(tensor.shape)
+    ends = () if 0 in shape else ((0,) * len(shape), tuple(length - 1 for length in shape))
+    return shape, tensor.stride(), tensor.dtype, [tensor[at].data_ptr() for at in ends]
+
+
+def has_own_functions(kind: Any) -> bool:
+    """Whether a subclass intercepts PyTorch's functions and methods, indexing among them."""
+    torch = sys.modules["torch"]
+    own = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    return own not in (
+        torch.Tensor.__torch_function__.__func__,
+        torch._C._disabled_torch_function_impl,
+    )
+
+
 def has_own_dispatch(kind: Any) -> bool:
     """Whether a subclass redefines PyTorch's operators, so its memory need not be its values."""
     return kind.__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__

@@ -78,6 +78,20 @@ def _identity(x: Any) -> Any:
     return x
 
 
+def _divide(a: Any, b: Any, /) -> Any:
+    """NumPy divides integers in f64, so a Python `int` need not fit the other operand's type."""
+    if isinstance(a, (int, np.integer, np.bool_)) and isinstance(b, (int, np.integer, np.bool_)):
+        return np.float64(a) / np.float64(b)
+    return _on_typed(operator.truediv, a, b)
+
+
+def _float_power(a: Any, b: Any, /) -> Any:
+    """NumPy converts each operand straight to 64-bit floats, never to the other's type."""
+    kinds = complex, np.complexfloating
+    wide = np.complex128 if isinstance(a, kinds) or isinstance(b, kinds) else np.float64
+    return wide(a) ** wide(b)
+
+
 def _integer_fmod(a: Any, b: Any) -> Any:
     floored = a % b
     return floored - b if floored != 0 and (a < 0) != (b < 0) else floored
@@ -157,7 +171,7 @@ _LIBRARY["fabs"] = "abs"
 
 _TYPED: dict[Any, Callable[..., Any]] = {
     **{np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul},
-    **{np.divide: operator.truediv, np.floor_divide: operator.floordiv, np.remainder: operator.mod},
+    **{np.floor_divide: operator.floordiv, np.remainder: operator.mod},
     **{np.power: operator.pow, np.divmod: divmod, np.absolute: abs},
     **{np.negative: operator.neg, np.positive: operator.pos, np.invert: operator.invert},
     **{np.bitwise_and: operator.and_, np.bitwise_or: operator.or_, np.bitwise_xor: operator.xor},
@@ -167,7 +181,6 @@ _TYPED: dict[Any, Callable[..., Any]] = {
     np.reciprocal: lambda x: complexes.divide_real(1, x) if _is_complex(x) else type(x)(1 / x),
     np.conjugate: lambda x: x.conjugate(),
     np.bitwise_count: lambda x: np.uint8(x.bit_count()),
-    np.float_power: lambda a, b: (np.complex128(a) if _is_complex(a) else np.float64(a)) ** b,
     np.minimum: partial(_extreme, min),
     np.maximum: partial(_extreme, max),
     np.fmin: partial(_skipping_nan, "fmin", min),
@@ -211,6 +224,8 @@ for _apply, _table in (
     for _ufunc, _function in _table.items():
         _common = maths.promoted if _table in (_TYPED, _FLOATING) else None
         maths.substitute_numeric(_ufunc, partial(_apply, _function), _common)
+maths.substitute_numeric(np.divide, _divide)
+maths.substitute_numeric(np.float_power, _float_power)
 maths.substitute_numeric(
     np.ldexp, lambda x, n, /: _in_own_type(maths.ldexp, _typed(x, floats=True)[0], n)
 )
