@@ -144,7 +144,8 @@ def test_indexing_redefined_by_torch_function_is_refused(place, read):
     out = torch.zeros(1, device=place).as_subclass(Indexed)
     for _ in range(3):
         last[1, 1](x, out)
-        assert out.item() == 2 and ok.sum(x).item() == 3
+        assert out.item() == 2
+        assert ok.sum(x).item() == 3
     x.by = 1
     with pytest.raises(TypeError, match="__torch_function__"):
         last[1, 1](x, out)
