@@ -345,6 +345,10 @@ def test_float_power_does_not_round_a_python_number_to_the_other_type():
         assert_like_numpy(functions, np.array([0.5, 3], dtype), ulps=8)
 
 
+def test_float_power_takes_only_numbers():
+    assert "needs real numbers" in str(refusal(lambda x: np.float_power("3", x), 2.0))
+
+
 def test_numpy_functions_on_numbers():
     def use(x, n):
         return (

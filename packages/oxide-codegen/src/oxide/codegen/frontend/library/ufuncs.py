@@ -87,9 +87,8 @@ def _divide(a: Any, b: Any, /) -> Any:
 
 def _float_power(a: Any, b: Any, /) -> Any:
     """NumPy converts each operand straight to 64-bit floats, never to the other's type."""
-    kinds = complex, np.complexfloating
-    wide = np.complex128 if isinstance(a, kinds) or isinstance(b, kinds) else np.float64
-    return wide(a) ** wide(b)
+    base, exponent, _ = _typed(a, b, np.float64(0))
+    return base**exponent
 
 
 def _integer_fmod(a: Any, b: Any) -> Any:
