@@ -13,6 +13,8 @@ from oxide.ir.nodes import Op
 from oxide.ir.types import BOOL, CONSTANT, F32, F64, I32, I64, LOCAL, U64, Type
 
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
+MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+"""Each predicate with its operands swapped."""
 WRAPPING = ("add", "sub", "mul", "shl")
 TABLE_ALIGN = 16
 VECTOR_BYTES = 16

@@ -25,7 +25,7 @@ from oxide.codegen.frontend.guards import equivalent, is_settled, set_order
 from oxide.codegen.frontend.kinds import BOOL, KINDS, Kind, kind_of
 from oxide.codegen.frontend.numbers import arithmetic, complexes
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
-from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare, needs_each_type, negate
+from oxide.codegen.frontend.numbers.comparison import compare, needs_each_type, negate
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type, same
@@ -41,6 +41,7 @@ from oxide.codegen.frontend.values import (
     Value,
     is_constant,
 )
+from oxide.ir.dialects.core import MIRRORED
 
 _MAX_REPEAT = 100_000
 _ITEMS_PER_STEP = 64

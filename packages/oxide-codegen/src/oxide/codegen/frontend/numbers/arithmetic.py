@@ -11,11 +11,12 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.kinds import BOOL, FLOAT, INT, UINT, Kind, number_kind
 from oxide.codegen.frontend.numbers import algorithms
-from oxide.codegen.frontend.numbers.comparison import MIRRORED, compare
+from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir, unbounded
 from oxide.codegen.frontend.numbers.mixed import none_of
 from oxide.codegen.frontend.numbers.promotion import mark, note_promotion, promote
 from oxide.codegen.frontend.values import Case, Scalar, is_constant
+from oxide.ir.dialects.core import MIRRORED
 
 SYMBOLS = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"},

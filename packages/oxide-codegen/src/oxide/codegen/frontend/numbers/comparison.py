@@ -20,8 +20,7 @@ from oxide.codegen.frontend.numbers import mixed
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
 from oxide.codegen.frontend.numbers.promotion import mark, note_promotion, promote
 from oxide.codegen.frontend.values import Case, Scalar
-
-MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+from oxide.ir.dialects.core import MIRRORED
 
 
 def compare(cx: Context, predicate: str, a: Any, b: Any) -> Any:

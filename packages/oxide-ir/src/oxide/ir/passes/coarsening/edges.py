@@ -6,12 +6,12 @@ lanes load adjacent elements. This finds that constant, and what "away from the 
 
 from typing import NamedTuple
 
+from oxide.ir.dialects.core import MIRRORED
 from oxide.ir.nodes import Value
 from oxide.ir.passes.coarsening.numbering import Numbering
 from oxide.ir.types import I64
 
 _MAX_DEPTH = 8
-_SWAPPED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _NEAR = 64
 """The farthest from an edge that a boundary condition is taken to start."""
 
@@ -94,7 +94,7 @@ class _Evaluation:
     def _compared(self, predicate: str, left: Value, right: Value, depth: int) -> bool | None:
         """Of a subscript and a place near one end of the axis, in either order."""
         length, beyond = self._out.split(self._length)
-        for order, index, end in (predicate, left, right), (_SWAPPED[predicate], right, left):
+        for order, index, end in (predicate, left, right), (MIRRORED[predicate], right, left):
             root, offset = self._out.split(end)
             is_start = root is None and abs(offset) <= _NEAR
             is_end = root is length and abs(offset - beyond) <= _NEAR and not is_start

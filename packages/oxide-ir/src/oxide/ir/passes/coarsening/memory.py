@@ -40,6 +40,8 @@ class _Load:
     access: Access
     mask: Mask
     values: dict[Place, Value] = field(default_factory=dict)
+    parts: list[tuple[int, list[Place]]] = field(default_factory=list)
+    """Once all have been asked for: the places that are clamped as one, after their first step."""
 
 
 @dataclass
@@ -209,16 +211,17 @@ class Memory(Addressing):
         Returns those to start first.
         """
         out, size = self._out, 0
+        for load in self._loads.values():
+            load.parts = [
+                (first, self._widened(load.row, load.access, first, places))
+                for first, places in self._periods(load.row, load.values)
+            ]
         groups = self._groups(is_in_loop)
         ops = list(map(self._emit_both_ways, groups))
         for (row, type, _), load in self._loads.items():
             if not any(load in group for group in groups):
                 ops += self._emit_vectors(load, self._vectors(load))
-            runs = [
-                run
-                for part in self._parts(load)
-                for run, _ in self._runs(row, load.access, part[1])
-            ]
+            runs = [run for _, part in load.parts for run, _ in self._runs(row, load.access, part)]
             for place, value in load.values.items():
                 # A key is never overwritten, since leaving a region could not undo that.
                 out.known.setdefault((place, type), (value, load.mask))
@@ -229,21 +232,15 @@ class Memory(Addressing):
         self._loads = {}
         return ops if size <= _HOISTED_BYTES else []
 
-    def _parts(self, load: _Load) -> list[tuple[int, list[Place]]]:
-        """The places to load, in parts that are each clamped as a whole, after its first step."""
-        periods = self._periods(load.row, load.values)
-        return [(at, self._widened(load.row, load.access, at, some)) for at, some in periods]
-
     def _vectors(self, load: _Load, is_exact: bool = False) -> list[_Vector]:
         """Emit the addresses of a row's loads."""
         row, vectors = load.row, []
         self._out.location = load.access.op.location
         if row.boundary and not is_exact:
             return [self._at_edge(load, place) for place in load.values]
-        parts = self._parts(load)
-        for first, places in parts:
+        for first, places in load.parts:
             if is_exact:
-                first = parts[0][0]
+                first = load.parts[0][0]
                 start = self._exact(row, first)
             else:
                 start = self._clamped(row, first, [place.steps - first for place in places])
@@ -291,13 +288,13 @@ class Memory(Addressing):
                 base, offset = self._out.split(position)
                 spans[base, length].add(offset)
             if load.row.length is not None:
-                for first, places in self._parts(load):
+                for first, places in load.parts:
                     ends = first, max(place.steps for place in places)
                     spans[load.row.base, load.row.length].update(ends)
-            for _, interior in map(
-                self._edges.__getitem__, load.values if load.row.boundary else ()
-            ):
-                spans[interior.base, interior.length] |= interior.reach
+            if load.row.boundary:
+                for place in load.values:
+                    _, interior = self._edges[place]
+                    spans[interior.base, interior.length] |= interior.reach
         return spans
 
     def _groups(self, is_in_loop: bool) -> list[list[_Load]]:
@@ -310,9 +307,10 @@ class Memory(Addressing):
                 load
                 for load in loads
                 if not load.mask and self._bases(load)
-                if (len(self._parts(load)) > 1 if level else not is_in_loop)
+                if (len(load.parts) > 1 if level else not is_in_loop)
             ]
-            group *= self._has_many_clamps(group)
+            if not self._has_many_clamps(group):
+                group = []
             groups.append([load for load in loads if load in group or load.row.boundary])
         return list(filter(None, groups))
 
@@ -335,7 +333,7 @@ class Memory(Addressing):
 
     def _has_many_clamps(self, loads: list[_Load]) -> bool:
         size = sum(len(load.values) * load.access.type.size for load in loads)
-        saved = sum(len(self._parts(load)) - 1 for load in loads)
+        saved = sum(len(load.parts) - 1 for load in loads)
         saved += sum(max(len(offsets) - 2, 0) for offsets in self._spans(loads).values())
         return saved >= _MANY_CLAMPS and size <= _HOISTED_BYTES
 
@@ -360,7 +358,9 @@ class Memory(Addressing):
         with out.inside(scope.body):
             with out.branch(is_inside, is_taken=False):
                 give([vector for load in loads for vector in self._vectors(load)])
-            hazards, self.hazards = hazards + scope.results[-1:] * bool(self.hazards), []
+            if self.hazards:
+                hazards.append(scope.results[-1])
+            self.hazards = []
             # Unless they are pinned, LLVM joins each pair of loads, behind a phi of the addresses.
             give([v for load in loads for v in self._vectors(load, is_exact=True)], pinned=True)
         self.hazards = hazards
