@@ -19,6 +19,17 @@ HEADLINE_COLUMNS = ("Work", "Against", "Median", "Lowest", "Cases", "Measured on
 CAP = 5
 """A ratio counts for no more than this in a geometric mean."""
 
+START_COLUMNS = {
+    "warm": "Warm",
+    "PyTorch": "PyTorch",
+    "cold": "Cold",
+    "release": "The release, cold",
+}
+WARM_SHARE, WARM_SECONDS = 0.05, 0.015
+"""A warm start may take this share of the cold one's time, or this long."""
+AGAINST_PYTORCH = ("matmul", "attention", "conv2d")
+"""The warm starts that must also take at most half of PyTorch's time."""
+
 # A tutorial's steps are not alternatives, so their median means nothing.
 _NOT_SUMMARISED = {"example"}
 
@@ -33,7 +44,15 @@ def table(header: Sequence[str], *rows: Sequence[str]) -> str:
 
 def section(document: dict, name: str) -> str:
     """A benchmark's summaries, its table, its host-bound cases, and where it was measured."""
-    benchmark = document["benchmarks"][name]
+    benchmark, environment = document["benchmarks"][name], document["environment"]
+    parts = _start_parts(benchmark) if "imports" in benchmark else _kernel_parts(benchmark, name)
+    skipped = ("GPU", "commit", "source")
+    versions = ", ".join(f"{k} {v}" for k, v in environment.items() if k not in skipped)
+    parts.append(f"Measured on {_origin(environment)}, with {versions}.")
+    return "\n\n".join(filter(None, parts))
+
+
+def _kernel_parts(benchmark: dict, name: str) -> list[str]:
     results, parts = benchmark["results"], []
     for group in dict.fromkeys(result.get("group", "") for result in results):
         if not (columns := _kernel_results(benchmark, group)):
@@ -46,11 +65,43 @@ def section(document: dict, name: str) -> str:
         parts += ["Host-bound, and so in no summary:", _host_bound_table(host_bound)]
     if missing := benchmark["cases"] - len({result["case"] for result in results}):
         parts.append(f"**Not measured: {missing} of {benchmark['cases']} cases.**")
-    environment = document["environment"]
-    skipped = ("GPU", "commit", "source")
-    versions = ", ".join(f"{k} {v}" for k, v in environment.items() if k not in skipped)
-    parts.append(f"Measured on {_origin(environment)}, with {versions}.")
-    return "\n\n".join(filter(None, parts))
+    return parts
+
+
+def _start_parts(benchmark: dict) -> list[str]:
+    """The tables of `start_time.py`: each figure is a median, and has its limits beside it."""
+
+    def cell(times: dict[str, float], column: str, limits: Sequence[float] = ()) -> str:
+        if column not in times:
+            return ""
+        if not limits:
+            return _milliseconds(times[column])
+        missed = ", **missed**" * (times[column] > min(limits))
+        return f"{_milliseconds(times[column])} (target {_milliseconds(min(limits))}){missed}"
+
+    def medians(samples: dict[str, list[float]]) -> dict[str, float]:
+        return {column: statistics.median(seconds) for column, seconds in samples.items()}
+
+    def half_of(times: dict[str, float], column: str) -> list[float]:
+        return [times[column] / 2] if column in times else []
+
+    rows = []
+    for case, samples in benchmark["results"].items():
+        times = medians(samples)
+        warm = [max(WARM_SHARE * times.get("cold", 0), WARM_SECONDS)]
+        warm += half_of(times, "PyTorch") if case.startswith(AGAINST_PYTORCH) else []
+        limits = {"warm": warm, "cold": half_of(times, "release")}
+        rows.append([case, *(cell(times, each, limits.get(each, ())) for each in START_COLUMNS)])
+    times = medians(benchmark["imports"])
+    imports = [cell(times, "Oxide", half_of(times, "release")), cell(times, "release")]
+    return [
+        table(["First call", *START_COLUMNS.values()], *rows),
+        table(["After NumPy", "Oxide", "The release"], ["`import oxide.kernels`", *imports]),
+    ]
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{int(seconds < 0.1)}f} ms"
 
 
 def headline(document: dict, label: str, name: str, baseline: str, at: int = 0) -> list[str]:
