@@ -17,6 +17,7 @@ import oxide.runtime as rt
 from oxide import ir
 from oxide.codegen import jit
 from oxide.codegen.frontend.context import Options
+from oxide.codegen.jit.exporting import Export
 from oxide.codegen.jit.tuning.results import Trial
 from oxide.codegen.jit.tuning.tuned_kernel import TunedLaunch
 from oxide.lang.groups.warp import ActiveLanes
@@ -30,7 +31,7 @@ MODULES = {"ox": "oxide.lang", "rt": "oxide.runtime", "ok": "oxide.kernels", "ir
 """The modules that their `__all__` names are public too."""
 
 RESULTS = {
-    "ox.export(...)": jit.Export,
+    "ox.export(...)": Export,
     "ox.extern(...)(function)": jit.Extern,
     "ox.warp.active()": ActiveLanes,
     "ox.TunedKernel.over(...)": TunedLaunch,

@@ -42,10 +42,15 @@ def _case(oxide, peer, dtype: torch.dtype, *shapes: tuple[int, ...], **more):
     return lambda: FirstCall(oxide, peer, _normal(dtype, *shapes), **more)
 
 
+def _library(name: str, *leading, **options):
+    """Looks the function up during the call, since that may import its family."""
+    return lambda *arrays: getattr(ok, name)(*leading, *arrays, **options)
+
+
 def _conv2d(dtype: torch.dtype) -> FirstCall:
     inputs = _normal(dtype, (32, 128, 56, 56), (128, 128, 3, 3))
     inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
-    return FirstCall(partial(ok.conv2d, padding=1), partial(F.conv2d, padding=1), inputs)
+    return FirstCall(_library("conv2d", padding=1), partial(F.conv2d, padding=1), inputs)
 
 
 def _moments(x: torch.Tensor) -> torch.Tensor:
@@ -101,12 +106,12 @@ _HALVES = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 CASES: dict[str, Callable[[], FirstCall]] = {
     **{
-        f"matmul, {name}": _case(ok.matmul, torch.matmul, dtype, _SQUARE, _SQUARE)
+        f"matmul, {name}": _case(_library("matmul"), torch.matmul, dtype, _SQUARE, _SQUARE)
         for name, dtype in _HALVES.items()
     },
     **{
         f"attention, {name}": _case(
-            partial(ok.attention, causal=True),
+            _library("attention", causal=True),
             partial(F.scaled_dot_product_attention, is_causal=True),
             dtype,
             *[_HEADS] * 3,
@@ -114,17 +119,17 @@ CASES: dict[str, Callable[[], FirstCall]] = {
         for name, dtype in _HALVES.items()
     },
     **{f"conv2d, {name}": partial(_conv2d, dtype) for name, dtype in _HALVES.items()},
-    "cumsum, f32": _case(ok.cumsum, partial(torch.cumsum, dim=0), _F32, _LONG),
-    "sum, f32": _case(partial(ok.sum, axis=1), partial(torch.sum, dim=1), _F32, (4, 2**22)),
-    "softmax, f32": _case(ok.softmax, partial(torch.softmax, dim=-1), _F32, _SQUARE),
+    "cumsum, f32": _case(_library("cumsum"), partial(torch.cumsum, dim=0), _F32, _LONG),
+    "sum, f32": _case(_library("sum", axis=1), partial(torch.sum, dim=1), _F32, (4, 2**22)),
+    "softmax, f32": _case(_library("softmax"), partial(torch.softmax, dim=-1), _F32, _SQUARE),
     "layer_norm, f32": _case(
-        ok.layer_norm,
+        _library("layer_norm"),
         lambda x, *affine: F.layer_norm(x, x.shape[1:], *affine),
         _F32,
         *(_SQUARE, _SQUARE[:1], _SQUARE[:1]),
     ),
     "map, f32": _case(
-        partial(ok.map, lambda x, y: x * y + 1), lambda x, y: x * y + 1, _F32, *[_LONG] * 2
+        _library("map", lambda x, y: x * y + 1), lambda x, y: x * y + 1, _F32, *[_LONG] * 2
     ),
     "quantize and dequantize, f32": _case(
         lambda x: ok.dequantize(ok.quantize(x, ox.i8, block=128)),

@@ -60,7 +60,8 @@ def list_cases(pattern: str) -> list[str]:
 
 
 def prepare(name: str, start: Start, folder: str) -> None:
-    os.environ.update(OXIDE_CACHE_DIR=folder, CUDA_CACHE_PATH=os.path.join(folder, "driver"))
+    os.environ.pop("OXIDE_CACHE_DIR", None)  # So that finding the default folder is timed too.
+    os.environ.update(XDG_CACHE_HOME=folder, CUDA_CACHE_PATH=os.path.join(folder, "driver"))
     sys.path[:0] = start.sources
     import torch
 

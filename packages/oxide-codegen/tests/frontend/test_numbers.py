@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
-from oxide.codegen.frontend.kinds import KINDS
+from oxide.codegen.frontend.kinds import kind_of_class
 from oxide.codegen.frontend.numbers.promotion import promote
 
 from .oracle import agrees, in_kernel, refusal, within
@@ -95,7 +95,7 @@ def test_float_operators(dtype):
 )
 def test_the_promotion_table_is_numpys():
     for a, b in itertools.product([np.bool_, *INTEGERS, *FLOATS, int, float], repeat=2):
-        kind, expected = promote(KINDS[a], KINDS[b]), type(a(1) * b(1))
+        kind, expected = promote(kind_of_class(a), kind_of_class(b)), type(a(1) * b(1))
         if kind is None:
             assert ox.u64 in (a, b)
             assert expected is ox.f64

@@ -163,6 +163,9 @@ def installed(compiled, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_packages", lambda: packages)
     monkeypatch.setattr(np, "__path__", [str(tmp_path / "numpy"), *np.__path__])
     monkeypatch.setattr(cache, "_installation", cache._installation.__wrapped__)
+    monkeypatch.setattr(cache, "_recent_versions", cache._recent_versions.__wrapped__)
+    monkeypatch.setattr(cache, "_ml_dtypes_init", lambda: other.parent.with_name("ml.py"))
+    cache._ml_dtypes_init().write_text("__version__ = '0.6.0'")
     monkeypatch.setattr(cache, "IMPORTED_AT", 2**63)
     return own, other
 
@@ -174,6 +177,7 @@ def test_an_edit_or_another_version_of_oxide_or_a_dependency_misses(
     changes = [
         lambda: own.write_text("edited"),
         lambda: other.write_text("edited"),
+        lambda: cache._ml_dtypes_init().write_text("__version__ = '0.7.0'"),
         lambda: monkeypatch.setattr(cache.llvmlite, "__version__", "0.1"),
         lambda: monkeypatch.setattr(sys, "version", "3.99"),
     ]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import locale
 import os
 import re
@@ -12,7 +13,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import llvmlite
-import ml_dtypes
 import numpy as np
 
 import oxide
@@ -126,7 +126,7 @@ def is_own_file(path: str) -> bool:
 
 def environment() -> str | None:
     """All that a kernel's code depends on outside the user's program, or `None` if not known."""
-    installed = _installation()
+    installed = _installation() if is_unedited() else None
     settings = sorted(
         (name, os.environ[name])
         for name in os.environ
@@ -137,9 +137,21 @@ def environment() -> str | None:
     return installed and repr((installed, settings, formats))
 
 
+def is_unedited() -> bool:
+    """Whether Oxide's source files are as they were when the process imported its first one."""
+    return _recent_versions(len(sys.modules)) is not None
+
+
+@functools.lru_cache(maxsize=1)
+def _recent_versions(modules: int) -> list[tuple[object, ...]] | None:
+    """A module that is imported on use may have been edited since the digest was taken. So this
+    looks at the files again whenever the number of modules has changed."""
+    return source_versions()
+
+
 @functools.cache
 def _installation() -> str | None:
-    if (versions := source_versions()) is None:
+    if (versions := _recent_versions(len(sys.modules))) is None:
         return None
     # As in git's index, files whose status is the same as before need not be read.
     if (digest := read(key := repr(versions))) is None:
@@ -147,13 +159,24 @@ def _installation() -> str | None:
         if source_versions() != versions:
             return None
         write(key, digest)
-    libraries = [(llvmlite, "binding"), (np, "_core"), (ml_dtypes, "")]
-    folders = [os.path.join(library.__path__[0], inner) for library, inner in libraries]
+    ml_dtypes = _ml_dtypes_init()
+    folders = [os.path.join(llvmlite.__path__[0], "binding"), os.path.join(np.__path__[0], "_core")]
+    folders.append(str(ml_dtypes.parent))
     for packages in (*site.getsitepackages(), site.getusersitepackages()):
         folders += map(str, Path(packages, "nvidia").glob("*/nvvm/libdevice"))
     files = [(e.path, *stamp(e.path)) for path in folders for e in _listing(path) if e.is_file()]
-    releases = [sys.version, sys.flags.optimize, *(one.__version__ for one, _ in libraries)]
+    releases = [sys.version, sys.flags.optimize, llvmlite.__version__, np.__version__]
+    try:
+        releases.append(ml_dtypes.read_bytes())
+    except OSError:
+        return None
     return _name(repr((_packages(), digest, releases, files)))
+
+
+def _ml_dtypes_init() -> Path:
+    """The file that holds the version of ml_dtypes, which is too slow to import for that."""
+    found = importlib.util.find_spec("ml_dtypes")
+    return Path((found and found.origin) or "")
 
 
 def source_versions() -> list[tuple[object, ...]] | None:

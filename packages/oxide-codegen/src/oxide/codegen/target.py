@@ -8,6 +8,8 @@ from oxide.runtime.abi import ARCHITECTURES, Architecture
 FEATURES = frozenset[str]().union(*(chip.features for chip in ARCHITECTURES.values()))
 
 MAX_CONSTANT_BYTES = 64 * 1024
+HARDWARE_BARRIERS = 16
+"""The barrier ids of a block. Id 0 is that of `gpu.barrier`."""
 
 
 def address_bits(pointer: ir.Type) -> int:

@@ -1,29 +1,24 @@
 """The kernel language: `import oxide.lang as ox`."""
 
-import sys
+import importlib
+from typing import TYPE_CHECKING
 
 from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend.markers import Const, unroll
 from oxide.codegen.jit import (
     Kernel,
     Specialization,
-    build,
-    export,
     extern,
     fingerprint,
     kernel,
     result_type,
     spec,
 )
-from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
 from oxide.lang import atomic, cp_async, random, tma
 from oxide.lang.access import Array, Disjoint, Mut
 from oxide.lang.dtypes import (
-    bf16,
     c64,
     c128,
-    f8e4m3,
-    f8e5m2,
     f16,
     f32,
     f64,
@@ -162,4 +157,31 @@ __all__ = [
     "warpgroup",
 ]
 
-untraced(sys.modules[__name__])
+_IMPORTED_ON_USE = {
+    "build": "oxide.codegen.jit.building",
+    "export": "oxide.codegen.jit.exporting",
+    **dict.fromkeys(("TunedKernel", "Tuning", "autotune"), "oxide.codegen.jit.tuning"),
+    **dict.fromkeys(("bf16", "f8e4m3", "f8e5m2"), "oxide.lang.dtypes"),
+}
+
+if TYPE_CHECKING:
+    from oxide.codegen.jit.building import build
+    from oxide.codegen.jit.exporting import export
+    from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
+    from oxide.lang.dtypes import bf16, f8e4m3, f8e5m2
+else:
+
+    @untraced
+    def __getattr__(name: str) -> object:
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)
+        return globals().setdefault(name, untraced(value))
+
+
+def __dir__() -> list[str]:
+    return [*{*globals(), *__all__}]
+
+
+for _name in {*__all__} - {*_IMPORTED_ON_USE}:
+    untraced(globals()[_name])

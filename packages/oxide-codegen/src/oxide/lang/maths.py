@@ -1,16 +1,13 @@
 """Arithmetic that GPUs have and Python lacks. It all works on the host too."""
 
 import math
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from oxide.codegen.frontend import primitives
+from oxide.codegen.frontend.guards import ml_dtypes_name
 from oxide.codegen.frontend.intrinsics import substitute
-from oxide.lang.dtypes import bf16, f8e4m3, f8e5m2
-
-_NARROW = {bf16, f8e4m3, f8e5m2}
 
 
 def rsqrt(x: Any) -> Any:
@@ -21,6 +18,8 @@ def rsqrt(x: Any) -> Any:
 
 def fma(a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded once."""
+    from fractions import Fraction  # Slow to import, and only the host needs it.
+
     with np.errstate(all="ignore"):
         plain = _kept_narrow(a * b * 1.0 + c, a, b, c)
         numbers = [float(_like(plain, number)) for number in (a, b, c)]
@@ -51,7 +50,7 @@ def mulhi(a: Any, b: Any) -> Any:
 def _kept_narrow(result: Any, *operands: Any) -> Any:
     """Undo ml_dtypes 0.6's promotion of a narrow float and a Python float, which kernels lack."""
     types = {type(number) for number in operands if isinstance(number, np.generic)}
-    return types.pop()(result) if len(types) == 1 and types <= _NARROW else result
+    return types.pop()(result) if len(types) == 1 and ml_dtypes_name(*types) else result
 
 
 def _bits(x: Any) -> int:
@@ -62,7 +61,7 @@ def _like(model: Any, value: Any) -> Any:
     return type(model)(value)
 
 
-def _rounded(exact: Fraction, bits: int) -> Any:
+def _rounded(exact: Any, bits: int) -> Any:
     """To nearest for a double; else to odd, so that a second rounding is the right one.
 
     That starts from f32 for a narrow float, since some ml_dtypes versions go through it.

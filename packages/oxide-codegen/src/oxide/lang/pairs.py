@@ -7,7 +7,7 @@ element by element, to the same bits.
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.intrinsics import substitute
 from oxide.codegen.frontend.primitives import asm, constant
-from oxide.lang import maths, memory
-from oxide.lang.dtypes import Integer, bf16, f16, f32, u16, u32
+from oxide.lang import dtypes, maths, memory
+from oxide.lang.dtypes import Integer, f16, f32, u16, u32
 from oxide.lang.hardware import target
 
 _SIGNS = u32(0x8000_8000)
@@ -117,7 +117,6 @@ class _Pair:
     bits: u32
     """The register, with `low` in its low half."""
 
-    _number: ClassVar[Any]
     # So that a NumPy scalar on the left of an operator leaves it to this class.
     __array_ufunc__ = None
 
@@ -125,10 +124,15 @@ class _Pair:
         if (low is None) == (bits is None) or (low is None and high is not None):
             raise TypeError("a pair is made of one number, of two, or of `bits`")
         if bits is None:
-            bits = _packed(self._number, low, low if high is None else high)
+            bits = _packed(self._number(), low, low if high is None else high)
         elif not isinstance(bits, int | np.integer):
             raise TypeError("the `bits` of a pair are an integer")
         object.__setattr__(self, "bits", u32(bits))
+
+    @staticmethod
+    def _number() -> Any:
+        """The class of each half."""
+        raise NotImplementedError
 
     @classmethod
     def load_vector(
@@ -162,28 +166,28 @@ class _Pair:
     @classmethod
     def _locate(cls, array: Any, start: int, count: int) -> tuple[Any, int, bool]:
         first, align, can_vectorize = memory.locate_vector(array, start, count)
-        if array.dtype != np.dtype(cls._number) or count % 2:
-            raise CompileError(f"this moves an even number of {np.dtype(cls._number)} elements")
+        if array.dtype != np.dtype(cls._number()) or count % 2:
+            raise CompileError(f"this moves an even number of {np.dtype(cls._number())} elements")
         return primitives.unchecked(first, 0, u32), align, can_vectorize
 
     @property
     def low(self) -> Any:
         """The first number, which has the lower address in memory."""
-        return _half(self._number, self.bits, 0)
+        return _half(self._number(), self.bits, 0)
 
     @property
     def high(self) -> Any:
         """The second number."""
-        return _half(self._number, self.bits, 1)
+        return _half(self._number(), self.bits, 1)
 
     def to_f32(self) -> tuple[f32, f32]:
         """Both numbers, exactly."""
-        return _widened(self._number, self.bits)
+        return _widened(self._number(), self.bits)
 
     def fma(self, factor: Any, term: Any) -> Self:
         """`self * factor + term`, rounded once."""
         words = self.bits, self._word(factor), self._word(term)
-        return type(self)(bits=_fma(self._number, *words))
+        return type(self)(bits=_fma(self._number(), *words))
 
     def min(self, other: Any) -> Self:
         """The lesser in each half. A NaN loses to a number, and -0 is less than 0."""
@@ -194,13 +198,13 @@ class _Pair:
         return self._apply(_min_or_max, "max", self, other)
 
     def _apply(self, function: Any, name: str, a: Any, b: Any) -> Self:
-        return type(self)(bits=function(name, self._number, self._word(a), self._word(b)))
+        return type(self)(bits=function(name, self._number(), self._word(a), self._word(b)))
 
     def _word(self, operand: Any) -> u32:
         cls = type(self)
         if type(operand) is cls:
             return operand.bits
-        if type(operand) not in (int, float, self._number):
+        if type(operand) not in (int, float, self._number()):
             raise TypeError(f"convert a {type(operand).__name__} first: `ox.{cls.__name__}(...)`")
         return cls(operand).bits
 
@@ -247,11 +251,15 @@ class f16x2(_Pair):
     pair, an f16 or a Python number; anything else raises `TypeError`.
     """
 
-    _number = f16
+    @staticmethod
+    def _number() -> Any:
+        return f16
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class bf16x2(_Pair):
     """Two bf16, which are made and used as those of `f16x2` are."""
 
-    _number = bf16
+    @staticmethod
+    def _number() -> Any:
+        return dtypes.bf16

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.markers import unroll
-from oxide.lang.dtypes import Integer, bf16, f16, f32, f64, i32, u32, u64
+from oxide.lang.dtypes import Integer, f32, f64, i32, u32, u64
 from oxide.lang.maths import fma, mulhi
 
 __all__ = ["Philox"]
@@ -16,7 +16,7 @@ _MULTIPLIERS = u32(0xD251_1F53), u32(0xCD9E_8D57)
 _KEY_STEPS = u64(0x9E37_79B9), u64(0xBB67_AE85)
 
 _WORDS = 4
-_PRECISIONS = {np.dtype(bf16): 8, np.dtype(f16): 11, np.dtype(f32): 24, np.dtype(f64): 53}
+_PRECISIONS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 _Block = tuple[u32, u32, u32, u32]
 
@@ -52,10 +52,10 @@ class Philox:
         Raises `TypeError` unless `dtype` is bf16, f16, f32 or f64.
         """
         dtype = np.dtype(dtype)
-        if dtype not in _PRECISIONS:
+        if dtype.name not in _PRECISIONS:
             raise TypeError("a uniform number is a bf16, an f16, an f32 or an f64")
         # No step rounds, so it makes no difference if one is fused with what follows.
-        precision = _PRECISIONS[dtype]
+        precision = _PRECISIONS[dtype.name]
         if precision > 32:
             word = u64(self.bits()) << 32 | u64(self.bits())
             return f64(word >> 64 - precision) * 2.0**-precision

@@ -3,7 +3,10 @@
 `analysis`, and what `dialects` and `passes` hold beyond their `__all__`, may change in any release.
 """
 
-from oxide.ir import dialects, passes
+import importlib
+from typing import TYPE_CHECKING
+
+from oxide.ir import dialects
 from oxide.ir.builder import Builder
 from oxide.ir.nodes import Constant, InvalidIRError, Kernel, Location, Op, Parameter, Region, Value
 from oxide.ir.text import parse, to_text
@@ -33,6 +36,17 @@ from oxide.ir.types import (
     Type,
 )
 from oxide.ir.verifier import verify
+
+if TYPE_CHECKING:
+    from oxide.ir import analysis, passes  # noqa: F401
+else:
+
+    def __getattr__(name: str) -> object:
+        """Only compiling needs these, so a process that starts warm never imports them."""
+        if name not in ("analysis", "passes"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")
+
 
 __all__ = [
     "BF16",

@@ -1,31 +1,17 @@
-"""Tuned kernels behind NumPy's names: `import oxide.kernels as ok`."""
+"""Tuned kernels behind NumPy's names: `import oxide.kernels as ok`.
 
-import sys
+The families that are built on the GEMM are imported at once, since their first calls race
+PyTorch's. Each other family is imported when one of its names is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
 
 import oxide.runtime as rt
-from oxide.kernels import random
 from oxide.kernels.attention.api import attention
 from oxide.kernels.conv.api import conv2d
 from oxide.kernels.dispatch.frame import variants
-from oxide.kernels.elementwise.api import map
 from oxide.kernels.matmul.api import matmul
-from oxide.kernels.norms.api import layer_norm, rms_norm, softmax
-from oxide.kernels.quantizing.api import dequantize, quantize
-from oxide.kernels.quantizing.record import Quantized
-from oxide.kernels.reduction.api import (
-    all,
-    any,
-    argmax,
-    argmin,
-    max,
-    mean,
-    min,
-    prod,
-    reduce,
-    sum,
-    var,
-)
-from oxide.kernels.scan.api import cumprod, cumsum, scan
 
 __all__ = [
     "Quantized",
@@ -56,4 +42,57 @@ __all__ = [
     "variants",
 ]
 
-rt.untraced(sys.modules[__name__])
+_IMPORTED_ON_USE = {
+    "elementwise.api": ("map",),
+    "norms.api": ("layer_norm", "rms_norm", "softmax"),
+    "quantizing.api": ("dequantize", "quantize"),
+    "quantizing.record": ("Quantized",),
+    "random": ("random",),
+    "reduction.api": (
+        *("all", "any", "argmax", "argmin", "max", "mean"),
+        *("min", "prod", "reduce", "sum", "var"),
+    ),
+    "scan.api": ("cumprod", "cumsum", "scan"),
+}
+_HOMES = {name: home for home, names in _IMPORTED_ON_USE.items() for name in names}
+
+if TYPE_CHECKING:
+    from oxide.kernels import random
+    from oxide.kernels.elementwise.api import map
+    from oxide.kernels.norms.api import layer_norm, rms_norm, softmax
+    from oxide.kernels.quantizing.api import dequantize, quantize
+    from oxide.kernels.quantizing.record import Quantized
+    from oxide.kernels.reduction.api import (
+        all,
+        any,
+        argmax,
+        argmin,
+        max,
+        mean,
+        min,
+        prod,
+        reduce,
+        sum,
+        var,
+    )
+    from oxide.kernels.scan.api import cumprod, cumsum, scan
+else:
+    # The first import of the package `scan` binds its name here, which would hide the function.
+    importlib.import_module(f"{__name__}.scan")
+    globals().pop("scan", None)
+
+    @rt.untraced
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        value = home if name == _HOMES[name] else getattr(home, name)
+        return globals().setdefault(name, rt.untraced(value))
+
+
+def __dir__() -> list[str]:
+    return [*{*globals(), *__all__}]
+
+
+for _name in {*__all__} - {*_HOMES}:
+    rt.untraced(globals()[_name])

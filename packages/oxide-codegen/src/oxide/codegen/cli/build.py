@@ -74,7 +74,7 @@ def _check_output(output: Path, source: str) -> None:
 
 def _build(options: argparse.Namespace, path: Path) -> list[str]:
     from oxide.codegen.cli.console import progress
-    from oxide.codegen.jit import build
+    from oxide.codegen.jit.building import build
 
     with imported(options.file) as module:
         kernels = vars(module).get(options.kernels)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
@@ -16,6 +15,7 @@ from oxide.codegen.frontend.data.objects import construct, initialize, is_genera
 from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.unions import split_union
+from oxide.codegen.frontend.guards import ml_dtypes_name
 from oxide.codegen.frontend.inlining import inline, inline_function
 from oxide.codegen.frontend.intrinsics import Handler, handler_of
 from oxide.codegen.frontend.structure import describe
@@ -28,7 +28,7 @@ _IMMUTABLE = (str, bytes, int, float, complex, tuple, frozenset, range, slice, n
 _PURE_MODULES = ("math", "cmath")
 _PURE = (
     *(ascii, bin, chr, hex, oct, ord, bytes, frozenset, issubclass, hash),
-    *(np.dtype, np.iinfo, np.finfo, np.issubdtype, ml_dtypes.finfo, ml_dtypes.iinfo),
+    *(np.dtype, np.iinfo, np.finfo, np.issubdtype),
 )
 _PURE_IDS = frozenset(map(id, _PURE))
 
@@ -109,6 +109,8 @@ def is_pure(function: Any) -> bool:
     elif type(function) is np.ufunc:
         # One from `np.frompyfunc` has only a loop over objects, which runs any Python code.
         return not all("O" in loop for loop in function.types)
+    elif type(function) is type and ml_dtypes_name(function) in ("finfo", "iinfo"):
+        return True
     return id(function) in _PURE_IDS
 
 

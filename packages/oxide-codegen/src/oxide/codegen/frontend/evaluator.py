@@ -28,6 +28,7 @@ from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
 from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
 from oxide.codegen.frontend.values import Array, Consumer
 from oxide.codegen.target import Target
+from oxide.ir.shape_guards import Quantity
 from oxide.runtime.abi import ArraySpec, Dim3, Param, PrintLog, from_torch
 
 ArraySpecOf = Callable[[Any], ArraySpec | None]
@@ -78,7 +79,7 @@ def translate(
     target: Target,
     options: Options,
     array_spec: ArraySpecOf,
-    example: Mapping[ir.analysis.Quantity, int] | None = None,
+    example: Mapping[Quantity, int] | None = None,
 ) -> Translation:
     """Compile `function` to optimised IR for one signature. Raises `CompileError`.
 

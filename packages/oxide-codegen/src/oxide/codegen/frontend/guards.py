@@ -29,7 +29,6 @@ from types import (
 )
 from typing import Any, NamedTuple, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 MISSING = object()
@@ -45,7 +44,7 @@ BASE_CLASS_MODULES = ("abc", "enum", "typing")
 _IMMUTABLE_TYPE = 1 << 8  # CPython's Py_TPFLAGS_IMMUTABLETYPE.
 _EXACT = frozenset({int, str, bytes})
 _ATOMS = _EXACT | {NoneType, type(...), bool, float, complex, range, np.ufunc, MethodDescriptorType}
-_NUMPY_FACTS = (np.dtype, np.finfo, np.iinfo, ml_dtypes.iinfo)
+_NUMPY_FACTS = (np.dtype, np.finfo, np.iinfo)
 _CONTAINERS = (tuple, MutableSequence, MutableSet, Mapping)
 
 
@@ -57,6 +56,12 @@ def is_trusted(module: object) -> bool:
 
 def is_ours(cls: type) -> bool:
     return str(cls.__module__).startswith("oxide.")
+
+
+def ml_dtypes_name(cls: type) -> str:
+    """The name under which ml_dtypes has this very class, or "". It does not import ml_dtypes."""
+    library = sys.modules.get("ml_dtypes")
+    return cls.__name__ if library and vars(library).get(cls.__name__) is cls else ""
 
 
 def is_immutable(cls: type) -> bool:
@@ -82,7 +87,9 @@ def is_settled(value: Any) -> bool:
         return isinstance(value.__self__, ModuleType) or is_settled(value.__self__)
     if cls is FunctionType:
         return is_trusted(value.__globals__.get("__name__"))
-    return _is_numpy_number(cls) or issubclass(cls, _NUMPY_FACTS) or is_ours(cls)
+    if is_ours(cls) or issubclass(cls, _NUMPY_FACTS):
+        return True
+    return _is_numpy_number(cls) or ml_dtypes_name(cls) == "iinfo"
 
 
 def _is_numpy_number(cls: type) -> bool:

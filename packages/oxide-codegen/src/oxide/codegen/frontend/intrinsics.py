@@ -6,10 +6,13 @@ function in the kernel language, which is inlined in the original's place.
 """
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.guards import ml_dtypes_name
 from oxide.codegen.frontend.source.instrumentation import unobserved
 
 P = ParamSpec("P")
@@ -20,17 +23,23 @@ ONLY_IN_KERNELS = "this works only inside a kernel: launch one with `k.over(n)(.
 
 HANDLERS: dict[int, tuple[Any, Handler, int]] = {}
 """By the function's `id`: the function, kept so that its `id` is not reused, its handler, and a
-number that identifies it in every process."""
+number that identifies it among those of its module, in every process."""
+ML_HANDLERS: dict[str, Handler] = {}
+"""For the classes of ml_dtypes, by name, since it may not have been imported."""
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
 """The methods of built-in classes, as functions of `self`."""
 PROPERTIES: dict[tuple[type, str], Handler] = {}
 
+_numbers: dict[object, Iterator[int]] = defaultdict(itertools.count)
+
 
 def handler_of(function: Any) -> Handler | None:
     found = HANDLERS.get(id(function))
-    if found is None and (inner := unobserved(function)) is not function:
+    if found is not None:
+        return found[1]
+    if (inner := unobserved(function)) is not function:
         return lambda cx, /, *args, **kwargs: cx.call(inner, *args, **kwargs)
-    return found[1] if found else None
+    return ML_HANDLERS.get(ml_dtypes_name(function)) if issubclass(type(function), type) else None
 
 
 def handles(*functions: Any) -> Callable[[H], H]:
@@ -38,7 +47,9 @@ def handles(*functions: Any) -> Callable[[H], H]:
 
     def register(handler: H) -> H:
         for function in functions:
-            HANDLERS[id(function)] = function, handler, len(HANDLERS)
+            # Counted by module, since some modules are imported on use, and so in any order.
+            number = next(_numbers[getattr(function, "__module__", None)])
+            HANDLERS[id(function)] = function, handler, number
         return handler
 
     return register

@@ -9,7 +9,7 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.declarations import Declared, declared_fields
 from oxide.codegen.frontend.inlining import definition_of
-from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES
+from oxide.codegen.frontend.kinds import kind_of_class, numpy_type
 from oxide.codegen.frontend.markers import strictest
 from oxide.codegen.frontend.values import (
     Array,
@@ -72,8 +72,9 @@ class Parameters:
                     )
             return self.array(node, name, strictest(["mut", *(d.access for d in declarations)]))
         if not isinstance(node, Compound):
-            kind = KINDS[node]
-            self.params.append(ScalarParam(name, np.dtype(NUMPY_TYPES[kind.type])))
+            kind = kind_of_class(node)
+            assert kind is not None
+            self.params.append(ScalarParam(name, np.dtype(numpy_type(kind.type))))
             return Scalar(self._add(kind.type, name=name), kind.weak)
         is_indexed = node.form == "tuple" or node.facts in (list, dict)
         labels = [

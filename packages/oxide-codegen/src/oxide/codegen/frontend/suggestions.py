@@ -1,6 +1,5 @@
 """Hints for compile errors: what to write in place of an unknown name or an unsupported call."""
 
-import difflib
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -75,6 +74,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"a kernel works on elements: write `{spelling}`"
     if len(name) > 2 and not name.startswith("_") and hasattr(math, name):
         return f"did you mean `math.{name}`?"
+    import difflib
+
     close = difflib.get_close_matches(name, [n for n in known if not n.startswith("_")], n=1)
     return f"did you mean `{close[0]}`?" if close else ""
 

@@ -2,9 +2,7 @@
 
 # ruff: noqa: F401
 from oxide.codegen.jit.arguments import fingerprint, spec
-from oxide.codegen.jit.building import build
 from oxide.codegen.jit.dispatcher import Kernel, kernel
-from oxide.codegen.jit.exporting import Export, export
 from oxide.codegen.jit.externs import Extern, extern
 from oxide.codegen.jit.result_types import result_type
 from oxide.codegen.jit.specialization import Specialization

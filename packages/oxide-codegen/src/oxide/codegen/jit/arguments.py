@@ -7,11 +7,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import FunctionType, NoneType
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
 from oxide.codegen.frontend.intrinsics import handler_of
-from oxide.codegen.frontend.kinds import KINDS
+from oxide.codegen.frontend.kinds import STANDARD_KINDS, kind_of_class
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.jit.externs import Extern
 from oxide.runtime.abi import VECTOR_BYTES, ArraySpec, as_dtype, from_torch
@@ -127,7 +128,7 @@ def _flatten(
             _flatten(value, key, arrays, within)
         elif cls is FunctionType:
             _flatten_function(unobserved(value), key, arrays, within)
-        elif cls in KINDS:
+        elif cls in STANDARD_KINDS or (isinstance(value, np.generic) and kind_of_class(cls)):
             key += cls, value.tobytes()
         elif try_view(value) is not None:
             key.append(_ARRAY)

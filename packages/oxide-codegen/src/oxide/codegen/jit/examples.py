@@ -15,7 +15,7 @@ import numpy as np
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Outline
 from oxide.codegen.jit.arguments import Spec
-from oxide.ir.analysis import Quantity, ShapeGuard
+from oxide.ir.shape_guards import Quantity, ShapeGuard
 from oxide.runtime import LaunchError, abi
 from oxide.runtime.host import (
     ArrayView,

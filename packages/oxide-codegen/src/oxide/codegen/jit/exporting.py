@@ -13,7 +13,7 @@ from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, Options
 from oxide.codegen.frontend.intrinsics import primitive
-from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES
+from oxide.codegen.frontend.kinds import kind_of_class, numpy_type
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.primitives.foreign import as_declared
 from oxide.codegen.frontend.signature import Argument
@@ -105,7 +105,7 @@ def _arguments(function: Any, prototype: Prototype) -> list[Argument]:
     for name, kind, access in prototype.parameters:
         if kind is None:
             raise TypeError(f"the array `{name}` needs a dtype, as in `ox.Array[ox.f32]`")
-        array = ArraySpec(np.dtype(NUMPY_TYPES[kind.type]), 1, unit_axis=0)
+        array = ArraySpec(np.dtype(numpy_type(kind.type)), 1, unit_axis=0)
         arguments.append(argument(name, array if access else kind.python_type, access))
     return arguments
 
@@ -154,7 +154,8 @@ def _entry(function: Any, result: Any, *arguments: Any) -> None:
 def _give(cx: Context, value: Any, result: Any) -> None:
     cx.emit("gpu.require", what="real_threads", value=True)
     if result is not None:
-        kind = KINDS[result]
+        kind = kind_of_class(result)
+        assert kind is not None
         cx.emit("target.give", [to_ir(cx, as_declared(cx, value, kind, "the result"), kind)])
     elif value is not None:
         raise cx.python_error(TypeError, f"the result must be None, not {describe(value)}")

@@ -21,7 +21,7 @@ from oxide.codegen.frontend import inlining
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.guards import reader
 from oxide.codegen.frontend.intrinsics import ONLY_IN_KERNELS, handles
-from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES, Kind, number_kind, type_of_dtype
+from oxide.codegen.frontend.kinds import Kind, kind_of_class, number_kind, numpy_type, type_of_dtype
 from oxide.codegen.frontend.markers import ACCESS
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.permissions import require_writable
@@ -115,7 +115,7 @@ def _parameter(name: str, annotation: Any, subject: str) -> Parameter:
 
 
 def _kind(annotation: Any) -> Kind | None:
-    return KINDS.get(annotation) if isinstance(annotation, type) else None
+    return kind_of_class(annotation)
 
 
 def _in_cpp(kind: Kind | None) -> str:
@@ -218,7 +218,7 @@ def _argument(cx: Context, symbol: str, parameter: Parameter, value: Any) -> Any
     if access is None:
         assert kind is not None
         return foreign.as_declared(cx, value, kind, what)
-    if not isinstance(value, Array) or (kind and value.dtype != NUMPY_TYPES[kind.type]):
+    if not isinstance(value, Array) or (kind and value.dtype != numpy_type(kind.type)):
         wanted = f"an array of {kind}" if kind else "an array"
         raise cx.python_error(TypeError, f"{what} must be {wanted}, not {describe(value)}")
     if access == "mut":

@@ -11,7 +11,7 @@ from typing import Annotated, Any, TypeVar
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.declarations import Declared, declared_by
 from oxide.codegen.frontend.guards import Guards, cell_contents
-from oxide.codegen.frontend.kinds import KINDS
+from oxide.codegen.frontend.kinds import kind_of_class
 from oxide.codegen.frontend.markers import ACCESS, CONSTANT
 from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.frontend.source.finder import find_definition
@@ -62,7 +62,7 @@ class Parameters(CallReader):
         return value.array if isinstance(value, Spec) else None
 
     def convert(self, cls: type, value: Any, leaves: list[Any]) -> Node:
-        if isinstance(value, type) and value in KINDS:
+        if kind_of_class(value):
             leaves.append(Spec(None))
             return cls
         return super().convert(cls, value, leaves)
@@ -118,7 +118,7 @@ def _declare(annotation: Any, variables: dict[str, TypeVar]) -> Declaration:
         if isinstance(element, TypeVar):
             return Declaration("array", variable=_name(element, variables))
         return Declaration("array", None if element is Any else as_dtype(element))
-    if isinstance(origin, type) and origin in KINDS:
+    if kind_of_class(origin):
         return Declaration("number", origin)
     return Declaration()
 

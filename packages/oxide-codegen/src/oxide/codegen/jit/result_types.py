@@ -8,7 +8,7 @@ import numpy as np
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.intrinsics import primitive
-from oxide.codegen.frontend.kinds import NUMPY_TYPES, kind_of
+from oxide.codegen.frontend.kinds import kind_of, numpy_type
 from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type
 from oxide.codegen.jit.dispatcher import kernel
 from oxide.runtime.abi import as_dtype
@@ -41,7 +41,7 @@ def _note(cx: Context, value: Any) -> None:
 def _dtypes(cx: Context, value: Any) -> Any:
     cls: Any = python_type(value)
     if kind := kind_of(value):
-        return np.dtype(NUMPY_TYPES[kind.type])
+        return np.dtype(numpy_type(kind.type))
     if is_complex(value):
         return np.dtype(cls)
     if issubclass(cls, tuple | list):

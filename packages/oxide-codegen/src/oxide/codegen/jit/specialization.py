@@ -18,13 +18,11 @@ from oxide.codegen.frontend import evaluator
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import Guards, places_of, reader
-from oxide.codegen.frontend.kinds import KINDS, NUMPY_TYPES, type_of_dtype
+from oxide.codegen.frontend.kinds import kind_of_class, numpy_type, type_of_dtype
 from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.jit.examples import Example, for_runtime, runtime_quantities
-from oxide.codegen.llvm.checks import reported
-from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
 from oxide.codegen.target import Target
-from oxide.ir.analysis import ShapeGuard
+from oxide.ir.shape_guards import ShapeGuard
 from oxide.runtime import abi, process_locks
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.signature import Compound, Fixed, Node
@@ -106,6 +104,8 @@ class Specialization:
     def __init__(
         self, translation: Translation, target: Target, options: Options, example: Example
     ) -> None:
+        from oxide.codegen.llvm.plan import distinct_tensor_maps, make_plan
+
         kernel, back_end = translation.kernel, on_deep_stack(back_end_of, target)
         self._shape_guards = [ShapeGuard(*p) for p in kernel.attributes.get("shape_guards", ())]
         tile = kernel.attributes.get("tile")
@@ -139,7 +139,7 @@ class Specialization:
             for path in back_end.files_read(plan):
                 translation.guards.note(stamp, path)
         wrapping = {op.result.type for op in kernel.body.walk() if _may_wrap(op)}
-        self._wrapping = tuple(np.dtype(NUMPY_TYPES[each]) for each in wrapping)
+        self._wrapping = tuple(np.dtype(numpy_type(each)) for each in wrapping)
         self._image = abi.KernelImage(
             name=kernel.name,
             symbol=plan.symbol,
@@ -333,7 +333,7 @@ def _host_values(translation: Translation) -> tuple[abi.HiddenParam, ...]:
 
     added = [each for at, each in enumerate(kernel.parameters) if at not in quantities]
     return tuple(
-        abi.HiddenParam(np.dtype(NUMPY_TYPES[parameter.type]), convert(tree))
+        abi.HiddenParam(np.dtype(numpy_type(parameter.type)), convert(tree))
         for parameter, tree in zip(added, trees, strict=False)
     )
 
@@ -350,6 +350,8 @@ def _may_wrap(op: ir.Op) -> bool:
 
 
 def _site(translation: Translation, op: ir.Op) -> abi.FaultSite:
+    from oxide.codegen.llvm.checks import reported
+
     assert op.location is not None
     place = op.location.for_user()
     arguments = None
@@ -365,7 +367,7 @@ def _site(translation: Translation, op: ir.Op) -> abi.FaultSite:
         )
     else:
         return abi.FaultSite(place.file, place.line, place.function)
-    dtypes = tuple(np.dtype(NUMPY_TYPES[value.type]) for value in reported(op))
+    dtypes = tuple(np.dtype(numpy_type(value.type)) for value in reported(op))
     return abi.FaultSite(
         place.file, place.line, place.function, exception, message, dtypes, arguments
     )
@@ -385,4 +387,4 @@ def format_node(node: Node) -> str:
             name = node.facts.__name__ if node.facts else node.form
         return f"{name}({', '.join(map(format_node, node.parts))})"
     assert isinstance(node, type)
-    return str(KINDS.get(node, node.__name__))
+    return str(kind_of_class(node) or node.__name__)

@@ -10,7 +10,9 @@ not do.
 import ast
 import dataclasses
 import functools
+import importlib
 import operator
+import re
 import sys
 from enum import EnumMeta
 from types import BuiltinFunctionType, FunctionType, ModuleType, UnionType
@@ -36,6 +38,7 @@ from oxide.runtime.bundles.values import Field, read_constant, write_constant
 
 _OPERATORS = (getattr(operator, f"__{name}__") for name in (*SYMBOLS, "contains", "getitem"))
 _HOST_CALLS = frozenset(map(id, (isinstance, shown, *_OPERATORS)))
+_IMPORTED_ON_USE = re.compile(r"ml_dtypes(\._[fi]info)?|oxide\.codegen\.checker\.[\w.]+")
 
 reader(stamp)
 
@@ -119,7 +122,7 @@ def write_operand(value: Any, keys: Keys, *, copy: bool = False) -> Any:
 
 
 def read_operand(operand: Any, keys: Keys) -> Any:
-    """The inverse of `write_operand`. It imports nothing, and runs none of the user's code."""
+    """The inverse of `write_operand`. It imports and runs none of the user's code."""
     if type(operand) is not list:
         return operand
     match operand:
@@ -148,10 +151,18 @@ def read_operand(operand: Any, keys: Keys) -> Any:
 
 def _namespace(name: str) -> dict[str, Any] | None:
     """The compiler reaches its own code, and its libraries', with no reading to lead there."""
+    _import_on_use(name)
     module = sys.modules.get(name)
     return vars(module) if type(module) is ModuleType and is_trusted(name) else None
 
 
 def _named(module: str, qualname: str) -> Any:
+    _import_on_use(module)
     is_library = is_trusted(module) or module in ("_operator", *BASE_CLASS_MODULES)
     return find(module, qualname) if is_library else None
+
+
+def _import_on_use(module: str) -> None:
+    """Compiling would have imported these as it needed them, with no reading to say so."""
+    if module not in sys.modules and _IMPORTED_ON_USE.fullmatch(module):
+        importlib.import_module(module)

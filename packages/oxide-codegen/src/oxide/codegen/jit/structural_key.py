@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import marshal
 import operator
 import sys
 import typing
@@ -35,7 +36,6 @@ from types import (
 )
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from oxide.codegen.cache import is_own_file
@@ -45,6 +45,7 @@ from oxide.codegen.frontend.guards import (
     cell_contents,
     is_immutable,
     is_trusted,
+    ml_dtypes_name,
     set_order,
 )
 from oxide.codegen.frontend.intrinsics import HANDLERS
@@ -60,7 +61,7 @@ class UnstorableError(Exception):
     """Something has no form that is safe to store."""
 
 
-_ATOMS = frozenset({NoneType, bool, int, str, bytes, range, type(...), type(NotImplemented)})
+_ATOMS = frozenset({NoneType, bool, int, str, bytes, type(...)})
 _VALUES: tuple[Any, ...] = (int, float, complex, str, bytes)
 _GUARDED = {object, list, dict, set, collections.deque, collections.OrderedDict, np.ndarray}
 _GUARDED |= {SimpleNamespace, MappingProxyType, CellType}
@@ -84,7 +85,7 @@ _PARTS: dict[Any, tuple[str, ...]] = {
     typing.TypeVar: ("__name__",),
     np.ufunc: ("__name__", "types"),
     type(np.clip): ("__module__", "__name__"),
-    **dict.fromkeys((np.finfo, np.iinfo, ml_dtypes.iinfo), ("dtype",)),
+    **dict.fromkeys((np.finfo, np.iinfo), ("dtype",)),
     **dict.fromkeys((MemberDescriptorType, GetSetDescriptorType), _DESCRIPTOR),
     **dict.fromkeys((MethodDescriptorType, ClassMethodDescriptorType), _DESCRIPTOR),
     WrapperDescriptorType: _DESCRIPTOR,
@@ -93,7 +94,9 @@ _PARTS: dict[Any, tuple[str, ...]] = {
 _REDUCED = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
 _TUPLE_GETTER = type(vars(collections.namedtuple("Pair", "first"))["first"])
 
-_CODE = ("co_filename", "co_qualname", "co_firstlineno", "co_linetable", "co_code")
+_CODE = operator.attrgetter(
+    "co_filename", "co_qualname", "co_firstlineno", "co_linetable", "co_code"
+)
 _OTHERS_CODE = (
     *("co_name", "co_flags", "co_argcount", "co_posonlyargcount", "co_kwonlyargcount"),
     *("co_names", "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable"),
@@ -126,10 +129,11 @@ class Keys:
     def of(self, value: Any) -> str:
         """Raises `UnstorableError`."""
         try:
-            text = repr(self._form(value))
-        except (RecursionError, ValueError) as error:  # `repr` refuses a very long `int`.
+            # Version 2 writes equal forms alike, whatever they share. Nothing reads it back.
+            written = marshal.dumps(self._form(value), 2)
+        except (RecursionError, ValueError) as error:
             raise UnstorableError(error) from None
-        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+        return hashlib.blake2b(written, digest_size=16).hexdigest()
 
     def _form(self, value: Any) -> Any:
         """An atom as itself, a tuple as a tuple, and anything else as a list."""
@@ -137,7 +141,9 @@ class Keys:
         if cls in _ATOMS or (cls is float and value == value):
             return value
         if cls is tuple:
-            return tuple(map(self._form, value))
+            return tuple([item if type(item) in _ATOMS else self._form(item) for item in value])
+        if cls is range or value is NotImplemented:
+            return [repr(value)]
         # No kernel can ask whether two equal ones of these are the same object.
         if issubclass(cls, tuple) and not cls.__dictoffset__:
             self._number(value)
@@ -176,6 +182,8 @@ class Keys:
         for base in cls.__mro__:
             if base in _PARTS:
                 return self._form(tuple(getattr(value, name) for name in _PARTS[base]))
+        if any(ml_dtypes_name(base) == "iinfo" for base in cls.__mro__):
+            return self._form((value.dtype,))
         if issubclass(cls, np.dtype):
             fields = value.fields and [value.fields[name] for name in value.names]
             layout = (
@@ -236,7 +244,7 @@ class Keys:
         return self._form((namespace, namespace.get("__name__"), namespace.get("__package__")))
 
     def _code(self, code: CodeType) -> Any:
-        place = operator.attrgetter(*_CODE)(code)
+        place = _CODE(code)
         if is_own_file(code.co_filename):
             return place
         return place, operator.attrgetter(*_OTHERS_CODE)(code), self._form(code.co_consts)

@@ -12,7 +12,6 @@ earlier copy with guards of its own.
 import contextlib
 import copy
 import dataclasses
-import functools
 import hashlib
 import json
 import sys
@@ -27,7 +26,7 @@ from oxide import ir
 from oxide.codegen import cache
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Outline, warn_of_divergence
-from oxide.codegen.frontend.guards import Guards, cell_contents, is_trusted
+from oxide.codegen.frontend.guards import Guards, cell_contents
 from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.frontend.source.texts import is_copy
 from oxide.codegen.jit import stored_guards
@@ -36,7 +35,7 @@ from oxide.codegen.jit.specialization import Specialization, back_end_of
 from oxide.codegen.jit.stored_guards import read_operand, write_operand
 from oxide.codegen.jit.structural_key import Keys, UnstorableError
 from oxide.codegen.target import Target
-from oxide.ir.analysis import ShapeGuard
+from oxide.ir.shape_guards import ShapeGuard
 from oxide.runtime import BoundedCache, BundleError
 from oxide.runtime.abi import KernelImage
 from oxide.runtime.abi.signature import Compound, Fixed
@@ -80,10 +79,9 @@ def find_or_build(
     subject: Subject, example: Example, build: Callable[[], Specialization]
 ) -> Specialization:
     """What `build` would give, or an earlier build that is as good. Needs the compiler's lock."""
-    passes = ir.passes.DEFAULT_PASSES
-    if not all(is_trusted(getattr(one, "__module__", None)) for one in passes):
+    if "oxide.ir.passes" in sys.modules and ir.passes.DEFAULT_PASSES != ir.passes.STANDARD_PASSES:
         return build()
-    lookup = _Lookup(subject, (example[1:], passes), _likeness(example))
+    lookup = _Lookup(subject, example[1:], _likeness(example))
 
     def bind(found: Specialization, guards: Guards, references: Any) -> Specialization:
         named_arrays, raised, found._result_type = references
@@ -201,16 +199,9 @@ class _Lookup:
         return self.find([record], lambda *_: record)
 
     def add(self, record: _Record) -> None:
-        if self.place and _is_unedited(len(sys.modules)):
+        if self.place and cache.is_unedited():
             lines = dict.fromkeys([json.dumps(record).encode(), *self._lines()])
             cache.write(self.place, b"\n".join([*lines][:_KEPT_PER_KEY]))
-
-
-@functools.lru_cache(maxsize=1)
-def _is_unedited(modules: int) -> bool:
-    """A back end that was imported just now may have been edited since its digest was taken. So
-    this looks at the files again whenever the number of modules has changed."""
-    return cache.source_versions() is not None
 
 
 def _place(key: str, target: Target) -> str | None:

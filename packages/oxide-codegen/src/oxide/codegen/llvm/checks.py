@@ -6,6 +6,7 @@ from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.llvm.lowering import Lowering, Rules
 from oxide.codegen.llvm.writer import Operand
+from oxide.codegen.target import HARDWARE_BARRIERS
 
 rules = Rules()
 
@@ -80,10 +81,6 @@ def _raise(lowering: Lowering, op: ir.Op) -> None:
 @rules("gpu.require")
 def _require(lowering: Lowering, op: ir.Op) -> None:
     """It emits nothing: the plan has already collected the requirements."""
-
-
-HARDWARE_BARRIERS = 16
-"""The barrier ids of a block. Id 0 is that of `gpu.barrier`."""
 
 
 @rules("gpu.is_convergent")

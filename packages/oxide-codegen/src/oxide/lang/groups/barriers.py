@@ -17,7 +17,7 @@ from oxide.codegen.frontend.primitives import (
     require,
     wait_while,
 )
-from oxide.codegen.llvm.checks import HARDWARE_BARRIERS
+from oxide.codegen.target import HARDWARE_BARRIERS
 from oxide.lang.dtypes import low_word, u32
 from oxide.lang.groups import ranks
 from oxide.lang.groups.ranks import WARP_SIZE

@@ -15,7 +15,7 @@ from oxide.codegen.frontend.primitives import (
     model_state,
     store_adjacent,
 )
-from oxide.lang.dtypes import Integer, bf16, f16, f32, u32
+from oxide.lang.dtypes import Integer, f32, u32
 from oxide.lang.groups.block import block
 from oxide.lang.groups.warp import warp
 from oxide.lang.hardware import target
@@ -32,7 +32,7 @@ from oxide.lang.tensor_cores.layouts import FragmentLayout, checked_corner, regi
 from oxide.lang.tiles import Tile, oriented
 from oxide.runtime.abi import MAX_THREADS
 
-_HALVES = (np.dtype(f16), np.dtype(bf16))
+_HALVES = ("float16", "bfloat16")
 _QUAD_XOR_MASKS = (1, 2)
 """XOR with these reaches the other lanes of a quad, which hold the rest of a lane's rows."""
 
@@ -104,13 +104,13 @@ class AccumulatorBase:
     def rounded(self, dtype: Any) -> Fragment:
         """A copy rounded to f16 or bf16: an A fragment, which takes half the registers."""
         dtype = np.dtype(dtype)
-        if dtype not in _HALVES:
+        if dtype.name not in _HALVES:
             raise CompileError(
                 f"an accumulator is rounded to a fragment of f16 or bf16, not {dtype}"
             )
         self._before_use()
         if target.is_gpu and target.has("bf16") and self.dtype == f32:
-            pack, wide = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;", self._get()
+            pack, wide = f"cvt.rn.{PTX_TYPES[dtype.name]}x2.f32 $0, $2, $1;", self._get()
             pairs = zip(wide[::2], wide[1::2], strict=True)
             registers = tuple(asm(pack, *pair, returns=u32, effects=False) for pair in pairs)
             return Fragment(dtype, "C", self._layout, registers)
@@ -123,7 +123,7 @@ class AccumulatorBase:
         """Write to a tile, in its dtype, from `corner`. Raises as `Fragment.store` does."""
         if not isinstance(tile, Tile):
             raise CompileError("this writes to an `ox.Tile`", "iterate to write to an array")
-        if tile.dtype in _HALVES:
+        if tile.dtype.name in _HALVES:
             self.rounded(tile.dtype).store(tile, corner)
             return
         top, left = checked_corner(tile, corner, self.shape)

@@ -15,7 +15,7 @@ from oxide.codegen.frontend.primitives import (
     store_adjacent,
     unchecked,
 )
-from oxide.lang.dtypes import Integer, bf16, f8e4m3, f8e5m2, f16, f32, f64, i8, i32, u8, u32
+from oxide.lang.dtypes import Integer, f32, f64, i32, u32
 from oxide.lang.groups.warp import check_full_warp, warp
 from oxide.lang.groups.warpgroup import Warpgroup, warpgroup
 from oxide.lang.tensor_cores.layouts import (
@@ -29,27 +29,26 @@ from oxide.lang.tensor_cores.layouts import (
 from oxide.lang.tiles import Order, Tile, oriented
 
 PTX_TYPES = {
-    np.dtype(f16): "f16",
-    np.dtype(bf16): "bf16",
-    np.dtype(f32): "tf32",
-    np.dtype(f64): "f64",
-    np.dtype(f8e4m3): "e4m3",
-    np.dtype(f8e5m2): "e5m2",
-    np.dtype(i8): "s8",
-    np.dtype(u8): "u8",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "tf32",
+    "float64": "f64",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "int8": "s8",
+    "uint8": "u8",
 }
+"""By the dtype's name."""
 ACCUMULATOR_TYPES = {np.dtype(f32): "f32", np.dtype(f64): "f64", np.dtype(i32): "s32"}
-FP8 = (np.dtype(f8e4m3), np.dtype(f8e5m2))
+FP8 = ("float8_e4m3fn", "float8_e5m2")
 
 _TF32_BITS = u32(0xFFFFE000)
 
 
 def check_dtypes(a: Any, b: Any, accumulator: Any, tf32: bool) -> None:
     """Raise `CompileError` unless these can be multiplied into `accumulator`."""
-    if a not in PTX_TYPES or (a != b and not (a in FP8 and b in FP8)):
-        raise CompileError(
-            f"both operands must be one of {', '.join(map(str, PTX_TYPES))}, not {a} and {b}"
-        )
+    if a.name not in PTX_TYPES or (a != b and not (a.name in FP8 and b.name in FP8)):
+        raise CompileError(f"both operands must be one of {', '.join(PTX_TYPES)}, not {a} and {b}")
     needed = np.dtype(i32 if a.kind in "iu" else f64 if a == f64 else f32)
     if accumulator != needed:
         raise CompileError(f"products of {a} need an accumulator of {needed}, not {accumulator}")
@@ -182,8 +181,8 @@ def _read(
     source: Any, corner: Sequence[Integer], shape: tuple[int, int], order: Order, warps: int
 ) -> Fragment:
     dtype = np.dtype(source.dtype)
-    if dtype not in PTX_TYPES:
-        raise CompileError(f"the tensor cores take {', '.join(map(str, PTX_TYPES))}, not {dtype}")
+    if dtype.name not in PTX_TYPES:
+        raise CompileError(f"the tensor cores take {', '.join(PTX_TYPES)}, not {dtype}")
     if not constant(shape) or len(shape) != 2:
         raise CompileError("a fragment needs a constant shape of two lengths")
     (lines, length), per_lane = oriented(shape, order), max(4 // dtype.itemsize, 1)

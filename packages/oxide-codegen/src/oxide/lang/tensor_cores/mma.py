@@ -6,7 +6,7 @@ from typing import Any
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import asm, constant, require
-from oxide.lang.dtypes import bf16, f16, f32, f64
+from oxide.lang.dtypes import f16, f32, f64
 from oxide.lang.groups.warp import check_full_warp
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import operand_list
@@ -22,6 +22,7 @@ from oxide.lang.tensor_cores.fragments import (
 from oxide.lang.tensor_cores.layouts import SUBTILE_LINES
 
 _M = 2 * SUBTILE_LINES
+_FEATURES = {"bfloat16": "bf16", "float32": "tf32", "float64": "f64_mma"}
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,16 @@ class _Instruction:
         counts = 2 * self.down, self.down * self.across, self.across
         total, a, b = [operand_list(sum(counts[:at]), counts[at]) for at in range(3)]
         shape = f"m{self.down * SUBTILE_LINES}n{SUBTILE_LINES}k{self.across * k}"
-        c_type, ab_type = ACCUMULATOR_TYPES[accumulator], PTX_TYPES[dtype]
+        c_type, ab_type = ACCUMULATOR_TYPES[accumulator], PTX_TYPES[dtype.name]
         types = f"{c_type}.{ab_type}.{ab_type}.{c_type}"
         return f"mma.sync.aligned.{shape}.row.col.{types} {total}, {a}, {b}, {total};"
 
 
 def _largest_instruction(dtype: Any) -> _Instruction:
-    if dtype in FP8:
+    if dtype.name in FP8:
         raise CompileError("a warp cannot multiply fp8", "use a warpgroup's `ox.Accumulator`")
-    if dtype in (bf16, f32, f64):
-        target.require("bf16" if dtype == bf16 else "tf32" if dtype == f32 else "f64_mma")
+    if dtype.name in _FEATURES:
+        target.require(_FEATURES[dtype.name])
     if dtype == f64:
         return _Instruction(2, 2) if target.has("tma") else _Instruction(1, 1)
     if target.has("bf16"):

@@ -181,7 +181,9 @@ class Accumulator(AccumulatorBase):
         count, rights = len(self._values), descriptors(b.T)
         lefts = descriptors(a) if isinstance(a, Tile) else a._registers
         shape = f"m{_M}n{self.cols}k{K_STEP_BYTES // a.dtype.itemsize}"
-        types = f"{ACCUMULATOR_TYPES[self.dtype]}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}"
+        types = (
+            f"{ACCUMULATOR_TYPES[self.dtype]}.{PTX_TYPES[a.dtype.name]}.{PTX_TYPES[b.dtype.name]}"
+        )
         options = ", 1, 1" if self.dtype == f32 else ""  # The signs of the operands.
         if a.dtype.itemsize == 2:
             transposed = [a.order == "F"] * isinstance(a, Tile) + [b.order == "C"]

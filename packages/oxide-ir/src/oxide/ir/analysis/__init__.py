@@ -12,7 +12,7 @@ from oxide.ir.analysis.memory import (
 )
 from oxide.ir.analysis.ranges.constraints import Interval
 from oxide.ir.analysis.ranges.interpreter import integer_ranges
-from oxide.ir.analysis.ranges.state import OpFacts, Quantity, Ranges, ShapeGuard
+from oxide.ir.analysis.ranges.state import OpFacts, Ranges
 from oxide.ir.analysis.summary import (
     Placement,
     Requirements,
@@ -22,3 +22,4 @@ from oxide.ir.analysis.summary import (
     requirements,
 )
 from oxide.ir.analysis.uniformity import block_uniformity, divergent_barriers, grid_uniformity
+from oxide.ir.shape_guards import Quantity, ShapeGuard

@@ -41,6 +41,9 @@ DEFAULT_PASSES: tuple[Pass, ...] = (
 )
 """What the compiler runs, in order, unless the kernel is for the checker."""
 
+STANDARD_PASSES = DEFAULT_PASSES
+"""Stays as it is when a test or an experiment replaces `DEFAULT_PASSES`."""
+
 
 def run_passes(
     kernel: Kernel, passes: Sequence[Pass] = DEFAULT_PASSES, *, verify_each: bool = True

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import oxide.lang as ox
@@ -19,7 +18,7 @@ Real = Any
 LOG2_E = math.log2(math.e)
 _LOWEST = np.finfo(ox.f32).min
 """The running maximum starts here, since -inf minus -inf would be NaN."""
-_LARGEST = {half: float(ml_dtypes.finfo(half).max) for half in (ox.f16, ox.bf16)}  # type: ignore[no-untyped-call]
+_LARGEST = {"float16": (2 - 2.0**-10) * 2.0**15, "bfloat16": (2 - 2.0**-7) * 2.0**127}
 _LARGEST_FUSED = 2.0**16
 """Beyond this, the rounding of a scaled maximum would show in the weights."""
 
@@ -79,7 +78,7 @@ class OnlineSoftmax:
         sums = acc.join_rows(operator.add, self.sums)
         acc.update_rows(operator.mul, [1 / each for each in sums])
         sizes = acc.fold_rows(lambda first, second: abs(first) + abs(second))
-        return bool(sum(sizes) <= _LARGEST[dtype.type])
+        return bool(sum(sizes) <= _LARGEST[dtype.name])
 
 
 def recompute_rows(

@@ -19,7 +19,7 @@ Number = Any
 """A NumPy scalar, whose type is known only when the kernel is compiled."""
 Vector = Sequence[Number]
 
-_PAIRS: dict[type, Any] = {ox.f16: ox.f16x2, ox.bf16: ox.bf16x2}
+_PAIRS: dict[str, Any] = {"float16": ox.f16x2, "bfloat16": ox.bf16x2}
 
 
 def load_vector(
@@ -38,9 +38,9 @@ def load_vector(
         vector = (array[start],)
     else:
         assert (start >= 0) & (start <= len(array) - width)
-        if dtype is not None and array.dtype.type in _PAIRS and width % 2 == 0:
+        if dtype is not None and array.dtype.name in _PAIRS and width % 2 == 0:
             # Halves stay packed in pairs until they are used, and so take half the registers.
-            pairs = _PAIRS[array.dtype.type].load_vector(array, start, width)
+            pairs = _PAIRS[array.dtype.name].load_vector(array, start, width)
             vector = tuple(number for pair in pairs for number in pair.to_f32())
         else:
             vector = ox.load_vector(array, start, width)
@@ -70,9 +70,9 @@ def store_vector(
         array[start] = kind(values[0])
     else:
         assert (start >= 0) & (start <= len(array) - width)
-        if kind in _PAIRS and type(values[0]) is ox.f32 and width % 2 == 0:
-            pairs = [_PAIRS[kind](*values[k : k + 2]) for k in range(0, width, 2)]
-            _PAIRS[kind].store_vector(array, start, pairs)
+        if array.dtype.name in _PAIRS and type(values[0]) is ox.f32 and width % 2 == 0:
+            pair = _PAIRS[array.dtype.name]
+            pair.store_vector(array, start, [pair(*values[k : k + 2]) for k in range(0, width, 2)])
         else:
             ox.store_vector(array, start, [*map(kind, values)])
 

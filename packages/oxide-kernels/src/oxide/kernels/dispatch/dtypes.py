@@ -1,6 +1,6 @@
 """The library's dtype rules: what it accepts, promotes to, accumulates in and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,33 +11,56 @@ DType = np.dtype[Any]
 DTypeCheck = Callable[[DType, str], None]
 """Raises `TypeError` unless it accepts the dtype, for the argument of that name."""
 
-FP8 = (np.dtype(ox.f8e4m3), np.dtype(ox.f8e5m2))
-HALVES = (np.dtype(ox.f16), np.dtype(ox.bf16))
-COMPUTED = (*HALVES, np.dtype(ox.f32), np.dtype(ox.f64))
-"""The floats that attention, the norms and convolutions accept."""
-_FLOATS = frozenset((*FP8, *COMPUTED))
 
-REAL = _FLOATS | set(map(np.dtype, "?bhiqBHIQlL"))
+class DTypeSet:
+    """Some dtypes, held by name so that asking for another one does not import ml_dtypes."""
+
+    def __init__(self, *names: str) -> None:
+        self._names = names
+
+    def __contains__(self, dtype: DType) -> bool:
+        return dtype.type.__name__ in self._names and dtype.isnative
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+
+FP8 = DTypeSet("float8_e4m3fn", "float8_e5m2")
+BF16 = DTypeSet("bfloat16")
+BF16_AND_FP8 = DTypeSet(*BF16, *FP8)
+HALVES = DTypeSet("float16", *BF16)
+COMPUTED = DTypeSet(*HALVES, "float32", "float64")
+"""The floats that attention, the norms and convolutions accept."""
+_FLOATS = DTypeSet(*FP8, *COMPUTED)
 
 
 def is_float(dtype: DType) -> bool:
     return dtype in _FLOATS
 
 
+def is_real(dtype: DType) -> bool:
+    return dtype.kind in "biu" or dtype in _FLOATS
+
+
 def require_real(dtype: DType, name: str) -> None:
-    if dtype.kind not in "biu" and dtype not in _FLOATS:
+    if not is_real(dtype):
         raise TypeError(f"`{name}` must hold bools, integers or real floats, not {dtype}")
 
 
 def require_number(dtype: DType, name: str) -> None:
-    if dtype.kind not in "biu" and dtype not in _FLOATS and dtype not in (ox.c64, ox.c128):
+    if not is_real(dtype) and dtype not in (ox.c64, ox.c128):
         raise TypeError(f"`{name}` must hold bools, integers, floats or complexes, not {dtype}")
 
 
 def as_dtype(asked: Any) -> DType:
     """`np.dtype(asked)`, which also accepts a PyTorch dtype."""
-    is_torch = type(asked).__module__ == "torch"
-    dtype: DType = np.dtype(str(asked).removeprefix("torch.") if is_torch else asked)
+    if type(asked).__module__ == "torch":
+        asked = str(asked).removeprefix("torch.")
+    if isinstance(asked, str) and asked in (*BF16_AND_FP8, "int4"):
+        import ml_dtypes
+
+        asked = getattr(ml_dtypes, asked)
+    dtype: DType = np.dtype(asked)
     return dtype
 
 
@@ -69,11 +92,11 @@ def common_dtype(a: DType, b: DType) -> DType:
     if a == b:
         return a
     for narrow, other in ((a, b), (b, a)):
-        if narrow in (*FP8, ox.bf16):
-            fits = other.itemsize == 1 and (narrow == ox.bf16 or not is_float(other))
-            if fits or (narrow, other) in ((FP8[0], ox.bf16), (FP8[1], ox.bf16)):
+        if narrow in BF16_AND_FP8:
+            fits = other.itemsize == 1 and (narrow in BF16 or not is_float(other))
+            if fits or (narrow in FP8 and other in BF16):
                 return narrow if fits else other
-            return np.promote_types(ox.f32, ox.f32 if other in (*FP8, ox.bf16) else other)
+            return np.promote_types(ox.f32, ox.f32 if other in BF16_AND_FP8 else other)
     return np.promote_types(a, b)
 
 

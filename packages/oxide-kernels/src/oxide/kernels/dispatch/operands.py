@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import oxide.runtime as rt
-from oxide.kernels.dispatch.dtypes import REAL, DTypeCheck, require_real
+from oxide.kernels.dispatch.dtypes import DTypeCheck, is_real, require_real
 
 _PLAIN = (list, tuple, int, float, np.generic)
 
@@ -14,7 +14,7 @@ _PLAIN = (list, tuple, int, float, np.generic)
 def operand(x: Any, name: str, require: DTypeCheck = require_real) -> rt.ArrayView:
     """The view of an input, which may also be a number or nested lists of numbers."""
     view = rt.view(np.asarray(x) if isinstance(x, _PLAIN) else x)
-    if view.dtype not in REAL:
+    if not is_real(view.dtype):
         require(view.dtype, name)
     if view.requires_grad:
         _refuse_gradient(f"`{name}`")

@@ -1,5 +1,6 @@
 """`map`: its arguments, and the rules for the shapes and dtypes of its results."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,13 +9,11 @@ import numpy as np
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective.user_operators import Structure, structure_of, weak_result_dtypes
-from oxide.kernels.dispatch.dtypes import REAL, DType, named_dtype, require_number, require_out
+from oxide.kernels.dispatch.dtypes import DType, is_real, named_dtype, require_number, require_out
 from oxide.kernels.dispatch.frame import Outputs, call
 from oxide.kernels.dispatch.plan import Candidates, Plan
 
 _NUMBERS = int, float, complex, np.generic
-_VARYING = frozenset({int, float, *(dtype.type for dtype in REAL if dtype.kind != "b")})
-"""The classes of number whose value is no part of the plan cache's key."""
 _ON_THE_HOST = {"": np.zeros((), bool)}
 """The input of a call that has only numbers, whose result is then NumPy's. `f` does not get it."""
 
@@ -43,7 +42,7 @@ def map(f: Callable[..., Any], /, *arrays: Any, out: Any = None, dtype: Any = No
     places, numbers, fixed = [], [], []
     kinds: list[type | None] = []
     for place, x in enumerate(arrays):
-        if type(x) in _VARYING:
+        if _is_varying(type(x)):  # type: ignore[arg-type]
             numbers.append(x)
         elif isinstance(x, _NUMBERS):
             fixed.append(x)
@@ -81,7 +80,7 @@ def _plan(
     def operands(arrays: Sequence[rt.ArrayView], numbers: Iterable[Any]) -> list[Any]:
         given, varying, others = dict(zip(places, arrays, strict=False)), iter(numbers), iter(fixed)
         return [
-            given[place] if kind is None else next(varying if kind in _VARYING else others)
+            given[place] if kind is None else next(varying if _is_varying(kind) else others)
             for place, kind in enumerate(kinds)
         ]
 
@@ -91,7 +90,7 @@ def _plan(
         shapes = ", ".join(str(x.shape) for x in inputs)
         raise ValueError(f"arrays of shapes {shapes} cannot be broadcast together") from None
     if out is None:
-        samples = [kind(1) for kind in kinds if kind is not None and kind in _VARYING]
+        samples = [kind(1) for kind in kinds if kind is not None and _is_varying(kind)]
         structure, dtypes = _results(f, operands(inputs, samples), asked)
     else:
         structure = structure_of(out)
@@ -108,6 +107,14 @@ def _plan(
     outputs = [(shape, dtype) for dtype in dtypes]
     found = Candidates(outputs, {"elements": by_elements}, is_elementwise=True)
     return found._replace(pack=structure.unflatten) if out is None else found
+
+
+@functools.lru_cache
+def _is_varying(cls: type) -> bool:
+    """Whether it is a class of number whose value is no part of the plan cache's key."""
+    if not issubclass(cls, np.generic) or cls is np.bool_:
+        return cls in (int, float)
+    return np.dtype(cls).type is cls and is_real(np.dtype(cls))
 
 
 def _results(

@@ -20,9 +20,6 @@ from oxide.kernels.matmul.heuristics import Problem, rank_variants
 from oxide.kernels.matmul.variants import Gemm, GemmVariant
 
 _PRECISIONS = ("highest", "tf32")
-_WIDENED: dict[DType, DType] = {np.dtype(ox.i8): np.dtype(ox.i32)} | dict.fromkeys(
-    dtypes.FP8, np.dtype(ox.bf16)
-)
 
 
 def matmul(
@@ -74,7 +71,7 @@ def plan_matmul(
     tf32, may_fold = precision == "tf32" and a.dtype == b.dtype == ox.f32, not is_fused
     accumulator = _accumulator_dtype(a.dtype, b.dtype, a.shape[-1], dtype, is_fused, tf32)
     # wgmma accumulates fp8 with only about bf16's precision.
-    keeps_fp8 = dtype in (ox.bf16, *dtypes.FP8) and device.has("wgmma")
+    keeps_fp8 = dtype in dtypes.BF16_AND_FP8 and device.has("wgmma")
     fp8_as_f16 = a.dtype in dtypes.FP8 and b.dtype in dtypes.FP8 and not keeps_fp8
     if epilogue is not None and a.dtype == b.dtype == dtype == np.bool_:
         epilogue = _on_bools(epilogue)
@@ -138,7 +135,7 @@ def _result_shape(a: Shape, b: Shape) -> Shape:
 def _natural_dtype(a: DType, b: DType) -> DType:
     """NumPy's, except that products of the 8-bit types for tensor cores get room to grow."""
     common: DType = a if a in dtypes.FP8 and b in dtypes.FP8 else dtypes.common_dtype(a, b)
-    return _WIDENED.get(common, common)
+    return np.dtype(ox.bf16 if common in dtypes.FP8 else ox.i32 if common == ox.i8 else common)
 
 
 def _accumulator_dtype(

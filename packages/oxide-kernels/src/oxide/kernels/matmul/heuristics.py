@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
+import numpy as np
+
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch import dtypes
@@ -64,7 +66,7 @@ class Problem(NamedTuple):
     @property
     def dtype(self) -> DType:
         """The dtype in which the tensor cores would take A."""
-        return dtypes.HALVES[0] if self.fp8_as_f16 else self.a.dtype
+        return np.dtype(ox.f16) if self.fp8_as_f16 else self.a.dtype
 
     @property
     def mnk(self) -> tuple[int, int, int]:
@@ -242,7 +244,9 @@ def _suits_tensor_cores(problem: Problem) -> bool:
         return False
     if left in dtypes.FP8 and right in dtypes.FP8:
         return True
-    return left == right and (left in (*dtypes.HALVES, ox.i8, ox.u8, ox.f64) or problem.tf32)
+    return left == right and (
+        left in dtypes.HALVES or left in (ox.i8, ox.u8, ox.f64) or problem.tf32
+    )
 
 
 def _suits_sm90(problem: Problem) -> bool:

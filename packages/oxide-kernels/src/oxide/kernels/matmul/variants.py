@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch import dtypes
@@ -101,7 +103,7 @@ def run_sm80(config: GemmConfig, warps: int, plan: Plan, gemm: Gemm) -> None:
 def _tensor_core_operands(
     plan: Plan, gemm: Gemm
 ) -> tuple[rt.ArrayView, rt.ArrayView, tuple[Order, Order]]:
-    left, right = (dtypes.HALVES[0] if gemm.fp8_as_f16 else x.dtype for x in (gemm.a, gemm.b))
+    left, right = (np.dtype(ox.f16) if gemm.fp8_as_f16 else x.dtype for x in (gemm.a, gemm.b))
     # The hardware transposes only 16-bit elements, and f64 is loaded element by element. Any other
     # operand must be K-major.
     any_order = left.itemsize in (2, 8)

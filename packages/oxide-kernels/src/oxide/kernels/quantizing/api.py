@@ -13,7 +13,7 @@ from oxide.kernels.dispatch.indexing import Shape
 from oxide.kernels.dispatch.operands import operand
 from oxide.kernels.dispatch.plan import Candidates
 from oxide.kernels.quantizing import heuristics, record
-from oxide.kernels.quantizing.formats import FORMATS, code_dtype
+from oxide.kernels.quantizing.formats import code_dtype, format_of
 from oxide.kernels.quantizing.record import Quantized
 
 _F32 = np.dtype(ox.f32)
@@ -63,7 +63,7 @@ def _plan_quantize(
     dtype: DType,
     block: int | None,
 ) -> Candidates:
-    (x,), format = inputs, FORMATS[dtype]
+    (x,), format = inputs, format_of(dtype)
     _require_floats(x.dtype, "x")
     outputs = [
         (record.scales_shape(x.shape, block), _F32),
@@ -86,7 +86,7 @@ def _plan_dequantize(
     dtype = asked if asked is not None else _F32 if out is None else out
     _require_floats(dtype, "dtype")
     require_out(out, dtype, "`dtype`")
-    return Candidates([(shape, dtype)], heuristics.dequantize_variants(FORMATS[codes], block))
+    return Candidates([(shape, dtype)], heuristics.dequantize_variants(format_of(codes), block))
 
 
 def _require_floats(dtype: DType, name: str) -> None:

@@ -4,19 +4,17 @@ Every step is rounded as IEEE 754 says, in kernels with `fma=False`, so all devi
 bits. The tricks below replace slow instructions (division, conversion) with exact equivalents.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import oxide.lang as ox
 from oxide.kernels.collective.monoid import Element, Monoid, Partial
 from oxide.kernels.collective.tiles import Number, Vector
-from oxide.kernels.dispatch.dtypes import FP8, DType, as_dtype
-
-INT4 = np.dtype(ml_dtypes.int4)
+from oxide.kernels.dispatch.dtypes import FP8, DType, DTypeSet, as_dtype
 
 _MANTISSA_BITS, _BIAS = 23, 127
 _EXPONENT_MASK = ox.u32(0xFF << _MANTISSA_BITS)
@@ -92,6 +90,8 @@ class Float8(Format):
 
     @staticmethod
     def of(dtype: DType) -> "Float8":
+        import ml_dtypes
+
         info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
         return Float8(dtype, float(info.max), info.nmant, info.minexp)
 
@@ -115,22 +115,26 @@ def _round_to_bits(quotient: Number) -> Number:
     return (quotient + _ROUNDING_MAGIC).view(ox.u32)
 
 
-FORMATS: dict[DType, Format] = {
-    np.dtype(ox.i8): Int8(np.dtype(ox.i8), 127.0),
-    **{dtype: Float8.of(dtype) for dtype in FP8},
-    INT4: Int4(np.dtype(ox.u8), 7.0),
-}
+_CODES = DTypeSet("int8", *FP8, "int4")
+
+
+@functools.cache
+def format_of(dtype: DType) -> Format:
+    """The format of a dtype that `code_dtype` has given."""
+    if dtype in FP8:
+        return Float8.of(dtype)
+    return Int8(dtype, 127.0) if dtype == ox.i8 else Int4(np.dtype(ox.u8), 7.0)
 
 
 def code_dtype(asked: Any) -> DType:
-    """The key of `FORMATS` that a user's `dtype` names."""
+    """The dtype of the codes that a user's `dtype` names."""
     try:
         dtype: DType | None = as_dtype(asked)
     except TypeError:
         dtype = None
-    if dtype is None or dtype not in FORMATS:
+    if dtype is None or dtype not in _CODES:
         given = repr(asked) if dtype is None else dtype
-        raise TypeError(f"`dtype` must be one of {', '.join(map(str, FORMATS))}, not {given}")
+        raise TypeError(f"`dtype` must be one of {', '.join(_CODES)}, not {given}")
     return dtype
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import Shape, ceil_div
-from oxide.kernels.quantizing.formats import FORMATS, code_dtype
+from oxide.kernels.quantizing.formats import code_dtype, format_of
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -52,7 +52,7 @@ class Quantized:
     ) -> None:
         codes, factors = _view(values), _view(scales)
         dtype, block = code_dtype(codes.dtype if dtype is None else dtype), block_length(block)
-        format = FORMATS[dtype]
+        format = format_of(dtype)
         if shape is None:
             shape = (*codes.shape[:-1], *[n * format.codes_per_byte for n in codes.shape[-1:]])
         shape = tuple(map(operator.index, shape))
@@ -90,7 +90,7 @@ def block_length(block: Any) -> int | None:
 
 
 def values_shape(shape: Shape, dtype: DType) -> Shape:
-    return (*shape[:-1], *[ceil_div(n, FORMATS[dtype].codes_per_byte) for n in shape[-1:]])
+    return (*shape[:-1], *[ceil_div(n, format_of(dtype).codes_per_byte) for n in shape[-1:]])
 
 
 def scales_shape(shape: Shape, block: int | None) -> Shape:

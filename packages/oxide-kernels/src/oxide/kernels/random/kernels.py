@@ -22,12 +22,7 @@ PHILOX_WORDS = 4
 _WORD_BITS = 32
 _COUNTER_BITS = 62
 """A stream has 2**64 words, and so 2**62 counter values."""
-_PRECISIONS = {
-    np.dtype(ox.f8e5m2): 3,
-    np.dtype(ox.f8e4m3): 4,
-    np.dtype(ox.bf16): 8,
-    np.dtype(ox.f16): 11,
-}
+_PRECISIONS = {"float8_e5m2": 3, "float8_e4m3fn": 4, "bfloat16": 8, "float16": 11}
 
 
 class Distribution(Protocol):
@@ -57,9 +52,9 @@ class Uniform(Distribution):
         return 2 if self.dtype == np.float64 else 1
 
     def draw(self, generator: ox.random.Philox) -> Number:
-        if self.dtype not in _PRECISIONS:
+        if self.dtype.name not in _PRECISIONS:
             return generator.uniform(self.dtype)
-        dropped = _WORD_BITS - _PRECISIONS[self.dtype]
+        dropped = _WORD_BITS - _PRECISIONS[self.dtype.name]
         return ox.f32(generator.bits() >> dropped << dropped) * 2.0**-_WORD_BITS
 
 

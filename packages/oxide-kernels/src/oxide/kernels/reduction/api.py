@@ -300,7 +300,7 @@ def _mean(source: DType, out: DType | None, axes: _Axes, asked: Any) -> _Choice:
     dtype = _average_dtype(source, out, asked)
     number = accumulator_dtype(dtype).type
     count = number(axes.length) if is_float(dtype) else ox.f64(axes.length)
-    if is_float(dtype) and source in (ox.bf16, ox.f32, ox.f64):
+    if is_float(dtype) and source.name in ("bfloat16", "float32", "float64"):
         return WideMean((number(0),) * 2, dtype, count), dtype
     return Mean(operator.add, dtype, (number(0),), count), dtype
 
@@ -341,5 +341,5 @@ def _worst(source: DType, axes: _Axes, greatest: bool) -> Number:
         return dtype.type(np.iinfo(source).min if greatest else np.iinfo(source).max)
     if source.kind == "b":
         return dtype.type(not greatest)
-    largest = _LARGEST_E4M3 if source == ox.f8e4m3 else np.inf
+    largest = _LARGEST_E4M3 if source.name == "float8_e4m3fn" else np.inf
     return dtype.type(-largest if greatest else largest)

@@ -34,5 +34,7 @@ def from_torch(value: Any) -> Any:
 
 def as_dtype(value: Any) -> np.dtype[Any]:
     """Return `np.dtype(value)`, where `value` may be one of PyTorch's. Raises `TypeError`."""
+    if isinstance(value, str) and value in _ML_NAMES:
+        value = dtype_named(value)  # NumPy knows the name only once ml_dtypes is imported.
     dtype: np.dtype[Any] = np.dtype(from_torch(value))
     return dtype

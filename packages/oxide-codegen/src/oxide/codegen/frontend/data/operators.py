@@ -22,7 +22,7 @@ from oxide.codegen.frontend.data.objects import is_generated, special_method
 from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.unions import split_types, split_union, split_unions
 from oxide.codegen.frontend.guards import equivalent, is_settled, set_order
-from oxide.codegen.frontend.kinds import BOOL, KINDS, Kind, kind_of
+from oxide.codegen.frontend.kinds import BOOL, Kind, kind_of, kind_of_class
 from oxide.codegen.frontend.numbers import arithmetic, complexes
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.comparison import compare, needs_each_type, negate
@@ -174,7 +174,7 @@ def _of_complexes(cx: Context, name: str, a: Any, b: Any) -> Any:
 
 def _is_number_subclass(number: Any) -> bool:
     """Whether it is of a subclass of `int` or `float`, which may have operators of its own."""
-    return type(number) is not Scalar and type(number) not in KINDS
+    return type(number) is not Scalar and not kind_of_class(type(number))
 
 
 def _by_method(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.guards import is_settled, reader
-from oxide.codegen.frontend.kinds import COMPLEX_TYPES, KINDS, kind_of
+from oxide.codegen.frontend.kinds import COMPLEX_TYPES, kind_of, kind_of_class
 from oxide.codegen.frontend.structure import as_record, describe, is_complex
 from oxide.codegen.frontend.values import Record, Scalar, Union
 from oxide.runtime.abi.signature import is_frozen_dataclass, is_named_tuple
@@ -46,7 +46,7 @@ def dtype_for(cx: Context, cls: Any, within: tuple[Any, ...] = ()) -> np.dtype[A
     for name, annotation in members.items():
         if is_record_class(annotation) or typing.get_origin(annotation) is tuple:
             formats.append(dtype_for(cx, annotation, (*within, cls)))
-        elif any(annotation is number for number in (*KINDS, *COMPLEX_TYPES.values())):
+        elif kind_of_class(annotation) or any(annotation is cls for cls in COMPLEX_TYPES.values()):
             formats.append(np.dtype(annotation))
         else:
             problem = f"field `{name}` of {cls.__name__} is annotated {annotation!r}"

@@ -17,7 +17,7 @@ from oxide.codegen.frontend.flow.merge import (
     instantiate,
     is_conflict,
 )
-from oxide.codegen.frontend.kinds import INT, NUMPY_TYPES, kind_of
+from oxide.codegen.frontend.kinds import INT, kind_of, numpy_type
 from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.structure import constant_key, take_apart
@@ -136,7 +136,7 @@ def _lay_out(cx: Context, items: Sequence[Any]) -> _Table | None:
     template = Merger(cx, cx.now()).template(dict(enumerate(items)))
     rows = [] if is_conflict(template) else [incoming_values(cx, template, item) for item in items]
     nans = {
-        op.result: np.array(bits.value, NUMPY_TYPES[bits.type]).view(NUMPY_TYPES[op.result.type])
+        op.result: np.array(bits.value, numpy_type(bits.type)).view(numpy_type(op.result.type))
         for op in start.region.ops[start.ops :]
         if op.name == "bitcast" and isinstance(bits := op.operands[0], ir.Constant)
     }
@@ -149,7 +149,7 @@ def _lay_out(cx: Context, items: Sequence[Any]) -> _Table | None:
         for column in zip(*rows, strict=True)
     ]
     stored = list(map(_narrowest, types, columns))
-    layout = np.dtype([("", NUMPY_TYPES[type]) for type in stored], align=True)
+    layout = np.dtype([("", numpy_type(type)) for type in stored], align=True)
     records = np.zeros(len(items), layout)
     for name, column in zip(layout.names or (), columns, strict=True):
         records[name] = np.array(column, layout[name])

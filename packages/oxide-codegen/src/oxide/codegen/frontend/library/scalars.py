@@ -19,13 +19,24 @@ from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.flow.unions import split_types, split_union
 from oxide.codegen.frontend.intrinsics import (
     METHODS,
+    ML_HANDLERS,
     Handler,
     attribute,
     handles,
     method,
     substitute,
 )
-from oxide.codegen.frontend.kinds import INT, KINDS, UINT, Kind, kind_of, number_kind, type_of_dtype
+from oxide.codegen.frontend.kinds import (
+    INT,
+    ML_KINDS,
+    STANDARD_KINDS,
+    UINT,
+    Kind,
+    kind_of,
+    kind_of_class,
+    number_kind,
+    type_of_dtype,
+)
 from oxide.codegen.frontend.library.maths import library_function, substitute_numeric, to_int
 from oxide.codegen.frontend.numbers import algorithms, arithmetic
 from oxide.codegen.frontend.numbers.conversion import convert, reinterpret, to_ir
@@ -34,7 +45,7 @@ from oxide.codegen.frontend.numbers.promotion import meet
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array, Scalar, Union, is_constant
 
-NUMBERS = tuple(KINDS)
+_NUMBERS = (int, float, np.generic)
 
 
 def require_one_dtype(cx: Context, kinds: Sequence[Kind]) -> None:
@@ -53,9 +64,9 @@ def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:
     """The dtype that a constant such as `ox.f32`, `"float32"` or a frozen dataclass names."""
     if records.is_record_class(value):
         return records.dtype_for(cx, value)
-    if isinstance(value, Union) and all(option in NUMBERS for option in value.options):
+    if isinstance(value, Union) and all(map(kind_of_class, value.options)):
         # `type(x)` of a mixed number is a union of classes. As a dtype, it means the NumPy one.
-        kinds = [KINDS[option] for option in value.options]
+        kinds = [*filter(None, map(kind_of_class, value.options))]
         require_one_dtype(cx, kinds)
         value = (meet([kind for kind in kinds if not kind.weak] or kinds, ()) or INT).python_type
     spelling = sequences.as_host(cx, value)
@@ -114,18 +125,19 @@ def _by_numpy_type(handler: Handler) -> Handler:
     return split
 
 
-for _cls, _kind in KINDS.items():
+for _cls, _kind in STANDARD_KINDS.items():
     if _cls is not bool:
         handles(_cls)(partial(_cast, _kind))
+ML_HANDLERS.update({name: partial(_cast, kind) for name, kind in ML_KINDS.items()})
 
 handles(operator.index)(lambda cx, value, /: integer(cx, value, "an index", allow_bool=True))
 attribute(np.generic, "dtype")(
     _by_numpy_type(lambda cx, number: np.dtype(number_kind(number).python_type))
 )
 attribute(np.generic, "itemsize")(_by_numpy_type(lambda cx, number: number_kind(number).type.size))
-attribute(NUMBERS, "real")(lambda cx, number: number)
-attribute(NUMBERS, "imag")(lambda cx, number: cx.call(cx.call(type, number), 0))
-method(NUMBERS, "conjugate")(lambda cx, number: number)
+attribute(_NUMBERS, "real")(lambda cx, number: number)
+attribute(_NUMBERS, "imag")(lambda cx, number: cx.call(cx.call(type, number), 0))
+method(_NUMBERS, "conjugate")(lambda cx, number: number)
 METHODS[float, "is_integer"] = METHODS[np.floating, "is_integer"] = lambda x: bool(x % 1 == 0)
 if hasattr(int, "is_integer"):
     METHODS[int, "is_integer"] = lambda n: True
@@ -178,7 +190,7 @@ def _bit_length(cx: Context, number: Any) -> Any:
 
 
 def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
-    if not isinstance(a, NUMBERS) and hasattr(a, "__divmod__"):
+    if not isinstance(a, _NUMBERS) and hasattr(a, "__divmod__"):
         return a.__divmod__(b)  # type: ignore[no-any-return]
     return a // b, a % b
 

@@ -9,7 +9,14 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.faults import check, fail
-from oxide.codegen.frontend.kinds import INT, KINDS, NUMPY_TYPES, Kind, integer_type, number_kind
+from oxide.codegen.frontend.kinds import (
+    INT,
+    Kind,
+    integer_type,
+    kind_of_class,
+    number_kind,
+    numpy_type,
+)
 from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import Case, Scalar
 
@@ -27,7 +34,7 @@ def convert(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python")
     """`number` as a `kind`. A constant stays one."""
     source = number_kind(number)
     if not isinstance(number, Scalar):
-        if source == kind and number.__class__ in KINDS:
+        if source == kind and kind_of_class(number.__class__):
             return number
         if problem := _constant_problem(number, kind, overflow):
             fail(cx, *problem)
@@ -201,7 +208,7 @@ def to_ir(cx: Context, number: Any, kind: Kind, overflow: Overflow = "python") -
         return number.value
     if type.is_float and math.isnan(number):
         bits = integer_type(False, type.bits)
-        payload = np.array(number, NUMPY_TYPES[type]).view(NUMPY_TYPES[bits])
+        payload = np.array(number, numpy_type(type)).view(numpy_type(bits))
         return cx.value("bitcast", [ir.Constant(bits, int(payload))], type)
     if type.is_float or type.holds(int(number)):
         return ir.Constant(type, float(number) if type.is_float else int(number))
@@ -227,5 +234,5 @@ def reinterpret(cx: Context, number: Any, type: ir.Type) -> Any:
             f"cannot view {source} as {type}: they have {source.bits} and {type.bits} bits"
         )
     if not isinstance(number, Scalar):
-        return np.array(number, NUMPY_TYPES[source]).view(NUMPY_TYPES[type])[()]
+        return np.array(number, numpy_type(source)).view(numpy_type(type))[()]
     return Scalar(cx.value("bitcast", [number.value], type))

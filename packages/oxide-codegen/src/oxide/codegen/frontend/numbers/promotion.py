@@ -6,22 +6,24 @@ ask for are marked in the IR, for `oxide inspect` to list.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.guards import ml_dtypes_name
 from oxide.codegen.frontend.kinds import (
     BOOL,
     FLOAT,
     INT,
-    NUMPY_TYPES,
     UINT,
     Kind,
     integer_type,
     number_kind,
+    numpy_type,
 )
 from oxide.codegen.frontend.values import Scalar
 
@@ -100,7 +102,8 @@ def _fits(constant: Any, type: ir.Type) -> bool:
         return isinstance(constant, int) and type.is_integer and type.holds(constant)
     if type is ir.F64:
         return True
-    limits = ml_dtypes.finfo(NUMPY_TYPES[type])  # type: ignore[no-untyped-call]
+    cls = numpy_type(type)
+    limits = (sys.modules["ml_dtypes"] if ml_dtypes_name(cls) else np).finfo(cls)
     if isinstance(constant, float) and not math.isfinite(constant):
         return type is not ir.F8E4M3 or math.isnan(constant)
     if constant and not float(limits.smallest_normal) <= abs(constant) <= float(limits.max):

@@ -15,13 +15,14 @@ from oxide.ir.analysis.ranges.constraints import (
     affine_constant,
     common_ancestor,
 )
-from oxide.ir.analysis.ranges.state import OpFacts, PhiInput, Quantity, Ranges, ShapeGuard, State
+from oxide.ir.analysis.ranges.state import OpFacts, PhiInput, Ranges, State
 from oxide.ir.analysis.ranges.transfer import INTEGER_RULES, evaluate_bool
 from oxide.ir.analysis.summary import requirements
 from oxide.ir.analysis.uniformity import grid_uniformity
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried, initial
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
+from oxide.ir.shape_guards import Quantity, ShapeGuard
 from oxide.ir.types import BOOL, I32, I64
 
 _MAX_EXTENTS = {"block_dim": (1024, 1024, 64), "grid_dim": (2**31 - 1, 65535, 65535)}

@@ -1,6 +1,5 @@
 """The state of range analysis, which maps SSA values to affine expressions, and its results."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,26 +11,7 @@ from oxide.ir.analysis.ranges.constraints import (
     affine_constant,
 )
 from oxide.ir.nodes import Constant, Op, Value
-
-Quantity = int | tuple[str, int]
-"""A number that the host knows at launch: a parameter's position; an extent of the grid or block
-such as `("block_dim", 0)`; or `("alignment", position)`, the part of 16 that divides a stride."""
-
-
-class ShapeGuard(NamedTuple):
-    """An assumption about the launch: `sum(coefficient * quantity) + constant >= 0`.
-
-    The compiled code is valid only for launches that satisfy it, so the host tests it on each.
-    """
-
-    terms: tuple[tuple[Quantity, int], ...]
-    constant: int
-
-    def holds(self, launch: Mapping[Quantity, int]) -> bool:
-        """Whether `launch` satisfies the guard. False if it lacks one of the quantities."""
-        if any(quantity not in launch for quantity, _ in self.terms):
-            return False
-        return self.constant + sum(launch[quantity] * c for quantity, c in self.terms) >= 0
+from oxide.ir.shape_guards import ShapeGuard
 
 
 @dataclass(slots=True)
