@@ -76,7 +76,7 @@ def is_settled(value: Any) -> bool:
         return True
     if issubclass(cls, type):
         is_library = is_ours(value) or value.__module__ in BASE_CLASS_MODULES
-        return is_library or is_immutable(value) or _is_numpy_number(value)
+        return is_library or is_immutable(value) or _is_numpy_number(value) or _is_limits(value)
     if cls is tuple or cls is frozenset:
         return all(map(is_settled, value))
     if cls is slice:
@@ -87,9 +87,11 @@ def is_settled(value: Any) -> bool:
         return isinstance(value.__self__, ModuleType) or is_settled(value.__self__)
     if cls is FunctionType:
         return is_trusted(value.__globals__.get("__name__"))
-    if is_ours(cls) or issubclass(cls, _NUMPY_FACTS):
-        return True
-    return _is_numpy_number(cls) or ml_dtypes_name(cls) == "iinfo"
+    return is_ours(cls) or issubclass(cls, _NUMPY_FACTS) or _is_numpy_number(cls) or _is_limits(cls)
+
+
+def _is_limits(cls: type) -> bool:
+    return cls is np.finfo or cls is np.iinfo or ml_dtypes_name(cls) in ("finfo", "iinfo")
 
 
 def _is_numpy_number(cls: type) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from oxide import ir
 from oxide.codegen.errors import CompileError
@@ -41,7 +42,7 @@ class Plan:
         """The kernel's name in PTX's characters, prefixed so that it clashes with no library's."""
         return "oxide_" + re.sub(r"\W", "_", self.kernel.name, flags=re.ASCII)
 
-    @property
+    @cached_property
     def key(self) -> int:
         return int.from_bytes(hashlib.sha256(self.text.encode()).digest()[:7], "little")
 

@@ -5,7 +5,6 @@ stderr, while returning success, and after any error it may crash on its next us
 """
 
 import functools
-import importlib.metadata
 import os
 import re
 import subprocess
@@ -33,6 +32,8 @@ class LinkFailedError(Exception):
 
 @functools.cache
 def identity() -> str:
+    import importlib.metadata  # Slow, and needed only to link.
+
     try:
         return importlib.metadata.version("nvidia-nvjitlink")
     except importlib.metadata.PackageNotFoundError:

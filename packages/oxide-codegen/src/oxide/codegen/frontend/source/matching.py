@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.source import instrumentation
 from oxide.codegen.frontend.source.definition import FunctionNode
+from oxide.codegen.frontend.source.excerpts import excerpt
 from oxide.codegen.frontend.source.texts import Text, global_names, parsed
 
 Match = tuple[FunctionNode, str | None]
@@ -40,14 +41,15 @@ def match(text: Text, code: CodeType, namespace: dict[str, Any]) -> Match | None
     # Most of a notebook's cells are not worth parsing. Python normalises other names.
     if text.content.isascii() and name.strip("<>") not in text.content:
         return None
-    file = _parse(text.content)
-    in_place = [one for one in file.functions_at(code.co_firstlineno) if _name(one[0]) == name]
-    if len(in_place) > 1:
-        in_place = _by_position(in_place, code)
     # The usual case, which is quick: the same statement gives an equal code object.
-    for node, owner, statement in in_place[:1]:
-        if code in file.compiled(statement, code.co_flags & _FUTURE_FLAGS):
-            return node, owner
+    for content in (excerpt(text.content, code.co_firstlineno), text.content):
+        file = _parse(content)
+        in_place = [one for one in file.functions_at(code.co_firstlineno) if _name(one[0]) == name]
+        if len(in_place) > 1:
+            in_place = _by_position(in_place, code)
+        for node, owner, statement in in_place[:1]:
+            if code in file.compiled(statement, code.co_flags & _FUTURE_FLAGS):
+                return node, owner
     # Notebooks, magics and reloaders move code to other lines, and out of its scope.
     named = [one for one in _functions(file.tree) if _name(one[0]) == name]
     named.sort(key=lambda one: abs(_first_line(one[0]) - code.co_firstlineno))
