@@ -1,6 +1,7 @@
 """The types of IR values. There is one instance of each, so compare them with `is`."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 Kind = Literal["bool", "signed", "unsigned", "float", "pointer"]
@@ -14,32 +15,32 @@ class Type:
     kind: Kind
     bits: int
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Bytes in memory."""
         return (self.bits + 7) // 8
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         """Whether it is signed or unsigned. A bool is neither."""
         return self.kind in ("signed", "unsigned")
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         """Whether it is a float, of any width."""
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_pointer(self) -> bool:
         """Whether it is a pointer, into any memory space."""
         return self.kind == "pointer"
 
-    @property
+    @cached_property
     def is_narrow_float(self) -> bool:
         """Narrow floats are for storage: they are cast to `F32` for arithmetic."""
         return self.kind == "float" and self.bits < 32
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest value of a bool or an integer."""
         if self.kind == "signed":

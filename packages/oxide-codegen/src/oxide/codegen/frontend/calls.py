@@ -34,6 +34,8 @@ _PURE_IDS = frozenset(map(id, _PURE))
 
 
 def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if type(function) is FunctionType and function in cx.closures and not handler_of(function):
+        return inline_function(cx, function, args, kwargs)
     if isinstance(function, Closure):
         return inline(cx, function, args, kwargs)
     if isinstance(function, Partial):

@@ -158,6 +158,10 @@ class Context(ABC):
         """The results of `tables.once`, by the `id` of a constant that each entry keeps alive."""
         self.constant_calls: dict[Hashable, tuple[object, Any]] = {}
         """The results of `inlining.inline_function`, each with its arguments, kept alive."""
+        self.class_attributes: dict[tuple[int, str], tuple[type, Any]] = {}
+        """What `class_attribute` has found and guarded, by the `id` of a class that it keeps."""
+        self.library_names: dict[tuple[int, str], Any] = {}
+        """The globals of trusted modules that have been read, by the `id` of the namespace."""
         self.immutable_records: dict[Record, bool] = {}
         self.table_rows: dict[int, tuple[object, Sequence[Any], Any]] = {}
         """By the `id` of a tuple loaded from a table: itself, all the rows, and its position."""

@@ -20,6 +20,7 @@ from oxide.codegen.ptx import (
     workarounds,
 )
 from oxide.codegen.ptx.lowering import PtxLowering
+from oxide.ir.dialects.core import EXACT_MATH
 
 # The oldest PTX version that has the chip and the instructions we use, so that old drivers load it.
 _PTX_VERSIONS = {
@@ -57,7 +58,9 @@ def files_read(plan: Plan) -> list[str]:
 
 
 def _uses_math(plan: Plan) -> bool:
-    return any(op.name == "math" for op in plan.kernel.body.walk())
+    """Whether it may call libdevice, which is slow to find."""
+    ops = (op for op in plan.kernel.body.walk() if op.name == "math")
+    return any(op.attributes["function"] not in EXACT_MATH for op in ops)
 
 
 def emit(plan: Plan) -> pipeline.Output:

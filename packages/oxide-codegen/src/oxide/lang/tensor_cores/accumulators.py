@@ -53,14 +53,14 @@ class AccumulatorBase:
 
     def __iter__(self) -> Iterator[tuple[int, int, Any]]:
         self._before_use()
-        for number in register_range(self._layout.count):
-            yield *self._layout.coordinates(number), self._values[number]
+        for number, row, col in self._layout.elements():
+            yield row, col, self._values[number]
 
     def update(self, function: Callable[[Any, int, int], Any]) -> None:
         """Replace each of this thread's values with `function(value, row, col)`."""
         self._before_use()
-        for number in register_range(self._layout.count):
-            self._values[number] = function(self._values[number], *self._layout.coordinates(number))
+        for number, row, col in self._layout.elements():
+            self._values[number] = function(self._values[number], row, col)
 
     def fold_rows(self, op: Callable[[Any, Any], Any]) -> tuple[Any, ...]:
         """Reduce this thread's values in each row by `op`, in any order: one result a row."""

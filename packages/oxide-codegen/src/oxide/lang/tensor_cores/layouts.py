@@ -66,10 +66,23 @@ class FragmentLayout:
 
     def coordinates(self, number: int) -> tuple[int, int]:
         """The line of this thread's element `number`, and its position along that line."""
-        across, down = divmod(number // self.per_lane, self.down)
+        return self._coordinates(number, *self._lane_offsets())
+
+    def elements(self) -> Iterator[tuple[int, int, int]]:
+        """Each element's number and its `coordinates`. What they share is compiled only once."""
+        offsets = self._lane_offsets()
+        for number in register_range(self.count):
+            yield number, *self._coordinates(number, *offsets)
+
+    def _lane_offsets(self) -> tuple[int, int, int]:
         line, part = divmod(warp.rank, LANES_PER_LINE)
-        along = across * self.subtile_length + part * self.per_lane + number % self.per_lane
-        return self.first_line + down * SUBTILE_LINES + line, along
+        return line, part * self.per_lane, self.first_line
+
+    def _coordinates(self, number: int, line: int, position: int, band: int) -> tuple[int, int]:
+        down = number // self.per_lane % self.down
+        across = number // self.per_lane // self.down
+        along = across * self.subtile_length + position + number % self.per_lane
+        return band + down * SUBTILE_LINES + line, along
 
 
 def register_range(count: int) -> Iterable[int]:

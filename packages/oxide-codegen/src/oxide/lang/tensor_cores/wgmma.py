@@ -160,7 +160,8 @@ class Accumulator(AccumulatorBase):
         self._set(source._get()[skipped : skipped + self._layout.count])
 
     def _before_use(self) -> None:
-        hooks.read_registers(self._in_use)
+        if not target.is_gpu:
+            hooks.read_registers(self._in_use)
 
     def _check(self, a: Tile | Fragment, b: Tile, tf32: bool) -> None:
         if not (is_operand(a, "C", _WARPS) or isinstance(a, Tile)) or not isinstance(b, Tile):

@@ -76,8 +76,10 @@ def _walk(region: Region, facts: Uniformity, masked: bool, skipping: set[Op | No
         elif op.target or op.name == "return":
             if divergent and "unreachable" not in op.attributes:
                 skipping.add(op.target)
-        elif _varies(op, facts):
-            facts.varying.update(op.results)
+        else:
+            if op.results and op.results[0] not in facts.varying and _varies(op, facts):
+                facts.varying.update(op.results)
+            continue
         for source, receiver in flows(op):
             if source in facts.varying or (divergent and op.target):
                 facts.varying.add(receiver)

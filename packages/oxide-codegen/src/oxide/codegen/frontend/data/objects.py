@@ -48,7 +48,14 @@ _ALWAYS_INTRINSIC = ("view", "astype", "format", "join", "index", "count")
 
 def class_attribute(cx: Context, cls: type, name: str, after: type | None = None) -> Any:
     """What `cls` or a base defines under `name`, or `MISSING`. `after` is as for `super`."""
-    classes = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
+    if after:
+        return _search(cx, cls, cls.__mro__[cls.__mro__.index(after) + 1 :], name)
+    if (known := cx.class_attributes.get((id(cls), name))) is None:
+        known = cx.class_attributes[id(cls), name] = cls, _search(cx, cls, cls.__mro__, name)
+    return known[1]
+
+
+def _search(cx: Context, cls: type, classes: Sequence[type], name: str) -> Any:
     for base in classes:
         if is_immutable(base):
             found = member_of(base, name)
@@ -99,6 +106,8 @@ def get_attribute(cx: Context, owner: Any, name: str) -> Any:
 
 def find_attribute(cx: Context, owner: Any, name: str) -> Any:
     """The attribute, or `MISSING`."""
+    if type(owner) is ModuleType and name != "__class__":
+        return _host_attribute(cx, owner, name)
     cls = python_type(owner)
     if cls is super:
         after, owner = owner.fields["after"], owner.fields["self"]
@@ -114,8 +123,8 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
     is_builtin = cls.__module__ in ("builtins", "numpy", "ml_dtypes")
     if not is_builtin and (isinstance(found, property) or _descriptor_method(cx, found, "__set__")):
         return _bound(cx, found, owner, cls, name)
-    if name in fields_of(cx, owner):
-        return fields_of(cx, owner)[name]
+    if name in (fields := fields_of(cx, owner)):
+        return fields[name]
     if not is_constant(owner) or isinstance(owner, list | dict) or name in _ALWAYS_INTRINSIC:
         for base in cls.__mro__:
             if (base, name) in PROPERTIES:

@@ -2,6 +2,7 @@
 
 The first attempt assumes that every variable keeps its value on entry. Each one that the body
 changes gets a phi, and the loop is evaluated again from a checkpoint until no template changes.
+A variable that the loop's text assigns gets its phi at once, if it already holds run-time numbers.
 
 A loop inside an attempt that will be discarded does not seek its fixed point. It leaves its phis as
 hints for the next attempt, and so a nest of loops is evaluated about twice, whatever its depth.
@@ -11,7 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from oxide import ir
+from oxide.codegen.cache import is_own_file
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
 from oxide.codegen.frontend.flow.merge import (
@@ -65,9 +69,17 @@ def count_iteration(cx: Context) -> None:
         raise NotConstant
 
 
-def counted_loop(cx: Context, bounds: Sequence[ir.Value], body: Callable[[Scalar], object]) -> None:
-    """Emit a loop over the `range` with the given start, stop and step."""
-    _Loop(cx, bounds, body).emit()
+def counted_loop(
+    cx: Context,
+    bounds: Sequence[ir.Value],
+    body: Callable[[Scalar], object],
+    assigned: Sequence[Slot] = (),
+) -> None:
+    """Emit a loop over the `range` with the given start, stop and step.
+
+    `assigned` are variables that the body's text assigns. They only save attempts.
+    """
+    _Loop(cx, bounds, body).emit(assigned)
 
 
 def endless_loop(cx: Context, body: Callable[[], object]) -> None:
@@ -93,13 +105,16 @@ class _Loop:
         self.templates: dict[Slot, Template] = {}
         self.entry: dict[Slot, Any] = {}
         self.head: dict[Slot, Any] = {}
+        self.guessed: list[Slot] = []
+        """The slots that have a phi before any attempt has shown that they need one."""
         self.is_first = True
         self.is_incomplete = False
         """Whether this attempt has skipped an inner loop, so that its IR and errors are void."""
 
-    def emit(self) -> None:
+    def emit(self, assigned: Sequence[Slot] = ()) -> None:
         cx = self.cx
         self._take_hints()
+        self._guess(assigned)
         outer, steps = (cx.loop, cx.loop_site, cx.visits), cx.steps
         try:
             for count in range(_MAX_ATTEMPTS):
@@ -108,8 +123,10 @@ class _Loop:
                 try:
                     is_settled = self._attempt()
                 except CompileError:
-                    if not self.is_incomplete:
+                    if not self.is_incomplete and not self.guessed:
                         raise
+                    is_settled = False
+                    self._retract(self.guessed)
                 if not self.is_incomplete and is_settled:
                     self._leave_hints()
                     return
@@ -181,9 +198,12 @@ class _Loop:
     def _widen(self, written: dict[Slot, Any]) -> bool:
         """Widen the templates to cover what the body left in the slots; say if any changed."""
         before = dict(reversed(self.cx.undo_log[self.start.writes :]))
-        changed = False
+        changed = bool(wrong := [slot for slot in self.guessed if not self._has_changed(slot)])
+        self._retract(wrong)
         for slot, value in written.items():
             if slot.created >= self.since or same(value, self.head.get(slot, before[slot])):
+                continue
+            if slot in wrong:
                 continue
             entry = self.entry[slot] = before[slot]
             template = self.merger.template({0: self.head.get(slot, entry), 1: entry, 2: value})
@@ -196,6 +216,43 @@ class _Loop:
             changed |= template != self.templates.get(slot)
             self.templates[slot] = template
         return changed
+
+    def _guess(self, assigned: Sequence[Slot]) -> None:
+        """A user's constant is never guessed to change, since later code may need a constant.
+        The library's own NumPy scalars are: they are the identities of its reductions."""
+        cx = self.cx
+        is_own = bool(assigned) and is_own_file(cx.frame.function.definition.file)
+        for slot in assigned:
+            numbers = _numbers(slot.value)
+            if slot in self.templates or not numbers:
+                continue
+            if all(
+                _is_plain(n) or (is_own and isinstance(n, np.number) and kind_of(n))
+                for n in numbers
+            ):
+                kinds = [*map(number_kind, numbers)]
+                fresh = [Scalar(cx.new_values([kind.type])[0], kind.weak) for kind in kinds]
+                later = tuple(fresh) if type(slot.value) is tuple else fresh[0]
+                self.entry[slot] = slot.value
+                self.templates[slot] = self.merger.template({0: slot.value, 1: later})
+                self.guessed.append(slot)
+
+    def _has_changed(self, slot: Slot) -> bool:
+        """Whether the body has replaced each of a guessed slot's numbers, by one of its kind."""
+        now, head, entry = map(_numbers, (slot.value, self.head[slot], self.entry[slot]))
+        return len(now) == len(head) and all(
+            _is_plain(new)
+            and kind_of(new) == kind_of(first)
+            and not same(new, old)
+            and not same(new, first)
+            for new, old, first in zip(now, head, entry, strict=True)
+        )
+
+    def _retract(self, wrong: Sequence[Slot]) -> None:
+        """Drop these guesses. The rest have been proved right."""
+        for slot in wrong:
+            del self.templates[slot], self.entry[slot]
+        self.guessed = []
 
     def _take_hints(self) -> None:
         """Start from the templates that this loop reached in the last attempt at an enclosing loop.
@@ -248,6 +305,14 @@ class _Loop:
                     f" and NumPy would accumulate it in {type}, which soon overflows",
                     f"start it as `{wide}(0)`, or as `ox.{type}(0)` if that is what you mean",
                 )
+
+
+def _numbers(value: Any) -> tuple[Any, ...]:
+    return value if type(value) is tuple else (value,)
+
+
+def _is_plain(number: Any) -> bool:
+    return type(number) is Scalar and not (number.cases or number.owned or number.type.is_pointer)
 
 
 def _resized(before: Any, after: Any) -> bool:

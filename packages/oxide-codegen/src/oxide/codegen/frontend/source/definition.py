@@ -27,6 +27,7 @@ class Definition:
         self.node, self.file, self.owner, self.internal = node, file, owner, internal
         self._nested: dict[ast.AST, Definition] = {}
         self._yielding: dict[ast.AST, bool] = {}
+        self._assigned: dict[ast.AST, list[str]] = {}
         self.body: list[ast.stmt]
         if isinstance(node, ast.Lambda):
             self.name, self.arguments = "<lambda>", node.args
@@ -90,6 +91,13 @@ class Definition:
             nodes = _own_nodes([statement])
             self._yielding[statement] = any(isinstance(n, ast.Yield | ast.YieldFrom) for n in nodes)
         return self._yielding[statement]
+
+    def assigned_in(self, loop: ast.For) -> list[str]:
+        """The local variables that a loop's body assigns, in the order of the text."""
+        if loop not in self._assigned:
+            names = dict.fromkeys(_bound_names(list(_own_nodes(loop.body))))
+            self._assigned[loop] = [name for name in names if name in self.locals]
+        return self._assigned[loop]
 
     def mangle(self, name: str) -> str:
         """A private name as Python spells it inside a class."""

@@ -48,6 +48,8 @@ def load_variable(cx: Context, name: str) -> Any:
         value = cell_contents(place) if trusted else cx.guards.read(cell_contents, place)
     else:
         name = cx.frame.function.definition.mangle(name)
+        if trusted and (value := cx.library_names.get((id(namespace), name))) is not None:
+            return value
         value = cx.guards.item(namespace, name, as_note=trusted)
         if value is MISSING:
             value = cx.guards.item(vars(builtins), name, as_note=trusted)
@@ -56,6 +58,7 @@ def load_variable(cx: Context, name: str) -> Any:
         raise cx.error(f"name `{name}` is not defined", suggest(name, known))
     if trusted and place is None:
         cx.guards.trust(value)
+        return cx.library_names.setdefault((id(namespace), name), cx.lift(value, name))
     return cx.lift(value, name)
 
 

@@ -14,11 +14,18 @@ from oxide.codegen.frontend.data import text
 from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
-from oxide.codegen.frontend.flow.loops import count_iteration, endless_loop, try_folding
+from oxide.codegen.frontend.flow.loops import (
+    count_iteration,
+    counted_loop,
+    endless_loop,
+    try_folding,
+)
 from oxide.codegen.frontend.flow.unions import split_union, split_unions
 from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.intrinsics import handles
+from oxide.codegen.frontend.kinds import INT
 from oxide.codegen.frontend.numbers.comparison import negate
+from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.syntax import assignment, expressions
 from oxide.codegen.frontend.syntax.assignment import assign, augment
@@ -37,7 +44,12 @@ def execute_for(cx: Context, node: ast.For) -> None:
             assign(cx, node.target, item)
             _body(cx, node, after)
 
-        cx.iterate(iterable, iteration, unroll=unroll)
+        if is_run_time:
+            names = cx.frame.function.definition.assigned_in(node)
+            bounds = [to_ir(cx, bound, INT) for bound in iterable.fields.values()]
+            counted_loop(cx, bounds, iteration, [cx.frame.variables[name] for name in names])
+        else:
+            cx.iterate(iterable, iteration, unroll=unroll)
 
     too_long = isinstance(iterable, range) and iterable[_MAX_IMPLICIT_UNROLL:]
     is_run_time = isinstance(iterable, Record) and iterable.cls is range
