@@ -2,7 +2,7 @@
 
 The first attempt assumes that every variable keeps its value on entry. Each one that the body
 changes gets a phi, and the loop is evaluated again from a checkpoint until no template changes.
-A variable that the loop's text assigns gets its phi at once, if it already holds run-time numbers.
+A variable that the loop's text assigns may get its phi at once; see `_guess`.
 
 A loop inside an attempt that will be discarded does not seek its fixed point. It leaves its phis as
 hints for the next attempt, and so a nest of loops is evaluated about twice, whatever its depth.
@@ -35,6 +35,8 @@ from oxide.ir.dialects.control import flows
 
 MAX_FOLDED_ITERATIONS = 4096
 _MAX_ATTEMPTS = 64
+_EARLY_ATTEMPTS = 2
+"""Only these may skip an inner loop, since that hides their errors."""
 
 
 def try_folding(cx: Context, run: Callable[[], object]) -> bool:
@@ -107,7 +109,7 @@ class _Loop:
         self.head: dict[Slot, Any] = {}
         self.guessed: list[Slot] = []
         """The slots that have a phi before any attempt has shown that they need one."""
-        self.is_first = True
+        self.is_early = True
         self.is_incomplete = False
         """Whether this attempt has skipped an inner loop, so that its IR and errors are void."""
 
@@ -119,7 +121,7 @@ class _Loop:
         try:
             for count in range(_MAX_ATTEMPTS):
                 cx.loop, cx.loop_site, cx.visits = self, self.site, {}
-                self.is_first, self.is_incomplete = count == 0, False
+                self.is_early, self.is_incomplete = count < _EARLY_ATTEMPTS, False
                 try:
                     is_settled = self._attempt()
                 except CompileError:
@@ -141,11 +143,11 @@ class _Loop:
         raise UnrollError("the types of this loop's variables never settle", "", cx.location)
 
     def _dooms(self, outer: "_Loop") -> bool:
-        """Whether the first attempt at the enclosing loop lacks a phi that this loop has."""
+        """Whether an early attempt at the enclosing loop lacks a phi that this loop has."""
         lacks = (
             slot.created < outer.since and slot not in outer.templates for slot in self.templates
         )
-        return bool(self.bounds) and outer.is_first and (outer.is_incomplete or any(lacks))
+        return bool(self.bounds) and outer.is_early and (outer.is_incomplete or any(lacks))
 
     def _skip(self) -> None:
         """Go on after the loop with unknown values, as far as its phis have been found."""
