@@ -27,7 +27,7 @@ from workers import Worker, WorkerError
 NAME = "start"
 TIMEOUT = 120
 IMPORTS = 7
-AT_ONCE = 16
+AT_ONCE = 20
 
 _IMPORT = """
 import sys, time, numpy
@@ -99,7 +99,8 @@ def time_starts(names: Sequence[str], start: Start, root: Path, benchmark: dict)
                 prepared[name].result()
                 seconds = worker.call(TIMEOUT, first_call, start.contender)
             except WorkerError as error:
-                benchmark["failures"].append(f"{name}, {start.column}: {error}")
+                is_newer = start.sources and "'oxide.kernels' has no attribute" in str(error)
+                benchmark["failures"] += [] if is_newer else [f"{name}, {start.column}: {error}"]
             else:
                 benchmark["results"].setdefault(name, {}).setdefault(start.column, []).append(
                     seconds

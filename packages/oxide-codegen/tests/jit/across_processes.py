@@ -80,6 +80,28 @@ EDITS = {
     "an intrinsic": ("out[0] = f(out[0] + 5, 1, 2)", "f = <<np.clip|ox.fma>>"),
     "a table": ("out[0] = T[int(out[0])]", "T = ox.ConstantTable([<<1|2>>, 3])"),
     "a long list": ("out[0] = T[int(out[0]) + 700]", "T = [*range(999)]; T[700] = <<1|2>>"),
+    "a nested list": ("out[0] = L[1][0]", "L = [1, [<<2|3>>]]"),
+    "a list that a call reads": ("out[0] = math.fsum(L)", "L = [1.0<<|, 2.0>>]"),
+    "a list made into a set": ("out[0] = 5.0 in frozenset(L)", "L = [1.0<<|, 5.0>>]"),
+    "a deque's truth": ("out[0] = bool(Q)", "Q = collections.deque(<<|[1]>>)"),
+    "a list of fields": ("out[0] = np.zeros(1, L).itemsize", "L = [('a', 'i4')<<|, ('b', 'i4')>>]"),
+    "nested dicts": ("out[0] = A == B", "A, B = {'a': [1]}, {'a': [1<<|, 1>>]}"),
+    "a keyword's default": ("out[0] = f()", "def f(*, k=int(os.environ['STEP'])): return k"),
+    "a partial's keyword": (
+        "out[0] = f()",
+        "f = functools.partial(lambda k: k, k=int(os.environ['STEP']))",
+    ),
+    "replaced code": (
+        "out[0] = f()",
+        "def f(): return 1\ndef g(): return 2\nif int(os.environ['STEP']): f.__code__ = g.__code__",
+    ),
+    "the kernel's own closure": ("out[0] = captured", ""),
+    "a stand-in for a dtype": (
+        "out[0] = np.zeros(1, D).itemsize",
+        "D = types.SimpleNamespace(dtype=np.dtype('<<f4|f8>>'))",
+    ),
+    "an integer's limits": ("out[0] = np.iinfo(T).max", "T = np.<<int8|int16>>"),
+    "a narrow float": ("out[0] = T(out[0] + 0.3)", "T = ox.<<bf16|f8e4m3>>"),
     "a zero's sign": ("out[0] = math.copysign(1, Z)", "Z = <<|->>0.0"),
     "a number's type": ("out[0] = N * 100", "N = np.<<u|>>int8(2)"),
     "an int's subclass": ("out[0] = N", "class I(int): pass\nN = I(<<1|2>>)"),
@@ -122,9 +144,12 @@ UNSTABLE = {
 
 MAIN = """\
 from neighbour import *
-@ox.kernel
-def kernel(out):
-    {}
+def make(captured):
+    @ox.kernel
+    def kernel(out):
+        {}
+    return kernel
+kernel = make(int(os.environ["STEP"]))
 """
 
 translations = []
@@ -211,6 +236,7 @@ def changes(is_first, folder):
 
 if __name__ == "__main__":
     ox.kernel(lambda x: x.fill(ox.index()))[1, 1](np.zeros(1))  # Loads LLVM.
+    importlib.import_module("ml_dtypes")
     translate = dispatcher.translate
     dispatcher.translate = lambda *args: translations.append(1) or translate(*args)
     gc.freeze()

@@ -35,18 +35,23 @@ def folder() -> CacheFolder | None:
 
     Raises `ValueError` if `OXIDE_CACHE_SIZE` is not a size.
     """
-    if not (root := os.environ.get("OXIDE_CACHE_DIR")):
-        import platformdirs
-
-        try:
-            root = platformdirs.user_cache_dir("oxide")
-        except (KeyError, OSError, RuntimeError):
-            return None
-    root = os.path.expanduser(root)
-    if root.startswith("~"):
+    root = os.path.expanduser(os.environ.get("OXIDE_CACHE_DIR") or _default_root())
+    if not root or root.startswith("~"):
         return None
     owner = f"-{os.geteuid()}" if hasattr(os, "geteuid") else ""
     return CacheFolder(Path(root, f"oxide-cache{owner}"), limit())
+
+
+def _default_root() -> str:
+    if sys.platform == "linux":  # Importing platformdirs would add a sixth to a warm start.
+        home = os.environ.get("XDG_CACHE_HOME", "").strip()
+        return os.path.join(home if os.path.isabs(home) else "~/.cache", "oxide")
+    import platformdirs
+
+    try:
+        return platformdirs.user_cache_dir("oxide")
+    except (KeyError, OSError, RuntimeError):
+        return ""
 
 
 def limit() -> int:

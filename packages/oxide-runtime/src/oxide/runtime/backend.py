@@ -146,6 +146,9 @@ class Backend(ABC):
     def load(self, image: KernelImage, device: Device) -> Program:
         """Make an image ready to launch. Raises `DeviceError` if the device cannot load it."""
 
+    def start_loading(self, image: KernelImage) -> None:  # noqa: B027
+        """Begin the slow part of `load` on another core, if there is one. It never raises."""
+
     @abstractmethod
     def allocate(self, nbytes: int, queue: Any, kind: MemoryKind) -> int:
         """Allocate in stream order on `queue`, and return the address. Raises `MemoryError`."""

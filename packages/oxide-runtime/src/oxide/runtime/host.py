@@ -10,6 +10,7 @@ from oxide.runtime.interop.adapters import try_view
 from oxide.runtime.launching.fast_path import compile_shape_guards
 from oxide.runtime.launching.geometry import SizeClass, geometry_over, size_class, why_untiled
 from oxide.runtime.launching.launch import Launchable
+from oxide.runtime.launching.loaded_kernel import start_loading
 from oxide.runtime.launching.provider import KernelProvider, Selection
 from oxide.runtime.launching.staging import passed_strides
 from oxide.runtime.views import ArrayView
@@ -28,6 +29,7 @@ __all__ = [
     "guard_call",
     "passed_strides",
     "size_class",
+    "start_loading",
     "try_view",
     "why_untiled",
 ]

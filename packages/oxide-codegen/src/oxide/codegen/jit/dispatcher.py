@@ -35,6 +35,7 @@ from oxide.runtime.host import (
     Launchable,
     Selection,
     guard_call,
+    start_loading,
     why_untiled,
 )
 from oxide.runtime.host_stack import on_deep_stack
@@ -121,11 +122,10 @@ class Kernel(Picklable, Decorated, Launchable):
         geometry: Geometry,
         any_shape: bool,
     ) -> Selection:
-        target = device.target
         try:
-            build = self._select(signature, leaves, target, geometry, any_shape, None)
+            build = self._select(signature, leaves, device, geometry, any_shape, None)
             if build._tiling is not None and (obstacle := why_untiled(geometry, build._tiling)):
-                build = self._select(signature, leaves, target, geometry, any_shape, obstacle)
+                build = self._select(signature, leaves, device, geometry, any_shape, obstacle)
         except CompileError as error:
             raise without_frames(error) from None
         return build._selection
@@ -151,21 +151,21 @@ class Kernel(Picklable, Decorated, Launchable):
         self,
         signature: Any,
         leaves: Sequence[Any],
-        target: str,
+        device: Device,
         geometry: Geometry,
         any_shape: bool,
         obstacle: str | None,
     ) -> Specialization:
         """The build for a launch. With an `obstacle`, that is one that is not coarsened."""
         size = None if obstacle else size_of(geometry, self._options)
-        primary = self._lookup(signature, target)
+        primary = self._lookup(signature, device.target)
         if primary is not None and not any_shape:
             for build in (primary, *primary._rebuilds):
                 if build._serves(size) and build._suits(leaves, geometry):
                     return build
         example = example_of(leaves, geometry, self._options, any_shape)
         example = example._replace(size=None, obstacle=obstacle) if obstacle else example
-        return self._build(primary, signature, target, example)
+        return self._build(primary, signature, device.target, example, device)
 
     def _outline(self, primary: Specialization | None, signature: Any, target: Target) -> Outline:
         if primary is not None:
@@ -184,10 +184,18 @@ class Kernel(Picklable, Decorated, Launchable):
         return None
 
     def _build(
-        self, primary: Specialization | None, signature: Any, target: str, example: Example
+        self,
+        primary: Specialization | None,
+        signature: Any,
+        target: str,
+        example: Example,
+        device: Device | None = None,
     ) -> Specialization:
-        """The signature's primary build, or else a rebuild of it, that suits `example`."""
-        primary = primary or self._specialize(signature, target, example)
+        """The signature's primary build, or else a rebuild of it, that suits `example`.
+
+        Any `device` starts to load new code while that is stored, and its garbage is collected.
+        """
+        primary = primary or self._specialize(signature, target, example, device)
         for build in (primary, *primary._rebuilds):
             if build._covers(example):
                 return build
@@ -204,18 +212,20 @@ class Kernel(Picklable, Decorated, Launchable):
             # Assuming nothing the third time puts an end to rebuilding for this size class.
             if sum(not build._has_short_axes for build in earlier) > 1:
                 example = example._replace(quantities={})
-            build = self._compile(signature, Target.named(target), example)
+            build = self._compile(signature, Target.named(target), example, device)
             primary._rebuilds.append(build)
             for observe in () if earlier else observers:
                 observe(self, signature, build)
         return build
 
-    def _specialize(self, signature: Any, target: str, example: Example) -> Specialization:
+    def _specialize(
+        self, signature: Any, target: str, example: Example, device: Device | None
+    ) -> Specialization:
         with _compiling:
             known = self._specializations.get((signature, target), [])
             if known and known[0]._is_current(signature):
                 return known[0]
-            primary = self._compile(signature, Target.named(target), example)
+            primary = self._compile(signature, Target.named(target), example, device)
             self._specializations[signature, target] = [primary, *known[: _KEPT_PER_SIGNATURE - 1]]
             warm_start.forget_old_copies(self._specializations)
             self._recompiles += bool(known) and not primary._is_shared
@@ -230,7 +240,9 @@ class Kernel(Picklable, Decorated, Launchable):
             )
         return primary
 
-    def _compile(self, signature: Any, target: Target, example: Example) -> Specialization:
+    def _compile(
+        self, signature: Any, target: Target, example: Example, device: Device | None = None
+    ) -> Specialization:
         arguments = self._parameters.arguments(signature)
         options = options_for(self._options, example)
 
@@ -238,7 +250,10 @@ class Kernel(Picklable, Decorated, Launchable):
             translation = translate(
                 self._function, arguments, target, options, array_spec, example.quantities
             )
-            return Specialization(translation, target, options, example)
+            built = Specialization(translation, target, options, example)
+            if device is not None:
+                start_loading(built._image, device)
+            return built
 
         with compiling():
             subject = warm_start.Subject(self._function, tuple(arguments), target, options)

@@ -289,7 +289,11 @@ class _Frame:
         like = next((view for view in [*inputs, *written] if view.device), None)
         allocate = _allocator(device, like, routine)
         numbers = self._numbers if routine is None else routine.numbers
-        for launch, args in selection.launches(inputs, written, numbers, staged, allocate):
+        launches = selection.launches(inputs, written, numbers, staged, allocate)
+        if routine is not None and device.is_gpu and len(launches) > 1:
+            for launch, args in launches:
+                routine.compile(launch, *args)
+        for launch, args in launches:
             if self._has_functions:
                 launch = launch.checking_named(require_no_gradient)
                 for out in written if self.outs and not staged else ():

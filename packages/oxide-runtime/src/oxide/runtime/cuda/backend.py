@@ -1,6 +1,7 @@
 """One GPU in use: its context, memory pool, streams, modules and CUDA graphs."""
 
 import atexit
+import contextlib
 import copy
 import threading
 from collections import deque
@@ -18,6 +19,7 @@ from oxide.runtime.cuda.program import CudaProgram, Function
 from oxide.runtime.cuda.queue import LEGACY_HANDLES, CudaQueue, PerThreadQueue
 from oxide.runtime.errors import DeviceError, LaunchError
 from oxide.runtime.faults import report_at_exit
+from oxide.runtime.host_stack import on_deep_stack
 
 _REUSE_ATTEMPTS = 4
 
@@ -63,13 +65,29 @@ class CudaBackend(Backend):
         atexit.register(self._close)
 
     def load(self, image: KernelImage, device: Device) -> Program:
+        function = self._function(image)
+        site_table = self._faults.register(image)
+        return CudaProgram(self._context, function, image, site_table, device)
+
+    def start_loading(self, image: KernelImage) -> None:
+        """The driver's JIT releases the GIL. `load` waits for it, and meets any error again."""
+
+        def assemble() -> None:
+            with contextlib.suppress(Exception):
+                on_deep_stack(self._function, image)
+
+        with contextlib.suppress(RuntimeError):  # No thread can start.
+            threading.Thread(target=assemble, name="oxide-load").start()
+
+    def _function(self, image: KernelImage) -> Function:
         self._context.require_usable()
         key = (image.symbol, image.code)
-        with self._loading:
-            if key not in self._functions:
-                self._functions[key] = Function(self._context, image)
-        site_table = self._faults.register(image)
-        return CudaProgram(self._context, self._functions[key], image, site_table, device)
+        # Without the lock, so that a kernel that is loaded need not wait for one that is loading.
+        if key not in self._functions:
+            with self._loading:
+                if key not in self._functions:
+                    self._functions[key] = Function(self._context, image)
+        return self._functions[key]
 
     def allocate(self, nbytes: int, queue: CudaQueue, kind: MemoryKind) -> int:
         if self._pool.should_flush_on_allocate() and self._may_wait():

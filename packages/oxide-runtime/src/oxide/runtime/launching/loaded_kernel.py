@@ -31,6 +31,11 @@ def load_kernel(image: KernelImage, device: Device) -> "LoadedKernel":
     return kernel
 
 
+def start_loading(image: KernelImage, device: Device) -> None:
+    """Have a GPU's driver assemble a new image on another core, while the caller goes on."""
+    device._backend.start_loading(image)
+
+
 class Config(NamedTuple):
     """All about one geometry of one kernel that can be worked out once."""
 

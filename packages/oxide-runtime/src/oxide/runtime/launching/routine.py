@@ -18,7 +18,7 @@ from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.fast_path import compile_plan, compile_shape_guards
-from oxide.runtime.launching.launch import Launch
+from oxide.runtime.launching.launch import Launch, device_of
 from oxide.runtime.launching.plan import (
     ALLOCATIONS,
     LaunchPlan,
@@ -105,6 +105,19 @@ class Routine:
         self._leaves.append(made)
         self.views.append(made)
         return made
+
+    def compile(self, launch: Launch, *args: Any) -> None:
+        """Compile what `launch` would with these arguments, and run nothing.
+
+        A GPU's driver assembles the code on another core, while the caller compiles the next.
+        """
+        marks: list[tuple[Any, int]] = []
+        signature, leaves = launch._kernel.describe_call(self._marked(args, marks), {})
+        numbers = {id(mark): self._numbers[leaf] for mark, leaf in marks}
+        leaves = [numbers.get(id(leaf), leaf) for leaf in leaves]
+        if not launch._geometry.is_empty:
+            device = launch._device or device_of(leaves)
+            launch._select(signature, leaves, device, not self._follows_names)
 
     def launch(self, launch: Launch, *args: Any) -> None:
         """Launch with arguments whose arrays are `views` or views of those; else `ValueError`."""
