@@ -53,9 +53,10 @@ def imported(program, folder):
 def test_importing_the_library_imports_nothing_slow_and_hides_no_name(tmp_path):
     program = """
 assert "oxide.kernels.scan.rows" not in sys.modules
-import oxide.kernels.scan.rows
+import oxide.kernels.scan.rows, oxide.kernels.attention.sm90
+assert all(callable(getattr(ok, name)) for name in ok.__all__ if name != "random")
 assert {*ok.__all__} <= {*dir(ok)} and {*ox.__all__} <= {*dir(ox)}
-assert callable(ok.scan) and ok.scan._torchdynamo_disable and ok.random.normal._torchdynamo_disable
+assert ok.scan._torchdynamo_disable and ok.random.normal._torchdynamo_disable
 assert not hasattr(ok, "no_such_name") and not hasattr(ox, "no_such_name")
 """
     assert imported(program, tmp_path) == set()

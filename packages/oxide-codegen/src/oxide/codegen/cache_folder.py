@@ -11,7 +11,6 @@ import re
 import stat
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -35,8 +34,7 @@ class CacheFile(NamedTuple):
     path: Path
 
 
-@dataclass(frozen=True)
-class CacheFolder:
+class CacheFolder(NamedTuple):
     """A folder with up to `limit` bytes of entries. Its methods raise `OSError`."""
 
     path: Path

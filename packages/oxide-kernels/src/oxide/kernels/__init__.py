@@ -1,15 +1,13 @@
 """Tuned kernels behind NumPy's names: `import oxide.kernels as ok`.
 
-The families that are built on the GEMM are imported at once, since their first calls race
-PyTorch's. Each other family is imported when one of its names is first used.
+Each family is imported when one of its names is first used. Only matmul is imported at once: most
+programs call it, and conv and attention are built on its parts.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
 import oxide.runtime as rt
-from oxide.kernels.attention.api import attention
-from oxide.kernels.conv.api import conv2d
 from oxide.kernels.dispatch.frame import variants
 from oxide.kernels.matmul.api import matmul
 
@@ -43,6 +41,8 @@ __all__ = [
 ]
 
 _IMPORTED_ON_USE = {
+    "attention.api": ("attention",),
+    "conv.api": ("conv2d",),
     "elementwise.api": ("map",),
     "norms.api": ("layer_norm", "rms_norm", "softmax"),
     "quantizing.api": ("dequantize", "quantize"),
@@ -58,6 +58,8 @@ _HOMES = {name: home for home, names in _IMPORTED_ON_USE.items() for name in nam
 
 if TYPE_CHECKING:
     from oxide.kernels import random
+    from oxide.kernels.attention.api import attention
+    from oxide.kernels.conv.api import conv2d
     from oxide.kernels.elementwise.api import map
     from oxide.kernels.norms.api import layer_norm, rms_norm, softmax
     from oxide.kernels.quantizing.api import dequantize, quantize
@@ -77,9 +79,10 @@ if TYPE_CHECKING:
     )
     from oxide.kernels.scan.api import cumprod, cumsum, scan
 else:
-    # The first import of the package `scan` binds its name here, which would hide the function.
-    importlib.import_module(f"{__name__}.scan")
-    globals().pop("scan", None)
+    # The first import of a package binds its name here, which would hide a function of that name.
+    for _name in ("attention", "scan"):
+        importlib.import_module(f"{__name__}.{_name}")
+        globals().pop(_name, None)
 
     @rt.untraced
     def __getattr__(name: str) -> object:

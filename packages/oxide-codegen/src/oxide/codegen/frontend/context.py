@@ -49,7 +49,7 @@ class Options:
     """A device function that C++ calls, perhaps divergently, with per-thread arguments."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Frame:
     """One inlined call."""
 

@@ -6,7 +6,6 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from inspect import Parameter
 from types import FunctionType, ModuleType
@@ -53,8 +52,7 @@ class Outline(NamedTuple):
     params: tuple[Param, ...]
 
 
-@dataclass(frozen=True)
-class Translation:
+class Translation(NamedTuple):
     """The frontend's result: a kernel's IR, and what a launch needs to know about it."""
 
     kernel: ir.Kernel

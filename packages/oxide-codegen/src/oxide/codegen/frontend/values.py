@@ -25,7 +25,7 @@ class Value:
         raise TypeError("the compiler took the truth of a run-time value")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Slot:
     """A mutable location: a variable, or the contents of a list, a dict or an object."""
 
@@ -44,7 +44,7 @@ UNBOUND = _Unbound()
 """What a variable holds before it is assigned."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Conflict(Value):
     """A slot's value after a join of values with no common type. Only reading it is an error."""
 
@@ -72,7 +72,7 @@ class Case(NamedTuple):
     """A constant, or a `Scalar`. Where another case applies, it has that value, converted."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Scalar(Value):
     """A run-time number, bool or pointer."""
 
@@ -88,7 +88,7 @@ class Scalar(Value):
         return self.value.type
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Union(Value):
     """A tagged union: the option at the position that the run-time `int` `tag` gives."""
 
@@ -96,7 +96,7 @@ class Union(Value):
     options: tuple[Any, ...]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Record(Value):
     """An immutable object: a frozen dataclass, a named tuple, or a builtin such as `range`."""
 
@@ -104,7 +104,7 @@ class Record(Value):
     fields: dict[str, Any]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Mutable(Value):
     """A list, whose slot holds a tuple; or a dict or an object, whose slot holds `Fields`."""
 
@@ -112,14 +112,14 @@ class Mutable(Value):
     contents: Slot
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Fields(Value):
     """An immutable snapshot of an object's attributes, or of a dict's items."""
 
     items: dict[Any, Any]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Closure(Value):
     """A Python function, ready to be inlined."""
 
@@ -129,7 +129,7 @@ class Closure(Value):
     defaults: dict[str, Any]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Partial(Value):
     """A callable with some arguments fixed: a `functools.partial`, or a bound method."""
 
@@ -138,7 +138,7 @@ class Partial(Value):
     kwargs: dict[str, Any]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Generator(Value):
     """A call of a generator function. Its body is inlined around the loop that consumes it."""
 
@@ -148,7 +148,7 @@ class Generator(Value):
     """Holds "new", "used" or "done"."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Text(Value):
     """An f-string with run-time numbers, as a `str.format` template and its arguments."""
 
@@ -170,7 +170,7 @@ class Provenance(NamedTuple):
     can apply to a `Disjoint` too."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Array(Value):
     """A strided view of memory. Lengths and strides (in bytes) are `int`s, constant or not."""
 

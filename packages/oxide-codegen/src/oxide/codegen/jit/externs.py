@@ -9,7 +9,6 @@ import re
 import sys
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from types import FunctionType
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -52,8 +51,7 @@ class Parameter(NamedTuple):
     """`None` for a number."""
 
 
-@dataclass(frozen=True)
-class Prototype:
+class Prototype(NamedTuple):
     """What a function is called in C++, what it takes, and what it gives."""
 
     symbol: str

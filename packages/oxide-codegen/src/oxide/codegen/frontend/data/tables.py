@@ -1,9 +1,8 @@
 """Look-up tables: a run-time index into many constants loads from constant memory, unbranched."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -120,8 +119,7 @@ def with_item(
     return switch(cx, tag, {number: partial(take, group) for number, group in enumerate(groups)})
 
 
-@dataclass(frozen=True)
-class _Table:
+class _Table(NamedTuple):
     """A record for each item, with a field for each phi that a join of all the items would need."""
 
     template: Template

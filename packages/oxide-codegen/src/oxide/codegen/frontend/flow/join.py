@@ -26,7 +26,7 @@ from oxide.codegen.frontend.values import UNBOUND, Conflict, Scalar, Slot
 Path = Callable[[], Any]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Edge:
     """One incoming path of a join, with the slots that it wrote."""
 
