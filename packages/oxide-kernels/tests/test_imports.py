@@ -53,13 +53,30 @@ def imported(program, folder):
 def test_importing_the_library_imports_nothing_slow_and_hides_no_name(tmp_path):
     program = """
 assert "oxide.kernels.scan.rows" not in sys.modules
-import oxide.kernels.scan.rows, oxide.kernels.attention.sm90
+import oxide.kernels.scan.rows, oxide.kernels.attention.sm90, oxide.kernels.random.api
 assert all(callable(getattr(ok, name)) for name in ok.__all__ if name != "random")
 assert {*ok.__all__} <= {*dir(ok)} and {*ox.__all__} <= {*dir(ox)}
 assert ok.scan._torchdynamo_disable and ok.random.normal._torchdynamo_disable
 assert not hasattr(ok, "no_such_name") and not hasattr(ox, "no_such_name")
 """
     assert imported(program, tmp_path) == set()
+
+
+@pytest.mark.slow
+def test_what_is_reached_without_its_public_name_is_complete(tmp_path):
+    program = """
+import pkgutil
+from oxide.codegen.checker import emit, routines, tracking
+known = len(routines.ROUTINES)
+for module in pkgutil.iter_modules(tracking.__path__):
+    __import__(f"{tracking.__name__}.{module.name}")
+assert len(routines.ROUTINES) == known
+
+tuned = ox.autotune([{"shared_bytes": 0}])(ox.kernel(lambda x: None))
+assert type(tuned).over._torchdynamo_disable
+assert type(ok.quantize(np.ones(4, "f4"), ox.i8)).__init__._torchdynamo_disable
+"""
+    assert "oxide.codegen.jit.tuning" in imported(program, tmp_path)
 
 
 @pytest.mark.slow

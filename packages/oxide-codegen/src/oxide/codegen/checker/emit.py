@@ -10,10 +10,10 @@ from typing import Any, cast
 from oxide import ir
 from oxide.codegen import frontend
 from oxide.codegen.cache import cached, source_digest
-from oxide.codegen.checker import hooks  # noqa: F401 (the library must have all the routines)
 from oxide.codegen.checker.analysis import analyze, with_plain_spins_polling
 from oxide.codegen.checker.lowering import CheckedLowering
 from oxide.codegen.checker.routines import ROUTINES, run_routine
+from oxide.codegen.checker.tracking import async_ops  # noqa: F401 (it imports every routine)
 from oxide.codegen.cpu.emit import KernelLowering, assemble, assemble_kernel, host, identity
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import translate

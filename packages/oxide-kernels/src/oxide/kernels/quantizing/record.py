@@ -16,6 +16,7 @@ from oxide.kernels.dispatch.indexing import Shape, ceil_div
 from oxide.kernels.quantizing.formats import code_dtype, format_of
 
 
+@rt.untraced
 @dataclass(frozen=True, eq=False, init=False)
 class Quantized:
     """Codes and their scales: an element stands for its code times its block's scale.

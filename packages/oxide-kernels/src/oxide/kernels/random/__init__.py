@@ -7,6 +7,11 @@ Each function gives a new `DeviceArray` on `device`, or fills `out` and gives th
 be left out, and `dtype` defaults to that of `out`.
 """
 
+import sys
+
+import oxide.runtime as rt
 from oxide.kernels.random.api import bernoulli, normal, uniform
 
 __all__ = ["bernoulli", "normal", "uniform"]
+
+rt.untraced(sys.modules[__name__])
