@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from tables import OPENING
 
 _TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
 
@@ -159,7 +160,5 @@ CASES: dict[str, Callable[[], FirstCall]] = {
     "A user's tiled matmul": _case(
         _launched(_tiled_matmul, (256, 256)), torch.matmul, _F32, (256, 256), (256, 256)
     ),
-    "Only opening the GPU, as each of those does": _case(
-        lambda x: rt.view(x).owner, lambda x: x, _F32, (1,)
-    ),
+    OPENING: _case(lambda x: rt.view(x).owner, lambda x: x, _F32, (1,)),
 }

@@ -30,6 +30,9 @@ WARM_SHARE, WARM_SECONDS = 0.05, 0.015
 AGAINST_PYTORCH = ("matmul", "attention", "conv2d")
 """The warm starts that must also take at most half of PyTorch's time."""
 
+OPENING = "Only opening the GPU, as each of those does"
+"""The case that runs no kernel, and so has no target."""
+
 # A tutorial's steps are not alternatives, so their median means nothing.
 _NOT_SUMMARISED = {"example"}
 
@@ -90,7 +93,7 @@ def _start_parts(benchmark: dict) -> list[str]:
         times = medians(samples)
         warm = [max(WARM_SHARE * times.get("cold", 0), WARM_SECONDS)]
         warm += half_of(times, "PyTorch") if case.startswith(AGAINST_PYTORCH) else []
-        limits = {"warm": warm, "cold": half_of(times, "release")}
+        limits = {} if case == OPENING else {"warm": warm, "cold": half_of(times, "release")}
         rows.append([case, *(cell(times, each, limits.get(each, ())) for each in START_COLUMNS)])
     times = medians(benchmark["imports"])
     imports = [cell(times, "Oxide", half_of(times, "release")), cell(times, "release")]

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from oxide.ir import dialects
 from oxide.ir.builder import Builder
 from oxide.ir.nodes import Constant, InvalidIRError, Kernel, Location, Op, Parameter, Region, Value
-from oxide.ir.text import parse, to_text
 from oxide.ir.types import (
     BF16,
     BOOL,
@@ -39,13 +38,20 @@ from oxide.ir.verifier import verify
 
 if TYPE_CHECKING:
     from oxide.ir import analysis, passes  # noqa: F401
+    from oxide.ir.text import parse, to_text
 else:
 
     def __getattr__(name: str) -> object:
         """Only compiling needs these, so a process that starts warm never imports them."""
+        if name in ("parse", "to_text"):
+            return getattr(importlib.import_module(f"{__name__}.text"), name)
         if name not in ("analysis", "passes"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return [*{*globals(), *__all__}]
 
 
 __all__ = [
