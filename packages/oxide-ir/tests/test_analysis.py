@@ -100,3 +100,18 @@ def test_a_frame_keeps_only_what_outlives_a_call():
     )
     (recursion,) = named(parsed, "recursion")
     assert list(analysis.stack_frame(recursion).saved) == recursion.body.arguments
+
+
+@pytest.mark.parametrize(
+    ("operation", "is_normal"),
+    [
+        ("math %0, %0, f32(0.5) [function='fma']", True),
+        ("math %0, %1, f32(0.5) [function='fma']", False),
+        ("math %0, %0, f32(0.0) [function='fma']", False),
+        ("math %0, %0, %1 [function='fma']", False),
+        ("add %0, f32(0.5)", False),
+    ],
+)
+def test_only_a_square_plus_a_constant_is_never_subnormal(operation, is_normal):
+    parsed = ir.parse(f"kernel 'k'(%0: f32, %1: f32) {{\n%2: f32 = {operation}\nreturn\n}}")
+    assert bool(analysis.never_subnormal(parsed)) == is_normal

@@ -9,6 +9,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide import ir
 from oxide.ir.builder import compare, conjunction
+from oxide.ir.passes.coarsening import prefetching
 
 FAULTS = (IndexError, ZeroDivisionError, AssertionError, ValueError, OverflowError)
 
@@ -72,6 +73,7 @@ class BothWays:
 def watching_bounds():
     """Makes a kernel raise if it accesses a byte that is not in an array, or is misaligned."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prefetching, "_DISTANCE_BITS", 9)  # So that small arrays are prefetched too.
         patch.setattr(ir.passes, "DEFAULT_PASSES", (*ir.passes.DEFAULT_PASSES, _check_accesses))
         yield
 
@@ -82,7 +84,7 @@ def _check_accesses(kernel):
         ops, region.ops = region.ops, []
         out = ir.Builder(region)
         for op in ops:
-            array = op.operands[0] if op.name in ("load", "store") else None
+            array = op.operands[0] if op.name in ("load", "store", "gpu.prefetch") else None
             while array in sources:
                 array = sources[array]
             if isinstance(array, ir.Parameter):
@@ -109,14 +111,13 @@ def _is_inside(out, kernel, array, access):
         integer("cast", out.value("address", [pointer], ir.U64))
         for pointer in (access.operands[0], array)
     )
-    values = access.results or access.operands[1:]
+    # A prefetch counts as one byte. Staged stores move words, whatever the array's elements.
+    size = sum(value.type.size for value in access.results or access.operands[1:]) or 1
     orders = []
     for order in (axes, axes[::-1]):
         tests = []
-        for element in {0, len(values) - 1}:
-            rest = integer(
-                "add", integer("sub", address, start), _number(element * values[0].type.size)
-            )
+        for byte in {0, size - 1}:
+            rest = integer("add", integer("sub", address, start), _number(byte))
             tests.append(compare(out, "ge", rest, 0))
             for length, stride in order:
                 choices = compare(out, "gt", length, 1), stride, _number(2**62)
@@ -126,5 +127,7 @@ def _is_inside(out, kernel, array, access):
                 rest = integer("mod", rest, step)
             tests.append(compare(out, "lt", rest, array.attributes["itemsize"]))
         orders.append(conjunction(out, tests))
-    is_aligned = compare(out, "eq", integer("mod", address, _number(access.attributes["align"])), 0)
+    is_aligned = compare(
+        out, "eq", integer("mod", address, _number(access.attributes.get("align", 1))), 0
+    )
     return conjunction(out, [out.value("or", orders, ir.BOOL), is_aligned])

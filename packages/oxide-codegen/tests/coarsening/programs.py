@@ -8,7 +8,7 @@ DTYPES = ("f4", "f4", "f4", "f8", "f2", "u1", "i2", "i4")
 _OWN = {1: ["c"], 2: ["r", "c"], 3: ["z", "r", "c"]}
 _PARAMETERS = (
     "a: ox.Array, b: ox.Array, rows: ox.Array, table: ox.Array, at: ox.Array,"
-    " out: ox.Disjoint, first, second, counts, m, s"
+    " out: ox.Disjoint, first, second, counts, m, s, parts"
 )
 
 
@@ -49,6 +49,9 @@ class Program:
         self.care = chance.choice([0.9, 0.97, 1, 1])
         body = self.block([], ["s"], 0, False, chance.randint(1, 4))
         body += self.indented([f"out[{self.here}] = {self.value([], ['total'], 1)}"])
+        if chance.random() < 0.3:
+            values = ", ".join(self.value([], ["total"], 1) for _ in range(3))
+            body += self.indented([f"parts[{self.here}] = {values}"])
         if self.is_strided:
             lines = ["total = ox.f32(0)", "for c in ox.grid_stride(len(out)):", *body]
             lines += ["ox.block.sync()"] * (chance.random() < 0.4)
@@ -147,6 +150,8 @@ class Program:
 
     def statement(self, counters, names, depth, in_loop):
         choose, pick = self.chance.choice, self.chance.random()
+        if depth < 2 and pick < 0.02:
+            return self.iteration(counters, names)
         if depth < 2 and pick < 0.2:
             return self.loop(counters, names, depth)
         if depth < 2 and pick < 0.35:
@@ -171,6 +176,19 @@ class Program:
         if pick < 0.85:
             return [f"total = {choose(['min', 'max', 'np.fmin'])}(total, ox.f32({value}))"]
         return [f"total += {value}"]
+
+    def iteration(self, counters, names):
+        """A loop of arithmetic alone, which threads leave at different times."""
+        choose, count = self.chance.choice, self.fresh("n")
+        limit = choose(["m * 20", "70", "m + 15"])
+        step = choose(["w * 1.25 + s", "w * w / 8 + 1", "w + 1 if w < s else w * 1.125"])
+        test, check = f"w < {choose([20, 900])}", choose([*["pass"] * 5, "assert w != 31"])
+        lines = [f"w, {count} = ox.f32({self.element(counters)}), 0"]
+        if self.chance.random() < 0.5:
+            lines += [f"while {count} < {limit} and {test}:", f"    {count} += 1"]
+        else:
+            lines += [f"for {count} in range({limit}):", f"    if not {test}:", "        break"]
+        return [*lines, f"    w = ox.f32({step})", f"    {check}", f"total += w + {count}"]
 
     def loop(self, counters, names, depth):
         choose, counter = self.chance.choice, self.fresh("k")
@@ -199,6 +217,7 @@ class Program:
             random = np.random.default_rng(chance.getrandbits(32))
             longest = {1: 5000, 2: 70, 3: 20}[self.rank]
             shape = [chance.randint(3, chance.choice([longest, 9])) for _ in self.own]
+            shape[-1] += 300 * (self.rank == 2 and chance.random() < 0.3)  # For whole warps.
             shape[-1] += -shape[-1] % 16 * (is_whole and self.rank > 1)
             table = chance.choice([2, 5, 16, 19, 70])
 
@@ -225,6 +244,7 @@ class Program:
                 ),
                 *(out, first, first if is_aliased else second, np.zeros(80, "i4")),
                 *(chance.choice([-1, 0, 1, 2, 4, 5]), np.float32(chance.random() * 9)),
+                np.zeros((*shape, 3), "f4"),
             ]
             yield self.geometry(shape), arguments
 

@@ -16,6 +16,7 @@ import oxide.runtime as rt
 
 from ..frontend import programs as scalar_programs
 from ..frontend.test_against_cpython import REFUSALS, TooLong, excuses, load
+from .block_programs import BlockProgram
 from .both_ways import FAULTS, BothWays
 from .programs import BOUNDARY_CONDITIONS, Program
 
@@ -23,12 +24,19 @@ PROGRAMS = int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "32"))
 SEED = int(os.environ.get("OXIDE_FUZZ_SEED", "0"))
 SHARDS = 4
 LAUNCHES = 4
+FEATURES = {
+    "staged": "staged through",
+    "prefetched": "gpu.prefetch",
+    "pipelined": "an iteration early",
+    "deferred": "tests its exit",
+}
+"""Transformations to count, each with a text that shows it in the IR."""
 CLASSES = tuple(scalar_programs.TYPES.values())
 
 
-def run_program(seed, folder):
+def run_program(seed, folder, kind=Program):
     """Gives how each launch ended, and then what became of each build."""
-    program = Program(random.Random(seed))
+    program = kind(random.Random(seed))
     path = folder / f"program_{seed.replace(' ', '_')}.py"
     path.write_text(program.source)
     namespace = {
@@ -47,7 +55,12 @@ def run_program(seed, folder):
         error.add_note(f"the program is {path}, from the seed {seed!r}")
         raise
     yield from ("coarsened" if build.tile else "left alone" for build in kernel.builds)
+    yield from (name for build in kernel.builds for name in FEATURES if FEATURES[name] in build.ir)
     path.unlink()
+
+
+def run_block_program(seed, folder):
+    return run_program(seed, folder, BlockProgram)
 
 
 def in_each_thread(main, count: ox.Const[int], columns, data: ox.Array, out: ox.Disjoint):
@@ -94,12 +107,13 @@ def run_scalar_program(seed, folder):
 
 
 @pytest.mark.timeout(0)
-@pytest.mark.parametrize("run", [run_program, run_scalar_program])
+@pytest.mark.parametrize("run", [run_program, run_block_program, run_scalar_program])
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*f64")
 def test_random_kernels(run, shard, tmp_path):
     seeds = [f"{SEED} {number}" for number in range(shard, max(PROGRAMS, 8 * SHARDS), SHARDS)]
+    seeds = seeds[:: 2 if run is run_block_program else 1]  # The CPU device compiles them slowly.
     outcomes = collections.Counter(end for seed in seeds for end in run(seed, tmp_path))
     print(dict(outcomes))
     assert outcomes["finished"] > outcomes["raised"] / 2

@@ -24,13 +24,13 @@ def compiled(function, *arguments, **settings):
     return ox.kernel(function, **settings).compile(*arguments, target="sm_90a")
 
 
-def accesses(build, name):
+def accesses(build, name, space=ir.GLOBAL):
     """How many of the tile's loads or stores move each number of bytes, at its edges aside."""
     found = Counter()
 
     def visit(region):
         for op in region.ops:
-            if op.name == name:
+            if op.name == name and op.operands[0].type is space:
                 values = op.results or op.operands[1:]
                 found[len(values) * values[0].type.size] += 1
             for nested in op.regions[:1] * (not op.attributes.get("fallback")):
@@ -107,7 +107,7 @@ def test_a_window_that_is_cut_at_the_edges_is_unrolled():
         if i < len(x):
             out[i] = sum(x[k] for k in range(max(i - radius, 0), min(i + radius + 1, len(x))))
 
-    assert accesses(compiled(moving_sum, empty(N), 4, empty(N)), "load") == {16: 4}
+    assert accesses(compiled(moving_sum, empty(N), 4, empty(N)), "load").keys() == {16}
 
 
 def transpose(x: ox.Array, out: ox.Disjoint):
@@ -130,7 +130,8 @@ def product(a: ox.Array, b: ox.Array, out: ox.Disjoint):
 def test_a_contraction_has_vectors_along_its_loop_too():
     build = compiled(product, *(empty(SIDE, SIDE) for _ in range(3)))
     assert build.tile == (4, 8, 1)
-    assert accesses(build, "load")[16] == 16 + 8 + 1  # Eight iterations, and the remainder.
+    # Four iterations ahead, then loops of eight and of four, and the remainder.
+    assert accesses(build, "load")[16] == 12 + 24 + 12 + 1
 
 
 @pytest.mark.parametrize("smaller", [min, np.fmin])

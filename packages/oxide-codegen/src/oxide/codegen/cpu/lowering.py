@@ -145,7 +145,7 @@ class CpuLowering(Lowering):
             # LLVM would turn the call into an `frem` that it assumes never to meet a NaN.
             return self.out.binary("frem", *arguments)
         name = function + "f" * (type is ir.F32)
-        if not self.plan.kernel.attributes.get("plain"):
+        if not self.plan.kernel.attributes.get("fixed_rounding"):
             return self.out.call(llvm_type, name, *arguments)
         # LLVM's value for a call whose arguments become constants may not be the library's.
         self.out.declare(llvm_type, name, [llvm_type] * len(arguments))

@@ -123,6 +123,11 @@ def _blocks_further(lowering: CpuLowering, pointer: Operand, distance: Operand) 
     return lowering.out.offset(pointer, lowering.out.binary("mul", distance, pitch))
 
 
+@rules("gpu.prefetch")
+def _prefetch(lowering: CpuLowering, op: ir.Op) -> None:
+    """The CPU device has no use for the hint."""
+
+
 @rules("gpu.sleep")
 def _sleep(lowering: CpuLowering, op: ir.Op) -> None:
     """An idle loop already yields in each iteration. A second yield would look like deadlock."""

@@ -156,9 +156,9 @@ def _evaluate(
             kernel.attributes["hoist_loads"] = True
     if options.size_class is not None:
         kernel.attributes["coarsen"] = tuple(options.size_class)
-        # The CPU device's atomics never contend, so there only a test gains from aggregating them.
+        # The CPU device's atomics never contend, and it has no sectors, so only a test gains.
         if target.is_gpu or options.coarsen:
-            kernel.attributes["aggregate"] = True
+            kernel.attributes["aggregate"] = kernel.attributes["stage_stores"] = True
         if options.any_axes:
             kernel.attributes["any_axes"] = True
     cx = _Evaluator(kernel, target, options, array_spec)

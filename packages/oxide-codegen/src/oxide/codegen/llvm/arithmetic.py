@@ -14,6 +14,7 @@ from oxide.codegen.llvm import narrow_floats
 from oxide.codegen.llvm.lowering import Lowering, Rules
 from oxide.codegen.llvm.writer import Operand, Writer, suffix
 from oxide.codegen.target import Target
+from oxide.ir.analysis import never_subnormal
 from oxide.ir.dialects.core import EXACT_MATH
 
 rules = Rules()
@@ -35,7 +36,7 @@ def no_wrap(op: ir.Op, type: ir.Type) -> str:
 
 def _float_flags(lowering: Lowering) -> str:
     options = lowering.plan.kernel.attributes
-    if options.get("plain"):
+    if options.get("fixed_rounding"):
         # With no flags, NVPTX writes `.rn`, which keeps ptxas too from fusing anything.
         return ""
     return " contract" * bool(options.get("fma")) + " arcp afn" * bool(options.get("fast_math"))
@@ -51,7 +52,7 @@ def _binary(lowering: Lowering, op: ir.Op) -> Operand:
 def _quotient(lowering: Lowering, op: ir.Op) -> Operand:
     options = lowering.plan.kernel.attributes
     is_approximate = options.get("fast_math") and lowering.plan.target.is_gpu
-    if is_approximate and options.get("plain") and op.result.type is ir.F32:
+    if is_approximate and options.get("fixed_rounding") and op.result.type is ir.F32:
         # With `arcp`, the result would depend on how many quotients share the divisor.
         return lowering.out.call("float", "llvm.nvvm.div.approx.f", *lowering.operands(op))
     return _binary(lowering, op)
@@ -150,6 +151,10 @@ def _math(lowering: Lowering, op: ir.Op) -> Operand:
         return _multiply_then_add(lowering, type, operands)
     if type.is_narrow_float:
         return narrow_fma(lowering, type, operands)
+    is_gpu = lowering.plan.target.is_gpu
+    if function == "rsqrt" and is_gpu and op.operands[0] in lowering.analysis(never_subnormal):
+        # The same bits in one instruction, where a subnormal operand would take three more.
+        return lowering.out.call("float", "llvm.nvvm.rsqrt.approx.ftz.f", *operands)
     if function not in EXACT_MATH:
         return lowering.math(function, type, operands)
     name = f"llvm.{_LLVM_NAMES.get(function, function)}.{suffix(type)}"

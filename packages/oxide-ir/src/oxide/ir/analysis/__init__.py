@@ -1,6 +1,7 @@
 """Analyses of a kernel. Each reads valid IR and changes nothing."""
 
 # ruff: noqa: F401
+from oxide.ir.analysis.floats import never_subnormal
 from oxide.ir.analysis.memory import (
     SharedLayout,
     StackFrame,
@@ -14,6 +15,7 @@ from oxide.ir.analysis.ranges.constraints import Interval
 from oxide.ir.analysis.ranges.interpreter import integer_ranges
 from oxide.ir.analysis.ranges.state import OpFacts, Ranges
 from oxide.ir.analysis.summary import (
+    BLOCK_OPERATIONS,
     Placement,
     Requirements,
     first_cooperation,

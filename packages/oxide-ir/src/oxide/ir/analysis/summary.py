@@ -1,6 +1,6 @@
 """Whole-kernel summaries: launch requirements, cooperation, spin-waits, and remaining checks."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -40,7 +40,11 @@ def requirements(kernel: Kernel) -> Requirements:
     )
 
 
-def first_cooperation(kernel: Kernel) -> Op | None:
+BLOCK_OPERATIONS = ("gpu.shared", "gpu.barrier", "gpu.is_convergent")
+"""The operations of shared memory and the block's barrier."""
+
+
+def first_cooperation(kernel: Kernel, ignored: Collection[str] = ()) -> Op | None:
     """The first operation that needs a real thread, or could tell that threads have been merged.
 
     A kernel with none is *plain*: its threads never wait for each other, or learn of each other's
@@ -48,7 +52,7 @@ def first_cooperation(kernel: Kernel) -> Op | None:
     """
     ops = list(kernel.body.walk())
     used = {value for op in ops for value in op.operands}
-    return next((op for op in ops if _cooperates(op, used)), None)
+    return next((op for op in ops if op.name not in ignored and _cooperates(op, used)), None)
 
 
 def _cooperates(op: Op, used: set[Value]) -> bool:

@@ -201,7 +201,7 @@ CLOCKS = ("clock64", "globaltimer")
 @define("gpu.prefetch", attributes=("level",), traits=("memory",))
 def _prefetch(op: Op) -> None:
     """Prefetches the cache line at a pointer. Given a size, it is a bulk prefetch to L2, and both
-    address and size are multiples of 16. Only GPUs have it."""
+    address and size are multiples of 16. The CPU device ignores it."""
     is_bulk = len(op.operands) > 1
     one_of(op, "level", CACHE_LEVELS[is_bulk:])
     signature(op, [GLOBAL, *[U32] * is_bulk], [])

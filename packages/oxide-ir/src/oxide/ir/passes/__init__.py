@@ -13,6 +13,7 @@ from oxide.ir.passes.check_elimination import elide_participation_checks, optimi
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
 from oxide.ir.passes.coarsening import coarsen
 from oxide.ir.passes.contraction import contract_fma
+from oxide.ir.passes.deferred_exits import defer_exits
 from oxide.ir.passes.host_arithmetic import move_arithmetic_to_host
 from oxide.ir.passes.load_hoisting import hoist_loads
 from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
@@ -32,6 +33,7 @@ DEFAULT_PASSES: tuple[Pass, ...] = (
     contract_fma,
     specialize_short_axes,
     coarsen,
+    defer_exits,
     aggregate_atomics,
     eliminate_common_subexpressions,
     optimize_checks,

@@ -9,7 +9,7 @@ import struct
 from collections import Counter
 from typing import NamedTuple
 
-from oxide.ir.analysis import first_cooperation
+from oxide.ir.analysis import BLOCK_OPERATIONS, first_cooperation
 from oxide.ir.builder import Builder
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
@@ -23,10 +23,13 @@ def contract_fma(kernel: Kernel) -> None:
     products, the one that would be computed more often is fused, or else the first. A sum of
     arguments alone is left as it is, and so has Python's value.
 
-    It sets the attribute `plain`, which says that the kernel's rounding is now fixed.
+    The kernel may also use shared memory and the block's barrier. It gets the attribute
+    `fixed_rounding`, and if it uses neither, `plain` too.
     """
-    if first_cooperation(kernel) is None:
-        kernel.attributes["plain"] = True
+    if first_cooperation(kernel, BLOCK_OPERATIONS) is None:
+        kernel.attributes["fixed_rounding"] = True
+        if first_cooperation(kernel) is None:
+            kernel.attributes["plain"] = True
         _Contraction(kernel).region(kernel.body, 1)
 
 

@@ -40,12 +40,12 @@ def emit_iteration(builder: Builder, loop: Op, copies: dict[Value, Value]) -> li
 class Rounding:
     """Says where basic blocks can be joined without changing a result's bits.
 
-    In a kernel that is not plain, LLVM fuses a product into a sum of the same block, and with
+    Without `fixed_rounding`, LLVM fuses a product into a sum of the same block, and with
     `fast_math` shares a reciprocal among the block's divisions.
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        ops, is_fixed = list(kernel.body.walk()), kernel.attributes.get("plain")
+        ops, is_fixed = list(kernel.body.walk()), kernel.attributes.get("fixed_rounding")
         self._is_fast = kernel.attributes.get("fast_math") and not is_fixed
         self._positions = {op: at for at, op in enumerate(ops)}
         self._products: dict[Value, int] = {}

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from oxide.ir.analysis import Ranges
-from oxide.ir.dialects.control import RANGE_OPERANDS, carried, flows
+from oxide.ir.dialects.control import RANGE_OPERANDS, carried, estimated_trip_count, flows
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.types import LOCAL, Type
 
 ACCESSES = ("load", "store", "gpu.atomic")
 
-_ALLOCATIONS = ("constant_table", "local")
+_ALLOCATIONS = ("constant_table", "local", "gpu.shared")
+ASSUMED_TRIP_COUNT = 8
+_LONGEST = 3000
 
+NEAR = 64
+"""Threads whose addresses are at most this many bytes apart share cache lines."""
 FAR = 1 << 20
 """The slope of an address that moves by a row, or by more than is worth telling apart."""
 
@@ -59,6 +63,16 @@ class Access:
         return None in self.slopes and self.slopes.get(0) == self.type.size
 
     @property
+    def is_across(self) -> bool:
+        """Whether each thread along x has a cache line of its own."""
+        return self.slopes.get(0, 0) > NEAR and None not in self.slopes
+
+    @property
+    def uses_own_line(self) -> bool:
+        """Whether it `is_across`, and a loop or other threads use the rest of the line."""
+        return self.is_across and any(slope <= NEAR for slope in self.slopes.values())
+
+    @property
     def type(self) -> Type:
         return (self.op.results or self.op.operands[1:])[0].type
 
@@ -68,6 +82,7 @@ class Pattern:
 
     Attributes:
         sources: The operation that gives each value.
+        slopes: Those of each value, with their signs.
         indices: The values that are `block_idx * block_dim + thread_idx`, each with its axis.
         local_accesses: Those of per-thread arrays, which are not among `accesses`.
         reads_geometry: Whether the kernel otherwise uses its position or the grid's length.
@@ -75,8 +90,9 @@ class Pattern:
 
     def __init__(self, kernel: Kernel, ranges: Ranges) -> None:
         self._ranges, self._block = ranges, kernel.attributes.get("block")
+        self.body = kernel.body
         self.sources: dict[Value, Op] = {}
-        self._slopes: dict[Value, Slopes] = defaultdict(dict)
+        self.slopes: dict[Value, Slopes] = defaultdict(dict)
         self._geometric: set[Value] = set()
         self.indices: dict[Value, int] = {}
         self.accesses: dict[Op, Access] = {}
@@ -93,17 +109,17 @@ class Pattern:
                 counter = op.body.arguments[0]
                 self.sources[counter] = op
                 step = _number(op.operands[2])
-                self._slopes[counter] = self._slopes[op.operands[0]] | {op: step or FAR}
-                self._slopes.update({value: {None: FAR} for value in carried(op)})
+                self.slopes[counter] = self.slopes[op.operands[0]] | {op: step or FAR}
+                self.slopes.update({value: {None: FAR} for value in carried(op)})
             elif op.name in ACCESSES:
                 found = self.local_accesses if op.operands[0].type is LOCAL else self.accesses
                 found[op] = self._access(op, loops)
             elif op.results and not op.regions:
-                self._slopes[op.results[0]] = self._slopes_of(op)
+                self.slopes[op.results[0]] = self._slopes_of(op)
             if op.name == "load" or op.name == "for":
-                self._slopes.update({value: {None: FAR} for value in op.results})
+                self.slopes.update({value: {None: FAR} for value in op.results})
             for source, receiver in flows(op) if op.name == "exit" else ():
-                self._slopes[receiver] = self._slopes[source] | self._slopes[receiver]
+                self.slopes[receiver] = self.slopes[source] | self.slopes[receiver]
             if op.name != "fits" and not self._geometric.isdisjoint(op.operands):
                 self.reads_geometry |= not op.results or op.results[0] not in self.indices
             for nested in op.regions:
@@ -119,7 +135,7 @@ class Pattern:
             for pair in (op.operands, op.operands[::-1]):
                 if (axis := self._index_axis(*pair)) is not None:
                     self.indices[op.result] = axis
-        parts = [self._slopes[value] for value in op.operands]
+        parts = [self.slopes[value] for value in op.operands]
         factors = [v.value if isinstance(v, Constant) else 0 for v in op.operands]
         if op.name in ("add", "sub", "offset"):
             sign = -1 if op.name == "sub" else 1
@@ -163,7 +179,7 @@ class Pattern:
                 subscripts.append(self._subscript(step, op))
         if not isinstance(pointer, Parameter) and not (source and source.name in _ALLOCATIONS):
             raise RefusalError("it chooses an array at run time", op)
-        slopes = {v: abs(slope) for v, slope in self._slopes[op.operands[0]].items() if slope}
+        slopes = {v: abs(slope) for v, slope in self.slopes[op.operands[0]].items() if slope}
         subscripts.reverse()
         checks = ((s.position, self.sources[s.position]) for s in subscripts)
         indices = tuple(check.operands[0] if check.name == "index" else at for at, check in checks)
@@ -222,3 +238,12 @@ def weight(op: Op) -> float:
         return 12
     # Most integer and boolean operations are on indices, and are shared or folded away.
     return 1 if op.results[0].type.is_float else 0.25
+
+
+def size_of(region: Region) -> float:
+    """The weight of a region's operations, with its loops of constant length unrolled."""
+    total = 0.0
+    for op in region.ops:
+        trips = estimated_trip_count(op, ASSUMED_TRIP_COUNT)
+        total += weight(op) + min(trips, _LONGEST) * sum(map(size_of, op.regions))
+    return total

@@ -42,10 +42,12 @@ class Addressing:
     Attributes:
         hazards: Conditions under which the tile's results would be wrong, so that it must bail out.
         least_lengths: What each length must be at least, for speculative loads to be in bounds.
+        can_bail_out: If not, no vector spans two positions, since only one might be in bounds.
     """
 
     def __init__(self, out: Numbering) -> None:
         self._out = out
+        self.can_bail_out = True
         self.hazards: list[Value] = []
         self.least_lengths: dict[Value, int] = {}
 
@@ -67,16 +69,21 @@ class Addressing:
 
     def _alignment(self, row: Row) -> int:
         """Of the row's base."""
+        return math.gcd(self._row_alignment(row), self._out.multiple(row.base) * row.stride)
+
+    def _row_alignment(self, row: Row) -> int:
+        """Of its position 0."""
         out = self._out
-        align = row.array.attributes["align"] if isinstance(row.array, Parameter) else 1
+        array = row.array
+        align = array.attributes["align"] if isinstance(array, Parameter) else out.multiple(array)
         strides = (out.multiple(stride) for _, _, stride in row.outer)
-        return math.gcd(VECTOR_BYTES, align, *strides, out.multiple(row.base) * row.stride)
+        return math.gcd(VECTOR_BYTES, align, *strides)
 
     def _periods(self, row: Row, places: Iterable[Place]) -> Iterator[tuple[int, list[Place]]]:
         """Split places at the positions whose address is as aligned as the base's. No vector
         crosses one of those, so each part can be clamped as a whole. Gives each part's first."""
         align = self._alignment(row)
-        period = align // math.gcd(align, row.stride)
+        period = align // math.gcd(align, row.stride) if self.can_bail_out else 1
         parts: dict[int, list[Place]] = defaultdict(list)
         for place in sorted(places, key=lambda place: (place.distance, place.steps)):
             parts[place.steps - place.steps % period].append(place)
@@ -98,7 +105,8 @@ class Addressing:
     def _widened(self, row: Row, access: Access, first: int, places: list[Place]) -> list[Place]:
         """The whole vector from `first`, if `places` would take several loads from it."""
         size, runs = access.type.size, list(self._runs(row, access, places))
-        if len(runs) == 1 or row.stride != size or len({place.offset for place in places}) > 1:
+        is_dense = row.stride == size and len({place.offset for place in places}) == 1
+        if len(runs) == 1 or not is_dense:
             return places
         count = self._alignment(row) // size
         return [Place(row, first + step, places[0].offset) for step in range(count)]

@@ -12,14 +12,16 @@ from oxide.ir.analysis import OpFacts, Ranges
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.nodes import Constant, Op, Parameter, Region, Value
 from oxide.ir.passes.coarsening.accesses import ACCESSES, Access, Pattern, RefusalError, weight
+from oxide.ir.passes.coarsening.addressing import Place
 from oxide.ir.passes.coarsening.edges import Interior, interior_of
 from oxide.ir.passes.coarsening.masks import Mask, Masks, shared
 from oxide.ir.passes.coarsening.memory import Memory, schedule
 from oxide.ir.passes.coarsening.numbering import DATA, Lanes, Numbering
+from oxide.ir.passes.coarsening.staging import Stager
 from oxide.ir.passes.coarsening.tiles import Tile
 from oxide.ir.types import I32, I64
 
-_PROMISES = ("exact", "nonnegative", "unbounded")
+PROMISES = ("exact", "nonnegative", "unbounded")
 """They were proved for the lanes that are active, and the others compute too."""
 _MAX_OPS = 12000
 _MAX_WASTED = 100
@@ -41,6 +43,8 @@ class Lockstep(ABC):
             iterations, so the scope gives: whether the loop has started, how far its counter has
             moved, and each carried value for each lane.
         has_reading_loop: Whether some loop that only reads memory is not unrolled in full.
+        is_pipelined: Whether some loop loads an iteration early.
+        stager: What may stage the stores at the tile's end.
     """
 
     def __init__(
@@ -49,15 +53,18 @@ class Lockstep(ABC):
         self._out, self._pattern, self._facts = out, pattern, ranges.op_facts
         self._tile, self._count, self._position = tile, tile.lanes, position
         self.masks = Masks(out, tile.lanes)
-        self.memory = Memory(out, self.masks, self._interior)
+        self.memory = Memory(out, self.masks, self._interior, tile.fetches_lines)
         self.resumed: Op | None = None
-        self.has_reading_loop = False
+        self.has_reading_loop = self.is_pipelined = False
+        self.stager: Stager | None = None
         self.bailouts: list[Op] = []
         self._values: dict[Value, Lanes] = {}
         self._jumps: dict[Op | None, list[tuple[Mask, list[Lanes]]]] = {None: []}
         self._checks: list[tuple[Mask, Lanes]] = []
         self._bounds: dict[tuple[Mask, Lanes, tuple[Value | None, ...]], list[set[int]]] = {}
         self._state: list[Value] = []
+        self._early: set[Value] = set()
+        """The values that their loop should load an iteration early."""
         self._loops: list[Op] = []
         self._outside: set[Op | None] = set()
         """The jump targets beyond the innermost loop that is not unrolled."""
@@ -99,7 +106,7 @@ class Lockstep(ABC):
         self._region(body.ops, mask)
         self._checkpoint()
         self._limit_waste()
-        self.memory.flush()
+        self.memory.flush(self.stager)
 
     def finish(self, least_lengths: Mapping[Value, int]) -> None:
         """Add the entry's tests: return if no lane has work, and bail out if an axis is short."""
@@ -163,7 +170,7 @@ class Lockstep(ABC):
         elif facts.same_as is not None and _clamp(op) not in self._clamps:
             lanes = self._lanes(facts.same_as)
         else:
-            kept = {key: value for key, value in op.attributes.items() if key not in _PROMISES}
+            kept = {key: value for key, value in op.attributes.items() if key not in PROMISES}
             operands = self._operands(op)
             lanes = self._each(
                 lambda *row: out.pure(op.name, row, op.result.type, **kept), *operands
@@ -271,11 +278,7 @@ class Lockstep(ABC):
         if op in self._pattern.local_accesses:
             return self._local_access(self._pattern.local_accesses[op], mask)
         access, memory = self._pattern.accesses[op], self.memory
-        array = self._lanes(access.array)[0]
-        columns = [self._lanes(subscript.position) for subscript in access.subscripts]
-        rows = list(zip(*columns, strict=True)) or [()] * self._count
-        found = {row: memory.place(access, array, row, mask) for row in dict.fromkeys(rows)}
-        places = tuple(found[row] for row in rows)
+        places = self._places(access, mask)
         if op.name == "load":
             self._values[op.result] = memory.load(access, places, mask)
         else:
@@ -284,6 +287,13 @@ class Lockstep(ABC):
         if len(self._out.sources) > _MAX_OPS:
             raise RefusalError("its code would be too long", op, is_final=False)
         return mask
+
+    def _places(self, access: Access, mask: Mask) -> tuple[Place, ...]:
+        array = self._lanes(access.array)[0]
+        columns = [self._lanes(subscript.position) for subscript in access.subscripts]
+        rows = list(zip(*columns, strict=True)) or [()] * self._count
+        found = {row: self.memory.place(access, array, row, mask) for row in dict.fromkeys(rows)}
+        return tuple(found[row] for row in rows)
 
     def _local(self, op: Op, facts: OpFacts, mask: Mask) -> Mask:
         self._locals[op.result] = self._rolled_loop, mask, {}

@@ -7,18 +7,18 @@ from functools import partial
 from typing import NamedTuple
 
 from oxide.ir.analysis import OpFacts
-from oxide.ir.dialects.control import RANGE_OPERANDS, estimated_trip_count
+from oxide.ir.dialects.control import RANGE_OPERANDS
 from oxide.ir.nodes import Constant, Op, Region, Value
-from oxide.ir.passes.coarsening.accesses import Access, RefusalError, weight
+from oxide.ir.passes.coarsening.accesses import ASSUMED_TRIP_COUNT, Access, RefusalError, size_of
 from oxide.ir.passes.coarsening.extremes import Assumption, holds, speculate_extremes
 from oxide.ir.passes.coarsening.lockstep import Lockstep
 from oxide.ir.passes.coarsening.masks import Mask
 from oxide.ir.passes.coarsening.memory import may_overlap
 from oxide.ir.passes.coarsening.numbering import DATA, Lanes
-from oxide.ir.passes.coarsening.tiles import unroll_factors
+from oxide.ir.passes.coarsening.pipelining import pipeline_loads
+from oxide.ir.passes.coarsening.tiles import is_pipelined, unroll_factors
 from oxide.ir.types import I64
 
-_ASSUMED_TRIP_COUNT = 8
 _MAX_UNROLLED = 3000
 """The most instructions that unrolling one loop in full may give, over all lanes."""
 _COUNTER_LIMIT = 2**56
@@ -60,7 +60,7 @@ class LoopingLockstep(Lockstep):
         accesses = [a for a in self._pattern.accesses.values() if loop in a.loops]
         window = self._window(starts, stops, steps[0])
         if window and not self._is_better_rolled(loop, mask, window, accesses):
-            size = len(window.trips) * max(_size(loop.body), 0.25) * self._count
+            size = len(window.trips) * max(size_of(loop.body), 0.25) * self._count
             if size <= _MAX_UNROLLED:
                 return self._unrolled(loop, mask, window)
         # With fewer lanes, a loop of constant length may be unrolled after all.
@@ -84,7 +84,7 @@ class LoopingLockstep(Lockstep):
         ops = list(loop.body.walk())
         own = {None, loop, *ops}
         return (
-            len(window.trips) > _ASSUMED_TRIP_COUNT
+            len(window.trips) > ASSUMED_TRIP_COUNT
             and self._count > 1
             and any(access.is_shifted for access in accesses)
             and all(access.op.name == "load" for access in accesses)
@@ -145,27 +145,30 @@ class LoopingLockstep(Lockstep):
         out, masks, memory = self._out, self.masks, self.memory
         if self._count > 1 and any(masks.dependence(n) & DATA for n in mask):
             raise RefusalError("the data decide which threads run this loop", loop)
-        self._checkpoint()
-        if written := [access.array for access in accesses if access.op.name != "load"]:
-            is_stale = any(may_overlap(a, b) for a in written for b in memory.arrays_read)
-            if self._loops or self.resumed or memory.writes or is_stale:
-                reason = "this loop writes memory that other code may access"
-                raise RefusalError(reason, loop, is_final=False)
-            self.resumed = loop
+        written = self._enter_loop(loop, accesses)
         self.has_reading_loop |= not written
         self._needed.append(mask)
         starts, stops, (step, *_), *values = self._operands(loop)
         leader = lengths.index(max(lengths))
         start, stop, spread = starts[leader], stops[leader], max(lengths) - min(lengths)
         shifts = [out.split(value)[1] - out.split(start)[1] for value in starts]
-        factors = unroll_factors(loop, accesses, self._tile, _size(loop.body))
+        factors = self._unroll_factors(loop, accesses)
+        ahead = 0
+        """How many of the main loop's copies load an iteration early."""
+        if factors and not written and is_pipelined(loop, accesses, self._tile, factors[0]):
+            ahead = factors[0] // 2
+            factors = [factors[0], min(factors[-1], ahead)]
+        midway: set[Value] = set()
         state = [start, *(value for lanes in values for value in lanes)]
 
         def iterate(counter: Value, flat: Sequence[Value], copies: int, is_masked: bool) -> Lanes:
             """Returns the next counter, and then the carried values."""
             given = self._grouped(flat)
             self._note_progress(loop, start, counter, flat)
-            for _ in range(copies):
+            for copy in range(copies):
+                if copy == ahead > 0 and copies == factors[0]:
+                    self._early.update(memory.requested())
+                    midway.update(value for lanes in given for value in lanes)
                 counters = tuple(out.shifted(counter, shift) for shift in shifts)
                 if written and not out.split(step)[1]:
                     memory.counters.add(out.split(counter)[0])
@@ -178,10 +181,7 @@ class LoopingLockstep(Lockstep):
                     pairs = zip(results, given, strict=True)
                     results = [self._each(out.select, in_range, *pair) for pair in pairs]
                 given, counter = results, out.pure("add", (counter, step), I64)
-            self._checkpoint()
-            if written:
-                memory.flush()
-                memory.counters.clear()
+            self._end_iteration(written)
             return counter, *(value for lanes in given for value in lanes)
 
         is_needed = masks.has_any(mask)
@@ -193,16 +193,19 @@ class LoopingLockstep(Lockstep):
             with out.branch(is_needed, is_taken=False):
                 out.emit("exit", state, target=guard)
             for factor in factors:
-                reach = out.shifted(out.pure("mul", (step, out.constant(factor - 1)), I64), spread)
+                # If the early loads are in range too, range analysis removes their clamps.
+                span = out.constant(factor - 1 + ahead * (factor == factors[0]))
+                reach = out.shifted(out.pure("mul", (step, span), I64), spread)
                 bounds = out.pure("sub", (stop, reach), I64), step
                 state = self._emit_loop(state, *bounds, factor, False, iterate)
             state = self._emit_loop(state, stop, step, 1, spread > 0, iterate)
             out.emit("exit", state, target=guard)
         speculated: list[set[Assumption]] = [set() for _ in values]
-        for op in guard.body.ops:
-            if op.name == "for" and not written:
-                for at, needs in enumerate(speculate_extremes(op)[1:]):
-                    speculated[at // self._count] |= needs
+        emitted = [op for op in guard.body.ops if op.name == "for"]
+        for op in () if written else emitted:
+            for at, needs in enumerate(speculate_extremes(op)[1:]):
+                speculated[at // self._count] |= needs
+        self.is_pipelined |= pipeline_loads(out, emitted[0], guard.body, self._early, midway)
         self._limit_waste()
         (self._outside, self._rolled_loop), self._start = outside, len(out.region.ops)
         self._spent, self._entered = saved
@@ -213,6 +216,27 @@ class LoopingLockstep(Lockstep):
         for first, last, needs in zip(values, results, speculated, strict=True):
             for need in sorted(needs):
                 self._require(mask, self._each(partial(holds, out, need), first, last))
+
+    def _enter_loop(self, loop: Op, accesses: Sequence[Access]) -> bool:
+        """End the code before a loop that is not unrolled. Returns whether it may write memory."""
+        memory = self.memory
+        self._checkpoint()
+        if written := [access.array for access in accesses if access.op.name != "load"]:
+            is_stale = any(may_overlap(a, b) for a in written for b in memory.arrays_read)
+            if self._loops or self.resumed or memory.writes or is_stale:
+                reason = "this loop writes memory that other code may access"
+                raise RefusalError(reason, loop, is_final=False)
+            self.resumed = loop
+        return bool(written)
+
+    def _end_iteration(self, writes: bool) -> None:
+        self._checkpoint()
+        if writes:
+            self.memory.flush()
+            self.memory.counters.clear()
+
+    def _unroll_factors(self, loop: Op, accesses: Sequence[Access]) -> list[int]:
+        return unroll_factors(loop, accesses, self._tile, size_of(loop.body))
 
     def _emit_loop(
         self,
@@ -246,12 +270,3 @@ class LoopingLockstep(Lockstep):
     def _note_progress(self, loop: Op, start: Value, counter: Value, flat: Sequence[Value]) -> None:
         if loop is self.resumed:
             self._state = [self._out.true, self._out.pure("sub", (counter, start), I64), *flat]
-
-
-def _size(region: Region) -> float:
-    """The weight of a region's operations, with its loops of constant length unrolled."""
-    total = 0.0
-    for op in region.ops:
-        trips = estimated_trip_count(op, _ASSUMED_TRIP_COUNT)
-        total += weight(op) + min(trips, _MAX_UNROLLED) * sum(map(_size, op.regions))
-    return total

@@ -7,7 +7,7 @@ to that point the tile has changed nothing, and the scalar fallback can start ag
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,11 +19,14 @@ from oxide.ir.passes.coarsening.addressing import Addressing, Place, Row
 from oxide.ir.passes.coarsening.edges import Interior
 from oxide.ir.passes.coarsening.masks import Mask, Masks, shared, simplified
 from oxide.ir.passes.coarsening.numbering import DATA, Lanes, Numbering
+from oxide.ir.passes.coarsening.staging import Segment, Stager
 from oxide.ir.types import BOOL, I64, U64, Type
 
 _HOISTED_BYTES = 256
 """Loads of up to this many bytes all start before anything waits for one of them."""
 _MANY_CLAMPS = 8
+_WHOLE_LINE = ".L2::128B", "", ""
+"""The cache hint by which a miss in L2 fetches the whole line, where it would fetch half."""
 
 
 class _Vector(NamedTuple):
@@ -52,6 +55,10 @@ class _Write:
     masks: list[Mask]
 
 
+_Rows = dict[tuple[Row, Type, object], tuple[Access, dict[Place, Value]]]
+"""The values to store, by their row, type and cache hint."""
+
+
 class Traffic(Counter[tuple[Value, str]]):
     """For each array: the elements that the lanes `read`, those `loaded` (some of them
     `alone`) and `stored`, and the `loads` and `stores` that move them."""
@@ -60,7 +67,7 @@ class Traffic(Counter[tuple[Value, str]]):
 def may_overlap(first: Value, second: Value) -> bool:
     """Whether two arrays may share memory. The launch proves that a `Disjoint` shares none."""
     if not (isinstance(first, Parameter) and isinstance(second, Parameter)):
-        return False
+        return first is second
     return first is second or all(p.attributes["access"] != "disjoint" for p in (first, second))
 
 
@@ -73,10 +80,16 @@ class Memory(Addressing):
     """
 
     def __init__(
-        self, out: Numbering, masks: Masks, interior: Callable[[Value, Mask], Interior | None]
+        self,
+        out: Numbering,
+        masks: Masks,
+        interior: Callable[[Value, Mask], Interior | None],
+        fetches_lines: bool,
     ) -> None:
         super().__init__(out)
-        self._masks, self._interior = masks, interior
+        self._masks, self._interior, self._fetches_lines = masks, interior, fetches_lines
+        self._versions: Counter[Value] = Counter()
+        """For each array, how often what was loaded from it has been forgotten."""
         self._loads: dict[tuple[Row, Type, object], _Load] = {}
         self.writes: list[_Write] = []
         self.counters: set[Value | None] = set()
@@ -141,7 +154,7 @@ class Memory(Addressing):
         return tuple(map(self._out.select, chosen, earlier.operands[0], values))
 
     def _element(self, access: Access, place: Place, gates: Mask) -> Value:
-        loaded: tuple[Value, Mask] | None = self._out.known.get((place, access.type))
+        loaded: tuple[Value, Mask] | None = self._out.known.get(self._key(access, place))
         if loaded and loaded[1] <= gates:
             return loaded[0]
         key = place.row, access.type, access.op.attributes.get("cache")
@@ -151,6 +164,19 @@ class Memory(Addressing):
             load.values[place] = Value(access.type)
             self._out.dependence[load.values[place]] = DATA
         return load.values[place]
+
+    def _key(self, access: Access, place: Place) -> Hashable:
+        return place, access.type, self._versions[access.array]
+
+    def forget(self, written: Sequence[Value]) -> None:
+        """Load again from now on, whatever may overlap an array in `written`."""
+        self._versions.update(
+            a for a in self.arrays_read if any(may_overlap(a, b) for b in written)
+        )
+
+    def requested(self) -> list[Value]:
+        """The values that the next `emit_loads` will give."""
+        return [value for load in self._loads.values() for value in load.values.values()]
 
     def write(
         self, access: Access, places: tuple[Place, ...], operands: list[Lanes], mask: Mask
@@ -224,7 +250,7 @@ class Memory(Addressing):
             runs = [run for _, part in load.parts for run, _ in self._runs(row, load.access, part)]
             for place, value in load.values.items():
                 # A key is never overwritten, since leaving a region could not undo that.
-                out.known.setdefault((place, type), (value, load.mask))
+                out.known.setdefault(self._key(load.access, place), (value, load.mask))
             self.traffic[row.array, "loaded"] += len(load.values)
             self.traffic[row.array, "loads"] += len(runs)
             self.traffic[row.array, "alone"] += sum(len(run) == 1 for run in runs)
@@ -238,6 +264,8 @@ class Memory(Addressing):
         self._out.location = load.access.op.location
         if row.boundary and not is_exact:
             return [self._at_edge(load, place) for place in load.values]
+        is_hinted = self._fetches_lines and load.access.uses_own_line
+        hints = {"cache": _WHOLE_LINE} if is_hinted else {}
         for first, places in load.parts:
             if is_exact:
                 first = load.parts[0][0]
@@ -247,7 +275,7 @@ class Memory(Addressing):
             for run, align in self._runs(row, load.access, places):
                 pointer = self._moved(start, run[0].distance - first * row.stride)
                 values = [load.values.get(place) or Value(load.access.type) for place in run]
-                vectors.append(_Vector(pointer, values, _aligned(load.access, align)))
+                vectors.append(_Vector(pointer, values, hints | _aligned(load.access, align)))
         return vectors
 
     def _at_edge(self, load: _Load, place: Place) -> _Vector:
@@ -366,7 +394,7 @@ class Memory(Addressing):
         self.hazards = hazards
         return scope
 
-    def flush(self) -> None:
+    def flush(self, stager: Stager | None = None) -> None:
         """Emit the delayed stores, and then the atomics in their order."""
         out, masks = self._out, self._masks
         by_mask: dict[Mask, list[_Write]] = defaultdict(list)
@@ -384,26 +412,49 @@ class Memory(Addressing):
             if is_atomic and any(map(masks.is_scattered, mask)):
                 self._write_each(mask, writes)
                 continue
-            whole, partial = Region(), Region()
-            out.emit("if", [masks.has_all(mask)], regions=[whole, partial], likely=True)
+            rows = {} if is_atomic else _rows(writes)
+            is_whole, whole, partial = masks.has_all(mask), Region(), Region()
+            branch = out.region
+            if stager and not any(map(masks.is_scattered, mask)):
+                branch = self._stage(stager, rows, is_whole) or out.region
+            with out.inside(branch):
+                out.emit("if", [is_whole], regions=[whole, partial], likely=True)
             with out.inside(whole):
                 if is_atomic:
                     self._write_each(frozenset(), writes)
                 else:
-                    self._store_vectors(writes)
+                    self._store_vectors(rows)
             with out.inside(partial):
                 self._write_each(mask, writes)
         self.writes = []
 
-    def _store_vectors(self, writes: list[_Write]) -> None:
-        """Lanes that store to one address would have raced, so any of them may win."""
+    def _stage(self, stager: Stager, rows: _Rows, is_whole: Value) -> Region | None:
+        """Emit the stores of a warp of whole tiles, if any gain. Gives the others' region."""
+        out, direct, segments = self._out, _Rows(), list[Segment]()
+        for key, (access, values) in rows.items():
+            row, _, hint = key
+            parts = self._periods(row, values)
+            widest = max(len(run) for _, part in parts for run, _ in self._runs(row, access, part))
+            is_split = widest * access.type.size < stager.width * row.stride and hint is None
+            found = stager.segments(row, values, self._row_alignment(row)) if is_split else []
+            segments += found
+            if not found:
+                direct[key] = access, values
+        if not segments:
+            return None
+        sources = list(map(stager.stage, segments))
+        branch = out.emit("if", [stager.vote(is_whole)], regions=[Region(), Region()], likely=True)
+        traffic = self.traffic.copy()  # The other warps' stores are the ones that are counted.
+        with out.inside(branch.regions[0]):
+            self._store_vectors(direct)
+            for segment, source in zip(segments, sources, strict=True):
+                row, steps, offset = segment.first
+                stager.drain(segment, source, self._moved(self._exact(row, steps), offset))
+        self.traffic = traffic
+        return branch.regions[1]
+
+    def _store_vectors(self, rows: _Rows) -> None:
         out = self._out
-        rows: dict[tuple[Row, Type, object], tuple[Access, dict[Place, Value]]] = {}
-        for write in writes:
-            access = write.access
-            for place, value in zip(write.places, write.operands[0], strict=True):
-                key = place.row, access.type, access.op.attributes.get("cache")
-                rows.setdefault(key, (access, {}))[1][place] = value
         for (row, _, _), (access, values) in rows.items():
             out.location = access.op.location
             for first, places in self._periods(row, values):
@@ -424,6 +475,17 @@ class Memory(Addressing):
                     pointer = self._moved(self._exact(place.row, place.steps), place.offset)
                     operands = [pointer, *(lanes[lane] for lanes in write.operands)]
                     out.emit(op.name, operands, [v.type for v in op.results], **op.attributes)
+
+
+def _rows(writes: list[_Write]) -> _Rows:
+    """Lanes that store to one address would have raced, so any of them may win."""
+    rows = _Rows()
+    for write in writes:
+        access = write.access
+        for place, value in zip(write.places, write.operands[0], strict=True):
+            key = place.row, access.type, access.op.attributes.get("cache")
+            rows.setdefault(key, (access, {}))[1][place] = value
+    return rows
 
 
 def _aligned(access: Access, align: int) -> Attributes:

@@ -70,6 +70,14 @@ class Numbering(Builder):
     def zero(self, type: Type) -> Constant:
         return self.constant(0.0 if type.is_float else 0, type)
 
+    def physical(self, name: str, axis: int) -> Value:
+        """The GPU thread's own `gpu.position`."""
+        if (name, axis) not in self.known:
+            self.known[name, axis] = self.value("gpu.position", (), I64, name=name, axis=axis)
+            self.dependence[self.known[name, axis]] = BOUNDS
+        position: Value = self.known[name, axis]
+        return position
+
     def split(self, value: Value) -> tuple[Value | None, int]:
         """An i64 as a base and a constant, whose sum may wrap. A constant has no base."""
         if isinstance(value, Constant):

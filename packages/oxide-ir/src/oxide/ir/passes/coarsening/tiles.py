@@ -12,11 +12,9 @@ from typing import NamedTuple
 from oxide.ir.dialects.control import estimated_trip_count
 from oxide.ir.dialects.core import VECTOR_BYTES
 from oxide.ir.nodes import Constant, Op
-from oxide.ir.passes.coarsening.accesses import Access, RefusalError, Variable
+from oxide.ir.passes.coarsening.accesses import NEAR, Access, RefusalError, Variable, size_of
 from oxide.ir.passes.coarsening.memory import Traffic
 
-_NEAR = 64
-"""Threads whose addresses are at most this many bytes apart share cache lines."""
 _BYTES_IN_FLIGHT = 32
 _FEW_THREADS_BYTES = 512
 """What a thread's loop has in flight, if the launch is latency-bound."""
@@ -24,6 +22,8 @@ _MAX_STREAMED = 16
 """The most lanes that a tile takes only to have more loads in flight, if those are vectors."""
 _MAX_LOOP_BODY = 1500
 _WARP = 32
+STREAMING_LANES = 64
+"""The size class from which a launch's arrays are unlikely to be in L2."""
 
 Dim3 = tuple[int, int, int]
 
@@ -51,6 +51,10 @@ class Tile(NamedTuple):
     block: Dim3
     is_latency_bound: bool = False
     """Whether the launch has too few threads to hide the wait for a load."""
+    fetches_lines: bool = False
+    """Whether loads that go across rows should have L2 fetch whole lines from memory."""
+    of_blocks: bool = False
+    """Whether its threads are a block apart along y and z too, and `block` is the logical one."""
 
     @property
     def shape(self) -> Dim3:
@@ -64,12 +68,13 @@ class Tile(NamedTuple):
     def offsets(self) -> list[Dim3]:
         """Each lane's position, from the first lane's."""
         gap = self.block[0] * self.width
+        down, deep = self.block[1:] if self.of_blocks else (1, 1)
         ranges = map(range, (self.planes, self.rows, self.repeats, self.width))
-        return [(run * gap + x, y, z) for z, y, run, x in itertools.product(*ranges)]
+        return [(run * gap + x, y * down, z * deep) for z, y, run, x in itertools.product(*ranges)]
 
 
 def _is_near(access: Access, variable: Variable) -> bool:
-    return None not in access.slopes and 0 < access.slopes.get(variable, 0) <= _NEAR
+    return None not in access.slopes and 0 < access.slopes.get(variable, 0) <= NEAR
 
 
 def _is_long(loop: Op) -> bool:
@@ -122,6 +127,16 @@ def unroll_factors(loop: Op, accesses: Sequence[Access], tile: Tile, size: float
     return [factor, second] if factor >= 4 * second else [factor] * (factor > 1)
 
 
+def is_pipelined(loop: Op, accesses: Sequence[Access], tile: Tile, copies: int) -> bool:
+    """Whether the loads of the first half of a loop's copies should start an iteration early."""
+    if copies < 2 * max(_vector_width(accesses, loop), 2) or not shares_loads(accesses):
+        return False
+    if tile.lanes == 1:
+        return all(a.slopes.keys().isdisjoint((0, None)) for a in accesses if loop in a.slopes)
+    # With more arithmetic, or fewer registers for each thread, other warps cover the wait.
+    return tile.lanes >= 16 and size_of(loop.body) < 5
+
+
 class Planner:
     """Proposes tiles, each smaller or narrower than the last."""
 
@@ -138,8 +153,7 @@ class Planner:
         self._has_loops = any(loop in used for access in accesses for loop in access.loops)
         self._down = next((n for n in (1, 2) if n in used and self._lengths[n] >= 4), None)
         """The axis along which the tile has rows."""
-        self._across = [a for a in accesses if a.slopes.get(0, 0) > _NEAR and None not in a.slopes]
-        """The accesses in which each thread along x has a cache line of its own."""
+        self._across = [access for access in accesses if access.is_across]
         self._is_contraction = self._down is not None and self._contracts(self._down)
         along = [access for access in self._loads if access.slopes.get(0) == access.type.size]
         self._is_window = len({access.array for access in along}) < len(along) or any(
@@ -156,6 +170,7 @@ class Planner:
             self._width = min(self._width, 4)  # A taller tile shares more than a wider one.
         if self._is_contraction and self._has_few_threads:
             self._width = min(self._width, 2)
+        self._is_streaming = limits.lanes >= STREAMING_LANES
         self._is_vectorized = True
         self._is_settled = False
 
@@ -174,7 +189,7 @@ class Planner:
         sizes = {access.array: access.type.size for access in self._accesses}
         loaded = sum(traffic[array, "loaded"] * size for array, size in sizes.items())
         shares = any(traffic[array, "read"] > traffic[array, "loaded"] for array in sizes)
-        is_plain = all(a.slopes.get(0, 0) in range(1, _NEAR + 1) for a in self._accesses)
+        is_plain = all(a.slopes.get(0, 0) in range(1, NEAR + 1) for a in self._accesses)
         return (
             tile.lanes > tile.shape[0]
             and is_plain
@@ -191,7 +206,7 @@ class Planner:
         if self._is_settled:
             return False
         width = tile.width
-        near = {a.array: a for a in self._accesses if 0 < a.slopes.get(0, 0) <= _NEAR}
+        near = {a.array: a for a in self._accesses if 0 < a.slopes.get(0, 0) <= NEAR}
         wide = single = 0.0  # The sectors that a warp's stores touch, with this width and with 1.
         reuse, itemsize = 1.0, VECTOR_BYTES
         for array, access in near.items():
@@ -212,6 +227,9 @@ class Planner:
         elif self._is_window and self._down is None and reuse > 2:
             # With an odd width, the single elements of a warp lie in different banks of L1.
             width = max(tile.width, 8) - (not self._is_vectorized)
+            if self._is_streaming and itemsize >= 4:
+                # Its stores are staged, and an odd number of vectors has no bank conflicts.
+                width += VECTOR_BYTES // itemsize
             self._is_settled = True
         elif self._is_window and self._down is not None and width == 1 < tile.width:
             width, self._is_settled = 3 if itemsize >= 4 else 5, True
@@ -221,7 +239,9 @@ class Planner:
         return width != tile.width
 
     def tile(self) -> Tile:
-        return self._shaped()._replace(is_latency_bound=self._has_few_threads)
+        is_read_once = not self._is_contraction
+        tile = self._shaped()
+        return tile._replace(is_latency_bound=self._has_few_threads, fetches_lines=is_read_once)
 
     def _shaped(self) -> Tile:
         down, across, columns = self._down, self._across, self._lengths[0]
@@ -274,7 +294,9 @@ class Planner:
                 planes = {(a.array, a.indices[0]) for a in solid}
                 if solid:  # A stencil in three dimensions has many rows in registers already.
                     return 2 if len(planes) > len({a.array for a in solid}) else 4
-                is_wide = width > 4 or (width == 4 and min(a.type.size for a in loads) >= 4)
+                # Three misaligned words are staged, and so take shared memory for each row.
+                is_words = min(access.type.size for access in loads) >= 4
+                is_wide = width > 4 or (is_words and width >= 4 - self._is_streaming)
                 return 4 if is_wide else 8
         if self._is_settled or (self._is_window and down is None and width >= 4):
             return 1
@@ -284,7 +306,7 @@ class Planner:
             return max(lanes // width, 1) if is_shared or _is_near(looped[0], 0) else 1
         if self._budget <= 4 and width > 1 and self._is_vectorized:
             return 1  # A small launch gains more from threads than from a second vector.
-        sizes = {a.array: min(a.slopes[0], _NEAR) for a in loads if 0 in a.slopes}
+        sizes = {a.array: min(a.slopes[0], NEAR) for a in loads if 0 in a.slopes}
         wanted = _BYTES_IN_FLIGHT / max(sum(sizes.values()) * width, 1) if sizes else 4 / width
         most = _MAX_STREAMED * (1 if self._is_vectorized else 2)
         return min(1 << max(round(math.log2(wanted)), 0), max(most // width, 1))
