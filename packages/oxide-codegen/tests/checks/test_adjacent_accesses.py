@@ -53,7 +53,7 @@ def short_and_long(i, x, out):
 
 
 def cooperating(function, first: int, x: ox.Array, out: ox.Mut):
-    ox.block.sync()
+    ox.fence()
     function(first + ox.index(), x, out)
 
 

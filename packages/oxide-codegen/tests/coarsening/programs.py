@@ -54,7 +54,7 @@ class Program:
             body += self.indented([f"parts[{self.here}] = {values}"])
         if self.is_strided:
             lines = ["total = ox.f32(0)", "for c in ox.grid_stride(len(out)):", *body]
-            lines += ["ox.block.sync()"] * (chance.random() < 0.4)
+            lines += [chance.choice(["ox.block.sync()", "ox.fence()"])] * (chance.random() < 0.4)
             lines += ["ox.atomic.add(counts, 0, int(total > 9))"] * chance.randint(0, 1)
         else:
             lines = [self.position(), "total = ox.f32(0)", *self.guarded(body)]

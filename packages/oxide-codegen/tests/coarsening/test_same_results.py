@@ -267,3 +267,17 @@ def test_each_spelling_of_a_boundary_condition(inside):
         expected = [sum((k + 5) * x[inside(i + k, n)] for k in range(-4, 4)) for i in range(n)]
         assert kernel.agree(n, x, numbers(n, dtype="i4"))[-1] == np.int32(expected).tobytes()
     assert is_coarsened(kernel)
+
+
+@pytest.mark.parametrize("shift", [-2, -1, 1, 2])
+def test_a_periodic_subscript_with_no_division(shift):
+    @BothWays
+    def kernel(x: ox.Array, out: ox.Disjoint):
+        i = ox.index()
+        if i < len(x):
+            out[i] = x[(i + shift) % len(x)]
+
+    for n in (50, 3, 2, 1):
+        x = numbers(n)
+        assert kernel.agree(n, x, x * 0)[1] == np.roll(x, -shift).tobytes()
+    assert ("near=True" in kernel.scalar.specializations[0].ir) == (abs(shift) == 1)

@@ -124,7 +124,10 @@ def test_a_transpose_is_made_in_registers():
 def product(a: ox.Array, b: ox.Array, out: ox.Disjoint):
     r, c = ox.index_2d()
     if r < out.shape[0] and c < out.shape[1]:
-        out[r, c] = sum(a[r, k] * b[k, c] for k in range(a.shape[1]))
+        total = 0.0  # From Python 3.12, `sum` is compensated, and so has more arithmetic.
+        for k in range(a.shape[1]):
+            total += a[r, k] * b[k, c]
+        out[r, c] = total
 
 
 def test_a_contraction_has_vectors_along_its_loop_too():
@@ -224,3 +227,14 @@ def test_a_kernel_that_is_left_alone_has_the_reason_and_the_line(function, reaso
     path, line = re.search(r"\((.*):(\d+)\)$", build.not_coarsened).groups()
     with open(path) as file:
         assert file.readlines()[int(line) - 1].endswith("# Here.\n")
+
+
+def test_an_offset_from_a_short_length_keeps_the_vectors():
+    def swap_halves(x: ox.Array, out: ox.Disjoint):
+        r, c = ox.index_2d()
+        if r < len(x) and c < x.shape[1]:
+            half = x.shape[1] // 2
+            out[r, c] = x[r, c + half] if c < half else x[r, c - half]
+
+    build = compiled(swap_halves, empty(2**16, 128), empty(2**16, 128))
+    assert accesses(build, "load").keys() == {16}

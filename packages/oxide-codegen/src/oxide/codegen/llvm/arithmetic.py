@@ -86,6 +86,11 @@ def _divide(lowering: Lowering, op: ir.Op) -> Operand:
             return out.binary("and", left, int(known.value) - 1)
         shift = "ashr" if type.kind == "signed" else "lshr"
         return out.binary(shift, left, int(known.value).bit_length() - 1)
+    if op.attributes.get("near"):
+        is_below = out.binary(f"icmp {_sign(type)}lt", left, 0)
+        is_above = out.binary(f"icmp {_sign(type)}ge", left, right)
+        lowered = out.select(is_above, out.binary("sub", left, right), left)
+        return out.select(is_below, out.binary("add", left, right), lowered)
     if type.kind == "unsigned":
         divisor = out.select(out.binary("icmp eq", right, 0), one, right)
         return out.binary("urem" if op.name == "mod" else "udiv", left, divisor)

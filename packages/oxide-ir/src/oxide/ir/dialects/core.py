@@ -75,7 +75,8 @@ def _negate(op: Op) -> None:
 @define("floordiv", "mod", "shl", "shr", "min", "max", "mulhi", pure=True)
 def _integer(op: Op) -> None:
     """Division floors, and its result is unspecified for a zero divisor. A shift count is
-    unsigned, and may exceed the width. `mulhi` is the upper half of the full product."""
+    unsigned, and may exceed the width. `mulhi` is the upper half of the full product. A `mod`
+    that is `near` promises that `-divisor <= dividend < 2 * divisor`, and needs no division."""
     require(_uniform(op, 2).is_integer, "needs integers")
 
 

@@ -68,6 +68,8 @@ class _Simplifier:
             elif (value := self._replacement(builder, op, facts)) is not None:
                 self.renamed[op.result] = value
             elif not facts.condition:
+                if facts.is_near:
+                    op.attributes["near"] = True
                 if facts.exact:
                     op.attributes["exact"] = True
                     numbers = facts.operands[:RANGE_OPERANDS]

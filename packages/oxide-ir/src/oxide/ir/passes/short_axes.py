@@ -13,9 +13,11 @@ from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, flows
 from oxide.ir.dialects.core import VECTOR_BYTES
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
+from oxide.ir.passes.coarsening.tiles import STREAMING_LANES
 from oxide.ir.types import I64
 
 _LONGEST_AXIS = 64
+_LONGEST_OFFSET = 256
 _LONGEST_STRIDE = 1024
 _LARGEST_COUNT = 16
 
@@ -24,7 +26,8 @@ def specialize_short_axes(kernel: Kernel) -> None:
     """Replace short lengths, and the strides of short rows, by their values in the `example`.
 
     A length is replaced if it bounds a loop or an unpacking, and the threads do not run over it.
-    So is a small `int` argument that bounds a loop, such as a window's radius.
+    So is a small `int` argument that bounds a loop, such as a window's radius. In a large launch, so
+    is a length from which a subscript's offset comes, as in `x[i, c + width // 2]`.
     An array whose strides are not multiples of 16 gets `align=16` if its address is, and each
     stride the `multiple_of` that it has. Only a plain
     kernel that may be coarsened is changed, and not one with `any_axes`. The attribute `short_axes`
@@ -45,6 +48,9 @@ def specialize_short_axes(kernel: Kernel) -> None:
     }
     counts = [p for p in known if p.type is I64 and "name" in p.attributes]
     lengths = uses.worth_fixing(short | {p for p in counts if 0 <= known[p] <= _LARGEST_COUNT})
+    if options["coarsen"][0] >= STREAMING_LANES:
+        small = {p for a in arrays for p in a.lengths if 0 < known.get(p, 0) <= _LONGEST_OFFSET}
+        lengths.update(length for sources in uses.offsets if sources <= small for length in sources)
     constants: dict[Value, Value] = {}
     guards: list[ShapeGuard] = []
     notes = []
@@ -126,6 +132,9 @@ class _Uses:
         self.used: set[Value] = set()
         self.run_over: set[Value] = set()
         """The lengths that a thread's position is tested against."""
+        self.offsets: list[_Sources] = []
+        """What is added to a thread's position in each subscript."""
+        self._sums: dict[Value, Op] = {}
         self._bounds: list[_Sources] = []
         """For each loop and unpacking, what its number of elements depends on."""
         self._windows: list[_Sources] = []
@@ -171,6 +180,12 @@ class _Uses:
 
     def _note(self, op: Op) -> None:
         sources = self._sources
+        if op.name in ("add", "sub"):
+            self._sums[op.result] = op
+        elif op.name == "index" and (total := self._sums.get(op.operands[0])):
+            terms = [sources[value] for value in total.operands]
+            if any(_THREAD in term for term in terms):
+                self.offsets += terms
         if op.name in ("index", "compare", "for"):
             first, second = op.operands[:2]
             pairs = (first, second), (second, first)

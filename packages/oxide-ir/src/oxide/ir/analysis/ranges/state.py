@@ -24,6 +24,8 @@ class OpFacts:
     """An operand, or a constant, that the result always equals."""
     exact: bool = False
     """The arithmetic does not wrap. For a `for`: nor does the increment past the last iteration."""
+    is_near: bool = False
+    """A remainder's operand is at most one divisor away from the result."""
     condition: bool | None = None
     """The value of the condition of an `if` or a `check`, if it is known."""
     shape_guards: tuple[ShapeGuard, ...] = ()

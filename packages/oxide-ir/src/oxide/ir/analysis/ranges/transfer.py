@@ -92,6 +92,8 @@ def _modulo(state: State, op: Op, facts: OpFacts) -> None:
     elif a.low >= 0 and state.proves_le(left, right, 1):
         _forward_operand(state, op, facts, 0)
     else:
+        is_above = b.low < b.high and state.proves(left.plus(right))
+        facts.is_near = is_above and state.proves_le(left, right.plus(right), 1)
         remainder = state.define(op.result, Interval(0, b.high - 1))
         state.assume_le(remainder, right, 1)
         if a.low >= 0:

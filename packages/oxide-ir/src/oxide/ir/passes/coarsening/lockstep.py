@@ -21,7 +21,7 @@ from oxide.ir.passes.coarsening.staging import Stager
 from oxide.ir.passes.coarsening.tiles import Tile
 from oxide.ir.types import I32, I64
 
-PROMISES = ("exact", "nonnegative", "unbounded")
+PROMISES = ("exact", "nonnegative", "unbounded", "near")
 """They were proved for the lanes that are active, and the others compute too."""
 _MAX_OPS = 12000
 _MAX_WASTED = 100

@@ -186,7 +186,7 @@ class Planner:
 
     def is_oversized(self, tile: Tile, traffic: Traffic) -> bool:
         """Whether its rows share nothing, and half of them would keep enough bytes in flight."""
-        sizes = {access.array: access.type.size for access in self._accesses}
+        sizes = {a.array: a.type.size for a in self._accesses if self._down in a.slopes}
         loaded = sum(traffic[array, "loaded"] * size for array, size in sizes.items())
         shares = any(traffic[array, "read"] > traffic[array, "loaded"] for array in sizes)
         is_plain = all(a.slopes.get(0, 0) in range(1, NEAR + 1) for a in self._accesses)
@@ -272,6 +272,9 @@ class Planner:
             x = threads  # For the same reason.
             if not (self._is_window or self._shares_rows()) and columns >= 1024:
                 repeats, depth = depth, 1
+        elif self._is_streaming and self._is_star() and self._lengths[2] >= 4 and down == 1:
+            # Rows would share few loads, so L1 does the sharing, in a block that is deep too.
+            return Tile(width, 1, 1, 1, (min(_WARP, max(columns * 2 // width, 8)), 4, 2))
         depth = min(depth, self._lengths[down])
         # A stencil gains more from wide warps than it loses by their idle threads.
         spanned = columns * (2 if self._is_window else 1) // width
@@ -310,6 +313,12 @@ class Planner:
         wanted = _BYTES_IN_FLIGHT / max(sum(sizes.values()) * width, 1) if sizes else 4 / width
         most = _MAX_STREAMED * (1 if self._is_vectorized else 2)
         return min(1 << max(round(math.log2(wanted)), 0), max(most // width, 1))
+
+    def _is_star(self) -> bool:
+        """Whether it is a stencil in three dimensions, of no more than seven points an array."""
+        solid = [a.array for a in self._loads if a.slopes.keys() == {0, 1, 2}]
+        is_small = len(solid) <= 7 * len(set(solid)) and not self._has_loops
+        return self._is_window and len(solid) >= 6 and is_small
 
     def _shares_rows(self) -> bool:
         """Whether adjacent rows of threads load some of the same elements, as in a stencil."""
