@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 HEADLINES = (
     ("Plain kernels, with the same naive source in unchecked CUDA C++", "plain", "nvcc"),
-    ("Ten more, written after tuning, though three led to fixes", "plain", "nvcc", 1),
+    ("Ten more, written after tuning, though five led to fixes", "plain", "nvcc", 1),
     ("The first ten, with the same source in Numba", "plain", "Numba"),
     ("bf16 and f16 matmul", "matmul", "cuBLAS"),
     ("The same on shapes drawn at random", "matmul_drawn", "cuBLAS"),

@@ -3,9 +3,10 @@
 import pytest
 
 import oxide.lang as ox
+import oxide.runtime as rt
 from oxide import ir
 
-from .both_ways import BothWays, View
+from .both_ways import BothWays, View, outcome
 from .test_same_results import is_coarsened, numbers
 from .test_tiles import accesses, compiled, empty
 
@@ -59,6 +60,19 @@ def test_a_launch_that_fails_a_check_is_left_alone_and_raises():
     assert type(kernel.agree(launch, numbers(31, 16), numbers(16, 32), numbers(32, 32))) is str
     assert [bool(build.tile) for build in kernel.builds] == [True, False]
     assert "this check may fail" in kernel.builds[1].not_coarsened
+
+
+@pytest.mark.slow
+def test_a_bundle_has_the_tile(tmp_path):
+    kernel, path = ox.kernel(tiled_product, block=(SIDE, SIDE), coarsen=True), tmp_path / "k.oxide"
+    target = rt.default_device().arch if rt.default_device().is_gpu else "cpu"
+    ox.build(path, {kernel: [(ox.spec(ox.f32, 2),) * 3]}, targets=[target])
+    assert b"coarsened" in path.read_bytes()
+    # Whole numbers, since a bundle for x86 has no FMA.
+    arguments = [numbers(*shape).round() for shape in ((40, 16), (16, 72), (40, 72))]
+    loaded, scalar = rt.load(path).tiled_product, ox.kernel(tiled_product, coarsen=False)
+    expected = outcome(scalar[(9, 5), (SIDE, SIDE)], arguments)
+    assert outcome(loaded.over((40, 72)), arguments) == expected
 
 
 def own_contents(x, out):

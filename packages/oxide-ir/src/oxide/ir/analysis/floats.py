@@ -16,7 +16,7 @@ def never_subnormal(kernel: Kernel) -> set[Value]:
         return value.value if isinstance(value, Constant) else least.get(value, -math.inf)
 
     for op in kernel.body.walk():
-        name = op.attributes.get("function", op.name)
+        name = op.attributes["function"] if op.name == "math" else op.name
         if name not in ("add", "mul", "fma", "abs") or op.result.type is not F32:
             continue
         terms = list(map(bound, op.operands))

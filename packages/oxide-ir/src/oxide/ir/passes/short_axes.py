@@ -26,8 +26,8 @@ def specialize_short_axes(kernel: Kernel) -> None:
     """Replace short lengths, and the strides of short rows, by their values in the `example`.
 
     A length is replaced if it bounds a loop or an unpacking, and the threads do not run over it.
-    So is a small `int` argument that bounds a loop, such as a window's radius. In a large launch, so
-    is a length from which a subscript's offset comes, as in `x[i, c + width // 2]`.
+    So is a small `int` argument that bounds a loop, such as a window's radius. In a large launch,
+    so is a length from which a subscript's offset comes, as in `x[i, c + width // 2]`.
     An array whose strides are not multiples of 16 gets `align=16` if its address is, and each
     stride the `multiple_of` that it has. Only a plain
     kernel that may be coarsened is changed, and not one with `any_axes`. The attribute `short_axes`

@@ -259,7 +259,9 @@ class ThreadCoarsener(Coarsener):
         # Unrolling lets loads overlap. But stores that are a sector apart are slower back to back.
         looped = [access for access in accesses if access.loops]
         is_sparse = any(a.op.name == "store" and a.slopes.get(0, 0) > _SECTOR for a in looped)
-        is_unrolled = bool(looped) and not lockstep.resumed and (tile.is_latency_bound or not is_sparse)
+        is_unrolled = (
+            bool(looped) and not lockstep.resumed and (tile.is_latency_bound or not is_sparse)
+        )
         is_staged = lockstep.stager and lockstep.stager.arrays
         if tile.lanes == 1 and moved[0] == moved[1] and not (is_unrolled or is_staged):
             raise RefusalError("its threads have no accesses to merge or share", is_final=False)
