@@ -53,6 +53,15 @@ def test_only_a_large_launch_with_much_arithmetic_prefetches():
     assert prefetches(blur, (512, 512), (5, 5), (512, 512)) == prefetches(add, *[(N,)] * 3) == 0
 
 
+def test_an_array_that_is_updated_in_place_counts_its_bytes_twice():
+    def update(x: ox.Array, state: ox.Disjoint):
+        i = ox.index()
+        if i < len(state):
+            state[i] = state[i] / x[i] + 1 / x[i] / 3
+
+    assert "prefetch.global" not in compiled(update, empty(N), empty(N)).ptx
+
+
 def test_loads_across_rows_fetch_whole_lines_only_if_the_rest_is_used():
     def column(x: ox.Array, out: ox.Disjoint):
         i = ox.index()

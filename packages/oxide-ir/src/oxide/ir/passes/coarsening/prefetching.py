@@ -20,7 +20,8 @@ _LEAST_INTENSITY = 4
 
 def streamed_loads(pattern: Pattern, axes: int) -> list[Access]:
     """One load from each array that the launch reads from end to end, if prefetching them pays."""
-    streams = {a.array: a for a in pattern.accesses.values() if _is_streamed(pattern, a, axes)}
+    found = (a for a in pattern.accesses.values() if _is_streamed(pattern, a, axes))
+    streams = {(access.array, access.op.name): access for access in found}
     moved = sum(access.slopes[0] for access in streams.values())
     if any(None in access.slopes for access in pattern.accesses.values()):
         return []
