@@ -27,7 +27,7 @@ def specialize_short_axes(kernel: Kernel) -> None:
 
     A length is replaced if it bounds a loop or an unpacking, and the threads do not run over it.
     So is a small `int` argument that bounds a loop, such as a window's radius. In a large launch,
-    so is a length from which a subscript's offset comes, as in `x[i, c + width // 2]`.
+    so is one that they do run over, if it offsets a subscript, as in `x[i, c + width // 2]`.
     An array whose strides are not multiples of 16 gets `align=16` if its address is, and each
     stride the `multiple_of` that it has. Only a plain
     kernel that may be coarsened is changed, and not one with `any_axes`. The attribute `short_axes`
@@ -50,6 +50,7 @@ def specialize_short_axes(kernel: Kernel) -> None:
     lengths = uses.worth_fixing(short | {p for p in counts if 0 <= known[p] <= _LARGEST_COUNT})
     if options["coarsen"][0] >= STREAMING_LANES:
         small = {p for a in arrays for p in a.lengths if 0 < known.get(p, 0) <= _LONGEST_OFFSET}
+        small &= uses.run_over
         lengths.update(length for sources in uses.offsets if sources <= small for length in sources)
     constants: dict[Value, Value] = {}
     guards: list[ShapeGuard] = []
