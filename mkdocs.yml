@@ -110,6 +110,7 @@ nav:
       - random.md
       - quantization.md
   - bundles.md
+  - ahead-of-time.md
   - cli.md
   - performance.md
   - alternatives.md

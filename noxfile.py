@@ -112,7 +112,7 @@ def docs(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=False)
 def runtime_only(session: nox.Session) -> None:
-    """Install only the runtime's wheel in a clean environment, and run the doctor and a bundle."""
+    """Install only the runtime's wheel in a clean environment, and run the doctor and bundles."""
     if sysconfig.get_platform() != "linux-x86_64":
         session.skip("the bundle's CPU code is for Linux on x86-64")
     with tempfile.TemporaryDirectory() as folder:
@@ -122,6 +122,13 @@ def runtime_only(session: nox.Session) -> None:
         session.install(f"{wheel}[cpu]", env={"PYTHONPATH": None})
     session.run("python", "-I", "-m", "oxide.runtime")
     session.run("python", "-I", "packages/oxide-runtime/tests/bundles/service.py")
+    with tempfile.TemporaryDirectory() as folder:
+        # Only the process that builds is shown the compiler.
+        compiler, bundle = Path(folder, "compiler"), Path(folder, "block.oxk")
+        session.install("--target", str(compiler), *(f"./packages/{name}" for name in PACKAGES))
+        example = "docs/examples/shipping"
+        session.run("python", f"{example}/build.py", bundle, env={"PYTHONPATH": str(compiler)})
+        session.run("python", "-I", f"{example}/serve.py", bundle)
 
 
 @nox.session(default=False)

@@ -22,6 +22,7 @@ from oxide.codegen.jit.tuning.results import Trial
 from oxide.codegen.jit.tuning.tuned_kernel import TunedLaunch
 from oxide.lang.groups.warp import ActiveLanes
 from oxide.runtime.abi import ArraySpec
+from oxide.runtime.bundles.function import BundledFunction
 from oxide.runtime.bundles.kernel import BundledKernel
 from oxide.runtime.host import KernelProvider
 
@@ -38,6 +39,7 @@ RESULTS = {
     "ox.Tuning.trials[n]": Trial,
     "rt.ArrayView.spec": ArraySpec,
     "rt.Bundle[name]": BundledKernel,
+    "rt.Bundle[function]": BundledFunction,
 }
 """Classes that have no public name, and how one gets an instance."""
 

@@ -115,15 +115,17 @@ def test_publishing_changes_only_the_chosen_benchmarks(load, pages, tmp_path):
 
 def test_a_start_is_held_to_the_least_of_its_targets(load, pages, tmp_path):
     times = {"warm": [0.03, 0.04, 9], "cold": [1.0], "PyTorch": [0.06], "release": [2.5]}
-    results = {"matmul": times, "sum": times, "small": {"warm": [0.014], "cold": [0.1]}}
+    results = {"matmul": times | {"bundle": [0.02]}, "sum": times}
+    results["small"] = {"warm": [0.014], "cold": [0.1]}
     imports = {"Oxide": [0.2], "release": [0.3]}
     run = document()
     run["benchmarks"]["start"] = {"imports": imports, "results": results, "finished": True}
     load("publish").publish(run, ["start"], tmp_path)
     for row in (
-        "| matmul | 40.0 ms (target 30.0 ms), **missed** | 60.0 ms | 1,000 ms (target 1,250 ms) |",
-        "| sum | 40.0 ms (target 50.0 ms) | 60.0 ms |",
-        "| small | 14.0 ms (target 15.0 ms) |  | 100 ms |  |",
+        "| matmul | 40.0 ms (target 30.0 ms), **missed** | 20.0 ms (target 40.0 ms) | 60.0 ms |",
+        "| 60.0 ms | 1,000 ms (target 1,250 ms) |",
+        "| sum | 40.0 ms (target 50.0 ms) |  | 60.0 ms |",
+        "| small | 14.0 ms (target 15.0 ms) |  |  | 100 ms |  |",
         "| 200 ms (target 150 ms), **missed** | 300 ms |",
     ):
         assert row in pages()[1]

@@ -100,3 +100,11 @@ def test_the_operator_copies_no_half_of_a_projection():
     example = runpy.run_path(path_of("torch_op"))
     for half in torch.ones(2, 3, 16).chunk(2, dim=-1):
         assert example["as_rows"](half).data_ptr() == half.data_ptr()
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_shipped_block_runs_on_a_gpu(tmp_path):
+    """`nox -s runtime_only` runs it on the CPU device, with no compiler installed."""
+    run([path_of("shipping/build"), "block.oxk"], "", tmp_path)
+    assert "matches" in run([path_of("shipping/serve"), "block.oxk"], "", tmp_path).stdout

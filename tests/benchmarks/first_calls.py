@@ -24,6 +24,7 @@ class FirstCall(NamedTuple):
     statistic: Callable[[torch.Tensor], torch.Tensor] | None = None
     """What is compared, if the contenders' elements differ."""
     tolerance: float | None = None
+    prebuilt: Callable[..., torch.Tensor] | None = None
 
     def check(self, result: torch.Tensor) -> None:
         """Raises `AssertionError` if the relative error of `result` is too large, or is NaN."""
@@ -96,7 +97,7 @@ def _tiled_matmul(a: ox.Array, b: ox.Array, out: ox.Disjoint):
 
 def _launched(kernel: ox.Kernel, shape: tuple[int, ...], *numbers: float):
     def call(*arrays: torch.Tensor) -> torch.Tensor:
-        out = arrays[0].new_empty(shape)
+        out = rt.empty_like(arrays[0], shape)
         kernel.over(shape)(*numbers, *arrays, out)
         return out
 

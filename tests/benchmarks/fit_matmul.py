@@ -56,7 +56,7 @@ class Sample(NamedTuple):
 def options_for(product: Product, device: rt.DeviceInfo) -> list[Sm90Option]:
     m, k, n, is_transposed = product
     b = rt.placeholder((n, k), ox.bf16).T if is_transposed else rt.placeholder((k, n), ox.bf16)
-    return sm90_options(Problem(device, rt.placeholder((m, k), ox.bf16), b, 1, np.dtype(ox.f32)))
+    return sm90_options(Problem.of(device, rt.placeholder((m, k), ox.bf16), b, 1, np.dtype(ox.f32)))
 
 
 def predictor(samples: Sequence[Sample], sm_count: int):

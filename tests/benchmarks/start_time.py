@@ -68,7 +68,23 @@ def prepare(name: str, start: Start, folder: str) -> None:
     from first_calls import CASES
 
     _ready.append(CASES[name]())
+    if start.contender == "prebuilt":
+        _ready[0] = _with_bundle(_ready[0], Path(folder, "first.oxk"))
     torch.cuda.synchronize()
+
+
+def _with_bundle(case, path: Path):
+    """Its contender loads a bundle and calls it. The first process to need the bundle builds it."""
+    import oxide.lang as ox
+    import oxide.runtime as rt
+
+    def first(*arrays):
+        return case.oxide(*arrays)
+
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        ox.build(path, {first: [tuple(case.inputs)]}, targets=[rt.default_device().target])
+    return case._replace(prebuilt=lambda *arrays: rt.load(path).first(*arrays))
 
 
 def first_call(contender: str) -> float:
@@ -121,6 +137,8 @@ def time_imports(sources: dict[str, Sequence[str]]) -> dict[str, list[float]]:
 
 def run(pattern: str, rounds: int, release: Path | None) -> dict:
     starts = [Start("cold", "oxide", "own"), Start("warm", "oxide", "own")]
+    # The first of these builds the bundle, and has the driver assemble its PTX.
+    starts += [Start(column, "prebuilt", "own") for column in ("built", "bundle")]
     starts.append(Start("PyTorch", "peer", "peer"))
     sources = {"Oxide": []}
     if release is not None:

@@ -21,6 +21,7 @@ CAP = 5
 
 START_COLUMNS = {
     "warm": "Warm",
+    "bundle": "From a bundle",
     "PyTorch": "PyTorch",
     "cold": "Cold",
     "release": "The release, cold",
@@ -93,7 +94,8 @@ def _start_parts(benchmark: dict) -> list[str]:
         times = medians(samples)
         warm = [max(WARM_SHARE * times.get("cold", 0), WARM_SECONDS)]
         warm += half_of(times, "PyTorch") if case.startswith(AGAINST_PYTORCH) else []
-        limits = {} if case == OPENING else {"warm": warm, "cold": half_of(times, "release")}
+        limits = {"warm": warm, "cold": half_of(times, "release"), "bundle": [times.get("warm", 0)]}
+        limits = {} if case == OPENING else limits
         rows.append([case, *(cell(times, each, limits.get(each, ())) for each in START_COLUMNS)])
     times = medians(benchmark["imports"])
     imports = [cell(times, "Oxide", half_of(times, "release")), cell(times, "release")]

@@ -178,7 +178,7 @@ def default_on_an_h100(m, k, n):
 def test_only_a_size_that_fits_badly_gets_a_rare_kernel():
     assert default_on_an_h100(4096, 4096, 4096).startswith("wgmma-128x256")
     assert default_on_an_h100(16896, 8192, 400).startswith("wgmma-128x208")
-    assert default_on_an_h100(2176, 8192, 2048).endswith("-parts")
+    assert default_on_an_h100(2176, 8200, 2048).endswith("-parts")
     assert "transposed" in default_on_an_h100(136, 4096, 16896)
     assert default_on_an_h100(136, 64, 400) in {f"wgmma-{c.name}" for c in heuristics.COMMON}
 

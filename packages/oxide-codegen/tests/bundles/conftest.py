@@ -6,12 +6,12 @@ import oxide.runtime as rt
 
 @pytest.fixture(scope="session")
 def bundled(tmp_path_factory):
-    """Builds one kernel for the default device, and loads it."""
+    """Builds one kernel or function for the default device, and loads it."""
 
     def build(kernel, *signatures, **options):
         path = tmp_path_factory.mktemp("bundle") / "ops.oxk"
         options.setdefault("targets", [rt.default_device().target])
         ox.build(path, {kernel: list(signatures)}, **options)
-        return rt.load(path)[kernel.name]
+        return rt.load(path)[kernel.__name__]
 
     return build

@@ -83,7 +83,7 @@ def test_cubins(machine_code, tmp_path):
     kernel = rt.load(tmp_path / "ops.oxk").fill
     kernel.over(2)(1.5, out)
     assert out.tolist() == [1.5, 1.5]
-    (call,) = kernel._calls.values()
+    (call,) = (match.choice for match in kernel._matcher._known.values())
     (selection,) = call.selections.values()
     assert selection.image.format == ("cubin" if rt.default_device().is_gpu else "object")
 

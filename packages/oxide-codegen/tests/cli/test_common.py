@@ -9,7 +9,7 @@ import pytest
 
 from oxide.codegen import cli
 from oxide.codegen.cli import cache, main
-from oxide.codegen.cli.console import progress
+from oxide.codegen.console import progress
 from oxide.runtime.doctor import checks
 
 COMMANDS = ["doctor", "demo", "inspect", "build", "check", "sanitize", "cache"]

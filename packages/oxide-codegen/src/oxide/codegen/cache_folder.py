@@ -178,3 +178,19 @@ def _files(folder: Path, pattern: re.Pattern[str]) -> list[CacheFile]:
             if stat.S_ISREG(status.st_mode):
                 found.append(CacheFile(status.st_mtime, _rounded(status.st_size), folder / name))
     return found
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace a file, so that a concurrent reader sees all of the old content or all of the new."""
+    draft = path.parent / f".{os.urandom(8).hex()}.draft"
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        if os.path.lexists(draft):
+            draft.unlink()

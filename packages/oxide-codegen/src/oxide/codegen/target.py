@@ -30,7 +30,15 @@ class Target:
 
     @classmethod
     def named(cls, name: str) -> "Target":
-        """The target called `sm_90a`, `cpu`, `cpu:sm_80` or `check:sm_80`. Raises `ValueError`."""
+        """The target called `sm_90a`, `cpu`, `cpu:sm_80` or `check:sm_80`. Raises `ValueError`.
+
+        `portable:sm_80` is `cpu:sm_80` as a bundle holds it.
+        """
+        if (
+            name.startswith("portable:")
+            and (chip := name.removeprefix("portable:")) in ARCHITECTURES
+        ):
+            return cls(ARCHITECTURES[chip], is_gpu=False, is_portable=True)
         is_checked = name.startswith("check:")
         chip = "sm_90a" if name == "cpu" else name.removeprefix("check:" if is_checked else "cpu:")
         if chip not in ARCHITECTURES:

@@ -137,6 +137,7 @@ __all__ = [
     "mulhi",
     "nanosleep",
     "popcount",
+    "precompile",
     "prefetch",
     "ptx",
     "random",
@@ -158,14 +159,14 @@ __all__ = [
 ]
 
 _IMPORTED_ON_USE = {
-    "build": "oxide.codegen.jit.building",
+    **dict.fromkeys(("build", "precompile"), "oxide.codegen.aot.building"),
     "export": "oxide.codegen.jit.exporting",
     **dict.fromkeys(("TunedKernel", "Tuning", "autotune"), "oxide.codegen.jit.tuning"),
     **dict.fromkeys(("bf16", "f8e4m3", "f8e5m2"), "oxide.lang.dtypes"),
 }
 
 if TYPE_CHECKING:
-    from oxide.codegen.jit.building import build
+    from oxide.codegen.aot.building import build, precompile
     from oxide.codegen.jit.exporting import export
     from oxide.codegen.jit.tuning import TunedKernel, Tuning, autotune
     from oxide.lang.dtypes import bf16, f8e4m3, f8e5m2

@@ -2,8 +2,10 @@
 
 import sys
 
+from oxide.runtime import symbolic
 from oxide.runtime.arrays.copying import copy, copy_async, lend
 from oxide.runtime.arrays.creation import (
+    as_result,
     asarray,
     empty,
     empty_like,
@@ -59,6 +61,7 @@ __all__ = [
     "RaceError",
     "Routine",
     "Stream",
+    "as_result",
     "asarray",
     "capture",
     "check",
@@ -81,6 +84,7 @@ __all__ = [
     "placeholder_like",
     "release_memory",
     "substitute",
+    "symbolic",
     "synchronize",
     "untraced",
     "view",

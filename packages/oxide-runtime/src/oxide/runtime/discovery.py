@@ -12,6 +12,7 @@ from oxide.runtime.abi import ARCHITECTURES
 from oxide.runtime.backend import Backend, Device
 from oxide.runtime.cpu.backend import CPU_DEVICES
 from oxide.runtime.errors import DeviceError
+from oxide.runtime.symbolic import TRACER
 
 
 def device(name: str | Device) -> Device:
@@ -66,6 +67,9 @@ def default_device() -> Device:
     Warns, once, if a GPU is present but cannot be used. Raises `DeviceError` if `OXIDE_DEVICE`
     names no usable device.
     """
+    if tracer := TRACER.get():
+        traced: Device = tracer.device
+        return traced
     name = os.environ.get("OXIDE_DEVICE")
     if not name:
         return _first_device()

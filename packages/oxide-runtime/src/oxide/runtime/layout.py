@@ -4,7 +4,6 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from oxide.runtime.abi import NARROW, VECTOR_BYTES, ArraySpec
 from oxide.runtime.abi.parameters import ALLOCATION_ALIGNMENT, SPARE_BYTES
+from oxide.runtime.symbolic import TRACER, Symbolic, cached_unless_tracing, gcd, index
 
 Shape = tuple[int, ...]
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
@@ -30,7 +30,7 @@ class Layout:
         low: The offset of the lowest byte from the first element.
         high: The offset just past the highest byte.
         steps: The strides that a kernel is passed: 0 for an axis that is never stepped along.
-        words: The lengths, then those strides, packed as kernel parameters.
+        words: The lengths, then those strides, packed as kernel parameters, unless symbolic.
         specs: The `ArraySpec` at an address that is not 16-byte aligned, then at one that is.
     """
 
@@ -68,14 +68,16 @@ class Layout:
         if max((self.high - self.low, *shape)) >= 2**63:
             raise MemoryError(f"an array of shape {shape} and dtype {stored} is too large")
         self.steps = steps
-        self.words = struct.pack(f"{2 * len(shape)}q", *shape, *steps)
+        words = *shape, *steps
+        is_symbolic = TRACER.get() is not None and any(isinstance(n, Symbolic) for n in words)
+        self.words = b"" if is_symbolic else struct.pack(f"{len(words)}q", *words)
 
         unit = _unit_axis(shape, strides, stored.itemsize)
         longest = max(SPARE_BYTES // stored.itemsize, 1)
         if unit is not None and not self.size and shape[unit] > longest:
             unit = None  # A kernel assumes this axis's stride, and would run off the dummy memory.
         aligned = all(s % VECTOR_BYTES == 0 for axis, s in enumerate(steps) if axis != unit)
-        narrow = all(0 <= word < NARROW for word in (*shape, *steps))
+        narrow = all(0 <= word < NARROW for word in words)
         # The code may have been compiled for an equal packed dtype; see `_strictest_alignment`.
         weakest = self.dtype.alignment if self.dtype.fields is None else 1
         narrow = narrow and self.high <= NARROW * weakest
@@ -112,13 +114,13 @@ class Layout:
         if not self.size:
             return True
         steps = (s for n, s in zip(self.shape, self.strides, strict=True) if n > 1)
-        return self.stored is self.dtype and math.gcd(address, *steps) % self._alignment == 0
+        return self.stored is self.dtype and gcd(address, *steps, 0) % self._alignment == 0
 
 
-layout_of = lru_cache(maxsize=4096)(Layout)
+layout_of = cached_unless_tracing(4096)(Layout)
 
 
-@lru_cache(maxsize=4096)
+@cached_unless_tracing(4096)
 def c_layout(dtype: np.dtype[Any], shape: Shape) -> Layout:
     strides, step = [], dtype.itemsize
     for length in reversed(shape):
@@ -138,11 +140,12 @@ def in_native_order(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def as_integers(values: ShapeLike) -> Shape:
     """Return an integer, or several, as a tuple of `int`."""
+    convert = operator.index if TRACER.get() is None else index
     if isinstance(values, tuple | list):
-        return tuple(map(operator.index, values))
+        return tuple(map(convert, values))
     if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
-        return tuple(map(operator.index, values))
-    return (operator.index(values),)  # type: ignore[arg-type]
+        return tuple(map(convert, values))
+    return (convert(values),)  # type: ignore[arg-type]
 
 
 def as_shape(shape: ShapeLike) -> Shape:
@@ -209,26 +212,42 @@ def indexed(layout: Layout, key: Any) -> tuple[int, Layout]:
             continue
         axis, (length, stride) = next(axes)
         if isinstance(part, slice):
-            chosen = range(length)[part]
-            offset += chosen.start * stride if chosen else 0
-            shape.append(len(chosen))
-            strides.append(stride * chosen.step if len(chosen) > 1 else stride)
+            start, count, step = _sliced(part, length)
+            offset += start * stride if count else 0
+            shape.append(count)
+            strides.append(stride * step if count > 1 else stride)
         else:
             offset += _position(part, axis, length) * stride
     return offset, layout_of(layout.stored, tuple(shape), tuple(strides))
 
 
-def _position(index: Any, axis: int, length: int) -> int:
-    if isinstance(index, bool) or not isinstance(index, int | np.integer):
+def _sliced(part: slice, length: int) -> tuple[int, int, int]:
+    """The start, length and step of `range(length)[part]`, for numbers that may be symbolic."""
+    if not (step := 1 if part.step is None else index(part.step)):
+        raise ValueError("slice step cannot be zero")
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def clipped(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        return max(at + length, low) if (at := index(bound)) < 0 else min(at, high)
+
+    start = clipped(part.start, low if step > 0 else high)
+    stop = clipped(part.stop, high if step > 0 else low)
+    return start, max(-((start - stop) // step), 0), step
+
+
+def _position(part: Any, axis: int, length: int) -> int:
+    if isinstance(part, bool) or not isinstance(part, int | np.integer):
         raise TypeError(
-            f"only integers, slices, None and ... can index this array, not {type(index).__name__}"
+            f"only integers, slices, None and ... can index this array, not {type(part).__name__}"
         )
-    if not -length <= index < length:
-        raise IndexError(f"index {index} is out of range for axis {axis} of length {length}")
-    return operator.index(index) % length
+    if not -length <= (at := index(part)) < length:
+        raise IndexError(f"index {part} is out of range for axis {axis} of length {length}")
+    return at + length if at < 0 else at
 
 
-@lru_cache(maxsize=1024)
+@cached_unless_tracing(1024)
 def transposed(layout: Layout, axes: Shape | None) -> Layout:
     """Put the axes in the given order, or reverse them."""
     ndim = len(layout.shape)
@@ -239,7 +258,7 @@ def transposed(layout: Layout, axes: Shape | None) -> Layout:
     return layout_of(layout.stored, shape, tuple(layout.strides[axis] for axis in order))
 
 
-@lru_cache(maxsize=1024)
+@cached_unless_tracing(1024)
 def reshaped(layout: Layout, wanted: Shape) -> Layout:
     """Give the same elements, in C order, another shape. One length may be -1."""
     shape = _resolved(wanted, layout.size)
@@ -278,7 +297,7 @@ def _resolved(wanted: Shape, size: int) -> Shape:
     return shape
 
 
-@lru_cache(maxsize=1024)
+@cached_unless_tracing(1024)
 def broadcast(layout: Layout, shape: Shape) -> Layout:
     """Repeat the elements along new leading axes and along axes of length 1."""
     added = len(shape) - len(layout.shape)
@@ -304,8 +323,8 @@ def array_at(
         "version": 3,
         # An empty array may have a null address, which NumPy does not accept.
         "data": (address or ALLOCATION_ALIGNMENT, readonly),
-        "shape": layout.shape,
-        "strides": layout.strides,
+        "shape": tuple(map(int, layout.shape)),
+        "strides": tuple(map(int, layout.strides)),
         "typestr": typestr,
         "descr": [("", typestr)],  # NumPy 2.1.0 crashes on a void type without this.
     }
@@ -338,16 +357,46 @@ def overlaps(first: Layout, second: Layout, distance: int) -> bool:
     """Say whether two arrays share a byte when the second starts `distance` bytes later."""
     if distance + second.low >= first.high or distance + second.high <= first.low:
         return False
+    if first.size and second.size and not distance:
+        return True
+    if any(_are_apart_modulo(abs(step), first, second, distance) for step in first.steps if step):
+        return False
     return _interleaved_overlap(first, second, distance)
+
+
+def _are_apart_modulo(pitch: int, first: Layout, second: Layout, distance: int) -> bool:
+    """The usual case, such as different columns of a matrix, with no need of exact lengths."""
+
+    def span(layout: Layout) -> tuple[int, int]:
+        pairs = zip(layout.shape, layout.steps, strict=True)
+        reaches = [(length - 1) * step for length, step in pairs if step % pitch]
+        return sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + layout.stored.itemsize
+
+    (low, size), (other_low, other_size) = span(first), span(second)
+    return size <= (distance + other_low - low) % pitch <= pitch - other_size
 
 
 def overlaps_itself(layout: Layout) -> bool:
     """Say whether two of an array's elements share a byte."""
-    if layout.overlaps_itself is None:
-        layout.overlaps_itself = (
-            layout.size > 1 and not layout.is_dense and _has_internal_overlap(layout)
-        )
-    return layout.overlaps_itself
+    if layout.overlaps_itself is not None:
+        return layout.overlaps_itself
+    found = layout.size > 1 and not _axes_nest(layout) and _has_internal_overlap(layout)
+    if (
+        layout.words or not layout.shape
+    ):  # A symbolic layout's answer holds for only one case of a trace.
+        layout.overlaps_itself = found
+    return found
+
+
+def _axes_nest(layout: Layout) -> bool:
+    """Whether each stride steps over all that the shorter ones reach."""
+    reach = layout.dtype.itemsize
+    pairs = zip(layout.strides, layout.shape, strict=True)
+    for stride, length in sorted((abs(stride), length) for stride, length in pairs if length > 1):
+        if stride < reach:
+            return False
+        reach += (length - 1) * stride
+    return True
 
 
 def group_by_span(items: Iterable[T], place: Callable[[T], tuple[int, Layout]]) -> list[list[T]]:
@@ -366,9 +415,11 @@ def group_by_span(items: Iterable[T], place: Callable[[T], tuple[int, Layout]]) 
     return groups
 
 
-@lru_cache(maxsize=1024)
+@cached_unless_tracing(1024)
 def _interleaved_overlap(first: Layout, second: Layout, distance: int) -> bool:
-    return _shares_memory(array_at(_ANY_ADDRESS, first), array_at(_ANY_ADDRESS + distance, second))
+    return _shares_memory(
+        array_at(_ANY_ADDRESS, first), array_at(_ANY_ADDRESS + int(distance), second)
+    )
 
 
 def _has_internal_overlap(layout: Layout) -> bool:

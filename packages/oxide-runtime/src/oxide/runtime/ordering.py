@@ -13,6 +13,7 @@ from oxide.runtime.errors import LaunchError
 from oxide.runtime.scope import SCOPE, capturing, current_queue, device_or_current, enclosing_queue
 from oxide.runtime.storage import Storage
 from oxide.runtime.streams import Stream, as_stream
+from oxide.runtime.symbolic import TRACER
 from oxide.runtime.views import ArrayView
 
 _RECORDED_STREAMS = 64
@@ -82,6 +83,8 @@ def multiprocessors(
     unless that stream belongs to a green context, which has only some of them. Raises `LaunchError`
     if `stream` is on another device.
     """
+    if TRACER.get():
+        return device_or_current(None).sm_count
     if device is None and isinstance(stream, Stream):
         device = stream.device
     home = device_or_current(device or next((v.device for v in views if v.device), None))

@@ -19,6 +19,7 @@ from oxide.runtime.layout import Layout, array_at, c_layout, group_by_span, layo
 from oxide.runtime.ordering import Step, acquire, choose_queue, in_order, perform
 from oxide.runtime.scope import current_device, current_queue, refuse_in_capture
 from oxide.runtime.storage import Allocation
+from oxide.runtime.symbolic import TRACER
 from oxide.runtime.views import ArrayView, view_of_numpy
 
 
@@ -166,6 +167,9 @@ def copy_view(
 ) -> tuple[Device, Queue | None]:
     """Implement `rt.copy`. Return the device and the queue used; no queue during a capture."""
     _check_copy(target, source)
+    if tracer := TRACER.get():
+        tracer.copy(target, source)
+        return tracer.device, None
     here, there = target.device, source.device
     if here is not None and there is not None and here._shares_memory_with(there):
         queue = _copy_within(here, target, source, stream)

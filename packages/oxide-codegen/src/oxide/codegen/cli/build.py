@@ -73,16 +73,14 @@ def _check_output(output: Path, source: str) -> None:
 
 
 def _build(options: argparse.Namespace, path: Path) -> list[str]:
-    from oxide.codegen.cli.console import progress
-    from oxide.codegen.jit.building import build
+    from oxide.codegen.aot.building import build
 
     with imported(options.file) as module:
         kernels = vars(module).get(options.kernels)
         if kernels is None:
             raise OxideError(f"{options.file} has no {options.kernels}; see `oxide build --help`")
         try:
-            with progress(f"building {path.name} for {', '.join(options.target)}"):
-                build(path, kernels, targets=options.target, cubins=options.cubins)
+            build(path, kernels, targets=options.target, cubins=options.cubins)
         except (OxideError, TypeError, ValueError, OverflowError, OSError) as error:
             raise OxideError("\n  ".join([str(error), *getattr(error, "__notes__", ())])) from None
-    return [kernel.name for kernel in kernels]
+    return [kernel.__name__ for kernel in kernels]

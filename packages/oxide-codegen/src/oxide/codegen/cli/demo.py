@@ -36,7 +36,7 @@ def add_command(commands: Commands) -> argparse.ArgumentParser:
 
 def run(options: argparse.Namespace) -> int:
     """Print a line for each example. Returns 0 if all were right."""
-    from oxide.codegen.cli.console import Output, progress
+    from oxide.codegen.console import Output, progress
 
     output = Output()
     # Reject a bad cache setting here, or the first launch would end in a traceback.

@@ -19,6 +19,7 @@ from oxide.runtime.abi import VECTOR_BYTES, ArraySpec, as_dtype, from_torch
 from oxide.runtime.abi.signature import ByIdentity, constant_key
 from oxide.runtime.calls.reader import CallReader, take_apart
 from oxide.runtime.host import try_view
+from oxide.runtime.symbolic import Symbolic
 
 CONSTANT_TYPES = (*CallReader.constant_types, Extern)
 
@@ -135,6 +136,8 @@ def _flatten(
             arrays.append(value)
         elif value is MISSING or isinstance(value := from_torch(value), CONSTANT_TYPES):
             key += cls, constant_key(value)
+        elif isinstance(value, Symbolic):
+            key += Symbolic, value
         elif isinstance(value, int | float):
             key += cls, int(value) if isinstance(value, int) else _bits(float(value))
         elif id(value) in within:

@@ -39,6 +39,7 @@ from oxide.runtime.host import (
     why_untiled,
 )
 from oxide.runtime.host_stack import on_deep_stack
+from oxide.runtime.symbolic import TRACER
 
 _KEPT_PER_SIGNATURE = 8
 _WARN_AT_RECOMPILES = 16
@@ -98,6 +99,8 @@ class Kernel(Picklable, Decorated, Launchable):
             TypeError: The arguments do not suit the parameters.
             ValueError: There is no such target.
         """
+        if tracer := TRACER.get():
+            tracer.refuse(f"call `{self.name}.compile`", "launching the kernel is enough")
         chosen = Target.named(target or default_device().target)
         try:
             signature, leaves = self._parameters.describe(args, kwargs)
@@ -183,6 +186,10 @@ class Kernel(Picklable, Decorated, Launchable):
                 return primary
         return None
 
+    def _covering(self, primary: Specialization | None, example: Example) -> Specialization | None:
+        builds = (primary, *primary._rebuilds) if primary else ()
+        return next((build for build in builds if build._covers(example)), None)
+
     def _build(
         self,
         primary: Specialization | None,
@@ -196,13 +203,11 @@ class Kernel(Picklable, Decorated, Launchable):
         Any `device` starts to load new code while that is stored, and its garbage is collected.
         """
         primary = primary or self._specialize(signature, target, example, device)
-        for build in (primary, *primary._rebuilds):
-            if build._covers(example):
-                return build
+        if build := self._covering(primary, example):
+            return build
         with _compiling:
-            for build in primary._rebuilds:  # Another thread may have made it by now.
-                if build._covers(example):
-                    return build
+            if build := self._covering(primary, example):  # Another thread may have made it by now.
+                return build
             earlier = [
                 build
                 for build in (primary, *primary._rebuilds)
@@ -241,14 +246,20 @@ class Kernel(Picklable, Decorated, Launchable):
         return primary
 
     def _compile(
-        self, signature: Any, target: Target, example: Example, device: Device | None = None
+        self,
+        signature: Any,
+        target: Target,
+        example: Example,
+        device: Device | None = None,
+        spec_of: Any = array_spec,
     ) -> Specialization:
+        """`spec_of` says what the code may assume of an array that it reaches by name."""
         arguments = self._parameters.arguments(signature)
         options = options_for(self._options, example)
 
         def build() -> Specialization:
             translation = translate(
-                self._function, arguments, target, options, array_spec, example.quantities
+                self._function, arguments, target, options, spec_of, example.quantities
             )
             built = Specialization(translation, target, options, example)
             if device is not None:
@@ -257,7 +268,7 @@ class Kernel(Picklable, Decorated, Launchable):
 
         with compiling():
             subject = warm_start.Subject(self._function, tuple(arguments), target, options)
-            return warm_start.find_or_build(subject, example, build)
+            return warm_start.find_or_build(subject, example, build, spec_of.__name__)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"

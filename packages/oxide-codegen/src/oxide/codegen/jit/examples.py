@@ -16,7 +16,7 @@ from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Outline
 from oxide.codegen.jit.arguments import Spec
 from oxide.ir.shape_guards import Quantity, ShapeGuard
-from oxide.runtime import LaunchError, abi
+from oxide.runtime import LaunchError, abi, symbolic
 from oxide.runtime.host import (
     ArrayView,
     Geometry,
@@ -154,7 +154,7 @@ def _of_leaves(leaves: Sequence[Any], any_shape: bool) -> dict[Quantity, int]:
     known: dict[Quantity, int] = {}
     for leaf in leaves:
         if (spec := _array_spec(leaf)) is None:
-            numbers.append(int(leaf) if isinstance(leaf, int | np.integer) else None)
+            numbers.append(symbolic.index(leaf) if isinstance(leaf, int | np.integer) else None)
         elif any_shape:
             numbers += [None] * (1 + 2 * spec.ndim)
         elif type(leaf) is Spec:
@@ -165,7 +165,7 @@ def _of_leaves(leaves: Sequence[Any], any_shape: bool) -> dict[Quantity, int]:
             numbers += leaf.address % abi.VECTOR_BYTES, *leaf.shape, *strides
         for at in range(len(numbers) - (spec.ndim if spec else 0), len(numbers)):
             if (stride := numbers[at]) is not None:
-                known["alignment", at] = math.gcd(stride, abi.VECTOR_BYTES)
+                known["alignment", at] = symbolic.gcd(stride, abi.VECTOR_BYTES)
     return known | {at: number for at, number in enumerate(numbers) if number is not None}
 
 

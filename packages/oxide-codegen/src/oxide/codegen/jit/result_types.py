@@ -1,18 +1,24 @@
 """`ox.result_type`: the dtypes that a function gives in a kernel."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import kind_of, numpy_type
 from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type
 from oxide.codegen.jit.dispatcher import kernel
+from oxide.codegen.jit.examples import Example
+from oxide.codegen.jit.specialization import without_frames
+from oxide.runtime import default_device
 from oxide.runtime.abi import as_dtype
 from oxide.runtime.abi.signature import is_named_tuple
+from oxide.runtime.symbolic import TRACER
 
 
 def result_type(f: Callable[..., Any], /, *dtypes: Any) -> Any:
@@ -25,7 +31,15 @@ def result_type(f: Callable[..., Any], /, *dtypes: Any) -> Any:
     """
     python = (int, float, bool, complex)
     classes = [d if any(d is cls for cls in python) else as_dtype(d).type for d in dtypes]
-    return _call.compile(f, tuple(cls(1) for cls in classes))._result_type
+    signature, _ = _call._parameters.describe((f, tuple(cls(1) for cls in classes)), {})
+    target = default_device().target
+    # No launch is described, since what `f` captures may be symbolic.
+    with tracer.paused() if (tracer := TRACER.get()) else contextlib.nullcontext():
+        try:
+            build = _call._build(_call._lookup(signature, target), signature, target, Example({}))
+        except CompileError as error:
+            raise without_frames(error) from None
+    return build._result_type
 
 
 @kernel

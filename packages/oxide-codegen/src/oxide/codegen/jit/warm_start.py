@@ -76,12 +76,15 @@ _of_copies = BoundedCache[str, list[_Record]](_KEPT)
 
 
 def find_or_build(
-    subject: Subject, example: Example, build: Callable[[], Specialization]
+    subject: Subject, example: Example, build: Callable[[], Specialization], variety: str
 ) -> Specialization:
-    """What `build` would give, or an earlier build that is as good. Needs the compiler's lock."""
+    """What `build` would give, or an earlier build that is as good. Needs the compiler's lock.
+
+    `variety` names whatever else `build` depends on.
+    """
     if "oxide.ir.passes" in sys.modules and ir.passes.DEFAULT_PASSES != ir.passes.STANDARD_PASSES:
         return build()
-    lookup = _Lookup(subject, example[1:], _likeness(example))
+    lookup = _Lookup(subject, (example[1:], variety), _likeness(example))
 
     def bind(found: Specialization, guards: Guards, references: Any) -> Specialization:
         named_arrays, raised, found._result_type = references

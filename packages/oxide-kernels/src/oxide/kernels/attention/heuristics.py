@@ -5,10 +5,9 @@ from functools import partial
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.attention import simt, sm80, sm90
-from oxide.kernels.attention.schedulers import count_tiles
 from oxide.kernels.attention.softmax import LOG2_E, WARP_COLS
 from oxide.kernels.dispatch import dtypes
-from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div
+from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div, minimum
 from oxide.kernels.dispatch.plan import Plan, Variant
 from oxide.kernels.gemm.epilogues import DirectEpilogue, TmaStoreEpilogue
 from oxide.kernels.gemm.layouts import aligned_operand
@@ -33,10 +32,11 @@ def rank_variants(
     dim = next((dim for dim in _DIMS if dim >= max(q.shape[3], v.shape[3])), None)
     if dim and q.dtype in dtypes.HALVES and k.size and _MIN_SCALE <= scale <= _MAX_SCALE:
         scale_log2 = ox.f32(scale * LOG2_E)
-        fits_tma = max(*q.shape, *k.shape) < TMA_MAX_LENGTH and min(q.shape[3], v.shape[3]) > 1
-        tiles = sorted(_KEY_RATES, key=lambda n: ceil_div(k.shape[2], n) * n / _KEY_RATES[n])
+        fits_tma = (
+            all(n < TMA_MAX_LENGTH for n in q.shape + k.shape) and min(q.shape[3], v.shape[3]) > 1
+        )
         if device.has("wgmma") and fits_tma:
-            for n in [sm90.TILE_M] if causal else tiles:
+            for n in [sm90.TILE_M] if causal else rt.symbolic.tabulate(_key_tiles, k.shape[2]):
                 variants[f"wgmma-{n}"] = partial(_run_sm90, sm90.Config(n, dim, causal), scale_log2)
         if device.has("async_copy"):
             variants["mma"] = partial(_run_sm80, dim, causal, scale_log2)
@@ -44,19 +44,27 @@ def rank_variants(
     return variants
 
 
+def _key_tiles(keys: int) -> tuple[int, ...]:
+    return tuple(sorted(_KEY_RATES, key=lambda n: ceil_div(keys, n) * n / _KEY_RATES[n]))
+
+
+def _count_tiles(q: rt.ArrayView, tile_m: int) -> int:
+    return q.shape[0] * q.shape[1] * ceil_div(q.shape[2], tile_m)
+
+
 def _run_sm90(config: sm90.Config, scale_log2: ox.f32, plan: Plan, *views: rt.ArrayView) -> None:
     *inputs, out = views
     q, k, v = (aligned_operand(plan, x, x.dtype, "C")[0] for x in inputs)
     epilogue = TmaStoreEpilogue if TmaStoreEpilogue.can_store(out) else DirectEpilogue
-    grid = min(count_tiles(q, sm90.TILE_M * (1 + config.causal)), plan.device.sm_count)
+    grid = minimum(_count_tiles(q, sm90.TILE_M * (1 + config.causal)), plan.device.sm_count)
     plan.launch(sm90.attention_sm90.configure(grid), q, k, v, out, scale_log2, config, epilogue)
 
 
 def _run_sm80(dim: int, causal: bool, scale_log2: ox.f32, plan: Plan, *views: rt.ArrayView) -> None:
-    launch = sm80.attention_sm80.configure(count_tiles(views[0], sm80.TILE_M))
+    launch = sm80.attention_sm80.configure(_count_tiles(views[0], sm80.TILE_M))
     plan.launch(launch, *views, scale_log2, dim, causal)
 
 
 def _run_simt(causal: bool, scale: ox.f32 | ox.f64, plan: Plan, *views: rt.ArrayView) -> None:
-    grid = count_tiles(views[0], simt.TILE), ceil_div(views[-1].shape[3], WARP_COLS)
+    grid = _count_tiles(views[0], simt.TILE), ceil_div(views[-1].shape[3], WARP_COLS)
     plan.launch(simt.attention_simt.configure(grid), *views, scale, causal)

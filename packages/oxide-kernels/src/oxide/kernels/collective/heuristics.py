@@ -24,8 +24,11 @@ from oxide.kernels.dispatch.indexing import (
     VECTOR_BYTES,
     FastUnravel,
     Shape,
+    cast,
     ceil_div,
     coalesced_shape,
+    maximum,
+    minimum,
     next_power_of_2,
 )
 from oxide.kernels.dispatch.plan import Plan, Variant
@@ -199,8 +202,8 @@ def _by_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
     loads, vectors = _loads(monoid, rows, width), rows.length // width
     tiles = ceil_div(vectors, loads)
     each = TILES_PER_THREAD if _fills_device(plan, rows.number * tiles) else 1
-    wanted = max(ceil_div(tiles, each), min(tiles, ROW_THREADS), 1)
-    levels = (min(wanted, THREADS) - 1).bit_length()
+    wanted = maximum(ceil_div(tiles, each), minimum(tiles, ROW_THREADS), 1)
+    levels = (minimum(wanted, THREADS) - 1).bit_length()
     threads = 1 << levels
     ctas = ceil_div(rows.number * threads, THREADS)
     splits = _splits(plan, monoid, rows, ctas, ceil_div(tiles, threads), monoid.is_commutative)
@@ -209,7 +212,7 @@ def _by_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
         reduce_rows.configure((ctas, splits)),
         *(monoid, rows.inputs, outputs, FastUnravel.of(rows.kept), FastUnravel.of(rows.reduced)),
         _arrangement(monoid, vectors, splits, threads, loads),
-        *(ox.u8(levels), width, loads, splits == 1),
+        *(cast(ox.u8, levels), width, loads, splits == 1),
     )
     _reduce_splits(plan, monoid, rows, outputs)
 
@@ -226,9 +229,9 @@ def _by_columns(plan: Plan, monoid: Monoid, rows: Rows) -> None:
     is_large = _fills_device(plan, columns * tiles)
     side_by_side = COLUMN_THREADS if is_large else FEW_COLUMN_THREADS
     deepest = THREADS // (adjacent if adjacent <= 2 * side_by_side else side_by_side)
-    wanted = max(ceil_div(tiles, TILES_PER_THREAD if is_large else 1), 1)
-    down = min(next_power_of_2(wanted), deepest)
-    across = min(THREADS // down, columns)
+    wanted = maximum(ceil_div(tiles, TILES_PER_THREAD if is_large else 1), 1)
+    down = minimum(next_power_of_2(wanted), deepest)
+    across = minimum(THREADS // down, columns)
     ctas = ceil_div(columns, across)
     # Even a blocked arrangement coalesces, if the threads side by side read whole cache lines.
     coalesces = monoid.is_commutative or adjacent >= COLUMN_THREADS
@@ -238,7 +241,7 @@ def _by_columns(plan: Plan, monoid: Monoid, rows: Rows) -> None:
         reduce_columns.configure((ctas, splits)),
         *(monoid, inputs, outputs, FastUnravel.of(rows.kept), FastUnravel.of(rows.reduced)),
         _arrangement(monoid, rows.length, splits, down, loads),
-        *(ox.u16(down), ox.u16(across), width, loads, splits == 1),
+        *(cast(ox.u16, down), cast(ox.u16, across), width, loads, splits == 1),
     )
     _reduce_splits(plan, monoid, rows, outputs)
 
@@ -251,7 +254,7 @@ def _by_short_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
     plan.launch(
         reduce_short_rows.configure(ceil_div(rows.number, each)),
         *(monoid, tuple(x.reshape(-1) for x in rows.inputs), rows.results),
-        *(ox.u16(rows.length), ox.u16(each), width, rows.length % width == 0),
+        *(cast(ox.u16, rows.length), cast(ox.u16, each), width, rows.length % width == 0),
     )
 
 
@@ -290,7 +293,7 @@ def _splits(plan: Plan, monoid: Monoid, rows: Rows, ctas: int, tiles: int, coale
     to_fill = CTAS_PER_SM * plan.device.sm_count // ctas
     to_shorten = ceil_div(tiles, MOST_TILES if coalesces else BLOCKED_TILES)
     affordable = size // (WORKSPACE_RATIO * monoid.nbytes)
-    return max(min(max(to_fill, to_shorten), tiles, affordable, _MOST_SPLITS), 1)
+    return maximum(minimum(maximum(to_fill, to_shorten), tiles, affordable, _MOST_SPLITS), 1)
 
 
 def _arrangement(
@@ -299,9 +302,12 @@ def _arrangement(
     """Striped, which coalesces, if the order is free. Otherwise blocked, which keeps it."""
     if monoid.is_commutative:
         tile = threads * loads
-        return Arrangement(ox.u32(tile), ox.u32(1), ox.u32(threads), ox.u32(splits * tile), vectors)
-    span = ceil_div(vectors, splits * threads * loads) * loads
-    return Arrangement(ox.u32(threads * span), ox.u32(span), ox.u32(1), ox.u32(loads), span)
+        steps, limit = (tile, 1, threads, splits * tile), vectors
+    else:
+        limit = ceil_div(vectors, splits * threads * loads) * loads
+        steps = threads * limit, limit, 1, loads
+    a, b, c, d = (cast(ox.u32, step) for step in steps)
+    return Arrangement(a, b, c, d, limit)
 
 
 def _outputs(plan: Plan, monoid: Monoid, rows: Rows, splits: int) -> Views:

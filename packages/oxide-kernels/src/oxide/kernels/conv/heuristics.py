@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import oxide.runtime as rt
 from oxide.kernels.conv import variants
@@ -10,6 +11,7 @@ from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig
 from oxide.kernels.conv.variants import MAX_VECTOR, Convolution, ConvVariant, vector_for
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div, round_up
+from oxide.kernels.dispatch.plan import ranked
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.schedulers import tiles_per_matrix
@@ -41,13 +43,31 @@ _CLUSTER_LAUNCH = 600
 _Timed = tuple[float, str, ConvVariant]
 
 
+class _Sizes(NamedTuple):
+    """What the estimates depend on."""
+
+    sm_count: int
+    taps: int
+    channels: int
+    output: tuple[int, ...]
+
+
 def rank_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, ConvVariant]:
     """By name, with the one that should be fastest first."""
-    timed: list[_Timed] = []
+    found = _matmul_variants(device, conv)
     if _suits_tensor_cores(device, conv):
-        timed += [*_sm90_variants(device, conv), *_sm80_variants(device, conv)]
-    ranked = {name: variant for _, name, variant in sorted(timed, key=lambda each: each[0])}
-    return _matmul_variants(device, conv) | ranked | {"tiled": variants.run_simt}
+        _, rows, cols, channels = conv.w.shape
+        vector, skips_columns = vector_for(channels), conv.window.stride[1] != 1
+        has_sm90 = device.has("wgmma") and vector == MAX_VECTOR
+
+        def rank(sm_count: int, taps: int, channels: int, *output: int) -> dict[str, ConvVariant]:
+            sizes = _Sizes(sm_count, taps, channels, output)
+            timed = [*(_sm90_variants(sizes, skips_columns) if has_sm90 else ())]
+            timed += _sm80_variants(sizes, vector)
+            return {name: variant for _, name, variant in sorted(timed, key=lambda each: each[0])}
+
+        found |= ranked(rank, device.sm_count, rows * cols, channels, *conv.y.shape)
+    return found | {"tiled": variants.run_simt}
 
 
 def _matmul_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, ConvVariant]:
@@ -57,10 +77,10 @@ def _matmul_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, Conv
     for is_nchw in (False, True) if is_1x1 and x.size and y.size else ():
         images = variants.as_matrices(x, is_nchw)
         if images is not None and (is_nchw or nearest_order(images) == "C"):
-            ranked = plan_matmul(device, variants.matmul_operands(images, w, is_nchw)).variants
+            listed = plan_matmul(device, variants.matmul_operands(images, w, is_nchw)).variants
             return {
                 f"matmul-{name}": partial(variants.run_matmul, variant, is_nchw)
-                for name, variant in ranked.items()
+                for name, variant in listed.items()
             }
     return {}
 
@@ -71,24 +91,21 @@ def _suits_tensor_cores(device: rt.DeviceInfo, conv: Convolution) -> bool:
         return False
     vectors = math.prod(x.shape[:3]) * ceil_div(x.shape[3], vector_for(x.shape[3]))
     padded = (x.shape[1 + axis] + 2 * window.padding[axis] + 1 for axis in (0, 1))
-    return max(vectors, x.shape[3], w.size, *conv.mn, *padded) < TMA_MAX_LENGTH
+    return all(n < TMA_MAX_LENGTH for n in (vectors, x.shape[3], w.size, *conv.mn, *padded))
 
 
-def _sm90_variants(device: rt.DeviceInfo, conv: Convolution) -> Iterator[_Timed]:
-    if not device.has("wgmma") or vector_for(conv.x.shape[3]) != MAX_VECTOR:
-        return
-    _, rows, cols, channels = conv.w.shape
-    k_tiles = rows * cols * ceil_div(channels, _TILE_K)
+def _sm90_variants(sizes: _Sizes, skips_columns: bool) -> Iterator[_Timed]:
+    k_tiles = sizes.taps * ceil_div(sizes.channels, _TILE_K)
 
     def time(config: BoxConfig) -> float:
-        wave = device.sm_count // config.multicast or 1
-        waves = ceil_div(variants.count_box_tiles(config, conv), wave)
+        wave = sizes.sm_count // config.multicast or 1
+        waves = ceil_div(variants.count_box_tiles(config, sizes.output), wave)
         loads = _TMA_LINE * (config.m + config.n / config.multicast)
         k_tile = _k_tile_time(config, loads) + _TMA_BOX * (config.m // config.box)
         return waves * (_SM90_TILE + k_tiles * k_tile) + _CLUSTER_LAUNCH * (config.multicast > 1)
 
     # A box has no stride of its own, so only boxes along the images can skip columns.
-    for along_images in (True, False) if conv.window.stride[1] == 1 else (True,):
+    for along_images in (True,) if skips_columns else (True, False):
         for m, n, multicast in SM90_TILES:
             tile = partial(BoxConfig, m, n, multicast, along_images=along_images)
             config = min((tile(box=box) for box in _BOXES if m % box == 0), key=time)
@@ -96,13 +113,12 @@ def _sm90_variants(device: rt.DeviceInfo, conv: Convolution) -> Iterator[_Timed]
             yield time(config), name, partial(variants.run_sm90, config)
 
 
-def _sm80_variants(device: rt.DeviceInfo, conv: Convolution) -> Iterator[_Timed]:
-    _, rows, cols, channels = conv.w.shape
-    vector = vector_for(channels)
-    k_tiles = ceil_div(rows * cols * round_up(channels, vector), _TILE_K)
+def _sm80_variants(sizes: _Sizes, vector: int) -> Iterator[_Timed]:
+    k_tiles = ceil_div(sizes.taps * round_up(sizes.channels, vector), _TILE_K)
+    mn = math.prod(sizes.output[:3]), sizes.output[3]
     for m, n in _SM80_TILES:
         config = GatherConfig(m, n, vector=vector)
-        waves = ceil_div(tiles_per_matrix(conv.mn, (m, n)), device.sm_count)
+        waves = ceil_div(tiles_per_matrix(mn, (m, n)), sizes.sm_count)
         k_tile = _k_tile_time(config, _GATHERED_LINE * (m * MAX_VECTOR / vector + n))
         time = waves * (_SM80_TILE + k_tiles * k_tile)
         yield time, f"gathered-{config.name}", partial(variants.run_sm80, config)

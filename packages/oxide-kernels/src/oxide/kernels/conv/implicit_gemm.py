@@ -65,12 +65,12 @@ class BoxConfig(GemmConfig):
     along_images: bool = True
     box: int = WARP_M
 
-    def boxes(self, shape: tuple[int, ...]) -> FastUnravel:
+    def boxes(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
         """The grid of boxes that covers the images, rows and columns of an output."""
         images, rows, cols, _ = shape
         if self.along_images:
-            return FastUnravel.of((ceil_div(images, self.box), rows, cols))
-        return FastUnravel.of((images, rows, ceil_div(cols, self.box)))
+            return ceil_div(images, self.box), rows, cols
+        return images, rows, ceil_div(cols, self.box)
 
     def first_pixel(self, boxes: FastUnravel, m: int, later: int) -> tuple[int, int, int]:
         """Of a box of the tile at row `m`. Boxes after the last lie beyond the last image."""

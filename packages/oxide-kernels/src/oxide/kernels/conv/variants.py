@@ -42,14 +42,14 @@ class Convolution(NamedTuple):
 ConvVariant = Callable[[Plan, Convolution], None]
 
 
-def count_box_tiles(config: BoxConfig, conv: Convolution) -> int:
-    m = config.boxes(conv.y.shape).size * config.box
-    return tiles_per_matrix((m, conv.y.shape[3]), config.cluster_tile)
+def count_box_tiles(config: BoxConfig, output: tuple[int, ...]) -> int:
+    m = math.prod(config.boxes(output)) * config.box
+    return tiles_per_matrix((m, output[3]), config.cluster_tile)
 
 
 def run_sm90(config: BoxConfig, plan: Plan, conv: Convolution) -> None:
     x, w = _packed_images(plan, conv.x), _packed_filters(plan, conv.w)
-    boxes, tiles = config.boxes(conv.y.shape), count_box_tiles(config, conv)
+    boxes, tiles = FastUnravel.of(config.boxes(conv.y.shape)), count_box_tiles(config, conv.y.shape)
     launch = sm90.kernel_for(config).configure(persistent_grid(tiles, config, plan.device.sm_count))
     loader = partial(implicit_gemm.BoxLoader, conv.window, boxes)
     components = loader, _scheduler(config, conv, tiles), implicit_gemm.BoxEpilogue, (boxes,)

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import oxide.runtime as rt
@@ -14,13 +15,21 @@ from oxide.kernels.dispatch import plan_cache
 from oxide.kernels.dispatch.dtypes import DType, DTypeCheck, require_real
 from oxide.kernels.dispatch.indexing import Shape
 from oxide.kernels.dispatch.operands import (
-    as_result,
     as_scalars,
     operand,
     output,
     require_no_gradient,
 )
-from oxide.kernels.dispatch.plan import Allocator, Candidates, KernelCall, Plan, Planner, Variant
+from oxide.kernels.dispatch.plan import (
+    Allocator,
+    Candidates,
+    KernelCall,
+    Pack,
+    Plan,
+    Planner,
+    Variant,
+    asking_for,
+)
 
 Views = Sequence[rt.ArrayView]
 
@@ -102,15 +111,16 @@ def call(
     captured: Sequence[Any] | None = None
     if custom:
         key, captured = plan_cache.key_with_functions(key, custom, raw)
-    dry_run = _DRY_RUN.get()
-    if dry_run is None:
+    dry_run, is_traced = _DRY_RUN.get(), rt.symbolic.is_tracing()
+    if dry_run is None and not is_traced:
         result = plan_cache.run_fast_path(key, raw, numbers, bool(custom))
         if result is not None:
             return result if out is None else out
 
     frame = _Frame(arrays, out, raw, places, numbers, key is not None, captured, require)
     lookup, replayed = None, None
-    if dry_run is None and frame.is_cacheable():
+    made: Sequence[Any]
+    if dry_run is None and not is_traced and frame.is_cacheable():
         lookup = plan_cache.Lookup(
             key, raw, numbers, frame.views, frame.outs, captured, cooperative
         )
@@ -119,7 +129,11 @@ def call(
         made, pack = replayed
     elif dry_run is not None:
         selection = frame.select(dry_run.device, planner, options + as_scalars(custom), variant)
-        made, pack = frame.trace(selection, dry_run), selection.candidates.pack
+        made, pack = frame.append(selection, dry_run), selection.candidates.pack
+    elif is_traced:
+        work = partial(frame.record, planner, options + as_scalars(custom), variant)
+        key = key and (key, *numbers)
+        made, pack = rt.symbolic.subroutine(work, key, frame.views, any_shape=not custom)
     else:
         device = frame.device()
         info = device.info
@@ -129,7 +143,7 @@ def call(
         made, pack = frame.run(selection, device, lookup), selection.candidates.pack
     if out is not None:
         return out
-    return pack([as_result(array, frame.inputs[0]) for array in made])
+    return pack([rt.as_result(array, frame.inputs[0]) for array in made])
 
 
 class _Selection(NamedTuple):
@@ -239,7 +253,7 @@ class _Frame:
                 raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
         return _Selection(device, candidates, _chosen(candidates, name))
 
-    def trace(self, selection: _Selection, plan: Plan) -> list[Any]:
+    def append(self, selection: _Selection, plan: Plan) -> list[Any]:
         """Append the call to a dry run's `plan`, and give placeholders for its outputs."""
         outputs = self.outs or [rt.placeholder(*each) for each in selection.candidates.outputs]
         staged = self._captures_out or selection.must_stage(self.inputs, outputs)
@@ -247,6 +261,22 @@ class _Frame:
             self.inputs, outputs, self._numbers, staged, plan.workspace
         )
         return outputs
+
+    def record(
+        self, planner: Planner, options: tuple[Any, ...], name: str | None
+    ) -> tuple[list[Any], Pack]:
+        """Plan and launch while `ox.build` traces the call, and give the new outputs."""
+        device = rt.current_device()
+        with asking_for(name):
+            selection = self.select(device.info, planner, options, name)
+        allocate = _allocator(device, None, None)
+        outputs = self.outs or [allocate(*each, False) for each in selection.candidates.outputs]
+        staged = self._captures_out or selection.must_stage(self.inputs, outputs)
+        for launch, args in selection.launches(
+            self.inputs, outputs, self._numbers, staged, allocate
+        ):
+            launch(*args)
+        return [] if self.outs else outputs, selection.candidates.pack
 
     def run(
         self, selection: _Selection, device: rt.Device, lookup: plan_cache.Lookup | None

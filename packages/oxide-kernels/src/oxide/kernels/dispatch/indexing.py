@@ -9,6 +9,9 @@ import oxide.runtime as rt
 
 Shape = tuple[int, ...]
 
+cast, minimum, maximum = rt.symbolic.cast, rt.symbolic.minimum, rt.symbolic.maximum
+"""For planners, so that `ox.build` needs no case for each value of a length."""
+
 VECTOR_BYTES = 16
 """The size of the widest load or store, and the alignment that it and TMA need."""
 TMA_MAX_LENGTH = 2**31 - 2**12
@@ -24,7 +27,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 def next_power_of_2(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
+    return 1 << maximum(least - 1, 0).bit_length()
 
 
 def unravel(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -72,7 +75,7 @@ class FastDivmod(NamedTuple):
     @staticmethod
     def of(value: int) -> "FastDivmod":
         shift = (value - 1).bit_length()
-        return FastDivmod(value, ox.u64(ceil_div(1 << (63 + shift), value)), shift)
+        return FastDivmod(value, cast(ox.u64, ceil_div(1 << (63 + shift), value)), shift)
 
     def divmod(self, number: int) -> tuple[int, int]:
         """`divmod(number, self.value)`, for a number that is not negative."""

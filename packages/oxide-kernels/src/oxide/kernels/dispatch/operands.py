@@ -63,15 +63,6 @@ def one_axis(axis: Any) -> int | None:
     return axis if axis is None or type(axis) is int else integer_axis(axis)
 
 
-def as_result(array: Any, first: rt.ArrayView) -> Any:
-    """An output, as the first input's library would return it: NumPy gives scalars for 0-d."""
-    if isinstance(array, np.ndarray):
-        return array if array.ndim or rt.is_capturing() else array[()]
-    if isinstance(array, rt.DeviceArray) and hasattr(first.owner, "__array_namespace__"):
-        return first.owner.__array_namespace__().from_dlpack(array)
-    return array
-
-
 def flattened(x: rt.ArrayView) -> rt.ArrayView:
     """`x` with one axis, if that takes no copy; else as it is."""
     flat = x if x.ndim == 1 else reshaped(x, x.size)

@@ -4,15 +4,19 @@ Its arrays are `rt.placeholder`s, with no memory. A family's planner checks the 
 the `Candidates`, and the chosen variant adds its workspace and launches to a `Plan`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.elementwise import map_launch
 from oxide.kernels.dispatch.indexing import Shape
+
+T = TypeVar("T")
 
 Variant = Callable[..., None]
 """One algorithm for a call: `variant(plan, *inputs, *outputs)` adds its launches to the `Plan`.
@@ -45,6 +49,37 @@ class Candidates(NamedTuple):
 
 Planner = Callable[..., Candidates]
 """`planner(device, inputs, dtype of out or None, *options, *custom)`. Raises on bad arguments."""
+
+
+_ASKED_FOR: ContextVar[Any] = ContextVar("variant", default=None)
+
+
+@contextlib.contextmanager
+def asking_for(variant: str | None) -> Iterator[None]:
+    """Tell `ranked` which variant a traced call has named."""
+    token = _ASKED_FOR.set(variant)
+    try:
+        yield
+    finally:
+        _ASKED_FOR.reset(token)
+
+
+def ranked(rank: Callable[..., dict[str, T]], *sizes: int) -> dict[str, T]:
+    """`rank(*sizes)`: variants in a cost model's order, each of which must be right for any sizes.
+
+    A bundle cannot hold the model, so it holds a table of the variant that the call would take.
+    """
+    if not rt.symbolic.is_tracing():
+        return rt.symbolic.tabulate(rank, *sizes)
+    asked = _ASKED_FOR.get()
+
+    def taken(*sizes: int) -> dict[str, T]:
+        variants = rank(*sizes)
+        # Another family may have put a prefix on the names.
+        names = [name for name in variants if isinstance(asked, str) and asked.endswith(name)]
+        return {name: variants[name] for name in names or [*variants][:1]}
+
+    return rt.symbolic.tabulate(taken, *sizes, key=lambda found: ox.fingerprint(found)[0])
 
 
 Allocator = Callable[[Shape, DType, bool], rt.ArrayView]

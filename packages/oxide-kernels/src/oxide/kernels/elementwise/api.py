@@ -42,13 +42,13 @@ def map(f: Callable[..., Any], /, *arrays: Any, out: Any = None, dtype: Any = No
     places, numbers, fixed = [], [], []
     kinds: list[type | None] = []
     for place, x in enumerate(arrays):
-        if _is_varying(type(x)):  # type: ignore[arg-type]
+        if _is_varying(x.__class__):
             numbers.append(x)
         elif isinstance(x, _NUMBERS):
             fixed.append(x)
         else:
             places.append(place)
-        kinds.append(type(x) if isinstance(x, _NUMBERS) else None)
+        kinds.append(x.__class__ if isinstance(x, _NUMBERS) else None)
     # The first input decides the result's kind, and `torch.compile` makes 0-d arrays of scalars.
     if places and type(first := arrays[places[0]]) is np.ndarray and not first.ndim:
         places.sort(key=lambda at: type(arrays[at]) is np.ndarray and not arrays[at].ndim)
@@ -85,7 +85,7 @@ def _plan(
         ]
 
     try:
-        shape = np.broadcast_shapes(*(x.shape for x in inputs))
+        shape = rt.symbolic.broadcast_shapes(*(x.shape for x in inputs))
     except ValueError:
         shapes = ", ".join(str(x.shape) for x in inputs)
         raise ValueError(f"arrays of shapes {shapes} cannot be broadcast together") from None

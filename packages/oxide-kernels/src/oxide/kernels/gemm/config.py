@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import oxide.lang as ox
+from oxide.kernels.dispatch.indexing import maximum
 
 LINE_BYTES = 128
 """A cache line, and the widest swizzle. A K tile has this many bytes of each row of A."""
@@ -65,7 +66,7 @@ class GemmConfig:
         """
         if self.cluster_size > 2:
             sm_count -= sm_count // 11
-        return max(sm_count * self.ctas_per_sm // self.cluster_size, 1)
+        return maximum(sm_count * self.ctas_per_sm // self.cluster_size, 1)
 
     def stages(self, epilogue_bytes: int) -> int:
         """As many pipeline stages as fit in shared memory beside the epilogue's buffers."""

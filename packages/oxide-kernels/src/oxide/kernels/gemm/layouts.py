@@ -4,7 +4,6 @@ An order is "C" (row-major) or "F" (column-major). A line is a row or a column, 
 contiguous.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Literal, TypeVar
 
@@ -68,7 +67,7 @@ def aligned_order(x: rt.ArrayView) -> Order | None:
 def line_alignment(x: rt.ArrayView) -> int:
     """The alignment in bytes, up to a cache line, of the lines of `aligned_operand(x)`."""
     order = aligned_order(x)
-    return math.gcd(x.strides[-2 if order == "C" else -1] if order else 0, LINE_BYTES)
+    return rt.symbolic.gcd(x.strides[-2 if order == "C" else -1] if order else 0, LINE_BYTES)
 
 
 def aligned_operand(

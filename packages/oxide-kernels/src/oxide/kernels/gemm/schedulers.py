@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dispatch.indexing import FastDivmod, ceil_div, count_subarrays, unravel
+from oxide.kernels.dispatch.indexing import FastDivmod, ceil_div, count_subarrays, minimum, unravel
 from oxide.kernels.gemm.config import GemmConfig, Operands
 
 Batch = tuple[int, ...]
@@ -130,7 +130,7 @@ def cluster_positions(total: int) -> range:
 
 def persistent_grid(total: int, config: GemmConfig, sm_count: int) -> int:
     """The CTAs to launch for `total` cluster tiles."""
-    return min(total, config.resident_clusters(sm_count)) * config.cluster_size
+    return minimum(total, config.resident_clusters(sm_count)) * config.cluster_size
 
 
 def tiles_per_matrix(shape: tuple[int, ...], tile: tuple[int, int]) -> int:

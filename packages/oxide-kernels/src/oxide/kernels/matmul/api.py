@@ -93,7 +93,7 @@ def plan_matmul(
         plan.copy(dense, c)
 
     batch = math.prod(like_c.shape[:-2])
-    ranked = rank_variants(Problem(device, left, right, batch, accumulator, tf32, fp8_as_f16))
+    ranked = rank_variants(Problem.of(device, left, right, batch, accumulator, tf32, fp8_as_f16))
     variants = {name: partial(compute, variant) for name, variant in ranked.items()}
     return Candidates([(shape, dtype)], variants)
 
@@ -118,7 +118,8 @@ def _as_matrices(
     a, b, c = a[needed], b[needed], c[needed]
     a, b = (x[tuple(slice(None if stride else 1) for stride in x.strides[:-2])] for x in (a, b))
     # With one `b`, the batch folds into M. An epilogue would then get the wrong `row`.
-    if may_fold and c.size and a.size and a.shape[:-2] == c.shape[:-2] and set(b.shape[:-2]) == {1}:
+    shares_b = b.ndim > 2 and math.prod(b.shape[:-2]) == 1
+    if may_fold and c.size and a.size and a.shape[:-2] == c.shape[:-2] and shares_b:
         with contextlib.suppress(ValueError):
             return a.reshape(-1, a.shape[-1]), b.reshape(b.shape[-2:]), c.reshape(-1, c.shape[-1])
     return a, b, c
@@ -129,7 +130,7 @@ def _result_shape(a: Shape, b: Shape) -> Shape:
         raise ValueError("matmul takes no scalars: each operand needs at least one axis")
     if a[-1] != b[-2 if len(b) > 1 else 0]:
         raise ValueError(f"cannot multiply shapes {a} and {b}: the inner lengths differ")
-    return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
+    return (*rt.symbolic.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
 
 
 def _natural_dtype(a: DType, b: DType) -> DType:

@@ -9,6 +9,7 @@ import numpy as np
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch import dtypes
+from oxide.kernels.dispatch.indexing import ceil_div, round_up
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm import epilogues, simt, sm80, sm90, split_k
 from oxide.kernels.gemm.config import GemmConfig
@@ -24,6 +25,7 @@ from oxide.kernels.gemm.schedulers import (
 )
 from oxide.kernels.matmul import gemv
 
+MIN_K_SLICE = 512
 _K_ALIGNMENT = 16
 """Split-K slices are multiples of this many elements, which keeps them aligned."""
 
@@ -137,6 +139,9 @@ def run_transposed(variant: GemmVariant, plan: Plan, gemm: Gemm) -> None:
 def run_split_k(max_splits: int, variant: GemmVariant, plan: Plan, gemm: Gemm) -> None:
     """Split-K for any kernel: the slices of K become a batch, whose results are then added."""
     a, b, c, op = gemm[:4]
+    if (max_splits := min(max_splits, a.shape[-1] // MIN_K_SLICE)) < 2:
+        variant(plan, gemm)
+        return
     length = k_slice_length(a.shape[-1], max_splits)
     splits, rest = divmod(a.shape[-1], length)
     partials = plan.workspace((splits + bool(rest), *c.shape), gemm.accumulator)
@@ -154,6 +159,8 @@ def run_split_k(max_splits: int, variant: GemmVariant, plan: Plan, gemm: Gemm) -
 
 def k_slice_length(k: int, max_splits: int) -> int:
     """The remainder of K takes a launch of its own after the others, so it should be short."""
+    if rt.symbolic.is_symbolic(k):  # The search would make a case of almost every K.
+        return round_up(ceil_div(k, max_splits), _K_ALIGNMENT)
     lengths = (
         (k // splits // _K_ALIGNMENT + up) * _K_ALIGNMENT
         for splits in range(max_splits // 2 + 1, max_splits + 1)

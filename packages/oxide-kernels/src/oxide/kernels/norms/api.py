@@ -115,7 +115,11 @@ def _plan_norm(
     if kind is LayerNorm and inputs[0].dtype.itemsize < np.dtype(real).itemsize:
         kind = HalfLayerNorm
     return _candidates(
-        device, kind(real, real(shape[-1]), real(eps)), names, inputs, len(shape) - 1
+        device,
+        kind(real, rt.symbolic.cast(real, shape[-1]), real(eps)),
+        names,
+        inputs,
+        len(shape) - 1,
     )
 
 

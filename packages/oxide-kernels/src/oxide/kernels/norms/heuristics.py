@@ -7,7 +7,14 @@ from typing import NamedTuple
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective.block import ColumnGroup, Group, RowGroup
-from oxide.kernels.dispatch.indexing import VECTOR_BYTES, FastUnravel, ceil_div, next_power_of_2
+from oxide.kernels.dispatch.indexing import (
+    VECTOR_BYTES,
+    FastUnravel,
+    ceil_div,
+    maximum,
+    minimum,
+    next_power_of_2,
+)
 from oxide.kernels.dispatch.plan import Plan, hand_tuned
 from oxide.kernels.norms.monoids import HalfLayerNorm, RowStatistics
 from oxide.kernels.norms.rows import one_pass_norm, two_pass_norm
@@ -81,7 +88,8 @@ class Problem(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return int(self.length * self.x.dtype.itemsize)
+        itemsize: int = self.x.dtype.itemsize
+        return self.length * itemsize
 
     @property
     def width(self) -> int:
@@ -129,7 +137,7 @@ class Config(NamedTuple):
         return problem.length >= REGISTER_FILL * self.row_threads * self.elements
 
     def fits(self, device: rt.DeviceInfo) -> bool:
-        return self.row_threads <= max(self.cta_threads, _most_row_threads(device))
+        return self.row_threads <= maximum(self.cta_threads, _most_row_threads(device))
 
 
 def _by_registers(plan: Plan, problem: Problem) -> None:
@@ -187,7 +195,7 @@ def variants_for(problem: Problem, device: rt.DeviceInfo) -> dict[str, Method]:
 
 def _register_config(problem: Problem) -> Config:
     width = 1 if problem.is_ragged else problem.width
-    most = min(REGISTER_ELEMENTS // (width * (4 if problem.is_f64 else 1)), NARROW_LOADS)
+    most = minimum(REGISTER_ELEMENTS // (width * (4 if problem.is_f64 else 1)), NARROW_LOADS)
     if problem.length // width <= most * ROW_THREADS // 2:
         return _held(problem, width, _fewer(most))
     for loads in [n for n in REGISTER_LOADS if n < most and width > 1]:
@@ -206,12 +214,12 @@ def _held(problem: Problem, width: int, loads: int) -> Config:
     if width == 1 or row_threads > WIDE_THREADS:
         threads, elements = THREADS, REGISTER_ELEMENTS
     else:
-        threads = max(row_threads, next_power_of_2(ceil_div(CTA_VECTORS, loads)), ox.warp.size)
+        threads = maximum(row_threads, next_power_of_2(ceil_div(CTA_VECTORS, loads)), ox.warp.size)
         elements = width * loads
     resident = max(n for most, n in RESIDENT_THREADS.items() if elements <= most)
     if problem.is_f64:
         resident = WIDE_CTAS * THREADS
-    return Config(width, loads, row_threads, threads, max(resident // threads, 1))
+    return Config(width, loads, row_threads, threads, maximum(resident // threads, 1))
 
 
 def _suits_registers(problem: Problem, config: Config) -> bool:
@@ -232,15 +240,15 @@ def _two_pass_config(problem: Problem, device: rt.DeviceInfo) -> Config:
     loads = _pass_loads(problem, width)
     tiles = ceil_div(problem.length // width, loads)
     to_fill = THREADS * device.sm_count // problem.rows
-    wanted = max(ceil_div(size, PASS_BYTES), min(max(to_fill, ROW_THREADS), tiles))
-    row_threads = min(next_power_of_2(wanted), _most_row_threads(device))
+    wanted = maximum(ceil_div(size, PASS_BYTES), minimum(maximum(to_fill, ROW_THREADS), tiles))
+    row_threads = minimum(next_power_of_2(wanted), _most_row_threads(device))
     widest = device.max_shared_bytes // WIDE_CTAS - _REDUCTION_BYTES
     is_wide = WIDE_ROW_BYTES <= size <= widest and row_threads <= WIDE_THREADS
     # A wide CTA's threads have fewer registers.
     would_spill = problem.is_f64 or (problem.is_ragged and problem.bias is not None)
     if is_wide and width > 1 and not would_spill:
         doubled = next_power_of_2(ceil_div(2 * size, PASS_BYTES))
-        row_threads = min(max(row_threads, doubled), WIDE_THREADS)
+        row_threads = minimum(maximum(row_threads, doubled), WIDE_THREADS)
         return Config(width, loads, row_threads, WIDE_THREADS, WIDE_CTAS)
     return Config(width, loads, row_threads, THREADS, _pass_ctas(problem))
 
@@ -259,13 +267,13 @@ def _most_row_threads(device: rt.DeviceInfo) -> int:
 
 
 def _fewer(loads: int) -> int:
-    return max(loads // 4, 2)
+    return maximum(loads // 4, 2)
 
 
 def _pass_loads(problem: Problem, width: int) -> int:
     loads = PASS_LOADS if width > 1 else NARROW_LOADS
     would_spill = problem.affine_bytes > (2 * problem.x.dtype.itemsize if width > 1 else 0)
-    return max(loads // 2, 1) if would_spill else loads
+    return maximum(loads // 2, 1) if would_spill else loads
 
 
 def _pass_ctas(problem: Problem) -> int:
@@ -274,7 +282,7 @@ def _pass_ctas(problem: Problem) -> int:
 
 def _launch_one_pass(plan: Plan, problem: Problem, group: type[Group], config: Config) -> None:
     width, loads = config.width, config.loads
-    most = max(WEIGHT_BYTES // (width * max(problem.affine_bytes, 4)), 1)
+    most = maximum(WEIGHT_BYTES // (width * maximum(problem.affine_bytes, 4)), 1)
     # For the same number of rounds of stores, equal rounds take the fewest registers.
     stores = ceil_div(loads, ceil_div(loads, most)) if problem.affine_bytes else most
     _launch(plan, one_pass_norm, problem, group, config, (width, loads, stores))
@@ -284,7 +292,7 @@ def _launch_two_pass(
     plan: Plan, problem: Problem, group: type[Group], config: Config, staged_bytes: int = 0
 ) -> None:
     is_ragged, is_staged = config.width > 1 and problem.is_ragged, staged_bytes > 0
-    misalignment = ox.u8(problem.x.address % VECTOR_BYTES) if is_ragged else None
+    misalignment = rt.symbolic.cast(ox.u8, problem.x.address % VECTOR_BYTES) if is_ragged else None
     bypasses_l1 = is_staged and problem.affine_bytes > 0 and (problem.is_compute_heavy or is_ragged)
     settings = misalignment, config.width, config.loads, is_staged, bypasses_l1
     _launch(plan, two_pass_norm, problem, group, config, settings, staged_bytes)
@@ -300,9 +308,9 @@ def _launch(
     shared_bytes: int = 0,
 ) -> None:
     row_threads, threads = config.row_threads, config.cta_threads
-    kernel = _kernel(body, threads, ceil_div(row_threads, threads), config.min_ctas)
+    kernel = _kernel(body, *map(int, (threads, ceil_div(row_threads, threads), config.min_ctas)))
     ctas = ceil_div(problem.rows * row_threads, threads)
-    levels = ox.u8((min(row_threads, threads) - 1).bit_length())
+    levels = rt.symbolic.cast(ox.u8, (minimum(row_threads, threads) - 1).bit_length())
     plan.launch(
         kernel.configure(ctas, shared_bytes=shared_bytes),
         *(*problem, FastUnravel.of(problem.x.shape[:-1]), group(levels), *settings),

@@ -16,6 +16,8 @@ from oxide.kernels.dispatch.indexing import (
     Shape,
     ceil_div,
     coalesced_shape,
+    maximum,
+    minimum,
     next_power_of_2,
 )
 from oxide.kernels.dispatch.plan import Plan, Variant
@@ -48,7 +50,7 @@ def quantize_variants(format: Format, block: int | None, shape: Shape) -> dict[s
     variants: dict[str, Variant] = {}
     if block is not None:
         has_own_bytes = block >= shape[-1] or block % format.codes_per_byte == 0
-        if has_own_bytes and min(block, shape[-1]) <= THREADS * MAX_VECTORS * WIDTH:
+        if has_own_bytes and minimum(block, shape[-1]) <= THREADS * MAX_VECTORS * WIDTH:
             variants["one_pass"] = partial(_one_pass, format, block)
     variants["two_passes"] = partial(_two_passes, format, block)
     return variants
@@ -67,16 +69,16 @@ def dequantize_variants(format: Format, block: int | None) -> dict[str, Variant]
 def _one_pass(format: Format, block: int, plan: Plan, *views: rt.ArrayView) -> None:
     x, scales, values = operands = Operands(*views)
     length = x.shape[-1]
-    block = min(block, length)
+    block = minimum(block, length)
     is_whole_blocks = length % block == 0
     if is_whole_blocks:  # Each block then becomes a row of its own.
         operands = Operands(x.reshape(*scales.shape, -1), scales, values.reshape(*scales.shape, -1))
     operands = _collapsed(operands, operands.x.ndim - 1)
 
-    width = max(min(WIDTH, next_power_of_2(block)), format.codes_per_byte)
+    width = maximum(minimum(WIDTH, next_power_of_2(block)), format.codes_per_byte)
     vectors = ceil_div(block, width)
-    group_size = max(ceil_div(vectors, VECTORS), min(vectors, MIN_GROUP_SIZE))
-    group_size = min(next_power_of_2(group_size), THREADS)
+    group_size = maximum(ceil_div(vectors, VECTORS), minimum(vectors, MIN_GROUP_SIZE))
+    group_size = minimum(next_power_of_2(group_size), THREADS)
     masked = length % width != 0 or block % width != 0
     plan.launch(
         kernels.quantize_blocks.configure(ceil_div(scales.size * group_size, THREADS)),

@@ -3,7 +3,6 @@
 Users' pickles of a `Quantized` name this module, so the class must stay importable from here.
 """
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +55,7 @@ class Quantized:
         format = format_of(dtype)
         if shape is None:
             shape = (*codes.shape[:-1], *[n * format.codes_per_byte for n in codes.shape[-1:]])
-        shape = tuple(map(operator.index, shape))
+        shape = tuple(map(rt.symbolic.index, shape))
         if any(length < 0 for length in shape):
             raise ValueError(f"`shape` must have no negative length, but is {shape}")
         for name, view, its_dtype, its_shape in (

@@ -1,7 +1,6 @@
 """`uniform`, `normal` and `bernoulli`: their arguments, and the rules for shapes and dtypes."""
 
 import numbers
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -95,7 +94,7 @@ def _sample(
     """The result must hold floats if the `default` dtype is one."""
     seed, offset = _unsigned(seed, "seed"), _unsigned(offset, "offset")
     if shape is not None:
-        shape = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+        shape = tuple(map(rt.symbolic.index, shape if np.iterable(shape) else [shape]))
     dtype = None if dtype is None else named_dtype(dtype, "dtype")
     if out is None:
         if shape is None:
@@ -133,6 +132,6 @@ def _unsigned(number: Any, name: str) -> int:
     number = as_scalars(number)
     if not isinstance(number, int | np.integer):
         raise TypeError(f"`{name}` must be an integer, not {type(number).__name__}")
-    if not 0 <= int(number) < 2**64:
+    if not 0 <= (value := rt.symbolic.index(number)) < 2**64:
         raise ValueError(f"`{name}` must be from 0 to 2**64 - 1, not {number}")
-    return int(number)
+    return value

@@ -1,8 +1,10 @@
 """Chooses the vector width and the grid with which an array is filled."""
 
+from typing import Any
+
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dispatch.indexing import VECTOR_BYTES, FastUnravel, ceil_div
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, FastUnravel, ceil_div, maximum, minimum
 from oxide.kernels.dispatch.operands import flattened
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.random.kernels import PHILOX_WORDS, THREADS, Distribution, fill_random
@@ -16,7 +18,8 @@ CTAS_PER_SM = 8
 def numbers_for(seed: int, offset: int) -> tuple[ox.u64 | ox.u32, ...]:
     """The seed; then the first counter and the draws to skip, for draws of one word and of two."""
     by_one, by_two = divmod(offset, PHILOX_WORDS), divmod(offset, PHILOX_WORDS // 2)
-    return ox.u64(seed), ox.u64(by_one[0]), ox.u32(by_one[1]), ox.u64(by_two[0]), ox.u32(by_two[1])
+    classes: tuple[Any, ...] = ox.u64, ox.u64, ox.u32, ox.u64, ox.u32
+    return tuple(map(rt.symbolic.cast, classes, (seed, *by_one, *by_two)))
 
 
 def fill(distribution: Distribution, plan: Plan, out: rt.ArrayView) -> None:
@@ -24,7 +27,7 @@ def fill(distribution: Distribution, plan: Plan, out: rt.ArrayView) -> None:
     out, per_counter = flattened(out), PHILOX_WORDS // distribution.words
     width = max(VECTOR_BYTES // out.dtype.itemsize, per_counter)
     ctas = ceil_div(out.size, width * THREADS)
-    ctas = max(min(ctas, plan.device.sm_count * CTAS_PER_SM), ceil_div(ctas, MAX_VECTORS))
+    ctas = maximum(minimum(ctas, plan.device.sm_count * CTAS_PER_SM), ceil_div(ctas, MAX_VECTORS))
     seed, *starts = plan.numbers
     first_counter, skipped = starts[:2] if distribution.words == 1 else starts[2:]
     plan.launch(

@@ -299,7 +299,7 @@ def _average_dtype(source: DType, out: DType | None, asked: Any) -> DType:
 def _mean(source: DType, out: DType | None, axes: _Axes, asked: Any) -> _Choice:
     dtype = _average_dtype(source, out, asked)
     number = accumulator_dtype(dtype).type
-    count = number(axes.length) if is_float(dtype) else ox.f64(axes.length)
+    count = rt.symbolic.cast(number if is_float(dtype) else ox.f64, axes.length)
     if is_float(dtype) and source.name in ("bfloat16", "float32", "float64"):
         return WideMean((number(0),) * 2, dtype, count), dtype
     return Mean(operator.add, dtype, (number(0),), count), dtype
@@ -310,7 +310,8 @@ def _variance(source: DType, out: DType | None, axes: _Axes, asked: Any, ddof: f
     if not is_float(dtype):
         raise TypeError(f"the `dtype` of a variance must be a float, not {dtype}")
     real = accumulator_dtype(dtype).type
-    return Variance((real(0),) * 4, real(builtins.max(axes.length - ddof, 0))), dtype
+    divisor = rt.symbolic.cast(real, builtins.max(axes.length - ddof, 0))
+    return Variance((real(0),) * 4, divisor), dtype
 
 
 def _truth(source: DType, out: DType | None, axes: _Axes, every: bool) -> _Choice:

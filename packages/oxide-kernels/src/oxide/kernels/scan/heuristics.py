@@ -13,7 +13,14 @@ import oxide.runtime as rt
 from oxide.kernels.collective.exponents import WideProduct
 from oxide.kernels.collective.monoid import Monoid
 from oxide.kernels.collective.tile_status import count_words
-from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div, coalesced_shape, next_power_of_2
+from oxide.kernels.dispatch.indexing import (
+    VECTOR_BYTES,
+    ceil_div,
+    coalesced_shape,
+    maximum,
+    minimum,
+    next_power_of_2,
+)
 from oxide.kernels.dispatch.operands import flattened
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.scan import columns, rows
@@ -174,7 +181,7 @@ def _by_single_pass(plan: Plan, problem: Problem) -> None:
     monoid, inputs, results, exclusive, reverse = flat
     tiles = ceil_div(results[0].size, shape.length)
     plan.launch(
-        rows.single_pass_scan.configure(min(tiles, plan.device.sm_count)),
+        rows.single_pass_scan.configure(minimum(tiles, plan.device.sm_count)),
         *(
             monoid,
             inputs,
@@ -239,7 +246,7 @@ def _by_columns(plan: Plan, problem: Problem) -> None:
     ):
         across //= 2
     # Each value is compiled separately, so only a narrow panel has exactly a thread for a column.
-    across = shape.across if shape.is_narrow else min(across, next_power_of_2(vectors))
+    across = shape.across if shape.is_narrow else minimum(across, next_power_of_2(vectors))
 
     def in_vectors(x: rt.ArrayView) -> rt.ArrayView:
         grouped = x.reshape(*x.shape[:-2], x.shape[-2] // width, width, x.shape[-1])
@@ -287,28 +294,42 @@ def _split(problem: Problem, device: rt.DeviceInfo, ctas: int) -> _Split | None:
     sector = max(1, _SECTOR_BYTES // problem.results[0].dtype.itemsize)
     # Each column of each CTA has two statuses, whose words are 8 bytes.
     room = sum(x.size * x.dtype.itemsize for x in problem.inputs) // WORKSPACE_RATIO
-    widest = min(max(room // (16 * words * ctas), 2 * ox.warp.size), SPLIT_THREADS)
-    widths = range(sector, widest + 1, sector)
-    return _busiest_split(shape, problem.rows, problem.length, widths, words, ctas)
+    widest = minimum(maximum(room // (16 * words * ctas), 2 * ox.warp.size), SPLIT_THREADS)
+    choose = functools.partial(
+        _busiest_panels, shape._replace(across=int(shape.across)), words, sector
+    )
+    across, polls = rt.symbolic.tabulate(choose, ctas, problem.rows, problem.length, widest)
+    split = _split_of(shape._replace(across=across), polls, ctas, problem.rows, problem.length)
+    return split if split.splits else None
+
+
+def _split_of(shape: PanelShape, polls: int, ctas: int, count: int, length: int) -> _Split:
+    panels, down = ceil_div(count, shape.across), shape.down(SPLIT_THREADS)
+    splits = minimum(ctas // panels, down * polls, ceil_div(length, down * shape.depth))
+    return _Split(shape, panels, splits, polls)
 
 
 @functools.lru_cache(256)
-def _busiest_split(
-    shape: PanelShape, count: int, length: int, widths: range, words: int, ctas: int
-) -> _Split | None:
-    polls, best, most = ceil_div(POLLED_WORDS, words), None, 0.0
-    for across in [shape.across] if shape.is_narrow else widths:
-        candidate = shape._replace(across=across)
-        panels, down = ceil_div(count, across), candidate.down(SPLIT_THREADS)
-        splits = min(ctas // panels, down * polls, ceil_div(length, down * shape.depth))
+def _busiest_panels(
+    shape: PanelShape, words: int, sector: int, ctas: int, count: int, length: int, widest: int
+) -> tuple[int, int]:
+    """Their width, and the CTAs that each thread must poll."""
+
+    def busy_threads(split: _Split) -> float:
+        across = split.shape.across
         # A warp that has parts of two rows of a tile touches more cache lines.
-        waste = 1 if across % ox.warp.size == 0 or panels == 1 else 1.1 + ox.warp.size / across / 4
-        if (busy := count * splits * down / waste) > most:
-            needed = ctas // panels
-            if shape.is_narrow:
-                needed = max(ceil_div(needed, down), LEAST_POLLS)
-            best, most = _Split(candidate, panels, splits, min(polls, needed)), busy
-    return best
+        is_even = across % ox.warp.size == 0 or split.panels == 1
+        waste = 1 if is_even else 1.1 + ox.warp.size / across / 4
+        return count * split.splits * split.shape.down(SPLIT_THREADS) / waste
+
+    polls = ceil_div(POLLED_WORDS, words)
+    widths = [shape.across] if shape.is_narrow else range(sector, widest + 1, sector)
+    splits = (_split_of(shape._replace(across=n), polls, ctas, count, length) for n in widths)
+    best = max(splits, key=busy_threads)
+    needed = max(ctas // best.panels, 1)
+    if shape.is_narrow:
+        needed = max(ceil_div(needed, shape.down(SPLIT_THREADS)), LEAST_POLLS)
+    return best.shape.across, min(polls, needed)
 
 
 def _panel_shape(problem: Problem, device: rt.DeviceInfo, is_split: bool) -> PanelShape:

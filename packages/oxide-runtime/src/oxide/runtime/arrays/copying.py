@@ -70,7 +70,7 @@ def lend(nest: Any, device: Device | str | None = None) -> Iterator[Any]:
             hosts[id(leaf)] = found
         return leaf
 
-    _tree_map(nest, collect)
+    tree_map(nest, collect)
     views = list(hosts.values())
     copies = _stage(views, target, current_queue(target))
     aliases = [Alias(m._storage, target, v.readonly) for m, v in zip(copies, views, strict=True)]
@@ -79,7 +79,7 @@ def lend(nest: Any, device: Device | str | None = None) -> Iterator[Any]:
         for key, staged, alias in zip(hosts, copies, aliases, strict=True)
     }
     try:
-        yield _tree_map(nest, lambda leaf: arrays.get(id(leaf), leaf))
+        yield tree_map(nest, lambda leaf: arrays.get(id(leaf), leaf))
     finally:
         queue = current_queue(target)
         try:
@@ -120,17 +120,22 @@ def _stage(hosts: Sequence[ArrayView], device: Device, queue: Queue) -> list[Arr
     return [copies[at] for at in range(len(hosts))]
 
 
-def _tree_map(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
+def tree_map(
+    value: Any, replace: Callable[[Any], Any], leaves: Any = (), within: tuple[int, ...] = ()
+) -> Any:
     """Apply `replace` to each leaf of a tree of containers, and rebuild it with the same classes.
 
+    An instance of the class `leaves` is a leaf, whatever it holds.
     No `__init__` or `__post_init__` runs, since it may expect the original kind of array. Raises
     `ValueError` if the tree contains itself.
     """
+    if isinstance(value, leaves):
+        return replace(value)
     if id(value) in within:
         raise ValueError(f"the {type(value).__name__} contains itself")
 
     def part(inner: Any) -> Any:
-        return _tree_map(inner, replace, (*within, id(value)))
+        return tree_map(inner, replace, leaves, (*within, id(value)))
 
     if isinstance(value, tuple):
         parts = [part(inner) for inner in value]

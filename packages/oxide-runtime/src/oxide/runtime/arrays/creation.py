@@ -17,6 +17,7 @@ from oxide.runtime.layout import Shape, ShapeLike, array_at, as_shape, c_layout,
 from oxide.runtime.ordering import Step, perform
 from oxide.runtime.scope import capturing, current_queue, device_or_current
 from oxide.runtime.storage import Alias, Allocation
+from oxide.runtime.symbolic import TRACER
 from oxide.runtime.transfer import duplicate
 from oxide.runtime.views import ArrayView
 
@@ -31,6 +32,9 @@ def asarray(x: Any, device: Device | str | None = None) -> DeviceArray:
     # As `np.asarray` does, drop a subclass's behaviour. A masked array goes on to be refused.
     is_subclass = isinstance(x, np.ndarray) and not hasattr(x, "mask")
     source = try_view(np.asarray(x) if is_subclass else x)
+    if tracer := TRACER.get():
+        traced: DeviceArray = tracer.asarray(source or view(np.asarray(x)))
+        return traced
     if source is None or source.device is None:
         target = device_or_current(device)
         return DeviceArray(transfer.upload(source or view(np.asarray(x)), target), target)
@@ -126,12 +130,25 @@ def _like(model: ArrayView, shape: ShapeLike | None, dtype: DTypeLike | None, ze
     return factory_like(model, lengths, model.dtype if dtype is None else _native(dtype), zeroed)()
 
 
+def as_result(array: Any, first: ArrayView) -> Any:
+    """Return a new array as the library of `first`, a call's first input, would return it.
+
+    NumPy gives a scalar for a 0-d array, and a library such as JAX takes a `DeviceArray` by DLPack.
+    """
+    if isinstance(array, np.ndarray):
+        return array if array.ndim or capturing() else array[()]
+    if type(array) is DeviceArray and hasattr(first.owner, "__array_namespace__"):
+        return first.owner.__array_namespace__().from_dlpack(array)
+    return array
+
+
 def factory_like(
     model: ArrayView, shape: Shape, dtype: np.dtype[Any], zeroed: bool
 ) -> Callable[[], Any]:
     """Return a function that does what `empty_like` or `zeros_like` would, and keeps no array."""
     storage = model._storage
-    make = None if isinstance(model.owner, DeviceArray) else storage.factory(shape, dtype, False)
+    is_own = isinstance(model.owner, DeviceArray) or TRACER.get() is not None
+    make = None if is_own else storage.factory(shape, dtype, False)
     if make is None:
         return partial(zeros if zeroed else empty, shape, dtype, model.device)
     if not zeroed:
@@ -152,13 +169,20 @@ def factory_like(
 def _allocate(
     shape: ShapeLike, dtype: DTypeLike, device: Device | str | None, kind: MemoryKind
 ) -> DeviceArray:
-    target, element = device_or_current(device), _native(dtype)
+    element = _native(dtype)
     layout = c_layout(element.base, as_shape(shape) + element.shape)
+    if tracer := TRACER.get():
+        traced: DeviceArray = tracer.allocate(layout, kind)
+        return traced
+    target = device_or_current(device)
     memory = Allocation(target, layout.nbytes, current_queue(target), kind)
     return DeviceArray(ArrayView(memory.address, layout, memory, None), target)
 
 
 def _fill(array: ArrayView, pattern: bytes) -> None:
+    if tracer := TRACER.get():
+        tracer.fill(array, pattern)
+        return
     if array.device is None:
         copy(array, np.frombuffer(pattern * array.dtype.itemsize, array.dtype).reshape(()))
         return

@@ -1,5 +1,6 @@
 """Oxide's own array type."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from oxide.runtime.interop import array_interface, dlpack
 from oxide.runtime.interop.adapters import try_view, view
 from oxide.runtime.layout import Shape, ShapeLike
 from oxide.runtime.scope import current_queue, refuse_in_capture
+from oxide.runtime.symbolic import TRACER
 from oxide.runtime.views import ArrayView, ViewWrapper, view_of_numpy
 
 
@@ -61,28 +63,34 @@ class DeviceArray(ViewWrapper):
     @property
     def T(self) -> "DeviceArray":
         """A view with the axes reversed."""
-        return DeviceArray(self._view.T, self._device)
+        return self._derived(lambda view: view.T)
 
     def transpose(self, *axes: ShapeLike | None) -> "DeviceArray":
         """Return a view with the axes in the given order, or reversed.
 
         Raises `ValueError` unless `axes` names each axis once.
         """
-        return DeviceArray(self._view.transpose(*axes), self._device)
+        return self._derived(lambda view: view.transpose(*axes))
 
     def reshape(self, *shape: ShapeLike) -> "DeviceArray":
         """Return a view of the same elements, in C order, with another shape.
 
         Raises `ValueError` if the sizes differ, or the result would need a copy.
         """
-        return DeviceArray(self._view.reshape(*shape), self._device)
+        return self._derived(lambda view: view.reshape(*shape))
 
     def __getitem__(self, key: Any) -> "DeviceArray":
         """Return the view chosen by integers, slices, `None` and `...`.
 
         Raises `IndexError` for too many or one out of range, and `TypeError` for any other index.
         """
-        return DeviceArray(self._view[key], self._device)
+        return self._derived(lambda view: view[key])
+
+    def _derived(self, change: Callable[[ArrayView], ArrayView]) -> "DeviceArray":
+        if tracer := TRACER.get():
+            traced: DeviceArray = tracer.asarray(change(view(self)))
+            return traced
+        return DeviceArray(change(self._view), self._device)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Copy into a view, as `rt.copy` does. A value on the host is converted to the dtype."""

@@ -12,8 +12,9 @@ from oxide.runtime.layout import Layout, ShapeLike, as_shape, c_layout
 from oxide.runtime.storage import Storage
 from oxide.runtime.views import ArrayView
 
-# Each gets its own range, beyond all real addresses, so that `overlaps` stays exact.
-_ADDRESSES = itertools.count(2**66, 2**66)
+# Each gets its own range, beyond all real addresses, so that `overlaps` stays exact. The
+# ranges are so far apart that a trace can tell from the bounds of symbolic lengths alone.
+_ADDRESSES = itertools.count(2**1024, 2**1024)
 
 
 class Placeholder(Storage):
@@ -64,7 +65,7 @@ def substitute(part: ArrayView, array: ArrayView) -> ArrayView:
 
 
 def _are_alike(first: Layout, second: Layout) -> bool:
-    return first.stored == second.stored and first.words == second.words
+    return (first.stored, first.shape, first.steps) == (second.stored, second.shape, second.steps)
 
 
 def _view(whole: Placeholder) -> ArrayView:

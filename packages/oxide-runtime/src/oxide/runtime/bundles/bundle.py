@@ -2,12 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from oxide.runtime.errors import BundleError
-
-if TYPE_CHECKING:
-    from oxide.runtime.bundles.kernel import BundledKernel
 
 _NAMES_SHOWN = 8
 
@@ -31,29 +28,33 @@ def load(path: str | os.PathLike[str]) -> "Bundle":
 
 
 class Bundle:
-    """Prebuilt kernels, as attributes or by name: `bundle.saxpy` or `bundle["saxpy"]`.
+    """Prebuilt kernels and functions, by name: `bundle.saxpy` or `bundle["saxpy"]`.
 
     Iterating gives their names. `rt.load` makes one from a file, and `Bundle(data)` from a file's
     bytes, raising `BundleError` likewise. It pickles as those bytes.
     """
 
     def __init__(self, data: bytes) -> None:
+        from oxide.runtime.bundles.function import BundledFunction
         from oxide.runtime.bundles.kernel import BundledKernel
-        from oxide.runtime.bundles.manifest import read_bundle
+        from oxide.runtime.bundles.manifest import StoredKernel, read_bundle
 
         self._data = bytes(memoryview(data))
-        self._kernels = {
-            stored.reader.kernel: BundledKernel(stored, self) for stored in read_bundle(self._data)
+        self._kernels: dict[str, Any] = {
+            stored.reader.kernel: BundledKernel(stored, self)
+            if isinstance(stored, StoredKernel)
+            else BundledFunction(stored, self)
+            for stored in read_bundle(self._data)
         }
 
-    def __getitem__(self, name: str) -> "BundledKernel":
-        """Return a kernel. Raises `KeyError`."""
+    def __getitem__(self, name: str) -> Any:
+        """Return a `BundledKernel` or a `BundledFunction`. Raises `KeyError`."""
         if name not in self._kernels:
             raise KeyError(f"the bundle has no kernel {name!r}; it has {', '.join(self)}")
         return self._kernels[name]
 
-    def __getattr__(self, name: str) -> "BundledKernel":
-        kernels: dict[str, BundledKernel] = vars(self).get("_kernels", {})
+    def __getattr__(self, name: str) -> Any:
+        kernels: dict[str, Any] = vars(self).get("_kernels", {})
         if name not in kernels:
             raise AttributeError(f"the bundle has no kernel {name!r}; it has {', '.join(kernels)}")
         return kernels[name]

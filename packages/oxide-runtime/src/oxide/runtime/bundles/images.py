@@ -347,15 +347,21 @@ def write_exception(cls: type[BaseException]) -> dict[str, Any]:
     return {"module": cls.__module__, "name": cls.__qualname__, "bases": bases}
 
 
-def read_exception(field: Field) -> tuple[type[BaseException], bool]:
-    """The class, and whether it is the real one rather than a stand-in."""
-    module, name = field["module"].text(), field["name"].text()
-    bases: Any = tuple(_BUILTINS[base.choice(_BUILTINS)] for base in field["bases"].items(1, 8))
+def imported_class(module: str, name: str) -> type | None:
+    """The class of that name, if its module has been imported."""
     found: Any = sys.modules.get(module)
     for part in name.split(".", 16):
         # Unlike `getattr`, this does not wake a lazy module.
         found = inspect.getattr_static(found, part, None)
-    if issubclass(type(found), type) and all(issubclass(found, base) for base in bases):
+    return found if issubclass(type(found), type) else None
+
+
+def read_exception(field: Field) -> tuple[type[BaseException], bool]:
+    """The class, and whether it is the real one rather than a stand-in."""
+    module, name = field["module"].text(), field["name"].text()
+    bases: Any = tuple(_BUILTINS[base.choice(_BUILTINS)] for base in field["bases"].items(1, 8))
+    found: Any = imported_class(module, name)
+    if found is not None and all(issubclass(found, base) for base in bases):
         return found, True
     try:
         return _stand_in(module, name, bases), False

@@ -7,19 +7,16 @@ from typing import Any
 
 from oxide.runtime.abi import ArrayParam, KernelImage
 from oxide.runtime.backend import Device
-from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.bundles.manifest import StoredKernel, Variant, implies
 from oxide.runtime.bundles.selection import (
+    Matcher,
     first_loadable,
     format_layout,
     format_signatures,
-    match,
     runnable,
     satisfies,
 )
-from oxide.runtime.bundles.signatures import has_object_constant, stored_signature
 from oxide.runtime.calls.guards import ArgumentGuards, guard_call
-from oxide.runtime.calls.numbers import converted
 from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.fast_path import compile_shape_guards
@@ -27,14 +24,11 @@ from oxide.runtime.launching.geometry import size_class, why_untiled
 from oxide.runtime.launching.launch import Launchable
 from oxide.runtime.launching.provider import Selection
 
-_KEPT_CALLS = 1024
-
 
 class _Call:
     """What is known of the calls that have one stored signature, layouts included."""
 
-    def __init__(self, kernel: StoredKernel, nodes: tuple[Any, ...]) -> None:
-        variants, self.conversions = match(kernel, nodes)
+    def __init__(self, nodes: tuple[Any, ...], variants: Sequence[Variant]) -> None:
         self.variants = [each for each in variants if each.image.contract.tiling is None]
         self.coarsened = [
             (each, compile_shape_guards(each.shape_guards, allows_large_grids=True))
@@ -44,8 +38,6 @@ class _Call:
         """With the test of each one's shape guards."""
         self.selections: dict[tuple[Device, bool], Selection] = {}
         """By device and by whether the grid is large, where the arrays' specs alone decide."""
-        # A bundle matches an object by its fields, but a live signature may key it by identity.
-        self.is_guardable = not any(map(has_object_constant, nodes))
 
 
 @untraced
@@ -60,7 +52,7 @@ class BundledKernel(Launchable):
         super().__init__()
         self.name, self.block, self.cluster = stored.reader.kernel, stored.block, stored.cluster
         self._stored, self._reader, self._bundle = stored, stored.reader, bundle
-        self._calls = BoundedCache[tuple[Any, ...], _Call](_KEPT_CALLS)
+        self._matcher = Matcher(stored, _Call)
         self._selections: dict[tuple[KernelImage, Device], Selection] = {}
 
     @property
@@ -74,17 +66,8 @@ class BundledKernel(Launchable):
         return tuple(dict.fromkeys(v.target for s in self._stored.signatures for v in s.variants))
 
     def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        signature, leaves = self._reader.describe(args, kwargs)
-        if (call := self._calls.get(signature)) is None:
-            nodes = stored_signature(self._reader, signature)
-            call = self._calls.get(nodes) or _Call(self._stored, nodes)
-            self._calls.put(signature if call.is_guardable else nodes, call)
-        for leaf, argument, cls, _ in call.conversions:
-            try:
-                leaves[leaf] = converted(cls, leaves[leaf])
-            except OverflowError as error:
-                raise self._reader.blame(argument, error) from None
-        return (signature, call), leaves
+        signature, match, leaves = self._matcher.describe(args, kwargs)
+        return (signature, match), leaves
 
     def select_image(
         self,
@@ -94,7 +77,7 @@ class BundledKernel(Launchable):
         geometry: Geometry,
         any_shape: bool,
     ) -> Selection:
-        call: _Call = signature[1]
+        call: _Call = signature[1].choice
         if call.coarsened and (tiled := _coarsened(call, leaves, device, geometry, any_shape)):
             return self._selection(tiled, device)
         if (known := call.selections.get((device, geometry.is_large))) is not None:
@@ -117,9 +100,11 @@ class BundledKernel(Launchable):
     def guard_arguments(
         self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> ArgumentGuards | None:
-        (nodes, call), reader = signature, self._reader
+        (nodes, match), reader = signature, self._reader
         return (
-            guard_call(reader, reader.signature, nodes, args, kwargs) if call.is_guardable else None
+            guard_call(reader, reader.signature, nodes, args, kwargs)
+            if match.is_guardable
+            else None
         )
 
     def _selection(self, variants: Sequence[Variant], device: Device) -> Selection:

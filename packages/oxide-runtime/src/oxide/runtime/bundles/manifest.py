@@ -24,6 +24,7 @@ from oxide.runtime.backend import Device
 from oxide.runtime.bundles import container
 from oxide.runtime.bundles.container import MAX_BYTES, check_size
 from oxide.runtime.bundles.images import read_dim3, read_image, read_shape_guard, write_image
+from oxide.runtime.bundles.program import Program
 from oxide.runtime.bundles.signatures import (
     leaves_of,
     read_node,
@@ -116,7 +117,8 @@ class BuiltSignature(NamedTuple):
     """One stored signature, with the code that was built for it."""
 
     nodes: tuple[Node, ...]
-    variants: tuple[Variant, ...]
+    variants: tuple[Any, ...]
+    """A kernel's `Variant`s, or a function's `Program`s."""
 
 
 class StoredKernel(NamedTuple):
@@ -128,13 +130,24 @@ class StoredKernel(NamedTuple):
     signatures: tuple[BuiltSignature, ...]
 
 
+class StoredFunction(NamedTuple):
+    """A function's parameters, and its programs as the `variants` of its signatures."""
+
+    reader: CallReader
+    signatures: tuple[BuiltSignature, ...]
+    arrays: Sequence[Snapshot]
+    """The stored arrays that its programs number."""
+
+
+Stored = StoredKernel | StoredFunction
+
 MAX_MANIFEST_BYTES = 16 * 2**20
 
 _MAX_GUARDS = 4096
 _TARGETS = (*ARCHITECTURES, *(f"cpu:{chip}" for chip in ARCHITECTURES))
 
 
-def write_bundle(kernels: Sequence[StoredKernel]) -> bytes:
+def write_bundle(entries: Sequence[Stored]) -> bytes:
     """The bytes of a file. Raises `BundleError` if it would be too large."""
     sections: dict[str, bytes] = {}
     snapshots: dict[Snapshot, int] = {}
@@ -172,17 +185,39 @@ def write_bundle(kernels: Sequence[StoredKernel]) -> bytes:
         parameters = write_parameters(kernel.reader)
         return {"name": name, **geometry, "parameters": parameters, "signatures": signatures}
 
-    described = [write_kernel(kernel) for kernel in kernels]
+    def write_function(function: StoredFunction) -> dict[str, Any]:
+        def write_program(program: Program) -> dict[str, Any]:
+            sections.update(program.sections)
+            return {"target": program.target, "platform": program.platform, "program": program.name}
+
+        signatures = [
+            {
+                "arguments": [write_node(node) for node in signature.nodes],
+                "variants": [write_program(each) for each in signature.variants],
+            }
+            for signature in function.signatures
+        ]
+        return {
+            "name": function.reader.kernel,
+            "parameters": write_parameters(function.reader),
+            "signatures": signatures,
+            "arrays": [snapshots.setdefault(each, len(snapshots)) for each in function.arrays],
+        }
+
+    described = {
+        "kernels": [write_kernel(each) for each in entries if isinstance(each, StoredKernel)],
+        "functions": [write_function(each) for each in entries if isinstance(each, StoredFunction)],
+    }
     arrays = [
         {"dtype": write_dtype(s.dtype), "shape": s.shape, "data": add(f"arrays/{at}", s.data)}
         for s, at in snapshots.items()
     ]
-    manifest = json.dumps({"kernels": described, "arrays": arrays}, separators=(",", ":"))
+    manifest = json.dumps(described | {"arrays": arrays}, separators=(",", ":"))
     return container.pack({"manifest": manifest.encode(), **sections})
 
 
-def read_bundle(data: bytes) -> list[StoredKernel]:
-    """Check all of a file but its machine code. Raises `BundleError`."""
+def read_bundle(data: bytes) -> list[Stored]:
+    """Check all of a file but its machine code and its programs. Raises `BundleError`."""
     sections = container.unpack(data)
     text = sections.get("manifest", b"")
     if len(text) > MAX_MANIFEST_BYTES:
@@ -193,10 +228,12 @@ def read_bundle(data: bytes) -> list[StoredKernel]:
     except (ValueError, RecursionError) as error:
         raise BundleError(f"its manifest is missing, or is not JSON: {error}") from None
     arrays = [read_snapshot(a, _section(a["data"], sections)) for a in root["arrays"].items()]
-    kernels = [_read_kernel(item, sections, arrays) for item in root["kernels"].items(1)]
-    names = {kernel.reader.kernel for kernel in kernels}
-    root["kernels"].require(len(names) == len(kernels), "must have different names")
-    return kernels
+    functions = [_read_function(f, sections, arrays) for f in root.get("functions", []).items()]
+    kernels = [_read_kernel(k, sections, arrays) for k in root["kernels"].items(int(not functions))]
+    entries: list[Stored] = [*kernels, *functions]
+    names = {entry.reader.kernel for entry in entries}
+    root["kernels"].require(len(names) == len(entries), "must have different names")
+    return entries
 
 
 def _section(field: Field, sections: Mapping[str, bytes]) -> bytes:
@@ -221,6 +258,30 @@ def _read_kernel(
         signatures.append(BuiltSignature(nodes, variants))
     block, cluster = (field[name].optional(read_dim3) for name in ("block", "cluster"))
     return StoredKernel(reader, block, cluster, tuple(signatures))
+
+
+def _read_function(
+    field: Field, sections: Mapping[str, bytes], arrays: Sequence[Snapshot]
+) -> StoredFunction:
+    reader = read_parameters(field["parameters"], field["name"].text())
+    reader.kind = "function"
+
+    def read_program(item: Field) -> Program:
+        _section(item["program"], sections)
+        target, platform = item["target"].choice(_TARGETS), item["platform"].optional(Field.text)
+        agree = (target in ARCHITECTURES) == (platform is None)
+        item.require(agree, "must have a platform that suits its target")
+        return Program(item["program"].text(), target, platform, sections)
+
+    signatures = [
+        BuiltSignature(
+            tuple(map(read_node, signature["arguments"].row(len(reader.parameters)))),
+            tuple(map(read_program, signature["variants"].items(1))),
+        )
+        for signature in field["signatures"].items(1)
+    ]
+    own = [arrays[item.integer(0, len(arrays) - 1)] for item in field["arrays"].items()]
+    return StoredFunction(reader, tuple(signatures), own)
 
 
 def _read_variant(

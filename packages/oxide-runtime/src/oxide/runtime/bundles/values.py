@@ -27,7 +27,9 @@ class Field:
 
     __slots__ = ("_depth", "_key", "_parent", "value")
 
-    def __init__(self, value: Any, parent: "Field | None" = None, key: str | int = "") -> None:
+    def __init__(
+        self, value: Any, parent: "Field | None" = None, key: str | int = "manifest"
+    ) -> None:
         self.value, self._parent, self._key = value, parent, key
         self._depth: int = 0 if parent is None else parent._depth + 1
         if self._depth > _MAX_DEPTH:
@@ -39,7 +41,7 @@ class Field:
         while field._parent is not None:
             path = (f".{field._key}" if isinstance(field._key, str) else f"[{field._key}]") + path
             field = field._parent
-        return BundleError(f"manifest{path} {problem}")
+        return BundleError(f"{field._key}{path} {problem}")
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:

@@ -20,6 +20,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
 
+from oxide.runtime import symbolic
 from oxide.runtime.abi import ArraySpec, from_torch
 from oxide.runtime.abi.signature import (
     ByIdentity,
@@ -33,6 +34,7 @@ from oxide.runtime.abi.signature import (
 from oxide.runtime.calls.numbers import converted, in_range, number_type
 from oxide.runtime.interop.adapters import try_view
 from oxide.runtime.interop.dynamo import as_written
+from oxide.runtime.symbolic import Symbolic
 
 Reader = Callable[[Any, list[Any]], Node]
 """Checks an argument, appends its leaves to the list, and gives its node of the signature."""
@@ -65,6 +67,8 @@ class CallReader:
         *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
     )
     """Values of these types are always `Fixed`."""
+    kind = "kernel"
+    """What messages call the parameters' owner."""
 
     def __init__(
         self, kernel: str, signature: inspect.Signature, declarations: Sequence[Declaration]
@@ -89,7 +93,7 @@ class CallReader:
 
     def convert(self, cls: type, value: Any, leaves: list[Any]) -> Node:
         """Read a number that is not of the declared class."""
-        return self.split(converted(cls, value), leaves)
+        return self.split(_converted(cls, value), leaves)
 
     def split(self, value: Any, leaves: list[Any], within: tuple[int, ...] = ()) -> Node:
         """The node of `value`, whose arrays and numbers are appended to `leaves`.
@@ -110,6 +114,9 @@ class CallReader:
         if (spec := self.stand_in(value)) is not None:
             leaves.append(value)
             return spec
+        if isinstance(value, Symbolic):
+            leaves.append(value)
+            return cast(Node, value.__class__)
         if isinstance(value, int | float):
             if _overrides_arithmetic(cls):
                 raise TypeError(f"a {cls.__name__} has operators of its own; pass it as a `Const`")
@@ -151,12 +158,12 @@ class CallReader:
             return self.signature.bind(*args, **kwargs)
         except TypeError as error:
             names = ", ".join(self.signature.parameters)
-            raise TypeError(f"kernel {self.kernel}({names}): {error}") from None
+            raise TypeError(f"{self.kind} {self.kernel}({names}): {error}") from None
 
     def blame(self, position: int, error: Exception) -> Exception:
         """The same error, with the name of the parameter."""
         name = self.parameters[position].name
-        return type(error)(f"argument `{name}` of kernel {self.kernel}: {error}")
+        return type(error)(f"argument `{name}` of {self.kind} {self.kernel}: {error}")
 
     def _unify(self, args: list[Any]) -> list[Any]:
         """Python numbers convert to the dtype of the others that share their type variable."""
@@ -174,9 +181,9 @@ class CallReader:
                     f" are declared as {variable}"
                 )
         for at, variable in self._generic:
-            if variable in chosen and type(args[at]) in (bool, int, float):
+            if variable in chosen and args[at].__class__ in (bool, int, float):
                 try:
-                    args[at] = converted(chosen[variable][1].type, args[at])
+                    args[at] = _converted(chosen[variable][1].type, args[at])
                 except (TypeError, OverflowError) as error:
                     raise self.blame(at, error) from None
         return args
@@ -207,6 +214,8 @@ class CallReader:
         return self.split(value, leaves) if type(value) is cls else self.convert(cls, value, leaves)
 
     def _read_constant(self, cls: type | None, value: Any, leaves: list[Any]) -> Node:
+        if isinstance(value, Symbolic):
+            value = value.specialized()
         if type(value) is not cls:
             value = as_written(value) if cls is None else converted(cls, value)
         try:
@@ -226,6 +235,10 @@ class CallReader:
         if isinstance(values, dict):
             return Compound("mutable", dict, tuple(named), parts)
         return Compound("tuple", None, tuple(named), parts)
+
+
+def _converted(cls: type, value: Any) -> Any:
+    return symbolic.cast(cls, value) if isinstance(value, Symbolic) else converted(cls, value)
 
 
 def take_apart(value: Any) -> Parts:

@@ -52,7 +52,7 @@ class CudaBackend(Backend):
         self._faults = FaultTable(context)
         self._pool = Pool(context)
         self._functions: dict[tuple[str, bytes], Function] = {}
-        self._loading = threading.Lock()
+        self._loading: dict[tuple[str, bytes], threading.Lock] = {}
         self._released: deque[CudaQueue] = deque()
         self._ended: deque[PerThreadQueue] = deque()
         self._local = threading.local()
@@ -84,7 +84,7 @@ class CudaBackend(Backend):
         key = (image.symbol, image.code)
         # Without the lock, so that a kernel that is loaded need not wait for one that is loading.
         if key not in self._functions:
-            with self._loading:
+            with self._loading.setdefault(key, threading.Lock()):
                 if key not in self._functions:
                     self._functions[key] = Function(self._context, image)
         return self._functions[key]

@@ -13,6 +13,7 @@ from oxide.runtime.backend import Device
 from oxide.runtime.commands import SINGLE, Geometry
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.layout import as_integers
+from oxide.runtime.symbolic import TRACER, index
 
 Extent = SupportsIndex | Sequence[SupportsIndex]
 
@@ -45,7 +46,8 @@ def _cached_if_plain(function: Callable[..., Geometry]) -> Callable[..., Geometr
     @wraps(function)
     def lookup(*args: Any) -> Geometry:
         try:
-            return cached(*args)
+            if TRACER.get() is None:
+                return cached(*args)
         except _NotPlainError:
             pass
         return function(*args)
@@ -58,7 +60,7 @@ def geometry_of(grid: Any, block: Any, cluster: Any, shared_bytes: Any) -> Geome
     """Check an explicit launch shape against the limits that all GPUs share."""
     grid, block = _dim3("grid", grid, 0), _dim3("block", block, 1)
     cluster = SINGLE if cluster is None else _dim3("cluster", cluster, 1)
-    shared_bytes = operator.index(shared_bytes)
+    shared_bytes = index(shared_bytes)
     is_empty = 0 in grid
     if shared_bytes < 0:
         raise LaunchError(f"shared_bytes cannot be negative, got {shared_bytes}")
@@ -142,14 +144,20 @@ def size_class(geometry: Geometry) -> SizeClass | None:
     x, y, z = geometry.threads
     if (threads := x * y * z) < _LANES[-1][0]:
         return None
+    if TRACER.get() is not None:
+        return _classified(threads, x, y, z)
     return _size_class(threads.bit_length(), x.bit_length(), y.bit_length(), z.bit_length())
 
 
 @lru_cache(maxsize=1024)
-def _size_class(threads_bits: int, *axis_bits: int) -> SizeClass:
-    lanes = next(lanes for least, lanes in _LANES if least < 1 << threads_bits)
+def _size_class(*bit_lengths: int) -> SizeClass:
+    return _classified(*(1 << bits - 1 for bits in bit_lengths))
+
+
+def _classified(threads: int, *axes: int) -> SizeClass:
+    lanes = next(lanes for least, lanes in _LANES if least <= threads)
     bounds = _AXIS_BOUNDS[lanes == 1 :]  # The smallest tiles need no long axis.
-    return SizeClass(lanes, *(next(n for n in bounds if n < 1 << bits) for bits in axis_bits))
+    return SizeClass(lanes, *(next(n for n in bounds if n <= length) for length in axes))
 
 
 def why_untiled(geometry: Geometry, tiling: Tiling | None = None) -> str | None:

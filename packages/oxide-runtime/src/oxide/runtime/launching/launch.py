@@ -27,6 +27,7 @@ from oxide.runtime.launching.submission import launch_leaves
 from oxide.runtime.ordering import perform
 from oxide.runtime.scope import CHECKING, capturing, current_device
 from oxide.runtime.streams import Stream, as_stream
+from oxide.runtime.symbolic import TRACER
 from oxide.runtime.views import ArrayView
 
 _MUTABLE_EXTENTS = frozenset({list, np.ndarray})
@@ -65,8 +66,9 @@ class Launchable(KernelProvider):
 
     def __getitem__(self, key: tuple[Any, ...]) -> Launch:
         """As `configure`, from `[grid, block]`, then optionally a stream and shared bytes."""
+        is_cached = TRACER.get() is None
         try:
-            launch = self._launches.get(key)
+            launch = self._launches.get(key) if is_cached else None
             # A float may equal an integer, and must still be refused.
             if launch is not None and type(key[0]) is not float is not type(key[1]):
                 return launch
@@ -82,7 +84,7 @@ class Launchable(KernelProvider):
             except TypeError:
                 pass  # `configure` takes lists too, and explains what it cannot take
             else:
-                return self._launches.put(key, launch) if is_plain(key) else launch
+                return self._launches.put(key, launch) if is_cached and is_plain(key) else launch
         grid, block, stream, shared_bytes = key + (None, 0)[len(key) - 2 :]
         return self.configure(grid, block, None, shared_bytes, stream)
 
@@ -172,6 +174,9 @@ class Launch:
             RaceError: Under `rt.check()`, the checker found a mistake.
         """
         kernel, geometry = self._kernel, self._geometry
+        if tracer := TRACER.get():
+            tracer.launch(self, *kernel.describe_call(args, kwargs))
+            return
         if has_plans := self._device is None and self._stream is None and not self._named_checks:
             for fast_path in kernel._plans.get(geometry, ()):
                 if fast_path(args, kwargs):
@@ -226,6 +231,8 @@ class Launch:
         signature, leaves = self._kernel.describe_call(args, kwargs)
         if self._geometry.is_empty:
             return lambda: None
+        if tracer := TRACER.get():
+            return partial(tracer.launch, self, signature, leaves)
         return untraced(self._prepare(signature, leaves)[1].bind(leaves))
 
     def prepare(self, /, *args: Any, **kwargs: Any) -> Callable[..., None]:
@@ -239,7 +246,14 @@ class Launch:
         if self._geometry.is_empty:
             return lambda *views: None
         specs = [(at, leaf.spec) for at, leaf in enumerate(fixed) if type(leaf) is ArrayView]
-        prepared = self._prepare(signature, fixed, any_shape=True)[1]
+        if tracer := TRACER.get():
+            run: Callable[[list[Any]], None] = partial(
+                tracer.launch, self, signature, any_shape=True
+            )
+            subject: Callable[[int], str] = "the array at position {} of the call".format
+        else:
+            prepared = self._prepare(signature, fixed, any_shape=True)[1]
+            run, subject = prepared.run, prepared.kernel.subject
         for at, _ in specs:
             fixed[at] = None
 
@@ -247,10 +261,9 @@ class Launch:
             leaves = fixed.copy()
             for (at, spec), each in zip(specs, views, strict=True):
                 if (found := each.spec) is not spec and found != spec:
-                    subject = prepared.kernel.subject(at)
-                    raise TypeError(f"{subject} was prepared as {spec}, not {found}")
+                    raise TypeError(f"{subject(at)} was prepared as {spec}, not {found}")
                 leaves[at] = each._validated() if each._storage.may_move else each
-            prepared.run(leaves)
+            run(leaves)
 
         return untraced(launch)
 

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from oxide.runtime.abi import ShapeGuard
 from oxide.runtime.abi.dtypes import as_dtype
+from oxide.runtime.arrays.copying import copy
 from oxide.runtime.arrays.creation import factory_like
 from oxide.runtime.calls.guards import Guard
 from oxide.runtime.calls.numbers import in_range, number_type
@@ -94,8 +95,9 @@ class Routine:
         self._allocations: list[tuple[int, Callable[[], Any]]] = []
         self._selections: list[tuple[weakref.ref[Selection], Sequence[int]]] = []
         self._named_forms: dict[int, Hashable] = {}
-        self._launches: list[tuple[PreparedLaunch, list[Any], Callable[[list[Any]], None]]] = []
-        self._is_placed_by_arrays = True
+        self._steps: list[tuple[list[Any], Callable[[list[Any]], None]]] = []
+        self._launches: list[PlannedLaunch] = []
+        self._is_plannable = True
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike, zeroed: bool = False) -> ArrayView:
         """Allocate as `empty_like` or `zeros_like` of the first array does."""
@@ -145,8 +147,15 @@ class Routine:
             # Without its checks of named arrays, which may keep one of the routine's alive.
             bare = Launch(launch._kernel, launch._geometry, launch._stream, launch._device)
             run = partial(_run_guarded, prepared, holds, bare, signature, count)
-        self._launches.append((prepared, values, run))
-        self._is_placed_by_arrays &= launch._stream is None and launch._device is None
+        self._steps.append((values, run))
+        self._launches.append(PlannedLaunch(prepared.kernel, prepared.config, values))
+        self._is_plannable &= launch._stream is None and launch._device is None
+
+    def copy(self, target: ArrayView, source: ArrayView) -> None:
+        """As `rt.copy`, between `views` or views of those. `repeat_if_usual` then declines."""
+        self._steps.append(([self._region(target), self._region(source)], _copy))
+        self._is_plannable = False
+        _copy([target, source])
 
     def finish(self) -> None:
         """End the recording, and let go of its arrays."""
@@ -188,7 +197,7 @@ class Routine:
         for leaf, allocate in self._allocations:
             made.append(allocate())
             leaves[leaf] = view(made[-1])
-        for _, values, run in self._launches:
+        for values, run in self._steps:
             run([_value_of(value, leaves) for value in values])
         return made
 
@@ -234,9 +243,9 @@ class Routine:
 
     def _plan(self) -> LaunchPlan | None:
         named = self._current_named_arrays()
-        if named is None or self.named_arrays() is None or not self._is_placed_by_arrays:
+        if named is None or self.named_arrays() is None or not self._is_plannable:
             return None
-        launches = [PlannedLaunch(p.kernel, p.config, values) for p, values, _ in self._launches]
+        launches = self._launches
         arrays, views = dict(enumerate(self._arrays)) | named, dict(enumerate(self._leaves))
         plan = plan_launches(launches, arrays, views, written_leaves(launches))
         items = *enumerate(self._arrays), *self._numbers.items()
@@ -248,6 +257,10 @@ class Routine:
             allocations=self._allocations,
             result=ALLOCATIONS,
         )
+
+
+def _copy(views: list[Any]) -> None:
+    copy(*views)
 
 
 @untraced

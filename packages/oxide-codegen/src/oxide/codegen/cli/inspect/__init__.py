@@ -93,8 +93,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _reports(variants: Sequence["Variant"], stages: Sequence[str]) -> list["Report"]:
-    from oxide.codegen.cli.console import progress
     from oxide.codegen.cli.inspect.report import report_on
+    from oxide.codegen.console import progress
 
     reports = []
     with progress("assembling") as announce:

@@ -17,8 +17,8 @@ from rich.syntax import Syntax
 from rich.text import Text
 
 from oxide import ir
-from oxide.codegen.cli.console import Output
 from oxide.codegen.cli.inspect.report import Line, Report
+from oxide.codegen.console import Output
 
 
 class Origin(NamedTuple):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from oxide.codegen.jit.building import write_atomically
+from oxide.codegen.cache_folder import write_atomically
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 

@@ -25,6 +25,7 @@ from oxide.runtime.launching.launch import call_outline, device_of
 from oxide.runtime.launching.plan import LaunchPlan, plan_choice, plan_kernel_call
 from oxide.runtime.scope import CHECKING
 from oxide.runtime.streams import as_stream
+from oxide.runtime.symbolic import TRACER
 
 Part = Extent | Callable[[dict[str, Any]], Extent]
 """A part of a geometry, or a function from the arguments and the configuration to one."""
@@ -140,6 +141,7 @@ class TunedKernel(Decorated):
 
     def _launch_of(self, parts: tuple[Any, ...], stream: Any, device: Any) -> TunedLaunch:
         """`parts` are `over`'s shape and then the `SHAPE_NAMES`, each `None` if not given."""
+        _refuse_tracing(self.name)
         key = None
         if stream is None and device is None:
             try:  # The types are in the key since a float may equal an integer, but is refused.
@@ -216,6 +218,12 @@ class TunedKernel(Decorated):
         return f"<kernel {self.name}({', '.join(self._space.names)}), tuned over {tuned}>"
 
 
+def _refuse_tracing(name: str) -> None:
+    if tracer := TRACER.get():
+        hint = f"launch `{name}.kernel` with one configuration"
+        tracer.refuse(f"launch {name}, which is tuned by trial runs", hint)
+
+
 def _imported(module: str, qualname: str, kernel: Kernel) -> Any:
     """`kernel` is unused. It is in the pickle because unpickling it delivers its source text."""
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
@@ -266,6 +274,7 @@ class TunedLaunch:
         return self._choose(args, kwargs, values)[0].tuning
 
     def _with_best(self, act: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _refuse_tracing(self._tuned.name)
         space, errors = self._tuned._current_space(), dict[int, Exception]()
         values = space.values(args, kwargs)
         choice, tuner = self._choose(args, kwargs, values)

@@ -1,0 +1,1 @@
+"""Compiles kernels and plain functions ahead of time. Start with `building.py`."""

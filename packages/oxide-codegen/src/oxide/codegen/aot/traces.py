@@ -1,0 +1,274 @@
+"""A plain function's trace: its decision tree for one signature and one kind of device."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oxide.codegen.aot.exploring import (
+    Case,
+    Explorer,
+    Pinned,
+    Refusal,
+    Symbol,
+    call_user,
+    location_of,
+    plain_text,
+    refuse,
+)
+from oxide.codegen.aot.expressions import Expression
+from oxide.codegen.aot.sampling import Domain
+from oxide.codegen.aot.signatures import ArrayForm, SymbolicSignature, parameters_of
+from oxide.codegen.aot.stored_arrays import StoredArrays
+from oxide.codegen.aot.tabulating import Tabulating
+from oxide.codegen.aot.tracer import (
+    Body,
+    Call,
+    Frame,
+    Step,
+    TracedLaunch,
+    Tracer,
+    no_backend,
+)
+from oxide.codegen.errors import CompileError
+from oxide.runtime import Device
+from oxide.runtime.bundles.values import as_object, write_constant
+from oxide.runtime.host import try_view
+
+_MOST_CASES = 1024
+
+
+class Machine(NamedTuple):
+    """What a function is traced for."""
+
+    device: Device
+    """For a bundle, any of the right kind and architecture."""
+    target: str
+    """As a `Kernel` names it."""
+    sm_counts: range
+    tabulating: Tabulating
+
+
+class Group(NamedTuple):
+    """A result with others inside."""
+
+    form: str
+    cls: type
+    labels: tuple[Expression, ...]
+    parts: tuple[Any, ...]
+
+
+class Raised(NamedTuple):
+    """The outcome of a case that raises."""
+
+    error: Exception
+    message: list[str | Expression]
+
+
+@contextlib.contextmanager
+def reporting_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise refusal.args[0] from None
+
+
+def trace(
+    function: Callable[..., Any], signature: Any, machine: Machine, stored: StoredArrays
+) -> "Trace":
+    """Raises `CompileError`, `TypeError`, or what the function raises if it always does."""
+    pinned: set[int] = set()
+    while True:
+        attempt = Trace(function, signature, machine, stored, pinned)
+        try:
+            with reporting_refusals():
+                attempt.explore()
+        except Pinned as found:
+            pinned |= {attempt.signature.positions[variable] for variable in found.args[0]}
+        else:
+            return attempt
+
+
+class Trace:
+    """One function, signature and machine.
+
+    Attributes:
+        tree: Its outcomes are `Body`s and `Raised`s.
+        nodes, leaves: For a bundle, the stored signature and what stands for each leaf of a call.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Any,
+        machine: Machine,
+        stored: StoredArrays,
+        pinned: set[int],
+    ) -> None:
+        self.machine, self.stored, self._function = machine, stored, function
+        self.explorer = explorer = Explorer()
+        reader = parameters_of(function)
+        self.name = reader.kernel
+        self.signature = SymbolicSignature(reader, signature, explorer, machine.sm_counts, pinned)
+        self.tracer = self._tracer(self._symbol(self.signature.variables[0]))
+        self.nodes: Any = None
+        self.leaves: list[ArrayForm | Expression] = []
+        if stored.keeps_values:
+            self.nodes, self.leaves = self.signature.stored(self.tracer.device)
+        self.tree = Case(Domain.whole(self.signature.variables, explorer.expressions.ranges), {})
+        self._errors: list[Exception] = []
+
+    def _tracer(self, sm_count: Any) -> Tracer:
+        real = self.machine.device
+        device = Device(
+            str(real),
+            name=real.name,
+            arch=real.arch,
+            ordinal=real._ordinal,
+            sm_count=sm_count,
+            max_shared_bytes=real.max_shared_bytes,
+            open_backend=no_backend,
+        )
+        return Tracer(self.explorer, device, self.stored, self.machine.tabulating)
+
+    def _symbol(self, expression: Expression) -> Any:
+        if expression.cls in (bool, np.bool_):
+            return expression.cls(self.explorer.decide(expression))
+        is_fixed = expression.cls is int and expression.low == expression.high
+        return expression.low if is_fixed else Symbol(self.explorer, expression)
+
+    def _plain(self, expression: Expression) -> Any:
+        return expression.cls(self.explorer.value(expression))
+
+    def explore(self) -> None:
+        first = self.tree.domain.witness() | self.explorer.literals
+        self.explorer.explore(self.tree, self._run, _MOST_CASES, first)
+        cases = [*self.tree.leaves()]
+        failures = [case for case in cases if isinstance(case.outcome, Raised)]
+        errors = {id(case.outcome.error): self._without_symbols(case) for case in failures}
+        if len(failures) == len(cases):
+            error = errors[id(self._errors[0])]
+            error.add_note(f"while tracing {self.name}, which raises for every size in its ranges")
+            raise error
+
+    def _run(self) -> Body | Raised:
+        return self._run_with(self.tracer, self._symbol)
+
+    def _run_with(self, tracer: Tracer, number: Callable[[Expression], Any]) -> Body | Raised:
+        with tracer.running():
+            try:
+                args, kwargs, buffers = self.signature.arguments(tracer.device, number, number)
+                forms = [leaf for leaf in self.leaves if isinstance(leaf, ArrayForm)] or buffers
+                tracer.frame = Frame([buffers[form] for form in forms])
+                value = call_user(self._function, args, kwargs)
+            except CompileError:
+                raise
+            except Exception as error:
+                self._errors.append(error)
+                return Raised(error, self.explorer.message_parts(str(error)))
+            result = self._result(tracer, value) if self.stored.keeps_values else None
+            return Body(tracer.frame.steps, result)
+
+    def _without_symbols(self, case: Case) -> Exception:
+        """What the function raises for plain numbers. If nothing, a symbol was what it refused."""
+        error: Exception = case.outcome.error
+
+        def run() -> Body | Raised:
+            sm_count = self._plain(self.signature.variables[0])
+            return self._run_with(self._tracer(sm_count), self._plain)
+
+        outcome = self.explorer.run_once(case, run)
+        if isinstance(outcome, Raised) and type(outcome.error) is type(error):
+            return outcome.error
+        if self.explorer.literals:
+            raise Pinned(self.explorer.literals)
+        refuse(
+            f"use a length in this way: {plain_text(str(error))}",
+            "a length that varies acts as an `int` in arithmetic, shapes, slices and launches",
+            location_of(error),
+        )
+
+    def _result(self, tracer: Tracer, value: Any) -> Any:
+        of = self.explorer.expression_of
+        if (array := try_view(value)) is not None:
+            return tracer.region(array)
+        labels: Any
+        cls, parts = type(value), None
+        if cls in (tuple, list):
+            form, labels, parts = cls.__name__, (), value
+        elif cls is dict or (found := as_object(value)):
+            fields = value if cls is dict else found[1]  # type: ignore[index]
+            form, labels, parts = "dict" if cls is dict else "object", fields, fields.values()
+        if parts is not None:
+            results = tuple(self._result(tracer, part) for part in parts)
+            return Group(form, cls, tuple(map(of, labels)), results)
+        try:
+            if cls is not Symbol:
+                write_constant(value, objects=False)
+        except TypeError as error:
+            raise TypeError(f"the result of function {self.name}: {error}") from None
+        return of(value)
+
+    def launches(self) -> Iterator[tuple[Case, TracedLaunch]]:
+        """Each launch of the function and of its subroutines, with the case that it is in."""
+        trees, seen = [self.tree], set()
+        while trees:
+            for case in trees.pop().leaves():
+                if id(case) not in seen and isinstance(case.outcome, Body):
+                    seen.add(id(case))
+                    for step in case.outcome.steps:
+                        if isinstance(step, TracedLaunch):
+                            yield case, step
+                        elif isinstance(step, Call):
+                            trees.append(step.tree)
+
+    def verify(self) -> None:
+        """Run each case again, now that its kernels are compiled, to see that it has no state.
+
+        Kernels are compiled after the function has returned, with the names as they are then.
+        """
+        builds: dict[int, list[Any]] = {}
+
+        def builds_of(step: Step) -> list[Any]:
+            if isinstance(step, TracedLaunch):
+                return [case.outcome for case in step.builds.leaves()] if step.builds else []
+            if not isinstance(step, Call):
+                return []
+            if id(step.tree) not in builds:
+                steps = (each for case in step.tree.leaves() for each in case.outcome.steps)
+                builds[id(step.tree)] = [*{build for each in steps for build in builds_of(each)}]
+            return builds[id(step.tree)]
+
+        def compare(earlier: Iterator[Step], step: Step) -> None:
+            if not _is_same(first := next(earlier, None), step):
+                refuse(_HAS_STATE, _STATE_HINT)
+            with self.tracer.paused():
+                is_current = first and all(build._names_hold() for build in builds_of(first))
+            if not is_current:
+                refuse("change a name that one of its kernels reads", _STATE_HINT)
+
+        with reporting_refusals():
+            for case in self.tree.leaves():
+                if isinstance(body := case.outcome, Body):
+                    steps = iter(body.steps)
+                    self.tracer.on_step = lambda step, steps=steps: compare(steps, step)  # type: ignore[misc]
+                    outcome = self.explorer.run_once(case, self._run)
+                    if (
+                        next(steps, None)
+                        or not isinstance(outcome, Body)
+                        or outcome.result != body.result
+                    ):
+                        refuse(_HAS_STATE, _STATE_HINT, location_of(self._function))
+
+
+_HAS_STATE = "do other work each time that it is called"
+_STATE_HINT = "pass what changes as an argument"
+
+
+def _is_same(first: Step | None, second: Step) -> bool:
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, Call) and isinstance(second, Call):
+        return first.arrays == second.arrays and (first.key is None or first.key == second.key)
+    return first == second
