@@ -260,6 +260,30 @@ def test_a_helpers_cache_is_left_usable(bundled):
     assert type(builtins.len) is type(abs)
 
 
+def test_a_length_may_be_any_and_pass_many_tests(bundled, capfd):
+    @ox.kernel
+    def report(n, x: ox.Array):
+        print(n, x[0] + SHARED[0])
+
+    def tested(x):
+        report[1, 1](sum(len(x) // k * k <= len(x) for k in range(2, 403)), x)
+
+    prebuilt = bundled(tested, (ox.spec(ox.f32, shape=(None,)),))
+    prebuilt(values(12))
+    assert capfd.readouterr().out == "401 1.0\n"
+
+
+def test_a_build_inside_a_stream_is_for_its_own_target(tmp_path):
+    seen = set()
+
+    def look(x):
+        seen.add(rt.current_device().target)
+
+    with rt.Stream():
+        ox.build(tmp_path / "a.oxk", {look: [(VECTOR,)]}, targets=["sm_86"])
+    assert seen == {"sm_86"}
+
+
 SHARED = np.zeros(100, np.float32)
 COUNTER = itertools.count()
 KEPT = {}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from oxide.runtime import discovery
 from oxide.runtime.backend import Device, Queue
 from oxide.runtime.errors import CaptureError
+from oxide.runtime.symbolic import TRACER
 
 
 class Scope(NamedTuple):
@@ -73,7 +74,9 @@ def refuse_in_capture(action: str) -> None:
 def current_device() -> Device:
     """Return the enclosing stream's device, else the default device."""
     scope = SCOPE.get()
-    return scope.device if scope and scope.device else discovery.default_device()
+    return (
+        scope.device if scope and scope.device and not TRACER.get() else discovery.default_device()
+    )
 
 
 def device_or_current(device: Device | str | None) -> Device:

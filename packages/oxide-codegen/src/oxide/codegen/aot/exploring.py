@@ -97,13 +97,15 @@ class Case:
         self.outcome: Any = None
         self.point: Point = {}
 
+    def walk(self) -> list["Case"]:
+        """All of its tree, each case after its parts. A tree may be too deep for recursion."""
+        cases = [self]
+        for case in cases:
+            cases += case.parts.values()
+        return cases[::-1]
+
     def leaves(self) -> Iterator["Case"]:
-        waiting = [self]
-        while waiting:
-            case = waiting.pop()
-            waiting += case.parts.values()
-            if not case.parts:
-                yield case
+        return (case for case in self.walk() if not case.parts)
 
 
 class Path:

@@ -51,7 +51,9 @@ class _Writer:
 
     def _line(self, part: Any) -> int:
         if part not in self._known:
-            self._known[part] = self._write(part)
+            for each in part.walk() if isinstance(part, Case) else [part]:
+                if each not in self._known:
+                    self._known[each] = self._write(each)
         return self._known[part]
 
     def _write(self, part: Any) -> int:

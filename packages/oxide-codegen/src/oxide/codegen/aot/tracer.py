@@ -124,6 +124,7 @@ class Tracer:
         self.on_step: Callable[[Step], None] = lambda step: None
         self._stored_buffers: dict[int, Buffer] = {}
         self._subroutines: dict[Hashable, list[tuple[dict[Expression, Any], Case]]] = {}
+        self._mixed: set[Case] = set()
         self._tables: dict[Hashable, tuple[Expression, list[Any]]] = {}
         """Those of the function, or of the subroutine that is being explored."""
 
@@ -254,6 +255,7 @@ class Tracer:
             conditions = dict(known)
             tree = self._explored(work, [*buffers.values()], any_shape)
             trees.append((conditions, tree))
+            self._mixed |= _mixed_cases(tree)
             found = self._uniform_part(tree)
             assert found is not None
         part, outcome = found
@@ -296,7 +298,7 @@ class Tracer:
 
         The conditions on the way to it become the caller's. `None` if the tree lacks the point.
         """
-        while len(_results(tree)) > 1:
+        while tree in self._mixed:
             assert tree.expression is not None
             if (part := tree.parts.get(case_key(self.explorer.decide(tree.expression)))) is None:
                 return None
@@ -319,13 +321,17 @@ class Tracer:
         return choices[explorer.decide(table)]
 
 
-def _results(tree: Case) -> set[Hashable]:
-    """What the cases of a subroutine give. Each exception is a result of its own."""
-    if tree.outcome is None:
-        tree.outcome = set().union(*map(_results, tree.parts.values()))
-    if isinstance(tree.outcome, Body):
-        return {tuple(region.layout for region in tree.outcome.result)}
-    return tree.outcome if tree.parts else {id(tree.outcome)}
+def _mixed_cases(tree: Case) -> set[Case]:
+    """Those whose leaves do not all give the caller the same. No two exceptions are the same."""
+    results: dict[Case, set[Hashable]] = {}
+    for case in tree.walk():
+        if case.parts:
+            results[case] = set().union(*(results[part] for part in case.parts.values()))
+        elif isinstance(case.outcome, Body):
+            results[case] = {tuple(region.layout for region in case.outcome.result)}
+        else:
+            results[case] = {case}
+    return {case for case, found in results.items() if len(found) > 1}
 
 
 def _frozen(key: Any) -> Hashable:

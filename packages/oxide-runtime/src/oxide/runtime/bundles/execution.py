@@ -38,6 +38,9 @@ from oxide.runtime.views import ArrayView
 _BYTE = np.dtype(np.uint8)
 _NOWHERE = Storage(None)
 
+UNUSUAL: Any = object()
+"""Nothing has run, and the call must take the general path."""
+
 
 class PrebuiltImage(Launchable):
     """A kernel that a program has chosen. Its arguments are its leaves."""
@@ -75,6 +78,7 @@ class _Slot(NamedTuple):
     """A result that is an array: its place among the arguments, stored arrays and allocations."""
 
     position: int
+    is_new: bool = False
     axes: Shape | None = None
     """How to transpose the allocation, which is in C order."""
 
@@ -101,12 +105,14 @@ class Execution:
             if not _is_laid_out(array, buffer.layout) or (device.is_gpu and array.device is None)
         ]
         self._stored = [stored_array(at, device, self._like(arrays)) for at in schedule.stored]
+        self._stored_owners = [array.owner for array in self._stored]
         given = [*schedule.arguments, *schedule.stored.values()]
         self._places = {buffer: (at, 0) for at, buffer in enumerate(given)}
         """For each buffer, the slot of the array that holds it, and its offset there."""
         self._given, self._steps = len(given), list(schedule.steps)
         self._allocations: list[tuple[Shape, Any, bool]] = []
         self._result = self._place_result(schedule.result, {})
+        self._results = len(self._allocations)
         self._place_temporaries()
         images = {step.kernel.image: None for step in self._steps if step.kernel is not None}
         for image in [each for each in images if (id(each), device) not in LOADED][1:]:
@@ -148,7 +154,7 @@ class Execution:
                 self._steps.append(Step(None, None, [Region(buffer, 0, dense), result]))
             self._allocate(buffer, tuple(dense.shape[axis] for axis in order), dense.dtype)
             axes = None if order == tuple(sorted(order)) else inverse(order)
-            known[result] = _Slot(self._places[buffer][0], axes)
+            known[result] = _Slot(self._places[buffer][0], True, axes)
         return known[result]
 
     def _place_temporaries(self) -> None:
@@ -174,15 +180,24 @@ class Execution:
         if shared:
             self._allocations.append(((total,), _BYTE, False))
 
+    def repeat_if_usual(self, arrays: Sequence[Any], numbers: list[Any]) -> Any:
+        """Do the work by the routine's fast path, on the caller's own arrays, or give `UNUSUAL`."""
+        given, routine = [*arrays, *self._stored_owners], self._routine
+        made = None if routine is None else routine.repeat_if_usual([*given, *numbers])
+        return UNUSUAL if made is None else _built(self._result, given + made, numbers, None)
+
     def run(self, arrays: list[ArrayView], numbers: list[Any]) -> Any:
         """Do the work, and give the function's result."""
-        given, made = [*arrays, *self._stored], None
-        if (routine := self._routine) is not None:
-            made = routine.repeat_if_usual([*[array.owner for array in given], *numbers])
-        if made is None:
-            self._check_access(arrays)
-            made = routine.repeat([*given, *numbers]) if routine else self._run_anew(given, numbers)
-        return self._built(self._result, arrays, made, numbers)
+        result = self.repeat_if_usual([array.owner for array in arrays], numbers)
+        if result is not UNUSUAL:
+            return result
+        self._check_access(arrays)
+        given, routine = [*arrays, *self._stored], self._routine
+        made = routine.repeat([*given, *numbers]) if routine else self._run_anew(given, numbers)
+        first = arrays[0] if arrays else None
+        if first is not None and first.device is None and self._device.is_gpu:
+            made[: self._results] = [_copy_like(first, each) for each in made[: self._results]]
+        return _built(self._result, [*map(_owner_if_whole, given), *made], numbers, first)
 
     def _check_access(self, arrays: Sequence[ArrayView]) -> None:
         for at in self._written:
@@ -241,23 +256,23 @@ class Execution:
                 device = None if is_placed else self._device
                 launch(Launch(kernel, geometry, None, device), *map(value, operands))
 
-    def _built(
-        self, result: Any, arrays: Sequence[ArrayView], made: Sequence[Any], numbers: Sequence[Any]
-    ) -> Any:
-        if type(result) is Group:
-            return result.make([self._built(part, arrays, made, numbers) for part in result.parts])
-        if type(result) is not _Slot:
-            return numbers[result.position] if type(result) is Number else result
-        if result.position < self._given:
-            return _owner_if_whole(arrays[result.position])
-        array = made[result.position - self._given]
-        if arrays and self._device.is_gpu and arrays[0].device is None:
-            host = allocate_like(arrays[0], self._device, array.shape, view(array).dtype)
-            copy(host, array)
-            array = host.owner
-        if result.axes is not None:
-            array = getattr(array, "permute", array.transpose)(result.axes)
-        return as_result(array, arrays[0]) if arrays else array
+
+def _built(result: Any, slots: list[Any], numbers: Sequence[Any], first: ArrayView | None) -> Any:
+    """With `first`, new arrays are given as its library would give them."""
+    if type(result) is Group:
+        return result.make([_built(part, slots, numbers, first) for part in result.parts])
+    if type(result) is not _Slot:
+        return numbers[result.position] if type(result) is Number else result
+    array = slots[result.position]
+    if result.axes is not None:
+        array = getattr(array, "permute", array.transpose)(result.axes)
+    return as_result(array, first) if first and result.is_new else array
+
+
+def _copy_like(host: ArrayView, array: Any) -> Any:
+    made = factory_like(host, tuple(array.shape), view(array).dtype, zeroed=False)()
+    copy(made, array)
+    return made
 
 
 def _are_alike(first: Layout, second: Layout) -> bool:

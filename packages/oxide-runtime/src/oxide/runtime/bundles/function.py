@@ -15,11 +15,12 @@ from oxide.runtime.abi import KernelImage
 from oxide.runtime.arrays.copying import copy
 from oxide.runtime.backend import Device
 from oxide.runtime.bounded_cache import BoundedCache
-from oxide.runtime.bundles.execution import Execution, PrebuiltImage, allocate_like
+from oxide.runtime.bundles.execution import UNUSUAL, Execution, PrebuiltImage, allocate_like
 from oxide.runtime.bundles.manifest import StoredFunction
 from oxide.runtime.bundles.program import SM_COUNT, Code, Evaluator, Program, case_key
 from oxide.runtime.bundles.schedule import FunctionError, Schedule, dense_layout
 from oxide.runtime.bundles.selection import (
+    Match,
     Matcher,
     best_programs,
     first_loadable,
@@ -27,6 +28,7 @@ from oxide.runtime.bundles.selection import (
     runnable,
 )
 from oxide.runtime.bundles.signatures import leaves_of
+from oxide.runtime.calls.numbers import converted, in_range, number_type
 from oxide.runtime.errors import BundleError, LaunchError
 from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.launch import device_of
@@ -84,18 +86,53 @@ class _Plan:
         self._guards += [(evaluator.function(line), key) for line, key in schedule.guards.items()]
         self._numbers = [evaluator.function(line) for line in schedule.numbers]
 
-    def takes(self, leaves: Sequence[Any], arrays: Sequence[ArrayView], device: Device) -> bool:
+    def takes_numbers(self, leaves: Sequence[Any]) -> bool:
         for at, values in self._ranges:
             if int(leaves[at]) not in values:
                 return False
-        for compute, key in self._guards:
-            if case_key(compute(leaves)) != key:
-                return False
+        guards = self._guards
+        return not guards or all(case_key(compute(leaves)) == key for compute, key in guards)
+
+    def takes_device(self, arrays: Sequence[ArrayView], device: Device) -> bool:
         count = self._sm_count
         return count is None or count == _sm_count(self._program, arrays, device)
 
     def run(self, leaves: Sequence[Any], arrays: list[ArrayView]) -> Any:
         return self.execution.run(arrays, [compute(leaves) for compute in self._numbers])
+
+    def fast_path(
+        self, args: Sequence[Any], leaves: Sequence[Any], match: Match[Any]
+    ) -> Callable[[Any], Any] | None:
+        """A function of the arguments of like calls, if those are just the leaves."""
+        if len(args) != len(leaves) or self._sm_count is not None:
+            return None
+        arrays = [at for at, leaf in enumerate(leaves) if type(leaf) is ArrayView]
+        numbers = [(at, type(x)) for at, x in enumerate(args) if at not in arrays]
+        if any(number_type(cls) is None for _, cls in numbers) or any(
+            leaves[at].owner is not args[at] or getattr(args[at], "requires_grad", False)
+            for at in arrays
+        ):
+            return None
+
+        def run(args: Any) -> Any:
+            if not numbers:
+                return self.execution.repeat_if_usual(args, [])
+            leaves = list(args)
+            if any(type(leaves[at]) is not cls for at, cls in numbers):
+                return UNUSUAL
+            try:
+                for at, _ in numbers:
+                    in_range(leaves[at])
+                for at, _, cls, _ in match.conversions:
+                    leaves[at] = converted(cls, leaves[at])
+            except OverflowError:
+                return UNUSUAL
+            if not self.takes_numbers(leaves):
+                return UNUSUAL
+            values = [compute(leaves) for compute in self._numbers]
+            return self.execution.repeat_if_usual([leaves[at] for at in arrays], values)
+
+        return run
 
 
 @untraced
@@ -112,6 +149,7 @@ class BundledFunction:
         self._stored, self._reader, self._bundle = stored, stored.reader, bundle
         self._matcher = Matcher(stored, _Call)
         self._plans = BoundedCache[Hashable, tuple[_Plan, ...]](_KEPT_CALLS)
+        self._fast_paths = BoundedCache[Hashable, Callable[[Any], Any]](_KEPT_CALLS)
         self._kernels: dict[KernelImage, PrebuiltImage] = {}
         self._arrays: dict[tuple[int, Device, type], ArrayView] = {}
 
@@ -129,6 +167,14 @@ class BundledFunction:
         """Do the function's work, and give its result. New arrays are of the first array's kind."""
         if tracer := TRACER.get():
             tracer.refuse(f"call {self.name}, which is prebuilt", "call its source")
+        outline: Any
+        try:
+            outline = None if kwargs else tuple([getattr(x, "shape", ()) or type(x) for x in args])
+            fast_path = self._fast_paths.get(outline)
+        except (TypeError, RuntimeError):  # A `shape` is a list, or a nested tensor has none.
+            outline = fast_path = None
+        if fast_path is not None and (result := fast_path(args)) is not UNUSUAL:
+            return result
         _, match, leaves = self._matcher.describe(args, kwargs)
         arrays = [leaf for leaf in leaves if type(leaf) is ArrayView]
         if "torch" in sys.modules and any(array.requires_grad for array in arrays):
@@ -141,7 +187,9 @@ class BundledFunction:
         key: Hashable = match, device, library, *[array.form for array in arrays]
         known = self._plans.get(key, ())
         for plan in known:
-            if plan.takes(leaves, arrays, device):
+            if plan.takes_numbers(leaves) and plan.takes_device(arrays, device):
+                if outline is not None and (fast_path := plan.fast_path(args, leaves, match)):
+                    self._fast_paths.put(outline, fast_path)
                 return plan.run(leaves, arrays)
         plan = self._plan(match.choice, leaves, arrays, device)
         self._plans.put(key, (plan, *known[: _PLANS_PER_CALL - 1]))
