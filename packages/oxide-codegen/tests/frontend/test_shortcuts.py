@@ -45,10 +45,52 @@ def needs_its_constant(x, n):
     x[0] = sum(x[k] for k in ox.unroll(range(count)))
 
 
-@pytest.mark.parametrize(
-    ("function", "saved"),
-    [(changed, 1), (left_alone, -1), (partly_changed, -1), (widened, -1), (needs_its_constant, 0)],
-)
+def reset(x, n):
+    total = first = x[0]
+    for k in range(n):
+        x[k] = total
+        total = first
+    x[0] = total
+
+
+def leaves_with_an_idle_number(x, n):
+    pair = x[0], x[1]
+    for k in range(n):
+        if x[k] < 0:
+            break
+        pair = pair[0], pair[1] + x[k]
+    x[0] = pair[0] + pair[1]
+
+
+def idle_in_the_inner_loop(x, n):
+    pair = x[0], x[1]
+    for k in range(n):
+        for j in range(k):
+            pair = pair[0], pair[1] + pair[0] * x[j]
+        pair = pair[0] + 1, pair[1]
+    x[0] = pair[0] + pair[1]
+
+
+def from_a_generator(x, n):
+    total = x[0]
+    for item in (x[k] for k in range(n)):
+        total += item
+    x[0] = total
+
+
+SAVED = {
+    changed: 1,
+    left_alone: 0,
+    partly_changed: 1,
+    widened: -1,
+    needs_its_constant: 0,
+    reset: 0,
+    leaves_with_an_idle_number: 0,
+    from_a_generator: 1,
+}
+
+
+@pytest.mark.parametrize(("function", "saved"), SAVED.items())
 def test_guessing_what_a_loop_carries_changes_only_the_attempts(function, saved, monkeypatch):
     attempts, attempt = [], loops._Loop._attempt
     monkeypatch.setenv("OXIDE_CACHE_SIZE", "0")
@@ -59,8 +101,16 @@ def test_guessing_what_a_loop_carries_changes_only_the_attempts(function, saved,
         return ox.kernel(function).compile(np.ones(9, "f4"), 5, target="sm_90a").ir, len(attempts)
 
     with_guesses, count = compiled()
-    monkeypatch.setattr(loops._Loop, "_guess", lambda loop, assigned: None)
+    monkeypatch.setattr(loops._Loop, "_guess", lambda loop: None)
     assert compiled() == (with_guesses, count + saved)
+
+
+@pytest.mark.parametrize("function", [*(f for f in SAVED if f is not needs_its_constant), idle_in_the_inner_loop])
+def test_a_loop_with_guesses_gives_what_python_does(function):
+    got, expected = (np.array([1, 2, 3, 4, -5, 6], "f4") for _ in "ab")
+    ox.kernel(function)[1, 1](got, 5)
+    function(expected, 5)
+    assert got.tolist() == expected.tolist()
 
 
 TEXT = """\

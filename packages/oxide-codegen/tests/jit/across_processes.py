@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
+import oxide.runtime as rt
 from oxide.codegen.jit import dispatcher
 
 PRELUDE = """\
@@ -216,6 +217,66 @@ def run_change(function, change, when):
     return values, is_warm
 
 
+def fill(out, a=1, *, b=10):
+    out[0] = a + b
+
+
+def successor(out, a=1, *, b=10):
+    out[0] = a * b
+
+
+OWN_CHANGES = {
+    "a default": (lambda: setattr(fill, "__defaults__", (2,)), 12),
+    "a keyword's default": (lambda: fill.__kwdefaults__.update(b=20), 21),
+    "its code": (lambda: setattr(fill, "__code__", successor.__code__), 10),
+}
+
+
+def run_own_change(change, when):
+    """What `fill` gives, with a change to the function itself made never, `first` or `later`."""
+    kernel = ox.kernel(fill)
+
+    def launched():
+        kernel[1, 1](out := np.zeros(1))
+        return out[0]
+
+    if when == "first":
+        change()
+    values, is_warm = [launched(), launched()], not translations
+    if when == "later":
+        change()
+    return [*values, launched()], is_warm
+
+
+def own_changes(is_first, folder):
+    for name, (change, _) in OWN_CHANGES.items():
+        whens = ["never"] if is_first else ["later", "first"]
+        yield name, [forked(run_own_change, change, when)[0] for when in whens]
+
+
+def run_routine(step):
+    """A routine's results: as recorded, with a named array's new content, and with a new name."""
+    following = importlib.import_module("test_following_names")
+    launch, names = following.adder()
+    names.step = step
+    routine = following.recorded(launch, follow_names=True)
+
+    def repeated():
+        made = routine.repeat_if_usual([rt.full(2, 100, "i4")])
+        return made and made[1].to_numpy().tolist()
+
+    results = [repeated()]
+    names.table[1] = 20
+    results.append(repeated())
+    names.step += 1
+    return [*results, repeated()]
+
+
+def routines(is_first, folder):
+    for step in [1] if is_first else [1, 2]:
+        yield step, forked(run_routine, step)
+
+
 def edits(is_first, folder):
     for number, (name, program) in enumerate(EDITS.items()):
         place, steps = folder / str(number), [0] if is_first else [0, 1]
@@ -240,5 +301,5 @@ if __name__ == "__main__":
     translate = dispatcher.translate
     dispatcher.translate = lambda *args: translations.append(1) or translate(*args)
     gc.freeze()
-    group = {"edits": edits, "changes": changes}[sys.argv[1]]
+    group = {one.__name__: one for one in (edits, changes, own_changes, routines)}[sys.argv[1]]
     json.dump(dict(group(sys.argv[2] == "first", Path(sys.argv[3]))), sys.stdout)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import types
@@ -16,7 +17,7 @@ from oxide.codegen import cache
 from oxide.codegen.jit import dispatcher
 from oxide.codegen.ptx import libdevice
 
-from .across_processes import EDITS, UNSTABLE
+from .across_processes import EDITS, OWN_CHANGES, UNSTABLE
 from .test_host_state import CASES
 from .test_never_stale import CHANGES
 
@@ -69,6 +70,63 @@ def test_a_change_is_seen_by_another_process_and_after_a_warm_start(changes, nam
     [[[[before, _]], _]], [[[[value, python]], _], later] = (run[name] for run in changes)
     assert value == python != before
     assert later == [[[before, before], [python, python]], name not in NOT_STORED]
+
+
+@pytest.mark.slow
+def test_a_kernels_own_code_and_defaults_are_followed_across_processes(tmp_path):
+    first, second = two_runs("own_changes", tmp_path)
+    for name, (_, changed) in OWN_CHANGES.items():
+        assert first[name][0][0] == [11] * 3
+        assert second[name][0] == [[11, 11, changed], True]
+        assert second[name][1][0] == [changed] * 3
+
+
+@pytest.mark.slow
+def test_a_routine_that_starts_warm_follows_names(tmp_path):
+    first, second = two_runs("routines", tmp_path)
+    results = [[122, 122], [122, 142], None]
+    assert (first["1"], second["1"]) == ([results, True], [results, False])
+    assert second["2"] == [[[124, 124], [124, 144], None], True]
+
+
+VERSIONED = """
+import json, sys
+sys.path.insert(0, sys.argv[1])
+import oxide.lang as ox
+from oxide.codegen.jit import dispatcher
+
+translate, calls = dispatcher.translate, []
+dispatcher.translate = lambda *args: calls.append(1) or translate(*args)
+
+@ox.kernel
+def fill(x):
+    x[0] = 7
+
+fill.compile(ox.spec(ox.f32, shape=(4,)), target="sm_90a")
+print(json.dumps(not calls))
+"""
+
+
+@pytest.mark.slow
+def test_another_version_of_oxide_or_a_dependency_misses_in_another_process(tmp_path):
+    """Folders ahead of the installed ones have a part of Oxide, llvmlite's version and ml_dtypes."""
+    site, llvmlite = tmp_path / "site", Path(cache.llvmlite.__file__).parent
+    shutil.copytree(Path(ox.__file__).parent, site / "oxide" / "lang")
+    shutil.copytree(llvmlite, site / "llvmlite", ignore=shutil.ignore_patterns("binding"))
+    (site / "llvmlite" / "binding").symlink_to(llvmlite / "binding")
+    (site / "ml_dtypes").mkdir()
+    (site / "ml_dtypes" / "__init__.py").write_text("__version__ = '0.6.0'\n")
+    (script := tmp_path / "script.py").write_text(VERSIONED)
+    additions = {
+        "oxide/lang/maths.py": "# Edited.",
+        "llvmlite/__init__.py": "__version__ += '.post1'",
+        "ml_dtypes/__init__.py": "__version__ = '0.7.0'",
+    }
+    assert [output(tmp_path, seed, script, site) for seed in "12"] == [False, True]
+    for name, line in additions.items():
+        with open(site / name, "a") as file:
+            print(line, file=file)
+        assert [output(tmp_path, seed, script, site) for seed in "12"] == [False, True], name
 
 
 @pytest.fixture

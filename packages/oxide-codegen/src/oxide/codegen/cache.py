@@ -72,6 +72,12 @@ def is_on() -> bool:
     return store is not None and store.limit > 0
 
 
+def is_empty() -> bool:
+    """Whether the cache is off, or has never been written."""
+    store = folder()
+    return store is None or not store.limit or not os.path.isdir(store.path)
+
+
 def read(key: str) -> bytes | None:
     """What was last written under `key`, if that is still there and intact."""
     if (store := folder()) is not None and store.limit:
@@ -112,7 +118,8 @@ def source_digest(*folders: Path) -> bytes:
     digest = hashlib.sha256()
     for package in folders:
         for entry in _sources(str(package)):
-            digest.update(os.fsencode(entry.name) + Path(entry.path).read_bytes())
+            with open(entry.path, "rb", buffering=0) as file:
+                digest.update(os.fsencode(entry.name) + file.read())
     return digest.digest()
 
 
@@ -125,21 +132,25 @@ def _packages() -> tuple[str, ...]:
 
 
 def is_own_file(path: str) -> bool:
-    """Whether `environment` covers the text of this file."""
+    """Whether `installation` covers the text of this file."""
     return path.startswith(_packages())
 
 
-def environment() -> str | None:
-    """All that a kernel's code depends on outside the user's program, or `None` if not known."""
-    installed = _installation() if is_unedited() else None
-    settings = sorted(
+def installation() -> str | None:
+    """Identifies the code of Oxide and its dependencies, or is `None` if that is not known."""
+    return _installation() if is_unedited() else None
+
+
+def settings() -> str:
+    """All else that a kernel's code depends on outside the user's program."""
+    variables = sorted(
         (name, os.environ[name])
         for name in os.environ
         if name in _TOOLKITS
         or (name.startswith("OXIDE_") and not name.startswith(_NO_EFFECT_ON_CODE))
     )
     formats = np.get_printoptions()["legacy"], locale.setlocale(locale.LC_NUMERIC)
-    return installed and repr((installed, settings, formats))
+    return repr((variables, formats))
 
 
 def is_unedited() -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from ast import expr, stmt
+from ast import For, expr, stmt
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -182,8 +182,10 @@ class Context(ABC):
         """For each jump so far, its edge list, so that `restore` can remove it."""
         self.loop: Any = None
         """The innermost run-time loop."""
+        self.iterating: tuple[tuple[Frame, For], ...] = ()
+        """The `for` statements that wait for an item, and so whose bodies a new loop may hold."""
         self.loop_site: Slot | None = None
-        """Its `site`."""
+        """The innermost run-time loop's `site`."""
         self.visits: dict[int, int] = {}
         """How often the current attempt at the innermost loop has reached each source location."""
         self.loop_hints: dict[Slot, dict[tuple[Slot, str], Any]] = {}
@@ -239,7 +241,11 @@ class Context(ABC):
 
     def control(self) -> object:
         """A token that two points share if every thread that reaches one reaches the next."""
-        return id(self.builder.region), sum(len(join.edges) for join in self.joins)
+        return id(self.builder.region), self.count_jumps()
+
+    def count_jumps(self) -> int:
+        """The jumps so far to the joins that are still open."""
+        return sum(len(join.edges) for join in self.joins)
 
     def step(self, cost: int = 1) -> None:
         self.steps += cost

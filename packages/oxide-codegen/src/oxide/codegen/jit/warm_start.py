@@ -12,6 +12,7 @@ earlier copy with guards of its own.
 import contextlib
 import copy
 import dataclasses
+import functools
 import hashlib
 import json
 import sys
@@ -31,6 +32,7 @@ from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.frontend.source.texts import is_copy
 from oxide.codegen.jit import stored_guards
 from oxide.codegen.jit.examples import Example
+from oxide.codegen.jit.preloading import loading_llvm
 from oxide.codegen.jit.specialization import Specialization, back_end_of
 from oxide.codegen.jit.stored_guards import read_operand, write_operand
 from oxide.codegen.jit.structural_key import Keys, UnstorableError
@@ -118,7 +120,8 @@ def find_or_build(
     if found := lookup.find(lookup.index(), load, suits):
         warn_of_divergence(found._warnings)
         return found
-    built = build()
+    with loading_llvm():
+        built = build()
     raised = tuple((site.exception, site.arguments) for site in built._image.sites)
     references = built._selection.named_arrays, raised, built._result_type
     if record := lookup.record(built._guards, references):
@@ -151,8 +154,18 @@ class _Lookup:
         self._keyed = subject, captured, detail
         self.key = self._restart()
         self._start = self.keys.copy()
-        self.place = _place(f"{self.key} {likeness}", subject.target) if self.key else None
+        self._target, self._likeness, self._settings = subject.target, likeness, cache.settings()
+
+    @functools.cached_property
+    def place(self) -> str | None:
         """The name of the index, or `None` if the disk is not to be used."""
+        target = self._target
+        if not self.key or target.is_checked or not cache.is_on():
+            return None
+        if not (installed := cache.installation()):
+            return None
+        processor = None if target.is_gpu else on_deep_stack(back_end_of, target).host()
+        return f"{installed} {self._settings} {self.key} {self._likeness} {processor}"
 
     def _restart(self) -> str:
         self.keys = Keys()
@@ -162,7 +175,10 @@ class _Lookup:
             return ""
 
     def _lines(self) -> list[bytes]:
-        return ((cache.read(self.place) if self.place else None) or b"").splitlines()
+        # So the first kernel of all digests Oxide's files later, while the driver assembles it.
+        if cache.is_empty() or not self.place:
+            return []
+        return (cache.read(self.place) or b"").splitlines()
 
     def index(self) -> Iterator[_Record]:
         for line in self._lines():
@@ -205,13 +221,6 @@ class _Lookup:
         if self.place and cache.is_unedited():
             lines = dict.fromkeys([json.dumps(record).encode(), *self._lines()])
             cache.write(self.place, b"\n".join([*lines][:_KEPT_PER_KEY]))
-
-
-def _place(key: str, target: Target) -> str | None:
-    if target.is_checked or not cache.is_on() or not (around := cache.environment()):
-        return None
-    processor = None if target.is_gpu else on_deep_stack(back_end_of, target).host()
-    return f"{around} {key} {processor}"
 
 
 def _likeness(example: Example) -> tuple[Any, ...]:

@@ -80,20 +80,34 @@ def _needs_peers(op: ir.Op) -> bool:
     return has_trait(op, "needs_peers")
 
 
-def exit_drains(region: ir.Region, drain: str = "") -> dict[ir.Op, str]:
+def exit_drains(body: ir.Region) -> dict[ir.Op, str]:
     """For each operation, the PTX that waits for any asynchronous MMA that may be running there.
 
     An exit runs it first. Otherwise ptxas adds its own wait, and may then serialise every wgmma.
     """
-    found = {}
-    for op in region.ops:
-        mmas = (inner for inner in ir.Region([], [op]).walk() if has_trait(inner, "async_mma"))
-        after = next((mma.attributes["drain"] for mma in mmas), drain)
-        # Anywhere in a loop, an earlier iteration may have started one.
-        found[op] = drain if op.name in ("if", "scope") else after
-        for nested in op.regions:
-            found |= exit_drains(nested, found[op])
-        drain = after
+    found: dict[ir.Op, str] = {}
+    first: dict[ir.Op, str] = {}
+
+    def find_first_mmas(region: ir.Region) -> list[str]:
+        for op in region.ops:
+            drains = [op.attributes["drain"]] if has_trait(op, "async_mma") else []
+            for nested in op.regions:
+                drains += find_first_mmas(nested)
+            if drains:
+                first[op] = drains[0]
+        return [first[op] for op in region.ops if op in first]
+
+    def visit(region: ir.Region, drain: str) -> None:
+        for op in region.ops:
+            after = first.get(op, drain)
+            # Anywhere in a loop, an earlier iteration may have started one.
+            found[op] = drain if op.name in ("if", "scope") else after
+            for nested in op.regions:
+                visit(nested, found[op])
+            drain = after
+
+    find_first_mmas(body)
+    visit(body, "")
     return found
 
 

@@ -2,7 +2,7 @@
 
 The first attempt assumes that every variable keeps its value on entry. Each one that the body
 changes gets a phi, and the loop is evaluated again from a checkpoint until no template changes.
-A variable that the loop's text assigns may get its phi at once; see `_guess`.
+A number that the loop is likely to change gets its phi at once; see `guesses`.
 
 A loop inside an attempt that will be discarded does not seek its fixed point. It leaves its phis as
 hints for the next attempt, and so a nest of loops is evaluated about twice, whatever its depth.
@@ -12,12 +12,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from oxide import ir
-from oxide.codegen.cache import is_own_file
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
+from oxide.codegen.frontend.flow import guesses
 from oxide.codegen.frontend.flow.merge import (
     Keep,
     Merger,
@@ -26,6 +24,7 @@ from oxide.codegen.frontend.flow.merge import (
     incoming_values,
     instantiate,
     is_conflict,
+    phi_types,
     with_fresh_phis,
 )
 from oxide.codegen.frontend.kinds import FLOAT, is_python_constant, kind_of, number_kind
@@ -71,17 +70,9 @@ def count_iteration(cx: Context) -> None:
         raise NotConstant
 
 
-def counted_loop(
-    cx: Context,
-    bounds: Sequence[ir.Value],
-    body: Callable[[Scalar], object],
-    assigned: Sequence[Slot] = (),
-) -> None:
-    """Emit a loop over the `range` with the given start, stop and step.
-
-    `assigned` are variables that the body's text assigns. They only save attempts.
-    """
-    _Loop(cx, bounds, body).emit(assigned)
+def counted_loop(cx: Context, bounds: Sequence[ir.Value], body: Callable[[Scalar], object]) -> None:
+    """Emit a loop over the `range` with the given start, stop and step."""
+    _Loop(cx, bounds, body).emit()
 
 
 def endless_loop(cx: Context, body: Callable[[], object]) -> None:
@@ -109,14 +100,16 @@ class _Loop:
         self.head: dict[Slot, Any] = {}
         self.guessed: list[Slot] = []
         """The slots that have a phi before any attempt has shown that they need one."""
+        self.idle: dict[ir.Value, ir.Value] = {}
+        """The guessed phis that this attempt has left alone, each with its first value."""
         self.is_early = True
         self.is_incomplete = False
         """Whether this attempt has skipped an inner loop, so that its IR and errors are void."""
 
-    def emit(self, assigned: Sequence[Slot] = ()) -> None:
+    def emit(self) -> None:
         cx = self.cx
         self._take_hints()
-        self._guess(assigned)
+        self._guess()
         outer, steps = (cx.loop, cx.loop_site, cx.visits), cx.steps
         try:
             for count in range(_MAX_ATTEMPTS):
@@ -128,7 +121,7 @@ class _Loop:
                     if not self.is_incomplete and not self.guessed:
                         raise
                     is_settled = False
-                    self._retract(self.guessed)
+                    self._retract_guesses()
                 if not self.is_incomplete and is_settled:
                     self._leave_hints()
                     return
@@ -157,23 +150,29 @@ class _Loop:
 
     def _attempt(self) -> bool:
         cx = self.cx
-        initial = self._incoming(self.entry)
+        initial, self.idle = self._incoming(self.entry), {}
         types = [value.type for value in initial]
         counter = cx.new_values([ir.I64] if self.bounds else [])
         region = ir.Region([*counter, *cx.new_values(types)])
         name, results = ("for", types) if self.bounds else ("loop", [])
         op = cx.emit(name, [*self.bounds, *initial], results, regions=[region])
         self.head = self._assign(region.arguments[len(counter) :])
-        writes = len(cx.undo_log)
+        writes, exits = len(cx.undo_log), cx.count_jumps()
         with cx.builder.inside(region):
             try:
                 self.body(*(Scalar(value, weak=True) for value in counter))
             except PathEnded:
-                pass
+                if self.guessed:
+                    self._retract_guesses()
+                    return False
             else:
-                if self._widen(cx.written_since(writes)):
+                written = cx.written_since(writes)
+                has_exits = cx.count_jumps() != exits
+                is_right = not self.guessed or self._review(op, written, has_exits)
+                if self._widen(written) or not is_right:
                     return False
                 cx.emit("continue", self._incoming({s: s.value for s in self.templates}), target=op)
+                self._replace_idle_phis(region)
                 self._refuse_narrow_accumulators(op)
         cx.undo(self.start.writes)
         if self.bounds:
@@ -200,12 +199,9 @@ class _Loop:
     def _widen(self, written: dict[Slot, Any]) -> bool:
         """Widen the templates to cover what the body left in the slots; say if any changed."""
         before = dict(reversed(self.cx.undo_log[self.start.writes :]))
-        changed = bool(wrong := [slot for slot in self.guessed if not self._has_changed(slot)])
-        self._retract(wrong)
+        changed = False
         for slot, value in written.items():
             if slot.created >= self.since or same(value, self.head.get(slot, before[slot])):
-                continue
-            if slot in wrong:
                 continue
             entry = self.entry[slot] = before[slot]
             template = self.merger.template({0: self.head.get(slot, entry), 1: entry, 2: value})
@@ -219,40 +215,54 @@ class _Loop:
             self.templates[slot] = template
         return changed
 
-    def _guess(self, assigned: Sequence[Slot]) -> None:
-        """A user's constant is never guessed to change, since later code may need a constant.
-        The library's own NumPy scalars are: they are the identities of its reductions."""
-        cx = self.cx
-        is_own = bool(assigned) and is_own_file(cx.frame.function.definition.file)
-        for slot in assigned:
-            numbers = _numbers(slot.value)
-            if slot in self.templates or not numbers:
-                continue
-            if all(
-                _is_plain(n) or (is_own and isinstance(n, np.number) and kind_of(n))
-                for n in numbers
-            ):
-                kinds = [*map(number_kind, numbers)]
-                fresh = [Scalar(cx.new_values([kind.type])[0], kind.weak) for kind in kinds]
-                later = tuple(fresh) if type(slot.value) is tuple else fresh[0]
-                self.entry[slot] = slot.value
-                self.templates[slot] = self.merger.template({0: slot.value, 1: later})
-                self.guessed.append(slot)
+    def _guess(self) -> None:
+        for slot, later in guesses.guess(self.cx, self.cx.iterating if self.bounds else ()):
+            if slot not in self.templates and later is not slot.value:
+                template = self.merger.template({0: slot.value, 1: later})
+                if not isinstance(template, Keep):
+                    self.entry[slot], self.templates[slot] = slot.value, template
+                    self.guessed.append(slot)
 
-    def _has_changed(self, slot: Slot) -> bool:
-        """Whether the body has replaced each of a guessed slot's numbers, by one of its kind."""
-        now, head, entry = map(_numbers, (slot.value, self.head[slot], self.entry[slot]))
-        return len(now) == len(head) and all(
-            _is_plain(new)
-            and kind_of(new) == kind_of(first)
-            and not same(new, old)
-            and not same(new, first)
-            for new, old, first in zip(now, head, entry, strict=True)
-        )
+    def _review(self, loop: ir.Op, written: dict[Slot, Any], has_exits: bool) -> bool:
+        """Keep the guessed phis that the body has changed, and say whether the attempt can stand.
 
-    def _retract(self, wrong: Sequence[Slot]) -> None:
-        """Drop these guesses. The rest have been proved right."""
-        for slot in wrong:
+        It cannot if a guess was of the wrong kind, or a jump has taken an idle phi out of the loop.
+        """
+        arguments = loop.body.arguments[1:]
+        initial = dict(zip(arguments, loop.operands[3:], strict=True))
+        remaining = iter(arguments)
+        phis = {s: [next(remaining) for _ in phi_types(t)] for s, t in self.templates.items()}
+        wrong, carried = [], {}
+        for slot in self.guessed:
+            entry = self.entry[slot]
+            if found := guesses.review(self.templates[slot], entry, self.head[slot], slot.value):
+                self.idle |= {phi: initial[phi] for phi in found.idle}
+                self.head[slot] = found.head
+                self.cx.write(slot, found.end)
+                if slot in written:
+                    written[slot] = found.end
+                if not isinstance(found.template, Keep):
+                    carried[slot] = found.template
+            else:
+                wrong.append(slot)
+                del written[slot]
+            del self.templates[slot]
+        self.guessed = []
+        # In the order of their first writes, as if there had been no guess.
+        self.templates |= {slot: carried[slot] for slot in written if slot in carried}
+        kept = [phi for slot in self.templates for phi in phis[slot] if phi not in self.idle]
+        results = dict(zip(arguments, loop.results, strict=True))
+        loop.operands[3:] = [initial[phi] for phi in kept]
+        loop.results[:] = [results[phi] for phi in kept]
+        loop.body.arguments[1:] = kept
+        return not wrong and not (has_exits and self.idle)
+
+    def _replace_idle_phis(self, body: ir.Region) -> None:
+        for op in body.walk() if self.idle else ():
+            op.operands[:] = map(self.idle.get, op.operands, op.operands)
+
+    def _retract_guesses(self) -> None:
+        for slot in self.guessed:
             del self.templates[slot], self.entry[slot]
         self.guessed = []
 
@@ -307,14 +317,6 @@ class _Loop:
                     f" and NumPy would accumulate it in {type}, which soon overflows",
                     f"start it as `{wide}(0)`, or as `ox.{type}(0)` if that is what you mean",
                 )
-
-
-def _numbers(value: Any) -> tuple[Any, ...]:
-    return value if type(value) is tuple else (value,)
-
-
-def _is_plain(number: Any) -> bool:
-    return type(number) is Scalar and not (number.cases or number.owned or number.type.is_pointer)
 
 
 def _resized(before: Any, after: Any) -> bool:

@@ -28,7 +28,7 @@ from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.comparison import extreme
 from oxide.codegen.frontend.source.definition import FIRST_ITERABLE
 from oxide.codegen.frontend.structure import python_type
-from oxide.codegen.frontend.values import Array, Generator, Partial, Record
+from oxide.codegen.frontend.values import Array, Generator, Mutable, Partial, Record
 
 
 @replaces(filter)
@@ -162,8 +162,12 @@ def _enumerate(iterable: Iterable[Any], start: int = 0) -> Iterator[tuple[int, A
 
 @replaces(map)
 def _map(function: Callable[..., Any], *iterables: Any) -> Iterator[Any]:
-    for items in zip(*iterables, strict=False):
-        yield function(*items)
+    if len(iterables) == 1:
+        for item in iterables[0]:
+            yield function(item)
+    else:
+        for items in zip(*iterables, strict=False):
+            yield function(*items)
 
 
 @replaces(reversed)
@@ -289,7 +293,17 @@ def _leader(cx: Context, iterables: tuple[Any, ...]) -> int:
     return min(range(len(iterables)), key=lambda at: rank(iterables[at]))
 
 
-def _any_ended(others: list[Any], position: int) -> bool:
+@primitive
+def _any_ended(cx: Context, others: list[Any], position: int) -> Any:
+    """With a fast path for tuples and the kernel's own lists."""
+    known = sequences.collect(cx, others)
+    are_plain = all(type(it) is tuple or (type(it) is Mutable and it.cls is list) for it in known)
+    if not known or (are_plain and type(position) is int):
+        return any(position >= len(sequences.collect(cx, items)) for items in known)
+    return cx.call(_any_ended_at_run_time, others, position)
+
+
+def _any_ended_at_run_time(others: list[Any], position: int) -> bool:
     return any(position >= len(other) for other in others)
 
 

@@ -8,7 +8,7 @@ import ast
 import functools
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, get_args
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Comprehension = ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
@@ -16,6 +16,11 @@ Node = TypeVar("Node", bound=ast.AST)
 
 FIRST_ITERABLE = ".0"
 """The parameter of the generator function that a comprehension desugars to."""
+
+_LEAVES = frozenset({ast.Name, ast.Constant})
+_YIELDS = frozenset({ast.Yield, ast.YieldFrom})
+_SCOPES = frozenset(get_args(FunctionNode | Comprehension))
+_BINDERS = _SCOPES | {ast.MatchAs, ast.MatchStar, ast.MatchMapping, ast.alias}
 
 
 class Definition:
@@ -27,6 +32,7 @@ class Definition:
         self.node, self.file, self.owner, self.internal = node, file, owner, internal
         self._nested: dict[ast.AST, Definition] = {}
         self._yielding: dict[ast.AST, bool] = {}
+        self._jumping: dict[ast.AST, bool] = {}
         self._assigned: dict[ast.AST, list[str]] = {}
         self.body: list[ast.stmt]
         if isinstance(node, ast.Lambda):
@@ -40,19 +46,21 @@ class Definition:
             self.name, self.arguments, self.body = node.name, node.args, node.body
         self.positional = [arg.arg for arg in (*self.arguments.posonlyargs, *self.arguments.args)]
         self.keyword_only = [arg.arg for arg in self.arguments.kwonlyargs]
-        own = list(_own_nodes(self.body))
-        self.is_generator = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in own)
-        self.globals = {name for node in own if isinstance(node, ast.Global) for name in node.names}
-        outer = {name for node in own if isinstance(node, ast.Nonlocal) for name in node.names}
+        own = _own_nodes(self.body)
+        statements = [node for node in own if isinstance(node, ast.stmt)]
+        self.is_generator = not _YIELDS.isdisjoint(map(type, own))
+        self.globals = {name for one in statements if type(one) is ast.Global for name in one.names}
+        outer = {name for one in statements if type(one) is ast.Nonlocal for name in one.names}
         if isinstance(node, Comprehension):
             outer |= set(_walrus_targets(node))
+        outer |= self.globals
         rest = [arg.arg for arg in (self.arguments.vararg, self.arguments.kwarg) if arg]
         bound = [*self.positional, *self.keyword_only, *rest, *_bound_names(own)]
-        self.locals = [name for name in dict.fromkeys(bound) if name not in outer | self.globals]
+        self.locals = [name for name in dict.fromkeys(bound) if name not in outer]
         self._own = own
 
         last = self.body[-1] if isinstance(self.body[-1], ast.Return) else None
-        self.returns_early = any(isinstance(node, ast.Return) and node is not last for node in own)
+        self.returns_early = any(type(one) is ast.Return and one is not last for one in statements)
         """If false, inlining needs no join: it runs `before_return`, then evaluates `result`."""
         self.before_return = self.body[:-1] if last else self.body
         self.result = last.value if last else None
@@ -88,16 +96,26 @@ class Definition:
 
     def yields_in(self, statement: ast.stmt) -> bool:
         if statement not in self._yielding:
-            nodes = _own_nodes([statement])
-            self._yielding[statement] = any(isinstance(n, ast.Yield | ast.YieldFrom) for n in nodes)
+            self._yielding[statement] = not _YIELDS.isdisjoint(map(type, _own_nodes([statement])))
         return self._yielding[statement]
+
+    def jumps_in(self, loop: ast.For | ast.While) -> bool:
+        """Whether a loop's body has a `break` or a `continue`, even of an inner loop."""
+        if loop not in self._jumping:
+            kinds = map(type, _own_nodes(loop.body))
+            self._jumping[loop] = not {ast.Break, ast.Continue}.isdisjoint(kinds)
+        return self._jumping[loop]
 
     def assigned_in(self, loop: ast.For) -> list[str]:
         """The local variables that a loop's body assigns, in the order of the text."""
         if loop not in self._assigned:
-            names = dict.fromkeys(_bound_names(list(_own_nodes(loop.body))))
+            names = dict.fromkeys(_bound_names(_own_nodes(loop.body)))
             self._assigned[loop] = [name for name in names if name in self.locals]
         return self._assigned[loop]
+
+    def read_in(self, loop: ast.For) -> list[str]:
+        """The names that a loop's body reads."""
+        return sorted({name for statement in loop.body for name in _reads(statement)})
 
     def mangle(self, name: str) -> str:
         """A private name as Python spells it inside a class."""
@@ -106,28 +124,51 @@ class Definition:
         return name
 
     def _inner(self) -> list["Definition"]:
-        return [self.nested(n) for n in self._own if isinstance(n, FunctionNode | Comprehension)]
+        return [self.nested(n) for n in self._own if type(n) in _SCOPES]  # type: ignore[arg-type]
 
 
-def _own_nodes(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
+def children(node: ast.AST) -> list[ast.AST]:
+    """As `ast.iter_child_nodes`, in a third of the time, and without `Load`, `Store` and `Del`."""
+    found: list[ast.AST] = []
+    if type(node) not in _LEAVES:
+        for name in node._fields:
+            value = getattr(node, name, None)
+            if type(value) is list:
+                found += [item for item in value if isinstance(item, ast.AST)]
+            elif name != "ctx" and isinstance(value, ast.AST):
+                found.append(value)
+    return found
+
+
+def _walk(root: ast.AST) -> list[ast.AST]:
+    nodes = [root]
+    for node in nodes:
+        nodes += children(node)
+    return nodes
+
+
+def _own_nodes(body: Iterable[ast.AST]) -> list[ast.AST]:
     """The nodes that are evaluated in this scope, and not in a function inside it."""
-    pending = list(body)[::-1]
+    nodes, pending = [], list(body)[::-1]
     while pending:
-        node = pending.pop()
-        yield node
-        if isinstance(node, FunctionNode):
+        nodes.append(node := pending.pop())
+        if type(node) not in _SCOPES:
+            pending += reversed(children(node))
+        elif isinstance(node, FunctionNode):
             defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
             pending += [*defaults, *getattr(node, "decorator_list", [])]
         elif isinstance(node, Comprehension):
             pending.append(node.generators[0].iter)
-        else:
-            pending += list(ast.iter_child_nodes(node))[::-1]
+    return nodes
 
 
 def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
     for node in nodes:
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            yield node.id
+        if type(node) is ast.Name:
+            if type(node.ctx) is not ast.Load:
+                yield node.id
+        elif type(node) not in _BINDERS:
+            continue
         elif isinstance(node, ast.FunctionDef | ast.MatchAs | ast.MatchStar) and node.name:
             yield node.name
         elif isinstance(node, ast.MatchMapping) and node.rest:
@@ -139,7 +180,7 @@ def _bound_names(nodes: list[ast.AST]) -> Iterator[str]:
 
 
 def _walrus_targets(node: ast.AST) -> Iterator[str]:
-    return (inner.target.id for inner in ast.walk(node) if isinstance(inner, ast.NamedExpr))
+    return (inner.target.id for inner in _walk(node) if type(inner) is ast.NamedExpr)
 
 
 def _as_generator(node: Comprehension) -> list[ast.stmt]:
@@ -177,7 +218,7 @@ def _dead_at_loop_heads(body: list[ast.stmt], candidates: set[str]) -> dict[ast.
 # Cached, since a statement is visited twice for each loop around it.
 @functools.lru_cache(maxsize=256)
 def _names(node: ast.AST, context: type[ast.AST] | tuple[type[ast.AST], ...]) -> set[str]:
-    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
+    return {n.id for n in _walk(node) if type(n) is ast.Name and isinstance(n.ctx, context)}
 
 
 def _reads(node: ast.AST) -> set[str]:

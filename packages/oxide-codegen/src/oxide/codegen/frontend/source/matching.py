@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.source import instrumentation
-from oxide.codegen.frontend.source.definition import FunctionNode
+from oxide.codegen.frontend.source.definition import FunctionNode, children
 from oxide.codegen.frontend.source.excerpts import excerpt
 from oxide.codegen.frontend.source.texts import Text, global_names, parsed
 
@@ -71,18 +71,14 @@ class _File:
 
     def __init__(self, tree: ast.Module) -> None:
         self.tree = tree
-        self._functions: dict[ast.stmt, list[Match]] = {}
         self._compiled: dict[tuple[ast.stmt, int], set[CodeType]] = {}
 
     def functions_at(self, line: int) -> Iterator[tuple[FunctionNode, str | None, ast.stmt]]:
         """The functions that start on `line`, each with its class name and top-level statement."""
         for statement in self.tree.body:
-            if _first_line(statement) <= line <= (statement.end_lineno or line):
-                if statement not in self._functions:
-                    self._functions[statement] = list(_functions(statement))
-                for node, owner in self._functions[statement]:
-                    if _first_line(node) <= line <= node.lineno:
-                        yield node, owner, statement
+            for node, owner in _functions(statement, line):
+                if _first_line(node) <= line <= node.lineno:
+                    yield node, owner, statement
 
     def compiled(self, statement: ast.stmt, flags: int) -> set[CodeType]:
         """The code objects of one top-level statement. It is compiled with the file's imports,
@@ -114,18 +110,26 @@ def _name(node: FunctionNode) -> str:
 
 
 def _first_line(node: ast.stmt | ast.expr) -> int:
-    return min(one.lineno for one in (node, *getattr(node, "decorator_list", ())))
+    decorators: list[ast.expr] = getattr(node, "decorator_list", [])
+    return (decorators[0] if decorators else node).lineno
 
 
-def _functions(root: ast.AST) -> Iterator[Match]:
-    """Each function under `root`, with the name of the class around it."""
+def _functions(root: ast.AST, line: int | None = None) -> Iterator[Match]:
+    """Each function under `root`, with the name of the class around it. With a `line`, it skips
+    the statements that do not span that."""
     pending: list[tuple[ast.AST, str | None]] = [(root, None)]
     while pending:
         node, owner = pending.pop()
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        if line and isinstance(node, ast.stmt) and not _spans(node, line):
+            continue
+        if isinstance(node, FunctionNode):
             yield node, owner
         inner = node.name if isinstance(node, ast.ClassDef) else owner
-        pending += [(child, inner) for child in ast.iter_child_nodes(node)]
+        pending += [(child, inner) for child in children(node)]
+
+
+def _spans(statement: ast.stmt, line: int) -> bool:
+    return line <= (statement.end_lineno or line) and _first_line(statement) <= line
 
 
 def _by_position(candidates: list[Any], code: CodeType) -> list[Any]:

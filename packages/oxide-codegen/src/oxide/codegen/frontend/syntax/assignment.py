@@ -18,9 +18,11 @@ from oxide.codegen.frontend.values import Array, Fields, Mutable, Union
 
 
 def assign(cx: Context, target: ast.expr, value: Any) -> None:
+    if type(target) is ast.Name:  # A class pattern takes several times as long.
+        name = target.id
+        expressions.store_variable(cx, name, permissions.restrict_variable(cx, name, value))
+        return
     match target:
-        case ast.Name(name):
-            expressions.store_variable(cx, name, permissions.restrict_variable(cx, name, value))
         case ast.Attribute(holder, private):
             owner, name = cx.evaluate(holder), cx.frame.function.definition.mangle(private)
             if isinstance(owner, Mutable):

@@ -16,16 +16,13 @@ from oxide.codegen.frontend.faults import check, fail, literal
 from oxide.codegen.frontend.flow.join import Join, branch, divert, joined
 from oxide.codegen.frontend.flow.loops import (
     count_iteration,
-    counted_loop,
     endless_loop,
     try_folding,
 )
 from oxide.codegen.frontend.flow.unions import split_union, split_unions
 from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.intrinsics import handles
-from oxide.codegen.frontend.kinds import INT
 from oxide.codegen.frontend.numbers.comparison import negate
-from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.syntax import assignment, expressions
 from oxide.codegen.frontend.syntax.assignment import assign, augment
@@ -37,19 +34,22 @@ _MAX_IMPLICIT_UNROLL = 1024
 
 
 def execute_for(cx: Context, node: ast.For) -> None:
-    iterable = cx.evaluate(node.iter)
+    iterable, outer = cx.evaluate(node.iter), cx.iterating
 
     def iterations(after: Join, unroll: bool) -> None:
         def iteration(item: object) -> None:
-            assign(cx, node.target, item)
-            _body(cx, node, after)
+            inner, cx.iterating = cx.iterating, outer
+            try:
+                assign(cx, node.target, item)
+                _body(cx, node, after)
+            finally:
+                cx.iterating = inner
 
-        if is_run_time:
-            names = cx.frame.function.definition.assigned_in(node)
-            bounds = [to_ir(cx, bound, INT) for bound in iterable.fields.values()]
-            counted_loop(cx, bounds, iteration, [cx.frame.variables[name] for name in names])
-        else:
+        cx.iterating = (*outer, (cx.frame, node))
+        try:
             cx.iterate(iterable, iteration, unroll=unroll)
+        finally:
+            cx.iterating = outer
 
     too_long = isinstance(iterable, range) and iterable[_MAX_IMPLICIT_UNROLL:]
     is_run_time = isinstance(iterable, Record) and iterable.cls is range
@@ -127,7 +127,10 @@ def _body(cx: Context, node: ast.For | ast.While, after: Join) -> None:
         jumps = cx.frame.jumps | {"break": after.jump, "continue": next_iteration.jump}
         _with_jumps(cx.frame, jumps, lambda: cx.execute(node.body))
 
-    joined(cx, body)
+    if cx.frame.function.definition.jumps_in(node):
+        joined(cx, body)
+    else:
+        cx.execute(node.body)
     _forget_dead(cx, node)
 
 
