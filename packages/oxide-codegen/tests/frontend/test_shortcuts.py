@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
+from oxide.codegen.frontend import inlining, recordings
 from oxide.codegen.frontend.flow import loops
 from oxide.codegen.frontend.source.excerpts import excerpt
 
@@ -105,12 +106,67 @@ def test_guessing_what_a_loop_carries_changes_only_the_attempts(function, saved,
     assert compiled() == (with_guesses, count + saved)
 
 
-@pytest.mark.parametrize("function", [*(f for f in SAVED if f is not needs_its_constant), idle_in_the_inner_loop])
+@pytest.mark.parametrize(
+    "function", [*(f for f in SAVED if f is not needs_its_constant), idle_in_the_inner_loop]
+)
 def test_a_loop_with_guesses_gives_what_python_does(function):
     got, expected = (np.array([1, 2, 3, 4, -5, 6], "f4") for _ in "ab")
     ox.kernel(function)[1, 1](got, 5)
     function(expected, 5)
     assert got.tolist() == expected.tolist()
+
+
+def shuffles(x):
+    a, b = x[0], x[1]
+    if a > 0:
+        a = ox.warp.shuffle_xor(a, 1) + ox.warp.shuffle_xor(b, 1) + ox.warp.shuffle_xor(b, 2)
+    x[0] = a + ox.warp.shuffle_xor(ox.i32(b), 1)
+
+
+def equal_arguments(x):
+    a, b = x[0], x[1]
+    x[0] = np.fmax(a, a) + np.fmax(a, b) + np.fmax(b, a) + np.fmax(b, b)
+
+
+def signed_zeros(x):
+    x[0], x[1], x[2] = np.fmin(x[0], 0.0), np.fmin(x[1], -0.0), np.fmin(x[2], 0.0)
+
+
+def on_an_idle_phi(x):
+    pair = x[0], x[1]
+    for k in range(len(x)):
+        pair = pair[0], np.fmax(pair[0], x[k])
+    x[0] = np.fmax(x[2], pair[1]) + np.fmax(x[3], pair[1])
+
+
+def with_scratch_memory(x):
+    for k in ox.unroll(range(3)):
+        x[k] = ox.block.reduce(np.fmax, x[k])
+
+
+def promoted(x):
+    x[0] = np.fmax(x[0], x[1]) + np.fmax(x[2], x[3])
+    x[1] = np.add(x[0], ox.i32(x[1]))
+    x[2] = np.add(x[1], ox.i32(x[2]))
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "cpu"])
+@pytest.mark.parametrize(
+    "function",
+    [shuffles, equal_arguments, signed_zeros, on_an_idle_phi, with_scratch_memory, promoted],
+)
+def test_a_memoised_call_gives_the_same_ir_at_the_same_lines(function, target, monkeypatch):
+    replays, replay = [], recordings._replay
+    monkeypatch.setenv("OXIDE_CACHE_SIZE", "0")
+    monkeypatch.setattr(recordings, "_replay", lambda *a: replays.append(a[1].ops) or replay(*a))
+
+    def compiled():
+        return ox.kernel(function, block=64).compile(np.ones(9, "f4"), target=target).ir
+
+    memoised = compiled()
+    assert any(replays)
+    monkeypatch.setattr(inlining, "memoized", lambda cx, call, inline: inline())
+    assert compiled() == memoised
 
 
 TEXT = """\

@@ -109,7 +109,7 @@ print(json.dumps(not calls))
 
 @pytest.mark.slow
 def test_another_version_of_oxide_or_a_dependency_misses_in_another_process(tmp_path):
-    """Folders ahead of the installed ones have a part of Oxide, llvmlite's version and ml_dtypes."""
+    """A folder ahead of the installed ones has parts of Oxide, llvmlite and ml_dtypes."""
     site, llvmlite = tmp_path / "site", Path(cache.llvmlite.__file__).parent
     shutil.copytree(Path(ox.__file__).parent, site / "oxide" / "lang")
     shutil.copytree(llvmlite, site / "llvmlite", ignore=shutil.ignore_patterns("binding"))

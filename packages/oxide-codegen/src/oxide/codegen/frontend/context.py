@@ -156,13 +156,15 @@ class Context(ABC):
         """The signature with which each C++ function is called."""
         self.memoized: dict[tuple[int, object], tuple[object, Any]] = {}
         """The results of `tables.once`, by the `id` of a constant that each entry keeps alive."""
-        self.constant_calls: dict[Hashable, tuple[object, Any]] = {}
-        """The results of `inlining.inline_function`, each with its arguments, kept alive."""
+        self.recordings: dict[Hashable, Any] = {}
+        """What each kind of call did, or `None` if it cannot be repeated; see `recordings`."""
+        self.forms: dict[Record | Array, tuple[object, list[ir.Value]] | None] = {}
+        """For the keys of those: a token for each value's structure, and its IR values."""
+        self.form_tokens: dict[Hashable, object] = {}
         self.class_attributes: dict[tuple[int, str], tuple[type, Any]] = {}
         """What `class_attribute` has found and guarded, by the `id` of a class that it keeps."""
         self.library_names: dict[tuple[int, str], Any] = {}
         """The globals of trusted modules that have been read, by the `id` of the namespace."""
-        self.immutable_records: dict[Record, bool] = {}
         self.table_rows: dict[int, tuple[object, Sequence[Any], Any]] = {}
         """By the `id` of a tuple loaded from a table: itself, all the rows, and its position."""
         self.print_formats: dict[PrintFormat, int] = {}
@@ -172,7 +174,8 @@ class Context(ABC):
         """The cluster shape that the code relies on."""
         self.result_type: Any = None
         """What `ox.result_type` has found."""
-        self.numbered_calls = 0
+        self.site_ids: list[ir.Constant] = []
+        """What `call_site_id` has given."""
         self.clock = 0
         """A logical clock. Creation times tell whether a value predates a branch or a loop."""
         self.creation_times: dict[ir.Value, int] = {}
@@ -194,7 +197,7 @@ class Context(ABC):
         """While a loop is being run at compile time, the iterations left before giving up."""
         self.unfoldable: set[ir.Location | None] = set()
         self._sites: dict[tuple[Slot | None, ir.Location | None], list[Slot]] = {}
-        self.steps = self.emitted = 0
+        self.steps = 0
 
     @abstractmethod
     def evaluate(self, node: expr) -> Any: ...
@@ -271,7 +274,6 @@ class Context(ABC):
         if self.folding_budget is not None:
             raise NotConstant
         self.steps += 1
-        self.emitted += 1
         op = self.builder.emit(name, operands, results, **more)
         for result in op.results:
             self.creation_times[result] = self.clock

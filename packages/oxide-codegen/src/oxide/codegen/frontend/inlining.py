@@ -1,7 +1,7 @@
 """Inlines Python functions and generators. One that keeps recursing goes to `flow.recursion`."""
 
 import ast
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -12,6 +12,7 @@ from oxide.codegen.frontend.context import Context, Frame
 from oxide.codegen.frontend.flow.join import Join, joined
 from oxide.codegen.frontend.flow.recursion import Recursion
 from oxide.codegen.frontend.guards import is_trusted
+from oxide.codegen.frontend.recordings import memoized
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.source.finder import (
     find_definition,
@@ -23,20 +24,14 @@ from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import (
     UNBOUND,
-    Array,
     Closure,
     Consumer,
     Fields,
     Generator,
-    Record,
-    Scalar,
-    Value,
-    is_constant,
 )
 
 MAX_DEPTH = 100
 _INLINED_DEPTH, _INLINED_CALLS = 24, 512
-_KEYED_ITEMS = 8
 
 
 def closure_of(cx: Context, function: FunctionType) -> Closure:
@@ -125,50 +120,12 @@ def inline(cx: Context, function: Closure, args: Sequence[Any], kwargs: dict[str
 def inline_function(
     cx: Context, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    """Inline a call of a host function. Oxide's own derive the same constants of a layout again and
-    again, so a call of one is remembered if it takes nothing mutable and only gives a constant."""
+    """Inline a call of a host function. That is memoised if the function is Oxide's own."""
     closure = closure_of(cx, function)
-    is_own = closure.definition.internal and not kwargs
-    if not is_own or (key := _key(cx, (function, *args))) is None:
+    if closure.definition.is_generator or not closure.definition.is_own:
         return inline(cx, closure, args, kwargs)
-    if found := cx.constant_calls.get(key):
-        cx.site()  # As the call would have, so that later ones here get the same sites.
-        return found[1]
-    effects, writes, since = (cx.emitted, cx.numbered_calls), len(cx.undo_log), cx.now()
-    result = inline(cx, closure, args, kwargs)
-    if (cx.emitted, cx.numbered_calls) == effects and is_constant(result):
-        changed = (slot for slot, _ in cx.undo_log[writes:] if slot.key and slot.created < since)
-        if not any(changed):
-            cx.constant_calls[key] = (function, *args), result
-    return result
-
-
-def _key(cx: Context, values: Sequence[Any]) -> Hashable:
-    """Equal for the same immutable values, as long as those live. `None` for any others."""
-    parts: list[Hashable] = []
-    for value in values:
-        if (cls := type(value)) is int or cls is str:
-            parts.append(value)
-        elif cls is tuple and len(value) <= _KEYED_ITEMS:
-            if (part := _key(cx, value)) is None:
-                return None
-            parts.append(part)
-        elif cls is not Scalar and _is_immutable(cx, value):
-            parts.append((None, id(value)))
-        else:
-            return None
-    return tuple(parts)
-
-
-def _is_immutable(cx: Context, value: Any) -> bool:
-    if type(value) is Record:
-        if (known := cx.immutable_records.get(value)) is None:
-            parts = value.fields.values()
-            known = cx.immutable_records[value] = all(_is_immutable(cx, part) for part in parts)
-        return known
-    if type(value) is tuple:
-        return len(value) <= _KEYED_ITEMS and all(_is_immutable(cx, item) for item in value)
-    return type(value) in (Scalar, Array) or not isinstance(value, Value)
+    call = function, tuple(kwargs), *args, *kwargs.values()
+    return memoized(cx, call, lambda: inline(cx, closure, args, kwargs))
 
 
 def _call(cx: Context, function: Closure, arguments: dict[str, Any]) -> Any:

@@ -196,7 +196,7 @@ def _first_barrier() -> None:
         aligned_barrier()
         return
     # The barrier would also count threads that are at another collective.
-    site, last_site = u32(call_site_id()), pooled_shared("collective", (), u32)
+    site, last_site = call_site_id(), pooled_shared("collective", (), u32)
     if ranks.thread_rank() == ranks.block_size() - 1:
         last_site[()] = site
     _counted_barrier()

@@ -378,7 +378,7 @@ class LaneGroup(VoteGroup):
             f"only {present} of a group's lanes reached this collective",
         )
         # The vote would also count lanes that are at another collective.
-        site = u32(call_site_id())
+        site = call_site_id()
         if hooks.is_checking():
             # One shuffle checks both the call site and the loop iteration, unless one differs.
             if self._all_equal(site ^ low_word(hooks.iteration_hash()), voters):

@@ -254,7 +254,7 @@ def check_full_warp() -> bool:
     if is_convergent(lanes=WARP_SIZE) and ranks.block_size() % WARP_SIZE == 0:
         return True
     # Comparing call sites finds the lanes that are at the check of another instruction.
-    site = u32(call_site_id())
+    site = call_site_id()
     if target.is_gpu:
         lanes = asm(_LANES_AT_SITE, site, returns=u32)
     elif hooks.is_checking():

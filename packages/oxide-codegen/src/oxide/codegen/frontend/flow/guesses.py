@@ -31,7 +31,7 @@ def guess(cx: Context, loops: Sequence[tuple[Frame, ast.For]]) -> Iterator[tuple
     """Each slot that these loops' bodies may change, and its value with new numbers there."""
     for frame, loop in loops:
         definition = frame.function.definition
-        is_own = is_own_file(definition.file)
+        is_own = definition.is_own
         for name in definition.assigned_in(loop):
             slot = frame.variables[name]
             yield slot, _renewed(cx, slot.value, is_own, (bool,) if is_own else ())

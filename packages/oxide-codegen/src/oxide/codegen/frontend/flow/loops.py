@@ -14,6 +14,7 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend import recordings
 from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
 from oxide.codegen.frontend.flow import guesses
 from oxide.codegen.frontend.flow.merge import (
@@ -258,8 +259,10 @@ class _Loop:
         return not wrong and not (has_exits and self.idle)
 
     def _replace_idle_phis(self, body: ir.Region) -> None:
-        for op in body.walk() if self.idle else ():
-            op.operands[:] = map(self.idle.get, op.operands, op.operands)
+        if self.idle:
+            recordings.forget(self.cx, self.idle)
+            for op in body.walk():
+                op.operands[:] = map(self.idle.get, op.operands, op.operands)
 
     def _retract_guesses(self) -> None:
         for slot in self.guessed:

@@ -85,10 +85,10 @@ def assume_uniform(cx: Context, number: Any, lanes: int) -> Any:
 
 
 @primitive
-def call_site_id(cx: Context) -> int:
-    """A constant that identifies this call site. Each inlined or unrolled copy gets its own."""
-    cx.numbered_calls += 1
-    return cx.numbered_calls
+def call_site_id(cx: Context) -> Any:
+    """A u32 that identifies this call site. Each inlined or unrolled copy gets its own."""
+    cx.site_ids.append(number := ir.Constant(ir.U32, len(cx.site_ids) + 1))
+    return Scalar(number)
 
 
 @primitive

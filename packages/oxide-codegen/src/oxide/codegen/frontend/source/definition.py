@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple, TypeVar, get_args
 
+from oxide.codegen.cache import is_own_file
+
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Comprehension = ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
 Node = TypeVar("Node", bound=ast.AST)
@@ -70,6 +72,11 @@ class Definition:
         if node not in self._nested:
             self._nested[node] = Definition(node, self.file, self.owner, self.internal)
         return self._nested[node]
+
+    @cached_property
+    def is_own(self) -> bool:
+        """Whether it is Oxide's. Unlike `internal`, that includes the kernel library."""
+        return self.internal or is_own_file(self.file)
 
     @cached_property
     def free(self) -> list[str]:
