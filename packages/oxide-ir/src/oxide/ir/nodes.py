@@ -35,7 +35,10 @@ class Location(NamedTuple):
 
     def for_user(self) -> "Location":
         """The innermost position that the kernel's author wrote."""
-        return next((location for location in self.chain() if not location.internal), self)
+        location: Location | None = self
+        while location is not None and location.internal:
+            location = location.caller
+        return location or self
 
 
 Attributes = dict[str, Any]

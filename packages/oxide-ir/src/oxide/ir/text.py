@@ -41,8 +41,10 @@ class _Printer:
         self.names: dict[Value, str] = {}
         self.labels: dict[Op, str] = {}
         self.targets = {op.target for op in kernel.body.walk()}
-        self.locations: dict[Location, str] = {}
-        self.location_lines: list[str] = []
+        self.locations: dict[str, str] = {}
+        """The name of each location, by its text."""
+        self.names_by_id: dict[int, str] = {}
+        """The same by its `id`, since hashing a location would hash all of its callers."""
 
     def text(self) -> str:
         kernel = self.kernel
@@ -54,7 +56,8 @@ class _Printer:
             f"kernel {kernel.name!r}({parameters}){_attributes(kernel.attributes)} {{"
         )
         self._region(kernel.body, "  ")
-        return "\n".join([*self.lines, "}", *self.location_lines, ""])
+        locations = [f"{name} = {text}" for text, name in self.locations.items()]
+        return "\n".join([*self.lines, "}", *locations, ""])
 
     def _declare(self, values: Sequence[Value]) -> str:
         for value in values:
@@ -67,14 +70,15 @@ class _Printer:
         return self.names.get(value, "%undefined")
 
     def _location(self, location: Location) -> str:
-        if location not in self.locations:
+        if (name := self.names_by_id.get(id(location))) is None:
             caller = f" from {self._location(location.caller)}" if location.caller else ""
-            name = self.locations[location] = f"#{len(self.locations)}"
-            self.location_lines.append(
-                f"{name} = {location.file!r}:{location.line}:{location.column}"
+            text = (
+                f"{location.file!r}:{location.line}:{location.column}"
                 f" in {location.function!r}{caller}{' internal' * location.internal}"
             )
-        return self.locations[location]
+            name = self.locations.setdefault(text, f"#{len(self.locations)}")
+            self.names_by_id[id(location)] = name
+        return name
 
     def _region(self, region: Region, indent: str) -> None:
         for op in region.ops:

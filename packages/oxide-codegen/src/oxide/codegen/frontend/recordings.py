@@ -150,7 +150,7 @@ class _Copier:
     def ops(self, ops: list[ir.Op]) -> list[ir.Op]:
         copies = []
         for op in ops:
-            if op.target not in self._targets or _depends_on_caller(op):
+            if op.target not in self._targets or self._depends_on_caller(op):
                 raise _Unrepeatable
             operands, results = [*map(self._value, op.operands)], self._define(op.results)
             target, location = self._targets[op.target], self._location(op.location)
@@ -166,6 +166,8 @@ class _Copier:
     def result(self, value: Any) -> Any:
         if type(value) is Scalar and not value.cases:
             return Scalar(self._value(value.value), value.weak, value.owned)
+        if type(value) is Array and value.pointer.type is ir.LOCAL:
+            raise _Unrepeatable  # Its provenance has the time of its allocation.
         if is_constant(value):
             return value
         if type(value) not in (tuple, Record, Array) or not (parts := take_apart(value)):
@@ -194,10 +196,10 @@ class _Copier:
             self._locations[id(old)] = tuple.__new__(ir.Location, fields)
         return self._locations[id(old)]
 
-
-def _depends_on_caller(op: ir.Op) -> bool:
-    """An allocation has its caller's name and time, and f64 arithmetic the cause of a promotion."""
-    for result in op.results:
-        if result.type is ir.F64 or (not op.operands and not op.regions and result.type.is_pointer):
-            return True
-    return bool(op.operands) and op.operands[0].type is ir.F64
+    def _depends_on_caller(self, op: ir.Op) -> bool:
+        """The checker names shared memory after its caller's variable, and f64 arithmetic is marked
+        with any promotion in its caller's expression."""
+        if self._cx.target.is_checked and any(one.type is ir.SHARED for one in op.results):
+            return not op.regions and not any(one.type.is_pointer for one in op.operands)
+        values = (*op.operands, *op.results) if self._cx.promoted_to_f64 else ()
+        return any(one.type is ir.F64 for one in values)

@@ -62,6 +62,9 @@ class UnstorableError(Exception):
 
 
 _ATOMS = frozenset({NoneType, bool, int, str, bytes, type(...)})
+_HAVE_IDENTITY = frozenset({FunctionType, CodeType, type, dict, ModuleType})
+"""The commonest classes that are not keyed by value."""
+_NUMPY_NUMBERS = (np.number, np.bool_)
 _VALUES: tuple[Any, ...] = (int, float, complex, str, bytes)
 _GUARDED = {object, list, dict, set, collections.deque, collections.OrderedDict, np.ndarray}
 _GUARDED |= {SimpleNamespace, MappingProxyType, CellType}
@@ -117,12 +120,14 @@ class Keys:
         self.numbers = {id(one): number for number, one in enumerate(self.objects)}
         self.has_copies = False
         """Whether a function belongs to no imported module, as one unpickled by value."""
+        self._namespaces: set[int] = set()
+        """The `id`s of the functions' globals that have been met."""
         self._of_operators: Keys | None = None
 
     def copy(self) -> "Keys":
         other = Keys()
         other.objects, other.numbers = self.objects.copy(), self.numbers.copy()
-        other.has_copies = self.has_copies
+        other.has_copies, other._namespaces = self.has_copies, self._namespaces.copy()
         other._of_operators = self._of_operators and self._of_operators.copy()
         return other
 
@@ -142,14 +147,15 @@ class Keys:
             return value
         if cls is tuple:
             return tuple([item if type(item) in _ATOMS else self._form(item) for item in value])
-        if cls is range or value is NotImplemented:
-            return [repr(value)]
-        # No kernel can ask whether two equal ones of these are the same object.
-        if issubclass(cls, tuple) and not cls.__dictoffset__:
-            self._number(value)
-            return [self._form(cls), self._form(tuple.__getitem__(value, slice(None)))]
-        if issubclass(cls, np.number | np.bool_) and is_immutable(cls) and value == value:
-            return [self._form(cls), value.dtype.str, value.tobytes()]
+        if cls not in _HAVE_IDENTITY:
+            if cls is range or value is NotImplemented:
+                return [repr(value)]
+            # No kernel can ask whether two equal ones of these are the same object.
+            if issubclass(cls, tuple) and not cls.__dictoffset__:
+                self._number(value)
+                return [self._form(cls), self._form(tuple.__getitem__(value, slice(None)))]
+            if issubclass(cls, _NUMPY_NUMBERS) and is_immutable(cls) and value == value:
+                return [self._form(cls), value.dtype.str, value.tobytes()]
         if id(value) in self.numbers:
             return [self.numbers[id(value)]]
         self._number(value)
@@ -232,16 +238,23 @@ class Keys:
         if (inner := unobserved(function)) is not function:
             return "observed", self._form(inner)
         namespace, cells = function.__globals__, function.__closure__ or ()
-        names = function.__module__, function.__name__, function.__qualname__
-        facts: tuple[Any, ...] = (function.__code__, vars(function).get("__wrapped__"), cells)
-        if is_trusted(namespace.get("__name__")):  # No guard reads these.
+        facts = function.__module__, function.__name__, function.__qualname__, function.__code__
+        form = [self._namespace(namespace), self._form(facts)]
+        if (wrapped := vars(function).get("__wrapped__")) is not None or cells:
+            form.append(self._form(("wraps", wrapped, cells)))
+        has_state = cells or function.__defaults__ is not None or function.__kwdefaults__
+        if has_state and is_trusted(namespace.get("__name__")):  # No guard reads these.
             keywords = tuple((function.__kwdefaults__ or {}).items())
-            facts += (*map(cell_contents, cells), function.__defaults__, keywords)
-        return self._form(names), self._namespace(namespace), self._form(facts)
+            form.append(self._form((function.__defaults__, keywords, *map(cell_contents, cells))))
+        return form
 
     def _namespace(self, namespace: dict[str, Any]) -> Any:
+        if id(namespace) in self._namespaces:
+            return self.numbers[id(namespace)]
         self.has_copies |= "__package__" in namespace and is_copy(namespace)
-        return self._form((namespace, namespace.get("__name__"), namespace.get("__package__")))
+        form = self._form((namespace, namespace.get("__name__"), namespace.get("__package__")))
+        self._namespaces.add(id(namespace))
+        return form
 
     def _code(self, code: CodeType) -> Any:
         place = _CODE(code)

@@ -28,7 +28,10 @@ class Interval(NamedTuple):
         return least <= self.low and self.high <= greatest
 
     def intersect(self, other: tuple[int, int]) -> "Interval":
-        return Interval(max(self.low, other[0]), min(self.high, other[1]))
+        (low, high), (least, most) = self, other
+        if least <= low and high <= most:
+            return self
+        return Interval(max(low, least), min(high, most))
 
     @staticmethod
     def hull(*numbers: int) -> "Interval":
@@ -126,6 +129,8 @@ class Constraints:
 
     def bounds(self, form: Affine) -> Interval:
         terms, constant = form
+        if not constant and len(terms) == 1 and terms[0][1] == 1:
+            return self._bounds[terms]
         low = high = constant
         for symbol, coefficient in terms:
             least, greatest = self._bounds[(symbol, 1),]
