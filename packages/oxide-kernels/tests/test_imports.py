@@ -9,6 +9,7 @@ import pytest
 SLOW = (
     *("ml_dtypes", "llvmlite.binding", "oxide.ir.passes", "oxide.ir.analysis"),
     *("oxide.codegen.llvm", "oxide.codegen.checker.tracking", "oxide.codegen.jit.tuning"),
+    "oxide.codegen.frontend.source.matching",
 )
 PRELUDE = "import sys, numpy as np, oxide.kernels as ok, oxide.lang as ox, oxide.runtime as rt\n"
 

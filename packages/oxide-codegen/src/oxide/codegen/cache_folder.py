@@ -9,7 +9,6 @@ import hashlib
 import os
 import re
 import stat
-import tempfile
 import time
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -62,6 +61,8 @@ class CacheFolder(NamedTuple):
 
     def write(self, name: str, content: bytes) -> None:
         """Add an entry, and remove the least recently used ones if that passes the limit."""
+        import tempfile  # Slow to import, and a warm start writes nothing.
+
         entry, path = _header(name, content) + content, self.path / f"{name}.entry"
         if _rounded(len(entry)) > self.limit:
             return

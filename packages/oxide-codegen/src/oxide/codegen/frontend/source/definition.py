@@ -14,6 +14,8 @@ from oxide.codegen.cache import is_own_file
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Comprehension = ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
+Match = tuple[FunctionNode, str | None]
+"""A function, with the name of the class around it."""
 Node = TypeVar("Node", bound=ast.AST)
 
 FIRST_ITERABLE = ".0"

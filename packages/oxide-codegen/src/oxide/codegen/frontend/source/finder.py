@@ -15,9 +15,8 @@ from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.guards import reader
-from oxide.codegen.frontend.source.definition import Definition
+from oxide.codegen.frontend.source.definition import Definition, Match
 from oxide.codegen.frontend.source.instrumentation import unobserved
-from oxide.codegen.frontend.source.matching import Match, match
 from oxide.codegen.frontend.source.texts import (
     Text,
     is_copy,
@@ -87,6 +86,8 @@ def _find(code: CodeType, namespace: dict[str, Any]) -> tuple[Definition, Text]:
 
 
 def _search(code: CodeType, namespace: dict[str, Any]) -> tuple[Text, Match]:
+    from oxide.codegen.frontend.source.matching import match  # A warm start needs none of it.
+
     has_text, text = False, _vouched.get(_key(code, namespace))
     if text and (found := match(text, code, namespace)):
         return text, found

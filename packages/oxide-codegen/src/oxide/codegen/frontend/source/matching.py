@@ -20,12 +20,9 @@ from typing import Any, NamedTuple
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.source import instrumentation
-from oxide.codegen.frontend.source.definition import FunctionNode, children
+from oxide.codegen.frontend.source.definition import FunctionNode, Match, children
 from oxide.codegen.frontend.source.excerpts import excerpt
 from oxide.codegen.frontend.source.texts import Text, global_names, parsed
-
-Match = tuple[FunctionNode, str | None]
-"""A function, with the name of the class around it."""
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 _CELL_PREFIX = re.compile(r"\A_cell_[^_]+(?=_)")

@@ -8,8 +8,6 @@ the code.
 """
 
 from oxide.ir.nodes import Kernel
-from oxide.ir.passes.atomics.planning import plan_aggregation
-from oxide.ir.passes.atomics.rewriting import rewrite
 
 
 def aggregate_atomics(kernel: Kernel) -> None:
@@ -24,6 +22,10 @@ def aggregate_atomics(kernel: Kernel) -> None:
     names = {op.name for op in kernel.body.walk()}
     if "gpu.atomic" not in names or "recursion" in names:
         return
+    # Imported on use, since most processes never get here.
+    from oxide.ir.passes.atomics.planning import plan_aggregation
+    from oxide.ir.passes.atomics.rewriting import rewrite
+
     plan = plan_aggregation(kernel)
     if plan.accumulators or plan.bins:
         rewrite(kernel, plan)
