@@ -8,6 +8,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.codegen.frontend.flow import loops
 from oxide.kernels.dispatch.frame import plan_call
 
 from .reference import A100, H100, T4
@@ -126,3 +127,23 @@ def test_a_dry_run_raises_as_the_call_does_and_then_ends():
 def test_variants_needs_a_function_that_passes_variant_on():
     with pytest.raises(TypeError, match="does not pass `variant`"):
         ok.variants(lambda variant: None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["matmul", "conv2d", "attention"])
+def test_the_frontend_evaluates_each_pipelined_loop_once(name, monkeypatch):
+    """Each discarded attempt at a mainloop would add a tenth or more to a cold start."""
+    attempts, attempt = [], loops._Loop._attempt
+
+    def counted(loop):
+        attempts.append((loop.cx.location.function, is_settled := attempt(loop)))
+        return is_settled
+
+    monkeypatch.setenv("OXIDE_CACHE_SIZE", "0")
+    monkeypatch.setattr(loops._Loop, "_attempt", counted)
+    for launch, args in plan_call(H100, CALLS[name][0])[0].launches:
+        monkeypatch.setattr(launch.kernel, "_specializations", {})
+        launch.kernel.compile(*args, target=H100.arch)
+    schedulers = [is_settled for function, is_settled in attempts if "tiles" in function]
+    assert len(schedulers) >= 2
+    assert all(schedulers)

@@ -79,7 +79,17 @@ def from_a_generator(x, n):
     x[0] = total
 
 
+def beside_an_optional(x, n):
+    pair = x[0], (x[1] if x[2] > 0 else None)
+    for k in range(n):
+        if x.ndim == 2:
+            pair = pair[0] + 1, None
+        other = pair[1]
+        x[k] = pair[0] if other is None else other
+
+
 SAVED = {
+    beside_an_optional: 0,
     changed: 1,
     left_alone: 0,
     partly_changed: 1,

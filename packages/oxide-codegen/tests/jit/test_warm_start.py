@@ -340,3 +340,23 @@ def test_a_warm_start_needs_no_llvm_and_keeps_the_source_that_it_checked(tmp_pat
     ptx, has_llvm = output(tmp_path, "1", script)
     assert has_llvm
     assert output(tmp_path, "2", script, "warm") == [ptx, False]
+
+
+PRELOADED = """
+import json, pathlib, sys, threading
+from oxide.codegen.jit.preloading import loading_llvm
+
+def is_mapped():
+    return "libllvmlite" in pathlib.Path("/proc/self/maps").read_text()
+
+before = is_mapped()
+with loading_llvm():
+    pass
+is_imported = "llvmlite.binding" in sys.modules
+print(json.dumps([before, is_mapped(), is_imported, threading.active_count()]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="LLVM is preloaded only on Linux")
+def test_preloading_llvm_imports_nothing_and_leaves_no_thread(tmp_path):
+    assert output(tmp_path, "1", "-c", PRELOADED) == [False, True, False, 1]

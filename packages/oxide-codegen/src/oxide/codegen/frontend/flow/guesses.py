@@ -19,7 +19,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.cache import is_own_file
 from oxide.codegen.frontend.context import Context, Frame
-from oxide.codegen.frontend.flow.merge import Aggregate, Keep, Phi, Template
+from oxide.codegen.frontend.flow.merge import Aggregate, Keep, Phi, Template, phi_types
 from oxide.codegen.frontend.kinds import kind_of, number_kind
 from oxide.codegen.frontend.structure import is_complex, put_together, same, take_apart
 from oxide.codegen.frontend.values import Closure, Fields, Mutable, Partial, Record, Scalar, Slot
@@ -91,6 +91,13 @@ class Review(NamedTuple):
     end: Any
     idle: list[ir.Value]
     """The phis that every iteration leaves at their first value."""
+
+
+def is_reviewable(template: Template) -> bool:
+    """Whether each phi is a plain number, and not the tag of a union or of a mixed number."""
+    if isinstance(template, Aggregate):
+        return all(map(is_reviewable, template.parts))
+    return isinstance(template, Keep) or (type(template) is Phi and len(phi_types(template)) == 1)
 
 
 def review(template: Template, entry: Any, head: Any, end: Any) -> Review | None:

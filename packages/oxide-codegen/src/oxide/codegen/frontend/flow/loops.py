@@ -220,7 +220,7 @@ class _Loop:
         for slot, later in guesses.guess(self.cx, self.cx.iterating if self.bounds else ()):
             if slot not in self.templates and later is not slot.value:
                 template = self.merger.template({0: slot.value, 1: later})
-                if not isinstance(template, Keep):
+                if not isinstance(template, Keep) and guesses.is_reviewable(template):
                     self.entry[slot], self.templates[slot] = slot.value, template
                     self.guessed.append(slot)
 
@@ -246,7 +246,7 @@ class _Loop:
                     carried[slot] = found.template
             else:
                 wrong.append(slot)
-                del written[slot]
+                written.pop(slot, None)
             del self.templates[slot]
         self.guessed = []
         # In the order of their first writes, as if there had been no guess.
