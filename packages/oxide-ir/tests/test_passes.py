@@ -3,6 +3,7 @@ import pytest
 from oxide import ir
 from oxide.ir.passes.check_elimination import elide_participation_checks
 from oxide.ir.passes.cleanup import remove_dead_code
+from oxide.ir.passes.coarsening import coarsen
 
 
 def text(body):
@@ -69,3 +70,32 @@ def test_a_participation_check_is_elided_unless_some_threads_may_have_exited(
     )
     ir.passes.run_passes(kernel, [elide_participation_checks])
     assert kernel.body.ops[-2].operands[1].value == is_whole
+
+
+@pytest.mark.parametrize(("calls", "copies"), [(1, [2, 1]), (2, [1]), (4, [1])])
+def test_a_tile_of_blocks_unrolls_a_loop_only_if_its_body_is_small(calls, copies):
+    chain = "\n".join(f"%v{n + 1}: f32 = math %v{n} [function='exp']" for n in range(calls))
+    kernel = ir.parse(
+        f"""kernel 'k'(%out: ptr.global [name='out', align=16, access='mut']) {{
+          %shared: ptr.shared = gpu.shared [bytes=1024, align=16]
+          gpu.barrier [aligned=True]
+          %sum: f32 = for ^l i64(0), i64(256), i64(1), f32(0.0) (%j: i64, %s: f32) {{
+            %step: i64 = mul %j, i64(4)
+            %at: ptr.shared = offset %shared, %step
+            %v0: f32 = load %at [align=4]
+            {chain}
+            %s2: f32 = add %s, %v{calls}
+            continue ^l %s2
+          }}
+          %block: i64 = gpu.position [name='block_idx', axis=0]
+          %i: i64 = index %block, i64(4096) [axis=0, wrap=False, trusted=True]
+          %distance: i64 = mul %i, i64(4)
+          %own: ptr.global = offset %out, %distance
+          store %own, %sum [align=4]
+          return
+        }}"""
+    )
+    kernel.attributes |= {"block": (32, 1, 1), "coarsen": (64, 1024, 1, 1)}
+    ir.passes.run_passes(kernel, [coarsen])
+    assert kernel.attributes["tile"] == (8, 1, 1)
+    assert [op.operands[2].value for op in kernel.body.walk() if op.name == "for"] == copies

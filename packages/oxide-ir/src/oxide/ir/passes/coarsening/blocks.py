@@ -321,4 +321,4 @@ class _BlockLockstep(LoopingLockstep):
         if any(op.name in ("for", "gpu.barrier") for op in loop.body.walk()):
             return []
         factor = min(int(_UNROLLED_SIZE / max(size_of(loop.body) * self._count, 1)), 8)
-        return [1 << factor.bit_length() - 1] * (factor > 1)
+        return [1 << factor.bit_length() - 1] if factor > 1 else []
