@@ -74,6 +74,9 @@ def case(function: Callable, length: int) -> Case:
         inputs=inputs,
         out=out,
         expected=expected.float(),
+        # The matmul may be another variant, whose sums round otherwise.
+        rtol=2**-8 * (function is layer),
+        atol=2**-23 * (function is layer),
     )
 
 

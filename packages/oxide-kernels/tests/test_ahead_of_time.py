@@ -36,8 +36,8 @@ def layer(x, w, bias):
     return ok.softmax(product)
 
 
-def norms(x, weight):
-    return ok.rms_norm(ok.layer_norm(x, weight, weight), weight, out=x)
+def norms(x, weight, eps):
+    return ok.rms_norm(ok.layer_norm(x, weight, weight, eps / 1e6), weight, out=x)
 
 
 def sums(x):
@@ -83,7 +83,7 @@ def draws(x, seed):
 
 CASES = {
     layer: (f16(N, 64), f16(40, 64), f16(40)),
-    norms: (f16(N, 48), f16(48)),
+    norms: (f16(N, 48), f16(48), float),
     sums: (f32(N, 12),),
     extremes: (f32(range(1, 50_000)),),
     operators: (f32(long := range(1, 50_000)), f32(long)),
@@ -173,7 +173,7 @@ def launches_at(tree, point):
 WIDE = range(1, 2**27)
 LARGE_CASES = [
     (layer, (f16(range(1, 257), 4096), f16(1024, 4096), f16(1024))),
-    (norms, (f16(range(1, 200), width := range(1, 40_000)), f16(width))),
+    (norms, (f16(range(1, 200), width := range(1, 40_000)), f16(width), float)),
     (sums, (f32(range(1, 2**20), 100),)),
     (extremes, (f32(WIDE),)),
     (operators, (f32(WIDE), f32(WIDE))),
@@ -217,6 +217,18 @@ def test_a_call_that_recurs_is_explored_once():
         return len([*traces.trace(deep, signature, machine, StoredArrays(True)).launches()])
 
     assert launches(20) == launches(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"dtype": "int4", "block": 8}, {"dtype": ox.i8}])
+def test_quantised_weights_are_arguments_and_results(options, tmp_path):
+    def again(codes):
+        return ok.quantize(ok.dequantize(codes), **options)
+
+    first, second = (ok.quantize(normal((3, 16), ox.f32).to_numpy() * k, **options) for k in (1, 2))
+    ox.build(tmp_path / "a.oxk", {again: [(first,)]}, targets=[rt.default_device().target])
+    found = rt.load(tmp_path / "a.oxk").again(second)
+    np.testing.assert_array_equal(ok.dequantize(found), ok.dequantize(again(second)))
 
 
 def test_a_named_variant_and_the_librarys_errors_are_kept(tmp_path):

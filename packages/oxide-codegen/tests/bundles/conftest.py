@@ -12,6 +12,7 @@ def bundled(tmp_path_factory):
         path = tmp_path_factory.mktemp("bundle") / "ops.oxk"
         options.setdefault("targets", [rt.default_device().target])
         ox.build(path, {kernel: list(signatures)}, **options)
-        return rt.load(path)[kernel.__name__]
+        (name,) = bundle = rt.load(path)
+        return bundle[name]
 
     return build

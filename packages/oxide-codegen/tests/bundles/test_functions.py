@@ -105,7 +105,7 @@ def test_a_size_outside_the_ranges_is_a_type_error_that_names_them(bundled):
         ((11, 3), 11, r"`x` of function add: .* range\(2, 11\) along axis 0 or range\(20, 41, 4\)"),
         ((22, 3), 22, r"range\(20, 41, 4\) along axis 0; got shape \(22, 3\)"),
         ((5, 4), 5, "built for 3 along axis 1"),
-        ((5, 3), 6, r"`y` .* one range\(2, 11\), which is 5 elsewhere"),
+        ((5, 3), 6, r"`y` .* 5 \(an earlier length of the same range\(2, 11\)\)"),
         (5, 5, r"expected float32\[:, :\], got float32\[:\]"),
     ]:
         with pytest.raises(TypeError, match=message):
@@ -162,7 +162,7 @@ def test_it_branches_on_lengths_and_numbers_as_the_function_does(bundled):
     def pick(x, mode, limit, flag, eps=1e-5):
         y = rt.empty_like(x)
         if len(x) % 7 == 3:
-            raise ValueError(f"{len(x)} is three past a week")
+            raise ValueError(f"{len(x)} is {len(x) / 7:.2f} weeks")
         value = math.ceil(len(x) / 3) if mode > len(x) else mode * eps
         fill.over(x.size)(-value if flag is True or 0.3 < limit < 0.31 else value, y)
         return y
@@ -173,7 +173,7 @@ def test_it_branches_on_lengths_and_numbers_as_the_function_does(bundled):
         for rest in (), (0.5,):
             arguments = values(n), mode, limit, flag, *rest
             np.testing.assert_array_equal(prebuilt(*arguments), pick(*arguments))
-    with pytest.raises(ValueError, match=r"^17 is three past a week$"):
+    with pytest.raises(ValueError, match=r"^17 is 2.43 weeks$"):
         prebuilt(values(17), 1, 1.0, True)
 
 
@@ -287,6 +287,7 @@ def test_a_build_inside_a_stream_is_for_its_own_target(tmp_path):
 SHARED = np.zeros(100, np.float32)
 COUNTER = itertools.count()
 KEPT = {}
+GAIN = 0
 
 
 def branches(x):
@@ -338,6 +339,14 @@ def swallows(x):
         return None
 
 
+def asks_the_type(x):  # here
+    fill.over(1)(1 if type(len(x)) is int else 2, x)
+
+
+def spells_the_length(x):
+    fill.over(1)({"3": 1}.get(str(len(x)), 2), x)  # here
+
+
 def changes_a_name(x):
     global GAIN
     for GAIN in 1, 2:  # noqa: B007
@@ -365,6 +374,8 @@ def add_gain(y: ox.Disjoint):
         (keeps, "keep an array from one call to the next"),
         (uses_a_stream, "use streams"),
         (checks_the_class, "use a length in this way"),
+        (asks_the_type, "from a plain one"),
+        (spells_the_length, "exact value of a length"),
         (changes_a_name, "change a name that one of its kernels reads"),
     ],
 )
@@ -375,6 +386,84 @@ def test_what_cannot_be_traced_is_refused_at_its_line(bundled, function, message
     assert "# here" in str(refusal.value).splitlines()[2]
     assert type(builtins.len) is type(abs)
     assert not rt.symbolic.is_tracing()
+
+
+@dataclasses.dataclass
+class Cache:
+    rows: Any
+    position: int = 0
+    scratch: Any = None
+    history: list = dataclasses.field(default_factory=list)
+
+    def append(self, x):
+        if self.scratch is None:
+            self.scratch = rt.zeros(3, ox.f32)
+        axpy.over(3)(1, x, self.scratch)
+        self.rows[self.position] = self.scratch
+        self.position += 1
+        self.history.append(x)
+
+
+@pytest.mark.parametrize(
+    ("change", "argument"),
+    [
+        (Cache.append, Cache(ox.spec(ox.f32, shape=(4, 3)))),
+        (lambda arrays, x: arrays.reverse(), [VECTOR, VECTOR]),
+        (lambda arrays, x: arrays.update(w=scaled(2, x)), {"w": VECTOR}),
+    ],
+)
+def test_a_change_to_an_arguments_container_is_refused(bundled, change, argument):
+    with pytest.raises(ox.CompileError, match="change a list, a dict or an object"):
+        bundled(change, (argument, ox.spec(ox.f32, shape=(3,))))
+
+
+def test_tracing_leaves_the_users_state_as_it_was(bundled):
+    cache, row = Cache(rt.zeros((40, 3), ox.f32)), ox.spec(ox.f32, shape=(3,))
+    ox.precompile(cache.append, [(row,)])
+    with pytest.raises(ox.CompileError):
+        bundled(cache.append, (row,))
+    assert (cache.position, cache.scratch, cache.history) == (0, None, [])
+    cache.append(values(3))
+    assert cache.rows.to_numpy()[:2].tolist() == [[1, 2, 3], [0, 0, 0]]
+
+
+def test_text_of_a_length_is_exact_and_a_number_fills_an_array(bundled):
+    def described(table, x, value):
+        y = rt.full(len(x), value * table.get(str(len(x)), 1), ox.f32)
+        y[0] = -value
+        return y, f"{len(x):03}"
+
+    signature = ox.spec(ox.f32, shape=(range(2, 6),)), float
+    described = bundled(functools.partial(described, {"3": 10}), signature)
+    for n, value in (3, 1.0), (3, 2.0), (3, 3.0), (4, 2.0):
+        y, text = described(rt.asarray(values(n)), value)
+        assert (y.to_numpy().tolist(), text) == (
+            [-value] + [value * (10 if n == 3 else 1)] * (n - 1),
+            f"00{n}",
+        )
+
+
+def test_a_host_array_may_change_between_launches(bundled):
+    def summed(x):
+        y, terms = rt.zeros_like(x), np.empty(100, np.float32)
+        for term in 1, 2, 3:
+            terms[:] = term
+            axpy.over(len(x))(1, terms, y)
+        return y
+
+    assert bundled(summed, (VECTOR,))(values(2)).tolist() == [6, 6]
+
+
+def test_the_cases_of_launches_do_not_multiply(bundled):
+    def total(x):
+        while len(x) > 1:
+            half = len(x) // 2
+            axpy.over(half)(1, x[len(x) - half :], x[:half])
+            x = x[: len(x) - half]
+        return x
+
+    total = bundled(total, (ox.spec(ox.f32, shape=(range(1, 2**13),)),))
+    assert [total(values(n)).item() for n in (1, 77, 1000)] == [1, 3003, 500500]
 
 
 def test_a_function_that_always_raises_fails_the_build(bundled):

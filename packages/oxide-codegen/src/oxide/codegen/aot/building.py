@@ -90,7 +90,7 @@ def build(
                 *_stored_functions(functions, chips, formats, report),
             ]
         by_name = {each.reader.kernel: each for each in built}
-        data = write_bundle([by_name[entry.__name__] for entry in kernels])
+        data = write_bundle([by_name[name_of(entry)] for entry in kernels])
         for stored in read_bundle(data):
             for signature in stored.signatures if isinstance(stored, StoredFunction) else ():
                 for program in signature.variants:
@@ -148,9 +148,9 @@ def _check_entries(entries: Any) -> None:
         )
     if not entries:
         raise ValueError("a bundle needs a kernel")
-    names = [entry.__name__ for entry in entries]
+    names = [*map(name_of, entries)]
     for entry, signatures in entries.items():
-        if names.count(name := entry.__name__) > 1:
+        if names.count(name := name_of(entry)) > 1:
             raise ValueError(f"two kernels are called {name}, and a bundle finds them by name")
         if isinstance(entry, Kernel):
             _check_signatures(f"kernel {name}", signatures)
@@ -161,10 +161,12 @@ def _check_entries(entries: Any) -> None:
 
 
 def _can_be_built(entry: Any) -> bool:
-    is_launched = hasattr(entry, "over")
-    return isinstance(entry, Kernel) or (
-        callable(entry) and hasattr(entry, "__name__") and not is_launched
-    )
+    return isinstance(entry, Kernel) or (callable(entry) and not hasattr(entry, "over"))
+
+
+def name_of(entry: Any) -> str:
+    """What a bundle calls a kernel or a function."""
+    return entry.name if isinstance(entry, Kernel) else parameters_of(entry).kernel
 
 
 def _check_signatures(subject: str, signatures: Any) -> None:
@@ -225,7 +227,7 @@ def _stored_functions(
         for signature in signatures:
             traces[function].append([])
             for target in targets:
-                report(f"tracing {function.__name__} for {target.name}")
+                report(f"tracing {name_of(function)} for {target.name}")
                 traces[function][-1].append(trace(function, signature, _machine(target), stored))
     every = [each for rows in traces.values() for row in rows for each in row]
     builds = find_builds(every, report)

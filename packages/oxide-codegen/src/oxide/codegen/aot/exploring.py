@@ -5,7 +5,9 @@ does. A comparison gives a plain bool, and splits the current case of a decision
 then runs again for each part that has no outcome yet.
 """
 
+import dis
 import itertools
+import linecache
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,6 +29,14 @@ _FEW_VALUES = 256
 _DIVISIONS = ("floordiv", "mod", "truediv")
 _MARK = "\u2063"
 """An invisible separator. It sets off a symbol in text, so that a message can be filled in anew."""
+
+
+_COUNTER = "\u2064"
+"""Invisible too. A run of them says which symbol it was."""
+_DISPLAYS = ("logging", "warnings")
+
+Message = list[str | tuple[Expression, str]]
+"""Text, and the expression and the format of each symbol in it."""
 
 
 class Refusal(BaseException):
@@ -133,7 +143,7 @@ class Explorer:
         self.expressions = Expressions()
         self.literals: Point = {}
         self.path: Path | None = None
-        self.texts: list[Expression] = []
+        self.texts: list[tuple[Expression, str]] = []
 
     def explore(
         self, root: Case, run: Callable[[], Any], most: int, first: Point | None = None
@@ -204,7 +214,7 @@ class Explorer:
             refuse("branch on its lengths in so many ways", "narrow the ranges of its signatures")
         refuse(
             "need the exact value of a length that has so many",
-            "use it only in arithmetic, shapes, slices and launches; `int`, `range`, `math.sqrt`,"
+            "use it only in arithmetic, shapes, slices and launches; `int`, `str`, `range`, `math`,"
             " NumPy and a `Const` need its exact value, as does a cast such as `ox.f32(n)`",
         )
 
@@ -223,7 +233,7 @@ class Explorer:
         ):
             refuse(
                 "need the exact value of a number that may be any",
-                "give the number, or a `range` of integers, in the signature",
+                "give its value in the signature; `float`, `int`, `math` and NumPy need it",
             )
         return self.decide(expression)
 
@@ -280,9 +290,9 @@ class Explorer:
             raise OverflowError(f"{number} is out of bounds for {wanted}")
         return self.number_of(self.expressions.opaque("cast", [number.expression], wanted.cls))
 
-    def message_parts(self, text: str) -> list[str | Expression]:
+    def message_parts(self, text: str) -> Message:
         """A message, with the expression of each symbol that was formatted into it."""
-        parts: list[str | Expression] = []
+        parts: Message = []
         for at, piece in enumerate(text.split(_MARK)):
             if at % 3 == 0:
                 parts.append(piece)
@@ -294,10 +304,6 @@ class Explorer:
 def plain_text(text: str) -> str:
     """Without the marks around symbols."""
     return text.replace(_MARK, "").replace(_COUNTER, "")
-
-
-_COUNTER = "\u2064"
-"""Invisible too. A run of them says which symbol it was."""
 
 
 class Symbol(Symbolic):
@@ -388,17 +394,41 @@ class Symbol(Symbolic):
     def __deepcopy__(self, memo: Any) -> "Symbol":
         return self
 
-    def __format__(self, spec: str) -> str:
-        explorer = self.explorer
+    def _text(self, spec: str, frame: FrameType) -> str:
+        """Text is data, and needs the exact value, unless it is only for a message."""
+        explorer, entry = self.explorer, (self.expression, spec)
         if explorer.path is None:
             return "<symbol>"
-        if self.expression not in explorer.texts:
-            explorer.texts.append(self.expression)
-        count, value = explorer.texts.index(self.expression), explorer.value(self.expression)
+        if (
+            linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            .lstrip()
+            .startswith("print(")
+        ):
+            return format(explorer.value(self.expression), spec)
+        module = frame.f_globals.get("__name__")
+        if not (is_trusted(module) or module in _DISPLAYS or _is_about_to_raise(frame)):
+            return format(self.specialized(), spec)
+        if entry not in explorer.texts:
+            explorer.texts.append(entry)
+        count, value = explorer.texts.index(entry), explorer.value(self.expression)
         return f"{_MARK}{value:{spec}}{_MARK}{_COUNTER * count}{_MARK}"
 
+    def __format__(self, spec: str) -> str:
+        return self._text(spec, sys._getframe(1))
+
     def __repr__(self) -> str:
-        return format(self)
+        return self._text("", sys._getframe(1))
+
+
+def _is_about_to_raise(frame: FrameType) -> bool:
+    """Whether the frame's code goes straight on to a `raise`."""
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset > frame.f_lasti:
+            if instruction.opname == "RAISE_VARARGS":
+                return True
+            if any(word in instruction.opname for word in ("JUMP", "RETURN", "YIELD", "FOR_ITER")):
+                break
+    return False
 
 
 _UFUNCS = {

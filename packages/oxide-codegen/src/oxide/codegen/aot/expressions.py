@@ -4,6 +4,7 @@ Integer arithmetic is kept as a polynomial, so equal lengths are one object howe
 computed, and most comparisons that planning makes follow from the bounds alone.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -269,9 +270,13 @@ _VECTORIZED: Mapping[str, Callable[..., Any]] = {
 }
 
 
-def values_in(expression: Expression, columns: Mapping[Expression, NDArray[Any]]) -> NDArray[Any]:
-    """Its value in each row. A row in which it would raise gets a NaN."""
-    known: dict[Expression, Any] = {}
+def values_in(
+    expression: Expression,
+    columns: Mapping[Expression, NDArray[Any]],
+    computed: dict[Expression, Any] | None = None,
+) -> NDArray[Any]:
+    """Its value in each row, or a NaN where it would raise. `computed` is kept for `columns`."""
+    known = {} if computed is None else computed
 
     def compute(each: Expression) -> Any:
         if each.op == "constant":
@@ -284,26 +289,49 @@ def values_in(expression: Expression, columns: Mapping[Expression, NDArray[Any]]
         return np.asarray(compute(expression))
 
 
+def _largest(numbers: Any) -> int | None:
+    """The greatest magnitude among `int`s, if that leaves them room in 64 bits."""
+    if type(numbers) is np.ndarray and numbers.dtype != np.int64:
+        return None
+    largest = max(-int(np.min(numbers)), int(np.max(numbers)))
+    return largest if largest < _FITS_I64 else None
+
+
 def _is_small(expression: Expression) -> bool:
-    return expression.cls in (int, bool) and max(-expression.low, expression.high) < _FITS_I64
+    return expression.cls is int and max(-expression.low, expression.high) < _FITS_I64
+
+
+def _stays_small(expression: Expression, operands: list[Any]) -> bool:
+    """Whether NumPy's i64 computes it exactly: by the bounds, or else by these values."""
+    if any(each.cls is not int for each in expression.operands):
+        return False
+    if all(map(_is_small, expression.operands)) and (
+        expression.cls is bool or _is_small(expression)
+    ):
+        return all(type(each) is int or each.dtype == np.int64 for each in operands)
+    sizes: Any = [*map(_largest, operands)]
+    if None in sizes:
+        return False
+    if expression.op == "lshift":
+        return bool(sizes[0].bit_length() + sizes[1] < 62)
+    return expression.op != "mul" or bool(sizes[0] * sizes[1] < _FITS_I64)
 
 
 def _column(
     expression: Expression, columns: Mapping[Expression, NDArray[Any]], operands: list[Any]
 ) -> Any:
-    op, is_small = expression.op, _is_small(expression) or expression.cls is bool
+    op = expression.op
     if op == "variable":
-        return columns[expression].astype(np.int64 if is_small else object)
-    if is_small and all(map(_is_small, expression.operands)):
+        return columns[expression].astype(np.int64 if expression.cls in (int, bool) else object)
+    if _stays_small(expression, operands):
         if op in _VECTORIZED:
             return _VECTORIZED[op](*operands)
         if op == "bit_length":
             return np.searchsorted(1 << np.arange(63), abs(operands[0]), "right")
         if op == "table":
             edges, cells = expression.detail
-            places = [
-                np.searchsorted(axis[:-1], n) for axis, n in zip(edges, operands, strict=True)
-            ]
+            pairs = zip(edges, operands, strict=True)
+            places = [np.searchsorted(axis[:-1], sizes) for axis, sizes in pairs]
             return np.reshape(cells, [*map(len, edges)])[*places]
     operation = expression.operation()
 
@@ -314,10 +342,12 @@ def _column(
             return math.nan
 
     boxed = [each.astype(object) if type(each) is np.ndarray else _box(each) for each in operands]
-    is_exact = op in _VECTORIZED and all(each.cls is int for each in expression.operands)
-    result = np.frompyfunc(operation if is_exact else guarded, len(boxed), 1)(*boxed)
-    is_total = all(each.cls is int for each in expression.operands)
-    return result.astype(expression.cls) if is_small and is_total else result
+    is_total = op in _VECTORIZED and all(each.cls is int for each in expression.operands)
+    result = np.frompyfunc(operation if is_total else guarded, len(boxed), 1)(*boxed)
+    if is_total or op in ("table", "bit_length"):
+        with contextlib.suppress(OverflowError):
+            return result.astype(np.int64 if expression.cls is int else bool)
+    return result
 
 
 def _box(number: Any) -> NDArray[Any]:

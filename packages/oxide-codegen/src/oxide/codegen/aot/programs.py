@@ -88,7 +88,7 @@ class _Writer:
             return self._add("switch", self._line(case.expression), parts)
         match case.outcome:
             case Raised(error, message):
-                text = [part if isinstance(part, str) else self._line(part) for part in message]
+                text = [p if isinstance(p, str) else (self._line(p[0]), p[1]) for p in message]
                 return self._add("raise", write_exception(type(error)), text)
             case Body(steps, result):
                 if type(result) is tuple:  # A subroutine's.

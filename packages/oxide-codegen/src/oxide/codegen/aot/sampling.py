@@ -17,6 +17,7 @@ from oxide.runtime.bundles.program import case_key
 
 MOST_POINTS = 2**20
 """In a complete table."""
+_KEPT_VALUES = 2**25
 _SAMPLE = 2**13
 _PAIRS = 2**9
 """The segments along which a boundary is sought."""
@@ -40,15 +41,32 @@ class Table(NamedTuple):
         return len(next(iter(self.columns.values())))
 
 
+class _Recent:
+    """The expressions computed on the latest table, which the next conditions often build on."""
+
+    def __init__(self) -> None:
+        self._columns: Columns = {}
+        self._computed: dict[Expression, Any] = {}
+
+    def values(self, expression: Expression, table: Table) -> NDArray[Any]:
+        if table.columns is not self._columns or len(self._computed) * table.rows > _KEPT_VALUES:
+            self._columns, self._computed = table.columns, {}
+        return values_in(expression, table.columns, self._computed)
+
+
 class Domain:
     """A table for each variable. `ranges` has their values, by their positions."""
 
-    def __init__(self, tables: Mapping[Expression, Table], ranges: Sequence[range | None]) -> None:
-        self._tables, self._ranges = tables, ranges
+    def __init__(
+        self, tables: Mapping[Expression, Table], ranges: Sequence[range | None], recent: _Recent
+    ) -> None:
+        self._tables, self._ranges, self._recent = tables, ranges, recent
 
     @classmethod
     def whole(cls, variables: Sequence[Expression], ranges: Sequence[range | None]) -> "Domain":
-        return cls({each: _table_of(each, ranges[each.detail]) for each in variables}, ranges)
+        return cls(
+            {each: _table_of(each, ranges[each.detail]) for each in variables}, ranges, _Recent()
+        )
 
     def witness(self) -> Point:
         """A point with large lengths, for which kernels are compiled as they would usually be."""
@@ -80,7 +98,7 @@ class Domain:
         table = self._joined(expression, point)
         if not table.is_complete:
             table = self._refined(table, expression, point)
-        keys, groups = _grouped(values_in(expression, table.columns))
+        keys, groups = _grouped(self._recent.values(expression, table))
         if len(keys) > most:
             return None
         parts = {}
@@ -92,7 +110,9 @@ class Domain:
             part = Table(columns, is_complete, conditions)
             if not is_complete and len(keys) > 1:
                 part = self._replenished(part)
-            parts[key] = Domain({**self._tables, **dict.fromkeys(columns, part)}, self._ranges)
+            parts[key] = Domain(
+                {**self._tables, **dict.fromkeys(columns, part)}, self._ranges, self._recent
+            )
         return parts, table.is_complete or (expression.cls is bool and len(keys) == 2)
 
     def _joined(self, expression: Expression, point: Point) -> Table:
@@ -117,12 +137,13 @@ class Domain:
 
     def _refined(self, table: Table, expression: Expression, point: Point) -> Table:
         """With `point`, and with points at which a comparison is about to change."""
-        found = [{each: _column([point[each]], c.dtype) for each, c in table.columns.items()}]
+        here = {each: _column([point[each]], c.dtype) for each, c in table.columns.items()}
+        table, found = table._replace(columns=_both(table.columns, here)), list[Columns]()
         if expression.op in COMPARISONS:
             found += _near_constants(table, expression)
             if all(operand.cls is int for operand in expression.operands):
                 found += _at_boundary(table, expression)
-        return self._extended(table, found)
+        return self._extended(table, found) if found else table
 
     def _replenished(self, table: Table) -> Table:
         """A part may have been left with few points, so look for more between and beside them."""
@@ -156,8 +177,7 @@ class Domain:
                 return table
             if len(keys) > 1:
                 new = _rows(new, groups == keys.index(key))
-        both = {each: np.concatenate([column, new[each]]) for each, column in table.columns.items()}
-        return table._replace(columns=both)
+        return table._replace(columns=_both(table.columns, new))
 
 
 def _random() -> np.random.Generator:
@@ -203,6 +223,10 @@ def _item(column: NDArray[Any], row: int) -> Any:
 
 def _rows(columns: Columns, chosen: Any) -> Columns:
     return {variable: column[chosen] for variable, column in columns.items()}
+
+
+def _both(first: Columns, second: Columns) -> Columns:
+    return {each: np.concatenate([column, second[each]]) for each, column in first.items()}
 
 
 def _distinct(columns: Columns) -> Columns:

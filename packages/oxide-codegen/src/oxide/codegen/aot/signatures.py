@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,14 @@ from oxide.runtime.calls.numbers import number_type
 from oxide.runtime.calls.reader import CallReader, Declaration
 from oxide.runtime.host import ArrayView, try_view
 
-_MOST_BYTES = 2**38
-"""An axis of any length is traced up to where its array would take this much."""
+_MOST_BYTES = 2**39
+"""No larger argument is traced."""
 
 
 def parameters_of(function: Callable[..., Any]) -> StoredParameters:
     signature = inspect.signature(function)
-    name = getattr(function, "__name__", type(function).__name__)
+    named = function.func if isinstance(function, partial) else function
+    name = getattr(named, "__name__", type(named).__name__)
     reader = StoredParameters(name, signature, [Declaration()] * len(signature.parameters))
     reader.kind = "function"
     return reader
@@ -145,6 +147,8 @@ class SymbolicSignature:
                 return number(part) if type(part) is Expression else part
             buffers[part] = Buffer(device)
             shape = tuple(map(length, part.shape))
+            if math.prod(shape) * part.dtype.itemsize > _MOST_BYTES:
+                raise MemoryError(f"an argument of shape {shape} is too large for a bundle")
             return buffers[part].array(dense_layout(part.dtype, shape, part.order))
 
         args, kwargs = tree_map(self._arguments, argument)

@@ -13,8 +13,6 @@ from oxide.runtime.host import ArrayView, try_view
 from oxide.runtime.layout import address_of, array_at
 
 _BYTE = np.dtype(np.uint8)
-_WATCHED_BYTES = 2**24
-"""The function may change a host array between launches, so one of up to this size is read anew."""
 
 
 class StoredArrays:
@@ -28,7 +26,12 @@ class StoredArrays:
         self._positions: dict[Any, int] = {}
         # By `id`. Each entry holds its array, so that the `id` cannot be reused.
         self._seen: dict[tuple[int, int], tuple[Any, int]] = {}
+        self._checksums: dict[int, tuple[Any, int]] = {}
         self.snapshots: list[Snapshot] = []
+
+    def look_again(self) -> None:
+        """Call this wherever the function's own code may have changed a host array."""
+        self._checksums.clear()
 
     def place(self, array: ArrayView) -> tuple[int, int]:
         """The position of the stored array that holds this one, and the address of its start."""
@@ -40,9 +43,11 @@ class StoredArrays:
             refuse("read a misaligned or byte-swapped array by name", "copy it first")
         low = whole.address + layout.low
         start = low - low % VECTOR_BYTES
-        is_watched = self.keeps_values and not whole.device and layout.nbytes <= _WATCHED_BYTES
-        checksum = zlib.crc32(array_at(whole.address, layout).tobytes()) if is_watched else 0
-        if (key := (id(array.owner), checksum)) not in self._seen:
+        if id(array.owner) not in self._checksums:
+            is_watched = self.keeps_values and not whole.device
+            data = array_at(whole.address, layout).tobytes() if is_watched else b""
+            self._checksums[id(array.owner)] = array.owner, zlib.crc32(data)
+        if (key := (id(array.owner), self._checksums[id(array.owner)][1])) not in self._seen:
             content = _span(whole, start) if self.keeps_values else key
             if content not in self._positions:
                 self._positions[content] = len(self._positions)

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from oxide.codegen.aot.exploring import refuse
+from oxide.codegen.aot.exploring import Symbol, refuse
 from oxide.runtime import Device, DeviceArray, asarray, copy, placeholder, view
 from oxide.runtime.host import ArrayView, try_view
 from oxide.runtime.layout import Layout
@@ -35,7 +35,8 @@ class Buffer(Storage):
 def _refuse_values(*args: Any, **kwargs: Any) -> NoReturn:
     refuse(
         "branch on an array's values, or read them on the host",
-        "use them in a kernel or in `ok.map`, or return the array and branch outside",
+        "use them in a kernel or in `ok.map`, or return the array and branch outside;"
+        " allocate with `rt.empty_like`, not with NumPy",
     )
 
 
@@ -66,6 +67,9 @@ class TracedArray(DeviceArray):
         return super().transpose(*axes)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if type(value) is Symbol:
+            TRACER.get().copy(view(self[key]), value)
+            return
         source = try_view(value)
         if source is None or (source.device is None and source.dtype != self.dtype):
             source = view(np.asarray(value, self.dtype))

@@ -19,6 +19,7 @@ from oxide.codegen.aot.stored_arrays import StoredArrays
 from oxide.codegen.aot.tabulating import Tabulating, make_table
 from oxide.codegen.aot.traced_arrays import Buffer, TracedArray
 from oxide.codegen.errors import CompileError
+from oxide.codegen.jit.arguments import fingerprint
 from oxide.codegen.jit.dispatcher import Kernel
 from oxide.runtime import Device, Launch, copy, process_locks, view
 from oxide.runtime.abi.signature import Compound, Fixed, Node
@@ -56,14 +57,16 @@ class Allocate:
 
 class Copy(NamedTuple):
     target: Region
-    source: Region
+    source: Region | Expression
     location: ir.Location | None
 
 
 class Call(NamedTuple):
     tree: Case
     arrays: tuple[int, ...]
-    key: Hashable
+    key: Any
+    """`None`, or the work's own key, the regions of its arrays, and its `any_shape`."""
+    is_launch: bool
     location: ir.Location | None
 
 
@@ -204,8 +207,26 @@ class Tracer:
         buffer, offset = self._located(source)
         return buffer.array(source._layout, offset)
 
-    def copy(self, target: ArrayView, source: ArrayView) -> None:
-        self._append(Copy(self.region(target), self.region(source), caller()))
+    def copy(self, target: ArrayView, source: ArrayView | Symbol) -> None:
+        self.stored.look_again()
+        value = source.expression if type(source) is Symbol else self.region(view(source))
+        self._append(Copy(self.region(target), value, caller()))
+
+    def call(self, launch: Launch, args: Any, kwargs: Any) -> None:
+        """A launch is a subroutine too, since its arrays' alignments have cases of their own."""
+
+        def work() -> tuple[list[Any], None]:
+            self.launch(launch, *launch.kernel.describe_call(args, kwargs))
+            return [], None
+
+        try:
+            key, arrays = fingerprint((args, kwargs))
+        except TypeError:  # A `Const` may be anything, and otherwise the launch says what is wrong.
+            work()
+        else:
+            self.subroutine(
+                work, (key, _numbers_of(launch._geometry)), arrays, False, launch.kernel
+            )
 
     def launch(
         self, launch: Launch, signature: Any, leaves: list[Any], any_shape: bool = False
@@ -215,16 +236,13 @@ class Tracer:
             refuse(f"launch {kernel.name}, which is prebuilt", "launch its source")
         if geometry.is_empty:
             return
+        if self.frame.any_shape is None:
+            self.stored.look_again()
         leaves = [self._as_traced(leaf) if type(leaf) is ArrayView else leaf for leaf in leaves]
-        numbers = *geometry.grid, *geometry.block, *geometry.cluster, geometry.shared_bytes
-        self.explorer.pin(*(extents := tuple(map(of, numbers))))
+        self.explorer.pin(*(extents := tuple(map(of, _numbers_of(geometry)))))
         operands = tuple(self.region(x) if type(x) is ArrayView else of(x) for x in leaves)
         signature = tuple(map(_specialized, signature))
-        is_inner = self.frame.any_shape is not None
-        any_shape, location = (
-            any_shape or bool(self.frame.any_shape),
-            None if is_inner else caller(),
-        )
+        any_shape, location = any_shape or bool(self.frame.any_shape), caller()
         self._append(
             TracedLaunch(
                 extents, operands, kernel, signature, leaves, geometry, any_shape, location
@@ -236,24 +254,31 @@ class Tracer:
         return view(buffer.array(array._layout, offset))
 
     def subroutine(
-        self, work: Callable[[], Any], key: Hashable, arrays: Sequence[Any], any_shape: bool
+        self,
+        work: Callable[[], Any],
+        key: Hashable,
+        arrays: Sequence[Any],
+        any_shape: bool,
+        kernel: object = None,
     ) -> tuple[Sequence[Any], Any]:
+        """With a `kernel`, the work is one launch of it."""
         if self.frame.any_shape is not None:
             return work()  # type: ignore[no-any-return]
+        self.stored.look_again()
         views = [view(array) for array in arrays]
         regions = [self.region(each) for each in views]
         buffers = {r.array: self._located(v)[0] for r, v in zip(regions, views, strict=True)}
         passed = [*buffers]
         shapes = tuple(region._replace(array=passed.index(region.array)) for region in regions)
         key = key and (_frozen(key), shapes, any_shape)
-        trees = [] if key is None else self._subroutines.setdefault(key, [])
+        trees = [] if key is None else self._subroutines.setdefault((key, kernel), [])
         known = self.explorer.current().case.known
         for conditions, tree in trees:
             if conditions.items() <= known.items() and (found := self._uniform_part(tree)):
                 break
         else:
             conditions = dict(known)
-            tree = self._explored(work, [*buffers.values()], any_shape)
+            tree = self._explored(work, [*buffers.values()], any_shape, pins=kernel is None)
             trees.append((conditions, tree))
             self._mixed |= _mixed_cases(tree)
             found = self._uniform_part(tree)
@@ -261,10 +286,9 @@ class Tracer:
         part, outcome = found
         if isinstance(outcome, BaseException):
             raise outcome
-        self._append(Call(part, tuple(passed), key, caller()))
-        return [
-            self._new(self._layout_of(region.layout)) for region in outcome.result
-        ], outcome.other
+        self._append(Call(part, tuple(passed), key, kernel is not None, caller()))
+        made = [self._new(self._layout_of(region.layout)) for region in outcome.result]
+        return made, outcome.other
 
     def _layout_of(self, traced: TracedLayout) -> Layout:
         number = self.explorer.number_of
@@ -272,7 +296,10 @@ class Tracer:
             traced.dtype, (*map(number, traced.shape),), (*map(number, traced.strides),)
         )
 
-    def _explored(self, work: Callable[[], Any], buffers: list[Buffer], any_shape: bool) -> Case:
+    def _explored(
+        self, work: Callable[[], Any], buffers: list[Buffer], any_shape: bool, pins: bool
+    ) -> Case:
+        """With `pins`, an integer that the signature gave is fixed if the work tests it."""
         explorer, outer = self.explorer, (self.frame, self._tables)
 
         def run() -> Body | Exception:
@@ -285,7 +312,8 @@ class Tracer:
             except Exception as error:
                 return error
             finally:
-                explorer.pin(*(expression for expression, _ in explorer.current().decisions))
+                tested = (v for each, _ in explorer.current().decisions for v in each.variables)
+                explorer.pin(*(v for v in tested if pins and v.cls is int))
 
         self._tables = {}
         try:
@@ -319,6 +347,10 @@ class Tracer:
                 self._tables[place] = make_table(explorer, choose, expressions, key, fineness)
         table, choices = self._tables[place]
         return choices[explorer.decide(table)]
+
+
+def _numbers_of(geometry: Geometry) -> tuple[int, ...]:
+    return *geometry.grid, *geometry.block, *geometry.cluster, geometry.shared_bytes
 
 
 def _mixed_cases(tree: Case) -> set[Case]:

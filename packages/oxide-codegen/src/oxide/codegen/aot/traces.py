@@ -9,6 +9,7 @@ import numpy as np
 from oxide.codegen.aot.exploring import (
     Case,
     Explorer,
+    Message,
     Pinned,
     Refusal,
     Symbol,
@@ -17,8 +18,9 @@ from oxide.codegen.aot.exploring import (
     plain_text,
     refuse,
 )
-from oxide.codegen.aot.expressions import Expression
-from oxide.codegen.aot.sampling import Domain
+from oxide.codegen.aot.expressions import Expression, value_at
+from oxide.codegen.aot.sampling import Domain, Point
+from oxide.codegen.aot.side_effects import SavedState
 from oxide.codegen.aot.signatures import ArrayForm, SymbolicSignature, parameters_of
 from oxide.codegen.aot.stored_arrays import StoredArrays
 from oxide.codegen.aot.tabulating import Tabulating
@@ -26,6 +28,7 @@ from oxide.codegen.aot.tracer import (
     Body,
     Call,
     Frame,
+    Region,
     Step,
     TracedLaunch,
     Tracer,
@@ -33,6 +36,8 @@ from oxide.codegen.aot.tracer import (
 )
 from oxide.codegen.errors import CompileError
 from oxide.runtime import Device
+from oxide.runtime.abi.signature import ByIdentity, constant_key
+from oxide.runtime.bundles.program import case_key
 from oxide.runtime.bundles.values import as_object, write_constant
 from oxide.runtime.host import try_view
 
@@ -63,7 +68,7 @@ class Raised(NamedTuple):
     """The outcome of a case that raises."""
 
     error: Exception
-    message: list[str | Expression]
+    message: Message
 
 
 @contextlib.contextmanager
@@ -79,8 +84,9 @@ def trace(
 ) -> "Trace":
     """Raises `CompileError`, `TypeError`, or what the function raises if it always does."""
     pinned: set[int] = set()
+    state = SavedState([function, signature])
     while True:
-        attempt = Trace(function, signature, machine, stored, pinned)
+        attempt = Trace(function, signature, machine, stored, pinned, state)
         try:
             with reporting_refusals():
                 attempt.explore()
@@ -88,6 +94,8 @@ def trace(
             pinned |= {attempt.signature.positions[variable] for variable in found.args[0]}
         else:
             return attempt
+        finally:
+            state.restore()
 
 
 class Trace:
@@ -105,7 +113,9 @@ class Trace:
         machine: Machine,
         stored: StoredArrays,
         pinned: set[int],
+        state: SavedState,
     ) -> None:
+        self._state = state
         self.machine, self.stored, self._function = machine, stored, function
         self.explorer = explorer = Explorer()
         reader = parameters_of(function)
@@ -118,6 +128,8 @@ class Trace:
             self.nodes, self.leaves = self.signature.stored(self.tracer.device)
         self.tree = Case(Domain.whole(self.signature.variables, explorer.expressions.ranges), {})
         self._errors: list[Exception] = []
+        self._differs = False
+        self._heading = location_of(function)
 
     def _tracer(self, sm_count: Any) -> Tracer:
         real = self.machine.device
@@ -147,13 +159,23 @@ class Trace:
         cases = [*self.tree.leaves()]
         failures = [case for case in cases if isinstance(case.outcome, Raised)]
         errors = {id(case.outcome.error): self._without_symbols(case) for case in failures}
+        for case in cases if self.stored.keeps_values else ():
+            if isinstance(case.outcome, Body):
+                self._compare_with_plain(case)
         if len(failures) == len(cases):
             error = errors[id(self._errors[0])]
-            error.add_note(f"while tracing {self.name}, which raises for every size in its ranges")
+            error.add_note(
+                f"while tracing {self.name}, which raises for every size in its ranges;"
+                " its arrays are `rt.DeviceArray`s there"
+            )
             raise error
 
     def _run(self) -> Body | Raised:
         return self._run_with(self.tracer, self._symbol)
+
+    def _run_plainly(self) -> Body | Raised:
+        """With the numbers of the current point in place of symbols."""
+        return self._run_with(self._tracer(self._plain(self.signature.variables[0])), self._plain)
 
     def _run_with(self, tracer: Tracer, number: Callable[[Expression], Any]) -> Body | Raised:
         with tracer.running():
@@ -161,24 +183,29 @@ class Trace:
                 args, kwargs, buffers = self.signature.arguments(tracer.device, number, number)
                 forms = [leaf for leaf in self.leaves if isinstance(leaf, ArrayForm)] or buffers
                 tracer.frame = Frame([buffers[form] for form in forms])
+                before = _outline((args, kwargs))
                 value = call_user(self._function, args, kwargs)
             except CompileError:
                 raise
             except Exception as error:
                 self._errors.append(error)
                 return Raised(error, self.explorer.message_parts(str(error)))
-            result = self._result(tracer, value) if self.stored.keeps_values else None
-            return Body(tracer.frame.steps, result)
+            finally:
+                # A bundle's function must do the same whatever state its last run has left.
+                if not self.stored.keeps_values:
+                    self._state.restore()
+            if not self.stored.keeps_values:
+                return Body(tracer.frame.steps, None)
+            if _outline((args, kwargs)) != before:
+                action = "change a list, a dict or an object that is its argument"
+                refuse(action, "write into its arrays, or return the new values", self._heading)
+            return Body(tracer.frame.steps, self._result(tracer, value))
 
     def _without_symbols(self, case: Case) -> Exception:
         """What the function raises for plain numbers. If nothing, a symbol was what it refused."""
         error: Exception = case.outcome.error
 
-        def run() -> Body | Raised:
-            sm_count = self._plain(self.signature.variables[0])
-            return self._run_with(self._tracer(sm_count), self._plain)
-
-        outcome = self.explorer.run_once(case, run)
+        outcome = self.explorer.run_once(case, self._run_plainly)
         if isinstance(outcome, Raised) and type(outcome.error) is type(error):
             return outcome.error
         if self.explorer.literals:
@@ -188,6 +215,16 @@ class Trace:
             "a length that varies acts as an `int` in arithmetic, shapes, slices and launches",
             location_of(error),
         )
+
+    def _compare_with_plain(self, case: Case) -> None:
+        """A test such as `type(n) is int` can tell a symbol from a number, and leaves no trace."""
+        plain = self.explorer.run_once(case, self._run_plainly)
+        point = dict(case.point)
+        if isinstance(plain, Body) and _evaluated(plain, point) == _evaluated(case.outcome, point):
+            return
+        if self.explorer.literals:
+            raise Pinned(self.explorer.literals)
+        self._differs = True
 
     def _result(self, tracer: Tracer, value: Any) -> Any:
         of = self.explorer.expression_of
@@ -248,7 +285,8 @@ class Trace:
             if not is_current:
                 refuse("change a name that one of its kernels reads", _STATE_HINT)
 
-        with reporting_refusals():
+        with reporting_refusals(), contextlib.ExitStack() as stack:
+            stack.callback(self._state.restore)
             for case in self.tree.leaves():
                 if isinstance(body := case.outcome, Body):
                     steps = iter(body.steps)
@@ -259,11 +297,54 @@ class Trace:
                         or not isinstance(outcome, Body)
                         or outcome.result != body.result
                     ):
-                        refuse(_HAS_STATE, _STATE_HINT, location_of(self._function))
+                        refuse(_HAS_STATE, _STATE_HINT, self._heading)
+            if self._differs:
+                action = "tell a length or a number that varies from a plain one"
+                refuse(action, "write `isinstance(n, int)`, not `type(n) is int`", self._heading)
 
 
 _HAS_STATE = "do other work each time that it is called"
-_STATE_HINT = "pass what changes as an argument"
+_STATE_HINT = "pass what changes as an argument, and allocate with `rt.empty`, not with NumPy"
+
+
+def _outline(value: Any) -> Any:
+    """What tells whether any container in `value` has changed. It keeps the parts alive."""
+    if isinstance(value, tuple | list):
+        return [*map(_outline, value)]
+    if isinstance(value, dict):
+        return [(key, _outline(part)) for key, part in value.items()]
+    return _outline(found[1]) if (found := as_object(value)) else ByIdentity(value)
+
+
+def _evaluated(part: Any, point: Point) -> Any:
+    """The numbers and layouts that a body passes and gives at one point.
+
+    Copies are left out, since a plain number becomes a stored array where a symbol needs none.
+    """
+    match part:
+        case Expression():
+            return constant_key(value_at(part, point))
+        case Body(steps, result):
+            calls = [step for step in steps if isinstance(step, Call | TracedLaunch)]
+            return _evaluated((*calls, result), point)
+        case Call(tree=tree, key=key, is_launch=is_launch):
+            return _evaluated(
+                (key and key[1], *(_steps_at(tree, point) if is_launch else ())), point
+            )
+        case TracedLaunch():
+            return _evaluated((part.extents, part.operands), point)
+        case Region(layout=layout):
+            return _evaluated(layout, point)
+        case tuple():
+            return [_evaluated(each, point) for each in part]
+    return part
+
+
+def _steps_at(tree: Case, point: Point) -> list[Step]:
+    while tree.expression is not None:
+        tree = tree.parts[case_key(value_at(tree.expression, point))]
+    steps: list[Step] = tree.outcome.steps
+    return steps
 
 
 def _is_same(first: Step | None, second: Step) -> bool:

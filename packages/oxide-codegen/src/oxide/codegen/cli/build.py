@@ -73,7 +73,7 @@ def _check_output(output: Path, source: str) -> None:
 
 
 def _build(options: argparse.Namespace, path: Path) -> list[str]:
-    from oxide.codegen.aot.building import build
+    from oxide.codegen.aot.building import build, name_of
 
     with imported(options.file) as module:
         kernels = vars(module).get(options.kernels)
@@ -83,4 +83,4 @@ def _build(options: argparse.Namespace, path: Path) -> list[str]:
             build(path, kernels, targets=options.target, cubins=options.cubins)
         except (OxideError, TypeError, ValueError, OverflowError, OSError) as error:
             raise OxideError("\n  ".join([str(error), *getattr(error, "__notes__", ())])) from None
-    return [kernel.__name__ for kernel in kernels]
+    return [*map(name_of, kernels)]

@@ -42,7 +42,7 @@ def attention(
     if scale is not None:
         if not isinstance(scale := as_scalars(scale), numbers.Real):
             raise TypeError(f"`scale` must be a real number, not {type(scale).__name__}")
-        scale = float(scale)
+        scale = rt.symbolic.cast(float, scale)
     return call(_plan, {"q": q, "k": k, "v": v}, out, variant, bool(causal), scale)
 
 

@@ -7,7 +7,7 @@ import oxide.runtime as rt
 from oxide.kernels.attention import simt, sm80, sm90
 from oxide.kernels.attention.softmax import LOG2_E, WARP_COLS
 from oxide.kernels.dispatch import dtypes
-from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div, minimum
+from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, cast, ceil_div, minimum
 from oxide.kernels.dispatch.plan import Plan, Variant
 from oxide.kernels.gemm.epilogues import DirectEpilogue, TmaStoreEpilogue
 from oxide.kernels.gemm.layouts import aligned_operand
@@ -31,7 +31,7 @@ def rank_variants(
     variants: dict[str, Variant] = {}
     dim = next((dim for dim in _DIMS if dim >= max(q.shape[3], v.shape[3])), None)
     if dim and q.dtype in dtypes.HALVES and k.size and _MIN_SCALE <= scale <= _MAX_SCALE:
-        scale_log2 = ox.f32(scale * LOG2_E)
+        scale_log2 = cast(ox.f32, scale * LOG2_E)
         fits_tma = (
             all(n < TMA_MAX_LENGTH for n in q.shape + k.shape) and min(q.shape[3], v.shape[3]) > 1
         )
@@ -40,7 +40,9 @@ def rank_variants(
                 variants[f"wgmma-{n}"] = partial(_run_sm90, sm90.Config(n, dim, causal), scale_log2)
         if device.has("async_copy"):
             variants["mma"] = partial(_run_sm80, dim, causal, scale_log2)
-    variants["portable"] = partial(_run_simt, causal, dtypes.accumulator_dtype(q.dtype).type(scale))
+    variants["portable"] = partial(
+        _run_simt, causal, cast(dtypes.accumulator_dtype(q.dtype).type, scale)
+    )
     return variants
 
 

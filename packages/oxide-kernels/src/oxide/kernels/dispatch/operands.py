@@ -13,7 +13,9 @@ _PLAIN = (list, tuple, int, float, np.generic)
 
 def operand(x: Any, name: str, require: DTypeCheck = require_real) -> rt.ArrayView:
     """The view of an input, which may also be a number or nested lists of numbers."""
-    view = rt.view(np.asarray(x) if isinstance(x, _PLAIN) else x)
+    if isinstance(x, _PLAIN):
+        x = rt.full((), x) if rt.symbolic.is_symbolic(x) else np.asarray(x)
+    view = rt.view(x)
     if not is_real(view.dtype):
         require(view.dtype, name)
     if view.requires_grad:

@@ -75,14 +75,14 @@ def _norm(
 ) -> Any:
     if type(eps) is not float and not isinstance(eps := as_scalars(eps), numbers.Real):
         raise TypeError(f"`eps` must be a real number, not {type(eps).__name__}")
-    if not float(eps) >= 0:
+    if not (value := rt.symbolic.cast(float, eps)) >= 0:
         raise ValueError(f"`eps` must be 0 or more, not {eps}")
     arrays = {"x": x}
     if weight is not None:
         arrays["weight"] = weight
     if bias is not None:
         arrays["bias"] = bias
-    return call(_plan_norm, arrays, out, variant, kind, tuple(arrays), float(eps))
+    return call(_plan_norm, arrays, out, variant, kind, tuple(arrays), value)
 
 
 def _plan_softmax(
@@ -116,7 +116,7 @@ def _plan_norm(
         kind = HalfLayerNorm
     return _candidates(
         device,
-        kind(real, rt.symbolic.cast(real, shape[-1]), real(eps)),
+        kind(real, rt.symbolic.cast(real, shape[-1]), rt.symbolic.cast(real, eps)),
         names,
         inputs,
         len(shape) - 1,

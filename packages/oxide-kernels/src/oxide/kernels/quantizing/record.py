@@ -102,4 +102,4 @@ def scales_shape(shape: Shape, block: int | None) -> Shape:
 
 
 def _view(array: Any) -> rt.ArrayView:
-    return rt.view(np.asarray(array) if isinstance(array, np.generic) else array)
+    return rt.placeholder((), array.dtype) if isinstance(array, np.generic) else rt.view(array)

@@ -17,7 +17,7 @@ from oxide.runtime.layout import Shape, ShapeLike, array_at, as_shape, c_layout,
 from oxide.runtime.ordering import Step, perform
 from oxide.runtime.scope import capturing, current_queue, device_or_current
 from oxide.runtime.storage import Alias, Allocation
-from oxide.runtime.symbolic import TRACER
+from oxide.runtime.symbolic import TRACER, Symbolic
 from oxide.runtime.transfer import duplicate
 from oxide.runtime.views import ArrayView
 
@@ -101,6 +101,9 @@ def full(
     Raises as `empty` does, `ValueError` unless `value` is a single value, and `OverflowError` if it
     does not fit an integer dtype.
     """
+    if isinstance(value, Symbolic):
+        (filled := empty(shape, value.__class__ if dtype is None else dtype))[...] = value
+        return filled
     # NumPy checks the range only of Python's integers.
     is_cast = dtype is not None and isinstance(value, np.integer)
     element = np.asarray(int(value) if is_cast else value, from_torch(dtype))

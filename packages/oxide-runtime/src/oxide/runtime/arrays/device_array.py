@@ -94,7 +94,7 @@ class DeviceArray(ViewWrapper):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Copy into a view, as `rt.copy` does. A value on the host is converted to the dtype."""
-        _assign(self._view._validated()[key], value)
+        assign(self._view._validated()[key], value)
 
     def copy(self) -> "DeviceArray":
         """Return a copy on the same device, in F order if this is in F order, else in C order."""
@@ -204,7 +204,7 @@ def _restore(host: NDArray[Any], device: Device) -> DeviceArray:
     return DeviceArray(transfer.upload(view_of_numpy(host), device), device)
 
 
-def _assign(target: ArrayView, value: Any) -> None:
+def assign(target: ArrayView, value: Any) -> None:
     """Copy an array, or anything that NumPy can convert to the target's dtype."""
     source = try_view(value)
     if source is None or (source.device is None and source.dtype != target.dtype):

@@ -11,6 +11,7 @@ from oxide.runtime.abi import VECTOR_BYTES, ArrayParam, KernelImage
 from oxide.runtime.abi.parameters import ALLOCATION_ALIGNMENT
 from oxide.runtime.arrays.copying import copy
 from oxide.runtime.arrays.creation import as_result, empty, factory_like, zeros
+from oxide.runtime.arrays.device_array import assign
 from oxide.runtime.backend import Device
 from oxide.runtime.bundles.schedule import (
     Buffer,
@@ -226,7 +227,7 @@ class Execution:
             slots[at] = allocate(layout.shape, layout.dtype)._with(layout)
             copy(slots[at], given[at])
         made = [allocate(*each) for each in self._allocations]
-        self._perform(slots + made, numbers, lambda launch, *args: launch(*args), copy)
+        self._perform(slots + made, numbers, lambda launch, *args: launch(*args), assign)
         for at in self._staged:
             if at in self._written:
                 copy(given[at], slots[at])

@@ -147,6 +147,7 @@ class BundledFunction:
     def __init__(self, stored: StoredFunction, bundle: Any) -> None:
         self.name = stored.reader.kernel
         self._stored, self._reader, self._bundle = stored, stored.reader, bundle
+        self.__signature__ = stored.reader.signature
         self._matcher = Matcher(stored, _Call)
         self._plans = BoundedCache[Hashable, tuple[_Plan, ...]](_KEPT_CALLS)
         self._fast_paths = BoundedCache[Hashable, Callable[[Any], Any]](_KEPT_CALLS)
@@ -302,7 +303,9 @@ def _bound(program: Program, leaves: Sequence[Any]) -> _Binding | _Mismatch:
         if field in binding.variables:
             binding.numbers.pop(field, None)
             earlier = binding.variables[field]
-            return None if value == earlier else f"one {values}, which is {earlier} elsewhere,"
+            return (
+                None if value == earlier else f"{earlier} (an earlier length of the same {values})"
+            )
         binding.variables[field] = value
         if leaf is not None:
             binding.numbers[field] = leaf
@@ -311,7 +314,7 @@ def _bound(program: Program, leaves: Sequence[Any]) -> _Binding | _Mismatch:
     for at, (leaf, wanted) in enumerate(zip(leaves, program.header.leaves, strict=True)):
         if type(leaf) is not ArrayView:
             if found := unmet(wanted, leaf, at):
-                return _Mismatch(at, found.rstrip(","))
+                return _Mismatch(at, found)
             continue
         lines, order = wanted
         for axis, (line, length) in enumerate(zip(lines, leaf.shape, strict=True)):

@@ -180,7 +180,7 @@ class Program:
 
         def cases(field: Field) -> dict[int | str, int]:
             rows = (item.row(2) for item in field.items())
-            return {_text_or(key, _any_integer): earlier(node) for key, node in rows}
+            return {_key(key): earlier(node) for key, node in rows}
 
         def leaf(field: Field) -> Any:
             if type(field.value) is int:
@@ -188,6 +188,12 @@ class Program:
             shape, order = axes(field.row(2)[0]), each(Field.integer)(field.row(2)[1])
             field.require(sorted(order) == [*range(len(shape))], "must order each axis once")
             return shape, order
+
+        def text(field: Field) -> Any:
+            if type(field.value) is str:
+                return field.value
+            expression, spec = field.row(2)
+            return earlier(expression), spec.text()
 
         several, axes = each(earlier), each(earlier, 0, MAX_AXES)
         return {
@@ -204,7 +210,7 @@ class Program:
             "copy": (earlier, earlier),
             "call": (earlier, each(_any_integer)),
             "body": (several, earlier),
-            "raise": (read_exception, each(lambda field: _text_or(field, earlier))),
+            "raise": (read_exception, each(text)),
             "switch": (earlier, cases),
             "function": (each(_read_range, 1), each(leaf), Field.flag, earlier),
         }
@@ -235,8 +241,8 @@ def _any_integer(field: Field) -> int:
     return field.integer(-(2**127), 2**127)
 
 
-def _text_or(field: Field, read: Callable[[Field], int]) -> int | str:
-    return field.text() if type(field.value) is str else read(field)
+def _key(field: Field) -> int | str:
+    return field.text() if type(field.value) is str else _any_integer(field)
 
 
 def _read_range(field: Field) -> range | None:

@@ -137,7 +137,8 @@ class Schedule:
             (cls, _), parts = entry.fields
             # A class's own constructor may take anything.
             error = cls.__new__(cls)
-            error.args = ("".join(p if type(p) is str else str(self._value(p)) for p in parts),)
+            texts = (p if type(p) is str else format(self._value(p[0]), p[1]) for p in parts)
+            error.args = ("".join(texts),)
             raise FunctionError(error)
         return entry.fields
 
@@ -150,8 +151,10 @@ class Schedule:
                     found = self._layout(layout)
                     frame.append(Buffer(c_layout(found.dtype, found.shape), zeroed))
                     self.allocations.append(frame[-1])
-                case "copy", regions:
-                    self._add(Step(None, None, [self._region(r, frame) for r in regions]), [0])
+                case "copy", (target, source):
+                    self._get(source, EXPRESSIONS | {"region"})
+                    operands = self._region(target, frame), self._result(source, frame)
+                    self._add(Step(None, None, operands), [0])
                 case "launch", (code, geometry, operands):
                     self._launch(code, geometry, operands, frame)
                 case "call", (body, arrays):

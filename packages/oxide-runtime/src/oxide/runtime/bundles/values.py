@@ -5,6 +5,7 @@ tuples, which are equal only if no kernel could tell the values apart.
 """
 
 import dataclasses
+import importlib
 from collections.abc import Callable, Collection
 from enum import Enum
 from typing import Any, TypeVar
@@ -18,6 +19,8 @@ from oxide.runtime.errors import BundleError
 
 T = TypeVar("T")
 
+_PACKED = "int4"
+"""A dtype that no array has, but that a constant may name."""
 _MAX_DEPTH = 100
 _MAX_COUNT = 2**31 - 1
 
@@ -196,7 +199,7 @@ def write_constant(value: Any, *, objects: bool = True) -> tuple[Any, ...]:
     if cls is type and (number := number_type(value)):
         return "type", number.name
     if isinstance(value, np.dtype):
-        return "dtype", write_dtype(value)
+        return "dtype", _PACKED if value.name == _PACKED else write_dtype(value)
     if cls in (tuple, frozenset):
         items = [write_constant(item, objects=objects) for item in value]
         return cls.__name__, tuple(items if cls is tuple else sorted(items, key=repr))
@@ -236,6 +239,8 @@ def read_constant(field: Field) -> Any:
             return _read_bytes(content)
         case "type":
             return read_number_type(content).cls
+        case "dtype" if content.value == _PACKED:
+            return np.dtype(importlib.import_module("ml_dtypes").int4)
         case "dtype":
             return read_dtype(content)
     return (tuple if tag == "tuple" else frozenset)(map(read_constant, content.items()))

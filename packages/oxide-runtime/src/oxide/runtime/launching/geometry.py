@@ -13,7 +13,7 @@ from oxide.runtime.backend import Device
 from oxide.runtime.commands import SINGLE, Geometry
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.layout import as_integers
-from oxide.runtime.symbolic import TRACER, index
+from oxide.runtime.symbolic import TRACER, index, maximum, minimum
 
 Extent = SupportsIndex | Sequence[SupportsIndex]
 
@@ -185,17 +185,19 @@ def physical_geometry(geometry: Geometry, tiling: Tiling, name: str) -> Geometry
 
 
 def _block_for(threads: Dim3) -> Dim3:
-    columns, rows, planes = (max(count, 1) for count in threads)
+    columns, rows, planes = (maximum(count, 1) for count in threads)
     if rows == planes == 1:
-        return min(_divide_up(columns, WARP_SIZE) * WARP_SIZE, _DEFAULT_THREADS), 1, 1
+        return minimum(_divide_up(columns, WARP_SIZE) * WARP_SIZE, _DEFAULT_THREADS), 1, 1
     # A warp along x coalesces accesses. But y and z are chosen first, since the grid has at most
     # 65,535 blocks along each of them.
-    z = min(_power_of_two(_divide_up(planes, _MAX_GRID[2])), _MAX_BLOCK[2])
-    y = min(_power_of_two(_divide_up(rows, _MAX_GRID[1])), MAX_THREADS // z)
-    x = min(_power_of_two(columns), WARP_SIZE, MAX_THREADS // (y * z))
-    y = max(y, min(_power_of_two(rows), _DEFAULT_THREADS // (x * z)))
-    z = max(z, min(_power_of_two(planes), _DEFAULT_THREADS // (x * y), _MAX_BLOCK[2]))
-    x = max(x, min(_power_of_two(columns), _DEFAULT_THREADS // (y * z)), WARP_SIZE // (y * z))
+    z = minimum(_power_of_two(_divide_up(planes, _MAX_GRID[2])), _MAX_BLOCK[2])
+    y = minimum(_power_of_two(_divide_up(rows, _MAX_GRID[1])), MAX_THREADS // z)
+    x = minimum(_power_of_two(columns), WARP_SIZE, MAX_THREADS // (y * z))
+    y = maximum(y, minimum(_power_of_two(rows), _DEFAULT_THREADS // (x * z)))
+    z = maximum(z, minimum(_power_of_two(planes), _DEFAULT_THREADS // (x * y), _MAX_BLOCK[2]))
+    x = maximum(
+        x, minimum(_power_of_two(columns), _DEFAULT_THREADS // (y * z)), WARP_SIZE // (y * z)
+    )
     return x, y, z
 
 

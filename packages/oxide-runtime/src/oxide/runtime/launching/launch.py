@@ -175,7 +175,7 @@ class Launch:
         """
         kernel, geometry = self._kernel, self._geometry
         if tracer := TRACER.get():
-            tracer.launch(self, *kernel.describe_call(args, kwargs))
+            tracer.call(self, args, kwargs)
             return
         if has_plans := self._device is None and self._stream is None and not self._named_checks:
             for fast_path in kernel._plans.get(geometry, ()):

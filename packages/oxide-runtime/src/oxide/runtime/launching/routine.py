@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 
 from oxide.runtime.abi import ShapeGuard
 from oxide.runtime.abi.dtypes import as_dtype
-from oxide.runtime.arrays.copying import copy
 from oxide.runtime.arrays.creation import factory_like
+from oxide.runtime.arrays.device_array import assign
 from oxide.runtime.calls.guards import Guard
 from oxide.runtime.calls.numbers import in_range, number_type
 from oxide.runtime.commands import Geometry
@@ -151,9 +151,15 @@ class Routine:
         self._launches.append(PlannedLaunch(prepared.kernel, prepared.config, values))
         self._is_plannable &= launch._stream is None and launch._device is None
 
-    def copy(self, target: ArrayView, source: ArrayView) -> None:
-        """As `rt.copy`, between `views` or views of those. `repeat_if_usual` then declines."""
-        self._steps.append(([self._region(target), self._region(source)], _copy))
+    def copy(self, target: ArrayView, source: Any) -> None:
+        """Assign a view or a number to a view, as `launch` takes them.
+
+        `repeat_if_usual` then always declines.
+        """
+        value = self._region(source) if type(source) is ArrayView else source
+        if type(source) is _Variable:
+            value, source = Leaf(source.leaf), self._numbers[source.leaf]
+        self._steps.append(([self._region(target), value], _copy))
         self._is_plannable = False
         _copy([target, source])
 
@@ -259,8 +265,8 @@ class Routine:
         )
 
 
-def _copy(views: list[Any]) -> None:
-    copy(*views)
+def _copy(operands: list[Any]) -> None:
+    assign(*operands)
 
 
 @untraced
