@@ -257,3 +257,22 @@ def test_a_models_projections_share_a_few_kernels():
                 (at.kernel, at.kernel.describe_call(args, {})[0]) for at, args in plan.launches
             }
     assert len(kernels) <= 16
+
+
+@pytest.mark.slow
+def test_one_bundle_runs_on_any_number_of_multiprocessors(tmp_path, monkeypatch):
+    """The scan's grid must be resident all at once, so a plan for too many would be refused."""
+
+    def running_totals(x):
+        return ok.cumsum(x), x.device.sm_count
+
+    device, machine = rt.device("cpu:sm_80"), building._machine
+    monkeypatch.setattr(building, "_machine", lambda t: machine(t)._replace(sm_counts=range(1, 9)))
+    signature = (ox.spec(ox.i64, shape=(range(50_000, 60_000),)),)
+    ox.build(tmp_path / "a.oxk", {running_totals: [signature]}, targets=[device.target])
+    x = np.arange(54_321) % 7
+    for count in 1, 3, 7, 20:
+        monkeypatch.setattr(device, "sm_count", count)
+        totals, planned = rt.load(tmp_path / "a.oxk").running_totals(rt.asarray(x, device))
+        np.testing.assert_array_equal(totals, np.cumsum(x))
+        assert planned == min(count, 8)
