@@ -109,6 +109,10 @@ class Layout:
         strides = "" if _is_c_ordered(self) else f", strides={self.strides}"
         return f"shape={self.shape}, dtype={dtype}{strides}"
 
+    def is_equivalent(self, other: "Layout") -> bool:
+        """Say whether both have the same elements at the same offsets."""
+        return (self.stored, self.shape, self.steps) == (other.stored, other.shape, other.steps)
+
     def is_native_at(self, address: int) -> bool:
         """Say whether a kernel can read the elements as they are: aligned, in native order."""
         if not self.size:

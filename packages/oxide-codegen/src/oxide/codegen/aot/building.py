@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import oxide.runtime as rt
-from oxide.codegen.aot.compiling import Report, find_builds, reporting
+from oxide.codegen.aot.compiling import Formats, Report, find_builds, reporting
 from oxide.codegen.aot.kernels import check_kernel, stored_kernels
 from oxide.codegen.aot.programs import write_program
 from oxide.codegen.aot.signatures import parameters_of
@@ -218,7 +218,7 @@ def _machine(target: Target) -> Machine:
 def _stored_functions(
     functions: Mapping[Callable[..., Any], Sequence[Any]],
     targets: Sequence[Target],
-    formats: Callable[[KernelImage, Target], list[KernelImage]],
+    formats: Formats,
     report: Report,
 ) -> Iterator[StoredFunction]:
     stored = StoredArrays(keeps_values=True)

@@ -19,8 +19,12 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.jit.dispatcher import Kernel
 from oxide.codegen.jit.examples import Example, example_of
 from oxide.codegen.jit.specialization import Specialization, without_frames
+from oxide.codegen.target import Target
+from oxide.runtime.abi import KernelImage
 from oxide.runtime.host import why_untiled
 
+Formats = Callable[[KernelImage, Target], list[KernelImage]]
+"""Gives a compiled image in each format that a bundle stores."""
 Report = Callable[[str], None]
 
 _MOST_CASES = 4096

@@ -1,11 +1,11 @@
 """Compiles the variants that a bundle holds of a kernel, from the signatures given for it."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from oxide.codegen.aot.compiling import Report, compile_all
+from oxide.codegen.aot.compiling import Formats, Report, compile_all
 from oxide.codegen.aot.signatures import bind_signature
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.guards import reader
@@ -18,7 +18,7 @@ from oxide.codegen.jit.specialization import (
     without_frames,
 )
 from oxide.codegen.target import Target
-from oxide.runtime.abi import ArraySpec, KernelImage
+from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.cpu_entry import host_platform
 from oxide.runtime.abi.signature import Compound, Fixed, Node
 from oxide.runtime.bundles.manifest import (
@@ -33,8 +33,6 @@ from oxide.runtime.bundles.signatures import stored_signature, write_parameters
 from oxide.runtime.calls.numbers import number_type
 from oxide.runtime.calls.reader import VARIADIC
 from oxide.runtime.host import try_view
-
-Formats = Callable[[KernelImage, Target], list[KernelImage]]
 
 
 def check_kernel(kernel: Kernel) -> None:

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
+from oxide.codegen.aot.compiling import Formats
 from oxide.codegen.aot.exploring import Case, refuse
 from oxide.codegen.aot.expressions import Expression
 from oxide.codegen.aot.signatures import ArrayForm
@@ -14,14 +15,11 @@ from oxide.codegen.aot.traces import Group, Raised, Trace, reporting_refusals
 from oxide.codegen.jit.specialization import Specialization
 from oxide.codegen.target import Target
 from oxide.runtime import view
-from oxide.runtime.abi import KernelImage
 from oxide.runtime.abi.cpu_entry import host_platform
 from oxide.runtime.bundles.images import write_exception, write_image
 from oxide.runtime.bundles.program import Program
 from oxide.runtime.bundles.values import write_constant, write_dtype
 from oxide.runtime.calls.numbers import number_type
-
-Formats = Callable[[KernelImage, Target], Iterable[KernelImage]]
 
 
 def write_program(trace: Trace, name: str, target: Target, formats: Formats) -> Program:

@@ -140,3 +140,9 @@ class KernelImage:
     """Present if the code was compiled for the checker."""
     explain: Callable[[str], Exception | None] | None = None
     """Present if the code has inline PTX. Turns the driver's JIT log into an error at that PTX."""
+
+    @property
+    def params_without_log(self) -> list[Param]:
+        """All of `params` but the print log, which the launch supplies."""
+        log = self.print_log
+        return [p for at, p in enumerate(self.params) if log is None or at != log.position]

@@ -57,15 +57,11 @@ def substitute(part: ArrayView, array: ArrayView) -> ArrayView:
     if (
         type(whole) is not Placeholder
         or (whole.address - array.address) % VECTOR_BYTES
-        or (whole.layout is not layout and not _are_alike(whole.layout, layout))
+        or (whole.layout is not layout and not whole.layout.is_equivalent(layout))
     ):
         raise ValueError(f"{part} is not part of a placeholder for {array}")
     address = array.address + part.address - whole.address
     return ArrayView(address, part._layout, array._storage, array.owner)
-
-
-def _are_alike(first: Layout, second: Layout) -> bool:
-    return (first.stored, first.shape, first.steps) == (second.stored, second.shape, second.steps)
 
 
 def _view(whole: Placeholder) -> ArrayView:

@@ -49,8 +49,7 @@ class PrebuiltImage(Launchable):
     def __init__(self, image: KernelImage) -> None:
         super().__init__()
         self.name, self.image, self._selection = image.name, image, Selection(image)
-        log = image.print_log
-        self.params = [p for at, p in enumerate(image.params) if log is None or at != log.position]
+        self.params = image.params_without_log
 
     def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         return None, list(args)
@@ -144,12 +143,12 @@ class Execution:
             if (
                 buffer in self.schedule.arguments
                 and not offset
-                and _are_alike(layout, buffer.layout)
+                and layout.is_equivalent(buffer.layout)
             ):
                 return _Slot(self._places[buffer][0])
             order = order_of(layout)
             dense = dense_layout(layout.dtype, layout.shape, order)
-            is_whole = _are_alike(layout, dense) and dense.nbytes == buffer.layout.nbytes
+            is_whole = layout.is_equivalent(dense) and dense.nbytes == buffer.layout.nbytes
             if buffer in self._places or not is_whole:
                 buffer = Buffer(dense)
                 self._steps.append(Step(None, None, [Region(buffer, 0, dense), result]))
@@ -276,12 +275,8 @@ def _copy_like(host: ArrayView, array: Any) -> Any:
     return made
 
 
-def _are_alike(first: Layout, second: Layout) -> bool:
-    return first.stored == second.stored and first.words == second.words
-
-
 def _is_laid_out(array: ArrayView, layout: Layout) -> bool:
-    return _are_alike(array._layout, layout) and not array.address % VECTOR_BYTES
+    return array._layout.is_equivalent(layout) and not array.address % VECTOR_BYTES
 
 
 def _owner_if_whole(array: ArrayView) -> Any:

@@ -165,7 +165,7 @@ def _allows(variant: Variant, geometry: Geometry) -> bool:
 
 def _unsuited(variant: Variant, leaves: Sequence[Any], any_shape: bool) -> Any:
     """The first parameter, with its array, whose layout the variant cannot take; else `None`."""
-    for param, leaf in zip(variant.params, leaves, strict=False):
+    for param, leaf in zip(variant.image.params_without_log, leaves, strict=False):
         if isinstance(param, ArrayParam) and not (
             implies(leaf.spec, param.spec) if any_shape else satisfies(leaf, param.spec)
         ):

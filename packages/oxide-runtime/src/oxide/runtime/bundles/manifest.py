@@ -106,12 +106,6 @@ class Variant(NamedTuple):
     any_size: bool = False
     """Coarsened code takes even a launch that is too small to gain, as `coarsen=True` asks."""
 
-    @property
-    def params(self) -> list[Param]:
-        """All the image's parameters but the print log, which the launch supplies."""
-        log = self.image.print_log
-        return [p for at, p in enumerate(self.image.params) if log is None or at != log.position]
-
 
 class BuiltSignature(NamedTuple):
     """One stored signature, with the code that was built for it."""
@@ -301,7 +295,7 @@ def _read_variant(
     agree = is_cpu == (variant.platform is not None) == (variant.image.format == "object")
     field.require(agree, "must have a format and a platform that suit its target")
 
-    params, snapshots = variant.params, variant.snapshots
+    params, snapshots = variant.image.params_without_log, variant.snapshots
     field["params"].require(
         len(params) == len(leaves) + len(snapshots)
         and all(map(_takes, params, leaves))
