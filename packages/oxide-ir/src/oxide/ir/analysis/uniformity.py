@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried, falls_through, flows
+from oxide.ir.dialects.gpu import WARP_SIZE
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value
 
 _REPEATABLE = ("index", "gpu.dynamic_shared", "gpu.is_convergent", "gpu.named_barriers")
@@ -119,7 +120,6 @@ def _varies(op: Op, facts: Uniformity) -> bool:
 
 _VARYING_COORDINATE = {"gpu.barrier": "thread_idx", "gpu.grid_barrier": "block_idx"}
 """For each kind of barrier, the coordinate that differs between its participants."""
-_WARP_SIZE = 32
 
 
 def divergent_barriers(kernel: Kernel) -> dict[Op, Op]:
@@ -269,7 +269,7 @@ class _BarrierSearch:
         if not isinstance(divisor, Constant):
             return True
         size = 2 ** min(divisor.value, 63) if division.name == "shr" else divisor.value
-        return bool(size >= math.prod(self.block) if self.block else size > _WARP_SIZE)
+        return bool(size >= math.prod(self.block) if self.block else size > WARP_SIZE)
 
     def _trip_count_varies(self, bounds: Sequence[Value]) -> bool:
         """Whether a `for` has different trip counts in different threads. A strided loop up to a

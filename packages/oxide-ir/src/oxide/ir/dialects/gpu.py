@@ -25,6 +25,7 @@ from oxide.ir.types import (
     U64,
 )
 
+WARP_SIZE = 32
 POSITIONS = ("thread_idx", "block_idx", "block_dim", "grid_dim")
 ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
 SCOPES = ("block", "cluster", "device", "system")

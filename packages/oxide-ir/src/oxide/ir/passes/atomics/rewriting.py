@@ -10,6 +10,7 @@ from oxide.ir.analysis import requirements
 from oxide.ir.builder import TRUE, Builder, compare, conjunction, wrapped
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import falls_through
+from oxide.ir.dialects.gpu import WARP_SIZE
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.passes.atomics.planning import Accumulator, Plan, Variation, axes_of
 from oxide.ir.passes.atomics.reductions import Reduction, apply, cast, join_words, split_words, when
@@ -17,7 +18,6 @@ from oxide.ir.passes.versioning import clone
 from oxide.ir.types import BOOL, I32, I64, SHARED, U32, U64
 
 _ZERO, _ONE = Constant(I64, 0), Constant(I64, 1)
-_WARP_SIZE = 32
 _TRUSTED = {"axis": None, "wrap": False, "trusted": True}
 """The attributes of an `index` that only tells range analysis of a bound."""
 
@@ -323,7 +323,7 @@ class _Rewriter:
         if offset is not None:
             is_same = compare(builder, "eq", offset, shuffled(offset, 1))
             links = apply(builder, "and", links, builder.value("gpu.ballot", [is_same], U32))
-        lane = apply(builder, "and", cast(builder, self._rank_and_size()[0], U32), _WARP_SIZE - 1)
+        lane = apply(builder, "and", cast(builder, self._rank_and_size()[0], U32), WARP_SIZE - 1)
         ahead = apply(builder, "shr", links, lane)
         for distance in (1, 2, 4, 8, 16):
             mask = (1 << distance) - 1

@@ -9,6 +9,7 @@ from oxide.ir.analysis import Quantity, ShapeGuard, integer_ranges, requirements
 from oxide.ir.builder import Builder
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS
+from oxide.ir.dialects.gpu import WARP_SIZE
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
 from oxide.ir.passes.check_elimination import simplify
 from oxide.ir.passes.cleanup import eliminate_common_subexpressions, remove_dead_code
@@ -23,7 +24,7 @@ from oxide.ir.types import BOOL, F64, I32, I64
 
 _MAX_INDEX = 2**31 - 2**23
 """A launch has under 2^31 - 2^24 logical threads along an axis, and tiles overhang a little."""
-_SECTOR = _WARP = 32
+_SECTOR = 32
 _LEAST_THREADS = 384
 """That an SM must have registers for, which leaves each thread 168."""
 
@@ -280,7 +281,7 @@ class ThreadCoarsener(Coarsener):
                 prefetch_ahead(out, access, tile, self._origin)
             # Aggregated atomics have votes of their own, which the fallback's threads reach too.
             has_atomics = any(op.name == "gpu.atomic" for op in pattern.accesses)
-            if options.get("stage_stores") and tile.block[0] % _WARP == 0 and not has_atomics:
+            if options.get("stage_stores") and tile.block[0] % WARP_SIZE == 0 and not has_atomics:
                 lockstep.stager = Stager(out, self._origin, tile.width, tile.block)
         return lockstep
 

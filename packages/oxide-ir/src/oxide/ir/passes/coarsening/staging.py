@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from oxide.ir.dialects.core import VECTOR_BYTES
+from oxide.ir.dialects.gpu import WARP_SIZE
 from oxide.ir.nodes import Value
 from oxide.ir.passes.coarsening.addressing import Place, Row
 from oxide.ir.passes.coarsening.numbering import Numbering
 from oxide.ir.types import I64, SHARED, U32
 
-_WARP = 32
 _MAX_BYTES = 128
 """Of shared memory, for each thread."""
 
@@ -99,12 +99,12 @@ class Stager:
     def drain(self, segment: Segment, source: Value, destination: Value) -> None:
         """Copy this thread's share of the warp's segments, given the addresses of its own."""
         out, size, align = self._out, segment.size, segment.align
-        lane = out.pure("mod", (out.physical("thread_idx", 0), out.constant(_WARP)), I64)
+        lane = out.pure("mod", (out.physical("thread_idx", 0), out.constant(WARP_SIZE)), I64)
         ends = [self._moved(pointer, lane, align - size) for pointer in (source, destination)]
-        for done in range(0, _WARP * size // align, _WARP):
-            left = _WARP * size // align - done
+        for done in range(0, WARP_SIZE * size // align, WARP_SIZE):
+            left = WARP_SIZE * size // align - done
             with out.branch(
-                out.compare("lt", lane, out.constant(left)) if left < _WARP else out.true
+                out.compare("lt", lane, out.constant(left)) if left < WARP_SIZE else out.true
             ):
                 start, end = (self._moved(each, out.constant(done), align) for each in ends)
                 words = out.emit("load", [start], [U32] * (align // U32.size), align=align).results

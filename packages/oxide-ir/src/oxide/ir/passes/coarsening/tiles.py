@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from oxide.ir.dialects.control import estimated_trip_count
 from oxide.ir.dialects.core import VECTOR_BYTES
+from oxide.ir.dialects.gpu import WARP_SIZE
 from oxide.ir.nodes import Constant, Op
 from oxide.ir.passes.coarsening.accesses import NEAR, Access, RefusalError, Variable, size_of
 from oxide.ir.passes.coarsening.memory import Traffic
@@ -21,7 +22,6 @@ _FEW_THREADS_BYTES = 512
 _MAX_STREAMED = 16
 """The most lanes that a tile takes only to have more loads in flight, if those are vectors."""
 _MAX_LOOP_BODY = 1500
-_WARP = 32
 STREAMING_LANES = 64
 """The size class from which a launch's arrays are unlikely to be in L2."""
 
@@ -147,7 +147,7 @@ class Planner:
         distinct = {(a.array, a.offset, a.indices): a for a in loads}
         self._loads = list(distinct.values())
         self._lengths = [length if axis < axes else 1 for axis, length in enumerate(limits[1:])]
-        if self._lengths[0] < _WARP:
+        if self._lengths[0] < WARP_SIZE:
             raise RefusalError("the launch is narrower than a warp", is_final=False)
         used = {variable for access in accesses for variable in access.slopes}
         self._has_loops = any(loop in used for access in accesses for loop in access.loops)
@@ -211,8 +211,8 @@ class Planner:
         reuse, itemsize = 1.0, VECTOR_BYTES
         for array, access in near.items():
             slope, size = access.slopes[0], access.type.size
-            wide += traffic[array, "stores"] * min(slope * tile.width, _WARP)
-            single += traffic[array, "stored"] * min(slope, _WARP)
+            wide += traffic[array, "stores"] * min(slope * tile.width, WARP_SIZE)
+            single += traffic[array, "stored"] * min(slope, WARP_SIZE)
             if slope <= size and 0 < traffic[array, "loaded"] <= 2 * traffic[array, "alone"]:
                 is_shared = slope < size or (self._is_window and self._down is None)
                 width = min(width, 4 if is_shared else max(4 // size, 1))
@@ -257,7 +257,7 @@ class Planner:
         if down is None:
             depth = depth if columns >= 1024 else 1
             return Tile(width, depth, 1, 1, (min(threads, columns * 2), 1, 1))
-        x, repeats = _WARP, 1
+        x, repeats = WARP_SIZE, 1
         if self._is_contraction:
             # The squarer the tile, the more its lanes share.
             x = 4 if across else 16
@@ -274,12 +274,12 @@ class Planner:
                 repeats, depth = depth, 1
         elif self._is_streaming and self._is_star() and self._lengths[2] >= 4 and down == 1:
             # Rows would share few loads, so L1 does the sharing, in a block that is deep too.
-            return Tile(width, 1, 1, 1, (min(_WARP, max(columns * 2 // width, 8)), 4, 2))
+            return Tile(width, 1, 1, 1, (min(WARP_SIZE, max(columns * 2 // width, 8)), 4, 2))
         depth = min(depth, self._lengths[down])
         # A stencil gains more from wide warps than it loses by their idle threads.
         spanned = columns * (2 if self._is_window else 1) // width
         x = min(x, max(1 << spanned.bit_length() - 1, 8))
-        y = max(min(threads // x, self._lengths[down] // depth), _WARP // x, 1)
+        y = max(min(threads // x, self._lengths[down] // depth), WARP_SIZE // x, 1)
         if down == 1:
             return Tile(width, repeats, depth, 1, (x, y, 1))
         return Tile(width, repeats, 1, depth, (x, 1, y))
