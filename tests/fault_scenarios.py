@@ -20,7 +20,7 @@ import oxide.runtime as rt
 from oxide.kernels.gemm import sm90
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import TmaStoreEpilogue
-from oxide.kernels.gemm.loaders import TmaLoader
+from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import PersistentScheduler, count_tiles, persistent_grid
 
 HANG_SECONDS = 20

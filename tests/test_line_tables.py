@@ -20,7 +20,7 @@ from oxide.codegen.target import Target
 from oxide.kernels.collective.device_reduce import reduce_rows
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import TmaStoreEpilogue
-from oxide.kernels.gemm.loaders import TmaLoader
+from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import PersistentScheduler
 from oxide.kernels.gemm.sm90 import kernel_for
 

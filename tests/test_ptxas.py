@@ -25,12 +25,13 @@ from oxide.kernels.gemm.epilogues import (
     StagedEpilogue,
     TmaStoreEpilogue,
 )
-from oxide.kernels.gemm.loaders import StridedLoader, TmaLoader
+from oxide.kernels.gemm.loaders.strided import StridedLoader
+from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import PersistentScheduler, SwizzledScheduler
 from oxide.kernels.gemm.simt import gemm_simt
 from oxide.kernels.gemm.sm90 import kernel_for
 from oxide.kernels.gemm.split_k import ClusterSplitKScheduler
-from oxide.kernels.matmul.variants import residuals_of
+from oxide.kernels.gemm.user_epilogues import residuals_of
 from oxide.runtime.abi import ARCHITECTURES
 
 from . import reduction_arguments
@@ -98,7 +99,7 @@ def test_prefetching_a_residual_keeps_the_tensor_cores_asynchronous(assemble, tm
     a, b, c, residual = (rt.zeros((128, 128), ox.bf16, "cpu") for _ in range(4))
     bias, turned, config = residual[0], residual.T, GemmConfig(128, 64)
 
-    def epilogue(value, row, col):
+    def epilogue(value, row, col, batch):
         return value + ox.f32(bias[col]) + ox.f32(residual[row, col]) + ox.f32(turned[row, col])
 
     found = residuals_of(epilogue, rt.view(c))

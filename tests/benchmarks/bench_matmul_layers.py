@@ -14,7 +14,8 @@ import oxide.kernels as ok
 import oxide.runtime as rt
 from bench_matmul import product
 from harness import Baseline, Case
-from oxide.kernels.matmul.heuristics import Problem, sm90_options
+from oxide.kernels.matmul.problem import Problem
+from oxide.kernels.matmul.sm90 import sm90_options
 
 PROJECTIONS = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
 """K and N of the fused QKV, the output, the fused gate and up, and the down projection."""

@@ -23,7 +23,8 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.matmul.cost_model import COSTS, CostModel, Costs, Shape
-from oxide.kernels.matmul.heuristics import Problem, Sm90Option, sm90_options
+from oxide.kernels.matmul.problem import Problem
+from oxide.kernels.matmul.sm90 import Sm90Option, sm90_options
 from rotation import rotated, sets_needed
 from workers import Worker
 

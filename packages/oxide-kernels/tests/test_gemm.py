@@ -13,9 +13,11 @@ from oxide.kernels.dispatch.frame import plan_call
 from oxide.kernels.gemm import sm90
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import DirectEpilogue, Epilogue, StagedEpilogue, TmaStoreEpilogue
-from oxide.kernels.gemm.loaders import ProducerLoader, TmaLoader
+from oxide.kernels.gemm.loaders import ProducerLoader
+from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import PersistentScheduler, TileScheduler, WorkTile
-from oxide.kernels.matmul import api, heuristics, variants
+from oxide.kernels.matmul import api, variants
+from oxide.kernels.matmul import sm90 as sm90_variants
 
 from .reference import A100, H100, assert_same, integers
 from .test_matmul_variants import checked, exact
@@ -28,7 +30,7 @@ ROW_MAJOR = partial(TmaLoader, "CC")
 @pytest.fixture
 def forced(monkeypatch):
     def matmul(config, is_transposed, splits, a, b, **options):
-        variant = partial(variants.run_sm90, config, splits)
+        variant = partial(sm90_variants.run_sm90, config, splits)
         variant = partial(variants.run_transposed, variant) if is_transposed else variant
         name = f"{config.name}, {is_transposed}, {splits}"
         monkeypatch.setattr(api, "rank_variants", lambda problem: {name: variant})
@@ -81,7 +83,7 @@ def test_an_epilogue_sees_each_element_once(forced, is_transposed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("number", "config"), [*enumerate(heuristics.RARE + heuristics.COMMON[:-2])], ids=str
+    ("number", "config"), [*enumerate(sm90_variants.RARE + sm90_variants.COMMON[:-2])], ids=str
 )
 def test_each_config_when_the_whole_gpu_is_busy(forced, number, config):
     dtypes = [(ox.f16, ox.f16), (ox.i8, ox.i32), (ox.f32, ox.f32), (ox.bf16, ox.bf16)]
@@ -180,7 +182,7 @@ def test_only_a_size_that_fits_badly_gets_a_rare_kernel():
     assert default_on_an_h100(16896, 8192, 400).startswith("wgmma-128x208")
     assert default_on_an_h100(2176, 8200, 2048).endswith("-parts")
     assert "transposed" in default_on_an_h100(136, 4096, 16896)
-    assert default_on_an_h100(136, 64, 400) in {f"wgmma-{c.name}" for c in heuristics.COMMON}
+    assert default_on_an_h100(136, 64, 400) in {f"wgmma-{c.name}" for c in sm90_variants.COMMON}
 
 
 @pytest.mark.parametrize(
@@ -227,7 +229,7 @@ def test_no_mainloop_checks_for_overflow(name, device):
 
 def test_components_that_would_give_wrong_sums_together_are_refused(monkeypatch):
     a, b = rt.placeholder((64, 16384), ox.f16), rt.placeholder((16384, 64), ox.f16)
-    monkeypatch.setattr(variants, "_sm90_epilogue", lambda *_: (AddingEpilogue, ()))
+    monkeypatch.setattr(sm90_variants, "_sm90_epilogue", lambda *_: (AddingEpilogue, ()))
     with pytest.raises(ValueError, match="would bypass AddingEpilogue"):
         plan_call(H100, ok.matmul, a, b, variant="wgmma-64x64-parts")
 

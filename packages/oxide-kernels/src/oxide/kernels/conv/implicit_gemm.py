@@ -15,14 +15,10 @@ from oxide.kernels.dispatch.indexing import FastUnravel, ceil_div
 from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import WARP_M, Epilogue, EpilogueContext, TmaStoreEpilogue
 from oxide.kernels.gemm.layouts import tma_origin, wrapped
-from oxide.kernels.gemm.loaders import (
-    SIMT_K,
-    SIMT_VECTOR,
-    CooperativeLoader,
-    CpAsyncLoader,
-    TmaLoader,
-    simt_stages,
-)
+from oxide.kernels.gemm.loaders import CooperativeLoader
+from oxide.kernels.gemm.loaders.cp_async import CpAsyncLoader
+from oxide.kernels.gemm.loaders.strided import SIMT_K, SIMT_VECTOR, simt_stages
+from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import Batch, WorkTile
 from oxide.kernels.gemm.simt import ThreadAccumulator
 

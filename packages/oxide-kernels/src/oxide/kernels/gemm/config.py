@@ -55,6 +55,10 @@ class GemmConfig:
         return LINE_BYTES * (2 if self.n < 64 else 1)
 
     @property
+    def stage_bytes(self) -> int:
+        return (self.m + self.n) * self.k_bytes
+
+    @property
     def ctas_per_sm(self) -> int:
         """Small CTAs run in pairs, so that one's prologue overlaps the other's epilogue."""
         return 2 if self.m * self.n <= 64 * 64 else 1
@@ -72,7 +76,7 @@ class GemmConfig:
         """As many pipeline stages as fit in shared memory beside the epilogue's buffers."""
         free = _SHARED_BYTES // self.ctas_per_sm - _RESERVED_BYTES - epilogue_bytes
         free -= (self.split_k - 1) * self.m * (self.n + SPLIT_K_PADDING) * 4
-        return min(free // ((self.m + self.n) * self.k_bytes), _MAX_STAGES)
+        return min(free // self.stage_bytes, _MAX_STAGES)
 
 
 class Operands(NamedTuple):

@@ -15,8 +15,10 @@ from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import Order, aligned_order, oriented, tma_origin, wrapped
 from oxide.kernels.gemm.schedulers import Batch, MmaAccumulator
 
-EpilogueOp = Callable[[Any, int, int], Any] | None
-"""The user's fused function, `op(value, row, col)`."""
+EpilogueOp = Callable[[Any, int, int, int], Any] | None
+"""The user's fused function, `op(value, row, col, batch)`."""
+MatrixOp = Callable[[Any, int, int], Any] | None
+"""An `EpilogueOp` for one matrix of the batch."""
 
 WARP_M = ox.Accumulator.rows * ox.warp.size // ox.warpgroup.size
 """The rows of a wgmma accumulator that one warp holds."""
@@ -76,18 +78,28 @@ class Epilogue(Protocol):
         return
 
 
-def apply_op(c: ox.Mut, op: EpilogueOp, value: Any, row: int, col: int) -> Any:
+def op_at(op: EpilogueOp, c: ox.Array, batch: Batch) -> MatrixOp:
+    """`op` for one matrix of `c`, whose index in the flattened batch it is given."""
+    if op is None:
+        return None
+    index = ox.i64(0)
+    for at, length in ox.unroll(zip(batch, c.shape, strict=False)):
+        index = index * length + at
+    return lambda value, row, col: op(value, row, col, int(index))
+
+
+def apply_op(c: ox.Mut, op: MatrixOp, value: Any, row: int, col: int) -> Any:
     """The element of `c` for an accumulated `value`."""
     return c.dtype.type(value if op is None else op(value, row, col))
 
 
-def store_element(c: ox.Mut, op: EpilogueOp, value: Any, row: int, col: int) -> None:
+def store_element(c: ox.Mut, op: MatrixOp, value: Any, row: int, col: int) -> None:
     """Write one element of the matrix `c`, unless it lies outside."""
     if (row >= 0) & (row < c.shape[0]) & (col >= 0) & (col < c.shape[1]):
         c[row, col] = apply_op(c, op, value, row, col)
 
 
-def store_interior(c: ox.Mut, op: EpilogueOp, acc: MmaAccumulator, m: int, n: int) -> None:
+def store_interior(c: ox.Mut, op: MatrixOp, acc: MmaAccumulator, m: int, n: int) -> None:
     """Write an accumulator that lies wholly inside `c`, in the pairs in which threads hold it."""
     even = c.dtype.type(0)
     for row, col, value in acc:
@@ -103,14 +115,12 @@ class PredicatedEpilogue(Epilogue):
     def __init__(
         self, context: EpilogueContext, acc: Iterable[tuple[int, int, Any]], op: EpilogueOp = None
     ) -> None:
-        self.matrix, self.elements, self.op = context.matrix, acc, op
+        self.c, self.matrix, self.elements, self.op = context.c, context.matrix, acc, op
 
     def store(self, batch: Batch, m: int, n: int) -> None:
-        self.store_predicated(self.matrix(batch), m, n)
-
-    def store_predicated(self, c: ox.Mut, m: int, n: int) -> None:
+        c, op = self.matrix(batch), op_at(self.op, self.c, batch)
         for row, col, value in self.elements:
-            store_element(c, self.op, value, m + row, n + col)
+            store_element(c, op, value, m + row, n + col)
 
 
 class DirectEpilogue(PredicatedEpilogue):
@@ -122,9 +132,9 @@ class DirectEpilogue(PredicatedEpilogue):
     def store(self, batch: Batch, m: int, n: int) -> None:
         c, acc = self.matrix(batch), self.elements
         if 0 <= m <= c.shape[0] - acc.shape[0] and 0 <= n <= c.shape[1] - acc.shape[1]:
-            store_interior(c, self.op, acc, m, n)
+            store_interior(c, op_at(self.op, self.c, batch), acc, m, n)
         else:
-            self.store_predicated(c, m, n)
+            super().store(batch, m, n)
 
 
 class TmaStoreEpilogue(Epilogue):
@@ -260,7 +270,7 @@ class StagedEpilogue(Epilogue):
     def __init__(
         self, context: EpilogueContext, acc: ox.Accumulator, op: EpilogueOp = None
     ) -> None:
-        self.matrix, self.acc, self.op = context.matrix, acc, op
+        self.c, self.matrix, self.acc, self.op = context.c, context.matrix, acc, op
         shape = context.config.m // WARP_M, WARP_M, SUBTILE_N + self._PADDING
         self.buffer = ox.shared(shape, acc.dtype)[ox.warp.index_in_block() % shape[0]]
         self.subtiles, self.missing_n = ceil_div(acc.cols, SUBTILE_N), -acc.cols % SUBTILE_N
@@ -343,7 +353,8 @@ class _StagedVector:
     """A thread's vector in one pass over a subtile. Each `later` pass is `pitch` lines further."""
 
     def __init__(self, epilogue: StagedEpilogue, subtile: int, index: int) -> None:
-        self.op, self.order, order = epilogue.op, epilogue.order, epilogue.order
+        self.op = op_at(epilogue.op, epilogue.c, epilogue.batch)
+        self.order = order = epilogue.order
         lanes = (WARP_M if order == "F" else SUBTILE_N) // _VECTOR
         self.pitch = ox.warp.size // lanes
         line = index % _PASSES * self.pitch + ox.warp.rank // lanes

@@ -10,7 +10,8 @@ from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import Epilogue, EpilogueContext
-from oxide.kernels.gemm.loaders import SIMT_K, SIMT_VECTOR, CooperativeLoader, LoaderFactory
+from oxide.kernels.gemm.loaders import CooperativeLoader, LoaderFactory
+from oxide.kernels.gemm.loaders.strided import SIMT_K, SIMT_VECTOR
 from oxide.kernels.gemm.schedulers import SchedulerFactory
 
 STAGES, THREADS = 2, 256

@@ -1,17 +1,15 @@
-"""The persistent, warp-specialised GEMM for Hopper, and its mainloops."""
+"""The persistent, warp-specialised GEMM for Hopper."""
 
 import functools
-from collections.abc import Callable
 
 import oxide.lang as ox
-from oxide.kernels.dispatch.dtypes import FP8, accumulator_dtype
 from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import Epilogue, EpilogueContext
 from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
 from oxide.kernels.gemm.pipeline import MAX_REGISTERS, REGISTERS, warp_specialize
 from oxide.kernels.gemm.schedulers import SchedulerFactory
-from oxide.kernels.gemm.sm80 import mma_k_tile
+from oxide.kernels.gemm.sm90_mainloops import Mainloop, mainloop_for
 
 _PREFETCH_LEAD = 8
 """A CTA prefetches between once and twice this many K tiles before its epilogue. CTAs differ, to
@@ -28,6 +26,7 @@ def gemm_sm90(
     epilogue_type: type[Epilogue],
     epilogue_args: tuple[object, ...] = (),
     residuals: tuple[ox.Array, ...] = (),
+    special_mainloop: type[Mainloop] | None = None,
 ) -> None:
     """Warp roles:
 
@@ -40,12 +39,13 @@ def gemm_sm90(
     free once the consumers of every CTA in the cluster have released it.
 
     `residuals` are M x N matrices that the epilogue is expected to read, and are prefetched to L2.
+    A `special_mainloop` is for a loader whose stages are more than a plain A and B.
     """
     stages = config.stages(epilogue_type.shared_bytes(config))
     operands = Operands(a, b, c, config)
     loader = make_loader(operands, stages)
     dtype = loader.a_stages[0].dtype
-    mainloop_type = F64Mainloop if dtype == ox.f64 else Fp8Mainloop if dtype in FP8 else Mainloop
+    mainloop_type = mainloop_for(dtype) if special_mainloop is None else special_mainloop
     group = ox.warp if dtype == ox.f64 else ox.warpgroup
     pipeline = ox.Pipeline(
         stages,
@@ -98,86 +98,3 @@ def _prefetch(residuals: tuple[ox.Array, ...], m: int, n: int, tile_n: int) -> N
     (row, part), length = divmod(ox.warpgroup.rank, threads_per_row), tile_n // threads_per_row
     for residual in ox.unroll(residuals):
         ox.prefetch(residual, (m + row, n + part * length), length)
-
-
-class Mainloop:
-    """A consumer's wgmma loop over K, for f16, bf16, tf32 and 8-bit integers."""
-
-    has_spare_registers = True
-
-    def __init__(
-        self, loader: ProducerLoader, pipeline: ox.Pipeline, config: GemmConfig, consumer: int
-    ) -> None:
-        self.a, self.b = loader.a_stages, loader.b_stages
-        self.pipeline, self.consumer = pipeline, consumer
-        self.acc = ox.Accumulator(config.n, accumulator_dtype(self.a[0].dtype))
-        self.origin = consumer * self.acc.rows, 0
-        """Where `acc` starts within the CTA's tile."""
-
-    def run(self, k_tiles: int, overlap: Callable[[int], None]) -> None:
-        """Replace `acc` with the product of the next `k_tiles` stages. It may call `overlap(k)`."""
-        for k in range(k_tiles):
-            # One wgmma stays in flight while the stage of the one before it is released.
-            with self.pipeline.consume(keep=True, sync=False) as stage:
-                a = self.a[stage].band(self.consumer, self.acc.rows)
-                self.acc.multiply(a, self.b[stage], k > 0, tf32=a.dtype == ox.f32)
-                self.acc.wait(pending=1)
-            overlap(k)
-        self.acc.wait()
-        self.pipeline.release(sync=False)
-
-
-class Fp8Mainloop(Mainloop):
-    """wgmma accumulates fp8 with too few bits, so each K tile's sum is promoted to f32.
-
-    Two more accumulators alternate: one is added to `acc` while wgmma fills the other.
-    """
-
-    has_spare_registers = False
-
-    def run(self, k_tiles: int, overlap: Callable[[int], None]) -> None:
-        acc, pipeline = self.acc, self.pipeline
-        even, odd = ox.Accumulator(acc.cols), ox.Accumulator(acc.cols)
-
-        def start(partial: ox.Accumulator, previous: ox.Accumulator | None) -> None:
-            with pipeline.consume(keep=True, sync=False) as stage:
-                partial.multiply(self.a[stage].band(self.consumer, acc.rows), self.b[stage], False)
-                if previous is not None:
-                    previous.wait(pending=1)
-            if previous is not None:
-                acc.add(previous)
-
-        def finish(partial: ox.Accumulator) -> None:
-            partial.wait()
-            pipeline.release(sync=False)
-            acc.add(partial)
-
-        acc.update(lambda value, row, col: 0)
-        start(even, None)
-        for _ in range((k_tiles - 1) // 2):
-            start(odd, even)
-            start(even, odd)
-        finish(even)
-        if k_tiles % 2 == 0:
-            start(even, None)
-            finish(even)
-
-
-class F64Mainloop:
-    """wgmma has no f64, so each warp runs `mma.sync` on a quarter of its consumer's rows."""
-
-    has_spare_registers = False
-
-    def __init__(
-        self, loader: ProducerLoader, pipeline: ox.Pipeline, config: GemmConfig, consumer: int
-    ) -> None:
-        self.a, self.b, self.pipeline = loader.a_stages, loader.b_stages, pipeline
-        self.acc = ox.WarpAccumulator((ox.Accumulator.rows // 2, config.n // 2), ox.f64)
-        warp_m, warp_n = divmod(ox.warpgroup.rank // ox.warp.size, 2)
-        self.origin = (2 * consumer + warp_m) * self.acc.shape[0], warp_n * self.acc.shape[1]
-
-    def run(self, k_tiles: int, overlap: Callable[[int], None]) -> None:
-        self.acc.update(lambda value, row, col: 0)
-        for _ in range(k_tiles):
-            with self.pipeline.consume() as stage:
-                mma_k_tile(self.acc, self.a[stage], self.b[stage], self.origin)

@@ -16,7 +16,7 @@ from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import ceil_div, unravel
 from oxide.kernels.dispatch.plan import Plan, hand_tuned
 from oxide.kernels.gemm.config import SPLIT_K_PADDING, GemmConfig, Operands
-from oxide.kernels.gemm.epilogues import EpilogueOp, apply_op, store_interior
+from oxide.kernels.gemm.epilogues import EpilogueOp, apply_op, op_at, store_interior
 from oxide.kernels.gemm.layouts import Order, oriented
 from oxide.kernels.gemm.schedulers import (
     MmaAccumulator,
@@ -159,7 +159,7 @@ def reduce_tiles(
             return
 
     def result(i: int) -> Any:
-        return apply_op(c, op, sums[i], *oriented(order, line, at + i))
+        return apply_op(c, op_at(op, c, batch), sums[i], *oriented(order, line, at + i))
 
     if at <= lines.shape[1] - _VECTOR:
         ox.store_vector(lines[line], at, [result(i) for i in range(_VECTOR)])
@@ -191,4 +191,4 @@ def reduce_partials(partials: ox.Array, c: ox.Mut, op: EpilogueOp) -> None:
         total = partials.dtype.type(0)
         for first in range(0, len(splits), in_flight):
             total = sum(ox.load_vector(splits, first, in_flight, fill=0), total)
-        c[at] = apply_op(c, op, total, *at[-2:])
+        c[at] = apply_op(c, op_at(op, c, at[:-2]), total, *at[-2:])

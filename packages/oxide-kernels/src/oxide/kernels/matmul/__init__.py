@@ -1,5 +1,5 @@
 """Matrix products on the GEMM core.
 
-`api` applies NumPy's rules, `heuristics` ranks the `variants` by the `cost_model`, and each variant
-launches a kernel of `gemm` or `gemv`.
+`api` applies NumPy's rules and states the `problem`. A module for each kernel lists its variants
+with their estimated times, and launches them. `heuristics` ranks them all.
 """

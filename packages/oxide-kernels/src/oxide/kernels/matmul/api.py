@@ -16,8 +16,9 @@ from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.indexing import Shape
 from oxide.kernels.dispatch.plan import Candidates, Plan
 from oxide.kernels.gemm.epilogues import EpilogueOp
-from oxide.kernels.matmul.heuristics import Problem, rank_variants
-from oxide.kernels.matmul.variants import Gemm, GemmVariant
+from oxide.kernels.gemm.user_epilogues import as_op
+from oxide.kernels.matmul.heuristics import rank_variants
+from oxide.kernels.matmul.problem import Gemm, GemmVariant, Problem
 
 _PRECISIONS = ("highest", "tf32")
 
@@ -29,7 +30,7 @@ def matmul(
     out: Any = None,
     out_dtype: Any = None,
     precision: str = "highest",
-    epilogue: Callable[[Any, int, int], Any] | None = None,
+    epilogue: Callable[..., Any] | None = None,
     variant: str | None = None,
 ) -> Any:
     """The matrix product, with NumPy's rules for vectors and batches.
@@ -58,13 +59,12 @@ def plan_matmul(
     out: DType | None = None,
     out_dtype: Any = None,
     precision: str = "highest",
-    epilogue: EpilogueOp = None,
+    epilogue: Callable[..., Any] | None = None,
 ) -> Candidates:
     """The planner of `matmul`, which other families also call for a plain product."""
     if precision not in _PRECISIONS:
         raise ValueError(f"`precision` is one of {_PRECISIONS}, not {precision!r}")
-    if epilogue is not None and not callable(epilogue):
-        raise TypeError(f"`epilogue` must be a function, not {type(epilogue).__name__}")
+    op = as_op(epilogue)
     (a, b), is_fused = inputs, epilogue is not None
     shape = _result_shape(a.shape, b.shape)
     dtype = _result_dtype(a.dtype, b.dtype, out_dtype, out, is_fused)
@@ -73,8 +73,8 @@ def plan_matmul(
     # wgmma accumulates fp8 with only about bf16's precision.
     keeps_fp8 = dtype in dtypes.BF16_AND_FP8 and device.has("wgmma")
     fp8_as_f16 = a.dtype in dtypes.FP8 and b.dtype in dtypes.FP8 and not keeps_fp8
-    if epilogue is not None and a.dtype == b.dtype == dtype == np.bool_:
-        epilogue = _on_bools(epilogue)
+    if op is not None and a.dtype == b.dtype == dtype == np.bool_:
+        op = _on_bools(op)
 
     # The result's strides are not yet known, so this assumes C order.
     left, right, like_c = _as_matrices(a, b, rt.placeholder(shape, dtype), may_fold)
@@ -85,11 +85,11 @@ def plan_matmul(
     ) -> None:
         matrices = _as_matrices(a, b, c, may_fold)
         if matrices[2].ndim == ndim:
-            variant(plan, Gemm(*matrices, epilogue, accumulator, fp8_as_f16))
+            variant(plan, Gemm(*matrices, op, accumulator, fp8_as_f16))
             return
         # The variant was chosen for one tall matrix, which `c` cannot be viewed as.
         dense = plan.workspace(c.shape, c.dtype)
-        variant(plan, Gemm(*_as_matrices(a, b, dense, may_fold), epilogue, accumulator, fp8_as_f16))
+        variant(plan, Gemm(*_as_matrices(a, b, dense, may_fold), op, accumulator, fp8_as_f16))
         plan.copy(dense, c)
 
     batch = math.prod(like_c.shape[:-2])
@@ -98,9 +98,9 @@ def plan_matmul(
     return Candidates([(shape, dtype)], variants)
 
 
-def _on_bools(epilogue: Callable[[Any, int, int], Any]) -> EpilogueOp:
+def _on_bools(op: Callable[..., Any]) -> EpilogueOp:
     """The kernels count the true products, but a logical product is a bool."""
-    return lambda value, row, col: epilogue(np.bool_(value), row, col)
+    return lambda value, row, col, batch: op(np.bool_(value), row, col, batch)
 
 
 def _as_matrices(

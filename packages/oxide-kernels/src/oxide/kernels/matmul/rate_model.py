@@ -1,0 +1,58 @@
+"""A simple cost model, for the kernels that `cost_model` does not cover."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+from oxide.kernels.dispatch.indexing import ceil_div
+from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.matmul.cost_model import COSTS
+from oxide.kernels.matmul.problem import Estimate, GemmVariant, Problem
+from oxide.kernels.matmul.variants import MIN_K_SLICE, run_split_k
+
+# In nanoseconds, as measured on an H200.
+_SECOND_LAUNCH = 9000
+"""With a workspace. Most of it is spent on the host."""
+_DRAM = 1 / 4100
+"""For each byte of the operands."""
+
+
+class Candidate(NamedTuple):
+    """A kernel's launch for a product."""
+
+    name: str
+    variant: GemmVariant
+    ctas: int
+    fixed_time: float
+    mainloop_time: float
+    ctas_per_sm: int = 1
+
+
+def tiled(
+    problem: Problem, kind: str, config: GemmConfig, variant: GemmVariant, rate: float
+) -> Candidate:
+    """`rate` is the multiply-adds that one SM does in a nanosecond."""
+    (m, n, k), area = problem.mnk, config.m * config.n
+    ctas = max(problem.batch * ceil_div(m, config.m) * ceil_div(n, config.n), 1)
+    waves = ceil_div(ctas, problem.device.sm_count)
+    fixed_time = 1.5 * COSTS.launch + waves * area / 10
+    return Candidate(f"{kind}-{config.name}", variant, ctas, fixed_time, waves * k * area / rate)
+
+
+def with_split_k(problem: Problem, candidate: Candidate) -> Iterator[Estimate]:
+    """The candidate, and also with split-K if it would leave SMs idle."""
+    name, variant, ctas, fixed_time, mainloop_time, ctas_per_sm = candidate
+    m, n, k = problem.mnk
+    elements = problem.batch * m * n
+    in_a, in_b = problem.elements
+    reading = _DRAM * (in_a * problem.a.dtype.itemsize + in_b * problem.b.dtype.itemsize)
+
+    def overlapped(time: float) -> float:
+        return float((time**3 + reading**3) ** (1 / 3))
+
+    yield Estimate(fixed_time + overlapped(mainloop_time), name, variant)
+    splits = min(problem.device.sm_count * ctas_per_sm // ctas, k // MIN_K_SLICE)
+    if splits > 1 and elements and problem.suits_split_k:
+        partials = 4 * _DRAM * splits * elements * problem.accumulator.itemsize
+        time = fixed_time + overlapped(mainloop_time / splits) + _SECOND_LAUNCH + partials
+        yield Estimate(time, f"{name}-parts", partial(run_split_k, splits, variant))

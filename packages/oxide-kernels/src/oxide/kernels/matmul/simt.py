@@ -1,0 +1,33 @@
+"""The variants of the SIMT kernel, which can compute any product."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from oxide.kernels.dispatch.plan import Plan
+from oxide.kernels.gemm import epilogues, simt
+from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.layouts import nearest_order
+from oxide.kernels.gemm.loaders.strided import StridedLoader
+from oxide.kernels.gemm.schedulers import (
+    SwizzledScheduler,
+    count_tiles,
+)
+from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
+from oxide.kernels.matmul.rate_model import tiled, with_split_k
+
+
+def estimates(problem: Problem) -> Iterator[Estimate]:
+    itemsize = problem.accumulator.itemsize
+    # The larger tile has the registers only for 4-byte accumulators.
+    for side, rate in ((128, 182), (64, 125)) if itemsize == 4 else ((64, 125),):
+        config = GemmConfig(side, side)
+        run = partial(run_simt, config)
+        yield from with_split_k(problem, tiled(problem, "tiled", config, run, rate * 4 / itemsize))
+
+
+def run_simt(config: GemmConfig, plan: Plan, gemm: Gemm) -> None:
+    a, b, c, op, accumulator, _ = gemm
+    loader = partial(StridedLoader, (nearest_order(a), nearest_order(b)), accumulator)
+    launch = simt.gemm_simt.configure(count_tiles(c, config.cluster_tile))
+    components = loader, SwizzledScheduler, epilogues.PredicatedEpilogue
+    plan.launch(launch, a, b, c, config, *components, (op,))
