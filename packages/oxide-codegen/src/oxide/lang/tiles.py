@@ -1,19 +1,28 @@
 """Matrices in shared memory, in the swizzled layouts that TMA writes and the tensor cores read."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from oxide.codegen.errors import CompileError
-from oxide.codegen.frontend.primitives import allocate_shared, as_position, constant, unchecked
-from oxide.lang.dtypes import Integer
+from oxide.codegen.frontend.primitives import (
+    allocate_shared,
+    as_position,
+    constant,
+    load_adjacent,
+    store_adjacent,
+    unchecked,
+)
+from oxide.lang.dtypes import Integer, u32
 from oxide.runtime.abi.architectures import CHUNK_BYTES, swizzled
 
 Order = Literal["C", "F"]
 
 PATTERN_LINES = 8
+_CHUNK_WORDS = CHUNK_BYTES // 4
 _LINE_BYTES = (128, 64, 32, 16)
 
 
@@ -97,6 +106,19 @@ class Tile:
             return replace(self, _start=start, _lines=rows)
         return replace(self, _start=self._panel(first // unit), _width=rows)
 
+    def load_chunk(self, line: Integer, number: Integer) -> tuple[u32, ...]:
+        """The `number`th 16 bytes of a row (a column in order "F"), as four words, in one load.
+
+        Raises `IndexError` if the tile has no such chunk.
+        """
+        return load_adjacent(self._chunk(line, number), _CHUNK_WORDS, CHUNK_BYTES)  # type: ignore[no-any-return]
+
+    def store_chunk(self, line: Integer, number: Integer, words: Sequence[u32]) -> None:
+        """Write four words where `load_chunk` reads them, in one store. Raises as that does."""
+        if len(words) != _CHUNK_WORDS:
+            raise CompileError(f"a chunk is {_CHUNK_WORDS} words, not {len(words)}")
+        store_adjacent(self._chunk(line, number), words, CHUNK_BYTES)
+
     def __getitem__(self, key: tuple[Integer, Integer]) -> Any:
         return self._checked(key)[()]
 
@@ -113,6 +135,11 @@ class Tile:
 
     def _panel(self, number: int) -> Any:
         return unchecked(self._start, number * self._panel_bytes)
+
+    def _chunk(self, line: Integer, number: Integer) -> Any:
+        along = range(0, self._width, self._chunk_length)[as_position(number)]
+        first = self._element(*oriented((range(self._lines)[as_position(line)], along), self.order))
+        return unchecked(first, 0, u32)
 
     def _checked(self, key: tuple[Integer, Integer]) -> Any:
         row, col = map(as_position, key)

@@ -85,8 +85,11 @@ class AccumulatorBase:
         """
         self._require_rows(per_row)
         self._before_use()
-        entries = tuple(entry for entry in per_row for _ in range(2)) * self._layout.across
-        self._set(tuple(map(function, self._get(), entries)))
+        self._set(tuple(map(function, self._get(), self._by_row(per_row))))
+
+    def _by_row(self, per_row: Sequence[Any]) -> tuple[Any, ...]:
+        """Each value's entry."""
+        return tuple(entry for entry in per_row for _ in range(2)) * self._layout.across
 
     def _require_rows(self, entries: Sequence[Any]) -> None:
         if len(entries) != self._layout.down:
@@ -94,12 +97,32 @@ class AccumulatorBase:
 
     def add(self, other: "AccumulatorBase") -> None:
         """`self += other`. Raises `CompileError` unless that is an accumulator just like this."""
+        self._before_adding(other)
+        for number in register_range(self._layout.count):
+            self._values[number] += other._values[number]
+
+    def add_scaled(
+        self, other: "AccumulatorBase", per_row: Sequence[Any], per_col: Sequence[Any] | None = None
+    ) -> None:
+        """`self += other * (per_row * per_col)`, with a factor for each of this thread's rows, and
+        optionally for each of its columns. Both are in rising order.
+
+        Raises `CompileError` as `add` does, and for the wrong number of factors.
+        """
+        self._before_adding(other)
+        self._require_rows(per_row)
+        factors, (down, across) = self._by_row(per_row), (self._layout.down, self._layout.across)
+        if per_col is not None:
+            if len(per_col) != 2 * across:
+                raise CompileError(f"each thread has {2 * across} columns, not {len(per_col)}")
+            factors = tuple(f * per_col[n // (2 * down) * 2 + n % 2] for n, f in enumerate(factors))
+        self._set(tuple(map(lambda a, b, f: a + b * f, self._get(), other._get(), factors)))
+
+    def _before_adding(self, other: "AccumulatorBase") -> None:
         if type(other) is not type(self) or (other.shape, other.dtype) != (self.shape, self.dtype):
             raise CompileError(f"this adds another accumulator of {self.shape} and {self.dtype}")
         self._before_use()
         other._before_use()
-        for number in register_range(self._layout.count):
-            self._values[number] += other._values[number]
 
     def rounded(self, dtype: Any) -> Fragment:
         """A copy rounded to f16 or bf16: an A fragment, which takes half the registers."""

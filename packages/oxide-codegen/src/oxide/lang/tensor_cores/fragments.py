@@ -18,6 +18,7 @@ from oxide.codegen.frontend.primitives import (
 from oxide.lang.dtypes import Integer, f32, f64, i32, u32
 from oxide.lang.groups.warp import check_full_warp, warp
 from oxide.lang.groups.warpgroup import Warpgroup, warpgroup
+from oxide.lang.pairs import bf16x2, f16x2
 from oxide.lang.tensor_cores.layouts import (
     LANES_PER_LINE,
     SUBTILE_LINES,
@@ -92,11 +93,23 @@ class Fragment:
         of f64), else `CompileError`. Raises `IndexError` if the operand leaves the source, and
         `ValueError` unless it is 16-byte aligned along a tile's contiguous axis.
         """
-        if not isinstance(group, Warpgroup) and group != warp:
-            raise CompileError("a fragment belongs to `ox.warp` or `ox.warpgroup`")
-        if isinstance(group, Warpgroup):
-            warpgroup._require_all_threads()
-        return _read(source, corner, shape, "C", group.size // warp.size)
+        return _read(source, corner, shape, "C", _warps_of(group))
+
+    @staticmethod
+    def of_pairs(rows: Sequence[Sequence[f16x2 | bf16x2]], group: Any = warp) -> "Fragment":
+        """An A operand of f16 or bf16 from pairs that this thread has computed, at no cost.
+
+        `rows[i][j]` is in row `8 * i + lane // 4` of the warp's band, from column
+        `8 * j + 2 * (lane % 4)`. Raises `CompileError` unless the rows are equally long, and hold
+        pairs of one type.
+        """
+        pairs = [row[j] for j in range(min((len(row) for row in rows), default=0)) for row in rows]
+        is_whole = pairs and len(pairs) == sum(len(row) for row in rows)
+        if not is_whole or not any(all(type(p) is cls for p in pairs) for cls in (f16x2, bf16x2)):
+            raise CompileError("this takes equally long rows of `ox.f16x2`, or of `ox.bf16x2`")
+        shape = len(rows) * SUBTILE_LINES, len(rows[0]) * LANES_PER_LINE * 2
+        layout = FragmentLayout(_warps_of(group), shape[0], shape[1], per_lane=2)
+        return Fragment(np.dtype(pairs[0]._number()), "C", layout, tuple(p.bits for p in pairs))
 
     @staticmethod
     def right(source: Any, corner: Sequence[Integer], shape: tuple[int, int]) -> "Fragment":
@@ -155,6 +168,14 @@ class Fragment:
         registers = registers_for(self._layout, self.dtype)
         store_adjacent(registers, self._registers, registers.itemsize)
         return registers
+
+
+def _warps_of(group: Any) -> int:
+    if not isinstance(group, Warpgroup) and group != warp:
+        raise CompileError("a fragment belongs to `ox.warp` or `ox.warpgroup`")
+    if isinstance(group, Warpgroup):
+        warpgroup._require_all_threads()
+    return group.size // warp.size  # type: ignore[no-any-return]
 
 
 def is_operand(value: Any, order: str, warps: int) -> bool:

@@ -44,15 +44,15 @@ def _fields(tile: Tile) -> tuple[int, int]:
     return (_STRIDE, _LEADING) if is_swapped else (_LEADING, _STRIDE)
 
 
-def descriptors(tile: Tile) -> list[int]:
-    """The descriptor of each instruction's slice of `tile` along K."""
+def descriptors(tile: Tile, part: range) -> list[int]:
+    """The descriptor of each instruction's slice of that `part` of the tile's K."""
     panels, patterns = _fields(tile)
     fields = _LINE_BYTES.index(tile.swizzle.line_bytes) << _SWIZZLE
     fields |= tile._panel_bytes // CHUNK_BYTES << panels
     fields |= tile.swizzle._pattern_bytes // CHUNK_BYTES << patterns
     signed = fields - (fields >> 63 << 64)
     first = signed | (address(tile._start) // CHUNK_BYTES & _FIELD_MASK) << _START
-    k_offsets = range(0, tile.shape[1], K_STEP_BYTES // tile.dtype.itemsize)
+    k_offsets = range(part.start, part.stop, K_STEP_BYTES // tile.dtype.itemsize)
     return [first + tile._offset(0, k) // CHUNK_BYTES for k in k_offsets]
 
 
@@ -101,7 +101,13 @@ class Accumulator(AccumulatorBase):
         """For the checker: not 0 from an MMA until the wait for it; and that MMA's commit group."""
 
     def multiply(
-        self, a: Tile | Fragment, b: Tile, accumulate: bool = True, *, tf32: bool = False
+        self,
+        a: Tile | Fragment,
+        b: Tile,
+        accumulate: bool = True,
+        *,
+        tf32: bool = False,
+        k: range | None = None,
     ) -> None:
         """Issue `self += a @ b`, or `self = a @ b` if not `accumulate`, as one wgmma commit group.
 
@@ -109,17 +115,20 @@ class Accumulator(AccumulatorBase):
         with `tf32`, and K is a multiple of 32 bytes. Unless they are f16 or bf16 they must be
         K-major. The tiles may not change, nor the accumulator be used, until `wait` says that the
         group is complete. Raises `CompileError` if the operands do not suit.
+
+        With `k`, a constant range cut at multiples of 32 bytes, only that part of the tiles' K is
+        multiplied. A fragment then holds just that part.
         """
-        self._check(a, b, tf32)
+        k = self._check(a, b, tf32, k)
         if not warpgroup._check_participation():
             return
         if target.is_gpu:
-            self._issue(a, b, bool(accumulate))
+            self._issue(a, b, bool(accumulate), k)
         else:
-            self._model(a, b.T, bool(accumulate))
+            self._model(a, b.T, bool(accumulate), k)
         if hooks.is_checking():
             hooks.begin_async_in_group(hooks.Channel.WGMMA, warpgroup._bits)
-            self._touch(a, b)
+            self._touch(a, b, k)
             self._in_use = hooks.registers_in_use()
             hooks.end_async()
             self._last_group = hooks.committed_group(hooks.Channel.WGMMA)
@@ -163,11 +172,27 @@ class Accumulator(AccumulatorBase):
         if not target.is_gpu:
             hooks.read_registers(self._in_use)
 
-    def _check(self, a: Tile | Fragment, b: Tile, tf32: bool) -> None:
+    def _check(self, a: Tile | Fragment, b: Tile, tf32: bool, part: range | None) -> range:
+        """Gives the part of K that is multiplied."""
         if not (is_operand(a, "C", _WARPS) or isinstance(a, Tile)) or not isinstance(b, Tile):
             raise CompileError("a warpgroup multiplies a tile, or its `Fragment.left`, by a tile")
         check_dtypes(a.dtype, b.dtype, self.dtype, tf32)
         k, step = a.shape[1], K_STEP_BYTES // a.dtype.itemsize
+        if part is not None:
+            ends = (part.start, part.stop, part.step) if isinstance(part, range) else (0, 0, 0)
+            if (
+                not constant(ends)
+                or ends[2] != 1
+                or (ends[0] | ends[1]) % step
+                or not 0 <= ends[0] < ends[1] <= b.shape[0]
+            ):
+                raise CompileError(
+                    f"`k` is a constant range within {b.shape[0]}, cut at multiples of {step}"
+                )
+            if isinstance(a, Fragment):
+                if k != len(part):
+                    raise CompileError(f"`k` has a length of {len(part)}, but the fragment of {k}")
+                k = b.shape[0]
         if (a.shape[0], *b.shape) != (_M, k, self.cols) or k % step:
             raise CompileError(
                 f"cannot multiply {a.shape} by {b.shape} into {self.shape};"
@@ -177,10 +202,11 @@ class Accumulator(AccumulatorBase):
             raise CompileError(
                 f'tiles of {a.dtype} must be in order "C" on the left, and "F" on the right'
             )
+        return range(k) if part is None else part
 
-    def _issue(self, a: Tile | Fragment, b: Tile, accumulate: bool) -> None:
-        count, rights = len(self._values), descriptors(b.T)
-        lefts = descriptors(a) if isinstance(a, Tile) else a._registers
+    def _issue(self, a: Tile | Fragment, b: Tile, accumulate: bool, part: range) -> None:
+        count, rights = len(self._values), descriptors(b.T, part)
+        lefts = descriptors(a, part) if isinstance(a, Tile) else a._registers
         shape = f"m{_M}n{self.cols}k{K_STEP_BYTES // a.dtype.itemsize}"
         types = (
             f"{ACCUMULATOR_TYPES[self.dtype]}.{PTX_TYPES[a.dtype.name]}.{PTX_TYPES[b.dtype.name]}"
@@ -203,9 +229,9 @@ class Accumulator(AccumulatorBase):
         operands, traits = (accumulate, *rights, *lefts), ("async_mma", "mma_commit")
         self._set(asm(text, *operands, updates=self._get(), traits=traits, drain=WGMMA_DRAIN))
 
-    def _model(self, a: Tile | Fragment, b_transposed: Tile, accumulate: bool) -> None:
-        lefts: Any = descriptors(a) if isinstance(a, Tile) else self._gathered(a)
-        rights, step_k = descriptors(b_transposed), K_STEP_BYTES // a.dtype.itemsize
+    def _model(self, a: Tile | Fragment, b_transposed: Tile, accumulate: bool, part: range) -> None:
+        lefts: Any = descriptors(a, part) if isinstance(a, Tile) else self._gathered(a)
+        rights, step_k = descriptors(b_transposed, part), K_STEP_BYTES // a.dtype.itemsize
         for number in range(len(self._values)):
             row, col = self._layout.coordinates(number)
             total = self._values[number] if accumulate else self.dtype.type(0)
@@ -219,11 +245,11 @@ class Accumulator(AccumulatorBase):
                     total += left * widened(right, self.dtype)
             self._values[number] = total
 
-    def _touch(self, a: Tile | Fragment, b: Tile) -> None:
+    def _touch(self, a: Tile | Fragment, b: Tile, part: range) -> None:
         """For the checker: each warp reads its own rows of `a`, and the warpgroup all of `b`."""
-        k, layout = b.shape[0], self._layout
+        k, layout = len(part), self._layout
         if isinstance(a, Tile):
             for at in range(warp.rank, layout.lines * k, warp.size):
-                hooks.touch(a._element(layout.first_line + at // k, at % k))
+                hooks.touch(a._element(layout.first_line + at // k, part.start + at % k))
         for at in range(warpgroup.rank, k * self.cols, warpgroup.size):
-            hooks.touch(b._element(*divmod(at, self.cols)))
+            hooks.touch(b._element(part.start + at // self.cols, at % self.cols))
