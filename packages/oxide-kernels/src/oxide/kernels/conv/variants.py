@@ -3,12 +3,14 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.conv import implicit_gemm
+from oxide.kernels.conv import direct, implicit_gemm
+from oxide.kernels.conv.direct import DirectConfig, DirectIndex
 from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig, GatherIndex, Window
 from oxide.kernels.dispatch.indexing import FastDivmod, FastUnravel, ceil_div, round_up
 from oxide.kernels.dispatch.operands import reshaped
@@ -84,6 +86,20 @@ def run_simt(plan: Plan, conv: Convolution) -> None:
     components = loader, _scheduler(config, conv), implicit_gemm.PixelEpilogue, (pixels,)
     launch = simt.gemm_simt.configure(tiles_per_matrix(conv.mn, config.cluster_tile))
     plan.launch(launch, x, w, y, config, *components)
+
+
+def run_direct(config: DirectConfig, spacing: int, plan: Plan, conv: Convolution) -> None:
+    """`config.slide` must suit `spacing` and the window, unless a step has one row of taps."""
+    x, w, y, window = conv
+    (images, rows, cols, filters), (_, tap_rows, tap_cols, channels) = y.shape, w.shape
+    strips = FastUnravel.of((images, ceil_div(rows, config.pixels * spacing), spacing, cols))
+    groups = ceil_div(filters, config.cta_filters)
+    ctas = FastUnravel.of((ceil_div(strips.size * config.lanes, direct.THREADS), groups))
+    steps = ceil_div(channels, config.channel_lanes), ceil_div(tap_rows, config.taps), tap_cols
+    index = DirectIndex(window, spacing, ctas, strips, FastUnravel.of(steps))
+    has_vectors = bool(y.spec.unit_axis == 3 and y.spec.aligned and filters % config.vector == 0)
+    config = replace(config, is_ragged=bool(tap_rows % config.taps), stores_vectors=has_vectors)
+    plan.launch(direct.conv_direct.configure(ctas.size), x, w, y, index, config)
 
 
 def _scheduler(
