@@ -292,6 +292,19 @@ def reshaped(layout: Layout, wanted: Shape) -> Layout:
     return layout_of(layout.stored, shape, tuple(reversed(strides)))
 
 
+def reinterpreted(layout: Layout, dtype: np.dtype[Any]) -> Layout:
+    """Read the same bytes as another dtype, by the rules of NumPy's `view`."""
+    old, new, shape, strides = layout.stored.itemsize, dtype.itemsize, layout.shape, layout.strides
+    if layout.stored is not layout.dtype:
+        raise ValueError("an array that is not in native byte order cannot change its dtype")
+    if old == new:
+        return layout_of(dtype, shape, strides)
+    is_contiguous = shape and (not layout.size or shape[-1] == 1 or strides[-1] == old)
+    if not (is_contiguous and new) or shape[-1] * old % new:
+        raise ValueError(f"cannot view an array of {layout} as {dtype}")
+    return layout_of(dtype, (*shape[:-1], shape[-1] * old // new), (*strides[:-1], new))
+
+
 def _resolved(wanted: Shape, size: int) -> Shape:
     shape = wanted
     if wanted.count(-1) == 1 and (known := -math.prod(wanted)) > 0:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Final
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from oxide.runtime.abi import VECTOR_BYTES, ArraySpec
 from oxide.runtime.backend import Device
@@ -22,6 +22,7 @@ from oxide.runtime.layout import (
     layout_of,
     overlaps,
     overlaps_itself,
+    reinterpreted,
     reshaped,
     transposed,
 )
@@ -129,6 +130,13 @@ class ArrayView:
     def broadcast_to(self, shape: ShapeLike) -> "ArrayView":
         """Return a view that repeats the elements to fill `shape`, or raise `ValueError`."""
         return self._with(broadcast(self._layout, as_shape(shape)))
+
+    def view(self, dtype: DTypeLike) -> "ArrayView":
+        """Return a view of the same bytes as another dtype, with the last axis resized to suit.
+
+        Raises `ValueError` where NumPy does, and for an array that is not in native byte order.
+        """
+        return self._with(reinterpreted(self._layout, np.dtype(dtype)))
 
     def __getitem__(self, key: Any) -> "ArrayView":
         """Return the view chosen by integers, slices, `None` and `...`.

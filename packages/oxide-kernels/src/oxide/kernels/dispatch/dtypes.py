@@ -42,6 +42,11 @@ def is_real(dtype: DType) -> bool:
     return dtype.kind in "biu" or dtype in _FLOATS
 
 
+def part_dtype(dtype: DType) -> DType:
+    """That of a complex number's real and imaginary parts. A real dtype is its own."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
 def require_real(dtype: DType, name: str) -> None:
     if not is_real(dtype):
         raise TypeError(f"`{name}` must hold bools, integers or real floats, not {dtype}")

@@ -23,6 +23,12 @@ def operand(x: Any, name: str, require: DTypeCheck = require_real) -> rt.ArrayVi
     return view
 
 
+def unconjugated(x: Any) -> tuple[Any, bool]:
+    """`x` as it lies in memory, and whether it is a tensor whose conjugation is still pending."""
+    is_conj = getattr(x, "is_conj", None)
+    return (x.conj(), True) if is_conj is not None and is_conj() else (x, False)
+
+
 def require_no_gradient(array: rt.ArrayView) -> None:
     """For an array that a user's function captures, or reads through a global name."""
     if array.requires_grad:

@@ -117,6 +117,12 @@ class Plan:
         self.workspaces.append(Workspace(rt.placeholder(shape, dtype), zeroed))
         return self.workspaces[-1].view
 
+    def workspace_like(self, x: rt.ArrayView) -> rt.ArrayView:
+        """A workspace with the shape and the dtype of `x`, and its axes in the same order."""
+        order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+        memory = self.workspace(tuple(x.shape[axis] for axis in order), x.dtype)
+        return memory.transpose([order.index(axis) for axis in range(x.ndim)])
+
     def launch(self, launch: rt.Launch, *args: Any) -> None:
         """Append a launch. Placeholders may be nested in tuples, and in a `partial`'s `args`."""
         self.launches.append(KernelCall(launch, args))
