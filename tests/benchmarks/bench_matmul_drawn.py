@@ -1,37 +1,69 @@
-"""ok.matmul against cuBLAS on shapes drawn at random, to which its choice of kernel was not fitted.
+"""ok.matmul against cuBLAS on products drawn at random, to which it was not fitted.
 
 `OXIDE_FUZZ_SEED` draws others.
 """
 
 import functools
+import itertools
 import math
 import os
 import random
-from collections.abc import Iterator
 
-from bench_matmul import MEDIAN_TARGETS, NAMES, product
+import torch
 
-__all__ = ["CASES", "MEDIAN_TARGETS"]
+import oxide.kernels as ok
+from drawn_products import Product, products
+from harness import Baseline, Case
 
-COUNT = 24
-LENGTHS = 16, 32_768
-ALIGNMENT = 8
-"""With rows that are not whole vectors, cuBLAS is too easy to beat."""
-PRODUCTS = 2**33, 2**39
-"""With fewer multiplications the host's time would be measured, and more only take longer."""
-
-
-def shapes(chance: random.Random) -> Iterator[tuple[int, ...]]:
-    """Each length is uniform in its logarithm."""
-    while True:
-        lengths = [2 ** chance.uniform(*map(math.log2, LENGTHS)) for _ in range(3)]
-        shape = tuple(round(length / ALIGNMENT) * ALIGNMENT for length in lengths)
-        if PRODUCTS[0] <= math.prod(shape) <= PRODUCTS[1]:
-            yield shape
+COUNT, SEED = 100, 0
+MEAN_TARGETS = {"": {"cuBLAS": 1.15}}
+SUBSETS = {"f16 and bf16": ("^b?f16 ", 1.0)}
+DTYPES = {
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "c64": torch.complex64,
+    "c128": torch.complex128,
+}
 
 
-_chance = random.Random(int(os.environ.get("OXIDE_FUZZ_SEED", "0")))
-CASES = [
-    functools.partial(product, shape, _chance.random() < 0.5, _chance.choice([*NAMES]))
-    for _, shape in zip(range(COUNT), shapes(_chance), strict=False)
-]
+def operands(product: Product) -> list[torch.Tensor]:
+    """`a`, `b`, and room for the result."""
+    dtype, layout, batch, m, k, n = product
+    make = functools.partial(
+        torch.randn, *[batch] * (batch > 1), dtype=DTYPES[dtype], device="cuda"
+    )
+    a = make(m, k) if layout[0] == "C" else make(k, m).mT
+    b = make(k, n) if layout[1] == "C" else make(n, k).mT
+    return [a, b, a.new_empty(*a.shape[:-1], n)]
+
+
+def case(product: Product, target: float | None = 0.9) -> Case:
+    a, b, c = operands(product)
+    theirs, eps = torch.mm if c.ndim == 2 else torch.bmm, torch.finfo(c.dtype).eps
+
+    def reference() -> tuple[torch.Tensor, float]:
+        wide = torch.float32 if c.itemsize == 2 else torch.promote_types(c.dtype, torch.float64)
+        # cuBLAS may round partial sums to the result's dtype. They are about sqrt(K) in size, and
+        # one that has the accumulator's precision is rounded up to K times.
+        roundings = 1 if c.itemsize == 2 else product.k
+        return a.to(wide) @ b.to(wide), 4 * eps * math.sqrt(product.k * roundings)
+
+    return Case(
+        name=str(product),
+        work=product.nbytes,
+        unit="GB/s",
+        oxide=lambda: ok.matmul(a, b, out=c),
+        baselines=[Baseline("cuBLAS", lambda: theirs(a, b, out=c), target)],
+        inputs=[a, b],
+        out=c,
+        expected=reference,
+        rtol=2 * eps,
+        seconds=0.05,
+        device_only=True,
+    )
+
+
+_chance = random.Random(int(os.environ.get("OXIDE_FUZZ_SEED", SEED)))
+CASES = [functools.partial(case, each) for each in itertools.islice(products(_chance), COUNT)]

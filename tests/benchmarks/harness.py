@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 import oxide.runtime as rt
-from rotation import rotated, sets_needed
-from timing import SECONDS, Call, Timing, interleave
+from rotation import L2_MULTIPLE, rotated, sets_needed
+from timing import MAX_BATCH, SECONDS, Call, Timing, interleave
 
 DEVICE = "cuda"
 UNITS = {"TFLOP/s": 1e12, "GFLOP/s": 1e9, "GB/s": 1e9, "G steps/s": 1e9, "G elements/s": 1e9}
@@ -97,13 +97,16 @@ def measure(make_case: Callable[[], Case], on_failure: Callable[[Exception], Non
 
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     count = sets_needed(sum(x.nbytes for x in case.inputs), case.out.nbytes, l2_bytes)
+    # A sample meets no set twice if there are so many, and then L2 is emptied between samples.
+    filler = torch.ones(L2_MULTIPLE * l2_bytes // 4 * (count > MAX_BATCH + 1), device=DEVICE)
+    count = min(count, MAX_BATCH + 1)
     sets = [case, *(make_case() for _ in range(count - 1))]
     calls = [rotated([each.oxide for each in sets])]
     calls += [rotated([each.baselines[at].call for each in sets]) for at in kept]
     for call in calls:
         for _ in sets:  # A first call on new arrays may prepare something.
             call()
-    ours, *theirs = interleave(calls, case.seconds)
+    ours, *theirs = interleave(calls, case.seconds, filler.sum)
 
     # Checking again after the timing also catches state that back-to-back calls leave behind.
     last_bits = _bits(_check(case, "Oxide", case.oxide, case.expected))

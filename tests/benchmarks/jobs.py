@@ -63,6 +63,7 @@ def outline(benchmark: str, pattern: str) -> dict:
         "chosen": [at for at, case in enumerate(module.CASES) if re.search(pattern, str(case))],
         "median_targets": getattr(module, "MEDIAN_TARGETS", {}),
         "mean_targets": getattr(module, "MEAN_TARGETS", {}),
+        "subsets": getattr(module, "SUBSETS", {}),
     }
 
 

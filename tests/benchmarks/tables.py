@@ -1,5 +1,6 @@
 """Markdown tables and summaries, from the results that `run.py --json` saves."""
 
+import re
 import statistics
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ HEADLINES = (
     ("Ten more, written after tuning, though five led to fixes", "plain", "nvcc", 1),
     ("The first ten, with the same source in Numba", "plain", "Numba"),
     ("bf16 and f16 matmul", "matmul", "cuBLAS"),
-    ("The same on shapes drawn at random", "matmul_drawn", "cuBLAS"),
+    ("Matmul on dtypes, layouts and shapes drawn at random", "matmul_drawn", "cuBLAS"),
     ("f32 sum, max and argmax of 2^28", "reduce", "CUB"),
     ("f32 cumsum of 2^28", "scan", "CUB"),
     ("bf16 attention", "attention", "cuDNN"),
@@ -137,10 +138,15 @@ def _summary(benchmark: dict, results: Sequence[dict]) -> str:
         figure = _ratio(_mean(ratios), targets[peer], True)
         mean = f"geometric mean, with each ratio capped at {CAP}x, {figure}; "
     median = _ratio(statistics.median(ratios), benchmark.get("median_targets", {}).get(peer), True)
-    return (
+    lines = [
         f"- Against {peer}, over {len(results)} cases: "
         f"{mean}median {median}; lowest {lowest['ratio']:.3f}x ({lowest['case']})."
-    )
+    ]
+    for label, (pattern, target) in benchmark.get("subsets", {}).items():
+        if some := [result["ratio"] for result in results if re.search(pattern, result["case"])]:
+            median = _ratio(statistics.median(some), target, True)
+            lines.append(f"- The {len(some)} of those in {label}: median {median}.")
+    return "\n".join(lines)
 
 
 def _mean(ratios: Sequence[float]) -> float:

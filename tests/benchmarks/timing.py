@@ -52,8 +52,13 @@ class Timing:
         return (high - low) / self.seconds
 
 
-def interleave(calls: Sequence[Call], seconds: float = SECONDS) -> list[Timing]:
-    """Time each call, all of which queue their work on PyTorch's current stream."""
+def interleave(
+    calls: Sequence[Call], seconds: float = SECONDS, prepare: Call = lambda: None
+) -> list[Timing]:
+    """Time each call, all of which queue their work on PyTorch's current stream.
+
+    `prepare` runs before each sample, and is not timed.
+    """
     gc.disable()
     try:
         plans = [_plan(call) for call in calls]
@@ -67,6 +72,7 @@ def interleave(calls: Sequence[Call], seconds: float = SECONDS) -> list[Timing]:
         while (rounds := len(samples[0])) < LEAST_ROUNDS or time.perf_counter() < deadline:
             first = rounds % len(calls)
             for i in (*range(first, len(calls)), *range(first)):
+                prepare()
                 samples[i].append(_sample(calls[i], *plans[i]))
     finally:
         gc.enable()
