@@ -191,7 +191,7 @@ def test_out_may_be_an_operand():
         ((2, 2), (2, 2), {"precision": "high"}, ValueError, "tf32"),
         ((2, 2), (2, 2), {"epilogue": "relu"}, TypeError, "must be a function"),
         ((2, 2), (2, 2), {"out_dtype": ox.i32}, TypeError, "cannot cast"),
-        ((2, 2), (2, 2), {"out_dtype": ox.c64}, TypeError, "out_dtype"),
+        ((2, 2), (2, 2), {"out_dtype": "S4"}, TypeError, "out_dtype"),
         ((2, 2), (2, 2), {"out": np.zeros((2, 2)), "out_dtype": ox.f32}, TypeError, "out_dtype"),
     ],
 )

@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import ceil_div, round_up
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div, round_up
 from oxide.kernels.dispatch.plan import Plan, hand_tuned
 from oxide.kernels.gemm.config import LINE_BYTES
 from oxide.kernels.gemm.schedulers import count_tiles, matrix_at, split_batch, tiles_per_matrix
@@ -91,7 +91,8 @@ def copy_matrices(plan: Plan, source: rt.ArrayView, target: rt.ArrayView) -> Non
     """Copy a batch of matrices in either order to a row-major one, and convert the elements."""
     has_vectors = aligned_order(source) is not None and aligned_order(target) is not None
     is_large = source.size >= _LARGE_COPY and min(source.shape[-2:]) >= COPY_TILE
-    if nearest_order(source) == "C" or (has_vectors and is_large):
+    is_vector = source.dtype.itemsize >= VECTOR_BYTES  # Nor would a tile fit every chip.
+    if nearest_order(source) == "C" or is_vector or (has_vectors and is_large):
         plan.copy(source, target)
     else:
         launch = transpose_tiles.configure(count_tiles(source, (COPY_TILE, COPY_TILE)))

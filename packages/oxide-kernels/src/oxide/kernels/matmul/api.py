@@ -14,6 +14,7 @@ from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.indexing import Shape
+from oxide.kernels.dispatch.operands import unconjugated
 from oxide.kernels.dispatch.plan import Candidates, Plan
 from oxide.kernels.gemm.epilogues import EpilogueOp
 from oxide.kernels.gemm.user_epilogues import as_op
@@ -47,10 +48,14 @@ def matmul(
 
     Raises:
         ValueError: The shapes do not match, `out` cannot be written, or an option is unknown.
-        TypeError: A dtype is not real, or a float would be cast to an integer.
+        TypeError: A dtype is not a number's, or a cast would drop a fraction or an imaginary part.
     """
     custom = () if epilogue is None else (epilogue,)
-    return call(plan_matmul, {"a": a, "b": b}, out, variant, out_dtype, precision, custom=custom)
+    (a, conjugates_a), (b, conjugates_b) = unconjugated(a), unconjugated(b)
+    arrays, options = {"a": a, "b": b}, (out_dtype, precision, (conjugates_a, conjugates_b))
+    return call(
+        plan_matmul, arrays, out, variant, *options, custom=custom, require=dtypes.require_number
+    )
 
 
 def plan_matmul(
@@ -59,6 +64,7 @@ def plan_matmul(
     out: DType | None = None,
     out_dtype: Any = None,
     precision: str = "highest",
+    conjugates: tuple[bool, bool] = (False, False),
     epilogue: Callable[..., Any] | None = None,
 ) -> Candidates:
     """The planner of `matmul`, which other families also call for a plain product."""
@@ -83,6 +89,7 @@ def plan_matmul(
     def compute(
         variant: GemmVariant, plan: Plan, a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView
     ) -> None:
+        a, b = (_conjugate(plan, x) if on else x for x, on in zip((a, b), conjugates, strict=True))
         matrices = _as_matrices(a, b, c, may_fold)
         if matrices[2].ndim == ndim:
             variant(plan, Gemm(*matrices, op, accumulator, fp8_as_f16))
@@ -96,6 +103,12 @@ def plan_matmul(
     ranked = rank_variants(Problem.of(device, left, right, batch, accumulator, tf32, fp8_as_f16))
     variants = {name: partial(compute, variant) for name, variant in ranked.items()}
     return Candidates([(shape, dtype)], variants)
+
+
+def _conjugate(plan: Plan, x: rt.ArrayView) -> rt.ArrayView:
+    copy = plan.workspace_like(x)
+    plan.map(lambda z: (z.conjugate(),), [x], [copy])
+    return copy
 
 
 def _on_bools(op: Callable[..., Any]) -> EpilogueOp:
@@ -146,8 +159,10 @@ def _accumulator_dtype(
 
     Floats that suit the tensor cores are the exception: they accumulate in f32 for any result.
     """
-    natural = _natural_dtype(a, b)
+    natural, result = _natural_dtype(a, b), dtypes.part_dtype(result)
     usual = dtypes.accumulator_dtype(natural)
+    if natural.kind == "c":
+        return np.dtype(ox.c128) if result == ox.f64 else natural
     if dtypes.is_float(natural):
         return result if natural == ox.f32 and result == ox.f64 and not tf32 else usual
     # Wrapping keeps a sum's low bits right. With operands of 32 bits or more, an epilogue gets
@@ -174,10 +189,11 @@ def _result_dtype(a: DType, b: DType, asked: Any, out: DType | None, has_epilogu
     natural = _natural_dtype(a, b)
     dtype = natural if out is None else out
     if asked is not None:
-        dtype = dtypes.named_dtype(asked, "out_dtype")
+        dtype = dtypes.named_dtype(asked, "out_dtype", dtypes.require_number)
         if out is not None and out != dtype:
             raise TypeError(f"`out` is of {out}, but `out_dtype` is {dtype}")
-    is_safe = has_epilogue or dtype == natural or dtypes.is_float(dtype)
-    if not is_safe and (dtypes.is_float(natural) or not np.can_cast(natural, dtype, "same_kind")):
+    is_safe = has_epilogue or dtype == natural or dtype.kind == "c"
+    is_safe = is_safe or (dtypes.is_float(dtype) and natural.kind != "c")
+    if not is_safe and (natural.kind not in "biu" or not np.can_cast(natural, dtype, "same_kind")):
         raise TypeError(f"cannot cast the product from {natural} to {dtype}")
     return dtype

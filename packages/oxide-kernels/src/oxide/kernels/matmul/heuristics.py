@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import lru_cache
 
 from oxide.kernels.dispatch.plan import ranked
-from oxide.kernels.matmul import gemv, simt, sm80, sm90
-from oxide.kernels.matmul.problem import GemmVariant, Problem
+from oxide.kernels.matmul import complex_products, gemv, simt, sm80, sm90
+from oxide.kernels.matmul.problem import Estimate, GemmVariant, Problem
 
 _KERNELS = sm90, sm80, gemv, simt
 """Each lists its variants for a problem by `estimates`."""
@@ -32,8 +32,18 @@ def rank_variants(problem: Problem) -> dict[str, GemmVariant]:
     return ranked(rank, device.sm_count, problem.batch, *problem.mnk, *sizes)
 
 
+def _estimates(problem: Problem) -> list[Estimate]:
+    timed = [each for kernel in _KERNELS for each in kernel.estimates(problem)]
+    return [*timed, *complex_products.estimates(problem, least_time, rank_variants)]
+
+
+def least_time(problem: Problem) -> float:
+    """The nanoseconds that the fastest variant should take."""
+    return min(each.time for each in _estimates(problem))
+
+
 @lru_cache(1024)
 def _ranked(problem: Problem) -> dict[str, GemmVariant]:
-    timed = [each for kernel in _KERNELS for each in kernel.estimates(problem)]
+    timed = _estimates(problem)
     timed.sort(key=lambda each: (problem.is_layer and each.name not in sm90.FOR_LAYERS, each.time))
     return {name: variant for _, name, variant in timed}

@@ -18,6 +18,8 @@ from oxide.kernels.matmul.rate_model import tiled, with_split_k
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
     itemsize = problem.accumulator.itemsize
+    if itemsize > 8 and not problem.device.has("async_copy"):
+        return  # The stages of c128 do not fit an sm_75's shared memory.
     # The larger tile has the registers only for 4-byte accumulators.
     for side, rate in ((128, 182), (64, 125)) if itemsize == 4 else ((64, 125),):
         config = GemmConfig(side, side)
