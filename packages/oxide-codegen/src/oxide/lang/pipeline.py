@@ -1,10 +1,11 @@
 """A multistage producer-consumer pipeline, with a full and an empty mbarrier for each stage."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import constant
 from oxide.lang.dtypes import Integer, u32
 from oxide.lang.groups.cluster import cluster
@@ -41,9 +42,10 @@ class Pipeline:
     filled by `producers` threads, and used by `consumers` threads, or by that many of a `group`
     such as `ox.warp`. Every thread of the cluster must construct it together.
 
-    With `multicast`, producers also copy into other blocks (CTAs), so a stage is free only once the
-    whole cluster has released it. The kernel must then end with `ox.cluster.sync()`. Raises
-    `CompileError` before sm_80, and unless the numbers are positive constants.
+    With `multicast`, producers also copy into other blocks (CTAs), so a stage is free only once all
+    those have released it. It is `True` for the whole cluster, or the ranks of the blocks with which
+    this one exchanges copies, itself included. The kernel must then end with `ox.cluster.sync()`.
+    Raises `CompileError` before sm_80, and unless the numbers are positive constants.
     """
 
     def __init__(
@@ -53,13 +55,20 @@ class Pipeline:
         group: Any = None,
         *,
         producers: int = 1,
-        multicast: bool = False,
+        multicast: bool | Sequence[int] = False,
     ) -> None:
-        if not constant((stages, multicast)) or stages < 1:
+        is_flag = isinstance(multicast, bool)
+        if not constant(stages) or stages < 1 or (is_flag and not constant(multicast)):
             raise CompileError("`stages` must be a positive constant, and `multicast` a constant")
-        self._group, self._multicast = group, multicast
+        everyone = tuple(range(cluster.blocks))
+        peers = (everyone if multicast else ()) if isinstance(multicast, bool) else tuple(multicast)
+        self._group, self._peers, self._leaders = group, peers, 1
+        """The group's first `_leaders` threads each release a stage in their own `_peers`."""
+        if group is not None and constant(group.size) and group.size >= len(peers) > 1:
+            mine = sum(peer * (group.rank == at) for at, peer in enumerate(peers))
+            self._peers, self._leaders = (mine,), len(peers)
         self._full = _Barriers(stages, producers)
-        self._free = _Barriers(stages, consumers * (cluster.blocks if multicast else 1))
+        self._free = _Barriers(stages, consumers * max(len(peers), 1))
         publish_barriers()
         self._producer, self._consumer = _PipelineState(stages), _PipelineState(stages)
         self._kept = u32(stages)
@@ -106,11 +115,9 @@ class Pipeline:
             fence_shared_reads()
             if self._group is not None:
                 self._group.sync()
-        is_leader = self._group is None or self._group.rank == 0
+        is_leader = self._group is None or self._group.rank < self._leaders
         if is_leader & (self._kept < len(self._free)):
             free = self._free[int(min(self._kept, u32(len(self._free) - 1)))]
-            if self._multicast:
-                free._arrive_everywhere()
-            else:
-                free._arrive()
+            for peer in unroll(self._peers or (None,)):
+                free._arrive(block=peer)
         self._kept = u32(len(self._free))

@@ -1,6 +1,6 @@
 """A GEMM's tile and cluster shape, the resources that those take on Hopper, and its operands."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import oxide.lang as ox
@@ -19,7 +19,10 @@ _MAX_STAGES = 8
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """A CTA computes an `m` x `n` tile of C. `multicast` and `split_k` exclude each other."""
+    """A CTA computes an `m` x `n` tile of C.
+
+    A cluster is `multicast` x `multicast_a` x `split_k` CTAs along M, N and K, ranked in that order.
+    """
 
     m: int
     n: int
@@ -27,22 +30,53 @@ class GemmConfig:
     """This many CTAs form a cluster along M, and share each tile of B by TMA multicast."""
     split_k: int = 1
     """This many CTAs form a cluster, and each computes a slice of K for the same tile."""
+    multicast_a: int = field(default=1, kw_only=True)
+    """This many CTAs form a cluster along N, and share each tile of A by TMA multicast."""
 
     @property
     def name(self) -> str:
         """As it appears in a variant's name."""
-        kinds = {"stack": self.multicast, "split": self.split_k}
+        kinds = {"stack": self.multicast, "row": self.multicast_a, "split": self.split_k}
         cluster = "".join(f"-{kind}{ctas}" for kind, ctas in kinds.items() if ctas > 1)
         return f"{self.m}x{self.n}{cluster}"
 
     @property
     def cluster_size(self) -> int:
-        return self.multicast * self.split_k
+        return self.multicast * self.multicast_a * self.split_k
+
+    def cluster_position(self) -> tuple[int, int, int]:
+        """In a kernel: where this CTA is in its cluster, along M, N and K."""
+        others, m = divmod(ox.cluster.block_rank, self.multicast)
+        k, n = divmod(others, self.multicast_a)
+        return m, n, k % self.split_k
+
+    def cluster_offset(self) -> tuple[int, int]:
+        """In a kernel: where this CTA's tile starts within the `cluster_tile`."""
+        row, col, _ = self.cluster_position()
+        return row * self.m, col * self.n
+
+    def sharing_a(self) -> tuple[int, ...]:
+        """In a kernel: the ranks of the CTAs that have the same tiles of A, from this one on."""
+        m, n, k = self.cluster_position()
+        return tuple(self.rank_at(m, n + i, k) for i in range(self.multicast_a))
+
+    def sharing_b(self) -> tuple[int, ...]:
+        m, n, k = self.cluster_position()
+        return tuple(self.rank_at(m + i, n, k) for i in range(self.multicast))
+
+    def rank_at(self, m: int, n: int, k: int) -> int:
+        """The rank of the CTA at a `cluster_position`, which wraps around."""
+        others = n % self.multicast_a + k % self.split_k * self.multicast_a
+        return m % self.multicast + others * self.multicast
+
+    def multicast_to(self, ranks: tuple[int, ...]) -> bool | tuple[int, ...]:
+        """The `multicast` argument for these CTAs, as a constant if it can be."""
+        return ranks if 1 < len(ranks) < self.cluster_size else len(ranks) > 1
 
     @property
     def cluster_tile(self) -> tuple[int, int]:
         """The rows and columns of C that one cluster covers."""
-        return self.m * self.multicast, self.n
+        return self.m * self.multicast, self.n * self.multicast_a
 
     @property
     def consumers(self) -> int:

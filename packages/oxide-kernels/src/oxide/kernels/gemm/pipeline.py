@@ -6,6 +6,8 @@ import oxide.lang as ox
 
 REGISTERS, MAX_REGISTERS = (56, 224), (40, 232)
 """Two ways to divide the register file: for the producer, and for each of two consumers."""
+_MANY_CONSUMERS = {3: (32, 160), 4: (32, 112)}
+"""The only useful division for so many."""
 
 
 def warp_specialize(
@@ -20,8 +22,8 @@ def warp_specialize(
     precedes this call overlaps the previous kernel, and so may not touch global memory.
     """
     consumers = ox.block.size // ox.warpgroup.size - 1
-    # One consumer has all that it can address, and more have narrow tiles that fit an equal share.
-    reallocates = consumers == 2
+    reallocates = consumers > 1  # A single one has all that it can address.
+    registers = _MANY_CONSUMERS.get(consumers, registers)
     ox.grid.wait_for_previous()
     if ox.warpgroup.index_in_block() == 0:
         if reallocates:

@@ -41,6 +41,10 @@ class TileScheduler(Protocol):
         Only the sm90 kernel can take more than one tile.
         """
 
+    def consumer_tiles(self) -> Iterator[WorkTile]:
+        """`tiles`, for the sm90 kernel's consumers. Unlike its producer, those are whole warps."""
+        return self.tiles()
+
     def matrix(self, batch: Batch) -> ox.Mut:
         """The 2-d view of C that holds a batch's tiles. Stores by threads are clipped to it."""
         return self.c[(*batch, ...)]
@@ -96,8 +100,8 @@ class PersistentScheduler(SwizzledScheduler):
     def work_at(self, position: int, k_first: int, k_tiles: int, slot: int = -1) -> WorkTile:
         """This CTA's part of the cluster tile at `position`."""
         batch, m, n = self.locate(position, self.c, self.config)
-        below = ox.cluster.block_rank % self.config.multicast * self.config.m
-        return WorkTile(batch, m + below, n, k_first, k_tiles, slot)
+        below, right = self.config.cluster_offset()
+        return WorkTile(batch, m + below, n + right, k_first, k_tiles, slot)
 
 
 class RowMajorScheduler(TileScheduler):

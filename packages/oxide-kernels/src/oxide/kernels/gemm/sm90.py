@@ -52,7 +52,7 @@ def gemm_sm90(
         config.consumers * (ox.warpgroup.size // group.size),
         group,
         producers=loader.threads,
-        multicast=config.multicast > 1,
+        multicast=config.multicast_to(config.sharing_a() + config.sharing_b()[1:]),
     )
     scheduler = make_scheduler(operands, max(loader.k_tiles, 1))
     has_spare_registers = mainloop_type.has_spare_registers
@@ -72,7 +72,7 @@ def gemm_sm90(
             if residuals and k == max(scheduler.k_tiles - lead - ox.block_idx.x % lead, 0):
                 _prefetch(residuals, m, n, config.n)
 
-        for work in scheduler.tiles():
+        for work in scheduler.consumer_tiles():
             m, n = work.m + mainloop.origin[0], work.n + mainloop.origin[1]
             mainloop.run(work.k_tiles, functools.partial(overlap, m, n))
             if scheduler.fixup(mainloop.acc, work, consumer):
