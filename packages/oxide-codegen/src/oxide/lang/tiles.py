@@ -14,6 +14,7 @@ from oxide.codegen.frontend.primitives import (
     constant,
     load_adjacent,
     store_adjacent,
+    reinterpreted,
     unchecked,
 )
 from oxide.lang.dtypes import Integer, u32
@@ -199,3 +200,7 @@ class Tiles:
         start = unchecked(self._memory[operator.index(number)], 0)
         panel_bytes = self._memory.strides[1]
         return Tile(start, lines, panels * length, panel_bytes, self._order, self._swizzle)
+
+    def view(self, dtype: Any) -> Any:
+        """The memory of all the tiles as a 1-d shared array of `dtype`, for another use."""
+        return reinterpreted(self._memory, dtype)

@@ -8,20 +8,19 @@ from oxide.kernels.dispatch.indexing import maximum
 
 LINE_BYTES = 128
 """A cache line, and the widest swizzle. A K tile has this many bytes of each row of A."""
-SPLIT_K_PADDING = 8
-"""Elements after each row of a split-K partial in shared memory, against bank conflicts."""
 
 _SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 2 * 1024
 """For the system and the mbarriers."""
 _MAX_STAGES = 8
+_SLICE_UNIT = 16
 
 
 @dataclass(frozen=True)
 class GemmConfig:
     """A CTA computes an `m` x `n` tile of C.
 
-    A cluster is `multicast` x `multicast_a` x `split_k` CTAs along M, N and K, ranked in that order.
+    A cluster is `multicast` x `multicast_a` x `split_k` CTAs along M, N and K, ranked so.
     """
 
     m: int
@@ -79,6 +78,12 @@ class GemmConfig:
         return self.m * self.multicast, self.n * self.multicast_a
 
     @property
+    def stored_n(self) -> int:
+        """The columns that a CTA stores. With split-K, as many CTAs as can each take a slice."""
+        counts = range(1, self.split_k + 1)
+        return self.n // max(n for n in counts if n == 1 or self.n % (n * _SLICE_UNIT) == 0)
+
+    @property
     def consumers(self) -> int:
         """The warpgroups that run wgmma, each on 64 rows of the tile."""
         return self.m // ox.Accumulator.rows
@@ -109,7 +114,6 @@ class GemmConfig:
     def stages(self, epilogue_bytes: int) -> int:
         """As many pipeline stages as fit in shared memory beside the epilogue's buffers."""
         free = _SHARED_BYTES // self.ctas_per_sm - _RESERVED_BYTES - epilogue_bytes
-        free -= (self.split_k - 1) * self.m * (self.n + SPLIT_K_PADDING) * 4
         return min(free // self.stage_bytes, _MAX_STAGES)
 
 

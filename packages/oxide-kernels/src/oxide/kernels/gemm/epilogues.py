@@ -141,34 +141,45 @@ class TmaStoreEpilogue(Epilogue):
     """Rounds to 16 bits, and stores subtiles through a double buffer in shared memory by TMA.
 
     Given spare registers, it keeps the rounded tile in those and stores one subtile during each K
-    tile of the next mainloop, so that the tensor cores never wait for it.
+    tile of the next mainloop, so that the tensor cores never wait for it. If N is not a multiple
+    of 64, the last subtile is narrow, has its own buffer, and is stored at once.
     """
 
     only_applies_op = True
     max_n = 256
-    _BUFFERS = 2
 
-    @staticmethod
-    def can_store(c: rt.ArrayView) -> bool:
-        is_whole_vectors = c.shape[-1] * c.dtype.itemsize % VECTOR_BYTES == 0
-        return c.dtype in HALVES and is_whole_vectors and aligned_order(c) == "C"
+    @classmethod
+    def can_store(cls, c: rt.ArrayView) -> bool:
+        length = oriented(cls.order, *c.shape[-2:])[1]
+        is_whole_vectors = length * c.dtype.itemsize % VECTOR_BYTES == 0
+        return c.dtype in HALVES and is_whole_vectors and aligned_order(c) == cls.order
 
     @staticmethod
     def shared_bytes(config: GemmConfig) -> int:
-        return TmaStoreEpilogue._BUFFERS * config.m * SUBTILE_N * 2
+        n = config.stored_n
+        return config.m * (_store_buffers(n) * SUBTILE_N + n % SUBTILE_N) * 2
 
     def __init__(self, context: EpilogueContext, acc: ox.Accumulator) -> None:
         self.c, self.acc, self.consumer = context.c, acc, context.consumer
-        self.defers, buffers = context.has_spare_registers, context.config.consumers * self._BUFFERS
-        self.buffers = ox.Tiles(buffers, (acc.rows, SUBTILE_N), self.c.dtype)
+        self.depth, self.narrow_n = _store_buffers(acc.cols), acc.cols % SUBTILE_N
+        self.defers = context.has_spare_registers and self.depth > 0
+        consumers, dtype, order = context.config.consumers, self.c.dtype, self.order
+        if self.depth:
+            self.buffers = ox.Tiles(consumers * self.depth, (acc.rows, SUBTILE_N), dtype, order)
+        if self.narrow_n:
+            self.narrow = ox.Tiles(consumers, (acc.rows, self.narrow_n), dtype, order)
         self.subtiles, self.pending, self.stored = self._round(), ox.u32(0), ox.u32(0)
         self.batch, self.m, self.n = (ox.u32(0),) * (self.c.ndim - 2), ox.u32(0), ox.u32(0)
 
     def store(self, batch: Batch, m: int, n: int) -> None:
-        if self.defers:
-            self._flush()
-            self.subtiles, self.pending = self._round(), ox.u32(len(self.subtiles))
+        self._flush()
         self.batch, self.m, self.n = tuple(map(wrapped, batch)), wrapped(m), wrapped(n)
+        if self.narrow_n:
+            first = self.acc.cols - self.narrow_n
+            narrow = self.acc.rounded(self.c.dtype).columns(first, self.narrow_n)
+            self._copy(narrow, self.narrow[self.consumer], self.n + first, 0)
+        if self.defers:
+            self.subtiles, self.pending = self._round(), ox.u32(len(self.subtiles))
         for subtile in ox.unroll(() if self.defers else self._round()):
             self._store_subtile(subtile)
 
@@ -188,25 +199,38 @@ class TmaStoreEpilogue(Epilogue):
             self.overlap()
 
     def _round(self) -> tuple[ox.Fragment, ...]:
-        whole = self.acc.rounded(self.c.dtype)
-        return tuple(whole.columns(n, SUBTILE_N) for n in range(0, self.acc.cols, SUBTILE_N))
+        whole, starts = self.acc.rounded(self.c.dtype), self.acc.cols - self.narrow_n
+        return tuple(whole.columns(n, SUBTILE_N) for n in range(0, starts, SUBTILE_N))
 
     def _store_subtile(self, subtile: ox.Fragment) -> None:
-        """Each warp stores its own rows, so that no warp waits for another."""
-        buffer = self.buffers[self.consumer * self._BUFFERS + int(self.stored % self._BUFFERS)]
-        if ox.warp.rank == 0:
-            ox.tma.wait(pending=self._BUFFERS - 1, only_reads=True)
-        ox.warp.sync()
-        subtile.store(buffer)
-        ox.fence_async()
-        ox.warp.sync()
-        if ox.warp.rank == 0:
-            warp = ox.warpgroup.rank // ox.warp.size
-            origin = tma_origin(*self.batch, self.m + warp * WARP_M, self.n)
-            ox.tma.store(self.c, origin, buffer.band(warp, WARP_M))
-            ox.tma.commit()
+        buffer = self.buffers[self.consumer * self.depth + int(self.stored % self.depth)]
+        self._copy(subtile, buffer, self.n, self.depth - 1)
         self.n += SUBTILE_N
         self.stored += 1
+
+    def _copy(self, subtile: ox.Fragment, buffer: ox.Tile, n: ox.u32, pending: int) -> None:
+        """Each warp stores its own rows and waits for no other, unless they share C's lines."""
+        group = ox.warp if self.order == "C" else ox.warpgroup
+        if group.rank == 0:
+            ox.tma.wait(pending=pending, only_reads=True)
+        group.sync()
+        subtile.store(buffer)
+        ox.fence_async()
+        group.sync()
+        if group.rank == 0:
+            part, rows = ox.warpgroup.rank // group.size, WARP_M * group.size // ox.warp.size
+            origin = tma_origin(*self.batch, self.m + part * rows, n)
+            ox.tma.store(self.c, origin, buffer.band(part, rows))
+            ox.tma.commit()
+
+
+class ColumnMajorTmaStoreEpilogue(TmaStoreEpilogue):
+    order = "F"
+
+
+def _store_buffers(n: int) -> int:
+    """For whole subtiles. Two beside a wide last one would cost a pipeline stage."""
+    return 0 if n < SUBTILE_N else 1 if n % SUBTILE_N > SUBTILE_N // 2 else 2
 
 
 class InPlaceTmaStoreEpilogue(Epilogue):

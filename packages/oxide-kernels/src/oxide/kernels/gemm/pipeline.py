@@ -13,26 +13,29 @@ _MANY_CONSUMERS = {3: (32, 160), 4: (32, 112)}
 def warp_specialize(
     produce: Callable[[], None],
     consume: Callable[[int], None],
-    registers: tuple[int, int],
+    registers: tuple[int, int] | None,
     producer_threads: int = 1,
 ) -> None:
     """Run `produce()` in the first threads of warpgroup 0, and `consume(i)` in warpgroup i + 1.
 
     The two sides talk through `ox.Pipeline`s, which the whole CTA must already have made. All that
-    precedes this call overlaps the previous kernel, and so may not touch global memory.
+    precedes this call overlaps the previous kernel, and so may not touch global memory. CTAs that
+    share an SM cannot reallocate `registers`, and pass `None`.
     """
     consumers = ox.block.size // ox.warpgroup.size - 1
-    reallocates = consumers > 1  # A single one has all that it can address.
-    registers = _MANY_CONSUMERS.get(consumers, registers)
+    # A single consumer has all that it can address.
+    shares = (
+        None if registers is None or consumers == 1 else _MANY_CONSUMERS.get(consumers, registers)
+    )
     ox.grid.wait_for_previous()
     if ox.warpgroup.index_in_block() == 0:
-        if reallocates:
-            ox.warpgroup.set_registers(registers[0])
-        if ox.block.rank < producer_threads:
+        if shares is not None:
+            ox.warpgroup.set_registers(shares[0])
+        if producer_threads == ox.warpgroup.size or ox.block.rank < producer_threads:
             produce()
     else:
-        if reallocates:
-            ox.warpgroup.set_registers(registers[1])
+        if shares is not None:
+            ox.warpgroup.set_registers(shares[1])
         # The broadcast shows ptxas that the index is warp-uniform, so it uses uniform registers.
         consume(int(ox.warp.broadcast(ox.u32(ox.warpgroup.index_in_block() - 1), 0) % consumers))
     if ox.cluster.blocks > 1:

@@ -41,30 +41,37 @@ def gemm_sm90(
     `residuals` are M x N matrices that the epilogue is expected to read, and are prefetched to L2.
     A `special_mainloop` is for a loader whose stages are more than a plain A and B.
     """
-    stages = config.stages(epilogue_type.shared_bytes(config))
+    special = Mainloop if special_mainloop is None else special_mainloop
+    transformers = special.transform_warps
+    stages = config.stages(epilogue_type.shared_bytes(config) + special.shared_bytes(config))
     operands = Operands(a, b, c, config)
     loader = make_loader(operands, stages)
     dtype = loader.a_stages[0].dtype
     mainloop_type = mainloop_for(dtype) if special_mainloop is None else special_mainloop
-    group = ox.warp if dtype == ox.f64 else ox.warpgroup
+    group = ox.warp if dtype == ox.f64 or transformers else ox.warpgroup
     pipeline = ox.Pipeline(
         stages,
-        config.consumers * (ox.warpgroup.size // group.size),
+        config.consumers * (ox.warpgroup.size // group.size) + transformers,
         group,
         producers=loader.threads,
         multicast=config.multicast_to(config.sharing_a() + config.sharing_b()[1:]),
     )
     scheduler = make_scheduler(operands, max(loader.k_tiles, 1))
-    has_spare_registers = mainloop_type.has_spare_registers
+    has_spare_registers = mainloop_type.has_spare_registers and config.consumers <= 2
 
     def produce() -> None:
-        for work in scheduler.tiles():
-            loader.load(work, pipeline)
+        if transformers and ox.warp.index_in_block() > 0:
+            for work in scheduler.tiles():
+                special.transform(loader, work, pipeline)
+        elif not transformers or ox.block.rank < loader.threads:
+            for work in scheduler.tiles():
+                loader.load(work, pipeline)
 
     def consume(consumer: int) -> None:
         mainloop = mainloop_type(loader, pipeline, config, consumer)
         context = EpilogueContext(c, scheduler.matrix, config, consumer, has_spare_registers)
-        epilogue = epilogue_type(context, mainloop.acc, *epilogue_args)
+        stored, first_col = scheduler.stored_part(mainloop.acc, loader.a_stages, loader.b_stages)
+        epilogue = epilogue_type(context, stored, *epilogue_args)
 
         def overlap(m: int, n: int, k: int) -> None:
             epilogue.overlap()
@@ -76,11 +83,13 @@ def gemm_sm90(
             m, n = work.m + mainloop.origin[0], work.n + mainloop.origin[1]
             mainloop.run(work.k_tiles, functools.partial(overlap, m, n))
             if scheduler.fixup(mainloop.acc, work, consumer):
-                epilogue.store(work.batch, m, n)
+                epilogue.store(work.batch, m, n + first_col)
         epilogue.close()
 
-    fits = has_spare_registers and config.n <= epilogue_type.max_n
-    warp_specialize(produce, consume, REGISTERS if fits else MAX_REGISTERS, loader.threads)
+    fits = transformers or (has_spare_registers and config.n <= epilogue_type.max_n)
+    registers = None if config.ctas_per_sm > 1 else REGISTERS if fits else MAX_REGISTERS
+    threads = (1 + transformers) * ox.warp.size if transformers else loader.threads
+    warp_specialize(produce, consume, registers, threads)
 
 
 @functools.cache

@@ -1,11 +1,13 @@
 """The mainloops of the sm90 kernel: what a consumer warpgroup does with each stage."""
 
 from collections.abc import Callable
+from typing import Any
 
 import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import FP8, DType, accumulator_dtype
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.loaders import ProducerLoader
+from oxide.kernels.gemm.schedulers import WorkTile
 from oxide.kernels.gemm.sm80 import mma_k_tile
 
 
@@ -13,6 +15,17 @@ class Mainloop:
     """A consumer's wgmma loop over K, for f16, bf16, tf32 and 8-bit integers."""
 
     has_spare_registers = True
+    transform_warps = 0
+    """So many of the producer warpgroup's warps, after the loader's one, run `transform`."""
+
+    @staticmethod
+    def shared_bytes(config: GemmConfig) -> int:
+        """What it and its loader allocate beside the stages."""
+        return 0
+
+    @staticmethod
+    def transform(loader: Any, work: WorkTile, pipeline: ox.Pipeline) -> None:
+        """Consume the stages of `work`, warp by warp, and prepare them for the consumers."""
 
     def __init__(
         self, loader: ProducerLoader, pipeline: ox.Pipeline, config: GemmConfig, consumer: int

@@ -7,15 +7,17 @@ that a second kernel reduces (`LastWaveSplitKScheduler`, and `reduce_partials` f
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import ceil_div, unravel
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div, unravel
 from oxide.kernels.dispatch.plan import Plan, hand_tuned
-from oxide.kernels.gemm.config import SPLIT_K_PADDING, GemmConfig, Operands
+from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import EpilogueOp, apply_op, op_at, store_interior
 from oxide.kernels.gemm.layouts import Order, oriented
 from oxide.kernels.gemm.schedulers import (
@@ -30,43 +32,87 @@ _THREADS, _VECTOR = 256, 4
 
 
 class ClusterSplitKScheduler(PersistentScheduler):
-    """A cluster has one tile, and its CTAs send their partial sums, of `dtype`, to the first.
+    """A cluster has one tile, whose partial sums it reduce-scatters through shared memory.
 
-    There is shared memory for only one tile's partials, so the grid has a cluster for each tile.
+    Each CTA leaves in its drained pipeline stages the slices of columns that the others store. It
+    then adds their partial sums to its own slice, and runs the epilogue on that.
     """
 
     def __init__(self, dtype: DType, operands: Operands, k_tiles: int) -> None:
         config = operands.config
         super().__init__(operands, max(ceil_div(k_tiles, config.split_k), 1))
-        senders = config.split_k - 1, config.consumers
-        shape = *senders, ox.Accumulator.rows, config.n + SPLIT_K_PADDING
-        self.partials = ox.shared(shape, dtype)
-        self.received = ox.MBarriers(1, math.prod(senders))[0]
+        self.dtype, self.split = dtype, config.cluster_position()[2]
+        self.slices = config.n // config.stored_n
+        self.drained = ox.NamedBarrier(config.consumers * ox.warpgroup.size)
+        self.written = ox.MBarriers(config.consumers, config.split_k - 1)
 
     def tiles(self) -> Iterator[WorkTile]:
-        k_first = ox.cluster.block_rank * self.k_tiles
-        yield self.work_at(ox.block_idx.x // ox.cluster.blocks, k_first, self.k_tiles)
+        position = ox.block_idx.x // ox.cluster.blocks
+        yield self.work_at(position, self.split * self.k_tiles, self.k_tiles)
+
+    def stored_part(self, acc: MmaAccumulator, *stages: ox.Tiles) -> tuple[MmaAccumulator, int]:
+        rows, cols = acc.shape[0], acc.shape[1] // self.slices
+        if isinstance(acc, ox.Accumulator):
+            self.mine: MmaAccumulator = ox.Accumulator(cols, acc.dtype)
+        else:
+            self.mine = ox.WarpAccumulator((rows, cols), acc.dtype)
+        self.memories = [each.view(self.dtype) for each in stages]
+        return self.mine, self.split % self.slices * cols
 
     def fixup(self, acc: MmaAccumulator, work: WorkTile, consumer: int) -> bool:
-        if ox.cluster.block_rank:
-            self._send(acc, self.partials[ox.cluster.block_rank - 1, consumer])
+        config, (row, col, split) = self.config, self.config.cluster_position()
+        threads, rank = config.consumers * ox.warpgroup.size, ox.warpgroup.rank
+        count, width = config.m * config.stored_n // threads, VECTOR_BYTES // self.dtype.itemsize
+        # Each thread has its own vectors, which lie beside those of its neighbours.
+        size, thread = count * threads, consumer * ox.warpgroup.size + rank
+        slots = [
+            memory[at : at + size].reshape(-1, threads, width)[:, thread]
+            for memory in self.memories
+            for at in range(0, len(memory) - size + 1, size)
+        ]
+        values = np.empty(self.slices * count, self.dtype)
+        sums = np.empty(count, self.dtype)
+        for number, (_, _, value) in enumerate(acc):  # From the first columns to the last.
+            values[number] = value
+
+        self.drained.sync()
+        slot = slots[0]
+        for number in ox.unroll(range(self.slices)):
+            part = values[number * count : (number + 1) * count]
+            if number == split:
+                slot = slots[number]
+            if number in (0, split):
+                for i in _registers(count):
+                    sums[i] = part[i]
+            if number != split:
+                for i in _registers(count // width):
+                    vector = [part[i * width + j] for j in range(width)]
+                    ox.store_vector(slots[number][i], 0, vector)
+        ox.warpgroup.sync()
+        if rank < self.slices and rank != split:
+            self.written[consumer].arrive(block=config.rank_at(row, col, rank))
+        if split >= self.slices:
             return False
-        self.received.wait(0)
-        partials = [self.partials[sender, consumer] for sender in range(len(self.partials))]
-        acc.update(lambda value, row, col: sum((each[row, col] for each in partials), value))
+
+        self.written[consumer].wait(0)
+        for other in ox.unroll(range(1, config.split_k)):
+            theirs = ox.cluster.remote(slot, config.rank_at(row, col, split + other))
+            for i in _registers(count // width):
+                for j, value in enumerate(ox.load_vector(theirs[i], 0, width)):
+                    sums[i * width + j] += value
+        self.number = -1
+
+        def next_sum(*_: object) -> Any:
+            self.number += 1
+            return sums[self.number]
+
+        self.mine.update(next_sum)
         return True
 
-    def _send(self, acc: MmaAccumulator, partial: ox.Mut) -> None:
-        """By one bulk copy, since single stores to distributed shared memory are serialised."""
-        for row, col, value in acc:
-            partial[row, col] = value
-        for at in ox.warpgroup.stride(acc.shape[0] * SPLIT_K_PADDING):
-            partial[at // SPLIT_K_PADDING, acc.shape[1] + at % SPLIT_K_PADDING] = 0
-        ox.fence_async()
-        ox.warpgroup.sync()
-        if ox.warpgroup.rank == 0:
-            self.received.arrive(expect_bytes=partial.size * partial.itemsize, block=0)
-            ox.tma.send_run(partial.reshape(-1), partial.reshape(-1), self.received, 0)
+
+def _registers(count: int) -> Iterable[int]:
+    """Unrolled on a GPU, which cannot index registers. A loop compiles faster for the CPU."""
+    return ox.unroll(range(count)) if ox.target.is_gpu else range(count)
 
 
 class LastWaveSplitKScheduler(PersistentScheduler):
@@ -96,12 +142,13 @@ class LastWaveSplitKScheduler(PersistentScheduler):
             return True
         config = self.config
         tile = self.workspace.reshape(-1, math.prod(config.cluster_tile))[work.slot]
-        consumers = config.multicast * config.consumers
-        consumer += ox.cluster.block_rank * config.consumers
+        (row, col, _), rows = config.cluster_position(), acc.shape[0]
+        down, across = (config.multicast * config.consumers, rows), (config.multicast_a, config.n)
+        consumer += row * config.consumers
         if self.order == "F":
-            partial = tile.reshape(config.n, consumers, acc.shape[0])[:, consumer].T
+            partial = tile.reshape(*across, *down)[col, :, consumer].T
         else:
-            partial = tile.reshape(consumers, acc.shape[0], config.n)[consumer]
+            partial = tile.reshape(*down, *across)[consumer, :, col]
         store_interior(partial, None, acc, 0, 0)
         return False
 

@@ -14,6 +14,7 @@ from oxide.kernels.gemm import epilogues, sm90, split_k
 from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig
 from oxide.kernels.gemm.epilogues import SUBTILE_N, Epilogue
 from oxide.kernels.gemm.layouts import nearest_order
+from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
 from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import (
     PersistentScheduler,
@@ -21,6 +22,7 @@ from oxide.kernels.gemm.schedulers import (
     count_tiles,
     persistent_grid,
 )
+from oxide.kernels.gemm.sm90_mainloops import Mainloop
 from oxide.kernels.gemm.user_epilogues import residuals_of
 from oxide.kernels.matmul.cost_model import CostModel, Shape
 from oxide.kernels.matmul.problem import Estimate, Gemm, GemmVariant, Problem
@@ -56,6 +58,7 @@ FOR_LAYERS = frozenset(
 """The default of a model's layer is one of these. Its M changes from call to call, and with every
 config to choose from, a server would keep stopping to compile one."""
 _MAX_RARE = 3
+_MIN_TMA_STORE_N = 16
 _MIN_SPEEDUP, _MIN_SAVING_NS = 1.03, 1000
 """A rare config or a split last wave must promise both, since it is another kernel to compile."""
 
@@ -142,33 +145,50 @@ def _cost_model(sm_count: int) -> CostModel:
 
 def run_sm90(config: GemmConfig, splits: int, plan: Plan, gemm: Gemm) -> None:
     """With `splits` over 1, the tiles of the last wave are split so many ways along K."""
-    (a, b, orders), c = tensor_core_operands(plan, gemm), gemm.c
-    epilogue, epilogue_args = _sm90_epilogue(config, gemm)
+    a, b, orders = tensor_core_operands(plan, gemm)
+    launch_sm90(config, splits, plan, gemm._replace(a=a, b=b), partial(TmaLoader, orders))
+
+
+def launch_sm90(
+    config: GemmConfig,
+    splits: int,
+    plan: Plan,
+    gemm: Gemm,
+    make_loader: LoaderFactory[ProducerLoader],
+    mainloop: type[Mainloop] | None = None,
+    epilogue_with_args: tuple[type[Epilogue], tuple[object, ...]] | None = None,
+) -> None:
+    """`run_sm90` for any loader, which gets the operands as they are."""
+    (a, b, c), (epilogue, epilogue_args) = (
+        gemm[:3],
+        epilogue_with_args or _sm90_epilogue(config, gemm),
+    )
     tiles, workspace = count_tiles(c, config.cluster_tile), None
     grid = persistent_grid(tiles * splits, config, plan.device.sm_count)
     scheduler: SchedulerFactory = PersistentScheduler
     if config.split_k > 1:
         scheduler = partial(split_k.ClusterSplitKScheduler, gemm.accumulator)
-        grid = tiles * config.split_k
+        grid = tiles * config.cluster_size
     elif splits > 1:
         if not epilogue.only_applies_op:
             raise ValueError(f"split-K through a workspace would bypass {epilogue.__name__}")
         workspace = split_k.last_wave_workspace(plan, c, config, splits, gemm.accumulator)
         scheduler = partial(split_k.LastWaveSplitKScheduler, workspace, epilogue.order)
-    components = partial(TmaLoader, orders), scheduler, epilogue, epilogue_args
+    components = make_loader, scheduler, epilogue, epilogue_args
     launch = sm90.kernel_for(config).configure(grid)
-    plan.launch(launch, a, b, c, config, *components, residuals_of(gemm.op, c))
+    plan.launch(launch, a, b, c, config, *components, residuals_of(gemm.op, c), mainloop)
     if workspace is not None:
         split_k.reduce_last_wave(plan, workspace, c, gemm.op, config, epilogue.order)
 
 
 def _sm90_epilogue(config: GemmConfig, gemm: Gemm) -> tuple[type[Epilogue], tuple[object, ...]]:
     """The fastest epilogue that can store this result, and its arguments."""
-    if config.n < SUBTILE_N or gemm.accumulator == ox.f64:
+    if gemm.op is None and gemm.accumulator == ox.f32:
+        for epilogue in epilogues.TmaStoreEpilogue, epilogues.ColumnMajorTmaStoreEpilogue:
+            if config.stored_n >= _MIN_TMA_STORE_N and epilogue.can_store(gemm.c):
+                return epilogue, ()
+    if config.stored_n < SUBTILE_N or gemm.accumulator == ox.f64:
         return epilogues.DirectEpilogue, (gemm.op,)
-    is_plain = gemm.op is None and gemm.accumulator == ox.f32 and config.n % SUBTILE_N == 0
-    if is_plain and epilogues.TmaStoreEpilogue.can_store(gemm.c):
-        return epilogues.TmaStoreEpilogue, ()
     if nearest_order(gemm.c) == "F":
         return epilogues.ColumnMajorStagedEpilogue, (gemm.op,)
     return epilogues.StagedEpilogue, (gemm.op,)

@@ -38,6 +38,15 @@ def allocate_shared(
 
 
 @primitive
+def reinterpreted(cx: Context, array: Any, dtype: Any) -> Any:
+    """All that `allocate_shared` gave, as a 1-d array of another dtype."""
+    dtype = scalars.dtype_of(cx, dtype)
+    length = math.prod(array.shape) * array.dtype.itemsize // dtype.itemsize
+    strides, align = (dtype.itemsize,), dtype.alignment
+    return replace(array, dtype=dtype, shape=(length,), strides=strides, align=align)
+
+
+@primitive
 def dynamic_shared(cx: Context, dtype: Any, offset: Any = None) -> Any:
     """The launch's shared memory as a 1-d array: all of it, or what follows `offset` bytes."""
     dtype = array_methods.element_dtype(cx, dtype, "a shared array")

@@ -45,12 +45,16 @@ class TmaLoader(SwizzledStages, ProducerLoader):
         """This CTA's share of the loads that fill a stage with the tile of A at `origin`."""
         config, mine = self.config, self.a_slice(stage)
         origin = _moved(origin, config.cluster_position()[1], mine, self.a_stages[0])
-        ox.tma.load(mine, self.a, origin, barrier, multicast=config.multicast_to(config.sharing_a()))
+        ox.tma.load(
+            mine, self.a, origin, barrier, multicast=config.multicast_to(config.sharing_a())
+        )
 
     def load_b(self, stage: int, origin: tuple[int, ...], barrier: ox.MBarrier) -> None:
         config, mine = self.config, self.b_slice(stage)
         origin = _moved(origin, config.cluster_position()[0], mine, self.b_stages[0])
-        ox.tma.load(mine, self.b, origin, barrier, multicast=config.multicast_to(config.sharing_b()))
+        ox.tma.load(
+            mine, self.b, origin, barrier, multicast=config.multicast_to(config.sharing_b())
+        )
 
 
 def _slice(tile: ox.Tile, number: int, slices: int) -> ox.Tile:
