@@ -12,8 +12,9 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.gemm import epilogues, loaders, pipeline, sm90, split_k
+from oxide.kernels.gemm import epilogues, pipeline, sm90, sm90_mainloops, split_k
 from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.loaders import tma
 from oxide.kernels.gemm.schedulers import PersistentScheduler
 from oxide.runtime.host import Launchable
 
@@ -33,7 +34,7 @@ def whole_numbers(shape, dtype):
 
 MODULES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (epilogues, loaders, pipeline, sm90, split_k)
+    for module in (epilogues, tma, pipeline, sm90, sm90_mainloops, split_k)
 }
 
 
@@ -43,13 +44,13 @@ def run_sm90(modules, config, dtype=ox.f16, result=ox.f16):
     epilogue = getattr(modules["epilogues"], f"{stores}Epilogue")
     k = (config.stages(epilogue.shared_bytes(config)) + 1) * 128 // np.dtype(dtype).itemsize
     a = whole_numbers((config.cluster_tile[0], k), dtype)
-    b = whole_numbers((2 * config.n, k), dtype).T
+    b = whole_numbers((2 * config.cluster_tile[1], k), dtype).T
     c = rt.zeros((len(a), b.shape[1]), result)
-    grid, scheduler = config.multicast, PersistentScheduler
+    grid, scheduler = config.cluster_size, PersistentScheduler
     if config.split_k > 1:
-        grid = 2 * config.split_k
+        grid = 2 * config.cluster_size
         scheduler = partial(modules["split_k"].ClusterSplitKScheduler, np.dtype(ox.f32))
-    loader = partial(modules["loaders"].TmaLoader, "CF")
+    loader = partial(modules["tma"].TmaLoader, "CF")
     launch = modules["sm90"].kernel_for(config).configure(grid)
     launch(rt.asarray(a), rt.asarray(b), c, config, loader, scheduler, epilogue)
     np.testing.assert_array_equal(c.to_numpy(), a.astype("f4") @ b.astype("f4"))
@@ -57,6 +58,8 @@ def run_sm90(modules, config, dtype=ox.f16, result=ox.f16):
 
 PLAIN = GemmConfig(128, 256)
 MULTICAST, SPLIT_K = GemmConfig(128, 128, multicast=2), GemmConfig(64, 64, split_k=2)
+BOTH_MULTICAST = GemmConfig(64, 80, multicast=2, multicast_a=2)
+WIDE_SPLIT_K = GemmConfig(128, 64, split_k=3)
 FP8, F64, STAGED = (
     (SPLIT_K, ox.f8e4m3),
     (GemmConfig(128, 64), ox.f64, ox.f64),
@@ -64,7 +67,9 @@ FP8, F64, STAGED = (
 )
 
 
-@pytest.mark.parametrize("case", [(PLAIN,), (MULTICAST,), (SPLIT_K,), FP8, F64, STAGED], ids=str)
+@pytest.mark.parametrize(
+    "case", [(PLAIN,), (MULTICAST,), (BOTH_MULTICAST,), (WIDE_SPLIT_K,), FP8, F64, STAGED], ids=str
+)
 def test_the_sm90_gemm_passes(case):
     run_sm90(MODULES, *case)
 
@@ -135,10 +140,10 @@ CASES = {
     "StagedEpilogue": STAGED,
     "Fp8Mainloop": (PLAIN, ox.f8e4m3),
     "F64Mainloop": F64,
-    "ClusterSplitKScheduler": (SPLIT_K,),
+    "ClusterSplitKScheduler": (WIDE_SPLIT_K,),
     "warp_specialize": (MULTICAST,),
 }
-OF_THE_SM80_KERNEL = ("CpAsyncLoader", "InPlaceTmaStoreEpilogue")
+OF_THE_SM80_KERNEL = ("InPlaceTmaStoreEpilogue",)
 
 
 def owner(name, number):
@@ -165,7 +170,7 @@ def without(name, number):
         at = next(n for n, text in enumerate(sources["sm90"]) if "= make_scheduler(" in text)
         sources["sm90"].insert(at, f"    unchecked(pipeline, {barriers!r})")
         sources["sm90"].append(STAND_INS)
-    imports = rf"oxide\.kernels\.gemm\.({'|'.join(MODULES)})\b"
+    imports = rf"oxide\.kernels\.gemm\.(?:loaders\.)?({'|'.join(MODULES)})\b"
     return {each: re.sub(imports, r"mutant_\1", "\n".join(text)) for each, text in sources.items()}
 
 

@@ -43,8 +43,8 @@ class Pipeline:
     such as `ox.warp`. Every thread of the cluster must construct it together.
 
     With `multicast`, producers also copy into other blocks (CTAs), so a stage is free only once all
-    those have released it. It is `True` for the whole cluster, or the ranks of the blocks with which
-    this one exchanges copies, itself included. The kernel must then end with `ox.cluster.sync()`.
+    those have released it. It is `True` for the whole cluster, or the ranks of the blocks that
+    this one exchanges copies with, and its own. The kernel must end with `ox.cluster.sync()`.
     Raises `CompileError` before sm_80, and unless the numbers are positive constants.
     """
 

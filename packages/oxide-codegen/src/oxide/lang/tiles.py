@@ -13,8 +13,8 @@ from oxide.codegen.frontend.primitives import (
     as_position,
     constant,
     load_adjacent,
-    store_adjacent,
     reinterpreted,
+    store_adjacent,
     unchecked,
 )
 from oxide.lang.dtypes import Integer, u32
