@@ -370,7 +370,7 @@ def add_gain(y: ox.Disjoint):
         (adds, "operator on an array"),
         (needs_the_length, "exact value of a length"),
         (writes_a_global, "write an array that it reaches by name"),
-        (counts, "other work each time"),
+        (counts, "depend on `COUNTER`"),
         (keeps, "keep an array from one call to the next"),
         (uses_a_stream, "use streams"),
         (checks_the_class, "use a length in this way"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import oxide.runtime as rt
+from oxide.codegen.aot.changing_state import ChangingState
 from oxide.codegen.aot.compiling import Formats, Report, find_builds, reporting
 from oxide.codegen.aot.kernels import check_kernel, stored_kernels
 from oxide.codegen.aot.programs import write_program
@@ -18,6 +19,8 @@ from oxide.codegen.aot.stored_arrays import StoredArrays
 from oxide.codegen.aot.tabulating import Tabulating
 from oxide.codegen.aot.tracer import no_backend
 from oxide.codegen.aot.traces import Machine, Trace, trace
+from oxide.codegen.aot.user_state import Reachable
+from oxide.codegen.aot.verifying import verify, verify_libraries
 from oxide.codegen.cache_folder import write_atomically
 from oxide.codegen.jit.dispatcher import Kernel
 from oxide.codegen.target import Target
@@ -121,9 +124,11 @@ def precompile(
     machine = Machine(device, device.target, counts, Tabulating(_PRECOMPILE_CELLS, counts))
     with reporting(f"precompiling {name}") as report:
         stored = StoredArrays(keeps_values=False)
-        builds = find_builds(
-            [trace(function, each, machine, stored) for each in signatures], report
-        )
+        traces = [trace(function, each, machine, stored) for each in signatures]
+        for each in traces:
+            if each.failure is not None:
+                raise each.failure
+        builds = find_builds(traces, report)
         report(f"loading {len(builds)} kernels")
         # The driver compiles the PTX as it loads it, and does not hold the GIL.
         with ThreadPoolExecutor(None if device.is_gpu else 1) as pool:
@@ -222,19 +227,25 @@ def _stored_functions(
     report: Report,
 ) -> Iterator[StoredFunction]:
     stored = StoredArrays(keeps_values=True)
+    reachable = Reachable(functions.items(), by_name=True)
+    states = [ChangingState(reachable) for _ in targets]
     traces: dict[Any, list[list[Trace]]] = {function: [] for function in functions}
     for function, signatures in functions.items():
         for signature in signatures:
             traces[function].append([])
-            for target in targets:
+            for target, state in zip(targets, states, strict=True):
                 report(f"tracing {name_of(function)} for {target.name}")
-                traces[function][-1].append(trace(function, signature, _machine(target), stored))
+                each = trace(function, signature, _machine(target), stored)
+                if each.failure is not None:
+                    verify_libraries(each, state)  # It may be `assert x.dtype == torch.float16`.
+                    raise each.failure
+                traces[function][-1].append(each)
     every = [each for rows in traces.values() for row in rows for each in row]
     builds = find_builds(every, report)
     with ThreadPoolExecutor() as pool:
         [*pool.map(lambda build: formats(build._image, build._target), builds)]
-    for each in every:
-        each.verify()
+    for at, state in enumerate(states):
+        verify(every[at :: len(targets)], state)
     for function, rows in traces.items():
         built = []
         for at, row in enumerate(rows):

@@ -8,6 +8,7 @@ then runs again for each part that has no outcome yet.
 import dis
 import itertools
 import linecache
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ _MARK = "\u2063"
 _COUNTER = "\u2064"
 """Invisible too. A run of them says which symbol it was."""
 _DISPLAYS = ("logging", "warnings")
+_PRINTS = re.compile(r"\s*(print|[\w.]*(?i:log)\w*\.(debug|info|warning|error))\(")
 
 Message = list[str | tuple[Expression, str]]
 """Text, and the expression and the format of each symbol in it."""
@@ -399,11 +401,7 @@ class Symbol(Symbolic):
         explorer, entry = self.explorer, (self.expression, spec)
         if explorer.path is None:
             return "<symbol>"
-        if (
-            linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-            .lstrip()
-            .startswith("print(")
-        ):
+        if is_printing(frame):
             return format(explorer.value(self.expression), spec)
         module = frame.f_globals.get("__name__")
         if not (is_trusted(module) or module in _DISPLAYS or _is_about_to_raise(frame)):
@@ -418,6 +416,11 @@ class Symbol(Symbolic):
 
     def __repr__(self) -> str:
         return self._text("", sys._getframe(1))
+
+
+def is_printing(frame: FrameType) -> bool:
+    """Whether the frame is at a line that prints or logs."""
+    return bool(_PRINTS.match(linecache.getline(frame.f_code.co_filename, frame.f_lineno)))
 
 
 def _is_about_to_raise(frame: FrameType) -> bool:

@@ -1,11 +1,15 @@
 """The arrays that a traced function sees: they have layouts, but no memory and no values."""
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 
+from oxide.codegen.aot.array_libraries import LIBRARY
 from oxide.codegen.aot.exploring import Symbol, refuse
+from oxide.codegen.frontend.guards import is_trusted
 from oxide.runtime import Device, DeviceArray, asarray, copy, placeholder, view
 from oxide.runtime.host import ArrayView, try_view
 from oxide.runtime.layout import Layout
@@ -13,7 +17,10 @@ from oxide.runtime.storage import Storage
 from oxide.runtime.symbolic import TRACER
 from oxide.runtime.transfer import layout_for_copy
 
-_OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
+_BINARY = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
+OPERATORS = [side + name for side in ("", "r") for name in _BINARY.split()]
+_TENSOR_NAMES = ("contiguous", "cpu", "data_ptr", "detach", "is_cuda", "numel", "numpy", "stride")
+"""What tells a tensor from other arrays, for a function that does not import PyTorch."""
 
 
 class Buffer(Storage):
@@ -61,6 +68,18 @@ class TracedArray(DeviceArray):
     ) -> NoReturn:
         refuse("pass an array to PyTorch", "a bundle holds only Oxide's kernels")
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        library = LIBRARY.get()
+        dtype = self._view.dtype
+        return library.dtype(dtype, sys._getframe(1)) if library else dtype
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `match` and `torch.is_tensor`."""
+        library = LIBRARY.get()
+        return library.cls if library and library.answers(sys._getframe(1)) else TracedArray
+
     def transpose(self, *axes: Any) -> DeviceArray:
         if self.ndim == len(axes) == 2 and axes[0] % 2 < axes[1] % 2:
             refuse("use a `transpose` that NumPy and PyTorch read differently", "write `.T`")
@@ -86,7 +105,9 @@ class TracedArray(DeviceArray):
         return asarray(change(self._view))
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
+        if name.startswith("_") or not (
+            hasattr(np.ndarray, name) or _marks_a_tensor(name, sys._getframe(1))
+        ):
             raise AttributeError(f"a traced array is an `rt.DeviceArray`, which has no {name!r}")
         refuse(
             f"use an array's `{name}`",
@@ -94,5 +115,13 @@ class TracedArray(DeviceArray):
         )
 
 
-for _name in (*_OPERATORS.split(), *(f"r{each}" for each in _OPERATORS.split()), "neg", "abs"):
+def _marks_a_tensor(name: str, frame: FrameType) -> bool:
+    """Whether `hasattr` would lead a bundle astray. No tensor that one takes requires grad."""
+    tracer, tensor = TRACER.get(), getattr(sys.modules.get("torch"), "Tensor", None)
+    if not (tracer and tracer.stored.keeps_values) or is_trusted(frame.f_globals.get("__name__")):
+        return False
+    return name in _TENSOR_NAMES or (name != "requires_grad" and hasattr(tensor, name))
+
+
+for _name in (*OPERATORS, "neg", "abs"):
     setattr(TracedArray, f"__{_name}__", _refuse_arithmetic)

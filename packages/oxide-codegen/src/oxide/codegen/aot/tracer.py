@@ -66,7 +66,8 @@ class Call(NamedTuple):
     arrays: tuple[int, ...]
     key: Any
     """`None`, or the work's own key, the regions of its arrays, and its `any_shape`."""
-    is_launch: bool
+    kernel: object
+    """What it launches, or `None` for a library call."""
     location: ir.Location | None
 
 
@@ -286,7 +287,7 @@ class Tracer:
         part, outcome = found
         if isinstance(outcome, BaseException):
             raise outcome
-        self._append(Call(part, tuple(passed), key, kernel is not None, caller()))
+        self._append(Call(part, tuple(passed), key, kernel, caller()))
         made = [self._new(self._layout_of(region.layout)) for region in outcome.result]
         return made, outcome.other
 

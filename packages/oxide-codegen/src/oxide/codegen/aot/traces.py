@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oxide.codegen.aot.array_libraries import TracedDevice
 from oxide.codegen.aot.exploring import (
     Case,
     Explorer,
@@ -20,7 +21,6 @@ from oxide.codegen.aot.exploring import (
 )
 from oxide.codegen.aot.expressions import Expression, value_at
 from oxide.codegen.aot.sampling import Domain, Point
-from oxide.codegen.aot.side_effects import SavedState
 from oxide.codegen.aot.signatures import ArrayForm, SymbolicSignature, parameters_of
 from oxide.codegen.aot.stored_arrays import StoredArrays
 from oxide.codegen.aot.tabulating import Tabulating
@@ -34,6 +34,7 @@ from oxide.codegen.aot.tracer import (
     Tracer,
     no_backend,
 )
+from oxide.codegen.aot.user_state import SavedState
 from oxide.codegen.errors import CompileError
 from oxide.runtime import Device
 from oxide.runtime.abi.signature import ByIdentity, constant_key
@@ -41,7 +42,7 @@ from oxide.runtime.bundles.program import case_key
 from oxide.runtime.bundles.values import as_object, write_constant
 from oxide.runtime.host import try_view
 
-_MOST_CASES = 1024
+MOST_CASES = 1024
 
 
 class Machine(NamedTuple):
@@ -82,7 +83,7 @@ def reporting_refusals() -> Iterator[None]:
 def trace(
     function: Callable[..., Any], signature: Any, machine: Machine, stored: StoredArrays
 ) -> "Trace":
-    """Raises `CompileError`, `TypeError`, or what the function raises if it always does."""
+    """Raises `CompileError` or `TypeError`."""
     pinned: set[int] = set()
     state = SavedState([function, signature])
     while True:
@@ -104,6 +105,7 @@ class Trace:
     Attributes:
         tree: Its outcomes are `Body`s and `Raised`s.
         nodes, leaves: For a bundle, the stored signature and what stands for each leaf of a call.
+        failure: What the function raises, if it does for every size.
     """
 
     def __init__(
@@ -115,7 +117,7 @@ class Trace:
         pinned: set[int],
         state: SavedState,
     ) -> None:
-        self._state = state
+        self._state, self.roots = state, [function, signature]
         self.machine, self.stored, self._function = machine, stored, function
         self.explorer = explorer = Explorer()
         reader = parameters_of(function)
@@ -128,12 +130,13 @@ class Trace:
             self.nodes, self.leaves = self.signature.stored(self.tracer.device)
         self.tree = Case(Domain.whole(self.signature.variables, explorer.expressions.ranges), {})
         self._errors: list[Exception] = []
-        self._differs = False
-        self._heading = location_of(function)
+        self.tells_symbols_apart = False
+        self.heading = location_of(function)
+        self.failure: Exception | None = None
 
     def _tracer(self, sm_count: Any) -> Tracer:
         real = self.machine.device
-        device = Device(
+        device = TracedDevice(
             str(real),
             name=real.name,
             arch=real.arch,
@@ -155,7 +158,7 @@ class Trace:
 
     def explore(self) -> None:
         first = self.tree.domain.witness() | self.explorer.literals
-        self.explorer.explore(self.tree, self._run, _MOST_CASES, first)
+        self.explorer.explore(self.tree, self.run, MOST_CASES, first)
         cases = [*self.tree.leaves()]
         failures = [case for case in cases if isinstance(case.outcome, Raised)]
         errors = {id(case.outcome.error): self._without_symbols(case) for case in failures}
@@ -168,9 +171,9 @@ class Trace:
                 f"while tracing {self.name}, which raises for every size in its ranges;"
                 " its arrays are `rt.DeviceArray`s there"
             )
-            raise error
+            self.failure = error
 
-    def _run(self) -> Body | Raised:
+    def run(self) -> Body | Raised:
         return self._run_with(self.tracer, self._symbol)
 
     def _run_plainly(self) -> Body | Raised:
@@ -198,7 +201,7 @@ class Trace:
                 return Body(tracer.frame.steps, None)
             if _outline((args, kwargs)) != before:
                 action = "change a list, a dict or an object that is its argument"
-                refuse(action, "write into its arrays, or return the new values", self._heading)
+                refuse(action, "write into its arrays, or return the new values", self.heading)
             return Body(tracer.frame.steps, self._result(tracer, value))
 
     def _without_symbols(self, case: Case) -> Exception:
@@ -224,7 +227,7 @@ class Trace:
             return
         if self.explorer.literals:
             raise Pinned(self.explorer.literals)
-        self._differs = True
+        self.tells_symbols_apart = True
 
     def _result(self, tracer: Tracer, value: Any) -> Any:
         of = self.explorer.expression_of
@@ -260,52 +263,6 @@ class Trace:
                         elif isinstance(step, Call):
                             trees.append(step.tree)
 
-    def verify(self) -> None:
-        """Run each case again, now that its kernels are compiled, to see that it has no state.
-
-        Kernels are compiled after the function has returned, with the names as they are then.
-        """
-        builds: dict[int, list[Any]] = {}
-
-        def builds_of(step: Step) -> list[Any]:
-            if isinstance(step, TracedLaunch):
-                return [case.outcome for case in step.builds.leaves()] if step.builds else []
-            if not isinstance(step, Call):
-                return []
-            if id(step.tree) not in builds:
-                steps = (each for case in step.tree.leaves() for each in case.outcome.steps)
-                builds[id(step.tree)] = [*{build for each in steps for build in builds_of(each)}]
-            return builds[id(step.tree)]
-
-        def compare(earlier: Iterator[Step], step: Step) -> None:
-            if not _is_same(first := next(earlier, None), step):
-                refuse(_HAS_STATE, _STATE_HINT)
-            with self.tracer.paused():
-                is_current = first and all(build._names_hold() for build in builds_of(first))
-            if not is_current:
-                refuse("change a name that one of its kernels reads", _STATE_HINT)
-
-        with reporting_refusals(), contextlib.ExitStack() as stack:
-            stack.callback(self._state.restore)
-            for case in self.tree.leaves():
-                if isinstance(body := case.outcome, Body):
-                    steps = iter(body.steps)
-                    self.tracer.on_step = lambda step, steps=steps: compare(steps, step)  # type: ignore[misc]
-                    outcome = self.explorer.run_once(case, self._run)
-                    if (
-                        next(steps, None)
-                        or not isinstance(outcome, Body)
-                        or outcome.result != body.result
-                    ):
-                        refuse(_HAS_STATE, _STATE_HINT, self._heading)
-            if self._differs:
-                action = "tell a length or a number that varies from a plain one"
-                refuse(action, "write `isinstance(n, int)`, not `type(n) is int`", self._heading)
-
-
-_HAS_STATE = "do other work each time that it is called"
-_STATE_HINT = "pass what changes as an argument, and allocate with `rt.empty`, not with NumPy"
-
 
 def _outline(value: Any) -> Any:
     """What tells whether any container in `value` has changed. It keeps the parts alive."""
@@ -327,10 +284,8 @@ def _evaluated(part: Any, point: Point) -> Any:
         case Body(steps, result):
             calls = [step for step in steps if isinstance(step, Call | TracedLaunch)]
             return _evaluated((*calls, result), point)
-        case Call(tree=tree, key=key, is_launch=is_launch):
-            return _evaluated(
-                (key and key[1], *(_steps_at(tree, point) if is_launch else ())), point
-            )
+        case Call(tree=tree, key=key, kernel=kernel):
+            return _evaluated((key and key[1], *(_steps_at(tree, point) if kernel else ())), point)
         case TracedLaunch():
             return _evaluated((part.extents, part.operands), point)
         case Region(layout=layout):
@@ -345,11 +300,3 @@ def _steps_at(tree: Case, point: Point) -> list[Step]:
         tree = tree.parts[case_key(value_at(tree.expression, point))]
     steps: list[Step] = tree.outcome.steps
     return steps
-
-
-def _is_same(first: Step | None, second: Step) -> bool:
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, Call) and isinstance(second, Call):
-        return first.arrays == second.arrays and (first.key is None or first.key == second.key)
-    return first == second
