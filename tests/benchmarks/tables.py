@@ -9,7 +9,7 @@ HEADLINES = (
     ("Ten more, written after tuning, though five led to fixes", "plain", "nvcc", 1),
     ("The first ten, with the same source in Numba", "plain", "Numba"),
     ("bf16 and f16 matmul", "matmul", "cuBLAS"),
-    ("Matmul on dtypes, layouts and shapes drawn at random", "matmul_drawn", "cuBLAS"),
+    ("The same on shapes drawn at random", "matmul_drawn", "cuBLAS"),
     ("f32 sum, max and argmax of 2^28", "reduce", "CUB"),
     ("f32 cumsum of 2^28", "scan", "CUB"),
     ("bf16 attention", "attention", "cuDNN"),
