@@ -67,6 +67,7 @@ from oxide.lang.tables import ConstantTable
 from oxide.lang.tensor_cores.fragments import Fragment
 from oxide.lang.tensor_cores.mma import WarpAccumulator
 from oxide.lang.tensor_cores.wgmma import Accumulator
+from oxide.lang.tile_copies import RegisterCopy
 from oxide.lang.tiles import Swizzle, Tile, Tiles
 from oxide.lang.timing import clock, global_timer, nanosleep
 from oxide.runtime import untraced
@@ -86,6 +87,7 @@ __all__ = [
     "Mut",
     "NamedBarrier",
     "Pipeline",
+    "RegisterCopy",
     "Specialization",
     "Swizzle",
     "Tile",

@@ -14,13 +14,11 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import address, asm, constant, expect, unchecked
-from oxide.lang.dtypes import Integer, low_word
+from oxide.lang.dtypes import Integer, low_word, u32
 from oxide.lang.groups.block import block
-from oxide.lang.groups.cluster import Cluster
-from oxide.lang.groups.grid import Grid
-from oxide.lang.groups.warp import Lanes
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import pending_count
+from oxide.lang.tile_copies import ThreadShare, require_source, require_tile
 from oxide.lang.tiles import Tile, oriented
 from oxide.runtime.abi.architectures import CHUNK_BYTES
 
@@ -38,7 +36,8 @@ def load_vector(destination: Any, at: Integer, source: Any, start: Integer, coun
     """
     if primitives.memory_space(destination) != "shared" or destination.ndim != 1:
         raise CompileError("this copies to a 1-d shared array")
-    _require_source(source, 1, destination.dtype)
+    target.require("async_copy")
+    require_source(source, 1, destination.dtype)
     if not constant(count) or count < 1:
         raise CompileError("`count` must be a positive constant")
     at, start, itemsize = primitives.as_position(at), primitives.as_position(start), source.itemsize
@@ -71,36 +70,14 @@ def load(tile: Tile, matrix: Any, corner: Sequence[Integer], group: Any = block)
     2-d view of an argument, and is fastest if contiguous along the tile's axis, with that axis's
     corner and the other's stride at multiples of 16 bytes.
     """
-    _require_tile(tile)
-    if isinstance(group, Cluster | Grid):
-        raise CompileError("only the threads of its own block can fill a tile")
-    _require_source(matrix, 2, tile.dtype)
-    top, left = oriented(tuple(map(primitives.as_position, corner)), tile.order)
-    if tile.order == "F":
-        tile, matrix = tile.T, matrix.T
-    (rows, cols), itemsize, unit = matrix.shape, matrix.itemsize, tile._chunk_length
-    across = tile.shape[1] // unit
-    chunks = tile.shape[0] * across
-    members = group._members() if isinstance(group, Lanes) else group.size
-    bits = address(matrix) | matrix.strides[0] | left * itemsize
-    if target.is_gpu and (matrix.strides[1] == itemsize) & (bits % CHUNK_BYTES == 0):
-        turns = range(0, chunks, members)
-        for first in unroll(turns) if constant(members) else turns:
-            down, chunk = divmod(first + group.rank, across)
-            row, col = top + down, left + chunk * unit
-            is_inside = (row >= 0) & (row < rows) & (col >= 0) & (col < cols)
-            nbytes = min(cols - col, unit) * itemsize if is_inside else 0
-            if down < tile.shape[0]:
-                offset = row * matrix.strides[0] + col * itemsize
-                _start(tile._element(down, chunk * unit), matrix, offset, CHUNK_BYTES, nbytes)
+    target.require("async_copy")
+    share = ThreadShare.of(tile, matrix, corner, group)
+    if share.is_aligned:
+        for place, source, available in share.chunks():
+            _issue(place, source, CHUNK_BYTES, available)
         return
     hooks.begin_async_in_group(hooks.Channel.ASYNC_COPY, 0)
-    for number in range(group.rank, chunks, members):
-        down, chunk = divmod(number, across)
-        for along in range(chunk * unit, chunk * unit + unit):
-            row, col = top + down, left + along
-            is_inside = 0 <= row < rows and 0 <= col < cols
-            tile._element(down, along)[()] = matrix[row, col] if is_inside else matrix.dtype.type(0)
+    share.copy_elements()
     hooks.end_async()
 
 
@@ -112,8 +89,9 @@ def gather(tile: Tile, corner: Sequence[Integer], source: Any, number: Integer, 
     tile's contiguous axis. Raises `IndexError` for a corner outside the tile, and `ValueError`
     unless the corner is a multiple of `count` along that axis.
     """
-    _require_tile(tile)
-    _require_source(source, 1, tile.dtype)
+    require_tile(tile)
+    target.require("async_copy")
+    require_source(source, 1, tile.dtype)
     if not constant(count) or count * source.itemsize not in (_MIN_COPY_BYTES, 8, CHUNK_BYTES):
         raise CompileError(f"`count` must be a constant that comes to 4, 8 or {CHUNK_BYTES} bytes")
     row, col = map(primitives.as_position, corner)
@@ -154,20 +132,12 @@ def wait(pending: int = 0) -> None:
         hooks.waited_for_groups(hooks.Channel.ASYNC_COPY, 0, pending, False)
 
 
-def _require_tile(tile: Any) -> None:
-    if not isinstance(tile, Tile):
-        raise CompileError("this fills an `ox.Tile`", "`load_vector` fills a shared array")
-
-
-def _require_source(source: Any, ndim: int, dtype: Any) -> None:
-    target.require("async_copy")
-    if primitives.memory_space(source) != "global" or (source.ndim, source.dtype) != (ndim, dtype):
-        raise CompileError(f"this copies from a {ndim}-d view of an argument of {dtype}")
-
-
 def _start(first: Any, source: Any, offset: int, size: int, available: int) -> None:
     """Write `size` bytes, of which at most `available` are read and the rest are zero."""
+    _issue(first, unchecked(source, offset), size, low_word(min(max(available, 0), size)))
+
+
+def _issue(first: Any, source: Any, size: int, read: u32) -> None:
     # Only 16-byte copies can bypass L1 (`.cg`). A copy that reads nothing needs no valid address.
     name = f"cp.async.{'cg' if size == CHUNK_BYTES else 'ca'}.shared.global"
-    read = low_word(min(max(available, 0), size))
-    asm(f"{name} [$0], [$1], {size}, $2;", first, unchecked(source, offset), read)
+    asm(f"{name} [$0], [$1], {size}, $2;", first, source, read)

@@ -155,6 +155,14 @@ class Tile:
     def _element(self, row: int, col: int) -> Any:
         return unchecked(self._start, self.swizzle(self._offset(row, col)))
 
+    def _displaced(self, row: int, col: int, rows: int, cols: int) -> Any:
+        """The element a constant `rows` and `cols` from another. Whole swizzle atoms are added
+        last, so that they become an instruction's immediate and such addresses share a register."""
+        atom_rows, atom_cols = oriented((PATTERN_LINES, self._line_length), self.order)
+        near_rows, near_cols = rows % atom_rows, cols % atom_cols
+        first = self._element(row + near_rows, col + near_cols)
+        return unchecked(first, self._offset(rows - near_rows, cols - near_cols))
+
 
 class Tiles:
     """`count` uninitialised matrices of `shape` in shared memory. Index it for a `Tile`.

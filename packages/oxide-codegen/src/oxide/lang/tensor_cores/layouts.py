@@ -12,7 +12,14 @@ import numpy as np
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import as_position, asm, expect, require, unchecked
+from oxide.codegen.frontend.primitives import (
+    as_position,
+    asm,
+    constant,
+    expect,
+    require,
+    unchecked,
+)
 from oxide.lang.dtypes import Integer, u16, u32
 from oxide.lang.groups.warp import check_full_warp, warp
 from oxide.lang.groups.warpgroup import warpgroup
@@ -107,7 +114,13 @@ def checked_corner(
         ValueError,
         f"a matrix starts at a multiple of {unit} along a tile's contiguous axis, not at {along}",
     )
-    return (row, col) if fits & is_aligned else (0, 0)
+    # Each is made safe by itself, so that a constant stays one.
+    spares, units = (spare_rows, spare_cols), oriented((1, unit), tile.order)
+    top, left = (
+        at if (at >= 0) & (at <= spare) & (at % multiple == 0) else 0
+        for at, spare, multiple in zip((row, col), spares, units, strict=True)
+    )
+    return top, left
 
 
 @dataclass(frozen=True)
@@ -179,11 +192,14 @@ class MatrixCopy:
 
     def _row(self, group: int, lane: int) -> Any:
         """The 16-byte row whose address `lane` supplies. Each 8 lanes supply one subtile."""
-        down, across = self._subtile(group, lane // SUBTILE_LINES % self._count)
-        lower, further = oriented((lane % SUBTILE_LINES, 0), self.tile.order)
-        line = self.corner[0] + self.layout.first_line + down * SUBTILE_LINES + lower
-        along = self.corner[1] + across * self.layout.subtile_length + further
-        return self.tile._element(line, along)
+        tile, length = self.tile, self.layout.subtile_length
+        down, across = self._subtile(0, lane // SUBTILE_LINES % self._count)
+        lower, further = oriented((lane % SUBTILE_LINES, 0), tile.order)
+        top, left = (at if constant(at) else 0 for at in self.corner)
+        line = self.corner[0] - top + self.layout.first_line + down * SUBTILE_LINES + lower
+        along = self.corner[1] - left + across * length + further
+        down, across = self._subtile(group, 0)
+        return tile._displaced(line, along, top + down * SUBTILE_LINES, left + across * length)
 
     def _model_parts(self, registers: Any) -> Iterator[tuple[Any, Any]]:
         """Each part of a register with its address in the tile, derived from the lanes' addresses

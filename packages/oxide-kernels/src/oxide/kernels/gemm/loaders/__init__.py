@@ -51,6 +51,11 @@ class CooperativeLoader(OperandLoader[Stages], Protocol):
     def start(self, k: int) -> None:
         """Issue this thread's loads for K tile `k`."""
 
+    def start_half(self, k: int, half: int) -> None:
+        """`start` in two halves, 0 and 1, between which a mainloop may issue MMAs."""
+        if half == 0:
+            self.start(k)
+
     def finish(self, k: int) -> None:
         """Wait until this thread's part of K tile `k` is in shared memory."""
 
@@ -71,3 +76,7 @@ class SwizzledStages(OperandLoader[ox.Tiles]):
     @property
     def k_tiles(self) -> int:
         return ceil_div(self.a.shape[-1], self.tile_k)
+
+
+def next_stage(stage: ox.u32, stages: int) -> ox.u32:
+    return ox.u32(0) if stage == stages - 1 else stage + 1
