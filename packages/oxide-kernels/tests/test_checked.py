@@ -134,14 +134,14 @@ def unchecked(pipeline, barriers):
     setattr(pipeline, barriers, Open(getattr(pipeline, barriers)))
 """
 WAITS_INSIDE = {"pipeline.produce(": "_free", "pipeline.consume(": "_full"}
-ORDERING = (".sync(", ".wait(", *WAITS_INSIDE, "fence_async(", ".commit(")
+ORDERING = (".sync(", ".wait(", *WAITS_INSIDE, "fence_async(", ".commit(", ".drain(")
 SOURCES = {name: inspect.getsource(module).splitlines() for name, module in MODULES.items()}
 CASES = {
     "StagedEpilogue": STAGED,
     "Fp8Mainloop": (PLAIN, ox.f8e4m3),
     "F64Mainloop": F64,
     "ClusterSplitKScheduler": (WIDE_SPLIT_K,),
-    "warp_specialize": (MULTICAST,),
+    "gemm_sm90": (MULTICAST,),
 }
 OF_THE_SM80_KERNEL = ("InPlaceTmaStoreEpilogue",)
 

@@ -63,6 +63,7 @@ from oxide.lang.position import (
     index_3d,
     thread_idx,
 )
+from oxide.lang.skewed_tiles import SkewedTiles, skew
 from oxide.lang.tables import ConstantTable
 from oxide.lang.tensor_cores.fragments import Fragment
 from oxide.lang.tensor_cores.mma import WarpAccumulator
@@ -88,6 +89,7 @@ __all__ = [
     "NamedBarrier",
     "Pipeline",
     "RegisterCopy",
+    "SkewedTiles",
     "Specialization",
     "Swizzle",
     "Tile",
@@ -146,6 +148,7 @@ __all__ = [
     "result_type",
     "rsqrt",
     "shared",
+    "skew",
     "spec",
     "store_vector",
     "target",

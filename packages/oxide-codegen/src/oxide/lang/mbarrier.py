@@ -82,11 +82,14 @@ class MBarrier:
 
     def arrive_after_copies(self) -> None:
         """Arrive, and make the phase also wait for this thread's `ox.cp_async` copies."""
+        self._count_copies()
+        self.arrive()
+
+    def _count_copies(self) -> None:
         if target.is_gpu:
             asm("cp.async.mbarrier.arrive.shared.b64 [$0];", self._memory)
         else:
             hooks.cp_async_arrived(self._memory)
-        self.arrive()
 
     def wait(self, parity: Integer) -> None:
         """Wait until the phase whose number has this `parity` (its low bit) is complete.

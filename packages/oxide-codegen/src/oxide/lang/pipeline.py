@@ -6,9 +6,11 @@ from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.markers import unroll
-from oxide.codegen.frontend.primitives import constant
+from oxide.codegen.frontend.primitives import asm, constant
 from oxide.lang.dtypes import Integer, u32
+from oxide.lang.groups.block import block
 from oxide.lang.groups.cluster import cluster
+from oxide.lang.hardware import target
 from oxide.lang.mbarrier import MBarrier, MBarriers, fence_shared_reads, publish_barriers
 
 
@@ -18,6 +20,16 @@ class _Barriers(MBarriers):
 
     def __init__(self, count: int, arrivals: int) -> None:
         self._make(count, arrivals, "block")
+
+
+def _publish_barriers() -> None:
+    """Other blocks need to see only the barriers, which saves a fence of the whole device's scope."""
+    if not target.is_gpu or cluster.blocks == 1:
+        publish_barriers()
+        return
+    asm("fence.mbarrier_init.release.cluster;")
+    block.sync()
+    cluster._barrier("relaxed")
 
 
 class _PipelineState:
@@ -44,7 +56,7 @@ class Pipeline:
 
     With `multicast`, producers also copy into other blocks (CTAs), so a stage is free only once all
     those have released it. It is `True` for the whole cluster, or the ranks of the blocks that
-    this one exchanges copies with, and its own. The kernel must end with `ox.cluster.sync()`.
+    this one exchanges copies with, and its own. A producer must then end with `drain`.
     Raises `CompileError` before sm_80, and unless the numbers are positive constants.
     """
 
@@ -69,7 +81,7 @@ class Pipeline:
             self._peers, self._leaders = (mine,), len(peers)
         self._full = _Barriers(stages, producers)
         self._free = _Barriers(stages, consumers * max(len(peers), 1))
-        publish_barriers()
+        _publish_barriers()
         self._producer, self._consumer = _PipelineState(stages), _PipelineState(stages)
         self._kept = u32(stages)
         """The stage that has been consumed and not yet released, or `stages` if there is none."""
@@ -88,7 +100,17 @@ class Pipeline:
             full._arrive(nbytes)
         yield stage, full
         if nbytes is None:
-            full.arrive_after_copies()
+            full._count_copies()
+            full._arrive()
+
+    def drain(self) -> None:
+        """In a producer: wait until every stage that it has filled has been released.
+
+        With `multicast` a block may exit only then, or after the slower `ox.cluster.sync()`.
+        """
+        state = self._producer
+        for stage in range(len(self._free)):
+            self._free[stage].wait(state.phase ^ u32(stage >= state.stage))
 
     @contextmanager
     def consume(self, *, keep: bool = False, sync: bool = True) -> Iterator[int]:

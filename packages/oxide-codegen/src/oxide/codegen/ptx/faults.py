@@ -13,7 +13,12 @@ from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.definition import has_trait
 from oxide.runtime.abi.fault_record import offset_of
 
-_STEPS = {"arrive": ("arrive",), "wait": (), "both": ("arrive", "wait")}
+_STEPS = {
+    "arrive": ("arrive",),
+    "wait": (),
+    "both": ("arrive", "wait"),
+    "relaxed": ("arrive.relaxed", "wait"),
+}
 
 
 class ClusterBarrier:
@@ -25,7 +30,10 @@ class ClusterBarrier:
 
     def __init__(self, out: Writer, ops: Sequence[ir.Op]) -> None:
         self._out, self._flag = out, None
-        if any(op.name == "gpu.cluster_barrier" and op.attributes["part"] != "both" for op in ops):
+        if any(
+            op.name == "gpu.cluster_barrier" and op.attributes["part"] in ("arrive", "wait")
+            for op in ops
+        ):
             self._flag = out.alloca(4, 4)
             out.do(f"store i32 0, {self._flag}")
 

@@ -124,9 +124,10 @@ def _cluster_barrier(op: Op) -> None:
     """The split cluster barrier. Only GPUs have it.
 
     If the thread has arrived and not yet waited, every `part` first waits, and the result says
-    whether that was so. `arrive` then arrives, and `both` arrives and waits.
+    whether that was so. `arrive` then arrives, and `both` arrives and waits. So does
+    `relaxed`, but it releases no writes.
     """
-    one_of(op, "part", ("arrive", "wait", "both"))
+    one_of(op, "part", ("arrive", "wait", "both", "relaxed"))
     signature(op, [], [BOOL])
 
 

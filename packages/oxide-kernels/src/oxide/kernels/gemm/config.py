@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import oxide.lang as ox
-from oxide.kernels.dispatch.indexing import maximum
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES, maximum
 
 LINE_BYTES = 128
 """A cache line, and the widest swizzle. A K tile has this many bytes of each row of A."""
@@ -12,8 +12,13 @@ LINE_BYTES = 128
 _SHARED_BYTES = 228 * 1024
 _RESERVED_BYTES = 2 * 1024
 """For the system and the mbarriers."""
-_MAX_STAGES = 8
-_SLICE_UNIT = 16
+_MAX_STAGES = 16
+_SLICE_UNIT = 8
+_RESIDENT = (
+    {3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15},
+    {3: 79, 4: 62, 5: 47, 6: 39, 7: 32, 8: 30},
+)
+"""The clusters of each size that fit an H200's 132 SMs, with one CTA on each and with two."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,15 @@ class GemmConfig:
     """This many CTAs form a cluster, and each computes a slice of K for the same tile."""
     multicast_a: int = field(default=1, kw_only=True)
     """This many CTAs form a cluster along N, and share each tile of A by TMA multicast."""
+    realigns: str = field(default="", kw_only=True)
+    """Which of "a" and "b" may have unaligned lines, and so come by `RealigningLoader`."""
 
     @property
     def name(self) -> str:
         """As it appears in a variant's name."""
         kinds = {"stack": self.multicast, "row": self.multicast_a, "split": self.split_k}
         cluster = "".join(f"-{kind}{ctas}" for kind, ctas in kinds.items() if ctas > 1)
-        return f"{self.m}x{self.n}{cluster}"
+        return f"{self.m}x{self.n}{cluster}" + f"-unaligned-{self.realigns}" * bool(self.realigns)
 
     @property
     def cluster_size(self) -> int:
@@ -95,20 +102,22 @@ class GemmConfig:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.m + self.n) * self.k_bytes
+        """Realigning takes another vector for each line."""
+        realigned = self.m * ("a" in self.realigns) + self.n * ("b" in self.realigns)
+        return (self.m + self.n + realigned * VECTOR_BYTES // LINE_BYTES) * self.k_bytes
 
     @property
     def ctas_per_sm(self) -> int:
         """Small CTAs run in pairs, so that one's prologue overlaps the other's epilogue."""
-        return 2 if self.m * self.n <= 64 * 64 else 1
+        return 2 if max(self.m, self.n) <= 64 else 1
 
     def resident_clusters(self, sm_count: int) -> int:
         """How many clusters run at once, which is the size of a wave.
 
-        A cluster cannot span GPCs, so clusters of four can use only 120 of an H200's 132 SMs.
+        A cluster cannot span GPCs, so clusters of over two CTAs leave some SMs idle.
         """
         if self.cluster_size > 2:
-            sm_count -= sm_count // 11
+            return maximum(sm_count * _RESIDENT[self.ctas_per_sm - 1][self.cluster_size] // 132, 1)
         return maximum(sm_count * self.ctas_per_sm // self.cluster_size, 1)
 
     def stages(self, epilogue_bytes: int) -> int:

@@ -53,6 +53,12 @@ def nearest_order(x: rt.ArrayView) -> Order:
     return "F" if 0 < abs(x.strides[-2]) < abs(x.strides[-1]) else "C"
 
 
+def contiguous_order(x: rt.ArrayView) -> Order | None:
+    """The order in which `x` has contiguous lines, if any."""
+    axis = x.spec.unit_axis
+    return None if axis is None or axis < x.ndim - 2 else "C" if axis == x.ndim - 1 else "F"
+
+
 def aligned_order(x: rt.ArrayView) -> Order | None:
     """The order in which `x` has contiguous, 16-byte aligned lines at rising addresses, if any."""
     axis = x.spec.unit_axis
@@ -71,10 +77,10 @@ def line_alignment(x: rt.ArrayView) -> int:
 
 
 def aligned_operand(
-    plan: Plan, x: rt.ArrayView, dtype: DType, order: Order | None
+    plan: Plan, x: rt.ArrayView, dtype: DType, order: Order | None, any_alignment: bool = False
 ) -> tuple[rt.ArrayView, Order]:
     """`x`, or a copy of it, in `dtype` and with an `aligned_order`: `order`, if that is given."""
-    found = aligned_order(x)
+    found = contiguous_order(x) if any_alignment else aligned_order(x)
     if found is not None and order in (None, found) and x.dtype == dtype:
         return x, found
     order = order or nearest_order(x)

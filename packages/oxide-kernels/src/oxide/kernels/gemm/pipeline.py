@@ -38,5 +38,3 @@ def warp_specialize(
             ox.warpgroup.set_registers(shares[1])
         # The broadcast shows ptxas that the index is warp-uniform, so it uses uniform registers.
         consume(int(ox.warp.broadcast(ox.u32(ox.warpgroup.index_in_block() - 1), 0) % consumers))
-    if ox.cluster.blocks > 1:
-        ox.cluster.sync()  # No CTA may exit while another can still reach its shared memory.

@@ -49,10 +49,13 @@ class TileScheduler(Protocol):
         """The 2-d view of C that holds a batch's tiles. Stores by threads are clipped to it."""
         return self.c[(*batch, ...)]
 
-    def stored_part(self, acc: MmaAccumulator, *stages: ox.Tiles) -> tuple[MmaAccumulator, int]:
+    def stored_part(
+        self, acc: MmaAccumulator, origin: tuple[int, int], stages: tuple[ox.Tiles, ...]
+    ) -> tuple[MmaAccumulator, int]:
         """What `fixup` leaves of `acc` for the epilogue, and at which of its columns that starts.
 
-        Each sm90 consumer calls this once. After a CTA's last tile, `fixup` may use the `stages`.
+        Each sm90 consumer calls this once, with the `origin` of `acc` in the CTA's tile. After the
+        CTA's last tile, `fixup` may use the `stages`.
         """
         return acc, 0
 

@@ -14,6 +14,8 @@ from oxide.kernels.gemm.sm90_mainloops import Mainloop, mainloop_for
 _PREFETCH_LEAD = 8
 """A CTA prefetches between once and twice this many K tiles before its epilogue. CTAs differ, to
 spread the traffic."""
+_MAX_REALIGNED_N = 128
+"""Beside a wider accumulator, realigning takes the registers that an epilogue would keep."""
 
 
 def gemm_sm90(
@@ -53,11 +55,12 @@ def gemm_sm90(
         stages,
         config.consumers * (ox.warpgroup.size // group.size) + transformers,
         group,
-        producers=loader.threads,
+        producers=loader.threads + loader.extra_arrivals,
         multicast=config.multicast_to(config.sharing_a() + config.sharing_b()[1:]),
     )
     scheduler = make_scheduler(operands, max(loader.k_tiles, 1))
     has_spare_registers = mainloop_type.has_spare_registers and config.consumers <= 2
+    has_spare_registers &= not config.realigns or config.n <= _MAX_REALIGNED_N
 
     def produce() -> None:
         if transformers and ox.warp.index_in_block() > 0:
@@ -66,11 +69,14 @@ def gemm_sm90(
         elif not transformers or ox.block.rank < loader.threads:
             for work in scheduler.tiles():
                 loader.load(work, pipeline)
+            if config.multicast * config.multicast_a > 1:
+                pipeline.drain()  # No CTA may exit while another can still signal it.
 
     def consume(consumer: int) -> None:
         mainloop = mainloop_type(loader, pipeline, config, consumer)
         context = EpilogueContext(c, scheduler.matrix, config, consumer, has_spare_registers)
-        stored, first_col = scheduler.stored_part(mainloop.acc, loader.a_stages, loader.b_stages)
+        memory = loader.a_stages, loader.b_stages
+        stored, first_col = scheduler.stored_part(mainloop.acc, mainloop.origin, memory)
         epilogue = epilogue_type(context, stored, *epilogue_args)
 
         def overlap(m: int, n: int, k: int) -> None:
@@ -86,7 +92,9 @@ def gemm_sm90(
                 epilogue.store(work.batch, m, n + first_col)
         epilogue.close()
 
-    fits = transformers or (has_spare_registers and config.n <= epilogue_type.max_n)
+    fits = (
+        transformers or config.realigns or (has_spare_registers and config.n <= epilogue_type.max_n)
+    )
     registers = None if config.ctas_per_sm > 1 else REGISTERS if fits else MAX_REGISTERS
     threads = (1 + transformers) * ox.warp.size if transformers else loader.threads
     warp_specialize(produce, consume, registers, threads)

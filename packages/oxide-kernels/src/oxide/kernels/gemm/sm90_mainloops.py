@@ -31,7 +31,7 @@ class Mainloop:
         self, loader: ProducerLoader, pipeline: ox.Pipeline, config: GemmConfig, consumer: int
     ) -> None:
         self.a, self.b = loader.a_stages, loader.b_stages
-        self.pipeline, self.consumer = pipeline, consumer
+        self.pipeline, self.consumer, self.prepare = pipeline, consumer, loader.prepare
         self.acc = ox.Accumulator(config.n, accumulator_dtype(self.a[0].dtype))
         self.origin = consumer * self.acc.rows, 0
         """Where `acc` starts within the CTA's tile."""
@@ -41,6 +41,7 @@ class Mainloop:
         for k in range(k_tiles):
             # One wgmma stays in flight while the stage of the one before it is released.
             with self.pipeline.consume(keep=True, sync=False) as stage:
+                self.prepare(stage)
                 a = self.a[stage].band(self.consumer, self.acc.rows)
                 self.acc.multiply(a, self.b[stage], k > 0, tf32=a.dtype == ox.f32)
                 self.acc.wait(pending=1)
@@ -63,6 +64,7 @@ class Fp8Mainloop(Mainloop):
 
         def start(partial: ox.Accumulator, previous: ox.Accumulator | None) -> None:
             with pipeline.consume(keep=True, sync=False) as stage:
+                self.prepare(stage)
                 partial.multiply(self.a[stage].band(self.consumer, acc.rows), self.b[stage], False)
                 if previous is not None:
                     previous.wait(pending=1)
@@ -94,6 +96,7 @@ class F64Mainloop:
         self, loader: ProducerLoader, pipeline: ox.Pipeline, config: GemmConfig, consumer: int
     ) -> None:
         self.a, self.b, self.pipeline = loader.a_stages, loader.b_stages, pipeline
+        self.prepare = loader.prepare
         self.acc = ox.WarpAccumulator((ox.Accumulator.rows // 2, config.n // 2), ox.f64)
         warp_m, warp_n = divmod(ox.warpgroup.rank // ox.warp.size, 2)
         self.origin = (2 * consumer + warp_m) * self.acc.shape[0], warp_n * self.acc.shape[1]
@@ -102,6 +105,7 @@ class F64Mainloop:
         self.acc.update(lambda value, row, col: 0)
         for _ in range(k_tiles):
             with self.pipeline.consume() as stage:
+                self.prepare(stage)
                 mma_k_tile(self.acc, self.a[stage], self.b[stage], self.origin)
 
 

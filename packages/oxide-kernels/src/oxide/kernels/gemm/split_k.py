@@ -18,7 +18,7 @@ from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div, unravel
 from oxide.kernels.dispatch.plan import Plan, hand_tuned
 from oxide.kernels.gemm.config import GemmConfig, Operands
-from oxide.kernels.gemm.epilogues import EpilogueOp, apply_op, op_at, store_interior
+from oxide.kernels.gemm.epilogues import WARP_M, EpilogueOp, apply_op, op_at, store_interior
 from oxide.kernels.gemm.layouts import Order, oriented
 from oxide.kernels.gemm.schedulers import (
     MmaAccumulator,
@@ -34,80 +34,116 @@ _THREADS, _VECTOR = 256, 4
 class ClusterSplitKScheduler(PersistentScheduler):
     """A cluster has one tile, whose partial sums it reduce-scatters through shared memory.
 
-    Each CTA leaves in its drained pipeline stages the slices of columns that the others store. It
-    then adds their partial sums to its own slice, and runs the epilogue on that.
+    Each CTA stores a slice of the columns. The others send it their partial sums for that slice by
+    bulk copies, since single stores to distributed shared memory are serialised. Both ends of a
+    copy are in pipeline stages, so the first of the `exchange`'s two stages has no data: it only
+    tells the other CTAs that this one has finished with its stages.
     """
 
     def __init__(self, dtype: DType, operands: Operands, k_tiles: int) -> None:
         config = operands.config
         super().__init__(operands, max(ceil_div(k_tiles, config.split_k), 1))
-        self.dtype, self.split = dtype, config.cluster_position()[2]
-        self.slices = config.n // config.stored_n
-        self.drained = ox.NamedBarrier(config.consumers * ox.warpgroup.size)
-        self.written = ox.MBarriers(config.consumers, config.split_k - 1)
+        row, col, self.split = config.cluster_position()
+        self.dtype, self.slices = dtype, config.n // config.stored_n
+        self.ranks = tuple(config.rank_at(row, col, split) for split in range(config.split_k))
+        self.consumers = ox.NamedBarrier(config.consumers * ox.warpgroup.size)
+        self.exchange = ox.Pipeline(2, config.consumers, ox.warpgroup, multicast=self.ranks)
+        self.is_leader = ox.block.rank == ox.warpgroup.size
 
     def tiles(self) -> Iterator[WorkTile]:
         position = ox.block_idx.x // ox.cluster.blocks
         yield self.work_at(position, self.split * self.k_tiles, self.k_tiles)
 
-    def stored_part(self, acc: MmaAccumulator, *stages: ox.Tiles) -> tuple[MmaAccumulator, int]:
-        rows, cols = acc.shape[0], acc.shape[1] // self.slices
+    def consumer_tiles(self) -> Iterator[WorkTile]:
+        if self.is_leader:
+            with self.exchange.produce(0):
+                pass
+        yield from self.tiles()
+        if self.is_leader:
+            self.exchange.drain()
+
+    def stored_part(
+        self, acc: MmaAccumulator, origin: tuple[int, int], stages: tuple[ox.Tiles, ...]
+    ) -> tuple[MmaAccumulator, int]:
+        config, cols = self.config, acc.shape[1] // self.slices
         if isinstance(acc, ox.Accumulator):
             self.mine: MmaAccumulator = ox.Accumulator(cols, acc.dtype)
         else:
-            self.mine = ox.WarpAccumulator((rows, cols), acc.dtype)
-        self.memories = [each.view(self.dtype) for each in stages]
+            self.mine = ox.WarpAccumulator((acc.shape[0], cols), acc.dtype)
+        size, others = config.m * config.stored_n, config.split_k - 1
+        slots = [
+            memory[at : at + size]
+            for memory in [each.view(self.dtype) for each in stages]
+            for at in range(0, len(memory) - size + 1, size)
+        ]
+        self.incoming, self.outgoing = slots[:others], slots[others:][: min(self.slices, others)]
+        assert len(self.outgoing) == min(self.slices, others), "the stages cannot hold the sums"
         return self.mine, self.split % self.slices * cols
 
     def fixup(self, acc: MmaAccumulator, work: WorkTile, consumer: int) -> bool:
-        config, (row, col, split) = self.config, self.config.cluster_position()
-        threads, rank = config.consumers * ox.warpgroup.size, ox.warpgroup.rank
-        count, width = config.m * config.stored_n // threads, VECTOR_BYTES // self.dtype.itemsize
-        # Each thread has its own vectors, which lie beside those of its neighbours.
-        size, thread = count * threads, consumer * ox.warpgroup.size + rank
-        slots = [
-            memory[at : at + size].reshape(-1, threads, width)[:, thread]
-            for memory in self.memories
-            for at in range(0, len(memory) - size + 1, size)
-        ]
-        values = np.empty(self.slices * count, self.dtype)
-        sums = np.empty(count, self.dtype)
+        split, threads = self.split, self.config.consumers * ox.warpgroup.size
+        count, width = len(self.incoming[0]) // threads, VECTOR_BYTES // self.dtype.itemsize
+        values, sums = np.empty(self.slices * count, self.dtype), np.empty(count, self.dtype)
         for number, (_, _, value) in enumerate(acc):  # From the first columns to the last.
             values[number] = value
 
-        self.drained.sync()
-        slot = slots[0]
-        for number in ox.unroll(range(self.slices)):
-            part = values[number * count : (number + 1) * count]
-            if number == split:
-                slot = slots[number]
-            if number in (0, split):
+        def vectors(slot: ox.Mut) -> ox.Mut:
+            """This thread's, which lie beside those of its neighbours."""
+            thread = consumer * ox.warpgroup.size + ox.warpgroup.rank
+            return slot.reshape(-1, threads, width)[:, thread]
+
+        self.consumers.sync()
+        with self.exchange.consume(sync=False):
+            pass
+        for owner in ox.unroll(range(self.slices)):
+            part = values[owner * count : (owner + 1) * count]
+            if owner in (0, split):
                 for i in _registers(count):
                     sums[i] = part[i]
-            if number != split:
+            if owner != split:
+                mine = vectors(_slot_for(self.outgoing, owner, split))
                 for i in _registers(count // width):
-                    vector = [part[i * width + j] for j in range(width)]
-                    ox.store_vector(slots[number][i], 0, vector)
-        ox.warpgroup.sync()
-        if rank < self.slices and rank != split:
-            self.written[consumer].arrive(block=config.rank_at(row, col, rank))
+                    ox.store_vector(mine[i], 0, [part[i * width + j] for j in range(width)])
+        ox.fence_async()
+        self.consumers.sync()
+        if self.is_leader:
+            self._send()
+        with self.exchange.consume(sync=False):
+            pass
         if split >= self.slices:
             return False
-
-        self.written[consumer].wait(0)
-        for other in ox.unroll(range(1, config.split_k)):
-            theirs = ox.cluster.remote(slot, config.rank_at(row, col, split + other))
+        for slot in ox.unroll(self.incoming):
             for i in _registers(count // width):
-                for j, value in enumerate(ox.load_vector(theirs[i], 0, width)):
+                for j, value in enumerate(ox.load_vector(vectors(slot)[i], 0, width)):
                     sums[i * width + j] += value
-        self.number = -1
+        number = -1
 
         def next_sum(*_: object) -> Any:
-            self.number += 1
-            return sums[self.number]
+            nonlocal number
+            number += 1
+            return sums[number]
 
         self.mine.update(next_sum)
         return True
+
+    def _send(self) -> None:
+        split, slot_bytes = self.split, len(self.incoming[0]) * self.dtype.itemsize
+        expected = len(self.incoming) * slot_bytes * (split < self.slices)
+        self.exchange.drain()
+        with self.exchange.produce(expected) as (_, barrier):
+            for owner in ox.unroll(range(self.slices)):
+                if owner != split:
+                    there = _slot_for(self.incoming, split, owner)
+                    here = _slot_for(self.outgoing, owner, split)
+                    ox.tma.send_run(there, here, barrier, self.ranks[owner])
+
+
+def _slot_for(slots: list[ox.Mut], other: int, holder: int) -> ox.Mut:
+    """Split `holder` has a slot for each other split, in their order."""
+    found = slots[0]
+    for number in ox.unroll(range(1, len(slots))):
+        found = slots[number] if number == other - (other > holder) else found
+    return found
 
 
 def _registers(count: int) -> Iterable[int]:
@@ -137,19 +173,29 @@ class LastWaveSplitKScheduler(PersistentScheduler):
                 position, k_first = unsplit + tile, split * k_tiles
             yield self.work_at(position, k_first, k_tiles, index - unsplit)
 
+    def stored_part(
+        self, acc: MmaAccumulator, origin: tuple[int, int], stages: tuple[ox.Tiles, ...]
+    ) -> tuple[MmaAccumulator, int]:
+        below, right = self.config.cluster_offset()
+        self.origin = origin[0] + below, origin[1] + right
+        return acc, 0
+
     def fixup(self, acc: MmaAccumulator, work: WorkTile, consumer: int) -> bool:
         if work.slot < 0:
             return True
-        config = self.config
-        tile = self.workspace.reshape(-1, math.prod(config.cluster_tile))[work.slot]
-        (row, col, _), rows = config.cluster_position(), acc.shape[0]
-        down, across = (config.multicast * config.consumers, rows), (config.multicast_a, config.n)
-        consumer += row * config.consumers
+        shape, (row, col) = self.config.cluster_tile, self.origin
+        (rows, cols), tile = acc.shape, self.workspace.reshape(-1, math.prod(shape))[work.slot]
+        down, across = (shape[0] // rows, rows), (shape[1] // cols, cols)
         if self.order == "F":
-            partial = tile.reshape(*across, *down)[col, :, consumer].T
+            partial = tile.reshape(*across, *down)[col // cols, :, row // rows].T
         else:
-            partial = tile.reshape(*down, *across)[consumer, :, col]
-        store_interior(partial, None, acc, 0, 0)
+            partial = tile.reshape(*down, *across)[row // rows, :, col // cols]
+        # Nothing reads the sums of a warp whose rows lie below C.
+        first = work.m + row % self.config.m
+        if isinstance(acc, ox.Accumulator):
+            first += ox.warpgroup.rank // ox.warp.size * WARP_M
+        if first < self.c.shape[-2]:
+            store_interior(partial, None, acc, 0, 0)
         return False
 
 

@@ -11,10 +11,12 @@ from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm import epilogues, sm90, split_k
+from oxide.kernels.gemm.bulk_store_epilogue import BulkStoreEpilogue
 from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig
 from oxide.kernels.gemm.epilogues import SUBTILE_N, Epilogue
 from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
+from oxide.kernels.gemm.loaders.realigning import RealigningLoader
 from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import (
     PersistentScheduler,
@@ -145,8 +147,9 @@ def _cost_model(sm_count: int) -> CostModel:
 
 def run_sm90(config: GemmConfig, splits: int, plan: Plan, gemm: Gemm) -> None:
     """With `splits` over 1, the tiles of the last wave are split so many ways along K."""
-    a, b, orders = tensor_core_operands(plan, gemm)
-    launch_sm90(config, splits, plan, gemm._replace(a=a, b=b), partial(TmaLoader, orders))
+    a, b, orders = tensor_core_operands(plan, gemm, config.realigns)
+    loader = partial(RealigningLoader if config.realigns else TmaLoader, orders)
+    launch_sm90(config, splits, plan, gemm._replace(a=a, b=b), loader)
 
 
 def launch_sm90(
@@ -187,6 +190,8 @@ def _sm90_epilogue(config: GemmConfig, gemm: Gemm) -> tuple[type[Epilogue], tupl
         for epilogue in epilogues.TmaStoreEpilogue, epilogues.ColumnMajorTmaStoreEpilogue:
             if config.stored_n >= _MIN_TMA_STORE_N and epilogue.can_store(gemm.c):
                 return epilogue, ()
+        if config.stored_n >= _MIN_TMA_STORE_N and BulkStoreEpilogue.can_store(gemm.c):
+            return BulkStoreEpilogue, ()
     if config.stored_n < SUBTILE_N or gemm.accumulator == ox.f64:
         return epilogues.DirectEpilogue, (gemm.op,)
     if nearest_order(gemm.c) == "F":

@@ -16,14 +16,15 @@ _K_ALIGNMENT = 16
 
 
 def tensor_core_operands(
-    plan: Plan, gemm: Gemm
+    plan: Plan, gemm: Gemm, unaligned: str = ""
 ) -> tuple[rt.ArrayView, rt.ArrayView, tuple[Order, Order]]:
+    """Those of "a" and "b" that may be `unaligned` are not copied for that reason alone."""
     left, right = (np.dtype(ox.f16) if gemm.fp8_as_f16 else x.dtype for x in (gemm.a, gemm.b))
     # The hardware transposes only 16-bit elements, and f64 is loaded element by element. Any other
     # operand must be K-major.
     any_order = left.itemsize in (2, 8)
-    a, a_order = aligned_operand(plan, gemm.a, left, None if any_order else "C")
-    b, b_order = aligned_operand(plan, gemm.b, right, None if any_order else "F")
+    a, a_order = aligned_operand(plan, gemm.a, left, None if any_order else "C", "a" in unaligned)
+    b, b_order = aligned_operand(plan, gemm.b, right, None if any_order else "F", "b" in unaligned)
     return a, b, (a_order, b_order)
 
 

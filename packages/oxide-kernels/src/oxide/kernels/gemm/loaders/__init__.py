@@ -34,9 +34,15 @@ class ProducerLoader(OperandLoader[ox.Tiles], Protocol):
 
     threads: int
     """How many of that warpgroup's threads take part."""
+    extra_arrivals: int = 0
+    """At a stage's mbarrier, beyond the one that `produce` makes for each thread."""
 
     def load(self, work: WorkTile, pipeline: ox.Pipeline) -> None:
         """Produce one stage for each K tile of `work`."""
+
+    def prepare(self, stage: int) -> None:
+        """Every consumer thread calls this between waiting for a stage and multiplying it."""
+        return
 
 
 class CooperativeLoader(OperandLoader[Stages], Protocol):
