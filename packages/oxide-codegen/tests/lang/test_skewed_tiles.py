@@ -61,5 +61,5 @@ def test_skew_is_the_distance_from_a_multiple_of_16_bytes():
         out[ox.index()] = ox.skew(x[ox.index()])
 
     out = np.empty(5, int)
-    skews.over(5)(rt.zeros((5, 3), ox.f16), out)
+    skews[1, 5](rt.zeros((5, 3), ox.f16), out)
     assert_array_equal(out, [0, 6, 12, 2, 8])

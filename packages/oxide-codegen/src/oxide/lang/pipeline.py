@@ -23,7 +23,7 @@ class _Barriers(MBarriers):
 
 
 def _publish_barriers() -> None:
-    """Other blocks need to see only the barriers, which saves a fence of the whole device's scope."""
+    """Other blocks need to see only the barriers, which saves a fence of the device's scope."""
     if not target.is_gpu or cluster.blocks == 1:
         publish_barriers()
         return

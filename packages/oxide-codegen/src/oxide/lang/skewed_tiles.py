@@ -141,7 +141,7 @@ class SkewedTiles:
             words = [later if is_set else word for word, later in pairs]
         if tile.dtype.itemsize < 4:
             bits = early % u32(4) * u32(8)
-            words = [_funnel_shift(*pair, bits) for pair in zip(words, words[1:], strict=False)]
+            words = [_funnel_shift(words[i], words[i + 1], bits) for i in range(len(words) - 1)]
         for at, place in unroll(enumerate(places)):
             store_adjacent(place, words[at * _WORDS : (at + 1) * _WORDS], CHUNK_BYTES)
 
