@@ -44,7 +44,14 @@ def checked():
     return contextlib.nullcontext() if rt.default_device().is_gpu else rt.check()
 
 
+def as_if_large(x, w, **options):
+    """The best 16-bit variant with tensor cores, which arrays as small as these would not get."""
+    names = ok.variants(ok.conv2d, x, w, **options) if x.dtype.itemsize == 2 else ()
+    return next((name for name in names if not name.startswith(("direct", "tiled"))), None)
+
+
 def assert_exact(x, w, variant=None, **options):
+    variant = variant or as_if_large(x, w, **options)
     result = ok.conv2d(x, w, variant=variant, **options)
     assert_same(result, reference(x, w, **options).astype(x.dtype))
     return result
@@ -54,12 +61,15 @@ def variants_of(x_shape, w_shape, **options):
     return ok.variants(ok.conv2d, *operands(x_shape, w_shape), **options)
 
 
-@pytest.mark.parametrize("variant", variants_of((1, 8, 4, 4), (8, 8, 2, 2)))
+GEMMS = [name for name in variants_of((1, 8, 4, 4), (8, 8, 2, 2)) if "direct" not in name]
+
+
+@pytest.mark.parametrize("variant", GEMMS)
 @pytest.mark.slow
 def test_each_variant_with_ragged_edges(variant):
     """Each has more than one tile of pixels, and of filters or else a part of its last piece."""
     kind, *tile = re.split("[-x]", variant)
-    filters = min(int(tile[1]), 128) + 8 if tile else 72
+    filters = min(int(tile[1]), 128) + 8
     x_shape = (2, 24, 3, 45) if kind == "columns" else (19, 24, 3, 6)
     stride = (2, 1) if kind == "columns" else (1, 2)
     x, w = operands(x_shape, (filters, 24, 2, 2))
@@ -103,7 +113,7 @@ def test_few_channels_in_nchw(channels):
 def test_an_older_chip(on_ampere, variant, channels, dtype):
     x, w = operands((3, channels, 7, 7), (72, channels, 3, 3), dtype)
     arrays = on_ampere(x), on_ampere(w)
-    assert ok.variants(ok.conv2d, *arrays)[0].startswith("gathered")
+    assert as_if_large(*arrays).startswith("gathered")
     with rt.check():
         result = ok.conv2d(*arrays, padding=1, variant=variant)
     assert_same(result.to_numpy(), reference(x, w, padding=1).astype(dtype))
@@ -113,7 +123,8 @@ def test_an_older_chip(on_ampere, variant, channels, dtype):
 def test_sums_are_rounded_once(dtype):
     x, w = operands((2, 16, 6, 5), (8, 16, 3, 3), dtype, normal)
     exact, magnitude = reference(x, w, padding=1), reference(abs(x), abs(w), padding=1)
-    assert_rounded(ok.conv2d(x, w, padding=1), exact, magnitude, steps=w[0].size + 1)
+    result = ok.conv2d(x, w, padding=1, variant=as_if_large(x, w))
+    assert_rounded(result, exact, magnitude, steps=w[0].size + 1)
 
 
 @pytest.mark.parametrize("arrange", [channels_last, np.ascontiguousarray])
@@ -122,7 +133,7 @@ def test_the_result_has_the_format_of_x(arrange, taps):
     x, w = operands((2, 16, 6, 8), (16, 16, taps, taps))
     result = assert_exact(arrange(x), w)
     assert result.strides == arrange(result).strides
-    single = ok.conv2d(arrange(x)[1], w)
+    single = ok.conv2d(arrange(x)[1], w, variant=as_if_large(arrange(x)[1], w))
     assert_same(single, result[1])
     assert single.strides == result[1].strides
 
@@ -135,6 +146,13 @@ def test_axes_of_one_element_keep_the_format_too(arrange, shape):
         x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1)
     result = assert_exact(x, w, padding=2)
     assert result.strides == arrange(result).strides
+
+
+@pytest.mark.parametrize("channels", [3, 64])
+def test_a_large_16_bit_layer_gets_tensor_cores(channels):
+    shapes = (128, 56, 56, channels), (64, 7, 7, channels)
+    x, w = (rt.placeholder(shape, ox.f16).transpose(0, 3, 1, 2) for shape in shapes)
+    assert plan_call(H100, ok.variants, ok.conv2d, x, w)[1][0].startswith(("gath", "imag", "col"))
 
 
 def test_one_tap_is_a_matmul_unless_it_moves():
@@ -152,7 +170,7 @@ def test_any_strides(dtype, taps):
     expected = reference(x, w).astype(dtype)
     whole = np.full([n + 2 for n in expected.shape], 7, dtype)
     out = whole[1:-1, 1:-1, 1:-1, 1:-1]
-    assert ok.conv2d(x, w, out=out) is out
+    assert ok.conv2d(x, w, out=out, variant=as_if_large(x, w)) is out
     assert_same(whole, np.pad(expected, 1, constant_values=7))
 
 
@@ -160,7 +178,7 @@ def test_a_repeated_call_reads_its_own_arrays():
     for seed in range(3):
         x, w = channels_last(integers((2, 3, 6, 5), ox.f16, seed)), integers((8, 3, 3, 3), ox.f16)
         on_device = rt.asarray(np.moveaxis(x, 1, -1)).transpose(0, 3, 1, 2)
-        result = ok.conv2d(on_device, rt.asarray(w), stride=[1, 2])
+        result = ok.conv2d(on_device, rt.asarray(w), stride=[1, 2], variant=as_if_large(x, w))
         assert result.strides[1] == x.itemsize
         assert_same(result.to_numpy(), reference(x, w, stride=(1, 2)).astype(ox.f16))
 

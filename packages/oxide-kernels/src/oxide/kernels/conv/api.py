@@ -8,7 +8,7 @@ from typing import Any
 import oxide.runtime as rt
 from oxide.kernels.conv.heuristics import rank_variants
 from oxide.kernels.conv.implicit_gemm import Pair, Window
-from oxide.kernels.conv.variants import Convolution, ConvVariant
+from oxide.kernels.conv.problem import Convolution, ConvVariant
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.frame import call

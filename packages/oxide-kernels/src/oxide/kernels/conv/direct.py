@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 import oxide.lang as ox
 from oxide.kernels.collective.tiles import Number
 from oxide.kernels.conv.implicit_gemm import Window
+from oxide.kernels.conv.pixels import store_pixels
 from oxide.kernels.dispatch.dtypes import accumulator_dtype
 from oxide.kernels.dispatch.indexing import FastUnravel
 from oxide.kernels.dispatch.plan import hand_tuned
@@ -45,8 +45,14 @@ class DirectConfig:
     """A pixel of the strip has its first tap where the one before it has this tap."""
     is_ragged: bool = False
     """Whether the last step down a filter has fewer rows."""
-    stores_vectors: bool = False
-    """Whether the result's channels are whole, contiguous and aligned vectors."""
+    store_width: int = 1
+
+    @property
+    def name(self) -> str:
+        """As it appears in a variant's name."""
+        kinds = {"filters": self.filter_lanes, "channels": self.channel_lanes}
+        lanes = "".join(f"-{kind}{count}" for kind, count in kinds.items() if count > 1)
+        return f"{self.pixels}x{self.filters}{lanes}"
 
     @property
     def vector(self) -> int:
@@ -143,33 +149,6 @@ def _stage_weights(
             ox.store_vector(weights[step, tap, vector], lane * config.vector, kept)
 
 
-def _store(
-    column: ox.Mut, acc: NDArray[Number], rows: list[ox.u32], group: int, config: DirectConfig
-) -> None:
-    width = config.vector if config.stores_vectors else 1
-    starts = {
-        i: config.filter_at(group, i // config.vector, ox.block.rank) + i % config.vector
-        for i in range(0, config.filters, width)
-    }
-    fit = [start <= column.shape[1] - width for start in starts.values()]
-
-    def store(is_whole: bool) -> None:
-        for pixel, row in ox.unroll(enumerate(rows)):
-            if row < len(column):
-                for (i, start), fits in ox.unroll(zip(starts.items(), fit, strict=True)):
-                    values = [column.dtype.type(acc[pixel, i + j]) for j in range(width)]
-                    if width > 1 and (is_whole or fits):
-                        ox.store_vector(column[row], start, values)
-                    elif is_whole or fits:
-                        column[row, start] = values[0]
-
-    # A branch around each store would cost more than a 3x3 filter's products.
-    if all(fit):
-        store(True)
-    elif len(fit) > 1:
-        store(False)
-
-
 @hand_tuned(block=THREADS)
 def conv_direct(
     x: ox.Array, w: ox.Array, y: ox.Mut, index: DirectIndex, config: ox.Const[DirectConfig]
@@ -213,6 +192,10 @@ def conv_direct(
     for at in ox.unroll(range(acc.size if config.channel_lanes > 1 else 0)):
         pixel, i = divmod(at, config.filters)
         acc[pixel, i] = ox.warp.tile(config.channel_lanes).reduce(operator.add, acc[pixel, i])
-    if (image < len(y)) & (col < y.shape[2]) & (lane < config.filter_lanes):
-        rows = [row + pixel * wrapped(index.spacing) for pixel in range(config.pixels)]
-        _store(y[image, :, col], acc, rows, group, config)
+    if lane < config.filter_lanes:
+        pixels = [(image, row + i * wrapped(index.spacing), col) for i in range(config.pixels)]
+        starts = [
+            config.filter_at(group, i // width, lane) + i % width
+            for i in range(0, config.filters, config.store_width)
+        ]
+        store_pixels(y, pixels, starts, acc)

@@ -1,19 +1,21 @@
 """Lists the variants that can compute a convolution, and ranks them by estimated time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import oxide.runtime as rt
-from oxide.kernels.conv import variants
+from oxide.kernels.conv import direct_model, variants
 from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig
-from oxide.kernels.conv.variants import MAX_VECTOR, Convolution, ConvVariant, vector_for
+from oxide.kernels.conv.problem import LAUNCH, Convolution, ConvVariant, Estimate, Problem
+from oxide.kernels.conv.variants import MAX_VECTOR, vector_for
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div, round_up
 from oxide.kernels.dispatch.plan import ranked
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import nearest_order
+from oxide.kernels.gemm.loaders.strided import SIMT_K, SIMT_VECTOR
 from oxide.kernels.gemm.schedulers import tiles_per_matrix
 from oxide.kernels.matmul.api import plan_matmul
 
@@ -25,9 +27,11 @@ SM90_TILES = [
 _BOXES = (128, 64, 32, 16)
 _SM80_TILES = [(128, 128), (128, 64), (64, 64)]
 _TILE_K = 64
+_Variants = dict[str, ConvVariant]
+_Model = Callable[[Problem], Iterator[Estimate]]
 
-# Times are in nanoseconds, and only their order matters. The first four are for one K tile, and the
-# first two come from matmuls on an H200.
+# Times are in nanoseconds. The first four are for one K tile, and the first two come from matmuls
+# on an H200.
 _MMA = 1 / 48
 """For each accumulator."""
 _TMA_LINE = 1.35
@@ -40,34 +44,36 @@ _SM90_TILE, _SM80_TILE = 200, 600
 """For each output tile."""
 _CLUSTER_LAUNCH = 600
 
-_Timed = tuple[float, str, ConvVariant]
-
-
-class _Sizes(NamedTuple):
-    """What the estimates depend on."""
-
-    sm_count: int
-    taps: int
-    channels: int
-    output: tuple[int, ...]
+_SIMT_RATES = {(128, 128): 145, (128, 64): 150, (64, 64): 120}
+"""By tile: the multiply-adds of f32 that one SM does in a nanosecond."""
+_SIMT_TILE = 3000
 
 
 def rank_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, ConvVariant]:
     """By name, with the one that should be fastest first."""
-    found = _matmul_variants(device, conv)
-    if _suits_tensor_cores(device, conv):
-        _, rows, cols, channels = conv.w.shape
-        vector, skips_columns = vector_for(channels), conv.window.stride[1] != 1
-        has_sm90 = device.has("wgmma") and vector == MAX_VECTOR
+    x, w, y, window = conv
+    models: list[_Model] = [_simt_estimates]
+    if conv.is_narrow:
+        models.append(direct_model.estimates)
+        models += _tensor_core_models(device, x)
+    layout = x.dtype.itemsize, window, bool(0 < abs(x.strides[3]) <= abs(x.strides[2]))
 
-        def rank(sm_count: int, taps: int, channels: int, *output: int) -> dict[str, ConvVariant]:
-            sizes = _Sizes(sm_count, taps, channels, output)
-            timed = [*(_sm90_variants(sizes, skips_columns) if has_sm90 else ())]
-            timed += _sm80_variants(sizes, vector)
-            return {name: variant for _, name, variant in sorted(timed, key=lambda each: each[0])}
+    def rank(sm_count: int, rows: int, cols: int, channels: int, *output: int) -> _Variants:
+        chip = replace(device, sm_count=sm_count)
+        problem = Problem(chip, *layout, (rows, cols), channels, output)
+        timed = sorted((each for model in models for each in model(problem)), key=lambda e: e.time)
+        return {name: variant for _, name, variant in timed}
 
-        found |= ranked(rank, device.sm_count, rows * cols, channels, *conv.y.shape)
-    return found | {"tiled": variants.run_simt}
+    return _matmul_variants(device, conv) | ranked(rank, device.sm_count, *w.shape[1:], *y.shape)
+
+
+def _tensor_core_models(device: rt.DeviceInfo, x: rt.ArrayView) -> Iterator[_Model]:
+    if device.has("async_copy") and x.dtype in dtypes.HALVES:
+        vector = vector_for(x.shape[3])
+        if math.prod(x.shape[:3]) * ceil_div(x.shape[3], vector) < TMA_MAX_LENGTH:
+            yield partial(_sm80_estimates, vector)
+        if device.has("wgmma") and vector == MAX_VECTOR:
+            yield _sm90_estimates
 
 
 def _matmul_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, ConvVariant]:
@@ -85,43 +91,55 @@ def _matmul_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, Conv
     return {}
 
 
-def _suits_tensor_cores(device: rt.DeviceInfo, conv: Convolution) -> bool:
-    x, w, y, window = conv
-    if not (device.has("async_copy") and x.dtype in dtypes.HALVES and x.size and y.size):
-        return False
-    vectors = math.prod(x.shape[:3]) * ceil_div(x.shape[3], vector_for(x.shape[3]))
-    padded = (x.shape[1 + axis] + 2 * window.padding[axis] + 1 for axis in (0, 1))
-    return all(n < TMA_MAX_LENGTH for n in (vectors, x.shape[3], w.size, *conv.mn, *padded))
+def _simt_estimates(problem: Problem) -> Iterator[Estimate]:
+    k = round_up(math.prod(problem.taps) * round_up(problem.channels, SIMT_VECTOR), SIMT_K)
+    copy = 0 if problem.is_channels_last else problem.copy_time(problem.elements[1])
+    # The larger tiles have the registers only for 4-byte accumulators.
+    rates = _SIMT_RATES if problem.itemsize <= 4 else {(64, 64): _SIMT_RATES[64, 64] / 2}
+    for (m, n), rate in rates.items():
+        config = GemmConfig(m, n)
+        waves = ceil_div(tiles_per_matrix(problem.mn, (m, n)), problem.device.sm_count)
+        time = LAUNCH + copy + problem.overlapped(waves * (_SIMT_TILE + k * m * n / rate))
+        yield Estimate(time, f"tiled-{config.name}", partial(variants.run_simt, config))
 
 
-def _sm90_variants(sizes: _Sizes, skips_columns: bool) -> Iterator[_Timed]:
-    k_tiles = sizes.taps * ceil_div(sizes.channels, _TILE_K)
+def _packed_time(problem: Problem, time: float) -> float:
+    """With the copies to and from the dense NHWC that the 16-bit tensor-core kernels need."""
+    x, w, y = problem.elements
+    pads_x, pads_y = problem.channels % vector_for(problem.channels), problem.mn[1] % MAX_VECTOR
+    copied = [x, w] if pads_x or not problem.is_channels_last else []
+    copied += [y] if pads_y or not problem.is_channels_last else []
+    return LAUNCH + time + sum(map(problem.copy_time, copied))
+
+
+def _sm90_estimates(problem: Problem) -> Iterator[Estimate]:
+    k_tiles = math.prod(problem.taps) * ceil_div(problem.channels, _TILE_K)
 
     def time(config: BoxConfig) -> float:
-        wave = sizes.sm_count // config.multicast or 1
-        waves = ceil_div(variants.count_box_tiles(config, sizes.output), wave)
+        wave = problem.device.sm_count // config.multicast or 1
+        waves = ceil_div(variants.count_box_tiles(config, problem.output), wave)
         loads = _TMA_LINE * (config.m + config.n / config.multicast)
         k_tile = _k_tile_time(config, loads) + _TMA_BOX * (config.m // config.box)
         return waves * (_SM90_TILE + k_tiles * k_tile) + _CLUSTER_LAUNCH * (config.multicast > 1)
 
     # A box has no stride of its own, so only boxes along the images can skip columns.
-    for along_images in (True,) if skips_columns else (True, False):
+    for along_images in (True,) if problem.window.stride[1] != 1 else (True, False):
         for m, n, multicast in SM90_TILES:
             tile = partial(BoxConfig, m, n, multicast, along_images=along_images)
             config = min((tile(box=box) for box in _BOXES if m % box == 0), key=time)
             name = f"{'images' if along_images else 'columns'}-{config.name}"
-            yield time(config), name, partial(variants.run_sm90, config)
+            run = partial(variants.run_sm90, config)
+            yield Estimate(_packed_time(problem, time(config)), name, run)
 
 
-def _sm80_variants(sizes: _Sizes, vector: int) -> Iterator[_Timed]:
-    k_tiles = ceil_div(sizes.taps * round_up(sizes.channels, vector), _TILE_K)
-    mn = math.prod(sizes.output[:3]), sizes.output[3]
+def _sm80_estimates(vector: int, problem: Problem) -> Iterator[Estimate]:
+    k_tiles = ceil_div(math.prod(problem.taps) * round_up(problem.channels, vector), _TILE_K)
     for m, n in _SM80_TILES:
         config = GatherConfig(m, n, vector=vector)
-        waves = ceil_div(tiles_per_matrix(mn, (m, n)), sizes.sm_count)
+        waves = ceil_div(tiles_per_matrix(problem.mn, (m, n)), problem.device.sm_count)
         k_tile = _k_tile_time(config, _GATHERED_LINE * (m * MAX_VECTOR / vector + n))
-        time = waves * (_SM80_TILE + k_tiles * k_tile)
-        yield time, f"gathered-{config.name}", partial(variants.run_sm80, config)
+        time = _packed_time(problem, waves * (_SM80_TILE + k_tiles * k_tile))
+        yield Estimate(time, f"gathered-{config.name}", partial(variants.run_sm80, config))
 
 
 def _k_tile_time(config: GemmConfig, loads: float) -> float:

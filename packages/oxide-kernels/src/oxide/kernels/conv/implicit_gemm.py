@@ -5,22 +5,18 @@ Coordinates are i64, u32 or u64, which wrap and so have no overflow checks. As a
 coordinate in the padding before an image is beyond any length.
 """
 
-import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import oxide.lang as ox
-from oxide.kernels.dispatch.dtypes import accumulator_dtype
 from oxide.kernels.dispatch.indexing import FastUnravel, ceil_div
 from oxide.kernels.gemm.config import GemmConfig, Operands
-from oxide.kernels.gemm.epilogues import WARP_M, Epilogue, EpilogueContext, TmaStoreEpilogue
+from oxide.kernels.gemm.epilogues import WARP_M, EpilogueContext, TmaStoreEpilogue
 from oxide.kernels.gemm.layouts import tma_origin, wrapped
-from oxide.kernels.gemm.loaders import CooperativeLoader
 from oxide.kernels.gemm.loaders.cp_async import CpAsyncLoader
-from oxide.kernels.gemm.loaders.strided import SIMT_K, SIMT_VECTOR, simt_stages
 from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import Batch, WorkTile
-from oxide.kernels.gemm.simt import ThreadAccumulator
 
 Pair = tuple[int, int]
 T = TypeVar("T")
@@ -43,15 +39,19 @@ class Window(NamedTuple):
         """From the first tap to this one."""
         return ox.i64(row) * self.dilation[0], ox.i64(col) * self.dilation[1]
 
+    @property
+    def transposed(self) -> "Window":
+        return Window(self.stride[::-1], self.padding[::-1], self.dilation[::-1])
 
-def _i64(number: int) -> Any:
+
+def as_i64(number: int) -> Any:
     """An i64, in a place where an `int` is expected."""
     return ox.i64(number)
 
 
 @dataclass(frozen=True)
 class BoxConfig(GemmConfig):
-    """For TMA, the rows of a tile are boxes of `box` pixels, which is a multiple of `WARP_M`.
+    """For TMA, the rows of a tile are boxes of `box` pixels, which is a multiple of 8.
 
     A box is one pixel of consecutive images if `along_images`, and otherwise consecutive columns of
     one image. Under any tap its inputs are then one TMA box, whose zero fill supplies the padding.
@@ -70,10 +70,18 @@ class BoxConfig(GemmConfig):
 
     def first_pixel(self, boxes: FastUnravel, m: int, later: int) -> tuple[int, int, int]:
         """Of a box of the tile at row `m`. Boxes after the last lie beyond the last image."""
-        image, row, col = boxes.indices(_i64(m) // self.box + later)
+        image, row, col = boxes.indices(as_i64(m) // self.box + later)
         if self.along_images:
             return int(ox.i64(image) * self.box), row, col
         return image, row, int(ox.i64(col) * self.box)
+
+    def pixel(self, boxes: FastUnravel, m: int) -> tuple[ox.u32, ...]:
+        """The output's image, row and column for row `m` of the GEMM."""
+        (image, row, col), within = (
+            map(wrapped, self.first_pixel(boxes, m, 0)),
+            wrapped(m) % self.box,
+        )
+        return (image + within, row, col) if self.along_images else (image, row, col + within)
 
     def box_last(self, image: T, row: T, col: T) -> tuple[T, T, T]:
         """The order of axes that TMA needs, with the box's own just before the channels."""
@@ -81,13 +89,20 @@ class BoxConfig(GemmConfig):
 
 
 class BoxLoader(TmaLoader):
-    """The sm90 loader. A is the images in `box_last` order, and B has its filters last."""
+    """The sm90 loader. A is the images in `box_last` order, and B has its filters last.
+
+    A box has no stride of its own. So for boxes along strided columns, A has a fifth axis before
+    the columns, for the remainder of a column by the stride.
+    """
 
     config: BoxConfig
 
     def __init__(self, window: Window, boxes: FastUnravel, operands: Operands, stages: int) -> None:
         super().__init__(("C", "F"), operands, stages)
         self.window, self.boxes = window, boxes
+        count = self.config.m // self.config.box
+        # One thread has not the registers for the origins of more boxes.
+        self.threads = count if self.config.box < WARP_M else 1
 
     def check_shapes(self, a: ox.Array, b: ox.Array, c: ox.Array) -> None:
         assert a.shape[-1] == b.shape[-2] > 0
@@ -97,29 +112,48 @@ class BoxLoader(TmaLoader):
         return super().k_tiles * self.b.shape[0] * self.b.shape[1]
 
     def load(self, work: WorkTile, pipeline: ox.Pipeline) -> None:
-        config, w = self.config, self.b
+        config, window, has_phases = self.config, self.window, self.a.ndim == 5
+        rank = ox.block.rank % self.threads
+        mine = [rank + first for first in range(0, config.m // config.box, self.threads)]
 
         def origin(box: int) -> tuple[ox.u32, ...]:
             image, row, col = config.first_pixel(self.boxes, work.m, box)
-            return wrapped(image), *map(wrapped, self.window.origin(row, col))
+            top, left = window.origin(row, col)
+            return wrapped(image), wrapped(top), wrapped(col if has_phases else left)
 
-        def load_k_tile(tap: Pair, channel: int) -> None:
-            down, right = map(wrapped, self.window.offset(*tap))
-            with pipeline.produce(self.stage_bytes) as (stage, barrier):
-                for i, (image, row, col) in ox.unroll(enumerate(origins)):
-                    pixel = config.box_last(image, row + down, col + right)
-                    at = tma_origin(*pixel, wrapped(channel))
-                    ox.tma.load(self.a_stages[stage].band(i, config.box), self.a, at, barrier)
-                b_slice = self.b_slice(stage)
-                n = ox.i64(work.n) + ox.cluster.block_rank * b_slice.shape[1]
-                at = tma_origin(*map(wrapped, (*tap, channel)), wrapped(n))
-                ox.tma.load(b_slice, w, at, barrier, multicast=config.multicast > 1)
+        origins = [origin(box) for box in mine]
+        nbytes = self.a_stages[0].nbytes // self.threads + self.b_stages[0].nbytes * (rank == 0)
+        for tap, channel in self._taps_and_channels(work):
+            down, right = map(wrapped, window.offset(*tap))
+            if has_phases:
+                shift = (right - wrapped(window.padding[1])).view(ox.i32)
+                right, phase = map(wrapped, divmod(shift, ox.i32(max(self.a.shape[2], 1))))
+            with pipeline.produce(nbytes) as (stage, barrier):
+                for box, (image, row, col) in ox.unroll(zip(mine, origins, strict=True)):
+                    *outer, along = config.box_last(image, row + down, col + right)
+                    at = tma_origin(
+                        *outer, *([phase] if has_phases else []), along, wrapped(channel)
+                    )
+                    ox.tma.load(self.a_stages[stage].band(box, config.box), self.a, at, barrier)
+                if rank == 0:
+                    b_slice = self.b_slice(stage)
+                    n = ox.i64(work.n) + config.cluster_position()[0] * b_slice.shape[1]
+                    at = tma_origin(*map(wrapped, (*tap, channel)), wrapped(n))
+                    ox.tma.load(b_slice, self.b, at, barrier, multicast=config.multicast > 1)
 
-        origins = [origin(i) for i in range(config.m // config.box)]
-        for row in range(w.shape[0]):
-            for col in range(w.shape[1]):
-                for channel in range(0, w.shape[2], self.tile_k):
-                    load_k_tile((row, col), channel)
+    def _taps_and_channels(self, work: WorkTile) -> Iterator[tuple[Pair, int]]:
+        rows, cols, channels, _ = self.b.shape
+        if self.config.split_k == 1:
+            for row in range(rows):
+                for col in range(cols):
+                    for channel in range(0, channels, self.tile_k):
+                        yield (row, col), channel
+            return
+        for k in range(work.k_first, work.k_first + work.k_tiles):
+            tap, tile = divmod(wrapped(k), max(wrapped(super().k_tiles), 1))
+            row, col = map(int, divmod(tap, max(wrapped(cols), 1)))
+            # After the last tap both operands must be zeros, or an infinity would give a NaN.
+            yield (row, col), (int(tile) if row < rows else super().k_tiles) * self.tile_k
 
 
 class BoxEpilogue(TmaStoreEpilogue):
@@ -134,7 +168,7 @@ class BoxEpilogue(TmaStoreEpilogue):
         self.warp_m = int(warp % (acc.rows // WARP_M)) * WARP_M
 
     def store(self, batch: Batch, m: int, n: int) -> None:
-        first = _i64(m) + self.warp_m
+        first = as_i64(m) + self.warp_m
         *outer, along = self.config.box_last(*self.config.first_pixel(self.boxes, first, 0))
         # The base class adds each warp's offset again.
         super().store(tuple(outer), along + first % self.config.box - self.warp_m, n)
@@ -192,7 +226,7 @@ class GatherLoader(CpAsyncLoader):
         row, self.lane = divmod(ox.block.rank, self._LANES)
         self.rows = [row + first for first in range(0, self.config.m, ox.block.size // self._LANES)]
         # A pixel after the last is in no image, or gives a result that is not stored.
-        pixels = [index.pixels.indices(_i64(work.m) + row) for row in self.rows]
+        pixels = [index.pixels.indices(as_i64(work.m) + row) for row in self.rows]
         self.origins = [index.locate(n, *index.window.origin(y, x), 0) for n, y, x in pixels]
         ox.grid.wait_for_previous()
 
@@ -206,7 +240,7 @@ class GatherLoader(CpAsyncLoader):
     def _gather(self, tile: ox.Tile, k: int) -> None:
         index, vectors = self.index, self.tile_k // self.vector
         for first in ox.unroll(range(0, vectors, self._LANES)):
-            position = _i64(k) * vectors + first + self.lane
+            position = as_i64(k) * vectors + first + self.lane
             tap_row, tap_col, vector = index.taps.indices(position)
             down, right, offset = index.locate(0, *index.window.offset(tap_row, tap_col), vector)
             height = wrapped(index.image[0] if position < index.taps.size else 0)
@@ -215,72 +249,3 @@ class GatherLoader(CpAsyncLoader):
                 is_inside = (y + down < height) & (x + right < width)
                 source = flat + offset if is_inside else ox.u32(self._NOWHERE)
                 ox.cp_async.gather(tile, (row, col), self.a, source, self.vector)
-
-
-class ElementLoader(CooperativeLoader[ox.Mut]):
-    """The SIMT loader, for any strides. A thread loads one K of four pixels and of four filters.
-
-    `pixels` covers the first three axes of the output, and `taps` the last three of the weights.
-    """
-
-    def __init__(
-        self,
-        window: Window,
-        pixels: FastUnravel,
-        taps: FastUnravel,
-        operands: Operands,
-        stages: int,
-    ) -> None:
-        self.x, self.w, _, config = operands
-        assert self.x.shape[3] == self.w.shape[3]
-        self.window, self.pixels, self.taps = window, pixels, taps
-        dtype = accumulator_dtype(self.x.dtype)
-        self.a_stages, self.b_stages = (simt_stages(stages, config.m, dtype) for _ in "ab")
-        line, self.k = divmod(ox.block.rank, SIMT_K)
-        self.lines = [line + first for first in range(0, config.m, ox.block.size // SIMT_K)]
-
-    @property
-    def k_tiles(self) -> int:
-        return ceil_div(self.taps.size, SIMT_K)
-
-    def seek(self, work: WorkTile) -> None:
-        # Pixels and filters after the last are clamped, since their results are not stored.
-        x, w = self.x, self.w
-        pixels = [self.pixels.indices(_i64(work.m) + line) for line in self.lines]
-        self.images = [x[min(image, len(x) - 1)] for image, _, _ in pixels]
-        self.origins = [self.window.origin(row, col) for _, row, col in pixels]
-        self.filters = [w[min(work.n + line, len(w) - 1)] for line in self.lines]
-
-    def start(self, k: int) -> None:
-        tap_row, tap_col, channel = self.taps.indices(_i64(k) * SIMT_K + self.k)
-        down, right = self.window.offset(tap_row, tap_col)
-
-        def element(array: ox.Array, *pixel: int | ox.i64) -> Any:
-            at = tuple(ox.u64(ox.i64(i)) for i in (*pixel, channel))
-            is_inside = tap_row < self.w.shape[1] and all(map(operator.lt, at, array.shape))
-            return self.a_stages.dtype.type(array[at] if is_inside else 0)
-
-        images = zip(self.images, self.origins, strict=True)
-        self.a = tuple(element(image, y + down, x + right) for image, (y, x) in images)
-        self.b = tuple(element(weights, tap_row, tap_col) for weights in self.filters)
-
-    def finish(self, k: int) -> None:
-        stage = k % len(self.a_stages)
-        for line, a, b in ox.unroll(zip(self.lines, self.a, self.b, strict=True)):
-            self.a_stages[stage, self.k, line], self.b_stages[stage, self.k, line] = a, b
-
-
-class PixelEpilogue(Epilogue):
-    """Stores a 64 x 64 SIMT tile to an NHWC output with any strides."""
-
-    def __init__(
-        self, context: EpilogueContext, acc: ThreadAccumulator, pixels: FastUnravel
-    ) -> None:
-        self.y, self.acc, self.pixels = context.c, acc, pixels
-
-    def store(self, batch: Batch, m: int, n: int) -> None:
-        y, (row,), (col,) = self.y, self.acc.rows, self.acc.cols
-        for i in ox.unroll(range(SIMT_VECTOR)):
-            if (pixel := m + row + i) < self.pixels.size:
-                results = [y.dtype.type(self.acc.values[i, j]) for j in range(SIMT_VECTOR)]
-                ox.store_vector(y[self.pixels.indices(pixel)], n + col, results, clip=True)

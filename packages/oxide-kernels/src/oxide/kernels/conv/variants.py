@@ -2,46 +2,32 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.conv import direct, implicit_gemm
 from oxide.kernels.conv.direct import DirectConfig, DirectIndex
-from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig, GatherIndex, Window
-from oxide.kernels.dispatch.indexing import FastDivmod, FastUnravel, ceil_div, round_up
+from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig, GatherIndex
+from oxide.kernels.conv.pixels import vector_width
+from oxide.kernels.conv.problem import Convolution, ConvVariant
+from oxide.kernels.conv.simt import PixelEpilogue, VectorLoader, VectorPixelEpilogue
+from oxide.kernels.dispatch.indexing import FastDivmod, FastUnravel, ceil_div, maximum, round_up
 from oxide.kernels.dispatch.operands import reshaped
 from oxide.kernels.dispatch.plan import Plan, Variant, hand_tuned
 from oxide.kernels.gemm import simt, sm80, sm90
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import WARP_M, DirectEpilogue, InPlaceTmaStoreEpilogue
 from oxide.kernels.gemm.layouts import COPY_TILE, copy_matrices, nearest_order, transposed
+from oxide.kernels.gemm.loaders.strided import SIMT_VECTOR
 from oxide.kernels.gemm.schedulers import RowMajorScheduler, persistent_grid, tiles_per_matrix
 
 MAX_VECTOR = 8
 """The 16-bit elements in 16 bytes, which is TMA's alignment and the widest `cp.async`."""
 _MAX_GROWTH = 4 / 3
 """How much an array may grow when its channels are padded for the sake of a wider copy."""
-
-
-class Convolution(NamedTuple):
-    """`y` is `x` convolved with the filters `w`. Each has four axes, with the channels last."""
-
-    x: rt.ArrayView
-    w: rt.ArrayView
-    y: rt.ArrayView
-    window: Window
-
-    @property
-    def mn(self) -> tuple[int, int]:
-        """The GEMM's M and N: the output's pixels and its channels."""
-        return math.prod(self.y.shape[:3]), self.y.shape[3]
-
-
-ConvVariant = Callable[[Plan, Convolution], None]
 
 
 def count_box_tiles(config: BoxConfig, output: tuple[int, ...]) -> int:
@@ -54,7 +40,7 @@ def run_sm90(config: BoxConfig, plan: Plan, conv: Convolution) -> None:
     boxes, tiles = FastUnravel.of(config.boxes(conv.y.shape)), count_box_tiles(config, conv.y.shape)
     launch = sm90.kernel_for(config).configure(persistent_grid(tiles, config, plan.device.sm_count))
     loader = partial(implicit_gemm.BoxLoader, conv.window, boxes)
-    components = loader, _scheduler(config, conv, tiles), implicit_gemm.BoxEpilogue, (boxes,)
+    components = loader, row_major(config, conv, tiles), implicit_gemm.BoxEpilogue, (boxes,)
     axes = *config.box_last(0, 1, 2), 3
     with _packed_output(plan, conv.y) as y:
         arrays = x.transpose(axes), w.transpose(1, 2, 3, 0), y.transpose(axes)
@@ -74,18 +60,27 @@ def run_sm80(config: GatherConfig, plan: Plan, conv: Convolution) -> None:
     launch = kernel.configure(tiles_per_matrix(conv.mn, config.cluster_tile))
     with _packed_output(plan, conv.y) as y:
         arrays = x.reshape(-1), w.reshape(len(w), -1).T, y.reshape(-1, y.shape[3])
-        plan.launch(launch, *arrays, config, mma, loader, _scheduler(config, conv), epilogue)
+        plan.launch(launch, *arrays, config, mma, loader, row_major(config, conv), epilogue)
 
 
-def run_simt(plan: Plan, conv: Convolution) -> None:
-    (x, w, y, window), config = conv, GemmConfig(64, 64)
+def run_simt(config: GemmConfig, plan: Plan, conv: Convolution) -> None:
+    x, w, y, window = conv
+    if w.size and w.spec.unit_axis != 3 and w.shape[3] >= SIMT_VECTOR:
+        w = _dense(plan, w)  # Or a warp's load would touch a cache line for each lane.
     # With no channels K is 0, but no divisor may be.
-    taps = FastUnravel.of((*w.shape[1:3], max(w.shape[3], 1)))._replace(size=w[0].size)
+    shape = *w.shape[1:3], ceil_div(w.shape[3], SIMT_VECTOR)
+    taps = FastUnravel.of((*shape[:2], maximum(shape[2], 1)))._replace(size=math.prod(shape))
     pixels = FastUnravel.of(y.shape[:3])
-    loader = partial(implicit_gemm.ElementLoader, window, pixels, taps)
-    components = loader, _scheduler(config, conv), implicit_gemm.PixelEpilogue, (pixels,)
+    loader = partial(VectorLoader, window, pixels, taps, ox.u32 if conv.is_narrow else ox.u64)
+    epilogue = VectorPixelEpilogue if vector_width(y, SIMT_VECTOR) > 1 else PixelEpilogue
     launch = simt.gemm_simt.configure(tiles_per_matrix(conv.mn, config.cluster_tile))
-    plan.launch(launch, x, w, y, config, *components)
+    plan.launch(launch, x, w, y, config, loader, row_major(config, conv), epilogue, (pixels,))
+
+
+def run_transposed(variant: ConvVariant, plan: Plan, conv: Convolution) -> None:
+    """Exchange the rows and the columns."""
+    x, w, y = (each.transpose(0, 2, 1, 3) for each in conv[:3])
+    variant(plan, Convolution(x, w, y, conv.window.transposed))
 
 
 def run_direct(config: DirectConfig, spacing: int, plan: Plan, conv: Convolution) -> None:
@@ -97,12 +92,12 @@ def run_direct(config: DirectConfig, spacing: int, plan: Plan, conv: Convolution
     ctas = FastUnravel.of((ceil_div(strips.size * config.lanes, direct.THREADS), groups))
     steps = ceil_div(channels, config.channel_lanes), ceil_div(tap_rows, config.taps), tap_cols
     index = DirectIndex(window, spacing, ctas, strips, FastUnravel.of(steps))
-    has_vectors = bool(y.spec.unit_axis == 3 and y.spec.aligned and filters % config.vector == 0)
-    config = replace(config, is_ragged=bool(tap_rows % config.taps), stores_vectors=has_vectors)
+    is_ragged, width = bool(tap_rows % config.taps), vector_width(y, config.vector)
+    config = replace(config, is_ragged=is_ragged, store_width=width)
     plan.launch(direct.conv_direct.configure(ctas.size), x, w, y, index, config)
 
 
-def _scheduler(
+def row_major(
     config: GemmConfig, conv: Convolution, total: int | None = None
 ) -> partial[RowMajorScheduler]:
     return partial(RowMajorScheduler, FastDivmod.of(ceil_div(len(conv.w), config.n)), total)
@@ -113,9 +108,7 @@ def run_matmul(matmul: Variant, is_nchw: bool, plan: Plan, conv: Convolution) ->
     x, w, y, _ = conv
     images, c = as_matrices(x, is_nchw), as_matrices(y, is_nchw)
     if images is None:
-        dense = plan.workspace(x.shape, x.dtype)
-        plan.copy(x, dense)
-        run_matmul(matmul, is_nchw, plan, conv._replace(x=dense))
+        run_matmul(matmul, is_nchw, plan, conv._replace(x=_dense(plan, x)))
     elif c is None:
         dense = plan.workspace(y.shape, y.dtype)
         run_matmul(matmul, is_nchw, plan, conv._replace(y=dense))
@@ -170,8 +163,18 @@ def _packed_output(plan: Plan, y: rt.ArrayView) -> Iterator[rt.ArrayView]:
         return
     packed = plan.workspace((*y.shape[:-1], round_up(y.shape[-1], MAX_VECTOR)), y.dtype)
     yield packed
-    if not _copy_as_matrices(plan, packed[..., : y.shape[-1]], y):
-        plan.copy(packed[..., : y.shape[-1]], y)
+    copy_pixels(plan, packed[..., : y.shape[-1]], y)
+
+
+def copy_pixels(plan: Plan, source: rt.ArrayView, target: rt.ArrayView) -> None:
+    if not _copy_as_matrices(plan, source, target):
+        plan.copy(source, target)
+
+
+def _dense(plan: Plan, x: rt.ArrayView) -> rt.ArrayView:
+    dense = plan.workspace(x.shape, x.dtype)
+    plan.copy(x, dense)
+    return dense
 
 
 def _is_packed(x: rt.ArrayView) -> bool:

@@ -128,13 +128,17 @@ class RowMajorScheduler(TileScheduler):
         self.tiles_n, self.total = tiles_n, total
 
     def tiles(self) -> Iterator[WorkTile]:
-        config = self.config
         for position in (ox.block_idx.x,) if self.total is None else cluster_positions(self.total):
-            # Unlike an `int`, an i64 has no overflow checks.
-            row, col = map(ox.i64, self.tiles_n.divmod(position))
-            if config.multicast > 1:
-                row = row * config.multicast + ox.cluster.block_rank
-            yield WorkTile((), int(row * config.m), int(col * config.n), 0, self.k_tiles)
+            yield WorkTile((), *self.locate(position), 0, self.k_tiles)
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The origin of this CTA's part of the cluster tile at a position in the raster."""
+        config = self.config
+        # Unlike an `int`, an i64 has no overflow checks.
+        row, col = map(ox.i64, self.tiles_n.divmod(position))
+        if config.multicast > 1:
+            row = row * config.multicast + ox.cluster.block_rank
+        return int(row * config.m), int(col * config.n)
 
 
 def cluster_positions(total: int) -> range:

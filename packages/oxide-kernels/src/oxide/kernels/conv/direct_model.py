@@ -1,0 +1,85 @@
+"""The configs of the direct kernel that suit a convolution, and their estimated times."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from oxide.kernels.conv import variants
+from oxide.kernels.conv.direct import THREADS, DirectConfig
+from oxide.kernels.conv.problem import LAUNCH, Estimate, Problem
+from oxide.kernels.dispatch.indexing import ceil_div, next_power_of_2
+from oxide.kernels.gemm.config import LINE_BYTES
+
+_WARP = 32
+_MAX_TAPS = 8
+_MAX_SLIDE = 4
+
+# Instructions of a thread.
+_PROLOGUE, _STEP, _LOAD, _STAGED_VECTOR = 450, 30, 8.5, 25
+# Nanoseconds, on an H200.
+_ISSUE = 0.18
+"""For each instruction of each warp on an SM."""
+_CACHE_LINE = 1.0
+"""For each that a warp's load or store touches."""
+_STEP_LATENCY = 300
+
+
+def estimates(problem: Problem) -> Iterator[Estimate]:
+    for config, spacing in _configs(problem):
+        run = partial(variants.run_direct, config, spacing)
+        yield Estimate(_time(problem, config, spacing), f"direct-{config.name}", run)
+    # Too few rows for a strip, as in a 1-d convolution: then the strips go along the rows.
+    if problem.output[1] < _MAX_TAPS < problem.output[2]:
+        for config, _ in _configs(problem._replace(taps=(1, 1))):
+            spacing = _WARP // config.lanes
+            run = partial(variants.run_transposed, partial(variants.run_direct, config, spacing))
+            time = _time(problem.transposed, config, spacing)
+            yield Estimate(time, f"direct-{config.name}-transposed", run)
+
+
+def _configs(problem: Problem) -> Iterator[tuple[DirectConfig, int]]:
+    """Each with its spacing. A thread has the registers for 256 bytes of sums."""
+    stride, dilation = problem.window.stride[0], problem.window.dilation[0]
+    spacing, slide = (n // math.gcd(stride, dilation) for n in (dilation, stride))
+    taps = ceil_div(problem.taps[0], ceil_div(problem.taps[0], _MAX_TAPS))
+    # A wide spacing would leave most of a band below a short image.
+    if slide >= taps or slide > _MAX_SLIDE or spacing > min(1 + problem.output[1] // 8, _WARP):
+        taps = spacing = slide = 1
+    make, narrow = partial(DirectConfig, taps=taps, slide=slide), 2 if problem.itemsize > 4 else 1
+    filters = min(next_power_of_2(problem.output[3]), 16 // narrow)
+    pixels = {1: 16, 16 // narrow: 4}.get(filters, 8) if slide <= 2 else 4
+    yield make(pixels, filters), spacing
+    if problem.is_channels_last and problem.output[3] > filters:
+        yield make(pixels, filters, 2 if problem.output[3] <= 2 * filters else 4), spacing
+    for lanes in (8, _WARP):
+        if 2 * problem.channels > lanes:
+            yield make(4, min(filters, 8 // narrow), channel_lanes=lanes), spacing
+
+
+def _time(problem: Problem, config: DirectConfig, spacing: int) -> float:
+    (images, rows, cols, filters), itemsize = problem.output, problem.itemsize
+    strips = images * ceil_div(rows, config.pixels * spacing) * spacing * cols
+    ctas = ceil_div(strips * config.lanes, THREADS) * ceil_div(filters, config.cta_filters)
+    steps = ceil_div(problem.channels, config.channel_lanes) * problem.taps[1]
+    steps *= ceil_div(problem.taps[0], config.taps)
+    sums, weights = config.pixels * config.filters, config.taps * config.filters
+    staged = weights * config.lanes / THREADS
+    step = _STEP + _LOAD * config.inputs + weights / 4 + _STAGED_VECTOR * staged / config.vector
+    step += sums * config.taps * (2 if itemsize > 4 else 1)
+    instructions = _PROLOGUE + steps * step + sums * (3 + 2 * math.log2(config.channel_lanes))
+
+    def lines(channels: int, stride: int, channel_lanes: int) -> float:
+        """That one access of a warp touches."""
+        strips = _WARP // config.lanes
+        if problem.is_channels_last:
+            return min(1 + strips * stride * channels * itemsize / LINE_BYTES, 2 * strips)
+        return channel_lanes * min(1 + strips * stride * itemsize / LINE_BYTES, strips)
+
+    read = lines(problem.channels, max(problem.window.stride), config.channel_lanes)
+    written = sums * lines(filters, 1, config.filter_lanes)
+    written /= config.vector if problem.is_channels_last and filters % config.vector == 0 else 1
+    accessed = steps * (config.inputs * read + staged * _WARP / 2) + written
+    warps = ceil_div(ctas, problem.device.sm_count) * THREADS // _WARP
+    latency = ceil_div(warps, 16) * steps * _STEP_LATENCY
+    bounds = warps * instructions * _ISSUE, warps * accessed * _CACHE_LINE, latency
+    return LAUNCH + problem.overlapped(*bounds)

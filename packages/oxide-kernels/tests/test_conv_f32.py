@@ -1,0 +1,93 @@
+"""The variants of `conv2d` that f32 takes: direct, SIMT, and split into bf16s."""
+
+import numpy as np
+import pytest
+
+import oxide.kernels as ok
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.dispatch.frame import plan_call
+
+from .reference import A100, H100, T4, assert_same, integers
+from .test_conv import assert_exact, channels_last, checked, reference
+
+
+def operands(x_shape, w_shape, arrange=np.asarray, dtype=ox.f32, make=integers):
+    return arrange(make(x_shape, dtype)), arrange(make(w_shape, dtype, seed=1))
+
+
+def test_one_channel():
+    assert_exact(*operands((2, 1, 19, 9), (1, 1, 3, 3)), "direct-16x1", padding=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variant", "x_shape", "w_shape", "arrange", "options"),
+    [
+        ("4x16", (2, 3, 11, 9), (19, 3, 5, 2), np.asarray, {"stride": 2, "padding": 3}),
+        ("4x16-filters4", (1, 2, 6, 5), (68, 2, 2, 2), channels_last, {"padding": 1}),
+        ("4x4-channels8", (1, 11, 21, 5), (3, 11, 2, 1), channels_last, {"dilation": 2}),
+        ("8x2", (1, 90, 5, 5), (2, 90, 1, 3), np.asarray, {"stride": (3, 1), "padding": 1}),
+        ("8x2-transposed", (2, 2, 1, 300), (2, 2, 1, 4), np.asarray, {"padding": (0, 2)}),
+    ],
+)
+def test_direct_with_ragged_edges(variant, x_shape, w_shape, arrange, options):
+    with checked():
+        assert_exact(*operands(x_shape, w_shape, arrange), f"direct-{variant}", **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [ox.bf16, ox.f64])
+def test_an_infinity_below_a_tall_filter_is_not_seen(dtype):
+    """The 9 rows of taps take two steps of 5."""
+    x, w = operands((1, 1, 12, 3), (1, 1, 9, 1), dtype=dtype)
+    x[0, 0, 9], w[w == 0] = np.inf, 1
+    with np.errstate(invalid="ignore"):
+        assert np.isfinite(assert_exact(x, w, "direct-16x1")[0, 0, 0]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["direct-8x2", "tiled-64x64"])
+def test_huge_steps(variant):
+    x, w = operands((1, 4, 3, 3), (2, 4, 1, 1))
+    result = ok.conv2d(x, w, stride=2**40 + 1, dilation=2**33, padding=0, variant=variant)
+    assert_same(result, reference(x[..., :1, :1], w).astype(ox.f32))
+
+
+@pytest.mark.slow
+def test_a_padding_beyond_32_bits():
+    x, w = operands((1, 4, 3, 3), (2, 4, 2, 2))
+    result = ok.conv2d(x, w, stride=2**32, padding=2**32)
+    assert_same(
+        result, np.pad(reference(x, w)[..., :1, :1], [(0, 0)] * 2 + [(1, 1)] * 2).astype(ox.f32)
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "channels", "filters", "kind"),
+    [
+        (H100, 1, 1, "direct"),
+        (T4, 3, 64, "direct"),
+        (A100, 128, 128, "tiled"),
+    ],
+)
+def test_the_default(device, channels, filters, kind):
+    x, w = (rt.placeholder(s, ox.f32) for s in [(32, channels, 56, 56), (filters, channels, 3, 3)])
+    assert plan_call(device, ok.variants, ok.conv2d, x, w)[1][0].startswith(kind)
+    assert plan_call(device, ok.conv2d, x, w)[0].workspace_bytes <= 2 * 4 * (x.size + w.size)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "options"),
+    [
+        ((9, 70, 29, 27), (136, 70, 3, 3), {"padding": 2, "stride": 2, "dilation": 2}),
+        ((4, 3, 99, 224), (35, 3, 7, 7), {"padding": 3, "stride": 2}),
+    ],
+)
+def test_each_variant_fills_a_gpu(x_shape, w_shape, options, arrange):
+    x, w = operands(x_shape, w_shape, arrange)
+    expected = reference(x, w, **options)
+    for variant in ok.variants(ok.conv2d, x, w, **options):
+        assert np.array_equal(ok.conv2d(x, w, variant=variant, **options), expected), variant
