@@ -10,14 +10,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted
+from oxide.codegen.frontend.guards import is_trusted
 from oxide.codegen.frontend.intrinsics import handler_of
 from oxide.codegen.frontend.kinds import STANDARD_KINDS, kind_of_class
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.jit.externs import Extern
 from oxide.runtime.abi import VECTOR_BYTES, ArraySpec, as_dtype, from_torch
 from oxide.runtime.abi.signature import ByIdentity, constant_key
-from oxide.runtime.calls.reader import CallReader, take_apart
+from oxide.runtime.calls.reader import CallReader, Excerpt, function_parts, take_apart
 from oxide.runtime.host import try_view
 from oxide.runtime.symbolic import Symbolic
 
@@ -129,12 +129,15 @@ def _flatten(
             _flatten(value, key, arrays, within)
         elif cls is FunctionType:
             _flatten_function(unobserved(value), key, arrays, within)
+        elif cls is Excerpt:
+            key += cls, type(value.whole), tuple(value.fields)
+            _flatten(value.fields.values(), key, arrays, within)
         elif cls in STANDARD_KINDS or (isinstance(value, np.generic) and kind_of_class(cls)):
             key += cls, value.tobytes()
         elif try_view(value) is not None:
             key.append(_ARRAY)
             arrays.append(value)
-        elif value is MISSING or isinstance(value := from_torch(value), CONSTANT_TYPES):
+        elif isinstance(value := from_torch(value), CONSTANT_TYPES):
             key += cls, constant_key(value)
         elif isinstance(value, Symbolic):
             key += Symbolic, value
@@ -155,6 +158,7 @@ def _flatten_function(
         key.append(ByIdentity(function))
         return
     key += FunctionType, ByIdentity(function.__code__), ByIdentity(function.__globals__)
-    cells = map(cell_contents, function.__closure__ or ())
-    parts = *cells, function.__defaults__, function.__kwdefaults__
-    _flatten(parts, key, arrays, (*within, id(function)))
+    if function.__closure__ or function.__defaults__ or function.__kwdefaults__:
+        parts = function_parts(function)
+        key.append(tuple(parts))
+        _flatten(parts.values(), key, arrays, (*within, id(function)))

@@ -66,6 +66,16 @@ class ByIdentity:
         return id(self.object)
 
 
+class Unreadable:
+    """Stands for an object's attribute that no kernel can take. Only reading it is an error."""
+
+
+def registries_of(cls: type) -> tuple[str, ...]:
+    """The dicts in which a `torch.nn.Module` keeps attributes, in the order of its search."""
+    home = getattr(getattr(cls, "__getattr__", None), "__module__", None)
+    return ("_parameters", "_buffers", "_modules") if home == "torch.nn.modules.module" else ()
+
+
 def is_frozen_dataclass(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
 

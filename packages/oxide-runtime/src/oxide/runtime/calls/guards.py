@@ -13,8 +13,15 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from oxide.runtime.abi.signature import ByIdentity, Compound, Fixed, Node, constant_key
-from oxide.runtime.calls.reader import CallReader, slots_of
+from oxide.runtime.abi.signature import (
+    ByIdentity,
+    Compound,
+    Fixed,
+    Node,
+    Unreadable,
+    constant_key,
+)
+from oxide.runtime.calls.reader import CallReader, Excerpt, slots_of
 
 
 class Guard(NamedTuple):
@@ -36,6 +43,9 @@ class Guard(NamedTuple):
     """The exact class that the value must have, if that needs a test."""
     expected: Any = None
     parts: tuple["Guard", ...] = ()
+
+
+_ANYTHING = Guard("attributes", expected=())
 
 
 class ArgumentGuards(NamedTuple):
@@ -97,7 +107,7 @@ class _GuardBuilder:
 
     def guard(self, value: Any, node: Node) -> Guard:
         if isinstance(node, Fixed):
-            return _constant_guard(value)
+            return _ANYTHING if value is Unreadable else _constant_guard(value)
         if isinstance(node, Compound):
             return self._compound(value, node)
         position = len(self.leaves)
@@ -123,7 +133,8 @@ class _GuardBuilder:
             return _dict_guard(cls, value, parts)
         if cls is list or isinstance(value, tuple):
             return Guard("items", cls, parts=tuple(parts))
-        return _object_guard(value, dict(zip(found[2], parts, strict=True)))
+        fields = dict(zip(found[2], parts, strict=True))
+        return _object_guard(value.whole if cls is Excerpt else value, fields)
 
 
 def _constant_guard(value: Any) -> Guard:
@@ -173,8 +184,9 @@ def _function_guard(function: FunctionType, parts: list[Guard]) -> Guard:
 
 
 def _object_guard(value: Any, fields: dict[str, Guard]) -> Guard:
+    """An attribute that `fields` lacks may be anything. A new one could hide one of the class."""
     if not all(hasattr(value, name) for name in slots_of(type(value))):
         raise _UnguardableError  # A later call could have set that slot.
     if (own := getattr(value, "__dict__", None)) is not None:
-        fields["__dict__"] = _dict_guard(None, own, [fields.pop(name) for name in own])
+        fields["__dict__"] = _dict_guard(None, own, [fields.pop(name, _ANYTHING) for name in own])
     return _attribute_guard(type(value), **fields)

@@ -1,5 +1,6 @@
 """Splits a call into its signature and its leaves, and checks it against the annotations."""
 
+import dataclasses
 import functools
 import inspect
 import operator
@@ -29,7 +30,15 @@ from oxide.runtime.abi.signature import (
     Form,
     Node,
     Signature,
+    Unreadable,
+    is_frozen_dataclass,
     record_fields,
+)
+from oxide.runtime.calls.attributes import (
+    Uses,
+    attribute_uses,
+    first_parameter_uses,
+    used_attributes,
 )
 from oxide.runtime.calls.numbers import converted, in_range, number_type
 from oxide.runtime.interop.adapters import try_view
@@ -56,6 +65,15 @@ class Declaration(NamedTuple):
     optional: bool = False
     variable: str | None = None
     """Parameters that share a type variable need one dtype."""
+
+
+class Excerpt:
+    """Stands for an object of which a function can read only these `fields`."""
+
+    __slots__ = ("fields", "whole")
+
+    def __init__(self, whole: Any, fields: dict[str, Any]) -> None:
+        self.whole, self.fields = whole, fields
 
 
 class CallReader:
@@ -245,22 +263,80 @@ def take_apart(value: Any) -> Parts:
     """The parts of a container, an object or a function. Raises `TypeError` if it hides them."""
     cls: Any = type(value)
     if cls is FunctionType:
-        return _function_parts(value)
+        parts, code = function_parts(value), value.__code__
+        captured = sum(name in parts for name in code.co_freevars)
+        return "function", (ByIdentity(code), ByIdentity(value.__globals__), captured), parts
     if cls is tuple:
         return "tuple", None, dict(enumerate(value))
     if cls in (list, dict):
         return "mutable", cls, dict(enumerate(value)) if cls is list else value
+    if cls is Excerpt:
+        cls = type(value.whole)
+        return "record" if is_frozen_dataclass(cls) else "mutable", cls, value.fields
     if cls is MethodType:
-        return "partial", None, {0: value.__func__, 1: value.__self__}
+        owner = excerpt(value.__self__, first_parameter_uses(value.__func__))
+        return "partial", None, {0: value.__func__, 1: owner}
     if cls is partial:
-        return "partial", None, dict(enumerate((value.func, *value.args))) | value.keywords
+        return "partial", None, _partial_parts(value)
     if (record := record_fields(value)) is not None:
         return "record", *record
-    is_native = cls.__new__ is not object.__new__ and cls is not SimpleNamespace
-    if is_native or cls in (object, GeneratorType):
+    if _hides_its_state(cls):
         raise TypeError(f"a {cls.__name__} cannot be passed to a kernel")
     fields = {name: getattr(value, name) for name in slots_of(cls) if hasattr(value, name)}
-    return "mutable", cls, fields | getattr(value, "__dict__", {})
+    fields |= getattr(value, "__dict__", {})
+    if not dataclasses.is_dataclass(cls):  # Its generated methods read every field.
+        fields = {name: _readable(field) for name, field in fields.items()}
+    return "mutable", cls, fields
+
+
+def _hides_its_state(cls: Any) -> bool:
+    is_native = cls.__new__ is not object.__new__ and cls is not SimpleNamespace
+    return is_native or cls in (object, GeneratorType)
+
+
+_KNOWN_KINDS = (
+    *CallReader.constant_types,
+    *(int, float, complex, np.generic, tuple, range, slice, FunctionType, MethodType, partial),
+)
+
+
+def _is_of_known_kind(value: Any) -> bool:
+    """Whether a kernel takes it as something other than an object with attributes."""
+    if isinstance(value, _KNOWN_KINDS) or type(value) in (list, dict):
+        return True
+    return from_torch(value) is not value or try_view(value) is not None or _is_ours(type(value))
+
+
+@functools.lru_cache(1024)
+def _is_ours(cls: type) -> bool:
+    """The compiler may read such an object's fields where no bytecode shows it."""
+    return any(str(base.__module__).startswith("oxide.") for base in cls.__mro__)
+
+
+def _readable(value: Any) -> Any:
+    """An attribute's value, or `Unreadable` if `take_apart` would refuse it."""
+    cls = type(value)
+    is_taken = not _hides_its_state(cls) or _is_of_known_kind(value) or is_frozen_dataclass(cls)
+    return value if is_taken else Unreadable
+
+
+def excerpt(value: Any, uses: Uses | None) -> Any:
+    """What a kernel needs of `value`, for a function that makes only these `uses` of it."""
+    if uses is None or _is_of_known_kind(value):
+        return value
+    if (found := used_attributes(value, uses)) is None:
+        return value
+    return Excerpt(value, {name: _readable(excerpt(*each)) for name, each in found.items()})
+
+
+def _partial_parts(value: partial[Any]) -> dict[Any, Any]:
+    parts: dict[Any, Any] = dict(enumerate((value.func, *value.args))) | value.keywords
+    if type(value.func) is FunctionType and (uses := attribute_uses(code := value.func.__code__)):
+        names: dict[Any, str] = dict(enumerate(code.co_varnames[: code.co_argcount], 1))
+        keywords = code.co_varnames[code.co_posonlyargcount :]
+        names |= {name: name for name in value.keywords if name in keywords}
+        parts |= {at: excerpt(parts[at], uses.get(names[at])) for at in names.keys() & parts}
+    return parts
 
 
 def slots_of(cls: type) -> list[str]:
@@ -273,17 +349,24 @@ def slots_of(cls: type) -> list[str]:
     ]
 
 
-def _function_parts(function: FunctionType) -> Parts:
-    code, captured = function.__code__, {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+def function_parts(function: FunctionType) -> dict[str, Any]:
+    """What a kernel needs of a function's captured variables, and then of its defaults."""
+    code, parts = function.__code__, {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
         try:
-            captured[name] = cell.cell_contents
+            parts[name] = cell.cell_contents
         except ValueError:  # The variable has no value yet.
             continue
-    defaults = function.__defaults__ or ()
-    names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
-    parts = captured | dict(zip(names, defaults, strict=True)) | (function.__kwdefaults__ or {})
-    return "function", (ByIdentity(code), ByIdentity(function.__globals__), len(captured)), parts
+    if defaults := function.__defaults__:
+        names = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+        parts.update(zip(names, defaults, strict=True))
+    if function.__kwdefaults__:
+        parts |= function.__kwdefaults__
+    if parts:
+        for name, uses in attribute_uses(code).items():
+            if name in parts:
+                parts[name] = excerpt(parts[name], uses)
+    return parts
 
 
 @functools.cache

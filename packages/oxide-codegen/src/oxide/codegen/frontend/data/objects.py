@@ -40,7 +40,13 @@ from oxide.codegen.frontend.values import (
     Value,
     is_constant,
 )
-from oxide.runtime.abi.signature import is_frozen_dataclass, is_named_tuple, record_fields
+from oxide.runtime.abi.signature import (
+    Unreadable,
+    is_frozen_dataclass,
+    is_named_tuple,
+    record_fields,
+    registries_of,
+)
 
 _ALWAYS_INTRINSIC = ("view", "astype", "format", "join", "index", "count")
 """Methods that are intrinsics even on a constant, since their arguments may be run-time values."""
@@ -124,7 +130,7 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
     if not is_builtin and (isinstance(found, property) or _descriptor_method(cx, found, "__set__")):
         return _bound(cx, found, owner, cls, name)
     if name in (fields := fields_of(cx, owner)):
-        return fields[name]
+        return _field(cx, cls, fields, name)
     if not is_constant(owner) or isinstance(owner, list | dict) or name in _ALWAYS_INTRINSIC:
         for base in cls.__mro__:
             if (base, name) in PROPERTIES:
@@ -135,8 +141,22 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
         return _host_attribute(cx, owner, name)
     if found is not MISSING and not is_builtin:
         return _bound(cx, found, owner, cls, name)
+    if registries := registries_of(cls):
+        for registry in (_field(cx, cls, fields, each) for each in registries if each in fields):
+            if name in (items := cx.read(registry.contents, f"this {cls.__name__}").items):
+                return items[name]
+        return MISSING
     fallback = special_method(cx, owner, "__getattr__")
     return cx.call(fallback, owner, name) if fallback else MISSING
+
+
+def _field(cx: Context, cls: type, fields: dict[str, Any], name: str) -> Any:
+    if fields[name] is Unreadable:
+        raise cx.error(
+            f"`.{name}` of this {cls.__name__} is not of a type that can be passed to a kernel",
+            "keep a number, an array, a tuple, a list, a dict or a plain object there",
+        )
+    return fields[name]
 
 
 def _descriptor_method(cx: Context, found: Any, name: str) -> FunctionType | None:
