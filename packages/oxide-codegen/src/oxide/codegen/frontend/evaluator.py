@@ -78,13 +78,18 @@ def translate(
     options: Options,
     array_spec: ArraySpecOf,
     example: Mapping[Quantity, int] | None = None,
+    named_lengths: Callable[[Sequence[Param], Sequence[Any]], Mapping[Quantity, int]] | None = None,
 ) -> Translation:
     """Compile `function` to optimised IR for one signature. Raises `CompileError`.
 
     `example` holds one launch's lengths, integers and geometry, for making shape guards.
+    `named_lengths(params, hidden)` adds those of the arrays that the kernel reaches by name.
     """
     cx = _evaluate(function, arguments, target, options, array_spec)
     kernel, survey = cx.kernel, _survey(cx.kernel)
+    hidden = [array for array, _ in cx.hidden.values()]
+    if example and named_lengths and cx.log is None:
+        example = {**example, **named_lengths(cx.parameters.params, hidden)}
     with deep_recursion():
         warn_of_divergence(divergences := _divergences(kernel))
         kernel.attributes["example"] = tuple((example or {}).items())
@@ -97,7 +102,7 @@ def translate(
         ir.passes.run_passes(kernel, passes, verify_each=False)
         kernel.attributes.pop("example", None)
         kernel.attributes.pop("may_use_host", None)
-    params, hidden = cx.parameters.finish(), [array for array, _ in cx.hidden.values()]
+    params = cx.parameters.finish()
     log = cx.log and PrintLog(cx.log[0], tuple(cx.print_formats))
     return Translation(
         kernel,

@@ -16,7 +16,14 @@ from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit import warm_start
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.decorators import Decorated, refuse_in_kernels
-from oxide.codegen.jit.examples import Example, example_of, expected_example, options_for, size_of
+from oxide.codegen.jit.examples import (
+    Example,
+    example_of,
+    expected_example,
+    named_lengths,
+    options_for,
+    size_of,
+)
 from oxide.codegen.jit.parameters import CurrentParameters, Parameters
 from oxide.codegen.jit.pickling import Picklable
 from oxide.codegen.jit.specialization import (
@@ -256,10 +263,11 @@ class Kernel(Picklable, Decorated, Launchable):
         """`spec_of` says what the code may assume of an array that it reaches by name."""
         arguments = self._parameters.arguments(signature)
         options = options_for(self._options, example)
+        lengths = named_lengths if spec_of is array_spec else None
 
         def build() -> Specialization:
             translation = translate(
-                self._function, arguments, target, options, spec_of, example.quantities
+                self._function, arguments, target, options, spec_of, example.quantities, lengths
             )
             built = Specialization(translation, target, options, example)
             if device is not None:

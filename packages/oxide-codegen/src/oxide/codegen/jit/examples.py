@@ -16,7 +16,7 @@ from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Outline
 from oxide.codegen.jit.arguments import Spec
 from oxide.ir.shape_guards import Quantity, ShapeGuard
-from oxide.runtime import LaunchError, abi, symbolic
+from oxide.runtime import LaunchError, abi, symbolic, view
 from oxide.runtime.host import (
     ArrayView,
     Geometry,
@@ -167,6 +167,19 @@ def _of_leaves(leaves: Sequence[Any], any_shape: bool) -> dict[Quantity, int]:
             if (stride := numbers[at]) is not None:
                 known["alignment", at] = symbolic.gcd(stride, abi.VECTOR_BYTES)
     return known | {at: number for at, number in enumerate(numbers) if number is not None}
+
+
+def named_lengths(params: Sequence[abi.Param], named: Sequence[Any]) -> dict[Quantity, int]:
+    """The lengths of the arrays that a kernel reaches by name, which are the last of `params`.
+
+    Their strides are left out, since a bundle may store such an array with others.
+    """
+    shapes = {at: view(array).shape for at, array in enumerate(named, len(params) - len(named))}
+    return {
+        position: shapes[leaf][axis]
+        for position, (kind, leaf, axis) in (runtime_quantities(params) if named else {}).items()
+        if kind == "length" and leaf in shapes
+    }
 
 
 def _of_spec(leaf: Spec, spec: abi.ArraySpec) -> list[int | None]:

@@ -20,13 +20,14 @@ from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import Guards, places_of, reader
 from oxide.codegen.frontend.kinds import kind_of_class, numpy_type, type_of_dtype
 from oxide.codegen.frontend.signature import Argument
-from oxide.codegen.jit.examples import Example, for_runtime, runtime_quantities
+from oxide.codegen.jit.examples import Example, for_runtime, named_lengths, runtime_quantities
 from oxide.codegen.target import Target
 from oxide.ir.shape_guards import ShapeGuard
 from oxide.runtime import abi, process_locks
 from oxide.runtime.abi import ArraySpec
 from oxide.runtime.abi.signature import Compound, Fixed, Node
 from oxide.runtime.host import (
+    Geometry,
     Selection,
     SizeClass,
     compile_shape_guards,
@@ -187,6 +188,8 @@ class Specialization:
         self._launch_guards = for_runtime(self._shape_guards, self._image.params)
         self._suits = compile_shape_guards(self._launch_guards, example.is_large)
         """Whether a launch's leaves and geometry pass the shape guards."""
+        if named_arrays:
+            self._suits = partial(_suits_with_named, self._suits, named_arrays)
         self._rebuilds: list[Specialization] = []
         """Builds of the same source and names, for other size classes and shape guards."""
         self._is_shared = False
@@ -225,8 +228,12 @@ class Specialization:
         """Whether it suits every launch that agrees with `example`."""
         if not self._serves(example.size):
             return False
-        holds = all(guard.holds(example.quantities) for guard in self._shape_guards)
-        return holds and (self._example.is_large or not example.is_large)
+        return self._guards_hold(example) and (self._example.is_large or not example.is_large)
+
+    def _guards_hold(self, example: Example) -> bool:
+        """Whether `example`, and the arrays that are reached by name, pass the shape guards."""
+        known = example.quantities | named_lengths(self._image.params, self._selection.named_arrays)
+        return all(guard.holds(known) for guard in self._shape_guards)
 
     @property
     def target(self) -> str:
@@ -305,6 +312,15 @@ def back_end_of(target: Target) -> ModuleType:
     from oxide.codegen.cpu import emit as cpu
 
     return checker if target.is_checked else cpu
+
+
+def _suits_with_named(
+    suits: Callable[[Sequence[Any], Geometry], bool],
+    named: Sequence[Any],
+    leaves: Sequence[Any],
+    geometry: Geometry,
+) -> bool:
+    return suits([*leaves, *map(try_view, named)], geometry)
 
 
 def _refusal(code: bytes, templates: Sequence[Any], log: str) -> CompileError | None:

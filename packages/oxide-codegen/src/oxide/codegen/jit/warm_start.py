@@ -94,15 +94,17 @@ def find_or_build(
         found._attach(subject.arguments, subject.target, example, guards, named_arrays)
         return found
 
-    def share(record: _Record, guards: Guards, references: Any) -> Specialization:
+    def share(record: _Record, guards: Guards, references: Any) -> Specialization | None:
         shared = bind(copy.copy(record.content), guards, references)
         shared._is_shared = True
-        return shared
+        return shared if shared._guards_hold(example) else None
 
     def load(record: _Record, guards: Guards, references: Any) -> Specialization | None:
         if (content := cache.read(record.content)) is None:
             return None
         loaded = bind(_decode(content, lookup.keys), guards, references)
+        if not loaded._guards_hold(example):
+            return None
         keep(record, loaded)
         return loaded
 
@@ -112,8 +114,10 @@ def find_or_build(
             _of_copies.put(lookup.key, [record._replace(content=found), *earlier])
 
     def suits(record: _Record) -> bool:
-        guards = read_operand(record.shape_guards, lookup.keys)
-        return all(ShapeGuard(*guard).holds(example.quantities) for guard in guards)
+        """A guard on another quantity may be on a named array, which only the build knows."""
+        known = example.quantities
+        guards = (ShapeGuard(*guard) for guard in read_operand(record.shape_guards, lookup.keys))
+        return all(each.holds(known) for each in guards if known.keys() >= dict(each.terms).keys())
 
     if found := lookup.find(_of_copies.get(lookup.key, ()), share, suits):
         return found
