@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 from oxide.codegen.checker import hooks
@@ -198,6 +198,14 @@ def prefetch(
     if target.is_gpu:
         for offset, nbytes in _requests(array, indices, count, level == "L2" and target.has("tma")):
             hints.start_prefetch(unchecked(array, offset), level, *nbytes)
+
+
+def arrays_read(function: Callable[..., Any], /, *args: Any) -> tuple[Any, ...]:
+    """The whole arrays in global memory that `function(*args)` may read, for `prefetch`.
+
+    That includes those that it reaches by name. The call is compiled, but does not run.
+    """
+    return hints.arrays_read(function, *args)  # type: ignore[no-any-return]
 
 
 def _requests(

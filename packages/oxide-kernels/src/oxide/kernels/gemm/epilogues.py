@@ -9,10 +9,17 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dispatch.dtypes import HALVES
+from oxide.kernels.dispatch.dtypes import HALVES, DType
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.gemm.layouts import Order, aligned_order, oriented, tma_origin, wrapped
+from oxide.kernels.gemm.layouts import (
+    Order,
+    aligned_order,
+    nearest_order,
+    oriented,
+    tma_origin,
+    wrapped,
+)
 from oxide.kernels.gemm.schedulers import Batch, MmaAccumulator
 
 EpilogueOp = Callable[[Any, int, int, int], Any] | None
@@ -24,6 +31,7 @@ WARP_M = ox.Accumulator.rows * ox.warp.size // ox.warpgroup.size
 """The rows of a wgmma accumulator that one warp holds."""
 SUBTILE_N = 64
 """Accumulators pass through shared memory in subtiles of this many columns."""
+_MIN_TMA_STORE_N = 16
 
 
 class EpilogueContext(NamedTuple):
@@ -69,6 +77,10 @@ class Epilogue(Protocol):
         Every consumer thread calls it. Edge tiles reach beyond C, so it must clip them.
         """
 
+    def prefetch(self, batch: Batch, m: int, n: int) -> None:
+        """Bring to L2 what `store` will read. The sm90 kernel calls it a few K tiles before."""
+        return
+
     def overlap(self) -> None:
         """Do a little deferred work. The sm90 mainloop calls this while each wgmma is running."""
         return
@@ -82,10 +94,15 @@ def op_at(op: EpilogueOp, c: ox.Array, batch: Batch) -> MatrixOp:
     """`op` for one matrix of `c`, whose index in the flattened batch it is given."""
     if op is None:
         return None
+    index = flat_batch(c, batch)
+    return lambda value, row, col: op(value, row, col, index)
+
+
+def flat_batch(c: ox.Array, batch: Batch) -> int:
     index = ox.i64(0)
     for at, length in ox.unroll(zip(batch, c.shape, strict=False)):
         index = index * length + at
-    return lambda value, row, col: op(value, row, col, int(index))
+    return int(index)
 
 
 def apply_op(c: ox.Mut, op: MatrixOp, value: Any, row: int, col: int) -> Any:
@@ -186,8 +203,7 @@ class TmaStoreEpilogue(Epilogue):
     def overlap(self) -> None:
         if self.defers and self.pending:
             self._store_subtile(self.subtiles[0])
-            # Registers cannot be indexed at run time, so the subtiles shift down.
-            self.subtiles = *self.subtiles[1:], self.subtiles[-1]
+            self._drop_subtile()
             self.pending -= 1
 
     def close(self) -> None:
@@ -197,6 +213,10 @@ class TmaStoreEpilogue(Epilogue):
     def _flush(self) -> None:
         while self.defers and self.pending:
             self.overlap()
+
+    def _drop_subtile(self) -> None:
+        """Registers cannot be indexed at run time, so the subtiles shift down."""
+        self.subtiles = *self.subtiles[1:], self.subtiles[-1]
 
     def _round(self) -> tuple[ox.Fragment, ...]:
         whole, starts = self.acc.rounded(self.c.dtype), self.acc.cols - self.narrow_n
@@ -262,17 +282,19 @@ class InPlaceTmaStoreEpilogue(Epilogue):
             ox.tma.wait(only_reads=True)
 
 
-_VECTOR = 8
-_PASSES = WARP_M * SUBTILE_N // (_VECTOR * ox.warp.size)
-"""A warp stores a subtile in this many passes, each with one vector for each thread."""
+_PASSES = 4
+"""A warp stores a subtile in this many passes."""
+_PER_PASS = WARP_M * SUBTILE_N // (_PASSES * ox.warp.size)
+"""The elements that a thread stores in each."""
+_PADDED_N = SUBTILE_N + 4
 
 
 class StagedEpilogue(Epilogue):
     """Applies the op and stores any dtype and strides, overlapped with the next tile's mainloop.
 
     A thread's accumulators are scattered over the tile in pairs. Each warp passes its subtiles
-    through shared memory, so that each thread gets 8 elements that are adjacent in C, and both the
-    op's loads and the stores are vectors.
+    through shared memory, so that adjacent threads get adjacent vectors of C, and both the op's
+    loads and the stores coalesce.
 
     The first subtile is the narrow one, if N is not a multiple of 64. The last one or two wait in
     spare registers, the one before them waits in shared memory, and any others are stored at once.
@@ -283,19 +305,19 @@ class StagedEpilogue(Epilogue):
     """
 
     only_applies_op = True
-    _PADDING = 4
-    """Against bank conflicts."""
+    is_aligned: ClassVar[bool] = True
+    """Whether the lines of C are contiguous and aligned. If not, a vector is a single element."""
     _PERIOD = 4
 
     @staticmethod
     def shared_bytes(config: GemmConfig) -> int:
-        return config.m * (SUBTILE_N + StagedEpilogue._PADDING) * 4
+        return config.m * _PADDED_N * 4
 
     def __init__(
         self, context: EpilogueContext, acc: ox.Accumulator, op: EpilogueOp = None
     ) -> None:
         self.c, self.matrix, self.acc, self.op = context.c, context.matrix, acc, op
-        shape = context.config.m // WARP_M, WARP_M, SUBTILE_N + self._PADDING
+        shape = context.config.m // WARP_M, WARP_M * _PADDED_N
         self.buffer = ox.shared(shape, acc.dtype)[ox.warp.index_in_block() % shape[0]]
         self.subtiles, self.missing_n = ceil_div(acc.cols, SUBTILE_N), -acc.cols % SUBTILE_N
         self.passes_at_once = 1 if op is None else _PASSES
@@ -306,15 +328,29 @@ class StagedEpilogue(Epilogue):
         """This warp's first line, and its start there in vectors, which proves the alignment."""
         self.passes_done = ox.u32(self.subtiles * _PASSES)
 
+    @property
+    def vector(self) -> int:
+        """How many adjacent elements a thread stores together."""
+        return min(VECTOR_BYTES // self.c.itemsize, _PER_PASS) if self.is_aligned else 1
+
+    def buffer_row(self, row: int) -> ox.Mut:
+        """A row of the subtile in shared memory, where it is padded against bank conflicts.
+
+        Half a warp writes 8 columns of 4 rows at once, so in order "C" those start 8 banks apart.
+        """
+        if self.order == "F":
+            return self.buffer.reshape(WARP_M, _PADDED_N)[row % WARP_M]
+        quads = self.buffer[: 4 * (4 * SUBTILE_N + 8)].reshape(4, -1)
+        return quads[row % 4, : 4 * SUBTILE_N].reshape(4, SUBTILE_N)[row // 4 % 4]
+
     def first_column(self, subtile: int) -> int:
         return max(subtile * SUBTILE_N - self.missing_n, 0)
 
     def store(self, batch: Batch, m: int, n: int) -> None:
-        while self.passes_done < self.subtiles * _PASSES:
-            self._advance(self.passes_at_once)
+        self.close()
         line, at = oriented(self.order, m + ox.warpgroup.rank // ox.warp.size * WARP_M, n)
-        assert at % _VECTOR == 0
-        self.batch, self.origin = batch, (ox.u32(line), ox.u32(at // _VECTOR))
+        assert at % self.vector == 0
+        self.batch, self.origin = batch, (ox.u32(line), ox.u32(at // self.vector))
         staged = self.subtiles - len(self.held) - 1
         for i, subtile in ox.unroll(enumerate(self.held, staged + 1)):
             subtile.copy_columns(self.acc, self.first_column(i))
@@ -325,6 +361,22 @@ class StagedEpilogue(Epilogue):
             if i < staged:
                 self._run_passes(i, 0, _PASSES)
         self.passes_done = ox.u32(staged * _PASSES)
+
+    def prefetch(self, batch: Batch, m: int, n: int) -> None:
+        """Guesses that the op reads any array of C's shape and order at `[row, col]`."""
+        if self.op is None:
+            return
+        flat, size = flat_batch(self.c, batch), oriented(self.order, *self.c.shape[-2:])
+        lines, length = oriented(self.order, *self.acc.shape)
+        parts = max(ox.warpgroup.size // lines, 1)
+        for array in ox.unroll(ox.arrays_read(self.op, self.acc.dtype.type(m), m, n, flat)):
+            matrix = {self.c.ndim: batch, 3: (flat,), 2: ()}.get(array.ndim)
+            if matrix is None or array.shape[-2:] != size or array.strides[-1] != array.itemsize:
+                continue
+            for share in ox.warpgroup.stride(lines * parts):
+                (line, at), (later, part) = oriented(self.order, m, n), divmod(share, parts)
+                start = *matrix, line + later, at + part * (length // parts)
+                ox.prefetch(array, start, length // parts)
 
     def overlap(self) -> None:
         self.clock += 1
@@ -350,66 +402,71 @@ class StagedEpilogue(Epilogue):
     def _stage(self, subtile: ox.Accumulator) -> None:
         ox.warp.sync()
         for row, col, value in subtile:
-            self.buffer[row % WARP_M, col] = value
+            self.buffer_row(row)[col] = value
         ox.warp.sync()
 
     def _run_passes(self, subtile: int, first: int, count: int) -> None:
-        """If the last vector is inside C then all are, and no branch separates their loads."""
-        vector = _StagedVector(self, subtile, first)
-        if vector.is_whole(count):
-            results = [vector.results(later) for later in range(count)]
-            for later in ox.unroll(range(count)):
-                vector.store(later, results[later])
-            return
-        for each in range(first, first + count):
-            vector = _StagedVector(self, subtile, each)
-            if count > 1 and vector.is_whole(1):
-                vector.store(0, vector.results(0))
-            else:
-                vector.store_clipped()
+        """A warp's vectors may cover only a part of each line, and so take several strips."""
+        lines, length = oriented(self.order, WARP_M, SUBTILE_N)
+        lanes = min(length // self.vector, ox.warp.size)
+        passes_per_strip = _PASSES * lanes * self.vector // length
+        passes = min(count, passes_per_strip)
+        for later in range(count // passes):
+            strip, within = divmod((first + later * passes) % _PASSES, passes_per_strip)
+            line, lane = divmod(ox.warp.rank, lanes)
+            start = within * lines // passes_per_strip + line, (strip * lanes + lane) * self.vector
+            vectors = _StagedVectors(self, subtile, start, ox.warp.size // lanes)
+            vectors.store(passes * _PER_PASS // self.vector)
 
 
 class ColumnMajorStagedEpilogue(StagedEpilogue):
     order = "F"
 
 
-class _StagedVector:
-    """A thread's vector in one pass over a subtile. Each `later` pass is `pitch` lines further."""
+class UnalignedStagedEpilogue(StagedEpilogue):
+    is_aligned = False
 
-    def __init__(self, epilogue: StagedEpilogue, subtile: int, index: int) -> None:
+
+class UnalignedColumnMajorStagedEpilogue(ColumnMajorStagedEpilogue):
+    is_aligned = False
+
+
+class _StagedVectors:
+    """A thread's vectors of a subtile: one at `start`, and the others `pitch` lines apart."""
+
+    def __init__(
+        self, epilogue: StagedEpilogue, subtile: int, start: tuple[int, int], pitch: int
+    ) -> None:
         self.op = op_at(epilogue.op, epilogue.c, epilogue.batch)
         self.order = order = epilogue.order
-        lanes = (WARP_M if order == "F" else SUBTILE_N) // _VECTOR
-        self.pitch = ox.warp.size // lanes
-        line = index % _PASSES * self.pitch + ox.warp.rank // lanes
-        at = ox.warp.rank % lanes * _VECTOR
-        self.buffer = epilogue.buffer.T if order == "F" else epilogue.buffer
-        self.buffer_line, self.buffer_at = line, at
+        self.buffer_row, self.start, self.pitch = epilogue.buffer_row, start, pitch
+        self.length = length = epilogue.vector
         c = epilogue.matrix(epilogue.batch)
         self.lines = c.T if order == "F" else c
-        first_line, first_vector = epilogue.origin
+        (line, at), (first_line, first_vector) = start, epilogue.origin
         skipped_lines, skipped = oriented(order, 0, epilogue.first_column(subtile))
         self.line = int(first_line + ox.u32(skipped_lines) + ox.u32(line))
-        self.at = int(first_vector + ox.u32(skipped // _VECTOR) + ox.u32(at // _VECTOR)) * _VECTOR
+        self.at = int(first_vector + ox.u32(skipped // length) + ox.u32(at // length)) * length
         self.column = oriented(order, line, at)[1]
         self.width = SUBTILE_N - epilogue.missing_n * (subtile == 0)
 
-    def is_whole(self, passes: int) -> bool:
-        return self._is_inside((passes - 1) * self.pitch, _VECTOR)
-
-    def results(self, later: int) -> list[Any]:
-        lines = later * self.pitch
-        values = ox.load_vector(self.buffer[self.buffer_line + lines], self.buffer_at, _VECTOR)
-        return [self._result(values[i], lines, i) for i in range(_VECTOR)]
-
-    def store(self, later: int, results: list[Any]) -> None:
-        ox.store_vector(self.lines[self.line + later * self.pitch], self.at, results)
-
-    def store_clipped(self) -> None:
-        if self._is_inside(0, 1):
-            for i in range(min(self.lines.shape[1] - self.at, _VECTOR)):
-                value = self.buffer[self.buffer_line, self.buffer_at + i]
-                self.lines[self.line, self.at + i] = self._result(value, 0, i)
+    def store(self, count: int) -> None:
+        """If the last vector is inside C then all are, and no branch separates their loads."""
+        further = range(0, count * self.pitch, self.pitch)
+        if self._is_inside(further[-1], self.length):
+            results = [self._results(lines) for lines in further]
+            for lines, vector in ox.unroll(zip(further, results, strict=True)):
+                ox.store_vector(self.lines[self.line + lines], self.at, vector)
+            return
+        lines = 0
+        while lines < further.stop and self._is_inside(lines, 1):
+            if self._is_inside(lines, self.length):
+                ox.store_vector(self.lines[self.line + lines], self.at, self._results(lines))
+            elif self.length > 1:
+                for i in range(min(self.lines.shape[1] - self.at, self.length)):
+                    result = self._result(self._staged(lines, i, 1)[0], lines, i)
+                    self.lines[self.line + lines, self.at + i] = result
+            lines += self.pitch
 
     def _is_inside(self, lines: int, length: int) -> bool:
         """Whether `length` elements, so many `lines` further, lie in both the subtile and C."""
@@ -417,6 +474,31 @@ class _StagedVector:
         fits = self.column + lines * (self.order == "F") < self.width
         return bool(fits and 0 <= self.line < count - lines and 0 <= self.at <= limit - length)
 
+    def _results(self, lines: int) -> list[Any]:
+        step = 1 if self.order == "F" else min(self.length, 4)
+        values = [x for i in range(0, self.length, step) for x in self._staged(lines, i, step)]
+        return [self._result(value, lines, i) for i, value in enumerate(values)]
+
+    def _staged(self, lines: int, i: int, count: int) -> tuple[Any, ...]:
+        row, col = oriented(self.order, self.start[0] + lines, self.start[1] + i)
+        return ox.load_vector(self.buffer_row(row), col % SUBTILE_N & -count, count)
+
     def _result(self, value: Any, lines: int, i: int) -> Any:
         row, col = oriented(self.order, self.line + lines, self.at + i)
         return apply_op(self.lines, self.op, value, row, col)
+
+
+def sm90_epilogue(
+    config: GemmConfig, c: rt.ArrayView, op: EpilogueOp, accumulator: DType
+) -> tuple[type[Epilogue], tuple[object, ...]]:
+    """The sm90 kernel's fastest epilogue that can store this result, and its arguments."""
+    if op is None and accumulator == ox.f32 and config.stored_n >= _MIN_TMA_STORE_N:
+        for epilogue in TmaStoreEpilogue, ColumnMajorTmaStoreEpilogue:
+            if epilogue.can_store(c):
+                return epilogue, ()
+    if config.stored_n < SUBTILE_N or accumulator == ox.f64:
+        return DirectEpilogue, (op,)
+    order = nearest_order(c)
+    if aligned_order(c) == order:
+        return ColumnMajorStagedEpilogue if order == "F" else StagedEpilogue, (op,)
+    return UnalignedColumnMajorStagedEpilogue if order == "F" else UnalignedStagedEpilogue, (op,)

@@ -1,10 +1,11 @@
 """Cache hints, prefetching, sleep and clocks."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
 from oxide import ir
-from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.context import Context, PathEnded
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import Kind
 from oxide.codegen.frontend.numbers.conversion import to_ir
@@ -43,3 +44,16 @@ def sleep(cx: Context, *nanoseconds: Any) -> None:
 @primitive
 def read_clock(cx: Context, name: str) -> Any:
     return Scalar(cx.value("gpu.clock", [], ir.I64, name=name), weak=True)
+
+
+@primitive
+def arrays_read(cx: Context, function: Any, *args: Any) -> tuple[Array, ...]:
+    """Inline the call, see which arguments of the kernel it reads, and roll it back."""
+    start = cx.checkpoint()
+    with contextlib.suppress(PathEnded):
+        cx.call(function, *args)
+    call = ir.Kernel(cx.kernel.name, parameters=cx.kernel.parameters)
+    call.body.ops = start.region.ops[start.ops :]
+    cx.restore(start)
+    read = ir.analysis.read_parameters(call)
+    return tuple(cx.call(read_only, array) for at, array in cx.arrays.items() if at in read)
