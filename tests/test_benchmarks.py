@@ -282,7 +282,7 @@ def test_a_case_is_checked_rotated_and_timed_without_the_host(load, monkeypatch,
 def untimed(load, monkeypatch, gpu):
     """Measures a case with its checks and no timing, and gives the results and the failures."""
     timing = load("timing").Timing((1e-6, 1e-6), (1e-5, 1e-5))
-    monkeypatch.setattr(load("harness"), "interleave", lambda calls, _: [timing] * len(calls))
+    monkeypatch.setattr(load("harness"), "interleave", lambda calls, *_: [timing] * len(calls))
 
     def measure(make_case):
         failures = []

@@ -71,6 +71,7 @@ from oxide.lang.tensor_cores.wgmma import Accumulator
 from oxide.lang.tile_copies import RegisterCopy
 from oxide.lang.tiles import Swizzle, Tile, Tiles
 from oxide.lang.timing import clock, global_timer, nanosleep
+from oxide.lang.unaligned import UnalignedTile, UnalignedTiles
 from oxide.runtime import untraced
 
 __all__ = [
@@ -96,6 +97,8 @@ __all__ = [
     "Tiles",
     "TunedKernel",
     "Tuning",
+    "UnalignedTile",
+    "UnalignedTiles",
     "WarpAccumulator",
     "atomic",
     "autotune",

@@ -100,3 +100,35 @@ class FastUnravel(NamedTuple):
             position, index = length.divmod(position)
             indices = (index, *indices)
         return (position, *indices)
+
+
+class FastDivmod32(NamedTuple):
+    """`FastDivmod` for u32s below 2**31, in a third of the instructions."""
+
+    value: ox.u32
+    reciprocal: ox.u32
+    shift: ox.u32
+
+    @staticmethod
+    def of(value: int) -> "FastDivmod32":
+        shift = (value - 1).bit_length()
+        numbers = value, ceil_div(1 << (31 + shift), value), shift
+        return FastDivmod32(*(cast(ox.u32, number) for number in numbers))
+
+    def divmod(self, number: ox.u32) -> tuple[ox.u32, ox.u32]:
+        quotient = ox.mulhi(number + number, self.reciprocal) >> (self.shift & 31)
+        return quotient, number - quotient * self.value
+
+
+class FastUnravel32(NamedTuple):
+    """`FastUnravel` for a shape with fewer than 2**31 elements, whose indices are u32s."""
+
+    size: ox.u32
+    inner: tuple[FastDivmod32, ...]
+
+    @staticmethod
+    def of(shape: tuple[int, ...]) -> "FastUnravel32":
+        return FastUnravel32(cast(ox.u32, math.prod(shape)), tuple(map(FastDivmod32.of, shape[1:])))
+
+    def indices(self, position: ox.u32) -> tuple[ox.u32, ...]:
+        return FastUnravel.indices(self, position)  # type: ignore[arg-type, return-value]

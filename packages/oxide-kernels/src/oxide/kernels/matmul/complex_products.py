@@ -19,8 +19,8 @@ from oxide.kernels.collective.tiles import Number
 from oxide.kernels.dispatch.dtypes import DType, part_dtype
 from oxide.kernels.dispatch.indexing import count_subarrays, round_up
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.gemm import split_k
 from oxide.kernels.gemm.config import LINE_BYTES
+from oxide.kernels.gemm.direct import reduce_splits
 from oxide.kernels.gemm.layouts import copy_matrices, nearest_order, transposed
 from oxide.kernels.matmul.problem import Estimate, Gemm, GemmVariant, Problem
 from oxide.kernels.matmul.variants import run_transposed
@@ -134,7 +134,7 @@ def _store(plan: Plan, sums: rt.ArrayView, gemm: Gemm) -> None:
     if gemm.op is None:
         plan.copy(sums, gemm.c)
     else:
-        plan.launch(split_k.reduce_partials.over(sums.size), sums.reshape(1, -1), gemm.c, gemm.op)
+        reduce_splits(plan, sums[None], gemm.c, gemm.op)
 
 
 def _block_rows(kind: type[np.complexfloating], element: Number) -> tuple[Number, Number]:

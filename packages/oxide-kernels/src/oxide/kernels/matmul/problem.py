@@ -21,6 +21,8 @@ from oxide.kernels.gemm.layouts import (
 GEMV_MAX_M = 4
 _LAYER_UNIT, _MIN_LAYER_LENGTH = 128, 1024
 _TMA_MAX_AXES = 5
+_MAX_SKINNY = 2**30
+"""That kernel counts elements and tiles in 32 bits."""
 
 
 class Gemm(NamedTuple):
@@ -72,6 +74,7 @@ class Problem(NamedTuple):
     suits_gemv: tuple[bool, bool]
     """As it is, and transposed."""
     suits_split_k: bool
+    suits_skinny: bool
 
     @staticmethod
     def of(
@@ -103,6 +106,7 @@ class Problem(NamedTuple):
             suits_sm90=has_mma and fits_tma and device.has("wgmma"),
             suits_gemv=(is_gemv, not is_gemv and k > 0 and n <= GEMV_MAX_M),
             suits_split_k=a.ndim < _TMA_MAX_AXES,
+            suits_skinny=all(0 < n < _MAX_SKINNY for n in (batch, m, n, k, batch * m * n // 8 + 1)),
         )
 
     @property

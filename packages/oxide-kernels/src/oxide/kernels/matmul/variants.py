@@ -6,7 +6,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.indexing import ceil_div, round_up
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.gemm import split_k
+from oxide.kernels.gemm.direct import reduce_splits
 from oxide.kernels.gemm.layouts import Order, aligned_operand, transposed
 from oxide.kernels.matmul.problem import Gemm, GemmVariant
 
@@ -53,7 +53,7 @@ def run_split_k(max_splits: int, variant: GemmVariant, plan: Plan, gemm: Gemm) -
     variant(plan, Gemm(*whole, None, *gemm[4:]))
     if rest:
         variant(plan, Gemm(a[..., -rest:], b[..., -rest:, :], partials[splits], None, *gemm[4:]))
-    plan.launch(split_k.reduce_partials.over(c.size), partials.reshape(len(partials), -1), c, op)
+    reduce_splits(plan, partials, c, op)
 
 
 def k_slice_length(k: int, max_splits: int) -> int:

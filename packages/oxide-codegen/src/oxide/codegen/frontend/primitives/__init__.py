@@ -22,6 +22,7 @@ from oxide.codegen.frontend.primitives.memory import (
     is_homogeneous,
     load_adjacent,
     memory_space,
+    naturally_aligned,
     reinterpreted,
     store_adjacent,
     tensor_map,

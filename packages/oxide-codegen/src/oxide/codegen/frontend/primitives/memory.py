@@ -86,6 +86,12 @@ def unchecked(cx: Context, array: Any, offset: Any, dtype: Any = None) -> Any:
 
 
 @primitive
+def naturally_aligned(cx: Context, element: Any) -> Any:
+    """The same view, whose address the caller knows to be a multiple of its element's size."""
+    return replace(element, align=element.dtype.itemsize)
+
+
+@primitive
 def address(cx: Context, array: Any) -> Any:
     """Where an array starts in its memory space, as an `int`."""
     unsigned = cx.value("address", [whole_array(cx, array).pointer.value], ir.U64)
