@@ -14,6 +14,7 @@ from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm.epilogues import EpilogueOp
 from oxide.kernels.gemm.layouts import (
     Order,
+    aligned_order,
     line_alignment,
     nearest_order,
 )
@@ -56,6 +57,8 @@ class Operand(NamedTuple):
     matrices: int
     alignment: int
     """Of its lines, as the tensor cores would load them."""
+    is_aligned: bool = True
+    """Whether the tensor cores can load it without a copy, if they take its dtype and order."""
 
 
 class Problem(NamedTuple):
@@ -96,6 +99,7 @@ class Problem(NamedTuple):
                 nearest_order(x),
                 count_subarrays(x, -2),
                 line_alignment(x),
+                aligned_order(x) is not None,
             )
             for x in (a, b)
         ]

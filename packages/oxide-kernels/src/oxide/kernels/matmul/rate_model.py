@@ -11,10 +11,12 @@ from oxide.kernels.matmul.problem import Estimate, GemmVariant, Problem
 from oxide.kernels.matmul.variants import MIN_K_SLICE, run_split_k
 
 # In nanoseconds, as measured on an H200.
-_SECOND_LAUNCH = 9000
-"""With a workspace. Most of it is spent on the host."""
+_SECOND_LAUNCH = 3500
+"""The reduction of a split-K, on the device."""
 _DRAM = 1 / 4100
 """For each byte of the operands."""
+_COPY_LAUNCH, _COPY = 2500, 1 / 2200
+"""For a copy of an operand, and for each byte that it reads or writes."""
 
 
 class Candidate(NamedTuple):
@@ -37,6 +39,16 @@ def tiled(
     waves = ceil_div(ctas, problem.device.sm_count)
     fixed_time = 1.5 * COSTS.launch + waves * area / 10
     return Candidate(f"{kind}-{config.name}", variant, ctas, fixed_time, waves * k * area / rate)
+
+
+def copy_time(problem: Problem) -> float:
+    """Of `tensor_core_operands`."""
+    itemsize, time = problem.dtype.itemsize, 0.0
+    for x, k_major, elements in zip(problem[1:3], "CF", problem.elements, strict=True):
+        has_order = itemsize in (2, 8) or x.order == k_major
+        if not (x.is_aligned and has_order) or problem.fp8_as_f16:
+            time += _COPY_LAUNCH + _COPY * elements * (x.dtype.itemsize + itemsize)
+    return time
 
 
 def with_split_k(problem: Problem, candidate: Candidate) -> Iterator[Estimate]:
