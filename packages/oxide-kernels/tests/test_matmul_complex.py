@@ -22,6 +22,14 @@ def operands(m, k, n, dtype=ox.c64, orders="CC"):
     return np.asarray(a, order=orders[0]), np.asarray(b, order=orders[1])
 
 
+def plain_product(a, b):
+    x, y, product = a[:, :, None], b[None], np.empty((len(a), b.shape[1]), a.dtype)
+    with np.errstate(invalid="ignore"):
+        product.real = (x.real * y.real - x.imag * y.imag).sum(1)
+        product.imag = (x.real * y.imag + x.imag * y.real).sum(1)
+    return product
+
+
 def test_vectors_and_batches():
     a, b = gaussian_integers((2, 1, 3, 7)), gaussian_integers((3, 7, 2), seed=1)
     for left, right in (a, b), (a[0, 0, 0], b[0, :, 0]):
@@ -35,6 +43,17 @@ def test_each_real_product(variant, orders):
     a, b = operands(7, 9, 6, orders=orders)
     with rt.check():
         assert_same(ok.matmul(a, b, variant=variant), a @ b)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize(("variant", "orders"), [("tma-128x16", "CC"), ("tma-128x32", "FF")])
+def test_c128_on_the_tensor_cores(variant, orders):
+    a, b = operands(70, 19, 18, ox.c128, orders)
+    a[3, 18] = complex(1, np.inf)
+    with rt.check(), np.errstate(invalid="ignore"):
+        result = ok.matmul(a, b, variant=variant, epilogue=lambda z, row, col: z + col)
+        assert_same(result.view(ox.f64), (plain_product(a, b) + np.arange(18)).view(ox.f64))
 
 
 @pytest.mark.slow
@@ -56,14 +75,9 @@ def test_a_real_operand_a_strided_batch_and_an_epilogue(variant):
 def test_infinities_and_nans_are_those_of_the_plain_formula(variant):
     a, b = operands(7, 9, 6)
     a[0, 1], a[2, 3], b[4, 4] = np.inf, complex(1, -np.inf), complex(np.nan, 1)
-    x, y = a[:, :, None], b[None]
-    with np.errstate(invalid="ignore"):
-        real = (x.real * y.real - x.imag * y.imag).sum(1)
-        imaginary = (x.real * y.imag + x.imag * y.real).sum(1)
     result = ok.matmul(a, b, variant=variant)
-    assert np.isinf(real).any()
-    assert_same(result.real, real)
-    assert_same(result.imag, imaginary)
+    assert np.isinf(result.real).any()
+    assert_same(result.view(ox.f32), plain_product(a, b).view(ox.f32))
 
 
 @pytest.mark.parametrize("variant", AS_REAL)

@@ -74,6 +74,7 @@ class Problem(NamedTuple):
     fp8_as_f16: bool
     suits_tensor_cores: bool
     suits_sm90: bool
+    suits_tma: bool
     suits_gemv: tuple[bool, bool]
     """As it is, and transposed."""
     suits_split_k: bool
@@ -108,6 +109,7 @@ class Problem(NamedTuple):
             *(device, operands[0], operands[1], (m, n, k), batch, accumulator, fp8_as_f16),
             suits_tensor_cores=has_mma,
             suits_sm90=has_mma and fits_tma and device.has("wgmma"),
+            suits_tma=fits_tma and device.has("wgmma") and bool(a.size and b.size),
             suits_gemv=(is_gemv, not is_gemv and k > 0 and n <= GEMV_MAX_M),
             suits_split_k=a.ndim < _TMA_MAX_AXES,
             suits_skinny=all(0 < n < _MAX_SKINNY for n in (batch, m, n, k, batch * m * n // 8 + 1)),
