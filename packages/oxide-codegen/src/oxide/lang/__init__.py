@@ -42,6 +42,7 @@ from oxide.lang.inline_ptx import ptx
 from oxide.lang.maths import clz, fma, mulhi, popcount, rsqrt
 from oxide.lang.mbarrier import MBarrier, MBarriers
 from oxide.lang.memory import (
+    arrays_read,
     cache_hint,
     dynamic_shared,
     fence,
@@ -100,6 +101,7 @@ __all__ = [
     "UnalignedTile",
     "UnalignedTiles",
     "WarpAccumulator",
+    "arrays_read",
     "atomic",
     "autotune",
     "bf16",

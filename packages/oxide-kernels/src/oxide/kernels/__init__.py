@@ -22,6 +22,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "dequantize",
+    "grouped_matmul",
     "layer_norm",
     "map",
     "matmul",
@@ -44,6 +45,7 @@ _IMPORTED_ON_USE = {
     "attention.api": ("attention",),
     "conv.api": ("conv2d",),
     "elementwise.api": ("map",),
+    "matmul.grouped": ("grouped_matmul",),
     "norms.api": ("layer_norm", "rms_norm", "softmax"),
     "quantizing.api": ("dequantize", "quantize"),
     "quantizing.record": ("Quantized",),
@@ -61,6 +63,7 @@ if TYPE_CHECKING:
     from oxide.kernels.attention.api import attention
     from oxide.kernels.conv.api import conv2d
     from oxide.kernels.elementwise.api import map
+    from oxide.kernels.matmul.grouped import grouped_matmul
     from oxide.kernels.norms.api import layer_norm, rms_norm, softmax
     from oxide.kernels.quantizing.api import dequantize, quantize
     from oxide.kernels.quantizing.record import Quantized
