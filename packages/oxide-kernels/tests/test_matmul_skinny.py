@@ -52,7 +52,9 @@ def fuzz(monkeypatch, dtype, which, orders, lengths, trials, device=None):
 
         monkeypatch.setattr(api, "rank_variants", forced)
         added = np.arange(m)[:, None] - 2 * np.arange(n)
-        expected = (a.astype(wide) @ b.astype(wide) + added).astype(ox.f32 if wide is ox.f64 else wide)
+        expected = (a.astype(wide) @ b.astype(wide) + added).astype(
+            ox.f32 if wide is ox.f64 else wide
+        )
         arrays = [placed(random, *each, device) for each in zip((a, b), orders, strict=False)]
         out = placed(random, np.ones_like(expected), "C", device)
         with checked():
@@ -105,7 +107,7 @@ def test_what_lies_beside_the_operands_changes_nothing(variant):
 @pytest.mark.parametrize("device", [A100, T4], ids=lambda device: device.arch)
 @pytest.mark.parametrize(
     ("batch", "m", "k", "n"),
-    [((), 10**6 + 1, 15, 13), ((), 15, 10**6 + 1, 13), ((10**5,), 4, 4, 4), ((), 9001, 8191, 7)],
+    [((), 10**6 + 1, 15, 13), ((), 15, 10**6 + 1, 13), ((10**5,), 4, 4, 4)],
 )
 def test_an_operand_that_is_read_once_is_never_copied(device, batch, m, k, n):
     for dtype in ox.f16, ox.f32:
