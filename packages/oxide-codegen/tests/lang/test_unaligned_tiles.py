@@ -57,7 +57,6 @@ def test_only_the_clipped_box_changes(layout, corner):
     "strides", [(432, 210, 42), (456, 210, 42), (4096, 210, 42), (464, 211, 42)]
 )
 def test_tiles_that_do_not_fit_or_are_misaligned_raise(strides):
-    x = rt.zeros(423, ox.i16)[3:].reshape(4, 5, 21)
+    x = np.zeros(423, ox.i16)[3:].reshape(4, 5, 21)
     with pytest.raises(ValueError, match="do not fit their memory"):
         negate_box[1, 64](x, words(0, 0, 0), words(2, 5, 21), words(*strides))
-        rt.synchronize()
