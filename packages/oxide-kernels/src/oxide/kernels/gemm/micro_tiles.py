@@ -117,9 +117,10 @@ class WarpProduct:
     """
 
     def __init__(self, micro: MicroTile, counts: Task) -> None:
-        self.micro, self.k_step = micro, counts.k_slice * micro.k
+        assert micro.mma_dtype is not None
+        self.micro, self.dtype, self.k_step = micro, micro.mma_dtype, counts.k_slice * micro.k
         self.parts = [
-            ox.WarpAccumulator((micro.m, micro.n), accumulator_dtype(micro.mma_dtype))
+            ox.WarpAccumulator((micro.m, micro.n), accumulator_dtype(self.dtype))
             for _ in range(1 + (micro.accumulator.kind == "c"))
         ]
 
@@ -132,7 +133,7 @@ class WarpProduct:
 
         def step(pads: bool) -> None:
             def fragment(tile: Matrices, first: ox.u32, lines: int, part: Part) -> ox.Fragment:
-                source = _Window(tile, (task.matrix, first * lines, k), micro.mma_dtype, pads, part)
+                source = _Window(tile, (task.matrix, first * lines, k), self.dtype, pads, part)
                 return ox.Fragment.left(source, (0, 0), (lines, micro.k))
 
             for total, left, right in ox.unroll(_COMPLEX if len(self.parts) > 1 else _REAL):

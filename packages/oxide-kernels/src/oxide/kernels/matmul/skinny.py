@@ -188,7 +188,7 @@ def _staged(
     span += (matrices - 1) * pitches[1]
     strides = round_up(span + VECTOR_BYTES, VECTOR_BYTES), pitches[1], pitches[0]
     box = matrices, *shape
-    staging = Staging(order, *_words(offset), _words(*box), _words(*strides))
+    staging = Staging(order, cast(ox.u32, offset), _words(*box), _words(*strides))
     return x, staging, offset + count * strides[0]
 
 

@@ -148,7 +148,7 @@ def describe(micro: MicroTile, limits: Floats) -> Floats:
 
 @functools.cache
 def _all_tilings(micro: MicroTile) -> Floats:
-    limits = 2.0 ** np.indices((_MAX_LOG_LIMIT + 1,) * 4).reshape(4, -1)
+    limits: Floats = np.exp2(np.indices((_MAX_LOG_LIMIT + 1,) * 4, np.float64).reshape(4, -1))
     matrices, m, n, k = limits
     elements = matrices * (micro.stages * (m + n) * k + m * n)
     is_whole = (m >= micro.m) & (n >= micro.n) & (k >= micro.k)
@@ -212,9 +212,10 @@ def times(
     task = costs.task + ceil(steps[3] / slices) * (k_step + costs.k_step)
     task += (k % units[3] > 0) * operands * costs.padded_step
     results *= shape.parts
+    is_ragged = (shape.m if shape.orders[2] == "F" else shape.n) % 8 > 0
     last = costs.tile + passes * results * costs.result + c.nbytes / (16 * THREADS) * costs.stored
     last += ceil(np.log2(slices)) * (costs.level + results * costs.level_result)
-    last += ceil(2 * c.runs / THREADS) * costs.ends * (shape[2 - (shape.orders[2] == "F")] % 8 > 0)
+    last += ceil(2 * c.runs / THREADS) * costs.ends * is_ragged
     computing = k_tiles * (costs.step + passes * task) + last
 
     per_sm = ceil(tiles * splits / device.sm_count)
