@@ -97,6 +97,9 @@ def translate(
         is_tuned = options.coarsen is False and str(function.__module__).startswith("oxide.")
         if options.may_use_host and not options.is_exported and not is_tuned:
             kernel.attributes["may_use_host"] = True
+        # They may run a user's function on a vector, whose loads LLVM alone does not always merge.
+        if is_tuned and not target.is_checked:
+            kernel.attributes["rebase"] = True
         # The checker must see exactly the source's accesses, with none removed or speculated.
         passes = ir.passes.REQUIRED_PASSES if target.is_checked else ir.passes.DEFAULT_PASSES
         ir.passes.run_passes(kernel, passes, verify_each=False)

@@ -30,7 +30,12 @@ _CHOOSING = ("if", "scope", "exit", "continue")
 
 
 def merge_adjacent_accesses(kernel: Kernel) -> None:
-    """Prepare a kernel that has the attribute `vectorize`, unless it has been coarsened."""
+    """Prepare a kernel that has the attribute `vectorize`, unless it has been coarsened.
+
+    With `rebase` instead, no code is unrolled or cloned.
+    """
+    if kernel.attributes.pop("rebase", False) and _rebase(kernel.body, Addresses(kernel)):
+        remove_dead_code(kernel)
     if not kernel.attributes.pop("vectorize", False) or "tile" in kernel.attributes:
         return
     merger = _Merger(kernel)
