@@ -171,3 +171,20 @@ def test_an_array_reached_by_name_needs_no_bounds_check_while_it_is_long_enough(
     monkeypatch.setitem(globals(), "TABLE", np.arange(3.0))
     with pytest.raises(IndexError):
         values(from_table)
+
+
+def test_arrays_read_lists_captured_and_named_arrays_and_runs_nothing():
+    @ox.kernel
+    def lengths(f, out: ox.Mut):
+        for array in ox.unroll(ox.arrays_read(f, 9)):
+            out[len(array)] = 1
+
+    captured, written, out = np.zeros(2), np.zeros(3), np.zeros(6)
+
+    def f(i):
+        written[0] = 1
+        return captured[i] + from_table(i)
+
+    lengths.over(1)(f, out)
+    assert out.tolist() == [0, 0, 1, 0, 1, 0]
+    assert not written.any()

@@ -33,9 +33,9 @@ from oxide.runtime.abi.architectures import CHUNK_BYTES
 _WORDS = CHUNK_BYTES // 4
 
 
-def skew(array: Any) -> int:
-    """How many bytes after a multiple of 16 an array, or a view of one, starts."""
-    return int(low_word(address(array)) % u32(CHUNK_BYTES))
+def skew(array: Any, alignment: int = CHUNK_BYTES) -> int:
+    """How many bytes after a multiple of `alignment`, a power of two, an array or a view starts."""
+    return int(address(array) % alignment)
 
 
 class SkewedTiles:

@@ -9,13 +9,12 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dispatch.dtypes import HALVES, DType
+from oxide.kernels.dispatch.dtypes import HALVES
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import (
     Order,
     aligned_order,
-    nearest_order,
     oriented,
     tma_origin,
     wrapped,
@@ -31,7 +30,6 @@ WARP_M = ox.Accumulator.rows * ox.warp.size // ox.warpgroup.size
 """The rows of a wgmma accumulator that one warp holds."""
 SUBTILE_N = 64
 """Accumulators pass through shared memory in subtiles of this many columns."""
-_MIN_TMA_STORE_N = 16
 
 
 class EpilogueContext(NamedTuple):
@@ -486,19 +484,3 @@ class _StagedVectors:
     def _result(self, value: Any, lines: int, i: int) -> Any:
         row, col = oriented(self.order, self.line + lines, self.at + i)
         return apply_op(self.lines, self.op, value, row, col)
-
-
-def sm90_epilogue(
-    config: GemmConfig, c: rt.ArrayView, op: EpilogueOp, accumulator: DType
-) -> tuple[type[Epilogue], tuple[object, ...]]:
-    """The sm90 kernel's fastest epilogue that can store this result, and its arguments."""
-    if op is None and accumulator == ox.f32 and config.stored_n >= _MIN_TMA_STORE_N:
-        for epilogue in TmaStoreEpilogue, ColumnMajorTmaStoreEpilogue:
-            if epilogue.can_store(c):
-                return epilogue, ()
-    if config.stored_n < SUBTILE_N or accumulator == ox.f64:
-        return DirectEpilogue, (op,)
-    order = nearest_order(c)
-    if aligned_order(c) == order:
-        return ColumnMajorStagedEpilogue if order == "F" else StagedEpilogue, (op,)
-    return UnalignedColumnMajorStagedEpilogue if order == "F" else UnalignedStagedEpilogue, (op,)

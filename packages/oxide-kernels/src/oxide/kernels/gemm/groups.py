@@ -14,7 +14,6 @@ import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div, maximum, minimum
 from oxide.kernels.dispatch.plan import Plan, hand_tuned
-from oxide.kernels.gemm import epilogues
 from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import (
     SUBTILE_N,
@@ -24,7 +23,7 @@ from oxide.kernels.gemm.epilogues import (
     EpilogueOp,
     TmaStoreEpilogue,
 )
-from oxide.kernels.gemm.layouts import wrapped
+from oxide.kernels.gemm.layouts import aligned_order, nearest_order, wrapped
 from oxide.kernels.gemm.schedulers import (
     Batch,
     SchedulerFactory,
@@ -32,6 +31,7 @@ from oxide.kernels.gemm.schedulers import (
     WorkTile,
     cluster_positions,
 )
+from oxide.kernels.gemm.store_paths import StorePath, by_threads
 
 _THREADS, _VECTOR = 256, 8
 _BAND = 16
@@ -160,16 +160,13 @@ class GroupedTmaStoreEpilogue(TmaStoreEpilogue):
             self.n, left = self.n + SUBTILE_N, left - 1
 
 
-def sm90_epilogue(
+def store_path(
     config: GemmConfig, c: rt.ArrayView, op: EpilogueOp, accumulator: DType
-) -> tuple[type[Epilogue], tuple[object, ...]]:
-    """As `epilogues.sm90_epilogue`, for tiles that start at any row and end with their group."""
-    epilogue, args = epilogues.sm90_epilogue(config, c, op, accumulator)
-    if epilogue is TmaStoreEpilogue:
-        return GroupedTmaStoreEpilogue, args
-    if epilogue.order == "F":
-        return epilogues.UnalignedColumnMajorStagedEpilogue, (op,)
-    return epilogue, args
+) -> StorePath:
+    """The sm90 kernel's epilogue for tiles that start at any row, and end with their group."""
+    if op is None and accumulator == ox.f32 and TmaStoreEpilogue.can_store(c):
+        return GroupedTmaStoreEpilogue, ()
+    return by_threads(config, c, op, accumulator, aligned_order(c) == nearest_order(c) == "C")
 
 
 def schedule(

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.indexing import FastDivmod, ceil_div, count_subarrays, minimum, unravel
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm.config import GemmConfig, Operands
 
 Batch = tuple[int, ...]
@@ -45,6 +46,10 @@ class TileScheduler(Protocol):
         """`tiles`, for the sm90 kernel's consumers. Unlike its producer, those are whole warps."""
         return self.tiles()
 
+    def is_idle(self, work: WorkTile, m: int) -> bool:
+        """Whether an sm90 consumer, whose rows start at `m`, may skip the tile. It is uniform."""
+        return False
+
     def matrix(self, batch: Batch) -> ox.Mut:
         """The 2-d view of C that holds a batch's tiles. Stores by threads are clipped to it."""
         return self.c[(*batch, ...)]
@@ -65,6 +70,8 @@ class TileScheduler(Protocol):
 
 
 SchedulerFactory = Callable[[Operands, int], TileScheduler]
+Schedule = Callable[[Plan, rt.ArrayView, GemmConfig], tuple[SchedulerFactory, int]]
+"""On the host: plans what a scheduler needs for a C, and gives it and its number of tiles."""
 
 
 class SwizzledScheduler(TileScheduler):
@@ -94,6 +101,11 @@ class SwizzledScheduler(TileScheduler):
 
     def matrix(self, batch: Batch) -> ox.Mut:
         return matrix_at(self.c, batch)
+
+
+def swizzled(plan: Plan, c: rt.ArrayView, config: GemmConfig) -> tuple[SchedulerFactory, int]:
+    """The usual `Schedule` of the kernels that take one tile for each CTA."""
+    return SwizzledScheduler, count_tiles(c, config.cluster_tile)
 
 
 class PersistentScheduler(SwizzledScheduler):

@@ -8,7 +8,7 @@ from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import Epilogue, EpilogueContext
 from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
 from oxide.kernels.gemm.pipeline import MAX_REGISTERS, REGISTERS, warp_specialize
-from oxide.kernels.gemm.schedulers import SchedulerFactory
+from oxide.kernels.gemm.schedulers import Batch, SchedulerFactory
 from oxide.kernels.gemm.sm90_mainloops import Mainloop, mainloop_for
 
 _PREFETCH_LEAD = 8
@@ -27,7 +27,6 @@ def gemm_sm90(
     make_scheduler: SchedulerFactory,
     epilogue_type: type[Epilogue],
     epilogue_args: tuple[object, ...] = (),
-    residuals: tuple[ox.Array, ...] = (),
     special_mainloop: type[Mainloop] | None = None,
 ) -> None:
     """Warp roles:
@@ -40,7 +39,6 @@ def gemm_sm90(
     tiles, so the next tile's operands arrive during an epilogue. With cluster multicast, a stage is
     free once the consumers of every CTA in the cluster have released it.
 
-    `residuals` are M x N matrices that the epilogue is expected to read, and are prefetched to L2.
     A `special_mainloop` is for a loader whose stages are more than a plain A and B.
     """
     special = Mainloop if special_mainloop is None else special_mainloop
@@ -79,15 +77,20 @@ def gemm_sm90(
         stored, first_col = scheduler.stored_part(mainloop.acc, mainloop.origin, memory)
         epilogue = epilogue_type(context, stored, *epilogue_args)
 
-        def overlap(m: int, n: int, k: int) -> None:
+        def overlap(batch: Batch, m: int, n: int, k: int) -> None:
             epilogue.overlap()
             lead = _PREFETCH_LEAD
-            if residuals and k == max(scheduler.k_tiles - lead - ox.block_idx.x % lead, 0):
-                _prefetch(residuals, m, n, config.n)
+            if k == max(scheduler.k_tiles - lead - ox.block_idx.x % lead, 0):
+                epilogue.prefetch(batch, m, n + first_col)
 
         for work in scheduler.consumer_tiles():
             m, n = work.m + mainloop.origin[0], work.n + mainloop.origin[1]
-            mainloop.run(work.k_tiles, functools.partial(overlap, m, n))
+            if scheduler.is_idle(work, m):
+                for _ in range(work.k_tiles):
+                    with pipeline.consume():
+                        pass
+                continue
+            mainloop.run(work.k_tiles, functools.partial(overlap, work.batch, m, n))
             if scheduler.fixup(mainloop.acc, work, consumer):
                 epilogue.store(work.batch, m, n + first_col)
         epilogue.close()
@@ -107,11 +110,3 @@ def kernel_for(config: GemmConfig) -> ox.Kernel:
         cluster=config.cluster_size,
         min_blocks=config.ctas_per_sm,
     )(gemm_sm90)
-
-
-def _prefetch(residuals: tuple[ox.Array, ...], m: int, n: int, tile_n: int) -> None:
-    """A consumer prefetches its rows of each, since the tensor cores idle while an op waits."""
-    threads_per_row = ox.warpgroup.size // ox.Accumulator.rows
-    (row, part), length = divmod(ox.warpgroup.rank, threads_per_row), tile_n // threads_per_row
-    for residual in ox.unroll(residuals):
-        ox.prefetch(residual, (m + row, n + part * length), length)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import oxide.lang as ox
-import oxide.runtime as rt
 from oxide.kernels.gemm.epilogues import EpilogueOp
 
 
@@ -49,19 +48,3 @@ def _binds(signature: inspect.Signature, count: int) -> bool:
     except TypeError:
         return False
     return True
-
-
-def residuals_of(op: EpilogueOp, c: rt.ArrayView) -> tuple[object, ...]:
-    """The row-major M x N arrays that `op` captures, which it probably reads at `[row, col]`.
-
-    They are only prefetched, so a wrong guess costs only time.
-    """
-    try:
-        _, captured = ox.fingerprint((op,))
-    except TypeError:  # The launch says what is wrong.
-        return ()
-    return tuple(
-        array
-        for array, view in zip(captured, map(rt.view, captured), strict=True)
-        if view.shape == c.shape[-2:] and view.strides[-1] == view.dtype.itemsize
-    )

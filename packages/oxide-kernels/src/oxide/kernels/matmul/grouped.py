@@ -149,7 +149,7 @@ def _with_row_major_a(plan: Plan, gemm: Gemm) -> Gemm:
 def _run_sm90(config: GemmConfig, plan: Plan, gemm: Gemm, offsets: rt.ArrayView) -> None:
     (a, b, orders), c = tensor_core_operands(plan, _with_row_major_a(plan, gemm)), gemm.c
     scheduler, tiles = groups.schedule(groups.PersistentGroupedScheduler, offsets, plan, c, config)
-    epilogue = groups.sm90_epilogue(config, c, gemm.op, gemm.accumulator)
+    epilogue = groups.store_path(config, c, gemm.op, gemm.accumulator)
     launch = sm90.kernel_for(config).configure(persistent_grid(tiles, config, plan.device.sm_count))
     plan.launch(launch, a, b, c, config, partial(TmaLoader, orders), scheduler, *epilogue)
 

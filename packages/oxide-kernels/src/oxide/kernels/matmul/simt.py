@@ -8,10 +8,7 @@ from oxide.kernels.gemm import epilogues, simt
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.loaders.strided import StridedLoader
-from oxide.kernels.gemm.schedulers import (
-    SwizzledScheduler,
-    count_tiles,
-)
+from oxide.kernels.gemm.schedulers import Schedule, swizzled
 from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
 from oxide.kernels.matmul.rate_model import tiled, with_split_k
 
@@ -27,9 +24,10 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
         yield from with_split_k(problem, tiled(problem, "tiled", config, run, rate * 4 / itemsize))
 
 
-def run_simt(config: GemmConfig, plan: Plan, gemm: Gemm) -> None:
+def run_simt(config: GemmConfig, plan: Plan, gemm: Gemm, schedule: Schedule = swizzled) -> None:
     a, b, c, op, accumulator, _ = gemm
     loader = partial(StridedLoader, (nearest_order(a), nearest_order(b)), accumulator)
-    launch = simt.gemm_simt.configure(count_tiles(c, config.cluster_tile))
-    components = loader, SwizzledScheduler, epilogues.PredicatedEpilogue
+    scheduler, ctas = schedule(plan, c, config)
+    launch = simt.gemm_simt.configure(ctas)
+    components = loader, scheduler, epilogues.PredicatedEpilogue
     plan.launch(launch, a, b, c, config, *components, (op,))

@@ -10,11 +10,9 @@ import oxide.lang as ox
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.gemm import epilogues, sm90, split_k
-from oxide.kernels.gemm.bulk_store_epilogue import BulkStoreEpilogue
+from oxide.kernels.gemm import sm90, split_k
 from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig
-from oxide.kernels.gemm.epilogues import SUBTILE_N, Epilogue
-from oxide.kernels.gemm.layouts import nearest_order
+from oxide.kernels.gemm.epilogues import Epilogue
 from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
 from oxide.kernels.gemm.loaders.realigning import RealigningLoader
 from oxide.kernels.gemm.loaders.tma import TmaLoader
@@ -25,7 +23,7 @@ from oxide.kernels.gemm.schedulers import (
     persistent_grid,
 )
 from oxide.kernels.gemm.sm90_mainloops import Mainloop
-from oxide.kernels.gemm.user_epilogues import residuals_of
+from oxide.kernels.gemm.store_paths import store_path
 from oxide.kernels.matmul.cost_model import CostModel, Shape
 from oxide.kernels.matmul.problem import Estimate, Gemm, GemmVariant, Problem
 from oxide.kernels.matmul.rate_model import tiled, with_split_k
@@ -60,7 +58,6 @@ FOR_LAYERS = frozenset(
 """The default of a model's layer is one of these. Its M changes from call to call, and with every
 config to choose from, a server would keep stopping to compile one."""
 _MAX_RARE = 3
-_MIN_TMA_STORE_N = 16
 _MIN_SPEEDUP, _MIN_SAVING_NS = 1.03, 1000
 """A rare config or a split last wave must promise both, since it is another kernel to compile."""
 
@@ -179,21 +176,10 @@ def launch_sm90(
         scheduler = partial(split_k.LastWaveSplitKScheduler, workspace, epilogue.order)
     components = make_loader, scheduler, epilogue, epilogue_args
     launch = sm90.kernel_for(config).configure(grid)
-    plan.launch(launch, a, b, c, config, *components, residuals_of(gemm.op, c), mainloop)
+    plan.launch(launch, a, b, c, config, *components, mainloop)
     if workspace is not None:
         split_k.reduce_last_wave(plan, workspace, c, gemm.op, config, epilogue.order)
 
 
 def _sm90_epilogue(config: GemmConfig, gemm: Gemm) -> tuple[type[Epilogue], tuple[object, ...]]:
-    """The fastest epilogue that can store this result, and its arguments."""
-    if gemm.op is None and gemm.accumulator == ox.f32:
-        for epilogue in epilogues.TmaStoreEpilogue, epilogues.ColumnMajorTmaStoreEpilogue:
-            if config.stored_n >= _MIN_TMA_STORE_N and epilogue.can_store(gemm.c):
-                return epilogue, ()
-        if config.stored_n >= _MIN_TMA_STORE_N and BulkStoreEpilogue.can_store(gemm.c):
-            return BulkStoreEpilogue, ()
-    if config.stored_n < SUBTILE_N or gemm.accumulator == ox.f64:
-        return epilogues.DirectEpilogue, (gemm.op,)
-    if nearest_order(gemm.c) == "F":
-        return epilogues.ColumnMajorStagedEpilogue, (gemm.op,)
-    return epilogues.StagedEpilogue, (gemm.op,)
+    return store_path(config, gemm.c, gemm.op, gemm.accumulator)
