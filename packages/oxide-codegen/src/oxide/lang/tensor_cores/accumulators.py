@@ -104,19 +104,21 @@ class AccumulatorBase:
     def add_scaled(
         self, other: "AccumulatorBase", per_row: Sequence[Any], per_col: Sequence[Any] | None = None
     ) -> None:
-        """`self += other * (per_row * per_col)`, with a factor for each of this thread's rows, and
+        """`self += other * per_row * per_col`, with a factor for each of this thread's rows, and
         optionally for each of its columns. Both are in rising order.
 
         Raises `CompileError` as `add` does, and for the wrong number of factors.
         """
         self._before_adding(other)
         self._require_rows(per_row)
-        factors, (down, across) = self._by_row(per_row), (self._layout.down, self._layout.across)
+        values, factors = other._get(), self._by_row(per_row)
+        down, across = self._layout.down, self._layout.across
         if per_col is not None:
             if len(per_col) != 2 * across:
                 raise CompileError(f"each thread has {2 * across} columns, not {len(per_col)}")
-            factors = tuple(f * per_col[n // (2 * down) * 2 + n % 2] for n, f in enumerate(factors))
-        self._set(tuple(map(lambda a, b, f: a + b * f, self._get(), other._get(), factors)))
+            values = tuple(map(lambda value, factor: value * factor, values, factors))
+            factors = tuple(per_col[n // (2 * down) * 2 + n % 2] for n in range(len(values)))
+        self._set(tuple(map(lambda a, b, f: a + b * f, self._get(), values, factors)))
 
     def _before_adding(self, other: "AccumulatorBase") -> None:
         if type(other) is not type(self) or (other.shape, other.dtype) != (self.shape, self.dtype):

@@ -126,6 +126,13 @@ class Fragment:
         """The transpose, in the same registers: that of an A operand is a B operand."""
         return replace(self, order="F" if self.order == "C" else "C")
 
+    def to_words(self) -> tuple[tuple[Any, ...], ...]:
+        """This thread's registers, for each of its rows of an A operand or columns of a B operand.
+
+        Register `j` has the four bytes from `16 * j + 4 * (lane % 4)`, or one f64.
+        """
+        return tuple(self._registers[row :: self._layout.down] for row in range(self._layout.down))
+
     def columns(self, first: int, count: int) -> "Fragment":
         """A slice along K of an A operand: `count` columns from `first`. Raises `CompileError`
         unless they exist, and both are constant multiples of 16 bytes (32 of f64)."""

@@ -11,6 +11,13 @@ from oxide.kernels.dispatch.dtypes import DTypeCheck, is_real, require_real
 _PLAIN = (list, tuple, int, float, np.generic)
 
 
+class Encoded:
+    """The base of operands that are not arrays, but codes and scales.
+
+    By it a family knows one without importing the family that makes them.
+    """
+
+
 def operand(x: Any, name: str, require: DTypeCheck = require_real) -> rt.ArrayView:
     """The view of an input, which may also be a number or nested lists of numbers."""
     if isinstance(x, _PLAIN):

@@ -14,7 +14,9 @@ from oxide.kernels.dispatch.operands import operand
 from oxide.kernels.dispatch.plan import Candidates
 from oxide.kernels.quantizing import heuristics, record
 from oxide.kernels.quantizing.formats import code_dtype, format_of
-from oxide.kernels.quantizing.record import Quantized
+from oxide.kernels.quantizing.record import Quantized, TransposedQuantized
+
+__all__ = ["Quantized", "TransposedQuantized", "dequantize", "format_of", "quantize"]
 
 _F32 = np.dtype(ox.f32)
 

@@ -12,12 +12,13 @@ import numpy as np
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import Shape, ceil_div
+from oxide.kernels.dispatch.operands import Encoded
 from oxide.kernels.quantizing.formats import code_dtype, format_of
 
 
 @rt.untraced
 @dataclass(frozen=True, eq=False, init=False)
-class Quantized:
+class Quantized(Encoded):
     """Codes and their scales: an element stands for its code times its block's scale.
 
     `quantize` makes one. To make one from stored arrays, call the class. Packed codes then need
@@ -70,6 +71,37 @@ class Quantized:
                     f"for {dtype} of shape {shape} with block={block}"
                 )
         vars(self).update(values=values, scales=scales, dtype=dtype, shape=shape, block=block)
+
+    @property
+    def T(self) -> "TransposedQuantized":
+        """The transpose of a matrix, for `matmul(x, q.T)`. Nothing is copied.
+
+        Raises `ValueError` unless there are two axes.
+        """
+        if len(self.shape) != 2:
+            raise ValueError(
+                f"`.T` needs a Quantized of shape (n, k), not {self.shape}: quantise each matrix"
+                " by itself, or make a Quantized of a slice of `values` and `scales`"
+            )
+        return TransposedQuantized(self)
+
+
+class TransposedQuantized(Encoded):
+    """A matrix whose blocks run down its columns. Only `matmul` takes one.
+
+    Attributes:
+        T: The `Quantized` that it is the transpose of.
+    """
+
+    def __init__(self, matrix: Quantized) -> None:
+        self.T = matrix
+
+    @property
+    def shape(self) -> Shape:
+        return self.T.shape[::-1]
+
+    def __repr__(self) -> str:
+        return f"{self.T!r}.T"
 
 
 def unchecked(values: Any, scales: Any, dtype: DType, shape: Shape, block: int | None) -> Quantized:

@@ -1,0 +1,156 @@
+"""Converts a tile of 4-bit or 8-bit codes to an A fragment of f16 or bf16, exactly.
+
+A tile of u8 holds int4 codes, two to a byte. Conversion instructions are too slow for a mainloop,
+so a code's bits are moved into a 16-bit float and then rescaled, two codes at a time.
+"""
+
+from collections.abc import Sequence
+
+import oxide.lang as ox
+from oxide.kernels.dispatch.dtypes import FP8, DType
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES
+
+Pair = ox.f16x2 | ox.bf16x2
+
+QUAD = 4
+"""So many adjacent lanes share a row of a fragment or an accumulator."""
+ROW_PITCH = ox.warp.size // QUAD
+"""A thread's rows are so far apart."""
+CHUNK_K = 2 * VECTOR_BYTES
+"""The int4 codes in a chunk of a tile, and the least that is decoded at once."""
+
+_BYTES, _NIBBLES, _CROSSED_NIBBLES = (0xFF, 0xFF), (0x0F, 0xF0), (0xF0, 0x0F)
+"""Masks for the low and the high half of a word, each of which picks one code."""
+_SIGN_FILL = 8
+"""In a selector of `prmt`: fill the byte with the sign of the one that is selected."""
+
+
+def code_bits(storage: DType) -> int:
+    return 4 if storage == ox.u8 else 8 * storage.itemsize
+
+
+def decoded_divisor(storage: DType, dtype: DType) -> float:
+    """The power of two by which `decode` divides the codes."""
+    return 1.0 if storage in FP8 else _integer_divisor(dtype)
+
+
+def decode(codes: ox.Tile, rows: list[int], k: range, dtype: DType) -> list[list[Pair]]:
+    """This thread's pairs in each of its `rows`, over the columns `k`, for `Fragment.of_pairs`.
+
+    Each lane needs a part of every 8 codes, so a whole quad reads the same chunks.
+    """
+    per_chunk = 8 * VECTOR_BYTES // code_bits(codes.dtype)
+    chunks = range(k.start // per_chunk, k.stop // per_chunk)
+    return [
+        [pair for n in chunks for pair in _pairs(codes.load_chunk(row, n), codes.dtype, dtype)]
+        for row in rows
+    ]
+
+
+def decode_interleaved(words: Sequence[Sequence[ox.u32]], dtype: DType) -> list[list[Pair]]:
+    """`decode` for the words of a fragment of int4, in the order that `interleave` gives B.
+
+    Each lane has one whole word of a chunk, which takes a quarter of the loads and no `prmt`.
+    Masks then pick its codes in the pairs (0, 5), (1, 4), (2, 7) and (3, 6).
+    """
+    masks = _NIBBLES, _CROSSED_NIBBLES
+    return [
+        [
+            _integers(word >> shift, mask, dtype)
+            for word in row
+            for shift in (0, 8)
+            for mask in masks
+        ]
+        for row in words
+    ]
+
+
+def interleave(b: ox.Tile, warp: int, warps: int) -> None:
+    """Reorder each 32 rows of B in place, to match `decode_interleaved`. So many warps call it."""
+    (k, n), (col, lane) = b.shape, divmod(ox.warp.rank, QUAD)
+    pair, selectors = ox.f16x2 if b.dtype == ox.f16 else ox.bf16x2, (ox.u32(0x7610), ox.u32(0x5432))
+    for job in range(warp, n // ROW_PITCH * (k // (2 * CHUNK_K)), warps):
+        line, first = job % (n // ROW_PITCH) * ROW_PITCH, job // (n // ROW_PITCH) * 2
+        chunks = [b.load_chunk(line + col, QUAD * (first + i) + lane) for i in range(2)]
+        pairs = [
+            pair(bits=_permute(chunk[word], chunk[word + 2], selector))
+            for chunk in chunks
+            for word in range(2)
+            for selector in selectors
+        ]
+        ox.warp.sync()
+        ox.Fragment.of_pairs([pairs]).store(b.T, (line, first * CHUNK_K))
+
+
+def _pairs(words: tuple[ox.u32, ...], storage: DType, dtype: DType) -> list[Pair]:
+    lane = ox.u32(ox.warp.rank % QUAD)
+    if storage == ox.u8:
+        bytes_ = [_permute(word, word, lane * 0x1111) for word in words]
+        return [_integers(each, _NIBBLES, dtype) for each in bytes_]
+    # Each half gets a code in its low byte. Above it is its sign, or for e5m2 the code again.
+    is_e5m2 = storage.name == "float8_e5m2"
+    selector = lane * 0x2222 + (0x1100 + 0x1010 * _SIGN_FILL * (not is_e5m2))
+    halves = [_permute(words[at], words[at + 1], selector) for at in (0, 2)]
+    if storage == ox.i8:
+        return [_integers(each, _BYTES, dtype) for each in halves]
+    return [_e5m2(each, dtype) if is_e5m2 else _e4m3(each, dtype) for each in halves]
+
+
+def _integers(bits: ox.u32, masks: tuple[int, int], dtype: DType) -> Pair:
+    """A float whose bits are under 256 is proportional to them, in bf16 too, being subnormal or in
+    the first binade. Flipping a code's sign bit adds a bias, which the FMA takes off again."""
+    pair, largest = (ox.f16x2, 2.0**15) if dtype == ox.f16 else (ox.bf16x2, 2.0**127)
+    signs, units = [mask & ~(mask >> 1) for mask in masks], [mask & -mask for mask in masks]
+    biased = _and_xor(bits, ox.u32(masks[0] | masks[1] << 16), ox.u32(signs[0] | signs[1] << 16))
+    factor = pair(largest / units[0], largest / units[1]).bits
+    # An FMA takes one immediate, and ptxas would make the other anew for each. This hides it.
+    factor = _permute(factor, factor, 0x3210 + ox.u32(ox.warp.rank % 2) * 0x4444)
+    bias = signs[0] // units[0] / _integer_divisor(dtype)
+    return pair(bits=biased).fma(pair(bits=factor), -bias)
+
+
+def _integer_divisor(dtype: DType) -> float:
+    """The least subnormal times the largest power of two is one over this."""
+    return 512.0 if dtype == ox.f16 else 64.0
+
+
+def _e4m3(bits: ox.u32, dtype: DType) -> Pair:
+    """The exponent and the mantissa are moved into place, and a product corrects the bias."""
+    if dtype == ox.f16:
+        value, probe = ox.f16x2(bits=bits << 7 & ox.u32(0xBF80_BF80)) * 2.0**8, 141.0
+    else:
+        value, probe = ox.bf16x2(bits=bits << 4 & ox.u32(0x87F0_87F0)) * 2.0**120, 141.0 * 2.0**112
+    # The NaN code has become 480. Only that overflows here, and infinity times 0 is NaN.
+    return (value * probe).fma(0.0, value)
+
+
+def _e5m2(bits: ox.u32, dtype: DType) -> Pair:
+    """It is the high byte of an f16."""
+    value = ox.f16x2(bits=bits & ox.u32(0xFF00_FF00))
+    return value if dtype == ox.f16 else ox.bf16x2(*value.to_f32())
+
+
+def _permute(low: ox.u32, high: ox.u32, selector: ox.u32) -> ox.u32:
+    """Each of the selector's four low nibbles picks one of the eight bytes."""
+    template = "prmt.b32 $0, $1, $2, $3;"
+    return ox.ptx(template, low, high, selector, returns=ox.u32, pure=True, model=_permute_model)  # type: ignore[no-any-return]
+
+
+def _permute_model(low: ox.u32, high: ox.u32, selector: ox.u32) -> ox.u32:
+    source, result = ox.u64(high) << 32 | ox.u64(low), ox.u32(0)
+    for at in range(4):
+        nibble = selector >> ox.u32(4 * at)
+        byte = ox.u32(source >> ox.u64(nibble % 8 * 8) & 0xFF)
+        result |= ((byte >> 7) * 0xFF if nibble & _SIGN_FILL else byte) << ox.u32(8 * at)
+    return result
+
+
+def _and_xor(bits: ox.u32, mask: ox.u32, flips: ox.u32) -> ox.u32:
+    """In one instruction, where ptxas would take one for each constant."""
+    return ox.ptx(  # type: ignore[no-any-return]
+        "lop3.b32 $0, $1, $2, $3, 0x6A;",
+        *(bits, mask, flips),
+        returns=ox.u32,
+        pure=True,
+        model=lambda bits, mask, flips: bits & mask ^ flips,
+    )
