@@ -8,8 +8,8 @@ from oxide.kernels.gemm import direct
 from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
 
 # In nanoseconds, as measured on an H100.
-_LAUNCH, _ROUND_TRIP = 1500, 500
-_TERM, _ELEMENT = 0.08, 0.5
+_LAUNCH, _ROUND_TRIP = 2000, 280
+_TERM, _ELEMENT = 0.085, 0.25
 """For each of an SM's."""
 
 

@@ -64,21 +64,25 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
 
 
 def micro_tiles(problem: Problem) -> tuple[MicroTile, ...]:
-    device, accumulator, dtype = problem.device, problem.accumulator, _mma_dtype(problem)
-    stages = 2 if device.has("async_copy") else 1
+    """Those whose accumulators take at most 32 registers, or 64 of f32 on the tensor cores."""
+    accumulator, dtype = problem.accumulator, _mma_dtype(problem)
+    stages = 2 if problem.device.has("async_copy") else 1
+
+    def micro(m: int, n: int, mma_dtype: DType | None, is_large: bool) -> MicroTile:
+        return MicroTile(m, n, accumulator, mma_dtype, *((2, 64) if is_large else (3, 32)), stages)
+
     size = accumulator.itemsize
-    found = [
-        MicroTile(4 if size <= 8 else 2, 4 if size <= 4 else 2, accumulator, None, 3, 32, stages)
-    ]
-    if dtype is not None:
-        nbytes = dtypes.accumulator_dtype(dtype).itemsize * (1 + (accumulator.kind == "c"))
-        for m, n in (16, 8), (32, 16), (32, 32), (32, 64):
-            if (registers := m * n // ox.warp.size * nbytes // 4) <= 64:
-                is_small = registers * max(nbytes // 4, 1) <= 32
-                found.append(
-                    MicroTile(m, n, accumulator, dtype, *((3, 32) if is_small else (2, 64)), stages)
-                )
-    return tuple(found)
+    found = [micro(4 if size <= 8 else 2, 4 if size == 4 else 2, None, False)]
+    if dtype is None:
+        return *found, *[micro(8, 8, None, True)] * (size == 4)
+    shapes: tuple[tuple[int, int], ...]
+    if dtype != ox.f64:
+        shapes = (16, 8), (32, 16), (32, 32), (32, 64)
+    elif accumulator.kind == "c":
+        shapes = (16, 8), (16, 16)
+    else:
+        shapes = (16, 8), (16, 16), (32, 16)
+    return *found, *(micro(*shape, dtype, shape == shapes[-1]) for shape in shapes)
 
 
 def _mma_dtype(problem: Problem) -> DType | None:

@@ -46,58 +46,58 @@ class SkinnyConfig(NamedTuple):
 class Costs(NamedTuple):
     """Fitted on an H100. The first group are nanoseconds, and the second a warp's instructions."""
 
-    launch: float = 3000
-    reduction: float = 1800
+    launch: float = 3360
+    reduction: float = 1500
     """For the second launch of a split-K."""
-    partial: float = 0.001
+    partial: float = 0.000684
     """For each byte of its partial sums."""
-    issue: float = 0.8
+    issue: float = 0.798
     """For an instruction of each of four warps."""
-    consumer_latency: float = 1.8
+    consumer_latency: float = 1.91
     """For each instruction of one warp."""
-    producer_latency: float = 1.8
-    round_trip: float = 500
+    producer_latency: float = 1.32
+    round_trip: float = 298
     """For each K tile."""
-    dram_read: float = 0.00032
-    dram_write: float = 0.00036
-    l2: float = 0.0002
+    dram_read: float = 0.000282
+    dram_write: float = 0.000361
+    l2: float = 0.000105
     """For each byte that a CTA loads."""
-    shared_access: float = 1.2
+    shared_access: float = 0.294
     """For each of a warp's loads and stores of an element, with its bank conflicts."""
-    shared_byte: float = 0.01
+    shared_byte: float = 0.00581
     """For each that is copied."""
-    mma: float = 0.004
+    mma: float = 0.007
     """For each multiply-add of an SM's f64 tensor cores."""
 
     load_step: float = 200
     """For each K tile."""
-    chunk: float = 10
+    chunk: float = 9.53
     """For each 16 bytes of a thread."""
-    run_chunk: float = 6
+    run_chunk: float = 8.56
     """More, if a tile has several runs."""
-    step: float = 60
-    task: float = 70
-    k_step: float = 10
-    mma_operand: float = 2.4
+    step: float = 37.6
+    task: float = 69.6
+    k_step: float = 11.1
+    mma_operand: float = 2.63
     """For each element that a thread reads."""
-    fma_operand: float = 2.4
-    fma: float = 1
-    padded_step: float = 2
+    fma_operand: float = 0.606
+    fma: float = 0.656
+    padded_step: float = 2.87
     """More for each of those elements, in the step at the end of K."""
-    tile: float = 150
-    result: float = 5
-    level: float = 100
+    tile: float = 258
+    result: float = 6.37
+    level: float = 36.1
     """Of the tree that adds the slices of K."""
-    level_result: float = 4
-    stored: float = 15
+    level_result: float = 6.95
+    stored: float = 15.2
     """For each 16 bytes of a thread."""
-    ends: float = 60
+    ends: float = 136
     """For each of a thread's ends of runs."""
 
-    read_line: float = 30
+    read_line: float = 37.1
     """Each line that is not adjacent to the next counts as so many more bytes."""
-    written_line: float = 30
-    overlap: float = 4
+    written_line: float = 188
+    overlap: float = 2.12
     """Concurrent costs are combined by the p-norm of this order: a soft maximum."""
 
 
