@@ -13,15 +13,12 @@ import oxide.runtime as rt
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.frame import call
-from oxide.kernels.dispatch.indexing import Shape
-from oxide.kernels.dispatch.operands import unconjugated
+from oxide.kernels.dispatch.operands import Encoded, unconjugated
 from oxide.kernels.dispatch.plan import Candidates, Plan
-from oxide.kernels.gemm.epilogues import EpilogueOp
 from oxide.kernels.gemm.user_epilogues import as_op
+from oxide.kernels.matmul import rules
 from oxide.kernels.matmul.heuristics import rank_variants
 from oxide.kernels.matmul.problem import Gemm, GemmVariant, Problem
-
-_PRECISIONS = ("highest", "tf32")
 
 
 def matmul(
@@ -40,6 +37,9 @@ def matmul(
     A sum of integers wraps only if it does not fit the result's dtype.
     The result is `out`, or a new array of `out_dtype` that is of the same kind as `a`.
 
+    `b` may be `q.T`, for a `Quantized` of shape (n, k), and `a` may then be a `Quantized`. Codes
+    are converted as they are multiplied, so no dense copy is made.
+
     Args:
         precision: With "tf32", the tensor cores may cut f32 operands to 10 bits of mantissa.
         epilogue: Runs in the kernel, as `epilogue(value, row, col)` on each sum before it is
@@ -51,6 +51,10 @@ def matmul(
         TypeError: A dtype is not a number's, or a cast would drop a fraction or an imaginary part.
     """
     custom = () if epilogue is None else (epilogue,)
+    if isinstance(b, Encoded) or isinstance(a, Encoded):
+        from oxide.kernels.matmul.quantized import matmul_quantized
+
+        return matmul_quantized(a, b, out, variant, out_dtype, precision, custom)
     (a, conjugates_a), (b, conjugates_b) = unconjugated(a), unconjugated(b)
     arrays, options = {"a": a, "b": b}, (out_dtype, precision, (conjugates_a, conjugates_b))
     return call(
@@ -68,19 +72,18 @@ def plan_matmul(
     epilogue: Callable[..., Any] | None = None,
 ) -> Candidates:
     """The planner of `matmul`, which other families also call for a plain product."""
-    if precision not in _PRECISIONS:
-        raise ValueError(f"`precision` is one of {_PRECISIONS}, not {precision!r}")
+    rules.require_precision(precision)
     op = as_op(epilogue)
     (a, b), is_fused = inputs, epilogue is not None
-    shape = _result_shape(a.shape, b.shape)
-    dtype = _result_dtype(a.dtype, b.dtype, out_dtype, out, is_fused)
+    shape = rules.result_shape(a.shape, b.shape)
+    dtype = rules.result_dtype(a.dtype, b.dtype, out_dtype, out, is_fused)
     tf32, may_fold = precision == "tf32" and a.dtype == b.dtype == ox.f32, not is_fused
-    accumulator = _accumulator_dtype(a.dtype, b.dtype, a.shape[-1], dtype, is_fused, tf32)
+    accumulator = rules.accumulator_dtype(a.dtype, b.dtype, a.shape[-1], dtype, is_fused, tf32)
     # wgmma accumulates fp8 with only about bf16's precision.
     keeps_fp8 = dtype in dtypes.BF16_AND_FP8 and device.has("wgmma")
     fp8_as_f16 = a.dtype in dtypes.FP8 and b.dtype in dtypes.FP8 and not keeps_fp8
     if op is not None and a.dtype == b.dtype == dtype == np.bool_:
-        op = _on_bools(op)
+        op = rules.on_bools(op)
 
     # The result's strides are not yet known, so this assumes C order.
     left, right, like_c = _as_matrices(a, b, rt.placeholder(shape, dtype), may_fold)
@@ -111,11 +114,6 @@ def _conjugate(plan: Plan, x: rt.ArrayView) -> rt.ArrayView:
     return copy
 
 
-def _on_bools(op: Callable[..., Any]) -> EpilogueOp:
-    """The kernels count the true products, but a logical product is a bool."""
-    return lambda value, row, col, batch: op(np.bool_(value), row, col, batch)
-
-
 def _as_matrices(
     a: rt.ArrayView, b: rt.ArrayView, c: rt.ArrayView, may_fold: bool
 ) -> tuple[rt.ArrayView, rt.ArrayView, rt.ArrayView]:
@@ -136,64 +134,3 @@ def _as_matrices(
         with contextlib.suppress(ValueError):
             return a.reshape(-1, a.shape[-1]), b.reshape(b.shape[-2:]), c.reshape(-1, c.shape[-1])
     return a, b, c
-
-
-def _result_shape(a: Shape, b: Shape) -> Shape:
-    if not a or not b:
-        raise ValueError("matmul takes no scalars: each operand needs at least one axis")
-    if a[-1] != b[-2 if len(b) > 1 else 0]:
-        raise ValueError(f"cannot multiply shapes {a} and {b}: the inner lengths differ")
-    return (*rt.symbolic.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
-
-
-def _natural_dtype(a: DType, b: DType) -> DType:
-    """NumPy's, except that products of the 8-bit types for tensor cores get room to grow."""
-    common: DType = a if a in dtypes.FP8 and b in dtypes.FP8 else dtypes.common_dtype(a, b)
-    return np.dtype(ox.bf16 if common in dtypes.FP8 else ox.i32 if common == ox.i8 else common)
-
-
-def _accumulator_dtype(
-    a: DType, b: DType, k: int, result: DType, has_epilogue: bool, tf32: bool
-) -> DType:
-    """The narrowest accumulator that loses nothing which `result` or an epilogue could keep.
-
-    Floats that suit the tensor cores are the exception: they accumulate in f32 for any result.
-    """
-    natural, result = _natural_dtype(a, b), dtypes.part_dtype(result)
-    usual = dtypes.accumulator_dtype(natural)
-    if natural.kind == "c":
-        return np.dtype(ox.c128) if result == ox.f64 else natural
-    if dtypes.is_float(natural):
-        return result if natural == ox.f32 and result == ox.f64 and not tf32 else usual
-    # Wrapping keeps a sum's low bits right. With operands of 32 bits or more, an epilogue gets
-    # NumPy's wrapped sum, since it may be a hash.
-    keeps_low_bits = result.kind in "iu" and result.itemsize <= usual.itemsize
-    if keeps_low_bits and not (has_epilogue and max(a.itemsize, b.itemsize) < 4):
-        return usual
-    largest = k * _largest(a) * _largest(b)
-    widest = np.dtype(ox.u64 if natural.kind == "u" and natural.itemsize >= 4 else ox.i64)
-    if largest <= np.iinfo(usual).max:
-        return usual
-    if largest > np.iinfo(widest).max and dtypes.is_float(result) and not has_epilogue:
-        return np.dtype(ox.f64)
-    return widest
-
-
-def _largest(dtype: DType) -> int:
-    """The greatest magnitude of an integer or a bool."""
-    return 1 if dtype.kind == "b" else max(-np.iinfo(dtype).min, np.iinfo(dtype).max)
-
-
-def _result_dtype(a: DType, b: DType, asked: Any, out: DType | None, has_epilogue: bool) -> DType:
-    """An epilogue may give any kind of number, so then any cast is allowed."""
-    natural = _natural_dtype(a, b)
-    dtype = natural if out is None else out
-    if asked is not None:
-        dtype = dtypes.named_dtype(asked, "out_dtype", dtypes.require_number)
-        if out is not None and out != dtype:
-            raise TypeError(f"`out` is of {out}, but `out_dtype` is {dtype}")
-    is_safe = has_epilogue or dtype == natural or dtype.kind == "c"
-    is_safe = is_safe or (dtypes.is_float(dtype) and natural.kind != "c")
-    if not is_safe and (natural.kind not in "biu" or not np.can_cast(natural, dtype, "same_kind")):
-        raise TypeError(f"cannot cast the product from {natural} to {dtype}")
-    return dtype

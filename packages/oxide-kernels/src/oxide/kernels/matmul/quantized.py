@@ -16,7 +16,7 @@ from oxide.kernels.dispatch.operands import reshaped
 from oxide.kernels.dispatch.plan import Candidates, Plan
 from oxide.kernels.gemm.epilogues import EpilogueOp
 from oxide.kernels.gemm.user_epilogues import as_op
-from oxide.kernels.matmul import api as rules
+from oxide.kernels.matmul import rules
 from oxide.kernels.matmul.quantized_heuristics import rank_variants
 from oxide.kernels.matmul.quantized_variants import Factor, Product, ProductVariant
 from oxide.kernels.quantizing.api import Quantized, TransposedQuantized
@@ -73,8 +73,7 @@ def _plan(
     precision: str,
     epilogue: Callable[..., Any] | None = None,
 ) -> Candidates:
-    if precision not in rules._PRECISIONS:
-        raise ValueError(f"`precision` is one of {rules._PRECISIONS}, not {precision!r}")
+    rules.require_precision(precision)
     op = as_op(epilogue)
 
     def factors(views: Sequence[rt.ArrayView]) -> tuple[Factor, Factor]:
@@ -85,10 +84,10 @@ def _plan(
     x_shape = x.values.shape
     if x_coding is not None and x_shape:
         x_shape = *x_shape[:-1], x_coding.k
-    shape = rules._result_shape(x_shape, (k, w.values.shape[0]))
+    shape = rules.result_shape(x_shape, (k, w.values.shape[0]))
     natural = _natural_dtype(x)
-    dtype = rules._result_dtype(natural, natural, out_dtype, out, op is not None)
-    accumulator = rules._accumulator_dtype(natural, natural, k, dtype, op is not None, False)
+    dtype = rules.result_dtype(natural, natural, out_dtype, out, op is not None)
+    accumulator = rules.accumulator_dtype(natural, natural, k, dtype, op is not None, False)
 
     def compute(variant: ProductVariant, plan: Plan, *views: rt.ArrayView) -> None:
         (x, w), c = factors(views[:-1]), views[-1]
