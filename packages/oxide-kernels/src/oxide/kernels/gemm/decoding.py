@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import FP8, DType
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES
+from oxide.kernels.gemm.config import LINE_BYTES
 
 Pair = ox.f16x2 | ox.bf16x2
 
@@ -65,21 +66,24 @@ def decode_interleaved(words: Sequence[Sequence[ox.u32]], dtype: DType) -> list[
     ]
 
 
-def interleave(b: ox.Tile, warp: int, warps: int) -> None:
-    """Reorder each 32 rows of B in place, to match `decode_interleaved`. So many warps call it."""
+def interleave(b: ox.Tile) -> None:
+    """A warp reorders each 32 rows of B in place, to match `decode_interleaved`.
+
+    It goes band by band, since all bands have the same offsets, which then take few registers.
+    """
     (k, n), (col, lane) = b.shape, divmod(ox.warp.rank, QUAD)
     pair, selectors = ox.f16x2 if b.dtype == ox.f16 else ox.bf16x2, (ox.u32(0x7610), ox.u32(0x5432))
-    for job in range(warp, n // ROW_PITCH * (k // (2 * CHUNK_K)), warps):
-        line, first = job % (n // ROW_PITCH) * ROW_PITCH, job // (n // ROW_PITCH) * 2
-        chunks = [b.load_chunk(line + col, QUAD * (first + i) + lane) for i in range(2)]
-        pairs = [
-            pair(bits=_permute(chunk[word], chunk[word + 2], selector))
-            for chunk in chunks
-            for word in range(2)
-            for selector in selectors
-        ]
-        ox.warp.sync()
-        ox.Fragment.of_pairs([pairs]).store(b.T, (line, first * CHUNK_K))
+    panel, height = LINE_BYTES // b.dtype.itemsize, 2 * ROW_PITCH
+    for down, across in ox.unroll([(i, j) for i in range(k // panel) for j in range(n // height)]):
+        lines = b.band(down, panel).T.band(across, height)
+        for at in ox.unroll(range(panel // CHUNK_K)):
+            chunks = [lines.band(i, ROW_PITCH).load_chunk(col, QUAD * at + lane) for i in range(2)]
+            rows = [
+                [pair(bits=_permute(chunk[i], chunk[i + 2], s)) for i in (0, 1) for s in selectors]
+                for chunk in chunks
+            ]
+            ox.warp.sync()
+            ox.Fragment.of_pairs(rows).store(lines, (0, at * CHUNK_K))
 
 
 def _pairs(words: tuple[ox.u32, ...], storage: DType, dtype: DType) -> list[Pair]:

@@ -42,8 +42,8 @@ class Kind(NamedTuple):
     x_dtype: DType
     has_scales: tuple[bool, bool]
     """Whether those of the weights, and of `x`, change along K."""
-    is_whole_block: bool
-    """A span is one block of the weights."""
+    whole_blocks: tuple[bool, bool]
+    """Whether a span is one block of the weights, and of `x`."""
     w_dtype: DType
     accumulator: DType
 
@@ -73,7 +73,14 @@ def rank_variants(
         dtype = None
     has_scales = w.block is not None, x.block is not None
     kind = Kind(
-        dtype, span, code_bits(right), left, has_scales, w.block == span, right, accumulator
+        dtype,
+        span,
+        code_bits(right),
+        left,
+        has_scales,
+        (w.block == span, x.block == span),
+        right,
+        accumulator,
     )
 
     def rank(sm_count: int, *mnk: int) -> dict[str, ProductVariant]:
@@ -95,8 +102,9 @@ def sm90_configs(kind: Kind) -> Iterator[tuple[ScaledConfig, bool]]:
     assert kind.mma_dtype is not None
     bits, is_fp8 = (kind.bits, 8 * kind.mma_dtype.itemsize), kind.mma_dtype in dtypes.FP8
     base = ScaledConfig(64, 64, span=kind.span, bits=bits, has_scales=kind.has_scales)
+    base = replace(base, whole_blocks=kind.whole_blocks)
     narrow = replace(base, tile_k=256 if kind.bits == 4 else 128, partials=2)
-    narrow = replace(narrow, by_line=kind.is_whole_block)
+    narrow = replace(narrow, by_line=kind.whole_blocks[0])
     for n in 16, 32:
         interleaves = kind.bits == 4 and kind.span >= CHUNK_K
         config = replace(narrow, n=n, interleaves=interleaves)
@@ -113,7 +121,14 @@ def sm90_configs(kind: Kind) -> Iterator[tuple[ScaledConfig, bool]]:
     if is_fp8:
         for split in 1, 2:
             yield (
-                replace(base, m=128, n=128, split_k=split, has_scales=kind.has_scales[::-1]),
+                replace(
+                    base,
+                    m=128,
+                    n=128,
+                    split_k=split,
+                    has_scales=kind.has_scales[::-1],
+                    whole_blocks=kind.whole_blocks[::-1],
+                ),
                 False,
             )
         return

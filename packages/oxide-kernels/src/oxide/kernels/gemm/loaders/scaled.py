@@ -15,7 +15,7 @@ from oxide.kernels.gemm.loaders import CooperativeLoader, OperandLoader, Produce
 from oxide.kernels.gemm.schedulers import WorkTile
 
 SCALES_PER_VECTOR = VECTOR_BYTES // 4
-_INTERLEAVING_WARPS = 3
+_INTERLEAVING_WARPS = 2
 
 
 class Scales(NamedTuple):
@@ -37,6 +37,8 @@ class ScaledConfig(GemmConfig):
     bits: tuple[int, int] = 8, 16
     """Of an element of A, and of B."""
     has_scales: tuple[bool, bool] = True, False
+    whole_blocks: tuple[bool, bool] = False, False
+    """A span is one block of A, and of B. That spares the producer a division."""
     by_line: bool = False
     """A's scales are loaded as `Quantized` stores them, with those of a line adjacent."""
     interleaves: bool = False
@@ -176,18 +178,22 @@ class ScaledTmaLoader(ScaledStages, ProducerLoader):
                 ox.tma.load(stages[stage], scales.values, origin, full)
                 continue
             for span in ox.unroll(range(stages.shape[1])):
-                block = wrapped(scales.block_at(int(at * config.tile_k + span * config.span)))
+                block = at * config.spans + span
+                if not config.whole_blocks[side]:
+                    block = wrapped(scales.block_at(int(block * config.span)))
                 origin = tma_origin(block, corner[side] & aligned)
                 ox.tma.load(stages[stage, span], scales.values.T, origin, full)
 
 
 class InterleavingLoader(ScaledTmaLoader):
-    """B signals a barrier of its own. Three more warps wait there, and `interleave` it in place.
+    """B signals a barrier of its own. Two more warps wait there, and `interleave` it in place.
 
     B comes from L2, so that is mostly done by the time that A has come from DRAM.
     """
 
-    threads = _INTERLEAVING_WARPS * ox.warp.size + 1
+    threads = ox.warpgroup.size
+    """With whole warps, `stmatrix` needs no participation check. The rest of them do not arrive."""
+    extra_arrivals = _INTERLEAVING_WARPS * ox.warp.size + 1 - threads
 
     def __init__(
         self, scales: tuple[Scales | None, Scales | None], operands: Operands, stages: int
@@ -205,12 +211,16 @@ class InterleavingLoader(ScaledTmaLoader):
 
     def load(self, work: WorkTile, pipeline: ox.Pipeline) -> None:
         if ox.warp.index_in_block() >= _INTERLEAVING_WARPS:
-            super().load(work, pipeline)
+            if ox.block.rank == _INTERLEAVING_WARPS * ox.warp.size:
+                super().load(work, pipeline)
             return
         for _ in range(work.k_tiles * self.config.parts):
             with pipeline.produce() as (stage, _):
                 self.landed[stage].wait(self.phase)
-                interleave(self.b_stages[stage], ox.warp.index_in_block(), _INTERLEAVING_WARPS)
+                rows = self.config.tile_k // _INTERLEAVING_WARPS
+                interleave(
+                    self.b_stages[stage].band(ox.warp.index_in_block() % _INTERLEAVING_WARPS, rows)
+                )
                 ox.fence_async()
             self.phase ^= ox.u32(stage == len(self.b_stages) - 1)
 
