@@ -1,13 +1,13 @@
-"""A matmul in Triton that uses `mma.sync` on any chip. Import it before anything else of Triton."""
+"""A matmul in Triton that uses `mma.sync` on any chip."""
 
 import os
 from typing import NamedTuple
-
-os.environ["DISABLE_MMA_V3"] = "1"
+from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
+from triton.compiler import CompiledKernel
 
 
 class Config(NamedTuple):
@@ -16,9 +16,6 @@ class Config(NamedTuple):
     k: int
     warps: int
     stages: int
-
-    def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k}/{self.warps}/{self.stages}"
 
 
 @triton.jit(do_not_specialize=["m", "n", "k"])
@@ -68,7 +65,7 @@ def _kernel(
     tl.store(c + rows[:, None] * n + cols[None, :], acc.to(c.dtype.element_ty), mask=inside)
 
 
-def matmul(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, config: Config) -> object:
+def matmul(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, config: Config) -> CompiledKernel:
     """For packed operands in either order, and a row-major `c`. Gives the compiled kernel."""
     (m, k), n = a.shape, b.shape[1]
     orders = a.is_contiguous(), b.is_contiguous()
@@ -76,3 +73,11 @@ def matmul(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, config: Config) ->
     launch = _kernel[(triton.cdiv(m, config.m) * triton.cdiv(n, config.n),)]
     constants = *config[:3], *orders, *units, k % config.k == 0
     return launch(a, b, c, m, n, k, *constants, num_warps=config.warps, num_stages=config.stages)
+
+
+def build(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, config: Config) -> None:
+    """Compile what `matmul` will then find, with wgmma turned off for this kernel alone."""
+    with mock.patch.dict(os.environ, DISABLE_MMA_V3="1"):
+        ptx = matmul(a, b, c, config).asm["ptx"]
+    if "mma.sync" not in ptx or "wgmma" in ptx:
+        raise RuntimeError("Triton did not use mma.sync")

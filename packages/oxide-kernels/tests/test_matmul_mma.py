@@ -90,3 +90,17 @@ def test_a_t4_uses_its_tensor_cores_for_the_dtypes_that_they_take(dtype, kernel)
     a = rt.placeholder((2048, 2048), dtype)
     plan, _ = plan_call(T4, ok.matmul, a, a)
     assert plan.launches[-1].launch.kernel.__name__ == kernel
+
+
+@slow
+@pytest.mark.parametrize("dtype", [ox.bf16, ox.f8e4m3, ox.i16, np.bool_])
+def test_an_epilogues_results_of_any_width_reach_their_places(dtype):
+    device = rt.default_device() if rt.default_device().is_gpu else rt.device("cpu:sm_80")
+    a, b = operands((40, 16, 44), ox.f16, "CF", device)
+
+    def epilogue(value, row, col):
+        return (int(value) + row + 2 * col) % 7
+
+    result = ok.matmul(a, b, out_dtype=dtype, epilogue=epilogue, variant="mma-64x64").to_numpy()
+    sums = a.to_numpy().astype(int) @ b.to_numpy().astype(int)
+    assert_same(result, ((sums + np.arange(40)[:, None] + 2 * np.arange(44)) % 7).astype(dtype))

@@ -85,15 +85,23 @@ class ThreadShare:
             if first + self.rank < self.count:
                 yield from self._column(first + self.rank, range(1))
 
+    def chunk_bytes(self, number: int) -> u32:
+        """The size of a chunk, and of those below it, unless it is wholly outside the matrix.
+
+        If the lines are known to be whole chunks this is the constant 16, and a copy needs only a
+        predicate. Any other size costs `cp.async` four more instructions.
+        """
+        cols, unit = self.matrix.shape[1], self.tile._chunk_length
+        col, tail = i64(self.left) + number % self.across * unit, cols % unit
+        length = tail if (tail > 0) & (col >= cols - tail) else unit
+        return low_word(length * self.matrix.itemsize)
+
     def _column(self, first: int, later: range) -> Iterator[tuple[Any, Any, u32]]:
         """The chunks that are `later` than chunk `first` by whole lines."""
         tile, matrix, unit = self.tile, self.matrix, self.tile._chunk_length
         (rows, cols), (down, chunk) = matrix.shape, divmod(first, self.across)
         row, col = i64(self.top) + down, i64(self.left) + chunk * unit
-        # If the lines are known to be whole chunks then ptxas sees a size of 16 or 0, which is only
-        # a predicate. Any other size costs `cp.async` four more instructions.
-        tail = cols % unit
-        size = low_word((tail if (tail > 0) & (col >= cols - tail) else unit) * matrix.itemsize)
+        size = self.chunk_bytes(first)
         # The matrix has the lines from `begin` up to `end`, counted from this thread's first.
         begin, end = (low_word(min(max(at - row, 0), tile.shape[0])) for at in (0, rows))
         end = end if (col >= 0) & (col < cols) else u32(0)
@@ -149,11 +157,9 @@ class RegisterCopy:
         if not self._words or not share.is_aligned:
             share.copy_elements()
             return
-        is_ragged = share.matrix.shape[1] % share.tile._chunk_length != 0
-        for (place, _, size), words in unroll(zip(list(share.chunks()), self._words, strict=True)):
-            masked = [
-                word & _mask(size, at) if is_ragged else word for at, word in enumerate(words)
-            ]
+        masks = [_mask(share.chunk_bytes(share.rank), word) for word in range(_WORDS)]
+        for (place, _, _), words in unroll(zip(list(share.chunks()), self._words, strict=True)):
+            masked = [word & mask for word, mask in zip(words, masks, strict=True)]
             primitives.store_adjacent(unchecked(place, 0, u32), masked, CHUNK_BYTES)
 
 

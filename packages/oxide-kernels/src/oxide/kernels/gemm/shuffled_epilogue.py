@@ -1,4 +1,4 @@
-"""The epilogue for 16-bit results of `mma.sync`."""
+"""The epilogue that gives the results of `mma.sync` wide stores."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,7 +6,11 @@ from typing import Any
 import numpy as np
 
 import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.dispatch.dtypes import HALVES
+from oxide.kernels.dispatch.indexing import VECTOR_BYTES
 from oxide.kernels.gemm.epilogues import DirectEpilogue, PredicatedEpilogue, op_at
+from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.schedulers import Batch
 
 _QUAD, _SUBTILE = 4, 8
@@ -14,11 +18,15 @@ _QUAD, _SUBTILE = 4, 8
 
 
 class ShuffledEpilogue(DirectEpilogue):
-    """Stores 16 bytes at a time. A thread's own pairs would fill only half of each sector.
+    """Stores up to 16 bytes at a time, where a thread's own pairs would fill only part of a sector.
 
-    The lanes of a quad transpose the pairs of four subtiles by shuffles, which needs neither shared
+    Adjacent lanes transpose the pairs of adjacent subtiles by shuffles, which needs neither shared
     memory nor a barrier. The accumulator's width is a multiple of 32.
     """
+
+    @staticmethod
+    def suits(c: rt.ArrayView) -> bool:
+        return 2 * c.dtype.itemsize < VECTOR_BYTES and nearest_order(c) == "C"
 
     def store(self, batch: Batch, m: int, n: int) -> None:
         c, (rows, cols) = self.matrix(batch), self.elements.shape
@@ -26,22 +34,33 @@ class ShuffledEpilogue(DirectEpilogue):
         if self.op is not None and not (0 <= m <= len(c) - rows and 0 <= n <= c.shape[1] - cols):
             PredicatedEpilogue.store(self, batch, m, n)
             return
-        op = op_at(self.op, self.c, batch)
-        pair: Any = ox.f16x2 if c.dtype == ox.f16 else ox.bf16x2
-        words = np.empty((rows // _SUBTILE, cols // _SUBTILE), ox.u32)
-        results = np.empty(2 * words.size, self.elements.dtype if op is None else c.dtype)
+        op, down, across = op_at(self.op, self.c, batch), rows // _SUBTILE, cols // _SUBTILE
+        # One instruction rounds two f32s and packs them.
+        packs = c.dtype in HALVES
+        results = np.empty(
+            (across, down, 2), self.elements.dtype if packs and op is None else c.dtype
+        )
         for number, (row, col, value) in enumerate(self.elements):
-            results[number] = value if op is None else op(value, m + row, n + col)
-        for number in _register_range(words.size):
-            j, i = divmod(number, len(words))
-            words[i, j] = pair(results[2 * number], results[2 * number + 1]).bits
+            result = value if op is None else op(value, m + row, n + col)
+            results.reshape(-1)[number] = results.dtype.type(result)
+        pair: Any = (ox.f16x2 if c.dtype == ox.f16 else ox.bf16x2) if packs else _as_tuple
+        lanes = min(VECTOR_BYTES // (2 * c.itemsize), _QUAD)
         line, lane = divmod(ox.warp.rank, _QUAD)
-        for number in _register_range(words.size // _QUAD):
-            i, j = divmod(number * _QUAD, words.shape[1])
-            vector = _transposed([words[i, j + each] for each in range(_QUAD)], lane)
-            row, col = m + i * _SUBTILE + line, n + (j + lane) * _SUBTILE
+        for number in _register_range(down * across // lanes):
+            i, j = divmod(number * lanes, across)
+            pairs = [pair(results[j + at, i, 0], results[j + at, i, 1]) for at in range(lanes)]
+            vector = _transposed(pairs, lane)
+            row = m + i * _SUBTILE + line
+            col = n + (j + lane % lanes) * _SUBTILE + lane // lanes * 2 * lanes
             if 0 <= row < len(c) and col >= 0:
-                pair.store_vector(c[row], col, [pair(bits=word) for word in vector], clip=True)
+                if packs:
+                    pair.store_vector(c[row], col, vector, clip=True)
+                else:
+                    ox.store_vector(c[row], col, [x for each in vector for x in each], clip=True)
+
+
+def _as_tuple(*elements: Any) -> tuple[Any, ...]:
+    return elements
 
 
 def _register_range(count: int) -> Iterable[int]:
@@ -49,12 +68,12 @@ def _register_range(count: int) -> Iterable[int]:
     return ox.unroll(range(count)) if ox.target.is_gpu else range(count)
 
 
-def _transposed(words: list[ox.u32], lane: int) -> list[ox.u32]:
-    """Word `lane` of each lane of the quad."""
-    for bit in ox.unroll((1, 2)):
+def _transposed(items: list[Any], lane: int) -> list[Any]:
+    """Among as many lanes as there are items: this lane's item of each of them."""
+    for bit in ox.unroll((1, 2)[: len(items) // 2]):
         is_upper = lane & bit != 0
-        for low in ox.unroll([i for i in range(_QUAD) if not i & bit]):
-            first, second = words[low], words[low + bit]
+        for low in ox.unroll([i for i in range(len(items)) if not i & bit]):
+            first, second = items[low], items[low + bit]
             got = ox.warp.shuffle_xor(first if is_upper else second, bit)
-            words[low], words[low + bit] = got if is_upper else first, second if is_upper else got
-    return words
+            items[low], items[low + bit] = got if is_upper else first, second if is_upper else got
+    return items

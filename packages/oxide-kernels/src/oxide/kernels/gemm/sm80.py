@@ -72,10 +72,8 @@ class PipelinedWarpMma(WarpMma):
     """Double-buffers the fragments in registers: during each step along K it reads the next.
 
     The barrier comes before a K tile's last step, whose MMAs hide the next K tile's first reads.
-    The loads are spread over the other steps.
+    The stage is free from then on, so half of its next loads start there, and half a step later.
     """
-
-    when = 0, 1
 
     def run(self, loader: CooperativeLoader[ox.Tiles], k_tiles: int, stages: int) -> None:
         steps = loader.a_stages[0].shape[1] // _step_length(loader.a_stages[0])
@@ -88,9 +86,7 @@ class PipelinedWarpMma(WarpMma):
         ox.block.sync()
         stage = ox.u32(0)
         fragments = read(stage, 0)
-        for half in ox.unroll(range(2)):
-            if self.when[half] < 0:
-                loader.start_half(stages - 1, half)
+        loader.start_half(stages - 1, 0)
         for k in range(k_tiles):
             for step in ox.unroll(range(steps)):
                 if step == steps - 1:
@@ -98,10 +94,10 @@ class PipelinedWarpMma(WarpMma):
                     ox.block.sync()
                     stage = next_stage(stage, stages)
                 (a, b), fragments = fragments, read(stage, (step + 1) % steps)
-                for half in ox.unroll(range(2)):
-                    at = min(self.when[half], steps - 2)
-                    if step == at % steps:
-                        loader.start_half(k + stages - 1 + (at < 0), half)
+                if step == 0:
+                    loader.start_half(k + stages - 1, 1)
+                if step == steps - 1:
+                    loader.start_half(k + stages, 0)
                 self.acc.multiply(a, b, tf32=a.dtype == ox.f32)
 
 
@@ -203,7 +199,7 @@ def _read(
 
 @dataclass(frozen=True)
 class _PermutedK:
-    """An f64 tile whose 16 K indices are permuted, in the same way for both operands.
+    """An f64 tile in which each 16 K indices are permuted, in the same way for both operands.
 
     `ldmatrix` cannot load f64, and in their natural order a warp's loads would have bank conflicts.
     """
@@ -214,5 +210,5 @@ class _PermutedK:
 
     def __getitem__(self, key: tuple[int, int]) -> Any:
         k = key[self.k_axis]
-        k = (k & 1) * 3 ^ (k >> 1 & 1) * 12 ^ (k >> 2 & 1) ^ (k >> 3 & 1) * 4
+        k = (k & 1) * 3 ^ (k >> 1 & 1) * 12 ^ (k >> 2 & 1) ^ (k >> 3 & 1) * 4 ^ k >> 4 << 4
         return self.tile[(key[0], k) if self.k_axis else (k, key[1])]

@@ -10,11 +10,11 @@ from oxide.kernels.matmul.cost_model import COSTS
 from oxide.kernels.matmul.problem import Estimate, GemmVariant, Problem
 from oxide.kernels.matmul.variants import MIN_K_SLICE, run_split_k
 
-# In nanoseconds, as measured on an H200.
+# In nanoseconds, as measured on Hopper.
 _SECOND_LAUNCH = 3500
 """The reduction of a split-K, on the device."""
-_DRAM = 1 / 4100
-"""For each byte of the operands."""
+_DRAM = 1 / 3000
+"""For each byte of A, B and C, on an H100."""
 _COPY_LAUNCH, _COPY = 2500, 1 / 2200
 """For a copy of an operand, and for each byte that it reads or writes."""
 
@@ -57,10 +57,12 @@ def with_split_k(problem: Problem, candidate: Candidate) -> Iterator[Estimate]:
     m, n, k = problem.mnk
     elements = problem.batch * m * n
     in_a, in_b = problem.elements
-    reading = _DRAM * (in_a * problem.a.dtype.itemsize + in_b * problem.b.dtype.itemsize)
+    a_size, b_size = problem.a.dtype.itemsize, problem.b.dtype.itemsize
+    # C's dtype is not known here, and is seldom narrower than the operands'.
+    traffic = _DRAM * (in_a * a_size + in_b * b_size + elements * max(a_size, b_size))
 
     def overlapped(time: float) -> float:
-        return float((time**3 + reading**3) ** (1 / 3))
+        return float((time**3 + traffic**3) ** (1 / 3))
 
     yield Estimate(fixed_time + overlapped(mainloop_time), name, variant)
     splits = min(problem.device.sm_count * ctas_per_sm // ctas, k // MIN_K_SLICE)
