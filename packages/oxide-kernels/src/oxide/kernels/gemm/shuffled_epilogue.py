@@ -9,8 +9,8 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import HALVES
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES
-from oxide.kernels.gemm.epilogues import DirectEpilogue, PredicatedEpilogue, op_at
-from oxide.kernels.gemm.layouts import nearest_order
+from oxide.kernels.gemm.epilogues import DirectEpilogue, Epilogue, PredicatedEpilogue, op_at
+from oxide.kernels.gemm.layouts import aligned_order, nearest_order
 from oxide.kernels.gemm.schedulers import Batch
 
 _QUAD, _SUBTILE = 4, 8
@@ -24,9 +24,8 @@ class ShuffledEpilogue(DirectEpilogue):
     memory nor a barrier. The accumulator's width is a multiple of 32.
     """
 
-    @staticmethod
-    def suits(c: rt.ArrayView) -> bool:
-        return 2 * c.dtype.itemsize < VECTOR_BYTES and nearest_order(c) == "C"
+    max_lanes = _QUAD
+    """The lanes that exchange their pairs."""
 
     def store(self, batch: Batch, m: int, n: int) -> None:
         c, (rows, cols) = self.matrix(batch), self.elements.shape
@@ -44,7 +43,7 @@ class ShuffledEpilogue(DirectEpilogue):
             result = value if op is None else op(value, m + row, n + col)
             results.reshape(-1)[number] = results.dtype.type(result)
         pair: Any = (ox.f16x2 if c.dtype == ox.f16 else ox.bf16x2) if packs else _as_tuple
-        lanes = min(VECTOR_BYTES // (2 * c.itemsize), _QUAD)
+        lanes = min(VECTOR_BYTES // (2 * c.itemsize), self.max_lanes)
         line, lane = divmod(ox.warp.rank, _QUAD)
         for number in _register_range(down * across // lanes):
             i, j = divmod(number * lanes, across)
@@ -57,6 +56,19 @@ class ShuffledEpilogue(DirectEpilogue):
                     pair.store_vector(c[row], col, vector, clip=True)
                 else:
                     ox.store_vector(c[row], col, [x for each in vector for x in each], clip=True)
+
+
+class PairEpilogue(ShuffledEpilogue):
+    """For unaligned rows, which are stored by elements: those of a quad then stay adjacent."""
+
+    max_lanes = 1
+
+
+def warp_epilogue(c: rt.ArrayView) -> type[Epilogue]:
+    """The best for a `WarpAccumulator`."""
+    if 2 * c.dtype.itemsize >= VECTOR_BYTES or nearest_order(c) == "F":
+        return DirectEpilogue
+    return ShuffledEpilogue if aligned_order(c) == "C" else PairEpilogue
 
 
 def _as_tuple(*elements: Any) -> tuple[Any, ...]:

@@ -11,24 +11,29 @@ from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm import sm80
 from oxide.kernels.gemm.config import LINE_BYTES
-from oxide.kernels.gemm.epilogues import DirectEpilogue
 from oxide.kernels.gemm.loaders.cp_async import CpAsyncLoader, RegisterLoader, lines_of
-from oxide.kernels.gemm.schedulers import SwizzledScheduler, count_tiles, tiles_per_matrix
-from oxide.kernels.gemm.shuffled_epilogue import ShuffledEpilogue
+from oxide.kernels.gemm.schedulers import Schedule, swizzled, tiles_per_matrix
+from oxide.kernels.gemm.shuffled_epilogue import warp_epilogue
 from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
 from oxide.kernels.matmul.rate_model import Candidate, copy_time, with_split_k
 from oxide.kernels.matmul.variants import tensor_core_operands
 
 _RESERVED_BYTES = 1024
 """The shared memory that CUDA takes for each CTA."""
-_MAX_STAGES = 6
+_MAX_STAGES, _MAX_SHORT_STAGES = 6, 4
 
 # In nanoseconds, as measured on an H200.
-_LAUNCH = 3000
+_LAUNCH = 2000
 _LATENCY = 920
 """Of a K tile's loads, which all the stages but one hide."""
-_STORE = 0.1
-"""For each element of a tile: the pipeline's ramp and the epilogue."""
+_RAMP, _SHARED_RAMP = 1300, 1100
+"""To start a CTA and fill its pipeline: alone on its SM, and beside others."""
+_STORE = 0.07
+"""For each element of a tile."""
+_UNALIGNED = 1.12
+"""How much longer a K tile takes if an operand was copied, whose lines are then mostly ragged."""
+_TURING = 1.6
+"""And how much longer with the instructions of sm_75."""
 
 
 class Tiling(NamedTuple):
@@ -45,12 +50,13 @@ class Tiling(NamedTuple):
 
 TILINGS = (
     Tiling(128, 256, 8, 1, 985),
-    Tiling(128, 128, 4, 2, 515),
+    Tiling(128, 128, 4, 2, 525),
     Tiling(128, 64, 4, 2, 325),
     Tiling(64, 128, 4, 1, 335),
     Tiling(64, 64, 4, 2, 205),
+    Tiling(32, 64, 4, 2, 165),
 )
-F64_TILINGS = (Tiling(64, 64, 4, 2, 530),)
+F64_TILINGS = (Tiling(64, 64, 4, 2, 290),)
 
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
@@ -60,17 +66,24 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
 
 
 def _candidate(problem: Problem, tiling: Tiling) -> Candidate:
-    (m, n, k), (config, stages) = problem.mnk, pipeline(tiling, problem.device)
+    (m, n, k), device = problem.mnk, problem.device
+    config, stages = pipeline(tiling, device)
     ctas = problem.batch * tiles_per_matrix((m, n), config.cluster_tile)
-    per_sm = ceil_div(ctas, problem.device.sm_count)
+    per_sm = ceil_div(ctas, device.sm_count)
+    waves = ceil_div(per_sm, tiling.ctas_per_sm)
     busy = per_sm * tiling.line_time * config.k_bytes / LINE_BYTES
-    waiting = ceil_div(per_sm, tiling.ctas_per_sm) * _LATENCY / (stages - 1)
-    k_tiles = ceil_div(k * problem.dtype.itemsize, config.k_bytes)
-    store = tiling.m * tiling.n * _STORE
-    fixed_time = _LAUNCH + copy_time(problem) + store
-    mainloop_time = k_tiles * (busy**4 + waiting**4) ** 0.25 + (per_sm - 1) * store
+    busy *= 1 if problem.a.is_aligned and problem.b.is_aligned else _UNALIGNED
+    busy *= 1 if device.has("async_copy") else _TURING
+    k_tile = (busy**4 + (waves * _LATENCY / (stages - 1)) ** 4) ** 0.25
+    ramp = _RAMP if waves == per_sm else _SHARED_RAMP
+    per_wave = ramp + per_sm / waves * tiling.m * tiling.n * _STORE
     return Candidate(
-        f"mma-{config.name}", partial(run_sm80, tiling), ctas, fixed_time, mainloop_time
+        name=f"mma-{config.name}",
+        variant=partial(run_sm80, tiling),
+        ctas=ctas,
+        fixed_time=_LAUNCH + copy_time(problem) + per_wave,
+        mainloop_time=ceil_div(k * problem.dtype.itemsize, config.k_bytes) * k_tile
+        + (waves - 1) * per_wave,
     )
 
 
@@ -85,22 +98,25 @@ def pipeline(tiling: Tiling, device: rt.DeviceInfo) -> tuple[sm80.MmaConfig, int
         sm80.MmaConfig(tiling.m, tiling.n, tile_k_bytes=n) for n in (LINE_BYTES, LINE_BYTES // 2)
     )
     if not device.has("async_copy"):
-        return short, 2
+        return (
+            long if 2 * long.stage_bytes * tiling.ctas_per_sm <= device.max_shared_bytes else short,
+            2,
+        )
     room = (device.max_shared_bytes + _RESERVED_BYTES) // tiling.ctas_per_sm - _RESERVED_BYTES
-    config = long if room >= 3 * long.stage_bytes else short
-    return config, min(room // config.stage_bytes, _MAX_STAGES)
+    if room >= 3 * long.stage_bytes:
+        return long, min(room // long.stage_bytes, _MAX_STAGES)
+    return short, min(room // short.stage_bytes, _MAX_SHORT_STAGES)
 
 
-def run_sm80(tiling: Tiling, plan: Plan, gemm: Gemm) -> None:
+def run_sm80(tiling: Tiling, plan: Plan, gemm: Gemm, schedule: Schedule = swizzled) -> None:
     (a, b, orders), c = tensor_core_operands(plan, gemm), gemm.c
     config, stages = pipeline(tiling, plan.device)
-    is_async, lines = plan.device.has("async_copy"), lines_of(a, b, orders)
-    components = (
-        # Ragged lines leave `RegisterLoader` no registers for a second set of fragments.
-        sm80.PipelinedWarpMma if is_async or lines == "whole" else sm80.WarpMma,
-        partial(CpAsyncLoader if is_async else RegisterLoader, orders, lines=lines),
-        SwizzledScheduler,
-        ShuffledEpilogue if ShuffledEpilogue.suits(c) else DirectEpilogue,
+    scheduler, ctas = schedule(plan, c, config)
+    is_async = plan.device.has("async_copy")
+    # `RegisterLoader` leaves no registers for a second set of fragments.
+    mma, loader = (
+        (sm80.PipelinedWarpMma, CpAsyncLoader) if is_async else (sm80.WarpMma, RegisterLoader)
     )
-    launch = sm80.kernel_for(tiling.warps).configure(count_tiles(c, config.cluster_tile))
-    plan.launch(launch, a, b, c, config, *components, (gemm.op,), stages)
+    make_loader = partial(loader, orders, lines=lines_of(a, b, orders))
+    components = mma, make_loader, scheduler, warp_epilogue(c), (gemm.op,)
+    plan.launch(sm80.kernel_for(tiling.warps).configure(ctas), a, b, c, config, *components, stages)
