@@ -28,7 +28,8 @@ from oxide.kernels.matmul.variants import tensor_core_operands
 GroupedVariant = Callable[[Plan, Gemm, rt.ArrayView], None]
 
 _SM90_CONFIGS = tuple(
-    GemmConfig(*tile) for tile in [(128, 256), (128, 192), (128, 128), (64, 128), (64, 64)]
+    GemmConfig(*tile)
+    for tile in [(128, 256), (128, 192), (128, 128), (64, 256), (64, 128), (64, 64)]
 )
 
 

@@ -17,13 +17,12 @@ from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
 from oxide.kernels.gemm.loaders.realigning import RealigningLoader
 from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import (
-    PersistentScheduler,
     SchedulerFactory,
     count_tiles,
     persistent_grid,
 )
 from oxide.kernels.gemm.sm90_mainloops import Mainloop
-from oxide.kernels.gemm.store_paths import store_path
+from oxide.kernels.gemm.store_paths import persistent_scheduler, store_path
 from oxide.kernels.matmul.cost_model import CostModel, Shape
 from oxide.kernels.matmul.problem import Estimate, Gemm, GemmVariant, Problem
 from oxide.kernels.matmul.rate_model import tiled, with_split_k
@@ -165,7 +164,7 @@ def launch_sm90(
     )
     tiles, workspace = count_tiles(c, config.cluster_tile), None
     grid = persistent_grid(tiles * splits, config, plan.device.sm_count)
-    scheduler: SchedulerFactory = PersistentScheduler
+    scheduler: SchedulerFactory = persistent_scheduler(epilogue, b)
     if config.split_k > 1:
         scheduler = partial(split_k.ClusterSplitKScheduler, gemm.accumulator)
         grid = tiles * config.cluster_size
@@ -182,4 +181,4 @@ def launch_sm90(
 
 
 def _sm90_epilogue(config: GemmConfig, gemm: Gemm) -> tuple[type[Epilogue], tuple[object, ...]]:
-    return store_path(config, gemm.c, gemm.op, gemm.accumulator)
+    return store_path(config, gemm.b, gemm.c, gemm.op, gemm.accumulator)
