@@ -31,7 +31,6 @@ from oxide.kernels.gemm.schedulers import PersistentScheduler, SwizzledScheduler
 from oxide.kernels.gemm.simt import gemm_simt
 from oxide.kernels.gemm.sm90 import kernel_for
 from oxide.kernels.gemm.split_k import ClusterSplitKScheduler
-from oxide.kernels.gemm.user_epilogues import residuals_of
 from oxide.runtime.abi import ARCHITECTURES
 
 from . import reduction_arguments
@@ -102,10 +101,8 @@ def test_prefetching_a_residual_keeps_the_tensor_cores_asynchronous(assemble, tm
     def epilogue(value, row, col, batch):
         return value + ox.f32(bias[col]) + ox.f32(residual[row, col]) + ox.f32(turned[row, col])
 
-    found = residuals_of(epilogue, rt.view(c))
-    assert [array is residual for array in found] == [True]
     components = partial(TmaLoader, "CC"), PersistentScheduler, StagedEpilogue
-    arguments = a, b, c, config, *components, (epilogue,), found
+    arguments = a, b, c, config, *components, (epilogue,)
     report = assemble(kernel_for(config), *arguments, target="sm_90a")
     assert "Potential Performance Loss" not in report
     assert "prefetch.global.L2" in (tmp_path / "kernel.ptx").read_text("utf-8")

@@ -36,6 +36,11 @@ def layer(x, w, bias):
     return ok.softmax(product)
 
 
+def experts(x, w, ones):
+    """Group `g` is row `g + 1`."""
+    return ok.grouped_matmul(x, w, ok.cumsum(ok.map(lambda _: 1, ones)))
+
+
 def norms(x, weight, eps):
     return ok.rms_norm(ok.layer_norm(x, weight, weight, eps / 1e6), weight, out=x)
 
@@ -83,6 +88,7 @@ def draws(x, seed):
 
 CASES = {
     layer: (f16(N, 64), f16(40, 64), f16(40)),
+    experts: (f16(range(4, 301), 64), f16(3, 64, 40), f16(4)),
     norms: (f16(N, 48), f16(48), float),
     sums: (f32(N, 12),),
     extremes: (f32(range(1, 50_000)),),

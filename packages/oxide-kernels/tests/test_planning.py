@@ -19,6 +19,7 @@ HEADS = rt.placeholder((8, 32, 2**14, 128), ox.bf16)
 IMAGES = rt.placeholder((4096, 56, 56, 64), ox.f16).transpose(0, 3, 1, 2)
 FILTERS = rt.placeholder((128, 64, 3, 3), ox.f16)
 CODES, SCALES = rt.placeholder(X.shape, ox.i8), rt.placeholder((2**15, 2**8), ox.f32)
+EXPERTS, OFFSETS = rt.placeholder((8, 2**15, 64), ox.bf16), rt.placeholder((9,), ox.i32)
 
 CALLS = {
     "all": (lambda: ok.all(X), (), bool),
@@ -31,6 +32,7 @@ CALLS = {
     "cumprod": (lambda: ok.cumprod(X, 0), X.shape, ox.bf16),
     "cumsum": (lambda: ok.cumsum(X), (X.size,), ox.bf16),
     "dequantize": (lambda: ok.dequantize(ok.Quantized(CODES, SCALES, block=128)), X.shape, ox.f32),
+    "grouped_matmul": (lambda: ok.grouped_matmul(X, EXPERTS, OFFSETS), (2**15, 64), ox.bf16),
     "layer_norm": (lambda: ok.layer_norm(X, ROW, ROW), X.shape, ox.bf16),
     "map": (lambda: ok.map(operator.add, X.T, ROW), X.shape, ox.bf16),
     "matmul": (lambda: ok.matmul(X, X.T, epilogue=lambda v, i, j: v + ROW[j]), X.shape, ox.bf16),
