@@ -21,11 +21,13 @@ from oxide.kernels.dispatch.indexing import count_subarrays, round_up
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm.config import LINE_BYTES
 from oxide.kernels.gemm.direct import reduce_splits
-from oxide.kernels.gemm.layouts import copy_matrices, nearest_order, transposed
+from oxide.kernels.gemm.layouts import Order, copy_matrices, nearest_order, oriented, transposed
 from oxide.kernels.matmul.problem import Estimate, Gemm, GemmVariant, Problem
 from oxide.kernels.matmul.variants import run_transposed
 
 Ranker = Callable[[Problem], Mapping[str, GemmVariant]]
+_Matrix = tuple[Order, int, int]
+"""A real operand's order and shape."""
 
 # In nanoseconds.
 _PASS = 2500
@@ -43,13 +45,17 @@ def estimates(
         return
     part, in_c = part_dtype(dtype), problem.batch * m * n
 
-    def time(left: tuple[int, int], right: tuple[int, int], order: str, *moved: int) -> float:
-        a, b = (rt.placeholder(shape, part) for shape in (left, right))
-        a, b = (a, b.T) if order == "C" else (a.T, b)
-        passes = sum(_PASS + _DRAM * each * dtype.itemsize for each in moved if each)
-        return passes + time_of(Problem.of(problem.device, a, b, problem.batch, part))
+    def time(each: Problem, a: _Matrix, b: _Matrix, *moved: int) -> float:
+        def operand(matrices: int, order: Order, rows: int, cols: int) -> rt.ArrayView:
+            batch = (matrices,) if each.batch > 1 else ()
+            lines = rt.placeholder((*batch, *oriented(order, rows, cols)), part)
+            return lines if order == "C" else transposed(lines)
 
-    def copied(each: Problem, order: str) -> int:
+        views = operand(each.a.matrices, *a), operand(each.b.matrices, *b)
+        passes = sum(pass_time(elements * dtype.itemsize) for elements in moved if elements)
+        return passes + time_of(Problem.of(each.device, *views, each.batch, part))
+
+    def copied(each: Problem, order: Order) -> int:
         return 2 * each.elements[0] * (each.a.order != order or each.a.dtype != dtype)
 
     expanded = partial(run_expanded, rank)
@@ -58,11 +64,16 @@ def estimates(
         ("expanded-transposed", problem.transposed, partial(run_transposed, expanded), 2 * in_c),
     ):
         moved = copied(each, "C"), 3 * each.elements[1], moved_c
-        shapes = (each.mnk[0], 2 * k), (2 * each.mnk[1], 2 * k)
-        yield Estimate(time(*shapes, "C", *moved), name, variant)
+        matrices = ("C", each.mnk[0], 2 * k), (each.b.order, 2 * k, 2 * each.mnk[1])
+        yield Estimate(time(each, *matrices, *moved), name, variant)
     moved = copied(problem, "F"), copied(problem.transposed, "F"), 3 * in_c
-    variant = partial(run_interleaved, rank)
-    yield Estimate(time((k, 2 * m), (k, 2 * n), "F", *moved), "interleaved", variant)
+    total = time(problem, ("F", 2 * m, k), ("C", k, 2 * n), *moved)
+    yield Estimate(total, "interleaved", partial(run_interleaved, rank))
+
+
+def pass_time(nbytes: int) -> float:
+    """Of an elementwise kernel that reads and writes so much in all."""
+    return _PASS + _DRAM * nbytes
 
 
 def run_expanded(rank: Ranker, plan: Plan, gemm: Gemm) -> None:
