@@ -76,15 +76,10 @@ def _candidate(problem: Problem, tiling: Tiling) -> Candidate:
     busy *= 1 if device.has("async_copy") else _TURING
     k_tile = (busy**4 + (waves * _LATENCY / (stages - 1)) ** 4) ** 0.25
     ramp = _RAMP if waves == per_sm else _SHARED_RAMP
-    per_wave = ramp + per_sm / waves * tiling.m * tiling.n * _STORE
-    return Candidate(
-        name=f"mma-{config.name}",
-        variant=partial(run_sm80, tiling),
-        ctas=ctas,
-        fixed_time=_LAUNCH + copy_time(problem) + per_wave,
-        mainloop_time=ceil_div(k * problem.dtype.itemsize, config.k_bytes) * k_tile
-        + (waves - 1) * per_wave,
-    )
+    k_tiles = ceil_div(k * problem.dtype.itemsize, config.k_bytes)
+    work = k_tiles * k_tile + per_sm * tiling.m * tiling.n * _STORE + (waves - 1) * ramp
+    fixed_time = _LAUNCH + copy_time(problem) + ramp
+    return Candidate(f"mma-{config.name}", partial(run_sm80, tiling), ctas, fixed_time, work)
 
 
 def has_mma(device: rt.DeviceInfo, dtype: dtypes.DType) -> bool:
