@@ -120,6 +120,7 @@ def _integer_divisor(dtype: DType) -> float:
 
 def _e4m3(bits: ox.u32, dtype: DType) -> Pair:
     """The exponent and the mantissa are moved into place, and a product corrects the bias."""
+    value: Pair
     if dtype == ox.f16:
         value, probe = ox.f16x2(bits=bits << 7 & ox.u32(0xBF80_BF80)) * 2.0**8, 141.0
     else:

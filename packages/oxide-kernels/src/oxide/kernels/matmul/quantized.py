@@ -109,9 +109,9 @@ def _plan(
 
 def _natural_dtype(x: Factor) -> DType:
     """The weights stand for numbers of no particular dtype, so `x` decides."""
-    dtype = x.values.dtype
+    dtype: DType = x.values.dtype
     if x.scales is not None or dtype in dtypes.FP8:
-        return np.dtype(ox.bf16)
+        dtype = np.dtype(ox.bf16)
     return dtype if dtype in dtypes.COMPUTED else dtypes.common_dtype(dtype, np.dtype(ox.f32))
 
 

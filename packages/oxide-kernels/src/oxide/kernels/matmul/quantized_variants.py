@@ -46,6 +46,11 @@ class Factor(NamedTuple):
     """`None` if no scale changes along K."""
 
     @property
+    def block_scales(self) -> Scales | None:
+        """Its scales, if they change along K."""
+        return None if self.block is None else Scales(self.scales, FastDivmod.of(self.block))
+
+    @property
     def line_scales(self) -> rt.ArrayView | None:
         """The one scale of each row, if that is all that it has."""
         if self.scales is None or self.block is not None:
@@ -86,9 +91,7 @@ def run_sm80(
     config: ScaledConfig, stages: int, splits: int, dtype: DType, plan: Plan, product: Product
 ) -> None:
     a, b = _mma_operands(plan, product, dtype)
-    scales = tuple(
-        None if f.block is None else Scales(f.scales, FastDivmod.of(f.block)) for f in product[:2]
-    )
+    scales = product.x.block_scales, product.w.block_scales
     components = partial(ScaledCpAsyncLoader, scales), SwizzledScheduler, epilogues.DirectEpilogue
 
     def launch(c: rt.ArrayView, op: EpilogueOp) -> None:
@@ -147,13 +150,12 @@ def _mma_operands(plan: Plan, product: Product, dtype: DType) -> tuple[rt.ArrayV
 
 
 def _tma_scales(plan: Plan, factor: Factor, order: Order) -> Scales | None:
-    if factor.block is None or (scales := factor.scales) is None:
+    if (scales := factor.block_scales) is None:
         return None
-    if order == "F" and scales.shape[0] == 1:  # A length of 1 cannot be made the contiguous axis.
-        scales = scales.broadcast_to((SCALES_PER_VECTOR, scales.shape[1]))
-    return Scales(
-        aligned_operand(plan, scales, scales.dtype, order)[0], FastDivmod.of(factor.block)
-    )
+    values = scales.values
+    if order == "F" and values.shape[0] == 1:  # A length of 1 cannot be made the contiguous axis.
+        values = values.broadcast_to((SCALES_PER_VECTOR, values.shape[1]))
+    return scales._replace(values=aligned_operand(plan, values, values.dtype, order)[0])
 
 
 def _scaling_op(product: Product) -> EpilogueOp:
