@@ -102,3 +102,28 @@ def test_chunks_follow_the_swizzle(order):
     assert_array_equal(out, np.flip(x, "CF".index(order)))
     with pytest.raises(IndexError):
         reverse[1, 32](x, out, 1)
+
+
+def test_byte_perm_picks_bytes_and_signs():
+    @ox.kernel
+    def permute(selectors: ox.Array, out: ox.Mut):
+        out[ox.index()] = ox.byte_perm(0x8322_1100, 0x7766_F544, selectors[ox.index()])
+
+    selectors = np.array([0x3210, 0x7654, 0x0415, 0x8BD9, 0xFFFF_2222], np.uint32)
+    expected = [0x8322_1100, 0x7766_F544, 0x0044_11F5, 0x00FF_FF00, 0x2222_2222]
+    out = np.zeros(5, np.uint32)
+    permute[1, 5](selectors, out)
+    assert out.tolist() == expected
+    assert [ox.byte_perm(0x8322_1100, 0x7766_F544, each) for each in selectors] == expected
+
+
+def test_a_fragments_words_follow_its_rows():
+    @ox.kernel(block=32)
+    def read(a: ox.Array, out: ox.Mut):
+        rows = ox.Fragment.left(filled(a, (16, 32), "C"), (0, 0), (16, 32)).to_words()
+        for i, j in ox.unroll([(0, 0), (0, 1), (1, 0), (1, 1)]):
+            out[8 * i + ox.warp.rank // 4, 4 * j + ox.warp.rank % 4] = rows[i][j]
+
+    a, out = operands(16, 32, 8, ox.u8)[0], np.zeros((16, 8), np.uint32)
+    read[1, 32](a, out)
+    assert_array_equal(out, a.view(np.uint32))

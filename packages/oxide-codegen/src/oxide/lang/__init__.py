@@ -39,7 +39,7 @@ from oxide.lang.groups.warp import warp
 from oxide.lang.groups.warpgroup import warpgroup
 from oxide.lang.hardware import target
 from oxide.lang.inline_ptx import ptx
-from oxide.lang.maths import clz, fma, mulhi, popcount, rsqrt
+from oxide.lang.maths import byte_perm, clz, fma, mulhi, popcount, rsqrt
 from oxide.lang.mbarrier import MBarrier, MBarriers
 from oxide.lang.memory import (
     arrays_read,
@@ -110,6 +110,7 @@ __all__ = [
     "block_dim",
     "block_idx",
     "build",
+    "byte_perm",
     "c64",
     "c128",
     "cache_hint",

@@ -8,6 +8,8 @@ import numpy as np
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.guards import ml_dtypes_name
 from oxide.codegen.frontend.intrinsics import substitute
+from oxide.lang.dtypes import Integer, u32
+from oxide.lang.hardware import target
 
 
 def rsqrt(x: Any) -> Any:
@@ -47,6 +49,31 @@ def mulhi(a: Any, b: Any) -> Any:
     return _like(model, int(a) * int(b) >> _bits(model))
 
 
+def byte_perm(low: Integer, high: Integer, selector: Integer) -> u32:
+    """Four of the eight bytes of two u32s, as `prmt` picks them.
+
+    Nibble `i` of `selector` gives byte `i`: 0 to 3 are those of `low`, and 4 to 7 those of `high`.
+    With 8 added, the byte is filled with the top bit of the one that is picked.
+    """
+    return _permuted(u32(low), u32(high), u32(selector))
+
+
+def _permuted(low: u32, high: u32, selector: u32) -> u32:
+    result = u32(0)
+    for at in range(4):
+        nibble = selector >> u32(4 * at)
+        byte = (high if nibble & 4 else low) >> (nibble & 3) * u32(8) & u32(0xFF)
+        result |= ((byte >> u32(7)) * u32(0xFF) if nibble & 8 else byte) << u32(8 * at)
+    return result
+
+
+def _compiled_byte_perm(low: Integer, high: Integer, selector: Integer) -> Any:
+    words = u32(low), u32(high), u32(selector)
+    if target.is_gpu:
+        return primitives.asm("prmt.b32 $0, $1, $2, $3;", *words, returns=u32, effects=False)
+    return _permuted(*words)
+
+
 def _kept_narrow(result: Any, *operands: Any) -> Any:
     """Undo ml_dtypes 0.6's promotion of a narrow float and a Python float, which kernels lack."""
     types = {type(number) for number in operands if isinstance(number, np.generic)}
@@ -80,3 +107,4 @@ substitute(fma, lambda a, b, c: primitives.maths_function("fma", a, b, c))
 substitute(popcount, lambda x: primitives.count_bits("popcount", x))
 substitute(clz, lambda x: primitives.count_bits("clz", x))
 substitute(mulhi, primitives.multiply_high)
+substitute(byte_perm, _compiled_byte_perm)

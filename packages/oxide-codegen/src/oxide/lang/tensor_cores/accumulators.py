@@ -19,6 +19,7 @@ from oxide.lang.dtypes import Integer, f32, u32
 from oxide.lang.groups.block import block
 from oxide.lang.groups.warp import warp
 from oxide.lang.hardware import target
+from oxide.lang.maths import fma
 from oxide.lang.tensor_cores.fragments import (
     ACCUMULATOR_TYPES,
     PTX_TYPES,
@@ -118,7 +119,8 @@ class AccumulatorBase:
                 raise CompileError(f"each thread has {2 * across} columns, not {len(per_col)}")
             values = tuple(map(lambda value, factor: value * factor, values, factors))
             factors = tuple(per_col[n // (2 * down) * 2 + n % 2] for n in range(len(values)))
-        self._set(tuple(map(lambda a, b, f: a + b * f, self._get(), values, factors)))
+        add = (lambda a, b, c: a * b + c) if self.dtype.kind == "i" else fma
+        self._set(tuple(map(add, values, factors, self._get())))
 
     def _before_adding(self, other: "AccumulatorBase") -> None:
         if type(other) is not type(self) or (other.shape, other.dtype) != (self.shape, self.dtype):

@@ -23,7 +23,7 @@ CHUNK_K = 2 * VECTOR_BYTES
 _BYTES, _NIBBLES, _CROSSED_NIBBLES = (0xFF, 0xFF), (0x0F, 0xF0), (0xF0, 0x0F)
 """Masks for the low and the high half of a word, each of which picks one code."""
 _SIGN_FILL = 8
-"""In a selector of `prmt`: fill the byte with the sign of the one that is selected."""
+"""In a selector of `ox.byte_perm`: fill the byte with the sign of the one that is selected."""
 
 
 def code_bits(storage: DType) -> int:
@@ -51,7 +51,7 @@ def decode(codes: ox.Tile, rows: list[int], k: range, dtype: DType) -> list[list
 def decode_interleaved(words: Sequence[Sequence[ox.u32]], dtype: DType) -> list[list[Pair]]:
     """`decode` for the words of a fragment of int4, in the order that `interleave` gives B.
 
-    Each lane has one whole word of a chunk, which takes a quarter of the loads and no `prmt`.
+    Each lane has one whole word of a chunk, which takes a quarter of the loads and no permutes.
     Masks then pick its codes in the pairs (0, 5), (1, 4), (2, 7) and (3, 6).
     """
     masks = _NIBBLES, _CROSSED_NIBBLES
@@ -79,7 +79,11 @@ def interleave(b: ox.Tile) -> None:
         for at in ox.unroll(range(panel // CHUNK_K)):
             chunks = [lines.band(i, ROW_PITCH).load_chunk(col, QUAD * at + lane) for i in range(2)]
             rows = [
-                [pair(bits=_permute(chunk[i], chunk[i + 2], s)) for i in (0, 1) for s in selectors]
+                [
+                    pair(bits=ox.byte_perm(chunk[i], chunk[i + 2], s))
+                    for i in (0, 1)
+                    for s in selectors
+                ]
                 for chunk in chunks
             ]
             ox.warp.sync()
@@ -89,12 +93,12 @@ def interleave(b: ox.Tile) -> None:
 def _pairs(words: tuple[ox.u32, ...], storage: DType, dtype: DType) -> list[Pair]:
     lane = ox.u32(ox.warp.rank % QUAD)
     if storage == ox.u8:
-        bytes_ = [_permute(word, word, lane * 0x1111) for word in words]
+        bytes_ = [ox.byte_perm(word, word, lane * 0x1111) for word in words]
         return [_integers(each, _NIBBLES, dtype) for each in bytes_]
     # Each half gets a code in its low byte. Above it is its sign, or for e5m2 the code again.
     is_e5m2 = storage.name == "float8_e5m2"
     selector = lane * 0x2222 + (0x1100 + 0x1010 * _SIGN_FILL * (not is_e5m2))
-    halves = [_permute(words[at], words[at + 1], selector) for at in (0, 2)]
+    halves = [ox.byte_perm(words[at], words[at + 1], selector) for at in (0, 2)]
     if storage == ox.i8:
         return [_integers(each, _BYTES, dtype) for each in halves]
     return [_e5m2(each, dtype) if is_e5m2 else _e4m3(each, dtype) for each in halves]
@@ -105,10 +109,10 @@ def _integers(bits: ox.u32, masks: tuple[int, int], dtype: DType) -> Pair:
     the first binade. Flipping a code's sign bit adds a bias, which the FMA takes off again."""
     pair, largest = (ox.f16x2, 2.0**15) if dtype == ox.f16 else (ox.bf16x2, 2.0**127)
     signs, units = [mask & ~(mask >> 1) for mask in masks], [mask & -mask for mask in masks]
-    biased = _and_xor(bits, ox.u32(masks[0] | masks[1] << 16), ox.u32(signs[0] | signs[1] << 16))
-    factor = pair(largest / units[0], largest / units[1]).bits
-    # An FMA takes one immediate, and ptxas would make the other anew for each. This hides it.
-    factor = _permute(factor, factor, 0x3210 + ox.u32(ox.warp.rank % 2) * 0x4444)
+    biased = bits & ox.u32(masks[0] | masks[1] << 16) ^ _in_register(
+        ox.u32(signs[0] | signs[1] << 16)
+    )
+    factor = _in_register(pair(largest / units[0], largest / units[1]).bits)
     bias = signs[0] // units[0] / _integer_divisor(dtype)
     return pair(bits=biased).fma(pair(bits=factor), -bias)
 
@@ -135,27 +139,7 @@ def _e5m2(bits: ox.u32, dtype: DType) -> Pair:
     return value if dtype == ox.f16 else ox.bf16x2(*value.to_f32())
 
 
-def _permute(low: ox.u32, high: ox.u32, selector: ox.u32) -> ox.u32:
-    """Each of the selector's four low nibbles picks one of the eight bytes."""
-    template = "prmt.b32 $0, $1, $2, $3;"
-    return ox.ptx(template, low, high, selector, returns=ox.u32, pure=True, model=_permute_model)  # type: ignore[no-any-return]
-
-
-def _permute_model(low: ox.u32, high: ox.u32, selector: ox.u32) -> ox.u32:
-    source, result = ox.u64(high) << 32 | ox.u64(low), ox.u32(0)
-    for at in range(4):
-        nibble = selector >> ox.u32(4 * at)
-        byte = ox.u32(source >> ox.u64(nibble % 8 * 8) & 0xFF)
-        result |= ((byte >> 7) * 0xFF if nibble & _SIGN_FILL else byte) << ox.u32(8 * at)
-    return result
-
-
-def _and_xor(bits: ox.u32, mask: ox.u32, flips: ox.u32) -> ox.u32:
-    """In one instruction, where ptxas would take one for each constant."""
-    return ox.ptx(  # type: ignore[no-any-return]
-        "lop3.b32 $0, $1, $2, $3, 0x6A;",
-        *(bits, mask, flips),
-        returns=ox.u32,
-        pure=True,
-        model=lambda bits, mask, flips: bits & mask ^ flips,
-    )
+def _in_register(constant: ox.u32) -> ox.u32:
+    """An instruction takes one immediate, and ptxas spends another instruction on each use of a
+    second. This hides a constant from it: either selector gives the same bytes."""
+    return ox.byte_perm(constant, constant, 0x3210 + ox.u32(ox.warp.rank % 2) * 0x4444)
