@@ -337,10 +337,8 @@ class ModelledWorker:
 
     def call(self, timeout, function, *arguments):
         script, device = self.script, rt.DeviceInfo("sm_90a", 132)
-        if function is script.draw:
-            lengths = [8 * round(2 ** self.chance.uniform(1, 11)) for _ in range(3 * arguments[0])]
-            shapes = zip(*[iter(lengths)] * 3, strict=True)
-            return [script.Product(*shape, self.chance.random() < 0.5) for shape in shapes], device
+        if function is script.device_info:
+            return device
         product, names, is_timed = arguments
         options = {option.name: option for option in script.options_for(product, device)}
         samples = [script.Sample(product, *options[name][1:], 0) for name in names]

@@ -1,7 +1,7 @@
 """Refits the constants of the matmul's cost model: `python fit_matmul.py [--json FILE]`.
 
-It times every wgmma variant on drawn bf16 shapes, which needs a Hopper GPU and PyTorch, and prints
-the constants for `Costs` in `matmul/cost_model.py`. `--load FILE` fits saved timings with no GPU.
+It times the sm90 kernel's variants on drawn shapes, which needs a Hopper GPU and PyTorch, and
+prints the constants for `Costs` in `matmul/cost_model.py`. `--load FILE` fits saved timings.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import random
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -21,8 +21,10 @@ import numpy as np
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from drawn_products import Product, products
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.matmul.cost_model import COSTS, CostModel, Costs, Shape
+from oxide.kernels.gemm.layouts import oriented, transposed
+from oxide.kernels.matmul.cost_model import COSTS, CostModel, Costs, OperandShape, Shape
 from oxide.kernels.matmul.problem import Problem
 from oxide.kernels.matmul.sm90 import Sm90Option, sm90_options
 from rotation import rotated, sets_needed
@@ -31,17 +33,11 @@ from workers import Worker
 TIMEOUT = 300
 SECONDS = 0.01
 """For one worker's variants of one shape. Each still gets the timer's least number of rounds."""
+MIN_LENGTH = 16
+"""Other kernels have the products with a shorter one."""
+DTYPES = {"f16": ox.f16, "bf16": ox.bf16, "f64": ox.f64}
 PRIOR = 0.01
 """The pull towards the first guess, which holds any constant that the timings say nothing about."""
-
-
-class Product(NamedTuple):
-    """`a @ b`, where `b` is column-major if `is_transposed`."""
-
-    m: int
-    k: int
-    n: int
-    is_transposed: bool
 
 
 class Sample(NamedTuple):
@@ -54,17 +50,31 @@ class Sample(NamedTuple):
     nanoseconds: float
 
 
+def problem_of(product: Product, device: rt.DeviceInfo) -> Problem:
+    name, layout, batch, m, k, n = product
+
+    def operand(order: str, *shape: int) -> rt.ArrayView:
+        x = rt.placeholder((*[batch] * (batch > 1), *oriented(order, *shape)), DTYPES[name])
+        return x if order == "C" else transposed(x)
+
+    a, b = operand(layout[0], m, k), operand(layout[1], k, n)
+    return Problem.of(device, a, b, batch, np.dtype(ox.f64 if name == "f64" else ox.f32))
+
+
 def options_for(product: Product, device: rt.DeviceInfo) -> list[Sm90Option]:
-    m, k, n, is_transposed = product
-    b = rt.placeholder((n, k), ox.bf16).T if is_transposed else rt.placeholder((k, n), ox.bf16)
-    return sm90_options(Problem.of(device, rt.placeholder((m, k), ox.bf16), b, 1, np.dtype(ox.f32)))
+    return sm90_options(problem_of(product, device))
+
+
+def columns(rows: Sequence[tuple]) -> tuple:
+    """Named tuples as one, with an array for each number."""
+    fields = zip(*rows, strict=True)
+    return type(rows[0])(*(columns(x) if isinstance(x[0], tuple) else np.array(x) for x in fields))
 
 
 def predictor(samples: Sequence[Sample], sm_count: int):
     """A function from `Costs` to the model's time for each sample."""
     _, configs, splits, shapes, _ = zip(*samples, strict=True)
-    shape = Shape(*(np.array(field).T for field in zip(*shapes, strict=True)))
-    return partial(CostModel(configs, sm_count).times, shape, np.array(splits, float))
+    return partial(CostModel(configs, sm_count).times, columns(shapes), np.array(splits, float))
 
 
 def fit(samples: Sequence[Sample], sm_count: int, guess: Costs = COSTS) -> Costs:
@@ -103,35 +113,42 @@ def quality(samples: Sequence[Sample], sm_count: int, costs: Costs) -> tuple[flo
 
 
 def save(path: Path, samples: Sequence[Sample], sm_count: int) -> None:
-    rows = [sample._replace(config=astuple(sample.config)) for sample in samples]
+    rows = [sample._replace(config=asdict(sample.config)) for sample in samples]
     path.write_text(json.dumps({"sm_count": sm_count, "samples": rows}), encoding="utf-8")
 
 
 def load(path: Path) -> tuple[list[Sample], int]:
     saved = json.loads(path.read_text(encoding="utf-8"))
+
+    def shape(fields: list) -> Shape:
+        return Shape(*(OperandShape(*x) if isinstance(x, list) else x for x in fields))
+
     return [
-        Sample(Product(*product), GemmConfig(*config), splits, Shape(*shape), nanoseconds)
-        for product, config, splits, shape, nanoseconds in saved["samples"]
+        Sample(Product(*product), GemmConfig(**config), splits, shape(fields), nanoseconds)
+        for product, config, splits, fields, nanoseconds in saved["samples"]
     ], saved["sm_count"]
 
 
-def draw(count: int, seed: int) -> tuple[list[Product], rt.DeviceInfo]:
-    """In a worker: products as the `matmul_drawn` benchmark draws them, and the GPU."""
-    from bench_matmul_drawn import shapes
+def drawn(count: int, seed: int) -> list[Product]:
+    """As the `matmul_drawn` benchmark draws them, but only those that suit the sm90 kernel."""
+    all_kinds = products(random.Random(seed))
+    suited = (x for x in all_kinds if x.dtype in DTYPES and min(x.m, x.k, x.n) >= MIN_LENGTH)
+    return list(itertools.islice(suited, count))
 
-    chance = random.Random(seed)
-    drawn = itertools.islice(shapes(chance), count)
-    return [Product(*shape, chance.random() < 0.5) for shape in drawn], rt.default_device().info
+
+def device_info() -> rt.DeviceInfo:
+    """In a worker."""
+    return rt.default_device().info
 
 
 def run_variants(product: Product, names: Sequence[str], is_timed: bool) -> list[float]:
     """In a worker: compile the variants, or give the nanoseconds of each."""
     import torch
 
-    from bench_matmul import operands
+    from bench_matmul_drawn import operands
     from timing import interleave
 
-    sets = [operands(product[:3], product.is_transposed, torch.bfloat16)]
+    sets = [operands(product)]
     if is_timed:
         (a, b, c), l2_bytes = sets[0], torch.cuda.get_device_properties(0).L2_cache_size
         count = sets_needed(a.nbytes + b.nbytes, c.nbytes, l2_bytes)
@@ -148,7 +165,7 @@ def run_variants(product: Product, names: Sequence[str], is_timed: bool) -> list
 
 def measure(count: int, seed: int, workers: Sequence[Worker]) -> tuple[list[Sample], int]:
     """Each worker compiles its own share of the variants. They then take turns on each product."""
-    products, device = workers[0].call(TIMEOUT, draw, count, seed)
+    chosen, device = drawn(count, seed), workers[0].call(TIMEOUT, device_info)
 
     def run(at: int, product: Product, is_timed: bool) -> list[Sample]:
         mine = [
@@ -164,8 +181,8 @@ def measure(count: int, seed: int, workers: Sequence[Worker]) -> tuple[list[Samp
         ]
 
     with ThreadPoolExecutor(len(workers)) as threads:
-        list(threads.map(lambda at: [run(at, p, False) for p in products], range(len(workers))))
-    turns = itertools.product(products, range(len(workers)))
+        list(threads.map(lambda at: [run(at, p, False) for p in chosen], range(len(workers))))
+    turns = itertools.product(chosen, range(len(workers)))
     return [sample for product, at in turns for sample in run(at, product, True)], device.sm_count
 
 

@@ -1,5 +1,6 @@
 """The GEMM core: rare configs forced on small products, new components, and its generated code."""
 
+import random
 import re
 from functools import partial
 
@@ -18,6 +19,7 @@ from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import PersistentScheduler, TileScheduler, WorkTile
 from oxide.kernels.matmul import api, variants
 from oxide.kernels.matmul import sm90 as sm90_variants
+from oxide.kernels.matmul.sm90_configs import COMMON, rare_configs
 
 from .reference import A100, H100, assert_same, integers
 from .test_matmul_variants import checked, exact
@@ -42,7 +44,7 @@ def forced(monkeypatch):
 def beyond_one_wave(config, is_transposed, k, dtype):
     """Two columns of tiles, of which a few are left for the last wave, with ragged edges."""
     tiles = config.resident_clusters(rt.default_device().sm_count) // 2 + 1
-    lengths = tiles * config.cluster_tile[0] - 21, 2 * config.n - 11
+    lengths = tiles * config.cluster_tile[0] - 21, 2 * config.cluster_tile[1] - 11
     rows, cols = lengths[::-1] if is_transposed else lengths
     return integers((rows, k), dtype), integers((cols, k), dtype, seed=1).T
 
@@ -81,19 +83,67 @@ def test_an_epilogue_sees_each_element_once(forced, is_transposed):
     assert (visits == 1).all()
 
 
-@pytest.mark.gpu
+def laid_out(shape, dtype, order, seed):
+    x = integers(shape if order == "C" else (*shape[:-2], *shape[:-3:-1]), dtype, seed=seed)
+    return x if order == "C" else x.swapaxes(-1, -2)
+
+
 @pytest.mark.parametrize(
-    ("number", "config"), [*enumerate(sm90_variants.RARE + sm90_variants.COMMON[:-2])], ids=str
+    ("config", "is_transposed", "dtype", "orders"),
+    [
+        (GemmConfig(64, 80, 2, multicast_a=2), True, ox.f16, "CF"),
+        (GemmConfig(192, 72, multicast_a=4), False, ox.bf16, "FC"),
+        (GemmConfig(128, 96, split_k=3), True, ox.f16, "FF"),
+        (GemmConfig(64, 16, split_k=4), False, ox.i8, "CF"),
+        (GemmConfig(128, 64, split_k=2), False, ox.f64, "CC"),
+    ],
+    ids=str,
 )
-def test_each_config_when_the_whole_gpu_is_busy(forced, number, config):
-    dtypes = [(ox.f16, ox.f16), (ox.i8, ox.i32), (ox.f32, ox.f32), (ox.bf16, ox.bf16)]
-    dtype, result = dtypes[number // 2 % 4]
-    if config.n <= 128 and number % 3 == 0:
-        dtype, result = ox.f8e4m3, ox.bf16
-    for is_transposed, splits in (number % 2, 1), (1 - number % 2, 2 + number % 5):
-        a, b = beyond_one_wave(config, is_transposed, 1104, dtype)
-        found = forced(config, is_transposed, splits, a, b, precision="tf32")
-        assert_same(found, exact(a, b, result))
+@pytest.mark.slow
+def test_clusters_along_each_axis_with_edges_that_leave_ctas_empty(
+    forced, config, is_transposed, dtype, orders
+):
+    a, b = laid_out((152, 336), dtype, orders[0], 0), laid_out((336, 104), dtype, orders[1], 1)
+    with checked():
+        found = forced(config, is_transposed, 1, a, b)
+    assert_same(found, exact(a, b, found.dtype))
+
+
+@pytest.mark.parametrize(
+    ("realigns", "dtype", "orders", "splits"),
+    [
+        ("ab", ox.f16, "FC", 1),
+        pytest.param("a", ox.f64, "CF", 2, marks=pytest.mark.slow),
+        pytest.param("b", ox.f8e4m3, "CF", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_unaligned_operands_need_no_copy(forced, realigns, dtype, orders, splits):
+    a, b = laid_out((3, 69, 143), dtype, orders[0], 0), laid_out((3, 143, 77), dtype, orders[1], 1)
+    a, b, config = a[:, 2:, 1:], b[:, 1:, :-2], GemmConfig(64, 64, realigns=realigns)
+    with checked():
+        found = forced(config, False, splits, a, b)
+    assert_same(found, exact(a, b, found.dtype))
+    plan, _ = plan_call(H100, partial(forced, config, False, 1), a, b)
+    assert len(plan.launches) == 3 - len(realigns)
+
+
+KINDS = [(ox.f16, "float"), (ox.i8, "integer"), (ox.f32, "float"), (ox.f8e4m3, "fp8")]
+KINDS += [(ox.bf16, "float"), (ox.f64, "f64")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(96))
+def test_drawn_configs_when_the_whole_gpu_is_busy(forced, seed):
+    chance, (dtype, kind) = random.Random(seed), KINDS[seed % len(KINDS)]
+    realigns = chance.choice(["", "", "", "a", "b", "ab"])
+    config, is_transposed = chance.choice(rare_configs(kind, realigns)), chance.random() < 0.5
+    splits = 1 if config.split_k > 1 else chance.choice([1, 1, 2, 5])
+    a, b = beyond_one_wave(config, is_transposed, 1104 + chance.randrange(2), dtype)
+    # Half of the results have aligned lines.
+    a, b = (a[: len(a) // 8 * 8], b[:, : b.shape[1] // 8 * 8]) if chance.random() < 0.5 else (a, b)
+    a, b = (np.array(x, order=chance.choice("CF")) for x in (a, b))
+    found = forced(config, is_transposed, splits, a, b, precision="tf32")
+    assert_same(found, exact(a, b, found.dtype))
 
 
 @pytest.mark.parametrize(("n", "k_tiles"), [(256, 3), (256, 5), (192, 1)])
@@ -182,7 +232,7 @@ def test_only_a_size_that_fits_badly_gets_a_rare_kernel():
     assert default_on_an_h100(16896, 8192, 400).startswith("wgmma-128x208")
     assert default_on_an_h100(2176, 8200, 2048).endswith("-parts")
     assert "transposed" in default_on_an_h100(136, 4096, 16896)
-    assert default_on_an_h100(136, 64, 400) in {f"wgmma-{c.name}" for c in sm90_variants.COMMON}
+    assert default_on_an_h100(136, 64, 400) in {f"wgmma-{c.name}" for c in COMMON}
 
 
 @pytest.mark.parametrize(

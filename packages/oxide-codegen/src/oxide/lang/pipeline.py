@@ -77,8 +77,10 @@ class Pipeline:
         self._group, self._peers, self._leaders = group, peers, 1
         """The group's first `_leaders` threads each release a stage in their own `_peers`."""
         if group is not None and constant(group.size) and group.size >= len(peers) > 1:
-            mine = sum(peer * (group.rank == at) for at, peer in enumerate(peers))
-            self._peers, self._leaders = (mine,), len(peers)
+            ranks = [range(cluster.blocks)[peer] for peer in peers]
+            mine = sum(rank * (group.rank == at) for at, rank in enumerate(ranks))
+            # The remainder changes nothing, but spares a check at each release.
+            self._peers, self._leaders = (mine % cluster.blocks,), len(peers)
         self._full = _Barriers(stages, producers)
         self._free = _Barriers(stages, consumers * max(len(peers), 1))
         _publish_barriers()

@@ -97,11 +97,11 @@ class Tile:
     def band(self, number: Integer, rows: int) -> "Tile":
         """Rows `number * rows` up to `(number + 1) * rows`. Raises `IndexError` beyond the last."""
         unit = PATTERN_LINES if self.order == "C" else self._line_length
-        if not constant(rows) or rows < 1 or rows % unit or self.shape[0] % rows:
+        if not constant(rows) or not 0 < rows <= self.shape[0] or rows % unit:
             raise CompileError(
-                f"a band's rows must be a multiple of {unit} that divides {self.shape[0]}"
+                f"a band's rows must be a multiple of {unit}, at most {self.shape[0]}"
             )
-        first = range(0, self.shape[0], rows)[number]
+        first = range(0, self.shape[0] - rows + 1, rows)[number]
         if self.order == "C":
             start = unchecked(self._start, first * self.swizzle.line_bytes)
             return replace(self, _start=start, _lines=rows)

@@ -15,7 +15,7 @@ StorePath = tuple[type[Epilogue], tuple[object, ...]]
 
 _MIN_STAGED_N = 16
 """A narrower tile is stored straight from registers."""
-_SHORT_K_BYTES, _MAX_SWEPT_BYTES = 512, 2**25
+SHORT_K_BYTES, _MAX_SWEPT_BYTES = 512, 2**25
 
 
 def store_path(
@@ -38,7 +38,7 @@ def store_path(
 def suits_sweep(b: rt.ArrayView) -> bool:
     """Whether the stores decide the time, and B stays in L2 from one row of tiles to the next."""
     k_bytes = b.shape[-2] * b.dtype.itemsize
-    return bool(k_bytes <= _SHORT_K_BYTES and k_bytes * b.shape[-1] <= _MAX_SWEPT_BYTES)
+    return bool(k_bytes <= SHORT_K_BYTES and k_bytes * b.shape[-1] <= _MAX_SWEPT_BYTES)
 
 
 def persistent_scheduler(epilogue: type[Epilogue], b: rt.ArrayView) -> type[PersistentScheduler]:

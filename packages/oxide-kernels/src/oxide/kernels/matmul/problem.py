@@ -15,6 +15,7 @@ from oxide.kernels.gemm.epilogues import EpilogueOp
 from oxide.kernels.gemm.layouts import (
     Order,
     aligned_order,
+    contiguous_order,
     line_alignment,
     nearest_order,
 )
@@ -59,6 +60,8 @@ class Operand(NamedTuple):
     """Of its lines, as the tensor cores would load them."""
     is_aligned: bool = True
     """Whether the tensor cores can load it without a copy, if they take its dtype and order."""
+    is_contiguous: bool = True
+    """Along its rows or its columns."""
 
 
 class Problem(NamedTuple):
@@ -101,6 +104,7 @@ class Problem(NamedTuple):
                 count_subarrays(x, -2),
                 line_alignment(x),
                 aligned_order(x) is not None,
+                contiguous_order(x) is not None,
             )
             for x in (a, b)
         ]

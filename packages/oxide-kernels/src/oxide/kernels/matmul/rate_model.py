@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.matmul.cost_model import COSTS
+from oxide.kernels.matmul.cost_model import COSTS, shape_of
 from oxide.kernels.matmul.problem import Estimate, GemmVariant, Problem
 from oxide.kernels.matmul.variants import MIN_K_SLICE, run_split_k
 
@@ -15,8 +15,6 @@ _SECOND_LAUNCH = 3500
 """The reduction of a split-K, on the device."""
 _DRAM = 1 / 3000
 """For each byte of A, B and C, on an H100."""
-_COPY_LAUNCH, _COPY = 2500, 1 / 2200
-"""For a copy of an operand, and for each byte that it reads or writes."""
 
 
 class Candidate(NamedTuple):
@@ -43,12 +41,8 @@ def tiled(
 
 def copy_time(problem: Problem) -> float:
     """Of `tensor_core_operands`."""
-    itemsize, time = problem.dtype.itemsize, 0.0
-    for x, k_major, elements in zip(problem[1:3], "CF", problem.elements, strict=True):
-        has_order = itemsize in (2, 8) or x.order == k_major
-        if not (x.is_aligned and has_order) or problem.fp8_as_f16:
-            time += _COPY_LAUNCH + _COPY * elements * (x.dtype.itemsize + itemsize)
-    return time
+    shape = shape_of(problem)
+    return shape.a.copy_time() + shape.b.copy_time()
 
 
 def with_split_k(problem: Problem, candidate: Candidate) -> Iterator[Estimate]:

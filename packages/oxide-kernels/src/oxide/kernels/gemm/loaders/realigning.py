@@ -3,19 +3,18 @@
 import oxide.lang as ox
 from oxide.kernels.gemm.config import Operands
 from oxide.kernels.gemm.layouts import Order
-from oxide.kernels.gemm.loaders import SwizzledStages
-from oxide.kernels.gemm.loaders.tma import TmaLoader
-from oxide.kernels.gemm.schedulers import WorkTile, broadcast_batch, matrix_at
+from oxide.kernels.gemm.loaders.tma import ClippedTmaLoader
+from oxide.kernels.gemm.schedulers import WorkTile, matrix_at
 
 
-class RealigningLoader(TmaLoader):
+class RealigningLoader(ClippedTmaLoader):
     """The producer warpgroup copies by `cp.async` the operands that the config `realigns`, and the
     consumers shift their lines into place while the previous wgmma runs. TMA loads any other."""
 
     threads = 128
 
     def __init__(self, orders: tuple[Order, Order], operands: Operands, stages: int) -> None:
-        SwizzledStages.__init__(self, orders, operands, stages)
+        super().__init__(orders, operands, stages)
         realigns, sharing = self.config.realigns, (self.config.multicast_a, self.config.multicast)
         for name, ctas in ox.unroll(zip("ab", sharing, strict=True)):
             assert ctas == 1 or name not in realigns, "only TMA can multicast"
@@ -24,9 +23,12 @@ class RealigningLoader(TmaLoader):
         self.extra_arrivals = 2 - len(realigns)
         self.realigned = ox.NamedBarrier(self.config.consumers * ox.warpgroup.size)
 
+    def prefetch_descriptors(self) -> None:
+        if len(self.config.realigns) == 1:
+            (self.tma_b if self.config.realigns == "a" else self.tma_a).prefetch_descriptor()
+
     def load(self, work: WorkTile, pipeline: ox.Pipeline) -> None:
         a, b = matrix_at(self.a, work.batch), matrix_at(self.b, work.batch)
-        a_batch, b_batch = broadcast_batch(self.a, work.batch), broadcast_batch(self.b, work.batch)
         for k_tile in range(work.k_first, work.k_first + work.k_tiles):
             with pipeline.produce() as (stage, barrier):
                 k = k_tile * self.tile_k
@@ -34,12 +36,14 @@ class RealigningLoader(TmaLoader):
                     self.skewed_a.load(stage, a, (work.m, k))
                 if self.skewed_b is not None:
                     self.skewed_b.load(stage, b, (k, work.n))
-                if self.skewed_a is None and ox.block.rank == 0:
-                    barrier.arrive(self.a_stages[0].nbytes)
-                    self.load_a(stage, (*a_batch, work.m, k), barrier)
-                if self.skewed_b is None and ox.block.rank == 0:
-                    barrier.arrive(self.b_stages[0].nbytes)
-                    self.load_b(stage, (*b_batch, k, work.n), barrier)
+                if len(self.config.realigns) == 1 and ox.block.rank == 0:
+                    operand, first = (
+                        (self.tma_b, work.n)
+                        if self.config.realigns == "a"
+                        else (self.tma_a, work.m)
+                    )
+                    barrier.arrive(operand.nbytes(first))
+                    operand.load(stage, work.batch, first, k, barrier)
 
     def prepare(self, stage: int) -> None:
         threads, done = self.config.consumers * ox.warpgroup.size, 0
