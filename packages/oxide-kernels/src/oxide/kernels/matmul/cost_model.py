@@ -34,76 +34,82 @@ class Costs(NamedTuple):
     """In nanoseconds on an H100. A line is 128 bytes of an operand, and a K tile has one line for
     each row of A and each column of B."""
 
-    launch: float = 1390
-    cluster_launch: float = 110
+    launch: float = 2200
+    cluster_launch: float = 300
     """More, for a launch with clusters."""
-    tile: float = 985
+    tile: float = 397
     """For each output tile: the pipeline's drain and the epilogue."""
-    k_tile: float = 20
+    k_tile: float = 13.8
     """For each K tile: its barriers."""
-    multicast: float = 1.77
+    multicast: float = 0.459
     """More, for each other CTA of the cluster for which a stage waits."""
-    mma: float = 0.0151
+    mma: float = 0.0131
     """For each accumulator, in each K tile."""
-    mma_rows: float = 0.0326
+    mma_rows: float = 0.0412
     """For each row of the tile, since every wgmma reads its part of A again."""
-    throttling: float = 0.00123
+    throttling: float = 0.00285
     """For each accumulator if every SM is busy, since the clock then falls."""
-    f64_mma: float = 0.0651
-    f64_line: float = 0.154
+    f64_mma: float = 0.0669
+    f64_line: float = 0.0541
     """For each line, which the warps load into their registers."""
-    f64_alone: float = 1.17
+    f64_alone: float = 1.18
     """The factor for a tile with one consumer, whose warps must hide their own latency."""
-    line_received: float = 0.612
+    line_received: float = 0.466
     """For each line that reaches a CTA."""
-    request: float = 0.428
+    request: float = 0.463
     """For each request to L2 that a CTA makes: one for each cache line that a line touches."""
-    instruction: float = 14.7
+    instruction: float = 19
     """For each TMA instruction."""
-    odd_pitch: float = 0.426
+    odd_pitch: float = 0.53
     """A line counts as this many more, if lines are an odd multiple of 16 bytes apart."""
-    l2: float = 0.00743
+    l2: float = 0.00607
     """For each request by any CTA."""
-    latency: float = 780
+    latency: float = 877
     """Of a load. The stages that are in flight share it."""
-    realigned_line: float = 2.41
+    realigned_line: float = 2.71
     """For each line that is realigned."""
-    realigning: float = 308
+    realigning: float = 223
     """For each K tile with any."""
-    dram: float = 0.000358
+    dram: float = 0.000357
     """For each byte of A, B and C."""
-    shared_byte: float = 0.000109
+    shared_byte: float = 0.0000571
     """More, for each byte that several clusters load, since it must reach both halves of L2."""
-    copied_byte: float = 0.000838
+    copied_byte: float = 0.000864
     """For each byte of an operand that is copied first."""
-    copy_launch: float = 2590
-    stored_byte: float = 0.0218
+    copy_launch: float = 1990
+    stored_byte: float = 0.0133
     """For each byte of a tile. That overlaps the next tile's mainloop."""
-    tma_store: float = 0.0104
+    straddled_store: float = 0.562
+    """A byte of C counts as up to this many more, the less its lines are aligned."""
+    zero_fill: float = 0.649
+    """For each line of a tile that lies beyond K."""
+    tma_store: float = 0.0257
     """For each element of a tile, with the TMA-store epilogue. That does not."""
-    sector_store: float = 0.0808
+    sector_store: float = 0.0721
     """Likewise for a result with unaligned rows."""
-    sector_tile: float = 500
+    sector_tile: float = 317
     """More for each such tile, unless its width lets the next one complete its sectors."""
     scalar_store: float = 0.5
     """Likewise for a transposed result with unaligned rows."""
-    wide_store: float = 0.000906
+    wide_store: float = 0.00965
     """Likewise for a result of over 16 bits, and for each of its bytes."""
-    cluster_reduction: float = 814
+    cluster_reduction: float = 368
     """For each tile, with split-K in a cluster."""
-    cluster_partial: float = 0.229
+    cluster_partial: float = 0.08
     """For each partial sum that a CTA sends or receives."""
-    workspace_reduction: float = 4110
+    cluster_traffic: float = 0.2
+    """That much more if every SM does."""
+    workspace_reduction: float = 3530
     """For the second launch, with split-K of the last wave."""
-    workspace_partial: float = 0.00099
+    workspace_partial: float = 0.00247
     """For each partial sum in the workspace."""
-    workspace_store: float = 0.0349
+    workspace_store: float = 0.0306
     """For each partial sum that one CTA stores."""
-    many_splits: float = 28.7
+    many_splits: float = 405
     """With this many splits a partial sum takes twice as long, since few threads add them."""
-    overlap: float = 3.79
+    overlap: float = 2.84
     """A K tile's concurrent costs are combined by the p-norm of this order: a soft maximum."""
-    dram_overlap: float = 2.54
+    dram_overlap: float = 4.31
     """Likewise for a CTA's time and the DRAM's."""
 
 
@@ -200,7 +206,13 @@ class CostModel:
         k_tile = self._k_tile_time(shape, busy_sms, together, costs)
 
         stored = np.minimum(self.m, shape.m) * np.minimum(self.stored_n, shape.n)
-        storing = costs.stored_byte * stored * shape.result_itemsize
+        pitch = _result_pitch(shape)
+        straddling = costs.straddled_store * (
+            1 - np.minimum(pitch & -pitch, LINE_BYTES) / LINE_BYTES
+        )
+        storing = costs.stored_byte * stored * shape.result_itemsize * (1 + straddling)
+        beyond = self._k_tiles(shape) * self.lines_deep - shape.k * shape.itemsize / LINE_BYTES
+        storing += costs.zero_fill * beyond * (self.m + self.n)
         sum_size = np.where(shape.itemsize == 8, 2, 1)
         epilogue = costs.tile / together + self._store_time(shape, costs) * self.m * self.stored_n
         ends_run = (
@@ -210,15 +222,14 @@ class CostModel:
         )
         epilogue += costs.sector_tile * ends_run * _splits_sectors(shape)
         exchanged = np.maximum(self.n - self.stored_n, (self.split_k - 1) * self.stored_n) * self.m
-        reduction = (
-            costs.cluster_reduction / together + costs.cluster_partial * exchanged * sum_size
-        )
+        each = costs.cluster_partial + costs.cluster_traffic * busy_sms / self.sm_count
+        reduction = costs.cluster_reduction / together + each * exchanged * sum_size
         epilogue += (self.split_k > 1) * reduction
         whole = _p_norm(costs.dram_overlap, k_tiles * k_tile + epilogue, storing)
         part = costs.tile + costs.workspace_store * stored * sum_size + last_k_tiles * k_tile
         computing = earlier * whole + np.where(is_split, last * part, last * whole + storing)
 
-        result = shape.batch * shape.m * shape.n * shape.result_itemsize
+        result = shape.batch * shape.m * shape.n * shape.result_itemsize * (1 + straddling)
         dram = costs.dram * (shape.a.nbytes + shape.b.nbytes + result)
         for operand, readers in zip((shape.b, shape.a), self._tile_grid(shape), strict=True):
             dram = dram + costs.shared_byte * operand.nbytes * (1 - 1 / readers)

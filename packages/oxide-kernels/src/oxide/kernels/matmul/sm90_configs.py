@@ -27,19 +27,20 @@ NARROW = tuple(GemmConfig(64, n, split_k=split_k) for n in (16, 32) for split_k 
 FOR_LAYERS = {
     config.name + suffix: config
     for config, suffix in (
-        (GemmConfig(64, 72, split_k=3), "-transposed"),
-        (GemmConfig(64, 96, multicast=2), "-transposed"),
-        (GemmConfig(64, 128, multicast=2), "-transposed"),
-        (GemmConfig(64, 144, split_k=2), "-transposed"),
+        (GemmConfig(64, 32, split_k=2), "-transposed"),
+        (GemmConfig(64, 80, split_k=2), "-transposed"),
+        (GemmConfig(64, 80, multicast=2), "-transposed"),
+        (GemmConfig(64, 144, multicast=2), "-transposed"),
         (GemmConfig(64, 176, multicast=2), "-transposed"),
-        (GemmConfig(128, 48, split_k=2), "-transposed"),
-        (GemmConfig(128, 128, multicast=2), ""),
+        (GemmConfig(128, 104, multicast_a=2), "-transposed"),
+        (GemmConfig(128, 112, split_k=2), "-transposed"),
+        (GemmConfig(128, 128, multicast_a=2), ""),
         (GemmConfig(128, 176, multicast=2), "-transposed"),
-        (GemmConfig(128, 192, multicast=2), ""),
         (GemmConfig(128, 224, multicast=2), "-transposed"),
         (GemmConfig(128, 256, multicast=2), ""),
         (GemmConfig(192, 104, multicast_a=2), "-transposed"),
         (GemmConfig(192, 144, multicast_a=2), "-transposed"),
+        (GemmConfig(192, 176, multicast_a=2), "-transposed"),
         (GemmConfig(192, 192, multicast_a=2), ""),
         (GemmConfig(192, 200, multicast_a=2), "-transposed"),
     )
