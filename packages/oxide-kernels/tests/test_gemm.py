@@ -229,8 +229,11 @@ def default_on_an_h100(m, k, n):
 
 def test_only_a_size_that_fits_badly_gets_a_rare_kernel():
     assert default_on_an_h100(4096, 4096, 4096).startswith("wgmma-128x256")
-    assert default_on_an_h100(16896, 8192, 400).startswith("wgmma-128x208")
-    assert default_on_an_h100(2176, 8200, 2048).endswith("-parts")
+    assert default_on_an_h100(16896, 8192, 400).startswith("wgmma-128x200")
+    assert default_on_an_h100(128, 100_000, 128).endswith("-parts")
+    assert "-row" in default_on_an_h100(248, 4232, 9552)
+    assert "-unaligned" in default_on_an_h100(101, 30001, 5001)
+    assert "-unaligned" not in default_on_an_h100(4001, 4003, 4005)
     assert "transposed" in default_on_an_h100(136, 4096, 16896)
     assert default_on_an_h100(136, 64, 400) in {f"wgmma-{c.name}" for c in COMMON}
 

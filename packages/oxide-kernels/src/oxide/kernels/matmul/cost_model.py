@@ -34,82 +34,82 @@ class Costs(NamedTuple):
     """In nanoseconds on an H100. A line is 128 bytes of an operand, and a K tile has one line for
     each row of A and each column of B."""
 
-    launch: float = 2200
-    cluster_launch: float = 300
+    launch: float = 2230
+    cluster_launch: float = 327
     """More, for a launch with clusters."""
-    tile: float = 397
+    tile: float = 366
     """For each output tile: the pipeline's drain and the epilogue."""
-    k_tile: float = 13.8
+    k_tile: float = 13
     """For each K tile: its barriers."""
-    multicast: float = 0.459
+    multicast: float = 0.412
     """More, for each other CTA of the cluster for which a stage waits."""
-    mma: float = 0.0131
+    mma: float = 0.0128
     """For each accumulator, in each K tile."""
-    mma_rows: float = 0.0412
+    mma_rows: float = 0.0593
     """For each row of the tile, since every wgmma reads its part of A again."""
-    throttling: float = 0.00285
+    throttling: float = 0.00326
     """For each accumulator if every SM is busy, since the clock then falls."""
-    f64_mma: float = 0.0669
-    f64_line: float = 0.0541
+    f64_mma: float = 0.0672
+    f64_line: float = 0.0458
     """For each line, which the warps load into their registers."""
-    f64_alone: float = 1.18
+    f64_alone: float = 1.19
     """The factor for a tile with one consumer, whose warps must hide their own latency."""
-    line_received: float = 0.466
+    line_received: float = 0.462
     """For each line that reaches a CTA."""
-    request: float = 0.463
+    request: float = 0.533
     """For each request to L2 that a CTA makes: one for each cache line that a line touches."""
-    instruction: float = 19
+    instruction: float = 19.9
     """For each TMA instruction."""
-    odd_pitch: float = 0.53
+    odd_pitch: float = 0.502
     """A line counts as this many more, if lines are an odd multiple of 16 bytes apart."""
-    l2: float = 0.00607
+    l2: float = 0.00581
     """For each request by any CTA."""
-    latency: float = 877
+    latency: float = 881
     """Of a load. The stages that are in flight share it."""
     realigned_line: float = 2.71
     """For each line that is realigned."""
-    realigning: float = 223
+    realigning: float = 225
     """For each K tile with any."""
-    dram: float = 0.000357
+    dram: float = 0.000356
     """For each byte of A, B and C."""
-    shared_byte: float = 0.0000571
+    shared_byte: float = 0.0000531
     """More, for each byte that several clusters load, since it must reach both halves of L2."""
-    copied_byte: float = 0.000864
+    copied_byte: float = 0.00082
     """For each byte of an operand that is copied first."""
-    copy_launch: float = 1990
-    stored_byte: float = 0.0133
+    copy_launch: float = 2500
+    stored_byte: float = 0.0124
     """For each byte of a tile. That overlaps the next tile's mainloop."""
-    straddled_store: float = 0.562
+    straddled_store: float = 0.577
     """A byte of C counts as up to this many more, the less its lines are aligned."""
-    zero_fill: float = 0.649
+    zero_fill: float = 0.858
     """For each line of a tile that lies beyond K."""
-    tma_store: float = 0.0257
+    tma_store: float = 0.0268
     """For each element of a tile, with the TMA-store epilogue. That does not."""
-    sector_store: float = 0.0721
+    sector_store: float = 0.0777
     """Likewise for a result with unaligned rows."""
-    sector_tile: float = 317
+    sector_tile: float = 286
     """More for each such tile, unless its width lets the next one complete its sectors."""
     scalar_store: float = 0.5
     """Likewise for a transposed result with unaligned rows."""
-    wide_store: float = 0.00965
+    wide_store: float = 0.01
     """Likewise for a result of over 16 bits, and for each of its bytes."""
-    cluster_reduction: float = 368
+    cluster_reduction: float = 244
     """For each tile, with split-K in a cluster."""
-    cluster_partial: float = 0.08
+    cluster_partial: float = 0.0696
     """For each partial sum that a CTA sends or receives."""
-    cluster_traffic: float = 0.2
+    cluster_traffic: float = 0.306
     """That much more if every SM does."""
-    workspace_reduction: float = 3530
+    workspace_reduction: float = 3520
     """For the second launch, with split-K of the last wave."""
-    workspace_partial: float = 0.00247
+    workspace_partial: float = 0.00255
     """For each partial sum in the workspace."""
-    workspace_store: float = 0.0306
+    workspace_store: float = 0.0268
     """For each partial sum that one CTA stores."""
-    many_splits: float = 405
+    many_splits: float = 558
     """With this many splits a partial sum takes twice as long, since few threads add them."""
-    overlap: float = 2.84
+    overlap: float = 2.86
     """A K tile's concurrent costs are combined by the p-norm of this order: a soft maximum."""
-    dram_overlap: float = 4.31
+    dram_overlap: float = 4.29
     """Likewise for a CTA's time and the DRAM's."""
 
 

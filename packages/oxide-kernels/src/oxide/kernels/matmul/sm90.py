@@ -93,7 +93,7 @@ def sm90_options(problem: Problem) -> list[Sm90Option]:
 
     if problem.is_layer:
         add(_layer_options(problem), (0, 0))
-    if min(option.time for option in listed) > _TOO_SHORT_NS:
+    elif min(option.time for option in listed) > _TOO_SHORT_NS:
         is_round = problem.batch == 1 and all(length % 64 == 0 for length in problem.mnk[1:])
         if is_round and _kind(problem.dtype) == "float":
             add(_layer_options(problem), _HANDICAP)
