@@ -115,18 +115,21 @@ class Pipeline:
             self._free[stage].wait(state.phase ^ u32(stage >= state.stage))
 
     @contextmanager
-    def consume(self, *, keep: bool = False, sync: bool = True) -> Iterator[int]:
+    def consume(self, *, keep: bool = False, sync: bool = True, wait: bool = True) -> Iterator[int]:
         """Wait until the next stage is full, give its index, and release it afterwards.
 
         With the constant `keep`, the stage is released only at the end of the next `consume`, or by
         `release`, so that a wgmma may go on reading it. A group synchronises before it releases a
         stage, unless `sync` is false, which is right if only completed wgmmas have read it. Raises
         `CompileError` for `keep` with only one stage.
+
+        Without `wait`, this thread must learn that the stage is full from another consumer.
         """
         if not constant((keep, sync)) or (keep and len(self._full) == 1):
             raise CompileError("`keep` and `sync` must be constants, and `keep` needs two stages")
         stage, phase = self._consumer.advance()
-        self._full[stage].wait(phase)
+        if wait:
+            self._full[stage].wait(phase)
         yield stage
         self.release(sync=sync)
         self._kept = u32(stage)

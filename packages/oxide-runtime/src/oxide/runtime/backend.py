@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Final, Literal
 
@@ -197,11 +197,13 @@ class DeviceInfo:
 
     `arch` is an architecture such as `"sm_90a"`, or this raises `ValueError`. `sm_count` counts the
     multiprocessors. `max_shared_bytes` is the limit for one block, by default the architecture's.
+    `is_gpu` is false for the CPU device, which still equals the GPU that it models.
     """
 
     arch: str
     sm_count: int
     max_shared_bytes: int = 0
+    is_gpu: bool = field(default=True, compare=False)
 
     def __post_init__(self) -> None:
         if self.arch not in ARCHITECTURES:
@@ -266,7 +268,7 @@ class Device:
     @property
     def info(self) -> DeviceInfo:
         """The description of this device that plans are made for."""
-        return DeviceInfo(self.arch, self.sm_count, self.max_shared_bytes)
+        return DeviceInfo(self.arch, self.sm_count, self.max_shared_bytes, self.is_gpu)
 
     @cached_property
     def _backend(self) -> Backend:

@@ -34,6 +34,7 @@ def gemm_sm90(
     - Warpgroup 0 is the producer. It runs the loader for each work tile, usually in one thread.
     - Each other warpgroup is a consumer, with the accumulators for 64 rows of the tile. It runs the
       mainloop, the scheduler's split-K fixup and the epilogue.
+    - If the mainloop `transforms`, a last warpgroup prepares each stage for the consumers.
 
     One pipeline joins them, whose stages each hold a K tile of A and of B. It runs on across work
     tiles, so the next tile's operands arrive during an epilogue. With cluster multicast, a stage is
@@ -42,16 +43,15 @@ def gemm_sm90(
     A `special_mainloop` is for a loader whose stages are more than a plain A and B.
     """
     special = Mainloop if special_mainloop is None else special_mainloop
-    transformers = special.transform_warps
     stages = config.stages(epilogue_type.shared_bytes(config) + special.shared_bytes(config))
     operands = Operands(a, b, c, config)
     loader = make_loader(operands, stages)
     dtype = loader.a_stages[0].dtype
     mainloop_type = mainloop_for(dtype) if special_mainloop is None else special_mainloop
-    group = ox.warp if dtype == ox.f64 or transformers else ox.warpgroup
+    group = ox.warp if dtype == ox.f64 or special.transforms else ox.warpgroup
     pipeline = ox.Pipeline(
         stages,
-        config.consumers * (ox.warpgroup.size // group.size) + transformers,
+        (config.consumers + special.transforms) * (ox.warpgroup.size // group.size),
         group,
         producers=loader.threads + loader.extra_arrivals,
         multicast=config.multicast_to(config.sharing_a() + config.sharing_b()[1:]),
@@ -61,14 +61,14 @@ def gemm_sm90(
     has_spare_registers &= not config.realigns or config.n <= _MAX_REALIGNED_N
 
     def produce() -> None:
-        if transformers and ox.warp.index_in_block() > 0:
-            for work in scheduler.tiles():
-                special.transform(loader, work, pipeline)
-        elif not transformers or ox.block.rank < loader.threads:
-            for work in scheduler.tiles():
-                loader.load(work, pipeline)
-            if config.multicast * config.multicast_a > 1:
-                pipeline.drain()  # No CTA may exit while another can still signal it.
+        for work in scheduler.tiles():
+            loader.load(work, pipeline)
+        if config.multicast * config.multicast_a > 1:
+            pipeline.drain()  # No CTA may exit while another can still signal it.
+
+    def transform() -> None:
+        for work in scheduler.tiles():
+            special.transform(loader, work, pipeline)
 
     def consume(consumer: int) -> None:
         mainloop = mainloop_type(loader, pipeline, config, consumer)
@@ -95,18 +95,16 @@ def gemm_sm90(
                 epilogue.store(work.batch, m, n + first_col)
         epilogue.close()
 
-    fits = (
-        transformers or config.realigns or (has_spare_registers and config.n <= epilogue_type.max_n)
-    )
+    fits = config.realigns or (has_spare_registers and config.n <= epilogue_type.max_n)
     registers = None if config.ctas_per_sm > 1 else REGISTERS if fits else MAX_REGISTERS
-    threads = (1 + transformers) * ox.warp.size if transformers else loader.threads
-    warp_specialize(produce, consume, registers, threads)
+    transformer = transform if special.transforms else None
+    warp_specialize(produce, consume, registers, loader.threads, transformer)
 
 
 @functools.cache
-def kernel_for(config: GemmConfig) -> ox.Kernel:
+def kernel_for(config: GemmConfig, transforms: bool = False) -> ox.Kernel:
     return hand_tuned(
-        block=(1 + config.consumers) * ox.warpgroup.size,
+        block=(1 + config.consumers + transforms) * ox.warpgroup.size,
         cluster=config.cluster_size,
         min_blocks=config.ctas_per_sm,
     )(gemm_sm90)

@@ -15,8 +15,8 @@ class Mainloop:
     """A consumer's wgmma loop over K, for f16, bf16, tf32 and 8-bit integers."""
 
     has_spare_registers = True
-    transform_warps = 0
-    """So many of the producer warpgroup's warps, after the loader's one, run `transform`."""
+    transforms = False
+    """Whether the kernel has another warpgroup, which runs `transform`."""
 
     @staticmethod
     def shared_bytes(config: GemmConfig) -> int:

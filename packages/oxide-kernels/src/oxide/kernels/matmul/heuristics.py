@@ -4,10 +4,20 @@ from dataclasses import replace
 from functools import lru_cache
 
 from oxide.kernels.dispatch.plan import ranked
-from oxide.kernels.matmul import c128, complex_products, direct, gemv, simt, skinny, sm80, sm90
+from oxide.kernels.matmul import (
+    bf16x3,
+    c128,
+    complex_products,
+    direct,
+    gemv,
+    simt,
+    skinny,
+    sm80,
+    sm90,
+)
 from oxide.kernels.matmul.problem import Estimate, GemmVariant, Problem
 
-_KERNELS = sm90, sm80, c128, skinny, gemv, direct, simt
+_KERNELS = sm90, sm80, bf16x3, c128, skinny, gemv, direct, simt
 """Each lists its variants for a problem by `estimates`."""
 
 

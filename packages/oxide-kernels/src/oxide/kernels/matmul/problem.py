@@ -82,6 +82,9 @@ class Problem(NamedTuple):
     """As it is, and transposed."""
     suits_split_k: bool
     suits_skinny: bool
+    suits_bf16x3: bool
+    is_gpu: bool
+    """As the device says, whose equality leaves that out."""
 
     @staticmethod
     def of(
@@ -108,15 +111,18 @@ class Problem(NamedTuple):
             )
             for x in (a, b)
         ]
+        suits_tma = fits_tma and device.has("wgmma") and bool(a.size and b.size)
         is_gemv = k > 0 and m <= GEMV_MAX_M
         return Problem(
             *(device, operands[0], operands[1], (m, n, k), batch, accumulator, fp8_as_f16),
             suits_tensor_cores=has_mma,
             suits_sm90=has_mma and fits_tma and device.has("wgmma"),
-            suits_tma=fits_tma and device.has("wgmma") and bool(a.size and b.size),
+            suits_tma=suits_tma,
             suits_gemv=(is_gemv, not is_gemv and k > 0 and n <= GEMV_MAX_M),
             suits_split_k=a.ndim < _TMA_MAX_AXES,
             suits_skinny=all(0 < n < _MAX_SKINNY for n in (batch, m, n, k, batch * m * n // 8 + 1)),
+            suits_bf16x3=suits_tma and not has_mma and _suits_bf16x3(a, b, accumulator),
+            is_gpu=device.is_gpu,
         )
 
     @property
@@ -141,6 +147,13 @@ class Problem(NamedTuple):
         (m, n, k), other = self.mnk, {"C": "F", "F": "C"}
         b, a = (x._replace(order=other[x.order]) for x in (self.a, self.b))  # type: ignore[arg-type]
         return self._replace(a=a, b=b, mnk=(n, m, k))
+
+
+def _suits_bf16x3(a: rt.ArrayView, b: rt.ArrayView, accumulator: DType) -> bool:
+    """With a shorter K, FMAs are almost exact. With shorter lines, a copy is mostly padding."""
+    if not a.dtype == b.dtype == accumulator == ox.f32:
+        return False
+    return a.shape[-1] >= 32 and a.shape[-2] >= 16 and b.shape[-1] >= 16
 
 
 def _suits_tensor_cores(a: rt.ArrayView, b: rt.ArrayView, accumulator: DType, tf32: bool) -> bool:

@@ -45,22 +45,25 @@ def copy_time(problem: Problem) -> float:
     return shape.a.copy_time() + shape.b.copy_time()
 
 
+def with_traffic(problem: Problem, time: float) -> float:
+    """A kernel's `time`, overlapped with that of reading the operands and writing the result."""
+    (m, n, _), (in_a, in_b) = problem.mnk, problem.elements
+    a_size, b_size = problem.a.dtype.itemsize, problem.b.dtype.itemsize
+    # C's dtype is not known here, and is seldom narrower than the operands'.
+    in_c = problem.batch * m * n * max(a_size, b_size)
+    traffic = _DRAM * (in_a * a_size + in_b * b_size + in_c)
+    return float((time**3 + traffic**3) ** (1 / 3))
+
+
 def with_split_k(problem: Problem, candidate: Candidate) -> Iterator[Estimate]:
     """The candidate, and also with split-K if it would leave SMs idle."""
     name, variant, ctas, fixed_time, mainloop_time, ctas_per_sm = candidate
     m, n, k = problem.mnk
     elements = problem.batch * m * n
-    in_a, in_b = problem.elements
-    a_size, b_size = problem.a.dtype.itemsize, problem.b.dtype.itemsize
-    # C's dtype is not known here, and is seldom narrower than the operands'.
-    traffic = _DRAM * (in_a * a_size + in_b * b_size + elements * max(a_size, b_size))
-
-    def overlapped(time: float) -> float:
-        return float((time**3 + traffic**3) ** (1 / 3))
-
-    yield Estimate(fixed_time + overlapped(mainloop_time), name, variant)
+    yield Estimate(fixed_time + with_traffic(problem, mainloop_time), name, variant)
     splits = min(problem.device.sm_count * ctas_per_sm // ctas, k // MIN_K_SLICE)
     if splits > 1 and elements and problem.suits_split_k:
         partials = 4 * _DRAM * splits * elements * problem.accumulator.itemsize
-        time = fixed_time + overlapped(mainloop_time / splits) + _SECOND_LAUNCH + partials
+        time = with_traffic(problem, mainloop_time / splits)
+        time += fixed_time + _SECOND_LAUNCH + partials
         yield Estimate(time, f"{name}-parts", partial(run_split_k, splits, variant))

@@ -194,7 +194,7 @@ def launch_sm90(
         workspace = last_wave.last_wave_workspace(plan, c, config, splits, gemm.accumulator)
         scheduler = partial(last_wave.LastWaveSplitKScheduler, workspace)
     components = make_loader, scheduler, epilogue, epilogue_args
-    launch = sm90.kernel_for(config).configure(grid)
+    launch = sm90.kernel_for(config, mainloop is not None and mainloop.transforms).configure(grid)
     plan.launch(launch, a, b, c, config, *components, mainloop)
     if workspace is not None:
         last_wave.reduce_last_wave(plan, workspace, c, gemm.op, config, epilogue.order)
