@@ -43,9 +43,6 @@ class ClusterSplitKScheduler(PersistentScheduler):
         yield self.work_at(position, self.split * self.k_tiles, self.k_tiles)
 
     def consumer_tiles(self) -> Iterator[WorkTile]:
-        if self.is_leader:
-            with self.exchange.produce(0):
-                pass
         yield from self.tiles()
         if self.is_leader:
             self.exchange.drain()
@@ -80,6 +77,10 @@ class ClusterSplitKScheduler(PersistentScheduler):
             thread = consumer * ox.warpgroup.size + ox.warpgroup.rank
             return slot.reshape(-1, threads, width)[:, thread]
 
+        # Before the mainloop, one thread's wait would cost all of it its uniform registers.
+        if self.is_leader:
+            with self.exchange.produce(0):
+                pass
         self.consumers.sync()
         with self.exchange.consume(sync=False):
             pass
