@@ -9,28 +9,43 @@ import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.config import GemmConfig, Operands
-from oxide.kernels.gemm.epilogues import Epilogue, EpilogueContext
+from oxide.kernels.gemm.epilogues import (
+    Epilogue,
+    EpilogueContext,
+    EpilogueOp,
+    MatrixOp,
+    apply_op,
+    op_at,
+)
+from oxide.kernels.gemm.layouts import oriented
 from oxide.kernels.gemm.loaders import CooperativeLoader, LoaderFactory
 from oxide.kernels.gemm.loaders.strided import SIMT_K, SIMT_VECTOR
-from oxide.kernels.gemm.schedulers import SchedulerFactory
+from oxide.kernels.gemm.schedulers import Batch, SchedulerFactory
 
 STAGES, THREADS = 2, 256
-_SPAN = 16 * SIMT_VECTOR
-"""The CTA's 16 x 16 threads cover a square of this side, with 4 x 4 elements each."""
+_ACROSS, _WARP_ACROSS = 16, 8
+"""The threads along N in a CTA and in a warp, unless the tile is too narrow for that."""
 
 Fragments = tuple[tuple[Any, ...], tuple[Any, ...]]
 """A thread's elements of A and of B at one K."""
 
 
 class ThreadAccumulator:
-    """A thread's part of the tile: a 4 x 4 block in each 64 x 64 square."""
+    """A thread's part of the tile: a 4 x 4 block in each part that the CTA's threads cover."""
 
     def __init__(self, config: GemmConfig, dtype: DType) -> None:
         # A warp has 4 x 8 blocks, so that each of its reads from shared memory takes one cycle.
-        warp, lane = divmod(ox.block.rank, ox.warp.size)
-        y, x = warp // 2 * 4 + lane // 8, warp % 2 * 8 + lane % 8
-        self.rows = [first + y * SIMT_VECTOR for first in range(0, config.m, _SPAN)]
-        self.cols = [first + x * SIMT_VECTOR for first in range(0, config.n, _SPAN)]
+        across = min(config.n // SIMT_VECTOR, max(THREADS * SIMT_VECTOR // config.m, _ACROSS))
+        warp_across = min(across, _WARP_ACROSS)
+        self.warp_shape = ox.warp.size // warp_across * SIMT_VECTOR, warp_across * SIMT_VECTOR
+        """The elements that a warp's blocks cover together."""
+        warp_y, warp_x = divmod(ox.warp.index_in_block(), across // warp_across)
+        lane_y, lane_x = divmod(ox.warp.rank, warp_across)
+        self.lane_offset = lane_y * SIMT_VECTOR, lane_x * SIMT_VECTOR
+        y = warp_y * self.warp_shape[0] + self.lane_offset[0]
+        x = warp_x * self.warp_shape[1] + self.lane_offset[1]
+        self.rows = [first + y for first in range(0, config.m, THREADS // across * SIMT_VECTOR)]
+        self.cols = [first + x for first in range(0, config.n, across * SIMT_VECTOR)]
         """The first row and the first column of each block."""
         self.values = np.zeros((len(self.rows) * SIMT_VECTOR, len(self.cols) * SIMT_VECTOR), dtype)
 
@@ -44,6 +59,60 @@ class ThreadAccumulator:
             for j in ox.unroll(range(self.values.shape[1])):
                 row = self.rows[i // SIMT_VECTOR] + i % SIMT_VECTOR
                 yield row, self.cols[j // SIMT_VECTOR] + j % SIMT_VECTOR, self.values[i, j]
+
+
+class SimtEpilogue(Epilogue):
+    """Each warp passes its blocks through shared memory, so that its stores are whole sectors
+    for any alignment, and the op is compiled only a few times."""
+
+    only_applies_op = True
+
+    def __init__(self, context: EpilogueContext, acc: ThreadAccumulator, op: EpilogueOp) -> None:
+        self.c, self.matrix, self.acc, self.op = context.c, context.matrix, acc, op
+        lines, length = oriented(self.order, *acc.warp_shape)
+        shape = THREADS // ox.warp.size, lines, length + SIMT_VECTOR
+        self.buffer = ox.shared(shape, acc.values.dtype)[ox.warp.index_in_block()]
+
+    def store(self, batch: Batch, m: int, n: int) -> None:
+        acc, c, op = self.acc, self.matrix(batch), op_at(self.op, self.c, batch)
+        line, along = oriented(self.order, *acc.lane_offset)
+        for i, row in ox.unroll(enumerate(acc.rows)):
+            for j, col in ox.unroll(enumerate(acc.cols)):
+                ox.warp.sync()
+                for at in ox.unroll(range(SIMT_VECTOR)):
+                    offsets = [oriented(self.order, at, each) for each in range(SIMT_VECTOR)]
+                    values = [
+                        acc.values[SIMT_VECTOR * i + y, SIMT_VECTOR * j + x] for y, x in offsets
+                    ]
+                    ox.store_vector(self.buffer[line + at], along, values)
+                ox.warp.sync()
+                self._drain(c, op, m + row - acc.lane_offset[0], n + col - acc.lane_offset[1])
+
+    def _drain(self, c: ox.Mut, op: MatrixOp, top: int, left: int) -> None:
+        lines, (first_line, first) = (
+            c.T if self.order == "F" else c,
+            oriented(self.order, top, left),
+        )
+        count, length = oriented(self.order, *self.acc.warp_shape)
+        down, along = divmod(ox.warp.rank, length)
+        if first_line < 0 or not 0 <= (at := first + along) < lines.shape[1]:
+            return
+
+        def store(line: int) -> None:
+            row, col = oriented(self.order, first_line + line, at)
+            lines[first_line + line, at] = apply_op(c, op, self.buffer[line, along], row, col)
+
+        step = ox.warp.size // length
+        if op is None and first_line <= len(lines) - count:
+            for line in ox.unroll(range(0, count, step)):
+                store(line + down)
+        else:
+            for line in range(down, min(count, len(lines) - first_line), step):
+                store(line)
+
+
+class ColumnMajorSimtEpilogue(SimtEpilogue):
+    order = "F"
 
 
 @hand_tuned(block=THREADS, min_blocks=2)
@@ -64,6 +133,7 @@ def gemm_simt(
     """
     operands = Operands(a, b, c, config)
     loader = make_loader(operands, STAGES)
+    ox.grid.wait_for_previous()
     scheduler = make_scheduler(operands, loader.k_tiles)
 
     def read(acc: ThreadAccumulator, k_tile: int, k: int) -> Fragments:

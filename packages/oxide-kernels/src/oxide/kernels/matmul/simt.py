@@ -1,33 +1,96 @@
 """The variants of the SIMT kernel, which can compute any product."""
 
+import operator
 from collections.abc import Iterator
 from functools import partial
 
+from oxide.kernels.dispatch.indexing import ceil_div, maximum, minimum
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.gemm import epilogues, simt
+from oxide.kernels.gemm import simt
 from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.direct import reduce_splits
+from oxide.kernels.gemm.epilogues import Epilogue, PredicatedEpilogue
 from oxide.kernels.gemm.layouts import nearest_order
-from oxide.kernels.gemm.loaders.strided import StridedLoader
-from oxide.kernels.gemm.schedulers import Schedule, swizzled
+from oxide.kernels.gemm.loaders.strided import SIMT_K, StridedLoader
+from oxide.kernels.gemm.schedulers import Schedule, count_tiles, swizzled, tiles_per_matrix
+from oxide.kernels.gemm.sliced_k import sliced_k
 from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
-from oxide.kernels.matmul.rate_model import tiled, with_split_k
+
+# In nanoseconds, as measured on Hopper with 4-byte accumulators.
+_RATES = {
+    (128, 128): 182,
+    (128, 64): 160,
+    (64, 128): 160,
+    (64, 64): 125,
+    (256, 32): 140,
+    (32, 256): 140,
+    (128, 32): 100,
+    (32, 128): 100,
+}
+"""An SM's multiply-adds in each, by the tile's M and N."""
+_LAUNCH, _REDUCTION = 2000, 2000
+_TILE, _K_TILE = 2000, 500
+"""The latencies of a CTA's start and end, and of each of its K tiles."""
+_RESULT = 0.05
+"""For each of an SM's."""
+_DRAM, _PARTIAL = 1 / 3000, 1 / 1500
+"""For each byte of A, B and C, and of the partial sums."""
+_OVERLAP = 3
+_CTAS_PER_SM = 2
+_MIN_K_TILES = 2
+"""In a slice of K."""
 
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
+    (m, n, k), device = problem.mnk, problem.device
     itemsize = problem.accumulator.itemsize
-    if itemsize > 8 and not problem.device.has("async_copy"):
+    if itemsize > 8 and not device.has("async_copy"):
         return  # The stages of c128 do not fit an sm_75's shared memory.
-    # The larger tile has the registers only for 4-byte accumulators.
-    for side, rate in ((128, 182), (64, 125)) if itemsize == 4 else ((64, 125),):
-        config = GemmConfig(side, side)
-        run = partial(run_simt, config)
-        yield from with_split_k(problem, tiled(problem, "tiled", config, run, rate * 4 / itemsize))
+    sizes = problem.a.dtype.itemsize, problem.b.dtype.itemsize
+    results = problem.batch * m * n
+    nbytes = sum(map(operator.mul, problem.elements, sizes)) + results * max(sizes)
+    # Other tiles have the registers only for 4-byte accumulators.
+    for tile in _RATES if itemsize == 4 else [(64, 64)]:
+        config, area = GemmConfig(*tile), tile[0] * tile[1]
+        tiles = max(problem.batch * tiles_per_matrix((m, n), tile), 1)
+        most = _splits(tiles, k, device.sm_count) if problem.suits_split_k else 1
+        for splits in {1, most}:
+            k_tiles = ceil_div(ceil_div(k, SIMT_K), splits)
+            per_sm = ceil_div(tiles * splits, device.sm_count)
+            concurrent = (
+                per_sm * area * (k_tiles * SIMT_K / _RATES[tile] + _RESULT) * itemsize / 4,
+                ceil_div(per_sm, _CTAS_PER_SM) * (_TILE + k_tiles * _K_TILE),
+                _DRAM * nbytes,
+            )
+            time = _LAUNCH + sum(each**_OVERLAP for each in concurrent) ** (1 / _OVERLAP)
+            if splits == 1:
+                yield Estimate(time, f"tiled-{config.name}", partial(run_simt, config))
+            else:
+                time += _REDUCTION + _PARTIAL * splits * results * itemsize
+                yield Estimate(time, f"tiled-{config.name}-parts", partial(_run_split_k, config))
+
+
+def _splits(tiles: int, k: int, sm_count: int) -> int:
+    """As many as fit one wave, or two if one would leave many SMs idle. None of them is empty."""
+    k_tiles, wave = maximum(ceil_div(k, SIMT_K), 1), _CTAS_PER_SM * sm_count
+    waves = 1 + minimum(3 * tiles // wave, 1)
+    splits = maximum(minimum(waves * wave // tiles, k_tiles // _MIN_K_TILES), 1)
+    return ceil_div(k_tiles, ceil_div(k_tiles, splits))
+
+
+def _run_split_k(config: GemmConfig, plan: Plan, gemm: Gemm) -> None:
+    a, b, c = gemm[:3]
+    splits = _splits(count_tiles(c, config.cluster_tile), a.shape[-1], plan.device.sm_count)
+    partials = plan.workspace((splits, *c.shape), gemm.accumulator)
+    run_simt(config, plan, gemm._replace(a=a[None], b=b[None], c=partials, op=None), sliced_k)
+    reduce_splits(plan, partials, c, gemm.op)
 
 
 def run_simt(config: GemmConfig, plan: Plan, gemm: Gemm, schedule: Schedule = swizzled) -> None:
     a, b, c, op, accumulator, _ = gemm
     loader = partial(StridedLoader, (nearest_order(a), nearest_order(b)), accumulator)
+    epilogue: type[Epilogue] = PredicatedEpilogue
+    if accumulator.itemsize == 4:
+        epilogue = simt.SimtEpilogue if nearest_order(c) == "C" else simt.ColumnMajorSimtEpilogue
     scheduler, ctas = schedule(plan, c, config)
-    launch = simt.gemm_simt.configure(ctas)
-    components = loader, scheduler, epilogues.PredicatedEpilogue
-    plan.launch(launch, a, b, c, config, *components, (op,))
+    plan.launch(simt.gemm_simt.configure(ctas), a, b, c, config, loader, scheduler, epilogue, (op,))

@@ -35,13 +35,14 @@ class StridedLoader(CooperativeLoader[ox.Mut]):
 
     def seek(self, work: WorkTile) -> None:
         a, b = matrix_at(self.a, work.batch), matrix_at(self.b, work.batch)
+        self.k_first = work.k_first
         self.operands = (
             _StridedOperand(a.T, "F" if self.orders[0] == "C" else "C", work.m, self.a_stages),
             _StridedOperand(b, self.orders[1], work.n, self.b_stages),
         )
 
     def start(self, k: int) -> None:
-        self.vectors = self.operands[0].load(k), self.operands[1].load(k)
+        self.vectors = tuple(operand.load(self.k_first + k) for operand in self.operands)
 
     def finish(self, k: int) -> None:
         self.operands[0].store(k, self.vectors[0])
@@ -55,7 +56,9 @@ class _StridedOperand:
         self.matrix, self.order, self.first, self.stages = matrix, order, first, stages
         width = stages.shape[-1] - SIMT_VECTOR
         length = SIMT_K if order == "F" else width
-        line, at = divmod(ox.block.rank * SIMT_VECTOR, length)
+        # A narrow tile has too few vectors, so some threads load another's and store none.
+        rest, first_element = divmod(ox.block.rank * SIMT_VECTOR, SIMT_K * width)
+        self.stores, (line, at) = rest == 0, divmod(first_element, length)
         starts = range(0, SIMT_K * width, ox.block.size * SIMT_VECTOR)
         self.offsets = [oriented(order, line + start // length, at) for start in starts]
 
@@ -74,6 +77,8 @@ class _StridedOperand:
         )
 
     def store(self, k_tile: int, vectors: tuple[tuple[Any, ...], ...]) -> None:
+        if not self.stores:
+            return
         stage = self.stages[k_tile % len(self.stages)]
         for (row, col), vector in ox.unroll(zip(self.offsets, vectors, strict=True)):
             values = [stage.dtype.type(element) for element in vector]
