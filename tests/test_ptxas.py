@@ -38,7 +38,7 @@ from . import reduction_arguments
 pytestmark = pytest.mark.slow
 
 F32, I64 = np.dtype(ox.f32), np.dtype(ox.i64)
-SIMT_COMPONENTS = partial(StridedLoader, "CC", F32), SwizzledScheduler, PredicatedEpilogue
+SIMT_COMPONENTS = partial(StridedLoader, "CC", "ab", F32), SwizzledScheduler, PredicatedEpilogue
 TUNED_FOR = ("sm_80", "sm_90a")
 
 main_targets = pytest.mark.parametrize("target", TUNED_FOR)

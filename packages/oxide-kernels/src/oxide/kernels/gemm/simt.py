@@ -24,7 +24,7 @@ from oxide.kernels.gemm.schedulers import Batch, SchedulerFactory
 
 STAGES, THREADS = 2, 256
 _ACROSS, _WARP_ACROSS = 16, 8
-"""The threads along N in a CTA and in a warp, unless the tile is too narrow for that."""
+"""The threads along N in a CTA, unless the tile is too narrow for that, and in a warp."""
 
 Fragments = tuple[tuple[Any, ...], tuple[Any, ...]]
 """A thread's elements of A and of B at one K."""
@@ -34,13 +34,14 @@ class ThreadAccumulator:
     """A thread's part of the tile: a 4 x 4 block in each part that the CTA's threads cover."""
 
     def __init__(self, config: GemmConfig, dtype: DType) -> None:
-        # A warp has 4 x 8 blocks, so that each of its reads from shared memory takes one cycle.
+        # A warp has 4 x 8 blocks. A 16-byte read from shared memory takes half the cycles if each
+        # lane shares its address with the next or the next but one, so lanes are in Z order.
         across = min(config.n // SIMT_VECTOR, max(THREADS * SIMT_VECTOR // config.m, _ACROSS))
-        warp_across = min(across, _WARP_ACROSS)
-        self.warp_shape = ox.warp.size // warp_across * SIMT_VECTOR, warp_across * SIMT_VECTOR
+        self.warp_shape = ox.warp.size // _WARP_ACROSS * SIMT_VECTOR, _WARP_ACROSS * SIMT_VECTOR
         """The elements that a warp's blocks cover together."""
-        warp_y, warp_x = divmod(ox.warp.index_in_block(), across // warp_across)
-        lane_y, lane_x = divmod(ox.warp.rank, warp_across)
+        warp_y, warp_x = divmod(ox.warp.index_in_block(), across // _WARP_ACROSS)
+        lane = ox.warp.rank
+        lane_y, lane_x = lane // 16 * 2 + lane % 2, lane // 2 % _WARP_ACROSS
         self.lane_offset = lane_y * SIMT_VECTOR, lane_x * SIMT_VECTOR
         y = warp_y * self.warp_shape[0] + self.lane_offset[0]
         x = warp_x * self.warp_shape[1] + self.lane_offset[1]

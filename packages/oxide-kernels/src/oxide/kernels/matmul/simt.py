@@ -88,7 +88,8 @@ def _run_split_k(config: GemmConfig, plan: Plan, gemm: Gemm) -> None:
 
 def run_simt(config: GemmConfig, plan: Plan, gemm: Gemm, schedule: Schedule = swizzled) -> None:
     a, b, c, op, accumulator, _ = gemm
-    loader = partial(StridedLoader, (nearest_order(a), nearest_order(b)), accumulator)
+    aligned = "a" * a.spec.aligned + "b" * b.spec.aligned
+    loader = partial(StridedLoader, (nearest_order(a), nearest_order(b)), aligned, accumulator)
     epilogue: type[Epilogue] = PredicatedEpilogue
     if accumulator.itemsize == 4:
         epilogue = simt.SimtEpilogue if nearest_order(c) == "C" else simt.ColumnMajorSimtEpilogue

@@ -20,12 +20,22 @@ def simt_stages(stages: int, width: int, dtype: DType) -> ox.Mut:
 
 
 class StridedLoader(CooperativeLoader[ox.Mut]):
-    """Loads any strides into registers, and converts to the accumulators' `dtype` as it stores."""
+    """Loads any strides into registers, and converts to the accumulators' `dtype` as it stores.
+
+    Those of "a" and "b" that are `aligned` are loaded in vectors. Any other's elements go to
+    adjacent threads, since a vector's would each touch all of the warp's cache lines.
+    """
 
     def __init__(
-        self, orders: tuple[Order, Order], dtype: DType, operands: Operands, stages: int
+        self,
+        orders: tuple[Order, Order],
+        aligned: str,
+        dtype: DType,
+        operands: Operands,
+        stages: int,
     ) -> None:
         (self.a, self.b, _, config), self.orders = operands, orders
+        self.widths = [SIMT_VECTOR if name in aligned else 1 for name in "ab"]
         assert self.a.shape[-1] == self.b.shape[-2]
         self.a_stages, self.b_stages = (simt_stages(stages, n, dtype) for n in (config.m, config.n))
 
@@ -37,8 +47,10 @@ class StridedLoader(CooperativeLoader[ox.Mut]):
         a, b = matrix_at(self.a, work.batch), matrix_at(self.b, work.batch)
         self.k_first = work.k_first
         self.operands = (
-            _StridedOperand(a.T, "F" if self.orders[0] == "C" else "C", work.m, self.a_stages),
-            _StridedOperand(b, self.orders[1], work.n, self.b_stages),
+            _StridedOperand(
+                a.T, "F" if self.orders[0] == "C" else "C", self.widths[0], work.m, self.a_stages
+            ),
+            _StridedOperand(b, self.orders[1], self.widths[1], work.n, self.b_stages),
         )
 
     def start(self, k: int) -> None:
@@ -52,25 +64,29 @@ class StridedLoader(CooperativeLoader[ox.Mut]):
 class _StridedOperand:
     """This thread's vectors of a K x width `matrix`, in the tiles that start at column `first`."""
 
-    def __init__(self, matrix: ox.Array, order: Order, first: int, stages: ox.Mut) -> None:
+    def __init__(
+        self, matrix: ox.Array, order: Order, vector: int, first: int, stages: ox.Mut
+    ) -> None:
+        self.vector = vector
         self.matrix, self.order, self.first, self.stages = matrix, order, first, stages
         width = stages.shape[-1] - SIMT_VECTOR
         length = SIMT_K if order == "F" else width
         # A narrow tile has too few vectors, so some threads load another's and store none.
-        rest, first_element = divmod(ox.block.rank * SIMT_VECTOR, SIMT_K * width)
+        rest, first_element = divmod(ox.block.rank * vector, SIMT_K * width)
         self.stores, (line, at) = rest == 0, divmod(first_element, length)
-        starts = range(0, SIMT_K * width, ox.block.size * SIMT_VECTOR)
+        starts = range(0, SIMT_K * width, ox.block.size * vector)
         self.offsets = [oriented(order, line + start // length, at) for start in starts]
 
     def load(self, k_tile: int) -> tuple[tuple[Any, ...], ...]:
+        vector = self.vector
         lines, k = self.matrix.T if self.order == "F" else self.matrix, k_tile * SIMT_K
         starts = [oriented(self.order, k + row, self.first + col) for row, col in self.offsets]
         (first, at), (last, _) = starts[0], starts[-1]
-        if (first >= 0) & (last < len(lines)) & (at >= 0) & (at <= lines.shape[1] - SIMT_VECTOR):
-            return tuple(ox.load_vector(lines[line], at, SIMT_VECTOR) for line, _ in starts)
-        zeros = (lines.dtype.type(0),) * SIMT_VECTOR
+        if (first >= 0) & (last < len(lines)) & (at >= 0) & (at <= lines.shape[1] - vector):
+            return tuple(ox.load_vector(lines[line], at, vector) for line, _ in starts)
+        zeros = (lines.dtype.type(0),) * vector
         return tuple(
-            ox.load_vector(lines[line], at, SIMT_VECTOR, fill=0)
+            ox.load_vector(lines[line], at, vector, fill=0)
             if 0 <= line < len(lines) and at >= 0
             else zeros
             for line, _ in starts
