@@ -155,7 +155,7 @@ def test_a_batch_that_both_operands_repeat_is_not_taken_for_one_matrix(sm_count)
     x = rt.view(rt.zeros((8, 4096), ox.f32))
     assert "tiled-64x64-parts" in ok.variants(ok.matmul, x, x.T)
     assert "tiled-64x64-parts" not in ok.variants(
-        ok.matmul, x.broadcast_to((sm_count, 8, 4096)), x.T
+        ok.matmul, x.broadcast_to((4 * sm_count, 8, 4096)), x.T
     )
 
 
