@@ -5,9 +5,9 @@ entry for each row of tiles, which the GEMM's CTAs look up. A and C have a batch
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import oxide.lang as ox
 import oxide.runtime as rt
@@ -32,6 +32,8 @@ from oxide.kernels.gemm.schedulers import (
     cluster_positions,
 )
 from oxide.kernels.gemm.store_paths import StorePath, by_threads
+
+T = TypeVar("T")
 
 _THREADS, _VECTOR = 256, 8
 _BAND = 16
@@ -74,24 +76,30 @@ class GroupedScheduler(TileScheduler):
 
     def tiles(self) -> Iterator[WorkTile]:
         if ox.block_idx.x < _uniform(self.count_tiles()):
-            yield self.work_at(ox.u32(ox.block_idx.x))
+            yield self.work_at(ox.u32(ox.block_idx.x), _uniform)
 
     def matrix(self, batch: Batch) -> ox.Mut:
-        return self.c[0, : self.table.ends[batch[0]]]
+        ends, (group,) = self.table.ends, batch
+        return self.c[0, : self._row(ends[group] if 0 <= group < len(ends) else ox.i64(0))]
 
     def count_tiles(self) -> ox.u32:
         """No C that fits in memory has 2^32 tiles, and a u32 saves the consumers registers."""
         return ox.u32(self.table.used[0]) * self._tiles_n()
 
-    def work_at(self, position: ox.u32) -> WorkTile:
-        """This CTA's part of the cluster tile at `position`."""
+    def work_at(self, position: ox.u32, shared: Callable[[Any], Any]) -> WorkTile:
+        """This CTA's part of the cluster tile at `position`. What is loaded passes `shared`."""
         config, (m, n), tiles_n = self.config, self.config.cluster_tile, self._tiles_n()
         entry, col = divmod(position, tiles_n)
         group, first, height, index = ox.load_vector(self.table.entries[entry], 0, _FIELDS)
         col, row = divmod(ox.u32(index) * tiles_n + col, max(ox.u32(height), ox.u32(1)))
+        group, top, col = shared((ox.u32(group), first + ox.i64(row) * m, col))
         below, right = config.cluster_offset()
-        origin = int(first + ox.i64(row) * m + below), int(col) * n + right
-        return WorkTile((int(ox.u32(group)),), *origin, 0, self.k_tiles)
+        origin = self._row(top) + below, int(col) * n + right
+        return WorkTile((int(group),), *origin, 0, self.k_tiles)
+
+    def _row(self, loaded: ox.i64) -> int:
+        """The clamp changes nothing, but shows the compiler a bound, which saves many checks."""
+        return min(max(int(loaded), 0), self.c.shape[1])
 
     def _tiles_n(self) -> ox.u32:
         return max(wrapped(ceil_div(self.c.shape[-1], self.config.cluster_tile[1])), ox.u32(1))
@@ -101,22 +109,22 @@ class PersistentGroupedScheduler(GroupedScheduler):
     """For the sm90 kernel: one wave of clusters, which stride through the tiles."""
 
     def tiles(self) -> Iterator[WorkTile]:
-        return self._tiles_below(self.count_tiles())
+        return self._tiles(lambda loaded: loaded)
 
     def consumer_tiles(self) -> Iterator[WorkTile]:
-        return self._tiles_below(_uniform(self.count_tiles()))
+        return self._tiles(_uniform)
 
     def is_idle(self, work: WorkTile, m: int) -> bool:
-        return bool(_uniform(ox.u32(m >= self.table.ends[work.batch[0]])))
+        return bool(_uniform(ox.u32(m >= len(self.matrix(work.batch)))))
 
-    def _tiles_below(self, total: ox.u32) -> Iterator[WorkTile]:
-        for position in cluster_positions(int(total)):
-            yield self.work_at(wrapped(position))
+    def _tiles(self, shared: Callable[[Any], Any]) -> Iterator[WorkTile]:
+        for position in cluster_positions(int(shared(self.count_tiles()))):
+            yield self.work_at(wrapped(position), shared)
 
 
-def _uniform(loaded: ox.u32) -> ox.u32:
-    """Shows the compiler that a warp agrees on a number. Else MMAs that depend on it are checked,
-    and ptxas serialises wgmma."""
+def _uniform(loaded: T) -> T:
+    """Shows the compiler that a warp agrees on some numbers, which may then take uniform registers.
+    Otherwise an MMA that depends on them is checked, and ptxas serialises wgmma."""
     return ox.warp.broadcast(loaded, 0)
 
 
@@ -143,7 +151,7 @@ class GroupedTmaStoreEpilogue(TmaStoreEpilogue):
     def _store_by_threads(self, top: int, rows: int) -> None:
         buffer, lanes = self.buffers[self.consumer * self.depth], SUBTILE_N // _VECTOR
         row, lane = divmod(ox.warp.rank, lanes)
-        pair = ox.f16x2 if self.c.dtype == ox.f16 else ox.bf16x2
+        pair: Any = ox.f16x2 if self.c.dtype == ox.f16 else ox.bf16x2
         ox.tma.wait(only_reads=True)
         left = len(self.subtiles)
         while left:
@@ -218,8 +226,8 @@ def prepare_groups(offsets: ox.Array, table: TileTable, c: ox.Mut, tile_m: int) 
         for entry in ox.grid.stride(count):
             at = _upper_bound(totals, entry)
             band, index = divmod(entry - int(totals[at] - heights[at]), _BAND)
-            height = min(heights[at] - band * _BAND, _BAND)
-            found = TileRow(base + at, starts[at] + band * _BAND * tile_m, height, index)
+            left = int(heights[at]) - band * _BAND
+            found = TileRow(base + at, starts[at] + band * _BAND * tile_m, min(left, _BAND), index)
             ox.store_vector(table.entries[listed + entry], 0, map(ox.i64, found))
         listed += count
         ox.block.sync()

@@ -28,7 +28,7 @@ SECTOR_BYTES = 32
 _LANES = LINE_BYTES // VECTOR_BYTES
 """The lanes that store one row of a subtile."""
 _IN_FLIGHT = 4
-_NO_WORDS = (ox.u32(0),) * 4
+_NO_WORDS: tuple[ox.u32, ...] = (ox.u32(0),) * 4
 
 _Store = tuple[bool, ox.Mut, ox.u32, Sequence[Any]]
 """The arguments of `_store_if`."""
@@ -157,7 +157,7 @@ class SectorEpilogue(Epilogue):
         )
         sector = col - lane % 2 * vector  # If it starts before the run, it wraps around.
         is_whole = exists & (sector < self.length) & (sector + 2 * vector <= self.length)
-        return is_whole, row, self.n + col, _shifted(low, high, -shift % vector * c.itemsize)
+        return bool(is_whole), row, self.n + col, _shifted(low, high, -shift % vector * c.itemsize)
 
     def _row(self, c: ox.Mut, line: int) -> tuple[ox.Mut, bool, ox.u32]:
         """This warp's row of C or else the last, whether it exists, and how many elements into a
@@ -165,7 +165,7 @@ class SectorEpilogue(Epilogue):
         number = self.m + self.top + line
         row = c[int(min(number, wrapped(len(c) - 1)))]
         shift = (wrapped(ox.skew(row, SECTOR_BYTES) // c.itemsize) + self.n) % (2 * self.vector)
-        return row, number < len(c), shift
+        return row, bool(number < len(c)), shift
 
 
 def _shifted(low: Sequence[ox.u32], high: Sequence[ox.u32], skipped: ox.u32) -> list[ox.u32]:

@@ -31,6 +31,8 @@ _SM90_CONFIGS = tuple(
     GemmConfig(*tile)
     for tile in [(128, 256), (128, 192), (128, 128), (64, 256), (64, 128), (64, 64)]
 )
+_MMA_NS, _LINE_NS, _TILE_NS, _DRAM_NS = 0.0233, 1.4, 300, 0.00025
+"""Fitted on an H200: for each accumulator and each line of a K tile, each tile, and each byte."""
 
 
 def grouped_matmul(
@@ -120,24 +122,32 @@ def _check_arguments(a: rt.ArrayView, b: rt.ArrayView, offsets: rt.ArrayView) ->
 
 
 def _estimates(problem: Problem) -> Iterator[tuple[float, str, GroupedVariant]]:
-    """`problem.batch` counts the groups, and its M the rows of all of them.
-
-    The host does not know the groups' sizes, and takes them to be exponentially distributed.
-    """
-    (m, n, k), device = problem.mnk, problem.device
+    """`problem.batch` counts the groups, and its M the rows of all of them."""
+    (m, n, k), dtype = problem.mnk, problem.dtype
     count = max(min(problem.batch, m), 1)
     for config in _SM90_CONFIGS if problem.suits_sm90 else ():
-        if config.n <= 128 or (problem.dtype.itemsize < 8 and problem.dtype not in dtypes.FP8):
-            tile_rows = count / -math.expm1(-config.m * count / max(m, 1))
-            waves = math.ceil(tile_rows * ceil_div(n, config.n) / device.sm_count)
-            k_tiles = ceil_div(k * problem.dtype.itemsize, LINE_BYTES) + 1
-            time = waves * k_tiles * max(0.02 * config.m * config.n, 1.6 * (config.m + config.n))
-            yield time, f"wgmma-{config.name}", partial(_run_sm90, config)
+        # fp8 needs three accumulators, and those of f64 are twice as large.
+        if config.n <= 128 or (dtype != ox.f64 and dtype not in dtypes.FP8):
+            yield _sm90_time(problem, config), f"wgmma-{config.name}", partial(_run_sm90, config)
     batched = problem._replace(mnk=(ceil_div(m, count), n, k), batch=count, suits_split_k=False)
     for kernel in sm80, simt:
         for time, name, variant in kernel.estimates(batched):
             run = partial(_run_one_tile_each, variant, kernel is sm80)
             yield math.inf if problem.suits_sm90 else time, name, run
+
+
+def _sm90_time(problem: Problem, config: GemmConfig) -> float:
+    """The host does not know the groups' sizes, so this is for a typical uneven routing."""
+    (m, n, k), itemsize = problem.mnk, problem.dtype.itemsize
+    nonempty = problem.batch * m / (problem.batch + m)
+    tile_rows, busy_consumers = (
+        max(m / height + nonempty / 2, nonempty) for height in (config.m, ox.Accumulator.rows)
+    )
+    mma = _MMA_NS * ox.Accumulator.rows * config.n * busy_consumers / tile_rows
+    tile = k * itemsize / LINE_BYTES * max(mma, _LINE_NS * (config.m + config.n)) + _TILE_NS
+    waves = math.ceil(tile_rows * ceil_div(n, config.n) / problem.device.sm_count)
+    dram = _DRAM_NS * itemsize * (nonempty * k * n + m * (k + n))
+    return float(((waves * tile) ** 4 + dram**4) ** (1 / 4))
 
 
 def _with_row_major_a(plan: Plan, gemm: Gemm) -> Gemm:

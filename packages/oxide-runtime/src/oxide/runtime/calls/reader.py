@@ -302,9 +302,10 @@ _KNOWN_KINDS = (
 
 def _is_of_known_kind(value: Any) -> bool:
     """Whether a kernel takes it as something other than an object with attributes."""
-    if isinstance(value, _KNOWN_KINDS) or type(value) in (list, dict):
+    cls: Any = type(value)
+    if isinstance(value, _KNOWN_KINDS) or cls in (list, dict):
         return True
-    return from_torch(value) is not value or try_view(value) is not None or _is_ours(type(value))
+    return from_torch(value) is not value or try_view(value) is not None or _is_ours(cls)
 
 
 @functools.lru_cache(1024)
