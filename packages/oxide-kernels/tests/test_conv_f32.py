@@ -8,7 +8,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.frame import plan_call
 
-from .reference import A100, H100, T4, assert_same, integers
+from .reference import A100, H100, T4, assert_same, integers, normal
 from .test_conv import assert_exact, channels_last, checked, reference
 
 
@@ -63,11 +63,30 @@ def test_a_padding_beyond_32_bits():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize(
+    ("variant", "x_shape", "arrange", "stride"),
+    [
+        ("elements-128x64-split2", (2, 10, 5, 19), np.asarray, 2),
+        ("vectors-128x32", (3, 7, 5, 9), channels_last, (1, 2)),
+        ("columns-128x64", (2, 18, 3, 11), np.asarray, (2, 1)),
+    ],
+)
+def test_tensor_cores_with_ragged_edges_and_an_infinity(variant, x_shape, arrange, stride):
+    """Split in two, the 3 K tiles become 4, and the last must see no pixel."""
+    x, w = operands(x_shape, (6, x_shape[1], 3, 3), arrange)
+    x[0, 0, -1, 0], w[w == 0] = np.inf, 1
+    with checked(), np.errstate(invalid="ignore"):
+        assert_exact(x, w, f"bf16x3-{variant}", stride=stride, padding=1)
+
+
 @pytest.mark.parametrize(
     ("device", "channels", "filters", "kind"),
     [
         (H100, 1, 1, "direct"),
         (T4, 3, 64, "direct"),
+        (H100, 128, 128, "bf16x3"),
         (A100, 128, 128, "tiled"),
     ],
 )
@@ -91,3 +110,18 @@ def test_each_variant_fills_a_gpu(x_shape, w_shape, options, arrange):
     expected = reference(x, w, **options)
     for variant in ok.variants(ok.conv2d, x, w, **options):
         assert np.array_equal(ok.conv2d(x, w, variant=variant, **options), expected), variant
+
+
+@pytest.mark.gpu
+@pytest.mark.needs("wgmma")
+@pytest.mark.parametrize("scale", [1, 2.0**-120, 2.0**110])
+@pytest.mark.parametrize("sign", [np.positive, np.abs])
+def test_tensor_cores_are_no_less_accurate_than_fmas(scale, sign):
+    x, w = map(sign, operands((4, 128, 16, 16), (128, 128, 3, 3), channels_last, make=normal))
+    x, w = x * ox.f32(scale), w
+    exact = reference(x, w, padding=1)
+    split, plain = (
+        np.linalg.norm(ok.conv2d(x, w, padding=1, variant=variant) - exact)
+        for variant in ("bf16x3-columns-128x128", "tiled-128x64")
+    )
+    assert split <= plain

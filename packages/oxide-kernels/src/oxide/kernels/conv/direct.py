@@ -46,6 +46,7 @@ class DirectConfig:
     is_ragged: bool = False
     """Whether the last step down a filter has fewer rows."""
     store_width: int = 1
+    """Of the vectors of channels in which the result is written."""
 
     @property
     def name(self) -> str:
@@ -56,7 +57,7 @@ class DirectConfig:
 
     @property
     def vector(self) -> int:
-        """A thread's filters come in runs of this length."""
+        """The weights that a thread reads at once."""
         return min(self.filters, 4)
 
     @property
@@ -72,10 +73,11 @@ class DirectConfig:
         """How many a step loads."""
         return (self.pixels - 1) * self.slide + self.taps
 
-    def filter_at(self, group: int, vector: int, lane: int) -> int:
-        """The first of a vector. Lanes interleave their vectors, so that NHWC stores coalesce."""
-        vectors = wrapped(group) * (self.filters // self.vector) + wrapped(vector)
-        return int(vectors * self.filter_lanes + wrapped(lane) % self.filter_lanes) * self.vector
+    def filter_at(self, group: int, i: int, lane: int) -> int:
+        """A thread's `i`th filter. Lanes interleave what they store, so that NHWC coalesces."""
+        (run, within), lanes = divmod(i, self.store_width), self.filter_lanes
+        runs = wrapped(group) * (self.filters // self.store_width) + wrapped(run)
+        return int(runs * lanes + wrapped(lane) % lanes) * self.store_width + within
 
 
 class DirectIndex(NamedTuple):
@@ -138,9 +140,9 @@ def _stage_weights(
         step, vector = divmod(rest, vectors)
         channels, row, col = map(wrapped, steps.indices(first + step))
         channel = channels * config.channel_lanes + wrapped(lane // config.filter_lanes)
-        first_filter = wrapped(config.filter_at(group, vector, lane))
+        mine = [vector * config.vector + i for i in range(config.vector)]
         # What is clamped is not used, except that a channel after the last meets inputs of zero.
-        filters = [min(int(first_filter + i), last_filter) for i in range(config.vector)]
+        filters = [min(config.filter_at(group, i, lane), last_filter) for i in mine]
         rows = [min(int(row * config.taps + tap), last_row) for tap in range(config.taps)]
         column = w[:, :, min(int(col), last_col), min(int(channel), last_channel)]
         loaded = [[column[each, row] for each in filters] for row in rows]
@@ -191,11 +193,10 @@ def conv_direct(
 
     for at in ox.unroll(range(acc.size if config.channel_lanes > 1 else 0)):
         pixel, i = divmod(at, config.filters)
-        acc[pixel, i] = ox.warp.tile(config.channel_lanes).reduce(operator.add, acc[pixel, i])
+        acc[pixel, i] = ox.warp.tile(config.lanes).reduce(operator.add, acc[pixel, i])
     if lane < config.filter_lanes:
         pixels = [(image, row + i * wrapped(index.spacing), col) for i in range(config.pixels)]
         starts = [
-            config.filter_at(group, i // width, lane) + i % width
-            for i in range(0, config.filters, config.store_width)
+            config.filter_at(group, i, lane) for i in range(0, config.filters, config.store_width)
         ]
         store_pixels(y, pixels, starts, acc)

@@ -13,15 +13,18 @@ from oxide.kernels.gemm.config import LINE_BYTES
 _WARP = 32
 _MAX_TAPS = 8
 _MAX_SLIDE = 4
+_RESIDENT_WARPS = 16
+_FILTER_LANES = 4
 
-# Instructions of a thread.
-_PROLOGUE, _STEP, _LOAD, _STAGED_VECTOR = 450, 30, 8.5, 25
-# Nanoseconds, on an H200.
-_ISSUE = 0.18
+# These are fitted to 300 timings on an H200. The first are instructions of a thread.
+_PROLOGUE, _STEP, _LOAD, _STAGED_VECTOR = 600, 50, 5, 6
+# The others are nanoseconds.
+_ISSUE = 0.21
 """For each instruction of each warp on an SM."""
-_CACHE_LINE = 1.0
-"""For each that a warp's load or store touches."""
-_STEP_LATENCY = 300
+_READ_LINE, _MISSED_LINE, _WRITTEN_LINE = 0.55, 1.3, 1.6
+"""For each cache line that a warp's access touches."""
+_STEP_LATENCY, _STAGE_LATENCY = 320, 60
+"""A step waits for its inputs, and for each weight that its thread has staged."""
 
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
@@ -49,8 +52,9 @@ def _configs(problem: Problem) -> Iterator[tuple[DirectConfig, int]]:
     filters = min(next_power_of_2(problem.output[3]), 16 // narrow)
     pixels = {1: 16, 16 // narrow: 4}.get(filters, 8) if slide <= 2 else 4
     yield make(pixels, filters), spacing
-    if problem.is_channels_last and problem.output[3] > filters:
-        yield make(pixels, filters, 2 if problem.output[3] <= 2 * filters else 4), spacing
+    if problem.is_channels_last and problem.output[3] > 8:
+        share = min(next_power_of_2(ceil_div(problem.output[3], _FILTER_LANES)), filters)
+        yield make(pixels if share == filters else 8, share, _FILTER_LANES), spacing
     for lanes in (8, _WARP):
         if 2 * problem.channels > lanes:
             yield make(4, min(filters, 8 // narrow), channel_lanes=lanes), spacing
@@ -72,14 +76,16 @@ def _time(problem: Problem, config: DirectConfig, spacing: int) -> float:
         """That one access of a warp touches."""
         strips = _WARP // config.lanes
         if problem.is_channels_last:
-            return min(1 + strips * stride * channels * itemsize / LINE_BYTES, 2 * strips)
+            return min(1 + strips * stride * channels * itemsize / LINE_BYTES, strips)
         return channel_lanes * min(1 + strips * stride * itemsize / LINE_BYTES, strips)
 
-    read = lines(problem.channels, max(problem.window.stride), config.channel_lanes)
+    read = config.inputs * lines(problem.channels, problem.window.stride[1], config.channel_lanes)
     written = sums * lines(filters, 1, config.filter_lanes)
     written /= config.vector if problem.is_channels_last and filters % config.vector == 0 else 1
-    accessed = steps * (config.inputs * read + staged * _WARP / 2) + written
+    # L1 cannot keep wide pixels until a thread has been through all their channels.
+    is_wide = problem.channels * itemsize >= 2 * LINE_BYTES and config.channel_lanes == 1
+    read *= _MISSED_LINE if problem.is_channels_last and is_wide else _READ_LINE
+    cache = steps * read + written * _WRITTEN_LINE
     warps = ceil_div(ctas, problem.device.sm_count) * THREADS // _WARP
-    latency = ceil_div(warps, 16) * steps * _STEP_LATENCY
-    bounds = warps * instructions * _ISSUE, warps * accessed * _CACHE_LINE, latency
-    return LAUNCH + problem.overlapped(*bounds)
+    latency = ceil_div(warps, _RESIDENT_WARPS) * steps * (_STEP_LATENCY + staged * _STAGE_LATENCY)
+    return LAUNCH + problem.overlapped(warps * instructions * _ISSUE, warps * cache, latency)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.conv import direct_model, variants
+from oxide.kernels.conv import bf16x3, direct_model, variants
 from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig
+from oxide.kernels.conv.packing import MAX_VECTOR, vector_for
 from oxide.kernels.conv.problem import LAUNCH, Convolution, ConvVariant, Estimate, Problem
-from oxide.kernels.conv.variants import MAX_VECTOR, vector_for
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div, round_up
 from oxide.kernels.dispatch.plan import ranked
@@ -27,6 +28,7 @@ SM90_TILES = [
 _BOXES = (128, 64, 32, 16)
 _SM80_TILES = [(128, 128), (128, 64), (64, 64)]
 _TILE_K = 64
+_MIN_GEMM_SIDE, _MIN_PIXELS = 32, 192
 _Variants = dict[str, ConvVariant]
 _Model = Callable[[Problem], Iterator[Estimate]]
 
@@ -44,7 +46,7 @@ _SM90_TILE, _SM80_TILE = 200, 600
 """For each output tile."""
 _CLUSTER_LAUNCH = 600
 
-_SIMT_RATES = {(128, 128): 145, (128, 64): 150, (64, 64): 120}
+_SIMT_RATES = {(128, 64): 150, (64, 64): 125}
 """By tile: the multiply-adds of f32 that one SM does in a nanosecond."""
 _SIMT_TILE = 3000
 
@@ -64,10 +66,25 @@ def rank_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, ConvVar
         timed = sorted((each for model in models for each in model(problem)), key=lambda e: e.time)
         return {name: variant for _, name, variant in timed}
 
-    return _matmul_variants(device, conv) | ranked(rank, device.sm_count, *w.shape[1:], *y.shape)
+    matmuls, own = (
+        _matmul_variants(device, conv),
+        ranked(rank, device.sm_count, *w.shape[1:], *y.shape),
+    )
+    return own | matmuls if matmuls and _has_poor_matrices(conv) else matmuls | own
+
+
+def _has_poor_matrices(conv: Convolution) -> bool:
+    """Whether f32 NCHW images are too small or unaligned for a GEMM's tiles, each by itself."""
+    (images, rows, cols, channels), filters = conv.x.shape, conv.y.shape[3]
+    if conv.x.dtype != ox.f32 or conv.x.spec.unit_axis == 3:
+        return False
+    is_gemm = images > 1 and channels >= _MIN_GEMM_SIDE and filters >= _MIN_GEMM_SIDE
+    return is_gemm and (rows * cols < _MIN_PIXELS or rows * cols % 4 != 0)
 
 
 def _tensor_core_models(device: rt.DeviceInfo, x: rt.ArrayView) -> Iterator[_Model]:
+    if device.has("wgmma") and x.dtype == ox.f32 and x.size < TMA_MAX_LENGTH // 2:
+        yield bf16x3.estimates
     if device.has("async_copy") and x.dtype in dtypes.HALVES:
         vector = vector_for(x.shape[3])
         if math.prod(x.shape[:3]) * ceil_div(x.shape[3], vector) < TMA_MAX_LENGTH:
@@ -94,7 +111,7 @@ def _matmul_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, Conv
 def _simt_estimates(problem: Problem) -> Iterator[Estimate]:
     k = round_up(math.prod(problem.taps) * round_up(problem.channels, SIMT_VECTOR), SIMT_K)
     copy = 0 if problem.is_channels_last else problem.copy_time(problem.elements[1])
-    # The larger tiles have the registers only for 4-byte accumulators.
+    # The larger tile has the registers only for 4-byte accumulators.
     rates = _SIMT_RATES if problem.itemsize <= 4 else {(64, 64): _SIMT_RATES[64, 64] / 2}
     for (m, n), rate in rates.items():
         config = GemmConfig(m, n)

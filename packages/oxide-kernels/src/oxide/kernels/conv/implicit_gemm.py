@@ -5,11 +5,12 @@ Coordinates are i64, u32 or u64, which wrap and so have no overflow checks. As a
 coordinate in the padding before an image is beyond any length.
 """
 
-from collections.abc import Iterator
+import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import oxide.lang as ox
+import oxide.runtime as rt
 from oxide.kernels.dispatch.indexing import FastUnravel, ceil_div
 from oxide.kernels.gemm.config import GemmConfig, Operands
 from oxide.kernels.gemm.epilogues import WARP_M, EpilogueContext, TmaStoreEpilogue
@@ -19,7 +20,12 @@ from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import Batch, WorkTile
 
 Pair = tuple[int, int]
+Place = tuple[ox.u32, ...]
+"""A row, a column and a flat index. They wrap, so an origin and an offset can be added."""
 T = TypeVar("T")
+
+_BELOW = 2**31
+"""An offset that takes any row of a padded image out of the image."""
 
 
 class Window(NamedTuple):
@@ -89,11 +95,7 @@ class BoxConfig(GemmConfig):
 
 
 class BoxLoader(TmaLoader):
-    """The sm90 loader. A is the images in `box_last` order, and B has its filters last.
-
-    A box has no stride of its own. So for boxes along strided columns, A has a fifth axis before
-    the columns, for the remainder of a column by the stride.
-    """
+    """The sm90 loader. A is the images in `box_last` order, and B has its filters last."""
 
     config: BoxConfig
 
@@ -112,48 +114,32 @@ class BoxLoader(TmaLoader):
         return super().k_tiles * self.b.shape[0] * self.b.shape[1]
 
     def load(self, work: WorkTile, pipeline: ox.Pipeline) -> None:
-        config, window, has_phases = self.config, self.window, self.a.ndim == 5
-        rank = ox.block.rank % self.threads
+        config, w, rank = self.config, self.b, ox.block.rank % self.threads
         mine = [rank + first for first in range(0, config.m // config.box, self.threads)]
+        nbytes = self.a_stages[0].nbytes // self.threads + self.b_stages[0].nbytes * (rank == 0)
 
         def origin(box: int) -> tuple[ox.u32, ...]:
             image, row, col = config.first_pixel(self.boxes, work.m, box)
-            top, left = window.origin(row, col)
-            return wrapped(image), wrapped(top), wrapped(col if has_phases else left)
+            return wrapped(image), *map(wrapped, self.window.origin(row, col))
 
-        origins = [origin(box) for box in mine]
-        nbytes = self.a_stages[0].nbytes // self.threads + self.b_stages[0].nbytes * (rank == 0)
-        for tap, channel in self._taps_and_channels(work):
-            down, right = map(wrapped, window.offset(*tap))
-            if has_phases:
-                shift = (right - wrapped(window.padding[1])).view(ox.i32)
-                right, phase = map(wrapped, divmod(shift, ox.i32(max(self.a.shape[2], 1))))
+        def load_k_tile(tap: Pair, channel: int) -> None:
+            down, right = map(wrapped, self.window.offset(*tap))
             with pipeline.produce(nbytes) as (stage, barrier):
-                for box, (image, row, col) in ox.unroll(zip(mine, origins, strict=True)):
-                    *outer, along = config.box_last(image, row + down, col + right)
-                    at = tma_origin(
-                        *outer, *([phase] if has_phases else []), along, wrapped(channel)
-                    )
-                    ox.tma.load(self.a_stages[stage].band(box, config.box), self.a, at, barrier)
+                for i, (image, row, col) in ox.unroll(zip(mine, origins, strict=True)):
+                    pixel = config.box_last(image, row + down, col + right)
+                    at = tma_origin(*pixel, wrapped(channel))
+                    ox.tma.load(self.a_stages[stage].band(i, config.box), self.a, at, barrier)
                 if rank == 0:
                     b_slice = self.b_slice(stage)
-                    n = ox.i64(work.n) + config.cluster_position()[0] * b_slice.shape[1]
+                    n = ox.i64(work.n) + ox.cluster.block_rank * b_slice.shape[1]
                     at = tma_origin(*map(wrapped, (*tap, channel)), wrapped(n))
-                    ox.tma.load(b_slice, self.b, at, barrier, multicast=config.multicast > 1)
+                    ox.tma.load(b_slice, w, at, barrier, multicast=config.multicast > 1)
 
-    def _taps_and_channels(self, work: WorkTile) -> Iterator[tuple[Pair, int]]:
-        rows, cols, channels, _ = self.b.shape
-        if self.config.split_k == 1:
-            for row in range(rows):
-                for col in range(cols):
-                    for channel in range(0, channels, self.tile_k):
-                        yield (row, col), channel
-            return
-        for k in range(work.k_first, work.k_first + work.k_tiles):
-            tap, tile = divmod(wrapped(k), max(wrapped(super().k_tiles), 1))
-            row, col = map(int, divmod(tap, max(wrapped(cols), 1)))
-            # After the last tap both operands must be zeros, or an infinity would give a NaN.
-            yield (row, col), (int(tile) if row < rows else super().k_tiles) * self.tile_k
+        origins = [origin(i) for i in mine]
+        for row in range(w.shape[0]):
+            for col in range(w.shape[1]):
+                for channel in range(0, w.shape[2], self.tile_k):
+                    load_k_tile((row, col), channel)
 
 
 class BoxEpilogue(TmaStoreEpilogue):
@@ -179,23 +165,54 @@ class GatherConfig(GemmConfig):
     vector: int = 8
     """The channels that one `cp.async` copies."""
 
+    def pixel(self, pixels: FastUnravel, m: int) -> tuple[ox.u32, ...]:
+        """The output's image, row and column for row `m` of the GEMM."""
+        return tuple(map(wrapped, pixels.indices(m)))
+
 
 class GatherIndex(NamedTuple):
-    """Finds the elements of A in dense NHWC images, which are counted in vectors of channels."""
+    """Finds the elements of A in dense images, which are counted in vectors of channels."""
 
     window: Window
-    image: tuple[int, int, int]
-    """An image's rows and columns, and the vectors in a pixel."""
+    image: Pair
+    """An image's rows and columns."""
+    strides: tuple[int, ...]
+    """From one image, row, column and vector to the next."""
     pixels: FastUnravel
     """M as the output's image, row and column."""
     taps: FastUnravel
     """K as a tap's row and column, and a vector."""
 
-    def locate(self, image: int, row: ox.i64, col: ox.i64, vector: int) -> tuple[ox.u32, ...]:
-        """A row, a column and a flat index. They wrap, so an origin and an offset can be added."""
-        rows, cols, vectors = map(wrapped, self.image)
-        y, x = wrapped(row), wrapped(col)
-        return y, x, ((wrapped(image) * rows + y) * cols + x) * vectors + wrapped(vector)
+    @staticmethod
+    def of(
+        x: rt.ArrayView, taps: tuple[int, ...], output: tuple[int, ...], window: Window, vector: int
+    ) -> "GatherIndex":
+        *outer, inner = (stride // x.dtype.itemsize for stride in x.strides)
+        strides = *(stride // vector for stride in outer), inner
+        unravels = FastUnravel.of(output[:3]), FastUnravel.of(taps)
+        return GatherIndex(window, (x.shape[1], x.shape[2]), strides, *unravels)
+
+    def origin(self, m: int) -> Place:
+        """Of row `m` of A. One after the last is in no image, or gives a result that is dropped."""
+        image, row, col = self.pixels.indices(m)
+        return self._place(image, *self.window.origin(row, col), 0)
+
+    def offset(self, k: int, is_nchw: bool = False) -> Place:
+        """Of vector `k` along K, whose taps are innermost if `is_nchw`."""
+        at = self.taps.indices(k)
+        row, col, vector = (*at[1:], at[0]) if is_nchw else at
+        down, *others = self._place(0, *self.window.offset(row, col), vector)
+        return (down if k < self.taps.size else ox.u32(_BELOW)), *others
+
+    def source(self, origin: Place, offset: Place) -> ox.u32:
+        """The vector to gather, which is beyond the images if zeros are to be read."""
+        row, col, flat = map(operator.add, origin, offset)
+        is_inside = (row < wrapped(self.image[0])) & (col < wrapped(self.image[1]))
+        return flat if is_inside else ~ox.u32(0)
+
+    def _place(self, *at: int | ox.i64) -> Place:
+        flat = sum(wrapped(i) * wrapped(step) for i, step in zip(at, self.strides, strict=True))
+        return wrapped(at[1]), wrapped(at[2]), ox.u32(flat)
 
 
 class GatherLoader(CpAsyncLoader):
@@ -207,8 +224,6 @@ class GatherLoader(CpAsyncLoader):
     config: GatherConfig
     _LANES = 8
     """The threads that share a row of A."""
-    _NOWHERE = 2**32 - 1
-    """An index beyond the images, from which a gather reads zeros."""
 
     def __init__(self, index: GatherIndex, operands: Operands, stages: int) -> None:
         super().__init__(("C", "F"), operands, stages)
@@ -225,9 +240,7 @@ class GatherLoader(CpAsyncLoader):
         index, self.n = self.index, int(wrapped(work.n))
         row, self.lane = divmod(ox.block.rank, self._LANES)
         self.rows = [row + first for first in range(0, self.config.m, ox.block.size // self._LANES)]
-        # A pixel after the last is in no image, or gives a result that is not stored.
-        pixels = [index.pixels.indices(as_i64(work.m) + row) for row in self.rows]
-        self.origins = [index.locate(n, *index.window.origin(y, x), 0) for n, y, x in pixels]
+        self.origins = [index.origin(as_i64(work.m) + row) for row in self.rows]
         ox.grid.wait_for_previous()
 
     def start(self, k: int) -> None:
@@ -240,12 +253,8 @@ class GatherLoader(CpAsyncLoader):
     def _gather(self, tile: ox.Tile, k: int) -> None:
         index, vectors = self.index, self.tile_k // self.vector
         for first in ox.unroll(range(0, vectors, self._LANES)):
-            position = as_i64(k) * vectors + first + self.lane
-            tap_row, tap_col, vector = index.taps.indices(position)
-            down, right, offset = index.locate(0, *index.window.offset(tap_row, tap_col), vector)
-            height = wrapped(index.image[0] if position < index.taps.size else 0)
-            width, col = wrapped(index.image[1]), (first + self.lane) * self.vector
-            for row, (y, x, flat) in ox.unroll(zip(self.rows, self.origins, strict=True)):
-                is_inside = (y + down < height) & (x + right < width)
-                source = flat + offset if is_inside else ox.u32(self._NOWHERE)
+            offset = index.offset(as_i64(k) * vectors + first + self.lane)
+            col = (first + self.lane) * self.vector
+            for row, origin in ox.unroll(zip(self.rows, self.origins, strict=True)):
+                source = index.source(origin, offset)
                 ox.cp_async.gather(tile, (row, col), self.a, source, self.vector)

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from numpy.typing import NDArray
+
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.collective.tiles import Vector
+from oxide.kernels.collective.tiles import Number, Vector
 
 Pixel = tuple[int | ox.u32, ...]
 """An image, a row and a column, none of which is negative."""
@@ -16,7 +18,10 @@ def vector_width(y: rt.ArrayView, width: int) -> int:
 
 
 def store_pixels(
-    y: ox.Mut, pixels: Sequence[Pixel], starts: Sequence[int], values: Sequence[Vector]
+    y: ox.Mut,
+    pixels: Sequence[Pixel],
+    starts: Sequence[int],
+    values: Sequence[Vector] | NDArray[Number],
 ) -> None:
     """Write each pixel's values, in equal vectors at the channels `starts`, where those exist."""
     width = len(values[0]) // len(starts)

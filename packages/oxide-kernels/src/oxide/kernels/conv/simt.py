@@ -51,7 +51,6 @@ class VectorLoader(CooperativeLoader[ox.Mut]):
         pixels = [self.pixels.indices(as_i64(work.m) + row) for row in self.rows]
         self.origins = [self._wrapped(n, *self.window.origin(y, x)) for n, y, x in pixels]
         self.filters = self._wrapped(*(as_i64(work.n) + col for col in self.cols))
-        ox.grid.wait_for_previous()
 
     def start(self, k: int) -> None:
         *tap, vector = self.taps.indices(as_i64(k) * _LANES + self.lane)

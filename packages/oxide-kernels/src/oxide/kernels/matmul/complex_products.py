@@ -64,8 +64,10 @@ def estimates(
         ("expanded-transposed", problem.transposed, partial(run_transposed, expanded), 2 * in_c),
     ):
         moved = copied(each, "C"), 3 * each.elements[1], moved_c
-        matrices = ("C", each.mnk[0], 2 * k), (each.b.order, 2 * k, 2 * each.mnk[1])
-        yield Estimate(time(each, *matrices, *moved), name, variant)
+        total = time(
+            each, ("C", each.mnk[0], 2 * k), (each.b.order, 2 * k, 2 * each.mnk[1]), *moved
+        )
+        yield Estimate(total, name, variant)
     moved = copied(problem, "F"), copied(problem.transposed, "F"), 3 * in_c
     total = time(problem, ("F", 2 * m, k), ("C", k, 2 * n), *moved)
     yield Estimate(total, "interleaved", partial(run_interleaved, rank))
