@@ -34,82 +34,82 @@ class Costs(NamedTuple):
     """In nanoseconds on an H100. A line is 128 bytes of an operand, and a K tile has one line for
     each row of A and each column of B."""
 
-    launch: float = 2230
-    cluster_launch: float = 327
+    launch: float = 2220
+    cluster_launch: float = 258
     """More, for a launch with clusters."""
-    tile: float = 366
+    tile: float = 462
     """For each output tile: the pipeline's drain and the epilogue."""
-    k_tile: float = 13
+    k_tile: float = 10.1
     """For each K tile: its barriers."""
-    multicast: float = 0.412
+    multicast: float = 0.383
     """More, for each other CTA of the cluster for which a stage waits."""
-    mma: float = 0.0128
+    mma: float = 0.0114
     """For each accumulator, in each K tile."""
-    mma_rows: float = 0.0593
+    mma_rows: float = 0.0997
     """For each row of the tile, since every wgmma reads its part of A again."""
-    throttling: float = 0.00326
+    throttling: float = 0.00381
     """For each accumulator if every SM is busy, since the clock then falls."""
-    f64_mma: float = 0.0672
-    f64_line: float = 0.0458
+    f64_mma: float = 0.0667
+    f64_line: float = 0.0384
     """For each line, which the warps load into their registers."""
-    f64_alone: float = 1.19
+    f64_alone: float = 1.18
     """The factor for a tile with one consumer, whose warps must hide their own latency."""
-    line_received: float = 0.462
+    line_received: float = 0.352
     """For each line that reaches a CTA."""
-    request: float = 0.533
+    request: float = 0.518
     """For each request to L2 that a CTA makes: one for each cache line that a line touches."""
-    instruction: float = 19.9
+    instruction: float = 19.1
     """For each TMA instruction."""
-    odd_pitch: float = 0.502
+    odd_pitch: float = 0.496
     """A line counts as this many more, if lines are an odd multiple of 16 bytes apart."""
-    l2: float = 0.00581
+    l2: float = 0.0052
     """For each request by any CTA."""
-    latency: float = 881
+    latency: float = 908
     """Of a load. The stages that are in flight share it."""
-    realigned_line: float = 2.71
+    realigned_line: float = 2.73
     """For each line that is realigned."""
-    realigning: float = 225
+    realigning: float = 216
     """For each K tile with any."""
-    dram: float = 0.000356
+    dram: float = 0.000363
     """For each byte of A, B and C."""
-    shared_byte: float = 0.0000531
+    shared_byte: float = 0.0000555
     """More, for each byte that several clusters load, since it must reach both halves of L2."""
-    copied_byte: float = 0.00082
+    copied_byte: float = 0.000606
     """For each byte of an operand that is copied first."""
-    copy_launch: float = 2500
-    stored_byte: float = 0.0124
+    copy_launch: float = 2490
+    stored_byte: float = 0.014
     """For each byte of a tile. That overlaps the next tile's mainloop."""
-    straddled_store: float = 0.577
+    straddled_store: float = 0.551
     """A byte of C counts as up to this many more, the less its lines are aligned."""
-    zero_fill: float = 0.858
+    zero_fill: float = 1.54
     """For each line of a tile that lies beyond K."""
-    tma_store: float = 0.0268
+    tma_store: float = 0.0235
     """For each element of a tile, with the TMA-store epilogue. That does not."""
-    sector_store: float = 0.0777
+    sector_store: float = 0.0824
     """Likewise for a result with unaligned rows."""
-    sector_tile: float = 286
+    sector_tile: float = 657
     """More for each such tile, unless its width lets the next one complete its sectors."""
-    scalar_store: float = 0.5
+    scalar_store: float = 0.162
     """Likewise for a transposed result with unaligned rows."""
-    wide_store: float = 0.01
+    wide_store: float = 0.00922
     """Likewise for a result of over 16 bits, and for each of its bytes."""
-    cluster_reduction: float = 244
+    cluster_reduction: float = 131
     """For each tile, with split-K in a cluster."""
-    cluster_partial: float = 0.0696
+    cluster_partial: float = 0.0568
     """For each partial sum that a CTA sends or receives."""
-    cluster_traffic: float = 0.306
+    cluster_traffic: float = 0.332
     """That much more if every SM does."""
-    workspace_reduction: float = 3520
+    workspace_reduction: float = 3290
     """For the second launch, with split-K of the last wave."""
-    workspace_partial: float = 0.00255
+    workspace_partial: float = 0.00269
     """For each partial sum in the workspace."""
-    workspace_store: float = 0.0268
+    workspace_store: float = 0.0271
     """For each partial sum that one CTA stores."""
-    many_splits: float = 558
+    many_splits: float = 750
     """With this many splits a partial sum takes twice as long, since few threads add them."""
-    overlap: float = 2.86
+    overlap: float = 2.56
     """A K tile's concurrent costs are combined by the p-norm of this order: a soft maximum."""
-    dram_overlap: float = 4.29
+    dram_overlap: float = 4.9
     """Likewise for a CTA's time and the DRAM's."""
 
 
