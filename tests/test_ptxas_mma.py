@@ -21,18 +21,19 @@ SAMPLE = [
     ("sm_80", ox.bf16, "CF", WHOLE, "mma-128x256"),
     ("sm_86", ox.f16, "FC", RAGGED, "mma-128x128"),
     ("sm_89", ox.i8, "CF", WHOLE, "mma-128x128"),
-    ("sm_100", ox.bf16, "CC", RAGGED, "mma-128x128"),
+    ("sm_100", ox.bf16, "FF", RAGGED, "mma-128x128"),
     ("sm_120", ox.f64, "CC", WHOLE, "mma-64x64"),
 ]
 
 
 def every_case():
-    kinds = [(ox.f16, "CC"), (ox.f16, "FF"), (ox.bf16, "CF"), (ox.bf16, "FC")]
-    kinds += [(ox.i8, "CF"), (ox.f32, "CF"), (ox.f64, "CC"), (ox.f64, "FF")]
+    """Every tile with the most demanding operands, and those that fill the registers with all."""
+    kinds = [(ox.f16, "CC"), (ox.f16, "FC"), (ox.bf16, "CF"), (ox.bf16, "FF"), (ox.i8, "CF")]
+    kinds += [(ox.f32, "CF"), (ox.f64, "CC")]
     for chip, (dtype, orders), shape in itertools.product(CHIPS, kinds, (WHOLE, RAGGED)):
-        if sm80.has_mma(rt.DeviceInfo(chip, 100), np.dtype(dtype)):
-            for tiling in sm80.F64_TILINGS if dtype == ox.f64 else sm80.TILINGS:
-                yield chip, dtype, orders, shape, f"mma-{tiling.m}x{tiling.n}"
+        for m, n, *_ in sm80.tilings(rt.DeviceInfo(chip, 100), np.dtype(dtype)):
+            if m * n >= 128 * 128 or dtype == ox.f64 or (orders, shape) == ("CC", RAGGED):
+                yield chip, dtype, orders, shape, f"mma-{m}x{n}"
 
 
 def last_launch(chip, dtype, orders, shape, variant):

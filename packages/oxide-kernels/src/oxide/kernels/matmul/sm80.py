@@ -30,6 +30,8 @@ _RAMP, _SHARED_RAMP = 1300, 1100
 """To start a CTA and fill its pipeline: alone on its SM, and beside others."""
 _STORE = 0.07
 """For each element of a tile."""
+_LOAD, _STRADDLING_LOAD, _SEGMENT = 1.55, 3.35, 64
+"""To load 128 bytes of an operand, and of a K-major one that is not aligned to so many bytes."""
 _UNALIGNED = 1.12
 """How much longer a K tile takes if an operand was copied, whose lines are then mostly ragged."""
 _TURING = 1.6
@@ -49,7 +51,7 @@ class Tiling(NamedTuple):
 
 
 TILINGS = (
-    Tiling(128, 256, 8, 1, 985),
+    Tiling(128, 256, 8, 1, 995),
     Tiling(128, 128, 4, 2, 525),
     Tiling(128, 64, 4, 2, 325),
     Tiling(64, 128, 4, 1, 335),
@@ -60,9 +62,15 @@ F64_TILINGS = (Tiling(64, 64, 4, 2, 290),)
 
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
-    if problem.suits_tensor_cores and has_mma(problem.device, problem.dtype):
-        for tiling in F64_TILINGS if problem.dtype == ox.f64 else TILINGS:
-            yield from with_split_k(problem, _candidate(problem, tiling))
+    for tiling in tilings(problem.device, problem.dtype) if problem.suits_tensor_cores else ():
+        yield from with_split_k(problem, _candidate(problem, tiling))
+
+
+def tilings(device: rt.DeviceInfo, dtype: dtypes.DType) -> tuple[Tiling, ...]:
+    if not has_mma(device, dtype):
+        return ()
+    # With one set of fragments, the widest tile's single CTA would idle at each barrier.
+    return F64_TILINGS if dtype == ox.f64 else TILINGS if device.has("async_copy") else TILINGS[1:]
 
 
 def _candidate(problem: Problem, tiling: Tiling) -> Candidate:
@@ -71,15 +79,23 @@ def _candidate(problem: Problem, tiling: Tiling) -> Candidate:
     ctas = problem.batch * tiles_per_matrix((m, n), config.cluster_tile)
     per_sm = ceil_div(ctas, device.sm_count)
     waves = ceil_div(per_sm, tiling.ctas_per_sm)
-    busy = per_sm * tiling.line_time * config.k_bytes / LINE_BYTES
-    busy *= 1 if problem.a.is_aligned and problem.b.is_aligned else _UNALIGNED
-    busy *= 1 if device.has("async_copy") else _TURING
-    k_tile = (busy**4 + (waves * _LATENCY / (stages - 1)) ** 4) ** 0.25
+    busy = per_sm * _line_time(problem, tiling) * config.k_bytes / LINE_BYTES
+    k_tile = (busy**8 + (waves * _LATENCY / (stages - 1)) ** 8) ** (1 / 8)
     ramp = _RAMP if waves == per_sm else _SHARED_RAMP
     k_tiles = ceil_div(k * problem.dtype.itemsize, config.k_bytes)
     work = k_tiles * k_tile + per_sm * tiling.m * tiling.n * _STORE + (waves - 1) * ramp
     fixed_time = _LAUNCH + copy_time(problem) + ramp
     return Candidate(f"mma-{config.name}", partial(run_sm80, tiling), ctas, fixed_time, work)
+
+
+def _line_time(problem: Problem, tiling: Tiling) -> float:
+    loading = sum(
+        lines * (_STRADDLING_LOAD if x.order == k_major and x.alignment < _SEGMENT else _LOAD)
+        for x, k_major, lines in ((problem.a, "C", tiling.m), (problem.b, "F", tiling.n))
+    )
+    time = max(tiling.line_time, loading)
+    time *= 1 if problem.a.is_aligned and problem.b.is_aligned else _UNALIGNED
+    return time if problem.device.has("async_copy") else time * _TURING
 
 
 def has_mma(device: rt.DeviceInfo, dtype: dtypes.DType) -> bool:
