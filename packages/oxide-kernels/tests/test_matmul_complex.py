@@ -47,9 +47,9 @@ def test_each_real_product(variant, orders):
 
 @pytest.mark.slow
 @pytest.mark.needs("wgmma")
-@pytest.mark.parametrize(("variant", "orders"), [("tma-128x16", "CC"), ("tma-128x32", "FF")])
+@pytest.mark.parametrize(("variant", "orders"), [("tma-128x16", "CC"), ("tma-128x32-parts", "FF")])
 def test_c128_on_the_tensor_cores(variant, orders):
-    a, b = operands(70, 19, 18, ox.c128, orders)
+    a, b = operands(70, 51, 18, ox.c128, orders)
     a[3, 18] = complex(1, np.inf)
     with rt.check(), np.errstate(invalid="ignore"):
         result = ok.matmul(a, b, variant=variant, epilogue=lambda z, row, col: z + col)

@@ -7,6 +7,8 @@ along their contiguous axes. C is complex.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 import oxide.lang as ox
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, ceil_div
 from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig, Operands
@@ -71,6 +73,8 @@ class C128Accumulator:
 
     In `parts`, 8 rows of real parts alternate with 8 of imaginary ones, so a thread has both.
     """
+
+    dtype = np.dtype(ox.c128)
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self.shape, self.parts = shape, ox.WarpAccumulator((2 * shape[0], shape[1]), ox.f64)
