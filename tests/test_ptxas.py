@@ -22,7 +22,6 @@ from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import (
     DirectEpilogue,
     PredicatedEpilogue,
-    StagedEpilogue,
     TmaStoreEpilogue,
 )
 from oxide.kernels.gemm.loaders.strided import StridedLoader
@@ -31,6 +30,7 @@ from oxide.kernels.gemm.schedulers import PersistentScheduler, SwizzledScheduler
 from oxide.kernels.gemm.simt import gemm_simt
 from oxide.kernels.gemm.sm90 import kernel_for
 from oxide.kernels.gemm.split_k import ClusterSplitKScheduler
+from oxide.kernels.gemm.staged_epilogue import StagedEpilogue
 from oxide.runtime.abi import ARCHITECTURES
 
 from . import reduction_arguments

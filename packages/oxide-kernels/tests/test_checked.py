@@ -12,7 +12,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.gemm import epilogues, pipeline, sm90, sm90_mainloops, split_k
+from oxide.kernels.gemm import epilogues, pipeline, sm90, sm90_mainloops, split_k, staged_epilogue
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.loaders import tma
 from oxide.kernels.gemm.schedulers import PersistentScheduler
@@ -34,14 +34,15 @@ def whole_numbers(shape, dtype):
 
 MODULES = {
     module.__name__.rpartition(".")[2]: module
-    for module in (epilogues, tma, pipeline, sm90, sm90_mainloops, split_k)
+    for module in (epilogues, staged_epilogue, tma, pipeline, sm90, sm90_mainloops, split_k)
 }
 
 
 def run_sm90(modules, config, dtype=ox.f16, result=ox.f16):
     """Without split-K a CTA takes two tiles, and goes round its pipeline in each."""
     stores = "TmaStore" if result is ox.f16 else "Direct" if result is ox.f64 else "Staged"
-    epilogue = getattr(modules["epilogues"], f"{stores}Epilogue")
+    home = modules["staged_epilogue" if stores == "Staged" else "epilogues"]
+    epilogue = getattr(home, f"{stores}Epilogue")
     k = (config.stages(epilogue.shared_bytes(config)) + 1) * 128 // np.dtype(dtype).itemsize
     a = whole_numbers((config.cluster_tile[0], k), dtype)
     b = whole_numbers((2 * config.cluster_tile[1], k), dtype).T

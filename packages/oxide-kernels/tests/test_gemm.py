@@ -13,10 +13,11 @@ import oxide.runtime as rt
 from oxide.kernels.dispatch.frame import plan_call
 from oxide.kernels.gemm import sm90
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.gemm.epilogues import DirectEpilogue, Epilogue, StagedEpilogue, TmaStoreEpilogue
+from oxide.kernels.gemm.epilogues import DirectEpilogue, Epilogue, TmaStoreEpilogue
 from oxide.kernels.gemm.loaders import ProducerLoader
 from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import PersistentScheduler, TileScheduler, WorkTile
+from oxide.kernels.gemm.staged_epilogue import StagedEpilogue
 from oxide.kernels.matmul import api, variants
 from oxide.kernels.matmul import sm90 as sm90_variants
 from oxide.kernels.matmul.sm90_configs import COMMON, rare_configs

@@ -11,10 +11,11 @@ import oxide.runtime as rt
 from oxide.kernels.dispatch.frame import plan_call
 from oxide.kernels.gemm import sm90
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.gemm.epilogues import TmaStoreEpilogue, UnalignedStagedEpilogue
+from oxide.kernels.gemm.epilogues import TmaStoreEpilogue
 from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.schedulers import PersistentScheduler
 from oxide.kernels.gemm.sector_epilogue import SectorEpilogue, SweepScheduler
+from oxide.kernels.gemm.staged_epilogue import UnalignedStagedEpilogue
 
 from .reference import H100, assert_same, integers
 from .test_matmul_variants import checked, exact

@@ -3,7 +3,7 @@
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.gemm import epilogues
+from oxide.kernels.gemm import epilogues, staged_epilogue
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import SUBTILE_N, Epilogue, EpilogueOp
 from oxide.kernels.gemm.layouts import aligned_order, line_alignment, nearest_order
@@ -52,9 +52,9 @@ def by_threads(
     if config.stored_n < SUBTILE_N or accumulator == ox.f64:
         return epilogues.DirectEpilogue, (op,)
     staged = {
-        ("C", True): epilogues.StagedEpilogue,
-        ("F", True): epilogues.ColumnMajorStagedEpilogue,
-        ("C", False): epilogues.UnalignedStagedEpilogue,
-        ("F", False): epilogues.UnalignedColumnMajorStagedEpilogue,
+        ("C", True): staged_epilogue.StagedEpilogue,
+        ("F", True): staged_epilogue.ColumnMajorStagedEpilogue,
+        ("C", False): staged_epilogue.UnalignedStagedEpilogue,
+        ("F", False): staged_epilogue.UnalignedColumnMajorStagedEpilogue,
     }
     return staged[nearest_order(c), is_aligned], (op,)

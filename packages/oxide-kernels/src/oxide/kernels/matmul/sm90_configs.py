@@ -9,9 +9,10 @@ from functools import cache
 from typing import Literal
 
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.gemm.epilogues import SUBTILE_N, StagedEpilogue, TmaStoreEpilogue
+from oxide.kernels.gemm.epilogues import SUBTILE_N, TmaStoreEpilogue
 from oxide.kernels.gemm.sector_epilogue import SectorEpilogue
 from oxide.kernels.gemm.split_k import stages_hold_partials
+from oxide.kernels.gemm.staged_epilogue import StagedEpilogue
 
 Kind = Literal["float", "fp8", "integer", "f64"]
 """Of operands. Each has its own limits on the accumulators."""
