@@ -47,7 +47,7 @@ def test_each_real_product(variant, orders):
 
 @pytest.mark.slow
 @pytest.mark.needs("wgmma")
-@pytest.mark.parametrize(("variant", "orders"), [("tma-128x16", "CC"), ("tma-128x32-parts", "FF")])
+@pytest.mark.parametrize(("variant", "orders"), [("tma-32x16", "CC"), ("tma-64x32-parts", "FF")])
 def test_c128_on_the_tensor_cores(variant, orders):
     a, b = operands(70, 51, 18, ox.c128, orders)
     a[3, 18] = complex(1, np.inf)

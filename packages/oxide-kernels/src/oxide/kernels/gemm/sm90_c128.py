@@ -23,6 +23,11 @@ _LINES, _QUAD = 8, 4
 
 class C128Config(GemmConfig):
     @property
+    def consumers(self) -> int:
+        """However short the tile is, since one warp's loads must hide behind another's MMAs."""
+        return 2
+
+    @property
     def k_bytes(self) -> int:
         return 2 * LINE_BYTES
 
@@ -105,7 +110,7 @@ class C128Mainloop(Mainloop):
     ) -> None:
         self.loader, self.pipeline = loader, pipeline
         self.zero = ox.warp.broadcast(ox.u64(ox.warp.rank), 0)
-        self.acc = C128Accumulator((ox.Accumulator.rows // 2, config.n // 2))
+        self.acc = C128Accumulator((config.m // 4, config.n // 2))
         warp_m, warp_n = divmod(ox.warpgroup.rank // ox.warp.size, 2)
         self.origin = (2 * consumer + warp_m) * self.acc.shape[0], warp_n * self.acc.shape[1]
 

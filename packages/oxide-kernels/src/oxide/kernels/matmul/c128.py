@@ -16,12 +16,22 @@ from oxide.kernels.matmul.rate_model import with_traffic
 from oxide.kernels.matmul.sm90 import launch_sm90
 from oxide.kernels.matmul.variants import run_transposed
 
-_RATES = {(128, 64): 60.0, (128, 32): 56.0, (128, 16): 48.0, (64, 64): 47.0, (64, 32): 40.0}
+_RATES = {
+    (128, 64): 60,
+    (128, 32): 56,
+    (64, 64): 57,
+    (128, 16): 46,
+    (64, 32): 52,
+    (32, 32): 42,
+    (32, 16): 30,
+}
 """By tile: the complex multiply-adds that one SM does in a nanosecond."""
 _EPILOGUE_K = 24
 """A tile's stores take as long as so much of K."""
 _MIN_K_TILES = 2
 """In one split."""
+_MIN_SPLIT_M = 64
+"""A warp's partial sums must be whole subtiles of the workspace."""
 _LAUNCH = 2500
 """In nanoseconds."""
 
@@ -66,7 +76,7 @@ def _times(problem: Problem, config: C128Config, rate: float) -> Iterator[tuple[
     yield 1, time(1, k_tiles)
     # The splits may also make several waves, which fit the SMs better than one would.
     counts = {min(waves * wave // (before + 1), k_tiles // _MIN_K_TILES) for waves in (1, 2, 3)}
-    if counts := {count for count in counts if count > 1}:
+    if counts := {count for count in counts if count > 1 and config.m >= _MIN_SPLIT_M}:
         splits = min(counts, key=split_time)
         yield splits, split_time(splits)
 
