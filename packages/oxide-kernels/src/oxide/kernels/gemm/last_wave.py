@@ -154,10 +154,11 @@ def reduce_tiles(
 def _sum_rows(rows: ox.Array, start: int) -> tuple[Any, ...]:
     """The vectors at `start` of all the rows, added from first to last."""
     sums = zeros = (rows.dtype.type(0),) * _PER_LANE
-    for first in range(0, len(rows), _IN_FLIGHT):
+    in_flight = _IN_FLIGHT if rows.itemsize <= 8 else _IN_FLIGHT // 3  # More of c128 would spill.
+    for first in range(0, len(rows), in_flight):
         vectors = [
             ox.load_vector(rows[first + i], start, _PER_LANE) if first + i < len(rows) else zeros
-            for i in range(_IN_FLIGHT)
+            for i in range(in_flight)
         ]
         sums = tuple(sum((vector[i] for vector in vectors), sums[i]) for i in range(_PER_LANE))
     return sums
