@@ -27,6 +27,7 @@ def test_one_channel():
         ("4x16", (2, 3, 11, 9), (19, 3, 5, 2), np.asarray, {"stride": 2, "padding": 3}),
         ("4x16-filters4", (1, 2, 6, 5), (68, 2, 2, 2), channels_last, {"padding": 1}),
         ("4x4-channels8", (1, 11, 21, 5), (3, 11, 2, 1), channels_last, {"dilation": 2}),
+        ("8x2-parts", (2, 9, 5, 2), (2, 9, 2, 1), np.asarray, {}),
         ("8x2", (1, 90, 5, 5), (2, 90, 1, 3), np.asarray, {"stride": (3, 1), "padding": 1}),
         ("8x2-transposed", (2, 2, 1, 300), (2, 2, 1, 4), np.asarray, {"padding": (0, 2)}),
     ],

@@ -87,7 +87,9 @@ class DirectIndex(NamedTuple):
     spacing: int
     """The output rows between two pixels of a strip. So many strips interleave to make a band."""
     ctas: FastUnravel
-    """A CTA's strips, and its group of filters."""
+    """A CTA's strips, its split of the channels, and its group of filters."""
+    split_channels: int
+    """In one split. Each split has its own copy of the result's images."""
     strips: FastUnravel
     """A strip's image, band, place in the band, and column."""
     steps: FastUnravel
@@ -98,11 +100,11 @@ class _Column:
     """Walks through a strip's steps, and loads the inputs of each. The padding gives zeros."""
 
     def __init__(
-        self, image: ox.Array, row: int, col: int, index: DirectIndex, config: DirectConfig
+        self, image: ox.Array, at: tuple[ox.u32, ...], index: DirectIndex, config: DirectConfig
     ) -> None:
         self.image, self.index, self.config = image, index, config
-        self.top, self.left = map(wrapped, index.window.origin(row, col))
-        self.channel = wrapped(ox.block.rank % config.lanes // config.filter_lanes)
+        self.top, self.left = map(wrapped, index.window.origin(int(at[0]), int(at[1])))
+        self.channel = at[2] + wrapped(ox.block.rank % config.lanes // config.filter_lanes)
         self.tap_row, self.tap_col = ox.u32(0), ox.u32(0)
 
     def load(self) -> tuple[Number, ...]:
@@ -129,7 +131,13 @@ class _Column:
 
 
 def _stage_weights(
-    weights: ox.Mut, w: ox.Array, first: int, group: int, steps: FastUnravel, config: DirectConfig
+    weights: ox.Mut,
+    w: ox.Array,
+    first: int,
+    first_channel: ox.u32,
+    group: int,
+    steps: FastUnravel,
+    config: DirectConfig,
 ) -> None:
     """Fill `weights` for the steps from `first`."""
     vectors = weights.shape[2]
@@ -139,7 +147,9 @@ def _stage_weights(
         rest, lane = divmod(at, config.lanes)
         step, vector = divmod(rest, vectors)
         channels, row, col = map(wrapped, steps.indices(first + step))
-        channel = channels * config.channel_lanes + wrapped(lane // config.filter_lanes)
+        channel = (
+            first_channel + channels * config.channel_lanes + wrapped(lane // config.filter_lanes)
+        )
         mine = [vector * config.vector + i for i in range(config.vector)]
         # What is clamped is not used, except that a channel after the last meets inputs of zero.
         filters = [min(config.filter_at(group, i, lane), last_filter) for i in mine]
@@ -160,13 +170,14 @@ def conv_direct(
     step_shape = config.taps, config.filters // width, config.lanes * width
     step_bytes = config.taps * config.filters * config.lanes * dtype.itemsize
     weights = ox.shared((min(max(_SHARED_BYTES // step_bytes, 1), 256), *step_shape), dtype)
-    cta, group = index.ctas.indices(ox.block_idx.x)
+    cta, split, group = index.ctas.indices(ox.block_idx.x)
+    channel = wrapped(split) * wrapped(index.split_channels)
     strip, lane = divmod(ox.block.rank, config.lanes)
     position = int(wrapped(cta) * (THREADS // config.lanes) + wrapped(strip))
     image, band, place, col = map(wrapped, index.strips.indices(position))
     row = band * config.pixels * wrapped(index.spacing) + place
     # A strip after the last is clamped, since its thread must still stage weights.
-    column = _Column(x[min(int(image), len(x) - 1)], int(row), int(col), index, config)
+    column = _Column(x[min(int(image), len(x) - 1)], (row, col, channel), index, config)
     acc = np.zeros((config.pixels, config.filters), dtype)
 
     def multiply(inputs: list[Number], tap: int, vectors: ox.Array) -> None:
@@ -180,7 +191,7 @@ def conv_direct(
     ahead = column.load()
     for first in range(0, index.steps.size, len(weights)):
         ox.block.sync()
-        _stage_weights(weights, w, first, group, index.steps, config)
+        _stage_weights(weights, w, first, channel, group, index.steps, config)
         ox.block.sync()
         for step in range(min(index.steps.size - first, len(weights))):
             inputs, tap_row = [*map(dtype.type, ahead)], column.tap_row
@@ -194,7 +205,8 @@ def conv_direct(
     for at in ox.unroll(range(acc.size if config.channel_lanes > 1 else 0)):
         pixel, i = divmod(at, config.filters)
         acc[pixel, i] = ox.warp.tile(config.lanes).reduce(operator.add, acc[pixel, i])
-    if lane < config.filter_lanes:
+    if (lane < config.filter_lanes) & (image < len(x)):
+        image += wrapped(split) * wrapped(len(x))
         pixels = [(image, row + i * wrapped(index.spacing), col) for i in range(config.pixels)]
         starts = [
             config.filter_at(group, i, lane) for i in range(0, config.filters, config.store_width)

@@ -29,15 +29,34 @@ _STEP_LATENCY, _STAGE_LATENCY = 320, 60
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
     for config, spacing in _configs(problem):
-        run = partial(variants.run_direct, config, spacing)
-        yield Estimate(_time(problem, config, spacing), f"direct-{config.name}", run)
+        for splits in _splits(problem, config, spacing):
+            name = f"direct-{config.name}" + "-parts" * (splits > 1)
+            run = partial(variants.run_direct, config, spacing, splits)
+            yield Estimate(_time(problem, config, spacing, splits), name, run)
     # Too few rows for a strip, as in a 1-d convolution: then the strips go along the rows.
     if problem.output[1] < _MAX_TAPS < problem.output[2]:
         for config, _ in _configs(problem._replace(taps=(1, 1))):
             spacing = _WARP // config.lanes
-            run = partial(variants.run_transposed, partial(variants.run_direct, config, spacing))
-            time = _time(problem.transposed, config, spacing)
-            yield Estimate(time, f"direct-{config.name}-transposed", run)
+            run = partial(variants.run_direct, config, spacing, 1)
+            time, name = _time(problem.transposed, config, spacing, 1), f"direct-{config.name}"
+            yield Estimate(time, f"{name}-transposed", partial(variants.run_transposed, run))
+
+
+def _splits(problem: Problem, config: DirectConfig, spacing: int) -> Iterator[int]:
+    """1, and also as many as fill the SMs. That is a power of 2, so that a bundle has few plans."""
+    yield 1
+    x, w, y = problem.elements
+    resident = problem.device.sm_count * _RESIDENT_WARPS * _WARP // THREADS
+    rounds = ceil_div(problem.channels, config.channel_lanes)
+    most = min(resident // _ctas(problem, config, spacing), rounds, (x + w) // y)
+    if most > 1:
+        yield 1 << most.bit_length() - 1
+
+
+def _ctas(problem: Problem, config: DirectConfig, spacing: int) -> int:
+    images, rows, cols, filters = problem.output
+    strips = images * ceil_div(rows, config.pixels * spacing) * spacing * cols
+    return ceil_div(strips * config.lanes, THREADS) * ceil_div(filters, config.cta_filters)
 
 
 def _configs(problem: Problem) -> Iterator[tuple[DirectConfig, int]]:
@@ -60,11 +79,10 @@ def _configs(problem: Problem) -> Iterator[tuple[DirectConfig, int]]:
             yield make(4, min(filters, 8 // narrow), channel_lanes=lanes), spacing
 
 
-def _time(problem: Problem, config: DirectConfig, spacing: int) -> float:
-    (images, rows, cols, filters), itemsize = problem.output, problem.itemsize
-    strips = images * ceil_div(rows, config.pixels * spacing) * spacing * cols
-    ctas = ceil_div(strips * config.lanes, THREADS) * ceil_div(filters, config.cta_filters)
-    steps = ceil_div(problem.channels, config.channel_lanes) * problem.taps[1]
+def _time(problem: Problem, config: DirectConfig, spacing: int, splits: int) -> float:
+    filters, itemsize = problem.output[3], problem.itemsize
+    ctas = _ctas(problem, config, spacing) * splits
+    steps = ceil_div(problem.channels, config.channel_lanes * splits) * problem.taps[1]
     steps *= ceil_div(problem.taps[0], config.taps)
     sums, weights = config.pixels * config.filters, config.taps * config.filters
     staged = weights * config.lanes / THREADS
@@ -88,4 +106,5 @@ def _time(problem: Problem, config: DirectConfig, spacing: int) -> float:
     cache = steps * read + written * _WRITTEN_LINE
     warps = ceil_div(ctas, problem.device.sm_count) * THREADS // _WARP
     latency = ceil_div(warps, _RESIDENT_WARPS) * steps * (_STEP_LATENCY + staged * _STAGE_LATENCY)
-    return LAUNCH + problem.overlapped(warps * instructions * _ISSUE, warps * cache, latency)
+    time = LAUNCH + problem.overlapped(warps * instructions * _ISSUE, warps * cache, latency)
+    return time + (splits > 1) * problem.copy_time(splits * problem.elements[2])

@@ -12,11 +12,13 @@ from oxide.kernels.conv.implicit_gemm import BoxConfig, GatherConfig, GatherInde
 from oxide.kernels.conv.pixels import vector_width
 from oxide.kernels.conv.problem import Convolution, ConvVariant
 from oxide.kernels.conv.simt import PixelEpilogue, VectorLoader, VectorPixelEpilogue
+from oxide.kernels.dispatch.dtypes import accumulator_dtype
 from oxide.kernels.dispatch.indexing import FastDivmod, FastUnravel, ceil_div, maximum
 from oxide.kernels.dispatch.operands import reshaped
 from oxide.kernels.dispatch.plan import Plan, Variant
 from oxide.kernels.gemm import simt, sm80, sm90
 from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.direct import reduce_splits
 from oxide.kernels.gemm.epilogues import WARP_M, DirectEpilogue, InPlaceTmaStoreEpilogue
 from oxide.kernels.gemm.layouts import transposed
 from oxide.kernels.gemm.loaders.strided import SIMT_VECTOR
@@ -75,18 +77,30 @@ def run_transposed(variant: ConvVariant, plan: Plan, conv: Convolution) -> None:
     variant(plan, Convolution(x, w, y, conv.window.transposed))
 
 
-def run_direct(config: DirectConfig, spacing: int, plan: Plan, conv: Convolution) -> None:
+def run_direct(
+    config: DirectConfig, spacing: int, splits: int, plan: Plan, conv: Convolution
+) -> None:
     """`config.slide` must suit `spacing` and the window, unless a step has one row of taps."""
     x, w, y, window = conv
     (images, rows, cols, filters), (_, tap_rows, tap_cols, channels) = y.shape, w.shape
+    if splits > 1:
+        # In the order of the result's memory, so that both kernels' accesses coalesce.
+        axes = (0, 1, 2, 3) if y.spec.unit_axis == 3 else (0, 3, 1, 2)
+        partials = plan.workspace((splits, *y.transpose(axes).shape), accumulator_dtype(y.dtype))
+        y = partials.reshape(splits * images, *partials.shape[2:]).transpose(
+            [*map(axes.index, range(4))]
+        )
     strips = FastUnravel.of((images, ceil_div(rows, config.pixels * spacing), spacing, cols))
     groups = ceil_div(filters, config.cta_filters)
-    ctas = FastUnravel.of((ceil_div(strips.size * config.lanes, direct.THREADS), groups))
-    steps = ceil_div(channels, config.channel_lanes), ceil_div(tap_rows, config.taps), tap_cols
-    index = DirectIndex(window, spacing, ctas, strips, FastUnravel.of(steps))
+    ctas = FastUnravel.of((ceil_div(strips.size * config.lanes, direct.THREADS), splits, groups))
+    rounds = ceil_div(channels, splits * config.channel_lanes)
+    steps = FastUnravel.of((rounds, ceil_div(tap_rows, config.taps), tap_cols))
+    index = DirectIndex(window, spacing, ctas, rounds * config.channel_lanes, strips, steps)
     is_ragged, width = bool(tap_rows % config.taps), vector_width(y, config.vector)
     config = replace(config, is_ragged=is_ragged, store_width=width)
     plan.launch(direct.conv_direct.configure(ctas.size), x, w, y, index, config)
+    if splits > 1:
+        reduce_splits(plan, partials, conv.y.transpose(axes), None)
 
 
 def _packed_operands(plan: Plan, conv: Convolution) -> tuple[rt.ArrayView, rt.ArrayView]:
