@@ -15,7 +15,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from transformer_block import HEAD, converted, forward, random_block
 
 # GPT-2's own size would take the CPU device minutes. Code for sm_75 is the quickest there, since it
-# has no tensor cores to model.
+# has no wgmma or TMA to model.
 is_gpu = rt.default_device().is_gpu
 width, lengths = (12 * HEAD, range(1, 1025)) if is_gpu else (2 * HEAD, range(1, 41))
 device = rt.default_device() if is_gpu else rt.device("cpu:sm_75")

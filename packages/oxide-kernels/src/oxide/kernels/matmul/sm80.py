@@ -109,10 +109,8 @@ def pipeline(tiling: Tiling, device: rt.DeviceInfo) -> tuple[sm80.MmaConfig, int
         sm80.MmaConfig(tiling.m, tiling.n, tile_k_bytes=n) for n in (LINE_BYTES, LINE_BYTES // 2)
     )
     if not device.has("async_copy"):
-        return (
-            long if 2 * long.stage_bytes * tiling.ctas_per_sm <= device.max_shared_bytes else short,
-            2,
-        )
+        long_fits = 2 * long.stage_bytes * tiling.ctas_per_sm <= device.max_shared_bytes
+        return long if long_fits else short, 2
     room = (device.max_shared_bytes + _RESERVED_BYTES) // tiling.ctas_per_sm - _RESERVED_BYTES
     if room >= 3 * long.stage_bytes:
         return long, min(room // long.stage_bytes, _MAX_STAGES)

@@ -53,7 +53,7 @@ class _TileCopyLoader(SwizzledStages, CooperativeLoader[ox.Tiles]):
 
 
 class CpAsyncLoader(_TileCopyLoader):
-    """Copies with `cp.async`, and commits one group for each K tile."""
+    """Copies with `cp.async`, and commits one group for each K tile. A and B are its halves."""
 
     def start(self, k: int) -> None:
         self.start_half(k, 0)
