@@ -333,3 +333,14 @@ def test_a_call_whose_out_is_its_input_is_recorded(make, plans):
         expected = expected @ host(other)
         assert_same(host(ok.matmul(x, other, out=x)), expected)
     assert len(plans) == 1
+
+
+def test_a_function_that_prints_does_so_at_every_call(capsys):
+    def epilogue(value, row, col):
+        print(value)
+        return value
+
+    a = rt.asarray(np.ones((1, 2), np.float32))
+    for _ in range(4):
+        ok.matmul(a, a.T, epilogue=epilogue)
+    assert capsys.readouterr().out.split() == ["2.0"] * 4

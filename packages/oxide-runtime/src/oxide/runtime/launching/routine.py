@@ -150,6 +150,7 @@ class Routine:
         self._steps.append((values, run))
         self._launches.append(PlannedLaunch(prepared.kernel, prepared.config, values))
         self._is_plannable &= launch._stream is None and launch._device is None
+        self._is_plannable &= prepared.kernel.print_log is None
 
     def copy(self, target: ArrayView, source: Any) -> None:
         """Assign a view or a number to a view, as `launch` takes them.
