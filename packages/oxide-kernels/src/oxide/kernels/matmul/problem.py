@@ -9,7 +9,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
-from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, count_subarrays
+from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div, count_subarrays
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm.epilogues import EpilogueOp
 from oxide.kernels.gemm.layouts import (
@@ -24,7 +24,7 @@ GEMV_MAX_M = 4
 _LAYER_UNIT, _MIN_LAYER_LENGTH = 128, 1024
 _TMA_MAX_AXES = 5
 _MAX_SKINNY = 2**30
-"""That kernel counts elements and tiles in 32 bits."""
+"""The skinny and short-K kernels count lengths and tiles in 32 bits."""
 
 
 class Gemm(NamedTuple):
@@ -120,7 +120,7 @@ class Problem(NamedTuple):
             suits_tma=suits_tma,
             suits_gemv=(is_gemv, not is_gemv and k > 0 and n <= GEMV_MAX_M),
             suits_split_k=a.ndim < _TMA_MAX_AXES,
-            suits_skinny=all(0 < n < _MAX_SKINNY for n in (batch, m, n, k, batch * m * n // 8 + 1)),
+            suits_skinny=all(0 < n < _MAX_SKINNY for n in (m, n, k, batch * m * ceil_div(n, 4))),
             suits_bf16x3=suits_tma and not has_mma and _suits_bf16x3(a, b, accumulator),
             is_gpu=device.is_gpu,
         )
