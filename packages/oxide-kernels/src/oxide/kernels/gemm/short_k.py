@@ -67,7 +67,9 @@ def _block(
         zero = lines.dtype.type(0)
         found = tuple(
             tuple(
-                lines[first + i, at + j] if (first + i < len(lines)) & (at + j < lines.shape[1]) else zero
+                lines[first + i, at + j]
+                if (first + i < len(lines)) & (at + j < lines.shape[1])
+                else zero
                 for j in range(length)
             )
             for i in range(count)

@@ -33,14 +33,18 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     lines = max(min(lanes, n) if problem.b.order == "F" else 32 / lanes, lanes / max(n, 1))
     term = _TERM + _STRIDED_TERM * lines / 32 * min(k / 32, 1)
     work = threads * (rounds * direct.IN_FLIGHT * term + _ELEMENT)
-    yield Estimate(_LAUNCH + rounds * _ROUND_TRIP + with_traffic(problem, work), "direct", run_direct)
+    yield Estimate(
+        _LAUNCH + rounds * _ROUND_TRIP + with_traffic(problem, work), "direct", run_direct
+    )
 
     if problem.suits_skinny and k <= _MAX_SHORT_K:
         steps, size = ceil_div(k, VECTOR), max(problem.accumulator.itemsize // 4, 1)
         loads = [1 if _has_vectors(problem, which) else VECTOR for which in range(3)]
         for rows in 1, VECTOR:
             threads = problem.batch * ceil_div(m, rows) * ceil_div(n, VECTOR)
-            accesses = steps * (loads[0] * (rows if problem.a.order == "C" else VECTOR) + loads[1] * VECTOR)
+            accesses = steps * (
+                loads[0] * (rows if problem.a.order == "C" else VECTOR) + loads[1] * VECTOR
+            )
             each = (accesses + loads[2] * rows * 2) * _VECTOR_LOAD + steps * rows * VECTOR**2 * _FMA
             work = ceil_div(threads, sm_count) * (each * size + _THREAD)
             time = _LAUNCH + steps * _ROUND_TRIP + with_traffic(problem, work)
