@@ -56,8 +56,12 @@ def test_each_variant_with_ragged_edges(variant):
         pytest.param("tma-128x128", ox.f64, (130, 120, 72), marks=pytest.mark.needs("wgmma")),
         pytest.param("tma-128x64", ox.f64, (70, 40, 72), marks=pytest.mark.needs("wgmma")),
         ("tiled-64x64-parts", ox.f32, (5, 1100, 7)),
-        ("thin", ox.u8, (2, 70, 9)),
-        ("thin-transposed", ox.f32, (9, 70, 2)),
+        ("thin", ox.u8, (1, 70, 9)),
+        ("thin-transposed", ox.f32, (9, 70, 1)),
+        ("direct", ox.i16, (5, 300, 7)),
+        ("short-4x4", ox.f16, (9, 7, 10)),
+        ("short-1x4", ox.f64, (3, 8, 12)),
+        ("skinny-warps-16x8", ox.f32, (19, 2000, 3)),
     ],
 )
 def test_the_epilogue_sees_each_element_of_a_batch_once(variant, dtype, shape):

@@ -12,7 +12,7 @@ from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import FastUnravel32
 from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.epilogues import EpilogueOp, apply_op, op_at
-from oxide.kernels.gemm.layouts import Order, oriented
+from oxide.kernels.gemm.layouts import Order
 from oxide.kernels.gemm.schedulers import matrix_at
 
 THREADS, VECTOR = 128, 4
@@ -27,51 +27,53 @@ def gemm_short_k(
     dtype: ox.Const[DType],
     orders: tuple[Order, Order],
     rows: ox.Const[int],
+    interleaves: ox.Const[bool],
     blocks: FastUnravel32,
 ) -> None:
-    """A thread computes one of the `blocks` of C: a vector in each of so many `rows`."""
+    """A thread computes one of the `blocks` of C: `VECTOR` elements in each of so many `rows`.
+
+    They are adjacent, unless it `interleaves` them with its neighbours' so that stores of single
+    elements coalesce.
+    """
     position = ox.u32(ox.block_idx.x) * THREADS + ox.u32(ox.block.rank)
     *outer, down, across = map(int, blocks.indices(position))
-    batch, m, n = tuple(outer), down * rows, across * VECTOR
+    batch, spacing = tuple(outer), int(blocks.inner[-1].value)
+    ms = [down * rows + i for i in range(rows)]
+    ns = [across + j * spacing if interleaves else across * VECTOR + j for j in range(VECTOR)]
     fused, (a, b, c) = op_at(op, c, batch), (matrix_at(x, batch) for x in (a, b, c))
     acc = np.zeros((rows, VECTOR), dtype)
+    assert min(a.size, b.size) > 0
     ox.grid.wait_for_previous()
     if position >= blocks.size:
         return
     for k in range(0, len(b), VECTOR):
-        left = _block(a, orders[0], (m, k), (rows, VECTOR))
-        right = _block(b, orders[1], (k, n), (VECTOR, VECTOR))
+        left = _block(a, orders[0] == "C", ms, True, k)
+        right = _block(b.T, orders[1] == "F", ns, not interleaves, k)
         for i in ox.unroll(range(rows)):
             for along in ox.unroll(range(VECTOR)):
                 for j in ox.unroll(range(VECTOR)):
-                    acc[i, j] += dtype.type(left[i][along]) * dtype.type(right[along][j])
-    for i in ox.unroll(range(rows)):
-        if m + i < len(c) and n + VECTOR <= c.shape[1]:
-            results = [apply_op(c, fused, acc[i, j], m + i, n + j) for j in range(VECTOR)]
-            ox.store_vector(c[m + i], n, results)
-        elif m + i < len(c):
-            for j in ox.unroll(range(VECTOR - 1)):
-                if n + j < c.shape[1]:
-                    c[m + i, n + j] = apply_op(c, fused, acc[i, j], m + i, n + j)
+                    acc[i, j] += dtype.type(left[i][along]) * dtype.type(right[j][along])
+    for i, m in ox.unroll(enumerate(ms)):
+        if not interleaves and m < len(c) and ns[-1] < c.shape[1]:
+            results = [apply_op(c, fused, acc[i, j], m, n) for j, n in enumerate(ns)]
+            ox.store_vector(c[m], ns[0], results)
+        elif m < len(c):
+            for j, n in ox.unroll(enumerate(ns if interleaves else ns[:-1])):
+                if n < c.shape[1]:
+                    c[m, n] = apply_op(c, fused, acc[i, j], m, n)
 
 
 def _block(
-    matrix: ox.Array, order: Order, corner: tuple[int, int], shape: tuple[int, int]
+    matrix: ox.Array, is_k_major: bool, rows: list[int], are_adjacent: bool, k: int
 ) -> tuple[tuple[Any, ...], ...]:
-    """The rows of a block, with zeros for what lies beyond the matrix."""
-    lines = matrix.T if order == "F" else matrix
-    (first, at), (count, length) = oriented(order, *corner), oriented(order, *shape)
-    if (first <= len(lines) - count) & (at <= lines.shape[1] - length):
-        found = tuple(ox.load_vector(lines[first + i], at, length) for i in range(count))
-    else:
-        zero = lines.dtype.type(0)
-        found = tuple(
-            tuple(
-                lines[first + i, at + j]
-                if (first + i < len(lines)) & (at + j < lines.shape[1])
-                else zero
-                for j in range(length)
-            )
-            for i in range(count)
-        )
-    return tuple(zip(*found, strict=True)) if order == "F" else found
+    """`VECTOR` elements of each of the `rows`, from column `k`. The last row stands for any after
+    it, and the columns after the last are zeros."""
+    lines, ks = [matrix[min(row, len(matrix) - 1)] for row in rows], range(VECTOR)
+    if k <= matrix.shape[1] - VECTOR:
+        if is_k_major:
+            return tuple(ox.load_vector(line, k, VECTOR) for line in lines)
+        if are_adjacent and rows[-1] < len(matrix):
+            columns = [ox.load_vector(matrix[:, k + i], rows[0], len(rows)) for i in ks]
+            return tuple(zip(*columns, strict=True))
+    zero = matrix.dtype.type(0)
+    return tuple(tuple(line[k + i] if k + i < len(line) else zero for i in ks) for line in lines)

@@ -39,16 +39,23 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
 
     if problem.suits_skinny and k <= _MAX_SHORT_K:
         steps, size = ceil_div(k, VECTOR), max(problem.accumulator.itemsize // 4, 1)
+        parts = 1 + 2 * (problem.accumulator.kind == "c")
         loads = [1 if _has_vectors(problem, which) else VECTOR for which in range(3)]
+        wide = loads[2] if problem.b.order == "C" else loads[1]
         for rows in 1, VECTOR:
             threads = problem.batch * ceil_div(m, rows) * ceil_div(n, VECTOR)
             accesses = steps * (
-                loads[0] * (rows if problem.a.order == "C" else VECTOR) + loads[1] * VECTOR
+                loads[0] * (rows if problem.a.order == "C" else VECTOR)
+                + max(loads[1], wide) * VECTOR
             )
-            each = (accesses + loads[2] * rows * 2) * _VECTOR_LOAD + steps * rows * VECTOR**2 * _FMA
+            each = (
+                accesses + 2 * rows * min(loads[2], 2)
+            ) * _VECTOR_LOAD + steps * rows * VECTOR**2 * _FMA * parts
             work = ceil_div(threads, sm_count) * (each * size + _THREAD)
-            time = _LAUNCH + steps * _ROUND_TRIP + with_traffic(problem, work)
-            yield Estimate(time, f"short-{rows}x{VECTOR}", partial(run_short_k, rows))
+            time = (
+                _LAUNCH + steps * _ROUND_TRIP * (1 + (max(loads) > 1)) + with_traffic(problem, work)
+            )
+            yield Estimate(time, f"short-{rows}x{VECTOR}", partial(run_short_k, rows, loads[2] > 1))
 
 
 def _has_vectors(problem: Problem, which: int) -> bool:
@@ -63,9 +70,11 @@ def run_direct(plan: Plan, gemm: Gemm) -> None:
     direct.multiply(plan, *gemm[:5])
 
 
-def run_short_k(rows: int, plan: Plan, gemm: Gemm) -> None:
+def run_short_k(rows: int, interleaves: bool, plan: Plan, gemm: Gemm) -> None:
     a, b, c, op, accumulator, _ = gemm
     blocks = *c.shape[:-2], ceil_div(c.shape[-2], rows), ceil_div(c.shape[-1], VECTOR)
     launch = short_k.gemm_short_k.configure(ceil_div(math.prod(blocks), short_k.THREADS))
     orders = nearest_order(a), nearest_order(b)
-    plan.launch(launch, a, b, c, op, accumulator, orders, rows, FastUnravel32.of(blocks))
+    plan.launch(
+        launch, a, b, c, op, accumulator, orders, rows, interleaves, FastUnravel32.of(blocks)
+    )

@@ -20,7 +20,6 @@ from oxide.kernels.gemm.layouts import (
     nearest_order,
 )
 
-GEMV_MAX_M = 4
 _LAYER_UNIT, _MIN_LAYER_LENGTH = 128, 1024
 _TMA_MAX_AXES = 5
 _MAX_SKINNY = 2**30
@@ -112,13 +111,13 @@ class Problem(NamedTuple):
             for x in (a, b)
         ]
         suits_tma = fits_tma and device.has("wgmma") and bool(a.size and b.size)
-        is_gemv = k > 0 and m <= GEMV_MAX_M
+        is_gemv = k > 0 and m == 1
         return Problem(
             *(device, operands[0], operands[1], (m, n, k), batch, accumulator, fp8_as_f16),
             suits_tensor_cores=has_mma,
             suits_sm90=has_mma and fits_tma and device.has("wgmma"),
             suits_tma=suits_tma,
-            suits_gemv=(is_gemv, not is_gemv and k > 0 and n <= GEMV_MAX_M),
+            suits_gemv=(is_gemv, not is_gemv and k > 0 and n == 1),
             suits_split_k=a.ndim < _TMA_MAX_AXES,
             suits_skinny=all(0 < n < _MAX_SKINNY for n in (m, n, k, batch * m * ceil_div(n, 4))),
             suits_bf16x3=suits_tma and not has_mma and _suits_bf16x3(a, b, accumulator),

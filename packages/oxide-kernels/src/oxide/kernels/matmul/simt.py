@@ -18,12 +18,12 @@ from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
 
 # In nanoseconds, as measured on Hopper with 4-byte accumulators.
 _RATES = {
-    (128, 128): 182,
-    (128, 64): 160,
-    (64, 128): 160,
-    (64, 64): 125,
-    (256, 32): 140,
-    (32, 256): 140,
+    (128, 128): 178,
+    (128, 64): 150,
+    (64, 128): 150,
+    (64, 64): 120,
+    (256, 32): 135,
+    (32, 256): 135,
     (128, 32): 100,
     (32, 128): 100,
 }
@@ -31,7 +31,7 @@ _RATES = {
 _LAUNCH, _REDUCTION = 2000, 2000
 _TILE, _K_TILE = 2000, 500
 """The latencies of a CTA's start and end, and of each of its K tiles."""
-_RESULT = 0.05
+_RESULT = 0.075
 """For each of an SM's."""
 _DRAM, _PARTIAL = 1 / 3000, 1 / 1500
 """For each byte of A, B and C, and of the partial sums."""
@@ -49,6 +49,8 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     sizes = problem.a.dtype.itemsize, problem.b.dtype.itemsize
     results = problem.batch * m * n
     nbytes = sum(map(operator.mul, problem.elements, sizes)) + results * max(sizes)
+    fmas = itemsize // 4 * (1 + (problem.accumulator.kind == "c"))
+    stores = 1 if itemsize == 4 else itemsize  # Only those of 4 bytes are coalesced.
     # Other tiles have the registers only for 4-byte accumulators.
     for tile in _RATES if itemsize == 4 else [(64, 64)]:
         config, area = GemmConfig(*tile), tile[0] * tile[1]
@@ -58,7 +60,7 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
             k_tiles = ceil_div(ceil_div(k, SIMT_K), splits)
             per_sm = ceil_div(tiles * splits, device.sm_count)
             concurrent = (
-                per_sm * area * (k_tiles * SIMT_K / _RATES[tile] + _RESULT) * itemsize / 4,
+                per_sm * area * (k_tiles * SIMT_K * fmas / _RATES[tile] + _RESULT * stores),
                 ceil_div(per_sm, _CTAS_PER_SM) * (_TILE + k_tiles * _K_TILE),
                 _DRAM * nbytes,
             )
