@@ -366,3 +366,20 @@ def test_the_matmuls_fit_reads_the_timings_that_it_saved(load, tmp_path, capsys)
     printed = capsys.readouterr().out
     assert float(re.search(r"^tile: float = (\S+)", printed, re.M)[1]) == pytest.approx(1200, 0.01)
     assert "fitted: error 0.0%" in printed
+
+
+@pytest.mark.slow
+def test_the_skinny_fit_explains_the_timings_of_a_slower_launch(load, capsys):
+    script = load("fit_skinny")
+    device = script.rt.DeviceInfo("sm_90a", 132)
+
+    class SlowerWorker:
+        def call(self, timeout, function, product=None, *_):
+            if product is None:
+                return device
+            options = script.skinny.options(script.problem_of(product, device))
+            return [time + 2000 for time, *_ in options]
+
+    script.report(*script.measure(5, 0, [SlowerWorker()] * 2))
+    present, fitted = map(float, re.findall(r"error (\S+)%", capsys.readouterr().out))
+    assert present > 10 > 3 > fitted

@@ -9,7 +9,7 @@ import itertools
 import json
 import random
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
@@ -22,6 +22,7 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from drawn_products import Product, products
+from oxide.kernels.dispatch.dtypes import accumulator_dtype
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import oriented, transposed
 from oxide.kernels.matmul.cost_model import COSTS, CostModel, Costs, OperandShape, Shape
@@ -35,7 +36,7 @@ SECONDS = 0.01
 """For one worker's variants of one shape. Each still gets the timer's least number of rounds."""
 MIN_LENGTH = 16
 """Other kernels have the products with a shorter one."""
-DTYPES = {"f16": ox.f16, "bf16": ox.bf16, "f64": ox.f64}
+DTYPES = "f16", "bf16", "f64"
 PRIOR = 0.01
 """The pull towards the first guess, which holds any constant that the timings say nothing about."""
 
@@ -52,13 +53,14 @@ class Sample(NamedTuple):
 
 def problem_of(product: Product, device: rt.DeviceInfo) -> Problem:
     name, layout, batch, m, k, n = product
+    dtype = np.dtype(getattr(ox, name))
 
     def operand(order: str, *shape: int) -> rt.ArrayView:
-        x = rt.placeholder((*[batch] * (batch > 1), *oriented(order, *shape)), DTYPES[name])
+        x = rt.placeholder((*[batch] * (batch > 1), *oriented(order, *shape)), dtype)
         return x if order == "C" else transposed(x)
 
     a, b = operand(layout[0], m, k), operand(layout[1], k, n)
-    return Problem.of(device, a, b, batch, np.dtype(ox.f64 if name == "f64" else ox.f32))
+    return Problem.of(device, a, b, batch, accumulator_dtype(dtype))
 
 
 def options_for(product: Product, device: rt.DeviceInfo) -> list[Sm90Option]:
@@ -78,15 +80,19 @@ def predictor(samples: Sequence[Sample], sm_count: int):
 
 
 def fit(samples: Sequence[Sample], sm_count: int, guess: Costs = COSTS) -> Costs:
-    """Least squares on the logarithms of the times, by Levenberg-Marquardt.
+    measured = np.array([sample.nanoseconds for sample in samples])
+    return least_squares(predictor(samples, sm_count), guess, measured)
+
+
+def least_squares(predict: Callable, guess: tuple, measured: np.ndarray, prior: float = PRIOR):
+    """Constants like `guess` that fit the logarithms of the times, by Levenberg-Marquardt.
 
     The unknowns are logarithms too, which keeps the constants positive and on one scale.
     """
-    predict, start = predictor(samples, sm_count), np.log(guess)
-    measured = np.array([sample.nanoseconds for sample in samples])
+    costs, start = type(guess), np.log(guess)
 
     def residuals(x: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.log(predict(Costs(*np.exp(x))) / measured), PRIOR * (x - start)])
+        return np.concatenate([np.log(predict(costs(*np.exp(x))) / measured), prior * (x - start)])
 
     x, damping, identity, h = start, 1.0, np.eye(len(start)), 1e-6
     for _ in range(100):
@@ -98,7 +104,7 @@ def fit(samples: Sequence[Sample], sm_count: int, guess: Costs = COSTS) -> Costs
             x, damping = x + step, damping / 3
         else:
             damping *= 4
-    return Costs(*np.exp(x).tolist())
+    return costs(*np.exp(x).tolist())
 
 
 def quality(samples: Sequence[Sample], sm_count: int, costs: Costs) -> tuple[float, float]:
@@ -146,12 +152,12 @@ def run_variants(product: Product, names: Sequence[str], is_timed: bool) -> list
     import torch
 
     from bench_matmul_drawn import operands
-    from timing import interleave
+    from timing import MAX_BATCH, interleave
 
     sets = [operands(product)]
     if is_timed:
         (a, b, c), l2_bytes = sets[0], torch.cuda.get_device_properties(0).L2_cache_size
-        count = sets_needed(a.nbytes + b.nbytes, c.nbytes, l2_bytes)
+        count = min(sets_needed(a.nbytes + b.nbytes, c.nbytes, l2_bytes), MAX_BATCH)
         sets += ([x.clone() for x in sets[0]] for _ in range(count - 1))
     calls = [
         rotated([partial(ok.matmul, a, b, out=c, variant=name) for a, b, c in sets])

@@ -26,7 +26,7 @@ from oxide.kernels.gemm.direct import reduce_splits
 from oxide.kernels.gemm.layouts import nearest_order, oriented, transposed
 from oxide.kernels.gemm.micro_tiles import MicroTile
 from oxide.kernels.gemm.skinny import THREADS, Staging, Tiling
-from oxide.kernels.matmul.problem import Estimate, Gemm, GemmVariant, Problem
+from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
 from oxide.kernels.matmul.skinny_model import (
     BARRIER_BYTES,
     MAX_DENSE_LINE,
@@ -48,19 +48,21 @@ _FAST_F64 = ("sm_80", "sm_90a")
 
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
+    for time, name, shape, config in options(problem):
+        run = partial(run_skinny, config)
+        yield Estimate(time, name, partial(run_transposed, run) if shape.orders[2] == "F" else run)
+
+
+def options(problem: Problem) -> Iterator[tuple[float, str, Shape, SkinnyConfig]]:
     """Each micro-tile that suits, with its best tiling. The longer side of C becomes M."""
     m, n, k = problem.mnk
     if not problem.suits_skinny or problem.is_layer or min(m, n, k) > _MAX_SIDE:
         return
-    is_transposed = m < n
-    problem = problem.transposed if is_transposed else problem
-    shape = Shape.of(problem, "F" if is_transposed else "C")
+    problem, suffix = (problem.transposed, "-transposed") if m < n else (problem, "")
+    shape = Shape.of(problem, "F" if suffix else "C")
     for time, config in best_configs(shape, micro_tiles(problem), problem.device):
-        run: GemmVariant = partial(run_skinny, config)
-        run = partial(run_transposed, run) if is_transposed else run
         kind = "warps" if config.micro.uses_mma else "threads"
-        name = f"skinny-{kind}-{config.micro.m}x{config.micro.n}{'-transposed' * is_transposed}"
-        yield Estimate(time, name, run)
+        yield time, f"skinny-{kind}-{config.micro.m}x{config.micro.n}{suffix}", shape, config
 
 
 def micro_tiles(problem: Problem) -> tuple[MicroTile, ...]:

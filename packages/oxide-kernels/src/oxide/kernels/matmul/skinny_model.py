@@ -44,7 +44,10 @@ class SkinnyConfig(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Fitted on an H100. The first group are nanoseconds, and the second a warp's instructions."""
+    """The first group are nanoseconds, and the second a warp's instructions.
+
+    They were fitted on an H200, and DRAM's were then scaled to an H100's bandwidth.
+    """
 
     launch: float = 3360
     reduction: float = 1500
