@@ -57,7 +57,7 @@ def test_each_chips_pipeline_is_right_and_free_of_races(chip, variant, dtype, or
 
 
 def variants_here(dtype, shape):
-    a, b = np.zeros(shape[-3:-1], dtype), np.zeros(shape[-2:], dtype)
+    a, b = np.zeros(shape[:-1], dtype), np.zeros((*shape[:-3], *shape[-2:]), dtype)
     names = [n for n in ok.variants(ok.matmul, a, b, precision="tf32") if n.startswith("mma-")]
     if not names:
         pytest.skip(f"this chip's tensor cores do not take {np.dtype(dtype)}")
