@@ -9,6 +9,7 @@ import numpy as np
 import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype
 from oxide.kernels.gemm.layouts import Order, oriented
+from oxide.kernels.gemm.simt import multiply_add
 
 Words = tuple[ox.u32, ...]
 
@@ -100,7 +101,7 @@ class ThreadProduct:
             for i, row in ox.unroll(enumerate(rows)):
                 left = number(a[task.matrix, row, k])
                 for j in ox.unroll(range(len(cols))):
-                    self.values[i, j] += left * right[j]
+                    self.values[i, j] = multiply_add(self.values[i, j], left, right[j])
             k += self.k_step
 
     def results(self, task: Task) -> Iterator[tuple[ox.u32, ox.u32, Any]]:

@@ -3,6 +3,7 @@
 It needs no shared memory and no barrier, so with aligned vectors it runs as fast as a copy.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.gemm.epilogues import EpilogueOp, apply_op, op_at
 from oxide.kernels.gemm.layouts import Order
 from oxide.kernels.gemm.schedulers import matrix_at
+from oxide.kernels.gemm.simt import multiply_add
 
 THREADS, VECTOR = 128, 4
 
 
-@hand_tuned(block=THREADS)
 def gemm_short_k(
     a: ox.Array,
     b: ox.Array,
@@ -52,7 +53,8 @@ def gemm_short_k(
         for i in ox.unroll(range(rows)):
             for along in ox.unroll(range(VECTOR)):
                 for j in ox.unroll(range(VECTOR)):
-                    acc[i, j] += dtype.type(left[i][along]) * dtype.type(right[j][along])
+                    factors = dtype.type(left[i][along]), dtype.type(right[j][along])
+                    acc[i, j] = multiply_add(acc[i, j], *factors)
     for i, m in ox.unroll(enumerate(ms)):
         if not interleaves and m < len(c) and ns[-1] < c.shape[1]:
             results = [apply_op(c, fused, acc[i, j], m, n) for j, n in enumerate(ns)]
@@ -63,17 +65,26 @@ def gemm_short_k(
                     c[m, n] = apply_op(c, fused, acc[i, j], m, n)
 
 
+@functools.cache
+def kernel_for(itemsize: int) -> ox.Kernel:
+    """By the accumulators' size. With fewer registers, more loads are in flight."""
+    return hand_tuned(block=THREADS, min_blocks=7 if itemsize == 4 else 2)(gemm_short_k)
+
+
 def _block(
     matrix: ox.Array, is_k_major: bool, rows: list[int], are_adjacent: bool, k: int
 ) -> tuple[tuple[Any, ...], ...]:
-    """`VECTOR` elements of each of the `rows`, from column `k`. The last row stands for any after
-    it, and the columns after the last are zeros."""
-    lines, ks = [matrix[min(row, len(matrix) - 1)] for row in rows], range(VECTOR)
-    if k <= matrix.shape[1] - VECTOR:
+    """`VECTOR` elements of each of the `rows`, from column `k`. Those beyond the matrix are zeros,
+    or for rows that are not adjacent, the last row's."""
+    (count, length), ks, zero = matrix.shape, range(VECTOR), matrix.dtype.type(0)
+    rows = rows if are_adjacent else [min(row, count - 1) for row in rows]
+    if (k <= length - VECTOR) & (rows[-1] < count):
         if is_k_major:
-            return tuple(ox.load_vector(line, k, VECTOR) for line in lines)
-        if are_adjacent and rows[-1] < len(matrix):
+            return tuple(ox.load_vector(matrix[row], k, VECTOR) for row in rows)
+        if are_adjacent:
             columns = [ox.load_vector(matrix[:, k + i], rows[0], len(rows)) for i in ks]
             return tuple(zip(*columns, strict=True))
-    zero = matrix.dtype.type(0)
-    return tuple(tuple(line[k + i] if k + i < len(line) else zero for i in ks) for line in lines)
+    return tuple(
+        tuple(matrix[row, k + i] if (row < count) & (k + i < length) else zero for i in ks)
+        for row in rows
+    )

@@ -30,6 +30,14 @@ Fragments = tuple[tuple[Any, ...], tuple[Any, ...]]
 """A thread's elements of A and of B at one K."""
 
 
+def multiply_add(total: Any, a: Any, b: Any) -> Any:
+    """`total + a * b`, for numbers of one type. Complex ones take four FMAs and no more."""
+    if not isinstance(total, np.complexfloating):
+        return total + a * b
+    real = total.real + a.real * b.real - a.imag * b.imag
+    return type(total)(complex(real, total.imag + a.real * b.imag + a.imag * b.real))
+
+
 class ThreadAccumulator:
     """A thread's part of the tile: a 4 x 4 block in each part that the CTA's threads cover."""
 
@@ -53,7 +61,7 @@ class ThreadAccumulator:
     def add_outer_product(self, fragments: Fragments) -> None:
         for i, a in ox.unroll(enumerate(fragments[0])):
             for j, b in ox.unroll(enumerate(fragments[1])):
-                self.values[i, j] += a * b
+                self.values[i, j] = multiply_add(self.values[i, j], a, b)
 
     def __iter__(self) -> Iterator[tuple[int, int, Any]]:
         for i in ox.unroll(range(self.values.shape[0])):
@@ -151,7 +159,9 @@ def gemm_simt(
         loader.finish(0)
         ox.block.sync()
         fragments = read(acc, 0, 0)
-        for k_tile in range(work.k_tiles):
+        tail = loader.tail(work)
+        whole = work.k_tiles - (tail > 0)
+        for k_tile in range(whole):
             loader.start(k_tile + 1)
             for k in ox.unroll(range(1, SIMT_K)):
                 acc.add_outer_product(fragments)
@@ -161,6 +171,8 @@ def gemm_simt(
             # The last products hide the latency of the next K tile's first reads.
             last, fragments = fragments, read(acc, k_tile + 1, 0)
             acc.add_outer_product(last)
+        for k in range(min(tail, SIMT_K)):
+            acc.add_outer_product(read(acc, whole, k))
         epilogue = epilogue_type(EpilogueContext(c, scheduler.matrix, config), acc, *epilogue_args)
         epilogue.store(work.batch, work.m, work.n)
         epilogue.close()

@@ -18,8 +18,9 @@ _TERM, _ELEMENT = 0.085, 0.25
 """For each of an SM's, in the direct kernel."""
 _STRIDED_TERM = 0.5
 """More, if the threads of a warp read different cache lines."""
-_VECTOR_LOAD, _FMA, _THREAD = 0.07, 0.005, 0.5
-"""For each of an SM's, in the kernel for a short K."""
+_VECTOR_LOAD, _SCALAR_LOADS, _VECTOR_STORE, _SCALAR_STORES = 0.07, 0.12, 0.1, 0.22
+"""For each of an SM's vectors in the kernel for a short K, whole or as single elements."""
+_FMA, _THREAD = 0.005, 0.5
 _MAX_SHORT_K = 32
 
 
@@ -36,26 +37,26 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     yield Estimate(
         _LAUNCH + rounds * _ROUND_TRIP + with_traffic(problem, work), "direct", run_direct
     )
-
     if problem.suits_skinny and k <= _MAX_SHORT_K:
-        steps, size = ceil_div(k, VECTOR), max(problem.accumulator.itemsize // 4, 1)
-        parts = 1 + 2 * (problem.accumulator.kind == "c")
-        loads = [1 if _has_vectors(problem, which) else VECTOR for which in range(3)]
-        wide = loads[2] if problem.b.order == "C" else loads[1]
+        interleaves = not _has_vectors(problem, 2)
         for rows in 1, VECTOR:
-            threads = problem.batch * ceil_div(m, rows) * ceil_div(n, VECTOR)
-            accesses = steps * (
-                loads[0] * (rows if problem.a.order == "C" else VECTOR)
-                + max(loads[1], wide) * VECTOR
-            )
-            each = (
-                accesses + 2 * rows * min(loads[2], 2)
-            ) * _VECTOR_LOAD + steps * rows * VECTOR**2 * _FMA * parts
-            work = ceil_div(threads, sm_count) * (each * size + _THREAD)
-            time = (
-                _LAUNCH + steps * _ROUND_TRIP * (1 + (max(loads) > 1)) + with_traffic(problem, work)
-            )
-            yield Estimate(time, f"short-{rows}x{VECTOR}", partial(run_short_k, rows, loads[2] > 1))
+            time, run = _short_k_time(problem, rows), partial(run_short_k, rows, interleaves)
+            yield Estimate(time, f"short-{rows}x{VECTOR}", run)
+
+
+def _short_k_time(problem: Problem, rows: int) -> float:
+    (m, n, k), accumulator = problem.mnk, problem.accumulator
+    in_a, in_b, in_c = (_has_vectors(problem, which) for which in range(3))
+    in_b = in_b and (in_c or problem.b.order == "F")
+    steps, across = ceil_div(k, VECTOR), ceil_div(n, VECTOR)
+    loads = rows * (_VECTOR_LOAD if in_a else _SCALAR_LOADS)
+    loads += VECTOR * (_VECTOR_LOAD if in_b else _SCALAR_LOADS)
+    fmas = rows * VECTOR**2 * _FMA * (1 + (accumulator.kind == "c"))
+    stores = rows * (_VECTOR_STORE if in_c else _SCALAR_STORES * (1 + min(16 // across, 8)))
+    each = (steps * (loads + fmas) + stores) * (accumulator.itemsize // 4) + _THREAD
+    threads = ceil_div(problem.batch * ceil_div(m, rows) * across, problem.device.sm_count)
+    latency = steps * _ROUND_TRIP * (1 if in_a and in_b else 2)
+    return _LAUNCH + latency + with_traffic(problem, threads * each)
 
 
 def _has_vectors(problem: Problem, which: int) -> bool:
@@ -73,7 +74,9 @@ def run_direct(plan: Plan, gemm: Gemm) -> None:
 def run_short_k(rows: int, interleaves: bool, plan: Plan, gemm: Gemm) -> None:
     a, b, c, op, accumulator, _ = gemm
     blocks = *c.shape[:-2], ceil_div(c.shape[-2], rows), ceil_div(c.shape[-1], VECTOR)
-    launch = short_k.gemm_short_k.configure(ceil_div(math.prod(blocks), short_k.THREADS))
+    launch = short_k.kernel_for(accumulator.itemsize).configure(
+        ceil_div(math.prod(blocks), short_k.THREADS)
+    )
     orders = nearest_order(a), nearest_order(b)
     plan.launch(
         launch, a, b, c, op, accumulator, orders, rows, interleaves, FastUnravel32.of(blocks)

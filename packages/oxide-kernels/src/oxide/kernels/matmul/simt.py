@@ -4,6 +4,8 @@ import operator
 from collections.abc import Iterator
 from functools import partial
 
+import oxide.runtime as rt
+from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import ceil_div, maximum, minimum
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm import simt
@@ -31,7 +33,7 @@ _RATES = {
 _LAUNCH, _REDUCTION = 2000, 2000
 _TILE, _K_TILE = 2000, 500
 """The latencies of a CTA's start and end, and of each of its K tiles."""
-_RESULT = 0.075
+_RESULT = 0.065
 """For each of an SM's."""
 _DRAM, _PARTIAL = 1 / 3000, 1 / 1500
 """For each byte of A, B and C, and of the partial sums."""
@@ -50,7 +52,7 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     results = problem.batch * m * n
     nbytes = sum(map(operator.mul, problem.elements, sizes)) + results * max(sizes)
     fmas = itemsize // 4 * (1 + (problem.accumulator.kind == "c"))
-    stores = 1 if itemsize == 4 else itemsize  # Only those of 4 bytes are coalesced.
+    stores = itemsize // 4 if _stages_results(problem.accumulator, device) else itemsize
     # Other tiles have the registers only for 4-byte accumulators.
     for tile in _RATES if itemsize == 4 else [(64, 64)]:
         config, area = GemmConfig(*tile), tile[0] * tile[1]
@@ -60,7 +62,9 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
             k_tiles = ceil_div(ceil_div(k, SIMT_K), splits)
             per_sm = ceil_div(tiles * splits, device.sm_count)
             concurrent = (
-                per_sm * area * (k_tiles * SIMT_K * fmas / _RATES[tile] + _RESULT * stores),
+                per_sm
+                * area
+                * ((ceil_div(k, splits) + SIMT_K // 4) * fmas / _RATES[tile] + _RESULT * stores),
                 ceil_div(per_sm, _CTAS_PER_SM) * (_TILE + k_tiles * _K_TILE),
                 _DRAM * nbytes,
             )
@@ -70,6 +74,11 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
             else:
                 time += _REDUCTION + _PARTIAL * splits * results * itemsize
                 yield Estimate(time, f"tiled-{config.name}-parts", partial(_run_split_k, config))
+
+
+def _stages_results(accumulator: DType, device: rt.DeviceInfo) -> bool:
+    """Whether the chip has the shared memory for `SimtEpilogue`."""
+    return accumulator.itemsize <= (8 if device.has("async_copy") else 4)
 
 
 def _splits(tiles: int, k: int, sm_count: int) -> int:
@@ -93,7 +102,7 @@ def run_simt(config: GemmConfig, plan: Plan, gemm: Gemm, schedule: Schedule = sw
     aligned = "a" * a.spec.aligned + "b" * b.spec.aligned
     loader = partial(StridedLoader, (nearest_order(a), nearest_order(b)), aligned, accumulator)
     epilogue: type[Epilogue] = PredicatedEpilogue
-    if accumulator.itemsize == 4:
+    if _stages_results(accumulator, plan.device):
         epilogue = simt.SimtEpilogue if nearest_order(c) == "C" else simt.ColumnMajorSimtEpilogue
     scheduler, ctas = schedule(plan, c, config)
     plan.launch(simt.gemm_simt.configure(ctas), a, b, c, config, loader, scheduler, epilogue, (op,))

@@ -54,6 +54,10 @@ class CooperativeLoader(OperandLoader[Stages], Protocol):
     def seek(self, work: WorkTile) -> None:
         """Move to the operands of an output tile."""
 
+    def tail(self, work: WorkTile) -> int:
+        """For the SIMT kernel: the length of the last K tile if it is much shorter, or else 0."""
+        return 0
+
     def start(self, k: int) -> None:
         """Issue this thread's loads for K tile `k`."""
 

@@ -12,6 +12,7 @@ from oxide.kernels.gemm.schedulers import WorkTile, matrix_at
 
 SIMT_K, SIMT_VECTOR = 16, 4
 """The length of the SIMT kernel's K tile, and the elements in each of its loads."""
+MAX_TAIL = 12
 
 
 def simt_stages(stages: int, width: int, dtype: DType) -> ox.Mut:
@@ -52,6 +53,10 @@ class StridedLoader(CooperativeLoader[ox.Mut]):
             ),
             _StridedOperand(b, self.orders[1], self.widths[1], work.n, self.b_stages),
         )
+
+    def tail(self, work: WorkTile) -> int:
+        length = self.a.shape[-1] - (work.k_first + work.k_tiles - 1) * SIMT_K
+        return length if 0 < length <= MAX_TAIL else 0
 
     def start(self, k: int) -> None:
         self.vectors = tuple(operand.load(self.k_first + k) for operand in self.operands)
