@@ -3,7 +3,6 @@
 It needs no shared memory and no barrier, so with aligned vectors it runs as fast as a copy.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from oxide.kernels.gemm.simt import multiply_add
 THREADS, VECTOR = 128, 4
 
 
+@hand_tuned(block=THREADS)
 def gemm_short_k(
     a: ox.Array,
     b: ox.Array,
@@ -63,12 +63,6 @@ def gemm_short_k(
             for j, n in ox.unroll(enumerate(ns if interleaves else ns[:-1])):
                 if n < c.shape[1]:
                     c[m, n] = apply_op(c, fused, acc[i, j], m, n)
-
-
-@functools.cache
-def kernel_for(itemsize: int) -> ox.Kernel:
-    """By the accumulators' size. With fewer registers, more loads are in flight."""
-    return hand_tuned(block=THREADS, min_blocks=7 if itemsize == 4 else 2)(gemm_short_k)
 
 
 def _block(

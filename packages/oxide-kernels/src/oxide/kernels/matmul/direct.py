@@ -74,9 +74,7 @@ def run_direct(plan: Plan, gemm: Gemm) -> None:
 def run_short_k(rows: int, interleaves: bool, plan: Plan, gemm: Gemm) -> None:
     a, b, c, op, accumulator, _ = gemm
     blocks = *c.shape[:-2], ceil_div(c.shape[-2], rows), ceil_div(c.shape[-1], VECTOR)
-    launch = short_k.kernel_for(accumulator.itemsize).configure(
-        ceil_div(math.prod(blocks), short_k.THREADS)
-    )
+    launch = short_k.gemm_short_k.configure(ceil_div(math.prod(blocks), short_k.THREADS))
     orders = nearest_order(a), nearest_order(b)
     plan.launch(
         launch, a, b, c, op, accumulator, orders, rows, interleaves, FastUnravel32.of(blocks)
