@@ -100,6 +100,8 @@ def least_squares(predict: Callable, guess: tuple, measured: np.ndarray, prior: 
         jacobian = np.array([(residuals(x + h * unit) - errors) / h for unit in identity]).T
         step = -np.linalg.solve(jacobian.T @ jacobian + damping * identity, jacobian.T @ errors)
         step /= max(np.abs(step).max(), 1)  # A longer one could overflow the p-norms.
+        if np.abs(step).max() < 1e-4:
+            break
         if np.linalg.norm(residuals(x + step)) < np.linalg.norm(errors):
             x, damping = x + step, damping / 3
         else:

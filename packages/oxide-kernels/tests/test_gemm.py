@@ -114,13 +114,14 @@ def test_clusters_along_each_axis_with_edges_that_leave_ctas_empty(
     ("realigns", "dtype", "orders", "splits"),
     [
         ("ab", ox.f16, "FC", 1),
-        pytest.param("a", ox.f64, "CF", 2, marks=pytest.mark.slow),
-        pytest.param("b", ox.f8e4m3, "CF", 1, marks=pytest.mark.slow),
+        ("a", ox.f64, "CF", 2),
+        ("b", ox.f8e4m3, "CF", 1),
     ],
 )
+@pytest.mark.slow
 def test_unaligned_operands_need_no_copy(forced, realigns, dtype, orders, splits):
     a, b = laid_out((3, 69, 143), dtype, orders[0], 0), laid_out((3, 143, 77), dtype, orders[1], 1)
-    a, b, config = a[:, 2:, 1:], b[:, 1:, :-2], GemmConfig(64, 64, realigns=realigns)
+    a, b, config = a[:, 2:, 1:], b[:, 1:, :-2], GemmConfig(128, 64, realigns=realigns)
     with checked():
         found = forced(config, False, splits, a, b)
     assert_same(found, exact(a, b, found.dtype))

@@ -50,8 +50,8 @@ class SkewedTiles:
             raise CompileError("this fills an `ox.Tiles`")
         self._tiles, first = tiles, tiles[0]
         self._lines, self._panels = first._lines, first._width // first._line_length
-        self.lines = self._lines * self._panels
-        """The lines in all the panels of one tile: a constant."""
+        self.lines = 0 if first.dtype.itemsize == 8 else self._lines * self._panels
+        """The lines to realign in one tile: a constant. Elements of 8 bytes arrive in place."""
         self._extra = shared((len(tiles), self.lines + 1, _WORDS), u32)
         """Each line's last chunk. After those, the first line's address and the lines' stride."""
 
@@ -87,6 +87,9 @@ class SkewedTiles:
             count = count if is_whole or u32(first + later) < lines else i32(0)
             _copy_chunk(place, unchecked(matrix, int(offset)), early, count)
 
+        if not self.lines:
+            _copy_elements(tile, unchecked(matrix, int(start)), pitch, lines, length)
+            return
         rank, across = warpgroup.rank, line_bytes // CHUNK_BYTES
         (line, chunk), step = divmod(rank, across), warpgroup.size // across
         if rank == 0:
@@ -121,6 +124,8 @@ class SkewedTiles:
         """
         tile, extra = self._in_c_order(number), self._extra[number]
         index = range(self.lines)[as_position(line)]
+        if not self.lines:
+            return
         panel, line = divmod(index, self._lines)
         first, pitch = load_adjacent(extra[self.lines], 2, 8)
         early = first + u32(line) * pitch
@@ -148,6 +153,28 @@ class SkewedTiles:
     def _in_c_order(self, number: Integer) -> Tile:
         tile = self._tiles[number]
         return tile if tile.order == "C" else tile.T
+
+
+def _copy_elements(tile: Tile, first: Any, pitch: i64, lines: u32, length: i32) -> None:
+    """This thread's share, of elements of 8 bytes. So many `lines` of `length` bytes exist."""
+    (line, along), size = divmod(warpgroup.rank, tile._line_length), first.itemsize
+    step, near = warpgroup.size // tile._line_length, tile._element(line % tile.shape[0], along)
+    hooks.begin_async_in_group(hooks.Channel.ASYNC_COPY, 0)
+    for panel in register_range(tile.shape[1] // tile._line_length):
+        at = panel * tile.swizzle.line_bytes + along * size
+        end = lines if at < length else u32(0)
+        for turn in register_range(-(-tile.shape[0] // step)):
+            later = turn * step
+            if later + step <= tile.shape[0] or line + later < tile.shape[0]:
+                place = unchecked(near, panel * tile._panel_bytes + later * tile.swizzle.line_bytes)
+                source = unchecked(first, int(i64(line) * pitch + at + i64(later) * pitch))
+                exists = u32(line + later) < end
+                if target.is_gpu:
+                    text = f"cp.async.ca.shared.global.L2::128B [$0], [$1], {size}, $2;"
+                    asm(text, place, source, u32(size if exists else 0), version="7.4")
+                else:
+                    place[()] = source[()] if exists else first.dtype.type(0)
+    hooks.end_async()
 
 
 def _copy_chunk(place: Any, source: Any, early: i32, count: i32) -> None:

@@ -102,8 +102,11 @@ class GemmConfig:
 
     @property
     def stage_bytes(self) -> int:
-        """Realigning takes another vector for each line."""
-        realigned = self.m * ("a" in self.realigns) + self.n * ("b" in self.realigns)
+        """Realigning takes another vector for each line, and B's may be as short as its panels."""
+        panel = min(2 * self.n & -2 * self.n, LINE_BYTES)
+        realigned = self.m * ("a" in self.realigns) + self.n * LINE_BYTES // panel * (
+            "b" in self.realigns
+        )
         return (self.m + self.n + realigned * VECTOR_BYTES // LINE_BYTES) * self.k_bytes
 
     @property

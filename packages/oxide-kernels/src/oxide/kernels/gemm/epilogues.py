@@ -184,6 +184,11 @@ class TmaStoreEpilogue(Epilogue):
             self.buffers = ox.Tiles(consumers * self.depth, (acc.rows, SUBTILE_N), dtype, order)
         if self.narrow_n:
             self.narrow = ox.Tiles(consumers, (acc.rows, self.narrow_n), dtype, order)
+        if ox.warpgroup.rank == 0:
+            used = [self.buffers] if self.depth else []
+            for tiles in ox.unroll(used + ([self.narrow] if self.narrow_n else [])):
+                box = tiles[0].band(0, WARP_M if order == "C" else acc.rows)
+                ox.tma.prefetch_descriptor(self.c, box)
         self.subtiles, self.pending, self.stored = self._round(), ox.u32(0), ox.u32(0)
         self.batch, self.m, self.n = (ox.u32(0),) * (self.c.ndim - 2), ox.u32(0), ox.u32(0)
 

@@ -6,6 +6,7 @@ from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.gemm import epilogues, staged_epilogue
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import SUBTILE_N, Epilogue, EpilogueOp
+from oxide.kernels.gemm.f64_epilogue import WarpStagedEpilogue
 from oxide.kernels.gemm.layouts import aligned_order, line_alignment, nearest_order
 from oxide.kernels.gemm.schedulers import PersistentScheduler
 from oxide.kernels.gemm.sector_epilogue import SECTOR_BYTES, SectorEpilogue, SweepScheduler
@@ -23,6 +24,9 @@ def store_path(
 ) -> StorePath:
     """The fastest that can store this result."""
     is_aligned = aligned_order(c) == nearest_order(c)
+    is_f64_rows = accumulator == ox.f64 and config.split_k == 1 and nearest_order(c) == "C"
+    if is_f64_rows and (not is_aligned or line_alignment(c) < SECTOR_BYTES):
+        return WarpStagedEpilogue, (op,)
     if op is None and accumulator != ox.f64 and config.stored_n >= _MIN_STAGED_N:
         # Split-K keeps its partial sums in the stages, of which a wider buffer would leave too few.
         has_room = config.split_k == 1 or config.stored_n >= SUBTILE_N

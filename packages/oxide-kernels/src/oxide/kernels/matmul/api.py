@@ -103,7 +103,8 @@ def plan_matmul(
         plan.copy(dense, c)
 
     batch = math.prod(like_c.shape[:-2])
-    ranked = rank_variants(Problem.of(device, left, right, batch, accumulator, tf32, fp8_as_f16))
+    problem = Problem.of(device, left, right, batch, accumulator, tf32, fp8_as_f16)
+    ranked = rank_variants(problem._replace(is_fused=is_fused))
     variants = {name: partial(compute, variant) for name, variant in ranked.items()}
     return Candidates([(shape, dtype)], variants)
 

@@ -5,7 +5,8 @@ bandwidth, L2 itself and the load latency. A CTA runs its K tiles and epilogues 
 that overlaps the DRAM traffic. `tests/benchmarks/fit_matmul.py` fits the constants to timings.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ from oxide.kernels.matmul.problem import Operand, Problem
 Floats = NDArray[np.float64]
 
 _BANDS = np.array([band_lines(lines) for lines in range(257)])
+_EXPOSED_FUSED = 0.1
+"""`Costs.exposed_store` with an epilogue function, whose cost is unknown."""
 _MIN_K_TILES = 4
 """In one split."""
 _SPLIT_WAVES = np.array([0, 0.5, 1, 2, 3])[:, None]
@@ -34,83 +37,102 @@ class Costs(NamedTuple):
     """In nanoseconds on an H100. A line is 128 bytes of an operand, and a K tile has one line for
     each row of A and each column of B."""
 
-    launch: float = 2220
-    cluster_launch: float = 258
+    launch: float = 1920
+    cluster_launch: float = 174
     """More, for a launch with clusters."""
-    tile: float = 462
-    """For each output tile: the pipeline's drain and the epilogue."""
-    k_tile: float = 10.1
-    """For each K tile: its barriers."""
-    multicast: float = 0.383
-    """More, for each other CTA of the cluster for which a stage waits."""
-    mma: float = 0.0114
+    tile: float = 596
+    """For each output tile: the pipeline's drain, and finding the next."""
+    mma: float = 0.015
     """For each accumulator, in each K tile."""
-    mma_rows: float = 0.0997
+    throttling: float = 0.00396
+    """That much more if every SM is busy, since the clock then falls."""
+    mma_rows: float = 0.0764
     """For each row of the tile, since every wgmma reads its part of A again."""
-    throttling: float = 0.00381
-    """For each accumulator if every SM is busy, since the clock then falls."""
-    f64_mma: float = 0.0667
-    f64_line: float = 0.0384
-    """For each line, which the warps load into their registers."""
-    f64_alone: float = 1.18
+    f64_mma: float = 0.0716
+    f64_alone: float = 1.21
     """The factor for a tile with one consumer, whose warps must hide their own latency."""
-    line_received: float = 0.352
+
+    line_received: float = 0.779
     """For each line that reaches a CTA."""
-    request: float = 0.518
-    """For each request to L2 that a CTA makes: one for each cache line that a line touches."""
-    instruction: float = 19.1
+    request: float = 0.435
+    """For each line that a CTA requests of L2 itself."""
+    straddling: float = 0.612
+    """A line that straddles two cache lines counts as this many more."""
+    odd_pitch: float = 0.534
+    """And as this many more again, if lines are an odd multiple of 16 bytes apart."""
+    narrow: float = 1.12
+    """A line that comes in n pieces counts as n to this power."""
+    instruction: float = 17.9
     """For each TMA instruction."""
-    odd_pitch: float = 0.496
-    """A line counts as this many more, if lines are an odd multiple of 16 bytes apart."""
-    l2: float = 0.0052
-    """For each request by any CTA."""
-    latency: float = 908
+    l2: float = 1.05
+    """For each request, if every SM makes one."""
+    latency: float = 650
     """Of a load. The stages that are in flight share it."""
-    realigned_line: float = 2.73
-    """For each line that is realigned."""
-    realigning: float = 216
-    """For each K tile with any."""
-    dram: float = 0.000363
-    """For each byte of A, B and C."""
-    shared_byte: float = 0.0000555
-    """More, for each byte that several clusters load, since it must reach both halves of L2."""
-    copied_byte: float = 0.000606
-    """For each byte of an operand that is copied first."""
-    copy_launch: float = 2490
-    stored_byte: float = 0.014
-    """For each byte of a tile. That overlaps the next tile's mainloop."""
-    straddled_store: float = 0.551
-    """A byte of C counts as up to this many more, the less its lines are aligned."""
-    zero_fill: float = 1.54
+    zero_fill: float = 0.418
     """For each line of a tile that lies beyond K."""
-    tma_store: float = 0.0235
-    """For each element of a tile, with the TMA-store epilogue. That does not."""
-    sector_store: float = 0.0824
-    """Likewise for a result with unaligned rows."""
-    sector_tile: float = 657
-    """More for each such tile, unless its width lets the next one complete its sectors."""
-    scalar_store: float = 0.162
+
+    realigned_line: float = 2.34
+    """For each line that the consumers realign."""
+    realigning: float = 72.4
+    """For each K tile in which they realign any."""
+    realigned_tile: float = 433
+    """For each output tile, with any."""
+    copied_byte: float = 0.000717
+    """For each byte of an operand that is copied first."""
+    copied_line: float = 0.0483
+    """And for each of its rows or columns, which are padded and so end in partial sectors."""
+    copy_launch: float = 2500
+
+    dram: float = 0.000344
+    """For each byte of A and B."""
+    shared_byte: float = 0.0000674
+    """More, for each byte that several clusters load, since it must reach both halves of L2."""
+    cut_byte: float = 0.000122
+    """More, for each byte of a cache line that lies partly in each of two tiles."""
+    dram_store: float = 0.000378
+    """For each byte of C."""
+    stored_byte: float = 0.0124
+    """For each byte of a tile. That overlaps the next tile's mainloop."""
+    straddled_store: float = 0.481
+    """A byte of C counts as up to this many more, the less its lines are aligned."""
+    tma_store: float = 0.00977
+    """For each 16 bits of a tile, with the TMA-store epilogue or a wider dtype. That is serial."""
+    exposed_store: float = 0.00719
+    """More, with over two consumers."""
+    scalar_store: float = 0.114
     """Likewise for a transposed result with unaligned rows."""
-    wide_store: float = 0.00922
-    """Likewise for a result of over 16 bits, and for each of its bytes."""
-    cluster_reduction: float = 131
+    sector_store: float = 0.0153
+    """Likewise for each byte of any other result with unaligned rows."""
+    sector_start: float = 1260
+    """Once for such a result, since that epilogue is long."""
+    sector_row: float = 4.19
+    """And for each row of such a tile, unless the next tile completes its sectors."""
+
+    cluster_reduction: float = 297
     """For each tile, with split-K in a cluster."""
-    cluster_partial: float = 0.0568
+    cluster_partial: float = 0.0648
     """For each partial sum that a CTA sends or receives."""
-    cluster_traffic: float = 0.332
+    cluster_traffic: float = 0.147
     """That much more if every SM does."""
-    workspace_reduction: float = 3290
+    next_cluster: float = 2840
+    """For each wave of those clusters after the first."""
+    workspace_reduction: float = 3250
     """For the second launch, with split-K of the last wave."""
-    workspace_partial: float = 0.00269
-    """For each partial sum in the workspace."""
-    workspace_store: float = 0.0271
+    workspace_store: float = 0.0286
     """For each partial sum that one CTA stores."""
-    many_splits: float = 750
-    """With this many splits a partial sum takes twice as long, since few threads add them."""
-    overlap: float = 2.56
-    """A K tile's concurrent costs are combined by the p-norm of this order: a soft maximum."""
-    dram_overlap: float = 4.9
+    workspace_partial: float = 0.00131
+    """For each partial sum in the workspace."""
+    workspace_result: float = 0.00228
+    """For each element of C that the second launch stores."""
+
+    load_overlap: float = 2.68
+    """The limits on a K tile's loads are combined by the p-norm of this order: a soft maximum."""
+    overlap: float = 5.73
+    """Likewise for those loads and the tensor cores, and for a mainloop and earlier stores."""
+    dram_overlap: float = 4.52
     """Likewise for a CTA's time and the DRAM's."""
+    ramp: float = 2610
+    """Up to this much of those two overlaps nothing, at the start and at the end."""
 
 
 COSTS = Costs()
@@ -120,6 +142,8 @@ class OperandShape(NamedTuple):
     """What the model needs to know of A or B."""
 
     nbytes: int
+    lines: int
+    """Its rows or its columns, whichever are contiguous."""
     is_k_major: bool
     alignment: int
     """Of its lines, as TMA would load them."""
@@ -128,7 +152,8 @@ class OperandShape(NamedTuple):
 
     def copy_time(self, costs: Costs = COSTS) -> float:
         """For the copy that `tensor_core_operands` makes, if it makes one."""
-        return self.needs_copy * (costs.copy_launch + costs.copied_byte * self.nbytes)
+        time = costs.copied_byte * self.nbytes + costs.copied_line * self.lines
+        return self.needs_copy * (costs.copy_launch + time)
 
 
 class Shape(NamedTuple):
@@ -143,6 +168,7 @@ class Shape(NamedTuple):
     b: OperandShape
     result_itemsize: int
     is_transposed: bool
+    is_fused: bool
 
 
 def shape_of(problem: Problem, is_transposed: bool = False) -> Shape:
@@ -151,15 +177,19 @@ def shape_of(problem: Problem, is_transposed: bool = False) -> Shape:
     a, b = (
         OperandShape(
             elements * itemsize,
+            elements // max(problem.mnk[2] if x.order == k_major else outer, 1),
             x.order == k_major or itemsize not in (2, 8),
             x.alignment if is_loadable(problem, x, k_major) else LINE_BYTES,
             not (x.is_aligned and is_loadable(problem, x, k_major)),
         )
-        for x, k_major, elements in zip((problem.a, problem.b), "CF", problem.elements, strict=True)
+        for x, k_major, elements, outer in zip(
+            (problem.a, problem.b), "CF", problem.elements, problem.mnk[:2], strict=True
+        )
     )
     # The result's dtype is not yet known, so this assumes the default.
     result_itemsize = 2 if problem.a.dtype in (*HALVES, *FP8) else problem.accumulator.itemsize
-    return Shape(problem.batch, *problem.mnk, itemsize, a, b, result_itemsize, is_transposed)
+    flags = is_transposed, problem.is_fused
+    return Shape(problem.batch, *problem.mnk, itemsize, a, b, result_itemsize, *flags)
 
 
 def is_loadable(problem: Problem, operand: Operand, k_major: str) -> bool:
@@ -168,20 +198,48 @@ def is_loadable(problem: Problem, operand: Operand, k_major: str) -> bool:
     return operand.is_contiguous and has_order and not problem.fp8_as_f16
 
 
+class _Schedule(NamedTuple):
+    """How the tiles fall on the SMs."""
+
+    tiles: Floats
+    last_wave: Floats
+    """Of those cluster tiles."""
+    earlier: Floats
+    last: Floats
+    """So many tiles, and then so many of the last wave, run one after another on an SM."""
+    k_tiles: Floats
+    last_k_tiles: Floats
+    """In each of those, counted in single lines."""
+    together: Floats
+    """The CTAs that share an SM."""
+    busy: Floats
+    """The share of the SMs that are at work, on average."""
+
+
 class CostModel:
     """For some configs on a GPU. Each array has one entry for each config along its last axis."""
 
     def __init__(self, configs: Sequence[GemmConfig], sm_count: int) -> None:
+        def column(value: Callable[[GemmConfig], float]) -> Floats:
+            return np.fromiter(map(value, configs), float)
+
         self.configs, self.sm_count = configs, sm_count
-        columns = np.array([_describe(config, sm_count) for config in configs], float).T
-        self.m, self.n, self.stored_n, self.multicast, self.multicast_a, self.split_k = columns[:6]
-        self.ctas_per_sm, self.wave, self.lines_deep, self.realigns_a, self.realigns_b = columns[
-            6:11
-        ]
-        self.stages = columns[11:]
-        """Beside the TMA-store epilogue, and beside the one for unaligned rows."""
-        self.area, self.sharing = self.m * self.n, self.multicast * self.multicast_a
-        self.cluster_size = self.sharing * self.split_k
+        self.m, self.n, self.stored_n, self.ctas_per_sm = (
+            column(attrgetter(name)) for name in ("m", "n", "stored_n", "ctas_per_sm")
+        )
+        self.multicast, self.multicast_a, self.split_k = (
+            column(attrgetter(name)) for name in ("multicast", "multicast_a", "split_k")
+        )
+        self.area = self.m * self.n
+        self.cluster_size = self.multicast * self.multicast_a * self.split_k
+        self.wave = column(lambda config: config.resident_clusters(sm_count))
+        self.lines_deep = column(attrgetter("k_bytes")) / LINE_BYTES
+        self.realigns_a = column(lambda config: "a" in config.realigns)
+        self.realigns_b = column(lambda config: "b" in config.realigns)
+        self.stages = column(lambda config: config.stages(TmaStoreEpilogue.shared_bytes(config)))
+        self.sector_stages = column(
+            lambda config: config.stages(SectorEpilogue.shared_bytes(config))
+        )
 
     def estimate(self, shape: Shape) -> tuple[Floats, Floats]:
         """Times and their splits of the last wave: a row with none, and a row with the best."""
@@ -195,51 +253,60 @@ class CostModel:
 
     def times(self, shape: Shape, splits: Floats, costs: Costs) -> Floats:
         """The time on the GPU, with the last wave split so many ways."""
-        (tiles, last_wave), is_split = self._tiles(shape), splits > 1
-        # So many tiles, and then so many in the last wave, run one after another on an SM.
+        run, is_split = self._schedule(shape, splits), splits > 1
+        rows = _extent(self.m, shape.m, self.multicast, run)
+        stored = rows * _extent(self.n, shape.n, self.multicast_a, run) * self.stored_n / self.n
+        sum_size, straddling = np.where(shape.itemsize == 8, 2, 1), self._straddling(shape, costs)
+        k_tile = self._k_tile_time(shape, run, costs)
+
+        beyond = self._k_tiles(shape) * self.lines_deep - shape.k * shape.itemsize / LINE_BYTES
+        mainloop = run.k_tiles * k_tile + costs.zero_fill * beyond * (self.m + self.n)
+        storing = costs.stored_byte * stored * shape.result_itemsize * straddling
+        whole = mainloop + self._epilogue_time(shape, stored, sum_size, run, costs)
+        whole = _p_norm(costs.overlap, whole, storing)
+        part = run.last_k_tiles * k_tile + costs.tile + costs.workspace_store * stored * sum_size
+        time = run.earlier * whole + np.where(is_split, run.last * part, run.last * whole + storing)
+        # A cluster with split-K has only one tile, so nothing hides the start of the next.
+        time += costs.next_cluster * run.earlier / run.together**2 * (self.split_k > 1)
+
+        result = shape.batch * shape.m * shape.n
+        dram = costs.dram * (shape.a.nbytes + shape.b.nbytes)
+        dram = dram + costs.dram_store * result * shape.result_itemsize * straddling
+        down, across = self._tile_grid(shape)
+        for operand, pieces, readers, tile in (
+            (shape.a, down, across, self.m),
+            (shape.b, across, down, self.n),
+        ):
+            cut = (
+                np.logical_not(operand.is_k_major)
+                * (1 - 1 / pieces)
+                * LINE_BYTES
+                / (tile * shape.itemsize)
+            )
+            cut = cut * (1 - operand.alignment / LINE_BYTES * np.logical_not(operand.needs_copy))
+            dram = dram + operand.nbytes * (
+                costs.shared_byte * (1 - 1 / readers) + costs.cut_byte * cut
+            )
+        time = _p_norm(costs.dram_overlap, time, dram) + 1 / (1 / time + 1 / dram + 1 / costs.ramp)
+        time += costs.sector_start * _splits_sectors(shape)
+        time += costs.launch + costs.cluster_launch * (self.cluster_size > 1)
+        time += shape.a.copy_time(costs) * (1 - self.realigns_a)
+        time += shape.b.copy_time(costs) * (1 - self.realigns_b)
+        each = costs.workspace_partial * sum_size * splits + costs.workspace_result
+        reduction = costs.workspace_reduction + each * result * run.last_wave / run.tiles
+        return np.where(is_split, time + reduction, time)
+
+    def _schedule(self, shape: Shape, splits: Floats) -> _Schedule:
+        tiles, last_wave = self._tiles(shape)
         earlier = (tiles - last_wave) / self.wave * self.ctas_per_sm
         last = np.ceil(last_wave * splits * self.ctas_per_sm / self.wave)
         k_tiles = np.ceil(self._k_tiles(shape) / self.split_k) * self.lines_deep
         last_k_tiles = np.ceil(k_tiles / splits)
-        busy_sms = tiles * self.cluster_size * k_tiles / (earlier * k_tiles + last * last_k_tiles)
+        busy = tiles * self.cluster_size * k_tiles / (earlier * k_tiles + last * last_k_tiles)
         together = np.minimum(earlier + last, self.ctas_per_sm)
-        k_tile = self._k_tile_time(shape, busy_sms, together, costs)
-
-        stored = np.minimum(self.m, shape.m) * np.minimum(self.stored_n, shape.n)
-        pitch = _result_pitch(shape)
-        straddling = costs.straddled_store * (
-            1 - np.minimum(pitch & -pitch, LINE_BYTES) / LINE_BYTES
+        return _Schedule(
+            tiles, last_wave, earlier, last, k_tiles, last_k_tiles, together, busy / self.sm_count
         )
-        storing = costs.stored_byte * stored * shape.result_itemsize * (1 + straddling)
-        beyond = self._k_tiles(shape) * self.lines_deep - shape.k * shape.itemsize / LINE_BYTES
-        storing += costs.zero_fill * beyond * (self.m + self.n)
-        sum_size = np.where(shape.itemsize == 8, 2, 1)
-        epilogue = costs.tile / together + self._store_time(shape, costs) * self.m * self.stored_n
-        ends_run = (
-            (self.n % SUBTILE_N > 0)
-            | (shape.n <= self.n)
-            | (shape.k * shape.itemsize > SHORT_K_BYTES)
-        )
-        epilogue += costs.sector_tile * ends_run * _splits_sectors(shape)
-        exchanged = np.maximum(self.n - self.stored_n, (self.split_k - 1) * self.stored_n) * self.m
-        each = costs.cluster_partial + costs.cluster_traffic * busy_sms / self.sm_count
-        reduction = costs.cluster_reduction / together + each * exchanged * sum_size
-        epilogue += (self.split_k > 1) * reduction
-        whole = _p_norm(costs.dram_overlap, k_tiles * k_tile + epilogue, storing)
-        part = costs.tile + costs.workspace_store * stored * sum_size + last_k_tiles * k_tile
-        computing = earlier * whole + np.where(is_split, last * part, last * whole + storing)
-
-        result = shape.batch * shape.m * shape.n * shape.result_itemsize * (1 + straddling)
-        dram = costs.dram * (shape.a.nbytes + shape.b.nbytes + result)
-        for operand, readers in zip((shape.b, shape.a), self._tile_grid(shape), strict=True):
-            dram = dram + costs.shared_byte * operand.nbytes * (1 - 1 / readers)
-        time = _p_norm(costs.dram_overlap, computing, dram)
-        time += costs.launch + costs.cluster_launch * (self.cluster_size > 1)
-        time += shape.a.copy_time(costs) * (1 - self.realigns_a)
-        time += shape.b.copy_time(costs) * (1 - self.realigns_b)
-        each = costs.workspace_partial * sum_size * (1 + splits / costs.many_splits)
-        partials = each * splits * last_wave / tiles * shape.batch * shape.m * shape.n
-        return np.where(is_split, time + (costs.workspace_reduction + partials), time)
 
     def _tiles(self, shape: Shape) -> tuple[Floats, Floats]:
         """The number of cluster tiles, and how many of them are in the last wave."""
@@ -254,81 +321,101 @@ class CostModel:
     def _k_tiles(self, shape: Shape) -> Floats:
         return np.ceil(shape.k * shape.itemsize / (LINE_BYTES * self.lines_deep))
 
-    def _k_tile_time(
-        self, shape: Shape, busy_sms: Floats, together: Floats, costs: Costs
-    ) -> Floats:
-        """For a K tile of single lines, with so many CTAs `together` on an SM."""
-        a = self._loads(shape, shape.a, self.m, shape.m, self.multicast_a, self.realigns_a, costs)
-        b = self._loads(shape, shape.b, self.n, shape.n, self.multicast, self.realigns_b, costs)
-        received, requests, instructions = (x + y for x, y in zip(a, b, strict=True))
-        lines, realigned = self.m + self.n, self.m * self.realigns_a + self.n * self.realigns_b
-        is_f64 = shape.itemsize == 8
-        mma = costs.mma * self.area + costs.mma_rows * self.m
-        mma = mma + costs.throttling * self.area * busy_sms / self.sm_count
-        f64 = costs.f64_mma * self.area + costs.f64_line * lines
-        f64 = f64 * np.where(self.m == ox.Accumulator.rows, costs.f64_alone, 1)
-        stages = np.where(_splits_sectors(shape), *self.stages[::-1])
-        in_flight = np.maximum(stages - 1 - (realigned > 0), 0.5) * self.lines_deep * together
-        time = _p_norm(
-            costs.overlap,
-            np.where(is_f64, f64, mma),
+    def _k_tile_time(self, shape: Shape, run: _Schedule, costs: Costs) -> Floats:
+        """For a K tile of single lines."""
+        a = shape.a, self.m, shape.m, self.multicast, self.multicast_a, self.realigns_a
+        b = shape.b, self.n, shape.n, self.multicast_a, self.multicast, self.realigns_b
+        loads = (_loads(*operand, shape.itemsize, run, costs) for operand in (a, b))
+        received, requests, instructions = (x + y for x, y in zip(*loads, strict=True))
+        realigned = (self.m * self.realigns_a + self.n * self.realigns_b) * (shape.itemsize < 8)
+        stages = np.where(_splits_sectors(shape), self.sector_stages, self.stages)
+        in_flight = np.maximum(stages - 1 - (realigned > 0), 0.5) * self.lines_deep * run.together
+
+        mma = (costs.mma + costs.throttling * run.busy) * self.area + costs.mma_rows * self.m
+        alone = np.where(self.m == ox.Accumulator.rows, costs.f64_alone, 1)
+        mma = np.where(shape.itemsize == 8, costs.f64_mma * self.area * alone, mma)
+        realigning = costs.realigned_line * realigned + costs.realigning / run.together
+        loading = _p_norm(
+            costs.load_overlap,
             costs.line_received * received,
             costs.request * requests,
             costs.instruction * instructions,
-            costs.l2 * busy_sms * requests,
+            costs.l2 * run.busy * requests,
             costs.latency / in_flight,
-            costs.realigned_line * realigned + costs.realigning * (realigned > 0) / together,
         )
-        barriers = costs.k_tile + costs.multicast * (self.multicast + self.multicast_a - 2)
-        return np.asarray(time + barriers / self.lines_deep)
+        computing = mma + realigning * (realigned > 0)
+        return _p_norm(costs.overlap, computing, loading)
 
-    def _loads(
-        self,
-        shape: Shape,
-        operand: OperandShape,
-        tile: Floats,
-        length: int,
-        sharing: Floats,
-        realigns: Floats,
-        costs: Costs,
-    ) -> tuple[Floats, Floats, Floats]:
-        """For a K tile of `tile` rows or columns out of `length`: the lines that a CTA receives,
-        its requests, and its TMA instructions."""
-        # Along M or N, a panel has the width of the widest swizzle that divides the tile.
-        span = (tile * shape.itemsize).astype(int)
-        width = np.where(operand.is_k_major, LINE_BYTES, np.minimum(span & -span, LINE_BYTES))
-        band = np.where(
-            operand.is_k_major, _BANDS[(tile / sharing).astype(int)], width / shape.itemsize
+    def _epilogue_time(
+        self, shape: Shape, stored: Floats, sum_size: Floats, run: _Schedule, costs: Costs
+    ) -> Floats:
+        """What a tile takes beside its mainloop, with `stored` of its elements inside C."""
+        is_aligned, itemsize = _result_pitch(shape) % VECTOR_BYTES == 0, shape.result_itemsize
+        each = np.where(is_aligned, costs.tma_store, costs.scalar_store)
+        each = np.where(itemsize > 2, costs.tma_store * itemsize / 2, each)
+        # More than two consumers have no registers in which to keep results for later.
+        each = each + (self.m > 128) * np.where(shape.is_fused, _EXPOSED_FUSED, costs.exposed_store)
+        is_swept = (shape.k * shape.itemsize <= SHORT_K_BYTES) & (shape.n > self.n)
+        by_sectors = costs.sector_store * stored * itemsize
+        by_sectors = by_sectors + costs.sector_row * self.m * ~(
+            is_swept & (self.n % SUBTILE_N == 0)
         )
-        lines = np.minimum(tile, np.ceil(length / band) * band)
-        alignment = np.where(realigns, VECTOR_BYTES, operand.alignment)
-        each = 1 + np.maximum(width - alignment, 0) / LINE_BYTES
-        each += costs.odd_pitch * (alignment == VECTOR_BYTES)
-        mine = np.where(operand.is_k_major, np.minimum(tile / sharing, lines), lines / sharing)
-        # The tiles at a ragged edge come in bands.
-        edge = np.ceil(length % (tile / sharing) / band)
-        edge = np.where(edge * band < tile / sharing, np.maximum(edge, 1), 1)
-        instructions = np.where(operand.is_k_major, edge, lines / band) * (1 - realigns)
-        return lines, mine * LINE_BYTES / width * each, instructions
+        time = (
+            np.where(_splits_sectors(shape), by_sectors, each * stored) + costs.tile / run.together
+        )
+        time += costs.realigned_tile * (self.realigns_a + self.realigns_b > 0)
+        exchanged = np.maximum(self.n - self.stored_n, (self.split_k - 1) * self.stored_n) * self.m
+        each = (costs.cluster_partial + costs.cluster_traffic * run.busy) * sum_size
+        reduction = costs.cluster_reduction / run.together + each * exchanged
+        return np.asarray(time + (self.split_k > 1) * reduction)
 
-    def _store_time(self, shape: Shape, costs: Costs) -> Floats:
-        is_aligned = _result_pitch(shape) % VECTOR_BYTES == 0
-        narrow = np.where(is_aligned, costs.tma_store, costs.scalar_store)
-        other = np.where(
-            shape.result_itemsize > 2, costs.wide_store * shape.result_itemsize, narrow
-        )
-        return np.where(
-            _splits_sectors(shape), costs.sector_store * shape.result_itemsize / 2, other
-        )
+    def _straddling(self, shape: Shape, costs: Costs) -> Floats:
+        """How much longer C takes to write than if a tile's lines were whole cache lines."""
+        across = np.where(shape.is_transposed | (shape.n <= self.n), 0, self.n.astype(int))
+        alignment = _alignment(_result_pitch(shape) | across * shape.result_itemsize)
+        return 1 + costs.straddled_store * (1 - alignment / LINE_BYTES)
 
 
-def _describe(config: GemmConfig, sm_count: int) -> tuple[int, ...]:
-    return (
-        *(config.m, config.n, config.stored_n, config.multicast, config.multicast_a),
-        *(config.split_k, config.ctas_per_sm, config.resident_clusters(sm_count)),
-        *(config.k_bytes // LINE_BYTES, "a" in config.realigns, "b" in config.realigns),
-        *(config.stages(each.shared_bytes(config)) for each in (TmaStoreEpilogue, SectorEpilogue)),
-    )
+def _extent(tile: Floats, length: int, ctas: Floats, run: _Schedule) -> Floats:
+    """Of a tile's rows or columns, those inside `length`, if so many `ctas` lie that way in a
+    cluster. The fullest tile decides the time of one wave, and the average that of many."""
+    fullest = np.minimum(tile, length)
+    average = np.where(ctas > 1, fullest, length / np.ceil(length / tile))
+    return np.asarray(average + (fullest - average) / (run.earlier + 1))
+
+
+def _loads(
+    operand: OperandShape,
+    tile: Floats,
+    length: int,
+    ctas: Floats,
+    sharing: Floats,
+    realigns: Floats,
+    itemsize: int,
+    run: _Schedule,
+    costs: Costs,
+) -> tuple[Floats, Floats, Floats]:
+    """For an operand's K tile: the lines that a CTA receives, its requests, and its TMA
+    instructions. So many CTAs are `sharing` it."""
+    # Along M or N, a panel has the width of the widest swizzle that divides the tile.
+    width = np.where(operand.is_k_major, LINE_BYTES, _alignment(tile.astype(int) * itemsize))
+    part = np.where(operand.is_k_major, tile / sharing, tile)
+    band = np.where(operand.is_k_major, _BANDS[part.astype(int)], width / itemsize)
+    lines = np.minimum(tile, np.ceil(_extent(tile, length, ctas, run) / band) * band)
+    alignment = np.where(realigns, VECTOR_BYTES, operand.alignment)
+    each = 1 + costs.straddling * np.maximum(width - alignment, 0) / LINE_BYTES
+    each = (each + costs.odd_pitch * (alignment == VECTOR_BYTES)) * (
+        LINE_BYTES / width
+    ) ** costs.narrow
+    mine = np.where(operand.is_k_major, np.minimum(part, lines), lines / sharing)
+    # The tiles at a ragged edge come in bands.
+    edge = np.ceil(length % part / band)
+    edge = np.where(edge * band < part, np.maximum(edge, 1), 1)
+    return lines, mine * each, np.where(operand.is_k_major, edge, lines / band) * (1 - realigns)
+
+
+def _alignment(nbytes: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.minimum(nbytes & -nbytes, LINE_BYTES)
 
 
 def _result_pitch(shape: Shape) -> NDArray[np.int64]:

@@ -84,6 +84,8 @@ class Problem(NamedTuple):
     suits_bf16x3: bool
     is_gpu: bool
     """As the device says, whose equality leaves that out."""
+    is_fused: bool = False
+    """Whether it has an epilogue function."""
 
     @staticmethod
     def of(

@@ -14,7 +14,9 @@ from oxide.kernels.gemm import last_wave, sm90, split_k
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.epilogues import Epilogue
 from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
-from oxide.kernels.gemm.loaders.realigning import RealigningLoader
+from oxide.kernels.gemm.loaders.realigning import (
+    RealigningLoader,
+)
 from oxide.kernels.gemm.loaders.tma import ClippedTmaLoader
 from oxide.kernels.gemm.schedulers import (
     SchedulerFactory,
@@ -26,7 +28,7 @@ from oxide.kernels.gemm.store_paths import persistent_scheduler, store_path
 from oxide.kernels.matmul import sm90_configs
 from oxide.kernels.matmul.cost_model import CostModel, Floats, Shape, is_loadable, shape_of
 from oxide.kernels.matmul.problem import Estimate, Gemm, GemmVariant, Problem
-from oxide.kernels.matmul.sm90_configs import NARROW, Kind, rare_configs, usual_configs
+from oxide.kernels.matmul.sm90_configs import Kind, narrow_configs, rare_configs, usual_configs
 from oxide.kernels.matmul.variants import run_transposed, tensor_core_operands
 
 Time = TypeVar("Time", float, Floats)
@@ -74,10 +76,11 @@ def sm90_options(problem: Problem) -> list[Sm90Option]:
     if not problem.suits_sm90:
         return []
     (m, n, _), sm_count = problem.mnk, problem.device.sm_count
-    usual = usual_configs(_kind(problem.dtype), _realignable(problem))
-    narrow = tuple(config for config in usual if config in NARROW)
-    groups = [(False, tuple(config for config in usual if n <= 128 or config not in narrow))]
-    groups += [(True, narrow)] if m < n and m <= 128 and narrow else []
+    kind, realigns = _kind(problem.dtype), _realignable(problem)
+    narrow = narrow_configs(kind, realigns) if n <= 128 else ()
+    groups = [(False, usual_configs(kind, realigns) + narrow)]
+    if m < n and m <= 128:
+        groups.append((True, narrow_configs(kind, _realignable(problem.transposed))))
     listed = [
         option
         for is_transposed, configs in groups
@@ -95,7 +98,7 @@ def sm90_options(problem: Problem) -> list[Sm90Option]:
         add(_layer_options(problem), (0, 0))
     elif min(option.time for option in listed) > _TOO_SHORT_NS:
         is_round = problem.batch == 1 and all(length % 64 == 0 for length in problem.mnk[1:])
-        if is_round and _kind(problem.dtype) == "float":
+        if is_round and kind == "float":
             add(_layer_options(problem), _HANDICAP)
         add(rare_options(problem, _MAX_RARE), _HANDICAP_FOR_WEIGHTS if is_round else _HANDICAP)
     return [*options.values()]

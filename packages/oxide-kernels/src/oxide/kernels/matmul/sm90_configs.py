@@ -9,7 +9,8 @@ from functools import cache
 from typing import Literal
 
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.gemm.epilogues import SUBTILE_N, TmaStoreEpilogue
+from oxide.kernels.gemm.epilogues import SUBTILE_N, DirectEpilogue, TmaStoreEpilogue
+from oxide.kernels.gemm.f64_epilogue import WarpStagedEpilogue
 from oxide.kernels.gemm.sector_epilogue import SectorEpilogue
 from oxide.kernels.gemm.split_k import stages_hold_partials
 from oxide.kernels.gemm.staged_epilogue import StagedEpilogue
@@ -23,27 +24,25 @@ COMMON = (
     *(GemmConfig(64, n, split_k=2) for n in (128, 64)),
 )
 """Always listed."""
-NARROW = tuple(GemmConfig(64, n, split_k=split_k) for n in (16, 32) for split_k in (1, 2, 4))
-"""Listed for N up to 128, and transposed for M up to 128."""
 FOR_LAYERS = {
     config.name + suffix: config
     for config, suffix in (
         (GemmConfig(64, 32, split_k=2), "-transposed"),
-        (GemmConfig(64, 80, split_k=2), "-transposed"),
-        (GemmConfig(64, 80, multicast=2), "-transposed"),
+        (GemmConfig(64, 120, split_k=3), "-transposed"),
         (GemmConfig(64, 144, multicast=2), "-transposed"),
-        (GemmConfig(64, 176, multicast=2), "-transposed"),
-        (GemmConfig(128, 104, multicast_a=2), "-transposed"),
+        (GemmConfig(64, 144, split_k=2), "-transposed"),
+        (GemmConfig(128, 64, split_k=2), "-transposed"),
+        (GemmConfig(128, 88, multicast_a=2), "-transposed"),
         (GemmConfig(128, 112, split_k=2), "-transposed"),
+        (GemmConfig(128, 112, multicast=2), "-transposed"),
         (GemmConfig(128, 128, multicast_a=2), ""),
+        (GemmConfig(128, 144, multicast=2), "-transposed"),
         (GemmConfig(128, 176, multicast=2), "-transposed"),
+        (GemmConfig(128, 192, multicast=2), ""),
         (GemmConfig(128, 224, multicast=2), "-transposed"),
         (GemmConfig(128, 256, multicast=2), ""),
         (GemmConfig(192, 104, multicast_a=2), "-transposed"),
-        (GemmConfig(192, 144, multicast_a=2), "-transposed"),
-        (GemmConfig(192, 176, multicast_a=2), "-transposed"),
-        (GemmConfig(192, 192, multicast_a=2), ""),
-        (GemmConfig(192, 200, multicast_a=2), "-transposed"),
+        (GemmConfig(192, 144, multicast_a=2), ""),
     )
 }
 """The default of a model's layer is one of these variants. Its M changes from call to
@@ -63,13 +62,21 @@ _SPLITS = 2, 3, 4, 6, 8
 
 @cache
 def usual_configs(kind: Kind, realigns: str) -> tuple[GemmConfig, ...]:
-    """`COMMON`, `NARROW`, and two that realign all the operands which `realigns` names."""
-    if kind == "f64":
-        configs = [GemmConfig(128, 128), GemmConfig(128, 64), GemmConfig(64, 64)]
-    else:
-        configs = [*COMMON, *NARROW]
+    """`COMMON`, and two that realign all the operands which `realigns` names."""
+    configs = (
+        [*COMMON] if kind != "f64" else [GemmConfig(*x) for x in ((128, 128), (128, 64), (64, 64))]
+    )
     if realigns:
         configs += (GemmConfig(side, side, realigns=realigns) for side in (64, 128))
+    return tuple(config for config in configs if _can_run(config, kind))
+
+
+@cache
+def narrow_configs(kind: Kind, realigns: str) -> tuple[GemmConfig, ...]:
+    """Listed too for N up to 128, and transposed for M up to 128."""
+    configs = [GemmConfig(64, 32, realigns=realigns)] if realigns else []
+    splits = (1,) if kind == "f64" else (1, 2, 4)
+    configs += (GemmConfig(64, n, split_k=split_k) for n in (16, 32) for split_k in splits)
     return tuple(config for config in configs if _can_run(config, kind))
 
 
@@ -98,15 +105,16 @@ def _can_run(config: GemmConfig, kind: Kind) -> bool:
     # An f64 warp has half the columns, and wgmma has no wide i32 accumulator of other widths.
     if stored_n % 16 and (kind == "f64" or (kind == "integer" and stored_n > 32)):
         return False
-    # Narrower panels would need more memory for their lines' last chunks.
-    if "b" in config.realigns and kind != "f64" and n % 64:
+    if config.realigns and config.consumers > 2:  # The producer would have too few registers.
+        return False
+    if "b" in config.realigns and n % 32 and n != 16:  # Its panels might be very narrow.
         return False
     is_wide = stored_n >= SUBTILE_N
     epilogues = [TmaStoreEpilogue, *[SectorEpilogue] * (is_wide or config.split_k == 1)]
     epilogues += [StagedEpilogue] * is_wide
-    stages = config.stages(
-        0 if kind == "f64" else max(each.shared_bytes(config) for each in epilogues)
-    )
+    if kind == "f64":
+        epilogues = [WarpStagedEpilogue] if config.split_k == 1 else [DirectEpilogue]
+    stages = config.stages(max(each.shared_bytes(config) for each in epilogues))
     is_deep = stages >= _MIN_STAGES - (config.ctas_per_sm > 1)
     return (
         is_deep

@@ -9,7 +9,7 @@ from oxide.kernels.gemm.schedulers import WorkTile, matrix_at
 
 class RealigningLoader(ClippedTmaLoader):
     """The producer warpgroup copies by `cp.async` the operands that the config `realigns`, and the
-    consumers shift their lines into place while the previous wgmma runs. TMA loads any other."""
+    consumers shift their lines into place. TMA loads any other."""
 
     threads = 128
 
@@ -46,6 +46,8 @@ class RealigningLoader(ClippedTmaLoader):
                     operand.load(stage, work.batch, first, k, barrier)
 
     def prepare(self, stage: int) -> None:
+        if self.a.itemsize == 8:  # These arrive in place.
+            return
         threads, done = self.config.consumers * ox.warpgroup.size, 0
         for skewed in ox.unroll((self.skewed_a, self.skewed_b)):
             if skewed is not None:

@@ -47,6 +47,8 @@ class TmaOperand:
 
     def prefetch_descriptor(self) -> None:
         ox.tma.prefetch_descriptor(self.array, self.turned(self.slice(0)))
+        if self.is_k_major and self.bands > 1:
+            ox.tma.prefetch_descriptor(self.array, self.turned(self.slice(0).band(0, self.band)))
 
     def nbytes(self, first: int) -> int:
         """What a stage receives for the tile that starts at row `first`."""
