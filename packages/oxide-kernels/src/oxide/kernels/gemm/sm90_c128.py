@@ -17,6 +17,8 @@ from oxide.kernels.gemm.loaders import ProducerLoader
 from oxide.kernels.gemm.schedulers import WorkTile, broadcast_batch
 from oxide.kernels.gemm.sm90_mainloops import Mainloop
 
+_PANEL = LINE_BYTES // 8
+"""The f64s in a line of the swizzle."""
 _LINES, _QUAD = 8, 4
 """A register of an MMA's operand has so many rows of A or columns of B, and so much of K."""
 
@@ -44,9 +46,10 @@ def _in_parts(order: Order, row: int, col: int) -> tuple[int, int]:
 
 
 class C128Loader(ProducerLoader):
-    """One thread loads both operands by TMA, each in its own order."""
+    """Loads both operands by TMA, each in its own order.
 
-    threads = 1
+    A panel is only 8 elements wide, and one thread could not keep up with so many. Each takes one.
+    """
 
     def __init__(self, orders: tuple[Order, Order], operands: Operands, stages: int) -> None:
         (self.a, self.b, _, config), self.tile_k = operands, operands.config.k_bytes // VECTOR_BYTES
@@ -57,20 +60,35 @@ class C128Loader(ProducerLoader):
                 orders, [(config.m, self.tile_k), (self.tile_k, config.n)], strict=True
             )
         )
+        self.threads = max(_count_panels(self.a_stages[0]), _count_panels(self.b_stages[0]))
 
     @property
     def k_tiles(self) -> int:
         return ceil_div(self.a.shape[-1], self.a_stages[0].shape[1])
 
     def load(self, work: WorkTile, pipeline: ox.Pipeline) -> None:
-        nbytes = self.a_stages[0].nbytes + self.b_stages[0].nbytes
+        mine, tiles = ox.block.rank, (self.a_stages[0], self.b_stages[0])
+        counts = [*map(_count_panels, tiles)]
+        nbytes = sum(tile.nbytes // n * (mine < n) for tile, n in zip(tiles, counts, strict=True))
         for k_tile in range(work.k_first, work.k_first + work.k_tiles):
             with pipeline.produce(nbytes) as (stage, barrier):
                 k = k_tile * self.tile_k
                 sides = (self.a_stages, self.a, (work.m, k)), (self.b_stages, self.b, (k, work.n))
-                for stages, x, at in ox.unroll(sides):
-                    origin = *broadcast_batch(x, work.batch), *_in_parts(stages[0].order, *at)
-                    ox.tma.load(stages[stage], x, origin, barrier)
+                for (stages, x, at), count in ox.unroll(zip(sides, counts, strict=True)):
+                    if mine < count:
+                        tile = stages[stage]
+                        line, along = oriented(tile.order, *_in_parts(tile.order, *at))
+                        corner = oriented(tile.order, line, along + mine * _PANEL)
+                        origin = *broadcast_batch(x, work.batch), *corner
+                        ox.tma.load(_panel(tile, mine), x, origin, barrier)
+
+
+def _count_panels(tile: ox.Tile) -> int:
+    return oriented(tile.order, *tile.shape)[1] // _PANEL
+
+
+def _panel(tile: ox.Tile, number: int) -> ox.Tile:
+    return tile.band(number, _PANEL) if tile.order == "F" else tile.T.band(number, _PANEL).T
 
 
 class C128Accumulator:

@@ -18,18 +18,19 @@ from oxide.kernels.matmul.variants import run_transposed
 
 _RATES = {
     (128, 64): 60,
+    (64, 64): 59,
     (128, 32): 56,
-    (64, 64): 57,
+    (64, 32): 55,
+    (32, 32): 50,
     (128, 16): 46,
-    (64, 32): 52,
-    (32, 32): 42,
-    (32, 16): 30,
+    (32, 16): 40,
 }
 """By tile: the complex multiply-adds that one SM does in a nanosecond."""
 _EPILOGUE_K = 24
 """A tile's stores take as long as so much of K."""
 _MIN_K_TILES = 2
 """In one split."""
+_MAX_TRANSPOSED_N = 16
 _MIN_SPLIT_M = 64
 """A warp's partial sums must be whole subtiles of the workspace."""
 _LAUNCH = 2500
@@ -47,7 +48,7 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     )
     for tile, rate in _RATES.items():
         config = C128Config(*tile)
-        for suffix in ("", "-transposed")[: 1 + (problem.mnk[0] < config.m)]:
+        for suffix in ("", "-transposed")[: 1 + (problem.mnk[0] <= config.n <= _MAX_TRANSPOSED_N)]:
             for splits, time in _times(problem.transposed if suffix else problem, config, rate):
                 run = partial(run_c128, config, splits)
                 name = f"tma-{config.name}{suffix}" + "-parts" * (splits > 1)
@@ -70,7 +71,7 @@ def _times(problem: Problem, config: C128Config, rate: float) -> Iterator[tuple[
 
     def split_time(splits: int) -> float:
         partials = splits * (before + 1)
-        reduction = pass_time((partials + before + 1) * area * VECTOR_BYTES)
+        reduction = pass_time((2 * partials + before + 1) * area * VECTOR_BYTES)
         return time(ceil_div(partials, wave), ceil_div(k_tiles, splits)) + reduction
 
     yield 1, time(1, k_tiles)

@@ -30,10 +30,12 @@ _Matrix = tuple[Order, int, int]
 """A real operand's order and shape."""
 
 # In nanoseconds.
-_PASS = 2500
+_PASS = 3000
 """For each elementwise kernel."""
 _DRAM = 1 / 2600
 """For each byte that one reads or writes."""
+_CACHED_BYTES = 2**24
+"""So much of what one kernel writes, the next finds in L2."""
 
 
 def estimates(
@@ -68,7 +70,8 @@ def estimates(
             each, ("C", each.mnk[0], 2 * k), (each.b.order, 2 * k, 2 * each.mnk[1]), *moved
         )
         yield Estimate(total, name, variant)
-    moved = copied(problem, "F"), copied(problem.transposed, "F"), 3 * in_c
+    combined = (2 if 2 * in_c * dtype.itemsize <= _CACHED_BYTES else 3) * in_c
+    moved = copied(problem, "F"), copied(problem.transposed, "F"), combined
     total = time(problem, ("F", 2 * m, k), ("C", k, 2 * n), *moved)
     yield Estimate(total, "interleaved", partial(run_interleaved, rank))
 
