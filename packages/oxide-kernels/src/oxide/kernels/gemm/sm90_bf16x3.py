@@ -8,11 +8,8 @@ shared memory takes about 200. So a consumer does most of its arithmetic between
 and asks for the next stage long before it needs the answer.
 """
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
 
 import oxide.lang as ox
 from oxide.kernels.dispatch.indexing import ceil_div
@@ -38,8 +35,6 @@ _QUAD = 4
 """The lanes that share a row of a fragment or an accumulator."""
 _LEADING_N = 64
 """The leading product is computed for so many columns at a time, to save registers."""
-_PROMOTION_PERIOD = 64
-"""The K tiles after which the corrections join the totals, before their truncation could show."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +77,7 @@ class SplittingLoader(ProducerLoader):
         # The broadcast shows ptxas that the index is warp-uniform, so it uses uniform registers.
         warp = int(ox.warp.broadcast(ox.u32(ox.warp.index_in_block()), 0) % _WARPS)
         total = self.b_stages[0].shape[1] // ox.warp.size * (TILE_K // _SHARE)
-        count, earlier = ceil_div(total, _WARPS), ox.f32(0)
+        count, size = ceil_div(total, _WARPS), ox.f32(0)
         shares = [(warp * count + i) % total for i in range(count)]
         for _ in range(work.k_tiles):
             with pipeline.consume(sync=False) as stage:
@@ -92,10 +87,10 @@ class SplittingLoader(ProducerLoader):
                     for share, numbers in ox.unroll(zip(shares, loaded, strict=True)):
                         extent = extent.join(self._split(numbers, stage, share))
                 ox.fence_async()
-                before, earlier = earlier, earlier + extent.greatest
-                if extent.may_dominate(before):
+                size += extent.greatest
+                if extent.may_dominate(size):
                     column = [x for share in shares for x in self._load(stage, share)]
-                    if bf16x3.dominates(column, bf16x3.magnitude_sum(column, before)):
+                    if bf16x3.dominates(column, extent.line_sum(column, size)):
                         extent = Extent.unsuitable()
                 extent = Extent(ox.warp.reduce(min, extent.least), ox.warp.reduce(max, extent.most))
                 if ox.warp.rank == 0:
@@ -112,7 +107,7 @@ class SplittingLoader(ProducerLoader):
     def _load(self, stage: int, share: int) -> Numbers:
         """Each lane takes one column of a share."""
         (across, down), col = divmod(share, TILE_K // _SHARE), ox.warp.rank
-        b = _columns(self.b_stages[stage], across, ox.warp.size)
+        b = bf16x3.columns(self.b_stages[stage], across, ox.warp.size)
         if b.order == "C":
             return tuple(b.band(down, _SHARE)[k, col] for k in range(_SHARE))
         chunks = [b.load_chunk(col, down * _SHARE // 4 + i) for i in range(_SHARE // 4)]
@@ -125,7 +120,7 @@ class SplittingLoader(ProducerLoader):
             rest = tuple(numbers[first + k] for k in order)
             for piece in ox.unroll(PIECES):
                 pairs = bf16x3.rounded(rest)
-                tile = _columns(self.pieces[piece][stage], across, ox.warp.size)
+                tile = bf16x3.columns(self.pieces[piece][stage], across, ox.warp.size)
                 chunk = (down * _SHARE + first) // _CHUNK
                 tile.store_chunk(ox.warp.rank, chunk, [pair.bits for pair in pairs])
                 if piece == HIGH:
@@ -137,7 +132,7 @@ class SplittingLoader(ProducerLoader):
 class Bf16x3Mainloop(Mainloop):
     """`acc` gathers the corrections, until `totals` is added to it at the end.
 
-    Each warp decides for itself whether a K tile suits the tensor cores. All four must issue every
+    Each warp decides for itself whether a K tile suits the split. All four must issue every
     wgmma, so one that decides against drops what they give.
     """
 
@@ -158,34 +153,29 @@ class Bf16x3Mainloop(Mainloop):
     ) -> None:
         super().__init__(loader, pipeline, config, consumer)
         self.loader, self.parity = loader, ox.u32(0)
-        self.totals = np.empty(self.acc.rows * config.n // ox.warpgroup.size, ox.f32)
-        """In the order of `acc`. Leading products and FMAs are added here, with rounding."""
-        self.earlier = np.empty(2, ox.f32)
-        """For `Extent.may_dominate`, in each of this thread's rows."""
+        self.totals = bf16x3.Totals(self.acc, ox.warpgroup.size)
+        self.rows = bf16x3.FragmentLines(2)
 
     def run(self, k_tiles: int, overlap: Callable[[int], None]) -> None:
-        for i in ox.unroll(range(len(self.totals))):
-            self.totals[i] = 0
-        self.earlier[0] = self.earlier[1] = 0
-        self._clear()
+        self.totals.restart()
+        self.rows.restart()
         for k in range(k_tiles):
             with self.pipeline.consume(sync=False, wait=False) as stage:
                 if k == 0:
                     self.loader.is_split[stage].wait(self.parity)
-                self._k_tile(stage, k + 1 < k_tiles, k % _PROMOTION_PERIOD == _PROMOTION_PERIOD - 1)
+                self._k_tile(stage, k + 1 < k_tiles, bf16x3.is_promotion_due(k))
                 ox.warp.sync()
             overlap(k)
-        self._finish()
+        self.totals.finish()
 
     def _k_tile(self, stage: int, has_more: bool, is_due: bool) -> None:
         """If there `has_more`, this also waits until the next stage has been split."""
         a = self.a[stage].band(self.consumer, self.acc.rows)
         rows, b_extent = _rows_of(a), self.loader.extent(stage)
         pairs = tuple(map(bf16x3.rounded, rows))
-        needs_fmas = ox.warp.any(not self._extent(rows, pairs).suits(b_extent))
-        if needs_fmas | is_due:
-            self._promote(self.acc, 0)
-            self._clear()
+        needs_f64 = ox.warp.any(not self.rows.extent(rows, pairs).suits(b_extent))
+        if needs_f64 | is_due:
+            self.totals.take_corrections()
 
         def next_piece() -> ox.Fragment:
             nonlocal rows, pairs
@@ -195,20 +185,20 @@ class Bf16x3Mainloop(Mainloop):
 
         def promote(part: int, pending: int) -> None:
             leading.wait(pending)
-            if not needs_fmas:
-                self._promote(leading, part)
+            if not needs_f64:
+                self.totals.add(leading, part)
 
         acc, b = self.acc, [tiles[stage] for tiles in self.loader.pieces]
         high = ox.Fragment.of_pairs(pairs, ox.warpgroup)
         leading = ox.Accumulator(min(acc.cols, _LEADING_N))
         has_two = acc.cols > leading.cols
-        leading.multiply(high, _columns(b[HIGH], 0, leading.cols), False)
+        leading.multiply(high, bf16x3.columns(b[HIGH], 0, leading.cols), False)
         acc.multiply(high, b[LOW])
         middle = next_piece()
         acc.multiply(middle, b[HIGH])
         promote(0, pending=2)
         if has_two:
-            leading.multiply(high, _columns(b[HIGH], 1, leading.cols), False)
+            leading.multiply(high, bf16x3.columns(b[HIGH], 1, leading.cols), False)
         acc.multiply(high, b[MIDDLE])
         acc.multiply(next_piece(), b[HIGH])
         acc.multiply(middle, b[MIDDLE])
@@ -218,58 +208,14 @@ class Bf16x3Mainloop(Mainloop):
             self.loader.is_split[0 if is_last else stage + 1].wait(self.parity)
         if has_two:
             promote(1, pending=3)
+        # The broadcast spares the f64 MMAs their participation checks.
+        takes_f64 = ox.warp.broadcast(needs_f64, 0)
         acc.wait()
-        if needs_fmas:
-            self._fmas(a, self.b[stage])
-            self._clear()
+        if takes_f64:
+            first_row = ox.warpgroup.rank // ox.warp.size * WARP_M
+            self.totals.add_in_f64(a, self.b[stage], (first_row, 0))
+            self.totals.drop_corrections()
             ox.fence_async()
-
-    def _extent(self, rows: tuple[Numbers, ...], high: tuple[Pairs, ...]) -> Extent:
-        upper, lower = map(Extent.of, rows, high)
-        extent, before = upper.join(lower), (self.earlier[0], self.earlier[1])
-        self.earlier[0] += upper.greatest
-        self.earlier[1] += lower.greatest
-        if ox.warp.any(upper.may_dominate(before[0]) | lower.may_dominate(before[1])):
-            sums = self.acc.join_rows(operator.add, tuple(map(bf16x3.magnitude_sum, rows, before)))
-            if bf16x3.dominates(rows[0], sums[0]) | bf16x3.dominates(rows[1], sums[1]):
-                extent = Extent.unsuitable()
-        return extent
-
-    def _clear(self) -> None:
-        self.acc.update(lambda value, row, col: -0.0)  # Adding it changes nothing, not even a -0.
-
-    def _promote(self, partial: ox.Accumulator, part: int) -> None:
-        for i, (_, _, value) in enumerate(partial, part * partial.cols // 2):
-            self.totals[i] += value
-
-    def _fmas(self, a: ox.Tile, b: ox.Tile) -> None:
-        # Without the shuffle, the addresses would be hoisted, and take registers in the mainloop.
-        rank = int(ox.warp.shuffle_xor(ox.u32(ox.warpgroup.rank ^ 1), 1) % ox.warpgroup.size)
-        warp, (row, lane) = rank // ox.warp.size, divmod(rank % ox.warp.size, _QUAD)
-        width = _CHUNK if b.order == "F" else ox.warp.size
-        for k in range(TILE_K):
-            left = [a[warp * WARP_M + row + lower, k] for lower in (0, _CHUNK)]
-            for first in ox.unroll(range(0, self.acc.cols, _CHUNK)):
-                band = _columns(b, first // width, width)
-                right = [band[k, first % width + 2 * lane + i] for i in range(2)]
-                for i in ox.unroll(range(4)):
-                    at = first // 2 + i
-                    self.totals[at] = ox.fma(left[i // 2], right[i % 2], self.totals[at])
-
-    def _finish(self) -> None:
-        i = -1
-
-        def corrected(correction: ox.f32, row: int, col: int) -> ox.f32:
-            nonlocal i
-            i += 1
-            return self.totals[i] + correction
-
-        self.acc.update(corrected)
-
-
-def _columns(tile: ox.Tile, number: int, count: int) -> ox.Tile:
-    """A band of columns. The swizzle of an index within a small one is cheap to compute."""
-    return tile.T.band(number, count).T
 
 
 def _k_order(a_order: Order) -> list[int]:
@@ -296,4 +242,5 @@ class _PairedK:
 
     def __getitem__(self, key: tuple[int, int]) -> ox.f32:
         row, k = key
-        return self.tile[row, k // _CHUNK * _CHUNK + k % _QUAD * 2 + k // _QUAD % 2]
+        paired = k // _CHUNK * _CHUNK + k % _QUAD * 2 + k // _QUAD % 2
+        return ox.f32(bf16x3.Elements(self.tile, ox.f32)[row, paired])

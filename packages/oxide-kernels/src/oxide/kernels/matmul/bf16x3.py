@@ -1,15 +1,20 @@
-"""The variants that multiply f32 on Hopper's tensor cores, as three bf16s each."""
+"""The variants that multiply f32 on the tensor cores, as three bf16s each."""
 
 import heapq
 from collections.abc import Iterator
 from functools import partial
 
+import oxide.runtime as rt
 from oxide.kernels.dispatch.indexing import ceil_div, round_up
 from oxide.kernels.dispatch.plan import Plan
+from oxide.kernels.gemm import sm80
 from oxide.kernels.gemm.config import LINE_BYTES
 from oxide.kernels.gemm.epilogues import DirectEpilogue
-from oxide.kernels.gemm.layouts import aligned_operand, nearest_order
+from oxide.kernels.gemm.layouts import Order, aligned_operand, nearest_order
+from oxide.kernels.gemm.loaders.cp_async import CpAsyncLoader, lines_of
 from oxide.kernels.gemm.loaders.tma import TmaLoader
+from oxide.kernels.gemm.schedulers import swizzled
+from oxide.kernels.gemm.sm80_bf16x3 import Bf16x3WarpMma
 from oxide.kernels.gemm.sm90_bf16x3 import (
     K_TILE_NS,
     TILE_K,
@@ -19,7 +24,7 @@ from oxide.kernels.gemm.sm90_bf16x3 import (
     SplittingLoader,
 )
 from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
-from oxide.kernels.matmul.rate_model import copy_time, with_traffic
+from oxide.kernels.matmul.rate_model import copy_time, tiled, with_split_k, with_traffic
 from oxide.kernels.matmul.sm90 import launch_sm90
 from oxide.kernels.matmul.variants import run_transposed
 
@@ -31,6 +36,9 @@ _MIN_K_TILES = 2
 _MAX_SCRATCH = 2
 """Times the size of the operands."""
 _ITEMSIZE = 4
+_SM80_ARCH = "sm_80"
+"""Consumer chips have too little bf16 and f64 speed, and some that run sm_100 code too little f64."""
+_SM80_CONFIG, _SM80_WARPS, _SM80_CTAS, _SM80_STAGES = sm80.MmaConfig(64, 64), 4, 2, 4
 
 # In nanoseconds, on an H200.
 _LAUNCH = 2300
@@ -40,23 +48,46 @@ _TILE, _STORE = 300, 0.12
 _CLUSTER = 2000
 _WORKSPACE, _PARTIAL = 3500, 0.002
 """For the launch that adds the partial sums of the last wave, and for each of those."""
+_M_MAJOR = 1.05
+"""How much longer a tile takes if `ldmatrix` cannot load A."""
 _TRANSPOSED = 1.01
 """Breaks a tie."""
+_SM80_RATE = 250
+"""The multiply-adds of one SM in a nanosecond."""
 _ON_THE_CPU = 1000
 """Its model of the tensor cores is so much slower than its FMAs that it never takes these."""
 
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
-    if not problem.suits_bf16x3:
+    if problem.suits_bf16x3 and problem.suits_tma:
+        found = _sm90_estimates(problem)
+    elif problem.suits_bf16x3 and problem.device.arch == _SM80_ARCH:
+        found = _sm80_estimates(problem)
+    else:
         return
+    for each in found:
+        yield each if problem.is_gpu else each._replace(time=each.time * _ON_THE_CPU)
+
+
+def _sm80_estimates(problem: Problem) -> Iterator[Estimate]:
+    plain = tiled(problem, "bf16x3-mma", _SM80_CONFIG, run_sm80_bf16x3, _SM80_RATE)
+    plain = plain._replace(
+        fixed_time=plain.fixed_time + _copy_time(problem), ctas_per_sm=_SM80_CTAS
+    )
+    splits = problem.device.sm_count * _SM80_CTAS // plain.ctas
+    has_room = (splits + 1) * problem.batch * problem.mnk[0] * problem.mnk[1] <= _spare_scratch(
+        problem
+    )
+    return with_split_k(problem._replace(suits_split_k=problem.suits_split_k and has_room), plain)
+
+
+def _sm90_estimates(problem: Problem) -> Iterator[Estimate]:
     found = [*_options(problem)]
     for time, name, variant in _options(problem.transposed):
         swapped = partial(run_transposed, variant)
         found.append(Estimate(time * _TRANSPOSED, _transposed_name(name), swapped))
     best = heapq.nsmallest(_MAX_LISTED, found, key=lambda each: each.time)
-    for each in found:
-        if each in best or each.name == _ALWAYS:
-            yield each if problem.is_gpu else each._replace(time=each.time * _ON_THE_CPU)
+    return (each for each in found if each in best or each.name == _ALWAYS)
 
 
 def _transposed_name(name: str) -> str:
@@ -67,16 +98,14 @@ def _options(problem: Problem) -> Iterator[Estimate]:
     """Each config, and each of those without a cluster also with its last wave split."""
     m, n, k = problem.mnk
     k_tiles, spare = ceil_div(k, TILE_K), _spare_scratch(problem)
-    # This kernel takes either order, as the others take K-major operands.
-    k_major = problem._replace(a=problem.a._replace(order="C"), b=problem.b._replace(order="F"))
-    fixed = _LAUNCH + copy_time(k_major)
+    fixed, pace = _LAUNCH + _copy_time(problem), _M_MAJOR if problem.a.order == "F" else 1
     for config in CONFIGS:
         if k_tiles < _MIN_K_TILES * config.split_k and config.split_k > 1:
             continue
         tiles = problem.batch * ceil_div(m, config.m) * ceil_div(n, config.n)
         wave, name = config.resident_clusters(problem.device.sm_count), f"bf16x3-{config.name}"
         full_waves, last_wave = divmod(tiles - 1, wave)
-        tile = _tile_time(config, ceil_div(k_tiles, config.split_k))
+        tile = pace * _tile_time(config, ceil_div(k_tiles, config.split_k))
         time = fixed + with_traffic(problem, (full_waves + 1) * tile)
         yield Estimate(time, name, partial(run_bf16x3, config, 1))
         area = (last_wave + 1) * config.m * config.n
@@ -84,7 +113,9 @@ def _options(problem: Problem) -> Iterator[Estimate]:
         if config.split_k == 1 and splits > 1:
             length = ceil_div(k_tiles, splits)
             splits = ceil_div(k_tiles, length)  # None may be empty.
-            time = fixed + with_traffic(problem, full_waves * tile + _tile_time(config, length))
+            time = fixed + with_traffic(
+                problem, full_waves * tile + pace * _tile_time(config, length)
+            )
             time += _WORKSPACE + _PARTIAL * splits * area
             yield Estimate(time, f"{name}-parts", partial(run_bf16x3, config, splits))
 
@@ -92,6 +123,12 @@ def _options(problem: Problem) -> Iterator[Estimate]:
 def _tile_time(config: Bf16x3Config, k_tiles: int) -> float:
     stores = _TILE + _STORE * config.m * config.stored_n + _CLUSTER * (config.split_k > 1)
     return k_tiles * K_TILE_NS[config.n] + stores
+
+
+def _copy_time(problem: Problem) -> float:
+    """These kernels take either order, as the others take K-major operands."""
+    a, b = problem.a._replace(order="C"), problem.b._replace(order="F")
+    return copy_time(problem._replace(a=a, b=b))
 
 
 def _spare_scratch(problem: Problem) -> int:
@@ -112,8 +149,22 @@ class _ColumnMajorEpilogue(DirectEpilogue):
 
 def run_bf16x3(config: Bf16x3Config, splits: int, plan: Plan, gemm: Gemm) -> None:
     """With `splits` over 1, the tiles of the last wave are split so many ways along K."""
-    (a, a_order), (b, b_order) = (aligned_operand(plan, x, x.dtype, None) for x in gemm[:2])
-    loader = partial(SplittingLoader, partial(TmaLoader, (a_order, b_order)))
+    a, b, orders = _aligned(plan, gemm)
+    loader = partial(SplittingLoader, partial(TmaLoader, orders))
     epilogue = _ColumnMajorEpilogue if nearest_order(gemm.c) == "F" else DirectEpilogue
     aligned = gemm._replace(a=a, b=b)
     launch_sm90(config, splits, plan, aligned, loader, Bf16x3Mainloop, (epilogue, (gemm.op,)))
+
+
+def run_sm80_bf16x3(plan: Plan, gemm: Gemm) -> None:
+    (a, b, orders), c = _aligned(plan, gemm), gemm.c
+    scheduler, ctas = swizzled(plan, c, _SM80_CONFIG)
+    loader = partial(CpAsyncLoader, orders, lines=lines_of(a, b, orders))
+    components = Bf16x3WarpMma, loader, scheduler, DirectEpilogue, (gemm.op,)
+    launch = sm80.kernel_for(_SM80_WARPS, _SM80_CTAS).configure(ctas)
+    plan.launch(launch, a, b, c, _SM80_CONFIG, *components, _SM80_STAGES)
+
+
+def _aligned(plan: Plan, gemm: Gemm) -> tuple[rt.ArrayView, rt.ArrayView, tuple[Order, Order]]:
+    (a, a_order), (b, b_order) = (aligned_operand(plan, x, x.dtype, None) for x in gemm[:2])
+    return a, b, (a_order, b_order)
