@@ -12,6 +12,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch.frame import plan_call
 from oxide.kernels.gemm import sm90
+from oxide.kernels.matmul import bf16x3, heuristics
 
 DATA = runpy.run_path(str(Path(__file__).parent / "benchmarks/f32_data.py"))
 H100 = rt.DeviceInfo("sm_90a", 132)
@@ -31,7 +32,10 @@ def integers(*shape):
 
 def assert_as_accurate(kind, shape, variant):
     a, b = DATA["operands"](kind, *shape)
-    ours, plain = DATA["errors"](a, b, *(ok.matmul(a, b, variant=v) for v in (variant, PLAIN)))
+    assert_no_worse(*DATA["errors"](a, b, *(ok.matmul(a, b, variant=v) for v in (variant, PLAIN))))
+
+
+def assert_no_worse(ours, plain):
     assert np.isfinite(plain[1])
     # Where both round about as often, chance decides which has the larger errors.
     assert ours[0] <= 1.05 * plain[0]
@@ -53,13 +57,12 @@ def test_nor_with_the_hardware_s_truncation(kind, shape):
 
 
 @on_hopper
-@pytest.mark.parametrize("kind", ["Diagonal", "Subnormal", "Underflowing products"])
 @pytest.mark.parametrize("is_swapped", [False, True])
-def test_what_the_split_cannot_match_has_the_bits_of_fmas(kind, is_swapped):
-    a, b = DATA["operands"](kind, *SHAPE)
+def test_a_single_product_is_correctly_rounded(is_swapped):
+    a, b = DATA["operands"]("Diagonal", *SHAPE)
     a, b = (b.T.copy(), a.T.copy()) if is_swapped else (a, b)
-    ours, plain = (ok.matmul(a, b, variant=name).view(np.uint32) for name in (SPLIT, PLAIN))
-    np.testing.assert_array_equal(ours, plain)
+    exact = a.astype(ox.f64) @ b
+    np.testing.assert_array_equal(ok.matmul(a, b, variant=SPLIT), exact.astype(ox.f32))
 
 
 @on_hopper
@@ -88,15 +91,14 @@ def test_sums_overflow_only_where_the_products_do():
     [
         ("128x128", "FF", (70, 200, 100)),
         ("128x64-transposed", "CF", (50, 33, 131)),
+        ("128x32-unaligned-ab", "CC", (21, 67, 19)),
         ("128x32-split2", "FC", (40, 130, 24)),
         ("128x32-parts", "CC", (100, 2500, 16)),
     ],
 )
-def test_an_epilogue_sees_each_element_once_though_some_took_fmas(
+def test_an_epilogue_sees_each_element_once_though_some_took_f64(
     variant, orders, shape, monkeypatch
 ):
-    from oxide.kernels.matmul import bf16x3, heuristics
-
     monkeypatch.setattr(bf16x3, "_MAX_LISTED", 100)
     monkeypatch.setattr(heuristics, "_ranked", heuristics._ranked.__wrapped__)
     m, k, n = shape
@@ -121,6 +123,16 @@ def test_an_epilogue_sees_each_element_once_though_some_took_fmas(
 @on_hopper
 def test_the_corrections_are_kept_over_a_long_k():
     assert_as_accurate("All positive", (16, 4200, 16), SPLIT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", DATA["KINDS"])
+def test_nor_with_mma_sync(kind):
+    device = rt.default_device() if rt.default_device().arch == "sm_80" else "cpu:sm_80"
+    a, b = DATA["operands"](kind, *SHAPE)
+    there = [rt.asarray(x, device=device) for x in (a, b)]
+    results = (ok.matmul(*there, variant=name).to_numpy() for name in ("bf16x3-mma-64x64", PLAIN))
+    assert_no_worse(*DATA["errors"](a, b, *results))
 
 
 def planned(m, k, n, device=H100, **options):

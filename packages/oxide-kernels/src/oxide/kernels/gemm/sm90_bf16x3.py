@@ -39,11 +39,15 @@ _LEADING_N = 64
 
 @dataclass(frozen=True)
 class Bf16x3Config(GemmConfig):
-    """The K tile has the same length for every N."""
+    """The K tile has the same length for every N, and `realigns` needs no room."""
 
     @property
     def k_bytes(self) -> int:
         return TILE_K * 4
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.m + self.n) * self.k_bytes
 
 
 class SplittingLoader(ProducerLoader):

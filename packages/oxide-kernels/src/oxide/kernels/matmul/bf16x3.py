@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import oxide.runtime as rt
 from oxide.kernels.dispatch.indexing import ceil_div, round_up
@@ -13,6 +13,7 @@ from oxide.kernels.gemm.epilogues import DirectEpilogue
 from oxide.kernels.gemm.layouts import Order, aligned_operand, nearest_order
 from oxide.kernels.gemm.loaders.cp_async import CpAsyncLoader, lines_of
 from oxide.kernels.gemm.loaders.tma import TmaLoader
+from oxide.kernels.gemm.loaders.words import WordLoader
 from oxide.kernels.gemm.schedulers import swizzled
 from oxide.kernels.gemm.sm80_bf16x3 import Bf16x3WarpMma
 from oxide.kernels.gemm.sm90_bf16x3 import (
@@ -23,13 +24,12 @@ from oxide.kernels.gemm.sm90_bf16x3 import (
     Bf16x3Mainloop,
     SplittingLoader,
 )
-from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
+from oxide.kernels.matmul.problem import Estimate, Gemm, Operand, Problem
 from oxide.kernels.matmul.rate_model import copy_time, tiled, with_split_k, with_traffic
 from oxide.kernels.matmul.sm90 import launch_sm90
 from oxide.kernels.matmul.variants import run_transposed
 
-CONFIGS = tuple(Bf16x3Config(TILE_M, n, split_k=ctas) for n in K_TILE_NS for ctas in (1, 2, 4, 8))
-_ALWAYS, _MAX_LISTED = f"bf16x3-{CONFIGS[0].name}", 4
+_ALWAYS, _MAX_LISTED = "bf16x3-128x128", 4
 """Beside this variant, only so many of the fastest are listed."""
 _MIN_K_TILES = 2
 """In one split."""
@@ -45,6 +45,8 @@ _LAUNCH = 2300
 """Until the first stage has been split."""
 _TILE, _STORE = 300, 0.12
 """For each tile, and for each element that its CTA stores."""
+_UNALIGNED_LINE = 0.8
+"""For each row of A or column of B in a K tile, that `cp.async` copies."""
 _CLUSTER = 2000
 _WORKSPACE, _PARTIAL = 3500, 0.002
 """For the launch that adds the partial sums of the last wave, and for each of those."""
@@ -95,11 +97,24 @@ def _transposed_name(name: str) -> str:
 
 
 def _options(problem: Problem) -> Iterator[Estimate]:
+    """With copies of the operands that are not aligned, and without."""
+    a, b = problem.a, problem.b
+    yield from _estimates(problem, "")
+    if realigns := "a" * _is_unaligned(a) + "b" * _is_unaligned(b):
+        a, b = (x._replace(is_aligned=x.is_contiguous) for x in (a, b))
+        yield from _estimates(problem._replace(a=a, b=b), realigns)
+
+
+def _is_unaligned(operand: Operand) -> bool:
+    return operand.is_contiguous and not operand.is_aligned
+
+
+def _estimates(problem: Problem, realigns: str) -> Iterator[Estimate]:
     """Each config, and each of those without a cluster also with its last wave split."""
     m, n, k = problem.mnk
     k_tiles, spare = ceil_div(k, TILE_K), _spare_scratch(problem)
     fixed, pace = _LAUNCH + _copy_time(problem), _M_MAJOR if problem.a.order == "F" else 1
-    for config in CONFIGS:
+    for config in _configs(realigns):
         if k_tiles < _MIN_K_TILES * config.split_k and config.split_k > 1:
             continue
         tiles = problem.batch * ceil_div(m, config.m) * ceil_div(n, config.n)
@@ -113,16 +128,24 @@ def _options(problem: Problem) -> Iterator[Estimate]:
         if config.split_k == 1 and splits > 1:
             length = ceil_div(k_tiles, splits)
             splits = ceil_div(k_tiles, length)  # None may be empty.
-            time = fixed + with_traffic(
-                problem, full_waves * tile + pace * _tile_time(config, length)
-            )
-            time += _WORKSPACE + _PARTIAL * splits * area
+            time = with_traffic(problem, full_waves * tile + pace * _tile_time(config, length))
+            time += fixed + _WORKSPACE + _PARTIAL * splits * area
             yield Estimate(time, f"{name}-parts", partial(run_bf16x3, config, splits))
+
+
+@cache
+def _configs(realigns: str) -> tuple[Bf16x3Config, ...]:
+    return tuple(
+        Bf16x3Config(TILE_M, n, split_k=ctas, realigns=realigns)
+        for n in K_TILE_NS
+        for ctas in (1, 2, 4, 8)
+    )
 
 
 def _tile_time(config: Bf16x3Config, k_tiles: int) -> float:
     stores = _TILE + _STORE * config.m * config.stored_n + _CLUSTER * (config.split_k > 1)
-    return k_tiles * K_TILE_NS[config.n] + stores
+    lines = config.m * ("a" in config.realigns) + config.n * ("b" in config.realigns)
+    return k_tiles * (K_TILE_NS[config.n] + _UNALIGNED_LINE * lines) + stores
 
 
 def _copy_time(problem: Problem) -> float:
@@ -149,8 +172,8 @@ class _ColumnMajorEpilogue(DirectEpilogue):
 
 def run_bf16x3(config: Bf16x3Config, splits: int, plan: Plan, gemm: Gemm) -> None:
     """With `splits` over 1, the tiles of the last wave are split so many ways along K."""
-    a, b, orders = _aligned(plan, gemm)
-    loader = partial(SplittingLoader, partial(TmaLoader, orders))
+    a, b, orders = _aligned(plan, gemm, config.realigns)
+    loader = partial(SplittingLoader, partial(WordLoader if config.realigns else TmaLoader, orders))
     epilogue = _ColumnMajorEpilogue if nearest_order(gemm.c) == "F" else DirectEpilogue
     aligned = gemm._replace(a=a, b=b)
     launch_sm90(config, splits, plan, aligned, loader, Bf16x3Mainloop, (epilogue, (gemm.op,)))
@@ -165,6 +188,12 @@ def run_sm80_bf16x3(plan: Plan, gemm: Gemm) -> None:
     plan.launch(launch, a, b, c, _SM80_CONFIG, *components, _SM80_STAGES)
 
 
-def _aligned(plan: Plan, gemm: Gemm) -> tuple[rt.ArrayView, rt.ArrayView, tuple[Order, Order]]:
-    (a, a_order), (b, b_order) = (aligned_operand(plan, x, x.dtype, None) for x in gemm[:2])
+def _aligned(
+    plan: Plan, gemm: Gemm, but: str = ""
+) -> tuple[rt.ArrayView, rt.ArrayView, tuple[Order, Order]]:
+    """The operands, each aligned unless `but` names it, and their orders."""
+    (a, a_order), (b, b_order) = (
+        (x, nearest_order(x)) if name in but else aligned_operand(plan, x, x.dtype, None)
+        for name, x in zip("ab", gemm[:2], strict=True)
+    )
     return a, b, (a_order, b_order)
