@@ -15,6 +15,7 @@ from oxide.kernels.gemm.loaders.cp_async import CpAsyncLoader, lines_of
 from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.loaders.words import WordLoader
 from oxide.kernels.gemm.schedulers import swizzled
+from oxide.kernels.gemm.sector_epilogue import SectorEpilogue
 from oxide.kernels.gemm.sm80_bf16x3 import Bf16x3WarpMma
 from oxide.kernels.gemm.sm90_bf16x3 import (
     K_TILE_NS,
@@ -24,6 +25,7 @@ from oxide.kernels.gemm.sm90_bf16x3 import (
     Bf16x3Mainloop,
     SplittingLoader,
 )
+from oxide.kernels.gemm.store_paths import StorePath, store_path
 from oxide.kernels.matmul.problem import Estimate, Gemm, Operand, Problem
 from oxide.kernels.matmul.rate_model import copy_time, tiled, with_split_k, with_traffic
 from oxide.kernels.matmul.sm90 import launch_sm90
@@ -36,6 +38,8 @@ _MIN_K_TILES = 2
 _MAX_SCRATCH = 2
 """Times the size of the operands."""
 _ITEMSIZE = 4
+_SHORT_K = 512
+"""Up to here, the stores of unaligned rows can take longer than the products."""
 _SM80_ARCH = "sm_80"
 """Consumer chips have too little bf16 and f64 speed, and some that run sm_100 code too little f64."""
 _SM80_CONFIG, _SM80_WARPS, _SM80_CTAS, _SM80_STAGES = sm80.MmaConfig(64, 64), 4, 2, 4
@@ -174,9 +178,16 @@ def run_bf16x3(config: Bf16x3Config, splits: int, plan: Plan, gemm: Gemm) -> Non
     """With `splits` over 1, the tiles of the last wave are split so many ways along K."""
     a, b, orders = _aligned(plan, gemm, config.realigns)
     loader = partial(SplittingLoader, partial(WordLoader if config.realigns else TmaLoader, orders))
-    epilogue = _ColumnMajorEpilogue if nearest_order(gemm.c) == "F" else DirectEpilogue
     aligned = gemm._replace(a=a, b=b)
-    launch_sm90(config, splits, plan, aligned, loader, Bf16x3Mainloop, (epilogue, (gemm.op,)))
+    launch_sm90(config, splits, plan, aligned, loader, Bf16x3Mainloop, _store_path(config, gemm))
+
+
+def _store_path(config: Bf16x3Config, gemm: Gemm) -> StorePath:
+    """A thread's own pairs fill whole sectors of aligned rows, and a buffer would cost a stage."""
+    usual = store_path(config, gemm.b, gemm.c, gemm.op, gemm.accumulator)
+    if usual[0] is SectorEpilogue and config.split_k == 1 and gemm.a.shape[-1] <= _SHORT_K:
+        return usual
+    return _ColumnMajorEpilogue if nearest_order(gemm.c) == "F" else DirectEpilogue, (gemm.op,)
 
 
 def run_sm80_bf16x3(plan: Plan, gemm: Gemm) -> None:
