@@ -102,6 +102,7 @@ nav:
       - Using the library: library.md
       - map.md
       - matmul.md
+      - f32-matmul.md
       - grouped-matmul.md
       - reductions.md
       - scans.md

@@ -18,7 +18,11 @@ DATA = runpy.run_path(str(Path(__file__).parent / "benchmarks/f32_data.py"))
 H100 = rt.DeviceInfo("sm_90a", 132)
 SPLIT, PLAIN = "bf16x3-128x128", "tiled-64x64"
 SHAPE = 24, 128, 40
-on_hopper = pytest.mark.needs("wgmma")
+
+
+def on_hopper(test):
+    """Each needs a kernel that takes seconds to compile."""
+    return pytest.mark.slow(pytest.mark.needs("wgmma")(test))
 
 
 def checked():
@@ -32,10 +36,7 @@ def integers(*shape):
 
 def assert_as_accurate(kind, shape, variant):
     a, b = DATA["operands"](kind, *shape)
-    assert_no_worse(*DATA["errors"](a, b, *(ok.matmul(a, b, variant=v) for v in (variant, PLAIN))))
-
-
-def assert_no_worse(ours, plain):
+    ours, plain = DATA["errors"](a, b, *(ok.matmul(a, b, variant=v) for v in (variant, PLAIN)))
     assert np.isfinite(plain[1])
     # Where both round about as often, chance decides which has the larger errors.
     assert ours[0] <= 1.05 * plain[0]
@@ -49,7 +50,7 @@ def test_no_kind_of_data_has_a_larger_error_than_with_fmas(kind):
 
 
 @pytest.mark.gpu
-@on_hopper
+@pytest.mark.needs("wgmma")
 @pytest.mark.parametrize("shape", [(520, 32, 600), (1000, 1000, 1000), (40, 9000, 700)])
 @pytest.mark.parametrize("kind", DATA["KINDS"])
 def test_nor_with_the_hardware_s_truncation(kind, shape):
@@ -84,7 +85,6 @@ def test_sums_overflow_only_where_the_products_do():
     np.testing.assert_array_equal(ok.matmul(a, b, variant=SPLIT), expected)
 
 
-@pytest.mark.slow
 @on_hopper
 @pytest.mark.parametrize(
     ("variant", "orders", "shape"),
@@ -119,20 +119,22 @@ def test_an_epilogue_sees_each_element_once_though_some_took_f64(
     assert (visits == 2).all()
 
 
-@pytest.mark.slow
 @on_hopper
 def test_the_corrections_are_kept_over_a_long_k():
     assert_as_accurate("All positive", (16, 4200, 16), SPLIT)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", DATA["KINDS"])
-def test_nor_with_mma_sync(kind):
-    device = rt.default_device() if rt.default_device().arch == "sm_80" else "cpu:sm_80"
-    a, b = DATA["operands"](kind, *SHAPE)
-    there = [rt.asarray(x, device=device) for x in (a, b)]
-    results = (ok.matmul(*there, variant=name).to_numpy() for name in ("bf16x3-mma-64x64", PLAIN))
-    assert_no_worse(*DATA["errors"](a, b, *results))
+@on_hopper
+def test_a_bundle_takes_any_lengths_and_data(tmp_path):
+    def product(a, b):
+        return ok.matmul(a, b, variant=SPLIT)
+
+    signature = ox.spec(ox.f32, shape=(range(16, 300), 64)), ox.spec(ox.f32, shape=(64, 40))
+    ox.build(tmp_path / "f32.oxk", {product: [signature]}, targets=[rt.default_device().target])
+    loaded, b = rt.load(tmp_path / "f32.oxk").product, integers(64, 40)
+    for a in integers(17, 64), integers(140, 64) * ox.f32(2**-140):
+        result = loaded(rt.asarray(a), rt.asarray(b)).to_numpy()
+        np.testing.assert_array_equal(result, a.astype(ox.f64) @ b)
 
 
 def planned(m, k, n, device=H100, **options):

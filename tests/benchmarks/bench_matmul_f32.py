@@ -32,8 +32,9 @@ def product(layout: str, shape: tuple[int, ...], target: float | None, data: str
     def expected() -> tuple[torch.Tensor, float]:
         return a.double() @ b.double() + bias * (data == "a bias"), scale * math.sqrt(k) * 2**-15
 
+    name = f"f32 `{LAYOUTS[layout]}`, {' x '.join(map(str, shape))}"
     return Case(
-        name=f"f32 `{LAYOUTS[layout]}`, {' x '.join(map(str, shape))}{f', with {data}' * bool(data)}",
+        name=f"{name}, with {data}" if data else name,
         work=2 * math.prod(shape),
         unit="TFLOP/s",
         oxide=ours,

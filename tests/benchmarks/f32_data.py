@@ -74,6 +74,7 @@ KINDS: dict[str, Callable[[Draw], Matrices]] = {
     "Cancelling halves": lambda draw: draw.cancelling(draw.shapes[0][1] // 2),
     "Rows and columns over 60 binades": Draw.scaled_lines,
     "Elements over 16 binades": lambda draw: draw.wide(16),
+    "Elements over 40 binades": lambda draw: draw.wide(40),
     "Elements over 80 binades": lambda draw: draw.wide(80),
     "Nine tenths zeros": lambda draw: draw.sparse(0.1),
     "Diagonal": lambda draw: draw.banded(1),

@@ -6,7 +6,7 @@ tensor cores truncate as they add, so the two kinds have their own accumulators:
 products have only 16 bits, and the corrections' last bits are far below the result's.
 
 Where that could be less accurate than FMAs, a warp multiplies the K tile in f64 instead. This
-module has the split, that decision and that product, for any kernel.
+module has the split, that decision and that product.
 """
 
 import functools
@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oxide.lang as ox
+from oxide.kernels.gemm.epilogues import WARP_M
 from oxide.kernels.gemm.layouts import oriented
 from oxide.kernels.gemm.schedulers import MmaAccumulator
 
@@ -36,6 +37,7 @@ _MIN_EXPONENT = -103
 """From here up, a number's last bit is a normal bf16, and no useful bit of a product underflows."""
 _MAX_PRODUCT = 2.0**110
 """Up to here, no sum that stays in the tensor cores can overflow."""
+_MAX_BINADES = 48
 _DOMINANCE = 2.0**-5
 """A number dominates its line if all the others add up to less than this part of it."""
 
@@ -88,6 +90,14 @@ class Extent(NamedTuple):
         is_large_enough = min(a, b, a + b - _BIAS) >= _BIAS + _MIN_EXPONENT
         return bool(is_large_enough & (self.greatest * other.greatest < _MAX_PRODUCT))
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether a line's numbers span so many binades that a result has only a few real terms.
+
+        FMAs then round seldom, and the truncation of the leading products would show.
+        """
+        return bool((self.most - (self.least >> 1)).view(ox.i32) > _MAX_BINADES << 23)
+
     def may_dominate(self, size: ox.f32) -> bool:
         """A quick test for `dominates`. `size` adds up `greatest` over the line's K so far."""
         return bool(self.greatest * (1 + _DOMINANCE) > size)
@@ -113,12 +123,13 @@ class FragmentLines:
             self.sizes[i] += each.greatest
             sizes.append(self.sizes[i])
         extent = functools.reduce(Extent.join, extents)
-        if ox.warp.any(functools.reduce(operator.or_, map(Extent.may_dominate, extents, sizes))):
+        suspects = (x.is_wide | x.may_dominate(n) for x, n in zip(extents, sizes, strict=True))
+        if ox.warp.any(functools.reduce(operator.or_, suspects)):
             for numbers, each, size in ox.unroll(zip(lines, extents, sizes, strict=True)):
                 line_sum = each.line_sum(numbers, size)
                 for distance in ox.unroll((1, 2)):
                     line_sum += ox.warp.shuffle_xor(line_sum, distance)
-                if dominates(numbers, line_sum):
+                if each.is_wide | dominates(numbers, line_sum):
                     extent = Extent.unsuitable()
         return extent
 
@@ -141,19 +152,18 @@ def is_promotion_due(k_tile: int) -> bool:
 class Totals:
     """Sums that are rounded to nearest, in the order of the accumulator of the `corrections`."""
 
-    def __init__(self, corrections: MmaAccumulator, threads: int) -> None:
-        rows, cols = corrections.shape
-        self.corrections, self.warp_rows = corrections, rows * ox.warp.size // threads
-        self.values = np.empty(rows * cols // threads, ox.f32)
+    def __init__(self, corrections: ox.Accumulator) -> None:
+        self.corrections = corrections
+        self.values = np.empty(corrections.cols * WARP_M // ox.warp.size, ox.f32)
 
     def restart(self) -> None:
         for i in ox.unroll(range(len(self.values))):
             self.values[i] = 0
         self.drop_corrections()
 
-    def add(self, partial: MmaAccumulator, part: int = 0) -> None:
+    def add(self, partial: ox.Accumulator, part: int = 0) -> None:
         """If `partial` is narrower, `part` says which band of columns it is."""
-        first = part * partial.shape[1] * self.warp_rows // ox.warp.size
+        first = part * partial.cols * WARP_M // ox.warp.size
         for i, (_, _, value) in enumerate(partial, first):
             self.values[i] += value
 
@@ -168,19 +178,21 @@ class Totals:
         """Leave the result in the accumulator of the corrections."""
         _add_values(self.corrections, self.values)
 
-    def add_in_f64(self, a: ox.Tile, b: ox.Tile, corner: tuple[int, int]) -> None:
-        """Add this warp's part of `a @ b`, from `corner`, with exact products and one rounding.
+    def add_in_f64(self, a: ox.Tile, b: ox.Tile) -> None:
+        """Add this warp's rows of `a @ b`, with exact products and one rounding.
 
-        These chips' tensor cores multiply f64 as fast as their other units do f32, with fewer loads.
+        Hopper's tensor cores multiply f64 as fast as its other units do f32, with fewer loads.
         """
         # Were it not for this, the addresses would be hoisted, and take registers in the mainloop.
         zero = int(ox.warp.shuffle_xor(ox.u32(0), 1) % 2)
-        values, rows, k = self.values, self.warp_rows, a.shape[1]
-        left = ox.Fragment.left(Elements(a, ox.f64, zero), (corner[0], 0), (rows, k))
+        values, rows, k = self.values, WARP_M, a.shape[1]
+        left = ox.Fragment.left(
+            Elements(a, ox.f64, zero), (ox.warpgroup.rank // ox.warp.size * rows, 0), (rows, k)
+        )
         count = rows * _PANEL // ox.warp.size
         for panel in range(len(values) // count):
             right, sums = (
-                Elements(columns(b, corner[1] // _PANEL + panel, _PANEL), ox.f64, zero),
+                Elements(columns(b, panel, _PANEL), ox.f64, zero),
                 [],
             )
             for first in ox.unroll(range(0, _PANEL, _SUBTILE)):
@@ -234,7 +246,5 @@ def _larger(a: ox.bf16x2, b: ox.bf16x2) -> ox.bf16x2:
     def masked(a: ox.u32, b: ox.u32) -> ox.u32:
         return abs(ox.bf16x2(bits=a)).max(abs(ox.bf16x2(bits=b))).bits
 
-    if ox.target.arch == "sm_80":
-        return ox.bf16x2(bits=masked(a.bits, b.bits))
     text = "max.xorsign.abs.bf16x2 $0, $1, $2;"
     return ox.bf16x2(bits=ox.ptx(text, a.bits, b.bits, returns=ox.u32, pure=True, model=masked))

@@ -14,9 +14,8 @@ from dataclasses import dataclass
 import oxide.lang as ox
 from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.gemm import bf16x3
-from oxide.kernels.gemm.bf16x3 import HIGH, LOW, MIDDLE, PIECES, Extent, Numbers, Pairs
+from oxide.kernels.gemm.bf16x3 import HIGH, LOW, MIDDLE, PIECES, Extent, Numbers
 from oxide.kernels.gemm.config import GemmConfig, Operands
-from oxide.kernels.gemm.epilogues import WARP_M
 from oxide.kernels.gemm.layouts import Order
 from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
 from oxide.kernels.gemm.schedulers import WorkTile
@@ -92,9 +91,9 @@ class SplittingLoader(ProducerLoader):
                         extent = extent.join(self._split(numbers, stage, share))
                 ox.fence_async()
                 size += extent.greatest
-                if extent.may_dominate(size):
+                if extent.is_wide | extent.may_dominate(size):
                     column = [x for share in shares for x in self._load(stage, share)]
-                    if bf16x3.dominates(column, extent.line_sum(column, size)):
+                    if extent.is_wide | bf16x3.dominates(column, extent.line_sum(column, size)):
                         extent = Extent.unsuitable()
                 extent = Extent(ox.warp.reduce(min, extent.least), ox.warp.reduce(max, extent.most))
                 if ox.warp.rank == 0:
@@ -157,7 +156,7 @@ class Bf16x3Mainloop(Mainloop):
     ) -> None:
         super().__init__(loader, pipeline, config, consumer)
         self.loader, self.parity = loader, ox.u32(0)
-        self.totals = bf16x3.Totals(self.acc, ox.warpgroup.size)
+        self.totals = bf16x3.Totals(self.acc)
         self.rows = bf16x3.FragmentLines(2)
 
     def run(self, k_tiles: int, overlap: Callable[[int], None]) -> None:
@@ -216,8 +215,7 @@ class Bf16x3Mainloop(Mainloop):
         takes_f64 = ox.warp.broadcast(needs_f64, 0)
         acc.wait()
         if takes_f64:
-            first_row = ox.warpgroup.rank // ox.warp.size * WARP_M
-            self.totals.add_in_f64(a, self.b[stage], (first_row, 0))
+            self.totals.add_in_f64(a, self.b[stage])
             self.totals.drop_corrections()
             ox.fence_async()
 

@@ -1,22 +1,17 @@
-"""The variants that multiply f32 on the tensor cores, as three bf16s each."""
+"""The variants that multiply f32 on Hopper's tensor cores, as three bf16s each."""
 
 import heapq
 from collections.abc import Iterator
 from functools import cache, partial
 
-import oxide.runtime as rt
 from oxide.kernels.dispatch.indexing import ceil_div, round_up
 from oxide.kernels.dispatch.plan import Plan
-from oxide.kernels.gemm import sm80
 from oxide.kernels.gemm.config import LINE_BYTES
 from oxide.kernels.gemm.epilogues import DirectEpilogue
-from oxide.kernels.gemm.layouts import Order, aligned_operand, nearest_order
-from oxide.kernels.gemm.loaders.cp_async import CpAsyncLoader, lines_of
+from oxide.kernels.gemm.layouts import aligned_operand, nearest_order
 from oxide.kernels.gemm.loaders.tma import TmaLoader
 from oxide.kernels.gemm.loaders.words import WordLoader
-from oxide.kernels.gemm.schedulers import swizzled
 from oxide.kernels.gemm.sector_epilogue import SectorEpilogue
-from oxide.kernels.gemm.sm80_bf16x3 import Bf16x3WarpMma
 from oxide.kernels.gemm.sm90_bf16x3 import (
     K_TILE_NS,
     TILE_K,
@@ -27,7 +22,7 @@ from oxide.kernels.gemm.sm90_bf16x3 import (
 )
 from oxide.kernels.gemm.store_paths import StorePath, store_path
 from oxide.kernels.matmul.problem import Estimate, Gemm, Operand, Problem
-from oxide.kernels.matmul.rate_model import copy_time, tiled, with_split_k, with_traffic
+from oxide.kernels.matmul.rate_model import copy_time, with_traffic
 from oxide.kernels.matmul.sm90 import launch_sm90
 from oxide.kernels.matmul.variants import run_transposed
 
@@ -40,60 +35,39 @@ _MAX_SCRATCH = 2
 _ITEMSIZE = 4
 _SHORT_K = 512
 """Up to here, the stores of unaligned rows can take longer than the products."""
-_SM80_ARCH = "sm_80"
-"""Consumer chips have too little bf16 and f64 speed, and some that run sm_100 code too little f64."""
-_SM80_CONFIG, _SM80_WARPS, _SM80_CTAS, _SM80_STAGES = sm80.MmaConfig(64, 64), 4, 2, 4
 
 # In nanoseconds, on an H200.
 _LAUNCH = 2300
 """Until the first stage has been split."""
-_TILE, _STORE = 300, 0.12
+_TILE, _STORE = 500, 0.13
 """For each tile, and for each element that its CTA stores."""
-_UNALIGNED_LINE = 0.8
+_UNALIGNED_LINE = 3.5
 """For each row of A or column of B in a K tile, that `cp.async` copies."""
 _CLUSTER = 2000
 _WORKSPACE, _PARTIAL = 3500, 0.002
 """For the launch that adds the partial sums of the last wave, and for each of those."""
-_M_MAJOR = 1.05
+_M_MAJOR = 1.04
 """How much longer a tile takes if `ldmatrix` cannot load A."""
 _TRANSPOSED = 1.01
 """Breaks a tie."""
-_SM80_RATE = 250
-"""The multiply-adds of one SM in a nanosecond."""
 _ON_THE_CPU = 1000
 """Its model of the tensor cores is so much slower than its FMAs that it never takes these."""
 
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
-    if problem.suits_bf16x3 and problem.suits_tma:
-        found = _sm90_estimates(problem)
-    elif problem.suits_bf16x3 and problem.device.arch == _SM80_ARCH:
-        found = _sm80_estimates(problem)
-    else:
+    if not problem.suits_bf16x3:
         return
-    for each in found:
-        yield each if problem.is_gpu else each._replace(time=each.time * _ON_THE_CPU)
-
-
-def _sm80_estimates(problem: Problem) -> Iterator[Estimate]:
-    plain = tiled(problem, "bf16x3-mma", _SM80_CONFIG, run_sm80_bf16x3, _SM80_RATE)
-    plain = plain._replace(
-        fixed_time=plain.fixed_time + _copy_time(problem), ctas_per_sm=_SM80_CTAS
-    )
-    splits = problem.device.sm_count * _SM80_CTAS // plain.ctas
-    has_room = (splits + 1) * problem.batch * problem.mnk[0] * problem.mnk[1] <= _spare_scratch(
-        problem
-    )
-    return with_split_k(problem._replace(suits_split_k=problem.suits_split_k and has_room), plain)
-
-
-def _sm90_estimates(problem: Problem) -> Iterator[Estimate]:
     found = [*_options(problem)]
-    for time, name, variant in _options(problem.transposed):
+    (m, n, _), is_m_major = problem.mnk, problem.a.order == problem.b.order == "F"
+    # Otherwise it would gain little, and be more kernels to compile.
+    may_transpose = m < min(n, 4 * TILE_M) or is_m_major
+    for time, name, variant in _options(problem.transposed) if may_transpose else ():
         swapped = partial(run_transposed, variant)
         found.append(Estimate(time * _TRANSPOSED, _transposed_name(name), swapped))
     best = heapq.nsmallest(_MAX_LISTED, found, key=lambda each: each.time)
-    return (each for each in found if each in best or each.name == _ALWAYS)
+    for each in found:
+        if each in best or each.name == _ALWAYS:
+            yield each if problem.is_gpu else each._replace(time=each.time * _ON_THE_CPU)
 
 
 def _transposed_name(name: str) -> str:
@@ -153,7 +127,7 @@ def _tile_time(config: Bf16x3Config, k_tiles: int) -> float:
 
 
 def _copy_time(problem: Problem) -> float:
-    """These kernels take either order, as the others take K-major operands."""
+    """This kernel takes either order, as the others take K-major operands."""
     a, b = problem.a._replace(order="C"), problem.b._replace(order="F")
     return copy_time(problem._replace(a=a, b=b))
 
@@ -176,7 +150,13 @@ class _ColumnMajorEpilogue(DirectEpilogue):
 
 def run_bf16x3(config: Bf16x3Config, splits: int, plan: Plan, gemm: Gemm) -> None:
     """With `splits` over 1, the tiles of the last wave are split so many ways along K."""
-    a, b, orders = _aligned(plan, gemm, config.realigns)
+    (a, a_order), (b, b_order) = (
+        (x, nearest_order(x))
+        if name in config.realigns
+        else aligned_operand(plan, x, x.dtype, None)
+        for name, x in zip("ab", gemm[:2], strict=True)
+    )
+    orders = a_order, b_order
     loader = partial(SplittingLoader, partial(WordLoader if config.realigns else TmaLoader, orders))
     aligned = gemm._replace(a=a, b=b)
     launch_sm90(config, splits, plan, aligned, loader, Bf16x3Mainloop, _store_path(config, gemm))
@@ -188,23 +168,3 @@ def _store_path(config: Bf16x3Config, gemm: Gemm) -> StorePath:
     if usual[0] is SectorEpilogue and config.split_k == 1 and gemm.a.shape[-1] <= _SHORT_K:
         return usual
     return _ColumnMajorEpilogue if nearest_order(gemm.c) == "F" else DirectEpilogue, (gemm.op,)
-
-
-def run_sm80_bf16x3(plan: Plan, gemm: Gemm) -> None:
-    (a, b, orders), c = _aligned(plan, gemm), gemm.c
-    scheduler, ctas = swizzled(plan, c, _SM80_CONFIG)
-    loader = partial(CpAsyncLoader, orders, lines=lines_of(a, b, orders))
-    components = Bf16x3WarpMma, loader, scheduler, DirectEpilogue, (gemm.op,)
-    launch = sm80.kernel_for(_SM80_WARPS, _SM80_CTAS).configure(ctas)
-    plan.launch(launch, a, b, c, _SM80_CONFIG, *components, _SM80_STAGES)
-
-
-def _aligned(
-    plan: Plan, gemm: Gemm, but: str = ""
-) -> tuple[rt.ArrayView, rt.ArrayView, tuple[Order, Order]]:
-    """The operands, each aligned unless `but` names it, and their orders."""
-    (a, a_order), (b, b_order) = (
-        (x, nearest_order(x)) if name in but else aligned_operand(plan, x, x.dtype, None)
-        for name, x in zip("ab", gemm[:2], strict=True)
-    )
-    return a, b, (a_order, b_order)

@@ -122,7 +122,7 @@ class Problem(NamedTuple):
             suits_gemv=(is_gemv, not is_gemv and k > 0 and n == 1),
             suits_split_k=a.ndim < _TMA_MAX_AXES,
             suits_skinny=all(0 < n < _MAX_SKINNY for n in (m, n, k, batch * m * ceil_div(n, 4))),
-            suits_bf16x3=not has_mma and _suits_bf16x3(a, b, accumulator),
+            suits_bf16x3=suits_tma and not has_mma and _suits_bf16x3(a, b, accumulator),
             is_gpu=device.is_gpu,
         )
 
@@ -152,7 +152,7 @@ class Problem(NamedTuple):
 
 def _suits_bf16x3(a: rt.ArrayView, b: rt.ArrayView, accumulator: DType) -> bool:
     """With a shorter K, FMAs are almost exact. With shorter lines, a copy is mostly padding."""
-    if not a.dtype == b.dtype == accumulator == ox.f32 or not a.size or not b.size:
+    if not a.dtype == b.dtype == accumulator == ox.f32:
         return False
     return a.shape[-1] >= 32 and a.shape[-2] >= 16 and b.shape[-1] >= 16
 
