@@ -69,9 +69,9 @@ def test_a_padding_beyond_32_bits():
 @pytest.mark.parametrize(
     ("variant", "x_shape", "arrange", "stride"),
     [
-        ("elements-128x64-split2", (2, 10, 5, 19), np.asarray, 2),
+        ("elements-128x32-split2", (2, 10, 5, 19), np.asarray, 2),
         ("vectors-128x32", (3, 7, 5, 9), channels_last, (1, 2)),
-        ("columns-128x64", (2, 18, 3, 11), np.asarray, (2, 1)),
+        ("images-128x32", (9, 18, 3, 2), np.asarray, (2, 1)),
     ],
 )
 def test_tensor_cores_with_ragged_edges_and_an_infinity(variant, x_shape, arrange, stride):

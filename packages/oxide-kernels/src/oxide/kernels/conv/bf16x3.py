@@ -7,12 +7,14 @@ no copy of the images.
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import oxide.runtime as rt
 from oxide.kernels.conv import packing, variants
 from oxide.kernels.conv.implicit_gemm import BoxConfig, BoxLoader, GatherConfig, GatherIndex
+from oxide.kernels.conv.packing import MAX_VECTOR
 from oxide.kernels.conv.pixels import vector_width
 from oxide.kernels.conv.problem import LAUNCH, Convolution, Estimate, Problem
 from oxide.kernels.conv.sm90 import (
@@ -64,7 +66,7 @@ class _GatherConfig(Bf16x3Config, GatherConfig):
 
 
 def estimates(problem: Problem) -> Iterator[Estimate]:
-    (x, w, _), taps, channels = problem.elements, math.prod(problem.taps), problem.channels
+    (x, w, y), taps, channels = problem.elements, math.prod(problem.taps), problem.channels
     is_packed = problem.is_channels_last and channels % _VECTOR == 0
     packs = 0 if is_packed else problem.copy_time(x) + problem.copy_time(w)
     aligns = problem.copy_time(w) if taps * channels % _VECTOR else 0
@@ -77,14 +79,23 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
         # The CPU device's model of the tensor cores is far slower than its FMAs.
         return total if problem.device.is_gpu else math.inf
 
+    # The scratch is at most twice the operands, and a box has no stride of its own.
+    packed = (x + w) * round_up(channels, _VECTOR) / channels
+    has_room = packed + problem.mn[0] * round_up(problem.mn[1], MAX_VECTOR) <= 2 * (x + w)
+    suits = {True: problem.is_channels_last or has_room, False: problem.window.stride[1] == 1}
+    boxes = [
+        along_images for along_images in suits if suits[along_images] and 2 * channels > TILE_K
+    ]
     for n, k_tile in K_TILE_NS.items():
-        # Boxes along the images would scatter an NCHW result, and the others have no stride.
-        suits = {"images": problem.is_channels_last, "columns": problem.window.stride[1] == 1}
-        for name in [name for name in suits if suits[name] and 2 * channels > TILE_K]:
-            boxed = _BoxConfig(TILE_M, n, along_images=name == "images", box=_BOX)
+        for along_images in boxes:
+            boxed = _BoxConfig(TILE_M, n, along_images=along_images, box=_BOX)
             tiles = variants.count_box_tiles(boxed, problem.output)
-            total = time(boxed, tiles, taps * ceil_div(channels, TILE_K), k_tile, packs)
-            yield Estimate(total, f"bf16x3-{name}-{boxed.name}", partial(run_boxes, boxed))
+            # Boxes along the images would scatter an NCHW result, so that goes through a copy.
+            packs_y = along_images and not problem.is_channels_last
+            copies = packs + packs_y * problem.copy_time(y)
+            total = time(boxed, tiles, taps * ceil_div(channels, TILE_K), k_tile, copies)
+            name = f"bf16x3-{'images' if along_images else 'columns'}-{boxed.name}"
+            yield Estimate(total, name, partial(run_boxes, boxed, packs_y))
         gathers = [] if is_packed else [("elements", 1, aligns)]
         gathers += [("vectors", _VECTOR, packs)] * (2 * channels > _VECTOR)
         tiles = tiles_per_matrix(problem.mn, (TILE_M, n))
@@ -95,20 +106,18 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
                 if splits == 1 or (fits and k_tiles > splits):
                     config = _GatherConfig(TILE_M, n, split_k=splits, vector=vector)
                     total = time(config, tiles, k_tiles, k_tile + _GATHER[vector], copies)
-                    yield Estimate(
-                        total, f"bf16x3-{name}-{config.name}", partial(run_gather, config)
-                    )
+                    run = partial(run_gather, config)
+                    yield Estimate(total, f"bf16x3-{name}-{config.name}", run)
 
 
-def run_boxes(config: BoxConfig, plan: Plan, conv: Convolution) -> None:
+def run_boxes(config: BoxConfig, packs_y: bool, plan: Plan, conv: Convolution) -> None:
     x = packing.packed_images(plan, conv.x, _VECTOR).transpose(*config.box_last(0, 1, 2), 3)
     w = packing.packed_filters(plan, conv.w, _VECTOR).transpose(1, 2, 3, 0)
     boxes = FastUnravel.of(config.boxes(conv.y.shape))
-    loader, tiles = (
-        partial(BoxLoader, conv.window, boxes),
-        variants.count_box_tiles(config, conv.y.shape),
-    )
-    _launch(plan, x, w, conv.y, config, loader, tiles, boxes)
+    loader = partial(BoxLoader, conv.window, boxes)
+    tiles = variants.count_box_tiles(config, conv.y.shape)
+    with packing.packed_output(plan, conv.y) if packs_y else nullcontext(conv.y) as y:
+        _launch(plan, x, w, y[..., : conv.y.shape[3]], config, loader, tiles, boxes)
 
 
 def run_gather(config: GatherConfig, plan: Plan, conv: Convolution) -> None:

@@ -67,9 +67,19 @@ class Problem(NamedTuple):
 
     @property
     def elements(self) -> tuple[int, int, int]:
-        """Of the images, roughly, of the weights and of the output."""
-        (m, n), taps, strides = self.mn, math.prod(self.taps), math.prod(self.window.stride)
-        return m * min(strides, 4 * taps) * self.channels, n * taps * self.channels, m * n
+        """Of the smallest images that give this output, of the weights and of the output."""
+        sides = [
+            max((pixels - 1) * stride + (taps - 1) * dilation + 1 - 2 * padding, 1)
+            for pixels, taps, stride, padding, dilation in zip(
+                self.output[1:3], self.taps, *self.window, strict=True
+            )
+        ]
+        (m, n), channels = self.mn, self.channels
+        return (
+            self.output[0] * math.prod(sides) * channels,
+            n * math.prod(self.taps) * channels,
+            m * n,
+        )
 
     @property
     def transposed(self) -> "Problem":
