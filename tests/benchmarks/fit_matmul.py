@@ -1,7 +1,7 @@
 """Refits the constants of the matmul's cost model: `python fit_matmul.py [--json FILE]`.
 
 It times the sm90 kernel's variants on drawn shapes, which needs a Hopper GPU and PyTorch, and
-prints the constants for `Costs` in `matmul/cost_model.py`. `--load FILE` fits saved timings.
+prints the constants for `Costs` in `matmul/sm90_costs.py`. `--load FILE` fits saved timings.
 """
 
 import argparse
@@ -25,9 +25,10 @@ from drawn_products import Product, products
 from oxide.kernels.dispatch.dtypes import accumulator_dtype
 from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import oriented, transposed
-from oxide.kernels.matmul.cost_model import COSTS, CostModel, Costs, OperandShape, Shape
+from oxide.kernels.matmul.cost_model import CostModel, OperandShape, Shape
 from oxide.kernels.matmul.problem import Problem
 from oxide.kernels.matmul.sm90 import Sm90Option, sm90_options
+from oxide.kernels.matmul.sm90_costs import COSTS, Costs
 from rotation import rotated, sets_needed
 from workers import Worker
 

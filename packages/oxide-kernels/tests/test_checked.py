@@ -51,7 +51,7 @@ def run_sm90(modules, config, dtype=ox.f16, result=ox.f16):
     if config.split_k > 1:
         grid = 2 * config.cluster_size
         scheduler = partial(modules["split_k"].ClusterSplitKScheduler, np.dtype(ox.f32))
-    loader = partial(modules["tma"].TmaLoader, "CF")
+    loader = partial(modules["tma"].ClippedTmaLoader, "CF")
     launch = modules["sm90"].kernel_for(config).configure(grid)
     launch(rt.asarray(a), rt.asarray(b), c, config, loader, scheduler, epilogue)
     np.testing.assert_array_equal(c.to_numpy(), a.astype("f4") @ b.astype("f4"))

@@ -2,7 +2,7 @@
 
 A K tile takes as long as the slowest of the tensor cores, the SM's requests to L2, its inbound
 bandwidth, L2 itself and the load latency. A CTA runs its K tiles and epilogues in sequence, and all
-that overlaps the DRAM traffic. `tests/benchmarks/fit_matmul.py` fits the constants to timings.
+that overlaps the DRAM traffic. `sm90_costs` has the constants.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ from oxide.kernels.gemm.loaders.tma import band_lines
 from oxide.kernels.gemm.sector_epilogue import SECTOR_BYTES, SectorEpilogue
 from oxide.kernels.gemm.store_paths import SHORT_K_BYTES
 from oxide.kernels.matmul.problem import Operand, Problem
+from oxide.kernels.matmul.sm90_costs import COSTS, Costs
 
 Floats = NDArray[np.float64]
 
@@ -31,111 +32,6 @@ _MIN_K_TILES = 4
 """In one split."""
 _SPLIT_WAVES = np.array([0, 0.5, 1, 2, 3])[:, None]
 """The last wave may be split until it fills this many waves. With 0 it is not split."""
-
-
-class Costs(NamedTuple):
-    """In nanoseconds on an H100. A line is 128 bytes of an operand, and a K tile has one line for
-    each row of A and each column of B."""
-
-    launch: float = 1920
-    cluster_launch: float = 174
-    """More, for a launch with clusters."""
-    tile: float = 596
-    """For each output tile: the pipeline's drain, and finding the next."""
-    mma: float = 0.015
-    """For each accumulator, in each K tile."""
-    throttling: float = 0.00396
-    """That much more if every SM is busy, since the clock then falls."""
-    mma_rows: float = 0.0764
-    """For each row of the tile, since every wgmma reads its part of A again."""
-    f64_mma: float = 0.0716
-    f64_alone: float = 1.21
-    """The factor for a tile with one consumer, whose warps must hide their own latency."""
-
-    line_received: float = 0.779
-    """For each line that reaches a CTA."""
-    request: float = 0.435
-    """For each line that a CTA requests of L2 itself."""
-    straddling: float = 0.612
-    """A line that straddles two cache lines counts as this many more."""
-    odd_pitch: float = 0.534
-    """And as this many more again, if lines are an odd multiple of 16 bytes apart."""
-    narrow: float = 1.12
-    """A line that comes in n pieces counts as n to this power."""
-    instruction: float = 17.9
-    """For each TMA instruction."""
-    l2: float = 1.05
-    """For each request, if every SM makes one."""
-    latency: float = 650
-    """Of a load. The stages that are in flight share it."""
-    zero_fill: float = 0.418
-    """For each line of a tile that lies beyond K."""
-
-    realigned_line: float = 2.34
-    """For each line that the consumers realign."""
-    realigning: float = 72.4
-    """For each K tile in which they realign any."""
-    realigned_tile: float = 433
-    """For each output tile, with any."""
-    copied_byte: float = 0.000717
-    """For each byte of an operand that is copied first."""
-    copied_line: float = 0.0483
-    """And for each of its rows or columns, which are padded and so end in partial sectors."""
-    copy_launch: float = 2500
-
-    dram: float = 0.000344
-    """For each byte of A and B."""
-    shared_byte: float = 0.0000674
-    """More, for each byte that several clusters load, since it must reach both halves of L2."""
-    cut_byte: float = 0.000122
-    """More, for each byte of a cache line that lies partly in each of two tiles."""
-    dram_store: float = 0.000378
-    """For each byte of C."""
-    stored_byte: float = 0.0124
-    """For each byte of a tile. That overlaps the next tile's mainloop."""
-    straddled_store: float = 0.481
-    """A byte of C counts as up to this many more, the less its lines are aligned."""
-    tma_store: float = 0.00977
-    """For each 16 bits of a tile, with the TMA-store epilogue or a wider dtype. That is serial."""
-    exposed_store: float = 0.00719
-    """More, with over two consumers."""
-    scalar_store: float = 0.114
-    """Likewise for a transposed result with unaligned rows."""
-    sector_store: float = 0.0153
-    """Likewise for each byte of any other result with unaligned rows."""
-    sector_start: float = 1260
-    """Once for such a result, since that epilogue is long."""
-    sector_row: float = 4.19
-    """And for each row of such a tile, unless the next tile completes its sectors."""
-
-    cluster_reduction: float = 297
-    """For each tile, with split-K in a cluster."""
-    cluster_partial: float = 0.0648
-    """For each partial sum that a CTA sends or receives."""
-    cluster_traffic: float = 0.147
-    """That much more if every SM does."""
-    next_cluster: float = 2840
-    """For each wave of those clusters after the first."""
-    workspace_reduction: float = 3250
-    """For the second launch, with split-K of the last wave."""
-    workspace_store: float = 0.0286
-    """For each partial sum that one CTA stores."""
-    workspace_partial: float = 0.00131
-    """For each partial sum in the workspace."""
-    workspace_result: float = 0.00228
-    """For each element of C that the second launch stores."""
-
-    load_overlap: float = 2.68
-    """The limits on a K tile's loads are combined by the p-norm of this order: a soft maximum."""
-    overlap: float = 5.73
-    """Likewise for those loads and the tensor cores, and for a mainloop and earlier stores."""
-    dram_overlap: float = 4.52
-    """Likewise for a CTA's time and the DRAM's."""
-    ramp: float = 2610
-    """Up to this much of those two overlaps nothing, at the start and at the end."""
-
-
-COSTS = Costs()
 
 
 class OperandShape(NamedTuple):
@@ -270,8 +166,8 @@ class CostModel:
         time += costs.next_cluster * run.earlier / run.together**2 * (self.split_k > 1)
 
         result = shape.batch * shape.m * shape.n
-        dram = costs.dram * (shape.a.nbytes + shape.b.nbytes)
-        dram = dram + costs.dram_store * result * shape.result_itemsize * straddling
+        dram = costs.dram_store * result * shape.result_itemsize * straddling
+        dram = dram + costs.dram * (shape.a.nbytes + shape.b.nbytes)
         down, across = self._tile_grid(shape)
         for operand, pieces, readers, tile in (
             (shape.a, down, across, self.m),
@@ -415,7 +311,7 @@ def _loads(
 
 
 def _alignment(nbytes: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.minimum(nbytes & -nbytes, LINE_BYTES)
+    return np.asarray(np.minimum(nbytes & -nbytes, LINE_BYTES))
 
 
 def _result_pitch(shape: Shape) -> NDArray[np.int64]:

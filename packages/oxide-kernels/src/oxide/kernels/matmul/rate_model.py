@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.matmul.cost_model import COSTS, shape_of
+from oxide.kernels.matmul.cost_model import shape_of
 from oxide.kernels.matmul.problem import Estimate, GemmVariant, Problem
+from oxide.kernels.matmul.sm90_costs import COSTS
 from oxide.kernels.matmul.variants import MIN_K_SLICE, run_split_k
 
 # In nanoseconds, as measured on Hopper.

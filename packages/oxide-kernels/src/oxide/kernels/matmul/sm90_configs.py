@@ -9,7 +9,7 @@ from functools import cache
 from typing import Literal
 
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.gemm.epilogues import SUBTILE_N, DirectEpilogue, TmaStoreEpilogue
+from oxide.kernels.gemm.epilogues import SUBTILE_N, DirectEpilogue, Epilogue, TmaStoreEpilogue
 from oxide.kernels.gemm.f64_epilogue import WarpStagedEpilogue
 from oxide.kernels.gemm.sector_epilogue import SectorEpilogue
 from oxide.kernels.gemm.split_k import stages_hold_partials
@@ -103,21 +103,20 @@ def _can_run(config: GemmConfig, kind: Kind) -> bool:
     if n > _WIDEST[kind].get(config.m, 0) or n % (8 * config.multicast):
         return False
     # An f64 warp has half the columns, and wgmma has no wide i32 accumulator of other widths.
-    if stored_n % 16 and (kind == "f64" or (kind == "integer" and stored_n > 32)):
+    if any(x % 16 and (kind == "f64" or (kind == "integer" and x > 32)) for x in (n, stored_n)):
         return False
     if config.realigns and config.consumers > 2:  # The producer would have too few registers.
         return False
     if "b" in config.realigns and n % 32 and n != 16:  # Its panels might be very narrow.
         return False
     is_wide = stored_n >= SUBTILE_N
-    epilogues = [TmaStoreEpilogue, *[SectorEpilogue] * (is_wide or config.split_k == 1)]
+    epilogues: list[type[Epilogue]] = [TmaStoreEpilogue]
+    epilogues += [SectorEpilogue] * (is_wide or config.split_k == 1)
     epilogues += [StagedEpilogue] * is_wide
     if kind == "f64":
-        epilogues = [WarpStagedEpilogue] if config.split_k == 1 else [DirectEpilogue]
+        epilogues = [WarpStagedEpilogue if config.split_k == 1 else DirectEpilogue]
     stages = config.stages(max(each.shared_bytes(config) for each in epilogues))
-    is_deep = stages >= _MIN_STAGES - (config.ctas_per_sm > 1)
-    return (
-        is_deep
-        and stored_n * config.split_k <= 2 * max(n, 16)
-        and stages_hold_partials(config, stages, 8 if kind == "f64" else 4)
-    )
+    if stages < _MIN_STAGES - (config.ctas_per_sm > 1):
+        return False
+    shares_the_reduction = stored_n * config.split_k <= 2 * max(n, 16)
+    return shares_the_reduction and stages_hold_partials(config, stages, 8 if kind == "f64" else 4)
