@@ -34,6 +34,7 @@ from oxide.runtime.abi.signature import (
     is_frozen_dataclass,
     record_fields,
 )
+from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.calls.attributes import (
     Uses,
     attribute_uses,
@@ -314,11 +315,16 @@ def _is_ours(cls: type) -> bool:
     return any(str(base.__module__).startswith("oxide.") for base in cls.__mro__)
 
 
+_readable_classes = BoundedCache[type, None](256)
+
+
 def _readable(value: Any) -> Any:
     """An attribute's value, or `Unreadable` if `take_apart` would refuse it."""
-    cls = type(value)
-    is_taken = not _hides_its_state(cls) or _is_of_known_kind(value) or is_frozen_dataclass(cls)
-    return value if is_taken else Unreadable
+    if (cls := type(value)) not in _readable_classes:
+        if _hides_its_state(cls) and not (_is_of_known_kind(value) or is_frozen_dataclass(cls)):
+            return Unreadable
+        _readable_classes.put(cls, None)
+    return value
 
 
 def excerpt(value: Any, uses: Uses | None) -> Any:
