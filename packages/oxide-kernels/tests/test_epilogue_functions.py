@@ -88,10 +88,15 @@ def kinds_of_variant():
 
 
 KINDS = kinds_of_variant()
+ON_THE_CPU = {kind.partition("-")[0]: kind for kind in sorted(KINDS)}.values()
+"""One for each kernel, since each takes seconds to compile."""
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=[pytest.mark.gpu] * (kind not in ON_THE_CPU)) for kind in KINDS],
+)
 def test_each_kind_of_variant_gives_the_flat_index_of_a_broadcast_batch(kind):
     variant, dtype, (rows, k, cols) = KINDS[kind]
     a, b = integers((2, 1, rows, k), dtype), integers((3, k, cols), dtype, seed=1)
@@ -141,6 +146,7 @@ def test_global_arrays_get_the_code_that_captured_ones_do():
     assert counts(with_globals)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_a_module_reads_its_own_attributes(plans):  # noqa: F811
     torch = pytest.importorskip("torch")

@@ -39,8 +39,8 @@ def poisoned(shape, dtype, order="C"):
 @pytest.mark.parametrize(
     "variant",
     [
-        pytest.param("wgmma-128x256", marks=WGMMA),
-        pytest.param("wgmma-64x64", marks=[WGMMA, SLOW]),
+        pytest.param("wgmma-128x256-stack2", marks=[WGMMA, SLOW]),
+        pytest.param("wgmma-64x64", marks=[WGMMA, pytest.mark.gpu]),
         pytest.param("mma-64x64", marks=[MMA, SLOW]),
         pytest.param("tiled-64x64", marks=SLOW),
     ],
@@ -58,8 +58,8 @@ def test_ragged_and_empty_groups_and_rows_in_none(variant):
     ("variant", "dtype", "order"),
     [
         pytest.param("wgmma-128x128", ox.f16, "C", marks=WGMMA),
-        pytest.param("wgmma-64x64", ox.i8, "F", marks=WGMMA),
-        pytest.param("mma-64x64", ox.f16, "F", marks=MMA),
+        pytest.param("wgmma-64x64", ox.i8, "F", marks=[WGMMA, pytest.mark.gpu]),
+        pytest.param("mma-64x64", ox.f16, "F", marks=[MMA, pytest.mark.gpu]),
         ("tiled-64x64", ox.f32, "F"),
     ],
 )
@@ -116,6 +116,7 @@ def test_arguments_that_do_not_fit_are_refused():
             ok.grouped_matmul(left, right, [0, 1, 4, 12])
 
 
+@SLOW
 @pytest.mark.parametrize(("rows", "k", "groups"), [(5, 3, 0), (5, 0, 2), (0, 3, 2), (70, 3, 0)])
 def test_nothing_to_multiply_gives_zeros(rows, k, groups):
     a, b = operands(ox.f32, rows, k, 5, groups)

@@ -41,12 +41,12 @@ def assert_only_written(memory, view, expected):
 CASES = [(261, 2, 2, 5), (3, 1, 0, 1), (65, 7, 4, 2), (127, 15, 0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "tile_n", "cases"),
     [
-        (ox.bf16, 128, CASES[:1]),
-        pytest.param(ox.bf16, 128, CASES[1:], marks=pytest.mark.slow),
-        pytest.param(ox.f32, 72, CASES[:1], marks=pytest.mark.slow),
+        (ox.bf16, 128, CASES),
+        (ox.f32, 72, CASES[:1]),
     ],
 )
 def test_sectors_carry_over_between_tiles_and_stay_inside_their_rows(dtype, tile_n, cases):

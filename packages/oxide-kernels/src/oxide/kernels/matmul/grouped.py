@@ -18,7 +18,7 @@ from oxide.kernels.dispatch.plan import Candidates, Plan, ranked
 from oxide.kernels.gemm import groups, sm90
 from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig
 from oxide.kernels.gemm.layouts import aligned_operand
-from oxide.kernels.gemm.loaders.tma import TmaLoader
+from oxide.kernels.gemm.loaders.tma import ClippedTmaLoader
 from oxide.kernels.gemm.schedulers import persistent_grid
 from oxide.kernels.gemm.user_epilogues import as_op
 from oxide.kernels.matmul import rules, simt, sm80
@@ -27,10 +27,13 @@ from oxide.kernels.matmul.variants import tensor_core_operands
 
 GroupedVariant = Callable[[Plan, Gemm, rt.ArrayView], None]
 
-_SM90_CONFIGS = tuple(
-    GemmConfig(*tile)
-    for tile in [(128, 256), (128, 192), (128, 128), (64, 256), (64, 128), (64, 64)]
+_SM90_CONFIGS = (
+    *(GemmConfig(128, n) for n in (256, 192, 128)),
+    *(GemmConfig(64, n) for n in (256, 128, 64)),
+    GemmConfig(128, 256, multicast=2),
 )
+_MULTICAST_ROWS, _MULTICAST_GAIN = 768, 1.03
+"""Multicast saves power, but a group's last cluster may be half idle. So it needs large groups."""
 _MMA_NS, _LINE_NS, _TILE_NS, _DRAM_NS = 0.0233, 1.4, 300, 0.00025
 """Fitted on an H200: for each accumulator and each line of a K tile, each tile, and each byte."""
 
@@ -147,7 +150,10 @@ def _sm90_time(problem: Problem, config: GemmConfig) -> float:
     tile = k * itemsize / LINE_BYTES * max(mma, _LINE_NS * (config.m + config.n)) + _TILE_NS
     waves = math.ceil(tile_rows * ceil_div(n, config.n) / problem.device.sm_count)
     dram = _DRAM_NS * itemsize * (nonempty * k * n + m * (k + n))
-    return float(((waves * tile) ** 4 + dram**4) ** (1 / 4))
+    time = float(((waves * tile) ** 4 + dram**4) ** (1 / 4))
+    if config.multicast == 1:
+        return time
+    return time / _MULTICAST_GAIN if m >= _MULTICAST_ROWS * nonempty else math.inf
 
 
 def _with_row_major_a(plan: Plan, gemm: Gemm) -> Gemm:
@@ -161,7 +167,7 @@ def _run_sm90(config: GemmConfig, plan: Plan, gemm: Gemm, offsets: rt.ArrayView)
     scheduler, tiles = groups.schedule(groups.PersistentGroupedScheduler, offsets, plan, c, config)
     epilogue = groups.store_path(config, c, gemm.op, gemm.accumulator)
     launch = sm90.kernel_for(config).configure(persistent_grid(tiles, config, plan.device.sm_count))
-    plan.launch(launch, a, b, c, config, partial(TmaLoader, orders), scheduler, *epilogue)
+    plan.launch(launch, a, b, c, config, partial(ClippedTmaLoader, orders), scheduler, *epilogue)
 
 
 def _run_one_tile_each(
