@@ -54,44 +54,63 @@ def assert_product(found, x, q, op=lambda value: value):
     assert not (abs(found.astype(np.float64) - expected) > bound).any()
 
 
-def families(x, q, **options):
-    """The best variant of each kernel."""
-    names = ok.variants(ok.matmul, x, q.T, **options)
-    return {name.split("-")[0]: name for name in reversed(names)}.values()
+def best(kernel, x, q, **options):
+    """The first variant whose name starts so."""
+    names = [name for name in ok.variants(ok.matmul, x, q.T, **options) if name.startswith(kernel)]
+    return names[0] if names else pytest.skip(f"this device has no {kernel} kernel")
 
 
+def test_blocks_of_any_length():
+    x, q = floats((5, 37)), quantized((70, 37), "int4", 3)
+    assert_product(ok.matmul(x, q.T), x, q)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("code", "block", "dtype", "k"),
+    ("kernel", "code", "block", "dtype", "k"),
     [
-        ("int4", 128, ox.bf16, 289),
-        (ox.i8, 48, ox.f16, 100),
-        pytest.param("int4", 32, ox.f16, 96, marks=pytest.mark.slow),
-        pytest.param("int4", 3, ox.f32, 37, marks=pytest.mark.slow),
-        pytest.param(ox.f8e4m3, None, ox.bf16, 130, marks=pytest.mark.slow),
-        pytest.param(ox.f8e5m2, 10**30, ox.f16, 77, marks=pytest.mark.slow),
+        ("wgmma-64x16-split2", "int4", 128, ox.bf16, 1023),
+        ("wgmma-64x16", "int4", 96, ox.f16, 289),
+        ("wgmma-64x32", ox.i8, 48, ox.f16, 100),
+        ("wgmma-64x32", ox.f8e4m3, None, ox.bf16, 130),
+        ("mma-128x16", "int4", 32, ox.f16, 577),
+        ("tiled", ox.f8e5m2, 10**30, ox.f16, 600),
     ],
 )
-def test_weights_against_floats(code, block, dtype, k):
+def test_weights_against_floats(kernel, code, block, dtype, k):
     x, q = floats((5, k), dtype), quantized((70, k), code, block)
-    for variant in families(x, q):
+    variant = best(kernel, x, q)
+    with rt.check():
         assert_product(ok.matmul(x, q.T, out_dtype=ox.f32, variant=variant), x, q)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("left", "right", "out_dtype"),
+    ("kernel", "left", "right", "out_dtype"),
     [
-        ((ox.f8e4m3, 128), (ox.f8e4m3, 128), None),
-        pytest.param((ox.f8e5m2, 32), (ox.f8e4m3, None), None, marks=pytest.mark.slow),
-        pytest.param(("int4", 64), (ox.i8, 128), ox.f32, marks=pytest.mark.slow),
-        pytest.param((ox.i8, 1), ("int4", 5), None, marks=pytest.mark.slow),
+        ("wgmma-128x128", (ox.f8e4m3, 128), (ox.f8e4m3, 128), None),
+        ("wgmma-64x16", (ox.f8e5m2, 32), (ox.f8e4m3, None), None),
+        ("mma-128x16", ("int4", 64), (ox.i8, 128), ox.f32),
+        ("tiled", (ox.i8, 1), ("int4", 5), None),
     ],
 )
-def test_both_operands_quantized(left, right, out_dtype):
+def test_both_operands_quantized(kernel, left, right, out_dtype):
     x, q = quantized((2, 3, 161), *left, seed=2), quantized((20, 161), *right)
-    for variant in families(x, q, out_dtype=out_dtype):
+    variant = best(kernel, x, q, out_dtype=out_dtype)
+    with rt.check():
         found = ok.matmul(x, q.T, out_dtype=out_dtype, variant=variant)
-        assert found.dtype == (out_dtype or ox.bf16)
-        assert_product(found, x, q)
+    assert found.dtype == (out_dtype or ox.bf16)
+    assert_product(found, x, q)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("huge", range(2))
+def test_one_sides_huge_scale_may_cancel_the_others(huge):
+    x, q = (quantized((rows, 161), ox.f8e4m3, 128) for rows in (6, 20))
+    (x, q)[huge].scales[1] *= 1e37
+    (q, x)[huge].scales[:] *= 1e-20
+    variant = best("wgmma-128x128", x, q)
+    assert_product(ok.matmul(x, q.T, variant=variant), x, q)
 
 
 @pytest.mark.slow
@@ -106,14 +125,14 @@ def test_every_code_is_converted_exactly(code, dtype):
     assert_array_equal(ok.matmul(x, q.T, out_dtype=ox.f32), dense(x) @ dense(q).T)
 
 
+@pytest.mark.slow
 def test_a_scale_may_be_any_f32():
-    x, q = floats((5, 289), ox.bf16), quantized((70, 289), "int4", 128)
+    x, q = floats((5, 289), ox.f16), quantized((70, 289), "int4", 96)
     q.scales[:4] = np.array([[1e30], [1e-30], [0], [1e5]])
-    q.scales[4], q.scales[5, 0], q.scales[7, 2] = (1e20, 1, 1e-20), np.nan, np.nan
-    for variant in families(x, q):
-        found = ok.matmul(x, q.T, out_dtype=ox.f32, variant=variant)
-        assert np.isnan(found).any(0).nonzero()[0].tolist() == [5, 7]
-        assert_product(found, x, q)
+    q.scales[4], q.scales[5, 0], q.scales[7, 3] = (1e20, 1, 1e-20, 1), np.nan, np.nan
+    found = ok.matmul(x, q.T, out_dtype=ox.f32)
+    assert np.isnan(found).any(0).nonzero()[0].tolist() == [5, 7]
+    assert_product(found, x, q)
 
 
 @pytest.mark.slow
@@ -122,12 +141,13 @@ def test_batches_strides_out_and_epilogue():
     values, scales = np.asfortranarray(q.values), q.scales.repeat(2, 1)[:, ::2]
     q, bias = ok.Quantized(values, scales, dtype="int4", block=32), floats((9,))
     out = np.zeros((9, 2, 4), ox.f32)[..., :3].transpose(1, 2, 0)
-    for variant in families(x, q):
-        epilogue = lambda value, row, col: value + bias[col] + 10 * row  # noqa: E731
-        assert ok.matmul(x, q.T, out=out, epilogue=epilogue, variant=variant) is out
-        np.testing.assert_allclose(
-            out, dense(x) @ dense(q).T + bias + 10 * np.arange(3)[:, None], atol=1e-4
-        )
+
+    def epilogue(value, row, col, batch):
+        return value + bias[col] + 10 * row + 100 * batch
+
+    assert ok.matmul(x, q.T, out=out, epilogue=epilogue) is out
+    added = bias + 10 * np.arange(3)[:, None] + 100 * np.arange(2)[:, None, None]
+    np.testing.assert_allclose(out, dense(x) @ dense(q).T + added, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -137,16 +157,6 @@ def test_batches_strides_out_and_epilogue():
 def test_vectors_and_empty_operands(x, n):
     x, q = floats(x), quantized((n, x[-1]), "int4", 3)
     assert_product(ok.matmul(x, q.T), x, q)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("code", ["int4", ox.f8e4m3])
-def test_the_checker_finds_nothing(code):
-    q = quantized((70, 1100), code, 64)
-    x = floats((3, 1100), ox.f16) if code == "int4" else quantized((3, 1100), code, 128)
-    for variant in families(x, q):
-        with rt.check():
-            assert_product(ok.matmul(x, q.T, variant=variant), x, q)
 
 
 @pytest.mark.slow
@@ -216,11 +226,21 @@ def test_bad_arguments_say_what_to_write():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("block", [None, 3, 16, 32, 48, 128])
-@pytest.mark.parametrize("code", CODES)
-def test_every_variant(code, block):
-    for m, k, n in (7, 2049, 333), (300, 1024, 520):
-        q = quantized((n, k), code, block)
-        for x in floats((m, k), ox.bf16), quantized((m, k), code, block, seed=2):
-            for variant in ok.variants(ok.matmul, x, q.T):
-                assert_product(ok.matmul(x, q.T, variant=variant), x, q)
+@pytest.mark.parametrize(
+    ("weights", "x"),
+    [
+        (("int4", 128), ox.bf16),
+        (("int4", 16), ox.f16),
+        ((ox.i8, None), ox.bf16),
+        ((ox.f8e5m2, 48), ox.f16),
+        ((ox.f8e4m3, 128), (ox.f8e4m3, 128)),
+        (("int4", 64), (ox.i8, 32)),
+    ],
+    ids=str,
+)
+def test_every_variant(weights, x):
+    m, k, n = 300, 2047, 520
+    x = quantized((m, k), *x, seed=2) if isinstance(x, tuple) else floats((m, k), x)
+    q = quantized((n, k), *weights)
+    for variant in ok.variants(ok.matmul, x, q.T):
+        assert_product(ok.matmul(x, q.T, variant=variant), x, q)

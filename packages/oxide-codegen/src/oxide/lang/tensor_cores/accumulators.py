@@ -105,7 +105,7 @@ class AccumulatorBase:
     def add_scaled(
         self, other: "AccumulatorBase", per_row: Sequence[Any], per_col: Sequence[Any] | None = None
     ) -> None:
-        """`self += other * per_row * per_col`, with a factor for each of this thread's rows, and
+        """`self += other * (per_row * per_col)`, with a factor for each of this thread's rows, and
         optionally for each of its columns. Both are in rising order.
 
         Raises `CompileError` as `add` does, and for the wrong number of factors.
@@ -117,8 +117,8 @@ class AccumulatorBase:
         if per_col is not None:
             if len(per_col) != 2 * across:
                 raise CompileError(f"each thread has {2 * across} columns, not {len(per_col)}")
-            values = tuple(map(lambda value, factor: value * factor, values, factors))
-            factors = tuple(per_col[n // (2 * down) * 2 + n % 2] for n in range(len(values)))
+            by_col = [per_col[n // (2 * down) * 2 + n % 2] for n in range(len(values))]
+            factors = tuple(a * b for a, b in zip(factors, by_col, strict=True))
         add = (lambda a, b, c: a * b + c) if self.dtype.kind == "i" else fma
         self._set(tuple(map(add, values, factors, self._get())))
 

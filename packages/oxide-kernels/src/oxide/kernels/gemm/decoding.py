@@ -49,7 +49,7 @@ def decode(codes: ox.Tile, rows: list[int], k: range, dtype: DType) -> list[list
 
 
 def decode_interleaved(words: Sequence[Sequence[ox.u32]], dtype: DType) -> list[list[Pair]]:
-    """`decode` for the words of a fragment of int4, in the order that `interleave` gives B.
+    """`decode` for the words of a fragment of int4, in another order along K, which B must match.
 
     Each lane has one whole word of a chunk, which takes a quarter of the loads and no permutes.
     Masks then pick its codes in the pairs (0, 5), (1, 4), (2, 7) and (3, 6).
@@ -66,28 +66,41 @@ def decode_interleaved(words: Sequence[Sequence[ox.u32]], dtype: DType) -> list[
     ]
 
 
+def read_interleaved(b: ox.Tile, k: int) -> ox.Fragment:
+    """A warp's fragment of 32 rows of B from `k`, in the order of `decode_interleaved`."""
+    return _interleaved(b.band(k // CHUNK_K, CHUNK_K).T, 0).T
+
+
 def interleave(b: ox.Tile) -> None:
-    """A warp reorders each 32 rows of B in place, to match `decode_interleaved`.
+    """A warp reorders each 32 rows of B in place, for a wgmma to read in that order.
 
     It goes band by band, since all bands have the same offsets, which then take few registers.
     """
-    (k, n), (col, lane) = b.shape, divmod(ox.warp.rank, QUAD)
-    pair, selectors = ox.f16x2 if b.dtype == ox.f16 else ox.bf16x2, (ox.u32(0x7610), ox.u32(0x5432))
-    panel, height = LINE_BYTES // b.dtype.itemsize, 2 * ROW_PITCH
+    (k, n), panel, height = b.shape, LINE_BYTES // b.dtype.itemsize, 2 * ROW_PITCH
     for down, across in ox.unroll([(i, j) for i in range(k // panel) for j in range(n // height)]):
         lines = b.band(down, panel).T.band(across, height)
-        for at in ox.unroll(range(panel // CHUNK_K)):
-            chunks = [lines.band(i, ROW_PITCH).load_chunk(col, QUAD * at + lane) for i in range(2)]
-            rows = [
-                [
-                    pair(bits=ox.byte_perm(chunk[i], chunk[i + 2], s))
-                    for i in (0, 1)
-                    for s in selectors
-                ]
-                for chunk in chunks
-            ]
+        for first in ox.unroll(range(0, panel, CHUNK_K)):
+            fragment = _interleaved(lines, first)
             ox.warp.sync()
-            ox.Fragment.of_pairs(rows).store(lines, (0, at * CHUNK_K))
+            fragment.store(lines, (0, first))
+
+
+def _interleaved(lines: ox.Tile, first: int) -> ox.Fragment:
+    """32 elements of each line. A lane reads 8 that are adjacent, and pairs them as the codes."""
+    (line, lane), pair = divmod(ox.warp.rank, QUAD), _pair_type(lines.dtype)
+    number, selectors = first // CHUNK_K * QUAD + lane, (0x7610, 0x5432)
+    bands = range(lines.shape[0] // ROW_PITCH)
+    chunks = [lines.band(band, ROW_PITCH).load_chunk(line, number) for band in bands]
+    return ox.Fragment.of_pairs(
+        [
+            [pair(bits=ox.byte_perm(chunk[i], chunk[i + 2], s)) for i in (0, 1) for s in selectors]
+            for chunk in chunks
+        ]
+    )
+
+
+def _pair_type(dtype: DType) -> type[Pair]:
+    return ox.f16x2 if dtype == ox.f16 else ox.bf16x2
 
 
 def _pairs(words: tuple[ox.u32, ...], storage: DType, dtype: DType) -> list[Pair]:
@@ -107,7 +120,7 @@ def _pairs(words: tuple[ox.u32, ...], storage: DType, dtype: DType) -> list[Pair
 def _integers(bits: ox.u32, masks: tuple[int, int], dtype: DType) -> Pair:
     """A float whose bits are under 256 is proportional to them, in bf16 too, being subnormal or in
     the first binade. Flipping a code's sign bit adds a bias, which the FMA takes off again."""
-    pair, largest = (ox.f16x2, 2.0**15) if dtype == ox.f16 else (ox.bf16x2, 2.0**127)
+    pair, largest = _pair_type(dtype), 2.0 ** (15 if dtype == ox.f16 else 127)
     signs, units = [mask & ~(mask >> 1) for mask in masks], [mask & -mask for mask in masks]
     biased = bits & ox.u32(masks[0] | masks[1] << 16) ^ _in_register(
         ox.u32(signs[0] | signs[1] << 16)

@@ -16,6 +16,7 @@ from oxide.kernels.gemm.decoding import (
     decode,
     decode_interleaved,
     decoded_divisor,
+    read_interleaved,
 )
 from oxide.kernels.gemm.epilogues import SUBTILE_N, WARP_M
 from oxide.kernels.gemm.loaders import CooperativeLoader
@@ -28,10 +29,6 @@ RowScales = list[list[ox.f32]]
 """For each of some spans, those of a thread's rows."""
 SpanScales = tuple[list[ox.f32], list[ox.f32] | None]
 """Those of a thread's rows in one span, and of its columns if B has any."""
-
-_MMA_K = 16
-_LARGE_SCALE, _SHRINK = ox.f32(2.0**80), ox.f32(2.0**-48)
-"""A span's sum of products of codes is under 2**48."""
 
 
 class _Turns:
@@ -92,7 +89,7 @@ class ScaledMainloop(Mainloop):
                         overlap(k)
                     last.wait()
                 if partials:
-                    _promote(acc, last, scales)
+                    acc.add_scaled(last, *scales)
         _finish(acc, self.loader)
 
     def _multiply(
@@ -116,7 +113,7 @@ class ScaledMainloop(Mainloop):
             follows, earlier = self.promotes and span > 0 and within == 0, scales
             if follows and len(partials) == 1:
                 previous.wait()
-                _promote(self.acc, previous, earlier)
+                self.acc.add_scaled(previous, *earlier)
             if within == 0:
                 loaded = loaded or loader.row_scales(stage, self.rows, span)
                 scales, loaded = (loaded[0], loader.column_scales(stage, span)), loaded[1:]
@@ -128,7 +125,7 @@ class ScaledMainloop(Mainloop):
                 self.turns.give()
             if follows and len(partials) > 1:
                 previous.wait(pending=1)
-                _promote(self.acc, previous, earlier)
+                self.acc.add_scaled(previous, *earlier)
             elif k and config.n < SUBTILE_N:
                 partial.wait(pending=1)  # There are registers for only two fragments.
         return scales, loaded
@@ -154,16 +151,71 @@ class ScaledMainloop(Mainloop):
         return decoded
 
 
-class ScaledWarpMma(Mma):
-    """With `mma.sync`. Each warp has whole rows of the tile, so that no code is decoded twice."""
+class _WarpTile:
+    """A warp's `mma.sync`s. It has whole rows of the tile, so that no code is decoded twice."""
 
-    acc: ox.WarpAccumulator
+    def __init__(self, config: GemmConfig, warp: int, warps: int) -> None:
+        self.acc = ox.WarpAccumulator((config.m // warps, config.n))
+        self.warp, self.origin = warp, (warp * self.acc.shape[0], 0)
+        self.rows = _rows(self.origin[0], self.acc.shape[0])
+
+    def add_stage(self, loader: ScaledStages, stage: int, loaded: RowScales) -> RowScales:
+        """Scales that have been `loaded` and not yet used are passed from stage to stage."""
+        config, a, b = loader.config, loader.a_stages[stage], loader.b_stages[stage]
+        promotes, partial, step = any(config.has_scales), self.acc, min(config.span, CHUNK_K)
+        if config.interleaves:
+            band = a.band(self.warp, self.acc.shape[0])
+            raw = ox.Fragment.left(band, (0, 0), band.shape)
+        for k in ox.unroll(range(0, config.tile_k, step)):
+            span, within = divmod(k, config.span)
+            if config.interleaves:
+                pairs = decode_interleaved(raw.columns(k // 2, step // 2).to_words(), b.dtype)
+                left, right = ox.Fragment.of_pairs(pairs), read_interleaved(b, k)
+            else:
+                if k % CHUNK_K == 0:
+                    pairs = decode(a, self.rows, range(k, k + CHUNK_K), b.dtype)
+                left = ox.Fragment.of_pairs(pairs).columns(k % CHUNK_K, step)
+                right = ox.Fragment.right(b, (k, 0), (step, config.n))
+            if promotes and within == 0:
+                partial = ox.WarpAccumulator(self.acc.shape)
+            partial.multiply(left, right)
+            if promotes and within + step == config.span:
+                loaded = loaded or loader.row_scales(stage, self.rows, span)
+                self.acc.add_scaled(partial, loaded[0], loader.column_scales(stage, span))
+                loaded = loaded[1:]
+        return loaded
+
+
+class ScaledWarpMainloop(_WarpTile, Mainloop):
+    """For the narrowest tiles of the sm90 kernel. A wgmma has a least time, whatever its N."""
+
+    has_spare_registers = False
+
+    def __init__(
+        self, loader: ScaledStages, pipeline: ox.Pipeline, config: ScaledConfig, consumer: int
+    ) -> None:
+        warps = ox.warpgroup.size // ox.warp.size
+        super().__init__(
+            config, consumer * warps + ox.warpgroup.rank // ox.warp.size, config.consumers * warps
+        )
+        self.loader, self.pipeline = loader, pipeline
+
+    def run(self, k_tiles: int, overlap: Callable[[int], None]) -> None:
+        self.acc.update(lambda value, row, col: 0)
+        for k in range(k_tiles):
+            loaded: RowScales = []
+            for _ in ox.unroll(range(self.loader.config.parts)):
+                with self.pipeline.consume() as stage:
+                    loaded = self.add_stage(self.loader, stage, loaded)
+            overlap(k)
+        _finish(self.acc, self.loader)
+
+
+class ScaledWarpMma(_WarpTile, Mma):
+    """For the sm80 kernel."""
 
     def __init__(self, config: GemmConfig, dtype: DType) -> None:
-        rows = config.m * ox.warp.size // ox.block.size
-        self.acc = ox.WarpAccumulator((rows, config.n))
-        self.origin = ox.warp.index_in_block() * rows, 0
-        self.rows = _rows(self.origin[0], rows)
+        super().__init__(config, ox.warp.index_in_block(), ox.block.size // ox.warp.size)
 
     def run(self, loader: CooperativeLoader[ox.Tiles], k_tiles: int, stages: int) -> None:
         assert isinstance(loader, ScaledStages)
@@ -171,41 +223,13 @@ class ScaledWarpMma(Mma):
             loader.finish(k)
             ox.block.sync()
             loader.start(k + stages - 1)
-            self._add_stage(loader, k % stages)
+            self.add_stage(loader, k % stages, [])
         _finish(self.acc, loader)
-
-    def _add_stage(self, loader: ScaledStages, stage: int) -> None:
-        config, a, b = loader.config, loader.a_stages[stage], loader.b_stages[stage]
-        promotes, partial = any(config.has_scales), self.acc
-        for k in ox.unroll(range(0, config.tile_k, _MMA_K)):
-            span, within = divmod(k, config.span)
-            if k % CHUNK_K == 0:
-                decoded = ox.Fragment.of_pairs(decode(a, self.rows, range(k, k + CHUNK_K), b.dtype))
-            if promotes and within == 0:
-                partial = ox.WarpAccumulator(self.acc.shape)
-            right = ox.Fragment.right(b, (k, 0), (_MMA_K, config.n))
-            partial.multiply(decoded.columns(k % CHUNK_K, _MMA_K), right)
-            if promotes and within + _MMA_K == config.span:
-                (per_row,) = loader.row_scales(stage, self.rows, span)
-                _promote(self.acc, partial, (per_row, loader.column_scales(stage, span)))
 
 
 def _rows(first: int, count: int) -> list[int]:
     """This thread's rows, if its warp has `count` from `first`."""
     return [first + row + ox.warp.rank // QUAD for row in range(0, count, ROW_PITCH)]
-
-
-def _promote(acc: MmaAccumulator, partial: MmaAccumulator, scales: SpanScales) -> None:
-    """A sum times a huge scale of its row could overflow before its column's brought it back."""
-    per_row, per_col = scales
-    if per_col is None or not any(abs(scale) > _LARGE_SCALE for scale in per_row):
-        acc.add_scaled(partial, per_row, per_col)
-        return
-    shrinks = [_SHRINK if abs(scale) > _LARGE_SCALE else ox.f32(1) for scale in per_row]
-    is_warp = isinstance(acc, ox.WarpAccumulator)
-    shrunk = ox.WarpAccumulator(acc.shape) if is_warp else ox.Accumulator(acc.shape[1])
-    shrunk.add_scaled(partial, [a * b for a, b in zip(per_row, shrinks, strict=True)], per_col)
-    acc.add_scaled(shrunk, [ox.f32(1) if each == 1 else 1 / _SHRINK for each in shrinks])
 
 
 def _finish(acc: MmaAccumulator, loader: ScaledStages) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +14,10 @@ from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import TMA_MAX_LENGTH, ceil_div, count_subarrays
 from oxide.kernels.dispatch.plan import ranked
-from oxide.kernels.gemm.config import GemmConfig
+from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig
 from oxide.kernels.gemm.decoding import CHUNK_K, code_bits
 from oxide.kernels.gemm.loaders.scaled import ScaledConfig
+from oxide.kernels.matmul.quantized_model import sm90_time
 from oxide.kernels.matmul.quantized_variants import (
     Factor,
     ProductVariant,
@@ -28,6 +29,25 @@ from oxide.kernels.matmul.quantized_variants import (
 
 _MAX_SPAN, _MMA_K_BYTES, _MIN_K = 128, 32, 16
 _MIN_K_SLICE = 256
+_SM90_TILES = {
+    (256, 8): (1, 2, 4),
+    (128, 8): (1, 2),
+    (64, 8): (2, 4),
+    (256, 16): (1, 2, 4),
+    (128, 16): (1, 2),
+    (64, 16): (2, 4),
+    (256, 32): (1, 2),
+    (128, 32): (1, 2),
+    (64, 32): (1, 2, 4),
+    (128, 64): (1, 2, 3),
+    (64, 64): (2, 4),
+    (128, 96): (1,),
+    (128, 128): (1, 2, 3),
+    (128, 176): (1,),
+}
+"""The sizes of cluster among which each tile may split K."""
+_SM80_TILES = {(128, 8): 250, (128, 16): 400, (128, 64): 900}
+"""The multiply-adds that an SM does in a nanosecond with each."""
 
 
 class Kind(NamedTuple):
@@ -39,7 +59,6 @@ class Kind(NamedTuple):
     """No scale changes within so much of K."""
     bits: int
     """Of a code of the weights."""
-    x_dtype: DType
     has_scales: tuple[bool, bool]
     """Whether those of the weights, and of `x`, change along K."""
     whole_blocks: tuple[bool, bool]
@@ -76,7 +95,6 @@ def rank_variants(
         dtype,
         span,
         code_bits(right),
-        left,
         has_scales,
         (w.block == span, x.block == span),
         right,
@@ -97,76 +115,64 @@ def _ranked(device: rt.DeviceInfo, kind: Kind, m: int, n: int, k: int) -> dict[s
     return {name: variant for _, name, variant in sorted(timed, key=lambda each: each.time)}
 
 
-def sm90_configs(kind: Kind) -> Iterator[tuple[ScaledConfig, bool]]:
+def _config(kind: Kind, m: int, n: int, b_bits: int, is_narrow: bool) -> ScaledConfig:
+    """For the transposed product. A narrow tile is bound by DRAM, so it loads whole cache lines."""
+    return ScaledConfig(
+        m,
+        n,
+        tile_k=8 * LINE_BYTES // kind.bits if is_narrow else _MAX_SPAN,
+        span=kind.span,
+        bits=(kind.bits, b_bits),
+        has_scales=kind.has_scales,
+        whole_blocks=kind.whole_blocks,
+        interleaves=n <= 16 and kind.bits == 4 and kind.span >= CHUNK_K,
+    )
+
+
+@cache
+def sm90_configs(kind: Kind) -> list[tuple[ScaledConfig, bool]]:
     """Each config, and whether it is for the transposed product."""
     assert kind.mma_dtype is not None
-    bits, is_fp8 = (kind.bits, 8 * kind.mma_dtype.itemsize), kind.mma_dtype in dtypes.FP8
-    base = ScaledConfig(64, 64, span=kind.span, bits=bits, has_scales=kind.has_scales)
-    base = replace(base, whole_blocks=kind.whole_blocks)
-    narrow = replace(base, tile_k=256 if kind.bits == 4 else 128, partials=2)
-    narrow = replace(narrow, by_line=kind.whole_blocks[0])
-    for n in 16, 32:
-        interleaves = kind.bits == 4 and kind.span >= CHUNK_K
-        config = replace(narrow, n=n, interleaves=interleaves)
-        for split in 1, 2, 3, 4, 6, 7:
-            yield replace(config, m=256, split_k=split, decoded_k=64 if n == 16 else 32), True
-            yield replace(config, m=128, split_k=split), True
-            yield replace(config, m=64, split_k=split, resident=2), True
-    for split in 1, 2, 3, 4:
-        yield replace(narrow, m=128, n=64, split_k=split), True
-        yield (
-            replace(narrow, m=256, n=64, tile_k=128, split_k=split, partials=1, decoded_k=32),
-            True,
+    is_fp8, x_scales = kind.mma_dtype in dtypes.FP8, kind.has_scales[1]
+    found = []
+    for (m, n), splits in _SM90_TILES.items():
+        # These have no registers to spare for the scales of their columns.
+        is_full = (m, n) in ((256, 32), (128, 176))
+        if (is_full and (x_scales or is_fp8)) or (is_fp8 and n == 8):
+            continue
+        is_narrow, is_transposed = n < 64 or (m, n) == (128, 64), not is_fp8 or n < 128
+        warps = max(m // 32, 4) if n == 8 else 0
+        config = replace(
+            _config(kind, m, n, 8 * kind.mma_dtype.itemsize, is_narrow),
+            by_line=kind.whole_blocks[0] and is_transposed and n <= 128,
+            partials=1 + is_narrow,
+            resident=2 if m == 64 or warps == 4 else 1,
+            decoded_k=CHUNK_K * (1 if is_full else 2),
+            warps=warps,
         )
-    if is_fp8:
-        for split in 1, 2:
-            yield (
-                replace(
-                    base,
-                    m=128,
-                    n=128,
-                    split_k=split,
-                    has_scales=kind.has_scales[::-1],
-                    whole_blocks=kind.whole_blocks[::-1],
-                ),
-                False,
-            )
-        return
-    for split in 1, 2, 3, 4:
-        yield replace(base, m=128, n=128, split_k=split), True
-    yield replace(base, m=128, n=96), True
-    if not any(kind.has_scales):
-        yield replace(base, m=128, n=256, tile_k=64, span=64), True
-    if not kind.has_scales[1]:
-        yield replace(base, m=128, n=176, decoded_k=32), True
+        if not is_transposed:
+            has_scales, whole_blocks = kind.has_scales[::-1], kind.whole_blocks[::-1]
+            config = replace(config, has_scales=has_scales, whole_blocks=whole_blocks)
+        found += [(replace(config, split_k=split), is_transposed) for split in splits]
+    return found
 
 
 def _sm90(device: rt.DeviceInfo, kind: Kind, m: int, n: int, k: int) -> Iterator[Estimate]:
     if kind.mma_dtype is None or not device.has("wgmma"):
         return
     for config, is_transposed in sm90_configs(kind):
-        shape = (n, m, k) if is_transposed else (m, n, k)
-        run = partial(run_sm90, config, 1, kind.mma_dtype if is_transposed else kind.w_dtype)
-        variant = partial(run_transposed, run) if is_transposed else run
-        yield Estimate(sm90_time(config, device.sm_count, *shape), f"wgmma-{config.name}", variant)
-
-
-def sm90_time(config: ScaledConfig, sm_count: int, m: int, n: int, k: int) -> float:
-    clusters = ceil_div(m, config.m) * ceil_div(n, config.n)
-    waves = ceil_div(clusters, config.resident_clusters(sm_count))
-    return waves * (
-        k / config.split_k * config.m * (config.n + 30) / 3500 + 2000 * config.split_k**0.5
-    )
+        time = sm90_time(config, device.sm_count, *((n, m) if is_transposed else (m, n)), k)
+        run = partial(run_sm90, config, kind.mma_dtype if is_transposed else kind.w_dtype)
+        name = f"{'tma' if config.warps else 'wgmma'}-{config.name}"
+        yield Estimate(time, name, partial(run_transposed, run) if is_transposed else run)
 
 
 def _sm80(device: rt.DeviceInfo, kind: Kind, m: int, n: int, k: int) -> Iterator[Estimate]:
     if kind.mma_dtype is None:
         return
     dtype = np.dtype(ox.f16) if kind.mma_dtype in dtypes.FP8 else kind.mma_dtype
-    for tile_n, rate in (16, 400), (64, 900):
-        config = ScaledConfig(
-            128, tile_n, span=kind.span, bits=(kind.bits, 16), has_scales=kind.has_scales
-        )
+    for (tile_m, tile_n), rate in _SM80_TILES.items():
+        config = replace(_config(kind, tile_m, tile_n, 16, tile_n <= 16), warps=4)
         stages = min(max(device.max_shared_bytes // 2 // config.stage_bytes, 2), 4)
         for time, suffix, splits in _sliced(device, config, rate, n, m, k):
             run = partial(run_transposed, partial(run_sm80, config, stages, splits, dtype))

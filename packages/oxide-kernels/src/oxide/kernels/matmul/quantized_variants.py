@@ -5,6 +5,7 @@ takes from registers, and a narrow tile fits a few rows of `x`.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,23 +18,22 @@ from oxide.kernels.gemm import epilogues, simt, sm80
 from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig
 from oxide.kernels.gemm.direct import reduce_splits
 from oxide.kernels.gemm.epilogues import EpilogueOp
-from oxide.kernels.gemm.layouts import Order, aligned_operand
+from oxide.kernels.gemm.layouts import Order, aligned_operand, aligned_order
 from oxide.kernels.gemm.loaders.dequantizing import DequantizingLoader, Encoding
 from oxide.kernels.gemm.loaders.scaled import (
     SCALES_PER_VECTOR,
     InterleavingLoader,
+    ScaleCopyingLoader,
     ScaledConfig,
     ScaledCpAsyncLoader,
     ScaledTmaLoader,
     Scales,
 )
-from oxide.kernels.gemm.scaled_mainloops import ScaledMainloop, ScaledWarpMma
+from oxide.kernels.gemm.scaled_mainloops import ScaledMainloop, ScaledWarpMainloop, ScaledWarpMma
 from oxide.kernels.gemm.schedulers import SwizzledScheduler, count_tiles
 from oxide.kernels.matmul.problem import Gemm
 from oxide.kernels.matmul.sm90 import launch_sm90
 from oxide.kernels.quantizing.api import format_of
-
-SM80_WARPS = 4
 
 
 class Factor(NamedTuple):
@@ -78,13 +78,21 @@ def run_transposed(variant: ProductVariant, plan: Plan, product: Product) -> Non
     variant(plan, Product(w, x, k, c.T, swapped, accumulator))
 
 
-def run_sm90(config: ScaledConfig, splits: int, dtype: DType, plan: Plan, product: Product) -> None:
+def run_sm90(config: ScaledConfig, dtype: DType, plan: Plan, product: Product) -> None:
     """`dtype` is that in which the tensor cores take `w`, which is their B operand."""
     x, w, _, c, _, accumulator = product
     gemm = Gemm(*_mma_operands(plan, product, dtype), c, _scaling_op(product), accumulator, False)
-    scales = _tma_scales(plan, x, "C" if config.by_line else "F"), _tma_scales(plan, w, "F")
-    loader = InterleavingLoader if config.interleaves else ScaledTmaLoader
-    launch_sm90(config, splits, plan, gemm, partial(loader, scales), ScaledMainloop)
+    is_ready = config.by_line and aligned_order(x.scales) == "C"
+    if x.block is not None and not is_ready and config.may_copy_scales:
+        # The warps that copy scales cannot also interleave B for wgmma.
+        config = replace(config, by_line=False, interleaves=config.interleaves and config.warps > 0)
+        loader: type[ScaledTmaLoader] = ScaleCopyingLoader
+        scales = x.block_scales, w.block_scales
+    else:
+        loader = InterleavingLoader if config.interleaves and not config.warps else ScaledTmaLoader
+        scales = _tma_scales(plan, x, "C" if config.by_line else "F"), _tma_scales(plan, w, "F")
+    mainloop = ScaledWarpMainloop if config.warps else ScaledMainloop
+    launch_sm90(config, 1, plan, gemm, partial(loader, scales), mainloop)
 
 
 def run_sm80(
@@ -95,7 +103,7 @@ def run_sm80(
     components = partial(ScaledCpAsyncLoader, scales), SwizzledScheduler, epilogues.DirectEpilogue
 
     def launch(c: rt.ArrayView, op: EpilogueOp) -> None:
-        kernel = sm80.kernel_for(SM80_WARPS).configure(count_tiles(c, config.cluster_tile))
+        kernel = sm80.kernel_for(config.warps).configure(count_tiles(c, config.cluster_tile))
         plan.launch(kernel, a, b, c, config, ScaledWarpMma, *components, (op,), stages)
 
     _in_slices(plan, launch, splits, product._replace(op=_scaling_op(product)))

@@ -10,12 +10,14 @@ import oxide.lang as ox
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES, FastDivmod, ceil_div, round_up
 from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig, Operands
 from oxide.kernels.gemm.decoding import QUAD, interleave
+from oxide.kernels.gemm.epilogues import SUBTILE_N
 from oxide.kernels.gemm.layouts import tma_origin, wrapped
 from oxide.kernels.gemm.loaders import CooperativeLoader, OperandLoader, ProducerLoader
 from oxide.kernels.gemm.schedulers import WorkTile
 
 SCALES_PER_VECTOR = VECTOR_BYTES // 4
 _INTERLEAVING_WARPS = 2
+_COPYING_THREADS = 2 * ox.warp.size
 
 
 class Scales(NamedTuple):
@@ -42,12 +44,24 @@ class ScaledConfig(GemmConfig):
     by_line: bool = False
     """A's scales are loaded as `Quantized` stores them, with those of a line adjacent."""
     interleaves: bool = False
-    """B is reordered in shared memory, which makes int4 quicker to decode."""
+    """B is reordered along K, which makes int4 quicker to decode."""
     partials: int = 1
     """With two, one span's sums are scaled while wgmma computes the next."""
     resident: int = 1
     decoded_k: int = 64
     """So much of K is decoded at once."""
+
+    warps: int = 0
+    """If so many warps multiply by `mma.sync`, in place of wgmma."""
+
+    @property
+    def consumers(self) -> int:
+        return self.warps * ox.warp.size // ox.warpgroup.size or super().consumers
+
+    @property
+    def may_copy_scales(self) -> bool:
+        """Whether the producer has the time and the registers for `ScaleCopyingLoader`."""
+        return self.n <= SUBTILE_N and self.consumers <= 2
 
     @property
     def spans(self) -> int:
@@ -99,7 +113,9 @@ class ScaledStages(OperandLoader[ox.Tiles]):
         assert isinstance(config, ScaledConfig)
         self.config, self.scales, self.a_bytes = config, scales, config.tile_k * config.bits[0] // 8
         self.a_stages = ox.Tiles(stages, (config.m, self.a_bytes), self.a.dtype)
-        self.b_stages = ox.Tiles(stages, (config.tile_k, config.n), self.b.dtype, "F")
+        # With lines of 64 bytes, the chunks that `read_interleaved` reads are in different banks.
+        swizzle = ox.Swizzle(64) if config.interleaves and config.warps else None
+        self.b_stages = ox.Tiles(stages, (config.tile_k, config.n), self.b.dtype, "F", swizzle)
         (m, n), spans = config.scale_lines, config.spans
         a_shape = (m, spans * config.parts) if config.by_line else (spans, m)
         self.scale_stages = (
@@ -111,6 +127,24 @@ class ScaledStages(OperandLoader[ox.Tiles]):
     def k_tiles(self) -> int:
         length = self.config.tile_k * self.config.parts
         return slice_length(self.c, ceil_div(self.b.shape[0], length))
+
+    def copy_scales(self, work: WorkTile, k_tile: int, stage: int, threads: int) -> None:
+        """Start this thread's share of a stage's scales by `cp.async`, which takes any strides."""
+        config = self.config
+        line, span = divmod(ox.block.rank % threads, config.spans)
+        sides = zip(
+            self.scales, self.scale_stages, (work.m, work.n), config.whole_blocks, strict=True
+        )
+        for scales, stages, first, is_whole in ox.unroll(sides):
+            if scales is None or stages is None:
+                continue
+            block = int(wrapped(k_tile) * config.spans + ox.u32(span))
+            if not is_whole:
+                block = int(wrapped(scales.block_at(block * config.span)))
+            for skipped in ox.unroll(range(0, stages.shape[2], threads // config.spans)):
+                if (at := skipped + line) < stages.shape[2]:
+                    source = scales.values[min(first + at, len(scales.values) - 1)]
+                    ox.cp_async.load_vector(stages[stage, span], at, source, block, 1)
 
     def row_scales(self, stage: int, rows: list[int], span: int) -> list[list[ox.f32]]:
         """The scales of those rows of A in a span, and `by_line` in the next three too."""
@@ -150,20 +184,20 @@ class ScaledTmaLoader(ScaledStages, ProducerLoader):
         for k_tile in range(work.k_first, work.k_first + work.k_tiles):
             for part in ox.unroll(range(config.parts)):
                 at = wrapped(k_tile) * config.parts + part
-                with pipeline.produce(self.tile_bytes + config.scale_bytes(part)) as (stage, full):
+                with pipeline.produce(self.expected_bytes(part)) as (stage, full):
                     self.load_b(stage, tma_origin(at * config.tile_k, corner[1]), full)
                     origin = tma_origin(corner[0], at * self.a_bytes)
                     ox.tma.load(self.a_stages[stage], self.a, origin, full)
-                    self._load_scales(stage, part, corner, at, full)
+                    self.load_scales(stage, part, corner, at, full)
 
-    @property
-    def tile_bytes(self) -> int:
-        return self.a_stages[0].nbytes + self.b_stages[0].nbytes
+    def expected_bytes(self, part: int) -> int:
+        """Those that signal the pipeline, in one of a K tile's stages."""
+        return self.a_stages[0].nbytes + self.b_stages[0].nbytes + self.config.scale_bytes(part)
 
     def load_b(self, stage: int, origin: tuple[ox.i32, ...], full: ox.MBarrier) -> None:
         ox.tma.load(self.b_stages[stage], self.b, origin, full)
 
-    def _load_scales(
+    def load_scales(
         self, stage: int, part: int, corner: tuple[ox.u32, ox.u32], at: ox.u32, full: ox.MBarrier
     ) -> None:
         """Masking changes no coordinate, but shows the compiler that it is aligned."""
@@ -185,6 +219,26 @@ class ScaledTmaLoader(ScaledStages, ProducerLoader):
                 ox.tma.load(stages[stage, span], scales.values.T, origin, full)
 
 
+class ScaleCopyingLoader(ScaledTmaLoader):
+    """Two more warps copy the scales, for which TMA would need a kernel to rearrange them first."""
+
+    threads = _COPYING_THREADS + 1
+
+    def expected_bytes(self, part: int) -> int:
+        return super().expected_bytes(part) - self.config.scale_bytes(part)
+
+    def load_scales(self, *_: object) -> None:
+        return
+
+    def load(self, work: WorkTile, pipeline: ox.Pipeline) -> None:
+        if ox.block.rank == _COPYING_THREADS:
+            super().load(work, pipeline)
+            return
+        for k_tile in range(work.k_first, work.k_first + work.k_tiles):
+            with pipeline.produce() as (stage, _):
+                self.copy_scales(work, k_tile, stage, _COPYING_THREADS)
+
+
 class InterleavingLoader(ScaledTmaLoader):
     """B signals a barrier of its own. Two more warps wait there, and `interleave` it in place.
 
@@ -201,9 +255,8 @@ class InterleavingLoader(ScaledTmaLoader):
         super().__init__(scales, operands, stages)
         self.landed, self.phase = ox.MBarriers(stages), ox.u32(0)
 
-    @property
-    def tile_bytes(self) -> int:
-        return self.a_stages[0].nbytes
+    def expected_bytes(self, part: int) -> int:
+        return super().expected_bytes(part) - self.b_stages[0].nbytes
 
     def load_b(self, stage: int, origin: tuple[ox.i32, ...], full: ox.MBarrier) -> None:
         self.landed[stage].arrive(expect_bytes=self.b_stages[0].nbytes)
@@ -236,16 +289,7 @@ class ScaledCpAsyncLoader(ScaledStages, CooperativeLoader[ox.Tiles]):
         k_tile = slice_start(work) + k
         ox.cp_async.load(self.a_stages[stage], self.a, (work.m, k_tile * self.a_bytes))
         ox.cp_async.load(self.b_stages[stage], self.b, (k_tile * config.tile_k, work.n))
-        line, span = divmod(ox.block.rank, config.spans)
-        sides = zip(self.scales, self.scale_stages, (work.m, work.n), strict=True)
-        for scales, stages, first in ox.unroll(sides):
-            if scales is None or stages is None:
-                continue
-            block = max(scales.block_at(k_tile * config.tile_k + span * config.span), 0)
-            for skipped in ox.unroll(range(0, stages.shape[2], ox.block.size // config.spans)):
-                if (at := skipped + line) < stages.shape[2]:
-                    source = scales.values[min(first + at, len(scales.values) - 1)]
-                    ox.cp_async.load_vector(stages[stage, span], at, source, block, 1)
+        self.copy_scales(work, k_tile, stage, ox.block.size)
         ox.cp_async.commit()
 
     def finish(self, k: int) -> None:
