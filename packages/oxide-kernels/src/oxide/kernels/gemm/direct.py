@@ -54,7 +54,7 @@ def _launch(
     plan.launch(launch, *args, c, op, FastUnravel.of(c.shape), log)
 
 
-@hand_tuned(block=THREADS)
+@hand_tuned(block=THREADS, min_blocks=2)
 def gemm_direct(
     a: ox.Array,
     b: ox.Array,

@@ -33,6 +33,7 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     lanes = min(direct.THREADS // slices, 32)
     lines = max(min(lanes, n) if problem.b.order == "F" else 32 / lanes, lanes / max(n, 1))
     term = _TERM + _STRIDED_TERM * lines / 32 * min(k / 32, 1)
+    term *= max(problem.accumulator.itemsize // 8, 1)
     work = threads * (rounds * direct.IN_FLIGHT * term + _ELEMENT)
     yield Estimate(
         _LAUNCH + rounds * _ROUND_TRIP + with_traffic(problem, work), "direct", run_direct
@@ -52,7 +53,7 @@ def _short_k_time(problem: Problem, rows: int) -> float:
     loads = rows * (_VECTOR_LOAD if in_a else _SCALAR_LOADS)
     loads += VECTOR * (_VECTOR_LOAD if in_b else _SCALAR_LOADS)
     fmas = rows * VECTOR**2 * _FMA * (1 + (accumulator.kind == "c"))
-    stores = rows * (_VECTOR_STORE if in_c else _SCALAR_STORES * (1 + min(16 // across, 8)))
+    stores = rows * (_VECTOR_STORE if in_c else _SCALAR_STORES * (1 + min(32 // across, 8)))
     each = (steps * (loads + fmas) + stores) * (accumulator.itemsize // 4) + _THREAD
     threads = ceil_div(problem.batch * ceil_div(m, rows) * across, problem.device.sm_count)
     latency = steps * _ROUND_TRIP * (1 if in_a and in_b else 2)

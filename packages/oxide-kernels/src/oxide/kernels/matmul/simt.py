@@ -30,8 +30,9 @@ _RATES = {
     (32, 128): 100,
 }
 """An SM's multiply-adds in each, by the tile's M and N."""
+_COMPLEX_RATE = 160
 _LAUNCH, _REDUCTION = 2000, 2000
-_TILE, _K_TILE = 2000, 500
+_TILE, _K_TILE = 1000, 550
 """The latencies of a CTA's start and end, and of each of its K tiles."""
 _RESULT = 0.065
 """For each of an SM's."""
@@ -53,9 +54,10 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     nbytes = sum(map(operator.mul, problem.elements, sizes)) + results * max(sizes)
     fmas = itemsize // 4 * (1 + (problem.accumulator.kind == "c"))
     stores = itemsize // 4 if _stages_results(problem.accumulator, device) else itemsize
-    # Other tiles have the registers only for 4-byte accumulators.
-    for tile in _RATES if itemsize == 4 else [(64, 64)]:
+    for tile in (tile for tile in _RATES if _fits(tile, itemsize, device)):
         config, area = GemmConfig(*tile), tile[0] * tile[1]
+        # A complex number takes twice the FMAs for each byte that is read from shared memory.
+        rate = max(_RATES[tile], _COMPLEX_RATE * (problem.accumulator.kind == "c"))
         tiles = max(problem.batch * tiles_per_matrix((m, n), tile), 1)
         most = _splits(tiles, k, device.sm_count) if problem.suits_split_k else 1
         for splits in {1, most}:
@@ -64,7 +66,7 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
             concurrent = (
                 per_sm
                 * area
-                * ((ceil_div(k, splits) + SIMT_K // 4) * fmas / _RATES[tile] + _RESULT * stores),
+                * ((ceil_div(k, splits) + SIMT_K // 4) * fmas / rate + _RESULT * stores),
                 ceil_div(per_sm, _CTAS_PER_SM) * (_TILE + k_tiles * _K_TILE),
                 _DRAM * nbytes,
             )
@@ -74,6 +76,13 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
             else:
                 time += _REDUCTION + _PARTIAL * splits * results * itemsize
                 yield Estimate(time, f"tiled-{config.name}-parts", partial(_run_split_k, config))
+
+
+def _fits(tile: tuple[int, int], itemsize: int, device: rt.DeviceInfo) -> bool:
+    """Wider accumulators have the registers only for the smallest tiles, and the shared memory for
+    the oblong ones only if they have 8 bytes."""
+    is_small = tile[0] * tile[1] == 64 * 64 and itemsize == 8 and device.has("async_copy")
+    return itemsize == 4 or tile == (64, 64) or is_small
 
 
 def _stages_results(accumulator: DType, device: rt.DeviceInfo) -> bool:
