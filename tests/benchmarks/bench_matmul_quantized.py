@@ -10,7 +10,7 @@ import oxide.lang as ox
 from harness import Baseline, Case
 
 CODES = {"int4": "int4", "i8": ox.i8, "fp8": ox.f8e4m3}
-CHECKED_ATOL = 2**-7
+ATOL = 2**-6
 """Times the square root of K. It admits the baseline, whose operands are rounded to bf16."""
 
 
@@ -26,7 +26,7 @@ def case(name: str, x, q: ok.Quantized, target: float | None) -> Case:
 
     def expected() -> tuple[torch.Tensor, float]:
         left = x if is_plain else ok.dequantize(x)
-        return left.double() @ ok.dequantize(q).double().T, math.sqrt(k) * 2 * CHECKED_ATOL
+        return left.double() @ ok.dequantize(q).double().T, math.sqrt(k) * ATOL
 
     return Case(
         name=f"{name}, {m} x {k} x {n}",

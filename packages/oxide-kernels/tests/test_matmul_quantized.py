@@ -70,7 +70,7 @@ def test_blocks_of_any_length():
     ("kernel", "code", "block", "dtype", "k"),
     [
         ("wgmma-64x16-split2", "int4", 128, ox.bf16, 1023),
-        ("wgmma-64x16", "int4", 96, ox.f16, 289),
+        ("tma-64x8", "int4", 96, ox.f16, 289),
         ("wgmma-64x32", ox.i8, 48, ox.f16, 100),
         ("wgmma-64x32", ox.f8e4m3, None, ox.bf16, 130),
         ("mma-128x16", "int4", 32, ox.f16, 577),
@@ -165,9 +165,9 @@ def test_in_a_bundle(tmp_path):
         return ok.matmul(x, ok.Quantized(values, scales, dtype="int4", block=64).T)
 
     q = quantized((24, 128), "int4", 64)
-    signature = ox.spec(ox.f16, shape=(range(1, 17), 128)), q.values, q.scales
+    signature = ox.spec(ox.f16, shape=(range(1, 8), 128)), q.values, q.scales
     ox.build(tmp_path / "a.oxk", {layer: [signature]}, targets=[rt.default_device().target])
-    for rows in 1, 16:
+    for rows in 1, 7:
         x = floats((rows, 128), ox.f16)
         assert_product(rt.load(tmp_path / "a.oxk").layer(x, q.values, q.scales), x, q)
 

@@ -186,7 +186,7 @@ class _WarpTile:
         return loaded
 
 
-class ScaledWarpMainloop(_WarpTile, Mainloop):
+class ScaledWarpMainloop(_WarpTile, Mainloop):  # type: ignore[misc]
     """For the narrowest tiles of the sm90 kernel. A wgmma has a least time, whatever its N."""
 
     has_spare_registers = False
@@ -213,6 +213,8 @@ class ScaledWarpMainloop(_WarpTile, Mainloop):
 
 class ScaledWarpMma(_WarpTile, Mma):
     """For the sm80 kernel."""
+
+    acc: ox.WarpAccumulator
 
     def __init__(self, config: GemmConfig, dtype: DType) -> None:
         super().__init__(config, ox.warp.index_in_block(), ox.block.size // ox.warp.size)

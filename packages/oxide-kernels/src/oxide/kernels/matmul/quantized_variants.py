@@ -82,7 +82,7 @@ def run_sm90(config: ScaledConfig, dtype: DType, plan: Plan, product: Product) -
     """`dtype` is that in which the tensor cores take `w`, which is their B operand."""
     x, w, _, c, _, accumulator = product
     gemm = Gemm(*_mma_operands(plan, product, dtype), c, _scaling_op(product), accumulator, False)
-    is_ready = config.by_line and aligned_order(x.scales) == "C"
+    is_ready = config.by_line and x.scales is not None and aligned_order(x.scales) == "C"
     if x.block is not None and not is_ready and config.may_copy_scales:
         # The warps that copy scales cannot also interleave B for wgmma.
         config = replace(config, by_line=False, interleaves=config.interleaves and config.warps > 0)
@@ -158,9 +158,9 @@ def _mma_operands(plan: Plan, product: Product, dtype: DType) -> tuple[rt.ArrayV
 
 
 def _tma_scales(plan: Plan, factor: Factor, order: Order) -> Scales | None:
-    if (scales := factor.block_scales) is None:
+    scales, values = factor.block_scales, factor.scales
+    if scales is None or values is None:
         return None
-    values = scales.values
     if order == "F" and values.shape[0] == 1:  # A length of 1 cannot be made the contiguous axis.
         values = values.broadcast_to((SCALES_PER_VECTOR, values.shape[1]))
     return scales._replace(values=aligned_operand(plan, values, values.dtype, order)[0])
