@@ -57,7 +57,7 @@ def rank_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, ConvVar
     models: list[_Model] = [_simt_estimates]
     if conv.is_narrow:
         models.append(direct_model.estimates)
-        models += _tensor_core_models(device, x)
+        models += _tensor_core_models(device, x, w)
     layout = x.dtype.itemsize, window, bool(0 < abs(x.strides[3]) <= abs(x.strides[2]))
 
     def rank(sm_count: int, rows: int, cols: int, channels: int, *output: int) -> _Variants:
@@ -82,8 +82,11 @@ def _has_poor_matrices(conv: Convolution) -> bool:
     return is_gemm and (rows * cols < _MIN_PIXELS or rows * cols % 4 != 0)
 
 
-def _tensor_core_models(device: rt.DeviceInfo, x: rt.ArrayView) -> Iterator[_Model]:
-    if device.has("wgmma") and x.dtype == ox.f32 and x.size < TMA_MAX_LENGTH // 2:
+def _tensor_core_models(
+    device: rt.DeviceInfo, x: rt.ArrayView, w: rt.ArrayView
+) -> Iterator[_Model]:
+    # A K of 1 cannot be made the contiguous axis.
+    if device.has("wgmma") and x.dtype == ox.f32 and x.size < TMA_MAX_LENGTH // 2 and w[0].size > 1:
         yield bf16x3.estimates
     if device.has("async_copy") and x.dtype in dtypes.HALVES:
         vector = vector_for(x.shape[3])
