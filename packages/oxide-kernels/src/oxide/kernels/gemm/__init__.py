@@ -10,4 +10,6 @@ Each takes a `GemmConfig` and three components, which the compiler inlines:
 
 Components own shared memory and registers, so the kernel constructs them. The host passes the
 class, or a `functools.partial` of it that holds its run-time arguments.
+
+Products that no fixed tile suits have kernels with no components: `skinny`, `short_k` and `direct`.
 """
