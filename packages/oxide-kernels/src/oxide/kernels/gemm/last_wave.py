@@ -15,8 +15,8 @@ from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import ceil_div, minimum
 from oxide.kernels.dispatch.plan import Plan, hand_tuned
 from oxide.kernels.gemm.config import GemmConfig, Operands
-from oxide.kernels.gemm.epilogues import WARP_M, EpilogueOp, op_at, store_element
-from oxide.kernels.gemm.layouts import Order
+from oxide.kernels.gemm.epilogues import WARP_M, EpilogueOp, apply_op, op_at
+from oxide.kernels.gemm.layouts import Order, oriented
 from oxide.kernels.gemm.schedulers import (
     MmaAccumulator,
     PersistentScheduler,
@@ -113,7 +113,7 @@ def reduce_tiles(
     log_sharing: int,
 ) -> None:
     """`2**log_sharing` warps share the splits of each subtile. Their sums meet in shared memory,
-    from where the threads take them in the `order` of C."""
+    from where the threads each take a vector in the `order` of C."""
     log_sharing = min(log_sharing & 7, _LOG_WARPS)
     sharing, subtiles = 1 << log_sharing, _WARPS >> log_sharing
     tile, warp, lane = ox.block_idx.y, ox.warp.index_in_block(), ox.warp.rank
@@ -137,18 +137,33 @@ def reduce_tiles(
         ox.store_vector(sums[warp, row], 2 * pair, mine[:2])
         ox.store_vector(sums[warp, row + _ROWS // 2], 2 * pair, mine[2:])
     ox.block.sync()
-    for at in ox.block.stride(subtiles * _SUBTILE):
-        if order == "C":
-            row, along = at >> _LOG_WARPS - log_sharing + 3 & _ROWS - 1, at & subtiles * _COLS - 1
-        else:
-            along, row = divmod(at, _ROWS)
-        number, col = divmod(along, _COLS)
-        top, left, is_inside = origin(first + number)
-        if is_inside:
-            total = workspace.dtype.type(0)
-            for other in range(sharing):
-                total += sums[(number * sharing + other) % _WARPS, row, col]
-            store_element(matrix, op_at(op, c, batch), total, top + row, left + col)
+    at, lines = ox.block.rank * _PER_LANE, matrix if order == "C" else matrix.T
+    if order == "C":
+        row, along = at >> _LOG_WARPS - log_sharing + 3, at & subtiles * _COLS - 1
+    else:
+        along, row = divmod(at, _ROWS)
+    number, col = divmod(along, _COLS)
+    top, left, is_inside = origin(first + number)
+    line, start = oriented(order, top + row, left + col)
+    if not (is_inside and at < subtiles * _SUBTILE and 0 <= line < len(lines) and start >= 0):
+        return
+    places = [
+        (row % _ROWS + i, col) if order == "F" else (row % _ROWS, col + i) for i in range(_PER_LANE)
+    ]
+    totals = (workspace.dtype.type(0),) * _PER_LANE
+    for other in range(sharing):
+        theirs = sums[(number * sharing + other) % _WARPS]
+        totals = tuple(total + theirs[place] for total, place in zip(totals, places, strict=True))
+
+    def result(i: int) -> Any:
+        return apply_op(c, op_at(op, c, batch), totals[i], *oriented(order, line, start + i))
+
+    if start <= lines.shape[1] - _PER_LANE:
+        ox.store_vector(lines[line], start, [result(i) for i in range(_PER_LANE)])
+        return
+    for i in ox.unroll(range(_PER_LANE - 1)):
+        if start + i < lines.shape[1]:
+            lines[line, start + i] = result(i)
 
 
 def _sum_rows(rows: ox.Array, start: int) -> tuple[Any, ...]:
