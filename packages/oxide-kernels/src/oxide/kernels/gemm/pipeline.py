@@ -37,7 +37,8 @@ def warp_specialize(
     if ox.warpgroup.index_in_block() == 0:
         if shares is not None:
             ox.warpgroup.set_registers(shares[0])
-        if ox.block.rank < producer_threads:
+        # With no test, the compiler knows that whole warps produce, and drops their checks.
+        if producer_threads == ox.warpgroup.size or ox.block.rank < producer_threads:
             produce()
     elif transform is not None and ox.warpgroup.index_in_block() > consumers:
         ox.warpgroup.set_registers(_WITH_TRANSFORM[2])
