@@ -97,8 +97,8 @@ def test_the_default(device, channels, filters, kind):
     assert plan_call(device, ok.conv2d, x, w)[0].workspace_bytes <= 2 * 4 * (x.size + w.size)
 
 
-def test_a_filter_of_one_weight_is_not_offered_to_tma():
-    x, w = (rt.placeholder(shape, ox.f32) for shape in [(2, 1, 5, 5), (3, 1, 1, 1)])
+def test_a_short_sum_is_left_to_fmas():
+    x, w = (rt.placeholder(shape, ox.f32) for shape in [(2, 3, 5, 5), (64, 3, 3, 3)])
     names = plan_call(H100, ok.variants, ok.conv2d, x, w, stride=2)[1]
     assert not any(name.startswith("bf16x3") for name in names)
 

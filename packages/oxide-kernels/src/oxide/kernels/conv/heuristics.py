@@ -18,6 +18,7 @@ from oxide.kernels.gemm.config import GemmConfig
 from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.loaders.strided import SIMT_K, SIMT_VECTOR
 from oxide.kernels.gemm.schedulers import tiles_per_matrix
+from oxide.kernels.gemm.sm90_bf16x3 import TILE_K
 from oxide.kernels.matmul.api import plan_matmul
 
 SM90_TILES = [
@@ -27,7 +28,7 @@ SM90_TILES = [
 """M, N, and the CTAs that share B by multicast."""
 _BOXES = (128, 64, 32, 16)
 _SM80_TILES = [(128, 128), (128, 64), (64, 64)]
-_TILE_K = 64
+_HALF_TILE_K = 64
 _MIN_GEMM_SIDE, _MIN_PIXELS = 32, 192
 _Variants = dict[str, ConvVariant]
 _Model = Callable[[Problem], Iterator[Estimate]]
@@ -85,8 +86,9 @@ def _has_poor_matrices(conv: Convolution) -> bool:
 def _tensor_core_models(
     device: rt.DeviceInfo, x: rt.ArrayView, w: rt.ArrayView
 ) -> Iterator[_Model]:
-    # A K of 1 cannot be made the contiguous axis.
-    if device.has("wgmma") and x.dtype == ox.f32 and x.size < TMA_MAX_LENGTH // 2 and w[0].size > 1:
+    # With less than a K tile, FMAs are almost exact.
+    splits = x.dtype == ox.f32 and w[0].size >= TILE_K and x.size < TMA_MAX_LENGTH // 2
+    if splits and device.has("wgmma"):
         yield bf16x3.estimates
     if device.has("async_copy") and x.dtype in dtypes.HALVES:
         vector = vector_for(x.shape[3])
@@ -133,7 +135,7 @@ def _packed_time(problem: Problem, time: float) -> float:
 
 
 def _sm90_estimates(problem: Problem) -> Iterator[Estimate]:
-    k_tiles = math.prod(problem.taps) * ceil_div(problem.channels, _TILE_K)
+    k_tiles = math.prod(problem.taps) * ceil_div(problem.channels, _HALF_TILE_K)
 
     def time(config: BoxConfig) -> float:
         wave = problem.device.sm_count // config.multicast or 1
@@ -153,7 +155,7 @@ def _sm90_estimates(problem: Problem) -> Iterator[Estimate]:
 
 
 def _sm80_estimates(vector: int, problem: Problem) -> Iterator[Estimate]:
-    k_tiles = ceil_div(math.prod(problem.taps) * round_up(problem.channels, vector), _TILE_K)
+    k_tiles = ceil_div(math.prod(problem.taps) * round_up(problem.channels, vector), _HALF_TILE_K)
     for m, n in _SM80_TILES:
         config = GatherConfig(m, n, vector=vector)
         waves = ceil_div(tiles_per_matrix(problem.mn, (m, n)), problem.device.sm_count)
