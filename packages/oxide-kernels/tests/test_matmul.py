@@ -7,7 +7,6 @@ import oxide.runtime as rt
 from oxide.codegen.jit.dispatcher import observers
 from oxide.kernels.gemm import simt
 from oxide.kernels.gemm.schedulers import PersistentScheduler
-from oxide.kernels.matmul.variants import k_slice_length
 
 from .reference import assert_product, assert_same, integers, normal
 
@@ -157,13 +156,6 @@ def test_a_batch_that_both_operands_repeat_is_not_taken_for_one_matrix(sm_count)
     assert "tiled-64x64-parts" not in ok.variants(
         ok.matmul, x.broadcast_to((4 * sm_count, 8, 4096)), x.T
     )
-
-
-@pytest.mark.parametrize(("k", "splits"), [(11256, 11), (1100, 2), (300_001, 528), (2**31, 3)])
-def test_the_remainder_of_a_split_k_is_short(k, splits):
-    length = k_slice_length(k, splits)
-    assert splits / 2 < k // length <= splits
-    assert k % length < length / 8
 
 
 def test_a_chip_without_wgmma(on_ampere):

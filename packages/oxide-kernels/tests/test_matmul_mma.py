@@ -46,7 +46,8 @@ def check(variant, dtype, orders, shape, device, **options):
 @pytest.mark.parametrize(
     ("chip", "variant", "dtype", "orders", "shape"),
     [
-        ("sm_75", "mma-64x64", ox.f16, "CC", (33, 75, 43)),
+        pytest.param("sm_75", "mma-64x64", ox.f16, "CC", (33, 75, 43), marks=slow),
+        pytest.param("sm_80", "mma-32x64-parts", ox.f16, "CC", (9, 1603, 24), marks=slow),
         pytest.param("sm_75", "mma-64x128", ox.i8, "CF", (20, 208, 70), marks=slow),
         pytest.param("sm_86", "mma-128x128", ox.bf16, "FF", (72, 136, 72), marks=slow),
         pytest.param("sm_80", "mma-64x64", ox.f16, "FC", (2, 35, 270, 37), marks=slow),

@@ -1,18 +1,16 @@
 """What the variants of every kernel share: operand copies, transposition and split-K."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.dispatch.indexing import ceil_div, round_up
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm.direct import reduce_splits
 from oxide.kernels.gemm.layouts import Order, aligned_operand, transposed
+from oxide.kernels.gemm.sliced_k import sliced_k
 from oxide.kernels.matmul.problem import Gemm, GemmVariant
-
-MIN_K_SLICE = 512
-_K_ALIGNMENT = 16
-"""Split-K slices are multiples of this many elements, which keeps them aligned."""
 
 
 def tensor_core_operands(
@@ -35,34 +33,9 @@ def run_transposed(variant: GemmVariant, plan: Plan, gemm: Gemm) -> None:
     variant(plan, Gemm(transposed(b), transposed(a), transposed(c), swapped_op, *gemm[4:]))
 
 
-def run_split_k(max_splits: int, variant: GemmVariant, plan: Plan, gemm: Gemm) -> None:
-    """Split-K for any kernel: the slices of K become a batch, whose results are then added."""
-    a, b, c, op = gemm[:4]
-    if (max_splits := min(max_splits, a.shape[-1] // MIN_K_SLICE)) < 2:
-        variant(plan, gemm)
-        return
-    length = k_slice_length(a.shape[-1], max_splits)
-    splits, rest = divmod(a.shape[-1], length)
-    partials = plan.workspace((splits + bool(rest), *c.shape), gemm.accumulator)
-
-    def slices(x: rt.ArrayView) -> rt.ArrayView:
-        cut = x[..., : splits * length].reshape(*x.shape[:-1], splits, length)
-        return cut.transpose(x.ndim - 1, *range(x.ndim - 1), x.ndim)
-
-    whole = slices(a), transposed(slices(transposed(b))), partials[:splits]
-    variant(plan, Gemm(*whole, None, *gemm[4:]))
-    if rest:
-        variant(plan, Gemm(a[..., -rest:], b[..., -rest:, :], partials[splits], None, *gemm[4:]))
-    reduce_splits(plan, partials, c, op)
-
-
-def k_slice_length(k: int, max_splits: int) -> int:
-    """The remainder of K takes a launch of its own after the others, so it should be short."""
-    if rt.symbolic.is_symbolic(k):  # The search would make a case of almost every K.
-        return round_up(ceil_div(k, max_splits), _K_ALIGNMENT)
-    lengths = (
-        (k // splits // _K_ALIGNMENT + up) * _K_ALIGNMENT
-        for splits in range(max_splits // 2 + 1, max_splits + 1)
-        for up in (0, 1)
-    )
-    return min((n for n in lengths if k // n <= max_splits), key=lambda n: n + k % n)
+def run_split_k(splits: int, variant: Callable[..., None], plan: Plan, gemm: Gemm) -> None:
+    """For a variant that takes a `Schedule`: it sums each slice of K, and those are then added."""
+    a, b, c = gemm[:3]
+    partials = plan.workspace((splits, *c.shape), gemm.accumulator)
+    variant(plan, gemm._replace(a=a[None], b=b[None], c=partials, op=None), sliced_k)
+    reduce_splits(plan, partials, c, gemm.op)

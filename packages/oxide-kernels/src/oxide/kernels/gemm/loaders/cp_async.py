@@ -30,10 +30,13 @@ class _TileCopyLoader(SwizzledStages, CooperativeLoader[ox.Tiles]):
 
     def seek(self, work: WorkTile) -> None:
         self.work, self.stage = work, ox.u32(0)
-        self.matrices = self._matrix(self.a, self.orders[0]), self._matrix(self.b, self.orders[1])
+        # Without the cut, a split-K CTA would load ahead into its neighbour's slice.
+        end = (work.k_first + work.k_tiles) * self.tile_k
+        a, b = matrix_at(self.a, work.batch)[:, :end], matrix_at(self.b, work.batch)[:end]
+        self.matrices = self._matrix(a, self.orders[0]), self._matrix(b, self.orders[1])
 
-    def _matrix(self, operand: ox.Array, order: Order) -> ox.Array:
-        matrix, unit = matrix_at(operand, self.work.batch), VECTOR_BYTES // operand.itemsize
+    def _matrix(self, matrix: ox.Array, order: Order) -> ox.Array:
+        unit = VECTOR_BYTES // matrix.itemsize
         if self.lines == "ragged":
             return matrix
         length = oriented(order, *matrix.shape)[1]
@@ -44,7 +47,8 @@ class _TileCopyLoader(SwizzledStages, CooperativeLoader[ox.Tiles]):
 
     def _copy_arguments(self, k: int, operand: int) -> tuple[ox.Tile, ox.Array, tuple[int, int]]:
         """For K tile `k` of A (0) or B (1). They come in order, and B's ends a stage."""
-        stages, first = (self.a_stages, self.b_stages)[operand], k * self.tile_k
+        stages = (self.a_stages, self.b_stages)[operand]
+        first = (self.work.k_first + k) * self.tile_k
         tile = stages[min(int(self.stage), len(stages) - 1)]
         if operand == 0:
             return tile, self.matrices[0], (self.work.m, first)
