@@ -15,6 +15,10 @@ def products(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
     return [matmul(*there).cpu().numpy() for matmul in (ok.matmul, torch.matmul)]
 
 
+def _shown(error: float) -> str:
+    return f"{float(f'{error:.3g}'):,g}"
+
+
 def table(side: int, depths: list[int]) -> str:
     heads = [f"{whose}, K = {k:,}" for k in depths for whose in ("Oxide", "SGEMM")]
     rows = [["Data", *heads], ["---"] * (1 + len(heads))]
@@ -22,7 +26,9 @@ def table(side: int, depths: list[int]) -> str:
         rows.append([kind])
         for k in depths:
             a, b = operands(kind, side, k, side)
-            rows[-1] += [f"{rms:.3g} ({most:.3g})" for rms, most in errors(a, b, *products(a, b))]
+            rows[-1] += [
+                f"{_shown(rms)} ({_shown(most)})" for rms, most in errors(a, b, *products(a, b))
+            ]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

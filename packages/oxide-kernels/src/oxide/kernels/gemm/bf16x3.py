@@ -185,18 +185,14 @@ class Totals:
         """
         # Were it not for this, the addresses would be hoisted, and take registers in the mainloop.
         zero = int(ox.warp.shuffle_xor(ox.u32(0), 1) % 2)
-        values, rows, k = self.values, WARP_M, a.shape[1]
-        left = ox.Fragment.left(
-            Elements(a, ox.f64, zero), (ox.warpgroup.rank // ox.warp.size * rows, 0), (rows, k)
-        )
-        count = rows * _PANEL // ox.warp.size
+        values, k, first_row = self.values, a.shape[1], ox.warpgroup.rank // ox.warp.size * WARP_M
+        left = ox.Fragment.left(Elements(a, ox.f64, zero), (first_row, 0), (WARP_M, k))
+        count = WARP_M * _PANEL // ox.warp.size
         for panel in range(len(values) // count):
-            right, sums = (
-                Elements(columns(b, panel, _PANEL), ox.f64, zero),
-                [],
-            )
+            right = Elements(columns(b, panel, _PANEL), ox.f64, zero)
+            sums: list[ox.f32] = []
             for first in ox.unroll(range(0, _PANEL, _SUBTILE)):
-                exact = ox.WarpAccumulator((rows, _SUBTILE), ox.f64)
+                exact = ox.WarpAccumulator((WARP_M, _SUBTILE), ox.f64)
                 _add_values(exact, values[len(sums) :])
                 exact.multiply(left, ox.Fragment.right(right, (0, first), (k, _SUBTILE)))
                 sums += [ox.f32(value) for *_, value in exact]

@@ -4,8 +4,8 @@ The stages hold plain f32, from any loader. A transform warpgroup splits each st
 tiles of bf16 beside it, and the consumers split A in registers.
 
 While the tensor cores are busy, a warp issues only every third or fourth cycle, and an access to
-shared memory takes about 200. So a consumer does most of its arithmetic between its own wgmmas,
-and asks for the next stage long before it needs the answer.
+shared memory takes about 200 cycles. So a consumer splits A between its own wgmmas,
+and waits for the next stage while the last of those run.
 """
 
 from collections.abc import Callable

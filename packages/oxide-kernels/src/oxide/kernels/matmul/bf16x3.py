@@ -39,10 +39,10 @@ _SHORT_K = 512
 # In nanoseconds, on an H200.
 _LAUNCH = 2300
 """Until the first stage has been split."""
-_TILE, _STORE = 500, 0.13
+_TILE, _STORE = 100, 0.155
 """For each tile, and for each element that its CTA stores."""
-_UNALIGNED_LINE = 3.5
-"""For each row of A or column of B in a K tile, that `cp.async` copies."""
+_UNALIGNED_LINE = 10
+"""For each row of A or column of B in a K tile, that `cp.async` copies beside the MMAs."""
 _CLUSTER = 2000
 _WORKSPACE, _PARTIAL = 3500, 0.002
 """For the launch that adds the partial sums of the last wave, and for each of those."""
@@ -123,7 +123,7 @@ def _configs(realigns: str) -> tuple[Bf16x3Config, ...]:
 def _tile_time(config: Bf16x3Config, k_tiles: int) -> float:
     stores = _TILE + _STORE * config.m * config.stored_n + _CLUSTER * (config.split_k > 1)
     lines = config.m * ("a" in config.realigns) + config.n * ("b" in config.realigns)
-    return k_tiles * (K_TILE_NS[config.n] + _UNALIGNED_LINE * lines) + stores
+    return k_tiles * max(K_TILE_NS[config.n], _UNALIGNED_LINE * lines) + stores
 
 
 def _copy_time(problem: Problem) -> float:
