@@ -187,6 +187,18 @@ def test_the_weights_are_not_expanded(arch, block):
         assert plan.workspace_bytes < q.values.size
 
 
+@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize("block", [None, 32, 128])
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_the_default_tile_is_about_as_wide_as_x_is_tall(code, block, is_plain):
+    for m, widths in (1, (8, 16)), (64, (32, 64)), (4096, (128, 176)):
+        x, q = placeholders(m, 7168, 16384, code, block)
+        x = x if is_plain else placeholders(1, 7168, m, code, block)[1]
+        plan, _ = plan_call(rt.DeviceInfo("sm_90a", 132), ok.matmul, x, q.T)
+        (config,) = [args[3] for launch, args in plan.launches if "sm90" in launch.kernel.__name__]
+        assert config.n in widths
+
+
 @pytest.mark.parametrize(
     ("dtype", "expected"),
     [(ox.f16, ox.f16), (ox.f64, ox.f64), (ox.f8e4m3, ox.bf16), (ox.i8, ox.f32), (ox.i32, ox.f64)],

@@ -109,10 +109,14 @@ def rank_variants(
 
 @lru_cache(1024)
 def _ranked(device: rt.DeviceInfo, kind: Kind, m: int, n: int, k: int) -> dict[str, ProductVariant]:
-    m, n = max(m, 1), max(n, 1)
-    kernels = _sm90, _sm80, _simt
-    timed = [each for kernel in kernels for each in kernel(device, kind, m, n, k)]
-    return {name: variant for _, name, variant in sorted(timed, key=lambda each: each.time)}
+    """Each kernel is faster than the next, so times are compared only among its own variants."""
+    return {
+        name: variant
+        for kernel in (_sm90, _sm80, _simt)
+        for _, name, variant in sorted(
+            kernel(device, kind, max(m, 1), max(n, 1), k), key=lambda each: each.time
+        )
+    }
 
 
 def _config(kind: Kind, m: int, n: int, b_bits: int, is_narrow: bool) -> ScaledConfig:
@@ -146,7 +150,7 @@ def sm90_configs(kind: Kind) -> list[tuple[ScaledConfig, bool]]:
             _config(kind, m, n, 8 * kind.mma_dtype.itemsize, is_narrow),
             by_line=kind.whole_blocks[0] and is_transposed and n <= 128,
             partials=1 + is_narrow,
-            resident=2 if m == 64 or warps == 4 else 1,
+            resident=2 if m == 64 else 1,
             decoded_k=CHUNK_K * (1 if is_full else 2),
             warps=warps,
         )

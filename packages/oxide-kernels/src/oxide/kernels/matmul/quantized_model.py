@@ -28,13 +28,13 @@ class Costs(NamedTuple):
     partial: float = 0.13
     """For each partial sum that a CTA sends."""
     decode: float = 16.8
-    """For each step."""
+    """For each step. Two fp8 operands need none, but wait as long for L2 in a narrow tile."""
     interleaved: float = 0.815
     """The share of that which is left for interleaved codes."""
     by_warps: float = 0.796
     """And again, with `mma.sync`."""
     mma: float = 0.183
-    """For each column in a step, with 16-bit operands."""
+    """For each column in a step."""
     promotion: float = 0.123
     """For each column, at the end of a span. Twice that if B has scales."""
     latency: float = 9.3
@@ -58,9 +58,9 @@ def sm90_time(
     length, area = config.tile_k * config.parts, config.m * config.n
     steps = round_up(ceil_div(k, config.split_k), length) / _STEP_K
     decode = costs.decode * (costs.interleaved if config.interleaves else 1)
-    decode *= (config.bits[1] == 16) * (costs.by_warps if config.warps else 1)
+    decode *= costs.by_warps if config.warps else 1
     promotions = sum(config.has_scales) * _STEP_K / config.span
-    columns = config.n * (costs.mma * config.bits[1] / 16 + costs.promotion * promotions)
+    columns = config.n * (costs.mma + costs.promotion * promotions)
     step = _p_norm(2, decode, columns)
     latency = costs.latency * decode / costs.decode + costs.column_latency * config.n
     fixed = costs.tile + costs.store * area

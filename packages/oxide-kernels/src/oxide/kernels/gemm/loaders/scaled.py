@@ -18,6 +18,8 @@ from oxide.kernels.gemm.schedulers import WorkTile
 SCALES_PER_VECTOR = VECTOR_BYTES // 4
 _INTERLEAVING_WARPS = 2
 _COPYING_THREADS = 2 * ox.warp.size
+_LINES_IN_FLIGHT = 768
+"""Enough to keep DRAM busy. More make the narrowest tiles slower, by up to a tenth."""
 
 
 class Scales(NamedTuple):
@@ -91,6 +93,10 @@ class ScaledConfig(GemmConfig):
     @property
     def ctas_per_sm(self) -> int:
         return self.resident
+
+    def stages(self, epilogue_bytes: int) -> int:
+        most = super().stages(epilogue_bytes)
+        return min(most, _LINES_IN_FLIGHT // self.m) if self.warps else most
 
 
 def slice_length(c: ox.Array, k_tiles: int) -> int:
