@@ -146,6 +146,14 @@ def test_offsets_of_a_narrow_dtype_and_any_stride(dtype):
     assert_same(ok.grouped_matmul(a, b, offsets), expected(a, b, [1, 130, 255], ox.f32))
 
 
+def test_c128_is_refused_where_its_stages_do_not_fit():
+    a, b = rt.placeholder((256, 64), ox.c128), rt.placeholder((4, 64, 64), ox.c64)
+    arrays = a, b, rt.placeholder((5,), ox.i32)
+    assert plan_call(A100, ok.grouped_matmul, *arrays)[1].dtype == ox.c128
+    with pytest.raises(TypeError, match="sm_75 has too little shared memory"):
+        plan_call(T4, ok.grouped_matmul, *arrays)
+
+
 def test_each_chip_takes_its_tensor_cores_and_few_rows_a_short_tile():
     def default(device, rows):
         shapes = (rows, 4096), (64, 4096, 4096)

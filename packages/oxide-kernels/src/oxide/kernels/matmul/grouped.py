@@ -61,7 +61,7 @@ def grouped_matmul(
     Raises:
         ValueError: The shapes do not match; or, as a kernel's fault, the offsets decrease or do
             not lie from 0 to M.
-        TypeError: The offsets are not integers, or as for `matmul`.
+        TypeError: The offsets are not integers, the sums are c128 on sm_75, or as for `matmul`.
     """
     return call(
         plan_grouped_matmul,
@@ -106,6 +106,10 @@ def plan_grouped_matmul(
         variant(plan, Gemm(a[None], b, c[None], op, accumulator, fp8_as_f16), offsets)
 
     variants = ranked(rank, device.sm_count, problem.batch, *problem.mnk)
+    if not variants:
+        raise TypeError(
+            f"an {device.arch} has too little shared memory for a grouped product in {accumulator}"
+        )
     outputs = [((a.shape[0], b.shape[2]), dtype)]
     return Candidates(outputs, {name: partial(compute, each) for name, each in variants.items()})
 
