@@ -222,7 +222,7 @@ class CostModel:
         a = shape.a, self.m, shape.m, self.multicast, self.multicast_a, self.realigns_a
         b = shape.b, self.n, shape.n, self.multicast_a, self.multicast, self.realigns_b
         loads = (_loads(*operand, shape.itemsize, run, costs) for operand in (a, b))
-        received, requests, instructions = (x + y for x, y in zip(*loads, strict=True))
+        received, requests, served, instructions = (x + y for x, y in zip(*loads, strict=True))
         realigned = (self.m * self.realigns_a + self.n * self.realigns_b) * (shape.itemsize < 8)
         stages = np.where(_splits_sectors(shape), self.sector_stages, self.stages)
         in_flight = np.maximum(stages - 1 - (realigned > 0), 0.5) * self.lines_deep * run.together
@@ -236,7 +236,7 @@ class CostModel:
             costs.line_received * received,
             costs.request * requests,
             costs.instruction * instructions,
-            costs.l2 * run.busy * requests,
+            costs.l2 * run.busy * served,
             costs.latency / in_flight,
         )
         computing = mma + realigning * (realigned > 0)
@@ -290,24 +290,32 @@ def _loads(
     itemsize: int,
     run: _Schedule,
     costs: Costs,
-) -> tuple[Floats, Floats, Floats]:
-    """For an operand's K tile: the lines that a CTA receives, its requests, and its TMA
-    instructions. So many CTAs are `sharing` it."""
+) -> tuple[Floats, ...]:
+    """For an operand's K tile: the lines that a CTA receives, that it requests, and that L2
+    serves, and its TMA instructions. So many CTAs are `sharing` it."""
     # Along M or N, a panel has the width of the widest swizzle that divides the tile.
     width = np.where(operand.is_k_major, LINE_BYTES, _alignment(tile.astype(int) * itemsize))
     part = np.where(operand.is_k_major, tile / sharing, tile)
     band = np.where(operand.is_k_major, _BANDS[part.astype(int)], width / itemsize)
     lines = np.minimum(tile, np.ceil(_extent(tile, length, ctas, run) / band) * band)
     alignment = np.where(realigns, VECTOR_BYTES, operand.alignment)
-    each = 1 + costs.straddling * np.maximum(width - alignment, 0) / LINE_BYTES
-    each = (each + costs.odd_pitch * (alignment == VECTOR_BYTES)) * (
-        LINE_BYTES / width
-    ) ** costs.narrow
+    crossing = np.maximum(width - alignment, 0) / LINE_BYTES
     mine = np.where(operand.is_k_major, np.minimum(part, lines), lines / sharing)
+    pieces = LINE_BYTES / width * (1 + crossing) - 1
+    received = lines * (1 + costs.piece_received * pieces)
+    requests = mine * (1 + costs.piece_requested * pieces)
+    served = mine * (
+        1 + costs.piece_served * pieces + costs.odd_pitch * (alignment == VECTOR_BYTES)
+    )
     # The tiles at a ragged edge come in bands.
     edge = np.ceil(length % part / band)
     edge = np.where(edge * band < part, np.maximum(edge, 1), 1)
-    return lines, mine * each, np.where(operand.is_k_major, edge, lines / band) * (1 - realigns)
+    return (
+        received,
+        requests,
+        served,
+        np.where(operand.is_k_major, edge, lines / band) * (1 - realigns),
+    )
 
 
 def _alignment(nbytes: NDArray[np.int64]) -> NDArray[np.int64]:

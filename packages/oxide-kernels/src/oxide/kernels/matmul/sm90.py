@@ -34,7 +34,7 @@ from oxide.kernels.matmul.variants import run_transposed, tensor_core_operands
 Time = TypeVar("Time", float, Floats)
 
 _MAX_RARE = 3
-_HANDICAP = 1.02, 400
+_HANDICAP = 1.01, 200
 """A rare config or a split last wave is another kernel to compile. So it must be faster by this
 factor, and then by so many nanoseconds."""
 _HANDICAP_FOR_WEIGHTS = 1.08, 1500

@@ -7,101 +7,102 @@ class Costs(NamedTuple):
     """In nanoseconds on an H100. A line is 128 bytes of an operand, and a K tile has one line for
     each row of A and each column of B."""
 
-    launch: float = 1920
-    cluster_launch: float = 174
+    launch: float = 1930
+    cluster_launch: float = 152
     """More, for a launch with clusters."""
-    tile: float = 596
+    tile: float = 591
     """For each output tile: the pipeline's drain, and finding the next."""
-    mma: float = 0.015
+    mma: float = 0.0142
     """For each accumulator, in each K tile."""
-    throttling: float = 0.00396
+    throttling: float = 0.00468
     """That much more if every SM is busy, since the clock then falls."""
-    mma_rows: float = 0.0764
+    mma_rows: float = 0.0852
     """For each row of the tile, since every wgmma reads its part of A again."""
-    f64_mma: float = 0.0716
-    f64_alone: float = 1.21
+    f64_mma: float = 0.0717
+    f64_alone: float = 1.2
     """The factor for a tile with one consumer, whose warps must hide their own latency."""
 
-    line_received: float = 0.779
+    line_received: float = 0.827
     """For each line that reaches a CTA."""
-    request: float = 0.435
+    request: float = 0.794
     """For each line that a CTA requests of L2 itself."""
-    straddling: float = 0.612
-    """A line that straddles two cache lines counts as this many more."""
-    odd_pitch: float = 0.534
-    """And as this many more again, if lines are an odd multiple of 16 bytes apart."""
-    narrow: float = 1.12
-    """A line that comes in n pieces counts as n to this power."""
-    instruction: float = 17.9
+    piece_received: float = 0.159
+    piece_requested: float = 0.999
+    piece_served: float = 0.456
+    """A line comes in pieces if it straddles cache lines or its panel is narrow. Each piece after
+    the first counts as so many lines."""
+    odd_pitch: float = 0.419
+    """For L2 a line counts as this many more, if lines are an odd multiple of 16 bytes apart."""
+    instruction: float = 21.2
     """For each TMA instruction."""
-    l2: float = 1.05
-    """For each request, if every SM makes one."""
-    latency: float = 650
+    l2: float = 1.21
+    """For each line that L2 serves, if every SM requests one."""
+    latency: float = 758
     """Of a load. The stages that are in flight share it."""
-    zero_fill: float = 0.418
+    zero_fill: float = 0.384
     """For each line of a tile that lies beyond K."""
 
-    realigned_line: float = 2.34
+    realigned_line: float = 2.36
     """For each line that the consumers realign."""
-    realigning: float = 72.4
+    realigning: float = 78.9
     """For each K tile in which they realign any."""
-    realigned_tile: float = 433
+    realigned_tile: float = 428
     """For each output tile, with any."""
-    copied_byte: float = 0.000717
+    copied_byte: float = 0.000721
     """For each byte of an operand that is copied first."""
-    copied_line: float = 0.0483
+    copied_line: float = 0.0465
     """And for each of its rows or columns, which are padded and so end in partial sectors."""
     copy_launch: float = 2500
 
-    dram: float = 0.000344
+    dram: float = 0.000345
     """For each byte of A and B."""
-    shared_byte: float = 0.0000674
+    shared_byte: float = 0.0000819
     """More, for each byte that several clusters load, since it must reach both halves of L2."""
-    cut_byte: float = 0.000122
+    cut_byte: float = 0.0000898
     """More, for each byte of a cache line that lies partly in each of two tiles."""
-    dram_store: float = 0.000378
+    dram_store: float = 0.000367
     """For each byte of C."""
-    stored_byte: float = 0.0124
+    stored_byte: float = 0.0125
     """For each byte of a tile. That overlaps the next tile's mainloop."""
-    straddled_store: float = 0.481
+    straddled_store: float = 0.497
     """A byte of C counts as up to this many more, the less its lines are aligned."""
-    tma_store: float = 0.00977
+    tma_store: float = 0.0107
     """For each 16 bits of a tile, with the TMA-store epilogue or a wider dtype. That is serial."""
-    exposed_store: float = 0.00719
+    exposed_store: float = 0.00797
     """More, with over two consumers."""
-    scalar_store: float = 0.114
+    scalar_store: float = 0.113
     """Likewise for a transposed result with unaligned rows."""
-    sector_store: float = 0.0153
+    sector_store: float = 0.0145
     """Likewise for each byte of any other result with unaligned rows."""
-    sector_start: float = 1260
+    sector_start: float = 1270
     """Once for such a result, since that epilogue is long."""
-    sector_row: float = 4.19
+    sector_row: float = 4.8
     """And for each row of such a tile, unless the next tile completes its sectors."""
 
-    cluster_reduction: float = 297
+    cluster_reduction: float = 251
     """For each tile, with split-K in a cluster."""
-    cluster_partial: float = 0.0648
+    cluster_partial: float = 0.0595
     """For each partial sum that a CTA sends or receives."""
-    cluster_traffic: float = 0.147
+    cluster_traffic: float = 0.158
     """That much more if every SM does."""
-    next_cluster: float = 2840
+    next_cluster: float = 2680
     """For each wave of those clusters after the first."""
-    workspace_reduction: float = 3250
+    workspace_reduction: float = 3260
     """For the second launch, with split-K of the last wave."""
-    workspace_store: float = 0.0286
+    workspace_store: float = 0.028
     """For each partial sum that one CTA stores."""
-    workspace_partial: float = 0.00131
+    workspace_partial: float = 0.00126
     """For each partial sum in the workspace."""
-    workspace_result: float = 0.00228
+    workspace_result: float = 0.00224
     """For each element of C that the second launch stores."""
 
-    load_overlap: float = 2.68
+    load_overlap: float = 5.98
     """The limits on a K tile's loads are combined by the p-norm of this order: a soft maximum."""
-    overlap: float = 5.73
+    overlap: float = 4.49
     """Likewise for those loads and the tensor cores, and for a mainloop and earlier stores."""
-    dram_overlap: float = 4.52
+    dram_overlap: float = 4.56
     """Likewise for a CTA's time and the DRAM's."""
-    ramp: float = 2610
+    ramp: float = 2840
     """Up to this much of those two overlaps nothing, at the start and at the end."""
 
 
