@@ -173,11 +173,11 @@ class TmaStoreEpilogue(Epilogue):
     @staticmethod
     def shared_bytes(config: GemmConfig) -> int:
         n = config.stored_n
-        return config.m * (_store_buffers(config.m, n) * SUBTILE_N + n % SUBTILE_N) * 2
+        return config.m * (store_buffers(config.m, n) * SUBTILE_N + n % SUBTILE_N) * 2
 
     def __init__(self, context: EpilogueContext, acc: ox.Accumulator) -> None:
         self.c, self.acc, self.consumer = context.c, acc, context.consumer
-        self.depth, self.narrow_n = _store_buffers(context.config.m, acc.cols), acc.cols % SUBTILE_N
+        self.depth, self.narrow_n = store_buffers(context.config.m, acc.cols), acc.cols % SUBTILE_N
         self.defers = context.has_spare_registers and self.depth > 0
         consumers, dtype, order = context.config.consumers, self.c.dtype, self.order
         if self.depth:
@@ -252,9 +252,9 @@ class ColumnMajorTmaStoreEpilogue(TmaStoreEpilogue):
     order = "F"
 
 
-def _store_buffers(m: int, n: int) -> int:
+def store_buffers(m: int, n: int) -> int:
     """For whole subtiles. Beside a wide last one or a huge tile, two would cost a stage."""
-    is_tight = n % SUBTILE_N > SUBTILE_N // 2 or (m > 128 and m + n > 352)
+    is_tight = (m > 64 and n % SUBTILE_N > SUBTILE_N // 2) or (m > 128 and m + n > 352)
     return 0 if n < SUBTILE_N else 1 if is_tight else 2
 
 

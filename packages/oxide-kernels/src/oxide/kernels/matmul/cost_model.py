@@ -16,7 +16,7 @@ import oxide.lang as ox
 from oxide.kernels.dispatch.dtypes import FP8, HALVES
 from oxide.kernels.dispatch.indexing import VECTOR_BYTES
 from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig
-from oxide.kernels.gemm.epilogues import SUBTILE_N, TmaStoreEpilogue
+from oxide.kernels.gemm.epilogues import SUBTILE_N, TmaStoreEpilogue, store_buffers
 from oxide.kernels.gemm.loaders.tma import band_lines
 from oxide.kernels.gemm.sector_epilogue import SECTOR_BYTES, SectorEpilogue
 from oxide.kernels.gemm.store_paths import SHORT_K_BYTES
@@ -133,6 +133,7 @@ class CostModel:
         self.realigns_a = column(lambda config: "a" in config.realigns)
         self.realigns_b = column(lambda config: "b" in config.realigns)
         self.stages = column(lambda config: config.stages(TmaStoreEpilogue.shared_bytes(config)))
+        self.buffers = column(lambda config: store_buffers(config.m, config.stored_n))
         self.sector_stages = column(
             lambda config: config.stages(SectorEpilogue.shared_bytes(config))
         )
@@ -229,7 +230,8 @@ class CostModel:
 
         mma = (costs.mma + costs.throttling * run.busy) * self.area + costs.mma_rows * self.m
         alone = np.where(self.m == ox.Accumulator.rows, costs.f64_alone, 1)
-        mma = np.where(shape.itemsize == 8, costs.f64_mma * self.area * alone, mma)
+        f64 = (costs.f64_mma * self.area + costs.f64_line * (self.m + self.n)) * alone
+        mma = np.where(shape.itemsize == 8, f64, mma)
         realigning = costs.realigned_line * realigned + costs.realigning / run.together
         loading = _p_norm(
             costs.load_overlap,
@@ -258,6 +260,13 @@ class CostModel:
         )
         time = (
             np.where(_splits_sectors(shape), by_sectors, each * stored) + costs.tile / run.together
+        )
+        # A subtile that no later K tile hides waits for the store that last used its buffer.
+        hidden = np.where(self.m > 128, 0, run.k_tiles)
+        waits = np.maximum(np.ceil(self.stored_n / SUBTILE_N) - self.buffers - hidden, 0)
+        is_tma = is_aligned & (itemsize == 2) & ~_splits_sectors(shape)
+        time += (
+            costs.buffer_wait * waits / np.maximum(self.buffers, 1) * is_tma * (self.buffers > 0)
         )
         time += costs.realigned_tile * (self.realigns_a + self.realigns_b > 0)
         exchanged = np.maximum(self.n - self.stored_n, (self.split_k - 1) * self.stored_n) * self.m

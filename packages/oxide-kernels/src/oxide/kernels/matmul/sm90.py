@@ -28,7 +28,13 @@ from oxide.kernels.gemm.store_paths import persistent_scheduler, store_path
 from oxide.kernels.matmul import sm90_configs
 from oxide.kernels.matmul.cost_model import CostModel, Floats, Shape, is_loadable, shape_of
 from oxide.kernels.matmul.problem import Estimate, Gemm, GemmVariant, Problem
-from oxide.kernels.matmul.sm90_configs import Kind, narrow_configs, rare_configs, usual_configs
+from oxide.kernels.matmul.sm90_configs import (
+    COMMON,
+    Kind,
+    narrow_configs,
+    rare_configs,
+    usual_configs,
+)
 from oxide.kernels.matmul.variants import run_transposed, tensor_core_operands
 
 Time = TypeVar("Time", float, Floats)
@@ -39,6 +45,8 @@ _HANDICAP = 1.01, 200
 factor, and then by so many nanoseconds."""
 _HANDICAP_FOR_WEIGHTS = 1.08, 1500
 """For a rare config if K and N are round, since a program then tends to meet many values of M."""
+_LAYER_HANDICAP = 1.02
+"""Breaks a layer's near ties in favour of a common tile, which other calls have compiled."""
 _TOO_SHORT_NS = 4500
 """No rare config saves enough of so short a time, so they are not even estimated."""
 
@@ -107,7 +115,11 @@ def sm90_options(problem: Problem) -> list[Sm90Option]:
 def _layer_options(problem: Problem) -> list[Sm90Option]:
     model = _usual_model(tuple(sm90_configs.FOR_LAYERS.values()), problem.device.sm_count)
     options = _options(problem, False, model) + _options(problem, True, model)
-    return [option for option in options if option.name in FOR_LAYERS]
+    return [
+        option._replace(time=option.time * (1 if option.config in COMMON else _LAYER_HANDICAP))
+        for option in options
+        if option.name in FOR_LAYERS
+    ]
 
 
 def rare_options(problem: Problem, count: int) -> list[Sm90Option]:

@@ -28,21 +28,21 @@ FOR_LAYERS = {
     config.name + suffix: config
     for config, suffix in (
         (GemmConfig(64, 32, split_k=2), "-transposed"),
-        (GemmConfig(64, 120, split_k=3), "-transposed"),
-        (GemmConfig(64, 144, multicast=2), "-transposed"),
+        (GemmConfig(64, 128, multicast=2), "-transposed"),
         (GemmConfig(64, 144, split_k=2), "-transposed"),
-        (GemmConfig(128, 64, split_k=2), "-transposed"),
+        (GemmConfig(64, 160, split_k=4), ""),
         (GemmConfig(128, 88, multicast_a=2), "-transposed"),
-        (GemmConfig(128, 112, split_k=2), "-transposed"),
+        (GemmConfig(128, 96, split_k=2), "-transposed"),
+        (GemmConfig(128, 96, multicast_a=2), ""),
         (GemmConfig(128, 112, multicast=2), "-transposed"),
         (GemmConfig(128, 128, multicast_a=2), ""),
         (GemmConfig(128, 144, multicast=2), "-transposed"),
         (GemmConfig(128, 176, multicast=2), "-transposed"),
         (GemmConfig(128, 192, multicast=2), ""),
         (GemmConfig(128, 224, multicast=2), "-transposed"),
+        (GemmConfig(128, 240, multicast_a=2), ""),
         (GemmConfig(128, 256, multicast=2), ""),
         (GemmConfig(192, 104, multicast_a=2), "-transposed"),
-        (GemmConfig(192, 144, multicast_a=2), ""),
     )
 }
 """The default of a model's layer is one of these variants. Its M changes from call to
