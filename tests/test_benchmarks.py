@@ -346,16 +346,19 @@ class ModelledWorker:
         return [time * self.chance.lognormvariate(0, self.noise) for time in times]
 
 
-@pytest.mark.parametrize(("noise", "tolerance"), [(0, 0.02), (0.02, 0.3)])
+@pytest.mark.parametrize("noise", [0, 0.02])
 @pytest.mark.slow
-def test_the_matmuls_fit_recovers_the_constants_of_synthetic_timings(load, noise, tolerance):
+def test_the_matmuls_fit_recovers_the_constants_of_synthetic_timings(load, noise):
     script, chance = load("fit_matmul"), random.Random(1)
     true = script.Costs(*(cost * 2 ** chance.uniform(-0.5, 0.5) for cost in script.COSTS))
     samples, sm_count = script.measure(150, 0, [ModelledWorker(script, true, noise)] * 2)
     fitted = script.fit(samples, sm_count)
     assert script.quality(samples, sm_count, script.COSTS)[0] > 0.05
     assert script.quality(samples, sm_count, fitted)[0] < noise + 0.001
-    assert fitted._asdict() == pytest.approx(true._asdict(), rel=tolerance)
+    unseen, _ = script.measure(40, 1, [ModelledWorker(script, true, 0)])
+    assert script.quality(unseen, sm_count, fitted)[0] < 0.005
+    if not noise:  # Noise hides the constants that are a small part of every time.
+        assert fitted._asdict() == pytest.approx(true._asdict(), rel=0.02)
 
 
 def test_the_matmuls_fit_reads_the_timings_that_it_saved(load, tmp_path, capsys):
