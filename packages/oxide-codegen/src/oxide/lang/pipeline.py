@@ -79,6 +79,7 @@ class Pipeline:
         if group is not None and constant(group.size) and group.size >= len(peers) > 1:
             ranks = [range(cluster.blocks)[peer] for peer in peers]
             mine = sum(rank * (group.rank == at) for at, rank in enumerate(ranks))
+            mine = group.rank if is_flag else mine  # This needs no register of its own.
             # The remainder changes nothing, but spares a check at each release.
             self._peers, self._leaders = (mine % cluster.blocks,), len(peers)
         self._full = _Barriers(stages, producers)

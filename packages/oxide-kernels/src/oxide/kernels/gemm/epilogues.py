@@ -57,7 +57,7 @@ class Epilogue(Protocol):
 
     order: ClassVar[Order] = "C"
     """Whether adjacent threads store along the rows or the columns of C."""
-    max_n: ClassVar[int] = 208
+    max_n: ClassVar[int] = 192
     """The widest tile that it stores without spills, unless the consumers get `MAX_REGISTERS`."""
     only_applies_op: ClassVar[bool] = False
     """Whether it just stores the op's value. Split-K through a workspace needs that, since the
