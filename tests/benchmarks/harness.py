@@ -170,7 +170,8 @@ def _check(case: Case, name: str, call: Call, expected: torch.Tensor) -> torch.T
     """Run a contender on a poisoned or initial output, check every element, and return a copy."""
     out = case.out
     if case.initial is None:
-        out.fill_(float("nan") if out.is_floating_point() else torch.iinfo(out.dtype).max)
+        has_nan = out.is_floating_point() or out.is_complex()
+        out.fill_(float("nan") if has_nan else torch.iinfo(out.dtype).max)
     else:
         out.copy_(case.initial)
     call()
