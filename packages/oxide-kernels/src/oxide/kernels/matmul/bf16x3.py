@@ -28,6 +28,11 @@ from oxide.kernels.matmul.variants import run_transposed
 
 _ALWAYS, _MAX_LISTED = "bf16x3-128x128", 4
 """Beside this variant, only so many of the fastest are listed."""
+_FOR_LAYERS = frozenset(
+    f"bf16x3-128x{name}"
+    for name in ("128", "128-parts", "128-transposed", "64-transposed-parts", "32-transposed-parts")
+)
+"""A model's layer meets a new M at almost every call, so it chooses among few kernels."""
 _MIN_K_TILES = 2
 """In one split."""
 _MAX_SCRATCH = 2
@@ -64,6 +69,8 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     for time, name, variant in _options(problem.transposed) if may_transpose else ():
         swapped = partial(run_transposed, variant)
         found.append(Estimate(time * _TRANSPOSED, _transposed_name(name), swapped))
+    if problem.has_weights:
+        found = [each for each in found if each.name in _FOR_LAYERS]
     best = heapq.nsmallest(_MAX_LISTED, found, key=lambda each: each.time)
     for each in found:
         if each in best or each.name == _ALWAYS:

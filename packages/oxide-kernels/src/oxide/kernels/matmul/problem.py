@@ -132,10 +132,15 @@ class Problem(NamedTuple):
         return np.dtype(ox.f16) if self.fp8_as_f16 else self.a.dtype
 
     @property
-    def is_layer(self) -> bool:
-        """Whether B looks like a model's weights: one 16-bit matrix, with long and round sides."""
+    def has_weights(self) -> bool:
+        """Whether B looks like a model's weights: one matrix, with long and round sides."""
         is_round = all(n >= _MIN_LAYER_LENGTH and n % _LAYER_UNIT == 0 for n in self.mnk[1:])
-        return is_round and self.batch == 1 and self.dtype.itemsize == 2
+        return is_round and self.batch == 1
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether those have 16 bits."""
+        return self.has_weights and self.dtype.itemsize == 2
 
     @property
     def elements(self) -> tuple[int, int]:
