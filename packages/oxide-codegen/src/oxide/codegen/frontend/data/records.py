@@ -16,7 +16,7 @@ from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.guards import is_settled, reader
 from oxide.codegen.frontend.kinds import COMPLEX_TYPES, kind_of, kind_of_class
 from oxide.codegen.frontend.structure import as_record, describe, is_complex
-from oxide.codegen.frontend.values import Record, Scalar, Union
+from oxide.codegen.frontend.values import Array, Record, Scalar, Union
 from oxide.runtime.abi.signature import is_frozen_dataclass, is_named_tuple
 
 _PARTS = ("real", "imag")
@@ -86,6 +86,20 @@ def class_of(dtype: np.dtype[Any]) -> type | None:
     """The class that `dtype_for` made `dtype` from, if it did."""
     title = next((field[-1] for field in _fields(dtype).values()), None)
     return title.owner if isinstance(title, _Title) else None
+
+
+def names_field(cx: Context, owner: Any, name: str) -> bool:
+    """Whether `owner.name` means a field of a structured array or element, as in a `recarray`."""
+    if not isinstance(owner, Array) or name not in (owner.dtype.names or ()):
+        return False
+    if owner.shape:
+        return not hasattr(np.ndarray, name)
+    if hasattr(np.void, name) and not cx.frame.function.definition.is_own:
+        raise cx.error(
+            f"`.{name}` of this record could be its field, or NumPy's attribute of that name",
+            f"for the field, write `[{name!r}]`",
+        )
+    return not hasattr(np.void, name)
 
 
 def is_compound(dtype: np.dtype[Any]) -> bool:
