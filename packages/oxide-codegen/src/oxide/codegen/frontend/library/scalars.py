@@ -32,6 +32,7 @@ from oxide.codegen.frontend.kinds import (
     STANDARD_KINDS,
     UINT,
     Kind,
+    integer_type,
     kind_of,
     kind_of_class,
     number_kind,
@@ -40,7 +41,7 @@ from oxide.codegen.frontend.kinds import (
 from oxide.codegen.frontend.library.maths import library_function, substitute_numeric, to_int
 from oxide.codegen.frontend.numbers import algorithms, arithmetic
 from oxide.codegen.frontend.numbers.conversion import convert, reinterpret, to_ir
-from oxide.codegen.frontend.numbers.mixed import cases_of, in_one_type
+from oxide.codegen.frontend.numbers.mixed import cases_of
 from oxide.codegen.frontend.numbers.promotion import meet
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array, Scalar, Union, is_constant
@@ -171,22 +172,33 @@ def count_bits(cx: Context, operation: str, number: Any) -> Any:
     return convert(cx, Scalar(cx.value(operation, [to_ir(cx, number, kind)], kind.type)), INT)
 
 
-@method((int, np.integer), "bit_count")
-def _bit_count(cx: Context, number: Any) -> Any:
+def _of_magnitude(name: str, cx: Context, number: Any) -> Any:
+    """`int`'s method `name`, which ignores the sign. NumPy's integers get `bit_length` too."""
+
     def one(plain: Any) -> Any:
-        if type(plain) is int:
-            return plain.bit_count()
-        return count_bits(cx, "popcount", arithmetic.unary(cx, "abs", plain))
+        if not isinstance(plain, Scalar):
+            return getattr(int(plain), name)()
+        kind = number_kind(plain)
+        if kind.type.kind == "signed":
+            # Negated as an unsigned number, since the lowest one's magnitude would overflow.
+            unsigned = Kind(integer_type(False, kind.type.bits))
+            bits = convert(cx, convert(cx, plain, Kind(kind.type)), unsigned)
+            plain = cx.call(_magnitude, bits, cx.call(operator.lt, plain, 0))
+        elif kind.type is ir.BOOL:
+            return convert(cx, plain, INT)
+        if name == "bit_count":
+            return count_bits(cx, "popcount", plain)
+        return arithmetic.binary(cx, "sub", kind.type.bits, count_bits(cx, "clz", plain))
 
     return split_types(cx, one, number)
 
 
-@method(int, "bit_length")
-def _bit_length(cx: Context, number: Any) -> Any:
-    if not isinstance(number, Scalar):
-        return int(number).bit_length()
-    size = arithmetic.unary(cx, "abs", in_one_type(cx, number))
-    return arithmetic.binary(cx, "sub", 64, count_bits(cx, "clz", size))
+def _magnitude(bits: Any, is_negative: bool) -> Any:
+    return -bits if is_negative else bits
+
+
+for _name in ("bit_count", "bit_length"):
+    method((int, np.integer), _name)(partial(_of_magnitude, _name))
 
 
 def _divmod(a: Any, b: Any, /) -> tuple[Any, Any]:
