@@ -1,8 +1,9 @@
 """Atomic operations on one element of an argument or a shared array, which may be another block's.
 
 `index` is an integer, or a tuple of them, and is checked like any other. All but `store` return
-the element's old value. Elements are 32- or 64-bit integers, and for all but `and_`, `or_` and
-`xor` also f16, bf16, f32 or f64. Any other dtype, order or scope is a `CompileError`.
+the element's old value. Elements are 32- or 64-bit integers, f16, bf16, f32 or f64, but `and_`,
+`or_` and `xor` need integers, and `inc` and `dec` unsigned ones. Any other dtype, order or scope is
+a `CompileError`.
 """
 
 from typing import Any, Literal
@@ -14,10 +15,14 @@ __all__ = [
     "add",
     "and_",
     "compare_exchange",
+    "dec",
     "exchange",
+    "inc",
     "load",
     "max",
     "min",
+    "nanmax",
+    "nanmin",
     "or_",
     "store",
     "sub",
@@ -47,6 +52,34 @@ def max(
 ) -> Any:
     """Store the maximum of the element and `value`. A NaN propagates, and -0.0 is less than 0.0."""
     return _atomic("max", array, index, value, order=order, scope=scope)
+
+
+def nanmin(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """As `min`, but a NaN is a missing value: any number replaces it, and it replaces none."""
+    return _atomic("nanmin", array, index, value, order=order, scope=scope)
+
+
+def nanmax(
+    array: Any, index: Any, value: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """As `max`, but a NaN is a missing value: any number replaces it, and it replaces none."""
+    return _atomic("nanmax", array, index, value, order=order, scope=scope)
+
+
+def inc(
+    array: Any, index: Any, limit: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Add 1 to a u32 or a u64, or store 0 if it is at least `limit`, as `atomicInc` does."""
+    return _atomic("inc", array, index, limit, order=order, scope=scope)
+
+
+def dec(
+    array: Any, index: Any, limit: Any, order: Order = "relaxed", scope: Scope = "device"
+) -> Any:
+    """Subtract 1 from a u32 or a u64, or store `limit` if it is 0 or above `limit`."""
+    return _atomic("dec", array, index, limit, order=order, scope=scope)
 
 
 def and_(

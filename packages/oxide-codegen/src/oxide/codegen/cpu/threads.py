@@ -5,6 +5,7 @@ from oxide.codegen.cpu.lowering import CpuLowering
 from oxide.codegen.llvm.atomic_loops import flushed_sum, flushes, update_in_loop
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.writer import Operand
+from oxide.ir.dialects.gpu import ATOMIC_EXTREMES
 from oxide.runtime.abi.fault_record import offset_of
 
 rules = Rules()
@@ -195,12 +196,14 @@ def _atomic(lowering: CpuLowering, op: ir.Op) -> list[Operand]:
 def _needs_loop(op: ir.Op, type: ir.Type) -> bool:
     if op.attributes["operation"] == "add":
         return type.is_narrow_float or flushes(op)
-    return type.is_float and op.attributes["operation"] in ("min", "max")
+    return type.is_float and op.attributes["operation"] in ATOMIC_EXTREMES
 
 
 def _opcode(operation: str, type: ir.Type) -> str:
     if operation in ("store", "exchange"):
         return "xchg"
+    if operation in ("inc", "dec"):
+        return f"u{operation}_wrap"
     if operation in ("min", "max") and type.kind == "unsigned":
         return f"u{operation}"
     return "fadd" if type.is_float else operation

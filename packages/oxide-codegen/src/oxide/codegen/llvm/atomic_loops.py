@@ -5,6 +5,7 @@ from collections.abc import Callable
 from oxide import ir
 from oxide.codegen.llvm.lowering import Lowering
 from oxide.codegen.llvm.writer import Operand, Writer
+from oxide.ir.dialects.gpu import ATOMIC_EXTREMES
 
 _INFINITIES = {ir.F16: 0x7C00, ir.BF16: 0x7F80, ir.F32: 0xFF << 23, ir.F64: 0x7FF << 52}
 
@@ -42,11 +43,18 @@ def _updated(lowering: Lowering, op: ir.Op, old: Operand, value: Operand) -> Ope
     if operation in ("min", "max") and not type.is_float:
         order = ("s" if type.kind == "signed" else "u") + ("lt" if operation == "min" else "gt")
         return out.select(out.binary(f"icmp {order}", value, old), value, old)
-    if operation in ("min", "max"):
-        order = "icmp slt" if operation == "min" else "icmp sgt"
+    if operation in ATOMIC_EXTREMES:
+        order = "icmp slt" if operation.endswith("min") else "icmp sgt"
         is_better = out.binary(order, _ordinal(out, value, type), _ordinal(out, old, type))
-        chosen = out.select(out.binary("or", is_better, _is_nan(out, value, type)), value, old)
-        return out.select(_is_nan(out, old, type), old, chosen)
+        takes, keeps = (old, value) if operation.startswith("nan") else (value, old)
+        chosen = out.select(out.binary("or", is_better, _is_nan(out, takes, type)), value, old)
+        return out.select(_is_nan(out, keeps, type), old, chosen)
+    if operation == "inc":
+        wraps = out.binary("icmp uge", old, value)
+        return out.select(wraps, Operand(old.type, "0"), out.binary("add", old, 1))
+    if operation == "dec":
+        less = out.binary("sub", old, 1)  # From 0 this wraps round, to at least `value`.
+        return out.select(out.binary("icmp uge", less, value), value, less)
     if operation != "add":
         return value
     if type.is_narrow_float:

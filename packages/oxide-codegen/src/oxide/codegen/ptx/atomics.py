@@ -7,13 +7,14 @@ from oxide.codegen.llvm.writer import Operand
 from oxide.codegen.ptx import workarounds
 from oxide.codegen.ptx.assembly import REGISTER_CLASSES, in_register
 from oxide.codegen.ptx.lowering import PtxLowering
+from oxide.ir.dialects.gpu import ATOMIC_EXTREMES
 
 rules = Rules()
 
 _SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu", "system": "sys"}
 _SPACES = {ir.GLOBAL: "global", ir.SHARED: "shared", ir.CLUSTER: "shared::cluster"}
 _MNEMONICS = {"exchange": "exch", "compare_exchange": "cas"}
-_REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
+_REDUCTIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec")
 _STRONGEST = {"load": "acquire", "store": "release"}
 _FIRST_WITH_BF16_ADD = (9, 0)
 
@@ -83,12 +84,14 @@ def _needs_loop(lowering: PtxLowering, op: ir.Op, type: ir.Type) -> bool:
         return type is ir.BF16 and chip.capability < _FIRST_WITH_BF16_ADD
     if operation == "exchange":
         return type.is_narrow_float
-    return type.is_float and operation in ("min", "max")
+    if operation in ("inc", "dec"):
+        return type is ir.U64
+    return type.is_float and operation in ATOMIC_EXTREMES
 
 
 def _atomic_type(operation: str, type: ir.Type) -> str:
     if operation == "add" and type.is_float:
         return "noftz." * type.is_narrow_float + type.name
-    if operation in ("add", "min", "max"):
+    if operation in ("add", "min", "max", "inc", "dec"):
         return f"{'s' if type.kind == 'signed' and operation != 'add' else 'u'}{type.bits}"
     return f"b{type.bits}"

@@ -38,9 +38,16 @@ ATOMIC_INPUTS = {
     "load": 0,
     "compare_exchange": 2,
     **dict.fromkeys(("store", "exchange", "add", "min", "max", "and", "or", "xor"), 1),
+    **dict.fromkeys(("nanmin", "nanmax", "inc", "dec"), 1),
 }
-ATOMIC_TYPES = (I32, U32, I64, U64, F16, BF16, F32, F64)
-INTEGER_ATOMICS = ("and", "or", "xor")
+_INTEGERS, _FLOATS = (I32, U32, I64, U64), (F16, BF16, F32, F64)
+ATOMIC_TYPES = {
+    **dict.fromkeys(ATOMIC_INPUTS, _INTEGERS + _FLOATS),
+    **dict.fromkeys(("and", "or", "xor"), _INTEGERS),
+    **dict.fromkeys(("nanmin", "nanmax"), _FLOATS),
+    **dict.fromkeys(("inc", "dec"), (U32, U64)),
+}
+ATOMIC_EXTREMES = ("min", "max", "nanmin", "nanmax")
 
 
 @define("gpu.position", attributes=("name", "axis"), removable=True)
@@ -157,15 +164,15 @@ def _ordering(op: Op) -> None:
 )
 def _atomic(op: Op) -> None:
     """An atomic access. All but `store` give the old value, and `compare_exchange` compares bits.
-    Float `min` and `max` propagate a NaN, and order -0.0 below 0.0. An f32 `add` in global memory
-    flushes subnormal operands and results to zero."""
+    Float `min` and `max` propagate a NaN, and order -0.0 below 0.0; `nanmin` and `nanmax` skip a
+    NaN. `inc` and `dec` count round from 0 to their operand, as PTX's do. An f32 `add` in global
+    memory flushes subnormal operands and results to zero."""
     _ordering(op)
     one_of(op, "operation", list(ATOMIC_INPUTS))
     operation, pointer = op.attributes["operation"], leading_pointer(op)
     type = leading_type(op.results or op.operands[1:], "values")
     require(pointer in (GLOBAL, SHARED, CLUSTER), f"there are no atomics through {pointer}")
-    require(type in ATOMIC_TYPES, f"there are no atomics on {type}")
-    require(type.is_integer or operation not in INTEGER_ATOMICS, "needs integers")
+    require(type in ATOMIC_TYPES[operation], f"there is no atomic {operation} on {type}")
     signature(op, [pointer, *[type] * ATOMIC_INPUTS[operation]], [type] * (operation != "store"))
 
 

@@ -163,7 +163,9 @@ def atomic(
     if operation != "load":
         require_writable(cx, array)
     element, type = arrays.view(cx, array, index)[0], arrays.element_type(cx, array)
-    allowed = [t for t in gpu.ATOMIC_TYPES if t.is_integer or operation not in gpu.INTEGER_ATOMICS]
+    if not type.is_float:
+        operation = operation.removeprefix("nan")
+    allowed = gpu.ATOMIC_TYPES[operation]
     if type not in allowed:
         raise cx.error(f"atomic {operation} works on {', '.join(map(str, allowed))}, not {type}")
     if element.align < type.size:

@@ -6,7 +6,7 @@ from oxide.ir.builder import Builder, compare
 from oxide.ir.nodes import Constant, Parameter, Region, Value
 from oxide.ir.types import BF16, F16, F32, F64, I16, I32, I64, SHARED, U32, U64, Type
 
-OPERATIONS = ("add", "min", "max", "and", "or", "xor")
+OPERATIONS = ("add", "min", "max", "nanmin", "nanmax", "and", "or", "xor")
 
 _SIGNED = {16: I16, 32: I32, 64: I64}
 _NANS_OF_EACH_SIGN = {F16: 2**10 - 1, BF16: 2**7 - 1, F32: 2**23 - 1, F64: 2**52 - 1}
@@ -29,6 +29,10 @@ class Reduction(NamedTuple):
         return F32 if self.type.is_narrow_float else self.type
 
     @property
+    def _partial_operation(self) -> str:
+        return self.operation.removeprefix("nan")
+
+    @property
     def _has_keys(self) -> bool:
         return self.type.is_float and self.operation != "add"
 
@@ -38,7 +42,8 @@ class Reduction(NamedTuple):
         if type.is_float:
             return Constant(type, -0.0)
         low, high = type.bounds
-        return Constant(type, {"min": high, "max": low, "and": low | high}.get(self.operation, 0))
+        identities = {"min": high, "max": low, "and": low | high}
+        return Constant(type, identities.get(self._partial_operation, 0))
 
     def accumulate(self, builder: Builder, partial: Value, operand: Value) -> Value:
         """The partial result after one more atomic."""
@@ -49,12 +54,13 @@ class Reduction(NamedTuple):
 
     @property
     def _rotation(self) -> int:
-        """Wraps the NaNs at the losing end of the ordinals round to the winning end."""
-        return _NANS_OF_EACH_SIGN[self.type] * (1 if self.operation == "min" else -1)
+        """There are NaNs at both ends of the ordinals. This wraps them all round to the winning
+        end, or to the losing end if they are to be skipped."""
+        return _NANS_OF_EACH_SIGN[self.type] * (1 if self.operation in ("min", "nanmax") else -1)
 
     def combine(self, builder: Builder, left: Value, right: Value) -> Value:
         flushes = (self.operation, self.type) == ("add", F32)
-        return apply(builder, "gpu.add_ftz" if flushes else self.operation, left, right)
+        return apply(builder, "gpu.add_ftz" if flushes else self._partial_operation, left, right)
 
     def differs_from_identity(self, builder: Builder, partial: Value) -> Value:
         """True only if some thread ran an atomic, and so has checked its address."""
@@ -84,7 +90,8 @@ class Reduction(NamedTuple):
             self._atomic(builder, pointer, high, "block")
 
     def _atomic(self, builder: Builder, pointer: Value, operand: Value, scope: str) -> Value:
-        attributes = {"operation": self.operation, "order": "relaxed", "scope": scope}
+        operation = self.operation if operand.type.is_float else self._partial_operation
+        attributes = {"operation": operation, "order": "relaxed", "scope": scope}
         return builder.value("gpu.atomic", [pointer, operand], operand.type, **attributes)
 
 
