@@ -5,7 +5,6 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -42,23 +41,11 @@ from oxide.codegen.frontend.library.maths import library_function, substitute_nu
 from oxide.codegen.frontend.numbers import algorithms, arithmetic
 from oxide.codegen.frontend.numbers.conversion import convert, reinterpret, to_ir
 from oxide.codegen.frontend.numbers.mixed import cases_of
-from oxide.codegen.frontend.numbers.promotion import meet
+from oxide.codegen.frontend.numbers.promotion import meet, require_one_dtype
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import Array, Scalar, Union, is_constant
 
 _NUMBERS = (int, float, np.generic)
-
-
-def require_one_dtype(cx: Context, kinds: Sequence[Kind]) -> None:
-    """Refuse to take a dtype from a mixed number, unless the choice changes only the rounding."""
-    rounds = all(kind.weak or kind.type in (ir.F32, ir.F64) for kind in kinds)
-    types = {kind.type for kind in kinds}
-    if len(types) > 1 and not (rounds and any(type.is_float for type in types)):
-        listed = " or ".join(dict.fromkeys(map(str, kinds)))
-        raise cx.error(
-            f"this dtype would depend on the path taken, since a number is {listed}",
-            "name the dtype, as in `dtype=x.dtype`",
-        )
 
 
 def dtype_of(cx: Context, value: Any) -> np.dtype[Any]:

@@ -112,6 +112,18 @@ def _fits(constant: Any, type: ir.Type) -> bool:
     return digits <= limits.nmant + 1 or (type is ir.F32 and isinstance(constant, float))
 
 
+def require_one_dtype(cx: Context, kinds: Sequence[Kind]) -> None:
+    """Refuse to take a dtype from a mixed number, unless the choice changes only the rounding."""
+    rounds = all(kind.weak or kind.type in (ir.F32, ir.F64) for kind in kinds)
+    types = {kind.type for kind in kinds}
+    if len(types) > 1 and not (rounds and any(type.is_float for type in types)):
+        listed = " or ".join(dict.fromkeys(map(str, kinds)))
+        raise cx.error(
+            f"this dtype would depend on the path taken, since a number is {listed}",
+            "name the dtype, as in `dtype=x.dtype`",
+        )
+
+
 _F64 = Kind(ir.F64)
 
 
