@@ -169,7 +169,7 @@ def test_assignment_broadcasts_along_the_last_axes():
 def test_other_ways_to_name_an_element():
     records = np.array([(1, 2.5)], [("n", "i4"), ("v", "f4")])
     agrees(lambda r: (r[0][0], r[0][-1]), records)
-    assert refusal(lambda r: r[0].v, records).hint == "a field is read as `['v']`"
+    assert refusal(lambda r: r[0].vv, records).hint == "did you mean `v`?"
     agrees(lambda m, a: m[Cell(a, 1)], (np.eye(2), 1))
 
 

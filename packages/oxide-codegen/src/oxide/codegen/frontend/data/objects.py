@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import operator
 from collections.abc import Sequence
 from enum import Enum, Flag
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 
 from oxide.codegen.frontend import permissions
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.records import names_field
 from oxide.codegen.frontend.faults import fail, literal
 from oxide.codegen.frontend.flow.join import Join, divert, joined
 from oxide.codegen.frontend.flow.unions import split_union
@@ -75,9 +77,14 @@ def _search(cx: Context, cls: type, classes: Sequence[type], name: str) -> Any:
 
 
 def special_method(cx: Context, owner: Any, name: str) -> FunctionType | None:
-    """The method that the class of `owner` defines in Python under `name`, if it does."""
+    """The method that the class of `owner` defines in Python under `name`, if it does.
+
+    For one of NumPy's classes, that is the intrinsic of that name.
+    """
     cls = python_type(owner)
-    if cls.__module__ in ("builtins", "numpy", "enum", "ml_dtypes"):
+    if cls.__module__ == "numpy":
+        return METHODS.get((cls, name))  # type: ignore[return-value]
+    if cls.__module__ in ("builtins", "enum", "ml_dtypes"):
         return None
     found = class_attribute(cx, cls, name)
     is_own = type(found) is FunctionType and found.__module__ != "enum"
@@ -104,9 +111,8 @@ def get_attribute(cx: Context, owner: Any, name: str) -> Any:
     known = [*dir(python_type(owner) if isinstance(owner, Value) else owner), *fields_of(cx, owner)]
     if name in known:
         raise cx.error(f"`.{name}` of {what} is not available in a kernel", suggest(name, ()))
+    known += owner.dtype.names or () if isinstance(owner, Array) else ()
     hint = suggest(f"{getattr(owner, '__name__', '')}.{name}", ()) or suggest(name, known)
-    if isinstance(owner, Array) and name in (owner.dtype.names or ()):
-        hint = f"a field is read as `[{name!r}]`"
     raise cx.python_error(AttributeError, f"{what} has no attribute `{name}`", hint)
 
 
@@ -114,6 +120,8 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
     """The attribute, or `MISSING`."""
     if type(owner) is ModuleType and name != "__class__":
         return _host_attribute(cx, owner, name)
+    if names_field(cx, owner, name):
+        return cx.call(operator.getitem, owner, name)
     cls = python_type(owner)
     if cls is super:
         after, owner = owner.fields["after"], owner.fields["self"]
@@ -220,7 +228,9 @@ def set_attribute(cx: Context, owner: Any, name: str, value: Any) -> None:
         return
     cls = python_type(owner)
     found = class_attribute(cx, cls, name)
-    if isinstance(found, property) and found.fset is not None:
+    if names_field(cx, owner, name):
+        cx.call(operator.setitem, owner, name, value)
+    elif isinstance(found, property) and found.fset is not None:
         cx.call(found.fset, owner, value)
     elif isinstance(found, property) or is_frozen_dataclass(cls):
         hint = "make a changed copy with `dataclasses.replace`" * is_frozen_dataclass(cls)
