@@ -10,7 +10,7 @@ import oxide.lang as ox
 
 from .oracle import refusal
 
-X = np.zeros(4)
+X = np.zeros(100)
 HOST_LIST = [1, 2]
 counter = 0
 
@@ -126,8 +126,7 @@ CASES = {
     resumes_a_generator: ("partly consumed", "call the generator function again"),
     writes_a_global_array: ("`X` is read-only", "ox.Disjoint"),
     (lambda x: HOST_LIST.append(1)): ("list that lives on the host", "copy it first"),
-    (lambda x: x + 1): ("`+` is not defined for a 1-d array of float64 and int", "elements"),
-    (lambda x: np.sqrt(x)): ("work on single numbers", "index the array"),
+    (lambda x: x + 1): ("arrays of up to 64 elements", "for k in range(len(a))"),
     (lambda x: x[len(x) / 2]): ("an index must be an integer, not float", "`//`"),
     (lambda x: x[0, 0]): ("has 2 indices here", ""),
     (lambda x: x.shap): ("has no attribute `shap`", "did you mean `shape`?"),

@@ -23,6 +23,7 @@ from .oracle import agrees, refusal
 ITEMS, ORIGIN, NAMES = [1, 2], (0.5, 1), {"a": 1, "b": 2}
 QUEUE, STREAM = collections.deque([1]), iter([1, 2])
 ONE, ZERO, ROW = decimal.Decimal(1), np.float64(0), np.ones((2, 3))
+LONG_ROW = np.ones((100, 100))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,13 +126,8 @@ def rest_of(row):
 
 
 REFUSED = [
-    (lambda v: v == (0,), [ZERO], "gives an array in NumPy"),
-    (lambda v: [0] != v, [ZERO], "gives an array in NumPy"),
-    (lambda v: v == range(1), [np.complex64(0)], "gives an array in NumPy"),
-    (lambda: (0,) == ZERO, [], "gives an array in NumPy"),
-    (lambda v: v in [(0,)], [ZERO], "gives an array in NumPy"),
     (lambda a: a == None, [ROW], "`a is None`"),
-    (lambda a: a != "a", [ROW], "works on elements"),
+    (lambda a: a != "a", [ROW], "is not defined"),
     (lambda v: v == ONE, [1], "int and Decimal"),
     (lambda a, b: a == b, [types.SimpleNamespace(a=1)] * 2, "one by one"),
     (lambda v: v in (math.nan,), [math.nan], "math.isnan"),
@@ -142,12 +138,12 @@ REFUSED = [
     (lambda: next(STREAM), [], "lives on the host"),
     (lambda: sum(QUEUE), [], "make it a tuple"),
     (lambda: QUEUE[0], [], "before the launch"),
-    (lambda a: math.hypot(*a[0, :3]), [ROW], "a.reshape(3)"),
+    (lambda a: math.hypot(*a[0, : int(a[0, 0])]), [ROW], "a.reshape(3)"),
     (lambda a: [v for v in a[0] if v > 0], [ROW], "number of items"),
-    (lambda a: sorted(a[0]), [ROW], "a.reshape(3)"),
-    (lambda a: rest_of(a[0]), [ROW], "a.reshape(3)"),
-    (lambda a: a[0].copy(), [ROW], "a.reshape(3).copy()"),
-    (lambda a: np.zeros(len(a)), [ROW], "a.reshape(3)"),
+    (lambda a: sorted(a[0]), [LONG_ROW], "a.reshape(3)"),
+    (lambda a: rest_of(a[0]), [LONG_ROW], "a.reshape(3)"),
+    (lambda a: a[0].copy(), [LONG_ROW], "a.reshape(3).copy()"),
+    (lambda a: np.zeros(len(a)), [LONG_ROW], "a.reshape(3)"),
     (lambda: breakpoint(), [], "`print`"),
     (lambda a: np.cross(a[0], a[1]), [ROW], "a[1] * b[2]"),
     (lambda a: np.median(a[0]), [ROW], "plain Python function"),

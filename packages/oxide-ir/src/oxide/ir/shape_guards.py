@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 Quantity = int | tuple[str, int]
 """A number that the host knows at launch: a parameter's position; an extent of the grid or block
-such as `("block_dim", 0)`; or `("alignment", position)`, the part of 16 that divides a stride."""
+such as `("block_dim", 0)`; `("alignment", position)`, the part of 16 that divides a stride; or
+`("length", position)`, an array's length as the frontend sees it. That is known even where the
+passes may assume nothing, since some kernels cannot be compiled without it."""
 
 
 class ShapeGuard(NamedTuple):

@@ -144,6 +144,8 @@ class Context(ABC):
         """How each `Disjoint` array has been indexed. Every access to it must be the same."""
         self.chunks: list[tuple[tuple[Any, ...], int]] = []
         """For each `chunk` view, its shape tuple (matched by identity) and the size asked for."""
+        self.slices: dict[ir.Value, tuple[Any, ...]] = {}
+        """For each run-time length of a slice: its start, stop and step, and the axis's length."""
         self.copies: dict[Slot, str] = {}
         """The slots with a thread's copy of a mutable argument, which may not be changed."""
         self.annotated: dict[Slot, dict[Any, Any]] = {}
@@ -229,6 +231,14 @@ class Context(ABC):
     @abstractmethod
     def lift(self, value: Any, name: str) -> Any:
         """The value of a host object reached as `name`. An array becomes a hidden parameter."""
+
+    @abstractmethod
+    def example_length(self, parameter: ir.Parameter) -> int | None:
+        """Its value in the launch that is being compiled, if it is an array's length."""
+
+    @abstractmethod
+    def assume_length(self, parameter: ir.Parameter, least: int, most: int | None) -> bool:
+        """Guard an array's length. Returns whether every launch tests that it is exactly so."""
 
     @property
     def location(self) -> ir.Location | None:

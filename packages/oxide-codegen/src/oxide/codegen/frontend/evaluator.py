@@ -18,7 +18,7 @@ from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend import calls, inlining
 from oxide.codegen.frontend.context import Context, Options, PathEnded, Raised
 from oxide.codegen.frontend.data import iteration, objects, operators, tables
-from oxide.codegen.frontend.guards import Guards, is_settled
+from oxide.codegen.frontend.guards import Guards, is_settled, reader
 from oxide.codegen.frontend.signature import Argument, Parameters
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import as_record, describe
@@ -27,7 +27,7 @@ from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
 from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
 from oxide.codegen.frontend.values import Array, Consumer
 from oxide.codegen.target import Target
-from oxide.ir.shape_guards import Quantity
+from oxide.ir.shape_guards import Quantity, ShapeGuard
 from oxide.runtime.abi import ArraySpec, Dim3, Param, PrintLog, from_torch
 
 ArraySpecOf = Callable[[Any], ArraySpec | None]
@@ -85,7 +85,7 @@ def translate(
     `example` holds one launch's lengths, integers and geometry, for making shape guards.
     `named_lengths(params, hidden)` adds those of the arrays that the kernel reaches by name.
     """
-    cx = _evaluate(function, arguments, target, options, array_spec)
+    cx = _evaluate(function, arguments, target, options, array_spec, example or {})
     kernel, survey = cx.kernel, _survey(cx.kernel)
     hidden = [array for array, _ in cx.hidden.values()]
     if example and named_lengths and cx.log is None:
@@ -130,9 +130,10 @@ def outline_of(
     target: Target,
     options: Options,
     array_spec: ArraySpecOf,
+    example: Mapping[Quantity, int] | None = None,
 ) -> tuple[Outline, Guards]:
     """The `outline` that `translate` would give, and its guards, without running the passes."""
-    cx = _evaluate(function, arguments, target, options, array_spec)
+    cx = _evaluate(function, arguments, target, options, array_spec, example or {})
     return Outline(*_survey(cx.kernel), cx.parameters.finish()), cx.guards
 
 
@@ -153,6 +154,7 @@ def _evaluate(
     target: Target,
     options: Options,
     array_spec: ArraySpecOf,
+    example: Mapping[Quantity, int],
 ) -> "_Evaluator":
     facts = ("block", "min_blocks", "max_blocks", "fma", "fast_math")
     kernel = ir.Kernel(
@@ -169,7 +171,7 @@ def _evaluate(
             kernel.attributes["aggregate"] = kernel.attributes["stage_stores"] = True
         if options.any_axes:
             kernel.attributes["any_axes"] = True
-    cx = _Evaluator(kernel, target, options, array_spec)
+    cx = _Evaluator(kernel, target, options, array_spec, example)
     code = unobserved(function).__code__
     cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)
     with deep_recursion():
@@ -177,15 +179,25 @@ def _evaluate(
             in_one_chunk(lambda: cx.run(function, arguments))
         except RecursionError:
             raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
+    if cx.fixed_lengths:
+        for op in kernel.body.walk():
+            op.operands = [cx.fixed_lengths.get(operand, operand) for operand in op.operands]
     return cx
 
 
 class _Evaluator(Context):
     def __init__(
-        self, kernel: ir.Kernel, target: Target, options: Options, array_spec: ArraySpecOf
+        self,
+        kernel: ir.Kernel,
+        target: Target,
+        options: Options,
+        array_spec: ArraySpecOf,
+        example: Mapping[Quantity, int],
     ) -> None:
         super().__init__(kernel, target, options)
-        self.array_spec = array_spec
+        self.array_spec, self.example = array_spec, example
+        self.fixed_lengths: dict[ir.Value, ir.Value] = {}
+        """The constant for each length that every launch must have."""
         self.parameters = Parameters(self)
         self.hidden: dict[int, tuple[Any, Array]] = {}
         self.log: tuple[int, Array] | None = None
@@ -283,6 +295,37 @@ class _Evaluator(Context):
     def truth(self, value: Any) -> Any:
         return operators.truth(self, value)
 
+    def example_length(self, parameter: ir.Parameter) -> int | None:
+        if named := self._named_axis(parameter):
+            shape = shape_of(named[0])
+            return None if shape is None else shape[named[1]]
+        return self.example.get(("length", self.kernel.parameters.index(parameter)))
+
+    def assume_length(self, parameter: ir.Parameter, least: int, most: int | None) -> bool:
+        position = self.kernel.parameters.index(parameter)
+        if named := self._named_axis(parameter):
+            self.guards.read(shape_of, named[0])
+        else:
+            quantity = "length", position
+            guards = [ShapeGuard(((quantity, 1),), -least)]
+            guards += [] if most is None else [ShapeGuard(((quantity, -1),), most)]
+            earlier = self.kernel.attributes.get("shape_guards", ())
+            self.kernel.attributes["shape_guards"] = (
+                *dict.fromkeys([*earlier, *map(tuple, guards)]),
+            )
+        # An example lacks the parameter itself if its launches test no guard on lengths.
+        if least == most and (named or position in self.example):
+            self.fixed_lengths[parameter] = ir.Constant(ir.I64, least)
+        return parameter in self.fixed_lengths
+
+    def _named_axis(self, parameter: ir.Parameter) -> tuple[Any, int] | None:
+        """The array that is reached by name, and the axis, whose length this is."""
+        for host, array in self.hidden.values():
+            for axis, length in enumerate(array.shape):
+                if length.value is parameter:
+                    return host, axis
+        return None
+
     def lift(self, value: Any, name: str) -> Any:
         if isinstance(value, _NEVER_ARRAYS):
             self._guard_class(value)
@@ -316,6 +359,11 @@ class _Evaluator(Context):
         if not isinstance(value, tuple) and (record := as_record(value)) is not None:
             for name in record.fields:
                 self._guard_class(self.guards.attribute(value, name))
+
+
+@reader
+def shape_of(array: Any) -> tuple[int, ...] | None:
+    return tuple(map(int, array.shape)) if hasattr(array, "shape") else None
 
 
 def _lifted_items(cx: Context, items: tuple[Any, ...], name: str) -> tuple[Any, ...]:

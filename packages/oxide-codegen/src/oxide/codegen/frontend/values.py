@@ -183,6 +183,9 @@ class Array(Value):
     """The alignment of every element's address, in bytes."""
 
 
+MAX_ELEMENTS = 64
+"""The most elements of an array that a thread computes with as a value."""
+
 Consumer = Callable[[Any], object]
 
 

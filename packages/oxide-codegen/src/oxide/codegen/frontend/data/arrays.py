@@ -19,8 +19,15 @@ from oxide.codegen.frontend.numbers.arithmetic import multiply
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.permissions import open_disjoint, require_whole, require_writable
-from oxide.codegen.frontend.structure import as_record, describe, python_type
-from oxide.codegen.frontend.values import Array, Scalar, Union
+from oxide.codegen.frontend.structure import as_record, describe, python_type, same
+from oxide.codegen.frontend.values import (
+    MAX_ELEMENTS,
+    Array,
+    Provenance,
+    Scalar,
+    Union,
+    is_constant,
+)
 
 
 def contiguous_strides(cx: Context, shape: Sequence[Any], itemsize: int) -> tuple[Any, ...]:
@@ -28,6 +35,48 @@ def contiguous_strides(cx: Context, shape: Sequence[Any], itemsize: int) -> tupl
     for length in reversed(shape[1:]):
         strides.append(multiply(cx, strides[-1], length))
     return tuple(reversed(strides[: len(shape)]))
+
+
+def allocate(
+    cx: Context, operation: str, shape: tuple[int, ...], dtype: np.dtype[Any], align: int = 1
+) -> Array:
+    """A new, uninitialised array in "local" or "gpu.shared" memory."""
+    is_local = operation == "local"
+    # Never empty: a thread that keeps running after a failed bounds check accesses element 0.
+    size = math.prod(max(length, 1) for length in shape) * dtype.itemsize
+    space = ir.LOCAL if is_local else ir.SHARED
+    pointer = cx.value(operation, [], space, bytes=size, align=max(align, dtype.alignment))
+    name = "a per-thread array" if is_local else "a shared array"
+    provenance = Provenance(name, "mut", cx.clock if is_local else -1)
+    strides = contiguous_strides(cx, shape, dtype.itemsize)
+    return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
+
+
+def short_shape(cx: Context, shape: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """`shape` as constants, if it is that of a small array. The kernel is specialised on it."""
+    from oxide.codegen.frontend.data import lengths
+
+    return lengths.short_shape(cx, shape, MAX_ELEMENTS)
+
+
+def short_view(cx: Context, array: Array, most: int = MAX_ELEMENTS) -> Array:
+    """Likewise, `array` with a constant shape if it is small, and otherwise as it is."""
+    if is_constant(array.shape):
+        return array
+    from oxide.codegen.frontend.data import lengths
+
+    found = lengths.short_view(cx, array, most)
+    return array if found is None else found
+
+
+def each_element(cx: Context, array: Array) -> Iterator[Array]:
+    """A 0-d view of each element of an array of constant shape, in C order."""
+    pointers = [array.pointer]
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        steps = [multiply(cx, at, stride) if at else 0 for at in range(length)]
+        pointers = [moved(cx, pointer, step) for pointer in pointers for step in steps]
+    for pointer in pointers:
+        yield Array(pointer, array.dtype, (), (), array.provenance, array.align)
 
 
 def moved(cx: Context, pointer: Scalar, offset: Any) -> Scalar:
@@ -104,12 +153,15 @@ def component(cx: Context, array: Array, name: str) -> Array:
 def for_each_row(cx: Context, array: Array, consume: Any, *, unroll: bool = False) -> None:
     """Pass a view of each item along the first axis to `consume`."""
     require_whole(cx, array)
+    length = array.shape[0]
+    if unroll and isinstance(length, Scalar):
+        (length,) = short_shape(cx, (length,)) or (length,)
 
     def visit(position: Any) -> None:
         pointer = moved(cx, array.pointer, multiply(cx, position, array.strides[0]))
         consume(replace(array, pointer=pointer, shape=array.shape[1:], strides=array.strides[1:]))
 
-    cx.iterate(cx.call(range, array.shape[0]), visit, unroll=unroll)
+    cx.iterate(cx.call(range, length), visit, unroll=unroll)
 
 
 def element_type(cx: Context, array: Array) -> ir.Type:
@@ -158,6 +210,8 @@ def assign(cx: Context, target: Array, value: Any) -> None:
     require_whole(cx, target)
     if isinstance(value, Union):
         split_union(cx, value, lambda option: assign(cx, target, option))
+    elif isinstance(value, Array) and same(value, target):
+        return  # As after `a[i] += b`.
     elif not target.shape:
         _store(cx, target, value)
     else:
@@ -165,6 +219,7 @@ def assign(cx: Context, target: Array, value: Any) -> None:
         if axes > len(target.shape):
             problem = f"cannot assign values with {axes} axes to {describe(target)}"
             raise cx.python_error(ValueError, problem)
+        value = short_view(cx, value) if isinstance(value, Array) else value
         shape = target.shape[len(target.shape) - axes :]
         _broadcast(cx, target, _read_all(cx, shape, value), axes)
 

@@ -79,6 +79,8 @@ def slice_axis(cx: Context, bounds: dict[str, Any], length: Any) -> tuple[Any, A
 
     first, last = clip(start, low, high), clip(stop, high, low)
     count = range_length(cx, first, last, step)
+    if isinstance(count, Scalar):
+        cx.slices.setdefault(count.value, (start, stop, step, length))
     # An empty view keeps pointing at its array's start, which is always safe to touch.
     return select(cx, compare(cx, "gt", count, 0), first, 0), count, step
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sized
 from enum import EnumMeta, Flag
 from functools import partial
-from types import FunctionType, MappingProxyType, MethodType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -45,7 +45,13 @@ from oxide.ir.dialects.core import MIRRORED
 
 _MAX_REPEAT = 100_000
 _ITEMS_PER_STEP = 64
-_ELEMENTWISE = "a kernel works on elements: index the array, or loop over it"
+
+
+def elementwise() -> ModuleType:
+    """The module for arithmetic on arrays, which is imported only if a kernel has some."""
+    from oxide.codegen.frontend.data import elementwise
+
+    return elementwise
 
 
 def truth(cx: Context, value: Any) -> Any:
@@ -60,10 +66,10 @@ def truth(cx: Context, value: Any) -> Any:
         return split_union(cx, value, lambda option: truth(cx, option))
     if is_complex(value):
         return truth(cx, complexes.binary(cx, "ne", value, 0))
-    if isinstance(value, Array | Text):
-        raise cx.error(
-            f"the truth of {describe(value)} is ambiguous", "test `len(a)` or `a is None`"
-        )
+    if isinstance(value, Array):
+        return elementwise().truth(cx, value)
+    if isinstance(value, Text):
+        raise cx.error("the truth of a string with run-time numbers is not known in a kernel")
     if method := special_method(cx, value, "__bool__"):
         return truth(cx, cx.call(method, value))
     if issubclass(python_type(value), tuple | list | dict | range | set) or special_method(
@@ -90,8 +96,10 @@ def unary(cx: Context, name: str, value: Any) -> Any:
         return split_types(cx, partial(arithmetic.unary, cx, name), value)
     if is_complex(value) and name in complexes.UNARY:
         return cx.call(complexes.UNARY[name], value)
+    if _is_numeric_array(value):
+        return elementwise().apply(cx, partial(unary, cx, name), [value])
     problem = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(value)}"
-    raise cx.python_error(TypeError, problem, _ELEMENTWISE * isinstance(value, Array))
+    raise cx.python_error(TypeError, problem)
 
 
 def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) -> Any:
@@ -107,6 +115,8 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
         return _of_reals(cx, name, a, b)
     if all(kind_of(number) or is_complex(number) for number in (a, b)):
         return _of_complexes(cx, name, a, b)
+    if _gives_array(cx, name, a, b, in_place):
+        return elementwise().binary_operator(cx, name, partial(binary, cx), a, b, in_place)
     result = _by_method(cx, name, a, b, in_place)
     if result is NotImplemented:
         _refuse_broadcasting(cx, name, a, b)
@@ -116,7 +126,7 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
     has_array = isinstance(a, Array) or isinstance(b, Array)
     operation = f"`{arithmetic.SYMBOLS[name]}` is not defined for {describe(a)} and {describe(b)}"
     if has_array:
-        hint = "to test for `None`, write `a is None`" if a is None or b is None else _ELEMENTWISE
+        hint = "to test for `None`, write `a is None`" * (a is None or b is None)
         raise cx.error(f"in a kernel, {operation}", hint)
     if name not in ("eq", "ne"):
         raise cx.python_error(TypeError, operation)
@@ -125,8 +135,29 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
     return identical(cx, a, b) == (name == "eq")
 
 
+def _is_numeric_array(value: Any) -> bool:
+    return isinstance(value, Array) and value.dtype.names is None
+
+
+def _gives_array(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> bool:
+    """Whether NumPy applies the operator to each element. A sequence keeps its own operators."""
+    is_list = issubclass(python_type(a), list)
+    if (in_place and is_list and name == "add") or special_method(cx, a, f"__{name}__"):
+        return False
+    for ours, other in ((a, b), (b, a)):
+        is_sequence = issubclass(python_type(other), tuple | list | range)
+        if _is_numeric_array(ours):
+            return (
+                bool(kind_of(other)) or is_complex(other) or is_sequence or _is_numeric_array(other)
+            )
+        is_numpy = issubclass(python_type(ours), np.generic) and (kind_of(ours) or is_complex(ours))
+        if is_numpy and python_type(other) in (tuple, list, range):
+            return name != "mul" or python_type(other) is range
+    return False
+
+
 def _refuse_broadcasting(cx: Context, name: str, a: Any, b: Any) -> None:
-    """Refuse a NumPy scalar with a sequence, which would broadcast. Repetition is allowed."""
+    """Refuse a NumPy scalar with any other sequence, which would broadcast."""
     for number, other in ((a, b), (b, a)):
         cls = python_type(other)
         is_sequence = hasattr(cls, "__len__") and hasattr(cls, "__getitem__")
@@ -139,8 +170,8 @@ def _refuse_broadcasting(cx: Context, name: str, a: Any, b: Any) -> None:
         ):
             raise cx.error(
                 f"`{arithmetic.SYMBOLS[name]}` of {describe(a)} and {describe(b)} gives an array"
-                " in NumPy, which a kernel cannot make",
-                "index the sequence or loop over it, or test a number with `in`",
+                " in NumPy",
+                "make a tuple of the sequence first, or test a number with `in`",
             )
 
 

@@ -1,4 +1,4 @@
-"""NumPy's ufuncs, and a few of its other functions, on scalars."""
+"""NumPy's ufuncs, and a few of its other functions. `data.elementwise` applies them to arrays."""
 
 import cmath
 import math
@@ -11,15 +11,16 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.unions import split_types, split_unions
-from oxide.codegen.frontend.intrinsics import primitive, substitute
+from oxide.codegen.frontend.data.operators import elementwise
+from oxide.codegen.frontend.flow.unions import CommonKind, split_types, split_unions
+from oxide.codegen.frontend.intrinsics import handles, primitive, substitute
 from oxide.codegen.frontend.kinds import Kind, kind_of, number_kind
 from oxide.codegen.frontend.library import complex_maths, maths
 from oxide.codegen.frontend.numbers import algorithms, complexes
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.promotion import float_for, note_promotion
-from oxide.codegen.frontend.structure import is_complex
-from oxide.codegen.frontend.values import Array
+from oxide.codegen.frontend.structure import is_complex, python_type
+from oxide.codegen.frontend.values import Union
 from oxide.ir.dialects.core import MATH_ARITY
 
 
@@ -31,9 +32,6 @@ def _typed(cx: Context, *numbers: Any, floats: bool = False) -> Any:
 
 
 def _promoted(cx: Context, floats: bool, *numbers: Any) -> Any:
-    if any(isinstance(number, Array) for number in numbers):
-        hint = "index the array, or loop over it"
-        raise cx.error("in a kernel, NumPy's functions work on single numbers", hint)
     if any(map(is_complex, numbers)) and all(kind_of(n) or is_complex(n) for n in numbers):
         pairs = [complexes.parts(number) for number in numbers]
         kind = Kind(complexes.part_kind(*(part for pair in pairs for part in pair)).type)
@@ -210,9 +208,31 @@ _LOGICAL: dict[Any, Callable[..., Any]] = {
     np.logical_not: operator.invert,
 }
 
+
+def substitute_ufunc(
+    ufunc: Any, replacement: Callable[..., Any], common: CommonKind | None = None
+) -> None:
+    """In a kernel, `ufunc` inlines `replacement` for numbers, and so for each element of arrays."""
+
+    @handles(ufunc)
+    def call(cx: Context, /, *args: Any, **kwargs: Any) -> Any:
+        has_more = isinstance(ufunc, np.ufunc) and (kwargs or len(args) > ufunc.nin)
+        if not has_more and not any(map(_may_be_array, args)):
+            return split_types(cx, partial(cx.call, replacement, **kwargs), *args, common=common)
+        if isinstance(ufunc, np.ufunc):
+            return elementwise().ufunc(cx, ufunc, args, kwargs)
+        return elementwise().apply(cx, partial(cx.call, ufunc, **kwargs), args)
+
+
+def _may_be_array(value: Any) -> bool:
+    if isinstance(value, Union):
+        return any(map(_may_be_array, value.options))
+    return issubclass(python_type(value), np.ndarray | tuple | list | range)
+
+
 for _name, _ours in _LIBRARY.items():
     if isinstance(getattr(np, _name, None), np.ufunc):
-        maths.substitute_numeric(getattr(np, _name), partial(_from_library, _ours), maths.promoted)
+        substitute_ufunc(getattr(np, _name), partial(_from_library, _ours), maths.promoted)
 _table: Any
 for _apply, _table in (
     (_on_typed, _TYPED),
@@ -222,13 +242,12 @@ for _apply, _table in (
 ):
     for _ufunc, _function in _table.items():
         _common = maths.promoted if _table in (_TYPED, _FLOATING) else None
-        maths.substitute_numeric(_ufunc, partial(_apply, _function), _common)
-maths.substitute_numeric(np.divide, _divide)
-maths.substitute_numeric(np.float_power, _float_power)
-maths.substitute_numeric(
-    np.ldexp, lambda x, n, /: _in_own_type(maths.ldexp, _typed(x, floats=True)[0], n)
-)
+        substitute_ufunc(_ufunc, partial(_apply, _function), _common)
+substitute_ufunc(np.divide, _divide)
+substitute_ufunc(np.float_power, _float_power)
+substitute_ufunc(np.ldexp, lambda x, n, /: _in_own_type(maths.ldexp, _typed(x, floats=True)[0], n))
+handles(np.matmul)(lambda cx, *args, **kwargs: elementwise().ufunc(cx, np.matmul, args, kwargs))
 substitute(np.real, lambda x, /: x.real)
 substitute(np.imag, lambda x, /: x.imag)
-substitute(np.where, _where)
-maths.substitute_numeric(np.clip, _clip)
+substitute_ufunc(np.where, _where)
+substitute_ufunc(np.clip, _clip)
