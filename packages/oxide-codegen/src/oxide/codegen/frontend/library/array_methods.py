@@ -1,7 +1,6 @@
 """NumPy's array constructors, which make per-thread arrays; and array attributes and methods."""
 
 import functools
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +13,16 @@ from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.intrinsics import attribute, handles, method
 from oxide.codegen.frontend.kinds import INT, Kind, kind_of, number_kind
-from oxide.codegen.frontend.library.scalars import dtype_of, require_one_dtype
+from oxide.codegen.frontend.library.scalars import dtype_of
 from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
 from oxide.codegen.frontend.numbers.conversion import convert, to_ir
 from oxide.codegen.frontend.numbers.mixed import is_mixed
+from oxide.codegen.frontend.numbers.promotion import require_one_dtype
 from oxide.codegen.frontend.permissions import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.structure import is_complex, python_type
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
-from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar, is_constant
+from oxide.codegen.frontend.values import Array, Record, Scalar, is_constant
 
 
 def lengths(cx: Context, shape: Any) -> tuple[Any, ...]:
@@ -45,17 +45,13 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
     is_local, shape = operation == "local", lengths(cx, shape)
     name = "a per-thread array" if is_local else "a shared array"
     dtype = element_dtype(cx, dtype, name)
+    if is_local and not is_constant(shape):
+        shape = arrays.short_shape(cx, shape) or shape
     if not is_constant(shape):
         raise UnrollError(f"the shape of {name} must be a constant", CONSTANT_LENGTH, cx.location)
     if min(shape, default=0) < 0:
         raise cx.error(f"there cannot be {name} of shape {shape}")
-    # Never empty: a thread that keeps running after a failed bounds check accesses element 0.
-    size = math.prod(max(length, 1) for length in shape) * dtype.itemsize
-    space = ir.LOCAL if is_local else ir.SHARED
-    pointer = cx.value(operation, [], space, bytes=size, align=max(align, dtype.alignment))
-    provenance = Provenance(name, "mut", cx.clock if is_local else -1)
-    strides = arrays.contiguous_strides(cx, shape, dtype.itemsize)
-    return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
+    return arrays.allocate(cx, operation, shape, dtype, align)
 
 
 def _inferred_dtype(cx: Context, number: Any) -> type:
@@ -91,6 +87,7 @@ handles(np.ones_like)(lambda cx, a, dtype=None: _like(cx, np.ones, a, dtype))
 def _like(cx: Context, make: Any, model: Any, dtype: Any) -> Any:
     dtype = cx.attribute(model, "dtype") if dtype is None else dtype
     shape = cx.attribute(model, "shape")
+    shape = shape if is_constant(shape) else arrays.short_shape(cx, shape) or shape
     if not is_constant(shape):
         raise UnrollError(
             "a per-thread array needs a constant shape, and this array's is known only at run time",
