@@ -93,6 +93,7 @@ def test_a_launch_that_matmul_remembers_is_checked_too(monkeypatch):
     ok.matmul(a, a, out=out)
     CHECKING.reset(token)
     monkeypatch.setattr(ox.Kernel, "select_checked_image", Launchable.select_checked_image)
+    monkeypatch.setattr(ox.Kernel, "_select_checked", Launchable._select_checked)
     with pytest.raises(rt.LaunchError, match="cannot see into kernel"):
         ok.matmul(a, a, out=out)
 

@@ -6,7 +6,7 @@ import pytest
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.jit import Kernel
-from oxide.codegen.jit.examples import expected_example
+from oxide.codegen.jit.examples import expected_example, is_length
 
 LARGE = 2**18
 
@@ -121,7 +121,8 @@ def test_a_spec_counts_as_the_largest_array_that_it_allows(shape, size):
 def test_a_spec_gives_lengths_and_with_an_order_strides():
     def known(**layout):
         options = ox.kernel(coarsen=False)(shifted)._options
-        return expected_example([ox.spec(ox.f32, **layout)], options, None).quantities
+        found = expected_example([ox.spec(ox.f32, **layout)], options, None).quantities
+        return {name: number for name, number in found.items() if not is_length(name)}
 
     assert known(shape=(None, 3)) == {2: 3}
     aligned = {("alignment", 3): 4, ("alignment", 4): 4}

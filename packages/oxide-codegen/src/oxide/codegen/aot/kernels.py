@@ -11,7 +11,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.guards import reader
 from oxide.codegen.jit.arguments import Spec, spec
 from oxide.codegen.jit.dispatcher import Kernel
-from oxide.codegen.jit.examples import Example, typical_example
+from oxide.codegen.jit.examples import Example, lengths_of, typical_example
 from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.specialization import (
     Specialization,
@@ -90,9 +90,14 @@ def _builds(
     kernel: Kernel, nodes: tuple[Node, ...], calls: Sequence[list[Any]], target: Target
 ) -> list[Specialization]:
     """`calls` has the leaves of each signature with these nodes, which differ in shapes."""
-    # With no example of a launch, the code assumes nothing that a launch would have to test.
-    plain = _compile(kernel, with_specs(nodes, calls[0]), target, Example({}))
-    builds = [plain, _compile(kernel, nodes, target, Example({}, is_large=True))]
+    builds: list[Specialization] = []
+    for leaves in calls:
+        # These assume nothing that a launch would have to test, but the shapes of small arrays.
+        example = Example(lengths_of(leaves))
+        if not any(build._guards_hold(example) for build in builds):
+            builds.append(_compile(kernel, with_specs(nodes, leaves), target, example))
+            builds.append(_compile(kernel, nodes, target, example._replace(is_large=True)))
+    plain = builds[0]
     for leaves in () if plain._is_never_coarsened else calls:
         example = typical_example(leaves, kernel._options, lambda: plain._outline)
         if example.size is not None:

@@ -20,6 +20,8 @@ from oxide.codegen.jit.examples import (
     Example,
     example_of,
     expected_example,
+    is_length,
+    lengths_of,
     named_lengths,
     options_for,
     size_of,
@@ -112,7 +114,7 @@ class Kernel(Picklable, Decorated, Launchable):
         try:
             signature, leaves = self._parameters.describe(args, kwargs)
             primary = self._lookup(signature, chosen.name)
-            outline = functools.partial(self._outline, primary, signature, chosen)
+            outline = functools.partial(self._outline, primary, signature, chosen, leaves)
             example = expected_example(leaves, self._options, outline)
             return self._build(primary, signature, chosen.name, example)
         except CompileError as error:
@@ -141,7 +143,10 @@ class Kernel(Picklable, Decorated, Launchable):
         return build._selection
 
     def select_checked_image(self, signature: Any, device: Device) -> Selection:
-        target, any_launch = f"check:{device.arch}", Example({}, is_large=True)
+        return self._select_checked(signature, (), device)
+
+    def _select_checked(self, signature: Any, leaves: Sequence[Any], device: Device) -> Selection:
+        target, any_launch = f"check:{device.arch}", Example(lengths_of(leaves), is_large=True)
         primary = self._lookup(signature, target)
         try:
             return self._build(primary, signature, target, any_launch)._selection
@@ -177,14 +182,16 @@ class Kernel(Picklable, Decorated, Launchable):
         example = example._replace(size=None, obstacle=obstacle) if obstacle else example
         return self._build(primary, signature, device.target, example, device)
 
-    def _outline(self, primary: Specialization | None, signature: Any, target: Target) -> Outline:
+    def _outline(
+        self, primary: Specialization | None, signature: Any, target: Target, leaves: Sequence[Any]
+    ) -> Outline:
         if primary is not None:
             return primary._outline
         arguments = tuple(self._parameters.arguments(signature))
         subject = warm_start.Subject(self._function, arguments, target, self._options)
         with compiling():
             return warm_start.find_outline(
-                subject, lambda: on_deep_stack(outline_of, *subject, array_spec)
+                subject, lambda: on_deep_stack(outline_of, *subject, array_spec, lengths_of(leaves))
             )
 
     def _lookup(self, signature: Any, target: str) -> Specialization | None:
@@ -218,12 +225,14 @@ class Kernel(Picklable, Decorated, Launchable):
             earlier = [
                 build
                 for build in (primary, *primary._rebuilds)
-                if build._example.size == example.size or build._is_never_coarsened
+                if (build._example.size == example.size or build._is_never_coarsened)
+                and build._has_lengths_of(example)
             ]
             example = example._replace(any_axes=len(earlier) >= _SHORT_AXIS_BUILDS)
             # Assuming nothing the third time puts an end to rebuilding for this size class.
             if sum(not build._has_short_axes for build in earlier) > 1:
-                example = example._replace(quantities={})
+                lengths = {name: n for name, n in example.quantities.items() if is_length(name)}
+                example = example._replace(quantities=lengths)
             build = self._compile(signature, Target.named(target), example, device)
             primary._rebuilds.append(build)
             for observe in () if earlier else observers:

@@ -166,7 +166,26 @@ def _of_leaves(leaves: Sequence[Any], any_shape: bool) -> dict[Quantity, int]:
         for at in range(len(numbers) - (spec.ndim if spec else 0), len(numbers)):
             if (stride := numbers[at]) is not None:
                 known["alignment", at] = symbolic.gcd(stride, abi.VECTOR_BYTES)
-    return known | {at: number for at, number in enumerate(numbers) if number is not None}
+    known |= {at: number for at, number in enumerate(numbers) if number is not None}
+    return known | lengths_of(leaves)
+
+
+def lengths_of(leaves: Sequence[Any]) -> dict[Quantity, int]:
+    """The arrays' lengths, for the frontend alone, which needs those of small arrays."""
+    known: dict[Quantity, int] = {}
+    first = 1
+    for leaf in leaves:
+        shape = () if _array_spec(leaf) is None else leaf.shape
+        for at, length in enumerate(shape, first):
+            if type(leaf) is not Spec or type(length) is int:
+                known["length", at] = length
+        first += 1 + 2 * len(shape)
+    return known
+
+
+def is_length(quantity: Quantity) -> bool:
+    """Whether `lengths_of` gives this quantity."""
+    return isinstance(quantity, tuple) and quantity[0] == "length"
 
 
 def named_lengths(params: Sequence[abi.Param], named: Sequence[Any]) -> dict[Quantity, int]:
@@ -178,7 +197,7 @@ def named_lengths(params: Sequence[abi.Param], named: Sequence[Any]) -> dict[Qua
     return {
         position: shapes[leaf][axis]
         for position, (kind, leaf, axis) in (runtime_quantities(params) if named else {}).items()
-        if kind == "length" and leaf in shapes
+        if kind == "length" and leaf in shapes and not is_length(position)
     }
 
 
@@ -222,6 +241,8 @@ def runtime_quantities(params: Sequence[abi.Param]) -> dict[Quantity, abi.Quanti
     for at, quantity in enumerate(quantities):
         if quantity.kind == "stride":
             extents["alignment", at] = quantity._replace(kind="pitch_alignment")
+        elif quantity.kind == "length":
+            extents["length", at] = quantity
     return extents | dict(enumerate(quantities))
 
 

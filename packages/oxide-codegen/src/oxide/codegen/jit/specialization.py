@@ -20,7 +20,13 @@ from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import Guards, places_of, reader
 from oxide.codegen.frontend.kinds import kind_of_class, numpy_type, type_of_dtype
 from oxide.codegen.frontend.signature import Argument
-from oxide.codegen.jit.examples import Example, for_runtime, named_lengths, runtime_quantities
+from oxide.codegen.jit.examples import (
+    Example,
+    for_runtime,
+    is_length,
+    named_lengths,
+    runtime_quantities,
+)
 from oxide.codegen.target import Target
 from oxide.ir.shape_guards import ShapeGuard
 from oxide.runtime import abi, process_locks
@@ -234,6 +240,11 @@ class Specialization:
         """Whether `example`, and the arrays that are reached by name, pass the shape guards."""
         known = example.quantities | named_lengths(self._image.params, self._selection.named_arrays)
         return all(guard.holds(known) for guard in self._shape_guards)
+
+    def _has_lengths_of(self, example: Example) -> bool:
+        """Whether the small arrays that it was compiled for have the example's shapes."""
+        on_lengths = (one for one in self._shape_guards if is_length(one.terms[0][0]))
+        return all(guard.holds(example.quantities) for guard in on_lengths)
 
     @property
     def target(self) -> str:

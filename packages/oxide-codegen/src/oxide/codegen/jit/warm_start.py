@@ -31,7 +31,7 @@ from oxide.codegen.frontend.guards import Guards, cell_contents
 from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.frontend.source.texts import is_copy
 from oxide.codegen.jit import stored_guards
-from oxide.codegen.jit.examples import Example
+from oxide.codegen.jit.examples import Example, is_length
 from oxide.codegen.jit.preloading import loading_llvm
 from oxide.codegen.jit.specialization import Specialization, back_end_of
 from oxide.codegen.jit.stored_guards import read_operand, write_operand
@@ -234,7 +234,11 @@ def _likeness(example: Example) -> tuple[Any, ...]:
     serve every later one, slowly. Compiling turns on short lengths, alignment, 32-bit ranges, and
     which quantities are equal to or greater than others. Of the grid, its size class is enough.
     """
-    known = {name: n for name, n in example.quantities.items() if name not in _GRID}
+    known = {
+        name: n
+        for name, n in example.quantities.items()
+        if name not in _GRID and not is_length(name)
+    }
     ranks = {number: at for at, number in enumerate(sorted({*known.values()}))}
     return tuple(
         (name, n)

@@ -36,6 +36,12 @@ class _Call:
             if each.image.contract.tiling is not None
         ]
         """With the test of each one's shape guards."""
+        self.for_shapes = [
+            (each, compile_shape_guards(each.shape_guards, allows_large_grids=True))
+            for each in self.variants
+            if each.shape_guards
+        ]
+        """Likewise, the other variants that are for one shape of a small array."""
         self.selections: dict[tuple[Device, bool], Selection] = {}
         """By device and by whether the grid is large, where the arrays' specs alone decide."""
 
@@ -82,11 +88,20 @@ class BundledKernel(Launchable):
             return self._selection(tiled, device)
         if (known := call.selections.get((device, geometry.is_large))) is not None:
             return known
-        variants = runnable(call.variants, device)
+        misfits = [variant for variant, passes in call.for_shapes if not passes(leaves, geometry)]
+        if len(misfits) == len(call.variants):
+            shapes = ", ".join(str(leaf.shape) for leaf in leaves if hasattr(leaf, "spec"))
+            raise TypeError(
+                f"kernel {self.name} computes with small arrays, and the bundle was built for"
+                f" other lengths of their axes; got shapes {shapes}"
+            )
+        variants = runnable([v for v in call.variants if not any(v is m for m in misfits)], device)
         # If none allows the grid, the launch itself says so.
         variants = [v for v in variants if _allows(v, geometry)] or variants
         if suited := [v for v in variants if _unsuited(v, leaves, any_shape=True) is None]:
-            known = call.selections[device, geometry.is_large] = self._selection(suited, device)
+            known = self._selection(suited, device)
+            if not call.for_shapes:
+                call.selections[device, geometry.is_large] = known
             return known
         if suited := [v for v in variants if _unsuited(v, leaves, any_shape) is None]:
             return self._selection(suited, device)

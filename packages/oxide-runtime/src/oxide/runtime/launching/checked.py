@@ -23,10 +23,15 @@ class CheckedLaunch:
     """
 
     def __init__(
-        self, provider: KernelProvider, signature: Any, geometry: Geometry, device: Device
+        self,
+        provider: KernelProvider,
+        signature: Any,
+        geometry: Geometry,
+        device: Device,
+        leaves: Sequence[Any],
     ) -> None:
         model = model_of(device)
-        selection = provider.select_checked_image(signature, model)
+        selection = provider._select_checked(signature, leaves, model)
         self._image = image = selection.image
         if image.instrumentation is None:
             raise LaunchError(f"kernel {image.name} gave the checker no instrumented code")
@@ -63,21 +68,21 @@ class DeferredCheckedLaunch:
     have changed, so `is_current` must first confirm that the source still means the same.
 
     Args:
-        count: How many of the leaves are the call's own. The rest are the named arrays.
+        given: The call's own leaves. In a launch, the named arrays follow them.
         is_snapshot: Keep the instrumented launch, with the arrays that it reaches by name.
     """
 
     def __init__(
         self,
         name: str,
-        make: Callable[[], CheckedLaunch],
+        make: Callable[[Sequence[Any]], CheckedLaunch],
         is_current: Callable[[Sequence[Any]], bool],
-        count: int,
+        given: Sequence[Any],
         is_snapshot: bool,
     ) -> None:
         self._name, self._make, self._is_current = name, make, is_current
-        self._count, self._is_snapshot = count, is_snapshot
-        self._launch = make() if is_snapshot and CHECKING.get() else None
+        self._count, self._is_snapshot = len(given), is_snapshot
+        self._launch = make(given) if is_snapshot and CHECKING.get() else None
 
     def __call__(self, leaves: Sequence[Any]) -> None:
         given = leaves[: self._count]
@@ -87,6 +92,6 @@ class DeferredCheckedLaunch:
                     f"a name that kernel {self._name} reads has changed since this launch "
                     "was bound, so the checker cannot rebuild it; bind it inside `rt.check()`"
                 )
-            launch = self._make()
+            launch = self._make(given)
             self._launch = launch if self._is_snapshot else None
         launch(given)

@@ -190,7 +190,7 @@ class Launch:
             return
         device = self._device or device_of(leaves)
         if CHECKING.get():
-            checked = CheckedLaunch(kernel, signature, geometry, device)
+            checked = CheckedLaunch(kernel, signature, geometry, device, leaves)
             self._check_named(checked.named_arrays)
             checked(leaves)
             return
@@ -282,7 +282,7 @@ class Launch:
             return kernel.select_image(signature, given, device, geometry, any_shape).image is image
 
         make = partial(CheckedLaunch, kernel, signature, geometry, device)
-        checked = DeferredCheckedLaunch(kernel.name, make, is_current, count, is_snapshot)
+        checked = DeferredCheckedLaunch(kernel.name, make, is_current, leaves[:count], is_snapshot)
         return selection, PreparedLaunch(loaded, config, self._stream, checked)
 
     def _select(

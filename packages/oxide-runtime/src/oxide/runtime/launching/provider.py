@@ -92,6 +92,10 @@ class KernelProvider(ABC):
             "check the kernel that it was built from, or launch this outside `rt.check()`"
         )
 
+    def _select_checked(self, signature: Any, leaves: Sequence[Any], device: Device) -> Selection:
+        """For a provider whose code may depend on the lengths of these leaves."""
+        return self.select_checked_image(signature, device)
+
     def guard_arguments(
         self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> ArgumentGuards | None:

@@ -15,6 +15,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.evaluator import Translation
 from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.jit.dispatcher import Kernel
+from oxide.codegen.jit.examples import lengths_of
 from oxide.codegen.jit.specialization import array_spec, compiling, translate, without_frames
 from oxide.codegen.llvm.plan import check_memory
 from oxide.codegen.target import Target
@@ -107,8 +108,9 @@ class ConfigAnalysis:
         unfit: The error of each configuration that no arguments would suit.
     """
 
-    def __init__(self, kernel: Kernel, target: str, leaves: int) -> None:
-        self._kernel, self._target, self._leaves = kernel, Target.named(target), leaves
+    def __init__(self, kernel: Kernel, target: str, leaves: Sequence[Any]) -> None:
+        self._kernel, self._target, self._leaves = kernel, Target.named(target), len(leaves)
+        self._lengths = lengths_of(leaves)
         self._digest = hashlib.sha256()
         self.guards = Guards()
         self.names: Sequence[str] = ()
@@ -165,7 +167,9 @@ class ConfigAnalysis:
         arguments = kernel._parameters.arguments(signature)
         try:
             with compiling():
-                return translate(kernel._function, arguments, self._target, options, array_spec)
+                return translate(
+                    kernel._function, arguments, self._target, options, array_spec, self._lengths
+                )
         except CompileError as error:
             raise without_frames(error) from None
 

@@ -122,8 +122,10 @@ class OnScratch(Launchable):
         named = [self._scratch.substitute(rt.view(array)) for array in chosen.named_arrays]
         return Selection(chosen.image, named)
 
-    def select_checked_image(self, signature: Any, device: rt.Device) -> Selection:
-        return self._kernel.select_checked_image(signature, device)
+    def _select_checked(
+        self, signature: Any, leaves: Sequence[Any], device: rt.Device
+    ) -> Selection:
+        return self._kernel._select_checked(signature, leaves, device)
 
 
 def is_on(leaf: Any, device: rt.Device) -> bool:

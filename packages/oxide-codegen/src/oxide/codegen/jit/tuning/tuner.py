@@ -156,7 +156,7 @@ class Tuner:
     """
 
     def __init__(self, call: Call, key: Sequence[str] | None) -> None:
-        self.analysis = analysis = ConfigAnalysis(call.kernel, call.device.target, len(call.leaves))
+        self.analysis = analysis = ConfigAnalysis(call.kernel, call.device.target, call.leaves)
         self._first_progress: Progress | None = Progress(call.kernel.name)
         for at, config in enumerate(call.configs):
             self._first_progress.step("compiling", at, len(call.configs))
