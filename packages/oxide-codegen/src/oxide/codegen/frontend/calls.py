@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.arrays import load
 from oxide.codegen.frontend.data.objects import construct, initialize, is_generated, special_method
 from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.faults import fail, literal
@@ -20,7 +21,15 @@ from oxide.codegen.frontend.inlining import inline, inline_function
 from oxide.codegen.frontend.intrinsics import Handler, handler_of
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.suggestions import instead_of_calling, suggest
-from oxide.codegen.frontend.values import Closure, Mutable, Partial, Union, Value, is_constant
+from oxide.codegen.frontend.values import (
+    Array,
+    Closure,
+    Mutable,
+    Partial,
+    Union,
+    Value,
+    is_constant,
+)
 
 _LRU_CACHE = type(functools.cache(len))
 _GETTERS: Any = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
@@ -31,6 +40,8 @@ _PURE = (
     *(np.dtype, np.iinfo, np.finfo, np.issubdtype),
 )
 _PURE_IDS = frozenset(map(id, _PURE))
+_ON_NUMBERS = frozenset(map(id, (complex, divmod, max, min, pow, round)))
+_MATHS_MODULES = (*_PURE_MODULES, "oxide.codegen.frontend.library.maths")
 
 
 def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -53,6 +64,11 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     cls = type(function)
     if cls is FunctionType and not _is_foreign(function):
         return inline_function(cx, function, args, kwargs)
+    if _is_numbas(function):
+        from oxide.codegen.frontend.numba_helpers import call_numba
+
+        if (result := call_numba(cx, function, args, kwargs)) is not NotImplemented:
+            return result
     if cls is MethodType:
         return call(cx, function.__func__, (cx.lift(function.__self__, "self"), *args), kwargs)
     if issubclass(cls, functools.partial) and cls.__call__ is functools.partial.__call__:
@@ -90,6 +106,11 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         hint = "write the decorator as a plain function, which a kernel can inline"
         raise cx.error(f"{problem}: it is wrapped in a {cls.__name__}", hint)
     raise cx.error(problem, instead_of_calling(function, is_constant((*args, *kwargs.values()))))
+
+
+def _is_numbas(function: Any) -> bool:
+    owner = function if isinstance(function, type | FunctionType) else type(function)
+    return str(owner.__module__).startswith("numba.")
 
 
 def _is_foreign(function: Any) -> bool:
@@ -136,9 +157,16 @@ def call_on_host(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[s
     return result
 
 
+def _takes_numbers(function: Any) -> bool:
+    """Whether a 0-d array among the function's arguments stands for its element."""
+    return id(function) in _ON_NUMBERS or getattr(function, "__module__", None) in _MATHS_MODULES
+
+
 def _call_intrinsic(
     cx: Context, function: Any, handler: Handler, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
+    if Array in map(type, args) and _takes_numbers(function):
+        args = [load(cx, one) if type(one) is Array and not one.shape else one for one in args]
     try:
         return handler(cx, *args, **kwargs)
     except TypeError:

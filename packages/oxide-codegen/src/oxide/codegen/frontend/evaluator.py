@@ -327,7 +327,7 @@ class _Evaluator(Context):
         return None
 
     def lift(self, value: Any, name: str) -> Any:
-        if isinstance(value, _NEVER_ARRAYS):
+        if isinstance(value, _NEVER_ARRAYS) and not isinstance(value, np.void):
             self._guard_class(value)
             return value
         if type(value) is tuple:

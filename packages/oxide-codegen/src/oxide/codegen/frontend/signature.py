@@ -1,16 +1,19 @@
 """The kernel's parameters, and the values that its body sees, as a call's signature gives them."""
 
 import math
+import typing
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.data.arrays import load
 from oxide.codegen.frontend.declarations import Declared, declared_fields
 from oxide.codegen.frontend.inlining import definition_of
-from oxide.codegen.frontend.kinds import kind_of_class, numpy_type
+from oxide.codegen.frontend.kinds import INT, UINT, kind_of_class, numpy_type
 from oxide.codegen.frontend.markers import strictest
+from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.values import (
     Array,
     Closure,
@@ -76,6 +79,9 @@ class Parameters:
             assert kind is not None
             self.params.append(ScalarParam(name, np.dtype(numpy_type(kind.type))))
             return Scalar(self._add(kind.type, name=name), kind.weak)
+        if node.form == "number":
+            element = self.array(typing.cast(ArraySpec, node.parts[0]), name, "read")
+            return _converted(self.cx, load(self.cx, element), node.facts)
         is_indexed = node.form == "tuple" or node.facts in (list, dict)
         labels = [
             from_torch(label.value) if isinstance(label, Fixed) else label for label in node.names
@@ -160,6 +166,15 @@ class Parameters:
             for pointer in arrays:
                 pointer.attributes |= {"noalias": True, "readonly": pointer not in written}
         return tuple(self.params)
+
+
+def _converted(cx: Context, number: Scalar, cls: type) -> Any:
+    """Convert a number as the host does an argument: an integer that does not fit raises."""
+    kind = kind_of_class(cls)
+    assert kind is not None
+    if kind.type.is_integer:
+        number = convert(cx, number, UINT if number.type is ir.U64 else INT)
+    return convert(cx, number, kind, "store")
 
 
 def _holds_arrays(node: Node) -> bool:

@@ -26,7 +26,7 @@ from oxide.codegen.frontend.values import (
     Value,
 )
 from oxide.runtime.abi import signature
-from oxide.runtime.abi.signature import ByIdentity, record_fields
+from oxide.runtime.abi.signature import TIME_CLASSES, ByIdentity, record_fields
 
 Parts = tuple[tuple[Any, ...], Sequence[Any]]
 """A key that describes a value's structure, and its children."""
@@ -37,6 +37,13 @@ def is_complex(value: Any) -> bool:
     return (
         value.cls is complex if isinstance(value, Record) else type(value) in COMPLEX_TYPES.values()
     )
+
+
+def is_time(value: Any) -> bool:
+    """Whether `value` is a `datetime64` or a `timedelta64`, or is a union that has one."""
+    if isinstance(value, Union):
+        return any(map(is_time, value.options))
+    return (value.cls if isinstance(value, Record) else type(value)) in TIME_CLASSES
 
 
 def as_record(value: Any) -> Record | None:

@@ -16,7 +16,7 @@ from oxide.codegen.frontend.kinds import STANDARD_KINDS, kind_of_class
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.jit.externs import Extern
 from oxide.runtime.abi import VECTOR_BYTES, ArraySpec, as_dtype, from_torch
-from oxide.runtime.abi.signature import ByIdentity, constant_key
+from oxide.runtime.abi.signature import ByIdentity, constant_key, numba_source
 from oxide.runtime.calls.reader import CallReader, Excerpt, function_parts, take_apart
 from oxide.runtime.host import try_view
 from oxide.runtime.symbolic import Symbolic
@@ -137,7 +137,7 @@ def _flatten(
         elif try_view(value) is not None:
             key.append(_ARRAY)
             arrays.append(value)
-        elif isinstance(value := from_torch(value), CONSTANT_TYPES):
+        elif isinstance(value := from_torch(value), CONSTANT_TYPES) or numba_source(value):
             key += cls, constant_key(value)
         elif isinstance(value, Symbolic):
             key += Symbolic, value

@@ -7,6 +7,7 @@ from typing import Any
 
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.intrinsics import substitute
+from oxide.codegen.jit.methods import Bound
 from oxide.ir import Location
 
 _RELOADERS = ("IPython.extensions.autoreload", "marimo._runtime.reload.autoreload")
@@ -29,6 +30,29 @@ class Decorated:
             rules = getattr(sys.modules.get(name), "UPDATE_RULES", None)
             if rules is not None and (_replaces, _update) not in rules:
                 rules.append((_replaces, _update))
+
+
+class Method(Decorated):
+    """A decorated function that binds as a method does, if its first parameter is `self` or `cls`.
+
+    Any other that is stored in a class is launched as it is.
+    """
+
+    def __init__(self, function: FunctionType) -> None:
+        super().__init__()
+        self._receiver = receiver_of(function)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """Return the kernel, bound to `instance` or to its class if it is a method."""
+        if self._receiver == "cls":
+            return Bound(self, instance if isinstance(instance, type) else owner)
+        return self if instance is None or self._receiver is None else Bound(self, instance)
+
+
+def receiver_of(function: FunctionType) -> str | None:
+    """The name of the first parameter, if that is `self` or `cls`."""
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    return next((n for n in code.co_varnames[: code.co_argcount][:1] if n in ("self", "cls")), None)
 
 
 def _replaces(old: Any, new: Any) -> bool:

@@ -15,7 +15,7 @@ from oxide.codegen.frontend.evaluator import Outline, outline_of
 from oxide.codegen.frontend.source.finder import remember_source
 from oxide.codegen.jit import warm_start
 from oxide.codegen.jit.arguments import Spec
-from oxide.codegen.jit.decorators import Decorated, refuse_in_kernels
+from oxide.codegen.jit.decorators import Method, refuse_in_kernels
 from oxide.codegen.jit.examples import (
     Example,
     example_of,
@@ -61,16 +61,19 @@ observers: list[Callable[["Kernel", Any, Specialization], None]] = []
 """Each is called with the kernel, the signature and the first build for each size class."""
 
 
-class Kernel(Picklable, Decorated, Launchable):
+class Kernel(Picklable, Method, Launchable):
     """A Python function that runs on a device, compiled once for each signature it is called with.
 
     Launch it with `k.over(n)(...)`, `k[grid, block](...)` or `k.configure(...)(...)`. It pickles
-    and copies as a function does.
+    and copies as a function does. In a class, one whose first parameter is `self` or `cls` is a
+    method.
     """
 
     def __init__(
         self, function: Callable[..., None], options: Options, scope: dict[str, Any]
     ) -> None:
+        if isinstance(function, staticmethod | classmethod):
+            function = function.__func__
         if type(function) is not FunctionType:
             raise TypeError(f"`kernel` decorates a plain function, not {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
@@ -82,7 +85,7 @@ class Kernel(Picklable, Decorated, Launchable):
         """For each signature and target, a primary build for each recent state of the names."""
         self._recompiles = 0
         Picklable.__init__(self, function, options, scope)
-        Decorated.__init__(self)
+        Method.__init__(self, function)
         Launchable.__init__(self)
 
     @property

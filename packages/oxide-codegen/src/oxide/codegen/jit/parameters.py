@@ -17,9 +17,10 @@ from oxide.codegen.frontend.signature import Argument
 from oxide.codegen.frontend.source.finder import find_definition
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.jit.arguments import CONSTANT_TYPES, Spec, is_fixed_function
-from oxide.codegen.jit.decorators import evaluated
+from oxide.codegen.jit.decorators import evaluated, receiver_of
 from oxide.runtime.abi import Access, ArraySpec, as_dtype, from_torch
-from oxide.runtime.abi.signature import Fixed, Node
+from oxide.runtime.abi.signature import Compound, Fixed, Node
+from oxide.runtime.calls.attributes import first_parameter_uses
 from oxide.runtime.calls.reader import VARIADIC, CallReader, Declaration, Parts, take_apart
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -44,11 +45,15 @@ class Parameters(CallReader):
                 declared = Declared(declared.accesses, each=declared)
             self._access.append(declared or "mut")
         super().__init__(function.__name__, signature, demands)
+        if receiver_of(function) == "self" and not hasattr(function, "__wrapped__"):
+            self.narrow_first(first_parameter_uses(function))
 
     def arguments(self, nodes: tuple[Node, ...]) -> list[Argument]:
         return [
-            Argument(parameter.name, parameter.kind, node, access)
-            for parameter, access, node in zip(self.parameters, self._access, nodes, strict=True)
+            Argument(parameter.name, parameter.kind, _as_declared(node, declared), access)
+            for parameter, declared, access, node in zip(
+                self.parameters, self.declarations, self._access, nodes, strict=True
+            )
         ]
 
     def unwrap(self, value: Any) -> Any:
@@ -94,6 +99,15 @@ class WrapperParameters(Parameters):
             argument._replace(kind=passed_as(position, argument), keywords=keywords)
             for position, argument in enumerate(super().arguments(nodes[:-1]))
         ]
+
+
+def _as_declared(node: Node, declared: Declaration) -> Node:
+    """Mark the 0-d arrays that were passed for a parameter that is declared as a number."""
+    if declared.form != "number":
+        return node
+    if isinstance(node, Compound):  # `*args` or `**kwargs`.
+        return node._replace(parts=tuple(_as_declared(part, declared) for part in node.parts))
+    return Compound("number", declared.type, (), (node,)) if isinstance(node, ArraySpec) else node
 
 
 def _declare(annotation: Any, variables: dict[str, TypeVar]) -> Declaration:

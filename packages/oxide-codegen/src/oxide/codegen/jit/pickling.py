@@ -19,6 +19,7 @@ from oxide.codegen.frontend.source import texts
 from oxide.codegen.frontend.source.finder import find_text
 from oxide.codegen.frontend.source.texts import global_names, is_named
 from oxide.runtime import process_locks
+from oxide.runtime.abi.signature import numba_source
 
 _MOST_OBJECTS = 100_000
 
@@ -163,5 +164,7 @@ def _functions_reached(function: FunctionType) -> Iterator[FunctionType]:
             pending += [value.__defaults__, value.__kwdefaults__, vars(value)]
         elif isinstance(value, type):
             pending += [*vars(value).values(), *value.__bases__]
+        elif (source := numba_source(value)) is not None:
+            pending.append(source)
         elif len(pending) < _MOST_OBJECTS:
             pending += filter(gc.is_tracked, gc.get_referents(value))

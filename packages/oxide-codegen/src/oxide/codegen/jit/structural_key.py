@@ -178,6 +178,11 @@ class Keys:
             return "code", self._code(value)
         if issubclass(cls, type):
             return "class", self._class(value)
+        if str(cls.__module__).startswith("numba."):
+            from oxide.codegen.frontend.numba_helpers import facts_of
+
+            if (facts := facts_of(value)) is not None:
+                return self._form(cls), self._form(facts)
         if cls is ByIdentity:
             inner = value.object
             return "same", self._namespace(inner) if type(inner) is dict else self._form(inner)
@@ -301,7 +306,8 @@ def _is_installed(cls: type) -> bool:
         return False
     if module.startswith("oxide."):
         return is_own_file(str(vars(sys.modules[module]).get("__file__")))
-    return is_trusted(module) or module in BASE_CLASS_MODULES
+    # The frontend knows Numba's classes only by name.
+    return is_trusted(module) or module in BASE_CLASS_MODULES or module.startswith("numba.")
 
 
 def _fixed_fields(value: Any, native: type) -> dict[str, Any] | None:

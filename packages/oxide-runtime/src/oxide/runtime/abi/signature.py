@@ -13,15 +13,18 @@ The arrays and numbers are the call's *leaves*. In order, they are the kernel's 
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 Node = Hashable
 Signature = tuple[Node, ...]
-Form = Literal["tuple", "record", "mutable", "partial", "function"]
+Form = Literal["tuple", "record", "mutable", "partial", "function", "number"]
 
+TIME_CLASSES = (np.datetime64, np.timedelta64)
 _COMPLEX = (complex, np.complex64, np.complex128)
+_NUMBA_WRAPPERS = frozenset({"CPUDispatcher", "CUDADispatcher", "DUFunc"})
 
 
 class Fixed:
@@ -43,7 +46,8 @@ class Compound(NamedTuple):
     """An argument with others inside."""
 
     form: Form
-    """Records are immutable, and other objects mutable. A partial may also be a bound method."""
+    """Records are immutable, and other objects mutable. A partial may also be a bound method.
+    A number is the element of its one part, a 0-d array, converted to the class `facts`."""
     facts: Any
     """The class of a record or a mutable. For a function: its code, its globals, and how many of
     its parts are captured variables, which precede its defaults."""
@@ -76,6 +80,15 @@ def registries_of(cls: type) -> tuple[str, ...]:
     return ("_parameters", "_buffers", "_modules") if home == "torch.nn.modules.module" else ()
 
 
+def numba_source(value: Any) -> FunctionType | None:
+    """The Python function of which Numba's `jit`, `cuda.jit` or `vectorize` made `value`."""
+    cls = type(value)
+    if cls.__name__ not in _NUMBA_WRAPPERS or not cls.__module__.startswith("numba."):
+        return None
+    function = vars(value).get("__wrapped__")
+    return function if type(function) is FunctionType else None
+
+
 def is_frozen_dataclass(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen  # type: ignore[attr-defined]
 
@@ -91,6 +104,8 @@ def record_fields(value: Any) -> tuple[type, dict[str, Any]] | None:
         return cls, {"start": value.start, "stop": value.stop, "step": value.step}
     if cls in _COMPLEX:
         return complex, {"real": value.real, "imag": value.imag}
+    if cls in TIME_CLASSES:  # Named by the dtype, so that times of two units differ in structure.
+        return cls, {str(value.dtype): value.view(np.int64)}
     if is_named_tuple(cls):
         return cls, dict(zip(cls._fields, value, strict=True))
     return (cls, dataclass_fields(value)) if is_frozen_dataclass(cls) else None
@@ -120,7 +135,7 @@ def constant_key(
     cls: Any = type(value)
     if cls in (int, bool, str, bytes) or isinstance(value, np.dtype):
         return cls, value
-    if cls in (float, complex) or isinstance(value, np.generic):
+    if cls in (float, complex) or (isinstance(value, np.generic) and cls not in TIME_CLASSES):
         return cls, np.array(value).tobytes()
     if cls is frozenset:
         return cls, frozenset(constant_key(item, parts_of) for item in value)

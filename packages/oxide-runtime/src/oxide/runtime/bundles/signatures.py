@@ -11,7 +11,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from oxide.runtime.abi import ArraySpec
-from oxide.runtime.abi.signature import Compound, Fixed, Node, Signature, is_named_tuple
+from oxide.runtime.abi.signature import (
+    TIME_CLASSES,
+    Compound,
+    Fixed,
+    Node,
+    Signature,
+    is_named_tuple,
+)
 from oxide.runtime.bundles.values import (
     MAX_AXES,
     Field,
@@ -79,7 +86,7 @@ def _stored(node: Any) -> Node:
         return Group(cls.__name__, "", node.names, parts)
     if isinstance(cls, str):  # A bundle's own reader gives only the name.
         return Group("object", cls, node.names, parts)
-    if dataclasses.is_dataclass(cls) or is_named_tuple(cls):
+    if dataclasses.is_dataclass(cls) or is_named_tuple(cls) or cls in TIME_CLASSES:
         return Group("object", cls.__name__, node.names, parts)
     raise TypeError(f"a bundle cannot hold a {cls.__name__}, which is not a dataclass")
 

@@ -6,6 +6,7 @@ tuples, which are equal only if no kernel could tell the values apart.
 
 import dataclasses
 import importlib
+import re
 from collections.abc import Callable, Collection
 from enum import Enum
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from oxide.runtime.errors import BundleError
 
 T = TypeVar("T")
 
+_TIME_NAME = re.compile(r"(datetime|timedelta)64(\[([1-9]\d{0,8})?[A-Za-z]{1,2}\])?")
 _PACKED = "int4"
 """A dtype that no array has, but that a constant may name."""
 _MAX_DEPTH = 100
@@ -95,25 +97,26 @@ MAX_AXES = 64
 
 
 def write_dtype(dtype: np.dtype[Any]) -> Any:
-    """A name, or nested tuples. Raises `TypeError` unless the dtype is made of native numbers."""
+    """A name, or nested tuples. Raises `TypeError` unless it holds native numbers or times."""
     if dtype.subdtype is not None:
         return "subarray", write_dtype(dtype.base), dtype.shape
     if dtype.names is not None:
         layout: Any = dtype.fields
         fields = tuple((n, write_dtype(layout[n][0]), layout[n][1]) for n in dtype.names)
         return "struct", fields, dtype.itemsize, dtype.isalignedstruct
-    if not dtype.isnative or dtype_named(dtype.name) is None:
+    if not dtype.isnative or (dtype_named(dtype.name) is None and dtype.kind not in "mM"):
         raise TypeError(f"a bundle cannot hold the dtype {dtype}")
     return dtype.name
 
 
 def read_dtype(field: Field) -> np.dtype[Any]:
-    if isinstance(field.value, str):
-        number = read_number_type(field)
-        field.require(number.name == number.dtype.name, "must name a dtype")
-        return number.dtype
-    description: Any
-    if field.items(1)[0].choice(("subarray", "struct")) == "subarray":
+    description: Any = field.value
+    if isinstance(description, str):
+        if not _TIME_NAME.fullmatch(description):
+            number = read_number_type(field)
+            field.require(number.name == number.dtype.name, "must name a dtype")
+            return number.dtype
+    elif field.items(1)[0].choice(("subarray", "struct")) == "subarray":
         _, base, shape = field.row(3)
         description = read_dtype(base), read_shape(shape)
     else:

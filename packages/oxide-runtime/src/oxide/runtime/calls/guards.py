@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from oxide.runtime.abi.signature import (
+    TIME_CLASSES,
     ByIdentity,
     Compound,
     Fixed,
@@ -21,7 +22,7 @@ from oxide.runtime.abi.signature import (
     Unreadable,
     constant_key,
 )
-from oxide.runtime.calls.reader import CallReader, Excerpt, slots_of
+from oxide.runtime.calls.reader import CallReader, Excerpt, excerpt, slots_of
 
 
 class Guard(NamedTuple):
@@ -35,10 +36,11 @@ class Guard(NamedTuple):
     | `key` | has the `constant_key` `expected` |
     | `items` | is a sequence whose items pass `parts` |
     | `dict` | is a dict whose keys, and then whose values, pass `parts` |
+    | `fields` | has `record_fields` that pass its one part, as a dict |
     | `attributes` | has the attributes that `expected` names, and they pass `parts` |
     """
 
-    kind: Literal["leaf", "identity", "equal", "key", "items", "dict", "attributes"]
+    kind: Literal["leaf", "identity", "equal", "key", "items", "dict", "fields", "attributes"]
     cls: type | None = None
     """The exact class that the value must have, if that needs a test."""
     expected: Any = None
@@ -84,7 +86,8 @@ def guard_call(
                 for place, part in zip(places.get(name, ()), node.parts, strict=True):
                     guards[place] = builder.guard(given[place], part)
             elif name in places:
-                guards[places[name]] = builder.guard(given[places[name]], node)
+                value = excerpt(given[places[name]], reader.uses.get(name))
+                guards[places[name]] = builder.guard(value, node)
             else:
                 defaults.append((parameter.default, builder.guard(parameter.default, node)))
     except _UnguardableError:
@@ -133,6 +136,8 @@ class _GuardBuilder:
             return _dict_guard(cls, value, parts)
         if cls is list or isinstance(value, tuple):
             return Guard("items", cls, parts=tuple(parts))
+        if cls in TIME_CLASSES:
+            return Guard("fields", cls, parts=(_dict_guard(None, found[2], parts),))
         fields = dict(zip(found[2], parts, strict=True))
         return _object_guard(value.whole if cls is Excerpt else value, fields)
 

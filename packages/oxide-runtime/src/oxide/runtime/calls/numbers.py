@@ -75,19 +75,26 @@ def converted(cls: Any, value: Any) -> Any:
     `OverflowError` if it does not fit.
     """
     value = as_written(value)
-    wanted, given = _described(cls), number_type(type(value))
-    if wanted is None or wanted.family == "complex":
-        raise TypeError(f"expected {cls.__name__}, got {type(value).__name__}")
+    given = number_type(type(value))
     if given is None and isinstance(value, int | float):
         given = _described(int if isinstance(value, int) else float)
-    if given is None or given.family not in ("bool", "int", wanted.family):
-        raise TypeError(f"expected {wanted}, got {type(value).__name__}")
+    wanted = require_convertible(cls, given, type(value).__name__)
     if wanted.family == "float":
         with np.errstate(over="ignore"):
             return cls(float(value))
     if wanted.values is not None and int(value) not in wanted.values:
         raise OverflowError(f"{value} is out of bounds for {wanted}")
     return cls(int(value))
+
+
+def require_convertible(cls: Any, given: NumberType | None, what: str) -> NumberType:
+    """Describe `cls`, or raise `TypeError` unless that annotation takes a `given` number."""
+    wanted = _described(cls)
+    if wanted is None or wanted.family == "complex":
+        raise TypeError(f"expected {cls.__name__}, got {what}")
+    if given is None or given.family not in ("bool", "int", wanted.family):
+        raise TypeError(f"expected {wanted}, got {what}")
+    return wanted
 
 
 def in_range(number: Any) -> Any:

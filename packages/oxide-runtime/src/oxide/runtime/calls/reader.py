@@ -32,6 +32,7 @@ from oxide.runtime.abi.signature import (
     Signature,
     Unreadable,
     is_frozen_dataclass,
+    numba_source,
     record_fields,
 )
 from oxide.runtime.bounded_cache import BoundedCache
@@ -41,7 +42,7 @@ from oxide.runtime.calls.attributes import (
     first_parameter_uses,
     used_attributes,
 )
-from oxide.runtime.calls.numbers import converted, in_range, number_type
+from oxide.runtime.calls.numbers import converted, in_range, number_type, require_convertible
 from oxide.runtime.interop.adapters import try_view
 from oxide.runtime.interop.dynamo import as_written
 from oxide.runtime.symbolic import Symbolic
@@ -97,6 +98,14 @@ class CallReader:
         self._readers = list(map(self._reader, self.parameters, declarations))
         self._is_plain = all(parameter.kind in _POSITIONAL for parameter in self.parameters)
         self._generic = [(at, d.variable) for at, d in enumerate(declarations) if d.variable]
+        self.uses: dict[str, Uses | None] = {}
+        """For a parameter of which only some attributes are passed, which those are."""
+
+    def narrow_first(self, uses: Uses | None) -> None:
+        """Take only the attributes that a method `uses` of its first argument."""
+        if self.declarations[0].form == "any":
+            self.uses = {self.parameters[0].name: uses}
+            self._readers[0] = lambda value, leaves: self.split(excerpt(value, uses), leaves)
 
     def stand_in(self, value: Any) -> ArraySpec | None:
         """The spec of the array that `value` stands for, if it is a placeholder for one."""
@@ -128,7 +137,7 @@ class CallReader:
         if cls in (int, float) or ((number := number_type(cls)) and number.family != "complex"):
             leaves.append(in_range(value))
             return cast(Node, cls)
-        if isinstance(value := from_torch(value), self.constant_types):
+        if isinstance(value := from_torch(value), self.constant_types) or numba_source(value):
             return Fixed(value)
         if (spec := self.stand_in(value)) is not None:
             leaves.append(value)
@@ -230,7 +239,15 @@ class CallReader:
         return spec
 
     def _read_number(self, cls: type, value: Any, leaves: list[Any]) -> Node:
-        return self.split(value, leaves) if type(value) is cls else self.convert(cls, value, leaves)
+        if type(value) is cls:
+            return self.split(value, leaves)
+        view = try_view(value := as_written(value))
+        spec = self.stand_in(value) if view is None else view.spec
+        if spec is None or spec.ndim:
+            return self.convert(cls, value, leaves)
+        # The kernel reads and converts the element, so that the host need not wait for it.
+        require_convertible(cls, number_type(spec.dtype.type), f"a 0-d array of {spec.dtype}")
+        return self._read_array(None, value, leaves)
 
     def _read_constant(self, cls: type | None, value: Any, leaves: list[Any]) -> Node:
         if isinstance(value, Symbolic):
@@ -304,7 +321,7 @@ _KNOWN_KINDS = (
 def _is_of_known_kind(value: Any) -> bool:
     """Whether a kernel takes it as something other than an object with attributes."""
     cls: Any = type(value)
-    if isinstance(value, _KNOWN_KINDS) or cls in (list, dict):
+    if isinstance(value, _KNOWN_KINDS) or cls in (list, dict) or numba_source(value):
         return True
     return from_torch(value) is not value or try_view(value) is not None or _is_ours(cls)
 

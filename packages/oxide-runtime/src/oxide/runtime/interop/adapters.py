@@ -21,6 +21,11 @@ def _not_an_array(x: object) -> None:
     return None
 
 
+def _view_of_record(record: np.void) -> ArrayView | None:
+    """An element of a structured array is a view of it, so it is taken as a 0-d array."""
+    return None if record.dtype.names is None else view_of_numpy(np.asarray(record))
+
+
 _adapters: dict[type, _Adapter] = {
     ArrayView: ArrayView._validated,
     np.ndarray: view_of_numpy,
@@ -29,7 +34,7 @@ _adapters: dict[type, _Adapter] = {
 
 
 def try_view(x: object) -> ArrayView | None:
-    """As `rt.view`, but `None` for something that is no array, such as a NumPy scalar.
+    """As `rt.view`, but `None` for something that is no array, such as a NumPy number.
 
     Raises `TypeError` for an array that kernels cannot use, such as a sparse tensor.
     """
@@ -81,6 +86,8 @@ def layout_guard_for(kind: type) -> LayoutGuard | None:
 def _library_adapter(kind: type) -> _Adapter | None:
     if issubclass(kind, ViewWrapper):
         return view_of_wrapper
+    if issubclass(kind, np.void):
+        return _view_of_record
     if issubclass(kind, np.generic | np.dtype | type):
         return _not_an_array
     if _derives(kind, "numpy.ma", "MaskedArray"):

@@ -14,7 +14,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from oxide.runtime.abi import VECTOR_BYTES, ArrayParam, Quantity, ShapeGuard
-from oxide.runtime.abi.signature import constant_key
+from oxide.runtime.abi.signature import constant_key, record_fields
 from oxide.runtime.backend import Queue
 from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.calls.guards import Guard
@@ -51,6 +51,7 @@ _GLOBALS = expressions.GLOBALS | {
     "checking": CHECKING.get,
     "thread": threading.get_ident,
     "constant_key": constant_key,
+    "record_fields": record_fields,
     "gcd": math.gcd,
     "scalar_bytes": scalar_bytes,
     "passed_strides": passed_strides,
@@ -181,6 +182,8 @@ class _Generator:
             self._leaves[expected], inner = value, [value] * len(parts)
         elif kind == "key":
             self._miss_if(f"constant_key({value}) != {self._name(expected)}")
+        elif kind == "fields":
+            inner = [f"record_fields({value})[1]"]
         elif kind == "attributes":
             inner = [f"{value}.{name}" for name in expected]
         else:

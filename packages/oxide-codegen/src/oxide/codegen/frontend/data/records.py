@@ -1,4 +1,4 @@
-"""Compound array elements: frozen dataclasses, named tuples and complex numbers.
+"""Compound array elements: frozen dataclasses, named tuples, complex numbers and times.
 
 A class is laid out as a C struct, in a structured dtype. The class itself is stored in the titles
 of the fields, so that two classes with the same layout have different dtypes.
@@ -103,7 +103,7 @@ def names_field(cx: Context, owner: Any, name: str) -> bool:
 
 
 def is_compound(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "c" or class_of(dtype) is not None
+    return dtype.kind in "cmM" or class_of(dtype) is not None
 
 
 def layout(dtype: np.dtype[Any]) -> list[tuple[int, np.dtype[Any]]]:
@@ -112,7 +112,7 @@ def layout(dtype: np.dtype[Any]) -> list[tuple[int, np.dtype[Any]]]:
         half = np.dtype(f"f{dtype.itemsize // 2}")
         return [(0, half), (half.itemsize, half)]
     if class_of(dtype) is None:
-        return [(0, dtype)]
+        return [(0, np.dtype(np.int64) if dtype.kind in "mM" else dtype)]
     return [
         (start + offset, number)
         for field, start, _ in _fields(dtype).values()
@@ -124,6 +124,8 @@ def assemble(dtype: np.dtype[Any], numbers: Iterator[Scalar], weak: bool = False
     """Build an element from the next values of `numbers`. As in a copy, no `__init__` runs."""
     if dtype.kind == "c":
         return Record(complex, {part: Scalar(next(numbers).value, weak) for part in _PARTS})
+    if dtype.kind in "mM":
+        return Record(dtype.type, {str(dtype): Scalar(next(numbers).value)})
     cls = class_of(dtype)
     if cls is None:
         return Scalar(next(numbers).value, weak)
@@ -151,6 +153,10 @@ def disassemble(cx: Context, dtype: np.dtype[Any], value: Any) -> list[Any]:
         if not (is_complex(value) or kind_of(value)):
             raise cx.python_error(TypeError, f"cannot store {describe(value)} in place of {dtype}")
         return [cx.attribute(value, part) for part in _PARTS]
+    if dtype.kind in "mM":
+        from oxide.codegen.frontend.data.times import stored_ticks
+
+        return [stored_ticks(cx, value, dtype)]
     cls, fields = class_of(dtype), _fields(dtype)
     if cls is None:
         return [value]

@@ -4,6 +4,7 @@ from oxide.codegen.frontend.library import (  # noqa: F401
     array_methods,
     complex_maths,
     containers,
+    elements,
     functions,
     iterators,
     maths,

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, SupportsIndex, cast
 import oxide.runtime as rt
 from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.frontend.source.texts import is_named
-from oxide.codegen.jit.decorators import Decorated, refuse_in_kernels
+from oxide.codegen.jit.decorators import Method, refuse_in_kernels
 from oxide.codegen.jit.dispatcher import Kernel
 from oxide.codegen.jit.parameters import Parameters
 from oxide.codegen.jit.pickling import goes_by_name
@@ -56,7 +56,7 @@ def autotune(
     return lambda kernel: TunedKernel(kernel, found, names)
 
 
-class TunedKernel(Decorated):
+class TunedKernel(Method):
     """A kernel that `autotune` has decorated. It launches as a `Kernel` does, and pickles as one.
 
     The caller leaves out what the configurations set. Any part of a geometry may be a function,
@@ -72,7 +72,7 @@ class TunedKernel(Decorated):
         if not isinstance(kernel, Kernel):
             kind = type(kernel).__name__
             raise TypeError(f"`autotune` decorates a kernel, not a {kind}; put it above `@kernel`")
-        super().__init__()
+        super().__init__(kernel._function)
         functools.update_wrapper(self, kernel._function, updated=())
         self.kernel, self.name, self.configs, self.key = kernel, kernel.name, listed(configs), key
         self._launches = BoundedCache[Hashable, TunedLaunch](_KEPT_SHAPES)
