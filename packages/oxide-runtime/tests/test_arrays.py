@@ -133,7 +133,7 @@ def test_like_keeps_the_kind_and_device():
     host = rt.zeros_like(rt.view(GRID).T)
     assert (type(host), host.shape, host.flags.c_contiguous) == (np.ndarray, (6, 4), True)
     array = rt.zeros_like(rt.empty(3, "f4", "cpu:sm_80"), (2, 2), "i2")
-    assert repr(array) == "DeviceArray(shape=(2, 2), dtype=int16, device='cpu:sm_80')"
+    assert (array.shape, array.dtype, str(array.device)) == ((2, 2), np.int16, "cpu:sm_80")
     assert rt.empty_like(rt.asarray(GRID), ()).shape == ()
 
 

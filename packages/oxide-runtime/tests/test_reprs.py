@@ -1,4 +1,4 @@
-"""A `repr` says what the object is. It is short, never raises and never waits."""
+"""A `repr` says what the object is. It is short and never raises. Only an array's waits."""
 
 import re
 
@@ -20,7 +20,8 @@ import oxide.runtime as rt
 )
 def test_an_array_shows_its_strides_unless_it_is_in_c_order(device, key, layout):
     array = rt.zeros((2, 3), "f4")[key]
-    assert repr(array) == f"DeviceArray({layout}, device='{device}')"
+    with rt.capture():
+        assert repr(array) == f"DeviceArray({layout}, device='{device}')"
     assert repr(rt.view(array)) == f"<ArrayView of DeviceArray: {layout}, on {device}>"
 
 
@@ -45,7 +46,7 @@ def test_nothing_waits_for_a_stream_or_takes_its_fault(kernels, device, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(stream._queue, "drain", None)
         patch.setattr(event._recorded().marker, "wait", None)
-        assert repr(x) == f"DeviceArray(shape=(4,), dtype=int32, device='{device}')"
+        assert repr(rt.view(x)).endswith(f"shape=(4,), dtype=int32, on {device}>")
         assert repr(event) == f"<Event recorded on {device}>"
         assert re.fullmatch(rf"<Stream \d+ on {device}>", repr(stream))
     with pytest.raises(IndexError):

@@ -91,6 +91,10 @@ class Queue(ABC):
     def drain(self) -> None:
         """Block until the work submitted so far is done."""
 
+    def has_fault(self) -> bool:
+        """Say whether `raise_fault` would raise, and leave the exception to it."""
+        return False
+
     @abstractmethod
     def raise_fault(self) -> None:
         """Raise, once, the exception of a kernel that has failed on this queue."""

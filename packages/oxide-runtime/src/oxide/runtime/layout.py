@@ -196,7 +196,9 @@ def _unit_axis(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> i
 
 
 def indexed(layout: Layout, key: Any) -> tuple[int, Layout]:
-    """Apply a basic index. Return the offset of the view's first element, and its layout."""
+    """Apply a basic index, or choose fields. Return the view's offset, and its layout."""
+    if names_fields(key):
+        return _fields(layout, key)
     parts = list(key) if isinstance(key, tuple) else [key]
     ellipses = [position for position, part in enumerate(parts) if part is Ellipsis]
     if len(ellipses) > 1:
@@ -225,6 +227,24 @@ def indexed(layout: Layout, key: Any) -> tuple[int, Layout]:
     return offset, layout_of(layout.stored, tuple(shape), tuple(strides))
 
 
+def names_fields(key: Any) -> bool:
+    """Say whether an index is the name of a field, or a list of names."""
+    is_list = type(key) is list and bool(key) and all(isinstance(name, str) for name in key)
+    return is_list or isinstance(key, str)
+
+
+def _fields(layout: Layout, names: str | list[str]) -> tuple[int, Layout]:
+    if (fields := layout.stored.fields) is None:
+        raise IndexError(f"an array of {layout.dtype} has no fields")
+    if isinstance(names, list):
+        return 0, layout_of(layout.stored[names], layout.shape, layout.strides)
+    if names not in fields:
+        raise ValueError(f"no field of name {names}; the fields are {', '.join(fields)}")
+    dtype, offset, *_ = fields[names]
+    inner = c_layout(dtype.base, dtype.shape)
+    return offset, layout_of(dtype.base, layout.shape + inner.shape, layout.strides + inner.strides)
+
+
 def _sliced(part: slice, length: int) -> tuple[int, int, int]:
     """The start, length and step of `range(length)[part]`, for numbers that may be symbolic."""
     if not (step := 1 if part.step is None else index(part.step)):
@@ -241,13 +261,18 @@ def _sliced(part: slice, length: int) -> tuple[int, int, int]:
     return start, max(-((start - stop) // step), 0), step
 
 
+def _is_0d_integer(part: Any) -> bool:
+    kind = getattr(getattr(part, "dtype", None), "kind", None)
+    return kind in ("i", "u") and part.shape == ()
+
+
 def _position(part: Any, axis: int, length: int) -> int:
-    if isinstance(part, bool) or not isinstance(part, int | np.integer):
+    if isinstance(part, bool) or not (isinstance(part, int | np.integer) or _is_0d_integer(part)):
         raise TypeError(
             f"only integers, slices, None and ... can index this array, not {type(part).__name__}"
         )
     if not -length <= (at := index(part)) < length:
-        raise IndexError(f"index {part} is out of range for axis {axis} of length {length}")
+        raise IndexError(f"index {at} is out of range for axis {axis} of length {length}")
     return at + length if at < 0 else at
 
 

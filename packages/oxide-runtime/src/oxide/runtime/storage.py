@@ -25,12 +25,15 @@ class Storage:
         current_handle: If so, returns that stream's handle with the least host time.
         is_managed: It is CUDA managed memory, which the host can access too.
         may_move: The library can reallocate a live array, as `Tensor.resize_` does.
+        has_views_of_fields: A list of fields has been chosen from records in it. What looks like
+            padding in the dtype of such a view may be another field.
     """
 
     has_memory = True
     has_current_stream = False
     is_managed = False
     may_move = False
+    has_views_of_fields = False
     current_handle: Callable[[], int]
 
     def __init__(self, device: Device | None, *, readonly: bool = False) -> None:
@@ -117,6 +120,7 @@ class Alias(Storage):
     def __init__(self, base: Storage, device: Device, readonly: bool) -> None:
         super().__init__(device, readonly=readonly)
         self._base, self.may_move = base, base.may_move
+        self.has_views_of_fields = base.has_views_of_fields
         self.writers: set[Queue] = set()
 
     def producer(self) -> Queue | None:

@@ -167,6 +167,8 @@ def copy_view(
 ) -> tuple[Device, Queue | None]:
     """Implement `rt.copy`. Return the device and the queue used; no queue during a capture."""
     _check_copy(target, source)
+    if target._storage.has_views_of_fields and target.dtype.names:
+        return copy_fields(target, source, stream, wait)
     if tracer := TRACER.get():
         tracer.copy(target, source)
         return tracer.device, None
@@ -200,6 +202,21 @@ def copy_view(
                 queue.synchronize()
 
     return device, perform(Step(device, uses, None, run), stream)
+
+
+def copy_fields(
+    target: ArrayView, source: ArrayView, stream: Any, wait: bool
+) -> tuple[Device, Queue | None]:
+    """Copy records field by field, in order of position, and leave the bytes between alone."""
+    if target.overlaps(source):  # Writing one field might change another before it is read.
+        if source.device is None:
+            refuse_in_capture("copy between the fields of a host array")
+            source = view_of_numpy(host_array(source).copy())
+        else:
+            source = duplicate(source, source.device)
+    source = source.broadcast_to(target.shape)
+    pairs = zip(target.dtype.names or (), source.dtype.names or (), strict=True)
+    return [copy_view(target[to], source[name], stream, wait) for to, name in pairs][-1]
 
 
 def _copy_within(device: Device, target: ArrayView, source: ArrayView, stream: Any) -> Queue | None:

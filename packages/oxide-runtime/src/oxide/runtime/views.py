@@ -139,11 +139,13 @@ class ArrayView:
         return self._with(reinterpreted(self._layout, np.dtype(dtype)))
 
     def __getitem__(self, key: Any) -> "ArrayView":
-        """Return the view chosen by integers, slices, `None` and `...`.
+        """Return the view chosen by integers, slices, `None` and `...`, or by fields' names.
 
         Raises `IndexError` for too many or one out of range, and `TypeError` for any other index.
         """
         offset, layout = indexed(self._layout, key)
+        if type(key) is list:
+            self._storage.has_views_of_fields = True
         return ArrayView(self.address + offset, layout, self._storage, self.owner)
 
     def __len__(self) -> int:

@@ -11,14 +11,14 @@ from oxide.codegen.aot.array_libraries import LIBRARY
 from oxide.codegen.aot.exploring import Symbol, refuse
 from oxide.codegen.frontend.guards import is_trusted
 from oxide.runtime import Device, DeviceArray, asarray, copy, placeholder, view
+from oxide.runtime.arrays.device_array import BINARY_OPERATORS, UNARY_OPERATORS
 from oxide.runtime.host import ArrayView, try_view
 from oxide.runtime.layout import Layout
 from oxide.runtime.storage import Storage
 from oxide.runtime.symbolic import TRACER
 from oxide.runtime.transfer import layout_for_copy
 
-_BINARY = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
-OPERATORS = [side + name for side in ("", "r") for name in _BINARY.split()]
+OPERATORS = [side + name for side in ("", "r") for name in BINARY_OPERATORS]
 _TENSOR_NAMES = ("contiguous", "cpu", "data_ptr", "detach", "is_cuda", "numel", "numpy", "stride")
 """What tells a tensor from other arrays, for a function that does not import PyTorch."""
 
@@ -123,5 +123,5 @@ def _marks_a_tensor(name: str, frame: FrameType) -> bool:
     return name in _TENSOR_NAMES or (name != "requires_grad" and hasattr(tensor, name))
 
 
-for _name in (*OPERATORS, "neg", "abs"):
+for _name in (*OPERATORS, *UNARY_OPERATORS, *(f"i{name}" for name in BINARY_OPERATORS)):
     setattr(TracedArray, f"__{_name}__", _refuse_arithmetic)

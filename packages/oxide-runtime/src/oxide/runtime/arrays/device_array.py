@@ -1,6 +1,6 @@
 """Oxide's own array type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from oxide.runtime import transfer
 from oxide.runtime.backend import Device
+from oxide.runtime.errors import OxideError
 from oxide.runtime.interop import array_interface, dlpack
 from oxide.runtime.interop.adapters import try_view, view
 from oxide.runtime.layout import Shape, ShapeLike
@@ -15,12 +16,16 @@ from oxide.runtime.scope import current_queue, refuse_in_capture
 from oxide.runtime.symbolic import TRACER
 from oxide.runtime.views import ArrayView, ViewWrapper, view_of_numpy
 
+_BINARY = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
+BINARY_OPERATORS = _BINARY.split()
+UNARY_OPERATORS = "neg", "pos", "abs", "invert"
+
 
 class DeviceArray(ViewWrapper):
     """A strided array in a device's memory.
 
     Make one with `rt.asarray`, `rt.empty`, `rt.zeros` or `rt.full`. It has no arithmetic:
-    kernels compute with it, and other libraries take it without a copy by DLPack.
+    kernels and `ok.map` compute with it, and other libraries take it without a copy by DLPack.
     """
 
     __slots__ = ("__weakref__",)
@@ -80,7 +85,7 @@ class DeviceArray(ViewWrapper):
         return self._derived(lambda view: view.reshape(*shape))
 
     def __getitem__(self, key: Any) -> "DeviceArray":
-        """Return the view chosen by integers, slices, `None` and `...`.
+        """Return the view chosen by integers, slices, `None` and `...`, or by fields' names.
 
         Raises `IndexError` for too many or one out of range, and `TypeError` for any other index.
         """
@@ -141,6 +146,17 @@ class DeviceArray(ViewWrapper):
     def __complex__(self) -> complex:
         return complex(self.item())
 
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(
+                f"only a 0-d array of integers is an index, not one of {self._view._layout}"
+            )
+        # NumPy ignores an error here and converts the array, which must then raise the kernel's.
+        display, place = _display(), (self._view, self._device)
+        if display.is_readable(*place) and display.has_pending_fault(*place):
+            raise OxideError(display.FAULT_PENDING)
+        return int(self)
+
     def __eq__(self, other: object) -> Any:
         return _compared_by(other, "__eq__", self)
 
@@ -154,9 +170,16 @@ class DeviceArray(ViewWrapper):
         return object.__hash__(self)
 
     def __repr__(self) -> str:
-        """Shows no element: reading one would wait, and might raise a kernel's exception."""
-        rights = ", readonly=True" * self._view.readonly
-        return f"DeviceArray({self._view._layout}, device='{self._device}'{rights})"
+        return _display().as_repr(self._view, self._device)
+
+    def __str__(self) -> str:
+        return _display().as_str(self._view, self._device)
+
+    def __format__(self, spec: str) -> str:
+        if self.ndim and spec:
+            raise TypeError(f"only a 0-d array takes a format spec, not one of shape {self.shape}")
+        is_number = spec or (not self.ndim and _display().is_readable(self._view, self._device))
+        return format(self.to_numpy(), spec) if is_number else str(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.to_numpy(), self._device)
@@ -186,6 +209,12 @@ class DeviceArray(ViewWrapper):
         return array_interface.export(self._view._validated(), self._device)
 
 
+def _display() -> Any:
+    from oxide.runtime.arrays import display
+
+    return display
+
+
 def _compared_by(other: object, method: str, array: DeviceArray) -> Any:
     """Defer `==` or `!=` to an operand that compares elements, such as a NumPy array, or raise.
 
@@ -193,20 +222,70 @@ def _compared_by(other: object, method: str, array: DeviceArray) -> Any:
     """
     if other is None:
         return NotImplemented
-    if not isinstance(other, DeviceArray):
-        answer = getattr(type(other), method)(other, array)
+    return _deferred(array, other, method, _NO_COMPARISON)
+
+
+_ON_DEVICE = "compute on the device with `ok.map`, as in `ok.map(lambda a, b: a {} b, x, y)`"
+_NO_COMPARISON = (
+    "a DeviceArray cannot be compared; compare its item() or to_numpy(),"
+    f" or {_ON_DEVICE.format('<')}"
+)
+_NO_ARITHMETIC = (
+    f"a DeviceArray has no arithmetic; {_ON_DEVICE.format('+')}, or with `ok.matmul`,"
+    " or on the host with its item() or to_numpy()"
+)
+
+
+def _deferred(array: DeviceArray, other: object, reflected: str | None, refusal: str) -> Any:
+    """Return what the other operand's `reflected` method gives, or raise `TypeError`."""
+    if reflected and not isinstance(other, DeviceArray) and hasattr(type(other), reflected):
+        answer = getattr(type(other), reflected)(other, array)
         if answer is not NotImplemented:
             return answer
-    raise TypeError("a DeviceArray cannot be compared; compare its item() or to_numpy()")
+    raise TypeError(refusal)
+
+
+def _operator(reflected: str | None, refusal: str = _NO_ARITHMETIC) -> Callable[..., Any]:
+    return lambda array, other=None, modulus=None: _deferred(array, other, reflected, refusal)
+
+
+def _repeat(array: DeviceArray, other: object) -> Any:
+    """`[0] * count` reaches the array before the list, which takes a 0-d one as an index."""
+    if array.ndim or not isinstance(other, Sequence):
+        raise TypeError(_NO_ARITHMETIC)
+    return NotImplemented
+
+
+_OPERATORS = {
+    **{name: _operator(f"__r{name}__") for name in (*BINARY_OPERATORS, "divmod")},
+    **{side + name: _operator(None) for side in "ri" for name in BINARY_OPERATORS},
+    **{name: _operator(None) for name in (*UNARY_OPERATORS, "rdivmod")},
+    **{
+        name: _operator(f"__{mirrored}__", _NO_COMPARISON)
+        for name, mirrored in {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}.items()
+    },
+    "rmul": _repeat,
+}
+for _name, _method in _OPERATORS.items():
+    setattr(DeviceArray, f"__{_name}__", _method)
 
 
 def _restore(host: NDArray[Any], device: Device) -> DeviceArray:
     return DeviceArray(transfer.upload(view_of_numpy(host), device), device)
 
 
+def _differ_in_names(target: ArrayView, source: ArrayView) -> bool:
+    """Whether both have records, whose fields differ only in their names and offsets."""
+    types = [[v.dtype[name] for name in v.dtype.names or ()] for v in (target, source)]
+    return target.dtype != source.dtype and bool(types[0]) and types[0] == types[1]
+
+
 def assign(target: ArrayView, value: Any) -> None:
     """Copy an array, or anything that NumPy can convert to the target's dtype."""
     source = try_view(value)
+    if source is not None and source.device is not None and _differ_in_names(target, source):
+        transfer.copy_fields(target, source, None, wait=True)
+        return
     if source is None or (source.device is None and source.dtype != target.dtype):
         if source is not None:
             refuse_in_capture("convert a host array to another dtype")

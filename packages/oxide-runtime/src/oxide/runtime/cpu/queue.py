@@ -178,6 +178,9 @@ class WorkerQueue(CpuQueue):
             self._tasks.append(marker.reach)
         return [marker]
 
+    def has_fault(self) -> bool:
+        return self._fault is not None
+
     def raise_fault(self) -> None:
         with self.lock:
             fault, self._fault = self._fault, None

@@ -134,7 +134,10 @@ class CudaQueue(Queue):
 
     def is_reusable(self) -> bool:
         """Say whether the queue has neither pending work nor an uncollected fault."""
-        return self._is_idle() and not any(slot.record["ready"] for _, slot in self._slots)
+        return self._is_idle() and not self.has_fault()
+
+    def has_fault(self) -> bool:
+        return any(slot.record["ready"] for _, slot in self._slots)
 
     def _is_idle(self) -> bool:
         query = cu.cuStreamQuery
