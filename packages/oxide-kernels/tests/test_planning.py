@@ -10,6 +10,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.codegen.frontend.flow import loops
 from oxide.kernels.dispatch.frame import plan_call
+from oxide.kernels.matmul import heuristics
 
 from .reference import A100, H100, T4
 
@@ -149,3 +150,15 @@ def test_the_frontend_evaluates_each_pipelined_loop_once(name, monkeypatch):
     schedulers = [is_settled for function, is_settled in attempts if "tiles" in function]
     assert len(schedulers) >= 2
     assert all(schedulers)
+
+
+@pytest.mark.parametrize("n", [75187, 75190, 3000, 4096])
+def test_the_matmuls_cost_models_see_the_alignment_of_long_lengths(n, monkeypatch, no_device):
+    seen, rank = [], heuristics._ranked
+    monkeypatch.setattr(heuristics, "_ranked", lambda each: seen.append(each.mnk) or rank(each))
+    plan_call(
+        H100, ok.matmul, rt.placeholder((64, 4088), ox.f16), rt.placeholder((4088, n), ox.f16)
+    )
+    for length, exact in zip(seen[0][1:], (n, 4088), strict=True):
+        assert exact <= length < 1.01 * exact
+        assert np.gcd(length, 128) == np.gcd(exact, 128)

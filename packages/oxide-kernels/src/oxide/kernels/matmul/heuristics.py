@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
+import oxide.runtime as rt
 from oxide.kernels.dispatch.plan import ranked
 from oxide.kernels.matmul import (
     bf16x3,
@@ -19,6 +20,7 @@ from oxide.kernels.matmul.problem import Estimate, GemmVariant, Problem
 
 _KERNELS = sm90, sm80, bf16x3, c128, skinny, gemv, direct, simt
 """Each lists its variants for a problem by `estimates`."""
+_MAX_FACTOR = 128
 
 
 def rank_variants(problem: Problem) -> dict[str, GemmVariant]:
@@ -33,13 +35,21 @@ def rank_variants(problem: Problem) -> dict[str, GemmVariant]:
                 device=replace(device, sm_count=sm_count),
                 a=a._replace(matrices=sizes[0], alignment=sizes[1]),
                 b=b._replace(matrices=sizes[2], alignment=sizes[3]),
-                mnk=(m, n, k),
+                mnk=(m, _with_factor(n, sizes[4]), _with_factor(k, sizes[5])),
                 batch=batch,
             )
         )
 
     sizes = a.matrices, a.alignment, b.matrices, b.alignment
-    return ranked(rank, device.sm_count, problem.batch, *problem.mnk, *sizes)
+    # `ranked` rounds lengths, but the alignment of C's rows and of weights depends on the low bits.
+    factors = (rt.symbolic.gcd(length, _MAX_FACTOR) for length in problem.mnk[1:])
+    return ranked(rank, device.sm_count, problem.batch, *problem.mnk, *sizes, *factors)
+
+
+def _with_factor(length: int, factor: int) -> int:
+    """The most up to `length` whose gcd with `_MAX_FACTOR` is `factor`, if there is any."""
+    period = min(2 * factor, _MAX_FACTOR)
+    return length - (length - factor) % period if length >= factor else length
 
 
 def _estimates(problem: Problem) -> list[Estimate]:
