@@ -284,7 +284,7 @@ def test_no_mainloop_checks_for_overflow(name, device):
 
 def test_components_that_would_give_wrong_sums_together_are_refused(monkeypatch):
     a, b = rt.placeholder((64, 16384), ox.f16), rt.placeholder((16384, 64), ox.f16)
-    monkeypatch.setattr(sm90_variants, "_sm90_epilogue", lambda *_: (AddingEpilogue, ()))
+    monkeypatch.setattr(sm90_variants, "store_path", lambda *_: (AddingEpilogue, ()))
     with pytest.raises(ValueError, match="would bypass AddingEpilogue"):
         plan_call(H100, ok.matmul, a, b, variant="wgmma-64x64-parts")
 

@@ -28,6 +28,8 @@ _RATES = {
 """By tile: the complex multiply-adds that one SM does in a nanosecond."""
 _EPILOGUE_K = 24
 """A tile's stores take as long as so much of K."""
+_SPLIT_SECTORS = 0.8
+"""More, for each unit of a tile's side, if rows of C start in the middle of a sector."""
 _MIN_K_TILES = 2
 """In one split."""
 _MAX_TRANSPOSED_N = 16
@@ -64,9 +66,10 @@ def _times(problem: Problem, config: C128Config, rate: float) -> Iterator[tuple[
         problem.batch * tiles_per_matrix((m, n), config.cluster_tile) - 1, wave
     )
 
+    stores = _EPILOGUE_K + n % 2 * _SPLIT_SECTORS * area**0.5
+
     def time(last_waves: int, length: int) -> float:
-        work = full_waves * (k_tiles * tile_k + _EPILOGUE_K)
-        work += last_waves * (length * tile_k + _EPILOGUE_K)
+        work = full_waves * (k_tiles * tile_k + stores) + last_waves * (length * tile_k + stores)
         return _LAUNCH + with_traffic(problem, work * area / rate)
 
     def split_time(splits: int) -> float:

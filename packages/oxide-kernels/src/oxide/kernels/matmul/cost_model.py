@@ -28,6 +28,8 @@ Floats = NDArray[np.float64]
 _BANDS = np.array([band_lines(lines) for lines in range(257)])
 _EXPOSED_FUSED = 0.1
 """`Costs.exposed_store` with an epilogue function, whose cost is unknown."""
+_RAGGED_LINE = 17
+"""The producer's nanoseconds for each line that it realigns along M or N, if K ends in its tile."""
 _MIN_K_TILES = 4
 """In one split."""
 _SPLIT_WAVES = np.array([0, 0.5, 1, 2, 3])[:, None]
@@ -160,7 +162,10 @@ class CostModel:
         mainloop = run.k_tiles * k_tile + costs.zero_fill * beyond * (self.m + self.n)
         storing = costs.stored_byte * stored * shape.result_itemsize * straddling
         whole = mainloop + self._epilogue_time(shape, stored, sum_size, run, costs)
-        whole = _p_norm(costs.overlap, whole, storing)
+        ragged = self.m * self.realigns_a * np.logical_not(shape.a.is_k_major)
+        ragged = ragged + self.n * self.realigns_b * np.logical_not(shape.b.is_k_major)
+        ragged = _RAGGED_LINE * ragged * (beyond > 0) * (shape.itemsize < 8)
+        whole = _p_norm(costs.overlap, whole, storing, ragged)
         part = run.last_k_tiles * k_tile + costs.tile + costs.workspace_store * stored * sum_size
         time = run.earlier * whole + np.where(is_split, run.last * part, run.last * whole + storing)
         # A cluster with split-K has only one tile, so nothing hides the start of the next.
@@ -253,14 +258,12 @@ class CostModel:
         each = np.where(itemsize > 2, costs.tma_store * itemsize / 2, each)
         # More than two consumers have no registers in which to keep results for later.
         each = each + (self.m > 128) * np.where(shape.is_fused, _EXPOSED_FUSED, costs.exposed_store)
-        is_swept = (shape.k * shape.itemsize <= SHORT_K_BYTES) & (shape.n > self.n)
         by_sectors = costs.sector_store * stored * itemsize
-        by_sectors = by_sectors + costs.sector_row * self.m * ~(
-            is_swept & (self.n % SUBTILE_N == 0)
-        )
-        time = (
-            np.where(_splits_sectors(shape), by_sectors, each * stored) + costs.tile / run.together
-        )
+        by_sectors = by_sectors + costs.sector_row * self.m * ~self._joins_tiles(shape)
+        # Scalar stores go through shared memory, however little of the tile is inside C.
+        staged = np.where(is_aligned, stored, self.m * self.stored_n)
+        time = np.where(_splits_sectors(shape), by_sectors, each * staged)
+        time = time + costs.tile / run.together
         # A subtile that no later K tile hides waits for the store that last used its buffer.
         hidden = np.where(self.m > 128, 0, run.k_tiles)
         waits = np.maximum(np.ceil(self.stored_n / SUBTILE_N) - self.buffers - hidden, 0)
@@ -278,7 +281,13 @@ class CostModel:
         """How much longer C takes to write than if a tile's lines were whole cache lines."""
         across = np.where(shape.is_transposed | (shape.n <= self.n), 0, self.n.astype(int))
         alignment = _alignment(_result_pitch(shape) | across * shape.result_itemsize)
-        return 1 + costs.straddled_store * (1 - alignment / LINE_BYTES)
+        straddled = costs.straddled_store * np.where(self._joins_tiles(shape), 0.5, 1)
+        return 1 + straddled * (1 - alignment / LINE_BYTES)
+
+    def _joins_tiles(self, shape: Shape) -> NDArray[np.bool_]:
+        """Whether a CTA sweeps along N, and stores each row's end with the next tile."""
+        is_swept = (shape.k * shape.itemsize <= SHORT_K_BYTES) & (shape.n > self.n)
+        return np.asarray(_splits_sectors(shape) & is_swept & (self.n % SUBTILE_N == 0))
 
 
 def _extent(tile: Floats, length: int, ctas: Floats, run: _Schedule) -> Floats:

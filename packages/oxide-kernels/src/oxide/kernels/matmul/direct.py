@@ -7,6 +7,7 @@ from functools import partial
 from oxide.kernels.dispatch.indexing import FastUnravel32, ceil_div
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm import direct, short_k
+from oxide.kernels.gemm.config import LINE_BYTES
 from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.short_k import VECTOR
 from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
@@ -21,6 +22,8 @@ _STRIDED_TERM = 0.5
 _VECTOR_LOAD, _SCALAR_LOADS, _VECTOR_STORE, _SCALAR_STORES = 0.07, 0.12, 0.1, 0.22
 """For each of an SM's vectors in the kernel for a short K, whole or as single elements."""
 _FMA, _THREAD = 0.005, 0.5
+_CONFLICT = 0.5
+"""More for a load of B, if every thread of a warp reads the same banks of L1."""
 _MAX_SHORT_K = 32
 
 
@@ -31,7 +34,9 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     rounds = ceil_div(k, slices * direct.IN_FLIGHT)
     threads = ceil_div(ceil_div(elements * slices, direct.THREADS), sm_count) * direct.THREADS
     lanes = min(direct.THREADS // slices, 32)
-    lines = max(min(lanes, n) if problem.b.order == "F" else 32 / lanes, lanes / max(n, 1))
+    # A warp's threads take so many elements of C, and the rest of its lanes go along K.
+    in_a = lanes / max(n, 1) if problem.a.order == "C" else 32 / lanes
+    lines = max(in_a, min(lanes, n) if problem.b.order == "F" else 32 / lanes)
     term = _TERM + _STRIDED_TERM * lines / 32 * min(k / 32, 1)
     term *= max(problem.accumulator.itemsize // 8, 1)
     work = threads * (rounds * direct.IN_FLIGHT * term + _ELEMENT)
@@ -50,10 +55,20 @@ def _short_k_time(problem: Problem, rows: int) -> float:
     in_a, in_b, in_c = (_has_vectors(problem, which) for which in range(3))
     in_b = in_b and (in_c or problem.b.order == "F")
     steps, across = ceil_div(k, VECTOR), ceil_div(n, VECTOR)
-    loads = rows * (_VECTOR_LOAD if in_a else _SCALAR_LOADS)
-    loads += VECTOR * (_VECTOR_LOAD if in_b else _SCALAR_LOADS)
+    # A last step that is not whole loads single elements.
+    whole = k // VECTOR / steps
+    loads = sum(
+        count * (_SCALAR_LOADS + has_vectors * whole * (_VECTOR_LOAD - _SCALAR_LOADS))
+        for count, has_vectors in ((rows, in_a), (VECTOR, in_b))
+    )
+    if problem.b.order == "F":
+        stride = k * problem.b.dtype.itemsize * (VECTOR if in_c else 1)
+        conflicts = min(across / 32, 1) * (math.gcd(stride, LINE_BYTES) / LINE_BYTES) ** 2
+        loads += VECTOR * _CONFLICT * conflicts
     fmas = rows * VECTOR**2 * _FMA * (1 + (accumulator.kind == "c"))
-    stores = rows * (_VECTOR_STORE if in_c else _SCALAR_STORES * (1 + min(32 // across, 8)))
+    # Single elements are slower to store in short rows, and if a warp's do not fill a cache line.
+    scattering = max(1 + min(32 // across, 8), 4 / problem.b.dtype.itemsize)
+    stores = rows * (_VECTOR_STORE if in_c else _SCALAR_STORES * scattering)
     each = (steps * (loads + fmas) + stores) * (accumulator.itemsize // 4) + _THREAD
     threads = ceil_div(problem.batch * ceil_div(m, rows) * across, problem.device.sm_count)
     latency = steps * _ROUND_TRIP * (1 if in_a and in_b else 2)

@@ -15,9 +15,7 @@ from oxide.kernels.gemm.layouts import Order, nearest_order
 from oxide.kernels.gemm.schedulers import count_tiles, matrix_at, split_batch
 from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
 from oxide.kernels.matmul.rate_model import with_traffic
-from oxide.kernels.matmul.variants import (
-    run_transposed,
-)
+from oxide.kernels.matmul.variants import run_transposed
 
 _THREADS = 256
 _WARPS = _THREADS // ox.warp.size

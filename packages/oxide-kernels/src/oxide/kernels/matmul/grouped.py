@@ -34,8 +34,8 @@ _SM90_CONFIGS = (
 )
 _MULTICAST_ROWS, _MULTICAST_GAIN = 768, 1.03
 """Multicast saves power, but a group's last cluster may be half idle. So it needs large groups."""
-_MMA_NS, _LINE_NS, _TILE_NS, _DRAM_NS = 0.0233, 1.4, 300, 0.00025
-"""Fitted on an H200: for each accumulator and each line of a K tile, each tile, and each byte."""
+_MMA_NS, _LINE_NS, _TILE_NS, _DRAM_NS = 0.0233, 1.9, 300, 0.00034
+"""On an H100: for each accumulator and each line of a K tile, each tile, and each byte."""
 
 
 def grouped_matmul(

@@ -10,13 +10,13 @@ from oxide.kernels.dispatch.indexing import ceil_div, maximum, minimum
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm import simt
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.gemm.direct import reduce_splits
 from oxide.kernels.gemm.epilogues import Epilogue, PredicatedEpilogue
 from oxide.kernels.gemm.layouts import nearest_order
 from oxide.kernels.gemm.loaders.strided import SIMT_K, StridedLoader
 from oxide.kernels.gemm.schedulers import Schedule, count_tiles, swizzled, tiles_per_matrix
-from oxide.kernels.gemm.sliced_k import sliced_k
+from oxide.kernels.gemm.sector_epilogue import SECTOR_BYTES
 from oxide.kernels.matmul.problem import Estimate, Gemm, Problem
+from oxide.kernels.matmul.variants import run_split_k
 
 # In nanoseconds, as measured on Hopper with 4-byte accumulators.
 _RATES = {
@@ -36,6 +36,8 @@ _TILE, _K_TILE = 1000, 550
 """The latencies of a CTA's start and end, and of each of its K tiles."""
 _RESULT = 0.065
 """For each of an SM's."""
+_SPLIT_SECTORS = 1.5
+"""That many times more, if rows of C start in the middle of a sector."""
 _DRAM, _PARTIAL = 1 / 3000, 1 / 1500
 """For each byte of A, B and C, and of the partial sums."""
 _OVERLAP = 3
@@ -53,7 +55,8 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     results = problem.batch * m * n
     nbytes = sum(map(operator.mul, problem.elements, sizes)) + results * max(sizes)
     fmas = itemsize // 4 * (1 + (problem.accumulator.kind == "c"))
-    stores = itemsize // 4 if _stages_results(problem.accumulator, device) else itemsize
+    stores = itemsize / 4 if _stages_results(problem.accumulator, device) else itemsize
+    stores *= _SPLIT_SECTORS if n * max(sizes) % SECTOR_BYTES else 1
     for tile in (tile for tile in _RATES if _fits(tile, itemsize, device)):
         config, area = GemmConfig(*tile), tile[0] * tile[1]
         # A complex number takes twice the FMAs for each byte that is read from shared memory.
@@ -99,11 +102,9 @@ def _splits(tiles: int, k: int, sm_count: int) -> int:
 
 
 def _run_split_k(config: GemmConfig, plan: Plan, gemm: Gemm) -> None:
-    a, b, c = gemm[:3]
-    splits = _splits(count_tiles(c, config.cluster_tile), a.shape[-1], plan.device.sm_count)
-    partials = plan.workspace((splits, *c.shape), gemm.accumulator)
-    run_simt(config, plan, gemm._replace(a=a[None], b=b[None], c=partials, op=None), sliced_k)
-    reduce_splits(plan, partials, c, gemm.op)
+    tiles = count_tiles(gemm.c, config.cluster_tile)
+    splits = _splits(tiles, gemm.a.shape[-1], plan.device.sm_count)
+    run_split_k(splits, partial(run_simt, config), plan, gemm)
 
 
 def run_simt(config: GemmConfig, plan: Plan, gemm: Gemm, schedule: Schedule = swizzled) -> None:

@@ -79,7 +79,7 @@ def micro_tiles(problem: Problem) -> tuple[MicroTile, ...]:
         return *found, *[micro(8, 8, None, True)] * (size == 4)
     shapes: tuple[tuple[int, int], ...]
     if dtype != ox.f64:
-        shapes = (16, 8), (32, 16), (32, 32), (32, 64)
+        shapes = (16, 8), (32, 8 if problem.mnk[1] <= 8 else 16), (32, 32), (32, 64)
     elif accumulator.kind == "c":
         shapes = (16, 8), (16, 16)
     else:

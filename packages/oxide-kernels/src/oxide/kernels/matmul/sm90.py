@@ -12,19 +12,12 @@ from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm import last_wave, sm90, split_k
 from oxide.kernels.gemm.config import GemmConfig
-from oxide.kernels.gemm.epilogues import Epilogue
 from oxide.kernels.gemm.loaders import LoaderFactory, ProducerLoader
-from oxide.kernels.gemm.loaders.realigning import (
-    RealigningLoader,
-)
+from oxide.kernels.gemm.loaders.realigning import RealigningLoader
 from oxide.kernels.gemm.loaders.tma import ClippedTmaLoader
-from oxide.kernels.gemm.schedulers import (
-    SchedulerFactory,
-    count_tiles,
-    persistent_grid,
-)
+from oxide.kernels.gemm.schedulers import SchedulerFactory, count_tiles, persistent_grid
 from oxide.kernels.gemm.sm90_mainloops import Mainloop
-from oxide.kernels.gemm.store_paths import persistent_scheduler, store_path
+from oxide.kernels.gemm.store_paths import StorePath, persistent_scheduler, store_path
 from oxide.kernels.matmul import sm90_configs
 from oxide.kernels.matmul.cost_model import CostModel, Floats, Shape, is_loadable, shape_of
 from oxide.kernels.matmul.problem import Estimate, Gemm, GemmVariant, Problem
@@ -190,13 +183,11 @@ def launch_sm90(
     gemm: Gemm,
     make_loader: LoaderFactory[ProducerLoader],
     mainloop: type[Mainloop] | None = None,
-    epilogue_with_args: tuple[type[Epilogue], tuple[object, ...]] | None = None,
+    epilogue_with_args: StorePath | None = None,
 ) -> None:
     """`run_sm90` for any loader, which gets the operands as they are."""
-    (a, b, c), (epilogue, epilogue_args) = (
-        gemm[:3],
-        epilogue_with_args or _sm90_epilogue(config, gemm),
-    )
+    a, b, c, op, accumulator, _ = gemm
+    epilogue, epilogue_args = epilogue_with_args or store_path(config, b, c, op, accumulator)
     tiles, workspace = count_tiles(c, config.cluster_tile), None
     grid = persistent_grid(tiles * splits, config, plan.device.sm_count)
     scheduler: SchedulerFactory = persistent_scheduler(epilogue, b)
@@ -213,7 +204,3 @@ def launch_sm90(
     plan.launch(launch, a, b, c, config, *components, mainloop)
     if workspace is not None:
         last_wave.reduce_last_wave(plan, workspace, c, gemm.op, config, epilogue.order)
-
-
-def _sm90_epilogue(config: GemmConfig, gemm: Gemm) -> tuple[type[Epilogue], tuple[object, ...]]:
-    return store_path(config, gemm.b, gemm.c, gemm.op, gemm.accumulator)
