@@ -128,6 +128,13 @@ def with_globals(value, row, col):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("epilogue", [lambda v, row, col: None, lambda v, row, col: (v, v)])
+def test_an_epilogue_must_return_one_number(epilogue):
+    a = np.ones((2, 2), ox.f32)
+    with pytest.raises(ox.CompileError, match="`epilogue` must return one number"):
+        ok.matmul(a, a, epilogue=epilogue)
+
+
 def test_global_arrays_get_the_code_that_captured_ones_do():
     bias, residual = BIAS, RESIDUAL
 

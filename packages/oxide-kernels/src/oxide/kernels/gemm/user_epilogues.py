@@ -15,8 +15,14 @@ def as_op(epilogue: Callable[..., Any] | None) -> EpilogueOp:
     if not callable(epilogue):
         raise TypeError(f"`epilogue` must be a function, not {type(epilogue).__name__}")
     if _needs_batch(epilogue):
-        return lambda value, row, col, batch: epilogue(value, row, col, batch)
-    return lambda value, row, col, batch: epilogue(value, row, col)
+        return lambda value, row, col, batch: _number(epilogue(value, row, col, batch))
+    return lambda value, row, col, batch: _number(epilogue(value, row, col))
+
+
+def _number(result: Any) -> Any:
+    if result is None or isinstance(result, tuple | list):
+        raise ox.CompileError("`epilogue` must return one number, the element of the result")
+    return result
 
 
 def _needs_batch(epilogue: Callable[..., Any]) -> bool:
