@@ -71,7 +71,9 @@ def rank_variants(device: rt.DeviceInfo, conv: Convolution) -> dict[str, ConvVar
         _matmul_variants(device, conv),
         ranked(rank, device.sm_count, *w.shape[1:], *y.shape),
     )
-    return own | matmuls if matmuls and _has_poor_matrices(conv) else matmuls | own
+    # The matmul's FMAs take such matrices as well as these do, but not its tensor cores.
+    prefers_own = matmuls and next(iter(own)).startswith("bf16x3") and _has_poor_matrices(conv)
+    return own | matmuls if prefers_own else matmuls | own
 
 
 def _has_poor_matrices(conv: Convolution) -> bool:
