@@ -5,6 +5,8 @@ from textwrap import dedent
 
 import pytest
 
+from oxide.runtime import profiling
+
 PRELUDE = f"""
 import runpy, threading, time, types
 globals().update(runpy.run_path({str(Path(__file__).with_name("mock_driver.py"))!r}))
@@ -439,3 +441,27 @@ def test_a_repeated_launch_encodes_each_tma_descriptor_once(mocked):
         assert (len(encoded), len(kernel._plans)) == (2, 1)
     """
     mocked(LIBRARY + dedent(script))
+
+
+def test_a_profile_times_launches_and_graphs_with_no_wait(mocked, tmp_path, monkeypatch):
+    monkeypatch.setenv("OXIDE_PROFILE", str(tmp_path))
+    mocked("""
+        driver = MockDriver()
+        x, launch = rt.empty(10, "f4"), kernels.echo()[1, 1]
+        with rt.capture() as graph:
+            launch(x)
+        launch(x)
+        driver.calls.clear()
+        for _ in range(100):
+            launch(x)
+            graph.replay()
+        work = [call for call in driver.calls if call in ("cuEventRecord", "cuLaunchKernel")]
+        assert work == ["cuEventRecord", "cuLaunchKernel", "cuEventRecord"] * 200
+        assert not [call for call in driver.calls if "Synchronize" in call]
+        assert driver.calls.count("cuEventCreate") < 140
+        driver.cuStreamIsCapturing = lambda stream: 1
+        kernels.echo()[1, 1, rt.Stream()](x)
+        del driver.cuStreamIsCapturing
+    """)
+    (totals,) = profiling.read_totals(tmp_path).values()
+    assert totals[: profiling.COMPILE_SECONDS] == pytest.approx([202, 201, 201 * 2.5e-3, 201 * 40])

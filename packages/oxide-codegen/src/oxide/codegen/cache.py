@@ -25,7 +25,7 @@ DEFAULT_LIMIT = 2**30
 
 _BACK_END = ("llvm", "ptx", "cpu", "checker")
 _TOOLKITS = ("CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")
-_NO_EFFECT_ON_CODE = ("OXIDE_CACHE_", "OXIDE_TUNING_DIR", "OXIDE_DEVICE")
+_NO_EFFECT_ON_CODE = ("OXIDE_CACHE_", "OXIDE_TUNING_DIR", "OXIDE_DEVICE", "OXIDE_PROFILE")
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", re.I | re.ASCII)
 
 

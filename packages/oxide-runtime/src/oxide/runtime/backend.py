@@ -6,8 +6,10 @@ parameter that is typed `Any` takes an object of the same back end: its queue, m
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Final, Literal
@@ -19,6 +21,12 @@ PER_THREAD_STREAM = 2
 """The CUDA stream handle that means the calling thread's own default stream."""
 
 MemoryKind = Literal["device", "pinned", "managed"]
+
+PROFILE_FOLDER = os.environ.get("OXIDE_PROFILE")
+"""Where `oxide profile` has asked this process to record its launches."""
+
+PROFILING = ContextVar("oxide_profile", default=bool(PROFILE_FOLDER))
+"""Whether they are being recorded now. A tuner turns it off, since it would change its timings."""
 
 
 class Marker(ABC):
@@ -64,8 +72,8 @@ class Queue(ABC):
         """Write `count` copies of `element`."""
 
     @abstractmethod
-    def mark(self) -> Marker:
-        """Record an event after the work submitted so far."""
+    def mark(self, spare: Any = None) -> Marker:
+        """Record an event after the work submitted so far, perhaps by reusing a `spare` marker."""
 
     @abstractmethod
     def wait_for(self, earlier: Any) -> None:

@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import sys
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -38,6 +39,7 @@ from oxide.codegen.jit.specialization import (
 from oxide.codegen.target import Target
 from oxide.runtime import Device, default_device, process_locks
 from oxide.runtime.abi import MAX_THREADS, Dim3
+from oxide.runtime.backend import PROFILE_FOLDER
 from oxide.runtime.host import (
     ArgumentGuards,
     Geometry,
@@ -288,7 +290,13 @@ class Kernel(Picklable, Method, Launchable):
 
         with compiling():
             subject = warm_start.Subject(self._function, tuple(arguments), target, options)
-            return warm_start.find_or_build(subject, example, build, spec_of.__name__)
+            started = time.perf_counter()
+            found = warm_start.find_or_build(subject, example, build, spec_of.__name__)
+        if PROFILE_FOLDER:
+            from oxide.runtime.profiling import record_compile
+
+            record_compile(found._image, self._function, time.perf_counter() - started)
+        return found
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self._parameters.signature.parameters)})>"

@@ -109,7 +109,7 @@ class CpuQueue(Queue):
             value = np.frombuffer(element, f"V{len(element)}")
             self.run(partial(np.copyto, array_at(address, c_layout(value.dtype, (count,))), value))
 
-    def mark(self) -> _CpuMarker:
+    def mark(self, spare: Marker | None = None) -> _CpuMarker:
         marker = _CpuMarker(self)
         self.run(marker.reach)
         return marker

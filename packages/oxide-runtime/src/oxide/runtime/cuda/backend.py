@@ -11,7 +11,15 @@ from typing import Any, TypeVar
 
 from oxide.runtime.abi import KernelImage
 from oxide.runtime.abi.parameters import SPARE_BYTES
-from oxide.runtime.backend import PER_THREAD_STREAM, Backend, Device, MemoryKind, Program, Queue
+from oxide.runtime.backend import (
+    PER_THREAD_STREAM,
+    PROFILING,
+    Backend,
+    Device,
+    MemoryKind,
+    Program,
+    Queue,
+)
 from oxide.runtime.cuda.driver import Context, cu, ordinal_of_stream
 from oxide.runtime.cuda.fault_table import FaultTable
 from oxide.runtime.cuda.pool import Pool
@@ -112,6 +120,8 @@ class CudaBackend(Backend):
         return not any(now().is_capturing() for now in self.libraries)
 
     def build_graph(self, enqueue: Callable[[Queue], None]) -> Callable[[CudaQueue], None]:
+        if PROFILING.get():  # Each replay then times each launch.
+            return enqueue
         return CudaGraph(self._context, enqueue).submit
 
     def acquire_queue(self) -> CudaQueue:

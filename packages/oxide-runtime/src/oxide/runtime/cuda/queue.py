@@ -178,8 +178,11 @@ class CudaQueue(Queue):
             self._context.submit(cu.cuMemcpyDtoDAsync, address + done, address, nbytes, self.stream)
             done += nbytes
 
-    def mark(self) -> Marker:
-        return CudaMarker(self._context, self.stream, timed=True)
+    def mark(self, spare: CudaMarker | None = None) -> Marker:
+        if spare is None:
+            return CudaMarker(self._context, self.stream, timed=True)
+        spare.record(self.stream)
+        return spare
 
     def wait_for(self, earlier: "CudaQueue | CudaMarker") -> None:
         if isinstance(earlier, CudaQueue):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from oxide.runtime.abi import ArrayParam, KernelImage
-from oxide.runtime.backend import Device, Queue
+from oxide.runtime.backend import PROFILE_FOLDER, Device, Program, Queue
 from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.commands import Geometry, ParameterBuffer
 from oxide.runtime.errors import AliasError, LaunchError
@@ -34,6 +34,14 @@ def load_kernel(image: KernelImage, device: Device) -> "LoadedKernel":
 def start_loading(image: KernelImage, device: Device) -> None:
     """Have a GPU's driver assemble a new image on another core, while the caller goes on."""
     device._backend.start_loading(image)
+
+
+def _load(image: KernelImage, device: Device) -> Program:
+    if not PROFILE_FOLDER:
+        return device._backend.load(image, device)
+    from oxide.runtime.profiling import ProfiledProgram
+
+    return ProfiledProgram(image, device)
 
 
 class Config(NamedTuple):
@@ -65,7 +73,7 @@ class LoadedKernel:
         self.tensor_maps = image.tensor_maps
         self.tiling = image.contract.tiling
         self.device = device
-        self.program = device._backend.load(image, device)
+        self.program = _load(image, device)
 
         arrays = {i: p for i, p in enumerate(image.params) if isinstance(p, ArrayParam)}
         self.arrays = tuple(arrays)

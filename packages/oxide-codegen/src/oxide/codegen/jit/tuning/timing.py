@@ -4,9 +4,10 @@ import contextlib
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import oxide.runtime as rt
+from oxide.runtime.backend import PROFILING
 
 _QUIET_SECONDS = 2.0
 
@@ -44,6 +45,16 @@ _WORTH_GROWING = 1.5
 _ROUNDS, _FEWEST_ROUNDS = 9, 3
 _SECONDS_EACH = 0.1
 """Launches that are slower than this allows get fewer rounds."""
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Hide launches from `oxide profile`, whose events would change a result that is stored."""
+    token = PROFILING.set(False)
+    try:
+        yield
+    finally:
+        PROFILING.reset(token)
 
 
 def elapsed(work: Work) -> float:

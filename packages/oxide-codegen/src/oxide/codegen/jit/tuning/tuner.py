@@ -77,7 +77,7 @@ class Trials:
         uses = [(leaf, False) for leaf in leaves if is_on(leaf, call.device)]
         in_order(call.queue(), uses, Queue.synchronize)
         read = analysis.read.union(range(len(call.leaves), len(leaves)))
-        with rt.Stream(call.device) as stream:
+        with rt.Stream(call.device) as stream, timing.unprofiled():
             try:
                 yield Scratch(leaves, analysis.written, read, call.device), stream
             except BaseException:
