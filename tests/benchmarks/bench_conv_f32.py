@@ -17,7 +17,7 @@ from torch.nn.functional import conv2d
 import oxide.kernels as ok
 from harness import DEVICE, Baseline, Case
 
-DRAWN, SEED = 6, 5821
+DRAWN, SEED = 6, 9137
 FORMATS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 PRODUCTS, MAX_ELEMENTS = (2**24, 2**34), 2**26
 

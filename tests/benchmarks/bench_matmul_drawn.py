@@ -15,7 +15,7 @@ import oxide.kernels as ok
 from drawn_products import Product, products
 from harness import Baseline, Case
 
-COUNT, SEED = 100, 5821
+COUNT, SEED = 100, 9137
 MEAN_TARGETS = {"": {"cuBLAS": 1.15}}
 SUBSETS = {"f16 and bf16": ("^b?f16 ", 1.0)}
 DTYPES = {

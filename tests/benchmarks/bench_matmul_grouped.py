@@ -11,7 +11,7 @@ import torch
 import oxide.kernels as ok
 from harness import DEVICE, Baseline, Case
 
-SEED = 5821
+SEED = 9137
 MEAN_ROWS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 """Of a group, from decoding to training. There is a case for each."""
 WIDTHS = (768, 1024, 1408, 1536, 2048, 2816, 4096, 7168)

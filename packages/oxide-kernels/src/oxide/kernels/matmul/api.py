@@ -43,7 +43,8 @@ def matmul(
     Args:
         precision: With "tf32", the tensor cores may cut f32 operands to 10 bits of mantissa.
         epilogue: Runs in the kernel, as `epilogue(value, row, col)` on each sum before it is
-            rounded, and gives the element. It may read arrays that it captures.
+            rounded, and gives the element. It may read arrays that it captures. A fourth parameter
+            with no default gets the flat index of the batch.
         variant: One of `variants(matmul, ...)`, in place of the default.
 
     Raises:
