@@ -38,7 +38,7 @@ from oxide.runtime.bundles.values import Field, read_constant, write_constant
 
 _OPERATORS = (getattr(operator, f"__{name}__") for name in (*SYMBOLS, "contains", "getitem"))
 _HOST_CALLS = frozenset(map(id, (isinstance, shown, *_OPERATORS)))
-_IMPORTED_ON_USE = re.compile(r"ml_dtypes(\._[fi]info)?|oxide\.codegen\.checker\.[\w.]+")
+_IMPORTED_ON_USE = re.compile(r"ml_dtypes(\._[fi]info)?|oxide\.codegen\.(checker|frontend)\.[\w.]+")
 
 reader(stamp)
 
@@ -104,6 +104,8 @@ def write_operand(value: Any, keys: Keys, *, copy: bool = False) -> Any:
         return ast.unparse(value)
     if cls is dict and _namespace(name := str(value.get("__name__"))) is value:
         return ["namespace", name]
+    if cls is ModuleType and _namespace(value.__name__) is vars(value):
+        return ["module", value.__name__]
     if isinstance(value, type | FunctionType | BuiltinFunctionType):
         place = str(value.__module__), value.__qualname__
         if _named(*place) is value:
@@ -130,6 +132,8 @@ def read_operand(operand: Any, keys: Keys) -> Any:
             return keys.objects[number]
         case ["namespace", name]:
             return _namespace(name)
+        case ["module", name]:
+            return _namespace(name) and sys.modules[name]
         case ["named", module, qualname]:
             return _named(module, qualname)
         case ["constant", constant]:
