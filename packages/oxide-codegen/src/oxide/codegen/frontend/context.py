@@ -120,6 +120,7 @@ class Checkpoint(NamedTuple):
     region: ir.Region
     ops: int
     jumps: int
+    snapshots: int
 
 
 class Context(ABC):
@@ -148,6 +149,14 @@ class Context(ABC):
         """For each run-time length of a slice: its start, stop and step, and the axis's length."""
         self.copies: dict[Slot, str] = {}
         """The slots with a thread's copy of a mutable argument, which may not be changed."""
+        self.snapshots: list[tuple[Slot, ir.Location | None]] = []
+        """The buffer or the contents of each snapshot, and its join; see `flow.aliases`."""
+        self.roots: dict[Hashable, frozenset[Hashable]] = {}
+        """All that each object that a join has made may really be."""
+        self.snapshot_sites: set[ir.Location | None] = set()
+        """The joins that have taken a snapshot of an array, in any attempt."""
+        self.exact_joins: set[ir.Location | None] = set()
+        """The joins that must keep the arrays themselves, where they can."""
         self.annotated: dict[Slot, dict[Any, Any]] = {}
         """The access annotations that apply to each list or dict; see `permissions`."""
         self.arrays: dict[ir.Value, Array] = {}
@@ -172,6 +181,8 @@ class Context(ABC):
         self.print_formats: dict[PrintFormat, int] = {}
         self.promoted_to_f64: dict[ir.Location, str] = {}
         """The expressions that promoted other numbers to f64, with the types of those numbers."""
+        self.is_hand_tuned = False
+        """It is a kernel of the library, which was measured with its code as it is written."""
         self.cluster = options.cluster
         """The cluster shape that the code relies on."""
         self.result_type: Any = None
@@ -239,6 +250,14 @@ class Context(ABC):
     @abstractmethod
     def assume_length(self, parameter: ir.Parameter, least: int, most: int | None) -> bool:
         """Guard an array's length. Returns whether every launch tests that it is exactly so."""
+
+    @abstractmethod
+    def snapshot_template(self, merger: Any, values: Any, is_needed: bool) -> Any:
+        """See `data.snapshots.template_for`."""
+
+    @abstractmethod
+    def note_write(self, slot: Slot) -> None:
+        """See `flow.aliases.note_write`."""
 
     @property
     def location(self) -> ir.Location | None:
@@ -333,12 +352,17 @@ class Context(ABC):
 
     def mutate(self, slot: Slot, value: Any) -> None:
         """An assignment in the kernel's source. Unlike `write`, it cannot change an argument."""
+        self.require_changeable(slot)
+        self.write(slot, value)
+        if self.snapshots:
+            self.note_write(slot)
+
+    def require_changeable(self, slot: Slot) -> None:
         if slot in self.copies:
             raise self.error(
                 f"this changes the argument `{self.copies[slot]}`, of which each thread has a copy",
                 "copy it into a local variable first, or write to an array",
             )
-        self.write(slot, value)
 
     def written_since(self, length: int) -> dict[Slot, Any]:
         return {slot: slot.value for slot, _ in self.undo_log[length:]}
@@ -351,11 +375,15 @@ class Context(ABC):
 
     def checkpoint(self) -> Checkpoint:
         region = self.builder.region
-        return Checkpoint(len(self.undo_log), region, len(region.ops), len(self.jump_log))
+        return Checkpoint(
+            len(self.undo_log), region, len(region.ops), len(self.jump_log), len(self.snapshots)
+        )
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Roll back the writes, operations and jumps since `checkpoint`."""
         self.undo(checkpoint.writes)
         del checkpoint.region.ops[checkpoint.ops :]
+        while len(self.snapshots) > checkpoint.snapshots:
+            del self.roots[self.snapshots.pop()[0]]
         while len(self.jump_log) > checkpoint.jumps:
             self.jump_log.pop().pop()

@@ -18,6 +18,7 @@ from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend import calls, inlining
 from oxide.codegen.frontend.context import Context, Options, PathEnded, Raised
 from oxide.codegen.frontend.data import iteration, objects, operators, tables
+from oxide.codegen.frontend.flow import aliases
 from oxide.codegen.frontend.guards import Guards, is_settled, reader
 from oxide.codegen.frontend.signature import Argument, Parameters
 from oxide.codegen.frontend.source.instrumentation import unobserved
@@ -25,7 +26,7 @@ from oxide.codegen.frontend.structure import as_record, describe
 from oxide.codegen.frontend.syntax import expressions
 from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
 from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
-from oxide.codegen.frontend.values import Array, Consumer
+from oxide.codegen.frontend.values import Array, Consumer, Slot
 from oxide.codegen.target import Target
 from oxide.ir.shape_guards import Quantity, ShapeGuard
 from oxide.runtime.abi import ArraySpec, Dim3, Param, PrintLog, from_torch
@@ -94,7 +95,8 @@ def translate(
         warn_of_divergence(divergences := _divergences(kernel))
         kernel.attributes["example"] = tuple((example or {}).items())
         # The library's hand-tuned kernels were measured with their arithmetic where it is.
-        is_tuned = options.coarsen is False and str(function.__module__).startswith("oxide.")
+        if is_tuned := cx.is_hand_tuned:
+            kernel.attributes["keep_locals"] = True
         if options.may_use_host and not options.is_exported and not is_tuned:
             kernel.attributes["may_use_host"] = True
         # They may run a user's function on a vector, whose loads LLVM alone does not always merge.
@@ -103,8 +105,8 @@ def translate(
         # The checker must see exactly the source's accesses, with none removed or speculated.
         passes = ir.passes.REQUIRED_PASSES if target.is_checked else ir.passes.DEFAULT_PASSES
         ir.passes.run_passes(kernel, passes, verify_each=False)
-        kernel.attributes.pop("example", None)
-        kernel.attributes.pop("may_use_host", None)
+        for name in ("example", "may_use_host", "keep_locals"):
+            kernel.attributes.pop(name, None)
     params = cx.parameters.finish()
     log = cx.log and PrintLog(cx.log[0], tuple(cx.print_formats))
     return Translation(
@@ -156,6 +158,32 @@ def _evaluate(
     array_spec: ArraySpecOf,
     example: Mapping[Quantity, int],
 ) -> "_Evaluator":
+    exact_joins: set[ir.Location | None] = set()
+    while True:
+        cx = _Evaluator(
+            _new_kernel(function, target, options), target, options, array_spec, example
+        )
+        cx.exact_joins = exact_joins
+        cx.is_hand_tuned = options.coarsen is False and str(function.__module__).startswith(
+            "oxide."
+        )
+        code = unobserved(function).__code__
+        cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)
+        with deep_recursion():
+            try:
+                in_one_chunk(functools.partial(cx.run, function, arguments))
+                break
+            except aliases.NeedsIdentity:
+                continue
+            except RecursionError:
+                raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
+    if cx.fixed_lengths:
+        for op in cx.kernel.body.walk():
+            op.operands = [cx.fixed_lengths.get(operand, operand) for operand in op.operands]
+    return cx
+
+
+def _new_kernel(function: FunctionType, target: Target, options: Options) -> ir.Kernel:
     facts = ("block", "min_blocks", "max_blocks", "fma", "fast_math")
     kernel = ir.Kernel(
         function.__name__, attributes={name: getattr(options, name) for name in facts}
@@ -171,18 +199,7 @@ def _evaluate(
             kernel.attributes["aggregate"] = kernel.attributes["stage_stores"] = True
         if options.any_axes:
             kernel.attributes["any_axes"] = True
-    cx = _Evaluator(kernel, target, options, array_spec, example)
-    code = unobserved(function).__code__
-    cx.builder.location = ir.Location(code.co_filename, code.co_firstlineno, 0, code.co_name)
-    with deep_recursion():
-        try:
-            in_one_chunk(lambda: cx.run(function, arguments))
-        except RecursionError:
-            raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
-    if cx.fixed_lengths:
-        for op in kernel.body.walk():
-            op.operands = [cx.fixed_lengths.get(operand, operand) for operand in op.operands]
-    return cx
+    return kernel
 
 
 class _Evaluator(Context):
@@ -294,6 +311,14 @@ class _Evaluator(Context):
 
     def truth(self, value: Any) -> Any:
         return operators.truth(self, value)
+
+    def snapshot_template(self, merger: Any, values: Any, is_needed: bool) -> Any:
+        from oxide.codegen.frontend.data import snapshots
+
+        return snapshots.template_for(merger, values, is_needed)
+
+    def note_write(self, slot: Slot) -> None:
+        aliases.note_write(self, slot)
 
     def example_length(self, parameter: ir.Parameter) -> int | None:
         if named := self._named_axis(parameter):

@@ -19,6 +19,7 @@ from oxide import ir
 from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Context, Frame
 from oxide.codegen.frontend.declarations import Declared, declared_by, declared_fields
+from oxide.codegen.frontend.flow import aliases
 from oxide.codegen.frontend.guards import MISSING, cell_contents, is_trusted, reader
 from oxide.codegen.frontend.source.definition import Definition
 from oxide.codegen.frontend.structure import describe
@@ -36,6 +37,7 @@ from oxide.runtime.abi import Access
 
 
 def require_writable(cx: Context, array: Array) -> None:
+    """Allow a write to `array`. Read what is to be written first, since that may become stale."""
     if subject := array.provenance.restricted_by:
         raise cx.error(
             f"`{array.provenance.name}` is read-only here: {subject} is declared as an `ox.Array`",
@@ -44,14 +46,18 @@ def require_writable(cx: Context, array: Array) -> None:
     if array.provenance.access == "read":
         raise cx.error(
             f"`{array.provenance.name}` is read-only: an `ox.Array`, or an array reached by name",
-            "pass it as an argument annotated `ox.Disjoint` or `ox.Mut`",
+            "pass it as an argument annotated `ox.Disjoint` or `ox.Mut`, or change a `.copy()`",
         )
+    for memory in aliases.memories(array) if cx.snapshots else ():
+        aliases.note_write(cx, memory)
 
 
 def require_whole(cx: Context, array: Array) -> None:
     """Refuse a `Disjoint`, which may be used only through an owned index."""
     if array.provenance.access == "disjoint":
         raise _not_opened(cx, array)
+    if cx.snapshots:
+        aliases.require_current(cx, array)
 
 
 def any_array(cx: Context, array: Any) -> Array:
@@ -95,7 +101,8 @@ def open_disjoint(
         )
     cx.emit("gpu.require", what="index_dims", value=first.launch_dims)
     access: Access = "read" if array.provenance.restricted_by else "mut"
-    return replace(array, provenance=array.provenance._replace(access=access))
+    opened = array.provenance._replace(access=access, buffers=frozenset({name}))
+    return replace(array, provenance=opened)
 
 
 _HOLDERS = frozenset({Array, tuple, Record, Mutable, Union})

@@ -14,7 +14,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context, NotConstant
 from oxide.codegen.frontend.guards import is_settled
-from oxide.codegen.frontend.structure import constant_key, put_together, take_apart
+from oxide.codegen.frontend.structure import constant_key, is_complex, put_together, take_apart
 from oxide.codegen.frontend.values import Array, Provenance, Record, Scalar, Value, is_constant
 
 _MOST_ITEMS = 64
@@ -109,6 +109,8 @@ def _form(cx: Context, values: Sequence[Any], found: list[ir.Value]) -> Hashable
 
 def _compound_form(cx: Context, value: Record | Array, found: list[ir.Value]) -> Hashable:
     """As `_form`, but found only once for each value, and quick to hash."""
+    if cx.snapshots and (type(value) is Array or not is_complex(value)):
+        raise _Unrepeatable  # Each access to an array must then be tracked.
     if value not in cx.forms:
         cx.forms[value], inner = None, list[ir.Value]()
         parts = take_apart(value)

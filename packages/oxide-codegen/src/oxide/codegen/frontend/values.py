@@ -168,6 +168,9 @@ class Provenance(NamedTuple):
     restricted_by: str | None = None
     """Names the `ox.Array` annotation inside the kernel that made it read-only, if one did. That
     can apply to a `Disjoint` too."""
+    buffers: frozenset[Slot | str | None] = frozenset({None})
+    """What it may point into: per-thread arrays, each as a slot that holds `None` unless the array
+    is stale; `Disjoint`s, by name; or `None`, for any other memory. See `flow.aliases`."""
 
 
 @dataclass(eq=False, repr=False, slots=True)

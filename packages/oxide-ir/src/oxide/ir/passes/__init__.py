@@ -17,6 +17,7 @@ from oxide.ir.passes.deferred_exits import defer_exits
 from oxide.ir.passes.host_arithmetic import move_arithmetic_to_host
 from oxide.ir.passes.load_hoisting import hoist_loads
 from oxide.ir.passes.overflow import check_index_overflow, check_int_overflow
+from oxide.ir.passes.promotion import promote_locals
 from oxide.ir.passes.short_axes import specialize_short_axes
 from oxide.ir.verifier import verify
 
@@ -28,6 +29,7 @@ REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code, che
 
 DEFAULT_PASSES: tuple[Pass, ...] = (
     *REQUIRED_PASSES,
+    promote_locals,
     move_arithmetic_to_host,
     elide_participation_checks,
     contract_fma,

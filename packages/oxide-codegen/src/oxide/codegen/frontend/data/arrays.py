@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,12 @@ from oxide.codegen.frontend.values import (
     Array,
     Provenance,
     Scalar,
+    Slot,
     Union,
     is_constant,
 )
+
+_MOST_UNROLLED = 16
 
 
 def contiguous_strides(cx: Context, shape: Sequence[Any], itemsize: int) -> tuple[Any, ...]:
@@ -46,8 +50,10 @@ def allocate(
     size = math.prod(max(length, 1) for length in shape) * dtype.itemsize
     space = ir.LOCAL if is_local else ir.SHARED
     pointer = cx.value(operation, [], space, bytes=size, align=max(align, dtype.alignment))
-    name = "a per-thread array" if is_local else "a shared array"
-    provenance = Provenance(name, "mut", cx.clock if is_local else -1)
+    provenance = Provenance("a shared array", "mut", -1)
+    if is_local:
+        buffers = frozenset({Slot(None, cx.clock)})
+        provenance = Provenance("a per-thread array", "mut", cx.clock, buffers=buffers)
     strides = contiguous_strides(cx, shape, dtype.itemsize)
     return Array(Scalar(pointer), dtype, shape, strides, provenance, dtype.alignment)
 
@@ -77,6 +83,12 @@ def each_element(cx: Context, array: Array) -> Iterator[Array]:
         pointers = [moved(cx, pointer, step) for pointer in pointers for step in steps]
     for pointer in pointers:
         yield Array(pointer, array.dtype, (), (), array.provenance, array.align)
+
+
+def each_number(cx: Context, array: Array) -> Iterator[Array]:
+    """Likewise, of each real number in those elements."""
+    for element in each_element(cx, array):
+        yield from _numbers(cx, element)
 
 
 def moved(cx: Context, pointer: Scalar, offset: Any) -> Scalar:
@@ -201,8 +213,11 @@ def _numbers(cx: Context, element: Array) -> Iterator[Array]:
 
 
 def set_item(cx: Context, array: Array, key: Any, value: Any) -> None:
-    require_writable(cx, array)
-    assign(cx, view(cx, array, key)[0], value)
+    if array.provenance.access == "read" or array.provenance.restricted_by:
+        require_writable(cx, array)
+    target = view(cx, array, key)[0]
+    assign(cx, target, value)
+    require_writable(cx, target)
 
 
 def assign(cx: Context, target: Array, value: Any) -> None:
@@ -254,12 +269,21 @@ def _read_all(cx: Context, shape: tuple[Any, ...], value: Any) -> Any:
 
 def _broadcast(cx: Context, target: Array, source: Any, axes: int) -> None:
     """Store `source`, which is tuples nested `axes` deep, along the last axes of `target`."""
+    # An array that is indexed only by constants can be promoted to SSA values.
+    is_small = (
+        not cx.is_hand_tuned
+        and is_constant(target.shape)
+        and math.prod(target.shape) <= _MOST_UNROLLED
+    )
+    each_row = partial(
+        for_each_row, cx, target, unroll=is_small and target.pointer.type is ir.LOCAL
+    )
     if not target.shape:
         assign(cx, target, source)
     elif axes < len(target.shape):
-        for_each_row(cx, target, lambda row: _broadcast(cx, row, source, axes))
+        each_row(lambda row: _broadcast(cx, row, source, axes))
     elif len(source) == 1:
-        for_each_row(cx, target, lambda row: _broadcast(cx, row, source[0], axes - 1))
+        each_row(lambda row: _broadcast(cx, row, source[0], axes - 1))
     else:
         count = len(source)
         _check_length(cx, target, count, f"cannot assign {count} values to {{}} elements")

@@ -15,11 +15,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.context import Context, UnrollError
 from oxide.codegen.frontend.data import arrays, comparisons, sequences, text
 from oxide.codegen.frontend.data.indices import checked_index, integer, range_length
 from oxide.codegen.frontend.data.objects import is_generated, special_method
 from oxide.codegen.frontend.faults import fail
+from oxide.codegen.frontend.flow.aliases import roots_of
 from oxide.codegen.frontend.flow.unions import split_types, split_union, split_unions
 from oxide.codegen.frontend.guards import equivalent, is_settled, set_order
 from oxide.codegen.frontend.kinds import BOOL, Kind, kind_of, kind_of_class
@@ -337,6 +338,10 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
     elif isinstance(a, Mutable) or isinstance(b, Mutable):
         # An argument is a copy, whose original may also have another name on the host.
         is_made = any(isinstance(x, Mutable) and x.contents not in cx.copies for x in (a, b))
+        slots = [x.contents for x in (a, b) if isinstance(x, Mutable)]
+        if not same(a, b) and slots[1:] and roots_of(cx, slots[:1]) & roots_of(cx, slots[1:]):
+            problem = f"whether this {cls.__name__} `is` the other depends on the path taken"
+            raise UnrollError(problem, "keep a flag that says which it is", cx.location)
         if same(a, b) or is_made:
             return same(a, b)
         raise cx.error(

@@ -71,9 +71,12 @@ class Join:
         for join in (*cx.joins, self):
             join._follow(body)
 
-        merged = self._templates()
+        merged, has_snapshots = self._templates()
         for path, edge in enumerate(self.edges):
             edge.region.ops.pop()
+            # A snapshot takes its operands from what an object holds on this path.
+            for slot, value in edge.written.items() if has_snapshots else ():
+                cx.write(slot, value)
             with cx.builder.inside(edge.region):
                 for _, template, values in merged:
                     present = path in values
@@ -83,6 +86,7 @@ class Join:
                         else undef_values(template)
                     )
             edge.region.ops.append(edge.jump)
+            cx.undo(start.writes)
         self.scope.results = cx.new_values(
             [t for _, template, _ in merged for t in phi_types(template)]
         )
@@ -103,7 +107,7 @@ class Join:
         if self.edges and body.ops[-1] is self.edges[-1].jump:
             self.edges[-1].region = body
 
-    def _templates(self) -> list[tuple[Slot, Template, PerPath]]:
+    def _templates(self) -> tuple[list[tuple[Slot, Template, PerPath]], bool]:
         def read(path: int, slot: Slot) -> Any:
             return self.edges[path].written.get(slot, slot.value)
 
@@ -117,7 +121,8 @@ class Join:
         roots.sort(key=lambda root: any(value is UNBOUND for value in root[1].values()))
         merger = Merger(self.cx, self.since, read)
         merger.pending += roots
-        return [(slot, merger.template(values), values) for slot, values in merger.pending]
+        merged = [(slot, merger.template(values), values) for slot, values in merger.pending]
+        return merged, merger.has_snapshots
 
 
 def joined(cx: Context, body: Callable[[Join], Any]) -> Any:

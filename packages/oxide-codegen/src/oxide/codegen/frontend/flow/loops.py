@@ -9,7 +9,8 @@ hints for the next attempt, and so a nest of loops is evaluated about twice, wha
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
 
 from oxide import ir
@@ -20,6 +21,7 @@ from oxide.codegen.frontend.flow import guesses
 from oxide.codegen.frontend.flow.merge import (
     Keep,
     Merger,
+    PerPath,
     Phi,
     Template,
     incoming_values,
@@ -37,6 +39,11 @@ MAX_FOLDED_ITERATIONS = 4096
 _MAX_ATTEMPTS = 64
 _EARLY_ATTEMPTS = 2
 """Only these may skip an inner loop, since that hides their errors."""
+_HEAD, _ENTRY, _END = range(3)
+"""The paths to a loop's head: the last attempt's phis, the way in, and the end of an iteration."""
+
+_Position = tuple[Slot | None, int]
+"""A snapshot, by the slot that holds it and its number among that slot's."""
 
 
 def try_folding(cx: Context, run: Callable[[], object]) -> bool:
@@ -82,6 +89,51 @@ def endless_loop(cx: Context, body: Callable[[], object]) -> None:
     raise PathEnded
 
 
+class _LoopMerger(Merger):
+    """Merges what a loop carries. The objects of one iteration mean nothing in the next, so a
+    snapshot has none as a root. Two that may both be such an object get a new root in common."""
+
+    def __init__(self, cx: Context, since: int) -> None:
+        super().__init__(cx, since)
+        self.read = self._read
+        self._before: dict[Slot, Any] = {}
+        self._slot_now: Slot | None = None
+        self._count = 0
+        self._holders: dict[Hashable, list[_Position]] = defaultdict(list)
+        self._common: dict[frozenset[_Position], Slot] = {}
+
+    def templates(
+        self, paths: dict[Slot, PerPath], before: dict[Slot, Any]
+    ) -> dict[Slot, Template]:
+        """The template for each slot. `before` has the first value of each that has changed."""
+        self._before, known = before, -1
+        while known < len(self._common):
+            known, found = len(self._common), {}
+            self._holders.clear()
+            for slot, values in paths.items():
+                self._slot_now, self._count = slot, 0
+                found[slot] = self.template(values)
+            for positions in self._holders.values():
+                if positions[1:]:
+                    self._common.setdefault(frozenset(positions), Slot(None, self.since - 1))
+        self._before = {}
+        return found
+
+    def _read(self, path: int, slot: Slot) -> Any:
+        return slot.value if path == _END else self._before.get(slot, slot.value)
+
+    def roots(self, sources: Mapping[int, Iterable[Hashable]]) -> frozenset[Hashable]:
+        self._count += 1
+        position = self._slot_now, self._count
+        for root in filter(self._is_new, super().roots({_END: sources.get(_END, ())})):
+            self._holders[root].append(position)
+        common = (root for positions, root in self._common.items() if position in positions)
+        return frozenset([*filterfalse(self._is_new, super().roots(sources)), *common])
+
+    def _is_new(self, root: Hashable) -> bool:
+        return isinstance(root, Slot) and root.created >= self.since
+
+
 class _Loop:
     """One run-time loop. For each loop-carried slot, `entry` has its value before the loop, and
     `head` its value at the start of an iteration."""
@@ -95,7 +147,7 @@ class _Loop:
         self.site = cx.site()
         self.start = cx.checkpoint()
         self.since = cx.now()
-        self.merger = Merger(cx, self.since)
+        self.merger = _LoopMerger(cx, self.since)
         self.templates: dict[Slot, Template] = {}
         self.entry: dict[Slot, Any] = {}
         self.head: dict[Slot, Any] = {}
@@ -157,9 +209,9 @@ class _Loop:
         region = ir.Region([*counter, *cx.new_values(types)])
         name, results = ("for", types) if self.bounds else ("loop", [])
         op = cx.emit(name, [*self.bounds, *initial], results, regions=[region])
-        self.head = self._assign(region.arguments[len(counter) :])
-        writes, exits = len(cx.undo_log), cx.count_jumps()
         with cx.builder.inside(region):
+            self.head = self._assign(region.arguments[len(counter) :])
+            writes, exits = len(cx.undo_log), cx.count_jumps()
             try:
                 self.body(*(Scalar(value, weak=True) for value in counter))
             except PathEnded:
@@ -200,12 +252,21 @@ class _Loop:
     def _widen(self, written: dict[Slot, Any]) -> bool:
         """Widen the templates to cover what the body left in the slots; say if any changed."""
         before = dict(reversed(self.cx.undo_log[self.start.writes :]))
+        carried = {
+            slot: value
+            for slot, value in written.items()
+            if slot.created < self.since and not same(value, self.head.get(slot, before[slot]))
+        }
+        if self.merger.has_snapshots:  # One that is left alone may have gained an alias.
+            carried |= {slot: slot.value for slot in self.templates}
+        paths = {
+            slot: {_HEAD: self.head.get(slot, before[slot]), _ENTRY: before[slot], _END: value}
+            for slot, value in carried.items()
+        }
         changed = False
-        for slot, value in written.items():
-            if slot.created >= self.since or same(value, self.head.get(slot, before[slot])):
-                continue
-            entry = self.entry[slot] = before[slot]
-            template = self.merger.template({0: self.head.get(slot, entry), 1: entry, 2: value})
+        for slot, template in self.merger.templates(paths, before).items():
+            entry, value = before[slot], carried[slot]
+            self.entry[slot] = entry
             if slot.key and not slot.key[1] and is_conflict(template) and _resized(entry, value):
                 raise UnrollError(
                     "a list changes length in a loop whose passes are not known at compile time",

@@ -6,13 +6,16 @@ each number that differs. `Merger` finds it. `incoming_values` then gives each p
 its jump, and `instantiate` builds the merged value from the IR values that arrive.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.flow.aliases import roots_of
 from oxide.codegen.frontend.kinds import INT, Kind, kind_of
 from oxide.codegen.frontend.numbers import complexes
 from oxide.codegen.frontend.numbers.comparison import compare, select
@@ -28,6 +31,7 @@ from oxide.codegen.frontend.structure import (
     take_apart,
 )
 from oxide.codegen.frontend.values import (
+    MAX_ELEMENTS,
     UNBOUND,
     Array,
     Conflict,
@@ -80,9 +84,27 @@ class Choice:
 
     groups: tuple[Hashable, ...]
     parts: tuple["Template", ...]
+    group_of: Callable[[Any], Hashable]
 
 
-Template = Keep | Phi | Aggregate | Choice
+class Snapshot(ABC):
+    """A new array or mutable object, whose contents are phis; see `aliases`."""
+
+    @abstractmethod
+    def phi_types(self) -> list[ir.Type]: ...
+
+    @abstractmethod
+    def incoming_values(self, value: Any) -> list[ir.Value]: ...
+
+    @abstractmethod
+    def instantiate(self, values: Iterator[ir.Value]) -> Any: ...
+
+    @abstractmethod
+    def stand_in(self, value: Any) -> Any:
+        """Another object of its form, to be merged with `value` but never used."""
+
+
+Template = Keep | Phi | Aggregate | Choice | Snapshot
 
 
 def is_conflict(template: Template) -> bool:
@@ -109,12 +131,19 @@ def group_of(value: Any) -> Hashable:
     return constant_key(value) if parts is None else parts[0]
 
 
+def _group_in_any_memory(value: Any) -> Hashable:
+    """As `group_of`, for a join that takes snapshots of arrays."""
+    return (Array, value.dtype, len(value.shape)) if type(value) is Array else group_of(value)
+
+
 def phi_types(template: Template) -> list[ir.Type]:
     """The IR types of the template's phis, in order."""
     if isinstance(template, Keep):
         return []
     if isinstance(template, Phi):
         return template.layout.types
+    if isinstance(template, Snapshot):
+        return template.phi_types()
     inner = [type for part in template.parts for type in phi_types(part)]
     return [INT.type, *inner] if isinstance(template, Choice) else inner
 
@@ -126,6 +155,8 @@ def incoming_values(cx: Context, template: Template, value: Any) -> list[ir.Valu
     if isinstance(template, Phi):
         is_pointer = template.layout.kind.type.is_pointer
         return [value.value] if is_pointer else template.layout.flatten(cx, value)
+    if isinstance(template, Snapshot):
+        return template.incoming_values(value)
     if isinstance(template, Aggregate):
         parts = (
             (COMPLEX, complexes.parts(value)) if template.key == COMPLEX else parts_of(cx, value)
@@ -134,7 +165,7 @@ def incoming_values(cx: Context, template: Template, value: Any) -> list[ir.Valu
         pairs = zip(template.parts, parts[1], strict=True)
         return [leaf for part, inner in pairs for leaf in incoming_values(cx, part, inner)]
     options = value.options if isinstance(value, Union) else (value,)
-    numbers = [template.groups.index(group_of(option)) for option in options]
+    numbers = [template.groups.index(template.group_of(option)) for option in options]
     tag: Any = numbers[0]
     if isinstance(value, Union) and numbers == list(range(len(numbers))):
         tag = value.tag
@@ -163,6 +194,8 @@ def instantiate(template: Template, values: Iterator[ir.Value]) -> Any:
         number = template.layout.assemble(values)
         number.owned = template.owned
         return number
+    if isinstance(template, Snapshot):
+        return template.instantiate(values)
     if isinstance(template, Aggregate):
         return put_together(template.key, [instantiate(part, values) for part in template.parts])
     tag = Scalar(next(values), weak=True)
@@ -173,6 +206,8 @@ def with_fresh_phis(cx: Context, template: Template, value: Any) -> Any:
     """`value`, with a fresh IR value wherever `template`, made for a similar value, has a phi."""
     if isinstance(template, Phi) and (isinstance(value, Scalar) or kind_of(value)):
         return instantiate(template, iter(cx.new_values(phi_types(template))))
+    if isinstance(template, Snapshot):
+        return template.stand_in(value)
     parts = parts_of(cx, value) if isinstance(template, Aggregate) else None
     if not isinstance(template, Aggregate) or parts is None or parts[0] != template.key:
         return value
@@ -181,10 +216,8 @@ def with_fresh_phis(cx: Context, template: Template, value: Any) -> Any:
 
 
 _ONE_TYPE = "give it one type on every path: a number, an optional, or a union of frozen classes"
-_SWITCHING = (
-    "it would switch between mutable objects at run time",
-    "change the object in place, or use a tuple or a frozen dataclass",
-)
+_IN_PLACE = "change the object in place, or use a tuple or a frozen dataclass"
+_SWITCHING = "it would switch between mutable objects at run time", _IN_PLACE
 
 
 PerPath = Mapping[int, Any]
@@ -194,19 +227,45 @@ class _Mismatch(Exception):
     pass
 
 
+class _NoSnapshot(_Mismatch):
+    """Arrays in different memories cannot share a snapshot, but may be options of a `Choice`."""
+
+
 class Merger:
     """Finds templates for the values of paths that diverged at time `since`.
 
-    Mutable objects made after `since` are merged into a new object, provided that `read` is given,
-    to say what a slot holds on a path. Their contents are added to `pending`, to be merged in turn.
+    `read` says what a slot holds on a path, and without it no two mutable objects are merged. At
+    a join, those made after `since` become one new object, and their contents are added to
+    `pending`, to be merged in turn. Any others get a snapshot.
     """
 
     def __init__(
         self, cx: Context, since: int, read: Callable[[int, Slot], Any] | None = None
     ) -> None:
         self.cx, self.since, self.read = cx, since, read
+        self.is_join = read is not None
         self.pending: list[tuple[Slot, PerPath]] = []
+        self.has_snapshots = False
         self._replacements: dict[tuple[int, Slot], Slot] = {}
+        self._enclosing: list[set[Slot]] = []
+
+    def roots(self, sources: Mapping[int, Iterable[Hashable]]) -> frozenset[Hashable]:
+        """The roots of a snapshot of these objects."""
+        return roots_of(self.cx, (one for some in sources.values() for one in some))
+
+    def of_contents(self, slots: Mapping[int, Slot]) -> Template:
+        """The template for what mutable objects hold."""
+        assert self.read is not None
+        if (merging := set(slots.values())) in self._enclosing:
+            raise _Mismatch("it would switch between objects that refer to themselves", _IN_PLACE)
+        contents = {path: self.read(path, slot) for path, slot in slots.items()}
+        if len({len(items) for items in contents.values() if type(items) is tuple}) > 1:
+            raise _Mismatch("it would switch between lists of different lengths", _IN_PLACE)
+        self._enclosing.append(merging)
+        try:
+            return self._template(contents)
+        finally:
+            self._enclosing.pop()
 
     def template(self, values: PerPath) -> Template:
         """The template for `values`: a `Keep` of a `Conflict` if they have no common type."""
@@ -222,23 +281,41 @@ class Merger:
         if isinstance(first, Slot):
             return Keep(self._slot(values))
         if isinstance(first, Provenance):
-            return Keep(self._provenance(list(values.values())))
+            return Keep(self._provenance(values))
         if all(map(kind_of, values.values())) and not all(
             isinstance(v, Enum) for v in values.values()
         ):
             return self._within_group(values)
         if all(map(is_complex, values.values())):
             return self._complex(values)
-        groups: dict[Hashable, dict[int, Any]] = {}
-        for path, value in values.items():
+        for value in values.values():
             if isinstance(value, Conflict):
                 raise _Mismatch(value.problem, value.hint)
+        if self.read is not None and any(map(_may_be_local, values.values())) and self._may_copy():
+            with contextlib.suppress(_NoSnapshot):
+                return self._grouped(values, _group_in_any_memory)
+        return self._grouped(values, group_of)
+
+    def _may_copy(self) -> bool:
+        """Whether to prefer snapshots of arrays. The checker must see the source's own accesses."""
+        cx = self.cx
+        return not (cx.target.is_checked or cx.is_hand_tuned or cx.location in cx.exact_joins)
+
+    def _grouped(self, values: PerPath, key: Callable[[Any], Hashable]) -> Template:
+        groups: dict[Hashable, dict[int, Any]] = {}
+        for path, value in values.items():
             for option in value.options if isinstance(value, Union) else (value,):
-                groups.setdefault(group_of(option), {})[path] = option
-        if len(groups) > 1:
-            _check_union([next(iter(group.values())) for group in groups.values()])
-            return Choice(tuple(groups), tuple(map(self._template, groups.values())))
-        return self._within_group(values)
+                group = groups.setdefault(key(option), {})
+                if path in group and key is not group_of:
+                    raise _NoSnapshot
+                group[path] = option
+        if len(groups) == 1:
+            return self._within_group(values)
+        _check_union(groups.values())
+        is_array = [type(next(iter(group.values()))) is Array for group in groups.values()]
+        merges = (self._within_group if one else self._template for one in is_array)
+        parts = (merge(group) for merge, group in zip(merges, groups.values(), strict=True))
+        return Choice(tuple(groups), tuple(parts), key)
 
     def _complex(self, values: PerPath) -> Template:
         """The template for complex numbers, whose parts must have one type on each path."""
@@ -258,6 +335,9 @@ class Merger:
             if self._dominates_join(first) and all(same(first, other) for other in others):
                 return Keep(first)
             return _phi([first, *others])
+        if type(first) in (Array, Mutable) and (snapshot := self._snapshot(values)):
+            self.has_snapshots = True
+            return snapshot
         parts = {path: parts_of(self.cx, value) for path, value in values.items()}
         key = next(iter(parts.values()))
         if key is None:
@@ -272,6 +352,28 @@ class Merger:
         )
         return Keep(first) if all(kept) else Aggregate(key[0], inner)
 
+    def _snapshot(self, values: PerPath) -> Snapshot | None:
+        """The template for a snapshot of these arrays or mutable objects, if they get one."""
+        cx, (first, *others) = self.cx, values.values()
+        found: Snapshot | None = None
+        if type(first) is Mutable:
+            slots = {path: value.contents for path, value in values.items()}
+            # Oxide's own code counts on its loops over lists being unrolled.
+            is_ours = cx.frame.function.definition.is_own if self.read else True
+            if not (is_ours or self._is_old(slots) or self._can_replace(slots)):
+                found = cx.snapshot_template(self, values, True)
+            return found
+        is_mixed = len({*map(group_of, values.values())}) > 1
+        made = max(array.provenance.created for array in values.values())
+        is_needed = is_mixed or (made >= self.since and not self.is_join)
+        if self.read and any(map(_may_be_local, values.values())):
+            is_kept = self._dominates_join(first.pointer) and all(same(first, a) for a in others)
+            if is_needed or (self._may_copy() and not is_kept):
+                found = cx.snapshot_template(self, values, is_needed)
+        if found is None and is_mixed:
+            raise _NoSnapshot
+        return found
+
     def _dominates_join(self, number: Any) -> bool:
         """Whether `number` was computed before the paths diverged, and so dominates the join."""
         if not isinstance(number, Scalar):
@@ -281,32 +383,46 @@ class Merger:
             self._dominates_join(case.number) for case in number.cases
         )
 
-    def _slot(self, slots: PerPath) -> Slot:
+    def _is_old(self, slots: PerPath) -> bool:
+        """Whether every path has the same slot, from before they diverged."""
         first = next(iter(slots.values()))
-        if first.created < self.since and all(slot is first for slot in slots.values()):
-            return first  # type: ignore[no-any-return]
-        known = {self._replacements.get(pair) for pair in slots.items()}
+        return first.created < self.since and all(slot is first for slot in slots.values())
+
+    def _can_replace(self, slots: PerPath) -> bool:
+        """Whether one new slot can stand for these, wherever they are reached from."""
         is_fresh = all(
             isinstance(slot, Slot) and slot.created >= self.since for slot in slots.values()
         )
-        if self.read is None or not is_fresh or len(known) > 1:
+        return self.is_join and is_fresh and len({*map(self._replacements.get, slots.items())}) == 1
+
+    def _slot(self, slots: PerPath) -> Slot:
+        if self._is_old(slots):
+            return next(iter(slots.values()))  # type: ignore[no-any-return]
+        if self.read is None or not self._can_replace(slots):
             raise _Mismatch(*_SWITCHING)
-        replacement = known.pop()
+        replacement = self._replacements.get(next(iter(slots.items())))
         if replacement is None:
             replacement = Slot(UNBOUND, self.cx.clock)
             self._replacements.update(dict.fromkeys(slots.items(), replacement))
             contents = {path: self.read(path, slot) for path, slot in slots.items()}
             self.pending.append((replacement, contents))
+            self.cx.roots[replacement] = roots_of(self.cx, slots.values()) | {replacement}
         return replacement
 
-    def _provenance(self, sources: list[Provenance]) -> Provenance:
+    def _provenance(self, values: PerPath) -> Provenance:
+        sources: list[Provenance] = list(values.values())
         first = sources[0]
         created = max(source.created for source in sources)
-        if self.read is None and created >= self.since:
+        if not self.is_join and created >= self.since:
             raise _Mismatch(
-                "it would keep a per-thread array from an earlier iteration of the loop",
+                "it would keep a per-thread array from an earlier iteration, which a recursion"
+                f" cannot, and a loop can only for one shape of up to {MAX_ELEMENTS} elements",
                 "make the arrays before the loop or the recursion, and copy the elements",
             )
+        buffers = frozenset().union(*(source.buffers for source in sources))
+        for buffer in buffers if self.cx.snapshots and self.read else ():
+            if isinstance(buffer, Slot) and buffer.created >= self.since:  # It may be stale.
+                self.pending.append((buffer, {path: self.read(path, buffer) for path in values}))
         if all(source == first for source in sources):
             return first
         if any(source.access == "disjoint" for source in sources):
@@ -314,13 +430,24 @@ class Merger:
                 "a Disjoint cannot be swapped for another array", "index it in each branch"
             )
         read_only = next((source for source in sources if source.access == "read"), first)
-        return Provenance(read_only.name, read_only.access, created)
+        return Provenance(read_only.name, read_only.access, created, buffers=buffers)
 
 
-def _check_union(options: list[Any]) -> None:
+def _may_be_local(value: Any) -> bool:
+    if type(value) is Union:
+        return any(map(_may_be_local, value.options))
+    return type(value) is Array and value.pointer.type is ir.LOCAL
+
+
+def _check_union(groups: Collection[PerPath]) -> None:
+    options = [next(iter(group.values())) for group in groups]
     options = [option for option in options if option is not None and option is not UNBOUND]
     if len(options) < 2 or all(kind_of(option) or is_complex(option) for option in options):
         return
+    if any(_may_be_local(value) for group in groups for value in group.values()) and all(
+        type(option) is Array or kind_of(option) for option in options
+    ):
+        return  # As after `total = 0.0` and `total += v`, or `v = pos[i]` and `v = v * f64(2)`.
     if all(isinstance(option, Fields) for option in options):
         raise _Mismatch("its attributes or keys differ", "set them all before the paths part")
     if any(type(option) is Mutable for option in options) and len({*map(describe, options)}) == 1:

@@ -1,0 +1,69 @@
+"""Keeps aliasing right where a variable may name one of several arrays or mutable objects.
+
+Where paths meet, such a variable gets a *snapshot*: a new object whose contents are phis. That
+keeps `v = step(v)` in registers, and it is right as long as nothing can tell the snapshot from its
+sources. So each snapshot has *roots*, the objects that it may really be, and a write to an object
+makes every other that shares a root with it *stale*.
+
+Most stale objects are never read. If a stale array is, the kernel is evaluated again, and those
+joins keep the arrays themselves where they can. Anything else is refused.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import NoReturn
+
+from oxide.codegen.frontend.context import Context, UnrollError
+from oxide.codegen.frontend.values import Array, Conflict, Slot
+
+_STALE = "it may be the same object as another, which has been changed since"
+_COPY_IT = "assign a copy, such as `a.copy()` or `list(a)`, or change one object in place"
+
+
+class NeedsIdentity(Exception):
+    """The kernel must be evaluated again: `Context.exact_joins` has grown."""
+
+
+def memories(array: Array) -> list[Hashable]:
+    """The memory that an array may point into; see `Provenance.buffers`."""
+    return [array.pointer.type if one is None else one for one in array.provenance.buffers]
+
+
+def roots_of(cx: Context, objects: Iterable[Hashable]) -> frozenset[Hashable]:
+    """All that these buffers, or the contents of these mutable objects, may really be."""
+    return frozenset(root for one in objects for root in cx.roots.get(one, (one,)))
+
+
+def note_write(cx: Context, written: Hashable) -> None:
+    """A buffer, or the contents of a mutable object, has been changed."""
+    roots = roots_of(cx, [written])
+    for root in roots - {written}:
+        if not isinstance(root, Slot):
+            _without_snapshots(cx, roots, "this changes an array that may be a view of an argument")
+        cx.require_changeable(root)
+    sharing = (one for one, its in cx.roots.items() if not roots.isdisjoint(its))
+    others = {one for one in (*roots, *sharing) if isinstance(one, Slot) and one is not written}
+    for other in others:
+        if not isinstance(other.value, Conflict):
+            cx.write(other, stale())
+
+
+def stale() -> Conflict:
+    """What the slot of a stale object holds."""
+    return Conflict(_STALE, _COPY_IT, None)
+
+
+def require_current(cx: Context, array: Array) -> None:
+    """Refuse to use a stale array."""
+    for buffer in array.provenance.buffers:
+        if isinstance(buffer, Slot) and buffer.value is not None:
+            problem = f"a kernel cannot tell what this array holds: {_STALE}"
+            _without_snapshots(cx, roots_of(cx, [buffer]), problem)
+
+
+def _without_snapshots(cx: Context, roots: frozenset[Hashable], problem: str) -> NoReturn:
+    related = {site for one, site in cx.snapshots if not roots.isdisjoint(cx.roots[one])}
+    # A link through an earlier iteration of a loop does not show in the roots.
+    if sites := related - cx.exact_joins or cx.snapshot_sites - cx.exact_joins:
+        cx.exact_joins |= sites
+        raise NeedsIdentity
+    raise UnrollError(problem, _COPY_IT, cx.location)
