@@ -319,6 +319,8 @@ def stored(cx: Context, array: Array, value: Any) -> ir.Value:
         return to_ir(
             cx, split_union(cx, value, lambda option: Scalar(stored(cx, array, option))), kind
         )
+    if isinstance(value, Array) and not value.shape:
+        value = load(cx, value)
     if kind_of(value) is None:
         problem = f"cannot store {describe(value)} in an element of `{array.provenance.name}`"
         raise cx.python_error(TypeError, problem)

@@ -75,7 +75,8 @@ def _output(cx: Context, out: Any, dtype: np.dtype[Any]) -> Array:
     if not isinstance(out, Array):
         raise cx.python_error(TypeError, f"`out` must be an array, not {describe(out)}")
     require_writable(cx, out)
-    if dtype != out.dtype and not 0 <= _rank(dtype) <= _rank(out.dtype):
+    is_alike = dtype == out.dtype or (dtype.kind == out.dtype.kind and dtype.kind in "mM")
+    if not is_alike and not 0 <= _rank(dtype) <= _rank(out.dtype):
         problem = f"cannot cast a result of {dtype} to an output of {out.dtype}"
         raise cx.python_error(TypeError, problem, "write `a = a + b` for a new array")
     return out

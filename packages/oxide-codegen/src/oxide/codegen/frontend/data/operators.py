@@ -29,7 +29,14 @@ from oxide.codegen.frontend.numbers.arithmetic import add, multiply
 from oxide.codegen.frontend.numbers.comparison import compare, needs_each_type, negate
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.mixed import is_mixed
-from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type, same
+from oxide.codegen.frontend.structure import (
+    as_record,
+    describe,
+    is_complex,
+    is_time,
+    python_type,
+    same,
+)
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import (
     Array,
@@ -143,6 +150,8 @@ def _is_numeric_array(value: Any) -> bool:
 def _gives_array(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> bool:
     """Whether NumPy applies the operator to each element. A sequence keeps its own operators."""
     is_list = issubclass(python_type(a), list)
+    if is_time(a) or is_time(b):
+        return _is_numeric_array(a) or _is_numeric_array(b)
     if (in_place and is_list and name == "add") or special_method(cx, a, f"__{name}__"):
         return False
     for ours, other in ((a, b), (b, a)):

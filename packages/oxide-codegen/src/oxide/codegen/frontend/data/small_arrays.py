@@ -20,7 +20,7 @@ from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.mixed import cases_of, is_mixed
 from oxide.codegen.frontend.numbers.promotion import require_one_dtype
 from oxide.codegen.frontend.permissions import require_whole
-from oxide.codegen.frontend.structure import describe, is_complex, python_type
+from oxide.codegen.frontend.structure import describe, is_complex, is_time, python_type
 from oxide.codegen.frontend.values import MAX_ELEMENTS, Array, Union
 
 Items = NDArray[np.object_]
@@ -167,6 +167,8 @@ def cast(cx: Context, elements: Elements, dtype: np.dtype[Any]) -> Elements:
 def common_dtype(cx: Context, dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
     """The dtype that NumPy promotes these to; f64 if there are none."""
     first, *others = dict.fromkeys(dtypes) or [np.dtype(float)]
+    if others and any(dtype.kind in "mM" for dtype in (first, *others)):
+        return cx.call_on_host(np.result_type, first, *others)  # type: ignore[no-any-return]
     product = first.type(0) if others else None
     for other in others:
         product = cx.call(np.multiply, product, other.type(0))
@@ -175,6 +177,8 @@ def common_dtype(cx: Context, dtypes: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
 
 def dtype_of(cx: Context, number: Any) -> np.dtype[Any]:
     """The dtype of `np.array(number)`."""
+    if is_time(number):
+        return cx.attribute(number, "dtype")  # type: ignore[no-any-return]
     if not (kind_of(number) or is_complex(number)):
         raise cx.python_error(TypeError, f"an array needs numbers, not {describe(number)}")
     if is_mixed(number):
@@ -183,6 +187,10 @@ def dtype_of(cx: Context, number: Any) -> np.dtype[Any]:
 
 
 def _as_element(cx: Context, number: Any, dtype: np.dtype[Any]) -> Any:
+    if is_time(number):
+        return cx.call(cx.attribute(number, "astype"), dtype)
+    if dtype.kind in "mM":
+        return cx.call(dtype.type, number, np.datetime_data(dtype))
     if (kind_of(number) or is_complex(number)) and dtype.kind == "c":
         kind = next(kind for kind, cls in COMPLEX_TYPES.items() if cls is dtype.type)
         return complexes.assemble(cx, *complexes.parts(number), kind)

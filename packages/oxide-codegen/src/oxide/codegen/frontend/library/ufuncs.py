@@ -19,7 +19,7 @@ from oxide.codegen.frontend.library import complex_maths, maths
 from oxide.codegen.frontend.numbers import algorithms, complexes
 from oxide.codegen.frontend.numbers.conversion import convert
 from oxide.codegen.frontend.numbers.promotion import float_for, note_promotion
-from oxide.codegen.frontend.structure import is_complex, python_type
+from oxide.codegen.frontend.structure import is_complex, is_time, python_type
 from oxide.codegen.frontend.values import Union
 from oxide.ir.dialects.core import MATH_ARITY
 
@@ -218,6 +218,10 @@ def substitute_ufunc(
     def call(cx: Context, /, *args: Any, **kwargs: Any) -> Any:
         has_more = isinstance(ufunc, np.ufunc) and (kwargs or len(args) > ufunc.nin)
         if not has_more and not any(map(_may_be_array, args)):
+            if any(map(is_time, args)):
+                from oxide.codegen.frontend.data import times
+
+                return times.ufunc(cx, ufunc, *args, **kwargs)
             return split_types(cx, partial(cx.call, replacement, **kwargs), *args, common=common)
         if isinstance(ufunc, np.ufunc):
             return elementwise().ufunc(cx, ufunc, args, kwargs)
