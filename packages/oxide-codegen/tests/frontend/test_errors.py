@@ -94,13 +94,14 @@ def grows_a_list(x):
 def switches_lists(x):
     a, b = [1], [2]
     chosen = a if x[0] > 0 else b
+    a[0] = 3
     return chosen[0]
 
 
 def keeps_an_old_array(x):
-    previous = np.zeros(2)
+    previous = np.zeros(100)
     for value in x:
-        current = np.zeros(2)
+        current = np.zeros(100)
         current[0] = previous[0] + value
         previous = current
     return previous[0]
@@ -121,7 +122,7 @@ CASES = {
     assigns_a_global: ("a kernel cannot assign `counter`", "array argument"),
     changes_type: ("`value` has no single type", "one type on every path"),
     grows_a_list: ("a list changes length", "np.zeros(n, dtype)"),
-    switches_lists: ("switch between mutable objects", "in place"),
+    switches_lists: ("may be the same object as another", "in place"),
     keeps_an_old_array: ("from an earlier iteration", "before the loop"),
     resumes_a_generator: ("partly consumed", "call the generator function again"),
     writes_a_global_array: ("`X` is read-only", "ox.Disjoint"),
