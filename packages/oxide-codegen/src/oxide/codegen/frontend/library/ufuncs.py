@@ -213,19 +213,28 @@ def substitute_ufunc(
     ufunc: Any, replacement: Callable[..., Any], common: CommonKind | None = None
 ) -> None:
     """In a kernel, `ufunc` inlines `replacement` for numbers, and so for each element of arrays."""
+    handles(ufunc)(partial(call_ufunc, ufunc, replacement, common))
 
-    @handles(ufunc)
-    def call(cx: Context, /, *args: Any, **kwargs: Any) -> Any:
-        has_more = isinstance(ufunc, np.ufunc) and (kwargs or len(args) > ufunc.nin)
-        if not has_more and not any(map(_may_be_array, args)):
-            if any(map(is_time, args)):
-                from oxide.codegen.frontend.data import times
 
-                return times.ufunc(cx, ufunc, *args, **kwargs)
-            return split_types(cx, partial(cx.call, replacement, **kwargs), *args, common=common)
-        if isinstance(ufunc, np.ufunc):
-            return elementwise().ufunc(cx, ufunc, args, kwargs)
-        return elementwise().apply(cx, partial(cx.call, ufunc, **kwargs), args)
+def call_ufunc(
+    ufunc: Any,
+    replacement: Callable[..., Any],
+    common: CommonKind | None,
+    cx: Context,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    has_more = isinstance(ufunc, np.ufunc) and (kwargs or len(args) > ufunc.nin)
+    if not has_more and not any(map(_may_be_array, args)):
+        if any(map(is_time, args)):
+            from oxide.codegen.frontend.data import times
+
+            return times.ufunc(cx, ufunc, *args, **kwargs)
+        return split_types(cx, partial(cx.call, replacement, **kwargs), *args, common=common)
+    if isinstance(ufunc, np.ufunc):
+        return elementwise().ufunc(cx, ufunc, args, kwargs)
+    return elementwise().apply(cx, partial(cx.call, ufunc, **kwargs), args)
 
 
 def _may_be_array(value: Any) -> bool:

@@ -365,7 +365,8 @@ def _import(cx: Context, node: ast.Import | ast.ImportFrom) -> None:
 def _module(cx: Context, name: str) -> Any:
     name = importlib.util.resolve_name(name, cx.frame.function.namespace.get("__package__"))
     module = importlib.import_module(name)
-    cx.guards.item(sys.modules, name)
+    if not name.startswith("oxide."):  # A warm start may not have imported one of ours yet.
+        cx.guards.item(sys.modules, name)
     return module
 
 
