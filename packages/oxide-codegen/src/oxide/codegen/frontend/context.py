@@ -147,6 +147,8 @@ class Context(ABC):
         """For each `chunk` view, its shape tuple (matched by identity) and the size asked for."""
         self.slices: dict[ir.Value, tuple[Any, ...]] = {}
         """For each run-time length of a slice: its start, stop and step, and the axis's length."""
+        self.inferred_lengths = 0
+        """How often a computed length has been inferred, from the operations that made it."""
         self.copies: dict[Slot, str] = {}
         """The slots with a thread's copy of a mutable argument, which may not be changed."""
         self.snapshots: list[tuple[Slot, ir.Location | None]] = []

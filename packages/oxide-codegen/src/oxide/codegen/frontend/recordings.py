@@ -56,8 +56,13 @@ def memoized(cx: Context, call: tuple[Any, ...], inline: Callable[[], Any]) -> A
             cx.recordings[key] = None
     region, steps = cx.builder.region, cx.steps
     first, numbered = len(region.ops), len(cx.site_ids)
-    result = inline()
-    if key not in cx.recordings and not (cx.loop and cx.loop.is_incomplete):
+    inferred, result = cx.inferred_lengths, inline()
+    # An inferred length depends on how an input was computed, which is no part of the key.
+    if (
+        cx.inferred_lengths == inferred
+        and key not in cx.recordings
+        and not (cx.loop and cx.loop.is_incomplete)
+    ):
         ops, site_ids = region.ops[first:], cx.site_ids[numbered:]
         last = dict(ops[-1].attributes) if ops else {}
         done = ops, last, site_ids, cx.steps - steps, result

@@ -116,6 +116,7 @@ class _Inference:
             if (number := self._cx.example_length(value)) is not None:
                 self.needed[value] = number, number
             return number
+        self._cx.inferred_lengths += 1
         if value in self._cx.slices:
             return self._slice(*self._cx.slices[value])
         if (op := self._definition(value)) is None:
