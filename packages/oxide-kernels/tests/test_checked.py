@@ -86,12 +86,12 @@ def test_the_simt_gemm_passes():
 
 
 def test_a_launch_that_matmul_remembers_is_checked_too(monkeypatch):
-    from oxide.runtime.scope import CHECKING
+    from oxide.runtime.scope import LAUNCH_MODE
 
     a, out = rt.asarray(whole_numbers((8, 8), ox.f64)), rt.empty((8, 8))
-    token = CHECKING.set(False)
+    token = LAUNCH_MODE.set(None)
     ok.matmul(a, a, out=out)
-    CHECKING.reset(token)
+    LAUNCH_MODE.reset(token)
     monkeypatch.setattr(ox.Kernel, "select_checked_image", Launchable.select_checked_image)
     monkeypatch.setattr(ox.Kernel, "_select_checked", Launchable._select_checked)
     with pytest.raises(rt.LaunchError, match="cannot see into kernel"):

@@ -12,7 +12,7 @@ from oxide.codegen.cli import cache, main
 from oxide.codegen.console import progress
 from oxide.runtime.doctor import checks
 
-COMMANDS = ["doctor", "demo", "inspect", "profile", "build", "check", "sanitize", "cache"]
+COMMANDS = ["doctor", "demo", "inspect", "profile", "build", "debug", "check", "sanitize", "cache"]
 DOCS = Path(__file__).parents[4] / "docs"
 
 

@@ -144,7 +144,7 @@ REFUSED = [
     (lambda a: rest_of(a[0]), [LONG_ROW], "a.reshape(3)"),
     (lambda a: a[0].copy(), [LONG_ROW], "a.reshape(3).copy()"),
     (lambda a: np.zeros(len(a)), [LONG_ROW], "a.reshape(3)"),
-    (lambda: breakpoint(), [], "`print`"),
+    (lambda: breakpoint(), [], "`with rt.debug():`"),
     (lambda a: np.cross(a[0], a[1]), [ROW], "a[1] * b[2]"),
     (lambda a: np.median(a[0]), [ROW], "plain Python function"),
     (lambda: np.median((1, 2)), [], "before the launch"),

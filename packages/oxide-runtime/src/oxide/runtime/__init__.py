@@ -37,7 +37,7 @@ from oxide.runtime.interop.dynamo import untraced
 from oxide.runtime.launching.launch import Launch
 from oxide.runtime.launching.routine import Routine
 from oxide.runtime.ordering import multiprocessors
-from oxide.runtime.scope import check, current_device, is_capturing
+from oxide.runtime.scope import check, current_device, debug, is_capturing
 from oxide.runtime.streams import Event, Stream, release_memory, synchronize
 from oxide.runtime.views import ArrayView
 
@@ -68,6 +68,7 @@ __all__ = [
     "copy",
     "copy_async",
     "current_device",
+    "debug",
     "default_device",
     "device",
     "devices",

@@ -25,22 +25,36 @@ def fault_exception(kernel: str, sites: Sequence[FaultSite], record: Any) -> Bas
         np.frombuffer(word.tobytes(), dtype, count=1)[0]
         for word, dtype in zip(record["values"], site.values, strict=False)
     ]
-    place = (
-        f"kernel {kernel}, {site.file}:{site.line} in {site.function}, "
-        f"block {tuple(record['block'].tolist())}, thread {tuple(record['thread'].tolist())}"
-    )
+    place = place_of(kernel, site, record["block"].tolist(), record["thread"].tolist())
     kind, message = site.exception or DeadlockError, site.message.format(*values)
     if site.arguments is not None:
         given = [(keyword, _fill_in(part, values)) for keyword, part in site.arguments]
         args = [value for keyword, value in given if keyword is None]
         with contextlib.suppress(Exception):
             error = kind(*args, **{keyword: value for keyword, value in given if keyword})
-            return _with_text(error, _with_place(str(error), place))
+            return with_place(error, place)
     elif not has_own_methods(kind):
         with contextlib.suppress(TypeError):
             return kind(_with_place(message, place))
     # The constructor failed or cannot be called, but `except` must still match the class.
     return _with_text(_without_init(kind), _with_place(message, place))
+
+
+def place_of(kernel: str, site: FaultSite, block: Sequence[int], thread: Sequence[int]) -> str:
+    """Say where a thread failed."""
+    return (
+        f"kernel {kernel}, {site.file}:{site.line} in {site.function}, "
+        f"block {tuple(block)}, thread {tuple(thread)}"
+    )
+
+
+def with_place(error: BaseException, place: str) -> BaseException:
+    """Add `place` to the text of `error`, and return that same object."""
+    text = _with_place(str(error), place)
+    if has_own_methods(type(error)):
+        return _with_text(error, text)
+    error.args = (text,)
+    return error
 
 
 def _with_place(message: str, place: str) -> str:

@@ -12,7 +12,7 @@ from oxide.runtime.errors import CaptureError
 from oxide.runtime.launching.fast_path import FastPath, compile_plan
 from oxide.runtime.launching.plan import plan_bound
 from oxide.runtime.ordering import Step, Uses, choose_queue
-from oxide.runtime.scope import CHECKING
+from oxide.runtime.scope import LAUNCH_MODE
 from oxide.runtime.streams import as_stream
 from oxide.runtime.views import Locations, locations_of, reallocated
 
@@ -50,7 +50,7 @@ class Graph:
                 outer._record(step)
         elif self._steps:
             queue = choose_queue(self._steps[0].device, self._uses, as_stream(stream))
-            for step in self._steps if CHECKING.get() else self._fused:
+            for step in self._steps if LAUNCH_MODE.get() else self._fused:
                 if step.run is None:  # Otherwise `run` marks the written arrays.
                     for view, written in step.uses:
                         if written:

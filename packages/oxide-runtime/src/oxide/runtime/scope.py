@@ -1,4 +1,4 @@
-"""The state of each thread or asyncio task: its current stream, capture and `rt.check()`."""
+"""The state of each thread or asyncio task: its current stream, capture and launch mode."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from oxide.runtime import discovery
 from oxide.runtime.backend import Device, Queue
@@ -99,8 +99,28 @@ def current_queue(device: Device) -> Queue:
     return enclosing_queue(device) or device._backend.default_queue
 
 
+LaunchMode = Literal["check", "debug"]
+
+
+def _mode_of_process() -> LaunchMode | None:
+    modes: tuple[LaunchMode, ...] = "debug", "check"
+    asked = (m for m in modes if os.environ.get(f"OXIDE_{m.upper()}", "") not in ("", "0"))
+    return next(asked, None)
+
+
 # Read once, since reading the environment would add 10% to every launch's host time.
-CHECKING = ContextVar("oxide_check", default=os.environ.get("OXIDE_CHECK", "") not in ("", "0"))
+_MODE_OF_PROCESS = _mode_of_process()
+LAUNCH_MODE = ContextVar("oxide_launch_mode", default=_MODE_OF_PROCESS)
+"""One variable for `check` and `debug`, so that a fast path tests for both at once."""
+
+
+@contextmanager
+def launch_mode(mode: LaunchMode | None) -> Iterator[None]:
+    token = LAUNCH_MODE.set(mode)
+    try:
+        yield
+    finally:
+        LAUNCH_MODE.reset(token)
 
 
 @contextmanager
@@ -112,8 +132,20 @@ def check() -> Iterator[None]:
 
     A launch raises `RaceError` for a finding, and `LaunchError` if the checker cannot see into it.
     """
-    token = CHECKING.set(True)
-    try:
+    with launch_mode("check"):
         yield
-    finally:
-        CHECKING.reset(token)
+
+
+@contextmanager
+def debug() -> Iterator[None]:
+    """Run the launches of this thread or asyncio task in the Python interpreter.
+
+    The kernel's own function runs once for each of its threads, one at a time, so `breakpoint()`,
+    debuggers and coverage tools work in it, and a fault has a traceback. Arrays on a GPU are copied
+    to the host and back. Library calls and bundles still run compiled. `OXIDE_DEBUG=1` does the
+    same for a whole process.
+
+    A launch raises `LaunchError` if it reaches a feature that the interpreter cannot run.
+    """
+    with launch_mode("debug"):
+        yield

@@ -8,12 +8,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from oxide.codegen.cli import build, cache, check, demo, doctor, inspect, profile, sanitize
+from oxide.codegen.cli import build, cache, check, debug, demo, doctor, inspect, profile, sanitize
 from oxide.runtime import OxideError
 from oxide.runtime.doctor.checks import llvm_problem, oxide_versions
 from oxide.runtime.doctor.report import run_command
 
-_COMMANDS = (doctor, demo, inspect, profile, build, check, sanitize, cache)
+_COMMANDS = (doctor, demo, inspect, profile, build, debug, check, sanitize, cache)
 _EPILOG = "Start with `oxide doctor`. `oxide COMMAND --help` explains a command."
 
 

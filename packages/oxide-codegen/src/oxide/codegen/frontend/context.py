@@ -47,6 +47,8 @@ class Options:
     """Whether arithmetic on the arguments may move to the host, and become hidden parameters."""
     is_exported: bool = False
     """A device function that C++ calls, perhaps divergently, with per-thread arguments."""
+    is_interpreted: bool = False
+    """The debugger will run the source, and needs `constant_tests` for every call site."""
 
 
 @dataclass(eq=False, repr=False)
@@ -180,6 +182,8 @@ class Context(ABC):
         """The globals of trusted modules that have been read, by the `id` of the namespace."""
         self.table_rows: dict[int, tuple[object, Sequence[Any], Any]] = {}
         """By the `id` of a tuple loaded from a table: itself, all the rows, and its position."""
+        self.constant_tests: dict[ir.Location, bool] = {}
+        """If the kernel `is_interpreted`, the last answer of `constant` at each place."""
         self.print_formats: dict[PrintFormat, int] = {}
         self.promoted_to_f64: dict[ir.Location, str] = {}
         """The expressions that promoted other numbers to f64, with the types of those numbers."""

@@ -80,13 +80,17 @@ def translate(
     array_spec: ArraySpecOf,
     example: Mapping[Quantity, int] | None = None,
     named_lengths: Callable[[Sequence[Param], Sequence[Any]], Mapping[Quantity, int]] | None = None,
+    observe: Callable[[Context], None] | None = None,
 ) -> Translation:
     """Compile `function` to optimised IR for one signature. Raises `CompileError`.
 
     `example` holds one launch's lengths, integers and geometry, for making shape guards.
     `named_lengths(params, hidden)` adds those of the arrays that the kernel reaches by name.
+    `observe` is shown the evaluation before any pass has run.
     """
     cx = _evaluate(function, arguments, target, options, array_spec, example or {})
+    if observe is not None:
+        observe(cx)
     kernel, survey = cx.kernel, _survey(cx.kernel)
     hidden = [array for array, _ in cx.hidden.values()]
     if example and named_lengths and cx.log is None:

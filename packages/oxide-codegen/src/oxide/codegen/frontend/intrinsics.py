@@ -9,6 +9,8 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from oxide.codegen.frontend.context import Context
@@ -30,6 +32,10 @@ METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
 """The methods of built-in classes, as functions of `self`."""
 PROPERTIES: dict[tuple[type, str], Handler] = {}
 
+INTERPRETER: ContextVar[Any] = ContextVar("oxide_interpreter", default=None)
+"""In a thread that the debugger runs, its launch, which does the work of each primitive."""
+
+_DEBUGGERS = ("pdb", "ipdb", "pudb", "debugpy", "_pytest")
 _numbers: dict[object, Iterator[int]] = defaultdict(itertools.count)
 
 
@@ -37,9 +43,16 @@ def handler_of(function: Any) -> Handler | None:
     found = HANDLERS.get(id(function))
     if found is not None:
         return found[1]
+    if type(function) is FunctionType and _enters_debugger(function):
+        return HANDLERS[id(breakpoint)][1]
     if (inner := unobserved(function)) is not function:
         return lambda cx, /, *args, **kwargs: cx.call(inner, *args, **kwargs)
     return ML_HANDLERS.get(ml_dtypes_name(function)) if issubclass(type(function), type) else None
+
+
+def _enters_debugger(function: FunctionType) -> bool:
+    is_named_so = function.__name__ in ("set_trace", "breakpoint")
+    return is_named_so and str(function.__module__).partition(".")[0] in _DEBUGGERS
 
 
 def handles(*functions: Any) -> Callable[[H], H]:
@@ -75,10 +88,17 @@ def primitive(handler: Callable[Concatenate[Context, P], Any]) -> Callable[P, An
 
     @functools.wraps(handler)
     def on_host(*args: P.args, **kwargs: P.kwargs) -> Any:
-        raise RuntimeError(ONLY_IN_KERNELS)
+        return interpreted(on_host, args, kwargs)
 
     handles(on_host)(handler)
     return on_host
+
+
+def interpreted(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The body of a function that only a kernel can call, which Python runs under the debugger."""
+    if (launch := INTERPRETER.get()) is None:
+        raise RuntimeError(ONLY_IN_KERNELS)
+    return launch.interpret(function, args, kwargs)
 
 
 def method(classes: type | tuple[type, ...], name: str) -> Callable[[H], H]:

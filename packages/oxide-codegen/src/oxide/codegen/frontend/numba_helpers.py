@@ -48,7 +48,7 @@ def call_numba(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str
     given = [bound[name] for name in closure.definition.positional]
 
     def typed(*values: Any) -> Any:
-        *parameters, result = min(signatures, key=partial(_distance, values))
+        *parameters, result = closest_signature(signatures, values)
         converted = map(partial(_converted, cx), parameters, values)
         return _converted(cx, result, cx.call(source, *converted))
 
@@ -87,6 +87,10 @@ def _name(numba_type: Any) -> str | None:
 
 def _is_number(value: Any) -> bool:
     return kind_of(value) is not None or is_complex(value)
+
+
+def closest_signature(signatures: Sequence[Types], values: Sequence[Any]) -> Types:
+    return min(signatures, key=partial(_distance, values))
 
 
 def _distance(values: Sequence[Any], types: Types) -> tuple[int, int, int]:

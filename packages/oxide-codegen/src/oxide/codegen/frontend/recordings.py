@@ -42,6 +42,8 @@ class _Unrepeatable(Exception):
 
 def memoized(cx: Context, call: tuple[Any, ...], inline: Callable[[], Any]) -> Any:
     """What `inline` gives for `call`, which is a function and its arguments."""
+    if cx.options.is_interpreted:
+        return inline()
     found: list[ir.Value] = []
     try:
         form = _form(cx, call, found)

@@ -47,10 +47,6 @@ _CALLS = {
     "gammaln": "write `math.lgamma(x)`",
     **dict.fromkeys(("expit", "sigmoid"), "write `1 / (1 + math.exp(-x))`"),
     "ndtr": "write `math.erfc(-x / math.sqrt(2)) / 2`",
-    **dict.fromkeys(
-        ("breakpoint", "set_trace"),
-        "a kernel cannot stop in a debugger: `print` the values, or call its helpers on the host",
-    ),
     **dict.fromkeys(("exit", "Quitter"), "`return` ends the thread, and `raise` ends the launch"),
     **dict.fromkeys(("eval", "exec"), "pass a function, not its text"),
     **dict.fromkeys(("locals", "globals", "vars"), "name each variable, or keep them in a dict"),

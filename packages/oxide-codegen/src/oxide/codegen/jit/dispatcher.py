@@ -1,6 +1,7 @@
 """`@kernel`, and the `Kernel` that compiles and caches a specialisation for each signature."""
 
 import functools
+import importlib
 import math
 import operator
 import sys
@@ -14,7 +15,7 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend.context import Options
 from oxide.codegen.frontend.evaluator import Outline, outline_of
 from oxide.codegen.frontend.source.finder import remember_source
-from oxide.codegen.jit import warm_start
+from oxide.codegen.jit import breakpoints, warm_start  # noqa: F401
 from oxide.codegen.jit.arguments import Spec
 from oxide.codegen.jit.decorators import Method, refuse_in_kernels
 from oxide.codegen.jit.examples import (
@@ -37,7 +38,7 @@ from oxide.codegen.jit.specialization import (
     without_frames,
 )
 from oxide.codegen.target import Target
-from oxide.runtime import Device, default_device, process_locks
+from oxide.runtime import BoundedCache, Device, default_device, process_locks
 from oxide.runtime.abi import MAX_THREADS, Dim3
 from oxide.runtime.backend import PROFILE_FOLDER
 from oxide.runtime.host import (
@@ -50,9 +51,11 @@ from oxide.runtime.host import (
     why_untiled,
 )
 from oxide.runtime.host_stack import on_deep_stack
+from oxide.runtime.launching.provider import Interpreter
 from oxide.runtime.symbolic import TRACER
 
 _KEPT_PER_SIGNATURE = 8
+_KEPT_INTERPRETERS = 64
 _WARN_AT_RECOMPILES = 16
 _SHORT_AXIS_BUILDS = 4
 """Only this many of a size class's first builds may be specialised on short axes."""
@@ -86,6 +89,8 @@ class Kernel(Picklable, Method, Launchable):
         self._specializations: dict[tuple[Any, str], list[Specialization]] = {}
         """For each signature and target, a primary build for each recent state of the names."""
         self._recompiles = 0
+        self._is_interpretable = not str(function.__globals__.get("__name__")).startswith("oxide.")
+        self._interpreters = BoundedCache[tuple[Any, str], Any](_KEPT_INTERPRETERS)
         Picklable.__init__(self, function, options, scope)
         Method.__init__(self, function)
         Launchable.__init__(self)
@@ -155,6 +160,16 @@ class Kernel(Picklable, Method, Launchable):
         primary = self._lookup(signature, target)
         try:
             return self._build(primary, signature, target, any_launch)._selection
+        except CompileError as error:
+            raise without_frames(error) from None
+
+    def _select_interpreter(
+        self, signature: Any, leaves: Sequence[Any], device: Device
+    ) -> tuple[Selection, Interpreter]:
+        # By name, since the debugger is built on the whole language, which imports this module.
+        debugger = importlib.import_module("oxide.codegen.debugger")
+        try:
+            return debugger.select_interpreter(self, signature, leaves, device)  # type: ignore[no-any-return]
         except CompileError as error:
             raise without_frames(error) from None
 

@@ -11,7 +11,7 @@ import typing
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from oxide import ir
 from oxide.codegen.frontend import inlining
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.guards import reader
-from oxide.codegen.frontend.intrinsics import ONLY_IN_KERNELS, handles
+from oxide.codegen.frontend.intrinsics import handles, interpreted
 from oxide.codegen.frontend.kinds import Kind, kind_of_class, number_kind, numpy_type, type_of_dtype
 from oxide.codegen.frontend.markers import ACCESS
 from oxide.codegen.frontend.numbers.conversion import to_ir
@@ -144,7 +144,7 @@ class Extern(Decorated, Generic[P, R]):
         return self._prototype.declaration(with_lengths=False)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        raise RuntimeError(ONLY_IN_KERNELS)
+        return cast(R, interpreted(Extern.__call__, (self, *args), kwargs))
 
     def __repr__(self) -> str:
         return f"<extern {self._prototype.symbol}>"

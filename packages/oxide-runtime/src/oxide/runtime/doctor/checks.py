@@ -14,7 +14,7 @@ from oxide.runtime.discovery import GpuList, list_gpus
 from oxide.runtime.doctor import probe
 from oxide.runtime.doctor.report import Finding, Status, describe, guarded
 from oxide.runtime.errors import DeviceError
-from oxide.runtime.scope import CHECKING
+from oxide.runtime.scope import LAUNCH_MODE, launch_mode
 
 REINSTALL = "reinstall Oxide in a new virtual environment"
 INSTALL_LLVM = "pip install --force-reinstall --no-deps llvmlite"
@@ -39,14 +39,12 @@ def on_each_device(name: str, kernel: str, run: Callable[[Device], bool]) -> Ite
         if not device.is_gpu and llvm_problem():
             yield Finding(check, "note", "not tried, since it needs LLVM")
             continue
-        # Under the checker, the launch would run on the CPU and not test the device.
-        token = CHECKING.set(False)
+        # A checked or interpreted launch would run on the CPU, and not test the device.
         try:
-            problem = None if run(device) else f"{kernel} gave a wrong result"
+            with launch_mode(None):
+                problem = None if run(device) else f"{kernel} gave a wrong result"
         except Exception as error:
             problem = describe(error)
-        finally:
-            CHECKING.reset(token)
         if problem is None:
             yield Finding(check, "ok", f"{kernel} gave the right result")
         else:
@@ -154,7 +152,10 @@ def _default_device() -> Iterator[Finding]:
 
 
 def _checker() -> Iterator[Finding]:
-    if CHECKING.get():
+    if LAUNCH_MODE.get() == "debug":
+        detail = "OXIDE_DEBUG is set, so kernels run in the Python interpreter"
+        yield Finding("debugger", "warning", detail, "unset OXIDE_DEBUG")
+    elif LAUNCH_MODE.get() == "check":
         detail = "OXIDE_CHECK is set, so every launch runs on the CPU under the race checker"
         yield Finding("checker", "warning", detail, "unset OXIDE_CHECK")
 

@@ -33,7 +33,7 @@ from oxide.runtime.launching.plan import (
 )
 from oxide.runtime.launching.staging import passed_strides
 from oxide.runtime.ordering import ordering_source
-from oxide.runtime.scope import CHECKING
+from oxide.runtime.scope import LAUNCH_MODE
 
 FastPath = Callable[..., Any]
 """Gives the plan's result, or `None` if a guard has failed or the driver has refused a launch."""
@@ -48,7 +48,7 @@ _REPLAN_EVERY = 256
 _STARTERS = 64
 
 _GLOBALS = expressions.GLOBALS | {
-    "checking": CHECKING.get,
+    "launch_mode": LAUNCH_MODE.get,
     "thread": threading.get_ident,
     "constant_key": constant_key,
     "record_fields": record_fields,
@@ -259,7 +259,7 @@ class _Generator:
             else:
                 arrays[leaf] = f"{array}._storage", f"{array}.owner"
         choose, before, after = ordering_source(ordering, arrays, self._name, self._miss)
-        self._miss_if("checking()")
+        self._miss_if("launch_mode()")
         self._lines += choose
         for leaf, allocate in plan.allocations:
             assert reader is not None

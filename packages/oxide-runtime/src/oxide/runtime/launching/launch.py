@@ -16,7 +16,7 @@ from oxide.runtime.commands import SINGLE, Geometry
 from oxide.runtime.errors import AliasError, LaunchError
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.interop.dynamo import untraced
-from oxide.runtime.launching.checked import CheckedLaunch, DeferredCheckedLaunch
+from oxide.runtime.launching.checked import CheckedLaunch, DeferredCheckedLaunch, is_diverted
 from oxide.runtime.launching.fast_path import PlanCache
 from oxide.runtime.launching.geometry import Extent, geometry_of, geometry_over, is_plain
 from oxide.runtime.launching.loaded_kernel import load_kernel
@@ -25,7 +25,7 @@ from oxide.runtime.launching.prepared import PreparedLaunch
 from oxide.runtime.launching.provider import KernelProvider, Selection
 from oxide.runtime.launching.submission import launch_leaves
 from oxide.runtime.ordering import perform
-from oxide.runtime.scope import CHECKING, capturing, current_device
+from oxide.runtime.scope import LAUNCH_MODE, capturing, current_device
 from oxide.runtime.streams import Stream, as_stream
 from oxide.runtime.symbolic import TRACER
 from oxide.runtime.views import ArrayView
@@ -189,7 +189,7 @@ class Launch:
             perform(self._prepare(signature, leaves)[1].step(leaves))
             return
         device = self._device or device_of(leaves)
-        if CHECKING.get():
+        if LAUNCH_MODE.get() and is_diverted(kernel):
             checked = CheckedLaunch(kernel, signature, geometry, device, leaves)
             self._check_named(checked.named_arrays)
             checked(leaves)
@@ -282,7 +282,7 @@ class Launch:
             return kernel.select_image(signature, given, device, geometry, any_shape).image is image
 
         make = partial(CheckedLaunch, kernel, signature, geometry, device)
-        checked = DeferredCheckedLaunch(kernel.name, make, is_current, leaves[:count], is_snapshot)
+        checked = DeferredCheckedLaunch(kernel, make, is_current, leaves[:count], is_snapshot)
         return selection, PreparedLaunch(loaded, config, self._stream, checked)
 
     def _select(

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from oxide.runtime.backend import Queue
-from oxide.runtime.launching.checked import DeferredCheckedLaunch
+from oxide.runtime.launching.checked import DeferredCheckedLaunch, is_diverted
 from oxide.runtime.launching.fast_path import compile_plan
 from oxide.runtime.launching.loaded_kernel import Config, LoadedKernel
 from oxide.runtime.launching.plan import PlannedLaunch, plan_bound
 from oxide.runtime.launching.submission import find_lent, launch_general, launch_leaves, submit
 from oxide.runtime.ordering import Step, perform, retained
-from oxide.runtime.scope import CHECKING, capturing
+from oxide.runtime.scope import LAUNCH_MODE, capturing
 from oxide.runtime.views import ArrayView, locations_of, reallocated
 
 
@@ -24,10 +24,10 @@ class PreparedLaunch(NamedTuple):
     checked: DeferredCheckedLaunch
 
     def run(self, leaves: Sequence[Any]) -> None:
-        """Launch, or do what a capture or the checker needs in place of that."""
+        """Launch, or do what a capture, the checker or the debugger needs in place of that."""
         if capturing():
             perform(self.step(leaves))
-        elif CHECKING.get():
+        elif LAUNCH_MODE.get() and is_diverted(self.checked.provider):
             self.checked(leaves)
         else:
             launch_leaves(self.kernel, self.config, leaves, self.stream)
@@ -42,7 +42,7 @@ class PreparedLaunch(NamedTuple):
         lent = [] if prints else find_lent(kernel, leaves, kernel.device)
 
         def run(queue: Queue) -> None:
-            if CHECKING.get():
+            if LAUNCH_MODE.get() and is_diverted(checked.provider):
                 checked(leaves)
             elif prints:
                 launch_general(kernel, config, leaves, queue)

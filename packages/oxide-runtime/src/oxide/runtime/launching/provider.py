@@ -46,6 +46,10 @@ class Selection:
         self.is_current, self.is_reusable = is_current, is_reusable
 
 
+Interpreter = Callable[[Sequence[Any], Geometry], None]
+"""Runs a launch in Python. It gets a leaf for each of an image's `params`, in host memory."""
+
+
 class KernelProvider(ABC):
     """Turns a call's arguments into a `KernelImage`. The runtime does the rest of a launch.
 
@@ -58,6 +62,8 @@ class KernelProvider(ABC):
     name: str
     block: Dim3 | None = None
     cluster: Dim3 | None = None
+    _is_interpretable = False
+    """Whether it has `_select_interpreter`. If not, it runs compiled under `rt.debug()` too."""
 
     @abstractmethod
     def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
@@ -95,6 +101,13 @@ class KernelProvider(ABC):
     def _select_checked(self, signature: Any, leaves: Sequence[Any], device: Device) -> Selection:
         """For a provider whose code may depend on the lengths of these leaves."""
         return self.select_checked_image(signature, device)
+
+    def _select_interpreter(
+        self, signature: Any, leaves: Sequence[Any], device: Device
+    ) -> tuple[Selection, Interpreter]:
+        """For a launch under `rt.debug()`: the image that the launch is checked against, and what
+        runs in place of its code."""
+        raise NotImplementedError
 
     def guard_arguments(
         self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -9,7 +9,7 @@ import numpy as np
 
 from oxide.runtime.abi import LOG_WORDS, PrintLog
 from oxide.runtime.arrays.creation import zeros
-from oxide.runtime.backend import Device
+from oxide.runtime.backend import Device, Queue
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.interop.adapters import view
 from oxide.runtime.launching.fast_path import compile_plan
@@ -63,22 +63,29 @@ def find_lent(kernel: LoadedKernel, leaves: Sequence[Any], device: Device) -> li
 
 
 def submit(
-    kernel: LoadedKernel, config: Config, leaves: Sequence[Any], stream: Any, lent: Sequence[int]
+    kernel: LoadedKernel,
+    config: Config,
+    leaves: Sequence[Any],
+    stream: Any,
+    lent: Sequence[int],
+    enqueue: Callable[[Config, Sequence[Any], Queue], None] | None = None,
 ) -> None:
-    """Launch with arrays that have been checked. If some are on the host, wait and copy back."""
+    """Launch with arrays that have been checked. If some are on the host, wait and copy back.
+
+    Any `enqueue` runs in place of the kernel's own.
+    """
+    enqueue = enqueue or kernel.enqueue
     uses = kernel.uses(leaves)
     queue = choose_queue(kernel.device, uses, stream)
     for position in kernel.written:
         leaves[position]._mark_written()
     if not lent:
-        in_order(queue, uses, partial(kernel.enqueue, config, leaves))
+        in_order(queue, uses, partial(enqueue, config, leaves))
         return
     staging = None
     try:
         staging = HostStaging(kernel, leaves, lent, queue)
-        in_order(
-            queue, kernel.uses(staging.leaves), partial(kernel.enqueue, config, staging.leaves)
-        )
+        in_order(queue, kernel.uses(staging.leaves), partial(enqueue, config, staging.leaves))
         queue.drain()
     except BaseException:
         # The queue may still be using the caller's memory, and this wait may be interrupted too.

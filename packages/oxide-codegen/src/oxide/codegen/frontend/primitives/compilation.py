@@ -31,6 +31,8 @@ def declared_cluster(cx: Context) -> Any:
 @primitive
 def constant(cx: Context, value: Any) -> bool:
     """Whether `value` is known at compile time."""
+    if cx.options.is_interpreted and cx.location is not None:
+        cx.constant_tests[cx.location] = is_constant(value)
     return is_constant(value)
 
 

@@ -23,7 +23,7 @@ from oxide.runtime.launching.fast_path import PlanCache
 from oxide.runtime.launching.geometry import Extent, is_plain
 from oxide.runtime.launching.launch import call_outline, device_of
 from oxide.runtime.launching.plan import LaunchPlan, plan_choice, plan_kernel_call
-from oxide.runtime.scope import CHECKING
+from oxide.runtime.scope import LAUNCH_MODE
 from oxide.runtime.streams import as_stream
 from oxide.runtime.symbolic import TRACER
 
@@ -288,7 +288,9 @@ class TunedLaunch:
                     raise
                 errors[at] = error
                 continue
-            has_launched = act is rt.Launch.__call__ and not (CHECKING.get() or rt.is_capturing())
+            has_launched = act is rt.Launch.__call__ and not (
+                LAUNCH_MODE.get() or rt.is_capturing()
+            )
             if tuner is not None and self._is_fixed and has_launched and not errors:
                 plans, key = self._tuned._plans, self._tuned._plan_key(values)
                 if plans.is_worth_planning(

@@ -23,7 +23,7 @@ from oxide.codegen.jit.tuning.timing import Progress
 from oxide.runtime.backend import Queue
 from oxide.runtime.host import ArrayView
 from oxide.runtime.ordering import choose_queue, in_order
-from oxide.runtime.scope import CHECKING, capturing
+from oxide.runtime.scope import LAUNCH_MODE, capturing
 
 
 class Call(NamedTuple):
@@ -216,7 +216,7 @@ class Tuner:
         path = path_of(call.kernel.name, key)
         tuning = self.tunings.get(key) or (path and load(path, key, call.configs))
         if not tuning:
-            if CHECKING.get() or analysis.prints:
+            if LAUNCH_MODE.get() or analysis.prints:
                 return untimed
             if is_captured:
                 _warn(call, "nothing can be timed in a capture; launch it once beforehand")

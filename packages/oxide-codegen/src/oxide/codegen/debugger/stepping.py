@@ -1,0 +1,115 @@
+"""Makes a launch look to pdb, and to the debuggers that are built on `bdb`, like one program.
+
+Python traces each OS thread by itself, so the trace function follows whichever is running. Steps
+skip Oxide's own code, and stay in one of the kernel's threads until that ends. Tools that know of
+OS threads, such as coverage.py and debugpy, need none of this.
+"""
+
+import bdb
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from oxide.codegen.cache import is_own_file
+from oxide.codegen.debugger.names import swapped_attribute
+from oxide.codegen.debugger.survey import Survey, stack_of
+from oxide.codegen.debugger.threads import Thread
+from oxide.codegen.frontend.intrinsics import INTERPRETER
+
+
+def _debugger_of(method: object) -> bdb.Bdb | None:
+    owner = getattr(method, "__self__", None)
+    return owner if isinstance(owner, bdb.Bdb) else None
+
+
+class Stepping:
+    """The tracing of one launch. `running` gives the kernel's thread that is running, if any."""
+
+    def __init__(self, survey: Survey, running: Callable[[], Thread | None]) -> None:
+        self._survey, self._running = survey, running
+        self._trace: Any = sys.gettrace()
+        self._traces_new_threads = threading.gettrace() is not None
+        self._debugger = _debugger_of(self._trace)
+        self._stepped: Thread | None = None
+        """The thread in which the last command was given."""
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        # `breakpoint()` makes a debugger of its own, which can be reached only through the class.
+        stop_here, set_stopinfo = bdb.Bdb.stop_here, vars(bdb.Bdb)["_set_stopinfo"]
+
+        def stops_in_kernel(debugger: bdb.Bdb, frame: FrameType) -> bool:
+            return (INTERPRETER.get() is None or self._may_stop(frame)) and stop_here(
+                debugger, frame
+            )
+
+        def note_command(debugger: bdb.Bdb, *args: Any, **kwargs: Any) -> None:
+            if INTERPRETER.get() is not None:
+                self._debugger, self._stepped = debugger, self._running()
+            set_stopinfo(debugger, *args, **kwargs)
+
+        with (
+            swapped_attribute(bdb.Bdb, "stop_here", stops_in_kernel),
+            swapped_attribute(bdb.Bdb, "_set_stopinfo", note_command),
+            self._plain_interrupts(),
+        ):
+            try:
+                yield
+            finally:
+                self._step_out()
+
+    def hand_over(self) -> None:
+        """Call this before another OS thread runs."""
+        self._trace = sys.gettrace()
+
+    def take_over(self, is_caller: bool) -> None:
+        """Call this in that thread."""
+        trace, own = self._trace, sys.gettrace()
+        is_debugged = _debugger_of(trace) is not None
+        if trace != own and (
+            is_debugged or _debugger_of(own) or not (is_caller or self._traces_new_threads)
+        ):
+            sys.settrace(trace)
+        if is_debugged:
+            for frame in stack_of(sys._getframe()):
+                if is_caller or self._survey.is_users(frame):
+                    frame.f_trace = trace
+
+    def detach(self) -> None:
+        """Call this in an OS thread that is only unwinding."""
+        if _debugger_of(sys.gettrace()):
+            sys.settrace(None)
+
+    def _may_stop(self, frame: FrameType) -> bool:
+        stepped, running = self._stepped, self._running()
+        is_elsewhere = stepped not in (None, running) and stepped and stepped.is_released
+        return self._survey.is_users(frame) and running is not None and not is_elsewhere
+
+    def _step_out(self) -> None:
+        """A step beyond the last thread stops in the code that made the launch."""
+        if (debugger := self._debugger) and debugger.stopframe is None:
+            frames = stack_of(sys._getframe())
+            callers = (frame for frame in frames if not _is_plumbing(frame.f_code.co_filename))
+            debugger.set_next(next(callers))
+
+    @contextlib.contextmanager
+    def _plain_interrupts(self) -> Iterator[None]:
+        """After `continue`, pdb's handler of Ctrl-C stops the main thread, which may be asleep."""
+        handler = signal.getsignal(signal.SIGINT)
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (self._survey.may_wait and is_main and _debugger_of(handler)):
+            yield
+            return
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+
+
+def _is_plumbing(file: str) -> bool:
+    return is_own_file(file) or file == contextlib.contextmanager.__code__.co_filename

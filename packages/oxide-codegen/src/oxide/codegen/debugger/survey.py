@@ -1,0 +1,151 @@
+"""What the interpreter needs from the compiler, and how it finds the call site that a fact is for.
+
+The compiler knows a site by its chain of inlined calls, and the interpreter by a stack of frames.
+They differ in comprehensions and in Python's own library, so the closest match is taken.
+"""
+
+import ast
+import functools
+import itertools
+import os
+import sys
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from oxide import ir
+from oxide.codegen.cache import is_own_file
+from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.source.finder import source_name
+from oxide.ir.dialects.definition import has_trait
+
+Line = tuple[str, int]
+"""A file, and a line of it."""
+
+
+class Site(NamedTuple):
+    """A place that calls a primitive, together with the calls that lead there."""
+
+    number: int
+    copies: int
+    """How many allocations the compiler made for it, by unrolling a loop."""
+    is_constant: bool
+    """What `constant` answered there."""
+
+
+class Survey:
+    """The facts of one compilation. `observe` takes them before the passes run, and `finish` after.
+
+    Attributes:
+        codes: The user's code that the kernel reaches.
+        may_wait: Whether a thread may have to wait for another.
+        spin_lines: The user's lines that are inside a spin-wait.
+        dead_variables: By function name, what a spin-wait assigns and the kernel never uses.
+        state_bytes: An upper bound on the state of the CPU models, for one block.
+    """
+
+    def __init__(self) -> None:
+        self._sites: dict[Hashable, Site] = {}
+        self._stacks: dict[Hashable, Site] = {}
+
+    def observe(self, cx: Context) -> None:
+        self.cx, ops = cx, list(cx.kernel.body.walk())
+        sources = [one.args for one in cx.guards.readings.values() if one.reader is source_name]
+        self.codes: list[CodeType] = [code for code, names, _ in sources if not _is_stdlib(names)]
+        self._files = {code.co_filename for code in self.codes}
+        self.may_wait = any(has_trait(op, "yields") for op in ops)
+        self.state_bytes = sum(
+            op.attributes["bytes"] + _STATE_ALIGN for op in ops if op.name == "target.state"
+        )
+        allocations = (op.location for op in ops if op.name in _ALLOCATIONS and op.location)
+        self._copies = Counter(allocations)
+
+    def finish(self) -> None:
+        loops = ir.analysis.polling_loops(self.cx.kernel)
+        self.may_wait |= bool(loops)
+        places = (
+            op.location.for_user() for loop in loops for op in loop.body.walk() if op.location
+        )
+        self.spin_lines = {(place.file, place.line) for place in places}
+        stateless = {loop.location[:3] for loop in loops if loop.location and not loop.operands}
+        self.dead_variables: dict[str, set[str]] = {}
+        for definition in (one.definition for one in self.cx.closures.values() if stateless):
+            for node in ast.walk(definition.node):
+                if type(node) is ast.While and (definition.file, *_start(node)) in stateless:
+                    self.dead_variables.setdefault(definition.name, set()).update(_assigned(node))
+
+    def is_users(self, frame: FrameType) -> bool:
+        return frame.f_code.co_filename in self._files
+
+    def users_frame(self, frame: FrameType | None = None) -> FrameType:
+        """The innermost frame of the user's code: by default, among the caller's."""
+        return next(filter(self.is_users, stack_of(frame or sys._getframe(1))))
+
+    def site(self, root: FrameType) -> Site:
+        """The site that the caller is working for, in a thread that was started from `root`."""
+        frames = list(itertools.takewhile(lambda f: f is not root, stack_of(sys._getframe(1))))
+        key = tuple([(id(frame.f_code), frame.f_lasti) for frame in frames])
+        if key not in self._stacks:
+            self._stacks[key] = self._identify([*filter(self._is_kernel_code, frames)])
+        return self._stacks[key]
+
+    def _is_kernel_code(self, frame: FrameType) -> bool:
+        module = str(frame.f_globals.get("__name__"))
+        is_ours = is_own_file(frame.f_code.co_filename) and not module.startswith("oxide.codegen")
+        return is_ours or self.is_users(frame)
+
+    def _identify(self, frames: list[FrameType]) -> Site:
+        # By position, since CPython repeats some instructions, such as a `while`'s condition.
+        key = tuple((frame.f_code, _position(frame)) for frame in frames)
+        if key not in self._sites:
+            lines = [line_of(frame) for frame in frames]
+            copies = max(_closest(self._copies, lines), default=1)
+            is_constant = all(_closest(self.cx.constant_tests, lines))
+            self._sites[key] = Site(len(self._sites) + 1, copies, is_constant)
+        return self._sites[key]
+
+
+_ALLOCATIONS = ("gpu.shared", "gpu.named_barriers")
+_STATE_ALIGN = 16
+
+
+def _is_stdlib(namespace: dict[str, Any]) -> bool:
+    folder = os.path.dirname(str(namespace.get("__file__")))
+    return folder == os.path.dirname(functools.__file__)
+
+
+def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame`, and then each caller's."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def line_of(frame: FrameType) -> Line:
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _position(frame: FrameType) -> tuple[int | None, ...]:
+    return next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+
+
+def _closest(facts: Mapping[ir.Location, Any], lines: list[Line]) -> list[Any]:
+    """The facts at the innermost of `lines` whose chains of calls differ least from them."""
+    distances = [
+        (len({(call.file, call.line) for call in place.chain()} ^ {*lines}), fact)
+        for place, fact in facts.items()
+        if (place.file, place.line) == lines[0]
+    ]
+    least = min((distance for distance, _ in distances), default=0)
+    return [fact for distance, fact in distances if distance == least]
+
+
+def _start(node: ast.stmt) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def _assigned(loop: ast.While) -> Iterator[str]:
+    for node in ast.walk(loop):
+        if type(node) is ast.Name and type(node.ctx) is ast.Store:
+            yield node.id
