@@ -131,7 +131,7 @@ CASES = {
     (lambda x: x[len(x) / 2]): ("an index must be an integer, not float", "`//`"),
     (lambda x: x[0, 0]): ("has 2 indices here", ""),
     (lambda x: x.shap): ("has no attribute `shap`", "did you mean `shape`?"),
-    (lambda x: x.argsort()): ("`.argsort` of a 1-d array of float64 is not available", ""),
+    (lambda x: x.nonzero()): ("`.nonzero` of a 1-d array of float64 is not available", ""),
     (lambda x: np.zeros(len(x))): ("must be a constant", "ox.Const[int]"),
     (lambda x: np.zeros(10**6)[int(x[0])]): ("the limit is 262144", "as an argument"),
     (lambda x: [k for k in ox.unroll(range(len(x)))]): ("`unroll` needs a range", "ox.Const[int]"),  # noqa: C416

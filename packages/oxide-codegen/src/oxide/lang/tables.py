@@ -58,6 +58,9 @@ class ConstantTable:
     def __iter__(self) -> Iterator[Any]:
         yield from self[:]
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Any:
+        return np.array(self[:], dtype) if copy else np.asarray(self[:], dtype)
+
     def __repr__(self) -> str:
         return f"<ConstantTable of {self.shape} {self.dtype}>"
 

@@ -33,17 +33,12 @@ _FROM_OTHER_TOOLS = {
     "Grid()": "ox.index()",
     "shared.array": "ox.shared(shape, dtype)",
 }
-_WHOLE_ARRAY = {
-    **{name: f"{name}(a)" for name in ("sum", "min", "max", "any", "all")},
-    "mean": "sum(a) / len(a)",
-    "dot": "sum(p * q for p, q in zip(a, b))",
-    "norm": "math.sqrt(sum(p * p for p in a))",
-    "prod": "math.prod(a)",
-    "argmin": "min(range(len(a)), key=lambda j: a[j])",
-    "argmax": "max(range(len(a)), key=lambda j: a[j])",
-    "cross": "a[1] * b[2] - a[2] * b[1]`, and so on for `(2, 0)` and `(0, 1)",
-}
 _CALLS = {
+    **dict.fromkeys(
+        ("nonzero", "flatnonzero", "argwhere", "unique"),
+        "the result's length would depend on the data: loop over the elements, and test each",
+    ),
+    **dict.fromkeys(("einsum", "tensordot"), "write it with `@`, `np.outer`, `*` and `sum(axis=)`"),
     "gammaln": "write `math.lgamma(x)`",
     **dict.fromkeys(("expit", "sigmoid"), "write `1 / (1 + math.exp(-x))`"),
     "ndtr": "write `math.erfc(-x / math.sqrt(2)) / 2`",
@@ -66,8 +61,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A hint for `name`, given the names that do exist; empty if there is none."""
     if equivalent := _FROM_OTHER_TOOLS.get(name.lstrip("_")):
         return f"in Oxide this is `{equivalent}`"
-    if spelling := _WHOLE_ARRAY.get(name):
-        return f"a kernel works on elements: write `{spelling}`"
     if len(name) > 2 and not name.startswith("_") and hasattr(math, name):
         return f"did you mean `math.{name}`?"
     import difflib
@@ -91,4 +84,4 @@ def instead_of_calling(function: Any, on_constants: bool) -> str:
         return "call it before the launch, and pass the result as an argument"
     if isinstance(owner, str | bytes) or name in ("hex", "bin", "oct", "chr"):
         return "to show a run-time number, write an f-string"
-    return "write it as a plain Python function on single numbers, which a kernel can call"
+    return "write it as a plain Python function, which a kernel can call"

@@ -9,6 +9,7 @@ from oxide.codegen.frontend.library import (  # noqa: F401
     iterators,
     maths,
     printing,
+    routines,
     scalars,
     ufuncs,
 )

@@ -104,10 +104,12 @@ def _array(cx: Context, source: Any, dtype: Any = None) -> Array:
         require_whole(cx, source)
         array: Array = _like(cx, np.empty, source, dtype)
     else:
+        from oxide.codegen.frontend.data import small_arrays
+
         shape, numbers = _shape_and_leaves(cx, source)
         if dtype is None:
-            typed = [cx.call(np.dtype(_inferred_dtype(cx, number)).type, 0) for number in numbers]
-            dtype = python_type(cx.call(functools.reduce, np.multiply, typed or [0.0]))
+            dtypes = [np.dtype(_inferred_dtype(cx, number)) for number in numbers]
+            dtype = small_arrays.common_dtype(cx, dtypes)
         array = allocate(cx, "local", shape, dtype)
     arrays.assign(cx, array, source)
     return array
@@ -117,10 +119,16 @@ def _shape_and_leaves(cx: Context, source: Any) -> tuple[tuple[int, ...], list[A
     """The shape of nested sequences, and the numbers in them."""
     if kind_of(source) or is_complex(source):
         return (), [source]
+    if isinstance(source, Array):
+        from oxide.codegen.frontend.data.small_arrays import read
+
+        return (found := read(cx, source)).shape, [*found.items.flat] or [found.dtype.type(0)]
+    if python_type(source) is range:
+        source = sequences.collect(cx, source)
     items = None if isinstance(source, str) else sequences.elements(cx, source)
     inner = [_shape_and_leaves(cx, item) for item in items or ()]
     if items is None or len({shape for shape, _ in inner}) > 1:
-        raise cx.error("`np.array` needs numbers, in tuples or lists of equal lengths")
+        raise cx.error("`np.array` needs numbers or arrays, in tuples or lists of equal lengths")
     leaves = [number for _, numbers in inner for number in numbers]
     return (len(inner), *(inner[0][0] if inner else ())), leaves
 
@@ -187,26 +195,45 @@ def _has_size(cx: Context, shape: list[Any], total: Any) -> Any:
     return both(cx, holds, compare(cx, "eq", product, total))
 
 
+def _with_inferred_length(cx: Context, shape: list[Any], total: Any) -> list[Any]:
+    """`shape` with its -1, if it has one, replaced by what gives it `total` elements."""
+    free = [compare(cx, "eq", length, -1) for length in shape]
+    if any(is_free is True for is_free in free):
+        free = [is_free is True for is_free in free]
+    found, is_taken = [], False
+    for axis, (length, is_free) in enumerate(zip(shape, free, strict=True)):
+        if is_free is not False and is_taken is not True:
+            others = (_wrapping(cx, n) for at, n in enumerate(shape) if at != axis)
+            known = size(cx, tuple(others))
+            is_known = compare(cx, "gt", known, 0)
+            can_infer = negate(cx, both(cx, is_free, negate(cx, is_known)))
+            check(cx, can_infer, ValueError, "cannot infer a length in this reshape")
+            inferred = binary(cx, "floordiv", total, extreme(cx, "max", convert(cx, known, INT), 1))
+            length, is_taken = select(cx, is_free, inferred, length), is_free
+        found.append(length)
+    return found
+
+
+def is_contiguous(cx: Context, array: Array, step: Any) -> Any:
+    """Whether the elements, in C order, are all `step` bytes apart."""
+    expected, holds = arrays.contiguous_strides(cx, array.shape, step), True
+    has_elements = compare(cx, "gt", size(cx, array.shape), 0)
+    for length, stride, wanted in zip(array.shape, array.strides, expected, strict=True):
+        matters = both(cx, compare(cx, "gt", length, 1), has_elements)
+        holds = both(cx, holds, negate(cx, both(cx, matters, compare(cx, "ne", stride, wanted))))
+    return holds
+
+
 @method(np.ndarray, "reshape")
 def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
     require_whole(cx, array)
     total, new = size(cx, array.shape), list(lengths(cx, shape[0] if len(shape) == 1 else shape))
-    free = [
-        axis for axis, length in enumerate(new) if not isinstance(length, Scalar) and length == -1
-    ]
-    if free:
-        known = size(cx, tuple(_wrapping(cx, n) for at, n in enumerate(new) if at != free[0]))
-        check(cx, compare(cx, "gt", known, 0), ValueError, "cannot infer a length in this reshape")
-        new[free[0]] = convert(cx, binary(cx, "floordiv", total, known), INT)
+    new = _with_inferred_length(cx, new, total)
     fits = _has_size(cx, new, total)
     check(cx, fits, ValueError, "cannot reshape: the new shape has another number of elements")
 
     step = array.strides[0] if len(array.shape) == 1 else array.dtype.itemsize
-    expected = arrays.contiguous_strides(cx, array.shape, step)
-    for length, stride, wanted in zip(array.shape, array.strides, expected, strict=True):
-        matters = both(cx, compare(cx, "gt", length, 1), compare(cx, "gt", total, 0))
-        has_gaps = both(cx, matters, compare(cx, "ne", stride, wanted))
-        fits = both(cx, fits, negate(cx, has_gaps))
+    fits = both(cx, fits, is_contiguous(cx, array, step))
     check(cx, fits, ValueError, "cannot reshape an array that is not contiguous without a copy")
     # Zero the strides on failure, so that a thread that keeps running stays inside the array.
     strides = [select(cx, fits, stride, 0) for stride in arrays.contiguous_strides(cx, new, step)]

@@ -37,7 +37,8 @@ from oxide.codegen.frontend.kinds import (
     number_kind,
     type_of_dtype,
 )
-from oxide.codegen.frontend.library.maths import library_function, substitute_numeric, to_int
+from oxide.codegen.frontend.library.maths import library_function, to_int
+from oxide.codegen.frontend.library.ufuncs import substitute_ufunc
 from oxide.codegen.frontend.numbers import algorithms, arithmetic
 from oxide.codegen.frontend.numbers.conversion import convert, reinterpret, to_ir
 from oxide.codegen.frontend.numbers.mixed import cases_of
@@ -294,5 +295,5 @@ def _numpy_round(a: Any, decimals: int = 0) -> Any:
     return _to_digits(np.positive(a), decimals)
 
 
-substitute_numeric(np.round, _numpy_round)
-substitute_numeric(np.around, _numpy_round)
+substitute_ufunc(np.round, _numpy_round)
+substitute_ufunc(np.around, _numpy_round)
