@@ -55,6 +55,11 @@ class Queue(ABC):
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
         """Copy to the device. The source must not change until the queue has drained."""
 
+    def upload_now(self, address: int, host_address: int, nbytes: int) -> None:
+        """Upload and wait, even while another library captures some other stream."""
+        self.upload(address, host_address, nbytes)
+        self.drain()
+
     @abstractmethod
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         """Copy to the host. The data is there once the queue has drained."""

@@ -31,6 +31,8 @@ from oxide.runtime.abi import (
     Access,
     ArrayParam,
     ArraySpec,
+    ListParam,
+    ListSpec,
     Param,
     ScalarParam,
     from_torch,
@@ -68,12 +70,12 @@ class Parameters:
         if isinstance(node, Fixed):
             return self.cx.lift(node.value, name)
         if isinstance(node, ArraySpec):
-            for wanted in (declared.dtype for declared in declarations):
-                if wanted is not None and wanted != node.dtype:
-                    raise self.cx.error(
-                        f"`{name}` is declared as an array of {wanted}, but is one of {node.dtype}"
-                    )
-            return self.array(node, name, strictest(["mut", *(d.access for d in declarations)]))
+            return self.array(node, name, self._access(node, name, declarations))
+        if isinstance(node, ListSpec):
+            if any(outer.parts for outer in declarations):
+                raise self.cx.error(f"the items of `{name}` are declared one by one")
+            each = [declared for outer in declarations if (declared := outer.part(0, 0))]
+            return self._list(node, name, self._access(node.member, f"{name}[0]", each))
         if not isinstance(node, Compound):
             kind = kind_of_class(node)
             assert kind is not None
@@ -95,6 +97,27 @@ class Parameters:
             path = f"{name}[{label!r}]" if is_indexed else f"{name}.{label}"
             parts[label] = self._value(part, path, [declared for declared in inner if declared])
         return self._compound(node, parts, name)
+
+    def _access(self, spec: ArraySpec, name: str, declarations: list[Declared]) -> Access:
+        for wanted in (declared.dtype for declared in declarations):
+            if wanted is not None and wanted != spec.dtype:
+                raise self.cx.error(
+                    f"`{name}` is declared as an array of {wanted}, but is one of {spec.dtype}"
+                )
+        return strictest(["mut", *(declared.access for declared in declarations)])
+
+    def _list(self, node: ListSpec, name: str, access: Access) -> Record:
+        from oxide.codegen.frontend.data.array_lists import array_list
+
+        spec = node.member
+        base = self.array(ArraySpec(spec.dtype, 0, aligned=spec.aligned), name, access)
+        self.params[-1] = ListParam(name, spec, access, written=False)
+        self.params += [ScalarParam(name, np.dtype(cls)) for cls in (np.uint64, np.int64)]
+        table = self._add(ir.GLOBAL, name=name, align=8, ndim=0, itemsize=8, access="disjoint")
+        table.attributes |= {"noalias": True, "readonly": True}
+        count = self._add(ir.I64, range=(0, NARROW - 1))
+        del self.cx.arrays[base.pointer.value]  # It is no array that a kernel could copy or read.
+        return array_list(self.cx, node, base, Scalar(table), Scalar(count, weak=True))
 
     def _compound(self, node: Compound, parts: dict[Any, Any], name: str) -> Any:
         values = tuple(parts.values())
@@ -158,7 +181,7 @@ class Parameters:
         arrays = {}
         for pointer, position in self.pointers.items():
             param = self.params[position]
-            assert isinstance(param, ArrayParam)
+            assert isinstance(param, ArrayParam | ListParam)
             arrays[pointer] = param
             self.params[position] = param._replace(written=pointer in written)
         # A launch proves that a Disjoint overlaps nothing. Any other written array might.
@@ -180,4 +203,4 @@ def _converted(cx: Context, number: Scalar, cls: type) -> Any:
 def _holds_arrays(node: Node) -> bool:
     if isinstance(node, Compound):
         return any(map(_holds_arrays, node.parts))
-    return isinstance(node, ArraySpec)
+    return isinstance(node, ArraySpec | ListSpec)

@@ -149,6 +149,12 @@ def python_type(value: Any) -> type:
     return _STAND_INS.get(type(value), type(value))
 
 
+def visible_type(value: Any) -> type:
+    """As `python_type`, but the user's own class where one of the compiler's stands for it."""
+    cls = python_type(value)
+    return vars(cls).get("_stands_for", cls) if type(value) is Record else cls
+
+
 _STAND_INS: dict[type, type] = {
     Array: np.ndarray,
     Text: str,
@@ -168,4 +174,4 @@ def describe(value: Any) -> str:
         return f"a {len(value.shape)}-d array of {value.dtype}"
     if type(value) is tuple:
         return f"a tuple of {len(value)}"
-    return str(kind_of(value) or python_type(value).__name__)
+    return str(kind_of(value) or visible_type(value).__name__)

@@ -171,6 +171,8 @@ class Provenance(NamedTuple):
     buffers: frozenset[Slot | str | None] = frozenset({None})
     """What it may point into: per-thread arrays, each as a slot that holds `None` unless the array
     is stale; `Disjoint`s, by name; or `None`, for any other memory. See `flow.aliases`."""
+    chosen_by: Ownership | None = None
+    """For a `Disjoint` from a list, the owned index of its position, if it had one."""
 
 
 @dataclass(eq=False, repr=False, slots=True)

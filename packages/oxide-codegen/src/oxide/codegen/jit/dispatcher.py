@@ -28,6 +28,7 @@ from oxide.codegen.jit.examples import (
     options_for,
     size_of,
 )
+from oxide.codegen.jit.list_forms import ListForms
 from oxide.codegen.jit.parameters import CurrentParameters, Parameters
 from oxide.codegen.jit.pickling import Picklable
 from oxide.codegen.jit.specialization import (
@@ -41,6 +42,7 @@ from oxide.codegen.target import Target
 from oxide.runtime import BoundedCache, Device, default_device, process_locks
 from oxide.runtime.abi import MAX_THREADS, Dim3
 from oxide.runtime.backend import PROFILE_FOLDER
+from oxide.runtime.calls.array_lists import ArrayList, with_members
 from oxide.runtime.host import (
     ArgumentGuards,
     Geometry,
@@ -91,6 +93,7 @@ class Kernel(Picklable, Method, Launchable):
         self._recompiles = 0
         self._is_interpretable = not str(function.__globals__.get("__name__")).startswith("oxide.")
         self._interpreters = BoundedCache[tuple[Any, str], Any](_KEPT_INTERPRETERS)
+        self._lists = ListForms()
         Picklable.__init__(self, function, options, scope)
         Method.__init__(self, function)
         Launchable.__init__(self)
@@ -122,19 +125,36 @@ class Kernel(Picklable, Method, Launchable):
             tracer.refuse(f"call `{self.name}.compile`", "launching the kernel is enough")
         chosen = Target.named(target or default_device().target)
         try:
-            signature, leaves = self._parameters.describe(args, kwargs)
+            signature, leaves = self._parameters.describe(args, kwargs, self._lists.shortest)
             primary = self._lookup(signature, chosen.name)
             outline = functools.partial(self._outline, primary, signature, chosen, leaves)
             example = expected_example(leaves, self._options, outline)
             return self._build(primary, signature, chosen.name, example)
         except CompileError as error:
-            raise without_frames(error) from None
+            if (retry := self._retry_for(error, args, kwargs)) is None:
+                raise without_frames(error) from None
+        return retry(lambda: self.compile(*args, target=target, **kwargs))  # type: ignore[no-any-return]
 
     def describe_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
-        signature, leaves = self._parameters.describe(args, kwargs)
-        if Spec in map(type, leaves):
+        return self._real(*self._parameters.describe(args, kwargs))
+
+    def _describe_launch(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[Any]]:
+        return self._real(*self._parameters.describe(args, kwargs, self._lists.shortest))
+
+    def _real(self, signature: Any, leaves: list[Any]) -> tuple[Any, list[Any]]:
+        classes = {*map(type, leaves)}
+        if Spec in (map(type, with_members(leaves)) if ArrayList in classes else classes):
             raise TypeError(f"a launch of {self.name} needs real arguments, not a spec or a type")
         return signature, leaves
+
+    def _retry_for(
+        self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Callable[[], Any]], Any] | None:
+        return self._lists.retry_for(
+            error, functools.partial(self._parameters.describe, args, kwargs)
+        )
 
     def select_image(
         self,
@@ -277,7 +297,7 @@ class Kernel(Picklable, Method, Launchable):
                 f"kernel {self.name} keeps recompiling, because a name that it reads keeps"
                 " changing; pass that value as an argument",
                 RuntimeWarning,
-                stacklevel=7,
+                stacklevel=8,
             )
         return primary
 

@@ -226,7 +226,7 @@ def runtime_quantities(params: Sequence[abi.Param]) -> dict[Quantity, abi.Quanti
     """What the runtime calls each of the IR's quantities, which number the machine parameters."""
     quantities: list[abi.Quantity] = []
     for leaf, param in enumerate(params):
-        if isinstance(param, abi.ScalarParam):
+        if not isinstance(param, abi.ArrayParam):
             quantities.append(abi.Quantity("value", leaf))
         else:
             axes = range(param.spec.ndim)

@@ -5,6 +5,7 @@ import functools
 import inspect
 import typing
 from collections import ChainMap
+from collections.abc import Mapping
 from types import FunctionType, NoneType, UnionType
 from typing import Annotated, Any, TypeVar
 
@@ -81,8 +82,10 @@ class WrapperParameters(Parameters):
 
     keeps_call = True
 
-    def describe(self, args: Any, kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
-        nodes, leaves = super().describe(args, kwargs)
+    def describe(
+        self, args: Any, kwargs: dict[str, Any], shortest: Mapping[type, int] | None = None
+    ) -> tuple[tuple[Any, ...], list[Any]]:
+        nodes, leaves = super().describe(args, kwargs, shortest)
         return (*nodes, Fixed((len(args), tuple(kwargs)))), leaves
 
     def arguments(self, nodes: tuple[Any, ...]) -> list[Argument]:

@@ -405,6 +405,8 @@ def format_node(node: Node) -> str:
     if isinstance(node, ArraySpec):
         axes = ", ".join("::1" if axis == node.unit_axis else ":" for axis in range(node.ndim))
         return f"{type_of_dtype(node.dtype) or node.dtype}[{axes}]{' aligned' * node.aligned}"
+    if isinstance(node, abi.ListSpec):
+        return f"{node.cls.__name__}[{format_node(node.member)}]"
     if isinstance(node, Fixed):
         return str(getattr(node.value, "__name__", None) or reprlib.repr(node.value))
     if isinstance(node, Compound):

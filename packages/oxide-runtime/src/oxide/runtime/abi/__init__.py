@@ -29,6 +29,8 @@ from oxide.runtime.abi.parameters import (
     ArraySpec,
     Expression,
     HiddenParam,
+    ListParam,
+    ListSpec,
     Param,
     Quantity,
     ScalarParam,

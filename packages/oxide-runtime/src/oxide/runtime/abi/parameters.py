@@ -61,7 +61,35 @@ class ScalarParam(NamedTuple):
     dtype: np.dtype[Any]
 
 
-Param = ArrayParam | ScalarParam
+class ListSpec(NamedTuple):
+    """What compiled code may assume about a list or a tuple of like arrays, its *members*."""
+
+    cls: type
+    member: ArraySpec
+
+
+class ListParam(NamedTuple):
+    """The first of the three parameters of such a list, whatever its length.
+
+    It is a null pointer, of which each member's address is an offset, so that the compiler can tell
+    which list an access is to. Then come two `ScalarParam`s: the address of a table in the device's
+    memory, and its number of rows. Each row has the words that an `ArrayParam` would be passed as.
+    """
+
+    name: str
+    spec: ArraySpec
+    access: Access
+    written: bool
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint64)
+
+    def member(self, position: int) -> ArrayParam:
+        return ArrayParam(f"{self.name}[{position}]", *self[1:])
+
+
+Param = ArrayParam | ScalarParam | ListParam
 
 
 class TensorMapParam(NamedTuple):

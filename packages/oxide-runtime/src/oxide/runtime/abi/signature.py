@@ -3,6 +3,7 @@
 It has one node for each parameter:
 
 - an `ArraySpec`, for an array;
+- a `ListSpec`, for a list of like arrays that is passed as a table;
 - the class of a number;
 - `Fixed`, for a constant;
 - `Compound`, for a tuple, an object or a function, with a node for each of its parts.

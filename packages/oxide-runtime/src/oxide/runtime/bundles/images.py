@@ -27,6 +27,7 @@ from oxide.runtime.abi import (
     HiddenParam,
     KernelImage,
     LaunchContract,
+    ListParam,
     Param,
     PrintFormat,
     PrintLog,
@@ -112,12 +113,17 @@ def _write_param(param: Param) -> dict[str, Any]:
         return {"name": param.name, "kind": "scalar", "dtype": param.dtype.name}
     spec = param.spec._asdict() | {"dtype": write_dtype(param.spec.dtype)}
     use = {"access": param.access, "written": param.written}
-    return {"name": param.name, "kind": "array", **spec, **use}
+    return {
+        "name": param.name,
+        "kind": "list" if isinstance(param, ListParam) else "array",
+        **spec,
+        **use,
+    }
 
 
 def _read_param(field: Field) -> Param:
     name = field["name"].text()
-    if field["kind"].choice(("scalar", "array")) == "scalar":
+    if (kind := field["kind"].choice(("scalar", "array", "list"))) == "scalar":
         return ScalarParam(name, read_number_type(field["dtype"], real=True).dtype)
     ndim = field["ndim"].integer(0, MAX_AXES)
     spec = ArraySpec(
@@ -128,7 +134,9 @@ def _read_param(field: Field) -> Param:
         field["narrow"].flag(),
     )
     access = field["access"].choice(("read", "mut", "disjoint"))
-    return ArrayParam(name, spec, access, field["written"].flag())
+    return (ListParam if kind == "list" else ArrayParam)(
+        name, spec, access, field["written"].flag()
+    )
 
 
 def _read_map(field: Field, params: Sequence[Param]) -> TensorMapParam:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from oxide.runtime.abi import ListSpec
 from oxide.runtime.abi.signature import (
     TIME_CLASSES,
     ByIdentity,
@@ -47,6 +48,9 @@ class Guard(NamedTuple):
     parts: tuple["Guard", ...] = ()
 
 
+FIRST_MEMBER = 1 << 20
+"""The members of a call's tables are numbered from here, apart from its other leaves."""
+
 _ANYTHING = Guard("attributes", expected=())
 
 
@@ -59,6 +63,8 @@ class ArgumentGuards(NamedTuple):
     """Each default value that the call used, with its guard, since it may be mutable."""
     conditions: Sequence[Callable[[], bool]] = ()
     """Each must also give `True`."""
+    members: Sequence[Any] = ()
+    """The arrays of the lists that are passed as tables, as the caller passed them."""
 
 
 def guard_call(
@@ -94,7 +100,7 @@ def guard_call(
         return None
     positional = Guard("items", parts=tuple(guards[at] for at in range(len(args))))
     named = _dict_guard(None, kwargs, [guards[name] for name in kwargs])
-    return ArgumentGuards(positional, named, builder.leaves, defaults)
+    return ArgumentGuards(positional, named, builder.leaves, defaults, members=builder.members)
 
 
 class _UnguardableError(Exception):
@@ -107,12 +113,19 @@ class _GuardBuilder:
     def __init__(self, reader: CallReader, pinned: Container[int]) -> None:
         self._reader, self._pinned = reader, pinned
         self.leaves: list[Any] = []
+        self.members: list[Any] = []
 
     def guard(self, value: Any, node: Node) -> Guard:
         if isinstance(node, Fixed):
             return _ANYTHING if value is Unreadable else _constant_guard(value)
         if isinstance(node, Compound):
             return self._compound(value, node)
+        if isinstance(node, ListSpec):
+            numbered = enumerate(value, FIRST_MEMBER + len(self.members))
+            parts = tuple(Guard("leaf", type(member), number) for number, member in numbered)
+            self.leaves += None, None, len(value)
+            self.members += value
+            return Guard("items", node.cls, parts=parts)
         position = len(self.leaves)
         self.leaves.append(value)
         same_value = (_constant_guard(value),) if position in self._pinned else ()

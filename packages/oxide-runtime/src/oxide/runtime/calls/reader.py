@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from types import (
@@ -36,6 +36,7 @@ from oxide.runtime.abi.signature import (
     record_fields,
 )
 from oxide.runtime.bounded_cache import BoundedCache
+from oxide.runtime.calls.array_lists import Leaves, read_list
 from oxide.runtime.calls.attributes import (
     Uses,
     attribute_uses,
@@ -54,6 +55,10 @@ Parts = tuple[Form, Any, dict[Any, Any]]
 """A `Compound`'s form and facts, and its parts by name."""
 
 MAX_LEAVES = 512
+_FEWER = (
+    "use an array, or a list of arrays of one dtype and rank, which counts as three in a kernel's"
+    " own launch or `bind`"
+)
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -149,6 +154,9 @@ class CallReader:
             if _overrides_arithmetic(cls):
                 raise TypeError(f"a {cls.__name__} has operators of its own; pass it as a `Const`")
             return self.split(int(value) if isinstance(value, int) else float(value), leaves)
+        may_be_table = cls in (list, tuple) and type(leaves) is Leaves
+        if may_be_table and (table := read_list(value, cast(Leaves, leaves), self.stand_in)):
+            return table
         value = self.unwrap(value)
         if id(value) in within and cls is not FunctionType:
             raise TypeError(f"a {cls.__name__} that contains itself cannot be passed to a kernel")
@@ -158,13 +166,18 @@ class CallReader:
         within = (*within, id(value))
         nodes = tuple([self.split(part, leaves, within) for part in parts.values()])
         if len(leaves) > MAX_LEAVES:
-            raise TypeError(f"a kernel takes at most {MAX_LEAVES} numbers and arrays; use an array")
+            raise TypeError(f"a kernel takes at most {MAX_LEAVES} numbers and arrays; {_FEWER}")
         # 1, 1.0 and True are equal keys, which a kernel can tell apart.
         names = (k if type(k) is str else Fixed(k) for k in parts) if facts is dict else parts
         return Compound(form, facts, tuple(names), nodes)
 
-    def describe(self, args: Any, kwargs: dict[str, Any]) -> tuple[Signature, list[Any]]:
-        """The signature and the leaves of a call. Raises `TypeError`, naming the parameter."""
+    def describe(
+        self, args: Any, kwargs: dict[str, Any], shortest: Mapping[type, int] | None = None
+    ) -> tuple[Signature, list[Any]]:
+        """The signature and the leaves of a call. Raises `TypeError`, naming the parameter.
+
+        With `shortest`, lists of like arrays are tables, as `Leaves` says.
+        """
         if kwargs or not self._is_plain or len(args) != len(self._readers):
             bound = self.bind(args, kwargs)
             bound.apply_defaults()
@@ -173,6 +186,9 @@ class CallReader:
             args = self._unify(list(args))
         nodes: list[Node] = []
         leaves: list[Any] = []
+        if shortest is not None:
+            leaves = Leaves()
+            leaves.shortest = shortest
         try:
             for read, value in zip(self._readers, args, strict=False):
                 nodes.append(read(value, leaves))

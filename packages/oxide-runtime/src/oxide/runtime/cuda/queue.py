@@ -146,6 +146,11 @@ class CudaQueue(Queue):
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
         self._context.submit(cu.cuMemcpyHtoDAsync, address, host_address, nbytes, self.stream)
 
+    def upload_now(self, address: int, host_address: int, nbytes: int) -> None:
+        submit = self._context.submit_relaxed
+        submit(cu.cuMemcpyHtoDAsync, address, host_address, nbytes, self.stream)
+        submit(cu.cuStreamSynchronize, self.stream)
+
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         self._context.submit(cu.cuMemcpyDtoHAsync, host_address, address, nbytes, self.stream)
 

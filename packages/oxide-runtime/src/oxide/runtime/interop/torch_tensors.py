@@ -82,6 +82,10 @@ class _TorchStorage(Storage):
         return self._mark_each
 
     def _mark_each(self, owners: Sequence[Any]) -> None:
+        is_tracked = self._torch.is_grad_enabled() or self.forward_ad._current_level >= 0
+        if not is_tracked and all(isinstance(x, self._torch.Tensor) for x in owners):
+            self._increment_version(owners)
+            return
         for owner in owners:
             self.mark_written(owner)
 

@@ -10,10 +10,10 @@ from oxide.runtime.commands import Geometry
 from oxide.runtime.cpu.backend import model_of
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.interop.adapters import view
-from oxide.runtime.launching.loaded_kernel import Config, load_kernel
+from oxide.runtime.launching.loaded_kernel import Config, LoadedKernel, load_kernel
 from oxide.runtime.launching.provider import KernelProvider
 from oxide.runtime.launching.staging import CheckerStaging
-from oxide.runtime.launching.submission import find_lent, launch_and_print, submit
+from oxide.runtime.launching.submission import find_lent, launch_and_print, submit, with_lists
 from oxide.runtime.scope import LAUNCH_MODE
 
 
@@ -62,10 +62,11 @@ class CheckedLaunch:
             raise
 
     def _run(self, leaves: Sequence[Any]) -> None:
-        kernel, device = self._kernel, self._device
+        (kernel, leaves), device = with_lists(self._kernel, leaves), self._device
         kernel.check_access(leaves)
         lent = find_lent(kernel, leaves, device)
-        run = partial(submit, kernel, self._config, stream=0, lent=lent, enqueue=self._enqueue)
+        enqueue = self._enqueue and partial(self._enqueue, kernel)
+        run = partial(submit, kernel, self._config, stream=0, lent=lent, enqueue=enqueue)
         if not device.is_gpu:
             run(leaves)
             return
@@ -78,8 +79,10 @@ class CheckedLaunch:
         finally:
             staging.copy_back()
 
-    def _interpret(self, config: Config, leaves: Sequence[Any], queue: Queue) -> None:
-        self._kernel.pack(config, leaves, queue)  # TMA may refuse an array.
+    def _interpret(
+        self, kernel: LoadedKernel, config: Config, leaves: Sequence[Any], queue: Queue
+    ) -> None:
+        kernel.pack(config, leaves, queue)  # TMA may refuse an array.
         self._interpreter(leaves, self._geometry)
 
 

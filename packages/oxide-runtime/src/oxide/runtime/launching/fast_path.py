@@ -27,6 +27,7 @@ from oxide.runtime.launching.plan import (
     ArrayGuards,
     LaunchPlan,
     Leaf,
+    ListGuards,
     PlannedLaunch,
     Region,
     ViewGuards,
@@ -268,6 +269,8 @@ class _Generator:
                 f"{array} = {self._name(allocate)}(); at{leaf} = {array}{reader.address}"
             )
         queue_for = ordering.device._backend.queue_for if ordering.library else None
+        if plan.lists is not None:
+            self._find_table(plan.lists, queue_for)
         for launch in plan.launches:
             start = self._pack(launch, queue_for)
             self._lines += *before, start
@@ -275,6 +278,17 @@ class _Generator:
         if plan.enqueue is not None:
             self._lines += *before, f"{self._name(plan.enqueue)}({self._queue(queue_for)})"
         self._lines += after
+
+    def _find_table(self, lists: ListGuards, queue_for: _QueueFor) -> None:
+        name, addresses = self._name, "".join(f"at{leaf}, " for leaf in lists.members)
+        self._lines.append(f"placed = {name(lists.placement)}(({addresses}))")
+        self._miss_if("not placed.is_separate")
+        for leaf, low, high, is_disjoint in lists.others:
+            span = f"at{leaf} + {name(low)}, at{leaf} + {name(high)}"
+            self._miss_if(f"not placed.is_clear({span}, {is_disjoint})")
+        self._lines.append(f"placed.table.use_on({self._queue(queue_for)})")
+        for leaf, offset in lists.offsets.items():
+            self._leaves[leaf] = f"placed.table.address + {name(offset)}"
 
     def _queue(self, queue_for: _QueueFor) -> str:
         return f"{self._name(queue_for)}(stream)" if queue_for else "stream"

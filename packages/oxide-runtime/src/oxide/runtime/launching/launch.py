@@ -12,6 +12,7 @@ from oxide.runtime import discovery
 from oxide.runtime.abi import Dim3
 from oxide.runtime.backend import Device
 from oxide.runtime.bounded_cache import BoundedCache
+from oxide.runtime.calls.array_lists import ArrayList, Leaves, with_members
 from oxide.runtime.commands import SINGLE, Geometry
 from oxide.runtime.errors import AliasError, LaunchError
 from oxide.runtime.interop.adapters import view
@@ -182,7 +183,18 @@ class Launch:
                 if fast_path(args, kwargs):
                     return
 
-        signature, leaves = kernel.describe_call(args, kwargs)
+        try:
+            self._launch(args, kwargs, has_plans)
+            return
+        except Exception as error:
+            if (retry := kernel._retry_for(error, args, kwargs)) is None:
+                raise
+        retry(partial(self._launch, args, kwargs, has_plans))
+
+    def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_plans: bool) -> None:
+        """The general path."""
+        kernel, geometry = self._kernel, self._geometry
+        signature, leaves = kernel._describe_launch(args, kwargs)
         if geometry.is_empty:
             return
         if capturing():
@@ -228,10 +240,21 @@ class Launch:
         The function keeps the arrays alive. Each call chooses its stream, and borrows host
         arrays, afresh. Raises as calling the launch does.
         """
-        signature, leaves = self._kernel.describe_call(args, kwargs)
+        try:
+            return self._bind(args, kwargs)
+        except Exception as error:
+            if (retry := self._kernel._retry_for(error, args, kwargs)) is None:
+                raise
+        return retry(partial(self._bind, args, kwargs))  # type: ignore[no-any-return]
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], None]:
+        kernel, tracer = self._kernel, TRACER.get()
+        signature, leaves = (kernel.describe_call if tracer else kernel._describe_launch)(
+            args, kwargs
+        )
         if self._geometry.is_empty:
             return lambda: None
-        if tracer := TRACER.get():
+        if tracer:
             return partial(tracer.launch, self, signature, leaves)
         return untraced(self._prepare(signature, leaves)[1].bind(leaves))
 
@@ -314,7 +337,8 @@ class Launch:
 def device_of(leaves: Sequence[Any]) -> Device:
     """The device of a launch that names none: its first device array's, else the current one."""
     for leaf in leaves:
-        if type(leaf) is ArrayView and (device := leaf._storage.device) is not None:
+        array = leaf.members[0] if type(leaf) is ArrayList else leaf
+        if type(array) is ArrayView and (device := array._storage.device) is not None:
             return device
     return current_device()
 
@@ -324,6 +348,8 @@ def call_outline(
 ) -> tuple[Any, ...]:
     """A cheap key that calls of one signature share if the same plan would probably take them."""
     layouts = [leaf._layout for leaf in leaves if type(leaf) is ArrayView]
+    if type(leaves) is Leaves:
+        layouts += [one._layout for one in with_members(leaves)[len(leaves) :]]
     keywords = (*kwargs, *map(type, kwargs.values())) if kwargs else ()
     return *map(type, args), *keywords, *layouts
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from oxide.runtime.abi import ArrayParam, KernelImage
+from oxide.runtime.abi import ArrayParam, KernelImage, ListParam, Param
 from oxide.runtime.backend import PROFILE_FOLDER, Device, Program, Queue
 from oxide.runtime.bounded_cache import BoundedCache
 from oxide.runtime.commands import Geometry, ParameterBuffer
@@ -14,9 +14,12 @@ from oxide.runtime.launching.geometry import check_geometry, physical_geometry
 from oxide.runtime.launching.packing import Packer, geometry_bytes, tensor_map_fields
 from oxide.runtime.layout import Layout
 from oxide.runtime.storage import Storage
+from oxide.runtime.transfer import overlap_groups
 from oxide.runtime.views import ArrayView
 
 _CACHE_ENTRIES = 1024
+_LIST_LENGTHS = 32
+_MANY_ARRAYS = 32
 
 LOADED: dict[tuple[int, Device], "LoadedKernel"] = {}
 """By the image's identity. An entry is dropped with its image, and so must not refer to it."""
@@ -60,6 +63,8 @@ class LoadedKernel:
         arrays: The positions of the array parameters.
         written: The positions of those that the kernel writes.
         disjoint: The positions of those that may overlap nothing.
+        lists: The lists of arrays that are passed as tables, by position.
+        by_lengths: For each tuple of their lengths, a `tables.ListKernel`.
         computed: The hidden parameters that depend on the leaves.
         encoded_maps: The TMA descriptors that `encode_map` has made.
         view_launchers: The fast path that launches on views of any layout, for each library
@@ -68,26 +73,31 @@ class LoadedKernel:
 
     def __init__(self, image: KernelImage, device: Device) -> None:
         self.name = image.name
-        self.params = image.params
         self.print_log = image.print_log
         self.tensor_maps = image.tensor_maps
         self.tiling = image.contract.tiling
         self.device = device
         self.program = _load(image, device)
 
-        arrays = {i: p for i, p in enumerate(image.params) if isinstance(p, ArrayParam)}
-        self.arrays = tuple(arrays)
-        self.written = tuple(i for i, param in arrays.items() if param.written)
-        self.disjoint = tuple(i for i, param in arrays.items() if param.access == "disjoint")
+        self._set_params(image.params)
+        self.lists = {i: p for i, p in enumerate(image.params) if isinstance(p, ListParam)}
+        self.by_lengths = BoundedCache[tuple[int, ...], Any](_LIST_LENGTHS)
         self.encoded_maps = BoundedCache[tuple[int, int, Layout], bytes](_CACHE_ENTRIES)
         self.view_launchers: dict[Storage | None, Callable[..., bool | None]] = {}
         self._contract = image.contract
         self._configs = BoundedCache[Geometry, Config](_CACHE_ENTRIES)
         self._packer = Packer(image, device._backend.spare_address)
         self.pack_into, self.computed = self._packer.pack_into, self._packer.computed
-        self._uses = [(i, param.written) for i, param in arrays.items()]
         # The driver reads the buffer without the GIL, so threads cannot share one.
         self._local = threading.local()
+
+    def _set_params(self, params: Sequence[Param]) -> None:
+        self.params = params
+        arrays = {i: p for i, p in enumerate(params) if isinstance(p, ArrayParam)}
+        self.arrays = tuple(arrays)
+        self.written = tuple(i for i, param in arrays.items() if param.written)
+        self.disjoint = tuple(i for i, param in arrays.items() if param.access == "disjoint")
+        self._uses = [(i, param.written) for i, param in arrays.items()]
 
     def subject(self, position: int) -> str:
         """Name a parameter, for a message."""
@@ -115,6 +125,9 @@ class LoadedKernel:
         for position in self.written:
             if leaves[position]._storage.readonly:
                 raise LaunchError(f"{self.subject(position)} is written, but is read-only")
+        near: dict[int, list[int]] = {}
+        if self.disjoint and len(self.arrays) > _MANY_ARRAYS:  # Too many to test each pair.
+            near = {at: group for group in overlap_groups(leaves, self.arrays) for at in group}
         for position in self.disjoint:
             view = leaves[position]
             layout = view._layout
@@ -124,7 +137,7 @@ class LoadedKernel:
                     f"(shape {view.shape}, strides {view.strides})"
                 )
             low, high = view.address + layout.low, view.address + layout.high
-            for index in self.arrays:
+            for index in near.get(position, self.arrays):
                 other = leaves[index]
                 if (
                     index != position

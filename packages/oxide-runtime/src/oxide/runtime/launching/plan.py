@@ -17,7 +17,7 @@ import numpy as np
 
 from oxide.runtime.abi import VECTOR_BYTES, ShapeGuard
 from oxide.runtime.backend import PER_THREAD_STREAM, Device, Queue
-from oxide.runtime.calls.guards import ArgumentGuards, Guard
+from oxide.runtime.calls.guards import FIRST_MEMBER, ArgumentGuards, Guard
 from oxide.runtime.commands import Geometry
 from oxide.runtime.interop.adapters import layout_guard_for
 from oxide.runtime.interop.layout_guards import LayoutGuard
@@ -77,6 +77,18 @@ class ViewGuards(NamedTuple):
     disjoint: Sequence[int]
 
 
+class ListGuards(NamedTuple):
+    """Finds the table for the leaves that are members of lists, and guards against overlaps."""
+
+    members: Sequence[int]
+    placement: Callable[[tuple[int, ...]], Any]
+    """Gives the `tables.Placement` for the members' addresses."""
+    others: Sequence[tuple[int, int, int, bool]]
+    """Each other array, the bounds of its span from its address, and whether it is `Disjoint`."""
+    offsets: Mapping[int, int]
+    """The leaves that are addresses in the table, with their offsets from its start."""
+
+
 class LaunchPlan(NamedTuple):
     """Guards, then work, then a result."""
 
@@ -87,6 +99,7 @@ class LaunchPlan(NamedTuple):
     selections: Sequence[tuple[weakref.ref[Selection], Sequence[int]]] = ()
     """Each must be alive and current. Its named arrays become the leaves with these numbers."""
     arrays: ArrayGuards | ViewGuards | None = None
+    lists: ListGuards | None = None
     conditions: Sequence[tuple[Callable[[], Any], Any]] = ()
     """Functions of state that only the user's objects know, each with what it must give."""
     shape_guards: Sequence[ShapeGuard] = ()
@@ -111,18 +124,25 @@ def plan_kernel_call(
     """Plan a launch that has just been made, if the fast path can repeat it."""
     given = [*guards.leaves, *selection.named_arrays]
     # With no array among the arguments, the device would depend on the enclosing stream.
-    has_device = bool(kernel.arrays) and kernel.arrays[0] < len(guards.leaves)
+    has_device = min((*kernel.arrays, *kernel.lists), default=len(given)) < len(guards.leaves)
     if not has_device or not selection.is_reusable or kernel.print_log is not None:
         return None
     views = {at: leaves[at] for at in kernel.arrays}
-    numbers = [at for at in range(len(leaves)) if at not in views]
+    of_lists = {at + word for at in kernel.lists for word in range(3)}
+    numbers = [at for at in range(len(leaves)) if at not in views and at not in of_lists]
     if not all(_packs_alike(given[at], leaves[at]) for at in numbers):
         return None
-    values = [
+    values: list[Any] = [
         Region(at, 0, leaf._layout) if at in views else Leaf(at) for at, leaf in enumerate(leaves)
     ]
+    for at in kernel.lists:
+        values[at], values[at + 2] = 0, leaves[at + 2]
     launch = PlannedLaunch(kernel, kernel.configure(geometry), values)
-    plan = plan_launches([launch], {at: given[at] for at in views}, views, kernel.disjoint)
+    arrays = {at: given[at] for at in views}
+    if kernel.lists:
+        plan = _plan_with_lists(launch, arrays, guards.members, leaves)
+    else:
+        plan = plan_launches([launch], arrays, views, kernel.disjoint)
     named = range(len(guards.leaves), len(leaves))
     return plan and _with_arguments(plan, guards)._replace(
         selections=[(weakref.ref(selection), named)] if named or selection.is_current else (),
@@ -130,11 +150,31 @@ def plan_kernel_call(
     )
 
 
+def _plan_with_lists(
+    launch: PlannedLaunch, arrays: Mapping[int, Any], members: Sequence[Any], leaves: Sequence[Any]
+) -> LaunchPlan | None:
+    from oxide.runtime.launching.tables import expanded
+
+    kernel, leaves = expanded(launch.kernel, leaves)
+    numbered, shift = dict(enumerate(members, FIRST_MEMBER)), FIRST_MEMBER - kernel.first_member
+    views = {at: leaves[at] for at in arrays} | {at: leaves[at - shift] for at in numbered}
+    written = {at + shift for at in kernel.written}
+    writes = {at: at in written for at in numbered}
+    plan = plan_launches([launch], {**arrays, **numbered}, views, launch.kernel.disjoint, writes)
+    if plan is None:
+        return None
+    tables, layouts = kernel.tables(leaves), {at: leaves[at]._layout for at in arrays}
+    others = [(at, one.low, one.high, at in kernel.disjoint) for at, one in layouts.items()]
+    offsets = {at + 1: offset for at, offset in tables.offsets.items()}
+    return plan._replace(lists=ListGuards([*numbered], tables.at, others, offsets))
+
+
 def plan_launches(
     launches: Sequence[PlannedLaunch],
     arrays: Mapping[int, Any],
     views: Mapping[int, ArrayView],
     exclusive: Collection[int],
+    members: Mapping[int, bool] | None = None,
 ) -> LaunchPlan | None:
     """Plan launches on regions of one library's arrays. The caller adds where those come from.
 
@@ -142,6 +182,7 @@ def plan_launches(
         arrays: The leaves that are existing arrays.
         views: A view of each of those, and of each allocation.
         exclusive: The leaves that may overlap no other.
+        members: Those of `arrays` that are in tables, and whether each is written.
     """
     if (guards := _guard_arrays(arrays, views)) is None:
         return None
@@ -151,14 +192,15 @@ def plan_launches(
             return None
         if not all(type(values[at]) is Region and values[at].layout.size for at in kernel.arrays):
             return None
-    spans = {at: views[at]._layout for at in arrays}
+    members = members or {}
+    spans = {at: views[at]._layout for at in arrays if at not in members}
     separations = [
         (i, j, spans[i].low - spans[j].high, spans[i].high - spans[j].low)
-        for i in arrays
-        for j in (arrays if i in exclusive else ())
+        for i in spans
+        for j in (spans if i in exclusive else ())
         if j != i
     ]
-    written = written_leaves(launches)
+    written = written_leaves(launches) | {at for at in members if members[at]}
     assert storage.device is not None
     ordering = Ordering(storage.device, {at: at in written for at in arrays})
     if guards.reader.has_current_stream:

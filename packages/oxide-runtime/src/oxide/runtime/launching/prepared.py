@@ -5,11 +5,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from oxide.runtime.backend import Queue
+from oxide.runtime.calls.array_lists import with_members
 from oxide.runtime.launching.checked import DeferredCheckedLaunch, is_diverted
 from oxide.runtime.launching.fast_path import compile_plan
 from oxide.runtime.launching.loaded_kernel import Config, LoadedKernel
 from oxide.runtime.launching.plan import PlannedLaunch, plan_bound
-from oxide.runtime.launching.submission import find_lent, launch_general, launch_leaves, submit
+from oxide.runtime.launching.submission import (
+    find_lent,
+    launch_general,
+    launch_leaves,
+    submit,
+    with_lists,
+)
 from oxide.runtime.ordering import Step, perform, retained
 from oxide.runtime.scope import LAUNCH_MODE, capturing
 from oxide.runtime.views import ArrayView, locations_of, reallocated
@@ -37,20 +44,22 @@ class PreparedLaunch(NamedTuple):
         kernel, config, _, checked = self
         # A kernel that prints lacks its log until it is launched, and is checked then.
         prints = kernel.print_log is not None
+        given = leaves
         if not prints:
+            kernel, leaves = with_lists(kernel, leaves)
             kernel.check_access(leaves)
         lent = [] if prints else find_lent(kernel, leaves, kernel.device)
 
         def run(queue: Queue) -> None:
             if LAUNCH_MODE.get() and is_diverted(checked.provider):
-                checked(leaves)
+                checked(given)
             elif prints:
                 launch_general(kernel, config, leaves, queue)
             else:
                 submit(kernel, config, leaves, queue, lent)
 
         if prints or lent:
-            arrays = [(leaf, True) for leaf in leaves if type(leaf) is ArrayView]
+            arrays = [(leaf, True) for leaf in with_members(given) if type(leaf) is ArrayView]
             return Step(kernel.device, arrays, None, run)
         # TMA may refuse an array.
         kernel.pack(config, leaves, kernel.device._backend.default_queue)
@@ -72,5 +81,7 @@ class PreparedLaunch(NamedTuple):
 
         if step.enqueue is None or (plan := plan_bound(step.device, step.uses, stream)) is None:
             return general
+        if self.kernel.lists:
+            return compile_plan(plan._replace(enqueue=step.enqueue, result=None, fallback=general))
         launch = PlannedLaunch(self.kernel, self.config, leaves)
         return compile_plan(plan._replace(launches=[launch], result=None, fallback=general))

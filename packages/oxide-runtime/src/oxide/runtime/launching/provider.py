@@ -72,6 +72,18 @@ class KernelProvider(ABC):
         The leaves are the run-time values: `ArrayView`s, and Python or NumPy numbers.
         """
 
+    def _describe_launch(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, list[Any]]:
+        """As `describe_call`, for a caller that also takes lists of arrays as tables."""
+        return self.describe_call(args, kwargs)
+
+    def _retry_for(
+        self, error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Callable[[], Any]], Any] | None:
+        """If a call raised `error`, and its lists have another form: what repeats it in that."""
+        return None
+
     @abstractmethod
     def select_image(
         self,

@@ -21,7 +21,7 @@ from oxide.runtime.ordering import choose_queue, in_order
 
 def launch_leaves(kernel: LoadedKernel, config: Config, leaves: Sequence[Any], stream: Any) -> None:
     """Launch a call that has been described: by the kernel's plan for views, if that takes it."""
-    if stream is None and kernel.arrays and kernel.print_log is None:
+    if stream is None and kernel.arrays and kernel.print_log is None and not kernel.lists:
         storage = leaves[kernel.arrays[0]]._storage
         if storage.device is kernel.device and not storage.readonly:
             library, launchers = (
@@ -41,10 +41,20 @@ def launch_general(
     """Check the arrays, launch, and write out what the kernel prints."""
 
     def launch(leaves: Sequence[Any]) -> None:
-        kernel.check_access(leaves)
-        submit(kernel, config, leaves, stream, find_lent(kernel, leaves, kernel.device))
+        whole, leaves = with_lists(kernel, leaves)
+        whole.check_access(leaves)
+        submit(whole, config, leaves, stream, find_lent(whole, leaves, kernel.device))
 
     launch_and_print(kernel.print_log, kernel.device, leaves, launch)
+
+
+def with_lists(kernel: LoadedKernel, leaves: Sequence[Any]) -> tuple[LoadedKernel, Sequence[Any]]:
+    """The kernel and its leaves, with the members of any lists as further arguments."""
+    if not kernel.lists:
+        return kernel, leaves
+    from oxide.runtime.launching.tables import expanded
+
+    return expanded(kernel, leaves)
 
 
 def find_lent(kernel: LoadedKernel, leaves: Sequence[Any], device: Device) -> list[int]:
