@@ -15,7 +15,7 @@ from oxide.codegen.frontend.data.arrays import load
 from oxide.codegen.frontend.data.objects import construct, initialize, is_generated, special_method
 from oxide.codegen.frontend.data.sequences import RUN_TIME, as_host
 from oxide.codegen.frontend.faults import fail, literal
-from oxide.codegen.frontend.flow.unions import split_union
+from oxide.codegen.frontend.flow.unions import split_union, split_unions
 from oxide.codegen.frontend.guards import ml_dtypes_name
 from oxide.codegen.frontend.inlining import inline, inline_function
 from oxide.codegen.frontend.intrinsics import Handler, handler_of
@@ -165,6 +165,11 @@ def _takes_numbers(function: Any) -> bool:
 def _call_intrinsic(
     cx: Context, function: Any, handler: Handler, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
+    # A join may leave one of several arrays, in different memories or of different dtypes.
+    if any(type(one) is Union and Array in map(type, one.options) for one in args):
+        return split_unions(
+            cx, args, lambda *options: _call_intrinsic(cx, function, handler, options, kwargs)
+        )
     if Array in map(type, args) and _takes_numbers(function):
         args = [load(cx, one) if type(one) is Array and not one.shape else one for one in args]
     try:
