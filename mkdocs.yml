@@ -82,6 +82,7 @@ nav:
       - Tuning: tuning.md
   - Safety and debugging:
       - safety.md
+      - debugging.md
       - checker.md
       - inspect.md
   - Hardware features:
