@@ -329,6 +329,14 @@ def test_each_case_of_map_passes_the_harness(load, monkeypatch, untimed):
         assert (results[0]["baseline"]["name"], failures) == ("copy", [])
 
 
+@pytest.mark.slow
+@pytest.mark.torch
+def test_each_optimiser_step_passes_the_harness(load, untimed):
+    for case in load("bench_optimizer_step").CASES[::2]:
+        results, failures = untimed(lambda case=case: case(lengths=[*range(4, 200, 4)]))
+        assert (len(results), failures) == (2, [])
+
+
 class ModelledWorker:
     """Stands for a worker on a GPU whose kernels take the time that the model gives for `costs`."""
 

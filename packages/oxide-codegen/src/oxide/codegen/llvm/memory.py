@@ -85,6 +85,14 @@ def store(lowering: Lowering, op: ir.Op, write: Write | None = None) -> None:
 rules.update(load=load, store=store)
 
 
+@rules("table_word")
+def _table_word(lowering: Lowering, op: ir.Op) -> Operand:
+    out, (table, row, count, stride) = lowering.out, lowering.operands(op)
+    row = out.select(out.binary("icmp ult", row, count), row, Operand("i64", "0"))
+    place = out.offset(out.offset(table, out.binary("mul", row, stride)), 8 * op.attributes["word"])
+    return out.value("i64", f"load i64, {place}, align 8")
+
+
 @rules("constant_table")
 def _constant_table(lowering: Lowering, op: ir.Op) -> Operand:
     number = op.attributes["number"]

@@ -171,6 +171,13 @@ def _load(op: Op) -> None:
     signature(op, [leading_pointer(op)], [type] * len(op.results))
 
 
+@define("table_word", attributes=("word",), pure=True)
+def _table_word(op: Op) -> None:
+    """Takes a table of i64s that never changes, a row, the number of rows and their stride in
+    bytes. Gives that `word` of the row, or of row 0 if it is out of range, so it may run early."""
+    signature(op, [leading_pointer(op), I64, I64, I64], [I64])
+
+
 @define("store", attributes=("align",), writes=lambda op: op.operands[:1], traits=("memory",))
 def _store(op: Op) -> None:
     """Stores the operands after the first to adjacent addresses."""

@@ -12,7 +12,9 @@ from oxide.codegen.frontend.data.arrays import moved
 from oxide.codegen.frontend.data.indices import checked_index, slice_axis
 from oxide.codegen.frontend.flow.unions import split_unions
 from oxide.codegen.frontend.intrinsics import primitive
+from oxide.codegen.frontend.kinds import INT
 from oxide.codegen.frontend.numbers.arithmetic import multiply
+from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.permissions import open_disjoint
 from oxide.codegen.frontend.structure import as_record
 from oxide.codegen.frontend.values import Array, Record, Scalar
@@ -96,21 +98,22 @@ def _item_of(cx: Context, table: Record, base: Array, spec: ByIdentity, key: Any
         rows, step = moved(cx, rows, multiply(cx, first, step)), multiply(cx, step, stride)
         return Record(table.cls, table.fields | {"_rows": rows, "_step": step, "_count": count})
     position = checked_index(cx, key, count, None, wrap=True)
-    member = _member(cx, base, spec.object, moved(cx, rows, multiply(cx, position, step)))
+    row = [rows.value, *(to_ir(cx, number, INT) for number in (position, count, step))]
+    member = _member(cx, base, spec.object, row)
     if is_disjoint and isinstance(key, Scalar) and key.owned is not None:
         member = replace(member, provenance=member.provenance._replace(chosen_by=key.owned))
         return open_disjoint(cx, member, []) if key.owned.axes == 1 else member
     return member
 
 
-def _member(cx: Context, base: Array, spec: ArraySpec, row: Scalar) -> Array:
-    """The array that a row of the table describes."""
+def _member(cx: Context, base: Array, spec: ArraySpec, row: list[ir.Value]) -> Array:
+    """The array that a row of the table describes. `row` has the operands of `table_word`."""
     dtype, ndim, unit_axis, is_aligned, _ = spec
     align = math.lcm(VECTOR_BYTES, dtype.alignment) if is_aligned else dtype.alignment
 
     def word(at: int, *identities: tuple[str, int]) -> Scalar:
         """The operations change nothing, but tell the passes which bits are zero."""
-        value = cx.value("load", [moved(cx, row, at * _WORD).value], ir.I64, align=_WORD)
+        value = cx.value("table_word", row, ir.I64, word=at)
         for name, operand in identities:
             value = cx.value(name, [value, ir.Constant(ir.I64, operand)], ir.I64)
         return Scalar(value, weak=True)
