@@ -38,6 +38,14 @@ def test_direct_with_ragged_edges(variant, x_shape, w_shape, arrange, options):
 
 
 @pytest.mark.slow
+def test_many_filters_into_an_out_of_the_other_format():
+    x, w = operands((2, 1, 7, 6), (36, 1, 2, 2))
+    out = channels_last(np.empty((2, 36, 6, 5), ox.f32))
+    ok.conv2d(x, w, out=out, variant="direct-4x16")
+    assert_same(out, reference(x, w).astype(ox.f32))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [ox.bf16, ox.f64])
 def test_an_infinity_below_a_tall_filter_is_not_seen(dtype):
     """The 9 rows of taps take two steps of 5."""

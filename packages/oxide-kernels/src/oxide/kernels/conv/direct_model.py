@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from oxide.kernels.conv import variants
 from oxide.kernels.conv.direct import THREADS, DirectConfig
-from oxide.kernels.conv.problem import LAUNCH, Estimate, Problem
+from oxide.kernels.conv.problem import LAUNCH, Convolution, Estimate, Problem
 from oxide.kernels.dispatch.indexing import ceil_div, next_power_of_2
+from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.gemm.config import LINE_BYTES
 
 _WARP = 32
@@ -31,7 +33,11 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     for config, spacing in _configs(problem):
         for splits in _splits(problem, config, spacing):
             name = f"direct-{config.name}" + "-parts" * (splits > 1)
-            run = partial(variants.run_direct, config, spacing, splits)
+            is_wide = config.lanes == 1 and problem.output[3] > 2 * config.filters
+            runner = (
+                _run_for_out if is_wide and not problem.is_channels_last else variants.run_direct
+            )
+            run = partial(runner, config, spacing, splits)
             yield Estimate(_time(problem, config, spacing, splits), name, run)
     # Too few rows for a strip, as in a 1-d convolution: then the strips go along the rows.
     if problem.output[1] < _MAX_TAPS < problem.output[2]:
@@ -40,6 +46,14 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
             run = partial(variants.run_direct, config, spacing, 1)
             time, name = _time(problem.transposed, config, spacing, 1), f"direct-{config.name}"
             yield Estimate(time, f"{name}-transposed", partial(variants.run_transposed, run))
+
+
+def _run_for_out(
+    config: DirectConfig, spacing: int, splits: int, plan: Plan, conv: Convolution
+) -> None:
+    """The estimates assume that the result has the format of `x`, but an `out` may be NHWC."""
+    lanes = _FILTER_LANES if conv.y.spec.unit_axis == 3 else 1
+    variants.run_direct(replace(config, filter_lanes=lanes), spacing, splits, plan, conv)
 
 
 def _splits(problem: Problem, config: DirectConfig, spacing: int) -> Iterator[int]:
