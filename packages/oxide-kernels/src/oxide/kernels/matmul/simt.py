@@ -36,8 +36,8 @@ _TILE, _K_TILE = 1000, 550
 """The latencies of a CTA's start and end, and of each of its K tiles."""
 _RESULT = 0.065
 """For each of an SM's."""
-_SPLIT_SECTORS = 1.5
-"""That many times more, if rows of C start in the middle of a sector."""
+_SLOW_STORES = 1.5
+"""That many times more, if C has 16-bit elements or its rows start in the middle of a sector."""
 _DRAM, _PARTIAL = 1 / 3000, 1 / 1500
 """For each byte of A, B and C, and of the partial sums."""
 _OVERLAP = 3
@@ -56,7 +56,7 @@ def estimates(problem: Problem) -> Iterator[Estimate]:
     nbytes = sum(map(operator.mul, problem.elements, sizes)) + results * max(sizes)
     fmas = itemsize // 4 * (1 + (problem.accumulator.kind == "c"))
     stores = itemsize / 4 if _stages_results(problem.accumulator, device) else itemsize
-    stores *= _SPLIT_SECTORS if n * max(sizes) % SECTOR_BYTES else 1
+    stores *= _SLOW_STORES if max(sizes) == 2 or n * max(sizes) % SECTOR_BYTES else 1
     for tile in (tile for tile in _RATES if _fits(tile, itemsize, device)):
         config, area = GemmConfig(*tile), tile[0] * tile[1]
         # A complex number takes twice the FMAs for each byte that is read from shared memory.
