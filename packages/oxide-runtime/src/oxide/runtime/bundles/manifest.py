@@ -303,9 +303,14 @@ def _read_variant(
         "must be the signature's arrays and numbers, and then the stored arrays",
     )
     guards = field.get("shape_guards", []).items(most=_MAX_GUARDS)
-    field.require(not guards or variant.image.contract.tiling, "has shape guards, but no tiling")
+    shape_guards = [read_shape_guard(guard, params[: len(leaves)]) for guard in guards]
+    kinds = {quantity.kind for guard in shape_guards for quantity, _ in guard.terms}
+    field.require(
+        not guards or kinds == {"length"} or variant.image.contract.tiling,
+        "has shape guards on more than lengths, but no tiling",
+    )
     return variant._replace(
-        shape_guards=[read_shape_guard(guard, params[: len(leaves)]) for guard in guards],
+        shape_guards=shape_guards,
         any_size=field.get("any_size", False).flag(),
     )
 
