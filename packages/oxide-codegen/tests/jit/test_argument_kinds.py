@@ -1,5 +1,6 @@
 """Records and 0-d arrays as arguments, and kernels as methods."""
 
+import dataclasses
 import math
 import pickle
 import threading
@@ -95,6 +96,7 @@ def test_a_field_that_is_named_as_an_attribute_of_numpys_is_refused():
         read.compile(np.zeros(2, [("size", "f4")]), np.zeros(1))
 
 
+@pytest.mark.slow
 def test_a_bundle_and_the_checker_take_a_record(tmp_path):
     by, expected = np.array([(2, 1)], POINT)[0], bodies()
     advance_all[1, 4](expected, by)
@@ -252,3 +254,19 @@ def test_class_and_static_methods():
         for kernel in owner.fill, owner.double, owner.negate:
             pickle.loads(pickle.dumps(kernel))[1, 1](out)
         assert out[0] == -2 * rate
+
+
+def test_a_bundle_takes_the_whole_of_a_methods_dataclass(tmp_path):
+    @dataclasses.dataclass
+    class Counter:
+        total: object
+        unused: int = 0
+
+        @ox.kernel
+        def bump(self):
+            self.total[0] += 1
+
+    counter, target = Counter(np.zeros(1)), rt.default_device().target
+    ox.build(tmp_path / "k.oxk", {Counter.bump: [(counter,)]}, targets=[target])
+    rt.load(tmp_path / "k.oxk").bump[1, 1](counter)
+    assert counter.total[0] == 1

@@ -137,7 +137,7 @@ def read_signature(parameters: Parameters, signature: Any) -> tuple[tuple[Node, 
     for parameter, is_numeric in zip(parameters.parameters, numeric, strict=True):
         if is_numeric and parameter.kind not in VARIADIC:
             bound.arguments[parameter.name] = _sample(bound.arguments[parameter.name])
-    nodes, leaves = parameters.describe(bound.args, bound.kwargs)
+    nodes, leaves = parameters.unnarrowed().describe(bound.args, bound.kwargs)
     arrays = (leaf for leaf in leaves if not _is_number(leaf))
 
     # Until the fields are in their final order, each array's node is its `Spec`.

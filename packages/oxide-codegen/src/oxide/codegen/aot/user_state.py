@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from oxide.codegen.aot.exploring import Symbol
 from oxide.codegen.aot.traced_arrays import TracedArray
 from oxide.codegen.frontend.guards import BASE_CLASS_MODULES, MISSING, cell_contents, is_trusted
-from oxide.runtime.calls.reader import slots_of
+from oxide.runtime.calls.parts import slots_of
 
 CONTAINERS = (dict, list, deque, set)
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})

@@ -17,7 +17,8 @@ from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.jit.externs import Extern
 from oxide.runtime.abi import VECTOR_BYTES, ArraySpec, as_dtype, from_torch
 from oxide.runtime.abi.signature import ByIdentity, constant_key, numba_source
-from oxide.runtime.calls.reader import CallReader, Excerpt, function_parts, take_apart
+from oxide.runtime.calls.parts import Excerpt, function_parts, take_apart
+from oxide.runtime.calls.reader import CallReader
 from oxide.runtime.host import try_view
 from oxide.runtime.symbolic import Symbolic
 

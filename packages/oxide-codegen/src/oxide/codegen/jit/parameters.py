@@ -22,7 +22,8 @@ from oxide.codegen.jit.decorators import evaluated, receiver_of
 from oxide.runtime.abi import Access, ArraySpec, as_dtype, from_torch
 from oxide.runtime.abi.signature import Compound, Fixed, Node
 from oxide.runtime.calls.attributes import first_parameter_uses
-from oxide.runtime.calls.reader import VARIADIC, CallReader, Declaration, Parts, take_apart
+from oxide.runtime.calls.parts import Parts, take_apart
+from oxide.runtime.calls.reader import VARIADIC, CallReader, Declaration
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 

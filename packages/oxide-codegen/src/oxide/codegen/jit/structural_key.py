@@ -53,7 +53,7 @@ from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.source.texts import is_copy
 from oxide.runtime.abi import from_torch
 from oxide.runtime.abi.signature import ByIdentity, Fixed, dataclass_fields, is_frozen_dataclass
-from oxide.runtime.calls.reader import slots_of
+from oxide.runtime.calls.parts import slots_of
 from oxide.runtime.host import try_view
 
 

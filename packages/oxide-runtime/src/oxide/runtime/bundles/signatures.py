@@ -31,7 +31,8 @@ from oxide.runtime.bundles.values import (
     write_dtype,
 )
 from oxide.runtime.calls.numbers import number_named, number_type
-from oxide.runtime.calls.reader import CallReader, Declaration, Parts, take_apart
+from oxide.runtime.calls.parts import Parts, take_apart
+from oxide.runtime.calls.reader import CallReader, Declaration
 
 _FORMS = ("tuple", "list", "dict", "complex", "object")
 

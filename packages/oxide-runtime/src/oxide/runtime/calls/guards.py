@@ -23,7 +23,8 @@ from oxide.runtime.abi.signature import (
     Unreadable,
     constant_key,
 )
-from oxide.runtime.calls.reader import CallReader, Excerpt, excerpt, slots_of
+from oxide.runtime.calls.parts import Excerpt, excerpt, slots_of
+from oxide.runtime.calls.reader import CallReader
 
 
 class Guard(NamedTuple):
