@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from oxide.runtime import poison
 from oxide.runtime.abi import VECTOR_BYTES, ArrayParam, Dim3, KernelImage, Param, parameter_slots
 from oxide.runtime.abi.architectures import swizzled
 from oxide.runtime.abi.checking import (
@@ -68,15 +69,28 @@ def unpack(params: Sequence[Param], tensor_maps: int, data: memoryview) -> list[
     return arguments
 
 
-def watched_spans(arguments: Sequence[Argument]) -> list[tuple[int, int, int]]:
-    """Return a `SPAN` (low, high, granule) for each address range that the launch may write."""
-    spans = []
+class Span(NamedTuple):
+    """The fields of a `SPAN`."""
+
+    low: int
+    high: int
+    granule: int
+    unwritten: NDArray[np.uint8] | None = None
+
+
+def watched_spans(arguments: Sequence[Argument]) -> Iterator[Span]:
+    """Yield each address range that the launch may write, or that has unwritten bytes."""
     for group in group_by_span(arguments, lambda each: (each.address, each.layout)):
-        if any(argument.param.written for argument in group):
-            low, high = group[0].low, max(argument.high for argument in group)
-            edges = [edge for argument in group for edge in _edges(argument, low)]
-            spans.append((low, high, math.gcd(VECTOR_BYTES, *edges)))
-    return spans
+        low, high = group[0].low, max(argument.high for argument in group)
+        edges = [edge for argument in group for edge in _edges(argument, low)]
+        granule = math.gcd(VECTOR_BYTES, *edges) * any(each.param.written for each in group)
+        # Two bytes of the pattern are a NaN as floats, but as integers they are ordinary data.
+        are_halves = all(each.layout.dtype.name in ("float16", "bfloat16") for each in group)
+        mask = poison.unwritten_bytes(low, high, 2 if are_halves else 4)
+        if mask is not None:
+            yield Span(low, high, granule, np.pad(np.packbits(mask, bitorder="little"), (0, 8)))
+        elif granule:
+            yield Span(low, high, granule)
 
 
 def _edges(argument: Argument, low: int) -> Iterator[int]:
@@ -169,6 +183,9 @@ class Reporter:
             case Problem.RACE:
                 heading = f"data race on {self._element(address, block)}"
                 hint = _race_hint(first, second)
+            case Problem.UNWRITTEN if not block:
+                heading = f"read of unwritten memory, {self._element(address, block)}"
+                hint = "`rt.empty` and `np.empty` leave any contents, so write it first"
             case Problem.UNWRITTEN:
                 heading = f"read of unwritten shared memory, {self._element(address, block)}"
                 hint = "shared memory starts with any contents, so write it first"
@@ -314,11 +331,13 @@ class Session:
             raise LaunchError(f"the grid has {blocks} blocks; the checker's limit is {_MAX_BLOCKS}")
         arguments = unpack(image.params, len(image.tensor_maps), parameters)
         self._reporter = Reporter(image.name, code, geometry, arguments)
-        spans = watched_spans(arguments)
+        spans = [*watched_spans(arguments)]
         if image.contract.grid_barrier:
             words = flag["grid_barrier"]
-            spans.append((address_of(words), address_of(words) + words.nbytes, words.itemsize))
-        self._spans = np.array(spans, SPAN)
+            spans.append(Span(address_of(words), address_of(words) + words.nbytes, words.itemsize))
+        self._bitmaps = [span.unwritten for span in spans]
+        places = [0 if bits is None else address_of(bits) for bits in self._bitmaps]
+        self._spans = np.array([(*s[:3], at) for s, at in zip(spans, places, strict=True)], SPAN)
 
         memory = np.frombuffer(_reserve(), np.uint8)
         self.address = address_of(memory)

@@ -113,6 +113,11 @@ _MODE_OF_PROCESS = _mode_of_process()
 LAUNCH_MODE = ContextVar("oxide_launch_mode", default=_MODE_OF_PROCESS)
 """One variable for `check` and `debug`, so that a fast path tests for both at once."""
 
+if _MODE_OF_PROCESS == "check":
+    from oxide.runtime.cpu.numpy_allocator import install
+
+    install()
+
 
 @contextmanager
 def launch_mode(mode: LaunchMode | None) -> Iterator[None]:
@@ -132,7 +137,9 @@ def check() -> Iterator[None]:
 
     A launch raises `RaceError` for a finding, and `LaunchError` if the checker cannot see into it.
     """
-    with launch_mode("check"):
+    from oxide.runtime.cpu.numpy_allocator import poisoning
+
+    with launch_mode("check"), poisoning():
         yield
 
 

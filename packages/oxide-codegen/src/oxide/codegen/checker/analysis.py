@@ -35,8 +35,8 @@ class KernelFacts:
     """For each shared-memory access, the size of its array's shadow cells: the gcd of the sizes and
     alignments of all accesses to that array."""
     overwritten: set[ir.Op]
-    """The global loads that need no check, because a store to the same address follows: whatever
-    races with the load also races with the store."""
+    """The global loads that need no race check, because a store to the same address follows:
+    whatever races with the load also races with the store."""
     shared_arrays: tuple[SharedArray, ...]
     scopes: int
     has_acquire_fence: bool

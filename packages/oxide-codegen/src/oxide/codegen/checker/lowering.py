@@ -14,7 +14,7 @@ from oxide.codegen.checker.analysis import (
 )
 from oxide.codegen.checker.iterations import ITERATION_HASH, IterationHashes
 from oxide.codegen.checker.routines import symbol
-from oxide.codegen.checker.tracking import accesses, atomics, barriers, lifecycle
+from oxide.codegen.checker.tracking import accesses, atomics, barriers, lifecycle, unwritten
 from oxide.codegen.cpu.emit import KernelLowering
 from oxide.codegen.llvm.lowering import Rules
 from oxide.codegen.llvm.plan import Plan
@@ -28,7 +28,10 @@ _rules = Rules()
 @_rules("load", "store", "target.touch")
 def _access(lowering: "CheckedLowering", op: ir.Op) -> Any:
     _check_remote_block(lowering, op)
-    if is_watched(op) and op not in lowering.facts.overwritten:
+    if op in lowering.facts.overwritten:
+        address = lowering.operand(op.operands[0])
+        lowering.call_routine(unwritten.require_written, op, address, access_bytes(op))
+    elif is_watched(op):
         writes = op.attributes.get("writes", op.name == "store")
         place = lowering.operand(op.operands[0]), access_bytes(op)
         granule = lowering.facts.granules.get(op)
@@ -66,6 +69,11 @@ def _atomic(lowering: "CheckedLowering", op: ir.Op) -> Any:
         old, expected = (out.convert("bitcast", v, f"i{op.result.type.bits}") for v in pair)
         effects = out.select(out.binary("icmp eq", old, expected), effects, _word(known))
     place = lowering.operand(op.operands[0]), access_bytes(op), lowering.facts.granules.get(op, 0)
+    if op.operands[0].type is ir.GLOBAL:
+        if operation not in ("store", "exchange"):
+            lowering.call_routine(unwritten.require_written, op, *place[:2])
+        if operation != "load":
+            lowering.call_routine(unwritten.mark_written, op, *place[:2])
     lowering.call_routine(atomics.atomic, op, *place, SCOPES[op.attributes["scope"]], effects)
     return results
 

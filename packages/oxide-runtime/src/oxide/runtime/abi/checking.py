@@ -69,8 +69,12 @@ REPORT = np.dtype(
     ]
 )
 
-SPAN = np.dtype([("low", "i8"), ("high", "i8"), ("granule", "i8")])
-"""A range of global memory to check. Every access covers whole granules, counted from `low`."""
+SPAN = np.dtype([("low", "i8"), ("high", "i8"), ("granule", "i8"), ("unwritten", "i8")])
+"""A range of global memory to check. Every access covers whole granules, counted from `low`.
+
+`granule` is 0 if the launch cannot write there. `unwritten` is the address of a bit for each byte,
+which is set if nothing has written that; or 0 if all are written.
+"""
 
 SESSION = np.dtype(
     [

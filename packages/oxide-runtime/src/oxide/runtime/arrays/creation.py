@@ -7,15 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from oxide.runtime import discovery, transfer
+from oxide.runtime import discovery, poison, transfer
 from oxide.runtime.abi.dtypes import as_dtype, from_torch
 from oxide.runtime.arrays.copying import copy
 from oxide.runtime.arrays.device_array import DeviceArray
 from oxide.runtime.backend import Device, MemoryKind
 from oxide.runtime.interop.adapters import try_view, view
-from oxide.runtime.layout import Shape, ShapeLike, array_at, as_shape, c_layout, in_native_order
+from oxide.runtime.layout import (
+    Shape,
+    ShapeLike,
+    address_of,
+    array_at,
+    as_shape,
+    c_layout,
+    in_native_order,
+)
 from oxide.runtime.ordering import Step, perform
-from oxide.runtime.scope import capturing, current_queue, device_or_current
+from oxide.runtime.scope import LAUNCH_MODE, capturing, current_queue, device_or_current
 from oxide.runtime.storage import Alias, Allocation
 from oxide.runtime.symbolic import TRACER, Symbolic
 from oxide.runtime.transfer import duplicate
@@ -85,7 +93,7 @@ def zeros(
     shape: ShapeLike, dtype: DTypeLike = np.float64, device: Device | str | None = None
 ) -> DeviceArray:
     """Return a C-ordered array of zeros. Raises as `empty` does."""
-    array = empty(shape, dtype, device)
+    array = _allocate(shape, dtype, device, "device", poisoned=False)
     _fill(array._view, b"\0")
     return array
 
@@ -109,7 +117,7 @@ def full(
     element = np.asarray(int(value) if is_cast else value, from_torch(dtype))
     if element.ndim:
         raise ValueError(f"the fill value must be a single value, not of shape {element.shape}")
-    array = empty(shape, element.dtype, device)
+    array = _allocate(shape, element.dtype, device, "device", poisoned=False)
     _fill(array._view, element.astype(array.dtype).tobytes())
     return array
 
@@ -170,7 +178,11 @@ def factory_like(
 
 
 def _allocate(
-    shape: ShapeLike, dtype: DTypeLike, device: Device | str | None, kind: MemoryKind
+    shape: ShapeLike,
+    dtype: DTypeLike,
+    device: Device | str | None,
+    kind: MemoryKind,
+    poisoned: bool = True,
 ) -> DeviceArray:
     element = _native(dtype)
     layout = c_layout(element.base, as_shape(shape) + element.shape)
@@ -179,7 +191,20 @@ def _allocate(
         return traced
     target = device_or_current(device)
     memory = Allocation(target, layout.nbytes, current_queue(target), kind)
+    # On the CPU device that costs little, and the array may meet the checker later.
+    may_be_checked = not target.is_gpu or LAUNCH_MODE.get() == "check"
+    if poisoned and may_be_checked and 0 < layout.nbytes <= poison.MAX_BYTES:
+        _poison(memory, layout.nbytes, is_on_host=kind == "pinned" or not target.is_gpu)
     return DeviceArray(ArrayView(memory.address, layout, memory, None), target)
+
+
+def _poison(memory: Allocation, nbytes: int, is_on_host: bool) -> None:
+    if is_on_host:
+        poison.fill(memory.address, nbytes)
+    elif not memory.writer.is_capturing():
+        pattern = poison.pattern(memory.address, nbytes)
+        memory.writer.upload(memory.address, address_of(pattern), nbytes)
+        memory.writer.drain()
 
 
 def _fill(array: ArrayView, pattern: bytes) -> None:

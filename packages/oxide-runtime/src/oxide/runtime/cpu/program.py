@@ -45,7 +45,7 @@ def load_entry_point(image: KernelImage) -> Any:
     if image.format != "object":
         raise DeviceError(f"kernel {image.name} is {image.format}, which the CPU device cannot run")
     with process_locks.linker:
-        llvm, number = _start_llvm(), next(_library_numbers)
+        llvm, number = start_llvm(), next(_library_numbers)
         jit = _jit(number // _LIBRARIES_PER_JIT)
         builder = llvm.JITLibraryBuilder().add_object_img(image.code).add_current_process()
         if image.instrumentation is not None:
@@ -67,11 +67,11 @@ def _unload(library: Any, jit: Any) -> None:
 @lru_cache(maxsize=1)
 def _jit(generation: int) -> Any:
     # RuntimeDyld, the older linker, aborts if it maps two sections more than 2 GiB apart.
-    return _start_llvm().create_lljit_compiler(use_jit_link=sys.platform != "win32")
+    return start_llvm().create_lljit_compiler(use_jit_link=sys.platform != "win32")
 
 
 @cache
-def _start_llvm() -> Any:
+def start_llvm() -> Any:
     try:
         llvm = importlib.import_module("llvmlite.binding")
     except ImportError as error:

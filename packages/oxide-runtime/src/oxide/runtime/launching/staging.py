@@ -1,8 +1,10 @@
 """Copies of a launch's arrays: on the device for host arrays, and on the host for the checker."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from oxide.runtime import poison
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.backend import Device, Queue
 from oxide.runtime.errors import LaunchError
@@ -141,8 +143,10 @@ class CheckerStaging:
         for group in overlap_groups(leaves, [at for at in staged if leaves[at].size]):
             views = [leaves[position] for position in group]
             low, high = span_of(views)
-            backing = aligned_bytes(high - low + VECTOR_BYTES)
-            start = address_of(backing) + low % VECTOR_BYTES
+            # The copy keeps its alignment, and what is unwritten keeps its address's pattern.
+            period = math.lcm(VECTOR_BYTES, poison.PERIOD)
+            backing = aligned_bytes(high - low + period)
+            start = address_of(backing) + (low - address_of(backing)) % period
             self._queue.download(start, low, high - low)
             for position, view in zip(group, views, strict=True):
                 copy = ArrayView(start + view.address - low, view._layout, storage, backing)

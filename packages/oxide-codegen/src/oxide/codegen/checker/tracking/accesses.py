@@ -6,7 +6,7 @@ race goes to the general routines.
 """
 
 from oxide.codegen.checker.routines import routine
-from oxide.codegen.checker.tracking import clocks, shadow
+from oxide.codegen.checker.tracking import clocks, shadow, unwritten
 from oxide.codegen.checker.tracking.clocks import (
     channel_of,
     epoch_of_access,
@@ -231,6 +231,8 @@ def read_shared_cell(thread: Thread, site: int, address: int) -> None:
 
 @routine
 def read_global(thread: Thread, site: int, address: int, size: int) -> None:
+    if thread.checker.unwritten:
+        unwritten.require_written(thread, site, address, size)
     if region := shadow.region_of(thread.checker, address):
         _read_watched(thread, site, address, size, region)
 
@@ -253,6 +255,8 @@ def write_global(thread: Thread, site: int, address: int, size: int) -> None:
     region = shadow.region_of(thread.checker, address)
     if not region:
         return
+    if thread.checker.unwritten:
+        unwritten.mark_written(thread, site, address, size)
     cell = _fast_path_cell(thread, region, address) if _is_one_cell(region, size) else Cell(0)
     if cell and not cell.history and (not cell.write or _follows_write(thread, cell)):
         cell.write, cell.time = access_of(thread.agent, site, Kind.WRITE), thread.epoch

@@ -54,8 +54,13 @@ def _begin_launch(checker: Checker, launch: int, pitch: int) -> None:
     for number in range(given["span_count"]):
         span = record_at(int(given["spans"]) + number * SPAN.itemsize, SPAN)
         low, high = int(span["low"]), int(span["high"])
-        region = shadow.new_region(checker, low, high - low, int(span["granule"]))
-        region.next, checker.regions = checker.regions, region
+        if span["granule"]:
+            region = shadow.new_region(checker, low, high - low, int(span["granule"]))
+            region.next, checker.regions = checker.regions, region
+        if span["unwritten"]:
+            found = state.Unwritten(state.allocate_zeroed(checker, state.Unwritten.SIZE))
+            found.low, found.size, found.bits = low, high - low, Words(int(span["unwritten"]))
+            found.next, checker.unwritten = checker.unwritten, found
 
 
 @routine

@@ -74,12 +74,22 @@ class Region(Struct):
     pages: Words
 
 
+class Unwritten(Struct):
+    """A range of global memory, with a bit for each byte that is set until that is written."""
+
+    next: "Unwritten"
+    low: int
+    size: int
+    bits: Words
+
+
 class Checker(Struct):
     """The state of one launch. A *wave* is the blocks that are resident together."""
 
     is_stopped: int
     shared: Region
     regions: Region
+    unwritten: Unwritten
 
     top: int
     limit: int
