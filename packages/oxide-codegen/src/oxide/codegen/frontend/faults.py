@@ -50,7 +50,8 @@ def _operands(cx: Context, values: Sequence[Scalar]) -> list[ir.Value]:
     if len(values) > MAX_VALUES:
         raise cx.error(f"a message can hold {MAX_VALUES} run-time values, not {len(values)}")
     if not all(isinstance(value, Scalar) for value in values):
-        raise cx.error("a message can hold only real numbers", "show `z.real` and `z.imag`")
+        hint = "show an array's elements, or `z.real` and `z.imag`; or `print` the value first"
+        raise cx.error("a message can hold only real numbers", hint)
     return [value.value for value in values]
 
 

@@ -74,13 +74,18 @@ def take_apart(value: Any) -> Parts | None:
             parts = (value.function, Fields(value.arguments), value.state)  # type: ignore[assignment]
             return (Generator, value.function.definition), parts
         case Text():
-            return (Text, value.template, *map(is_complex, value.values)), value.values
+            return (Text, value.template, *map(_field_kind, value.values)), value.values
     if type(value) is tuple:
         return (tuple, len(value)), value
     record = as_record(value)
     if record is None:
         return None
     return (Record, record.cls, *record.fields), list(record.fields.values())
+
+
+def _field_kind(value: Any) -> object:
+    """Fields of a `Text` can be merged if both are real, both complex, or both an array's text."""
+    return is_complex(value) or (value.cls if isinstance(value, Record) else False)
 
 
 def put_together(key: tuple[Any, ...], parts: Sequence[Any]) -> Any:

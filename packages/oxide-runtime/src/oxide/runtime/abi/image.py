@@ -92,15 +92,22 @@ class FaultSite(NamedTuple):
 
 LOG_WORDS = 1 << 20
 
+PRINT_THRESHOLD, PRINT_EDGE_ITEMS = 1000, 3
+"""As by NumPy's defaults: an array of more elements shows so many at each end of a long axis."""
+
 
 class PrintFormat(NamedTuple):
-    """The text of one `print`."""
+    """The text of one `print`, or of an array in one."""
 
     template: str
     """For `str.format`, with one positional field for each of `values`."""
     values: tuple[type, ...]
-    """The class of each number, Python's or NumPy's. A complex one takes two words."""
+    """The class of each number, Python's or NumPy's. A complex one takes two words. `str`
+    stands for an array's text, and its word is the position of that array's earlier entry."""
     to_stderr: bool = False
+    array: np.dtype[Any] | None = None
+    """For an array's entry, its dtype. `values` are then its lengths, which are followed by the
+    elements that are shown, packed in C order. The array is the template's one field."""
 
 
 class PrintLog(NamedTuple):

@@ -1,6 +1,7 @@
 """`str` and `repr` of a `DeviceArray`. They copy only the elements that they show."""
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,7 @@ def as_str(view: ArrayView, device: Device) -> str:
     """Return what `str` gives for the equal NumPy array. Raises as a read of the array does."""
     if not is_readable(view, device):
         return as_repr(view, device)
-    shown = _download_shown(view, device)
-    return array_text(shown, view.shape) if view.ndim else str(shown)
+    return array_text(_download_shown(view, device), view.shape, str)
 
 
 def as_repr(view: ArrayView, device: Device) -> str:
@@ -54,7 +54,8 @@ def as_repr(view: ArrayView, device: Device) -> str:
 
 
 def _with_values(view: ArrayView, shown: NDArray[Any], place: str) -> str:
-    values = _OPENING + array_text(shown, view.shape, separator=", ", prefix=_OPENING, suffix=",")
+    show = partial(np.array2string, separator=", ", prefix=_OPENING, suffix=",")
+    values = _OPENING + array_text(shown, view.shape, show)
     hides_shape = shown.shape != view.shape or (not view.size and view.ndim > 1)
     facts = f"{f'shape={view.shape}, ' * hides_shape}dtype={view.dtype}, {place}"
     fits = len(values.rpartition("\n")[2]) + len(facts) + 2 <= np.get_printoptions()["linewidth"]

@@ -294,13 +294,24 @@ def read_site(field: Field) -> FaultSite:
     )
 
 
+_ARRAY_TEXT = "text"
+
+
 def write_format(format: PrintFormat) -> dict[str, Any]:
-    names = [number.name for number in map(number_type, format.values) if number]
-    return {"template": format.template, "values": names, "to_stderr": format.to_stderr}
+    names = [number.name if number else _ARRAY_TEXT for number in map(number_type, format.values)]
+    array = {} if format.array is None else {"array": write_dtype(format.array)}
+    return {"template": format.template, "values": names, "to_stderr": format.to_stderr} | array
 
 
 def read_format(field: Field) -> PrintFormat:
-    classes = tuple(read_number_type(item).cls for item in field["values"].items())
+    items = field["values"].items()
+    classes = tuple(
+        str if item.value == _ARRAY_TEXT else read_number_type(item).cls for item in items
+    )
+    if (dtype := field.get("array", None).optional(read_dtype)) is not None:
+        field["values"].require({*classes} <= {int}, "must be an array's lengths")
+        template = field["template"].choice(("{!s}", "{!r}", "{!a}"))
+        return PrintFormat(template, classes, array=dtype)
     template = _read_template(field["template"], [cls(0) for cls in classes])
     return PrintFormat(template, classes, field["to_stderr"].flag())
 

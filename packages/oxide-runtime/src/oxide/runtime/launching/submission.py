@@ -1,7 +1,7 @@
 """The general path, which launches on any mixture of arrays and any stream, and prints."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -118,28 +118,14 @@ def launch_and_print(
     if log is None:
         launch(leaves)
         return
+    from oxide.runtime.launching.print_log import write_log
+
     words = zeros(LOG_WORDS, np.uint64, device)
     try:
         launch([*leaves[: log.position], view(words), *leaves[log.position :]])
         words[:1].to_numpy()
     finally:
         asked = int(words[0].item())
-        _write_log(log, iter(words[1 : 1 + asked].to_numpy()))
+        write_log(log, words[: 1 + asked].to_numpy())
         if asked >= LOG_WORDS:
             print(f"oxide: output beyond {LOG_WORDS} words was dropped", file=sys.stderr)
-
-
-def _write_log(log: PrintLog, words: Iterator[np.uint64]) -> None:
-    for number in words:
-        if not number:
-            return
-        format = log.formats[int(number) - 1]
-        text = format.template.format(*[_read_number(cls, words) for cls in format.values])
-        (sys.stderr if format.to_stderr else sys.stdout).write(text)
-
-
-def _read_number(cls: type, words: Iterator[np.uint64]) -> Any:
-    dtype: np.dtype[Any] = np.dtype(cls)
-    parts = 2 if dtype.kind == "c" else 1
-    data = b"".join(next(words).tobytes()[: dtype.itemsize // parts] for _ in range(parts))
-    return cls(np.frombuffer(data, dtype)[0])

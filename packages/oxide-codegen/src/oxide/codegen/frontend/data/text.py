@@ -11,11 +11,13 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import sequences
 from oxide.codegen.frontend.data.objects import is_generated, special_method
 from oxide.codegen.frontend.faults import literal
+from oxide.codegen.frontend.flow.join import branch
 from oxide.codegen.frontend.flow.unions import split_union, split_unions
 from oxide.codegen.frontend.kinds import kind_of
+from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.mixed import is_mixed
-from oxide.codegen.frontend.structure import describe, is_complex, python_type
-from oxide.codegen.frontend.values import Text, Union, is_constant
+from oxide.codegen.frontend.structure import describe, is_complex, is_time, python_type
+from oxide.codegen.frontend.values import Array, Text, Union, is_constant
 from oxide.runtime.abi.signature import is_named_tuple
 
 _CONVERSIONS = {"s": str, "r": repr, "a": ascii}
@@ -49,14 +51,13 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
     if is_constant(value):
         return cx.call_on_host(shown, value, conversion, spec)
     if kind_of(value) or is_complex(value):
-        # Format a zero, so that a bad spec is an error at compile time.
-        cx.call_on_host(shown, python_type(value)(0), conversion, spec)
-        if "{" in spec or "}" in spec:
-            raise cx.error("a brace cannot be a fill character in a kernel")
+        _check_spec(cx, python_type(value)(0), conversion, spec)
         # The host reads every number as a NumPy scalar, whose `repr` names its type.
         is_python = python_type(value) in (int, float, bool) and not is_mixed(value)
         conversion = "s" if conversion and is_python else conversion
         return Text(f"{{{'!' * bool(conversion)}{conversion}:{spec}}}", (value,))
+    if isinstance(value, Array) or is_time(value):
+        return _array(cx, value, conversion, spec)
     if not conversion and (method := special_method(cx, value, "__format__")):
         return cx.call(method, value, spec)
     if spec:
@@ -67,6 +68,30 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
         if method := special_method(cx, value, "__str__"):
             return cx.call(method, value)
     return _repr(cx, value)
+
+
+def _check_spec(cx: Context, sample: Any, conversion: str, spec: str) -> None:
+    """Format a sample, so that a bad spec is an error at compile time."""
+    cx.call_on_host(shown, sample, conversion, spec)
+    if "{" in spec or "}" in spec:
+        raise cx.error("a brace cannot be a fill character in a kernel")
+
+
+def _array(cx: Context, value: Any, conversion: str, spec: str) -> Any:
+    """The text of an array, a structured element or a time, which NumPy makes on the host."""
+    from oxide.codegen.frontend.data import arrays, print_log, times
+
+    array = value
+    if is_time(value):
+        array = arrays.allocate(cx, "local", (), times.dtype_of(value))
+        arrays.assign(cx, array, value)
+    elif not (conversion or array.shape or array.dtype.names):
+        return formatted(cx, arrays.load(cx, array), "", spec)
+    if spec and not conversion:
+        hint = "format its elements, or call `np.set_printoptions` on the host"
+        raise cx.error(f"a kernel cannot apply a format spec to {describe(value)}", hint)
+    _check_spec(cx, "", conversion, spec)
+    return print_log.array_text(cx, array, conversion or "s", spec)
 
 
 def shown(value: Any, conversion: str, spec: str) -> str:
@@ -87,6 +112,13 @@ def _repr(cx: Context, value: Any) -> Any:
         return concatenate(cx, [f"{name}(", join(cx, ", ", parts), ")"])
     if method is not None:
         return cx.call(method, value)
+    if cls is range or cls is slice:
+        bounds = [
+            formatted(cx, cx.attribute(value, name), "r") for name in ("start", "stop", "step")
+        ]
+        whole, short = ([f"{cls.__name__}(", join(cx, ", ", bounds[:n]), ")"] for n in (3, 2))
+        has_step = cls is slice or compare(cx, "ne", cx.attribute(value, "step"), 1)
+        return branch(cx, has_step, lambda: concatenate(cx, whole), lambda: concatenate(cx, short))
     if cls is dict:
         parts = [
             concatenate(cx, [formatted(cx, key, "r"), ": ", formatted(cx, item, "r")])

@@ -2,28 +2,23 @@
 
 import string
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, sequences, text
+from oxide.codegen.frontend.data import sequences, text
 from oxide.codegen.frontend.faults import literal
-from oxide.codegen.frontend.flow.join import branch
 from oxide.codegen.frontend.flow.unions import split_types, split_union
 from oxide.codegen.frontend.intrinsics import handles, method
 from oxide.codegen.frontend.kinds import INT, UINT, integer_type, kind_of, number_kind
-from oxide.codegen.frontend.numbers.arithmetic import add, multiply
-from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.numbers.conversion import reinterpret, to_ir
 from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.values import Record, Scalar, Text, Union, is_constant
-from oxide.runtime.abi import LOG_WORDS, PrintFormat
-
-_WORD = ir.I64.size
+from oxide.runtime.abi import PrintFormat
 
 
 @handles(print)
@@ -42,20 +37,15 @@ def _print(
 
 
 def _append(cx: Context, line: Text, to_stderr: bool) -> None:
-    words = [word for piece in _pieces(line) for word in _record(cx, piece, to_stderr)]
-    log = cx.print_log().pointer
-    operands = [log.value, ir.Constant(ir.I64, len(words))]
-    taken = cx.value(
-        "gpu.atomic", operands, ir.I64, operation="add", order="relaxed", scope="device"
+    from oxide.codegen.frontend.data import print_log
+
+    def number_of(template: str, values: Sequence[Any]) -> int:
+        classes = [np.uint64 if kind_of(value) == UINT else python_type(value) for value in values]
+        return print_log.format_number(cx, PrintFormat(template, tuple(classes), to_stderr))
+
+    print_log.append(
+        cx, [word for piece in _pieces(line) for word in _record(cx, piece, number_of)]
     )
-    start = add(cx, Scalar(taken, weak=True), 1)
-
-    def write() -> None:
-        for position, word in enumerate(words):
-            place = arrays.moved(cx, log, multiply(cx, add(cx, start, position), _WORD))
-            cx.emit("store", [place.value, to_ir(cx, word, number_kind(word))], align=_WORD)
-
-    branch(cx, compare(cx, "le", start, LOG_WORDS - len(words)), write, lambda: None)
 
 
 def _pieces(line: Text) -> list[Text]:
@@ -73,13 +63,8 @@ def _pieces(line: Text) -> list[Text]:
     return [piece for piece in pieces if piece.template] or pieces
 
 
-def _record(cx: Context, piece: Text, to_stderr: bool) -> list[Any]:
+def _record(cx: Context, piece: Text, number_of: Callable[[str, Sequence[Any]], int]) -> list[Any]:
     """The words that `piece` adds to the log: the number of its format, then its values."""
-
-    def number_of(template: str, values: Sequence[Any]) -> int:
-        classes = [np.uint64 if kind_of(value) == UINT else python_type(value) for value in values]
-        format = PrintFormat(template, tuple(classes), to_stderr)
-        return cx.print_formats.setdefault(format, len(cx.print_formats)) + 1
 
     def as_words(number: Any) -> tuple[int, Any]:
         kind = number_kind(number)
