@@ -4,6 +4,7 @@ The instrumented kernel does the checking, on the CPU. `abi.checking` has the sh
 """
 
 import contextlib
+import ctypes
 import linecache
 import math
 import mmap
@@ -16,7 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oxide.runtime import poison
-from oxide.runtime.abi import VECTOR_BYTES, ArrayParam, Dim3, KernelImage, Param, parameter_slots
+from oxide.runtime.abi import (
+    VECTOR_BYTES,
+    ArrayParam,
+    Dim3,
+    KernelImage,
+    ListParam,
+    Param,
+    parameter_slots,
+)
 from oxide.runtime.abi.architectures import swizzled
 from oxide.runtime.abi.checking import (
     BLOCK_BITS,
@@ -58,15 +67,25 @@ class Argument(NamedTuple):
 
 def unpack(params: Sequence[Param], tensor_maps: int, data: memoryview) -> list[Argument]:
     """Return the non-empty arrays in a parameter buffer."""
-    slots = [slot for slot in parameter_slots(params, tensor_maps) if slot.kind == "address"]
-    arrays = [param for param in params if isinstance(param, ArrayParam)]
+    slots = parameter_slots(params, tensor_maps)
+    offsets = [slot.offset for slot in slots if slot.kind in ("address", "scalar")]
     arguments = []
-    for param, slot in zip(arrays, slots, strict=True):
-        ndim = param.spec.ndim
-        address, *words = struct.unpack_from(f"Q{2 * ndim}q", data, slot.offset)
-        layout = layout_of(param.spec.dtype, tuple(words[:ndim]), tuple(words[ndim:]))
-        arguments += [Argument(param, address, layout)] * bool(layout.size)
-    return arguments
+    for param, offset in zip(params, offsets, strict=True):
+        if isinstance(param, ArrayParam):
+            arguments.append(_argument(param, data[offset:]))
+        elif isinstance(param, ListParam):
+            _, table, count = struct.unpack_from("3Q", data, offset)
+            size = 8 * (1 + 2 * param.spec.ndim)
+            rows = (ctypes.string_at(table + at * size, size) for at in range(count))
+            arguments += [_argument(param.member(at), row) for at, row in enumerate(rows)]
+    return [argument for argument in arguments if argument.layout.size]
+
+
+def _argument(param: ArrayParam, data: bytes | memoryview) -> Argument:
+    ndim = param.spec.ndim
+    address, *words = struct.unpack_from(f"Q{2 * ndim}q", data)
+    layout = layout_of(param.spec.dtype, tuple(words[:ndim]), tuple(words[ndim:]))
+    return Argument(param, address, layout)
 
 
 class Span(NamedTuple):

@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from oxide.runtime.abi import ArrayParam, KernelImage, parameter_slots
+from oxide.runtime.abi import ArrayParam, KernelImage, ListParam, parameter_slots
 from oxide.runtime.backend import PROFILE_FOLDER, PROFILING, Device, Marker, Program, Queue
 from oxide.runtime.commands import Geometry, ParameterBuffer, TensorMapFields
 from oxide.runtime.errors import DeviceError
@@ -143,6 +143,8 @@ class ProfiledProgram(Program):
             for (at, param), offset in zip(arrays, offsets, strict=True)
             if image.print_log is None or at != image.print_log.position
         ]
+        if any(isinstance(param, ListParam) for param in image.params):
+            self._arrays = []  # Its lengths are on the device, and a partial count would mislead.
 
     def configure(self, geometry: Geometry, shared_bytes: int) -> Any:
         return self._program.configure(geometry, shared_bytes)

@@ -91,7 +91,8 @@ def _cells(row: _Row, total: float) -> tuple[str, ...]:
     time, share, each, bandwidth = "-", "-", "-", "-"
     if row.seconds > 0:
         time, each = _duration(row.seconds), _duration(row.seconds / row.timed_calls)
-        share, bandwidth = f"{row.seconds / total:.0%}", _figure(row.bytes / row.seconds / 1e9)
+        share = f"{row.seconds / total:.0%}"
+        bandwidth = _figure(row.bytes / row.seconds / 1e9) if row.bytes else "-"
     compiling, source = _duration(row.compile_seconds), row.source or "prebuilt"
     return row.name, row.device, f"{row.calls:,}", time, share, each, compiling, bandwidth, source
 
