@@ -163,7 +163,7 @@ def test_the_manifest_knows_every_fact_of_an_image():
         abi.ScalarParam: "name dtype",
         abi.TensorMapParam: "source axes box swizzle",
         abi.PrintLog: "position formats",
-        abi.PrintFormat: "template values to_stderr",
+        abi.PrintFormat: "template values to_stderr array",
     }
     assert {cls: " ".join(inspect.get_annotations(cls)) for cls in known} == known
     assert abi.ArraySpec._fields == ("dtype", "ndim", "unit_axis", "aligned", "narrow")
