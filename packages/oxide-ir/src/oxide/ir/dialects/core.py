@@ -1,5 +1,8 @@
 """The `core` dialect's arithmetic, memory and checks. Its control flow is in `control`."""
 
+import operator
+from collections.abc import Callable
+
 from oxide.ir.dialects.definition import (
     define,
     leading_pointer,
@@ -13,6 +16,17 @@ from oxide.ir.nodes import Op
 from oxide.ir.types import BOOL, CONSTANT, F32, F64, I32, I64, LOCAL, U64, Type
 
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge")
+INTEGER_FOLDS: dict[str, Callable[..., int | None]] = {
+    **{
+        name: getattr(operator, f"__{name}__") for name in ("add", "sub", "mul", "and", "or", "xor")
+    },
+    **{name: getattr(operator, name) for name in PREDICATES},
+    **{"min": min, "max": max, "cast": int},
+    "floordiv": lambda a, b: a // b if b else None,
+    "mod": lambda a, b: a % b if b else None,
+    "select": lambda condition, a, b: a if condition else b,
+}
+"""The exact result, if any, of an operation on integers, by its name or its predicate."""
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 """Each predicate with its operands swapped."""
 WRAPPING = ("add", "sub", "mul", "shl")

@@ -1,6 +1,6 @@
-"""Common-subexpression elimination (CSE) and dead-code elimination (DCE).
+"""Constant folding, common-subexpression elimination (CSE) and dead-code elimination (DCE).
 
-LLVM does both again. They run here so that range analysis sees equal integers as one value, and so
+LLVM does them again. They run here so that range analysis sees equal integers as one value, and so
 that unused values get no overflow checks.
 """
 
@@ -9,7 +9,36 @@ from collections.abc import Hashable, Sequence
 
 from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, carried, flows, initial
+from oxide.ir.dialects.core import INTEGER_FOLDS
 from oxide.ir.nodes import Constant, Kernel, Op, Region, Value, reachable
+from oxide.ir.types import BOOL, I64
+
+
+def fold_constants(kernel: Kernel) -> None:
+    """Fold arithmetic on constant i64s and bools, and drop the checks that then hold."""
+    _fold(kernel.body, {})
+
+
+def _fold(region: Region, known: dict[Value, Value]) -> None:
+    kept = []
+    for op in region.ops:
+        op.operands = [known.get(operand, operand) for operand in op.operands]
+        numbers = [v.value if isinstance(v, Constant) else None for v in op.operands]
+        if op.name == "check" and numbers[0]:
+            continue
+        if op.name == "select" and numbers[0] is not None:
+            known[op.result] = op.operands[1 if numbers[0] else 2]
+            continue
+        if None not in numbers and all(v.type in (I64, BOOL) for v in (*op.operands, *op.results)):
+            fold = INTEGER_FOLDS.get(op.attributes.get("predicate", op.name))
+            number = fold(*numbers) if fold else None
+            if number is not None and op.result.type.holds(number):
+                known[op.result] = Constant(op.result.type, int(number))
+                continue
+        for nested in op.regions:
+            _fold(nested, known)
+        kept.append(op)
+    region.ops = kept
 
 
 def eliminate_common_subexpressions(kernel: Kernel) -> None:

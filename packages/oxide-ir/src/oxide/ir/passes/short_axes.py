@@ -13,6 +13,7 @@ from oxide.ir.dialects import DEFINITIONS
 from oxide.ir.dialects.control import RANGE_OPERANDS, flows
 from oxide.ir.dialects.core import VECTOR_BYTES
 from oxide.ir.nodes import Constant, Kernel, Op, Parameter, Region, Value
+from oxide.ir.passes.cleanup import fold_constants
 from oxide.ir.passes.coarsening.tiles import STREAMING_LANES
 from oxide.ir.types import I64
 
@@ -88,10 +89,13 @@ def specialize_short_axes(kernel: Kernel) -> None:
                 stride.attributes["multiple_of"] = align
                 guards.append(ShapeGuard(((quantity, 1),), -align))
                 notes.append(f"`{name}.strides[{axis}]` is taken to be a multiple of {align}")
+    for op in kernel.body.walk() if constants else ():
+        op.operands = [constants.get(operand, operand) for operand in op.operands]
+    if options.get("shape_guards"):
+        # The frontend has relied on lengths too, so slices such as `row[:3]` may now be constant.
+        fold_constants(kernel)
     if not guards:
         return
-    for op in kernel.body.walk():
-        op.operands = [constants.get(operand, operand) for operand in op.operands]
     options["shape_guards"] = (*options.get("shape_guards", ()), *map(tuple, guards))
     options["short_axes"] = tuple(notes)
 

@@ -11,7 +11,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import records
-from oxide.codegen.frontend.data.indices import checked_index, slice_axis
+from oxide.codegen.frontend.data.indices import checked_index, slice_axis, trusted_index
 from oxide.codegen.frontend.data.sequences import collect
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.flow.unions import split_union
@@ -79,7 +79,10 @@ def each_element(cx: Context, array: Array) -> Iterator[Array]:
     """A 0-d view of each element of an array of constant shape, in C order."""
     pointers = [array.pointer]
     for length, stride in zip(array.shape, array.strides, strict=True):
-        steps = [multiply(cx, at, stride) if at else 0 for at in range(length)]
+        positions: list[Any] = [*range(length)]
+        if isinstance(stride, Scalar):  # Coarsening needs an `index` to see a subscript here.
+            positions[1:] = (trusted_index(cx, at, length) for at in positions[1:])
+        steps = [multiply(cx, at, stride) if n else 0 for n, at in enumerate(positions)]
         pointers = [moved(cx, pointer, step) for pointer in pointers for step in steps]
     for pointer in pointers:
         yield Array(pointer, array.dtype, (), (), array.provenance, array.align)

@@ -58,6 +58,13 @@ def checked_index(cx: Context, key: Any, length: Any, axis: int | None, *, wrap:
     return index if index == 0 else position
 
 
+def trusted_index(cx: Context, position: int, length: int) -> Scalar:
+    """A constant position that is known to be in bounds, as an `index` with no check."""
+    operands = [to_ir(cx, number, INT) for number in (position, length)]
+    facts = {"axis": None, "wrap": False, "trusted": True}
+    return Scalar(cx.value("index", operands, ir.I64, **facts), weak=True)
+
+
 def slice_axis(cx: Context, bounds: dict[str, Any], length: Any) -> tuple[Any, Any, Any]:
     """The first position, the count and the step of a slice, clipped as Python clips them."""
     start, stop, step = (

@@ -6,7 +6,6 @@ checked at run time.
 """
 
 import math
-import operator
 from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
@@ -17,18 +16,8 @@ from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.numbers.comparison import compare, select
 from oxide.codegen.frontend.values import Array, Scalar
 from oxide.ir.dialects.control import flows
-from oxide.ir.dialects.core import PREDICATES
+from oxide.ir.dialects.core import INTEGER_FOLDS
 
-_FOLDS: dict[str, Any] = {
-    **{
-        name: getattr(operator, f"__{name}__") for name in ("add", "sub", "mul", "and", "or", "xor")
-    },
-    **{name: getattr(operator, name) for name in PREDICATES},
-    **{"min": min, "max": max, "cast": int},
-    "floordiv": lambda a, b: a // b if b else None,
-    "mod": lambda a, b: a % b if b else None,
-    "select": lambda condition, a, b: a if condition else b,
-}
 _MOST_DEPTH = 16
 
 _Polynomial = Counter[frozenset[tuple[ir.Value, int]]]
@@ -126,7 +115,7 @@ class _Inference:
             given = [one for one in self._incoming[value] if getattr(one, "value", None) != 0]
             numbers = {*map(self._value, given)}
             return numbers.pop() if len(numbers) == 1 else None
-        fold = _FOLDS.get(op.attributes.get("predicate", op.name))
+        fold = INTEGER_FOLDS.get(op.attributes.get("predicate", op.name))
         operands = [*map(self._value, op.operands)] if fold else [None]
         result = None if fold is None or None in operands else fold(*operands)
         return None if result is None else int(result)

@@ -73,6 +73,12 @@ class Access:
         return self.is_across and any(slope <= NEAR for slope in self.slopes.values())
 
     @property
+    def is_invariant_load(self) -> bool:
+        """Whether it is in one loop, and loads the same element in each iteration."""
+        is_invariant = self.slopes.keys().isdisjoint((None, *self.loops))
+        return self.op.name == "load" and len(self.loops) == 1 and is_invariant
+
+    @property
     def type(self) -> Type:
         return (self.op.results or self.op.operands[1:])[0].type
 

@@ -236,7 +236,10 @@ class LoopingLockstep(Lockstep):
             self.memory.counters.clear()
 
     def _unroll_factors(self, loop: Op, accesses: Sequence[Access]) -> list[int]:
-        return unroll_factors(loop, accesses, self._tile, size_of(loop.body))
+        # All the copies share an invariant load, such as one of a view that was taken outside.
+        varying = [a for a in accesses if not a.is_invariant_load] or accesses
+        size = size_of(loop.body) - (len(accesses) - len(varying))
+        return unroll_factors(loop, varying, self._tile, size)
 
     def _emit_loop(
         self,

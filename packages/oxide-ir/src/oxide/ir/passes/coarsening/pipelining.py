@@ -21,16 +21,19 @@ def pipeline_loads(
 ) -> bool:
     """Make `loop`, which is in `region`, carry the results of the loads that give any of `wanted`.
 
-    The loop must not write their arrays. A load whose address depends on the data stays as it is.
+    The loop must not write their arrays. A load stays as it is if its address depends on the data,
+    or not on the counter.
     If the loop has no effects, `midway` may be the results that those loads are for, which can then
     be computed first. Returns whether anything changed.
     """
     body, counter = loop.body, loop.body.arguments[0]
-    unknown, loads = set(carried(loop)), []
+    unknown, varying, loads = set(carried(loop)), {counter}, []
     for op in body.ops:
         is_known = unknown.isdisjoint(op.operands)
-        if is_known and op.name == "load" and any(value in wanted for value in op.results):
-            loads.append(op)
+        if not varying.isdisjoint(op.operands):
+            varying.update(op.results)
+            if is_known and op.name == "load" and any(value in wanted for value in op.results):
+                loads.append(op)
         if not (is_known and DEFINITIONS[op.name].pure):
             unknown.update(op.results)
     if not loads:

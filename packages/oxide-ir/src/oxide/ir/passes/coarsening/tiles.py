@@ -22,6 +22,8 @@ _FEW_THREADS_BYTES = 512
 _MAX_STREAMED = 16
 """The most lanes that a tile takes only to have more loads in flight, if those are vectors."""
 _MAX_LOOP_BODY = 1500
+_BLOCKED = 16
+"""An inner loop of this length, as in a blocked sum, has most of the loads in flight already."""
 STREAMING_LANES = 64
 """The size class from which a launch's arrays are unlikely to be in L2."""
 
@@ -121,6 +123,9 @@ def unroll_factors(loop: Op, accesses: Sequence[Access], tile: Tile, size: float
     else:
         walked = {a.array for a in accesses if _is_near(a, loop) and not _is_near(a, 0)}
         factor = max(4 if len(walked) > 1 else 8, width)
+    trips = min((estimated_trip_count(a.loops[-1], 1) for a in accesses), default=1)
+    if lanes == 1 and trips >= _BLOCKED and all(a.loops[-1] is not loop for a in accesses):
+        factor = max(factor // trips, 2)
     while factor > 1 and factor * lanes * size > _MAX_LOOP_BODY:
         factor //= 2
     second = max(4, width, factor // 8)
