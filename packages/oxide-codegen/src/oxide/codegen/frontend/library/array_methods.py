@@ -20,7 +20,7 @@ from oxide.codegen.frontend.numbers.conversion import convert, to_ir
 from oxide.codegen.frontend.numbers.mixed import is_mixed
 from oxide.codegen.frontend.numbers.promotion import require_one_dtype
 from oxide.codegen.frontend.permissions import open_disjoint, require_whole, require_writable
-from oxide.codegen.frontend.structure import is_complex, python_type
+from oxide.codegen.frontend.structure import is_complex, is_time, python_type
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import Array, Record, Scalar, is_constant
 
@@ -54,7 +54,9 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
     return arrays.allocate(cx, operation, shape, dtype, align)
 
 
-def _inferred_dtype(cx: Context, number: Any) -> type:
+def _inferred_dtype(cx: Context, number: Any) -> Any:
+    if is_time(number):
+        return cx.attribute(number, "dtype")
     if is_mixed(number):
         require_one_dtype(cx, [number_kind(case.number) for case in number.cases])
     return python_type(number)
@@ -117,7 +119,7 @@ def _array(cx: Context, source: Any, dtype: Any = None) -> Array:
 
 def _shape_and_leaves(cx: Context, source: Any) -> tuple[tuple[int, ...], list[Any]]:
     """The shape of nested sequences, and the numbers in them."""
-    if kind_of(source) or is_complex(source):
+    if kind_of(source) or is_complex(source) or is_time(source):
         return (), [source]
     if isinstance(source, Array):
         from oxide.codegen.frontend.data.small_arrays import read
