@@ -168,13 +168,6 @@ def test_next_of_what_is_no_iterator_raises():
     agrees(first, ITEMS)
 
 
-@pytest.mark.tools
-@pytest.mark.parametrize(("name", "hint"), [("erf", "math.erf"), ("gammaln", "math.lgamma")])
-def test_scipys_functions_point_to_math(name, hint):
-    function = getattr(pytest.importorskip("scipy.special"), name)
-    assert hint in refusal(lambda v: function(v), 0.5).hint
-
-
 class Doubling(functools.partial):
     def __call__(self, *args):
         return 2 * functools.partial.__call__(self, *args)

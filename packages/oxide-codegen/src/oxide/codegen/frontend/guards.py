@@ -141,6 +141,13 @@ def cell_contents(cell: CellType) -> Any:
         return MISSING
 
 
+@reader
+def is_scipys(ufunc: np.ufunc) -> bool:
+    """Whether `scipy.special` has this very ufunc. It does not import SciPy."""
+    library = sys.modules.get("scipy.special")
+    return library is not None and vars(library).get(ufunc.__name__) is ufunc
+
+
 def equivalent(old: Any, new: Any) -> bool:
     """Whether a kernel compiled for the value `old` is also right for `new`."""
     if old is new:

@@ -13,8 +13,10 @@ from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import numpy as np
+
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.guards import ml_dtypes_name
+from oxide.codegen.frontend.guards import is_scipys, ml_dtypes_name
 from oxide.codegen.frontend.source.instrumentation import unobserved
 
 P = ParamSpec("P")
@@ -28,6 +30,8 @@ HANDLERS: dict[int, tuple[Any, Handler, int]] = {}
 number that identifies it among those of its module, in every process."""
 ML_HANDLERS: dict[str, Handler] = {}
 """For the classes of ml_dtypes, by name, since it may not have been imported."""
+UFUNC_HANDLERS: dict[str, Handler] = {}
+"""For all the ufuncs of a module that may not have been imported. Each takes the ufunc first."""
 METHODS: dict[tuple[type, str], Callable[..., Any]] = {}
 """The methods of built-in classes, as functions of `self`."""
 PROPERTIES: dict[tuple[type, str], Handler] = {}
@@ -47,6 +51,8 @@ def handler_of(function: Any) -> Handler | None:
         return HANDLERS[id(breakpoint)][1]
     if (inner := unobserved(function)) is not function:
         return lambda cx, /, *args, **kwargs: cx.call(inner, *args, **kwargs)
+    if type(function) is np.ufunc and is_scipys(function):
+        return functools.partial(UFUNC_HANDLERS["scipy.special"], function)
     return ML_HANDLERS.get(ml_dtypes_name(function)) if issubclass(type(function), type) else None
 
 

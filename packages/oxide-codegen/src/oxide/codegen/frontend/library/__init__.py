@@ -11,5 +11,6 @@ from oxide.codegen.frontend.library import (  # noqa: F401
     printing,
     routines,
     scalars,
+    special,
     ufuncs,
 )
