@@ -1,11 +1,12 @@
 """Random numbers that are the same bits on every device, and on the host."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from oxide.codegen.frontend.markers import unroll
-from oxide.lang.dtypes import Integer, f32, f64, i32, u32, u64
+from oxide.lang.dtypes import Integer, f32, f64, i32, i64, u32, u64
 from oxide.lang.maths import fma, mulhi
 
 __all__ = ["Philox"]
@@ -57,13 +58,23 @@ class Philox:
         # No step rounds, so it makes no difference if one is fused with what follows.
         precision = _PRECISIONS[dtype.name]
         if precision > 32:
-            word = u64(self.bits()) << 32 | u64(self.bits())
-            return f64(word >> 64 - precision) * 2.0**-precision
+            return f64(self._two_words() >> 64 - precision) * 2.0**-precision
         return dtype.type(f32(self.bits() >> 32 - precision) * 2.0**-precision)
 
-    def normal(self) -> f32:
-        """An f32 of mean 0 and variance 1: the quantile of the next word, within 6.34 of 0."""
+    def normal(self, dtype: Any = f32) -> Any:
+        """A number of mean 0 and variance 1: the quantile of the next word, within 6.34 of 0.
+
+        An f64 takes two words, high first, and is within 9.16 of 0. Raises `TypeError` unless
+        `dtype` is f32 or f64.
+        """
+        if np.dtype(dtype) == f64:
+            return wide_normal_quantile(self._two_words())
+        if np.dtype(dtype) != f32:
+            raise TypeError("a normal number is an f32 or an f64")
         return normal_quantile(self.bits())
+
+    def _two_words(self) -> u64:
+        return u64(self.bits()) << 32 | u64(self.bits())
 
     def _refill(self) -> None:
         self._words = _block(self._next_block, self._stream, self._seed)
@@ -128,8 +139,37 @@ def normal_quantile(word: u32) -> f32:
     return (size.view(u32) | ~word & _SIGN).view(f32)  # type: ignore[no-any-return]
 
 
-def _polynomial(coefficients: tuple[float, ...], x: f32) -> Any:
-    total = f32(coefficients[0])
+_ATANH = tuple(2 / n for n in range(21, 0, -2))
+"""The series of `2 * atanh(s) / s`, in `s * s`."""
+_ROOT_HALF = f64(math.sqrt(0.5)).view(i64)
+
+
+def wide_normal_quantile(word: u64) -> f64:
+    """The normal quantile of `p = (word + 0.5) / 2**64`, to the same bits everywhere.
+
+    It has the form of `normal_quantile`. Its steps include quotients and square roots, which for
+    f64s are correctly rounded under every option.
+    """
+    from oxide.codegen.frontend.library.special.error_functions import erfinv_ratio
+
+    is_upper = word >> 63 != 0
+    distance = fma(f64(~word if is_upper else word), 2.0**-63, 2.0**-64)
+    # From the word, since `1 - distance` would have lost the low bits of a small `v`.
+    v = fma(f64((word if is_upper else ~word) << 1), 2.0**-64, 2.0**-64)
+    ratio = erfinv_ratio(-_logarithm(fma(distance, v, distance)), fma)
+    return f64(fma(v * ratio, math.sqrt(2) if is_upper else -math.sqrt(2), 0.0))
+
+
+def _logarithm(x: f64) -> Any:
+    """`log(x)` for a normal `x`, as `2**e * m` with `m` within a factor of `sqrt(2)` of 1."""
+    e = x.view(i64) - _ROOT_HALF >> 52
+    m = (x.view(i64) - (e << 52)).view(f64)
+    s = (m - 1) / (m + 1)
+    return fma(f64(e), math.log(2), s * _polynomial(_ATANH, s * s))
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Any) -> Any:
+    total = type(x)(coefficients[0])
     for coefficient in coefficients[1:]:
-        total = fma(total, x, f32(coefficient))
+        total = fma(total, x, type(x)(coefficient))
     return total
