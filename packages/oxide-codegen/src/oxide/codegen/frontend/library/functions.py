@@ -13,7 +13,7 @@ from oxide.codegen.frontend.guards import MISSING
 from oxide.codegen.frontend.intrinsics import handles, substitute
 from oxide.codegen.frontend.numbers.arithmetic import SYMBOLS
 from oxide.codegen.frontend.numbers.comparison import negate
-from oxide.codegen.frontend.structure import describe, python_type
+from oxide.codegen.frontend.structure import describe, python_type, visible_type
 from oxide.codegen.frontend.syntax import expressions
 from oxide.codegen.frontend.values import Closure, Partial, Record, Value
 
@@ -76,7 +76,7 @@ for _cls, _maker in _GETTERS.items():
 
 @handles(type)
 def _type(cx: Context, value: Any, /) -> Any:
-    return split_union(cx, value, functools.partial(split_types, cx, python_type))
+    return split_union(cx, value, functools.partial(split_types, cx, visible_type))
 
 
 @handles(isinstance)
