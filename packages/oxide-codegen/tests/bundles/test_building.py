@@ -231,7 +231,7 @@ def with_default(out, op=operator.add):
         ({fill: [(Plain(), F64)]}, TypeError, "cannot hold a Plain, which is not a dataclass"),
         ({fill: [(Plain, F64)]}, TypeError, "cannot hold the class Plain"),
         ({fill: [({1: 2}, F64)]}, TypeError, "a dict whose keys are not strings"),
-        ({fill: [(1, ox.spec("M8[s]"))]}, TypeError, "`out` .* cannot hold the dtype datetime64"),
+        ({fill: [(1, ox.spec("S4"))]}, TypeError, "`out` .* cannot hold the dtype .S4"),
         ({with_default: [(F64,)]}, TypeError, "`op` .* cannot hold .* which is its default"),
         ({fill: [(float,)]}, TypeError, "missing a required argument: 'out'"),
         ({fill: [(float, float)]}, TypeError, "`out` of kernel fill: expected an array"),

@@ -36,7 +36,7 @@ def scaled(x):
 
 @cuda.jit(device=True)
 def offset(x):
-    return scaled(x) + numba.int32(2.75)
+    return scaled(x) + numba.int32(2.75) + np.zeros(1, numba.float32)[0]
 
 
 @numba.vectorize
@@ -109,6 +109,19 @@ def test_typed_locals_are_refused():
 
     with pytest.raises(ox.CompileError, match="`narrowed` is decorated with `locals=`"):
         applied(narrowed, np.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: cuda.threadIdx.x == 0, "in Oxide this is `ox.thread_idx`"),
+        (lambda x: cuda.grid(1), "Numba's `grid` has no meaning in a kernel"),
+        (lambda x: cuda.shared.array(4, numba.float32), "Numba's `shared` has no meaning"),
+    ],
+)
+def test_numbas_own_intrinsics_are_refused(function, message):
+    with pytest.raises(ox.CompileError, match=message):
+        applied(cuda.jit(device=True)(function), np.ones(1))
 
 
 PROGRAM = """

@@ -64,7 +64,7 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     cls = type(function)
     if cls is FunctionType and not _is_foreign(function):
         return inline_function(cx, function, args, kwargs)
-    if _is_numbas(function):
+    if is_numbas(function):
         from oxide.codegen.frontend.numba_helpers import call_numba
 
         if (result := call_numba(cx, function, args, kwargs)) is not NotImplemented:
@@ -108,8 +108,9 @@ def call(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     raise cx.error(problem, instead_of_calling(function, is_constant((*args, *kwargs.values()))))
 
 
-def _is_numbas(function: Any) -> bool:
-    owner = function if isinstance(function, type | FunctionType) else type(function)
+def is_numbas(value: Any) -> bool:
+    """Whether it is one of Numba's classes or functions, or an instance of such a class."""
+    owner = value if issubclass(type(value), type | FunctionType) else type(value)
     return str(owner.__module__).startswith("numba.")
 
 

@@ -356,6 +356,10 @@ class _Evaluator(Context):
         return None
 
     def lift(self, value: Any, name: str) -> Any:
+        if "numba" in sys.modules and calls.is_numbas(value):
+            from oxide.codegen.frontend.numba_helpers import in_kernel
+
+            return in_kernel(self, value, name)
         if isinstance(value, _NEVER_ARRAYS) and not isinstance(value, np.void):
             self._guard_class(value)
             return value

@@ -16,6 +16,7 @@ from oxide.codegen.frontend.flow.unions import split_types, split_unions
 from oxide.codegen.frontend.inlining import bind, closure_of
 from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.structure import is_complex, python_type
+from oxide.codegen.frontend.suggestions import suggest
 from oxide.runtime.abi.dtypes import dtype_named
 from oxide.runtime.abi.signature import numba_source
 
@@ -26,10 +27,18 @@ _NUMBER_TYPES = ("Boolean", "Integer", "Float", "Complex")
 _BUILTINS: dict[str, Any] = {"prange": range, "literal_unroll": tuple}
 
 
+def in_kernel(cx: Context, value: Any, name: str) -> Any:
+    """What one of Numba's objects means, where a kernel reaches it as `name`."""
+    if dtype := dtype_named(_number_name(value) or ""):
+        return dtype.type
+    if numba_source(value) is None and getattr(value, "__name__", "") not in _BUILTINS:
+        hint = suggest(name, ()) or "the manual's page on moving from Numba has Oxide's spelling"
+        raise cx.error(f"Numba's `{name}` has no meaning in a kernel", hint)
+    return value
+
+
 def call_numba(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call one of Numba's objects. Returns `NotImplemented` unless it has a meaning in a kernel."""
-    if type(function).__name__ in _NUMBER_TYPES and len(args) == 1 and not kwargs:
-        return _converted(cx, _number_name(function), args[0], is_cast=True)
     if (source := numba_source(function)) is None:
         builtin = _BUILTINS.get(getattr(function, "__name__", ""))
         return NotImplemented if builtin is None else cx.call(builtin, *args, **kwargs)
@@ -56,7 +65,7 @@ def call_numba(cx: Context, function: Any, args: Sequence[Any], kwargs: dict[str
 
 
 def facts_of(value: Any) -> tuple[Any, ...] | None:
-    """All that `call_numba` reads of a decorated function or a number type, for its key."""
+    """All that this module reads of a decorated function or a number type, for its key."""
     if (source := numba_source(value)) is not None:
         return source, _types_its_locals(value), _signatures(value)
     return (name,) if (name := _number_name(value)) else None
@@ -107,9 +116,9 @@ def _distance(values: Sequence[Any], types: Types) -> tuple[int, int, int]:
     return unsuited, unsafe, inexact
 
 
-def _converted(cx: Context, name: str | None, value: Any, is_cast: bool = False) -> Any:
+def _converted(cx: Context, name: str | None, value: Any) -> Any:
     def one(option: Any) -> Any:
         dtype = dtype_named(name or "")
-        return cx.call(dtype.type, option) if dtype and (is_cast or _is_number(option)) else option
+        return cx.call(dtype.type, option) if dtype and _is_number(option) else option
 
     return split_unions(cx, [value], one)

@@ -7,7 +7,6 @@ choose each operation's dtypes. As in NumPy, a count wraps, and the lowest stand
 import datetime
 import math
 import operator
-import re
 from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
@@ -163,37 +162,6 @@ def fact(cx: Context, name: str, time: Any) -> Any:
     if name not in ("dtype", "itemsize"):
         raise cx.error(f"`.{name}` of a {dtype} is not available in a kernel", _AS_COUNT)
     return dtype if name == "dtype" else dtype.itemsize
-
-
-def text(cx: Context, method: str, time: Any) -> Any:
-    """`str(time)` or `repr(time)`."""
-    (dtype, ticks), show = _parts(time), repr if method == "repr" else str
-    unit, zero, nat = _unit(dtype), _time(dtype, 0), show(_time(dtype, _NAT))
-    if dtype.kind == "m":
-        count = ticks if show is repr else cx.call(operator.mul, ticks, np.datetime_data(dtype)[1])
-        before, _, after = show(zero).partition("0")
-        return cx.call(_shown, ticks, nat, before, count, after)
-    if unit == "generic":
-        return nat
-    before, _, after = show(zero).partition(str(zero))
-    digits = len(str(zero).partition(".")[2])
-    fine = _in_unit(cx, ticks, dtype, np.dtype(f"M8[{unit if digits else 's'}]"))
-    fields = min(len(re.findall(r"\d+", str(zero))), 6)
-    return cx.call(_shown, ticks, nat, before, cx.call(_iso_8601, fine, digits, fields), after)
-
-
-def _shown(ticks: Any, nat: str, before: str, middle: Any, after: str) -> str:
-    return nat if ticks == _NAT else f"{before}{middle}{after}"
-
-
-def _iso_8601(ticks: Any, digits: int, fields: int) -> str:
-    """The first `fields` of a date and a time of day. A tick is `10 ** -digits` seconds."""
-    days, second = divmod(ticks // 10**digits, 86_400)
-    month = _month_of(days, 1)
-    date = [f"{month // 12 + 1970:04}", f"-{month % 12 + 1:02}"]
-    clock = [f"T{second // 3_600:02}", f":{second // 60 % 60:02}", f":{second % 60:02}"]
-    whole = "".join([*date, f"-{days - _first_day(month, 1) + 1:02}", *clock][:fields])
-    return f"{whole}.{ticks % 10**digits:0{digits}}" if digits else whole
 
 
 def unary(cx: Context, name: str, time: Any) -> Any:

@@ -44,8 +44,6 @@ for _name in _ARITHMETIC:
     method(TIME_CLASSES, f"__r{_name}__")(_on_times("reflected", _name))
 for _name in ("neg", "pos", "abs", "bool"):
     method(TIME_CLASSES, f"__{_name}__")(_on_times("unary", _name))
-for _name in ("str", "repr"):
-    method(TIME_CLASSES, f"__{_name}__")(_on_times("text", _name))
 for _name in ("astype", "view"):
     method(TIME_CLASSES, _name)(_on_times("as_type", _name))
 for _name in ("dtype", "itemsize", "real", "imag", "conjugate", "item", "bit_count", "bit_length"):
