@@ -6,16 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.operands import Encoded, unconjugated
 from oxide.kernels.dispatch.plan import Candidates, Plan
-from oxide.kernels.gemm.user_epilogues import as_op
 from oxide.kernels.matmul import rules
 from oxide.kernels.matmul.heuristics import rank_variants
 from oxide.kernels.matmul.problem import Gemm, GemmVariant, Problem
@@ -73,18 +69,11 @@ def plan_matmul(
     epilogue: Callable[..., Any] | None = None,
 ) -> Candidates:
     """The planner of `matmul`, which other families also call for a plain product."""
-    rules.require_precision(precision)
-    op = as_op(epilogue)
-    (a, b), is_fused = inputs, epilogue is not None
+    (a, b), may_fold = inputs, epilogue is None
     shape = rules.result_shape(a.shape, b.shape)
-    dtype = rules.result_dtype(a.dtype, b.dtype, out_dtype, out, is_fused)
-    tf32, may_fold = precision == "tf32" and a.dtype == b.dtype == ox.f32, not is_fused
-    accumulator = rules.accumulator_dtype(a.dtype, b.dtype, a.shape[-1], dtype, is_fused, tf32)
-    # wgmma accumulates fp8 with only about bf16's precision.
-    keeps_fp8 = dtype in dtypes.BF16_AND_FP8 and device.has("wgmma")
-    fp8_as_f16 = a.dtype in dtypes.FP8 and b.dtype in dtypes.FP8 and not keeps_fp8
-    if op is not None and a.dtype == b.dtype == dtype == np.bool_:
-        op = rules.on_bools(op)
+    dtype, op, accumulator, tf32, fp8_as_f16 = rules.arithmetic(
+        device, a, b, out, out_dtype, precision, epilogue
+    )
 
     # The result's strides are not yet known, so this assumes C order.
     left, right, like_c = _as_matrices(a, b, rt.placeholder(shape, dtype), may_fold)
@@ -105,7 +94,7 @@ def plan_matmul(
 
     batch = math.prod(like_c.shape[:-2])
     problem = Problem.of(device, left, right, batch, accumulator, tf32, fp8_as_f16)
-    ranked = rank_variants(problem._replace(is_fused=is_fused))
+    ranked = rank_variants(problem._replace(is_fused=epilogue is not None))
     variants = {name: partial(compute, variant) for name, variant in ranked.items()}
     return Candidates([(shape, dtype)], variants)
 

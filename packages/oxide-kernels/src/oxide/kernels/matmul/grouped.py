@@ -20,7 +20,6 @@ from oxide.kernels.gemm.config import LINE_BYTES, GemmConfig
 from oxide.kernels.gemm.layouts import aligned_operand
 from oxide.kernels.gemm.loaders.tma import ClippedTmaLoader
 from oxide.kernels.gemm.schedulers import persistent_grid
-from oxide.kernels.gemm.user_epilogues import as_op
 from oxide.kernels.matmul import rules, simt, sm80
 from oxide.kernels.matmul.problem import Gemm, Problem
 from oxide.kernels.matmul.variants import tensor_core_operands
@@ -85,15 +84,9 @@ def plan_grouped_matmul(
 ) -> Candidates:
     a, b, offsets = inputs
     _check_arguments(a, b, offsets)
-    rules.require_precision(precision)
-    op, is_fused = as_op(epilogue), epilogue is not None
-    dtype = rules.result_dtype(a.dtype, b.dtype, out_dtype, out, is_fused)
-    tf32 = precision == "tf32" and a.dtype == b.dtype == ox.f32
-    accumulator = rules.accumulator_dtype(a.dtype, b.dtype, a.shape[-1], dtype, is_fused, tf32)
-    keeps_fp8 = dtype in dtypes.BF16_AND_FP8 and device.has("wgmma")
-    fp8_as_f16 = a.dtype in dtypes.FP8 and b.dtype in dtypes.FP8 and not keeps_fp8
-    if op is not None and a.dtype == b.dtype == dtype == np.bool_:
-        op = rules.on_bools(op)
+    dtype, op, accumulator, tf32, fp8_as_f16 = rules.arithmetic(
+        device, a, b, out, out_dtype, precision, epilogue
+    )
     problem = Problem.of(device, a[None], b, b.shape[0], accumulator, tf32, fp8_as_f16)
 
     def rank(sm_count: int, count: int, m: int, n: int, k: int) -> dict[str, GroupedVariant]:

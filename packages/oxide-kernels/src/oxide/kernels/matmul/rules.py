@@ -1,7 +1,7 @@
 """The shape and the dtypes of a product, by NumPy's rules."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,42 @@ from oxide.kernels.dispatch import dtypes
 from oxide.kernels.dispatch.dtypes import DType
 from oxide.kernels.dispatch.indexing import Shape
 from oxide.kernels.gemm.epilogues import EpilogueOp
+from oxide.kernels.gemm.user_epilogues import as_op
 
 _PRECISIONS = ("highest", "tf32")
+
+
+class Arithmetic(NamedTuple):
+    """How a product of two arrays is computed, whichever kernel does it."""
+
+    result: DType
+    op: EpilogueOp
+    accumulator: DType
+    tf32: bool
+    fp8_as_f16: bool
+
+
+def arithmetic(
+    device: rt.DeviceInfo,
+    a: rt.ArrayView,
+    b: rt.ArrayView,
+    out: DType | None,
+    out_dtype: Any,
+    precision: str,
+    epilogue: Callable[..., Any] | None,
+) -> Arithmetic:
+    """From a call's arguments, which this checks."""
+    require_precision(precision)
+    op, is_fused = as_op(epilogue), epilogue is not None
+    dtype = result_dtype(a.dtype, b.dtype, out_dtype, out, is_fused)
+    tf32 = precision == "tf32" and a.dtype == b.dtype == ox.f32
+    accumulator = accumulator_dtype(a.dtype, b.dtype, a.shape[-1], dtype, is_fused, tf32)
+    # wgmma accumulates fp8 with only about bf16's precision.
+    keeps_fp8 = dtype in dtypes.BF16_AND_FP8 and device.has("wgmma")
+    fp8_as_f16 = a.dtype in dtypes.FP8 and b.dtype in dtypes.FP8 and not keeps_fp8
+    if op is not None and a.dtype == b.dtype == dtype == np.bool_:
+        op = _on_bools(op)
+    return Arithmetic(dtype, op, accumulator, tf32, fp8_as_f16)
 
 
 def require_precision(precision: str) -> None:
@@ -81,6 +115,6 @@ def result_dtype(a: DType, b: DType, asked: Any, out: DType | None, has_epilogue
     return dtype
 
 
-def on_bools(op: Callable[..., Any]) -> EpilogueOp:
+def _on_bools(op: Callable[..., Any]) -> EpilogueOp:
     """The kernels count the true products, but a logical product is a bool."""
     return lambda value, row, col, batch: op(np.bool_(value), row, col, batch)
