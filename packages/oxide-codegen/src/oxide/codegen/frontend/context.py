@@ -149,6 +149,10 @@ class Context(ABC):
         """For each `chunk` view, its shape tuple (matched by identity) and the size asked for."""
         self.slices: dict[ir.Value, tuple[Any, ...]] = {}
         """For each run-time length of a slice: its start, stop and step, and the axis's length."""
+        self.merged_lengths: dict[ir.Value, Any] = {}
+        """For each phi of arrays' lengths, the `lengths.Expected` that all its paths share."""
+        self.allocations: set[ir.Value] = set()
+        """The address of each per-thread array."""
         self.inferred_lengths = 0
         """How often a computed length has been inferred, from the operations that made it."""
         self.copies: dict[Slot, str] = {}
@@ -260,6 +264,10 @@ class Context(ABC):
     @abstractmethod
     def snapshot_template(self, merger: Any, values: Any, is_needed: bool) -> Any:
         """See `data.snapshots.template_for`."""
+
+    @abstractmethod
+    def common_length(self, lengths: Sequence[Any]) -> Any:
+        """See `data.lengths.common_length`."""
 
     @abstractmethod
     def note_write(self, slot: Slot) -> None:

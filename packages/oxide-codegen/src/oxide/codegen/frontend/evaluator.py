@@ -321,6 +321,11 @@ class _Evaluator(Context):
 
         return snapshots.template_for(merger, values, is_needed)
 
+    def common_length(self, lengths: Sequence[Any]) -> Any:
+        from oxide.codegen.frontend.data.lengths import common_length
+
+        return common_length(self, lengths)
+
     def note_write(self, slot: Slot) -> None:
         aliases.note_write(self, slot)
 

@@ -14,17 +14,21 @@ from oxide.codegen.frontend.data import records
 from oxide.codegen.frontend.data.indices import checked_index, slice_axis, trusted_index
 from oxide.codegen.frontend.data.sequences import collect
 from oxide.codegen.frontend.faults import check
+from oxide.codegen.frontend.flow.aliases import memories
 from oxide.codegen.frontend.flow.unions import split_union
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import INT, Kind, kind_of, type_of_dtype
-from oxide.codegen.frontend.numbers.arithmetic import multiply
-from oxide.codegen.frontend.numbers.comparison import compare
-from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.numbers.arithmetic import binary, multiply
+from oxide.codegen.frontend.numbers.comparison import compare, select
+from oxide.codegen.frontend.numbers.conversion import convert, to_ir
 from oxide.codegen.frontend.permissions import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.structure import as_record, describe, python_type, same
 from oxide.codegen.frontend.values import (
     MAX_ELEMENTS,
     Array,
+    Partial,
     Provenance,
+    Record,
     Scalar,
     Slot,
     Union,
@@ -32,6 +36,7 @@ from oxide.codegen.frontend.values import (
 )
 
 _MOST_UNROLLED = 16
+_MOST_READ_AT_ONCE = 1024
 
 
 def contiguous_strides(cx: Context, shape: Sequence[Any], itemsize: int) -> tuple[Any, ...]:
@@ -52,6 +57,7 @@ def allocate(
     pointer = cx.value(operation, [], space, bytes=size, align=max(align, dtype.alignment))
     provenance = Provenance("a shared array", "mut", -1)
     if is_local:
+        cx.allocations.add(pointer)
         buffers = frozenset({Slot(None, cx.clock)})
         provenance = Provenance("a per-thread array", "mut", cx.clock, buffers=buffers)
     strides = contiguous_strides(cx, shape, dtype.itemsize)
@@ -233,13 +239,68 @@ def assign(cx: Context, target: Array, value: Any) -> None:
     elif not target.shape:
         _store(cx, target, value)
     else:
+        if isinstance(value, Array):
+            value = _as_source(cx, target, value)
         axes = _axes(cx, target, value)
         if axes > len(target.shape):
             problem = f"cannot assign values with {axes} axes to {describe(target)}"
             raise cx.python_error(ValueError, problem)
-        value = short_view(cx, value) if isinstance(value, Array) else value
         shape = target.shape[len(target.shape) - axes :]
-        _broadcast(cx, target, _read_all(cx, shape, value), axes)
+        if isinstance(value, Array) and not _can_unroll(value.shape, shape):
+            from oxide.codegen.frontend.data import long_views
+
+            source = Record(long_views.Operand, as_operand(cx, target, value))
+            cx.call(long_views.copy, target, Partial(_converted, (target.dtype,), {}), source)
+        else:
+            _broadcast(cx, target, _read_all(cx, shape, value, target.dtype), axes)
+
+
+def _as_source(cx: Context, target: Array, array: Array) -> Array:
+    """`array` with a constant shape if it is short, and without any spare leading axes of 1."""
+    require_whole(cx, array)
+    # A transpose in place needs a copy. Any other long row gains little from a build of its own.
+    array = short_view(cx, array, MAX_ELEMENTS if array.shape[1:] else _MOST_UNROLLED)
+    while len(array.shape) > len(target.shape) and same(array.shape[0], 1):
+        array = view(cx, array, (0, ...))[0]
+    return array
+
+
+def _can_unroll(source: tuple[Any, ...], target: tuple[Any, ...]) -> bool:
+    """Whether each axis has a constant length on one side, and there are few enough elements."""
+    known = [b if isinstance(a, Scalar) else a for a, b in zip(source, target, strict=True)]
+    return is_constant(tuple(known)) and math.prod(known) <= _MOST_READ_AT_ONCE
+
+
+def as_operand(cx: Context, target: Array, array: Array) -> dict[str, Any]:
+    """The fields of a `long_views.Operand`: `array` broadcast to `target`, and where it lies."""
+    spare = len(target.shape) - len(array.shape)
+    strides = [0] * spare
+    for wanted, length, stride in zip(
+        target.shape[spare:], array.shape, array.strides, strict=True
+    ):
+        is_equal = same(length, wanted) or compare(cx, "eq", length, wanted)
+        fits = binary(cx, "or", is_equal, compare(cx, "eq", length, 1))
+        values = [one for one in (length, wanted) if isinstance(one, Scalar)]
+        shown = ("{}" if isinstance(one, Scalar) else one for one in (length, wanted))
+        check(cx, fits, ValueError, "cannot broadcast length {} to {}".format(*shown), values)
+        strides.append(select(cx, is_equal, stride, 0))
+    gap = None
+    if not set(memories(target)).isdisjoint(memories(array)):
+        starts = (
+            Scalar(cx.value("address", [one.pointer.value], ir.U64)) for one in (array, target)
+        )
+        gap = convert(cx, binary(cx, "sub", *starts), Kind(ir.I64))
+    return {"view": replace(array, shape=target.shape, strides=tuple(strides)), "gap": gap}
+
+
+def convert_element(cx: Context, dtype: np.dtype[Any], element: Any) -> Any:
+    """An array's element, ready to be stored as `dtype`. Unlike a lone integer, it wraps."""
+    kind, type = kind_of(element), type_of_dtype(dtype)
+    are_integers = kind and type and kind.type.is_integer and type.is_integer
+    return convert(cx, element, Kind(type)) if type and are_integers else element
+
+
+_converted = primitive(convert_element)
 
 
 def _axes(cx: Context, target: Array, value: Any) -> int:
@@ -253,21 +314,22 @@ def _axes(cx: Context, target: Array, value: Any) -> int:
     return 1 + (_axes(cx, target, items[0]) if items else 0)
 
 
-def _read_all(cx: Context, shape: tuple[Any, ...], value: Any) -> Any:
+def _read_all(cx: Context, shape: tuple[Any, ...], value: Any, dtype: np.dtype[Any]) -> Any:
     """Load all of `value` before anything is stored, since it may overlap the target."""
     if not shape:
         return load(cx, value) if isinstance(value, Array) and not value.shape else value
     if isinstance(value, Array) and value.shape:
+        value = short_view(cx, value) if isinstance(shape[0], Scalar) else value
         length = next((n for n in (value.shape[0], shape[0]) if not isinstance(n, Scalar)), None)
         if length is None:
             raise cx.error(
-                "cannot assign one array to another when neither length is a constant",
-                "copy the elements in a loop",
+                "cannot assign a sequence of long arrays in one statement",
+                "assign each of them to its own row",
             )
-        items = unpack(cx, value, length)
+        items = tuple(convert_element(cx, dtype, item) for item in unpack(cx, value, length))
     else:
         items = collect(cx, value)
-    return tuple(_read_all(cx, shape[1:], item) for item in items)
+    return tuple(_read_all(cx, shape[1:], item, dtype) for item in items)
 
 
 def _broadcast(cx: Context, target: Array, source: Any, axes: int) -> None:

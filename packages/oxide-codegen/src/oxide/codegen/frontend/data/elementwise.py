@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import small_arrays
+from oxide.codegen.frontend.data import arrays, small_arrays
 from oxide.codegen.frontend.data.small_arrays import Elements, Items, arranged, mapped
 from oxide.codegen.frontend.flow.unions import split_unions
+from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import BOOL, kind_of, type_of_dtype
 from oxide.codegen.frontend.numbers.arithmetic import binary
 from oxide.codegen.frontend.permissions import require_writable
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Array
+from oxide.codegen.frontend.values import Array, Partial, Record
 
 _KINDS = "buifc"
 """NumPy's `same_kind` rule casts a dtype only to one of the same or a later kind."""
@@ -38,6 +39,8 @@ def apply(
 def _apply(
     cx: Context, function: Callable[..., Any], operands: Sequence[Any], out: Sequence[Any]
 ) -> Any:
+    if len(out) == 1 and isinstance(out[0], Array) and small_arrays.short(cx, out[0]) is None:
+        return _update(cx, function, operands, out[0])
     read = [small_arrays.read(cx, x) if small_arrays.is_array_like(x) else x for x in operands]
     # A Python number stays one, since it adapts to the other operand's dtype.
     items = [x.items if isinstance(x, Elements) else arranged([x], ()) for x in read]
@@ -52,6 +55,41 @@ def _apply(
         _deliver(cx, mapped(operator.itemgetter(at), results), one, out[at] if out else None)
         for at, one in enumerate(sample)
     )
+
+
+def _update(
+    cx: Context, function: Callable[..., Any], operands: Sequence[Any], out: Array
+) -> Array:
+    """Compute a long output in a loop."""
+    from oxide.codegen.frontend.data import long_views
+
+    views = {}
+    for at, operand in enumerate(operands):
+        if small_arrays.is_array_like(operand):
+            # A copy of a short one can overlap nothing.
+            if not isinstance(operand, Array) or small_arrays.short(cx, operand) is not None:
+                operand = small_arrays.make(cx, *small_arrays.read(cx, operand))
+            if len(operand.shape) > len(out.shape):
+                problem = f"cannot broadcast {describe(operand)} to {describe(out)}"
+                raise cx.python_error(ValueError, problem)
+            fields = arrays.as_operand(cx, out, operand)
+            views[at] = Record(
+                long_views.Operand, fields | ({"gap": None} if operand is out else {})
+            )
+
+    def compute(*elements: Any) -> Any:
+        loaded = dict(zip(views, elements, strict=True))
+        result = function(*[loaded.get(at, operand) for at, operand in enumerate(operands)])
+        _output(cx, out, small_arrays.dtype_of(cx, result))
+        return arrays.convert_element(cx, out.dtype, result)
+
+    cx.call(long_views.update, out, Partial(_run, (compute,), {}), tuple(views.values()))
+    return out
+
+
+@primitive
+def _run(cx: Context, handler: Callable[..., Any], *args: Any) -> Any:
+    return handler(*args)
 
 
 def _deliver(cx: Context, items: Items, sample: Any, out: Any) -> Any:
@@ -146,6 +184,10 @@ def inner_product(cx: Context, left: Sequence[Any], right: Sequence[Any], dtype:
 
 def matmul(cx: Context, a: Any, b: Any, out: Any = None) -> Any:
     """`a @ b`, on stacks of matrices too."""
+    sides = [side for side in (a, b) if isinstance(side, Array)]
+    is_long = any(small_arrays.short(cx, side) is None for side in sides)
+    if is_long and out is None and all(0 < len(side.shape) <= 2 for side in sides):
+        return cx.call(np.dot, a, b)
     left, right = small_arrays.read(cx, a), small_arrays.read(cx, b)
     if not left.shape or not right.shape:
         raise cx.python_error(ValueError, "`@` needs arrays with an axis", "scale with `*`")

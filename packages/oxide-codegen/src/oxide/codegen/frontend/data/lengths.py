@@ -6,16 +6,16 @@ checked at run time.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.numbers.comparison import compare, select
-from oxide.codegen.frontend.values import Array, Scalar
-from oxide.ir.dialects.control import flows
+from oxide.codegen.frontend.values import MAX_ELEMENTS, Array, Scalar
 from oxide.ir.dialects.core import INTEGER_FOLDS
 
 _MOST_DEPTH = 16
@@ -44,6 +44,22 @@ def expected_shape(cx: Context, shape: tuple[Any, ...]) -> tuple[int | None, ...
     return tuple(map(_Inference(cx).length, shape))
 
 
+class Expected(NamedTuple):
+    """A length in the launch that is being compiled, and what that relies on."""
+
+    length: int
+    needed: frozenset[tuple[ir.Parameter, tuple[int, int | None]]]
+
+
+def common_length(cx: Context, lengths: Sequence[Any]) -> Expected | None:
+    """The short length that all of these are expected to have, if there is one."""
+    inference = _Inference(cx)
+    first, *others = {*map(inference.length, lengths)}
+    if others or first is None or first > MAX_ELEMENTS:
+        return None
+    return Expected(first, frozenset(inference.needed.items()))
+
+
 def _short(cx: Context, shape: tuple[Any, ...], most: int) -> tuple[tuple[int, Any], ...] | None:
     """Each length, and whether it is right at run time."""
     inference, numbers = _Inference(cx), []
@@ -53,7 +69,8 @@ def _short(cx: Context, shape: tuple[Any, ...], most: int) -> tuple[tuple[int, A
         numbers.append(number)
     if math.prod(max(number, 1) for number in numbers) > most:
         return None
-    is_guarded = {one: cx.assume_length(one, *bounds) for one, bounds in inference.needed.items()}
+    needed = sorted(inference.needed.items(), key=lambda pair: cx.kernel.parameters.index(pair[0]))
+    is_guarded = {one: cx.assume_length(one, *bounds) for one, bounds in needed}
 
     def confirmed(length: Any, number: int) -> Any:
         if not isinstance(length, Scalar) or is_guarded.get(length.value):  # type: ignore[call-overload]
@@ -79,18 +96,18 @@ class _Inference:
         self._values: dict[ir.Value, int | None] = {}
         self._definitions: dict[ir.Value, ir.Op] = {}
         self._alike: dict[object, ir.Value] = {}
-        self._incoming: dict[ir.Value, list[ir.Value]] = defaultdict(list)
 
     def length(self, length: Any) -> int | None:
         return self._value(length.value) if isinstance(length, Scalar) else int(length)
+
+    def _need(self, parameter: ir.Parameter, least: int, most: int | None) -> None:
+        low, high = self.needed.get(parameter, (0, None))
+        self.needed[parameter] = max(low, least), high if most is None else most
 
     def _definition(self, value: ir.Value) -> ir.Op | None:
         if not self._definitions:
             for op in self._cx.kernel.body.walk():
                 self._definitions |= dict.fromkeys(op.results, op)
-                if op.name == "exit" and op.operands and op.target and op.target.results:
-                    for source, receiver in flows(op):
-                        self._incoming[receiver].append(source)
         return self._definitions.get(value)
 
     def _value(self, value: ir.Value) -> int | None:
@@ -103,18 +120,17 @@ class _Inference:
             return int(value.value)
         if isinstance(value, ir.Parameter):
             if (number := self._cx.example_length(value)) is not None:
-                self.needed[value] = number, number
+                self._need(value, number, number)
             return number
         self._cx.inferred_lengths += 1
+        if merged := self._cx.merged_lengths.get(value):
+            for parameter, bounds in merged.needed:
+                self._need(parameter, *bounds)
+            return int(merged.length)
         if value in self._cx.slices:
             return self._slice(*self._cx.slices[value])
         if (op := self._definition(value)) is None:
             return None
-        if op.name == "scope":
-            # A path that lacks the variable gives it a placeholder of 0.
-            given = [one for one in self._incoming[value] if getattr(one, "value", None) != 0]
-            numbers = {*map(self._value, given)}
-            return numbers.pop() if len(numbers) == 1 else None
         fold = INTEGER_FOLDS.get(op.attributes.get("predicate", op.name))
         operands = [*map(self._value, op.operands)] if fold else [None]
         result = None if fold is None or None in operands else fold(*operands)
@@ -140,8 +156,7 @@ class _Inference:
                 given = _Inference(self._cx).length(length)
             if given is None or given >= enough:
                 if is_given and given is not None:
-                    least, most = self.needed.get(length.value, (0, None))
-                    self.needed[length.value] = max(least, enough), most
+                    self._need(length.value, enough, None)
                 return count
         whole = self.length(length)
         return None if whole is None else len(range(whole)[bounds])

@@ -11,9 +11,8 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, lengths, records
 from oxide.codegen.frontend.flow import aliases
-from oxide.codegen.frontend.flow.merge import (
-    Merger,
-    PerPath,
+from oxide.codegen.frontend.flow.merge import Merger, PerPath
+from oxide.codegen.frontend.flow.templates import (
     Snapshot,
     Template,
     incoming_values,
@@ -92,7 +91,7 @@ class _OfObject(_Registered):
         return incoming_values(self.cx, self.contents, value.contents.value)
 
     def instantiate(self, values: Iterator[ir.Value]) -> Mutable:
-        slot = Slot(instantiate(self.contents, values), self.cx.clock)
+        slot = Slot(instantiate(self.cx, self.contents, values), self.cx.clock)
         self._register(slot)
         return Mutable(self.cls, slot)
 

@@ -9,8 +9,8 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.join import switch
-from oxide.codegen.frontend.flow.merge import (
-    Merger,
+from oxide.codegen.frontend.flow.merge import Merger
+from oxide.codegen.frontend.flow.templates import (
     Template,
     incoming_values,
     instantiate,
@@ -56,7 +56,7 @@ def pick(cx: Context, items: Sequence[Any], position: Any) -> Any:
         if len(items) > 1 and all(not (kind_of(item) or take_apart(item)) for item in items):
             return _one_of(cx, items, position)
         if table := once(cx, _lay_out, items):
-            value = instantiate(table.template, iter(_read(cx, table, position)))
+            value = instantiate(cx, table.template, iter(_read(cx, table, position)))
             _note_rows(cx, value, items, position)
             return value
         if len(groups := group_by_form(items)) > 1:

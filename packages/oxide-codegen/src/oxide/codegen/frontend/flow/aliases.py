@@ -52,6 +52,10 @@ def stale() -> Conflict:
     return Conflict(_STALE, _COPY_IT, None)
 
 
+def is_stale(value: object) -> bool:
+    return isinstance(value, Conflict) and value.problem == _STALE
+
+
 def require_current(cx: Context, array: Array) -> None:
     """Refuse to use a stale array."""
     for buffer in array.provenance.buffers:

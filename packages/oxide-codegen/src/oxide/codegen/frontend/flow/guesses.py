@@ -19,7 +19,7 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.cache import is_own_file
 from oxide.codegen.frontend.context import Context, Frame
-from oxide.codegen.frontend.flow.merge import Aggregate, Keep, Phi, Template, phi_types
+from oxide.codegen.frontend.flow.templates import Aggregate, Keep, Phi, Template, phi_types
 from oxide.codegen.frontend.kinds import kind_of, number_kind
 from oxide.codegen.frontend.structure import is_complex, put_together, same, take_apart
 from oxide.codegen.frontend.values import Closure, Fields, Mutable, Partial, Record, Scalar, Slot

@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context, PathEnded, UnrollError
-from oxide.codegen.frontend.flow.merge import (
-    Merger,
-    PerPath,
+from oxide.codegen.frontend.flow.merge import Merger, PerPath
+from oxide.codegen.frontend.flow.templates import (
     Template,
     incoming_values,
     instantiate,
@@ -93,9 +92,9 @@ class Join:
         arriving = iter(self.scope.results)
         for slot, template, _ in merged:
             if slot is self.result or slot.created >= self.since:
-                slot.value = instantiate(template, arriving)
+                slot.value = instantiate(cx, template, arriving)
             else:
-                cx.write(slot, instantiate(template, arriving))
+                cx.write(slot, instantiate(cx, template, arriving))
         if isinstance(self.result.value, Conflict):
             conflict = self.result.value
             problem = f"this value has no single type: {conflict.problem}"

@@ -18,10 +18,10 @@ from oxide.codegen.errors import CompileError
 from oxide.codegen.frontend import recordings
 from oxide.codegen.frontend.context import Context, NotConstant, PathEnded, UnrollError
 from oxide.codegen.frontend.flow import guesses
-from oxide.codegen.frontend.flow.merge import (
+from oxide.codegen.frontend.flow.aliases import is_stale
+from oxide.codegen.frontend.flow.merge import Merger, PerPath
+from oxide.codegen.frontend.flow.templates import (
     Keep,
-    Merger,
-    PerPath,
     Phi,
     Template,
     incoming_values,
@@ -243,7 +243,8 @@ class _Loop:
     def _assign(self, values: Sequence[ir.Value]) -> dict[Slot, Any]:
         remaining = iter(values)
         filled = {
-            slot: instantiate(template, remaining) for slot, template in self.templates.items()
+            slot: instantiate(self.cx, template, remaining)
+            for slot, template in self.templates.items()
         }
         for slot, value in filled.items():
             self.cx.write(slot, value)
@@ -384,7 +385,9 @@ class _Loop:
 
 
 def _resized(before: Any, after: Any) -> bool:
-    return isinstance(after, Conflict) or (type(before) is tuple and len(before) != len(after))
+    if isinstance(after, Conflict):
+        return not is_stale(after)
+    return type(before) is tuple and len(before) != len(after)
 
 
 def _accumulates(loop: ir.Op, carried: ir.Value) -> bool:

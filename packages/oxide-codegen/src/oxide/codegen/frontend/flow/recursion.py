@@ -12,9 +12,9 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context, PathEnded
 from oxide.codegen.frontend.faults import fail
 from oxide.codegen.frontend.flow.join import divert
-from oxide.codegen.frontend.flow.merge import (
+from oxide.codegen.frontend.flow.merge import Merger
+from oxide.codegen.frontend.flow.templates import (
     Keep,
-    Merger,
     Template,
     incoming_values,
     instantiate,
@@ -97,7 +97,7 @@ class Recursion:
         return self._unpack(self.result_template, op.results)
 
     def _unpack(self, template: Template, values: list[ir.Value]) -> Any:
-        first, *assigned = instantiate(template, iter(values))
+        first, *assigned = instantiate(self.cx, template, iter(values))
         for slot, value in zip(self.outside, assigned, strict=True):
             self.cx.write(slot, value)
         return first
@@ -123,7 +123,9 @@ class Recursion:
     def _widen(self, template: Template | None, state: tuple[Any, ...]) -> Template:
         values = [state]
         if template is not None:
-            values.insert(0, instantiate(template, iter(self.cx.new_values(phi_types(template)))))
+            values.insert(
+                0, instantiate(self.cx, template, iter(self.cx.new_values(phi_types(template))))
+            )
         wider = self.merger.template(dict(enumerate(values)))
         if isinstance(wider, Keep) and isinstance(wider.value, Conflict):
             problem = "what this recursive function takes or returns has no single type"
