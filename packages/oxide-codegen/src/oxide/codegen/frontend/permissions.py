@@ -88,12 +88,16 @@ def open_disjoint(
 ) -> Array:
     """Check that `keys` begin with a complete owned index, and return `array` made indexable."""
     owners = [key.owned if isinstance(key, Scalar) else None for key in keys]
+    # In a list, the position may be the first coordinate.
+    chooser = array.provenance.chosen_by
+    if is_chosen := chooser is not None and not (owners and owners[0] and owners[0].axes == 1):
+        owners.insert(0, chooser)
     first = owners[0] if owners else None
     leading = owners[: first.axes] if first else []
     if first is None or set(leading) != {first._replace(axis=axis) for axis in range(first.axes)}:
         raise _not_opened(cx, array)
     name = array.provenance.name
-    if cx.opened.setdefault(name, (leading, chunk)) != (leading, chunk):
+    if cx.opened.setdefault(name, (leading, chunk, is_chosen)) != (leading, chunk, is_chosen):
         raise cx.error(
             f"`{name}` is an `ox.Disjoint` and was opened another way before, so two threads"
             " could reach one element",

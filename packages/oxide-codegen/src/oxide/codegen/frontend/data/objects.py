@@ -29,7 +29,7 @@ from oxide.codegen.frontend.intrinsics import METHODS, PROPERTIES
 from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.comparison import compare
 from oxide.codegen.frontend.source.instrumentation import unobserved
-from oxide.codegen.frontend.structure import describe, python_type
+from oxide.codegen.frontend.structure import describe, python_type, visible_type
 from oxide.codegen.frontend.suggestions import suggest
 from oxide.codegen.frontend.values import (
     Array,
@@ -130,7 +130,7 @@ def find_attribute(cx: Context, owner: Any, name: str) -> Any:
             raise cx.python_error(TypeError, f"{cls.__name__} is not of the class given to `super`")
         return _bound(cx, class_attribute(cx, cls, name, after), owner, cls, name)
     if name == "__class__" and (isinstance(owner, Value) or is_settled(owner)):
-        return cls
+        return visible_type(owner)
     if isinstance(owner, ModuleType | type):
         return _host_attribute(cx, owner, name)
     found = class_attribute(cx, cls, name)
