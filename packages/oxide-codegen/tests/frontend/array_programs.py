@@ -133,6 +133,7 @@ class ArrayProgram:
             lambda: f"pick({self.condition()}, {inner()}, {inner()})",
             lambda: f"np.array([x * 2 for x in {inner()}])",
             lambda: f"({inner()} + {inner()}[:1])",
+            lambda: f"{inner()}[[{self.index()}, 2, {self.index()}]]",
             *(real if self.is_real else []),
             *([lambda: f"({inner()} + (1, 2, 3))"] if self.mixes else []),
         )
@@ -181,6 +182,8 @@ class ArrayProgram:
             lambda: f"{self.place()}[{self.index()}] {self.one('=', operator)} {self.number()}",
             lambda: f"{self.place()}[1:] {self.one('=', operator)} {self.place()}[:-1]",
             lambda: f"{self.one('q[...]', 'm[1]')} {self.one('=', operator)} {self.matrix()}",
+            lambda: f"{self.place()}[{self.vector(1)}.real > 0] {self.one('=', operator)} 2",
+            lambda: f"{self.one('q', 'b')}[[0, {self.index()}]] = {self.matrix(1)}[1:]",
             lambda: f"np.add({self.vector(1)}, {self.vector(1)}, out={self.place()})",
             lambda: f"{self.one(*VECTORS)} = bump({self.place()})",
             lambda: f"{self.one('body', 'other')}.p {self.one('=', operator)} {self.vector(1)}",

@@ -146,6 +146,51 @@ def test_an_alias_sees_a_write_whichever_path_made_it():
     leaves_the_same(chosen, *[(M, np.zeros((3, 3)), count) for count in (0, 2)])
 
 
+def test_a_carried_view_sees_later_stores():
+    def integrate(state, out, count):
+        p, v = state[0], state[1]
+        for _ in range(count):
+            v = v - p
+            p = p + v
+        state[0] = p
+        state[1, 0] = 5
+        out[:] = v
+
+    leaves_the_same(integrate, *[(M, V, count) for count in (0, 3)])
+
+
+def test_advanced_indexing():
+    def gather(m, k):
+        cube = m[:, :, None] * m
+        return flat(m[k], m[0][[1, 2, 0]], m[k, k], cube[:, k, 0], cube[k, :, 1], cube[..., k[:2]])
+
+    def scatter(m, v, k):
+        m[[0, k[0]]] = m[[k[0], 0]]
+        m[k, 1] += v
+        m[m > 6] = -1
+        m[v < 0] *= v
+        v[v > 0] -= 9
+        np.floor_divide(7, k, out=k, where=k != 0)
+
+    k = np.array([2, 0, -1])
+    agrees(gather, (M, k), (M, k + 1))
+    leaves_the_same(scatter, (M, V, k))
+    assert "np.where" in refusal(lambda v: v[v > 0], V).hint
+
+
+def test_short_views_have_a_constant_number_of_items():
+    def items(m):
+        first, *rest = m[0]
+        squares = []
+        for k in range(len(m[1])):
+            squares.append(m[1, k] ** 2)
+        pairs = [(k, a) for k, a in enumerate(reversed(m[:, 0]))]
+        unrolled = [(1, "a", 2.0)[k] for k in ox.unroll(range(m.shape[1]))]
+        return first, rest, squares, pairs, unrolled, Point(*m[2]).y, 4 in m, 9 in m
+
+    agrees(items, (M,))
+
+
 def test_an_alias_that_a_loop_cannot_keep_is_refused():
     def arrays(count):
         first = v = np.zeros(3)

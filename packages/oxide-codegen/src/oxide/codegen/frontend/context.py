@@ -161,6 +161,8 @@ class Context(ABC):
         """The buffer or the contents of each snapshot, and its join; see `flow.aliases`."""
         self.roots: dict[Hashable, frozenset[Hashable]] = {}
         """All that each object that a join has made may really be."""
+        self.origins: dict[Hashable, Any] = {}
+        """The `aliases.Origin` of each snapshot that has one, by its buffer."""
         self.snapshot_sites: set[ir.Location | None] = set()
         """The joins that have taken a snapshot of an array, in any attempt."""
         self.exact_joins: set[ir.Location | None] = set()

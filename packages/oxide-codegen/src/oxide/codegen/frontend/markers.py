@@ -99,8 +99,12 @@ def unroll(iterable: Iterable[T]) -> Iterable[T]:
 @handles(unroll)
 def _unroll(cx: Context, iterable: Any) -> Record:
     if python_type(iterable) is range and not isinstance(iterable, range):
-        raise cx.error(
-            "`unroll` needs a range whose bounds are constants",
-            "annotate the parameter that they come from as `ox.Const[int]`, or drop `unroll`",
-        )
+        from oxide.codegen.frontend.data.lengths import short_range
+
+        iterable = short_range(cx, *iterable.fields.values())
+        if iterable is None:
+            raise cx.error(
+                "`unroll` needs a range whose bounds are constants",
+                "annotate the parameter that they come from as `ox.Const[int]`, or drop `unroll`",
+            )
     return Record(Unrolled, {"iterable": iterable})

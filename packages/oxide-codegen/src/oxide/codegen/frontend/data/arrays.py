@@ -107,6 +107,16 @@ def moved(cx: Context, pointer: Scalar, offset: Any) -> Scalar:
     return Scalar(cx.value("offset", [pointer.value, to_ir(cx, offset, INT)], pointer.type))
 
 
+def keys_of(cx: Context, key: Any) -> list[Any]:
+    """The parts of a subscript."""
+    return list(collect(cx, key)) if issubclass(python_type(key), tuple) else [key]
+
+
+def is_index_array(key: Any) -> bool:
+    """Whether this part of a subscript makes it NumPy's advanced indexing."""
+    return bool(key.shape) if type(key) is Array else python_type(key) in (list, tuple, range)
+
+
 def view(cx: Context, array: Array, key: Any) -> tuple[Array, bool]:
     """The view that `array[key]` selects, and whether NumPy would give a scalar for it."""
     if isinstance(key, str):
@@ -114,7 +124,7 @@ def view(cx: Context, array: Array, key: Any) -> tuple[Array, bool]:
     names = array.dtype.names
     if names and not array.shape and type(key) is int and -len(names) <= key < len(names):
         return field(cx, array, names[key]), True
-    keys = list(collect(cx, key)) if issubclass(python_type(key), tuple) else [key]
+    keys = keys_of(cx, key)
     if array.provenance.access == "disjoint":
         array = open_disjoint(cx, array, keys)
     used = sum(key is not None and key is not ... for key in keys)
@@ -174,15 +184,12 @@ def component(cx: Context, array: Array, name: str) -> Array:
 def for_each_row(cx: Context, array: Array, consume: Any, *, unroll: bool = False) -> None:
     """Pass a view of each item along the first axis to `consume`."""
     require_whole(cx, array)
-    length = array.shape[0]
-    if unroll and isinstance(length, Scalar):
-        (length,) = short_shape(cx, (length,)) or (length,)
 
     def visit(position: Any) -> None:
         pointer = moved(cx, array.pointer, multiply(cx, position, array.strides[0]))
         consume(replace(array, pointer=pointer, shape=array.shape[1:], strides=array.strides[1:]))
 
-    cx.iterate(cx.call(range, length), visit, unroll=unroll)
+    cx.iterate(cx.call(range, array.shape[0]), visit, unroll=unroll)
 
 
 def element_type(cx: Context, array: Array) -> ir.Type:
@@ -259,7 +266,9 @@ def _as_source(cx: Context, target: Array, array: Array) -> Array:
     """`array` with a constant shape if it is short, and without any spare leading axes of 1."""
     require_whole(cx, array)
     # A transpose in place needs a copy. Any other long row gains little from a build of its own.
-    array = short_view(cx, array, MAX_ELEMENTS if array.shape[1:] else _MOST_UNROLLED)
+    spare = len(target.shape) - len(array.shape)
+    if spare < 0 or not _can_unroll(array.shape, target.shape[spare:]):
+        array = short_view(cx, array, MAX_ELEMENTS if array.shape[1:] else _MOST_UNROLLED)
     while len(array.shape) > len(target.shape) and same(array.shape[0], 1):
         array = view(cx, array, (0, ...))[0]
     return array

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import arrays, small_arrays
+from oxide.codegen.frontend.data import arrays, lengths, small_arrays
 from oxide.codegen.frontend.data.small_arrays import Elements, Items, arranged, mapped
+from oxide.codegen.frontend.flow.join import branch
 from oxide.codegen.frontend.flow.unions import split_unions
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import BOOL, kind_of, type_of_dtype
 from oxide.codegen.frontend.numbers.arithmetic import binary
 from oxide.codegen.frontend.permissions import require_writable
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Array, Partial, Record
+from oxide.codegen.frontend.values import Array, Partial, Record, Union
 
 _KINDS = "buifc"
 """NumPy's `same_kind` rule casts a dtype only to one of the same or a later kind."""
@@ -34,6 +35,16 @@ def apply(
     return split_unions(
         cx, [*operands, *out], lambda *given: _apply(cx, function, given[:count], given[count:])
     )
+
+
+def merged(cx: Context, value: Any) -> Any:
+    """A copy of a union of small arrays of one form, so that no operation is compiled for each."""
+    if not isinstance(value, Union) or not all(isinstance(one, Array) for one in value.options):
+        return value
+    forms = {(one.dtype, lengths.expected_shape(cx, one.shape)) for one in value.options}
+    if len(forms) > 1 or arrays.short_shape(cx, value.options[0].shape) is None:
+        return value
+    return small_arrays.make(cx, *small_arrays.read(cx, value))
 
 
 def _apply(
@@ -147,20 +158,32 @@ def _on_flags(name: str, *numbers: Any) -> str:
 def ufunc(cx: Context, function: np.ufunc, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A call of a ufunc that has arrays or keywords."""
     name, operands, out = function.__name__, args[: function.nin], tuple(args[function.nin :])
-    if unknown := kwargs.keys() - {"out"}:
-        hint = "convert with `astype`, and choose elements with `np.where`"
+    if unknown := kwargs.keys() - {"out", "where"}:
+        hint = "convert the operands with `astype`"
         raise cx.error(f"in a kernel, `{name}` takes no `{min(unknown)}`", hint)
     if (given := kwargs.get("out")) is not None:
         out += given if type(given) is tuple else (given,)
     if len(operands) < function.nin or len(out) not in (0, function.nout):
         problem = f"`{name}` takes {function.nin} inputs and {function.nout} outputs"
         raise cx.python_error(TypeError, problem)
+    if "where" in kwargs and (len(out) != 1 or out[0] is None or function is np.matmul):
+        raise cx.error("`where` needs one `out`, for the other elements", "or use `np.where`")
     if function is np.matmul:
         return split_unions(cx, [*operands, *out], functools.partial(matmul, cx))
 
     def scalar(*numbers: Any) -> Any:
         return cx.call(np.logical_or if _on_flags(name, *numbers) != name else function, *numbers)
 
+    def masked(flag: Any, old: Any, *numbers: Any) -> Any:
+        def new() -> Any:
+            result = scalar(*numbers)
+            _output(cx, out[0], small_arrays.dtype_of(cx, result))
+            return small_arrays.read(cx, result, out[0].dtype).items[()]
+
+        return branch(cx, cx.truth(flag), new, lambda: old)
+
+    if "where" in kwargs:
+        return apply(cx, masked, [kwargs["where"], *out, *operands], out)
     return apply(cx, scalar, operands, out)
 
 

@@ -150,7 +150,18 @@ def _iterate_range(cx: Context, numbers: range | Record, consume: Consumer, unro
             return
     bounds = as_record(numbers)
     assert bounds is not None
-    counted_loop(cx, [to_ir(cx, bound, INT) for bound in bounds.fields.values()], consume)
+    start = cx.checkpoint()
+    try:
+        counted_loop(cx, [to_ir(cx, bound, INT) for bound in bounds.fields.values()], consume)
+    except UnrollError:
+        if isinstance(numbers, range) or cx.is_hand_tuned:
+            raise
+        from oxide.codegen.frontend.data.lengths import short_range
+
+        cx.restore(start)
+        if (known := short_range(cx, *bounds.fields.values())) is None:
+            raise
+        _iterate_range(cx, known, consume, unroll=True)
 
 
 def _iterate_array(cx: Context, array: Array, consume: Consumer, unroll: bool) -> None:

@@ -7,7 +7,7 @@ checked at run time.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ _Polynomial = Counter[frozenset[tuple[ir.Value, int]]]
 def short_shape(cx: Context, shape: tuple[Any, ...], most: int) -> tuple[int, ...] | None:
     """`shape` as constants, if it is known to have at most `most` elements."""
     found = _short(cx, shape, most)
-    return found and tuple(length for length, _ in found)
+    return None if found is None else tuple(length for length, _ in found)
 
 
 def short_view(cx: Context, array: Array, most: int) -> Array | None:
@@ -37,6 +37,16 @@ def short_view(cx: Context, array: Array, most: int) -> Array | None:
     # A thread that keeps running after a failed check must stay inside the array.
     strides = (select(cx, holds, s, 0) for (_, holds), s in zip(found, array.strides, strict=True))
     return replace(array, shape=tuple(length for length, _ in found), strides=tuple(strides))
+
+
+def short_range(cx: Context, *bounds: Any) -> range | None:
+    """`range(start, stop, step)` as a constant, if it is known and short."""
+
+    def is_short(numbers: list[int]) -> bool:
+        return numbers[2] != 0 and max(map(abs, numbers)) <= MAX_ELEMENTS
+
+    found = _assume(cx, bounds, is_short)
+    return None if found is None else range(*(number for number, _ in found))
 
 
 def expected_shape(cx: Context, shape: tuple[Any, ...]) -> tuple[int | None, ...]:
@@ -61,13 +71,22 @@ def common_length(cx: Context, lengths: Sequence[Any]) -> Expected | None:
 
 
 def _short(cx: Context, shape: tuple[Any, ...], most: int) -> tuple[tuple[int, Any], ...] | None:
-    """Each length, and whether it is right at run time."""
+    def is_short(numbers: list[int]) -> bool:
+        return min(numbers, default=0) >= 0 and math.prod(max(n, 1) for n in numbers) <= most
+
+    return _assume(cx, shape, is_short)
+
+
+def _assume(
+    cx: Context, shape: tuple[Any, ...], accept: Callable[[list[int]], bool]
+) -> tuple[tuple[int, Any], ...] | None:
+    """Each length, and whether it is right at run time, if all are known and are accepted."""
     inference, numbers = _Inference(cx), []
     for length in shape:
-        if (number := inference.length(length)) is None or number < 0:
+        if (number := inference.length(length)) is None:
             return None
         numbers.append(number)
-    if math.prod(max(number, 1) for number in numbers) > most:
+    if not accept(numbers):
         return None
     needed = sorted(inference.needed.items(), key=lambda pair: cx.kernel.parameters.index(pair[0]))
     is_guarded = {one: cx.assume_length(one, *bounds) for one, bounds in needed}

@@ -113,6 +113,8 @@ def unary(cx: Context, name: str, value: Any) -> Any:
 def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) -> Any:
     """Any binary operator or comparison, other than `is` and `in`."""
     if isinstance(a, Union) or isinstance(b, Union):
+        if _has_arrays(a) or _has_arrays(b):
+            a, b = a if in_place else elementwise().merged(cx, a), elementwise().merged(cx, b)
         return split_unions(cx, (a, b), partial(binary, cx, name, in_place=in_place))
     if kind_of(a) and kind_of(b):
         if _is_number_subclass(a) or _is_number_subclass(b):
@@ -145,6 +147,10 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
 
 def _is_numeric_array(value: Any) -> bool:
     return isinstance(value, Array) and value.dtype.names is None
+
+
+def _has_arrays(value: Any) -> bool:
+    return isinstance(value, Union) and all(map(_is_numeric_array, value.options))
 
 
 def _gives_array(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> bool:
@@ -383,6 +389,8 @@ def contains(cx: Context, container: Any, item: Any) -> Any:
         return split_union(cx, container, lambda option: contains(cx, option, item))
     if method := special_method(cx, container, "__contains__"):
         return truth(cx, cx.call(method, container, item))
+    if _is_numeric_array(container) and (container.shape[1:] or not kind_of(item)):
+        return truth(cx, cx.call(np.any, binary(cx, "eq", container, item)))
     if isinstance(container, str | bytes | Flag):
         return split_union(cx, item, partial(cx.call_on_host, operator.contains, container))
     is_plain = type(item) is str and type(container) in (tuple, frozenset)
@@ -400,12 +408,26 @@ def contains(cx: Context, container: Any, item: Any) -> Any:
     return cx.call(comparisons.is_among, container, item)
 
 
+def advanced_keys(cx: Context, key: Any) -> list[Any]:
+    """The parts of an array's subscript, if any is itself an array or a sequence."""
+    keys = [] if type(key) in (Scalar, int) else arrays.keys_of(cx, key)
+    return keys if any(type(k) is not Scalar and arrays.is_index_array(k) for k in keys) else []
+
+
+def advanced_indexing() -> ModuleType:
+    from oxide.codegen.frontend.data import advanced_indexing
+
+    return advanced_indexing
+
+
 def get_item(cx: Context, owner: Any, key: Any) -> Any:
     if kind_of(key) and (rows := sequences.Rows.of(cx, owner)):
         return rows.at(checked_index(cx, key, rows.length(), None, wrap=True))
     if isinstance(owner, Union) or isinstance(key, Union):
         return split_unions(cx, (owner, key), lambda owner, key: get_item(cx, owner, key))
     if isinstance(owner, Array):
+        if keys := advanced_keys(cx, key):
+            return advanced_indexing().get_item(cx, owner, keys)
         return arrays.get_item(cx, owner, key)
     if method := special_method(cx, owner, "__getitem__"):
         return cx.call(method, owner, key)
@@ -454,6 +476,8 @@ def _missing_key(cx: Context, key: Any) -> NoReturn:
 def set_item(cx: Context, owner: Any, key: Any, value: Any) -> None:
     if isinstance(owner, Union) or isinstance(key, Union):
         split_unions(cx, (owner, key), lambda owner, key: set_item(cx, owner, key, value))
+    elif isinstance(owner, Array) and (keys := advanced_keys(cx, key)):
+        advanced_indexing().set_item(cx, owner, keys, value)
     elif isinstance(owner, Array):
         arrays.set_item(cx, owner, key, value)
     elif method := special_method(cx, owner, "__setitem__"):

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, lengths, records
 from oxide.codegen.frontend.flow import aliases
+from oxide.codegen.frontend.flow.join import branch
 from oxide.codegen.frontend.flow.merge import Merger, PerPath
 from oxide.codegen.frontend.flow.templates import (
     Snapshot,
@@ -20,7 +22,9 @@ from oxide.codegen.frontend.flow.templates import (
     phi_types,
     with_fresh_phis,
 )
-from oxide.codegen.frontend.kinds import type_of_dtype
+from oxide.codegen.frontend.kinds import INT, type_of_dtype
+from oxide.codegen.frontend.numbers.conversion import to_ir
+from oxide.codegen.frontend.structure import same
 from oxide.codegen.frontend.values import MAX_ELEMENTS, Array, Mutable, Provenance, Scalar, Slot
 
 _MOST_BY_CHOICE = 16
@@ -38,28 +42,51 @@ class _Registered(Snapshot):
         self.cx.snapshots.append((slot, self.site))
 
 
+class _Origins(NamedTuple):
+    """What is common to the views of arguments that a snapshot may be; see `aliases.Origin`."""
+
+    space: ir.Type
+    is_outdated: bool
+
+
 @dataclass(frozen=True)
 class _OfArray(_Registered):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     read_only: Provenance | None
     is_stale: bool
+    origins: _Origins | None
 
     def phi_types(self) -> list[ir.Type]:
         types = [type_of_dtype(dtype) for _, dtype in records.layout(self.dtype)]
-        return [*filter(None, types)] * math.prod(self.shape)
+        return [*filter(None, types)] * math.prod(self.shape) + self._origin_types()
+
+    def _origin_types(self) -> list[ir.Type]:
+        return [ir.BOOL, self.origins.space, *[ir.I64] * len(self.shape)] if self.origins else []
 
     def incoming_values(self, value: Any) -> list[ir.Value]:
-        # With no buffers it is never stale here: the snapshot is, and may never be read.
-        source = replace(value, provenance=value.provenance._replace(buffers=frozenset()))
-        numbers = arrays.each_number(self.cx, arrays.short_view(self.cx, source))
-        return [arrays.load(self.cx, number).value for number in numbers]
+        cx, source = self.cx, arrays.short_view(self.cx, value)
+        phis: list[ir.Value] = [ir.Constant(type, 0) for type in self._origin_types()]
+        if self.origins and source.pointer.type is not ir.LOCAL:
+            strides = (to_ir(cx, stride, INT) for stride in source.strides)
+            phis = [ir.Constant(ir.BOOL, 1), source.pointer.value, *strides]
+        elif self.origins and (origin := _origin_of(cx, value)):
+            phis = origin.phis
+        return [*self._load(source), *phis]
+
+    def _load(self, array: Array) -> list[ir.Value]:
+        # With no buffers it is never stale here. The snapshot is, and may never be read.
+        source = replace(array, provenance=array.provenance._replace(buffers=frozenset()))
+        return [arrays.load(self.cx, one).value for one in arrays.each_number(self.cx, source)]
+
+    def _store(self, array: Array, values: Iterator[ir.Value]) -> None:
+        for number in arrays.each_number(self.cx, array):
+            self.cx.emit("store", [number.pointer.value, next(values)], align=number.align)
 
     def instantiate(self, values: Iterator[ir.Value]) -> Array:
         cx = self.cx
         array = arrays.allocate(cx, "local", self.shape, self.dtype)
-        for number in arrays.each_number(cx, array):
-            cx.emit("store", [number.pointer.value, next(values)], align=number.align)
+        self._store(array, values)
         (buffer,) = array.provenance.buffers
         assert isinstance(buffer, Slot)
         buffer.value = aliases.stale() if self.is_stale else None
@@ -69,7 +96,17 @@ class _OfArray(_Registered):
             array.provenance = array.provenance._replace(
                 name=source.name, access="read", restricted_by=source.restricted_by
             )
+        if self.origins:
+            phis = [next(values) for _ in self._origin_types()]
+            outdated = Slot(aliases.stale() if self.origins.is_outdated else None, cx.clock)
+            reload = partial(self._reload, array, phis)
+            cx.origins[buffer] = aliases.Origin(array, phis, outdated, reload)
         return array
+
+    def _reload(self, array: Array, phis: list[ir.Value]) -> None:
+        is_view, pointer, *strides = (Scalar(phi, weak=not phi.type.is_pointer) for phi in phis)
+        view = replace(array, pointer=pointer, strides=tuple(strides))
+        branch(self.cx, is_view, lambda: self._store(array, iter(self._load(view))), lambda: None)
 
     def stand_in(self, value: Any) -> Array:
         cx = self.cx
@@ -123,12 +160,38 @@ def template_for(merger: Merger, values: PerPath, is_needed: bool) -> Snapshot |
     if not has_numbers or any(source.access == "disjoint" for source in sources):
         return None
     buffers = {path: aliases.memories(array) for path, array in values.items()}
-    is_stale = any(
-        isinstance(buffer, Slot) and read(path, buffer) is not None
-        for path, some in buffers.items()
-        for buffer in some
-    )
+    origins = _origins(merger, values)
+    slots = [(path, one) for path, some in buffers.items() for one in some if isinstance(one, Slot)]
+    if origins is None:  # What is outdated can no longer be loaded again.
+        slots += [(path, cx.origins[one].outdated) for path, one in slots if one in cx.origins]
+    is_stale = any(read(path, slot) is not None for path, slot in slots)
     read_only = next((source for source in sources if source.access == "read"), None)
     if read_only is not None:
         read_only = Provenance(read_only.name, "read", restricted_by=read_only.restricted_by)
-    return _OfArray(cx, cx.location, merger.roots(buffers), first.dtype, known, read_only, is_stale)
+    return _OfArray(
+        cx, cx.location, merger.roots(buffers), first.dtype, known, read_only, is_stale, origins
+    )
+
+
+def _origin_of(cx: Context, array: Array) -> aliases.Origin | None:
+    """The origin of a snapshot, but not of any other view of one."""
+    origin = cx.origins.get(next(iter(array.provenance.buffers), None))
+    views = (array, origin.snapshot) if origin else ()
+    layouts = [(one.pointer, one.dtype, one.shape, one.strides) for one in views]
+    return origin if origin and same(*layouts) else None
+
+
+def _origins(merger: Merger, values: PerPath) -> _Origins | None:
+    """Gives `None` unless some are views of arguments, and phis can hold every such view."""
+    assert merger.read is not None
+    spaces, is_outdated = set(), False
+    for path, array in values.items():
+        roots = aliases.roots_of(merger.cx, aliases.memories(array))
+        if origin := _origin_of(merger.cx, array):
+            spaces.add(origin.phis[1].type)
+            is_outdated |= merger.read(path, origin.outdated) is not None
+        elif array.pointer.type is not ir.LOCAL and array.align >= array.dtype.alignment:
+            spaces.add(array.pointer.type)
+        elif not all(isinstance(root, Slot) for root in roots):
+            return None
+    return _Origins(spaces.pop(), is_outdated) if len(spaces) == 1 else None

@@ -5,13 +5,17 @@ keeps `v = step(v)` in registers, and it is right as long as nothing can tell th
 sources. So each snapshot has *roots*, the objects that it may really be, and a write to an object
 makes every other that shares a root with it *stale*.
 
+A snapshot that may be a view of an argument also has that view as phis. So after a write to an
+argument it is only *outdated*, and is loaded again before its next use.
+
 Most stale objects are never read. If a stale array is, the kernel is evaluated again, and those
 joins keep the arrays themselves where they can. Anything else is refused.
 """
 
-from collections.abc import Hashable, Iterable
-from typing import NoReturn
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, NoReturn
 
+from oxide import ir
 from oxide.codegen.frontend.context import Context, UnrollError
 from oxide.codegen.frontend.values import Array, Conflict, Slot
 
@@ -21,6 +25,17 @@ _COPY_IT = "assign a copy, such as `a.copy()` or `list(a)`, or change one object
 
 class NeedsIdentity(Exception):
     """The kernel must be evaluated again: `Context.exact_joins` has grown."""
+
+
+class Origin(NamedTuple):
+    """The view of an argument that a snapshot may be."""
+
+    snapshot: Array
+    phis: list[ir.Value]
+    """Whether it is that view, and the view's address and strides."""
+    outdated: Slot
+    """Holds `None` unless the snapshot must be loaded again."""
+    reload: Callable[[], None]
 
 
 def memories(array: Array) -> list[Hashable]:
@@ -43,8 +58,9 @@ def note_write(cx: Context, written: Hashable) -> None:
     sharing = (one for one, its in cx.roots.items() if not roots.isdisjoint(its))
     others = {one for one in (*roots, *sharing) if isinstance(one, Slot) and one is not written}
     for other in others:
-        if not isinstance(other.value, Conflict):
-            cx.write(other, stale())
+        origin = None if isinstance(written, Slot) else cx.origins.get(other)
+        if not isinstance((slot := origin.outdated if origin else other).value, Conflict):
+            cx.write(slot, stale())
 
 
 def stale() -> Conflict:
@@ -57,11 +73,14 @@ def is_stale(value: object) -> bool:
 
 
 def require_current(cx: Context, array: Array) -> None:
-    """Refuse to use a stale array."""
+    """Bring an outdated array up to date, and refuse to use a stale one."""
     for buffer in array.provenance.buffers:
         if isinstance(buffer, Slot) and buffer.value is not None:
             problem = f"a kernel cannot tell what this array holds: {_STALE}"
             _without_snapshots(cx, roots_of(cx, [buffer]), problem)
+        if (origin := cx.origins.get(buffer)) and origin.outdated.value is not None:
+            cx.write(origin.outdated, None)
+            origin.reload()
 
 
 def _without_snapshots(cx: Context, roots: frozenset[Hashable], problem: str) -> NoReturn:

@@ -8,7 +8,7 @@ from typing import Any
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.flow.aliases import roots_of
+from oxide.codegen.frontend.flow.aliases import roots_of, stale
 from oxide.codegen.frontend.flow.templates import (
     COMPLEX,
     Aggregate,
@@ -75,6 +75,7 @@ class Merger:
         self.pending: list[tuple[Slot, PerPath]] = []
         self.has_snapshots = False
         self._replacements: dict[tuple[int, Slot], Slot] = {}
+        self._buffers: dict[Slot, Slot] = {}
         self._enclosing: list[set[Slot]] = []
 
     def roots(self, sources: Mapping[int, Iterable[Hashable]]) -> frozenset[Hashable]:
@@ -250,6 +251,19 @@ class Merger:
             self.cx.roots[replacement] = roots_of(self.cx, slots.values()) | {replacement}
         return replacement
 
+    def _after_join(self, buffer: Any, paths: Iterable[int]) -> Any:
+        """What stands for a buffer in a phi of pointers. One that a path made gets a new slot,
+        which is stale if that was stale or outdated: its origin's phis end here."""
+        if not isinstance(buffer, Slot) or buffer.created < self.since or self.read is None:
+            return buffer
+        after = self._buffers.setdefault(buffer, Slot(None, self.cx.clock))
+        self.cx.roots[after] = roots_of(self.cx, [buffer]) | {after}
+        origin = self.cx.origins.get(buffer)
+        slots = [buffer, origin.outdated] if origin else [buffer]
+        if any(self.read(path, slot) is not None for path in paths for slot in slots):
+            after.value = stale()
+        return after
+
     def _provenance(self, values: PerPath) -> Provenance:
         sources: list[Provenance] = list(values.values())
         first = sources[0]
@@ -261,11 +275,10 @@ class Merger:
                 "make the arrays before the loop or the recursion, and copy the elements",
             )
         buffers = frozenset().union(*(source.buffers for source in sources))
-        for buffer in buffers if self.cx.snapshots and self.read else ():
-            if isinstance(buffer, Slot) and buffer.created >= self.since:  # It may be stale.
-                self.pending.append((buffer, {path: self.read(path, buffer) for path in values}))
+        if self.cx.snapshots:
+            buffers = frozenset(self._after_join(buffer, values) for buffer in buffers)
         if all(source == first for source in sources):
-            return first
+            return first._replace(buffers=buffers) if buffers != first.buffers else first
         if any(source.access == "disjoint" for source in sources):
             raise _Mismatch(
                 "a Disjoint cannot be swapped for another array", "index it in each branch"

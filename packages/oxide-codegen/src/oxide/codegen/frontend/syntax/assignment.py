@@ -65,10 +65,10 @@ def _distribute(
 
 
 def augment(cx: Context, node: ast.AugAssign) -> None:
+    apply = partial(operators.binary, cx, OPERATORS[type(node.op)], in_place=True)
+
     def updated(old: Any) -> Any:
-        return operators.binary(
-            cx, OPERATORS[type(node.op)], old, cx.evaluate(node.value), in_place=True
-        )
+        return apply(old, cx.evaluate(node.value))
 
     match node.target:
         case ast.Name(name):
@@ -78,6 +78,10 @@ def augment(cx: Context, node: ast.AugAssign) -> None:
             set_attribute(cx, owner, name, updated(cx.attribute(owner, name)))
         case ast.Subscript(value, index):
             owner, key = cx.evaluate(value), cx.evaluate(index)
+            if isinstance(owner, Array) and (keys := operators.advanced_keys(cx, key)):
+                change = cx.evaluate(node.value)
+                operators.advanced_indexing().augment(cx, owner, keys, change, apply)
+                return
             if isinstance(owner, Array):
                 # Indexed once, so that it is checked once.
                 part, is_element = arrays.view(cx, owner, key)
