@@ -78,6 +78,7 @@ nav:
   - The language:
       - Kernels: language.md
       - Numbers: numbers.md
+      - numpy.md
       - arguments.md
       - coarsening.md
       - Tuning: tuning.md

@@ -159,6 +159,22 @@ def test_a_carried_view_sees_later_stores():
     leaves_the_same(integrate, *[(M, V, count) for count in (0, 3)])
 
 
+def test_an_optional_index_is_a_number_once_it_is_tested():
+    def nearest(m, limit):
+        hit = None
+        for k in range(len(m)):
+            if m[k, 0] < limit:
+                hit = k
+        total = 0
+        if hit is not None:
+            total += m[hit] @ m[hit]
+        if hit is None:
+            return None
+        return m[hit, 1] + total
+
+    agrees(nearest, (M, 4), (M, -1))
+
+
 def test_advanced_indexing():
     def gather(m, k):
         cube = m[:, :, None] * m

@@ -22,15 +22,17 @@ from oxide.codegen.frontend.flow.loops import (
 from oxide.codegen.frontend.flow.unions import split_union, split_unions
 from oxide.codegen.frontend.inlining import inline_generator
 from oxide.codegen.frontend.intrinsics import handles
+from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.numbers.comparison import negate
 from oxide.codegen.frontend.structure import describe, python_type
 from oxide.codegen.frontend.syntax import assignment, expressions
 from oxide.codegen.frontend.syntax.assignment import assign, augment
 from oxide.codegen.frontend.syntax.expressions import condition, make_closure
-from oxide.codegen.frontend.values import UNBOUND, Record, Scalar, Text, Union, is_constant
+from oxide.codegen.frontend.values import UNBOUND, Record, Scalar, Slot, Text, Union, is_constant
 from oxide.runtime.abi.image import ReportedArgument, has_own_methods
 
 _MAX_IMPLICIT_UNROLL = 1024
+_JUMPS = (ast.Return, ast.Raise, ast.Break, ast.Continue)
 
 
 def execute_for(cx: Context, node: ast.For) -> None:
@@ -328,7 +330,36 @@ def _assign(cx: Context, node: ast.Assign | ast.AnnAssign) -> None:
 
 def _if(cx: Context, node: ast.If) -> None:
     holds = condition(cx, node.test)
-    branch(cx, holds, lambda: cx.execute(node.body), lambda: cx.execute(node.orelse))
+    optional, is_set = _tested_optional(cx, node.test)
+
+    def take(body: list[ast.stmt], other: list[ast.stmt], is_narrowed: bool) -> None:
+        if optional is None or not is_narrowed:
+            cx.execute(body)
+            return
+        # `a[k]` needs to know that `k` is a number, since `a[None]` has a meaning too.
+        union = optional.value
+        cx.write(optional, number := next(one for one in union.options if one is not None))
+        cx.execute(body)
+        if optional.value is number and not (other and isinstance(other[-1], _JUMPS)):
+            cx.write(optional, union)
+
+    if_true = partial(take, node.body, node.orelse, is_set)
+    branch(cx, holds, if_true, partial(take, node.orelse, node.body, not is_set))
+
+
+def _tested_optional(cx: Context, test: ast.expr) -> tuple[Slot | None, bool]:
+    """The variable in `k is None` or `k is not None` if it is an optional integer, and whether
+    the test is true for an integer."""
+    if type(test) is not ast.Compare or cx.frame.function.definition.is_own:
+        return None, False
+    match test:
+        case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
+            slot = cx.frame.variables.get(name)
+            options = slot.value.options if slot and isinstance(slot.value, Union) else ()
+            kinds = [kind_of(one) for one in options if one is not None]
+            if len(options) == 2 and len(kinds) == 1 and kinds[0] and kinds[0].type.is_integer:
+                return slot, isinstance(op, ast.IsNot)
+    return None, False
 
 
 def _define(cx: Context, node: ast.FunctionDef) -> None:
