@@ -1,7 +1,7 @@
 """Writes random programs on small arrays: arithmetic, views, aliases, branches and loops.
 
 Each has a function `main(a, b, m, out, k)`. `a` and `b` are `(4, 3)`, `m` is `(4, 3, 3)`, `out` is
-`(12, 3)`, and `k` is a tuple of small integers. `a` is read-only.
+`(12, 3)`, and `k` holds four small integers. `a` is read-only.
 """
 
 import numpy as np
@@ -50,12 +50,12 @@ DTYPES = ["float32", "float32", "float64", "int32", "int64", "uint8", "int16", "
 VECTORS = ["u", "v", "w"]
 
 
-def operands(chance, dtype):
-    """Small whole numbers, whose sums and products are exact in any order."""
+def operands(chance, dtype, threads):
+    """Small whole numbers, whose sums and products are exact in any order, for each thread."""
     generator = np.random.default_rng(chance.getrandbits(32))
     shapes = (4, 3), (4, 3), (4, 3, 3), (12, 3)
-    arrays = [generator.integers(-3, 4, shape).astype(dtype) for shape in shapes]
-    return (*arrays, tuple(chance.randrange(3) for _ in range(4)))
+    arrays = [generator.integers(-3, 4, (threads, *shape)).astype(dtype) for shape in shapes]
+    return (*arrays, generator.integers(0, 3, (threads, 4)))
 
 
 class ArrayProgram:

@@ -5,6 +5,7 @@ NumPy would raise for on some path. `OXIDE_FUZZ_PROGRAMS` and `OXIDE_FUZZ_SEED` 
 """
 
 import collections
+import contextlib
 import copy
 import hashlib
 import os
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 import oxide.lang as ox
+import oxide.runtime as rt
 
 from .array_programs import ArrayProgram, operands
 from .test_against_cpython import SEED, load
@@ -22,7 +24,8 @@ from .test_against_cpython import SEED, load
 PROGRAMS = int(os.environ.get("OXIDE_FUZZ_PROGRAMS", "48"))
 SHARDS = 4
 SIZES = [2, 3, 4, 6, 8, 12, 16]
-RUNS = 6
+RUNS, THREADS = 3, 5
+WAYS = ["mut", "overlapping", "disjoint", "coarsened", "checked"]
 REFUSALS = {
     "may be the same object as another": "refused an alias",
     "may be a view of an argument": "refused an alias",
@@ -34,10 +37,14 @@ REFUSALS = {
 }
 
 
-def kernel_of(main):
-    @ox.kernel(fma=False)
-    def run(a: ox.Array, b: ox.Mut, m: ox.Mut, out: ox.Mut, k):
-        main(a, b, m, out, k)
+def kernel_of(main, way):
+    written = ox.Disjoint if way in ("disjoint", "coarsened") else ox.Mut
+
+    @ox.kernel(fma=False, coarsen=way == "coarsened")
+    def run(a: ox.Array, b: written, m: written, out: written, k: ox.Array):
+        i = ox.index()
+        if i < len(k):
+            main(a[i], b[i], m[i], out[i], (int(k[i, 0]), int(k[i, 1]), int(k[i, 2]), int(k[i, 3])))
 
     return run
 
@@ -53,17 +60,21 @@ def run_program(seed, folder):
     program = ArrayProgram(chance, chance.choice(SIZES))
     path = folder / f"program_{hashlib.sha256(program.source.encode()).hexdigest()[:16]}.py"
     path.write_text(program.source)
-    kernel = kernel_of(load(path)["main"])
+    way, main = chance.choice(WAYS), load(path)["main"]
+    kernel = kernel_of(main, way)
     for _ in range(RUNS):
-        given = operands(chance, program.dtype)
+        given = operands(chance, program.dtype, THREADS)
+        given = (given[1], *given[1:]) if way == "overlapping" else given
         expected, raised = copy.deepcopy(given), None
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                load(path)["main"](*expected)
+                for *arrays, k in zip(*expected, strict=True):
+                    main(*arrays, k.tolist())
         except (TypeError, OverflowError) as error:
             raised = error
         try:
-            kernel[1, 1](*given)
+            with rt.check() if way == "checked" else contextlib.nullcontext():
+                kernel.over(THREADS)(*given)
         except Exception as error:
             found = [end for text, end in REFUSALS.items() if text in str(error)]
             if found and isinstance(error, ox.CompileError):
@@ -74,7 +85,7 @@ def run_program(seed, folder):
                 raise
             yield "raised"
             continue
-        note = f"the program is {path}, from the seed {seed!r}, with k = {given[-1]}"
+        note = f"the program is {path}, from the seed {seed!r}, run as {way}"
         assert raised is None, f"NumPy raises {raised!r}; {note}"
         if not is_exact(expected[:-1]):
             yield "inexact"

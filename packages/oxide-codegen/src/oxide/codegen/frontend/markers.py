@@ -6,10 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 import numpy as np
 
-from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.intrinsics import handles
-from oxide.codegen.frontend.structure import python_type
-from oxide.codegen.frontend.values import Record
 from oxide.runtime.abi import Access
 
 if TYPE_CHECKING:
@@ -94,17 +90,3 @@ def unroll(iterable: Iterable[T]) -> Iterable[T]:
     Raises `CompileError` for a `range` whose bounds are known only at run time.
     """
     return iterable
-
-
-@handles(unroll)
-def _unroll(cx: Context, iterable: Any) -> Record:
-    if python_type(iterable) is range and not isinstance(iterable, range):
-        from oxide.codegen.frontend.data.lengths import short_range
-
-        iterable = short_range(cx, *iterable.fields.values())
-        if iterable is None:
-            raise cx.error(
-                "`unroll` needs a range whose bounds are constants",
-                "annotate the parameter that they come from as `ox.Const[int]`, or drop `unroll`",
-            )
-    return Record(Unrolled, {"iterable": iterable})

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend import markers
 from oxide.codegen.frontend.context import MAX_STEPS, Context, UnrollError
 from oxide.codegen.frontend.data import arrays, sequences, tables
 from oxide.codegen.frontend.data.objects import special_method
@@ -20,6 +21,7 @@ from oxide.codegen.frontend.flow.loops import (
 )
 from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.inlining import inline_generator
+from oxide.codegen.frontend.intrinsics import handles
 from oxide.codegen.frontend.kinds import INT, kind_of
 from oxide.codegen.frontend.markers import Unrolled
 from oxide.codegen.frontend.numbers.conversion import to_ir
@@ -65,6 +67,24 @@ def iterate(cx: Context, iterable: Any, consume: Consumer, unroll: bool) -> None
     else:
         items = tuple(_known_items(cx, iterable))
         _iterate_items(cx, lambda: items, consume, unroll)
+
+
+@handles(markers.unroll)
+def _unroll(cx: Context, iterable: Any) -> Record:
+    is_run_time = python_type(iterable) is range and not isinstance(iterable, range)
+    if is_run_time and (iterable := _short_range(cx, iterable)) is None:
+        raise cx.error(
+            "`unroll` needs a range whose bounds are constants",
+            "annotate the parameter that they come from as `ox.Const[int]`, or drop `unroll`",
+        )
+    return Record(Unrolled, {"iterable": iterable})
+
+
+def _short_range(cx: Context, numbers: Record) -> range | None:
+    """The range as a constant, if its bounds come from the lengths of short axes."""
+    from oxide.codegen.frontend.data import lengths
+
+    return lengths.short_range(cx, *numbers.fields.values())
 
 
 def _iterate_row(cx: Context, rows: sequences.Rows, consume: Consumer, unroll: bool) -> None:
@@ -156,10 +176,8 @@ def _iterate_range(cx: Context, numbers: range | Record, consume: Consumer, unro
     except UnrollError:
         if isinstance(numbers, range) or cx.is_hand_tuned:
             raise
-        from oxide.codegen.frontend.data.lengths import short_range
-
         cx.restore(start)
-        if (known := short_range(cx, *bounds.fields.values())) is None:
+        if (known := _short_range(cx, bounds)) is None:
             raise
         _iterate_range(cx, known, consume, unroll=True)
 

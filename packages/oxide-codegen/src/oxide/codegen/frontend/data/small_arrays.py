@@ -23,7 +23,7 @@ from oxide.codegen.frontend.permissions import require_whole
 from oxide.codegen.frontend.structure import describe, is_complex, is_time, python_type
 from oxide.codegen.frontend.values import MAX_ELEMENTS, Array, Union
 
-Items = NDArray[np.object_]
+Items = NDArray[Any]
 """An array of the evaluator's values. NumPy only arranges them: never compute with one."""
 
 

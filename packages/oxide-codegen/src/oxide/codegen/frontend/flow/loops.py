@@ -103,7 +103,7 @@ class _LoopMerger(Merger):
         self._common: dict[frozenset[_Position], Slot] = {}
 
     def templates(
-        self, paths: dict[Slot, PerPath], before: dict[Slot, Any]
+        self, paths: Mapping[Slot, PerPath], before: dict[Slot, Any]
     ) -> dict[Slot, Template]:
         """The template for each slot. `before` has the first value of each that has changed."""
         self._before, known = before, -1

@@ -70,6 +70,16 @@ def augment(cx: Context, node: ast.AugAssign) -> None:
     def updated(old: Any) -> Any:
         return apply(old, cx.evaluate(node.value))
 
+    def update_item(owner: Any, key: Any) -> None:
+        if isinstance(owner, Array) and (keys := operators.advanced_keys(cx, key)):
+            operators.advanced_indexing().augment(cx, owner, keys, cx.evaluate(node.value), apply)
+            return
+        if isinstance(owner, Array):
+            # Indexed once, so that it is checked once.
+            part, is_element = arrays.view(cx, owner, key)
+            owner, key = part, () if is_element else ...
+        operators.set_item(cx, owner, key, updated(operators.get_item(cx, owner, key)))
+
     match node.target:
         case ast.Name(name):
             expressions.store_variable(cx, name, updated(expressions.load_variable(cx, name)))
@@ -78,15 +88,10 @@ def augment(cx: Context, node: ast.AugAssign) -> None:
             set_attribute(cx, owner, name, updated(cx.attribute(owner, name)))
         case ast.Subscript(value, index):
             owner, key = cx.evaluate(value), cx.evaluate(index)
-            if isinstance(owner, Array) and (keys := operators.advanced_keys(cx, key)):
-                change = cx.evaluate(node.value)
-                operators.advanced_indexing().augment(cx, owner, keys, change, apply)
-                return
-            if isinstance(owner, Array):
-                # Indexed once, so that it is checked once.
-                part, is_element = arrays.view(cx, owner, key)
-                owner, key = part, () if is_element else ...
-            operators.set_item(cx, owner, key, updated(operators.get_item(cx, owner, key)))
+            if isinstance(owner, Union) and Array in map(type, owner.options):
+                split_union(cx, owner, lambda option: update_item(option, key))
+            else:
+                update_item(owner, key)
 
 
 _MATCH_THEMSELVES = (bool, int, float, str, bytes, tuple, list, dict)
