@@ -23,6 +23,9 @@ from oxide.codegen.frontend.structure import is_complex, is_time, python_type
 from oxide.codegen.frontend.values import Union
 from oxide.ir.dialects.core import MATH_ARITY
 
+_COMPLEX = (complex, np.complexfloating)
+_KEEPS_FIRST: dict[Any, Callable[[Any, Any], Any]] = {min: operator.le, max: operator.ge}
+
 
 @primitive
 def _typed(cx: Context, *numbers: Any, floats: bool = False) -> Any:
@@ -113,7 +116,9 @@ def _may_take_either_zero(cx: Context, x: Any) -> bool:
 
 def _skipping_nan(name: str, choose: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """`np.fmin` or `np.fmax`. Only `fast_math` uses the GPU's, which orders -0.0 below 0.0."""
-    if not _is_complex(a) and _may_take_either_zero(a):
+    if _is_complex(a):
+        return a if b != b or _compare(_KEEPS_FIRST[choose], a, b) else b
+    if _may_take_either_zero(a):
         return maths.library_function(name, a, b)
     return b if a != a else choose(a, b)
 
@@ -124,7 +129,9 @@ def _first_extreme(choose: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 def _extreme(choose: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """Where 0.0 ties with -0.0, NumPy's choice depends on the processor. This is that of x86."""
-    if _is_complex(a) or type(a) is np.float16:
+    if _is_complex(a):
+        return a if a != a or _compare(_KEEPS_FIRST[choose], a, b) else b
+    if type(a) is np.float16:
         return _first_extreme(choose, a, b)
     return _first_extreme(choose, b, a)
 
@@ -134,7 +141,13 @@ def _truths(function: Callable[..., Any], /, *values: Any) -> Any:
 
 
 def _compare(function: Callable[[Any, Any], Any], a: Any, b: Any, /) -> Any:
-    return np.bool_(function(a, b))
+    has_complex = isinstance(a, _COMPLEX) or isinstance(b, _COMPLEX)
+    if not has_complex or function in (operator.eq, operator.ne):
+        return np.bool_(function(a, b))
+    a, b = _typed(a, b)  # NumPy orders complex numbers by their real parts first.
+    if a.real == b.real:
+        return function(a.imag, b.imag)
+    return function(a.real, b.real) & (a.imag == a.imag) & (b.imag == b.imag)
 
 
 def _frexp(x: Any) -> tuple[Any, Any]:

@@ -50,7 +50,9 @@ def make(cx: Context, real: Any, imag: Any) -> Any:
 def binary(cx: Context, name: str, a: Any, b: Any) -> Any:
     """An operator on two numbers, of which one or both are complex."""
     if name not in _BINARY:
-        raise cx.python_error(TypeError, f"`{SYMBOLS[name]}` is not defined for complex numbers")
+        problem = f"`{SYMBOLS[name]}` is not defined for complex numbers"
+        hint = "compare their `abs`, or order them by their parts with `np.less` and the like"
+        raise cx.python_error(TypeError, problem, hint * (name in ("lt", "le", "gt", "ge")))
     kind = part_kind(*parts(a), *parts(b))
     note_promotion(cx, kind, [part for z in (a, b) for part in parts(z) if part is not False])
     left, right = assemble(cx, *parts(a), kind), assemble(cx, *parts(b), kind)
