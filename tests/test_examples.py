@@ -15,7 +15,11 @@ import oxide.runtime as rt
 DOCS = Path(__file__).parent.parent / "docs"
 EXAMPLES = sorted(path.stem for path in DOCS.glob("examples/*.py"))
 FEATURES = {"hopper_matmul": ["wgmma"], "warp_matmul": ["async_copy"]}
-LIBRARIES = {"heat": "matplotlib", "torch_op": "torch", "transformer_block": "torch"}
+PLOTTED = ("heat", "particles", "path_tracer")
+LIBRARIES = {"torch_op": "torch", "transformer_block": "torch"} | dict.fromkeys(
+    PLOTTED, "matplotlib"
+)
+SLOW = ("particles", "path_tracer")
 # On the CPU device only the checked run is made, since each run compiles its kernels afresh.
 MODES = [pytest.param("", id="plain", marks=pytest.mark.gpu), pytest.param("1", id="checked")]
 
@@ -27,7 +31,11 @@ def examples(matmuls):
 
 def marks_of(name):
     torch = [pytest.mark.torch] if LIBRARIES.get(name) == "torch" else []
-    return [pytest.mark.needs(*FEATURES.get(name, ())), *torch]
+    return [
+        pytest.mark.needs(*FEATURES.get(name, ())),
+        *torch,
+        *[pytest.mark.slow] * (name in SLOW),
+    ]
 
 
 def path_of(name):
@@ -49,7 +57,7 @@ def run(arguments, checked, folder):
 def test_an_example_runs_and_writes_only_where_told(name, checked, tmp_path):
     if name in LIBRARIES:
         pytest.importorskip(LIBRARIES[name])
-    options = ["--plot", "plate.png"] if name == "heat" else []
+    options = ["--plot", "picture.png"] if name in PLOTTED else []
     assert "matches" in run([path_of(name), *options], checked, tmp_path).stdout
     assert os.listdir(tmp_path) == options[1:]
 
