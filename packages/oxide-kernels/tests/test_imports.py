@@ -10,6 +10,7 @@ SLOW = (
     *("ml_dtypes", "llvmlite.binding", "oxide.ir.passes", "oxide.ir.analysis"),
     *("oxide.codegen.llvm", "oxide.codegen.checker.tracking", "oxide.codegen.jit.tuning"),
     "oxide.codegen.frontend.source.matching",
+    "oxide.codegen.frontend.library.routines.operands",
 )
 PRELUDE = "import sys, numpy as np, oxide.kernels as ok, oxide.lang as ox, oxide.runtime as rt\n"
 

@@ -198,16 +198,12 @@ def test_searching():
         agree(SEARCHES, a, b, x)
 
 
-def sorted_in_place(a):
-    a.sort()
-    return a[0, 0]
-
-
 def test_sorting():
-    for length in (0, 1, 2, 7, 100):
-        rows = sample((2, length + 1), "f4")
+    for length in (1, 2, 3, 8, 101):
+        rows = sample((2, 101), "f4")
         rows[0, length // 2] = NAN
-        agree((sorted_in_place,), rows)
+        agree((lambda a, n: a[:, :n].sort(),), rows, length)
+    agree((lambda a: a.sort(axis=0),), sample((5, 2), "i2"))
     idioms = (lambda a: (np.sort(a), np.sort(a, 0), a.argsort(kind="stable")),)
     agree(idioms, np.array([[2, NAN, 1, 2, -INF], [NAN, 0, 0, NAN, -1]]))
 
@@ -295,6 +291,9 @@ MORE_NEW_ARRAYS = (
     lambda m, x: (np.nan_to_num(m / 0), np.nan_to_num(m[0] * NAN, nan=x), np.nan_to_num(x * INF)),
     lambda m, x: (np.isclose(m[0] / 0, INF), np.isclose(x * NAN, NAN, equal_nan=True)),
     lambda m, x: (np.shape(m), np.ndim(x), np.size(m, 1), np.sum(TABLE), m.flat[1::2]),
+    lambda m, x: (list(m.T.flat), np.array(m.flat), m.mT, m.nbytes, np.full((2, 3), m[0])),
+    lambda m, x: (np.zeros_like((1, 2)), (m[0, 0] > 0).any(), m[0, 0].clip(0, 1), sum(m)[1]),
+    lambda m, x: (np.linalg.det(m[:2, :2]), np.linalg.inv(m[:1, :1])),
 )
 
 

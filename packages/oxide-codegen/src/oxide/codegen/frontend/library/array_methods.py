@@ -10,6 +10,7 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context, UnrollError
 from oxide.codegen.frontend.data import arrays, records, sequences
 from oxide.codegen.frontend.data.indices import integer
+from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.intrinsics import attribute, handles, method
 from oxide.codegen.frontend.kinds import INT, Kind, kind_of, number_kind
@@ -55,7 +56,7 @@ def allocate(cx: Context, operation: str, shape: Any, dtype: Any, align: int = 1
 
 
 def _inferred_dtype(cx: Context, number: Any) -> Any:
-    if is_time(number):
+    if is_time(number) or isinstance(number, Array):
         return cx.attribute(number, "dtype")
     if is_mixed(number):
         require_one_dtype(cx, [number_kind(case.number) for case in number.cases])
@@ -87,6 +88,7 @@ handles(np.ones_like)(lambda cx, a, dtype=None: _like(cx, np.ones, a, dtype))
 
 
 def _like(cx: Context, make: Any, model: Any, dtype: Any) -> Any:
+    model = cx.call(np.array, model) if python_type(model) in (tuple, list) else model
     dtype = cx.attribute(model, "dtype") if dtype is None else dtype
     shape = cx.attribute(model, "shape")
     shape = shape if is_constant(shape) else arrays.short_shape(cx, shape) or shape
@@ -102,6 +104,8 @@ def _like(cx: Context, make: Any, model: Any, dtype: Any) -> Any:
 @handles(np.array)
 @method(np.ndarray, "copy")
 def _array(cx: Context, source: Any, dtype: Any = None) -> Array:
+    if converter := special_method(cx, source, "__array__"):
+        source = cx.call(converter, source)
     if isinstance(source, Array):
         require_whole(cx, source)
         array: Array = _like(cx, np.empty, source, dtype)
@@ -157,6 +161,8 @@ attribute(np.ndarray, "ndim")(lambda cx, array: len(array.shape))
 attribute(np.ndarray, "size")(lambda cx, array: size(cx, array.shape))
 attribute(np.ndarray, "dtype")(lambda cx, array: array.dtype)
 attribute(np.ndarray, "itemsize")(lambda cx, array: array.dtype.itemsize)
+attribute(np.ndarray, "nbytes")(lambda cx, array: size(cx, (*array.shape, array.dtype.itemsize)))
+attribute(np.ndarray, "mT")(lambda cx, array: cx.call(np.swapaxes, array, -1, -2))
 
 
 @attribute(np.ndarray, "T")

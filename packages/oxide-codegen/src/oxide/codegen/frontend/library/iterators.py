@@ -20,7 +20,7 @@ import numpy as np
 
 from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import sequences
+from oxide.codegen.frontend.data import arrays, sequences
 from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.inlining import closure_of
 from oxide.codegen.frontend.intrinsics import handles, primitive, replaces
@@ -314,8 +314,17 @@ def _zipped_at_once(cx: Context, iterables: tuple[Any, ...]) -> tuple[Any, ...] 
     return tuple(zip(*iterables, strict=True)) if is_simple else None
 
 
+@primitive
+def with_short_lengths(cx: Context, iterables: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Give small arrays constant lengths, if the consumer needs a constant number of items."""
+    if not cx.frame.unrolled or cx.is_hand_tuned:
+        return iterables
+    return tuple(arrays.short_view(cx, one) if type(one) is Array else one for one in iterables)
+
+
 @replaces(zip)
 def _zip(*iterables: Any, strict: bool = False) -> Iterator[tuple[Any, ...]]:
+    iterables = with_short_lengths(iterables)
     if (zipped := _zipped_at_once(iterables)) is not None:
         yield from zipped
         return

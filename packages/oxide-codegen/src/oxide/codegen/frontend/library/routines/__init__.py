@@ -48,12 +48,22 @@ _BY_MODULE: dict[str, tuple[Any, ...]] = {
     ),
 }
 _AS_METHODS: tuple[Any, ...] = (
-    *(np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.min, np.max),
-    *(np.argmin, np.argmax, np.searchsorted, np.ndarray.sort, np.argsort, np.cumsum, np.cumprod),
+    *(np.var, np.std, np.argmin, np.argmax, np.cumsum, np.cumprod),
+    *(np.searchsorted, np.ndarray.sort, np.argsort),
     *(np.dot, np.trace, np.ndarray.astype, np.ndarray.flatten, np.ndarray.tolist, np.ndarray.item),
     *(np.repeat, np.take, np.ravel, np.ndarray.view, np.swapaxes, np.squeeze, np.diagonal),
-    *(np.round, np.conjugate),
 )
+_ALSO_OF_NUMBERS: tuple[Any, ...] = (
+    np.sum,
+    np.prod,
+    np.mean,
+    np.any,
+    np.all,
+    np.min,
+    np.max,
+    np.round,
+)
+"""Methods of both arrays and NumPy's scalars, which code for any number of axes may meet."""
 
 _IMPLEMENTATIONS: dict[Any, tuple[Callable[..., Any], inspect.Signature]] = {}
 
@@ -87,6 +97,9 @@ for _module, _routines in _BY_MODULE.items():
     for _routine in _routines:
         handles(_routine)(functools.partial(_call, _module, _routine))
 METHODS.update({(np.ndarray, routine.__name__): routine for routine in _AS_METHODS})
-METHODS[np.ndarray, "conj"] = np.conjugate
-METHODS[np.ndarray, "clip"] = lambda a, min=None, max=None: np.clip(a, min, max)
+for _cls in (np.ndarray, np.generic):
+    METHODS.update({(_cls, routine.__name__): routine for routine in _ALSO_OF_NUMBERS})
+    METHODS[_cls, "conj"] = np.conjugate
+    METHODS[_cls, "clip"] = lambda a, min=None, max=None: np.clip(a, min, max)
+METHODS[np.ndarray, "conjugate"] = np.conjugate
 attribute(np.ndarray, "flat")(lambda cx, array: cx.call(np.ndarray.flat, array))

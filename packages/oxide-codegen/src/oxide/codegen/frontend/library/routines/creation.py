@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from oxide.codegen.frontend.context import Context
+from oxide.codegen.frontend.context import Context, UnrollError
 from oxide.codegen.frontend.data import arrays, sequences, small_arrays
 from oxide.codegen.frontend.data.small_arrays import arranged
 from oxide.codegen.frontend.intrinsics import primitive
@@ -29,7 +29,7 @@ from oxide.codegen.frontend.library.routines.operands import (
     refuse,
     result,
 )
-from oxide.codegen.frontend.values import Array, Scalar
+from oxide.codegen.frontend.values import Array, Scalar, is_constant
 
 
 def _on_host(cx: Context, function: Callable[..., Any], /, *args: Any, **settings: Any) -> Any:
@@ -70,7 +70,9 @@ def _arange(
         start, stop = 0, start
     if isinstance(stop, Scalar) and kind_of(stop) == INT:  # As in `np.arange(len(v))`.
         (stop,) = arrays.short_shape(cx, (stop,)) or (stop,)
-    start, stop, step = cx.call(constants, (start, stop, step), "each bound of `arange`")
+    if not is_constant((start, stop, step)):
+        hint = "loop over a `range`, or add a run-time start to `np.arange(3)`"
+        raise UnrollError("in a kernel, `arange` needs constant bounds", hint, cx.location)
     count = _on_host(cx, lambda: math.ceil((float(stop) - float(start)) / float(step)))
     small_arrays.fixed_shape(cx, (max(count, 0),))
     dtype = None if dtype is None else cx.call(dtype_named, dtype)
@@ -98,7 +100,7 @@ def _linspace(
 
 @implements(np.full_like)
 def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
-    array = np.empty_like(as_array(a), dtype)
+    array = np.empty_like(a, dtype)
     array[...] = fill_value
     return array
 

@@ -17,6 +17,7 @@ from oxide.codegen.frontend.data import arrays, elementwise, sequences, small_ar
 from oxide.codegen.frontend.data.indices import integer
 from oxide.codegen.frontend.data.objects import special_method
 from oxide.codegen.frontend.faults import check
+from oxide.codegen.frontend.flow.unions import split_types
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import type_of_dtype
 from oxide.codegen.frontend.library.scalars import dtype_of
@@ -105,7 +106,7 @@ def each_of(cx: Context, function: Any, *columns: Any) -> tuple[Any, ...]:
 def broadcasting(cx: Context, function: Any, *operands: Any) -> Any:
     """`function` of numbers, applied as a ufunc is."""
     if not any(map(small_arrays.is_array_like, operands)):
-        return cx.call(function, *operands)
+        return split_types(cx, partial(cx.call, function), *operands)
     return elementwise.apply(cx, partial(cx.call, function), operands)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from oxide import ir
 from oxide.codegen.frontend.context import Context
-from oxide.codegen.frontend.data import sequences
+from oxide.codegen.frontend.data import arrays, sequences
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.library.routines import implements
@@ -31,6 +32,7 @@ from oxide.codegen.frontend.library.routines.reductions import mean_dtype, reduc
 from oxide.codegen.frontend.library.routines.summation import accumulator
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.structure import describe
+from oxide.codegen.frontend.values import Array, Scalar
 
 
 def _partition_point(is_past: Callable[[int], Any], low: int, high: int) -> int:
@@ -169,9 +171,16 @@ def _heapsort(a: Any) -> None:
         a[parent] = sinking
 
 
+@primitive
+def _held_if_short(cx: Context, a: Array) -> Array:
+    """`a` with a constant shape, if it is small and has no length that could vary in a launch."""
+    varies = any(isinstance(n, Scalar) and not isinstance(n.value, ir.Parameter) for n in a.shape)
+    return a if varies else arrays.short_view(cx, a)
+
+
 @implements(np.ndarray.sort)
 def _sort_in_place(a: Any, axis: int = -1) -> None:
-    a = np.moveaxis(_reals(a), axis_of(axis, a.ndim), -1)
+    a = np.moveaxis(_held_if_short(_reals(a)), axis_of(axis, a.ndim), -1)
     if is_small(a):
         a[...] = along(_network_sorted, a, a.ndim - 1, a.dtype, a.shape[-1])
     else:

@@ -12,6 +12,7 @@ from oxide.codegen.frontend.data.indices import checked_index, slice_axis
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.library import array_methods
+from oxide.codegen.frontend.library.iterators import with_short_lengths
 from oxide.codegen.frontend.library.routines import implements
 from oxide.codegen.frontend.library.routines.operands import (
     as_array,
@@ -181,7 +182,7 @@ class Flat:
         return self.base.size
 
     def __iter__(self) -> Iterator[Any]:
-        yield from each(self.base)
+        yield from each(*with_short_lengths((self.base,)))
 
     def __array__(self) -> Any:
         return self.base.flatten()
