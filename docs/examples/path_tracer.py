@@ -36,8 +36,8 @@ def unit(v):
 
 
 def first_hit(spheres, origin, direction):
-    """The index of the first sphere that a ray enters, and its distance: infinity for none."""
-    first, nearest = 0, np.float32(np.inf)
+    """The index of the first sphere that a ray enters, or `None`, and the distance to it."""
+    first, nearest = None, np.float32(np.inf)
     for k, sphere in enumerate(spheres):
         offset = sphere["centre"] - origin
         along = offset @ direction
@@ -53,7 +53,7 @@ def incoming_light(spheres, sky, origin, direction, random):
     light, tint = np.zeros(3, np.float32), np.ones(3, np.float32)
     for _ in range(BOUNCES):
         hit, distance = first_hit(spheres, origin, direction)
-        if np.isinf(distance):
+        if hit is None:
             return light + tint * sky
         sphere = spheres[hit]
         light += tint * sphere["glow"]

@@ -78,6 +78,12 @@ def solve(a: ox.Array, b: ox.Array, out: ox.Disjoint):
         out[i] = np.linalg.solve(a[i], b[i])
 
 
+def less(x, factor, y):
+    """A difference that is only rounding error counts as zero, as in `np.linalg.solve` here."""
+    rest = x - factor * y
+    return type(x)(0) if abs(rest) < abs(x) * (4 * np.finfo(type(x)).eps) else rest
+
+
 @ox.kernel
 def solve_in_scalars(a: ox.Array, b: ox.Array, out: ox.Disjoint):
     """Gaussian elimination with partial pivoting, on the rows p, q and r."""
@@ -91,12 +97,12 @@ def solve_in_scalars(a: ox.Array, b: ox.Array, out: ox.Disjoint):
         if abs(r0) > abs(p0):
             p0, p1, p2, p3, r0, r1, r2, r3 = r0, r1, r2, r3, p0, p1, p2, p3
         f, g = q0 / p0, r0 / p0
-        q1, q2, q3 = q1 - f * p1, q2 - f * p2, q3 - f * p3
-        r1, r2, r3 = r1 - g * p1, r2 - g * p2, r3 - g * p3
+        q1, q2, q3 = less(q1, f, p1), less(q2, f, p2), q3 - f * p3
+        r1, r2, r3 = less(r1, g, p1), less(r2, g, p2), r3 - g * p3
         if abs(r1) > abs(q1):
             q1, q2, q3, r1, r2, r3 = r1, r2, r3, q1, q2, q3
         h = r1 / q1
-        r2, r3 = r2 - h * q2, r3 - h * q3
+        r2, r3 = less(r2, h, q2), r3 - h * q3
         assert (p0 != 0) & (q1 != 0) & (r2 != 0), "singular matrix"
         z = r3 / r2
         y = (q3 - q2 * z) / q1

@@ -5,13 +5,16 @@ import contextlib
 import inspect
 import io
 import math
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.codegen.frontend.library import routines
 
 from .oracle import refusal, value_of
 
@@ -103,7 +106,7 @@ def cases(quick, *slow):
 REDUCTIONS = (
     lambda a: (a.sum(), np.prod(a), a.mean(), np.any(a), a.all()),
     lambda a: (np.count_nonzero(a) + np.int64(0), np.dot(a, a), np.var(a), a.std(ddof=1)),
-    lambda a: (np.nansum(a), np.nanmean(a), np.linalg.norm(a)),
+    lambda a: (np.nansum(a), np.nanprod(a), np.nanmean(a), np.nanstd(a), np.linalg.norm(a)),
 )
 EXTREMES = (
     lambda a: (a.min(), np.max(a), a.argmin(), np.argmax(a)),
@@ -259,12 +262,18 @@ def test_solve_is_backward_stable(size, assembled):
     assert (residual <= 4 * 2.0**-23 * np.abs(a).sum(2).max(1) * np.abs(x).max(1)).all()
 
 
-@pytest.mark.parametrize("matrix", [[[1, 2], [2, 4]], [[1, 2], [3, 6]], [[0, 1], [0, 2]]])
+@pytest.mark.parametrize(
+    "matrix", [[[1, 2], [3, 6]], [[0, 1], [0, 2]], [[1, 2, 3], [4, 5, 6], [7, 8, 9]]]
+)
 def test_a_singular_matrix_raises(matrix):
     a = np.array(matrix, float)
     with pytest.raises(np.linalg.LinAlgError, match="Singular matrix"):
-        in_kernel((np.linalg.solve,), a, np.ones(2))
+        in_kernel((np.linalg.solve,), a, np.ones(len(a)))
     assert in_kernel((np.linalg.det,), a) == [0]
+
+
+def test_a_matrix_that_is_nearly_singular_is_still_solved():
+    agree((np.linalg.solve,), np.array([[1, 1], [1, 1 + 2.0**-48]]), np.array([1.0, 2.0]))
 
 
 NEW_ARRAYS = (
@@ -384,6 +393,13 @@ def test_what_is_not_supported_is_refused_at_its_line(idiom, message):
     error = refusal(idiom, np.zeros((2, 3)), 1)
     assert message in error.problem
     assert (error.file, error.line) == (__file__, idiom.__code__.co_firstlineno)
+
+
+def test_the_manual_lists_every_routine():
+    page = (Path(__file__).parents[4] / "docs/numpy.md").read_text("utf-8")
+    listed = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", page))))
+    names = {routine.__name__ for group in routines._BY_MODULE.values() for routine in group}
+    assert names - listed == set()
 
 
 def test_routines_keep_the_rules_of_access():

@@ -21,7 +21,7 @@ _BY_MODULE: dict[str, tuple[Any, ...]] = {
     "reductions": (
         *(np.sum, np.prod, np.mean, np.average, np.var, np.std, np.any, np.all, np.count_nonzero),
         *(np.min, np.amin, np.max, np.amax, np.ptp, np.argmin, np.argmax),
-        *(np.nansum, np.nanmean, np.nanmin, np.nanmax),
+        *(np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd, np.nanmin, np.nanmax),
     ),
     "ordering": (
         *(bisect.bisect_left, bisect.bisect_right, np.searchsorted, np.interp),

@@ -41,6 +41,7 @@ Row = tuple[Any, ...]
 _inner_product = primitive(elementwise.inner_product)
 _EUCLIDEAN = ((None, 1), (2, 1), (None, 2), ("fro", 2))
 """The orders, with their numbers of axes, of the root of the sum of squares."""
+_NOISE_ULPS = 4
 _UNEVEN = "cannot multiply along axes of lengths {} and {}"
 
 
@@ -182,17 +183,23 @@ def _pivot_size(x: Any) -> Any:
     return abs(x.real) + abs(x.imag) if isinstance(x, np.complexfloating) else abs(x)
 
 
-def _rounded_product(a: Any, b: Any) -> Any:
-    """Never fused into a subtraction, which would leave a residue where rows are proportional."""
-    return a * b if isinstance(a, np.complexfloating) else library_function("fma", a, b, -0.0)
+def _less_multiple(factor: Any, x: Any, y: Any) -> Any:
+    return x - factor * y
+
+
+def _cancelled(factor: Any, x: Any, y: Any) -> Any:
+    """`x - factor * y`, or zero if only rounding error is left, which must not become a pivot."""
+    rest, size = x - factor * y, _pivot_size(x)
+    noise = size * (_NOISE_ULPS * np.finfo(type(size)).eps)
+    return select(_pivot_size(rest) < noise, type(x)(0), rest)
 
 
 def _eliminated(row: Row, pivot: Row, width: int) -> Any:
-    """`row` less the multiple of `pivot` that clears its first column, and without that column."""
+    """`row` less the multiple of `pivot` that clears its first column, and without that column.
+    The columns from `width` on are right-hand sides."""
     factor = row[0] / pivot[0]
-    products = each_of(partial(_rounded_product, factor), pivot[1:width])
-    products += each_of(partial(operator.mul, factor), pivot[width:])
-    return each_of(operator.sub, row[1:], products)
+    matrix = each_of(partial(_cancelled, factor), row[1:width], pivot[1:width])
+    return matrix + each_of(partial(_less_multiple, factor), row[width:], pivot[width:])
 
 
 def _triangular(rows: tuple[Row, ...]) -> tuple[tuple[Row, ...], Any, Any]:
@@ -228,7 +235,7 @@ def _substituted(row: Row, solved: tuple[Row, ...]) -> Any:
     """The unknowns of `row`, given those of the rows below it."""
     rest = row[len(solved) + 1 :]
     for at in unroll(range(len(solved))):
-        rest = each_of(operator.sub, rest, each_of(partial(operator.mul, row[at + 1]), solved[at]))
+        rest = each_of(partial(_less_multiple, row[at + 1]), rest, solved[at])
     return each_of(lambda x: x / row[0], rest)
 
 

@@ -68,13 +68,14 @@ def _sum(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 def _prod(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     a = as_numbers(a)
     dtype = sum_dtype(a, dtype)
-    return reduced(partial(_product, accumulator(dtype)), a, axis, keepdims, dtype)
+    return reduced(partial(_product, lambda x: x, dtype), a, axis, keepdims, dtype)
 
 
-def _product(cls: Any, a: Any) -> Any:
+def _product(factor: Callable[[Any], Any], dtype: Any, a: Any) -> Any:
+    cls = accumulator(dtype)
     product = cls(1)
     for x in each(a):
-        product *= cls(x)
+        product *= factor(cls(x))
     return product
 
 
@@ -150,15 +151,45 @@ def _nansum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return reduced(partial(sum_of, _or_zero, dtype), a, axis, keepdims, dtype)
 
 
+@implements(np.nanprod)
+def _nanprod(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    a = as_numbers(a)
+    dtype = sum_dtype(a, None)
+    reduce = partial(_product, lambda x: x if x == x else type(x)(1), dtype)
+    return reduced(reduce, a, axis, keepdims, dtype)
+
+
+def _mean_and_count(dtype: Any, a: Any) -> tuple[Any, int]:
+    """Those of the elements that are not NaN."""
+    count = _count(lambda x: x == x, a)
+    return sum_of(_or_zero, dtype, a) / count, count
+
+
 @implements(np.nanmean)
 def _nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     a = as_numbers(a)
     dtype = mean_dtype(a)
+    return reduced(lambda section: _mean_and_count(dtype, section)[0], a, axis, keepdims, dtype)
+
+
+@implements(np.nanvar)
+def _nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    a = as_numbers(a)
+    dtype = mean_dtype(a)
 
     def reduce(section: Any) -> Any:
-        return sum_of(_or_zero, dtype, section) / _count(lambda x: x == x, section)
+        mean, count = _mean_and_count(dtype, section)
+        squares = sum_of(
+            lambda x: squared_magnitude(x - mean if x == x else type(x)(0)), dtype, section
+        ).real
+        return squares / type(squares)(count - ddof if count > ddof else np.nan)
 
-    return reduced(reduce, a, axis, keepdims, dtype)
+    return reduced(reduce, a, axis, keepdims, dtype.type(0).real.dtype)
+
+
+@implements(np.nanstd)
+def _nanstd(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    return np.sqrt(_nanvar(a, axis, ddof=ddof, keepdims=keepdims))
 
 
 def _count(test: Callable[[Any], Any], a: Any) -> int:
