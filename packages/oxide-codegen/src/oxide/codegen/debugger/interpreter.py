@@ -17,7 +17,7 @@ from oxide.codegen.jit.specialization import Specialization, array_spec, compili
 from oxide.codegen.target import Target
 from oxide.lang.memory import arrays_read
 from oxide.runtime import Device, LaunchError
-from oxide.runtime.abi import ArrayParam, Param
+from oxide.runtime.abi import ArrayParam, ListParam, Param
 from oxide.runtime.host import Geometry, Selection
 from oxide.runtime.launching.provider import Interpreter
 
@@ -69,11 +69,16 @@ class _Interpreter:
         if image.print_log is not None:  # Python's own `print` runs.
             leaves = [leaf for at, leaf in enumerate(leaves) if at != image.print_log.position]
         params = image.params_without_log
-        values = [*map(self._value, params, leaves)]
+        values, members = [*map(self._value, params, leaves)], iter(leaves[len(params) :])
+        for at, param in enumerate(params):
+            if isinstance(param, ListParam):
+                count = leaves[at + 2]
+                values[at] = [self._value(param.member(n), next(members)) for n in range(count)]
         written = [
-            value
+            array
             for param, value in zip(params, values, strict=True)
-            if isinstance(param, ArrayParam) and param.written
+            if isinstance(param, ArrayParam | ListParam) and param.written
+            for array in (value if isinstance(param, ListParam) else [value])
         ]
         arrays = dict(zip(map(id, named), values[len(values) - len(named) :], strict=True))
         stand_ins = StandIns(arrays, self._survey.codes)

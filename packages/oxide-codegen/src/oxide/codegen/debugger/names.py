@@ -21,7 +21,7 @@ from oxide.codegen.frontend import guards
 from oxide.codegen.frontend.guards import MISSING, Reading
 from oxide.codegen.frontend.kinds import COMPLEX_TYPES, number_kind
 from oxide.codegen.frontend.signature import Argument
-from oxide.runtime.abi import from_torch
+from oxide.runtime.abi import ListSpec, from_torch
 from oxide.runtime.abi.signature import TIME_CLASSES, Compound, Fixed, Node
 from oxide.runtime.calls.numbers import converted
 
@@ -75,6 +75,9 @@ class StandIns:
     def _argument(self, node: Node, leaves: Iterator[Any]) -> Any:
         if isinstance(node, Fixed):
             return self.of(node.value)
+        if isinstance(node, ListSpec):
+            members, _, _ = next(leaves), next(leaves), next(leaves)
+            return node.cls(members)
         if not isinstance(node, Compound):
             return next(leaves)
         if node.form == "number":
