@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.data import records
-from oxide.codegen.frontend.kinds import kind_of
+from oxide.codegen.frontend.kinds import COMPLEX_TYPES, kind_of, number_kind
+from oxide.runtime.abi.signature import TIME_CLASSES
 from oxide.runtime.layout import address_of, array_at, c_layout
 from oxide.runtime.transfer import host_array
 from oxide.runtime.views import ArrayView
@@ -143,6 +144,13 @@ def new_object(cls: type, fields: dict[Any, Any]) -> Any:
     """An instance with these fields, made without running any of the class's code."""
     if issubclass(cls, tuple):
         return tuple.__new__(cls, fields.values())
+    values = [*fields.values()]
+    if issubclass(cls, complex | np.complexfloating):
+        return COMPLEX_TYPES[number_kind(values[0])](complex(*values))
+    if cls in TIME_CLASSES:
+        return values[0].view(*fields)
+    if cls in (range, slice):
+        return cls(*values)
     instance: Any = cls.__new__(cls)
     for name, value in fields.items():
         object.__setattr__(instance, name, value)

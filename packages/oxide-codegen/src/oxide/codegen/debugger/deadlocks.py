@@ -21,7 +21,7 @@ from oxide.runtime.faults import deadlock_error
 
 _FIRST_SNAPSHOT = 16
 """The round of the first. The rounds between two double, so that a cycle of any length is found."""
-_REPEATS = 8
+_REPEATS = 4
 """A `for` loop's iterator is hidden, so equal items could make one repeat a coincidence."""
 _SMALL_BYTES = 1024
 _DEEPEST = 4
@@ -76,7 +76,7 @@ class Rounds:
         return tuple(map(self._frame_state, filter(self._survey.is_users, stack_of(thread.frame))))
 
     def _frame_state(self, frame: FrameType) -> Hashable:
-        dead = self._survey.dead_variables.get(frame.f_code.co_name, ())
+        dead = self._survey.dead_variables.get(line_of(frame), ())
         values = [value for name, value in frame.f_locals.items() if name not in dead]
         return frame.f_lasti, _value_state(values, _DEEPEST)
 

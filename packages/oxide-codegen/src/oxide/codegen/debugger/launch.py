@@ -149,10 +149,15 @@ class Launch:
     def site(self) -> Site:
         return self.survey.site(self.thread.root)
 
-    def allocation(self) -> Hashable:
-        """What the calling site allocates. A thread takes the copies of an unrolled one in turn."""
+    def visit(self) -> tuple[Site, int]:
+        """The calling site, and how often this thread has been there before."""
         site, calls = self.site(), self.thread.calls
         earlier = calls[site.number] = calls.get(site.number, -1) + 1
+        return site, earlier
+
+    def allocation(self) -> Hashable:
+        """What the calling site allocates. A thread takes the copies of an unrolled one in turn."""
+        site, earlier = self.visit()
         return site.number, earlier % site.copies
 
     def allocate(

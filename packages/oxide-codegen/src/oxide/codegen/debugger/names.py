@@ -19,10 +19,9 @@ from oxide.codegen.debugger import library
 from oxide.codegen.debugger.arrays import new_object
 from oxide.codegen.frontend import guards
 from oxide.codegen.frontend.guards import MISSING, Reading
-from oxide.codegen.frontend.kinds import COMPLEX_TYPES, number_kind
 from oxide.codegen.frontend.signature import Argument
 from oxide.runtime.abi import ListSpec, from_torch
-from oxide.runtime.abi.signature import TIME_CLASSES, Compound, Fixed, Node
+from oxide.runtime.abi.signature import Compound, Fixed, Node
 from oxide.runtime.calls.numbers import converted
 
 Swap = contextlib.AbstractContextManager[None]
@@ -94,12 +93,6 @@ class StandIns:
             )
         if node.form == "tuple" or cls is list:
             return (cls or tuple)(values)
-        if cls is complex:
-            return COMPLEX_TYPES[number_kind(values[0])](complex(*values))
-        if cls in TIME_CLASSES:
-            return values[0].view(labels[0])
-        if cls in (range, slice):
-            return cls(*values)
         if cls is dict:
             return parts
         # Such as a lock, which has no field that a kernel could read, and cannot be made.

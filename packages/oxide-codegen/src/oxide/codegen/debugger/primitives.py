@@ -12,21 +12,20 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from oxide.codegen.debugger import atomics
-from oxide.codegen.debugger.arrays import KernelArray, NDArray, allocation_of, new_object
+from oxide.codegen.debugger import atomics, exchanges
+from oxide.codegen.debugger.arrays import KernelArray, NDArray, allocation_of
 from oxide.codegen.debugger.launch import Launch
 from oxide.codegen.debugger.survey import stack_of
 from oxide.codegen.debugger.threads import Block
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.data import records
 from oxide.codegen.frontend.intrinsics import handler_of
-from oxide.codegen.frontend.kinds import kind_of, type_of_dtype
+from oxide.codegen.frontend.kinds import type_of_dtype
 from oxide.codegen.frontend.primitives import assembly, hints
 from oxide.codegen.jit.externs import Extern
 from oxide.lang.groups.ranks import WARP_SIZE, WHOLE_WARP
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.abi.fault_record import FAULT_FLAG
-from oxide.runtime.abi.signature import record_fields
 from oxide.runtime.errors import LaunchError
 from oxide.runtime.layout import address_of
 
@@ -129,33 +128,7 @@ def _expect(launch: Launch, condition: Any, exception: type[BaseException], mess
         raise exception(message)
 
 
-@means(primitives.map_numbers)
-def _map_numbers(launch: Launch, function: Callable[..., Any], *structures: Any) -> Any:
-    first = structures[0]
-    if kind_of(first):
-        return function(*structures)
-    if type(first) is tuple:
-        return tuple(
-            _map_numbers(launch, function, *each) for each in zip(*structures, strict=True)
-        )
-    if (record := _fields(first)) is None:
-        return first
-    others = [_fields(structure) or {} for structure in structures]
-    fields = {
-        name: _map_numbers(launch, function, *(one[name] for one in others)) for name in record
-    }
-    if not isinstance(first, complex | np.complexfloating):
-        return new_object(type(first), fields)
-    # The parts of a complex number may have been mapped to anything, such as arrays.
-    return type(first)(complex(*fields.values())) if kind_of(fields["real"]) else _Parts(fields)
-
-
-class _Parts(dict[str, Any]):
-    """What the real and the imaginary part of a number were mapped to."""
-
-
-def _fields(value: Any) -> dict[str, Any] | None:
-    return value if type(value) is _Parts else (record := record_fields(value)) and record[1]
+means(primitives.map_numbers)(exchanges.map_numbers)
 
 
 # Waiting.

@@ -10,9 +10,9 @@ import itertools
 import os
 import sys
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from oxide import ir
 from oxide.codegen.cache import is_own_file
@@ -20,8 +20,16 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.source.finder import source_name
 from oxide.ir.dialects.definition import has_trait
 
+T = TypeVar("T")
+
+_ALLOCATIONS = ("gpu.shared", "gpu.named_barriers")
+_STATE_ALIGN = 16
+_LOOPS = (ast.While, ast.For, ast.comprehension)
+
 Line = tuple[str, int]
 """A file, and a line of it."""
+Types = tuple[tuple[type, frozenset[type]], ...]
+"""For each number of a value: the class that threads exchange it in, and those that it may have."""
 
 
 class Site(NamedTuple):
@@ -32,6 +40,8 @@ class Site(NamedTuple):
     """How many allocations the compiler made for it, by unrolling a loop."""
     is_constant: bool
     """What `constant` answered there."""
+    types: Sequence[Types]
+    """What `map_numbers` was given there, in each copy."""
 
 
 class Survey:
@@ -41,7 +51,7 @@ class Survey:
         codes: The user's code that the kernel reaches.
         may_wait: Whether a thread may have to wait for another.
         spin_lines: The user's lines that are inside a spin-wait.
-        dead_variables: By function name, what a spin-wait assigns and the kernel never uses.
+        dead_variables: At a line of a spin-wait, what that assigns and the kernel never uses.
         state_bytes: An upper bound on the state of the CPU models, for one block.
     """
 
@@ -60,20 +70,26 @@ class Survey:
         )
         allocations = (op.location for op in ops if op.name in _ALLOCATIONS and op.location)
         self._copies = Counter(allocations)
+        self._types: dict[ir.Location, list[Types]] = {}
+        for op in filter(_notes_types, ops):
+            assert op.location is not None
+            self._types.setdefault(op.location, []).append(op.attributes["value"])
+        for region in (cx.kernel.body, *(region for op in ops for region in op.regions)):
+            region.ops = [op for op in region.ops if not _notes_types(op)]
 
     def finish(self) -> None:
         loops = ir.analysis.polling_loops(self.cx.kernel)
         self.may_wait |= bool(loops)
-        places = (
-            op.location.for_user() for loop in loops for op in loop.body.walk() if op.location
-        )
-        self.spin_lines = {(place.file, place.line) for place in places}
+        inside = (op.location for loop in loops for op in loop.body.walk() if op.location)
+        self.spin_lines = {place.for_user()[:2] for place in inside}
         stateless = {loop.location[:3] for loop in loops if loop.location and not loop.operands}
-        self.dead_variables: dict[str, set[str]] = {}
+        self.dead_variables: dict[Line, set[str]] = {}
         for definition in (one.definition for one in self.cx.closures.values() if stateless):
             for node in ast.walk(definition.node):
                 if type(node) is ast.While and (definition.file, *_start(node)) in stateless:
-                    self.dead_variables.setdefault(definition.name, set()).update(_assigned(node))
+                    lines = range(node.lineno, (node.end_lineno or 0) + 1)
+                    places = ((definition.file, line) for line in lines)
+                    self.dead_variables |= dict.fromkeys(places, _own_variables(node))
 
     def is_users(self, frame: FrameType) -> bool:
         return frame.f_code.co_filename in self._files
@@ -99,15 +115,16 @@ class Survey:
         # By position, since CPython repeats some instructions, such as a `while`'s condition.
         key = tuple((frame.f_code, _position(frame)) for frame in frames)
         if key not in self._sites:
-            lines = [line_of(frame) for frame in frames]
+            lines = [(*line_of(frame), _position(frame)[2]) for frame in frames]
             copies = max(_closest(self._copies, lines), default=1)
             is_constant = all(_closest(self.cx.constant_tests, lines))
-            self._sites[key] = Site(len(self._sites) + 1, copies, is_constant)
+            types = [each for copies in _closest(self._types, lines) for each in copies]
+            self._sites[key] = Site(len(self._sites) + 1, copies, is_constant, types)
         return self._sites[key]
 
 
-_ALLOCATIONS = ("gpu.shared", "gpu.named_barriers")
-_STATE_ALIGN = 16
+def _notes_types(op: ir.Op) -> bool:
+    return op.name == "gpu.require" and op.attributes["what"] == "types"
 
 
 def _is_stdlib(namespace: dict[str, Any]) -> bool:
@@ -130,22 +147,29 @@ def _position(frame: FrameType) -> tuple[int | None, ...]:
     return next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
 
 
-def _closest(facts: Mapping[ir.Location, Any], lines: list[Line]) -> list[Any]:
-    """The facts at the innermost of `lines` whose chains of calls differ least from them."""
-    distances = [
-        (len({(call.file, call.line) for call in place.chain()} ^ {*lines}), fact)
-        for place, fact in facts.items()
-        if (place.file, place.line) == lines[0]
-    ]
-    least = min((distance for distance, _ in distances), default=0)
-    return [fact for distance, fact in distances if distance == least]
+def _closest(facts: Mapping[ir.Location, T], calls: list[tuple[str, int, int | None]]) -> list[T]:
+    """The facts at the line of the innermost call whose chains differ least from `calls`."""
+
+    def distance(place: ir.Location) -> tuple[int, ...]:
+        """In lines, and then in columns."""
+        chain = [*place.chain()]
+        return tuple(len({one[:n] for one in chain} ^ {one[:n] for one in calls}) for n in (2, 3))
+
+    found = [(distance(place), fact) for place, fact in facts.items() if place[:2] == calls[0][:2]]
+    least = min((each for each, _ in found), default=None)
+    return [fact for each, fact in found if each == least]
 
 
 def _start(node: ast.stmt) -> tuple[int, int]:
     return node.lineno, node.col_offset
 
 
-def _assigned(loop: ast.While) -> Iterator[str]:
-    for node in ast.walk(loop):
-        if type(node) is ast.Name and type(node.ctx) is ast.Store:
-            yield node.id
+def _own_variables(loop: ast.While) -> set[str]:
+    """Those that it assigns, and that no loop inside it does."""
+    loops = (node for node in ast.walk(loop) if isinstance(node, _LOOPS) and node is not loop)
+    return _assigned(loop).difference(*map(_assigned, loops))
+
+
+def _assigned(tree: ast.AST) -> set[str]:
+    names = (node for node in ast.walk(tree) if type(node) is ast.Name)
+    return {name.id for name in names if type(name.ctx) is ast.Store}

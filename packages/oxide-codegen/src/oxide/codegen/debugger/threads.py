@@ -33,7 +33,7 @@ class Thread:
         is_released: Whether it can go on from where it waits. `None` once it has ended.
         frame: Where it waits.
         root: The frame that called the kernel for it.
-        calls: How often it has been at each site that allocates.
+        calls: How often it has been at each site whose copies may differ.
     """
 
     frame: FrameType

@@ -1,15 +1,16 @@
 """Arithmetic that Python has no name for, and a walk over the numbers in a value."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import split_types
 from oxide.codegen.frontend.intrinsics import primitive
-from oxide.codegen.frontend.kinds import INT, UINT, kind_of
+from oxide.codegen.frontend.kinds import INT, UINT, kind_of, number_kind
 from oxide.codegen.frontend.library import maths, scalars
 from oxide.codegen.frontend.numbers.conversion import to_ir
-from oxide.codegen.frontend.numbers.mixed import in_one_type
+from oxide.codegen.frontend.numbers.mixed import cases_of, in_one_type
 from oxide.codegen.frontend.structure import as_record, describe, put_together, take_apart
 from oxide.codegen.frontend.values import Scalar, Union, is_constant
 
@@ -18,8 +19,24 @@ from oxide.codegen.frontend.values import Scalar, Union, is_constant
 def map_numbers(cx: Context, function: Any, *structures: Any) -> Any:
     """Apply `function` to each number in a nest of tuples and frozen records, and to whatever
     the other nests have in the same place. Each number of the first is given one type."""
+    numbers: list[Any] = []
+    result = _map_numbers(cx, function, structures, numbers)
+    if cx.options.is_interpreted:
+        # An operation, so that it is dropped with any attempt at a loop. The debugger removes it.
+        cx.emit("gpu.require", what="types", value=tuple(map(_classes, numbers)))
+    return result
+
+
+def _classes(number: Any) -> tuple[type, frozenset[type]]:
+    """The class that a number is converted to, and those that it may have."""
+    kinds = (number_kind(case.number) for case in cases_of(number))
+    return number_kind(number).python_type, frozenset(kind.python_type for kind in kinds)
+
+
+def _map_numbers(cx: Context, function: Any, structures: Sequence[Any], numbers: list[Any]) -> Any:
     first = structures[0]
     if kind_of(first):
+        numbers.append(first)
         return cx.call(function, in_one_type(cx, first), *structures[1:])
     if type(first) is not tuple and as_record(first) is None:
         if isinstance(first, Union) or not is_constant(first):
@@ -31,7 +48,7 @@ def map_numbers(cx: Context, function: Any, *structures: Any) -> Any:
     if len(set(keys)) > 1:
         raise cx.error(f"these do not match: {' and '.join(map(describe, structures))}")
     return put_together(
-        keys[0], [cx.call(map_numbers, function, *ps) for ps in zip(*parts, strict=True)]
+        keys[0], [_map_numbers(cx, function, ps, numbers) for ps in zip(*parts, strict=True)]
     )
 
 
