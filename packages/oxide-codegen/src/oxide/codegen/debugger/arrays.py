@@ -41,9 +41,20 @@ class KernelArray(NDArray):
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         reshaped = super().reshape(*shape, **options)
-        if self.size and not np.may_share_memory(self, reshaped):
-            raise ValueError("cannot reshape an array that is not contiguous without a copy")
-        return reshaped
+        return self._as_view(reshaped, "cannot reshape an array that is not contiguous")
+
+    def ravel(self, *order: Any, **options: Any) -> Any:
+        flat = super().ravel(*order, **options)
+        return self._as_view(flat, "use `flatten()`: `ravel` cannot take an array with gaps")
+
+    def _as_view(self, result: Any, problem: str) -> Any:
+        if self.size and not np.may_share_memory(self, result):
+            raise ValueError(f"{problem} without a copy")
+        return result
+
+    def __round__(self, *digits: int) -> Any:
+        """A 0-d array stands for its element."""
+        return round(self[()], *digits)
 
     def astype(self, dtype: Any, *args: Any, **options: Any) -> Any:
         if np.dtype(dtype).kind not in "iu" or self.dtype.kind in "biu":

@@ -98,6 +98,8 @@ class Coroutines:
             self._end(error)
         else:
             self._end(None)
+        finally:
+            self._stepping.detach()
 
     def _end(self, error: BaseException | None) -> None:
         if not self._done.is_set():

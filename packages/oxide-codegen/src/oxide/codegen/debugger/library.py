@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from oxide.codegen.debugger.arrays import UNWRITTEN, storable
+from oxide.codegen.debugger.arrays import UNWRITTEN, KernelArray, storable
 from oxide.codegen.frontend.data.records import is_record_class
 from oxide.codegen.frontend.intrinsics import INTERPRETER, handler_of
 from oxide.codegen.frontend.kinds import COMPLEX_TYPES, FLOAT, Kind, kind_of_class
@@ -38,6 +38,7 @@ _UNTYPED = (
 """Their results do not depend on the arguments' float type."""
 _ROUNDED_ONCE = ("nextafter", "fma")
 """In f32 these are not the rounded result of f64."""
+_CALL_METHODS = (np.astype, np.ravel, np.reshape)
 _PARTS = {cls: kind for kind, cls in COMPLEX_TYPES.items()}
 
 
@@ -149,12 +150,14 @@ def _in_threads(original: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 def _maths(function: Any) -> Callable[..., Any]:
     @_in_threads(function)
     def rounding(number: Any, /) -> Any:
-        return function(number.item() if isinstance(number, np.generic) else number)
+        return function(number.item() if isinstance(number, np.generic | np.ndarray) else number)
 
     @_in_threads(function)
     def computing(*args: Any) -> Any:
         if function is math.dist:
             args = tuple(map(tuple, args))
+        elif KernelArray in map(type, args):  # A 0-d array stands for its element.
+            args = tuple(arg[()] if isinstance(arg, np.ndarray) else arg for arg in args)
         operands = sum(args, ()) if function is math.dist else args
         kind = _float_kind(*map(type, operands[: 1 if function is math.ldexp else None]))
         if kind != FLOAT and function.__name__ in _ROUNDED_ONCE:
@@ -209,6 +212,8 @@ def _numpy(function: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         launch: Any = INTERPRETER.get()
         args = tuple(launch.dtype(arg) if is_record_class(arg) else arg for arg in args)
+        if function not in _CALL_METHODS:  # NumPy's own code may reshape what a kernel may not.
+            args = tuple(np.asarray(arg) if isinstance(arg, KernelArray) else arg for arg in args)
         if is_record_class(kwargs.get("dtype")):
             kwargs["dtype"] = launch.dtype(kwargs["dtype"])
         result = _CONSTRUCTORS.get(function, function)(*args, **kwargs)

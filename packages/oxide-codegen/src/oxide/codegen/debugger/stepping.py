@@ -26,6 +26,18 @@ def _debugger_of(method: object) -> bdb.Bdb | None:
     return owner if isinstance(owner, bdb.Bdb) else None
 
 
+def _monitoring_debugger() -> bdb.Bdb | None:
+    """From Python 3.14, pdb has no trace function. It is found through a callback of its own."""
+    monitoring = getattr(sys, "monitoring", None)
+    if monitoring is None or monitoring.get_tool(monitoring.DEBUGGER_ID) != "bdbtracer":
+        return None
+    event = monitoring.DEBUGGER_ID, monitoring.events.PY_START
+    monitoring.register_callback(*event, callback := monitoring.register_callback(*event, None))
+    tracer = callback.__wrapped__.__self__
+    is_ours = tracer._tracing_thread is threading.current_thread()
+    return _debugger_of(tracer._tracefunc) if is_ours else None
+
+
 class Stepping:
     """The tracing of one launch. `running` gives the kernel's thread that is running, if any."""
 
@@ -33,7 +45,7 @@ class Stepping:
         self._survey, self._running = survey, running
         self._trace: Any = sys.gettrace()
         self._traces_new_threads = threading.gettrace() is not None
-        self._debugger = _debugger_of(self._trace)
+        self._debugger = _debugger_of(self._trace) or _monitoring_debugger()
         self._stepped: Thread | None = None
         """The thread in which the last command was given."""
 
@@ -65,6 +77,8 @@ class Stepping:
     def hand_over(self) -> None:
         """Call this before another OS thread runs."""
         self._trace = sys.gettrace()
+        if tracer := self._monitoring_tracer():
+            tracer._tracing_thread = None
 
     def take_over(self, is_caller: bool) -> None:
         """Call this in that thread."""
@@ -74,15 +88,26 @@ class Stepping:
             is_debugged or _debugger_of(own) or not (is_caller or self._traces_new_threads)
         ):
             sys.settrace(trace)
-        if is_debugged:
+        if tracer := self._monitoring_tracer():
+            tracer._tracing_thread, trace = threading.current_thread(), tracer._tracefunc
+        if is_debugged or tracer:
             for frame in stack_of(sys._getframe()):
                 if is_caller or self._survey.is_users(frame):
                     frame.f_trace = trace
+        if tracer:
+            # A line at which another thread did not stop has been turned off for all.
+            tracer.update_local_events()
+            tracer.restart_events()
 
     def detach(self) -> None:
-        """Call this in an OS thread that is only unwinding."""
+        """Call this in an OS thread that will run no more of the kernel."""
         if _debugger_of(sys.gettrace()):
             sys.settrace(None)
+
+    def _monitoring_tracer(self) -> Any:
+        """What follows one OS thread for a debugger that is tracing by `sys.monitoring`."""
+        tracer = getattr(self._debugger, "monitoring_tracer", None)
+        return tracer if tracer and tracer._enabled else None
 
     def _may_stop(self, frame: FrameType) -> bool:
         stepped, running = self._stepped, self._running()
