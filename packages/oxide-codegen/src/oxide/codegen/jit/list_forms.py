@@ -5,6 +5,7 @@ Only separate arrays give a list a constant length, and only a table lets a run-
 """
 
 import functools
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,17 +26,19 @@ class ListForms:
 
     def __init__(self) -> None:
         self.shortest: _Shortest = _LONG
-        self._is_retrying = False
+        self._retrying: set[int] = set()
+        """The threads that are trying the other form."""
 
     def retry_for(
         self, error: Exception, describe: Callable[[_Shortest], tuple[Any, Any]]
     ) -> Callable[[Callable[[], Any]], Any] | None:
         """What repeats a call that raised `error`, if the other form would change its signature."""
-        if not isinstance(error, CompileError) or self._is_retrying:
+        if not isinstance(error, CompileError) or threading.get_ident() in self._retrying:
             return None
         other = _ALL_LISTS if _needs_table(error) else None
         try:
-            if describe(other)[0] == describe(self.shortest)[0]:
+            # Another thread may have changed the form since this call was described.
+            if describe(other)[0] == describe(self.shortest)[0] == describe(_LONG)[0]:
                 return None
         except TypeError:  # There are too many arrays to pass one by one.
             return None
@@ -43,14 +46,15 @@ class ListForms:
         return functools.partial(self._retry, other, first)
 
     def _retry(self, other: _Shortest, first: CompileError, call: Callable[[], Any]) -> Any:
-        before, self.shortest, self._is_retrying = self.shortest, other, True
+        before, self.shortest = self.shortest, other
+        self._retrying.add(threading.get_ident())
         try:
             return call()
         except CompileError as second:
             self.shortest = before
             raise first if _needs_table(second) else second from None
         finally:
-            self._is_retrying = False
+            self._retrying.remove(threading.get_ident())
 
 
 def _needs_table(error: CompileError) -> bool:
