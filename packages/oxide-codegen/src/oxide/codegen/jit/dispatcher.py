@@ -297,7 +297,7 @@ class Kernel(Picklable, Method, Launchable):
                 f"kernel {self.name} keeps recompiling, because a name that it reads keeps"
                 " changing; pass that value as an argument",
                 RuntimeWarning,
-                stacklevel=8,
+                stacklevel=7,
             )
         return primary
 

@@ -184,31 +184,28 @@ class Launch:
                     return
 
         try:
-            self._launch(args, kwargs, has_plans)
-            return
+            signature, leaves = kernel._describe_launch(args, kwargs)
+            if geometry.is_empty:
+                return
+            if capturing():
+                perform(self._prepare(signature, leaves)[1].step(leaves))
+                return
+            device = self._device or device_of(leaves)
+            if LAUNCH_MODE.get() and is_diverted(kernel):
+                checked = CheckedLaunch(kernel, signature, geometry, device, leaves)
+                self._check_named(checked.named_arrays)
+                checked(leaves)
+                return
+            selection = self._select(signature, leaves, device, False)
+            loaded = load_kernel(selection.image, device)
+            launch_leaves(loaded, loaded.configure(geometry), leaves, self._stream)
+            retry = None
         except Exception as error:
             if (retry := kernel._retry_for(error, args, kwargs)) is None:
                 raise
-        retry(partial(self._launch, args, kwargs, has_plans))
-
-    def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any], has_plans: bool) -> None:
-        """The general path."""
-        kernel, geometry = self._kernel, self._geometry
-        signature, leaves = kernel._describe_launch(args, kwargs)
-        if geometry.is_empty:
+        if retry is not None:  # Here, so that its own exception has no context.
+            retry(partial(self, *args, **kwargs))
             return
-        if capturing():
-            perform(self._prepare(signature, leaves)[1].step(leaves))
-            return
-        device = self._device or device_of(leaves)
-        if LAUNCH_MODE.get() and is_diverted(kernel):
-            checked = CheckedLaunch(kernel, signature, geometry, device, leaves)
-            self._check_named(checked.named_arrays)
-            checked(leaves)
-            return
-        selection = self._select(signature, leaves, device, False)
-        loaded = load_kernel(selection.image, device)
-        launch_leaves(loaded, loaded.configure(geometry), leaves, self._stream)
         if not has_plans:
             return
         call = geometry, id(selection), *call_outline(args, kwargs, leaves)
