@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oxide.codegen.frontend.markers import unroll
+from oxide.codegen.frontend.numbers.algorithms import horner
 from oxide.lang.dtypes import Integer, f32, f64, i32, i64, u32, u64
 from oxide.lang.maths import fma, mulhi
 
@@ -134,8 +135,8 @@ def normal_quantile(word: u32) -> f32:
     v = fma(distance, -(2.0**94), 1.0)
     bits = fma(distance, v, distance).view(u32)
     # Read as an integer, a float is its exponent plus `m - 1`, where `m` is its significand.
-    z = fma(f32(bits), 2.0**-23, _polynomial(_LOGARITHM, (bits | _ONE).view(f32)))
-    size = fma(v, _polynomial(_RATIO, z), 0.0)
+    z = fma(f32(bits), 2.0**-23, horner(_LOGARITHM, (bits | _ONE).view(f32), fma))
+    size = fma(v, horner(_RATIO, z, fma), 0.0)
     return (size.view(u32) | ~word & _SIGN).view(f32)  # type: ignore[no-any-return]
 
 
@@ -165,11 +166,4 @@ def _logarithm(x: f64) -> Any:
     e = x.view(i64) - _ROOT_HALF >> 52
     m = (x.view(i64) - (e << 52)).view(f64)
     s = (m - 1) / (m + 1)
-    return fma(f64(e), math.log(2), s * _polynomial(_ATANH, s * s))
-
-
-def _polynomial(coefficients: tuple[float, ...], x: Any) -> Any:
-    total = type(x)(coefficients[0])
-    for coefficient in coefficients[1:]:
-        total = fma(total, x, type(x)(coefficient))
-    return total
+    return fma(f64(e), math.log(2), s * horner(_ATANH, s * s, fma))

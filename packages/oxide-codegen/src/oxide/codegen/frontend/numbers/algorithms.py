@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from oxide import ir
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import FLOAT
+from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.values import Scalar
 
@@ -127,3 +129,11 @@ def float_divmod(a: Any, b: Any) -> tuple[Any, Any]:
     # The quotient is a whole number but for the rounding of the division.
     whole = type(quotient)(np.floor(quotient))
     return whole + 1 if quotient - whole > 0.5 else whole, remainder
+
+
+def horner(coefficients: Sequence[float], x: Any, multiply_add: Callable[..., Any]) -> Any:
+    """The polynomial with these coefficients, from the highest power, in the type of `x`."""
+    total = type(x)(coefficients[0])
+    for coefficient in unroll(coefficients[1:]):
+        total = multiply_add(total, x, coefficient)
+    return total
