@@ -102,7 +102,9 @@ class ArrayProgram:
             lambda: f"{self.place()}[{self.index()}]",
             lambda: f"a[{self.index()}, {self.index()}]",
             lambda: f"({self.vector(depth + 1)} @ {self.vector(depth + 1)})",
-            *(["np.float64(2)", "np.int8(1)", "0.5"] if self.mixes else []),
+            *(["np.int8(1)", "np.int64(2)"] if self.mixes else []),
+            # A float that is stored in an integer saturates, where NumPy's result is undefined.
+            *(["np.float64(2)", "0.5"] if self.mixes and not self.is_integer else []),
         )
 
     def vector(self, depth=0):

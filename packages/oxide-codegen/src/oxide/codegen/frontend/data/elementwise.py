@@ -1,6 +1,7 @@
 """Operators and ufuncs on arrays: each is its scalar form, applied with NumPy's broadcasting."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from oxide.codegen.frontend.kinds import BOOL, kind_of, type_of_dtype
 from oxide.codegen.frontend.numbers.arithmetic import binary
 from oxide.codegen.frontend.permissions import require_writable
 from oxide.codegen.frontend.structure import describe
-from oxide.codegen.frontend.values import Array, Partial, Record, Union
+from oxide.codegen.frontend.values import MAX_ELEMENTS, Array, Partial, Record, Union
 
 _KINDS = "buifc"
 """NumPy's `same_kind` rule casts a dtype only to one of the same or a later kind."""
@@ -41,8 +42,8 @@ def merged(cx: Context, value: Any) -> Any:
     """A copy of a union of small arrays of one form, so that no operation is compiled for each."""
     if not isinstance(value, Union) or not all(isinstance(one, Array) for one in value.options):
         return value
-    forms = {(one.dtype, lengths.expected_shape(cx, one.shape)) for one in value.options}
-    if len(forms) > 1 or arrays.short_shape(cx, value.options[0].shape) is None:
+    (_, shape), *others = {(a.dtype, lengths.expected_shape(cx, a.shape)) for a in value.options}
+    if others or None in shape or math.prod(filter(None, shape)) > MAX_ELEMENTS:
         return value
     return small_arrays.make(cx, *small_arrays.read(cx, value))
 
