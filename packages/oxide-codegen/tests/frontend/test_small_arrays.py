@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pickle
 import re
 
 import numpy as np
@@ -95,6 +96,37 @@ def test_slices_have_the_length_that_their_bounds_show():
     agrees(lambda x: flat(x[:3] + 1), (x,), (x[:2],))
     with pytest.raises(ValueError, match="length 3, but has length 2"):
         agrees(lambda x, i: flat(x[i : i + 3] + 1), (x, 98))
+
+
+def test_a_slice_that_is_cut_short_is_still_copied_and_updated():
+    def tail(x, out, i):
+        out[i : i + 4] = x[i : i + 4]
+        out[i : i + 4] *= x[i : i + 4]
+        out[i : i + 4] += 1
+
+    leaves_the_same(tail, *[(np.arange(10.0), np.zeros(10), i) for i in (0, 8, 12)])
+
+
+def test_a_chosen_view_sees_what_another_thread_wrote_before_a_barrier():
+    @ox.kernel(block=64)
+    def relay(out: ox.Mut, flag: bool):
+        tile, barrier = ox.shared((2, 3), ox.f32), ox.NamedBarrier(64)
+        if ox.block.rank == 0:
+            tile[0] = 1
+        ox.block.sync()
+        v = tile[0] if flag else np.zeros(3, np.float32)
+        ox.block.sync()
+        if ox.block.rank < 32:
+            if ox.block.rank == 0:
+                tile[0] = 7
+            barrier.arrive()
+            return
+        barrier.sync()
+        out[ox.block.rank - 32] = v
+
+    out = np.zeros((32, 3), np.float32)
+    relay[1, 64](out, True)
+    assert (out == 7).all()
 
 
 def test_views_and_aliases():
@@ -332,6 +364,19 @@ def test_every_way_to_launch_knows_the_lengths(tmp_path):
     with pytest.raises(ValueError, match="length 3, but has length 2"):  # noqa: PT012
         launch(*map(rt.view, rows(5, 2)[:2]))
         rt.synchronize()
+
+
+def test_a_tuned_kernel_and_a_graph_know_the_lengths():
+    tuned = ox.autotune({"block": [32, 64]})(ox.kernel(reverse))
+    for width in (3, 2):
+        p, out, expected = rows(5, width)
+        tuned.over(5)(p, out)
+        np.testing.assert_array_equal(out.to_numpy(), expected)
+    p, out, expected = rows(5, 4)
+    with rt.capture() as graph:
+        pickle.loads(pickle.dumps(tuned.kernel)).over(5)(p, out)
+    graph.replay()
+    np.testing.assert_array_equal(out.to_numpy(), expected)
 
 
 def test_vectors_stay_in_registers_and_fuse(assembled):

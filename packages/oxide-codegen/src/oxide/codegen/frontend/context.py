@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from oxide import ir
 from oxide.codegen.errors import CompileError
+from oxide.codegen.frontend.argument_lengths import ArgumentLengths
 from oxide.codegen.frontend.guards import Guards
 from oxide.codegen.frontend.values import (
     Array,
@@ -134,6 +135,7 @@ class Context(ABC):
     """
 
     frame: Frame
+    lengths: ArgumentLengths
 
     def __init__(self, kernel: ir.Kernel, target: Target, options: Options) -> None:
         self.kernel, self.target, self.options = kernel, target, options
@@ -256,20 +258,16 @@ class Context(ABC):
         """The value of a host object reached as `name`. An array becomes a hidden parameter."""
 
     @abstractmethod
-    def example_length(self, parameter: ir.Parameter) -> int | None:
-        """Its value in the launch that is being compiled, if it is an array's length."""
-
-    @abstractmethod
-    def assume_length(self, parameter: ir.Parameter, least: int, most: int | None) -> bool:
-        """Guard an array's length. Returns whether every launch tests that it is exactly so."""
-
-    @abstractmethod
     def snapshot_template(self, merger: Any, values: Any, is_needed: bool) -> Any:
         """See `data.snapshots.template_for`."""
 
     @abstractmethod
     def common_length(self, lengths: Sequence[Any]) -> Any:
         """See `data.lengths.common_length`."""
+
+    @abstractmethod
+    def note_operation(self, op: ir.Op) -> None:
+        """See `flow.aliases.note_operation`."""
 
     @abstractmethod
     def note_write(self, slot: Slot) -> None:
@@ -322,6 +320,8 @@ class Context(ABC):
         op = self.builder.emit(name, operands, results, **more)
         for result in op.results:
             self.creation_times[result] = self.clock
+        if self.snapshots:
+            self.note_operation(op)
         return op
 
     def value(
@@ -370,7 +370,7 @@ class Context(ABC):
         """An assignment in the kernel's source. Unlike `write`, it cannot change an argument."""
         self.require_changeable(slot)
         self.write(slot, value)
-        if self.snapshots:
+        if self.snapshots and not (slot.key and slot.key[1]):  # A variable has no alias.
             self.note_write(slot)
 
     def require_changeable(self, slot: Slot) -> None:

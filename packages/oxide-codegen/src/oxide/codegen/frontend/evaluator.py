@@ -16,10 +16,11 @@ import numpy as np
 from oxide import ir
 from oxide.codegen.errors import CompileError, DivergenceWarning
 from oxide.codegen.frontend import calls, inlining
+from oxide.codegen.frontend.argument_lengths import ArgumentLengths
 from oxide.codegen.frontend.context import Context, Options, PathEnded, Raised
 from oxide.codegen.frontend.data import iteration, objects, operators, tables
 from oxide.codegen.frontend.flow import aliases
-from oxide.codegen.frontend.guards import Guards, is_settled, reader
+from oxide.codegen.frontend.guards import Guards, is_settled
 from oxide.codegen.frontend.signature import Argument, Parameters
 from oxide.codegen.frontend.source.instrumentation import unobserved
 from oxide.codegen.frontend.structure import as_record, describe
@@ -28,7 +29,7 @@ from oxide.codegen.frontend.syntax.expressions import EXPRESSIONS
 from oxide.codegen.frontend.syntax.statements import REFUSALS, STATEMENTS
 from oxide.codegen.frontend.values import Array, Consumer, Slot
 from oxide.codegen.target import Target
-from oxide.ir.shape_guards import Quantity, ShapeGuard
+from oxide.ir.shape_guards import Quantity
 from oxide.runtime.abi import ArraySpec, Dim3, Param, PrintLog, from_torch
 
 ArraySpecOf = Callable[[Any], ArraySpec | None]
@@ -181,9 +182,7 @@ def _evaluate(
                 continue
             except RecursionError:
                 raise CompileError("the kernel is nested too deeply", "", cx.deepest) from None
-    if cx.fixed_lengths:
-        for op in cx.kernel.body.walk():
-            op.operands = [cx.fixed_lengths.get(operand, operand) for operand in op.operands]
+    cx.lengths.substitute()
     return cx
 
 
@@ -216,11 +215,10 @@ class _Evaluator(Context):
         example: Mapping[Quantity, int],
     ) -> None:
         super().__init__(kernel, target, options)
-        self.array_spec, self.example = array_spec, example
-        self.fixed_lengths: dict[ir.Value, ir.Value] = {}
-        """The constant for each length that every launch must have."""
+        self.array_spec = array_spec
         self.parameters = Parameters(self)
         self.hidden: dict[int, tuple[Any, Array]] = {}
+        self.lengths = ArgumentLengths(kernel, self.guards, example, self.hidden.values())
         self.log: tuple[int, Array] | None = None
         self.deepest: ir.Location | None = None
 
@@ -326,39 +324,11 @@ class _Evaluator(Context):
 
         return common_length(self, lengths)
 
+    def note_operation(self, op: ir.Op) -> None:
+        aliases.note_operation(self, op)
+
     def note_write(self, slot: Slot) -> None:
         aliases.note_write(self, slot)
-
-    def example_length(self, parameter: ir.Parameter) -> int | None:
-        if named := self._named_axis(parameter):
-            shape = shape_of(named[0])
-            return None if shape is None else shape[named[1]]
-        return self.example.get(("length", self.kernel.parameters.index(parameter)))
-
-    def assume_length(self, parameter: ir.Parameter, least: int, most: int | None) -> bool:
-        position = self.kernel.parameters.index(parameter)
-        if named := self._named_axis(parameter):
-            self.guards.read(shape_of, named[0])
-        else:
-            quantity = "length", position
-            guards = [ShapeGuard(((quantity, 1),), -least)]
-            guards += [] if most is None else [ShapeGuard(((quantity, -1),), most)]
-            earlier = self.kernel.attributes.get("shape_guards", ())
-            self.kernel.attributes["shape_guards"] = (
-                *dict.fromkeys([*earlier, *map(tuple, guards)]),
-            )
-        # An example lacks the parameter itself if its launches test no guard on lengths.
-        if least == most and (named or position in self.example):
-            self.fixed_lengths[parameter] = ir.Constant(ir.I64, least)
-        return parameter in self.fixed_lengths
-
-    def _named_axis(self, parameter: ir.Parameter) -> tuple[Any, int] | None:
-        """The array that is reached by name, and the axis, whose length this is."""
-        for host, array in self.hidden.values():
-            for axis, length in enumerate(array.shape):
-                if length.value is parameter:
-                    return host, axis
-        return None
 
     def lift(self, value: Any, name: str) -> Any:
         if "numba" in sys.modules and calls.is_numbas(value):
@@ -397,11 +367,6 @@ class _Evaluator(Context):
         if not isinstance(value, tuple) and (record := as_record(value)) is not None:
             for name in record.fields:
                 self._guard_class(self.guards.attribute(value, name))
-
-
-@reader
-def shape_of(array: Any) -> tuple[int, ...] | None:
-    return tuple(map(int, array.shape)) if hasattr(array, "shape") else None
 
 
 def _lifted_items(cx: Context, items: tuple[Any, ...], name: str) -> tuple[Any, ...]:

@@ -139,6 +139,8 @@ def _replay(cx: Context, earlier: _Recording, inputs: list[ir.Value]) -> Any:
     if ops:
         ops[-1].attributes = dict(earlier.last_attributes)
         cx.builder.region.ops += ops
+        for op in ir.Region(ops=ops).walk() if cx.snapshots else ():
+            cx.note_operation(op)
         cx.site_ids += copier.site_ids
         cx.step(earlier.steps)
     return result

@@ -81,6 +81,12 @@ def short_view(cx: Context, array: Array, most: int = MAX_ELEMENTS) -> Array:
     return array if found is None else found
 
 
+def may_be_cut(cx: Context, array: Array) -> bool:
+    """Whether it is a slice like `x[i : i + 3]`, which the end of `x` may cut short."""
+    slices = (cx.slices.get(length.value, ()) for length in array.shape if type(length) is Scalar)
+    return not all(is_constant(bounds[:3]) for bounds in slices)
+
+
 def each_element(cx: Context, array: Array) -> Iterator[Array]:
     """A 0-d view of each element of an array of constant shape, in C order."""
     pointers = [array.pointer]
@@ -267,7 +273,8 @@ def _as_source(cx: Context, target: Array, array: Array) -> Array:
     require_whole(cx, array)
     # A transpose in place needs a copy. Any other long row gains little from a build of its own.
     spare = len(target.shape) - len(array.shape)
-    if spare < 0 or not _can_unroll(array.shape, target.shape[spare:]):
+    is_unrolled = spare >= 0 and _can_unroll(array.shape, target.shape[spare:])
+    if not is_unrolled and not (may_be_cut(cx, array) and may_be_cut(cx, target)):
         array = short_view(cx, array, MAX_ELEMENTS if array.shape[1:] else _MOST_UNROLLED)
     while len(array.shape) > len(target.shape) and same(array.shape[0], 1):
         array = view(cx, array, (0, ...))[0]

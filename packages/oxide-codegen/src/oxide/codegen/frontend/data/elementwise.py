@@ -51,8 +51,11 @@ def merged(cx: Context, value: Any) -> Any:
 def _apply(
     cx: Context, function: Callable[..., Any], operands: Sequence[Any], out: Sequence[Any]
 ) -> Any:
-    if len(out) == 1 and isinstance(out[0], Array) and small_arrays.short(cx, out[0]) is None:
-        return _update(cx, function, operands, out[0])
+    if len(out) == 1 and isinstance(out[0], Array):
+        given = [one for one in (*operands, *out) if small_arrays.is_array_like(one)]
+        is_open = all(isinstance(one, Array) and arrays.may_be_cut(cx, one) for one in given)
+        if is_open or small_arrays.short(cx, out[0]) is None:
+            return _update(cx, function, operands, out[0])
     read = [small_arrays.read(cx, x) if small_arrays.is_array_like(x) else x for x in operands]
     # A Python number stays one, since it adapts to the other operand's dtype.
     items = [x.items if isinstance(x, Elements) else arranged([x], ()) for x in read]
@@ -72,14 +75,16 @@ def _apply(
 def _update(
     cx: Context, function: Callable[..., Any], operands: Sequence[Any], out: Array
 ) -> Array:
-    """Compute a long output in a loop."""
+    """Compute an output of any length in a loop."""
     from oxide.codegen.frontend.data import long_views
 
     views = {}
     for at, operand in enumerate(operands):
         if small_arrays.is_array_like(operand):
             # A copy of a short one can overlap nothing.
-            if not isinstance(operand, Array) or small_arrays.short(cx, operand) is not None:
+            if not isinstance(operand, Array) or not (
+                arrays.may_be_cut(cx, operand) or small_arrays.short(cx, operand) is None
+            ):
                 operand = small_arrays.make(cx, *small_arrays.read(cx, operand))
             if len(operand.shape) > len(out.shape):
                 problem = f"cannot broadcast {describe(operand)} to {describe(out)}"

@@ -89,7 +89,7 @@ def _assume(
     if not accept(numbers):
         return None
     needed = sorted(inference.needed.items(), key=lambda pair: cx.kernel.parameters.index(pair[0]))
-    is_guarded = {one: cx.assume_length(one, *bounds) for one, bounds in needed}
+    is_guarded = {one: cx.lengths.assume(one, *bounds) for one, bounds in needed}
 
     def confirmed(length: Any, number: int) -> Any:
         if not isinstance(length, Scalar) or is_guarded.get(length.value):  # type: ignore[call-overload]
@@ -138,7 +138,7 @@ class _Inference:
         if isinstance(value, ir.Constant):
             return int(value.value)
         if isinstance(value, ir.Parameter):
-            if (number := self._cx.example_length(value)) is not None:
+            if (number := self._cx.lengths.of(value)) is not None:
                 self._need(value, number, number)
             return number
         self._cx.inferred_lengths += 1
@@ -170,7 +170,7 @@ class _Inference:
         count = len(range(enough)[bounds])
         if count == len(range(2 * enough + 2 * abs(step))[bounds]):
             is_given = isinstance(length, Scalar) and isinstance(length.value, ir.Parameter)
-            given = self._cx.example_length(length.value) if is_given else None
+            given = self._cx.lengths.of(length.value) if is_given else None
             if given is None:
                 given = _Inference(self._cx).length(length)
             if given is None or given >= enough:

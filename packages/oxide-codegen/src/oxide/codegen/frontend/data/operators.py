@@ -10,17 +10,17 @@ from collections import defaultdict
 from collections.abc import Sized
 from enum import EnumMeta, Flag
 from functools import partial
-from types import FunctionType, MappingProxyType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from oxide.codegen.frontend.context import Context, UnrollError
-from oxide.codegen.frontend.data import arrays, comparisons, sequences, text
-from oxide.codegen.frontend.data.indices import checked_index, integer, range_length
+from oxide.codegen.frontend.data import arrays, builtin_operators, comparisons, sequences, text
+from oxide.codegen.frontend.data.indices import checked_index, range_length
 from oxide.codegen.frontend.data.objects import is_generated, special_method
 from oxide.codegen.frontend.faults import fail
-from oxide.codegen.frontend.flow.aliases import roots_of
+from oxide.codegen.frontend.flow.aliases import may_be_one
 from oxide.codegen.frontend.flow.unions import split_types, split_union, split_unions
 from oxide.codegen.frontend.guards import equivalent, is_settled, set_order
 from oxide.codegen.frontend.kinds import BOOL, Kind, kind_of, kind_of_class
@@ -37,7 +37,6 @@ from oxide.codegen.frontend.structure import (
     python_type,
     same,
 )
-from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
 from oxide.codegen.frontend.values import (
     Array,
     Fields,
@@ -50,9 +49,6 @@ from oxide.codegen.frontend.values import (
     is_constant,
 )
 from oxide.ir.dialects.core import MIRRORED
-
-_MAX_REPEAT = 100_000
-_ITEMS_PER_STEP = 64
 
 
 def elementwise() -> ModuleType:
@@ -130,7 +126,7 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
     result = _by_method(cx, name, a, b, in_place)
     if result is NotImplemented:
         _refuse_broadcasting(cx, name, a, b)
-        result = _by_builtin_class(cx, name, a, b, in_place)
+        result = builtin_operators.binary(cx, name, a, b, in_place)
     if result is not NotImplemented:
         return result
     has_array = isinstance(a, Array) or isinstance(b, Array)
@@ -257,77 +253,6 @@ def _try_method(cx: Context, owner: Any, name: str, other: Any) -> Any:
     return binary(cx, name, *keys)
 
 
-def _by_builtin_class(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> Any:
-    family = next((cls for cls in (tuple, list) if issubclass(python_type(a), cls)), None)
-    if family is None and name == "mul" and issubclass(python_type(b), tuple | list):
-        return _by_builtin_class(cx, name, b, a, in_place=False)
-    if family is not None:
-        return _of_sequence(cx, name, family, a, b, in_place)
-    if all(issubclass(python_type(side), dict | MappingProxyType) for side in (a, b)) and (
-        name == "or" or not is_constant((a, b))
-    ):
-        return _of_dicts(cx, name, a, b, in_place)
-    if name in ("eq", "ne") and python_type(a) is python_type(b) is range:
-        equal = cx.call(comparisons.equal_ranges, a, b)
-        return equal if name == "eq" else negate(cx, equal)
-    if name == "add" and python_type(a) is python_type(b) is str:
-        cx.step(len(text.as_text(a).template) // _ITEMS_PER_STEP**2)
-        return text.concatenate(cx, [a, b])
-    for string, times in ((a, b), (b, a)):
-        if name == "mul" and isinstance(string, str | bytes) and kind_of(times):
-            return string * _repeats(cx, len(string), times)
-    if is_constant(a) and is_constant(b):
-        if in_place and hasattr(type(a), f"__i{name}__"):
-            problem = f"a kernel cannot change a {describe(a)} that lives on the host"
-            raise cx.error(problem, f"write `a = a {arithmetic.SYMBOLS[name]} b` for a new one")
-        return cx.call_on_host(getattr(operator, f"__{name}__"), a, b)
-    if python_type(a) is str and (name == "mod" or (name in MIRRORED and python_type(b) is str)):
-        symbol = arithmetic.SYMBOLS[name]
-        hint = "write an f-string" if name == "mod" else "compare the numbers themselves"
-        raise cx.error(f"`{symbol}` on a string works only on constants in a kernel", hint)
-    return NotImplemented
-
-
-def _of_dicts(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> Any:
-    if name in ("eq", "ne"):
-        equal = cx.call(comparisons.equal_dicts, a, b)
-        return equal if name == "eq" else negate(cx, equal)
-    if name != "or":
-        return NotImplemented
-    union = a if in_place else cx.call(dict, a)
-    cx.call(cx.attribute(union, "update"), b)
-    return union
-
-
-def _of_sequence(cx: Context, name: str, family: type, a: Any, b: Any, in_place: bool) -> Any:
-    items = sequences.collect(cx, a)
-    in_place = in_place and family is list
-    if name == "mul" and kind_of(b):
-        items *= _repeats(cx, len(items), b)
-    elif name == "add" and (in_place or issubclass(python_type(b), family)):
-        items += sequences.collect(cx, b)
-        cx.step(len(items) // _ITEMS_PER_STEP)
-    elif name in MIRRORED and issubclass(python_type(b), family):
-        others, holds = sequences.collect(cx, b), getattr(operator, name)
-        return cx.call(comparisons.compare_sequences, holds, items, others)
-    else:
-        return NotImplemented
-    if in_place:
-        sequences.replace_contents(cx, a, items)
-        return a
-    return cx.new_mutable(list, items) if family is list else items
-
-
-def _repeats(cx: Context, length: int, count: Any) -> int:
-    times = integer(cx, count, "a repeat count", allow_bool=True)
-    if isinstance(times, Scalar) or times * max(length, 1) > _MAX_REPEAT:
-        raise cx.error(
-            f"the length of a tuple, list or string must be a constant of at most {_MAX_REPEAT}",
-            CONSTANT_LENGTH,
-        )
-    return max(int(times), 0)
-
-
 def identical(cx: Context, a: Any, b: Any) -> Any:
     """`a is b`."""
     if isinstance(a, Union):
@@ -354,7 +279,7 @@ def identical(cx: Context, a: Any, b: Any) -> Any:
         # An argument is a copy, whose original may also have another name on the host.
         is_made = any(isinstance(x, Mutable) and x.contents not in cx.copies for x in (a, b))
         slots = [x.contents for x in (a, b) if isinstance(x, Mutable)]
-        if not same(a, b) and slots[1:] and roots_of(cx, slots[:1]) & roots_of(cx, slots[1:]):
+        if not same(a, b) and slots[1:] and may_be_one(cx, *slots):
             problem = f"whether this {cls.__name__} `is` the other depends on the path taken"
             raise UnrollError(problem, "keep a flag that says which it is", cx.location)
         if same(a, b) or is_made:

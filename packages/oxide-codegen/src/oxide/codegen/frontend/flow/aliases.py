@@ -18,7 +18,9 @@ from typing import NamedTuple, NoReturn
 from oxide import ir
 from oxide.codegen.frontend.context import Context, UnrollError
 from oxide.codegen.frontend.values import Array, Conflict, Slot
+from oxide.ir.dialects.definition import has_trait
 
+_WAITS = ("gpu.fence", "gpu.atomic", "gpu.cluster_barrier")
 _STALE = "it may be the same object as another, which has been changed since"
 _COPY_IT = "assign a copy, such as `a.copy()` or `list(a)`, or change one object in place"
 
@@ -48,6 +50,12 @@ def roots_of(cx: Context, objects: Iterable[Hashable]) -> frozenset[Hashable]:
     return frozenset(root for one in objects for root in cx.roots.get(one, (one,)))
 
 
+def may_be_one(cx: Context, a: Hashable, b: Hashable) -> bool:
+    """Whether two different buffers or contents may be the same, through a snapshot."""
+    left, right = roots_of(cx, [a]), roots_of(cx, [b])
+    return not left.isdisjoint(right) and any(s in left or s in right for s, _ in cx.snapshots)
+
+
 def note_write(cx: Context, written: Hashable) -> None:
     """A buffer, or the contents of a mutable object, has been changed."""
     roots = roots_of(cx, [written])
@@ -56,11 +64,25 @@ def note_write(cx: Context, written: Hashable) -> None:
             _without_snapshots(cx, roots, "this changes an array that may be a view of an argument")
         cx.require_changeable(root)
     sharing = (one for one, its in cx.roots.items() if not roots.isdisjoint(its))
-    others = {one for one in (*roots, *sharing) if isinstance(one, Slot) and one is not written}
-    for other in others:
+    for other in dict.fromkeys((*sharing, *roots)):
+        if not isinstance(other, Slot) or other is written or not may_be_one(cx, written, other):
+            continue
         origin = None if isinstance(written, Slot) else cx.origins.get(other)
         if not isinstance((slot := origin.outdated if origin else other).value, Conflict):
             cx.write(slot, stale())
+
+
+def note_operation(cx: Context, op: ir.Op) -> None:
+    """After a thread has waited for others, their writes show, though no path here made them."""
+    may_be_barrier = op.name == "target.asm" and not op.results
+    if (
+        may_be_barrier
+        or op.name in _WAITS
+        or any(has_trait(op, trait) for trait in ("needs_peers", "yields"))
+    ):
+        note_write(cx, ir.SHARED)
+        if any(array.provenance.access == "mut" for array in cx.arrays.values()):
+            note_write(cx, ir.GLOBAL)
 
 
 def stale() -> Conflict:
