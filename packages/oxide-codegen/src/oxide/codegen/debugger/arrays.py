@@ -105,6 +105,9 @@ class Record(np.void, Fields):  # type: ignore[misc]
     def __setitem__(self, key: Any, value: Any) -> None:
         super().__setitem__(key, storable(self.dtype[key], value))
 
+    def __repr__(self) -> str:
+        return repr(self.view((np.void, self.dtype)))
+
 
 class StructuredArray(Fields, KernelArray):
     """Its elements are records, or instances of a frozen dataclass or a named tuple."""

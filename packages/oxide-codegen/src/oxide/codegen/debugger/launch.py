@@ -36,11 +36,9 @@ class Launch:
 
     Attributes:
         thread: The one that is running.
-        interpret: Does a primitive's work, given the primitive and its arguments.
     """
 
     thread: Thread
-    interpret: Callable[..., Any]
 
     def __init__(
         self, image: KernelImage, survey: Survey, geometry: Geometry, written: Sequence[NDArray]
@@ -83,6 +81,7 @@ class Launch:
                 self._coroutines.run()
         finally:
             INTERPRETER.reset(token)
+            vars(self).clear()  # It is in cycles, which would keep the arrays alive.
 
     def _run_thread(self, thread: Thread) -> None:
         self.thread, thread.root = thread, sys._getframe()
@@ -145,6 +144,7 @@ class Launch:
             self._coroutines.switch(thread)
         finally:
             self.thread = thread
+            del thread.frame
 
     def site(self) -> Site:
         return self.survey.site(self.thread.root)

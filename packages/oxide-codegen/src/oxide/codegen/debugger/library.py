@@ -18,6 +18,7 @@ import numpy as np
 
 from oxide.codegen.debugger.arrays import UNWRITTEN, KernelArray, storable
 from oxide.codegen.frontend.data.records import is_record_class
+from oxide.codegen.frontend.guards import ml_dtypes_name
 from oxide.codegen.frontend.intrinsics import INTERPRETER, handler_of
 from oxide.codegen.frontend.kinds import COMPLEX_TYPES, FLOAT, Kind, kind_of_class
 from oxide.codegen.frontend.library.maths import math_kind
@@ -101,6 +102,13 @@ def _module(module: ModuleType) -> ModuleType:
     proxy = ModuleType(module.__name__, module.__doc__)
     vars(proxy).update(__getattr__=attribute, __dir__=functools.partial(dir, module))
     return proxy
+
+
+def rounded(number: Any, ndigits: Any = None) -> Any:
+    """`round`, which the classes of ml_dtypes lack."""
+    if not ml_dtypes_name(type(number)):
+        return round(number, ndigits)
+    return round(float(number)) if ndigits is None else np.round(number, ndigits)
 
 
 def is_integer_class(value: object) -> bool:

@@ -127,6 +127,8 @@ class StandIns:
         if guards.is_trusted(module):
             # Oxide's own kernel code is written for the host's NumPy too.
             return library.stand_in(value) if name == "math" and "codegen" not in module else value
+        if value is MISSING and name == "round":
+            return library.rounded
         if library.is_integer_class(value) and self._is_only_called(name):
             return library.cast_to(value)
         return self.of(value)

@@ -8,6 +8,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -51,14 +52,21 @@ class PrimitiveLaunch(Launch):
         self.grid_barrier = np.zeros((), FAULT_FLAG)["grid_barrier"]
         self.barrier_ids: dict[object, int] = {}
         self.free_barrier = 1
-        self.questions = _Questions(self)
+        self.meanings = _Meanings(self)
 
-    def interpret(self, primitive: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+
+class _Meanings(dict[object, Callable[..., Any]]):
+    """For each primitive, what does its work in one launch."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+
+    def __missing__(self, primitive: object) -> Callable[..., Any]:
         if (meaning := MEANINGS.get(primitive)) is not None:
-            return meaning(self, *args, **kwargs)
+            return self.setdefault(primitive, MethodType(meaning, self._launch))
         handler = handler_of(primitive)
         assert handler is not None
-        return handler(self.questions, *args, **kwargs)
+        return self.setdefault(primitive, MethodType(handler, _Questions(self._launch)))
 
 
 class _Questions:

@@ -100,11 +100,15 @@ class Survey:
 
     def site(self, root: FrameType) -> Site:
         """The site that the caller is working for, in a thread that was started from `root`."""
-        frames = list(itertools.takewhile(lambda f: f is not root, stack_of(sys._getframe(1))))
-        key = tuple([(id(frame.f_code), frame.f_lasti) for frame in frames])
-        if key not in self._stacks:
-            self._stacks[key] = self._identify([*filter(self._is_kernel_code, frames)])
-        return self._stacks[key]
+        frame: Any = sys._getframe(1)
+        calls: list[int] = []
+        while frame is not root:
+            calls += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        if (site := self._stacks.get(key := tuple(calls))) is None:
+            frames = itertools.islice(stack_of(sys._getframe(1)), len(calls) // 2)
+            site = self._stacks[key] = self._identify([*filter(self._is_kernel_code, frames)])
+        return site
 
     def _is_kernel_code(self, frame: FrameType) -> bool:
         module = str(frame.f_globals.get("__name__"))

@@ -94,17 +94,17 @@ def primitive(handler: Callable[Concatenate[Context, P], Any]) -> Callable[P, An
 
     @functools.wraps(handler)
     def on_host(*args: P.args, **kwargs: P.kwargs) -> Any:
-        return interpreted(on_host, args, kwargs)
+        return interpreted(on_host)(*args, **kwargs)
 
     handles(on_host)(handler)
     return on_host
 
 
-def interpreted(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The body of a function that only a kernel can call, which Python runs under the debugger."""
+def interpreted(function: Any) -> Callable[..., Any]:
+    """What Python runs, under the debugger, for a function that only a kernel can call."""
     if (launch := INTERPRETER.get()) is None:
         raise RuntimeError(ONLY_IN_KERNELS)
-    return launch.interpret(function, args, kwargs)
+    return launch.meanings[function]  # type: ignore[no-any-return]
 
 
 def method(classes: type | tuple[type, ...], name: str) -> Callable[[H], H]:

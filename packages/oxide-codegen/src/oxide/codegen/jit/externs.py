@@ -144,7 +144,7 @@ class Extern(Decorated, Generic[P, R]):
         return self._prototype.declaration(with_lengths=False)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return cast(R, interpreted(Extern.__call__, (self, *args), kwargs))
+        return cast(R, interpreted(Extern.__call__)(self, *args, **kwargs))
 
     def __repr__(self) -> str:
         return f"<extern {self._prototype.symbol}>"
