@@ -18,17 +18,14 @@ def _range_of(checker: Checker, address: int) -> Unwritten:
 
 @routine
 def require_written(thread: Thread, site: int, address: int, size: int) -> None:
-    """Report a read of which no byte is written.
-
-    An asynchronous copy is exempt: it moves whole tiles, of which a kernel may use only a part.
-    """
+    """Report a read of which no byte is written."""
     found = _range_of(thread.checker, address)
-    if not found or thread.acting != thread.agent:
+    if not found:
         return
     for at in range(address - found.low, address - found.low + size):
         if not found.bits[at >> 6] >> (at & 63) & 1:
             return
-    access = access_of(thread.agent, site, Kind.READ)
+    access = access_of(thread.acting, site, Kind.READ)
     report(thread.checker, Problem.UNWRITTEN, 0, access, address)
 
 
