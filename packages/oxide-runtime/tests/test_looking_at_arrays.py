@@ -156,3 +156,9 @@ def test_a_missing_field_is_an_error():
         rt.zeros(1, BODY)["mass"]
     with pytest.raises(IndexError, match="has no fields"):
         rt.zeros(1)["mass"]
+
+
+def test_a_view_as_another_dtype_shares_memory():
+    days = rt.zeros(2, "M8[D]")
+    days.view("i8")[1] = 31
+    assert str(days) == "['1970-01-01' '1970-02-01']"

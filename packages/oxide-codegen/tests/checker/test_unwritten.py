@@ -105,6 +105,16 @@ def test_data_that_matches_the_pattern_by_chance_is_not_reported(dtype):
     read(x)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "i2"])
+def test_a_narrow_element_may_be_written_with_its_part_of_the_pattern(dtype):
+    x = np.empty(4096, dtype)
+    x[:1000] = 1
+    assert unwritten_in(x[999:1100:100]) == "x[1]"
+    x[1000::100] = 2
+    x[2000] = poison.pattern(x[2000:].ctypes.data, x.itemsize).view(dtype)[0]
+    read(x[::100])
+
+
 def test_a_launch_may_write_the_pattern_itself():
     @ox.kernel
     def echo(x: ox.Mut, value):
@@ -149,3 +159,18 @@ def test_numpys_allocator_is_replaced_only_while_checking(variable):
         b"oxide_checker",
         b"oxide_checker" if variable else b"default_allocator",
     ]
+
+
+@pytest.mark.needs("async_copy")
+def test_an_asynchronous_copy_reads():
+    @ox.kernel(block=32)
+    def fetch(x):
+        ox.cp_async.load_vector(ox.shared(32, ox.f32), ox.warp.rank, x, ox.warp.rank, 1)  # copy
+        ox.cp_async.commit()
+        ox.cp_async.wait()
+
+    x = rt.empty(32, "f4")
+    x[:31] = 0
+    report = report_of(fetch[1, 32], x)
+    assert report.startswith("read of unwritten memory, x[31]")
+    assert marks(fetch, report) == ["copy"]

@@ -171,3 +171,13 @@ def test_what_cannot_be_printed():
     for kernel, problem in problems.items():
         with pytest.raises(ox.CompileError, match=problem):
             kernel[1, 1](np.ones(3))
+
+
+def test_a_threads_position(capsys):
+    @ox.kernel
+    def where():
+        print(ox.thread_idx, f"of {ox.block_dim}")
+
+    where[1, (1, 2)]()
+    lines = sorted(capsys.readouterr().out.splitlines())
+    assert lines == ["(0, 0, 0) of (1, 2, 1)", "(0, 1, 0) of (1, 2, 1)"]

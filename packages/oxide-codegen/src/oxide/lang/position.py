@@ -29,6 +29,9 @@ class Dim3:
         """The third."""
         return cast(int, position(self._name, 2))
 
+    def __str__(self) -> str:
+        return f"({self.x}, {self.y}, {self.z})"
+
 
 thread_idx = Dim3("thread_idx")
 """This thread's position in its block."""

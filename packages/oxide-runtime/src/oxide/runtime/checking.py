@@ -103,9 +103,10 @@ def watched_spans(arguments: Sequence[Argument]) -> Iterator[Span]:
         low, high = group[0].low, max(argument.high for argument in group)
         edges = [edge for argument in group for edge in _edges(argument, low)]
         granule = math.gcd(VECTOR_BYTES, *edges) * any(each.param.written for each in group)
-        # Two bytes of the pattern are a NaN as floats, but as integers they are ordinary data.
-        are_halves = all(each.layout.dtype.name in ("float16", "bfloat16") for each in group)
-        mask = poison.unwritten_bytes(low, high, 2 if are_halves else 4)
+        numbers = {
+            part for each in group for part, _ in _parts(each.layout.dtype) if not part.names
+        }
+        mask = poison.unwritten_bytes(low, high, numbers)
         if mask is not None:
             yield Span(low, high, granule, np.pad(np.packbits(mask, bitorder="little"), (0, 8)))
         elif granule:
@@ -116,13 +117,15 @@ def _edges(argument: Argument, low: int) -> Iterator[int]:
     """Yield offsets and sizes whose GCD divides the start and end of every access to the array."""
     yield argument.address - low
     yield from argument.layout.strides
-    dtypes: list[np.dtype[Any]] = [argument.layout.dtype]
-    while dtypes:
-        dtype = dtypes.pop().base
-        yield dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
-        for inner, offset, *_ in (dtype.fields or {}).values():
-            dtypes.append(inner)
-            yield offset
+    for dtype, offset in _parts(argument.layout.dtype):
+        yield from (offset, dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize)
+
+
+def _parts(dtype: np.dtype[Any], offset: int = 0) -> Iterator[tuple[np.dtype[Any], int]]:
+    """Yield a dtype and its fields at any depth, each with its offset in its own record."""
+    yield dtype.base, offset
+    for inner, start, *_ in (dtype.base.fields or {}).values():
+        yield from _parts(inner, start)
 
 
 def elements_at(arguments: Sequence[Argument], address: int) -> list[str]:

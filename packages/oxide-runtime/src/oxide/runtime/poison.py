@@ -5,7 +5,9 @@ counts as written. Read as f16, bf16 or f32 it is NaNs that no arithmetic gives.
 """
 
 import ctypes
+from collections.abc import Collection
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +25,7 @@ _LOWEST_NAN = 0x7F81
 _TOP_BYTE = _LOWEST_NAN >> 8
 _LONG_MATCH = 8
 """No data holds this many bytes of the pattern by chance."""
+_HALVES = "float16", "bfloat16"
 
 
 @cache
@@ -45,12 +48,16 @@ def fill(address: int, nbytes: int) -> None:
         ctypes.memmove(address + done, source, min(nbytes - done, PERIOD))
 
 
-def unwritten_bytes(low: int, high: int, unit: int) -> NDArray[np.bool_] | None:
+def unwritten_bytes(
+    low: int, high: int, dtypes: Collection[np.dtype[Any]]
+) -> NDArray[np.bool_] | None:
     """Say which of the host's bytes in a range are unwritten, or return `None` if none is.
 
-    Only whole, aligned units of `unit` bytes count. If the data comes near the pattern elsewhere,
-    as random bits do, a unit may match by chance, and so only longer matches count.
+    `dtypes` are those of the numbers there. A match that data could make by chance does not count:
+    a short one where other data comes near the pattern, as random bits do, or any among scattered
+    writes of narrow numbers, one of which may equal its part of the pattern.
     """
+    unit = 2 if all(dtype.name in _HALVES for dtype in dtypes) else 4
     first, count = low + -low % unit, high // unit - -(-low // unit)
     if count <= 0 or high - low > MAX_BYTES:
         return None
@@ -62,7 +69,9 @@ def unwritten_bytes(low: int, high: int, unit: int) -> NDArray[np.bool_] | None:
     matches = units == pattern(first, count * unit).view(dtype)
     if (is_near & ~matches).any():
         matches = _in_runs(matches, _LONG_MATCH // unit)
-    if not matches.any():
+    runs = np.count_nonzero(matches[1:] > matches[:-1]) + int(matches[0])
+    is_narrow = any(each.itemsize < unit and each.name not in ("bool", *_HALVES) for each in dtypes)
+    if not runs or (is_narrow and runs > 1):
         return None
     mask = np.zeros(high - low, np.bool_)
     mask[first - low :][: count * unit] = matches.repeat(unit)

@@ -80,6 +80,11 @@ class TracedArray(DeviceArray):
         library = LIBRARY.get()
         return library.cls if library and library.answers(sys._getframe(1)) else TracedArray
 
+    @property
+    def view(self) -> NoReturn:
+        """A tensor's `view` takes a shape, and a bundle's regions keep their array's dtype."""
+        self.__getattr__("view")
+
     def transpose(self, *axes: Any) -> DeviceArray:
         if self.ndim == len(axes) == 2 and axes[0] % 2 < axes[1] % 2:
             refuse("use a `transpose` that NumPy and PyTorch read differently", "write `.T`")

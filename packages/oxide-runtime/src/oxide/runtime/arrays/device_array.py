@@ -84,6 +84,13 @@ class DeviceArray(ViewWrapper):
         """
         return self._derived(lambda view: view.reshape(*shape))
 
+    def view(self, dtype: DTypeLike) -> "DeviceArray":
+        """Return a view of the same bytes as another dtype, with the last axis resized to suit.
+
+        Raises `ValueError` where NumPy does.
+        """
+        return self._derived(lambda view: view.view(dtype))
+
     def __getitem__(self, key: Any) -> "DeviceArray":
         """Return the view chosen by integers, slices, `None` and `...`, or by fields' names.
 
@@ -170,10 +177,10 @@ class DeviceArray(ViewWrapper):
         return object.__hash__(self)
 
     def __repr__(self) -> str:
-        return _display().as_repr(self._view, self._device)
+        return str(_display().as_repr(self._view, self._device))
 
     def __str__(self) -> str:
-        return _display().as_str(self._view, self._device)
+        return str(_display().as_str(self._view, self._device))
 
     def __format__(self, spec: str) -> str:
         if self.ndim and spec:

@@ -110,4 +110,6 @@ def _untitled(dtype: np.dtype[Any]) -> np.dtype[Any]:
     fields = [dtype.fields[name] for name in dtype.names]
     formats, offsets = [_untitled(field[0]) for field in fields], [field[1] for field in fields]
     layout = {"names": dtype.names, "formats": formats, "offsets": offsets}
-    return np.dtype({**layout, "itemsize": dtype.itemsize}, align=dtype.isalignedstruct)
+    description: Any = {**layout, "itemsize": dtype.itemsize, "aligned": dtype.isalignedstruct}
+    untitled: np.dtype[Any] = np.dtype(description)
+    return untitled

@@ -48,7 +48,7 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
         raise cx.error("a format spec must be a constant")
     if isinstance(value, Union):
         return split_union(cx, value, lambda option: formatted(cx, option, conversion, spec))
-    if is_constant(value):
+    if is_constant(value) and not _is_shown_by_device(value, conversion):
         return cx.call_on_host(shown, value, conversion, spec)
     if kind_of(value) or is_complex(value):
         _check_spec(cx, python_type(value)(0), conversion, spec)
@@ -68,6 +68,12 @@ def formatted(cx: Context, value: Any, conversion: str = "", spec: Any = "") -> 
         if method := special_method(cx, value, "__str__"):
             return cx.call(method, value)
     return _repr(cx, value)
+
+
+def _is_shown_by_device(constant: Any, conversion: str) -> bool:
+    """The `__str__` of one of the language's own objects, such as `thread_idx`, is kernel code."""
+    home = getattr(type(constant).__str__, "__module__", None) or ""
+    return conversion in ("", "s") and home.startswith("oxide.lang.")
 
 
 def _check_spec(cx: Context, sample: Any, conversion: str, spec: str) -> None:
