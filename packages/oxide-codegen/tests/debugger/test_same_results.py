@@ -43,12 +43,13 @@ def test_numbers_have_the_devices_types_and_values():
         real[i, :5] = math.sqrt(v) * 3, sqrt(-v) / 3, Best(v, 0).root() / 3, math.log(v * 0), v / 0
         real[i, 5:8] = half[-1 - i] * 0.3, math.fabs(half[i]) / 3, math.exp(1e6 * float(i))
         real[i, 8:] = type(ox.u8(v)) is ox.u8, abs(cmath.sqrt(ox.f32(-4))) / 3, v // 0
+        whole[i, 0] += math.isinf(v // 0) + 5 // (i - 9) + round(half[0])
 
     x = np.float32([2, -3.7, 300.5, 1e20, -math.inf])
     outputs = np.zeros(5, np.uint8), np.zeros((5, 6), int), np.zeros((5, 11))
     _, _, small, whole, real = agree(on_cpu(compute, 1, 5), x, x.astype(ox.bf16), *outputs)
     assert small.tolist() == [2, 0, 255, 255, 0]
-    assert whole[3].tolist() == [255, 2**31 - 1, 2**15 - 1, 127, 127, 46]
+    assert whole[3].tolist() == [257, 2**31 - 1, 2**15 - 1, 127, 127, 46]
     assert real[0, 0] == float(np.sqrt(np.float32(2)) * 3) != math.sqrt(2) * 3
 
 
@@ -67,18 +68,35 @@ def fail(case: int, x: ox.Mut, counts: ox.Mut):
             x[0, 0] = x[:, :2].reshape(4)[0]
         elif case == 5:
             raise KeyError(case)
-        assert case < 6, f"case {case}"
+        elif case == 6:
+            counts[counts[0].item() + (case << 62)] = 1
+        assert case < 7, f"case {case}"
+
+
+FAULTS = [IndexError, ZeroDivisionError, ValueError, OverflowError, ValueError, KeyError]
+FAULTS += [OverflowError, AssertionError]
 
 
 @pytest.mark.parametrize(
     ("case", "cls"),
-    [*enumerate([IndexError, ZeroDivisionError, ValueError, OverflowError, ValueError, KeyError])],
+    [*enumerate(FAULTS)],
 )
 def test_a_fault_has_the_devices_class_and_names_the_same_thread_and_line(case, cls):
     arrays = np.zeros((2, 3), np.float32), np.zeros(2, np.int32)
     compiled, interpreted = raise_alike(cls, on_cpu(fail, 2, 4), case, *arrays)
     assert "block (1, 0, 0), thread (1, 0, 0)" in interpreted
     assert compiled.partition("(kernel")[2] == interpreted.partition("(kernel")[2]
+
+
+def test_a_fault_that_python_lacks_is_still_raised():
+    @ox.kernel
+    def power(n: int, out: ox.Mut):
+        out[0] += 1
+        out[1] = n**5 % 1000
+
+    assert agree(on_cpu(power), 11, np.zeros(2, int))[1].tolist() == [1, 51]
+    compiled, interpreted = raise_alike(OverflowError, on_cpu(power), 10**6 + 1, np.zeros(2, int))
+    assert compiled == interpreted
 
 
 def test_negative_indices_can_be_turned_off():

@@ -12,7 +12,7 @@ from oxide.codegen.debugger.arrays import KernelArray, NDArray, array_class, vie
 from oxide.codegen.debugger.coroutines import Coroutines
 from oxide.codegen.debugger.deadlocks import Rounds
 from oxide.codegen.debugger.stepping import Stepping
-from oxide.codegen.debugger.survey import Site, Survey, line_of
+from oxide.codegen.debugger.survey import Site, Survey, column_of, line_of
 from oxide.codegen.debugger.threads import SHARED_BYTES, Thread, always, resident_threads
 from oxide.codegen.frontend.data import records
 from oxide.codegen.frontend.intrinsics import INTERPRETER
@@ -25,10 +25,16 @@ from oxide.runtime.scope import launch_mode
 MAX_WAITING = 8192
 """The most threads that may wait at one time, since each needs an OS thread."""
 
+_HUGE_INDEX = ("only integers, slices", "cannot fit 'int'")
+"""What NumPy and Python say. In a kernel that compiles, the index can only be beyond 64 bits."""
 _IEEE_NOTE = (
     "The compiled kernel has no such check on this line. Where Python raises for a `float`, a"
     " kernel gives an infinity or a NaN, as an `ox.f64` does under the debugger too."
 )
+
+
+def _is_float_error(error: Exception) -> bool:
+    return type(error) is ZeroDivisionError or (type(error), len(error.args)) == (OverflowError, 2)
 
 
 class Launch:
@@ -90,7 +96,12 @@ class Launch:
         except bdb.BdbQuit:
             raise
         except Exception as error:
-            self._explain(error, thread)
+            if type(error) is IndexError and str(error).startswith(_HUGE_INDEX):
+                overflow = OverflowError("an int overflowed while this index was computed")
+                raise self._explained(
+                    overflow.with_traceback(error.__traceback__), thread
+                ) from None
+            self._explained(error, thread)
             raise
         finally:
             del thread.root  # It refers to the thread.
@@ -99,23 +110,23 @@ class Launch:
         else:
             thread.block.retire(thread)
 
-    def _explain(self, error: Exception, thread: Thread) -> None:
+    def _explained(self, error: Exception, thread: Thread) -> BaseException:
         """Name the thread as a device does, and end the traceback in the user's code."""
         last, entry = None, error.__traceback__
         while entry is not None:
             last, entry = entry if self.survey.is_users(entry.tb_frame) else last, entry.tb_next
         if last is None:
-            return
+            return error
         code = last.tb_frame.f_code
         site = FaultSite(code.co_filename, last.tb_lineno, code.co_name)
         is_checked = (site.file, site.line, type(error)) in self._checks
         if type(error) is IndexError:  # NumPy's wording, as a device has it.
             error.args = (str(error).replace(" with size ", " with length "),)
-        elif type(error) in (ZeroDivisionError, OverflowError) and not (is_checked or last.tb_next):
+        elif _is_float_error(error) and not (is_checked or last.tb_next):
             error.add_note(_IEEE_NOTE)
         if is_checked or not isinstance(error, TypeError | AttributeError):
             last.tb_next = None
-        with_place(error, place_of(self.image.name, site, thread.block.index, thread.index))
+        return with_place(error, place_of(self.image.name, site, thread.block.index, thread.index))
 
     def write(self, message: str) -> None:
         """NumPy calls this where it would warn. A kernel raises for integers, but not floats."""
@@ -131,7 +142,7 @@ class Launch:
         else:
             return
         frame = self.survey.users_frame()
-        if (*line_of(frame), type(raised)) in self._checks:
+        if (*line_of(frame), column_of(frame), type(raised)) in self.survey.checks:
             raise raised
 
     def wait(self, is_released: Callable[[], bool] = always) -> None:

@@ -29,7 +29,7 @@ from oxide.runtime.abi.dtypes import dtype_named
 from oxide.runtime.abi.signature import numba_source
 from oxide.runtime.scope import launch_mode
 
-_MODULES = ("math", "cmath", "numpy", "numpy.linalg", "oxide.lang")
+_MODULES = ("math", "cmath", "numpy", "numpy.linalg", "oxide.lang", "numba", "numba.core.types")
 _ROUNDINGS = (math.floor, math.ceil, math.trunc)
 _UNTYPED = (
     *(math.isnan, math.isinf, math.isfinite, math.isclose, math.prod, math.isqrt, math.factorial),
@@ -47,6 +47,7 @@ def stand_in(value: Any) -> Any:
     """For a module or a function. Anything else stands for itself."""
     if type(value) is ModuleType and value.__name__ in _MODULES:
         return _module(value)
+    value = _without_numba(value)
     if not callable(value) or isinstance(value, type | np.ufunc):
         return value
     module = getattr(value, "__module__", None)
@@ -55,6 +56,12 @@ def stand_in(value: Any) -> Any:
     if str(module).partition(".")[0] == "numpy" and handler_of(value):
         return _numpy(value)
     return _numba(value) if numba_source(value) else unobserved(value)
+
+
+def _without_numba(value: Any) -> Any:
+    """NumPy's class for one of Numba's number types."""
+    is_type = type(value).__module__ == "numba.core.types.scalars"
+    return dtype.type if is_type and (dtype := dtype_named(str(value))) else value
 
 
 def _numba(function: Any) -> Callable[..., Any]:
@@ -88,13 +95,14 @@ def _module(module: ModuleType) -> ModuleType:
         value = getattr(module, name)
         if INTERPRETER.get() is None:
             return value
+        value = _without_numba(value)
         if is_integer_class(value):
             # The class itself is needed as a dtype, or in `type(x) is ox.u8`.
             frame = sys._getframe(1)
             return cast_to(value) if frame.f_lasti in callee_offsets(frame.f_code) else value
         if name not in known:
             known[name] = stand_in(value)
-            if known[name] is value:
+            if known[name] is getattr(module, name):
                 setattr(proxy, name, value)
         return known[name]
 

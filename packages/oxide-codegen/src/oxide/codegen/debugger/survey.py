@@ -50,6 +50,7 @@ class Survey:
     Attributes:
         codes: The user's code that the kernel reaches.
         may_wait: Whether a thread may have to wait for another.
+        checks: The file, line, column and exception of each check but those of indices.
         spin_lines: The user's lines that are inside a spin-wait.
         dead_variables: At a line of a spin-wait, what that assigns and the kernel never uses.
         state_bytes: An upper bound on the state of the CPU models, for one block.
@@ -81,6 +82,11 @@ class Survey:
         loops = ir.analysis.polling_loops(self.cx.kernel)
         self.may_wait |= bool(loops)
         inside = (op.location for loop in loops for op in loop.body.walk() if op.location)
+        self.checks = {
+            (*op.location[:3], self.cx.exceptions[op.attributes["exception"]].cls)
+            for op in self.cx.kernel.body.walk()
+            if op.location and "exception" in op.attributes
+        }
         self.spin_lines = {place.for_user()[:2] for place in inside}
         stateless = {loop.location[:3] for loop in loops if loop.location and not loop.operands}
         self.dead_variables: dict[Line, set[str]] = {}
@@ -119,7 +125,7 @@ class Survey:
         # By position, since CPython repeats some instructions, such as a `while`'s condition.
         key = tuple((frame.f_code, _position(frame)) for frame in frames)
         if key not in self._sites:
-            lines = [(*line_of(frame), _position(frame)[2]) for frame in frames]
+            lines = [(*line_of(frame), column_of(frame)) for frame in frames]
             copies = max(_closest(self._copies, lines), default=1)
             is_constant = all(_closest(self.cx.constant_tests, lines))
             types = [each for copies in _closest(self._types, lines) for each in copies]
@@ -145,6 +151,10 @@ def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
 
 def line_of(frame: FrameType) -> Line:
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def column_of(frame: FrameType) -> int | None:
+    return _position(frame)[2]
 
 
 def _position(frame: FrameType) -> tuple[int | None, ...]:

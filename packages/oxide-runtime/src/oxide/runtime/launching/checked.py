@@ -5,6 +5,8 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
+from numpy.typing import NDArray
+
 from oxide.runtime.backend import Device, Queue
 from oxide.runtime.commands import Geometry
 from oxide.runtime.cpu.backend import model_of
@@ -15,6 +17,7 @@ from oxide.runtime.launching.provider import KernelProvider
 from oxide.runtime.launching.staging import CheckerStaging
 from oxide.runtime.launching.submission import find_lent, launch_and_print, submit, with_lists
 from oxide.runtime.scope import LAUNCH_MODE
+from oxide.runtime.transfer import host_array
 
 
 def is_diverted(provider: KernelProvider) -> bool:
@@ -82,8 +85,30 @@ class CheckedLaunch:
     def _interpret(
         self, kernel: LoadedKernel, config: Config, leaves: Sequence[Any], queue: Queue
     ) -> None:
+        """Python lacks a few of a kernel's checks, such as that for an `int`'s overflow. So the
+        compiled code then runs on the same data, for its faults alone."""
         kernel.pack(config, leaves, queue)  # TMA may refuse an array.
+        written = [host_array(leaves[position]) for position in kernel.written]
+        given = [array.copy() for array in written]
         self._interpreter(leaves, self._geometry)
+        if not any(site.exception for site in self._image.sites):
+            return
+        results = [array.copy() for array in written]
+        try:
+            _restore(written, given)
+            kernel.enqueue(config, leaves, queue)
+        except Exception as error:
+            error.add_note(
+                "Python ran every thread without this fault; the compiled kernel has it."
+            )
+            raise
+        finally:
+            _restore(written, results)
+
+
+def _restore(arrays: Sequence[NDArray[Any]], contents: Sequence[NDArray[Any]]) -> None:
+    for array, saved in zip(arrays, contents, strict=True):
+        array[...] = saved
 
 
 def _from_kernel(traceback: TracebackType | None) -> TracebackType | None:
