@@ -111,6 +111,19 @@ def test_what_a_compiler_or_a_launch_refuses_does_not_run(stops):
     assert not stops
 
 
+def test_a_primitive_with_no_interpreted_meaning_is_refused_by_name(monkeypatch):
+    from oxide.codegen.debugger.primitives import MEANINGS
+    from oxide.codegen.frontend.primitives import hints
+
+    @ox.kernel
+    def read(out: ox.Mut):
+        out[0] = ox.global_timer()
+
+    monkeypatch.delitem(MEANINGS, hints.read_clock)
+    with pytest.raises(rt.LaunchError, match="cannot run `global_timer`"), rt.debug():
+        read[1, 1](np.zeros(1))
+
+
 def tensor(x):
     return pytest.importorskip("torch").as_tensor(x).to(str(rt.default_device()))
 

@@ -52,6 +52,8 @@ def run_scalar_program(seed, folder, runner):
             continue
         compiled, interpreted = both_ways(lambda a=arguments: in_kernel(main, *a, runner=runner))
         if isinstance(compiled, OverflowError) and any(text in str(compiled) for text in allowed):
+            # With Python's value, the thread may go on to another fault.
+            assert isinstance(interpreted, Exception), f"{note}, with {arguments}"
             yield "overflowed"
         elif isinstance(compiled, Exception):
             assert type(interpreted) is type(compiled), f"{note}, with {arguments}"

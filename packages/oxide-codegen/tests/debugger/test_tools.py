@@ -66,10 +66,10 @@ FIRST_STOP = [12] * len(TO_NEXT_LINE)
 
 def test_steps_stay_in_one_thread_and_out_of_oxides_code(run):
     typed = ["step", "p tile", "next", "p tile, ox.index(), ox.block.rank", "step", "step"]
-    typed += ["p 'rank', rank", "up", "!tile[2] = 77", "continue"]
+    typed += ["p 'rank', rank", "up", "!tile[2] = 77", "up", "continue"]
     command = "-m", "oxide.codegen.cli", "debug", "main.py", "5"
     done = run(*command, typed=[*TO_NEXT_LINE, *typed], debug="")
-    assert (done.stops, done.elsewhere) == ([*FIRST_STOP, 13, 14, 15, 5, 6, 15], [])
+    assert (done.stops, done.elsewhere) == ([*FIRST_STOP, 13, 14, 15, 5, 6, 15, 21], [])
     assert "array([ 4,  5, -1, -1])" in done.stdout
     assert "(array([4, 5, 6, 7]), 5, 1)" in done.stdout
     assert "('rank', 1)" in done.stdout

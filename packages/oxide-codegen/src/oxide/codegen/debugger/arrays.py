@@ -52,7 +52,7 @@ class KernelArray(NDArray):
             raise ValueError(f"{problem} without a copy")
         return result
 
-    def __round__(self, *digits: int) -> Any:
+    def __round__(self: Any, *digits: int) -> Any:
         """A 0-d array stands for its element."""
         return round(self[()], *digits)
 

@@ -21,7 +21,6 @@ from oxide.codegen.debugger.threads import Block
 from oxide.codegen.frontend import primitives
 from oxide.codegen.frontend.data import records
 from oxide.codegen.frontend.intrinsics import handler_of
-from oxide.codegen.frontend.kinds import type_of_dtype
 from oxide.codegen.frontend.primitives import assembly, hints
 from oxide.codegen.jit.externs import Extern
 from oxide.lang.groups.ranks import WARP_SIZE, WHOLE_WARP
@@ -271,10 +270,7 @@ def _as_element(launch: Launch, array: NDArray, value: Any) -> Any:
     return element[0]
 
 
-@means(primitives.is_homogeneous)
-def _is_homogeneous(launch: Launch, array: NDArray) -> bool:
-    dtypes = {dtype for _, dtype in records.layout(array.dtype)}
-    return len(dtypes) == 1 and type_of_dtype(dtypes.pop()) is not None
+means(primitives.is_homogeneous)(lambda launch, array: records.is_homogeneous(array.dtype))
 
 
 @means(primitives.naturally_aligned, hints.with_cache, hints.read_only)

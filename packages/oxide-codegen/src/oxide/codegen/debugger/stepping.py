@@ -46,6 +46,8 @@ class Stepping:
         self._trace: Any = sys.gettrace()
         self._traces_new_threads = threading.gettrace() is not None
         self._debugger = _debugger_of(self._trace) or _monitoring_debugger()
+        frames = stack_of(sys._getframe())
+        self._caller = next(frame for frame in frames if not is_own_file(frame.f_code.co_filename))
         self._stepped: Thread | None = None
         """The thread in which the last command was given."""
 
@@ -53,6 +55,7 @@ class Stepping:
     def installed(self) -> Iterator[None]:
         # `breakpoint()` makes a debugger of its own, which can be reached only through the class.
         stop_here, set_stopinfo = bdb.Bdb.stop_here, vars(bdb.Bdb)["_set_stopinfo"]
+        get_stack = bdb.Bdb.get_stack
 
         def stops_in_kernel(debugger: bdb.Bdb, frame: FrameType) -> bool:
             return (INTERPRETER.get() is None or self._may_stop(frame)) and stop_here(
@@ -64,7 +67,18 @@ class Stepping:
                 self._debugger, self._stepped = debugger, self._running()
             set_stopinfo(debugger, *args, **kwargs)
 
+        def from_caller(debugger: bdb.Bdb, frame: Any, traceback: Any) -> tuple[list[Any], int]:
+            """For `where` and `up`: the kernel's frames, straight under the code that launched."""
+            stack, at = get_stack(debugger, frame, traceback)
+            root = getattr(self._running(), "root", None)
+            first = next((n for n, (each, _) in enumerate(stack) if each.f_back is root), None)
+            if root is None or first is None:
+                return stack, at
+            outer = get_stack(debugger, self._caller, None)[0]
+            return [*outer, *stack[first:]], len(outer) + at - first
+
         with (
+            swapped_attribute(bdb.Bdb, "get_stack", from_caller),
             swapped_attribute(bdb.Bdb, "stop_here", stops_in_kernel),
             swapped_attribute(bdb.Bdb, "_set_stopinfo", note_command),
             self._plain_interrupts(),
@@ -117,9 +131,7 @@ class Stepping:
     def _step_out(self) -> None:
         """A step beyond the last thread stops in the code that made the launch."""
         if (debugger := self._debugger) and debugger.stopframe is None:
-            frames = stack_of(sys._getframe())
-            callers = (frame for frame in frames if not _is_plumbing(frame.f_code.co_filename))
-            debugger.set_next(next(callers))
+            debugger.set_next(self._caller)
 
     @contextlib.contextmanager
     def _plain_interrupts(self) -> Iterator[None]:
@@ -134,7 +146,3 @@ class Stepping:
             yield
         finally:
             signal.signal(signal.SIGINT, handler)
-
-
-def _is_plumbing(file: str) -> bool:
-    return is_own_file(file) or file == contextlib.contextmanager.__code__.co_filename

@@ -14,7 +14,7 @@ import numpy as np
 from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.guards import is_settled, reader
-from oxide.codegen.frontend.kinds import COMPLEX_TYPES, kind_of, kind_of_class
+from oxide.codegen.frontend.kinds import COMPLEX_TYPES, kind_of, kind_of_class, type_of_dtype
 from oxide.codegen.frontend.structure import as_record, describe, is_complex
 from oxide.codegen.frontend.values import Array, Record, Scalar, Union
 from oxide.runtime.abi.signature import is_frozen_dataclass, is_named_tuple
@@ -118,6 +118,12 @@ def layout(dtype: np.dtype[Any]) -> list[tuple[int, np.dtype[Any]]]:
         for field, start, _ in _fields(dtype).values()
         for offset, number in layout(field)
     ]
+
+
+def is_homogeneous(dtype: np.dtype[Any]) -> bool:
+    """Whether an element is real numbers of one type."""
+    dtypes = {number for _, number in layout(dtype)}
+    return len(dtypes) == 1 and type_of_dtype(dtypes.pop()) is not None
 
 
 def assemble(dtype: np.dtype[Any], numbers: Iterator[Scalar], weak: bool = False) -> Any:

@@ -15,7 +15,7 @@ from oxide.codegen.frontend.data.indices import exact_position
 from oxide.codegen.frontend.faults import check
 from oxide.codegen.frontend.flow.unions import split_unions
 from oxide.codegen.frontend.intrinsics import primitive
-from oxide.codegen.frontend.kinds import INT, type_of_dtype
+from oxide.codegen.frontend.kinds import INT
 from oxide.codegen.frontend.library import array_methods, scalars
 from oxide.codegen.frontend.numbers.arithmetic import binary
 from oxide.codegen.frontend.numbers.comparison import both, compare, select
@@ -106,8 +106,7 @@ def memory_space(cx: Context, array: Any) -> str:
 @primitive
 def is_homogeneous(cx: Context, array: Any) -> bool:
     """Whether each element is numbers of one type, as `load_adjacent` needs."""
-    dtypes = {dtype for _, dtype in records.layout(whole_array(cx, array).dtype)}
-    return len(dtypes) == 1 and type_of_dtype(dtypes.pop()) is not None
+    return records.is_homogeneous(whole_array(cx, array).dtype)
 
 
 @primitive
