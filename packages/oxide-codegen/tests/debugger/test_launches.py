@@ -290,3 +290,28 @@ def test_host_threads_take_turns():
 def test_the_debugger_is_imported_only_on_use():
     code = "import sys, oxide.lang; print({'bdb', 'oxide.codegen.debugger'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.tools
+def test_numbas_helpers_run_from_their_source(stops):
+    numba = pytest.importorskip("numba")
+
+    @numba.njit("f4(f4)")
+    def third(x):
+        return x / 3
+
+    @numba.njit
+    def roots(x):
+        breakpoint()
+        v = np.zeros(2, numba.float32)
+        v[0], v[1] = math.sqrt(x), numba.uint8(x * 1000)
+        return v
+
+    @ox.kernel
+    def run(out: ox.Mut):
+        out[0], out[1:] = third(out[0]), roots(out[1])
+
+    out = np.array([1.0, 2.0, 0.0])
+    with rt.debug():
+        run[1, 1](out)
+    assert (out.tolist(), len(stops)) == (np.float32([1 / 3, 2**0.5, 255]).tolist(), 1)

@@ -53,7 +53,7 @@ def run(tmp_path):
             timeout=100,
         )
         done.stops = [int(line) for line in re.findall(r"> \S*main\.py\((\d+)\)", done.stdout)]
-        done.elsewhere = re.findall(r"> (?!\S*main\.py)\S+\(\d+\)", done.stdout)
+        done.elsewhere = re.findall(r"(?<!-)> (?!\S*main\.py)\S+\(\d+\)", done.stdout)
         return done
 
     return run
