@@ -33,6 +33,7 @@ REFUSALS = {
     "cannot cast a result": "refused a dtype",
     "is not defined for": "refused a dtype",
     "in place of": "refused a dtype",
+    "this dtype would depend on the path": "refused a dtype",
     "cannot store c": "refused a dtype",
 }
 
