@@ -1,5 +1,6 @@
 """Small arrays are values, with NumPy's dtypes, views and aliases."""
 
+import contextlib
 import copy
 import dataclasses
 import pickle
@@ -205,6 +206,38 @@ def test_an_optional_index_is_a_number_once_it_is_tested():
         return m[hit, 1] + total
 
     agrees(nearest, (M, 4), (M, -1))
+
+
+def test_a_list_with_an_array_and_the_parts_of_a_complex_one():
+    def parts(v):
+        items = alias = [1, 2, 3]
+        items += v
+        z = v * (1 + 2j)
+        z.imag *= 2
+        return flat(items, z), alias
+
+    agrees(parts, (V,))
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, rt.check, rt.debug])
+def test_threads_exchange_arrays_and_leave_unselected_elements_alone(mode):
+    @ox.kernel(block=64)
+    def forces(p: ox.Array, out: ox.Disjoint, roots: ox.Mut, count: int):
+        i = ox.index()
+        v = p[i]
+        for _ in range(count):
+            v = v + np.ones(len(v), v.dtype)
+        out[i] = ox.warp.shuffle_xor(v, 1) + ox.warp.reduce(np.add, v) + ox.block.reduce(np.add, v)
+        if i < 3:
+            np.sqrt(p[0] ** 2, out=roots, where=np.arange(3) == i)
+
+    p = np.arange(192, dtype=np.float32).reshape(64, 3)
+    out, roots, v = np.zeros_like(p), np.ones(3, np.float32), p + 2
+    with mode():
+        forces[1, 64](p, out, roots, 2)
+    by_warp = v.reshape(2, 32, 3).sum(1).repeat(32, 0)
+    np.testing.assert_array_equal(out, v[np.arange(64) ^ 1] + by_warp + v.sum(0))
+    np.testing.assert_array_equal(roots, p[0])
 
 
 def test_advanced_indexing():

@@ -39,6 +39,8 @@ def _allows(types: Types, classes: Sequence[type]) -> bool:
 def _parts(value: Any) -> dict[Any, Any] | None:
     if type(value) is tuple:
         return dict(enumerate(value))
+    if isinstance(value, np.ndarray):
+        return dict(enumerate(value[at] for at in np.ndindex(value.shape)))
     return value if type(value) is _Parts else (record := record_fields(value)) and record[1]
 
 
@@ -60,6 +62,10 @@ def _mapped(
         return first
     nests = [_parts(structure) or {} for structure in structures]
     parts = {name: _mapped(function, [nest[name] for nest in nests], classes) for name in names}
+    if isinstance(first, np.ndarray):
+        results = tuple(parts.values())
+        are_numbers = all(isinstance(one, np.generic | int | float | complex) for one in results)
+        return np.array(results).reshape(first.shape) if are_numbers else results
     if isinstance(first, complex | np.generic) and not all(map(kind_of, parts.values())):
         return _Parts(parts)
     return new_object(type(first), parts)

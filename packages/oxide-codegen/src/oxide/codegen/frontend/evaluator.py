@@ -108,7 +108,7 @@ def translate(
         if is_tuned and not target.is_checked:
             kernel.attributes["rebase"] = True
         # The checker must see exactly the source's accesses, with none removed or speculated.
-        passes = ir.passes.REQUIRED_PASSES if target.is_checked else ir.passes.DEFAULT_PASSES
+        passes = ir.passes.CHECKER_PASSES if target.is_checked else ir.passes.DEFAULT_PASSES
         ir.passes.run_passes(kernel, passes, verify_each=False)
         for name in ("example", "may_use_host", "keep_locals"):
             kernel.attributes.pop(name, None)

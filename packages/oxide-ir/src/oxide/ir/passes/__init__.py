@@ -27,6 +27,9 @@ Pass = Callable[[Kernel], None]
 REQUIRED_PASSES: tuple[Pass, ...] = (check_index_overflow, remove_dead_code, check_int_overflow)
 """The passes that are part of a kernel's semantics. With only these, every check remains."""
 
+CHECKER_PASSES: tuple[Pass, ...] = (*REQUIRED_PASSES, promote_locals)
+"""The checker's. Promotion drops the loads of an array that a join copied, if nothing uses it."""
+
 DEFAULT_PASSES: tuple[Pass, ...] = (
     *REQUIRED_PASSES,
     promote_locals,

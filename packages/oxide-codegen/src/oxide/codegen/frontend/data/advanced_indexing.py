@@ -81,7 +81,7 @@ def _places(cx: Context, array: Array, keys: list[Any]) -> small_arrays.Items:
 def get_item(cx: Context, array: Array, keys: list[Any]) -> Array:
     keys = _read_keys(cx, keys)
     if _mask_among(cx, keys) is not None:
-        problem = "what a mask selects has a length that is known only at run time"
+        problem = "in a kernel, a mask gives no array, since its length would depend on the values"
         raise cx.error(problem, _USE_WHERE)
     loaded = small_arrays.mapped(partial(arrays.load, cx), _places(cx, array, keys))
     return small_arrays.make(cx, loaded, array.dtype)

@@ -16,7 +16,7 @@ from oxide.codegen.frontend.flow.unions import split_unions
 from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import BOOL, kind_of, type_of_dtype
 from oxide.codegen.frontend.numbers.arithmetic import binary
-from oxide.codegen.frontend.permissions import require_writable
+from oxide.codegen.frontend.permissions import any_array, require_writable
 from oxide.codegen.frontend.structure import describe
 from oxide.codegen.frontend.values import MAX_ELEMENTS, Array, Partial, Record, Union
 
@@ -180,17 +180,41 @@ def ufunc(cx: Context, function: np.ufunc, args: Sequence[Any], kwargs: dict[str
     def scalar(*numbers: Any) -> Any:
         return cx.call(np.logical_or if _on_flags(name, *numbers) != name else function, *numbers)
 
-    def masked(flag: Any, old: Any, *numbers: Any) -> Any:
-        def new() -> Any:
-            result = scalar(*numbers)
-            _output(cx, out[0], small_arrays.dtype_of(cx, result))
-            return small_arrays.read(cx, result, out[0].dtype).items[()]
-
-        return branch(cx, cx.truth(flag), new, lambda: old)
-
     if "where" in kwargs:
-        return apply(cx, masked, [kwargs["where"], *out, *operands], out)
+        masked = functools.partial(_apply_where, cx, scalar)
+        return split_unions(cx, [kwargs["where"], out[0], *operands], masked)
     return apply(cx, scalar, operands, out)
+
+
+def _apply_where(
+    cx: Context, function: Callable[..., Any], mask: Any, out: Any, *operands: Any
+) -> Any:
+    """A ufunc with `where=`, which neither reads nor writes the other elements of `out`."""
+    target = small_arrays.fixed(cx, any_array(cx, out))
+    given = [_items(cx, one) for one in (mask, *operands)]
+    places = arranged(arrays.each_element(cx, target), target.shape)
+    spread = small_arrays.broadcast(cx, places, *given)
+    if spread[0].shape != target.shape:
+        problem = (
+            f"an output of shape {target.shape} cannot hold a result of shape {spread[0].shape}"
+        )
+        raise cx.python_error(ValueError, problem)
+
+    def store(place: Array, numbers: Sequence[Any]) -> None:
+        result = function(*numbers)
+        _output(cx, out, small_arrays.dtype_of(cx, result))
+        arrays.set_item(cx, place, (), arrays.convert_element(cx, out.dtype, result))
+
+    for place, flag, *numbers in zip(*(items.flat for items in spread), strict=True):
+        branch(cx, cx.truth(flag), functools.partial(store, place, numbers), lambda: None)
+    return out
+
+
+def _items(cx: Context, operand: Any) -> Items:
+    """A Python number stays one, since it adapts to the other operand's dtype."""
+    if small_arrays.is_array_like(operand):
+        return small_arrays.read(cx, operand).items
+    return arranged([operand], ())
 
 
 def inner_product(cx: Context, left: Sequence[Any], right: Sequence[Any], dtype: Any) -> Any:

@@ -150,6 +150,10 @@ class _Inference:
             return self._slice(*self._cx.slices[value])
         if (op := self._definition(value)) is None:
             return None
+        if op.name == "scope":
+            exits = (jump for jump in op.body.walk() if jump.target is op)
+            first, *others = {self._value(jump.operands[op.results.index(value)]) for jump in exits}
+            return None if others else first
         fold = INTEGER_FOLDS.get(op.attributes.get("predicate", op.name))
         operands = [*map(self._value, op.operands)] if fold else [None]
         result = None if fold is None or None in operands else fold(*operands)

@@ -230,6 +230,8 @@ def set_attribute(cx: Context, owner: Any, name: str, value: Any) -> None:
     found = class_attribute(cx, cls, name)
     if names_field(cx, owner, name):
         cx.call(operator.setitem, owner, name, value)
+    elif isinstance(owner, Array) and name in ("real", "imag"):
+        cx.call(operator.setitem, cx.attribute(owner, name), ..., value)
     elif isinstance(found, property) and found.fset is not None:
         cx.call(found.fset, owner, value)
     elif isinstance(found, property) or is_frozen_dataclass(cls):

@@ -121,7 +121,7 @@ def binary(cx: Context, name: str, a: Any, b: Any, *, in_place: bool = False) ->
         return _of_reals(cx, name, a, b)
     if all(kind_of(number) or is_complex(number) for number in (a, b)):
         return _of_complexes(cx, name, a, b)
-    if _gives_array(cx, name, a, b, in_place):
+    if _gives_array(cx, name, a, b):
         return elementwise().binary_operator(cx, name, partial(binary, cx), a, b, in_place)
     result = _by_method(cx, name, a, b, in_place)
     if result is NotImplemented:
@@ -149,12 +149,11 @@ def _has_arrays(value: Any) -> bool:
     return isinstance(value, Union) and all(map(_is_numeric_array, value.options))
 
 
-def _gives_array(cx: Context, name: str, a: Any, b: Any, in_place: bool) -> bool:
-    """Whether NumPy applies the operator to each element. A sequence keeps its own operators."""
-    is_list = issubclass(python_type(a), list)
+def _gives_array(cx: Context, name: str, a: Any, b: Any) -> bool:
+    """Whether NumPy applies the operator to each element."""
     if is_time(a) or is_time(b):
         return _is_numeric_array(a) or _is_numeric_array(b)
-    if (in_place and is_list and name == "add") or special_method(cx, a, f"__{name}__"):
+    if special_method(cx, a, f"__{name}__"):
         return False
     for ours, other in ((a, b), (b, a)):
         is_sequence = issubclass(python_type(other), tuple | list | range)

@@ -126,9 +126,9 @@ class Merger:
         return self._grouped(values, group_of)
 
     def _may_copy(self) -> bool:
-        """Whether to prefer snapshots of arrays. The checker must see the source's own accesses."""
+        """Whether to prefer snapshots of arrays."""
         cx = self.cx
-        return not (cx.target.is_checked or cx.is_hand_tuned or cx.location in cx.exact_joins)
+        return not (cx.is_hand_tuned or cx.location in cx.exact_joins)
 
     def _grouped(self, values: PerPath, key: Callable[[Any], Hashable]) -> Template:
         groups: dict[Hashable, dict[int, Any]] = {}

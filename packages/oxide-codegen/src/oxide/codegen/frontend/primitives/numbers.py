@@ -12,13 +12,13 @@ from oxide.codegen.frontend.library import maths, scalars
 from oxide.codegen.frontend.numbers.conversion import to_ir
 from oxide.codegen.frontend.numbers.mixed import cases_of, in_one_type
 from oxide.codegen.frontend.structure import as_record, describe, put_together, take_apart
-from oxide.codegen.frontend.values import Scalar, Union, is_constant
+from oxide.codegen.frontend.values import Array, Scalar, Union, is_constant
 
 
 @primitive
 def map_numbers(cx: Context, function: Any, *structures: Any) -> Any:
-    """Apply `function` to each number in a nest of tuples and frozen records, and to whatever
-    the other nests have in the same place. Each number of the first is given one type."""
+    """Apply `function` to each number in a nest of tuples, small arrays and frozen records, and to
+    whatever the other nests have in the same place. Each number of the first is given one type."""
     numbers: list[Any] = []
     result = _map_numbers(cx, function, structures, numbers)
     if cx.options.is_interpreted:
@@ -38,10 +38,12 @@ def _map_numbers(cx: Context, function: Any, structures: Sequence[Any], numbers:
     if kind_of(first):
         numbers.append(first)
         return cx.call(function, in_one_type(cx, first), *structures[1:])
+    if Array in map(type, first.options if isinstance(first, Union) else [first]):
+        return _map_elements(cx, function, structures, numbers)
     if type(first) is not tuple and as_record(first) is None:
         if isinstance(first, Union) or not is_constant(first):
             raise cx.error(
-                f"threads exchange numbers, tuples and frozen classes, not {describe(first)}"
+                f"threads exchange numbers, arrays, tuples and records, not {describe(first)}"
             )
         return first
     keys, parts = zip(*(take_apart(structure) or ((), ()) for structure in structures), strict=True)
@@ -50,6 +52,18 @@ def _map_numbers(cx: Context, function: Any, structures: Sequence[Any], numbers:
     return put_together(
         keys[0], [_map_numbers(cx, function, ps, numbers) for ps in zip(*parts, strict=True)]
     )
+
+
+def _map_elements(cx: Context, function: Any, structures: Sequence[Any], numbers: list[Any]) -> Any:
+    """Map a small array. Results that are not numbers make a flat tuple, as the other nests are."""
+    from oxide.codegen.frontend.data import small_arrays
+
+    items = small_arrays.read(cx, structures[0]).items
+    results = _map_numbers(cx, function, [tuple(items.flat), *structures[1:]], numbers)
+    parts = [part for one in results for part in (take_apart(one) or ((), [one]))[1]]
+    if not all(map(kind_of, parts)):
+        return results
+    return small_arrays.make(cx, small_arrays.arranged(results, items.shape))
 
 
 @primitive
