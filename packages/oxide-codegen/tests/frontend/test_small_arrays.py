@@ -164,7 +164,7 @@ def test_loops_and_branches_carry_arrays_lists_and_objects():
     agrees(carried, (V, 0), (V, 1), (V, 5))
 
 
-def test_an_alias_sees_a_write_whichever_path_made_it():
+def test_an_alias_sees_a_write_whichever_path_made_it(assembled):
     def chosen(p, out, count):
         a, b = np.zeros(3), np.ones(3)
         either = a if count > 1 else b
@@ -179,7 +179,7 @@ def test_an_alias_sees_a_write_whichever_path_made_it():
     leaves_the_same(chosen, *[(M, np.zeros((3, 3)), count) for count in (0, 2)])
 
 
-def test_a_carried_view_sees_later_stores():
+def test_a_carried_view_sees_later_stores(assembled):
     def integrate(state, out, count):
         p, v = state[0], state[1]
         for _ in range(count):
@@ -240,7 +240,7 @@ def test_threads_exchange_arrays_and_leave_unselected_elements_alone(mode):
     np.testing.assert_array_equal(roots, p[0])
 
 
-def test_advanced_indexing():
+def test_advanced_indexing(assembled):
     def gather(m, k):
         cube = m[:, :, None] * m
         return flat(m[k], m[0][[1, 2, 0]], m[k, k], cube[:, k, 0], cube[k, :, 1], cube[..., k[:2]])
