@@ -361,6 +361,64 @@ def test_a_view_that_numpy_would_copy_or_refuse_raises():
         in_kernel((lambda a: a.ravel()[0],), np.zeros((3, 4))[:, :2])
 
 
+def _written_through(view_of):
+    def idiom(m, v):
+        own = m.copy()
+        view = view_of(own)
+        view.flat[1] = 9
+        return own, view
+
+    return idiom
+
+
+def _with_diagonal(value_of):
+    def idiom(m, v):
+        np.fill_diagonal(m, value_of(m, v))
+        return m.copy()
+
+    return idiom
+
+
+RESHAPED = (
+    _written_through(lambda a: a.T.reshape(-1)),
+    _written_through(lambda a: a[:, :2].reshape(4)),
+    _written_through(lambda a: a[:, ::2].reshape(4)),
+    _written_through(lambda a: a.T.reshape(2, 1, 2, 2)),
+    _written_through(lambda a: a[::-1, ::-1].reshape(4, 2)),
+    _written_through(lambda a: a.conj()),
+    _written_through(lambda a: np.atleast_2d(a[1])),
+)
+ASSEMBLED = (
+    lambda m, v: (np.block([[m, m[:, :1]], [v, 7]]), np.block([v, 1.5])),
+    lambda m, v: (np.pad(v, 1), np.pad(v, (2, 5), "reflect"), np.pad(m, ((0, 1), (1, 0)), "wrap")),
+    lambda m, v: (np.delete(m, 1, axis=1), np.delete(v, [0, -1]), np.atleast_1d(v[0])),
+    lambda m, v: (np.unravel_index(m.real.argmax(), m.shape), np.unravel_index(2, len(v))),
+    _with_diagonal(lambda m, v: 3),
+    _with_diagonal(lambda m, v: v[:1]),
+    _with_diagonal(lambda m, v: m[0, 1:]),
+)
+CONTRACTED = (
+    lambda m, v: (np.einsum("ij,j->i", m, v), np.einsum("ij, kj", m, m), np.einsum("i,i", v, v)),
+    lambda m, v: (np.einsum("ii", m[:, :2]), np.einsum("ij->j", m), np.einsum("b,a", v, m[:, 0])),
+    lambda m, v: (np.einsum("ij,j,kj->ki", m, v, m[:1]), np.einsum("ij,ij->i", m, m[:1])),
+    lambda m, v: (np.tensordot(m, m), np.tensordot(m, v, 1), np.tensordot(m, m[:, :3], (0, 0))),
+    lambda m, v: (np.tensordot(v, v[:2], 0), np.tensordot(m, m.T, ([1, 0], [0, 1]))),
+    lambda m, v: (np.kron(m[:, :2], m[:, 1:]), np.kron(v, m[:, :1]), np.kron(v[0], v)),
+    lambda m, v: tuple([np.linalg.matrix_power(m[:, :2], n) for n in (0, 1, 5)]),
+)
+
+
+@pytest.mark.parametrize("dtype", cases("f4", "i1", "c16", "?"))
+def test_reshaping_assembling_and_contracting(dtype):
+    agree(RESHAPED + ASSEMBLED + CONTRACTED, sample((2, 4), dtype), sample(4, dtype), ulps=32)
+
+
+@pytest.mark.slow
+def test_a_negative_power_and_an_index_beyond_a_shape():
+    agree((lambda m: np.linalg.matrix_power(m, -2),), np.array([[2, 1], [1, 3]]))
+    raise_alike(lambda at: np.unravel_index(at, (2, 3)), 6)
+
+
 def test_reshape_takes_a_run_time_minus_one():
     def shape(a, rows, columns):
         return a.reshape(rows, columns).shape, a.reshape(rows, columns)[1, 1]
@@ -386,6 +444,12 @@ def test_reshape_takes_a_run_time_minus_one():
         (lambda m, n: np.linalg.norm(m, 2), "no norm of order 2"),
         (lambda m, n: np.linalg.inv(m), "square matrix"),
         (lambda m, n: np.stack((m[0], m[0, :2])), "same shape"),
+        (lambda m, n: np.einsum("ij,j", m, m[:, 0]), "do not fit the shapes"),
+        (lambda m, n: np.einsum("ij->ji", m), "makes no view"),
+        (lambda m, n: np.einsum("ij->k", m), "not valid subscripts"),
+        (lambda m, n: np.tensordot(m, m, 1), "cannot sum these axes"),
+        (lambda m, n: np.pad(m, 1, "mean"), "pads by"),
+        (lambda m, n: np.pad(m, 10**9), "up to 64 elements"),
         (lambda m, n: m.diagonal().fill(0), "read-only"),
     ],
 )

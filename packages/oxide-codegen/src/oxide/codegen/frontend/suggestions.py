@@ -38,7 +38,7 @@ _CALLS = {
         ("nonzero", "flatnonzero", "argwhere", "unique"),
         "the result's length would depend on the data: loop over the elements, and test each",
     ),
-    **dict.fromkeys(("einsum", "tensordot"), "write it with `@`, `np.outer`, `*` and `sum(axis=)`"),
+    "ndindex": "write `itertools.product(range(m), range(n))`",
     "sigmoid": "write `1 / (1 + math.exp(-x))`",
     **dict.fromkeys(("exit", "Quitter"), "`return` ends the thread, and `raise` ends the launch"),
     **dict.fromkeys(("eval", "exec"), "pass a function, not its text"),

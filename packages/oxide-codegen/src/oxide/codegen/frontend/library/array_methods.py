@@ -1,6 +1,9 @@
 """NumPy's array constructors, which make per-thread arrays; and array attributes and methods."""
 
 import functools
+import math
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +26,7 @@ from oxide.codegen.frontend.numbers.promotion import require_one_dtype
 from oxide.codegen.frontend.permissions import open_disjoint, require_whole, require_writable
 from oxide.codegen.frontend.structure import is_complex, is_time, python_type
 from oxide.codegen.frontend.suggestions import CONSTANT_LENGTH
-from oxide.codegen.frontend.values import Array, Record, Scalar, is_constant
+from oxide.codegen.frontend.values import MAX_ELEMENTS, Array, Record, Scalar, is_constant
 
 
 def lengths(cx: Context, shape: Any) -> tuple[Any, ...]:
@@ -232,6 +235,20 @@ def is_contiguous(cx: Context, array: Array, step: Any) -> Any:
     return holds
 
 
+def _strides_of_view(array: Array, shape: list[int]) -> tuple[int, ...] | None:
+    """The strides that give a small array of constant layout this shape, if any do."""
+
+    def offsets(lengths: Sequence[int], strides: Sequence[int]) -> list[int]:
+        return [sum(map(operator.mul, index, strides)) for index in np.ndindex(*lengths)]
+
+    wanted = offsets(array.shape, array.strides)
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides = tuple(
+        wanted[step] if step < len(wanted) else step * array.dtype.itemsize for step in steps
+    )
+    return strides if offsets(shape, strides) == wanted else None
+
+
 @method(np.ndarray, "reshape")
 def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
     require_whole(cx, array)
@@ -240,9 +257,16 @@ def _reshape(cx: Context, array: Array, *shape: Any) -> Array:
     fits = _has_size(cx, new, total)
     check(cx, fits, ValueError, "cannot reshape: the new shape has another number of elements")
 
+    is_held = is_constant((array.shape, array.strides, *new)) and 0 < total <= MAX_ELEMENTS
+    if is_held and fits is True:
+        if (found := _strides_of_view(array, new)) is None:
+            return _reshape(cx, _array(cx, array), tuple(new))  # As NumPy copies.
+        return replace(array, shape=tuple(new), strides=found)
+
     step = array.strides[0] if len(array.shape) == 1 else array.dtype.itemsize
     fits = both(cx, fits, is_contiguous(cx, array, step))
-    check(cx, fits, ValueError, "cannot reshape an array that is not contiguous without a copy")
+    message = "cannot reshape an array that is not contiguous: write `a.copy().reshape(...)`"
+    check(cx, fits, ValueError, message)
     # Zero the strides on failure, so that a thread that keeps running stays inside the array.
     strides = [select(cx, fits, stride, 0) for stride in arrays.contiguous_strides(cx, new, step)]
     return replace(array, shape=tuple(new), strides=tuple(strides))

@@ -35,16 +35,19 @@ _BY_MODULE: dict[str, tuple[Any, ...]] = {
         *(np.dot, np.vdot, np.inner, np.outer, np.cross, np.trace),
         *(np.linalg.norm, np.linalg.det, np.linalg.inv, np.linalg.solve, np.linalg.cholesky),
     ),
+    "tensors": (np.einsum, np.tensordot, np.kron, np.linalg.matrix_power),
     "creation": (
         *(np.eye, np.identity, np.arange, np.linspace, np.full_like, np.asarray, np.copy),
         *(np.astype, np.ndarray.astype, np.ndarray.flatten, np.ndarray.tolist, np.ndarray.item),
         *(np.stack, np.concatenate, np.hstack, np.vstack, np.column_stack, np.append),
         *(np.roll, np.tile, np.repeat, np.take, np.diag, np.triu, np.tril),
+        *(np.block, np.pad, np.delete),
     ),
     "views": (
         *(np.ravel, np.ndarray.view, np.reshape, np.transpose, np.swapaxes, np.moveaxis),
         *(np.squeeze, np.expand_dims, np.flip, np.flipud, np.fliplr, np.diagonal),
         *(np.shape, np.ndim, np.size, np.ndarray.flat),
+        *(np.atleast_1d, np.atleast_2d, np.fill_diagonal, np.unravel_index),
     ),
 }
 _AS_METHODS: tuple[Any, ...] = (
@@ -99,7 +102,9 @@ for _module, _routines in _BY_MODULE.items():
 METHODS.update({(np.ndarray, routine.__name__): routine for routine in _AS_METHODS})
 for _cls in (np.ndarray, np.generic):
     METHODS.update({(_cls, routine.__name__): routine for routine in _ALSO_OF_NUMBERS})
-    METHODS[_cls, "conj"] = np.conjugate
     METHODS[_cls, "clip"] = lambda a, min=None, max=None: np.clip(a, min, max)
-METHODS[np.ndarray, "conjugate"] = np.conjugate
+METHODS[np.generic, "conj"] = np.conjugate
+for _name in ("conj", "conjugate"):
+    # Unlike the function, the method gives a real array itself, and no copy.
+    METHODS[np.ndarray, _name] = lambda a: np.conjugate(a) if a.dtype.kind == "c" else a
 attribute(np.ndarray, "flat")(lambda cx, array: cx.call(np.ndarray.flat, array))

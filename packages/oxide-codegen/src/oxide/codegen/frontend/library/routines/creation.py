@@ -29,6 +29,7 @@ from oxide.codegen.frontend.library.routines.operands import (
     refuse,
     result,
 )
+from oxide.codegen.frontend.structure import python_type
 from oxide.codegen.frontend.values import Array, Scalar, is_constant
 
 
@@ -177,8 +178,8 @@ def _of_each(function: Any) -> Callable[..., Any]:
     return lambda sources, **settings: function(*sources, **settings)
 
 
-_APPEND, _ROLL, _TILE, _REPEAT, _DIAG, _TRIU, _TRIL = map(
-    _of_each, (np.append, np.roll, np.tile, np.repeat, np.diag, np.triu, np.tril)
+_APPEND, _ROLL, _TILE, _REPEAT, _DIAG, _TRIU, _TRIL, _PAD, _DELETE = map(
+    _of_each, (np.append, np.roll, np.tile, np.repeat, np.diag, np.triu, np.tril, np.pad, np.delete)
 )
 
 
@@ -212,6 +213,38 @@ def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
     return _rearranged(_APPEND, (arr, values), axis=axis)
 
 
+@implements(np.block)
+@primitive
+def _block(cx: Context, arrays: Any) -> Any:
+    blocks: list[Any] = []
+
+    def numbered(nested: Any) -> Any:
+        if python_type(nested) is tuple:
+            raise cx.python_error(TypeError, "`block` arranges lists, and not tuples")
+        if python_type(nested) is list:
+            return [*map(numbered, sequences.collect(cx, nested))]
+        blocks.append(nested)
+        return len(blocks) - 1
+
+    def filled(nested: Any, sources: Any) -> Any:
+        return [filled(one, sources) for one in nested] if type(nested) is list else sources[nested]
+
+    plan = numbered(arrays)
+    return cx.call(_rearranged, lambda sources: np.block(filled(plan, sources)), tuple(blocks))
+
+
+@implements(np.pad)
+def _pad(array: Any, pad_width: Any, mode: str = "constant") -> Any:
+    if constants(mode, "`mode`") not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        refuse('a kernel pads by "constant", "edge", "reflect", "symmetric" or "wrap"')
+    return _rearranged(_PAD, (array,), pad_width=_few(pad_width, np.max), mode=mode)
+
+
+@implements(np.delete)
+def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
+    return _rearranged(_DELETE, (arr,), obj=obj, axis=axis)
+
+
 @implements(np.roll)
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return _rearranged(_ROLL, (a,), shift=shift, axis=axis)
@@ -219,8 +252,8 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
 
 @primitive
 def _few(cx: Context, counts: Any, how: Callable[[Any], Any]) -> Any:
-    """Repeat counts, after a check that they alone would not make too long an array."""
-    counts = cx.call(constants, counts, "a repeat count")
+    """Counts, after a check that they alone would not make too long an array."""
+    counts = cx.call(constants, counts, "a count")
     small_arrays.fixed_shape(cx, (max(_on_host(cx, lambda: int(how(counts))), 0),))
     return counts
 

@@ -153,7 +153,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return reduced(reduce, x, axis, keepdims, dtype.type(0).real.dtype)
 
 
-def _square(a: Any) -> Any:
+def square(a: Any) -> Any:
     a = fixed(as_numbers(a))
     if a.ndim > 2:
         refuse("in a kernel, `np.linalg` takes one matrix at a time", "loop over the stack")
@@ -241,7 +241,7 @@ def _substituted(row: Row, solved: tuple[Row, ...]) -> Any:
 
 @implements(np.linalg.solve)
 def _solve(a: Any, b: Any) -> Any:
-    a, b = _square(a), fixed(as_numbers(b))
+    a, b = square(a), fixed(as_numbers(b))
     if b.ndim not in (1, 2) or len(b) != len(a):
         refuse(f"`solve` needs a vector or a matrix of {len(a)} rows, not shape {b.shape}")
     return _solution(a, b, _solver_dtype(a, b))
@@ -249,14 +249,14 @@ def _solve(a: Any, b: Any) -> Any:
 
 @implements(np.linalg.inv)
 def _inv(a: Any) -> Any:
-    a = _square(a)
+    a = square(a)
     dtype = _solver_dtype(a)
     return _solution(a, np.eye(len(a), dtype=dtype), dtype)
 
 
 @implements(np.linalg.det)
 def _det(a: Any) -> Any:
-    a = _square(a)
+    a = square(a)
     dtype = _solver_dtype(a)
     upper, is_odd, is_singular = _triangular(_rows_of(dtype, a))
     product = dtype.type(1)
@@ -267,7 +267,7 @@ def _det(a: Any) -> Any:
 
 @implements(np.linalg.cholesky)
 def _cholesky(a: Any, /) -> Any:
-    a = _square(a)
+    a = square(a)
     lower = np.zeros(a.shape, _solver_dtype(a))
     for column in unroll(range(len(a))):
         rest = a[column:, column] - lower[column:, :column] @ lower[column, :column].conj()

@@ -1,6 +1,7 @@
 """Views of an array of any length: each is the same memory, with another shape or other strides."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,8 @@ from oxide.codegen.frontend.numbers.arithmetic import add, binary, multiply
 from oxide.codegen.frontend.numbers.comparison import both, compare, extreme, negate, select
 from oxide.codegen.frontend.structure import as_record
 from oxide.codegen.frontend.values import Array
+
+_lengths = primitive(array_methods.lengths)
 
 
 @implements(np.shape)
@@ -79,6 +82,18 @@ def _expand_dims(a: Any, axis: Any) -> Any:
     return a[(*[None if at in added else slice(None) for at in range(ndim)], ...)]
 
 
+@implements(np.atleast_1d)
+def _atleast_1d(a: Any, /) -> Any:
+    a = as_array(a)
+    return a if a.ndim else a[None]
+
+
+@implements(np.atleast_2d)
+def _atleast_2d(a: Any, /) -> Any:
+    a = _atleast_1d(a)
+    return a if a.ndim > 1 else a[None]
+
+
 @implements(np.squeeze)
 def _squeeze(a: Any, axis: Any = None) -> Any:
     a = fixed(as_array(a)) if axis is None else as_array(a)
@@ -121,6 +136,31 @@ def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     pair = axes_of((axis1, axis2), a.ndim)
     a = a.transpose([*[axis for axis in range(a.ndim) if axis not in pair], *pair])
     return _main_diagonal(a[..., max(-offset, 0) :, max(offset, 0) :])
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    if a.ndim != 2:
+        refuse("in a kernel, `fill_diagonal` needs a matrix")
+    # As in NumPy, the values repeat, and each is read just before it is stored.
+    values = (val,) if isinstance(val, (int, float, complex, np.generic)) else as_array(val).flat
+    for at in range(min(a.shape) if len(values) else 0):
+        a[at, at] = values[at % len(values)]
+
+
+def _unravelled(at: Any, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    index: tuple[Any, ...] = ()
+    for length in shape[:0:-1]:
+        at, index = at // length, (at % length, *index)
+    return (at, *index) if shape else ()
+
+
+@implements(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any) -> Any:
+    at, lengths = operator.index(indices), _lengths(shape)
+    fits = 0 <= at < math.prod([max(length, 0) for length in lengths])
+    expect(fits, ValueError, "the index is out of bounds for this shape")
+    return tuple([np.intp(one) for one in _unravelled(at, lengths)])
 
 
 @implements(np.ravel)
@@ -205,11 +245,7 @@ class Flat:
         shape, size = self.base.shape, self.base.size
         if len(shape) == 1:
             return (key,)
-        at = _checked(key, size)
-        index: tuple[Any, ...] = ()
-        for length in shape[:0:-1]:
-            at, index = at // length, (at % length, *index)
-        return (at, *index) if shape else ()
+        return _unravelled(_checked(key, size), shape)
 
 
 @primitive
