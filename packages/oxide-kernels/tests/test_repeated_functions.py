@@ -344,3 +344,13 @@ def test_a_function_that_prints_does_so_at_every_call(capsys):
     for _ in range(4):
         ok.matmul(a, a.T, epilogue=epilogue)
     assert capsys.readouterr().out.split() == ["2.0"] * 4
+
+
+def test_a_function_computes_with_a_small_array_that_it_captures(make):
+    def scaled(weights):
+        return lambda v: (weights * v).sum()
+
+    x = np.arange(5.0)
+    for length in 3, 3, 3, 4, 3:
+        weights = np.arange(length) + 1.0
+        assert np.array_equal(ok.map(scaled(make(weights)), make(x)), x * weights.sum())

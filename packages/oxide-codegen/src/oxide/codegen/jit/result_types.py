@@ -13,7 +13,7 @@ from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.kinds import kind_of, numpy_type
 from oxide.codegen.frontend.structure import as_record, describe, is_complex, python_type
 from oxide.codegen.jit.dispatcher import kernel
-from oxide.codegen.jit.examples import Example
+from oxide.codegen.jit.examples import Example, lengths_of
 from oxide.codegen.jit.specialization import without_frames
 from oxide.runtime import default_device
 from oxide.runtime.abi import as_dtype
@@ -31,12 +31,14 @@ def result_type(f: Callable[..., Any], /, *dtypes: Any) -> Any:
     """
     python = (int, float, bool, complex)
     classes = [d if any(d is cls for cls in python) else as_dtype(d).type for d in dtypes]
-    signature, _ = _call._parameters.describe((f, tuple(cls(1) for cls in classes)), {})
+    signature, leaves = _call._parameters.describe((f, tuple(cls(1) for cls in classes)), {})
     target = default_device().target
-    # No launch is described, since what `f` captures may be symbolic.
+    # No launch is described, since what `f` captures may be symbolic. But its small arrays need
+    # their lengths.
+    example = Example({name: n for name, n in lengths_of(leaves).items() if type(n) is int})
     with tracer.paused() if (tracer := TRACER.get()) else contextlib.nullcontext():
         try:
-            build = _call._build(_call._lookup(signature, target), signature, target, Example({}))
+            build = _call._build(_call._lookup(signature, target), signature, target, example)
         except CompileError as error:
             raise without_frames(error) from None
     return build._result_type
