@@ -386,6 +386,8 @@ RESHAPED = (
     _written_through(lambda a: a.T.reshape(2, 1, 2, 2)),
     _written_through(lambda a: a[::-1, ::-1].reshape(4, 2)),
     _written_through(lambda a: a.conj()),
+    _written_through(lambda a: a.T.ravel()),
+    lambda m, v: (m.T * 2).reshape(-1),
     _written_through(lambda a: np.atleast_2d(a[1])),
 )
 ASSEMBLED = (
@@ -411,6 +413,19 @@ CONTRACTED = (
 @pytest.mark.parametrize("dtype", cases("f4", "i1", "c16", "?"))
 def test_reshaping_assembling_and_contracting(dtype):
     agree(RESHAPED + ASSEMBLED + CONTRACTED, sample((2, 4), dtype), sample(4, dtype), ulps=32)
+
+
+def test_the_debugger_reshapes_what_a_kernel_does():
+    with rt.debug():
+        agree(RESHAPED, sample((2, 4), "f4"), sample(4, "f4"))
+
+
+def test_code_for_any_number_of_axes_takes_numbers_and_arrays():
+    idioms = (
+        lambda v: (np.float32(v), np.int16(v * 9), np.float64(v) is v),
+        lambda v: (v[0].shape, v.sum().ndim, v[0].size),
+    )
+    agree(idioms, sample(3, "f8"))
 
 
 @pytest.mark.slow

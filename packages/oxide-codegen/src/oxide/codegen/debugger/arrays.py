@@ -9,6 +9,7 @@ import numpy as np
 
 from oxide.codegen.frontend.data import records
 from oxide.codegen.frontend.kinds import COMPLEX_TYPES, kind_of, number_kind
+from oxide.codegen.frontend.values import MAX_ELEMENTS
 from oxide.runtime.abi.signature import TIME_CLASSES
 from oxide.runtime.layout import address_of, array_at, c_layout
 from oxide.runtime.transfer import host_array
@@ -48,6 +49,9 @@ class KernelArray(NDArray):
         return self._as_view(flat, "use `flatten()`: `ravel` cannot take an array with gaps")
 
     def _as_view(self, result: Any, problem: str) -> Any:
+        # A kernel copies only a small array that it has made, since it knows that one's strides.
+        if self.size <= MAX_ELEMENTS and allocation_of(self)[0].flags.owndata:
+            return result
         if self.size and not np.may_share_memory(self, result):
             raise ValueError(f"{problem} without a copy")
         return result

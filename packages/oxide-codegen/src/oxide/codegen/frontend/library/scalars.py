@@ -79,6 +79,8 @@ def _cast(kind: Kind, cx: Context, value: Any = 0, /, *more: Any) -> Any:
     def one(option: Any) -> Any:
         if isinstance(option, Array) and not option.shape:
             option = arrays.load(cx, option)
+        if isinstance(option, Array) and not kind.weak and not more:
+            return cx.call(np.astype, option, kind.python_type, copy=False)
         if isinstance(option, str):
             return cx.call_on_host(kind.python_type, option, *more)
         if hook := special_method(cx, option, "__float__" if kind.type.is_float else "__int__"):
@@ -124,6 +126,9 @@ attribute(np.generic, "dtype")(
     _by_numpy_type(lambda cx, number: np.dtype(number_kind(number).python_type))
 )
 attribute(np.generic, "itemsize")(_by_numpy_type(lambda cx, number: number_kind(number).type.size))
+attribute(np.generic, "shape")(lambda cx, number: ())
+attribute(np.generic, "ndim")(lambda cx, number: 0)
+attribute(np.generic, "size")(lambda cx, number: 1)
 attribute(_NUMBERS, "real")(lambda cx, number: number)
 attribute(_NUMBERS, "imag")(lambda cx, number: cx.call(cx.call(type, number), 0))
 method(_NUMBERS, "conjugate")(lambda cx, number: number)
