@@ -248,6 +248,7 @@ def test_advanced_indexing(assembled):
     def scatter(m, v, k):
         m[[0, k[0]]] = m[[k[0], 0]]
         m[k, 1] += v
+        m[[1, 2], 2] = v[1:] if k[0] else np.ones(2)
         m[m > 6] = -1
         m[v < 0] *= v
         v[v > 0] -= 9

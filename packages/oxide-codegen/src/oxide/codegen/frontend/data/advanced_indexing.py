@@ -14,9 +14,10 @@ from oxide.codegen.frontend.context import Context
 from oxide.codegen.frontend.data import arrays, small_arrays
 from oxide.codegen.frontend.data.small_arrays import Elements, arranged, is_array_like
 from oxide.codegen.frontend.flow.join import branch
+from oxide.codegen.frontend.flow.unions import split_union
 from oxide.codegen.frontend.kinds import kind_of
 from oxide.codegen.frontend.permissions import require_writable
-from oxide.codegen.frontend.values import Array
+from oxide.codegen.frontend.values import Array, Union
 
 _USE_WHERE = "write `np.where(mask, b, a)`, or loop over the elements"
 
@@ -88,6 +89,9 @@ def get_item(cx: Context, array: Array, keys: list[Any]) -> Array:
 
 
 def set_item(cx: Context, array: Array, keys: list[Any], value: Any) -> None:
+    if isinstance(value, Union):
+        split_union(cx, value, partial(set_item, cx, array, keys))
+        return
     keys = _read_keys(cx, keys)
     if (at := _mask_among(cx, keys)) is not None:
         _update_masked(cx, array, keys, at, value, lambda old, new: new)
@@ -107,6 +111,9 @@ def augment(
     cx: Context, array: Array, keys: list[Any], value: Any, update: Callable[[Any, Any], Any]
 ) -> None:
     """`array[keys] += value`, or another operator, which `update` applies in place."""
+    if isinstance(value, Union):
+        split_union(cx, value, lambda option: augment(cx, array, keys, option, update))
+        return
     read = _read_keys(cx, keys)
     if (at := _mask_among(cx, read)) is not None:
         _update_masked(cx, array, read, at, value, update)
