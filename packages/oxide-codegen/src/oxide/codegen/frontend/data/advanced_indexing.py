@@ -100,6 +100,7 @@ def set_item(cx: Context, array: Array, keys: list[Any], value: Any) -> None:
     items = arranged([value], ())
     if is_array_like(value):
         items = small_arrays.read(cx, value, array.dtype).items
+        items = small_arrays.mapped(partial(arrays.detached, cx, array), items)
     if small_arrays.broadcast(cx, places, items)[0].shape != places.shape:
         problem = f"cannot assign values of shape {items.shape} to {places.shape} elements"
         raise cx.python_error(ValueError, problem)

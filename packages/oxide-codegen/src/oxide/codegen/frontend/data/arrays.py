@@ -221,6 +221,19 @@ def load(cx: Context, element: Array) -> Any:
     return Scalar(cx.value("load", [element.pointer.value], type, **access(element, element.align)))
 
 
+def detached(cx: Context, target: Array, element: Any) -> Any:
+    """A loaded element that no store to `target` can change. Only a record needs a copy."""
+    if not isinstance(element, Array) or element.shape or not _may_overlap(target, element):
+        return element
+    copy = allocate(cx, "local", (), element.dtype)
+    _store(cx, copy, element)
+    return copy
+
+
+def _may_overlap(a: Array, b: Array) -> bool:
+    return not set(memories(a)).isdisjoint(memories(b))
+
+
 def access(array: Array, align: int) -> dict[str, Any]:
     """The attributes of a load or a store."""
     cache = array.provenance.cache
@@ -254,6 +267,7 @@ def assign(cx: Context, target: Array, value: Any) -> None:
     else:
         if isinstance(value, Array):
             value = _as_source(cx, target, value)
+            value = detached(cx, target, value) if value.dtype.names else value
         axes = _axes(cx, target, value)
         if axes > len(target.shape):
             problem = f"cannot assign values with {axes} axes to {describe(target)}"
@@ -265,7 +279,7 @@ def assign(cx: Context, target: Array, value: Any) -> None:
             source = Record(long_views.Operand, as_operand(cx, target, value))
             cx.call(long_views.copy, target, Partial(_converted, (target.dtype,), {}), source)
         else:
-            _broadcast(cx, target, _read_all(cx, shape, value, target.dtype), axes)
+            _broadcast(cx, target, _read_all(cx, shape, value, target), axes)
 
 
 def _as_source(cx: Context, target: Array, array: Array) -> Array:
@@ -301,7 +315,7 @@ def as_operand(cx: Context, target: Array, array: Array) -> dict[str, Any]:
         check(cx, fits, ValueError, "cannot broadcast length {} to {}".format(*shown), values)
         strides.append(select(cx, is_equal, stride, 0))
     gap = None
-    if not set(memories(target)).isdisjoint(memories(array)):
+    if _may_overlap(target, array):
         starts = (
             Scalar(cx.value("address", [one.pointer.value], ir.U64)) for one in (array, target)
         )
@@ -330,7 +344,7 @@ def _axes(cx: Context, target: Array, value: Any) -> int:
     return 1 + (_axes(cx, target, items[0]) if items else 0)
 
 
-def _read_all(cx: Context, shape: tuple[Any, ...], value: Any, dtype: np.dtype[Any]) -> Any:
+def _read_all(cx: Context, shape: tuple[Any, ...], value: Any, target: Array) -> Any:
     """Load all of `value` before anything is stored, since it may overlap the target."""
     if not shape:
         return load(cx, value) if isinstance(value, Array) and not value.shape else value
@@ -342,10 +356,11 @@ def _read_all(cx: Context, shape: tuple[Any, ...], value: Any, dtype: np.dtype[A
                 "cannot assign a sequence of long arrays in one statement",
                 "assign each of them to its own row",
             )
-        items = tuple(convert_element(cx, dtype, item) for item in unpack(cx, value, length))
+        loaded = (detached(cx, target, item) for item in unpack(cx, value, length))
+        items = tuple(convert_element(cx, target.dtype, item) for item in loaded)
     else:
         items = collect(cx, value)
-    return tuple(_read_all(cx, shape[1:], item, dtype) for item in items)
+    return tuple(_read_all(cx, shape[1:], item, target) for item in items)
 
 
 def _broadcast(cx: Context, target: Array, source: Any, axes: int) -> None:

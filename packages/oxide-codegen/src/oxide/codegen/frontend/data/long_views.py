@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oxide.codegen.frontend.data import arrays
+from oxide.codegen.frontend.intrinsics import primitive
+
+_detached = primitive(arrays.detached)
+
 _OVERLAP = (
     "these views overlap in a way that needs a copy, and are too long for a thread to hold:"
     " copy one to another array first"
@@ -61,7 +66,7 @@ def _reverse(view: Any, axis: int) -> None:
     shape = view.shape
     for index in _in_c_order((*shape[:axis], shape[axis] // 2, *shape[axis + 1 :])):
         mirror = (*index[:axis], shape[axis] - 1 - index[axis], *index[axis + 1 :])
-        view[index], view[mirror] = view[mirror], view[index]
+        view[index], view[mirror] = view[mirror], _detached(view, view[index])
 
 
 def _in_c_order(shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
