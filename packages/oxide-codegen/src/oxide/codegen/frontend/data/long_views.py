@@ -9,11 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oxide.codegen.frontend.data import arrays
-from oxide.codegen.frontend.intrinsics import primitive
-
-_detached = primitive(arrays.detached)
-
 _OVERLAP = (
     "these views overlap in a way that needs a copy, and are too long for a thread to hold:"
     " copy one to another array first"
@@ -66,7 +61,10 @@ def _reverse(view: Any, axis: int) -> None:
     shape = view.shape
     for index in _in_c_order((*shape[:axis], shape[axis] // 2, *shape[axis + 1 :])):
         mirror = (*index[:axis], shape[axis] - 1 - index[axis], *index[axis + 1 :])
-        view[index], view[mirror] = view[mirror], _detached(view, view[index])
+        kept = view[index]
+        if isinstance(kept, (np.ndarray, np.void)):  # A record is a view.
+            kept = kept.copy()
+        view[index], view[mirror] = view[mirror], kept
 
 
 def _in_c_order(shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
