@@ -271,7 +271,7 @@ class Merger:
         if not self.is_join and created >= self.since:
             raise _Mismatch(
                 "it would keep a per-thread array from an earlier iteration, which a recursion"
-                f" cannot, and a loop can only for one shape of up to {MAX_ELEMENTS} elements",
+                f" cannot, and a loop can only for one shape of up to {MAX_ELEMENTS} numbers",
                 "make the arrays before the loop or the recursion, and copy the elements",
             )
         buffers = frozenset().union(*(source.buffers for source in sources))
