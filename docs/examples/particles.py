@@ -102,7 +102,8 @@ if __name__ == "__main__":
     box, steps = 5.0 * radius, 25 * radius
     states = [collision(radius)]
     for _ in range(3):
-        states.append(advance(*states[-1], box, steps))
+        positions, velocities = states[-1]
+        states.append(advance(positions, velocities, box, steps))
     (kinetic, potential), (remaining, raised) = (energies(*states[at], box) for at in (0, -1))
     assert remaining < 0.9 * kinetic, "the impact should have broken bonds"
     np.testing.assert_allclose(raised - potential, kinetic - remaining, rtol=0.01)

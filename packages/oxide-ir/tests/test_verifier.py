@@ -22,7 +22,7 @@ def kernel(body):
         ("store %n, %x [align=4]\nreturn", "must be a pointer"),
         (
             "%a: f32 = gpu.atomic %p, %x [operation='xor', order='relaxed', scope='block']\nreturn",
-            "integers",
+            "no atomic xor on f32",
         ),
         (
             "if %c {\n%a: i64 = add %n, %n\n} {\n}\nstore %p, %a [align=8]\nreturn",

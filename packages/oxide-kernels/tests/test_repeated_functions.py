@@ -353,4 +353,4 @@ def test_a_function_computes_with_a_small_array_that_it_captures(make):
     x = np.arange(5.0)
     for length in 3, 3, 3, 4, 3:
         weights = np.arange(length) + 1.0
-        assert np.array_equal(ok.map(scaled(make(weights)), make(x)), x * weights.sum())
+        assert np.array_equal(host(ok.map(scaled(make(weights)), make(x))), x * weights.sum())

@@ -139,9 +139,10 @@ def test_no_threads_print_is_broken_up(capsys, is_checked):
 def test_a_full_log_drops_whole_prints(capsys):
     @ox.kernel
     def flood(x):
-        print(x, x[:1])
+        for _ in range(1200):
+            print(x, x[:1])
 
-    flood.over(1200)(np.ones(1000, "i8"))
+    flood[1, 1](np.ones(1000, "i8"))
     captured, whole = capsys.readouterr(), f"{np.ones(1000, 'i8')} [1]\n"
     assert "dropped" in captured.err
     assert captured.out == whole * captured.out.count(whole) != ""
