@@ -66,7 +66,8 @@ def chosen(number, pick, codes):
 
 
 def everything(a, b, c):
-    return a + b, a - b, a * b, a.fma(b, c), a.min(b), a.max(b), -a, abs(a), a * b + c
+    extremes = a.min(b), a.max(b), a.max_magnitude(b)
+    return a + b, a - b, a * b, a.fma(b, c), *extremes, -a, abs(a), a * b + c
 
 
 @ox.kernel
@@ -81,12 +82,14 @@ def apply(pair, words: ox.Array, out: ox.Disjoint):
 def test_each_operation_gives_the_exact_result_rounded_once(pair, number):
     codes = operands(number)
     product = rounded(number, lambda a, b, c: a * b, codes)
+    magnitudes = np.array(chosen(number, max, codes & NAN))
     expected = [
         rounded(number, lambda a, b, c: a + b, codes),
         rounded(number, lambda a, b, c: a - b, codes),
         product,
         rounded(number, lambda a, b, c: a * b + c, codes),
         *(chosen(number, pick, codes) for pick in (min, max)),
+        np.where(magnitudes == NAN, NAN, magnitudes | (codes[0] ^ codes[1]) & SIGN),
         *(codes[0] ^ SIGN, codes[0] & NAN),
         rounded(number, operator.add, np.array([product, codes[2]], np.uint16)),
     ]

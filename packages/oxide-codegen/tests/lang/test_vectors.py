@@ -163,3 +163,53 @@ def test_more_values_than_a_chunk_ever_holds_are_refused(clip):
 
     with pytest.raises(ox.CompileError, match="16 values can never fit a chunk of 8"):
         add.over(1)(np.ones(16), np.zeros(8))
+
+
+@ox.kernel
+def try_at(out: ox.Mut, start: int, bits: tuple, when: bool, stored: ox.Mut):
+    stored[0] = ox.try_store(out, start, bits, when)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [
+        (ox.bf16, ox.u16([7])),
+        (ox.bf16, ox.u32([1 << 16 | 2, 3, 4, 5])),
+        (ox.i16, ox.u32([1 << 16 | 2])),
+        (ox.f32, ox.u32([6, 7])),
+    ],
+    ids=str,
+)
+def test_a_predicated_store_needs_a_whole_aligned_place(dtype, bits):
+    count = bits.nbytes // np.dtype(dtype).itemsize
+    length = 3 * count - 1
+    cases = [(count, True, 1, True), (count, False, 1, False), (2 * count, True, 1, False)]
+    cases += [(-count, True, 1, False), (1, True, 1, count == 1), (0, True, 2, False)]
+    for start, when, step, is_stored in cases:
+        out, stored = rt.zeros(8 * count, dtype), np.zeros(1, bool)
+        try_at[1, 1](out[: length * step : step], start, tuple(bits), when, stored)
+        expected = np.zeros(8 * count, dtype)
+        if is_stored:
+            expected[start : start + count] = bits.view(dtype)
+        assert (stored[0], out.to_numpy().tobytes()) == (is_stored, expected.tobytes())
+
+
+def test_a_predicated_store_is_one_instruction():
+    specs = ox.spec(ox.f16), 0, tuple(ox.u32([1, 2, 3, 4])), True, ox.spec(np.bool_)
+    ptx = try_at.compile(*specs, target="sm_80").ptx
+    assert len(re.findall(r"@%p\d+ st\.global\.v4\.b32", ptx)) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [
+        (ox.f32, ox.u16([1])),
+        (ox.f32, ox.u32([1, 2, 3])),
+        (ox.f32, ox.f32([1])),
+        (ox.u8, ox.u32([1])),
+    ],
+    ids=str,
+)
+def test_a_predicated_store_takes_only_whole_elements_as_words(dtype, bits):
+    with pytest.raises(ox.CompileError, match="whole elements|real numbers of 2 or 4"):
+        try_at[1, 1](np.zeros(8, dtype), 0, tuple(bits), True, np.zeros(1, bool))

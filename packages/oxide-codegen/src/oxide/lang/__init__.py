@@ -51,6 +51,7 @@ from oxide.lang.memory import (
     prefetch,
     shared,
     store_vector,
+    try_store,
 )
 from oxide.lang.pairs import bf16x2, f16x2
 from oxide.lang.pipeline import Pipeline
@@ -160,6 +161,7 @@ __all__ = [
     "target",
     "thread_idx",
     "tma",
+    "try_store",
     "u8",
     "u16",
     "u32",

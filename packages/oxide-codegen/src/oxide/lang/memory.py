@@ -13,10 +13,18 @@ from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import address, constant, hints, memory_space, unchecked
 from oxide.lang.atomic import Order, Scope
-from oxide.lang.dtypes import Integer
+from oxide.lang.dtypes import Integer, bf16, f16, f32, i16, i32, u16, u32
 from oxide.lang.hardware import target
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.abi.architectures import CHUNK_BYTES
+
+_WORD_DTYPES = (u16, i16, f16, bf16, u32, i32, f32)
+_PREDICATED_STORES = {
+    2: "@$0 st.global.b16 [$1], $2;",
+    4: "@$0 st.global.b32 [$1], $2;",
+    8: "@$0 st.global.v2.b32 [$1], {$2, $3};",
+    16: "@$0 st.global.v4.b32 [$1], {$2, $3, $4, $5};",
+}
 
 
 def shared(shape: int | Sequence[int], dtype: Any) -> Any:
@@ -123,6 +131,32 @@ def store_vector(array: Any, start: Integer, values: Iterable[Any], clip: bool =
         primitives.store_adjacent(first, items, align)
     else:
         store_elements(array, start, items, clip)
+
+
+def try_store(array: Any, start: Integer, bits: Iterable[Any], when: Any = True) -> bool:
+    """Write `bits` to a 1-d array from `start` by one predicated store, and say whether it did.
+
+    It does if `when` is true and the place is in bounds, contiguous and aligned to its size. `bits`
+    is one u16, or 1, 2 or 4 u32s, and makes whole elements. Raises `CompileError` for other
+    `bits`, and unless `array` is in global memory and has real numbers of 2 or 4 bytes.
+    """
+    start, words = primitives.as_position(start), tuple(bits)
+    is_half = len(words) == 1 and type(words[0]) is u16
+    size = 2 if is_half else 4 * len(words)
+    if memory_space(array) != "global" or array.dtype not in _WORD_DTYPES:
+        raise CompileError("this stores to an argument of real numbers of 2 or 4 bytes")
+    is_words = len(words) in (1, 2, 4) and all(type(word) is u32 for word in words)
+    if not (is_half or is_words) or size < array.itemsize:
+        raise CompileError("`bits` is one u16, or 1, 2 or 4 u32s, and makes whole elements")
+    first, align, can_vectorize = locate_vector(array, start, size // array.itemsize)
+    is_due = bool(when) & can_vectorize
+    if target.is_gpu:
+        primitives.asm(_PREDICATED_STORES[size], is_due, first, *words, writes=(1,))
+    elif is_due:
+        if size > array.itemsize == 2:
+            words = tuple(u16(word >> shift & 0xFFFF) for word in words for shift in (0, 16))
+        primitives.store_adjacent(first, [word.view(array.dtype) for word in words], align)
+    return is_due
 
 
 def store_elements(array: Any, start: int, items: Sequence[Any], clip: bool) -> None:

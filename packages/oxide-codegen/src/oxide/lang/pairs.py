@@ -112,6 +112,13 @@ def _min_or_max(name: str, cls: Any, a: u32, b: u32) -> Any:
     return _by_halves(choose, cls, a, b)
 
 
+def _max_magnitude(cls: Any, a: u32, b: u32) -> Any:
+    if _is_native("cluster", a, b):
+        return _instruction("max.xorsign.abs", cls, a, b)
+    magnitudes = _min_or_max("max", cls, a & ~_SIGNS, b & ~_SIGNS)
+    return _by_halves(lambda number: number, cls, magnitudes | (a ^ b) & _SIGNS)
+
+
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class _Pair:
     bits: u32
@@ -196,6 +203,10 @@ class _Pair:
     def max(self, other: Any) -> Self:
         """The greater in each half. A NaN loses to a number, and 0 is greater than -0."""
         return self._apply(_min_or_max, "max", self, other)
+
+    def max_magnitude(self, other: Any) -> Self:
+        """The greater magnitude in each half, with the sign of the product. A NaN loses."""
+        return type(self)(bits=_max_magnitude(self._number(), self.bits, self._word(other)))
 
     def _apply(self, function: Any, name: str, a: Any, b: Any) -> Self:
         return type(self)(bits=function(name, self._number(), self._word(a), self._word(b)))

@@ -64,8 +64,8 @@ class Extent(NamedTuple):
     def of(numbers: Numbers, high: Pairs) -> "Extent":
         most = high[0]
         for pair in ox.unroll(high[1:]):
-            most = _larger(most, pair)
-        most = _larger(most, ox.bf16x2(bits=most.bits << 16))
+            most = most.max_magnitude(pair)
+        most = most.max_magnitude(ox.bf16x2(bits=most.bits << 16))
         least = min(x.view(ox.u32) * ox.u32(2) - ox.u32(1) for x in numbers)
         return Extent(least, most.bits & ox.u32(0x7FFF_0000))
 
@@ -234,13 +234,3 @@ class Elements:
         return self.dtype(
             lines.band(line // _SUBTILE, _SUBTILE)[line % _SUBTILE ^ self.zero, along]
         )
-
-
-def _larger(a: ox.bf16x2, b: ox.bf16x2) -> ox.bf16x2:
-    """The larger magnitude in each half, with any sign."""
-
-    def masked(a: ox.u32, b: ox.u32) -> ox.u32:
-        return abs(ox.bf16x2(bits=a)).max(abs(ox.bf16x2(bits=b))).bits
-
-    text = "max.xorsign.abs.bf16x2 $0, $1, $2;"
-    return ox.bf16x2(bits=ox.ptx(text, a.bits, b.bits, returns=ox.u32, pure=True, model=masked))

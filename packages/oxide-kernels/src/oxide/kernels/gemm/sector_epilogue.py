@@ -30,8 +30,8 @@ _LANES = LINE_BYTES // VECTOR_BYTES
 _IN_FLIGHT = 4
 _NO_WORDS: tuple[ox.u32, ...] = (ox.u32(0),) * 4
 
-_Store = tuple[bool, ox.Mut, ox.u32, Sequence[Any]]
-"""The arguments of `_store_if`."""
+_Store = tuple[ox.Mut, ox.u32, Sequence[Any], Any]
+"""The arguments of `ox.try_store`. With a branch, a store would wait for all that leads to it."""
 
 
 class SweepScheduler(PersistentScheduler):
@@ -127,12 +127,12 @@ class SectorEpilogue(Epilogue):
             col = at - shift + (ox.u32(0) if is_head else last)
             is_due = exists & (col < self.length) & ((shift != 0) & (last != 0) | (not is_head))
             value = self.buffer[self.top + line, int((col + spare * is_head) % size)]
-            return is_due, row, self.n + col, [value]
+            return row, self.n + col, [value.view(ox.u16 if c.itemsize == 2 else ox.u32)], is_due
 
         for first in range(0, 2 * WARP_M * sector, _IN_FLIGHT * ox.warp.size):
             starts = (first + each * ox.warp.size for each in range(_IN_FLIGHT))
             for store in ox.unroll([element(start + ox.warp.rank) for start in starts]):
-                _store_if(*store)
+                ox.try_store(*store)
 
     def _store_subtile(self, c: ox.Mut, subtile: ox.Accumulator) -> None:
         ox.warp.sync()
@@ -143,7 +143,7 @@ class SectorEpilogue(Epilogue):
             self.head = self.buffer.load_chunk(self.top + line, half)
         lines = range(0, WARP_M, ox.warp.size // _LANES)
         for store in ox.unroll([self._vector(c, first) for first in lines]):
-            _store_if(*store)
+            ox.try_store(*store)
         self.staged += self.width
 
     def _vector(self, c: ox.Mut, first: int) -> _Store:
@@ -157,7 +157,7 @@ class SectorEpilogue(Epilogue):
         )
         sector = col - lane % 2 * vector  # If it starts before the run, it wraps around.
         is_whole = exists & (sector < self.length) & (sector + 2 * vector <= self.length)
-        return bool(is_whole), row, self.n + col, _shifted(low, high, -shift % vector * c.itemsize)
+        return row, self.n + col, _shifted(low, high, -shift % vector * c.itemsize), is_whole
 
     def _row(self, c: ox.Mut, line: int) -> tuple[ox.Mut, bool, ox.u32]:
         """This warp's row of C or else the last, whether it exists, and how many elements into a
@@ -175,27 +175,3 @@ def _shifted(low: Sequence[ox.u32], high: Sequence[ox.u32], skipped: ox.u32) -> 
         words = [b if skipped & 4 * step else a for a, b in zip(words, words[step:], strict=False)]
     pairs = (ox.u64(b) << 32 | ox.u64(a) for a, b in itertools.pairwise(words))
     return [ox.u32(pair >> ox.u64(skipped % 4 * 8) & 0xFFFFFFFF) for pair in pairs]
-
-
-def _store_if(is_due: bool, row: ox.Mut, col: ox.u32, values: Sequence[Any]) -> None:
-    """Store an element, or an aligned vector of four words, by a predicated instruction.
-
-    With a branch, each store would wait for all the arithmetic and the loads that lead to it.
-    """
-    size = row.itemsize
-    bits = [value.view(ox.u16 if value.itemsize == 2 else ox.u32) for value in values]
-    source = f"b{8 * size} [at], $3" if len(bits) == 1 else "v4.b32 [at], {$3, $4, $5, $6}"
-    ox.ptx(
-        f"{{ .reg .b64 at; mad.wide.u32 at, $2, {size}, $1; @$0 st.global.{source}; }}",
-        *(is_due, row, col, *bits),
-        writes=row,
-        model=_model_store_if,
-    )
-
-
-def _model_store_if(is_due: bool, row: ox.Mut, col: ox.u32, *bits: Any) -> None:
-    if is_due:
-        if len(bits) > 1 and row.itemsize == 2:
-            bits = tuple(ox.u16(word >> shift & 0xFFFF) for word in bits for shift in (0, 16))
-        assert len(bits) == 1 or ox.skew(row[int(col) :]) == 0
-        ox.store_vector(row, int(col), [each.view(row.dtype) for each in bits])
