@@ -75,7 +75,9 @@ def run_sample(sample, names, folder, capsys):
 
 def marked(page):
     needs_torch = any("torch" in libraries_of(sample) for sample in samples(page))
-    return pytest.param(page, marks=[pytest.mark.torch] if needs_torch else [])
+    marks = [pytest.mark.torch] if needs_torch else []
+    # The README builds an f32 layer for 4,096 sizes.
+    return pytest.param(page, marks=[*marks, pytest.mark.slow] if page == "README.md" else marks)
 
 
 @pytest.mark.parametrize(

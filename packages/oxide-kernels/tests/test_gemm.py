@@ -69,6 +69,7 @@ def test_whole_tiles_and_then_a_split_last_wave(forced, config, is_transposed, s
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.slow
 def test_an_epilogue_sees_each_element_once(forced, is_transposed):
     config = GemmConfig(128, 112)
     a, b = beyond_one_wave(config, is_transposed, 300, ox.i8)

@@ -47,6 +47,7 @@ def test_threads_beyond_the_launch_do_not_run():
 
 
 @pytest.mark.parametrize("shape", [(9, 16), (33, 144), (6, 21), (40, 130)])
+@pytest.mark.slow
 def test_the_edges_of_stencils(shape):
     @BothWays
     def kernel(u: ox.Array, out: ox.Disjoint):
@@ -208,6 +209,7 @@ def test_a_running_extreme_of_zeros_and_nans(choose, dtype):
 
 
 @pytest.mark.parametrize("cols", [64, 67, 4])
+@pytest.mark.slow
 def test_boundary_conditions_that_differ_on_one_array(cols):
     @BothWays
     def kernel(u: ox.Array, out: ox.Disjoint):

@@ -99,6 +99,7 @@ def on_two_paths(x: ox.Array, out: ox.Mut, size: ox.Const[int]):
 
 
 @pytest.mark.parametrize("size", [8, 32])
+@pytest.mark.slow
 def test_whichever_lanes_are_active_work_as_a_group(size):
     x, out = np.random.default_rng(1).integers(1, 9999, 90), np.zeros((90, 12), np.int64)
     on_two_paths[1, 90](x, out, size)

@@ -211,5 +211,5 @@ def test_a_predicated_store_is_one_instruction():
     ids=str,
 )
 def test_a_predicated_store_takes_only_whole_elements_as_words(dtype, bits):
-    with pytest.raises(ox.CompileError, match="whole elements|real numbers of 2 or 4"):
+    with pytest.raises(ox.CompileError, match=r"whole elements|real numbers of 2 or 4"):
         try_at[1, 1](np.zeros(8, dtype), 0, tuple(bits), True, np.zeros(1, bool))
