@@ -104,7 +104,7 @@ if __name__ == "__main__":
     for _ in range(3):
         positions, velocities = states[-1]
         states.append(advance(positions, velocities, box, steps))
-    (kinetic, potential), (remaining, raised) = (energies(*states[at], box) for at in (0, -1))
+    (kinetic, potential), (remaining, raised) = (energies(p, v, box) for p, v in states[::3])
     assert remaining < 0.9 * kinetic, "the impact should have broken bonds"
     np.testing.assert_allclose(raised - potential, kinetic - remaining, rtol=0.01)
     print(f"{len(states[0][0])} atoms lost kinetic energy that matches what broke their bonds")

@@ -13,12 +13,12 @@ from oxide.codegen.frontend.intrinsics import primitive
 from oxide.codegen.frontend.markers import unroll
 from oxide.codegen.frontend.primitives import address, constant, hints, memory_space, unchecked
 from oxide.lang.atomic import Order, Scope
-from oxide.lang.dtypes import Integer, bf16, f16, f32, i16, i32, u16, u32
+from oxide.lang.dtypes import Integer, u16, u32
 from oxide.lang.hardware import target
 from oxide.runtime.abi import VECTOR_BYTES
 from oxide.runtime.abi.architectures import CHUNK_BYTES
 
-_WORD_DTYPES = (u16, i16, f16, bf16, u32, i32, f32)
+_WORD_DTYPES = ("uint16", "int16", "float16", "bfloat16", "uint32", "int32", "float32")
 _PREDICATED_STORES = {
     2: "@$0 st.global.b16 [$1], $2;",
     4: "@$0 st.global.b32 [$1], $2;",
@@ -143,7 +143,7 @@ def try_store(array: Any, start: Integer, bits: Iterable[Any], when: Any = True)
     start, words = primitives.as_position(start), tuple(bits)
     is_half = len(words) == 1 and type(words[0]) is u16
     size = 2 if is_half else 4 * len(words)
-    if memory_space(array) != "global" or array.dtype not in _WORD_DTYPES:
+    if memory_space(array) != "global" or array.dtype.name not in _WORD_DTYPES:
         raise CompileError("this stores to an argument of real numbers of 2 or 4 bytes")
     is_words = len(words) in (1, 2, 4) and all(type(word) is u32 for word in words)
     if not (is_half or is_words) or size < array.itemsize:
