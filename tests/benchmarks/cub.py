@@ -12,8 +12,11 @@ from timing import Call
 SOURCE = Path(__file__).with_name("cub_baselines.cu")
 
 
-def bind(function_name: str, x: torch.Tensor, out: torch.Tensor) -> Call:
-    """A call of one function of the C++ file on the current stream, its storage preallocated."""
+def bind(function_name: str, x: torch.Tensor, out: torch.Tensor, *more: nvcc.Argument) -> Call:
+    """A call of one function of the C++ file on the current stream, its storage preallocated.
+
+    `more` are the function's parameters after the stream. Numbers go as C's int and float.
+    """
     if not (x.is_contiguous() and out.is_contiguous() and x.numel() < 2**31):
         raise ValueError("the CUB baselines take contiguous tensors of under 2^31 elements")
     library = _library()
@@ -25,6 +28,7 @@ def bind(function_name: str, x: torch.Tensor, out: torch.Tensor) -> Call:
         ctypes.c_void_p(out.data_ptr()),
         ctypes.c_int(x.numel()),
         ctypes.c_void_p(torch.cuda.current_stream().cuda_stream),
+        *map(nvcc.c_value, more),
     )
 
     def run(storage_address: int | None) -> None:
@@ -33,7 +37,7 @@ def bind(function_name: str, x: torch.Tensor, out: torch.Tensor) -> Call:
 
     run(None)
     storage = torch.empty(max(size.value, 1), dtype=torch.uint8, device=x.device)
-    return lambda: run(storage.data_ptr())
+    return lambda kept=(x, out, more): run(storage.data_ptr())
 
 
 @functools.cache

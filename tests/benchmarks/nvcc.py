@@ -47,7 +47,7 @@ def bind(
     function = _checked(*driver.cuModuleGetFunction(_module(source), name.encode()))
     geometry = (*grid, 1, 1)[:3] + (*block, 1, 1)[:3]
     stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-    values = [_c_value(argument) for argument in arguments]
+    values = [c_value(argument) for argument in arguments]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
 
     def launch(keep_alive: object = (values, arguments)) -> None:
@@ -63,7 +63,7 @@ def _module(source: Path) -> driver.CUmodule:
     return _checked(*driver.cuModuleLoad(bytes(build(source, "-cubin"))))
 
 
-def _c_value(argument: Argument) -> ctypes.c_void_p | ctypes.c_int | ctypes.c_float:
+def c_value(argument: Argument) -> ctypes.c_void_p | ctypes.c_int | ctypes.c_float:
     if not isinstance(argument, torch.Tensor):
         return ctypes.c_int(argument) if isinstance(argument, int) else ctypes.c_float(argument)
     if not (argument.is_contiguous() and argument.numel() < 2**31):
