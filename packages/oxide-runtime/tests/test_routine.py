@@ -80,3 +80,19 @@ def test_other_arrays_are_refused(kernels):
     routine = rt.Routine([rt.zeros(1, "i4")])
     with pytest.raises(ValueError, match="its own"):
         routine.launch(kernels.increment().over(1), rt.zeros(1, "i4"), routine.views[0])
+
+
+@pytest.mark.parametrize("way", ["repeat", "repeat_if_usual"])
+def test_the_length_of_an_allocation_may_be_a_number(kernels, make, way):
+    routine, increment = rt.Routine([make([1, 2, 3])], numbers=[4]), kernels.increment().over(3)
+    made = routine.empty(routine.numbers[0], "i4")
+    with pytest.raises(ValueError, match="only the whole"):
+        routine.launch(increment, routine.views[0], made[1:])
+    with pytest.raises(ValueError, match="not `zeroed`"):
+        routine.empty(routine.numbers[0], "i4", zeroed=True)
+    routine.launch(increment, routine.views[0], made)
+    routine.finish()
+    for length in 3, 100:
+        (out,) = getattr(routine, way)([x := make([7, 8, 9]), length])
+        assert (type(out), len(out), listed(out)[:3]) == (type(x), length, [8, 9, 10])
+    assert routine.repeat_if_usual([x, 0]) is None

@@ -29,10 +29,13 @@ from oxide.kernels.dispatch.plan import (
     Planner,
     Variant,
     asking_for,
+    is_same,
 )
 
 Views = Sequence[rt.ArrayView]
 
+_SURELY_NARROW = 2**30
+"""A 1-d array of fewer real numbers has the `spec` of any other."""
 _LIST_VARIANTS: Any = object()
 _DRY_RUN: ContextVar[Plan | None] = ContextVar("dry_run", default=None)
 
@@ -73,6 +76,11 @@ def plan_call(
         _DRY_RUN.reset(token)
 
 
+def is_dry_run() -> bool:
+    """Whether `plan_call` is running the caller, whose arrays then have no values."""
+    return _DRY_RUN.get() is not None
+
+
 def new_output(shape: Shape, dtype: DType, device: rt.Device | str | None) -> Any:
     """An array to pass as the `out` of a call that has no input."""
     return (
@@ -90,6 +98,7 @@ def call(
     cooperative: bool = False,
     numbers: Sequence[Any] = (),
     require: DTypeCheck = require_real,
+    length: int | None = None,
 ) -> Any:
     """Run a library call, and give `out`, or the outputs as the planner packs them.
 
@@ -102,10 +111,17 @@ def call(
         numbers: Integers and floats that only kernels see, as `Plan.numbers`. They may change from
             call to call with no new plan, so only their types are in the key.
         require: Checks the dtype of each array that is not of a real one.
+        length: Of each 1-d output, of real numbers, of a call with no `out`. It may change with no
+            new plan. So the planner gives an upper bound as that shape, and its variants see only
+            the bound. Their kernels must take such an output whole, and read its length.
     """
     raw, is_several = [*arrays.values()], type(out) is Outputs
     places = () if out is None else plan_cache.places_in(raw, out if is_several else (out,))
     key: Hashable = planner, variant, places, is_several, options
+    if length is not None:
+        # Kernels are compiled apart for arrays that are empty, or too long for 32-bit offsets.
+        kind = length > 0 if length < _SURELY_NARROW else rt.placeholder(length, bool).spec
+        key, numbers = (key, kind), [*numbers, length]
     if numbers:
         key = key, *map(type, numbers)
     captured: Sequence[Any] | None = None
@@ -117,7 +133,7 @@ def call(
         if result is not None:
             return result if out is None else out
 
-    frame = _Frame(arrays, out, raw, places, numbers, key is not None, captured, require)
+    frame = _Frame(arrays, out, raw, places, numbers, key is not None, captured, require, length)
     lookup, replayed = None, None
     made: Sequence[Any]
     if dry_run is None and not is_traced and frame.is_cacheable():
@@ -152,6 +168,15 @@ class _Selection(NamedTuple):
     device: rt.DeviceInfo
     candidates: Candidates
     variant: Variant
+    has_bounds: bool
+    """The call has a `length`, of which the planner has given only an upper bound."""
+
+    def outputs(self, length: Any) -> list[tuple[Any, DType]]:
+        """The shape and the dtype of each output to allocate."""
+        return [
+            (length if self.has_bounds and len(shape) == 1 else shape, dtype)
+            for shape, dtype in self.candidates.outputs
+        ]
 
     def must_stage(self, inputs: Views, outputs: Views) -> bool:
         """Whether the outputs go through workspace: to be converted, or to spare an input."""
@@ -161,7 +186,7 @@ class _Selection(NamedTuple):
             if out.dtype != dtype:
                 return True
             for place, x in enumerate(inputs):
-                if out.overlaps(x) and (place >= in_place or _placement(out) != _placement(x)):
+                if out.overlaps(x) and (place >= in_place or not is_same(out, x)):
                     return True
         return False
 
@@ -178,6 +203,8 @@ class _Selection(NamedTuple):
             return []
         plan, arrays = Plan(self.device, numbers), [*inputs, *outputs]
         placeholders = [*map(rt.placeholder_like, arrays)]
+        if self.has_bounds:
+            placeholders[len(inputs) :] = itertools.starmap(rt.placeholder, self.candidates.outputs)
         if staged:
             pairs = [*zip(placeholders[len(inputs) :], self.candidates.outputs, strict=True)]
             stages = [plan.workspace(out.shape, dtype) for out, (_, dtype) in pairs]
@@ -208,7 +235,9 @@ class _Frame:
         knows_captures: bool,
         captured: Sequence[Any] | None,
         require: DTypeCheck,
+        length: int | None,
     ) -> None:
+        self._length = length
         self.inputs = [operand(array, name, require) for name, array in arrays.items()]
         outs = {place: output(raw[place], require) for place in places}
         self.operands = [*self.inputs, *(outs[at] for at in outs if at >= len(self.inputs))]
@@ -251,11 +280,11 @@ class _Frame:
                 raise ValueError(f"`out` has arrays of shapes {self.outs[0].shape} and {out.shape}")
             if out.shape != shape and not (candidates.is_elementwise and _fills(shape, out.shape)):
                 raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
-        return _Selection(device, candidates, _chosen(candidates, name))
+        return _Selection(device, candidates, _chosen(candidates, name), self._length is not None)
 
     def append(self, selection: _Selection, plan: Plan) -> list[Any]:
         """Append the call to a dry run's `plan`, and give placeholders for its outputs."""
-        outputs = self.outs or [rt.placeholder(*each) for each in selection.candidates.outputs]
+        outputs = self.outs or [rt.placeholder(*each) for each in selection.outputs(self._length)]
         staged = self._captures_out or selection.must_stage(self.inputs, outputs)
         plan.launches += selection.launches(
             self.inputs, outputs, self._numbers, staged, plan.workspace
@@ -286,7 +315,8 @@ class _Frame:
         operands = self.operands if routine is None else routine.views
         inputs, outputs = operands[: len(self.inputs)], [operands[at] for at in self._places]
         allocate = _allocator(device, inputs[0] if inputs else None, routine)
-        outputs = outputs or [allocate(*each, False) for each in selection.candidates.outputs]
+        length = routine.numbers[-1] if routine and selection.has_bounds else self._length
+        outputs = outputs or [allocate(*each, False) for each in selection.outputs(length)]
         made = [] if self.outs else [view.owner for view in outputs]
         try:
             self._launch(selection, device, inputs, outputs, routine, self._captures_out)
@@ -313,8 +343,8 @@ class _Frame:
         written = outputs
         if device.is_gpu:
             # Host arrays cross once, where each launch by itself would copy them there and back.
-            inputs = [view if view.device else _on_device(view, device, True) for view in inputs]
-            written = [view if view.device else _on_device(view, device, False) for view in outputs]
+            inputs = [view if view.device else on_device(view, device, True) for view in inputs]
+            written = [view if view.device else on_device(view, device, False) for view in outputs]
         staged = staged or selection.must_stage(inputs, written)
         like = next((view for view in [*inputs, *written] if view.device), None)
         allocate = _allocator(device, like, routine)
@@ -335,10 +365,6 @@ class _Frame:
         for host, copy in zip(outputs, written, strict=True):
             if copy is not host:
                 rt.copy(host, copy)
-
-
-def _placement(view: rt.ArrayView) -> Hashable:
-    return view.address, view.dtype, view.shape, view.strides
 
 
 def _fills(shape: Shape, whole: Shape) -> bool:
@@ -373,7 +399,7 @@ def _allocator(
     return allocate if routine is None else routine.empty
 
 
-def _on_device(host: rt.ArrayView, device: rt.Device, upload: bool) -> rt.ArrayView:
+def on_device(host: rt.ArrayView, device: rt.Device, upload: bool) -> rt.ArrayView:
     """Device memory with the axes in the same order, and broadcast along the same ones."""
     single = host[(*(slice(None if stride else 1) for stride in host.strides), ...)]
     order = sorted(range(host.ndim), key=lambda axis: -abs(single.strides[axis]))

@@ -159,11 +159,19 @@ class Plan:
         arrays: Sequence[rt.ArrayView],
         allocate: Allocator,
     ) -> list[KernelCall]:
-        """The launches with `arrays` for `placeholders`, and with workspace from `allocate`."""
-        bound = {id(view.owner): array for view, array in zip(placeholders, arrays, strict=True)}
+        """The launches with `arrays` for `placeholders`, and with workspace from `allocate`.
+
+        An array may be shorter than its placeholder, if the launches take only the whole of that.
+        """
+        bound = {id(pair[0].owner): pair for pair in zip(placeholders, arrays, strict=True)}
         for view, zeroed in self.workspaces:
-            bound[id(view.owner)] = allocate(view.shape, view.dtype, zeroed)
+            bound[id(view.owner)] = view, allocate(view.shape, view.dtype, zeroed)
         return [KernelCall(launch, _substituted(args, bound)) for launch, args in self.launches]
+
+
+def is_same(a: rt.ArrayView, b: rt.ArrayView) -> bool:
+    """Whether both are the very same view of memory."""
+    return (a.address, a.dtype, a.shape, a.strides) == (b.address, b.dtype, b.shape, b.strides)
 
 
 def hand_tuned(**settings: Any) -> Callable[[Callable[..., None]], ox.Kernel]:
@@ -171,11 +179,15 @@ def hand_tuned(**settings: Any) -> Callable[[Callable[..., None]], ox.Kernel]:
     return ox.kernel(coarsen=False, negative_indices=False, **settings)
 
 
-def _substituted(value: Any, bound: Mapping[int, rt.ArrayView]) -> Any:
+def _substituted(value: Any, bound: Mapping[int, tuple[rt.ArrayView, rt.ArrayView]]) -> Any:
     """`value` with its placeholders replaced. A part that has none stays the same object."""
     if type(value) is rt.ArrayView:
-        array = bound.get(id(value.owner))
-        return value if array is None else rt.substitute(value, array)
+        if (pair := bound.get(id(value.owner))) is None:
+            return value
+        whole, array = pair
+        if not rt.symbolic.is_tracing() and array.shape != whole.shape and is_same(value, whole):
+            return array
+        return rt.substitute(value, array)
     if type(value) is partial and (args := _substituted(value.args, bound)) is not value.args:
         return partial(value.func, *args, **value.keywords)
     if isinstance(value, tuple):

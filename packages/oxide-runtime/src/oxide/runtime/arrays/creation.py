@@ -177,6 +177,15 @@ def factory_like(
     return zeroing
 
 
+def vector_factory_like(model: ArrayView, dtype: np.dtype[Any]) -> Callable[[int], Any]:
+    """As `factory_like`, for 1-d arrays whose length the function takes."""
+    storage = model._storage
+    if isinstance(model.owner, DeviceArray) or storage.factory((0,), dtype, False) is None:
+        return partial(empty, dtype=dtype, device=model.device)
+    factory: Any = storage.factory
+    return lambda length: factory((length,), dtype, False)()
+
+
 def _allocate(
     shape: ShapeLike,
     dtype: DTypeLike,

@@ -30,6 +30,7 @@ from oxide.runtime.launching.plan import (
     ListGuards,
     PlannedLaunch,
     Region,
+    VariableLength,
     ViewGuards,
 )
 from oxide.runtime.launching.staging import passed_strides
@@ -264,10 +265,15 @@ class _Generator:
         self._lines += choose
         for leaf, allocate in plan.allocations:
             assert reader is not None
-            array = self._leaves[leaf] = next(self._locals)
-            self._lines.append(
-                f"{array} = {self._name(allocate)}(); at{leaf} = {array}{reader.address}"
+            array, length = next(self._locals), ""
+            if isinstance(allocate, VariableLength):
+                length = self._leaves[allocate.leaf]
+                self._miss_if(f"not (layout{leaf} := {self._name(allocate.layout)}({length}))")
+            make = self._name(
+                allocate.allocate if isinstance(allocate, VariableLength) else allocate
             )
+            self._leaves[leaf] = array
+            self._lines.append(f"{array} = {make}({length}); at{leaf} = {array}{reader.address}")
         queue_for = ordering.device._backend.queue_for if ordering.library else None
         if plan.lists is not None:
             self._find_table(plan.lists, queue_for)

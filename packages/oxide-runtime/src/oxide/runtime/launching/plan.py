@@ -24,7 +24,7 @@ from oxide.runtime.interop.layout_guards import LayoutGuard
 from oxide.runtime.launching.loaded_kernel import Config, LoadedKernel
 from oxide.runtime.launching.packing import needs_encoding
 from oxide.runtime.launching.provider import Selection
-from oxide.runtime.layout import Layout
+from oxide.runtime.layout import Layout, c_layout
 from oxide.runtime.ordering import Ordering, Uses
 from oxide.runtime.storage import Storage
 from oxide.runtime.views import ArrayView, locations_of
@@ -46,6 +46,20 @@ class Region(NamedTuple):
     offset: int
     layout: Layout | None
     """`None` for the whole of a view whose layout may differ from call to call."""
+
+
+class VariableLength(NamedTuple):
+    """Allocates a 1-d array whose length is one of the plan's leaves."""
+
+    leaf: int
+    allocate: Callable[[int], Any]
+    first: Layout
+    """Of the array that the kernels were chosen for. Any other must have the same `specs`."""
+
+    def layout(self, length: int) -> Layout | None:
+        """That of the array of this length, unless it is empty or the kernels do not suit it."""
+        layout = c_layout(self.first.dtype, (length,)) if length > 0 else None
+        return layout if layout is not None and layout.specs == self.first.specs else None
 
 
 class PlannedLaunch(NamedTuple):
@@ -105,7 +119,7 @@ class LaunchPlan(NamedTuple):
     shape_guards: Sequence[ShapeGuard] = ()
     """Only on the values of leaves, since the plan fixes the layouts and the geometry."""
     ordering: Ordering | None = None
-    allocations: Sequence[tuple[int, Callable[[], Any]]] = ()
+    allocations: Sequence[tuple[int, Callable[[], Any] | VariableLength]] = ()
     launches: Sequence[PlannedLaunch] = ()
     enqueue: Callable[[Queue], None] | None = None
     """Work other than launches, such as a CUDA graph."""
@@ -190,8 +204,9 @@ def plan_launches(
     for kernel, _, values in launches:
         if kernel.device is not storage.device or kernel.print_log is not None:
             return None
-        if not all(type(values[at]) is Region and values[at].layout.size for at in kernel.arrays):
-            return None
+        for region in (values[at] for at in kernel.arrays):
+            if type(region) is not Region or not (region.layout or views[region.leaf]).size:
+                return None
     members = members or {}
     spans = {at: views[at]._layout for at in arrays if at not in members}
     separations = [
@@ -295,9 +310,16 @@ def _packs_alike(given: Any, leaf: Any) -> bool:
 
 
 def guards_on_values(
-    guards: Sequence[ShapeGuard], leaves: Sequence[Any], geometry: Geometry, values: Sequence[Any]
+    guards: Sequence[ShapeGuard],
+    leaves: Sequence[Any],
+    geometry: Geometry,
+    values: Sequence[Any],
+    lengths: Mapping[int, int] | None = None,
 ) -> list[ShapeGuard]:
-    """The guards on those of a launch's `values` that are `Leaf`s, with all else folded in."""
+    """The guards on those of a launch's `values` that are `Leaf`s, with all else folded in.
+
+    `lengths` has the leaf that is the length of each array of a `VariableLength`, by its position.
+    """
     folded = []
     for terms, constant in guards:
         left = []
@@ -309,6 +331,8 @@ def guards_on_values(
                 constant += coefficient * (leaves[leaf].address % VECTOR_BYTES)
             elif kind == "pitch_alignment":
                 constant += coefficient * math.gcd(leaves[leaf]._layout.steps[axis], VECTOR_BYTES)
+            elif kind == "length" and lengths and leaf in lengths:
+                left.append((quantity._replace(kind="value", leaf=lengths[leaf]), coefficient))
             elif kind != "value":
                 layout = leaves[leaf]._layout
                 constant += coefficient * (layout.shape if kind == "length" else layout.steps)[axis]

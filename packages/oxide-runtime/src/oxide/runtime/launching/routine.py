@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from oxide.runtime.abi import ShapeGuard
 from oxide.runtime.abi.dtypes import as_dtype
-from oxide.runtime.arrays.creation import factory_like
+from oxide.runtime.arrays.creation import factory_like, vector_factory_like
 from oxide.runtime.arrays.device_array import assign
 from oxide.runtime.calls.guards import Guard
 from oxide.runtime.calls.numbers import in_range, number_type
@@ -26,6 +26,7 @@ from oxide.runtime.launching.plan import (
     Leaf,
     PlannedLaunch,
     Region,
+    VariableLength,
     guards_on_values,
     plan_launches,
     written_leaves,
@@ -92,7 +93,9 @@ class Routine:
         self._forms = [each.form for each in views]
         # The plan's leaves are the arrays given, then allocations and named arrays as they come.
         self._leaves = list(self.views)
-        self._allocations: list[tuple[int, Callable[[], Any]]] = []
+        self._allocations: list[tuple[int, Callable[[], Any] | VariableLength]] = []
+        self._lengths: dict[int, int] = {}
+        """For each allocation whose length is one of the numbers, that number's leaf."""
         self._selections: list[tuple[weakref.ref[Selection], Sequence[int]]] = []
         self._named_forms: dict[int, Hashable] = {}
         self._steps: list[tuple[list[Any], Callable[[list[Any]], None]]] = []
@@ -100,9 +103,22 @@ class Routine:
         self._is_plannable = True
 
     def empty(self, shape: ShapeLike, dtype: DTypeLike, zeroed: bool = False) -> ArrayView:
-        """Allocate as `empty_like` or `zeros_like` of the first array does."""
-        allocate = factory_like(self.views[0], as_shape(shape), as_dtype(dtype), zeroed)
-        made = view(allocate())
+        """Allocate as `empty_like` or `zeros_like` of the first array does.
+
+        `shape` may be one of `numbers` that is an `int`, unless the array is `zeroed`. Launches
+        must then take the array whole, and its length may change as long as its `spec` does not.
+        """
+        allocate: Callable[[], Any] | VariableLength
+        if isinstance(shape, _Variable):
+            if zeroed or type(length := self._numbers[shape.leaf]) is not int:
+                raise ValueError("a length that varies must be an `int`, of an array not `zeroed`")
+            make = vector_factory_like(self.views[0], as_dtype(dtype))
+            made = view(make(length))
+            allocate = VariableLength(shape.leaf, make, made._layout)
+            self._lengths[len(self._leaves)] = shape.leaf
+        else:
+            allocate = factory_like(self.views[0], as_shape(shape), as_dtype(dtype), zeroed)
+            made = view(allocate())
         self._allocations.append((len(self._leaves), allocate))
         self._leaves.append(made)
         self.views.append(made)
@@ -137,7 +153,9 @@ class Routine:
         # One that follows names stands for direct calls, and so takes the image that they do.
         selection, prepared = launch._prepare(signature, leaves, is_snapshot, is_snapshot)
         prepared.run(leaves)
-        guards = guards_on_values(selection.shape_guards, leaves, launch._geometry, values)
+        whole = [(at, x) for at, x in enumerate(values) if type(x) is Region and x.layout is None]
+        lengths = {at: self._lengths[region.leaf] for at, region in whole}
+        guards = guards_on_values(selection.shape_guards, leaves, launch._geometry, values, lengths)
         self._value_guards += guards
         named = leaves[count:]
         values += named if is_snapshot else self._follow(selection, named)
@@ -202,7 +220,12 @@ class Routine:
             leaves.update(zip(self._named_forms, named, strict=True))
         made = []
         for leaf, allocate in self._allocations:
-            made.append(allocate())
+            if isinstance(allocate, VariableLength):
+                made.append(allocate.allocate(leaves[allocate.leaf]))
+                if view(made[-1])._layout.specs != allocate.first.specs:
+                    raise ValueError("an array of this length needs other kernels than the first")
+            else:
+                made.append(allocate())
             leaves[leaf] = view(made[-1])
         for values, run in self._steps:
             run([_value_of(value, leaves) for value in values])
@@ -224,7 +247,13 @@ class Routine:
     def _region(self, part: ArrayView) -> Region:
         for leaf, whole in enumerate(self._leaves):
             if whole.owner is part.owner and leaf not in self._named_forms:
-                return Region(leaf, part.address - whole.address, part._layout)
+                if leaf not in self._lengths:
+                    return Region(leaf, part.address - whole.address, part._layout)
+                if part.address != whole.address or not part._layout.is_equivalent(whole._layout):
+                    raise ValueError(
+                        "a routine takes only the whole of an array whose length varies"
+                    )
+                return Region(leaf, 0, None)
         raise ValueError("a routine launches only on its own `views`, and on views of those")
 
     def _follow(self, selection: Selection, named: Sequence[ArrayView]) -> list[Region]:
@@ -294,5 +323,6 @@ def _value_of(value: Any, leaves: Mapping[int, Any]) -> Any:
     if type(value) is not Region:
         return leaves[value.leaf] if type(value) is Leaf else value
     whole = leaves[value.leaf]
-    assert value.layout is not None
+    if value.layout is None:
+        return whole
     return ArrayView(whole.address + value.offset, value.layout, whole._storage, whole.owner)
