@@ -17,7 +17,9 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "argsort",
     "attention",
+    "block_sort",
     "conv2d",
     "cumprod",
     "cumsum",
@@ -36,6 +38,7 @@ __all__ = [
     "rms_norm",
     "scan",
     "softmax",
+    "sort",
     "sum",
     "var",
     "variants",
@@ -43,6 +46,7 @@ __all__ = [
 
 _IMPORTED_ON_USE = {
     "attention.api": ("attention",),
+    "collective.merge_sort": ("block_sort",),
     "conv.api": ("conv2d",),
     "elementwise.api": ("map",),
     "matmul.grouped": ("grouped_matmul",),
@@ -55,12 +59,14 @@ _IMPORTED_ON_USE = {
         *("min", "prod", "reduce", "sum", "var"),
     ),
     "scan.api": ("cumprod", "cumsum", "scan"),
+    "sorting.api": ("argsort", "sort"),
 }
 _HOMES = {name: home for home, names in _IMPORTED_ON_USE.items() for name in names}
 
 if TYPE_CHECKING:
     from oxide.kernels import random
     from oxide.kernels.attention.api import attention
+    from oxide.kernels.collective.merge_sort import block_sort
     from oxide.kernels.conv.api import conv2d
     from oxide.kernels.elementwise.api import map
     from oxide.kernels.matmul.grouped import grouped_matmul
@@ -81,6 +87,7 @@ if TYPE_CHECKING:
         var,
     )
     from oxide.kernels.scan.api import cumprod, cumsum, scan
+    from oxide.kernels.sorting.api import argsort, sort
 else:
     # The first import of a package binds its name here, which would hide a function of that name.
     for _name in ("attention", "scan"):
