@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.chained_scan import STAGES
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.scan import heuristics
-from oxide.kernels.scan.rows import STAGES
 
 from .reference import assert_rounded, assert_same, integers, normal
 

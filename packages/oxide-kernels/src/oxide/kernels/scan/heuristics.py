@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective.chained_scan import SCAN_WARPS, STAGES, TileShape
 from oxide.kernels.collective.exponents import WideProduct
 from oxide.kernels.collective.monoid import Monoid
 from oxide.kernels.collective.tile_status import count_words
@@ -25,7 +26,6 @@ from oxide.kernels.dispatch.operands import flattened
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.scan import columns, rows
 from oxide.kernels.scan.columns import SPLIT_THREADS, THREADS, PanelShape
-from oxide.kernels.scan.rows import SCAN_WARPS, STAGES, TileShape
 
 WIDTH = 4
 """The most elements in a thread's vector: a power of two, and at most `monoid.CHAIN`."""
