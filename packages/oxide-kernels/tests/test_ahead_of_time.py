@@ -58,6 +58,11 @@ def operators(x, y):
     return weighted, ok.scan(max, x, -np.inf)
 
 
+def segments(x, ones):
+    """Segment `i` is element `i + 1`."""
+    return ok.segmented_reduce(max, x, ok.cumsum(ok.map(lambda _: 1, ones)), -np.inf)
+
+
 def scans(x):
     return ok.cumsum(x, 0), ok.cumprod(x, 1)
 
@@ -93,6 +98,7 @@ CASES = {
     sums: (f32(N, 12),),
     extremes: (f32(range(1, 50_000)),),
     operators: (f32(long := range(1, 50_000)), f32(long)),
+    segments: (f32(range(300, 50_000)), f32(N)),
     scans: (f32(N, 8),),
     elementwise: (f32(N, 20), f32(20), float),
     attend: (f16(FEW, 2, keys := range(1, 140), 64), *[f16(FEW, 1, keys, 64)] * 2),

@@ -37,6 +37,7 @@ __all__ = [
     "reduce",
     "rms_norm",
     "scan",
+    "segmented_reduce",
     "softmax",
     "sort",
     "sum",
@@ -56,7 +57,7 @@ _IMPORTED_ON_USE = {
     "random": ("random",),
     "reduction.api": (
         *("all", "any", "argmax", "argmin", "max", "mean"),
-        *("min", "prod", "reduce", "sum", "var"),
+        *("min", "prod", "reduce", "segmented_reduce", "sum", "var"),
     ),
     "scan.api": ("cumprod", "cumsum", "scan"),
     "sorting.api": ("argsort", "sort"),
@@ -83,6 +84,7 @@ if TYPE_CHECKING:
         min,
         prod,
         reduce,
+        segmented_reduce,
         sum,
         var,
     )

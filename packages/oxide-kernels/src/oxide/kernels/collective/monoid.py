@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 import oxide.lang as ox
 from oxide.kernels.collective.tiles import Number, Vector
 from oxide.kernels.dispatch.dtypes import DType
@@ -160,3 +162,21 @@ class Total(Arithmetic):
     """`Arithmetic` from a given identity, whose type is the accumulator's."""
 
     identity: Partial
+
+
+@dataclass(frozen=True)
+class Segmented(Monoid):
+    """Another monoid's partials with a head flag, which discards all that came before."""
+
+    inner: Monoid
+
+    @property
+    def identity(self) -> Partial:
+        return (*self.inner.identity, np.False_)
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        fields = later[:-1] if later[-1] else self.inner.combine(earlier[:-1], later[:-1])
+        return (*fields, earlier[-1] | later[-1])
+
+    def finish(self, partial: Partial) -> tuple[Number, ...]:
+        return self.inner.finish(partial[:-1])

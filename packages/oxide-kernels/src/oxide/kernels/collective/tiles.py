@@ -19,6 +19,9 @@ Number = Any
 """A NumPy scalar, whose type is known only when the kernel is compiled."""
 Vector = Sequence[Number]
 
+SECTOR_BYTES = 32
+"""The unit in which memory is moved, and what one prefetch instruction is trusted to bring."""
+
 _PAIRS: dict[str, Any] = {"float16": ox.f16x2, "bfloat16": ox.bf16x2}
 
 

@@ -1,4 +1,4 @@
-"""NumPy's reductions and `reduce`: their arguments, and the dtype and the monoid of each.
+"""NumPy's reductions, `reduce` and `segmented_reduce`: their arguments, dtypes and monoids.
 
 Each gives `out`, or a new array of the same kind as `x`, with the same bits on every run.
 """
@@ -30,6 +30,7 @@ from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.indexing import Shape
 from oxide.kernels.dispatch.operands import integer_axis, one_axis
 from oxide.kernels.dispatch.plan import Candidates
+from oxide.kernels.reduction.heuristics import segmented_variants
 from oxide.kernels.reduction.monoids import ArgExtreme, Mean, Variance, WideMean
 
 Axis = int | tuple[int, ...] | None
@@ -221,6 +222,34 @@ def reduce(
     return like_identity(identity, results)
 
 
+def segmented_reduce(
+    op: Callable[[Any, Any], Any],
+    x: Any,
+    offsets: Any,
+    identity: Any,
+    *,
+    transform: Callable[[Any], Any] | None = None,
+    out: Any = None,
+    variant: str | None = None,
+) -> Any:
+    """`reduce` of each segment `x[offsets[i]:offsets[i + 1]]`. An empty one gives `identity`.
+
+    `x` has one axis, or is a tuple of such arrays. Only the device reads `offsets`, which need not
+    start at 0 or end at `len(x)`. `out` may stand for the result if `identity` is one number.
+
+    Raises:
+        ValueError: An array does not have one axis, `offsets` is empty, or `out` does not suit;
+            or, as a kernel's fault, the offsets decrease or do not lie from 0 to `len(x)`.
+        TypeError: The offsets are not integers, or as for `reduce`.
+        CompileError: `op` or `transform` cannot run in a kernel.
+    """
+    require_functions(op, transform)
+    arrays, element = arrays_of(x)
+    arrays["offsets"], custom = offsets, (op, transform, identity)
+    results = call(_plan_segments, arrays, out, variant, element, custom=custom)
+    return results if out is not None else like_identity(identity, results)
+
+
 class _Axes(NamedTuple):
     reduced: Shape
     result_shape: Shape
@@ -278,6 +307,28 @@ def _plan_custom(
     axes = _axes_of(inputs[0].shape, axis, keepdims=False)
     outputs = [(axes.result_shape, dtype) for dtype in dtypes]
     return Candidates(outputs, reduction_variants(monoid, inputs, axes.reduced))
+
+
+def _plan_segments(
+    device: rt.DeviceInfo,
+    inputs: Sequence[rt.ArrayView],
+    out: DType | None,
+    element: Structure,
+    *custom: Any,
+) -> Candidates:
+    *arrays, offsets = inputs
+    if offsets.dtype.kind not in "iu":
+        raise TypeError(f"`offsets` must hold integers, not {offsets.dtype}")
+    if offsets.ndim != 1 or not offsets.size:
+        raise ValueError(
+            "`offsets` needs the start of each segment and the end of the last,"
+            f" but has shape {offsets.shape}"
+        )
+    if arrays[0].ndim != 1:
+        raise ValueError(f"`x` must have one axis, but has shape {arrays[0].shape}")
+    monoid, dtypes = user_monoid(device, custom, element, arrays, out)
+    outputs = [((offsets.size - 1,), dtype) for dtype in (dtypes if out is None else [out])]
+    return Candidates(outputs, segmented_variants(monoid, len(arrays)))
 
 
 def _sum(source: DType, out: DType | None, axes: _Axes, asked: Any) -> _Choice:

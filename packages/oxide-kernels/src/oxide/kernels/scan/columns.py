@@ -14,7 +14,7 @@ import oxide.lang as ox
 from oxide.kernels.collective import tile_status
 from oxide.kernels.collective.block import SharedPartials
 from oxide.kernels.collective.monoid import Element, Monoid, Partial
-from oxide.kernels.collective.tiles import Vector, load_vector, store_vector
+from oxide.kernels.collective.tiles import SECTOR_BYTES, Vector, load_vector, store_vector
 from oxide.kernels.dispatch.indexing import ceil_div, count_subarrays, subarray
 from oxide.kernels.dispatch.plan import hand_tuned
 
@@ -25,8 +25,6 @@ SPLIT_THREADS = 512
 COUNTER_WORDS = 16
 """The counter that every CTA polls has a cache line to itself."""
 
-_SECTOR_BYTES = 32
-"""What one prefetch instruction is trusted to bring."""
 _SECTOR_WORDS = 8
 
 
@@ -156,7 +154,7 @@ class Panel:
         """Bring a tile into L2. Threads whose elements share a sector divide its rows."""
         for x in ox.unroll(self.sources):
             view = self._rows_from(x, top)
-            sharers = max(1, _SECTOR_BYTES // (x.itemsize * self.shape.width))
+            sharers = max(1, SECTOR_BYTES // (x.itemsize * self.shape.width))
             for row in ox.unroll(range(0, self.shape.depth, sharers)):
                 ox.prefetch(view, (row + ox.block.rank % sharers, 0)[: x.ndim])
 

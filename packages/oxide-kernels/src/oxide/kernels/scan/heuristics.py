@@ -14,6 +14,7 @@ from oxide.kernels.collective.chained_scan import SCAN_WARPS, STAGES, TileShape
 from oxide.kernels.collective.exponents import WideProduct
 from oxide.kernels.collective.monoid import Monoid
 from oxide.kernels.collective.tile_status import count_words
+from oxide.kernels.collective.tiles import SECTOR_BYTES
 from oxide.kernels.dispatch.indexing import (
     VECTOR_BYTES,
     ceil_div,
@@ -75,7 +76,6 @@ MIN_UNSPLIT_LENGTH = 1024
 
 _SPARE_BYTES = 1024
 """Shared memory for barriers and alignment."""
-_SECTOR_BYTES = 32
 _REGISTER_BYTES = 4
 
 Views = tuple[rt.ArrayView, ...]
@@ -291,7 +291,7 @@ def _split(problem: Problem, device: rt.DeviceInfo, ctas: int) -> _Split | None:
     # Each thread has two partials to exchange, and its rows of two tiles.
     if SPLIT_THREADS * 2 * (1 + shape.depth) * _REGISTER_BYTES * words > device.max_shared_bytes:
         return None
-    sector = max(1, _SECTOR_BYTES // problem.results[0].dtype.itemsize)
+    sector = max(1, SECTOR_BYTES // problem.results[0].dtype.itemsize)
     # Each column of each CTA has two statuses, whose words are 8 bytes.
     room = sum(x.size * x.dtype.itemsize for x in problem.inputs) // WORKSPACE_RATIO
     widest = minimum(maximum(room // (16 * words * ctas), 2 * ox.warp.size), SPLIT_THREADS)

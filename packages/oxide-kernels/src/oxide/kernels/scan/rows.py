@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,8 +15,8 @@ from oxide.kernels.collective.chained_scan import (
     TileShape,
     chained_scan,
 )
-from oxide.kernels.collective.monoid import Element, Monoid, Partial
-from oxide.kernels.collective.tiles import Number, load_vector, store_vector
+from oxide.kernels.collective.monoid import Element, Monoid, Partial, Segmented
+from oxide.kernels.collective.tiles import load_vector, store_vector
 from oxide.kernels.dispatch.indexing import count_subarrays, subarray
 from oxide.kernels.dispatch.plan import hand_tuned
 
@@ -25,24 +24,6 @@ _FAR = 2**20
 """Beyond any tile, so that longer distances need not be told apart and the rest fit 32 bits."""
 _ROW_LOADS = 4
 """The loads that a thread of `warp_per_row_scan` has in flight."""
-
-
-@dataclass(frozen=True)
-class Segmented(Monoid):
-    """Another monoid's partials with a head flag, which discards all that came before."""
-
-    inner: Monoid
-
-    @property
-    def identity(self) -> Partial:
-        return (*self.inner.identity, np.False_)
-
-    def combine(self, earlier: Partial, later: Partial) -> Partial:
-        fields = later[:-1] if later[-1] else self.inner.combine(earlier[:-1], later[:-1])
-        return (*fields, earlier[-1] | later[-1])
-
-    def finish(self, partial: Partial) -> tuple[Number, ...]:
-        return self.inner.finish(partial[:-1])
 
 
 def segmented_if(monoid: Monoid, row_length: int | None) -> Monoid:
