@@ -337,6 +337,14 @@ def test_each_optimiser_step_passes_the_harness(load, untimed):
         assert (len(results), failures) == (2, [])
 
 
+@pytest.mark.slow
+@pytest.mark.torch
+def test_each_segmented_reduction_passes_the_harness(load, untimed):
+    for case in load("bench_segmented").CASES:
+        results, failures = untimed(lambda case=case: case(size=4000))
+        assert (results[0]["baseline"]["name"], failures) == ("copy", [])
+
+
 class ModelledWorker:
     """Stands for a worker on a GPU whose kernels take the time that the model gives for `costs`."""
 

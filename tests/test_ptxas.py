@@ -198,6 +198,15 @@ def test_nor_does_it_cost_a_long_row_a_resident_cta(assemble_calls):
     assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64
 
 
+@main_targets
+def test_a_segmented_reduction(assemble_calls, target):
+    x, offsets = rt.placeholder(2**24, F32), rt.placeholder(2**20, ox.i64)
+    reports = assemble_calls(lambda: ok.segmented_reduce(operator.add, x, offsets, 0.0), target)
+    assert len(reports) == 2
+    for report in reports if target == "sm_90a" else ():
+        assert_in_registers(report)
+
+
 @every_target
 def test_the_scans(assemble_calls, target):
     x = rt.placeholder((4096, 64), F32)

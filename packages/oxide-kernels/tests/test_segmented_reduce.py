@@ -186,7 +186,7 @@ def test_large_partials_on_the_smallest_chip():
     assert_same(found[15].to_numpy(), 15 * sums_of(host, OFFSETS))
 
 
-def test_floats_are_accurate_and_have_the_same_bits_in_a_replay_and_a_graph.replay():
+def test_floats_are_accurate_and_have_the_same_bits_in_a_replay_and_a_graph():
     host, lengths = normal(200_000, ox.f32), [5, 150_000, 0, 900, 49_000]
     x, offsets = rt.asarray(host), rt.asarray(bounds := offsets_of(lengths))
     first, *others = (ok.segmented_reduce(operator.add, x, offsets, 0.0) for _ in range(4))

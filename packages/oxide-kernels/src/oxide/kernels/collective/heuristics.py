@@ -171,10 +171,10 @@ def reduction_variants(
 
 
 def device_reduce(
-    plan: Plan, monoid: Monoid, x: rt.ArrayView, axes: Shape, result: rt.ArrayView
+    plan: Plan, monoid: Monoid, x: rt.ArrayView, axes: Shape, *results: rt.ArrayView
 ) -> None:
     """Reduce `x` over `axes` in the fastest way, as a step of another family's call."""
-    next(iter(reduction_variants(monoid, [x], axes).values()))(plan, x, result)
+    next(iter(reduction_variants(monoid, [x], axes).values()))(plan, x, *results)
 
 
 @dataclass(frozen=True)

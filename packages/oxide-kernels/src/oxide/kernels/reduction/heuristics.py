@@ -46,7 +46,9 @@ def segmented_variants(monoid: Monoid, count: int) -> dict[str, Variant]:
     """For `count` inputs, which the offsets and the results follow."""
 
     def variant(allows_vectors: bool, plan: Plan, *views: rt.ArrayView) -> None:
-        _by_merge_path(plan, monoid, views[:count], views[count], views[count + 1 :], allows_vectors)
+        _by_merge_path(
+            plan, monoid, views[:count], views[count], views[count + 1 :], allows_vectors
+        )
 
     return {"blocked": partial(variant, True), "striped": partial(variant, False)}
 

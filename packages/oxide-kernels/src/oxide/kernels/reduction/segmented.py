@@ -120,7 +120,7 @@ def _find_share(offsets: ox.Array, length: int, weight: int) -> Share:
     for level in reversed(range(ceil_div(segments.bit_length(), _PROBE_BITS))):
         shift = ox.u64(level * _PROBE_BITS & 63)
         probe = ended + (ox.u64(rank) << shift)
-        is_before = 0 < rank and probe <= segments and ox.i64(offsets[probe]) <= position(probe)
+        is_before = rank > 0 and probe <= segments and ox.i64(offsets[probe]) <= position(probe)
         votes = ox.u16(ox.u32(ox.warp.ballot(bool(is_before))) >> ox.u32(half << _PROBE_BITS))
         ended += ox.u64(votes.bit_count()) << shift
     ended = ox.u64(0 if edge == 0 else segments) if edge == 0 or edge == warps else ended
@@ -179,7 +179,7 @@ class Tile:
             pairs = [(lows[at], highs[at]) for at in [min(at, last) for at in places]]
             if shape.offsets_ahead:
                 ox.prefetch(offsets, first + shape.offsets_ahead + int(lane) * shape.offset_loads)
-            if ox.warp.any(any([low > high for low, high in pairs])):
+            if ox.warp.any(any(low > high for low, high in pairs)):
                 return -1, False
             for at, (low, high) in ox.unroll(zip(places, pairs, strict=True)):
                 has_ended = bool(at <= last) & bool(high <= stop)
@@ -207,7 +207,7 @@ class Tile:
             return (monoid.identity,) * depth
         views = [x[start + low : start + high] for x in inputs]
         last, lane = ox.u32(ox.i64(high - low - 1)), ox.u32(ox.warp.rank)
-        assert all([last < len(x) for x in views])
+        assert all(last < len(x) for x in views)
         # Those before the share wrap round, and so lie beyond `last` too.
         places = [lane - ox.u32(ox.i64(low)) + n for n in range(0, length, ox.warp.size)]
         loaded = [tuple(x[min(at, last)] for x in views) for at in places]
@@ -224,7 +224,7 @@ class Tile:
                 ox.prefetch(x, start + self.mine + k)
 
     def scan(self, partials: Sequence[Partial], carry: Partial) -> tuple[Partial, Partial]:
-        """Fill in `self.partials`. Gives the open segment's total before this lane, and after all."""
+        """Fill in `partials`. Gives the open segment's total before this lane and after all."""
         monoid, total, has_end = self.monoid, self.monoid.identity, ox.u8(0)
         flags = ox.load_vector(self.is_last, self.mine, self.shape.depth)
         for k, partial in ox.unroll(enumerate(partials)):
@@ -276,10 +276,10 @@ def reduce_segments(
     """Each warp walks along its share one tile at a time, and waits for no other until the end.
 
     In a step, it marks the elements at which segments end, runs a segmented scan over the tile, and
-    gathers the segments' totals from that, so that their stores coalesce. A tile in which no segment
-    ends is only reduced. One with very many empty segments takes several steps.
+    gathers the segments' totals from that, so that their stores coalesce. A tile in which no
+    segment ends is only reduced. One with very many empty segments takes several steps.
 
-    Each CTA leaves its partial of `Stretch` in `stretches`, which has no arrays if there is one CTA.
+    Each CTA leaves its partial of `Stretch` in `stretches`, which is empty if there is one CTA.
     """
     assume_same_shape(inputs)
     ox.grid.wait_for_previous()
@@ -287,15 +287,20 @@ def reduce_segments(
     share = _find_share(offsets, len(inputs[0]), weight)
     segment, start = share.first_segment, share.start & -shape.depth
     head, carry, has_ends = monoid.identity, monoid.identity, False
-    # One loop for tiles and steps: the compiler would hoist addresses out of an inner one, and spill.
+    # Tiles and steps share a loop. Addresses would be hoisted out of an inner one, and spill.
     while True:
-        stop, ahead = min(start + shape.length, share.stop), start + shape.tiles_ahead * shape.length
+        stop, ahead = (
+            min(start + shape.length, share.stop),
+            start + shape.tiles_ahead * shape.length,
+        )
         if shape.tiles_ahead and ahead < share.stop:
             tile.prefetch(inputs, ahead)
         count, has_marked = tile.mark(offsets[segment:], share.end_segment - segment, start, stop)
         if count < 0:
             break
-        if not has_marked:  # If the share's first segment is among these, `Stretch` writes it again.
+        if (
+            not has_marked
+        ):  # If the share's first segment is among these, `Stretch` writes it again.
             for base in range(0, count, ox.warp.size):
                 if base + lane < count:
                     stretch.write(segment + base + lane, monoid.identity)
@@ -323,7 +328,9 @@ def reduce_segments(
 
 
 @hand_tuned(block=THREADS)
-def join_stretches(monoid: Monoid, stretches: Sequence[ox.Array], results: Sequence[ox.Mut]) -> None:
+def join_stretches(
+    monoid: Monoid, stretches: Sequence[ox.Array], results: Sequence[ox.Mut]
+) -> None:
     """One CTA completes the segments that cross from one CTA of `reduce_segments` to another."""
     assume_same_shape(stretches)
     ox.grid.wait_for_previous()
