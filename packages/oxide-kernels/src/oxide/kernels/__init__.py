@@ -41,6 +41,7 @@ __all__ = [
     "softmax",
     "sort",
     "sum",
+    "topk",
     "var",
     "variants",
 ]
@@ -61,6 +62,7 @@ _IMPORTED_ON_USE = {
     ),
     "scan.api": ("cumprod", "cumsum", "scan"),
     "sorting.api": ("argsort", "sort"),
+    "top_k.api": ("topk",),
 }
 _HOMES = {name: home for home, names in _IMPORTED_ON_USE.items() for name in names}
 
@@ -90,6 +92,7 @@ if TYPE_CHECKING:
     )
     from oxide.kernels.scan.api import cumprod, cumsum, scan
     from oxide.kernels.sorting.api import argsort, sort
+    from oxide.kernels.top_k.api import topk
 else:
     # The first import of a package binds its name here, which would hide a function of that name.
     for _name in ("attention", "scan"):

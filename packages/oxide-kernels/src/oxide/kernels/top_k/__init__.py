@@ -1,0 +1,1 @@
+"""The best `k` elements along an axis."""

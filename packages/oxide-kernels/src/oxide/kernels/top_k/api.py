@@ -1,0 +1,56 @@
+"""`topk`, and the checks of its arguments."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.dispatch.dtypes import DType
+from oxide.kernels.dispatch.frame import call
+from oxide.kernels.dispatch.operands import integer_axis
+from oxide.kernels.dispatch.plan import Candidates, Plan
+from oxide.kernels.top_k.heuristics import Method, Problem, variants_for
+
+
+def topk(
+    x: Any, k: int, axis: int = -1, *, largest: bool = True, variant: str | None = None
+) -> tuple[Any, Any]:
+    """The `k` largest or smallest elements along `axis`, best first, and their i64 indices.
+
+    A tie goes to the lower index. NaN is greater than any number, and -0.0 ties with 0.0.
+
+    Raises:
+        TypeError: `x` is not real, or `k` or `axis` is not an integer.
+        ValueError: There is no such axis, or `k` is negative or more than its length.
+    """
+    if isinstance(k, bool | np.bool_) or not hasattr(k, "__index__"):
+        raise TypeError(f"`k` must be an integer, not {type(k).__name__}")
+    options = rt.symbolic.index(k), integer_axis(axis), bool(largest)
+    found: tuple[Any, Any] = call(_plan, {"x": x}, None, variant, *options, cooperative=True)
+    return found
+
+
+def _plan(
+    device: rt.DeviceInfo,
+    inputs: Sequence[rt.ArrayView],
+    out: DType | None,
+    k: int,
+    axis: int,
+    largest: bool,
+) -> Candidates:
+    (x,) = inputs
+    axis = normalize_axis_index(axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise ValueError(f"`k` must be from 0 to the axis's length of {x.shape[axis]}, not {k}")
+
+    def variant(method: Method, plan: Plan, *views: rt.ArrayView) -> None:
+        method(plan, Problem.along(axis, largest, *views))
+
+    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+    methods = variants_for(x, x.shape[axis], rt.symbolic.maximum(k, 1))
+    variants = {name: partial(variant, method) for name, method in methods.items()}
+    return Candidates([(shape, x.dtype), (shape, np.dtype(ox.i64))], variants)
