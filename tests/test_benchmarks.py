@@ -8,6 +8,7 @@ import random
 import re
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -327,6 +328,15 @@ def test_each_case_of_map_passes_the_harness(load, monkeypatch, untimed):
     for case in bench.CASES:
         results, failures = untimed(lambda case=case: case(side=64))
         assert (results[0]["baseline"]["name"], failures) == ("copy", [])
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+def test_each_kind_of_key_of_topk_passes_the_harness(load, untimed):
+    for case in load("bench_topk").CASES:
+        small = partial(case.func, 3, 60, 8, *case.args[3:], **case.keywords)
+        results, failures = untimed(small)
+        assert (len(results), failures) == (2, [])
 
 
 @pytest.mark.slow

@@ -207,6 +207,15 @@ def test_a_segmented_reduction(assemble_calls, target):
         assert_in_registers(report)
 
 
+@main_targets
+def test_topk(assemble_calls, target):
+    x = rt.placeholder((64, 2**17), F32)
+    reports = assemble_calls(lambda: (ok.topk(x, 50), ok.topk(x[:, :64], 8)), target)
+    assert len(reports) == 4
+    for report in reports:
+        assert_in_registers(report)
+
+
 @every_target
 def test_the_scans(assemble_calls, target):
     x = rt.placeholder((4096, 64), F32)

@@ -91,6 +91,10 @@ def draws(x, seed):
     return *drawn, ok.random.normal(out=x, **options)
 
 
+def best(x):
+    return *ok.topk(x, 3), *ok.topk(x.reshape(-1), 5, largest=False)
+
+
 CASES = {
     layer: (f16(N, 64), f16(40, 64), f16(40)),
     experts: (f16(range(4, 301), 64), f16(3, 64, 40), f16(4)),
@@ -105,6 +109,7 @@ CASES = {
     convolve: (f16(FEW, 8, range(3, 12), 6), f16(8, 8, 3, 3)),
     quantized: (f32(N, 32),),
     draws: (f32(N), int),
+    best: (f32(range(1, 301), 64),),
 }
 each_case = pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 
@@ -192,6 +197,7 @@ LARGE_CASES = [
     (elementwise, (f32(range(1, 2**17), columns := range(1, 5000)), f32(columns), float)),
     (attend, (f16(FEW, 8, keys := range(1, 9000), 128), *[f16(FEW, 2, keys, 128)] * 2)),
     (quantized, (f32(range(1, 2**16), 4096),)),
+    (best, (f32(range(1, 65), range(5, 2**18)),)),
 ]
 
 

@@ -25,6 +25,13 @@ def test_the_calls_that_take_the_most_shared_memory(chip):
     np.testing.assert_allclose(ok.softmax(there(rows)).to_numpy(), 1 / 24_000, 1e-6)
 
 
+@pytest.mark.slow
+def test_the_most_results_that_one_cta_of_topk_sorts():
+    x = integers(16_000, ox.f32)
+    _, indices = ok.topk(rt.asarray(x, device="cpu:sm_75"), 3000)
+    assert_same(indices.to_numpy(), np.argsort(-x, kind="stable")[:3000])
+
+
 @pytest.mark.parametrize(("variant", "axis"), [("auto", None), ("teams", 0)])
 def test_operands_too_large_for_a_small_chips_tiles(variant, axis):
     def add(a, b):

@@ -48,6 +48,7 @@ CALLS = {
     "scan": (lambda: ok.scan(operator.add, SCALES, 0.0, axis=1), SCALES.shape, ox.f32),
     "softmax": (lambda: ok.softmax(X, out=X), X.shape, ox.bf16),
     "sum": (lambda: ok.sum(X, 0), ROW.shape, ox.bf16),
+    "topk": (lambda: ok.topk(X, 40)[1], (2**15, 40), ox.i64),
     "uniform": (lambda: ok.random.uniform(X.shape, seed=1), X.shape, ox.f32),
     "var": (lambda: ok.var(X), (), ox.bf16),
 }

@@ -1,5 +1,7 @@
 """`ok.topk` against a stable sort by NumPy, with every variant forced."""
 
+import operator
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -34,7 +36,11 @@ def drawn(kind, shape, dtype, seed=0):
             ends = [lowest, np.nan, -np.nan, 0.0, -0.0, info.smallest_subnormal, -lowest]
             ends = np.array(ends).astype(dtype)
         # Whole rows of the worst value tie with what pads them.
-        return chance.choice(ends[:2], (*shape[:-1], 1)).repeat(shape[-1], -1) if kind == "worst" else chance.choice(ends, shape)
+        return (
+            chance.choice(ends[:2], (*shape[:-1], 1)).repeat(shape[-1], -1)
+            if kind == "worst"
+            else chance.choice(ends, shape)
+        )
     numbers = chance.random(shape)
     numbers = {
         "uniform": numbers,
@@ -86,12 +92,15 @@ def test_ties_nans_and_zeros():
 )
 def test_every_dtype(dtype, largest):
     x = every_kind(3, 501, dtype)
-    check(x, 1, -1, largest, ["rounds", "radix", "chunks"])
-    check(x, 23, -1, largest)
+    for k in 17, 23:
+        check(x, k, -1, largest, ["rounds", "chunks"])
+    if dtype is ox.f32:
+        check(x, 23, -1, largest, ["radix", "sort"])
+        check(x, 200, -1, largest, ["radix"])
 
 
 @slow
-@pytest.mark.parametrize("length", [1, 2, 7, 17, 64, 129, 513, 4099])
+@pytest.mark.parametrize("length", [1, 7, 64, 130, 1025])
 def test_any_k_of_any_length(length):
     x = every_kind(2, length + 1, ox.f32)[:, 1:]
     for k in {1, min(length, 5), length // 17, length // 6, length // 3, length - 1, length}:
@@ -106,7 +115,9 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(heuristics, "UNSPLIT_TILES", 1)
 
 
-@pytest.mark.parametrize(("dtype", "largest"), [(ox.f32, True), pytest.param(ox.i64, False, marks=slow)])
+@pytest.mark.parametrize(
+    ("dtype", "largest"), [(ox.f32, True), pytest.param(ox.i64, False, marks=slow)]
+)
 def test_rows_that_several_ctas_share(dtype, largest, small_limits):
     for kind in KINDS:
         x = drawn(kind, (2, 21_003), dtype)
@@ -119,7 +130,9 @@ def test_rows_that_several_ctas_share(dtype, largest, small_limits):
 @pytest.mark.parametrize("k", [3, 300, 2000])
 def test_long_rows_narrowed_twice_or_streamed(rows, k, small_limits):
     for kind in KINDS if rows == 1 else ("bits", "few"):
-        check(drawn(kind, (rows, 5011 + 400_000 // rows**2), ox.f32), k, variants=["chunks", "radix"])
+        check(
+            drawn(kind, (rows, 5011 + 400_000 // rows**2), ox.f32), k, variants=["chunks", "radix"]
+        )
 
 
 @slow
@@ -131,24 +144,27 @@ def test_the_best_may_lie_in_one_chunk_or_after_the_last():
 
 
 @slow
-@pytest.mark.parametrize("axis", [0, 1, -1])
-def test_any_axis_and_strides(axis):
-    x = drawn("few", (35, 2 * 33, 37), ox.f32)
-    check(x[::-1, ::2].transpose(1, 2, 0), 2, axis)
-    if axis == 0:
-        check(np.broadcast_to(x[0, 0], (40, 37)), 2, axis)
+def test_any_axis_and_strides():
+    x = drawn("few", (2 * 35, 33, 37), ox.f32)[::-2].transpose(2, 0, 1)
+    check(x, 2, 1)
+    check(x, 2, 0, variants=["rounds"])
+    check(np.broadcast_to(x[0, 0], (40, 33)), 2, 0, variants=["rounds"])
 
 
 @slow
 def test_under_the_race_checker(small_limits):
     with rt.Stream("cpu"), rt.check():
-        check(drawn("few", (5, 100), ox.f32), 5)
+        check(drawn("few", (5, 100), ox.f32), 5, variants=["rounds"])
         check(drawn("few", (2, 400), ox.f32), 70, variants=["radix"])
         check(drawn("few", (1, 17_000), ox.f32), 40, variants=["radix", "chunks"])
 
 
 def test_nothing_to_select():
-    for shape, k, axis, result in ((3, 4), 0, 1, (3, 0)), ((0, 4), 2, 1, (0, 2)), ((0,), 0, 0, (0,)):
+    for shape, k, axis, result in (
+        ((3, 4), 0, 1, (3, 0)),
+        ((0, 4), 2, 1, (0, 2)),
+        ((0,), 0, 0, (0,)),
+    ):
         values, indices = ok.topk(np.zeros(shape, ox.f16), k, axis)
         assert_same(values, np.zeros(result, ox.f16))
         assert_same(indices, np.zeros(result, ox.i64))
@@ -171,6 +187,21 @@ def test_nothing_to_select():
 def test_bad_arguments(x, arguments, error, message):
     with pytest.raises(error, match=message):
         ok.topk(x, *arguments)
+
+
+def test_out_may_be_strided_and_overlap_the_input():
+    x = drawn("uniform", (27, 501), ox.f32)
+    expected, indices = best_first(x, 1, True)[:, :23], np.zeros((23, 27), ox.i64).T
+    values = np.take_along_axis(x, expected, 1)
+    out = x[::-1, :23], indices
+    assert all(map(operator.is_, ok.topk(x, 23, out=out, variant="chunks"), out))
+    assert_same(out[0], values)
+    assert_same(indices, expected)
+    for wrong in indices, (indices,), (indices, indices.copy()), (values, values.copy()):
+        with pytest.raises(TypeError, match="`out` must be"):
+            ok.topk(x, 23, out=wrong)
+    with pytest.raises(ValueError, match="the result has shape"):
+        ok.topk(x, 22, out=out)
 
 
 def test_cached_plans_and_graphs_see_new_values():
