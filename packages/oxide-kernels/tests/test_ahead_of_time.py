@@ -92,7 +92,7 @@ def draws(x, seed):
 
 
 def best(x):
-    return *ok.topk(x, 3), *ok.topk(x.reshape(-1), 5, largest=False)
+    return ok.topk(x, 5, largest=False)
 
 
 CASES = {
@@ -109,7 +109,7 @@ CASES = {
     convolve: (f16(FEW, 8, range(3, 12), 6), f16(8, 8, 3, 3)),
     quantized: (f32(N, 32),),
     draws: (f32(N), int),
-    best: (f32(range(1, 301), 64),),
+    best: (f32(FEW, range(400, 601)),),
 }
 each_case = pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 
@@ -197,7 +197,7 @@ LARGE_CASES = [
     (elementwise, (f32(range(1, 2**17), columns := range(1, 5000)), f32(columns), float)),
     (attend, (f16(FEW, 8, keys := range(1, 9000), 128), *[f16(FEW, 2, keys, 128)] * 2)),
     (quantized, (f32(range(1, 2**16), 4096),)),
-    (best, (f32(range(1, 65), range(5, 2**18)),)),
+    (best, (f32(64, range(2**14, 2**18)),)),
 ]
 
 

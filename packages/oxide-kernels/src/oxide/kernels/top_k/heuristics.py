@@ -204,7 +204,7 @@ def _most_held(x: rt.ArrayView) -> int:
 
 
 class _RadixLayout(NamedTuple):
-    """A row has `splits` CTAs of `threads`, which each take `tiles`, or hold all if that is None."""
+    """A row has `splits` CTAs of `threads`, each with `tiles`, or with None if it holds all."""
 
     threads: int
     splits: int

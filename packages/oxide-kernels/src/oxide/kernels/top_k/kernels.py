@@ -228,8 +228,8 @@ def select_by_radix(
             (radix_key(row[locate(int(staged[slot]))], largest), staged[slot]) if slot < k else last
             for slot in slots
         ]
-        items = MergeSort(last, sorted_items, False).sort(items, ox.block.rank, k, k)
-        positions = [locate(int(items[n][1])) if slots[n] < k else 0 for n in range(sorted_items)]
+        ranked = MergeSort(last, sorted_items, False).sort(items, ox.block.rank, k, k)
+        positions = [locate(int(ranked[n][1])) if slots[n] < k else 0 for n in range(sorted_items)]
         ox.block.sync()
         for slot, position in ox.unroll(zip(slots, positions, strict=True)):
             if slot < k:
