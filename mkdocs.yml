@@ -109,6 +109,7 @@ nav:
       - grouped-matmul.md
       - reductions.md
       - scans.md
+      - selection.md
       - topk.md
       - attention.md
       - norms.md

@@ -355,6 +355,16 @@ def test_each_segmented_reduction_passes_the_harness(load, untimed):
         assert (results[0]["baseline"]["name"], failures) == ("copy", [])
 
 
+@pytest.mark.slow
+@pytest.mark.torch
+def test_each_selection_passes_the_harness(load, monkeypatch, untimed):
+    bench = load("bench_select")
+    monkeypatch.setattr(bench.cub, "bind", lambda _, x, out, count: lambda: out.copy_(x[x > 0]))
+    for case in bench.CASES:
+        results, failures = untimed(lambda case=case: case(size=2048))
+        assert ("PyTorch" in [each["baseline"]["name"] for each in results], failures) == (True, [])
+
+
 class ModelledWorker:
     """Stands for a worker on a GPU whose kernels take the time that the model gives for `costs`."""
 

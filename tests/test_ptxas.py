@@ -184,6 +184,20 @@ def test_attention_a_convolution_a_norm_and_quantisation(assemble_calls, target)
         assert "Potential Performance Loss" not in report
 
 
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a"])
+def test_compaction_a_gather_and_a_search(assemble_calls, target):
+    x = rt.placeholder((2**12, 2**12), F32)
+
+    def calls():
+        ok.select(lambda v: v > 0, x)
+        ok.take(x, ok.searchsorted(x[0], x[1]), 0)
+
+    reports = assemble_calls(calls, target)
+    assert len(reports) == 4
+    for report in reports:
+        assert_in_registers(report)
+
+
 def test_the_rescaling_of_rare_rows_costs_the_norms_no_spill(assemble_calls):
     x = rt.placeholder((2, 4096), F32)
     reports = assemble_calls(lambda: (ok.rms_norm(x, x[0]), ok.layer_norm(x, x[0], x[1])), "sm_90a")

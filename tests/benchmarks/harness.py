@@ -58,6 +58,7 @@ class Case:
     seconds: float = SECONDS
     repeatable: bool = True  # False where float atomics make the bits vary.
     device_only: bool = False  # The GPU's time counts even if a call takes longer to return.
+    allocates: bool = False  # Oxide gives its result, and so is timed without a copy to `out`.
     group: str = ""  # The tables report each group apart.
 
 
@@ -72,7 +73,7 @@ def compile_case(make_case: Callable[[], Case]) -> None:
     """Run each contender, so that all is compiled and loaded. `measure` reports any failure."""
     case = _with_reference(make_case())
     torch.cuda.empty_cache()  # The reference's temporaries.
-    own = Baseline("Oxide", case.oxide, None)
+    own = Baseline("Oxide", case.oxide, None, allocates=case.allocates)
     for contender in (own, *(baseline for baseline in case.baselines if not baseline.tunes)):
         with contextlib.suppress(WrongResultError):
             _check_baseline(case, contender)
@@ -86,7 +87,8 @@ def measure(make_case: Callable[[], Case], on_failure: Callable[[Exception], Non
     Raises WrongResultError if Oxide's output is wrong, or if its bits differ on a rerun.
     """
     case, kept = _with_reference(make_case()), []
-    first_bits = _bits(_check(case, "Oxide", case.oxide, case.expected))
+    own = partial(_copied, case.out, case.oxide) if case.allocates else case.oxide
+    first_bits = _bits(_check(case, "Oxide", own, case.expected))
     for at, baseline in enumerate(case.baselines):
         try:
             _check_baseline(case, baseline, first_bits)
@@ -109,7 +111,7 @@ def measure(make_case: Callable[[], Case], on_failure: Callable[[Exception], Non
     ours, *theirs = interleave(calls, case.seconds, filler.sum)
 
     # Checking again after the timing also catches state that back-to-back calls leave behind.
-    last_bits = _bits(_check(case, "Oxide", case.oxide, case.expected))
+    last_bits = _bits(_check(case, "Oxide", own, case.expected))
     if case.repeatable and not torch.equal(first_bits, last_bits):
         raise WrongResultError(f"{case.name}: Oxide gave different bits on a rerun")
     return [

@@ -31,17 +31,22 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "nonzero",
     "prod",
     "quantize",
     "random",
     "reduce",
     "rms_norm",
     "scan",
+    "searchsorted",
     "segmented_reduce",
+    "select",
     "softmax",
     "sort",
     "sum",
+    "take",
     "topk",
+    "unique",
     "var",
     "variants",
 ]
@@ -61,6 +66,7 @@ _IMPORTED_ON_USE = {
         *("min", "prod", "reduce", "segmented_reduce", "sum", "var"),
     ),
     "scan.api": ("cumprod", "cumsum", "scan"),
+    "selection.api": ("nonzero", "searchsorted", "select", "take", "unique"),
     "sorting.api": ("argsort", "sort"),
     "top_k.api": ("topk",),
 }
@@ -91,6 +97,7 @@ if TYPE_CHECKING:
         var,
     )
     from oxide.kernels.scan.api import cumprod, cumsum, scan
+    from oxide.kernels.selection.api import nonzero, searchsorted, select, take, unique
     from oxide.kernels.sorting.api import argsort, sort
     from oxide.kernels.top_k.api import topk
 else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import oxide.runtime as rt
 from oxide.kernels.dispatch import plan_cache
@@ -32,6 +32,7 @@ from oxide.kernels.dispatch.plan import (
     is_same,
 )
 
+T = TypeVar("T")
 Views = Sequence[rt.ArrayView]
 
 _SURELY_NARROW = 2**30
@@ -280,7 +281,7 @@ class _Frame:
                 raise ValueError(f"`out` has arrays of shapes {self.outs[0].shape} and {out.shape}")
             if out.shape != shape and not (candidates.is_elementwise and _fills(shape, out.shape)):
                 raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
-        return _Selection(device, candidates, _chosen(candidates, name), self._length is not None)
+        return _Selection(device, candidates, chosen(candidates.variants, name), self._length is not None)
 
     def append(self, selection: _Selection, plan: Plan) -> list[Any]:
         """Append the call to a dry run's `plan`, and give placeholders for its outputs."""
@@ -373,8 +374,8 @@ def _fills(shape: Shape, whole: Shape) -> bool:
     return len(shape) <= len(whole) and all(length in (1, wanted) for length, wanted in pairs)
 
 
-def _chosen(candidates: Candidates, name: str | None) -> Variant:
-    known = candidates.variants
+def chosen(known: Mapping[str, T], name: str | None) -> T:
+    """The variant that a call has named, or else the first."""
     if name is _LIST_VARIANTS:
         raise _Listed(*known)
     if name is None:

@@ -1,0 +1,1 @@
+"""Stream compaction, gathers and binary search."""
