@@ -38,7 +38,11 @@ def test_take_of_rows_in_vectors(threads, monkeypatch):
 @pytest.mark.parametrize("dtype", [*REALS, ox.c64, ox.c128, [("id", "i2"), ("mass", "f8")]])
 def test_take_keeps_the_bits_of_any_element(dtype):
     dtype = np.dtype(dtype)
-    x = np.random.default_rng(0).integers(0, 2 if dtype.kind == "b" else 256, (5, 16 * dtype.itemsize), ox.u8).view(dtype)
+    x = (
+        np.random.default_rng(0)
+        .integers(0, 2 if dtype.kind == "b" else 256, (5, 16 * dtype.itemsize), ox.u8)
+        .view(dtype)
+    )
     for axis in None, 0:
         assert_same_bits(ok.take(x, [4, -1, 0, 2], axis), np.take(x, [4, -1, 0, 2], axis))
 
@@ -133,4 +137,8 @@ def test_large_inputs():
     assert_same(ok.take(x, places - 1), x[places - 1])
     long = rt.zeros(2**31 + 9, ox.u8)
     long[-4:] = 1
-    assert ok.searchsorted(long, np.array([0, 1, 2], ox.u8)).to_numpy().tolist() == [0, 2**31 + 5, 2**31 + 9]
+    assert ok.searchsorted(long, np.array([0, 1, 2], ox.u8)).to_numpy().tolist() == [
+        0,
+        2**31 + 5,
+        2**31 + 9,
+    ]

@@ -281,7 +281,9 @@ class _Frame:
                 raise ValueError(f"`out` has arrays of shapes {self.outs[0].shape} and {out.shape}")
             if out.shape != shape and not (candidates.is_elementwise and _fills(shape, out.shape)):
                 raise ValueError(f"`out` has shape {out.shape}, but the result has shape {shape}")
-        return _Selection(device, candidates, chosen(candidates.variants, name), self._length is not None)
+        return _Selection(
+            device, candidates, chosen(candidates.variants, name), self._length is not None
+        )
 
     def append(self, selection: _Selection, plan: Plan) -> list[Any]:
         """Append the call to a dry run's `plan`, and give placeholders for its outputs."""

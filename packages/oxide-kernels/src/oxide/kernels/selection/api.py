@@ -128,7 +128,9 @@ def _compacted(kind: Kind, x: Any, is_sampled: bool, *custom: Predicate) -> tupl
     """Each output of a compaction, with room from a sample or else for every element."""
     capacity = size = math.prod(x.shape)
     if is_sampled and size:
-        counted = call(_plan_sample, {"x": x}, None, None, kind, custom=custom, require=require_number)
+        counted = call(
+            _plan_sample, {"x": x}, None, None, kind, custom=custom, require=require_number
+        )
         hits = read(counted, assumed=SAMPLE_THREADS // 2).tolist()
         capacity = heuristics.capacity(size, sum(hits), len(hits) * SAMPLE_THREADS)
     is_first = True
@@ -222,7 +224,11 @@ def _plan_take(
     if axis is not None:
         axis = normalize_axis_index(axis, max(x.ndim, 1))
         if x.ndim > 1:
-            shape, length, along = (*x.shape[:axis], *shape, *x.shape[axis + 1 :]), x.shape[axis], axis
+            shape, length, along = (
+                (*x.shape[:axis], *shape, *x.shape[axis + 1 :]),
+                x.shape[axis],
+                axis,
+            )
     if not length and all(shape):
         raise IndexError("cannot take an element from an axis of length 0")
     variant = partial(heuristics.launch_gather, axis=along)
