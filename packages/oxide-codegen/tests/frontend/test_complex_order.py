@@ -32,3 +32,7 @@ def test_every_pair_of_edge_values():
 def test_with_python_and_real_numbers():
     agrees(lambda a, b: (np.less(a, b), np.maximum(a, b)), (1j, 2j), (ox.f32(0), 1j), (2 - 1j, 2))
     assert "np.less" in refusal(lambda a, b: a < b, 1j, 2j).hint
+
+
+def test_a_complex_number_has_an_itemsize():
+    agrees(lambda z: z.itemsize, (ox.c64(1j),), (ox.c128(1j),))

@@ -79,7 +79,7 @@ def _ldexp(mantissa: Number, exponent: Number) -> Number:
 def float_product(
     device: rt.DeviceInfo | None, term: DType, operand: Callable[[Element], Number] | None = None
 ) -> Monoid:
-    """The product of each element, or of `operand` of it, once that is cast to the float `term`.
+    """The product of each element, or of `operand` of it, once that is cast to `term`.
 
     Plain multiplication is not right in every order. A partial product can overflow or underflow
     although the whole does not, and a tree over numbers near 1 rounds every pair the same way, so
@@ -87,6 +87,8 @@ def float_product(
 
     A scan gives its `device`, since it gains from f64 where that is fast. A reduction does not.
     """
+    if term.kind == "c":
+        return ComplexProduct((ox.c128(1), ox.i64(0)), term, operand)
     real = accumulator_dtype(term).type
     if real is ox.f32 and device is not None and device.arch in _FAST_F64:
         return WideProduct((ox.f64(1), ox.i64(0)), term, operand)
@@ -170,3 +172,31 @@ class DoubleWordProduct(_Product):
 
     def finish(self, partial: Partial) -> tuple[Number, ...]:
         return (_ldexp(partial[0], partial[2]),)
+
+
+@dataclass(frozen=True)
+class ComplexProduct(_Product):
+    """A partial is a c128 times two to the power of an i64, which both of its parts share.
+
+    As in `WideProduct`, a few factors of c64 need no exponent of their own.
+    """
+
+    def lift(self, element: Element) -> Partial:
+        partial = self._factor(element), ox.i64(0)
+        return partial if self.term == ox.c64 else self.normalise(partial)
+
+    def extend(self, earlier: Partial, later: Partial) -> Partial:
+        return earlier[0] * later[0], earlier[1] + later[1]
+
+    def normalise(self, partial: Partial) -> Partial:
+        z, most = partial[0], _ENCODINGS[ox.f64].bias - 1
+        shift = np.clip(max(exponent_of(z.real), exponent_of(z.imag)), -most, most)
+        scale = two_to_the(-shift, ox.f64)
+        return ox.c128(z.real * scale, z.imag * scale), partial[1] + ox.i64(shift)
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return self.normalise(self.extend(earlier, later))
+
+    def finish(self, partial: Partial) -> tuple[Number, ...]:
+        z, exponent = partial
+        return (self.term.type(_ldexp(z.real, exponent), _ldexp(z.imag, exponent)),)

@@ -147,7 +147,8 @@ class Arithmetic(Monoid):
     accepts_padding = True
 
     def lift(self, element: Element) -> Partial:
-        return (type(self.identity[0])(self.term.type(element[0])),)
+        number = element[0] != 0 if self.term.kind == "b" else element[0]
+        return (type(self.identity[0])(self.term.type(number)),)
 
     def combine(self, earlier: Partial, later: Partial) -> Partial:
         return (self.op(earlier[0], later[0]),)

@@ -17,7 +17,7 @@ _WORD_BYTES, _WORD_BITS = 4, 32
 
 def count_words(monoid: Monoid) -> int:
     """The words in one status, which is also the registers that a partial takes."""
-    return sum(2 if field.itemsize > _WORD_BYTES else 1 for field in monoid.identity)
+    return sum(max(field.itemsize // _WORD_BYTES, 1) for field in monoid.identity)
 
 
 def clear(statuses: ox.Mut) -> None:
@@ -51,6 +51,8 @@ def wait_for(
 
 
 def _words(field: Number) -> list[Number]:
+    if isinstance(field, np.complexfloating):
+        return _words(field.real) + _words(field.imag)
     if field.itemsize < _WORD_BYTES:
         return [ox.u32(field)]
     if field.itemsize == _WORD_BYTES:
@@ -59,11 +61,15 @@ def _words(field: Number) -> list[Number]:
 
 
 def _partial(words: list[Number], monoid: Monoid) -> Partial:
-    fields = []
-    for like in ox.unroll(monoid.identity):
-        bits = words.pop(0)
-        if like.itemsize > _WORD_BYTES:
-            bits = ox.u64(words.pop(0)) << _WORD_BITS | ox.u64(bits)
-        dtype = np.dtype(type(like))
-        fields.append(dtype.type(bits) if like.itemsize < _WORD_BYTES else bits.view(dtype))
-    return tuple(fields)
+    return tuple([_field(words, like) for like in monoid.identity])
+
+
+def _field(words: list[Number], like: Number) -> Number:
+    """Takes its words from the start of the list."""
+    if isinstance(like, np.complexfloating):
+        return type(like)(_field(words, like.real), _field(words, like.imag))
+    bits = words.pop(0)
+    if like.itemsize > _WORD_BYTES:
+        bits = ox.u64(words.pop(0)) << _WORD_BITS | ox.u64(bits)
+    dtype = np.dtype(type(like))
+    return dtype.type(bits) if like.itemsize < _WORD_BYTES else bits.view(dtype)

@@ -22,7 +22,7 @@ from oxide.kernels.dispatch.dtypes import DType
 
 Transform = Callable[[Any], Any]
 
-_NUMBERS = (int, float, np.generic)
+_NUMBERS = (int, float, complex, np.generic)
 _MISFIT = "`op` and `transform` must give the structure of `identity`"
 _SUMS = operator.add, np.add, lambda a, b: a + b, lambda a, b: b + a
 _PRODUCTS = operator.mul, np.multiply, lambda a, b: a * b, lambda a, b: b * a
@@ -142,10 +142,11 @@ def user_monoid(
     if out is not None and value.size > 1:
         raise TypeError(f"`out` is one array, but `identity` has {value.size} numbers")
     results = _result_dtypes(op, identity, operand, [x.dtype for x in inputs], out)
+    dtypes.require_imaginary_part(results[0], out, "out")
     pairs = zip(results, value.flatten(identity), strict=True)
     partial = tuple(_accumulator(dtype).type(number) for dtype, number in pairs)
     is_one = isinstance(identity, _NUMBERS) and bool(identity == 1)
-    if is_one and _is_one_of(op, _PRODUCTS) and dtypes.is_float(results[0]):
+    if is_one and _is_one_of(op, _PRODUCTS) and dtypes.is_inexact(results[0]):
         return float_product(device, partial[0].dtype, operand), results
     # Only on numbers: a class of the user's may give these operators any meaning.
     commutes = value.kind is None and any(op is known for known in _COMMUTATIVE)
@@ -207,10 +208,10 @@ def _result_dtypes(
         operands = _transformed(operand, value, sources)
     found = [_promoted(number, dtype) for number, dtype in zip(numbers, operands, strict=True)]
     for dtype in found:
-        dtypes.require_real(dtype, "identity")
+        dtypes.require_number(dtype, "identity")
     weak = [not isinstance(number, np.generic) for number in numbers]
     if value.kind is None and weak[0]:
-        if dtypes.is_float(found[0]) and out is not None and dtypes.is_float(out):
+        if dtypes.is_inexact(found[0]) and out is not None and dtypes.is_inexact(out):
             return [dtypes.common_dtype(found[0], out)]
         if found[0].kind != "b" and _is_one_of(op, _SUMS + _PRODUCTS):
             # These wrap the same in a narrow `out` as they would on their way into it.
@@ -222,7 +223,11 @@ def _result_dtypes(
 def _promoted(number: Number, operand: DType) -> DType:
     if isinstance(number, np.generic):
         return number.dtype
-    if isinstance(number, float) and not dtypes.is_float(operand):
+    if isinstance(number, complex):
+        return dtypes.common_dtype(
+            operand, np.dtype(ox.c64 if dtypes.is_inexact(operand) else complex)
+        )
+    if isinstance(number, float) and not dtypes.is_inexact(operand):
         return np.dtype(ox.f64)
     return np.dtype(ox.i64) if operand.kind == "b" and not isinstance(number, bool) else operand
 
@@ -259,7 +264,7 @@ def _widened(
 
     So a maximum keeps the dtype of its operands, and a sum gets 64 bits.
     """
-    free = [n for n, dtype in enumerate(found) if weak[n] and not dtypes.is_float(dtype)]
+    free = [n for n, dtype in enumerate(found) if weak[n] and not dtypes.is_inexact(dtype)]
     if not free:
         return found
 
@@ -272,14 +277,14 @@ def _widened(
     given = ox.result_type(results, *both)
     if given is None or len(given) != value.size:  # The launch will report it.
         return found
-    sinks = tuple(np.zeros((), ox.f64) for _ in found)
+    sinks = tuple(np.zeros((), ox.c128) for _ in found)
     wrapping = _store_results.compile(results, [d.type(1) for d in both], sinks).wrapping_dtypes
     # One field can feed another, so all are widened if any needs it.
     grows = any(found[n] in wrapping or not np.can_cast(given[n], found[n]) for n in free)
     widened = list(found)
     for n in free:
-        if dtypes.is_float(given[n]):
-            widened[n] = np.dtype(ox.f64)
+        if dtypes.is_inexact(given[n]):
+            widened[n] = np.dtype(ox.c128 if given[n].kind == "c" else ox.f64)
         elif grows and found[n].itemsize < 8 and not found[n].kind == given[n].kind == "b":
             widened[n] = np.dtype(ox.i64)
     return widened
@@ -291,7 +296,7 @@ def _store_results(
 ) -> None:
     """Compiled but never launched. The stores keep the arithmetic of `function` alive."""
     for sink, number in ox.unroll(zip(sinks, function(*numbers), strict=True)):
-        sink[()] = ox.f64(number)
+        sink[()] = ox.c128(number)
 
 
 def _numbers_in(value: Structure, result: Any) -> tuple[Any, ...]:

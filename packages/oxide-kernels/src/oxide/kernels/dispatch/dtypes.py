@@ -38,6 +38,10 @@ def is_float(dtype: DType) -> bool:
     return dtype in _FLOATS
 
 
+def is_inexact(dtype: DType) -> bool:
+    return dtype in _FLOATS or dtype.kind == "c"
+
+
 def is_real(dtype: DType) -> bool:
     return dtype.kind in "biu" or dtype in _FLOATS
 
@@ -83,13 +87,21 @@ def named_dtype(asked: Any, name: str, require: DTypeCheck = require_real) -> DT
     return dtype
 
 
+def require_imaginary_part(source: DType, target: DType | None, name: str) -> None:
+    """Refuse a cast that would drop it, where NumPy only warns."""
+    if source.kind == "c" and target is not None and target.kind != "c":
+        raise TypeError(f"`{name}` must be complex to hold a {source}, not {target}")
+
+
 def total_dtype(source: DType, asked: Any, out: DType | None) -> DType:
     """The dtype that NumPy's `sum` and `cumsum` convert each element to, and return."""
     if asked is not None:
-        return named_dtype(asked, "dtype")
+        dtype = named_dtype(asked, "dtype", require_number)
+        require_imaginary_part(source, dtype, "dtype")
+        return dtype
     if out is not None:
         return source if out == source else common_dtype(source, out)
-    return source if is_float(source) else np.dtype(ox.u64 if source.kind == "u" else ox.i64)
+    return source if is_inexact(source) else np.dtype(ox.u64 if source.kind == "u" else ox.i64)
 
 
 def common_dtype(a: DType, b: DType) -> DType:

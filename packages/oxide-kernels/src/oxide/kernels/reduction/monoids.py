@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import oxide.lang as ox
-from oxide.kernels.collective.monoid import Element, Fragment, Monoid, Partial, Total
+from oxide.kernels.collective.monoid import Element, Fragment, Monoid, Operator, Partial, Total
 from oxide.kernels.collective.tiles import Number
 from oxide.kernels.dispatch.dtypes import DType
 
@@ -110,6 +110,38 @@ class Variance(Monoid):
 def _scaled(squares: Number) -> Number:
     """An M2 in either form, divided by `_HEADROOM`."""
     return -squares if squares < 0 else squares * (1 / _HEADROOM)
+
+
+@dataclass(frozen=True)
+class ComplexParts(Monoid):
+    """A monoid of real numbers, on each part of complex ones. A partial is the two, joined."""
+
+    identity: Partial
+    inner: Monoid
+    result: Operator
+    """Makes the result of the two parts' results."""
+
+    @property
+    def is_commutative(self) -> bool:
+        return self.inner.is_commutative
+
+    def fold(self, fragment: Fragment) -> Partial:
+        (vectors,), (_, valid, first, stride) = fragment.inputs, fragment
+        reals = [[z.real for z in vector] for vector in vectors]
+        imaginaries = [[z.imag for z in vector] for vector in vectors]
+        real, imaginary = (Fragment([part], valid, first, stride) for part in (reals, imaginaries))
+        return (*self.inner.fold(real), *self.inner.fold(imaginary))
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        real, imaginary = map(self.inner.combine, self._halves(earlier), self._halves(later))
+        return (*real, *imaginary)
+
+    def finish(self, partial: Partial) -> tuple[Number, ...]:
+        (real,), (imaginary,) = map(self.inner.finish, self._halves(partial))
+        return (self.result(real, imaginary),)
+
+    def _halves(self, partial: Partial) -> tuple[Partial, Partial]:
+        return partial[: len(partial) // 2], partial[len(partial) // 2 :]
 
 
 @dataclass(frozen=True)

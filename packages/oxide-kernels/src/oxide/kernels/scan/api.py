@@ -18,11 +18,20 @@ from oxide.kernels.collective.user_operators import (
     require_functions,
     user_monoid,
 )
-from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype, is_float, total_dtype
+from oxide.kernels.dispatch.dtypes import (
+    DType,
+    accumulator_dtype,
+    is_inexact,
+    require_imaginary_part,
+    require_number,
+    total_dtype,
+)
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.operands import one_axis
 from oxide.kernels.dispatch.plan import Candidates, Plan
 from oxide.kernels.scan.heuristics import VARIANTS, Problem, launch_scan
+
+_call = partial(call, cooperative=True, require=require_number)
 
 
 def cumsum(
@@ -41,10 +50,10 @@ def cumsum(
     Raises:
         AxisError: The axis is out of range.
         ValueError: `out` has the wrong shape or cannot be written, or there is no such variant.
-        TypeError: A dtype is not real, or the axis is not an integer.
+        TypeError: A real `dtype` or `out` would get complex numbers, or the axis is no integer.
     """
     options = operator.add, one_axis(axis), dtype
-    return call(_plan_arithmetic, {"x": x}, out, variant, *options, cooperative=True)
+    return _call(_plan_arithmetic, {"x": x}, out, variant, *options)
 
 
 def cumprod(
@@ -61,7 +70,7 @@ def cumprod(
     ones did. The arguments and the result are those of `cumsum`, and it raises the same.
     """
     options = operator.mul, one_axis(axis), dtype
-    return call(_plan_arithmetic, {"x": x}, out, variant, *options, cooperative=True)
+    return _call(_plan_arithmetic, {"x": x}, out, variant, *options)
 
 
 def scan(
@@ -86,8 +95,8 @@ def scan(
     Raises:
         AxisError: The axis is out of range.
         ValueError: The shapes differ, `out` cannot be written, or there is no such variant.
-        TypeError: A dtype is not real, a function is not callable, or `identity` does not have the
-            structure of the operands, or has several numbers where there is an `out`.
+        TypeError: A function is not callable, `identity` does not have the structure of the
+            operands, or `out` cannot hold the result: it is several arrays, or complex.
         OverflowError: `identity` does not fit its dtype.
         CompileError: `op` or `transform` cannot be compiled.
     """
@@ -95,7 +104,7 @@ def scan(
     arrays, element = arrays_of(x)
     options = element, one_axis(axis), bool(exclusive), bool(reverse)
     custom = op, transform, identity
-    result = call(_plan_custom, arrays, out, variant, *options, custom=custom, cooperative=True)
+    result = _call(_plan_custom, arrays, out, variant, *options, custom=custom)
     return result if out is not None else like_identity(identity, result)
 
 
@@ -108,7 +117,8 @@ class _RunningTotal(Arithmetic):
     @property
     def identity(self) -> Partial:
         # Adding -0.0 changes nothing, not even the sign of a zero.
-        return (self.accumulator.type(-0.0 if self.op is operator.add else 1),)
+        zero = complex(-0.0, -0.0) if self.accumulator.kind == "c" else -0.0
+        return (self.accumulator.type(zero if self.op is operator.add else 1),)
 
 
 def _plan_arithmetic(
@@ -120,7 +130,8 @@ def _plan_arithmetic(
     asked: Any,
 ) -> Candidates:
     dtype = total_dtype(inputs[0].dtype, asked, out)
-    if op is operator.mul and is_float(dtype):
+    require_imaginary_part(dtype, out, "out")
+    if op is operator.mul and is_inexact(dtype):
         return _candidates(float_product(device, dtype), inputs, [dtype], axis)
     return _candidates(_RunningTotal(op, dtype, accumulator_dtype(dtype)), inputs, [dtype], axis)
 

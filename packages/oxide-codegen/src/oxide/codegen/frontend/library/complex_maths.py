@@ -305,6 +305,7 @@ for _kind, _cls in COMPLEX_TYPES.items():
     handles(_cls)(partial(_construct, _kind))
     METHODS[_cls, "conjugate"] = lambda z: make(z.real, -z.imag)
 attribute(np.complexfloating, "dtype")(lambda cx, z: np.dtype(python_type(z)))
+attribute(np.complexfloating, "itemsize")(lambda cx, z: np.dtype(python_type(z)).itemsize)
 
 
 def _complex(number: Any) -> Any:
