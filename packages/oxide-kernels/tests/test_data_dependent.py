@@ -55,6 +55,12 @@ def test_a_new_length_takes_the_fast_path_of_the_first(monkeypatch):
     assert planned == [(BOUND,)]
 
 
+def test_a_length_that_fails_a_shape_guard_is_checked_by_the_kernel():
+    start(rt.asarray(with_greatest(300)))
+    with pytest.raises(IndexError):
+        start(rt.full(BOUND, BOUND + 9, "i4")).to_numpy()
+
+
 @pytest.mark.parametrize("put", [np.asarray, rt.asarray, list])
 def test_lengths_on_the_host_and_under_the_checker(put):
     for length in 5, 0, 9:

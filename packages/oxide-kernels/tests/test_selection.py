@@ -48,7 +48,8 @@ def check_all(x, variant, put=np.asarray):
     assert_same(np.asarray(counted), counts)
 
 
-def test_a_first_call_of_each():
+@pytest.mark.slow
+def test_signed_zeros_and_nans():
     x = np.array([[3, -0.0, np.nan], [0.0, -np.nan, 3]], ox.f32)
     assert_same(ok.select(is_positive, x), np.array([3, 3], ox.f32))
     assert_same(ok.nonzero(x), np.nonzero(x))
