@@ -111,6 +111,7 @@ nav:
       - scans.md
       - selection.md
       - topk.md
+      - sorting.md
       - attention.md
       - norms.md
       - conv.md

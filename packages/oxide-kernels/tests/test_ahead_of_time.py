@@ -72,6 +72,10 @@ def lookups(table, x):
     return ok.take(table, ok.searchsorted(table[:2, 0], x), 0)
 
 
+def sorts(x):
+    return ok.sort(x, descending=True), ok.argsort(x, key=abs)
+
+
 def elementwise(x, row, gain):
     count = len(x)
     return ok.map(lambda a, b, k: (a * k + b, a / count), x, row, gain)
@@ -110,6 +114,7 @@ CASES = {
     segments: (f32(range(300, 50_000)), f32(N)),
     scans: (f32(N, 8),),
     lookups: (f32(range(3, 50), 8), f32(N)),
+    sorts: (f32(range(1, 50_000)),),
     elementwise: (f32(N, 20), f32(20), float),
     attend: (f16(FEW, 2, keys := range(1, 140), 64), *[f16(FEW, 1, keys, 64)] * 2),
     convolve: (f16(FEW, 8, range(3, 12), 6), f16(8, 8, 3, 3)),
@@ -152,7 +157,7 @@ def test_every_library_function_has_a_case():
     names = [*ok.__all__, *(f"random.{name}" for name in ok.random.__all__)]
     missing = {name for name in names if f"ok.{name}(" not in source}
     waiting = {"nonzero", "select", "unique"}
-    assert missing == {"Quantized", "random", "variants", *waiting}
+    assert missing == {"Quantized", "block_sort", "random", "variants", *waiting}
 
 
 @pytest.mark.slow

@@ -86,7 +86,7 @@ def _plan(
     length = shape[along or 0]
     if indices and out is not None and (out.kind not in "iu" or np.iinfo(out).max < length - 1):
         raise ValueError(f"an `out` of {out} cannot hold every index")
-    order = Order(x.dtype if key is None else _key_dtype(key, x.dtype), descending, key)
+    order = Order.of(x.dtype if key is None else _key_dtype(key, x.dtype), descending, key)
 
     def variant(method: Method, plan: Plan, x: rt.ArrayView, out: rt.ArrayView) -> None:
         method(plan, Problem(order, indices, x, out).along(along))

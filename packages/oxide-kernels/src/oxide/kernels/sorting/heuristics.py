@@ -15,16 +15,18 @@ import oxide.runtime as rt
 from oxide.kernels.dispatch.indexing import (
     FastDivmod32,
     FastUnravel,
+    cast,
     ceil_div,
     coalesced_shape,
     maximum,
     minimum,
+    round_up,
 )
 from oxide.kernels.dispatch.operands import flattened
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.sorting import look_back
 from oxide.kernels.sorting.keys import INDEX_BITS, Elements, HighHalves, Indices, Order
-from oxide.kernels.sorting.radix import RADIX, RadixConfig, TeamState, radix_kernel
+from oxide.kernels.sorting.radix import LOADS, RADIX, RadixConfig, TeamState, radix_kernel
 from oxide.kernels.sorting.rows import RowLayout, RowsConfig, rows_kernel
 
 # The merge sort
@@ -35,19 +37,17 @@ MERGE_THREAD_BYTES = 136
 """The registers that a thread's items may take."""
 
 # The radix sort
-RADIX_THREADS = 512
+RADIX_THREADS = 384
 """At least `RADIX`."""
 RADIX_CTAS_PER_SM = 2
-RADIX_THREAD_BYTES = 96
-"""The registers that a thread's items take."""
-SMALL_TILE_RATIO = 4
-"""Tiles are smaller by this factor where whole ones would leave multiprocessors idle."""
+MAX_TILE_BYTES = 64 * 1024
+MAX_TILE_ITEMS = 16 * 1024
 LOOK_BACK_WINDOW = 4
 
 MAX_ARGSORT_LENGTH = 2**INDEX_BITS
 
 _SPARE_BYTES = 1024
-"""Shared memory that the driver reserves for each CTA, and more than the collectives take."""
+"""Shared memory that the driver reserves for each CTA. The collectives take less than that."""
 _REGISTER_BYTES = 4
 
 
@@ -104,14 +104,14 @@ def methods(device: rt.DeviceInfo, order: Order, indices: bool, length: int) -> 
 
 def launch_sort(plan: Plan, x: rt.ArrayView, out: rt.ArrayView, descending: bool = False) -> None:
     """Sort along the last axis, for another family. The call must be cooperative."""
-    _by_default(plan, Problem(Order(x.dtype, descending), False, x, out))
+    _by_default(plan, Problem(Order.of(x.dtype, descending), False, x, out))
 
 
 def launch_argsort(
     plan: Plan, x: rt.ArrayView, out: rt.ArrayView, descending: bool = False
 ) -> None:
     """As `launch_sort`, but the i64 `out` gets the indices."""
-    _by_default(plan, Problem(Order(x.dtype, descending), True, x, out))
+    _by_default(plan, Problem(Order.of(x.dtype, descending), True, x, out))
 
 
 def _by_default(plan: Plan, problem: Problem) -> None:
@@ -164,11 +164,12 @@ def _by_radix(tries_atomics: bool, plan: Plan, problem: Problem) -> None:
 
     extras = [np.dtype(ox.u32)] * (indices and order.dtype.itemsize == 8)
     sizes = [dtype.itemsize for dtype in (out.dtype, *extras)]
-    items, ctas_per_sm = _radix_tile(plan.device, sizes, out.size)
-    length, ctas = problem.length, plan.device.sm_count * ctas_per_sm
-    tile = RADIX_THREADS * items
-    ctas = minimum(ctas, (2**look_back.COUNT_BITS - 1) // tile)
-    members = minimum(maximum(ctas // problem.rows, 1), ceil_div(length, tile))
+    capacity, ctas_per_sm = _radix_tile(plan.device, sum(sizes))
+    ctas = min(plan.device.sm_count * ctas_per_sm, (2**look_back.COUNT_BITS - 1) // capacity)
+    length, unit = problem.length, RADIX_THREADS * LOADS
+    members = minimum(maximum(ctas // problem.rows, 1), ceil_div(length, unit))
+    tile = minimum(round_up(ceil_div(length, members), unit), capacity)
+    members = minimum(members, ceil_div(length, tile))
     teams = minimum(problem.rows, ctas // members)
 
     free = out if work is out else flattened(out.transpose(np.argsort(out.strides)[::-1].tolist()))
@@ -183,26 +184,26 @@ def _by_radix(tries_atomics: bool, plan: Plan, problem: Problem) -> None:
         plan.workspace((teams, look_back.ROUNDS * members, RADIX), ox.u32),
     )
     offset = ox.u32 if length <= 2**32 else ox.u64
-    config = RadixConfig(items, LOOK_BACK_WINDOW, tries_atomics, offset)
+    config = RadixConfig(capacity, LOOK_BACK_WINDOW, tries_atomics, offset)
+    shared = state, cast(ox.u16, tile // (RADIX_THREADS // ox.warp.size)), config
     launch = radix_kernel(RADIX_THREADS, ctas_per_sm).configure(teams * members)
     halves = tuple(plan.workspace((teams, 2, length), dtype) for dtype in extras)
-    plan.launch(launch, codec, None if is_copied else x, work, spare, halves, state, config)
+    plan.launch(launch, codec, None if is_copied else x, work, spare, halves, *shared)
     if extras:
-        plan.launch(launch, HighHalves(order), None, work, spare, (), state, config)
+        plan.launch(launch, HighHalves(order), None, work, spare, (), *shared)
     if work is not out:
         plan.copy(work, out)
 
 
-def _radix_tile(device: rt.DeviceInfo, sizes: list[int], size: int) -> tuple[int, int]:
-    """The items for each thread, and the CTAs that fit a multiprocessor."""
-    fixed = (RADIX_THREADS // ox.warp.size + 2) * RADIX * _REGISTER_BYTES + 2 * _SPARE_BYTES
-    each = RADIX_THREADS * sum(sizes)
-    held = sum(max(itemsize, _REGISTER_BYTES) for itemsize in sizes)
-    items = min(RADIX_THREAD_BYTES // held, (device.max_shared_bytes - fixed) // each)
-    if size < device.sm_count * RADIX_THREADS * items:
-        items = ceil_div(items, SMALL_TILE_RATIO)
-    fitting = min(device.max_shared_bytes // (fixed + items * each), RADIX_CTAS_PER_SM)
-    return items, fitting
+def _radix_tile(device: rt.DeviceInfo, item_bytes: int) -> tuple[int, int]:
+    """The most items in a tile, and the CTAs that fit a multiprocessor."""
+    fixed = (RADIX_THREADS // ox.warp.size + 2) * RADIX * _REGISTER_BYTES + _SPARE_BYTES
+    unit = RADIX_THREADS * LOADS
+    room = min(MAX_TILE_BYTES, device.max_shared_bytes - fixed)
+    capacity = min(room // item_bytes, MAX_TILE_ITEMS)
+    capacity -= capacity % (unit if capacity > unit else RADIX_THREADS)
+    fitting = device.max_shared_bytes // (fixed + capacity * item_bytes + _SPARE_BYTES)
+    return capacity, max(min(fitting, RADIX_CTAS_PER_SM), 1)
 
 
 def _is_contiguous(x: rt.ArrayView) -> bool:

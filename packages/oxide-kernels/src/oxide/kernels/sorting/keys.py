@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import oxide.lang as ox
 from oxide.kernels.collective.ordering import is_float, radix_key, raw_bits
@@ -19,8 +20,19 @@ class Order:
     """By the elements themselves, or by what `key` gives for each. Either is of `dtype`."""
 
     dtype: DType
-    descending: bool = False
-    key: Callable[[Number], Number] | None = None
+    direction: Literal["ascending", "descending"]
+    """A string is a constant in a kernel, where a bool would be tested in each comparison."""
+    key: Callable[[Number], Number] | None
+
+    @staticmethod
+    def of(
+        dtype: DType, descending: bool, key: Callable[[Number], Number] | None = None
+    ) -> "Order":
+        return Order(dtype, "descending" if descending else "ascending", key)
+
+    @property
+    def descending(self) -> bool:
+        return self.direction == "descending"
 
     def number(self, element: Number) -> Number:
         return element if self.key is None else self.dtype.type(self.key(element))

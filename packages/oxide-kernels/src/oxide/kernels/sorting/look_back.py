@@ -23,16 +23,17 @@ class LookBack:
     """One thread's view of one digit's statuses, which start as zeros: `ROUNDS` for each member."""
 
     def __init__(self, statuses: ox.Mut, member: int, window: int) -> None:
-        self.statuses, self.member, self.window = statuses, member, window
-        self.members = len(statuses) // ROUNDS
+        self.statuses, self.member, self.window = statuses, ox.i32(member), window
+        self.members = ox.u32(len(statuses) // ROUNDS)
 
-    def publish(self, turn: int, count: ox.u32, is_inclusive: bool) -> None:
+    def publish(self, turn: ox.u32, count: ox.u32, is_inclusive: bool) -> None:
         """`turn` counts the rounds of the whole launch, from 1."""
         word = _tag(turn) | count & _COUNT | (_INCLUSIVE if is_inclusive else ox.u32(0))
-        ox.atomic.store(self.statuses, turn % ROUNDS * self.members + self.member, word)
+        ox.atomic.store(self.statuses, int(turn % ROUNDS * self.members + self.member), word)
 
-    def before(self, turn: int, known: int) -> int:
-        """The count in the tiles before this round's, given that through this CTA's last tile.
+    def since(self, turn: ox.u32, known: ox.u32) -> ox.u32:
+        """The count in the tiles between this CTA's last and this round's. `known` has the low bits
+        of the count through that last tile.
 
         `window` statuses are loaded at once, since tiles finish many times faster than one load.
         """
@@ -53,8 +54,8 @@ class LookBack:
                 is_done |= is_ready & bool(word & _INCLUSIVE)
                 goes_on = is_ready & (not is_done)
             if is_done:
-                return known + int(total - ox.u32(ox.i64(known)) & _COUNT)
+                return total - known & _COUNT
 
 
-def _tag(turn: int) -> ox.u32:
-    return ox.u32(ox.i64(turn)) << _ROUND_SHIFT
+def _tag(turn: ox.u32) -> ox.u32:
+    return turn << _ROUND_SHIFT

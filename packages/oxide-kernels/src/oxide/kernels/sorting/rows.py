@@ -9,6 +9,9 @@ from oxide.kernels.dispatch.indexing import FastDivmod32, FastUnravel
 from oxide.kernels.dispatch.plan import hand_tuned
 from oxide.kernels.sorting.keys import Order
 
+_LOADS = 9
+"""The most that a thread has in flight."""
+
 
 class RowsConfig(NamedTuple):
     items: int
@@ -30,22 +33,19 @@ class RowLayout(NamedTuple):
     pitch: FastDivmod32
     """The slots of a row."""
 
-    def places(self, items: int, across: bool) -> list[tuple[int, int, int]]:
-        """The slot, the row and the column of each element that this thread moves.
+    def locate(self, number: int, across: bool) -> tuple[int, int, int]:
+        """The slot, the row and the column of the `number`th element that the CTA moves.
 
-        All threads together name every slot once. Some slots lie beyond the rows or their ends.
+        Every slot has one number. Some lie beyond the last row, or beyond a row's end.
         """
-        found, last = [], ox.u32(ox.block.size * items - 1)
-        for k in ox.unroll(range(items)):
-            slot = ox.u32(k * ox.block.size + ox.block.rank)
-            if across:
-                col, row = self.rows.divmod(slot)
-                slot = min(row * self.pitch.value + col, last) if col < self.pitch.value else slot
-            else:
-                row, col = self.pitch.divmod(slot)
-                col = col if row < self.rows.value else self.pitch.value
-            found.append((int(slot), ox.block_idx.x * int(self.rows.value) + int(row), int(col)))
-        return found
+        slot, rows, pitch = ox.u32(number), self.rows.value, self.pitch.value
+        if across:
+            col, row = self.rows.divmod(slot)
+            slot = row * pitch + col if col < pitch else slot
+        else:
+            row, col = self.pitch.divmod(slot)
+            col = col if row < rows else pitch
+        return int(slot), ox.block_idx.x * int(rows) + int(row), int(col)
 
 
 def sort_rows(
@@ -53,19 +53,23 @@ def sort_rows(
 ) -> None:
     """Sort along the last axis. Items are the elements, or else keys with their positions."""
     assert out.shape == x.shape
+    assert x.size > 0
     count, length, rows = config.items, x.shape[-1], layout.outer.size
     has_positions = config.gives_indices or order.key is not None
     like = (order.dtype.type(0), ox.u16(0))
     sorter = MergeSort(like if has_positions else like[:1], count, order.descending)
     keys, results = sorter.fields[0], sorter.fields[-1]
 
-    places = layout.places(count, config.reads_across)
-    loaded = [
-        x[(*layout.outer.indices(min(row, rows - 1)), min(col, length - 1))]
-        for _, row, col in places
-    ]
-    for (slot, _, _), element in ox.unroll(zip(places, loaded, strict=True)):
-        keys[slot] = order.number(element)
+    threads, loads = ox.block.size, min(_LOADS, count)
+    for first in range(0, count, loads):
+        numbers = [min(first + k, count - 1) * threads + ox.block.rank for k in range(loads)]
+        places = [layout.locate(number, config.reads_across) for number in numbers]
+        loaded = [
+            x[(*layout.outer.indices(min(row, rows - 1)), min(col, length - 1))]
+            for _, row, col in places
+        ]
+        for (slot, _, _), element in ox.unroll(zip(places, loaded, strict=True)):
+            keys[slot] = order.number(element)
     ox.block.sync()
 
     local, rank = layout.group.divmod(ox.u32(ox.block.rank))
@@ -79,7 +83,8 @@ def sort_rows(
     sorter.store(items)
     ox.block.sync()
 
-    for slot, row, col in ox.unroll(layout.places(count, config.writes_across)):
+    for number in ox.block.stride(count * threads):
+        slot, row, col = layout.locate(number, config.writes_across)
         if (row < rows) & (col < length):
             at, result = layout.outer.indices(row), results[slot]
             is_gathered = has_positions and not config.gives_indices
