@@ -422,3 +422,15 @@ def test_the_skinny_fit_explains_the_timings_of_a_slower_launch(load, capsys):
     script.report(*script.measure(5, 0, [SlowerWorker()] * 2))
     present, fitted = map(float, re.findall(r"error (\S+)%", capsys.readouterr().out))
     assert present > 10 > 3 > fitted
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+def test_each_sort_passes_the_harness(load, monkeypatch, untimed):
+    bench = load("bench_sort")
+    # A CUB that does nothing, which the harness must notice.
+    monkeypatch.setattr(bench.cub, "bind", lambda *_: lambda: None)
+    for case in (case for case in bench.CASES if case.args[1] not in bench.ROW_LENGTHS[2:]):
+        results, failures = untimed(lambda case=case: case(size=300))
+        assert results[0]["baseline"]["name"] == "PyTorch"
+        assert all("CUB's element" in str(failure) for failure in failures)

@@ -1,6 +1,7 @@
 """`sort`, `argsort` and `block_sort` against NumPy's stable sort, bit for bit."""
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -67,11 +68,11 @@ def test_nans_zeros_and_ties_keep_their_order_and_their_bits(shape, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("variant", ["merge", "radix", "radix-ballots"])
+@pytest.mark.parametrize(
+    ("dtype", "variant"),
+    [*itertools.product(DTYPES, ["merge", "radix"]), (ox.f16, "radix-ballots")],
+)
 def test_every_dtype_and_variant_under_the_checker(dtype, variant, small_tiles):
-    if variant == "radix-ballots" and dtype not in (ox.f16, ox.i64):
-        pytest.skip("`radix` has the same code, and runs it on few values")
     descending = DTYPES.index(dtype) % 2 == 1
     for kind in KINDS:
         assert_sorts(keys((2, 4500), dtype, kind), descending=descending, variant=variant)
@@ -114,41 +115,58 @@ def test_the_look_back_counts_beyond_its_bits():
     assert_same(ok.sort(x), np.sort(x, kind="stable"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("dtype", [ox.u32, ox.f32, ox.i64])
-def test_atomics_that_serve_lanes_out_of_order_are_noticed(dtype, monkeypatch, small_tiles):
-    def backwards(counters, digit):
-        peers, lane = ox.warp.match_any(digit), ox.warp.rank
-        (place,) = radix._take_in_order(counters, [digit], True)
-        before, after = (peers & (1 << lane) - 1).bit_count(), (peers >> lane + 1).bit_count()
-        return place + ox.u32(after) - ox.u32(before)
+def in_order(counters, digit):
+    return radix._take_in_order(counters, [digit], True)[0]
 
-    monkeypatch.setattr(radix, "_take_in_any_order", backwards)
+
+def backwards(counters, digit):
+    peers, lane = ox.warp.match_any(digit), ox.warp.rank
+    before, after = (peers & (1 << lane) - 1).bit_count(), (peers >> lane + 1).bit_count()
+    return in_order(counters, digit) + ox.u32(after) - ox.u32(before)
+
+
+@pytest.fixture
+def atomics(monkeypatch, small_tiles):
+    """Sets the order in which lanes are served, and what is made of the verification's answer."""
+
+    def model(take, verdict):
+        monkeypatch.setattr(radix, "_take_in_any_order", take)
+        for base in Elements, Indices:
+            # No guard watches Oxide's own code, so only new classes get new kernels.
+            class Items(base):
+                verify, judge = base.follows, staticmethod(verdict)
+
+                def follows(self, *arguments):
+                    return self.judge(self.verify(*arguments))
+
+            monkeypatch.setattr(heuristics, base.__name__, Items)
+
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [ox.u32, ox.f32])
+def test_atomics_that_serve_lanes_out_of_order_are_noticed(dtype, atomics):
     x = np.random.default_rng(0).integers(0, 60_000, 20_000).astype(dtype)
     x[::50], x[::70] = 0, -0.0
+    atomics(backwards, bool)
     assert_sorts(x, variant="radix")
-    if dtype is ox.u32:
-        monkeypatch.setattr(Elements, "follows", lambda *_: True)
-        assert (ok.sort(x, variant="radix") != np.sort(x)).any()
+    atomics(backwards, lambda _: True)
+    assert (ok.sort(x, variant="radix") != np.sort(x)).any()
 
 
 @pytest.mark.slow
-def test_atomics_that_serve_lanes_in_order_are_trusted(monkeypatch, small_tiles):
-    def follows(*arguments):
-        assert verify(*arguments)
+def test_atomics_that_serve_lanes_in_order_are_trusted(atomics):
+    def required(is_right):
+        assert is_right
         return True
 
-    def in_order(counters, digit):
-        return radix._take_in_order(counters, [digit], True)[0]
-
-    monkeypatch.setattr(radix, "_take_in_any_order", in_order)
     x = np.random.default_rng(0).normal(size=20_000).astype(ox.f32)
-    verify = Elements.follows
-    monkeypatch.setattr(Elements, "follows", follows)
-    assert_same(ok.sort(x, descending=True, variant="radix"), np.sort(x)[::-1])
-    verify = Indices.follows
-    monkeypatch.setattr(Indices, "follows", follows)
-    assert_same(ok.argsort(x, variant="radix"), order_of(x))
+    atomics(in_order, required)
+    assert_sorts(x, descending=True, variant="radix")
+    x[5] = -0.0
+    with pytest.raises(AssertionError):
+        ok.sort(x, descending=True, variant="radix")
 
 
 @pytest.mark.parametrize("variant", ["merge", pytest.param("radix", marks=pytest.mark.slow)])

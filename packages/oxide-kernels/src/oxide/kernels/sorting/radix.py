@@ -213,7 +213,7 @@ class Sorter:
 
     def _digit(self, item: Item, shift: ox.u32 | int) -> ox.u32:
         bits = self.codec.bits(item)
-        return ox.u32(bits >> (shift & 8 * bits.itemsize - 1)) & RADIX - 1
+        return ox.u32(bits >> (shift & 8 * bits.itemsize - 1) & RADIX - 1)
 
     def _share(self, start: int, length: int) -> tuple[int, int]:
         """Where this warp's part of the tile at `start` begins and ends."""
@@ -324,7 +324,7 @@ def _take_in_order(
         rank, first = ox.u32(int(lanes & ox.u32((1 << lane) - 1)).bit_count()), ox.u32(0)
         if lane == leader:
             first = ox.atomic.add(counters, int(digit), rank + 1, scope="block")
-        return ox.warp.shuffle(first, leader) + rank  # type: ignore[no-any-return]
+        return ox.warp.shuffle(first, leader) + rank
 
     return tuple(map(take, digits, peers))
 
@@ -355,12 +355,12 @@ def radix_sort(
 
         totals, parity = team.totals[parity], 1 - parity
         reader = Reader(codec, source, buffers(True), False)
-        passes = sorter.count_digits(team, reader, length, totals)
+        varying = sorter.count_digits(team, reader, length, totals)
         if team.member == 0:
             for at in ox.block.stride(codec.digits * RADIX):
                 team.totals[(parity, *divmod(at, RADIX))] = 0
         # A pass on a constant digit only moves the items: at least once, and back to `out`.
-        passes, is_moved = ox.u32(passes or 1), False
+        passes, is_moved = ox.u32(varying or 1), False
         if x is None and passes.bit_count() % 2:
             passes |= passes + 1
         for _ in range(passes.bit_count()):

@@ -78,9 +78,9 @@ def sort_rows(
         (keys[ox.block.rank * count + k], ox.u16(rank * count + k))[: len(sorter.fields)]
         for k in range(count)
     ]
-    items = sorter.sort(items, int(rank), length if has_row else 0, length)
+    ordered = sorter.sort(items, int(rank), length if has_row else 0, length)
     ox.block.sync()
-    sorter.store(items)
+    sorter.store(ordered)
     ox.block.sync()
 
     for number in ox.block.stride(count * threads):
