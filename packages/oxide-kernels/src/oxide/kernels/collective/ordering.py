@@ -32,8 +32,9 @@ def radix_key(number: Number, descending: bool = False) -> Number:
     sign, ones = type(bits)(1 << top), type(bits)((2 << top) - 1)
     if is_float(number):
         # Negating the magnitude, where the usual key inverts it, makes the zeros meet.
-        bits = sign - (bits ^ sign) if bits & sign else bits | sign
-        bits = bits if number == number else ones
-    elif np.dtype(type(number)).kind == "i":
+        if descending:
+            return (bits if bits & sign else sign - bits) if number == number else type(bits)(0)
+        return (ones - bits + 1 if bits & sign else bits | sign) if number == number else ones
+    if np.dtype(type(number)).kind == "i":
         bits ^= sign
     return bits ^ ones if descending else bits
