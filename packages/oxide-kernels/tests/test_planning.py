@@ -27,6 +27,7 @@ CALLS = {
     "any": (lambda: ok.any(X, 0), ROW.shape, bool),
     "argmax": (lambda: ok.argmax(X, 1), ROW.shape, ox.i64),
     "argmin": (lambda: ok.argmin(X), (), ox.i64),
+    "argsort": (lambda: ok.argsort(X, None), (X.size,), ox.i64),
     "attention": (lambda: ok.attention(HEADS, HEADS, HEADS, causal=True), HEADS.shape, ox.bf16),
     "bernoulli": (lambda: ok.random.bernoulli(2**40, seed=1), (2**40,), bool),
     "conv2d": (lambda: ok.conv2d(IMAGES, FILTERS, padding=1), (4096, 128, 56, 56), ox.f16),
@@ -50,6 +51,7 @@ CALLS = {
     "searchsorted": (lambda: ok.searchsorted(ROW, X), X.shape, ox.i64),
     "select": (lambda: ok.select(bool, X, variant="whole"), (X.size,), ox.bf16),
     "softmax": (lambda: ok.softmax(X, out=X), X.shape, ox.bf16),
+    "sort": (lambda: ok.sort(X[:4096], 0), (4096, 2**15), ox.bf16),
     "sum": (lambda: ok.sum(X, 0), ROW.shape, ox.bf16),
     "take": (lambda: ok.take(X, OFFSETS, 0), (9, 2**15), ox.bf16),
     "topk": (lambda: ok.topk(X, 40)[1], (2**15, 40), ox.i64),
@@ -78,7 +80,8 @@ def outline(plan):
 
 
 def test_every_function_has_a_case():
-    assert set(CALLS) == {*ok.__all__, *ok.random.__all__} - {"Quantized", "random", "variants"}
+    others = {"Quantized", "block_sort", "random", "variants"}
+    assert set(CALLS) == {*ok.__all__, *ok.random.__all__} - others
 
 
 @every_device

@@ -60,6 +60,15 @@ def argsort(
     return _sort(x, True, axis, descending, key, out, variant)
 
 
+def launch_argsort(
+    plan: Plan, x: rt.ArrayView, out: rt.ArrayView, descending: bool = False
+) -> None:
+    """Add an `argsort` along the last axis to another family's plan, whose call is cooperative."""
+    if out.size:
+        found = _plan(plan.device, [x], out.dtype, True, -1, descending).variants
+        next(iter(found.values()))(plan, x, out)
+
+
 def _sort(
     x: Any, indices: bool, axis: Any, descending: Any, key: Any, out: Any, variant: str | None
 ) -> Any:

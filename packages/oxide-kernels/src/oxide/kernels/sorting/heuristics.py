@@ -102,24 +102,6 @@ def methods(device: rt.DeviceInfo, order: Order, indices: bool, length: int) -> 
     return {"merge": _by_merging, **found} if fits else found
 
 
-def launch_sort(plan: Plan, x: rt.ArrayView, out: rt.ArrayView, descending: bool = False) -> None:
-    """Sort along the last axis, for another family. The call must be cooperative."""
-    _by_default(plan, Problem(Order.of(x.dtype, descending), False, x, out))
-
-
-def launch_argsort(
-    plan: Plan, x: rt.ArrayView, out: rt.ArrayView, descending: bool = False
-) -> None:
-    """As `launch_sort`, but the i64 `out` gets the indices."""
-    _by_default(plan, Problem(Order.of(x.dtype, descending), True, x, out))
-
-
-def _by_default(plan: Plan, problem: Problem) -> None:
-    if problem.out.size:
-        found = methods(plan.device, problem.order, problem.gives_indices, problem.length)
-        next(iter(found.values()))(plan, problem.along(problem.out.ndim - 1))
-
-
 def _merge_tiles(device: rt.DeviceInfo, order: Order, indices: bool) -> list[tuple[int, int]]:
     """The threads and the items for each that fit the chip, from the smallest."""
     sizes = [order.dtype.itemsize, *[2] * (indices or order.key is not None)]
@@ -172,7 +154,8 @@ def _by_radix(tries_atomics: bool, plan: Plan, problem: Problem) -> None:
     members = minimum(members, ceil_div(length, tile))
     teams = minimum(problem.rows, ctas // members)
 
-    free = out if work is out else flattened(out.transpose(np.argsort(out.strides)[::-1].tolist()))
+    # Until the end, the memory of a result that is sorted in a copy is free.
+    free = flattened(out.transpose(sorted(range(out.ndim), key=lambda n: -out.strides[n])))
     if work is not out and free.ndim == 1 and _is_contiguous(free):
         spare = free[: teams * length].reshape(teams, length)
     else:

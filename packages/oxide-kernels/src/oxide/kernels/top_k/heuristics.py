@@ -27,7 +27,7 @@ from oxide.kernels.dispatch.indexing import (
     next_power_of_2,
 )
 from oxide.kernels.dispatch.plan import Plan, hand_tuned
-from oxide.kernels.sorting.heuristics import launch_argsort
+from oxide.kernels.sorting.api import launch_argsort
 from oxide.kernels.top_k.kernels import (
     RUN,
     THREADS,
