@@ -112,6 +112,7 @@ nav:
       - selection.md
       - topk.md
       - sorting.md
+      - histograms.md
       - attention.md
       - norms.md
       - conv.md

@@ -365,6 +365,20 @@ def test_each_selection_passes_the_harness(load, monkeypatch, untimed):
         assert ("PyTorch" in [each["baseline"]["name"] for each in results], failures) == (True, [])
 
 
+@pytest.mark.slow
+@pytest.mark.torch
+def test_each_histogram_passes_the_harness(load, monkeypatch, untimed):
+    def counted(name, x, out, bins, low, high):
+        return lambda: out.copy_(x.long().bincount(minlength=bins))
+
+    bench = load("bench_histogram")
+    monkeypatch.setattr(bench.cub, "bind", counted)
+    for case in bench.CASES:
+        small = [min(each, 256) if type(each) is int else each for each in case.args]
+        results, failures = untimed(partial(case.func, *small, **case.keywords | {"size": 2048}))
+        assert (bool(results), failures) == (True, [])
+
+
 class ModelledWorker:
     """Stands for a worker on a GPU whose kernels take the time that the model gives for `costs`."""
 

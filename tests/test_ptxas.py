@@ -231,6 +231,22 @@ def test_topk(assemble_calls, target):
 
 
 @every_target
+def test_the_histograms(assemble_calls, target):
+    x, keys = rt.placeholder(2**24, F32), rt.placeholder(2**24, ox.u8)
+
+    def calls():
+        ok.bincount(keys)
+        if target in TUNED_FOR:
+            ok.histogram(x, 10**5, (0, 1))
+            ok.bincount(keys, x, 100)
+
+    reports = assemble_calls(calls, target)
+    assert len(reports) >= (6 if target in TUNED_FOR else 2)
+    for report in reports if target == "sm_90a" else ():
+        assert_in_registers(report)
+
+
+@every_target
 def test_the_scans(assemble_calls, target):
     x = rt.placeholder((4096, 64), F32)
 

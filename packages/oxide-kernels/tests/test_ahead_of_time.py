@@ -104,6 +104,10 @@ def best(x):
     return ok.topk(x, 5, largest=False)
 
 
+def binned(x):
+    return ok.histogram(x, 50)
+
+
 CASES = {
     layer: (f16(N, 64), f16(40, 64), f16(40)),
     experts: (f16(range(4, 301), 64), f16(3, 64, 40), f16(4)),
@@ -112,6 +116,7 @@ CASES = {
     extremes: (f32(range(1, 50_000)),),
     operators: (f32(long := range(1, 50_000)), f32(long)),
     segments: (f32(range(300, 50_000)), f32(N)),
+    binned: (f32(range(1, 100_000)),),
     scans: (f32(N, 8),),
     lookups: (f32(range(3, 50), 8), f32(N)),
     sorts: (f32(range(1, 50_000)),),
@@ -156,7 +161,7 @@ def test_every_library_function_has_a_case():
     source = "".join(map(inspect.getsource, CASES))
     names = [*ok.__all__, *(f"random.{name}" for name in ok.random.__all__)]
     missing = {name for name in names if f"ok.{name}(" not in source}
-    waiting = {"nonzero", "select", "unique"}
+    waiting = {"bincount", "nonzero", "select", "unique"}
     assert missing == {"Quantized", "block_sort", "random", "variants", *waiting}
 
 

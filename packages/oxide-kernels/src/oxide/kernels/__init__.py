@@ -19,12 +19,14 @@ __all__ = [
     "argmin",
     "argsort",
     "attention",
+    "bincount",
     "block_sort",
     "conv2d",
     "cumprod",
     "cumsum",
     "dequantize",
     "grouped_matmul",
+    "histogram",
     "layer_norm",
     "map",
     "matmul",
@@ -56,6 +58,7 @@ _IMPORTED_ON_USE = {
     "collective.merge_sort": ("block_sort",),
     "conv.api": ("conv2d",),
     "elementwise.api": ("map",),
+    "histograms.api": ("bincount", "histogram"),
     "matmul.grouped": ("grouped_matmul",),
     "norms.api": ("layer_norm", "rms_norm", "softmax"),
     "quantizing.api": ("dequantize", "quantize"),
@@ -78,6 +81,7 @@ if TYPE_CHECKING:
     from oxide.kernels.collective.merge_sort import block_sort
     from oxide.kernels.conv.api import conv2d
     from oxide.kernels.elementwise.api import map
+    from oxide.kernels.histograms.api import bincount, histogram
     from oxide.kernels.matmul.grouped import grouped_matmul
     from oxide.kernels.norms.api import layer_norm, rms_norm, softmax
     from oxide.kernels.quantizing.api import dequantize, quantize
