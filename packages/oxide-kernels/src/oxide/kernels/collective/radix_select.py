@@ -61,8 +61,10 @@ def radix_select(
     own, below, tied = ox.u32(0), ox.u32(0), ox.u32(0)
     # Each lane counts the keys with other digits in a bin of its own, which spares a branch.
     spare = word(BINS + ox.warp.rank)
-    for step in range(key_bytes):
-        shift = word((key_bytes - 1 - step) * DIGIT_BITS)
+    step = key_bytes
+    while step:  # A `for` would be unrolled, which takes longer to compile and gains nothing.
+        step -= 1
+        shift = word(step * DIGIT_BITS)
         for vector in keys():
             for key in ox.unroll(vector):
                 # A key below `low` wraps round, and so is beyond the bins too.

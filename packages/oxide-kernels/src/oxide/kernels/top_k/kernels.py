@@ -81,9 +81,10 @@ class Chunks(NamedTuple):
 
 def _keys(row: ox.Array, start: int, count: int, worst: Number, largest: bool) -> Vector:
     """Beyond the row's end they are that of `worst`, which loses any tie by its index."""
-    if start >= len(row):
-        return (radix_key(worst, largest),) * count
-    return tuple(radix_key(n, largest) for n in ox.load_vector(row, start, count, fill=worst))
+    numbers = (worst,) * count
+    if start < len(row):
+        numbers = ox.load_vector(row, start, count, fill=worst)
+    return tuple(radix_key(number, largest) for number in numbers)
 
 
 def _mask(flags: list[bool]) -> ox.u32:
