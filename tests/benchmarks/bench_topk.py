@@ -4,26 +4,12 @@ from functools import partial
 
 import torch
 
-import harness
 import oxide.kernels as ok
 from harness import Baseline, Case
+from key_data import KINDS, keys
 
-KEYS = ("uniform", "sorted", "few-valued", "skewed")
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "f64": torch.float64}
 TARGET = 4.0
-
-
-def _keys(kind: str, rows: int, length: int) -> torch.Tensor:
-    """Sorted keys ascend, so each beats all that came before it."""
-    x = torch.rand(rows, length, device=harness.DEVICE)
-    match kind:
-        case "sorted":
-            return torch.linspace(0, 1, length, device=harness.DEVICE).expand_as(x).contiguous()
-        case "few-valued":
-            return x.mul_(4).floor_()
-        case "skewed":
-            return x.pow_(16).neg_().add_(1)  # Most are at or just under the greatest.
-    return x
 
 
 def _expected(x: torch.Tensor, k: int) -> tuple[torch.Tensor, float]:
@@ -36,12 +22,14 @@ def _expected(x: torch.Tensor, k: int) -> tuple[torch.Tensor, float]:
     return indices.gather(1, order), 0.0
 
 
-def topk(rows: int, length: int, k: int, keys: str = "uniform", dtype: str = "f32") -> Case:
-    x = _keys(keys, rows, length).to(DTYPES[dtype])
+def topk(rows: int, length: int, k: int, kind: str = "uniform", dtype: str = "f32") -> Case:
+    x = keys(kind, rows, length, dtype=DTYPES[dtype])
+    if kind == "skewed":
+        x = 1 - x  # So that the crowded end is the one that is selected.
     ours, theirs = ((x.new_empty(rows, k), x.new_empty(rows, k, dtype=torch.int64)) for _ in "ab")
     greatest = x.new_empty(())
     return Case(
-        name=f"{dtype} top {k:,} of {rows:,} by {length:,}, {keys}",
+        name=f"{dtype} top {k:,} of {rows:,} by {length:,}, {kind}",
         work=x.nbytes,
         unit="GB/s",
         oxide=lambda: ok.topk(x, k, out=ours),
@@ -75,7 +63,7 @@ OTHER_SHAPES = [
     (2**18, 256, 64),
 ]
 CASES = [
-    *(partial(topk, *shape, keys) for shape in MAIN_SHAPES for keys in KEYS),
+    *(partial(topk, *shape, kind) for shape in MAIN_SHAPES for kind in KINDS),
     *(partial(topk, *shape) for shape in OTHER_SHAPES),
     *(partial(topk, *shape, dtype="bf16") for shape in MAIN_SHAPES[:4]),
     partial(topk, 1, 2**27, 100, dtype="f64"),
