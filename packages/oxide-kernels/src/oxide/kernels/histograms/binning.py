@@ -126,7 +126,7 @@ def _counted(dtype: DType, first: Number, last: Number) -> tuple[Number, Number]
         if (top := kind(np.inf)) != np.inf:  # f8e4m3 has no infinity, and overflows to NaN.
             import ml_dtypes
 
-            top = ml_dtypes.finfo(dtype).max
+            top = ml_dtypes.finfo(dtype).max  # type: ignore[no-untyped-call]
         least, greatest = (
             kind(end) if kind(end) == kind(end) else top if end > 0 else -top
             for end in (first, last)
