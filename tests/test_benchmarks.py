@@ -379,6 +379,17 @@ def test_each_histogram_passes_the_harness(load, monkeypatch, untimed):
         assert (bool(results), failures) == (True, [])
 
 
+@pytest.mark.slow
+@pytest.mark.torch
+def test_drawn_reductions_and_scans_pass_the_harness(load, untimed):
+    bench = load("bench_reduce_drawn")
+    problems = {case.args[0].function: case.args[0] for case in bench.CASES}
+    for problem in problems.values():
+        small = problem._replace(shape=tuple(min(n, 30) for n in problem.shape))
+        results, failures = untimed(lambda small=small: bench.case(small))
+        assert (results[0]["baseline"]["name"], failures) == ("PyTorch", [])
+
+
 class ModelledWorker:
     """Stands for a worker on a GPU whose kernels take the time that the model gives for `costs`."""
 

@@ -212,6 +212,18 @@ def test_nor_does_it_cost_a_long_row_a_resident_cta(assemble_calls):
     assert int(re.search(r"Used (\d+) registers", report)[1]) <= 64
 
 
+@pytest.mark.slow
+def test_column_variances_and_a_strided_sum_do_not_spill(assemble_calls):
+    def calls():
+        for dtype in ox.f16, F32, ox.f64:
+            ok.var(rt.placeholder((65_536, 4096), dtype), 0)
+        ok.sum(rt.placeholder((8192, 8192), F32)[::2, ::2], variant="rows")
+        ok.cumsum(rt.placeholder(100_000, F32), variant="cluster")
+
+    for report in assemble_calls(calls, "sm_90a"):
+        assert_in_registers(report)
+
+
 @main_targets
 def test_a_segmented_reduction(assemble_calls, target):
     x, offsets = rt.placeholder(2**24, F32), rt.placeholder(2**20, ox.i64)

@@ -51,6 +51,7 @@ CALLS = {
     "rms_norm": (lambda: ok.rms_norm(X, ROW), X.shape, ox.bf16),
     "scan": (lambda: ok.scan(operator.add, SCALES, 0.0, axis=1), SCALES.shape, ox.f32),
     "searchsorted": (lambda: ok.searchsorted(ROW, X), X.shape, ox.i64),
+    "segmented_reduce": (lambda: ok.segmented_reduce(max, ROW, OFFSETS, 0), (8,), ox.bf16),
     "select": (lambda: ok.select(bool, X, variant="whole"), (X.size,), ox.bf16),
     "softmax": (lambda: ok.softmax(X, out=X), X.shape, ox.bf16),
     "sort": (lambda: ok.sort(X[:4096], 0), (4096, 2**15), ox.bf16),

@@ -11,10 +11,11 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective.chained_scan import STAGES
+from oxide.kernels.dispatch.frame import plan_call
 from oxide.kernels.dispatch.plan import Plan
 from oxide.kernels.scan import heuristics
 
-from .reference import assert_rounded, assert_same, integers, normal
+from .reference import H100, assert_rounded, assert_same, integers, normal
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +49,8 @@ def widths(*few):
         ("blocks", ox.f32, plain, 0, (lengths(2, 700), lengths(4, 300, step=4))),
         ("blocks", ox.i8, gapped, 1, (lengths(2, 3), lengths(2, 600), widths(64, 77, 99))),
         ("teams", ox.f64, plain, 0, (lengths(2, 3000), widths(9, 31, 121, 241))),
+        ("half_teams", ox.f32, plain, 0, (lengths(2, 9000), widths(7, 100, 301))),
+        ("cluster", ox.f16, plain, 1, (lengths(2, 3), lengths(1, 9000, step=8))),
     ],
     ids=lambda value: getattr(value, "__name__", value if isinstance(value, str) else ""),
 )
@@ -84,6 +87,8 @@ def composed(a, b, axis, exclusive, reverse):
         ("blocks", "cpu", (5000, 3), 0, False, True),
         ("teams", "cpu", (40_001, 7), 0, True, False),
         ("teams", "cpu", (3001, 65), 0, False, True),
+        ("half_teams", "cpu:sm_75", (3001, 65), 0, True, False),
+        ("cluster", "cpu", (2, 40_001), 1, True, True),
     ],
 )
 def test_order_is_kept_and_there_is_no_race(
@@ -120,6 +125,30 @@ def test_every_variant_flattens_what_no_view_can():
 def test_sizes_around_a_tile(size):
     x = integers(size, ox.f32)
     assert_same(ok.cumsum(x, variant="waves"), x.cumsum())
+
+
+@pytest.mark.parametrize("size", [1, 4097, 2**14, 2**14 + 1, 100_000, 2**17, 2**17 + 1])
+def test_sizes_around_a_cluster_in_place(size):
+    x = integers(size, ox.f32)
+    expected = x.cumsum()
+    assert_same(ok.cumsum(x, out=x, variant="cluster"), expected)
+
+
+def test_a_cluster_passes_on_narrow_fields_and_wide_products():
+    def add_within_segments(earlier, later):
+        return earlier[0] or later[0], later[1] if later[0] else earlier[1] + later[1]
+
+    heads, ones = np.arange(50_000) % 20_000 == 0, np.ones(50_000, ox.f32)
+    seen, counts = ok.scan(add_within_segments, (heads, ones), (False, 0.0), variant="cluster")
+    assert_same(counts, (np.arange(50_000) % 20_000 + 1).astype(ox.f32))
+    assert seen.all()
+    factors = np.repeat(np.float32([2.0**100, 2.0**-100, 3]), [10_000, 10_000, 1])
+    assert_same(ok.cumprod(factors, variant="cluster")[-3:], np.float32([2.0**100, 1, 3]))
+
+
+def test_a_cumsum_of_moderate_size_is_one_launch_with_no_workspace():
+    plan, _ = plan_call(H100, ok.cumsum, rt.placeholder(100_000, ox.f32))
+    assert (len(plan.launches), plan.workspace_bytes) == (1, 0)
 
 
 @pytest.mark.parametrize(("waves", "extra"), [(1, 0), (1, 1), (2 * STAGES + 1, TILE + 5)])

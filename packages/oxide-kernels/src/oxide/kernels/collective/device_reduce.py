@@ -5,14 +5,22 @@ the device are each *split* among the CTAs along the grid's y. Those write their
 workspace, and a second launch reduces that. With no atomics, every run gives the same bits.
 """
 
+import functools
+import inspect
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import oxide.lang as ox
 from oxide.kernels.collective.block import WARP_LEVELS, block_reduce, warp_reduce
 from oxide.kernels.collective.monoid import Fragment, Monoid
-from oxide.kernels.collective.tiles import Vector, assume_same_shape, load_vector, store_vector
-from oxide.kernels.dispatch.indexing import FastUnravel
+from oxide.kernels.collective.tiles import (
+    Number,
+    Vector,
+    assume_same_shape,
+    load_vector,
+    store_vector,
+)
+from oxide.kernels.dispatch.indexing import FastUnravel, FastUnravel32
 from oxide.kernels.dispatch.plan import hand_tuned
 
 THREADS = 256
@@ -52,7 +60,7 @@ def reduce_rows(
     inputs: Sequence[ox.Array],
     outputs: Sequence[ox.Mut],
     kept: FastUnravel,
-    reduced: FastUnravel,
+    reduced: FastUnravel | FastUnravel32,
     arrangement: Arrangement,
     levels: ox.u8,
     width: ox.Const[int],
@@ -78,20 +86,27 @@ def reduce_rows(
     if row < kept.size:
         rows = [array[(*at, ...)] for array in inputs]
         length, stride = rows[0].size, int(arrangement.load) * width
-        padding = _padding(monoid, inputs, width)
+        padding, end = _padding(monoid, inputs, width), _index(reduced, length - width)
         for start in arrangement.starts(split, rank, length, width):
             loaded, valid = [], []
             for n in ox.unroll(range(loads)):
-                position = start + n * stride
-                valid.append(n == 0 or position <= length - width)
-                where = reduced.indices(position)
-                loaded.append(_load(rows, where, width) if valid[n] else padding)
+                position = _index(reduced, start) + n * _index(reduced, stride)
+                valid.append(n == 0 or position <= end)
+                *outer, inner = reduced.indices(min(position, end) if reduced.inner else position)
+                # Rounding changes no value, but shows that the vector is aligned.
+                where = (*outer, inner // width * width if outer else inner)
+                if outer:  # With a branch, each load's division would wait for the loads before it.
+                    vectors = _load(rows, where, width)
+                    loaded.append(vectors if valid[n] else padding)
+                else:
+                    loaded.append(_load(rows, where, width) if valid[n] else padding)
             fragment = Fragment([*zip(*loaded, strict=True)], valid, start, stride)
             partial = monoid.combine(partial, monoid.fold(fragment))
         # The elements after the last whole vector come last in order, so the last thread has them.
         if width > 1 and rank == threads - 1 and split == ox.grid_dim.y - 1:
             for position in range(length - length % width, length):
-                last = [[vector] for vector in _load(rows, reduced.indices(position), 1)]
+                where = reduced.indices(_index(reduced, position))
+                last = [[vector] for vector in _load(rows, where, 1)]
                 partial = monoid.combine(partial, monoid.fold(Fragment(last, [True], position)))
 
     partial = warp_reduce(monoid, partial, rank, shift)
@@ -108,7 +123,7 @@ def reduce_columns(
     inputs: Sequence[ox.Array],
     outputs: Sequence[ox.Mut],
     kept: FastUnravel,
-    reduced: FastUnravel,
+    reduced: FastUnravel | FastUnravel32,
     arrangement: Arrangement,
     down: ox.u16,
     across: ox.u16,
@@ -135,7 +150,7 @@ def reduce_columns(
         for start in arrangement.starts(split, rank, reduced.size):
             loaded, valid = [], []
             for n in ox.unroll(range(loads)):
-                position = start + n * stride
+                position = _index(reduced, start) + n * _index(reduced, stride)
                 valid.append(n == 0 or position < reduced.size)
                 where = (*reduced.indices(position), *at)
                 loaded.append(_load(inputs, where, width) if valid[n] else padding)
@@ -152,6 +167,12 @@ def reduce_columns(
         for n, output in enumerate(outputs):
             numbers = [output.dtype.type(result[n]) for result in results]
             ox.store_vector(output[(split, *at[:-1], ...)], at[-1], numbers)
+
+
+@functools.cache
+def with_more_registers(kernel: ox.Kernel, min_ctas: int) -> ox.Kernel:
+    """`reduce_rows` or `reduce_columns`, with as few as `min_ctas` on an SM."""
+    return hand_tuned(block=THREADS, min_blocks=min_ctas)(inspect.unwrap(kernel))
 
 
 @hand_tuned(block=THREADS)
@@ -193,6 +214,11 @@ def reduce_short_rows(
             partial = monoid.combine(partial, monoid.fold(fragment))
         for output, number in zip(outputs, monoid.finish(partial), strict=True):
             output[first_row + row] = output.dtype.type(number)
+
+
+def _index(reduced: FastUnravel | FastUnravel32, position: int) -> Number:
+    """A position in a row, in the type that `reduced` divides."""
+    return ox.u32(ox.i64(position)) if isinstance(reduced, FastUnravel32) else position
 
 
 def _load(arrays: Sequence[ox.Array], at: Sequence[int], width: int) -> tuple[Vector, ...]:

@@ -17,12 +17,14 @@ from oxide.kernels.collective.device_reduce import (
     reduce_columns,
     reduce_rows,
     reduce_short_rows,
+    with_more_registers,
 )
-from oxide.kernels.collective.monoid import Monoid, Partial
+from oxide.kernels.collective.monoid import Fragment, Monoid, Partial
 from oxide.kernels.collective.tiles import Number
 from oxide.kernels.dispatch.indexing import (
     VECTOR_BYTES,
     FastUnravel,
+    FastUnravel32,
     Shape,
     cast,
     ceil_div,
@@ -40,6 +42,8 @@ NARROW_LOADS = 8
 FRAGMENT_BYTES = 256
 """The most that their elements may take once they are widened, or they would spill. A product
 of floats needs this to be under 512."""
+LOADED_BYTES = 128
+"""The most that the loads from all the inputs may take together, for the same reason."""
 
 ROW_THREADS = 8
 """The fewest that share a row with work for them all, so that a load takes whole cache lines."""
@@ -59,6 +63,13 @@ COLUMN_THREADS = 32
 FEW_COLUMN_THREADS = 8
 """The same for a small array, which needs more CTAs and deeper ones."""
 
+SPILLING_BYTES = 16
+"""Smaller partials fit in a thread's usual registers."""
+CROWDED_BYTES, CROWDED_CTAS = 32, 3
+"""An SM has only so many CTAs if each thread has that many bytes of them beside `NARROW_LOADS`."""
+HUGE_BYTES, FEWEST_CTAS = 64, 2
+"""The same if one partial is that large, and in a second launch, whose grid is small anyway."""
+
 STAGED_BYTES = THREADS * VECTOR_LOADS * VECTOR_BYTES
 """The short rows of one input that a CTA copies to shared memory."""
 MOST_STAGED_INPUTS = 2
@@ -66,6 +77,9 @@ MOST_STAGED_INPUTS = 2
 SHORT_ALIGNED_BYTES = 48
 SHORT_UNALIGNED_BYTES = 1024
 """The longest rows that go through shared memory, by whether they are whole vectors."""
+
+LINES_BYTES = 4 * 2**20
+"""From this size, rows of several axes that have no vectors are reduced one line at a time."""
 
 ONE_LAUNCH_BYTES = 128 * 1024
 """A CTA reads this much in about the time of a second launch."""
@@ -97,6 +111,12 @@ class Rows(NamedTuple):
     @property
     def length(self) -> int:
         return math.prod(self.reduced)
+
+    @property
+    def positions(self) -> FastUnravel | FastUnravel32:
+        """Each load from a row of several axes takes a division, which is cheaper in 32 bits."""
+        is_narrow = len(self.reduced) > 1 and self.length < 2**31
+        return (FastUnravel32 if is_narrow else FastUnravel).of(self.reduced)
 
     @property
     def itemsize(self) -> int:
@@ -163,6 +183,11 @@ def reduction_variants(
     methods: dict[str, _Method] = {"rows": _by_rows, "columns": _by_columns}
     if not rows.run_along_memory:
         methods = dict(reversed(methods.items()))
+    if _has_long_lines(monoid, rows):
+        lines = {"lines": _by_lines}
+        is_large = inputs[0].size * rows.itemsize >= LINES_BYTES
+        suits = is_large and rows.run_along_memory and _width(rows) == 1
+        methods = lines | methods if suits else methods | lines
     if _short_rows_per_cta(rows):
         size, short = rows.length * rows.itemsize, {"short_rows": _by_short_rows}
         longest = SHORT_UNALIGNED_BYTES if size % VECTOR_BYTES else SHORT_ALIGNED_BYTES
@@ -178,8 +203,32 @@ def device_reduce(
 
 
 @dataclass(frozen=True)
-class _SecondPass(Monoid):
-    """Its elements are the partials that another monoid left for the splits of a row."""
+class _Unfinished(Monoid):
+    """Another monoid, whose results are left as partials."""
+
+    inner: Monoid
+
+    @property
+    def identity(self) -> Partial:
+        return self.inner.identity
+
+    @property
+    def is_commutative(self) -> bool:
+        return self.inner.is_commutative
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return self.inner.combine(earlier, later)
+
+    def padding(self, array: ox.Array) -> Number:
+        return self.inner.padding(array)
+
+    def fold(self, fragment: Fragment) -> Partial:
+        return self.inner.fold(fragment)
+
+
+@dataclass(frozen=True)
+class _OfPartials(Monoid):
+    """Its elements are the partials that another monoid left for parts of a row."""
 
     identity: Partial
     inner: Monoid
@@ -195,10 +244,13 @@ class _SecondPass(Monoid):
         return self.inner.finish(partial)
 
 
+@dataclass(frozen=True)
+class _SecondPass(_OfPartials):
+    """For the splits of a row, which are too few to be split again."""
+
+
 def _by_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
-    width = VECTOR_BYTES // rows.itemsize
-    if not _has_vectors(rows.inputs) or (len(rows.reduced) > 1 and rows.reduced[-1] % width):
-        width = 1
+    width = _width(rows)
     loads, vectors = _loads(monoid, rows, width), rows.length // width
     tiles = ceil_div(vectors, loads)
     each = TILES_PER_THREAD if _fills_device(plan, rows.number * tiles) else 1
@@ -209,8 +261,8 @@ def _by_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
     splits = _splits(plan, monoid, rows, ctas, ceil_div(tiles, threads), monoid.is_commutative)
     outputs = _outputs(plan, monoid, rows, splits)
     plan.launch(
-        reduce_rows.configure((ctas, splits)),
-        *(monoid, rows.inputs, outputs, FastUnravel.of(rows.kept), FastUnravel.of(rows.reduced)),
+        _unspilled(reduce_rows, monoid, 1, loads).configure((ctas, splits)),
+        *(monoid, rows.inputs, outputs, FastUnravel.of(rows.kept), rows.positions),
         _arrangement(monoid, vectors, splits, threads, loads),
         *(cast(ox.u8, levels), width, loads, splits == 1),
     )
@@ -238,12 +290,31 @@ def _by_columns(plan: Plan, monoid: Monoid, rows: Rows) -> None:
     splits = _splits(plan, monoid, rows, ctas, ceil_div(tiles, down), coalesces)
     outputs = _outputs(plan, monoid, rows, splits)
     plan.launch(
-        reduce_columns.configure((ctas, splits)),
-        *(monoid, inputs, outputs, FastUnravel.of(rows.kept), FastUnravel.of(rows.reduced)),
+        _unspilled(reduce_columns, monoid, width, loads).configure((ctas, splits)),
+        *(monoid, inputs, outputs, FastUnravel.of(rows.kept), rows.positions),
         _arrangement(monoid, rows.length, splits, down, loads),
         *(cast(ox.u16, down), cast(ox.u16, across), width, loads, splits == 1),
     )
     _reduce_splits(plan, monoid, rows, outputs)
+
+
+def _unspilled(kernel: ox.Kernel, monoid: Monoid, partials: int, loads: int) -> ox.Kernel:
+    """With enough registers for a thread's `partials`, if they are as large as a variance's."""
+    if monoid.nbytes < SPILLING_BYTES:
+        return kernel
+    if isinstance(monoid, _OfPartials) or monoid.nbytes >= HUGE_BYTES:
+        return with_more_registers(kernel, FEWEST_CTAS)
+    is_crowded = partials * monoid.nbytes >= CROWDED_BYTES and loads > VECTOR_LOADS
+    return with_more_registers(kernel, CROWDED_CTAS) if is_crowded else kernel
+
+
+def _by_lines(plan: Plan, monoid: Monoid, rows: Rows) -> None:
+    """Reduce the last axis alone, whose loads need no division, and then those partials."""
+    shape, kept = rows.inputs[0].shape[:-1], len(rows.kept)
+    partials = [plan.workspace(shape, np.dtype(type(field))) for field in monoid.identity]
+    _by_rows(plan, _Unfinished(monoid), rows_of(rows.inputs, (len(shape),), partials))
+    rest = rows_of(partials, tuple(range(kept, len(shape))), rows.results)
+    _by_rows(plan, _OfPartials(monoid.identity, monoid), rest)
 
 
 def _by_short_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
@@ -269,6 +340,19 @@ def _short_rows_per_cta(rows: Rows) -> int:
     return fit - fit % (VECTOR_BYTES // rows.itemsize)  # So that each CTA's first row is aligned.
 
 
+def _has_long_lines(monoid: Monoid, rows: Rows) -> bool:
+    """Whether rows have several axes, and the last is long enough to afford a partial for each."""
+    is_long = rows.reduced[-1] * rows.itemsize >= 2 * WORKSPACE_RATIO * monoid.nbytes
+    return len(rows.reduced) > 1 and is_long and not monoid.uses_positions
+
+
+def _width(rows: Rows) -> int:
+    """That of the vectors in `reduce_rows`."""
+    width = VECTOR_BYTES // rows.itemsize
+    is_ragged = len(rows.reduced) > 1 and rows.reduced[-1] % width
+    return width if _has_vectors(rows.inputs) and not is_ragged else 1
+
+
 def _has_vectors(arrays: Views) -> bool:
     return all(x.spec.aligned and x.spec.unit_axis == x.ndim - 1 for x in arrays)
 
@@ -276,7 +360,8 @@ def _has_vectors(arrays: Views) -> bool:
 def _loads(monoid: Monoid, rows: Rows, width: int) -> int:
     """The vectors in a thread's tile."""
     widened = max(monoid.identity[0].itemsize, rows.itemsize)
-    fit: int = FRAGMENT_BYTES // (width * widened)
+    loaded = sum(x.dtype.itemsize for x in rows.inputs)
+    fit: int = min(FRAGMENT_BYTES // widened, LOADED_BYTES // loaded) // width
     return max(min(VECTOR_LOADS if width * rows.itemsize == VECTOR_BYTES else NARROW_LOADS, fit), 1)
 
 

@@ -25,6 +25,18 @@ AllReduce = Callable[[Operator, Any], Any]
 
 CHAIN = 4
 """The most elements that `Monoid.extend` may be given before a `normalise`."""
+_LARGEST_E4M3 = 448.0
+"""That dtype has no infinity."""
+
+
+def identity_of_extreme(dtype: DType, greatest: bool) -> Number:
+    """The real number of `dtype` that no other is less than, or if not `greatest`, greater than."""
+    if dtype.kind == "b":
+        return np.bool_(not greatest)
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).min if greatest else np.iinfo(dtype).max)
+    largest = _LARGEST_E4M3 if dtype.name == "float8_e4m3fn" else np.inf
+    return dtype.type(-largest if greatest else largest)
 
 
 def single_thread(op: Operator, value: Any) -> Any:

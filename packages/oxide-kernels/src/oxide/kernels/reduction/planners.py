@@ -12,7 +12,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective.exponents import float_product
 from oxide.kernels.collective.heuristics import reduction_variants
-from oxide.kernels.collective.monoid import Monoid, Total
+from oxide.kernels.collective.monoid import Monoid, Total, identity_of_extreme
 from oxide.kernels.collective.tiles import Number
 from oxide.kernels.collective.user_operators import (
     Structure,
@@ -36,9 +36,6 @@ Axis = int | tuple[int, ...] | None
 
 _Choice = tuple[Monoid, DType]
 """What to compute, and the dtype of the result."""
-
-_LARGEST_E4M3 = 448.0
-"""That dtype has no infinity."""
 
 
 class _Axes(NamedTuple):
@@ -178,10 +175,5 @@ def _worst(source: DType, axes: _Axes, greatest: bool) -> Number:
     if not axes.length:
         raise ValueError(f"a zero-size axis has no {'greatest' if greatest else 'least'} element")
     dtype = np.dtype(ox.i32) if source.kind == "b" else accumulator_dtype(source)
-    if source.kind in "iu":
-        return dtype.type(np.iinfo(source).min if greatest else np.iinfo(source).max)
-    if source.kind == "b":
-        return dtype.type(not greatest)
-    largest = _LARGEST_E4M3 if source.name == "float8_e4m3fn" else np.inf
-    worst = -largest if greatest else largest
+    worst = identity_of_extreme(part_dtype(source), greatest)
     return dtype.type(complex(worst, worst) if source.kind == "c" else worst)

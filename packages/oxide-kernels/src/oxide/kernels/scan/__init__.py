@@ -1,5 +1,6 @@
 """Prefix scans by any monoid, in one pass over memory and with the same bits on every run.
 
-The variants `waves` and `warps` are `single_pass_scan` and `warp_per_row_scan`, in `rows`. `blocks`
-and `teams` are `column_scan` and `split_column_scan`, in `columns`.
+The variants `waves`, `warps` and `cluster` are `single_pass_scan`, `warp_per_row_scan` and
+`cluster_per_row_scan`, in `rows`. `blocks` is `column_scan`, and `teams` and `half_teams` are
+`split_column_scan`, in `columns`.
 """

@@ -5,6 +5,7 @@ Its threads form a grid, `across` wide and `down` deep. Each has `depth` consecu
 columns in its registers.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from oxide.kernels.dispatch.plan import hand_tuned
 THREADS = 256
 """In a CTA of `column_scan`."""
 SPLIT_THREADS = 512
-"""In a CTA of `split_column_scan`."""
+"""On an SM, in all its CTAs of `split_column_scan`."""
 COUNTER_WORDS = 16
 """The counter that every CTA polls has a cache line to itself."""
 
@@ -254,7 +255,11 @@ def column_scan(
         prefix = panel.monoid.combine(prefix, aggregate)
 
 
-@hand_tuned(block=SPLIT_THREADS, min_blocks=1)
+@functools.cache
+def split_column_kernel(ctas_per_sm: int) -> ox.Kernel:
+    return hand_tuned(block=SPLIT_THREADS // ctas_per_sm, min_blocks=ctas_per_sm)(split_column_scan)
+
+
 def split_column_scan(
     monoid: Monoid,
     inputs: Sequence[ox.Array],

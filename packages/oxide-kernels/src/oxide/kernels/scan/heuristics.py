@@ -12,7 +12,7 @@ import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective.chained_scan import SCAN_WARPS, STAGES, TileShape
 from oxide.kernels.collective.exponents import WideProduct
-from oxide.kernels.collective.monoid import Monoid
+from oxide.kernels.collective.monoid import Arithmetic, Monoid
 from oxide.kernels.collective.tile_status import count_words
 from oxide.kernels.collective.tiles import SECTOR_BYTES
 from oxide.kernels.dispatch.indexing import (
@@ -38,11 +38,17 @@ MAX_TILE_BYTES = 32 * 1024
 MAX_THREAD_WORDS = 32
 """The registers that a thread's partials may take, which also bounds the size of the code."""
 
+# cluster_per_row_scan
+CLUSTER_THREAD_WORDS = 32
+"""The registers that a thread's part of the row may take."""
+
 # column_scan and split_column_scan
 THREAD_BYTES = 128
 """What a thread holds of a tile."""
 NARROW_SPLIT_THREAD_BYTES = 176
 """The same in `split_column_scan`, for a narrow panel."""
+CTAS_PER_SM = 1
+"""Of `split_column_scan`, by default. With 2, one can load while the other waits at a barrier."""
 PANELS_PER_SM = 8
 """Panels are made narrower until there are this many, but not below `MIN_PANEL_BYTES`."""
 MIN_PANEL_BYTES = 128
@@ -65,6 +71,8 @@ SMALL_SIZE = 32 * 1024
 """Up to here the launch costs more than the scan, so a call takes no workspace."""
 SMALL_ROW = 4096
 """The most that one warp scans in a small call."""
+MAX_CLUSTER_SIZE = 2**17
+"""Up to here, a longer row than that goes to one cluster if it fits, and so takes no workspace."""
 MIN_WARP_ROW = 32
 MIN_FAST_WARP_ROW = 256
 WARP_ROWS_PER_SM = 128
@@ -154,6 +162,8 @@ def _fastest(problem: Problem, device: rt.DeviceInfo) -> Callable[[Plan, Problem
     first, length = problem.results[0], problem.length
     is_along = all(abs(first.strides[-1]) <= abs(stride) for stride in first.strides)
     suits_warps = is_along and (length >= MIN_WARP_ROW or problem.rows == 1)
+    if length > SMALL_ROW and first.size <= MAX_CLUSTER_SIZE and _suits_clusters(problem, device):
+        return _by_clusters
     if first.size <= SMALL_SIZE:
         return _by_warps if suits_warps and length <= SMALL_ROW else _by_columns
     if is_along:
@@ -163,11 +173,13 @@ def _fastest(problem: Problem, device: rt.DeviceInfo) -> Callable[[Plan, Problem
             return _by_single_pass
         if suits_warps and (are_many or length <= SMALL_ROW):
             return _by_warps
-    if _has_wide_panels(problem, device) or not (split := _split(problem, device, device.sm_count)):
+    if _has_wide_panels(problem, device) or not (split := _split(problem, device, CTAS_PER_SM)):
         return _by_columns
     are_few = problem.rows * first.dtype.itemsize < 2 * device.sm_count * MIN_PANEL_BYTES
     suits_one = (problem.shares_sectors or are_few) and length >= MIN_UNSPLIT_LENGTH
-    return _by_split_columns if split.splits >= MIN_SPLITS or suits_one else _by_columns
+    if split.splits >= MIN_SPLITS * CTAS_PER_SM or suits_one:
+        return functools.partial(_by_split_columns, CTAS_PER_SM)
+    return _by_columns
 
 
 def _by_single_pass(plan: Plan, problem: Problem) -> None:
@@ -231,9 +243,37 @@ def _by_warps(plan: Plan, problem: Problem) -> None:
     plan.launch(launch, monoid, inputs, results, exclusive, WIDTH if problem.has_vectors(-1) else 1)
 
 
+def _by_clusters(plan: Plan, problem: Problem) -> None:
+    if not _fits_cluster(problem, plan.device):
+        _by_single_pass(plan, problem)
+        return
+    monoid, inputs, results, exclusive, _ = problem = problem.forwards()
+    launch = rows.cluster_per_row_scan.configure(problem.rows * rows.CLUSTER_CTAS)
+    plan.launch(launch, monoid, inputs, results, exclusive, WIDTH, _cluster_loads(problem))
+
+
+def _cluster_loads(problem: Problem) -> int:
+    """The vectors that a thread has room for in its registers."""
+    loaded = ceil_div(sum(x.dtype.itemsize for x in problem.inputs), _REGISTER_BYTES)
+    return CLUSTER_THREAD_WORDS // (WIDTH * max(loaded, count_words(problem.monoid)))
+
+
+def _fits_cluster(problem: Problem, device: rt.DeviceInfo) -> bool:
+    room = rows.CLUSTER_CTAS * rows.CLUSTER_CTA_THREADS * WIDTH * _cluster_loads(problem)
+    is_too_narrow = device.is_gpu and device.sm_count < 2 * rows.CLUSTER_CTAS  # A green context.
+    return device.has("cluster") and not is_too_narrow and problem.length <= room
+
+
+def _suits_clusters(problem: Problem, device: rt.DeviceInfo) -> bool:
+    """A cluster refuses a user's function that has a `raise`, as the TMA of a longer scan does."""
+    is_long = problem.rows == 1 and problem.length > SMALL_SIZE
+    is_allowed = is_long or isinstance(problem.monoid, Arithmetic)
+    return is_allowed and _fits_cluster(problem, device) and problem.forwards().has_vectors(-1)
+
+
 def _by_columns(plan: Plan, problem: Problem) -> None:
     """Panels as wide as still fill the device, and no narrower than their length can use."""
-    shape = _panel_shape(problem, plan.device, is_split=False)
+    shape = _panel_shape(problem, THREADS, plan.device.max_shared_bytes, is_split=False)
     width, across = shape.width, THREADS
     vectors = problem.rows // width
     fewest = MIN_PANEL_BYTES // (width * problem.results[0].dtype.itemsize)
@@ -263,15 +303,15 @@ def _has_wide_panels(problem: Problem, device: rt.DeviceInfo) -> bool:
     return problem.shares_sectors and problem.rows / THREADS >= WIDE_PANELS_PER_SM * device.sm_count
 
 
-def _by_split_columns(plan: Plan, problem: Problem) -> None:
-    if (split := _split(problem, plan.device, plan.device.sm_count)) is None:
+def _by_split_columns(ctas_per_sm: int, plan: Plan, problem: Problem) -> None:
+    if (split := _split(problem, plan.device, ctas_per_sm)) is None:
         _by_columns(plan, problem)  # The tiles do not fit, or the CTAs could not all be resident.
         return
     shape, panels, splits, polls = split
     monoid, inputs, results, exclusive, _ = problem.forwards()
     words = 2 * panels * splits * count_words(monoid) * shape.across + columns.COUNTER_WORDS
     plan.launch(
-        columns.split_column_scan.configure((panels, splits)),
+        columns.split_column_kernel(ctas_per_sm).configure((panels, splits)),
         *(monoid, inputs, results, plan.workspace((words,), ox.i64), exclusive, shape, polls),
         panels > 1 and problem.shares_sectors,
     )
@@ -285,33 +325,47 @@ class _Split(NamedTuple):
     polls: int
 
 
-def _split(problem: Problem, device: rt.DeviceInfo, ctas: int) -> _Split | None:
-    """The panels that keep the most threads busy, if this many `ctas` are enough for any."""
-    shape, words = _panel_shape(problem, device, is_split=True), count_words(problem.monoid)
+def _split(problem: Problem, device: rt.DeviceInfo, ctas_per_sm: int) -> _Split | None:
+    """The panels that keep the most threads busy, if the resident CTAs are enough for any."""
+    ctas, threads = ctas_per_sm * device.sm_count, SPLIT_THREADS // ctas_per_sm
+    shared_bytes = device.max_shared_bytes // ctas_per_sm - (ctas_per_sm > 1) * _SPARE_BYTES
+    shape = _panel_shape(problem, threads, shared_bytes, is_split=True)
+    words = count_words(problem.monoid)
     # Each thread has two partials to exchange, and its rows of two tiles.
-    if SPLIT_THREADS * 2 * (1 + shape.depth) * _REGISTER_BYTES * words > device.max_shared_bytes:
+    if threads * 2 * (1 + shape.depth) * _REGISTER_BYTES * words > shared_bytes:
         return None
     sector = max(1, SECTOR_BYTES // problem.results[0].dtype.itemsize)
     # Each column of each CTA has two statuses, whose words are 8 bytes.
     room = sum(x.size * x.dtype.itemsize for x in problem.inputs) // WORKSPACE_RATIO
-    widest = minimum(maximum(room // (16 * words * ctas), 2 * ox.warp.size), SPLIT_THREADS)
+    widest = minimum(maximum(room // (16 * words * ctas), 2 * ox.warp.size // ctas_per_sm), threads)
     choose = functools.partial(
-        _busiest_panels, shape._replace(across=int(shape.across)), words, sector
+        _busiest_panels, shape._replace(across=int(shape.across)), threads, words, sector
     )
     across, polls = rt.symbolic.tabulate(choose, ctas, problem.rows, problem.length, widest)
-    split = _split_of(shape._replace(across=across), polls, ctas, problem.rows, problem.length)
+    split = _split_of(
+        shape._replace(across=across), threads, polls, ctas, problem.rows, problem.length
+    )
     return split if split.splits else None
 
 
-def _split_of(shape: PanelShape, polls: int, ctas: int, count: int, length: int) -> _Split:
-    panels, down = ceil_div(count, shape.across), shape.down(SPLIT_THREADS)
+def _split_of(
+    shape: PanelShape, threads: int, polls: int, ctas: int, count: int, length: int
+) -> _Split:
+    panels, down = ceil_div(count, shape.across), shape.down(threads)
     splits = minimum(ctas // panels, down * polls, ceil_div(length, down * shape.depth))
     return _Split(shape, panels, splits, polls)
 
 
 @functools.lru_cache(256)
 def _busiest_panels(
-    shape: PanelShape, words: int, sector: int, ctas: int, count: int, length: int, widest: int
+    shape: PanelShape,
+    threads: int,
+    words: int,
+    sector: int,
+    ctas: int,
+    count: int,
+    length: int,
+    widest: int,
 ) -> tuple[int, int]:
     """Their width, and the CTAs that each thread must poll."""
 
@@ -320,21 +374,23 @@ def _busiest_panels(
         # A warp that has parts of two rows of a tile touches more cache lines.
         is_even = across % ox.warp.size == 0 or split.panels == 1
         waste = 1 if is_even else 1.1 + ox.warp.size / across / 4
-        return count * split.splits * split.shape.down(SPLIT_THREADS) / waste
+        return count * split.splits * split.shape.down(threads) / waste
 
     polls = ceil_div(POLLED_WORDS, words)
     widths = [shape.across] if shape.is_narrow else range(sector, widest + 1, sector)
-    splits = (_split_of(shape._replace(across=n), polls, ctas, count, length) for n in widths)
+    splits = (
+        _split_of(shape._replace(across=n), threads, polls, ctas, count, length) for n in widths
+    )
     best = max(splits, key=busy_threads)
     needed = max(ctas // best.panels, 1)
     if shape.is_narrow:
-        needed = max(ceil_div(needed, shape.down(SPLIT_THREADS)), LEAST_POLLS)
+        needed = max(ceil_div(needed, shape.down(threads)), LEAST_POLLS)
     return best.shape.across, min(polls, needed)
 
 
-def _panel_shape(problem: Problem, device: rt.DeviceInfo, is_split: bool) -> PanelShape:
+def _panel_shape(problem: Problem, threads: int, shared_bytes: int, is_split: bool) -> PanelShape:
     """Unless the panel is narrow, its `across` is left for the caller to choose."""
-    adjacent, threads = problem.adjacent, SPLIT_THREADS if is_split else THREADS
+    adjacent = problem.adjacent
     partial_bytes = sum(max(field.itemsize, _REGISTER_BYTES) for field in problem.monoid.identity)
     held = max(partial_bytes, sum(x.dtype.itemsize for x in problem.inputs))
     width = min(WIDTH, VECTOR_BYTES // max(x.dtype.itemsize for x in problem.views))
@@ -348,7 +404,7 @@ def _panel_shape(problem: Problem, device: rt.DeviceInfo, is_split: bool) -> Pan
         depth = max(1, NARROW_SPLIT_THREAD_BYTES // held)
     if buffers := 2 if is_split else int(is_narrow):
         # Besides the tiles, shared memory has two partials for each thread to exchange.
-        fit = device.max_shared_bytes * 7 // 8 // (threads * width * partial_bytes)
+        fit = shared_bytes * 7 // 8 // (threads * width * partial_bytes)
         # With an odd depth, the rows of neighbouring threads start in different banks.
         depth = max(1, min(depth, (fit - 2) // buffers - 1)) | 1
     return PanelShape(width, depth, adjacent // width if is_narrow else 0, is_narrow, buffers)
@@ -358,7 +414,9 @@ VARIANTS: dict[str, Callable[[Plan, Problem], None]] = {
     "auto": _by_fastest,
     "waves": _by_single_pass,
     "warps": _by_warps,
+    "cluster": _by_clusters,
     "blocks": _by_columns,
-    "teams": _by_split_columns,
+    "teams": functools.partial(_by_split_columns, 1),
+    "half_teams": functools.partial(_by_split_columns, 2),
 }
 """The default chooses late, since the fastest kernel depends on the results' strides too."""

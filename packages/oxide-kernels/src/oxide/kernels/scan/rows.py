@@ -7,7 +7,7 @@ import numpy as np
 
 import oxide.lang as ox
 from oxide.kernels.collective import tile_status
-from oxide.kernels.collective.block import warp_scan
+from oxide.kernels.collective.block import SharedPartials, warp_scan
 from oxide.kernels.collective.chained_scan import (
     MAX_TILES,
     THREADS,
@@ -17,8 +17,11 @@ from oxide.kernels.collective.chained_scan import (
 )
 from oxide.kernels.collective.monoid import Element, Monoid, Partial, Segmented
 from oxide.kernels.collective.tiles import load_vector, store_vector
-from oxide.kernels.dispatch.indexing import count_subarrays, subarray
+from oxide.kernels.dispatch.indexing import ceil_div, count_subarrays, subarray
 from oxide.kernels.dispatch.plan import hand_tuned
+
+CLUSTER_CTAS, CLUSTER_CTA_THREADS = 8, 512
+"""In `cluster_per_row_scan`."""
 
 _FAR = 2**20
 """Beyond any tile, so that longer distances need not be told apart and the rest fit 32 bits."""
@@ -153,6 +156,60 @@ def warp_per_row_scan(
                 vector = _lift(monoid, loaded[n], length - start)
                 scanned, prefix = warp_scan(monoid, vector, prefix, exclusive)
                 _store(targets, start, monoid, scanned)
+
+
+@hand_tuned(block=CLUSTER_CTA_THREADS, cluster=CLUSTER_CTAS, min_blocks=1)
+def cluster_per_row_scan(
+    monoid: Monoid,
+    inputs: Sequence[ox.Array],
+    results: Sequence[ox.Mut],
+    exclusive: ox.Const[bool],
+    width: ox.Const[int],
+    loads: ox.Const[int],
+) -> None:
+    """Scans the last axis. Each cluster holds a whole row in its registers, and needs no workspace.
+
+    Each warp has up to `loads` consecutive stripes. The warps' totals go through shared memory, and
+    then the CTAs' totals through distributed shared memory.
+    """
+    warps, warp, lane = ox.block.size // ox.warp.size, ox.warp.index_in_block(), ox.warp.rank
+    of_warps, of_ctas = SharedPartials(warps, monoid), SharedPartials(CLUSTER_CTAS, monoid)
+    ox.grid.wait_for_previous()
+    row, leading, stripe = ox.block_idx.x // CLUSTER_CTAS, inputs[0].ndim - 1, ox.warp.size * width
+    sources = tuple(subarray(x, row, leading) for x in inputs)
+    targets = tuple(subarray(out, row, leading) for out in results)
+    length, cta = len(sources[0]), ox.cluster.block_rank
+    stripes = min(ceil_div(length, CLUSTER_CTAS * warps * stripe), loads)
+    first = (cta * warps + warp) * stripes * stripe + lane * width
+    # The stripes that this warp does not have repeat its last, so that no load needs a branch.
+    starts = [first + max(min(n, stripes - 1), 0) * stripe for n in range(loads)]
+    loaded = [_load(sources, start, width) for start in starts]
+    ox.cluster.arrive()
+    counts = [length - start if n < stripes else 0 for n, start in enumerate(starts)]
+    vectors = [_lift(monoid, *each) for each in zip(loaded, counts, strict=True)]
+
+    def total(shared: SharedPartials, count: int) -> Partial:
+        return monoid.all_reduce(
+            [shared[lane] if lane < count else monoid.identity], ox.warp.reduce
+        )
+
+    aggregate = _warp_aggregate(monoid, vectors)
+    if lane == 0:
+        of_warps[warp] = aggregate
+    ox.block.sync()
+    ox.cluster.wait()  # Every CTA has started.
+    earlier_warps = total(of_warps, warp)
+    if warp == warps - 1 and lane < CLUSTER_CTAS:
+        for array, field in ox.unroll(
+            zip(of_ctas.arrays, monoid.combine(earlier_warps, aggregate), strict=True)
+        ):
+            ox.cluster.remote(array, lane)[cta] = field
+    ox.cluster.sync()
+    prefix = monoid.combine(total(of_ctas, cta), earlier_warps)
+    for n, vector in ox.unroll(enumerate(vectors)):
+        if n < stripes:
+            scanned, prefix = warp_scan(monoid, vector, prefix, exclusive)
+            _store(targets, starts[n], monoid, scanned)
 
 
 def _load(arrays: Sequence[ox.Array], start: int, width: int) -> list[Element]:

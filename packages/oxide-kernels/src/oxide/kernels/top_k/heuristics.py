@@ -10,11 +10,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective.heuristics import device_reduce
+from oxide.kernels.collective.monoid import identity_of_extreme
 from oxide.kernels.collective.radix_select import BINS, Team
 from oxide.kernels.collective.tiles import Number
 from oxide.kernels.dispatch.dtypes import DType, accumulator_dtype, is_float
@@ -72,7 +71,6 @@ LEAST_CHUNKED = 4096
 
 _MOST_PER_CTA = 2**31
 """A CTA counts in 32 bits."""
-_LARGEST_E4M3 = 448
 
 
 class Problem(NamedTuple):
@@ -254,9 +252,6 @@ def _radix_kernel(threads: int) -> ox.Kernel:
 
 def _worst(dtype: DType, largest: bool) -> Number:
     """The number that beats no other."""
-    if is_float(dtype):
-        lowest = -_LARGEST_E4M3 if dtype.name == "float8_e4m3fn" else -math.inf
-        return dtype.type(lowest if largest else math.nan)
-    if dtype.kind == "b":
-        return np.bool_(not largest)
-    return dtype.type(np.iinfo(dtype).min if largest else np.iinfo(dtype).max)
+    if is_float(dtype) and not largest:
+        return dtype.type(math.nan)
+    return identity_of_extreme(dtype, largest)

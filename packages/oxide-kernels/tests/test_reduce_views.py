@@ -1,0 +1,58 @@
+"""Reductions over several axes that no view can merge."""
+
+import numpy as np
+import pytest
+
+import oxide.kernels as ok
+import oxide.lang as ox
+import oxide.runtime as rt
+from oxide.kernels.dispatch.frame import plan_call
+
+from .reference import H100, assert_same, integers
+from .test_reduce import SAME, compose, composed, maps
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("name", "view", "axis"),
+    [
+        ("sum", np.s_[0, ::2, ::3], None),
+        ("sum", np.s_[:, :20, :4000], (0, 2)),
+        ("max", np.s_[::-1, 1:, 1:], (1, 2)),
+        ("argmax", np.s_[:, ::2, :-1], None),
+        ("var", np.s_[:, 1:, 1:], None),
+    ],
+)
+def test_every_variant(name, view, axis):
+    host = integers((3, 41, 4400), ox.f32) - 5
+    host[0, 30, 3003] = 9
+    x, function = rt.asarray(host)[view], getattr(ok, name)
+    expected = getattr(np, name)(host[view].astype(float), axis)
+    variants = ok.variants(function, x, axis)
+    assert ("lines" in variants) == (name != "argmax")
+    for variant in variants:
+        found = function(x, axis, variant=variant).to_numpy()
+        np.testing.assert_allclose(found, expected, 2.0**-21 if name == "var" else 0)
+
+
+@pytest.mark.parametrize("shape", [(300, 601), (2, 100_001)])
+def test_lines_keep_the_order_and_have_no_race(shape):
+    x = tuple(each[::-1, 1:] for each in maps(shape))
+    with rt.Stream("cpu"), rt.check():
+        found = ok.reduce(compose, x, SAME, variant="lines")
+    assert_same(np.array(found), np.array(composed(*(each.ravel() for each in x), 0)))
+
+
+def test_a_large_view_goes_by_lines_and_a_small_one_is_one_launch():
+    large, small = (rt.placeholder((n, 4096), ox.f32)[:, 1:] for n in (4096, 4))
+    assert plan_call(H100, ok.variants, ok.sum, large)[1][0] == "lines"
+    assert len(plan_call(H100, ok.sum, small)[0].launches) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [2**16, 2**16 + 3])
+@pytest.mark.parametrize("variant", ["rows", "lines"])
+def test_either_side_of_2_to_the_31_elements(rows, variant):
+    x = rt.full((rows, 2**15), 1, ox.u8)[:, 1:]
+    assert ok.sum(x, variant=variant).item() == rows * (2**15 - 1)
