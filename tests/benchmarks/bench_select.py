@@ -12,26 +12,17 @@ import cub
 import harness
 import oxide.kernels as ok
 from harness import Baseline, Case, copy_baseline
+from key_data import KINDS, keys
 from oxide.kernels.selection.api import compact_once
 
 SIZE = 2**28
 SIZES = 10**4, 10**6, 2**24, SIZE
-KEYS = "uniform", "sorted", "few-valued", "skewed", "all positive"
+KEYS = *KINDS, "all positive"
 
 
 def _keys(kind: str, size: int) -> torch.Tensor:
-    """Half are positive, or of skewed ones a hundredth."""
-    x = torch.rand(size, device=harness.DEVICE) - 0.5
-    match kind:
-        case "sorted":
-            return torch.linspace(-1, 1, size, device=harness.DEVICE)
-        case "few-valued":
-            return (x * 8).ceil()
-        case "skewed":
-            return x - 0.49
-        case "all positive":
-            return x + 1
-    return x
+    """About half are positive, or of skewed ones a twelfth."""
+    return keys("uniform", size) + 1 if kind == "all positive" else keys(kind, size) - 0.5
 
 
 def _is_positive(v):

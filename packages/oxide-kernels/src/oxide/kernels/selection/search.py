@@ -1,29 +1,20 @@
 """Binary search in NumPy's order, and the lengths of a sorted array's runs."""
 
 import oxide.lang as ox
+from oxide.kernels.collective.binary_search import partition_point
 from oxide.kernels.collective.ordering import precedes
 from oxide.kernels.collective.tiles import Number
 from oxide.kernels.dispatch.plan import hand_tuned
 
 
 def insertion_point(x: ox.Array, value: Number, after_ties: bool, low: int, high: int) -> int:
-    """Where `value` belongs in the sorted `x[low:high]`, whose elements are cast to its type.
-
-    The steps depend only on the range's length, so that neighbouring searches run in lockstep.
-    """
+    """Where `value` belongs in the sorted `x[low:high]`, whose elements are cast to its type."""
 
     def comes_first(at: int) -> bool:
         element = type(value)(x[at])
         return not precedes(value, element) if after_ties else precedes(element, value)
 
-    base, length = ox.i64(low), ox.i64(high - low)
-    if length <= 0:
-        return low
-    for _ in range(int(length - 1).bit_length()):
-        half = length >> 1
-        base += half if comes_first(int(base + half - 1)) else ox.i64(0)
-        length -= half
-    return int(base) + comes_first(int(base))
+    return partition_point(comes_first, low, high)
 
 
 @hand_tuned(block=256)
