@@ -145,6 +145,15 @@ CHOSEN = [
             ("float16", (8192, 8190), "sliced"),
         )
     ),
+    *(
+        Problem("sum", dtype, shape, axis, variants=variants)
+        for axis, variants in enumerate([("columns", "folded_columns"), ("rows", "packed_rows")])
+        for dtype, shape in (
+            ("float32", (4095, 32_769)),
+            ("float32", (134_000, 1001)),
+            ("bfloat16", (134_000, 1001)),
+        )
+    ),
     Problem("sum", "float32", (2**23, 6), None, "sliced"),
     Problem("sum", "float32", (4096, 8192), None, "stepped"),
     *(Problem("var", dtype, (16_384, 4096), 0) for dtype in ("float16", "float32", "float64")),

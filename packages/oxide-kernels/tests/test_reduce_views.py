@@ -1,4 +1,4 @@
-"""Reductions over several axes that no view can merge."""
+"""Reductions over axes that no view can merge, and of matrices of odd widths."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import pytest
 import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
+from oxide.kernels.collective import heuristics
 from oxide.kernels.dispatch.frame import plan_call
 
 from .reference import H100, assert_same, integers
@@ -48,6 +49,48 @@ def test_a_large_view_goes_by_lines_and_a_small_one_is_one_launch():
     large, small = (rt.placeholder((n, 4096), ox.f32)[:, 1:] for n in (4096, 4))
     assert plan_call(H100, ok.variants, ok.sum, large)[1][0] == "lines"
     assert len(plan_call(H100, ok.sum, small)[0].launches) == 1
+
+
+@pytest.mark.parametrize("width", [1025, 1031, 4100, 150_003])
+@pytest.mark.parametrize(("name", "dtype"), [("sum", ox.i8), ("argmax", ox.f16)])
+def test_packed_rows_that_start_anywhere_in_a_vector(name, dtype, width):
+    host = integers((17, width), dtype)
+    for row, column in enumerate([*range(8), *range(-9, 0)]):
+        host[row, column] = 100
+    x, function = rt.asarray(host), getattr(ok, name)
+    assert ok.variants(function, x, 1)[0] == "packed_rows"
+    assert_same(function(x, 1).to_numpy(), getattr(np, name)(host, 1))
+
+
+@pytest.mark.parametrize("shape", [(5, 257), (3, 70_002)])
+def test_packed_rows_keep_the_order_and_have_no_race(shape):
+    x = tuple(each.copy() for each in maps(shape))
+    with rt.Stream("cpu"), rt.check():
+        found = ok.reduce(compose, x, SAME, axis=1, variant="packed_rows")
+    assert_same(np.array(found), np.array(composed(*x, 1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape"),
+    [
+        *(("sum", ox.i8, shape) for shape in ((70_000, 3), (70_015, 37), (70_001, 2))),
+        ("var", ox.f32, (10_243, 9)),
+    ],
+)
+def test_folded_columns_with_and_without_a_remainder(name, dtype, shape, monkeypatch):
+    monkeypatch.setattr(heuristics, "FOLDING_BYTES", 0)
+    host = integers(shape, dtype)
+    x, out = rt.asarray(host), rt.zeros(2 * shape[1], getattr(np, name)(host[:2], 0).dtype)[::-2]
+    getattr(ok, name)(x, 0, out=out, variant="folded_columns")
+    expected = getattr(np, name)(host.astype(float), 0)
+    np.testing.assert_allclose(out.to_numpy(), expected, 2.0**-21 if name == "var" else 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("axis", "variant"), [(1, "packed_rows"), (0, "folded_columns")])
+def test_an_odd_matrix_of_over_2_to_the_32_elements(axis, variant):
+    x = rt.full((2**17 + 3, 2**15 + 1), 1, ox.u8)
+    assert (ok.sum(x, axis, variant=variant).to_numpy() == x.shape[axis]).all()
 
 
 @pytest.mark.gpu

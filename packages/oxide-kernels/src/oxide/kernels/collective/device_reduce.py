@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 from oxide.kernels.collective.block import WARP_LEVELS, block_reduce, warp_reduce
-from oxide.kernels.collective.monoid import Fragment, Monoid
+from oxide.kernels.collective.monoid import Fragment, Monoid, Partial
 from oxide.kernels.collective.tiles import (
     Number,
     Vector,
     assume_same_shape,
+    bounded,
     load_vector,
     store_vector,
 )
@@ -74,7 +75,8 @@ def reduce_rows(
     and shared memory the warps'. The first thread writes the result, or the partial unless the
     launch `is_final`.
 
-    An input's axes are (kept..., reduced...), and an output's are (splits, kept...).
+    An input's axes are (kept..., reduced...), and an output's are (splits, kept...). Inputs with
+    one axis are a packed matrix's elements, in which a row need not start at a whole vector.
     """
     assume_same_shape(inputs)
     ox.grid.wait_for_previous()
@@ -84,8 +86,21 @@ def reduce_rows(
     rank = ox.block.rank & (threads - 1)
     at, partial = kept.indices(row), monoid.identity
     if row < kept.size:
-        rows = [array[(*at, ...)] for array in inputs]
-        length, stride = rows[0].size, int(arrangement.load) * width
+        is_flat, stride = inputs[0].ndim == 1, int(arrangement.load) * width
+        rows = inputs if is_flat else [array[(*at, ...)] for array in inputs]
+        # Positions count from the row's first whole vector, which `lead` elements come before.
+        begin = bounded(ox.i64(row) * reduced.size) if is_flat else 0
+        lead = -begin % width
+        length = (bounded(reduced.size) if is_flat else rows[0].size) - lead
+
+        def single(position: int) -> Partial:
+            where = reduced.indices(_index(reduced, begin + position))
+            vectors = [[vector] for vector in _load(rows, where, 1)]
+            return monoid.fold(Fragment(vectors, [True], position))
+
+        if is_flat and rank == 0 and split == 0:
+            for position in range(lead):
+                partial = monoid.combine(partial, single(position))
         padding, end = _padding(monoid, inputs, width), _index(reduced, length - width)
         for start in arrangement.starts(split, rank, length, width):
             loaded, valid = [], []
@@ -93,21 +108,20 @@ def reduce_rows(
                 position = _index(reduced, start) + n * _index(reduced, stride)
                 valid.append(n == 0 or position <= end)
                 *outer, inner = reduced.indices(min(position, end) if reduced.inner else position)
+                inner = begin + lead + inner if is_flat else inner
                 # Rounding changes no value, but shows that the vector is aligned.
-                where = (*outer, inner // width * width if outer else inner)
+                where = (*outer, inner // width * width if outer or is_flat else inner)
                 if outer:  # With a branch, each load's division would wait for the loads before it.
                     vectors = _load(rows, where, width)
                     loaded.append(vectors if valid[n] else padding)
                 else:
                     loaded.append(_load(rows, where, width) if valid[n] else padding)
-            fragment = Fragment([*zip(*loaded, strict=True)], valid, start, stride)
+            fragment = Fragment([*zip(*loaded, strict=True)], valid, lead + start, stride)
             partial = monoid.combine(partial, monoid.fold(fragment))
         # The elements after the last whole vector come last in order, so the last thread has them.
         if width > 1 and rank == threads - 1 and split == ox.grid_dim.y - 1:
             for position in range(length - length % width, length):
-                where = reduced.indices(_index(reduced, position))
-                last = [[vector] for vector in _load(rows, where, 1)]
-                partial = monoid.combine(partial, monoid.fold(Fragment(last, [True], position)))
+                partial = monoid.combine(partial, single(lead + position))
 
     partial = warp_reduce(monoid, partial, rank, shift)
     (partial,) = block_reduce(monoid, [partial], rank, threads, first_level=WARP_LEVELS)

@@ -1,10 +1,8 @@
 """Plans a whole-array reduction: kernel, threads per row, splits. Constants affect only speed."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,16 +17,14 @@ from oxide.kernels.collective.device_reduce import (
     reduce_short_rows,
     with_more_registers,
 )
-from oxide.kernels.collective.monoid import Fragment, Monoid, Partial
-from oxide.kernels.collective.tiles import Number
+from oxide.kernels.collective.layout import Rows, Views, rows_of
+from oxide.kernels.collective.monoid import Monoid, OfPartials, Unfinished
 from oxide.kernels.dispatch.indexing import (
     VECTOR_BYTES,
     FastUnravel,
-    FastUnravel32,
     Shape,
     cast,
     ceil_div,
-    coalesced_shape,
     maximum,
     minimum,
     next_power_of_2,
@@ -80,6 +76,11 @@ SHORT_UNALIGNED_BYTES = 1024
 
 LINES_BYTES = 4 * 2**20
 """From this size, rows of several axes that have no vectors are reduced one line at a time."""
+NARROW_ITEMSIZE = 2
+"""Single loads of elements so small keep too few bytes in flight. So a matrix whose rows are not
+whole vectors goes to `packed_rows` or `folded_columns`."""
+FOLDING_BYTES = 32 * 2**20
+"""A smaller matrix is not worth the launches that folding adds."""
 
 ONE_LAUNCH_BYTES = 128 * 1024
 """A CTA reads this much in about the time of a second launch."""
@@ -89,80 +90,6 @@ WORKSPACE_RATIO = 128
 """The input is at least this many times larger than the splits' partials."""
 _MOST_SPLITS = 65_535
 """The limit of a grid's y."""
-
-Views = tuple[rt.ArrayView, ...]
-
-
-class Rows(NamedTuple):
-    """Any arrays and reduced axes, seen as rows with as few axes as their strides allow.
-
-    The inputs have the `kept` axes and then the `reduced` ones: at least one of each.
-    """
-
-    inputs: Views
-    results: Views
-    kept: Shape
-    reduced: Shape
-
-    @property
-    def number(self) -> int:
-        return math.prod(self.kept)
-
-    @property
-    def length(self) -> int:
-        return math.prod(self.reduced)
-
-    @property
-    def positions(self) -> FastUnravel | FastUnravel32:
-        """Each load from a row of several axes takes a division, which is cheaper in 32 bits."""
-        is_narrow = len(self.reduced) > 1 and self.length < 2**31
-        return (FastUnravel32 if is_narrow else FastUnravel).of(self.reduced)
-
-    @property
-    def itemsize(self) -> int:
-        """That of the widest input."""
-        return max(x.dtype.itemsize for x in self.inputs)
-
-    @property
-    def run_along_memory(self) -> bool:
-        """Whether an element is nearer to the next in its row than to the next row."""
-        strides = self.inputs[0].strides
-        along, across = abs(strides[-1]), abs(strides[len(self.kept) - 1])
-        return self.number == 1 or (self.length > 1 and (along <= across or not across))
-
-
-def rows_of(
-    inputs: Sequence[rt.ArrayView],
-    axes: Shape,
-    results: Sequence[rt.ArrayView] = (),
-    any_order: bool = False,
-) -> Rows:
-    """The rows over `axes`, whose elements are in C order unless `any_order` will do."""
-    shape, strides = inputs[0].shape, inputs[0].strides
-    others = [n for n in range(len(shape)) if n not in axes]
-
-    def outermost_first(axis: int) -> float:
-        return -abs(strides[axis]) or -math.inf
-
-    kept = sorted(others, key=outermost_first)
-    reduced = sorted(axes, key=outermost_first if any_order else None)
-    steps = [-1 if s < 0 and (any_order or n in others) else 1 for n, s in enumerate(strides)]
-
-    def forwards(x: rt.ArrayView, its_axes: Sequence[int]) -> rt.ArrayView:
-        return x[(*(slice(None, None, steps[n]) for n in its_axes), ...)]
-
-    inputs = [forwards(x.transpose(kept + reduced), kept + reduced) for x in inputs]
-    results = [x.reshape([shape[n] for n in others]) for x in results]
-    results = [forwards(x.transpose([others.index(n) for n in kept]), kept) for x in results]
-    outer = coalesced_shape([*inputs, *results], range(len(kept))) or (1,)
-    inner = coalesced_shape(inputs, range(len(kept), len(shape))) if inputs[0].size else (0,)
-    inner = inner or (1,)
-    return Rows(
-        tuple(x.reshape(outer + inner) for x in inputs),
-        tuple(x.reshape(outer) for x in results),
-        outer,
-        inner,
-    )
 
 
 _Method = Callable[[Plan, Monoid, Rows], None]
@@ -188,6 +115,13 @@ def reduction_variants(
         is_large = inputs[0].size * rows.itemsize >= LINES_BYTES
         suits = is_large and rows.run_along_memory and _width(rows) == 1
         methods = lines | methods if suits else methods | lines
+    for name, method, suits in (
+        ("packed_rows", _by_packed_rows, _suits_packed_rows),
+        ("folded_columns", _by_folded_columns, _suits_folding),
+    ):
+        if suits(monoid, rows):
+            is_faster = rows.itemsize <= NARROW_ITEMSIZE
+            methods = {name: method} | methods if is_faster else methods | {name: method}
     if _short_rows_per_cta(rows):
         size, short = rows.length * rows.itemsize, {"short_rows": _by_short_rows}
         longest = SHORT_UNALIGNED_BYTES if size % VECTOR_BYTES else SHORT_ALIGNED_BYTES
@@ -203,54 +137,13 @@ def device_reduce(
 
 
 @dataclass(frozen=True)
-class _Unfinished(Monoid):
-    """Another monoid, whose results are left as partials."""
-
-    inner: Monoid
-
-    @property
-    def identity(self) -> Partial:
-        return self.inner.identity
-
-    @property
-    def is_commutative(self) -> bool:
-        return self.inner.is_commutative
-
-    def combine(self, earlier: Partial, later: Partial) -> Partial:
-        return self.inner.combine(earlier, later)
-
-    def padding(self, array: ox.Array) -> Number:
-        return self.inner.padding(array)
-
-    def fold(self, fragment: Fragment) -> Partial:
-        return self.inner.fold(fragment)
-
-
-@dataclass(frozen=True)
-class _OfPartials(Monoid):
-    """Its elements are the partials that another monoid left for parts of a row."""
-
-    identity: Partial
-    inner: Monoid
-
-    @property
-    def is_commutative(self) -> bool:
-        return self.inner.is_commutative
-
-    def combine(self, earlier: Partial, later: Partial) -> Partial:
-        return self.inner.combine(earlier, later)
-
-    def finish(self, partial: Partial) -> tuple[Number, ...]:
-        return self.inner.finish(partial)
-
-
-@dataclass(frozen=True)
-class _SecondPass(_OfPartials):
+class _SecondPass(OfPartials):
     """For the splits of a row, which are too few to be split again."""
 
 
-def _by_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
-    width = _width(rows)
+def _by_rows(plan: Plan, monoid: Monoid, rows: Rows, is_flat: bool = False) -> None:
+    width = VECTOR_BYTES // rows.itemsize if is_flat else _width(rows)
+    inputs = tuple(x.reshape(-1) for x in rows.inputs) if is_flat else rows.inputs
     loads, vectors = _loads(monoid, rows, width), rows.length // width
     tiles = ceil_div(vectors, loads)
     each = TILES_PER_THREAD if _fills_device(plan, rows.number * tiles) else 1
@@ -262,7 +155,7 @@ def _by_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
     outputs = _outputs(plan, monoid, rows, splits)
     plan.launch(
         _unspilled(reduce_rows, monoid, 1, loads).configure((ctas, splits)),
-        *(monoid, rows.inputs, outputs, FastUnravel.of(rows.kept), rows.positions),
+        *(monoid, inputs, outputs, FastUnravel.of(rows.kept), rows.positions),
         _arrangement(monoid, vectors, splits, threads, loads),
         *(cast(ox.u8, levels), width, loads, splits == 1),
     )
@@ -302,7 +195,7 @@ def _unspilled(kernel: ox.Kernel, monoid: Monoid, partials: int, loads: int) -> 
     """With enough registers for a thread's `partials`, if they are as large as a variance's."""
     if monoid.nbytes < SPILLING_BYTES:
         return kernel
-    if isinstance(monoid, _OfPartials) or monoid.nbytes >= HUGE_BYTES:
+    if isinstance(monoid, OfPartials) or monoid.nbytes >= HUGE_BYTES:
         return with_more_registers(kernel, FEWEST_CTAS)
     is_crowded = partials * monoid.nbytes >= CROWDED_BYTES and loads > VECTOR_LOADS
     return with_more_registers(kernel, CROWDED_CTAS) if is_crowded else kernel
@@ -312,9 +205,64 @@ def _by_lines(plan: Plan, monoid: Monoid, rows: Rows) -> None:
     """Reduce the last axis alone, whose loads need no division, and then those partials."""
     shape, kept = rows.inputs[0].shape[:-1], len(rows.kept)
     partials = [plan.workspace(shape, np.dtype(type(field))) for field in monoid.identity]
-    _by_rows(plan, _Unfinished(monoid), rows_of(rows.inputs, (len(shape),), partials))
+    _by_rows(plan, Unfinished(monoid), rows_of(rows.inputs, (len(shape),), partials))
     rest = rows_of(partials, tuple(range(kept, len(shape))), rows.results)
-    _by_rows(plan, _OfPartials(monoid.identity, monoid), rest)
+    _by_rows(plan, OfPartials(monoid.identity, monoid), rest)
+
+
+def _by_packed_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
+    _by_rows(plan, monoid, rows, is_flat=_suits_packed_rows(monoid, rows))
+
+
+def _suits_packed_rows(monoid: Monoid, rows: Rows) -> bool:
+    return _is_ragged_matrix(rows.inputs) and rows.length * rows.itemsize > SHORT_UNALIGNED_BYTES
+
+
+def _by_folded_columns(plan: Plan, monoid: Monoid, rows: Rows) -> None:
+    """Sees a few of a matrix's rows as one, which is whole vectors, and then reduces those few."""
+    if not _suits_folding(monoid, rows):  # The strides are not those that were planned for.
+        _by_columns(plan, monoid, rows)
+        return
+    fold, columns = _fold(rows), rows.number
+    whole, matrices = rows.length // fold, [x.T for x in rows.inputs]
+    partials = [plan.workspace((fold + 1, columns), np.dtype(type(n))) for n in monoid.identity]
+    folded = [x[: whole * fold].reshape(whole, fold * columns) for x in matrices]
+    _by_columns(plan, Unfinished(monoid), rows_of(folded, (0,), [p[:fold] for p in partials]))
+    if rows.length % fold:
+        rest = [x[whole * fold :] for x in matrices]
+        _by_columns(plan, Unfinished(monoid), rows_of(rest, (0,), [p[fold] for p in partials]))
+    else:
+        partials = [p[:fold] for p in partials]
+    _by_columns(plan, _SecondPass(monoid.identity, monoid), rows_of(partials, (0,), rows.results))
+
+
+def _fold(rows: Rows) -> int:
+    """So many rows of any length are whole vectors."""
+    return VECTOR_BYTES // min(x.dtype.itemsize for x in rows.inputs)
+
+
+def _suits_folding(monoid: Monoid, rows: Rows) -> bool:
+    if monoid.uses_positions or not monoid.is_commutative:
+        return False
+    if not _is_ragged_matrix(tuple(x.T for x in rows.inputs)):
+        return False
+    size = rows.length * rows.itemsize
+    is_affordable = size >= 4 * WORKSPACE_RATIO * (_fold(rows) + 1) * monoid.nbytes
+    return is_affordable and size * rows.number >= FOLDING_BYTES
+
+
+def _is_ragged_matrix(arrays: Views) -> bool:
+    """Whether they are packed, aligned matrices whose rows are not whole vectors."""
+    if not _are_packed(arrays) or _has_vectors(arrays):
+        return False
+    return _has_vectors(tuple(x.reshape(-1) for x in arrays))
+
+
+def _are_packed(arrays: Views) -> bool:
+    shape = arrays[0].shape
+    if len(shape) != 2 or min(shape) < 2:
+        return False
+    return all(x.strides == (shape[1] * x.dtype.itemsize, x.dtype.itemsize) for x in arrays)
 
 
 def _by_short_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
@@ -331,10 +279,7 @@ def _by_short_rows(plan: Plan, monoid: Monoid, rows: Rows) -> None:
 
 def _short_rows_per_cta(rows: Rows) -> int:
     """0 unless the arrays are packed, and some rows fit in shared memory."""
-    shape = rows.inputs[0].shape
-    if len(shape) != 2 or min(shape) < 2 or len(rows.inputs) > MOST_STAGED_INPUTS:
-        return 0
-    if any(x.strides != (shape[1] * x.dtype.itemsize, x.dtype.itemsize) for x in rows.inputs):
+    if len(rows.inputs) > MOST_STAGED_INPUTS or not _are_packed(rows.inputs):
         return 0
     fit = STAGED_BYTES // (rows.length * rows.itemsize)
     return fit - fit % (VECTOR_BYTES // rows.itemsize)  # So that each CTA's first row is aligned.
@@ -342,8 +287,9 @@ def _short_rows_per_cta(rows: Rows) -> int:
 
 def _has_long_lines(monoid: Monoid, rows: Rows) -> bool:
     """Whether rows have several axes, and the last is long enough to afford a partial for each."""
-    is_long = rows.reduced[-1] * rows.itemsize >= 2 * WORKSPACE_RATIO * monoid.nbytes
-    return len(rows.reduced) > 1 and is_long and not monoid.uses_positions
+    if len(rows.reduced) == 1 or monoid.uses_positions:
+        return False
+    return rows.reduced[-1] * rows.itemsize >= 2 * WORKSPACE_RATIO * monoid.nbytes
 
 
 def _width(rows: Rows) -> int:

@@ -193,3 +193,45 @@ class Segmented(Monoid):
 
     def finish(self, partial: Partial) -> tuple[Number, ...]:
         return self.inner.finish(partial[:-1])
+
+
+@dataclass(frozen=True)
+class Unfinished(Monoid):
+    """Another monoid, whose results are left as partials."""
+
+    inner: Monoid
+
+    @property
+    def identity(self) -> Partial:
+        return self.inner.identity
+
+    @property
+    def is_commutative(self) -> bool:
+        return self.inner.is_commutative
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return self.inner.combine(earlier, later)
+
+    def padding(self, array: ox.Array) -> Number:
+        return self.inner.padding(array)
+
+    def fold(self, fragment: Fragment) -> Partial:
+        return self.inner.fold(fragment)
+
+
+@dataclass(frozen=True)
+class OfPartials(Monoid):
+    """Its elements are the partials that another monoid left for parts of a row."""
+
+    identity: Partial
+    inner: Monoid
+
+    @property
+    def is_commutative(self) -> bool:
+        return self.inner.is_commutative
+
+    def combine(self, earlier: Partial, later: Partial) -> Partial:
+        return self.inner.combine(earlier, later)
+
+    def finish(self, partial: Partial) -> tuple[Number, ...]:
+        return self.inner.finish(partial)

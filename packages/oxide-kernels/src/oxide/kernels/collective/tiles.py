@@ -80,6 +80,11 @@ def store_vector(
             ox.store_vector(array, start, [*map(kind, values)])
 
 
+def bounded(count: Number) -> int:
+    """Changes no count of elements, but shows the compiler that sums of these cannot overflow."""
+    return int(count & (2**56 - 1))
+
+
 def assume_same_shape(arrays: Sequence[ox.Array]) -> None:
     """Assert once what the host has ensured, so that one array's bounds check covers them all."""
     for array in ox.unroll(arrays[1:]):

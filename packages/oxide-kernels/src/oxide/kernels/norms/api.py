@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.collective.heuristics import rows_of
+from oxide.kernels.collective.layout import rows_of
 from oxide.kernels.dispatch.dtypes import COMPUTED, DType, require_out
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.operands import as_scalars, integer_axis

@@ -15,7 +15,7 @@ import numpy as np
 import oxide.lang as ox
 from oxide.kernels.collective.block import WARP_LEVELS, SharedPartials, warp_reduce, warp_scan
 from oxide.kernels.collective.monoid import Monoid, Partial, Segmented
-from oxide.kernels.collective.tiles import SECTOR_BYTES, assume_same_shape, load_vector
+from oxide.kernels.collective.tiles import SECTOR_BYTES, assume_same_shape, bounded, load_vector
 from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.dispatch.plan import hand_tuned
 
@@ -130,12 +130,7 @@ def _find_share(offsets: ox.Array, length: int, weight: int) -> Share:
     (begun, start), (done, stop) = (
         ox.warp.broadcast((ended, at), lane) for lane in (0, 1 << _PROBE_BITS)
     )
-    return Share(*(_narrowed(n) for n in (begun, done, start, max(start, stop))))
-
-
-def _narrowed(count: ox.i64 | ox.u64) -> int:
-    """The mask changes no value, but shows the compiler that sums of these cannot overflow."""
-    return int(count & (2**56 - 1))
+    return Share(*(bounded(n) for n in (begun, done, start, max(start, stop))))
 
 
 class Tile:
@@ -313,11 +308,11 @@ def reduce_segments(
                 head = tile.gather(stretch, segment, marked, before, head, share.first_segment)
             else:
                 after = monoid.combine(carry, monoid.all_reduce(partials, ox.warp.reduce))
-        segment = _narrowed(segment + count)
+        segment = bounded(segment + count)
         if is_done:
             if has_ends:
                 tile.clear()
-            carry, start, has_ends = after, _narrowed(start + shape.length), False
+            carry, start, has_ends = after, bounded(start + shape.length), False
             if stop == share.stop:
                 break
 

@@ -29,7 +29,8 @@ from oxide.kernels.dispatch.dtypes import (
 from oxide.kernels.dispatch.frame import call
 from oxide.kernels.dispatch.operands import one_axis
 from oxide.kernels.dispatch.plan import Candidates, Plan
-from oxide.kernels.scan.heuristics import VARIANTS, Problem, launch_scan
+from oxide.kernels.scan.heuristics import VARIANTS, launch_scan
+from oxide.kernels.scan.problem import Problem
 
 _call = partial(call, cooperative=True, require=require_number)
 
