@@ -48,7 +48,7 @@ class Arrangement(NamedTuple):
     span: int
     """From a thread's first vector to the end of its share."""
 
-    def starts(self, split: int, rank: int, length: int, width: int = 1) -> range:
+    def starts(self, split: int, rank: int, length: Number, width: int = 1) -> range:
         """The elements at which this thread's tiles begin, in a row of `length`."""
         first = (split * int(self.split) + rank * int(self.thread)) * width
         stop = min(first + self.span * width, length - width + 1)
@@ -235,7 +235,7 @@ def _index(reduced: FastUnravel | FastUnravel32, position: int) -> Number:
     return ox.u32(ox.i64(position)) if isinstance(reduced, FastUnravel32) else position
 
 
-def _load(arrays: Sequence[ox.Array], at: Sequence[int], width: int) -> tuple[Vector, ...]:
+def _load(arrays: Sequence[ox.Array], at: Sequence[Number], width: int) -> tuple[Vector, ...]:
     """From each array, the vector that starts at the indices `at` and lies along the last axis."""
     return tuple(load_vector(array[(*at[:-1], ...)], at[-1], width) for array in arrays)
 

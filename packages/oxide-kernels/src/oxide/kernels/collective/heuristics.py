@@ -113,8 +113,8 @@ def reduction_variants(
     if _has_long_lines(monoid, rows):
         lines = {"lines": _by_lines}
         is_large = inputs[0].size * rows.itemsize >= LINES_BYTES
-        suits = is_large and rows.run_along_memory and _width(rows) == 1
-        methods = lines | methods if suits else methods | lines
+        is_faster = is_large and rows.run_along_memory and _width(rows) == 1
+        methods = lines | methods if is_faster else methods | lines
     for name, method, suits in (
         ("packed_rows", _by_packed_rows, _suits_packed_rows),
         ("folded_columns", _by_folded_columns, _suits_folding),

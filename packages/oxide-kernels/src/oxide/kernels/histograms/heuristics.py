@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import oxide.lang as ox
 import oxide.runtime as rt
-from oxide.kernels.collective.heuristics import device_reduce, rows_of
+from oxide.kernels.collective.heuristics import device_reduce
+from oxide.kernels.collective.layout import rows_of
 from oxide.kernels.dispatch.dtypes import is_float
 from oxide.kernels.dispatch.indexing import (
     VECTOR_BYTES,

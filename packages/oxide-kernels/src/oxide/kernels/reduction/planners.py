@@ -174,6 +174,6 @@ def _worst(source: DType, axes: _Axes, greatest: bool) -> Number:
     """The value of `source` that beats no other, as an accumulator holds it."""
     if not axes.length:
         raise ValueError(f"a zero-size axis has no {'greatest' if greatest else 'least'} element")
-    dtype = np.dtype(ox.i32) if source.kind == "b" else accumulator_dtype(source)
+    dtype: DType = np.dtype(ox.i32) if source.kind == "b" else accumulator_dtype(source)
     worst = identity_of_extreme(part_dtype(source), greatest)
     return dtype.type(complex(worst, worst) if source.kind == "c" else worst)

@@ -15,7 +15,13 @@ import numpy as np
 import oxide.lang as ox
 from oxide.kernels.collective.block import WARP_LEVELS, SharedPartials, warp_reduce, warp_scan
 from oxide.kernels.collective.monoid import Monoid, Partial, Segmented
-from oxide.kernels.collective.tiles import SECTOR_BYTES, assume_same_shape, bounded, load_vector
+from oxide.kernels.collective.tiles import (
+    SECTOR_BYTES,
+    Number,
+    assume_same_shape,
+    bounded,
+    load_vector,
+)
 from oxide.kernels.dispatch.indexing import ceil_div
 from oxide.kernels.dispatch.plan import hand_tuned
 
@@ -108,13 +114,14 @@ def _find_share(offsets: ox.Array, length: int, weight: int) -> Share:
     have every segment once, and about the usual number of elements, all within `length`.
     """
     segments, warps = len(offsets) - 1, ox.grid_dim.x * WARPS
-    first, last = (min(max(ox.i64(offsets[at]), 0), length) for at in (0, segments))
+    first, last = (_clamped(ox.i64(offsets[at]), 0, length) for at in (0, segments))
     half, rank = divmod(ox.warp.rank, 1 << _PROBE_BITS)
     edge = ox.warp.index() + half
-    each = ceil_div(ox.u64(max(last - first, 0)) + ox.u64(segments) * ox.u64(weight), ox.u64(warps))
+    path: Number = ox.u64(max(last - first, 0)) + ox.u64(segments) * ox.u64(weight)
+    each = (path + ox.u64(warps - 1)) // ox.u64(warps)
     diagonal, ended = ox.i64(ox.u64(first) + each * ox.u64(edge)), ox.u64(0)
 
-    def position(ended: ox.u64) -> ox.i64:
+    def position(ended: Number) -> Number:
         return diagonal - ox.i64(ended) * weight
 
     for level in reversed(range(ceil_div(segments.bit_length(), _PROBE_BITS))):
@@ -126,11 +133,15 @@ def _find_share(offsets: ox.Array, length: int, weight: int) -> Share:
     ended = ox.u64(0 if edge == 0 else segments) if edge == 0 or edge == warps else ended
     # An edge that falls within a segment's end goes back to that segment's last element.
     following = ox.i64(offsets[min(ended + ox.u64(1), ox.u64(segments))])
-    at = min(max(min(position(ended), following), position(ended) - weight, first), last)
+    at = _clamped(_clamped(following, position(ended) - weight, position(ended)), first, last)
     (begun, start), (done, stop) = (
         ox.warp.broadcast((ended, at), lane) for lane in (0, 1 << _PROBE_BITS)
     )
     return Share(*(bounded(n) for n in (begun, done, start, max(start, stop))))
+
+
+def _clamped(position: Number, low: Number, high: Number) -> Number:
+    return min(max(position, low), high)
 
 
 class Tile:
