@@ -1,5 +1,7 @@
 """Reductions over axes that no view can merge, and of matrices of odd widths."""
 
+import operator
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,9 @@ import oxide.kernels as ok
 import oxide.lang as ox
 import oxide.runtime as rt
 from oxide.kernels.collective import heuristics
+from oxide.kernels.collective.monoid import Total
 from oxide.kernels.dispatch.frame import plan_call
+from oxide.kernels.dispatch.plan import Plan
 
 from .reference import H100, assert_same, integers
 from .test_reduce import SAME, compose, composed, maps
@@ -43,6 +47,18 @@ def test_lines_keep_the_order_and_have_no_race(shape):
     with rt.Stream("cpu"), rt.check():
         found = ok.reduce(compose, x, SAME, variant="lines")
     assert_same(np.array(found), np.array(composed(*(each.ravel() for each in x), 0)))
+
+
+@pytest.mark.parametrize("variant", ["lines", "packed_rows", "folded_columns"])
+def test_a_variant_takes_strides_that_it_was_not_listed_for(variant):
+    """As those of a host array's copy on a GPU."""
+    shape, axes = (70_001, 1001), {"lines": (0, 1), "packed_rows": (1,)}.get(variant, (0,))
+    views = rt.placeholder(shape, ox.f32), rt.placeholder((shape[0], 1002), ox.f32)[:, 1:]
+    listed, given = views[::-1] if variant == "lines" else views
+    result = rt.placeholder([n for axis, n in enumerate(shape) if axis not in axes], ox.f32)
+    monoid, plan = Total(operator.add, result.dtype, (ox.f32(0),)), Plan(H100)
+    heuristics.reduction_variants(monoid, [listed], axes)[variant](plan, given, result)
+    assert plan.compile()
 
 
 def test_a_large_view_goes_by_lines_and_a_small_one_is_one_launch():
