@@ -65,6 +65,7 @@ from oxide.lang.position import (
     index_3d,
     thread_idx,
 )
+from oxide.lang.promotion import promote
 from oxide.lang.skewed_tiles import SkewedTiles, skew
 from oxide.lang.tables import ConstantTable
 from oxide.lang.tensor_cores.fragments import Fragment
@@ -150,6 +151,7 @@ __all__ = [
     "popcount",
     "precompile",
     "prefetch",
+    "promote",
     "ptx",
     "random",
     "result_type",

@@ -110,7 +110,8 @@ def block_sort(
     first ones. The kernel must declare its block.
 
     Args:
-        values: Numbers. With a `key`, tuples of numbers or frozen dataclasses too.
+        values: Numbers. With a `key`, tuples of numbers or frozen dataclasses too. Those of
+            several types are converted as by `ox.promote`, and so are their keys.
         key: Gives the number by which a value is sorted.
         length: Only so many values are sorted, counting from thread 0's, and what comes back
             beyond them is unspecified. All threads give the same.
@@ -121,7 +122,7 @@ def block_sort(
     given = list(values)
     if not given:
         raise ox.CompileError("each thread must give at least one value")
-    items = [_item(value, key) for value in given]
+    items = ox.promote(*[_item(value, key) for value in given])
     total = ox.block.size * len(items)
     sorter = MergeSort(items[0], len(items), descending)
     count = total if length is None else min(max(int(length), 0), total)
@@ -138,4 +139,7 @@ def _item(value: Any, key: Callable[[Any], Any] | None) -> Item:
         raise ox.CompileError("a sort's key is a real number", "give a `key` that returns one")
     if key is None:
         return (value,)
-    return (number, *value) if isinstance(value, tuple) else (number, value)
+    fields = value if isinstance(value, tuple) else (value,)
+    if any(isinstance(field, tuple | list) for field in fields):
+        raise ox.CompileError("a sort cannot move a list or nested tuples", "give flat tuples")
+    return (number, *fields)
