@@ -50,8 +50,8 @@ def plans(monkeypatch):
     """Has an entry for each call that was planned, starting with nothing remembered."""
     for name in "_plain", "_custom", "_seen_once":
         monkeypatch.setattr(plan_cache, name, rt.BoundedCache(getattr(plan_cache, name)._capacity))
-    planned, choose = [], frame._chosen
-    monkeypatch.setattr(frame, "_chosen", lambda *args: planned.append(1) or choose(*args))
+    planned, choose = [], frame.chosen
+    monkeypatch.setattr(frame, "chosen", lambda *args: planned.append(1) or choose(*args))
     return planned
 
 

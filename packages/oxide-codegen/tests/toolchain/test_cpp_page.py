@@ -4,9 +4,12 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 PAGE = Path(__file__).parents[4] / "docs" / "cpp.md"
 
 
+@pytest.mark.slow
 def test_the_samples_run(nvcc, nvjitlink, machine_code, assembled, monkeypatch, capsys):
     monkeypatch.chdir(nvcc.folder)
     samples = re.findall(r"^```(\w+)\n(.*?)^```$", PAGE.read_text("utf-8"), re.S | re.M)
