@@ -1,6 +1,7 @@
 """`block_sort` of values whose types differ, from one to the next or from path to path."""
 
 import contextlib
+import dataclasses
 
 import numpy as np
 import pytest
@@ -35,9 +36,15 @@ def test_no_value_is_cast_to_the_type_of_the_first(mode):
     assert_same(out, np.array([p[1] for p in sorted(pairs, key=lambda p: p[0])], ox.f32))
 
 
-def test_nested_tuples_are_refused():
-    with pytest.raises(ox.CompileError, match="nested tuples"):
-        sort_pairs[1, 32](lambda a, b: [(a, (a, b))] * 2, X, np.zeros_like(X))
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    number: int
+
+
+@pytest.mark.parametrize("nest", [lambda b: (b, b), Whole])
+def test_nested_tuples_and_dataclasses_are_refused(nest):
+    with pytest.raises(ox.CompileError, match="a sort moves numbers"):
+        sort_pairs[1, 32](lambda a, b: [(a, nest(b))] * 2, X, np.zeros_like(X))
 
 
 def test_promote_holds_every_value():

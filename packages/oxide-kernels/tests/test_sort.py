@@ -1,6 +1,5 @@
 """`sort`, `argsort` and `block_sort` against NumPy's stable sort, bit for bit."""
 
-import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -246,34 +245,27 @@ def test_more_than_2_to_the_32_elements():
         assert_same(found.to_numpy(), np.arange(251, dtype=ox.u8))
 
 
-@dataclasses.dataclass(frozen=True)
-class Hit:
-    depth: ox.f32
-    index: ox.i32
-
-
 class Pair(NamedTuple):
     depth: ox.f32
     index: ox.i32
 
 
 @ox.kernel(block=96)
-def sort_in_a_block(make, x: ox.Array, order: ox.Mut, values: ox.Mut):
+def sort_in_a_block(x: ox.Array, order: ox.Mut, values: ox.Mut):
     first = 2 * ox.block.rank
     mine = ox.load_vector(x, first, 2, fill=0)
-    hits = [make(depth, ox.i32(first + k)) for k, depth in enumerate(mine)]
+    hits = [Pair(depth, ox.i32(first + k)) for k, depth in enumerate(mine)]
     for _ in range(len(values)):  # The second turn reuses the shared memory.
         ranked = ok.block_sort(hits, key=lambda hit: hit.depth, descending=True, length=len(x))
         ox.store_vector(order, first, [hit.index for hit in ranked], clip=True)
     ox.store_vector(values[0], first, ok.block_sort(mine, length=len(x)), clip=True)
 
 
-@pytest.mark.parametrize("make", [pytest.param(Hit, marks=pytest.mark.slow), Pair])
-def test_a_users_kernel_sorts_within_a_block(make):
+def test_a_users_kernel_sorts_within_a_block():
     for length in 192, 131, 1:
         x = keys(length, ox.f32, "few")
         order, values = np.zeros(length, int), np.zeros((2, length), ox.f32)
         with rt.Stream("cpu"), rt.check():
-            sort_in_a_block[1, 96](make, x, order, values)
+            sort_in_a_block[1, 96](x, order, values)
         assert_same(order, order_of(x, descending=True))
         assert_same(values[0].view(ox.u32), x[order_of(x)].view(ox.u32))

@@ -110,14 +110,14 @@ def block_sort(
     first ones. The kernel must declare its block.
 
     Args:
-        values: Numbers. With a `key`, tuples of numbers or frozen dataclasses too. Those of
+        values: Numbers. With a `key`, tuples or named tuples of numbers too. Those of
             several types are converted as by `ox.promote`, and so are their keys.
         key: Gives the number by which a value is sorted.
         length: Only so many values are sorted, counting from thread 0's, and what comes back
             beyond them is unspecified. All threads give the same.
 
     Raises:
-        CompileError: There are no values, or what they are sorted by is not a real number.
+        CompileError: There are no values, they are of another kind, or a key is not real.
     """
     given = list(values)
     if not given:
@@ -140,6 +140,7 @@ def _item(value: Any, key: Callable[[Any], Any] | None) -> Item:
     if key is None:
         return (value,)
     fields = value if isinstance(value, tuple) else (value,)
-    if any(isinstance(field, tuple | list) for field in fields):
-        raise ox.CompileError("a sort cannot move a list or nested tuples", "give flat tuples")
+    # Shared memory would convert a dataclass's fields to the types of their annotations.
+    if not all(isinstance(field, int | float | complex | np.generic) for field in fields):
+        raise ox.CompileError("a sort moves numbers", "give flat tuples or named tuples of them")
     return (number, *fields)
