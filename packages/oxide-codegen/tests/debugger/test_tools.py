@@ -113,9 +113,12 @@ def test_quit_ends_the_launch_and_leaves_no_thread(run):
 
 
 ENDLESS = """\
+import signal
 import threading
 import numpy as np
 import oxide.lang as ox
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 
 @ox.kernel
 def spin(x: ox.Mut, waits: ox.Const[bool]):
